@@ -1,0 +1,1 @@
+"""Tile ops to NVVM, then PTX and cubin."""

@@ -1,0 +1,1 @@
+"""gemmc compiles a matrix product and whatever follows it into one GPU kernel."""

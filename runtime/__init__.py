@@ -1,0 +1,1 @@
+"""Loads a compiled kernel and launches it. Imports neither MLIR nor the compiler."""

@@ -1,0 +1,115 @@
+"""What a compiled kernel is: plain data that the compiler writes and the runtime reads.
+
+An expression is integer arithmetic in Python's syntax: `+ - * // %`, comparisons, `and`, `or`,
+`not`, `min`, `max` and `ceildiv`. Parameters are numbered through the arguments and on through
+the results, and a variant's expressions may name these values:
+
+    arg3                  the scalar that parameter 3 holds
+    arg0_address          where a tensor starts, in bytes
+    arg0_size1            its extent along one of the kernel's axes
+    arg0_stride1          the elements between neighbours there; 0 where the extent is at most 1
+    workspace             the address of the variant's workspace
+    resident_clusters     how many clusters of this launch the device runs at once
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+Expression = str
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """An argument or a result, as the caller sees it.
+
+    `shape` is None for a number passed by value. A bare name in it stands for the same extent
+    wherever it appears in the signature.
+
+    `axes` turns the caller's array into the kernel's tensor, whose last axis is contiguous. It
+    lists for each kernel axis the caller's axes that fold into it, outermost first: `((1,), (0,))`
+    is a column-major matrix and `((0, 1), (2,))` folds two leading axes into rows. An axis that
+    is left out has extent 1.
+    """
+
+    name: str
+    dtype: str
+    shape: tuple[Expression, ...] | None
+    axes: tuple[tuple[int, ...], ...] = ()
+
+
+@dataclass(frozen=True)
+class Signature:
+    """`in_place` lists the (argument, result) pairs that may be the very same array."""
+
+    arguments: tuple[Parameter, ...]
+    results: tuple[Parameter, ...]
+    in_place: tuple[tuple[int, int], ...] = ()
+
+
+@dataclass(frozen=True)
+class Assumption:
+    """A condition that a variant needs. In `message`, `{arg0}` is that parameter's name."""
+
+    condition: Expression
+    message: str
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A launch parameter passed by value; `dtype` is a type name, or `i64` or `pointer`."""
+
+    dtype: str
+    value: Expression
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A launch parameter for TMA. Axes run innermost first.
+
+    `strides` are in bytes and omit the innermost axis. `swizzle` is 0, 32, 64 or 128 bytes. An
+    empty tensor gives a map that the kernel never uses.
+    """
+
+    element_bytes: int
+    address: Expression
+    sizes: tuple[Expression, ...]
+    strides: tuple[Expression, ...]
+    box: tuple[int, ...]
+    swizzle: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One launch on a one-dimensional grid, skipped when `blocks` is 0."""
+
+    entry: str
+    blocks: Expression
+    threads: int
+    cluster: int
+    shared_bytes: int
+    parameters: tuple[Scalar | TensorMap, ...]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One compiled form of a kernel. Without a cubin the driver compiles the PTX."""
+
+    target: str
+    config: dict[str, Any]
+    guard: tuple[Assumption, ...]
+    launches: tuple[Launch, ...]
+    workspace_bytes: Expression
+    ptx: str
+    cubin: bytes | None
+
+
+@dataclass(frozen=True)
+class Program:
+    """A whole kernel. A call runs the first variant whose guard holds."""
+
+    name: str
+    mlir: str
+    signature: Signature
+    variants: tuple[Variant, ...]
