@@ -1,0 +1,71 @@
+"""NumPy arrays, which always live in host memory."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from gemmc.runtime.arrays.view import ArrayView
+from gemmc.runtime.dtypes import DTYPES, dtype_of
+from gemmc.runtime.errors import Error
+
+_ALIGNMENT = 256
+
+
+def aligned_bytes(count: int, remainder: int = 0) -> np.ndarray[Any, Any]:
+    """Uninitialised bytes at an address that is `remainder` modulo 256."""
+    try:
+        padded = np.empty(count + _ALIGNMENT, np.uint8)
+    except (MemoryError, ValueError):
+        raise Error(f"cannot allocate {count:,} bytes of host memory") from None
+    start = (remainder - padded.ctypes.data) % _ALIGNMENT
+    return padded[start : start + count]
+
+
+class NumPyArrays:
+    name = "NumPy"
+
+    def view(self, array: Any) -> ArrayView:
+        if hasattr(array, "mask"):
+            raise Error("a masked array's mask would be lost; pass array.filled(...)")
+        dtype = dtype_of(array.dtype)
+        address = array.ctypes.data if array.size else 0
+        steps = [step for n, step in zip(array.shape, array.strides, strict=True) if n > 1]
+        if math.gcd(address, *steps) % dtype.bytes:
+            raise Error(
+                f"the {dtype} array's address and strides {array.strides} must be multiples of "
+                f"its {dtype.bytes}-byte elements; pass a copy"
+            )
+        strides = tuple(step // dtype.bytes for step in array.strides)
+        return ArrayView(dtype.name, array.shape, strides, address, None, array, self)
+
+    def is_writable(self, array: Any) -> bool:
+        return bool(array.flags.writeable)
+
+    def mark_written(self, array: Any) -> None:
+        """NumPy keeps no record of writes."""
+
+    def empty(
+        self,
+        dtype: str,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        device: int | None,
+        stream: int | None,
+    ) -> tuple[Any, int]:
+        element = DTYPES[dtype]
+        memory = aligned_bytes(math.prod(shape) * element.bytes)
+        byte_strides = tuple(stride * element.bytes for stride in strides)
+        array = np.ndarray(shape, element.numpy, memory.data, strides=byte_strides)
+        return array, memory.ctypes.data if memory.size else 0
+
+    def current_stream(self, device: int) -> int:
+        return 0
+
+    def dense_copy(self, array: Any) -> Any:
+        return np.array(array, order="C")
+
+    def to_numpy(self, array: Any) -> np.ndarray[Any, Any]:
+        return np.asarray(array)

@@ -1,0 +1,89 @@
+"""PyTorch tensors, read directly: one `__dlpack__` costs as much as half a launch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from gemmc.runtime.arrays.view import ArrayView
+from gemmc.runtime.dtypes import DTYPES, dtype_of
+from gemmc.runtime.errors import Error
+
+_TORCH_TYPES = {name: t.torch for name, t in DTYPES.items() if hasattr(torch, t.library_name)}
+_NAMES = {torch_type: name for name, torch_type in _TORCH_TYPES.items()}
+
+
+class TorchArrays:
+    name = "PyTorch"
+
+    def __init__(self) -> None:
+        self._devices: dict[int | None, Any] = {None: torch.device("cpu")}
+
+    def view(self, array: Any) -> ArrayView:
+        if array.requires_grad and torch.is_grad_enabled():
+            raise Error(
+                "the tensor requires a gradient, which gemmc does not compute; "
+                "call under torch.no_grad() or pass tensor.detach()"
+            )
+        if array.is_cuda:
+            device = array.get_device()
+        elif array.is_cpu:
+            device = None
+        else:
+            raise Error(f"the tensor is on {array.device}; it must be on a CUDA device or the CPU")
+        try:
+            shape, strides, address = tuple(array.shape), array.stride(), array.data_ptr()
+        except RuntimeError as error:
+            raise Error(f"the tensor is not a plain strided one: {error}") from None
+        if 0 in shape:
+            address = 0
+        elif not address or array.is_neg():
+            raise Error(f"the {type(array).__name__}'s values are not in memory as they stand")
+        dtype = _NAMES.get(array.dtype) or dtype_of(array.dtype).name
+        return ArrayView(dtype, shape, strides, address, device, array, self)
+
+    def is_writable(self, array: Any) -> bool:
+        return True
+
+    def mark_written(self, array: Any) -> None:
+        # Autograd then notices if a value that it saved for the backward pass was overwritten.
+        torch.autograd.graph.increment_version(array)
+
+    def empty(
+        self,
+        dtype: str,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        device: int | None,
+        stream: int | None,
+    ) -> tuple[Any, int]:
+        place = self._devices.get(device)
+        if place is None:
+            place = self._devices[device] = torch.device("cuda", device)
+        if stream is None or device is None:
+            array = torch.empty_strided(shape, strides, dtype=_TORCH_TYPES[dtype], device=place)
+            return array, array.data_ptr()
+        # The allocator hands freed memory on in the order of the stream that it was taken on.
+        with torch.cuda.stream(_torch_stream(stream, place)):
+            return self.empty(dtype, shape, strides, device, None)
+
+    def current_stream(self, device: int) -> int:
+        handle: int = torch._C._cuda_getCurrentRawStream(device)
+        return handle
+
+    def dense_copy(self, array: Any) -> Any:
+        return array.clone(memory_format=torch.contiguous_format)
+
+    def to_numpy(self, array: Any) -> np.ndarray[Any, Any]:
+        # NumPy knows bf16 and fp8 only through ml_dtypes, so the values travel as integers.
+        dtype = dtype_of(array.dtype)
+        bits = array.detach().cpu().view(_TORCH_TYPES[f"i{dtype.bits}"])
+        return np.asarray(bits.numpy().view(dtype.numpy))
+
+
+def _torch_stream(handle: int, place: Any) -> Any:
+    if handle == 0:
+        return torch.cuda.default_stream(place)
+    return torch.cuda.ExternalStream(handle, place)

@@ -1,0 +1,51 @@
+"""The view that every array becomes, and what the runtime asks of an array library."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+
+class ArrayView(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In elements."""
+    address: int
+    """Of the first element; 0 for an empty array."""
+    device: int | None
+    """The number of the CUDA device, or None for host memory."""
+    owner: Any
+    """The array itself, which keeps the memory alive."""
+    library: ArrayLibrary
+
+
+class ArrayLibrary(Protocol):
+    """One adapter per library. A `stream` is a CUDA handle; None means the library's current."""
+
+    name: str
+
+    def view(self, array: Any) -> ArrayView: ...
+
+    def is_writable(self, array: Any) -> bool: ...
+
+    def mark_written(self, array: Any) -> None:
+        """Tells the library that a kernel changed the array behind its back."""
+
+    def empty(
+        self,
+        dtype: str,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        device: int | None,
+        stream: int | None,
+    ) -> tuple[Any, int]:
+        """A new dense array for work on `stream`, and its address, a multiple of 16."""
+
+    def current_stream(self, device: int) -> int: ...
+
+    def dense_copy(self, array: Any) -> Any:
+        """A new row-major array with the same values, on the same device."""
+
+    def to_numpy(self, array: Any) -> np.ndarray[Any, Any]: ...

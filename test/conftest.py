@@ -1,0 +1,47 @@
+"""Decides where kernels run, and keeps the tests out of the user's cache."""
+
+import os
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--gpu",
+        action="store_true",
+        help="run every kernel on the GPU; by default only the tests marked gpu use it",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and is skipped without one")
+    if config.getoption("--gpu") and (reason := _gpu_unavailable_reason()):
+        raise pytest.UsageError(f"--gpu needs a GPU: {reason}")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (reason := _gpu_unavailable_reason()):
+        pytest.skip(f"no GPU: {reason}")
+
+
+def _gpu_unavailable_reason():
+    from gemmc.runtime import gpu_unavailable_reason
+
+    return gpu_unavailable_reason()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _session_environment(pytestconfig, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        if not os.environ.get("GEMMC_CACHE_DIR"):
+            patch.setenv("GEMMC_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("GEMMC_DEVICE", "cuda" if pytestconfig.getoption("--gpu") else "simulator")
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _gpu_tests_use_the_gpu(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.node.get_closest_marker("gpu"):
+            patch.setenv("GEMMC_DEVICE", "cuda")
+        yield
