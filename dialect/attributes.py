@@ -1,0 +1,64 @@
+"""Converts between builtin attributes and Python values.
+
+Python cannot read the parameters of an IRDL attribute, so all that passes read is builtin.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mlir import ir
+
+
+def to_attribute(value: Any) -> ir.Attribute:
+    """A tuple of integers becomes `array<i64: ...>`, a list `[...]` and a dict `{...}`."""
+    match value:
+        case ir.Attribute():
+            return value
+        case bool():
+            return ir.BoolAttr.get(value)
+        case int():
+            return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), value)
+        case str():
+            return ir.StringAttr.get(value)
+        case tuple():
+            return ir.DenseI64ArrayAttr.get(list(value))
+        case list():
+            return ir.ArrayAttr.get([to_attribute(item) for item in value])
+        case dict():
+            return ir.DictAttr.get({key: to_attribute(item) for key, item in value.items()})
+    raise TypeError(f"no builtin attribute holds {value!r}")
+
+
+def from_attribute(attribute: ir.Attribute) -> Any:
+    """The inverse of `to_attribute`. An attribute of any other kind comes back as it is."""
+    match attribute:
+        case ir.BoolAttr() | ir.IntegerAttr() | ir.StringAttr():
+            try:
+                return attribute.value
+            except UnicodeDecodeError:
+                return attribute
+        case ir.DenseI64ArrayAttr() | ir.DenseI32ArrayAttr():
+            return tuple(attribute)
+        case ir.ArrayAttr():
+            return [from_attribute(item) for item in attribute]
+        case ir.DictAttr():
+            entries = (attribute[index] for index in range(len(attribute)))
+            return {entry.name: from_attribute(entry.attr) for entry in entries}
+    return attribute
+
+
+def read(op: ir.OpView | ir.Operation, name: str, default: Any = None) -> Any:
+    return from_attribute(op.attributes[name]) if name in op.attributes else default
+
+
+def write(op: ir.OpView | ir.Operation, name: str, value: Any) -> None:
+    op.attributes[name] = to_attribute(value)
+
+
+def argument_attributes(function: ir.OpView, which: str = "arg_attrs") -> list[dict[str, Any]]:
+    """One dictionary per argument of a `func.func`; with `which="res_attrs"`, per result."""
+    signature = ir.FunctionType(ir.TypeAttr(function.attributes["function_type"]).value)
+    count = len(signature.inputs if which == "arg_attrs" else signature.results)
+    entries: list[dict[str, Any]] = read(function, which, [{} for _ in range(count)])
+    return entries

@@ -1,0 +1,107 @@
+"""The choices that turn a problem into one particular kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from numbers import Integral
+from typing import Any
+
+from gemmc.runtime.errors import Error
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How blocks take tiles, and how a block's warps share the work."""
+
+    name: str
+    # One block per SM loops over tiles, instead of one block per tile.
+    persistent: bool = False
+    # A warpgroup of its own copies the operands.
+    specialized: bool = False
+    # Teams of warps that each own a tile and take turns on the tensor cores.
+    teams: int = 1
+
+
+SCHEDULES = {
+    schedule.name: schedule
+    for schedule in (
+        Schedule("multistage"),
+        Schedule("cooperative", persistent=True, specialized=True),
+        Schedule("pingpong", persistent=True, specialized=True, teams=2),
+    )
+}
+
+
+@dataclass(frozen=True)
+class Config:
+    """Every choice, made. `tile`, `warps` and `cluster` describe the product after `swap_ab`."""
+
+    atom: str
+    tile: tuple[int, int, int]
+    warps: tuple[int, int]
+    stages: int
+    cluster: tuple[int, int]
+    schedule: str
+    split_k: int
+    swap_ab: bool
+    raster: int
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+FIELDS = tuple(field.name for field in fields(Config))
+# Some of a config's fields, as `parse_preset` returns them.
+Preset = dict[str, Any]
+
+_AXES = {"tile": "m, n, k", "warps": "m, n", "cluster": "m, n"}
+
+
+def parse_preset(given: object) -> Preset:
+    """Checks the form of a user's fields. Whether they are legal depends on the problem."""
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping):
+        raise Error(f"a config is a dictionary with any of {', '.join(FIELDS)}; got {given!r}")
+    for name in given:
+        if name not in FIELDS:
+            raise Error(f"a config has no field '{name}'; its fields are {', '.join(FIELDS)}")
+    return {name: _parse_field(name, given[name]) for name in FIELDS if given.get(name) is not None}
+
+
+def _parse_field(name: str, value: Any) -> Any:
+    if name in _AXES:
+        return _parse_extents(name, value)
+    if name == "swap_ab":
+        valid, wanted = isinstance(value, bool), "true or false"
+    elif name == "atom":
+        valid, wanted = isinstance(value, str), "the name of an MMA atom"
+    elif name == "schedule":
+        valid = isinstance(value, str) and value in SCHEDULES
+        wanted = f"one of {', '.join(SCHEDULES)}"
+    elif _is_count(value):
+        return int(value)
+    else:
+        valid, wanted = False, "a positive integer"
+    if not valid:
+        raise Error(f"config field '{name}' is {wanted}; got {value!r}")
+    return value
+
+
+def _parse_extents(name: str, value: Any) -> tuple[int, ...] | int:
+    if name == "warps" and _is_count(value):
+        return int(value)  # A total, whose arrangement is left to the selection.
+    rank = len(_AXES[name].split(","))
+    extents = list(value) if isinstance(value, (tuple, list)) else [value, 1]
+    if extents[rank:] == [1]:
+        extents.pop()  # CUTLASS writes a trailing 1 for K.
+    if len(extents) != rank or not all(map(_is_count, extents)):
+        raise Error(
+            f"config field '{name}' is {rank} positive integers ({_AXES[name]}); got {value!r}"
+        )
+    return tuple(map(int, extents))
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and 0 < int(value) < 2**31

@@ -1,0 +1,23 @@
+"""Names MLIR element types as the runtime's table does."""
+
+from __future__ import annotations
+
+from mlir import ir
+
+from gemmc.dialect.definition import Value
+from gemmc.runtime.dtypes import DTYPES, DType
+
+_BY_SPELLING = {dtype.mlir: dtype for dtype in DTYPES.values()}
+
+
+def element_type(type_: ir.Type) -> ir.Type:
+    return type_.element_type if isinstance(type_, ir.ShapedType) else type_
+
+
+def shape_of(value: Value) -> tuple[int, ...]:
+    """Empty for a scalar."""
+    return tuple(value.type.shape) if isinstance(value.type, ir.ShapedType) else ()
+
+
+def dtype_of_value(value: Value) -> DType:
+    return _BY_SPELLING[str(element_type(value.type))]

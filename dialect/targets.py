@@ -1,0 +1,67 @@
+"""What each GPU architecture has. Passes ask for a capability, never for a name."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gemmc.runtime.errors import Error
+
+KB = 1024
+WARP_SIZE = 32
+WARPGROUP_WARPS = 4
+REGISTERS_PER_SM = 65536
+MAX_THREAD_REGISTERS = 255
+# The driver keeps this much of an SM's shared memory for each resident block.
+RESERVED_SHARED_BYTES = KB
+
+
+@dataclass(frozen=True)
+class Target:
+    """Limits and capabilities, then the rates of a typical card, which only the cost model reads.
+
+    Rates are per SM and clock cycle.
+    """
+
+    name: str
+    ptx_version: int
+    shared_bytes: int
+    # Families of the atom table, fastest first, with their 16-bit multiply-adds per cycle.
+    mma_rates: tuple[tuple[str, int], ...]
+    sms: int
+    l2_bytes_per_cycle: float
+    dram_bytes_per_cycle: float
+    max_cluster: int = 1
+    has_tma: bool = False
+    has_stmatrix: bool = False
+    # Warpgroups can trade registers, which is what makes a producer warpgroup affordable.
+    has_register_trading: bool = False
+
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("sm_80", 80, 163 * KB, (("mma", 1024),), 108, 32, 11),
+        Target("sm_86", 80, 99 * KB, (("mma", 512),), 84, 20, 5),
+        Target("sm_89", 87, 99 * KB, (("mma", 512),), 128, 18, 3),
+        Target(
+            "sm_90a",
+            87,
+            227 * KB,
+            (("wgmma", 2048), ("mma", 1024)),
+            132,
+            32,
+            14,
+            max_cluster=8,
+            has_tma=True,
+            has_stmatrix=True,
+            has_register_trading=True,
+        ),
+    )
+}
+DEFAULT_TARGET = "sm_90a"
+
+
+def find_target(name: object) -> Target:
+    if not isinstance(name, str) or name not in TARGETS:
+        raise Error(f"unknown target '{name}'; the targets are {', '.join(TARGETS)}")
+    return TARGETS[name]

@@ -1,0 +1,1 @@
+"""Tile-level ops."""
