@@ -1,0 +1,106 @@
+"""Casts between element types, with the meaning of `gemm.convert`.
+
+A float result is rounded once, to nearest. An integer result is truncated and saturated, and NaN
+gives 0. An `i1` result is `x != 0`, and an `i1` source is 0 or 1.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from mlir import ir
+
+from gemmc.lowering.scalar import Scalar, width_of
+
+_F32_SIGNIFICAND_BITS = 24
+
+
+@dataclass(frozen=True)
+class Format:
+    """How to read a thread's value: its integers are signless, so the sign is kept beside it."""
+
+    type: ir.Type
+    signed: bool = True
+
+    @property
+    def is_float(self) -> bool:
+        return isinstance(self.type, ir.FloatType)
+
+    @property
+    def width(self) -> int:
+        return width_of(self.type)
+
+    @property
+    def lowest(self) -> int:
+        return -(1 << self.width - 1) if self.signed else 0
+
+    @property
+    def highest(self) -> int:
+        return (1 << self.width - self.signed) - 1
+
+
+def convert(x: Scalar, source: Format, result: Format) -> Scalar:
+    if result.is_float:
+        return resize_float(x, result.type) if source.is_float else _to_float(x, source, result)
+    if result.width == 1 and not result.signed:
+        return x.compare("une" if source.is_float else "ne", 0)
+    return _to_integer(x, result) if source.is_float else _saturate(x, source, result)
+
+
+def resize_float(x: Scalar, result: ir.Type) -> Scalar:
+    if x.type == result:
+        return x
+    if x.width == width_of(result):
+        x = x.apply("arith.extf", to=ir.F32Type.get())
+    return x.apply("arith.extf" if x.width < width_of(result) else "arith.truncf", to=result)
+
+
+def _to_float(x: Scalar, source: Format, result: Format) -> Scalar:
+    cast = "arith.sitofp" if source.signed else "arith.uitofp"
+    if result.width >= 32:
+        return x.apply(cast, to=result.type)
+    # Through f32, so that neighbours share one packing conversion. That is exact for every
+    # integer in the range of f16, but not of bf16.
+    if source.width > _F32_SIGNIFICAND_BITS and isinstance(result.type, ir.BF16Type):
+        return resize_float(_to_f32_rounding_to_odd(x, source), result.type)
+    return resize_float(x.apply(cast, to=ir.F32Type.get()), result.type)
+
+
+def _to_f32_rounding_to_odd(x: Scalar, source: Format) -> Scalar:
+    """The last bit records that bits were lost, so that a second rounding sees no false tie."""
+    f32, i32 = ir.F32Type.get(), ir.IntegerType.get_signless(32)
+    truncated = x.intrinsic(f"{_intrinsic_name(source)}2f.rz", to=f32)
+    inexact = truncated.intrinsic(f"f2{_intrinsic_name(source)}.rz", to=x.type).compare("ne", x)
+    bits = truncated.apply("arith.bitcast", to=i32) | inexact.apply("arith.extui", to=i32)
+    return bits.apply("arith.bitcast", to=f32)
+
+
+def _to_integer(x: Scalar, result: Format) -> Scalar:
+    # `cvt` saturates, where LLVM's own casts give poison.
+    if x.width < 32:
+        x = resize_float(x, ir.F32Type.get())
+    wide = Format(ir.IntegerType.get_signless(max(32, result.width)), result.signed)
+    whole = x.intrinsic(f"{_intrinsic_name(Format(x.type))}2{_intrinsic_name(wide)}.rz", to=wide.type)
+    if 64 in (x.width, wide.width):
+        # Only the 32-bit `cvt` turns NaN into 0.
+        whole = whole.unless(x.compare("uno", x), 0)
+    return _saturate(whole, wide, result)
+
+
+def _saturate(x: Scalar, source: Format, result: Format) -> Scalar:
+    if source.lowest < result.lowest:
+        x = x.apply("arith.maxsi", result.lowest)
+    if source.highest > result.highest:
+        x = x.apply("arith.minsi" if source.signed else "arith.minui", result.highest)
+    if source.width > result.width:
+        return x.apply("arith.trunci", to=result.type)
+    if source.width < result.width:
+        return x.apply("arith.extsi" if source.signed else "arith.extui", to=result.type)
+    return x
+
+
+def _intrinsic_name(format_: Format) -> str:
+    """NVVM names its conversions after C's types: `f2ui` is float to unsigned int."""
+    if format_.is_float:
+        return {32: "f", 64: "d"}[format_.width]
+    return ("" if format_.signed else "u") + {32: "i", 64: "ll"}[format_.width]

@@ -1,0 +1,110 @@
+"""One value in one thread, with operators that emit IR, so that a rule reads as its formula.
+
+Python numbers become constants of the other operand's type. No operator fuses or reorders.
+"""
+
+from __future__ import annotations
+
+from typing import TypeAlias
+
+from mlir import ir
+from mlir.dialects import arith, llvm
+
+from gemmc.dialect.definition import Value
+
+Operand: TypeAlias = "Scalar | float"
+
+
+class Scalar:
+    __slots__ = ("type", "value")
+
+    def __init__(self, value: Value, type_: ir.Type) -> None:
+        self.value = value
+        self.type = type_
+
+    @property
+    def is_float(self) -> bool:
+        return isinstance(self.type, ir.FloatType)
+
+    @property
+    def width(self) -> int:
+        return width_of(self.type)
+
+    def like(self, operand: Operand) -> Scalar:
+        return operand if isinstance(operand, Scalar) else constant(operand, self.type)
+
+    def apply(self, name: str, *others: Operand, to: ir.Type | None = None) -> Scalar:
+        """Emits the op `name` on this value and `others`. Its result has this type, or `to`."""
+        operands = [self.value, *(self.like(other).value for other in others)]
+        result = self.type if to is None else to
+        return Scalar(ir.Operation.create(name, [result], operands).result, result)
+
+    def intrinsic(self, name: str, *others: Operand, to: ir.Type | None = None) -> Scalar:
+        """Calls `llvm.nvvm.<name>`, which stands for one PTX instruction."""
+        operands = [self.value, *(self.like(other).value for other in others)]
+        result = self.type if to is None else to
+        return Scalar(llvm.call_intrinsic(result, f"llvm.nvvm.{name}", operands, [], []), result)
+
+    def compare(self, predicate: str, other: Operand) -> Scalar:
+        """`predicate` is spelled as in `arith.cmpf` and `arith.cmpi`."""
+        build, predicates = (
+            (arith.cmpf, arith.CmpFPredicate)
+            if self.is_float
+            else (arith.cmpi, arith.CmpIPredicate)
+        )
+        flag = build(predicates[predicate.upper()], self.value, self.like(other).value)
+        return Scalar(flag, flag.type)
+
+    def where(self, condition: Scalar, otherwise: Operand) -> Scalar:
+        return condition.apply("arith.select", self, self.like(otherwise), to=self.type)
+
+    def unless(self, condition: Scalar, instead: Operand) -> Scalar:
+        return self.like(instead).where(condition, self)
+
+    def fma(self, factor: Operand, addend: Operand) -> Scalar:
+        return self.apply("llvm.intr.fma", factor, addend)
+
+    def with_sign_of(self, other: Scalar) -> Scalar:
+        return self.apply("llvm.intr.copysign", other)
+
+    def __add__(self, other: Operand) -> Scalar:
+        return self.apply("arith.addf" if self.is_float else "arith.addi", other)
+
+    def __sub__(self, other: Operand) -> Scalar:
+        return self.apply("arith.subf" if self.is_float else "arith.subi", other)
+
+    def __rsub__(self, other: float) -> Scalar:
+        return self.like(other) - self
+
+    def __mul__(self, other: Operand) -> Scalar:
+        return self.apply("arith.mulf" if self.is_float else "arith.muli", other)
+
+    def __neg__(self) -> Scalar:
+        return self.apply("arith.negf") if self.is_float else 0 - self
+
+    def __abs__(self) -> Scalar:
+        return self.apply("llvm.intr.fabs")
+
+    def __and__(self, other: Operand) -> Scalar:
+        return self.apply("arith.andi", other)
+
+    def __or__(self, other: Operand) -> Scalar:
+        return self.apply("arith.ori", other)
+
+    def __xor__(self, other: Operand) -> Scalar:
+        return self.apply("arith.xori", other)
+
+
+def constant(number: float, type_: ir.Type) -> Scalar:
+    value: ir.Attribute
+    if isinstance(type_, ir.FloatType):
+        value = ir.FloatAttr.get(type_, float(number))
+    else:
+        value = ir.IntegerAttr.get(type_, int(number))
+    op = ir.Operation.create("arith.constant", [type_], attributes={"value": value})
+    return Scalar(op.result, type_)
+
+
+def width_of(type_: ir.Type) -> int:
+    """An `index` has 64 bits."""
+    return type_.width if isinstance(type_, ir.FloatType | ir.IntegerType) else 64

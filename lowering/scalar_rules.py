@@ -1,0 +1,194 @@
+"""What one thread does for one element of an elementwise op.
+
+An op that is in no table here is its own rule: it is recreated on scalars. The `math` ops left
+that way become single instructions or, for f64 and rare functions, libdevice's code.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from mlir import ir
+from mlir.dialects import arith
+
+from gemmc.dialect.definition import Value
+from gemmc.dialect.diagnostics import LocatedError
+from gemmc.dialect.elements import element_type
+from gemmc.dialect.targets import Target
+from gemmc.lowering import fast_math, integer_math
+from gemmc.lowering.conversions import Format, convert, resize_float
+from gemmc.lowering.scalar import Scalar, width_of
+
+Rule = Callable[[Sequence[Value]], list[Value]]
+# Takes one `Scalar` per operand.
+Formula = Callable[..., Scalar]
+
+
+def scalar_type(element: ir.Type) -> ir.Type:
+    """The type in which a thread holds an element: LLVM's integers have no sign."""
+    if isinstance(element, ir.IntegerType) and not element.is_signless:
+        return ir.IntegerType.get_signless(element.width, element.context)
+    return element
+
+
+def elementwise_rule(op: ir.OpView, target: Target) -> Rule:
+    """Reads `op` once. The rule emits one element's code at the current insertion point."""
+    operand_types = [scalar_type(element_type(operand.type)) for operand in op.operands]
+    formulas = _formulas(op, operand_types)
+    if formulas is None:
+        return _recreated(op)
+
+    def rule(operands: Sequence[Value]) -> list[Value]:
+        scalars = list(map(Scalar, operands, operand_types))
+        return [formula(*scalars).value for formula in formulas]
+
+    return rule
+
+
+def _recreated(op: ir.OpView) -> Rule:
+    name = op.operation.name
+    types = [scalar_type(element_type(result.type)) for result in op.results]
+    attributes = _inherent_attributes(op)
+    if isinstance(splat := attributes.get("value"), ir.DenseElementsAttr):
+        if not splat.is_splat:
+            raise LocatedError(op.location, "a constant tensor must repeat one value")
+        attributes["value"] = splat.get_splat_value()
+    return lambda operands: list(
+        ir.Operation.create(name, types, list(operands), attributes).results
+    )
+
+
+def _inherent_attributes(op: ir.OpView) -> dict[str, ir.Attribute]:
+    return {name: op.attributes[name] for name in op.attributes if "." not in name}
+
+
+def _formulas(op: ir.OpView, operand_types: list[ir.Type]) -> list[Formula] | None:
+    """One formula per result, or None if the op is its own rule."""
+    name = op.operation.name
+    if name in _CASTS:
+        return [_cast(op)]
+    if name in _INTEGER_FORMULAS:
+        return [_INTEGER_FORMULAS[name]]
+    if name in _FLOAT_CLASSES:
+        return [_FLOAT_CLASSES[name]]
+    if name.startswith("arith.scaling_"):
+        raise LocatedError(op.location, f"'{name}' is not supported; use arith.mulf and a cast")
+    if name in _EXACT_IN_ANY_TYPE or not operand_types:
+        return None
+    if not isinstance(operand_types[0], ir.FloatType):
+        return None
+    names = ["math.sin", "math.cos"] if name == "math.sincos" else [name]
+    return [_float_formula(each, op.attributes["fastmath"], operand_types[0]) for each in names]
+
+
+def _cast(op: ir.OpView) -> Formula:
+    """Where `arith`'s casts would give poison they saturate, as `gemm.convert` does."""
+    if "roundingmode" in op.attributes:
+        mode = arith.RoundingMode(ir.IntegerAttr(op.attributes["roundingmode"]).value)
+        if mode != arith.RoundingMode.to_nearest_even:
+            message = f"'arith.truncf' rounds {mode}; only to_nearest_even is supported"
+            raise LocatedError(op.location, message)
+    signed = _CASTS[op.operation.name]
+    source, result = _format(op.operands[0], signed), _format(op.results[0], signed)
+    return lambda x: convert(x, source, result)
+
+
+def _format(value: Value, signed: bool | None) -> Format:
+    element = element_type(value.type)
+    if signed is None:
+        signed = not (
+            isinstance(element, ir.IntegerType) and (element.is_unsigned or element.width == 1)
+        )
+    return Format(scalar_type(element), signed)
+
+
+def _float_formula(name: str, fastmath: ir.Attribute, type_: ir.Type) -> Formula:
+    if width_of(type_) < 32:
+        return _through_f32(name, fastmath, type_)
+    if width_of(type_) == 32:
+        flags = str(fastmath).partition("<")[2].rstrip(">").split(",")
+        allowing = {"fast", "afn", "arcp"} if name == "arith.divf" else {"fast", "afn"}
+        if name in _F32_APPROXIMATIONS and allowing.intersection(map(str.strip, flags)):
+            return _F32_APPROXIMATIONS[name]
+        if name in _F32_FORMULAS:
+            return _F32_FORMULAS[name]
+    if name in _FLOAT_FORMULAS:
+        return _FLOAT_FORMULAS[name]
+
+    def recreated(*operands: Scalar) -> Scalar:
+        values = [operand.value for operand in operands]
+        op = ir.Operation.create(name, [type_], values, {"fastmath": fastmath})
+        return Scalar(op.result, type_)
+
+    return recreated
+
+
+def _through_f32(name: str, fastmath: ir.Attribute, type_: ir.Type) -> Formula:
+    f32 = ir.F32Type.get(type_.context)
+    if name in ("arith.addf", "arith.subf", "arith.mulf"):
+        # Fusing these would skip the rounding between them.
+        fastmath = ir.Attribute.parse("#arith.fastmath<none>", type_.context)
+    formula = _float_formula(name, fastmath, f32)
+
+    def widened(*operands: Scalar) -> Scalar:
+        wide = (resize_float(x, f32) if x.is_float else x for x in operands)
+        return resize_float(formula(*wide), type_)
+
+    return widened
+
+
+def _clamp(x: Scalar, low: Scalar, high: Scalar) -> Scalar:
+    return x.apply("arith.minimumf", high).apply("arith.maximumf", low)
+
+
+def _integer_power(base: Scalar, exponent: Scalar) -> Scalar:
+    # A large exponent loses its parity as a float, so the sign is settled apart.
+    magnitude = abs(base).apply("math.powf", exponent.apply("arith.sitofp", to=base.type))
+    return magnitude.with_sign_of(base).where((exponent & 1).compare("ne", 0), magnitude)
+
+
+def _is_normal(x: Scalar) -> Scalar:
+    smallest = {"f16": 2.0**-14, "f64": 2.0**-1022}.get(str(x.type), 2.0**-126)
+    return abs(x).compare("oge", smallest) & abs(x).compare("olt", float("inf"))
+
+
+# Whether the cast's integers are signed; None if their types say.
+_CASTS = {
+    "gemm.convert": None,
+    "arith.extf": None,
+    "arith.truncf": None,
+    "arith.sitofp": True,
+    "arith.fptosi": True,
+    "arith.uitofp": False,
+    "arith.fptoui": False,
+}
+
+_EXACT_IN_ANY_TYPE = {"arith.bitcast", "arith.cmpf", "arith.negf", "math.absf", "math.fma"}
+
+_INTEGER_FORMULAS: dict[str, Formula] = {
+    "arith.divsi": integer_math.divide,
+    "arith.divui": integer_math.divide_unsigned,
+    "arith.remsi": integer_math.remainder,
+    "arith.remui": integer_math.remainder_unsigned,
+    "arith.floordivsi": integer_math.floor_divide,
+    "arith.ceildivsi": integer_math.ceil_divide,
+    "arith.ceildivui": integer_math.ceil_divide_unsigned,
+    "arith.shli": integer_math.shift_left,
+    "arith.shrsi": integer_math.shift_right,
+    "arith.shrui": integer_math.shift_right_unsigned,
+    "math.ipowi": integer_math.power,
+}
+
+_FLOAT_CLASSES: dict[str, Formula] = {
+    "math.isnan": lambda x: x.compare("uno", x),
+    "math.isinf": lambda x: abs(x).compare("oeq", float("inf")),
+    "math.isfinite": lambda x: abs(x).compare("olt", float("inf")),
+    "math.isnormal": _is_normal,
+}
+
+_FLOAT_FORMULAS: dict[str, Formula] = {"math.clampf": _clamp, "math.fpowi": _integer_power}
+
+_F32_FORMULAS: dict[str, Formula] = {}
+
+# For ops whose `fastmath` allows it.
+_F32_APPROXIMATIONS: dict[str, Formula] = {}
