@@ -69,8 +69,10 @@ def _to_float(x: Scalar, source: Format, result: Format) -> Scalar:
 def _to_f32_rounding_to_odd(x: Scalar, source: Format) -> Scalar:
     """The last bit records that bits were lost, so that a second rounding sees no false tie."""
     f32, i32 = ir.F32Type.get(), ir.IntegerType.get_signless(32)
-    truncated = x.intrinsic(f"{_intrinsic_name(source)}2f.rz", to=f32)
-    inexact = truncated.intrinsic(f"f2{_intrinsic_name(source)}.rz", to=x.type).compare("ne", x)
+    truncated = x.intrinsic(f"nvvm.{_intrinsic_name(source)}2f.rz", to=f32)
+    inexact = truncated.intrinsic(f"nvvm.f2{_intrinsic_name(source)}.rz", to=x.type).compare(
+        "ne", x
+    )
     bits = truncated.apply("arith.bitcast", to=i32) | inexact.apply("arith.extui", to=i32)
     return bits.apply("arith.bitcast", to=f32)
 
@@ -80,7 +82,9 @@ def _to_integer(x: Scalar, result: Format) -> Scalar:
     if x.width < 32:
         x = resize_float(x, ir.F32Type.get())
     wide = Format(ir.IntegerType.get_signless(max(32, result.width)), result.signed)
-    whole = x.intrinsic(f"{_intrinsic_name(Format(x.type))}2{_intrinsic_name(wide)}.rz", to=wide.type)
+    whole = x.intrinsic(
+        f"nvvm.{_intrinsic_name(Format(x.type))}2{_intrinsic_name(wide)}.rz", to=wide.type
+    )
     if 64 in (x.width, wide.width):
         # Only the 32-bit `cvt` turns NaN into 0.
         whole = whole.unless(x.compare("uno", x), 0)

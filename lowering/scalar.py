@@ -40,10 +40,16 @@ class Scalar:
         return Scalar(ir.Operation.create(name, [result], operands).result, result)
 
     def intrinsic(self, name: str, *others: Operand, to: ir.Type | None = None) -> Scalar:
-        """Calls `llvm.nvvm.<name>`, which stands for one PTX instruction."""
+        """Calls `llvm.<name>`, which stands for one PTX instruction."""
         operands = [self.value, *(self.like(other).value for other in others)]
         result = self.type if to is None else to
-        return Scalar(llvm.call_intrinsic(result, f"llvm.nvvm.{name}", operands, [], []), result)
+        return Scalar(llvm.call_intrinsic(result, f"llvm.{name}", operands, [], []), result)
+
+    def instruction(self, name: str) -> Scalar:
+        """An f32 instruction of one operand, for which LLVM has no intrinsic."""
+        return Scalar(
+            llvm.inline_asm(self.type, [self.value], f"{name} $0, $1;", "=f,f"), self.type
+        )
 
     def compare(self, predicate: str, other: Operand) -> Scalar:
         """`predicate` is spelled as in `arith.cmpf` and `arith.cmpi`."""
@@ -65,7 +71,8 @@ class Scalar:
         return self.apply("llvm.intr.fma", factor, addend)
 
     def with_sign_of(self, other: Scalar) -> Scalar:
-        return self.apply("llvm.intr.copysign", other)
+        # Not `math.copysign`, which would be inlined from libdevice once per element.
+        return self.intrinsic("copysign", other)
 
     def __add__(self, other: Operand) -> Scalar:
         return self.apply("arith.addf" if self.is_float else "arith.addi", other)
@@ -83,7 +90,7 @@ class Scalar:
         return self.apply("arith.negf") if self.is_float else 0 - self
 
     def __abs__(self) -> Scalar:
-        return self.apply("llvm.intr.fabs")
+        return self.intrinsic("fabs")
 
     def __and__(self, other: Operand) -> Scalar:
         return self.apply("arith.andi", other)

@@ -188,7 +188,29 @@ _FLOAT_CLASSES: dict[str, Formula] = {
 
 _FLOAT_FORMULAS: dict[str, Formula] = {"math.clampf": _clamp, "math.fpowi": _integer_power}
 
-_F32_FORMULAS: dict[str, Formula] = {}
+_F32_FORMULAS: dict[str, Formula] = {
+    "arith.divf": fast_math.divide,
+    "math.sqrt": fast_math.sqrt,
+    "math.rsqrt": fast_math.rsqrt,
+    "math.exp": fast_math.exp,
+    "math.exp2": fast_math.exp2,
+    "math.log": fast_math.log,
+    "math.log2": fast_math.log2,
+    "math.tanh": fast_math.tanh,
+    "math.erf": fast_math.erf,
+    "math.erfc": fast_math.erfc,
+}
 
 # For ops whose `fastmath` allows it.
-_F32_APPROXIMATIONS: dict[str, Formula] = {}
+_F32_APPROXIMATIONS: dict[str, Formula] = {
+    "arith.divf": fast_math.approximate_divide,
+    "math.sqrt": fast_math.approximate_sqrt,
+    "math.rsqrt": fast_math.approximate_rsqrt,
+    "math.exp": fast_math.approximate_exp,
+    "math.exp2": fast_math.approximate_exp2,
+    "math.log": fast_math.approximate_log,
+    "math.log2": fast_math.approximate_log2,
+    "math.tanh": fast_math.approximate_tanh,
+    "math.erf": fast_math.approximate_erf,
+    "math.erfc": fast_math.approximate_erfc,
+}
