@@ -1,0 +1,181 @@
+"""The shapes of a verified problem-level function, as its caller sees them.
+
+Throughout, m and n are the caller's: swapping the operands changes nothing here.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import asdict, replace
+from numbers import Integral
+
+from mlir import ir
+
+from gemmc.dialect.attributes import to_attribute
+from gemmc.dialect.definition import Value
+from gemmc.dialect.elements import dtype_of_value, shape_of
+from gemmc.dialect.extents import ALIGN, AXES, SHAPE_HINT, Extents, extents_of, parameters_of
+from gemmc.dialect.indexing import Axes, body_of, result_uses, uses_in_order
+from gemmc.dialect.workload import BATCH, DEFAULT_ALIGN, Sizes
+from gemmc.runtime.description import Parameter, Signature
+from gemmc.runtime.errors import Error
+
+DEFAULT_BATCH = 16
+
+
+def signature_of(function: ir.OpView) -> Signature:
+    """Extents are numbers or are named batch, m, n and k; an unused argument's have own names."""
+    extents = extents_of(function)
+    arguments = list(body_of(function).arguments)
+    results = [use.value for use in result_uses(function)]
+
+    def parameter(name: str, value: Value, position: int) -> Parameter:
+        dtype = dtype_of_value(value).name
+        if not _is_tensor(value):
+            return Parameter(name, dtype, None)
+        dims = range(len(shape_of(value)))
+        names = extents.of_value.get(value) or [f"unused{position}_{dim}" for dim in dims]
+        sizes = _static_shape(value, extents)
+        shape = tuple(str(sizes[dim]) if sizes[dim] >= 0 else names[dim] for dim in dims)
+        return Parameter(name, dtype, shape, tuple((dim,) for dim in dims))
+
+    result_names = ["result"] if len(results) == 1 else [f"result{i}" for i in range(len(results))]
+    return Signature(
+        tuple(parameter(_name_of(value, i), value, i) for i, value in enumerate(arguments)),
+        tuple(parameter(result_names[i], value, i) for i, value in enumerate(results)),
+        _in_place_pairs(function, batched=BATCH in extents.of_axis),
+    )
+
+
+def hinted_sizes(function: ir.OpView) -> Sizes:
+    """The sizes to tune for: those that types fix, else those hinted, else large ones."""
+    extents = extents_of(function)
+    known = _known_sizes(extents)
+    return replace(Sizes(), **{axis: known[name] for axis, name in extents.of_axis.items()})
+
+
+def set_hints(function: ir.OpView, **sizes: int | None) -> None:
+    """Hints any of batch, m, n and k. The others, and any given as None, keep their sizes."""
+    extents = extents_of(function)
+    chosen: dict[str, int] = {}
+    for axis, size in sizes.items():
+        if size is None:
+            continue
+        _check_hint(extents, axis, size)
+        name = extents.of_axis[axis]
+        if chosen.setdefault(name, int(size)) != size:
+            raise Error(
+                f"{axis} = {size} was given along with {chosen[name]} for an axis that one "
+                "argument ties to it; they must be equal"
+            )
+    if chosen:
+        _write_hints(function, extents, _known_sizes(extents) | chosen)
+
+
+def argument_shapes(function: ir.OpView, sizes: Sizes) -> list[tuple[int, ...] | None]:
+    """Shapes that the function accepts, None for a scalar. Static extents override `sizes`."""
+    extents = extents_of(function)
+    known = asdict(sizes) | extents.static
+
+    def shape(value: Value) -> tuple[int, ...]:
+        if value in extents.of_value:
+            return tuple(known[name] for name in extents.of_value[value])
+        return tuple(size if size >= 0 else 1 for size in shape_of(value))
+
+    return [shape(value) if _is_tensor(value) else None for value in body_of(function).arguments]
+
+
+def alignments(function: ir.OpView) -> list[int]:
+    """For each argument, then result, the bytes that divide its address and pitches.
+
+    A scalar has 0. Without `gemm.align`, a dense tensor of a static shape always qualifies.
+    """
+    extents = extents_of(function)
+
+    def alignment(value: Value, given: object) -> int:
+        if not _is_tensor(value):
+            return 0
+        if isinstance(given, int):
+            return min(given, DEFAULT_ALIGN)
+        shape = _static_shape(value, extents)
+        if len(shape) >= 2 and shape[-1] >= 0:
+            return math.gcd(shape[-1] * dtype_of_value(value).bytes, DEFAULT_ALIGN)
+        return DEFAULT_ALIGN
+
+    return [alignment(value, given.get(ALIGN)) for value, given in parameters_of(function)]
+
+
+def _is_tensor(value: Value) -> bool:
+    return isinstance(value.type, ir.RankedTensorType)
+
+
+def _name_of(argument: Value, position: int) -> str:
+    location = argument.location
+    return str(location.name_str) if location.is_a_name() else f"arg{position}"
+
+
+def _static_shape(value: Value, extents: Extents) -> tuple[int, ...]:
+    """The value's shape, with the extents that other values' types fix filled in."""
+    if value not in extents.of_value:
+        return shape_of(value)
+    return tuple(extents.static.get(name, -1) for name in extents.of_value[value])
+
+
+def _known_sizes(extents: Extents) -> dict[str, int]:
+    return asdict(Sizes(batch=DEFAULT_BATCH)) | extents.hinted | extents.static
+
+
+def _in_place_pairs(function: ir.OpView, batched: bool) -> tuple[tuple[int, int], ...]:
+    """Safe when the one thread that writes an element is the only one to read it.
+
+    An operand of the product is read along k, so it never has a result's axes. A result without
+    the problem's batch axis is computed once per batch, so it has several readers.
+    """
+    results = result_uses(function)
+    reads: dict[Value, set[Axes]] = defaultdict(set)
+    for value, axes in uses_in_order(results):
+        reads[value].add(axes)
+    return tuple(
+        (i, j)
+        for i, argument in enumerate(body_of(function).arguments)
+        for j, result in enumerate(results)
+        if reads[argument] == {result.axes}
+        and dtype_of_value(argument) == dtype_of_value(result.value)
+        and (BATCH in result.axes) == batched
+    )
+
+
+def _check_hint(extents: Extents, axis: str, size: object) -> None:
+    if axis not in AXES:
+        raise Error(f"there is no size '{axis}'; the sizes are {', '.join(AXES)}")
+    if not isinstance(size, Integral) or isinstance(size, bool) or not 0 <= int(size) < 2**63:
+        raise Error(f"{axis} must be an integer from 0 to 2^63 - 1; got {size!r}")
+    if axis not in extents.of_axis:
+        raise Error(f"{axis} = {size} was given, but the problem has no {axis} axis")
+    fixed = extents.static.get(extents.of_axis[axis], size)
+    if fixed != size:
+        raise Error(f"{axis} = {size} was given, but the function's types fix it at {fixed}")
+
+
+def _write_hints(function: ir.OpView, extents: Extents, sizes: dict[str, int]) -> None:
+    """Hints every tensor argument in use, and updates the results that have a hint."""
+    values = [value for value, _ in parameters_of(function)]
+    count = len(body_of(function).arguments)
+    with function.context:
+        for key, group in (("arg_attrs", values[:count]), ("res_attrs", values[count:])):
+            entries = _raw_attributes(function, key, len(group))
+            for value, entry in zip(group, entries, strict=True):
+                names = extents.of_value.get(value)
+                if names and (key == "arg_attrs" or SHAPE_HINT in entry):
+                    entry[SHAPE_HINT] = to_attribute(tuple(sizes[name] for name in names))
+            if any(entries):
+                function.attributes[key] = to_attribute(entries)
+
+
+def _raw_attributes(function: ir.OpView, key: str, count: int) -> list[dict[str, ir.Attribute]]:
+    """Unconverted, so that other dialects' attributes are written back as they were."""
+    if key not in function.attributes:
+        return [{} for _ in range(count)]
+    dictionaries = map(ir.DictAttr, ir.ArrayAttr(function.attributes[key]))
+    return [{d[i].name: d[i].attr for i in range(len(d))} for d in dictionaries]

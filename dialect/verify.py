@@ -1,0 +1,164 @@
+"""Verifies what IRDL cannot: each `gemm` op, and a problem-level function as a whole.
+
+It runs after parsing and after every pass, on IR that MLIR's own verifier has accepted.
+"""
+
+from __future__ import annotations
+
+from mlir import ir
+
+from gemmc.dialect.definition import Op, Value
+from gemmc.dialect.diagnostics import LocatedError
+from gemmc.dialect.elementwise import REFUSED, RULES
+from gemmc.dialect.extents import extents_of
+from gemmc.dialect.indexing import body_of, product_use, result_uses, uses_in_order
+from gemmc.dialect.limits import MAX_ARGUMENTS, MAX_EPILOGUE_OPS, MAX_RESULTS
+from gemmc.dialect.problem_ops import PROBLEM_OPS, Broadcast, Matmul, Transpose
+from gemmc.dialect.verify_signature import check_signature, check_value_type
+
+
+def verify(module: ir.Operation) -> None:
+    """Raises a `LocatedError` for the first fault."""
+    for unit in _find(module, "func.func", "gemm."):
+        if isinstance(unit, PROBLEM_OPS):
+            raise unit.error("must be inside a 'func.func'")
+        ops = [op for op in _find(unit.operation, "gemm.", nested=True) if isinstance(op, Op)]
+        is_problem = _is_problem(ops)
+        if is_problem:
+            _check_limits(unit)
+        for op in ops:
+            op.check_attributes()
+            op.check()
+        if is_problem:
+            _check_problem(unit)
+
+
+def _find(root: ir.Operation, *prefixes: str, nested: bool = False) -> list[ir.OpView]:
+    """The ops whose names start with a prefix; with `nested`, also those inside one another."""
+    found: list[ir.OpView] = []
+
+    def visit(op: ir.Operation) -> ir.WalkResult:
+        name = op.name
+        matches = name.startswith(prefixes)
+        if matches:
+            found.append(op.opview)
+        # A `gpu.module` holds thousands of ops and none of ours.
+        skip = name == "gpu.module" or (matches and not nested)
+        return ir.WalkResult.SKIP if skip else ir.WalkResult.ADVANCE
+
+    root.walk(visit, ir.WalkOrder.PRE_ORDER)
+    return found
+
+
+def _is_problem(ops: list[Op]) -> bool:
+    """Tiling replaces the product by tile ops, but may keep an op such as `gemm.convert`."""
+    if any(isinstance(op, Matmul) for op in ops):
+        return True
+    return bool(ops) and all(isinstance(op, PROBLEM_OPS) for op in ops)
+
+
+def _check_limits(function: ir.OpView) -> None:
+    signature = ir.FunctionType(ir.TypeAttr(function.attributes["function_type"]).value)
+    for count, what, limit in (
+        (len(signature.inputs), "arguments", MAX_ARGUMENTS),
+        (len(signature.results), "results", MAX_RESULTS),
+        (len(body_of(function).operations) - 2, "epilogue ops", MAX_EPILOGUE_OPS),
+    ):
+        if count > limit:
+            raise LocatedError(
+                function.location, f"the function has {count} {what}; the limit is {limit}"
+            )
+
+
+def _check_problem(function: ir.OpView) -> None:
+    blocks = len(function.regions[0].blocks)
+    if blocks != 1:
+        raise LocatedError(function.location, f"the function has {blocks} blocks; it must have one")
+    *ops, terminator = body_of(function)
+    if terminator.name != "func.return":
+        raise LocatedError(
+            terminator.location, f"the function ends in '{terminator.name}', not in 'return'"
+        )
+    check_signature(function)
+    for op in ops:
+        _check_member(op)
+    product = _only_product(function, ops)
+    _check_operands(product)
+    _check_broadcasts(ops, product)
+    _check_orientation(function, product)
+    extents_of(function)
+
+
+def _check_member(op: ir.OpView) -> None:
+    name = op.operation.name
+    if name in REFUSED:
+        raise LocatedError(op.location, f"'{name}' is not supported: {REFUSED[name]}")
+    if name not in RULES and not isinstance(op, PROBLEM_OPS):
+        ours = ", ".join(kind.OPERATION_NAME for kind in PROBLEM_OPS)
+        raise LocatedError(
+            op.location,
+            f"'{name}' is not allowed beside a product; the ops are {ours} "
+            "and the elementwise ops of arith and math",
+        )
+    for result in op.results:
+        check_value_type(op.location, f"the result of '{name}'", result.type)
+    if name == "arith.constant" and isinstance(op.results[0].type, ir.ShapedType):
+        value = op.attributes["value"]
+        if not (isinstance(value, ir.DenseElementsAttr) and value.is_splat):
+            raise LocatedError(
+                op.location,
+                "a tensor constant must hold one repeated value; pass other data as an argument",
+            )
+    if name == "arith.truncf" and "roundingmode" in op.attributes:
+        raise LocatedError(
+            op.location,
+            "'arith.truncf' with a rounding mode is not supported; "
+            "without one it rounds to nearest even",
+        )
+
+
+def _only_product(function: ir.OpView, ops: list[ir.OpView]) -> Matmul:
+    products = [op for op in ops if isinstance(op, Matmul)]
+    if len(products) != 1:
+        raise LocatedError(
+            products[1].location if products else function.location,
+            f"the function has {len(products)} 'gemm.matmul' ops; it must have exactly one",
+        )
+    return products[0]
+
+
+def _check_operands(product: Matmul) -> None:
+    for side, value in (("left", product.lhs), ("right", product.rhs)):
+        while isinstance(value.owner, Transpose):
+            value = value.owner.source
+        if not isinstance(value.owner, ir.Block):
+            raise product.error(
+                f"takes its {side} operand from '{value.owner.operation.name}'; "
+                "an operand must be an argument, transposed or not"
+            )
+
+
+def _check_broadcasts(ops: list[ir.OpView], product: Matmul) -> None:
+    """The product's rows and columns are the tile's, so they cannot be laid along other axes."""
+    dependent: set[Value] = {product.result}
+    for op in ops:
+        if dependent.isdisjoint(op.operands):
+            continue
+        dependent.update(op.results)
+        if isinstance(op, Broadcast) and op.source in dependent:
+            rank = ir.RankedTensorType(op.result.type).rank
+            if op.dims[-2:] != (rank - 2, rank - 1):
+                raise op.error(
+                    f"has dims = {list(op.dims)} for a value that depends on the product, "
+                    "which can only gain a batch axis: dims = [1, 2]"
+                )
+
+
+def _check_orientation(function: ir.OpView, product: Matmul) -> None:
+    own = product_use(product)
+    for use in uses_in_order(result_uses(function), shapes=True):
+        if use.value == own.value and use.axes != own.axes:
+            raise product.error(
+                f"gives ({', '.join(own.axes)}) but is also used as ({', '.join(use.axes)}); "
+                "a result must use the product in one orientation"
+            )

@@ -1,0 +1,115 @@
+"""Verifies a problem-level function's arguments, results and `gemm.*` attributes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from mlir import ir
+
+from gemmc.dialect.attributes import read
+from gemmc.dialect.config import parse_preset
+from gemmc.dialect.definition import Value
+from gemmc.dialect.diagnostics import LocatedError, errors_at
+from gemmc.dialect.elements import dtype_of_value, element_type, shape_of
+from gemmc.dialect.extents import ALIGN, SHAPE_HINT, location_of, parameters_of
+from gemmc.dialect.indexing import body_of
+from gemmc.dialect.problem_ops import MAX_RANK
+from gemmc.dialect.targets import find_target
+from gemmc.runtime.errors import Error
+
+RESULT_TYPES = ("f16", "bf16", "f32", "f64", "i8", "ui8", "i16", "i32")
+TENSOR_ARGUMENT_TYPES = (*RESULT_TYPES, "i64")
+SCALAR_ARGUMENT_TYPES = (*TENSOR_ARGUMENT_TYPES, "i1")
+VALUE_TYPES = (*SCALAR_ARGUMENT_TYPES, "ui16", "ui32")
+FUNCTION_ATTRIBUTES = ("gemm.target", "gemm.config", "gemm.swapped")
+
+
+def check_signature(function: ir.OpView) -> None:
+    with errors_at(function.location):
+        _check_function_attributes(function)
+    parameters = parameters_of(function)
+    count = len(body_of(function).arguments)
+    if len(parameters) == count:
+        raise LocatedError(function.location, "the function has no result; it needs at least one")
+    for position, (value, attributes) in enumerate(parameters):
+        is_tensor = isinstance(value.type, ir.ShapedType)
+        legal: Sequence[str]
+        if position < count:
+            location, what = location_of(value, function), f"argument {position}"
+            legal = TENSOR_ARGUMENT_TYPES if is_tensor else SCALAR_ARGUMENT_TYPES
+        else:
+            location, what, legal = function.location, f"result {position - count}", RESULT_TYPES
+        if is_tensor and str(element_type(value.type)) == "i1":
+            raise LocatedError(
+                location,
+                f"{what} is a tensor of i1, which means packed bits and is not supported; "
+                "a mask of one byte per element is i8",
+            )
+        check_value_type(location, what, value.type, legal)
+        with errors_at(location):
+            _check_parameter_attributes(what, value, attributes)
+
+
+def check_value_type(
+    location: ir.Location, what: str, type_: ir.Type, legal: Sequence[str] = VALUE_TYPES
+) -> None:
+    if isinstance(type_, ir.ShapedType) and not (
+        isinstance(type_, ir.RankedTensorType) and type_.rank <= MAX_RANK and type_.encoding is None
+    ):
+        raise LocatedError(
+            location,
+            f"{what} has type {type_}; it must be a scalar, "
+            f"or a tensor of rank 0 to {MAX_RANK} without an encoding",
+        )
+    element = str(element_type(type_))
+    if element not in legal:
+        raise LocatedError(
+            location, f"{what} has element type {element}; the types are {', '.join(legal)}"
+        )
+
+
+def _check_names(owner: str, names: Iterable[str], legal: Sequence[str]) -> None:
+    for name in names:
+        if name.startswith("gemm.") and name not in legal:
+            allowed = ", ".join(legal) or "none, as it is a scalar"
+            raise Error(f"{owner} cannot have '{name}'; its gemm attributes: {allowed}")
+
+
+def _check_function_attributes(function: ir.OpView) -> None:
+    _check_names("the function", map(str, function.attributes), FUNCTION_ATTRIBUTES)
+    if "gemm.target" in function.attributes:
+        find_target(read(function, "gemm.target"))
+    parse_preset(read(function, "gemm.config"))
+    if read(function, "gemm.swapped", True) is not True:
+        given = function.attributes["gemm.swapped"]
+        raise Error(f"'gemm.swapped' is {given}; it must be true or absent")
+
+
+def _check_parameter_attributes(what: str, value: Value, attributes: dict[str, object]) -> None:
+    is_tensor = isinstance(value.type, ir.ShapedType)
+    _check_names(what, attributes, (ALIGN, SHAPE_HINT) if is_tensor else ())
+    if ALIGN in attributes:
+        _check_align(what, value, attributes[ALIGN])
+    if SHAPE_HINT in attributes:
+        _check_shape_hint(what, value, attributes[SHAPE_HINT])
+
+
+def _check_align(what: str, value: Value, align: object) -> None:
+    least = dtype_of_value(value).bytes
+    if type(align) is not int or align < least or align.bit_count() != 1:
+        raise Error(
+            f"'{ALIGN}' of {what} is {align}; it must be a power of two, in bytes, "
+            f"and at least the element's {least}"
+        )
+
+
+def _check_shape_hint(what: str, value: Value, hint: object) -> None:
+    shape = shape_of(value)
+    shown = list(hint) if isinstance(hint, tuple) else hint
+    found = f"'{SHAPE_HINT}' of {what} is {shown}"
+    if not isinstance(hint, tuple) or len(hint) != len(shape):
+        raise Error(f"{found}; it must be an array<i64: ...> of length {len(shape)}")
+    if any(size < 0 for size in hint):
+        raise Error(f"{found}; a size must be 0 or more")
+    if any(0 <= fixed != size for fixed, size in zip(shape, hint, strict=True)):
+        raise Error(f"{found}; it must agree with the static sizes of {value.type}")
