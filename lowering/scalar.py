@@ -53,12 +53,11 @@ class Scalar:
 
     def compare(self, predicate: str, other: Operand) -> Scalar:
         """`predicate` is spelled as in `arith.cmpf` and `arith.cmpi`."""
-        build, predicates = (
-            (arith.cmpf, arith.CmpFPredicate)
-            if self.is_float
-            else (arith.cmpi, arith.CmpIPredicate)
-        )
-        flag = build(predicates[predicate.upper()], self.value, self.like(other).value)
+        operands = self.value, self.like(other).value
+        if self.is_float:
+            flag = arith.cmpf(arith.CmpFPredicate[predicate.upper()], *operands)
+        else:
+            flag = arith.cmpi(arith.CmpIPredicate[predicate], *operands)
         return Scalar(flag, flag.type)
 
     def where(self, condition: Scalar, otherwise: Operand) -> Scalar:
