@@ -159,7 +159,8 @@ _SPELLINGS: dict[type, str] = {
 
 def irdl_text() -> str:
     """The IRDL of every op declared so far. A stock `mlir-opt` takes it as `--irdl-file`."""
-    return "irdl.dialect @gemm {\n" + "".join(map(_irdl_of, Op.registry.values())) + "}\n"
+    ops = "".join(map(_irdl_of, Op.registry.values()))
+    return f"irdl.dialect @gemm {{\n  irdl.type @ring\n{ops}}}\n"
 
 
 def _irdl_of(op: type[Op]) -> str:

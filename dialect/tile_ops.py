@@ -1,1 +1,252 @@
-"""Tile-level ops."""
+"""Tile-level ops: a kernel that loops over tiles of the result, and over K within each."""
+
+from __future__ import annotations
+
+from mlir import ir
+
+from gemmc.dialect.atoms import Atom, find_atom
+from gemmc.dialect.definition import Attribute, Body, Op, Operand, Operands, Result, Value
+from gemmc.dialect.elements import dtype_of_value, element_type, shape_of
+from gemmc.dialect.layouts import COLUMN, ROW
+from gemmc.dialect.tile_types import is_tile, register_layout, tile_shape
+
+# In `dims`: the tile stays at one index of this dimension, as it does in a batch.
+FIXED = -1
+TMA, CP_ASYNC, PLAIN = "tma", "cp_async", "plain"
+
+
+def check_tile(op: Op, value: Value, role: str) -> None:
+    if not is_tile(value) or value.type.rank != 2 or not value.type.has_static_shape:
+        raise op.error(f"needs a two-dimensional tensor of static shape as {role}, not {value.type}")
+
+
+def check_indices(op: Op, *values: Value) -> None:
+    for value in values:
+        if str(value.type) != "i32":
+            raise op.error(f"needs indices and extents of type i32, not {value.type}")
+
+
+def check_window(op: Op, tile: Value, memory: Value, indices: list[Value]) -> None:
+    """Checks an op that moves `tile` from or to `memory`, by its `dims`, `via` and `width`."""
+    if not isinstance(memory.type, ir.MemRefType):
+        raise op.error(f"needs a memref to access, not {memory.type}")
+    dims, via, width = (getattr(op, name) for name in ("dims", "via", "width"))
+    if not len(indices) == len(dims) == memory.type.rank:
+        raise op.error(
+            f"has {len(indices)} indices and {len(dims)} dims for a memref of rank "
+            f"{memory.type.rank}; it needs one of each per dimension"
+        )
+    moving = [dim for dim in dims if dim != FIXED]
+    if len(set(moving)) < len(moving) or not set(moving) <= {ROW, COLUMN}:
+        raise op.error(f"has dims {list(dims)}; each is 0, 1 or -1, and only -1 may repeat")
+    if element_type(tile.type) != memory.type.element_type:
+        raise op.error(f"moves {element_type(tile.type)} from or to {memory.type}")
+    if via not in (None, TMA, CP_ASYNC, PLAIN):
+        raise op.error(f"has via = '{via}'; the ways are {TMA}, {CP_ASYNC} and {PLAIN}")
+    if width not in (None, 1, 2, 4, 8, 16):
+        raise op.error(f"has width = {width}; an access takes 1, 2, 4, 8 or 16 bytes")
+    check_indices(op, *indices)
+
+
+class Extent(Op, name="gemm.extent"):
+    """The size of one dimension of an argument.
+
+    %m = "gemm.extent"(%x) {dim = 0} : (memref<?x?xf16, strided<[?, 1]>>) -> i32
+    """
+
+    source = Operand()
+    dim = Attribute(int)
+    result = Result()
+
+    def check(self) -> None:
+        if not 0 <= self.dim < len(shape_of(self.source)):
+            raise self.error(f"asks for dimension {self.dim} of {self.source.type}")
+        check_indices(self, self.result)
+
+
+class ForEachTile(Op, name="gemm.for_each_tile", pure=False):
+    """Runs its body for each tile of each matrix, in any order.
+
+    "gemm.for_each_tile"(%batches, %m, %n) ({ ^bb0(%batch: i32, %row: i32, %column: i32): ... })
+        {tile = array<i64: 128, 256>} : (i32, i32, i32) -> ()
+    """
+
+    batches = Operand()
+    rows = Operand()
+    columns = Operand()
+    tile = Attribute(tuple)
+    body = Body()
+
+    def check(self) -> None:
+        if len(self.tile) != 2 or min(self.tile) < 1:
+            raise self.error(f"has tile {list(self.tile)}; it needs positive rows and columns")
+        if len(self.body.arguments) != 3:
+            raise self.error("needs three block arguments: batch, row and column")
+        check_indices(self, *self.operands, *self.body.arguments)
+
+
+class Grid(Op, name="gemm.grid", pure=False):
+    """Launches a cluster per work item, or if `persistent` at most as many as the GPU holds.
+
+    %index, %count, %rank = "gemm.grid"(%items) {cluster = 2, persistent = true}
+        : (i32) -> (i32, i32, i32)
+
+    It gives the cluster's index, the number of clusters, and the block's rank in its cluster.
+    """
+
+    items = Operand()
+    cluster = Attribute(int)
+    persistent = Attribute(bool)
+    index = Result()
+    count = Result()
+    rank = Result()
+
+    def check(self) -> None:
+        if self.cluster < 1:
+            raise self.error(f"has cluster = {self.cluster}; a cluster has at least one block")
+        check_indices(self, self.items, *self.results)
+
+
+class Load(Op, name="gemm.load"):
+    """Reads the tile that starts at `indices`.
+
+    %b = "gemm.load"(%w, %column, %k) {dims = array<i64: 1, 0>} : (...) -> tensor<64x256xf16>
+
+    `dims` gives the tile dimension that each of the source's runs along; along any other the tile
+    repeats. Past the edge an operand of `gemm.mma` holds zeros, and any other tile anything.
+    `via` and `width` say how it is read, and how many bytes at a time. `sharers` is the number of
+    blocks in the cluster that read the same tile, and the distance between their ranks.
+    """
+
+    source = Operand()
+    indices = Operands()
+    dims = Attribute(tuple)
+    via = Attribute(str, None)
+    width = Attribute(int, None)
+    sharers = Attribute(tuple, None)
+    result = Result()
+
+    def check(self) -> None:
+        check_tile(self, self.result, "its result")
+        check_window(self, self.result, self.source, self.indices)
+
+
+class Store(Op, name="gemm.store", pure=False):
+    """Writes the part of a tile that lies inside the destination. Attributes are as for a load.
+
+    "gemm.store"(%tile, %y, %row, %column) {dims = array<i64: 0, 1>} : (...) -> ()
+    """
+
+    tile = Operand()
+    destination = Operand()
+    indices = Operands()
+    dims = Attribute(tuple)
+    via = Attribute(str, None)
+    width = Attribute(int, None)
+
+    def check(self) -> None:
+        check_tile(self, self.tile, "its value")
+        check_window(self, self.tile, self.destination, self.indices)
+
+
+class Mma(Op, name="gemm.mma"):
+    """`lhs @ rhs + accumulator`. An `asynchronous` one is only started; see `gemm.mma_wait`.
+
+    %sum = "gemm.mma"(%a, %b, %acc) {atom = "wgmma.m64k16"} : (...) -> tensor<128x256xf32>
+    """
+
+    lhs = Operand()
+    rhs = Operand()
+    accumulator = Operand()
+    atom = Attribute(str)
+    asynchronous = Attribute(bool, False)
+    result = Result()
+
+    @property
+    def instruction(self) -> Atom:
+        lhs, rhs = dtype_of_value(self.lhs).name, dtype_of_value(self.rhs).name
+        atom = find_atom(self.atom, lhs, rhs)
+        if atom is None:
+            raise self.error(f"has atom '{self.atom}', which is no instruction for {lhs} x {rhs}")
+        return atom
+
+    def check(self) -> None:
+        for operand in self.operands:
+            check_tile(self, operand, "each operand")
+        (m, k), (rhs_k, n) = tile_shape(self.lhs), tile_shape(self.rhs)
+        if k != rhs_k or (m, n) != tile_shape(self.accumulator):
+            raise self.error(f"cannot add {m}x{k} @ {rhs_k}x{n} to {self.accumulator.type}")
+        if self.result.type != self.accumulator.type:
+            raise self.error(f"gives {self.accumulator.type}, not {self.result.type}")
+        if k % self.instruction.k:
+            raise self.error(f"has K = {k}; {self.atom} takes multiples of {self.instruction.k}")
+
+
+class Splat(Op, name="gemm.splat"):
+    """A tile full of one scalar.
+
+    %zeros = "gemm.splat"(%zero) : (f32) -> tensor<128x256xf32>
+    """
+
+    scalar = Operand()
+    result = Result()
+
+    def check(self) -> None:
+        check_tile(self, self.result, "its result")
+        if self.scalar.type != self.result.type.element_type:
+            raise self.error(f"cannot fill {self.result.type} with {self.scalar.type}")
+
+
+class Range(Op, name="gemm.range"):
+    """A tile that counts from `start` along `dim`.
+
+    %rows = "gemm.range"(%row) {dim = 0} : (i32) -> tensor<128x256xi32>
+    """
+
+    start = Operand()
+    dim = Attribute(int)
+    result = Result()
+
+    def check(self) -> None:
+        check_tile(self, self.result, "its result")
+        check_indices(self, self.start)
+        if self.dim not in (ROW, COLUMN):
+            raise self.error(f"has dim = {self.dim}; a tile has dimensions 0 and 1")
+
+
+class WarpOrigin(Op, name="gemm.warp_origin"):
+    """The position in a tile of the first element that this warp holds.
+
+    %row, %column = "gemm.warp_origin"(%acc) : (tensor<128x256xf32, ...>) -> (i32, i32)
+    """
+
+    like = Operand()
+    row = Result()
+    column = Result()
+
+    def check(self) -> None:
+        check_tile(self, self.like, "its operand")
+        check_indices(self, self.row, self.column)
+
+
+class Subtile(Op, name="gemm.subtile"):
+    """Each warp's own rectangle of a tile, `offset` from its origin. No data moves.
+
+    %part = "gemm.subtile"(%acc) {offset = array<i64: 0, 64>} : (...) -> tensor<16x64xf32, ...>
+    """
+
+    source = Operand()
+    offset = Attribute(tuple)
+    result = Result()
+
+    def registers(self) -> list[int | None]:
+        """For each register of the result, the source's register that it is."""
+        row, column = self.offset
+        held = register_layout(self.source).register_at
+        return [held.get((row + r, column + c)) for r, c in register_layout(self.result).offsets]
+
+    def check(self) -> None:
+        check_tile(self, self.source, "its operand")
+        check_tile(self, self.result, "its result")
+        if len(self.offset) != 2 or None in self.registers():
+            raise self.error(f"asks for elements at {list(self.offset)} that a warp does not hold")

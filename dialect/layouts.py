@@ -1,0 +1,181 @@
+"""Where the elements of a tile live: in which register of which thread, or at which shared byte."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from gemmc.runtime.errors import Error
+
+ROW, COLUMN = 0, 1
+Point = tuple[int, int]
+
+# Swizzling permutes 16-byte chunks within a 128-byte line, by the line's number.
+CHUNK_BYTES = 16
+LINE_BYTES = 128
+SWIZZLE_ROWS = 8
+
+
+class Digit(NamedTuple):
+    """One digit of a mixed-radix number. Each step moves `stride` along `dim`; 0 replicates."""
+
+    extent: int
+    dim: int
+    stride: int
+
+    def __str__(self) -> str:
+        return f"{self.extent}{'rc'[self.dim]}{self.stride}"
+
+
+Digits = tuple[Digit, ...]
+
+
+def parse_digits(text: str) -> Digits:
+    """Reads `"2c1 2r8"`: two neighbouring columns, then two rows that lie 8 apart."""
+    digits = []
+    for word in text.split():
+        match = re.fullmatch(r"([1-9]\d{0,2})([rc])(\d{1,4})", word)
+        if not match:
+            raise Error(f"'{word}' is no layout digit; write extent, r or c, stride, as in 2r8")
+        digits.append(Digit(int(match[1]), "rc".index(match[2]), int(match[3])))
+    return tuple(digits)
+
+
+def count_of(digits: Digits) -> int:
+    return math.prod(digit.extent for digit in digits)
+
+
+def offset_of(digits: Digits, number: int) -> Point:
+    offset = [0, 0]
+    for digit in digits:
+        number, value = divmod(number, digit.extent)
+        offset[digit.dim] += value * digit.stride
+    return offset[ROW], offset[COLUMN]
+
+
+@dataclass(frozen=True)
+class RegisterLayout:
+    """An element's position is the sum of its register's, its lane's and its warp's offsets.
+
+    Digits run from the least significant. A layout without warp digits is one warp's own tile.
+    """
+
+    register: Digits
+    lane: Digits
+    warp: Digits = ()
+
+    @staticmethod
+    def parse(register: str, lane: str, warp: str = "") -> RegisterLayout:
+        return RegisterLayout(parse_digits(register), parse_digits(lane), parse_digits(warp))
+
+    @cached_property
+    def offsets(self) -> tuple[Point, ...]:
+        """The offset of each of a thread's registers."""
+        return tuple(offset_of(self.register, index) for index in range(count_of(self.register)))
+
+    @cached_property
+    def register_at(self) -> dict[Point, int]:
+        return {offset: index for index, offset in enumerate(self.offsets)}
+
+    @property
+    def shape(self) -> Point:
+        last = [0, 0]
+        for digit in (*self.register, *self.lane, *self.warp):
+            last[digit.dim] += (digit.extent - 1) * digit.stride
+        return last[ROW] + 1, last[COLUMN] + 1
+
+    def repeat(self, extent: int, dim: int) -> RegisterLayout:
+        """Lays `extent` copies side by side, each in further registers of the same threads."""
+        digit = self._next_digit(extent, dim, self.shape[dim])
+        return RegisterLayout(self.register + digit, self.lane, self.warp)
+
+    def spread(self, extent: int, dim: int) -> RegisterLayout:
+        """Lays `extent` copies side by side, each in further warps."""
+        digit = self._next_digit(extent, dim, self.shape[dim])
+        return RegisterLayout(self.register, self.lane, self.warp + digit)
+
+    def replicate(self, extent: int) -> RegisterLayout:
+        """Gives the same elements to `extent` times as many warps."""
+        return RegisterLayout(self.register, self.lane, self.warp + self._next_digit(extent, ROW, 0))
+
+    def warp_extent(self, dim: int) -> int:
+        """How many neighbouring rows or columns one warp holds."""
+        extent = 1
+        for digit in sorted((*self.register, *self.lane), key=lambda digit: digit.stride):
+            if digit.dim == dim and digit.stride == extent:
+                extent *= digit.extent
+        return extent
+
+    def window(self, shape: Point) -> RegisterLayout:
+        """The layout of the first `shape` elements that a warp holds."""
+        digits = (
+            digit._replace(extent=min(digit.extent, shape[digit.dim] // digit.stride))
+            for digit in self.register
+        )
+        return RegisterLayout(tuple(digit for digit in digits if digit.extent > 1), self.lane)
+
+    def run_length(self, dim: int) -> int:
+        """How many consecutive registers hold neighbours along `dim`."""
+        first = self.register[0]
+        return first.extent if (first.dim, first.stride) == (dim, 1) else 1
+
+    @staticmethod
+    def _next_digit(extent: int, dim: int, stride: int) -> Digits:
+        return (Digit(extent, dim, stride),) if extent > 1 else ()
+
+
+@dataclass(frozen=True)
+class SharedLayout:
+    """A tile cut into panels, each `swizzle` bytes wide along the `contiguous` dimension.
+
+    A panel's rows follow one another, and so do the panels. Its 16-byte chunks are permuted as TMA
+    and `wgmma` expect, so that any eight neighbouring rows fall into different banks.
+    """
+
+    shape: Point
+    element_bytes: int
+    contiguous: int
+    swizzle: int
+
+    @staticmethod
+    def widest(shape: Point, element_bytes: int, contiguous: int, unit: int = 0) -> SharedLayout:
+        """The layout with the widest panels. None straddles a multiple of `unit` elements."""
+        swizzle = math.gcd(shape[contiguous] * element_bytes, unit * element_bytes, LINE_BYTES)
+        return SharedLayout(shape, element_bytes, contiguous, swizzle)
+
+    @property
+    def rows(self) -> int:
+        return self.shape[1 - self.contiguous]
+
+    @property
+    def panel_width(self) -> int:
+        return self.swizzle // self.element_bytes
+
+    @property
+    def panels(self) -> int:
+        return self.shape[self.contiguous] // self.panel_width
+
+    @property
+    def panel_bytes(self) -> int:
+        return self.rows * self.swizzle
+
+    @property
+    def bytes(self) -> int:
+        return self.panels * self.panel_bytes
+
+    @property
+    def chunk_mask(self) -> int:
+        """The bits of a byte offset that swizzling changes."""
+        return max(self.swizzle - CHUNK_BYTES, 0)
+
+    def unswizzled_offset(self, point: Point) -> int:
+        panel, column = divmod(point[self.contiguous], self.panel_width)
+        row = point[1 - self.contiguous]
+        return panel * self.panel_bytes + row * self.swizzle + column * self.element_bytes
+
+    def offset(self, point: Point) -> int:
+        offset = self.unswizzled_offset(point)
+        return offset ^ (offset // (LINE_BYTES // CHUNK_BYTES) & self.chunk_mask)

@@ -1,0 +1,86 @@
+"""The types of tiles and of the memory that they come from, with their layouts.
+
+    tensor<16x64xf32, {lane = "4c2 8r1", register = "2c1 2r8 8c8"}>       a tile in registers
+    tensor<128x64xbf16, {contiguous = 1, swizzle = 128}>                  a tile in shared memory
+    memref<4x128x64xbf16, {contiguous = 1, swizzle = 128}>                four stages of it
+    memref<?x?xbf16, strided<[?, 1]>>                                     a matrix in global memory
+"""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any
+
+from mlir import ir
+
+from gemmc.dialect.attributes import from_attribute, to_attribute
+from gemmc.dialect.definition import Value
+from gemmc.dialect.elements import dtype_of_value, shape_of
+from gemmc.dialect.layouts import Point, RegisterLayout, SharedLayout
+from gemmc.runtime.errors import Error
+
+Layout = RegisterLayout | SharedLayout
+
+
+def tile_type(shape: Point, element: ir.Type, layout: Layout | None = None) -> ir.Type:
+    return ir.RankedTensorType.get(list(shape), element, _encode(layout) if layout else None)
+
+
+def stages_type(stages: int, element: ir.Type, layout: SharedLayout) -> ir.Type:
+    return ir.MemRefType.get([stages, *layout.shape], element, memory_space=_encode(layout))
+
+
+def global_type(tensor: ir.RankedTensorType) -> ir.Type:
+    """Row-major, with run-time pitches."""
+    strides = [ir.ShapedType.get_dynamic_stride_or_offset()] * (tensor.rank - 1) + [1]
+    layout = ir.StridedLayoutAttr.get(0, strides) if tensor.rank > 1 else None
+    return ir.MemRefType.get(tensor.shape, tensor.element_type, layout)
+
+
+def is_tile(value: Value) -> bool:
+    return isinstance(value.type, ir.RankedTensorType)
+
+
+def tile_shape(value: Value) -> Point:
+    *_, rows, columns = shape_of(value)
+    return rows, columns
+
+
+def layout_of(value: Value) -> Layout | None:
+    """The layout of a tile, or of each stage of a shared buffer."""
+    encoding = value.type.encoding if is_tile(value) else value.type.memory_space
+    if encoding is None:
+        return None
+    fields: Any = from_attribute(encoding)
+    match fields:
+        case {"register": str(register), "lane": str(lane)}:
+            return _register_layout(register, lane, str(fields.get("warp", "")))
+        case {"contiguous": 0 | 1, "swizzle": 16 | 32 | 64 | 128}:
+            size = dtype_of_value(value).bytes
+            return SharedLayout(tile_shape(value), size, fields["contiguous"], fields["swizzle"])
+    raise Error(f"{encoding} is neither a register layout nor a shared layout")
+
+
+def register_layout(value: Value) -> RegisterLayout:
+    layout = layout_of(value)
+    if not isinstance(layout, RegisterLayout):
+        raise Error(f"{value.type} has no register layout; run gemm-assign-layouts first")
+    return layout
+
+
+def shared_layout(value: Value) -> SharedLayout:
+    layout = layout_of(value)
+    if not isinstance(layout, SharedLayout):
+        raise Error(f"{value.type} has no shared layout; run gemm-assign-layouts first")
+    return layout
+
+
+# Sharing the objects shares their tables of offsets.
+_register_layout = lru_cache(maxsize=256)(RegisterLayout.parse)
+
+
+def _encode(layout: Layout) -> ir.Attribute:
+    if isinstance(layout, SharedLayout):
+        return to_attribute({"contiguous": layout.contiguous, "swizzle": layout.swizzle})
+    parts = {"register": layout.register, "lane": layout.lane, "warp": layout.warp}
+    return to_attribute({name: " ".join(map(str, part)) for name, part in parts.items() if part})
