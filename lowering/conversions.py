@@ -56,14 +56,11 @@ def resize_float(x: Scalar, result: ir.Type) -> Scalar:
 
 
 def _to_float(x: Scalar, source: Format, result: Format) -> Scalar:
-    cast = "arith.sitofp" if source.signed else "arith.uitofp"
-    if result.width >= 32:
-        return x.apply(cast, to=result.type)
-    # Through f32, so that neighbours share one packing conversion. That is exact for every
-    # integer in the range of f16, but not of bf16.
+    # f32 holds every integer in the range of f16, but not of bf16, where rounding to it and
+    # then again can be wrong. LLVM does just that on a target without the direct `cvt`.
     if source.width > _F32_SIGNIFICAND_BITS and isinstance(result.type, ir.BF16Type):
         return resize_float(_to_f32_rounding_to_odd(x, source), result.type)
-    return resize_float(x.apply(cast, to=ir.F32Type.get()), result.type)
+    return x.apply("arith.sitofp" if source.signed else "arith.uitofp", to=result.type)
 
 
 def _to_f32_rounding_to_odd(x: Scalar, source: Format) -> Scalar:

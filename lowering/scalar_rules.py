@@ -6,10 +6,10 @@ that way become single instructions or, for f64 and rare functions, libdevice's 
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 
 from mlir import ir
-from mlir.dialects import arith
 
 from gemmc.dialect.definition import Value
 from gemmc.dialect.diagnostics import LocatedError
@@ -33,6 +33,7 @@ def scalar_type(element: ir.Type) -> ir.Type:
 
 def elementwise_rule(op: ir.OpView, target: Target) -> Rule:
     """Reads `op` once. The rule emits one element's code at the current insertion point."""
+    _check_types(op, target)
     operand_types = [scalar_type(element_type(operand.type)) for operand in op.operands]
     formulas = _formulas(op, operand_types)
     if formulas is None:
@@ -45,21 +46,27 @@ def elementwise_rule(op: ir.OpView, target: Target) -> Rule:
     return rule
 
 
+def _check_types(op: ir.OpView, target: Target) -> None:
+    for value in (*op.operands, *op.results):
+        element = element_type(value.type)
+        if isinstance(element, ir.FloatType) and str(element) not in _FLOAT_TYPES:
+            raise LocatedError(
+                op.location,
+                f"'{op.operation.name}' has no code for {element} on {target.name}; "
+                f"its float types are {', '.join(_FLOAT_TYPES)}",
+            )
+
+
 def _recreated(op: ir.OpView) -> Rule:
     name = op.operation.name
     types = [scalar_type(element_type(result.type)) for result in op.results]
-    attributes = _inherent_attributes(op)
+    # Discardable attributes have a dialect's prefix, and describe the tensor op.
+    attributes = {key: op.attributes[key] for key in op.attributes if "." not in key}
     if isinstance(splat := attributes.get("value"), ir.DenseElementsAttr):
-        if not splat.is_splat:
-            raise LocatedError(op.location, "a constant tensor must repeat one value")
         attributes["value"] = splat.get_splat_value()
     return lambda operands: list(
         ir.Operation.create(name, types, list(operands), attributes).results
     )
-
-
-def _inherent_attributes(op: ir.OpView) -> dict[str, ir.Attribute]:
-    return {name: op.attributes[name] for name in op.attributes if "." not in name}
 
 
 def _formulas(op: ir.OpView, operand_types: list[ir.Type]) -> list[Formula] | None:
@@ -71,8 +78,6 @@ def _formulas(op: ir.OpView, operand_types: list[ir.Type]) -> list[Formula] | No
         return [_INTEGER_FORMULAS[name]]
     if name in _FLOAT_CLASSES:
         return [_FLOAT_CLASSES[name]]
-    if name.startswith("arith.scaling_"):
-        raise LocatedError(op.location, f"'{name}' is not supported; use arith.mulf and a cast")
     if name in _EXACT_IN_ANY_TYPE or not operand_types:
         return None
     if not isinstance(operand_types[0], ir.FloatType):
@@ -83,11 +88,6 @@ def _formulas(op: ir.OpView, operand_types: list[ir.Type]) -> list[Formula] | No
 
 def _cast(op: ir.OpView) -> Formula:
     """Where `arith`'s casts would give poison they saturate, as `gemm.convert` does."""
-    if "roundingmode" in op.attributes:
-        mode = arith.RoundingMode(ir.IntegerAttr(op.attributes["roundingmode"]).value)
-        if mode != arith.RoundingMode.to_nearest_even:
-            message = f"'arith.truncf' rounds {mode}; only to_nearest_even is supported"
-            raise LocatedError(op.location, message)
     signed = _CASTS[op.operation.name]
     source, result = _format(op.operands[0], signed), _format(op.results[0], signed)
     return lambda x: convert(x, source, result)
@@ -106,9 +106,8 @@ def _float_formula(name: str, fastmath: ir.Attribute, type_: ir.Type) -> Formula
     if width_of(type_) < 32:
         return _through_f32(name, fastmath, type_)
     if width_of(type_) == 32:
-        flags = str(fastmath).partition("<")[2].rstrip(">").split(",")
         allowing = {"fast", "afn", "arcp"} if name == "arith.divf" else {"fast", "afn"}
-        if name in _F32_APPROXIMATIONS and allowing.intersection(map(str.strip, flags)):
+        if name in _F32_APPROXIMATIONS and allowing & set(re.findall(r"\w+", str(fastmath))):
             return _F32_APPROXIMATIONS[name]
         if name in _F32_FORMULAS:
             return _F32_FORMULAS[name]
@@ -151,6 +150,8 @@ def _is_normal(x: Scalar) -> Scalar:
     smallest = {"f16": 2.0**-14, "f64": 2.0**-1022}.get(str(x.type), 2.0**-126)
     return abs(x).compare("oge", smallest) & abs(x).compare("olt", float("inf"))
 
+
+_FLOAT_TYPES = ("f16", "bf16", "f32", "f64")
 
 # Whether the cast's integers are signed; None if their types say.
 _CASTS = {
