@@ -1,4 +1,4 @@
-"""How large an input may be. Each limit is far above real use; input past one is refused at once."""
+"""How large an input may be: far above real use. Input past a limit is refused at once."""
 
 MAX_FILE_BYTES = 16 * 1024 * 1024
 # Of brackets of any kind. MLIR's parser recurses, and overflows a small stack at about 300.

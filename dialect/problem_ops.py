@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from mlir import ir
 
+from gemmc.dialect.atoms import operand_types
 from gemmc.dialect.definition import Attribute, Op, Operand, Result, Value
 from gemmc.dialect.elements import element_type, shape_of
 from gemmc.runtime.dtypes import DTYPES
@@ -44,8 +45,6 @@ class Matmul(Op, name="gemm.matmul"):
         self._check_shapes()
 
     def _check_types(self) -> None:
-        from gemmc.dialect.atoms import operand_types
-
         legal = sorted((DTYPES[lhs].mlir, DTYPES[rhs].mlir) for lhs, rhs in operand_types())
         given = (_element(self.lhs), _element(self.rhs))
         if given not in legal:

@@ -1,0 +1,31 @@
+// RUN: gemm-opt %s --split-input-file --verify-diagnostics
+
+func.func @f(%x: tensor<?x?xf32>) {
+  // expected-error @below {{cannot convert to f8E4M3FN; the types are f16, bf16, f32, f64, i1, i8, i16, i32, ui8, ui16, ui32}}
+  %0 = "gemm.convert"(%x) : (tensor<?x?xf32>) -> tensor<?x?xf8E4M3FN>
+  return
+}
+
+// -----
+
+func.func @f(%x: i64) {
+  // expected-error @below {{cannot convert from i64}}
+  %0 = "gemm.convert"(%x) : (i64) -> f32
+  return
+}
+
+// -----
+
+func.func @f(%x: f32) {
+  // expected-error @below {{needs a tensor of rank 0 to 3 as its source, not f32}}
+  %0 = "gemm.convert"(%x) : (f32) -> tensor<?x?xf16>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<4xf32>) {
+  // expected-error @below {{gives tensor<4xi8>, not tensor<5xi8>}}
+  %0 = "gemm.convert"(%x) : (tensor<4xf32>) -> tensor<5xi8>
+  return
+}
