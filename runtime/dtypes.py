@@ -32,7 +32,8 @@ class DType:
         if self.library_name.startswith(("bfloat", "float8")):
             import ml_dtypes  # Slow to import, and most calls never need it.
 
-            return np.dtype(getattr(ml_dtypes, self.library_name))
+            scalar_type: type[np.generic] = getattr(ml_dtypes, self.library_name)
+            return np.dtype(scalar_type)
         return np.dtype(self.library_name)
 
     @property

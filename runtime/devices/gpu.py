@@ -1,0 +1,189 @@
+"""One GPU, through its primary context: the one that PyTorch uses too."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from gemmc.runtime.bounded_cache import BoundedCache
+from gemmc.runtime.description import Launch, Variant
+from gemmc.runtime.devices import modules, tensor_maps
+from gemmc.runtime.devices.driver import bindings, call, failure, gpu_unavailable_reason
+from gemmc.runtime.devices.interface import BoundLaunch, Entry, HostCall, TiledTensor
+from gemmc.runtime.devices.staging import StagedCall
+from gemmc.runtime.errors import Error
+
+_MAX_TENSOR_MAPS = 8192
+
+_gpus: dict[int, Gpu] = {}
+_opening = threading.Lock()
+
+
+def open_gpu(ordinal: int) -> Gpu:
+    if ordinal not in _gpus:
+        with _opening:
+            if ordinal not in _gpus:
+                _gpus[ordinal] = Gpu(ordinal)
+    return _gpus[ordinal]
+
+
+def target_for(capability: modules.Capability) -> str | None:
+    """A newer GPU gets sm_89, the latest target whose PTX runs on whatever comes after it."""
+    if capability == (9, 0):
+        return "sm_90a"
+    portable = ("sm_89", "sm_86", "sm_80")
+    return next((t for t in portable if modules.capability_of(t) <= capability), None)
+
+
+class PackedLaunch:
+    """A launch laid out as `cuLaunchKernel` reads it. It never changes, so threads may share it."""
+
+    __slots__ = ("_pointers", "_values", "configuration", "parameters")
+
+    def __init__(self, bound: BoundLaunch) -> None:
+        launch = bound.entry.launch
+        grid, block = (bound.blocks, 1, 1), (launch.threads, 1, 1)
+        self.configuration = (bound.entry.code, *grid, *block, launch.shared_bytes)
+        slots = [parameter.ljust(8, b"\0") for parameter in bound.parameters]
+        self._values = array("Q", b"".join(slots))
+        start = self._values.buffer_info()[0]
+        self._pointers = array("Q", itertools.accumulate(map(len, slots[:-1]), initial=start))
+        self.parameters = self._pointers.buffer_info()[0]
+
+
+class Gpu:
+    def __init__(self, ordinal: int) -> None:
+        if reason := gpu_unavailable_reason():
+            raise Error(f"cannot use cuda:{ordinal}: {reason}")
+        self._cuda = bindings()
+        device = call("cuDeviceGet", ordinal)
+
+        def attribute(name: str) -> int:
+            key = getattr(self._cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return int(call("cuDeviceGetAttribute", key, device))
+
+        major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
+        model = call("cuDeviceGetName", 128, device).partition(b"\0")[0].decode(errors="replace")
+        self.ordinal = ordinal
+        self.name = f"{model} (sm_{major}{minor})"
+        self._capability = (major, minor)
+        target = target_for(self._capability)
+        if target is None:
+            raise Error(
+                f"cuda:{ordinal} is {self.name}, and gemmc needs sm_80 or newer; "
+                "GEMMC_DEVICE=simulator runs host arrays on the CPU"
+            )
+        self.target = target
+        self._sm_count = attribute("MULTIPROCESSOR_COUNT")
+        self._shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self._context = call("cuDevicePrimaryCtxRetain", device)
+        self._context_handle = int(self._context)
+        self._setup_lock = threading.Lock()
+        # Never unloaded: a captured graph may still launch a kernel that Python has dropped.
+        self._modules: dict[tuple[str, bytes | None], Any] = {}
+        self._tensor_maps: BoundedCache[bytes] = BoundedCache(_MAX_TENSOR_MAPS)
+        self._dummy_address = 0
+
+    def refusal(self, variant: Variant) -> str | None:
+        wanted = modules.capability_of(variant.target)
+        exact = variant.target.endswith("a")
+        if self._capability < wanted or (exact and self._capability != wanted):
+            scope = "that architecture only" if exact else "that architecture and newer ones"
+            return (
+                f"code for {variant.target} runs on {scope}, and this GPU is {self.name}; "
+                f"compile for {self.target}"
+            )
+        needed = max((launch.shared_bytes for launch in variant.launches), default=0)
+        if needed > self._shared_bytes:
+            return (
+                f"the code for {variant.target} needs {needed} bytes of shared memory a block, "
+                f"and {self.name} has {self._shared_bytes}; compile for {self.target}"
+            )
+        return None
+
+    def load(self, variant: Variant, launch: Launch) -> Entry:
+        with self._setting_up():
+            key = (variant.ptx, variant.cubin)
+            if key not in self._modules:
+                self._modules[key] = modules.load_module(variant, self._capability)
+            function = modules.load_function(self._modules[key], variant, launch)
+            resident = modules.resident_clusters(function, launch, self._sm_count)
+        if resident == 0:
+            raise Error(
+                f"{self.name} cannot hold one cluster of {launch.cluster} x {launch.threads} "
+                f"threads with {launch.shared_bytes} bytes of shared memory a block"
+            )
+        return Entry(launch, function, resident)
+
+    def tensor_map(self, tensor: TiledTensor) -> bytes:
+        encoded = self._tensor_maps.get(tensor)
+        if encoded is None:
+            switched = self._enter()
+            try:
+                encoded = self._tensor_maps.put(tensor, tensor_maps.encode(tensor))
+            finally:
+                if switched:
+                    self._cuda.cuCtxPopCurrent()
+        return encoded
+
+    def dummy_address(self) -> int:
+        if not self._dummy_address:
+            with self._setting_up():
+                self._dummy_address = self._dummy_address or int(call("cuMemAlloc", 256))
+        return self._dummy_address
+
+    def launch(self, launches: Sequence[PackedLaunch], stream: int) -> None:
+        switched = self._enter()
+        try:
+            for launch in launches:
+                (status,) = self._cuda.cuLaunchKernel(
+                    *launch.configuration, stream, launch.parameters, 0
+                )
+                if status:
+                    raise failure("cuLaunchKernel", status)
+        finally:
+            if switched:
+                self._cuda.cuCtxPopCurrent()
+
+    @contextlib.contextmanager
+    def host_call(self, work: int, stream: int | None) -> Iterator[HostCall]:
+        handle = stream or 0
+
+        def launch(launches: Sequence[BoundLaunch]) -> None:
+            self.launch([PackedLaunch(bound) for bound in launches], handle)
+
+        with self._current(), contextlib.closing(StagedCall(launch, handle)) as staged:
+            yield staged
+
+    def _enter(self) -> bool:
+        """Makes our context current on this thread; if that returns True, pop it afterwards."""
+        status, current = self._cuda.cuCtxGetCurrent()
+        if not status and int(current) == self._context_handle:
+            return False
+        call("cuCtxPushCurrent", self._context)
+        return True
+
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[None]:
+        """`_enter` for the paths that can spare a generator's microsecond."""
+        switched = self._enter()
+        try:
+            yield
+        finally:
+            if switched:
+                self._cuda.cuCtxPopCurrent()
+
+    @contextlib.contextmanager
+    def _setting_up(self) -> Iterator[None]:
+        """One-time work. It queues nothing on a stream, so it may interrupt a graph capture."""
+        relaxed = self._cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        with self._setup_lock, self._current():
+            previous = call("cuThreadExchangeStreamCaptureMode", relaxed)
+            try:
+                yield
+            finally:
+                self._cuda.cuThreadExchangeStreamCaptureMode(previous)

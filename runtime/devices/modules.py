@@ -1,0 +1,87 @@
+"""Loads a variant's code into the current CUDA context, and asks how much of it fits."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from gemmc.runtime.description import Launch, Variant
+from gemmc.runtime.devices.driver import bindings, call, failure
+from gemmc.runtime.errors import Error
+
+Capability = tuple[int, int]
+
+_LOG_BYTES = 4096
+_PORTABLE_CLUSTER = 8
+
+
+def capability_of(target: str) -> Capability:
+    """(8, 6) for `sm_86`."""
+    return divmod(int(target.removeprefix("sm_").removesuffix("a")), 10)
+
+
+def load_module(variant: Variant, capability: Capability) -> Any:
+    """The cubin where it suits the GPU and the driver; otherwise the driver compiles the PTX."""
+    cuda = bindings()
+    if variant.cubin and capability_of(variant.target)[0] == capability[0]:
+        status, module = cuda.cuModuleLoadData(variant.cubin)
+        if not status:
+            return module
+    log = bytearray(_LOG_BYTES)
+    options = [
+        cuda.CUjit_option.CU_JIT_ERROR_LOG_BUFFER,
+        cuda.CUjit_option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
+    ]
+    image = variant.ptx.encode() + b"\0"
+    status, module = cuda.cuModuleLoadDataEx(image, len(options), options, [log, len(log)])
+    if status:
+        details = log.partition(b"\0")[0].decode(errors="replace").strip()
+        raise Error(
+            f"the driver cannot compile the PTX for {variant.target}: "
+            f"{failure('cuModuleLoadDataEx', status)}\n{details}".rstrip()
+        )
+    return module
+
+
+def load_function(module: Any, variant: Variant, launch: Launch) -> Any:
+    _check_parameter_count(variant.ptx, launch)
+    attribute = bindings().CUfunction_attribute
+    function = call("cuModuleGetFunction", module, launch.entry.encode())
+    # Launches may share a function, so its limit only ever grows.
+    shared_limit = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    if launch.shared_bytes > call("cuFuncGetAttribute", shared_limit, function):
+        call("cuFuncSetAttribute", function, shared_limit, launch.shared_bytes)
+    if launch.cluster > _PORTABLE_CLUSTER:
+        large_clusters = attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+        call("cuFuncSetAttribute", function, large_clusters, 1)
+    return function
+
+
+def _check_parameter_count(ptx: str, launch: Launch) -> None:
+    """The driver follows one pointer for each parameter of the code, whatever we supply."""
+    declaration = re.search(rf"\.entry\s+{re.escape(launch.entry)}\s*\(([^)]*)\)", ptx)
+    if declaration is None:
+        raise Error(f"the PTX has no entry named {launch.entry}")
+    declared, described = declaration[1].count(".param"), len(launch.parameters)
+    if declared != described:
+        raise Error(f"{launch.entry} has {declared} parameters, but its launch has {described}")
+
+
+def resident_clusters(function: Any, launch: Launch, sm_count: int) -> int:
+    if launch.cluster == 1:
+        per_sm = call(
+            "cuOccupancyMaxActiveBlocksPerMultiprocessor",
+            *(function, launch.threads, launch.shared_bytes),
+        )
+        return int(per_sm) * sm_count
+    cuda = bindings()
+    cluster = cuda.CUlaunchAttribute()
+    cluster.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    size = cluster.value.clusterDim
+    size.x, size.y, size.z = launch.cluster, 1, 1
+    config = cuda.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = launch.cluster * sm_count, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
+    config.sharedMemBytes = launch.shared_bytes
+    config.attrs, config.numAttrs = [cluster], 1
+    return int(call("cuOccupancyMaxActiveClusters", function, config))

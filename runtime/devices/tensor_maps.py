@@ -1,0 +1,49 @@
+"""Asks the driver for the 128 bytes that describe a tensor to TMA."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from typing import Any
+
+from gemmc.runtime.devices.driver import bindings, call
+from gemmc.runtime.devices.interface import TiledTensor
+
+_MAP_BYTES = 128
+
+
+def encode(tensor: TiledTensor) -> bytes:
+    """Needs a current context."""
+    tensor.check()
+    wide = bindings().cuuint64_t
+    element_type, tiling = _fixed_arguments(tensor.element_bytes, tensor.box, tensor.swizzle)
+    tensor_map = call(
+        "cuTensorMapEncodeTiled",
+        element_type,
+        len(tensor.sizes),
+        tensor.address,
+        [wide(size) for size in tensor.sizes],
+        # An empty list becomes a null pointer, which the driver refuses even at rank 1.
+        [wide(stride) for stride in tensor.strides or (0,)],
+        *tiling,
+    )
+    return ctypes.string_at(tensor_map.getPtr(), _MAP_BYTES)
+
+
+@functools.lru_cache(maxsize=256)
+def _fixed_arguments(
+    element_bytes: int, box: tuple[int, ...], swizzle: int
+) -> tuple[Any, tuple[Any, ...]]:
+    cuda = bindings()
+    # A copy does not care what the bits mean, and zero is the same in every type that we have.
+    element_type = f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * element_bytes}"
+    pattern = f"CU_TENSOR_MAP_SWIZZLE_{f'{swizzle}B' if swizzle else 'NONE'}"
+    promotion = f"CU_TENSOR_MAP_L2_PROMOTION_L2_{256 if box[0] * element_bytes == 128 else 128}B"
+    return getattr(cuda.CUtensorMapDataType, element_type), (
+        [cuda.cuuint32_t(side) for side in box],
+        [cuda.cuuint32_t(1) for _ in box],
+        cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        getattr(cuda.CUtensorMapSwizzle, pattern),
+        getattr(cuda.CUtensorMapL2promotion, promotion),
+        cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )

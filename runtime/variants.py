@@ -1,0 +1,166 @@
+"""Chooses the variant for a call and evaluates its launches, the same way for every device."""
+
+from __future__ import annotations
+
+import re
+import struct
+from collections.abc import Collection, Sequence
+
+from gemmc.runtime.description import Assumption, Launch, Parameter, Scalar, TensorMap, Variant
+from gemmc.runtime.devices.interface import BoundLaunch, Device, Entry, TiledTensor
+from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.errors import Error
+from gemmc.runtime.expressions import Expressions, Values, names_in
+from gemmc.runtime.planning import MAX_ELEMENTS, Planner
+from gemmc.runtime.scalars import packer
+
+MAX_BLOCKS = 2**31 - 1
+
+
+class _ScalarParameter:
+    def __init__(self, scalar: Scalar, integers: Collection[str], floats: Collection[str]) -> None:
+        self._scalar = scalar
+        self._pack = packer(scalar.dtype)
+        # A float argument can be handed on, but takes no part in arithmetic.
+        takes_float = scalar.dtype in DTYPES and DTYPES[scalar.dtype].kind == "float"
+        handed_on = takes_float and scalar.value in floats
+        self._value = Expressions([scalar.value], floats if handed_on else integers)
+
+    def encode(self, values: Values, device: Device) -> bytes:
+        try:
+            return self._pack(*self._value(values))
+        except (struct.error, OverflowError):
+            found = _found(self._scalar.value, values)
+            raise Error(
+                f"{self._scalar.value} does not fit the kernel's {self._scalar.dtype}{found}"
+            ) from None
+
+
+class _TensorMapParameter:
+    def __init__(self, tensor_map: TensorMap, integers: Collection[str]) -> None:
+        self._map = tensor_map
+        self._fields = Expressions(
+            [tensor_map.address, *tensor_map.sizes, *tensor_map.strides], integers
+        )
+
+    def encode(self, values: Values, device: Device) -> bytes:
+        fields, box = self._fields(values), self._map.box
+        address, sizes, strides = fields[0], fields[1 : len(box) + 1], fields[len(box) + 1 :]
+        if 0 in sizes:
+            # The hardware has no empty map. The kernel may prefetch this one, but never uses it.
+            address, sizes, strides = device.dummy_address(), (1,) * len(box), (16,) * len(strides)
+        return device.tensor_map(
+            TiledTensor(self._map.element_bytes, address, sizes, strides, box, self._map.swizzle)
+        )
+
+
+class _CompiledLaunch:
+    def __init__(self, launch: Launch, planner: Planner) -> None:
+        integers = planner.integer_names | {"workspace", "resident_clusters"}
+        self._cluster = launch.cluster
+        self._blocks = Expressions([launch.blocks], integers)
+        self._parameters = [
+            _ScalarParameter(parameter, integers, planner.float_names)
+            if isinstance(parameter, Scalar)
+            else _TensorMapParameter(parameter, integers)
+            for parameter in launch.parameters
+        ]
+
+    def bind(self, values: Values, device: Device, entry: Entry) -> BoundLaunch | None:
+        (blocks,) = self._blocks(values)
+        if blocks == 0:
+            return None
+        if not 0 < blocks <= MAX_BLOCKS or blocks % self._cluster:
+            raise Error(
+                f"a launch needs {blocks} blocks; a grid holds up to {MAX_BLOCKS}, "
+                f"in whole clusters of {self._cluster}"
+            )
+        parameters = [parameter.encode(values, device) for parameter in self._parameters]
+        return BoundLaunch(entry, int(blocks), parameters)
+
+
+class CompiledVariant:
+    """A variant with its expressions compiled, and its code loaded where it has run."""
+
+    def __init__(self, variant: Variant, planner: Planner, max_sms: int | None) -> None:
+        self._variant = variant
+        self._parameters = planner.parameters
+        self._max_sms = max_sms
+        self._guard = Expressions([a.condition for a in variant.guard], planner.integer_names)
+        self._workspace_bytes = Expressions(
+            [variant.workspace_bytes], planner.integer_names | {"resident_clusters"}
+        )
+        self._launches = [_CompiledLaunch(launch, planner) for launch in variant.launches]
+        self._refusals: dict[Device, str | None] = {}
+        self._loaded: dict[Device, tuple[list[Entry], list[int]]] = {}
+
+    def refusal(self, values: Values, device: Device) -> str | None:
+        """Why this variant cannot take the call, if it cannot."""
+        if device not in self._refusals:
+            self._refusals[device] = device.refusal(self._variant)
+        if reason := self._refusals[device]:
+            return reason
+        holds = self._guard(values)
+        if all(holds):
+            return None
+        return _explain(self._variant.guard[holds.index(0)], values, self._parameters)
+
+    def workspace_bytes(self, values: Values, device: Device) -> int:
+        values["resident_clusters"] = max(self._load(device)[1], default=1)
+        (size,) = self._workspace_bytes(values)
+        if not 0 <= size <= MAX_ELEMENTS:
+            raise Error(f"the workspace, {self._variant.workspace_bytes}, is not 0 to 2^56 bytes")
+        return int(size)
+
+    def bind(self, values: Values, device: Device, workspace: int) -> list[BoundLaunch]:
+        values = {**values, "workspace": workspace}
+        launches = []
+        for launch, entry, resident in zip(self._launches, *self._load(device), strict=True):
+            values["resident_clusters"] = resident
+            if bound := launch.bind(values, device, entry):
+                launches.append(bound)
+        return launches
+
+    def _load(self, device: Device) -> tuple[list[Entry], list[int]]:
+        """Each launch's entry, and the clusters that it may keep resident."""
+        if device not in self._loaded:
+            entries = [device.load(self._variant, launch) for launch in self._variant.launches]
+            self._loaded[device] = entries, [self._resident_clusters(entry) for entry in entries]
+        return self._loaded[device]
+
+    def _resident_clusters(self, entry: Entry) -> int:
+        if self._max_sms is None:
+            return entry.resident_clusters
+        # The hardware spreads blocks over idle SMs first, so each block may take an SM of its own.
+        return min(entry.resident_clusters, self._max_sms // entry.launch.cluster)
+
+
+def choose(variants: Sequence[CompiledVariant], values: Values, device: Device) -> CompiledVariant:
+    reasons = []
+    for variant in variants:
+        reason = variant.refusal(values, device)
+        if reason is None:
+            return variant
+        reasons.append(reason)
+    if len(set(reasons)) == 1:
+        raise Error(reasons[0])
+    listed = "".join(f"\n  variant {index}: {reason}" for index, reason in enumerate(reasons))
+    raise Error(f"no variant takes these arguments:{listed}")
+
+
+def _explain(assumption: Assumption, values: Values, parameters: Sequence[Parameter]) -> str:
+    """The message and the values that broke it, under the caller's names."""
+    names = {f"arg{index}": parameter.name for index, parameter in enumerate(parameters)}
+    # Not `str.format`, which would let a file's text read attributes.
+    message = re.sub(r"\{(arg\d+)\}", lambda m: names.get(m[1], m[0]), assumption.message)
+    found = _found(assumption.condition, values)
+    return message + re.sub(r"(arg\d+)(_?)", lambda m: names[m[1]] + "'s " * len(m[2]), found)
+
+
+def _found(expression: str, values: Values) -> str:
+    found = [
+        f"{name} = {hex(values[name]) if name.endswith('_address') else values[name]}"
+        for name in names_in(expression)
+        if name in values
+    ]
+    return f" (found {', '.join(found)})" if found else ""
