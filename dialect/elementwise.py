@@ -51,7 +51,7 @@ def _round_half_away(x: Array) -> Any:
     return whole + np.copysign(np.abs(x - whole) >= 0.5, x)
 
 
-def _fused_multiply_add(a: Array, b: Array, c: Array) -> Array:
+def _fused_multiply_add(a: Array, b: Array, c: Array) -> Any:
     """Adds back what the product (Dekker) and the sum (Knuth) lose to rounding."""
 
     def halves(x: Array) -> tuple[Array, Array]:
@@ -109,7 +109,7 @@ def _multiply_extended(read_as: Callable[[Array], Array]) -> Rule:
 
 def _float_to_integer(signed: bool) -> Rule:
     """MLIR leaves the result undefined out of range; it saturates here."""
-    return lambda op, x: saturate(x, element_type(op.result.type).width, signed)  # type: ignore[attr-defined]
+    return lambda op, x: saturate(x, ir.IntegerType(element_type(op.result.type)).width, signed)
 
 
 def _bitcast(op: ir.OpView, x: Array) -> Array:

@@ -112,7 +112,8 @@ def _is_tensor(value: Value) -> bool:
 
 def _name_of(argument: Value, position: int) -> str:
     location = argument.location
-    return str(location.name_str) if location.is_a_name() else f"arg{position}"
+    name = location.name_str if location.is_a_name() else ""
+    return name or f"arg{position}"
 
 
 def _static_shape(value: Value, extents: Extents) -> tuple[int, ...]:
