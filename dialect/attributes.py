@@ -33,6 +33,8 @@ def to_attribute(value: Any) -> ir.Attribute:
 def from_attribute(attribute: ir.Attribute) -> Any:
     """The inverse of `to_attribute`. An attribute of any other kind comes back as it is."""
     match attribute:
+        case ir.IntegerAttr(type=ir.IntegerType(width=width)) if width > 64:
+            return attribute  # Reading its value can abort the process.
         case ir.BoolAttr() | ir.IntegerAttr() | ir.StringAttr():
             try:
                 return attribute.value

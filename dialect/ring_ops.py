@@ -19,7 +19,7 @@ MBARRIERS, GROUPS = "mbarriers", "groups"
 
 def _check_position(op: Op, ring: Value, position: Value) -> None:
     if not isinstance(ring.owner, Ring):
-        raise op.error(f"needs the result of a 'gemm.ring', not {ring.type}")
+        raise op.error(f"needs the result of a 'gemm.make_ring', not {ring.type}")
     check_indices(op, position)
 
 
@@ -45,10 +45,10 @@ class Shared(Op, name="gemm.shared"):
             raise self.error(f"has offset {self.offset}; swizzling needs a multiple of 1024")
 
 
-class Ring(Op, name="gemm.ring"):
+class Ring(Op, name="gemm.make_ring"):
     """Orders the producers and consumers of `stages` stages.
 
-    %ring = "gemm.ring"() {stages = 4, sync = "mbarriers", offset = 229376} : () -> !gemm.ring
+    %ring = "gemm.make_ring"() {stages = 4, sync = "mbarriers", offset = 229376} : () -> !gemm.ring
 
     With `mbarriers`, which lie at `offset`, warps proceed on their own. With `groups` every warp
     both copies and reads, and they meet at the block's barrier.
