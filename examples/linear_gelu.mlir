@@ -22,12 +22,13 @@ func.func @linear_gelu(%x: !bf16s, %w: !bf16s, %bias: tensor<?xbf16>) -> !bf16s 
   %b = "gemm.broadcast"(%b_scalar, %acc) {dims = array<i64>} : (f32, !f32s) -> !f32s
   %half = "gemm.broadcast"(%half_scalar, %acc) {dims = array<i64>} : (f32, !f32s) -> !f32s
 
-  // fastmath<contract> lets a multiply and the add that follows it become one instruction.
+  // fastmath<contract> lets a multiply and the add that follows it become one instruction, and
+  // fastmath<afn> allows the hardware's tanh, whose error is below what bf16 can show.
   %h2 = arith.mulf %h, %h fastmath<contract> : !f32s
   %b_h2 = arith.mulf %b, %h2 fastmath<contract> : !f32s
   %slope = arith.addf %a, %b_h2 fastmath<contract> : !f32s
   %inner = arith.mulf %h, %slope fastmath<contract> : !f32s
-  %tanh = math.tanh %inner : !f32s
+  %tanh = math.tanh %inner fastmath<afn> : !f32s
   %half_h = arith.mulf %half, %h fastmath<contract> : !f32s
   %gated = arith.mulf %half_h, %tanh fastmath<contract> : !f32s
   %gelu = arith.addf %half_h, %gated fastmath<contract> : !f32s

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,8 +14,9 @@ from gemmc.dialect import attributes
 from gemmc.dialect.config import Preset, parse_preset
 from gemmc.dialect.diagnostics import LocatedError, errors_at
 from gemmc.dialect.elements import dtype_of_value
-from gemmc.dialect.indexing import body_of, product_of
-from gemmc.dialect.shapes import set_hints
+from gemmc.dialect.extents import ALIGN, parameters_of
+from gemmc.dialect.indexing import product_of
+from gemmc.dialect.shapes import alignments, set_hints
 from gemmc.dialect.targets import DEFAULT_TARGET, TARGETS, find_target
 from gemmc.frontend.isolation import Crash, run_isolated
 from gemmc.frontend.parsing import Source, decode, did_you_mean, parse_module
@@ -142,43 +143,48 @@ def compile_for_any_alignment(
     module: ir.Module, compile_one: Callable[[ir.Module], Program]
 ) -> Program:
     """A variant that assumes `gemm.align`'s default, then one for all other arrays."""
-    fallback = _copy(module)
+    unaligned = _without_default_alignment(module)
     program = compile_one(module)
-    functions = problem_functions(fallback)
-    if not functions or not state_alignments(functions[0], lambda _, element_bytes: element_bytes):
+    if unaligned is None:
         return program
-    afresh = _copy(fallback)
     try:
-        second = compile_one(fallback)
+        second = compile_one(copy_of(unaligned))
     except Error:
-        # The preset suits aligned arrays only.
-        (function,) = problem_functions(afresh)
+        # A preset may suit aligned arrays only. Then the selection chooses afresh.
+        (function,) = problem_functions(unaligned)
         if "gemm.config" not in function.attributes:
             raise
         del function.attributes["gemm.config"]
-        second = compile_one(afresh)
+        second = compile_one(unaligned)
     return replace(program, variants=program.variants + second.variants)
 
 
-def state_alignments(function: ir.OpView, alignment: Callable[[int, int], int]) -> bool:
-    """Sets `gemm.align` on the tensors that lack it, and says whether there were any.
+def _without_default_alignment(module: ir.Module) -> ir.Module | None:
+    """A copy that assumes only the alignments that are stated; None if that changes nothing."""
+    if len(problem_functions(module)) != 1:
+        return None
+    copy = copy_of(module)
+    (function,) = problem_functions(copy)
+    assumed = alignments(function)
+    stated = [
+        align if not align or ALIGN in given else dtype_of_value(value).bytes
+        for align, (value, given) in zip(assumed, parameters_of(function), strict=True)
+    ]
+    set_alignments(function, stated)
+    return None if stated == assumed else copy
 
-    `alignment` gets the parameter's number (results follow arguments) and its element's size.
-    """
-    body = body_of(function)
-    *_, terminator = body
-    number, changed = 0, False
-    for which, values in (("arg_attrs", body.arguments), ("res_attrs", terminator.operands)):
+
+def set_alignments(function: ir.OpView, bytes_each: Sequence[int]) -> None:
+    """The inverse of `alignments`: one for each argument, then result, and 0 for a scalar."""
+    remaining = iter(bytes_each)
+    for which in ("arg_attrs", "res_attrs"):
         entries = attributes.argument_attributes(function, which)
-        for entry, value in zip(entries, values, strict=True):
-            if isinstance(value.type, ir.ShapedType) and "gemm.align" not in entry:
-                entry["gemm.align"] = alignment(number, dtype_of_value(value).bytes)
-                changed = True
-            number += 1
+        for entry in entries:
+            if align := next(remaining):
+                entry[ALIGN] = align
         with function.context:
             attributes.write(function, which, entries)
-    return changed
 
 
-def _copy(module: ir.Module) -> ir.Module:
+def copy_of(module: ir.Module) -> ir.Module:
     return ir.Module.parse(module.operation.get_asm(enable_debug_info=True), module.context)

@@ -13,7 +13,7 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import IO, Any, NoReturn, TypeVar
 
 from gemmc.runtime.errors import Error
@@ -23,10 +23,8 @@ T = TypeVar("T")
 # In a child, the file through which it reports to its parent.
 _reports: IO[bytes] | None = None
 
-_SPAWNED = (
-    "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); "
-    f"import {__name__} as isolation; isolation._serve_spawned()"
-)
+# The child takes our import path before it imports anything, so it runs this very gemmc.
+_SPAWNED = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as m; m._serve_spawned()"
 
 
 class Crash(Error):
@@ -49,7 +47,7 @@ def run_isolated(job: Callable[[], T], description: str, *, fork: bool = False) 
         native_output = log.read().decode(errors="replace")
         for kind, value in _read_reports(reports):
             if kind == "doing":
-                description = value or description
+                description = value
                 continue
             sys.stderr.write(native_output)
             if kind == "returned":
@@ -74,15 +72,9 @@ def _fork(job: Callable[[], object], reports: int, log: int) -> int:
     child = os.fork()
     if child == 0:
         _serve(job, reports, log)
-    with _killed_on_interrupt(child):
-        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-
-
-@contextmanager
-def _killed_on_interrupt(child: int) -> Iterator[None]:
     try:
-        yield
-    except BaseException:
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    except KeyboardInterrupt:
         with suppress(OSError):
             os.kill(child, signal.SIGKILL)
             os.waitpid(child, 0)
@@ -90,11 +82,11 @@ def _killed_on_interrupt(child: int) -> Iterator[None]:
 
 
 def _spawn(job: Callable[[], object], reports: int, log: int) -> int:
-    request = pickle.dumps(sys.path) + pickle.dumps((job, reports, log))
-    # -I keeps the working directory off the path until the child has been given ours.
-    command = [sys.executable, "-I", "-c", _SPAWNED]
+    command = [sys.executable, "-c", _SPAWNED, *map(str, sys.path)]
+    request = pickle.dumps((job, reports, log))
     try:
-        return subprocess.run(command, input=request, pass_fds=(reports, log), stderr=log).returncode
+        child = subprocess.run(command, input=request, pass_fds=(reports, log), stderr=log)
+        return child.returncode
     except OSError as error:
         raise Error(f"cannot start the compiler with '{sys.executable}': {error}") from None
 

@@ -173,7 +173,9 @@ def _try_in_child(source: Source, context: ir.Context) -> None:
         # The parser reads in order, so the shortest prefix that kills it ends on the typo.
         lines = source.text.split("\n")
         index = bisect.bisect_left(
-            range(len(lines) - 1), True, key=lambda last: bool(crash_on("\n".join(lines[: last + 1])))
+            range(len(lines) - 1),
+            True,
+            key=lambda last: bool(crash_on("\n".join(lines[: last + 1]))),
         )
         column = len(lines[index]) - len(lines[index].lstrip()) + 1
         message = f"MLIR's parser aborts here; look for a typo ({crash.cause})"

@@ -141,6 +141,8 @@ def run_tool(name: str, job: Callable[[list[str]], int]) -> int:
             sys.stdout.flush()
         except BrokenPipeError:  # The reader has seen enough, as `head` does.
             return 1
+        except OSError as error:
+            raise Error(str(error)) from None
         return status
 
     try:

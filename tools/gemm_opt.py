@@ -23,12 +23,14 @@ from gemmc.frontend.parsing import (
     parse_module,
     read_file,
 )
+from gemmc.lowering.ptx import emit_ptx
+from gemmc.runtime import Kernel
 from gemmc.runtime.description import Program
 from gemmc.runtime.errors import Error
+from gemmc.runtime.files import write_atomically
 from gemmc.tools import pass_pipeline
 from gemmc.tools.command_line import Parser, given_sizes, input_name, run_tool
 from gemmc.tools.expectations import unmet_expectations
-from gemmc.tools.output import write_output
 from gemmc.tools.pass_runner import PassRunner
 
 SPLIT_MARKER = "// -----"
@@ -57,7 +59,7 @@ def run(words: list[str]) -> int:
     parser = _parser()
     options, pass_flags = parser.parse_with_rest(words)
     if options.print_irdl:
-        write_output(options.output, irdl_text().encode())
+        _write(options.output, irdl_text().encode())
         return 0
     _check_options(options, pass_flags)
     context = create_context()
@@ -80,7 +82,7 @@ def run(words: list[str]) -> int:
         outputs.append(output)
     # The parts that passed are still worth seeing, but a file is whole or absent.
     if not failed or options.output == "-":
-        write_output(options.output, f"{SPLIT_MARKER}\n".encode().join(outputs))
+        _write(options.output, f"{SPLIT_MARKER}\n".encode().join(outputs))
     if options.mlir_timing:
         print(job.runner.timing_report(), file=sys.stderr)
     return int(failed)
@@ -118,6 +120,13 @@ def _check_options(options: argparse.Namespace, pass_flags: list[str]) -> None:
             raise Error(f"--emit={options.emit} writes one kernel; drop --split-input-file")
         if options.output == "-" and sys.stdout.isatty():
             raise Error(f"--emit={options.emit} is binary and not for a terminal; use -o FILE")
+
+
+def _write(path: str, data: bytes) -> None:
+    if path == "-":
+        sys.stdout.buffer.write(data)
+    else:
+        write_atomically(path, data)
 
 
 def _split(source: Source) -> Iterator[Source]:
@@ -199,15 +208,11 @@ class _Job:
             self.runner.run(pass_pipeline.whole_pipeline(), module)
         with self.runner.timed("Output", f"emitting {options.emit}"):
             if options.emit == "ptx":
-                from gemmc.lowering.ptx import emit_ptx
-
                 return emit_ptx(module.operation).encode()
             return self.runner.text_of(module).encode()
 
     def _binary(self, module: ir.Module) -> bytes:
         if self.options.emit == "kernel":
-            from gemmc.runtime import Kernel
-
             return Kernel(compile_for_any_alignment(module, self._compile)).to_bytes()
         cubin = self._compile(module).variants[0].cubin
         if cubin is None:

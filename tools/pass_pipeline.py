@@ -57,12 +57,19 @@ class Step:
 @cache
 def _our_passes() -> dict[str, type[Pass]]:
     # TEMPORARY: also finds the passes that the pipeline does not list yet.
-    import contextlib, importlib, pkgutil, gemmc.passes
+    import contextlib
+    import importlib
+    import pkgutil
+
+    import gemmc.passes
+
     for found in pkgutil.iter_modules(gemmc.passes.__path__):
         with contextlib.suppress(Exception):
             importlib.import_module(f"gemmc.passes.{found.name}")
+
     def subclasses(kind):
         return [x for sub in kind.__subclasses__() for x in (sub, *subclasses(sub))]
+
     return {kind.name: kind for kind in subclasses(Pass) if hasattr(kind, "name")}
 
 

@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+from mlir import ir
+from support.tools import PRODUCT
+
+import gemmc
+from gemmc.dialect import attributes
+from gemmc.dialect.context import create_context
+from gemmc.dialect.shapes import alignments
+from gemmc.frontend import compiler
+from gemmc.runtime.description import Program, Signature
+
+
+def test_a_module_compiles_unchanged_to_a_kernel_for_any_shape():
+    module = ir.Module.parse(PRODUCT, create_context())
+    before = str(module)
+    kernel = gemmc.compile(module, target="sm_80", config={"stages": 3})
+    assert str(module) == before
+    assert kernel.config["stages"] == 3
+    assert [variant.target for variant in kernel.program.variants] == ["sm_80", "sm_80"]
+    for m, n, k in [(16, 24, 32), (5, 7, 3)]:
+        a = (np.arange(m * k).reshape(m, k) % 7).astype(np.float16)
+        b = (np.arange(k * n).reshape(k, n) % 5).astype(np.float16)
+        np.testing.assert_array_equal(kernel(a, b), a.astype(np.float32) @ b)
+
+
+def test_the_function_names_its_target_and_stated_alignments_need_one_variant():
+    text = PRODUCT.replace(
+        "(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>) -> tensor<?x?xf32> {",
+        "(%a: tensor<?x?xf16> {gemm.align = 16}, %b: tensor<?x?xf16> {gemm.align = 16})"
+        ' -> (tensor<?x?xf32> {gemm.align = 16}) attributes {gemm.target = "sm_86"} {',
+    )
+    kernel = gemmc.compile(text.encode("utf-16"))
+    assert [variant.target for variant in kernel.program.variants] == ["sm_86"]
+
+
+def test_the_unaligned_variant_drops_a_preset_that_it_cannot_use():
+    module = ir.Module.parse(PRODUCT, create_context())
+    compiler.configure(module, preset={"schedule": "pingpong"})
+
+    def compile_one(module):
+        (function,) = compiler.problem_functions(module)
+        aligned, preset = alignments(function), attributes.read(function, "gemm.config")
+        if preset and min(aligned) < 16:
+            raise gemmc.Error("the preset needs aligned operands")
+        return Program("product", "", Signature((), ()), ((aligned, preset),))
+
+    assert compiler.compile_for_any_alignment(module, compile_one).variants == (
+        ([16, 16, 16], {"schedule": "pingpong"}),
+        ([2, 2, 4], None),
+    )
+
+
+@pytest.mark.parametrize(
+    ("mlir", "options", "message"),
+    [
+        (None, {}, "takes MLIR text or an ir.Module; got a NoneType"),
+        ("examples/linear_gelu.mlir", {}, "not a file's name"),
+        (PRODUCT, {"target": "sm_90"}, "did you mean 'sm_90a'"),
+        (PRODUCT, {"config": {"stage": 3}}, "no field 'stage'"),
+        (PRODUCT, {"target": "sm_86", "config": {"stages": 99}}, r"<mlir>:1:1: error: .*99"),
+        ("module attributes {a.b = array<index: 1>} {}", {}, "<mlir>:1:1: error: .* aborts"),
+        ("module {}", {}, "kernel"),
+    ],
+    ids=["type", "path", "target", "field", "illegal preset", "abort", "no kernel"],
+)
+def test_bad_input_is_an_error(mlir, options, message):
+    with pytest.raises(gemmc.Error, match=message):
+        gemmc.compile(mlir, **options)

@@ -1,0 +1,81 @@
+"""The package as it ships, and the direction of its imports."""
+
+import ast
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from support.tools import EXAMPLE, ROOT
+
+MAY_IMPORT = {
+    "simulator": set(),
+    # With no GPU, the runtime hands the same launches to the simulator.
+    "runtime": {"simulator"},
+    "dialect": {"mlir", "runtime"},
+    "lowering": {"mlir", "runtime", "dialect"},
+    "passes": {"mlir", "runtime", "dialect", "lowering"},
+    "frontend": {"mlir", "runtime", "dialect", "lowering", "passes"},
+    "tools": {"mlir", "runtime", "dialect", "lowering", "passes", "frontend"},
+}
+
+
+def imports_of(path):
+    """The source folders that a file imports, and `mlir` if it does."""
+    package = ["gemmc", *path.relative_to(ROOT).parts[:-1]]
+    names = []
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            base = package[: len(package) + 1 - node.level] if node.level else []
+            module = [*base, node.module] if node.module else base
+            names += [".".join([*module, alias.name]) for alias in node.names]
+    return {name.removeprefix("gemmc.").split(".")[0] for name in names} & {"mlir", *MAY_IMPORT}
+
+
+@pytest.mark.parametrize("folder", MAY_IMPORT)
+def test_imports_point_one_way(folder):
+    allowed = {folder, *MAY_IMPORT[folder]}
+    wrong = {path.name: imports_of(path) - allowed for path in (ROOT / folder).rglob("*.py")}
+    assert wrong
+    assert {name: folders for name, folders in wrong.items() if folders} == {}
+
+
+def test_the_runtime_and_the_simulator_load_without_mlir():
+    script = "import sys; sys.modules['mlir'] = None; import gemmc.runtime, gemmc.simulator"
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+
+
+def test_a_wheel_built_from_the_sdist_works_outside_the_checkout(tmp_path):
+    pytest.importorskip("build")
+    checkout, site = tmp_path / "checkout", tmp_path / "site"
+    ignored = shutil.ignore_patterns(".*", "build", "dist", "__pycache__", "*.egg-info")
+    shutil.copytree(ROOT, checkout, symlinks=True, ignore=ignored)
+    # Asked for neither, `build` makes an sdist and then a wheel from it.
+    command = [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, checkout]
+    built = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert built.returncode == 0, built.stdout + built.stderr
+
+    (wheel,) = tmp_path.glob("*.whl")
+    zipfile.ZipFile(wheel).extractall(site)
+    sources = {p.relative_to(checkout) for f in MAY_IMPORT for p in (checkout / f).rglob("*.py")}
+    assert [path for path in sources if not (site / "gemmc" / path).is_file()] == []
+    assert (site / "gemmc" / "py.typed").is_file()
+    (entry_points,) = site.glob("*.dist-info/entry_points.txt")
+    assert "gemm-opt = gemmc.tools.gemm_opt:main" in entry_points.read_text()
+
+    script = "from gemmc.tools import gemm_opt as m; print(m.__file__); raise SystemExit(m.main())"
+    run = subprocess.run(
+        [sys.executable, "-c", script, EXAMPLE, "--emit=ptx"],
+        capture_output=True,
+        text=True,
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join([str(site), *sys.path])},
+    )
+    assert run.returncode == 0, run.stderr
+    assert run.stdout.startswith(str(site))
+    assert ".entry linear_gelu" in run.stdout

@@ -1,0 +1,195 @@
+"""gemm-run compiles a function, runs it on random data and checks it against NumPy in float64.
+
+It runs on the GPU, or on the simulator where there is none.
+"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+import sys
+import time
+from dataclasses import replace
+
+from mlir import ir
+
+from gemmc.dialect.elements import dtype_of_value
+from gemmc.dialect.extents import extents_of, parameters_of
+from gemmc.dialect.shapes import alignments, hinted_sizes, set_hints, signature_of
+from gemmc.dialect.workload import Sizes
+from gemmc.frontend import compiler
+from gemmc.frontend.isolation import announce
+from gemmc.frontend.parsing import decode, parse_module, read_file
+from gemmc.passes.pipeline import compile_module
+from gemmc.runtime import Kernel, device_for, kernel_file
+from gemmc.runtime.errors import Error
+from gemmc.tools.command_line import (
+    Parser,
+    count,
+    format_field,
+    given_sizes,
+    input_name,
+    run_tool,
+)
+from gemmc.tools.comparison import Comparison, compare_results
+from gemmc.tools.random_arguments import random_arguments
+
+# Quick on the simulator. They all differ, so that a mix-up of axes shows.
+DEFAULT_SIZES = {"batch": 2, "m": 128, "n": 192, "k": 96}
+# The reference and the comparison each hold a few float64 copies.
+HOST_BYTES_PER_ELEMENT = 48
+
+
+def main() -> int:
+    return run_tool("gemm-run", run)
+
+
+def run(words: list[str]) -> int:
+    options = _parser().parse_all(words)
+    name = input_name(options.input)
+    announce(f"{name}: reading")
+    module, saved = _read(options, name)
+    function = _only_function(module, name)
+    compiler.configure(
+        module, target=options.target, sizes=given_sizes(options), preset=options.config
+    )
+    sizes = _settle_sizes(function, given_sizes(options))
+    _check_memory(function)
+
+    announce(f"{name}: compiling")
+    kernel = _with_own_signature(saved, function) if saved else _compile(module, function)
+    _print_choices(kernel, function, sizes)
+
+    announce(f"{name}: running")
+    arguments = random_arguments(function, sizes, options.seed)
+    start = time.perf_counter()
+    results = kernel(*arguments)
+    seconds = time.perf_counter() - start
+    _row("ran on", f"{device_for([]).name}, in {seconds:.2f} s with set-up and copies")
+
+    announce(f"{name}: checking")
+    results = results if isinstance(results, tuple) else (results,)
+    comparisons = compare_results(function, arguments, results, sizes.k)
+    for parameter, comparison in zip(kernel.program.signature.results, comparisons, strict=True):
+        _row(parameter.name, f"{parameter.dtype}, {_verdict(comparison)}")
+    failed = any(comparison.mismatches for comparison in comparisons)
+    print("FAIL" if failed else "PASS")
+    return int(failed)
+
+
+def _parser() -> Parser:
+    parser = Parser(prog="gemm-run", usage="%(prog)s [options] input", description=__doc__)
+    parser.add_argument("input", help="MLIR text or a kernel file; - is standard input")
+    parser.add_argument("--seed", type=count, default=0, help="of the random data")
+    defaults = ", ".join(f"{axis}={size}" for axis, size in DEFAULT_SIZES.items())
+    parser.add_problem_options("the size of {} to run")
+    parser.epilog = f"Sizes that neither an option nor a type gives are {defaults}."
+    return parser
+
+
+def _read(options: argparse.Namespace, name: str) -> tuple[ir.Module, Kernel | None]:
+    data = read_file(options.input, kernel_file.MAX_BYTES)
+    if not data.startswith(kernel_file.MAGIC[:4]):
+        return parse_module(decode(data, name)), None
+    if options.target or options.config:
+        raise Error(f"{name}: error: the kernel is compiled already; drop --target and --config")
+    try:
+        kernel = Kernel.from_bytes(data)
+    except Error as error:
+        raise Error(f"{name}: error: {error}") from None
+    if not kernel.mlir:
+        raise Error(f"{name}: error: the kernel holds no MLIR to check it against")
+    return parse_module(decode(kernel.mlir, f"{name} (its MLIR)")), kernel
+
+
+def _only_function(module: ir.Module, name: str) -> ir.OpView:
+    functions = compiler.problem_functions(module)
+    if len(functions) != 1:
+        raise Error(
+            f"{name}: error: found {len(functions)} functions that hold a 'gemm.matmul'; "
+            "gemm-run needs exactly one, as that is what the reference evaluates"
+        )
+    return functions[0]
+
+
+def _settle_sizes(function: ir.OpView, given: dict[str, int]) -> Sizes:
+    """Two axes share one extent in `x @ x.T`, so defaults go by extent."""
+    extents = extents_of(function)
+    chosen = {extent: DEFAULT_SIZES[axis] for axis, extent in extents.of_axis.items()}
+    chosen |= extents.static | {extents.of_axis[axis]: size for axis, size in given.items()}
+    set_hints(function, **{axis: chosen[extent] for axis, extent in extents.of_axis.items()})
+    return hinted_sizes(function)
+
+
+def _shapes(function: ir.OpView) -> list[tuple[int, ...]]:
+    """Of each argument, then each result, at the hinted sizes."""
+    extents, sizes = extents_of(function), hinted_sizes(function)
+    size_of = {extent: getattr(sizes, axis) for axis, extent in extents.of_axis.items()}
+    signature = signature_of(function)
+    return [
+        tuple(int(e) if e.isdigit() else size_of.get(e, 1) for e in parameter.shape or ())
+        for parameter in (*signature.arguments, *signature.results)
+    ]
+
+
+def _check_memory(function: ir.OpView) -> None:
+    elements = sum(math.prod(max(size, 1) for size in shape) for shape in _shapes(function))
+    needed = elements * HOST_BYTES_PER_ELEMENT
+    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > present:
+        raise Error(
+            f"checking these sizes takes about {needed / 2**30:,.0f} GiB of memory, and this "
+            f"machine has {present / 2**30:,.0f}; pass a smaller --m, --n or --k"
+        )
+
+
+def _compile(module: ir.Module, function: ir.OpView) -> Kernel:
+    """One variant, for the pitches of dense arrays. The reference keeps `module` itself."""
+    compiler.default_target(module, compiler.local_target())
+    values = [value for value, _ in parameters_of(function)]
+    real = [
+        math.gcd(align, shape[-1] * dtype_of_value(value).bytes) if len(shape) > 1 else align
+        for align, value, shape in zip(alignments(function), values, _shapes(function), strict=True)
+    ]
+    compiler.set_alignments(function, real)
+    return Kernel(compile_module(compiler.copy_of(module)))
+
+
+def _with_own_signature(kernel: Kernel, function: ir.OpView) -> Kernel:
+    """A traced kernel takes its caller's layouts; the reference takes the function's."""
+    program = replace(kernel.program, signature=signature_of(function))
+    return Kernel(program, max_sms=kernel.max_sms)
+
+
+def _print_choices(kernel: Kernel, function: ir.OpView, sizes: Sizes) -> None:
+    axes = [axis for axis in DEFAULT_SIZES if axis in extents_of(function).of_axis]
+    print(f"{kernel.name}: " + " ".join(f"{axis}={getattr(sizes, axis)}" for axis in axes))
+    variants = kernel.program.variants
+    for number, variant in enumerate(variants, 1):
+        if len(variants) > 1:
+            _row("variant", f"{number} of {len(variants)}")
+        _row("target", variant.target)
+        for field, value in variant.config.items():
+            _row(field, format_field(value))
+        for launch in variant.launches:
+            shared = f"{launch.shared_bytes / 1024:.1f} KB of shared memory"
+            _row("block", f"{launch.threads} threads, {shared}")
+
+
+def _verdict(comparison: Comparison) -> str:
+    if not comparison.mismatches:
+        share = f"{comparison.share_of_tolerance:.0%} of the tolerance"
+        return f"largest error {comparison.largest_error:.3g} against float64, {share}"
+    return (
+        f"{comparison.mismatches:,} elements are wrong; the worst, at {list(comparison.worst)}, "
+        f"is {comparison.found:.8g} and should be {comparison.expected:.8g}"
+    )
+
+
+def _row(label: str, text: str) -> None:
+    print(f"  {label:<9} {text}", flush=True)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
