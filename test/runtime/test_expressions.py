@@ -1,0 +1,36 @@
+import pytest
+
+from gemmc.runtime import Error
+from gemmc.runtime.expressions import Expressions
+
+
+def test_arithmetic_is_exact_and_rounds_down():
+    texts = ["ceildiv(m, 4)", "-m // 4", "-m % 4", "min(m, 3, 5) * max(m, 2)", "m * 4294967296"]
+    assert Expressions(texts, {"m"})({"m": 9}) == (3, -3, 3, 27, 9 << 32)
+
+
+def test_logic_short_circuits():
+    assert Expressions(["m == 0 or 8 % m == 0", "not 0 <= m < 1"], {"m"})({"m": 0}) == (1, 0)
+
+
+def test_division_by_zero_is_an_error():
+    with pytest.raises(Error, match=r"divides by zero in: ceildiv\(1, m\)$"):
+        Expressions(["m", "ceildiv(1, m)"], {"m"})({"m": 0})
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *["", "m +", "n", "min", "m, m", "1.5", "1e3", "1j", "None", "'m'", "m\0", "m\n"],
+        *["m.real", "m[0]", "m ** m", "m << m", "m / 2", "m is m", "m if m else m", "lambda: m"],
+        *["print(m)", "m(1, 2)", "min(m)", "min(*m)", "min(m, m, key=m)", "ceildiv(m, m, m)"],
+        *["(m for m in m)", "(m := 1)", str(2**64)],
+        pytest.param("(" * 500 + "m" + ")" * 500, id="parentheses"),
+        pytest.param("-" * 4000 + "m", id="signs"),
+        pytest.param("m+" * 2000 + "m", id="sum"),
+        pytest.param("min(" + "m," * 3000 + "m)", id="long"),
+    ],
+)
+def test_anything_else_is_refused(text):
+    with pytest.raises(Error, match="bad expression"):
+        Expressions([text], {"m"})

@@ -1,0 +1,311 @@
+"""A pytest plugin that stands in for `libcuda.so.1`, below the real cuda-python.
+
+So the bindings' own argument conversion is tested too. Launches run on the simulator. The
+library stays loaded for good, so only a process of its own may use this plugin.
+"""
+
+import ctypes
+import functools
+import re
+import subprocess
+import tempfile
+import threading
+import traceback
+from ctypes import c_char_p, c_int, c_size_t, c_uint, c_uint64
+from ctypes import c_void_p as pointer
+from typing import NamedTuple
+
+from gemmc import simulator
+from gemmc.runtime.arrays.numpy_arrays import aligned_bytes
+
+# The bindings find every function through this one.
+SHIM = """
+void *(*lookup)(const char *);
+int cuGetProcAddress_v2(const char *name, void **found, int v, unsigned long f, int *status) {
+    *found = lookup(name);
+    if (status) *status = !*found;
+    return 0;
+}
+"""
+
+INVALID_VALUE, INVALID_IMAGE, INVALID_CONTEXT, INVALID_PTX, ILLEGAL_ADDRESS = 1, 200, 201, 218, 700
+CAPTURE_UNSUPPORTED, UNKNOWN = 900, 999
+SM_COUNT = 4
+BLOCKS_PER_SM = 2
+
+
+class Model(NamedTuple):
+    major: int
+    minor: int
+    shared_bytes: int
+
+
+# The first takes host arrays.
+MODELS = {
+    "hopper": Model(9, 0, 227 * 1024),
+    "ampere": Model(8, 0, 163 * 1024),
+    "orin": Model(8, 7, 163 * 1024),
+    "ada": Model(8, 9, 99 * 1024),
+    "blackwell": Model(12, 0, 99 * 1024),
+    "turing": Model(7, 5, 64 * 1024),
+}
+
+
+class Thread(threading.local):
+    def __init__(self):
+        self.contexts = []
+        self.capture_mode = 0
+
+
+functions = {}
+thread = Thread()
+memory = simulator.Memory()
+allocations = {}
+modules = [None]
+entries = [None]
+log = []
+"""(function, details) for the calls that tests look at."""
+captured = None
+"""While this is a list, launches go there instead of running."""
+
+
+def export(*types, needs_context=True, unsafe_in_capture=False):
+    def register(function):
+        def guarded(*args):
+            if needs_context and not thread.contexts:
+                return INVALID_CONTEXT
+            if unsafe_in_capture and captured is not None and thread.capture_mode != 2:
+                return CAPTURE_UNSUPPORTED
+            try:
+                return function(*args) or 0
+            except simulator.SimulationError:
+                traceback.print_exc()
+                return ILLEGAL_ADDRESS
+            except Exception:
+                traceback.print_exc()
+                return UNKNOWN
+
+        functions[function.__name__.encode()] = ctypes.CFUNCTYPE(c_int, *types)(guarded)
+
+    return register
+
+
+def store(address, value, kind=c_int):
+    kind.from_address(address).value = value
+
+
+def read(address, kind, count):
+    return tuple((kind * count).from_address(address))
+
+
+def allocate(size):
+    """Returns the bytes and their device address."""
+    data = aligned_bytes(size)
+    address = memory.map(data)
+    allocations[address] = data
+    return data, address
+
+
+def host_address(address, size):
+    (found,) = [
+        data.ctypes.data + address - start
+        for start, data in list(allocations.items())
+        if start <= address <= start + data.size - size
+    ]
+    return found
+
+
+@export(c_uint, needs_context=False)
+def cuInit(flags):
+    return INVALID_VALUE if flags else 0
+
+
+@export(pointer, needs_context=False)
+def cuDeviceGetCount(count):
+    store(count, len(MODELS))
+
+
+@export(pointer, c_int, needs_context=False)
+def cuDeviceGet(device, ordinal):
+    store(device, ordinal)
+
+
+@export(pointer, c_int, c_int, needs_context=False)
+def cuDeviceGetName(name, size, device):
+    text = list(MODELS)[device].encode() + b"\0"
+    ctypes.memmove(name, text, len(text))
+
+
+@export(pointer, c_int, c_int, needs_context=False)
+def cuDeviceGetAttribute(value, attribute, device):
+    major, minor, shared_bytes = list(MODELS.values())[device]
+    store(value, {16: SM_COUNT, 75: major, 76: minor, 97: shared_bytes}[attribute])
+
+
+@export(pointer, c_int, needs_context=False)
+def cuDevicePrimaryCtxRetain(context, device):
+    store(context, 100 + device, pointer)
+
+
+@export(pointer, needs_context=False)
+def cuCtxGetCurrent(context):
+    store(context, thread.contexts[-1] if thread.contexts else 0, pointer)
+
+
+@export(pointer, needs_context=False)
+def cuCtxPushCurrent(context):
+    thread.contexts.append(context)
+
+
+@export(pointer)
+def cuCtxPopCurrent(context):
+    store(context, thread.contexts.pop(), pointer)
+
+
+@export(pointer)
+def cuThreadExchangeStreamCaptureMode(mode):
+    previous, thread.capture_mode = thread.capture_mode, c_int.from_address(mode).value
+    store(mode, previous)
+
+
+def add_module(handle, ptx, form):
+    modules.append((ptx, simulator.load_module(ptx), thread.contexts[-1]))
+    log.append(("load", form))
+    store(handle, len(modules) - 1, pointer)
+
+
+@export(pointer, c_char_p, unsafe_in_capture=True)
+def cuModuleLoadData(handle, image):
+    """Our cubins are PTX behind a tag."""
+    if not image.startswith(b"cubin:"):
+        return INVALID_IMAGE
+    return add_module(handle, image.removeprefix(b"cubin:").decode(), "cubin")
+
+
+@export(pointer, c_char_p, c_uint, pointer, pointer, unsafe_in_capture=True)
+def cuModuleLoadDataEx(handle, image, count, options, values):
+    settings = dict(zip(read(options, c_int, count), read(values, c_uint64, count), strict=True))
+    if b".version" not in image:
+        message = b"ptxas fatal: missing .version\0"
+        ctypes.memmove(settings[5], message, min(len(message), settings[6]))
+        return INVALID_PTX
+    return add_module(handle, image.decode(), "ptx")
+
+
+@export(pointer, pointer, c_char_p)
+def cuModuleGetFunction(handle, module, name):
+    ptx, code, context = modules[module]
+    declared = re.search(rf"\.entry {name.decode()}\((.*?)\)", ptx, re.DOTALL)[1].split(",")
+    cluster = re.search(r"\.reqnctapercluster (\d+)", ptx)
+    entries.append(
+        {
+            "launch": functools.partial(code.launch, name.decode(), memory=memory),
+            "context": context,
+            "sizes": [128 if "[" in p else int(re.search(r"\d+", p)[0]) // 8 for p in declared],
+            "cluster": int(cluster[1]) if cluster else 1,
+            8: 48 * 1024,  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        }
+    )
+    store(handle, len(entries) - 1, pointer)
+
+
+@export(pointer, c_int, pointer)
+def cuFuncGetAttribute(value, attribute, function):
+    store(value, entries[function][attribute])
+
+
+@export(pointer, c_int, c_int)
+def cuFuncSetAttribute(function, attribute, value):
+    entries[function][attribute] = value
+
+
+@export(pointer, pointer, c_int, c_size_t)
+def cuOccupancyMaxActiveBlocksPerMultiprocessor(count, function, threads, shared_bytes):
+    store(count, BLOCKS_PER_SM * (shared_bytes <= entries[function][8]))
+
+
+@export(pointer, pointer, pointer)
+def cuOccupancyMaxActiveClusters(count, function, config):
+    entry = entries[function]
+    *dimensions, shared_bytes = read(config, c_uint, 7)
+    (attributes,), (attribute_count,) = read(config + 40, c_uint64, 1), read(config + 48, c_uint, 1)
+    assert min(dimensions) >= 1 and dimensions[0] % entry["cluster"] == 0
+    assert attribute_count == 1 and read(attributes, c_int, 1) == (4,)
+    assert read(attributes + 8, c_uint, 3) == (entry["cluster"], 1, 1)
+    store(count, SM_COUNT // entry["cluster"] * (shared_bytes <= entry[8]))
+
+
+@export(pointer, c_int, c_uint, *[pointer] * 5, *[c_int] * 4)
+def cuTensorMapEncodeTiled(out, dtype, rank, address, sizes, strides, box, steps, *modes):
+    interleave, swizzle, promotion, fill = modes
+    sizes, box = read(sizes, c_uint64, rank), read(box, c_uint, rank)
+    assert strides and 0 not in sizes and host_address(address, 1)
+    assert (interleave, fill, read(steps, c_uint, rank)) == (0, 0, (1,) * rank)
+    log.append(("tensor map", (0, 64, 128, 256)[promotion]))
+    encoded = simulator.encode_tensor_map(
+        *({0: 1, 1: 2, 2: 4, 4: 8}[dtype], address, sizes),
+        *(read(strides, c_uint64, rank - 1), box, (0, 32, 64, 128)[swizzle]),
+    )
+    ctypes.memmove(out, encoded, 128)
+
+
+@export(pointer, *[c_uint] * 7, pointer, pointer, pointer)
+def cuLaunchKernel(function, blocks, y, z, threads, ty, tz, shared, stream, parameters, extra):
+    entry = entries[function]
+    assert (y, z, ty, tz, extra) == (1, 1, 1, 1, None)
+    assert shared <= entry[8] and entry["context"] == thread.contexts[-1]
+    pointers = read(parameters, c_uint64, len(entry["sizes"]))
+    launch = functools.partial(
+        entry["launch"],
+        blocks=blocks,
+        threads=threads,
+        cluster=entry["cluster"],
+        shared_bytes=shared,
+        parameters=list(map(ctypes.string_at, pointers, entry["sizes"])),
+    )
+    log.append(("launch", {"stream": stream or 0, "blocks": blocks}))
+    if captured is None:
+        launch()
+    else:
+        captured.append(launch)
+
+
+@export(pointer, unsafe_in_capture=True)
+def cuStreamSynchronize(stream):
+    log.append(("synchronize", stream or 0))
+
+
+@export(pointer, c_size_t, unsafe_in_capture=True)
+def cuMemAlloc(address, size):
+    return store(address, allocate(size)[1], c_uint64) if size else INVALID_VALUE
+
+
+@export(c_uint64)
+def cuMemFree(address):
+    del allocations[address]
+
+
+@export(c_uint64, pointer, c_size_t)
+def cuMemcpyHtoD(device, host, size):
+    ctypes.memmove(host_address(device, size), host, size)
+
+
+@export(pointer, c_uint64, c_size_t)
+def cuMemcpyDtoH(host, device, size):
+    ctypes.memmove(host, host_address(device, size), size)
+
+
+@ctypes.CFUNCTYPE(pointer, c_char_p)
+def lookup(name):
+    return ctypes.cast(functions[name], pointer).value if name in functions else None
+
+
+def install():
+    with tempfile.TemporaryDirectory() as folder:
+        path = f"{folder}/libcuda.so.1"
+        command = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-xc", "-", "-o", path]
+        subprocess.run(command, input=SHIM, text=True, check=True)
+        pointer.in_dll(ctypes.CDLL(path), "lookup").value = ctypes.cast(lookup, pointer).value
+
+
+install()
