@@ -1,0 +1,254 @@
+"""What an instruction's handler works with: its modifiers, and accessors for its operands."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from . import poison
+from .errors import Fault
+from .lanes import ALL, WARP_SIZE, Array, Lanes, flags, lanes_where, lowest, select
+from .machine import Run, Warp
+from .parser import Address, Instruction, Operand
+from .poison import Flow, Register
+from .symbols import SPECIAL_REGISTERS, TYPES, DType, Names, Target, Variable, literal, unsigned
+
+Read = Callable[[Warp], Array]
+Write = Callable[[Warp, Lanes, Array], None]
+
+
+@dataclass(slots=True)
+class Step:
+    """A decoded instruction, with what the scheduler and the checks need to know about it."""
+
+    instruction: Instruction
+    run: Run
+    guard: Callable[[Warp], Lanes] | None
+    members: Callable[[Warp, Lanes], Lanes] | None  # Lanes that must execute it together.
+    inputs: list[Register]
+    outputs: list[Register]
+    controls: list[Register]  # Inputs in which poison is an error.
+    flow: Flow
+    touched: frozenset[int]  # Registers that no wgmma may be writing.
+    is_copy: bool
+
+
+class Decoder:
+    """A handler takes each modifier that it understands; one left over is an error."""
+
+    def __init__(self, instruction: Instruction, names: Names, modifiers: list[str]) -> None:
+        self.instruction = instruction
+        self.line = instruction.line
+        self.operands = instruction.operands
+        self.names = names
+        self.modifiers = modifiers
+        self.flow: Flow = poison.any_input
+        self.members: Callable[[Warp, Lanes], Lanes] | None = None
+        self.is_copy = False
+        self.touched: set[int] = set()
+        self._inputs: list[Register] = []
+        self._outputs: list[Register] = []
+        self._controls: list[Register] = []
+
+    def take(self, *choices: str) -> str | None:
+        """Removes and returns the first modifier that is among `choices`."""
+        for modifier in self.modifiers:
+            if modifier in choices:
+                self.modifiers.remove(modifier)
+                return modifier
+        return None
+
+    def require(self, *choices: str) -> str:
+        modifier = self.take(*choices)
+        if modifier is None:
+            raise Fault(f"unknown instruction: expected one of .{', .'.join(choices)}")
+        return modifier
+
+    def ignore(self, *choices: str) -> None:
+        self.modifiers = [modifier for modifier in self.modifiers if modifier not in choices]
+
+    def ignore_ordering(self) -> None:
+        """Memory is sequentially consistent here, which satisfies every ordering and scope."""
+        self.ignore("weak", "volatile", "relaxed", "acquire", "release", "acq_rel", "sc")
+        self.ignore("cta", "cluster", "gpu", "sys")
+
+    def ignore_cache_hints(self) -> None:
+        if self.take("L2::cache_hint"):
+            self.operands = self.operands[:-1]
+        self.modifiers = [m for m in self.modifiers if not m.startswith(("L1::", "L2::"))]
+
+    def aligned(self) -> None:
+        """The whole warp executes this instruction together."""
+        self.ignore("sync", "aligned")
+        self.members = whole_warp
+
+    def synchronises(self, mask: Operand) -> None:
+        """The lanes in the operand `mask` execute this instruction together."""
+        self.ignore("sync")
+        read = self.control(mask, "u32")
+        self.members = lambda warp, lanes: int(read(warp)[lowest(lanes)])
+
+    def register(self, operand: Operand) -> Register | None:
+        found = self.names.get(operand) if isinstance(operand, str) else None
+        return found if isinstance(found, Register) else None
+
+    def variable(self, name: str) -> Variable | None:
+        found = self.names.get(name)
+        return found if isinstance(found, Variable) else None
+
+    def target(self, operand: Operand) -> Target:
+        found = self.names.get(self.text(operand))
+        if not isinstance(found, Target):
+            raise Fault(f"unknown label `{operand}`")
+        return found
+
+    def text(self, operand: Operand) -> str:
+        if not isinstance(operand, str):
+            raise Fault("expected a register, a name or a number as the operand")
+        return operand
+
+    def items(self, operand: Operand) -> list[str]:
+        """The members of `{a, b}` or `a|b`, or a lone operand."""
+        return operand if isinstance(operand, list) else self.text(operand).split("|")
+
+    def brackets(self, operand: Operand) -> Address:
+        if not isinstance(operand, Address):
+            raise Fault("expected an address in brackets as the operand")
+        return operand
+
+    def integer(self, operand: Operand) -> int:
+        return int(literal(self.text(operand), TYPES["s64"])[0])
+
+    def source(self, operand: Operand, type_: str) -> Read:
+        """Reads a value that flows into the instruction's results."""
+        return self._reader(self.text(operand), TYPES[type_], self._inputs)
+
+    def reader(self, operand: Operand, type_: str) -> Read:
+        """Reads a value whose poison the handler follows by itself."""
+        return self._reader(self.text(operand), TYPES[type_], [])
+
+    def control(self, operand: Operand, type_: str) -> Read:
+        """Reads a value that steers the instruction, such as a count or a coordinate."""
+        return self._reader(self.text(operand), TYPES[type_], self._controls)
+
+    def uniform(self, operand: Operand, type_: str) -> Callable[[Warp, Lanes], int]:
+        """Reads a control value on which the executing lanes must agree."""
+        read = self.control(operand, type_)
+
+        def read_uniform(warp: Warp, lanes: Lanes) -> int:
+            values = select(read(warp), lanes).tolist()
+            if values.count(values[0]) != len(values):
+                raise Fault(f"the lanes of a warp disagree on `{operand}`: {sorted(set(values))}")
+            return int(values[0])
+
+        return read_uniform
+
+    def address(self, operand: Operand) -> Callable[[Warp, Lanes], Array]:
+        """Reads the addresses of the executing lanes."""
+        base, offset, _ = self.brackets(operand)
+        register = self.register(base)
+        if register and register.size == 4:
+            narrow = self.control(base, "u32")
+            return lambda warp, lanes: select(narrow(warp), lanes).astype(np.int64) + offset
+        wide = self.control(base, "s64")
+        return lambda warp, lanes: select(wide(warp), lanes) + offset
+
+    def destination(self, operand: Operand) -> Write:
+        if operand == "_":
+            return lambda warp, lanes, value: None
+        register = self.register(operand)
+        if register is None:
+            raise Fault(f"`{operand}` is not a register")
+        self._outputs.append(register)
+        self.touched.add(register.number)
+        return _writer(register)
+
+    def elementwise(self, function: Callable[..., Array], *types: str) -> Run:
+        """The whole of `op d, a, b, ...`, given d as a function of sources of these types."""
+        if len(self.operands) != len(types) + 1:
+            raise Fault(f"expected {len(types) + 1} operands, found {len(self.operands)}")
+        write = self.destination(self.operands[0])
+        reads = [self.source(*pair) for pair in zip(self.operands[1:], types, strict=True)]
+        if len(reads) == 1:
+            (a,) = reads
+            return lambda warp, lanes: write(warp, lanes, function(a(warp)))
+        if len(reads) == 2:
+            a, b = reads
+            return lambda warp, lanes: write(warp, lanes, function(a(warp), b(warp)))
+        return lambda warp, lanes: write(warp, lanes, function(*[read(warp) for read in reads]))
+
+    def finish(self, run: Run) -> Step:
+        if self.modifiers:
+            raise Fault(f"unknown instruction: .{self.modifiers[0]} is not supported here")
+        guard = self._guard(self.instruction.guard) if self.instruction.guard else None
+        return Step(
+            self.instruction,
+            run,
+            guard,
+            self.members,
+            self._inputs,
+            self._outputs,
+            self._controls,
+            self.flow,
+            frozenset(self.touched),
+            self.is_copy,
+        )
+
+    def _guard(self, predicate: str) -> Callable[[Warp], Lanes]:
+        read = self.control(predicate.removeprefix("!"), "pred")
+        invert = ALL if predicate.startswith("!") else 0
+        return lambda warp: lanes_where(read(warp)) ^ invert
+
+    def _reader(self, text: str, dtype: DType, uses: list[Register]) -> Read:
+        if text.startswith("!"):
+            positive = self._reader(text[1:], dtype, uses)
+            return lambda warp: ~positive(warp)
+        register = self.register(text)
+        uses.append(register or Register.absent(dtype.itemsize))
+        if register:
+            self.touched.add(register.number)
+            return _register_reader(register, dtype)
+        if special := SPECIAL_REGISTERS.get(text):
+            return lambda warp: np.broadcast_to(special(warp), WARP_SIZE).astype(dtype)
+        name, _, offset = text.partition("+")
+        if variable := self.variable(name):
+            text = str(variable.address + self.integer(offset or "0"))
+        value = _constant(text, dtype)
+        return lambda warp: value
+
+
+def whole_warp(warp: Warp, lanes: Lanes) -> Lanes:
+    return ALL
+
+
+@lru_cache(maxsize=4096)
+def _constant(text: str, dtype: DType) -> Array:
+    return literal(text, dtype).repeat(WARP_SIZE)
+
+
+def _register_reader(register: Register, dtype: DType) -> Read:
+    """Registers hold unsigned integers. One wider than the type gives its low bits."""
+    number, bits = register.number, unsigned(dtype.itemsize)
+    if register.size < dtype.itemsize:
+        raise Fault(f"a {8 * register.size}-bit register for a {8 * dtype.itemsize}-bit operand")
+    if register.size > dtype.itemsize:
+        return lambda warp: warp.registers[number].astype(bits).view(dtype)
+    if dtype == bits:
+        return lambda warp: warp.registers[number]
+    return lambda warp: warp.registers[number].view(dtype)
+
+
+def _writer(register: Register) -> Write:
+    """A narrower value is extended by its own signedness, and a wider one gives its low bits."""
+    number, size = register
+    bits = unsigned(size)
+
+    def write(warp: Warp, lanes: Lanes, value: Array) -> None:
+        if value.dtype is not bits:
+            value = value.view(bits) if value.itemsize == size else value.astype(bits)
+        if lanes != ALL:
+            value = np.where(flags(lanes), value, warp.registers[number])
+        warp.registers[number] = value
+
+    return write

@@ -1,0 +1,144 @@
+"""Runs one warp: divergence, reconvergence and the checks on registers."""
+
+from dataclasses import dataclass
+
+from . import poison
+from .decoder import Step, whole_warp
+from .errors import Fault
+from .lanes import Lanes, indices
+from .machine import Jump, Wait, Warp
+
+# A path gives way after this many branches, in case it spins on something that another must do.
+_BRANCHES_PER_TURN = 2000
+
+
+@dataclass(slots=True)
+class Path:
+    """Lanes of a warp that are at the same step."""
+
+    index: int
+    lanes: Lanes
+    wait: Wait | None = None  # Made by the step before `index`.
+    awaited: Lanes = 0  # Lanes that must come to this step before it can run.
+    turns: int = 0
+
+
+class Executor:
+    """The path furthest behind runs first, and paths merge wherever they meet.
+
+    That is only a heuristic, since blocks can lie in any order. What makes it right is that a path
+    stops at a `.sync` or `.aligned` instruction until the lanes that it names have joined it.
+    """
+
+    def __init__(self, warp: Warp, steps: list[Step]) -> None:
+        self.warp = warp
+        self.paths = [Path(0, warp.live)]
+        self._steps = steps
+
+    def can_run(self) -> bool:
+        return any(map(self._is_ready, self.paths))
+
+    def run(self) -> bool:
+        """Runs until every lane waits or has exited. Returns False if its turn ended first."""
+        budget = _BRANCHES_PER_TURN
+        while path := self._next_path():
+            self._run_path(path)
+            budget -= 1
+            if not budget:
+                path.turns += 1
+                return False
+        return True
+
+    def resume(self, path: Path) -> None:
+        wait, path.wait = path.wait, None
+        if wait and wait.resume:
+            wait.resume()
+
+    def describe(self, path: Path) -> str:
+        if path.wait:
+            step, what = self._steps[path.index - 1], path.wait.describe()
+        else:
+            step = self._steps[path.index]
+            what = f"lanes {path.awaited & self.warp.live & ~path.lanes:#010x} of its warp"
+        lanes = "" if path.lanes == self.warp.live else f" (lanes {path.lanes:#010x})"
+        place = f"block {self.warp.block.index}, warp {self.warp.index}{lanes}"
+        return f"{place} at {step.instruction} waits for {what}"
+
+    def _is_ready(self, path: Path) -> bool:
+        if path.wait:
+            return path.wait.ready()
+        return not path.awaited & self.warp.live & ~path.lanes
+
+    def _next_path(self) -> Path | None:
+        for path in self.paths:
+            if path.wait and path.wait.ready():
+                self.resume(path)
+        if len(self.paths) > 1:
+            self._merge()
+        return next((path for path in self.paths if self._is_ready(path)), None)
+
+    def _merge(self) -> None:
+        running: dict[int, Path] = {}
+        for path in self.paths:
+            if not path.wait:
+                running.setdefault(path.index, path).lanes |= path.lanes
+        self.paths = [path for path in self.paths if path.wait or running[path.index] is path]
+        self.paths.sort(key=lambda path: (path.turns, path.index))
+
+    def _run_path(self, path: Path) -> None:
+        """Runs straight-line code: up to a taken branch, a wait or another path."""
+        warp, steps, index, present = self.warp, self._steps, path.index, path.lanes
+        ahead = (other.index for other in self.paths if other.index > index)
+        stop = min(ahead, default=len(steps))
+        path.awaited, outcome, lanes = 0, None, present
+        try:
+            while outcome is None and index < stop:
+                step = steps[index]
+                lanes = present
+                if step.guard:
+                    if warp.poison:
+                        poison.refuse_in_control(warp, lanes, step.controls[-1:])
+                    lanes &= step.guard(warp)
+                if lanes:
+                    if step.members and lanes != warp.live:
+                        members = step.members(warp, lanes) & warp.live
+                        if members & ~present:
+                            path.awaited = members
+                            break
+                        if members & ~lanes and step.members is whole_warp:
+                            raise Fault("only some lanes execute an .aligned instruction")
+                    if warp.accumulating:
+                        _check_accumulators(warp, step)
+                    if warp.poison and not warp.poison.keys().isdisjoint(step.touched):
+                        poison.refuse_in_control(warp, lanes, step.controls)
+                        poison.propagate(warp, lanes, step.flow, step.inputs, step.outputs)
+                    outcome = step.run(warp, lanes)
+                index += 1
+        except Fault as fault:
+            executing = indices(lanes)
+            lane = executing[fault.position if fault.position < len(executing) else 0]
+            raise warp.error(steps[index].instruction, int(lane), fault) from None
+        path.index = index
+        if outcome is not None:
+            self._divert(path, lanes, outcome)
+
+    def _divert(self, path: Path, lanes: Lanes, outcome: Jump | Wait) -> None:
+        path.lanes &= ~lanes
+        if not path.lanes:
+            self.paths.remove(path)
+        if isinstance(outcome, Wait):
+            self.paths.append(Path(path.index, lanes, outcome, turns=path.turns))
+        else:
+            self.paths += [Path(*target, turns=path.turns) for target in outcome.targets]
+
+
+def _check_accumulators(warp: Warp, step: Step) -> None:
+    accumulating = warp.accumulating
+    if accumulating.keys().isdisjoint(step.touched):
+        return
+    if step.is_copy and step.inputs[0].number in accumulating:
+        # LLVM copies accumulators between wgmmas, and ptxas gives both names one register.
+        accumulating[step.outputs[0].number] = accumulating[step.inputs[0].number]
+        return
+    line = max(accumulating[number].line for number in step.touched if number in accumulating)
+    raise Fault(f"an accumulator is used before the wait for the wgmma at line {line}")

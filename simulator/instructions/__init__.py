@@ -1,0 +1,24 @@
+"""The meaning of each instruction, one family a file. Importing a family registers it."""
+
+from . import (  # noqa: F401
+    atomic,
+    barrier,
+    bits,
+    compare,
+    control,
+    convert,
+    cp_async,
+    floating,
+    integer,
+    load_store,
+    matrix_move,
+    mbarrier,
+    mma,
+    move,
+    tma,
+    warp,
+    wgmma,
+)
+from .table import decode
+
+__all__ = ["decode"]

@@ -1,0 +1,169 @@
+"""The tensor memory accelerator: copies of whole boxes between global and shared memory."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import poison
+from ..asynchronous import Signal
+from ..decoder import Decoder
+from ..errors import Fault, check_alignment
+from ..lanes import Array, Lanes, indices
+from ..machine import Block, Run, Warp
+from ..memory import Buffer
+from ..parser import Operand
+from ..shared import CHUNK, swizzled
+from ..spaces import SHARED_SPACES, locate_shared
+from ..tensor_map import TENSOR_MAP_BYTES, TensorMap, decode_tensor_map
+from .mbarrier import mbarrier_at
+from .table import handles
+
+_MAP_ALIGNMENT = 64
+_SHARED_ALIGNMENT = 128
+
+
+class _Box(NamedTuple):
+    map: TensorMap
+    buffer: Buffer
+    inside: Array  # The part of the tensor that the box covers.
+    place: tuple[slice, ...]  # Where that part lies in the box.
+
+    def chunks(self, start: int) -> Array:
+        """The shared address of each chunk of the box, in the box's own order."""
+        check_alignment(np.array([start]), _SHARED_ALIGNMENT, "shared")
+        if self.map.swizzle not in (0, self.map.box[0]):
+            raise Fault(
+                f"a box row of {self.map.box[0]} bytes under a {self.map.swizzle}-byte swizzle: "
+                "the ISA does not define that layout"
+            )
+        return swizzled(np.arange(start, start + math.prod(self.map.box), CHUNK), self.map.swizzle)
+
+
+def _box(decoder: Decoder, operand: Operand, is_store: bool) -> Callable[[Warp, int], _Box]:
+    read_address = decoder.address(operand)
+    coordinates = [decoder.control(name, "s32") for name in decoder.brackets(operand).coordinates]
+    decoder.require(f"{len(coordinates)}d")
+
+    def box(warp: Warp, lane: int) -> _Box:
+        address = read_address(warp, 1 << lane)
+        check_alignment(address, _MAP_ALIGNMENT, "tensor map")
+        encoded = warp.memory.load(address + np.arange(0, TENSOR_MAP_BYTES, CHUNK), CHUNK)
+        map_ = decode_tensor_map(encoded.tobytes())
+        corner = [int(read(warp)[lane]) for read in coordinates]
+        if is_store and min(corner) < 0:
+            raise Fault(f"out of bounds: a store's coordinates may not be negative, found {corner}")
+        buffer = warp.memory.buffer_at(map_.address)
+        return _Box(map_, buffer, *map_.clip(buffer, corner))
+
+    return box
+
+
+@handles("cp.async.bulk.tensor")
+def copy(decoder: Decoder, opcode: str) -> Run:
+    decoder.ignore("tile")
+    decoder.ignore_cache_hints()
+    space = decoder.require("global", *SHARED_SPACES)
+    issue = _store(decoder) if space == "global" else _load(decoder, space)
+
+    def run(warp: Warp, lanes: Lanes) -> None:
+        for position, lane in enumerate(indices(lanes).tolist()):
+            try:
+                issue(warp, lane)
+            except Fault as fault:
+                raise Fault(str(fault), position) from None
+
+    return run
+
+
+def _load(decoder: Decoder, space: str) -> Callable[[Warp, int], None]:
+    decoder.require("global")
+    decoder.require("mbarrier::complete_tx::bytes")
+    destination, source, signal, *rest = decoder.operands
+    read_box = _box(decoder, source, is_store=False)
+    read_destination, read_mbarrier = decoder.address(destination), decoder.address(signal)
+    read_mask = decoder.control(rest[0], "u16") if decoder.take("multicast::cluster") else None
+    instruction = decoder.instruction
+
+    def issue(warp: Warp, lane: int) -> None:
+        box = read_box(warp, lane)
+        data = np.zeros(box.map.box_shape, np.uint8)
+        data[box.place] = box.inside
+        stores = box.buffer.stores
+        block, start = locate_shared(warp, int(read_destination(warp, 1 << lane)[0]), space)
+        owner, address = locate_shared(warp, int(read_mbarrier(warp, 1 << lane)[0]), space)
+        if owner is not block:
+            raise Fault("the mbarrier and the destination are in different blocks")
+        chunks = box.chunks(start)
+
+        def send(target: Block) -> None:
+            mbarrier = mbarrier_at(target, address)
+            target.shared.begin_write(chunks, CHUNK, instruction.line)
+
+            def land() -> None:
+                if box.buffer.stores != stores and (data[box.place] != box.inside).any():
+                    raise warp.error(instruction, lane, "its source is overwritten in flight")
+                target.shared.finish_write(chunks, data.reshape(-1, CHUNK), generic_proxy=False)
+                try:
+                    mbarrier.expect_bytes(-data.size)
+                except Fault as fault:
+                    raise warp.error(instruction, lane, fault) from None
+
+            mbarrier.signals.append(Signal(instruction.line, True, land))
+
+        if read_mask is None:
+            send(block)
+        else:
+            for rank in indices(int(read_mask(warp)[lane])).tolist():
+                send(block.cluster.block(rank))
+
+    return issue
+
+
+def _store(decoder: Decoder) -> Callable[[Warp, int], None]:
+    space = decoder.require("shared::cta")
+    decoder.require("bulk_group")
+    destination, source = decoder.operands
+    read_box, read_source = _box(decoder, destination, is_store=True), decoder.address(source)
+    line = decoder.line
+
+    def issue(warp: Warp, lane: int) -> None:
+        box = read_box(warp, lane)
+        block, start = locate_shared(warp, int(read_source(warp, 1 << lane)[0]), space)
+        chunks = box.chunks(start)
+        data, taint = block.shared.begin_read(chunks, line)
+        if taint is not None:
+            poison.refuse(taint.reshape(box.map.box_shape)[box.place], "reaches global memory")
+        box.buffer.note_store()
+
+        def land(lanes: Lanes) -> None:
+            box.buffer.note_store()
+            box.inside[...] = data.reshape(box.map.box_shape)[box.place]
+
+        warp.bulk_reads.add(1 << lane, lambda lanes: block.shared.finish_read(chunks))
+        warp.bulk_writes.add(1 << lane, land)
+
+    return issue
+
+
+@handles("cp.async.bulk.commit_group")
+def commit(decoder: Decoder, opcode: str) -> Run:
+    def run(warp: Warp, lanes: Lanes) -> None:
+        warp.bulk_reads.commit(lanes)
+        warp.bulk_writes.commit(lanes)
+
+    return run
+
+
+@handles("cp.async.bulk.wait_group")
+def wait(decoder: Decoder, opcode: str) -> Run:
+    reads_only = decoder.take("read")
+    pending = decoder.integer(decoder.operands[0])
+
+    def run(warp: Warp, lanes: Lanes) -> None:
+        warp.bulk_reads.wait(lanes, pending)
+        if not reads_only:
+            warp.bulk_writes.wait(lanes, pending)
+
+    return run

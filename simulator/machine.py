@@ -1,0 +1,167 @@
+"""The state of a running kernel: a cluster, its blocks and their warps."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from .asynchronous import CommitGroups, Mbarrier
+from .errors import Fault, SimulationError
+from .lanes import ALL, WARP_SIZE, Array, Lanes
+from .memory import GlobalSpace
+from .parser import Instruction
+from .shared import SharedMemory
+
+WARPGROUP_WARPS = 4
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What all the clusters of a grid have in common."""
+
+    blocks: int
+    threads: int
+    cluster_size: int
+    dynamic_shared_bytes: int
+    shared_end: int
+    local_bytes: int
+    registers: list[Array]
+    memory: GlobalSpace
+
+
+@dataclass(eq=False)
+class Rendezvous:
+    """One use of a named barrier or of the cluster barrier."""
+
+    expected: int | None = None  # None: every thread that has not exited.
+    arrived: int = 0
+    complete: bool = False
+    votes: list[bool] = field(default_factory=list)  # For bar.red.
+
+
+class Accumulating(NamedTuple):
+    """The wgmma that is writing a register."""
+
+    group: int
+    line: int
+
+
+class Cluster:
+    def __init__(self, launch: Launch, index: int) -> None:
+        self.launch = launch
+        self.index = index
+        self.blocks = [Block(self, rank) for rank in range(launch.cluster_size)]
+        self.barrier = Rendezvous()
+
+    def block(self, rank: int) -> "Block":
+        """The target of an access to distributed shared memory."""
+        if not 0 <= rank < len(self.blocks):
+            raise Fault(f"out of bounds: block rank {rank} in a cluster of {len(self.blocks)}")
+        block = self.blocks[rank]
+        if block.exited:
+            raise Fault(f"access to the shared memory of block {block.index}, which has exited")
+        return block
+
+    def release_barrier(self) -> None:
+        warps = (warp for block in self.blocks for warp in block.warps)
+        if all(warp.live & ~warp.cluster_arrivals.get(self.barrier, 0) == 0 for warp in warps):
+            self.barrier.complete = True
+            self.barrier = Rendezvous()
+
+
+class Block:
+    def __init__(self, cluster: Cluster, rank: int) -> None:
+        launch = cluster.launch
+        self.cluster = cluster
+        self.rank = rank
+        self.index = cluster.index * launch.cluster_size + rank
+        self.shared = SharedMemory(launch.shared_end)
+        self.mbarriers: dict[int, Mbarrier] = {}
+        self.barriers: dict[int, Rendezvous] = {}
+        self.warps = [Warp(self, index) for index in range(-(-launch.threads // WARP_SIZE))]
+
+    @property
+    def exited(self) -> bool:
+        return not any(warp.live for warp in self.warps)
+
+    def release_barriers(self) -> None:
+        everyone = WARP_SIZE * sum(1 for warp in self.warps if warp.live)
+        for name, barrier in list(self.barriers.items()):
+            if barrier.arrived >= (barrier.expected or everyone):
+                barrier.complete = True
+                del self.barriers[name]
+
+    def finish(self) -> None:
+        """Ends the block. Its shared memory may go to another, so nothing may still use it."""
+        line = self.shared.line_of_unfinished_read()
+        if line is not None:
+            raise Fault(f"the block exits while line {line} may still read its shared memory")
+        for mbarrier in self.mbarriers.values():
+            for signal in mbarrier.signals:
+                if signal.is_bulk_copy:
+                    raise Fault(f"the block exits before the copy at line {signal.line} lands")
+        for warp in self.warps:
+            warp.bulk_writes.wait_all(ALL)
+
+
+class Warp:
+    def __init__(self, block: Block, index: int) -> None:
+        launch = block.cluster.launch
+        self.block = block
+        self.index = index
+        self.memory = launch.memory
+        self.live: Lanes = (1 << min(WARP_SIZE, launch.threads - index * WARP_SIZE)) - 1
+        # A register holds an array that never changes, so a copy or a snapshot is a reference.
+        self.registers = list(launch.registers)
+        self.poison: dict[int, Array] = {}
+        self.local = np.zeros((WARP_SIZE, launch.local_bytes), np.uint8)
+        self.local_poison = np.zeros((WARP_SIZE, launch.local_bytes), np.int32)
+        self.copies = CommitGroups()
+        self.bulk_reads = CommitGroups()
+        self.bulk_writes = CommitGroups()
+        self.cluster_arrivals: dict[Rendezvous, Lanes] = {}  # Not yet followed by a wait.
+        self.wgmma_fenced = False
+        self.wgmma_reads: list[list[Array]] = [[]]  # Addresses by group; the last is still open.
+        self.wgmma_retired = 0  # How many of those groups are complete.
+        self.accumulating: dict[int, Accumulating] = {}
+
+    @property
+    def warpgroup(self) -> list["Warp"]:
+        first = self.index - self.index % WARPGROUP_WARPS
+        return self.block.warps[first : first + WARPGROUP_WARPS]
+
+    def exit(self, lanes: Lanes) -> None:
+        self.live &= ~lanes
+        self.block.release_barriers()
+        self.block.cluster.release_barrier()
+        if self.block.exited:
+            self.block.finish()
+
+    def error(self, instruction: Instruction, lane: int, problem: object) -> SimulationError:
+        thread = self.index * WARP_SIZE + lane
+        return SimulationError(
+            f"{instruction}, block {self.block.index}, thread {thread}: {problem}"
+        )
+
+
+class Jump(NamedTuple):
+    """Sends sets of lanes to the steps with these indices."""
+
+    targets: list[tuple[int, Lanes]]
+
+
+class Wait(NamedTuple):
+    """Holds the executing lanes until `ready`, then calls `resume` and goes on.
+
+    An mbarrier wait has `hasten`, which completes work that it depends on. It may also time out.
+    """
+
+    ready: Callable[[], bool]
+    describe: Callable[[], str]
+    resume: Callable[[], None] | None = None
+    hasten: Callable[[], bool] | None = None
+
+
+Run = Callable[[Warp, Lanes], Jump | Wait | None]
+"""A decoded instruction. It acts on the given lanes, of which there is at least one."""

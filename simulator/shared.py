@@ -1,0 +1,145 @@
+"""A block's shared memory, and what is known about each of its bytes."""
+
+import numpy as np
+
+from .errors import Fault, check_alignment, first_offender
+from .lanes import Array
+
+# As on Hopper, the first kilobyte is not the kernel's. A null pointer is then out of bounds.
+SHARED_START = 1024
+CHUNK = 16  # wgmma and TMA move aligned pieces of this many bytes.
+
+_UNDEFINED = 1  # Never written, or written with a value that depends on such a byte.
+_INCOMING = 2  # An asynchronous copy will write it.
+_UNFENCED = 4  # Written through the generic proxy since the last fence.proxy.async.
+_MBARRIER = 8  # Part of an mbarrier object.
+
+Loaded = tuple[Array, Array | None]
+"""Rows of bytes, and their poison (see poison.py) if they have any."""
+
+
+def swizzled(addresses: Array, width: int) -> Array:
+    """Applies the swizzle of `width` bytes (0: none), which TMA and wgmma share."""
+    if not width:
+        return addresses
+    result: Array = addresses ^ (addresses >> 3 & width - CHUNK)
+    return result
+
+
+class SharedMemory:
+    """Every access is an array of addresses with one row of `size` bytes at each."""
+
+    def __init__(self, end: int) -> None:
+        self._end = end
+        padded = -(-end // 32) * 32
+        self._data = np.full(padded, 0xCD, np.uint8)
+        self._state = np.full(padded, _UNDEFINED, np.uint8)
+        self._poison = np.zeros(padded, np.int32)
+        self._readers = np.zeros(padded // CHUNK, np.int32)  # Asynchronous reads in flight.
+        self._async_line = np.zeros(padded // CHUNK, np.int32)  # The latest one, for messages.
+        self._any_unfenced = False
+
+    def load(self, addresses: Array, size: int, line: int) -> Loaded:
+        return self._read(addresses, size, line, _INCOMING | _MBARRIER)
+
+    def store(self, addresses: Array, data: Array, poison: Array | None) -> None:
+        size = data.shape[1]
+        rows = self._writable_rows(addresses, size)
+        self._write(rows, data, generic_proxy=True)
+        if poison is not None:
+            self._state.reshape(-1, size)[rows] |= (poison != 0) * np.uint8(_UNDEFINED)
+            self._poison.reshape(-1, size)[rows] = poison
+
+    def begin_write(self, addresses: Array, size: int, line: int) -> None:
+        """Reserves the destination of an asynchronous copy until `finish_write`."""
+        self._state.reshape(-1, size)[self._writable_rows(addresses, size)] = _INCOMING
+        self._async_line[addresses // CHUNK] = line
+
+    def finish_write(self, addresses: Array, data: Array, *, generic_proxy: bool) -> None:
+        self._write(addresses // data.shape[1], data, generic_proxy)
+
+    def begin_read(self, addresses: Array, line: int) -> Loaded:
+        """Reads chunks through the async proxy. They may not change until `finish_read`."""
+        loaded = self._read(addresses, CHUNK, line, _INCOMING | _MBARRIER | _UNFENCED)
+        chunks = addresses // CHUNK
+        self._readers[chunks] += 1
+        self._async_line[chunks] = line
+        return loaded
+
+    def finish_read(self, addresses: Array) -> None:
+        self._readers[addresses // CHUNK] -= 1
+
+    def fence_async_proxy(self) -> None:
+        if self._any_unfenced:
+            self._state &= ~np.uint8(_UNFENCED)
+            self._any_unfenced = False
+
+    def reserve_mbarrier(self, address: int) -> None:
+        self._state.reshape(-1, 8)[self._writable_rows(np.array([address]), 8)] = _MBARRIER
+
+    def release_mbarrier(self, address: int) -> None:
+        self._state[address : address + 8] = _UNDEFINED
+
+    def line_of_unfinished_read(self) -> int | None:
+        chunks = np.flatnonzero(self._readers)
+        return int(self._async_line[chunks[0]]) if len(chunks) else None
+
+    def _read(self, addresses: Array, size: int, line: int, forbidden: int) -> Loaded:
+        rows = self._rows(addresses, size)
+        data = self._data.reshape(-1, size).take(rows, axis=0)
+        state = self._state.reshape(-1, size).take(rows, axis=0)
+        if not np.count_nonzero(state & (forbidden | _UNDEFINED)):
+            return data, None
+        self._refuse(addresses, state & forbidden, "read")
+        earlier = self._poison.reshape(-1, size)[rows]
+        poison = np.where(state & _UNDEFINED, np.where(earlier, earlier, line), 0)
+        return data, poison.astype(np.int32)
+
+    def _write(self, rows: Array, data: Array, generic_proxy: bool) -> None:
+        size = data.shape[1]
+        self._data.reshape(-1, size)[rows] = data
+        self._state.reshape(-1, size)[rows] = _UNFENCED if generic_proxy else 0
+        self._any_unfenced |= generic_proxy
+
+    def _rows(self, addresses: Array, size: int) -> Array:
+        room = max(self._end - SHARED_START - size + 1, 0)
+        outside = (addresses - SHARED_START).view(np.uint64) >= room
+        if np.count_nonzero(outside):
+            at = first_offender(outside)
+            raise Fault(
+                f"out of bounds: {size} bytes at offset {addresses[at] - SHARED_START} "
+                f"of {self._end - SHARED_START} bytes of shared memory",
+                at,
+            )
+        check_alignment(addresses, size, "shared")
+        return addresses >> size.bit_length() - 1
+
+    def _writable_rows(self, addresses: Array, size: int) -> Array:
+        rows = self._rows(addresses, size)
+        state = self._state.reshape(-1, size).take(rows, axis=0)
+        self._refuse(addresses, state & (_INCOMING | _MBARRIER), "overwritten")
+        readers = self._readers[addresses // CHUNK]
+        if np.count_nonzero(readers):
+            at = first_offender(readers)
+            raise Fault(
+                f"shared memory at offset {addresses[at] - SHARED_START} is overwritten while "
+                f"the instruction at line {self._async_line[addresses[at] // CHUNK]} "
+                "may still read it",
+                at,
+            )
+        return rows
+
+    def _refuse(self, addresses: Array, state: Array, verb: str) -> None:
+        if not np.count_nonzero(state):
+            return
+        at = first_offender(state)
+        found = np.bitwise_or.reduce(state[at])
+        if found & _INCOMING:
+            line = self._async_line[addresses[at] // CHUNK]
+            reason = f"before the wait for the asynchronous copy at line {line}"
+        elif found & _MBARRIER:
+            reason = "but holds an mbarrier"
+        else:
+            reason = "through the async proxy with no fence.proxy.async after its last store"
+        offset = addresses[at] - SHARED_START
+        raise Fault(f"shared memory at offset {offset} is {verb} {reason}", at)

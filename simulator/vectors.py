@@ -1,0 +1,83 @@
+"""Operands such as `{a, b, c, d}` seen as bytes, for the instructions that only move data."""
+
+import numpy as np
+
+from . import poison
+from .decoder import Decoder
+from .errors import Fault
+from .lanes import ALL, WARP_SIZE, Array, Lanes, flags
+from .machine import Warp
+from .parser import Operand
+from .poison import Register
+from .shared import Loaded
+from .symbols import TYPES, unsigned
+
+
+class Vector:
+    """Each lane's elements, side by side. Poison travels with the bytes."""
+
+    def __init__(self, decoder: Decoder, operand: Operand, type_: str) -> None:
+        items = decoder.items(operand)
+        self._dtype = TYPES[type_] if type_[0] == "s" else unsigned(TYPES[type_].itemsize)
+        self.size = len(items) * self._dtype.itemsize
+        self._registers = [decoder.register(item) for item in items]
+        self._numbers = [register.number for register in self._registers if register]
+        self._reads = [None if item == "_" else decoder.reader(item, type_) for item in items]
+
+    def read(self, warp: Warp) -> Loaded:
+        columns = [read(warp) for read in self._reads if read]
+        data = np.array(columns).T.copy().view(np.uint8)
+        if not warp.poison or warp.poison.keys().isdisjoint(self._numbers):
+            return data, None
+        width = self._dtype.itemsize
+        registers = (register or Register.absent(width) for register in self._registers)
+        return data, np.hstack([poison.of(warp, register)[:, :width] for register in registers])
+
+    def write(self, warp: Warp, lanes: Lanes, data: Array, taint: Array | None) -> None:
+        """`data` and `taint` have a row for every lane of the warp."""
+        columns = data.view(self._dtype).T.copy()
+        for register, value in zip(self._registers, columns, strict=True):
+            if register:
+                value = value.astype(unsigned(register.size), copy=False)
+                if lanes != ALL:
+                    value = np.where(flags(lanes), value, warp.registers[register.number])
+                warp.registers[register.number] = value
+        if taint is not None or warp.poison:
+            if taint is None:
+                taint = np.zeros((WARP_SIZE, self.size), np.int32)
+            parts = np.hsplit(taint, len(self._registers))
+            for register, part in zip(self._registers, parts, strict=True):
+                if register:
+                    poison.assign(warp, lanes, register, part)
+
+
+class Fragment:
+    """The 32-bit registers of a matrix operand, end to end: register by register, lane by lane."""
+
+    def __init__(self, decoder: Decoder, operand: Operand, count: int) -> None:
+        registers = [decoder.register(item) for item in decoder.items(operand)]
+        self._registers = [register for register in registers if register and register.size == 4]
+        self.numbers = [register.number for register in self._registers]
+        # LLVM folds a constant accumulator into the instruction.
+        self._reads = [decoder.reader(item, "b32") for item in decoder.items(operand)]
+        if len(registers) != count:
+            raise Fault(f"expected a fragment of {count} registers, found {len(registers)}")
+        self._all = [register or Register.absent(4) for register in registers]
+
+    def read(self, warp: Warp) -> Array:
+        return np.concatenate([read(warp) for read in self._reads])
+
+    def read_poison(self, warp: Warp, element_bytes: int) -> Array:
+        """One entry for each element, in the order of `read`."""
+        found = np.concatenate([poison.of(warp, register) for register in self._all])
+        return poison.worst(found.reshape(-1, element_bytes))[:, 0]
+
+    def write(self, warp: Warp, values: Array) -> None:
+        rows = values.view(np.uint32).reshape(-1, WARP_SIZE)
+        for number, row in zip(self.numbers, rows, strict=True):
+            warp.registers[number] = row
+
+    def write_poison(self, warp: Warp, elements: Array) -> None:
+        rows = elements.reshape(-1, WARP_SIZE, 1)
+        for register, row in zip(self._registers, rows, strict=True):
+            poison.assign(warp, ALL, register, row)
