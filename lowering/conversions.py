@@ -1,7 +1,7 @@
-"""Casts between element types, with the meaning of `gemm.convert`.
+"""Casts between element types.
 
 A float result is rounded once, to nearest. An integer result is truncated and saturated, and NaN
-gives 0. An `i1` result is `x != 0`, and an `i1` source is 0 or 1.
+gives 0.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from gemmc.lowering.scalar import Scalar, width_of
+from gemmc.lowering.scalar import Scalar, constant, width_of
 
 _F32_SIGNIFICAND_BITS = 24
 
@@ -42,9 +42,11 @@ class Format:
 def convert(x: Scalar, source: Format, result: Format) -> Scalar:
     if result.is_float:
         return resize_float(x, result.type) if source.is_float else _to_float(x, source, result)
-    if result.width == 1 and not result.signed:
-        return x.compare("une" if source.is_float else "ne", 0)
     return _to_integer(x, result) if source.is_float else _saturate(x, source, result)
+
+
+def is_nonzero(x: Scalar) -> Scalar:
+    return x.compare("une" if x.is_float else "ne", 0)
 
 
 def resize_float(x: Scalar, result: ir.Type) -> Scalar:
@@ -56,6 +58,9 @@ def resize_float(x: Scalar, result: ir.Type) -> Scalar:
 
 
 def _to_float(x: Scalar, source: Format, result: Format) -> Scalar:
+    if source.width == 1:
+        # LLVM's own cast to bf16 loses the sign of an `i1` on Hopper.
+        return constant(-1 if source.signed else 1, result.type).where(x, 0)
     # f32 holds every integer in the range of f16, but not of bf16, where rounding to it and
     # then again can be wrong. LLVM does just that on a target without the direct `cvt`.
     if source.width > _F32_SIGNIFICAND_BITS and isinstance(result.type, ir.BF16Type):

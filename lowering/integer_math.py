@@ -53,15 +53,20 @@ def _is_zero_or_minus_one(x: Scalar) -> Scalar:
 
 
 def shift_left(x: Scalar, count: Scalar) -> Scalar:
-    return x.apply("arith.shli", count).where(count.compare("ult", x.width), 0)
+    return _shift("arith.shli", x, count).where(count.compare("ult", x.width), 0)
 
 
 def shift_right_unsigned(x: Scalar, count: Scalar) -> Scalar:
-    return x.apply("arith.shrui", count).where(count.compare("ult", x.width), 0)
+    return _shift("arith.shrui", x, count).where(count.compare("ult", x.width), 0)
 
 
 def shift_right(x: Scalar, count: Scalar) -> Scalar:
-    return x.apply("arith.shrsi", count.apply("arith.minui", x.width - 1))
+    return _shift("arith.shrsi", x, count)
+
+
+def _shift(name: str, x: Scalar, count: Scalar) -> Scalar:
+    # Selecting 0 is not enough: LLVM turns that into PTX's shift, which sees 32 bits of a count.
+    return x.apply(name, count.apply("arith.minui", x.width - 1))
 
 
 def power(base: Scalar, exponent: Scalar) -> Scalar:

@@ -16,7 +16,7 @@ from gemmc.dialect.diagnostics import LocatedError
 from gemmc.dialect.elements import element_type
 from gemmc.dialect.targets import Target
 from gemmc.lowering import fast_math, integer_math
-from gemmc.lowering.conversions import Format, convert, resize_float
+from gemmc.lowering.conversions import Format, convert, is_nonzero, resize_float
 from gemmc.lowering.scalar import Scalar, width_of
 
 Rule = Callable[[Sequence[Value]], list[Value]]
@@ -90,6 +90,8 @@ def _cast(op: ir.OpView) -> Formula:
     """Where `arith`'s casts would give poison they saturate, as `gemm.convert` does."""
     signed = _CASTS[op.operation.name]
     source, result = _format(op.operands[0], signed), _format(op.results[0], signed)
+    if op.operation.name == "gemm.convert" and result.width == 1:
+        return is_nonzero
     return lambda x: convert(x, source, result)
 
 

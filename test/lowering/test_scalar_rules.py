@@ -44,6 +44,8 @@ def operands_for(case):
             values = random.integers(-(2**63), 2**63, SAMPLES) >> random.integers(0, 64, SAMPLES)
         pairs = np.array(list(itertools.product(edges, repeat=2)))
         values[: len(pairs)] = pairs[:, position % 2]
+        if case.name == "math.fpowi" and name == "i64":
+            values >>= 11  # The evaluator's float64 exponent would lose its parity.
         with np.errstate(all="ignore"):
             vectors.append((values & 1 if name == "i1" else values).astype(NUMPY[name]))
     return vectors
@@ -71,15 +73,19 @@ def test_every_op_assembles(family, target):
 
 
 # Hopper has 16-bit instructions that LLVM emulates on the other targets.
-@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "target"),
+    [(family, "sm_80") for family in FAMILIES] + [("float", "sm_90a"), ("cast", "sm_90a")],
+)
 def test_every_op_agrees_with_the_evaluator(family, target):
     cases = FAMILIES[family]
     operands = [operands_for(case) for case in cases]
     failures = []
     for case, inputs, results in zip(cases, operands, run(cases, operands, target), strict=True):
         for got, expected in zip(results, evaluate(case, inputs), strict=True):
-            ulps = 0 if "functions" not in family else 1 if got.itemsize == 2 else 9
+            # The evaluator rounds a fused multiply-add twice.
+            rounded_once = "functions" not in family and case.name != "math.fma"
+            ulps = 0 if rounded_once else 9 if "functions" in family and got.itemsize > 2 else 1
             for i in np.flatnonzero(wrong_elements(got, expected, ulps))[:1]:
                 failures.append(f"{case} of {[x[i] for x in inputs]}: {got[i]}, not {expected[i]}")
     assert not failures, "\n".join(failures)
