@@ -83,7 +83,8 @@ def problem_functions(module: ir.Module) -> list[ir.OpView]:
 
 def default_target(module: ir.Module, target: str) -> None:
     for function in problem_functions(module):
-        attributes.write(function, "gemm.target", attributes.read(function, "gemm.target", target))
+        if "gemm.target" not in function.attributes:
+            function.attributes["gemm.target"] = ir.StringAttr.get(target, module.context)
 
 
 def configure(
@@ -187,4 +188,4 @@ def set_alignments(function: ir.OpView, bytes_each: Sequence[int]) -> None:
 
 
 def copy_of(module: ir.Module) -> ir.Module:
-    return ir.Module.parse(module.operation.get_asm(enable_debug_info=True), module.context)
+    return ir.Module.parse(str(module.operation.get_asm(enable_debug_info=True)), module.context)

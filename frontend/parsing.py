@@ -11,6 +11,7 @@ import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from mlir import ir
 
@@ -23,6 +24,8 @@ from gemmc.frontend.isolation import Crash, is_isolated, run_isolated
 from gemmc.runtime.errors import Error
 
 Position = tuple[str, int, int]
+# The bindings add this class at import, so their type stubs lack it.
+MLIRError: Any = vars(ir)["MLIRError"]
 
 # What the bindings call text that came from a string.
 _UNNAMED = "-"
@@ -112,16 +115,18 @@ def parse_module(source: Source, context: ir.Context | None = None) -> ir.Module
     _try_in_child(source, context)
     try:
         module = ir.Module.parse(source.text, context)
-    except ir.MLIRError as error:
+    except MLIRError as error:
         first, *rest = diagnostics_of(error, source.name) or [_explain_silence(source)]
-        raise DiagnosedError(_clarify(first, source, unclosed), *rest) from None
+        # The parser adds an error for each construct that it was in the middle of.
+        notes = (replace(diagnostic, severity="note") for diagnostic in rest)
+        raise DiagnosedError(_clarify(first, source, unclosed), *notes) from None
     with context:
         _name_locations(module.operation, source.name)
         verify(module.operation)
     return module
 
 
-def diagnostics_of(error: ir.MLIRError, name: str) -> list[Diagnostic]:
+def diagnostics_of(error: MLIRError, name: str) -> list[Diagnostic]:
     """MLIR's errors and their notes, less the note that repeats the op in generic form."""
     found = []
     for info in error.error_diagnostics:
@@ -188,7 +193,7 @@ def _try(text: str, context: ir.Context | None) -> None:
     context.attach_diagnostic_handler(lambda _: True)
     try:
         ir.Module.parse(text, context)
-    except ir.MLIRError:
+    except MLIRError:
         return
 
 

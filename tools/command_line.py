@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import re
+import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -142,9 +143,14 @@ def run_tool(name: str, job: Callable[[list[str]], int]) -> int:
         except BrokenPipeError:  # The reader has seen enough, as `head` does.
             return 1
         except OSError as error:
-            raise Error(str(error)) from None
+            raise Error(f"{error.filename or 'input or output'}: {error.strerror}") from None
         return status
 
+    # A tool that is told to stop takes its child with it.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stream, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, stream) is None:  # The caller closed it.
+            setattr(sys, stream, os.fdopen(os.open(os.devnull, os.O_RDWR), mode))
     try:
         return run_isolated(job_with_output, name, fork=True)
     except KeyboardInterrupt:

@@ -44,8 +44,8 @@ class Comparison:
 def compare_results(
     function: ir.OpView, arguments: Sequence[Any], results: Sequence[Array], k: int
 ) -> list[Comparison]:
+    exact, rounded = evaluate(function, arguments, wide=True), evaluate(function, arguments)
     with np.errstate(all="ignore"):
-        exact, rounded = evaluate(function, arguments, wide=True), evaluate(function, arguments)
         return [
             compare(found, wide, narrow, _epsilon(use), k)
             for use, found, wide, narrow in zip(

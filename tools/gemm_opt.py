@@ -6,6 +6,7 @@ import argparse
 import re
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 from mlir import ir
 
@@ -17,6 +18,7 @@ from gemmc.frontend.compiler import compile_for_any_alignment, configure
 from gemmc.frontend.parsing import (
     DiagnosedError,
     Diagnostic,
+    MLIRError,
     Source,
     decode,
     diagnostics_of,
@@ -180,7 +182,8 @@ class _Job:
             reported.append(Diagnostic(position, diagnostic.message, severity))
             return True
 
-        with self.context, self.context.attach_diagnostic_handler(record):
+        handler: Any = self.context.attach_diagnostic_handler(record)
+        with self.context, handler:
             try:
                 return self._transform(source), reported
             except DiagnosedError as error:
@@ -189,7 +192,7 @@ class _Job:
                 reported.append(Diagnostic(error.position, error.message))
             except Error as error:
                 reported.append(Diagnostic(None, str(error)))
-            except ir.MLIRError as error:
+            except MLIRError as error:
                 reported += diagnostics_of(error, source.name) or [Diagnostic(None, error.message)]
         return b"", reported
 
