@@ -59,6 +59,8 @@ def _parse(text: Expression, known: Collection[str]) -> ast.expr:
             raise SyntaxError(f"it is longer than {MAX_LENGTH} characters")
         if not _CHARACTERS.fullmatch(text):
             raise SyntaxError("it has characters that integer arithmetic does not use")
+        if re.search(r"\b[0-9]+[A-Za-z_]", text):
+            raise SyntaxError("a constant must be written in decimal digits")
         tree = ast.parse(text.strip(), mode="eval").body
         _check(tree, known, MAX_DEPTH)
     except SyntaxError as error:

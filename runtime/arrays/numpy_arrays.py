@@ -25,8 +25,6 @@ def aligned_bytes(count: int, remainder: int = 0) -> np.ndarray[Any, Any]:
 
 
 class NumPyArrays:
-    name = "NumPy"
-
     def view(self, array: Any) -> ArrayView:
         if hasattr(array, "mask"):
             raise Error("a masked array's mask would be lost; pass array.filled(...)")
@@ -63,9 +61,6 @@ class NumPyArrays:
 
     def current_stream(self, device: int) -> int:
         return 0
-
-    def dense_copy(self, array: Any) -> Any:
-        return np.array(array, order="C")
 
     def to_numpy(self, array: Any) -> np.ndarray[Any, Any]:
         return np.asarray(array)

@@ -16,8 +16,6 @@ _NAMES = {torch_type: name for name, torch_type in _TORCH_TYPES.items()}
 
 
 class TorchArrays:
-    name = "PyTorch"
-
     def __init__(self) -> None:
         self._devices: dict[int | None, Any] = {None: torch.device("cpu")}
 
@@ -72,9 +70,6 @@ class TorchArrays:
     def current_stream(self, device: int) -> int:
         handle: int = torch._C._cuda_getCurrentRawStream(device)
         return handle
-
-    def dense_copy(self, array: Any) -> Any:
-        return array.clone(memory_format=torch.contiguous_format)
 
     def to_numpy(self, array: Any) -> np.ndarray[Any, Any]:
         # NumPy knows bf16 and fp8 only through ml_dtypes, so the values travel as integers.

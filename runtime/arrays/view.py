@@ -24,8 +24,6 @@ class ArrayView(NamedTuple):
 class ArrayLibrary(Protocol):
     """One adapter per library. A `stream` is a CUDA handle; None means the library's current."""
 
-    name: str
-
     def view(self, array: Any) -> ArrayView: ...
 
     def is_writable(self, array: Any) -> bool: ...
@@ -44,8 +42,5 @@ class ArrayLibrary(Protocol):
         """A new dense array for work on `stream`, and its address, a multiple of 16."""
 
     def current_stream(self, device: int) -> int: ...
-
-    def dense_copy(self, array: Any) -> Any:
-        """A new row-major array with the same values, on the same device."""
 
     def to_numpy(self, array: Any) -> np.ndarray[Any, Any]: ...

@@ -109,7 +109,11 @@ def _simulator() -> Iterator[Any]:
 @functools.lru_cache(maxsize=16)
 def _load_module(ptx: str) -> Any:
     with _simulator() as simulator:
-        return simulator.load_module(ptx)
+        try:
+            return simulator.load_module(ptx)
+        except (LookupError, ValueError, TypeError, AttributeError, ArithmeticError) as error:
+            # The simulator's parser expects what `ptxas` accepts, and a file may hold anything.
+            raise SimulatorError(f"the simulator cannot read the PTX: {error!r}") from error
 
 
 def _setting(name: str, default: int) -> int:

@@ -24,7 +24,7 @@ def test_division_by_zero_is_an_error():
         *["", "m +", "n", "min", "m, m", "1.5", "1e3", "1j", "None", "'m'", "m\0", "m\n"],
         *["m.real", "m[0]", "m ** m", "m << m", "m / 2", "m is m", "m if m else m", "lambda: m"],
         *["print(m)", "m(1, 2)", "min(m)", "min(*m)", "min(m, m, key=m)", "ceildiv(m, m, m)"],
-        *["(m for m in m)", "(m := 1)", str(2**64)],
+        *["(m for m in m)", "(m := 1)", "1or m", "0x10", str(2**64)],
         pytest.param("(" * 500 + "m" + ")" * 500, id="parentheses"),
         pytest.param("-" * 4000 + "m", id="signs"),
         pytest.param("m+" * 2000 + "m", id="sum"),

@@ -144,3 +144,11 @@ def test_changed_text_under_a_good_checksum_raises_nothing_but_error(file, index
     text, blobs = opened(file)
     index %= len(text)
     load_and_call(sealed(text[:index] + replacement + text[index + 1 :], blobs))
+
+
+@quick
+@given(FILES, st.integers(0, 10_000), st.integers(0, 4), st.binary(max_size=1))
+def test_changed_ptx_under_a_good_checksum_raises_nothing_but_error(file, index, length, filler):
+    text, blobs = opened(file)
+    index %= len(blobs) - length
+    load_and_call(sealed(text, blobs[:index] + filler.ljust(1) * length + blobs[index + length :]))

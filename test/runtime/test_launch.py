@@ -110,6 +110,15 @@ def test_tensor_maps_even_of_an_empty_tensor(rows, spare_columns):
     assert_array_equal(Kernel(tiny.tma_copy())(x, numbers(rows, spare_columns)), x)
 
 
+def test_a_tensor_map_may_repeat_a_row_but_not_start_off_16_bytes():
+    if device_for([]).target != "sm_90a":
+        pytest.skip("needs Hopper")
+    x = np.broadcast_to(numbers(24), (21, 24))
+    assert_array_equal(Kernel(tiny.tma_copy())(x, x), x)
+    with pytest.raises(Error, match="TMA needs an address that is a multiple of 16"):
+        Kernel(tiny.tma_copy())(x[:, 1:5], x)
+
+
 def test_the_first_call_may_come_from_a_new_thread():
     x = numbers(3, 3)
     with ThreadPoolExecutor(1) as pool:
