@@ -1,1 +1,84 @@
-"""gemmc compiles a matrix product and whatever follows it into one GPU kernel."""
+"""gemmc compiles a matrix product and whatever follows it into one GPU kernel.
+
+Names load on first use, so that `import gemmc.runtime` brings in none of the compiler.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gemmc import runtime
+    from gemmc.frontend.blas import gemm
+    from gemmc.frontend.compiler import compile
+    from gemmc.frontend.functions import (
+        abs,
+        clip,
+        erf,
+        exp,
+        gelu,
+        iota,
+        log,
+        matmul,
+        maximum,
+        minimum,
+        relu,
+        round,
+        rsqrt,
+        sigmoid,
+        silu,
+        sqrt,
+        tanh,
+        where,
+    )
+    from gemmc.frontend.jit import jit
+    from gemmc.runtime.errors import Error
+
+__all__ = [
+    "Error",
+    "abs",
+    "clip",
+    "compile",
+    "erf",
+    "exp",
+    "gelu",
+    "gemm",
+    "iota",
+    "jit",
+    "log",
+    "matmul",
+    "maximum",
+    "minimum",
+    "relu",
+    "round",
+    "rsqrt",
+    "runtime",
+    "sigmoid",
+    "silu",
+    "sqrt",
+    "tanh",
+    "where",
+]
+
+# Every other public name is a function for use in traced code.
+_HOMES = {
+    "Error": "runtime.errors",
+    "compile": "frontend.compiler",
+    "gemm": "frontend.blas",
+    "jit": "frontend.jit",
+}
+_UNSUPPORTED = ("load_weight", "per_group", "pool", "quantize", "scale", "split", "unpack")
+
+if not TYPE_CHECKING:  # A visible __getattr__ would make type checkers accept any misspelling.
+
+    def __getattr__(name):
+        if name == "runtime":
+            return _import_module("gemmc.runtime")
+        if name in _UNSUPPORTED:
+            raise _import_module("gemmc.frontend.errors").unsupported_attribute(f"gemmc.{name}")
+        if name not in __all__:
+            raise AttributeError(f"module 'gemmc' has no attribute '{name}'")
+        home = _import_module(f"gemmc.{_HOMES.get(name, 'frontend.functions')}")
+        return globals().setdefault(name, getattr(home, name))
+
+    def __dir__():
+        return __all__

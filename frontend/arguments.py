@@ -1,0 +1,132 @@
+"""Sorts a call's arguments into arrays, run-time numbers and values that tracing sees."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Hashable
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gemmc.frontend.errors import error_here
+from gemmc.frontend.promotion import ELEMENT_TYPES, type_of
+from gemmc.frontend.tracer import as_number
+from gemmc.runtime.arrays import ArrayView, is_array, view_of
+from gemmc.runtime.arrays.layout import MAX_ALIGNMENT
+from gemmc.runtime.errors import Error
+
+
+class Number(NamedTuple):
+    """A run-time scalar."""
+
+    dtype: str
+
+
+class Static(NamedTuple):
+    """A value that the function receives as it is, and is specialised on."""
+
+    value: Hashable
+
+
+Argument = ArrayView | Number | Static
+
+
+class Binder:
+    """Lines arguments up as the function declares them, however the caller spelled them."""
+
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        try:
+            self._signature = inspect.signature(function)
+        except (TypeError, ValueError):
+            raise error_here(f"gemmc.jit takes a Python function, found {function!r}") from None
+        self._name = name
+        parameters = self._signature.parameters.values()
+        for reserved in ("out", "stream"):
+            if reserved in self._signature.parameters:
+                raise error_here(
+                    f"{name} has a parameter named '{reserved}', which calls of a jitted function "
+                    "keep for themselves; rename it"
+                )
+        self._positional = [
+            p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+        ]
+        self._variadic = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "")
+        self._plain_count = len(parameters) if len(parameters) == len(self._positional) else None
+
+    def bind(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], tuple[str, ...]]:
+        """Every value, and the keywords of those at the end that must be passed by keyword."""
+        if len(args) == self._plain_count and not kwargs:
+            return args, ()
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            parameters = ", ".join(self._signature.parameters)
+            raise error_here(f"{self._name}({parameters}): {error}") from None
+        bound.apply_defaults()
+        keywords = bound.kwargs
+        return (*bound.args, *keywords.values()), tuple(keywords)
+
+    def names(self, count: int, keywords: tuple[str, ...]) -> tuple[str, ...]:
+        extra = range(count - len(keywords) - len(self._positional))
+        return (*self._positional, *(f"{self._variadic}{i}" for i in extra), *keywords)
+
+
+def is_dtype(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return (
+        isinstance(value, np.dtype)
+        or (isinstance(value, type) and issubclass(value, np.generic))
+        or (torch is not None and isinstance(value, torch.dtype))
+    )
+
+
+def classify(value: object) -> Argument:
+    if is_array(value):
+        return view_of(value)
+    number = as_number(value)
+    if number is not None:
+        return Static(number) if isinstance(number, bool) else Number(type_of(number))
+    if value is None or isinstance(value, (str, FunctionType)) or is_dtype(value):
+        return Static(value)
+    raise Error(
+        "expected a PyTorch tensor, a NumPy array, a real number, a bool, a string, a dtype, a "
+        f"function or None, found {type(value).__name__}"
+    )
+
+
+def fingerprint(value: object) -> Hashable:
+    """All of an argument that the choice of kernel depends on."""
+    kind = classify(value)
+    if isinstance(kind, ArrayView):
+        return kind.dtype, kind.shape, kind.strides, kind.address % MAX_ALIGNMENT, kind.device
+    return type(value), kind
+
+
+def describe(name: str, value: object, needs_data: bool) -> Argument:
+    """Like `classify`, with errors that name the argument."""
+    try:
+        kind = classify(value) if needs_data else _classify_example(value)
+    except Error as error:
+        raise error_here(f"argument '{name}': {error}") from None
+    if isinstance(kind, ArrayView) and kind.dtype not in ELEMENT_TYPES:
+        raise error_here(
+            f"argument '{name}' is {kind.dtype}; the types are {', '.join(ELEMENT_TYPES)}"
+        )
+    return kind
+
+
+def _classify_example(value: Any) -> Argument:
+    """Only the layout counts, so a tensor may need a gradient or be on the meta device."""
+    if not is_array(value) or isinstance(value, np.ndarray):
+        return classify(value)
+    if not value.is_meta:
+        return view_of(value.detach())
+    return view_of(value.new_empty(1, device="cpu"))._replace(
+        shape=tuple(value.shape),
+        strides=value.stride(),
+        address=value.storage_offset() * value.element_size(),
+    )

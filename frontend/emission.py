@@ -1,0 +1,98 @@
+"""Builds a problem's MLIR. A call that hits the cache never imports this."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mlir import ir
+
+from gemmc.dialect import attributes
+from gemmc.dialect.context import create_context
+from gemmc.dialect.definition import Value
+from gemmc.dialect.extents import ALIGN
+from gemmc.dialect.verify import verify
+from gemmc.frontend.errors import Site
+from gemmc.frontend.graph import BROADCAST, CONSTANT, IOTA
+from gemmc.frontend.problem import Problem, Step
+from gemmc.frontend.promotion import is_float
+from gemmc.runtime.dtypes import DTYPES
+
+
+def emit_module(problem: Problem) -> tuple[ir.Module, ir.OpView]:
+    """A verified module, and the one function in it."""
+    count = len(problem.argument_names)
+    with create_context(), _location(problem.sites[0]) as location:
+        types = [_type_of(step) for step in problem.steps]
+        signature = ir.FunctionType.get(types[:count], [types[step] for step in problem.results])
+        alignments = [{ALIGN: align} if align else {} for align in problem.alignments]
+        module = ir.Module.create()
+        with ir.InsertionPoint(module.body):
+            function = _create(
+                "func.func",
+                regions=1,
+                sym_name=problem.name,
+                function_type=ir.TypeAttr.get(signature),
+                arg_attrs=alignments[:count],
+                res_attrs=alignments[count:],
+            )
+        names = [ir.Location.name(name, location) for name in problem.argument_names]
+        body = ir.Block.create_at_start(function.regions[0], types[:count], names)
+        values: list[Value] = list(body.arguments)
+        with ir.InsertionPoint(body):
+            for number, step in enumerate(problem.steps[count:], count):
+                with _location(problem.sites[number]):
+                    type_ = types[number]
+                    operands = [values[operand] for operand in step.operands]
+                    op = _create(step.op, operands, [type_], **_attributes_of(step, type_))
+                    values.append(op.results[0])
+            _create("func.return", [values[step] for step in problem.results])
+        module.operation.verify()
+        verify(module.operation)
+    return module, function
+
+
+def _create(
+    name: str,
+    operands: list[Value] | None = None,
+    results: list[ir.Type] | None = None,
+    regions: int = 0,
+    **values: Any,
+) -> ir.OpView:
+    given = {key: attributes.to_attribute(value) for key, value in values.items()}
+    return ir.Operation.create(name, results, operands, given, regions=regions).opview
+
+
+def _location(site: Site | None) -> ir.Location:
+    return ir.Location.file(site.file, site.line, 1) if site else ir.Location.unknown()
+
+
+def _type_of(step: Step) -> ir.Type:
+    element = ir.Type.parse(DTYPES[step.dtype].mlir)
+    if step.rank is None:
+        return element
+    return ir.RankedTensorType.get([ir.ShapedType.get_dynamic_size()] * step.rank, element)
+
+
+def _attributes_of(step: Step, type_: ir.Type) -> dict[str, Any]:
+    if step.op == BROADCAST:
+        return {"dims": step.detail}
+    if step.op == IOTA:
+        return {"axis": step.detail}
+    text = str(step.detail)
+    if step.op == CONSTANT:
+        if is_float(step.dtype):
+            return {"value": ir.FloatAttr.get(type_, float(text))}
+        return {"value": ir.IntegerAttr.get(type_, int(text))}
+    if step.op in _PREDICATES:
+        return {"predicate": _PREDICATES[step.op].index(text)}
+    return {"fastmath": ir.Attribute.parse(f"#arith.fastmath<{text}>")} if text else {}
+
+
+# In the order of MLIR's enumerations, which `mlir.dialects.arith` is too slow to import for.
+_PREDICATES = {
+    "arith.cmpi": ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge"),
+    "arith.cmpf": (
+        *("false", "oeq", "ogt", "oge", "olt", "ole", "one", "ord"),
+        *("ueq", "ugt", "uge", "ult", "ule", "une", "uno", "true"),
+    ),
+}

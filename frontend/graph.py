@@ -1,0 +1,111 @@
+"""What tracing records: a list of typed operations, with no sizes and no MLIR."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gemmc.frontend.errors import Site, current_site, error_here
+
+ARGUMENT = "argument"
+BROADCAST = "gemm.broadcast"
+CONSTANT = "arith.constant"
+CONVERT = "gemm.convert"
+IOTA = "gemm.iota"
+MATMUL = "gemm.matmul"
+TRANSPOSE = "gemm.transpose"
+
+
+class Node(NamedTuple):
+    """`op` is an MLIR op's name, or `ARGUMENT`. Operands are earlier nodes, and may broadcast.
+
+    `detail` is an argument's position, a constant's text, an iota's axis, a comparison's
+    predicate or an op's fast-math flags.
+    """
+
+    op: str
+    dtype: str
+    ndim: int
+    operands: tuple[int, ...] = ()
+    detail: int | str = ""
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Two graphs that differ only in their lines are equal, and print the same."""
+
+    nodes: tuple[Node, ...]
+    product: int
+    results: tuple[int, ...]
+    returns_tuple: bool
+    sites: tuple[Site | None, ...] = field(compare=False, repr=False)
+
+
+class Value(NamedTuple):
+    """A node of the graph that is being recorded."""
+
+    number: int
+    node: Node
+
+    @property
+    def dtype(self) -> str:
+        return self.node.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self.node.ndim
+
+
+class Recorder:
+    """Collects nodes. Repeated work is recorded once, so `x @ w` written twice is one product."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.sites: list[Site | None] = []
+        self.product: int | None = None
+        self._numbers: dict[Node, int] = {}
+
+    def add(self, node: Node) -> Value:
+        number = self._numbers.setdefault(node, len(self.nodes))
+        if number == len(self.nodes):
+            self.nodes.append(node)
+            self.sites.append(current_site())
+        return Value(number, node)
+
+    def operand_of(self, value: Value) -> Value:
+        number = value.node.operands[0]
+        return Value(number, self.nodes[number])
+
+
+_active: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
+
+
+@contextmanager
+def recording() -> Iterator[Recorder]:
+    recorder = Recorder()
+    token = _active.set(recorder)
+    try:
+        yield recorder
+    finally:
+        _active.reset(token)
+
+
+def is_recording() -> bool:
+    return _active.get() is not None
+
+
+def active_recorder() -> Recorder:
+    recorder = _active.get()
+    if recorder is None:
+        raise error_here("this operation works only inside a function decorated with gemmc.jit")
+    return recorder
+
+
+def record(op: str, dtype: str, *operands: Value, detail: int | str = "") -> Value:
+    """Records an op whose rank is that of its operands, broadcast together."""
+    ndim = max((operand.ndim for operand in operands), default=0)
+    numbers = tuple(operand.number for operand in operands)
+    return active_recorder().add(Node(op, dtype, ndim, numbers, detail))

@@ -1,0 +1,107 @@
+"""Decides how one of the caller's arrays becomes a kernel's tensor."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from gemmc.frontend.shapes import Labels, Shape, swapped
+from gemmc.runtime.arrays import ArrayView, Axes, alignment, fold
+from gemmc.runtime.dtypes import DTYPES
+
+# For each of the kernel's dimensions (batch, m, n, k), the labelled axes that fold into it.
+Groups = Mapping[str, Labels]
+
+
+class Placement(NamedTuple):
+    """The array is broadcast to `shape`, then copied if need be, then viewed through `axes`."""
+
+    shape: Shape
+    # The label of each axis, or None where it has extent 1 and the kernel broadcasts it.
+    labels: tuple[str | None, ...]
+    # The kernel's dimension that each of the tensor's dimensions runs along.
+    dims: tuple[str, ...]
+    axes: Axes
+    align: int
+    expanded: bool
+    copied: bool
+    # Labels that the array lacks. It fits only for as long as their extent stays 1.
+    pinned: Labels
+
+    @property
+    def copied_elements(self) -> int:
+        return math.prod(self.shape) if self.copied else 0
+
+
+def row_major(view: ArrayView) -> ArrayView:
+    """What a fresh dense array of the same type and shape looks like."""
+    shape = view.shape
+    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return view._replace(strides=strides, address=0)
+
+
+def place(
+    view: ArrayView,
+    labels: Labels,
+    groups: Groups,
+    extents: Mapping[str, int],
+    required: Collection[str] = (),
+) -> Placement | None:
+    """None if not even a copy folds into `groups`. No `required` dimension is broadcast."""
+    # An axis of extent 1 where the product has extent 1 counts as spanning it, so that a kernel
+    # compiled for one row also takes the same arrays with more rows.
+    own = dict(zip(labels, view.shape, strict=True))
+    spanned = {label for label, extent in own.items() if extent == extents[label]}
+    dims = tuple(
+        dim
+        for dim, group in groups.items()
+        if dim in required
+        or spanned.issuperset(group)
+        or any(own.get(label, 1) != 1 for label in group)
+    )
+    needed = [label for dim in dims for label in groups[dim]]
+    pinned = tuple(label for label in needed if label not in spanned and extents[label] == 1)
+    expanded = [label for label in needed if label not in spanned and extents[label] != 1]
+    if expanded:
+        view, labels = _expand(view, labels, {label: extents[label] for label in expanded})
+    kept = tuple(label if label in needed and label not in pinned else None for label in labels)
+
+    def axes_of(order: tuple[str, ...]) -> Axes:
+        return tuple(tuple(kept.index(x) for x in groups[dim] if x in kept) for dim in order)
+
+    # Where extents of 1 let both orders fit, the caller's own is the likelier at other sizes.
+    orders = [dims] if len(dims) < 2 else [dims, swapped(dims)]
+    orders.sort(key=lambda order: axes_of(order)[-1:], reverse=True)
+    for copied in (False, True):
+        source = row_major(view) if copied else view
+        for order in orders:
+            axes = axes_of(order)
+            if fold(source, axes) is not None:
+                align = _alignment(source, axes)
+                return Placement(
+                    view.shape, kept, order, axes, align, bool(expanded), copied, pinned
+                )
+    return None
+
+
+def _expand(
+    view: ArrayView, labels: Labels, extents: Mapping[str, int]
+) -> tuple[ArrayView, Labels]:
+    """Repeats the array along some labels with stride 0. Those that it lacks go in front."""
+    shape = dict(zip(labels, view.shape, strict=True)) | dict(extents)
+    strides = dict(zip(labels, view.strides, strict=True)) | dict.fromkeys(extents, 0)
+    labels = (*(label for label in extents if label not in labels), *labels)
+    return view._replace(
+        shape=tuple(shape[label] for label in labels),
+        strides=tuple(strides[label] for label in labels),
+    ), labels
+
+
+def _alignment(view: ArrayView, axes: Axes) -> int:
+    align = alignment(view, axes)
+    sizes = [math.prod(view.shape[axis] for axis in group) for group in axes]
+    if len(axes) > 1 and axes[-2] and sizes[-2] <= 1:
+        # A single row shows no pitch. Allow for the one that more rows of its length would have.
+        return math.gcd(align, sizes[-1] * DTYPES[view.dtype].bytes)
+    return align

@@ -1,0 +1,75 @@
+"""Evaluates a traced function with NumPy: the same IR as its kernel, without the compiler."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gemmc.dialect.evaluator import evaluate
+from gemmc.frontend.emission import emit_module
+from gemmc.frontend.placement import Placement
+from gemmc.frontend.specialization import Specialization
+from gemmc.runtime.arrays import view_of
+from gemmc.runtime.description import Parameter
+from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.errors import Error
+from gemmc.runtime.scalars import checked_number
+
+Array = np.ndarray[Any, Any]
+
+
+def evaluate_reference(specialization: Specialization, values: Sequence[Any]) -> list[Any]:
+    """The results are of the same kind as the first array, and on its device."""
+    binding = specialization.binding
+    tensors = [
+        _tensor(values[position], placement) if placement else _scalar(values[position], parameter)
+        for (position, _, placement), parameter in zip(
+            binding.sources, binding.signature.arguments, strict=True
+        )
+    ]
+    module, function = emit_module(specialization.problem)
+    with module.context:
+        results = evaluate(function, tensors)
+    like = next(values[source.position] for source in binding.sources if source.placement)
+    return [
+        _result(result, placement, parameter.dtype, like)
+        for result, placement, parameter in zip(
+            results, binding.results, binding.signature.results, strict=True
+        )
+    ]
+
+
+def _memory_order(placement: Placement) -> list[int]:
+    """The caller's axes in the kernel's order, after those that the kernel drops."""
+    kept = [axis for group in placement.axes for axis in group]
+    return [axis for axis in range(len(placement.shape)) if axis not in kept] + kept
+
+
+def _scalar(number: Any, parameter: Parameter) -> Array:
+    dtype = DTYPES[parameter.dtype]
+    try:
+        return np.asarray(checked_number(number, dtype), dtype.numpy)
+    except Error as error:
+        raise Error(f"{parameter.name}: {error}") from None
+
+
+def _tensor(array: Any, placement: Placement) -> Array:
+    data = np.broadcast_to(view_of(array).library.to_numpy(array), placement.shape)
+    sizes = [math.prod(placement.shape[axis] for axis in group) for group in placement.axes]
+    data = data.transpose(_memory_order(placement)).reshape(sizes)
+    return data.view(np.int8) if data.dtype == np.bool_ else data
+
+
+def _result(tensor: Array, placement: Placement, dtype: str, like: Any) -> Any:
+    order = _memory_order(placement)
+    unfolded = np.reshape(tensor, [placement.shape[axis] for axis in order])
+    result = np.array(unfolded.transpose(np.argsort(order)), DTYPES[dtype].numpy, order="C")
+    if isinstance(like, np.ndarray):
+        return result
+    import torch
+
+    bits = torch.from_numpy(result.view(f"i{result.itemsize}"))
+    return bits.view(DTYPES[dtype].torch).to(like.device)

@@ -1,0 +1,46 @@
+"""Imagines a call's arrays with another number of rows, for `precompile`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from gemmc.dialect.workload import M
+from gemmc.frontend.arguments import Argument
+from gemmc.frontend.binding import Binding
+from gemmc.frontend.errors import error_here
+from gemmc.frontend.placement import Placement
+from gemmc.runtime.arrays import ArrayView
+
+
+def with_rows(
+    rows: int, binding: Binding, arguments: Sequence[Argument], outs: Sequence[ArrayView] | None
+) -> tuple[list[Argument], list[ArrayView] | None]:
+    """`binding` is that of the example, and tells which of its axes run along the rows."""
+    names = binding.extent_names
+
+    def resized(view: ArrayView, placement: Placement) -> ArrayView:
+        labels = placement.labels[len(placement.labels) - len(view.shape) :]
+        shape = tuple(
+            rows if label and names.get(label, label) == names.get(M, M) else extent
+            for label, extent in zip(labels, view.shape, strict=True)
+        )
+        return view._replace(shape=shape, strides=_strides_for(shape, view))
+
+    if not any(M in placement.labels for placement in binding.results):
+        raise error_here("m= needs a product with rows, but its left operand is a vector")
+    changed = list(arguments)
+    for position, _, placement in binding.sources:
+        if placement and isinstance(view := arguments[position], ArrayView):
+            changed[position] = resized(view, placement)
+    return changed, None if outs is None else list(map(resized, outs, binding.results))
+
+
+def _strides_for(shape: tuple[int, ...], view: ArrayView) -> tuple[int, ...]:
+    """An axis that follows the next inner one without a gap still does; other strides stay."""
+    strides = list(view.strides)
+    inner_first = sorted(range(len(shape)), key=lambda axis: (view.strides[axis], -axis))
+    for inner, outer in pairwise(inner_first):
+        if view.strides[outer] == view.strides[inner] * view.shape[inner]:
+            strides[outer] = strides[inner] * shape[inner]
+    return tuple(strides)

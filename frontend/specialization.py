@@ -1,0 +1,54 @@
+"""Everything that follows from a graph and the arguments' shapes and strides."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gemmc.dialect.workload import Sizes
+from gemmc.frontend.arguments import Argument
+from gemmc.frontend.binding import Binding, bind_parameters
+from gemmc.frontend.errors import error_here
+from gemmc.frontend.graph import Graph
+from gemmc.frontend.layouts import choose_layout
+from gemmc.frontend.problem import Problem, build_problem
+from gemmc.frontend.shapes import Shape, label_axes
+from gemmc.runtime.arrays import ArrayView
+
+
+@dataclass(frozen=True)
+class Specialization:
+    problem: Problem
+    binding: Binding
+    sizes: Sizes
+
+
+def specialize(
+    name: str,
+    graph: Graph,
+    names: Sequence[str],
+    arguments: Sequence[Argument],
+    outs: Sequence[ArrayView] | None,
+) -> Specialization:
+    views = {i: view for i, view in enumerate(arguments) if isinstance(view, ArrayView)}
+    labelling = label_axes(graph, {i: view.shape for i, view in views.items()})
+    if outs is not None:
+        _check_outs(outs, [(graph.nodes[r].dtype, labelling.shapes[r]) for r in graph.results])
+    layout = choose_layout(graph, labelling, views, outs)
+    binding = bind_parameters(graph, labelling, layout, names, arguments)
+    problem = build_problem(name, graph, labelling, layout, binding)
+    return Specialization(problem, binding, layout.sizes(labelling.extents))
+
+
+def _check_outs(outs: Sequence[ArrayView], results: Sequence[tuple[str, Shape]]) -> None:
+    if len(outs) != len(results):
+        raise error_here(
+            f"out= needs {len(results)} arrays, one for each result, found {len(outs)}"
+        )
+    for index, (view, (dtype, shape)) in enumerate(zip(outs, results, strict=True)):
+        if (view.dtype, view.shape) != (dtype, shape):
+            label = "out" if len(outs) == 1 else f"out[{index}]"
+            raise error_here(
+                f"{label} is {view.dtype} of shape {view.shape}, "
+                f"but the result is {dtype} of shape {shape}"
+            )

@@ -1,0 +1,108 @@
+"""Runs a kernel on a call's arguments, copying only the arrays that no view can serve."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from gemmc.frontend.binding import Binding
+from gemmc.frontend.errors import error_here
+from gemmc.frontend.placement import Placement, row_major
+from gemmc.runtime import Kernel
+from gemmc.runtime.arrays import view_of
+from gemmc.runtime.devices import stream_handle
+
+
+class Launcher:
+    def __init__(self, kernel: Kernel, binding: Binding) -> None:
+        self._kernel = kernel
+        self._sources = binding.sources
+        self._results = binding.results
+        self._positions = [source.position for source in binding.sources]
+        placements = (*(source.placement for source in binding.sources), *binding.results)
+        self._is_direct = not any(p and (p.copied or p.expanded) for p in placements)
+
+    def __call__(self, values: Sequence[Any], outs: Sequence[Any] | None, stream: Any) -> Any:
+        """One result bare and several as a tuple, like a kernel."""
+        if self._is_direct:
+            return self._kernel(*[values[i] for i in self._positions], out=outs, stream=stream)
+        array = next(values[source.position] for source in self._sources if source.placement)
+        with _working_on(stream, array):
+            staged = [_stage(values[s.position], s.placement) for s in self._sources]
+            if outs is None:
+                return self._kernel(*staged, stream=stream)
+            pairs = list(zip(outs, self._results, strict=True))
+            targets = [_temporary(out) if placement.copied else out for out, placement in pairs]
+            self._kernel(*staged, out=targets, stream=stream)
+            for out, target in zip(outs, targets, strict=True):
+                if target is not out:
+                    out[...] = target
+        return outs[0] if len(outs) == 1 else tuple(outs)
+
+
+def require_direct(binding: Binding) -> None:
+    """A kernel on its own takes each array once, as it is."""
+    positions = [source.position for source in binding.sources]
+    parameters = binding.signature.arguments
+    advice = "a compiled kernel reads and writes arrays in place, so"
+    for (position, _, placement), parameter in zip(binding.sources, parameters, strict=True):
+        if placement and placement.expanded:
+            raise error_here(f"{advice} broadcast '{parameter.name}' to {placement.shape}, densely")
+        if placement and placement.copied:
+            raise error_here(f"{advice} '{parameter.name}' must be made contiguous")
+        if positions.count(position) > 1:
+            raise error_here(
+                f"'{parameter.name}' is used in two ways that need different views, which a "
+                "compiled kernel cannot take; give each use an argument of its own"
+            )
+    if any(placement.copied for placement in binding.results):
+        raise error_here(f"{advice} out= must be made contiguous")
+
+
+def _stage(array: Any, placement: Placement | None) -> Any:
+    if placement is None:
+        return array
+    if placement.expanded:
+        is_numpy = isinstance(array, np.ndarray)
+        array = (
+            np.broadcast_to(array, placement.shape) if is_numpy else array.expand(placement.shape)
+        )
+    if not placement.copied:
+        return array
+    copy = _empty_like(array)
+    copy[...] = array
+    return copy
+
+
+def _temporary(out: Any) -> Any:
+    view = view_of(out)
+    if not view.library.is_writable(out):
+        raise error_here("out= is read-only; pass a writable array")
+    if any(n > 1 and stride == 0 for n, stride in zip(view.shape, view.strides, strict=True)):
+        raise error_here(
+            f"out= has strides {view.strides}, so its elements overlap; each needs its own memory"
+        )
+    return _empty_like(out)
+
+
+def _empty_like(array: Any) -> Any:
+    view = row_major(view_of(array))
+    return view.library.empty(view.dtype, view.shape, view.strides, view.device, None)[0]
+
+
+def _working_on(stream: Any, array: Any) -> AbstractContextManager[Any]:
+    """Puts the copies on the kernel's stream."""
+    device = view_of(array).device
+    if stream is None or device is None:
+        return nullcontext()
+    import torch
+
+    handle = stream_handle(stream)
+    chosen = (
+        torch.cuda.ExternalStream(handle, device) if handle else torch.cuda.default_stream(device)
+    )
+    context: AbstractContextManager[Any] = torch.cuda.stream(chosen)
+    return context

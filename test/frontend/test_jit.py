@@ -1,0 +1,170 @@
+"""Whole calls, from a Python function to a kernel that runs."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from support.traced import array, assert_like_numpy
+
+import gemmc
+from gemmc.frontend import kernels
+
+X, W, BIAS = array(5, 16), array(24, 16), array(24)
+EXPECTED = X.astype(np.float32) @ W.astype(np.float32).T + BIAS
+
+
+def linear(x, w, bias):
+    return x @ w.T + bias
+
+
+@pytest.fixture
+def compilations(monkeypatch, tmp_path):
+    """The jobs that this process compiles, starting from an empty cache."""
+    jobs, compile_job = [], kernels._compile
+    monkeypatch.setenv("GEMMC_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(kernels, "_compile", lambda job: jobs.append(job) or compile_job(job))
+    return jobs
+
+
+def test_a_folded_call_with_a_mask_a_number_and_two_results():
+    def function(x, w, mask, scale):
+        y = x @ w.T * scale * mask
+        return y, y > 0
+
+    assert_like_numpy(function, array(2, 5, 16), W, array(2, 5, 1, dtype=bool), 0.5, run="kernel")
+
+
+def test_torch_tensors_come_back_as_tensors():
+    torch = pytest.importorskip("torch")
+    f = gemmc.jit(lambda x, w, bias: linear(x, w, bias).astype(torch.bfloat16))
+    args = [torch.from_numpy(a).bfloat16() for a in (X, W, BIAS)]
+    for y in (f(*args), f.reference(*args)):
+        torch.testing.assert_close(y, torch.from_numpy(EXPECTED).bfloat16(), rtol=0, atol=0)
+    with pytest.raises(gemmc.Error, match=r"argument 'w': .* requires a gradient"):
+        f(args[0], args[1].requires_grad_(), args[2])
+    with pytest.raises(gemmc.Error, match="not one of its arguments"):
+        gemmc.jit(lambda x: args[0] @ x)(args[0].T)
+    assert f.compile(*(a.to("meta") for a in args)).ptx
+
+
+def test_arrays_that_no_view_serves_go_through_copies():
+    buffer = np.zeros((5, 48), np.float32)
+    out = buffer[:, ::2]
+    assert gemmc.jit(linear)(X[::-1], W, BIAS, out=out) is out
+    np.testing.assert_array_equal(out, EXPECTED[::-1])
+    assert not buffer[:, 1::2].any()
+
+
+@pytest.mark.parametrize(
+    ("out", "message"),
+    [
+        (np.empty((5, 24), np.float16), r"out is f16 of shape \(5, 24\), but the result is f32"),
+        (np.empty((1, 24), np.float32), r"the result is f32 of shape \(5, 24\)"),
+        ((EXPECTED, EXPECTED), "out= needs 1 arrays"),
+        (3, "out= takes an array"),
+        (np.broadcast_to(np.float32(0), (5, 24)), "read-only"),
+    ],
+)
+def test_a_wrong_out(out, message):
+    with pytest.raises(gemmc.Error, match=message):
+        gemmc.jit(linear)(X, W, BIAS, out=out)
+
+
+def test_a_saved_kernel_takes_the_functions_arrays_at_other_sizes(tmp_path):
+    f = gemmc.jit(lambda x, w, scale: x @ w * scale)
+    f.compile(array(2, 1, 16), W.T, array(2, 1, 1), target="sm_80").save(tmp_path / "k.gemm")
+    kernel = gemmc.runtime.load(tmp_path / "k.gemm")
+    args = array(3, 7, 32), array(8, 32).T, array(3, 7, 1)
+    assert ".target sm_80" in kernel.ptx
+    np.testing.assert_array_equal(kernel(*args), f.reference(*args))
+    with pytest.raises(gemmc.Error, match="scale has shape"):
+        kernel(*args[:2], array(3, 6, 1))
+
+
+def test_compile_refuses_an_array_that_a_call_would_copy():
+    with pytest.raises(gemmc.Error, match="'x' must be made contiguous"):
+        gemmc.jit(linear).compile(X[::-1], W, BIAS)
+
+
+def test_options_reach_the_kernel():
+    f = gemmc.jit(target="sm_89", config={"stages": 2}, max_sms=3)(linear)
+    kernel = f.compile(X, W, BIAS)
+    assert (kernel.config["stages"], kernel.max_sms) == (2, 3)
+    assert ".target sm_89" in kernel.ptx
+
+
+def test_threads_and_other_sizes_share_one_compilation(compilations):
+    f = gemmc.jit(linear, config=gemmc.jit(linear).compile(X, W, BIAS).config, batch_invariant=True)
+    compilations.clear()
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(lambda rows: f(X[:rows], W, BIAS), [1, 3, 5]))
+    for result in results:
+        np.testing.assert_array_equal(result, EXPECTED[: len(result)])
+    assert len(compilations) == 1
+
+
+def test_a_warm_call_sees_a_changed_closure_value():
+    scale = 2
+    f = gemmc.jit(lambda x, w, bias: linear(x, w, bias) * scale)
+    np.testing.assert_array_equal(f(X, W, BIAS), EXPECTED * 2)
+    scale = 3
+    np.testing.assert_array_equal(f(X, W, BIAS), EXPECTED * 3)
+
+
+def test_precompile_leaves_nothing_to_compile(compilations):
+    gemmc.jit(linear).precompile(X, W, BIAS, m=[1, 2, 50_000])
+    f = gemmc.jit(linear)
+    f.compile(np.empty((50_000, 16), np.float16), W, BIAS)
+    np.testing.assert_array_equal(f(X[:1], W, BIAS), EXPECTED[:1])
+    assert not compilations
+    with pytest.raises(gemmc.Error, match="m= takes numbers of rows"):
+        f.precompile(X, W, BIAS, m=[-1])
+
+
+def test_gemm_never_reads_c_when_beta_is_zero():
+    ones, c = np.ones((8, 4), np.float16), np.full((8, 8), np.nan, np.float16)
+    np.testing.assert_array_equal(gemmc.gemm(ones, ones.T, c), np.full_like(c, 4), strict=True)
+
+
+def test_gemm_in_place_with_run_time_factors(compilations):
+    ones, c = np.ones((8, 64), np.float16), np.ones((8, 8), np.float32)
+    assert gemmc.gemm(ones, ones.T, c, beta=1, out_dtype="f32", out=c) is c
+    assert (c == 65).all()
+    gemmc.gemm(ones, ones.T, c, alpha=0.5, beta=-2, out_dtype=np.float32, out=c)
+    assert (c == 32 - 130).all()
+    assert len(compilations) <= 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"beta": 1}, "with beta=1, c must be an array"),
+        ({"alpha": "2"}, "alpha must be a real number"),
+        ({"c": BIAS[:5], "beta": 1}, r"test_jit.py:\d+: shapes .* do not broadcast"),
+    ],
+)
+def test_gemm_refuses(arguments, message):
+    with pytest.raises(gemmc.Error, match=message):
+        gemmc.gemm(X, W.T, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("statement", "absent"),
+    [
+        ("import gemmc", {"mlir", "torch", "ml_dtypes", "numpy"}),
+        ("import gemmc.runtime", {"mlir", "torch", "gemmc.frontend", "gemmc.dialect"}),
+        ("from gemmc import Error, gelu, gemm, jit", {"mlir", "torch", "ml_dtypes"}),
+    ],
+)
+def test_imports_are_lean(statement, absent):
+    script = f"import sys; {statement}; print(*sys.modules)"
+    assert not absent & set(
+        subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    )
+
+
+def test_every_public_name_resolves():
+    assert all(hasattr(gemmc, name) for name in gemmc.__all__)
+    assert not hasattr(gemmc, "unpack")
