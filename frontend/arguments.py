@@ -5,8 +5,9 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -18,13 +19,15 @@ from gemmc.runtime.arrays.layout import MAX_ALIGNMENT
 from gemmc.runtime.errors import Error
 
 
-class Number(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Number:
     """A run-time scalar."""
 
     dtype: str
 
 
-class Static(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Static:
     """A value that the function receives as it is, and is specialised on."""
 
     value: Hashable
@@ -100,10 +103,12 @@ def classify(value: object) -> Argument:
 
 def fingerprint(value: object) -> Hashable:
     """All of an argument that the choice of kernel depends on."""
-    kind = classify(value)
-    if isinstance(kind, ArrayView):
-        return kind.dtype, kind.shape, kind.strides, kind.address % MAX_ALIGNMENT, kind.device
-    return type(value), kind
+    if is_array(value):
+        view = view_of(value)
+        return view.dtype, view.shape, view.strides, view.address % MAX_ALIGNMENT, view.device
+    # With the type first, a dtype is never compared with a string or None, which it may equal.
+    kind: type = type(value)
+    return kind if kind is float or kind is int else (kind, classify(value))
 
 
 def describe(name: str, value: object, needs_data: bool) -> Argument:

@@ -21,7 +21,7 @@ from gemmc.runtime.dtypes import DTYPES
 def emit_module(problem: Problem) -> tuple[ir.Module, ir.OpView]:
     """A verified module, and the one function in it."""
     count = len(problem.argument_names)
-    with create_context(), _location(problem.sites[0]) as location:
+    with create_context(), _location(problem.sites[0]):
         types = [_type_of(step) for step in problem.steps]
         signature = ir.FunctionType.get(types[:count], [types[step] for step in problem.results])
         alignments = [{ALIGN: align} if align else {} for align in problem.alignments]
@@ -35,7 +35,7 @@ def emit_module(problem: Problem) -> tuple[ir.Module, ir.OpView]:
                 arg_attrs=alignments[:count],
                 res_attrs=alignments[count:],
             )
-        names = [ir.Location.name(name, location) for name in problem.argument_names]
+        names = [ir.Location.name(name, function.location) for name in problem.argument_names]
         body = ir.Block.create_at_start(function.regions[0], types[:count], names)
         values: list[Value] = list(body.arguments)
         with ir.InsertionPoint(body):
