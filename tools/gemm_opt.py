@@ -25,6 +25,7 @@ from gemmc.frontend.parsing import (
     parse_module,
     read_file,
 )
+from gemmc.lowering.program import build_program
 from gemmc.lowering.ptx import emit_ptx
 from gemmc.runtime import Kernel
 from gemmc.runtime.description import Program
@@ -223,8 +224,6 @@ class _Job:
         return cubin
 
     def _compile(self, module: ir.Module) -> Program:
-        from gemmc.lowering.program import build_program
-
         text = str(module)
         self.runner.run(pass_pipeline.whole_pipeline(), module)
         with self.runner.timed("Output", "generating code"):

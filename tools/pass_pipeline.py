@@ -8,7 +8,6 @@ import re
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 from mlir import ir
@@ -17,9 +16,11 @@ from mlir.passmanager import PassManager
 from gemmc.dialect.limits import MAX_NESTING_DEPTH
 from gemmc.frontend.parsing import did_you_mean
 from gemmc.passes.base import Pass
+from gemmc.passes.pipeline import PIPELINE
 from gemmc.runtime.errors import Error
 
 MODULE = "builtin.module"
+PASSES = {kind.name: kind for kind in PIPELINE}
 # The bindings cannot list MLIR's registry, so help and hints know only the usual ones.
 COMMON_UPSTREAM = (
     "canonicalize",
@@ -54,36 +55,15 @@ class Step:
             self.action.run(each)
 
 
-@cache
-def _our_passes() -> dict[str, type[Pass]]:
-    # TEMPORARY: also finds the passes that the pipeline does not list yet.
-    import contextlib
-    import importlib
-    import pkgutil
-
-    import gemmc.passes
-
-    for found in pkgutil.iter_modules(gemmc.passes.__path__):
-        with contextlib.suppress(Exception):
-            importlib.import_module(f"gemmc.passes.{found.name}")
-
-    def subclasses(kind):
-        return [x for sub in kind.__subclasses__() for x in (sub, *subclasses(sub))]
-
-    return {kind.name: kind for kind in subclasses(Pass) if hasattr(kind, "name")}
-
-
 def whole_pipeline() -> list[Step]:
-    from gemmc.passes.pipeline import PIPELINE
-
     return [Step(kind.name, kind()) for kind in PIPELINE]
 
 
 def step_from_flag(flag: str, context: ir.Context, tool_flags: list[str]) -> Step:
     """`name` or `name=options`. As in mlir-opt, the pass nests under the op that it needs."""
     name, _, options = flag.partition("=")
-    if name not in _our_passes() and not _is_upstream(name, context):
-        known = [f"--{known}" for known in (*_our_passes(), *COMMON_UPSTREAM)] + tool_flags
+    if name not in PASSES and not _is_upstream(name, context):
+        known = [f"--{known}" for known in (*PASSES, *COMMON_UPSTREAM)] + tool_flags
         raise Error(f"unknown pass or option '--{name}'{did_you_mean(f'--{name}', known)}")
     try:
         return _step(name, options, (), context)
@@ -107,8 +87,8 @@ def _nested_steps(text: str, anchors: tuple[str, ...], context: ir.Context) -> I
         if nest := re.fullmatch(r"([\w.]+)\s*\((.*)\)", element, re.DOTALL):
             yield from _nested_steps(nest[2], (*anchors, nest[1]), context)
         elif leaf := re.fullmatch(r"([\w-]+)\s*(?:\{(.*)\})?", element, re.DOTALL):
-            if leaf[1] not in _our_passes() and not _is_upstream(leaf[1], context):
-                hint = did_you_mean(leaf[1], [*_our_passes(), *COMMON_UPSTREAM])
+            if leaf[1] not in PASSES and not _is_upstream(leaf[1], context):
+                hint = did_you_mean(leaf[1], [*PASSES, *COMMON_UPSTREAM])
                 raise Error(f"unknown pass '{leaf[1]}' in the pass pipeline{hint}")
             yield _step(leaf[1], leaf[2] or "", anchors, context)
         else:
@@ -142,11 +122,11 @@ def _is_upstream(name: str, context: ir.Context) -> bool:
 
 
 def _step(name: str, options: str, anchors: tuple[str, ...], context: ir.Context) -> Step:
-    if name in _our_passes():
+    if name in PASSES:
         modules = anchors[:-1] if anchors[-1:] == ("func.func",) else anchors
         if stray := [anchor for anchor in modules if anchor != MODULE]:
             raise Error(f"pass '{name}' runs under {MODULE} or func.func, not {stray[0]}")
-        return Step(name, _instantiate(_our_passes()[name], options), anchors)
+        return Step(name, _instantiate(PASSES[name], options), anchors)
     text = f"{name}{{{options}}}" if options else name
     for anchor in reversed((MODULE, *anchors)):
         text = f"{anchor}({text})"
@@ -191,7 +171,7 @@ def _type_name(field: dataclasses.Field[Any]) -> str:
 def describe_passes() -> str:
     """Our passes and their options, for `--help`."""
     lines = ["passes, in the pipeline's order (options: --pass='option=value ...'):"]
-    for name, kind in _our_passes().items():
+    for name, kind in PASSES.items():
         lines.append(_help_row(f"  --{name}", (inspect.getdoc(kind) or "").partition("\n")[0]))
         for option, field in _options_of(kind).items():
             usage = f"      {option}=<{_type_name(field)}>"
