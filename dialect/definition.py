@@ -165,7 +165,11 @@ def irdl_text() -> str:
 
 def _irdl_of(op: type[Op]) -> str:
     lines = []
-    for keyword, kind in (("operands", (Operand, Operands)), ("results", Result), ("regions", Body)):
+    for keyword, kind in (
+        ("operands", (Operand, Operands)),
+        ("results", Result),
+        ("regions", Body),
+    ):
         fields = [field for field in op.fields if isinstance(field, kind)]
         constraint = "irdl.region with size 1" if kind is Body else "irdl.any"
         lines += [f"%{field.name} = {constraint}" for field in fields]

@@ -52,6 +52,9 @@ class Int:
             return Int(0, self.bits)
         return self._apply(other, arith.RemUIOp, operator.mod)
 
+    def __lshift__(self, other: Int | int) -> Int:
+        return self._apply(other, arith.ShLIOp, operator.lshift, identity=0)
+
     def __and__(self, other: Int | int) -> Int:
         if self._coerce(other).is_constant(0):
             return Int(0, self.bits)
@@ -94,6 +97,9 @@ class Int:
             return Int(self.term, 64)
         return Int(arith.ExtUIOp(ir.IntegerType.get_signless(64), self.term).result, 64)
 
+    def narrow(self, bits: int) -> Int:
+        return Int(arith.TruncIOp(ir.IntegerType.get_signless(bits), self.value).result, bits)
+
     def _coerce(self, other: Int | int) -> Int:
         return other if isinstance(other, Int) else Int(other, self.bits)
 
@@ -105,7 +111,11 @@ class Int:
         return self._apply(other, op, fold, identity)
 
     def _apply(
-        self, other: Int | int, op: Any, fold: Callable[[int, int], int], identity: int | None = None
+        self,
+        other: Int | int,
+        op: Any,
+        fold: Callable[[int, int], int],
+        identity: int | None = None,
     ) -> Int:
         right = self._coerce(other)
         if identity is not None and right.is_constant(identity):

@@ -99,7 +99,9 @@ class RegisterLayout:
 
     def replicate(self, extent: int) -> RegisterLayout:
         """Gives the same elements to `extent` times as many warps."""
-        return RegisterLayout(self.register, self.lane, self.warp + self._next_digit(extent, ROW, 0))
+        return RegisterLayout(
+            self.register, self.lane, self.warp + self._next_digit(extent, ROW, 0)
+        )
 
     def warp_extent(self, dim: int) -> int:
         """How many neighbouring rows or columns one warp holds."""

@@ -186,7 +186,7 @@ class StagedStore(Op, name="gemm.staged_store", pure=False):
 
     "gemm.staged_store"(%part, %staging, %y, %row, %column) {slot = 1, pending = 1, via = "tma", ...}
 
-    The warp's last `pending` stores used other slots, and may still be in flight.
+    If stores by TMA may be in flight, it first waits for all but the warp's last `pending`.
     """
 
     tile = Operand()
@@ -197,7 +197,7 @@ class StagedStore(Op, name="gemm.staged_store", pure=False):
     via = Attribute(str)
     width = Attribute(int)
     slot = Attribute(int)
-    pending = Attribute(int)
+    pending = Attribute(int, None)
 
     def check(self) -> None:
         check_tile(self, self.tile, "its value")

@@ -9,15 +9,17 @@ from gemmc.dialect.definition import Attribute, Body, Op, Operand, Operands, Res
 from gemmc.dialect.elements import dtype_of_value, element_type, shape_of
 from gemmc.dialect.layouts import COLUMN, ROW
 from gemmc.dialect.tile_types import is_tile, register_layout, tile_shape
+from gemmc.dialect.transfers import CP_ASYNC, PLAIN, TMA
 
 # In `dims`: the tile stays at one index of this dimension, as it does in a batch.
 FIXED = -1
-TMA, CP_ASYNC, PLAIN = "tma", "cp_async", "plain"
 
 
 def check_tile(op: Op, value: Value, role: str) -> None:
     if not is_tile(value) or value.type.rank != 2 or not value.type.has_static_shape:
-        raise op.error(f"needs a two-dimensional tensor of static shape as {role}, not {value.type}")
+        raise op.error(
+            f"needs a two-dimensional tensor of static shape as {role}, not {value.type}"
+        )
 
 
 def check_indices(op: Op, *values: Value) -> None:

@@ -1,9 +1,9 @@
 """The types of tiles and of the memory that they come from, with their layouts.
 
-    tensor<16x64xf32, {lane = "4c2 8r1", register = "2c1 2r8 8c8"}>       a tile in registers
-    tensor<128x64xbf16, {contiguous = 1, swizzle = 128}>                  a tile in shared memory
-    memref<4x128x64xbf16, {contiguous = 1, swizzle = 128}>                four stages of it
-    memref<?x?xbf16, strided<[?, 1]>>                                     a matrix in global memory
+tensor<16x64xf32, {lane = "4c2 8r1", register = "2c1 2r8 8c8"}>       a tile in registers
+tensor<128x64xbf16, {contiguous = 1, swizzle = 128}>                  a tile in shared memory
+memref<4x128x64xbf16, {contiguous = 1, swizzle = 128}>                four stages of it
+memref<?x?xbf16, strided<[?, 1]>>                                     a matrix in global memory
 """
 
 from __future__ import annotations

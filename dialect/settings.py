@@ -1,0 +1,38 @@
+"""The attributes through which a function carries its target and config from pass to pass."""
+
+from __future__ import annotations
+
+from mlir import ir
+
+from gemmc.dialect.attributes import read
+from gemmc.dialect.config import FIELDS, Config, Preset, parse_preset
+from gemmc.dialect.targets import DEFAULT_TARGET, Target, find_target
+from gemmc.runtime.errors import Error
+
+TARGET = "gemm.target"
+CONFIG = "gemm.config"
+SWAPPED = "gemm.swapped"
+SIGNATURE = "gemm.signature"
+LAUNCH = "gemm.launch"
+GUARD = "gemm.guard"
+
+
+def target_of(function: ir.OpView) -> Target:
+    return find_target(read(function, TARGET, DEFAULT_TARGET))
+
+
+def preset_of(function: ir.OpView) -> Preset:
+    return parse_preset(read(function, CONFIG))
+
+
+def config_of(function: ir.OpView) -> Config:
+    preset = preset_of(function)
+    missing = [field for field in FIELDS if field not in preset]
+    if isinstance(preset.get("warps"), int):
+        missing.append("the arrangement of its warps")
+    if missing:
+        raise Error(
+            f"{CONFIG} lacks {', '.join(missing)}; run gemm-select-atom, gemm-select-tiling "
+            "and gemm-select-stages first"
+        )
+    return Config(**preset)

@@ -1,0 +1,11 @@
+"""The ways in which a tile moves between global and shared memory."""
+
+# The tensor memory accelerator copies a whole box, started by one thread.
+TMA = "tma"
+# Each thread starts copies of 4, 8 or 16 bytes.
+CP_ASYNC = "cp_async"
+# Each thread loads into registers and stores.
+PLAIN = "plain"
+
+MAX_BOX_EXTENT = 256
+MBARRIER_BYTES = 8

@@ -1,0 +1,116 @@
+"""Loops, branches, the grid and warp roles."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from mlir import ir
+from mlir.dialects import nvvm
+
+from gemmc.dialect.definition import Value
+from gemmc.dialect.integers import Int, i32
+from gemmc.dialect.ring_ops import Specialize
+from gemmc.dialect.structure import branch, loop, when
+from gemmc.dialect.targets import WARP_SIZE, WARPGROUP_WARPS
+from gemmc.dialect.tile_ops import Extent, Grid
+from gemmc.lowering.fragments import Fragment
+from gemmc.lowering.state import State, Threads, one_lane, rule
+
+
+def _flatten(values: Sequence[Any], like: Sequence[Any]) -> list[Value]:
+    flat: list[Value] = []
+    for value, model in zip(values, like, strict=True):
+        flat += value.packed(model.run) if isinstance(value, Fragment) else [value]
+    return flat
+
+
+def _unflatten(flat: Sequence[Value], like: Sequence[Any]) -> list[Any]:
+    rest = iter(flat)
+    return [
+        replace(model, groups=[next(rest) for _ in model.groups])
+        if isinstance(model, Fragment)
+        else next(rest)
+        for model in like
+    ]
+
+
+@rule("scf.for")
+def _for(op: Any, state: State) -> list[Any]:
+    """A carried tile becomes one carried value per register."""
+    initial = [state[value] for value in op.initArgs]
+
+    def body(index: Int, carried: list[Value]) -> list[Value]:
+        arguments = [index.value, *_unflatten(carried, initial)]
+        state.values.update(zip(op.body.arguments, arguments, strict=True))
+        return _flatten(state.lower_block(op.body), initial)
+
+    start, stop, step = map(state.integer, (op.lowerBound, op.upperBound, op.step))
+    return _unflatten(loop(start, stop, step, _flatten(initial, initial), body).results, initial)
+
+
+@rule("scf.if")
+def _if(op: Any, state: State) -> list[Value]:
+    condition = state[op.condition]
+    if not len(op.elseRegion.blocks):
+        with when(condition):
+            state.lower_block(op.then_block)
+        return []
+    return branch(
+        condition,
+        [result.type for result in op.results],
+        lambda: state.lower_block(op.then_block),
+        lambda: state.lower_block(op.else_block),
+    )
+
+
+@rule(Extent.OPERATION_NAME)
+def _extent(op: Extent, state: State) -> list[Value]:
+    return [state[op.source].size(op.dim).value]
+
+
+@rule(Grid.OPERATION_NAME)
+def _grid(op: Grid, state: State) -> list[Value]:
+    if op.cluster > 1:
+        index, count = nvvm.read_ptx_sreg_clusterid_x(i32()), nvvm.read_ptx_sreg_nclusterid_x(i32())
+    else:
+        index, count = nvvm.read_ptx_sreg_ctaid_x(i32()), nvvm.read_ptx_sreg_nctaid_x(i32())
+    return [index, count, state.rank.value]
+
+
+def block_threads(roles: Sequence[Specialize], team_warps: int) -> int:
+    warps = WARPGROUP_WARPS + roles[0].teams * team_warps if roles else team_warps
+    return warps * WARP_SIZE
+
+
+@rule(Specialize.OPERATION_NAME)
+def _specialize(op: Specialize, state: State) -> None:
+    """The producer is the first warpgroup. ptxas wants the roles as the two arms of one branch."""
+    block = state.threads
+    producer_threads = WARPGROUP_WARPS * WARP_SIZE
+    team_threads = (block.count - producer_threads) // op.teams
+
+    def keep_registers(role: int, action: Any) -> None:
+        if op.registers:
+            nvvm.setmaxregister(op.registers[role], action)
+
+    def run(body: ir.Block, threads: Threads) -> None:
+        replace(state, threads=threads).lower_block(body)
+
+    def produce() -> None:
+        keep_registers(0, nvvm.SetMaxRegisterAction.decrease)
+        if op.producer_threads == 1:
+            with when(block.warp.equals(0)), one_lane():
+                run(op.producer, Threads(1, Int(0), Int(0), Int(0)))
+        else:
+            run(op.producer, replace(block, count=producer_threads))
+
+    def consume() -> None:
+        keep_registers(1, nvvm.SetMaxRegisterAction.increase)
+        warp, team_warps = block.warp - WARPGROUP_WARPS, team_threads // WARP_SIZE
+        index = (block.index - producer_threads) % team_threads
+        state.values[op.consumer.arguments[0]] = (warp // team_warps).value
+        run(op.consumer, Threads(team_threads, index, warp % team_warps, warp))
+
+    branch(block.warp < WARPGROUP_WARPS, [], produce, consume)

@@ -1,0 +1,51 @@
+"""A kernel's parameters. Each is added when a rule first asks for it, with what it assumes."""
+
+from __future__ import annotations
+
+from mlir import ir
+
+from gemmc.dialect.attributes import to_attribute
+from gemmc.dialect.definition import Value
+from gemmc.runtime.description import Assumption, Scalar, TensorMap
+
+_TENSOR_MAP_BYTES, _TENSOR_MAP_ALIGNMENT = 128, 64
+
+
+class Parameters:
+    def __init__(self, entry: ir.Block) -> None:
+        self._entry = entry
+        self.values: dict[Scalar | TensorMap, Value] = {}
+        self.guard: dict[Assumption, None] = {}
+
+    def scalar(self, dtype: str, expression: str, type_: ir.Type) -> Value:
+        return self._add(Scalar(dtype, expression), type_)
+
+    def tensor_map(self, description: TensorMap) -> Value:
+        return self._add(description, ir.Type.parse("!llvm.ptr"))
+
+    def assume(self, condition: str, message: str) -> None:
+        self.guard[Assumption(condition, message)] = None
+
+    @property
+    def tensor_maps(self) -> list[Value]:
+        return [value for key, value in self.values.items() if isinstance(key, TensorMap)]
+
+    def declare(self, function: ir.OpView) -> None:
+        """Gives the `llvm.func` its final type. A tensor map is passed by value."""
+        types = ", ".join(str(value.type) for value in self.values.values())
+        function.attributes["function_type"] = ir.TypeAttr.get(
+            ir.Type.parse(f"!llvm.func<void ({types})>")
+        )
+        by_value = {
+            "llvm.byval": ir.TypeAttr.get(ir.Type.parse(f"!llvm.array<{_TENSOR_MAP_BYTES} x i8>")),
+            "llvm.align": _TENSOR_MAP_ALIGNMENT,
+            "nvvm.grid_constant": ir.UnitAttr.get(),
+        }
+        function.attributes["arg_attrs"] = to_attribute(
+            [by_value if isinstance(key, TensorMap) else {} for key in self.values]
+        )
+
+    def _add(self, description: Scalar | TensorMap, type_: ir.Type) -> Value:
+        if description not in self.values:
+            self.values[description] = self._entry.add_argument(type_, ir.Location.unknown())
+        return self.values[description]

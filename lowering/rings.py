@@ -1,0 +1,184 @@
+"""Shared buffers, and the two ways in which a ring hands their stages around."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mlir import ir
+from mlir.dialects import nvvm
+
+from gemmc.dialect.definition import Value
+from gemmc.dialect.elements import shape_of
+from gemmc.dialect.integers import Int
+from gemmc.dialect.layouts import SharedLayout
+from gemmc.dialect.ring_ops import (
+    GROUPS,
+    Acquire,
+    Commit,
+    Copy,
+    Fetch,
+    Release,
+    Ring,
+    Shared,
+    Wait,
+)
+from gemmc.dialect.structure import users_of, when
+from gemmc.dialect.tile_types import layout_of, shared_layout
+from gemmc.dialect.transfers import CP_ASYNC, MBARRIER_BYTES, PLAIN, TMA
+from gemmc.lowering.memory import CLUSTER_SPACE, SharedTile, advance, pointer_type
+from gemmc.lowering.state import State, rule, sync_block, sync_warp
+
+# How long one attempt may sleep before the wait tries again, in nanoseconds.
+_SUSPEND_TIME = 10_000_000
+
+
+def stage_of(buffer: Value, position: Value, state: State) -> SharedTile:
+    layout = shared_layout(buffer)
+    stage = state.integer(position) % shape_of(buffer)[0]
+    return SharedTile(state.shared, stage * layout.bytes + state[buffer], layout)
+
+
+def fence_async_proxy() -> None:
+    """Orders threads' own accesses to shared memory before those of TMA and `wgmma`."""
+    nvvm.fence_proxy(nvvm.ProxyKind.async_shared, space=nvvm.SharedSpace.shared_cta)
+
+
+class GroupRing:
+    """`cp.async` groups, and the block's barrier."""
+
+    def acquire(self, position: Int, state: State) -> None:
+        sync_block()
+
+    def commit(self, position: Int, state: State) -> None:
+        nvvm.cp_async_commit_group()
+
+    def wait(self, position: Int, pending: int, state: State) -> None:
+        nvvm.cp_async_wait_group(pending)
+        sync_block()
+
+    def release(self, position: Int, state: State) -> None:
+        """The next barrier does it."""
+
+
+@dataclass(frozen=True)
+class MbarrierRing:
+    """A `full` and an `empty` mbarrier per stage, whose phase flips on each lap of the ring."""
+
+    offset: int
+    stages: int
+    # What fills a stage: the ways of its copies, and the bytes of those by TMA.
+    ways: frozenset[str]
+    tma_bytes: int
+    # Blocks write into each other's stages, so a stage is empty once the whole cluster says so.
+    multicast: bool
+    fetches_to_registers: bool
+    fetches_in_place: bool
+
+    @staticmethod
+    def of(ring: Ring) -> MbarrierRing:
+        copies = {op.buffer: op for op in users_of(ring.result) if isinstance(op, Copy)}
+        fetches = [op for buffer in copies for op in users_of(buffer) if isinstance(op, Fetch)]
+        in_place = [isinstance(layout_of(op.result), SharedLayout) for op in fetches]
+        return MbarrierRing(
+            ring.offset,
+            ring.stages,
+            frozenset(copy.via for copy in copies.values()),
+            sum(shared_layout(buffer).bytes for buffer, op in copies.items() if op.via == TMA),
+            any(copy.sharers for copy in copies.values()),
+            not all(in_place),
+            any(in_place),
+        )
+
+    @property
+    def end(self) -> int:
+        return self.offset + 2 * self.stages * MBARRIER_BYTES
+
+    def initialize(self, producer_threads: int, team_warps: int, state: State) -> None:
+        arrivals = sum(1 if way == TMA else producer_threads for way in self.ways)
+        releases = team_warps * (state.cluster if self.multicast else 1)
+        for stage in map(Int, range(self.stages)):
+            if arrivals:
+                nvvm.mbarrier_init(self.full(stage, state), Int(arrivals).value)
+            nvvm.mbarrier_init(self._empty(stage, state), Int(releases).value)
+
+    def full(self, position: Int, state: State) -> Value:
+        return advance(state.shared, position % self.stages * MBARRIER_BYTES + self.offset)
+
+    def acquire(self, position: Int, state: State) -> None:
+        # A new barrier counts as having just finished the phase before its first.
+        self._await(self._empty(position, state), self._lap(position) ^ 1)
+
+    def commit(self, position: Int, state: State) -> None:
+        full = self.full(position, state)
+        if TMA in self.ways:
+            with state.threads.one():
+                nvvm.mbarrier_arrive_expect_tx(None, full, Int(self.tma_bytes).value)
+        if CP_ASYNC in self.ways:
+            nvvm.cp_async_mbarrier_arrive(full, noinc=True)
+        if PLAIN in self.ways:
+            nvvm.mbarrier_arrive(None, full)
+
+    def wait(self, position: Int, pending: int, state: State) -> None:
+        self._await(self.full(position, state), self._lap(position))
+        if self.fetches_in_place and self.ways != {TMA}:
+            fence_async_proxy()
+
+    def release(self, position: Int, state: State) -> None:
+        """One lane speaks for its warp; in a cluster, one lane to each block."""
+        if self.fetches_to_registers:
+            sync_warp()
+        empty, lane = self._empty(position, state), state.threads.lane
+        with when(lane < (state.cluster if self.multicast else 1)):
+            if self.multicast:
+                empty = nvvm.mapa(pointer_type(CLUSTER_SPACE), empty, lane.value)
+            nvvm.mbarrier_arrive(None, empty)
+
+    def _empty(self, position: Int, state: State) -> Value:
+        return advance(self.full(position, state), self.stages * MBARRIER_BYTES)
+
+    def _lap(self, position: Int) -> Int:
+        return position // self.stages & 1
+
+    @staticmethod
+    def _await(barrier: Value, parity: Int) -> None:
+        nvvm.mbarrier_try_wait_parity(barrier, parity.value, Int(_SUSPEND_TIME).value)
+
+
+def shared_bytes(buffers: Sequence[Shared], rings: Sequence[MbarrierRing]) -> int:
+    def size(buffer: Value) -> int:
+        type_ = ir.MemRefType(buffer.type)
+        count, rows, columns = type_.shape
+        return count * (shared_layout(buffer).bytes if type_.memory_space else rows * columns)
+
+    return max([op.offset + size(op.result) for op in buffers] + [ring.end for ring in rings])
+
+
+@rule(Shared.OPERATION_NAME)
+def _shared(op: Shared, state: State) -> list[int]:
+    return [op.offset]
+
+
+@rule(Ring.OPERATION_NAME)
+def _ring(op: Ring, state: State) -> list[GroupRing | MbarrierRing]:
+    return [GroupRing() if op.sync == GROUPS else MbarrierRing.of(op)]
+
+
+@rule(Acquire.OPERATION_NAME)
+def _acquire(op: Acquire, state: State) -> None:
+    state[op.ring].acquire(state.integer(op.position), state)
+
+
+@rule(Commit.OPERATION_NAME)
+def _commit(op: Commit, state: State) -> None:
+    state[op.ring].commit(state.integer(op.position), state)
+
+
+@rule(Wait.OPERATION_NAME)
+def _wait(op: Wait, state: State) -> None:
+    state[op.ring].wait(state.integer(op.position), op.pending, state)
+
+
+@rule(Release.OPERATION_NAME)
+def _release(op: Release, state: State) -> None:
+    state[op.ring].release(state.integer(op.position), state)

@@ -1,0 +1,126 @@
+"""The table of lowering rules, and what they share while one kernel is lowered."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from mlir import ir
+from mlir.dialects import nvvm
+
+from gemmc.dialect.definition import Value
+from gemmc.dialect.diagnostics import LocatedError, errors_at
+from gemmc.dialect.integers import Int, i32
+from gemmc.dialect.layouts import COLUMN, ROW, Digits
+from gemmc.dialect.structure import when
+from gemmc.dialect.targets import WARP_SIZE, Target
+from gemmc.lowering.parameters import Parameters
+
+ALL_LANES = -1
+
+# A rule emits one op's code, and gives what each of the op's results has become.
+Rule = Callable[[Any, "State"], Sequence[Any] | None]
+RuleT = TypeVar("RuleT", bound=Rule)
+_RULES: dict[str, Rule] = {}
+
+
+def rule(*names: str) -> Callable[[RuleT], RuleT]:
+    """Registers a rule for ops by their name, or for a whole dialect by its."""
+
+    def register(function: RuleT) -> RuleT:
+        _RULES.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+@dataclass(frozen=True)
+class Threads:
+    """The threads that run a piece of code together: a block, a team or the producer.
+
+    `warp` counts within them, and `storing_warp` within all of the block's warps that store.
+    """
+
+    count: int
+    index: Int
+    warp: Int
+    storing_warp: Int
+
+    @property
+    def lane(self) -> Int:
+        return self.index % WARP_SIZE
+
+    @contextmanager
+    def one(self) -> Iterator[None]:
+        """What is emitted inside runs on one of the threads."""
+        if self.count == 1:
+            yield
+        else:
+            with when(self.warp.equals(0)), one_lane():
+                yield
+
+
+@contextmanager
+def one_lane() -> Iterator[None]:
+    """Always the same lane. Unlike a test of the lane's index, this tells ptxas that it is one."""
+    with when(nvvm.elect_sync(ir.IntegerType.get_signless(1))):
+        yield
+
+
+def sync_warp() -> None:
+    nvvm.bar_warp_sync(Int(ALL_LANES).value)
+
+
+def sync_block() -> None:
+    nvvm.barrier0()
+
+
+def warp_uniform(value: Int) -> Int:
+    """A shuffle shows ptxas that all lanes agree, which frees it to use uniform registers."""
+    mask, source, clamp = (Int(number).value for number in (ALL_LANES, 0, WARP_SIZE - 1))
+    return Int(nvvm.shfl_sync(i32(), mask, value.value, source, clamp, nvvm.ShflKind.idx))
+
+
+def position_of(digits: Digits, number: Int) -> tuple[Int, Int]:
+    """`layouts.offset_of` for a number that is known only at run time."""
+    position = [Int(0), Int(0)]
+    below = 1
+    for digit in digits:
+        if digit.stride:
+            position[digit.dim] += number // below % digit.extent * digit.stride
+        below *= digit.extent
+    return position[ROW], position[COLUMN]
+
+
+@dataclass
+class State:
+    """`values` maps a value of the tile-level kernel to a scalar, a `Fragment` or the like."""
+
+    target: Target
+    parameters: Parameters
+    threads: Threads
+    # The address of shared memory, and the block's place in its cluster.
+    shared: Value
+    cluster: int
+    rank: Int
+    values: dict[Value, Any] = field(default_factory=dict)
+
+    def __getitem__(self, value: Value) -> Any:
+        return self.values[value]
+
+    def integer(self, value: Value) -> Int:
+        return Int(self.values[value])
+
+    def lower_block(self, block: ir.Block) -> list[Any]:
+        """Lowers all but the terminator, and gives what its operands have become."""
+        *ops, terminator = block
+        for op in ops:
+            name = op.operation.name
+            lower = _RULES.get(name) or _RULES.get(name.partition(".")[0])
+            if lower is None:
+                raise LocatedError(op.location, f"'{name}' cannot be lowered to NVVM")
+            with op.location, errors_at(op.location):
+                self.values.update(zip(op.results, lower(op, self) or (), strict=True))
+        return [self[operand] for operand in terminator.operands]

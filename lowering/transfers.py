@@ -1,0 +1,73 @@
+"""The ops that move tiles through shared memory. Each picks the mechanism that its `via` names."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gemmc.dialect.elements import dtype_of_value, shape_of
+from gemmc.dialect.layouts import SharedLayout
+from gemmc.dialect.ring_ops import AwaitStores, Copy, Fetch, StagedStore
+from gemmc.dialect.targets import WARP_SIZE
+from gemmc.dialect.tile_types import layout_of, register_layout, tile_shape
+from gemmc.dialect.transfers import CP_ASYNC, TMA
+from gemmc.lowering import matrix_moves, tma
+from gemmc.lowering.fragments import Fragment
+from gemmc.lowering.memory import SharedTile
+from gemmc.lowering.rings import fence_async_proxy, stage_of
+from gemmc.lowering.state import State, one_lane, rule, sync_warp
+from gemmc.lowering.thread_copies import ThreadCopy
+
+
+@rule(Copy.OPERATION_NAME)
+def _copy(op: Copy, state: State) -> None:
+    tile, source = stage_of(op.buffer, op.position, state), state[op.source]
+    indices = [state.integer(index) for index in op.indices]
+    if op.via == TMA:
+        full = state[op.ring].full(state.integer(op.position), state)
+        with state.threads.one():
+            tma.load(tile, source, indices, full, op.sharers, state.rank)
+        return
+    copy = ThreadCopy(tile, source, indices, state.threads.count, state.threads.index)
+    if op.via == CP_ASYNC:
+        copy.load_async(op.width)
+    else:
+        copy.load()
+
+
+@rule(Fetch.OPERATION_NAME)
+def _fetch(op: Fetch, state: State) -> list[SharedTile | Fragment]:
+    row, column = op.offset
+    tile = replace(stage_of(op.buffer, op.position, state), origin=(row, column))
+    if isinstance(layout_of(op.result), SharedLayout):
+        return [tile]
+    element = op.result.type.element_type
+    return [matrix_moves.load_fragment(tile, register_layout(op.result), element, state)]
+
+
+@rule(StagedStore.OPERATION_NAME)
+def _staged_store(op: StagedStore, state: State) -> None:
+    _, slots, slot_bytes = shape_of(op.staging)
+    offset = (state.threads.storing_warp * slots + op.slot) * slot_bytes + state[op.staging]
+    layout = SharedLayout.widest(tile_shape(op.tile), dtype_of_value(op.tile).bytes, op.dims[-1])
+    tile, destination = SharedTile(state.shared, offset, layout), state[op.destination]
+    indices = [state.integer(index) for index in op.indices]
+
+    if op.pending is not None:
+        with one_lane():
+            tma.await_stores(op.pending)
+    sync_warp()
+    matrix_moves.store_fragment(tile, state[op.tile], state)
+    if op.via == TMA:
+        fence_async_proxy()
+        sync_warp()
+        with one_lane():
+            tma.store(tile, destination, indices)
+    else:
+        sync_warp()
+        ThreadCopy(tile, destination, indices, WARP_SIZE, state.threads.lane).store(op.width)
+
+
+@rule(AwaitStores.OPERATION_NAME)
+def _await_stores(op: AwaitStores, state: State) -> None:
+    with one_lane():
+        tma.await_stores(0)

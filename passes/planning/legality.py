@@ -1,0 +1,136 @@
+"""The one test of whether a config can be built, for the search and for a user's preset alike."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gemmc.dialect.layouts import COLUMN, ROW, SWIZZLE_ROWS
+from gemmc.dialect.targets import KB, WARPGROUP_WARPS
+from gemmc.dialect.transfers import MAX_BOX_EXTENT
+from gemmc.passes.planning.candidate import Candidate
+
+MAX_STAGES = 32
+MAX_RASTER = 1024
+MAX_WARPS = 16
+MAX_CONSUMER_WARPS = 8
+
+
+class Objection(NamedTuple):
+    """`rules_passed` tells how near the candidate came to being legal."""
+
+    rules_passed: int
+    reason: str
+
+
+def objection_to(candidate: Candidate) -> Objection | None:
+    for index, rule in enumerate(_RULES):
+        if reason := rule(candidate):
+            return Objection(index, reason)
+    return None
+
+
+def _cross(extents: tuple[int, ...]) -> str:
+    return "x".join(map(str, extents))
+
+
+def _schedule(candidate: Candidate) -> str | None:
+    config, target = candidate.config, candidate.target
+    if config.split_k != 1:
+        return f"split_k = {config.split_k} is not supported: no schedule splits K, so it must be 1"
+    if config.raster > MAX_RASTER:
+        return f"raster = {config.raster} is past the limit of {MAX_RASTER}"
+    if candidate.schedule.specialized and not target.has_register_trading:
+        return (
+            f"the {config.schedule} schedule needs a producer warpgroup, which {target.name} "
+            "cannot run; it takes the multistage schedule"
+        )
+    return None
+
+
+def _warps(candidate: Candidate) -> str | None:
+    warps, atom, schedule = candidate.config.warps, candidate.atom, candidate.schedule
+    if any(count.bit_count() != 1 for count in warps):
+        return f"warps = {_cross(warps)} must be powers of two"
+    if warps[ROW] % atom.warps:
+        return f"{atom.name} needs a multiple of {atom.warps} warps along M; got {_cross(warps)}"
+    least, most = 1, MAX_WARPS
+    if schedule.specialized:
+        least, most = WARPGROUP_WARPS, MAX_CONSUMER_WARPS // schedule.teams
+    if not least <= candidate.team_warps <= most:
+        allowed = f"{least} to {most}" if least < most else str(most)
+        return f"the {schedule.name} schedule takes {allowed} warps a tile; got {_cross(warps)}"
+    return None
+
+
+def _tile(candidate: Candidate) -> str | None:
+    tile, warps, atom = candidate.config.tile, candidate.config.warps, candidate.atom
+    unit = (atom.m * warps[ROW] // atom.warps, atom.n * warps[COLUMN], atom.k)
+    if any(extent % step for extent, step in zip(tile, unit, strict=True)):
+        return (
+            f"tile = {_cross(tile)} must be a multiple of {_cross(unit)} "
+            f"for {atom.name} on {_cross(warps)} warps"
+        )
+    if max(tile) > MAX_BOX_EXTENT:
+        return f"tile = {_cross(tile)} is past the limit of {MAX_BOX_EXTENT} a side"
+    return None
+
+
+def _cluster(candidate: Candidate) -> str | None:
+    cluster, target = candidate.config.cluster, candidate.target
+    if candidate.cluster_size == 1:
+        return None
+    if candidate.cluster_size > target.max_cluster:
+        return (
+            f"cluster = {_cross(cluster)} has {candidate.cluster_size} blocks; "
+            f"{target.name} allows {target.max_cluster}"
+        )
+    if not candidate.copies_by_tma:
+        lhs, rhs = candidate.workload.lhs.align, candidate.workload.rhs.align
+        return (
+            f"cluster = {_cross(cluster)} shares operands by TMA, which needs them aligned to "
+            f"16 bytes; they are aligned to {lhs} and {rhs}"
+        )
+    for layout, sharers in zip(candidate.stage_layouts, reversed(cluster), strict=True):
+        if layout.rows % (sharers * SWIZZLE_ROWS):
+            return (
+                f"cluster = {_cross(cluster)} splits {layout.rows} rows of an operand "
+                f"{sharers} ways; each share must be a multiple of {SWIZZLE_ROWS}"
+            )
+    return None
+
+
+def _registers(candidate: Candidate) -> str | None:
+    config = candidate.config
+    if candidate.needed_registers > candidate.available_registers:
+        return (
+            f"tile = {_cross(config.tile)} on {_cross(config.warps)} warps needs "
+            f"{candidate.needed_registers} registers a thread, {candidate.accumulator_registers} "
+            f"of them for the accumulator; the {config.schedule} schedule has "
+            f"{candidate.available_registers}"
+        )
+    return None
+
+
+def _stages(candidate: Candidate) -> str | None:
+    config, target = candidate.config, candidate.target
+    shared = candidate.shared()
+    if shared.total > target.shared_bytes:
+        return (
+            f"tile = {_cross(config.tile)} with stages = {config.stages} needs "
+            f"{-(-shared.total // KB)} KB of shared memory ({shared.staging // KB} KB for the "
+            f"operands); {target.name} has {target.shared_bytes // KB} KB"
+        )
+    if config.stages > MAX_STAGES:
+        return f"stages = {config.stages} is past the limit of {MAX_STAGES}"
+    return None
+
+
+_RULES: tuple[Callable[[Candidate], str | None], ...] = (
+    _schedule,
+    _warps,
+    _tile,
+    _cluster,
+    _registers,
+    _stages,
+)

@@ -1,0 +1,117 @@
+"""How a kernel moves its data, and what that takes of shared memory and registers.
+
+The legality check and the rewriting passes both call these functions, so they cannot disagree.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gemmc.dialect.atoms import TiledAtom
+from gemmc.dialect.layouts import CHUNK_BYTES, COLUMN, LINE_BYTES, SWIZZLE_ROWS, Point, SharedLayout
+from gemmc.dialect.targets import (
+    MAX_THREAD_REGISTERS,
+    REGISTERS_PER_SM,
+    WARP_SIZE,
+    WARPGROUP_WARPS,
+    Target,
+)
+from gemmc.dialect.transfers import CP_ASYNC, MBARRIER_BYTES, PLAIN, TMA
+
+BUFFER_ALIGNMENT = SWIZZLE_ROWS * LINE_BYTES
+# A warp stores a result in subtiles of this many rows, each through one slot of shared memory.
+SUBTILE_ROWS = 16
+SLOT_BYTES = SUBTILE_ROWS * LINE_BYTES
+MAX_SLOTS = 4
+# What a thread needs beyond its tiles, for addresses and loop counters.
+BOOKKEEPING_REGISTERS = 24
+
+
+def access_width(align: int, origin_bytes: int = 0) -> int:
+    """The most bytes that one access may take, if tiles start at multiples of `origin_bytes`."""
+    return math.gcd(align, origin_bytes, CHUNK_BYTES)
+
+
+def load_method(target: Target, width: int) -> str:
+    if target.has_tma and width == CHUNK_BYTES:
+        return TMA
+    return CP_ASYNC if width >= 4 else PLAIN
+
+
+def store_method(target: Target, width: int) -> str:
+    return TMA if target.has_tma and width == CHUNK_BYTES else PLAIN
+
+
+def stage_layout(
+    tiled: TiledAtom, operand: int, shape: Point, element_bytes: int, contiguous: int
+) -> SharedLayout:
+    """The shared layout of one K step of the left (0) or right (1) operand."""
+    unit = 0
+    if (operand, contiguous) == (1, COLUMN):
+        # A strip must start on a panel, unless threads address it and it subdivides one.
+        subdivides = tiled.atom.rhs_layout is not None and tiled.strip.bit_count() == 1
+        unit = 0 if subdivides else tiled.strip
+    return SharedLayout.widest(shape, element_bytes, contiguous, unit)
+
+
+@dataclass(frozen=True)
+class SharedPlan:
+    """Byte offsets of the operands' buffers, the results' staging slots and the barriers."""
+
+    buffers: tuple[int, ...]
+    staging: int
+    slots: int
+    barriers: int
+    total: int
+
+
+def plan_shared(
+    target: Target, stage_bytes: Sequence[int], stages: int, warps: int, teams: int
+) -> SharedPlan:
+    """`warps` is those of one team. Stores by TMA get as many slots as fit, and at least one."""
+    buffers = []
+    staging = 0
+    for size in stage_bytes:
+        buffers.append(staging)
+        staging += -(-size * stages // BUFFER_ALIGNMENT) * BUFFER_ALIGNMENT
+    barrier_bytes = ring_bytes(stages) if target.has_tma else 0
+    if teams > 1:
+        barrier_bytes += ring_bytes(teams)
+    slot_bytes = warps * teams * SLOT_BYTES
+    room = (target.shared_bytes - staging - barrier_bytes) // slot_bytes
+    slots = max(1, min(room, MAX_SLOTS if target.has_tma else 1))
+    barriers = staging + slots * slot_bytes
+    return SharedPlan(tuple(buffers), staging, slots, barriers, barriers + barrier_bytes)
+
+
+def ring_bytes(stages: int) -> int:
+    """Each stage has a barrier that says it is full, and one that says it is empty."""
+    return 2 * stages * MBARRIER_BYTES
+
+
+def accumulator_registers(rows: int, columns: int, warps: int) -> int:
+    return rows * columns // (warps * WARP_SIZE)
+
+
+@dataclass(frozen=True)
+class RegisterPlan:
+    """Registers per thread. `producer` is None where no warpgroup gives any away."""
+
+    consumer: int
+    producer: int | None = None
+
+
+def plan_registers(
+    consumer_warps: int, specialized: bool, copies_by_tma: bool, accumulator: int
+) -> RegisterPlan:
+    warps = consumer_warps + (WARPGROUP_WARPS if specialized else 0)
+    even_share = REGISTERS_PER_SM // (warps * WARP_SIZE) // 8 * 8
+    if not specialized or even_share >= MAX_THREAD_REGISTERS:
+        return RegisterPlan(min(even_share, MAX_THREAD_REGISTERS))
+    # A producer that only starts TMA copies needs few registers, and makes do with the minimum
+    # beside a large accumulator. One whose threads copy keeps a batch of addresses and data.
+    producer = (24 if accumulator > 160 else 40) if copies_by_tma else 88
+    left = even_share * warps - producer * WARPGROUP_WARPS
+    return RegisterPlan(left // consumer_warps // 8 * 8, producer)

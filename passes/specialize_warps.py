@@ -1,0 +1,156 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from mlir import ir
+from mlir.dialects import gpu, scf
+
+from gemmc.dialect.config import SCHEDULES
+from gemmc.dialect.definition import Value
+from gemmc.dialect.integers import Int, i32
+from gemmc.dialect.layouts import COLUMN, ROW
+from gemmc.dialect.ring_ops import (
+    MBARRIERS,
+    PRODUCER_OPS,
+    Acquire,
+    AwaitStores,
+    Copy,
+    Release,
+    Ring,
+    Specialize,
+)
+from gemmc.dialect.settings import config_of
+from gemmc.dialect.structure import find_all, loop, terminator_of, walk, when
+from gemmc.dialect.targets import WARP_SIZE, WARPGROUP_WARPS
+from gemmc.dialect.tile_types import is_tile, tile_shape
+from gemmc.dialect.transfers import TMA
+from gemmc.passes.base import Pass
+from gemmc.passes.planning import resources
+from gemmc.passes.rewriting import (
+    Cloner,
+    carry_more,
+    erase_unused,
+    is_in,
+    k_loop_of,
+    move_here,
+    tile_loop_of,
+)
+
+
+@dataclass(frozen=True)
+class SpecializeWarps(Pass):
+    """Gives the copies to a producer warpgroup and the rest to consumers. Optional.
+
+    Before:  for item: (for step: acquire; copy; commit; wait; mma; release); epilogue
+    After:   producer:  for item: for step: acquire; copy; commit
+             consumer:  for item: (for step: wait; mma; release); epilogue
+
+    Under the ping-pong schedule two teams of consumers take alternate items. A second ring lets
+    one team at a time into its K loop, so each epilogue runs beside the other team's MMAs.
+    """
+
+    name = "gemm-specialize-warps"
+
+    def run_on_function(self, function: ir.OpView) -> None:
+        copies = find_all(function, Copy)
+        if not copies or find_all(function, Specialize):
+            return
+        config = config_of(function)
+        schedule = SCHEDULES[config.schedule]
+        if not schedule.specialized:
+            return
+        (ring,) = find_all(function, Ring)
+        tile_loop, k_loop = tile_loop_of(function), k_loop_of(function)
+        by_tma = all(copy.via == TMA for copy in copies)
+        warps = config.warps[ROW] * config.warps[COLUMN]
+        accumulator = resources.accumulator_registers(*tile_shape(k_loop.results[0]), warps)
+        registers = resources.plan_registers(warps * schedule.teams, True, by_tma, accumulator)
+
+        with ir.InsertionPoint(tile_loop):
+            turns = _turn_ring(ring, schedule.teams) if schedule.teams > 1 else None
+            roles = Specialize.emit(
+                [],
+                teams=schedule.teams,
+                producer_threads=1 if by_tma else WARPGROUP_WARPS * WARP_SIZE,
+                registers=(registers.producer, registers.consumer) if registers.producer else None,
+            )
+        with ir.InsertionPoint(roles.regions[0].blocks.append()):
+            _clone_producer(tile_loop, Cloner({}))
+            gpu.YieldOp([])
+        for op in list(walk(tile_loop)):
+            if isinstance(op, PRODUCER_OPS):
+                op.erase()
+        with ir.InsertionPoint(roles.regions[1].blocks.append(i32())):
+            move_here([tile_loop, *find_all(function, AwaitStores)])
+            gpu.YieldOp([])
+        if turns is not None:
+            _take_turns(tile_loop, k_loop, turns, Int(roles.consumer.arguments[0]), schedule.teams)
+        erase_unused(function)
+
+
+def _is_index_arithmetic(op: Any) -> bool:
+    return op.operation.name.startswith("arith.") and not any(map(is_tile, op.results))
+
+
+def _clone_producer(original: Any, cloner: Cloner) -> None:
+    """Copies a loop with only its producer ops, its index arithmetic and its integer carries."""
+    kept = [index for index, value in enumerate(original.results) if not is_tile(value)]
+    *ops, terminator = original.body
+
+    def body(index: Int, carried: list[Value]) -> list[Value]:
+        cloner.mapping[original.induction_variable] = index.value
+        cloner.mapping.update(
+            zip((original.inner_iter_args[i] for i in kept), carried, strict=True)
+        )
+        skipped: set[Value] = set()
+        for op in ops:
+            if isinstance(op, scf.ForOp):
+                _clone_producer(op, cloner)
+            elif isinstance(op, PRODUCER_OPS) or (
+                _is_index_arithmetic(op) and skipped.isdisjoint(op.operands)
+            ):
+                cloner.clone(op)
+            else:
+                skipped.update(op.results)
+        return [cloner.value(terminator.operands[i]) for i in kept]
+
+    start, stop, step, *initial = map(cloner.value, original.operands)
+    copy = loop(Int(start), Int(stop), Int(step), [initial[i] for i in kept], body)
+    cloner.mapping.update(zip((original.results[i] for i in kept), copy.results, strict=True))
+
+
+def _turn_ring(ring: Ring, teams: int) -> Value:
+    offset = ring.offset + resources.ring_bytes(ring.stages)
+    return Ring.emit([], [ring.result.type], stages=teams, sync=MBARRIERS, offset=offset).result
+
+
+def _take_turns(tile_loop: Any, k_loop: Any, turns: Value, team: Int, teams: int) -> None:
+    """Every team counts all the items, which keeps its ring position right, and runs its own."""
+    with ir.InsertionPoint(tile_loop):
+        tile_loop = carry_more(tile_loop, [Int(0).value])
+    turn = Int(tile_loop.inner_iter_args[-1])
+    terminator = terminator_of(tile_loop.body)
+    with ir.InsertionPoint(k_loop):
+        # A position is free once the one `teams` before it is released: that is the last turn.
+        Acquire.emit([turns, (turn + (teams - 1)).value])
+    with ir.InsertionPoint.after(k_loop):
+        Release.emit([turns, turn.value])
+
+    counting = _defining_ops(list(terminator.operands), tile_loop.body)
+    work = [op for op in list(tile_loop.body)[:-1] if op not in counting]
+    with ir.InsertionPoint(terminator):
+        with when((turn % teams).equals(team)):
+            move_here(work)
+        terminator.operands[len(terminator.operands) - 1] = (turn + 1).value
+
+
+def _defining_ops(values: list[Value], block: ir.Block) -> set[Any]:
+    """The ops of `block` that `values` are computed from."""
+    found = set()
+    while values:
+        op = values.pop().owner
+        if is_in(op, block) and op not in found:
+            found.add(op)
+            values += op.operands
+    return found

@@ -1,0 +1,169 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from mlir import ir
+
+from gemmc.dialect.config import SCHEDULES
+from gemmc.dialect.definition import Value
+from gemmc.dialect.elements import dtype_of_value
+from gemmc.dialect.integers import Int, i32
+from gemmc.dialect.layouts import COLUMN, LINE_BYTES, ROW, Point, RegisterLayout
+from gemmc.dialect.settings import config_of
+from gemmc.dialect.structure import find_all, terminator_of, walk
+from gemmc.dialect.tile_ops import FIXED, Load, Range, Store, Subtile, WarpOrigin
+from gemmc.dialect.tile_types import is_tile, register_layout, tile_type
+from gemmc.dialect.transfers import TMA
+from gemmc.passes.base import Pass
+from gemmc.passes.planning import resources
+from gemmc.passes.rewriting import erase_unused, k_loop_of, recreate
+
+MAX_SUBTILE_COLUMNS = 64
+# What the arithmetic on one subtile needs, beside the accumulator and the loaded inputs.
+WORKING_REGISTERS = 56
+
+
+@dataclass(frozen=True)
+class SplitEpilogue(Pass):
+    """Repeats the epilogue for each small subtile that a warp holds, and loads inputs early.
+
+    Before:  store f(acc, load bias[column]), result[row, column]
+    After:   b0 = load bias[column]
+             b1 = load bias[column + 64]
+             store f(subtile acc[0, 0], b0), result[row + warp_row, column]
+             b2 = load bias[column + 128]
+             store f(subtile acc[0, 64], b1), result[row + warp_row, column + 64] ...
+
+    Only one subtile's intermediate values are live at a time, and warps need not wait for each
+    other. A subtile's rows fill one line of shared memory, on their way to a coalesced store.
+    """
+
+    name = "gemm-split-epilogue"
+
+    def run_on_function(self, function: ir.OpView) -> None:
+        stores = find_all(function, Store)
+        if not stores or find_all(function, Subtile):
+            return
+        k_loop = k_loop_of(function)
+        accumulators = list(k_loop.results)
+        layout = register_layout(accumulators[0])
+        epilogue = _epilogue_of(function, stores, accumulators)
+        windows = list(_windows(layout, _subtile_columns(epilogue)))
+        spare = _spare_registers(function, k_loop, len(layout.offsets))
+        early = _early_loads(epilogue, windows[0].layout, spare)
+
+        with ir.InsertionPoint(terminator_of(k_loop.operation.block)):
+            origin = WarpOrigin.emit(accumulators[:1], [i32(), i32()])
+            copies = [_SubtileCopy(window, origin) for window in windows]
+            copies[0].emit(early)
+            for copy, following in zip(copies, [*copies[1:], None], strict=True):
+                if following:
+                    following.emit(early)
+                copy.take(accumulators)
+                copy.emit([op for op in epilogue if op not in early])
+        for store in stores:
+            store.erase()
+        erase_unused(function)
+
+
+class _Window(NamedTuple):
+    offset: Point
+    layout: RegisterLayout
+
+
+def _epilogue_of(function: ir.OpView, stores: list[Store], accumulators: list[Value]) -> list[Any]:
+    """The stores and the ops on tiles that they need, in order."""
+    found = set()
+    pending: list[Any] = list(stores)
+    while pending:
+        op = pending.pop()
+        if op not in found:
+            found.add(op)
+            pending += [v.owner for v in op.operands if is_tile(v) and v not in accumulators]
+    loads = {op for op in found if isinstance(op, Load)}
+    # A load waits for its first user, but not for a store, which may overwrite its source.
+    ordered: dict[Any, None] = {}
+    for op in walk(function):
+        if op in found and op not in loads:
+            ordered.update((v.owner, None) for v in op.operands if is_tile(v) and v.owner in loads)
+            ordered[op] = None
+    return sorted(ordered, key=lambda op: isinstance(op, Store))
+
+
+def _subtile_columns(epilogue: list[Any]) -> int:
+    matrices = [op.tile for op in epilogue if isinstance(op, Store)]
+    matrices += [
+        op.result for op in epilogue if isinstance(op, Load) and {ROW, COLUMN} <= {*op.dims}
+    ]
+    widest = max(dtype_of_value(value).bytes for value in matrices)
+    return min(MAX_SUBTILE_COLUMNS, LINE_BYTES // widest)
+
+
+def _windows(layout: RegisterLayout, columns: int) -> Iterator[_Window]:
+    """Widths are powers of two, as swizzling needs; a strip of 208 ends in one of 16."""
+    rows = sorted({row for row, _ in layout.offsets if row % resources.SUBTILE_ROWS == 0})
+    start, strip = 0, layout.warp_extent(COLUMN)
+    while start < strip:
+        while start + columns > strip:
+            columns //= 2
+        for row in rows:
+            yield _Window((row, start), layout.window((resources.SUBTILE_ROWS, columns)))
+        start += columns
+
+
+def _spare_registers(function: ir.OpView, k_loop: ir.OpView, accumulator: int) -> int:
+    config = config_of(function)
+    schedule = SCHEDULES[config.schedule]
+    warps = config.warps[ROW] * config.warps[COLUMN] * schedule.teams
+    by_tma = all(load.via == TMA for load in find_all(k_loop, Load))
+    available = resources.plan_registers(warps, schedule.specialized, by_tma, accumulator).consumer
+    return available - accumulator - WORKING_REGISTERS
+
+
+def _early_loads(epilogue: list[Any], layout: RegisterLayout, spare: int) -> list[Load]:
+    """Those to issue one subtile ahead, for as long as two subtiles of them fit in registers."""
+    early = []
+    for load in (op for op in epilogue if isinstance(op, Load)):
+        distinct = {tuple(offset[d] for d in load.dims if d != FIXED) for offset in layout.offsets}
+        size = dtype_of_value(load.result).bytes
+        run = layout.run_length(load.dims[-1]) if load.dims and load.width > size else 1
+        registers = 2 * len(distinct) // run * max(1, run * size // 4)
+        if registers <= spare:
+            spare -= registers
+            early.append(load)
+    return early
+
+
+class _SubtileCopy:
+    """The epilogue on one window of each warp's elements."""
+
+    def __init__(self, window: _Window, origin: WarpOrigin) -> None:
+        self._window = window
+        self._origin = (Int(origin.row), Int(origin.column))
+        self._tiles: dict[Value, Value] = {}
+
+    def take(self, accumulators: list[Value]) -> None:
+        for value in accumulators:
+            part = Subtile.emit([value], [self._type(value)], offset=self._window.offset)
+            self._tiles[value] = part.result
+
+    def emit(self, ops: list[Any]) -> None:
+        for op in ops:
+            operands = [self._tiles.get(operand, operand) for operand in op.operands]
+            if isinstance(op, (Load, Store, Range)):
+                dims = (op.dim,) if isinstance(op, Range) else op.dims
+                first = len(operands) - len(dims)
+                operands[first:] = map(self._shifted, operands[first:], dims)
+            results = recreate(op, operands, [self._type(result) for result in op.results])
+            self._tiles.update(zip(op.results, results, strict=True))
+
+    def _shifted(self, index: Value, dim: int) -> Value:
+        if dim == FIXED:
+            return index
+        return (Int(index) + self._origin[dim] + self._window.offset[dim]).value
+
+    def _type(self, value: Value) -> ir.Type:
+        layout = self._window.layout
+        return tile_type(layout.shape, value.type.element_type, layout)

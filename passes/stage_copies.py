@@ -1,0 +1,162 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from mlir import ir
+
+from gemmc.dialect import ring_ops
+from gemmc.dialect.atoms import TiledAtom
+from gemmc.dialect.config import SCHEDULES
+from gemmc.dialect.definition import Value
+from gemmc.dialect.integers import Int
+from gemmc.dialect.layouts import COLUMN, ROW
+from gemmc.dialect.ring_ops import Acquire, Commit, Copy, Fetch, Release, Ring, Shared, Wait
+from gemmc.dialect.settings import config_of, target_of
+from gemmc.dialect.structure import find_all, terminator_of
+from gemmc.dialect.tile_ops import Load, Mma, Store
+from gemmc.dialect.tile_types import (
+    register_layout,
+    shared_layout,
+    stages_type,
+    tile_shape,
+    tile_type,
+)
+from gemmc.dialect.transfers import TMA
+from gemmc.passes.base import Pass
+from gemmc.passes.planning import resources
+from gemmc.passes.rewriting import carry_more, k_loop_of, replace, tile_loop_of
+
+
+@dataclass(frozen=True)
+class StageCopies(Pass):
+    """Allocates shared memory, and routes the operands and results through it.
+
+    Before:  for step: acc = mma(load x[...], load w[...], acc)
+             store part, result[...]
+    After:   for step:
+               acquire p; copy x[...] to a[p]; copy w[...] to b[p]; commit p
+               wait p; acc = mma(fetch a[p], fetch b[p], acc); release p
+             staged_store part, result[...]
+
+    The ring's position `p` runs on from tile to tile. An instruction that takes its operands in
+    registers fetches them one of its own K steps at a time.
+    """
+
+    name = "gemm-stage-copies"
+
+    def run_on_function(self, function: ir.OpView) -> None:
+        k_loop = k_loop_of(function)
+        if k_loop is None or find_all(function, Ring):
+            return
+        config, target = config_of(function), target_of(function)
+        warps, teams = config.warps[ROW] * config.warps[COLUMN], SCHEDULES[config.schedule].teams
+        loads = find_all(k_loop, Load)
+        sizes = [shared_layout(load.result).bytes for load in loads]
+        plan = resources.plan_shared(target, sizes, config.stages, warps, teams)
+
+        tile_loop = tile_loop_of(function)
+        with ir.InsertionPoint(tile_loop):
+            buffers = {
+                load.result: _allocate_stages(load.result, config.stages, offset)
+                for load, offset in zip(loads, plan.buffers, strict=True)
+            }
+            staging = _allocate_staging(plan, warps * teams)
+            ring = Ring.emit(
+                [],
+                [ir.Type.parse(ring_ops.RING_TYPE)],
+                stages=config.stages,
+                sync=ring_ops.MBARRIERS if target.has_tma else ring_ops.GROUPS,
+                offset=plan.barriers if target.has_tma else None,
+            ).result
+            tile_loop = carry_more(tile_loop, [Int(0).value])
+        _stage_operands(k_loop, ring, _position_in(k_loop, tile_loop), buffers, config.warps)
+        _stage_results(tile_loop, staging, plan.slots)
+
+
+def _allocate_stages(tile: Value, stages: int, offset: int) -> Value:
+    type_ = stages_type(stages, tile.type.element_type, shared_layout(tile))
+    return Shared.emit([], [type_], offset=offset).result
+
+
+def _allocate_staging(plan: resources.SharedPlan, warps: int) -> Value:
+    shape = [warps, plan.slots, resources.SLOT_BYTES]
+    type_ = ir.MemRefType.get(shape, ir.IntegerType.get_signless(8))
+    return Shared.emit([], [type_], offset=plan.staging).result
+
+
+def _position_in(k_loop: Any, tile_loop: Any) -> Value:
+    """The tile loop's last carried value counts the K steps of the tiles before."""
+    first = Int(tile_loop.inner_iter_args[-1])
+    terminator = terminator_of(tile_loop.body)
+    with ir.InsertionPoint(terminator):
+        terminator.operands[len(terminator.operands) - 1] = (first + Int(k_loop.upperBound)).value
+    with ir.InsertionPoint.at_block_begin(k_loop.body):
+        return (first + Int(k_loop.induction_variable)).value
+
+
+def _stage_operands(
+    k_loop: Any, ring: Value, position: Value, buffers: dict[Value, Value], warps: tuple[int, int]
+) -> None:
+    loads, mmas = find_all(k_loop, Load), find_all(k_loop, Mma)
+    with ir.InsertionPoint(mmas[0]):
+        Acquire.emit([ring, position])
+        for load in loads:
+            operands = [ring, position, buffers[load.result], *load.operands]
+            Copy.emit(
+                operands, dims=load.dims, via=load.via, width=load.width, sharers=load.sharers
+            )
+        Commit.emit([ring, position])
+        Wait.emit([ring, position])
+    for mma in mmas:
+        with ir.InsertionPoint(mma):
+            total = _multiply(mma, [buffers[mma.lhs], buffers[mma.rhs]], position, warps)
+        replace(mma, [total])
+    with ir.InsertionPoint(terminator_of(k_loop.body)):
+        Release.emit([ring, position])
+    for load in loads:
+        load.erase()
+
+
+def _multiply(mma: Mma, buffers: list[Value], position: Value, warps: tuple[int, int]) -> Value:
+    rows, columns = tile_shape(mma.result)
+    tiled = TiledAtom(mma.instruction, rows, columns, warps)
+    layouts = [tiled.operand_layout(operand) for operand in range(2)]
+    depth = tile_shape(mma.lhs)[COLUMN]
+    step = tiled.atom.k if any(layouts) else depth
+    total = mma.accumulator
+    for k in range(0, depth, step):
+        parts = (((0, k), (rows, step)), ((k, 0), (step, columns)))
+        operands = []
+        for buffer, layout, (offset, shape) in zip(buffers, layouts, parts, strict=True):
+            type_ = tile_type(shape, buffer.type.element_type, layout or shared_layout(buffer))
+            operands.append(Fetch.emit([buffer, position], [type_], offset=offset).result)
+        total = Mma.emit([*operands, total], [total.type], atom=mma.atom).result
+    return total
+
+
+def _stage_results(tile_loop: Any, staging: Value, slots: int) -> None:
+    """Stores by TMA take the slots in turn, so that one need not wait for the one before."""
+    stores = find_all(tile_loop, Store)
+    any_by_tma = any(store.via == TMA for store in stores)
+    if not all(store.via == TMA for store in stores):
+        slots = 1
+    for index, store in enumerate(stores):
+        if register_layout(store.tile).warp:
+            raise store.error("spans several warps; run gemm-split-epilogue first")
+        # The slot's last user is `slots` stores back, or lies in the tile before.
+        slot = index % slots
+        last_use = index - slots if index >= slots else max(range(slot, len(stores), slots))
+        with ir.InsertionPoint(store):
+            ring_ops.StagedStore.emit(
+                [store.tile, staging, store.destination, *store.indices],
+                dims=store.dims,
+                via=store.via,
+                width=store.width,
+                slot=slot,
+                pending=(index - last_use - 1) % len(stores) if any_by_tma else None,
+            )
+        store.erase()
+    if any_by_tma:
+        with ir.InsertionPoint.after(tile_loop):
+            ring_ops.AwaitStores.emit([])
