@@ -139,6 +139,6 @@ def _describe(error: Exception) -> str:
 def _cause_of_death(status: int, native_output: str) -> str:
     if found := re.search(r"Assertion .*failed|LLVM ERROR: .*", native_output):
         return found[0][:300]
-    last_words = native_output.strip().rpartition("\n")[2][:300]
+    last_words = native_output.strip().rpartition("\n")[2].removeprefix("error: ")[:300]
     ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
     return f"{ending} ({last_words})" if last_words else f"{ending}"

@@ -78,4 +78,4 @@ def test_a_wheel_built_from_the_sdist_works_outside_the_checkout(tmp_path):
     )
     assert run.returncode == 0, run.stderr
     assert run.stdout.startswith(str(site))
-    assert ".entry linear_gelu" in run.stdout
+    assert ".entry gemmc_linear_gelu" in run.stdout

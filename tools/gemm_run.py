@@ -145,7 +145,7 @@ def _check_memory(function: ir.OpView) -> None:
 
 
 def _compile(module: ir.Module, function: ir.OpView) -> Kernel:
-    """One variant, for the pitches of dense arrays. The reference keeps `module` itself."""
+    """One variant, for the pitches of dense arrays. It lowers a copy: the reference needs this."""
     compiler.default_target(module, compiler.local_target())
     values = [value for value, _ in parameters_of(function)]
     real = [

@@ -7,5 +7,5 @@
 // NVVM:       nvvm.mma.sync
 
 // PTX: .target sm_80
-// PTX: .entry linear_gelu
+// PTX: .entry gemmc_linear_gelu
 // PTX: mma.sync.aligned
