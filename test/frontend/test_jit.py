@@ -168,3 +168,21 @@ def test_imports_are_lean(statement, absent):
 def test_every_public_name_resolves():
     assert all(hasattr(gemmc, name) for name in gemmc.__all__)
     assert not hasattr(gemmc, "unpack")
+
+
+@pytest.mark.gpu
+def test_copies_run_on_the_given_stream():
+    torch = pytest.importorskip("torch")
+    f = gemmc.jit(linear)
+    w, bias = torch.from_numpy(W).cuda(), torch.from_numpy(BIAS).cuda()
+    x = torch.zeros(5, 32, dtype=torch.float16, device="cuda")[:, ::2]
+    out = torch.zeros(5, 48, device="cuda")[:, ::2]
+    values, stream = torch.from_numpy(X).cuda(), torch.cuda.Stream()
+    f(x, w, bias, out=out)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(10**7)  # A copy on any other stream would now read zeros.
+        x.copy_(values)
+    f(x, w, bias, out=out, stream=stream)
+    stream.synchronize()
+    np.testing.assert_array_equal(out.cpu().numpy(), EXPECTED)
