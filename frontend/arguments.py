@@ -101,13 +101,13 @@ def classify(value: object) -> Argument:
     )
 
 
-def fingerprint(value: object) -> Hashable:
+def fingerprint(value: object) -> object:
     """All of an argument that the choice of kernel depends on."""
     if is_array(value):
         view = view_of(value)
         return view.dtype, view.shape, view.strides, view.address % MAX_ALIGNMENT, view.device
     # With the type first, a dtype is never compared with a string or None, which it may equal.
-    kind: type = type(value)
+    kind = type(value)
     return kind if kind is float or kind is int else (kind, classify(value))
 
 

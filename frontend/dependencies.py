@@ -7,6 +7,7 @@ is slower, but never wrong.
 
 from __future__ import annotations
 
+import builtins
 import dis
 import math
 import operator
@@ -90,7 +91,7 @@ class Dependencies:
             if is_global:
                 value = self._watch(partial(function.__globals__.get, name, _MISSING))
                 if value is _MISSING:
-                    value = function.__builtins__.get(name, _MISSING)
+                    value = getattr(builtins, name, _MISSING)
             elif name in cells:
                 value = self._watch(partial(_contents, cells[name]))
             else:
