@@ -33,6 +33,8 @@ class Target:
     max_cluster: int = 1
     has_tma: bool = False
     has_stmatrix: bool = False
+    # A kernel can set itself up while the one before it in the stream finishes.
+    has_dependent_launch: bool = False
     # Warpgroups can trade registers, which is what makes a producer warpgroup affordable.
     has_register_trading: bool = False
 
@@ -54,6 +56,7 @@ TARGETS = {
             max_cluster=8,
             has_tma=True,
             has_stmatrix=True,
+            has_dependent_launch=True,
             has_register_trading=True,
         ),
     )

@@ -64,6 +64,9 @@ def lower_kernel(function: ir.OpView) -> None:
                     ring.initialize(producer_threads, team_warps, state)
                 fence = nvvm.fence_mbarrier_init()
             _sync_cluster() if grid.cluster > 1 else sync_block()
+        if target.has_dependent_launch:
+            nvvm.griddepcontrol(nvvm.GridDepActionKind.wait)
+            nvvm.griddepcontrol(nvvm.GridDepActionKind.launch_dependents)
         state.lower_block(body_of(function))
         if grid.cluster > 1:
             # A block must outlive the last arrival that another makes on its barriers.
@@ -75,7 +78,8 @@ def lower_kernel(function: ir.OpView) -> None:
     state.parameters.declare(kernel)
 
     blocks = block_count(grid, state)
-    launch = Launch(entry, blocks, threads, grid.cluster, shared, tuple(state.parameters.values))
+    parameters, early = tuple(state.parameters.values), target.has_dependent_launch
+    launch = Launch(entry, blocks, threads, grid.cluster, shared, parameters, early)
     write(module, LAUNCH, to_record(launch))
     write(module, GUARD, to_record(tuple(state.parameters.guard)))
     write(module, TARGET, target.name)

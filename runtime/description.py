@@ -82,7 +82,11 @@ class TensorMap:
 
 @dataclass(frozen=True)
 class Launch:
-    """One launch on a one-dimensional grid, skipped when `blocks` is 0."""
+    """One launch on a one-dimensional grid, skipped when `blocks` is 0.
+
+    An `early` one may start before the kernel ahead of it in the stream has finished, since its
+    code waits for that one before it touches global memory.
+    """
 
     entry: str
     blocks: Expression
@@ -90,6 +94,7 @@ class Launch:
     cluster: int
     shared_bytes: int
     parameters: tuple[Scalar | TensorMap, ...]
+    early: bool = False
 
 
 @dataclass(frozen=True)

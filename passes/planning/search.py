@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from gemmc.dialect.atoms import Atom, atoms_for
@@ -35,6 +36,16 @@ def plan(
 ) -> Config:
     """The best config that keeps every field of `preset`. Raises if there is none."""
     sms = min(target.sms, max_sms or target.sms)
+    legal = _legal_candidates(workload, target, tuple(preset.items()), sms)
+    return min(legal, key=lambda c: estimate(c, _oriented(sizes, c), sms)).config
+
+
+@lru_cache(maxsize=64)
+def _legal_candidates(
+    workload: Workload, target: Target, fields: tuple[tuple[str, Any], ...], sms: int
+) -> list[Candidate]:
+    """They do not depend on the sizes, so a new size costs only the estimates."""
+    preset = dict(fields)
     nearest = None
     for candidates in _candidate_groups(workload, target, preset):
         legal = []
@@ -45,7 +56,7 @@ def plan(
             elif nearest is None or outcome.rules_passed > nearest.rules_passed:
                 nearest = outcome
         if legal:
-            return min(legal, key=lambda c: estimate(c, _oriented(sizes, c), sms)).config
+            return legal
     assert nearest is not None
     raise Error(f"illegal config: {nearest.reason}")
 

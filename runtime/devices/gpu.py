@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import threading
 from array import array
@@ -18,6 +19,7 @@ from gemmc.runtime.devices.staging import StagedCall
 from gemmc.runtime.errors import Error
 
 _MAX_TENSOR_MAPS = 8192
+_MAX_LAUNCH_CONFIGS = 1024
 
 _gpus: dict[int, Gpu] = {}
 _opening = threading.Lock()
@@ -40,19 +42,35 @@ def target_for(capability: modules.Capability) -> str | None:
 
 
 class PackedLaunch:
-    """A launch laid out as `cuLaunchKernel` reads it. It never changes, so threads may share it."""
+    """A launch laid out as `cuLaunchKernelEx` reads it. Threads may share it."""
 
-    __slots__ = ("_pointers", "_values", "configuration", "parameters")
+    __slots__ = ("_pointers", "_values", "function", "parameters", "shape")
 
     def __init__(self, bound: BoundLaunch) -> None:
         launch = bound.entry.launch
-        grid, block = (bound.blocks, 1, 1), (launch.threads, 1, 1)
-        self.configuration = (bound.entry.code, *grid, *block, launch.shared_bytes)
+        self.function = bound.entry.code
+        self.shape = (bound.blocks, launch.threads, launch.shared_bytes, launch.early)
         slots = [parameter.ljust(8, b"\0") for parameter in bound.parameters]
         self._values = array("Q", b"".join(slots))
         start = self._values.buffer_info()[0]
         self._pointers = array("Q", itertools.accumulate(map(len, slots[:-1]), initial=start))
         self.parameters = self._pointers.buffer_info()[0]
+
+
+@functools.lru_cache(maxsize=_MAX_LAUNCH_CONFIGS)
+def _launch_config(blocks: int, threads: int, shared_bytes: int, early: bool, stream: int) -> Any:
+    cuda = bindings()
+    config = cuda.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes = shared_bytes
+    config.hStream = cuda.CUstream(stream)
+    if early:
+        overlap = cuda.CUlaunchAttribute()
+        overlap.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [overlap], 1
+    return config
 
 
 class Gpu:
@@ -140,11 +158,12 @@ class Gpu:
         switched = self._enter()
         try:
             for launch in launches:
-                (status,) = self._cuda.cuLaunchKernel(
-                    *launch.configuration, stream, launch.parameters, 0
+                config = _launch_config(*launch.shape, stream)
+                (status,) = self._cuda.cuLaunchKernelEx(
+                    config, launch.function, launch.parameters, 0
                 )
                 if status:
-                    raise failure("cuLaunchKernel", status)
+                    raise failure("cuLaunchKernelEx", status)
         finally:
             if switched:
                 self._cuda.cuCtxPopCurrent()

@@ -249,9 +249,11 @@ def cuTensorMapEncodeTiled(out, dtype, rank, address, sizes, strides, box, steps
     ctypes.memmove(out, encoded, 128)
 
 
-@export(pointer, *[c_uint] * 7, pointer, pointer, pointer)
-def cuLaunchKernel(function, blocks, y, z, threads, ty, tz, shared, stream, parameters, extra):
+@export(pointer, pointer, pointer, pointer)
+def cuLaunchKernelEx(config, function, parameters, extra):
     entry = entries[function]
+    blocks, y, z, threads, ty, tz, shared = read(config, c_uint, 7)
+    (stream,) = read(config + 32, c_uint64, 1)
     assert (y, z, ty, tz, extra) == (1, 1, 1, 1, None)
     assert shared <= entry[8] and entry["context"] == thread.contexts[-1]
     pointers = read(parameters, c_uint64, len(entry["sizes"]))
