@@ -13,6 +13,7 @@ from gemmc.dialect.definition import Value
 from gemmc.dialect.integers import Int
 
 T = TypeVar("T")
+LoopBody = Callable[[Int, list[Value]], Sequence[Value] | None]
 
 
 def walk(op: ir.OpView) -> Iterator[ir.OpView]:
@@ -36,13 +37,7 @@ def terminator_of(block: ir.Block) -> ir.OpView:
     return block.operations[len(block.operations) - 1]
 
 
-def loop(
-    start: Int,
-    stop: Int,
-    step: Int,
-    initial: Sequence[Value],
-    body: Callable[[Int, list[Value]], Sequence[Value] | None],
-) -> Any:
+def loop(start: Int, stop: Int, step: Int, initial: Sequence[Value], body: LoopBody) -> Any:
     """Emits an `scf.for`. `body` takes the index and the carried values, and gives the next."""
     op = scf.ForOp(start.value, stop.value, step.value, list(initial))
     with ir.InsertionPoint(op.body):

@@ -12,11 +12,11 @@ from mlir.dialects import nvvm
 from gemmc.dialect.definition import Value
 from gemmc.dialect.integers import Int, i32
 from gemmc.dialect.ring_ops import Specialize
-from gemmc.dialect.structure import branch, loop, when
+from gemmc.dialect.structure import branch, when
 from gemmc.dialect.targets import WARP_SIZE, WARPGROUP_WARPS
 from gemmc.dialect.tile_ops import Extent, Grid
 from gemmc.lowering.fragments import Fragment
-from gemmc.lowering.state import State, Threads, one_lane, rule
+from gemmc.lowering.state import State, Threads, one_lane, rolled_loop, rule
 
 
 def _flatten(values: Sequence[Any], like: Sequence[Any]) -> list[Value]:
@@ -47,7 +47,8 @@ def _for(op: Any, state: State) -> list[Any]:
         return _flatten(state.lower_block(op.body), initial)
 
     start, stop, step = map(state.integer, (op.lowerBound, op.upperBound, op.step))
-    return _unflatten(loop(start, stop, step, _flatten(initial, initial), body).results, initial)
+    lowered = rolled_loop(start, stop, step, _flatten(initial, initial), body)
+    return _unflatten(lowered.results, initial)
 
 
 @rule("scf.if")

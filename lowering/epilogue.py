@@ -7,15 +7,17 @@ from itertools import repeat
 from typing import Any
 
 from mlir import ir
-from mlir.dialects import llvm
+from mlir.dialects import arith, llvm, scf
 
 from gemmc.dialect.definition import Value
+from gemmc.dialect.elements import dtype_of_value
 from gemmc.dialect.integers import Int, both
 from gemmc.dialect.layouts import Point, RegisterLayout
 from gemmc.dialect.problem_ops import Convert
-from gemmc.dialect.structure import branch
+from gemmc.dialect.structure import branch, users_of
 from gemmc.dialect.tile_ops import FIXED, Load, Range, Splat, Subtile, WarpOrigin
 from gemmc.dialect.tile_types import is_tile, register_layout
+from gemmc.lowering import inline_ptx
 from gemmc.lowering.fragments import Fragment, pack
 from gemmc.lowering.memory import GlobalTensor, advance
 from gemmc.lowering.scalar_rules import elementwise_rule, scalar_type
@@ -30,16 +32,39 @@ def _elementwise(op: Any, state: State) -> Sequence[Any]:
     if not is_tile(op.results[0]):
         return emit(operands)
     layout = register_layout(op.results[0])
+    if _narrows_f32(op):
+        return [_narrow_in_pairs(operands[0], op.result.type.element_type)]
     columns = [o.elements() if isinstance(o, Fragment) else repeat(o) for o in operands]
     inputs = [tuple(scalars) for _, *scalars in zip(layout.offsets, *columns, strict=False)]
     outputs = {scalars: emit(scalars) for scalars in dict.fromkeys(inputs)}
     return [Fragment(layout, [outputs[key][i] for key in inputs]) for i in range(len(op.results))]
 
 
+def _narrows_f32(op: Any) -> bool:
+    return (
+        isinstance(op, (arith.TruncFOp, Convert))
+        and dtype_of_value(op.operands[0]).name == "f32"
+        and dtype_of_value(op.result).name in ("f16", "bf16")
+    )
+
+
+def _narrow_in_pairs(source: Fragment, element: ir.Type) -> Fragment:
+    """One instruction rounds two. ptxas can pair them itself, but then serialises `wgmma`."""
+    elements = source.elements()
+    pairs = list(zip(elements[::2], elements[1::2], strict=True))
+    type_ = ir.VectorType.get([2], element)
+    narrowed = {pair: arith.truncf(type_, pack(pair)) for pair in dict.fromkeys(pairs)}
+    return Fragment(source.layout, [narrowed[pair] for pair in pairs], 2)
+
+
 @rule(Splat.OPERATION_NAME)
 def _splat(op: Splat, state: State) -> list[Fragment]:
     layout = register_layout(op.result)
-    return [Fragment(layout, [state[op.scalar]] * len(layout.offsets))]
+    registers = [state[op.scalar]] * len(layout.offsets)
+    if any(isinstance(user, scf.ForOp) for user in users_of(op.result)):
+        # Otherwise LLVM fills them once for the loop, and again for the case that it never runs.
+        registers = list(map(inline_ptx.pin, registers))
+    return [Fragment(layout, registers)]
 
 
 @rule(Range.OPERATION_NAME)

@@ -14,7 +14,7 @@ from gemmc.dialect.definition import Value
 from gemmc.dialect.diagnostics import LocatedError, errors_at
 from gemmc.dialect.integers import Int, i32
 from gemmc.dialect.layouts import COLUMN, ROW, Digits
-from gemmc.dialect.structure import when
+from gemmc.dialect.structure import LoopBody, loop, when
 from gemmc.dialect.targets import WARP_SIZE, Target
 from gemmc.lowering.parameters import Parameters
 
@@ -67,6 +67,15 @@ def one_lane() -> Iterator[None]:
     """Always the same lane. Unlike a test of the lane's index, this tells ptxas that it is one."""
     with when(nvvm.elect_sync(ir.IntegerType.get_signless(1))):
         yield
+
+
+def rolled_loop(start: Int, stop: Int, step: Int, initial: Sequence[Value], body: LoopBody) -> Any:
+    """LLVM would peel a K loop, and the copies that this leaves make ptxas serialise `wgmma`."""
+    op = loop(start, stop, step, initial, body)
+    op.attributes["loop_annotation"] = ir.Attribute.parse(
+        "#llvm.loop_annotation<unroll = <disable = true>>"
+    )
+    return op
 
 
 def sync_warp() -> None:

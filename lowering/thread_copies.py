@@ -12,9 +12,10 @@ from mlir.dialects import llvm, nvvm
 from gemmc.dialect.definition import Value
 from gemmc.dialect.integers import Int, both
 from gemmc.dialect.layouts import CHUNK_BYTES, COLUMN
-from gemmc.dialect.structure import loop, when
+from gemmc.dialect.structure import when
 from gemmc.lowering import inline_ptx
 from gemmc.lowering.memory import GlobalTensor, SharedTile, advance
+from gemmc.lowering.state import rolled_loop
 
 T = TypeVar("T")
 # A thread makes up to this many accesses in a row; more become a loop.
@@ -134,7 +135,7 @@ class ThreadCopy:
             if batch_rows == layout.rows:
                 run_batch(Int(0))
             else:
-                loop(Int(0), Int(layout.rows), Int(batch_rows), [], run_batch)
+                rolled_loop(Int(0), Int(layout.rows), Int(batch_rows), [], run_batch)
 
         if across * down < self.threads:
             with when(own_row < down):
