@@ -31,10 +31,9 @@ SHARE_OFF_BY_ONE = 1e-3
 
 @dataclass(frozen=True)
 class Comparison:
-    """`share_of_tolerance` is of the worst element, which is at `worst`."""
+    """`worst` indexes the element that is furthest from its tolerance."""
 
     largest_error: float
-    share_of_tolerance: float
     mismatches: int
     worst: tuple[int, ...] = ()
     found: float = 0
@@ -60,7 +59,7 @@ def compare(found: Array, exact: Array, rounded: Array, epsilon: float, k: int) 
     The second serves functions whose own rounding or overflow decides the answer.
     """
     if found.size == 0:
-        return Comparison(0, 0, 0)
+        return Comparison(0, 0)
     is_integer = found.dtype.kind in "iub"
     found, exact, rounded = (array.astype(np.float64) for array in (found, exact, rounded))
     from_exact = _distance(found, exact)
@@ -73,7 +72,6 @@ def compare(found: Array, exact: Array, rounded: Array, epsilon: float, k: int) 
     worst = tuple(map(int, np.unravel_index(share.argmax(), share.shape)))
     return Comparison(
         float(from_exact.max()),
-        float(share[worst]),
         int(np.count_nonzero(share > 1)),
         worst,
         float(found[worst]),

@@ -179,8 +179,7 @@ def _print_choices(kernel: Kernel, function: ir.OpView, sizes: Sizes) -> None:
 
 def _verdict(comparison: Comparison) -> str:
     if not comparison.mismatches:
-        share = f"{comparison.share_of_tolerance:.0%} of the tolerance"
-        return f"largest error {comparison.largest_error:.3g} against float64, {share}"
+        return f"largest error {comparison.largest_error:.3g} against float64: within tolerance"
     return (
         f"{comparison.mismatches:,} elements are wrong; the worst, at {list(comparison.worst)}, "
         f"is {comparison.found:.8g} and should be {comparison.expected:.8g}"
