@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from . import poison
 from .decoder import Step, whole_warp
 from .errors import Fault
-from .lanes import Lanes, indices
+from .lanes import Lanes, indices, lowest
 from .machine import Jump, Wait, Warp
 
 # A path gives way after this many branches, in case it spins on something that another must do.
 _BRANCHES_PER_TURN = 2000
+# No problem small enough to simulate keeps a warp branching this long between two waits.
+_BRANCHES_BEFORE_GIVING_UP = 500_000
 
 
 @dataclass(slots=True)
@@ -34,6 +36,7 @@ class Executor:
         self.warp = warp
         self.paths = [Path(0, warp.live)]
         self._steps = steps
+        self._branches_since_wait = 0
 
     def can_run(self) -> bool:
         return any(map(self._is_ready, self.paths))
@@ -42,11 +45,11 @@ class Executor:
         """Runs until every lane waits or has exited. Returns False if its turn ended first."""
         budget = _BRANCHES_PER_TURN
         while path := self._next_path():
-            self._run_path(path)
-            budget -= 1
             if not budget:
                 path.turns += 1
                 return False
+            self._run_path(path)
+            budget -= 1
         return True
 
     def resume(self, path: Path) -> None:
@@ -128,8 +131,13 @@ class Executor:
             self.paths.remove(path)
         if isinstance(outcome, Wait):
             self.paths.append(Path(path.index, lanes, outcome, turns=path.turns))
-        else:
-            self.paths += [Path(*target, turns=path.turns) for target in outcome.targets]
+            self._branches_since_wait = 0
+            return
+        self.paths += [Path(*target, turns=path.turns) for target in outcome.targets]
+        self._branches_since_wait += 1
+        if self._branches_since_wait > _BRANCHES_BEFORE_GIVING_UP:
+            problem = f"endless loop: {_BRANCHES_BEFORE_GIVING_UP} branches with no barrier"
+            raise self.warp.error(self._steps[path.index - 1].instruction, lowest(lanes), problem)
 
 
 def _check_accumulators(warp: Warp, step: Step) -> None:

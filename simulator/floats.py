@@ -116,7 +116,7 @@ def to_odd(value: Array, error: Array) -> Array:
 
 
 def _direct(value: Array, error: Array, mode: str) -> Array:
-    towards = {"rz": -np.sign(value), "rm": -1.0, "rp": 1.0}[mode]
+    towards = -np.sign(value) if mode == "rz" else -1.0 if mode == "rm" else 1.0
     return np.where(np.sign(error) * towards > 0, np.nextafter(value, towards * np.inf), value)
 
 

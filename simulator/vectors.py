@@ -55,21 +55,20 @@ class Fragment:
     """The 32-bit registers of a matrix operand, end to end: register by register, lane by lane."""
 
     def __init__(self, decoder: Decoder, operand: Operand, count: int) -> None:
-        registers = [decoder.register(item) for item in decoder.items(operand)]
-        self._registers = [register for register in registers if register and register.size == 4]
+        items = decoder.items(operand)
+        if len(items) != count:
+            raise Fault(f"expected a fragment of {count} registers, found {len(items)}")
+        # An input may be an immediate, such as an accumulator that starts at zero.
+        self._reads = [decoder.reader(item, "b32") for item in items]
+        self._registers = [decoder.register(item) or Register.absent(4) for item in items]
         self.numbers = [register.number for register in self._registers]
-        # LLVM folds a constant accumulator into the instruction.
-        self._reads = [decoder.reader(item, "b32") for item in decoder.items(operand)]
-        if len(registers) != count:
-            raise Fault(f"expected a fragment of {count} registers, found {len(registers)}")
-        self._all = [register or Register.absent(4) for register in registers]
 
     def read(self, warp: Warp) -> Array:
         return np.concatenate([read(warp) for read in self._reads])
 
     def read_poison(self, warp: Warp, element_bytes: int) -> Array:
         """One entry for each element, in the order of `read`."""
-        found = np.concatenate([poison.of(warp, register) for register in self._all])
+        found = np.concatenate([poison.of(warp, register) for register in self._registers])
         return poison.worst(found.reshape(-1, element_bytes))[:, 0]
 
     def write(self, warp: Warp, values: Array) -> None:

@@ -87,7 +87,11 @@ def select(decoder: Decoder, opcode: str) -> Run:
     decoder.flow = lambda warp, inputs: np.maximum(
         np.where(condition(warp)[:, None], inputs[0], inputs[1]), inputs[2]
     )
-    return decoder.elementwise(lambda a, b, c: np.where(c, a, b), type_, type_, "pred")
+
+    def apply(a: Array, b: Array, c: Array) -> Array:
+        return np.where(c, a, b)
+
+    return decoder.elementwise(apply, type_, type_, "pred")
 
 
 @handles("testp")

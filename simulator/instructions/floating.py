@@ -115,6 +115,7 @@ def fused_multiply_add(decoder: Decoder, opcode: str) -> Run:
 @handles("min", "max", types=FLOAT_TYPES)
 def extremum(decoder: Decoder, opcode: str) -> Run:
     type_ = decoder.require(*FLOAT_TYPES)
+    choose: np.ufunc
     if decoder.take("NaN"):
         choose = np.minimum if opcode == "min" else np.maximum
     else:

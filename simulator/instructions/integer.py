@@ -32,6 +32,10 @@ def _high_product(a: Array, b: Array) -> Array:
     return (_wide_product(a, b) >> 8 * a.itemsize).astype(a.dtype)
 
 
+def _not_below_zero(function: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
+    return lambda a, b: np.maximum(function(a, b), 0)
+
+
 _UNARY = {"neg": np.negative, "abs": np.abs}
 _BINARY: dict[str, Callable[[Array, Array], Array]] = {
     "add": np.add,
@@ -59,7 +63,7 @@ def binary(decoder: Decoder, opcode: str) -> Run:
     type_ = decoder.require(*INTEGER_TYPES, *_PAIRS)
     function = _BINARY[opcode]
     if opcode in ("min", "max") and decoder.take("relu"):
-        function = lambda a, b: np.maximum(_BINARY[opcode](a, b), 0)  # noqa: E731
+        function = _not_below_zero(function)
     if type_ in _PAIRS:
         half = TYPES[type_.removesuffix("x2")]
         return decoder.elementwise(

@@ -51,6 +51,8 @@ class Accumulator:
 
     def __init__(self, decoder: Decoder, operand: int, columns: int) -> None:
         self.fragment = Fragment(decoder, decoder.operands[operand], columns // 2)
+        if operand == 0 and min(self.fragment.numbers) < 0:
+            raise Fault("the result must go to registers")
         self._order = fragment_order(16, columns, 2, 1)
         self._inverse = _inverse_order(columns)
 

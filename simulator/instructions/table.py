@@ -15,7 +15,7 @@ _HANDLERS: dict[str, list[tuple[tuple[str, ...], Handler]]] = {}
 
 
 def handles(*opcodes: str, types: tuple[str, ...] = ()) -> Callable[[Handler], Handler]:
-    """Registers a handler. With `types`, it gets only instructions that end in one of them."""
+    """Registers a handler. With `types`, it gets only instructions that name one of them."""
 
     def register(handler: Handler) -> Handler:
         for opcode in opcodes:
@@ -31,7 +31,7 @@ def decode(instruction: Instruction, names: Names) -> Step:
     for length in range(len(parts), 0, -1):
         opcode = ".".join(parts[:length])
         for types, handler in _HANDLERS.get(opcode, ()):
-            if not types or parts[-1] in types:
+            if not types or any(part in types for part in parts[length:]):
                 decoder = Decoder(instruction, names, parts[length:])
                 try:
                     return decoder.finish(handler(decoder, opcode))
