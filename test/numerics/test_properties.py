@@ -1,0 +1,158 @@
+"""Random shapes, layouts, configs and epilogues give what the NumPy evaluator gives.
+
+The examples are the same on every run. GEMMC_TEST_EXAMPLES=n multiplies their number and shrinks
+a failure; GEMMC_TEST_SEED=n draws other ones.
+"""
+
+import os
+import random
+from dataclasses import dataclass, replace
+
+import hypothesis
+import pytest
+from hypothesis import strategies as st
+from support.epilogues import TYPES, Epilogue, epilogues
+from support.guarded import (
+    Guarded,
+    Layout,
+    assert_equal,
+    by_device,
+    on_gpu,
+    small_integers,
+    to_numpy,
+)
+from support.variants import CHOICES, legal_variants
+
+import gemmc
+
+SCALE = int(os.environ.get("GEMMC_TEST_EXAMPLES", "1"))
+SEED = int(os.environ.get("GEMMC_TEST_SEED", "0"))
+# Hopper has the most kinds of kernel.
+TARGETS = (*CHOICES["target"], "sm_90a", "sm_90a")
+EXAMPLES_PER_SHARD = 4
+SHARDS_ON_GPU = 12 * len(TARGETS)
+
+# An input's axes, of which "1" is broadcast. None is a Python number.
+MATRIX_INPUTS = ("n", "m1", "mn", "1n", "11", "", None)
+BATCHED_INPUTS = ("b1n", "bm1", "bmn", "b11", *MATRIX_INPUTS)
+
+layouts = st.builds(
+    Layout,
+    order=st.sampled_from(["row", "column"]),
+    align=st.sampled_from([16, 16, 16, 8, 4, 2, 1]),
+    gap=st.integers(0, 9),
+    skewed=st.sampled_from(["both", "address", "pitch"]),
+)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    axes: str | None
+    dtype: str
+    layout: Layout
+
+    def shape(self, sizes):
+        return tuple(sizes.get(axis, 1) for axis in self.axes)
+
+    def filled(self, arrays, sizes, seed):
+        if self.axes is None:
+            return 3 if self.dtype.startswith("i") else -2.0
+        values = small_integers(*self.shape(sizes), seed=seed)
+        return arrays.input(values > 0 if self.dtype == "bool" else values, self.dtype, self.layout)
+
+
+@dataclass(frozen=True)
+class Example:
+    config: dict
+    arguments: tuple[Tensor, ...]
+    epilogue: Epilogue
+    results: tuple[Tensor, ...]
+    sizes: tuple[dict, ...]
+    simulator_seed: int
+
+
+def extents(tile, limit):
+    near_tiles = [n * tile + rest for n in (1, 2, 5) for rest in (1, 0, -1, 8)]
+    special = [n for n in (*near_tiles, 2, 7, 13, 31, 67, 127, 257, 1021, 1, 0) if n <= limit]
+    return st.sampled_from(special) | st.integers(2, limit)
+
+
+@st.composite
+def examples(draw, target):
+    variant = next(legal_variants(random.Random(draw(st.integers(0, 2**32))), target=target))
+    # Without a preset, the compiler chooses for the sizes.
+    config = draw(st.sampled_from([variant.preset] * 4 + [{}, {"swap_ab": True}]))
+    batched = draw(st.sampled_from([("", ""), ("", ""), ("b", "b"), ("b", ""), ("", "b")]))
+    batch = "b" if any(batched) else ""
+
+    orders, aligns = variant.orders.split(","), (variant.a_align, variant.b_align)
+    operands = [
+        Tensor(leading + axes, variant.operands, replace(draw(layouts), order=order, align=align))
+        for leading, axes, order, align in zip(batched, ("mk", "kn"), orders, aligns, strict=True)
+    ]
+    kinds = st.sampled_from(BATCHED_INPUTS if batch else MATRIX_INPUTS)
+    an_input = st.builds(Tensor, kinds, st.sampled_from(TYPES), layouts)
+    inputs = [draw(an_input) for _ in range(draw(st.sampled_from([2, 1, 3, 0, 4])))]
+    epilogue = draw(epilogues(len(inputs), rank=len(batch) + 2))
+    results = [Tensor(batch + "mn", dtype, draw(layouts)) for _, dtype in epilogue.results]
+
+    rows, columns = variant.footprint
+    limit = by_device(140, 400) if batch else by_device(270, 1100)
+    # One run is sure to have work and to cross a tile's edge along every axis.
+    ragged = {"b": 2, "m": min(rows + 3, limit), "n": min(columns + 5, limit)}
+    drawn = st.fixed_dictionaries(
+        {
+            "b": st.sampled_from([2, 3, 1, 0, *by_device([], [7])]),
+            "m": extents(rows, limit),
+            "n": extents(columns, limit),
+            "k": extents(variant.tile_k, by_device(140, 1100)),
+        }
+    )
+    sizes = ragged | {"k": variant.tile_k + 7}, draw(drawn)
+    seed = draw(st.integers(0, 2**16))
+    return Example(config, (*operands, *inputs), epilogue, tuple(results), sizes, seed)
+
+
+def check(target, example):
+    epilogue = example.epilogue
+    function = gemmc.jit(
+        lambda a, b, *inputs: epilogue(a @ b, inputs),
+        target=target,
+        config=example.config,
+        # So that a persistent block takes several tiles at these sizes.
+        max_sms=8 if on_gpu() else None,
+    )
+    for sizes in example.sizes:
+        with Guarded() as arrays, pytest.MonkeyPatch.context() as patch:
+            patch.setenv("GEMMC_SIMULATOR_SEED", str(example.simulator_seed))
+            arguments = [t.filled(arrays, sizes, seed) for seed, t in enumerate(example.arguments)]
+            outs = tuple(arrays.output(t.shape(sizes), t.dtype, t.layout) for t in example.results)
+            function(*arguments, out=outs)
+            for out, wanted in zip(outs, function.reference(*arguments), strict=True):
+                assert_equal(out, to_numpy(wanted))
+
+
+def pytest_generate_tests(metafunc):
+    shards = SCALE * (SHARDS_ON_GPU if metafunc.config.getoption("--gpu") else len(TARGETS))
+    cases = [(TARGETS[shard % len(TARGETS)], shard) for shard in range(shards)]
+    metafunc.parametrize(("target", "shard"), cases)
+
+
+def test_kernels_agree_with_the_evaluator(target, shard):
+    phases = [hypothesis.Phase.generate, *[hypothesis.Phase.shrink] * (SCALE > 1)]
+
+    @hypothesis.seed(SEED << 32 | shard)
+    @hypothesis.settings(
+        # The first example is the simplest, and so the same in every shard.
+        max_examples=EXAMPLES_PER_SHARD + 1,
+        phases=phases,
+        database=None,
+        deadline=None,
+        report_multiple_bugs=False,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(examples(target))
+    def run(example):
+        check(target, example)
+
+    run()
