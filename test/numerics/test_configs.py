@@ -1,5 +1,6 @@
 """Every legal config computes the same product, with or without the optional passes."""
 
+import math
 import random
 
 import pytest
@@ -48,12 +49,10 @@ def runs_of(kernel, footprint):
     """Kernels and sizes with ragged edges, several tiles to a block and rings that wrap."""
     rows, columns = footprint
     depth, stages = kernel.config["tile"][2], kernel.config["stages"]
+    # One cluster of a persistent kernel takes all the tiles.
+    narrowed = Kernel(kernel.program, max_sms=math.prod(kernel.config["cluster"]))
     if not on_gpu():
-        # The simulator holds three clusters at once, so one of them takes a second tile.
-        return [(kernel, rows + 5, columns + 3, depth * min(stages + 1, 4) - 7)]
-    narrowed = kernel
-    if kernel.config["schedule"] != "multistage":
-        narrowed = Kernel(kernel.program, max_sms=4)
+        return [(narrowed, rows + 5, columns + 3, depth * (stages + 1) - 7)]
     return [
         (kernel, 3, 5, 7),
         (kernel, rows * 2, columns * 3, depth * stages),

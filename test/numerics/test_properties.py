@@ -17,7 +17,6 @@ from support.guarded import (
     Layout,
     assert_equal,
     by_device,
-    on_gpu,
     small_integers,
     to_numpy,
 )
@@ -120,7 +119,7 @@ def check(target, example):
         target=target,
         config=example.config,
         # So that a persistent block takes several tiles at these sizes.
-        max_sms=8 if on_gpu() else None,
+        max_sms=4,
     )
     for sizes in example.sizes:
         with Guarded() as arrays, pytest.MonkeyPatch.context() as patch:
