@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -82,7 +83,11 @@ class Case:
 
 def _random_cases(count: int) -> list[Case]:
     draw = random.Random(0)
-    return [Case(*(8 * round(2 ** draw.uniform(7, 10.6)) for _ in "mnk")) for _ in range(count)]
+
+    def extent() -> int:
+        return 8 * round(math.pow(2, draw.uniform(7, 10.6)))
+
+    return [Case(extent(), extent(), extent()) for _ in range(count)]
 
 
 _CUBE = (4096, 4096, 4096)

@@ -12,7 +12,7 @@ from __future__ import annotations
 import sys
 import types
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeAlias, TypeVar, cast
 
 from mlir import ir
 from mlir.dialects._ods_common import _cext
@@ -42,7 +42,7 @@ _cext.register_dialect(_Dialect)
 class _Field:
     name: str
     position: int
-    variadic = False
+    variadicity = ""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
@@ -53,13 +53,26 @@ class Operand(_Field):
         return op.operation.operands[self.position]
 
 
+class OptionalOperand(_Field):
+    """An operand that may be left out, after all the others."""
+
+    variadicity = "optional "
+
+    def __get__(self, op: Op, owner: type) -> Value | None:
+        operands = op.operation.operands
+        return operands[self.position] if self.position < len(operands) else None
+
+
 class Operands(_Field):
     """Any number of operands of one type, after all the others."""
 
-    variadic = True
+    variadicity = "variadic "
 
     def __get__(self, op: Op, owner: type) -> list[Value]:
         return list(op.operation.operands)[self.position :]
+
+
+_OPERANDS = (Operand, OptionalOperand, Operands)
 
 
 class Result(_Field):
@@ -83,10 +96,8 @@ class Attribute(_Field, Generic[T]):
 
     def __get__(self, op: Op, owner: type) -> T:
         attributes = op.operation.attributes
-        value: T = (
-            from_attribute(attributes[self.name]) if self.name in attributes else self.default
-        )
-        return value
+        given = self.name in attributes
+        return cast(T, from_attribute(attributes[self.name]) if given else self.default)
 
     def __set__(self, op: Op, value: T) -> None:
         op.operation.attributes[self.name] = to_attribute(value)
@@ -105,7 +116,7 @@ class Op(ir.OpView):
         cls.OPERATION_NAME = name
         cls.pure = pure
         cls.fields = tuple(field for field in vars(cls).values() if isinstance(field, _Field))
-        for kind in ((Operand, Operands), Result, Body):
+        for kind in (_OPERANDS, Result, Body):
             for position, field in enumerate(f for f in cls.fields if isinstance(f, kind)):
                 field.position = position
         Op.registry[name] = cls
@@ -166,7 +177,7 @@ def irdl_text() -> str:
 def _irdl_of(op: type[Op]) -> str:
     lines = []
     for keyword, kind in (
-        ("operands", (Operand, Operands)),
+        ("operands", _OPERANDS),
         ("results", Result),
         ("regions", Body),
     ):
@@ -174,7 +185,7 @@ def _irdl_of(op: type[Op]) -> str:
         constraint = "irdl.region with size 1" if kind is Body else "irdl.any"
         lines += [f"%{field.name} = {constraint}" for field in fields]
         if fields:
-            entries = (f"{f.name}: {'variadic ' * f.variadic}%{f.name}" for f in fields)
+            entries = (f"{f.name}: {f.variadicity}%{f.name}" for f in fields)
             lines.append(f"irdl.{keyword}({', '.join(entries)})")
     body = "".join(f"    {line}\n" for line in lines)
     return f"  irdl.operation @{op.OPERATION_NAME.removeprefix('gemm.')} {{\n{body}  }}\n"

@@ -14,6 +14,10 @@ def element_type(type_: ir.Type) -> ir.Type:
     return type_.element_type if isinstance(type_, ir.ShapedType) else type_
 
 
+def element_of(value: Value) -> ir.Type:
+    return element_type(value.type)
+
+
 def shape_of(value: Value) -> tuple[int, ...]:
     """Empty for a scalar."""
     return tuple(value.type.shape) if isinstance(value.type, ir.ShapedType) else ()

@@ -131,7 +131,7 @@ class Wait(Op, name="gemm.wait", pure=False):
 class Fetch(Op, name="gemm.fetch"):
     """The part at `offset` of the position's stage: loaded, if its layout is one of registers.
 
-    %a0 = "gemm.fetch"(%a, %position) {offset = array<i64: 0, 16>} : (...) -> tensor<128x16xf16, ...>
+    %f = "gemm.fetch"(%a, %position) {offset = array<i64: 0, 16>} : (...) -> tensor<128x16xf16, ...>
     """
 
     buffer = Operand()
@@ -184,7 +184,7 @@ class MmaWait(Op, name="gemm.mma_wait", pure=False):
 class StagedStore(Op, name="gemm.staged_store", pure=False):
     """A `gemm.store` of one warp's tile through a `slot` of that warp's row of `staging`.
 
-    "gemm.staged_store"(%part, %staging, %y, %row, %column) {slot = 1, pending = 1, via = "tma", ...}
+    "gemm.staged_store"(%part, %staging, %y, %row, %column) {slot = 1, pending = 1, ...}
 
     If stores by TMA may be in flight, it first waits for all but the warp's last `pending`.
     """

@@ -33,6 +33,7 @@ class Target:
     max_cluster: int = 1
     has_tma: bool = False
     has_stmatrix: bool = False
+    has_fp8_convert: bool = False
     # A kernel can set itself up while the one before it in the stream finishes.
     has_dependent_launch: bool = False
     # Warpgroups can trade registers, which is what makes a producer warpgroup affordable.
@@ -44,7 +45,7 @@ TARGETS = {
     for target in (
         Target("sm_80", 80, 163 * KB, (("mma", 1024),), 108, 32, 11),
         Target("sm_86", 80, 99 * KB, (("mma", 512),), 84, 20, 5),
-        Target("sm_89", 87, 99 * KB, (("mma", 512),), 128, 18, 3),
+        Target("sm_89", 87, 99 * KB, (("mma", 512),), 128, 18, 3, has_fp8_convert=True),
         Target(
             "sm_90a",
             87,
@@ -56,6 +57,7 @@ TARGETS = {
             max_cluster=8,
             has_tma=True,
             has_stmatrix=True,
+            has_fp8_convert=True,
             has_dependent_launch=True,
             has_register_trading=True,
         ),

@@ -6,7 +6,7 @@ from mlir import ir
 
 from gemmc.dialect.atoms import Atom, find_atom
 from gemmc.dialect.definition import Attribute, Body, Op, Operand, Operands, Result, Value
-from gemmc.dialect.elements import dtype_of_value, element_type, shape_of
+from gemmc.dialect.elements import dtype_of_value, element_of, element_type, shape_of
 from gemmc.dialect.layouts import COLUMN, ROW
 from gemmc.dialect.tile_types import is_tile, register_layout, tile_shape
 from gemmc.dialect.transfers import CP_ASYNC, PLAIN, TMA
@@ -16,7 +16,7 @@ FIXED = -1
 
 
 def check_tile(op: Op, value: Value, role: str) -> None:
-    if not is_tile(value) or value.type.rank != 2 or not value.type.has_static_shape:
+    if not is_tile(value) or len(shape_of(value)) != 2 or min(shape_of(value)) < 1:
         raise op.error(
             f"needs a two-dimensional tensor of static shape as {role}, not {value.type}"
         )
@@ -41,7 +41,7 @@ def check_window(op: Op, tile: Value, memory: Value, indices: list[Value]) -> No
     moving = [dim for dim in dims if dim != FIXED]
     if len(set(moving)) < len(moving) or not set(moving) <= {ROW, COLUMN}:
         raise op.error(f"has dims {list(dims)}; each is 0, 1 or -1, and only -1 may repeat")
-    if element_type(tile.type) != memory.type.element_type:
+    if element_type(tile.type) != element_of(memory):
         raise op.error(f"moves {element_type(tile.type)} from or to {memory.type}")
     if via not in (None, TMA, CP_ASYNC, PLAIN):
         raise op.error(f"has via = '{via}'; the ways are {TMA}, {CP_ASYNC} and {PLAIN}")
@@ -195,7 +195,7 @@ class Splat(Op, name="gemm.splat"):
 
     def check(self) -> None:
         check_tile(self, self.result, "its result")
-        if self.scalar.type != self.result.type.element_type:
+        if self.scalar.type != element_of(self.result):
             raise self.error(f"cannot fill {self.result.type} with {self.scalar.type}")
 
 

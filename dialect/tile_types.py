@@ -30,8 +30,9 @@ def stages_type(stages: int, element: ir.Type, layout: SharedLayout) -> ir.Type:
     return ir.MemRefType.get([stages, *layout.shape], element, memory_space=_encode(layout))
 
 
-def global_type(tensor: ir.RankedTensorType) -> ir.Type:
-    """Row-major, with run-time pitches."""
+def global_type(value: Value) -> ir.Type:
+    """The memory that holds a tensor: row-major, with run-time pitches."""
+    tensor = ir.RankedTensorType(value.type)
     strides = [ir.ShapedType.get_dynamic_stride_or_offset()] * (tensor.rank - 1) + [1]
     layout = ir.StridedLayoutAttr.get(0, strides) if tensor.rank > 1 else None
     return ir.MemRefType.get(tensor.shape, tensor.element_type, layout)
@@ -48,7 +49,8 @@ def tile_shape(value: Value) -> Point:
 
 def layout_of(value: Value) -> Layout | None:
     """The layout of a tile, or of each stage of a shared buffer."""
-    encoding = value.type.encoding if is_tile(value) else value.type.memory_space
+    type_: Any = value.type
+    encoding = type_.encoding if is_tile(value) else type_.memory_space
     if encoding is None:
         return None
     fields: Any = from_attribute(encoding)

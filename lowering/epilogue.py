@@ -10,7 +10,7 @@ from mlir import ir
 from mlir.dialects import arith, llvm, scf
 
 from gemmc.dialect.definition import Value
-from gemmc.dialect.elements import dtype_of_value
+from gemmc.dialect.elements import dtype_of_value, element_of
 from gemmc.dialect.integers import Int, both
 from gemmc.dialect.layouts import Point, RegisterLayout
 from gemmc.dialect.problem_ops import Convert
@@ -33,7 +33,7 @@ def _elementwise(op: Any, state: State) -> Sequence[Any]:
         return emit(operands)
     layout = register_layout(op.results[0])
     if _narrows_f32(op):
-        return [_narrow_in_pairs(operands[0], op.result.type.element_type)]
+        return [_narrow_in_pairs(operands[0], element_of(op.result))]
     columns = [o.elements() if isinstance(o, Fragment) else repeat(o) for o in operands]
     inputs = [tuple(scalars) for _, *scalars in zip(layout.offsets, *columns, strict=False)]
     outputs = {scalars: emit(scalars) for scalars in dict.fromkeys(inputs)}
@@ -102,7 +102,7 @@ def _load(op: Load, state: State) -> list[Fragment]:
     own = [i if dim == FIXED else i + origin[dim] for i, dim in zip(corner, op.dims, strict=True)]
     steps = [along_source(offset) for offset in layout.offsets[::run]]
     distinct = list(dict.fromkeys(steps))
-    element = scalar_type(op.result.type.element_type)
+    element = scalar_type(element_of(op.result))
     type_ = ir.VectorType.get([run], element) if run > 1 else element
 
     def whole() -> list[Value]:

@@ -27,10 +27,10 @@ def emit_ptx(module: ir.Operation) -> str:
     pipeline = f"builtin.module({','.join(_PIPELINE)})"
     try:
         PassManager.parse(pipeline, clone.context).run(clone.operation)
-    except ir.MLIRError as error:  # type: ignore[attr-defined]
+    except ir.MLIRError as error:
         raise Error(f"cannot translate the kernel to PTX: {error}") from None
     binaries = [op for op in clone.regions[0].blocks[0] if isinstance(op, gpu.BinaryOp)]
     if len(binaries) != 1:
         raise Error(f"PTX is made from exactly one gpu.module; found {len(binaries)}")
-    text: bytes = gpu.ObjectAttr(binaries[0].objects[0]).object  # type: ignore[attr-defined]
+    text: bytes = gpu.ObjectAttr(binaries[0].objects[0]).object
     return text.decode().rstrip("\0")

@@ -12,7 +12,7 @@ from mlir.dialects import llvm, nvvm
 from gemmc.dialect.definition import Value
 from gemmc.dialect.integers import Int, both
 from gemmc.dialect.layouts import CHUNK_BYTES, COLUMN
-from gemmc.dialect.structure import when
+from gemmc.dialect.structure import branch, when
 from gemmc.lowering import inline_ptx
 from gemmc.lowering.memory import GlobalTensor, SharedTile, advance
 from gemmc.lowering.state import rolled_loop
@@ -24,7 +24,7 @@ _BATCH = 16
 
 @dataclass(frozen=True)
 class _Access:
-    """`remaining` counts the elements from the access to the end of its row, and may be negative."""
+    """`remaining` counts the elements from here to the end of the row, and may be negative."""
 
     shared: Value
     global_: Value
@@ -73,18 +73,19 @@ class ThreadCopy:
 
         self._sweep(size, move)
 
-    def store(self, width: int) -> None:
-        """A row that ends inside an access is finished element by element."""
+    def store_unless_ragged(self, width: int, store_whole: Callable[[], None]) -> None:
+        """Goes element by element instead, if the tensor's rows end inside one of the accesses."""
         layout = self.tile.layout
-        self._store_whole_accesses(width)
-        elements = width // layout.element_bytes
-        if elements > 1:
-            length = self.tensor.size(len(self.indices) - 1)
-            ends_here = length - self.indices[-1] < layout.shape[layout.contiguous]
-            with when(both(ends_here, length % elements > 0)):
-                self._store_whole_accesses(layout.element_bytes, batch_size=1)
+        if width == layout.element_bytes:
+            store_whole()
+            return
+        length = self.tensor.size(len(self.indices) - 1)
+        ends_here = length - self.indices[-1] < layout.shape[layout.contiguous]
+        ragged = both(ends_here, length % (width // layout.element_bytes) > 0)
+        branch(ragged, [], lambda: self.store(layout.element_bytes, batch_size=1), store_whole)
 
-    def _store_whole_accesses(self, width: int, batch_size: int = _BATCH) -> None:
+    def store(self, width: int, batch_size: int = _BATCH) -> None:
+        """Skips every access that is not wholly inside the tensor."""
         elements = width // self.tile.layout.element_bytes
 
         def move(batch: list[_Access]) -> None:
@@ -99,7 +100,7 @@ class ThreadCopy:
     def _sweep(
         self, width: int, emit: Callable[[list[_Access]], None], batch_size: int = _BATCH
     ) -> None:
-        """Covers the tile once. Rows and columns are the tensor's, whichever the tile's they are."""
+        """Covers the tile once. Here rows and columns are the tensor's, not the tile's."""
         layout = self.tile.layout
         elements = width // layout.element_bytes
         columns = layout.shape[layout.contiguous]

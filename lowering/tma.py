@@ -39,6 +39,9 @@ def store(tile: SharedTile, destination: GlobalTensor, indices: Sequence[Int]) -
     tensor_map = destination.tensor_map(tile.layout, tile.layout.rows)
     for address, coordinates in _boxes(tile, indices, Int(0)):
         nvvm.cp_async_bulk_tensor_global_shared_cta(tensor_map, address, coordinates)
+
+
+def commit_stores() -> None:
     nvvm.cp_async_bulk_commit_group()
 
 

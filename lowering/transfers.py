@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from gemmc.dialect.elements import dtype_of_value, shape_of
+from gemmc.dialect.elements import dtype_of_value, element_of, shape_of
 from gemmc.dialect.layouts import SharedLayout
 from gemmc.dialect.ring_ops import AwaitStores, Copy, Fetch, StagedStore
 from gemmc.dialect.targets import WARP_SIZE
@@ -40,7 +40,7 @@ def _fetch(op: Fetch, state: State) -> list[SharedTile | Fragment]:
     tile = replace(stage_of(op.buffer, op.position, state), origin=(row, column))
     if isinstance(layout_of(op.result), SharedLayout):
         return [tile]
-    element = op.result.type.element_type
+    element = element_of(op.result)
     return [matrix_moves.load_fragment(tile, register_layout(op.result), element, state)]
 
 
@@ -59,12 +59,20 @@ def _staged_store(op: StagedStore, state: State) -> None:
     matrix_moves.store_fragment(tile, state[op.tile], state)
     if op.via == TMA:
         fence_async_proxy()
-        sync_warp()
+    sync_warp()
+    copy = ThreadCopy(tile, destination, indices, WARP_SIZE, state.threads.lane)
+
+    def store_by_tma() -> None:
         with one_lane():
             tma.store(tile, destination, indices)
-    else:
-        sync_warp()
-        ThreadCopy(tile, destination, indices, WARP_SIZE, state.threads.lane).store(op.width)
+
+    # TMA writes whole 16-byte chunks too, even where a row ends inside one.
+    copy.store_unless_ragged(
+        op.width, store_by_tma if op.via == TMA else lambda: copy.store(op.width)
+    )
+    if op.via == TMA:
+        with one_lane():
+            tma.commit_stores()
 
 
 @rule(AwaitStores.OPERATION_NAME)

@@ -8,7 +8,7 @@ from mlir.dialects import arith, scf
 from gemmc.dialect.atoms import TiledAtom
 from gemmc.dialect.attributes import argument_attributes
 from gemmc.dialect.definition import Value
-from gemmc.dialect.elements import dtype_of_value
+from gemmc.dialect.elements import dtype_of_value, element_of
 from gemmc.dialect.layouts import RegisterLayout
 from gemmc.dialect.settings import config_of, target_of
 from gemmc.dialect.structure import find_all, walk
@@ -71,7 +71,7 @@ class AssignLayouts(Pass):
 
 
 def _assign(value: Value, layout: Layout) -> None:
-    value.set_type(tile_type(tile_shape(value), value.type.element_type, layout))
+    value.set_type(tile_type(tile_shape(value), element_of(value), layout))
 
 
 def _splat_constants(function: ir.OpView) -> None:

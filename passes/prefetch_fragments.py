@@ -71,7 +71,7 @@ def _can_rotate(k_loop: Any) -> bool:
     kinds = [type(op) for op in ops]
     return (
         kinds[0] is Wait
-        and ring_behind(ops[0].ring).sync == GROUPS
+        and ring_behind(ops[0].operands[0]).sync == GROUPS
         and Commit in kinds
         and kinds[-1] is Mma
     )

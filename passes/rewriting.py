@@ -71,9 +71,9 @@ def is_pure(op: ir.OpView) -> bool:
     return op.pure if isinstance(op, Op) else op.operation.name.startswith(("arith.", "math."))
 
 
-def erase_unused(function: ir.OpView) -> None:
+def erase_unused(root: ir.OpView) -> None:
     """Upstream's passes do not know that our ops are pure, as IRDL has no traits."""
-    for op in reversed(list(walk(function))):
+    for op in reversed(list(walk(root))):
         if is_pure(op) and not any(any(True for _ in result.uses) for result in op.results):
             op.erase()
 

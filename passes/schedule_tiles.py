@@ -96,5 +96,5 @@ def _position(item: Int, rows: Int, columns: Int, raster: int) -> tuple[Int, Int
 
 
 def _folded(value: Value) -> Int:
-    is_constant = isinstance(value.owner, arith.ConstantOp)
-    return Int(int(value.owner.literal_value)) if is_constant else Int(value)
+    op = value.owner
+    return Int(int(op.literal_value)) if isinstance(op, arith.ConstantOp) else Int(value)

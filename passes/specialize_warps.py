@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 from mlir import ir
@@ -84,6 +85,7 @@ class SpecializeWarps(Pass):
         with ir.InsertionPoint(roles.regions[1].blocks.append(i32())):
             move_here([tile_loop, *find_all(function, AwaitStores)])
             gpu.YieldOp([])
+        _delay_coordinates(tile_loop, k_loop)
         if turns is not None:
             _take_turns(tile_loop, k_loop, turns, Int(roles.consumer.arguments[0]), schedule.teams)
         erase_unused(function)
@@ -118,6 +120,16 @@ def _clone_producer(original: Any, cloner: Cloner) -> None:
     start, stop, step, *initial = map(cloner.value, original.operands)
     copy = loop(Int(start), Int(stop), Int(step), [initial[i] for i in kept], body)
     cloner.mapping.update(zip((original.results[i] for i in kept), copy.results, strict=True))
+
+
+def _delay_coordinates(tile_loop: Any, k_loop: Any) -> None:
+    """A consumer needs them only in the epilogue, so it need not divide before its first MMA."""
+    erase_unused(tile_loop)
+    operands = [operand for op in (k_loop, *walk(k_loop)) for operand in op.operands]
+    needed = _defining_ops(operands, tile_loop.body)
+    before = takewhile(lambda op: op != k_loop, tile_loop.body)
+    with ir.InsertionPoint.after(k_loop):
+        move_here(op for op in before if _is_index_arithmetic(op) and op not in needed)
 
 
 def _turn_ring(ring: Ring, teams: int) -> Value:

@@ -8,7 +8,7 @@ from mlir import ir
 
 from gemmc.dialect.config import SCHEDULES
 from gemmc.dialect.definition import Value
-from gemmc.dialect.elements import dtype_of_value
+from gemmc.dialect.elements import dtype_of_value, element_of
 from gemmc.dialect.integers import Int, i32
 from gemmc.dialect.layouts import COLUMN, LINE_BYTES, ROW, Point, RegisterLayout
 from gemmc.dialect.settings import config_of
@@ -166,4 +166,4 @@ class _SubtileCopy:
 
     def _type(self, value: Value) -> ir.Type:
         layout = self._window.layout
-        return tile_type(layout.shape, value.type.element_type, layout)
+        return tile_type(layout.shape, element_of(value), layout)

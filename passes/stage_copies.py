@@ -9,6 +9,7 @@ from gemmc.dialect import ring_ops
 from gemmc.dialect.atoms import TiledAtom
 from gemmc.dialect.config import SCHEDULES
 from gemmc.dialect.definition import Value
+from gemmc.dialect.elements import element_of
 from gemmc.dialect.integers import Int
 from gemmc.dialect.layouts import COLUMN, ROW
 from gemmc.dialect.ring_ops import Acquire, Commit, Copy, Fetch, Release, Ring, Shared, Wait
@@ -75,7 +76,7 @@ class StageCopies(Pass):
 
 
 def _allocate_stages(tile: Value, stages: int, offset: int) -> Value:
-    type_ = stages_type(stages, tile.type.element_type, shared_layout(tile))
+    type_ = stages_type(stages, element_of(tile), shared_layout(tile))
     return Shared.emit([], [type_], offset=offset).result
 
 
@@ -129,7 +130,7 @@ def _multiply(mma: Mma, buffers: list[Value], position: Value, warps: tuple[int,
         parts = (((0, k), (rows, step)), ((k, 0), (step, columns)))
         operands = []
         for buffer, layout, (offset, shape) in zip(buffers, layouts, parts, strict=True):
-            type_ = tile_type(shape, buffer.type.element_type, layout or shared_layout(buffer))
+            type_ = tile_type(shape, element_of(buffer), layout or shared_layout(buffer))
             operands.append(Fetch.emit([buffer, position], [type_], offset=offset).result)
         total = Mma.emit([*operands, total], [total.type], atom=mma.atom).result
     return total

@@ -6,7 +6,7 @@ from mlir import ir
 
 from gemmc.dialect.attributes import read, write
 from gemmc.dialect.definition import Value
-from gemmc.dialect.elements import shape_of
+from gemmc.dialect.elements import element_of, shape_of
 from gemmc.dialect.indexing import body_of, product_of
 from gemmc.dialect.problem_ops import Broadcast, Iota, Matmul, Transpose
 from gemmc.dialect.settings import SWAPPED, preset_of
@@ -18,8 +18,8 @@ from gemmc.passes.rewriting import erase_unused, recreate
 class SwapOperands(Pass):
     """Computes the transposed product, if the config says `swap_ab`.
 
-    Before:  return relu(matmul(x, w) + broadcast(bias, dims = [1]))
-    After:   return transpose(relu(matmul(transpose(w), transpose(x)) + broadcast(bias, dims = [0])))
+    Before:  return matmul(x, w) + broadcast(bias, dims = [1])
+    After:   return transpose(matmul(transpose(w), transpose(x)) + broadcast(bias, dims = [0]))
 
     A small M then lies on the instruction's flexible side, and a column-major result on the side
     that stores best. Transposes end up on arguments and results, where they cost nothing.
@@ -87,7 +87,7 @@ def _transpose(value: Value) -> Value:
 
 def _transposed_type(value: Value) -> ir.Type:
     *batch, rows, columns = shape_of(value)
-    return ir.RankedTensorType.get([*batch, columns, rows], value.type.element_type)
+    return ir.RankedTensorType.get([*batch, columns, rows], element_of(value))
 
 
 def _swapped_dim(dim: int, value: Value) -> int:

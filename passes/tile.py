@@ -66,7 +66,7 @@ class Tile(Pass):
         *problem_ops, terminator = block
         results = result_uses(function)
         destinations = [
-            Use(block.add_argument(global_type(use.value.type), function.location), use.axes)
+            Use(block.add_argument(global_type(use.value), function.location), use.axes)
             for use in results
         ]
         # The uses are found while the arguments still have the types that the analysis reads.
@@ -74,7 +74,7 @@ class Tile(Pass):
         needed = {use: operand_uses(use) for use in uses_in_order(results)}
         for argument in block.arguments:
             if is_tile(argument):
-                argument.set_type(global_type(argument.type))
+                argument.set_type(global_type(argument))
 
         with ir.InsertionPoint(terminator):
             extents = _extents([*sources, *destinations])

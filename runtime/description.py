@@ -69,7 +69,7 @@ class TensorMap:
     """A launch parameter for TMA. Axes run innermost first.
 
     `strides` are in bytes and omit the innermost axis. `swizzle` is 0, 32, 64 or 128 bytes. An
-    empty tensor gives a map that the kernel never uses.
+    empty tensor gives a map that the kernel never uses. With `tf32`, a load rounds f32 to it.
     """
 
     element_bytes: int
@@ -78,6 +78,7 @@ class TensorMap:
     strides: tuple[Expression, ...]
     box: tuple[int, ...]
     swizzle: int
+    tf32: bool = False
 
 
 @dataclass(frozen=True)
