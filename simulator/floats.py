@@ -50,7 +50,7 @@ class Format:
         if self.name == "f32":
             return value.astype(np.float32)
         if self.name == "tf32":
-            return value.astype(np.float32).view(np.uint32)
+            return value.astype(np.float32).view(np.uint32) & 0xFFFFE000  # Only NaN has more bits.
         if self.name == "f16":
             bits = value.astype(np.float16).view(np.uint16)
         elif self.name == "bf16":

@@ -15,7 +15,7 @@ TENSOR_MAP_BYTES = 128
 _MAX_RANK = 5
 _MAGIC = b"TMAP"
 # The real encoding is opaque, so this one is the simulator's own.
-_ENCODING = struct.Struct("<4s3B1xQ5Q5Q5H22x")
+_ENCODING = struct.Struct("<4s3B?Q5Q5Q5H22x")
 
 
 def encode_tensor_map(
@@ -25,10 +25,12 @@ def encode_tensor_map(
     strides: Sequence[int],
     box: Sequence[int],
     swizzle: int,
+    tf32: bool = False,
 ) -> bytes:
     """The counterpart of cuTensorMapEncodeTiled, with no interleave and zero fill.
 
     Axes run from the innermost. `strides` are in bytes and omit that axis. `swizzle` is in bytes.
+    With `tf32` the data type is TFLOAT32, whose loads round f32 to tf32.
     """
 
     def require(holds: bool, rule: str, found: object) -> None:
@@ -40,6 +42,7 @@ def encode_tensor_map(
     require(len(box) == rank, f"the box has {rank} axes", box)
     require(len(strides) == rank - 1, f"there are {rank - 1} strides", strides)
     require(element_bytes in (1, 2, 4, 8), "an element has 1, 2, 4 or 8 bytes", element_bytes)
+    require(not tf32 or element_bytes == 4, "a tf32 element has 4 bytes", element_bytes)
     require(address >= 0 and address % 16 == 0, "the address is a multiple of 16", hex(address))
     require(all(1 <= size <= 2**32 for size in sizes), "a size is 1 to 2^32", sizes)
     require(
@@ -55,7 +58,7 @@ def encode_tensor_map(
 
     axes = (sizes, (element_bytes, *strides), box)
     padded = [value for values in axes for value in (*values, *[0] * (_MAX_RANK - rank))]
-    return _ENCODING.pack(_MAGIC, rank, element_bytes, swizzle, address, *padded)
+    return _ENCODING.pack(_MAGIC, rank, element_bytes, swizzle, tf32, address, *padded)
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,7 @@ class TensorMap:
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
     box: tuple[int, ...]
+    tf32: bool
 
     @property
     def box_shape(self) -> tuple[int, ...]:
@@ -100,11 +104,13 @@ class TensorMap:
 
 @lru_cache(maxsize=64)
 def decode_tensor_map(encoded: bytes) -> TensorMap:
-    magic, rank, element_bytes, swizzle, address, *axes = _ENCODING.unpack(encoded)
+    magic, rank, element_bytes, swizzle, tf32, address, *axes = _ENCODING.unpack(encoded)
     if magic != _MAGIC:
         raise Fault("the operand does not point to a tensor map")
     sizes, strides, box = (axes[at : at + rank] for at in range(0, len(axes), _MAX_RANK))
     sizes[0] *= element_bytes
     box[0] *= element_bytes
     strides[0] = 1
-    return TensorMap(address, element_bytes, swizzle, tuple(sizes), tuple(strides), tuple(box))
+    return TensorMap(
+        address, element_bytes, swizzle, tuple(sizes), tuple(strides), tuple(box), tf32
+    )

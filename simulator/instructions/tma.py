@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from .. import poison
 from ..asynchronous import Signal
 from ..decoder import Decoder
 from ..errors import Fault, check_alignment
+from ..floats import FORMATS
 from ..lanes import Array, Lanes, indices
 from ..machine import Block, Run, Warp
 from ..memory import Buffer
@@ -54,6 +56,9 @@ def _box(decoder: Decoder, operand: Operand, is_store: bool) -> Callable[[Warp, 
         corner = [int(read(warp)[lane]) for read in coordinates]
         if is_store and min(corner) < 0:
             raise Fault(f"out of bounds: a store's coordinates may not be negative, found {corner}")
+        if is_store:
+            # Measured on an H100: a row that ends inside a chunk is written to the chunk's end.
+            map_ = replace(map_, sizes=(-(-map_.sizes[0] // CHUNK) * CHUNK, *map_.sizes[1:]))
         buffer = warp.memory.buffer_at(map_.address)
         return _Box(map_, buffer, *map_.clip(buffer, corner))
 
@@ -77,6 +82,10 @@ def copy(decoder: Decoder, opcode: str) -> Run:
     return run
 
 
+def _rounded_to_tf32(data: Array) -> Array:
+    return FORMATS["tf32"].encode(FORMATS["f32"].decode(data.view(np.float32))).view(np.uint8)
+
+
 def _load(decoder: Decoder, space: str) -> Callable[[Warp, int], None]:
     decoder.require("global")
     decoder.require("mbarrier::complete_tx::bytes")
@@ -91,6 +100,7 @@ def _load(decoder: Decoder, space: str) -> Callable[[Warp, int], None]:
         data = np.zeros(box.map.box_shape, np.uint8)
         data[box.place] = box.inside
         stores = box.buffer.stores
+        landing = (_rounded_to_tf32(data) if box.map.tf32 else data).reshape(-1, CHUNK)
         block, start = locate_shared(warp, int(read_destination(warp, 1 << lane)[0]), space)
         owner, address = locate_shared(warp, int(read_mbarrier(warp, 1 << lane)[0]), space)
         if owner is not block:
@@ -104,7 +114,7 @@ def _load(decoder: Decoder, space: str) -> Callable[[Warp, int], None]:
             def land() -> None:
                 if box.buffer.stores != stores and (data[box.place] != box.inside).any():
                     raise warp.error(instruction, lane, "its source is overwritten in flight")
-                target.shared.finish_write(chunks, data.reshape(-1, CHUNK), generic_proxy=False)
+                target.shared.finish_write(chunks, landing, generic_proxy=False)
                 try:
                     mbarrier.expect_bytes(-data.size)
                 except Fault as fault:

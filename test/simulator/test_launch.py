@@ -82,6 +82,7 @@ def test_a_device_address_is_aligned_like_the_host_s():
         ({"box": [8, 257]}, "1 to 256"),
         ({"box": [4, 4]}, "row is a multiple of 16 bytes"),
         ({"swizzle": 64}, "fits the 64-byte swizzle"),
+        ({"tf32": True}, "a tf32 element has 4 bytes"),
     ],
 )
 def test_tensor_map_rules(change, message):

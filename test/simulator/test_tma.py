@@ -53,6 +53,21 @@ def test_a_load_fills_with_zeros_outside_the_tensor(corner):
     np.testing.assert_array_equal(image, np.pad(tensor, 16)[z : z + 2, y : y + 4, x : x + 16])
 
 
+def test_a_load_stops_at_a_row_s_end_inside_a_chunk():
+    padded, image = numbered(4, 8), zeros((4, 8), np.uint16)
+    run(load_kernel("0, 0", 64), Tiled(padded, (4, 8), columns=5), image, threads=1, shared=4104)
+    np.testing.assert_array_equal(image, padded * (np.arange(8) < 5))
+
+
+def test_a_tf32_load_rounds_to_nearest_even():
+    half = 2.0**-11
+    values = [1 + half, 1 + 3 * half, 1 + 1.01 * half, -1 - 1.9 * half, 3.4027e38, np.nan, 0, 1]
+    tiled, image = Tiled(aligned([values], np.float32), (1, 8), tf32=True), zeros(8, np.float32)
+    run(load_kernel("0, 0", 32), tiled, image, threads=1, shared=4104)
+    expected = [1, 1 + 4 * half, 1 + 2 * half, -1 - 2 * half, np.inf, np.nan, 0, 1]
+    np.testing.assert_array_equal(image, expected)
+
+
 @pytest.mark.parametrize(
     ("body", "message"),
     [
@@ -80,6 +95,15 @@ STORE = """
   cp.async.bulk.commit_group;
   cp.async.bulk.wait_group.read 0;
 """
+
+
+def test_a_store_writes_whole_chunks():
+    """Rows of 5 elements end inside their first chunk: 3 more are overwritten, and no others."""
+    padded = aligned(np.full((5, 16), 99), np.uint16)
+    expected = padded.copy()
+    expected[2:, :8] = np.arange(24).reshape(3, 8)
+    run(STORE, Tiled(padded, (4, 8), columns=5))
+    np.testing.assert_array_equal(padded, expected)
 
 
 def test_a_store_is_clipped():

@@ -18,6 +18,8 @@ class Tiled(NamedTuple):
     array: np.ndarray
     box: tuple
     swizzle: int = 0
+    tf32: bool = False
+    columns: int | None = None  # If the map's rows are shorter than the array's.
 
 
 def kernel(body, arguments=(), header=""):
@@ -80,8 +82,11 @@ def _parameter(memory, argument):
     address = memory.map(array.reshape(-1).view(np.uint8))
     if not isinstance(argument, Tiled):
         return struct.pack("Q", address)
-    sizes, strides, box = array.shape[::-1], array.strides[-2::-1], argument.box[::-1]
-    return encode_tensor_map(array.itemsize, address, sizes, strides, box, argument.swizzle)
+    sizes = (argument.columns or array.shape[-1], *array.shape[-2::-1])
+    strides, box = array.strides[-2::-1], argument.box[::-1]
+    return encode_tensor_map(
+        array.itemsize, address, sizes, strides, box, argument.swizzle, argument.tf32
+    )
 
 
 def aligned(values, dtype=None):
