@@ -147,3 +147,13 @@ def test_a_batch_invariant_row_has_the_same_bits_at_any_m(target):
     whole = to_numpy(function(x, w))
     for m in (1, 17, 300):
         assert_equal(function(x[-m:], w), whole[-m:], "f32")
+
+
+@pytest.mark.parametrize("rows", [1, 0])
+def test_a_preset_that_needs_alignment_takes_any_rows_of_an_aligned_matrix(rows):
+    """The rows' length is odd and their pitch is not."""
+    function = gemmc.jit(linear, target="sm_90a", config={"tile": (64, 32, 32), "cluster": (2, 1)})
+    x, w = small_integers(8, 31), small_integers(32, 31)
+    with Guarded() as arrays:
+        out = function(arrays.input(x, "f16")[:rows], arrays.input(w, "f16"))
+        assert_equal(out, x[:rows] @ w.T, "f32")
