@@ -31,12 +31,19 @@ class Parameter:
     lists for each kernel axis the caller's axes that fold into it, outermost first: `((1,), (0,))`
     is a column-major matrix and `((0, 1), (2,))` folds two leading axes into rows. An axis that
     is left out has extent 1.
+
+    With `packed_axis`, the type is u8 but any integer array serves: the kernel sees its bytes, laid
+    along that axis of the caller's, and `shape` counts them.
+
+    With `encoding`, this parameter and the next ones are the arrays of a weight so encoded.
     """
 
     name: str
     dtype: str
     shape: tuple[Expression, ...] | None
     axes: tuple[tuple[int, ...], ...] = ()
+    packed_axis: int | None = None
+    encoding: str = ""
 
 
 @dataclass(frozen=True)

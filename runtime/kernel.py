@@ -80,7 +80,10 @@ class Kernel:
         return f"<gemmc kernel {self.name} for {', '.join(targets)}>"
 
     def __call__(self, *args: Any, out: Any = None, stream: Any = None) -> Any:
-        """Returns one result bare and several as a tuple: `out`'s arrays, or new ones."""
+        """Returns one result bare and several as a tuple: `out`'s arrays, or new ones.
+
+        A caller that has read an array already passes its `ArrayView`, for `out` in a list.
+        """
         try:
             views, numbers = self._planner.read_arguments(args)
             outputs = [] if out is None else self._planner.read_outputs(out)

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gemmc.runtime.arrays import ArrayView, fold, view_of
-from gemmc.runtime.arrays.layout import dense_strides
+from gemmc.runtime.arrays.layout import as_bytes, dense_strides
 from gemmc.runtime.arrays.overlap import overlaps, overlaps_itself, same_view
 from gemmc.runtime.description import Parameter, Signature
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
 from gemmc.runtime.expressions import FUNCTIONS, Expressions, Values, names_in
 from gemmc.runtime.scalars import checked_number
+from gemmc.runtime.weights import Weight
 
 MAX_ELEMENTS = 2**56
 
@@ -71,8 +72,10 @@ class Planner:
         self._shapes = [Expressions(p.shape or (), self._sources) for p in self._arrays]
 
     def read_arguments(self, args: Sequence[Any]) -> tuple[list[ArrayView], list[int | float]]:
-        """Splits a call's arguments into arrays and numbers."""
+        """Splits a call's arguments into arrays and numbers. An array may come as its view."""
         parameters = self._signature.arguments
+        if Weight in map(type, args):
+            args = self._open_weights(args)
         if len(args) != len(parameters):
             names = ", ".join(parameter.name for parameter in parameters)
             raise Error(f"takes {len(parameters)} arguments ({names}), but {len(args)} were given")
@@ -82,7 +85,7 @@ class Planner:
                 if parameter.shape is None:
                     numbers.append(checked_number(value, DTYPES[parameter.dtype]))
                 else:
-                    views.append(view_of(value))
+                    views.append(value if type(value) is ArrayView else view_of(value))
             except Error as error:
                 raise Error(f"{parameter.name}: {error}") from None
         return views, numbers
@@ -93,7 +96,7 @@ class Planner:
         if len(arrays) != count:
             raise Error(f"out= needs {count} arrays, one for each result, but has {len(arrays)}")
         try:
-            views = [view_of(array) for array in arrays]
+            views = [x if type(x) is ArrayView else view_of(x) for x in arrays]
         except Error as error:
             raise Error(f"out: {error}") from None
         for view in views:
@@ -105,6 +108,7 @@ class Planner:
         """`views` are the array arguments, followed by those of `out=` if it was given."""
         for index in range(len(views)):
             self._check_type_and_device(index, views)
+        views = [self._as_seen(index, view) for index, view in enumerate(views)]
         extents = {name: views[i].shape[axis] for name, (i, axis) in self._sources.items()}
         shapes = [tuple(map(int, shape(extents))) for shape in self._shapes]
         for index, view in enumerate(views):
@@ -151,6 +155,32 @@ class Planner:
                 if not same_view(views[other], views[index]):
                     raise Error(f"{clash}; to work in place they must be the very same view")
 
+    def _open_weights(self, args: Sequence[Any]) -> list[Any]:
+        opened: list[Any] = []
+        for value in args:
+            if type(value) is not Weight:
+                opened.append(value)
+                continue
+            for parameter in self._signature.arguments[len(opened) :][:1]:
+                if parameter.encoding != str(value.encoding):
+                    wanted = parameter.encoding and f"one of {parameter.encoding}"
+                    raise Error(
+                        f"{parameter.name}: found a weight of {value.encoding}, "
+                        f"but the kernel takes {wanted or 'no weight there'}"
+                    )
+            opened += value.arrays
+        return opened
+
+    def _as_seen(self, index: int, view: ArrayView) -> ArrayView:
+        axis = self._arrays[index].packed_axis
+        seen = view if axis is None else as_bytes(view, axis)
+        if seen is None:
+            raise Error(
+                f"{self._label(index)} is {view.dtype} with strides {view.strides}, but packed "
+                f"elements wider than a byte need stride 1 on their packed axis, {axis}"
+            )
+        return seen
+
     def _label(self, index: int) -> str:
         result = index - len(self._inputs)
         if result < 0:
@@ -159,7 +189,10 @@ class Planner:
 
     def _check_type_and_device(self, index: int, views: Sequence[ArrayView]) -> None:
         parameter, view, label = self._arrays[index], views[index], self._label(index)
-        if view.dtype != parameter.dtype:
+        if parameter.packed_axis is not None:
+            if DTYPES[view.dtype].kind not in ("signed", "unsigned"):
+                raise Error(f"{label} has type {view.dtype}, but the kernel takes packed integers")
+        elif view.dtype != parameter.dtype:
             raise Error(f"{label} has type {view.dtype}, but the kernel takes {parameter.dtype}")
         wanted = parameter.shape or ()
         if len(view.shape) != len(wanted):
@@ -179,7 +212,8 @@ class Planner:
         found = views[index].shape
         axis = next(axis for axis in range(len(found)) if found[axis] != wanted[axis])
         extent = (self._arrays[index].shape or ())[axis]
-        problem = f"{self._label(index)} has shape {found}, but its axis {axis} must be"
+        unit = "" if self._arrays[index].packed_axis is None else " in bytes"
+        problem = f"{self._label(index)} has shape {found}{unit}, but its axis {axis} must be"
         problem += f" {extent}" if extent.isdigit() else f" {extent} = {wanted[axis]}"
         for name in names_in(extent):
             if name in self._sources:

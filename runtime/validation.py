@@ -36,6 +36,7 @@ def _validate_signature(signature: Signature) -> None:
     _require(bool(arrays), "no argument is an array")
     _require(bool(signature.results), "it has no result")
     _require(all(result.shape is not None for result in signature.results), "a result has no shape")
+    _require(all(result.packed_axis is None for result in signature.results), "a result is packed")
     for argument, result in signature.in_place:
         _require(
             argument in arrays and 0 <= result < len(signature.results),
@@ -51,6 +52,11 @@ def _validate_parameter(parameter: Parameter) -> None:
     _require(
         len(set(used)) == len(used) and all(0 <= axis < rank for axis in used),
         f"{name}'s axes {parameter.axes} are not distinct axes of an array of rank {rank}",
+    )
+    _require(
+        parameter.packed_axis is None
+        or (parameter.dtype == "u8" and parameter.packed_axis in used),
+        f"{name} is packed, so it must be u8 and its packed axis one of its axes",
     )
 
 
@@ -76,6 +82,7 @@ def _validate_tensor_map(tensor_map: TensorMap) -> None:
         "a tensor map needs 1 to 5 sizes, as many box sides, and one stride fewer",
     )
     _require(tensor_map.element_bytes in (1, 2, 4, 8), "a tensor map's elements are 1 to 8 bytes")
+    _require(not tensor_map.tf32 or tensor_map.element_bytes == 4, "a tf32 element is 4 bytes")
     _require(swizzle in (0, 32, 64, 128), f"a swizzle is {swizzle} bytes, not 0, 32, 64 or 128")
     _require(all(1 <= side <= 256 for side in box), f"the box {box} has a side outside 1 to 256")
     inner_bytes = box[0] * tensor_map.element_bytes

@@ -49,8 +49,11 @@ class _TensorMapParameter:
         if 0 in sizes:
             # The hardware has no empty map. The kernel may prefetch this one, but never uses it.
             address, sizes, strides = device.dummy_address(), (1,) * len(box), (16,) * len(strides)
+        fixed = self._map
         return device.tensor_map(
-            TiledTensor(self._map.element_bytes, address, sizes, strides, box, self._map.swizzle)
+            TiledTensor(
+                fixed.element_bytes, address, sizes, strides, box, fixed.swizzle, fixed.tf32
+            )
         )
 
 

@@ -54,6 +54,18 @@ def _common_stride(view: ArrayView, group: tuple[int, ...]) -> int | None:
     return stride
 
 
+def as_bytes(view: ArrayView, axis: int) -> ArrayView | None:
+    """The array's bytes, laid along `axis`; None if no one stride walks them."""
+    size = DTYPES[view.dtype].bytes
+    if size == 1:
+        return view._replace(dtype="u8")
+    if view.strides[axis] != 1 and view.shape[axis] > 1 and 0 not in view.shape:
+        return None
+    shape, strides = list(view.shape), [stride * size for stride in view.strides]
+    shape[axis], strides[axis] = shape[axis] * size, 1
+    return view._replace(dtype="u8", shape=tuple(shape), strides=tuple(strides))
+
+
 def alignment(view: ArrayView, axes: Axes) -> int:
     """The largest power of two, up to 16, that divides the address and each outer byte stride."""
     folded = fold(view, axes)

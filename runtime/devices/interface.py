@@ -20,6 +20,7 @@ class TiledTensor(NamedTuple):
     strides: tuple[int, ...]
     box: tuple[int, ...]
     swizzle: int
+    tf32: bool = False
 
     def check(self) -> None:
         """The driver would say no more than "invalid value"."""

@@ -42,7 +42,7 @@ class SimulatedDevice:
     def tensor_map(self, tensor: TiledTensor) -> bytes:
         tensor.check()
         with _simulator() as simulator:
-            return bytes(simulator.encode_tensor_map(*tensor))
+            return bytes(simulator.encode_tensor_map(*tensor[:-1], tf32=tensor.tf32))
 
     def dummy_address(self) -> int:
         # Nothing is mapped there, so a kernel that does use the map is caught.

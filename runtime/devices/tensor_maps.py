@@ -16,7 +16,9 @@ def encode(tensor: TiledTensor) -> bytes:
     """Needs a current context."""
     tensor.check()
     wide = bindings().cuuint64_t
-    element_type, tiling = _fixed_arguments(tensor.element_bytes, tensor.box, tensor.swizzle)
+    element_type, tiling = _fixed_arguments(
+        tensor.element_bytes, tensor.box, tensor.swizzle, tensor.tf32
+    )
     tensor_map = call(
         "cuTensorMapEncodeTiled",
         element_type,
@@ -32,11 +34,11 @@ def encode(tensor: TiledTensor) -> bytes:
 
 @functools.lru_cache(maxsize=256)
 def _fixed_arguments(
-    element_bytes: int, box: tuple[int, ...], swizzle: int
+    element_bytes: int, box: tuple[int, ...], swizzle: int, tf32: bool
 ) -> tuple[Any, tuple[Any, ...]]:
     cuda = bindings()
-    # A copy does not care what the bits mean, and zero is the same in every type that we have.
-    element_type = f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * element_bytes}"
+    # A plain copy does not care what the bits mean, and zero is the same in every type.
+    element_type = "CU_TENSOR_MAP_DATA_TYPE_" + ("TFLOAT32" if tf32 else f"UINT{8 * element_bytes}")
     pattern = f"CU_TENSOR_MAP_SWIZZLE_{f'{swizzle}B' if swizzle else 'NONE'}"
     promotion = f"CU_TENSOR_MAP_L2_PROMOTION_L2_{256 if box[0] * element_bytes == 128 else 128}B"
     return getattr(cuda.CUtensorMapDataType, element_type), (

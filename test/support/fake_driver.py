@@ -243,8 +243,9 @@ def cuTensorMapEncodeTiled(out, dtype, rank, address, sizes, strides, box, steps
     assert (interleave, fill, read(steps, c_uint, rank)) == (0, 0, (1,) * rank)
     log.append(("tensor map", (0, 64, 128, 256)[promotion]))
     encoded = simulator.encode_tensor_map(
-        *({0: 1, 1: 2, 2: 4, 4: 8}[dtype], address, sizes),
+        *({0: 1, 1: 2, 2: 4, 4: 8, 11: 4}[dtype], address, sizes),
         *(read(strides, c_uint64, rank - 1), box, (0, 32, 64, 128)[swizzle]),
+        tf32=dtype == 11,
     )
     ctypes.memmove(out, encoded, 128)
 
