@@ -1,6 +1,7 @@
 """One value in one thread, with operators that emit IR, so that a rule reads as its formula.
 
 Python numbers become constants of the other operand's type. No operator fuses or reorders.
+A value may also be a pair, a vector of two, on which the arithmetic operators act twice.
 """
 
 from __future__ import annotations
@@ -11,6 +12,8 @@ from mlir import ir
 from mlir.dialects import arith, llvm
 
 from gemmc.dialect.definition import Value
+from gemmc.dialect.elements import element_type
+from gemmc.lowering.fragments import pack, unpack
 
 Operand: TypeAlias = "Scalar | float"
 
@@ -24,7 +27,7 @@ class Scalar:
 
     @property
     def is_float(self) -> bool:
-        return isinstance(self.type, ir.FloatType)
+        return isinstance(element_type(self.type), ir.FloatType)
 
     @property
     def width(self) -> int:
@@ -38,6 +41,13 @@ class Scalar:
         operands = [self.value, *(self.like(other).value for other in others)]
         result = self.type if to is None else to
         return Scalar(ir.Operation.create(name, [result], operands).result, result)
+
+    def bitcast(self, to: ir.Type) -> Scalar:
+        return self.apply("llvm.bitcast", to=to)
+
+    def halves(self) -> list[Scalar]:
+        """The elements of a pair."""
+        return [Scalar(half, half.type) for half in unpack(self.value, 2)]
 
     def intrinsic(self, name: str, *others: Operand, to: ir.Type | None = None) -> Scalar:
         """Calls `llvm.<name>`, which stands for one PTX instruction."""
@@ -100,15 +110,37 @@ class Scalar:
     def __xor__(self, other: Operand) -> Scalar:
         return self.apply("arith.xori", other)
 
+    def __lshift__(self, count: int) -> Scalar:
+        return self.apply("arith.shli", count)
+
+    def __rshift__(self, count: int) -> Scalar:
+        """Shifts zeros in."""
+        return self.apply("arith.shrui", count)
+
 
 def constant(number: float, type_: ir.Type) -> Scalar:
+    element = element_type(type_)
     value: ir.Attribute
-    if isinstance(type_, ir.FloatType):
-        value = ir.FloatAttr.get(type_, float(number))
+    if isinstance(element, ir.FloatType):
+        value = ir.FloatAttr.get(element, float(number))
     else:
-        value = ir.IntegerAttr.get(type_, int(number))
+        value = ir.IntegerAttr.get(element, int(number))
+    if isinstance(type_, ir.VectorType):
+        value = ir.DenseElementsAttr.get_splat(type_, value)
     op = ir.Operation.create("arith.constant", [type_], attributes={"value": value})
     return Scalar(op.result, type_)
+
+
+def pair_of(low: Scalar, high: Scalar) -> Scalar:
+    return Scalar(pack([low.value, high.value]), pair_type(low.type))
+
+
+def pair_type(element: ir.Type) -> ir.Type:
+    return ir.VectorType.get([2], element)
+
+
+def integer_type(width: int) -> ir.Type:
+    return ir.IntegerType.get_signless(width)
 
 
 def width_of(type_: ir.Type) -> int:

@@ -15,8 +15,15 @@ from gemmc.dialect.definition import Value
 from gemmc.dialect.diagnostics import LocatedError
 from gemmc.dialect.elements import element_type
 from gemmc.dialect.targets import Target
-from gemmc.lowering import fast_math, integer_math
-from gemmc.lowering.conversions import Format, convert, is_nonzero, resize_float
+from gemmc.lowering import fast_math, integer_math, narrow_floats
+from gemmc.lowering.conversions import (
+    Format,
+    convert,
+    is_nonzero,
+    resize_float,
+    to_f32_for_rounding,
+)
+from gemmc.lowering.narrow_floats import FLOAT8, is_narrow_float
 from gemmc.lowering.scalar import Scalar, width_of
 
 Rule = Callable[[Sequence[Value]], list[Value]]
@@ -25,7 +32,9 @@ Formula = Callable[..., Scalar]
 
 
 def scalar_type(element: ir.Type) -> ir.Type:
-    """The type in which a thread holds an element: LLVM's integers have no sign."""
+    """The type in which a thread holds an element: LLVM has no signs and no 8-bit floats."""
+    if is_narrow_float(element):
+        return ir.IntegerType.get_signless(8, element.context)
     if isinstance(element, ir.IntegerType) and not element.is_signless:
         return ir.IntegerType.get_signless(element.width, element.context)
     return element
@@ -35,7 +44,7 @@ def elementwise_rule(op: ir.OpView, target: Target) -> Rule:
     """Reads `op` once. The rule emits one element's code at the current insertion point."""
     _check_types(op, target)
     operand_types = [scalar_type(element_type(operand.type)) for operand in op.operands]
-    formulas = _formulas(op, operand_types)
+    formulas = _formulas(op, operand_types, target)
     if formulas is None:
         return _recreated(op)
 
@@ -47,14 +56,18 @@ def elementwise_rule(op: ir.OpView, target: Target) -> Rule:
 
 
 def _check_types(op: ir.OpView, target: Target) -> None:
-    for value in (*op.operands, *op.results):
-        element = element_type(value.type)
-        if isinstance(element, ir.FloatType) and str(element) not in _FLOAT_TYPES:
-            raise LocatedError(
-                op.location,
-                f"'{op.operation.name}' has no code for {element} on {target.name}; "
-                f"its float types are {', '.join(_FLOAT_TYPES)}",
-            )
+    name = op.operation.name
+    sides = ("operand", op.operands, _NARROW_OPERANDS), ("result", op.results, _NARROW_RESULTS)
+    for side, values, narrow in sides:
+        allowed = (*_FLOAT_TYPES, *narrow.get(name, ()))
+        for value in values:
+            element = element_type(value.type)
+            if isinstance(element, ir.FloatType) and str(element) not in allowed:
+                raise LocatedError(
+                    op.location,
+                    f"'{name}' has no code for {element} on {target.name}; "
+                    f"its float {side} types are {', '.join(allowed)}",
+                )
 
 
 def _recreated(op: ir.OpView) -> Rule:
@@ -69,11 +82,11 @@ def _recreated(op: ir.OpView) -> Rule:
     )
 
 
-def _formulas(op: ir.OpView, operand_types: list[ir.Type]) -> list[Formula] | None:
+def _formulas(op: ir.OpView, operand_types: list[ir.Type], target: Target) -> list[Formula] | None:
     """One formula per result, or None if the op is its own rule."""
     name = op.operation.name
     if name in _CASTS:
-        return [_cast(op)]
+        return [_cast(op, target)]
     if name in _INTEGER_FORMULAS:
         return [_INTEGER_FORMULAS[name]]
     if name in _FLOAT_CLASSES:
@@ -86,13 +99,24 @@ def _formulas(op: ir.OpView, operand_types: list[ir.Type]) -> list[Formula] | No
     return [_float_formula(each, op.attributes["fastmath"], operand_types[0]) for each in names]
 
 
-def _cast(op: ir.OpView) -> Formula:
+def _cast(op: ir.OpView, target: Target) -> Formula:
     """Where `arith`'s casts would give poison they saturate, as `gemm.convert` does."""
     signed = _CASTS[op.operation.name]
     source, result = _format(op.operands[0], signed), _format(op.results[0], signed)
-    if op.operation.name == "gemm.convert" and result.width == 1:
-        return is_nonzero
-    return lambda x: convert(x, source, result)
+    source_element = element_type(op.operands[0].type)
+    float8 = FLOAT8.get(str(element_type(op.results[0].type)))
+    to_bool = op.operation.name == "gemm.convert" and result.width == 1
+
+    def cast(x: Scalar, source: Format) -> Scalar:
+        if float8:
+            return narrow_floats.encode(to_f32_for_rounding(x, source), float8, target)
+        return is_nonzero(x) if to_bool else convert(x, source, result)
+
+    def decode_and_cast(code: Scalar) -> Scalar:
+        x = narrow_floats.decode(code, str(source_element), target)
+        return cast(x, Format(x.type))
+
+    return decode_and_cast if is_narrow_float(source_element) else lambda x: cast(x, source)
 
 
 def _format(value: Value, signed: bool | None) -> Format:
@@ -154,6 +178,13 @@ def _is_normal(x: Scalar) -> Scalar:
 
 
 _FLOAT_TYPES = ("f16", "bf16", "f32", "f64")
+
+# Nothing computes on 8-bit floats. They are cast, or moved as bytes. `arith.truncf` makes none,
+# since it would not saturate.
+_NARROW_FLOATS = (*FLOAT8, narrow_floats.E8M0)
+_MOVES = dict.fromkeys(("arith.bitcast", "arith.select"), _NARROW_FLOATS)
+_NARROW_OPERANDS = _MOVES | {"gemm.convert": _NARROW_FLOATS, "arith.extf": _NARROW_FLOATS}
+_NARROW_RESULTS = _MOVES | {"gemm.convert": tuple(FLOAT8)}
 
 # Whether the cast's integers are signed; None if their types say.
 _CASTS = {

@@ -12,6 +12,7 @@ from gemmc.dialect.context import create_context
 from gemmc.dialect.elements import dtype_of_value
 from gemmc.dialect.elementwise import RULES
 from gemmc.dialect.targets import TARGETS
+from gemmc.lowering.pair_rules import pair_rule
 from gemmc.lowering.ptx import emit_ptx
 from gemmc.lowering.scalar_rules import elementwise_rule, scalar_type
 from gemmc.runtime import Kernel
@@ -48,6 +49,23 @@ class Case:
           return {returned} : {results}
         }}"""
 
+    def rule(self, op, target):
+        return elementwise_rule(op, target)
+
+    def held_type(self, name):
+        return scalar_type(ir.Type.parse(name))
+
+
+class PairCase(Case):
+    """A cast by its pair rule. Its vectors have two columns."""
+
+    def rule(self, op, target):
+        rule = pair_rule(op, target)
+        return lambda operands: [rule(*operands)]
+
+    def held_type(self, name):
+        return ir.VectorType.get([2], super().held_type(name))
+
 
 def first_op(module):
     return module.body.operations[0].regions[0].blocks[0].operations[0]
@@ -74,9 +92,9 @@ def kernel_ptx(cases, target, row_length=THREADS):
         sources, results = (_rows(op.result, row_length) for op in (inputs, outputs))
         for case in cases:
             source = ir.Module.parse(case.function())
-            rule = elementwise_rule(first_op(source), TARGETS[target])
+            rule = case.rule(first_op(source), TARGETS[target])
             with ir.InsertionPoint(end):
-                types = (scalar_type(ir.Type.parse(each)) for each in case.operands)
+                types = map(case.held_type, case.operands)
                 for value in rule([llvm.load(each, next(sources)) for each in types]):
                     llvm.store(value, next(results))
         return emit_ptx(module.operation)
@@ -96,12 +114,15 @@ def run(cases, operands, target="sm_80"):
     rows = [row for each in operands for row in each]
     cells = np.zeros((len(rows), row_length), np.int64)
     for row, vector in zip(cells, rows, strict=True):
-        _elements(row, vector.dtype)[:length] = vector
+        _elements(row, vector.dtype, vector.ndim == 2)[:length] = vector
     count = sum(len(case.results) for case in cases)
     kernel = _kernel(kernel_ptx(cases, target, row_length), target, count)
     results = iter(kernel(cells))
     return [
-        [_elements(next(results), NUMPY[each])[:length].copy() for each in case.results]
+        [
+            _elements(next(results), NUMPY[each], isinstance(case, PairCase))[:length].copy()
+            for each in case.results
+        ]
         for case in cases
     ]
 
@@ -126,8 +147,9 @@ def spacing(x, dtype):
     return np.ldexp(float(info.eps), exponent - 1)
 
 
-def _elements(row, dtype):
-    return row.view(dtype)[:: row.itemsize // dtype.itemsize]
+def _elements(row, dtype, paired):
+    cells = row.view(dtype).reshape(len(row), -1)
+    return cells[:, :2] if paired else cells[:, 0]
 
 
 def _kernel(ptx, target, result_rows):
