@@ -116,6 +116,8 @@ class Executor:
                         poison.refuse_in_control(warp, lanes, step.controls)
                         poison.propagate(warp, lanes, step.flow, step.inputs, step.outputs)
                     outcome = step.run(warp, lanes)
+                    if warp.multiplying:
+                        _check_factors(warp, step)
                 index += 1
         except Fault as fault:
             executing = indices(lanes)
@@ -150,3 +152,12 @@ def _check_accumulators(warp: Warp, step: Step) -> None:
         return
     line = max(accumulating[number].line for number in step.touched if number in accumulating)
     raise Fault(f"an accumulator is used before the wait for the wgmma at line {line}")
+
+
+def _check_factors(warp: Warp, step: Step) -> None:
+    """A write, by whatever instruction, gives a register another array."""
+    for number in step.touched.intersection(warp.multiplying):
+        _, line, value = warp.multiplying[number]
+        if warp.registers[number] is not value:
+            problem = f"a register of A is overwritten before the wait for the wgmma at line {line}"
+            raise Fault(problem)

@@ -47,6 +47,14 @@ class Accumulating(NamedTuple):
     line: int
 
 
+class Multiplying(NamedTuple):
+    """The wgmma that is reading a register as part of A, and what the register held then."""
+
+    group: int
+    line: int
+    value: Array
+
+
 class Cluster:
     def __init__(self, launch: Launch, index: int) -> None:
         self.launch = launch
@@ -125,6 +133,7 @@ class Warp:
         self.wgmma_reads: list[list[Array]] = [[]]  # Addresses by group; the last is still open.
         self.wgmma_retired = 0  # How many of those groups are complete.
         self.accumulating: dict[int, Accumulating] = {}
+        self.multiplying: dict[int, Multiplying] = {}
 
     @property
     def warpgroup(self) -> list["Warp"]:

@@ -52,15 +52,16 @@ class Vector:
 
 
 class Fragment:
-    """The 32-bit registers of a matrix operand, end to end: register by register, lane by lane."""
+    """A matrix operand's registers, of `size` bytes: register by register, lane by lane."""
 
-    def __init__(self, decoder: Decoder, operand: Operand, count: int) -> None:
+    def __init__(self, decoder: Decoder, operand: Operand, count: int, size: int) -> None:
         items = decoder.items(operand)
         if len(items) != count:
             raise Fault(f"expected a fragment of {count} registers, found {len(items)}")
         # An input may be an immediate, such as an accumulator that starts at zero.
-        self._reads = [decoder.reader(item, "b32") for item in items]
-        self._registers = [decoder.register(item) or Register.absent(4) for item in items]
+        self._reads = [decoder.reader(item, f"b{8 * size}") for item in items]
+        self._registers = [decoder.register(item) or Register.absent(size) for item in items]
+        self._dtype = unsigned(size)
         self.numbers = [register.number for register in self._registers]
 
     def read(self, warp: Warp) -> Array:
@@ -72,11 +73,11 @@ class Fragment:
         return poison.worst(found.reshape(-1, element_bytes))[:, 0]
 
     def write(self, warp: Warp, values: Array) -> None:
-        rows = values.view(np.uint32).reshape(-1, WARP_SIZE)
+        rows = values.view(self._dtype).reshape(-1, WARP_SIZE)
         for number, row in zip(self.numbers, rows, strict=True):
             warp.registers[number] = row
 
-    def write_poison(self, warp: Warp, elements: Array) -> None:
-        rows = elements.reshape(-1, WARP_SIZE, 1)
+    def write_poison(self, warp: Warp, elements: Array, element_bytes: int) -> None:
+        rows = elements.repeat(element_bytes).reshape(-1, WARP_SIZE, self._dtype.itemsize)
         for register, row in zip(self._registers, rows, strict=True):
             poison.assign(warp, ALL, register, row)

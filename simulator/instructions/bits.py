@@ -35,6 +35,7 @@ def lookup(decoder: Decoder, opcode: str) -> Run:
                 result |= (a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c)
         return result
 
+    decoder.flow = poison.same_bytes
     return decoder.elementwise(apply, *[decoder.require("b32")] * 4)
 
 
@@ -107,9 +108,24 @@ def extend(decoder: Decoder, opcode: str) -> Run:
     return decoder.elementwise(apply, decoder.require("u32", "s32"), "u32")
 
 
+# A mode turns the low two bits of the selector into one of four general selectors.
+_PERMUTATIONS = {
+    "f4e": np.array([0x3210, 0x4321, 0x5432, 0x6543]),
+    "b4e": np.array([0x5670, 0x6701, 0x7012, 0x0123]),
+    "rc8": np.array([0x0000, 0x1111, 0x2222, 0x3333]),
+    "ecl": np.array([0x3210, 0x3211, 0x3222, 0x3333]),
+    "ecr": np.array([0x0000, 0x1110, 0x2210, 0x3210]),
+    "rc16": np.array([0x1010, 0x3232, 0x1010, 0x3232]),
+}
+
+
 @handles("prmt")
 def permute(decoder: Decoder, opcode: str) -> Run:
+    mode = decoder.take(*_PERMUTATIONS)
+
     def nibbles(selector: Array) -> Array:
+        if mode:
+            selector = _PERMUTATIONS[mode][selector & 3]
         result: Array = selector[:, None] >> np.arange(0, 16, 4) & 15
         return result
 

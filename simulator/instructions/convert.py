@@ -7,7 +7,7 @@ import numpy as np
 from .. import poison
 from ..decoder import Decoder
 from ..floats import FORMATS, TO_INTEGER, Inexact, exact_sum
-from ..lanes import Array
+from ..lanes import WARP_SIZE, Array
 from ..machine import Run
 from ..symbols import INTEGER_TYPES, TYPES
 from .floating import float_values, relu, saturate
@@ -25,6 +25,11 @@ def convert(decoder: Decoder, opcode: str) -> Run:
         make = _integer_to_integer if source in INTEGER_TYPES else _float_to_integer
         return decoder.elementwise(make(decoder, to, source), source)
     conversion = _to_float(decoder, to.removesuffix("x2"), source)
+    half = TYPES[to].itemsize // 2
+    if source.endswith("x2"):
+        decoder.flow = lambda warp, inputs: (
+            inputs[0][:, : TYPES[source].itemsize].reshape(WARP_SIZE, 2, -1).max(axis=2)
+        ).repeat(half, axis=1)
     if not to.endswith("x2") or source.endswith("x2"):
         return decoder.elementwise(lambda a: conversion(a).view(TYPES[to]), source)
 
@@ -33,7 +38,6 @@ def convert(decoder: Decoder, opcode: str) -> Run:
         both[::2], both[1::2] = lower, upper
         return conversion(both).view(TYPES[to])
 
-    half = TYPES[to].itemsize // 2
     decoder.flow = lambda warp, inputs: np.hstack(
         [poison.worst(value).repeat(half, axis=1) for value in reversed(inputs)]
     )

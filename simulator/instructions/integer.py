@@ -85,6 +85,18 @@ def multiply(decoder: Decoder, opcode: str) -> Run:
     return decoder.elementwise(lambda a, b, c: product(a, b) + c, type_, type_, addend)
 
 
+@handles("dp4a")
+def dot_product(decoder: Decoder, opcode: str) -> Run:
+    a_byte, b_byte = (TYPES[f"{decoder.require('u32', 's32')[0]}8"] for _ in range(2))
+
+    def apply(a: Array, b: Array, c: Array) -> Array:
+        products = a.view(a_byte).astype(np.int64) * b.view(b_byte)
+        result: Array = products.reshape(-1, 4).sum(axis=1) + c
+        return result
+
+    return decoder.elementwise(apply, "b32", "b32", "b32")
+
+
 @handles("add.cc", "sub.cc", "addc", "subc", "madc")
 def extended_precision(decoder: Decoder, opcode: str) -> Run:
     return _with_carry(

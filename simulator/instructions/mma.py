@@ -1,17 +1,15 @@
 """mma.sync. The sum is formed in f64 and rounded once; tensor cores round in their own way."""
 
-from functools import cache
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
 from ..decoder import Decoder
 from ..errors import Fault
-from ..floats import FORMATS
-from ..lanes import WARP_SIZE, Array, Lanes
+from ..lanes import Array, Lanes
 from ..machine import Run, Warp
-from ..symbols import TYPES
-from ..vectors import Fragment
+from ..matrices import Accumulator, Factor, Result
 from .matrix_move import require_full_warp
 from .table import handles
 
@@ -22,75 +20,27 @@ class _Shape(NamedTuple):
     k: int
 
 
-# By shape and the types of D, A, B and C.
+# The types of A and B, in any mix; those of C and D, which agree; and the shapes' M and K.
+_FAMILIES = [
+    (["f16"], ["f16", "f32"], [(16, 8), (16, 16)]),
+    (["bf16"], ["f32"], [(16, 8), (16, 16)]),
+    (["tf32"], ["f32"], [(16, 4), (16, 8)]),
+    (["f64"], ["f64"], [(8, 4), (16, 4), (16, 8), (16, 16)]),
+    (["e4m3", "e5m2"], ["f16", "f32"], [(16, 16), (16, 32)]),
+    (["s8", "u8"], ["s32"], [(8, 16), (16, 16), (16, 32)]),
+    (["s4", "u4"], ["s32"], [(8, 32), (16, 32), (16, 64)]),
+    (["b1"], ["s32"], [(8, 128), (16, 128), (16, 256)]),
+]
 _VARIANTS: dict[tuple[str, ...], _Shape] = {
-    ("m16n8k8", "f32", "f16", "f16", "f32"): _Shape(16, 8, 8),
-    ("m16n8k8", "f32", "bf16", "bf16", "f32"): _Shape(16, 8, 8),
-    ("m16n8k16", "f32", "f16", "f16", "f32"): _Shape(16, 8, 16),
-    ("m16n8k16", "f32", "bf16", "bf16", "f32"): _Shape(16, 8, 16),
+    (f"m{m}n8k{k}", sum_, a, b, sum_): _Shape(m, 8, k)
+    for factors, sums, shapes in _FAMILIES
+    for a, b, sum_, (m, k) in product(factors, factors, sums, shapes)
 }
 
 
-@cache
-def fragment_order(rows: int, columns: int, run: int, per_register: int) -> Array:
-    """For each element of a matrix, its place in a `Fragment`.
-
-    Every fragment in the ISA is made of tiles of 8 rows, in which lane l holds `run` neighbours in
-    row l // 4. Tiles follow each other down the rows first. B is the transpose of such a matrix.
-    """
-    row, column = np.indices((rows, columns))
-    lane = row % 8 * 4 + column // run % 4
-    tile = column // (4 * run) * (rows // 8) + row // 8
-    register, within = np.divmod(tile * run + column % run, per_register)
-    order: Array = (register * WARP_SIZE + lane) * per_register + within
-    return order
-
-
-class Accumulator:
-    """A fragment of 16 rows of f32."""
-
-    def __init__(self, decoder: Decoder, operand: int, columns: int) -> None:
-        self.fragment = Fragment(decoder, decoder.operands[operand], columns // 2)
-        if operand == 0 and min(self.fragment.numbers) < 0:
-            raise Fault("the result must go to registers")
-        self._order = fragment_order(16, columns, 2, 1)
-        self._inverse = _inverse_order(columns)
-
-    def read(self, warp: Warp) -> Array:
-        return self.fragment.read(warp).view(np.float32).take(self._order)
-
-    def read_poison(self, warp: Warp) -> Array:
-        return self.fragment.read_poison(warp, 4).take(self._order)
-
-    def write(self, warp: Warp, matrix: Array) -> None:
-        self.fragment.write(warp, matrix.astype(np.float32).take(self._inverse))
-
-    def write_poison(self, warp: Warp, a: Array, b: Array, c: Array | int) -> None:
-        """A poisoned element spoils its row of A, its column of B or its own place in C."""
-        poison = np.maximum(np.maximum.outer(a.max(axis=1), b.max(axis=0)), c)
-        self.fragment.write_poison(warp, poison.take(self._inverse))
-
-
-@cache
-def _inverse_order(columns: int) -> Array:
-    return np.argsort(fragment_order(16, columns, 2, 1), axis=None)
-
-
-class _Factor:
-    """A, or the transpose of B."""
-
-    def __init__(self, decoder: Decoder, operand: int, type_: str, rows: int, k: int) -> None:
-        self._dtype, self._format = TYPES[type_], FORMATS[type_]
-        packed = 4 // self._dtype.itemsize
-        registers = rows * k // (packed * WARP_SIZE)
-        self._fragment = Fragment(decoder, decoder.operands[operand], registers)
-        self._order = fragment_order(rows, k, packed, packed)
-
-    def read(self, warp: Warp) -> Array:
-        return self._format.decode(self._fragment.read(warp).view(self._dtype).take(self._order))
-
-    def read_poison(self, warp: Warp) -> Array:
-        return self._fragment.read_poison(warp, self._dtype.itemsize).take(self._order)
+def _count_differences(a: Array, b: Array) -> Array:
+    result: Array = a.dot(1 - b) + (1 - a).dot(b)
+    return result
 
 
 @handles("mma")
@@ -98,19 +48,28 @@ def multiply_accumulate(decoder: Decoder, opcode: str) -> Run:
     decoder.aligned()
     decoder.require("row")
     decoder.require("col")
+    saturates = "b1" not in decoder.modifiers and bool(decoder.take("satfinite"))
+    if "f64" in decoder.modifiers:
+        decoder.ignore("rn")
+    is_xor = False
+    if "b1" in decoder.modifiers:
+        decoder.require("popc")
+        is_xor = decoder.require("and", "xor") == "xor"
+    multiply = _count_differences if is_xor else np.ndarray.dot
     variant = tuple(decoder.modifiers)
     if variant not in _VARIANTS:
         raise Fault(f"unknown instruction: no mma is known for .{'.'.join(variant)}")
     decoder.modifiers.clear()
-    m, n, k = _VARIANTS[variant]
-    a, b = _Factor(decoder, 1, variant[2], m, k), _Factor(decoder, 2, variant[3], n, k)
-    c, d = Accumulator(decoder, 3, n), Accumulator(decoder, 0, n)
+    (m, n, k), (_, d_type, a_type, b_type, c_type) = _VARIANTS[variant], variant
+    _, a_operand, b_operand, c_operand = decoder.operands
+    a, b = Factor(decoder, a_operand, a_type, m, k), Factor(decoder, b_operand, b_type, n, k)
+    c, d = Accumulator(decoder, c_operand, c_type, m, n), Result(decoder, d_type, m, n, saturates)
     touched = frozenset(decoder.touched)
 
     def run(warp: Warp, lanes: Lanes) -> None:
         require_full_warp(lanes)
         if warp.poison and not warp.poison.keys().isdisjoint(touched):
             d.write_poison(warp, a.read_poison(warp), b.read_poison(warp).T, c.read_poison(warp))
-        d.write(warp, a.read(warp).dot(b.read(warp).T) + c.read(warp))
+        d.write(warp, multiply(a.read(warp), b.read(warp).T) + c.read(warp))
 
     return run

@@ -1,34 +1,57 @@
-"""wgmma: a warpgroup multiplies matrices that lie in shared memory.
+"""wgmma: a warpgroup multiplies B, in shared memory, by A, there or in registers.
 
 Each warp computes its 16 rows as it issues the instruction. That is as good as computing them
 later, because until the wait nothing may touch either the operands or the accumulator.
 """
 
 from functools import lru_cache
+from itertools import product
 
 import numpy as np
 
 from ..decoder import Decoder
 from ..errors import Fault
-from ..floats import FORMATS
 from ..lanes import Array, Lanes
-from ..machine import WARPGROUP_WARPS, Accumulating, Run, Wait, Warp
+from ..machine import WARPGROUP_WARPS, Accumulating, Multiplying, Run, Wait, Warp
+from ..matrices import ELEMENT_BITS, Factor, Result, unpacker
+from ..parser import Operand
 from ..shared import CHUNK, swizzled
-from ..symbols import TYPES
 from .matrix_move import require_full_warp
-from .mma import Accumulator
 from .table import handles
 
 _K_BYTES = 32  # The same for every element type.
 _WARP_ROWS = 16
 _SWIZZLES = (0, 128, 64, 32)
-# The types of D, A and B.
-_VARIANTS = {("f32", "f16", "f16"), ("f32", "bf16", "bf16")}
-_SHAPES = {f"m64n{n}k16": n for n in range(8, 257, 8)}
+_FP8 = ["e4m3", "e5m2"]
+_FP8_SUM_BITS = 14
+
+_FLOAT_WIDTHS = range(8, 257, 8)
+_INTEGER_WIDTHS = (8, 24, *range(16, 257, 16))
+# The types of A and B, in any mix, and those of D.
+_FAMILIES = [
+    (["f16"], ["f16", "f32"]),
+    (["bf16"], ["f32"]),
+    (["tf32"], ["f32"]),
+    (_FP8, ["f16", "f32"]),
+    (["s8", "u8"], ["s32"]),
+    (["b1"], ["s32"]),
+]
+
+
+def _depth(type_: str) -> int:
+    return 8 * _K_BYTES // ELEMENT_BITS[type_]
+
+
+_VARIANTS: dict[tuple[str, ...], int] = {
+    (f"m64n{n}k{_depth(a)}", d, a, b): n
+    for factors, sums in _FAMILIES
+    for a, b, d in product(factors, factors, sums)
+    for n in (_INTEGER_WIDTHS if d == "s32" else _FLOAT_WIDTHS)
+}
 
 
 @lru_cache(maxsize=4096)
-def _chunks(descriptor: int, first: int, rows: int, size: int, mn_major: bool) -> Array:
+def _chunks(descriptor: int, first: int, rows: int, mn_major: bool) -> Array:
     """The addresses of an operand's chunks, by the ISA's canonical layouts.
 
     K-major, they run over (row, chunk of K); MN-major, over (k, chunk of rows).
@@ -39,6 +62,7 @@ def _chunks(descriptor: int, first: int, rows: int, size: int, mn_major: bool) -
     swizzle = _SWIZZLES[descriptor >> 62]
     width = swizzle or CHUNK  # Of one line of the 8-line atom.
     if mn_major:
+        size = 2  # Only 16-bit types can be transposed.
         k, offset = np.ogrid[: _K_BYTES // size, first * size : (first + rows) * size : CHUNK]
         across, down = (leading, stride) if swizzle else (stride, leading)
         offsets = offset // width * across + offset % width + k // 8 * down + k % 8 * width
@@ -51,29 +75,24 @@ def _chunks(descriptor: int, first: int, rows: int, size: int, mn_major: bool) -
 class _SharedOperand:
     """A, or the transpose of B."""
 
-    def __init__(self, decoder: Decoder, which: int, type_: str, rows: int) -> None:
-        descriptor, sign, transpose = (decoder.operands[at + which] for at in (1, 4, 6))
-        if isinstance(descriptor, list):
-            raise Fault("unknown instruction: wgmma with A in registers")
+    def __init__(
+        self, decoder: Decoder, descriptor: Operand, type_: str, rows: int, mn_major: bool
+    ) -> None:
         self._descriptor = decoder.uniform(descriptor, "u64")
-        self._negate = decoder.integer(sign) == -1
-        self._mn_major = bool(decoder.integer(transpose))
-        self._type, self._rows, self._line = type_, rows, decoder.line
+        self._unpack = unpacker(type_)
+        self._rows, self._mn_major, self._line = rows, mn_major, decoder.line
 
     def begin_read(self, warp: Warp, lanes: Lanes, first: int) -> tuple[Array, Array | None]:
         """Gives values and poison, each with one row for each row of the operand."""
-        dtype = TYPES[self._type]
-        descriptor = self._descriptor(warp, lanes)
-        chunks = _chunks(descriptor, first, self._rows, dtype.itemsize, self._mn_major)
+        chunks = _chunks(self._descriptor(warp, lanes), first, self._rows, self._mn_major)
         try:
             data, poison = warp.block.shared.begin_read(chunks, self._line)
         except Fault as fault:
             raise Fault(str(fault)) from None  # Its position counts chunks, not lanes.
         warp.wgmma_reads[-1].append(chunks)
-        values = self._as_rows(FORMATS[self._type].decode(data.view(dtype)))
         if poison is not None:
-            poison = self._as_rows(poison.reshape(-1, dtype.itemsize).max(axis=1))
-        return -values if self._negate else values, poison
+            poison = self._as_rows(poison.reshape(-1, 2).max(axis=1))
+        return self._as_rows(self._unpack(data)), poison
 
     def _as_rows(self, elements: Array) -> Array:
         if self._mn_major:
@@ -81,20 +100,65 @@ class _SharedOperand:
         return elements.reshape(self._rows, -1)
 
 
+class _RegisterOperand:
+    """A, of which each warp holds its own rows as it would for mma.sync."""
+
+    def __init__(self, decoder: Decoder, operand: Operand, type_: str) -> None:
+        self._factor = Factor(decoder, operand, type_, _WARP_ROWS, _depth(type_))
+        self._numbers = [number for number in self._factor.fragment.numbers if number >= 0]
+        self._line = decoder.line
+
+    def begin_read(self, warp: Warp, lanes: Lanes, first: int) -> tuple[Array, Array | None]:
+        group = len(warp.wgmma_reads) - 1
+        for number in self._numbers:
+            warp.multiplying[number] = Multiplying(group, self._line, warp.registers[number])
+        return self._factor.read(warp), self._factor.read_poison(warp) if warp.poison else None
+
+
+def _immediates(decoder: Decoder, d_type: str, a_type: str) -> tuple[bool, bool, bool]:
+    """Whether to negate the product, and whether A and B are transposed.
+
+    Only floats have signs. Only 16-bit floats have transpositions, and only in shared memory.
+    """
+    signs = 0 if d_type == "s32" else 2
+    in_shared = 1 if isinstance(decoder.operands[1], list) else 2
+    expected = 4 + signs + (in_shared if ELEMENT_BITS[a_type] == 16 else 0)
+    if len(decoder.operands) != expected:
+        raise Fault(f"expected {expected} operands, found {len(decoder.operands)}")
+    values = [decoder.integer(operand) for operand in decoder.operands[4:]]
+    *_, transpose_a, transpose_b = 0, 0, *values[signs:]
+    return values[:signs].count(-1) == 1, bool(transpose_a), bool(transpose_b)
+
+
+def _truncated(sums: Array) -> Array:
+    """Roughly what fp8 tensor cores keep. They truncate each term; this truncates the total."""
+    return (sums.view(np.int64) & -1 << 53 - _FP8_SUM_BITS).view(np.float64)
+
+
 @handles("wgmma.mma_async")
 def multiply_accumulate(decoder: Decoder, opcode: str) -> Run:
     decoder.aligned()
-    n = _SHAPES[decoder.require(*_SHAPES)]
+    saturates = "b1" not in decoder.modifiers and bool(decoder.take("satfinite"))
+    if "b1" in decoder.modifiers:
+        decoder.require("and")
+        decoder.require("popc")
     variant = tuple(decoder.modifiers)
     if variant not in _VARIANTS:
         raise Fault(f"unknown instruction: no wgmma is known for .{'.'.join(variant)}")
     decoder.modifiers.clear()
-    d = Accumulator(decoder, 0, n)
+    n, (_, d_type, a_type, b_type) = _VARIANTS[variant], variant
+    negates, transpose_a, transpose_b = _immediates(decoder, d_type, a_type)
+    a_operand, b_operand, scale_d = decoder.operands[1:4]
+    d = Result(decoder, d_type, _WARP_ROWS, n, saturates)
     decoder.touched.clear()  # Successive wgmmas may share an accumulator without a wait.
-    a = _SharedOperand(decoder, 0, variant[1], _WARP_ROWS)
-    b = _SharedOperand(decoder, 1, variant[2], n)
-    read_accumulates = decoder.uniform(decoder.operands[3], "pred")
-    numbers, line = d.fragment.numbers, decoder.line
+    a = (
+        _RegisterOperand(decoder, a_operand, a_type)
+        if isinstance(a_operand, list)
+        else _SharedOperand(decoder, a_operand, a_type, _WARP_ROWS, transpose_a)
+    )
+    b = _SharedOperand(decoder, b_operand, b_type, n, transpose_b)
+    read_accumulates = decoder.uniform(scale_d, "pred")
+    numbers, line, truncates = d.fragment.numbers, decoder.line, a_type in _FP8
 
     def run(warp: Warp, lanes: Lanes) -> None:
         require_full_warp(lanes)
@@ -112,8 +176,10 @@ def multiply_accumulate(decoder: Decoder, opcode: str) -> Run:
                 np.zeros((1, n), np.int32) if b_poison is None else b_poison.T,
                 d.read_poison(warp) if accumulates else 0,
             )
-        product = a_values.dot(b_values.T)
-        d.write(warp, product + d.read(warp) if accumulates else product)
+        sums = (-a_values if negates else a_values).dot(b_values.T)
+        if accumulates:
+            sums += d.read(warp)
+        d.write(warp, _truncated(sums) if truncates else sums)
         writer = Accumulating(len(warp.wgmma_reads) - 1, line)
         warp.accumulating.update(dict.fromkeys(numbers, writer))
 
@@ -158,6 +224,9 @@ def wait(decoder: Decoder, opcode: str) -> Run:
                 number: writer
                 for number, writer in warp.accumulating.items()
                 if writer.group >= due
+            }
+            warp.multiplying = {
+                number: reader for number, reader in warp.multiplying.items() if reader.group >= due
             }
 
         return Wait(lambda: not late(), lambda: f"warps {late()} to commit their wgmmas", retire)

@@ -1,0 +1,122 @@
+"""The operands of mma and wgmma: their element types, and how they lie in registers.
+
+Every matrix is held in f64, which is exact for each type and for each integer sum.
+"""
+
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+
+from .decoder import Decoder
+from .errors import Fault
+from .floats import FORMATS
+from .lanes import WARP_SIZE, Array
+from .machine import Warp
+from .parser import Operand
+from .symbols import TYPES
+from .vectors import Fragment
+
+ELEMENT_BITS = {
+    "f64": 64,
+    "tf32": 32,
+    **dict.fromkeys(("f16", "bf16"), 16),
+    **dict.fromkeys(("e4m3", "e5m2", "s8", "u8"), 8),
+    **dict.fromkeys(("s4", "u4"), 4),
+    "b1": 1,
+}
+_SUMS = {"f16": np.float16, "f32": np.float32, "f64": np.float64, "s32": np.int32}
+
+
+@cache
+def unpacker(type_: str) -> Callable[[Array], Array]:
+    """From rows of packed elements, lowest bits first, to rows of their values."""
+    bits = ELEMENT_BITS[type_]
+    if bits > 8:
+        format_, carrier = FORMATS[type_], TYPES[type_]
+        return lambda rows: format_.decode(rows.view(carrier))
+    codes = np.arange(256)[:, None] >> np.arange(0, 8, bits) & (1 << bits) - 1
+    if type_[0] == "s":
+        codes -= codes >> bits - 1 << bits
+    by_byte = FORMATS[type_].decode(codes) if type_ in FORMATS else codes.astype(np.float64)
+    return lambda rows: by_byte.take(rows.view(np.uint8), axis=0).reshape(len(rows), -1)
+
+
+@cache
+def _fragment_order(rows: int, columns: int, run: int, per_register: int) -> Array:
+    """For each element of a matrix, its place in a `Fragment`.
+
+    Every fragment in the ISA is made of tiles of 8 rows, in which lane l holds `run` neighbours in
+    row l // 4. Tiles follow each other down the rows first. B is the transpose of such a matrix.
+    """
+    row, column = np.indices((rows, columns))
+    lane = row % 8 * 4 + column // run % 4
+    tile = column // (4 * run) * (rows // 8) + row // 8
+    register, within = np.divmod(tile * run + column % run, per_register)
+    order: Array = (register * WARP_SIZE + lane) * per_register + within
+    return order
+
+
+@cache
+def _inverse_order(rows: int, columns: int, run: int, per_register: int) -> Array:
+    return np.argsort(_fragment_order(rows, columns, run, per_register), axis=None)
+
+
+class Factor:
+    """A, or the transpose of B. Whatever the type, a lane's run is one whole register."""
+
+    def __init__(self, decoder: Decoder, operand: Operand, type_: str, rows: int, k: int) -> None:
+        self._size = 8 if type_ == "f64" else 4
+        words = k * ELEMENT_BITS[type_] // (8 * self._size)
+        self.fragment = Fragment(decoder, operand, rows * words // WARP_SIZE, self._size)
+        self._order = _fragment_order(rows, words, 1, 1)
+        self._unpack = unpacker(type_)
+
+    def read(self, warp: Warp) -> Array:
+        return self._unpack(self.fragment.read(warp).take(self._order))
+
+    def read_poison(self, warp: Warp) -> Array:
+        """One entry for each register of each row."""
+        return self.fragment.read_poison(warp, self._size).take(self._order)
+
+
+class Accumulator:
+    """C or D. A lane's run is two elements, which share a register if they are f16."""
+
+    def __init__(self, decoder: Decoder, operand: Operand, type_: str, rows: int, n: int) -> None:
+        self._dtype = np.dtype(_SUMS[type_])
+        size = max(self._dtype.itemsize, 4)
+        packed = size // self._dtype.itemsize
+        self.fragment = Fragment(decoder, operand, rows * n // (packed * WARP_SIZE), size)
+        self._order = _fragment_order(rows, n, 2, packed)
+        self._inverse = _inverse_order(rows, n, 2, packed)
+
+    def read(self, warp: Warp) -> Array:
+        return self.fragment.read(warp).view(self._dtype).take(self._order)
+
+    def read_poison(self, warp: Warp) -> Array:
+        return self.fragment.read_poison(warp, self._dtype.itemsize).take(self._order)
+
+
+class Result(Accumulator):
+    """D, the first operand. A float rounds to nearest; an integer wraps, but for .satfinite."""
+
+    def __init__(self, decoder: Decoder, type_: str, rows: int, n: int, saturates: bool) -> None:
+        super().__init__(decoder, decoder.operands[0], type_, rows, n)
+        if min(self.fragment.numbers) < 0:
+            raise Fault("the result must go to registers")
+        if saturates and type_ != "s32":
+            raise Fault("unknown instruction: .satfinite is for integer sums")
+        self._is_integer, self._saturates = type_ == "s32", saturates
+
+    def write(self, warp: Warp, matrix: Array) -> None:
+        if self._saturates:
+            matrix = matrix.clip(-(2**31), 2**31 - 1)
+        elif self._is_integer:
+            matrix = matrix.astype(np.int64)
+        self.fragment.write(warp, matrix.astype(self._dtype).take(self._inverse))
+
+    def write_poison(self, warp: Warp, a: Array, b: Array, c: Array | int) -> None:
+        """A poisoned element spoils its row of A, its column of B or its own place in C."""
+        poison = np.maximum(np.maximum.outer(a.max(axis=1), b.max(axis=0)), c)
+        self.fragment.write_poison(warp, poison.take(self._inverse), self._dtype.itemsize)
