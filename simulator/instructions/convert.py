@@ -47,6 +47,8 @@ def convert(decoder: Decoder, opcode: str) -> Run:
 def _integer_to_integer(decoder: Decoder, to: str, source: str) -> Conversion:
     dtype = TYPES[to]
     if not decoder.take("sat"):
+        if dtype.itemsize <= TYPES[source].itemsize:
+            decoder.flow = lambda warp, inputs: inputs[0][:, : dtype.itemsize]
         return lambda a: a.astype(dtype)
     ranges = np.iinfo(dtype), np.iinfo(TYPES[source])
     low, high = max(r.min for r in ranges), min(r.max for r in ranges)

@@ -1,11 +1,12 @@
 """The interface: loading, launch geometry, seeds, progress and tensor maps."""
 
+import struct
 import subprocess
 import sys
 
 import numpy as np
 import pytest
-from support.ptx_kernels import kernel, run, zeros
+from support.ptx_kernels import assembled, kernel, run, zeros
 
 from gemmc.simulator import Memory, SimulationError, encode_tensor_map, load_module
 
@@ -57,6 +58,39 @@ def test_the_seed_decides_the_order_of_blocks_and_warps():
 
     assert order(1) == order(1) != order(2)
     assert sorted(order(1)) == list(range(0, 512, 32))
+
+
+TWO_KERNELS = """
+.version 8.7
+.target sm_90a
+.address_size 64
+.extern .shared .align 16 .b8 dynamic[];
+.visible .entry increment(.param .u64 data) {
+  .reg .b32 %r<2>; .reg .b64 %d<2>;
+  ld.param.u64 %d0, [data]; bra END;
+END:
+  st.shared.u32 [dynamic], 1; red.global.add.u32 [%d0], 1;
+}
+.visible .entry scale(.param .u32 factor, .param .u64 data) {
+  .reg .b32 %r<2>; .reg .b64 %d<2>; .reg .pred %p;
+  ld.param.u64 %d0, [data]; ld.param.u32 %r0, [factor]; setp.ne.u32 %p, %r0, 0; @%p bra END;
+  ld.shared.u32 %r0, [dynamic];
+END:
+  ld.global.u32 %r1, [%d0]; mul.lo.u32 %r1, %r1, %r0; st.global.u32 [%d0], %r1;
+}
+"""
+
+
+def test_launches_of_two_kernels_share_global_memory_only():
+    module, memory, data = assembled(TWO_KERNELS), Memory(), zeros(1)
+    address = struct.pack("Q", memory.map(data.view(np.uint8)))
+    geometry = {"threads": 1, "cluster": 1, "shared_bytes": 4, "memory": memory}
+    for _ in range(2):
+        module.launch("increment", blocks=3, parameters=[address], **geometry)
+        module.launch("scale", blocks=1, parameters=[struct.pack("I", 10), address], **geometry)
+    assert data[0] == 330
+    with pytest.raises(SimulationError, match="uninitialised shared memory"):
+        module.launch("scale", blocks=1, parameters=[bytes(4), address], **geometry)
 
 
 def test_progress_counts_blocks():

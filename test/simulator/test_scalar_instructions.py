@@ -17,6 +17,8 @@ from numpy import uint32 as u32
 from numpy import uint64 as u64
 from support.ptx_kernels import evaluate
 
+from gemmc.simulator import SimulationError
+
 bf16 = ml_dtypes.bfloat16
 AS_NUMBER = "; selp.u32 out, 1, 0, %p0"
 
@@ -87,6 +89,23 @@ CASES = [
     ("cvt.rna.tf32.f32 out, x", f32([1 + 2**-10]), f32([1 + 2**-11])),
     ("cvt.rn.satfinite.e4m3x2.f32 out, x, y", u16([0x7FFE]), f32([nan]), f32([-inf])),
     ("cvt.rn.f16x2.e5m2x2 out, x", u32([0x3C00C000]), u16([0x3CC0])),
+    ("cvt.rn.f16x2.e4m3x2 out, x", u32([0x5F001800]), u16([0x7E01])),
+    ("cvt.rn.relu.f16x2.e4m3x2 out, x", u32([0x00003C00]), u16([0xB838])),
+    ("cvt.rn.satfinite.e4m3x2.f16x2 out, x", u16([0x7EB8]), u32([0x7C00BC00])),
+    ("cvt.rn.satfinite.relu.e5m2x2.f16x2 out, x", u16([0x7B00]), u32([0x7C00BC00])),
+    ("cvt.rn.satfinite.relu.e4m3x2.f32 out, x, y", u16([0x0038]), f32([-1]), f32([1])),
+    ("cvt.rn.tf32.f32 out, x", f32([1, 1 + 2**-9]), f32([1 + 2**-11, 1 + 3 * 2**-11])),
+    ("sub.f16x2 out, x, y", u32([0x42004500]), u32([0x64036405]), u32([0x64006400])),
+    ("fma.rn.bf16x2 out, x, x, x", u32([0x40C04000]), u32([0x40003F80])),
+    ("mul.bf16x2 out, x, y", u32([0x3F80BF80]), u32([0x00408040]), u32([0x7F007F00])),
+    ("popc.b32 out, x", u32([32, 2]), u32([2**32 - 1, 9])),
+    ("redux.sync.add.s32 out, x, 7", s32([2] * 3), s32([-1, -2, 5])),
+    ("redux.sync.max.u32 out, x, 3", s32([-1] * 2), s32([-1, 5])),
+    ("dp4a.s32.u32 out, x, y, 1", s32([-248]), u32([0xFF000102]), u32([0xFF090401])),
+    ("dp4a.u32.s32 out, x, x, y", u32([2**32 - 255]), u32([0xFF]), u32([0])),
+    ("dp4a.u32.u32 out, x, x, y", u32([65024]), u32([0xFF]), u32([2**32 - 1])),
+    ("ld.global.b8 out, [%arg1+1]", u16([0xFE]), u16([0xFE01])),
+    ("ld.global.s8 out, [%arg1+1]", s16([-2]), u16([0xFE01])),
 ]  # fmt: skip
 
 
@@ -119,6 +138,38 @@ def test_fp8_saturates_and_rounds(name, dtype):
     largest = float(ml_dtypes.finfo(dtype).max)
     found = evaluate(f"cvt.rn.satfinite.{name}x2.f32 out, 0f00000000, x;", u16, values)
     np.testing.assert_array_equal(found, values.clip(-largest, largest).astype(dtype).view("u1"))
+
+
+@pytest.mark.parametrize(
+    ("mode", "sources"),
+    [
+        ("f4e", lambda selector, byte: selector + byte),
+        ("b4e", lambda selector, byte: (selector - byte) % 8),
+        ("rc8", lambda selector, byte: selector),
+        ("ecl", max),
+        ("ecr", min),
+        ("rc16", lambda selector, byte: selector % 2 * 2 + byte % 2),
+    ],
+)
+def test_prmt_modes(mode, sources):
+    found = evaluate(f"prmt.b32.{mode} out, 0x83828180, 0x87868584, x;", u32, u32(range(12, 16)))
+    expected = [0x80 + sources(selector, byte) for selector, byte in np.ndindex(4, 4)]
+    assert found.view("u1").tolist() == expected
+
+
+@pytest.mark.parametrize(
+    "widen",
+    [
+        "cvt.u16.u32 %h0, %r0; cvt.rn.f16x2.e4m3x2 %r1, %h0",
+        "prmt.b32 %r0, %r0, 0, 0x1404; lop3.b32 %r1, %r0, 0x3F003F00, 0x04000400, 0xEA",
+    ],
+    ids=["cvt", "lop3"],
+)
+def test_an_uninitialised_byte_spoils_only_its_half_of_a_pair(widen):
+    code = f"st.shared.b8 [%smem], x; ld.shared.b32 %r0, [%smem]; {widen}; mov.b32 "
+    assert evaluate(code + "{out, _}, %r1;", f16, u16([0x38])) == 1
+    with pytest.raises(SimulationError, match="uninitialised shared memory"):
+        evaluate(code + "{_, out}, %r1;", f16, u16([0x38]))
 
 
 def test_f64_fma_rounds_once():
