@@ -11,6 +11,31 @@ from gemmc.runtime.dtypes import DType
 
 Array: TypeAlias = NDArray[Any]
 
+# Each float type's significant bits, least positive value and greatest finite value.
+_FLOATS = {
+    "e2m1": (2, 0.5, 6.0),
+    "e8m0": (1, 2.0**-127, 2.0**127),
+    "e4m3": (4, 2.0**-9, 448.0),
+    "e5m2": (3, 2.0**-16, 57344.0),
+    "f16": (11, 2.0**-24, 65504.0),
+    "bf16": (8, 2.0**-133, 255 * 2.0**120),
+    "f32": (24, 2.0**-149, float(np.finfo(np.float32).max)),
+    "f64": (53, 2.0**-1074, float(np.finfo(np.float64).max)),
+}
+
+
+def is_exact(source: DType, result: DType) -> bool:
+    """Whether `result` is a wider type that holds every value of `source`."""
+    if result.bits <= source.bits or result.kind == "bool" or result.name == "e8m0":
+        return False
+    if result.kind != "float":
+        return source.kind == "unsigned" or source.kind == result.kind
+    digits, least, greatest = _FLOATS[result.name]
+    if source.kind != "float":
+        return source.bits - (source.kind == "signed") <= digits
+    needed, smallest, largest = _FLOATS[source.name]
+    return needed <= digits and least <= smallest and largest <= greatest
+
 
 def bits_of(x: Array) -> int:
     return 1 if x.dtype == np.bool_ else 8 * x.dtype.itemsize
@@ -39,7 +64,7 @@ def narrow(x: Array, dtype: DType) -> Array:
     if dtype.kind == "float" and dtype.bits < 64:
         if x.dtype.kind in "iu":
             x = _integer_to_odd_f64(x)
-        if dtype.name == "bf16":
+        if dtype.name == "bf16" or dtype.bits == 8:
             x = _to_odd_f32(as_float(x))  # ml_dtypes rounds to f32 first.
     return x.astype(dtype.numpy)
 
@@ -58,7 +83,8 @@ def saturate(x: Array, bits: int, signed: bool) -> Array:
 def convert(x: Array, dtype: DType) -> Array:
     """What `gemm.convert` gives, before `narrow`. Every source type is exact as a float64."""
     if dtype.kind == "float":
-        return as_float(x)
+        limit = _FLOATS[dtype.name][2] if dtype.bits == 8 else np.inf
+        return np.clip(as_float(x), -limit, limit)
     if dtype.kind == "bool":
         return np.asarray(as_float(x) != 0)
     return saturate(x, dtype.bits, dtype.kind == "signed")

@@ -7,7 +7,8 @@ from mlir import ir
 from gemmc.dialect.definition import Value
 from gemmc.runtime.dtypes import DTYPES, DType
 
-_BY_SPELLING = {dtype.mlir: dtype for dtype in DTYPES.values()}
+# An `i1` is a "b1" only as an operand of the product, which its type does not tell.
+_BY_SPELLING = {dtype.mlir: dtype for dtype in DTYPES.values() if dtype.name != "b1"}
 
 
 def element_type(type_: ir.Type) -> ir.Type:
@@ -25,3 +26,9 @@ def shape_of(value: Value) -> tuple[int, ...]:
 
 def dtype_of_value(value: Value) -> DType:
     return _BY_SPELLING[str(element_type(value.type))]
+
+
+def is_packed(argument: Value) -> bool:
+    """Whether an argument is a tensor of several elements to a byte, as one of `i1` is."""
+    dtype = dtype_of_value(argument)
+    return isinstance(argument.type, ir.ShapedType) and (dtype.packed or dtype.kind == "bool")

@@ -112,6 +112,12 @@ def _float_to_integer(signed: bool) -> Rule:
     return lambda op, x: saturate(x, ir.IntegerType(element_type(op.result.type)).width, signed)
 
 
+def _extend_unsigned(op: ir.OpView, x: Array) -> Any:
+    """An `i4` is held in a wider type, with its sign extended."""
+    width = ir.IntegerType(element_type(op.operands[0].type)).width
+    return as_unsigned(x) & np.uint64((1 << width) - 1)
+
+
 def _bitcast(op: ir.OpView, x: Array) -> Array:
     return narrow(x, dtype_of_value(op.operands[0])).view(dtype_of_value(op.result).numpy)
 
@@ -238,7 +244,6 @@ _ON_UNSIGNED: dict[str, Rule] = {
     "arith.minui": np.minimum,
     "arith.shli": np.left_shift,
     "arith.shrui": np.right_shift,
-    "arith.extui": _same,
     "arith.uitofp": _same,
     "math.ctpop": _count_ones,
 }
@@ -252,6 +257,7 @@ RULES: dict[str, Rule] = {
     "arith.cmpf": _compare_floats,
     "arith.cmpi": _compare_integers,
     "arith.constant": _constant,
+    "arith.extui": _extend_unsigned,
     "arith.fptosi": _float_to_integer(signed=True),
     "arith.fptoui": _float_to_integer(signed=False),
     "arith.mulsi_extended": _multiply_extended(as_signed),

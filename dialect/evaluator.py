@@ -1,6 +1,7 @@
 """Evaluates a verified problem-level function in NumPy. This defines what each op means.
 
-The product is summed in float64 and every op rounds once, to its result type.
+Operands are scaled and the product is summed in float64. Every other op rounds once, to its result
+type.
 """
 
 from __future__ import annotations
@@ -16,18 +17,25 @@ from gemmc.dialect.casts import Array, as_float, convert, narrow
 from gemmc.dialect.definition import Value
 from gemmc.dialect.elements import dtype_of_value
 from gemmc.dialect.elementwise import RULES
-from gemmc.dialect.indexing import body_of
-from gemmc.dialect.problem_ops import Broadcast, Convert, Iota, Matmul, Transpose
+from gemmc.dialect.extents import extents_of
+from gemmc.dialect.indexing import body_of, product_of
+from gemmc.dialect.operands import operand_chains, operand_dtype
+from gemmc.dialect.problem_ops import Broadcast, Convert, Iota, Matmul, Scale, Transpose
+from gemmc.dialect.product_rules import multiply, scale, unpack
 from gemmc.dialect.shapes import signature_of
+from gemmc.dialect.workload import K
 from gemmc.runtime.description import Parameter
 from gemmc.runtime.dtypes import DTYPES, DType
 from gemmc.runtime.errors import Error
+from gemmc.runtime.expressions import Expressions, names_in
 
 
 def evaluate(
     function: ir.OpView, arguments: Sequence[Array | float], *, wide: bool = False
 ) -> list[Array]:
     """The function's results, as new dense arrays.
+
+    A packed argument is the array of bytes that a kernel takes.
 
     With `wide`, every float stays a float64, the results too: a reference to measure error by.
     """
@@ -37,10 +45,11 @@ def evaluate(
     with np.errstate(all="ignore"):
         arrays = _read_arguments(signature_of(function).arguments, arguments)
         values = dict(zip(body.arguments, arrays, strict=True))
+        values |= _unpacked_operands(function, values)
         for op in ops:
             computed = _apply(op, [values[operand] for operand in op.operands])
             for result, array in zip(op.results, computed, strict=True):
-                values[result] = _round(array, dtype_of_value(result), wide)
+                values[result] = _round(array, op, dtype_of_value(result), wide)
             # Each value may be as large as the result, so none is kept past its last reader.
             for operand in op.operands:
                 readers[operand] -= 1
@@ -64,7 +73,9 @@ def _live_ops(body: ir.Block) -> tuple[list[ir.OpView], list[Value]]:
 def _apply(op: ir.OpView, operands: list[Array]) -> tuple[Array, ...]:
     match op:
         case Matmul():
-            result = as_float(operands[0]) @ as_float(operands[1])
+            result = multiply(operands[0], operands[1], op.op, dtype_of_value(op.result))
+        case Scale():
+            result = scale(op.block, *operands)
         case Transpose():
             result = operands[0].swapaxes(-1, -2)
         case Broadcast():
@@ -84,10 +95,30 @@ def _spread(source: Array, dims: tuple[int, ...], shape: tuple[int, ...]) -> Arr
     return np.broadcast_to(source.reshape(aligned), shape)
 
 
-def _round(array: Array, dtype: DType, wide: bool) -> Array:
+def _round(array: Array, op: ir.OpView, dtype: DType, wide: bool) -> Array:
     # A scalar is kept as one element: NumPy promotes types differently at rank 0.
     array = np.atleast_1d(array)
-    return as_float(array) if wide and dtype.kind == "float" else narrow(array, dtype)
+    if wide and dtype.kind == "float":
+        return as_float(array)
+    return array if isinstance(op, Scale | Transpose) else narrow(array, dtype)
+
+
+def _unpacked_operands(function: ir.OpView, values: dict[Value, Array]) -> dict[Value, Array]:
+    """K is what a type or an operand that is not packed says, else all that the bytes hold."""
+    product = product_of(function)
+    assert product is not None, "only a problem-level function can be evaluated"
+    dims = {chain.argument.value: chain.argument.axes.index(K) for chain in operand_chains(product)}
+    dtypes = {value: DTYPES[operand_dtype(value)] for value in dims}
+    if not any(dtype.packed for dtype in dtypes.values()):
+        return {}
+    extents = extents_of(function)
+    held = min(values[value].shape[dim] * dtypes[value].per_byte for value, dim in dims.items())
+    depth = extents.static.get(extents.of_axis[K], held)
+    return {
+        value: unpack(values[value], dtypes[value], dim, depth)
+        for value, dim in dims.items()
+        if dtypes[value].packed
+    }
 
 
 def _read_arguments(parameters: Sequence[Parameter], arguments: Sequence[object]) -> list[Array]:
@@ -96,16 +127,20 @@ def _read_arguments(parameters: Sequence[Parameter], arguments: Sequence[object]
         raise Error(
             f"the function takes {len(parameters)} arguments ({names}); got {len(arguments)}"
         )
-    sizes: dict[str, tuple[int, str]] = {}
-    arrays = []
-    for parameter, given in zip(parameters, arguments, strict=True):
-        if parameter.shape is None:
-            array = _read_scalar(parameter, given)
-        else:
-            array = _read_tensor(parameter, given)
-            _bind_shape(parameter.name, parameter.shape, array.shape, sizes)
-        arrays.append(np.atleast_1d(array))
-    return arrays
+    arrays = [
+        _read_scalar(parameter, given)
+        if parameter.shape is None
+        else _read_tensor(parameter, given)
+        for parameter, given in zip(parameters, arguments, strict=True)
+    ]
+    _check_shapes(
+        [
+            (parameter.name, parameter.shape, array.shape)
+            for parameter, array in zip(parameters, arrays, strict=True)
+            if parameter.shape is not None
+        ]
+    )
+    return [np.atleast_1d(array) for array in arrays]
 
 
 def _read_scalar(parameter: Parameter, given: object) -> Array:
@@ -139,18 +174,24 @@ def _read_tensor(parameter: Parameter, given: object) -> Array:
     return np.asarray(given, wanted)
 
 
-def _bind_shape(
-    name: str, extents: tuple[str, ...], shape: tuple[int, ...], sizes: dict[str, tuple[int, str]]
-) -> None:
-    """`sizes` holds each named extent met so far, with the argument that gave it."""
-    mismatch = f"{name} has shape {shape}; it must be ({', '.join(extents)})"
-    if len(shape) != len(extents):
-        raise Error(mismatch)
-    for extent, size in zip(extents, shape, strict=True):
-        if extent.isdigit():
-            if size != int(extent):
-                raise Error(mismatch)
-            continue
-        known, source = sizes.setdefault(extent, (size, name))
-        if size != known:
-            raise Error(f"{mismatch}, and {source} makes {extent} {known}")
+def _check_shapes(tensors: list[tuple[str, tuple[str, ...], tuple[int, ...]]]) -> None:
+    """Takes each tensor's name, extents and shape. The first to bear an extent decides it."""
+
+    def mismatch(name: str, extents: tuple[str, ...], shape: tuple[int, ...]) -> str:
+        return f"{name} has shape {shape}; it must be ({', '.join(extents)})"
+
+    sizes: dict[str, int] = {}
+    sources: dict[str, str] = {}
+    for name, extents, shape in tensors:
+        if len(shape) != len(extents):
+            raise Error(mismatch(name, extents, shape))
+        for extent, size in zip(extents, shape, strict=True):
+            if extent.isidentifier() and extent not in sizes:
+                sizes[extent], sources[extent] = size, name
+    for name, extents, shape in tensors:
+        wanted = Expressions(extents, sizes)(sizes)
+        for extent, size, needed in zip(extents, shape, wanted, strict=True):
+            if size != needed:
+                named = [word for word in names_in(extent) if word in sizes]
+                reasons = "".join(f", and {sources[n]} makes {n} {sizes[n]}" for n in named)
+                raise Error(mismatch(name, extents, shape) + reasons)

@@ -6,7 +6,7 @@ user, and may be used in several ways: `x @ x.T` reads `x` as (m, k) and as (n, 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from mlir import ir
@@ -14,7 +14,7 @@ from mlir import ir
 from gemmc.dialect.definition import Value
 from gemmc.dialect.diagnostics import LocatedError
 from gemmc.dialect.elements import shape_of
-from gemmc.dialect.problem_ops import Broadcast, Iota, Matmul, Transpose
+from gemmc.dialect.problem_ops import Broadcast, Iota, Matmul, Scale, Transpose
 from gemmc.dialect.workload import BATCH, K, M, N
 
 Axes = tuple[str, ...]
@@ -55,7 +55,11 @@ def result_uses(function: ir.OpView) -> list[Use]:
 
 
 def operand_uses(use: Use, *, shapes: bool = False) -> list[Use]:
-    """What a value is computed from. `shapes` adds the operands that only lend their shape."""
+    """What a value is computed from.
+
+    `shapes` adds the operands that only lend their shape, and a `gemm.scale`'s scales and zeros,
+    whose dimensions count blocks of their axes.
+    """
     op: Any = use.value.owner
     axes = use.axes
     match op:
@@ -64,6 +68,8 @@ def operand_uses(use: Use, *, shapes: bool = False) -> list[Use]:
         case Matmul():
             *batch, rows, columns = axes
             return [_fit(op.lhs, (*batch, rows, K)), _fit(op.rhs, (*batch, K, columns))]
+        case Scale() if not shapes:
+            return [Use(op.source, axes)]
         case Transpose():
             return [Use(op.source, _transposed(axes))]
         case Broadcast():
@@ -76,6 +82,10 @@ def operand_uses(use: Use, *, shapes: bool = False) -> list[Use]:
 
 def uses_in_order(roots: list[Use], *, shapes: bool = False) -> Iterator[Use]:
     """Every use that `roots` depend on, once, operands first."""
+    return depth_first(roots, lambda use: operand_uses(use, shapes=shapes))
+
+
+def depth_first(roots: list[Use], operands_of: Callable[[Use], list[Use]]) -> Iterator[Use]:
     seen: set[Use] = set()
     pending = [(root, False) for root in reversed(roots)]
     while pending:
@@ -85,7 +95,7 @@ def uses_in_order(roots: list[Use], *, shapes: bool = False) -> Iterator[Use]:
         elif use not in seen:
             seen.add(use)
             pending.append((use, True))
-            pending += [(operand, False) for operand in reversed(operand_uses(use, shapes=shapes))]
+            pending += [(operand, False) for operand in reversed(operands_of(use))]
 
 
 def product_use(product: Matmul) -> Use:
@@ -93,7 +103,7 @@ def product_use(product: Matmul) -> Use:
 
 
 def argument_behind(use: Use) -> Use:
-    """The argument that an operand of the product is a view of."""
+    """The argument that an operand of the product, or a tensor of scales or zeros, comes from."""
     while not isinstance(use.value.owner, ir.Block):
         use = operand_uses(use)[0]
     return use

@@ -1,4 +1,4 @@
-"""Problem-level ops: the product and the epilogue's ops beyond `arith` and `math`.
+"""Problem-level ops: the product, its scaling, and the epilogue's ops beyond `arith` and `math`.
 
 Each `check` looks at one op. The rules for a whole function are in `verify.py`.
 """
@@ -9,30 +9,41 @@ from collections.abc import Sequence
 
 from mlir import ir
 
-from gemmc.dialect.atoms import operand_types
-from gemmc.dialect.definition import Attribute, Op, Operand, Result, Value
+from gemmc.dialect.definition import Attribute, Op, Operand, OptionalOperand, Result, Value
 from gemmc.dialect.elements import element_type, shape_of
-from gemmc.runtime.dtypes import DTYPES
 
 MAX_RANK = 3
-CONVERTIBLE_TYPES = ("f16", "bf16", "f32", "f64", "i1", "i8", "i16", "i32", "ui8", "ui16", "ui32")
+MAX_BLOCK = 2**31 - 1
+WHOLE_AXIS = -1
+
+FP8_TYPES = ("f8E4M3FN", "f8E5M2")
+E8M0 = "f8E8M0FNU"
+FOUR_BIT_TYPES = ("i4", "ui4", "f4E2M1FN")
+INTEGER_TYPES = ("i8", "i16", "i32", "ui8", "ui16", "ui32")
+CONVERTIBLE_TYPES = ("f16", "bf16", "f32", "f64", *FP8_TYPES, "i1", *INTEGER_TYPES)
+SCALE_TYPES = ("f32", "f16", "bf16", E8M0)
+ZERO_TYPES = ("f32", "f16", "bf16", *INTEGER_TYPES)
 
 
 class Matmul(Op, name="gemm.matmul"):
-    """`[M, K] x [K, N] -> [M, N]`, summed in f32.
+    """`[M, K] x [K, N] -> [M, N]`: f64 if an operand is, i32 if both are integers, else f32.
 
     An operand of rank 3 has a leading batch axis, and so has the result then. An operand of rank 2
-    is shared by the batch.
+    is shared by the batch. Which types and options are legal depends on the ops under each operand,
+    so those rules are in `verify_product.py`.
 
         %c = "gemm.matmul"(%a, %b) : (tensor<?x?xf16>, tensor<?x?xf16>) -> tensor<?x?xf32>
     """
 
     lhs = Operand()
     rhs = Operand()
+    # What stands for a multiplication of two bits: "xor_popc" or "and_popc".
     op = Attribute(str, None)
-    acc = Attribute(str, "f32")
+    # The type of the instruction's partial sum.
+    acc = Attribute(str, None)
+    # "tf32" lets f32 operands be rounded.
     precision = Attribute(str, None)
-    # Allows a sum narrower than f32, which no instruction on 16-bit operands has a use for.
+    # Lets a narrow partial sum run over all of K, and not be promoted to f32 on the way.
     fast_accum = Attribute(bool, False)
     result = Result()
 
@@ -40,34 +51,6 @@ class Matmul(Op, name="gemm.matmul"):
         _check_tensor(self, "left operand", self.lhs, min_rank=2)
         _check_tensor(self, "right operand", self.rhs, min_rank=2)
         _check_tensor(self, "result", self.result, min_rank=2)
-        self._check_types()
-        self._check_options()
-        self._check_shapes()
-
-    def _check_types(self) -> None:
-        legal = sorted((DTYPES[lhs].mlir, DTYPES[rhs].mlir) for lhs, rhs in operand_types())
-        given = (_element(self.lhs), _element(self.rhs))
-        if given not in legal:
-            pairs = ", ".join(map(" x ".join, legal))
-            raise self.error(f"cannot multiply {' x '.join(given)}; the operand types are {pairs}")
-        if _element(self.result) != "f32":
-            raise self.error(f"gives f32, not {_element(self.result)}; cast the result afterwards")
-
-    def _check_options(self) -> None:
-        operands = _element(self.lhs)
-        if self.acc != "f32":
-            raise self.error(f'does not support acc = "{self.acc}"; {operands} sums in "f32"')
-        if self.op is not None:
-            raise self.error(
-                f'does not support op = "{self.op}"; {operands} is multiplied, so leave it out'
-            )
-        if self.precision is not None:
-            raise self.error(
-                f'does not support precision = "{self.precision}"; '
-                f"{operands} operands are never rounded, so leave it out"
-            )
-
-    def _check_shapes(self) -> None:
         *lhs_batch, rows, lhs_depth = shape_of(self.lhs)
         *rhs_batch, rhs_depth, columns = shape_of(self.rhs)
         if not _may_equal([lhs_depth], [rhs_depth]):
@@ -82,6 +65,68 @@ class Matmul(Op, name="gemm.matmul"):
             )
         # A dynamic extent is negative, so the larger batch is the static one.
         _check_result_shape(self, self.result, (*max(lhs_batch, rhs_batch), rows, columns))
+
+
+class Scale(Op, name="gemm.scale"):
+    """`(x - zero) * scale`, with one scale and one zero for each block of the last two axes.
+
+    A block of -1 is the whole axis. It is legal only on the way into the product.
+
+        %y = "gemm.scale"(%x, %s) {block = array<i64: 1, 128>}
+            : (tensor<?x512xf8E4M3FN>, tensor<?x4xf32>) -> tensor<?x512xf32>
+    """
+
+    source = Operand()
+    scales = Operand()
+    zeros = OptionalOperand()
+    block = Attribute(tuple)
+    result = Result()
+
+    def check(self) -> None:
+        _check_tensor(self, "source", self.source, min_rank=2)
+        _check_tensor(self, "result", self.result, min_rank=2)
+        if _element(self.source) in ("f64", "i1"):
+            raise self.error(
+                f"cannot scale {_element(self.source)}; multiply the product's result instead"
+            )
+        if _element(self.result) != "f32":
+            raise self.error(f"gives f32, not {_element(self.result)}")
+        _check_result_shape(self, self.result, shape_of(self.source))
+        if len(self.block) != 2 or not all(
+            size == WHOLE_AXIS or 0 < size <= MAX_BLOCK for size in self.block
+        ):
+            raise self.error(
+                f"has block = {list(self.block)}; it must be rows and columns, "
+                "each from 1 to 2^31 - 1, or -1 for the whole axis"
+            )
+        self._check_factor("scales", self.scales, SCALE_TYPES)
+        if not shape_of(self.scales) and self.block != (WHOLE_AXIS, WHOLE_AXIS):
+            raise self.error(
+                f"has one scale for block = {list(self.block)}; that needs block = [-1, -1]"
+            )
+        if self.zeros is not None:
+            self._check_factor("zeros", self.zeros, ZERO_TYPES)
+            zeros, scales = shape_of(self.zeros), shape_of(self.scales)
+            if zeros and not _may_equal(zeros, scales):
+                raise self.error(
+                    f"has zeros of shape {spell_shape(zeros)}; they must be a scalar, "
+                    f"or have the scales' shape {spell_shape(scales)}"
+                )
+
+    def _check_factor(self, role: str, value: Value, types: Sequence[str]) -> None:
+        if isinstance(value.type, ir.ShapedType):
+            _check_tensor(self, role, value)
+        if _element(value) not in types:
+            raise self.error(f"has {role} of {_element(value)}; the types are {', '.join(types)}")
+        *batch, rows, columns = shape_of(self.source)
+        counts = tuple(map(count_blocks, (rows, columns), self.block))
+        shape = shape_of(value)
+        wanted = counts if len(shape) == 2 else (*batch, *counts)
+        if shape and not _may_equal(shape, wanted):
+            raise self.error(
+                f"has {role} of shape {spell_shape(shape)}; block = {list(self.block)} "
+                f"over {spell_shape(shape_of(self.source))} needs {spell_shape(wanted)}"
+            )
 
 
 class Transpose(Op, name="gemm.transpose"):
@@ -175,8 +220,8 @@ class Iota(Op, name="gemm.iota"):
 class Convert(Op, name="gemm.convert"):
     """A cast of a tensor or a scalar that is defined for every value. `i8` to `i32` are signed.
 
-    To a float it rounds to nearest. To an integer it truncates and saturates, and NaN gives 0. To
-    `i1` it tests for not zero, and `i1` itself counts as 0 or 1.
+    To a float it rounds to nearest, and to fp8 it also saturates. To an integer it truncates and
+    saturates, and NaN gives 0. To `i1` it tests for not zero, and `i1` itself counts as 0 or 1.
 
         %q = "gemm.convert"(%c) : (tensor<?x?xf32>) -> tensor<?x?xui8>
     """
@@ -185,11 +230,14 @@ class Convert(Op, name="gemm.convert"):
     result = Result()
 
     def check(self) -> None:
-        for direction, value in (("from", self.source), ("to", self.result)):
-            if _element(value) not in CONVERTIBLE_TYPES:
+        for direction, value, types in (
+            ("from", self.source, (*CONVERTIBLE_TYPES, E8M0, *FOUR_BIT_TYPES)),
+            ("to", self.result, CONVERTIBLE_TYPES),
+        ):
+            if _element(value) not in types:
                 raise self.error(
                     f"cannot convert {direction} {_element(value)}; "
-                    f"the types are {', '.join(CONVERTIBLE_TYPES)}"
+                    f"the types are {', '.join(types)}"
                 )
         if any(isinstance(value.type, ir.ShapedType) for value in (self.source, self.result)):
             _check_tensor(self, "source", self.source)
@@ -197,7 +245,18 @@ class Convert(Op, name="gemm.convert"):
             _check_result_shape(self, self.result, shape_of(self.source))
 
 
-PROBLEM_OPS = (Matmul, Transpose, Broadcast, Iota, Convert)
+PROBLEM_OPS = (Matmul, Scale, Transpose, Broadcast, Iota, Convert)
+
+
+def count_blocks(size: int, block: int) -> int:
+    """How many blocks cover an axis. A dynamic size is negative, and so is its count."""
+    if block == WHOLE_AXIS:
+        return 1
+    return size if size < 0 else -(-size // block)
+
+
+def spell_shape(shape: Sequence[int]) -> str:
+    return f"[{', '.join('?' if size < 0 else str(size) for size in shape)}]"
 
 
 def _element(value: Value) -> str:

@@ -15,36 +15,59 @@ from mlir import ir
 from gemmc.dialect.attributes import to_attribute
 from gemmc.dialect.definition import Value
 from gemmc.dialect.elements import dtype_of_value, shape_of
-from gemmc.dialect.extents import ALIGN, AXES, SHAPE_HINT, Extents, extents_of, parameters_of
-from gemmc.dialect.indexing import Axes, body_of, result_uses, uses_in_order
-from gemmc.dialect.workload import BATCH, DEFAULT_ALIGN, Sizes
+from gemmc.dialect.extents import (
+    ALIGN,
+    AXES,
+    SHAPE_HINT,
+    Blocks,
+    Extents,
+    extents_of,
+    parameters_of,
+    spell_extents,
+)
+from gemmc.dialect.indexing import Axes, body_of, product_of, result_uses, uses_in_order
+from gemmc.dialect.operands import OperandChain, operand_chains
+from gemmc.dialect.problem_ops import count_blocks
+from gemmc.dialect.workload import BATCH, DEFAULT_ALIGN, K, Sizes
 from gemmc.runtime.description import Parameter, Signature
+from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
 
 DEFAULT_BATCH = 16
 
 
 def signature_of(function: ir.OpView) -> Signature:
-    """Extents are numbers or are named batch, m, n and k; an unused argument's have own names."""
-    extents = extents_of(function)
+    """Extents are numbers, or are named batch, m, n and k; an unused argument's have own names.
+
+    Scales and zeros count blocks, as in `ceildiv(k, 128)`. A packed argument is an array of bytes,
+    and counts those. When both operands are packed, no array has k itself, but each has `k_bytes`.
+    """
+    extents, packing = extents_of(function), _packing(function)
     arguments = list(body_of(function).arguments)
     results = [use.value for use in result_uses(function)]
+    per_byte = [DTYPES[chain.dtype].per_byte for chain in _chains(function)]
+
+    def spell(name: str, block: int) -> str:
+        if name == K and min(per_byte) > 1:
+            name, block = "k_bytes", block // min(per_byte)
+        return spell_extents((name,), (block,))[0]
 
     def parameter(name: str, value: Value, position: int) -> Parameter:
-        dtype = dtype_of_value(value).name
+        dtype = "u8" if value in packing else dtype_of_value(value).name
         if not _is_tensor(value):
             return Parameter(name, dtype, None)
         dims = range(len(shape_of(value)))
         names = extents.of_value.get(value) or [f"unused{position}_{dim}" for dim in dims]
-        sizes = _static_shape(value, extents)
-        shape = tuple(str(sizes[dim]) if sizes[dim] >= 0 else names[dim] for dim in dims)
-        return Parameter(name, dtype, shape, tuple((dim,) for dim in dims))
+        blocks = packing.get(value) or extents.blocks.get(value) or [1 for _ in dims]
+        sizes = _array_shape(value, extents, packing, extents.static)
+        shape = [str(sizes[d]) if sizes[d] >= 0 else spell(names[d], blocks[d]) for d in dims]
+        return Parameter(name, dtype, tuple(shape), tuple((dim,) for dim in dims))
 
     result_names = ["result"] if len(results) == 1 else [f"result{i}" for i in range(len(results))]
     return Signature(
         tuple(parameter(_name_of(value, i), value, i) for i, value in enumerate(arguments)),
         tuple(parameter(result_names[i], value, i) for i, value in enumerate(results)),
-        _in_place_pairs(function, batched=BATCH in extents.of_axis),
+        _in_place_pairs(function, extents),
     )
 
 
@@ -74,34 +97,39 @@ def set_hints(function: ir.OpView, **sizes: int | None) -> None:
 
 
 def argument_shapes(function: ir.OpView, sizes: Sizes) -> list[tuple[int, ...] | None]:
-    """Shapes that the function accepts, None for a scalar. Static extents override `sizes`."""
-    extents = extents_of(function)
+    """Of the arrays that the kernel takes, None for a scalar. Static extents override `sizes`."""
+    return parameter_shapes(function, sizes)[: len(body_of(function).arguments)]
+
+
+def parameter_shapes(function: ir.OpView, sizes: Sizes) -> list[tuple[int, ...] | None]:
+    """As `argument_shapes`, followed by the results."""
+    extents, packing = extents_of(function), _packing(function)
     known = asdict(sizes) | extents.static
 
     def shape(value: Value) -> tuple[int, ...]:
-        if value in extents.of_value:
-            return tuple(known[name] for name in extents.of_value[value])
-        return tuple(size if size >= 0 else 1 for size in shape_of(value))
+        return tuple(n if n >= 0 else 1 for n in _array_shape(value, extents, packing, known))
 
-    return [shape(value) if _is_tensor(value) else None for value in body_of(function).arguments]
+    return [shape(value) if _is_tensor(value) else None for value, _ in parameters_of(function)]
 
 
 def alignments(function: ir.OpView) -> list[int]:
     """For each argument, then result, the bytes that divide its address and pitches.
 
-    A scalar has 0. Without `gemm.align`, a dense tensor of a static shape always qualifies.
+    A scalar has 0. Without `gemm.align`, a dense tensor of a static shape always qualifies, and so
+    do dense scales and zeros of any shape.
     """
-    extents = extents_of(function)
+    extents, packing = extents_of(function), _packing(function)
 
     def alignment(value: Value, given: object) -> int:
         if not _is_tensor(value):
             return 0
         if isinstance(given, int):
             return min(given, DEFAULT_ALIGN)
-        shape = _static_shape(value, extents)
+        shape = _array_shape(value, extents, packing, extents.static)
+        element_bytes = dtype_of_value(value).bytes
         if len(shape) >= 2 and shape[-1] >= 0:
-            return math.gcd(shape[-1] * dtype_of_value(value).bytes, DEFAULT_ALIGN)
-        return DEFAULT_ALIGN
+            return math.gcd(shape[-1] * element_bytes, DEFAULT_ALIGN)
+        return element_bytes if extents.counts_blocks(value) else DEFAULT_ALIGN
 
     return [alignment(value, given.get(ALIGN)) for value, given in parameters_of(function)]
 
@@ -116,22 +144,39 @@ def _name_of(argument: Value, position: int) -> str:
     return name or f"arg{position}"
 
 
-def _static_shape(value: Value, extents: Extents) -> tuple[int, ...]:
-    """The value's shape, with the extents that other values' types fix filled in."""
-    if value not in extents.of_value:
-        return shape_of(value)
-    return tuple(extents.static.get(name, -1) for name in extents.of_value[value])
+def _chains(function: ir.OpView) -> tuple[OperandChain, OperandChain]:
+    product = product_of(function)
+    assert product is not None, "only a problem-level function has these shapes"
+    return operand_chains(product)
+
+
+def _packing(function: ir.OpView) -> dict[Value, Blocks]:
+    """For each packed argument, the elements that one byte covers along each dimension."""
+    return {
+        chain.argument.value: tuple(dtype.per_byte if a == K else 1 for a in chain.argument.axes)
+        for chain in _chains(function)
+        if (dtype := DTYPES[chain.dtype]).packed
+    }
+
+
+def _array_shape(
+    value: Value, extents: Extents, packing: dict[Value, Blocks], sizes: dict[str, int]
+) -> tuple[int, ...]:
+    """The shape of the array that holds a value, negative where `sizes` do not settle it."""
+    shape = extents.shape(value, sizes) if value in extents.of_value else shape_of(value)
+    return tuple(map(count_blocks, shape, packing[value])) if value in packing else shape
 
 
 def _known_sizes(extents: Extents) -> dict[str, int]:
     return asdict(Sizes(batch=DEFAULT_BATCH)) | extents.hinted | extents.static
 
 
-def _in_place_pairs(function: ir.OpView, batched: bool) -> tuple[tuple[int, int], ...]:
+def _in_place_pairs(function: ir.OpView, extents: Extents) -> tuple[tuple[int, int], ...]:
     """Safe when the one thread that writes an element is the only one to read it.
 
-    An operand of the product is read along k, so it never has a result's axes. A result without
-    the problem's batch axis is computed once per batch, so it has several readers.
+    An operand of the product is read along k, as are its scales and zeros, so none has a result's
+    axes. A result without the problem's batch axis is computed once per batch, so it has several
+    readers.
     """
     results = result_uses(function)
     reads: dict[Value, set[Axes]] = defaultdict(set)
@@ -143,7 +188,7 @@ def _in_place_pairs(function: ir.OpView, batched: bool) -> tuple[tuple[int, int]
         for j, result in enumerate(results)
         if reads[argument] == {result.axes}
         and dtype_of_value(argument) == dtype_of_value(result.value)
-        and (BATCH in result.axes) == batched
+        and (BATCH in result.axes) == (BATCH in extents.of_axis)
     )
 
 
@@ -167,9 +212,8 @@ def _write_hints(function: ir.OpView, extents: Extents, sizes: dict[str, int]) -
         for key, group in (("arg_attrs", values[:count]), ("res_attrs", values[count:])):
             entries = _raw_attributes(function, key, len(group))
             for value, entry in zip(group, entries, strict=True):
-                names = extents.of_value.get(value)
-                if names and (key == "arg_attrs" or SHAPE_HINT in entry):
-                    entry[SHAPE_HINT] = to_attribute(tuple(sizes[name] for name in names))
+                if extents.of_value.get(value) and (key == "arg_attrs" or SHAPE_HINT in entry):
+                    entry[SHAPE_HINT] = to_attribute(extents.shape(value, sizes))
             if any(entries):
                 function.attributes[key] = to_attribute(entries)
 

@@ -9,12 +9,22 @@ from mlir import ir
 
 from gemmc.dialect.definition import Op, Value
 from gemmc.dialect.diagnostics import LocatedError
+from gemmc.dialect.elements import element_of
 from gemmc.dialect.elementwise import REFUSED, RULES
 from gemmc.dialect.extents import extents_of
 from gemmc.dialect.indexing import body_of, product_use, result_uses, uses_in_order
 from gemmc.dialect.limits import MAX_ARGUMENTS, MAX_EPILOGUE_OPS, MAX_RESULTS
-from gemmc.dialect.problem_ops import PROBLEM_OPS, Broadcast, Matmul, Transpose
-from gemmc.dialect.verify_signature import check_signature, check_value_type
+from gemmc.dialect.problem_ops import (
+    E8M0,
+    FOUR_BIT_TYPES,
+    FP8_TYPES,
+    PROBLEM_OPS,
+    Broadcast,
+    Matmul,
+    Transpose,
+)
+from gemmc.dialect.verify_product import check_product
+from gemmc.dialect.verify_signature import VALUE_TYPES, check_signature, check_value_type
 
 
 def verify(module: ir.Operation) -> None:
@@ -83,7 +93,7 @@ def _check_problem(function: ir.OpView) -> None:
     for op in ops:
         _check_member(op)
     product = _only_product(function, ops)
-    _check_operands(product)
+    check_product(function, product)
     _check_broadcasts(ops, product)
     _check_orientation(function, product)
     extents_of(function)
@@ -101,7 +111,10 @@ def _check_member(op: ir.OpView) -> None:
             "and the elementwise ops of arith and math",
         )
     for result in op.results:
-        check_value_type(op.location, f"the result of '{name}'", result.type)
+        # Only an argument is packed to begin with, and a transpose is a view of it.
+        legal = (*VALUE_TYPES, *FOUR_BIT_TYPES) if isinstance(op, Transpose) else VALUE_TYPES
+        check_value_type(op.location, f"the result of '{name}'", result.type, legal)
+    _check_fp8(op)
     if name == "arith.constant" and isinstance(op.results[0].type, ir.ShapedType):
         value = op.attributes["value"]
         if not (isinstance(value, ir.DenseElementsAttr) and value.is_splat):
@@ -127,15 +140,20 @@ def _only_product(function: ir.OpView, ops: list[ir.OpView]) -> Matmul:
     return products[0]
 
 
-def _check_operands(product: Matmul) -> None:
-    for side, value in (("left", product.lhs), ("right", product.rhs)):
-        while isinstance(value.owner, Transpose):
-            value = value.owner.source
-        if not isinstance(value.owner, ir.Block):
-            raise product.error(
-                f"takes its {side} operand from '{value.owner.operation.name}'; "
-                "an operand must be an argument, transposed or not"
+def _check_fp8(op: ir.OpView) -> None:
+    """The 8-bit floats are for storage, and upstream's cast to them does not saturate."""
+    name = op.operation.name
+    if isinstance(op, PROBLEM_OPS) or name == "arith.extf":
+        return
+    for value in (*op.results, *op.operands):
+        element = str(element_of(value))
+        if element in (*FP8_TYPES, E8M0):
+            advice = (
+                "write 'gemm.convert', which saturates"
+                if name == "arith.truncf" and element in FP8_TYPES
+                else "compute in f32, with 'gemm.convert' before or after"
             )
+            raise LocatedError(op.location, f"'{name}' is not supported on {element}; {advice}")
 
 
 def _check_broadcasts(ops: list[ir.OpView], product: Matmul) -> None:

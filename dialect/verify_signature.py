@@ -10,17 +10,16 @@ from gemmc.dialect.attributes import read
 from gemmc.dialect.config import parse_preset
 from gemmc.dialect.definition import Value
 from gemmc.dialect.diagnostics import LocatedError, errors_at
-from gemmc.dialect.elements import dtype_of_value, element_type, shape_of
-from gemmc.dialect.extents import ALIGN, SHAPE_HINT, location_of, parameters_of
+from gemmc.dialect.elements import dtype_of_value, element_type, is_packed, shape_of
+from gemmc.dialect.extents import ALIGN, PACKED_AXIS, SHAPE_HINT, location_of, parameters_of
 from gemmc.dialect.indexing import body_of
-from gemmc.dialect.problem_ops import MAX_RANK
+from gemmc.dialect.problem_ops import E8M0, FOUR_BIT_TYPES, FP8_TYPES, INTEGER_TYPES, MAX_RANK
 from gemmc.dialect.targets import find_target
 from gemmc.runtime.errors import Error
 
-RESULT_TYPES = ("f16", "bf16", "f32", "f64", "i8", "ui8", "i16", "i32")
-TENSOR_ARGUMENT_TYPES = (*RESULT_TYPES, "i64")
-SCALAR_ARGUMENT_TYPES = (*TENSOR_ARGUMENT_TYPES, "i1")
-VALUE_TYPES = (*SCALAR_ARGUMENT_TYPES, "ui16", "ui32")
+RESULT_TYPES = ("f16", "bf16", "f32", "f64", *FP8_TYPES, *INTEGER_TYPES)
+VALUE_TYPES = SCALAR_ARGUMENT_TYPES = (*RESULT_TYPES, E8M0, "i64", "i1")
+TENSOR_ARGUMENT_TYPES = (*SCALAR_ARGUMENT_TYPES, *FOUR_BIT_TYPES)
 FUNCTION_ATTRIBUTES = ("gemm.target", "gemm.config", "gemm.swapped")
 
 
@@ -39,7 +38,7 @@ def check_signature(function: ir.OpView) -> None:
             legal = TENSOR_ARGUMENT_TYPES if is_tensor else SCALAR_ARGUMENT_TYPES
         else:
             location, what, legal = function.location, f"result {position - count}", RESULT_TYPES
-        if is_tensor and str(element_type(value.type)) == "i1":
+        if position >= count and is_tensor and str(element_type(value.type)) == "i1":
             raise LocatedError(
                 location,
                 f"{what} is a tensor of i1, which means packed bits and is not supported; "
@@ -87,11 +86,22 @@ def _check_function_attributes(function: ir.OpView) -> None:
 
 def _check_parameter_attributes(what: str, value: Value, attributes: dict[str, object]) -> None:
     is_tensor = isinstance(value.type, ir.ShapedType)
-    _check_names(what, attributes, (ALIGN, SHAPE_HINT) if is_tensor else ())
+    legal = (ALIGN, SHAPE_HINT, PACKED_AXIS) if is_packed(value) else (ALIGN, SHAPE_HINT)
+    _check_names(what, attributes, legal if is_tensor else ())
+    if PACKED_AXIS in attributes:
+        _check_packed_axis(what, value, attributes[PACKED_AXIS])
     if ALIGN in attributes:
         _check_align(what, value, attributes[ALIGN])
     if SHAPE_HINT in attributes:
         _check_shape_hint(what, value, attributes[SHAPE_HINT])
+
+
+def _check_packed_axis(what: str, value: Value, dim: object) -> None:
+    rank = len(shape_of(value))
+    if type(dim) is not int or not 0 <= dim < rank:
+        raise Error(
+            f"'{PACKED_AXIS}' of {what} is {dim}; it must be a dimension, from 0 and below {rank}"
+        )
 
 
 def _check_align(what: str, value: Value, align: object) -> None:

@@ -14,18 +14,32 @@ from gemmc.runtime.errors import Error
 
 @dataclass(frozen=True)
 class DType:
-    """`bits` is what an element takes in an array: a `bool` is an `i1` stored in a byte."""
+    """`bits` is what an element takes in an array: a `bool` is an `i1` stored in a byte.
+
+    A packed type has no arrays of its own. Its elements share the bytes of a `u8` array, lowest
+    bits first.
+    """
 
     name: str
     bits: int
     kind: Literal["float", "signed", "unsigned", "bool"]
     mlir: str
-    library_name: str
-    """NumPy (with ml_dtypes) and PyTorch agree on it."""
+    library_name: str = "uint8"
+    """Of the array that holds it. NumPy (with ml_dtypes) and PyTorch agree on it."""
+
+    @property
+    def packed(self) -> bool:
+        return self.bits < 8
+
+    @property
+    def per_byte(self) -> int:
+        """How many elements one element of the array holds."""
+        return max(8 // self.bits, 1)
 
     @property
     def bytes(self) -> int:
-        return self.bits // 8
+        """Of one element of the array, so 1 for a packed type."""
+        return max(self.bits // 8, 1)
 
     @property
     def numpy(self) -> np.dtype[Any]:
@@ -64,10 +78,15 @@ DTYPES: dict[str, DType] = {
         DType("u32", 32, "unsigned", "ui32", "uint32"),
         DType("i64", 64, "signed", "i64", "int64"),
         DType("bool", 8, "bool", "i1", "bool"),
+        DType("i4", 4, "signed", "i4"),
+        DType("u4", 4, "unsigned", "ui4"),
+        DType("e2m1", 4, "float", "f4E2M1FN"),
+        DType("b1", 1, "unsigned", "i1"),
     )
 }
+ARRAY_TYPES = {name: row for name, row in DTYPES.items() if not row.packed}
 
-_BY_ANY_NAME = {row.library_name: row for row in DTYPES.values()} | DTYPES
+_BY_ANY_NAME = {row.library_name: row for row in ARRAY_TYPES.values()} | DTYPES
 
 
 def dtype_of(value: object) -> DType:

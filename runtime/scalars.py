@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from gemmc.runtime.dtypes import DTYPES, DType
+from gemmc.runtime.dtypes import ARRAY_TYPES, DTYPES, DType
 from gemmc.runtime.errors import Error
 
 _STRUCT_CODES = {
@@ -19,7 +19,7 @@ _STRUCT_CODES = {
     **{"i8": "b", "u8": "B", "i16": "h", "u16": "H", "i32": "i", "u32": "I", "i64": "q"},
 }
 
-SCALAR_TYPES = frozenset({*DTYPES, "pointer"})
+SCALAR_TYPES = frozenset({*ARRAY_TYPES, "pointer"})
 
 
 def checked_number(value: Any, dtype: DType) -> int | float:

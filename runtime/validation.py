@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from gemmc.runtime.description import Launch, Parameter, Program, Scalar, Signature, TensorMap
-from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.dtypes import ARRAY_TYPES
 from gemmc.runtime.errors import Error
 from gemmc.runtime.scalars import SCALAR_TYPES
 
@@ -46,7 +46,7 @@ def _validate_signature(signature: Signature) -> None:
 
 def _validate_parameter(parameter: Parameter) -> None:
     name, rank = parameter.name, len(parameter.shape or ())
-    _require(parameter.dtype in DTYPES, f"{name} has the unknown type {parameter.dtype!r}")
+    _require(parameter.dtype in ARRAY_TYPES, f"{name} has the unknown type {parameter.dtype!r}")
     _require(max(rank, len(parameter.axes)) <= MAX_RANK, f"{name} has more than {MAX_RANK} axes")
     used = [axis for group in parameter.axes for axis in group]
     _require(

@@ -12,13 +12,13 @@ from gemmc.dialect.elementwise import REFUSED, RULES
 from gemmc.dialect.erf import erf, erfc
 from gemmc.dialect.evaluator import evaluate
 from gemmc.dialect.verify import verify
-from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.dtypes import ARRAY_TYPES
 from gemmc.runtime.errors import Error
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 CONTEXT = create_context()
-NUMPY = {dtype.mlir: dtype.numpy for dtype in DTYPES.values()}
+NUMPY = {dtype.mlir: dtype.numpy for dtype in ARRAY_TYPES.values()}
 HALF, SINGLE = "tensor<?x?xf16>", "tensor<?x?xf32>"
 NAN, INF = math.nan, math.inf
 

@@ -8,13 +8,13 @@ from gemmc.runtime import Error
 from gemmc.runtime.arrays import alignment, fold, is_array, view_of
 from gemmc.runtime.arrays.numpy_arrays import aligned_bytes
 from gemmc.runtime.arrays.overlap import overlaps
-from gemmc.runtime.dtypes import DTYPES, dtype_of
+from gemmc.runtime.dtypes import ARRAY_TYPES, dtype_of
 
 MATRIX, TRANSPOSED, FOLDED = ((0,), (1,)), ((1,), (0,)), ((0, 1), (2,))
 CUBE = aligned_bytes(4 * 6 * 8 * 2).view(np.float16).reshape(4, 6, 8)
 
 
-@pytest.mark.parametrize("dtype", DTYPES.values(), ids=str)
+@pytest.mark.parametrize("dtype", ARRAY_TYPES.values(), ids=str)
 def test_every_spelling_of_a_type(dtype):
     assert dtype.numpy.itemsize == dtype.bytes
     assert {dtype_of(name) for name in (dtype.name, dtype.numpy, dtype.numpy.type)} == {dtype}

@@ -5,12 +5,12 @@ from support import tiny_kernels as tiny
 
 from gemmc.runtime import Error, Kernel
 from gemmc.runtime.arrays import view_of
-from gemmc.runtime.dtypes import DTYPES, dtype_of
+from gemmc.runtime.dtypes import ARRAY_TYPES, dtype_of
 
 torch = pytest.importorskip("torch")
 
 
-@pytest.mark.parametrize("dtype", DTYPES.values(), ids=str)
+@pytest.mark.parametrize("dtype", ARRAY_TYPES.values(), ids=str)
 def test_every_type_reaches_numpy(dtype):
     view = view_of(torch.ones(2, 3).to(dtype.torch).T)
     assert (dtype_of(dtype.torch), view.dtype, view.strides) == (dtype, dtype.name, (1, 3))

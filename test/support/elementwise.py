@@ -17,10 +17,10 @@ from gemmc.lowering.ptx import emit_ptx
 from gemmc.lowering.scalar_rules import elementwise_rule, scalar_type
 from gemmc.runtime import Kernel
 from gemmc.runtime.description import Launch, Parameter, Program, Scalar, Signature, Variant
-from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.dtypes import ARRAY_TYPES
 
 THREADS = 256
-NUMPY = {dtype.mlir: dtype.numpy for dtype in DTYPES.values()}
+NUMPY = {dtype.mlir: dtype.numpy for dtype in ARRAY_TYPES.values()}
 
 
 class Case:

@@ -89,7 +89,7 @@ func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>) -> tensor<?x?xf32> {
 
 func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>) -> tensor<?x?xf32> {
   %c = "gemm.matmul"(%a, %b) : (tensor<?x?xf16>, tensor<?x?xf16>) -> tensor<?x?xf32>
-  // expected-error @below {{the result of 'arith.truncf' has element type f8E5M2}}
+  // expected-error @below {{'arith.truncf' is not supported on f8E5M2; write 'gemm.convert', which saturates}}
   %y = arith.truncf %c : tensor<?x?xf32> to tensor<?x?xf8E5M2>
   return %c : tensor<?x?xf32>
 }

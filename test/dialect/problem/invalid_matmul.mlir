@@ -24,9 +24,9 @@ func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>) -> tensor<*xf32> {
 
 // -----
 
-func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xbf16>) -> tensor<?x?xf32> {
-  // expected-error @below {{cannot multiply f16 x bf16; the operand types are}}
-  %c = "gemm.matmul"(%a, %b) : (tensor<?x?xf16>, tensor<?x?xbf16>) -> tensor<?x?xf32>
+func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xi32>) -> tensor<?x?xf32> {
+  // expected-error @below {{cannot multiply f16 x i32; the operand types are f16, bf16, f32, f64, f8E4M3FN, f8E5M2, i8, ui8, i4, ui4, f4E2M1FN, i1}}
+  %c = "gemm.matmul"(%a, %b) : (tensor<?x?xf16>, tensor<?x?xi32>) -> tensor<?x?xf32>
   return %c : tensor<?x?xf32>
 }
 
@@ -72,9 +72,9 @@ func.func @f(%a: tensor<?x?xf16>, %b: tensor<2x?x?xf16>) -> tensor<?x?xf32> {
 
 // -----
 
-func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>) -> tensor<?x?xf32> {
-  // expected-error @below {{does not support acc = "f16"; f16 sums in "f32"}}
-  %c = "gemm.matmul"(%a, %b) {acc = "f16"} : (tensor<?x?xf16>, tensor<?x?xf16>) -> tensor<?x?xf32>
+func.func @f(%a: tensor<?x?xbf16>, %b: tensor<?x?xbf16>) -> tensor<?x?xf32> {
+  // expected-error @below {{does not support acc = "f16"; bf16 x bf16 sums in "f32"; "f16" needs f16 or fp8 on both sides}}
+  %c = "gemm.matmul"(%a, %b) {acc = "f16"} : (tensor<?x?xbf16>, tensor<?x?xbf16>) -> tensor<?x?xf32>
   return %c : tensor<?x?xf32>
 }
 

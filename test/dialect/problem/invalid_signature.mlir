@@ -24,15 +24,15 @@ func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>, %x: tensor<?xf32, "sparse
 
 // -----
 
-// expected-error @below {{argument 2 has element type ui16; the types are f16, bf16, f32, f64, i8, ui8, i16, i32, i64}}
-func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>, %x: tensor<?xui16>) -> tensor<?x?xf32> {
+// expected-error @below {{argument 2 has element type ui64; the types are f16, bf16, f32, f64, f8E4M3FN, f8E5M2, i8, i16, i32, ui8, ui16, ui32, f8E8M0FNU, i64, i1, i4, ui4, f4E2M1FN}}
+func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>, %x: tensor<?xui64>) -> tensor<?x?xf32> {
   %c = "gemm.matmul"(%a, %b) : (tensor<?x?xf16>, tensor<?x?xf16>) -> tensor<?x?xf32>
   return %c : tensor<?x?xf32>
 }
 
 // -----
 
-// expected-error @below {{argument 2 has element type index; the types are f16, bf16, f32, f64, i8, ui8, i16, i32, i64, i1}}
+// expected-error @below {{argument 2 has element type index; the types are f16, bf16, f32, f64, f8E4M3FN, f8E5M2, i8, i16, i32, ui8, ui16, ui32, f8E8M0FNU, i64, i1}}
 func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>, %x: index) -> tensor<?x?xf32> {
   %c = "gemm.matmul"(%a, %b) : (tensor<?x?xf16>, tensor<?x?xf16>) -> tensor<?x?xf32>
   return %c : tensor<?x?xf32>
@@ -57,7 +57,7 @@ func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>) -> tensor<?x?xi1> {
 
 // -----
 
-// expected-error @below {{result 0 has element type i64; the types are f16, bf16, f32, f64, i8, ui8, i16, i32}}
+// expected-error @below {{result 0 has element type i64; the types are f16, bf16, f32, f64, f8E4M3FN, f8E5M2, i8, i16, i32, ui8, ui16, ui32}}
 func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>) -> tensor<?x?xi64> {
   %c = "gemm.matmul"(%a, %b) : (tensor<?x?xf16>, tensor<?x?xf16>) -> tensor<?x?xf32>
   %y = arith.fptosi %c : tensor<?x?xf32> to tensor<?x?xi64>
