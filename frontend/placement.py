@@ -15,7 +15,10 @@ Groups = Mapping[str, Labels]
 
 
 class Placement(NamedTuple):
-    """The array is broadcast to `shape`, then copied if need be, then viewed through `axes`."""
+    """The array is broadcast to `shape`, then copied if need be, then viewed through `axes`.
+
+    A packed array is first taken as its bytes, and everything here counts those.
+    """
 
     shape: Shape
     # The label of each axis, or None where it has extent 1 and the kernel broadcasts it.
@@ -28,6 +31,14 @@ class Placement(NamedTuple):
     copied: bool
     # Labels that the array lacks. It fits only for as long as their extent stays 1.
     pinned: Labels
+    # Counted from the end, so that it holds before and after broadcasting.
+    packed_axis: int | None = None
+    # Whether its bytes take a copy to lie along that axis.
+    gathered: bool = False
+
+    @property
+    def is_direct(self) -> bool:
+        return not (self.copied or self.expanded or self.gathered)
 
     @property
     def copied_elements(self) -> int:
@@ -70,9 +81,14 @@ def place(
     def axes_of(order: tuple[str, ...]) -> Axes:
         return tuple(tuple(kept.index(x) for x in groups[dim] if x in kept) for dim in order)
 
-    # Where extents of 1 let both orders fit, the caller's own is the likelier at other sizes.
+    def likelihood(order: tuple[str, ...]) -> tuple[bool, Axes]:
+        last = axes_of(order)[-1:]
+        return any(view.strides[group[-1]] == 1 for group in last if group), last
+
+    # Where extents of 1 let both orders fit, the one that the strides name is the likelier at
+    # other sizes, and then the caller's own.
     orders = [dims] if len(dims) < 2 else [dims, swapped(dims)]
-    orders.sort(key=lambda order: axes_of(order)[-1:], reverse=True)
+    orders.sort(key=likelihood, reverse=True)
     for copied in (False, True):
         source = row_major(view) if copied else view
         for order in orders:
@@ -101,7 +117,9 @@ def _expand(
 def _alignment(view: ArrayView, axes: Axes) -> int:
     align = alignment(view, axes)
     sizes = [math.prod(view.shape[axis] for axis in group) for group in axes]
-    if len(axes) > 1 and axes[-2] and sizes[-2] <= 1:
-        # A single row shows no pitch. Allow for the one that more rows of its length would have.
-        return math.gcd(align, sizes[-1] * DTYPES[view.dtype].bytes)
+    if len(axes) > 1 and axes[-2] and sizes[-2] == 1 and 0 not in sizes:
+        # A single row needs no pitch. Allow for the one that more rows would have: the array's
+        # own if it is cut from a wider one, else the row's length.
+        pitch = max(sizes[-1], *(view.strides[group[-1]] for group in axes[-2:] if group))
+        return math.gcd(align, pitch * DTYPES[view.dtype].bytes)
     return align
