@@ -5,30 +5,96 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
-from bench.suites import Case
+from bench.case import Case
 
-Candidate = Callable[..., Any]
+Call = Callable[[], Any]
 
 # Long enough to hide a replay's own cost, and short enough for the candidates to alternate often.
 _GRAPH_SECONDS = 2e-3
-_ASSUMED_FLOPS = 6e14
 _MAX_CALLS = 128
-# Twice the rounding error of bf16, as a share of the result's norm.
-_TOLERANCE = 2**-8
 
 
-def time_side_by_side(case: Case, candidates: Sequence[Candidate], rounds: int) -> list[float]:
-    """Checks each candidate's result, and gives its median time for a call in seconds."""
-    buffers = _rotating_buffers(case)
-    _check(case, candidates, *buffers[0])
-    wanted = min(_MAX_CALLS, _GRAPH_SECONDS * _ASSUMED_FLOPS / case.flops)
-    calls = buffers * math.ceil(wanted / len(buffers))
-    graphs = [_capture(candidate, calls) for candidate in candidates]
+class WrongResultError(Exception):
+    pass
 
+
+class Times(NamedTuple):
+    """Median seconds for a call: of the fastest peer, and of each of our kernels."""
+
+    peer: float
+    ours: list[float]
+
+
+class Buffers:
+    """One draw of a case's data, with every candidate's own arrays and its call on them."""
+
+    def __init__(self, case: Case, kernels: Sequence[Callable[..., Any]], device: str) -> None:
+        self._case = case
+        self._data = case.data(device)
+        self._peers = case.peers(*self._data)
+        arguments, self._out = case.arguments(*self._data), case.output(device)
+        self._ours = [partial(kernel, *arguments, out=self._out) for kernel in kernels]
+        self.calls: list[Call] = [*(peer.run for peer in self._peers), *self._ours]
+        # No peer's arrays are smaller than ours. A weight holds several.
+        arrays = [array for each in arguments for array in getattr(each, "arrays", [each])]
+        self.fewest_bytes: int = sum(array.nbytes for array in (*arrays, self._out))
+
+    def check(self) -> None:
+        case = self._case
+        expected = case.expected(*self._data)
+        for peer in self._peers:
+            own = peer.expected() if peer.expected else expected
+            _compare(peer.name, peer.run(), own, case.tolerance)
+        for index, call in enumerate(self._ours):
+            self._out.copy_(case.output(self._out.device))
+            call()
+            name = f"our kernel {index}" if len(self._ours) > 1 else "our kernel"
+            _compare(name, self._out, expected, case.tolerance)
+
+
+def time_side_by_side(case: Case, kernels: Sequence[Callable[..., Any]], rounds: int) -> Times:
+    """Checks the result of each of the case's peers and of each kernel, then times them."""
+    first = Buffers(case, kernels, "cuda")
+    first.check()
+    # More than three times L2, so that no call finds its inputs cached.
+    cache = torch.cuda.get_device_properties("cuda").L2_cache_size
+    more = max(1, 3 * cache // first.fewest_bytes)
+    buffers = [first, *(Buffers(case, kernels, "cuda") for _ in range(more))]
+    repeats = math.ceil(min(_MAX_CALLS, _GRAPH_SECONDS / case.rough_seconds) / len(buffers))
+    candidates = zip(*(each.calls for each in buffers), strict=True)
+    graphs = [_capture(calls, repeats) for calls in candidates]
+    seconds = [total / (repeats * len(buffers)) for total in _median_seconds(graphs, rounds)]
+    peers = len(graphs) - len(kernels)
+    return Times(min(seconds[:peers]), seconds[peers:])
+
+
+def _compare(name: str, result: Any, expected: Any, tolerance: float) -> None:
+    difference = result.double() - expected
+    if result.is_floating_point():
+        error = float(difference.norm() / expected.norm())
+        if not error < tolerance:
+            raise WrongResultError(f"{name} is wrong, with relative error {error:.2g}")
+    elif count := int(difference.count_nonzero()):
+        raise WrongResultError(f"{name} is wrong in {count} of {result.numel()} elements")
+
+
+def _capture(calls: Sequence[Call], repeats: int) -> Any:
+    graph = torch.cuda.CUDAGraph()
+    # Results stay alive for a turn, so that a peer that allocates its own rotates them too.
+    results = {}
+    with torch.cuda.graph(graph):
+        for _ in range(repeats):
+            for index, call in enumerate(calls):
+                results[index] = call()
+    return graph
+
+
+def _median_seconds(graphs: Sequence[Any], rounds: int) -> list[float]:
     events: list[list[tuple[Any, Any]]] = [[] for _ in graphs]
     order = list(range(len(graphs)))
     for _ in range(rounds + 2):
@@ -41,31 +107,6 @@ def time_side_by_side(case: Case, candidates: Sequence[Candidate], rounds: int) 
         order.reverse()
     torch.cuda.synchronize()
     return [
-        statistics.median(start.elapsed_time(end) for start, end in pairs[2:]) / 1e3 / len(calls)
+        statistics.median(start.elapsed_time(end) for start, end in pairs[2:]) / 1e3
         for pairs in events
     ]
-
-
-def _rotating_buffers(case: Case) -> list[tuple[list[Any], Any]]:
-    """More than three times L2, so that no call finds its inputs cached."""
-    arguments, out = first = case.arrays()
-    size = sum(array.nbytes for array in (*arguments, out))
-    cache = torch.cuda.get_device_properties(out.device).L2_cache_size
-    return [first, *(case.arrays() for _ in range(max(1, 3 * cache // size)))]
-
-
-def _check(case: Case, candidates: Sequence[Candidate], arguments: list[Any], out: Any) -> None:
-    expected = case.expected(arguments)
-    for index, candidate in enumerate(candidates):
-        candidate(*arguments, out=out.fill_(math.nan))
-        error = float((out.float() - expected).norm() / expected.norm())
-        if not error < _TOLERANCE:
-            raise SystemExit(f"{case}: candidate {index} is wrong, with relative error {error:.2g}")
-
-
-def _capture(candidate: Candidate, calls: list[tuple[list[Any], Any]]) -> Any:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for arguments, out in calls:
-            candidate(*arguments, out=out)
-    return graph

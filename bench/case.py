@@ -1,0 +1,99 @@
+"""What every kind of work states: its data, our function, its peers and the right answer."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import torch
+
+import gemmc
+
+
+class Peer(NamedTuple):
+    """`run` returns its result. `expected` gives the answer of a peer that does other work."""
+
+    name: str
+    run: Callable[[], Any]
+    expected: Callable[[], Any] | None = None
+
+
+@dataclass(frozen=True)
+class Case(ABC):
+    """One row of a suite."""
+
+    m: int
+    n: int
+    k: int
+    target: str | None = field(default=None, kw_only=True)
+
+    # A package that the peer needs, besides PyTorch.
+    requires: ClassVar[str | None] = None
+    # Where a peer that compiles on its first call keeps its kernel.
+    peer_cache: ClassVar[Literal["disk", "process"] | None] = None
+
+    def __str__(self) -> str:
+        """The shape, and each further field that is not as usual."""
+        notes = [
+            each.name if value is True else str(value)
+            for each in fields(self)
+            if each.repr and each.name not in ("m", "n", "k", "target")
+            if (value := getattr(self, each.name)) != each.default
+        ]
+        return " ".join([f"{self.m}x{self.n}x{self.k}", *notes])
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.m * self.n * self.k
+
+    @property
+    def rough_seconds(self) -> float:
+        """It only decides how many calls make one graph."""
+        return self.flops / 6e14
+
+    @property
+    def tolerance(self) -> float:
+        """For a float result, as a share of its norm: twice the rounding error of bf16."""
+        return 2**-8
+
+    @property
+    def result_type(self) -> Any:
+        return torch.bfloat16
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        return self.m, self.n
+
+    @abstractmethod
+    def data(self, device: str) -> list[Any]:
+        """Random arrays, none of them packed."""
+
+    @abstractmethod
+    def ours(self, *arguments: Any) -> Any:
+        """The function for `gemmc.jit`."""
+
+    @abstractmethod
+    def peers(self, *data: Any) -> list[Peer]:
+        """Prepares each peer's own arrays. The fastest peer counts."""
+
+    @abstractmethod
+    def expected(self, *data: Any) -> Any:
+        """In f64, which is exact for the integers."""
+
+    def arguments(self, *data: Any) -> list[Any]:
+        """The data as our function takes it."""
+        return list(data)
+
+    def output(self, device: Any, dtype: Any = None) -> Any:
+        """An array for the result, holding nothing that could pass for it."""
+        dtype = dtype or self.result_type
+        filler = math.nan if dtype.is_floating_point else torch.iinfo(dtype).min
+        return torch.full(self.result_shape, filler, dtype=dtype, device=device)
+
+    def compile(self, target: str, config: dict[str, Any] | None = None) -> gemmc.runtime.Kernel:
+        """Our kernel, for the case's own target if it has one. This needs no GPU."""
+        function = gemmc.jit(self.ours, target=self.target or target, config=config)
+        return function.compile(*self.arguments(*self.data("meta")), out=self.output("meta"))

@@ -1,0 +1,103 @@
+"""All work happens in forked children. The parent never starts CUDA, so it can always fork more."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+from typing import Any, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+_FORK = multiprocessing.get_context("fork")
+_TIMEOUT_SECONDS = 60
+
+
+class JobError(Exception):
+    pass
+
+
+class Worker:
+    """Runs jobs in one child, and replaces it after a failure that may have broken CUDA."""
+
+    def __init__(self) -> None:
+        self._start()
+
+    def run(self, job: Callable[[], T]) -> T:
+        self.submit(job)
+        result: T = self.result()
+        return result
+
+    def submit(self, job: Callable[[], Any]) -> None:
+        self._pipe.send(job)
+
+    def result(self) -> Any:
+        try:
+            answered = self._pipe.poll(_TIMEOUT_SECONDS)
+            outcome, value = self._pipe.recv() if answered else ("broken", "it did not finish")
+        except EOFError:
+            outcome, value = "broken", "its process crashed"
+        if outcome == "broken":
+            self.close()
+            self._start()
+        if outcome != "done":
+            raise JobError(value)
+        return value
+
+    def close(self) -> None:
+        self._child.kill()
+        self._child.join()
+        self._pipe.close()
+
+    def _start(self) -> None:
+        self._pipe, far_end = _FORK.Pipe()
+        self._child = _FORK.Process(target=_serve, args=(far_end, self._pipe), daemon=True)
+        self._child.start()
+        far_end.close()
+
+
+def _serve(pipe: Connection, parents_end: Connection) -> None:
+    parents_end.close()  # So that the parent's death ends the wait for a job.
+    while True:
+        job = pipe.recv()
+        try:
+            pipe.send(("done", job()))
+        except Exception as error:
+            pipe.send(("failed" if _cuda_works() else "broken", f"{type(error).__name__}: {error}"))
+
+
+def _cuda_works() -> bool:
+    """A kernel's fault makes every later call in its process fail."""
+    try:
+        torch.cuda.synchronize()
+    except Exception:
+        return False
+    return True
+
+
+def fill_caches(jobs: Iterable[Callable[[], object]]) -> None:
+    """Runs each job in a process of its own. Errors come again when the case is measured."""
+    running: dict[Any, Any] = {}
+
+    def wait_until(count: int) -> None:
+        while len(running) > count:
+            for sentinel in wait(list(running), _TIMEOUT_SECONDS) or list(running):
+                child = running.pop(sentinel)
+                child.kill()
+                child.join()
+
+    for job in jobs:
+        wait_until(len(os.sched_getaffinity(0)) - 1)
+        child = _FORK.Process(target=_attempt, args=(job,), daemon=True)
+        child.start()
+        running[child.sentinel] = child
+    wait_until(0)
+
+
+def _attempt(job: Callable[[], object]) -> None:
+    with suppress(Exception):
+        job()

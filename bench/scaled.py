@@ -1,0 +1,133 @@
+"""Products of narrow operands with scales, to bf16. B is stored `[N, K]`."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+import gemmc
+from bench.case import Case, Peer
+from bench.data import normal_fp8, normal_integers, packed, scaled, scales_for
+from bench.integers import int_mm, plain_product
+
+_A_BLOCK, _B_BLOCK = (1, 128), (128, 128)
+
+
+@dataclass(frozen=True)
+class Fp8Row(Case):
+    """A scale for each row and each column of the result."""
+
+    def operand(self, rows: int, device: str) -> Any:
+        return normal_fp8(rows, self.k, device)
+
+    def data(self, device: str) -> list[Any]:
+        a, b = self.operand(self.m, device), self.operand(self.n, device)
+        return [a, b, scales_for(a, (1, self.k)), scales_for(b, (1, self.k))]
+
+    def ours(self, *arguments: Any) -> Any:
+        a, b, a_scales, b_scales = arguments
+        a, b = gemmc.scale(a, a_scales, block=(1, None)), gemmc.scale(b, b_scales, block=(1, None))
+        return (a @ b.T).astype("bf16")
+
+    def peers(self, *data: Any) -> list[Peer]:
+        a, b, a_scales, b_scales = data
+        operands = a, b.T, a_scales, b_scales.view(1, self.n)
+        out = self.output(a.device)
+
+        def run() -> Any:
+            return torch._scaled_mm(*operands, out_dtype=out.dtype, use_fast_accum=False, out=out)
+
+        return [Peer("torch._scaled_mm", run)]
+
+    def expected(self, *data: Any) -> Any:
+        a, b, a_scales, b_scales = data
+        return plain_product(a, b) * a_scales * b_scales.T
+
+
+@dataclass(frozen=True)
+class Int4Row(Fp8Row):
+    """The peer gets a byte for each element."""
+
+    peer_cache = "process"
+
+    def operand(self, rows: int, device: str) -> Any:
+        return normal_integers(rows, self.k, device, bits=4)
+
+    def arguments(self, *data: Any) -> list[Any]:
+        a, b, *scales = data
+        return [packed(a, 4), packed(b, 4), *scales]
+
+    def ours(self, *arguments: Any) -> Any:
+        a, b, *scales = arguments
+        return super().ours(gemmc.unpack(a, "i4"), gemmc.unpack(b, "i4"), *scales)
+
+    def peers(self, *data: Any) -> list[Peer]:
+        return [Peer("torch.compile", lambda: _compiled_scaled_int_mm()(*data))]
+
+
+@functools.cache
+def _compiled_scaled_int_mm() -> Any:
+    def scaled_int_mm(a: Any, b: Any, a_scales: Any, b_scales: Any) -> Any:
+        return (torch._int_mm(a, b.T) * a_scales * b_scales.T).to(torch.bfloat16)
+
+    # For one small kernel, a pool of compilers would take longer to start than it saves.
+    return torch.compile(
+        scaled_int_mm, dynamic=False, fullgraph=True, options={"compile_threads": 1}
+    )
+
+
+@dataclass(frozen=True)
+class Blockwise(Case):
+    """A scale for each 1x128 of A and each 128x128 of B, all row-major."""
+
+    def ours(self, *arguments: Any) -> Any:
+        a, b, a_scales, b_scales = arguments
+        a, b = gemmc.scale(a, a_scales, block=_A_BLOCK), gemmc.scale(b, b_scales, block=_B_BLOCK)
+        return (a @ b.T).astype("bf16")
+
+    def expected(self, *data: Any) -> Any:
+        a, b, a_scales, b_scales = data
+        return scaled(a, a_scales, _A_BLOCK) @ scaled(b, b_scales, _B_BLOCK).T
+
+
+def _with_block_scales(a: Any, b: Any) -> list[Any]:
+    return [a, b, scales_for(a, _A_BLOCK), scales_for(b, _B_BLOCK)]
+
+
+@dataclass(frozen=True)
+class Fp8Block(Blockwise):
+    requires = "deep_gemm"
+    peer_cache = "disk"
+
+    def data(self, device: str) -> list[Any]:
+        return _with_block_scales(*(normal_fp8(rows, self.k, device) for rows in (self.m, self.n)))
+
+    def peers(self, *data: Any) -> list[Peer]:
+        deep_gemm = importlib.import_module("deep_gemm")
+        a, b, a_scales, b_scales = data
+        # It launches a transposition unless A's scales are column-major, 16 bytes aligned.
+        columns = a_scales.new_zeros(a_scales.shape[1], -(-self.m // 4) * 4)
+        a_scales = columns.T[: self.m].copy_(a_scales)
+        out = self.output(a.device)
+
+        def run() -> Any:
+            deep_gemm.fp8_gemm_nt((a, a_scales), (b, b_scales), out, compiled_dims="nk")
+            return out
+
+        return [Peer("DeepGEMM", run)]
+
+
+@dataclass(frozen=True)
+class Int8Block(Blockwise):
+    """The peer does not scale."""
+
+    def data(self, device: str) -> list[Any]:
+        a, b = (normal_integers(rows, self.k, device) for rows in (self.m, self.n))
+        return _with_block_scales(a, b)
+
+    def peers(self, *data: Any) -> list[Peer]:
+        return [int_mm(self, *data[:2])]
