@@ -101,7 +101,7 @@ def _decode_e4m3_pair(codes: Scalar, result: ir.Type) -> Scalar:
     # Adding one carries out of NaN's code alone. That carry then fills the exponent.
     carry = (magnitude + (0x100 >> spare_bits) * BOTH_HALVES) & (0x8000 >> spare_bits) * BOTH_HALVES
     bits = (magnitude + carry * ((1 << spare_bits) - 1)) | (word & 0x8000 * BOTH_HALVES)
-    result_bias = 2 ** (3 + spare_bits) - 1
+    result_bias = (8 << spare_bits) - 1
     return bits.bitcast(pair_type(result)) * 2.0 ** (result_bias - E4M3.bias)
 
 
