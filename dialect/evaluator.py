@@ -31,13 +31,18 @@ from gemmc.runtime.expressions import Expressions, names_in
 
 
 def evaluate(
-    function: ir.OpView, arguments: Sequence[Array | float], *, wide: bool = False
+    function: ir.OpView,
+    arguments: Sequence[Array | float],
+    *,
+    wide: bool = False,
+    product_error: float = 0,
 ) -> list[Array]:
     """The function's results, as new dense arrays.
 
     A packed argument is the array of bytes that a kernel takes.
 
     With `wide`, every float stays a float64, the results too: a reference to measure error by.
+    `product_error` makes the product wrong by that share, to show what becomes of such an error.
     """
     body = body_of(function)
     ops, returned = _live_ops(body)
@@ -47,7 +52,7 @@ def evaluate(
         values = dict(zip(body.arguments, arrays, strict=True))
         values |= _unpacked_operands(function, values)
         for op in ops:
-            computed = _apply(op, [values[operand] for operand in op.operands])
+            computed = _apply(op, [values[operand] for operand in op.operands], product_error)
             for result, array in zip(op.results, computed, strict=True):
                 values[result] = _round(array, op, dtype_of_value(result), wide)
             # Each value may be as large as the result, so none is kept past its last reader.
@@ -70,10 +75,11 @@ def _live_ops(body: ir.Block) -> tuple[list[ir.OpView], list[Value]]:
     return live[::-1], list(terminator.operands)
 
 
-def _apply(op: ir.OpView, operands: list[Array]) -> tuple[Array, ...]:
+def _apply(op: ir.OpView, operands: list[Array], product_error: float) -> tuple[Array, ...]:
     match op:
         case Matmul():
-            result = multiply(operands[0], operands[1], op.op, dtype_of_value(op.result))
+            lhs, rhs = operands
+            result = multiply(lhs, rhs, op.op, dtype_of_value(op.result), product_error)
         case Scale():
             result = scale(op.block, *operands)
         case Transpose():

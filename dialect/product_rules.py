@@ -38,10 +38,15 @@ def scale(block: tuple[int, ...], x: Array, scales: Array, zeros: Array | None =
     return np.asarray(centred * per_element(scales))
 
 
-def multiply(lhs: Array, rhs: Array, op: str | None, result: DType) -> Array:
-    """Integers go through BLAS too: a float64 holds any sum of 2^37 products of bytes exactly."""
+def multiply(lhs: Array, rhs: Array, op: str | None, result: DType, error: float = 0) -> Array:
+    """Integers go through BLAS too: a float64 holds any sum of 2^37 products of bytes exactly.
+
+    `error` moves each sum by that share of itself or, where its terms cancel, of their 2-norm.
+    """
     lhs, rhs = as_float(lhs), as_float(rhs)
     total: Array = lhs @ rhs
     if op == "xor_popc":
         total = lhs.sum(-1, keepdims=True) + rhs.sum(-2, keepdims=True) - 2 * total
+    if error:
+        total += error * np.maximum(np.abs(total), np.sqrt(np.square(lhs) @ np.square(rhs)))
     return total if result.kind == "float" else total.astype(np.int64)

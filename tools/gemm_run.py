@@ -14,15 +14,19 @@ from dataclasses import replace
 
 from mlir import ir
 
+from gemmc.dialect.definition import Value
 from gemmc.dialect.elements import dtype_of_value
 from gemmc.dialect.extents import extents_of, parameters_of
-from gemmc.dialect.shapes import alignments, hinted_sizes, set_hints, signature_of
-from gemmc.dialect.workload import Sizes
+from gemmc.dialect.indexing import product_of
+from gemmc.dialect.operands import operand_chains
+from gemmc.dialect.shapes import alignments, hinted_sizes, parameter_shapes, set_hints, signature_of
+from gemmc.dialect.workload import K, Sizes
 from gemmc.frontend import compiler
 from gemmc.frontend.isolation import announce
 from gemmc.frontend.parsing import decode, parse_module, read_file
 from gemmc.passes.pipeline import compile_module
 from gemmc.runtime import Kernel, device_for, kernel_file
+from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
 from gemmc.tools.command_line import (
     Parser,
@@ -38,7 +42,7 @@ from gemmc.tools.random_arguments import random_arguments
 # Quick on the simulator. They all differ, so that a mix-up of axes shows.
 DEFAULT_SIZES = {"batch": 2, "m": 128, "n": 192, "k": 96}
 # The reference and the comparison each hold a few float64 copies.
-HOST_BYTES_PER_ELEMENT = 48
+HOST_BYTES_PER_ELEMENT = 96
 
 
 def main() -> int:
@@ -118,23 +122,32 @@ def _settle_sizes(function: ir.OpView, given: dict[str, int]) -> Sizes:
     extents = extents_of(function)
     chosen = {extent: DEFAULT_SIZES[axis] for axis, extent in extents.of_axis.items()}
     chosen |= extents.static | {extents.of_axis[axis]: size for axis, size in given.items()}
+    depth = extents.of_axis[K]
+    if depth not in extents.static:
+        # Between two packed operands, K is all that their bytes hold.
+        chosen[depth] += -chosen[depth] % min(_per_byte(function).values())
     set_hints(function, **{axis: chosen[extent] for axis, extent in extents.of_axis.items()})
     return hinted_sizes(function)
 
 
 def _shapes(function: ir.OpView) -> list[tuple[int, ...]]:
     """Of each argument, then each result, at the hinted sizes."""
-    extents, sizes = extents_of(function), hinted_sizes(function)
-    size_of = {extent: getattr(sizes, axis) for axis, extent in extents.of_axis.items()}
-    signature = signature_of(function)
-    return [
-        tuple(int(e) if e.isdigit() else size_of.get(e, 1) for e in parameter.shape or ())
-        for parameter in (*signature.arguments, *signature.results)
-    ]
+    return [shape or () for shape in parameter_shapes(function, hinted_sizes(function))]
+
+
+def _per_byte(function: ir.OpView) -> dict[Value, int]:
+    """For the argument behind each operand, how many elements one of its array's holds."""
+    product = product_of(function)
+    assert product is not None
+    return {chain.argument.value: DTYPES[chain.dtype].per_byte for chain in operand_chains(product)}
 
 
 def _check_memory(function: ir.OpView) -> None:
-    elements = sum(math.prod(max(size, 1) for size in shape) for shape in _shapes(function))
+    per_byte = _per_byte(function)
+    elements = sum(
+        per_byte.get(value, 1) * math.prod(max(size, 1) for size in shape)
+        for (value, _), shape in zip(parameters_of(function), _shapes(function), strict=True)
+    )
     needed = elements * HOST_BYTES_PER_ELEMENT
     present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if needed > present:

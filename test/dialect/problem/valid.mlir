@@ -39,3 +39,26 @@ func.func @gains_a_batch(%a: tensor<?x?xf16>, %x: tensor<?x?x?xf32>) -> tensor<?
 func.func @not_ours(%i: index) -> index attributes {gemm.anything} {
   return %i : index
 }
+
+// CHECK-LABEL: func.func @nested_scales
+// CHECK: "gemm.scale"({{.*}}) {block = array<i64: 32, 3>}
+// CHECK: "gemm.scale"({{.*}}) {block = array<i64: -1, -1>}
+func.func @nested_scales(%a: tensor<?x?xf16>, %q: tensor<?x?x?xui4> {gemm.packed_axis = 1},
+                         %s: tensor<?x?xbf16>, %z: tensor<?x?xui16>, %g: f32) -> tensor<?x?x?xf8E5M2> {
+  %w = "gemm.scale"(%q, %s, %z) {block = array<i64: 32, 3>}
+      : (tensor<?x?x?xui4>, tensor<?x?xbf16>, tensor<?x?xui16>) -> tensor<?x?x?xf32>
+  %root = math.sqrt %g : f32
+  %b = "gemm.scale"(%w, %root) {block = array<i64: -1, -1>} : (tensor<?x?x?xf32>, f32) -> tensor<?x?x?xf32>
+  %c = "gemm.matmul"(%a, %b) {acc = "f16"} : (tensor<?x?xf16>, tensor<?x?x?xf32>) -> tensor<?x?x?xf32>
+  %y = "gemm.convert"(%c) : (tensor<?x?x?xf32>) -> tensor<?x?x?xf8E5M2>
+  return %y : tensor<?x?x?xf8E5M2>
+}
+
+// CHECK-LABEL: func.func @fp8_in_the_epilogue
+// CHECK: arith.extf
+func.func @fp8_in_the_epilogue(%a: tensor<?x?xf32>, %b: tensor<?x?xi8>, %e: tensor<?x?xf8E8M0FNU>) -> tensor<?x?xf32> {
+  %c = "gemm.matmul"(%a, %b) {precision = "tf32"} : (tensor<?x?xf32>, tensor<?x?xi8>) -> tensor<?x?xf32>
+  %wide = arith.extf %e : tensor<?x?xf8E8M0FNU> to tensor<?x?xf32>
+  %y = arith.mulf %c, %wide : tensor<?x?xf32>
+  return %y : tensor<?x?xf32>
+}
