@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from gemmc.runtime.arrays.view import ArrayView
-from gemmc.runtime.dtypes import DTYPES, dtype_of
+from gemmc.runtime.dtypes import ARRAY_TYPES, dtype_of
 from gemmc.runtime.errors import Error
 
-_TORCH_TYPES = {name: t.torch for name, t in DTYPES.items() if hasattr(torch, t.library_name)}
+_TORCH_TYPES = {name: t.torch for name, t in ARRAY_TYPES.items() if hasattr(torch, t.library_name)}
 _NAMES = {torch_type: name for name, torch_type in _TORCH_TYPES.items()}
 
 
