@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 
 from gemmc.frontend.errors import error_here
-from gemmc.frontend.promotion import ELEMENT_TYPES, type_of
+from gemmc.frontend.promotion import type_of
 from gemmc.frontend.tracer import as_number
 from gemmc.runtime.arrays import ArrayView, is_array, view_of
 from gemmc.runtime.arrays.layout import MAX_ALIGNMENT
 from gemmc.runtime.errors import Error
+from gemmc.runtime.weights import PARTS, Encoding, Weight
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,9 +62,12 @@ class Binder:
     def bind(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], tuple[str, ...]]:
-        """Every value, and the keywords of those at the end that must be passed by keyword."""
+        """Every value, and the keywords of those at the end that must be passed by keyword.
+
+        A weight becomes its encoding, followed by its arrays.
+        """
         if len(args) == self._plain_count and not kwargs:
-            return args, ()
+            return _open_weights(args), ()
         try:
             bound = self._signature.bind(*args, **kwargs)
         except TypeError as error:
@@ -71,11 +75,24 @@ class Binder:
             raise error_here(f"{self._name}({parameters}): {error}") from None
         bound.apply_defaults()
         keywords = bound.kwargs
-        return (*bound.args, *keywords.values()), tuple(keywords)
+        return _open_weights((*bound.args, *keywords.values())), tuple(keywords)
 
-    def names(self, count: int, keywords: tuple[str, ...]) -> tuple[str, ...]:
-        extra = range(count - len(keywords) - len(self._positional))
-        return (*self._positional, *(f"{self._variadic}{i}" for i in extra), *keywords)
+    def names(self, values: Sequence[Any], keywords: tuple[str, ...]) -> tuple[str, ...]:
+        weights = {at: v.array_count for at, v in enumerate(values) if isinstance(v, Encoding)}
+        extra = range(len(values) - sum(weights.values()) - len(keywords) - len(self._positional))
+        names: list[str] = []
+        for name in (*self._positional, *(f"{self._variadic}{i}" for i in extra), *keywords):
+            names += [name, *(f"{name}_{part}" for part in PARTS[: weights.get(len(names), 0)])]
+        return tuple(names)
+
+
+def _open_weights(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    if Weight not in map(type, values):
+        return values
+    opened: list[Any] = []
+    for value in values:
+        opened += (value.encoding, *value.arrays) if type(value) is Weight else (value,)
+    return tuple(opened)
 
 
 def is_dtype(value: object) -> bool:
@@ -93,19 +110,23 @@ def classify(value: object) -> Argument:
     number = as_number(value)
     if number is not None:
         return Static(number) if isinstance(number, bool) else Number(type_of(number))
-    if value is None or isinstance(value, (str, FunctionType)) or is_dtype(value):
+    if value is None or isinstance(value, (str, FunctionType, Encoding)) or is_dtype(value):
         return Static(value)
     raise Error(
-        "expected a PyTorch tensor, a NumPy array, a real number, a bool, a string, a dtype, a "
-        f"function or None, found {type(value).__name__}"
+        "expected a PyTorch tensor, a NumPy array, a weight, a real number, a bool, a string, a "
+        f"dtype, a function or None, found {type(value).__name__}"
     )
 
 
+def with_views(values: Sequence[Any]) -> list[Any]:
+    """Each array as its view, so that a call reads it once."""
+    return [view_of(value) if is_array(value) else value for value in values]
+
+
 def fingerprint(value: object) -> object:
-    """All of an argument that the choice of kernel depends on."""
-    if is_array(value):
-        view = view_of(value)
-        return view.dtype, view.shape, view.strides, view.address % MAX_ALIGNMENT, view.device
+    """All that the choice of kernel depends on, of one of the values that `with_views` gives."""
+    if type(value) is ArrayView:
+        return value.dtype, value.shape, value.strides, value.address % MAX_ALIGNMENT, value.device
     # With the type first, a dtype is never compared with a string or None, which it may equal.
     kind = type(value)
     return kind if kind is float or kind is int else (kind, classify(value))
@@ -114,14 +135,9 @@ def fingerprint(value: object) -> object:
 def describe(name: str, value: object, needs_data: bool) -> Argument:
     """Like `classify`, with errors that name the argument."""
     try:
-        kind = classify(value) if needs_data else _classify_example(value)
+        return classify(value) if needs_data else _classify_example(value)
     except Error as error:
         raise error_here(f"argument '{name}': {error}") from None
-    if isinstance(kind, ArrayView) and kind.dtype not in ELEMENT_TYPES:
-        raise error_here(
-            f"argument '{name}' is {kind.dtype}; the types are {', '.join(ELEMENT_TYPES)}"
-        )
-    return kind
 
 
 def _classify_example(value: Any) -> Argument:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from gemmc.frontend.arguments import Argument, Number
+from gemmc.dialect.workload import K
+from gemmc.frontend.arguments import Argument, Number, Static
 from gemmc.frontend.graph import ARGUMENT, Graph
+from gemmc.frontend.labels import base_and_block
 from gemmc.frontend.layouts import Layout
 from gemmc.frontend.placement import Placement, place
 from gemmc.frontend.shapes import Labelling, Use
 from gemmc.runtime.arrays import ArrayView
 from gemmc.runtime.description import Parameter, Signature
+from gemmc.runtime.weights import Encoding
 
 
 class Source(NamedTuple):
@@ -33,6 +36,8 @@ class Binding:
     signature: Signature
     # What the signature calls the extent of each labelled axis.
     extent_names: dict[str, str]
+    # K, if an unpack's count fixes it.
+    depth: int | None
 
 
 def bind_parameters(
@@ -47,6 +52,12 @@ def bind_parameters(
         if graph.nodes[use.node].op == ARGUMENT:
             uses[int(graph.nodes[use.node].detail)].append(use)
 
+    # A packed argument goes by the type of its elements, not that of the array which holds them.
+    packed = {
+        operands[0]: graph.nodes[use.node].dtype
+        for use, operands in labelling.uses.items()
+        if graph.nodes[use.node].packing
+    }
     sources: list[Source] = []
     parameter_of: dict[Use, int] = {}
     ties = [(label, "1") for placement in layout.placements for label in placement.pinned]
@@ -61,30 +72,70 @@ def bind_parameters(
             firsts: dict[object, tuple[int, Placement]] = {}
             for use in uses[position]:
                 placement = layout.arguments[use]
-                view = placement.shape, placement.axes
+                # Equal numbers of blocks do not make extents equal, so such uses stay apart.
+                blocks = tuple(
+                    x if x and base_and_block(x)[1] != 1 else "" for x in placement.labels
+                )
+                view = placement.shape, placement.axes, blocks
                 parameter_of[use], first = firsts.setdefault(view, (len(sources), placement))
                 if parameter_of[use] == len(sources):
-                    sources.append(Source(position, argument.dtype, placement))
+                    sources.append(Source(position, packed.get(use, argument.dtype), placement))
                 pairs = zip(first.labels, placement.labels, strict=True)
-                ties += [(a, b) for a, b in pairs if a and b]
+                ties += [(a, b) for a, b in pairs if a and b and a != b]
 
-    extent_names = _merge(ties)
+    packings = [graph.nodes[use.node].packing for use in labelling.uses]
+    is_fixed = any(packing and packing.length is not None for packing in packings)
+    depth = labelling.extents[K] if is_fixed else None
+    extent_names = _merge(ties if depth is None else [*ties, (K, str(depth))])
+    if depth is None:
+        extent_names |= _depth_in_bytes(layout)
 
     def parameter(name: str, dtype: str, placement: Placement | None) -> Parameter:
         if placement is None:
             return Parameter(name, dtype, None)
-        shape = tuple(extent_names.get(x, x) if x else "1" for x in placement.labels)
-        return Parameter(name, dtype, shape, placement.axes)
+        shape = [_expression(label, extent_names) for label in placement.labels]
+        if placement.packed_axis is None:
+            return Parameter(name, dtype, tuple(shape), placement.axes)
+        axis = placement.packed_axis % len(shape)
+        if depth is not None:  # Its rows may be longer than K needs.
+            shape[axis] = str(placement.shape[axis])
+        return Parameter(name, "u8", tuple(shape), placement.axes, axis)
 
+    # A weight is its encoding, followed by its arrays.
+    encodings = {
+        position + 1: str(argument.value)
+        for position, argument in enumerate(arguments)
+        if isinstance(argument, Static) and isinstance(argument.value, Encoding)
+    }
     results = zip(graph.results, layout.results, strict=True)
     signature = Signature(
-        tuple(parameter(names[s.position], s.dtype, s.placement) for s in sources),
+        tuple(
+            replace(parameter(names[at], dtype, placement), encoding=encodings.get(at, ""))
+            for at, dtype, placement in sources
+        ),
         tuple(
             parameter(f"result{index}", graph.nodes[node].dtype, placement)
             for index, (node, placement) in enumerate(results)
         ),
     )
-    return Binding(tuple(sources), parameter_of, layout.results, signature, extent_names)
+    return Binding(tuple(sources), parameter_of, layout.results, signature, extent_names, depth)
+
+
+def _expression(label: str | None, names: Mapping[str, str]) -> str:
+    if label is None:
+        return "1"
+    base, block = base_and_block(label)
+    extent = names.get(base, base)
+    return names.get(label, extent if block == 1 else f"ceildiv({extent}, {block})")
+
+
+def _depth_in_bytes(layout: Layout) -> dict[str, str]:
+    """Where no array has K for an extent, the bytes of a packed one give it."""
+    if any(K in placement.labels for placement in layout.placements):
+        return {}
+    label = next(p.labels[p.packed_axis] for p in layout.placements if p.packed_axis is not None)
+    assert label is not None
+    return {label: "k_bytes", K: f"k_bytes * {base_and_block(label)[1]}"}
 
 
 def _place_unused(view: ArrayView, position: int) -> Placement:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from mlir import ir
@@ -9,13 +10,15 @@ from mlir import ir
 from gemmc.dialect import attributes
 from gemmc.dialect.context import create_context
 from gemmc.dialect.definition import Value
-from gemmc.dialect.extents import ALIGN
+from gemmc.dialect.diagnostics import LocatedError
+from gemmc.dialect.extents import ALIGN, PACKED_AXIS
 from gemmc.dialect.verify import verify
-from gemmc.frontend.errors import Site
-from gemmc.frontend.graph import BROADCAST, CONSTANT, IOTA
+from gemmc.frontend.errors import Site, error_at
+from gemmc.frontend.graph import BROADCAST, CONSTANT, IOTA, MATMUL, SCALE
 from gemmc.frontend.problem import Problem, Step
 from gemmc.frontend.promotion import is_float
 from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.errors import Error
 
 
 def emit_module(problem: Problem) -> tuple[ir.Module, ir.OpView]:
@@ -23,8 +26,13 @@ def emit_module(problem: Problem) -> tuple[ir.Module, ir.OpView]:
     count = len(problem.argument_names)
     with create_context(), _location(problem.sites[0]):
         types = [_type_of(step) for step in problem.steps]
+        parameters = [{ALIGN: align} if align else {} for align in problem.alignments]
+        for position, dim in problem.packed:
+            if dim != types[position].rank - 1:
+                parameters[position][PACKED_AXIS] = dim
+            if problem.depth is not None:
+                types[position] = _with_size(types[position], dim, problem.depth)
         signature = ir.FunctionType.get(types[:count], [types[step] for step in problem.results])
-        alignments = [{ALIGN: align} if align else {} for align in problem.alignments]
         module = ir.Module.create()
         with ir.InsertionPoint(module.body):
             function = _create(
@@ -32,8 +40,8 @@ def emit_module(problem: Problem) -> tuple[ir.Module, ir.OpView]:
                 regions=1,
                 sym_name=problem.name,
                 function_type=ir.TypeAttr.get(signature),
-                arg_attrs=alignments[:count],
-                res_attrs=alignments[count:],
+                arg_attrs=parameters[:count],
+                res_attrs=parameters[count:],
             )
         names = [ir.Location.name(name, function.location) for name in problem.argument_names]
         body = ir.Block.create_at_start(function.regions[0], types[:count], names)
@@ -43,12 +51,24 @@ def emit_module(problem: Problem) -> tuple[ir.Module, ir.OpView]:
                 with _location(problem.sites[number]):
                     type_ = types[number]
                     operands = [values[operand] for operand in step.operands]
-                    op = _create(step.op, operands, [type_], **_attributes_of(step, type_))
+                    op = _create(step.op, operands, [type_], **_attributes_of(step, type_, problem))
                     values.append(op.results[0])
             _create("func.return", [values[step] for step in problem.results])
         module.operation.verify()
-        verify(module.operation)
+        try:
+            verify(module.operation)
+        except LocatedError as error:
+            raise _in_python_terms(error) from None
     return module, function
+
+
+def _in_python_terms(error: LocatedError) -> Error:
+    """The dialect owns the rules for types and options. Its words become those that users wrote."""
+    message = re.sub(
+        r"'?\w+(\.\w+')?", lambda word: _PYTHON_TERMS.get(word[0], word[0]), error.message
+    )
+    message = message.replace(' = "', '="').replace("-1 for the whole", "None for the whole")
+    return error_at(error.position and Site(*error.position[:2]), message)
 
 
 def _create(
@@ -66,14 +86,24 @@ def _location(site: Site | None) -> ir.Location:
     return ir.Location.file(site.file, site.line, 1) if site else ir.Location.unknown()
 
 
-def _type_of(step: Step) -> ir.Type:
+def _with_size(type_: ir.RankedTensorType, dim: int, size: int) -> ir.Type:
+    shape = list(type_.shape)
+    shape[dim] = size
+    return ir.RankedTensorType.get(shape, type_.element_type)
+
+
+def _type_of(step: Step) -> Any:
     element = ir.Type.parse(DTYPES[step.dtype].mlir)
     if step.rank is None:
         return element
     return ir.RankedTensorType.get([ir.ShapedType.get_dynamic_size()] * step.rank, element)
 
 
-def _attributes_of(step: Step, type_: ir.Type) -> dict[str, Any]:
+def _attributes_of(step: Step, type_: ir.Type, problem: Problem) -> dict[str, Any]:
+    if step.op == MATMUL:
+        return {name: value for name, value in problem.options._asdict().items() if value}
+    if step.op == SCALE:
+        return {"block": step.detail}
     if step.op == BROADCAST:
         return {"dims": step.detail}
     if step.op == IOTA:
@@ -88,6 +118,11 @@ def _attributes_of(step: Step, type_: ir.Type) -> dict[str, Any]:
     return {"fastmath": ir.Attribute.parse(f"#arith.fastmath<{text}>")} if text else {}
 
 
+_PYTHON_TERMS = {
+    **{dtype.mlir: name for name, dtype in DTYPES.items() if name != "bool"},
+    f"'{MATMUL}'": "the product",
+    f"'{SCALE}'": "scale",
+}
 # In the order of MLIR's enumerations, which `mlir.dialects.arith` is too slow to import for.
 _PREDICATES = {
     "arith.cmpi": ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge"),

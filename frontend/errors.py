@@ -56,7 +56,7 @@ def unsupported_attribute(feature: str) -> MissingAttributeError:
 
 
 def _not_supported(feature: str) -> str:
-    return f"{feature} is not supported; a kernel is one f16 or bf16 product and elementwise work"
+    return f"{feature} is not supported; a kernel is one product and elementwise work"
 
 
 def _located(site: Site | None, message: str) -> str:

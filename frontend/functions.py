@@ -1,4 +1,4 @@
-"""The functions that traced code may call. Each takes traced values and numbers."""
+"""The elementwise functions that traced code may call. Each takes traced values and numbers."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from functools import partial
 
 from gemmc.frontend import arithmetic
 from gemmc.frontend.arithmetic import add, float_op, multiply
-from gemmc.frontend.errors import error_here, unsupported
+from gemmc.frontend.errors import error_here
 from gemmc.frontend.graph import IOTA, Value, record
 from gemmc.frontend.promotion import Operand, promote
-from gemmc.frontend.tracer import Tracer, apply, as_number, element_type, operand_of, product
+from gemmc.frontend.tracer import Tracer, apply, as_number, operand_of
 
 Input = Tracer | float
 
@@ -18,27 +18,6 @@ _LOG2_E = math.log2(math.e)
 # 0.5 * (1 + tanh(v)) is 1 / (1 + exp2(-2 * log2(e) * v)), and v is sqrt(2 / pi) * (x + c * x^3).
 _GELU_LINEAR = -2 * _LOG2_E * math.sqrt(2 / math.pi)
 _GELU_CUBIC = _GELU_LINEAR * 0.044715
-
-
-def matmul(
-    a: Tracer,
-    b: Tracer,
-    *,
-    acc: object = None,
-    op: str | None = None,
-    ends: Tracer | None = None,
-    precision: str | None = None,
-    fast_accum: bool = False,
-) -> Tracer:
-    """`a @ b`, in f32."""
-    for name, value in (("op", op), ("ends", ends), ("precision", precision)):
-        if value is not None:
-            raise unsupported(f"matmul's {name}=")
-    if acc is not None and (partial_sum := element_type(acc)) != "f32":
-        raise unsupported(f'matmul\'s acc="{partial_sum}"')
-    if fast_accum:
-        raise unsupported("matmul's fast_accum=True")
-    return product(a, b)
 
 
 def abs(x: Input) -> Tracer:

@@ -16,14 +16,32 @@ CONSTANT = "arith.constant"
 CONVERT = "gemm.convert"
 IOTA = "gemm.iota"
 MATMUL = "gemm.matmul"
+SCALE = "gemm.scale"
 TRANSPOSE = "gemm.transpose"
+UNPACK = "unpack"
+
+
+class Packing(NamedTuple):
+    """`axis` is -1 or -2. Without a `length`, every bit of the array is an element's."""
+
+    axis: int
+    length: int | None
+
+
+class ProductOptions(NamedTuple):
+    """The attributes of the product that the function states."""
+
+    op: str | None = None
+    acc: str | None = None
+    precision: str | None = None
+    fast_accum: bool | None = None
 
 
 class Node(NamedTuple):
-    """`op` is an MLIR op's name, or `ARGUMENT`. Operands are earlier nodes, and may broadcast.
+    """`op` is an MLIR op's name, `ARGUMENT` or `UNPACK`. Operands are earlier nodes.
 
     `detail` is an argument's position, a constant's text, an iota's axis, a comparison's
-    predicate or an op's fast-math flags.
+    predicate or an op's fast-math flags. Only an unpack has `packing`, and only a scale `block`.
     """
 
     op: str
@@ -31,6 +49,8 @@ class Node(NamedTuple):
     ndim: int
     operands: tuple[int, ...] = ()
     detail: int | str = ""
+    packing: Packing | None = None
+    block: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -39,6 +59,7 @@ class Graph:
 
     nodes: tuple[Node, ...]
     product: int
+    options: ProductOptions
     results: tuple[int, ...]
     returns_tuple: bool
     sites: tuple[Site | None, ...] = field(compare=False, repr=False)
@@ -66,6 +87,7 @@ class Recorder:
         self.nodes: list[Node] = []
         self.sites: list[Site | None] = []
         self.product: int | None = None
+        self.options = ProductOptions()
         self._numbers: dict[Node, int] = {}
 
     def add(self, node: Node) -> Value:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, overload
 
 from gemmc.dialect.config import parse_preset
 from gemmc.dialect.targets import DEFAULT_TARGET, find_target
-from gemmc.frontend.arguments import Argument, Binder, describe, fingerprint
+from gemmc.frontend.arguments import Argument, Binder, describe, fingerprint, with_views
 from gemmc.frontend.errors import error_here, unsupported
 from gemmc.frontend.graph import Graph, is_recording
 from gemmc.frontend.kernels import Kernels, Options
@@ -66,11 +66,15 @@ class Jitted:
             return self._function(*args, **kwargs)
         values, keywords = self._binder.bind(args, kwargs)
         outs = _listed(out)
-        key = _warm_key(values, keywords, outs)
+        try:
+            seen, out_views = with_views(values), None if outs is None else with_views(outs)
+            key = _warm_key(seen, keywords, out_views)
+        except Error:
+            key = None  # Never stored: tracing raises the error again, with the argument's name.
         warm = self._warm.get(key)
         if warm is None or warm.trace.graph() is not warm.graph:
             warm = self._warm.put(key, self._prepare(self._trace(values, keywords, outs)))
-        result = warm.launcher(values, outs, stream)
+        result = warm.launcher(seen, out_views, stream)
         return (result,) if warm.graph.returns_tuple and type(result) is not tuple else result
 
     def reference(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -121,7 +125,7 @@ class Jitted:
         outs: Sequence[Any] | None,
         needs_data: bool = True,
     ) -> _Call:
-        names = self._binder.names(len(values), keywords)
+        names = self._binder.names(values, keywords)
         arguments = [
             describe(name, value, needs_data) for name, value in zip(names, values, strict=True)
         ]
@@ -151,12 +155,9 @@ def _listed(out: Any) -> Sequence[Any] | None:
 
 
 def _warm_key(values: Sequence[Any], keywords: tuple[str, ...], outs: Sequence[Any] | None) -> Any:
-    try:
-        results = None if outs is None else tuple(map(fingerprint, outs))
-        # The device decides the target of host arrays.
-        return tuple(map(fingerprint, values)), keywords, results, os.environ.get("GEMMC_DEVICE")
-    except Error:
-        return None  # Never stored: tracing raises the error again, with the argument's name.
+    results = None if outs is None else tuple(map(fingerprint, outs))
+    # The device decides the target of host arrays.
+    return tuple(map(fingerprint, values)), keywords, results, os.environ.get("GEMMC_DEVICE")
 
 
 def _describe_out(out: object, needs_data: bool) -> ArrayView:

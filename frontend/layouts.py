@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from gemmc.dialect.workload import BATCH, K, M, N, Sizes
 from gemmc.frontend.errors import error_at
 from gemmc.frontend.graph import ARGUMENT, IOTA, Graph
+from gemmc.frontend.operand_placement import place_operand
 from gemmc.frontend.placement import Groups, Placement, place, row_major
 from gemmc.frontend.shapes import Labelling, Labels, Use
 from gemmc.runtime.arrays import ArrayView
@@ -88,26 +89,35 @@ def _try_groups(
     outs: Sequence[ArrayView],
     groups: Groups,
 ) -> Layout | None:
-    def placed(view: ArrayView, use: Use, dims: Labels, required: Labels) -> Placement | None:
-        allowed = {dim: groups[dim] for dim in dims if dim in groups}
+    def groups_of(*dims: str) -> Groups:
+        return {dim: groups[dim] for dim in dims if dim in groups}
+
+    def placed(view: ArrayView, use: Use, required: Labels = ()) -> Placement | None:
+        allowed = groups_of(*RESULT_DIMS) if view.shape or required else {}
         return place(view, use.labels, allowed, labelling.extents, required)
 
-    lhs, rhs = (labelling.argument_behind(use) for use in labelling.uses[labelling.product])
+    lhs, rhs = labelling.uses[labelling.product]
     rhs_batch = _batch_labels(labelling, rhs)
     if rhs_batch.intersection(groups[M]):
         return None
     # One operand has to carry the batch, even if only the epilogue varies along it.
-    roles = {
-        lhs: ((BATCH, M, K), (M, K) if rhs_batch else (BATCH, M, K)),
-        rhs: ((BATCH, K, N), (BATCH, K, N) if rhs_batch else (K, N)),
-    }
+    roles = (
+        (lhs, groups_of(BATCH, M, K), (M, K) if rhs_batch else (BATCH, M, K)),
+        (rhs, groups_of(BATCH, K, N), (BATCH, K, N) if rhs_batch else (K, N)),
+    )
 
     arguments: dict[Use, Placement] = {}
+    for operand, allowed, required in roles:
+        placements = place_operand(graph, labelling, views, operand, allowed, required)
+        if placements is None:
+            return None
+        arguments |= placements
+
     iotas: dict[Use, str | None] = {}
     for use in labelling.uses:
         node = graph.nodes[use.node]
-        if node.op == ARGUMENT and int(node.detail) in views:
-            placement = placed(views[int(node.detail)], use, *roles.get(use, (RESULT_DIMS, ())))
+        if node.op == ARGUMENT and int(node.detail) in views and use not in arguments:
+            placement = placed(views[int(node.detail)], use)
             if placement is None:
                 return None
             arguments[use] = placement
@@ -121,7 +131,7 @@ def _try_groups(
 
     results = []
     for view, use in zip(outs, labelling.results, strict=True):
-        placement = placed(view, use, RESULT_DIMS, RESULT_DIMS)
+        placement = placed(view, use, RESULT_DIMS)
         if placement is None:
             return None
         results.append(placement)

@@ -8,6 +8,7 @@ its operands have, so a bias is cast before it is broadcast.
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -21,8 +22,10 @@ from gemmc.frontend.graph import (
     CONVERT,
     IOTA,
     MATMUL,
+    SCALE,
     TRANSPOSE,
     Graph,
+    ProductOptions,
 )
 from gemmc.frontend.layouts import RESULT_DIMS, Layout
 from gemmc.frontend.shapes import Labelling, Use, swapped
@@ -31,7 +34,7 @@ Dims = tuple[str, ...]
 
 
 class Step(NamedTuple):
-    """An argument or an op. `rank` is None for a scalar; `detail` is a node's, or `dims`."""
+    """An argument or an op. A scalar's `rank` is None. `detail` is a node's, `dims` or `block`."""
 
     op: str
     dtype: str
@@ -49,6 +52,11 @@ class Problem:
     results: tuple[int, ...]
     # In bytes, for each argument and then each result; None for a scalar.
     alignments: tuple[int | None, ...]
+    options: ProductOptions
+    # For each packed argument, its position and the dimension that is K.
+    packed: tuple[tuple[int, int], ...]
+    # K, if it is static.
+    depth: int | None
     argument_names: tuple[str, ...] = field(compare=False, repr=False)
     sites: tuple[Site | None, ...] = field(compare=False, repr=False)
 
@@ -71,6 +79,13 @@ def build_problem(
         tuple(builder.steps),
         results,
         tuple(placement.align if placement else None for placement in placements),
+        graph.options,
+        tuple(
+            (position, placement.dims.index(K))
+            for position, placement in enumerate(placements)
+            if placement and placement.packed_axis is not None
+        ),
+        binding.depth,
         tuple(parameter.name for parameter in binding.signature.arguments),
         tuple(builder.sites),
     )
@@ -106,12 +121,10 @@ class _Builder:
         product = self._labelling.product
         lhs, rhs = self._labelling.uses[product]
         operands = self._operand(lhs, depth_axis=-1), self._operand(rhs, depth_axis=-2)
-        self._product = self._add(MATMUL, "f32", self._all_dims, *operands)
-
-        values = {product: self._product}
-        for use in self._epilogue():
-            self._site = self._graph.sites[use.node] or self._site
-            values[use] = self._compute(use, values)
+        self._site = self._graph.sites[product.node]
+        dtype = self._graph.nodes[product.node].dtype
+        self._product = self._add(MATMUL, dtype, self._all_dims, *operands)
+        values = self._compute_all(self._labelling.results, {product: self._product})
 
         results = []
         for use, placement in zip(self._labelling.results, self._layout.results, strict=True):
@@ -120,14 +133,16 @@ class _Builder:
             results.append(value if placement.dims == value.dims else self._transpose(value))
         return tuple(value.step for value in results)
 
-    def _epilogue(self) -> list[Use]:
-        """The uses whose elements the results need, operands first."""
-        needed = set(self._labelling.results)
+    def _compute_all(self, roots: Iterable[Use], values: dict[Use, _Value]) -> dict[Use, _Value]:
+        """Adds to `values` every use whose elements the roots need."""
+        needed = set(roots)
         for use, operands in reversed(self._labelling.uses.items()):
             if use in needed and self._graph.nodes[use.node].op not in (MATMUL, IOTA):
                 needed.update(operands)
-        needed.discard(self._labelling.product)
-        return sorted(needed)
+        for use in sorted(needed - values.keys()):
+            self._site = self._graph.sites[use.node] or self._site
+            values[use] = self._compute(use, values)
+        return values
 
     def _compute(self, use: Use, values: dict[Use, _Value]) -> _Value:
         node = self._graph.nodes[use.node]
@@ -149,13 +164,37 @@ class _Builder:
         if not tensors:
             return self._add(node.op, node.dtype, None, *operands, detail=node.detail)
         dims = self._in_order({dim for tensor in tensors for dim in tensor.dims or ()})
-        like = next((x for x in (self._product, *tensors) if x.dims == dims), self._product)
+        likes = (self._product, *tensors) if dims else tensors
+        like = next((x for x in likes if x.dims == dims), None) or self._product
         operands = [self._spread(operand, like) for operand in operands]
         return self._add(node.op, node.dtype, like.dims, *operands, detail=node.detail)
 
     def _operand(self, use: Use, depth_axis: int) -> _Value:
         value = self._parameter(self._labelling.argument_behind(use))
-        return value if (value.dims or ())[depth_axis] == K else self._transpose(value)
+        if (value.dims or ())[depth_axis] != K:
+            value = self._transpose(value)
+        for link in reversed(list(self._labelling.chain(use))):
+            node = self._graph.nodes[link.node]
+            if node.op == CONVERT:
+                value = self._add(CONVERT, node.dtype, value.dims, value)
+            elif node.op == SCALE:
+                value = self._scale(link, value, depth_axis)
+        return value
+
+    def _scale(self, use: Use, source: _Value, depth_axis: int) -> _Value:
+        """`source` is in the product's orientation, which the user's scale may not have been."""
+        factors = []
+        for factor in self._labelling.uses[use][1:]:
+            if factor.labels:
+                value = self._parameter(self._labelling.argument_behind(factor))
+                fits = (value.dims or ())[depth_axis] == K
+                factors.append(value if fits else self._transpose(value))
+            else:
+                factors.append(self._compute_all([factor], {})[factor])
+        block = self._graph.nodes[use.node].block
+        block = block if use.labels[depth_axis] == K else swapped(block)
+        self._site = self._graph.sites[use.node] or self._graph.sites[self._graph.product]
+        return self._add(SCALE, "f32", source.dims, source, *factors, detail=block)
 
     def _parameter(self, use: Use) -> _Value:
         placement = self._layout.arguments.get(use)

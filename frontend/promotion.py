@@ -9,7 +9,10 @@ from gemmc.runtime.dtypes import DTYPES
 # A number in the function's text has no type of its own until an operation gives it one.
 Operand = Value | bool | int | float
 
-ELEMENT_TYPES = ("f16", "bf16", "f32", "f64", "i8", "u8", "i16", "i32", "bool")
+ELEMENT_TYPES = (
+    *("f16", "bf16", "f32", "f64", "e4m3", "e5m2"),
+    *("i8", "u8", "i16", "u16", "i32", "u32", "bool"),
+)
 
 
 def is_float(dtype: str) -> bool:
@@ -50,7 +53,8 @@ def cast(value: Value, dtype: str) -> Value:
     source = value.dtype
     if source == dtype:
         return value
-    if not (is_float(source) and is_float(dtype)):
+    # Only `gemm.convert` saturates, as fp8 must.
+    if not all(is_float(name) and DTYPES[name].bits >= 16 for name in (source, dtype)):
         return record(CONVERT, dtype, value)
     if (source, dtype) == ("f32", "f64") and value.node.op == ARGUMENT and value.ndim == 0:
         # A Python float is a double. Asking for it as one keeps the digits that f32 would lose.

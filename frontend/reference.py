@@ -9,7 +9,10 @@ from typing import Any
 import numpy as np
 
 from gemmc.dialect.evaluator import evaluate
+from gemmc.frontend.binding import Source
 from gemmc.frontend.emission import emit_module
+from gemmc.frontend.labels import block_count
+from gemmc.frontend.packing import bytes_along
 from gemmc.frontend.placement import Placement
 from gemmc.frontend.specialization import Specialization
 from gemmc.runtime.arrays import view_of
@@ -25,10 +28,10 @@ def evaluate_reference(specialization: Specialization, values: Sequence[Any]) ->
     """The results are of the same kind as the first array, and on its device."""
     binding = specialization.binding
     tensors = [
-        _tensor(values[position], placement) if placement else _scalar(values[position], parameter)
-        for (position, _, placement), parameter in zip(
-            binding.sources, binding.signature.arguments, strict=True
-        )
+        _tensor(values[source.position], source, binding.depth)
+        if source.placement
+        else _scalar(values[source.position], parameter)
+        for source, parameter in zip(binding.sources, binding.signature.arguments, strict=True)
     ]
     module, function = emit_module(specialization.problem)
     with module.context:
@@ -56,9 +59,14 @@ def _scalar(number: Any, parameter: Parameter) -> Array:
         raise Error(f"{parameter.name}: {error}") from None
 
 
-def _tensor(array: Any, placement: Placement) -> Array:
-    data = np.broadcast_to(view_of(array).library.to_numpy(array), placement.shape)
-    sizes = [math.prod(placement.shape[axis] for axis in group) for group in placement.axes]
+def _tensor(array: Any, source: Source, depth: int | None) -> Array:
+    placement = source.placement
+    assert placement is not None
+    data, axis = view_of(array).library.to_numpy(array), placement.packed_axis
+    data = np.broadcast_to(data if axis is None else bytes_along(data, axis), placement.shape)
+    if axis is not None and depth is not None:
+        data = data.take(np.arange(block_count(depth, DTYPES[source.dtype].per_byte)), axis)
+    sizes = [math.prod(data.shape[axis] for axis in group) for group in placement.axes]
     data = data.transpose(_memory_order(placement)).reshape(sizes)
     return data.view(np.int8) if data.dtype == np.bool_ else data
 

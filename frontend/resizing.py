@@ -9,6 +9,7 @@ from gemmc.dialect.workload import M
 from gemmc.frontend.arguments import Argument
 from gemmc.frontend.binding import Binding
 from gemmc.frontend.errors import error_here
+from gemmc.frontend.labels import base_and_block, block_count
 from gemmc.frontend.placement import Placement
 from gemmc.runtime.arrays import ArrayView
 
@@ -19,12 +20,13 @@ def with_rows(
     """`binding` is that of the example, and tells which of its axes run along the rows."""
     names = binding.extent_names
 
+    def new_extent(label: str | None, extent: int) -> int:
+        base, block = base_and_block(label or "")
+        return block_count(rows, block) if names.get(base, base) == names.get(M, M) else extent
+
     def resized(view: ArrayView, placement: Placement) -> ArrayView:
         labels = placement.labels[len(placement.labels) - len(view.shape) :]
-        shape = tuple(
-            rows if label and names.get(label, label) == names.get(M, M) else extent
-            for label, extent in zip(labels, view.shape, strict=True)
-        )
+        shape = tuple(map(new_extent, labels, view.shape))
         return view._replace(shape=shape, strides=_strides_for(shape, view))
 
     if not any(M in placement.labels for placement in binding.results):

@@ -6,13 +6,16 @@ labels from its user, and may be used in several ways: `x @ x.T` reads `x` as (m
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from gemmc.dialect.workload import K, M, N
 from gemmc.frontend.errors import error_at
-from gemmc.frontend.graph import ARGUMENT, MATMUL, TRANSPOSE, Graph
+from gemmc.frontend.graph import ARGUMENT, MATMUL, SCALE, TRANSPOSE, UNPACK, Graph, Node
+from gemmc.frontend.labels import WHOLE, block_count, in_blocks
+from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.errors import Error
 
 Shape = tuple[int, ...]
 Labels = tuple[str, ...]
@@ -42,13 +45,24 @@ class Labelling:
         labels = (label for label in self.extents if label not in (M, N, K))
         return tuple(sorted(labels, key=lambda label: -int(label[1:])))
 
+    def chain(self, operand: Use) -> Iterator[Use]:
+        """An operand of the product or of a scale, and each use down to its argument."""
+        yield operand
+        while self.uses[operand]:
+            operand = self.uses[operand][0]
+            yield operand
+
     def argument_behind(self, operand: Use) -> Use:
-        """The argument that an operand of the product is, or is the transpose of."""
-        return self.uses[operand][0] if self.uses[operand] else operand
+        *_, argument = self.chain(operand)
+        return argument
 
 
 def swapped(items: tuple[T, ...]) -> tuple[T, ...]:
     return (*items[:-2], items[-1], items[-2])
+
+
+def scale_labels(labels: Labels, block: tuple[int, ...]) -> Labels:
+    return (*labels[:-2], *map(in_blocks, labels[-2:], block))
 
 
 def label_axes(graph: Graph, arguments: Mapping[int, Shape]) -> Labelling:
@@ -78,28 +92,74 @@ def _infer_shapes(graph: Graph, arguments: Mapping[int, Shape]) -> list[Shape]:
     shapes: list[Shape] = []
     for node, site in zip(graph.nodes, graph.sites, strict=True):
         operands = [shapes[operand] for operand in node.operands]
-        shape: Shape | None
-        if node.op == ARGUMENT:
-            shape = arguments.get(int(node.detail), ())
-        elif node.op == TRANSPOSE:
-            shape = swapped(operands[0])
-        elif node.op == MATMUL:
-            lhs, rhs = operands
-            depth = rhs[-min(len(rhs), 2)]
-            problem = f"cannot multiply shapes {lhs} and {rhs}"
-            if lhs[-1] != depth:
-                raise error_at(site, f"{problem}: the summed axes, {lhs[-1]} and {depth}, differ")
-            if (batch := _broadcast([lhs[:-2], rhs[:-2]])) is None:
-                raise error_at(site, f"{problem}: their leading axes do not broadcast")
-            shape = batch + lhs[-2:-1] + (rhs[-1:] if len(rhs) > 1 else ())
-        elif (shape := _broadcast(operands)) is None:
-            raise error_at(
-                site,
-                f"shapes {' and '.join(map(str, operands))} do not broadcast; "
-                "counted from the last axis, extents must be equal or 1",
-            )
+        try:
+            if node.op == ARGUMENT:
+                shape = arguments.get(int(node.detail), ())
+            elif node.op == TRANSPOSE:
+                shape = swapped(operands[0])
+            elif node.op == MATMUL:
+                shape = _product_shape(*operands)
+            elif node.op == UNPACK:
+                shape = _unpacked_shape(node, graph.nodes[node.operands[0]].dtype, operands[0])
+            elif node.op == SCALE:
+                shape = _scaled_shape(node.block, *operands)
+            else:
+                shape = _elementwise_shape(operands)
+        except Error as error:
+            raise error_at(site, str(error)) from None
         shapes.append(shape)
     return shapes
+
+
+def _product_shape(lhs: Shape, rhs: Shape) -> Shape:
+    depth = rhs[-min(len(rhs), 2)]
+    problem = f"cannot multiply shapes {lhs} and {rhs}"
+    if lhs[-1] != depth:
+        raise Error(f"{problem}: the summed axes, {lhs[-1]} and {depth}, differ")
+    if (batch := _broadcast([lhs[:-2], rhs[:-2]])) is None:
+        raise Error(f"{problem}: their leading axes do not broadcast")
+    return batch + lhs[-2:-1] + (rhs[-1:] if len(rhs) > 1 else ())
+
+
+def _unpacked_shape(node: Node, container: str, shape: Shape) -> Shape:
+    assert node.packing is not None
+    axis, length = node.packing
+    held = shape[axis] * DTYPES[container].bytes * DTYPES[node.dtype].per_byte
+    if length is not None and length > held:
+        raise Error(
+            f"unpack's count is {length}, but {container} of shape {shape} holds only {held} "
+            f"{node.dtype} along axis {axis}"
+        )
+    unpacked = list(shape)
+    unpacked[axis] = held if length is None else length
+    return tuple(unpacked)
+
+
+def _scaled_shape(block: tuple[int, ...], x: Shape, scales: Shape, zero: Shape = ()) -> Shape:
+    blocks = tuple(map(block_count, x[-2:], block))
+    fits = scales[-2:] == blocks and _broadcast([x[:-2], scales[:-2]]) == x[:-2]
+    if not fits and (scales or block != (WHOLE, WHOLE)):
+        given = tuple(None if size == WHOLE else size for size in block)
+        found = f"have shape {scales}" if scales else "are one number"
+        shared = f", or {blocks} for the whole batch" if x[:-2] else ""
+        hint = "; a single scale takes block=(None, None)" if not scales else ""
+        hint = "; transpose them" if scales[-2:] == blocks[::-1] != blocks else hint
+        raise Error(
+            f"the scales {found}, but an operand of shape {x} in blocks of {given} needs "
+            f"{x[:-2] + blocks}{shared}{hint}"
+        )
+    if zero not in ((), scales):
+        raise Error(f"zero has shape {zero}; it must be a number, or of the scales' shape {scales}")
+    return x
+
+
+def _elementwise_shape(operands: list[Shape]) -> Shape:
+    if (shape := _broadcast(operands)) is None:
+        raise Error(
+            f"shapes {' and '.join(map(str, operands))} do not broadcast; "
+            "counted from the last axis, extents must be equal or 1"
+        )
+    return shape
 
 
 def _broadcast(shapes: list[Shape]) -> Shape | None:
@@ -156,6 +216,14 @@ def _operand_uses(graph: Graph, use: Use) -> tuple[Use, ...]:
     node = graph.nodes[use.node]
     if node.op == TRANSPOSE:
         return (Use(node.operands[0], swapped(use.labels)),)
+    if node.packing:
+        labels = list(use.labels)
+        labels[node.packing.axis] = in_blocks(K, DTYPES[node.dtype].per_byte)
+        return (Use(node.operands[0], tuple(labels)),)
+    if node.op == SCALE:
+        source, *factors = node.operands
+        blocks = scale_labels(use.labels, node.block)
+        return Use(source, use.labels), *(trailing(factor, blocks) for factor in factors)
     if node.op == MATMUL:
         lhs, rhs = node.operands
         leading = tuple(label for label in use.labels if label not in (M, N))

@@ -36,8 +36,18 @@ def specialize(
         _check_outs(outs, [(graph.nodes[r].dtype, labelling.shapes[r]) for r in graph.results])
     layout = choose_layout(graph, labelling, views, outs)
     binding = bind_parameters(graph, labelling, layout, names, arguments)
+    _check_types(binding, names)
     problem = build_problem(name, graph, labelling, layout, binding)
     return Specialization(problem, binding, layout.sizes(labelling.extents))
+
+
+def _check_types(binding: Binding, names: Sequence[str]) -> None:
+    for position, dtype, _ in binding.sources:
+        if dtype == "i64":
+            raise error_here(
+                f"argument '{names[position]}' is i64, which only gemmc.unpack takes; "
+                "integers have at most 32 bits"
+            )
 
 
 def _check_outs(outs: Sequence[ArrayView], results: Sequence[tuple[str, Shape]]) -> None:

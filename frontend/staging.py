@@ -10,9 +10,10 @@ import numpy as np
 
 from gemmc.frontend.binding import Binding
 from gemmc.frontend.errors import error_here
+from gemmc.frontend.packing import bytes_along
 from gemmc.frontend.placement import Placement, row_major
 from gemmc.runtime import Kernel
-from gemmc.runtime.arrays import view_of
+from gemmc.runtime.arrays import ArrayView, view_of
 from gemmc.runtime.devices import stream_handle
 
 
@@ -23,12 +24,14 @@ class Launcher:
         self._results = binding.results
         self._positions = [source.position for source in binding.sources]
         placements = (*(source.placement for source in binding.sources), *binding.results)
-        self._is_direct = not any(p and (p.copied or p.expanded) for p in placements)
+        self._is_direct = all(placement.is_direct for placement in placements if placement)
 
-    def __call__(self, values: Sequence[Any], outs: Sequence[Any] | None, stream: Any) -> Any:
-        """One result bare and several as a tuple, like a kernel."""
+    def __call__(self, seen: Sequence[Any], out_views: Sequence[Any] | None, stream: Any) -> Any:
+        """Arrays come as views. One result goes back bare and several as a tuple."""
         if self._is_direct:
-            return self._kernel(*[values[i] for i in self._positions], out=outs, stream=stream)
+            return self._kernel.run([seen[i] for i in self._positions], out_views, stream)
+        values = [value.owner if isinstance(value, ArrayView) else value for value in seen]
+        outs = None if out_views is None else [view.owner for view in out_views]
         array = next(values[source.position] for source in self._sources if source.placement)
         with _working_on(stream, array):
             staged = [_stage(values[s.position], s.placement) for s in self._sources]
@@ -53,6 +56,8 @@ def require_direct(binding: Binding) -> None:
             raise error_here(f"{advice} broadcast '{parameter.name}' to {placement.shape}, densely")
         if placement and placement.copied:
             raise error_here(f"{advice} '{parameter.name}' must be made contiguous")
+        if placement and placement.gathered:
+            raise error_here(f"{advice} '{parameter.name}' must be contiguous on its packed axis")
         if positions.count(position) > 1:
             raise error_here(
                 f"'{parameter.name}' is used in two ways that need different views, which a "
@@ -65,6 +70,8 @@ def require_direct(binding: Binding) -> None:
 def _stage(array: Any, placement: Placement | None) -> Any:
     if placement is None:
         return array
+    if placement.packed_axis is not None:
+        array = bytes_along(array, placement.packed_axis)
     if placement.expanded:
         is_numpy = isinstance(array, np.ndarray)
         array = (

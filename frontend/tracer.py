@@ -10,12 +10,13 @@ import numpy as np
 
 from gemmc.frontend import arithmetic
 from gemmc.frontend.errors import error_here, missing_attribute, unsupported, unsupported_attribute
-from gemmc.frontend.graph import TRANSPOSE, Value, active_recorder, record
+from gemmc.frontend.graph import TRANSPOSE, ProductOptions, Value, active_recorder, record
 from gemmc.frontend.product import multiply_matrices
 from gemmc.frontend.promotion import ELEMENT_TYPES, Operand, cast
 from gemmc.runtime.arrays import is_array
 from gemmc.runtime.dtypes import dtype_of
 from gemmc.runtime.errors import Error
+from gemmc.runtime.weights import Weight
 
 Rule = Callable[..., Value]
 BinaryMethod = Callable[["Tracer", Any], "Tracer"]
@@ -41,7 +42,7 @@ def operand_of(value: object) -> Operand:
         return value._value
     if (number := as_number(value)) is not None:
         return number
-    if is_array(value):
+    if is_array(value) or isinstance(value, Weight):
         raise _captured_array()
     raise error_here(f"expected a traced value or a real number, found {type(value).__name__}")
 
@@ -50,12 +51,17 @@ def apply(origin: str, rule: Rule, *operands: object) -> Tracer:
     return Tracer(rule(*map(operand_of, operands)), origin)
 
 
-def product(lhs: object, rhs: object) -> Tracer:
+def origin_of(value: object) -> str:
+    """The operation that made a traced value, as errors name it."""
+    assert isinstance(value, Tracer)
+    return value._origin
+
+
+def product(lhs: object, rhs: object, options: ProductOptions) -> Tracer:
     a, b = operand_of(lhs), operand_of(rhs)
     if not (isinstance(a, Value) and isinstance(b, Value)):
         raise error_here("an operand of a product must be a vector or a matrix, found a number")
-    assert isinstance(lhs, Tracer) and isinstance(rhs, Tracer)
-    return Tracer(multiply_matrices(a, b, lhs._origin, rhs._origin), "'@'")
+    return Tracer(multiply_matrices(a, b, origin_of(lhs), origin_of(rhs), options), "'@'")
 
 
 def _captured_array() -> Error:
@@ -110,7 +116,7 @@ class Tracer:
         return apply(self._origin, partial(record, TRANSPOSE, self.dtype), self)
 
     def astype(self, dtype: object) -> Tracer:
-        """Floats round to nearest, floats to integers truncate, and integers saturate."""
+        """Floats round to nearest, floats to integers truncate, and fp8 and integers saturate."""
         name = element_type(dtype)
         return apply(f'.astype("{name}")', lambda value: cast(value, name), self)
 
@@ -136,10 +142,10 @@ class Tracer:
         return apply("'!='", partial(arithmetic.compare, "!="), self, other)
 
     def __matmul__(self, other: object) -> Tracer:
-        return product(self, other)
+        return product(self, other, ProductOptions())
 
     def __rmatmul__(self, other: object) -> Tracer:
-        return product(other, self)
+        return product(other, self, ProductOptions())
 
     def __neg__(self) -> Tracer:
         return apply("'-'", arithmetic.negative, self)
@@ -209,11 +215,16 @@ class Tracer:
 _NO_SIZES = "a traced value has no sizes, as a kernel serves them all; pass a size as an argument"
 
 
-def element_type(dtype: object) -> str:
+def named_type(dtype: object) -> str:
     try:
-        name = dtype_of(dtype).name
+        return dtype_of(dtype).name
     except Error as error:
         raise error_here(str(error)) from None
+
+
+def element_type(dtype: object) -> str:
+    """A type that values can be cast to."""
+    name = named_type(dtype)
     if name not in ELEMENT_TYPES:
-        raise error_here(f"{name} is not supported; the types are {', '.join(ELEMENT_TYPES)}")
+        raise error_here(f"cannot cast to {name}; the types are {', '.join(ELEMENT_TYPES)}")
     return name

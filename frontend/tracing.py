@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from gemmc.frontend.arguments import Argument, Number, Static
 from gemmc.frontend.dependencies import Dependencies
 from gemmc.frontend.errors import Site, error_at
-from gemmc.frontend.graph import ARGUMENT, Graph, Node, Recorder, Value, recording
+from gemmc.frontend.graph import ARGUMENT, SCALE, UNPACK, Graph, Node, Recorder, Value, recording
+from gemmc.frontend.product_functions import scale, unpack
 from gemmc.frontend.tracer import Tracer, operand_of
 from gemmc.runtime.arrays import ArrayView
+from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.weights import Encoding
 
 
 class Placeholder(NamedTuple):
@@ -53,18 +56,34 @@ class Trace:
 
     def _trace(self) -> tuple[Dependencies, Graph]:
         statics = [a.value for a in self._arguments if isinstance(a, Static)]
-        dependencies = Dependencies([self._function, *statics])
+        dependencies = Dependencies(
+            [self._function, *(value for value in statics if not isinstance(value, Encoding))]
+        )
         with recording() as recorder:
-            values = [
+            values: list[Any] = [
                 argument.value
                 if isinstance(argument, Static)
                 else Tracer(recorder.add(Node(ARGUMENT, *argument, detail=position)), "")
                 for position, argument in enumerate(self._arguments)
             ]
+            values = list(_with_weights(iter(values)))
             split = len(values) - len(self._keywords)
             keywords = dict(zip(self._keywords, values[split:], strict=True))
             returned = self._function(*values[:split], **keywords)
             return dependencies, _finish(recorder, returned, _definition_site(self._function))
+
+
+def _with_weights(values: Iterator[Any]) -> Iterator[Any]:
+    """Makes each encoding, and the arrays that follow it, the one matrix that they stand for."""
+    for value in values:
+        if not isinstance(value, Encoding):
+            yield value
+            continue
+        elements, scales = next(values), next(values)
+        if DTYPES[value.element].packed:
+            elements = unpack(elements, value.element)
+        zero = next(values) if value.zero is None else value.zero or None
+        yield scale(elements, scales, value.block, zero)
 
 
 def _definition_site(function: object) -> Site | None:
@@ -92,5 +111,19 @@ def _finish(recorder: Recorder, returned: Any, site: Site | None) -> Graph:
         if value.number not in dependent:
             raise error_at(site, f"result {position} does not depend on the product; all must")
         results.append(value.number)
+    _check_epilogue(recorder, results)
     nodes, sites = tuple(recorder.nodes), tuple(recorder.sites)
-    return Graph(nodes, recorder.product, tuple(results), returns_tuple, sites)
+    return Graph(nodes, recorder.product, recorder.options, tuple(results), returns_tuple, sites)
+
+
+def _check_epilogue(recorder: Recorder, results: Sequence[int]) -> None:
+    needed = set(results)
+    for number, node in reversed(list(enumerate(recorder.nodes))):
+        if number not in needed or number == recorder.product:
+            continue
+        if any(recorder.nodes[operand].op in (SCALE, UNPACK) for operand in node.operands):
+            raise error_at(
+                recorder.sites[number],
+                "a weight or what is scaled or unpacked can only be an operand of the product",
+            )
+        needed.update(node.operands)

@@ -80,13 +80,15 @@ class Kernel:
         return f"<gemmc kernel {self.name} for {', '.join(targets)}>"
 
     def __call__(self, *args: Any, out: Any = None, stream: Any = None) -> Any:
-        """Returns one result bare and several as a tuple: `out`'s arrays, or new ones.
+        """Returns one result bare and several as a tuple: `out`'s arrays, or new ones."""
+        outs = out if out is None or isinstance(out, (tuple, list)) else (out,)
+        return self.run(args, outs, stream)
 
-        A caller that has read an array already passes its `ArrayView`, for `out` in a list.
-        """
+    def run(self, args: Sequence[Any], outs: Sequence[Any] | None, stream: Any) -> Any:
+        """The same call. An array that the caller has read already may come as its `ArrayView`."""
         try:
             views, numbers = self._planner.read_arguments(args)
-            outputs = [] if out is None else self._planner.read_outputs(out)
+            outputs = [] if outs is None else self._planner.read_outputs(outs)
             views += outputs
             key = tuple([(view.dtype, view.shape, view.strides, view.device) for view in views])
             plan = self._plans.get(key) or self._plans.put(key, self._planner.plan(views))

@@ -90,8 +90,7 @@ class Planner:
                 raise Error(f"{parameter.name}: {error}") from None
         return views, numbers
 
-    def read_outputs(self, out: Any) -> list[ArrayView]:
-        arrays = out if isinstance(out, (tuple, list)) else (out,)
+    def read_outputs(self, arrays: Sequence[Any]) -> list[ArrayView]:
         count = len(self._signature.results)
         if len(arrays) != count:
             raise Error(f"out= needs {count} arrays, one for each result, but has {len(arrays)}")

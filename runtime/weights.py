@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
+
+from gemmc.runtime.errors import Error
 
 PARTS = ("values", "scales", "zeros")
 
@@ -34,6 +36,12 @@ class Weight:
     shape: tuple[int, ...]
     encoding: Encoding
     arrays: tuple[Any, ...]
+
+    @property
+    def T(self) -> NoReturn:
+        raise Error("pass the weight as an argument of a jitted function, and transpose it there")
+
+    mT = T
 
     def __repr__(self) -> str:
         return f"<gemmc weight {list(self.shape)} of {self.encoding}>"

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from gemmc import runtime
     from gemmc.frontend.blas import gemm
+    from gemmc.frontend.checkpoints import load_weight
     from gemmc.frontend.compiler import compile
     from gemmc.frontend.functions import (
         abs,
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
         gelu,
         iota,
         log,
-        matmul,
         maximum,
         minimum,
         relu,
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
         where,
     )
     from gemmc.frontend.jit import jit
+    from gemmc.frontend.product_functions import matmul, scale, unpack
     from gemmc.runtime.errors import Error
 
 __all__ = [
@@ -44,6 +45,7 @@ __all__ = [
     "gemm",
     "iota",
     "jit",
+    "load_weight",
     "log",
     "matmul",
     "maximum",
@@ -52,21 +54,25 @@ __all__ = [
     "round",
     "rsqrt",
     "runtime",
+    "scale",
     "sigmoid",
     "silu",
     "sqrt",
     "tanh",
+    "unpack",
     "where",
 ]
 
-# Every other public name is a function for use in traced code.
+# Every other public name is an elementwise function for use in traced code.
 _HOMES = {
     "Error": "runtime.errors",
     "compile": "frontend.compiler",
     "gemm": "frontend.blas",
     "jit": "frontend.jit",
+    "load_weight": "frontend.checkpoints",
+    **dict.fromkeys(("matmul", "scale", "unpack"), "frontend.product_functions"),
 }
-_UNSUPPORTED = ("load_weight", "per_group", "pool", "quantize", "scale", "split", "unpack")
+_UNSUPPORTED = ("per_group", "pool", "quantize", "split")
 
 if not TYPE_CHECKING:  # A visible __getattr__ would make type checkers accept any misspelling.
 

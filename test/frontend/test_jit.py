@@ -167,7 +167,7 @@ def test_imports_are_lean(statement, absent):
 
 def test_every_public_name_resolves():
     assert all(hasattr(gemmc, name) for name in gemmc.__all__)
-    assert not hasattr(gemmc, "unpack")
+    assert not hasattr(gemmc, "pool")
 
 
 @pytest.mark.gpu

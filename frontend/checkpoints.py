@@ -1,0 +1,171 @@
+"""`gemmc.load_weight`: one reader for each checkpoint format.
+
+Whatever the format, a weight ends up with its elements contiguous along K, and its scales and its
+u8 zero points contiguous along N.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from gemmc.frontend.checkpoint_tensors import Tensors
+from gemmc.frontend.errors import error_here
+from gemmc.frontend.labels import block_count
+from gemmc.frontend.packing import bytes_along
+from gemmc.frontend.repacking import (
+    codes_of,
+    column_major,
+    dense,
+    packed,
+    reinterpreted,
+    transposed,
+)
+from gemmc.runtime.weights import Encoding, Weight
+
+_WORD = ("i32",)
+_SCALE = ("f16", "bf16", "f32")
+_GROUP_MULTIPLE = 16
+# For each of eight columns, the nibble of an AWQ word that holds it.
+_AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
+
+
+def load_weight(format: str, /, **tensors: Any) -> Weight:
+    """A quantised `[N, K]` weight, or a stack of them, from tensors under their checkpoint names.
+
+    It is an argument for a jitted function, as `w` in `x @ w.T`. The formats are "gptq",
+    "gptq_v2", "awq", "compressed-tensors", "fp8-block" and "mxfp4".
+    """
+    if not isinstance(format, str) or format not in _FORMATS:
+        raise error_here(f"unknown weight format {format!r}; they are {', '.join(_FORMATS)}")
+    read, names = _FORMATS[format]
+    return read(Tensors(format, names, tensors))
+
+
+def _gptq(tensors: Tensors, zero_offset: int) -> Weight:
+    words = tensors.take("qweight", _WORD, {"K/8": None, "N": None})
+    k, n = 8 * words.shape[-2], words.shape[-1]
+    scales = tensors.take("scales", _SCALE, {"K/g": None, "N": n})
+    groups = scales.shape[-2]
+    group = _group_size(tensors, k, groups, "scales", order="g_idx")
+    zeros = codes_of(tensors.take("qzeros", _WORD, {"K/g": groups, "N/8": block_count(n, 8)}))
+    zeros = (zeros[..., :n] + zero_offset) & 15
+    values = bytes_along(transposed(words), -1)
+    return _four_bit(values, transposed(scales), transposed(zeros), group)
+
+
+def _awq(tensors: Tensors) -> Weight:
+    def in_order(words: Any) -> Any:
+        codes = codes_of(words)
+        return codes.reshape(*words.shape, 8)[..., _AWQ_NIBBLES].reshape(codes.shape)
+
+    words = tensors.take("qweight", _WORD, {"K": None, "N/8": None})
+    k, n = words.shape[-2], 8 * words.shape[-1]
+    if k % 2:
+        raise tensors.error(f"'qweight' has K = {k} rows; expected [K, N/8] with an even K")
+    scales = tensors.take("scales", _SCALE, {"K/g": None, "N": n})
+    groups = scales.shape[-2]
+    group = _group_size(tensors, k, groups, "scales")
+    zeros = in_order(tensors.take("qzeros", _WORD, {"K/g": groups, "N/8": n // 8}))
+    values = packed(transposed(in_order(words)))
+    return _four_bit(values, transposed(scales), transposed(zeros), group)
+
+
+def _compressed_tensors(tensors: Tensors) -> Weight:
+    """Values and zero points are both stored plus 8, which cancels."""
+    words = tensors.take("weight_packed", _WORD, {"N": None, "K/8": None})
+    n, k = words.shape[-2], 8 * words.shape[-1]
+    if "weight_shape" in tensors:
+        stated = tensors.numbers("weight_shape")
+        if stated.ndim == 0 or stated.shape[-1] < 2 or (stated[..., -2:] != (n, k)).any():
+            raise tensors.error(
+                f"'weight_shape' holds {stated.tolist()}; expected [N, K] = [{n}, {k}], "
+                "as 'weight_packed' must hold eight 4-bit values in each of its words"
+            )
+    scales = tensors.take("weight_scale", _SCALE, {"N": n, "K/g": None})
+    groups = scales.shape[-1]
+    group = _group_size(tensors, k, groups, "weight_scale", order="weight_g_idx")
+    zeros: Any = 8
+    if "weight_zero_point" in tensors:
+        stored = tensors.take("weight_zero_point", _WORD, {"N/8": block_count(n, 8), "K/g": groups})
+        zeros = transposed(codes_of(transposed(stored))[..., :n])
+    return _four_bit(bytes_along(words, -1), scales, zeros, group)
+
+
+def _fp8_block(tensors: Tensors) -> Weight:
+    values = tensors.take("weight", ("e4m3",), {"N": None, "K": None})
+    rows, columns = (block_count(extent, 128) for extent in values.shape[-2:])
+    blocks = {"ceil(N/128)": rows, "ceil(K/128)": columns}
+    scales = tensors.take("weight_scale_inv", ("f32", "bf16", "f16", "e8m0"), blocks)
+    arrays = dense(values), column_major(scales)
+    return Weight(tuple(values.shape), Encoding("e4m3", (128, 128), 0), arrays)
+
+
+def _mxfp4(tensors: Tensors) -> Weight:
+    blocks = tensors.take("blocks", ("u8",), {"N": None, "K/32": None, "16": 16})
+    *leading, n, groups, _ = blocks.shape
+    exponents = tensors.take("scales", ("u8", "e8m0"), {"N": n, "K/32": groups})
+    scales = reinterpreted(column_major(reinterpreted(exponents, "u8")), "e8m0")
+    arrays = dense(blocks).reshape(*leading, n, 16 * groups), scales
+    return Weight((*leading, n, 32 * groups), Encoding("e2m1", (1, 32), 0), arrays)
+
+
+def _four_bit(values: Any, scales: Any, zeros: Any, group: int | None) -> Weight:
+    """Each array has N before K. `zeros` may be one number."""
+    shape = (*values.shape[:-1], 2 * values.shape[-1])
+    arrays = dense(values), column_major(scales)
+    if isinstance(zeros, int):
+        return Weight(shape, Encoding("u4", (1, group), zeros), arrays)
+    return Weight(shape, Encoding("u4", (1, group), None), (*arrays, column_major(zeros)))
+
+
+def _group_size(tensors: Tensors, k: int, groups: int, scales: str, order: str = "") -> int | None:
+    """None for one group. Only the tensor named `order` can tell of a last group that is short."""
+    size = _ordered_group_size(tensors, order, k) if order in tensors else None
+    if size is not None and groups != block_count(k, size):
+        raise tensors.error(
+            f"'{scales}' has {groups} groups along K; expected {block_count(k, size)}, "
+            f"as K = {k} and '{order}' has groups of {size}"
+        )
+    if groups == 1:
+        return None
+    if size is None and groups and k % groups == 0:
+        size = k // groups
+    if not size or size % _GROUP_MULTIPLE:
+        raise tensors.error(
+            f"'{scales}' has {groups} groups along K = {k}; expected K/g of them, "
+            f"where the group size g is K or a multiple of {_GROUP_MULTIPLE}"
+        )
+    return size
+
+
+def _ordered_group_size(tensors: Tensors, name: str, k: int) -> int | None:
+    indices = tensors.numbers(name)
+    if indices.shape not in ((k,), (*tensors.leading, k)):
+        raise tensors.error(f"'{name}' has shape {list(indices.shape)}; expected [K] = [{k}]")
+    if (indices == -1).all():  # As compressed-tensors leaves it when nothing was reordered.
+        return None
+    size = int((indices.reshape(-1, k)[0] == 0).sum())
+    if not size or (indices != np.arange(k) // size).any():
+        raise tensors.error(
+            f"'{name}' reorders K, and activation reordering (desc_act, actorder) is not "
+            f"supported; {name}[k] must be k // g"
+        )
+    return size
+
+
+_GPTQ_NAMES = ("qweight", "qzeros", "scales", "g_idx")
+_FORMATS: dict[str, tuple[Callable[[Tensors], Weight], tuple[str, ...]]] = {
+    "gptq": (partial(_gptq, zero_offset=1), _GPTQ_NAMES),
+    "gptq_v2": (partial(_gptq, zero_offset=0), _GPTQ_NAMES),
+    "awq": (_awq, ("qweight", "qzeros", "scales")),
+    "compressed-tensors": (
+        _compressed_tensors,
+        ("weight_packed", "weight_scale", "weight_zero_point", "weight_shape", "weight_g_idx"),
+    ),
+    "fp8-block": (_fp8_block, ("weight", "weight_scale_inv")),
+    "mxfp4": (_mxfp4, ("blocks", "scales")),
+}

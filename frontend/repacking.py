@@ -1,0 +1,53 @@
+"""Rearranges 4-bit codes and scales, in an array's own library and on its own device."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from gemmc.frontend.packing import bytes_along
+from gemmc.frontend.placement import row_major
+from gemmc.runtime.arrays import view_of
+from gemmc.runtime.arrays.layout import MAX_ALIGNMENT
+from gemmc.runtime.dtypes import DTYPES
+
+
+def transposed(array: Any) -> Any:
+    return array.swapaxes(-1, -2)
+
+
+def reinterpreted(array: Any, dtype: str) -> Any:
+    return array.view(DTYPES[dtype].numpy if isinstance(array, np.ndarray) else DTYPES[dtype].torch)
+
+
+def dense(array: Any) -> Any:
+    """Row-major and aligned; the array itself if it is so already."""
+    view = view_of(array)
+    if view.strides == row_major(view).strides and view.address % MAX_ALIGNMENT == 0:
+        return array
+    copy = _empty(array, view.shape)
+    copy[...] = array
+    return copy
+
+
+def column_major(array: Any) -> Any:
+    return transposed(dense(transposed(array)))
+
+
+def codes_of(words: Any) -> Any:
+    """One u8 for each nibble along the last axis, lowest first."""
+    pairs = bytes_along(words, -1)
+    codes = _empty(pairs, (*pairs.shape[:-1], 2 * pairs.shape[-1]))
+    codes[..., 0::2], codes[..., 1::2] = pairs & 15, pairs >> 4
+    return codes
+
+
+def packed(codes: Any) -> Any:
+    """The inverse of `codes_of`, as dense bytes."""
+    return dense(codes[..., 0::2] | codes[..., 1::2] << 4)
+
+
+def _empty(like: Any, shape: tuple[int, ...]) -> Any:
+    view = row_major(view_of(like)._replace(shape=shape))
+    return view.library.empty(view.dtype, shape, view.strides, view.device, None)[0]
