@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -41,7 +42,11 @@ def parse_digits(text: str) -> Digits:
         if not match:
             raise Error(f"'{word}' is no layout digit; write extent, r or c, stride, as in 2r8")
         digits.append(Digit(int(match[1]), "rc".index(match[2]), int(match[3])))
-    return tuple(digits)
+    return _significant(digits)
+
+
+def _significant(digits: Iterable[Digit]) -> Digits:
+    return tuple(digit for digit in digits if digit.extent > 1)
 
 
 def count_of(digits: Digits) -> int:
@@ -117,12 +122,30 @@ class RegisterLayout:
             digit._replace(extent=min(digit.extent, shape[digit.dim] // digit.stride))
             for digit in self.register
         )
-        return RegisterLayout(tuple(digit for digit in digits if digit.extent > 1), self.lane)
+        return RegisterLayout(_significant(digits), self.lane)
+
+    def packed(self, dim: int, count: int) -> RegisterLayout:
+        """The layout of the bytes that each hold `count` of a thread's neighbours along `dim`."""
+
+        def in_bytes(digit: Digit) -> Digit:
+            if digit.dim != dim:
+                return digit
+            if digit.stride == 1:
+                return digit._replace(extent=digit.extent // count)
+            return digit._replace(stride=digit.stride // count)
+
+        register, lane = (_significant(map(in_bytes, part)) for part in (self.register, self.lane))
+        return RegisterLayout(register, lane, self.warp)
+
+    def lane_extent(self, dim: int) -> int:
+        """The rows or columns that a warp covers with each lane's first run of registers."""
+        spans = [digit.extent * digit.stride for digit in self.lane if digit.dim == dim]
+        return max(spans, default=1)
 
     def run_length(self, dim: int) -> int:
         """How many consecutive registers hold neighbours along `dim`."""
-        first = self.register[0]
-        return first.extent if (first.dim, first.stride) == (dim, 1) else 1
+        first = self.register[:1]
+        return count_of(first) if first and (first[0].dim, first[0].stride) == (dim, 1) else 1
 
     @staticmethod
     def _next_digit(extent: int, dim: int, stride: int) -> Digits:

@@ -9,9 +9,9 @@ from __future__ import annotations
 from mlir import ir
 
 from gemmc.dialect.definition import Attribute, Body, Op, Operand, Operands, Result, Value
-from gemmc.dialect.elements import shape_of
+from gemmc.dialect.elements import element_of, shape_of
+from gemmc.dialect.product_ops import check_part
 from gemmc.dialect.tile_ops import check_indices, check_tile, check_window
-from gemmc.dialect.tile_types import tile_shape
 
 RING_TYPE = "!gemm.ring"
 MBARRIERS, GROUPS = "mbarriers", "groups"
@@ -83,6 +83,8 @@ class Copy(Op, name="gemm.copy", pure=False):
     """Starts a `gemm.load` into the position's stage of a buffer.
 
     "gemm.copy"(%ring, %position, %a, %x, %row, %k) {dims = array<i64: 0, 1>, via = "tma", ...}
+
+    With `packed`, it does a `gemm.unpack` of that type on the way.
     """
 
     ring = Operand()
@@ -94,11 +96,15 @@ class Copy(Op, name="gemm.copy", pure=False):
     via = Attribute(str)
     width = Attribute(int)
     sharers = Attribute(tuple, None)
+    tf32 = Attribute(bool, False)
+    packed = Attribute(str, None)
 
     def check(self) -> None:
         _check_position(self, self.ring, self.position)
         _check_buffer(self, self.buffer)
-        check_window(self, self.buffer, self.source, self.indices)
+        check_window(
+            self, element_of(self.source if self.packed else self.buffer), self.source, self.indices
+        )
 
 
 class Commit(Op, name="gemm.commit", pure=False):
@@ -141,13 +147,7 @@ class Fetch(Op, name="gemm.fetch"):
 
     def check(self) -> None:
         _check_buffer(self, self.buffer)
-        check_tile(self, self.result, "its result")
-        part, whole = tile_shape(self.result), tile_shape(self.buffer)
-        if len(self.offset) != 2 or any(
-            not 0 <= start <= limit - extent
-            for start, extent, limit in zip(self.offset, part, whole, strict=True)
-        ):
-            raise self.error(f"reads {list(part)} at {list(self.offset)} of a {list(whole)} stage")
+        check_part(self, self.result, self.buffer, self.offset)
 
 
 class Release(Op, name="gemm.release", pure=False):
@@ -202,7 +202,7 @@ class StagedStore(Op, name="gemm.staged_store", pure=False):
     def check(self) -> None:
         check_tile(self, self.tile, "its value")
         _check_buffer(self, self.staging)
-        check_window(self, self.tile, self.destination, self.indices)
+        check_window(self, element_of(self.tile), self.destination, self.indices)
         slots = shape_of(self.staging)[1]
         if not 0 <= self.slot < slots:
             raise self.error(f"uses slot {self.slot} of {slots}")

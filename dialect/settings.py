@@ -13,7 +13,8 @@ TARGET = "gemm.target"
 CONFIG = "gemm.config"
 SWAPPED = "gemm.swapped"
 SIGNATURE = "gemm.signature"
-LAUNCH = "gemm.launch"
+LAUNCHES = "gemm.launches"
+WORKSPACE = "gemm.workspace_bytes"
 GUARD = "gemm.guard"
 
 

@@ -6,19 +6,19 @@ from mlir import ir
 
 from gemmc.dialect.attributes import read
 from gemmc.dialect.elements import dtype_of_value
+from gemmc.dialect.extents import extents_of
 from gemmc.dialect.indexing import (
     Use,
-    argument_behind,
     body_of,
-    operand_uses,
     product_of,
-    product_use,
     result_uses,
     uses_in_order,
 )
+from gemmc.dialect.operands import OperandChain, Scaling, operand_chains
 from gemmc.dialect.problem_ops import Broadcast, Transpose
 from gemmc.dialect.shapes import alignments
-from gemmc.dialect.workload import Access, K, M, N, Workload
+from gemmc.dialect.workload import WHOLE, Access, Blocking, K, M, N, Product, Workload
+from gemmc.runtime.dtypes import DTYPES
 
 # Instructions per element, where it is more than one.
 _COSTS = {"arith.divf": 4, "arith.remf": 20, "arith.divsi": 20, "arith.remsi": 20, "math.exp2": 3}
@@ -38,17 +38,59 @@ def describe(function: ir.OpView) -> Workload:
     def argument_access(use: Use) -> Access:
         return access(use, arguments.index(use.value))
 
-    lhs, rhs = (argument_access(argument_behind(use)) for use in operand_uses(product_use(product)))
+    def operand_access(chain: OperandChain) -> Access:
+        argument, position = chain.argument, arguments.index(chain.argument.value)
+        return Access(
+            chain.dtype, argument.axes, aligns[position], tuple(map(blocking_of, chain.scalings))
+        )
+
+    chains = operand_chains(product)
+    lhs, rhs = map(operand_access, chains)
+    late_scales = [
+        Access(blocking.dtype, (axis,))
+        for operand, axis in ((lhs, M), (rhs, N))
+        for blocking in operand.scalings
+        if (blocking.outer, blocking.depth) == (1, WHOLE)
+    ]
     results = result_uses(function)
     epilogue = [use for use in uses_in_order(results) if use.axes and K not in use.axes]
     workload = Workload(
         lhs,
         rhs,
-        tuple(argument_access(use) for use in epilogue if isinstance(use.value.owner, ir.Block)),
+        (
+            *late_scales,
+            *(argument_access(u) for u in epilogue if isinstance(u.value.owner, ir.Block)),
+        ),
         tuple(access(use, len(arguments) + i) for i, use in enumerate(results)),
-        sum(_cost(use) for use in epilogue if M in use.axes and N in use.axes),
+        len(late_scales) + sum(_cost(use) for use in epilogue if M in use.axes and N in use.axes),
+        Product(
+            dtype_of_value(product.result).name,
+            product.op,
+            product.acc,
+            product.precision,
+            product.fast_accum,
+            _tail_bits(function, chains),
+        ),
     )
     return workload.swapped() if read(function, "gemm.swapped", False) else workload
+
+
+def blocking_of(scaling: Scaling) -> Blocking:
+    outer = scaling.block.get(M) or scaling.block[N]
+    dtype = dtype_of_value(scaling.scales.value).name
+    return Blocking(dtype, outer, scaling.block[K], scaling.zeros is not None)
+
+
+def static_depth(function: ir.OpView) -> int | None:
+    """K, if a type fixes it."""
+    extents = extents_of(function)
+    return extents.static.get(extents.of_axis[K])
+
+
+def _tail_bits(function: ir.OpView, chains: tuple[OperandChain, OperandChain]) -> int:
+    """An operand that is not packed ends exactly, and its zeros silence the other's tail."""
+    bits = max(DTYPES[chain.dtype].bits for chain in chains)
+    return (static_depth(function) or 0) * bits % 8
 
 
 def _cost(use: Use) -> int:

@@ -25,7 +25,7 @@ class Target:
     name: str
     ptx_version: int
     shared_bytes: int
-    # Families of the atom table, fastest first, with their 16-bit multiply-adds per cycle.
+    # Its instructions in the atom table, fastest first, with their multiply-adds per cycle.
     mma_rates: tuple[tuple[str, int], ...]
     sms: int
     l2_bytes_per_cycle: float
@@ -40,20 +40,44 @@ class Target:
     has_register_trading: bool = False
 
 
+def _ampere_rates(half: int, double: int, fp8: bool = False) -> tuple[tuple[str, int], ...]:
+    return (
+        ("mma.m16n8k256.xor", 16384),
+        ("mma.m16n8k256.and", 16384),
+        ("mma.m16n8k64.int4", 4096),
+        ("mma.m16n8k32.int8", 2048),
+        *([("mma.m16n8k32.fp8", 2 * half)] if fp8 else []),
+        ("mma.m16n8k16", half),
+        ("mma.m16n8k8.tf32", half // 2),
+        ("mma.m8n8k4.f64", double),
+    )
+
+
+# Hopper only emulates `mma.sync` on fp8 and int4 and with xor, so converting is faster.
+_HOPPER_RATES = (
+    ("wgmma.m64k256.and", 32768),
+    ("wgmma.m64k32.int8", 4096),
+    ("wgmma.m64k32.fp8", 4096),
+    ("mma.m16n8k256.and", 16384),
+    ("mma.m16n8k32.int8", 2048),
+    ("wgmma.m64k16", 2048),
+    ("mma.m16n8k16", 1024),
+    ("wgmma.m64k8.tf32", 1024),
+    ("mma.m16n8k8.tf32", 512),
+    ("mma.m16n8k8.f64", 128),
+)
+
 TARGETS = {
     target.name: target
     for target in (
-        Target("sm_80", 80, 163 * KB, (("mma", 1024),), 108, 32, 11),
-        Target("sm_86", 80, 99 * KB, (("mma", 512),), 84, 20, 5),
-        Target("sm_89", 87, 99 * KB, (("mma", 512),), 128, 18, 3, has_fp8_convert=True),
+        Target("sm_80", 80, 163 * KB, _ampere_rates(1024, 64), 108, 32, 11),
+        Target("sm_86", 80, 99 * KB, _ampere_rates(512, 2), 84, 20, 5),
         Target(
-            "sm_90a",
-            87,
-            227 * KB,
-            (("wgmma", 2048), ("mma", 1024)),
-            132,
-            32,
-            14,
+            *("sm_89", 87, 99 * KB, _ampere_rates(512, 2, fp8=True), 128, 18, 3),
+            has_fp8_convert=True,
+        ),
+        Target(
+            *("sm_90a", 87, 227 * KB, _HOPPER_RATES, 132, 32, 14),
             max_cluster=8,
             has_tma=True,
             has_stmatrix=True,

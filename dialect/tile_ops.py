@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
+
 from mlir import ir
 
-from gemmc.dialect.atoms import Atom, find_atom
 from gemmc.dialect.definition import Attribute, Body, Op, Operand, Operands, Result, Value
-from gemmc.dialect.elements import dtype_of_value, element_of, element_type, shape_of
-from gemmc.dialect.layouts import COLUMN, ROW
-from gemmc.dialect.tile_types import is_tile, register_layout, tile_shape
+from gemmc.dialect.elements import dtype_of_value, element_of, shape_of
+from gemmc.dialect.layouts import COLUMN, ROW, Point
+from gemmc.dialect.tile_types import is_tile, register_layout
 from gemmc.dialect.transfers import CP_ASYNC, PLAIN, TMA
 
 # In `dims`: the tile stays at one index of this dimension, as it does in a batch.
@@ -28,8 +29,8 @@ def check_indices(op: Op, *values: Value) -> None:
             raise op.error(f"needs indices and extents of type i32, not {value.type}")
 
 
-def check_window(op: Op, tile: Value, memory: Value, indices: list[Value]) -> None:
-    """Checks an op that moves `tile` from or to `memory`, by its `dims`, `via` and `width`."""
+def check_window(op: Op, element: ir.Type, memory: Value, indices: list[Value]) -> None:
+    """Checks an op that moves a tile from or to `memory`, by its `dims`, `via` and `width`."""
     if not isinstance(memory.type, ir.MemRefType):
         raise op.error(f"needs a memref to access, not {memory.type}")
     dims, via, width = (getattr(op, name) for name in ("dims", "via", "width"))
@@ -41,8 +42,9 @@ def check_window(op: Op, tile: Value, memory: Value, indices: list[Value]) -> No
     moving = [dim for dim in dims if dim != FIXED]
     if len(set(moving)) < len(moving) or not set(moving) <= {ROW, COLUMN}:
         raise op.error(f"has dims {list(dims)}; each is 0, 1 or -1, and only -1 may repeat")
-    if element_type(tile.type) != element_of(memory):
-        raise op.error(f"moves {element_type(tile.type)} from or to {memory.type}")
+    # A signless integer may be read as unsigned.
+    if str(element).removeprefix("u") != str(memory.type.element_type).removeprefix("u"):
+        raise op.error(f"moves {element} from or to {memory.type}")
     if via not in (None, TMA, CP_ASYNC, PLAIN):
         raise op.error(f"has via = '{via}'; the ways are {TMA}, {CP_ASYNC} and {PLAIN}")
     if width not in (None, 1, 2, 4, 8, 16):
@@ -51,13 +53,14 @@ def check_window(op: Op, tile: Value, memory: Value, indices: list[Value]) -> No
 
 
 class Extent(Op, name="gemm.extent"):
-    """The size of one dimension of an argument.
+    """The size of one dimension of an argument, each of whose elements holds `per_element`.
 
     %m = "gemm.extent"(%x) {dim = 0} : (memref<?x?xf16, strided<[?, 1]>>) -> i32
     """
 
     source = Operand()
     dim = Attribute(int)
+    per_element = Attribute(int, 1)
     result = Result()
 
     def check(self) -> None:
@@ -115,22 +118,55 @@ class Load(Op, name="gemm.load"):
     %b = "gemm.load"(%w, %column, %k) {dims = array<i64: 1, 0>} : (...) -> tensor<64x256xf16>
 
     `dims` gives the tile dimension that each of the source's runs along; along any other the tile
-    repeats. Past the edge an operand of `gemm.mma` holds zeros, and any other tile anything.
-    `via` and `width` say how it is read, and how many bytes at a time. `sharers` is the number of
-    blocks in the cluster that read the same tile, and the distance between their ranks.
+    repeats. Past the source's edge it holds zeros. With `block`, one element of the source serves
+    that many rows or columns. With `tf32`, the copy rounds to that type.
+
+    Later passes add the rest. `via` and `width` say how it is read, and how many bytes at a time.
+    `sharers` is the number of blocks in the cluster that read the same tile, and the distance
+    between their ranks. No warp's run of `granule` rows or columns straddles a `block`.
     """
 
     source = Operand()
     indices = Operands()
     dims = Attribute(tuple)
+    block = Attribute(int, 1)
+    tf32 = Attribute(bool, False)
     via = Attribute(str, None)
     width = Attribute(int, None)
     sharers = Attribute(tuple, None)
+    granule = Attribute(int, 1)
     result = Result()
+
+    def run_length(self) -> int:
+        """How many of a thread's registers one access fills."""
+        run = register_layout(self.result).run_length(self.dims[-1]) if self.dims else 1
+        return run if run * dtype_of_value(self.result).bytes <= self.width else 1
+
+    def steps(self) -> list[tuple[int, ...]]:
+        """For each access of a thread, its distance from the thread's first, by source dimension.
+
+        Distances count the tile's rows and columns. Those that read one block's element are equal.
+        """
+        layout = register_layout(self.result)
+
+        def distance(offset: Point, dim: int) -> int:
+            if dim == FIXED:
+                return 0
+            granule = math.gcd(self.granule, layout.warp_extent(dim))
+            return offset[dim] - (0 if granule % layout.lane_extent(dim) else offset[dim] % granule)
+
+        offsets = layout.offsets[:: self.run_length()]
+        return [tuple(distance(offset, dim) for dim in self.dims) for offset in offsets]
+
+    def registers(self) -> int:
+        size = self.run_length() * dtype_of_value(self.result).bytes
+        return len(set(self.steps())) * max(1, size // 4)
 
     def check(self) -> None:
         check_tile(self, self.result, "its result")
-        check_window(self, self.result, self.source, self.indices)
+        check_window(self, element_of(self.result), self.source, self.indices)
+        if min(self.block, self.granule) < 1:
+            raise self.error("needs a positive block and granule")
 
 
 class Store(Op, name="gemm.store", pure=False):
@@ -148,40 +184,7 @@ class Store(Op, name="gemm.store", pure=False):
 
     def check(self) -> None:
         check_tile(self, self.tile, "its value")
-        check_window(self, self.tile, self.destination, self.indices)
-
-
-class Mma(Op, name="gemm.mma"):
-    """`lhs @ rhs + accumulator`. An `asynchronous` one is only started; see `gemm.mma_wait`.
-
-    %sum = "gemm.mma"(%a, %b, %acc) {atom = "wgmma.m64k16"} : (...) -> tensor<128x256xf32>
-    """
-
-    lhs = Operand()
-    rhs = Operand()
-    accumulator = Operand()
-    atom = Attribute(str)
-    asynchronous = Attribute(bool, False)
-    result = Result()
-
-    @property
-    def instruction(self) -> Atom:
-        lhs, rhs = dtype_of_value(self.lhs).name, dtype_of_value(self.rhs).name
-        atom = find_atom(self.atom, lhs, rhs)
-        if atom is None:
-            raise self.error(f"has atom '{self.atom}', which is no instruction for {lhs} x {rhs}")
-        return atom
-
-    def check(self) -> None:
-        for operand in self.operands:
-            check_tile(self, operand, "each operand")
-        (m, k), (rhs_k, n) = tile_shape(self.lhs), tile_shape(self.rhs)
-        if k != rhs_k or (m, n) != tile_shape(self.accumulator):
-            raise self.error(f"cannot add {m}x{k} @ {rhs_k}x{n} to {self.accumulator.type}")
-        if self.result.type != self.accumulator.type:
-            raise self.error(f"gives {self.accumulator.type}, not {self.result.type}")
-        if k % self.instruction.k:
-            raise self.error(f"has K = {k}; {self.atom} takes multiples of {self.instruction.k}")
+        check_window(self, element_of(self.tile), self.destination, self.indices)
 
 
 class Splat(Op, name="gemm.splat"):

@@ -8,15 +8,17 @@ memref<?x?xbf16, strided<[?, 1]>>                                     a matrix i
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
 from mlir import ir
 
-from gemmc.dialect.attributes import from_attribute, to_attribute
+from gemmc.dialect.attributes import argument_attributes, from_attribute, to_attribute
 from gemmc.dialect.definition import Value
 from gemmc.dialect.elements import dtype_of_value, shape_of
 from gemmc.dialect.layouts import Point, RegisterLayout, SharedLayout
+from gemmc.dialect.workload import DEFAULT_ALIGN
 from gemmc.runtime.errors import Error
 
 Layout = RegisterLayout | SharedLayout
@@ -30,12 +32,20 @@ def stages_type(stages: int, element: ir.Type, layout: SharedLayout) -> ir.Type:
     return ir.MemRefType.get([stages, *layout.shape], element, memory_space=_encode(layout))
 
 
-def global_type(value: Value) -> ir.Type:
-    """The memory that holds a tensor: row-major, with run-time pitches."""
-    tensor = ir.RankedTensorType(value.type)
-    strides = [ir.ShapedType.get_dynamic_stride_or_offset()] * (tensor.rank - 1) + [1]
-    layout = ir.StridedLayoutAttr.get(0, strides) if tensor.rank > 1 else None
-    return ir.MemRefType.get(tensor.shape, tensor.element_type, layout)
+def global_type(shape: Sequence[int], element: ir.Type) -> ir.Type:
+    """Row-major, with run-time pitches."""
+    strides = [ir.ShapedType.get_dynamic_stride_or_offset()] * (len(shape) - 1) + [1]
+    layout = ir.StridedLayoutAttr.get(0, strides) if len(shape) > 1 else None
+    return ir.MemRefType.get(list(shape), element, layout)
+
+
+def alignment_of(memory: Value) -> int:
+    """What a tile-level kernel may assume of a memref's address and pitches, in bytes."""
+    if not isinstance(memory.owner, ir.Block):
+        return dtype_of_value(memory).bytes
+    function = memory.owner.owner
+    attributes = argument_attributes(function)[ir.BlockArgument(memory).arg_number]
+    return int(attributes.get("gemm.align", DEFAULT_ALIGN))
 
 
 def is_tile(value: Value) -> bool:
@@ -55,8 +65,9 @@ def layout_of(value: Value) -> Layout | None:
         return None
     fields: Any = from_attribute(encoding)
     match fields:
-        case {"register": str(register), "lane": str(lane)}:
-            return _register_layout(register, lane, str(fields.get("warp", "")))
+        case {"lane": str(lane)}:
+            register, warp = (str(fields.get(part, "")) for part in ("register", "warp"))
+            return _register_layout(register, lane, warp)
         case {"contiguous": 0 | 1, "swizzle": 16 | 32 | 64 | 128}:
             size = dtype_of_value(value).bytes
             return SharedLayout(tile_shape(value), size, fields["contiguous"], fields["swizzle"])

@@ -8,6 +8,8 @@ from typing import Any
 BATCH, M, N, K = "batch", "m", "n", "k"
 SWAPPED = {BATCH: BATCH, M: N, N: M, K: K}
 DEFAULT_ALIGN = 16
+# As the extent of a block of scales: the whole axis.
+WHOLE = -1
 
 
 @dataclass(frozen=True)
@@ -24,19 +26,46 @@ class Sizes:
 
 
 @dataclass(frozen=True)
+class Blocking:
+    """One scaling of an operand. A block is `outer` rows or columns by `depth` of K."""
+
+    dtype: str
+    outer: int
+    depth: int
+    has_zeros: bool = False
+
+
+@dataclass(frozen=True)
 class Access:
     """A tensor that a kernel reads or writes. `axes` names each dimension's problem axis."""
 
     dtype: str
     axes: tuple[str, ...]
     align: int = DEFAULT_ALIGN
+    scalings: tuple[Blocking, ...] = ()
 
     @property
     def contiguous_axis(self) -> str:
         return self.axes[-1]
 
+    @property
+    def has_zeros(self) -> bool:
+        return any(scaling.has_zeros for scaling in self.scalings)
+
     def swapped(self) -> Access:
         return replace(self, axes=tuple(SWAPPED[axis] for axis in self.axes))
+
+
+@dataclass(frozen=True)
+class Product:
+    """The product's type and its attributes. `tail_bits` is what K leaves of a last byte."""
+
+    dtype: str = "f32"
+    op: str | None = None
+    acc: str | None = None
+    precision: str | None = None
+    fast_accum: bool = False
+    tail_bits: int = 0
 
 
 @dataclass(frozen=True)
@@ -48,6 +77,11 @@ class Workload:
     inputs: tuple[Access, ...]
     results: tuple[Access, ...]
     epilogue_cost: int = 0
+    product: Product = Product()
+
+    @property
+    def operands(self) -> tuple[Access, Access]:
+        return self.lhs, self.rhs
 
     def swapped(self) -> Workload:
         """The same problem, computed as its transpose."""
@@ -64,7 +98,8 @@ class Workload:
         """The inverse of `dataclasses.asdict`, also after a trip through JSON."""
 
         def access(entry: dict[str, Any]) -> Access:
-            return Access(entry["dtype"], tuple(entry["axes"]), entry["align"])
+            scalings = tuple(Blocking(**scaling) for scaling in entry["scalings"])
+            return Access(entry["dtype"], tuple(entry["axes"]), entry["align"], scalings)
 
         return Workload(
             access(fields["lhs"]),
@@ -72,4 +107,5 @@ class Workload:
             tuple(map(access, fields["inputs"])),
             tuple(map(access, fields["results"])),
             fields["epilogue_cost"],
+            Product(**fields["product"]),
         )

@@ -68,7 +68,7 @@ def _if(op: Any, state: State) -> list[Value]:
 
 @rule(Extent.OPERATION_NAME)
 def _extent(op: Extent, state: State) -> list[Value]:
-    return [state[op.source].size(op.dim).value]
+    return [state[op.source].size(op.dim, op.per_element).value]
 
 
 @rule(Grid.OPERATION_NAME)

@@ -9,8 +9,11 @@ from mlir import ir
 from mlir.dialects import llvm
 
 from gemmc.dialect.definition import Value
+from gemmc.dialect.elements import dtype_of_value, element_of
 from gemmc.dialect.integers import Int, i32
-from gemmc.dialect.layouts import RegisterLayout
+from gemmc.dialect.layouts import Point, RegisterLayout
+
+_WORD_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -35,13 +38,51 @@ class Fragment:
         if run == self.run:
             return self.groups
         elements = self.elements()
-        return [pack(elements[i : i + run]) for i in range(0, len(elements), run)]
+        runs = [tuple(elements[i : i + run]) for i in range(0, len(elements), run)]
+        vectors = {members: pack(members) for members in dict.fromkeys(runs)}
+        return [vectors[members] for members in runs]
+
+
+class Words:
+    """A fragment as the whole registers that instructions take, looked up by their atom's origin.
+
+    Elements narrower than a register share an `i32`.
+    """
+
+    def __init__(self, fragment: Fragment, atom: RegisterLayout) -> None:
+        self._layout = fragment.layout
+        self._element = element_of(fragment.groups[0])
+        self._run = max(1, _WORD_BYTES // dtype_of_value(fragment.groups[0]).bytes)
+        self._per_atom = len(atom.offsets) // self._run
+        self.origins = fragment.layout.offsets[:: len(atom.offsets)]
+        groups = fragment.packed(self._run)
+        self.all = [llvm.bitcast(i32(), group) if self._run > 1 else group for group in groups]
+
+    def __getitem__(self, origin: Point) -> list[Value]:
+        return self.all[self._place(origin)]
+
+    def __setitem__(self, origin: Point, words: Sequence[Value]) -> None:
+        self.all[self._place(origin)] = words
+
+    def fragment(self) -> Fragment:
+        if self._run == 1:
+            return Fragment(self._layout, self.all)
+        type_ = ir.VectorType.get([self._run], self._element)
+        return Fragment(self._layout, [llvm.bitcast(type_, word) for word in self.all], self._run)
+
+    def _place(self, origin: Point) -> slice:
+        first = self._layout.register_at[origin] // self._run
+        return slice(first, first + self._per_atom)
+
+
+def run_type(element: ir.Type, run: int) -> ir.Type:
+    return ir.VectorType.get([run], element) if run > 1 else element
 
 
 def pack(elements: Sequence[Value]) -> Value:
     if len(elements) == 1:
         return elements[0]
-    vector: Value = llvm.mlir_poison(ir.VectorType.get([len(elements)], elements[0].type))
+    vector: Value = llvm.mlir_poison(run_type(elements[0].type, len(elements)))
     for index, element in enumerate(elements):
         vector = llvm.insertelement(vector, element, Int(index).value)
     return vector
@@ -51,20 +92,13 @@ def unpack(vector: Value, count: int) -> list[Value]:
     return [llvm.extractelement(vector, Int(index).value) for index in range(count)]
 
 
-def as_word(vector: Value) -> Value:
-    word: Value = llvm.bitcast(i32(), vector)
-    return word
+def reinterpret(value: Value, type_: ir.Type) -> Value:
+    result: Value = value if value.type == type_ else llvm.bitcast(type_, value)
+    return result
 
 
 def struct_type(member: ir.Type, count: int) -> ir.Type:
     struct: ir.Type = llvm.StructType.get_literal([member] * count)
-    return struct
-
-
-def to_struct(members: Sequence[Value]) -> Value:
-    struct: Value = llvm.mlir_poison(struct_type(members[0].type, len(members)))
-    for index, member in enumerate(members):
-        struct = llvm.insertvalue(struct, member, [index])
     return struct
 
 

@@ -32,7 +32,7 @@ def block_count(grid: Grid, state: State) -> str:
 def _expression(value: Value, grid: Grid, state: State) -> str:
     op = value.owner
     if isinstance(op, Extent):
-        size: str = state[op.source].size_expression(op.dim)
+        size: str = state[op.source].sizes[op.dim]
         return size
     if isinstance(op, arith.ConstantOp):
         return str(op.literal_value)

@@ -1,26 +1,65 @@
-"""The single instructions that the `nvvm` dialect lacks."""
+"""The single instructions that the `nvvm` dialect lacks, in all or some of their forms."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import count, islice
 
 from mlir import ir
 from mlir.dialects import llvm
 
 from gemmc.dialect.definition import Value
 from gemmc.dialect.integers import i32
-from gemmc.lowering.fragments import unpack
+from gemmc.lowering.fragments import from_struct, pack, struct_type, unpack
+
+_CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "f32": "f", "f64": "d"}
 
 
-def _emit(result: ir.Type | None, operands: Sequence[Value], text: str, constraints: str) -> Value:
-    value: Value = llvm.inline_asm(result, list(operands), text, constraints, has_side_effects=True)
-    return value
+def _emit(
+    text: str, outputs: Sequence[ir.Type], inputs: Sequence[Value], tied: Sequence[Value] = ()
+) -> list[Value]:
+    """`$0` onward are the outputs, which start as `tied`, and then the inputs."""
+    constraints = [f"={_CONSTRAINTS[str(type_)]}" for type_ in outputs]
+    constraints += [_CONSTRAINTS.get(str(value.type), "l") for value in inputs]
+    constraints += map(str, range(len(tied)))
+    type_ = struct_type(outputs[0], len(outputs)) if len(outputs) > 1 else next(iter(outputs), None)
+    result = llvm.inline_asm(
+        type_, [*inputs, *tied], text, ",".join(constraints), has_side_effects=True
+    )
+    return from_struct(result, outputs[0], len(outputs)) if len(outputs) > 1 else [result]
+
+
+def _braces(numbers: Iterator[int], length: int) -> str:
+    return "{" + ", ".join(f"${number}" for number in islice(numbers, length)) + "}"
 
 
 def pin(register: Value) -> Value:
-    """Keeps LLVM from reading an accumulator before this point: it thinks `wgmma` synchronous."""
-    kind = "f" if isinstance(register.type, ir.F32Type) else "r"
-    return _emit(register.type, [register], "", f"={kind},0")
+    """Keeps LLVM from moving a register's definition or use across this point."""
+    return _emit("", [register.type], [], [register])[0]
+
+
+def mma_sync(
+    form: str, lhs: Sequence[Value], rhs: Sequence[Value], sums: Sequence[Value]
+) -> list[Value]:
+    numbers = count()
+    total = _braces(numbers, len(sums))
+    operands = f"{total}, {_braces(numbers, len(lhs))}, {_braces(numbers, len(rhs))}, {total}"
+    return _emit(
+        f"mma.sync.aligned.{form} {operands};", [sums[0].type] * len(sums), [*lhs, *rhs], sums
+    )
+
+
+def wgmma(
+    form: str, lhs: Value | Sequence[Value], rhs: Value, sums: Sequence[Value], flags: Sequence[int]
+) -> list[Value]:
+    """The dialect's op takes no left operand in registers, and no 1-bit operands."""
+    numbers = count()
+    total = _braces(numbers, len(sums))
+    inputs = [lhs, rhs] if isinstance(lhs, ir.Value) else [*lhs, rhs]
+    left = f"${next(numbers)}" if isinstance(lhs, ir.Value) else _braces(numbers, len(lhs))
+    operands = ", ".join((total, left, f"${next(numbers)}", *map(str, flags)))
+    text = f"wgmma.mma_async.sync.aligned.{form} {operands};"
+    return _emit(text, [sums[0].type] * len(sums), inputs, sums)
 
 
 def access_type(width: int) -> ir.Type:
@@ -30,21 +69,28 @@ def access_type(width: int) -> ir.Type:
     return ir.IntegerType.get_signless(8 * width)
 
 
+def _access_form(width: int) -> tuple[str, ir.Type, int]:
+    """An access's PTX type, and the type and number of its registers."""
+    if width > 4:
+        return f"v{width // 4}.b32", i32(), width // 4
+    return f"b{8 * width}", access_type(max(width, 2)), 1
+
+
 def load_global_or_zero(address: Value, condition: Value, width: int) -> Value:
-    """A predicated load of 1 or 2 bytes. A branch would keep a batch of them from overlapping."""
-    text = f"mov.b16 $0, 0; @$2 ld.global.b{8 * width} $0, [$1];"
-    half = _emit(access_type(2), [address, condition], text, "=h,l,b")
-    value: Value = half if width == 2 else llvm.trunc(access_type(1), half, 0)
+    """A predicated load. Branches would keep a batch of them from overlapping."""
+    form, type_, length = _access_form(width)
+    zeros = [llvm.mlir_zero(type_)] * length
+    text = f"@${length + 1} ld.global.{form} {_braces(count(), length)}, [${length}];"
+    words = _emit(text, [type_] * length, [address, condition], zeros)
+    value: Value = llvm.trunc(access_type(1), words[0], 0) if width == 1 else pack(words)
     return value
 
 
 def store_global_if(address: Value, value: Value, condition: Value, width: int) -> None:
-    if width > 4:
-        words = unpack(value, width // 4)
-        registers = ", ".join(f"${index + 2}" for index in range(len(words)))
-        text = f"@$1 st.global.v{len(words)}.b32 [$0], {{{registers}}};"
-    else:
-        words = [llvm.zext(access_type(2), value) if width == 1 else value]
-        text = f"@$1 st.global.b{8 * width} [$0], $2;"
-    kinds = ",".join(("r" if width >= 4 else "h") * len(words))
-    _emit(None, [address, condition, *words], text, f"l,b,{kinds},~{{memory}}")
+    form, type_, length = _access_form(width)
+    words = (
+        unpack(value, length) if length > 1 else [llvm.zext(type_, value) if width == 1 else value]
+    )
+    _emit(
+        f"@$1 st.global.{form} [$0], {_braces(count(2), length)};", [], [address, condition, *words]
+    )

@@ -3,44 +3,47 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from mlir import ir
 from mlir.dialects import llvm, nvvm
 
+from gemmc.dialect import settings
 from gemmc.dialect.attributes import read, to_attribute, write
 from gemmc.dialect.definition import Value
 from gemmc.dialect.elements import dtype_of_value, shape_of
 from gemmc.dialect.indexing import body_of
 from gemmc.dialect.integers import Int, i32
 from gemmc.dialect.layouts import COLUMN, LINE_BYTES, ROW, SWIZZLE_ROWS
+from gemmc.dialect.product_ops import CountBits
 from gemmc.dialect.records import to_record
 from gemmc.dialect.ring_ops import MBARRIERS, Ring, Shared, Specialize
-from gemmc.dialect.settings import CONFIG, GUARD, LAUNCH, SIGNATURE, TARGET, config_of, target_of
 from gemmc.dialect.structure import find_all
 from gemmc.dialect.targets import KB, WARP_SIZE, Target
 from gemmc.dialect.tile_ops import Grid
-from gemmc.lowering import epilogue, products, transfers  # noqa: F401 (importing registers rules)
+from gemmc.lowering import bit_counts, epilogue, products, register_loads, transfers
 from gemmc.lowering.control import block_threads
 from gemmc.lowering.grid import block_count
 from gemmc.lowering.memory import SHARED_SPACE, GlobalTensor, pointer_type
 from gemmc.lowering.parameters import Parameters
 from gemmc.lowering.rings import MbarrierRing, shared_bytes
 from gemmc.lowering.scalar_rules import scalar_type
-from gemmc.lowering.state import State, Threads, sync_block, warp_uniform
-from gemmc.runtime.description import Launch
+from gemmc.lowering.state import State, Threads, shuffle, sync_block
+from gemmc.runtime.description import Assumption, Launch
 from gemmc.runtime.errors import Error
 
+# Importing these registers their rules.
+RULE_MODULES = (epilogue, products, register_loads, transfers)
 _SHARED_SYMBOL = "shared_memory"
 
 
 def lower_kernel(function: ir.OpView) -> None:
     """Emits the `gpu.module` at the insertion point."""
-    target, warps = target_of(function), config_of(function).warps
+    target, warps = settings.target_of(function), settings.config_of(function).warps
     team_warps = warps[ROW] * warps[COLUMN]
     (grid,) = find_all(function, Grid)
-    roles = find_all(function, Specialize)
-    threads = block_threads(roles, team_warps)
     rings = [MbarrierRing.of(op) for op in find_all(function, Ring) if op.sync == MBARRIERS]
     shared = shared_bytes(find_all(function, Shared), rings)
     if shared > target.shared_bytes:
@@ -49,62 +52,130 @@ def lower_kernel(function: ir.OpView) -> None:
             f"{target.name} has {target.shared_bytes // KB} KB"
         )
 
-    name = read(function, "sym_name")
-    entry = "gemmc_" + re.sub(r"\W", "_", name, flags=re.ASCII)
-    module = _gpu_module(name, target)
-    with ir.InsertionPoint(module.regions[0].blocks.append()):
-        kernel = _kernel_function(entry, threads, grid.cluster)
-    block = kernel.regions[0].blocks.append()
-    with ir.InsertionPoint(block):
-        state = _initial_state(function, block, threads, grid.cluster)
-        if rings:
-            producer_threads = roles[0].producer_threads if roles else threads
-            with state.threads.one():
-                for ring in rings:
-                    ring.initialize(producer_threads, team_warps, state)
-                fence = nvvm.fence_mbarrier_init()
-            _sync_cluster() if grid.cluster > 1 else sync_block()
-        if target.has_dependent_launch:
-            nvvm.griddepcontrol(nvvm.GridDepActionKind.wait)
-            nvvm.griddepcontrol(nvvm.GridDepActionKind.launch_dependents)
-        state.lower_block(body_of(function))
-        if grid.cluster > 1:
-            # A block must outlive the last arrival that another makes on its barriers.
-            _sync_cluster()
-        llvm.ReturnOp()
+    module = _Module(function, target)
+    for index, op in enumerate(find_all(function, CountBits)):
+        module.add_kernel(f"_bits{index}", partial(_count_bits, op), bit_counts.THREADS)
+    threads = block_threads(find_all(function, Specialize), team_warps)
+    body = partial(_multiply, function, grid, rings, team_warps)
+    module.add_kernel("", body, threads, grid.cluster, shared)
+    module.describe()
+
+
+def _count_bits(op: CountBits, state: State) -> str:
+    _await_kernel_before(state.target)
+    return bit_counts.emit_counting(op, state)
+
+
+def _multiply(
+    function: ir.OpView, grid: Grid, rings: list[MbarrierRing], team_warps: int, state: State
+) -> str:
+    if rings:
+        roles = find_all(function, Specialize)
+        producer_threads = roles[0].producer_threads if roles else state.threads.count
+        with state.threads.one():
+            for ring in rings:
+                ring.initialize(producer_threads, team_warps, state)
+            fence = nvvm.fence_mbarrier_init()
+        _sync_cluster() if grid.cluster > 1 else sync_block()
+    _await_kernel_before(state.target)
+    state.lower_block(body_of(function))
+    if grid.cluster > 1:
+        # A block must outlive the last arrival that another makes on its barriers.
+        _sync_cluster()
     for tensor_map in state.parameters.tensor_maps:
         with ir.InsertionPoint(fence):
             nvvm.prefetch(tensor_map, tensormap=True)
-    state.parameters.declare(kernel)
-
-    blocks = block_count(grid, state)
-    parameters, early = tuple(state.parameters.values), target.has_dependent_launch
-    launch = Launch(entry, blocks, threads, grid.cluster, shared, parameters, early)
-    write(module, LAUNCH, to_record(launch))
-    write(module, GUARD, to_record(tuple(state.parameters.guard)))
-    write(module, TARGET, target.name)
-    for key in (CONFIG, SIGNATURE):
-        if key in function.attributes:
-            module.attributes[key] = function.attributes[key]
+    return block_count(grid, state)
 
 
-def _gpu_module(name: str, target: Target) -> Any:
-    chip = f'#nvvm.target<chip = "{target.name}", features = "+ptx{target.ptx_version}", O = 3>'
-    attributes = {
-        "sym_name": to_attribute(name),
-        "targets": to_attribute([ir.Attribute.parse(chip)]),
-    }
-    return ir.Operation.create("gpu.module", attributes=attributes, regions=1)
+def _await_kernel_before(target: Target) -> None:
+    """Up to here a kernel touches no global memory, so it may overlap the one before it."""
+    if target.has_dependent_launch:
+        nvvm.griddepcontrol(nvvm.GridDepActionKind.wait)
+        nvvm.griddepcontrol(nvvm.GridDepActionKind.launch_dependents)
+
+
+def _sync_cluster() -> None:
+    nvvm.cluster_arrive_relaxed()
+    nvvm.cluster_wait()
+
+
+class _Module:
+    """A `gpu.module` and the launches of its kernels, in the order in which they are added."""
+
+    def __init__(self, function: ir.OpView, target: Target) -> None:
+        self._function = function
+        self._target = target
+        self._launches: list[Launch] = []
+        self._guard: dict[Assumption, None] = {}
+        self._workspace_bytes = "0"
+        chip = f'#nvvm.target<chip = "{target.name}", features = "+ptx{target.ptx_version}", O = 3>'
+        attributes = {
+            "sym_name": function.attributes["sym_name"],
+            "targets": to_attribute([ir.Attribute.parse(chip)]),
+        }
+        self._op: Any = ir.Operation.create("gpu.module", attributes=attributes, regions=1)
+        self._body = ir.InsertionPoint(self._op.regions[0].blocks.append())
+        with self._body:
+            llvm.mlir_global(
+                ir.Type.parse("!llvm.array<0 x i8>"),
+                _SHARED_SYMBOL,
+                ir.Attribute.parse("#llvm.linkage<external>"),
+                alignment=SWIZZLE_ROWS * LINE_BYTES,
+                addr_space=SHARED_SPACE,
+            )
+
+    def add_kernel(
+        self,
+        suffix: str,
+        emit: Callable[[State], str],
+        threads: int,
+        cluster: int = 1,
+        shared: int = 0,
+    ) -> None:
+        """`emit` fills the kernel's body, and gives the number of blocks."""
+        name = re.sub(r"\W", "_", read(self._function, "sym_name"), flags=re.ASCII)
+        entry = f"gemmc_{name}{suffix}"
+        with self._body:
+            kernel = _kernel_function(entry, threads, cluster)
+        with ir.InsertionPoint(block := kernel.regions[0].blocks.append()):
+            state = self._initial_state(Parameters(block), threads, cluster)
+            blocks = emit(state)
+            llvm.ReturnOp()
+        state.parameters.declare(kernel)
+        parameters, early = tuple(state.parameters.values), self._target.has_dependent_launch
+        self._launches.append(Launch(entry, blocks, threads, cluster, shared, parameters, early))
+        self._guard |= state.parameters.guard
+
+    def describe(self) -> None:
+        write(self._op, settings.LAUNCHES, to_record(tuple(self._launches)))
+        write(self._op, settings.GUARD, to_record(tuple(self._guard)))
+        write(self._op, settings.WORKSPACE, self._workspace_bytes)
+        write(self._op, settings.TARGET, self._target.name)
+        for key in (settings.CONFIG, settings.SIGNATURE):
+            if key in self._function.attributes:
+                self._op.attributes[key] = self._function.attributes[key]
+
+    def _initial_state(self, parameters: Parameters, threads: int, cluster: int) -> State:
+        # The remainder changes nothing, and tells LLVM the range. The shuffle shows ptxas that all
+        # lanes agree, which frees it to use uniform registers.
+        thread = Int(nvvm.read_ptx_sreg_tid_x(i32())) % threads
+        warp = shuffle(thread // WARP_SIZE, nvvm.ShflKind.idx, 0)
+        state = State(
+            self._target,
+            parameters,
+            Threads(threads, thread, warp, warp),
+            llvm.mlir_addressof(pointer_type(SHARED_SPACE), _SHARED_SYMBOL),
+            cluster,
+            Int(nvvm.read_ptx_sreg_cluster_ctarank(i32()) if cluster > 1 else 0),
+        )
+        for position, argument in enumerate(body_of(self._function).arguments):
+            state.values[argument] = _lower_argument(argument, position, parameters)
+        self._workspace_bytes = bit_counts.place_counts(find_all(self._function, CountBits), state)
+        return state
 
 
 def _kernel_function(entry: str, threads: int, cluster: int) -> Any:
-    llvm.mlir_global(
-        ir.Type.parse("!llvm.array<0 x i8>"),
-        _SHARED_SYMBOL,
-        ir.Attribute.parse("#llvm.linkage<external>"),
-        alignment=SWIZZLE_ROWS * LINE_BYTES,
-        addr_space=SHARED_SPACE,
-    )
     kernel = llvm.func(entry, ir.TypeAttr.get(ir.Type.parse("!llvm.func<void ()>")))
     kernel.attributes["nvvm.kernel"] = ir.UnitAttr.get()
     # Without both bounds ptxas ignores `setmaxnreg`.
@@ -115,30 +186,8 @@ def _kernel_function(entry: str, threads: int, cluster: int) -> Any:
     return kernel
 
 
-def _initial_state(function: ir.OpView, block: ir.Block, threads: int, cluster: int) -> State:
-    # The remainder changes nothing, and tells LLVM the range.
-    thread = Int(nvvm.read_ptx_sreg_tid_x(i32())) % threads
-    warp = warp_uniform(thread // WARP_SIZE)
-    state = State(
-        target_of(function),
-        Parameters(block),
-        Threads(threads, thread, warp, warp),
-        llvm.mlir_addressof(pointer_type(SHARED_SPACE), _SHARED_SYMBOL),
-        cluster,
-        Int(nvvm.read_ptx_sreg_cluster_ctarank(i32()) if cluster > 1 else 0),
-    )
-    for position, argument in enumerate(body_of(function).arguments):
-        state.values[argument] = _lower_argument(argument, position, state.parameters)
-    return state
-
-
 def _lower_argument(argument: Value, position: int, parameters: Parameters) -> GlobalTensor | Value:
     dtype = dtype_of_value(argument)
     if isinstance(argument.type, ir.MemRefType):
-        return GlobalTensor(parameters, position, dtype, shape_of(argument))
+        return GlobalTensor.of_argument(parameters, position, dtype, shape_of(argument))
     return parameters.scalar(dtype.name, f"arg{position}", scalar_type(argument.type))
-
-
-def _sync_cluster() -> None:
-    nvvm.cluster_arrive_relaxed()
-    nvvm.cluster_wait()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from mlir import ir
 from mlir.dialects import llvm, nvvm
@@ -10,54 +11,65 @@ from mlir.dialects import llvm, nvvm
 from gemmc.dialect.definition import Value
 from gemmc.dialect.integers import i32
 from gemmc.dialect.layouts import Digit, Digits, RegisterLayout
-from gemmc.lowering.fragments import Fragment, as_word, from_struct, struct_type
+from gemmc.lowering.fragments import Fragment, from_struct, run_type, struct_type
 from gemmc.lowering.memory import SharedTile
-from gemmc.lowering.state import State, position_of
-from gemmc.runtime.errors import Error
+from gemmc.lowering.state import State
 
-_MATRIX_SIDE = 8
-_PAIR = 2
+_MATRIX_ROWS = 8
+_WORD_BYTES = 4
 
 
 def load_fragment(
     tile: SharedTile, layout: RegisterLayout, element: ir.Type, state: State
 ) -> Fragment:
-    if not _is_made_of_matrices(layout, tile):
-        raise Error("'gemm.fetch' needs a register layout that is made of 8x8 16-bit matrices")
-    pair = ir.VectorType.get([_PAIR], element)
+    run = _matrix_run(layout, tile)
+    if run is None:
+        run, addresses = _runs(tile, layout, state)
+        type_, size = run_type(element, run), run * tile.layout.element_bytes
+        return Fragment(layout, [llvm.load(type_, a, alignment=size) for a in addresses], run)
     words: list[Value] = []
-    for address, count in _matrix_groups(tile, layout, state):
+    for address, count in _matrix_groups(tile, layout, run, state):
         type_ = struct_type(i32(), count) if count > 1 else i32()
         loaded = nvvm.ldmatrix(type_, address, count, *_matrix_form(tile, layout))
         words += from_struct(loaded, i32(), count) if count > 1 else [loaded]
-    return Fragment(layout, [llvm.bitcast(pair, word) for word in words], _PAIR)
+    return Fragment(layout, [llvm.bitcast(run_type(element, run), word) for word in words], run)
 
 
 def store_fragment(tile: SharedTile, fragment: Fragment, state: State) -> None:
     layout = fragment.layout
-    if state.target.has_stmatrix and _is_made_of_matrices(layout, tile):
-        words = iter([as_word(pair) for pair in fragment.packed(_PAIR)])
-        for address, count in _matrix_groups(tile, layout, state):
-            nvvm.stmatrix(address, [next(words) for _ in range(count)], *_matrix_form(tile, layout))
+    run = _matrix_run(layout, tile) if state.target.has_stmatrix else None
+    if run is None:
+        run, addresses = _runs(tile, layout, state)
+        for address, value in zip(addresses, fragment.packed(run), strict=True):
+            llvm.store(value, address, alignment=run * tile.layout.element_bytes)
         return
+    words = iter([llvm.bitcast(i32(), group) for group in fragment.packed(run)])
+    for address, count in _matrix_groups(tile, layout, run, state):
+        nvvm.stmatrix(address, [next(words) for _ in range(count)], *_matrix_form(tile, layout))
+
+
+def _runs(tile: SharedTile, layout: RegisterLayout, state: State) -> tuple[int, list[Value]]:
+    """How many of a thread's registers are neighbours in memory, and where each such run lies."""
     run = layout.run_length(tile.layout.contiguous)
-    cursor = tile.cursor(position_of(layout.lane, state.threads.lane))
-    for offset, value in zip(layout.offsets[::run], fragment.packed(run), strict=True):
-        llvm.store(value, cursor.address(offset), alignment=run * tile.layout.element_bytes)
+    cursor = tile.cursor(state.threads.origin_in(layout))
+    return run, [cursor.address(offset) for offset in layout.offsets[::run]]
 
 
-def _is_made_of_matrices(layout: RegisterLayout, tile: SharedTile) -> bool:
-    along = layout.register[0].dim
-    return (
-        tile.layout.element_bytes == 2
-        and layout.run_length(along) == _PAIR
-        and layout.lane == (Digit(4, along, _PAIR), Digit(_MATRIX_SIDE, 1 - along, 1))
+def _matrix_run(layout: RegisterLayout, tile: SharedTile) -> int | None:
+    """A thread's elements in a matrix of eight 16-byte rows; None if the layout has no such."""
+    along, size = layout.lane[0].dim, tile.layout.element_bytes
+    run = layout.run_length(along)
+    is_made_of_matrices = (
+        run * size == _WORD_BYTES
+        and layout.lane == (Digit(4, along, run), Digit(_MATRIX_ROWS, 1 - along, 1))
+        # The instructions transpose 16-bit elements only.
+        and (along == tile.layout.contiguous or size == 2)
     )
+    return run if is_made_of_matrices else None
 
 
 def _matrix_form(tile: SharedTile, layout: RegisterLayout) -> tuple[object, ...]:
-    """The instruction transposes if a thread's pair of elements are not neighbours in memory."""
-    transposed = layout.register[0].dim != tile.layout.contiguous
+    transposed = layout.lane[0].dim != tile.layout.contiguous
     return (
         nvvm.MMALayout.col if transposed else nvvm.MMALayout.row,
         ir.Attribute.parse("#nvvm.ld_st_matrix_shape<m = 8, n = 8>"),
@@ -66,16 +78,14 @@ def _matrix_form(tile: SharedTile, layout: RegisterLayout) -> tuple[object, ...]
 
 
 def _matrix_groups(
-    tile: SharedTile, layout: RegisterLayout, state: State
+    tile: SharedTile, layout: RegisterLayout, run: int, state: State
 ) -> Iterator[tuple[Value, int]]:
     """For each instruction, the row that this lane addresses and the number of matrices."""
-    matrices = _leading_bits(layout.register[1:], 2)
-    rows = Digit(_MATRIX_SIDE, 1 - tile.layout.contiguous, 1)
-    lane_row, lane_column = position_of((rows, *matrices), state.threads.lane)
-    warp_row, warp_column = position_of(layout.warp, state.threads.warp)
-    cursor = tile.cursor((lane_row + warp_row, lane_column + warp_column))
+    matrices = _leading_bits(layout.register[run > 1 :], 2)
+    rows = Digit(_MATRIX_ROWS, 1 - tile.layout.contiguous, 1)
+    cursor = tile.cursor(state.threads.origin_in(replace(layout, lane=(rows, *matrices))))
     count = 1 << len(matrices)
-    for offset in layout.offsets[:: count * _PAIR]:
+    for offset in layout.offsets[:: count * run]:
         yield cursor.address(offset), count
 
 

@@ -41,86 +41,77 @@ def advance(pointer: Value, offset: Int | int) -> Value:
 
 @dataclass(frozen=True)
 class GlobalTensor:
-    """Parameter number `position` of the signature."""
+    """A tensor whose address, sizes and strides the host works out from these expressions.
+
+    `name` stands for the caller's array in the guard. The workspace has none, and needs no guard.
+    """
 
     parameters: Parameters
-    position: int
     dtype: DType
-    shape: tuple[int, ...]
+    base: str
+    sizes: tuple[str, ...]
+    strides: tuple[str, ...]
+    name: str | None = None
 
-    def size_expression(self, dim: int) -> str:
-        return f"arg{self.position}_size{dim}" if self.shape[dim] < 0 else str(self.shape[dim])
+    @staticmethod
+    def of_argument(
+        parameters: Parameters, position: int, dtype: DType, shape: tuple[int, ...]
+    ) -> GlobalTensor:
+        arg = f"arg{position}"
+        sizes = tuple(f"{arg}_size{d}" if size < 0 else str(size) for d, size in enumerate(shape))
+        strides = tuple(f"{arg}_stride{dim}" for dim in range(len(shape)))
+        return GlobalTensor(parameters, dtype, f"{arg}_address", sizes, strides, f"{{{arg}}}")
 
-    def size(self, dim: int) -> Int:
-        expression = self._bounded_size(dim)
-        if self.shape[dim] >= 0:
-            return Int(self.shape[dim])
-        return Int(self.parameters.scalar("i32", expression, i32()))
+    def size(self, dim: int, times: int = 1) -> Int:
+        size = self._bounded_size(dim, times)
+        term = int(size) if size.isdigit() else self.parameters.scalar("i32", size, i32())
+        return Int(term) * times
 
     def stride(self, dim: int) -> Int:
         """In bytes."""
-        if dim == len(self.shape) - 1:
+        if dim == len(self.sizes) - 1:
             return Int(self.dtype.bytes, 64)
         wide = ir.IntegerType.get_signless(64)
-        return Int(self.parameters.scalar("i64", self._stride_expression(dim), wide), 64)
+        return Int(self.parameters.scalar("i64", self._byte_stride(dim), wide), 64)
 
     def address(self, indices: Sequence[Int], width: int) -> Value:
         """The address of one element, for accesses of `width` bytes."""
         self._assume_aligned(width)
-        base = self.parameters.scalar("pointer", self._address, pointer_type(GLOBAL_SPACE))
+        base = self.parameters.scalar("pointer", self.base, pointer_type(GLOBAL_SPACE))
         offset = Int(0, 64)
         for dim, index in enumerate(indices):
             offset += index.wide() * self.stride(dim)
         return advance(base, offset)
 
-    def tensor_map(self, layout: SharedLayout, rows: int) -> Value:
+    def tensor_map(self, layout: SharedLayout, rows: int, tf32: bool = False) -> Value:
         """A map whose box is `rows` rows of one panel of `layout`."""
         self._assume_aligned(CHUNK_BYTES)
-        dims = range(len(self.shape) - 1, -1, -1)
-        strides = tuple(self._stride_expression(dim) for dim in dims[1:])
+        dims = range(len(self.sizes) - 1, -1, -1)
+        strides = tuple(map(self._byte_stride, dims[1:]))
         for stride in strides:
-            self.parameters.assume(
-                f"{stride} < {_MAX_TMA_STRIDE}", f"{self._name}'s strides are below 2^40 bytes"
-            )
-        return self.parameters.tensor_map(
-            TensorMap(
-                self.dtype.bytes,
-                self._address,
-                tuple(self._bounded_size(dim) for dim in dims),
-                strides,
-                (layout.panel_width, rows, 1)[: len(dims)],
-                layout.swizzle if layout.swizzle > CHUNK_BYTES else 0,
-            )
-        )
+            self._assume(f"{stride} < {_MAX_TMA_STRIDE}", "'s strides are below 2^40 bytes")
+        sizes = tuple(map(self._bounded_size, dims))
+        box = (layout.panel_width, rows, 1)[: len(dims)]
+        swizzle = layout.swizzle if layout.swizzle > CHUNK_BYTES else 0
+        description = TensorMap(self.dtype.bytes, self.base, sizes, strides, box, swizzle, tf32)
+        return self.parameters.tensor_map(description)
 
-    @property
-    def _name(self) -> str:
-        return f"{{arg{self.position}}}"
+    def _byte_stride(self, dim: int) -> str:
+        return f"{self.strides[dim]} * {self.dtype.bytes}"
 
-    @property
-    def _address(self) -> str:
-        return f"arg{self.position}_address"
-
-    def _stride_expression(self, dim: int) -> str:
-        return f"arg{self.position}_stride{dim} * {self.dtype.bytes}"
-
-    def _bounded_size(self, dim: int) -> str:
-        size = self.size_expression(dim)
-        self.parameters.assume(
-            f"{size} <= {MAX_EXTENT}", f"{self._name}'s extents are at most {MAX_EXTENT}"
-        )
-        return size
+    def _bounded_size(self, dim: int, times: int = 1) -> str:
+        limit = MAX_EXTENT // times
+        self._assume(f"{self.sizes[dim]} <= {limit}", f"'s extents are at most {limit}")
+        return self.sizes[dim]
 
     def _assume_aligned(self, width: int) -> None:
-        width = max(width, self.dtype.bytes)
-        self.parameters.assume(
-            f"{self._address} % {width} == 0", f"{self._name} is aligned to {width} bytes"
-        )
-        for dim in range(len(self.shape) - 1):
-            self.parameters.assume(
-                f"{self._stride_expression(dim)} % {width} == 0",
-                f"{self._name}'s pitch is a multiple of {width} bytes",
-            )
+        self._assume(f"{self.base} % {width} == 0", f" is aligned to {width} bytes")
+        for stride in map(self._byte_stride, range(len(self.sizes) - 1)):
+            self._assume(f"{stride} % {width} == 0", f"'s pitch is a multiple of {width} bytes")
+
+    def _assume(self, condition: str, predicate: str) -> None:
+        if self.name:
+            self.parameters.assume(condition, self.name + predicate)
 
 
 @dataclass(frozen=True)

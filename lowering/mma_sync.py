@@ -2,55 +2,61 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from mlir import ir
-from mlir.dialects import nvvm
+from mlir.dialects import llvm, nvvm
 
 from gemmc.dialect.atoms import Atom
 from gemmc.dialect.definition import Value
-from gemmc.dialect.layouts import COLUMN, Point, RegisterLayout
-from gemmc.lowering.fragments import Fragment, as_word, from_struct, struct_type
-from gemmc.runtime.dtypes import DTYPES
+from gemmc.dialect.layouts import COLUMN
+from gemmc.lowering import inline_ptx
+from gemmc.lowering.fragments import Fragment, Words, from_struct, struct_type
+
+Instruction = Callable[[Sequence[Value], Sequence[Value], Sequence[Value]], list[Value]]
 
 
 def multiply(atom: Atom, lhs: Fragment, rhs: Fragment, accumulator: Fragment) -> Fragment:
-    assert atom.lhs_layout is not None and atom.rhs_layout is not None
-    lhs_words = _Words(lhs, atom.lhs_layout, atom.lhs)
-    rhs_words = _Words(rhs, atom.rhs_layout, atom.rhs)
-    sums = list(accumulator.elements())
-    count = len(atom.accumulator_layout.offsets)
-    element = sums[0].type
+    assert atom.rhs_layout is not None
+    lhs_words, rhs_words = Words(lhs, atom.lhs_layout), Words(rhs, atom.rhs_layout)
+    sums = Words(accumulator, atom.accumulator_layout)
+    instruction = _instruction(atom)
+    for k in range(0, lhs.layout.shape[COLUMN], atom.stored_k):
+        for row, column in sums.origins:
+            a, b = lhs_words[row, k], rhs_words[k, column]
+            sums[row, column] = instruction(a, b, sums[row, column])
+    return sums.fragment()
+
+
+def _instruction(atom: Atom) -> Instruction:
+    lhs, rhs, total = atom.ptx_types
+    if lhs in ("e4m3", "e5m2") or (lhs == "f64" and atom.m > 8):
+        form = f"m{atom.m}n{atom.n}k{atom.k}.row.col.{total}.{lhs}.{rhs}.{total}"
+        return lambda a, b, c: inline_ptx.mma_sync(form, a, b, c)
+
     shape = ir.Attribute.parse(f"#nvvm.shape<m = {atom.m}, n = {atom.n}, k = {atom.k}>")
-    for k in range(0, lhs.layout.shape[COLUMN], atom.k):
-        for first in range(0, len(sums), count):
-            row, column = accumulator.layout.offsets[first]
-            result = nvvm.mma_sync(
-                struct_type(element, count),
-                shape,
-                nvvm.MMALayout.row,
-                nvvm.MMALayout.col,
-                lhs_words.at((row, k)),
-                rhs_words.at((k, column)),
-                sums[first : first + count],
-                multiplicand_a_ptx_type=nvvm.MMATypes[atom.lhs],
-                multiplicand_b_ptx_type=nvvm.MMATypes[atom.rhs],
-            )
-            sums[first : first + count] = from_struct(result, element, count)
-    return Fragment(accumulator.layout, sums)
+    options = {
+        "multiplicand_a_ptx_type": nvvm.MMATypes[lhs],
+        "multiplicand_b_ptx_type": nvvm.MMATypes[rhs],
+        "b1_op": nvvm.MMAB1Op[atom.op] if atom.op else None,
+        "int_overflow_behavior": nvvm.MMAIntOverflow.wrapped if total == "s32" else None,
+    }
 
+    def typed(words: Sequence[Value], dtype: str) -> list[Value]:
+        """The op takes f16 as vectors, and every other narrow type as integers."""
+        pair = ir.VectorType.get([2], ir.F16Type.get())
+        return [llvm.bitcast(pair, word) if dtype == "f16" else word for word in words]
 
-class _Words:
-    """An operand as the 32-bit registers that the instruction takes."""
+    def emit(a: Sequence[Value], b: Sequence[Value], c: Sequence[Value]) -> list[Value]:
+        if lhs == "tf32":
+            a, b = ([llvm.bitcast(ir.IntegerType.get_signless(32), w) for w in x] for x in (a, b))
+        sums = typed(c, total)
+        result = nvvm.mma_sync(
+            *(struct_type(sums[0].type, len(c)), shape, nvvm.MMALayout.row, nvvm.MMALayout.col),
+            *(typed(a, lhs), typed(b, rhs), sums),
+            **options,
+        )
+        words = from_struct(result, sums[0].type, len(c))
+        return [llvm.bitcast(c[0].type, word) for word in words] if total == "f16" else words
 
-    def __init__(self, fragment: Fragment, atom_layout: RegisterLayout, dtype: str) -> None:
-        self._layout = fragment.layout
-        self._run = 4 // DTYPES[dtype].bytes
-        self._count = len(atom_layout.offsets) // self._run
-        packed = fragment.packed(self._run)
-        # The op takes f16 as vectors, and every other type as integers.
-        self._words = packed if dtype == "f16" else [as_word(group) for group in packed]
-
-    def at(self, offset: Point) -> Sequence[Value]:
-        first = self._layout.register_at[offset] // self._run
-        return self._words[first : first + self._count]
+    return emit

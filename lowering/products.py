@@ -1,25 +1,55 @@
-"""The ops that use the tensor cores. Each goes to its atom's family of instructions."""
+"""The ops that prepare operands in registers, and those that use the tensor cores."""
 
 from __future__ import annotations
 
+from mlir import ir
+from mlir.dialects import llvm
+
+from gemmc.dialect.definition import Value
+from gemmc.dialect.elements import element_of
+from gemmc.dialect.integers import i32
 from gemmc.dialect.layouts import COLUMN
+from gemmc.dialect.product_ops import Mma, RoundToTf32, Unpack
 from gemmc.dialect.ring_ops import MmaWait
-from gemmc.dialect.tile_ops import Mma
-from gemmc.dialect.tile_types import tile_shape
-from gemmc.lowering import mma_sync, wgmma
+from gemmc.dialect.tile_types import register_layout, tile_shape
+from gemmc.lowering import mma_sync, nibbles, wgmma
 from gemmc.lowering.fragments import Fragment
 from gemmc.lowering.state import State, rule
 
 
+@rule(Unpack.OPERATION_NAME)
+def _unpack(op: Unpack, state: State) -> list[Fragment]:
+    source = state[op.source]
+    values = [nibbles.unpack(group, source.run, op.packed) for group in source.groups]
+    return [Fragment(register_layout(op.result), values, 2 * source.run)]
+
+
+@rule(RoundToTf32.OPERATION_NAME)
+def _round_to_tf32(op: RoundToTf32, state: State) -> list[Fragment]:
+    def rounded(value: Value) -> Value:
+        bits = llvm.call_intrinsic(i32(), "llvm.nvvm.f2tf32.rna", [value], [], [])
+        result: Value = llvm.bitcast(ir.F32Type.get(), bits)
+        return result
+
+    return [Fragment(register_layout(op.result), list(map(rounded, state[op.source].elements())))]
+
+
 @rule(Mma.OPERATION_NAME)
 def _mma(op: Mma, state: State) -> list[Fragment]:
-    atom = op.instruction
-    if atom.family not in dict(state.target.mma_rates):
+    atom, layout = op.instruction, register_layout(op.result)
+    if atom.name not in dict(state.target.mma_rates):
         raise op.error(f"uses {atom.name}, which {state.target.name} lacks")
-    lhs, rhs, accumulator = (state[operand] for operand in op.operands)
-    if not atom.asynchronous:
-        return [mma_sync.multiply(atom, lhs, rhs, accumulator)]
-    started = wgmma.start(atom, lhs, rhs, accumulator, tile_shape(op.lhs)[COLUMN], state)
+    if op.accumulator is not None:
+        total = state[op.accumulator]
+    else:
+        # `wgmma` can overwrite its registers, so those need no value.
+        make = llvm.mlir_undef if atom.reads_shared else llvm.mlir_zero
+        total = Fragment(layout, [make(element_of(op.result))] * len(layout.offsets))
+    lhs, rhs = state[op.lhs], state[op.rhs]
+    if not atom.reads_shared:
+        return [mma_sync.multiply(atom, lhs, rhs, total)]
+    accumulates, depth = op.accumulator is not None, tile_shape(op.lhs)[COLUMN]
+    started = wgmma.start(atom, lhs, rhs, total, accumulates=accumulates, depth=depth, state=state)
     return [started if op.asynchronous else wgmma.wait(started, 0)]
 
 

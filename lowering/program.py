@@ -6,7 +6,7 @@ from mlir import ir
 
 from gemmc.dialect.attributes import read
 from gemmc.dialect.records import from_record
-from gemmc.dialect.settings import GUARD, LAUNCH, SIGNATURE, config_of, target_of
+from gemmc.dialect.settings import GUARD, LAUNCHES, SIGNATURE, WORKSPACE, config_of, target_of
 from gemmc.lowering.ptx import emit_ptx
 from gemmc.lowering.ptxas import assemble
 from gemmc.runtime.description import Program, Variant
@@ -15,7 +15,7 @@ from gemmc.runtime.errors import Error
 
 def build_program(module: ir.Operation, source: str = "") -> Program:
     """`source` is the problem-level text that the kernel keeps for its user."""
-    kernels = [op for op in module.regions[0].blocks[0] if LAUNCH in op.attributes]
+    kernels = [op for op in module.regions[0].blocks[0] if LAUNCHES in op.attributes]
     if len(kernels) != 1:
         raise Error(
             f"a kernel is made from exactly one function with a product; found {len(kernels)}"
@@ -30,8 +30,8 @@ def build_program(module: ir.Operation, source: str = "") -> Program:
         target=target,
         config=config_of(kernel).to_dict(),
         guard=from_record(read(kernel, GUARD)),
-        launches=(from_record(read(kernel, LAUNCH)),),
-        workspace_bytes="0",
+        launches=from_record(read(kernel, LAUNCHES)),
+        workspace_bytes=read(kernel, WORKSPACE),
         ptx=ptx,
         cubin=assembly.cubin if assembly else None,
     )

@@ -13,7 +13,7 @@ from mlir.dialects import nvvm
 from gemmc.dialect.definition import Value
 from gemmc.dialect.diagnostics import LocatedError, errors_at
 from gemmc.dialect.integers import Int, i32
-from gemmc.dialect.layouts import COLUMN, ROW, Digits
+from gemmc.dialect.layouts import COLUMN, ROW, Digits, RegisterLayout
 from gemmc.dialect.structure import LoopBody, loop, when
 from gemmc.dialect.targets import WARP_SIZE, Target
 from gemmc.lowering.parameters import Parameters
@@ -52,6 +52,12 @@ class Threads:
     def lane(self) -> Int:
         return self.index % WARP_SIZE
 
+    def origin_in(self, layout: RegisterLayout) -> tuple[Int, Int]:
+        """Where in a tile this thread's first register lies."""
+        lane_row, lane_column = position_of(layout.lane, self.lane)
+        warp_row, warp_column = position_of(layout.warp, self.warp)
+        return lane_row + warp_row, lane_column + warp_column
+
     @contextmanager
     def one(self) -> Iterator[None]:
         """What is emitted inside runs on one of the threads."""
@@ -86,10 +92,9 @@ def sync_block() -> None:
     nvvm.barrier0()
 
 
-def warp_uniform(value: Int) -> Int:
-    """A shuffle shows ptxas that all lanes agree, which frees it to use uniform registers."""
-    mask, source, clamp = (Int(number).value for number in (ALL_LANES, 0, WARP_SIZE - 1))
-    return Int(nvvm.shfl_sync(i32(), mask, value.value, source, clamp, nvvm.ShflKind.idx))
+def shuffle(value: Int, kind: Any, lane: int) -> Int:
+    mask, source, clamp = (Int(number).value for number in (ALL_LANES, lane, WARP_SIZE - 1))
+    return Int(nvvm.shfl_sync(i32(), mask, value.value, source, clamp, kind))
 
 
 def position_of(digits: Digits, number: Int) -> tuple[Int, Int]:

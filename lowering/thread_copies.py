@@ -13,9 +13,11 @@ from gemmc.dialect.definition import Value
 from gemmc.dialect.integers import Int, both
 from gemmc.dialect.layouts import CHUNK_BYTES, COLUMN
 from gemmc.dialect.structure import branch, when
-from gemmc.lowering import inline_ptx
+from gemmc.lowering import inline_ptx, nibbles
+from gemmc.lowering.fragments import pack, reinterpret, unpack
 from gemmc.lowering.memory import GlobalTensor, SharedTile, advance
 from gemmc.lowering.state import rolled_loop
+from gemmc.runtime.dtypes import DTYPES
 
 T = TypeVar("T")
 # A thread makes up to this many accesses in a row; more become a loop.
@@ -24,23 +26,30 @@ _BATCH = 16
 
 @dataclass(frozen=True)
 class _Access:
-    """`remaining` counts the elements from here to the end of the row, and may be negative."""
+    """`shared` has an address for each chunk. `remaining` counts the elements left in the row."""
 
-    shared: Value
+    shared: list[Value]
     global_: Value
     row_exists: Value
     remaining: Int
 
+    def is_inside(self) -> Value:
+        return both(self.row_exists, self.remaining > 0)
+
 
 @dataclass(frozen=True)
 class ThreadCopy:
-    """A tile and the window of a tensor at `indices`, shared out among `threads` threads."""
+    """A tile and the window of a tensor at `indices`, shared out among `threads` threads.
+
+    If the tensor is `packed`, each of its bytes becomes two of the tile's.
+    """
 
     tile: SharedTile
     tensor: GlobalTensor
     indices: Sequence[Int]
     threads: int
     thread: Int
+    packed: str | None = None
 
     def load_async(self, width: int) -> None:
         """`cp.async` fills whatever it does not read with zeros."""
@@ -54,48 +63,65 @@ class ThreadCopy:
                 inside = access.remaining.max(0).min(width // size) * size
                 count = inside.where(access.row_exists, 0).value
                 nvvm.cp_async_shared_global(
-                    access.shared, access.global_, width, cache, cp_size=count
+                    access.shared[0], access.global_, width, cache, cp_size=count
                 )
 
         self._sweep(width, start)
 
-    def load(self) -> None:
-        """Element by element, for tensors too unaligned for anything else."""
-        size = self.tile.layout.element_bytes
+    def load(self, width: int) -> None:
+        """Through registers: to unpack, or for a tensor too unaligned for anything else."""
+        self._unless_ragged(width, lambda: self._load(width, _BATCH), self._load)
 
-        def move(batch: list[_Access]) -> None:
-            values = [
-                inline_ptx.load_global_or_zero(a.global_, both(a.row_exists, a.remaining > 0), size)
-                for a in batch
-            ]
-            for access, value in zip(batch, values, strict=True):
-                llvm.store(value, access.shared, alignment=size)
+    def store(self, width: int, store_whole: Callable[[], None] | None = None) -> None:
+        """`store_whole` is a faster way to write accesses of `width` bytes."""
+        self._unless_ragged(width, store_whole or (lambda: self._store(width, _BATCH)), self._store)
 
-        self._sweep(size, move)
-
-    def store_unless_ragged(self, width: int, store_whole: Callable[[], None]) -> None:
+    def _unless_ragged(
+        self, width: int, whole: Callable[[], None], by_width: Callable[[int, int], None]
+    ) -> None:
         """Goes element by element instead, if the tensor's rows end inside one of the accesses."""
         layout = self.tile.layout
         if width == layout.element_bytes:
-            store_whole()
+            whole()
             return
         length = self.tensor.size(len(self.indices) - 1)
-        ends_here = length - self.indices[-1] < layout.shape[layout.contiguous]
+        ends_here = length - self.indices[-1] < layout.shape[layout.contiguous] // self._growth
         ragged = both(ends_here, length % (width // layout.element_bytes) > 0)
-        branch(ragged, [], lambda: self.store(layout.element_bytes, batch_size=1), store_whole)
+        branch(ragged, [], lambda: by_width(layout.element_bytes, 1), whole)
 
-    def store(self, width: int, batch_size: int = _BATCH) -> None:
-        """Skips every access that is not wholly inside the tensor."""
-        elements = width // self.tile.layout.element_bytes
-
+    def _load(self, width: int, batch_size: int) -> None:
         def move(batch: list[_Access]) -> None:
-            type_ = inline_ptx.access_type(width)
-            values = [llvm.load(type_, access.shared, alignment=width) for access in batch]
+            values = [
+                inline_ptx.load_global_or_zero(a.global_, a.is_inside(), width) for a in batch
+            ]
             for access, value in zip(batch, values, strict=True):
-                fits = both(access.row_exists, access.remaining > elements - 1)
-                inline_ptx.store_global_if(access.global_, value, fits, width)
+                value = nibbles.unpack(value, width, self.packed) if self.packed else value
+                size = width * self._growth
+                if size <= CHUNK_BYTES:
+                    llvm.store(
+                        reinterpret(value, inline_ptx.access_type(size)),
+                        access.shared[0],
+                        alignment=size,
+                    )
+                    continue
+                words = unpack(reinterpret(value, inline_ptx.access_type(size)), size // 4)
+                for index, address in enumerate(access.shared):
+                    llvm.store(pack(words[4 * index :][:4]), address, alignment=CHUNK_BYTES)
 
         self._sweep(width, move, batch_size)
+
+    def _store(self, width: int, batch_size: int) -> None:
+        def move(batch: list[_Access]) -> None:
+            type_ = inline_ptx.access_type(width)
+            values = [llvm.load(type_, access.shared[0], alignment=width) for access in batch]
+            for access, value in zip(batch, values, strict=True):
+                inline_ptx.store_global_if(access.global_, value, access.is_inside(), width)
+
+        self._sweep(width, move, batch_size)
+
+    @property
+    def _growth(self) -> int:
+        return DTYPES[self.packed].per_byte if self.packed else 1
 
     def _sweep(
         self, width: int, emit: Callable[[list[_Access]], None], batch_size: int = _BATCH
@@ -103,7 +129,9 @@ class ThreadCopy:
         """Covers the tile once. Here rows and columns are the tensor's, not the tile's."""
         layout = self.tile.layout
         elements = width // layout.element_bytes
-        columns = layout.shape[layout.contiguous]
+        growth = self._growth
+        columns = layout.shape[layout.contiguous] // growth
+        chunks = range(0, width * growth, CHUNK_BYTES)
         across = math.gcd(columns // elements, self.threads)
         down = math.gcd(self.threads // across, layout.rows)
         own_row, own_column = self.thread // across, self.thread % across * elements
@@ -116,14 +144,14 @@ class ThreadCopy:
         def run_batch(first_row: Int, _: object = None) -> None:
             *batch, row, column = self.indices
             row, column = row + first_row + own_row, column + own_column
-            cursor = self.tile.cursor(self._in_tile(first_row + own_row, own_column))
+            cursor = self.tile.cursor(self._in_tile(first_row + own_row, own_column * growth))
             start = self.tensor.address([*batch, row, column], width)
             rows_left = self.tensor.size(len(batch)) - row
             columns_left = self.tensor.size(len(batch) + 1) - column
             pitch = self.tensor.stride(len(batch))
             emit([
                 _Access(
-                    cursor.address(self._in_tile(r, c)),
+                    [cursor.address(self._in_tile(r, c * growth + chunk)) for chunk in chunks],
                     advance(advance(start, pitch * r), c * layout.element_bytes),
                     rows_left > r,
                     columns_left - c,

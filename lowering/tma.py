@@ -18,6 +18,7 @@ def load(
     barrier: Value,
     sharers: tuple[int, ...] | None,
     rank: Int,
+    tf32: bool,
 ) -> None:
     """Blocks that share the tile each load a share of its rows, and send that to all."""
     count, distance = sharers or (1, 1)
@@ -27,7 +28,7 @@ def load(
     if count > 1:
         ranks = Int(sum(1 << index * distance for index in range(count)))
         mask = (ranks << (rank - share * distance)).narrow(16).value
-    tensor_map = source.tensor_map(tile.layout, rows)
+    tensor_map = source.tensor_map(tile.layout, rows, tf32)
     for address, coordinates in _boxes(tile, indices, share * rows):
         destination = llvm.addrspacecast(pointer_type(CLUSTER_SPACE), address)
         nvvm.cp_async_bulk_tensor_shared_cluster_global(

@@ -14,6 +14,7 @@ from gemmc.lowering import matrix_moves, tma
 from gemmc.lowering.fragments import Fragment
 from gemmc.lowering.memory import SharedTile
 from gemmc.lowering.rings import fence_async_proxy, stage_of
+from gemmc.lowering.scalar_rules import scalar_type
 from gemmc.lowering.state import State, one_lane, rule, sync_warp
 from gemmc.lowering.thread_copies import ThreadCopy
 
@@ -25,13 +26,13 @@ def _copy(op: Copy, state: State) -> None:
     if op.via == TMA:
         full = state[op.ring].full(state.integer(op.position), state)
         with state.threads.one():
-            tma.load(tile, source, indices, full, op.sharers, state.rank)
+            tma.load(tile, source, indices, full, op.sharers, state.rank, op.tf32)
         return
     copy = ThreadCopy(tile, source, indices, state.threads.count, state.threads.index)
     if op.via == CP_ASYNC:
         copy.load_async(op.width)
     else:
-        copy.load()
+        replace(copy, packed=op.packed).load(op.width)
 
 
 @rule(Fetch.OPERATION_NAME)
@@ -40,7 +41,7 @@ def _fetch(op: Fetch, state: State) -> list[SharedTile | Fragment]:
     tile = replace(stage_of(op.buffer, op.position, state), origin=(row, column))
     if isinstance(layout_of(op.result), SharedLayout):
         return [tile]
-    element = element_of(op.result)
+    element = scalar_type(element_of(op.result))
     return [matrix_moves.load_fragment(tile, register_layout(op.result), element, state)]
 
 
@@ -67,9 +68,7 @@ def _staged_store(op: StagedStore, state: State) -> None:
             tma.store(tile, destination, indices)
 
     # TMA writes whole 16-byte chunks too, even where a row ends inside one.
-    copy.store_unless_ragged(
-        op.width, store_by_tma if op.via == TMA else lambda: copy.store(op.width)
-    )
+    copy.store(op.width, store_by_tma if op.via == TMA else None)
     if op.via == TMA:
         with one_lane():
             tma.commit_stores()

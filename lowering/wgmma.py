@@ -1,8 +1,7 @@
-"""`wgmma`: each warpgroup starts a product of operands that stay in shared memory."""
+"""`wgmma`: each warpgroup starts a product whose right operand stays in shared memory."""
 
 from __future__ import annotations
 
-from mlir import ir
 from mlir.dialects import llvm, nvvm
 
 from gemmc.dialect.atoms import Atom
@@ -10,7 +9,7 @@ from gemmc.dialect.definition import Value
 from gemmc.dialect.integers import Int, i32
 from gemmc.dialect.layouts import CHUNK_BYTES, COLUMN, ROW, SWIZZLE_ROWS, Point
 from gemmc.lowering import inline_ptx
-from gemmc.lowering.fragments import Fragment, from_struct, to_struct
+from gemmc.lowering.fragments import Fragment, Words, reinterpret
 from gemmc.lowering.memory import SharedTile
 from gemmc.lowering.state import State, position_of
 
@@ -21,53 +20,57 @@ _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3, 16: 0}
 
 
 def start(
-    atom: Atom, lhs: SharedTile, rhs: SharedTile, accumulator: Fragment, depth: int, state: State
+    atom: Atom,
+    lhs: SharedTile | Fragment,
+    rhs: SharedTile,
+    accumulator: Fragment,
+    *,
+    accumulates: bool,
+    depth: int,
+    state: State,
 ) -> Fragment:
-    """Commits one group, which covers `depth` of K."""
+    """Commits one group, which covers `depth` of K. Unless it `accumulates`, it overwrites."""
     layout = accumulator.layout
+    columns = layout.warp_extent(COLUMN)
     # The warps of a warpgroup address its operands alike, from the first one's origin.
     row, column = position_of(layout.warp[1:], state.threads.warp // atom.warps)
-    lhs_descriptor = _Descriptor(lhs, (row, Int(0)), k_dim=COLUMN)
-    rhs_descriptor = _Descriptor(rhs, (Int(0), column), k_dim=ROW)
-    columns = layout.warp_extent(COLUMN)
-    count = len(atom.accumulator_layout.offsets) * columns // atom.n
-    shape = ir.Attribute.parse(f"#nvvm.shape<m = {atom.m}, n = {columns}, k = {atom.k}>")
-    registers = accumulator.elements()
-    sums = {
-        layout.offsets[first][ROW]: to_struct(registers[first : first + count])
-        for first in range(0, len(registers), count)
-    }
+    right = _Descriptor(rhs, (Int(0), column), k_dim=ROW)
+    left: _Descriptor | Words
+    if isinstance(lhs, SharedTile):
+        left = _Descriptor(lhs, (row, Int(0)), k_dim=COLUMN)
+    else:
+        left = Words(lhs, atom.lhs_layout)
+        # They must be ready before the fence.
+        left.all = [inline_ptx.pin(reinterpret(word, i32())) for word in left.all]
+    sums = Words(accumulator, atom.accumulator_layout.repeat(columns // atom.n, COLUMN))
+
+    lhs_type, rhs_type, sum_type = atom.ptx_types
+    form = f"m{atom.m}n{columns}k{atom.k}.{sum_type}.{lhs_type}.{rhs_type}"
+    form += ".and.popc" if atom.op else ""
+    signs = [] if atom.accumulator == "i32" else [1, 1]
+    in_shared = [operand for operand in (left, right) if isinstance(operand, _Descriptor)]
+    transposes = [int(not operand.is_k_major) for operand in in_shared if atom.transposes]
 
     nvvm.wgmma_fence_aligned()
-    for k in range(0, depth, atom.k):
-        for first_row, total in sums.items():
-            sums[first_row] = nvvm.wgmma_mma_async(
-                total.type,
-                total,
-                lhs_descriptor.at((first_row, k)),
-                rhs_descriptor.at((k, 0)),
-                shape,
-                nvvm.WGMMATypes[atom.lhs],
-                nvvm.WGMMATypes[atom.rhs],
-                nvvm.WGMMATypes[atom.accumulator],
-                nvvm.WGMMAScaleOut.one,
-                nvvm.WGMMAScaleIn.one,
-                nvvm.WGMMAScaleIn.one,
-                nvvm.MMALayout.row if lhs_descriptor.is_k_major else nvvm.MMALayout.col,
-                nvvm.MMALayout.col if rhs_descriptor.is_k_major else nvvm.MMALayout.row,
-            )
+    for k in range(0, depth, atom.stored_k):
+        flags = [int(accumulates or k > 0), *signs, *transposes]
+        for origin in sums.origins:
+            a, b = left[origin[ROW], k], right[k, 0]
+            sums[origin] = inline_ptx.wgmma(form, a, b, sums[origin], flags)
     nvvm.wgmma_commit_group_sync_aligned()
-    element = registers[0].type
-    return Fragment(
-        layout, [r for total in sums.values() for r in from_struct(total, element, count)]
-    )
+    return sums.fragment()
 
 
 def wait(accumulator: Fragment, pending: int) -> Fragment:
     nvvm.wgmma_wait_group_sync_aligned(pending)
-    if pending:
-        return accumulator
-    return Fragment(accumulator.layout, [inline_ptx.pin(r) for r in accumulator.elements()])
+    # LLVM takes the instruction to be synchronous, and would read its results earlier.
+    return accumulator if pending else pinned(accumulator)
+
+
+def pinned(fragment: Fragment) -> Fragment:
+    words = Words(fragment, fragment.layout)
+    words.all = list(map(inline_ptx.pin, words.all))
+    return words.fragment()
 
 
 class _Descriptor:
@@ -90,9 +93,7 @@ class _Descriptor:
         address += tile.unswizzled_offset(position)
         self._first = (address // CHUNK_BYTES & _FIELD_MASK).wide() | fields
 
-    def at(self, distance: Point) -> Value:
+    def __getitem__(self, distance: Point) -> Value:
         row, column = self._tile.origin
-        offset = self._tile.layout.unswizzled_offset(
-            (row + distance[ROW], column + distance[COLUMN])
-        )
-        return (self._first + offset // CHUNK_BYTES).value
+        point = (row + distance[ROW], column + distance[COLUMN])
+        return (self._first + self._tile.layout.unswizzled_offset(point) // CHUNK_BYTES).value

@@ -1,24 +1,35 @@
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
 from mlir import ir
 from mlir.dialects import arith, scf
 
 from gemmc.dialect.atoms import TiledAtom
-from gemmc.dialect.attributes import argument_attributes
 from gemmc.dialect.definition import Value
 from gemmc.dialect.elements import dtype_of_value, element_of
-from gemmc.dialect.layouts import RegisterLayout
+from gemmc.dialect.layouts import RegisterLayout, SharedLayout
+from gemmc.dialect.product_ops import Extract, Mma, Unpack
 from gemmc.dialect.settings import config_of, target_of
 from gemmc.dialect.structure import find_all, walk
-from gemmc.dialect.tile_ops import FIXED, Load, Mma, Splat, Store
-from gemmc.dialect.tile_types import Layout, is_tile, layout_of, tile_shape, tile_type
+from gemmc.dialect.targets import Target
+from gemmc.dialect.tile_ops import FIXED, Load, Splat, Store
+from gemmc.dialect.tile_types import (
+    Layout,
+    alignment_of,
+    is_tile,
+    layout_of,
+    register_layout,
+    tile_shape,
+    tile_type,
+)
 from gemmc.dialect.transfers import PLAIN
-from gemmc.dialect.workload import DEFAULT_ALIGN
 from gemmc.passes.base import Pass
 from gemmc.passes.planning import resources
-from gemmc.passes.rewriting import replace
+from gemmc.passes.rewriting import load_behind
+from gemmc.runtime.dtypes import DTYPES
 
 
 @dataclass(frozen=True)
@@ -26,12 +37,13 @@ class AssignLayouts(Pass):
     """Decides where each tile lives, and how each load and store moves it.
 
     Before:  %a = load %x[...] : tensor<128x64xf16>
-             %c = mma %a, %b, %acc : tensor<128x256xf32>
+             %c = mma (extract %a), %b, %acc : tensor<128x256xf32>
     After:   %a = load %x[...] {via = "tma"} : tensor<128x64xf16, {contiguous = 1, swizzle = 128}>
-             %c = mma %a, %b, %acc : tensor<128x256xf32, {register = "2c1 2r8 32c8", ...}>
+             %c = mma (extract %a), %b, %acc : tensor<128x256xf32, {register = "2c1 2r8 32c8", ...}>
 
-    Operands keep the order that they have in global memory. The whole epilogue takes the layout
-    that the instruction gives the accumulator, so no tile is ever converted.
+    Operands keep the order that they have in global memory. From its extract on, an operand's chain
+    takes the layout that the instruction wants, and all else the one that it gives the accumulator.
+    So no tile is ever converted from one layout to another.
     """
 
     name = "gemm-assign-layouts"
@@ -43,19 +55,11 @@ class AssignLayouts(Pass):
         target = target_of(function)
         rows, columns = tile_shape(mmas[0].result)
         tiled = TiledAtom(mmas[0].instruction, rows, columns, config_of(function).warps)
-        for mma in mmas:
-            for operand, tile in enumerate((mma.lhs, mma.rhs)):
-                if not isinstance(load := tile.owner, Load):
-                    raise mma.error("needs operands that come straight from 'gemm.load'")
-                size = dtype_of_value(tile).bytes
-                contiguous = load.dims[-1]
-                _assign(
-                    tile, resources.stage_layout(tiled, operand, tile_shape(tile), size, contiguous)
-                )
-                load.width = resources.access_width(_alignment(function, load.source))
-                load.via = resources.load_method(target, load.width)
-
         _splat_constants(function)
+        for mma in mmas:
+            for side, tile in enumerate((mma.lhs, mma.rhs)):
+                _OperandLayouts(tiled, side, target).assign_operand(tile, mma)
+
         layout = tiled.accumulator_layout
         for op in walk(function):
             carried = op.inner_iter_args if isinstance(op, scf.ForOp) else ()
@@ -63,11 +67,58 @@ class AssignLayouts(Pass):
                 if is_tile(value) and layout_of(value) is None:
                     _assign(value, layout)
             if isinstance(op, Load) and op.via is None:
-                op.width = _width(function, op.source, op.dims, layout)
-                op.via = PLAIN
+                _choose_register_load(op)
             elif isinstance(op, Store):
-                op.width = _width(function, op.destination, op.dims, layout)
+                op.width = _width(op.destination, op.dims, layout)
                 op.via = resources.store_method(target, op.width)
+
+
+@dataclass(frozen=True)
+class _OperandLayouts:
+    tiled: TiledAtom
+    side: int
+    target: Target
+
+    def assign_operand(self, tile: Value, mma: Mma) -> None:
+        atom, k_dim, op = self.tiled.atom, 1 - self.side, tile.owner
+        if atom.reads_shared and isinstance(op, Extract):
+            stage = self._stage(op)
+            if stage.contiguous == k_dim or atom.transposes:
+                _assign(tile, stage)
+                return
+        if atom.reads_shared and self.side == 1:
+            raise mma.error("needs its right operand straight from a load that it can read")
+        steps = tile_shape(tile)[k_dim] // atom.stored_k
+        self._assign_chain(tile, self.tiled.operand_layout(self.side, steps))
+
+    def _assign_chain(self, tile: Value, layout: RegisterLayout) -> None:
+        if layout_of(tile) is not None:
+            return
+        _assign(tile, layout)
+        op: Any = tile.owner
+        if isinstance(op, Extract):
+            self._stage(op)
+        elif isinstance(op, Unpack):
+            self._assign_chain(op.source, layout.packed(op.dim, DTYPES[op.packed].per_byte))
+        else:
+            for operand in filter(is_tile, op.operands):
+                self._assign_chain(operand, layout)
+
+    def _stage(self, extract: Extract) -> SharedLayout:
+        """Puts the tile that is being sliced into shared memory."""
+        tile, load = extract.source, load_behind(extract)
+        size = dtype_of_value(tile).bytes
+        layout = resources.stage_layout(
+            self.tiled, self.side, tile_shape(tile), size, load.dims[-1]
+        )
+        _assign(tile, layout)
+        load.width = resources.access_width(alignment_of(load.source))
+        load.via = resources.load_method(self.target, load.width)
+        if tile != load.result:
+            # The bytes pass through the copying threads' registers, and only mark the order here.
+            _assign(load.result, SharedLayout.widest(tile_shape(load.result), 1, load.dims[-1]))
+            load.via = PLAIN
+        return layout
 
 
 def _assign(value: Value, layout: Layout) -> None:
@@ -75,23 +126,28 @@ def _assign(value: Value, layout: Layout) -> None:
 
 
 def _splat_constants(function: ir.OpView) -> None:
-    """Upstream folds make tensor constants, whose attribute would have to change type as well."""
+    """Upstream folds make tensor constants, which one layout might not do for all their users."""
     for op in find_all(function, arith.ConstantOp):
         if is_tile(op.result):
             scalar = op.attributes["value"].get_splat_value()
-            with ir.InsertionPoint(op):
-                value = arith.ConstantOp(scalar.type, scalar).result
-                replace(op, [Splat.emit([value], [op.result.type]).result])
+            for use in list(op.result.uses):
+                with ir.InsertionPoint(use.owner):
+                    value = arith.ConstantOp(scalar.type, scalar).result
+                    use.owner.operands[use.operand_number] = Splat.emit(
+                        [value], [op.result.type]
+                    ).result
+            op.erase()
 
 
-def _alignment(function: ir.OpView, argument: Value) -> int:
-    attributes = argument_attributes(function)[ir.BlockArgument(argument).arg_number]
-    return int(attributes.get("gemm.align", DEFAULT_ALIGN))
+def _choose_register_load(load: Load) -> None:
+    layout = register_layout(load.result)
+    load.via = PLAIN
+    load.width = _width(load.source, load.dims if load.block == 1 else (), layout)
+    if load.block > 1:
+        load.granule = math.gcd(load.block, layout.warp_extent(max(load.dims)))
 
 
-def _width(
-    function: ir.OpView, memory: Value, dims: tuple[int, ...], layout: RegisterLayout
-) -> int:
+def _width(memory: Value, dims: tuple[int, ...], layout: RegisterLayout) -> int:
     """Each warp accesses its own elements, which start at multiples of its extent."""
     run = layout.warp_extent(dims[-1]) if dims and dims[-1] != FIXED else 1
-    return resources.access_width(_alignment(function, memory), run * dtype_of_value(memory).bytes)
+    return resources.access_width(alignment_of(memory), run * dtype_of_value(memory).bytes)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from mlir import ir
 
 from gemmc.dialect.indexing import product_of
+from gemmc.dialect.product_ops import Mma
 from gemmc.dialect.ring_ops import Ring
 from gemmc.dialect.structure import find_all
-from gemmc.dialect.tile_ops import Mma
 from gemmc.lowering.kernel import lower_kernel
 from gemmc.passes.base import Pass
 from gemmc.runtime.errors import Error

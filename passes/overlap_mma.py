@@ -7,9 +7,12 @@ from mlir import ir
 
 from gemmc.dialect.definition import Value
 from gemmc.dialect.integers import Int
+from gemmc.dialect.layouts import SharedLayout
+from gemmc.dialect.product_ops import Mma
 from gemmc.dialect.ring_ops import MBARRIERS, Copy, MmaWait, Release, ring_behind
-from gemmc.dialect.structure import find_all, users_of, walk, when
-from gemmc.dialect.tile_ops import Mma, WarpOrigin
+from gemmc.dialect.structure import find_all, terminator_of, users_of, walk, when
+from gemmc.dialect.tile_ops import WarpOrigin
+from gemmc.dialect.tile_types import layout_of
 from gemmc.passes.base import Pass
 from gemmc.passes.rewriting import Cloner, erase_unused, k_loop_of
 
@@ -22,7 +25,8 @@ class OverlapMma(Pass):
     After:   for step: wait p; acc = mma(...) {asynchronous}; mma_wait {pending = 1}; release p - 1
              ... mma_wait {pending = 0}; release the last p
 
-    The last wait comes as late as it can, after the epilogue's first loads.
+    The last wait comes as late as it can, after the epilogue's first loads. A loop that promotes
+    its sums or refills registers overlaps only the MMAs that follow one another within a step.
     """
 
     name = "gemm-overlap-mma"
@@ -32,27 +36,39 @@ class OverlapMma(Pass):
         if k_loop is None or find_all(function, MmaWait):
             return
         mmas, releases = find_all(k_loop, Mma), find_all(k_loop, Release)
-        if len(mmas) != 1 or not mmas[0].instruction.asynchronous or len(releases) != 1:
+        if not mmas[0].instruction.reads_shared or not releases:
             return
-        (mma,), (release,) = mmas, releases
-        ring = ring_behind(release.ring)
-        if ring.sync != MBARRIERS or ring.stages < 2 or _copies_ahead(k_loop, mma):
-            return
-        mma.asynchronous = True
-        with ir.InsertionPoint(release):
-            _await(mma.result, pending=1)
-            _release_step_before(Int(k_loop.induction_variable), k_loop, release)
-        with ir.InsertionPoint(_first_reader(k_loop)):
-            _await(k_loop.result, pending=0)
-            _release_step_before(Int(k_loop.upperBound), k_loop, release)
-        release.erase()
-        erase_unused(function)
+        for mma in mmas:
+            if all(isinstance(user, Mma) for user in users_of(mma.result)):
+                mma.asynchronous = True
+        if len(mmas) == 1 and _can_span_steps(k_loop, mmas[0], releases[0]):
+            _span_steps(k_loop, mmas[0], releases[0])
+            erase_unused(function)
 
 
-def _copies_ahead(k_loop: Any, mma: Mma) -> bool:
-    """Such a loop refills the stage before this step's, which a later release would still hold."""
-    ops = list(walk(k_loop))
-    return any(isinstance(op, Copy) for op in ops[ops.index(mma) :])
+def _can_span_steps(k_loop: Any, mma: Mma, release: Release) -> bool:
+    ring, ops = ring_behind(release.ring), list(walk(k_loop))
+    return (
+        ring.sync == MBARRIERS
+        and ring.stages > 1
+        and isinstance(layout_of(mma.lhs), SharedLayout)
+        and users_of(mma.result) == [terminator_of(k_loop.body)]
+        # A loop that copies ahead refills the stage that a later release would still hold.
+        and not any(isinstance(op, Copy) for op in ops[ops.index(mma) :])
+    )
+
+
+def _span_steps(k_loop: Any, mma: Mma, release: Release) -> None:
+    total = k_loop.results[0]
+    mma.asynchronous = True
+    with ir.InsertionPoint(release):
+        _await(mma.result, pending=1)
+        _release_step_before(Int(k_loop.induction_variable), k_loop, release)
+    readers = [user for user in users_of(total) if not isinstance(user, WarpOrigin)]
+    with ir.InsertionPoint(next(op for op in k_loop.operation.block if op in readers)):
+        _await(total, pending=0)
+        _release_step_before(Int(k_loop.upperBound), k_loop, release)
+    release.erase()
 
 
 def _await(accumulator: Value, pending: int) -> None:
@@ -65,8 +81,3 @@ def _await(accumulator: Value, pending: int) -> None:
 def _release_step_before(step: Int, k_loop: Any, release: Release) -> None:
     with when(step > Int(k_loop.lowerBound)):
         Cloner({k_loop.induction_variable: (step - 1).value}, k_loop.body).clone(release)
-
-
-def _first_reader(k_loop: Any) -> Any:
-    readers = [user for user in users_of(k_loop.result) if not isinstance(user, WarpOrigin)]
-    return next(op for op in k_loop.operation.block if op in readers)

@@ -12,6 +12,7 @@ from gemmc.passes.convert_to_nvvm import ConvertToNvvm
 from gemmc.passes.overlap_mma import OverlapMma
 from gemmc.passes.pipeline_copies import PipelineCopies
 from gemmc.passes.prefetch_fragments import PrefetchFragments
+from gemmc.passes.prefetch_scales import PrefetchScales
 from gemmc.passes.schedule_tiles import ScheduleTiles
 from gemmc.passes.select_atom import SelectAtom
 from gemmc.passes.select_stages import SelectStages
@@ -36,6 +37,7 @@ PIPELINE: tuple[type[Pass], ...] = (
     OverlapMma,
     PipelineCopies,
     PrefetchFragments,
+    PrefetchScales,
     SpecializeWarps,
     ConvertToNvvm,
 )

@@ -9,10 +9,9 @@ from gemmc.dialect.config import SCHEDULES
 from gemmc.dialect.integers import Int
 from gemmc.dialect.ring_ops import GROUPS, PRODUCER_OPS, Acquire, Copy, Wait, ring_behind
 from gemmc.dialect.settings import config_of
-from gemmc.dialect.structure import find_all, loop, terminator_of, when
-from gemmc.dialect.tile_ops import Mma
+from gemmc.dialect.structure import loop, terminator_of, when
 from gemmc.passes.base import Pass
-from gemmc.passes.rewriting import Cloner, erase_unused, k_loop_of
+from gemmc.passes.rewriting import Cloner, erase_unused, fetches_by_slice, k_loop_of
 
 
 @dataclass(frozen=True)
@@ -83,9 +82,9 @@ def _pipeline_groups(k_loop: Any, producer: list[Any], wait: Wait, distance: int
         _at_step(Int(k_loop.upperBound), k_loop).clone(wait)
     wait.pending = distance - 1
 
-    # One copy follows each MMA, to spread their cost. None follows the last, which a wait may.
-    mmas = find_all(k_loop, Mma)
-    slots = [ir.InsertionPoint.after(mma) for mma in mmas[:-1] or mmas]
+    # One copy follows each slice, to spread their cost. None follows the last, which a wait may.
+    ends = [fetches[0] for fetches in fetches_by_slice(k_loop)[1:]] or [terminator_of(k_loop.body)]
+    slots = [ir.InsertionPoint(op) for op in ends]
     with slots[0]:
         cloner = _at_step(Int(k_loop.induction_variable) + distance, k_loop)
     copies = 0

@@ -6,18 +6,15 @@ from typing import Any
 
 from mlir import ir
 
-from gemmc.dialect.definition import Value
-from gemmc.dialect.integers import Int
-from gemmc.dialect.ring_ops import GROUPS, Commit, Fetch, Release, Wait, ring_behind
-from gemmc.dialect.structure import find_all, terminator_of
-from gemmc.dialect.tile_ops import Mma
+from gemmc.dialect.ring_ops import GROUPS, Commit, Release, Wait, ring_behind
+from gemmc.dialect.structure import find_all
 from gemmc.passes.base import Pass
-from gemmc.passes.rewriting import Cloner, carry_more, erase_unused, k_loop_of, replace
+from gemmc.passes.rewriting import erase_unused, fetches_by_slice, k_loop_of, move_here, rotate
 
 
 @dataclass(frozen=True)
 class PrefetchFragments(Pass):
-    """Loads each MMA's registers while the MMA before it runs, also across K steps. Optional.
+    """Loads each slice's registers while the slice before is multiplied, across K steps. Optional.
 
     Before:  for step: wait p; f0 = fetch p[0]; mma f0; f1 = fetch p[16]; mma f1
     After:   wait first; f0 = fetch first[0]
@@ -31,47 +28,25 @@ class PrefetchFragments(Pass):
 
     def run_on_function(self, function: ir.OpView) -> None:
         k_loop = k_loop_of(function)
-        if k_loop is None or not _can_rotate(k_loop):
+        slices = fetches_by_slice(k_loop) if k_loop else []
+        if len(slices) < 2 or not _is_pipelined(k_loop, slices):
             return
-        mmas = find_all(k_loop, Mma)
         (wait,) = find_all(k_loop, Wait)
-        first = _fetches_of(mmas[0])
-
-        def begin(step: Int, loop: Any) -> list[Value]:
-            cloner = Cloner({loop.induction_variable: step.value}, loop.body)
-            cloner.clone(wait)
-            return [cloner.value(fetch.result) for fetch in first]
-
-        with ir.InsertionPoint(k_loop):
-            k_loop = carry_more(k_loop, begin(Int(k_loop.lowerBound), k_loop))
-        for earlier, later in pairwise(mmas):
-            for fetch in _fetches_of(later):
-                fetch.move_before(earlier)
-        for release in find_all(k_loop, Release):
-            release.move_before(mmas[-1])
-        with ir.InsertionPoint(mmas[-1]):
-            following = begin(Int(k_loop.induction_variable) + 1, k_loop)
-
-        terminator = terminator_of(k_loop.body)
-        start = len(terminator.operands) - len(first)
-        for index, (fetch, value) in enumerate(zip(first, following, strict=True), start):
-            terminator.operands[index] = value
-            replace(fetch, [k_loop.inner_iter_args[index]])
-        wait.erase()
+        body = list(k_loop.body)
+        # Where each slice's arithmetic starts.
+        starts = [next(op for op in body[body.index(s[0]) :] if op not in s) for s in slices]
+        for (start, _), (_, following) in pairwise(zip(starts, slices, strict=True)):
+            with ir.InsertionPoint(start):
+                move_here(following)
+        with ir.InsertionPoint(starts[-1]):
+            move_here(find_all(k_loop, Release))
+        rotate(k_loop, [wait, *slices[0]], before=starts[-1])
         erase_unused(function)
 
 
-def _fetches_of(mma: Mma) -> list[Fetch]:
-    return [value.owner for value in (mma.lhs, mma.rhs) if isinstance(value.owner, Fetch)]
-
-
-def _can_rotate(k_loop: Any) -> bool:
-    """The loop must go wait, MMA, commit, MMA: it is pipelined, and not yet rotated."""
-    ops = [op for op in k_loop.body if isinstance(op, (Wait, Mma, Commit))]
+def _is_pipelined(k_loop: Any, slices: list[list[Any]]) -> bool:
+    """The loop must go wait, first slice, commit, last slice. A rotated one does not."""
+    landmarks = (slices[0][0], slices[-1][0])
+    ops = [op for op in k_loop.body if isinstance(op, (Wait, Commit)) or op in landmarks]
     kinds = [type(op) for op in ops]
-    return (
-        kinds[0] is Wait
-        and ring_behind(ops[0].operands[0]).sync == GROUPS
-        and Commit in kinds
-        and kinds[-1] is Mma
-    )
+    return kinds[::2] == [Wait, Commit] and ring_behind(ops[0].operands[0]).sync == GROUPS

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from mlir import ir
 from mlir.dialects import scf
 
 from gemmc.dialect.definition import Op, Value
-from gemmc.dialect.structure import find_all, walk
-from gemmc.dialect.tile_ops import Grid, Mma
+from gemmc.dialect.integers import Int
+from gemmc.dialect.product_ops import Extract, Mma, Unpack
+from gemmc.dialect.ring_ops import Fetch
+from gemmc.dialect.structure import find_all, terminator_of, walk
+from gemmc.dialect.tile_ops import Grid, Load
 from gemmc.runtime.errors import Error
 
 
@@ -113,3 +117,40 @@ def carry_more(loop: Any, initial: Sequence[Value]) -> Any:
         scf.YieldOp([*terminator.operands, *list(wider.inner_iter_args)[count:]])
     replace(loop, list(wider.results)[:count])
     return wider
+
+
+def rotate(loop: Any, ops: Sequence[Any], before: Any) -> None:
+    """Runs `ops` an iteration early: once ahead of the loop, then `before` one of its other ops."""
+
+    def run_for(index: Int) -> list[Value]:
+        cloner = Cloner({loop.induction_variable: index.value}, loop.body)
+        return [result for op in ops for result in cloner.clone(op).results]
+
+    with ir.InsertionPoint(loop):
+        first = run_for(Int(loop.lowerBound))
+    loop = carry_more(loop, first)
+    with ir.InsertionPoint(before):
+        following = run_for(Int(loop.induction_variable) + Int(loop.step))
+    terminator = terminator_of(loop.body)
+    results = [result for op in ops for result in op.results]
+    start = len(terminator.operands) - len(results)
+    for index, (result, value) in enumerate(zip(results, following, strict=True), start):
+        terminator.operands[index] = value
+        result.replace_all_uses_with(loop.inner_iter_args[index])
+    for op in ops:
+        op.erase()
+
+
+def load_behind(extract: Extract) -> Load:
+    """The load of the operand that is being sliced."""
+    op = extract.source.owner
+    op = op.source.owner if isinstance(op, Unpack) else op
+    if not isinstance(op, Load):
+        raise extract.error("needs a tile from a 'gemm.load', unpacked or not")
+    return op
+
+
+def fetches_by_slice(k_loop: Any) -> list[list[Any]]:
+    """The fetches of a K step, in the groups that its MMAs separate."""
+    ops = (op for op in k_loop.body if isinstance(op, (Fetch, Mma)))
+    return [list(group) for kind, group in groupby(ops, type) if kind is Fetch]

@@ -9,11 +9,12 @@ from gemmc.dialect.config import SCHEDULES, Config
 from gemmc.dialect.definition import Value
 from gemmc.dialect.integers import Int, i32
 from gemmc.dialect.layouts import COLUMN, ROW
+from gemmc.dialect.product_ops import Extract
 from gemmc.dialect.settings import config_of
-from gemmc.dialect.structure import find_all, loop, users_of
-from gemmc.dialect.tile_ops import ForEachTile, Grid, Load, Mma
+from gemmc.dialect.structure import find_all, loop
+from gemmc.dialect.tile_ops import ForEachTile, Grid
 from gemmc.passes.base import Pass
-from gemmc.passes.rewriting import erase_unused, move_here
+from gemmc.passes.rewriting import erase_unused, load_behind, move_here
 
 
 @dataclass(frozen=True)
@@ -50,13 +51,13 @@ class ScheduleTiles(Pass):
 
 def _mark_shared_loads(tiles: ForEachTile, cluster: tuple[int, int]) -> None:
     """Ranks run along M first. An operand that ignores one axis is the same all along it."""
-    _, row, column = tiles.body.arguments
-    for load in find_all(tiles, Load):
-        if any(isinstance(user, Mma) for user in users_of(load.result)):
-            if row not in load.indices and cluster[ROW] > 1:
-                load.sharers = (cluster[ROW], 1)
-            elif column not in load.indices and cluster[COLUMN] > 1:
-                load.sharers = (cluster[COLUMN], cluster[ROW])
+    column = tiles.body.arguments[2]
+    for load in map(load_behind, find_all(tiles, Extract)):
+        is_rhs = column in load.indices
+        if is_rhs and cluster[ROW] > 1:
+            load.sharers = (cluster[ROW], 1)
+        elif not is_rhs and cluster[COLUMN] > 1:
+            load.sharers = (cluster[COLUMN], cluster[ROW])
 
 
 def _emit_item_loop(tiles: ForEachTile, config: Config, persistent: bool) -> None:

@@ -24,7 +24,7 @@ from gemmc.dialect.ring_ops import (
 from gemmc.dialect.settings import config_of
 from gemmc.dialect.structure import find_all, loop, terminator_of, walk, when
 from gemmc.dialect.targets import WARP_SIZE, WARPGROUP_WARPS
-from gemmc.dialect.tile_types import is_tile, tile_shape
+from gemmc.dialect.tile_types import is_tile
 from gemmc.dialect.transfers import TMA
 from gemmc.passes.base import Pass
 from gemmc.passes.planning import resources
@@ -65,8 +65,7 @@ class SpecializeWarps(Pass):
         tile_loop, k_loop = tile_loop_of(function), k_loop_of(function)
         by_tma = all(copy.via == TMA for copy in copies)
         warps = config.warps[ROW] * config.warps[COLUMN]
-        accumulator = resources.accumulator_registers(*tile_shape(k_loop.results[0]), warps)
-        registers = resources.plan_registers(warps * schedule.teams, True, by_tma, accumulator)
+        registers = resources.plan_registers(warps * schedule.teams, True, by_tma)
 
         with ir.InsertionPoint(tile_loop):
             turns = _turn_ring(ring, schedule.teams) if schedule.teams > 1 else None

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from mlir import ir
 
@@ -11,6 +11,7 @@ from gemmc.dialect.definition import Value
 from gemmc.dialect.elements import dtype_of_value, element_of
 from gemmc.dialect.integers import Int, i32
 from gemmc.dialect.layouts import COLUMN, LINE_BYTES, ROW, Point, RegisterLayout
+from gemmc.dialect.product_ops import Extract
 from gemmc.dialect.settings import config_of
 from gemmc.dialect.structure import find_all, terminator_of, walk
 from gemmc.dialect.tile_ops import FIXED, Load, Range, Store, Subtile, WarpOrigin
@@ -18,11 +19,11 @@ from gemmc.dialect.tile_types import is_tile, register_layout, tile_type
 from gemmc.dialect.transfers import TMA
 from gemmc.passes.base import Pass
 from gemmc.passes.planning import resources
-from gemmc.passes.rewriting import erase_unused, k_loop_of, recreate
+from gemmc.passes.rewriting import erase_unused, k_loop_of, load_behind, recreate
 
 MAX_SUBTILE_COLUMNS = 64
 # What the arithmetic on one subtile needs, beside the accumulator and the loaded inputs.
-WORKING_REGISTERS = 56
+WORKING_REGISTERS = 64
 
 
 @dataclass(frozen=True)
@@ -51,11 +52,12 @@ class SplitEpilogue(Pass):
         layout = register_layout(accumulators[0])
         epilogue = _epilogue_of(function, stores, accumulators)
         windows = list(_windows(layout, _subtile_columns(epilogue)))
-        spare = _spare_registers(function, k_loop, len(layout.offsets))
-        early = _early_loads(epilogue, windows[0].layout, spare)
+        held = sum(len(layout.offsets) * dtype_of_value(tile).bytes // 4 for tile in accumulators)
+        spare = _available_registers(function, k_loop) - held - WORKING_REGISTERS
 
         with ir.InsertionPoint(terminator_of(k_loop.operation.block)):
             origin = WarpOrigin.emit(accumulators[:1], [i32(), i32()])
+            early = _early_loads(epilogue, _SubtileCopy(windows[0], origin), spare)
             copies = [_SubtileCopy(window, origin) for window in windows]
             copies[0].emit(early)
             for copy, following in zip(copies, [*copies[1:], None], strict=True):
@@ -103,33 +105,31 @@ def _subtile_columns(epilogue: list[Any]) -> int:
 
 def _windows(layout: RegisterLayout, columns: int) -> Iterator[_Window]:
     """Widths are powers of two, as swizzling needs; a strip of 208 ends in one of 16."""
-    rows = sorted({row for row, _ in layout.offsets if row % resources.SUBTILE_ROWS == 0})
+    height = min(resources.SUBTILE_ROWS, layout.warp_extent(ROW))
+    rows = sorted({row for row, _ in layout.offsets if row % height == 0})
     start, strip = 0, layout.warp_extent(COLUMN)
     while start < strip:
         while start + columns > strip:
             columns //= 2
         for row in rows:
-            yield _Window((row, start), layout.window((resources.SUBTILE_ROWS, columns)))
+            yield _Window((row, start), layout.window((height, columns)))
         start += columns
 
 
-def _spare_registers(function: ir.OpView, k_loop: ir.OpView, accumulator: int) -> int:
+def _available_registers(function: ir.OpView, k_loop: ir.OpView) -> int:
     config = config_of(function)
     schedule = SCHEDULES[config.schedule]
     warps = config.warps[ROW] * config.warps[COLUMN] * schedule.teams
-    by_tma = all(load.via == TMA for load in find_all(k_loop, Load))
-    available = resources.plan_registers(warps, schedule.specialized, by_tma, accumulator).consumer
-    return available - accumulator - WORKING_REGISTERS
+    by_tma = all(load_behind(op).via == TMA for op in find_all(k_loop, Extract))
+    return resources.plan_registers(warps, schedule.specialized, by_tma).consumer
 
 
-def _early_loads(epilogue: list[Any], layout: RegisterLayout, spare: int) -> list[Load]:
+def _early_loads(epilogue: list[Any], sample: _SubtileCopy, spare: int) -> list[Load]:
     """Those to issue one subtile ahead, for as long as two subtiles of them fit in registers."""
     early = []
     for load in (op for op in epilogue if isinstance(op, Load)):
-        distinct = {tuple(offset[d] for d in load.dims if d != FIXED) for offset in layout.offsets}
-        size = dtype_of_value(load.result).bytes
-        run = layout.run_length(load.dims[-1]) if load.dims and load.width > size else 1
-        registers = 2 * len(distinct) // run * max(1, run * size // 4)
+        sample.emit([load])
+        registers = 2 * sample.load_for(load).registers()
         if registers <= spare:
             spare -= registers
             early.append(load)
@@ -158,6 +158,9 @@ class _SubtileCopy:
                 operands[first:] = map(self._shifted, operands[first:], dims)
             results = recreate(op, operands, [self._type(result) for result in op.results])
             self._tiles.update(zip(op.results, results, strict=True))
+
+    def load_for(self, load: Load) -> Load:
+        return cast(Load, self._tiles[load.result].owner)
 
     def _shifted(self, index: Value, dim: int) -> Value:
         if dim == FIXED:

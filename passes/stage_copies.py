@@ -6,42 +6,46 @@ from typing import Any
 from mlir import ir
 
 from gemmc.dialect import ring_ops
-from gemmc.dialect.atoms import TiledAtom
 from gemmc.dialect.config import SCHEDULES
 from gemmc.dialect.definition import Value
 from gemmc.dialect.elements import element_of
 from gemmc.dialect.integers import Int
 from gemmc.dialect.layouts import COLUMN, ROW
+from gemmc.dialect.product_ops import Extract, Mma, Unpack
 from gemmc.dialect.ring_ops import Acquire, Commit, Copy, Fetch, Release, Ring, Shared, Wait
 from gemmc.dialect.settings import config_of, target_of
 from gemmc.dialect.structure import find_all, terminator_of
-from gemmc.dialect.tile_ops import Load, Mma, Store
+from gemmc.dialect.tile_ops import Store
 from gemmc.dialect.tile_types import (
     register_layout,
     shared_layout,
     stages_type,
-    tile_shape,
-    tile_type,
 )
 from gemmc.dialect.transfers import TMA
 from gemmc.passes.base import Pass
 from gemmc.passes.planning import resources
-from gemmc.passes.rewriting import carry_more, k_loop_of, replace, tile_loop_of
+from gemmc.passes.rewriting import (
+    carry_more,
+    erase_unused,
+    k_loop_of,
+    load_behind,
+    replace,
+    tile_loop_of,
+)
 
 
 @dataclass(frozen=True)
 class StageCopies(Pass):
     """Allocates shared memory, and routes the operands and results through it.
 
-    Before:  for step: acc = mma(load x[...], load w[...], acc)
+    Before:  for step: acc = mma(extract(load x[...]), extract(load w[...]), acc)
              store part, result[...]
     After:   for step:
                acquire p; copy x[...] to a[p]; copy w[...] to b[p]; commit p
                wait p; acc = mma(fetch a[p], fetch b[p], acc); release p
              staged_store part, result[...]
 
-    The ring's position `p` runs on from tile to tile. An instruction that takes its operands in
-    registers fetches them one of its own K steps at a time.
+    The ring's position `p` runs on from tile to tile.
     """
 
     name = "gemm-stage-copies"
@@ -52,15 +56,15 @@ class StageCopies(Pass):
             return
         config, target = config_of(function), target_of(function)
         warps, teams = config.warps[ROW] * config.warps[COLUMN], SCHEDULES[config.schedule].teams
-        loads = find_all(k_loop, Load)
-        sizes = [shared_layout(load.result).bytes for load in loads]
+        tiles = list(dict.fromkeys(extract.source for extract in find_all(k_loop, Extract)))
+        sizes = [shared_layout(tile).bytes for tile in tiles]
         plan = resources.plan_shared(target, sizes, config.stages, warps, teams)
 
         tile_loop = tile_loop_of(function)
         with ir.InsertionPoint(tile_loop):
             buffers = {
-                load.result: _allocate_stages(load.result, config.stages, offset)
-                for load, offset in zip(loads, plan.buffers, strict=True)
+                tile: _allocate_stages(tile, config.stages, offset)
+                for tile, offset in zip(tiles, plan.buffers, strict=True)
             }
             staging = _allocate_staging(plan, warps * teams)
             ring = Ring.emit(
@@ -71,7 +75,7 @@ class StageCopies(Pass):
                 offset=plan.barriers if target.has_tma else None,
             ).result
             tile_loop = carry_more(tile_loop, [Int(0).value])
-        _stage_operands(k_loop, ring, _position_in(k_loop, tile_loop), buffers, config.warps)
+        _stage_operands(k_loop, ring, _position_in(k_loop, tile_loop), buffers)
         _stage_results(tile_loop, staging, plan.slots)
 
 
@@ -96,44 +100,26 @@ def _position_in(k_loop: Any, tile_loop: Any) -> Value:
         return (first + Int(k_loop.induction_variable)).value
 
 
-def _stage_operands(
-    k_loop: Any, ring: Value, position: Value, buffers: dict[Value, Value], warps: tuple[int, int]
-) -> None:
-    loads, mmas = find_all(k_loop, Load), find_all(k_loop, Mma)
-    with ir.InsertionPoint(mmas[0]):
+def _stage_operands(k_loop: Any, ring: Value, position: Value, buffers: dict[Value, Value]) -> None:
+    extracts = find_all(k_loop, Extract)
+    with ir.InsertionPoint(extracts[0]):
         Acquire.emit([ring, position])
-        for load in loads:
-            operands = [ring, position, buffers[load.result], *load.operands]
+        for tile, load in {op.source: load_behind(op) for op in extracts}.items():
             Copy.emit(
-                operands, dims=load.dims, via=load.via, width=load.width, sharers=load.sharers
+                [ring, position, buffers[tile], *load.operands],
+                **{name: load.attributes[name] for name in load.attributes},
+                packed=tile.owner.packed if isinstance(tile.owner, Unpack) else None,
             )
         Commit.emit([ring, position])
         Wait.emit([ring, position])
-    for mma in mmas:
-        with ir.InsertionPoint(mma):
-            total = _multiply(mma, [buffers[mma.lhs], buffers[mma.rhs]], position, warps)
-        replace(mma, [total])
-    with ir.InsertionPoint(terminator_of(k_loop.body)):
+    for extract in extracts:
+        with ir.InsertionPoint(extract):
+            operands = [buffers[extract.source], position]
+            fetch = Fetch.emit(operands, [extract.result.type], offset=extract.offset)
+        replace(extract, [fetch.result])
+    with ir.InsertionPoint.after(find_all(k_loop, Mma)[-1]):
         Release.emit([ring, position])
-    for load in loads:
-        load.erase()
-
-
-def _multiply(mma: Mma, buffers: list[Value], position: Value, warps: tuple[int, int]) -> Value:
-    rows, columns = tile_shape(mma.result)
-    tiled = TiledAtom(mma.instruction, rows, columns, warps)
-    layouts = [tiled.operand_layout(operand) for operand in range(2)]
-    depth = tile_shape(mma.lhs)[COLUMN]
-    step = tiled.atom.k if any(layouts) else depth
-    total = mma.accumulator
-    for k in range(0, depth, step):
-        parts = (((0, k), (rows, step)), ((k, 0), (step, columns)))
-        operands = []
-        for buffer, layout, (offset, shape) in zip(buffers, layouts, parts, strict=True):
-            type_ = tile_type(shape, element_of(buffer), layout or shared_layout(buffer))
-            operands.append(Fetch.emit([buffer, position], [type_], offset=offset).result)
-        total = Mma.emit([*operands, total], [total.type], atom=mma.atom).result
-    return total
+    erase_unused(k_loop)
 
 
 def _stage_results(tile_loop: Any, staging: Value, slots: int) -> None:

@@ -4,15 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from mlir import ir
-from mlir.dialects import arith, gpu
+from mlir.dialects import gpu
 
 from gemmc.dialect.attributes import write
-from gemmc.dialect.config import Config
 from gemmc.dialect.definition import Value
-from gemmc.dialect.elements import element_type
+from gemmc.dialect.elements import element_of, shape_of
 from gemmc.dialect.indexing import (
     Use,
-    argument_behind,
     body_of,
     operand_uses,
     product_of,
@@ -20,179 +18,145 @@ from gemmc.dialect.indexing import (
     uses_in_order,
 )
 from gemmc.dialect.integers import Int, i32
-from gemmc.dialect.layouts import COLUMN, ROW
-from gemmc.dialect.problem_ops import Broadcast, Iota, Matmul, Transpose
+from gemmc.dialect.operands import OperandChain, operand_chains
+from gemmc.dialect.product_ops import CountBits
 from gemmc.dialect.records import to_record
-from gemmc.dialect.settings import SIGNATURE, config_of, target_of
+from gemmc.dialect.settings import SIGNATURE, SWAPPED, config_of, target_of
 from gemmc.dialect.shapes import alignments, hinted_sizes, signature_of
-from gemmc.dialect.structure import loop
-from gemmc.dialect.summary import describe
-from gemmc.dialect.tile_ops import FIXED, Extent, ForEachTile, Load, Mma, Range, Splat, Store
-from gemmc.dialect.tile_types import global_type, is_tile, tile_type
+from gemmc.dialect.summary import describe, static_depth
+from gemmc.dialect.tile_ops import Extent, ForEachTile
+from gemmc.dialect.tile_types import global_type, is_tile
 from gemmc.dialect.workload import BATCH, K, M, N
 from gemmc.passes.base import Pass
-from gemmc.passes.planning import plan
-from gemmc.passes.rewriting import erase_unused, recreate
-
-# The tile dimension of each problem axis: in the result, the left operand and the right one.
-_RESULT_DIMS = {BATCH: FIXED, M: ROW, N: COLUMN}
-_OPERAND_DIMS = ({BATCH: FIXED, M: ROW, K: COLUMN}, {BATCH: FIXED, K: ROW, N: COLUMN})
+from gemmc.passes.planning import best_candidate
+from gemmc.passes.planning.candidate import Candidate
+from gemmc.passes.rewriting import erase_unused
+from gemmc.passes.tiling.epilogue import EpilogueTiler
+from gemmc.passes.tiling.operand import Operand
+from gemmc.passes.tiling.product import ProductTiler
+from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.errors import Error
 
 
 @dataclass(frozen=True)
 class Tile(Pass):
     """Turns the problem into a sequential kernel with a loop over tiles and a loop over K.
 
-    Before:  return relu(matmul(x, transpose(w)))
+    Before:  return relu(matmul(scale(x, s), transpose(w)))
     After:   for_each_tile (batch, row, column):
-               acc = for step: mma(load x[row, k], load w[column, k], acc)
+               acc = for step: acc + mma(load x[row, k], load w[column, k]) * load s[row, k / 128]
                store relu(acc), result[row, column]
 
-    Results become trailing arguments. Transposes and broadcasts disappear into the `dims` of the
-    loads and stores.
+    Results become trailing arguments, and packed arguments become bytes. Transposes and broadcasts
+    disappear into the `dims` of the loads and stores. `planning.recipe` says what each operand's
+    chain holds, and where each scale goes.
     """
 
     name = "gemm-tile"
 
     def run_on_function(self, function: ir.OpView) -> None:
-        if product_of(function) is None:
+        product = product_of(function)
+        if product is None:
             return
-        config = config_of(function)
-        plan(describe(function), hinted_sizes(function), target_of(function), config.to_dict())
+        # The analyses read the arguments' types, so they all run before those change.
+        plan, aligns, depth = _checked_plan(function), alignments(function), static_depth(function)
         write(function, SIGNATURE, to_record(signature_of(function)))
-        aligns = alignments(function)
-
+        chains, results = operand_chains(product), result_uses(function)
+        needed = {use: operand_uses(use) for use in uses_in_order(results) if K not in use.axes}
         block = body_of(function)
-        *problem_ops, terminator = block
-        results = result_uses(function)
-        destinations = [
-            Use(block.add_argument(global_type(use.value), function.location), use.axes)
-            for use in results
-        ]
-        # The uses are found while the arguments still have the types that the analysis reads.
-        sources = [use for use in uses_in_order(results, shapes=True) if _is_argument(use)]
-        needed = {use: operand_uses(use) for use in uses_in_order(results)}
-        for argument in block.arguments:
-            if is_tile(argument):
-                argument.set_type(global_type(argument))
+        *ops, terminator = block
+        destinations = _turn_into_memory(function, chains, results)
 
+        # Work on scalars stays where it is.
+        values = [*block.arguments, *(result for op in ops for result in op.results)]
+        scalars = {v: v for v in values if not isinstance(v.type, ir.ShapedType)}
         with ir.InsertionPoint(terminator):
-            extents = _extents([*sources, *destinations])
-            tiles = ForEachTile.emit(
-                [extents[axis].value for axis in (BATCH, M, N)], tile=config.tile[:2]
+            extents = _extents(destinations)
+            k = _depth(chains) if depth is None else Int(depth)
+            tail_bits, shape = (
+                plan.workload.product.tail_bits,
+                (plan.tiled.rows, plan.tiled.columns),
             )
-            body = tiles.regions[0].blocks.append(i32(), i32(), i32())
+            operands = [
+                Operand(side, chain, plan.recipe.paths[side], shape[side], k, tail_bits, scalars)
+                for side, chain in enumerate(chains)
+            ]
+            counts = [_count_bits(chain, tail_bits) for chain in chains if plan.recipe.counts_bits]
+            tiles = ForEachTile.emit(extents, tile=plan.config.tile[:2])
             ir.Operation.create("func.return")
-        with ir.InsertionPoint(body):
-            tiler = _Tiler(config, needed, extents[K], list(body.arguments))
-            tiler.store(results, destinations)
+        with ir.InsertionPoint(body := tiles.regions[0].blocks.append(i32(), i32(), i32())):
+            batch, row, column = body.arguments
+            rows = [(Int(row) + part * shape[0]).value for part in range(plan.parts)]
+            origins = [{BATCH: batch, M: first, N: column} for first in rows]
+            sums = ProductTiler(plan, operands, counts).emit(origins)
+            for total, origin in zip(sums, origins, strict=True):
+                EpilogueTiler(needed, scalars, origin, shape).emit(total, results, destinations)
             gpu.YieldOp([])
 
-        for op in reversed([*problem_ops, terminator]):
+        for op in [terminator, *(op for op in reversed(ops) if op.results[0] not in scalars)]:
             op.erase()
         erase_unused(function)
         _declare_arguments(function, aligns)
 
 
-def _is_argument(use: Use) -> bool:
-    return isinstance(use.value.owner, ir.Block)
+def _checked_plan(function: ir.OpView) -> Candidate:
+    config = config_of(function)
+    if config.swap_ab and SWAPPED not in function.attributes:
+        raise Error("the config has swap_ab = true; run gemm-swap-operands first")
+    sizes, target = hinted_sizes(function), target_of(function)
+    return best_candidate(describe(function), sizes, target, config.to_dict())
 
 
-def _extents(arguments: list[Use]) -> dict[str, Int]:
-    extents: dict[str, Int] = {}
-    for value, axes in arguments:
-        for dim, axis in enumerate(axes):
-            if axis not in extents:
-                extents[axis] = Int(Extent.emit([value], [i32()], dim=dim).result)
-    return {BATCH: Int(1)} | extents
+def _turn_into_memory(
+    function: ir.OpView, chains: tuple[OperandChain, ...], results: list[Use]
+) -> list[Use]:
+    """Retypes the tensor arguments, and gives the arguments that it adds for the results."""
+    block = body_of(function)
+    for (argument, axes), dtype in ((chain.argument, DTYPES[chain.dtype]) for chain in chains):
+        if dtype.packed and is_tile(argument):
+            shape = list(shape_of(argument))
+            if shape[dim := axes.index(K)] > 0:
+                shape[dim] = -(-shape[dim] // dtype.per_byte)
+            argument.set_type(global_type(shape, ir.IntegerType.get_signless(8)))
+    for argument in filter(is_tile, block.arguments):
+        argument.set_type(global_type(shape_of(argument), element_of(argument)))
+    types = (global_type(shape_of(use.value), element_of(use.value)) for use in results)
+    return [
+        Use(block.add_argument(type_, function.location), use.axes)
+        for type_, use in zip(types, results, strict=True)
+    ]
+
+
+def _extent(use: Use, axis: str, per_element: int = 1) -> Int:
+    packing = per_element if per_element > 1 else None
+    return Int(
+        Extent.emit([use.value], [i32()], dim=use.axes.index(axis), per_element=packing).result
+    )
+
+
+def _extents(destinations: list[Use]) -> list[Value]:
+    fullest = max(destinations, key=lambda use: len(use.axes))
+    return [(_extent(fullest, a) if a in fullest.axes else Int(1)).value for a in (BATCH, M, N)]
+
+
+def _depth(chains: tuple[OperandChain, ...]) -> Int:
+    """The operand with the fewest elements to a byte knows K best."""
+    chain = min(chains, key=lambda chain: DTYPES[chain.dtype].per_byte)
+    return _extent(chain.argument, K, DTYPES[chain.dtype].per_byte)
+
+
+def _count_bits(chain: OperandChain, tail_bits: int) -> Use:
+    source, axes = chain.argument
+    shape = [size for size, axis in zip(shape_of(source), axes, strict=True) if axis != K]
+    counts = CountBits.emit(
+        [source], [global_type(shape, i32())], dim=axes.index(K), tail_bits=tail_bits or None
+    )
+    return Use(counts.result, tuple(axis for axis in axes if axis != K))
 
 
 def _declare_arguments(function: ir.OpView, aligns: list[int]) -> None:
-    types = [argument.type for argument in body_of(function).arguments]
+    types: list[Any] = [argument.type for argument in body_of(function).arguments]
     function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(types, []))
     write(function, "arg_attrs", [{"gemm.align": align} if align else {} for align in aligns])
     if "res_attrs" in function.attributes:
         del function.attributes["res_attrs"]
-
-
-class _Tiler:
-    """Emits one tile of each value that the results need."""
-
-    def __init__(
-        self, config: Config, needed: dict[Use, list[Use]], depth: Int, origin: list[Value]
-    ) -> None:
-        self._config = config
-        self._needed = needed
-        self._depth = depth
-        self._origin = dict(zip((BATCH, M, N), origin, strict=True))
-        self._tiles: dict[Use, Value] = {}
-
-    def store(self, results: list[Use], destinations: list[Use]) -> None:
-        # The product comes first, so that all that follows its loop is the epilogue.
-        uses = [use for use in self._needed if K not in use.axes]
-        for use in sorted(uses, key=lambda use: not isinstance(use.value.owner, Matmul)):
-            if use not in self._tiles:
-                with use.value.location:
-                    self._emit(use)
-        for use, destination in zip(results, destinations, strict=True):
-            indices = [self._origin[axis] for axis in use.axes]
-            dims = tuple(_RESULT_DIMS[axis] for axis in use.axes)
-            Store.emit([self._tiles[use], destination.value, *indices], dims=dims)
-
-    def _emit(self, use: Use) -> None:
-        op: Any = use.value.owner
-        match op:
-            case ir.Block() if isinstance(use.value.type, ir.MemRefType):
-                self._tiles[use] = _load(use, self._origin, _RESULT_DIMS, self._config.tile[:2])
-            case ir.Block():
-                self._tiles[use] = use.value
-            case Matmul():
-                self._tiles[use] = self._product(use)
-            case Transpose() | Broadcast():
-                source = self._tiles[self._needed[use][0]]
-                self._tiles[use] = source if is_tile(source) else self._splat(source)
-            case Iota():
-                self._tiles[use] = self._iota(use.axes[op.axis])
-            case arith.ConstantOp() if is_tile(use.value):
-                scalar = op.attributes["value"].get_splat_value()
-                self._tiles[use] = self._splat(arith.ConstantOp(scalar.type, scalar).result)
-            case _:
-                operands = [self._tiles[operand] for operand in self._needed[use]]
-                types = [self._type(r.type) if is_tile(r) else r.type for r in op.results]
-                for result, tile in zip(op.results, recreate(op, operands, types), strict=True):
-                    self._tiles[Use(result, use.axes)] = tile
-
-    def _product(self, use: Use) -> Value:
-        rows, columns, depth = self._config.tile
-        operands = [argument_behind(operand) for operand in self._needed[use]]
-
-        def k_step(step: Int, carried: list[Value]) -> list[Value]:
-            origin = self._origin | {K: (step * depth).value}
-            shapes = ((rows, depth), (depth, columns))
-            tiles = list(map(_load, operands, (origin, origin), _OPERAND_DIMS, shapes))
-            return [Mma.emit([*tiles, *carried], [carried[0].type], atom=self._config.atom).result]
-
-        zeros = self._splat(arith.ConstantOp(element_type(use.value.type), 0.0).result)
-        total: Value = loop(Int(0), self._depth.ceildiv(depth), Int(1), [zeros], k_step).result
-        return total
-
-    def _iota(self, axis: str) -> Value:
-        if axis == BATCH:
-            return self._splat(self._origin[axis])
-        return Range.emit([self._origin[axis]], [self._type(i32())], dim=_RESULT_DIMS[axis]).result
-
-    def _splat(self, scalar: Value) -> Value:
-        return Splat.emit([scalar], [self._type(scalar.type)]).result
-
-    def _type(self, like: ir.Type) -> ir.Type:
-        return tile_type(self._config.tile[:2], element_type(like))
-
-
-def _load(
-    use: Use, origin: dict[str, Value], dims: dict[str, int], shape: tuple[int, int]
-) -> Value:
-    return Load.emit(
-        [use.value, *(origin[axis] for axis in use.axes)],
-        [tile_type(shape, element_type(use.value.type))],
-        dims=tuple(dims[axis] for axis in use.axes),
-    ).result

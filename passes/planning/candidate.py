@@ -9,9 +9,10 @@ from gemmc.dialect.atoms import Atom, TiledAtom
 from gemmc.dialect.config import SCHEDULES, Config, Schedule
 from gemmc.dialect.layouts import COLUMN, ROW, SharedLayout
 from gemmc.dialect.targets import REGISTERS_PER_SM, RESERVED_SHARED_BYTES, WARP_SIZE, Target
-from gemmc.dialect.transfers import TMA
+from gemmc.dialect.transfers import PLAIN, TMA
 from gemmc.dialect.workload import K, Workload
 from gemmc.passes.planning import resources
+from gemmc.passes.planning.recipe import Recipe, recipe_for
 from gemmc.runtime.dtypes import DTYPES
 
 
@@ -36,28 +37,49 @@ class Candidate:
     def cluster_size(self) -> int:
         return self.config.cluster[ROW] * self.config.cluster[COLUMN]
 
-    @property
-    def tiled(self) -> TiledAtom:
+    @cached_property
+    def recipe(self) -> Recipe:
+        return recipe_for(self.workload, self.atom, self.config.tile[2])
+
+    @cached_property
+    def parts(self) -> int:
+        """A tile that promotes is multiplied in bands of rows, which share one partial sum."""
         rows, columns, _ = self.config.tile
-        return TiledAtom(self.atom, rows, columns, self.config.warps)
+        in_bands = self.recipe.promotes and self.atom.reads_shared
+        return TiledAtom(self.atom, rows, columns, self.config.warps).row_repeats if in_bands else 1
+
+    @cached_property
+    def tiled(self) -> TiledAtom:
+        """For one part."""
+        rows, columns, _ = self.config.tile
+        return TiledAtom(self.atom, rows // self.parts, columns, self.config.warps)
 
     @cached_property
     def stage_layouts(self) -> tuple[SharedLayout, SharedLayout]:
-        rows, columns, depth = self.config.tile
-        lhs, rhs = self.workload.lhs, self.workload.rhs
-        lhs_contiguous = COLUMN if lhs.contiguous_axis == K else ROW
-        rhs_contiguous = ROW if rhs.contiguous_axis == K else COLUMN
-        lhs_bytes, rhs_bytes = DTYPES[lhs.dtype].bytes, DTYPES[rhs.dtype].bytes
-        return (
-            resources.stage_layout(self.tiled, 0, (rows, depth), lhs_bytes, lhs_contiguous),
-            resources.stage_layout(self.tiled, 1, (depth, columns), rhs_bytes, rhs_contiguous),
-        )
+        """One part's left operand, and the right one."""
+
+        def layout(side: int) -> SharedLayout:
+            path, k_dim = self.recipe.paths[side], 1 - side
+            depth = self.config.tile[2] // DTYPES[path.staged_dtype].per_byte
+            shape = (depth, self.tiled.columns) if side else (self.tiled.rows, depth)
+            contiguous = k_dim if path.access.contiguous_axis == K else side
+            size = DTYPES[path.staged_dtype].bytes
+            return resources.stage_layout(self.tiled, side, shape, size, contiguous)
+
+        return layout(0), layout(1)
 
     @property
+    def stage_bytes(self) -> list[int]:
+        lhs, rhs = self.stage_layouts
+        return [lhs.bytes] * self.parts + [rhs.bytes]
+
+    @cached_property
     def load_methods(self) -> list[str]:
         return [
-            resources.load_method(self.target, resources.access_width(operand.align))
-            for operand in (self.workload.lhs, self.workload.rhs)
+            PLAIN
+            if path.unpacked_by_copy
+            else resources.load_method(self.target, resources.access_width(path.access.align))
+            for path in self.recipe.paths
         ]
 
     @property
@@ -65,38 +87,55 @@ class Candidate:
         return all(method == TMA for method in self.load_methods)
 
     def shared(self, stages: int | None = None) -> resources.SharedPlan:
-        sizes = [layout.bytes for layout in self.stage_layouts]
-        stages = stages or self.config.stages
-        return resources.plan_shared(
-            self.target, sizes, stages, self.team_warps, self.schedule.teams
-        )
+        stages, teams = stages or self.config.stages, self.schedule.teams
+        return resources.plan_shared(self.target, self.stage_bytes, stages, self.team_warps, teams)
 
     @property
-    def accumulator_registers(self) -> int:
+    def elements_per_thread(self) -> int:
         rows, columns, _ = self.config.tile
-        return resources.accumulator_registers(rows, columns, self.team_warps)
+        return rows * columns // (self.team_warps * WARP_SIZE)
 
-    @property
-    def operand_registers(self) -> int:
-        """Those of one instruction's K."""
-        tiled, atom = self.tiled, self.atom
-        lhs = tiled.rows // tiled.warps[ROW] * DTYPES[atom.lhs].bytes if atom.lhs_layout else 0
-        rhs = tiled.strip * DTYPES[atom.rhs].bytes if atom.rhs_layout else 0
-        return (lhs + rhs) * atom.k // (4 * WARP_SIZE)
+    @cached_property
+    def accumulator_registers(self) -> int:
+        """Those that last from one K step to the next."""
+        dtype = self.workload.product.dtype if self.recipe.promotes else self.atom.accumulator
+        return self.elements_per_thread * DTYPES[dtype].bytes // 4
 
-    @property
+    def operand_elements(self, side: int, depth: int) -> int:
+        """How many of an operand's elements a thread takes into registers for `depth` of K."""
+        if not self.recipe.paths[side].in_registers:
+            return 0
+        extent = self.tiled.strip if side else self.tiled.rows // self.config.warps[ROW]
+        return extent * depth // WARP_SIZE
+
+    @cached_property
     def needed_registers(self) -> int:
-        """Operands count twice, as the next step's load while this step's are multiplied."""
-        tiles = self.accumulator_registers + 2 * self.operand_registers
-        return tiles + resources.BOOKKEEPING_REGISTERS
+        recipe, atom = self.recipe, self.atom
+        needed = self.accumulator_registers + resources.BOOKKEEPING_REGISTERS
+        if recipe.promotes:
+            needed += self.elements_per_thread // self.parts * DTYPES[atom.accumulator].bytes // 4
+        for side, path in enumerate(recipe.paths):
+            # An asynchronous instruction holds a whole span. Otherwise the next slice loads while
+            # this one is multiplied.
+            depth = recipe.span if atom.reads_shared else 2 * recipe.slice
+            elements = self.operand_elements(side, depth) * (3 if path.split else 1)
+            needed += elements * DTYPES[path.dtype].bytes // DTYPES[path.dtype].per_byte // 4
+        return needed + self._scale_registers()
+
+    def _scale_registers(self) -> int:
+        """A thread holds two of every eight rows or columns, and a scale for each of its blocks."""
+        extents = (self.config.tile[ROW] // self.config.warps[ROW], self.tiled.strip)
+        return sum(
+            1 if scaling.outer < 0 else -(-extent // max(scaling.outer, 8 if side == 0 else 4))
+            for side, (path, extent) in enumerate(zip(self.recipe.paths, extents, strict=True))
+            for scaling in (*path.scaled_in_place, *path.scaled_by_promotion)
+        )
 
     @cached_property
     def available_registers(self) -> int:
+        warps = self.team_warps * self.schedule.teams
         return resources.plan_registers(
-            self.team_warps * self.schedule.teams,
-            self.schedule.specialized,
-            self.copies_by_tma,
-            self.accumulator_registers,
+            warps, self.schedule.specialized, self.copies_by_tma
         ).consumer
 
     def resident_blocks(self, stages: int | None = None) -> int:

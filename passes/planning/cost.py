@@ -2,79 +2,135 @@
 
 from __future__ import annotations
 
-from gemmc.dialect.layouts import COLUMN, LINE_BYTES, ROW
-from gemmc.dialect.targets import WARP_SIZE
+from gemmc.dialect.layouts import CHUNK_BYTES, COLUMN, LINE_BYTES, ROW
 from gemmc.dialect.transfers import PLAIN
 from gemmc.dialect.workload import M, N, Sizes
 from gemmc.passes.planning.candidate import Candidate
+from gemmc.passes.planning.recipe import OperandPath
 from gemmc.runtime.dtypes import DTYPES
 
 SHARED_BYTES_PER_CYCLE = 128
+# The tensor cores and shared memory hide this share of each other's excess.
+SHARED_OVERLAP = 0.4
 # What one SM can draw from L2 while the others are idle.
-SM_PORT_BYTES_PER_CYCLE = 56
+SM_PORT_BYTES_PER_CYCLE = 64
+# A large product is limited by power, so traffic costs a little even where it is hidden.
+L2_POWER = 0.01
 MEMORY_LATENCY = 1000
-STEP_OVERHEAD = 100
+BARRIER_CYCLES = 100
 WARP_SCHEDULERS = 4
-# A large product is limited by power, so traffic costs time even where it is hidden.
-SHARED_POWER, L2_POWER = 0.15, 0.10
+CYCLES_PER_INSTRUCTION = 1.5
+# The loads that a copying warpgroup has in flight.
+LOADS_IN_FLIGHT = 16 * 128
 
 
-def estimate(candidate: Candidate, sizes: Sizes, sms: int) -> float:
-    """`sizes` are those of the product that the kernel computes: after any swap."""
-    config, schedule = candidate.config, candidate.schedule
+class CostModel:
+    """One candidate's costs. All that does not depend on the sizes is worked out once."""
+
+    def __init__(self, candidate: Candidate, sms: int) -> None:
+        self.candidate = candidate
+        self._sms = sms
+        self._tiles_per_sm = candidate.schedule.teams * candidate.resident_blocks()
+        self._steps = [_step_cycles(candidate, tiles + 1) for tiles in range(self._tiles_per_sm)]
+        self._l2 = _l2_bytes(candidate) / candidate.target.l2_bytes_per_cycle
+        self._epilogue = _epilogue_cycles(candidate)
+
+    def cycles(self, sizes: Sizes) -> float:
+        candidate, config = self.candidate, self.candidate.config
+        sizes = sizes.swapped() if config.swap_ab else sizes
+        rows, columns, depth = config.tile
+        down, across = config.cluster
+        items = sizes.batch * _ceil(sizes.m, rows * down) * _ceil(sizes.n, columns * across)
+        clusters = max(1, self._sms // (down * across))
+        waves = _ceil(items, clusters)
+        l2 = self._l2 * min(items, clusters) / clusters
+
+        together = min(waves, self._tiles_per_sm)
+        main = _ceil(sizes.k, depth) * (max(self._steps[together - 1], l2) + L2_POWER * l2)
+        # Tiles that share an SM hide each other's epilogues, all but the last.
+        tiles = (waves - 1) * max(main, (main + self._epilogue) / together) + main + self._epilogue
+        start = MEMORY_LATENCY * (1.5 if down * across > 1 else 1)
+        memory = _dram_bytes(candidate, sizes) / (candidate.target.dram_bytes_per_cycle * self._sms)
+        # A smooth maximum, so that of two kernels that memory bounds the leaner one wins.
+        return start + float((tiles**4 + memory**4) ** 0.25)
+
+
+def _step_cycles(candidate: Candidate, together: int) -> float:
+    """One K step of one tile, when an SM works on `together` tiles."""
+    config, atom, recipe = candidate.config, candidate.atom, candidate.recipe
     rows, columns, depth = config.tile
-    cluster_rows, cluster_columns = rows * config.cluster[ROW], columns * config.cluster[COLUMN]
-    items = sizes.batch * _ceil(sizes.m, cluster_rows) * _ceil(sizes.n, cluster_columns)
-    clusters = max(1, sms // candidate.cluster_size)
-    waves = _ceil(items, clusters)
-    busy = min(items, clusters) * candidate.cluster_size / sms
+    specialized = candidate.schedule.specialized
+    warps = candidate.team_warps * (1 if specialized else together)
+    rate = dict(candidate.target.mma_rates)[atom.name] * min(1, warps / WARP_SCHEDULERS)
+    mma = rows * columns * depth * recipe.terms / rate
+    math = max(mma, SHARED_OVERLAP * mma + (1 - SHARED_OVERLAP) * _shared_cycles(candidate))
+    if arithmetic := _arithmetic_cycles(candidate):
+        # Only another warp on the same scheduler keeps the tensor cores busy meanwhile.
+        hidden = 0.85 if warps > WARP_SCHEDULERS else 0.0
+        math += arithmetic - hidden * min(math, arithmetic)
 
-    overlapping = min(waves, schedule.teams * candidate.resident_blocks())
-    main = _ceil(sizes.k, depth) * _step_cycles(candidate, busy, overlapping)
-    epilogue = _epilogue_cycles(candidate)
-    if not schedule.persistent:
-        epilogue += MEMORY_LATENCY
-    # Tiles that share an SM hide each other's epilogues, all but the last.
-    tiles = (waves - 1) * max(main, (main + epilogue) / overlapping) + main + epilogue
-    start = MEMORY_LATENCY * (1.5 if candidate.cluster_size > 1 else 1)
-    memory = _dram_bytes(candidate, sizes) / (candidate.target.dram_bytes_per_cycle * sms)
-    # A smooth maximum, so that of two kernels that memory bounds the leaner one wins.
-    return start + float((tiles**4 + memory**4) ** 0.25)
-
-
-def _step_cycles(candidate: Candidate, busy: float, overlapping: int) -> float:
-    """One K step of one tile, when `busy` is the share of the SMs that have work."""
-    config, target = candidate.config, candidate.target
-    rows, columns, depth = config.tile
-    lhs, rhs = candidate.stage_layouts
-    rate = dict(target.mma_rates)[candidate.atom.family]
-    resident_warps = candidate.team_warps * (1 if candidate.schedule.specialized else overlapping)
-    mma = rows * columns * depth / (rate * min(1, resident_warps / WARP_SCHEDULERS))
-
-    # Registers keep an operand for a warp's whole strip; shared operands are read per instruction.
-    rhs_reads = config.warps[ROW] if candidate.atom.rhs_layout else rows // candidate.atom.m
-    shared_bytes = lhs.bytes * (config.warps[COLUMN] + 1) + rhs.bytes * (rhs_reads + 1)
-    shared = shared_bytes / SHARED_BYTES_PER_CYCLE
-
-    # Narrow panels make narrow requests, each of which takes a slot of its own.
-    l2_bytes = sum(
-        layout.bytes / sharers * (LINE_BYTES / layout.swizzle) ** 0.5
-        for layout, sharers in ((lhs, config.cluster[COLUMN]), (rhs, config.cluster[ROW]))
-    )
-    l2 = max(
-        l2_bytes * busy / target.l2_bytes_per_cycle,
-        (lhs.bytes + rhs.bytes) / SM_PORT_BYTES_PER_CYCLE,
-    )
     latency = MEMORY_LATENCY / max(config.stages - 1, 0.5)
-    stall = 0.0
-    if not candidate.schedule.specialized:
-        # All warps meet at a barrier each step, and only another block can fill the gap.
-        latency, stall = latency / overlapping, STEP_OVERHEAD / overlapping**2
-    for layout, method in zip((lhs, rhs), candidate.load_methods, strict=True):
+    port = sum(candidate.stage_bytes) / SM_PORT_BYTES_PER_CYCLE
+    copying = _plain_copy_cycles(candidate)
+    if specialized:
+        return max(math, latency, port, copying, BARRIER_CYCLES)
+    # All warps meet at a barrier each step, and only another block can fill the gap.
+    return max(math, latency / together, port) + (BARRIER_CYCLES / together + copying) / together
+
+
+def _shared_cycles(candidate: Candidate) -> float:
+    """Registers keep an operand for a warp's whole strip; `wgmma` reads it for each instruction."""
+    config, atom = candidate.config, candidate.atom
+    *lhs, rhs = candidate.stage_bytes
+    rhs_reads = config.tile[ROW] // atom.m if atom.reads_shared else config.warps[ROW]
+    traffic = sum(lhs) * (config.warps[COLUMN] + 1) + rhs * (rhs_reads + 1)
+    return traffic / SHARED_BYTES_PER_CYCLE
+
+
+def _arithmetic_cycles(candidate: Candidate) -> float:
+    """Converting operands, and promoting partial sums."""
+    recipe, depth = candidate.recipe, candidate.config.tile[2]
+    instructions = sum(
+        candidate.operand_elements(side, depth)
+        * (1 if side else candidate.parts)
+        * _chain_cost(path)
+        for side, path in enumerate(recipe.paths)
+    )
+    if recipe.promotes:
+        per_element = 1 + (candidate.atom.accumulator != "f32")
+        per_element += any(scaling.outer == 1 for scaling in recipe.paths[1].scaled_by_promotion)
+        instructions += candidate.elements_per_thread * per_element * depth // recipe.span
+    warps = max(1, candidate.team_warps / WARP_SCHEDULERS)
+    return instructions * warps * CYCLES_PER_INSTRUCTION
+
+
+def _chain_cost(path: OperandPath) -> float:
+    """Instructions per element."""
+    is_gathered = path.access.contiguous_axis in (M, N) and DTYPES[path.access.dtype].bits != 16
+    is_scaled = path.access.has_zeros or bool(path.scaled_in_place)
+    steps = 2 * path.converted + 2 * is_scaled + 5 * path.split + path.rounded + 2 * is_gathered
+    return steps / DTYPES[path.dtype].per_byte
+
+
+def _plain_copy_cycles(candidate: Candidate) -> float:
+    *lhs, rhs = candidate.stage_bytes
+    loads = 0.0
+    for size, path, method in zip(
+        (sum(lhs), rhs), candidate.recipe.paths, candidate.load_methods, strict=True
+    ):
         if method == PLAIN:
-            stall += layout.bytes / 8
-    bound = max(mma, shared, l2, latency, STEP_OVERHEAD)
-    return bound + stall + busy * (SHARED_POWER * shared + L2_POWER * l2_bytes / 32)
+            source_bytes = size / 2 if path.unpacked_by_copy else size
+            loads += source_bytes / min(path.access.align, CHUNK_BYTES)
+    return max(loads / LOADS_IN_FLIGHT, 1) * MEMORY_LATENCY + loads / 4 if loads else 0
+
+
+def _l2_bytes(candidate: Candidate) -> float:
+    """Narrow panels make narrow requests, each of which takes a slot of its own."""
+    (lhs, rhs), (down, across) = candidate.stage_layouts, candidate.config.cluster
+    return sum(
+        layout.bytes * share * float((LINE_BYTES / layout.swizzle) ** 0.5)
+        for layout, share in ((lhs, candidate.parts / across), (rhs, 1 / down))
+    )
 
 
 def _epilogue_cycles(candidate: Candidate) -> float:
@@ -82,28 +138,32 @@ def _epilogue_cycles(candidate: Candidate) -> float:
     per_element = float(workload.epilogue_cost)
     for result in workload.results:
         # A warp holds few neighbouring rows, so it writes a column-major result in short runs.
-        per_element += 2 if result.contiguous_axis == N else 5
-        per_element += 8 * DTYPES[result.dtype].bytes / min(result.align, 8) / 4
-    matrices = sum(M in access.axes and N in access.axes for access in workload.inputs)
-    per_element += 8 * matrices
+        per_element += DTYPES[result.dtype].bytes * (1.5 if result.contiguous_axis == N else 3)
+        per_element += 2 * DTYPES[result.dtype].bytes / min(result.align, 8)
+    per_element += 8 * sum(M in access.axes and N in access.axes for access in workload.inputs)
     warps = max(1, candidate.team_warps / WARP_SCHEDULERS)
-    cycles = MEMORY_LATENCY / 2 + candidate.accumulator_registers * warps * per_element * 1.5
-    return cycles * (10 if _would_spill(candidate) else 1)
+    cycles = candidate.elements_per_thread * warps * per_element * CYCLES_PER_INSTRUCTION
+    cycles += MEMORY_LATENCY / 2 if candidate.schedule.persistent else 1.5 * MEMORY_LATENCY
+    spare = candidate.available_registers - candidate.accumulator_registers
+    return cycles if spare >= _epilogue_registers(candidate) else 100 * cycles
 
 
-def _would_spill(candidate: Candidate) -> bool:
+def _epilogue_registers(candidate: Candidate) -> int:
     """The first subtile's inputs and temporaries must fit beside the whole accumulator."""
     workload = candidate.workload
-    spare = candidate.available_registers - candidate.accumulator_registers
-    is_plain = not workload.inputs and workload.epilogue_cost <= 2 and len(workload.results) == 1
-    return spare < (WARP_SIZE if is_plain else 2 * WARP_SIZE)
+    inputs = sum(
+        16 if M in access.axes and N in access.axes else 4 * DTYPES[access.dtype].bytes
+        for access in workload.inputs
+    )
+    needed = 24 + inputs + 16 * (len(workload.results) - 1) + 32 * (workload.epilogue_cost > 16)
+    return min(needed, 80)
 
 
-def _dram_bytes(candidate: Candidate, sizes: Sizes) -> int:
+def _dram_bytes(candidate: Candidate, sizes: Sizes) -> float:
     workload = candidate.workload
-    total = 0
-    for access in (workload.lhs, workload.rhs, *workload.inputs, *workload.results):
-        size = DTYPES[access.dtype].bytes
+    total = 0.0
+    for access in (*workload.operands, *workload.inputs, *workload.results):
+        size = DTYPES[access.dtype].bits / 8
         for axis in access.axes:
             size *= getattr(sizes, axis)
         total += size

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gemmc.dialect.layouts import COLUMN, ROW, SWIZZLE_ROWS
+from gemmc.dialect.layouts import CHUNK_BYTES, COLUMN, ROW, SWIZZLE_ROWS
 from gemmc.dialect.targets import KB, WARPGROUP_WARPS
 from gemmc.dialect.transfers import MAX_BOX_EXTENT
 from gemmc.passes.planning.candidate import Candidate
+from gemmc.runtime.dtypes import DTYPES
 
 MAX_STAGES = 32
 MAX_RASTER = 1024
@@ -65,14 +66,32 @@ def _warps(candidate: Candidate) -> str | None:
 
 def _tile(candidate: Candidate) -> str | None:
     tile, warps, atom = candidate.config.tile, candidate.config.warps, candidate.atom
-    unit = (atom.m * warps[ROW] // atom.warps, atom.n * warps[COLUMN], atom.k)
+    columns = atom.column_unit(tile[COLUMN] // warps[COLUMN]) * warps[COLUMN]
+    unit = (atom.m * warps[ROW] // atom.warps, columns, atom.k)
     if any(extent % step for extent, step in zip(tile, unit, strict=True)):
         return (
             f"tile = {_cross(tile)} must be a multiple of {_cross(unit)} "
             f"for {atom.name} on {_cross(warps)} warps"
         )
-    if max(tile) > MAX_BOX_EXTENT:
-        return f"tile = {_cross(tile)} is past the limit of {MAX_BOX_EXTENT} a side"
+    deepest = MAX_BOX_EXTENT * min(
+        DTYPES[access.dtype].per_byte for access in candidate.workload.operands
+    )
+    if max(tile[:2]) > MAX_BOX_EXTENT or tile[2] > deepest:
+        limit = (MAX_BOX_EXTENT, MAX_BOX_EXTENT, deepest)
+        return f"tile = {_cross(tile)} is past the limit of {_cross(limit)}"
+    return None
+
+
+def _operands(candidate: Candidate) -> str | None:
+    tile = candidate.config.tile
+    if reason := candidate.recipe.objection(tile[2]):
+        return reason
+    for path, layout in zip(candidate.recipe.paths, candidate.stage_layouts, strict=True):
+        if layout.swizzle < CHUNK_BYTES or layout.rows % SWIZZLE_ROWS:
+            return (
+                f"tile = {_cross(tile)} keeps its {path.access.dtype} tile in {layout.rows} rows "
+                f"of {layout.swizzle} bytes; it needs multiples of {SWIZZLE_ROWS} and {CHUNK_BYTES}"
+            )
     return None
 
 
@@ -88,8 +107,8 @@ def _cluster(candidate: Candidate) -> str | None:
     if not candidate.copies_by_tma:
         lhs, rhs = candidate.workload.lhs.align, candidate.workload.rhs.align
         return (
-            f"cluster = {_cross(cluster)} shares operands by TMA, which needs them aligned to "
-            f"16 bytes; they are aligned to {lhs} and {rhs}"
+            f"cluster = {_cross(cluster)} shares operands by TMA, which needs them unconverted and "
+            f"aligned to 16 bytes; they are aligned to {lhs} and {rhs}"
         )
     for layout, sharers in zip(candidate.stage_layouts, reversed(cluster), strict=True):
         if layout.rows % (sharers * SWIZZLE_ROWS):
@@ -130,6 +149,7 @@ _RULES: tuple[Callable[[Candidate], str | None], ...] = (
     _schedule,
     _warps,
     _tile,
+    _operands,
     _cluster,
     _registers,
     _stages,

@@ -51,7 +51,7 @@ def stage_layout(
     unit = 0
     if (operand, contiguous) == (1, COLUMN):
         # A strip must start on a panel, unless threads address it and it subdivides one.
-        subdivides = tiled.atom.rhs_layout is not None and tiled.strip.bit_count() == 1
+        subdivides = not tiled.atom.reads_shared and tiled.strip.bit_count() == 1
         unit = 0 if subdivides else tiled.strip
     return SharedLayout.widest(shape, element_bytes, contiguous, unit)
 
@@ -91,10 +91,6 @@ def ring_bytes(stages: int) -> int:
     return 2 * stages * MBARRIER_BYTES
 
 
-def accumulator_registers(rows: int, columns: int, warps: int) -> int:
-    return rows * columns // (warps * WARP_SIZE)
-
-
 @dataclass(frozen=True)
 class RegisterPlan:
     """Registers per thread. `producer` is None where no warpgroup gives any away."""
@@ -103,15 +99,12 @@ class RegisterPlan:
     producer: int | None = None
 
 
-def plan_registers(
-    consumer_warps: int, specialized: bool, copies_by_tma: bool, accumulator: int
-) -> RegisterPlan:
+def plan_registers(consumer_warps: int, specialized: bool, copies_by_tma: bool) -> RegisterPlan:
     warps = consumer_warps + (WARPGROUP_WARPS if specialized else 0)
     even_share = REGISTERS_PER_SM // (warps * WARP_SIZE) // 8 * 8
     if not specialized or even_share >= MAX_THREAD_REGISTERS:
         return RegisterPlan(min(even_share, MAX_THREAD_REGISTERS))
-    # A producer that only starts TMA copies needs few registers, and makes do with the minimum
-    # beside a large accumulator. One whose threads copy keeps a batch of addresses and data.
-    producer = (24 if accumulator > 160 else 40) if copies_by_tma else 88
+    # A producer whose threads copy keeps a batch of addresses and data.
+    producer = 24 if copies_by_tma else 88
     left = even_share * warps - producer * WARPGROUP_WARPS
     return RegisterPlan(left // consumer_warps // 8 * 8, producer)

@@ -9,25 +9,24 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from gemmc.dialect.atoms import Atom, atoms_for
+from gemmc.dialect.atoms import Atom, atoms_of
 from gemmc.dialect.config import SCHEDULES, Config, Preset
 from gemmc.dialect.layouts import COLUMN, ROW
 from gemmc.dialect.targets import Target
 from gemmc.dialect.workload import Sizes, Workload
 from gemmc.passes.planning.candidate import Candidate
-from gemmc.passes.planning.cost import estimate
+from gemmc.passes.planning.cost import CostModel
 from gemmc.passes.planning.legality import Objection, objection_to
+from gemmc.passes.planning.recipe import can_compute
 from gemmc.runtime.errors import Error
 
 # The shapes worth trying, by family of atom. A preset may name any other.
-_TILES = {
-    "wgmma": list(itertools.product((128, 64, 256), (256, 192, 128, 64, 32, 16), (64,))),
-    "mma": list(itertools.product((128, 256, 64, 32, 16), (256, 128, 64, 32), (64, 32))),
-}
+_ROWS = {"wgmma": (128, 64, 256), "mma": (128, 256, 64, 32, 16)}
+_COLUMNS = {"wgmma": (256, 208, 192, 128, 64, 32, 16), "mma": (256, 128, 64, 32)}
 _WARPS = {"wgmma": [(8, 1), (4, 1)], "mma": [(2, 4), (4, 2), (2, 2), (1, 4)]}
 _ALL_WARPS = list(itertools.product((8, 4, 2, 1, 16), (1, 2, 4, 8, 16)))
 _CLUSTERS = [(1, 1), (2, 1), (1, 2)]
-# More stages than this hide no more latency.
+# More stages hide no more latency, with a producer warpgroup and without.
 _DEEPEST = {True: 12, False: 5}
 
 
@@ -35,15 +34,21 @@ def plan(
     workload: Workload, sizes: Sizes, target: Target, preset: Preset, max_sms: int | None = None
 ) -> Config:
     """The best config that keeps every field of `preset`. Raises if there is none."""
+    return best_candidate(workload, sizes, target, preset, max_sms).config
+
+
+def best_candidate(
+    workload: Workload, sizes: Sizes, target: Target, preset: Preset, max_sms: int | None = None
+) -> Candidate:
     sms = min(target.sms, max_sms or target.sms)
-    legal = _legal_candidates(workload, target, tuple(preset.items()), sms)
-    return min(legal, key=lambda c: estimate(c, _oriented(sizes, c), sms)).config
+    models = _legal_models(workload, target, tuple(preset.items()), sms)
+    return min(models, key=lambda model: model.cycles(sizes)).candidate
 
 
 @lru_cache(maxsize=64)
-def _legal_candidates(
+def _legal_models(
     workload: Workload, target: Target, fields: tuple[tuple[str, Any], ...], sms: int
-) -> list[Candidate]:
+) -> list[CostModel]:
     """They do not depend on the sizes, so a new size costs only the estimates."""
     preset = dict(fields)
     nearest = None
@@ -52,7 +57,7 @@ def _legal_candidates(
         for candidate in candidates:
             outcome = _completed(candidate, preset, sms)
             if isinstance(outcome, Candidate):
-                legal.append(outcome)
+                legal.append(CostModel(outcome, sms))
             elif nearest is None or outcome.rules_passed > nearest.rules_passed:
                 nearest = outcome
         if legal:
@@ -61,28 +66,34 @@ def _legal_candidates(
     raise Error(f"illegal config: {nearest.reason}")
 
 
-def _oriented(sizes: Sizes, candidate: Candidate) -> Sizes:
-    return sizes.swapped() if candidate.config.swap_ab else sizes
-
-
 def _candidate_groups(
     workload: Workload, target: Target, preset: Preset
 ) -> Iterator[Iterator[Candidate]]:
     """From the most promising group. A later one serves a preset that rules out those before."""
     usual = [name for name, s in SCHEDULES.items() if s.specialized == target.has_register_trading]
-    for atom in _atoms(workload, target, preset.get("atom")):
-        yield _candidates(workload, target, preset, atom, usual, _WARPS[atom.family])
-        yield _candidates(workload, target, preset, atom, [*usual, *SCHEDULES], _ALL_WARPS)
+    is_shaped = any(field in preset for field in ("tile", "warps", "schedule"))
+    presets = [preset]
+    if any(isinstance(preset.get(field), tuple) for field in ("tile", "warps", "cluster")):
+        # Whoever gives a shape means the product as they wrote it, unless that cannot be built.
+        presets.insert(0, {"swap_ab": False} | preset)
+    for name, fields in itertools.product(
+        _atom_names(workload, target, preset.get("atom")), presets
+    ):
+        yield _candidates(workload, target, fields, name, usual, _WARPS[name.partition(".")[0]])
+        if is_shaped:
+            yield _candidates(workload, target, fields, name, [*usual, *SCHEDULES], _ALL_WARPS)
 
 
-def _atoms(workload: Workload, target: Target, wanted: str | None) -> list[Atom]:
-    lhs, rhs = workload.lhs.dtype, workload.rhs.dtype
-    atoms = atoms_for(target, lhs, rhs)
-    matching = [atom for atom in atoms if wanted in (None, atom.name, atom.family)]
+def _atom_names(workload: Workload, target: Target, wanted: str | None) -> list[str]:
+    atoms = {atom.name: atom for atom in atoms_of(target) if can_compute(atom, workload)}
+    types = f"{workload.lhs.dtype} x {workload.rhs.dtype} to {workload.product.dtype}"
+    if not atoms:
+        raise Error(f"no instruction of {target.name} can hold {types} with these options")
+    matching = [name for name, atom in atoms.items() if wanted in (None, name, atom.family)]
     if not matching:
         raise Error(
-            f"illegal config: {target.name} has no atom '{wanted}' for {lhs} x {rhs}; "
-            f"it has {', '.join(atom.name for atom in atoms)}"
+            f"illegal config: {target.name} has no atom '{wanted}' for {types}; "
+            f"it has {', '.join(atoms)}"
         )
     return matching
 
@@ -91,7 +102,7 @@ def _candidates(
     workload: Workload,
     target: Target,
     preset: Preset,
-    atom: Atom,
+    name: str,
     schedules: Sequence[str],
     arrangements: Sequence[tuple[int, int]],
 ) -> Iterator[Candidate]:
@@ -101,21 +112,27 @@ def _candidates(
     warp_choices = choices("warps", arrangements)
     if isinstance(total := preset.get("warps"), int):
         warp_choices = [w for w in _ALL_WARPS if math.prod(w) == total] or [(total, 1)]
-    # Whoever gives a shape means the product as they wrote it.
-    has_shape = any(isinstance(preset.get(field), tuple) for field in ("tile", "warps", "cluster"))
-    for swap in choices("swap_ab", [False] if has_shape else [False, True]):
+    stages, split_k, raster = (preset.get(field, 1) for field in ("stages", "split_k", "raster"))
+    for swap in choices("swap_ab", [False, True]):
         oriented = workload.swapped() if swap else workload
+        atom = next(a for a in atoms_of(target) if a.name == name and can_compute(a, oriented))
         for schedule, tile, warps, cluster in itertools.product(
             choices("schedule", schedules),
-            choices("tile", _TILES[atom.family]),
+            choices("tile", _tiles(atom, oriented)),
             warp_choices,
             choices("cluster", _CLUSTERS if target.max_cluster > 1 else _CLUSTERS[:1]),
         ):
-            stages, split_k, raster = (preset.get(f, 1) for f in ("stages", "split_k", "raster"))
-            config = Config(
-                atom.name, tile, warps, stages, cluster, schedule, split_k, swap, raster
-            )
+            config = Config(name, tile, warps, stages, cluster, schedule, split_k, swap, raster)
             yield Candidate(oriented, target, atom, config)
+
+
+def _tiles(atom: Atom, workload: Workload) -> list[tuple[int, ...]]:
+    """Four instructions' K fills a 128-byte line; that of a narrower operand takes more."""
+    steps = [4] if atom.reads_shared else [4, 2]
+    if (atom.lhs, atom.rhs) != (workload.lhs.dtype, workload.rhs.dtype):
+        steps.append(8)
+    depths = [count * atom.k for count in steps]
+    return list(itertools.product(_ROWS[atom.family], _COLUMNS[atom.family], depths))
 
 
 def _completed(candidate: Candidate, preset: Preset, sms: int) -> Candidate | Objection:
@@ -133,12 +150,10 @@ def _completed(candidate: Candidate, preset: Preset, sms: int) -> Candidate | Ob
 def _stage_count(candidate: Candidate) -> int:
     """As many as fit, short of costing an SM one of the first two blocks that it could hold."""
     wanted_blocks = min(2, candidate.resident_blocks(3))
-    stage_bytes = sum(layout.bytes for layout in candidate.stage_layouts)
-    most = min(
-        _DEEPEST[candidate.schedule.specialized], candidate.target.shared_bytes // stage_bytes
-    )
+    room = candidate.target.shared_bytes
+    most = min(_DEEPEST[candidate.schedule.specialized], room // sum(candidate.stage_bytes))
     for stages in range(most, 1, -1):
-        fits = candidate.shared(stages).total <= candidate.target.shared_bytes
+        fits = candidate.shared(stages).total <= room
         if fits and candidate.resident_blocks(stages) >= wanted_blocks:
             return stages
     return 1

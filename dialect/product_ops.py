@@ -1,0 +1,144 @@
+"""Tile-level ops that take operands to the tensor cores."""
+
+from __future__ import annotations
+
+from mlir import ir
+
+from gemmc.dialect.atoms import Atom, find_atom
+from gemmc.dialect.definition import Attribute, Op, Operand, OptionalOperand, Result, Value
+from gemmc.dialect.elements import dtype_of_value, element_of, shape_of
+from gemmc.dialect.layouts import COLUMN, ROW
+from gemmc.dialect.tile_ops import check_tile
+from gemmc.dialect.tile_types import tile_shape
+from gemmc.runtime.dtypes import DTYPES
+
+# The narrowest type with arrays of its own that holds each packed type's values.
+UNPACKED = {"i4": "i8", "u4": "u8", "e2m1": "f16"}
+
+
+def check_part(op: Op, part: Value, whole: Value, offset: tuple[int, ...]) -> None:
+    check_tile(op, part, "its result")
+    extents, limits = tile_shape(part), tile_shape(whole)
+    if len(offset) != 2 or any(
+        not 0 <= start <= limit - extent
+        for start, extent, limit in zip(offset, extents, limits, strict=True)
+    ):
+        raise op.error(f"takes {list(extents)} at {list(offset)} of a tile of {list(limits)}")
+    if element_of(part) != element_of(whole):
+        raise op.error(f"takes {element_of(part)} from {whole.type}")
+
+
+class Extract(Op, name="gemm.extract"):
+    """The slice of a loaded operand that the next instructions take.
+
+    %a0 = "gemm.extract"(%a) {offset = array<i64: 0, 16>} : (...) -> tensor<128x16xf16>
+    """
+
+    source = Operand()
+    offset = Attribute(tuple)
+    result = Result()
+
+    def check(self) -> None:
+        check_tile(self, self.source, "its operand")
+        check_part(self, self.result, self.source, self.offset)
+
+
+class Unpack(Op, name="gemm.unpack"):
+    """The values of type `packed` in a tile of bytes, lowest bits first along `dim`.
+
+    %q = "gemm.unpack"(%bytes) {packed = "i4", dim = 1} : (tensor<64x8xi8>) -> tensor<64x16xi8>
+    """
+
+    source = Operand()
+    packed = Attribute(str)
+    dim = Attribute(int)
+    result = Result()
+
+    def check(self) -> None:
+        check_tile(self, self.source, "its operand")
+        check_tile(self, self.result, "its result")
+        if self.packed not in UNPACKED or self.dim not in (ROW, COLUMN):
+            raise self.error(f"unpacks {', '.join(UNPACKED)} along dimension 0 or 1")
+        shape = list(tile_shape(self.source))
+        shape[self.dim] *= DTYPES[self.packed].per_byte
+        found = (dtype_of_value(self.source).name, dtype_of_value(self.result).name)
+        if shape != list(tile_shape(self.result)) or found != ("i8", UNPACKED[self.packed]):
+            raise self.error(f"turns i8 into {shape} of {UNPACKED[self.packed]}")
+
+
+class RoundToTf32(Op, name="gemm.round_to_tf32"):
+    """The nearest f32 that has only tf32's bits.
+
+    %high = "gemm.round_to_tf32"(%a) : (tensor<64x8xf32>) -> tensor<64x8xf32>
+    """
+
+    source = Operand()
+    result = Result()
+
+    def check(self) -> None:
+        check_tile(self, self.source, "its operand")
+        if self.result.type != self.source.type or dtype_of_value(self.source).name != "f32":
+            raise self.error(f"takes and gives one type of f32, not {self.result.type}")
+
+
+class Mma(Op, name="gemm.mma"):
+    """`lhs @ rhs`, plus `accumulator` if there is one.
+
+    %sum = "gemm.mma"(%a, %b, %acc) {atom = "wgmma.m64k16"} : (...) -> tensor<128x256xf32>
+
+    `packed` names the operands' types if they are tiles of bytes. An `asynchronous` one is only
+    started: see `gemm.mma_wait`.
+    """
+
+    lhs = Operand()
+    rhs = Operand()
+    accumulator = OptionalOperand()
+    atom = Attribute(str)
+    packed = Attribute(list, None)
+    asynchronous = Attribute(bool, False)
+    result = Result()
+
+    @property
+    def instruction(self) -> Atom:
+        types = self.packed or [dtype_of_value(tile).name for tile in (self.lhs, self.rhs)]
+        lhs, rhs, total = types[0], types[-1], dtype_of_value(self.result).name
+        atom = find_atom(self.atom, lhs, rhs, total)
+        if atom is None:
+            raise self.error(
+                f"has atom '{self.atom}', which does not take {lhs} x {rhs} to {total}"
+            )
+        return atom
+
+    def check(self) -> None:
+        for tile in (*self.operands, self.result):
+            check_tile(self, tile, "each operand and as its result")
+        (m, k), (rhs_k, n) = tile_shape(self.lhs), tile_shape(self.rhs)
+        if k != rhs_k or (m, n) != tile_shape(self.result):
+            raise self.error(f"cannot make {self.result.type} of {m}x{k} @ {rhs_k}x{n}")
+        if self.accumulator is not None and self.result.type != self.accumulator.type:
+            raise self.error(f"gives {self.accumulator.type}, not {self.result.type}")
+        if k % (step := self.instruction.stored_k):
+            raise self.error(f"has K = {k}; {self.atom} takes multiples of {step}")
+
+
+class CountBits(Op, name="gemm.count_bits"):
+    """The number of set bits along `dim` of an argument, counted by a launch of its own.
+
+    %sums = "gemm.count_bits"(%x) {dim = 1} : (memref<?x?xi8, ...>) -> memref<?xi32>
+
+    The result lies in the workspace. With `tail_bits`, only that many of the last byte count.
+    """
+
+    source = Operand()
+    dim = Attribute(int)
+    tail_bits = Attribute(int, 0)
+    result = Result()
+
+    def check(self) -> None:
+        rank = len(shape_of(self.source))
+        if not all(isinstance(value.type, ir.MemRefType) for value in (self.source, self.result)):
+            raise self.error("takes and gives memrefs")
+        if not max(0, rank - 2) <= self.dim < rank or len(shape_of(self.result)) != rank - 1:
+            raise self.error(
+                f"cannot make {self.result.type} along {self.dim} of {self.source.type}"
+            )

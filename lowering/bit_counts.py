@@ -1,0 +1,89 @@
+"""The small launches that count the set bits of each row of an operand, ahead of the product."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from mlir.dialects import llvm, nvvm
+from mlir.dialects import math as math_ops
+
+from gemmc.dialect.definition import Value
+from gemmc.dialect.elements import shape_of
+from gemmc.dialect.integers import Int, i32
+from gemmc.dialect.layouts import CHUNK_BYTES
+from gemmc.dialect.product_ops import CountBits
+from gemmc.dialect.structure import loop, when
+from gemmc.dialect.targets import WARP_SIZE
+from gemmc.dialect.tile_types import alignment_of
+from gemmc.lowering.fragments import unpack
+from gemmc.lowering.inline_ptx import access_type
+from gemmc.lowering.memory import GlobalTensor
+from gemmc.lowering.state import State, rule, shuffle
+from gemmc.runtime.dtypes import DTYPES
+
+THREADS = 256
+_COUNT = DTYPES["i32"]
+
+
+def place_counts(ops: Sequence[CountBits], state: State) -> str:
+    """Lays their results one after another in the workspace, and gives its size."""
+    offset = "0"
+    for op in ops:
+        source: GlobalTensor = state[op.source]
+        sizes = tuple(size for dim, size in enumerate(source.sizes) if dim != op.dim)
+        strides = (*sizes[1:], "1")
+        address = f"workspace + {offset}"
+        state.values[op.result] = GlobalTensor(state.parameters, _COUNT, address, sizes, strides)
+        offset += f" + {' * '.join(sizes)} * {_COUNT.bytes}"
+    return offset
+
+
+@rule(CountBits.OPERATION_NAME)
+def _placed(op: CountBits, state: State) -> list[GlobalTensor]:
+    return [state[op.result]]
+
+
+def emit_counting(op: CountBits, state: State) -> str:
+    """Emits the body of the op's own kernel, and gives its number of blocks.
+
+    A warp shares a row whose bytes are neighbours. Otherwise neighbouring threads take one each.
+    """
+    source, counts = state[op.source], state[op.result]
+    is_contiguous = op.dim == len(shape_of(op.source)) - 1
+    lanes = WARP_SIZE if is_contiguous else 1
+    width = math.gcd(alignment_of(op.source), CHUNK_BYTES) if is_contiguous else 1
+    rows_per_block = THREADS // lanes
+    rank = len(counts.sizes)
+    rows, length = counts.size(rank - 1), source.size(op.dim)
+
+    block, blocks_per_matrix = Int(nvvm.read_ptx_sreg_ctaid_x(i32())), rows.ceildiv(rows_per_block)
+    batch = [block // blocks_per_matrix] * (rank - 1)
+    row = block % blocks_per_matrix * rows_per_block + state.threads.index // lanes
+    lane = state.threads.index % lanes
+
+    def bits_at(index: Int, size: int) -> list[Int]:
+        indices = [*batch, row, index] if is_contiguous else [*batch, index, row]
+        value = llvm.load(access_type(size), source.address(indices, size), alignment=size)
+        words = unpack(value, size // 4) if size > 4 else [value]
+        return [Int(word if size >= 4 else llvm.zext(i32(), word)) for word in words]
+
+    def add(total: Value, words: list[Int]) -> list[Value]:
+        return [sum((Int(math_ops.ctpop(word.value)) for word in words), Int(total)).value]
+
+    def add_whole(index: Int, carried: list[Value]) -> list[Value]:
+        return add(carried[0], bits_at(index, width))
+
+    def add_byte(index: Int, carried: list[Value]) -> list[Value]:
+        mask = Int((1 << (op.tail_bits or 8)) - 1).where(index.equals(length - 1), 0xFF)
+        return add(carried[0], [bits_at(index, 1)[0] & mask])
+
+    with when(row < rows):
+        whole = (length - int(op.tail_bits > 0)) // width * width
+        sums = loop(lane * width, whole, Int(lanes * width), [Int(0).value], add_whole).results
+        total = Int(loop(whole + lane, length, Int(lanes), list(sums), add_byte).result)
+        for level in range(lanes.bit_length() - 1):
+            total += shuffle(total, nvvm.ShflKind.bfly, 1 << level)
+        with when(lane.equals(0)):
+            llvm.store(total.value, counts.address([*batch, row], _COUNT.bytes))
+    return " * ".join([*counts.sizes[:-1], f"ceildiv({counts.sizes[-1]}, {rows_per_block})"])

@@ -1,0 +1,179 @@
+"""How a product's operands reach an instruction, and where each of their scales is applied.
+
+A scale that is constant along K moves into the epilogue. One that is not multiplies a partial sum,
+once per block; but beside a 16-bit operand, the narrow one is converted anyway and is scaled then.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from gemmc.dialect.atoms import Atom
+from gemmc.dialect.layouts import CHUNK_BYTES
+from gemmc.dialect.workload import WHOLE, Access, Blocking, K, Product, Workload
+from gemmc.runtime.dtypes import DTYPES
+
+# The tensor cores' fp8 and f16 sums are short of bits, so they are moved to f32 this often.
+PROMOTION_DEPTH = 128
+
+_NARROW_FLOATS = ("f16", "bf16", "f32", "f64")
+# The instruction types that hold every value of a type, beside itself.
+_WIDER = {
+    "b1": (),
+    "i4": ("i8", "f16", "bf16"),
+    "u4": ("u8", "f16", "bf16"),
+    "e2m1": ("f16", "bf16"),
+    **dict.fromkeys(("i8", "u8", "e4m3", "e5m2"), _NARROW_FLOATS),
+    **dict.fromkeys(("f16", "bf16"), ("f32", "f64")),
+    "f32": ("f64",),
+    "f64": (),
+}
+
+
+def can_compute(atom: Atom, workload: Workload) -> bool:
+    """Whether the instruction gives this product, after exact conversions of the operands."""
+    product = workload.product
+    types = zip(workload.operands, (atom.lhs, atom.rhs), strict=True)
+    return (
+        all(_can_hold(dtype, operand) for operand, dtype in types)
+        and atom.op in (product.op, "and_popc" if product.op else None)
+        and (atom.accumulator == "f16") == (product.acc == "f16")
+        and (atom.accumulator == "f64") == (product.dtype == "f64")
+        and (atom.accumulator == "i32" or product.dtype != "i32")
+    )
+
+
+def _can_hold(dtype: str, operand: Access) -> bool:
+    if not operand.has_zeros:
+        return dtype in (operand.dtype, *_WIDER[operand.dtype])
+    # Subtracting a zero point needs more bits than the operand has.
+    if DTYPES[operand.dtype].bits >= 16:
+        return dtype in ("f32", "f64")
+    return dtype in _NARROW_FLOATS and dtype in _WIDER[operand.dtype]
+
+
+@dataclass(frozen=True)
+class OperandPath:
+    """What happens to one operand between global memory and the instruction."""
+
+    access: Access
+    dtype: str
+    # The scalings that multiply it in registers, and those that multiply partial sums.
+    scaled_in_place: tuple[Blocking, ...]
+    scaled_by_promotion: tuple[Blocking, ...]
+    # It needs all of f32's bits, as a high and a low tf32 term; or it may be rounded to one.
+    split: bool
+    rounded: bool
+    # Elements past K would reach the result, so they are cleared.
+    masked: bool
+    in_registers: bool
+
+    @property
+    def converted(self) -> bool:
+        return self.dtype != self.access.dtype
+
+    @property
+    def unpacked_by_copy(self) -> bool:
+        return self.converted and not self.in_registers
+
+    @property
+    def staged_dtype(self) -> str:
+        """Its type in shared memory."""
+        return self.dtype if self.unpacked_by_copy else self.access.dtype
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A K step is cut into spans, each promoted if `promotes`, and those into slices."""
+
+    atom: Atom
+    paths: tuple[OperandPath, OperandPath]
+    promotes: bool
+    span: int
+    slice: int
+    # xor comes from and: popc(a ^ b) = popc(a) + popc(b) - 2 popc(a & b).
+    counts_bits: bool
+
+    @property
+    def terms(self) -> int:
+        """Instructions for each product of slices. Low times low is too small to matter."""
+        return 1 + sum(path.split for path in self.paths)
+
+    def objection(self, depth: int) -> str | None:
+        atom = self.atom
+        if atom.reads_shared and self.paths[1].in_registers:
+            rhs = self.paths[1].access
+            order = "K-contiguous" if rhs.contiguous_axis == K else "strided along K"
+            return (
+                f"{atom.name} reads its right operand from shared memory, and cannot take this one "
+                f"({rhs.dtype}, {order}, aligned to {rhs.align}) as it is; try swap_ab, or mma"
+            )
+        if self.slice % atom.k or self.span % atom.k:
+            blocks = {s.depth for path in self.paths for s in path.access.scalings} - {WHOLE}
+            return (
+                f"{atom.name} sums {atom.k} of K at a time, so a tile's K of {depth} and scale "
+                f"blocks of {sorted(blocks)} must share a multiple of that"
+            )
+        return None
+
+
+def recipe_for(workload: Workload, atom: Atom, depth: int) -> Recipe:
+    """`depth` is the tile's K."""
+    lhs, rhs = paths = (_path(workload, atom, 0), _path(workload, atom, 1))
+    product = workload.product
+    blocks = [scaling.depth for path in paths for scaling in path.scaled_by_promotion]
+    if _has_short_sums(atom) and not product.fast_accum:
+        blocks.append(PROMOTION_DEPTH)
+    # The tensor cores truncate as they add, which over a long K would undo the split.
+    promotes = bool(blocks) or lhs.split or rhs.split
+    span = math.gcd(depth, *blocks)
+
+    varying = [s for p in paths for s in p.access.scalings if s.has_zeros or s in p.scaled_in_place]
+    slice_ = math.gcd(span, *(scaling.depth for scaling in varying if scaling.depth != WHOLE))
+    if not atom.reads_shared:
+        slice_ = math.gcd(slice_, atom.k)
+    return Recipe(atom, paths, promotes, span, slice_, product.op != atom.op)
+
+
+def _has_short_sums(atom: Atom) -> bool:
+    return atom.accumulator == "f16" or atom.lhs in ("e4m3", "e5m2")
+
+
+def _path(workload: Workload, atom: Atom, side: int) -> OperandPath:
+    access, other = workload.operands[side], workload.operands[1 - side]
+    dtype = (atom.lhs, atom.rhs)[side]
+    varying = [scaling for scaling in access.scalings if scaling.depth != WHOLE]
+    is_mixed = other.dtype == dtype and DTYPES[dtype].bits == 16 and access.dtype != dtype
+    # f16 has too little range for any scale but one of its own type.
+    in_place = [s for s in varying if is_mixed and (dtype == "bf16" or s.dtype == "f16")]
+    is_full_f32 = dtype == "f32" and (access.dtype == "f32" or access.has_zeros)
+    split = is_full_f32 and workload.product.precision != "tf32"
+    masked = _is_masked(workload.product, atom, side, access, other)
+
+    is_widened_integer = dtype in ("i8", "u8") and DTYPES[access.dtype].per_byte > 1
+    shared_as_it_is = (
+        atom.reads_shared
+        and not (split or masked or access.has_zeros)
+        and (access.contiguous_axis == K or atom.transposes)
+        and (dtype == access.dtype or is_widened_integer)
+        # Only TMA rounds as it copies.
+        and (not is_full_f32 or access.align >= CHUNK_BYTES)
+    )
+    return OperandPath(
+        access,
+        dtype,
+        tuple(in_place),
+        tuple(scaling for scaling in varying if scaling not in in_place),
+        split,
+        is_full_f32 and not split,
+        masked,
+        not shared_as_it_is,
+    )
+
+
+def _is_masked(product: Product, atom: Atom, side: int, access: Access, other: Access) -> bool:
+    """Zeros in one operand silence the other's, except under xor."""
+    if product.tail_bits and atom.op == "xor_popc":
+        return True
+    return side == 0 and (bool(product.tail_bits) or (other.has_zeros and access.has_zeros))

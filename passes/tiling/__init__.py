@@ -1,0 +1,1 @@
+"""The parts of gemm-tile: an operand's chain, the K loop, and the epilogue."""

@@ -1,0 +1,139 @@
+"""One operand's chain in a K step: load, slice, unpack, convert, and scale or split."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from mlir.dialects import arith, math
+
+from gemmc.dialect.definition import Value
+from gemmc.dialect.elements import element_of
+from gemmc.dialect.integers import Int
+from gemmc.dialect.layouts import Point
+from gemmc.dialect.operands import OperandChain
+from gemmc.dialect.product_ops import UNPACKED, Extract, RoundToTf32, Unpack
+from gemmc.dialect.tile_ops import Load
+from gemmc.dialect.tile_types import tile_shape, tile_type
+from gemmc.dialect.workload import K
+from gemmc.passes.planning.recipe import OperandPath
+from gemmc.passes.tiling import tiles
+from gemmc.runtime.dtypes import DTYPES
+
+
+class Terms(NamedTuple):
+    """A slice for the instruction. A split one adds its `low` term, and `high` without its
+    infinities and NaNs, which a zero in the other operand's low term would turn into NaN."""
+
+    whole: Value
+    high: Value
+    low: Value | None = None
+
+
+class Operand(NamedTuple):
+    """The left (side 0) or right (side 1) operand, and the `extent` of a tile's other axis."""
+
+    side: int
+    chain: OperandChain
+    path: OperandPath
+    extent: int
+    # All of K, and the bits that it leaves in a last byte.
+    depth: Int
+    tail_bits: int
+    scalars: Mapping[Value, Value]
+
+    @property
+    def k_dim(self) -> int:
+        return 1 - self.side
+
+    def along_k(self, outer: int, k: int) -> Point:
+        return (k, outer) if self.side else (outer, k)
+
+
+class OperandStep:
+    """An operand's tile in one K step."""
+
+    def __init__(self, operand: Operand, origin: tiles.Origin, depth: int) -> None:
+        self._operand = operand
+        self._origin = origin
+        self._slices: dict[int, Terms] = {}
+        path, (source, axes) = operand.path, operand.chain.argument
+        dtype = DTYPES[operand.chain.dtype]
+        indices = {**origin, K: (Int(origin[K]) // dtype.per_byte).value}
+        dims = tiles.RESULT_DIMS | {K: operand.k_dim}
+        shape = operand.along_k(operand.extent, depth // dtype.per_byte)
+        self._tile = Load.emit(
+            [source, *(indices[axis] for axis in axes)],
+            [tile_type(shape, tiles.element_named("i8" if dtype.packed else dtype.name))],
+            dims=tuple(dims[axis] for axis in axes),
+            tf32=(path.rounded and not path.in_registers) or None,
+        ).result
+        if path.unpacked_by_copy:
+            self._tile = self._unpack(self._tile)
+
+    def slice(self, start: int, depth: int) -> Terms:
+        if start not in self._slices:
+            self._slices[start] = self._emit_slice(start, depth)
+        return self._slices[start]
+
+    def _emit_slice(self, start: int, depth: int) -> Terms:
+        operand, path = self._operand, self._operand.path
+        per_byte = DTYPES[path.staged_dtype].per_byte
+        shape = operand.along_k(operand.extent, depth // per_byte)
+        offset = operand.along_k(0, start // per_byte)
+        type_ = tile_type(shape, element_of(self._tile))
+        tile = Extract.emit([self._tile], [type_], offset=offset).result
+        if not path.in_registers:
+            return Terms(tile, tile)
+
+        k = Int(self._origin[K]) + start
+        if path.masked and operand.tail_bits:
+            tile = self._clear_tail_bits(tile, k // per_byte, per_byte)
+        if path.converted and per_byte > 1:
+            tile = self._unpack(tile)
+        if path.access.has_zeros or path.scaled_in_place:
+            tile = self._dequantize(tiles.convert(tile, "f32"), k)
+        if path.converted or path.access.has_zeros:
+            tile = tiles.convert(tile, path.dtype)
+        if not (path.split or path.rounded):
+            return Terms(tile, tile)
+        high = RoundToTf32.emit([tile], [tile.type]).result
+        if path.rounded:
+            return Terms(high, high)
+        finite, zeros = math.isfinite(high), tiles.filled(0, "f32", tile_shape(tile))
+        low = arith.select(finite, arith.subf(tile, high), zeros)
+        return Terms(high, arith.select(finite, high, zeros), low)
+
+    def _unpack(self, bytes_: Value) -> Value:
+        packed, dim = self._operand.chain.dtype, self._operand.k_dim
+        shape = self._operand.along_k(
+            self._operand.extent, tile_shape(bytes_)[dim] * DTYPES[packed].per_byte
+        )
+        type_ = tile_type(shape, tiles.element_named(UNPACKED[packed]))
+        return Unpack.emit([bytes_], [type_], packed=packed, dim=dim).result
+
+    def _clear_tail_bits(self, bytes_: Value, first: Int, per_byte: int) -> Value:
+        operand, shape = self._operand, tile_shape(bytes_)
+        last = tiles.splat((operand.depth // per_byte).value, shape)
+        is_last = arith.cmpi(
+            arith.CmpIPredicate.eq, tiles.counting(first.value, operand.k_dim, shape), last
+        )
+        kept = arith.andi(bytes_, tiles.filled((1 << operand.tail_bits) - 1, "i8", shape))
+        cleared: Value = arith.select(is_last, kept, bytes_)
+        return cleared
+
+    def _dequantize(self, tile: Value, k: Int) -> Value:
+        operand, path, shape = self._operand, self._operand.path, tile_shape(tile)
+        origin = {**self._origin, K: k.value}
+        for scaling, blocking in zip(operand.chain.scalings, path.access.scalings, strict=True):
+            if scaling.zeros:
+                zeros = tiles.load_factor(scaling.zeros, scaling, origin, shape, operand.scalars)
+                tile = arith.subf(tile, zeros)
+            if blocking in path.scaled_in_place:
+                scales = tiles.load_factor(scaling.scales, scaling, origin, shape, operand.scalars)
+                tile = arith.mulf(tile, scales)
+        if path.masked and path.access.has_zeros:
+            ks, end = tiles.counting(k.value, operand.k_dim, shape), operand.depth.value
+            inside = arith.cmpi(arith.CmpIPredicate.slt, ks, tiles.splat(end, shape))
+            tile = arith.select(inside, tile, tiles.filled(0, "f32", shape))
+        return tile

@@ -1,0 +1,88 @@
+"""Small builders for ops on tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from mlir import ir
+from mlir.dialects import arith
+
+from gemmc.dialect.definition import Value
+from gemmc.dialect.elements import dtype_of_value, element_of
+from gemmc.dialect.indexing import Use
+from gemmc.dialect.integers import Int, i32
+from gemmc.dialect.layouts import COLUMN, ROW, Point
+from gemmc.dialect.operands import Scaling
+from gemmc.dialect.problem_ops import Convert
+from gemmc.dialect.tile_ops import FIXED, Load, Range, Splat
+from gemmc.dialect.tile_types import tile_shape, tile_type
+from gemmc.dialect.workload import BATCH, WHOLE, K, M, N
+from gemmc.runtime.dtypes import DTYPES
+
+# Where a tile starts, by problem axis.
+Origin = Mapping[str, Value]
+RESULT_DIMS = {BATCH: FIXED, M: ROW, N: COLUMN}
+
+
+def element_named(dtype: str) -> ir.Type:
+    return ir.Type.parse(DTYPES[dtype].mlir)
+
+
+def splat(scalar: Value, shape: Point) -> Value:
+    return Splat.emit([scalar], [tile_type(shape, scalar.type)]).result
+
+
+def filled(number: int, dtype: str, shape: Point) -> Value:
+    value = float(number) if DTYPES[dtype].kind == "float" else number
+    return splat(arith.ConstantOp(element_named(dtype), value).result, shape)
+
+
+def counting(start: Value, dim: int, shape: Point) -> Value:
+    return Range.emit([start], [tile_type(shape, i32())], dim=dim).result
+
+
+def convert(tile: Value, dtype: str) -> Value:
+    if dtype_of_value(tile).name == dtype:
+        return tile
+    return Convert.emit([tile], [tile_type(tile_shape(tile), element_named(dtype))]).result
+
+
+def fusable(op: Any, lhs: Value, rhs: Value) -> Value:
+    """A float multiply or add that may become part of one FMA."""
+    result: Value = op(lhs, rhs, fastmath=arith.FastMathFlags.contract)
+    return result
+
+
+def load(use: Use, origin: Origin, shape: Point) -> Value:
+    """The part of an argument that lies under a tile of the result."""
+    return Load.emit(
+        [use.value, *(origin[axis] for axis in use.axes)],
+        [tile_type(shape, element_of(use.value))],
+        dims=tuple(RESULT_DIMS[axis] for axis in use.axes),
+    ).result
+
+
+def load_factor(
+    factor: Use, scaling: Scaling, origin: Origin, shape: Point, scalars: Mapping[Value, Value]
+) -> Value:
+    """Scales or zeros, in f32, for a tile that lies within one block along K."""
+    if factor.value in scalars:
+        return convert(splat(scalars[factor.value], shape), "f32")
+    indices, dims, outer_block = [], [], 1
+    for axis in factor.axes:
+        block = scaling.block.get(axis, 1)
+        if block == WHOLE or axis == K:
+            indices.append(Int(0).value if block == WHOLE else (Int(origin[K]) // block).value)
+            dims.append(FIXED)
+        else:
+            indices.append(origin[axis])
+            dims.append(RESULT_DIMS[axis])
+            outer_block = max(outer_block, block)
+    tile = Load.emit(
+        [factor.value, *indices],
+        [tile_type(shape, element_of(factor.value))],
+        dims=tuple(dims),
+        block=outer_block if outer_block > 1 else None,
+    )
+    return convert(tile.result, "f32")
