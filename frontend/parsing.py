@@ -39,6 +39,7 @@ _BYTE_ORDER_MARKS = (
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1f]")
 _STRING_OR_COMMENT = r'"(?:\\.|[^"\\\n])*"?|//.*'
 _BRACKET = re.compile(rf"{_STRING_OR_COMMENT}|->|<=|(?P<open>[(\[{{<])|(?P<close>[)\]}}>])")
+_ESCAPE = re.compile(rb"\\(?:([0-9A-Fa-f]{2})|.)")
 _CUSTOM_FORM = re.compile(rf"{_STRING_OR_COMMENT}|(?<![\w.%@#!$-])(gemm\.\w+)(?![\w.]|\s*[=,}}])")
 
 
@@ -112,6 +113,7 @@ def parse_module(source: Source, context: ir.Context | None = None) -> ir.Module
     """Parses and verifies. Whatever the text holds, the worst outcome is an `Error`."""
     context = context or create_context()
     unclosed = _scan_brackets(source)
+    _check_escapes(source)
     _try_in_child(source, context)
     try:
         module = ir.Module.parse(source.text, context)
@@ -160,6 +162,22 @@ def _scan_brackets(source: Source) -> int | None:
                 message = f"brackets nest deeper than the limit of {MAX_NESTING_DEPTH}"
                 raise DiagnosedError(Diagnostic(source.position(token.start()), message))
     return opened[-1] if opened else None
+
+
+def _check_escapes(source: Source) -> None:
+    """A string may spell any bytes, but the bindings can only hand over those that are UTF-8."""
+
+    def byte_of(escape: re.Match[bytes]) -> bytes:
+        return bytes.fromhex(escape[1].decode()) if escape[1] else escape[0]
+
+    for token in re.finditer(_STRING_OR_COMMENT, source.text):
+        try:
+            if token[0].startswith('"'):
+                _ESCAPE.sub(byte_of, token[0].encode()).decode()
+        except UnicodeDecodeError as error:
+            byte = error.object[error.start]
+            message = f"this string is not UTF-8: it escapes the stray byte \\{byte:02X}"
+            raise DiagnosedError(Diagnostic(source.position(token.start()), message)) from None
 
 
 def _try_in_child(source: Source, context: ir.Context) -> None:

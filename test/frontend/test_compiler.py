@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 from mlir import ir
+from support.quantized import integers, pack
 from support.tools import PRODUCT
+from support.traced import mlir_of
 
 import gemmc
 from gemmc.dialect import attributes
@@ -22,6 +24,13 @@ def test_a_module_compiles_unchanged_to_a_kernel_for_any_shape():
         a = (np.arange(m * k).reshape(m, k) % 7).astype(np.float16)
         b = (np.arange(k * n).reshape(k, n) % 5).astype(np.float16)
         np.testing.assert_array_equal(kernel(a, b), a.astype(np.float32) @ b)
+
+
+def test_a_packed_argument_is_any_integer_array():
+    a, b = integers(-8, 8, 5, 64), integers(-8, 8, 8, 64)
+    text = mlir_of(lambda a, b: gemmc.unpack(a, "i4") @ gemmc.unpack(b, "i4").T, pack(a), pack(b))
+    found = gemmc.compile(text)(pack(a, dtype=np.int8), pack(b, dtype=np.int32))
+    np.testing.assert_array_equal(found, a @ b.T)
 
 
 def test_the_function_names_its_target_and_stated_alignments_need_one_variant():

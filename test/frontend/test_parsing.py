@@ -51,6 +51,7 @@ BAD_INPUTS = {
     "bytecode": (b"ML\xefR\x0d", "MLIR bytecode"),
     "truncated": (PRODUCT[:-2], "ends inside the '{' of line 1: is it cut short?"),
     "pasted": (PRODUCT.replace("  return", "\xa0 return"), "U+00A0 NO-BREAK SPACE is not ASCII"),
+    "escape": (r'module {} loc("\ff")', "in.mlir:1:15: error: this string is not UTF-8"),
     "custom form": (
         PRODUCT.replace('"gemm.matmul"(%a, %b)', "gemm.matmul %a, %b"),
         "in.mlir:2:8: error: 'gemm.matmul' has no custom form; write it in generic form: "
@@ -69,6 +70,11 @@ def test_bad_input_is_named(case):
     data, message = BAD_INPUTS[case]
     with pytest.raises(Error, match=re.escape(message)):
         parse(data)
+
+
+def test_escapes_that_spell_utf_8_are_read():
+    module = parse(r'module {} loc("\C3\A9 \\ff") // "\ff"')
+    assert module.operation.location.name_str == "é \\ff"
 
 
 def test_nesting_up_to_the_limit_is_read_and_comments_do_not_count():

@@ -119,6 +119,18 @@ def test_a_tensor_map_may_repeat_a_row_but_not_start_off_16_bytes():
         Kernel(tiny.tma_copy())(x[:, 1:5], x)
 
 
+def test_a_tf32_tensor_map_rounds_what_it_loads():
+    if device_for([]).target != "sm_90a":
+        pytest.skip("needs Hopper")
+    program = tiny.tma_copy()
+    (variant,), x = program.variants, numbers(8, 32)
+    source, *others = variant.launches[0].parameters
+    launch = replace(variant.launches[0], parameters=(replace(source, tf32=True), *others))
+    kernel = Kernel(replace(program, variants=(replace(variant, launches=(launch,)),)))
+    x[...] = 1 + 3 * 2**-12
+    assert_array_equal(kernel(x, x), np.full_like(x, 1 + 2**-10))
+
+
 def test_the_first_call_may_come_from_a_new_thread():
     x = numbers(3, 3)
     with ThreadPoolExecutor(1) as pool:

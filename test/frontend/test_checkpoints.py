@@ -1,0 +1,224 @@
+"""`load_weight`, on checkpoints written here and by the formats' own packers."""
+
+import importlib.util
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16, float8_e4m3fn
+from support.quantized import E2M1, as_torch, dequantized, integers, pack, powers_of_two
+from support.traced import specialization_of
+
+import gemmc
+
+N, K, GROUP = 32, 192, 64
+AWQ_COLUMNS = [0, 2, 4, 6, 1, 3, 5, 7]
+FORMATS = ["gptq", "gptq_v2", "awq", "compressed-tensors", "fp8-block", "mxfp4"]
+
+
+def linear(x, w):
+    return x @ w.mT
+
+
+def value_of(weight):
+    """The matrix that a weight stands for."""
+    identity = np.eye(weight.shape[-1], dtype=bfloat16)
+    return gemmc.jit(linear).reference(identity, weight).swapaxes(-1, -2)
+
+
+def checkpoint(format, *leading, group=GROUP):
+    """A format's tensors, and their value."""
+    q = integers(0, 16, *leading, N, K)
+    if format == "fp8-block":
+        values = integers(-8, 8, *leading, 136, K, dtype=float8_e4m3fn)
+        scales = powers_of_two(*leading, 2, 2)
+        tensors = {"weight": values, "weight_scale_inv": scales}
+        return tensors, dequantized(values, scales, (128, 128))
+    if format == "mxfp4":
+        exponents = integers(124, 130, *leading, N, K // 32, dtype=np.uint8)
+        tensors = {"blocks": pack(q).reshape(*leading, N, K // 32, 16), "scales": exponents}
+        return tensors, dequantized(E2M1[q], 2.0 ** (exponents - 127.0), (1, 32))
+
+    z = integers(0, 16, *leading, N, -(-K // group))
+    s = powers_of_two(*z.shape, dtype=np.float16)
+    value = dequantized(q, s, (1, group), z)
+
+    def words(codes, axis):
+        return pack(codes, axis=axis, dtype=np.int32)
+
+    def interleaved(codes):
+        return words(codes.reshape(-1, 8)[:, AWQ_COLUMNS].reshape(codes.shape), -1)
+
+    if format == "compressed-tensors":
+        tensors = {"weight_packed": words(q, -1), "weight_zero_point": words(z, -2)}
+        return {**tensors, "weight_scale": s, "weight_shape": np.array([N, K])}, value
+    q, z, s = (array.swapaxes(-1, -2).copy() for array in (q, z, s))
+    if format == "awq":
+        return {"qweight": interleaved(q), "qzeros": interleaved(z), "scales": s}, value
+    tensors = {"qweight": words(q, -2), "qzeros": words(z - (format == "gptq"), -1), "scales": s}
+    return {**tensors, "g_idx": np.arange(K, dtype=np.int32) // group}, value
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("leading", [(), (3,)])
+@pytest.mark.parametrize("library", [np.asarray, as_torch])
+def test_every_format_has_its_value_and_needs_no_copy(format, leading, library):
+    tensors, value = checkpoint(format, *leading)
+    weight = gemmc.load_weight(format, **{name: library(t) for name, t in tensors.items()})
+    assert weight.shape == value.shape
+    np.testing.assert_array_equal(value_of(weight), value)
+    opened = np.zeros((4, K), bfloat16), weight.encoding, *weight.arrays
+    _, *placements = (s.placement for s in specialization_of(linear, *opened).binding.sources)
+    assert [p.dims[-1] for p in placements] == ["k"] + ["n"] * (len(placements) - 1)
+    assert all(placement.is_direct for placement in placements[1:])
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_kernel_takes_the_weight(format, device):
+    tensors, value = checkpoint(format)
+    weight = gemmc.load_weight(format, **{name: as_torch(t, device) for name, t in tensors.items()})
+    x = integers(-2, 3, 5, K, dtype=bfloat16)
+    found = gemmc.jit(linear)(w=weight, x=as_torch(x, device))
+    np.testing.assert_array_equal(found.cpu(), x.astype(np.float64) @ value.T)
+
+
+def test_a_saved_kernel_takes_only_weights_of_its_encoding(tmp_path):
+    x = integers(-2, 3, 5, K, dtype=np.float16)
+    example = gemmc.load_weight("gptq", **checkpoint("gptq", group=128)[0])
+    gemmc.jit(linear).compile(x, example).save(tmp_path / "linear.gemm")
+    kernel = gemmc.runtime.load(tmp_path / "linear.gemm")
+    tensors, value = checkpoint("gptq_v2", group=128)
+    np.testing.assert_array_equal(kernel(x, gemmc.load_weight("gptq_v2", **tensors)), x @ value.T)
+    # Groups of 96 and of 128 give arrays of the same shapes.
+    with pytest.raises(gemmc.Error, match=r"blocks of 1x96 .* takes one of u4 in blocks of 1x128"):
+        kernel(x, gemmc.load_weight("awq", **checkpoint("awq", group=96)[0]))
+
+
+@pytest.mark.parametrize("group", [128, K])
+def test_a_short_last_group_and_a_single_one(group):
+    tensors, value = checkpoint("gptq", group=group)
+    np.testing.assert_array_equal(value_of(gemmc.load_weight("gptq", **tensors)), value)
+
+
+def test_known_words():
+    def full(word, *shape):
+        return np.full(shape, word, np.uint32).view(np.int32)
+
+    ones, counting = np.ones((1, 8), np.float16), np.tile(np.arange(8), (8, 1))
+    gptq = {"qweight": full(0x76543210, 1, 8), "qzeros": full(0, 1, 1), "scales": ones}
+    np.testing.assert_array_equal(value_of(gemmc.load_weight("gptq_v2", **gptq)), counting)
+    # A stored 15 is a zero point of 0, and carries nothing into the next nibble.
+    found = value_of(gemmc.load_weight("gptq", **gptq | {"qzeros": full(0x0F0F0F0F, 1, 1)}))
+    np.testing.assert_array_equal(found, counting - counting.T % 2)
+    awq = gptq | {"qweight": full(0x75316420, 8, 1)}
+    np.testing.assert_array_equal(value_of(gemmc.load_weight("awq", **awq)), counting.T)
+    symmetric = {"weight_packed": full(0x76543210, 8, 1), "weight_scale": ones.T}
+    found = value_of(gemmc.load_weight("compressed-tensors", **symmetric))
+    np.testing.assert_array_equal(found, counting - 8)
+    blocks = np.tile(np.array([0x10, 0x32, 0x54, 0x76, 0x98, 0xBA, 0xDC, 0xFE], "u1"), (1, 1, 2))
+    found = value_of(gemmc.load_weight("mxfp4", blocks=blocks, scales=np.array([[128]], "u1")))
+    np.testing.assert_array_equal(found[0], 2 * np.tile(E2M1, 2))
+
+
+def packer(package, path, *unused_imports):
+    """One source file of an installed package, without the rest or what only the rest needs."""
+    pytest.importorskip("torch")
+    found = importlib.util.find_spec(package)
+    file = found and Path(found.origin).parent / path
+    if not file or not file.exists():
+        pytest.skip(f"{package}/{path} is not installed")
+    spec = importlib.util.spec_from_file_location("packer", file)
+    module = importlib.util.module_from_spec(spec)
+    absent = mock.Mock(try_import=lambda name: (None, "absent"), get_best_device=lambda: "cpu")
+    with mock.patch.dict(sys.modules, dict.fromkeys(unused_imports, absent)):
+        spec.loader.exec_module(module)
+    return module
+
+
+def quantized_layer():
+    """A layer whose weights are exactly (q - z) * s, with q, z and s."""
+    import torch
+
+    q, z = integers(0, 16, N, K), integers(1, 16, N, K // GROUP)
+    s = powers_of_two(*z.shape, dtype=np.float16)
+    layer = torch.nn.Linear(K, N, bias=False).requires_grad_(False)
+    layer.weight.data = torch.from_numpy(dequantized(q, s, (1, GROUP), z)).half()
+    return layer, *map(torch.from_numpy, (q, z, s))
+
+
+def test_the_packer_of_compressed_tensors():
+    helpers = packer("compressed_tensors", "compressors/pack_quantized/helpers.py")
+    layer, q, z, s = quantized_layer()
+    weight = gemmc.load_weight(
+        "compressed-tensors",
+        weight_packed=helpers.pack_to_int32((q - 8).char(), 4),
+        weight_zero_point=helpers.pack_to_int32((z - 8).char(), 4, packed_dim=0),
+        weight_scale=s,
+    )
+    np.testing.assert_array_equal(value_of(weight), layer.weight)
+
+
+def test_the_packer_of_autogptq():
+    kernels = ("autogptq_cuda_64", "autogptq_cuda_256")
+    source = packer("auto_gptq", "nn_modules/qlinear/qlinear_cuda_old.py", "transformers", *kernels)
+    source.transformers.pytorch_utils.Conv1D = type(None)
+    layer, _, z, s = quantized_layer()
+    packed = source.QuantLinear(4, GROUP, K, N, bias=False)
+    packed.pack(layer, s, z.half(), None)
+    weight = gemmc.load_weight("gptq", **packed.state_dict())
+    np.testing.assert_array_equal(value_of(weight), layer.weight)
+
+
+def test_the_packer_of_autoawq():
+    utilities = (f"awq.utils.{name}" for name in ("module", "utils", "packing_utils"))
+    source = packer("awq", "modules/linear/gemm.py", *utilities)
+    layer, _, z, s = quantized_layer()
+    packed = source.WQLinear_GEMM.from_linear(layer, 4, GROUP, scales=s.T, zeros=z.T.half())
+    weight = gemmc.load_weight("awq", **packed.state_dict())
+    np.testing.assert_array_equal(value_of(weight), layer.weight)
+
+
+def zeros(*shape, dtype=np.int32):
+    return np.zeros(shape, dtype)
+
+
+@pytest.mark.parametrize(
+    ("format", "changes", "message"),
+    [
+        ("gptq", {"qzeros": None}, r"'qzeros' is missing; .* \[K/g, N/8\] = \[3, 4\]"),
+        ("gptq", {"qweight": None}, r"'qweight' is missing; expected i32 of shape \[K/8, N\]$"),
+        ("gptq", {"qzeros": zeros(3, 8)}, r"'qzeros' is i32 of shape \[3, 8\]; .* = \[3, 4\]"),
+        ("gptq", {"g_idx": np.arange(K) % 3}, "'g_idx' reorders K.* not supported"),
+        ("gptq", {"g_idx": np.arange(K) // 32}, "'scales' has 3 groups along K; expected 6"),
+        ("gptq", {"g_idx": zeros(3)}, r"'g_idx' has shape \[3\]; expected \[K\] = \[192\]"),
+        ("gptq", {"bias": zeros(N)}, "no tensor 'bias'; they are qweight, .* in the jitted"),
+        ("awq", {"scales": zeros(N, 3, dtype="f2")}, r"'scales' .* \[K/g, N\] = \[K/g, 32\]"),
+        ("awq", {"scales": zeros(24, N, dtype="f2")}, "24 groups .* multiple of 16"),
+        ("awq", {"qweight": [1]}, "'qweight': expected a PyTorch tensor or a NumPy array"),
+        ("compressed-tensors", {"weight_shape": np.array([N, 96])}, r"= \[32, 192\]"),
+        ("compressed-tensors", {"weight_g_idx": np.arange(K) % 3}, "'weight_g_idx' reorders K"),
+        ("fp8-block", {"weight": zeros(136, K, dtype="u1")}, "'weight' is u8 .* expected e4m3"),
+        ("fp8-block", {"weight_scale_inv": zeros(1, 1, dtype="f4")}, r"128\)\] = \[2, 2\]"),
+        ("mxfp4", {"blocks": zeros(N, K // 2, dtype="u1")}, r"shape \[N, K/32, 16\]"),
+    ],
+)
+def test_bad_tensors_are_named(format, changes, message):
+    with pytest.raises(gemmc.Error, match=message) as raised:
+        gemmc.load_weight(format, **checkpoint(format)[0] | changes)
+    assert str(raised.value).startswith(f"{__file__}:")
+
+
+def test_misuse():
+    tensors, x = checkpoint("awq")[0], zeros(5, N, dtype=np.float16)
+    with pytest.raises(gemmc.Error, match="unknown weight format 'gguf'; they are gptq, "):
+        gemmc.load_weight("gguf", **tensors)
+    with pytest.raises(gemmc.Error, match="'scales' is a PyTorch tensor but 'qweight' is a NumPy"):
+        gemmc.load_weight("awq", **tensors | {"scales": as_torch(tensors["scales"])})
+    weight = gemmc.load_weight("awq", **tensors)
+    with pytest.raises(gemmc.Error, match=r"only K can be packed.* x @ w\.T"):
+        gemmc.jit(lambda x, w: x @ w)(x, weight)
+    with pytest.raises(gemmc.Error, match="pass the weight as an argument"):
+        gemmc.jit(lambda x: x @ weight.T)(x)
