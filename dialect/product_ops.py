@@ -87,7 +87,7 @@ class Mma(Op, name="gemm.mma"):
     %sum = "gemm.mma"(%a, %b, %acc) {atom = "wgmma.m64k16"} : (...) -> tensor<128x256xf32>
 
     `packed` names the operands' types if they are tiles of bytes. An `asynchronous` one is only
-    started: see `gemm.mma_wait`.
+    started: see `gemm.mma_wait`. One that `overwrites` takes only its accumulator's registers.
     """
 
     lhs = Operand()
@@ -96,6 +96,7 @@ class Mma(Op, name="gemm.mma"):
     atom = Attribute(str)
     packed = Attribute(list, None)
     asynchronous = Attribute(bool, False)
+    overwrites = Attribute(bool, False)
     result = Result()
 
     @property

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import repeat
 from typing import Any
 
-from mlir.dialects import scf
+from mlir.dialects import arith, scf
 
 from gemmc.dialect.definition import Value
 from gemmc.dialect.problem_ops import Convert
@@ -35,16 +35,36 @@ def _elementwise(op: Any, state: State) -> Sequence[Any]:
     columns = [o.elements() if isinstance(o, Fragment) else repeat(o) for o in operands]
     inputs = [tuple(scalars) for _, *scalars in zip(layout.offsets, *columns, strict=False)]
     outputs = {scalars: emit(scalars) for scalars in dict.fromkeys(inputs)}
-    return [Fragment(layout, [outputs[key][i] for key in inputs]) for i in range(len(op.results))]
+    return [
+        _pinned_if_carried(result, Fragment(layout, [outputs[key][i] for key in inputs]))
+        for i, result in enumerate(op.results)
+    ]
+
+
+def _pinned_if_carried(tile: Value, fragment: Fragment) -> Fragment:
+    """Keeps an accumulator's values where the IR computes them.
+
+    LLVM would clear it twice, for its loop and for the case that the loop never runs. And it would
+    put off adding a partial sum until the next one has been computed, into further registers.
+    """
+    return pinned(fragment) if _is_carried(tile) else fragment
+
+
+def _is_carried(tile: Value) -> bool:
+    """Whether a loop carries it, as it is or after further terms have been added."""
+    while True:
+        users = users_of(tile)
+        if len(users) != 1 or not isinstance(users[0], arith.AddFOp) or users[0].lhs != tile:
+            return any(isinstance(user, (scf.ForOp, scf.YieldOp)) for user in users)
+        tile = users[0].result
 
 
 @rule(Splat.OPERATION_NAME)
 def _splat(op: Splat, state: State) -> list[Fragment]:
     layout = register_layout(op.result)
-    fragment = Fragment(layout, [state[op.scalar]] * len(layout.offsets))
-    # LLVM would fill an accumulator once for its loop, and again for the case that it never runs.
-    is_carried = any(isinstance(user, scf.ForOp) for user in users_of(op.result))
-    return [pinned(fragment) if is_carried else fragment]
+    return [
+        _pinned_if_carried(op.result, Fragment(layout, [state[op.scalar]] * len(layout.offsets)))
+    ]
 
 
 @rule(Range.OPERATION_NAME)

@@ -39,7 +39,8 @@ def _mma(op: Mma, state: State) -> list[Fragment]:
     atom, layout = op.instruction, register_layout(op.result)
     if atom.name not in dict(state.target.mma_rates):
         raise op.error(f"uses {atom.name}, which {state.target.name} lacks")
-    if op.accumulator is not None:
+    accumulates = op.accumulator is not None and not op.overwrites
+    if op.accumulator is not None and (accumulates or atom.reads_shared):
         total = state[op.accumulator]
     else:
         # `wgmma` can overwrite its registers, so those need no value.
@@ -48,7 +49,7 @@ def _mma(op: Mma, state: State) -> list[Fragment]:
     lhs, rhs = state[op.lhs], state[op.rhs]
     if not atom.reads_shared:
         return [mma_sync.multiply(atom, lhs, rhs, total)]
-    accumulates, depth = op.accumulator is not None, tile_shape(op.lhs)[COLUMN]
+    depth = tile_shape(op.lhs)[COLUMN]
     started = wgmma.start(atom, lhs, rhs, total, accumulates=accumulates, depth=depth, state=state)
     return [started if op.asynchronous else wgmma.wait(started, 0)]
 

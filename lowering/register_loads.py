@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 from mlir import ir
@@ -30,8 +30,7 @@ Step = tuple[int, ...]
 def _load(op: Load, state: State) -> list[Fragment]:
     layout, source, run = register_layout(op.result), state[op.source], op.run_length()
     corner = [state.integer(index) for index in op.indices]
-    origin = state.threads.origin_in(layout)
-    own = [i if dim == FIXED else i + origin[dim] for i, dim in zip(corner, op.dims, strict=True)]
+    own = [_own_index(op, index, dim, state) for index, dim in zip(corner, op.dims, strict=True)]
     blocks = [1 if dim == FIXED else op.block for dim in op.dims]
     reader = _Reader(source, own, blocks, scalar_type(element_of(op.result)), run)
     steps = op.steps()
@@ -56,6 +55,18 @@ def _load(op: Load, state: State) -> list[Fragment]:
         values = branch(fits, [run_type(reader.element, run)] * len(distinct), inside, at_edge)
     loaded = dict(zip(distinct, values, strict=True))
     return [Fragment(layout, [loaded[step] for step in steps], run)]
+
+
+def _own_index(op: Load, corner: Int, dim: int, state: State) -> Int:
+    """Where the thread's first element lies along one dimension of the source."""
+    if dim == FIXED:
+        return corner
+    layout = register_layout(op.result)
+    if op.granule % layout.lane_extent(dim) == 0:
+        # All lanes read one block, and ptxas can keep its address in uniform registers.
+        layout = replace(layout, lane=())
+    # Pinned, or LLVM would keep each address in registers for the whole of the K loop.
+    return Int(inline_ptx.pin((corner + state.threads.origin_in(layout)[dim]).value))
 
 
 @dataclass(frozen=True)

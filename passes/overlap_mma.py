@@ -39,11 +39,15 @@ class OverlapMma(Pass):
         if not mmas[0].instruction.reads_shared or not releases:
             return
         for mma in mmas:
-            if all(isinstance(user, Mma) for user in users_of(mma.result)):
-                mma.asynchronous = True
+            mma.asynchronous = True
         if len(mmas) == 1 and _can_span_steps(k_loop, mmas[0], releases[0]):
             _span_steps(k_loop, mmas[0], releases[0])
             erase_unused(function)
+            return
+        for mma in mmas:
+            if not all(isinstance(user, Mma) for user in users_of(mma.result)):
+                with ir.InsertionPoint.after(mma):
+                    _await(mma.result, pending=0)
 
 
 def _can_span_steps(k_loop: Any, mma: Mma, release: Release) -> bool:
@@ -60,7 +64,6 @@ def _can_span_steps(k_loop: Any, mma: Mma, release: Release) -> bool:
 
 def _span_steps(k_loop: Any, mma: Mma, release: Release) -> None:
     total = k_loop.results[0]
-    mma.asynchronous = True
     with ir.InsertionPoint(release):
         _await(mma.result, pending=1)
         _release_step_before(Int(k_loop.induction_variable), k_loop, release)

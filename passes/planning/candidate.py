@@ -115,9 +115,10 @@ class Candidate:
         if recipe.promotes:
             needed += self.elements_per_thread // self.parts * DTYPES[atom.accumulator].bytes // 4
         for side, path in enumerate(recipe.paths):
-            # An asynchronous instruction holds a whole span. Otherwise the next slice loads while
-            # this one is multiplied.
-            depth = recipe.span if atom.reads_shared else 2 * recipe.slice
+            # An asynchronous instruction holds a whole span. Where warps meet at a barrier, the
+            # next slice loads while this one is multiplied.
+            slices = 1 if self.target.has_tma else 2
+            depth = recipe.span if atom.reads_shared else slices * recipe.slice
             elements = self.operand_elements(side, depth) * (3 if path.split else 1)
             needed += elements * DTYPES[path.dtype].bytes // DTYPES[path.dtype].per_byte // 4
         return needed + self._scale_registers()

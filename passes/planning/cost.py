@@ -20,6 +20,8 @@ MEMORY_LATENCY = 1000
 BARRIER_CYCLES = 100
 WARP_SCHEDULERS = 4
 CYCLES_PER_INSTRUCTION = 1.5
+# Of `mma.sync`, when no other warp issues while this one waits for its operands.
+LONE_WARP_EFFICIENCY = 0.8
 # The loads that a copying warpgroup has in flight.
 LOADS_IN_FLIGHT = 16 * 128
 
@@ -62,6 +64,8 @@ def _step_cycles(candidate: Candidate, together: int) -> float:
     specialized = candidate.schedule.specialized
     warps = candidate.team_warps * (1 if specialized else together)
     rate = dict(candidate.target.mma_rates)[atom.name] * min(1, warps / WARP_SCHEDULERS)
+    if not atom.reads_shared and warps <= WARP_SCHEDULERS:
+        rate *= LONE_WARP_EFFICIENCY
     mma = rows * columns * depth * recipe.terms / rate
     math = max(mma, SHARED_OVERLAP * mma + (1 - SHARED_OVERLAP) * _shared_cycles(candidate))
     if arithmetic := _arithmetic_cycles(candidate):

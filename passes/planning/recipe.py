@@ -151,7 +151,8 @@ def _path(workload: Workload, atom: Atom, side: int) -> OperandPath:
     split = is_full_f32 and workload.product.precision != "tf32"
     masked = _is_masked(workload.product, atom, side, access, other)
 
-    is_widened_integer = dtype in ("i8", "u8") and DTYPES[access.dtype].per_byte > 1
+    # The right operand cannot pass through the consumers' registers, so the producer widens it.
+    is_widened_integer = side == 1 and dtype in ("i8", "u8") and DTYPES[access.dtype].packed
     shared_as_it_is = (
         atom.reads_shared
         and not (split or masked or access.has_zeros)

@@ -30,6 +30,7 @@ class ProductTiler:
         self._depth = plan.config.tile[2]
         self._operands = operands
         self._bit_counts = bit_counts
+        self._spent: Value | None = None
 
     def emit(self, origins: Sequence[tiles.Origin]) -> list[Value]:
         dtype = self._dtype if self._recipe.promotes else self._recipe.atom.accumulator
@@ -63,6 +64,7 @@ class ProductTiler:
         assert partial_sum is not None
         if not recipe.promotes:
             return partial_sum
+        self._spent = partial_sum
         term = tiles.convert(partial_sum, self._dtype)
         if scales:
             term = tiles.fusable(arith.mulf, term, self._combined(scales))
@@ -75,8 +77,14 @@ class ProductTiler:
         packed = [atom.lhs, atom.rhs] if DTYPES[atom.lhs].packed else None
         for a, b in ((lhs.low, rhs.high), (lhs.high, rhs.low), (lhs.whole, rhs.whole)):
             if a is not None and b is not None:
-                operands = [a, b] if total is None else [a, b, total]
-                total = Mma.emit(operands, [type_], atom=atom.name, packed=packed).result
+                # Unless it is given the last partial sum's registers, ptxas starts an asynchronous
+                # instruction in others while that sum is still being added, and spills.
+                reused = self._spent if total is None and atom.reads_shared else None
+                operands = [tile for tile in (a, b, total, reused) if tile is not None]
+                overwrites = reused is not None or None
+                total = Mma.emit(
+                    operands, [type_], atom=atom.name, packed=packed, overwrites=overwrites
+                ).result
         assert total is not None
         return total
 
