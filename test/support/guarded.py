@@ -11,6 +11,7 @@ from gemmc.runtime.dtypes import DTYPES
 GUARD_BYTES = 256
 # All ones is a NaN in every float type. As an integer it is -1, which is too likely a result.
 FLOAT_POISON, INTEGER_POISON = 0xFF, 0xA5
+_FP8_LIMITS = {"e4m3": 448, "e5m2": 57344}
 
 
 def on_gpu():
@@ -33,6 +34,8 @@ def converted(values, dtype):
     if numpy_type.kind in "iu" and values.dtype != numpy_type:
         limits = np.iinfo(numpy_type)
         values = np.clip(np.trunc(values.astype(np.float64)), limits.min, limits.max)
+    elif dtype in _FP8_LIMITS and values.dtype != numpy_type:
+        values = np.clip(values, -_FP8_LIMITS[dtype], _FP8_LIMITS[dtype])
     with np.errstate(over="ignore"):
         return values.astype(numpy_type)
 
@@ -167,6 +170,16 @@ class Guarded:
                 f"{stray.size} stray bytes written around the {'output' if writable else 'input'} "
                 f"{description}, from offset {stray[0]} to {stray[-1]}"
             )
+
+
+class Blank:
+    """Makes host arrays laid out as `Guarded`'s and never touched, to compile for any size."""
+
+    def output(self, shape, dtype, layout=ROW_MAJOR):
+        numpy_type = np.dtype(DTYPES[dtype].numpy)
+        offset, strides = layout.place(shape, numpy_type.itemsize)
+        memory = aligned_bytes(offset + max(np.multiply(shape, strides), default=0) + GUARD_BYTES)
+        return np.ndarray(shape, numpy_type, memory.data, offset, strides)
 
 
 @dataclass(frozen=True)

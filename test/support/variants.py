@@ -9,7 +9,7 @@ import random
 from collections import namedtuple
 from pathlib import Path
 
-from gemmc.dialect.atoms import atoms_for
+from gemmc.dialect.atoms import atoms_of
 from gemmc.dialect.config import Config
 from gemmc.dialect.targets import TARGETS
 from gemmc.dialect.workload import Access, K, M, N, Workload
@@ -69,7 +69,7 @@ class Variant(namedtuple("Variant", CHOICES)):
 
     def is_legal(self):
         target, dtype = TARGETS[self.target], self.operands
-        atoms = [atom for atom in atoms_for(target, dtype, dtype) if atom.family == self.atom]
+        atoms = [a for a in atoms_of(target) if (a.family, a.lhs) == (self.atom, dtype)]
         if not atoms or (self.result == "f32" and self.out_align < 4):
             return False
         a_order, b_order = self.orders.split(",")

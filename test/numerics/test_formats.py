@@ -1,0 +1,176 @@
+"""Every type and mix of types, on each target that treats it in its own way."""
+
+import itertools
+
+import numpy as np
+import pytest
+from support.guarded import COLUMN_MAJOR, Guarded, Layout, assert_equal, by_device, small_integers
+from support.products import on, product
+from support.quantized import E2M1, pack
+
+import gemmc
+from gemmc.runtime.dtypes import DTYPES
+
+NARROW = ("e4m3", "e5m2", "i8", "u8", "i4", "u4", "e2m1")
+STRIDED, BATCHED = {"layout": COLUMN_MAJOR}, {"batched": True}
+
+
+def mixes(*types):
+    return [product(a, b) for a, b in itertools.product(types, types)]
+
+
+def skewed(align, order="row"):
+    return {"layout": Layout(order, align)}
+
+
+def cases(*groups):
+    return pytest.mark.parametrize(("target", "case"), list(itertools.chain(*groups)), ids=str)
+
+
+@cases(
+    on("89 90a", *mixes("e4m3", "e5m2")),
+    on("80", product("e4m3", "e5m2")),
+    on("80 90a", *mixes("i8", "u8"), *mixes("i4", "u4")),
+    on("80 90a", product("b1", "b1"), product("b1", "b1", op="and_popc")),
+    on("80 90a", product("f32", "f32"), product("f32", "f32", precision="tf32")),
+    on("80 90a", product("f64", "f64")),
+    on("80 90a", product("i8", "u4"), product("i4", "u8"), product("f16", "bf16")),
+    on("80 90a", product("f32", "bf16"), product("i8", "f32"), product("e4m3", "i8")),
+    on("90a", product("e2m1", "e2m1"), product("e4m3", "i4"), product("f64", "f16")),
+    on("86", product("i8", "f64"), product("f32", "f64"), product("e2m1", "e5m2")),
+    on("80 90a", product("f16", "f16", acc="f16"), product("f16", "i4", acc="f16")),
+    on("80 89 90a", product("e4m3", "e5m2", acc="f16")),
+    on("89 90a", product("e4m3", "e4m3", fast_accum=True)),
+    on("89", product("e4m3", "e4m3", acc="f16", fast_accum=True)),
+)
+def test_types(target, case):
+    case.check_on(target)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize("wide", ["f16", "bf16"])
+@pytest.mark.parametrize("narrow", NARROW)
+def test_mixed_input_converts_every_code_exactly(target, wide, narrow):
+    """Each narrow type meets each target on both sides, and each wide type on both."""
+    case = product(wide, narrow)
+    is_mirrored = (target == "sm_80") == (wide == "f16")
+    kernel = (case.mirrored() if is_mirrored else case).check_on(target)
+
+    k, dtype = 32, DTYPES[narrow]
+    if dtype.packed:
+        codes = np.add.outer(np.arange(16), np.arange(k)) % 16
+        stored, values = (
+            pack(codes),
+            {"u4": codes, "i4": (codes ^ 8) - 8, "e2m1": E2M1[codes]}[narrow],
+        )
+    else:
+        # One code to a row, since an infinity or a NaN spoils all of it.
+        stored = np.zeros((256, k), np.uint8)
+        stored[np.arange(256), np.arange(256) % 29] = np.arange(256)
+        stored = values = stored.view(dtype.numpy)
+    with Guarded() as arrays, np.errstate(invalid="ignore"):
+        x, w = arrays.input(np.eye(k), wide), arrays.input(stored, "u8" if dtype.packed else narrow)
+        wanted = (values.astype(np.float64)[:, None, :] * np.eye(k)).sum(-1)
+        wanted = wanted if is_mirrored else wanted.T
+        out = arrays.output(wanted.shape, "f32")
+        kernel(*((w, x) if is_mirrored else (x, w)), out=out)
+        assert_equal(out, wanted, "f32")
+
+
+@cases(
+    on(
+        "89 90a",
+        product("e4m3", "e5m2").but(STRIDED),
+        product("e4m3", "e4m3").but(STRIDED, STRIDED),
+    ),
+    on("80 90a", product("i8", "u8").but(b=STRIDED), product("i4", "i4").but(STRIDED)),
+    on("80 90a", product("u4", "i4").but(STRIDED, STRIDED), product("b1", "b1").but(b=STRIDED)),
+    on("80 90a", product("f32", "f32").but(STRIDED, STRIDED), product("f64", "f64").but(STRIDED)),
+    on("80 90a", product("bf16", "i4").but(STRIDED, STRIDED), product("i8", "f16").but(STRIDED)),
+    on("90a", product("f32", "f32", precision="tf32").but(b=STRIDED)),
+    on("90a", product("b1", "b1").but(STRIDED, STRIDED)),
+)
+def test_operands_that_are_not_k_major(target, case):
+    case.check_on(target)
+
+
+@cases(
+    on("89 90a", product("e4m3", "e4m3").but(skewed(1), skewed(4))),
+    on("80 90a", product("i8", "i8").but(skewed(2, "column"), skewed(1))),
+    on("80 90a", product("i4", "u4").but(skewed(8), skewed(1))),
+    on("80 90a", product("b1", "b1").but(skewed(1), skewed(4))),
+    on("80 90a", product("f16", "e2m1").but(skewed(2), skewed(1))),
+    on("90a", product("f32", "f32", precision="tf32").but(skewed(4))),
+    on("90a", product("f32", "f32").but(skewed(8), skewed(4, "column"))),
+    on("90a", product("f64", "f64").but(skewed(8), skewed(8, "column"))),
+)
+def test_unaligned_operands(target, case):
+    case.check_on(target)
+
+
+@cases(
+    on("80 90a", product("b1", "b1").but(BATCHED, BATCHED)),
+    on("90a", product("b1", "b1").but(BATCHED), product("b1", "b1", result="i16").but(b=BATCHED)),
+    on("90a", product("i4", "i4").but(BATCHED, BATCHED), product("e4m3", "e4m3").but(b=BATCHED)),
+    on("80", product("i8", "i8").but(BATCHED), product("f64", "f64").but(BATCHED, BATCHED)),
+    on("90a", product("bf16", "u4").but(BATCHED), product("f32", "f32").but(b=BATCHED)),
+)
+def test_batches(target, case):
+    case.check_on(target)
+
+
+@cases(
+    on("80 90a", product("b1", "b1", count=1029), product("b1", "b1", count=263, op="and_popc")),
+    on("80 90a", product("i4", "u4", count=259), product("f16", "i4", count=67)),
+    on("80 90a", product("b1", "b1", count=3).but(STRIDED)),
+    on("90a", product("e2m1", "e2m1", count=1), product("u4", "i8", count=131).but(STRIDED)),
+)
+def test_k_ends_inside_a_byte_whose_other_bits_are_set(target, case):
+    case.check_on(target)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+def test_int8_at_the_ends_of_its_range_and_with_few_rows(target):
+    function, k = gemmc.jit(lambda a, b: a @ b.T, target=target), by_device(200, 32768)
+    for m in (1, 8, 16, 17):
+        product("i8", "i8").check(function, {"b": 1, "m": m, "n": 24, "k": 100})
+    with Guarded() as arrays:
+        a, b = (arrays.input(np.full((rows, k), -128), "i8") for rows in (17, 24))
+        assert_equal(function(a, b), np.full((17, 24), k * 2**14), "i32")
+
+
+RESULT_TYPES = ("f16", "bf16", "f32", "f64", "e4m3", "e5m2", "i8", "u8", "i16", "i32")
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "order"),
+    [
+        ("sm_80", "i8", "row"),
+        ("sm_80", "e4m3", "column"),
+        ("sm_89", "e5m2", "row"),
+        ("sm_86", "f64", "row"),
+        ("sm_90a", "i8", "column"),
+        ("sm_90a", "e4m3", "row"),
+    ],
+)
+def test_results_of_every_type_round_and_saturate(target, dtype, order):
+    def function(a, b, factors):
+        y = a @ b.T * factors
+        return tuple(y.astype(result) for result in RESULT_TYPES)
+
+    m, n, k = by_device((37, 43, 40), (517, 403, 136))
+    a, b = small_integers(m, k), small_integers(n, k)
+    if dtype == "i8":
+        factors, factor_type = 1 << np.arange(n) % 20, "i32"
+    else:
+        factors, factor_type = 2.0 ** (np.arange(n) % 43 - 14), "f32"
+    config = {"tile": (64, 32, 64), "warps": (4, 1)}
+    with Guarded() as arrays:
+        outs = gemmc.jit(function, target=target, config=config)(
+            arrays.input(a, dtype),
+            arrays.input(b, dtype),
+            arrays.input(factors, factor_type),
+            out=tuple(arrays.output((m, n), result, Layout(order)) for result in RESULT_TYPES),
+        )
+        for out, result in zip(outs, RESULT_TYPES, strict=True):
+            assert_equal(out, a @ b.T * factors, result)
