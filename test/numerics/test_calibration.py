@@ -14,10 +14,12 @@ from support.guarded import (
     small_integers,
     to_numpy,
 )
+from support.products import STRIDED, Scaling, cases, on, product
 
 import gemmc
 
 M, N, K = 139, 75, 200
+SIZES = {"b": 1, "m": M, "n": N, "k": 304}
 F32_EPSILON = 2.0**-23
 
 _HOPPER = {"atom": "wgmma", "tile": (64, 32, 64), "warps": (4, 1), "stages": 2}
@@ -26,6 +28,7 @@ PATHS = {
     "cooperative": ("sm_90a", _HOPPER | {"schedule": "cooperative"}),
     "pingpong": ("sm_90a", _HOPPER | {"schedule": "pingpong"}),
 }
+WGMMA = {"atom": "wgmma", "swap_ab": False}
 
 pytestmark = pytest.mark.gpu
 every_path = pytest.mark.parametrize("path", PATHS)
@@ -137,3 +140,62 @@ def test_approximate_instructions_differ_by_a_few_units(on_both, path):
     for name, on_gpu, simulated in zip(functions, *results, strict=True):
         unit = F32_EPSILON * np.maximum(np.abs(on_gpu), 1)
         assert_within(8, unit, on_gpu, simulated, f"{name}, in 2^-23 of max(|y|, 1)")
+
+
+def on_both_devices(monkeypatch, case, target, config, fill):
+    """`fill` makes the arguments from a `Guarded`."""
+    arguments, out = case.blank(SIZES)
+    kernel = gemmc.jit(case.function(), target=target, config=config).compile(*arguments, out=out)
+    results = []
+    for device in ("cuda", "simulator"):
+        monkeypatch.setenv("GEMMC_DEVICE", device)
+        with Guarded() as arrays:
+            results.append(to_numpy(kernel(*fill(arrays), out=arrays.output((M, N), case.dtype))))
+    return results
+
+
+@cases(
+    on("80", product("i8", "u8"), product("u4", "i4"), tile=(64, 32, 128)),
+    on("80", product("b1", "b1"), product("b1", "b1", op="and_popc"), tile=(64, 32, 256)),
+    on("90a", product("u8", "i8"), product("i4", "u4"), product("b1", "b1"), **WGMMA),
+    # These give wgmma its left operand in registers.
+    on("90a", product("i8", "u8").but(STRIDED), product("i4", "bf16"), **WGMMA),
+    on("90a", product("b1", "b1", count=299, op="and_popc"), **WGMMA),
+    on("80 90a", product("i8", "i8", Scaling(1, 128), Scaling(24, 64)), tile=(64, 32, 128)),
+)
+def test_integer_and_bit_products_agree_in_every_bit(monkeypatch, case, target, config):
+    on_gpu, simulated = on_both_devices(
+        monkeypatch, case, target, config, lambda arrays: case.filled(arrays, SIZES)[0]
+    )
+    assert_same_bits([on_gpu], [simulated])
+
+
+def allowed_difference(case):
+    """As a share of |a| @ |b|. An instruction may be two units of its own precision off."""
+    if case.options.get("acc") == "f16":
+        return 2.0**-8
+    if case.a.dtype == "e4m3":
+        # Hopper sums fp8 in 14 bits. Four instructions go by between promotions, or all ten.
+        return (10 if case.options else 4) * 2 * 2.0**-13
+    if case.a.dtype == "f64":
+        return SIZES["k"] * 2.0**-53
+    return 2 * (SIZES["k"] // 8 + 1) * F32_EPSILON
+
+
+@cases(
+    on("89 90a", product("e4m3", "e5m2"), product("e4m3", "e4m3", acc="f16"), tile=(64, 32, 128)),
+    on("90a", product("e4m3", "e4m3", fast_accum=True).but(STRIDED), **WGMMA),
+    on("80 90a", product("f32", "f32"), product("f32", "f32", precision="tf32"), tile=(64, 32, 32)),
+    on("80 90a", product("f64", "f64"), tile=(64, 32, 16)),
+)
+def test_real_fp8_tf32_and_f64_products_differ_only_by_rounding(monkeypatch, case, target, config):
+    """The left operand's first rows are positive, as is the right one: there errors add up."""
+    rng = np.random.default_rng(0)
+    a, b = rng.standard_normal((M, SIZES["k"])), np.abs(rng.standard_normal((N, SIZES["k"])))
+    a[: M // 2] = np.abs(a[: M // 2])
+
+    def fill(arrays):
+        return [arrays.input(x, o.dtype, o.layout) for x, o in [(a, case.a), (b, case.b)]]
+
+    results = on_both_devices(monkeypatch, case, target, config, fill)
+    assert_within(allowed_difference(case), np.abs(a) @ b.T, *results, "as a share of |a| @ |b|")

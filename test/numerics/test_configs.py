@@ -4,22 +4,15 @@ import math
 import random
 
 import pytest
-from mlir import ir, passmanager
 from support.guarded import Guarded, Layout, assert_equal, on_gpu, small_integers
+from support.pipelines import OPTIONAL, compile_with, passes_without
 from support.traced import mlir_of
 from support.variants import CHOICES, legal_variants, read_table
 
 import gemmc
-from gemmc.dialect.config import parse_preset
-from gemmc.dialect.context import create_context
-from gemmc.dialect.verify import verify
-from gemmc.frontend.compiler import configure
-from gemmc.lowering.program import build_program
-from gemmc.passes.pipeline import PIPELINE
-from gemmc.passes.schedule_tiles import ScheduleTiles
 from gemmc.runtime import Kernel
 
-RANDOM_VARIANTS_ON_GPU = 84
+RANDOM_VARIANTS_ON_GPU = 14
 
 
 def pytest_generate_tests(metafunc):
@@ -107,13 +100,6 @@ PATHS = {
         {"tile": (64, 32, 32), "schedule": "pingpong", "cluster": (1, 1), "stages": 3},
     ),
 }
-OPTIONAL = (
-    "gemm-overlap-mma",
-    "gemm-pipeline-copies",
-    "gemm-prefetch-fragments",
-    "gemm-specialize-warps",
-    "persistence",
-)
 # Each pass, on the paths that it changes.
 OMISSIONS = [
     ("mma", "gemm-pipeline-copies"),
@@ -128,15 +114,6 @@ OMISSIONS = [
 ]
 
 
-def passes_without(names):
-    assert set(names) - {"persistence"} <= {each.name for each in PIPELINE}
-    return [
-        ScheduleTiles(persistent="persistence" not in names) if each is ScheduleTiles else each()
-        for each in PIPELINE
-        if each.name not in names
-    ]
-
-
 def check_pipeline(path, passes, between=None):
     def place(arrays, a, b, per_row, per_column):
         vectors = arrays.input(per_row[:, 0], "f32"), arrays.input(per_column, "f32")
@@ -144,17 +121,7 @@ def check_pipeline(path, passes, between=None):
 
     a, b, per_row, per_column = place(Guarded(), *biased_operands(3, 5, 7))
     text = mlir_of(biased_product("f32"), a, b, per_row[:, None], per_column)
-    target, preset = PATHS[path]
-    with create_context():
-        module = ir.Module.parse(text)
-        configure(module, target=target, preset=parse_preset(preset))
-        for each in passes:
-            each.run(module.operation)
-            if between:
-                passmanager.PassManager.parse(f"builtin.module({between})").run(module.operation)
-            module.operation.verify()
-            verify(module.operation)
-        kernel = Kernel(build_program(module.operation))
+    kernel = compile_with(passes, text, *PATHS[path], between)
 
     for m, n, k in [(2500, 1100, 520)] if on_gpu() else [(261, 67, 121)]:
         a, b, per_row, per_column = values = biased_operands(m, n, k)

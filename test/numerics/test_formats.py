@@ -1,60 +1,50 @@
 """Every type and mix of types, on each target that treats it in its own way."""
 
-import itertools
-
 import numpy as np
 import pytest
-from support.guarded import COLUMN_MAJOR, Guarded, Layout, assert_equal, by_device, small_integers
-from support.products import on, product
+from support.guarded import Guarded, Layout, assert_equal, by_device, small_integers
+from support.products import BATCHED, STRIDED, cases, on, product, skewed
 from support.quantized import E2M1, pack
 
 import gemmc
 from gemmc.runtime.dtypes import DTYPES
 
 NARROW = ("e4m3", "e5m2", "i8", "u8", "i4", "u4", "e2m1")
-STRIDED, BATCHED = {"layout": COLUMN_MAJOR}, {"batched": True}
-
-
-def mixes(*types):
-    return [product(a, b) for a, b in itertools.product(types, types)]
-
-
-def skewed(align, order="row"):
-    return {"layout": Layout(order, align)}
-
-
-def cases(*groups):
-    return pytest.mark.parametrize(("target", "case"), list(itertools.chain(*groups)), ids=str)
 
 
 @cases(
-    on("89 90a", *mixes("e4m3", "e5m2")),
-    on("80", product("e4m3", "e5m2")),
-    on("80 90a", *mixes("i8", "u8"), *mixes("i4", "u4")),
-    on("80 90a", product("b1", "b1"), product("b1", "b1", op="and_popc")),
-    on("80 90a", product("f32", "f32"), product("f32", "f32", precision="tf32")),
-    on("80 90a", product("f64", "f64")),
-    on("80 90a", product("i8", "u4"), product("i4", "u8"), product("f16", "bf16")),
-    on("80 90a", product("f32", "bf16"), product("i8", "f32"), product("e4m3", "i8")),
-    on("90a", product("e2m1", "e2m1"), product("e4m3", "i4"), product("f64", "f16")),
-    on("86", product("i8", "f64"), product("f32", "f64"), product("e2m1", "e5m2")),
-    on("80 90a", product("f16", "f16", acc="f16"), product("f16", "i4", acc="f16")),
-    on("80 89 90a", product("e4m3", "e5m2", acc="f16")),
-    on("89 90a", product("e4m3", "e4m3", fast_accum=True)),
-    on("89", product("e4m3", "e4m3", acc="f16", fast_accum=True)),
+    on("80 89 90a", product("e4m3", "e5m2")),
+    on("(89) (90a)", product("e4m3", "e4m3"), product("e5m2", "e4m3"), product("e5m2", "e5m2")),
+    on("80 90a", product("u8", "i8"), product("i4", "u4")),
+    on("(80) (90a)", product("i8", "i8"), product("i8", "u8"), product("u8", "u8")),
+    on("(80) (90a)", product("i4", "i4"), product("u4", "i4"), product("u4", "u4")),
+    on("80 90a", product("b1", "b1"), product("f32", "f32"), product("f64", "f64")),
+    on("(80) 90a", product("b1", "b1", op="and_popc"), product("f32", "f32", precision="tf32")),
+    on("80 (90a)", product("i8", "u4"), product("f16", "bf16")),
+    on("(80) (90a)", product("i4", "u8"), product("i8", "f32"), product("e4m3", "i8")),
+    on("(90a)", product("e2m1", "e2m1"), product("e4m3", "i4"), product("f64", "f16")),
+    on("(86)", product("i8", "f64"), product("f32", "f64"), product("e2m1", "e5m2")),
+    on("80 (90a)", product("f16", "f16", acc="f16")),
+    on("(80) 90a", product("f16", "i4", acc="f16")),
+    on("(80) (89) 90a", product("e4m3", "e5m2", acc="f16")),
+    on("(89) 90a", product("e4m3", "e4m3", fast_accum=True)),
+    on("(89) (90a)", product("e4m3", "e4m3", acc="f16", fast_accum=True)),
 )
-def test_types(target, case):
-    case.check_on(target)
+def test_types(case, target, config):
+    case.check_on(target, config)
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
-@pytest.mark.parametrize("wide", ["f16", "bf16"])
-@pytest.mark.parametrize("narrow", NARROW)
-def test_mixed_input_converts_every_code_exactly(target, wide, narrow):
-    """Each narrow type meets each target on both sides, and each wide type on both."""
-    case = product(wide, narrow)
-    is_mirrored = (target == "sm_80") == (wide == "f16")
-    kernel = (case.mirrored() if is_mirrored else case).check_on(target)
+@cases(
+    on("(80) 90a", *(product("bf16", narrow) for narrow in ("e4m3", "i8", "i4", "e2m1"))),
+    on("80 (90a)", *(product(narrow, "f16") for narrow in ("e4m3", "e5m2", "u8", "u4"))),
+    on("(80) (90a)", *(product(narrow, "bf16") for narrow in ("e5m2", "u8", "u4"))),
+    on("(80) (90a)", *(product("f16", narrow) for narrow in ("i8", "i4", "e2m1"))),
+    on("(89)", product("f16", "e4m3"), product("e4m3", "bf16")),
+)
+def test_mixed_input_converts_every_code_exactly(case, target, config):
+    kernel = case.check_on(target, config)
+    is_mirrored = case.a.dtype in NARROW
+    wide, narrow = (case.b.dtype, case.a.dtype) if is_mirrored else (case.a.dtype, case.b.dtype)
 
     k, dtype = 32, DTYPES[narrow]
     if dtype.packed:
@@ -78,55 +68,57 @@ def test_mixed_input_converts_every_code_exactly(target, wide, narrow):
 
 
 @cases(
-    on(
-        "89 90a",
-        product("e4m3", "e5m2").but(STRIDED),
-        product("e4m3", "e4m3").but(STRIDED, STRIDED),
-    ),
-    on("80 90a", product("i8", "u8").but(b=STRIDED), product("i4", "i4").but(STRIDED)),
-    on("80 90a", product("u4", "i4").but(STRIDED, STRIDED), product("b1", "b1").but(b=STRIDED)),
-    on("80 90a", product("f32", "f32").but(STRIDED, STRIDED), product("f64", "f64").but(STRIDED)),
-    on("80 90a", product("bf16", "i4").but(STRIDED, STRIDED), product("i8", "f16").but(STRIDED)),
-    on("90a", product("f32", "f32", precision="tf32").but(b=STRIDED)),
-    on("90a", product("b1", "b1").but(STRIDED, STRIDED)),
+    on("89 (90a)", product("e4m3", "e5m2").but(STRIDED)),
+    on("(89) (90a)", product("e4m3", "e4m3").but(STRIDED, STRIDED)),
+    on("(80) 90a", product("i8", "u8").but(b=STRIDED), product("i4", "i4").but(STRIDED)),
+    on("80 (90a)", product("u4", "i4").but(STRIDED, STRIDED)),
+    on("(80) 90a", product("b1", "b1").but(b=STRIDED), product("i8", "f16").but(STRIDED)),
+    on("(80) (90a)", product("f32", "f32").but(STRIDED, STRIDED)),
+    on("(80) (90a)", product("f64", "f64").but(STRIDED)),
+    on("(80) (90a)", product("bf16", "i4").but(STRIDED, STRIDED)),
+    on("(90a)", product("f32", "f32", precision="tf32").but(b=STRIDED)),
+    on("(90a)", product("b1", "b1").but(STRIDED, STRIDED)),
 )
-def test_operands_that_are_not_k_major(target, case):
-    case.check_on(target)
+def test_operands_that_are_not_k_major(case, target, config):
+    case.check_on(target, config)
 
 
 @cases(
-    on("89 90a", product("e4m3", "e4m3").but(skewed(1), skewed(4))),
-    on("80 90a", product("i8", "i8").but(skewed(2, "column"), skewed(1))),
-    on("80 90a", product("i4", "u4").but(skewed(8), skewed(1))),
-    on("80 90a", product("b1", "b1").but(skewed(1), skewed(4))),
-    on("80 90a", product("f16", "e2m1").but(skewed(2), skewed(1))),
-    on("90a", product("f32", "f32", precision="tf32").but(skewed(4))),
-    on("90a", product("f32", "f32").but(skewed(8), skewed(4, "column"))),
-    on("90a", product("f64", "f64").but(skewed(8), skewed(8, "column"))),
+    on("(89) 90a", product("e4m3", "e4m3").but(skewed(1), skewed(4))),
+    on("(80) (90a)", product("i8", "i8").but(skewed(2, "column"), skewed(1))),
+    on("(80) (90a)", product("i4", "u4").but(skewed(8), skewed(1))),
+    on("(80) 90a", product("b1", "b1").but(skewed(1), skewed(4))),
+    on("(80) (90a)", product("f16", "e2m1").but(skewed(2), skewed(1))),
+    on("(90a)", product("f32", "f32", precision="tf32").but(skewed(4))),
+    on("(90a)", product("f32", "f32").but(skewed(8), skewed(4, "column"))),
+    on("(90a)", product("f64", "f64").but(skewed(8), skewed(8, "column"))),
 )
-def test_unaligned_operands(target, case):
-    case.check_on(target)
+def test_unaligned_operands(case, target, config):
+    case.check_on(target, config)
 
 
 @cases(
-    on("80 90a", product("b1", "b1").but(BATCHED, BATCHED)),
-    on("90a", product("b1", "b1").but(BATCHED), product("b1", "b1", result="i16").but(b=BATCHED)),
-    on("90a", product("i4", "i4").but(BATCHED, BATCHED), product("e4m3", "e4m3").but(b=BATCHED)),
-    on("80", product("i8", "i8").but(BATCHED), product("f64", "f64").but(BATCHED, BATCHED)),
-    on("90a", product("bf16", "u4").but(BATCHED), product("f32", "f32").but(b=BATCHED)),
+    on("(80) (90a)", product("b1", "b1").but(BATCHED, BATCHED)),
+    on("90a", product("b1", "b1", result="i16").but(b=BATCHED)),
+    on("(90a)", product("b1", "b1").but(BATCHED), product("i4", "i4").but(BATCHED, BATCHED)),
+    on("(90a)", product("e4m3", "e4m3").but(b=BATCHED), product("f32", "f32").but(b=BATCHED)),
+    on("(80)", product("i8", "i8").but(BATCHED), product("f64", "f64").but(BATCHED, BATCHED)),
+    on("(90a)", product("bf16", "u4").but(BATCHED)),
 )
-def test_batches(target, case):
-    case.check_on(target)
+def test_batches(case, target, config):
+    case.check_on(target, config)
 
 
 @cases(
-    on("80 90a", product("b1", "b1", count=1029), product("b1", "b1", count=263, op="and_popc")),
-    on("80 90a", product("i4", "u4", count=259), product("f16", "i4", count=67)),
-    on("80 90a", product("b1", "b1", count=3).but(STRIDED)),
-    on("90a", product("e2m1", "e2m1", count=1), product("u4", "i8", count=131).but(STRIDED)),
+    on("80 90a", product("b1", "b1", count=1029)),
+    on("(80) (90a)", product("b1", "b1", count=263, op="and_popc")),
+    on("(80) 90a", product("i4", "u4", count=259)),
+    on("80 (90a)", product("f16", "i4", count=67)),
+    on("(80) (90a)", product("b1", "b1", count=3).but(STRIDED)),
+    on("(90a)", product("e2m1", "e2m1", count=1), product("u4", "i8", count=131).but(STRIDED)),
 )
-def test_k_ends_inside_a_byte_whose_other_bits_are_set(target, case):
-    case.check_on(target)
+def test_k_ends_inside_a_byte_whose_other_bits_are_set(case, target, config):
+    case.check_on(target, config)
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
@@ -147,9 +139,9 @@ RESULT_TYPES = ("f16", "bf16", "f32", "f64", "e4m3", "e5m2", "i8", "u8", "i16", 
     [
         ("sm_80", "i8", "row"),
         ("sm_80", "e4m3", "column"),
-        ("sm_89", "e5m2", "row"),
-        ("sm_86", "f64", "row"),
-        ("sm_90a", "i8", "column"),
+        pytest.param("sm_89", "e5m2", "row", marks=pytest.mark.thorough),
+        pytest.param("sm_86", "f64", "row", marks=pytest.mark.thorough),
+        pytest.param("sm_90a", "i8", "column", marks=pytest.mark.thorough),
         ("sm_90a", "e4m3", "row"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Random shapes, layouts, configs and epilogues give what the NumPy evaluator gives.
+"""Random types, scalings, shapes, layouts, configs and epilogues give what NumPy gives.
 
 The examples are the same on every run. GEMMC_TEST_EXAMPLES=n multiplies their number and shrinks
 a failure; GEMMC_TEST_SEED=n draws other ones.
@@ -9,10 +9,12 @@ import random
 from dataclasses import dataclass, replace
 
 import hypothesis
+import numpy as np
 import pytest
 from hypothesis import strategies as st
 from support.epilogues import TYPES, Epilogue, epilogues
 from support.guarded import (
+    Blank,
     Guarded,
     Layout,
     assert_equal,
@@ -20,6 +22,8 @@ from support.guarded import (
     small_integers,
     to_numpy,
 )
+from support.products import TUNED_FOR, assert_near
+from support.random_products import layouts, legal_preset, products
 from support.variants import CHOICES, legal_variants
 
 import gemmc
@@ -28,20 +32,11 @@ SCALE = int(os.environ.get("GEMMC_TEST_EXAMPLES", "1"))
 SEED = int(os.environ.get("GEMMC_TEST_SEED", "0"))
 # Hopper has the most kinds of kernel.
 TARGETS = (*CHOICES["target"], "sm_90a", "sm_90a")
-EXAMPLES_PER_SHARD = 4
-SHARDS_ON_GPU = 12 * len(TARGETS)
+SHARDS_ON_GPU = 4 * len(TARGETS)
 
 # An input's axes, of which "1" is broadcast. None is a Python number.
 MATRIX_INPUTS = ("n", "m1", "mn", "1n", "11", "", None)
 BATCHED_INPUTS = ("b1n", "bm1", "bmn", "b11", *MATRIX_INPUTS)
-
-layouts = st.builds(
-    Layout,
-    order=st.sampled_from(["row", "column"]),
-    align=st.sampled_from([16, 16, 16, 8, 4, 2, 1]),
-    gap=st.integers(0, 9),
-    skewed=st.sampled_from(["both", "address", "pitch"]),
-)
 
 
 @dataclass(frozen=True)
@@ -52,6 +47,11 @@ class Tensor:
 
     def shape(self, sizes):
         return tuple(sizes.get(axis, 1) for axis in self.axes)
+
+    def blank(self):
+        if self.axes is None:
+            return self.filled(None, None, None)
+        return Blank().output(self.shape(TUNED_FOR), self.dtype, self.layout)
 
     def filled(self, arrays, sizes, seed):
         if self.axes is None:
@@ -77,6 +77,17 @@ def extents(tile, limit):
 
 
 @st.composite
+def endings(draw, batch, input_counts):
+    """An epilogue, with its inputs and results."""
+    kinds = st.sampled_from(BATCHED_INPUTS if batch else MATRIX_INPUTS)
+    an_input = st.builds(Tensor, kinds, st.sampled_from(TYPES), layouts)
+    inputs = [draw(an_input) for _ in range(draw(st.sampled_from(input_counts)))]
+    epilogue = draw(epilogues(len(inputs), rank=len(batch) + 2))
+    results = [Tensor(batch + "mn", dtype, draw(layouts)) for _, dtype in epilogue.results]
+    return inputs, epilogue, results
+
+
+@st.composite
 def examples(draw, target):
     variant = next(legal_variants(random.Random(draw(st.integers(0, 2**32))), target=target))
     # Without a preset, the compiler chooses for the sizes.
@@ -89,11 +100,7 @@ def examples(draw, target):
         Tensor(leading + axes, variant.operands, replace(draw(layouts), order=order, align=align))
         for leading, axes, order, align in zip(batched, ("mk", "kn"), orders, aligns, strict=True)
     ]
-    kinds = st.sampled_from(BATCHED_INPUTS if batch else MATRIX_INPUTS)
-    an_input = st.builds(Tensor, kinds, st.sampled_from(TYPES), layouts)
-    inputs = [draw(an_input) for _ in range(draw(st.sampled_from([2, 1, 3, 0, 4])))]
-    epilogue = draw(epilogues(len(inputs), rank=len(batch) + 2))
-    results = [Tensor(batch + "mn", dtype, draw(layouts)) for _, dtype in epilogue.results]
+    inputs, epilogue, results = draw(endings(batch, [2, 1, 3, 0, 4]))
 
     rows, columns = variant.footprint
     limit = by_device(140, 400) if batch else by_device(270, 1100)
@@ -131,27 +138,70 @@ def check(target, example):
                 assert_equal(out, to_numpy(wanted))
 
 
+@st.composite
+def format_examples(draw, target):
+    case = draw(products())
+    config = legal_preset(case, target, random.Random(draw(st.integers(0, 2**32))))
+    ending = draw(endings("b" * (case.a.batched or case.b.batched), [0, 1, 2]))
+    limit = by_device(140, 700)
+    sizes = {"b": st.sampled_from([2, 1, 3]), "k": extents(128, by_device(300, 1100))}
+    sizes |= {"m": extents(64, limit), "n": extents(64, limit)}
+    return case, config, ending, draw(st.fixed_dictionaries(sizes)), draw(st.integers(0, 2**16))
+
+
+def check_format(target, example):
+    """The product is compared with NumPy's. Where it is exact, the epilogue's results are too."""
+    case, config, (inputs, epilogue, results), drawn_sizes, simulator_seed = example
+    results = [Tensor(results[0].axes, case.dtype, results[0].layout), *results]
+
+    def function(*arguments):
+        product = case.traced(rest := iter(arguments))
+        return product, *epilogue(product if case.dtype == "i32" else gemmc.round(product), [*rest])
+
+    jitted = gemmc.jit(function, target=target, config=config, max_sms=4)
+    blanks = *case.blank()[0], *(t.blank() for t in inputs)
+    kernel = jitted.compile(*blanks, out=tuple(t.blank() for t in results))
+    for sizes in (case.sizes_for(kernel)[0], drawn_sizes):
+        with Guarded() as arrays, pytest.MonkeyPatch.context() as patch:
+            patch.setenv("GEMMC_SIMULATOR_SEED", str(simulator_seed))
+            arguments, wanted, slack = case.filled(arrays, sizes)
+            arguments += [t.filled(arrays, sizes, seed) for seed, t in enumerate(inputs)]
+            outs = tuple(arrays.output(t.shape(sizes), t.dtype, t.layout) for t in results)
+            kernel(*arguments, out=outs)
+            assert_near(outs[0], wanted, slack, case.dtype)
+            for out, evaluated in zip(outs, jitted.reference(*arguments), strict=True):
+                assert_equal(*(np.where(slack, 0, to_numpy(x)) for x in (out, evaluated)))
+
+
 def pytest_generate_tests(metafunc):
     shards = SCALE * (SHARDS_ON_GPU if metafunc.config.getoption("--gpu") else len(TARGETS))
     cases = [(TARGETS[shard % len(TARGETS)], shard) for shard in range(shards)]
     metafunc.parametrize(("target", "shard"), cases)
 
 
-def test_kernels_agree_with_the_evaluator(target, shard):
+def search(strategy, check_one, target, shard):
     phases = [hypothesis.Phase.generate, *[hypothesis.Phase.shrink] * (SCALE > 1)]
 
     @hypothesis.seed(SEED << 32 | shard)
     @hypothesis.settings(
         # The first example is the simplest, and so the same in every shard.
-        max_examples=EXAMPLES_PER_SHARD + 1,
+        max_examples=by_device(2, 4) + 1,
         phases=phases,
         database=None,
         deadline=None,
         report_multiple_bugs=False,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    @hypothesis.given(examples(target))
+    @hypothesis.given(strategy(target))
     def run(example):
-        check(target, example)
+        check_one(target, example)
 
     run()
+
+
+def test_kernels_agree_with_the_evaluator(target, shard):
+    search(examples, check, target, shard)
+
+
+def test_every_format_and_scaling_agrees_with_numpy_and_the_evaluator(target, shard):
+    search(format_examples, check_format, target, shard)

@@ -4,14 +4,14 @@ Both operands are `[rows, K]`, and the product is `a @ b.mT`. Elements are whole
 and scales are powers of two, so results are exact until a sum outgrows f32.
 """
 
+import itertools
 import math
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-
-import gemmc
-from gemmc.runtime.dtypes import DTYPES
+import pytest
 from support.guarded import (
+    COLUMN_MAJOR,
     ROW_MAJOR,
     Blank,
     Guarded,
@@ -24,9 +24,14 @@ from support.guarded import (
 )
 from support.quantized import E2M1, dequantized, integers, pack
 
+import gemmc
+from gemmc.runtime.dtypes import DTYPES
+
 NUMBER = "number"
 RANGES = {"b1": (0, 2), "i4": (-8, 8), "u4": (0, 16), "i8": (-128, 128), "u8": (0, 256)}
 TUNED_FOR = {"b": 3, "m": 4096, "n": 4096, "k": 4096}
+# Changes to an operand, for `Product.but`.
+STRIDED, BATCHED = {"layout": COLUMN_MAJOR}, {"batched": True}
 
 
 @dataclass(frozen=True)
@@ -214,9 +219,7 @@ class Product:
                 wanted = wanted + bias
             out = arrays.output(wanted.shape, dtype, self.out_layout)
             run(*arguments, out=out)
-            found = to_numpy(out).astype(np.float64)
-            low, high = (converted(wanted + s, dtype).astype(np.float64) for s in (-slack, slack))
-            assert_nowhere(~((low <= found) & (found <= high)), found, wanted)
+            assert_near(out, wanted, slack, dtype)
 
     def check_on(self, target, config=None):
         """One kernel at several sizes."""
@@ -243,6 +246,13 @@ class Product:
         return [dict(zip("bmnk", run, strict=True)) for run in runs]
 
 
+def assert_near(out, wanted, slack, dtype):
+    """`out` is what something within `slack` of `wanted` converts to."""
+    found = to_numpy(out).astype(np.float64)
+    low, high = (converted(wanted + s, dtype).astype(np.float64) for s in (-slack, slack))
+    assert_nowhere(~((low <= found) & (found <= high)), found, wanted)
+
+
 def product(a, b, on_a=(), on_b=(), *, count=None, result=None, **options):
     """`on_a` and `on_b` are a `Scaling` or several."""
     on_a, on_b = ((s,) if isinstance(s, Scaling) else tuple(s) for s in (on_a, on_b))
@@ -251,6 +261,20 @@ def product(a, b, on_a=(), on_b=(), *, count=None, result=None, **options):
     return Product(Operand(a, on_a), Operand(b, on_b), options, count, result)
 
 
-def on(targets, *products):
-    """Test parameters: each product on each of the targets, which are named as in "80 90a"."""
-    return [(f"sm_{target}", each) for each in products for target in targets.split()]
+def skewed(align, order="row"):
+    return {"layout": Layout(order, align)}
+
+
+def on(targets, *products, **config):
+    """Each product on each target. In "80 (90a)", the second is for thorough runs only."""
+    parameters = []
+    for each, word in itertools.product(products, targets.split()):
+        target, marks = f"sm_{word.strip('()')}", [pytest.mark.thorough] * word.startswith("(")
+        preset = ["x".join(map(str, v)) if isinstance(v, tuple) else v for v in config.values()]
+        name = "-".join(map(str, [target, each, *preset]))
+        parameters.append(pytest.param(each, target, config, id=name, marks=marks))
+    return parameters
+
+
+def cases(*groups):
+    return pytest.mark.parametrize(("case", "target", "config"), list(itertools.chain(*groups)))

@@ -1,0 +1,44 @@
+"""Compiles with a list of passes other than the usual one."""
+
+from mlir import ir, passmanager
+
+from gemmc.dialect.config import parse_preset
+from gemmc.dialect.context import create_context
+from gemmc.dialect.verify import verify
+from gemmc.frontend.compiler import configure
+from gemmc.lowering.program import build_program
+from gemmc.passes.pipeline import PIPELINE
+from gemmc.passes.schedule_tiles import ScheduleTiles
+from gemmc.runtime import Kernel
+
+OPTIONAL = (
+    "gemm-overlap-mma",
+    "gemm-pipeline-copies",
+    "gemm-prefetch-fragments",
+    "gemm-prefetch-scales",
+    "gemm-specialize-warps",
+    "persistence",
+)
+
+
+def passes_without(names):
+    assert set(names) - {"persistence"} <= {each.name for each in PIPELINE}
+    return [
+        ScheduleTiles(persistent="persistence" not in names) if each is ScheduleTiles else each()
+        for each in PIPELINE
+        if each.name not in names
+    ]
+
+
+def compile_with(passes, text, target, preset, between=None):
+    """Verifies after every pass. `between` names upstream passes to run there too."""
+    with create_context():
+        module = ir.Module.parse(text)
+        configure(module, target=target, preset=parse_preset(preset))
+        for each in passes:
+            each.run(module.operation)
+            if between:
+                passmanager.PassManager.parse(f"builtin.module({between})").run(module.operation)
+            module.operation.verify()
+            verify(module.operation)
+        return Kernel(build_program(module.operation))

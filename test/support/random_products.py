@@ -1,0 +1,118 @@
+"""Random products of any types, layouts and scalings for hypothesis, and presets that suit them."""
+
+from hypothesis import strategies as st
+from support.guarded import ROW_MAJOR, Layout
+from support.products import NUMBER, RANGES, Operand, Product, Scaling
+
+from gemmc import Error
+from gemmc.dialect import workload
+from gemmc.dialect.targets import TARGETS
+from gemmc.dialect.workload import WHOLE, Access, Blocking, K, M, N, Sizes, Workload
+from gemmc.passes.planning.search import plan
+from gemmc.runtime.dtypes import DTYPES
+
+_FP8, _BYTES, _NIBBLES = ("e4m3", "e5m2"), ("i8", "u8"), ("i4", "u4")
+_UNPACKED = ("f16", "bf16", "f32", "f64", *_FP8, *_BYTES)
+_UP_TO_16_BITS = ("f16", "bf16", *_FP8, *_BYTES, *_NIBBLES, "e2m1")
+# What each of two operands is drawn from.
+_FAMILIES = [
+    *((types, types) for types in (_FP8, _BYTES, _NIBBLES, ("b1",), _UNPACKED, _UP_TO_16_BITS)),
+    (("f16", "bf16"), _UP_TO_16_BITS[2:]),
+    (("f32",), ("f32",)),
+]
+_PRESET_CHOICES = {
+    "rows": (16, 48, 64, 64, 128, 128, 192, 256),
+    "columns": (8, 16, 24, 48, 64, 128, 192, 208, 256),
+    "depth": (8, 16, 32, 48, 64, 96, 128, 128, 256, 512, 768),
+    "warps": ((1, 1), (2, 2), (4, 1), (4, 1), (8, 1), (4, 2), (2, 4)),
+    "stages": (1, 2, 3, 5),
+    "cluster": ((1, 1), (1, 1), (2, 1), (1, 2), (2, 2)),
+    "schedule": ("multistage", "cooperative", "pingpong"),
+    "swap_ab": (False, True),
+}
+_ATTEMPTS = 600
+
+layouts = st.builds(
+    Layout,
+    order=st.sampled_from(["row", "column"]),
+    align=st.sampled_from([16, 16, 16, 8, 4, 2, 1]),
+    gap=st.integers(0, 9),
+    skewed=st.sampled_from(["both", "address", "pitch"]),
+)
+
+
+@st.composite
+def _scalings(draw, dtype, is_innermost):
+    rows = draw(st.sampled_from([1, 1, 128, None, 24, 512, 3]))
+    # An instruction on bits cannot stop short of its own K.
+    depths = [256, None, 512] if dtype == "b1" else [128, None, 32, 16, 48, 256, 64]
+    depth = draw(st.sampled_from(depths))
+    types = ["f32", "f16", "bf16", "e8m0", *[NUMBER] * (rows is depth is None)]
+    zeros = [None] * 5
+    if is_innermost and dtype != "b1":
+        zeros += [NUMBER, "f16", "i32", "u8" if dtype.startswith("u") else "i8"]
+    dtype, zero = draw(st.sampled_from(types)), draw(st.sampled_from(zeros))
+    return Scaling(rows, depth, dtype, zero, draw(layouts))
+
+
+@st.composite
+def _operands(draw, types):
+    dtype, count = draw(st.sampled_from(types)), draw(st.sampled_from([0, 1, 1, 0, 2]))
+    scalings = tuple(draw(_scalings(dtype, index == 0)) for index in range(count))
+    layout = draw(st.just(ROW_MAJOR) | layouts)
+    return Operand(dtype, scalings, layout, draw(st.sampled_from([False, False, True])))
+
+
+@st.composite
+def products(draw):
+    a, b = (draw(_operands(types)) for types in draw(st.sampled_from(_FAMILIES)))
+    types, options = {a.dtype, b.dtype}, [{}, {}]
+    has_zeros = any(scaling.zero for scaling in (*a.scalings, *b.scalings))
+    if "b1" in types:
+        options = [{"op": "xor_popc"}, {"op": "and_popc"}]
+    elif "f64" not in types and not types <= RANGES.keys():
+        options.append({"fast_accum": True})
+        if "f32" in types:
+            options.append({"precision": "tf32"})
+        if types <= {"f16", *_FP8} and not has_zeros:
+            options.append({"acc": "f16"})
+    counts = [None, None, 261, 77, 1] if any(DTYPES[t].packed for t in types) else [None]
+    case = Product(a, b, draw(st.sampled_from(options)), draw(st.sampled_from(counts)))
+    return case.mirrored() if draw(st.booleans()) else case
+
+
+def legal_preset(case, target, rng):
+    """Empty at times, and whenever none is found: then the compiler chooses."""
+    per_byte = max(DTYPES[operand.dtype].per_byte for operand in (case.a, case.b))
+    tail_bits = (case.count or 0) % per_byte * 8 // per_byte
+    problem = Workload(
+        _access(case.a, M),
+        _access(case.b, N),
+        (),
+        (Access(case.dtype, (M, N)),),
+        product=workload.Product(case.dtype, **case.options, tail_bits=tail_bits),
+    )
+    fixed = {"atom": rng.choice(["wgmma", "wgmma", "wgmma", "mma"])}
+    if target != "sm_90a":
+        fixed = {"schedule": "multistage", "cluster": (1, 1)}
+    for _ in range(_ATTEMPTS * (rng.random() < 0.85)):
+        preset = {name: rng.choice(values) for name, values in _PRESET_CHOICES.items()} | fixed
+        preset["tile"] = tuple(map(preset.pop, ("rows", "columns", "depth")))
+        try:
+            plan(problem, Sizes(), TARGETS[target], preset)
+        except Error:
+            continue
+        return preset
+    return {}
+
+
+def _access(operand, axis):
+    blockings = tuple(
+        Blocking(
+            "f32" if s.dtype == NUMBER else s.dtype, s.rows or WHOLE, s.depth or WHOLE, bool(s.zero)
+        )
+        for s in operand.scalings
+    )
+    axes = (axis, K) if operand.layout.order == "row" else (K, axis)
+    align = max(operand.layout.align, DTYPES[operand.dtype].bytes)
+    return Access(operand.dtype, axes, align, blockings)
