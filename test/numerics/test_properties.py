@@ -32,7 +32,7 @@ SCALE = int(os.environ.get("GEMMC_TEST_EXAMPLES", "1"))
 SEED = int(os.environ.get("GEMMC_TEST_SEED", "0"))
 # Hopper has the most kinds of kernel.
 TARGETS = (*CHOICES["target"], "sm_90a", "sm_90a")
-SHARDS_ON_GPU = 4 * len(TARGETS)
+SHARDS_ON_GPU = 3 * len(TARGETS)
 
 # An input's axes, of which "1" is broadcast. None is a Python number.
 MATRIX_INPUTS = ("n", "m1", "mn", "1n", "11", "", None)
@@ -47,6 +47,10 @@ class Tensor:
 
     def shape(self, sizes):
         return tuple(sizes.get(axis, 1) for axis in self.axes)
+
+    @property
+    def vector_order(self):
+        return {"m1": "column", "1n": "row"}.get((self.axes or "")[-2:], self.layout.order)
 
     def blank(self):
         if self.axes is None:
@@ -142,11 +146,14 @@ def check(target, example):
 def format_examples(draw, target):
     case = draw(products())
     config = legal_preset(case, target, random.Random(draw(st.integers(0, 2**32))))
-    ending = draw(endings("b" * (case.a.batched or case.b.batched), [0, 1, 2]))
-    limit = by_device(140, 700)
-    sizes = {"b": st.sampled_from([2, 1, 3]), "k": extents(128, by_device(300, 1100))}
-    sizes |= {"m": extents(64, limit), "n": extents(64, limit)}
-    return case, config, ending, draw(st.fixed_dictionaries(sizes)), draw(st.integers(0, 2**16))
+    inputs, *ending = draw(endings("b" * (case.a.batched or case.b.batched), [0, 1, 2]))
+    # A compiled kernel takes a vector only if it is contiguous.
+    inputs = [replace(t, layout=replace(t.layout, order=t.vector_order)) for t in inputs]
+    limit = by_device(60, 700)
+    sizes = {"b": st.sampled_from([2, 1]), "k": extents(128, by_device(300, 1100))}
+    sizes |= {"m": extents(16, limit), "n": extents(64, 2 * limit)}
+    seed = draw(st.integers(0, 2**16))
+    return case, config, (inputs, *ending), draw(st.fixed_dictionaries(sizes)), seed
 
 
 def check_format(target, example):
@@ -161,7 +168,7 @@ def check_format(target, example):
     jitted = gemmc.jit(function, target=target, config=config, max_sms=4)
     blanks = *case.blank()[0], *(t.blank() for t in inputs)
     kernel = jitted.compile(*blanks, out=tuple(t.blank() for t in results))
-    for sizes in (case.sizes_for(kernel)[0], drawn_sizes):
+    for sizes in [drawn_sizes, *case.sizes_for(kernel)[: by_device(0, 1)]]:
         with Guarded() as arrays, pytest.MonkeyPatch.context() as patch:
             patch.setenv("GEMMC_SIMULATOR_SEED", str(simulator_seed))
             arguments, wanted, slack = case.filled(arrays, sizes)

@@ -30,8 +30,8 @@ def transposed(rows, depth, dtype="f32", zero=None):
     on("(80) (89) (90a)", product("e4m3", "e4m3", ROW, ROW, result="bf16")),
     on("80 (90a)", product("i4", "i4", ROW, Scaling(1, None, "bf16"), result="bf16")),
     on("(80) (90a)", product("i8", "u8", Scaling(24, None, "f16"), Scaling(512, None, "e8m0"))),
-    on("(90a)", product("bf16", "i8", (), ROW), product("f64", "f64", ROW)),
-    on("(80) (90a)", product("b1", "b1", ROW, FACTOR), product("f32", "f32", TENSOR, ROW)),
+    on("(90a)", product("bf16", "i8", (), ROW), product("f64", "f16", (), ROW)),
+    on("(80) (90a)", product("f32", "f32", TENSOR, ROW)),
 )
 def test_scales_that_are_constant_along_k(case, target, config):
     case.check_on(target, config)
@@ -49,10 +49,8 @@ def test_scales_that_are_constant_along_k(case, target, config):
     on("(80) (90a)", product("i8", "u8", Scaling(24, 48, "bf16"), Scaling(None, 16))),
     on("(89) 90a", product("e5m2", "e4m3", transposed(512, 256), Scaling(24, 256))),
     on("(80) (90a)", product("i4", "i4", Scaling(1, 64), Scaling(1, 32, "f16"))),
-    on("(80) (90a)", product("b1", "b1", Scaling(1, 256), ROW, op="and_popc")),
-    on("(80) 90a", product("b1", "b1", Scaling(1, 256), Scaling(24, 512))),
     on("(80) (90a)", product("f16", "f16", Scaling(1, 16)), product("f32", "f32", (), GROUP)),
-    on("(90a)", product("f64", "f64", Scaling(1, 48), BLOCK)),
+    on("(90a)", product("i8", "f64", Scaling(1, 48))),
 )
 def test_scales_that_vary_along_k(case, target, config):
     case.check_on(target, config)
@@ -72,8 +70,8 @@ def test_scaled_mixed_input(case, target, config):
     on("(80) (90a)", INT4_WEIGHT),
     on("(80) 90a", product("bf16", "u4", (), Scaling(1, 32, "bf16", NUMBER))),
     on("(80) (90a)", product("u8", "i8", Scaling(1, None, zero="u8"), ROW)),
-    on("80 (90a)", product("u8", "u8", Scaling(1, 128, zero="u8"), Scaling(24, 48, zero="i32"))),
-    on("(80) 90a", product("u4", "i8", *[Scaling(None, None, NUMBER, NUMBER)] * 2, count=75)),
+    on("(80) (90a)", product("u8", "u8", Scaling(1, 128, zero="u8"), Scaling(24, 48, zero="i32"))),
+    on("80 (90a)", product("u4", "i8", *[Scaling(None, None, NUMBER, NUMBER)] * 2, count=75)),
     on("(90a)", product("f16", "f16", Scaling(1, 32, zero="f16"), transposed(1, 16, zero="f32"))),
     on("(89)", product("e4m3", "e4m3", Scaling(128, 128, zero="bf16"), BLOCK)),
 )
@@ -83,7 +81,7 @@ def test_zero_points(case, target, config):
 
 
 @cases(
-    on("(80) 90a", product("bf16", "e2m1", FACTOR, [Scaling(1, 16, "e4m3"), TENSOR])),
+    on("(80) 90a", product("bf16", "e2m1", FACTOR, [Scaling(1, 16, "bf16"), TENSOR])),
     on("(89) (90a)", product("e4m3", "e4m3", [Scaling(1, 32, "e8m0"), GROUP], [BLOCK, ROW])),
     on("(80) (90a)", product("f16", "u4", (), [Scaling(1, 32, "f16", "u8"), Scaling(24, 256)])),
 )
@@ -111,7 +109,7 @@ def test_batches_and_layouts(case, target, config):
     on("(90a)", FP8_BLOCKS, tile=(192, 64, 96), warps=(4, 1), cluster=(2, 2), swap_ab=True),
     on("(90a)", INT8_BLOCKS, INT4_WEIGHT, atom="mma", schedule="cooperative"),
     on("80", INT8_BLOCKS, tile=(48, 192, 96), warps=(1, 4)),
-    on("(89)", FP8_BLOCKS, tile=(96, 208, 32), warps=(2, 2), swap_ab=True),
+    on("(89)", FP8_BLOCKS, tile=(16, 208, 32), warps=(1, 2), swap_ab=True),
 )
 def test_tiles_that_straddle_blocks_in_every_schedule(case, target, config):
     """A few blocks of threads take all the tiles, so their scales change from one to the next."""

@@ -234,8 +234,10 @@ class Product:
         rows, columns = tile[::-1] if kernel.config["swap_ab"] else tile
         blocks = [s.depth or 0 for operand in (self.a, self.b) for s in operand.scalings]
         k = max([depth, *blocks]) + math.gcd(depth, 64) // 2 + 11
+        # The simulator takes a second tile across only to reach a second block of scales.
+        n = 139 if any(s.rows not in (1, None) for s in self.b.scalings) else min(columns - 3, 75)
         runs = by_device(
-            [(2, rows + 5, min(columns + 3, 139), k), (1, 3, 5, 0)],
+            [(2, rows + 5, n, k), (1, 3, 5, 0)],
             [
                 (3, 3 * rows + 5, 3 * columns + 3, 4 * k),
                 (2, 256, 512, 512),

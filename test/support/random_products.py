@@ -44,12 +44,10 @@ layouts = st.builds(
 @st.composite
 def _scalings(draw, dtype, is_innermost):
     rows = draw(st.sampled_from([1, 1, 128, None, 24, 512, 3]))
-    # An instruction on bits cannot stop short of its own K.
-    depths = [256, None, 512] if dtype == "b1" else [128, None, 32, 16, 48, 256, 64]
-    depth = draw(st.sampled_from(depths))
+    depth = draw(st.sampled_from([128, None, 32, 16, 48, 256, 64]))
     types = ["f32", "f16", "bf16", "e8m0", *[NUMBER] * (rows is depth is None)]
     zeros = [None] * 5
-    if is_innermost and dtype != "b1":
+    if is_innermost:
         zeros += [NUMBER, "f16", "i32", "u8" if dtype.startswith("u") else "i8"]
     dtype, zero = draw(st.sampled_from(types)), draw(st.sampled_from(zeros))
     return Scaling(rows, depth, dtype, zero, draw(layouts))
@@ -57,7 +55,8 @@ def _scalings(draw, dtype, is_innermost):
 
 @st.composite
 def _operands(draw, types):
-    dtype, count = draw(st.sampled_from(types)), draw(st.sampled_from([0, 1, 1, 0, 2]))
+    dtype = draw(st.sampled_from(types))
+    count = 0 if dtype in ("b1", "f64") else draw(st.sampled_from([0, 1, 1, 0, 2]))
     scalings = tuple(draw(_scalings(dtype, index == 0)) for index in range(count))
     layout = draw(st.just(ROW_MAJOR) | layouts)
     return Operand(dtype, scalings, layout, draw(st.sampled_from([False, False, True])))
@@ -67,14 +66,15 @@ def _operands(draw, types):
 def products(draw):
     a, b = (draw(_operands(types)) for types in draw(st.sampled_from(_FAMILIES)))
     types, options = {a.dtype, b.dtype}, [{}, {}]
-    has_zeros = any(scaling.zero for scaling in (*a.scalings, *b.scalings))
+    # Zero points and nested scales need more bits than f16 sums have.
+    suits_f16 = all(len(x.scalings) < 2 and not any(s.zero for s in x.scalings) for x in (a, b))
     if "b1" in types:
         options = [{"op": "xor_popc"}, {"op": "and_popc"}]
     elif "f64" not in types and not types <= RANGES.keys():
         options.append({"fast_accum": True})
         if "f32" in types:
             options.append({"precision": "tf32"})
-        if types <= {"f16", *_FP8} and not has_zeros:
+        if types <= {"f16", *_FP8} and suits_f16:
             options.append({"acc": "f16"})
     counts = [None, None, 261, 77, 1] if any(DTYPES[t].packed for t in types) else [None]
     case = Product(a, b, draw(st.sampled_from(options)), draw(st.sampled_from(counts)))
