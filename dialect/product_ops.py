@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import math
+
 from mlir import ir
 
-from gemmc.dialect.atoms import Atom, find_atom
+from gemmc.dialect.atoms import Atom, TiledAtom, find_atom
 from gemmc.dialect.definition import Attribute, Op, Operand, OptionalOperand, Result, Value
 from gemmc.dialect.elements import dtype_of_value, element_of, shape_of
-from gemmc.dialect.layouts import COLUMN, ROW
-from gemmc.dialect.tile_ops import check_tile
-from gemmc.dialect.tile_types import tile_shape
+from gemmc.dialect.layouts import COLUMN, ROW, RegisterLayout, SharedLayout
+from gemmc.dialect.tile_rules import check_between, check_global, check_registers, check_tile
+from gemmc.dialect.tile_types import layout_of, register_layout, tile_shape
 from gemmc.runtime.dtypes import DTYPES
 
 # The narrowest type with arrays of its own that holds each packed type's values.
 UNPACKED = {"i4": "i8", "u4": "u8", "e2m1": "f16"}
+_MAX_WARP_COLUMNS = 256
 
 
 def check_part(op: Op, part: Value, whole: Value, offset: tuple[int, ...]) -> None:
@@ -64,19 +67,27 @@ class Unpack(Op, name="gemm.unpack"):
         found = (dtype_of_value(self.source).name, dtype_of_value(self.result).name)
         if shape != list(tile_shape(self.result)) or found != ("i8", UNPACKED[self.packed]):
             raise self.error(f"turns i8 into {shape} of {UNPACKED[self.packed]}")
+        source, result = layout_of(self.source), layout_of(self.result)
+        if isinstance(result, RegisterLayout):
+            is_local = result.run_length(self.dim) % 2 == 0 and source == result.packed(self.dim, 2)
+        else:
+            is_local = type(source) is type(result)
+        if not is_local:
+            raise self.error("needs layouts in which each byte's values stay where the byte is")
 
 
 class RoundToTf32(Op, name="gemm.round_to_tf32"):
-    """The nearest f32 that has only tf32's bits.
+    """The nearest f32 that has only tf32's bits; if it `saturates`, the nearest finite one.
 
     %high = "gemm.round_to_tf32"(%a) : (tensor<64x8xf32>) -> tensor<64x8xf32>
     """
 
     source = Operand()
+    saturates = Attribute(bool, False)
     result = Result()
 
     def check(self) -> None:
-        check_tile(self, self.source, "its operand")
+        check_registers(self, self.source, "its operand", assigned=False)
         if self.result.type != self.source.type or dtype_of_value(self.source).name != "f32":
             raise self.error(f"takes and gives one type of f32, not {self.result.type}")
 
@@ -113,6 +124,8 @@ class Mma(Op, name="gemm.mma"):
     def check(self) -> None:
         for tile in (*self.operands, self.result):
             check_tile(self, tile, "each operand and as its result")
+        if self.packed is not None:
+            self._check_packed()
         (m, k), (rhs_k, n) = tile_shape(self.lhs), tile_shape(self.rhs)
         if k != rhs_k or (m, n) != tile_shape(self.result):
             raise self.error(f"cannot make {self.result.type} of {m}x{k} @ {rhs_k}x{n}")
@@ -120,6 +133,55 @@ class Mma(Op, name="gemm.mma"):
             raise self.error(f"gives {self.accumulator.type}, not {self.result.type}")
         if k % (step := self.instruction.stored_k):
             raise self.error(f"has K = {k}; {self.atom} takes multiples of {step}")
+        if self.asynchronous and not self.instruction.reads_shared:
+            raise self.error(f"is asynchronous, which {self.atom} cannot be")
+        if any(map(layout_of, (*self.operands, self.result))):
+            self._check_layouts()
+
+    def _check_packed(self) -> None:
+        names = [dtype.name for dtype in DTYPES.values() if dtype.packed]
+        if len(self.packed) != 2 or any(name not in names for name in self.packed):
+            raise self.error(f"needs two of {', '.join(names)} for 'packed'")
+        if any(dtype_of_value(tile).name != "i8" for tile in (self.lhs, self.rhs)):
+            raise self.error("takes packed operands as tiles of i8")
+
+    def _check_layouts(self) -> None:
+        tiled = self._tiled()
+        atom, steps = tiled.atom, tile_shape(self.lhs)[COLUMN] // tiled.atom.stored_k
+        for side, (name, tile) in enumerate((("left", self.lhs), ("right", self.rhs))):
+            layout = layout_of(tile)
+            if atom.reads_shared and isinstance(layout, SharedLayout):
+                if layout.contiguous != 1 - side and not atom.transposes:
+                    raise self.error(f"needs K contiguous in its {name} operand for {atom.name}")
+            elif atom.reads_shared and side == 1:
+                raise self.error(f"needs its right operand in shared memory for {atom.name}")
+            elif layout != (wanted := tiled.operand_layout(side, steps)):
+                raise self.error(f"needs the layout {_spelled(wanted)} on its {name} operand")
+
+    def _tiled(self) -> TiledAtom:
+        """The tiling of the atom that gives the result its layout."""
+        check_registers(self, self.result, "its result")
+        atom, layout = self.instruction, register_layout(self.result)
+        down, across = (
+            math.prod(digit.extent for digit in layout.warp if digit.dim == dim)
+            for dim in (ROW, COLUMN)
+        )
+        tiled = TiledAtom(atom, *layout.shape, (down, across))
+        if down % atom.warps or layout != tiled.accumulator_layout:
+            raise self.error(f"has a layout on its result that no tiling of {atom.name} gives")
+        if tiled.strip % (unit := atom.column_unit(tiled.strip)) or tiled.strip > _MAX_WARP_COLUMNS:
+            raise self.error(
+                f"gives each warp {tiled.strip} columns; "
+                f"{atom.name} takes multiples of {unit}, up to {_MAX_WARP_COLUMNS}"
+            )
+        return tiled
+
+
+def _spelled(layout: RegisterLayout) -> str:
+    register, lane, warp = (
+        " ".join(map(str, digits)) for digits in (layout.register, layout.lane, layout.warp)
+    )
+    return f'{{register = "{register}", lane = "{lane}", warp = "{warp}"}}'
 
 
 class CountBits(Op, name="gemm.count_bits"):
@@ -136,10 +198,14 @@ class CountBits(Op, name="gemm.count_bits"):
     result = Result()
 
     def check(self) -> None:
+        check_global(self, self.source)
+        check_global(self, self.result)
+        check_between(self, "tail_bits", 0, 7)
+        found = (dtype_of_value(self.source).name, dtype_of_value(self.result).name)
+        if found != ("i8", "i32") or not isinstance(self.source.owner, ir.Block):
+            raise self.error("counts the bits of an argument of i8, in i32")
         rank = len(shape_of(self.source))
-        if not all(isinstance(value.type, ir.MemRefType) for value in (self.source, self.result)):
-            raise self.error("takes and gives memrefs")
-        if not max(0, rank - 2) <= self.dim < rank or len(shape_of(self.result)) != rank - 1:
+        if not 0 <= rank - 2 <= self.dim < rank or len(shape_of(self.result)) != rank - 1:
             raise self.error(
                 f"cannot make {self.result.type} along {self.dim} of {self.source.type}"
             )

@@ -16,13 +16,16 @@ T = TypeVar("T")
 LoopBody = Callable[[Int, list[Value]], Sequence[Value] | None]
 
 
-def walk(op: ir.OpView) -> Iterator[ir.OpView]:
+def walk(op: ir.OpView) -> list[ir.OpView]:
     """Every op nested in `op`, each before those nested in it."""
-    for region in op.regions:
-        for block in region.blocks:
-            for child in list(block):
-                yield child
-                yield from walk(child)
+    found: list[ir.OpView] = []
+
+    def visit(nested: ir.Operation) -> ir.WalkResult:
+        found.append(nested.opview)
+        return ir.WalkResult.ADVANCE
+
+    op.operation.walk(visit, ir.WalkOrder.PRE_ORDER)
+    return found[1:]
 
 
 def find_all(op: ir.OpView, kind: type[T]) -> list[T]:

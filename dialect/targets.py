@@ -70,8 +70,8 @@ _HOPPER_RATES = (
 TARGETS = {
     target.name: target
     for target in (
-        Target("sm_80", 80, 163 * KB, _ampere_rates(1024, 64), 108, 32, 11),
-        Target("sm_86", 80, 99 * KB, _ampere_rates(512, 2), 84, 20, 5),
+        Target("sm_80", 81, 163 * KB, _ampere_rates(1024, 64), 108, 32, 11),
+        Target("sm_86", 81, 99 * KB, _ampere_rates(512, 2), 84, 20, 5),
         Target(
             *("sm_89", 87, 99 * KB, _ampere_rates(512, 2, fp8=True), 128, 18, 3),
             has_fp8_convert=True,

@@ -117,9 +117,11 @@ def _math(name: str, x: Input) -> Tracer:
 
 
 def _exact_gelu(x: Operand) -> Value:
+    """Through erfc, which unlike 1 + erf keeps its precision in the negative tail."""
     (x,) = promote(x, at_least="f32")
-    half = multiply(x, 0.5)
-    return add(multiply(half, float_op("math.erf", multiply(x, math.sqrt(0.5)))), half)
+    argument = multiply(x, -math.sqrt(0.5))
+    flags = "afn,contract" if argument.dtype == "f32" else ""
+    return multiply(multiply(x, 0.5), float_op("math.erfc", argument, flags=flags))
 
 
 def _tanh_gelu(x: Operand) -> Value:

@@ -26,8 +26,10 @@ def _unpack(op: Unpack, state: State) -> list[Fragment]:
 
 @rule(RoundToTf32.OPERATION_NAME)
 def _round_to_tf32(op: RoundToTf32, state: State) -> list[Fragment]:
+    intrinsic = "llvm.nvvm.f2tf32.rna" + ".satfinite" * op.saturates
+
     def rounded(value: Value) -> Value:
-        bits = llvm.call_intrinsic(i32(), "llvm.nvvm.f2tf32.rna", [value], [], [])
+        bits = llvm.call_intrinsic(i32(), intrinsic, [value], [], [])
         result: Value = llvm.bitcast(ir.F32Type.get(), bits)
         return result
 

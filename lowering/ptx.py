@@ -26,7 +26,10 @@ def emit_ptx(module: ir.Operation) -> str:
     clone = module.operation.clone(ip=False)
     pipeline = f"builtin.module({','.join(_PIPELINE)})"
     try:
-        PassManager.parse(pipeline, clone.context).run(clone.operation)
+        clone.verify()
+        manager = PassManager.parse(pipeline, clone.context)
+        manager.enable_verifier(False)
+        manager.run(clone.operation)
     except ir.MLIRError as error:
         raise Error(f"cannot translate the kernel to PTX: {error}") from None
     binaries = [op for op in clone.regions[0].blocks[0] if isinstance(op, gpu.BinaryOp)]

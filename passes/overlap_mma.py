@@ -51,7 +51,7 @@ class OverlapMma(Pass):
 
 
 def _can_span_steps(k_loop: Any, mma: Mma, release: Release) -> bool:
-    ring, ops = ring_behind(release.ring), list(walk(k_loop))
+    ring, ops = ring_behind(release.ring), walk(k_loop)
     return (
         ring.sync == MBARRIERS
         and ring.stages > 1

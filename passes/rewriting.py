@@ -77,7 +77,7 @@ def is_pure(op: ir.OpView) -> bool:
 
 def erase_unused(root: ir.OpView) -> None:
     """Upstream's passes do not know that our ops are pure, as IRDL has no traits."""
-    for op in reversed(list(walk(root))):
+    for op in reversed(walk(root)):
         if is_pure(op) and not any(any(True for _ in result.uses) for result in op.results):
             op.erase()
 

@@ -78,7 +78,7 @@ class SpecializeWarps(Pass):
         with ir.InsertionPoint(roles.regions[0].blocks.append()):
             _clone_producer(tile_loop, Cloner({}))
             gpu.YieldOp([])
-        for op in list(walk(tile_loop)):
+        for op in walk(tile_loop):
             if isinstance(op, PRODUCER_OPS):
                 op.erase()
         with ir.InsertionPoint(roles.regions[1].blocks.append(i32())):

@@ -57,8 +57,9 @@ class SplitEpilogue(Pass):
 
         with ir.InsertionPoint(terminator_of(k_loop.operation.block)):
             origin = WarpOrigin.emit(accumulators[:1], [i32(), i32()])
-            early = _early_loads(epilogue, _SubtileCopy(windows[0], origin), spare)
-            copies = [_SubtileCopy(window, origin) for window in windows]
+            early = _early_loads(epilogue, _SubtileCopy(windows[0], origin, {}), spare)
+            loaded: dict[object, Value] = {}
+            copies = [_SubtileCopy(window, origin, loaded) for window in windows]
             copies[0].emit(early)
             for copy, following in zip(copies, [*copies[1:], None], strict=True):
                 if following:
@@ -137,9 +138,10 @@ def _early_loads(epilogue: list[Any], sample: _SubtileCopy, spare: int) -> list[
 
 
 class _SubtileCopy:
-    """The epilogue on one window of each warp's elements."""
+    """The epilogue on one window of a warp's elements. Windows share the vectors in `loaded`."""
 
-    def __init__(self, window: _Window, origin: WarpOrigin) -> None:
+    def __init__(self, window: _Window, origin: WarpOrigin, loaded: dict[object, Value]) -> None:
+        self._loaded = loaded
         self._window = window
         self._origin = (Int(origin.row), Int(origin.column))
         self._tiles: dict[Value, Value] = {}
@@ -151,13 +153,23 @@ class _SubtileCopy:
 
     def emit(self, ops: list[Any]) -> None:
         for op in ops:
-            operands = [self._tiles.get(operand, operand) for operand in op.operands]
-            if isinstance(op, (Load, Store, Range)):
-                dims = (op.dim,) if isinstance(op, Range) else op.dims
-                first = len(operands) - len(dims)
-                operands[first:] = map(self._shifted, operands[first:], dims)
-            results = recreate(op, operands, [self._type(result) for result in op.results])
+            results = [self._load(op)] if isinstance(op, Load) else self._copy(op)
             self._tiles.update(zip(op.results, results, strict=True))
+
+    def _load(self, load: Load) -> Value:
+        offset, layout = self._window
+        key = (load, layout, *(offset[dim] for dim in load.dims if dim != FIXED))
+        if key not in self._loaded:
+            (self._loaded[key],) = self._copy(load)
+        return self._loaded[key]
+
+    def _copy(self, op: Any) -> list[Value]:
+        operands = [self._tiles.get(operand, operand) for operand in op.operands]
+        if isinstance(op, (Load, Store, Range)):
+            dims = (op.dim,) if isinstance(op, Range) else op.dims
+            first = len(operands) - len(dims)
+            operands[first:] = map(self._shifted, operands[first:], dims)
+        return recreate(op, operands, [self._type(result) for result in op.results])
 
     def load_for(self, load: Load) -> Load:
         return cast(Load, self._tiles[load.result].owner)

@@ -97,12 +97,12 @@ class OperandStep:
             tile = tiles.convert(tile, path.dtype)
         if not (path.split or path.rounded):
             return Terms(tile, tile)
-        high = RoundToTf32.emit([tile], [tile.type]).result
+        high = RoundToTf32.emit([tile], [tile.type], saturates=path.split or None).result
         if path.rounded:
             return Terms(high, high)
-        finite, zeros = math.isfinite(high), tiles.filled(0, "f32", tile_shape(tile))
+        finite, zeros = math.isfinite(tile), tiles.filled(0, "f32", tile_shape(tile))
         low = arith.select(finite, arith.subf(tile, high), zeros)
-        return Terms(high, arith.select(finite, high, zeros), low)
+        return Terms(arith.select(finite, high, tile), arith.select(finite, high, zeros), low)
 
     def _unpack(self, bytes_: Value) -> Value:
         packed, dim = self._operand.chain.dtype, self._operand.k_dim
