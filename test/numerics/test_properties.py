@@ -149,6 +149,7 @@ def format_examples(draw, target):
     inputs, *ending = draw(endings("b" * (case.a.batched or case.b.batched), [0, 1, 2]))
     # A compiled kernel takes a vector only if it is contiguous.
     inputs = [replace(t, layout=replace(t.layout, order=t.vector_order)) for t in inputs]
+    inputs = [replace(t, axes="b1n", layout=Layout()) if t.axes == "b11" else t for t in inputs]
     limit = by_device(60, 700)
     sizes = {"b": st.sampled_from([2, 1]), "k": extents(128, by_device(300, 1100))}
     sizes |= {"m": extents(16, limit), "n": extents(64, 2 * limit)}

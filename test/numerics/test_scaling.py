@@ -80,6 +80,12 @@ def test_zero_points(case, target, config):
     case.check_on(target, config)
 
 
+def test_a_zero_point_on_16_bits_beside_4_is_refused_by_name():
+    """Only tf32 holds the difference, and it takes no packed type."""
+    with pytest.raises(gemmc.Error, match="zero"):
+        product("f16", "i4", Scaling(1, 128, zero=NUMBER)).compile("sm_90a")
+
+
 @cases(
     on("(80) 90a", product("bf16", "e2m1", FACTOR, [Scaling(1, 16, "bf16"), TENSOR])),
     on("(89) (90a)", product("e4m3", "e4m3", [Scaling(1, 32, "e8m0"), GROUP], [BLOCK, ROW])),

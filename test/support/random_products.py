@@ -42,29 +42,30 @@ layouts = st.builds(
 
 
 @st.composite
-def _scalings(draw, dtype, is_innermost):
+def _scalings(draw, dtype, takes_zeros):
     rows = draw(st.sampled_from([1, 1, 128, None, 24, 512, 3]))
     depth = draw(st.sampled_from([128, None, 32, 16, 48, 256, 64]))
     types = ["f32", "f16", "bf16", "e8m0", *[NUMBER] * (rows is depth is None)]
     zeros = [None] * 5
-    if is_innermost:
+    if takes_zeros:
         zeros += [NUMBER, "f16", "i32", "u8" if dtype.startswith("u") else "i8"]
     dtype, zero = draw(st.sampled_from(types)), draw(st.sampled_from(zeros))
     return Scaling(rows, depth, dtype, zero, draw(layouts))
 
 
 @st.composite
-def _operands(draw, types):
-    dtype = draw(st.sampled_from(types))
+def _operands(draw, dtype, other):
+    takes_zeros = DTYPES[dtype].bits < 16 or not DTYPES[other].packed
     count = 0 if dtype in ("b1", "f64") else draw(st.sampled_from([0, 1, 1, 0, 2]))
-    scalings = tuple(draw(_scalings(dtype, index == 0)) for index in range(count))
+    scalings = tuple(draw(_scalings(dtype, takes_zeros and not index)) for index in range(count))
     layout = draw(st.just(ROW_MAJOR) | layouts)
     return Operand(dtype, scalings, layout, draw(st.sampled_from([False, False, True])))
 
 
 @st.composite
 def products(draw):
-    a, b = (draw(_operands(types)) for types in draw(st.sampled_from(_FAMILIES)))
+    lhs, rhs = (draw(st.sampled_from(types)) for types in draw(st.sampled_from(_FAMILIES)))
+    a, b = draw(_operands(lhs, rhs)), draw(_operands(rhs, lhs))
     types, options = {a.dtype, b.dtype}, [{}, {}]
     # Zero points and nested scales need more bits than f16 sums have.
     suits_f16 = all(len(x.scalings) < 2 and not any(s.zero for s in x.scalings) for x in (a, b))
