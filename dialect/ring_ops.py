@@ -8,13 +8,28 @@ from __future__ import annotations
 
 from mlir import ir
 
+from gemmc.dialect.atoms import atoms_of
 from gemmc.dialect.definition import Attribute, Body, Op, Operand, Operands, Result, Value
-from gemmc.dialect.elements import element_of, shape_of
-from gemmc.dialect.product_ops import check_part
-from gemmc.dialect.tile_ops import check_indices, check_tile, check_window
+from gemmc.dialect.elements import dtype_of_value, element_of, shape_of
+from gemmc.dialect.layouts import COLUMN, ROW, SWIZZLE_ROWS, SharedLayout
+from gemmc.dialect.product_ops import UNPACKED, check_part
+from gemmc.dialect.tile_ops import check_tma_options, check_window
+from gemmc.dialect.tile_rules import (
+    check_between,
+    check_has_tma,
+    check_indices,
+    check_registers,
+    checked_layout,
+    target_around,
+)
+from gemmc.dialect.tile_types import layout_of, register_layout, shared_layout, tile_shape
+from gemmc.dialect.transfers import CP_ASYNC, MAX_BOX_EXTENT, MBARRIER_BYTES, PLAIN, TMA
 
 RING_TYPE = "!gemm.ring"
 MBARRIERS, GROUPS = "mbarriers", "groups"
+# Far more groups of asynchronous work than any kernel keeps in flight.
+MAX_PENDING = 63
+_TRADED_REGISTERS = range(24, 257, 8)
 
 
 def _check_position(op: Op, ring: Value, position: Value) -> None:
@@ -23,9 +38,19 @@ def _check_position(op: Op, ring: Value, position: Value) -> None:
     check_indices(op, position)
 
 
-def _check_buffer(op: Op, buffer: Value) -> None:
+def _check_buffer(op: Op, buffer: Value, *, staged: bool = True) -> None:
+    """A buffer holds stages of a tile, or is plain bytes."""
     if not isinstance(buffer.owner, Shared):
         raise op.error(f"needs the result of a 'gemm.shared', not {buffer.type}")
+    if staged != (layout_of(buffer) is not None):
+        raise op.error(
+            f"needs a buffer {'with' if staged else 'without'} a layout, not {buffer.type}"
+        )
+
+
+def _check_matrix_dims(op: Op, dims: tuple[int, ...]) -> None:
+    if set(dims[-2:]) != {ROW, COLUMN}:
+        raise op.error(f"has dims {list(dims)}; the last two must be 0 and 1, in either order")
 
 
 class Shared(Op, name="gemm.shared"):
@@ -39,10 +64,19 @@ class Shared(Op, name="gemm.shared"):
 
     def check(self) -> None:
         type_ = self.result.type
-        if not isinstance(type_, ir.MemRefType) or type_.rank != 3 or not type_.has_static_shape:
+        if not isinstance(type_, ir.MemRefType) or type_.rank != 3 or min(type_.shape) < 1:
             raise self.error(f"gives a three-dimensional memref of static shape, not {type_}")
         if self.offset < 0 or self.offset % 1024:
             raise self.error(f"has offset {self.offset}; swizzling needs a multiple of 1024")
+        layout = checked_layout(self, self.result)
+        if not isinstance(layout, SharedLayout):
+            if layout is not None or str(type_.element_type) != "i8":
+                raise self.error(f"gives stages with a shared layout, or plain i8, not {type_}")
+        elif layout.rows % SWIZZLE_ROWS or layout.shape[layout.contiguous] % layout.panel_width:
+            raise self.error(
+                f"has {layout.rows} rows of {layout.shape[layout.contiguous]} elements; "
+                f"its swizzle needs multiples of {SWIZZLE_ROWS} and {layout.panel_width}"
+            )
 
 
 class Ring(Op, name="gemm.make_ring"):
@@ -64,6 +98,14 @@ class Ring(Op, name="gemm.make_ring"):
             raise self.error(f"has {self.stages} stages; it needs at least one")
         if self.sync not in (MBARRIERS, GROUPS):
             raise self.error(f"has sync = '{self.sync}'; it is '{MBARRIERS}' or '{GROUPS}'")
+        if str(self.result.type) != RING_TYPE:
+            raise self.error(f"gives {RING_TYPE}, not {self.result.type}")
+        if self.offset < 0 or self.offset % MBARRIER_BYTES:
+            raise self.error(
+                f"has offset {self.offset}; barriers need a multiple of {MBARRIER_BYTES}"
+            )
+        if self.sync == MBARRIERS:
+            check_has_tma(self, f"sync = '{MBARRIERS}'")
 
 
 class Acquire(Op, name="gemm.acquire", pure=False):
@@ -105,6 +147,37 @@ class Copy(Op, name="gemm.copy", pure=False):
         check_window(
             self, element_of(self.source if self.packed else self.buffer), self.source, self.indices
         )
+        check_tma_options(self, self.source)
+        _check_matrix_dims(self, self.dims)
+        ring, layout = ring_behind(self.ring), shared_layout(self.buffer)
+        if (stages := shape_of(self.buffer)[0]) != ring.stages:
+            raise self.error(f"has a buffer of {stages} stages on a ring of {ring.stages}")
+        if self.dims[-1] != layout.contiguous:
+            raise self.error(
+                f"cannot transpose: dimension {self.dims[-1]} is contiguous in its source, "
+                f"and {layout.contiguous} in its buffer"
+            )
+        if self.via == TMA:
+            self._check_boxes(ring, layout)
+        if self.packed is not None:
+            self._check_unpacking()
+
+    def _check_boxes(self, ring: Ring, layout: SharedLayout) -> None:
+        if ring.sync != MBARRIERS:
+            raise self.error(f"needs a ring of '{MBARRIERS}' for via = '{TMA}'")
+        count = self.sharers[0] if self.sharers else 1
+        if layout.rows % (count * SWIZZLE_ROWS) or layout.rows > count * MAX_BOX_EXTENT:
+            raise self.error(
+                f"copies {layout.rows} rows in {count} shares; "
+                f"each must be a multiple of {SWIZZLE_ROWS}, up to {MAX_BOX_EXTENT}"
+            )
+
+    def _check_unpacking(self) -> None:
+        source, buffer = dtype_of_value(self.source), dtype_of_value(self.buffer)
+        if (source.name, buffer.bytes) != ("i8", 1) or UNPACKED.get(self.packed) != buffer.name:
+            raise self.error("unpacks bytes of i4 to i8, or of u4 to ui8")
+        if self.via != PLAIN:
+            raise self.error(f"unpacks in registers, so it needs via = '{PLAIN}'")
 
 
 class Commit(Op, name="gemm.commit", pure=False):
@@ -132,6 +205,7 @@ class Wait(Op, name="gemm.wait", pure=False):
 
     def check(self) -> None:
         _check_position(self, self.ring, self.position)
+        check_between(self, "pending", 0, min(ring_behind(self.ring).stages - 1, MAX_PENDING))
 
 
 class Fetch(Op, name="gemm.fetch"):
@@ -147,7 +221,13 @@ class Fetch(Op, name="gemm.fetch"):
 
     def check(self) -> None:
         _check_buffer(self, self.buffer)
+        check_indices(self, self.position)
         check_part(self, self.result, self.buffer, self.offset)
+        part, stage = layout_of(self.result), shared_layout(self.buffer)
+        if not isinstance(part, SharedLayout):
+            check_registers(self, self.result, "its result")
+        elif (part.contiguous, part.swizzle) != (stage.contiguous, stage.swizzle):
+            raise self.error("leaves its result in place, so that needs the buffer's layout")
 
 
 class Release(Op, name="gemm.release", pure=False):
@@ -176,7 +256,11 @@ class MmaWait(Op, name="gemm.mma_wait", pure=False):
     result = Result()
 
     def check(self) -> None:
-        check_tile(self, self.accumulator, "its operand")
+        check_registers(self, self.accumulator, "its operand")
+        check_between(self, "pending", 0, MAX_PENDING)
+        target = target_around(self)
+        if not any(atom.reads_shared for atom in atoms_of(target)):
+            raise self.error(f"waits for an asynchronous instruction, which {target.name} lacks")
         if self.result.type != self.accumulator.type:
             raise self.error(f"gives {self.accumulator.type}, not {self.result.type}")
 
@@ -200,10 +284,21 @@ class StagedStore(Op, name="gemm.staged_store", pure=False):
     pending = Attribute(int, None)
 
     def check(self) -> None:
-        check_tile(self, self.tile, "its value")
-        _check_buffer(self, self.staging)
+        check_registers(self, self.tile, "its value")
+        _check_buffer(self, self.staging, staged=False)
         check_window(self, element_of(self.tile), self.destination, self.indices)
-        slots = shape_of(self.staging)[1]
+        _check_matrix_dims(self, self.dims)
+        check_between(self, "pending", 0, MAX_PENDING)
+        if self.pending is not None:
+            check_has_tma(self, "'pending'")
+        if self.via == CP_ASYNC:
+            raise self.error(f"has via = '{CP_ASYNC}', which only loads")
+        if register_layout(self.tile).warp:
+            raise self.error("stores one warp's tile; this one has warp digits")
+        _, slots, slot_bytes = shape_of(self.staging)
+        rows, columns = tile_shape(self.tile)
+        if (size := rows * columns * dtype_of_value(self.tile).bytes) > slot_bytes:
+            raise self.error(f"stores {size} bytes through a slot of {slot_bytes}")
         if not 0 <= self.slot < slots:
             raise self.error(f"uses slot {self.slot} of {slots}")
 
@@ -213,6 +308,9 @@ class AwaitStores(Op, name="gemm.await_stores", pure=False):
 
     "gemm.await_stores"() : () -> ()
     """
+
+    def check(self) -> None:
+        check_has_tma(self, "its stores")
 
 
 class Specialize(Op, name="gemm.specialize", pure=False):
@@ -233,8 +331,19 @@ class Specialize(Op, name="gemm.specialize", pure=False):
     def check(self) -> None:
         if self.producer_threads not in (1, 128):
             raise self.error(f"has {self.producer_threads} producer threads; it is 1 or 128")
-        if len(self.consumer.arguments) != 1:
-            raise self.error("needs the team's index as the consumer's one block argument")
+        if len(self.producer.arguments) != 0 or len(self.consumer.arguments) != 1:
+            raise self.error("needs one block argument: the team's index, for the consumer")
+        check_indices(self, *self.consumer.arguments)
+        check_between(self, "teams", 1, 2)
+        if self.registers is None:
+            return
+        if len(self.registers) != 2 or any(n not in _TRADED_REGISTERS for n in self.registers):
+            raise self.error(
+                f"has registers = {list(self.registers)}; it needs the producer's and the "
+                "consumer's, each a multiple of 8 from 24 to 256"
+            )
+        if not (target := target_around(self)).has_register_trading:
+            raise self.error(f"trades registers, which {target.name} cannot")
 
 
 PRODUCER_OPS = (Acquire, Copy, Commit)

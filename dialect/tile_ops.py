@@ -8,48 +8,70 @@ from mlir import ir
 
 from gemmc.dialect.definition import Attribute, Body, Op, Operand, Operands, Result, Value
 from gemmc.dialect.elements import dtype_of_value, element_of, shape_of
-from gemmc.dialect.layouts import COLUMN, ROW, Point
-from gemmc.dialect.tile_types import is_tile, register_layout
+from gemmc.dialect.layouts import COLUMN, ROW, Point, RegisterLayout
+from gemmc.dialect.tile_rules import (
+    check_between,
+    check_global,
+    check_has_tma,
+    check_indices,
+    check_registers,
+    check_tile,
+    target_around,
+)
+from gemmc.dialect.tile_types import layout_of, register_layout
 from gemmc.dialect.transfers import CP_ASYNC, PLAIN, TMA
 
 # In `dims`: the tile stays at one index of this dimension, as it does in a batch.
 FIXED = -1
-
-
-def check_tile(op: Op, value: Value, role: str) -> None:
-    if not is_tile(value) or len(shape_of(value)) != 2 or min(shape_of(value)) < 1:
-        raise op.error(
-            f"needs a two-dimensional tensor of static shape as {role}, not {value.type}"
-        )
-
-
-def check_indices(op: Op, *values: Value) -> None:
-    for value in values:
-        if str(value.type) != "i32":
-            raise op.error(f"needs indices and extents of type i32, not {value.type}")
+_WIDTHS = {PLAIN: (1, 2, 4, 8, 16), CP_ASYNC: (4, 8, 16), TMA: (16,)}
 
 
 def check_window(op: Op, element: ir.Type, memory: Value, indices: list[Value]) -> None:
     """Checks an op that moves a tile from or to `memory`, by its `dims`, `via` and `width`."""
-    if not isinstance(memory.type, ir.MemRefType):
-        raise op.error(f"needs a memref to access, not {memory.type}")
+    check_global(op, memory)
     dims, via, width = (getattr(op, name) for name in ("dims", "via", "width"))
-    if not len(indices) == len(dims) == memory.type.rank:
+    rank = len(shape_of(memory))
+    if not len(indices) == len(dims) == rank:
         raise op.error(
             f"has {len(indices)} indices and {len(dims)} dims for a memref of rank "
-            f"{memory.type.rank}; it needs one of each per dimension"
+            f"{rank}; it needs one of each per dimension"
         )
     moving = [dim for dim in dims if dim != FIXED]
     if len(set(moving)) < len(moving) or not set(moving) <= {ROW, COLUMN}:
         raise op.error(f"has dims {list(dims)}; each is 0, 1 or -1, and only -1 may repeat")
     # A signless integer may be read as unsigned.
-    if str(element).removeprefix("u") != str(memory.type.element_type).removeprefix("u"):
+    if str(element).removeprefix("u") != str(element_of(memory)).removeprefix("u"):
         raise op.error(f"moves {element} from or to {memory.type}")
-    if via not in (None, TMA, CP_ASYNC, PLAIN):
-        raise op.error(f"has via = '{via}'; the ways are {TMA}, {CP_ASYNC} and {PLAIN}")
-    if width not in (None, 1, 2, 4, 8, 16):
-        raise op.error(f"has width = {width}; an access takes 1, 2, 4, 8 or 16 bytes")
     check_indices(op, *indices)
+    if via is None and width is None:
+        return
+    if via is None or width is None:
+        raise op.error("needs both of 'via' and 'width', or neither")
+    if via not in _WIDTHS:
+        raise op.error(f"has via = '{via}'; the ways are {TMA}, {CP_ASYNC} and {PLAIN}")
+    widths = [each for each in _WIDTHS[via] if each >= dtype_of_value(memory).bytes]
+    if width not in widths:
+        raise op.error(f"has width = {width}; a {via} access to {element} takes {widths} bytes")
+    if via == TMA:
+        check_has_tma(op, f"via = '{TMA}'")
+
+
+def check_tma_options(op: Op, source: Value) -> None:
+    """Checks `sharers` and `tf32`. A load has them before its `via` is chosen."""
+    via, sharers, tf32 = (getattr(op, name) for name in ("via", "sharers", "tf32"))
+    if (sharers is not None or tf32) and via not in (None, TMA):
+        raise op.error(f"has via = '{via}'; only {TMA} takes 'sharers' and 'tf32'")
+    if tf32 and dtype_of_value(source).name != "f32":
+        raise op.error(f"rounds {element_of(source)} to tf32; only f32 can be")
+    if sharers is None:
+        return
+    if len(sharers) != 2 or min(sharers) < 1:
+        raise op.error(f"has sharers = {list(sharers)}; it needs a positive count and distance")
+    if math.prod(sharers) > (target := target_around(op)).max_cluster:
+        raise op.error(
+            f"has sharers = {list(sharers)}, which span {math.prod(sharers)} blocks; "
+            f"a cluster of {target.name} has at most {target.max_cluster}"
+        )
 
 
 class Extent(Op, name="gemm.extent"):
@@ -64,6 +86,8 @@ class Extent(Op, name="gemm.extent"):
     result = Result()
 
     def check(self) -> None:
+        check_global(self, self.source)
+        check_between(self, "per_element", 1, 8)
         if not 0 <= self.dim < len(shape_of(self.source)):
             raise self.error(f"asks for dimension {self.dim} of {self.source.type}")
         check_indices(self, self.result)
@@ -107,8 +131,7 @@ class Grid(Op, name="gemm.grid", pure=False):
     rank = Result()
 
     def check(self) -> None:
-        if self.cluster < 1:
-            raise self.error(f"has cluster = {self.cluster}; a cluster has at least one block")
+        check_between(self, "cluster", 1, target_around(self).max_cluster)
         check_indices(self, self.items, *self.results)
 
 
@@ -165,8 +188,12 @@ class Load(Op, name="gemm.load"):
     def check(self) -> None:
         check_tile(self, self.result, "its result")
         check_window(self, element_of(self.result), self.source, self.indices)
-        if min(self.block, self.granule) < 1:
-            raise self.error("needs a positive block and granule")
+        check_tma_options(self, self.source)
+        check_between(self, "block", 1, 2**31 - 1)
+        if self.granule < 1 or self.block % self.granule:
+            raise self.error(f"has granule = {self.granule}; it must divide block = {self.block}")
+        if isinstance(layout_of(self.result), RegisterLayout) and self.via != PLAIN:
+            raise self.error(f"fills registers, so it needs via = '{PLAIN}'")
 
 
 class Store(Op, name="gemm.store", pure=False):
@@ -183,7 +210,7 @@ class Store(Op, name="gemm.store", pure=False):
     width = Attribute(int, None)
 
     def check(self) -> None:
-        check_tile(self, self.tile, "its value")
+        check_registers(self, self.tile, "its value", assigned=False)
         check_window(self, element_of(self.tile), self.destination, self.indices)
 
 
@@ -197,7 +224,7 @@ class Splat(Op, name="gemm.splat"):
     result = Result()
 
     def check(self) -> None:
-        check_tile(self, self.result, "its result")
+        check_registers(self, self.result, "its result", assigned=False)
         if self.scalar.type != element_of(self.result):
             raise self.error(f"cannot fill {self.result.type} with {self.scalar.type}")
 
@@ -213,8 +240,10 @@ class Range(Op, name="gemm.range"):
     result = Result()
 
     def check(self) -> None:
-        check_tile(self, self.result, "its result")
+        check_registers(self, self.result, "its result", assigned=False)
         check_indices(self, self.start)
+        if element_of(self.result) != self.start.type:
+            raise self.error(f"counts in i32, not in {element_of(self.result)}")
         if self.dim not in (ROW, COLUMN):
             raise self.error(f"has dim = {self.dim}; a tile has dimensions 0 and 1")
 
@@ -230,7 +259,7 @@ class WarpOrigin(Op, name="gemm.warp_origin"):
     column = Result()
 
     def check(self) -> None:
-        check_tile(self, self.like, "its operand")
+        check_registers(self, self.like, "its operand")
         check_indices(self, self.row, self.column)
 
 
@@ -251,7 +280,12 @@ class Subtile(Op, name="gemm.subtile"):
         return [held.get((row + r, column + c)) for r, c in register_layout(self.result).offsets]
 
     def check(self) -> None:
-        check_tile(self, self.source, "its operand")
-        check_tile(self, self.result, "its result")
+        check_registers(self, self.source, "its operand")
+        check_registers(self, self.result, "its result")
+        whole, part = register_layout(self.source), register_layout(self.result)
+        if part.warp or part.lane != whole.lane:
+            raise self.error("gives one warp's tile, in the same lanes as its operand")
+        if element_of(self.result) != element_of(self.source):
+            raise self.error(f"takes {element_of(self.result)} from {self.source.type}")
         if len(self.offset) != 2 or None in self.registers():
             raise self.error(f"asks for elements at {list(self.offset)} that a warp does not hold")

@@ -1,0 +1,425 @@
+// RUN: gemm-opt %s --split-input-file --verify-diagnostics
+
+func.func @f() {
+  // expected-error @below {{gives a three-dimensional memref of static shape}}
+  %0 = "gemm.shared"() {offset = 0} : () -> memref<0x64x64xi8>
+  return
+}
+
+// -----
+
+!stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
+func.func @f() {
+  // expected-error @below {{has offset 512; swizzling needs a multiple of 1024}}
+  %0 = "gemm.shared"() {offset = 512} : () -> !stages
+  return
+}
+
+// -----
+
+func.func @f() {
+  // expected-error @below {{gives stages with a shared layout, or plain i8}}
+  %0 = "gemm.shared"() {offset = 0} : () -> memref<2x64x64xf16>
+  return
+}
+
+// -----
+
+func.func @f() {
+  // expected-error @below {{has 64 rows of 32 elements; its swizzle needs multiples of 8 and 64}}
+  %0 = "gemm.shared"() {offset = 0} : () -> memref<2x64x32xf16, {contiguous = 1, swizzle = 128}>
+  return
+}
+
+// -----
+
+func.func @f() {
+  // expected-error @below {{has 0 stages; it needs at least one}}
+  %0 = "gemm.make_ring"() {stages = 0, sync = "groups"} : () -> !gemm.ring
+  return
+}
+
+// -----
+
+func.func @f() {
+  // expected-error @below {{has sync = 'flags'; it is 'mbarriers' or 'groups'}}
+  %0 = "gemm.make_ring"() {stages = 2, sync = "flags"} : () -> !gemm.ring
+  return
+}
+
+// -----
+
+func.func @f() {
+  // expected-error @below {{gives !gemm.ring, not i32}}
+  %0 = "gemm.make_ring"() {stages = 2, sync = "groups"} : () -> i32
+  return
+}
+
+// -----
+
+func.func @f() {
+  // expected-error @below {{has offset 4; barriers need a multiple of 8}}
+  %0 = "gemm.make_ring"() {stages = 2, sync = "mbarriers", offset = 4} : () -> !gemm.ring
+  return
+}
+
+// -----
+
+func.func @f() attributes {gemm.target = "sm_86"} {
+  // expected-error @below {{needs TMA for sync = 'mbarriers', which sm_86 lacks}}
+  %0 = "gemm.make_ring"() {stages = 2, sync = "mbarriers"} : () -> !gemm.ring
+  return
+}
+
+// -----
+
+func.func @f(%ring: !gemm.ring, %i: i32) {
+  // expected-error @below {{needs the result of a 'gemm.make_ring'}}
+  "gemm.acquire"(%ring, %i) : (!gemm.ring, i32) -> ()
+  return
+}
+
+// -----
+
+func.func @f(%i: i32) {
+  // expected-error @below {{needs the result of a 'gemm.make_ring', not i32}}
+  "gemm.commit"(%i, %i) : (i32, i32) -> ()
+  return
+}
+
+// -----
+
+func.func @f(%long: i64) {
+  %ring = "gemm.make_ring"() {stages = 2, sync = "mbarriers"} : () -> !gemm.ring
+  // expected-error @below {{needs indices and extents of type i32, not i64}}
+  "gemm.release"(%ring, %long) : (!gemm.ring, i64) -> ()
+  return
+}
+
+// -----
+
+func.func @f(%i: i32) {
+  %groups = "gemm.make_ring"() {stages = 2, sync = "groups"} : () -> !gemm.ring
+  // expected-error @below {{has pending = 2; it must be from 0 to 1}}
+  "gemm.wait"(%groups, %i) {pending = 2} : (!gemm.ring, i32) -> ()
+  return
+}
+
+// -----
+
+!matrix = memref<?x?xf16, strided<[?, 1]>>
+!stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
+func.func @f(%i: i32, %stages: !stages, %x: !matrix) {
+  %ring = "gemm.make_ring"() {stages = 2, sync = "mbarriers"} : () -> !gemm.ring
+  // expected-error @below {{needs the result of a 'gemm.shared'}}
+  "gemm.copy"(%ring, %i, %stages, %x, %i, %i) {dims = array<i64: 0, 1>, via = "tma", width = 16}
+      : (!gemm.ring, i32, !stages, !matrix, i32, i32) -> ()
+  return
+}
+
+// -----
+
+!bytes = memref<?x?xi8, strided<[?, 1]>>
+!slots = memref<4x2x2048xi8>
+func.func @f(%i: i32, %q: !bytes) {
+  %ring = "gemm.make_ring"() {stages = 2, sync = "mbarriers"} : () -> !gemm.ring
+  %slots = "gemm.shared"() {offset = 0} : () -> !slots
+  // expected-error @below {{needs a buffer with a layout}}
+  "gemm.copy"(%ring, %i, %slots, %q, %i, %i) {dims = array<i64: 0, 1>, via = "tma", width = 16}
+      : (!gemm.ring, i32, !slots, !bytes, i32, i32) -> ()
+  return
+}
+
+// -----
+
+!floats = memref<?x?xf32, strided<[?, 1]>>
+!stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
+func.func @f(%i: i32, %f: !floats) {
+  %ring = "gemm.make_ring"() {stages = 2, sync = "mbarriers"} : () -> !gemm.ring
+  %stages = "gemm.shared"() {offset = 0} : () -> !stages
+  // expected-error @below {{moves f16 from or to memref<?x?xf32}}
+  "gemm.copy"(%ring, %i, %stages, %f, %i, %i) {dims = array<i64: 0, 1>, via = "tma", width = 16}
+      : (!gemm.ring, i32, !stages, !floats, i32, i32) -> ()
+  return
+}
+
+// -----
+
+!matrix = memref<?x?xf16, strided<[?, 1]>>
+!stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
+func.func @f(%i: i32, %x: !matrix) {
+  %ring = "gemm.make_ring"() {stages = 2, sync = "mbarriers"} : () -> !gemm.ring
+  %stages = "gemm.shared"() {offset = 0} : () -> !stages
+  // expected-error @below {{has dims [-1, 1]; the last two must be 0 and 1, in either order}}
+  "gemm.copy"(%ring, %i, %stages, %x, %i, %i) {dims = array<i64: -1, 1>, via = "tma", width = 16}
+      : (!gemm.ring, i32, !stages, !matrix, i32, i32) -> ()
+  return
+}
+
+// -----
+
+!matrix = memref<?x?xf16, strided<[?, 1]>>
+func.func @f(%i: i32, %x: !matrix) {
+  %ring = "gemm.make_ring"() {stages = 2, sync = "mbarriers"} : () -> !gemm.ring
+  %stages = "gemm.shared"() {offset = 0} : () -> memref<3x64x64xf16, {contiguous = 1, swizzle = 128}>
+  // expected-error @below {{has a buffer of 3 stages on a ring of 2}}
+  "gemm.copy"(%ring, %i, %stages, %x, %i, %i) {dims = array<i64: 0, 1>, via = "tma", width = 16}
+      : (!gemm.ring, i32, memref<3x64x64xf16, {contiguous = 1, swizzle = 128}>, !matrix, i32, i32) -> ()
+  return
+}
+
+// -----
+
+!matrix = memref<?x?xf16, strided<[?, 1]>>
+!stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
+func.func @f(%i: i32, %x: !matrix) {
+  %ring = "gemm.make_ring"() {stages = 2, sync = "mbarriers"} : () -> !gemm.ring
+  %stages = "gemm.shared"() {offset = 0} : () -> !stages
+  // expected-error @below {{cannot transpose: dimension 0 is contiguous in its source, and 1 in its buffer}}
+  "gemm.copy"(%ring, %i, %stages, %x, %i, %i) {dims = array<i64: 1, 0>, via = "tma", width = 16}
+      : (!gemm.ring, i32, !stages, !matrix, i32, i32) -> ()
+  return
+}
+
+// -----
+
+!matrix = memref<?x?xf16, strided<[?, 1]>>
+!stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
+func.func @f(%i: i32, %x: !matrix) {
+  %groups = "gemm.make_ring"() {stages = 2, sync = "groups"} : () -> !gemm.ring
+  %stages = "gemm.shared"() {offset = 0} : () -> !stages
+  // expected-error @below {{needs a ring of 'mbarriers' for via = 'tma'}}
+  "gemm.copy"(%groups, %i, %stages, %x, %i, %i) {dims = array<i64: 0, 1>, via = "tma", width = 16}
+      : (!gemm.ring, i32, !stages, !matrix, i32, i32) -> ()
+  return
+}
+
+// -----
+
+!matrix = memref<?x?xf16, strided<[?, 1]>>
+!stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
+func.func @f(%i: i32, %x: !matrix) {
+  %ring = "gemm.make_ring"() {stages = 2, sync = "mbarriers"} : () -> !gemm.ring
+  %stages = "gemm.shared"() {offset = 0} : () -> !stages
+  // expected-error @below {{has sharers = [0, 1]; it needs a positive count and distance}}
+  "gemm.copy"(%ring, %i, %stages, %x, %i, %i) {dims = array<i64: 0, 1>, via = "tma", width = 16, sharers = array<i64: 0, 1>}
+      : (!gemm.ring, i32, !stages, !matrix, i32, i32) -> ()
+  return
+}
+
+// -----
+
+!matrix = memref<?x?xf16, strided<[?, 1]>>
+!stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
+func.func @f(%i: i32, %x: !matrix) {
+  %ring = "gemm.make_ring"() {stages = 2, sync = "mbarriers"} : () -> !gemm.ring
+  %stages = "gemm.shared"() {offset = 0} : () -> !stages
+  // expected-error @below {{copies 64 rows in 3 shares; each must be a multiple of 8, up to 256}}
+  "gemm.copy"(%ring, %i, %stages, %x, %i, %i) {dims = array<i64: 0, 1>, via = "tma", width = 16, sharers = array<i64: 3, 1>}
+      : (!gemm.ring, i32, !stages, !matrix, i32, i32) -> ()
+  return
+}
+
+// -----
+
+!bytes = memref<?x?xi8, strided<[?, 1]>>
+!stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
+func.func @f(%i: i32, %q: !bytes) {
+  %ring = "gemm.make_ring"() {stages = 2, sync = "mbarriers"} : () -> !gemm.ring
+  %stages = "gemm.shared"() {offset = 0} : () -> !stages
+  // expected-error @below {{unpacks bytes of i4 to i8, or of u4 to ui8}}
+  "gemm.copy"(%ring, %i, %stages, %q, %i, %i) {dims = array<i64: 0, 1>, via = "plain", width = 16, packed = "e2m1"}
+      : (!gemm.ring, i32, !stages, !bytes, i32, i32) -> ()
+  return
+}
+
+// -----
+
+!bytes = memref<?x?xi8, strided<[?, 1]>>
+func.func @f(%i: i32, %q: !bytes) {
+  %ring = "gemm.make_ring"() {stages = 2, sync = "mbarriers"} : () -> !gemm.ring
+  %stages = "gemm.shared"() {offset = 0} : () -> memref<2x64x128xi8, {contiguous = 1, swizzle = 128}>
+  // expected-error @below {{unpacks in registers, so it needs via = 'plain'}}
+  "gemm.copy"(%ring, %i, %stages, %q, %i, %i) {dims = array<i64: 0, 1>, via = "tma", width = 16, packed = "i4"}
+      : (!gemm.ring, i32, memref<2x64x128xi8, {contiguous = 1, swizzle = 128}>, !bytes, i32, i32) -> ()
+  return
+}
+
+// -----
+
+!held = tensor<16x16xf16, {register = "2c1 2r8 2c8", lane = "4c2 8r1"}>
+!slots = memref<4x2x2048xi8>
+func.func @f(%i: i32) {
+  %slots = "gemm.shared"() {offset = 0} : () -> !slots
+  // expected-error @below {{needs a buffer with a layout}}
+  %0 = "gemm.fetch"(%slots, %i) {offset = array<i64: 0, 0>} : (!slots, i32) -> !held
+  return
+}
+
+// -----
+
+!held = tensor<16x16xf16, {register = "2c1 2r8 2c8", lane = "4c2 8r1"}>
+!stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
+func.func @f(%long: i64) {
+  %stages = "gemm.shared"() {offset = 0} : () -> !stages
+  // expected-error @below {{needs indices and extents of type i32, not i64}}
+  %0 = "gemm.fetch"(%stages, %long) {offset = array<i64: 0, 0>} : (!stages, i64) -> !held
+  return
+}
+
+// -----
+
+!held = tensor<16x16xf16, {register = "2c1 2r8 2c8", lane = "4c2 8r1"}>
+!stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
+func.func @f(%i: i32) {
+  %stages = "gemm.shared"() {offset = 0} : () -> !stages
+  // expected-error @below {{takes [16, 16] at [0, 64] of a tile of [64, 64]}}
+  %0 = "gemm.fetch"(%stages, %i) {offset = array<i64: 0, 64>} : (!stages, i32) -> !held
+  return
+}
+
+// -----
+
+!tile = tensor<64x64xf16>
+!stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
+func.func @f(%i: i32) {
+  %stages = "gemm.shared"() {offset = 0} : () -> !stages
+  // expected-error @below {{needs a register layout on its result}}
+  %0 = "gemm.fetch"(%stages, %i) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
+  return
+}
+
+// -----
+
+!stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
+func.func @f(%i: i32) {
+  %stages = "gemm.shared"() {offset = 0} : () -> !stages
+  // expected-error @below {{leaves its result in place, so that needs the buffer's layout}}
+  %0 = "gemm.fetch"(%stages, %i) {offset = array<i64: 0, 0>}
+      : (!stages, i32) -> tensor<64x64xf16, {contiguous = 1, swizzle = 64}>
+  return
+}
+
+// -----
+
+!matrix = memref<?x?xf16, strided<[?, 1]>>
+!tile = tensor<64x64xf16>
+!slots = memref<4x2x2048xi8>
+func.func @f(%tile: !tile, %x: !matrix, %i: i32) {
+  %slots = "gemm.shared"() {offset = 0} : () -> !slots
+  // expected-error @below {{needs a register layout on its value}}
+  "gemm.staged_store"(%tile, %slots, %x, %i, %i) {dims = array<i64: 0, 1>, via = "plain", width = 16, slot = 0}
+      : (!tile, !slots, !matrix, i32, i32) -> ()
+  return
+}
+
+// -----
+
+!matrix = memref<?x?xf16, strided<[?, 1]>>
+!held = tensor<16x16xf16, {register = "2c1 2r8 2c8", lane = "4c2 8r1"}>
+!stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
+func.func @f(%held: !held, %x: !matrix, %i: i32) {
+  %stages = "gemm.shared"() {offset = 0} : () -> !stages
+  // expected-error @below {{needs a buffer without a layout}}
+  "gemm.staged_store"(%held, %stages, %x, %i, %i) {dims = array<i64: 0, 1>, via = "plain", width = 16, slot = 0}
+      : (!held, !stages, !matrix, i32, i32) -> ()
+  return
+}
+
+// -----
+
+!matrix = memref<?x?xf16, strided<[?, 1]>>
+!held = tensor<16x16xf16, {register = "2c1 2r8 2c8", lane = "4c2 8r1"}>
+!slots = memref<4x2x2048xi8>
+func.func @f(%held: !held, %x: !matrix, %i: i32) {
+  %slots = "gemm.shared"() {offset = 0} : () -> !slots
+  // expected-error @below {{has dims [0, -1]; the last two must be 0 and 1}}
+  "gemm.staged_store"(%held, %slots, %x, %i, %i) {dims = array<i64: 0, -1>, via = "plain", width = 16, slot = 0}
+      : (!held, !slots, !matrix, i32, i32) -> ()
+  return
+}
+
+// -----
+
+!matrix = memref<?x?xf16, strided<[?, 1]>>
+!held = tensor<16x16xf16, {register = "2c1 2r8 2c8", lane = "4c2 8r1"}>
+!slots = memref<4x2x2048xi8>
+func.func @f(%held: !held, %x: !matrix, %i: i32) {
+  %slots = "gemm.shared"() {offset = 0} : () -> !slots
+  // expected-error @below {{has pending = 64; it must be from 0 to 63}}
+  "gemm.staged_store"(%held, %slots, %x, %i, %i) {dims = array<i64: 0, 1>, via = "tma", width = 16, slot = 0, pending = 64}
+      : (!held, !slots, !matrix, i32, i32) -> ()
+  return
+}
+
+// -----
+
+!matrix = memref<?x?xf16, strided<[?, 1]>>
+!held = tensor<16x16xf16, {register = "2c1 2r8 2c8", lane = "4c2 8r1"}>
+!slots = memref<4x2x2048xi8>
+func.func @f(%held: !held, %x: !matrix, %i: i32) attributes {gemm.target = "sm_80"} {
+  %slots = "gemm.shared"() {offset = 0} : () -> !slots
+  // expected-error @below {{needs TMA for 'pending', which sm_80 lacks}}
+  "gemm.staged_store"(%held, %slots, %x, %i, %i) {dims = array<i64: 0, 1>, via = "plain", width = 16, slot = 0, pending = 0}
+      : (!held, !slots, !matrix, i32, i32) -> ()
+  return
+}
+
+// -----
+
+!matrix = memref<?x?xf16, strided<[?, 1]>>
+!held = tensor<16x16xf16, {register = "2c1 2r8 2c8", lane = "4c2 8r1"}>
+!slots = memref<4x2x2048xi8>
+func.func @f(%held: !held, %x: !matrix, %i: i32) {
+  %slots = "gemm.shared"() {offset = 0} : () -> !slots
+  // expected-error @below {{has via = 'cp_async', which only loads}}
+  "gemm.staged_store"(%held, %slots, %x, %i, %i) {dims = array<i64: 0, 1>, via = "cp_async", width = 16, slot = 0}
+      : (!held, !slots, !matrix, i32, i32) -> ()
+  return
+}
+
+// -----
+
+!matrix = memref<?x?xf16, strided<[?, 1]>>
+!spread = tensor<64x16xf16, {register = "2c1 2r8 2c8", lane = "4c2 8r1", warp = "4r16"}>
+!slots = memref<4x2x2048xi8>
+func.func @f(%spread: !spread, %x: !matrix, %i: i32) {
+  %slots = "gemm.shared"() {offset = 0} : () -> !slots
+  // expected-error @below {{stores one warp's tile; this one has warp digits}}
+  "gemm.staged_store"(%spread, %slots, %x, %i, %i) {dims = array<i64: 0, 1>, via = "plain", width = 16, slot = 0}
+      : (!spread, !slots, !matrix, i32, i32) -> ()
+  return
+}
+
+// -----
+
+!matrix = memref<?x?xf16, strided<[?, 1]>>
+!slots = memref<4x2x2048xi8>
+func.func @f(%t: tensor<16x128xf16, {register = "2c1 2r8 16c8", lane = "4c2 8r1"}>, %x: !matrix, %i: i32) {
+  %slots = "gemm.shared"() {offset = 0} : () -> !slots
+  // expected-error @below {{stores 4096 bytes through a slot of 2048}}
+  "gemm.staged_store"(%t, %slots, %x, %i, %i) {dims = array<i64: 0, 1>, via = "plain", width = 16, slot = 0}
+      : (tensor<16x128xf16, {register = "2c1 2r8 16c8", lane = "4c2 8r1"}>, !slots, !matrix, i32, i32) -> ()
+  return
+}
+
+// -----
+
+!matrix = memref<?x?xf16, strided<[?, 1]>>
+!held = tensor<16x16xf16, {register = "2c1 2r8 2c8", lane = "4c2 8r1"}>
+!slots = memref<4x2x2048xi8>
+func.func @f(%held: !held, %x: !matrix, %i: i32) {
+  %slots = "gemm.shared"() {offset = 0} : () -> !slots
+  // expected-error @below {{uses slot 2 of 2}}
+  "gemm.staged_store"(%held, %slots, %x, %i, %i) {dims = array<i64: 0, 1>, via = "plain", width = 16, slot = 2}
+      : (!held, !slots, !matrix, i32, i32) -> ()
+  return
+}
+
+// -----
+
+func.func @f() attributes {gemm.target = "sm_89"} {
+  // expected-error @below {{needs TMA for its stores, which sm_89 lacks}}
+  "gemm.await_stores"() : () -> ()
+  return
+}
