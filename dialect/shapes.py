@@ -39,8 +39,8 @@ DEFAULT_BATCH = 16
 def signature_of(function: ir.OpView) -> Signature:
     """Extents are numbers, or are named batch, m, n and k; an unused argument's have own names.
 
-    Scales and zeros count blocks, as in `ceildiv(k, 128)`. A packed argument is an array of bytes,
-    and counts those. When both operands are packed, no array has k itself, but each has `k_bytes`.
+    Scales and zeros count blocks, as in `ceildiv(k, 128)`. A packed argument is any integer array,
+    and counts bytes. When both operands are packed, no array has k itself, but each has `k_bytes`.
     """
     extents, packing = extents_of(function), _packing(function)
     arguments = list(body_of(function).arguments)
@@ -61,7 +61,8 @@ def signature_of(function: ir.OpView) -> Signature:
         blocks = packing.get(value) or extents.blocks.get(value) or [1 for _ in dims]
         sizes = _array_shape(value, extents, packing, extents.static)
         shape = [str(sizes[d]) if sizes[d] >= 0 else spell(names[d], blocks[d]) for d in dims]
-        return Parameter(name, dtype, tuple(shape), tuple((dim,) for dim in dims))
+        packed_axis = next(dim for dim in dims if blocks[dim] > 1) if value in packing else None
+        return Parameter(name, dtype, tuple(shape), tuple((dim,) for dim in dims), packed_axis)
 
     result_names = ["result"] if len(results) == 1 else [f"result{i}" for i in range(len(results))]
     return Signature(

@@ -16,15 +16,12 @@ from gemmc.dialect.diagnostics import LocatedError, errors_at
 from gemmc.dialect.elements import dtype_of_value
 from gemmc.dialect.extents import ALIGN, parameters_of
 from gemmc.dialect.indexing import product_of
-from gemmc.dialect.operands import operand_chains
 from gemmc.dialect.shapes import alignments, set_hints
 from gemmc.dialect.targets import DEFAULT_TARGET, TARGETS, find_target
-from gemmc.dialect.workload import K
 from gemmc.frontend.isolation import Crash, run_isolated
 from gemmc.frontend.parsing import Source, decode, did_you_mean, parse_module
 from gemmc.runtime import Kernel, device_for
 from gemmc.runtime.description import Program
-from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
 
 
@@ -148,8 +145,7 @@ def compile_for_any_alignment(
 ) -> Program:
     """A variant that assumes `gemm.align`'s default, then one for all other arrays."""
     unaligned = _without_default_alignment(module)
-    packed = _packed_axes(module)
-    program = _with_packed_axes(compile_one(module), packed)
+    program = compile_one(module)
     if unaligned is None:
         return program
     try:
@@ -162,26 +158,6 @@ def compile_for_any_alignment(
         del function.attributes["gemm.config"]
         second = compile_one(unaligned)
     return replace(program, variants=program.variants + second.variants)
-
-
-def _packed_axes(module: ir.Module) -> dict[int, int]:
-    """For the position of each packed argument, the dimension that it is packed along."""
-    products = filter(None, map(product_of, problem_functions(module)))
-    return {
-        ir.BlockArgument(chain.argument.value).arg_number: chain.argument.axes.index(K)
-        for product in products
-        for chain in operand_chains(product)
-        if DTYPES[chain.dtype].packed
-    }
-
-
-def _with_packed_axes(program: Program, axes: Mapping[int, int]) -> Program:
-    """Lets any integer array stand for a packed argument's bytes."""
-    arguments = tuple(
-        replace(argument, packed_axis=axes[position]) if position in axes else argument
-        for position, argument in enumerate(program.signature.arguments)
-    )
-    return replace(program, signature=replace(program.signature, arguments=arguments))
 
 
 def _without_default_alignment(module: ir.Module) -> ir.Module | None:
