@@ -1,0 +1,69 @@
+// RUN: gemm-opt %s --convert-gemm-to-nvvm | FileCheck %s
+
+!matrix = memref<?x?xf16, strided<[?, 1]>>
+!stages = memref<3x64x64xf16, {contiguous = 1, swizzle = 128}>
+!tile = tensor<64x64xf16, {contiguous = 1, swizzle = 128}>
+!sum = tensor<64x64xf32, {register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>
+#config = {atom = "wgmma.m64k16", tile = array<i64: 64, 64, 64>, warps = array<i64: 4, 1>,
+    schedule = "multistage", stages = 3, cluster = array<i64: 1, 1>, raster = 1, split_k = 1, swap_ab = false}
+
+// CHECK-LABEL:   gpu.module @load
+// CHECK-SAME:    box = array<i64: 64, 64>
+// CHECK:         llvm.func @gemmc_load(%[[MAP:.*]]: !llvm.ptr {{.*}} nvvm.grid_constant})
+// CHECK-COUNT-6: nvvm.mbarrier.init
+// CHECK:         nvvm.prefetch tensormap, %[[MAP]]
+// CHECK:         nvvm.barrier0
+// CHECK:         nvvm.griddepcontrol wait
+// CHECK:         nvvm.mbarrier.try_wait.parity
+// CHECK:         nvvm.elect.sync
+// CHECK:         nvvm.cp.async.bulk.tensor.shared.cluster.global %{{.*}}, %[[MAP]],
+// CHECK-NOT:     multicast_mask
+// CHECK:         nvvm.mbarrier.arrive.expect_tx %{{.*}}, %c8192_i32
+// CHECK:         nvvm.mbarrier.try_wait.parity
+// CHECK-NOT:     nvvm.fence.proxy
+// CHECK:         nvvm.wgmma.wait.group
+// CHECK:         nvvm.mbarrier.arrive
+func.func @load(%x: !matrix) attributes {gemm.config = #config, gemm.target = "sm_90a"} {
+  %c0 = arith.constant 0 : i32
+  %c1 = arith.constant 1 : i32
+  %grid:3 = "gemm.grid"(%c1) {cluster = 1, persistent = false} : (i32) -> (i32, i32, i32)
+  %ring = "gemm.make_ring"() {stages = 3, sync = "mbarriers", offset = 32768} : () -> !gemm.ring
+  %buffer = "gemm.shared"() {offset = 0} : () -> !stages
+  "gemm.acquire"(%ring, %c0) : (!gemm.ring, i32) -> ()
+  "gemm.copy"(%ring, %c0, %buffer, %x, %c0, %c0) {dims = array<i64: 0, 1>, via = "tma", width = 16}
+      : (!gemm.ring, i32, !stages, !matrix, i32, i32) -> ()
+  "gemm.commit"(%ring, %c0) : (!gemm.ring, i32) -> ()
+  "gemm.wait"(%ring, %c0) : (!gemm.ring, i32) -> ()
+  %a = "gemm.fetch"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
+  %c = "gemm.mma"(%a, %a) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !sum
+  "gemm.release"(%ring, %c0) : (!gemm.ring, i32) -> ()
+  return
+}
+
+// Each block loads half of the rows for both, releases to both, and outlives the other's arrivals.
+// CHECK-LABEL: gpu.module @multicast
+// CHECK-SAME:  box = array<i64: 64, 32>
+// CHECK:       nvvm.cluster_dim = array<i32: 2, 1, 1>
+// CHECK:       nvvm.cluster.wait
+// CHECK:       nvvm.cp.async.bulk.tensor.shared.cluster.global {{.*}} multicast_mask
+// CHECK:       nvvm.mbarrier.arrive.expect_tx %{{.*}}, %c8192_i32
+// CHECK:       %[[REMOTE:.*]] = nvvm.mapa
+// CHECK-NEXT:  nvvm.mbarrier.arrive %[[REMOTE]]
+// CHECK:       nvvm.cluster.wait
+// CHECK-NEXT:  llvm.return
+func.func @multicast(%x: !matrix) attributes {gemm.config = #config, gemm.target = "sm_90a"} {
+  %c0 = arith.constant 0 : i32
+  %c1 = arith.constant 1 : i32
+  %grid:3 = "gemm.grid"(%c1) {cluster = 2, persistent = false} : (i32) -> (i32, i32, i32)
+  %ring = "gemm.make_ring"() {stages = 3, sync = "mbarriers", offset = 32768} : () -> !gemm.ring
+  %buffer = "gemm.shared"() {offset = 0} : () -> !stages
+  "gemm.acquire"(%ring, %c0) : (!gemm.ring, i32) -> ()
+  "gemm.copy"(%ring, %c0, %buffer, %x, %c0, %c0) {dims = array<i64: 0, 1>, via = "tma", width = 16, sharers = array<i64: 2, 1>}
+      : (!gemm.ring, i32, !stages, !matrix, i32, i32) -> ()
+  "gemm.commit"(%ring, %c0) : (!gemm.ring, i32) -> ()
+  "gemm.wait"(%ring, %c0) : (!gemm.ring, i32) -> ()
+  %a = "gemm.fetch"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
+  %c = "gemm.mma"(%a, %a) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !sum
+  "gemm.release"(%ring, %c0) : (!gemm.ring, i32) -> ()
+  return
+}

@@ -1,0 +1,82 @@
+// RUN: gemm-opt %s --gemm-overlap-mma --gemm-overlap-mma | FileCheck %s
+
+!tile = tensor<64x64xf16, {contiguous = 1, swizzle = 128}>
+!sum = tensor<64x64xf32, {register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>
+
+// The last wait follows all that does not need the sum.
+// CHECK-LABEL: @across_steps
+// CHECK:       %[[SUM:.*]] = scf.for %[[K:.*]] = %c0
+// CHECK:         %[[STARTED:.*]] = "gemm.mma"{{.*}} {asynchronous = true
+// CHECK-NEXT:    %[[NEXT:.*]] = "gemm.mma_wait"(%[[STARTED]]) {pending = 1 : i64}
+// CHECK-NEXT:    %[[HAS_ONE_BEFORE:.*]] = arith.cmpi sgt, %[[K]], %c0
+// CHECK-NEXT:    scf.if %[[HAS_ONE_BEFORE]]
+// CHECK:           %[[BEFORE:.*]] = arith.subi %[[K]], %c1
+// CHECK-NEXT:      "gemm.release"(%{{.*}}, %[[BEFORE]])
+// CHECK-NEXT:    }
+// CHECK-NEXT:    scf.yield %[[NEXT]]
+// CHECK:       arith.negf
+// CHECK-NEXT:  %[[DONE:.*]] = "gemm.mma_wait"(%[[SUM]]) {pending = 0 : i64}
+// CHECK-NEXT:  arith.cmpi sgt, %arg2, %c0
+// CHECK:         %[[LAST:.*]] = arith.subi %arg2, %c1
+// CHECK-NEXT:    "gemm.release"(%{{.*}}, %[[LAST]])
+// CHECK:       arith.addf %[[DONE]],
+func.func @across_steps(%a: !tile, %zero: !sum, %steps: i32) -> !sum {
+  %c0 = arith.constant 0 : i32
+  %c1 = arith.constant 1 : i32
+  %ring = "gemm.make_ring"() {stages = 2, sync = "mbarriers"} : () -> !gemm.ring
+  %sum = scf.for %k = %c0 to %steps step %c1 iter_args(%acc = %zero) -> !sum : i32 {
+    "gemm.wait"(%ring, %k) : (!gemm.ring, i32) -> ()
+    %next = "gemm.mma"(%a, %a, %acc) {atom = "wgmma.m64k16"} : (!tile, !tile, !sum) -> !sum
+    "gemm.release"(%ring, %k) : (!gemm.ring, i32) -> ()
+    scf.yield %next : !sum
+  }
+  %input = arith.negf %zero : !sum
+  %y = arith.addf %sum, %input : !sum
+  return %y : !sum
+}
+
+// Holding the only stage into the next step would deadlock.
+// CHECK-LABEL: @one_stage
+// CHECK:       "gemm.mma"
+// CHECK-NEXT:  "gemm.mma_wait"{{.*}} {pending = 0 : i64}
+// CHECK-NEXT:  "gemm.release"
+// CHECK-NOT:   mma_wait
+func.func @one_stage(%a: !tile, %zero: !sum, %steps: i32) -> !sum {
+  %c0 = arith.constant 0 : i32
+  %c1 = arith.constant 1 : i32
+  %ring = "gemm.make_ring"() {stages = 1, sync = "mbarriers"} : () -> !gemm.ring
+  %sum = scf.for %k = %c0 to %steps step %c1 iter_args(%acc = %zero) -> !sum : i32 {
+    "gemm.wait"(%ring, %k) : (!gemm.ring, i32) -> ()
+    %next = "gemm.mma"(%a, %a, %acc) {atom = "wgmma.m64k16"} : (!tile, !tile, !sum) -> !sum
+    "gemm.release"(%ring, %k) : (!gemm.ring, i32) -> ()
+    scf.yield %next : !sum
+  }
+  %input = arith.negf %zero : !sum
+  %y = arith.addf %sum, %input : !sum
+  return %y : !sum
+}
+
+// The sum that is promoted must have arrived.
+// CHECK-LABEL: @within_a_step
+// CHECK:       "gemm.mma"{{.*}} {asynchronous = true, atom
+// CHECK-NEXT:  %[[STARTED:.*]] = "gemm.mma"{{.*}} {asynchronous = true, atom
+// CHECK-NEXT:  %[[DONE:.*]] = "gemm.mma_wait"(%[[STARTED]]) {pending = 0 : i64}
+// CHECK-NEXT:  arith.addf %{{.*}}, %[[DONE]]
+// CHECK-NEXT:  "gemm.release"
+// CHECK-NOT:   mma_wait
+func.func @within_a_step(%a: !tile, %zero: !sum, %steps: i32) -> !sum {
+  %c0 = arith.constant 0 : i32
+  %c1 = arith.constant 1 : i32
+  %ring = "gemm.make_ring"() {stages = 2, sync = "mbarriers"} : () -> !gemm.ring
+  %sum = scf.for %k = %c0 to %steps step %c1 iter_args(%acc = %zero) -> !sum : i32 {
+    "gemm.wait"(%ring, %k) : (!gemm.ring, i32) -> ()
+    %first = "gemm.mma"(%a, %a) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !sum
+    %second = "gemm.mma"(%a, %a, %first) {atom = "wgmma.m64k16"} : (!tile, !tile, !sum) -> !sum
+    %next = arith.addf %acc, %second : !sum
+    "gemm.release"(%ring, %k) : (!gemm.ring, i32) -> ()
+    scf.yield %next : !sum
+  }
+  %input = arith.negf %zero : !sum
+  %y = arith.addf %sum, %input : !sum
+  return %y : !sum
+}

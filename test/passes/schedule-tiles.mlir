@@ -1,0 +1,64 @@
+// RUN: gemm-opt %s --gemm-schedule-tiles | FileCheck %s
+// RUN: gemm-opt %s --gemm-schedule-tiles=persistent=false | FileCheck %s --check-prefix=ONCE
+
+!matrix = memref<?x?xf16, strided<[?, 1]>>
+!tile = tensor<64x64xf16>
+#single = {atom = "wgmma.m64k16", tile = array<i64: 64, 64, 64>, warps = array<i64: 4, 1>,
+    schedule = "multistage", stages = 2, cluster = array<i64: 1, 1>, raster = 5, split_k = 1, swap_ab = false}
+#clustered = {atom = "wgmma.m64k16", tile = array<i64: 64, 64, 64>, warps = array<i64: 4, 1>,
+    schedule = "cooperative", stages = 2, cluster = array<i64: 2, 4>, raster = 1, split_k = 1, swap_ab = false}
+
+// CHECK-LABEL: @single
+// CHECK:       %[[DOWN:.*]] = arith.divui %{{.*}}, %c64_i32
+// CHECK:       %[[ACROSS:.*]] = arith.divui %{{.*}}, %c64_i32
+// CHECK-NEXT:  %[[EACH:.*]] = arith.muli %[[DOWN]], %[[ACROSS]]
+// CHECK-NEXT:  %[[ITEMS:.*]] = arith.muli %[[EACH]], %arg2
+// CHECK-NEXT:  %[[GRID:.*]]:3 = "gemm.grid"(%[[ITEMS]]) {cluster = 1 : i64, persistent = false}
+// CHECK-NEXT:  scf.for %[[ITEM:.*]] = %[[GRID]]#0 to %[[ITEMS]] step %[[GRID]]#1
+// CHECK-NEXT:    arith.divui %[[ITEM]], %[[EACH]]
+// CHECK:         arith.muli %[[ACROSS]], %c5_i32
+// CHECK:         %[[ROW:.*]] = arith.muli %{{.*}}, %c64_i32
+// CHECK:         %[[COLUMN:.*]] = arith.muli %{{.*}}, %c64_i32
+// CHECK-NEXT:    "gemm.load"(%arg0, %[[ROW]], %arg5) {dims = array<i64: 0, 1>}
+// CHECK-NEXT:    "gemm.load"(%arg1, %arg5, %[[COLUMN]]) {dims = array<i64: 0, 1>}
+// CHECK:         "gemm.store"(%{{.*}}, %arg0, %[[ROW]], %[[COLUMN]]) {{.*}}
+// CHECK-NEXT:  }
+// CHECK-NEXT:  return
+func.func @single(%a: !matrix, %b: !matrix, %batches: i32, %m: i32, %n: i32, %k: i32)
+    attributes {gemm.config = #single} {
+  "gemm.for_each_tile"(%batches, %m, %n) ({
+  ^bb0(%batch: i32, %row: i32, %column: i32):
+    %ta = "gemm.load"(%a, %row, %k) {dims = array<i64: 0, 1>} : (!matrix, i32, i32) -> !tile
+    %tb = "gemm.load"(%b, %k, %column) {dims = array<i64: 0, 1>} : (!matrix, i32, i32) -> !tile
+    %lhs = "gemm.extract"(%ta) {offset = array<i64: 0, 0>} : (!tile) -> !tile
+    %rhs = "gemm.extract"(%tb) {offset = array<i64: 0, 0>} : (!tile) -> !tile
+    %c = "gemm.mma"(%lhs, %rhs) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !tile
+    "gemm.store"(%c, %a, %row, %column) {dims = array<i64: 0, 1>} : (!tile, !matrix, i32, i32) -> ()
+    gpu.yield
+  }) {tile = array<i64: 64, 64>} : (i32, i32, i32) -> ()
+  return
+}
+
+// An item covers 128x256. Ranks run down first, so those that share rows lie two apart.
+// CHECK-LABEL: @clustered
+// CHECK:       arith.divui %{{.*}}, %c128_i32
+// CHECK:       arith.divui %{{.*}}, %c256_i32
+// CHECK:       %[[GRID:.*]]:3 = "gemm.grid"(%{{.*}}) {cluster = 8 : i64, persistent = true}
+// CHECK:         arith.remui %[[GRID]]#2, %c2_i32
+// CHECK:         "gemm.load"(%arg0, {{.*}} sharers = array<i64: 4, 2>
+// CHECK-NEXT:    "gemm.load"(%arg1, {{.*}} sharers = array<i64: 2, 1>
+// ONCE:        {cluster = 8 : i64, persistent = false}
+func.func @clustered(%a: !matrix, %b: !matrix, %batches: i32, %m: i32, %n: i32, %k: i32)
+    attributes {gemm.config = #clustered} {
+  "gemm.for_each_tile"(%batches, %m, %n) ({
+  ^bb0(%batch: i32, %row: i32, %column: i32):
+    %ta = "gemm.load"(%a, %row, %k) {dims = array<i64: 0, 1>} : (!matrix, i32, i32) -> !tile
+    %tb = "gemm.load"(%b, %k, %column) {dims = array<i64: 0, 1>} : (!matrix, i32, i32) -> !tile
+    %lhs = "gemm.extract"(%ta) {offset = array<i64: 0, 0>} : (!tile) -> !tile
+    %rhs = "gemm.extract"(%tb) {offset = array<i64: 0, 0>} : (!tile) -> !tile
+    %c = "gemm.mma"(%lhs, %rhs) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !tile
+    "gemm.store"(%c, %a, %row, %column) {dims = array<i64: 0, 1>} : (!tile, !matrix, i32, i32) -> ()
+    gpu.yield
+  }) {tile = array<i64: 64, 64>} : (i32, i32, i32) -> ()
+  return
+}

@@ -1,0 +1,152 @@
+// RUN: gemm-opt %s --gemm-specialize-warps --gemm-specialize-warps | FileCheck %s
+
+!matrix = memref<?x?xf16, strided<[?, 1]>>
+!stages = memref<3x64x64xf16, {contiguous = 1, swizzle = 128}>
+!tile = tensor<64x64xf16, {contiguous = 1, swizzle = 128}>
+!sum = tensor<64x64xf32, {register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>
+!result = tensor<64x64xf16, {register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>
+#cooperative = {atom = "wgmma.m64k16", tile = array<i64: 64, 64, 64>, warps = array<i64: 4, 1>,
+    schedule = "cooperative", stages = 3, cluster = array<i64: 1, 1>, raster = 1, split_k = 1, swap_ab = false}
+#pingpong = {atom = "wgmma.m64k16", tile = array<i64: 64, 64, 64>, warps = array<i64: 4, 1>,
+    schedule = "pingpong", stages = 3, cluster = array<i64: 1, 1>, raster = 1, split_k = 1, swap_ab = false}
+#multistage = {atom = "wgmma.m64k16", tile = array<i64: 64, 64, 64>, warps = array<i64: 4, 1>,
+    schedule = "multistage", stages = 3, cluster = array<i64: 1, 1>, raster = 1, split_k = 1, swap_ab = false}
+
+// Both roles count positions alike. The consumer needs the row only after its K loop.
+// CHECK-LABEL: @cooperative
+// CHECK:       "gemm.specialize"() ({
+// CHECK-NEXT:    scf.for {{.*}} iter_args(%[[FIRST:.*]] = %c0_i32)
+// CHECK-NEXT:      arith.muli
+// CHECK-NEXT:      scf.for %[[K:.*]] = %c0_i32 to %arg3 step %c1_i32 : i32
+// CHECK-NEXT:        %[[P:.*]] = arith.addi %[[FIRST]], %[[K]]
+// CHECK-NEXT:        "gemm.acquire"(%{{.*}}, %[[P]])
+// CHECK-NEXT:        "gemm.copy"
+// CHECK-NEXT:        "gemm.commit"
+// CHECK-NEXT:      }
+// CHECK-NEXT:      arith.addi %[[FIRST]], %arg3
+// CHECK:       ^bb0(%{{.*}}: i32):
+// CHECK-NEXT:    scf.for {{.*}} iter_args(%[[FIRST:.*]] = %c0_i32)
+// CHECK-NEXT:      scf.for %[[K:.*]] = %c0_i32
+// CHECK-NEXT:        %[[P:.*]] = arith.addi %[[FIRST]], %[[K]]
+// CHECK-NEXT:        "gemm.wait"(%{{.*}}, %[[P]])
+// CHECK-NEXT:        "gemm.fetch"
+// CHECK-NEXT:        "gemm.mma"
+// CHECK-NEXT:        "gemm.release"
+// CHECK:           arith.muli
+// CHECK:           "gemm.store"
+// CHECK:         "gemm.await_stores"
+// CHECK-NEXT:    gpu.yield
+// CHECK-NEXT:  }) {producer_threads = 128 : i64, teams = 1 : i64}
+func.func @cooperative(%x: !matrix, %zero: !sum, %items: i32, %steps: i32)
+    attributes {gemm.config = #cooperative} {
+  %c0 = arith.constant 0 : i32
+  %c1 = arith.constant 1 : i32
+  %index, %count, %rank = "gemm.grid"(%items) {cluster = 1, persistent = true}
+      : (i32) -> (i32, i32, i32)
+  %buffer = "gemm.shared"() {offset = 0} : () -> !stages
+  %ring = "gemm.make_ring"() {stages = 3, sync = "mbarriers", offset = 32768} : () -> !gemm.ring
+  %end = scf.for %item = %index to %items step %count iter_args(%first = %c0) -> i32 : i32 {
+    %row = arith.muli %item, %items : i32
+    %sum = scf.for %k = %c0 to %steps step %c1 iter_args(%acc = %zero) -> !sum : i32 {
+      %p = arith.addi %first, %k : i32
+      "gemm.acquire"(%ring, %p) : (!gemm.ring, i32) -> ()
+      "gemm.copy"(%ring, %p, %buffer, %x, %row, %k) {dims = array<i64: 0, 1>, via = "cp_async", width = 16}
+          : (!gemm.ring, i32, !stages, !matrix, i32, i32) -> ()
+      "gemm.commit"(%ring, %p) : (!gemm.ring, i32) -> ()
+      "gemm.wait"(%ring, %p) : (!gemm.ring, i32) -> ()
+      %a = "gemm.fetch"(%buffer, %p) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
+      %next = "gemm.mma"(%a, %a, %acc) {atom = "wgmma.m64k16"} : (!tile, !tile, !sum) -> !sum
+      "gemm.release"(%ring, %p) : (!gemm.ring, i32) -> ()
+      scf.yield %next : !sum
+    }
+    %y = arith.truncf %sum : !sum to !result
+    "gemm.store"(%y, %x, %row, %c0) {dims = array<i64: 0, 1>} : (!result, !matrix, i32, i32) -> ()
+    %last = arith.addi %first, %steps : i32
+    scf.yield %last : i32
+  }
+  "gemm.await_stores"() : () -> ()
+  return
+}
+
+// Each team counts every item and runs every other one. Its turn ends before its epilogue.
+// CHECK-LABEL: @pingpong
+// CHECK:       %[[TURNS:.*]] = "gemm.make_ring"() {offset = 32816 : i64, stages = 2 : i64, sync = "mbarriers"}
+// CHECK:       ^bb0(%[[TEAM:.*]]: i32):
+// CHECK:         scf.for {{.*}} iter_args(%[[FIRST:.*]] = %c0_i32, %[[TURN:.*]] = %c0
+// CHECK:           %[[LAST:.*]] = arith.addi %[[FIRST]], %arg3
+// CHECK:           %[[OWNER:.*]] = arith.remui %[[TURN]], %c2_i32
+// CHECK-NEXT:      %[[IS_OURS:.*]] = arith.cmpi eq, %[[OWNER]], %[[TEAM]]
+// CHECK-NEXT:      scf.if %[[IS_OURS]]
+// CHECK:             %[[FOLLOWING:.*]] = arith.addi %[[TURN]], %c1_i32
+// CHECK-NEXT:        "gemm.acquire"(%[[TURNS]], %[[FOLLOWING]])
+// CHECK-NEXT:        scf.for
+// CHECK:             "gemm.release"(%[[TURNS]], %[[TURN]])
+// CHECK:             "gemm.store"{{.*}}
+// CHECK-NEXT:      }
+// CHECK:           scf.yield %[[LAST]],
+// CHECK:       }) {producer_threads = 1 : i64, registers = array<i64: {{[0-9]+}}, 2{{[0-9]+}}>, teams = 2 : i64}
+func.func @pingpong(%x: !matrix, %zero: !sum, %items: i32, %steps: i32)
+    attributes {gemm.config = #pingpong} {
+  %c0 = arith.constant 0 : i32
+  %c1 = arith.constant 1 : i32
+  %index, %count, %rank = "gemm.grid"(%items) {cluster = 1, persistent = true}
+      : (i32) -> (i32, i32, i32)
+  %buffer = "gemm.shared"() {offset = 0} : () -> !stages
+  %ring = "gemm.make_ring"() {stages = 3, sync = "mbarriers", offset = 32768} : () -> !gemm.ring
+  %end = scf.for %item = %index to %items step %count iter_args(%first = %c0) -> i32 : i32 {
+    %row = arith.muli %item, %items : i32
+    %sum = scf.for %k = %c0 to %steps step %c1 iter_args(%acc = %zero) -> !sum : i32 {
+      %p = arith.addi %first, %k : i32
+      "gemm.acquire"(%ring, %p) : (!gemm.ring, i32) -> ()
+      "gemm.copy"(%ring, %p, %buffer, %x, %row, %k) {dims = array<i64: 0, 1>, via = "tma", width = 16}
+          : (!gemm.ring, i32, !stages, !matrix, i32, i32) -> ()
+      "gemm.commit"(%ring, %p) : (!gemm.ring, i32) -> ()
+      "gemm.wait"(%ring, %p) : (!gemm.ring, i32) -> ()
+      %a = "gemm.fetch"(%buffer, %p) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
+      %next = "gemm.mma"(%a, %a, %acc) {atom = "wgmma.m64k16"} : (!tile, !tile, !sum) -> !sum
+      "gemm.release"(%ring, %p) : (!gemm.ring, i32) -> ()
+      scf.yield %next : !sum
+    }
+    %y = arith.truncf %sum : !sum to !result
+    "gemm.store"(%y, %x, %row, %c0) {dims = array<i64: 0, 1>} : (!result, !matrix, i32, i32) -> ()
+    %last = arith.addi %first, %steps : i32
+    scf.yield %last : i32
+  }
+  "gemm.await_stores"() : () -> ()
+  return
+}
+
+// CHECK-LABEL: @multistage
+// CHECK-NOT:   "gemm.specialize"
+// CHECK:       "gemm.commit"
+// CHECK-NEXT:  "gemm.wait"
+func.func @multistage(%x: !matrix, %zero: !sum, %items: i32, %steps: i32)
+    attributes {gemm.config = #multistage} {
+  %c0 = arith.constant 0 : i32
+  %c1 = arith.constant 1 : i32
+  %index, %count, %rank = "gemm.grid"(%items) {cluster = 1, persistent = true}
+      : (i32) -> (i32, i32, i32)
+  %buffer = "gemm.shared"() {offset = 0} : () -> !stages
+  %ring = "gemm.make_ring"() {stages = 3, sync = "mbarriers", offset = 32768} : () -> !gemm.ring
+  %end = scf.for %item = %index to %items step %count iter_args(%first = %c0) -> i32 : i32 {
+    %row = arith.muli %item, %items : i32
+    %sum = scf.for %k = %c0 to %steps step %c1 iter_args(%acc = %zero) -> !sum : i32 {
+      %p = arith.addi %first, %k : i32
+      "gemm.acquire"(%ring, %p) : (!gemm.ring, i32) -> ()
+      "gemm.copy"(%ring, %p, %buffer, %x, %row, %k) {dims = array<i64: 0, 1>, via = "tma", width = 16}
+          : (!gemm.ring, i32, !stages, !matrix, i32, i32) -> ()
+      "gemm.commit"(%ring, %p) : (!gemm.ring, i32) -> ()
+      "gemm.wait"(%ring, %p) : (!gemm.ring, i32) -> ()
+      %a = "gemm.fetch"(%buffer, %p) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
+      %next = "gemm.mma"(%a, %a, %acc) {atom = "wgmma.m64k16"} : (!tile, !tile, !sum) -> !sum
+      "gemm.release"(%ring, %p) : (!gemm.ring, i32) -> ()
+      scf.yield %next : !sum
+    }
+    %y = arith.truncf %sum : !sum to !result
+    "gemm.store"(%y, %x, %row, %c0) {dims = array<i64: 0, 1>} : (!result, !matrix, i32, i32) -> ()
+    %last = arith.addi %first, %steps : i32
+    scf.yield %last : i32
+  }
+  "gemm.await_stores"() : () -> ()
+  return
+}

@@ -1,0 +1,94 @@
+// RUN: gemm-opt %s --gemm-stage-copies --gemm-stage-copies | FileCheck %s
+
+!matrix = memref<?x?xf16, strided<[?, 1]>>
+!out = memref<?x?xf32, strided<[?, 1]>>
+!a = tensor<16x32xf16, {contiguous = 1, swizzle = 64}>
+!b = tensor<32x8xf16, {contiguous = 0, swizzle = 64}>
+!lhs = tensor<16x16xf16, {register = "2c1 2r8 2c8", lane = "4c2 8r1"}>
+!rhs = tensor<16x8xf16, {register = "2r1 2r8", lane = "4r2 8c1"}>
+!sum = tensor<16x8xf32, {register = "2c1 2r8", lane = "4c2 8r1"}>
+#config = {atom = "mma.m16n8k16", tile = array<i64: 16, 8, 32>, warps = array<i64: 1, 1>,
+    schedule = "multistage", stages = 3, cluster = array<i64: 1, 1>, raster = 1, split_k = 1, swap_ab = false}
+
+// The second buffer's 1536 bytes are rounded up, as swizzling needs.
+// CHECK-LABEL: @groups
+// CHECK:       %[[A:.*]] = "gemm.shared"() {offset = 0 : i64} : () -> memref<3x16x32xf16, {contiguous = 1
+// CHECK-NEXT:  %[[B:.*]] = "gemm.shared"() {offset = 3072 : i64} : () -> memref<3x32x8xf16, {contiguous = 0
+// CHECK-NEXT:  %[[SLOTS:.*]] = "gemm.shared"() {offset = 5120 : i64} : () -> memref<1x1x2048xi8>
+// CHECK-NEXT:  %[[RING:.*]] = "gemm.make_ring"() {stages = 3 : i64, sync = "groups"}
+// CHECK:       scf.for %[[ITEM:.*]] = {{.*}} iter_args(%[[FIRST:.*]] = %c0
+// CHECK-NEXT:    %[[SUM:.*]] = scf.for %[[K:.*]] = %c0
+// CHECK-NEXT:      %[[P:.*]] = arith.addi %[[FIRST]], %[[K]]
+// CHECK-NEXT:      "gemm.acquire"(%[[RING]], %[[P]])
+// CHECK-NEXT:      "gemm.copy"(%[[RING]], %[[P]], %[[A]], %arg0, %[[ITEM]], %[[K]]) {dims = array<i64: 0, 1>, via = "cp_async"
+// CHECK-NEXT:      "gemm.copy"(%[[RING]], %[[P]], %[[B]], %arg1, %[[ITEM]], %[[K]]) {dims = array<i64: 1, 0>, via = "cp_async"
+// CHECK-NEXT:      "gemm.commit"(%[[RING]], %[[P]])
+// CHECK-NEXT:      "gemm.wait"(%[[RING]], %[[P]])
+// CHECK-NEXT:      %[[LHS:.*]] = "gemm.fetch"(%[[A]], %[[P]]) {offset = array<i64: 0, 16>}
+// CHECK-NEXT:      %[[RHS:.*]] = "gemm.fetch"(%[[B]], %[[P]]) {offset = array<i64: 16, 0>}
+// CHECK-NEXT:      "gemm.mma"(%[[LHS]], %[[RHS]],
+// CHECK-NEXT:      "gemm.release"(%[[RING]], %[[P]])
+// CHECK-COUNT-2: "gemm.staged_store"(%[[SUM]], %[[SLOTS]], %arg2, {{.*}}) {dims = array<i64: 0, 1>, slot = 0 : i64, via = "plain"
+// CHECK-NEXT:    %[[LAST:.*]] = arith.addi %[[FIRST]], %arg5
+// CHECK-NEXT:    scf.yield %[[LAST]]
+// CHECK-NEXT:  }
+// CHECK-NEXT:  return
+func.func @groups(%a: !matrix, %b: !matrix, %y: !out, %zero: !sum, %items: i32, %steps: i32)
+    attributes {gemm.config = #config, gemm.target = "sm_80"} {
+  %c0 = arith.constant 0 : i32
+  %c1 = arith.constant 1 : i32
+  %index, %count, %rank = "gemm.grid"(%items) {cluster = 1, persistent = false}
+      : (i32) -> (i32, i32, i32)
+  scf.for %item = %index to %items step %count : i32 {
+    %sum = scf.for %k = %c0 to %steps step %c1 iter_args(%acc = %zero) -> !sum : i32 {
+      %ta = "gemm.load"(%a, %item, %k) {dims = array<i64: 0, 1>, via = "cp_async", width = 16}
+          : (!matrix, i32, i32) -> !a
+      %tb = "gemm.load"(%b, %item, %k) {dims = array<i64: 1, 0>, via = "cp_async", width = 16}
+          : (!matrix, i32, i32) -> !b
+      %lhs = "gemm.extract"(%ta) {offset = array<i64: 0, 16>} : (!a) -> !lhs
+      %rhs = "gemm.extract"(%tb) {offset = array<i64: 16, 0>} : (!b) -> !rhs
+      %next = "gemm.mma"(%lhs, %rhs, %acc) {atom = "mma.m16n8k16"} : (!lhs, !rhs, !sum) -> !sum
+      scf.yield %next : !sum
+    }
+    "gemm.store"(%sum, %y, %item, %c0) {dims = array<i64: 0, 1>, via = "plain", width = 16}
+        : (!sum, !out, i32, i32) -> ()
+    "gemm.store"(%sum, %y, %item, %c1) {dims = array<i64: 0, 1>, via = "plain", width = 16}
+        : (!sum, !out, i32, i32) -> ()
+  }
+  return
+}
+
+// Stores by TMA take a slot each, so one may still be in flight when the other starts.
+// CHECK-LABEL: @mbarriers
+// CHECK:       "gemm.shared"() {offset = 5120 : i64} : () -> memref<1x4x2048xi8>
+// CHECK-NEXT:  "gemm.make_ring"() {offset = 13312 : i64, stages = 3 : i64, sync = "mbarriers"}
+// CHECK:         "gemm.staged_store"{{.*}} pending = 1 : i64, slot = 0 : i64, via = "tma"
+// CHECK-NEXT:    "gemm.staged_store"{{.*}} pending = 1 : i64, slot = 1 : i64, via = "tma"
+// CHECK:         scf.yield
+// CHECK-NEXT:  }
+// CHECK-NEXT:  "gemm.await_stores"
+// CHECK-NEXT:  return
+func.func @mbarriers(%a: !matrix, %b: !matrix, %y: !out, %zero: !sum, %items: i32, %steps: i32)
+    attributes {gemm.config = #config, gemm.target = "sm_90a"} {
+  %c0 = arith.constant 0 : i32
+  %c1 = arith.constant 1 : i32
+  %index, %count, %rank = "gemm.grid"(%items) {cluster = 1, persistent = false}
+      : (i32) -> (i32, i32, i32)
+  scf.for %item = %index to %items step %count : i32 {
+    %sum = scf.for %k = %c0 to %steps step %c1 iter_args(%acc = %zero) -> !sum : i32 {
+      %ta = "gemm.load"(%a, %item, %k) {dims = array<i64: 0, 1>, via = "tma", width = 16}
+          : (!matrix, i32, i32) -> !a
+      %tb = "gemm.load"(%b, %item, %k) {dims = array<i64: 1, 0>, via = "tma", width = 16}
+          : (!matrix, i32, i32) -> !b
+      %lhs = "gemm.extract"(%ta) {offset = array<i64: 0, 16>} : (!a) -> !lhs
+      %rhs = "gemm.extract"(%tb) {offset = array<i64: 16, 0>} : (!b) -> !rhs
+      %next = "gemm.mma"(%lhs, %rhs, %acc) {atom = "mma.m16n8k16"} : (!lhs, !rhs, !sum) -> !sum
+      scf.yield %next : !sum
+    }
+    "gemm.store"(%sum, %y, %item, %c0) {dims = array<i64: 0, 1>, via = "tma", width = 16}
+        : (!sum, !out, i32, i32) -> ()
+    "gemm.store"(%sum, %y, %item, %c1) {dims = array<i64: 0, 1>, via = "tma", width = 16}
+        : (!sum, !out, i32, i32) -> ()
+  }
+  return
+}
