@@ -82,7 +82,10 @@ def _emit_item_loop(tiles: ForEachTile, config: Config, persistent: bool) -> Non
             argument.replace_all_uses_with(index.value)
         move_here(list(tiles.body)[:-1])
 
-    loop(Int(grid.index), items, Int(grid.count), [], run_item)
+    # Bounds that show a single turn keep LLVM from hoisting the epilogue's addresses above K.
+    first = Int(grid.index)
+    stop, step = (items, Int(grid.count)) if persistent else (first + 1, Int(1))
+    loop(first, stop, step, [], run_item)
 
 
 def _position(item: Int, rows: Int, columns: Int, raster: int) -> tuple[Int, Int]:

@@ -121,9 +121,10 @@ class Candidate:
             depth = recipe.span if atom.reads_shared else slices * recipe.slice
             elements = self.operand_elements(side, depth) * (3 if path.split else 1)
             needed += elements * DTYPES[path.dtype].bytes // DTYPES[path.dtype].per_byte // 4
-        return needed + self._scale_registers()
+        return needed + self.scale_registers
 
-    def _scale_registers(self) -> int:
+    @property
+    def scale_registers(self) -> int:
         """A thread holds two of every eight rows or columns, and a scale for each of its blocks."""
         extents = (self.config.tile[ROW] // self.config.warps[ROW], self.tiled.strip)
         return sum(

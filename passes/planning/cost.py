@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from gemmc.dialect.layouts import CHUNK_BYTES, COLUMN, LINE_BYTES, ROW
+from gemmc.dialect.targets import WARP_SIZE
 from gemmc.dialect.transfers import PLAIN
 from gemmc.dialect.workload import M, N, Sizes
 from gemmc.passes.planning.candidate import Candidate
@@ -22,6 +23,7 @@ WARP_SCHEDULERS = 4
 CYCLES_PER_INSTRUCTION = 1.5
 # Of `mma.sync`, when no other warp issues while this one waits for its operands.
 LONE_WARP_EFFICIENCY = 0.8
+SPILL_PENALTY = 100
 # The loads that a copying warpgroup has in flight.
 LOADS_IN_FLIGHT = 16 * 128
 
@@ -73,7 +75,10 @@ def _step_cycles(candidate: Candidate, together: int) -> float:
         hidden = 0.85 if warps > WARP_SCHEDULERS else 0.0
         math += arithmetic - hidden * min(math, arithmetic)
 
-    latency = MEMORY_LATENCY / max(config.stages - 1, 0.5)
+    if _loop_registers(candidate) > candidate.available_registers:
+        math *= SPILL_PENALTY
+    # With one stage, each copy waits for the MMA before it, and each MMA for its copy.
+    latency = MEMORY_LATENCY / (config.stages - 1) if config.stages > 1 else MEMORY_LATENCY + math
     port = sum(candidate.stage_bytes) / SM_PORT_BYTES_PER_CYCLE
     copying = _plain_copy_cycles(candidate)
     if specialized:
@@ -149,7 +154,25 @@ def _epilogue_cycles(candidate: Candidate) -> float:
     cycles = candidate.elements_per_thread * warps * per_element * CYCLES_PER_INSTRUCTION
     cycles += MEMORY_LATENCY / 2 if candidate.schedule.persistent else 1.5 * MEMORY_LATENCY
     spare = candidate.available_registers - candidate.accumulator_registers
-    return cycles if spare >= _epilogue_registers(candidate) else 100 * cycles
+    return cycles if spare >= _epilogue_registers(candidate) else SPILL_PENALTY * cycles
+
+
+def _loop_registers(candidate: Candidate) -> float:
+    """What keeps the K loop from spilling, which is more than the least that it needs."""
+    recipe, depth = candidate.recipe, candidate.config.tile[2]
+    extra = 0.0
+    *lhs, rhs = candidate.stage_bytes
+    for side, size in enumerate((sum(lhs), rhs)):
+        path = recipe.paths[side]
+        if not candidate.schedule.specialized:
+            # Each copy keeps its address.
+            copies = size / min(path.access.align, CHUNK_BYTES) / (candidate.team_warps * WARP_SIZE)
+            extra += 2 * min(copies, 16)
+        if _chain_cost(path) and not candidate.atom.reads_shared:
+            extra += candidate.operand_elements(side, recipe.slice) * (1 + path.access.has_zeros)
+    return (
+        candidate.needed_registers + extra + candidate.scale_registers * (depth // recipe.span - 1)
+    )
 
 
 def _epilogue_registers(candidate: Candidate) -> int:

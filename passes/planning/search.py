@@ -88,7 +88,9 @@ def _atom_names(workload: Workload, target: Target, wanted: str | None) -> list[
     atoms = {atom.name: atom for atom in atoms_of(target) if can_compute(atom, workload)}
     types = f"{workload.lhs.dtype} x {workload.rhs.dtype} to {workload.product.dtype}"
     if not atoms:
-        raise Error(f"no instruction of {target.name} can hold {types} with these options")
+        has_zeros = any(operand.has_zeros for operand in workload.operands)
+        hint = "; beside a 4-bit operand, a zero point needs an operand of at most 8 bits"
+        raise Error(f"no instruction of {target.name} can hold {types}{hint * has_zeros}")
     matching = [name for name, atom in atoms.items() if wanted in (None, name, atom.family)]
     if not matching:
         raise Error(
