@@ -14,7 +14,8 @@
 // CHECK-NEXT:  %[[EACH:.*]] = arith.muli %[[DOWN]], %[[ACROSS]]
 // CHECK-NEXT:  %[[ITEMS:.*]] = arith.muli %[[EACH]], %arg2
 // CHECK-NEXT:  %[[GRID:.*]]:3 = "gemm.grid"(%[[ITEMS]]) {cluster = 1 : i64, persistent = false}
-// CHECK-NEXT:  scf.for %[[ITEM:.*]] = %[[GRID]]#0 to %[[ITEMS]] step %[[GRID]]#1
+// CHECK:       %[[END:.*]] = arith.addi %[[GRID]]#0, %c1_i32
+// CHECK:       scf.for %[[ITEM:.*]] = %[[GRID]]#0 to %[[END]] step %c1_i32
 // CHECK-NEXT:    arith.divui %[[ITEM]], %[[EACH]]
 // CHECK:         arith.muli %[[ACROSS]], %c5_i32
 // CHECK:         %[[ROW:.*]] = arith.muli %{{.*}}, %c64_i32
@@ -43,7 +44,8 @@ func.func @single(%a: !matrix, %b: !matrix, %batches: i32, %m: i32, %n: i32, %k:
 // CHECK-LABEL: @clustered
 // CHECK:       arith.divui %{{.*}}, %c128_i32
 // CHECK:       arith.divui %{{.*}}, %c256_i32
-// CHECK:       %[[GRID:.*]]:3 = "gemm.grid"(%{{.*}}) {cluster = 8 : i64, persistent = true}
+// CHECK:       %[[GRID:.*]]:3 = "gemm.grid"(%[[ITEMS:.*]]) {cluster = 8 : i64, persistent = true}
+// CHECK-NEXT:  scf.for %{{.*}} = %[[GRID]]#0 to %[[ITEMS]] step %[[GRID]]#1
 // CHECK:         arith.remui %[[GRID]]#2, %c2_i32
 // CHECK:         "gemm.load"(%arg0, {{.*}} sharers = array<i64: 4, 2>
 // CHECK-NEXT:    "gemm.load"(%arg1, {{.*}} sharers = array<i64: 2, 1>
