@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from mlir import ir
 
 from gemmc.runtime.errors import Error
+
+# The bindings define it at import time, so their stubs lack it.
+MLIRError: Any = vars(ir)["MLIRError"]
 
 
 class LocatedError(Error):

@@ -11,21 +11,18 @@ import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 from mlir import ir
 
 from gemmc.dialect.context import create_context
 from gemmc.dialect.definition import REQUIRED, Attribute, Op, Operand, Operands, Result
-from gemmc.dialect.diagnostics import position_of
+from gemmc.dialect.diagnostics import MLIRError, position_of
 from gemmc.dialect.limits import MAX_FILE_BYTES, MAX_NESTING_DEPTH
 from gemmc.dialect.verify import verify
 from gemmc.frontend.isolation import Crash, is_isolated, run_isolated
 from gemmc.runtime.errors import Error
 
 Position = tuple[str, int, int]
-# The bindings add this class at import, so their type stubs lack it.
-MLIRError: Any = vars(ir)["MLIRError"]
 
 # What the bindings call text that came from a string.
 _UNNAMED = "-"

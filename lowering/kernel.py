@@ -69,7 +69,7 @@ def _count_bits(op: CountBits, state: State) -> str:
 def _multiply(
     function: ir.OpView, grid: Grid, rings: list[MbarrierRing], team_warps: int, state: State
 ) -> str:
-    if rings:
+    if state.target.has_tma:
         roles = find_all(function, Specialize)
         producer_threads = roles[0].producer_threads if roles else state.threads.count
         with state.threads.one():

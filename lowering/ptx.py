@@ -6,6 +6,7 @@ from mlir import ir
 from mlir.dialects import gpu
 from mlir.passmanager import PassManager
 
+from gemmc.dialect.diagnostics import MLIRError
 from gemmc.runtime.errors import Error
 
 _PIPELINE = (
@@ -30,7 +31,7 @@ def emit_ptx(module: ir.Operation) -> str:
         manager = PassManager.parse(pipeline, clone.context)
         manager.enable_verifier(False)
         manager.run(clone.operation)
-    except ir.MLIRError as error:
+    except MLIRError as error:
         raise Error(f"cannot translate the kernel to PTX: {error}") from None
     binaries = [op for op in clone.regions[0].blocks[0] if isinstance(op, gpu.BinaryOp)]
     if len(binaries) != 1:

@@ -151,7 +151,9 @@ def shared_bytes(buffers: Sequence[Shared], rings: Sequence[MbarrierRing]) -> in
         count, rows, columns = type_.shape
         return count * (shared_layout(buffer).bytes if type_.memory_space else rows * columns)
 
-    return max([op.offset + size(op.result) for op in buffers] + [ring.end for ring in rings])
+    return max(
+        [op.offset + size(op.result) for op in buffers] + [ring.end for ring in rings], default=0
+    )
 
 
 @rule(Shared.OPERATION_NAME)

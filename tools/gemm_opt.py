@@ -12,13 +12,12 @@ from mlir import ir
 
 from gemmc.dialect.context import create_context
 from gemmc.dialect.definition import irdl_text
-from gemmc.dialect.diagnostics import LocatedError, position_of
+from gemmc.dialect.diagnostics import LocatedError, MLIRError, position_of
 from gemmc.dialect.verify import verify
 from gemmc.frontend.compiler import compile_for_any_alignment, configure
 from gemmc.frontend.parsing import (
     DiagnosedError,
     Diagnostic,
-    MLIRError,
     Source,
     decode,
     diagnostics_of,

@@ -8,7 +8,13 @@ from functools import cached_property
 from gemmc.dialect.atoms import Atom, TiledAtom
 from gemmc.dialect.config import SCHEDULES, Config, Schedule
 from gemmc.dialect.layouts import COLUMN, ROW, SharedLayout
-from gemmc.dialect.targets import REGISTERS_PER_SM, RESERVED_SHARED_BYTES, WARP_SIZE, Target
+from gemmc.dialect.targets import (
+    MAX_THREAD_REGISTERS,
+    REGISTERS_PER_SM,
+    RESERVED_SHARED_BYTES,
+    WARP_SIZE,
+    Target,
+)
 from gemmc.dialect.transfers import PLAIN, TMA
 from gemmc.dialect.workload import K, Workload
 from gemmc.passes.planning import resources
@@ -146,5 +152,6 @@ class Candidate:
             return 1
         per_block = self.shared(stages).total + RESERVED_SHARED_BYTES
         by_shared = (self.target.shared_bytes + RESERVED_SHARED_BYTES) // per_block
-        registers = self.needed_registers + resources.BOOKKEEPING_REGISTERS
+        # ptxas spends registers freely when nothing bounds it.
+        registers = min(2 * self.needed_registers, MAX_THREAD_REGISTERS)
         return min(by_shared, max(1, REGISTERS_PER_SM // (registers * self.team_warps * WARP_SIZE)))

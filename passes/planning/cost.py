@@ -11,16 +11,20 @@ from gemmc.passes.planning.recipe import OperandPath
 from gemmc.runtime.dtypes import DTYPES
 
 SHARED_BYTES_PER_CYCLE = 128
-# The tensor cores and shared memory hide this share of each other's excess.
-SHARED_OVERLAP = 0.4
 # What one SM can draw from L2 while the others are idle.
-SM_PORT_BYTES_PER_CYCLE = 64
-# A large product is limited by power, so traffic costs a little even where it is hidden.
+SM_PORT_BYTES_PER_CYCLE = 72
+# A large product is limited by power, so traffic costs time even where it is hidden: these many
+# cycles for each that it takes to fill shared memory, and to read L2.
+FILL_POWER = 0.25
 L2_POWER = 0.01
-MEMORY_LATENCY = 1000
+# Of the tensor cores, while a single warpgroup feeds them.
+LONE_WARPGROUP_EFFICIENCY = 0.97
+MEMORY_LATENCY = 1500
 BARRIER_CYCLES = 100
 WARP_SCHEDULERS = 4
-CYCLES_PER_INSTRUCTION = 1.5
+CYCLES_PER_INSTRUCTION = 1.2
+# Writing a byte of a result, in instructions.
+STORE_COST = 2.0
 # Of `mma.sync`, when no other warp issues while this one waits for its operands.
 LONE_WARP_EFFICIENCY = 0.8
 SPILL_PENALTY = 100
@@ -37,6 +41,8 @@ class CostModel:
         self._tiles_per_sm = candidate.schedule.teams * candidate.resident_blocks()
         self._steps = [_step_cycles(candidate, tiles + 1) for tiles in range(self._tiles_per_sm)]
         self._l2 = _l2_bytes(candidate) / candidate.target.l2_bytes_per_cycle
+        fill = sum(candidate.stage_bytes) / SM_PORT_BYTES_PER_CYCLE
+        self._power = FILL_POWER * fill + L2_POWER * self._l2
         self._epilogue = _epilogue_cycles(candidate)
 
     def cycles(self, sizes: Sizes) -> float:
@@ -47,10 +53,11 @@ class CostModel:
         items = sizes.batch * _ceil(sizes.m, rows * down) * _ceil(sizes.n, columns * across)
         clusters = max(1, self._sms // (down * across))
         waves = _ceil(items, clusters)
-        l2 = self._l2 * min(items, clusters) / clusters
+        busy = min(items, clusters) / clusters
 
         together = min(waves, self._tiles_per_sm)
-        main = _ceil(sizes.k, depth) * (max(self._steps[together - 1], l2) + L2_POWER * l2)
+        step = max(self._steps[together - 1], self._l2 * busy) + self._power * busy
+        main = _ceil(sizes.k, depth) * step
         # Tiles that share an SM hide each other's epilogues, all but the last.
         tiles = (waves - 1) * max(main, (main + self._epilogue) / together) + main + self._epilogue
         start = MEMORY_LATENCY * (1.5 if down * across > 1 else 1)
@@ -66,10 +73,10 @@ def _step_cycles(candidate: Candidate, together: int) -> float:
     specialized = candidate.schedule.specialized
     warps = candidate.team_warps * (1 if specialized else together)
     rate = dict(candidate.target.mma_rates)[atom.name] * min(1, warps / WARP_SCHEDULERS)
-    if not atom.reads_shared and warps <= WARP_SCHEDULERS:
-        rate *= LONE_WARP_EFFICIENCY
+    if warps <= WARP_SCHEDULERS:
+        rate *= LONE_WARPGROUP_EFFICIENCY if atom.reads_shared else LONE_WARP_EFFICIENCY
     mma = rows * columns * depth * recipe.terms / rate
-    math = max(mma, SHARED_OVERLAP * mma + (1 - SHARED_OVERLAP) * _shared_cycles(candidate))
+    math = max(mma, _shared_cycles(candidate))
     if arithmetic := _arithmetic_cycles(candidate):
         # Only another warp on the same scheduler keeps the tensor cores busy meanwhile.
         hidden = 0.85 if warps > WARP_SCHEDULERS else 0.0
@@ -79,7 +86,12 @@ def _step_cycles(candidate: Candidate, together: int) -> float:
         math *= SPILL_PENALTY
     # With one stage, each copy waits for the MMA before it, and each MMA for its copy.
     latency = MEMORY_LATENCY / (config.stages - 1) if config.stages > 1 else MEMORY_LATENCY + math
-    port = sum(candidate.stage_bytes) / SM_PORT_BYTES_PER_CYCLE
+    # Each row of a panel is a request, however narrow.
+    lhs, rhs = (
+        layout.bytes / min(layout.swizzle, SM_PORT_BYTES_PER_CYCLE)
+        for layout in candidate.stage_layouts
+    )
+    port = lhs * candidate.parts + rhs
     copying = _plain_copy_cycles(candidate)
     if specialized:
         return max(math, latency, port, copying, BARRIER_CYCLES)
@@ -92,8 +104,7 @@ def _shared_cycles(candidate: Candidate) -> float:
     config, atom = candidate.config, candidate.atom
     *lhs, rhs = candidate.stage_bytes
     rhs_reads = config.tile[ROW] // atom.m if atom.reads_shared else config.warps[ROW]
-    traffic = sum(lhs) * (config.warps[COLUMN] + 1) + rhs * (rhs_reads + 1)
-    return traffic / SHARED_BYTES_PER_CYCLE
+    return (sum(lhs) * config.warps[COLUMN] + rhs * rhs_reads) / SHARED_BYTES_PER_CYCLE
 
 
 def _arithmetic_cycles(candidate: Candidate) -> float:
@@ -147,7 +158,7 @@ def _epilogue_cycles(candidate: Candidate) -> float:
     per_element = float(workload.epilogue_cost)
     for result in workload.results:
         # A warp holds few neighbouring rows, so it writes a column-major result in short runs.
-        per_element += DTYPES[result.dtype].bytes * (1.5 if result.contiguous_axis == N else 3)
+        per_element += DTYPES[result.dtype].bytes * STORE_COST * (1 + (result.contiguous_axis != N))
         per_element += 2 * DTYPES[result.dtype].bytes / min(result.align, 8)
     per_element += 8 * sum(M in access.axes and N in access.axes for access in workload.inputs)
     warps = max(1, candidate.team_warps / WARP_SCHEDULERS)

@@ -22,10 +22,10 @@ from gemmc.runtime.errors import Error
 
 # The shapes worth trying, by family of atom. A preset may name any other.
 _ROWS = {"wgmma": (128, 64, 256), "mma": (128, 256, 64, 32, 16)}
-_COLUMNS = {"wgmma": (256, 208, 192, 128, 64, 32, 16), "mma": (256, 128, 64, 32)}
+_COLUMNS = {"wgmma": (*range(256, 112, -16), 96, 64, 32, 16), "mma": (256, 128, 64, 32)}
+_LARGEST_AREA = 128 * 256
 _WARPS = {"wgmma": [(8, 1), (4, 1)], "mma": [(2, 4), (4, 2), (2, 2), (1, 4)]}
 _ALL_WARPS = list(itertools.product((8, 4, 2, 1, 16), (1, 2, 4, 8, 16)))
-_CLUSTERS = [(1, 1), (2, 1), (1, 2)]
 # More stages hide no more latency, with a producer warpgroup and without.
 _DEEPEST = {True: 12, False: 5}
 
@@ -118,14 +118,14 @@ def _candidates(
     for swap in choices("swap_ab", [False, True]):
         oriented = workload.swapped() if swap else workload
         atom = next(a for a in atoms_of(target) if a.name == name and can_compute(a, oriented))
-        for schedule, tile, warps, cluster in itertools.product(
-            choices("schedule", schedules),
-            choices("tile", _tiles(atom, oriented)),
-            warp_choices,
-            choices("cluster", _CLUSTERS if target.max_cluster > 1 else _CLUSTERS[:1]),
+        for schedule, tile, warps in itertools.product(
+            choices("schedule", schedules), choices("tile", _tiles(atom, oriented)), warp_choices
         ):
-            config = Config(name, tile, warps, stages, cluster, schedule, split_k, swap, raster)
-            yield Candidate(oriented, target, atom, config)
+            # A pair of blocks shares the larger operand.
+            pair = (1, 2) if tile[ROW] > tile[COLUMN] else (2, 1)
+            for cluster in choices("cluster", [(1, 1), pair][: target.max_cluster]):
+                config = Config(name, tile, warps, stages, cluster, schedule, split_k, swap, raster)
+                yield Candidate(oriented, target, atom, config)
 
 
 def _tiles(atom: Atom, workload: Workload) -> list[tuple[int, ...]]:
@@ -134,7 +134,8 @@ def _tiles(atom: Atom, workload: Workload) -> list[tuple[int, ...]]:
     if (atom.lhs, atom.rhs) != (workload.lhs.dtype, workload.rhs.dtype):
         steps.append(8)
     depths = [count * atom.k for count in steps]
-    return list(itertools.product(_ROWS[atom.family], _COLUMNS[atom.family], depths))
+    tiles = itertools.product(_ROWS[atom.family], _COLUMNS[atom.family], depths)
+    return [tile for tile in tiles if tile[ROW] * tile[COLUMN] <= _LARGEST_AREA]
 
 
 def _completed(candidate: Candidate, preset: Preset, sms: int) -> Candidate | Objection:
