@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from numbers import Integral
@@ -46,6 +47,11 @@ class Config:
     split_k: int
     swap_ab: bool
     raster: int
+
+    @property
+    def team_warps(self) -> int:
+        """The warps that share one tile."""
+        return math.prod(self.warps)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

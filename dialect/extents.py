@@ -14,7 +14,8 @@ from gemmc.dialect.elements import shape_of
 from gemmc.dialect.indexing import Axes, Use, body_of, depth_first, operand_uses, result_uses
 from gemmc.dialect.operands import links_of
 from gemmc.dialect.problem_ops import WHOLE_AXIS, Scale, count_blocks, spell_shape
-from gemmc.dialect.workload import BATCH, SWAPPED, K, M, N
+from gemmc.dialect.settings import SWAPPED
+from gemmc.dialect.workload import AXIS_AFTER_SWAP, BATCH, K, M, N
 
 AXES = (BATCH, M, N, K)
 ALIGN, SHAPE_HINT, PACKED_AXIS = "gemm.align", "gemm.shape_hint", "gemm.packed_axis"
@@ -53,8 +54,10 @@ class Extents:
 def extents_of(function: ir.OpView) -> Extents:
     """Raises if two types or hints disagree."""
     reads = list(_reads(function))
-    if read(function, "gemm.swapped"):
-        reads = [(Use(v, tuple(SWAPPED[a] for a in axes)), blocks) for (v, axes), blocks in reads]
+    if read(function, SWAPPED):
+        reads = [
+            (Use(v, tuple(AXIS_AFTER_SWAP[a] for a in axes)), blocks) for (v, axes), blocks in reads
+        ]
     extents = Extents(_tie_axes(reads), {}, {}, {}, {})
     for (value, axes), blocks in reads:
         _add_value(function, extents, value, tuple(extents.of_axis[a] for a in axes), blocks)

@@ -18,6 +18,9 @@ Point = tuple[int, int]
 CHUNK_BYTES = 16
 LINE_BYTES = 128
 SWIZZLE_ROWS = 8
+# The pattern repeats after that many lines, and follows the address.
+BUFFER_ALIGNMENT = SWIZZLE_ROWS * LINE_BYTES
+WORD_BYTES = 4
 
 
 class Digit(NamedTuple):

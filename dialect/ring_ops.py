@@ -11,7 +11,7 @@ from mlir import ir
 from gemmc.dialect.atoms import atoms_of
 from gemmc.dialect.definition import Attribute, Body, Op, Operand, Operands, Result, Value
 from gemmc.dialect.elements import dtype_of_value, element_of, shape_of
-from gemmc.dialect.layouts import COLUMN, ROW, SWIZZLE_ROWS, SharedLayout
+from gemmc.dialect.layouts import BUFFER_ALIGNMENT, COLUMN, ROW, SWIZZLE_ROWS, SharedLayout
 from gemmc.dialect.product_ops import UNPACKED, check_part
 from gemmc.dialect.tile_ops import check_tma_options, check_window
 from gemmc.dialect.tile_rules import (
@@ -66,8 +66,10 @@ class Shared(Op, name="gemm.shared"):
         type_ = self.result.type
         if not isinstance(type_, ir.MemRefType) or type_.rank != 3 or min(type_.shape) < 1:
             raise self.error(f"gives a three-dimensional memref of static shape, not {type_}")
-        if self.offset < 0 or self.offset % 1024:
-            raise self.error(f"has offset {self.offset}; swizzling needs a multiple of 1024")
+        if self.offset < 0 or self.offset % BUFFER_ALIGNMENT:
+            raise self.error(
+                f"has offset {self.offset}; swizzling needs a multiple of {BUFFER_ALIGNMENT}"
+            )
         layout = checked_layout(self, self.result)
         if not isinstance(layout, SharedLayout):
             if layout is not None or str(type_.element_type) != "i8":

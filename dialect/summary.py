@@ -16,6 +16,7 @@ from gemmc.dialect.indexing import (
 )
 from gemmc.dialect.operands import OperandChain, Scaling, operand_chains
 from gemmc.dialect.problem_ops import Broadcast, Transpose
+from gemmc.dialect.settings import SWAPPED
 from gemmc.dialect.shapes import alignments
 from gemmc.dialect.workload import WHOLE, Access, Blocking, K, M, N, Product, Workload
 from gemmc.runtime.dtypes import DTYPES
@@ -72,7 +73,7 @@ def describe(function: ir.OpView) -> Workload:
             _tail_bits(function, chains),
         ),
     )
-    return workload.swapped() if read(function, "gemm.swapped", False) else workload
+    return workload.swapped() if read(function, SWAPPED, False) else workload
 
 
 def blocking_of(scaling: Scaling) -> Blocking:

@@ -78,11 +78,14 @@ class Extent(Op, name="gemm.extent"):
     """The size of one dimension of an argument, each of whose elements holds `per_element`.
 
     %m = "gemm.extent"(%x) {dim = 0} : (memref<?x?xf16, strided<[?, 1]>>) -> i32
+
+    The kernel's guard refuses a result above `limit`.
     """
 
     source = Operand()
     dim = Attribute(int)
     per_element = Attribute(int, 1)
+    limit = Attribute(int, None)
     result = Result()
 
     def check(self) -> None:

@@ -174,6 +174,10 @@ def _check_broadcasts(ops: list[ir.OpView], product: Matmul) -> None:
 
 def _check_orientation(function: ir.OpView, product: Matmul) -> None:
     own = product_use(product)
+    if len({len(use.axes) for use in result_uses(function)}) > 1:
+        raise LocatedError(
+            function.location, "some results have a batch axis and some do not; all or none must"
+        )
     for use in uses_in_order(result_uses(function), shapes=True):
         if use.value == own.value and use.axes != own.axes:
             raise product.error(

@@ -213,8 +213,8 @@ def _check_accuracy(product: Matmul, lhs: DType, rhs: DType, result: str) -> Non
             f'does not support precision = "tf32" on {lhs.mlir} x {rhs.mlir}; '
             "it needs an f32 argument as an operand and no f64, so leave it out"
         )
-    if product.fast_accum and result == "i32":
+    if product.fast_accum and product.acc != "f16" and not {lhs.name, rhs.name} <= {"e4m3", "e5m2"}:
         raise product.error(
             f"does not support fast_accum on {lhs.mlir} x {rhs.mlir}; "
-            "integer sums are exact, so leave it out"
+            'only fp8 x fp8 and acc = "f16" have sums to promote, so leave it out'
         )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 BATCH, M, N, K = "batch", "m", "n", "k"
-SWAPPED = {BATCH: BATCH, M: N, N: M, K: K}
+AXIS_AFTER_SWAP = {BATCH: BATCH, M: N, N: M, K: K}
 DEFAULT_ALIGN = 16
 # As the extent of a block of scales: the whole axis.
 WHOLE = -1
@@ -53,7 +53,7 @@ class Access:
         return any(scaling.has_zeros for scaling in self.scalings)
 
     def swapped(self) -> Access:
-        return replace(self, axes=tuple(SWAPPED[axis] for axis in self.axes))
+        return replace(self, axes=tuple(AXIS_AFTER_SWAP[axis] for axis in self.axes))
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -16,10 +17,13 @@ from gemmc.dialect.diagnostics import LocatedError, errors_at
 from gemmc.dialect.elements import dtype_of_value
 from gemmc.dialect.extents import ALIGN, parameters_of
 from gemmc.dialect.indexing import product_of
-from gemmc.dialect.shapes import alignments, set_hints
+from gemmc.dialect.settings import CONFIG, preset_of, target_of
+from gemmc.dialect.shapes import alignments, hinted_sizes, set_hints
+from gemmc.dialect.summary import describe
 from gemmc.dialect.targets import DEFAULT_TARGET, TARGETS, find_target
 from gemmc.frontend.isolation import Crash, run_isolated
 from gemmc.frontend.parsing import Source, decode, did_you_mean, parse_module
+from gemmc.passes.planning import plan
 from gemmc.runtime import Kernel, device_for
 from gemmc.runtime.description import Program
 from gemmc.runtime.errors import Error
@@ -148,16 +152,19 @@ def compile_for_any_alignment(
     program = compile_one(module)
     if unaligned is None:
         return program
-    try:
-        second = compile_one(copy_of(unaligned))
-    except Error:
-        # A preset may suit aligned arrays only. Then the selection chooses afresh.
-        (function,) = problem_functions(unaligned)
-        if "gemm.config" not in function.attributes:
-            raise
-        del function.attributes["gemm.config"]
-        second = compile_one(unaligned)
+    _relax_preset(*problem_functions(unaligned))
+    second = compile_one(unaligned)
     return replace(program, variants=program.variants + second.variants)
+
+
+def _relax_preset(function: ir.OpView) -> None:
+    """A preset may suit aligned arrays only. Its cluster gives way first, and then all of it."""
+    preset, workload = preset_of(function), describe(function)
+    for kept in (preset, {name: value for name, value in preset.items() if name != "cluster"}, {}):
+        with contextlib.suppress(Error), function.context:
+            plan(workload, hinted_sizes(function), target_of(function), kept)
+            attributes.write(function, CONFIG, kept)
+            return
 
 
 def _without_default_alignment(module: ir.Module) -> ir.Module | None:

@@ -16,6 +16,7 @@ from gemmc.dialect.structure import branch, when
 from gemmc.dialect.targets import WARP_SIZE, WARPGROUP_WARPS
 from gemmc.dialect.tile_ops import Extent, Grid
 from gemmc.lowering.fragments import Fragment
+from gemmc.lowering.memory import MAX_EXTENT
 from gemmc.lowering.state import State, Threads, one_lane, rolled_loop, rule
 
 
@@ -47,8 +48,19 @@ def _for(op: Any, state: State) -> list[Any]:
         return _flatten(state.lower_block(op.body), initial)
 
     start, stop, step = map(state.integer, (op.lowerBound, op.upperBound, op.step))
+    if _runs_once(op):
+        # Out of a loop, LLVM would hoist the epilogue's addresses to where registers are scarcest.
+        return _unflatten(body(start, _flatten(initial, initial)), initial)
     lowered = rolled_loop(start, stop, step, _flatten(initial, initial), body)
     return _unflatten(lowered.results, initial)
+
+
+def _runs_once(loop: Any) -> bool:
+    """Whether it is the loop over work items of a grid that has a cluster for each."""
+    grid = loop.step.owner
+    bounds = (loop.lowerBound, loop.upperBound, loop.step)
+    is_over_items = isinstance(grid, Grid) and bounds == (grid.index, grid.items, grid.count)
+    return is_over_items and not grid.persistent
 
 
 @rule("scf.if")
@@ -68,7 +80,7 @@ def _if(op: Any, state: State) -> list[Value]:
 
 @rule(Extent.OPERATION_NAME)
 def _extent(op: Extent, state: State) -> list[Value]:
-    return [state[op.source].size(op.dim, op.per_element).value]
+    return [state[op.source].size(op.dim, op.per_element, op.limit or MAX_EXTENT).value]
 
 
 @rule(Grid.OPERATION_NAME)

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gemmc.lowering import inline_ptx
 from gemmc.lowering.scalar import Scalar
 
 _LOG2_E = math.log2(math.e)
@@ -152,7 +153,7 @@ def approximate_log(x: Scalar) -> Scalar:
 
 def approximate_tanh(x: Scalar) -> Scalar:
     """Within 2^-11 of the result's size."""
-    return x.instruction("tanh.approx.f32")
+    return Scalar(inline_ptx.approximate_tanh(x.value), x.type)
 
 
 def approximate_erfc(x: Scalar) -> Scalar:

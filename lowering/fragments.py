@@ -11,9 +11,7 @@ from mlir.dialects import llvm
 from gemmc.dialect.definition import Value
 from gemmc.dialect.elements import dtype_of_value, element_of
 from gemmc.dialect.integers import Int, i32
-from gemmc.dialect.layouts import Point, RegisterLayout
-
-_WORD_BYTES = 4
+from gemmc.dialect.layouts import WORD_BYTES, Point, RegisterLayout
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,7 @@ class Words:
     def __init__(self, fragment: Fragment, atom: RegisterLayout) -> None:
         self._layout = fragment.layout
         self._element = element_of(fragment.groups[0])
-        self._run = max(1, _WORD_BYTES // dtype_of_value(fragment.groups[0]).bytes)
+        self._run = max(1, WORD_BYTES // dtype_of_value(fragment.groups[0]).bytes)
         self._per_atom = len(atom.offsets) // self._run
         self.origins = fragment.layout.offsets[:: len(atom.offsets)]
         groups = fragment.packed(self._run)

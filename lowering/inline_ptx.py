@@ -38,6 +38,11 @@ def pin(register: Value) -> Value:
     return _emit("", [register.type], [], [register])[0]
 
 
+def approximate_tanh(x: Value) -> Value:
+    result: Value = llvm.inline_asm(x.type, [x], "tanh.approx.f32 $0, $1;", "=f,f")
+    return result
+
+
 def mma_sync(
     form: str, lhs: Sequence[Value], rhs: Sequence[Value], sums: Sequence[Value]
 ) -> list[Value]:

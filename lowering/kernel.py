@@ -16,7 +16,7 @@ from gemmc.dialect.definition import Value
 from gemmc.dialect.elements import dtype_of_value, shape_of
 from gemmc.dialect.indexing import body_of
 from gemmc.dialect.integers import Int, i32
-from gemmc.dialect.layouts import COLUMN, LINE_BYTES, ROW, SWIZZLE_ROWS
+from gemmc.dialect.layouts import BUFFER_ALIGNMENT
 from gemmc.dialect.product_ops import CountBits
 from gemmc.dialect.records import to_record
 from gemmc.dialect.ring_ops import MBARRIERS, Ring, Shared, Specialize
@@ -41,8 +41,7 @@ _SHARED_SYMBOL = "shared_memory"
 
 def lower_kernel(function: ir.OpView) -> None:
     """Emits the `gpu.module` at the insertion point."""
-    target, warps = settings.target_of(function), settings.config_of(function).warps
-    team_warps = warps[ROW] * warps[COLUMN]
+    target, team_warps = settings.target_of(function), settings.config_of(function).team_warps
     (grid,) = find_all(function, Grid)
     rings = [MbarrierRing.of(op) for op in find_all(function, Ring) if op.sync == MBARRIERS]
     shared = shared_bytes(find_all(function, Shared), rings)
@@ -69,23 +68,38 @@ def _count_bits(op: CountBits, state: State) -> str:
 def _multiply(
     function: ir.OpView, grid: Grid, rings: list[MbarrierRing], team_warps: int, state: State
 ) -> str:
-    if state.target.has_tma:
-        roles = find_all(function, Specialize)
-        producer_threads = roles[0].producer_threads if roles else state.threads.count
-        with state.threads.one():
-            for ring in rings:
-                ring.initialize(producer_threads, team_warps, state)
-            fence = nvvm.fence_mbarrier_init()
-        _sync_cluster() if grid.cluster > 1 else sync_block()
+    set_up = (
+        _initialize_barriers(function, rings, team_warps, state) if state.target.has_tma else None
+    )
     _await_kernel_before(state.target)
     state.lower_block(body_of(function))
     if grid.cluster > 1:
         # A block must outlive the last arrival that another makes on its barriers.
-        _sync_cluster()
-    for tensor_map in state.parameters.tensor_maps:
-        with ir.InsertionPoint(fence):
-            nvvm.prefetch(tensor_map, tensormap=True)
+        nvvm.cluster_arrive()
+        nvvm.cluster_wait()
+    if set_up is not None:
+        with set_up:
+            for tensor_map in state.parameters.tensor_maps:
+                nvvm.prefetch(tensor_map, tensormap=True)
     return block_count(grid, state)
+
+
+def _initialize_barriers(
+    function: ir.OpView, rings: list[MbarrierRing], team_warps: int, state: State
+) -> ir.InsertionPoint:
+    """Gives a place for more work on the one thread that does this."""
+    roles = find_all(function, Specialize)
+    producer_threads = roles[0].producer_threads if roles else state.threads.count
+    with state.threads.one():
+        for ring in rings:
+            ring.initialize(producer_threads, team_warps, state)
+        fence = nvvm.fence_mbarrier_init()
+    if state.cluster > 1:
+        nvvm.cluster_arrive_relaxed()
+        nvvm.cluster_wait()
+    else:
+        sync_block()
+    return ir.InsertionPoint(fence)
 
 
 def _await_kernel_before(target: Target) -> None:
@@ -93,11 +107,6 @@ def _await_kernel_before(target: Target) -> None:
     if target.has_dependent_launch:
         nvvm.griddepcontrol(nvvm.GridDepActionKind.wait)
         nvvm.griddepcontrol(nvvm.GridDepActionKind.launch_dependents)
-
-
-def _sync_cluster() -> None:
-    nvvm.cluster_arrive_relaxed()
-    nvvm.cluster_wait()
 
 
 class _Module:
@@ -121,7 +130,7 @@ class _Module:
                 ir.Type.parse("!llvm.array<0 x i8>"),
                 _SHARED_SYMBOL,
                 ir.Attribute.parse("#llvm.linkage<external>"),
-                alignment=SWIZZLE_ROWS * LINE_BYTES,
+                alignment=BUFFER_ALIGNMENT,
                 addr_space=SHARED_SPACE,
             )
 

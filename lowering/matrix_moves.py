@@ -10,13 +10,12 @@ from mlir.dialects import llvm, nvvm
 
 from gemmc.dialect.definition import Value
 from gemmc.dialect.integers import i32
-from gemmc.dialect.layouts import Digit, Digits, RegisterLayout
+from gemmc.dialect.layouts import WORD_BYTES, Digit, Digits, RegisterLayout
 from gemmc.lowering.fragments import Fragment, from_struct, run_type, struct_type
 from gemmc.lowering.memory import SharedTile
 from gemmc.lowering.state import State
 
 _MATRIX_ROWS = 8
-_WORD_BYTES = 4
 
 
 def load_fragment(
@@ -60,7 +59,7 @@ def _matrix_run(layout: RegisterLayout, tile: SharedTile) -> int | None:
     along, size = layout.lane[0].dim, tile.layout.element_bytes
     run = layout.run_length(along)
     is_made_of_matrices = (
-        run * size == _WORD_BYTES
+        run * size == WORD_BYTES
         and layout.lane == (Digit(4, along, run), Digit(_MATRIX_ROWS, 1 - along, 1))
         # The instructions transpose 16-bit elements only.
         and (along == tile.layout.contiguous or size == 2)

@@ -62,8 +62,8 @@ class GlobalTensor:
         strides = tuple(f"{arg}_stride{dim}" for dim in range(len(shape)))
         return GlobalTensor(parameters, dtype, f"{arg}_address", sizes, strides, f"{{{arg}}}")
 
-    def size(self, dim: int, times: int = 1) -> Int:
-        size = self._bounded_size(dim, times)
+    def size(self, dim: int, times: int = 1, limit: int = MAX_EXTENT) -> Int:
+        size = self._bounded_size(dim, limit // times)
         term = int(size) if size.isdigit() else self.parameters.scalar("i32", size, i32())
         return Int(term) * times
 
@@ -99,9 +99,8 @@ class GlobalTensor:
     def _byte_stride(self, dim: int) -> str:
         return f"{self.strides[dim]} * {self.dtype.bytes}"
 
-    def _bounded_size(self, dim: int, times: int = 1) -> str:
-        limit = MAX_EXTENT // times
-        self._assume(f"{self.sizes[dim]} <= {limit}", f"'s extents are at most {limit}")
+    def _bounded_size(self, dim: int, limit: int = MAX_EXTENT) -> str:
+        self._assume(f"{self.sizes[dim]} <= {limit}", f"'s extent {dim} is at most {limit}")
         return self.sizes[dim]
 
     def _assume_aligned(self, width: int) -> None:

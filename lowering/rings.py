@@ -25,7 +25,7 @@ from gemmc.dialect.ring_ops import (
 )
 from gemmc.dialect.structure import users_of, when
 from gemmc.dialect.tile_types import layout_of, shared_layout
-from gemmc.dialect.transfers import CP_ASYNC, MBARRIER_BYTES, PLAIN, TMA
+from gemmc.dialect.transfers import CP_ASYNC, MBARRIER_BYTES, PLAIN, TMA, ring_bytes
 from gemmc.lowering.memory import CLUSTER_SPACE, SharedTile, advance, pointer_type
 from gemmc.lowering.state import State, rule, sync_block, sync_warp
 
@@ -92,7 +92,7 @@ class MbarrierRing:
 
     @property
     def end(self) -> int:
-        return self.offset + 2 * self.stages * MBARRIER_BYTES
+        return self.offset + ring_bytes(self.stages)
 
     def initialize(self, producer_threads: int, team_warps: int, state: State) -> None:
         arrivals = sum(1 if way == TMA else producer_threads for way in self.ways)

@@ -55,12 +55,6 @@ class Scalar:
         result = self.type if to is None else to
         return Scalar(llvm.call_intrinsic(result, f"llvm.{name}", operands, [], []), result)
 
-    def instruction(self, name: str) -> Scalar:
-        """An f32 instruction of one operand, for which LLVM has no intrinsic."""
-        return Scalar(
-            llvm.inline_asm(self.type, [self.value], f"{name} $0, $1;", "=f,f"), self.type
-        )
-
     def compare(self, predicate: str, other: Operand) -> Scalar:
         """`predicate` is spelled as in `arith.cmpf` and `arith.cmpi`."""
         operands = self.value, self.like(other).value

@@ -68,7 +68,8 @@ def _span_steps(k_loop: Any, mma: Mma, release: Release) -> None:
         _await(mma.result, pending=1)
         _release_step_before(Int(k_loop.induction_variable), k_loop, release)
     readers = [user for user in users_of(total) if not isinstance(user, WarpOrigin)]
-    with ir.InsertionPoint(next(op for op in k_loop.operation.block if op in readers)):
+    *ops, end = k_loop.operation.block
+    with ir.InsertionPoint(next((op for op in ops if op in readers), end)):
         _await(total, pending=0)
         _release_step_before(Int(k_loop.upperBound), k_loop, release)
     release.erase()

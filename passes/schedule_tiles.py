@@ -82,15 +82,12 @@ def _emit_item_loop(tiles: ForEachTile, config: Config, persistent: bool) -> Non
             argument.replace_all_uses_with(index.value)
         move_here(list(tiles.body)[:-1])
 
-    # Bounds that show a single turn keep LLVM from hoisting the epilogue's addresses above K.
-    first = Int(grid.index)
-    stop, step = (items, Int(grid.count)) if persistent else (first + 1, Int(1))
-    loop(first, stop, step, [], run_item)
+    loop(Int(grid.index), items, Int(grid.count), [], run_item)
 
 
 def _position(item: Int, rows: Int, columns: Int, raster: int) -> tuple[Int, Int]:
     """Bands alternate in direction, so each starts on the columns that are still in L2."""
-    per_band = columns * raster
+    per_band = columns * rows.min(raster)
     band = item // per_band
     first_row, within = band * raster, item - band * per_band
     height = (rows - first_row).min(raster)

@@ -10,7 +10,6 @@ from mlir.dialects import gpu, scf
 from gemmc.dialect.config import SCHEDULES
 from gemmc.dialect.definition import Value
 from gemmc.dialect.integers import Int, i32
-from gemmc.dialect.layouts import COLUMN, ROW
 from gemmc.dialect.ring_ops import (
     MBARRIERS,
     PRODUCER_OPS,
@@ -25,7 +24,7 @@ from gemmc.dialect.settings import config_of
 from gemmc.dialect.structure import find_all, loop, terminator_of, walk, when
 from gemmc.dialect.targets import WARP_SIZE, WARPGROUP_WARPS
 from gemmc.dialect.tile_types import is_tile
-from gemmc.dialect.transfers import TMA
+from gemmc.dialect.transfers import TMA, ring_bytes
 from gemmc.passes.base import Pass
 from gemmc.passes.planning import resources
 from gemmc.passes.rewriting import (
@@ -64,7 +63,7 @@ class SpecializeWarps(Pass):
         (ring,) = find_all(function, Ring)
         tile_loop, k_loop = tile_loop_of(function), k_loop_of(function)
         by_tma = all(copy.via == TMA for copy in copies)
-        warps = config.warps[ROW] * config.warps[COLUMN]
+        warps = config.team_warps
         registers = resources.plan_registers(warps * schedule.teams, True, by_tma)
 
         with ir.InsertionPoint(tile_loop):
@@ -132,7 +131,7 @@ def _delay_coordinates(tile_loop: Any, k_loop: Any) -> None:
 
 
 def _turn_ring(ring: Ring, teams: int) -> Value:
-    offset = ring.offset + resources.ring_bytes(ring.stages)
+    offset = ring.offset + ring_bytes(ring.stages)
     return Ring.emit([], [ring.result.type], stages=teams, sync=MBARRIERS, offset=offset).result
 
 

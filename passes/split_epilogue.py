@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
@@ -45,7 +46,7 @@ class SplitEpilogue(Pass):
 
     def run_on_function(self, function: ir.OpView) -> None:
         stores = find_all(function, Store)
-        if not stores or find_all(function, Subtile):
+        if not stores or find_all(function, WarpOrigin):
             return
         k_loop = k_loop_of(function)
         accumulators = list(k_loop.results)
@@ -106,7 +107,7 @@ def _subtile_columns(epilogue: list[Any]) -> int:
 
 def _windows(layout: RegisterLayout, columns: int) -> Iterator[_Window]:
     """Widths are powers of two, as swizzling needs; a strip of 208 ends in one of 16."""
-    height = min(resources.SUBTILE_ROWS, layout.warp_extent(ROW))
+    height = math.gcd(resources.SUBTILE_ROWS, layout.warp_extent(ROW))
     rows = sorted({row for row, _ in layout.offsets if row % height == 0})
     start, strip = 0, layout.warp_extent(COLUMN)
     while start < strip:
@@ -120,7 +121,7 @@ def _windows(layout: RegisterLayout, columns: int) -> Iterator[_Window]:
 def _available_registers(function: ir.OpView, k_loop: ir.OpView) -> int:
     config = config_of(function)
     schedule = SCHEDULES[config.schedule]
-    warps = config.warps[ROW] * config.warps[COLUMN] * schedule.teams
+    warps = config.team_warps * schedule.teams
     by_tma = all(load_behind(op).via == TMA for op in find_all(k_loop, Extract))
     return resources.plan_registers(warps, schedule.specialized, by_tma).consumer
 

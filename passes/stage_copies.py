@@ -10,7 +10,6 @@ from gemmc.dialect.config import SCHEDULES
 from gemmc.dialect.definition import Value
 from gemmc.dialect.elements import element_of
 from gemmc.dialect.integers import Int
-from gemmc.dialect.layouts import COLUMN, ROW
 from gemmc.dialect.product_ops import Extract, Mma, Unpack
 from gemmc.dialect.ring_ops import Acquire, Commit, Copy, Fetch, Release, Ring, Shared, Wait
 from gemmc.dialect.settings import config_of, target_of
@@ -55,7 +54,7 @@ class StageCopies(Pass):
         if k_loop is None or find_all(function, Ring):
             return
         config, target = config_of(function), target_of(function)
-        warps, teams = config.warps[ROW] * config.warps[COLUMN], SCHEDULES[config.schedule].teams
+        warps, teams = config.team_warps, SCHEDULES[config.schedule].teams
         tiles = list(dict.fromkeys(extract.source for extract in find_all(k_loop, Extract)))
         sizes = [shared_layout(tile).bytes for tile in tiles]
         plan = resources.plan_shared(target, sizes, config.stages, warps, teams)

@@ -71,8 +71,8 @@ class Tile(Pass):
         values = [*block.arguments, *(result for op in ops for result in op.results)]
         scalars = {v: v for v in values if not isinstance(v.type, ir.ShapedType)}
         with ir.InsertionPoint(terminator):
-            extents = _extents(destinations)
-            k = _depth(chains) if depth is None else Int(depth)
+            extents = _extents(destinations[0])
+            k = _depth(chains, plan.recipe.deepest_k) if depth is None else Int(depth)
             tail_bits, shape = (
                 plan.workload.product.tail_bits,
                 (plan.tiled.rows, plan.tiled.columns),
@@ -104,7 +104,10 @@ def _checked_plan(function: ir.OpView) -> Candidate:
     if config.swap_ab and SWAPPED not in function.attributes:
         raise Error("the config has swap_ab = true; run gemm-swap-operands first")
     sizes, target = hinted_sizes(function), target_of(function)
-    return best_candidate(describe(function), sizes, target, config.to_dict())
+    plan = best_candidate(describe(function), sizes, target, config.to_dict())
+    if (limit := plan.recipe.deepest_k) and sizes.k > limit:
+        raise Error(f"{config.atom} sums in i32, which can wrap above K = {limit}; K is {sizes.k}")
+    return plan
 
 
 def _turn_into_memory(
@@ -127,22 +130,19 @@ def _turn_into_memory(
     ]
 
 
-def _extent(use: Use, axis: str, per_element: int = 1) -> Int:
-    packing = per_element if per_element > 1 else None
-    return Int(
-        Extent.emit([use.value], [i32()], dim=use.axes.index(axis), per_element=packing).result
-    )
+def _extent(use: Use, axis: str, **attributes: int | None) -> Int:
+    return Int(Extent.emit([use.value], [i32()], dim=use.axes.index(axis), **attributes).result)
 
 
-def _extents(destinations: list[Use]) -> list[Value]:
-    fullest = max(destinations, key=lambda use: len(use.axes))
-    return [(_extent(fullest, a) if a in fullest.axes else Int(1)).value for a in (BATCH, M, N)]
+def _extents(result: Use) -> list[Value]:
+    return [(_extent(result, a) if a in result.axes else Int(1)).value for a in (BATCH, M, N)]
 
 
-def _depth(chains: tuple[OperandChain, ...]) -> Int:
+def _depth(chains: tuple[OperandChain, ...], limit: int | None) -> Int:
     """The operand with the fewest elements to a byte knows K best."""
     chain = min(chains, key=lambda chain: DTYPES[chain.dtype].per_byte)
-    return _extent(chain.argument, K, DTYPES[chain.dtype].per_byte)
+    count = DTYPES[chain.dtype].per_byte
+    return _extent(chain.argument, K, per_element=count if count > 1 else None, limit=limit)
 
 
 def _count_bits(chain: OperandChain, tail_bits: int) -> Use:

@@ -37,7 +37,7 @@ class Candidate:
 
     @property
     def team_warps(self) -> int:
-        return self.config.warps[ROW] * self.config.warps[COLUMN]
+        return self.config.team_warps
 
     @property
     def cluster_size(self) -> int:

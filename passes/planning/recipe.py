@@ -17,14 +17,14 @@ from gemmc.runtime.dtypes import DTYPES
 # The tensor cores' fp8 and f16 sums are short of bits, so they are moved to f32 this often.
 PROMOTION_DEPTH = 128
 
-_NARROW_FLOATS = ("f16", "bf16", "f32", "f64")
+_FLOATS = ("f16", "bf16", "f32", "f64")
 # The instruction types that hold every value of a type, beside itself.
 _WIDER = {
     "b1": (),
     "i4": ("i8", "f16", "bf16"),
     "u4": ("u8", "f16", "bf16"),
     "e2m1": ("f16", "bf16"),
-    **dict.fromkeys(("i8", "u8", "e4m3", "e5m2"), _NARROW_FLOATS),
+    **dict.fromkeys(("i8", "u8", "e4m3", "e5m2"), _FLOATS),
     **dict.fromkeys(("f16", "bf16"), ("f32", "f64")),
     "f32": ("f64",),
     "f64": (),
@@ -38,7 +38,7 @@ def can_compute(atom: Atom, workload: Workload) -> bool:
     return (
         all(_can_hold(dtype, operand) for operand, dtype in types)
         and atom.op in (product.op, "and_popc" if product.op else None)
-        and (atom.accumulator == "f16") == (product.acc == "f16")
+        and (atom.accumulator == product.acc if product.acc else atom.accumulator != "f16")
         and (atom.accumulator == "f64") == (product.dtype == "f64")
         and (atom.accumulator == "i32" or product.dtype != "i32")
     )
@@ -50,7 +50,7 @@ def _can_hold(dtype: str, operand: Access) -> bool:
     # Subtracting a zero point needs more bits than the operand has.
     if DTYPES[operand.dtype].bits >= 16:
         return dtype in ("f32", "f64")
-    return dtype in _NARROW_FLOATS and dtype in _WIDER[operand.dtype]
+    return dtype in _FLOATS and dtype in _WIDER[operand.dtype]
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class OperandPath:
     # It needs all of f32's bits, as a high and a low tf32 term; or it may be rounded to one.
     split: bool
     rounded: bool
-    # Elements past K would reach the result, so they are cleared.
+    # Elements past K are not zero, so they are cleared.
     masked: bool
     in_registers: bool
 
@@ -94,11 +94,21 @@ class Recipe:
     slice: int
     # xor comes from and: popc(a ^ b) = popc(a) + popc(b) - 2 popc(a & b).
     counts_bits: bool
+    is_integer: bool
 
     @property
     def terms(self) -> int:
         """Instructions for each product of slices. Low times low is too small to matter."""
         return 1 + sum(path.split for path in self.paths)
+
+    @property
+    def deepest_k(self) -> int | None:
+        """The K up to which a float product's integer sum cannot wrap; None if it has no limit."""
+        if self.atom.accumulator != "i32" or self.promotes or self.is_integer:
+            return None
+        types = [DTYPES[path.access.dtype] for path in self.paths]
+        largest = [2**t.bits - 1 if t.kind == "unsigned" else 2 ** (t.bits - 1) for t in types]
+        return int((2**31 - 1) // math.prod(largest))
 
     def objection(self, depth: int) -> str | None:
         atom = self.atom
@@ -133,7 +143,9 @@ def recipe_for(workload: Workload, atom: Atom, depth: int) -> Recipe:
     slice_ = math.gcd(span, *(scaling.depth for scaling in varying if scaling.depth != WHOLE))
     if not atom.reads_shared:
         slice_ = math.gcd(slice_, atom.k)
-    return Recipe(atom, paths, promotes, span, slice_, product.op != atom.op)
+    return Recipe(
+        atom, paths, promotes, span, slice_, product.op != atom.op, product.dtype == "i32"
+    )
 
 
 def _has_short_sums(atom: Atom) -> bool:
@@ -149,13 +161,13 @@ def _path(workload: Workload, atom: Atom, side: int) -> OperandPath:
     in_place = [s for s in varying if is_mixed and (dtype == "bf16" or s.dtype == "f16")]
     is_full_f32 = dtype == "f32" and (access.dtype == "f32" or access.has_zeros)
     split = is_full_f32 and workload.product.precision != "tf32"
-    masked = _is_masked(workload.product, atom, side, access, other)
+    masked = access.has_zeros or _clears_tail(workload.product, atom, side)
 
     # The right operand cannot pass through the consumers' registers, so the producer widens it.
     is_widened_integer = side == 1 and dtype in ("i8", "u8") and DTYPES[access.dtype].packed
     shared_as_it_is = (
         atom.reads_shared
-        and not (split or masked or access.has_zeros)
+        and not (split or masked)
         and (access.contiguous_axis == K or atom.transposes)
         and (dtype == access.dtype or is_widened_integer)
         # Only TMA rounds as it copies.
@@ -173,8 +185,6 @@ def _path(workload: Workload, atom: Atom, side: int) -> OperandPath:
     )
 
 
-def _is_masked(product: Product, atom: Atom, side: int, access: Access, other: Access) -> bool:
-    """Zeros in one operand silence the other's, except under xor."""
-    if product.tail_bits and atom.op == "xor_popc":
-        return True
-    return side == 0 and (bool(product.tail_bits) or (other.has_zeros and access.has_zeros))
+def _clears_tail(product: Product, atom: Atom, side: int) -> bool:
+    """Zeros in the left operand's last byte silence the right one's, except under xor."""
+    return bool(product.tail_bits) and (side == 0 or atom.op == "xor_popc")

@@ -1,6 +1,6 @@
 """How a kernel moves its data, and what that takes of shared memory and registers.
 
-The legality check and the rewriting passes both call these functions, so they cannot disagree.
+The legality check calls these functions on a workload, and the rewriting passes on the IR.
 """
 
 from __future__ import annotations
@@ -10,7 +10,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gemmc.dialect.atoms import TiledAtom
-from gemmc.dialect.layouts import CHUNK_BYTES, COLUMN, LINE_BYTES, SWIZZLE_ROWS, Point, SharedLayout
+from gemmc.dialect.layouts import (
+    BUFFER_ALIGNMENT,
+    CHUNK_BYTES,
+    COLUMN,
+    LINE_BYTES,
+    Point,
+    SharedLayout,
+)
 from gemmc.dialect.targets import (
     MAX_THREAD_REGISTERS,
     REGISTERS_PER_SM,
@@ -18,9 +25,8 @@ from gemmc.dialect.targets import (
     WARPGROUP_WARPS,
     Target,
 )
-from gemmc.dialect.transfers import CP_ASYNC, MBARRIER_BYTES, PLAIN, TMA
+from gemmc.dialect.transfers import CP_ASYNC, PLAIN, TMA, ring_bytes
 
-BUFFER_ALIGNMENT = SWIZZLE_ROWS * LINE_BYTES
 # A warp stores a result in subtiles of this many rows, each through one slot of shared memory.
 SUBTILE_ROWS = 16
 SLOT_BYTES = SUBTILE_ROWS * LINE_BYTES
@@ -84,11 +90,6 @@ def plan_shared(
     slots = max(1, min(room, MAX_SLOTS if target.has_tma else 1))
     barriers = staging + slots * slot_bytes
     return SharedPlan(tuple(buffers), staging, slots, barriers, barriers + barrier_bytes)
-
-
-def ring_bytes(stages: int) -> int:
-    """Each stage has a barrier that says it is full, and one that says it is empty."""
-    return 2 * stages * MBARRIER_BYTES
 
 
 @dataclass(frozen=True)

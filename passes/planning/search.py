@@ -41,7 +41,14 @@ def best_candidate(
     workload: Workload, sizes: Sizes, target: Target, preset: Preset, max_sms: int | None = None
 ) -> Candidate:
     sms = min(target.sms, max_sms or target.sms)
-    models = _legal_models(workload, target, tuple(preset.items()), sms)
+    fields = tuple(preset.items())
+    models = _legal_models(workload, target, fields, sms)
+    limit = models[0].candidate.recipe.deepest_k
+    if limit and sizes.k > limit and "atom" not in preset:
+        in_floats = replace(
+            workload, product=replace(workload.product, acc=workload.product.acc or "f32")
+        )
+        models = _legal_models(in_floats, target, fields, sms)
     return min(models, key=lambda model: model.cycles(sizes)).candidate
 
 

@@ -132,7 +132,7 @@ class OperandStep:
             if blocking in path.scaled_in_place:
                 scales = tiles.load_factor(scaling.scales, scaling, origin, shape, operand.scalars)
                 tile = arith.mulf(tile, scales)
-        if path.masked and path.access.has_zeros:
+        if path.access.has_zeros:
             ks, end = tiles.counting(k.value, operand.k_dim, shape), operand.depth.value
             inside = arith.cmpi(arith.CmpIPredicate.slt, ks, tiles.splat(end, shape))
             tile = arith.select(inside, tile, tiles.filled(0, "f32", shape))

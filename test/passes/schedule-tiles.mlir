@@ -14,10 +14,10 @@
 // CHECK-NEXT:  %[[EACH:.*]] = arith.muli %[[DOWN]], %[[ACROSS]]
 // CHECK-NEXT:  %[[ITEMS:.*]] = arith.muli %[[EACH]], %arg2
 // CHECK-NEXT:  %[[GRID:.*]]:3 = "gemm.grid"(%[[ITEMS]]) {cluster = 1 : i64, persistent = false}
-// CHECK:       %[[END:.*]] = arith.addi %[[GRID]]#0, %c1_i32
-// CHECK:       scf.for %[[ITEM:.*]] = %[[GRID]]#0 to %[[END]] step %c1_i32
+// CHECK-NEXT:  scf.for %[[ITEM:.*]] = %[[GRID]]#0 to %[[ITEMS]] step %[[GRID]]#1
 // CHECK-NEXT:    arith.divui %[[ITEM]], %[[EACH]]
-// CHECK:         arith.muli %[[ACROSS]], %c5_i32
+// CHECK:         %[[BAND:.*]] = arith.minsi %[[DOWN]], %c5_i32
+// CHECK-NEXT:    arith.muli %[[ACROSS]], %[[BAND]]
 // CHECK:         %[[ROW:.*]] = arith.muli %{{.*}}, %c64_i32
 // CHECK:         %[[COLUMN:.*]] = arith.muli %{{.*}}, %c64_i32
 // CHECK-NEXT:    "gemm.load"(%arg0, %[[ROW]], %arg5) {dims = array<i64: 0, 1>}

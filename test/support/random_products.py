@@ -72,7 +72,8 @@ def products(draw):
     if "b1" in types:
         options = [{"op": "xor_popc"}, {"op": "and_popc"}]
     elif "f64" not in types and not types <= RANGES.keys():
-        options.append({"fast_accum": True})
+        if types <= set(_FP8):
+            options.append({"fast_accum": True})
         if "f32" in types:
             options.append({"precision": "tf32"})
         if types <= {"f16", *_FP8} and suits_f16:

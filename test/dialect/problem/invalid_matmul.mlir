@@ -109,3 +109,20 @@ func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>) -> tensor<?x?xf32> {
   %c = "gemm.matmul"(%a, %b) {alpha = 2.0} : (tensor<?x?xf16>, tensor<?x?xf16>) -> tensor<?x?xf32>
   return %c : tensor<?x?xf32>
 }
+
+// -----
+
+func.func @fast_accum_with_nothing_to_promote(%a: tensor<?x?xf16>) -> tensor<?x?xf32> {
+  // expected-error @below {{does not support fast_accum on f16 x f16}}
+  %c = "gemm.matmul"(%a, %a) {fast_accum = true} : (tensor<?x?xf16>, tensor<?x?xf16>) -> tensor<?x?xf32>
+  return %c : tensor<?x?xf32>
+}
+
+// -----
+
+// expected-error @below {{some results have a batch axis and some do not}}
+func.func @mixed_ranks(%a: tensor<?x?xf16>, %like: tensor<?x?x?xf32>) -> (tensor<?x?xf32>, tensor<?x?x?xf32>) {
+  %c = "gemm.matmul"(%a, %a) : (tensor<?x?xf16>, tensor<?x?xf16>) -> tensor<?x?xf32>
+  %d = "gemm.broadcast"(%c, %like) {dims = array<i64: 1, 2>} : (tensor<?x?xf32>, tensor<?x?x?xf32>) -> tensor<?x?x?xf32>
+  return %c, %d : tensor<?x?xf32>, tensor<?x?x?xf32>
+}

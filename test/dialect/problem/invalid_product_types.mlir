@@ -113,7 +113,7 @@ func.func @f(%a: tensor<?x?xf32>, %b: tensor<?x?xf64>) -> tensor<?x?xf64> {
 // -----
 
 func.func @f(%a: tensor<?x?xi8>, %b: tensor<?x?xi8>) -> tensor<?x?xi32> {
-  // expected-error @below {{does not support fast_accum on i8 x i8; integer sums are exact}}
+  // expected-error @below {{does not support fast_accum on i8 x i8; only fp8 x fp8 and}}
   %c = "gemm.matmul"(%a, %b) {fast_accum = true} : (tensor<?x?xi8>, tensor<?x?xi8>) -> tensor<?x?xi32>
   return %c : tensor<?x?xi32>
 }

@@ -1,12 +1,12 @@
 // RUN: gemm-opt %s | gemm-opt | FileCheck %s
 
 // CHECK-LABEL: func.func @shared_operand
-// CHECK: "gemm.matmul"({{.*}}) {acc = "f32", fast_accum = true}
+// CHECK: "gemm.matmul"({{.*}}) {acc = "f32", fast_accum = false}
 func.func @shared_operand(%a: tensor<?x?x64xbf16> {gemm.shape_hint = array<i64: 8, 128, 64>},
                           %b: tensor<?x?xbf16> {gemm.align = 2})
     -> (tensor<?x?x?xf32> {gemm.align = 128})
     attributes {gemm.target = "sm_80", gemm.config = {stages = 3}} {
-  %c = "gemm.matmul"(%a, %b) {acc = "f32", fast_accum = true}
+  %c = "gemm.matmul"(%a, %b) {acc = "f32", fast_accum = false}
       : (tensor<?x?x64xbf16>, tensor<?x?xbf16>) -> tensor<?x?x?xf32>
   return %c : tensor<?x?x?xf32>
 }
