@@ -163,13 +163,14 @@ class Jump(NamedTuple):
 class Wait(NamedTuple):
     """Holds the executing lanes until `ready`, then calls `resume` and goes on.
 
-    An mbarrier wait has `hasten`, which completes work that it depends on. It may also time out.
+    `hasten` completes asynchronous work that it depends on, and says whether there was any.
     """
 
     ready: Callable[[], bool]
     describe: Callable[[], str]
     resume: Callable[[], None] | None = None
     hasten: Callable[[], bool] | None = None
+    may_time_out: bool = False
 
 
 Run = Callable[[Warp, Lanes], Jump | Wait | None]

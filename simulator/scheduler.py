@@ -56,7 +56,7 @@ def _time_out(executors: list[Executor]) -> bool:
         (executor, path)
         for executor in executors
         for path in executor.paths
-        if path.wait and path.wait.hasten
+        if path.wait and path.wait.may_time_out
     ]
     for executor, path in polling:
         executor.resume(path)

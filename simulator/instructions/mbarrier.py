@@ -136,6 +136,6 @@ def wait(decoder: Decoder, opcode: str) -> Run:
         def hasten() -> bool:
             return any(awaited[request].hasten() for request in unfinished())
 
-        return Wait(lambda: not unfinished(), describe, resume, hasten)
+        return Wait(lambda: not unfinished(), describe, resume, hasten, may_time_out=True)
 
     return run

@@ -204,7 +204,11 @@ def commit(decoder: Decoder, opcode: str) -> Run:
 
 @handles("wgmma.wait_group")
 def wait(decoder: Decoder, opcode: str) -> Run:
-    """A group belongs to the warpgroup: it completes for all four warps once all have issued it."""
+    """A group belongs to the warpgroup: it completes for all four warps once all have issued it.
+
+    It does so only when no warp can do anything else, so that a producer has the chance to refill
+    a stage that was released ahead of this wait.
+    """
     decoder.aligned()
     pending = decoder.integer(decoder.operands[0])
 
@@ -214,12 +218,20 @@ def wait(decoder: Decoder, opcode: str) -> Run:
         def late() -> list[int]:
             return [peer.index for peer in warpgroup if len(peer.wgmma_reads) <= due]
 
-        def retire() -> None:
+        def is_complete() -> bool:
+            return warp.wgmma_retired >= due
+
+        def complete() -> bool:
+            if is_complete() or late():
+                return False
             for peer in warpgroup:
-                for group in peer.wgmma_reads[peer.wgmma_retired : max(due, 0)]:
+                for group in peer.wgmma_reads[peer.wgmma_retired : due]:
                     while group:
                         warp.block.shared.finish_read(group.pop())
                 peer.wgmma_retired = max(peer.wgmma_retired, due)
+            return True
+
+        def free_registers() -> None:
             warp.accumulating = {
                 number: writer
                 for number, writer in warp.accumulating.items()
@@ -229,6 +241,9 @@ def wait(decoder: Decoder, opcode: str) -> Run:
                 number: reader for number, reader in warp.multiplying.items() if reader.group >= due
             }
 
-        return Wait(lambda: not late(), lambda: f"warps {late()} to commit their wgmmas", retire)
+        def describe() -> str:
+            return f"warps {late()} to commit their wgmmas"
+
+        return Wait(is_complete, describe, free_registers, complete)
 
     return run

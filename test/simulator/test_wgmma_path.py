@@ -193,3 +193,15 @@ def test_a_256_cubed_product_takes_under_three_seconds(seed):
 def test_a_dropped_wait_is_caught(part, message, seed):
     with pytest.raises(SimulationError, match=message):
         multiply(without(PRODUCT, part), seed)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_release_just_before_its_wait_is_caught(seed):
+    release = "mbarrier.arrive.shared.b64 _, [full+16];"
+    body = without(PRODUCT, f"@%p2 {release}").replace("[%r0], 1;", "[%r0], %r1;")
+    # Each of the four warps releases a stage for itself.
+    body = "setp.lt.u32 %p0, %t, 2; selp.u32 %r1, 1, 4, %p0;" + body
+    release = f"elect.sync _|%p2, -1; @%p2 {release}"
+    multiply(body.replace(WAIT_FOR_WGMMA, WAIT_FOR_WGMMA + release), seed)
+    with pytest.raises(SimulationError, match="overwritten while"):
+        multiply(body.replace(WAIT_FOR_WGMMA, release + WAIT_FOR_WGMMA), seed)
