@@ -1,5 +1,7 @@
 """A block's shared memory, and what is known about each of its bytes."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from .errors import Fault, check_alignment, first_offender
@@ -26,8 +28,24 @@ def swizzled(addresses: Array, width: int) -> Array:
     return result
 
 
+@lru_cache(maxsize=4096)
+def _rows(address_bytes: bytes, size: int, end: int) -> Array:
+    """Checks an access, and numbers its rows. Every block and lap of a ring repeats the same."""
+    addresses = np.frombuffer(address_bytes, np.int64)
+    outside = (addresses < SHARED_START) | (addresses > end - size)
+    if outside.any():
+        at = first_offender(outside)
+        raise Fault(
+            f"out of bounds: {size} bytes at offset {addresses[at] - SHARED_START} "
+            f"of {end - SHARED_START} bytes of shared memory",
+            at,
+        )
+    check_alignment(addresses, size, "shared")
+    return addresses >> size.bit_length() - 1
+
+
 class SharedMemory:
-    """Every access is an array of addresses with one row of `size` bytes at each."""
+    """Every access is an int64 array of addresses with one row of `size` bytes at each."""
 
     def __init__(self, end: int) -> None:
         self._end = end
@@ -85,7 +103,7 @@ class SharedMemory:
         return int(self._async_line[chunks[0]]) if len(chunks) else None
 
     def _read(self, addresses: Array, size: int, line: int, forbidden: int) -> Loaded:
-        rows = self._rows(addresses, size)
+        rows = _rows(addresses.tobytes(), size, self._end)
         data = self._data.reshape(-1, size).take(rows, axis=0)
         state = self._state.reshape(-1, size).take(rows, axis=0)
         if not np.count_nonzero(state & (forbidden | _UNDEFINED)):
@@ -101,21 +119,8 @@ class SharedMemory:
         self._state.reshape(-1, size)[rows] = _UNFENCED if generic_proxy else 0
         self._any_unfenced |= generic_proxy
 
-    def _rows(self, addresses: Array, size: int) -> Array:
-        room = max(self._end - SHARED_START - size + 1, 0)
-        outside = (addresses - SHARED_START).view(np.uint64) >= room
-        if np.count_nonzero(outside):
-            at = first_offender(outside)
-            raise Fault(
-                f"out of bounds: {size} bytes at offset {addresses[at] - SHARED_START} "
-                f"of {self._end - SHARED_START} bytes of shared memory",
-                at,
-            )
-        check_alignment(addresses, size, "shared")
-        return addresses >> size.bit_length() - 1
-
     def _writable_rows(self, addresses: Array, size: int) -> Array:
-        rows = self._rows(addresses, size)
+        rows = _rows(addresses.tobytes(), size, self._end)
         state = self._state.reshape(-1, size).take(rows, axis=0)
         self._refuse(addresses, state & (_INCOMING | _MBARRIER), "overwritten")
         readers = self._readers[addresses // CHUNK]

@@ -22,6 +22,11 @@ class Vector:
         self.size = len(items) * self._dtype.itemsize
         self._registers = [decoder.register(item) for item in items]
         self._numbers = [register.number for register in self._registers if register]
+        self._targets = [
+            (column, register.number, unsigned(register.size))
+            for column, register in enumerate(self._registers)
+            if register
+        ]
         self._reads = [None if item == "_" else decoder.reader(item, type_) for item in items]
 
     def read(self, warp: Warp) -> Loaded:
@@ -36,12 +41,13 @@ class Vector:
     def write(self, warp: Warp, lanes: Lanes, data: Array, taint: Array | None) -> None:
         """`data` and `taint` have a row for every lane of the warp."""
         columns = data.view(self._dtype).T.copy()
-        for register, value in zip(self._registers, columns, strict=True):
-            if register:
-                value = value.astype(unsigned(register.size), copy=False)
-                if lanes != ALL:
-                    value = np.where(flags(lanes), value, warp.registers[register.number])
-                warp.registers[register.number] = value
+        for column, number, bits in self._targets:
+            value = columns[column]
+            if self._dtype is not bits:
+                value = value.astype(bits)
+            if lanes != ALL:
+                value = np.where(flags(lanes), value, warp.registers[number])
+            warp.registers[number] = value
         if taint is not None or warp.poison:
             if taint is None:
                 taint = np.zeros((WARP_SIZE, self.size), np.int32)
@@ -74,8 +80,8 @@ class Fragment:
 
     def write(self, warp: Warp, values: Array) -> None:
         rows = values.view(self._dtype).reshape(-1, WARP_SIZE)
-        for number, row in zip(self.numbers, rows, strict=True):
-            warp.registers[number] = row
+        for row, number in enumerate(self.numbers):
+            warp.registers[number] = rows[row]
 
     def write_poison(self, warp: Warp, elements: Array, element_bytes: int) -> None:
         rows = elements.repeat(element_bytes).reshape(-1, WARP_SIZE, self._dtype.itemsize)

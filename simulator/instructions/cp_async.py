@@ -18,13 +18,16 @@ from .table import handles
 
 def _fetch(memory: GlobalSpace, addresses: Array, lengths: Array, size: int) -> Array:
     """Reads the first `lengths` bytes of each row and fills the rest with zeros."""
-    if not np.count_nonzero(lengths != size):
+    distinct = set(lengths.tolist())
+    if distinct == {size}:
         return memory.load(addresses, size)
-    if lengths.max() > size:
+    data = np.zeros((len(addresses), size), np.uint8)
+    if distinct == {0}:
+        return data
+    if max(distinct) > size:
         at = first_offender(lengths > size)
         raise Fault(f"a source size of {lengths[at]} in a copy of {size} bytes", at)
     check_alignment(np.where(lengths, addresses, 0), size, "global")
-    data = np.zeros((len(addresses), size), np.uint8)
     whole = lengths == size
     rows = np.flatnonzero(whole)
     try:

@@ -1,13 +1,14 @@
 """Integer arithmetic."""
 
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 
 from ..decoder import Decoder
 from ..lanes import Array, Lanes
 from ..machine import Run, Warp
-from ..symbols import CARRY, INTEGER_TYPES, TYPES, unsigned
+from ..symbols import CARRY, INTEGER_TYPES, TYPES, DType, unsigned
 from .table import handles
 
 
@@ -20,8 +21,18 @@ def _quotient(a: Array, b: Array) -> Array:
     return np.where(b == 0, ~np.zeros_like(a), (a - np.fmod(a, b)) // b)
 
 
+@cache
+def _widened(dtype: DType) -> DType:
+    return np.dtype(f"{dtype.kind}{2 * dtype.itemsize}")
+
+
+def _signless(type_: str) -> str:
+    """For results whose bits the sign does not change. Registers are read fastest as bits."""
+    return f"b{type_[1:]}"
+
+
 def _wide_product(a: Array, b: Array) -> Array:
-    result: Array = a.astype(f"{a.dtype.kind}{2 * a.itemsize}") * b
+    result: Array = a.astype(_widened(a.dtype)) * b
     return result
 
 
@@ -69,6 +80,8 @@ def binary(decoder: Decoder, opcode: str) -> Run:
         return decoder.elementwise(
             lambda a, b: function(a.view(half), b.view(half)).view(np.uint32), "b32", "b32"
         )
+    if opcode in ("add", "sub"):
+        type_ = _signless(type_)
     return decoder.elementwise(function, type_, type_)
 
 
@@ -77,6 +90,8 @@ def multiply(decoder: Decoder, opcode: str) -> Run:
     type_ = decoder.require(*INTEGER_TYPES)
     part = decoder.require(*_PRODUCTS)
     product = _PRODUCTS[part]
+    if part == "lo":
+        type_ = _signless(type_)
     if opcode == "mul":
         return decoder.elementwise(product, type_, type_)
     if decoder.take("cc"):
