@@ -7,19 +7,24 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from ml_dtypes import bfloat16, float8_e4m3fn
-from support.quantized import E2M1, as_torch, dequantized, integers, pack, powers_of_two
+from ml_dtypes import bfloat16
+from support.checkpoints import FORMATS, checkpoint
+from support.quantized import E2M1, as_torch, dequantized, integers, powers_of_two
 from support.traced import specialization_of
 
 import gemmc
 
 N, K, GROUP = 32, 192, 64
-AWQ_COLUMNS = [0, 2, 4, 6, 1, 3, 5, 7]
-FORMATS = ["gptq", "gptq_v2", "awq", "compressed-tensors", "fp8-block", "mxfp4"]
+# Enough rows for a second block of scales.
+FP8_N = 136
 
 
 def linear(x, w):
     return x @ w.mT
+
+
+def shape_for(format, *leading):
+    return *leading, FP8_N if format == "fp8-block" else N, K
 
 
 def value_of(weight):
@@ -28,44 +33,11 @@ def value_of(weight):
     return gemmc.jit(linear).reference(identity, weight).swapaxes(-1, -2)
 
 
-def checkpoint(format, *leading, group=GROUP):
-    """A format's tensors, and their value."""
-    q = integers(0, 16, *leading, N, K)
-    if format == "fp8-block":
-        values = integers(-8, 8, *leading, 136, K, dtype=float8_e4m3fn)
-        scales = powers_of_two(*leading, 2, 2)
-        tensors = {"weight": values, "weight_scale_inv": scales}
-        return tensors, dequantized(values, scales, (128, 128))
-    if format == "mxfp4":
-        exponents = integers(124, 130, *leading, N, K // 32, dtype=np.uint8)
-        tensors = {"blocks": pack(q).reshape(*leading, N, K // 32, 16), "scales": exponents}
-        return tensors, dequantized(E2M1[q], 2.0 ** (exponents - 127.0), (1, 32))
-
-    z = integers(0, 16, *leading, N, -(-K // group))
-    s = powers_of_two(*z.shape, dtype=np.float16)
-    value = dequantized(q, s, (1, group), z)
-
-    def words(codes, axis):
-        return pack(codes, axis=axis, dtype=np.int32)
-
-    def interleaved(codes):
-        return words(codes.reshape(-1, 8)[:, AWQ_COLUMNS].reshape(codes.shape), -1)
-
-    if format == "compressed-tensors":
-        tensors = {"weight_packed": words(q, -1), "weight_zero_point": words(z, -2)}
-        return {**tensors, "weight_scale": s, "weight_shape": np.array([N, K])}, value
-    q, z, s = (array.swapaxes(-1, -2).copy() for array in (q, z, s))
-    if format == "awq":
-        return {"qweight": interleaved(q), "qzeros": interleaved(z), "scales": s}, value
-    tensors = {"qweight": words(q, -2), "qzeros": words(z - (format == "gptq"), -1), "scales": s}
-    return {**tensors, "g_idx": np.arange(K, dtype=np.int32) // group}, value
-
-
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("leading", [(), (3,)])
 @pytest.mark.parametrize("library", [np.asarray, as_torch])
 def test_every_format_has_its_value_and_needs_no_copy(format, leading, library):
-    tensors, value = checkpoint(format, *leading)
+    tensors, value = checkpoint(format, shape_for(format, *leading), GROUP)
     weight = gemmc.load_weight(format, **{name: library(t) for name, t in tensors.items()})
     assert weight.shape == value.shape
     np.testing.assert_array_equal(value_of(weight), value)
@@ -78,7 +50,7 @@ def test_every_format_has_its_value_and_needs_no_copy(format, leading, library):
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_kernel_takes_the_weight(format, device):
-    tensors, value = checkpoint(format)
+    tensors, value = checkpoint(format, shape_for(format), GROUP)
     weight = gemmc.load_weight(format, **{name: as_torch(t, device) for name, t in tensors.items()})
     x = integers(-2, 3, 5, K, dtype=bfloat16)
     found = gemmc.jit(linear)(w=weight, x=as_torch(x, device))
@@ -87,19 +59,19 @@ def test_a_kernel_takes_the_weight(format, device):
 
 def test_a_saved_kernel_takes_only_weights_of_its_encoding(tmp_path):
     x = integers(-2, 3, 5, K, dtype=np.float16)
-    example = gemmc.load_weight("gptq", **checkpoint("gptq", group=128)[0])
+    example = gemmc.load_weight("gptq", **checkpoint("gptq", (N, K), group=128)[0])
     gemmc.jit(linear).compile(x, example).save(tmp_path / "linear.gemm")
     kernel = gemmc.runtime.load(tmp_path / "linear.gemm")
-    tensors, value = checkpoint("gptq_v2", group=128)
+    tensors, value = checkpoint("gptq_v2", (N, K), group=128)
     np.testing.assert_array_equal(kernel(x, gemmc.load_weight("gptq_v2", **tensors)), x @ value.T)
     # Groups of 96 and of 128 give arrays of the same shapes.
     with pytest.raises(gemmc.Error, match=r"blocks of 1x96 .* takes one of u4 in blocks of 1x128"):
-        kernel(x, gemmc.load_weight("awq", **checkpoint("awq", group=96)[0]))
+        kernel(x, gemmc.load_weight("awq", **checkpoint("awq", (N, K), group=96)[0]))
 
 
 @pytest.mark.parametrize("group", [128, K])
 def test_a_short_last_group_and_a_single_one(group):
-    tensors, value = checkpoint("gptq", group=group)
+    tensors, value = checkpoint("gptq", (N, K), group)
     np.testing.assert_array_equal(value_of(gemmc.load_weight("gptq", **tensors)), value)
 
 
@@ -200,19 +172,19 @@ def zeros(*shape, dtype=np.int32):
         ("awq", {"qweight": [1]}, "'qweight': expected a PyTorch tensor or a NumPy array"),
         ("compressed-tensors", {"weight_shape": np.array([N, 96])}, r"= \[32, 192\]"),
         ("compressed-tensors", {"weight_g_idx": np.arange(K) % 3}, "'weight_g_idx' reorders K"),
-        ("fp8-block", {"weight": zeros(136, K, dtype="u1")}, "'weight' is u8 .* expected e4m3"),
+        ("fp8-block", {"weight": zeros(FP8_N, K, dtype="u1")}, "'weight' is u8 .* expected e4m3"),
         ("fp8-block", {"weight_scale_inv": zeros(1, 1, dtype="f4")}, r"128\)\] = \[2, 2\]"),
         ("mxfp4", {"blocks": zeros(N, K // 2, dtype="u1")}, r"shape \[N, K/32, 16\]"),
     ],
 )
 def test_bad_tensors_are_named(format, changes, message):
     with pytest.raises(gemmc.Error, match=message) as raised:
-        gemmc.load_weight(format, **checkpoint(format)[0] | changes)
+        gemmc.load_weight(format, **checkpoint(format, shape_for(format), GROUP)[0] | changes)
     assert str(raised.value).startswith(f"{__file__}:")
 
 
 def test_misuse():
-    tensors, x = checkpoint("awq")[0], zeros(5, N, dtype=np.float16)
+    tensors, x = checkpoint("awq", (N, K), GROUP)[0], zeros(5, N, dtype=np.float16)
     with pytest.raises(gemmc.Error, match="unknown weight format 'gguf'; they are gptq, "):
         gemmc.load_weight("gguf", **tensors)
     with pytest.raises(gemmc.Error, match="'scales' is a PyTorch tensor but 'qweight' is a NumPy"):
