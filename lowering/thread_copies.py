@@ -11,7 +11,7 @@ from mlir.dialects import llvm, nvvm
 
 from gemmc.dialect.definition import Value
 from gemmc.dialect.integers import Int, both
-from gemmc.dialect.layouts import CHUNK_BYTES, COLUMN
+from gemmc.dialect.layouts import CHUNK_BYTES, COLUMN, WORD_BYTES
 from gemmc.dialect.structure import branch, when
 from gemmc.lowering import inline_ptx, nibbles
 from gemmc.lowering.fragments import pack, reinterpret, unpack
@@ -35,6 +35,15 @@ class _Access:
 
     def is_inside(self) -> Value:
         return both(self.row_exists, self.remaining > 0)
+
+    def store_shared(self, value: Value, size: int) -> None:
+        value = reinterpret(value, inline_ptx.access_type(size))
+        chunks = [value]
+        if size > CHUNK_BYTES:
+            words, count = unpack(value, size // WORD_BYTES), CHUNK_BYTES // WORD_BYTES
+            chunks = [pack(words[first : first + count]) for first in range(0, len(words), count)]
+        for chunk, address in zip(chunks, self.shared, strict=True):
+            llvm.store(chunk, address, alignment=min(size, CHUNK_BYTES))
 
 
 @dataclass(frozen=True)
@@ -96,17 +105,7 @@ class ThreadCopy:
             ]
             for access, value in zip(batch, values, strict=True):
                 value = nibbles.unpack(value, width, self.packed) if self.packed else value
-                size = width * self._growth
-                if size <= CHUNK_BYTES:
-                    llvm.store(
-                        reinterpret(value, inline_ptx.access_type(size)),
-                        access.shared[0],
-                        alignment=size,
-                    )
-                    continue
-                words = unpack(reinterpret(value, inline_ptx.access_type(size)), size // 4)
-                for index, address in enumerate(access.shared):
-                    llvm.store(pack(words[4 * index :][:4]), address, alignment=CHUNK_BYTES)
+                access.store_shared(value, width * self._growth)
 
         self._sweep(width, move, batch_size)
 

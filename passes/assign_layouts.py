@@ -27,8 +27,8 @@ from gemmc.dialect.tile_types import (
 )
 from gemmc.dialect.transfers import PLAIN
 from gemmc.passes.base import Pass
+from gemmc.passes.kernel_parts import load_behind
 from gemmc.passes.planning import resources
-from gemmc.passes.rewriting import load_behind
 from gemmc.runtime.dtypes import DTYPES
 
 

@@ -14,7 +14,8 @@ from gemmc.dialect.structure import find_all, terminator_of, users_of, walk, whe
 from gemmc.dialect.tile_ops import WarpOrigin
 from gemmc.dialect.tile_types import layout_of
 from gemmc.passes.base import Pass
-from gemmc.passes.rewriting import Cloner, erase_unused, k_loop_of
+from gemmc.passes.kernel_parts import k_loop_of
+from gemmc.passes.rewriting import Cloner, erase_unused
 
 
 @dataclass(frozen=True)

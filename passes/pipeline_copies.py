@@ -11,7 +11,8 @@ from gemmc.dialect.ring_ops import GROUPS, PRODUCER_OPS, Acquire, Copy, Wait, ri
 from gemmc.dialect.settings import config_of
 from gemmc.dialect.structure import loop, terminator_of, when
 from gemmc.passes.base import Pass
-from gemmc.passes.rewriting import Cloner, erase_unused, fetches_by_slice, k_loop_of
+from gemmc.passes.kernel_parts import fetches_by_slice, k_loop_of
+from gemmc.passes.rewriting import Cloner, erase_unused
 
 
 @dataclass(frozen=True)

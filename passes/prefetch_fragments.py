@@ -9,7 +9,8 @@ from mlir import ir
 from gemmc.dialect.ring_ops import GROUPS, Commit, Release, Wait, ring_behind
 from gemmc.dialect.structure import find_all
 from gemmc.passes.base import Pass
-from gemmc.passes.rewriting import erase_unused, fetches_by_slice, k_loop_of, move_here, rotate
+from gemmc.passes.kernel_parts import fetches_by_slice, k_loop_of
+from gemmc.passes.rewriting import erase_unused, move_here, rotate
 
 
 @dataclass(frozen=True)

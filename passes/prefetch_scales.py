@@ -8,7 +8,8 @@ from gemmc.dialect.ring_ops import MmaWait, Ring
 from gemmc.dialect.structure import find_all, terminator_of, users_of
 from gemmc.dialect.tile_ops import Load
 from gemmc.passes.base import Pass
-from gemmc.passes.rewriting import erase_unused, k_loop_of, rotate
+from gemmc.passes.kernel_parts import k_loop_of
+from gemmc.passes.rewriting import erase_unused, rotate
 
 # All that is carried into the next step is held twice, beside the accumulators.
 MAX_REGISTERS = 12

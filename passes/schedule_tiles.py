@@ -14,7 +14,8 @@ from gemmc.dialect.settings import config_of
 from gemmc.dialect.structure import find_all, loop
 from gemmc.dialect.tile_ops import ForEachTile, Grid
 from gemmc.passes.base import Pass
-from gemmc.passes.rewriting import erase_unused, load_behind, move_here
+from gemmc.passes.kernel_parts import load_behind
+from gemmc.passes.rewriting import erase_unused, move_here
 
 
 @dataclass(frozen=True)

@@ -26,16 +26,9 @@ from gemmc.dialect.targets import WARP_SIZE, WARPGROUP_WARPS
 from gemmc.dialect.tile_types import is_tile
 from gemmc.dialect.transfers import TMA, ring_bytes
 from gemmc.passes.base import Pass
+from gemmc.passes.kernel_parts import k_loop_of, tile_loop_of
 from gemmc.passes.planning import resources
-from gemmc.passes.rewriting import (
-    Cloner,
-    carry_more,
-    erase_unused,
-    is_in,
-    k_loop_of,
-    move_here,
-    tile_loop_of,
-)
+from gemmc.passes.rewriting import Cloner, carry_more, erase_unused, is_in, move_here
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,9 @@ from gemmc.dialect.tile_ops import FIXED, Load, Range, Store, Subtile, WarpOrigi
 from gemmc.dialect.tile_types import is_tile, register_layout, tile_type
 from gemmc.dialect.transfers import TMA
 from gemmc.passes.base import Pass
+from gemmc.passes.kernel_parts import k_loop_of, load_behind
 from gemmc.passes.planning import resources
-from gemmc.passes.rewriting import erase_unused, k_loop_of, load_behind, recreate
+from gemmc.passes.rewriting import erase_unused, recreate
 
 MAX_SUBTILE_COLUMNS = 64
 # What the arithmetic on one subtile needs, beside the accumulator and the loaded inputs.

@@ -22,15 +22,9 @@ from gemmc.dialect.tile_types import (
 )
 from gemmc.dialect.transfers import TMA
 from gemmc.passes.base import Pass
+from gemmc.passes.kernel_parts import k_loop_of, load_behind, tile_loop_of
 from gemmc.passes.planning import resources
-from gemmc.passes.rewriting import (
-    carry_more,
-    erase_unused,
-    k_loop_of,
-    load_behind,
-    replace,
-    tile_loop_of,
-)
+from gemmc.passes.rewriting import carry_more, erase_unused, replace
 
 
 @dataclass(frozen=True)

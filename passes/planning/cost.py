@@ -171,7 +171,8 @@ def _epilogue_cycles(candidate: Candidate) -> float:
 def _loop_registers(candidate: Candidate) -> float:
     """What keeps the K loop from spilling, which is more than the least that it needs."""
     recipe, depth = candidate.recipe, candidate.config.tile[2]
-    extra = 0.0
+    # ptxas converts a batch of integer sums ahead of adding them.
+    extra = 24.0 if recipe.promotes and candidate.atom.accumulator == "i32" else 0.0
     *lhs, rhs = candidate.stage_bytes
     for side, size in enumerate((sum(lhs), rhs)):
         path = recipe.paths[side]

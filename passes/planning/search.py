@@ -23,6 +23,7 @@ from gemmc.runtime.errors import Error
 # The shapes worth trying, by family of atom. A preset may name any other.
 _ROWS = {"wgmma": (128, 64, 256), "mma": (128, 256, 64, 32, 16)}
 _COLUMNS = {"wgmma": (*range(256, 112, -16), 96, 64, 32, 16), "mma": (256, 128, 64, 32)}
+# A larger accumulator leaves an epilogue too few registers, and the ring too few stages.
 _LARGEST_AREA = 128 * 256
 _WARPS = {"wgmma": [(8, 1), (4, 1)], "mma": [(2, 4), (4, 2), (2, 2), (1, 4)]}
 _ALL_WARPS = list(itertools.product((8, 4, 2, 1, 16), (1, 2, 4, 8, 16)))

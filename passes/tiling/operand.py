@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from math import gcd
 from typing import NamedTuple
 
 from mlir.dialects import arith, math
 
 from gemmc.dialect.definition import Value
 from gemmc.dialect.elements import element_of
+from gemmc.dialect.indexing import Use
 from gemmc.dialect.integers import Int
 from gemmc.dialect.layouts import Point
-from gemmc.dialect.operands import OperandChain
+from gemmc.dialect.operands import OperandChain, Scaling
 from gemmc.dialect.product_ops import UNPACKED, Extract, RoundToTf32, Unpack
 from gemmc.dialect.tile_ops import Load
 from gemmc.dialect.tile_types import tile_shape, tile_type
-from gemmc.dialect.workload import K
+from gemmc.dialect.workload import WHOLE, K
 from gemmc.passes.planning.recipe import OperandPath
 from gemmc.passes.tiling import tiles
 from gemmc.runtime.dtypes import DTYPES
@@ -56,7 +58,9 @@ class OperandStep:
     def __init__(self, operand: Operand, origin: tiles.Origin, depth: int) -> None:
         self._operand = operand
         self._origin = origin
+        self._depth = depth
         self._slices: dict[int, Terms] = {}
+        self._factors: dict[tuple[Use, int], Value] = {}
         path, (source, axes) = operand.path, operand.chain.argument
         dtype = DTYPES[operand.chain.dtype]
         indices = {**origin, K: (Int(origin[K]) // dtype.per_byte).value}
@@ -86,13 +90,12 @@ class OperandStep:
         if not path.in_registers:
             return Terms(tile, tile)
 
-        k = Int(self._origin[K]) + start
         if path.masked and operand.tail_bits:
-            tile = self._clear_tail_bits(tile, k // per_byte, per_byte)
+            tile = self._clear_tail_bits(tile, (Int(self._origin[K]) + start) // per_byte, per_byte)
         if path.converted and per_byte > 1:
             tile = self._unpack(tile)
         if path.access.has_zeros or path.scaled_in_place:
-            tile = self._dequantize(tiles.convert(tile, "f32"), k)
+            tile = self._dequantize(tiles.convert(tile, "f32"), start)
         if path.converted or path.access.has_zeros:
             tile = tiles.convert(tile, path.dtype)
         if not (path.split or path.rounded):
@@ -122,17 +125,25 @@ class OperandStep:
         cleared: Value = arith.select(is_last, kept, bytes_)
         return cleared
 
-    def _dequantize(self, tile: Value, k: Int) -> Value:
+    def _factor(self, factor: Use, scaling: Scaling, start: int, shape: Point) -> Value:
+        """Slices that lie in one block, whichever the step, share one load."""
+        block = scaling.block[K]
+        start -= start % (self._depth if block == WHOLE else gcd(block, self._depth))
+        if (factor, start) not in self._factors:
+            origin = {**self._origin, K: (Int(self._origin[K]) + start).value}
+            loaded = tiles.load_factor(factor, scaling, origin, shape, self._operand.scalars)
+            self._factors[factor, start] = loaded
+        return self._factors[factor, start]
+
+    def _dequantize(self, tile: Value, start: int) -> Value:
         operand, path, shape = self._operand, self._operand.path, tile_shape(tile)
-        origin = {**self._origin, K: k.value}
         for scaling, blocking in zip(operand.chain.scalings, path.access.scalings, strict=True):
             if scaling.zeros:
-                zeros = tiles.load_factor(scaling.zeros, scaling, origin, shape, operand.scalars)
-                tile = arith.subf(tile, zeros)
+                tile = arith.subf(tile, self._factor(scaling.zeros, scaling, start, shape))
             if blocking in path.scaled_in_place:
-                scales = tiles.load_factor(scaling.scales, scaling, origin, shape, operand.scalars)
-                tile = arith.mulf(tile, scales)
+                tile = arith.mulf(tile, self._factor(scaling.scales, scaling, start, shape))
         if path.access.has_zeros:
+            k = Int(self._origin[K]) + start
             ks, end = tiles.counting(k.value, operand.k_dim, shape), operand.depth.value
             inside = arith.cmpi(arith.CmpIPredicate.slt, ks, tiles.splat(end, shape))
             tile = arith.select(inside, tile, tiles.filled(0, "f32", shape))

@@ -1,0 +1,52 @@
+"""Finds the loops and the operands of a tiled kernel."""
+
+from __future__ import annotations
+
+from itertools import groupby
+from typing import Any
+
+from mlir import ir
+from mlir.dialects import scf
+
+from gemmc.dialect.product_ops import Extract, Mma, Unpack
+from gemmc.dialect.ring_ops import Fetch
+from gemmc.dialect.structure import find_all
+from gemmc.dialect.tile_ops import Grid, Load
+from gemmc.runtime.errors import Error
+
+
+def k_loop_of(function: ir.OpView) -> Any:
+    """The `scf.for` that holds the MMAs, or None if the function has none."""
+    mmas = find_all(function, Mma)
+    if not mmas:
+        return None
+    if not isinstance(loop := _parent_of(mmas[0]), scf.ForOp):
+        raise Error("'gemm.mma' must lie directly in a loop over K")
+    return loop
+
+
+def tile_loop_of(function: ir.OpView) -> Any:
+    """The `scf.for` over a block's work items."""
+    loop = _parent_of(k_loop_of(function))
+    if not isinstance(loop, scf.ForOp) or not find_all(function, Grid):
+        raise Error("the kernel has no loop over work items; run gemm-schedule-tiles first")
+    return loop
+
+
+def load_behind(extract: Extract) -> Load:
+    """The load of the operand that is being sliced."""
+    op = extract.source.owner
+    op = op.source.owner if isinstance(op, Unpack) else op
+    if not isinstance(op, Load):
+        raise extract.error("needs a tile from a 'gemm.load', unpacked or not")
+    return op
+
+
+def fetches_by_slice(k_loop: Any) -> list[list[Any]]:
+    """The fetches of a K step, in the groups that its MMAs separate."""
+    ops = (op for op in k_loop.body if isinstance(op, (Fetch, Mma)))
+    return [list(group) for kind, group in groupby(ops, type) if kind is Fetch]
+
+
+def _parent_of(op: Any) -> Any:
+    return op.operation.parent.opview
