@@ -6,11 +6,7 @@ from support.tools import PRODUCT
 from support.traced import mlir_of
 
 import gemmc
-from gemmc.dialect import attributes
 from gemmc.dialect.context import create_context
-from gemmc.dialect.shapes import alignments
-from gemmc.frontend import compiler
-from gemmc.runtime.description import Program, Signature
 
 
 def test_a_module_compiles_unchanged_to_a_kernel_for_any_shape():
@@ -43,21 +39,22 @@ def test_the_function_names_its_target_and_stated_alignments_need_one_variant():
     assert [variant.target for variant in kernel.program.variants] == ["sm_86"]
 
 
+def configs_under(preset):
+    """Of the aligned variant, and of the one for all other arrays."""
+    return [variant.config for variant in gemmc.compile(PRODUCT, config=preset).program.variants]
+
+
+def test_the_unaligned_variant_gives_up_a_cluster_and_keeps_the_rest_of_the_preset():
+    configs = configs_under({"cluster": (2, 1), "tile": (64, 32, 32), "stages": 3})
+    assert [config["cluster"] for config in configs] == [(2, 1), (1, 1)]
+    assert {(config["tile"], config["stages"]) for config in configs} == {((64, 32, 32), 3)}
+
+
 def test_the_unaligned_variant_drops_a_preset_that_it_cannot_use():
-    module = ir.Module.parse(PRODUCT, create_context())
-    compiler.configure(module, preset={"schedule": "pingpong"})
-
-    def compile_one(module):
-        (function,) = compiler.problem_functions(module)
-        aligned, preset = alignments(function), attributes.read(function, "gemm.config")
-        if preset and min(aligned) < 16:
-            raise gemmc.Error("the preset needs aligned operands")
-        return Program("product", "", Signature((), ()), ((aligned, preset),))
-
-    assert compiler.compile_for_any_alignment(module, compile_one).variants == (
-        ([16, 16, 16], {"schedule": "pingpong"}),
-        ([2, 2, 4], None),
-    )
+    # A producer that copies without TMA leaves the consumers too few registers for this tile.
+    aligned, unaligned = configs_under({"tile": (256, 208, 64), "schedule": "cooperative"})
+    assert (aligned["tile"], aligned["schedule"]) == ((256, 208, 64), "cooperative")
+    assert unaligned == configs_under({})[1]
 
 
 @pytest.mark.parametrize(
