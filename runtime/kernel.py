@@ -79,8 +79,14 @@ class Kernel:
         targets = dict.fromkeys(variant.target for variant in self.program.variants)
         return f"<gemmc kernel {self.name} for {', '.join(targets)}>"
 
-    def __call__(self, *args: Any, out: Any = None, stream: Any = None) -> Any:
+    def __call__(self, /, *args: Any, out: Any = None, stream: Any = None, **others: Any) -> Any:
         """Returns one result bare and several as a tuple: `out`'s arrays, or new ones."""
+        if others:
+            names = ", ".join(parameter.name for parameter in self.program.signature.arguments)
+            raise Error(
+                f"{self.name}: takes its arguments ({names}) by position, and only out= and "
+                f"stream= by keyword; found {next(iter(others))}="
+            )
         outs = out if out is None or isinstance(out, (tuple, list)) else (out,)
         return self.run(args, outs, stream)
 

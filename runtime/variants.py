@@ -157,7 +157,8 @@ def _explain(assumption: Assumption, values: Values, parameters: Sequence[Parame
     # Not `str.format`, which would let a file's text read attributes.
     message = re.sub(r"\{(arg\d+)\}", lambda m: names.get(m[1], m[0]), assumption.message)
     found = _found(assumption.condition, values)
-    return message + re.sub(r"(arg\d+)(_?)", lambda m: names[m[1]] + "'s " * len(m[2]), found)
+    found = re.sub(r"(arg\d+)(_?)", lambda m: names[m[1]] + "'s " * len(m[2]), found)
+    return f"the kernel assumes that {message}{found}"
 
 
 def _found(expression: str, values: Values) -> str:

@@ -16,6 +16,11 @@ BUFFER = np.zeros((8, 8), np.float32)
 X, Y = np.zeros((3, 4), np.float32), BUFFER[:3, :4]
 
 
+def test_arguments_go_by_position():
+    with pytest.raises(Error, match=r"\(alpha, x, y\) by position.* found y="):
+        Kernel(tiny.axpy())(1, X, y=Y)
+
+
 @pytest.mark.parametrize(
     ("args", "message"),
     [

@@ -78,8 +78,8 @@ def test_several_results_come_back_as_a_tuple():
 
 
 def test_the_first_variant_whose_guard_holds_runs():
-    aligned = Assumption("arg1_address % 16 == 0", "{arg1} must start on 16 bytes")
-    short = Assumption("arg1_size0 < 3", "{arg1} must have under 3 rows")
+    aligned = Assumption("arg1_address % 16 == 0", "{arg1} starts on 16 bytes")
+    short = Assumption("arg1_size0 < 3", "{arg1} has under 3 rows")
     first, second = (
         tiny.axpy_variant(guard=(guard,), launches=(tiny.axpy_launch(alpha),))
         for guard, alpha in ((aligned, "10"), (short, "20"))
@@ -91,8 +91,9 @@ def test_the_first_variant_whose_guard_holds_runs():
     assert (kernel(0, ones[:2, 1:5], ones[:2, :4]) == 21).all()
     with pytest.raises(Error) as refusal:
         kernel(0, ones[:, 1:5], ones[:, :4])
-    assert "variant 0: x must start on 16 bytes (found x's address = 0x" in str(refusal.value)
-    assert "variant 1: x must have under 3 rows (found x's size0 = 4)" in str(refusal.value)
+    message = str(refusal.value)
+    assert "0: the kernel assumes that x starts on 16 bytes (found x's address = 0x" in message
+    assert "1: the kernel assumes that x has under 3 rows (found x's size0 = 4)" in message
 
 
 def test_max_sms_caps_the_resident_clusters():

@@ -174,7 +174,7 @@ def tma_copy():
     signature = Signature((x, Parameter("spare", "f32", ("M", "K"), ROW_MAJOR)), (result,))
     maps = tuple(tensor_map(i) for i in range(3))
     launch = Launch("tma_copy", "2 * ceildiv(arg0_size0, 16)", 32, 2, 64 * 1024, maps)
-    guard = (Assumption("arg0_size1 <= 32", "{arg0} must have at most 32 columns"),)
+    guard = (Assumption("arg0_size1 <= 32", "{arg0} has at most 32 columns"),)
     variant = Variant("sm_90a", {}, guard, (launch,), "0", TMA_COPY_PTX, None)
     return Program("tma_copy", "", signature, (variant,))
 
