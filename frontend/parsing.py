@@ -20,6 +20,7 @@ from gemmc.dialect.diagnostics import MLIRError, position_of
 from gemmc.dialect.limits import MAX_FILE_BYTES, MAX_NESTING_DEPTH
 from gemmc.dialect.verify import verify
 from gemmc.frontend.isolation import Crash, is_isolated, run_isolated
+from gemmc.runtime import kernel_file
 from gemmc.runtime.errors import Error
 
 Position = tuple[str, int, int]
@@ -94,6 +95,11 @@ def decode(data: str | bytes, name: str) -> Source:
         data = data.encode(errors="replace")
     if data.startswith(b"ML\xefR"):
         raise Error(f"{name}: error: the input is MLIR bytecode; only MLIR text is read")
+    if data.startswith(kernel_file.MAGIC):
+        raise Error(
+            f"{name}: error: the input is a compiled kernel, not MLIR text; "
+            "gemm-run and gemmc.runtime.load read those"
+        )
     encoding = next((codec for mark, codec in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8")
     # Only comments and strings may hold more than ASCII, so a legacy code page does no harm.
     text = data.decode(encoding, errors="replace").replace("\ufeff", "")

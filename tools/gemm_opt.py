@@ -49,6 +49,7 @@ _SWITCHES = {
     "--mlir-print-debuginfo": "print locations",
     "--mlir-print-local-scope": "print attributes and locations in place, not as aliases",
     "--mlir-timing": "print each pass's time to standard error",
+    "--mlir-disable-threading": "run on one thread, as gemm-opt always does",
     "--print-irdl": "print the dialect's IRDL, which mlir-opt takes as --irdl-file, and stop",
 }
 

@@ -60,6 +60,7 @@ def run(words: list[str]) -> int:
     )
     sizes = _settle_sizes(function, given_sizes(options))
     _check_memory(function)
+    _check_work(sizes)
 
     announce(f"{name}: compiling")
     kernel = _with_own_signature(saved, function) if saved else _compile(module, function)
@@ -155,6 +156,12 @@ def _check_memory(function: ir.OpView) -> None:
             f"checking these sizes takes about {needed / 2**30:,.0f} GiB of memory, and this "
             f"machine has {present / 2**30:,.0f}; pass a smaller --m, --n or --k"
         )
+
+
+def _check_work(sizes: Sizes) -> None:
+    """Lets the simulator refuse now, and not after the compile and gigabytes of random data."""
+    with device_for([]).host_call(sizes.batch * sizes.m * sizes.n * sizes.k, None):
+        pass
 
 
 def _compile(module: ir.Module, function: ir.OpView) -> Kernel:

@@ -48,6 +48,7 @@ def test_encodings_and_line_endings_read_as_clean_text(data):
 BAD_INPUTS = {
     "empty": (b" \n", "in.mlir: error: the input is empty"),
     "binary": (b"\x7fELF\x02\x01", "in.mlir:1:5: error: the input is not MLIR text"),
+    "kernel": (b"\x89GEMMC\r\n\x01", "in.mlir: error: the input is a compiled kernel"),
     "bytecode": (b"ML\xefR\x0d", "MLIR bytecode"),
     "truncated": (PRODUCT[:-2], "ends inside the '{' of line 1: is it cut short?"),
     "pasted": (PRODUCT.replace("  return", "\xa0 return"), "U+00A0 NO-BREAK SPACE is not ASCII"),

@@ -71,6 +71,13 @@ def test_sizes_past_the_machine_are_refused_at_once():
     assert "GiB of memory" in error_of(run)
 
 
+def test_sizes_past_the_simulator_are_refused_before_compiling(monkeypatch):
+    monkeypatch.setenv("GEMMC_DEVICE", "simulator")
+    run = run_tool("gemm-run", EXAMPLE, "--m=2048", "--n=2048", "--k=2048")
+    assert "too large to simulate" in error_of(run)
+    assert not run.stdout
+
+
 @pytest.mark.parametrize(("dtype", "epsilon"), [(bfloat16, 2**-7), (np.float32, 2**-23)])
 def test_the_tolerance_passes_rounding_and_little_more(dtype, epsilon):
     exact = np.random.default_rng(0).normal(size=(8, 8))
