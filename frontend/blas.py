@@ -57,8 +57,21 @@ def gemm(
     if not (dtype and is_float(dtype)) and not any(is_float(named_type(x.dtype)) for x in (a, b)):
         alpha, beta = _integral(alpha), _integral(beta)
     if beta == 0:
+        if c is not None:
+            _check_unread(c, a, b)
         return _jitted(a, b, None, alpha, None, dtype, out=out, stream=stream)
     return _jitted(a, b, c, alpha, beta, dtype, out=out, stream=stream)
+
+
+def _check_unread(c: Any, a: Any, b: Any) -> None:
+    """A `c` that could not be added is a mistake whatever `beta` is."""
+    sides = (*a.shape[-2:-1], *b.shape[1:][-1:])
+    for found, wanted in zip(reversed(c.shape), reversed(sides), strict=False):
+        if found != wanted and 1 not in (found, wanted):
+            raise error_here(
+                f"c has shape {tuple(c.shape)}, which does not broadcast with a product of "
+                f"shapes {tuple(a.shape)} and {tuple(b.shape)}"
+            )
 
 
 def _integral(factor: float) -> float:

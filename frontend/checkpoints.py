@@ -33,7 +33,7 @@ _GROUP_MULTIPLE = 16
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
-def load_weight(format: str, /, **tensors: Any) -> Weight:
+def load_weight(format: str, **tensors: Any) -> Weight:
     """A quantised `[N, K]` weight, or a stack of them, from tensors under their checkpoint names.
 
     It is an argument for a jitted function, as `w` in `x @ w.T`. The formats are "gptq",

@@ -59,6 +59,10 @@ class Jitted:
     def __repr__(self) -> str:
         return f"<gemmc.jit function {self._name}>"
 
+    def __reduce__(self) -> str:
+        """As for a plain function: a copy is the same object, and a pickle holds only its name."""
+        return str(getattr(self, "__qualname__", self._name))
+
     def __call__(self, /, *args: Any, out: Any = None, stream: Any = None, **kwargs: Any) -> Any:
         if is_recording():
             if out is not None or stream is not None:
@@ -177,8 +181,7 @@ def _row_counts(m: object) -> list[int]:
 
 @overload
 def jit(
-    function: Callable[..., Any],
-    /,
+    f: Callable[..., Any],
     *,
     target: str | None = None,
     config: Mapping[str, Any] | None = None,
@@ -200,8 +203,7 @@ def jit(
 
 
 def jit(
-    function: Callable[..., Any] | None = None,
-    /,
+    f: Callable[..., Any] | None = None,
     *,
     target: str | None = None,
     config: Mapping[str, Any] | None = None,
@@ -227,4 +229,4 @@ def jit(
     except Error as error:
         raise error_here(str(error)) from None
     decorate = functools.partial(Jitted, target=name, options=options)
-    return decorate if function is None else decorate(function)
+    return decorate if f is None else decorate(f)

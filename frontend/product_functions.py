@@ -75,9 +75,9 @@ def scale(
     source = operands.stored_operand(value, "what scale is given", origin_of(x))
     if not isinstance(block, tuple | list) or len(block) != 2:
         raise error_here(f"scale's block is a pair such as (1, 128) or (1, None), found {block!r}")
+    what = "a block's size, unless it is None for the whole axis,"
     sizes = tuple(
-        WHOLE if size is None else _constant("a block's size", size, 1, _MAX_EXTENT)
-        for size in block
+        WHOLE if size is None else _constant(what, size, 1, _MAX_EXTENT) for size in block
     )
     factors = operands.stored_factor(operand_of(scales), "scales", as_float=True)
     zeros = (

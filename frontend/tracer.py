@@ -187,6 +187,11 @@ class Tracer:
         raise error_here(_NO_SIZES)
 
     def __getitem__(self, index: object, *value: object) -> NoReturn:
+        if any(part is None for part in (index if isinstance(index, tuple) else (index,))):
+            raise error_here(
+                "a traced value cannot gain an axis; index the array in the call instead, "
+                "as in f(x, w, v[:, None])"
+            )
         raise unsupported("slicing or indexing a traced value")
 
     __setitem__ = __getitem__

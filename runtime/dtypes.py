@@ -111,6 +111,8 @@ def _name_of(value: object) -> str:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.dtype):
         return str(value).removeprefix("torch.")
-    if value is bool or (isinstance(value, type) and issubclass(value, np.generic)):
+    if value is bool or value is int or value is float:
+        return np.dtype(value).name
+    if isinstance(value, type) and issubclass(value, np.generic):
         return value.__name__.removesuffix("_")
     return repr(value)

@@ -72,7 +72,7 @@ def test_a_saved_kernel_takes_only_weights_of_its_encoding(tmp_path):
 @pytest.mark.parametrize("group", [128, K])
 def test_a_short_last_group_and_a_single_one(group):
     tensors, value = checkpoint("gptq", (N, K), group)
-    np.testing.assert_array_equal(value_of(gemmc.load_weight("gptq", **tensors)), value)
+    np.testing.assert_array_equal(value_of(gemmc.load_weight(format="gptq", **tensors)), value)
 
 
 def test_known_words():

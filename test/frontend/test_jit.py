@@ -1,5 +1,7 @@
 """Whole calls, from a Python function to a kernel that runs."""
 
+import copy
+import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +19,11 @@ EXPECTED = X.astype(np.float32) @ W.astype(np.float32).T + BIAS
 
 def linear(x, w, bias):
     return x @ w.T + bias
+
+
+@gemmc.jit
+def product(x, w):
+    return x @ w.T
 
 
 @pytest.fixture
@@ -123,6 +130,16 @@ def test_precompile_leaves_nothing_to_compile(compilations):
         f.precompile(X, W, BIAS, m=[-1])
 
 
+def test_a_jitted_function_is_copied_and_pickled_like_a_plain_one():
+    assert copy.deepcopy(product) is product
+    assert pickle.loads(pickle.dumps(product)) is product
+
+
+def test_the_function_may_go_by_keyword_and_float_names_f64():
+    f = gemmc.jit(f=lambda x, w, bias: linear(x, w, bias).astype(float))
+    np.testing.assert_array_equal(f.reference(X, W, BIAS), EXPECTED.astype(float), strict=True)
+
+
 def test_gemm_never_reads_c_when_beta_is_zero():
     ones, c = np.ones((8, 4), np.float16), np.full((8, 8), np.nan, np.float16)
     np.testing.assert_array_equal(gemmc.gemm(ones, ones.T, c), np.full_like(c, 4), strict=True)
@@ -142,6 +159,7 @@ def test_gemm_in_place_with_run_time_factors(compilations):
     [
         ({"beta": 1}, "with beta=1, c must be an array"),
         ({"alpha": "2"}, "alpha must be a real number"),
+        ({"c": BIAS[:5], "beta": 0}, r"c has shape \(5,\), which does not broadcast"),
         ({"c": BIAS[:5], "beta": 1}, r"test_jit.py:\d+: shapes .* do not broadcast"),
     ],
 )

@@ -145,6 +145,8 @@ def branches(x, w):
         (lambda x, w: x @ w.T, r"cannot multiply shapes \(5, 8\) and \(7, 8\)"),
         (lambda x, w: x @ w + w, r"shapes \(5, 7\) and \(8, 7\) do not broadcast"),
         (lambda x, w: x @ x.T + (x @ x.T).T, "its own transpose"),
+        (lambda x, w: (x @ w)[:, None], "cannot gain an axis; index the array in the call"),
+        (lambda x, w: (x @ w).astype(int), "cannot cast to i64"),
         (lambda x, w: (x @ w)[::2], "slicing .* not supported"),
         (lambda x, w: (x @ w).sum(), r"reduction \.sum is not supported"),
         (lambda x, w: x @ w / x.shape[1], "no sizes"),
