@@ -6,7 +6,6 @@ import inspect
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -110,12 +109,21 @@ def classify(value: object) -> Argument:
     number = as_number(value)
     if number is not None:
         return Static(number) if isinstance(number, bool) else Number(type_of(number))
-    if value is None or isinstance(value, (str, FunctionType, Encoding)) or is_dtype(value):
+    if _is_static(value):
         return Static(value)
     raise Error(
         "expected a PyTorch tensor, a NumPy array, a weight, a real number, a bool, a string, a "
-        f"dtype, a function or None, found {type(value).__name__}"
+        f"dtype, a function, a tuple of integers or None, found {type(value).__name__}"
     )
+
+
+def _is_static(value: object) -> bool:
+    if type(value) is tuple:
+        # Equal tuples share a trace, so they may not mix 1, 1.0 and True.
+        return all(item is None or type(item) is int for item in value)
+    if callable(value):
+        return isinstance(value, Hashable)
+    return value is None or isinstance(value, (str, Encoding)) or is_dtype(value)
 
 
 def with_views(values: Sequence[Any]) -> list[Any]:

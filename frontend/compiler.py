@@ -55,7 +55,7 @@ def _source_of(mlir: object) -> Source:
     if isinstance(mlir, ir.Module):
         mlir = mlir.operation.get_asm(enable_debug_info=True)
     if not isinstance(mlir, (str, bytes)):
-        raise Error(f"gemmc.compile takes MLIR text or an ir.Module; got a {type(mlir).__name__}")
+        raise Error(f"gemmc.compile takes MLIR text or an ir.Module; got {type(mlir).__name__}")
     if isinstance(mlir, str) and re.fullmatch(r"[^\n{]{1,4096}\.mlir", mlir):
         raise Error(f"gemmc.compile takes MLIR text, not a file's name: read '{mlir}' first")
     return decode(mlir, "<mlir>")
@@ -65,6 +65,11 @@ def _compile_source(source: Source, target: str | None, preset: Preset, fallback
     from gemmc.passes.pipeline import compile_module  # Only the child needs the passes.
 
     module = parse_module(source)
+    if not problem_functions(module) and not any(map(_lowered_target, module.body)):
+        raise Error(
+            f"{source.name}: error: no function holds a 'gemm.matmul'; a kernel needs one, "
+            "and the products of other dialects, such as linalg, are not read"
+        )
     configure(module, target=target, preset=preset)
     default_target(module, fallback)
     return compile_for_any_alignment(module, compile_module)

@@ -60,13 +60,13 @@ def test_the_unaligned_variant_drops_a_preset_that_it_cannot_use():
 @pytest.mark.parametrize(
     ("mlir", "options", "message"),
     [
-        (None, {}, "takes MLIR text or an ir.Module; got a NoneType"),
+        (None, {}, "takes MLIR text or an ir.Module; got NoneType"),
         ("examples/linear_gelu.mlir", {}, "not a file's name"),
         (PRODUCT, {"target": "sm_90"}, "did you mean 'sm_90a'"),
         (PRODUCT, {"config": {"stage": 3}}, "no field 'stage'"),
         (PRODUCT, {"target": "sm_86", "config": {"stages": 99}}, r"<mlir>:1:1: error: .*99"),
         ("module attributes {a.b = array<index: 1>} {}", {}, "<mlir>:1:1: error: .* aborts"),
-        ("module {}", {}, "kernel"),
+        ("module {}", {}, "<mlir>: error: no function holds a 'gemm.matmul'"),
     ],
     ids=["type", "path", "target", "field", "illegal preset", "abort", "no kernel"],
 )

@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -138,6 +139,24 @@ def test_a_jitted_function_is_copied_and_pickled_like_a_plain_one():
 def test_the_function_may_go_by_keyword_and_float_names_f64():
     f = gemmc.jit(f=lambda x, w, bias: linear(x, w, bias).astype(float))
     np.testing.assert_array_equal(f.reference(X, W, BIAS), EXPECTED.astype(float), strict=True)
+
+
+def test_any_kind_of_function_is_an_argument():
+    f = gemmc.jit(lambda x, w, bias, activation: activation(linear(x, w, bias)))
+    for activation, expected in [
+        (abs, abs(EXPECTED)),
+        (partial(gemmc.maximum, 2), np.maximum(EXPECTED, 2)),
+        (gemmc.jit(lambda y: -y), -EXPECTED),
+    ]:
+        np.testing.assert_array_equal(f.reference(X, W, BIAS, activation), expected)
+
+
+def test_a_tuple_of_integers_is_specialised_on():
+    f = gemmc.jit(lambda x, w, bias, limits=(0, None): gemmc.clip(linear(x, w, bias), *limits))
+    np.testing.assert_array_equal(f(X, W, BIAS), np.maximum(EXPECTED, 0))
+    np.testing.assert_array_equal(f(X, W, BIAS, (-1, 2)), np.clip(EXPECTED, -1, 2))
+    with pytest.raises(gemmc.Error, match=r"argument 'limits': .* a tuple of integers"):
+        f(X, W, BIAS, (0.5, 2))
 
 
 def test_gemm_never_reads_c_when_beta_is_zero():
