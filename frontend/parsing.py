@@ -95,7 +95,7 @@ def decode(data: str | bytes, name: str) -> Source:
         data = data.encode(errors="replace")
     if data.startswith(b"ML\xefR"):
         raise Error(f"{name}: error: the input is MLIR bytecode; only MLIR text is read")
-    if data.startswith(kernel_file.MAGIC):
+    if kernel_file.is_kernel_file(data):
         raise Error(
             f"{name}: error: the input is a compiled kernel, not MLIR text; "
             "gemm-run and gemmc.runtime.load read those"

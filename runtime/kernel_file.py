@@ -46,6 +46,11 @@ def encode(program: Program, max_sms: int | None) -> bytes:
     return HEADER.pack(MAGIC, VERSION, len(text), len(blobs), hashlib.sha256(body).digest()) + body
 
 
+def is_kernel_file(data: bytes) -> bool:
+    """True also of one that is cut short or was rewritten as text, which `decode` then says."""
+    return MAGIC[:4] in data[: len(MAGIC)]
+
+
 def decode(data: bytes) -> tuple[Program, int | None]:
     """The program and its `max_sms`, with every field of the right type."""
     text, blobs = _split(data)
@@ -63,6 +68,11 @@ def _split(data: bytes) -> tuple[bytes, bytes]:
     if not data:
         raise Error("the kernel file is empty")
     if not MAGIC.startswith(data[: len(MAGIC)]):
+        if is_kernel_file(data):
+            raise Error(
+                "the kernel file is damaged, as by a change of line endings or encoding; "
+                "copy it as binary data"
+            )
         raise Error("not a gemmc kernel file; Kernel.save and gemm-opt --emit=kernel write those")
     if len(data) > MAX_BYTES:
         raise Error(f"the kernel file is larger than the limit of {MAX_BYTES // 2**20} MiB")

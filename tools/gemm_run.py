@@ -95,7 +95,7 @@ def _parser() -> Parser:
 
 def _read(options: argparse.Namespace, name: str) -> tuple[ir.Module, Kernel | None]:
     data = read_file(options.input, kernel_file.MAX_BYTES)
-    if not data.startswith(kernel_file.MAGIC[:4]):
+    if not kernel_file.is_kernel_file(data):
         return parse_module(decode(data, name)), None
     if options.target or options.config:
         raise Error(f"{name}: error: the kernel is compiled already; drop --target and --config")

@@ -52,6 +52,8 @@ def test_a_version_1_file_still_runs():
         (b"", "is empty"),
         (b"func.func @f() {}", "not a gemmc kernel file"),
         (FILE[:5], "truncated"),
+        (FILE.replace(b"\r\n", b"\n"), "change of line endings or encoding"),
+        (FILE.decode("latin-1").encode("utf-8-sig"), "change of line endings or encoding"),
         (FILE[:-1], f"truncated: it has {len(FILE) - 1} bytes and should have {len(FILE)}"),
         (FILE + b"\n", "damaged"),
         (FILE[:-1] + b"?", "checksum does not match"),
