@@ -39,6 +39,8 @@ def _schedule(candidate: Candidate) -> str | None:
     config, target = candidate.config, candidate.target
     if config.split_k != 1:
         return f"split_k = {config.split_k} is not supported: no schedule splits K, so it must be 1"
+    if config.stages > MAX_STAGES:
+        return f"stages = {config.stages} is past the limit of {MAX_STAGES}"
     if config.raster > MAX_RASTER:
         return f"raster = {config.raster} is past the limit of {MAX_RASTER}"
     if candidate.schedule.specialized and not target.has_register_trading:
@@ -140,8 +142,6 @@ def _stages(candidate: Candidate) -> str | None:
             f"{-(-shared.total // KB)} KB of shared memory ({shared.staging // KB} KB for the "
             f"operands); {target.name} has {target.shared_bytes // KB} KB"
         )
-    if config.stages > MAX_STAGES:
-        return f"stages = {config.stages} is past the limit of {MAX_STAGES}"
     return None
 
 

@@ -103,7 +103,7 @@ def _atom_names(workload: Workload, target: Target, wanted: str | None) -> list[
     if not matching:
         raise Error(
             f"illegal config: {target.name} has no atom '{wanted}' for {types}; "
-            f"it has {', '.join(atoms)}"
+            f"it has {', '.join(atoms)}, and the part before the first dot names a family"
         )
     return matching
 
