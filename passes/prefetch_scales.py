@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from gemmc.dialect.ring_ops import MmaWait, Ring
+from gemmc.dialect.ring_ops import Ring
 from gemmc.dialect.structure import find_all, terminator_of, users_of
 from gemmc.dialect.tile_ops import Load
 from gemmc.passes.base import Pass
@@ -36,7 +36,6 @@ class PrefetchScales(Pass):
         loads = find_all(k_loop, Load)
         is_rotated = any(terminator_of(k_loop.body) in users_of(load.result) for load in loads)
         if loads and not is_rotated and sum(load.registers() for load in loads) <= MAX_REGISTERS:
-            # Working out their addresses costs nothing while an asynchronous MMA runs.
-            places = [*find_all(k_loop, MmaWait), *(op for op in k_loop.body if op not in loads)]
-            rotate(k_loop, loads, before=places[0])
+            # Ahead of the wait for the operands, past which ptxas does not delay them.
+            rotate(k_loop, loads, before=next(op for op in k_loop.body if op not in loads))
             erase_unused(function)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from gemmc.dialect.layouts import CHUNK_BYTES, COLUMN, LINE_BYTES, ROW
 from gemmc.dialect.targets import WARP_SIZE
 from gemmc.dialect.transfers import PLAIN
-from gemmc.dialect.workload import M, N, Sizes
+from gemmc.dialect.workload import Access, M, N, Sizes
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.planning.recipe import OperandPath
 from gemmc.runtime.dtypes import DTYPES
@@ -15,16 +15,21 @@ SHARED_BYTES_PER_CYCLE = 128
 SM_PORT_BYTES_PER_CYCLE = 72
 # A large product is limited by power, so traffic costs time even where it is hidden: these many
 # cycles for each that it takes to fill shared memory, and to read L2.
-FILL_POWER = 0.25
+FILL_POWER = 0.35
 L2_POWER = 0.01
 # Of the tensor cores, while a single warpgroup feeds them.
-LONE_WARPGROUP_EFFICIENCY = 0.97
+LONE_WARPGROUP_EFFICIENCY = 0.96
+SECTOR_BYTES = 32
+SPLIT_SECTORS = 1.8
+SPLIT_LINES = 1.1
 MEMORY_LATENCY = 1500
 BARRIER_CYCLES = 100
 WARP_SCHEDULERS = 4
-CYCLES_PER_INSTRUCTION = 1.2
+CYCLES_PER_INSTRUCTION = 1.1
+# Loading one scale in the K loop, in instructions.
+LOAD_COST = 12
 # Writing a byte of a result, in instructions.
-STORE_COST = 2.0
+STORE_COST = 3.0
 # Of `mma.sync`, when no other warp issues while this one waits for its operands.
 LONE_WARP_EFFICIENCY = 0.8
 SPILL_PENALTY = 100
@@ -40,9 +45,8 @@ class CostModel:
         self._sms = sms
         self._tiles_per_sm = candidate.schedule.teams * candidate.resident_blocks()
         self._steps = [_step_cycles(candidate, tiles + 1) for tiles in range(self._tiles_per_sm)]
-        self._l2 = _l2_bytes(candidate) / candidate.target.l2_bytes_per_cycle
-        fill = sum(candidate.stage_bytes) / SM_PORT_BYTES_PER_CYCLE
-        self._power = FILL_POWER * fill + L2_POWER * self._l2
+        self._l2 = [size / candidate.target.l2_bytes_per_cycle for size in _l2_bytes(candidate)]
+        self._fill = sum(candidate.stage_bytes) / SM_PORT_BYTES_PER_CYCLE
         self._epilogue = _epilogue_cycles(candidate)
 
     def cycles(self, sizes: Sizes) -> float:
@@ -56,7 +60,10 @@ class CostModel:
         busy = min(items, clusters) / clusters
 
         together = min(waves, self._tiles_per_sm)
-        step = max(self._steps[together - 1], self._l2 * busy) + self._power * busy
+        operands = zip(self._l2, candidate.workload.operands, strict=True)
+        l2 = busy * sum(cycles * _misalignment(access, sizes) for cycles, access in operands)
+        power = FILL_POWER * self._fill * busy + L2_POWER * l2
+        step = max(self._steps[together - 1], l2) + power
         main = _ceil(sizes.k, depth) * step
         # Tiles that share an SM hide each other's epilogues, all but the last.
         tiles = (waves - 1) * max(main, (main + self._epilogue) / together) + main + self._epilogue
@@ -120,6 +127,7 @@ def _arithmetic_cycles(candidate: Candidate) -> float:
         per_element = 1 + (candidate.atom.accumulator != "f32")
         per_element += any(scaling.outer == 1 for scaling in recipe.paths[1].scaled_by_promotion)
         instructions += candidate.elements_per_thread * per_element * depth // recipe.span
+    instructions += LOAD_COST * candidate.scale_registers * depth // recipe.span
     warps = max(1, candidate.team_warps / WARP_SCHEDULERS)
     return instructions * warps * CYCLES_PER_INSTRUCTION
 
@@ -144,13 +152,19 @@ def _plain_copy_cycles(candidate: Candidate) -> float:
     return max(loads / LOADS_IN_FLIGHT, 1) * MEMORY_LATENCY + loads / 4 if loads else 0
 
 
-def _l2_bytes(candidate: Candidate) -> float:
+def _misalignment(access: Access, sizes: Sizes) -> float:
+    """Rows that straddle L2's sectors or lines take more requests. It assumes a dense operand."""
+    pitch = getattr(sizes, access.contiguous_axis) * DTYPES[access.dtype].bits // 8
+    return SPLIT_SECTORS if pitch % SECTOR_BYTES else SPLIT_LINES if pitch % LINE_BYTES else 1
+
+
+def _l2_bytes(candidate: Candidate) -> list[float]:
     """Narrow panels make narrow requests, each of which takes a slot of its own."""
     (lhs, rhs), (down, across) = candidate.stage_layouts, candidate.config.cluster
-    return sum(
+    return [
         layout.bytes * share * float((LINE_BYTES / layout.swizzle) ** 0.5)
         for layout, share in ((lhs, candidate.parts / across), (rhs, 1 / down))
-    )
+    ]
 
 
 def _epilogue_cycles(candidate: Candidate) -> float:

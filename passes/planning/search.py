@@ -12,11 +12,11 @@ from typing import Any
 from gemmc.dialect.atoms import Atom, atoms_of
 from gemmc.dialect.config import SCHEDULES, Config, Preset
 from gemmc.dialect.layouts import COLUMN, ROW
-from gemmc.dialect.targets import Target
+from gemmc.dialect.targets import WARP_SIZE, Target
 from gemmc.dialect.workload import Sizes, Workload
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.planning.cost import CostModel
-from gemmc.passes.planning.legality import Objection, objection_to
+from gemmc.passes.planning.legality import MAX_CONSUMER_WARPS, Objection, objection_to
 from gemmc.passes.planning.recipe import can_compute
 from gemmc.runtime.errors import Error
 
@@ -27,6 +27,9 @@ _COLUMNS = {"wgmma": (*range(256, 112, -16), 96, 64, 32, 16), "mma": (256, 128, 
 _LARGEST_AREA = 128 * 256
 _WARPS = {"wgmma": [(8, 1), (4, 1)], "mma": [(2, 4), (4, 2), (2, 2), (1, 4)]}
 _ALL_WARPS = list(itertools.product((8, 4, 2, 1, 16), (1, 2, 4, 8, 16)))
+_SHAPING = {"tile", "warps", "schedule"}
+# An epilogue is unrolled over a thread's elements, so a heavier one gets no more than these.
+_LIGHT_EPILOGUE, _FEW_ELEMENTS = 8, 128
 # More stages hide no more latency, with a producer warpgroup and without.
 _DEEPEST = {True: 12, False: 5}
 
@@ -79,7 +82,6 @@ def _candidate_groups(
 ) -> Iterator[Iterator[Candidate]]:
     """From the most promising group. A later one serves a preset that rules out those before."""
     usual = [name for name, s in SCHEDULES.items() if s.specialized == target.has_register_trading]
-    is_shaped = any(field in preset for field in ("tile", "warps", "schedule"))
     presets = [preset]
     if any(isinstance(preset.get(field), tuple) for field in ("tile", "warps", "cluster")):
         # Whoever gives a shape means the product as they wrote it, unless that cannot be built.
@@ -88,7 +90,7 @@ def _candidate_groups(
         _atom_names(workload, target, preset.get("atom")), presets
     ):
         yield _candidates(workload, target, fields, name, usual, _WARPS[name.partition(".")[0]])
-        if is_shaped:
+        if preset.keys() & _SHAPING:
             yield _candidates(workload, target, fields, name, [*usual, *SCHEDULES], _ALL_WARPS)
 
 
@@ -129,6 +131,10 @@ def _candidates(
         for schedule, tile, warps in itertools.product(
             choices("schedule", schedules), choices("tile", _tiles(atom, oriented)), warp_choices
         ):
+            if not (
+                preset.keys() & _SHAPING or _is_promising(atom, workload, schedule, tile, warps)
+            ):
+                continue
             # A pair of blocks shares the larger operand.
             pair = (1, 2) if tile[ROW] > tile[COLUMN] else (2, 1)
             for cluster in choices("cluster", [(1, 1), pair][: target.max_cluster]):
@@ -144,6 +150,18 @@ def _tiles(atom: Atom, workload: Workload) -> list[tuple[int, ...]]:
     depths = [count * atom.k for count in steps]
     tiles = itertools.product(_ROWS[atom.family], _COLUMNS[atom.family], depths)
     return [tile for tile in tiles if tile[ROW] * tile[COLUMN] <= _LARGEST_AREA]
+
+
+def _is_promising(
+    atom: Atom, workload: Workload, schedule: str, tile: tuple[int, ...], warps: tuple[int, int]
+) -> bool:
+    """Every warpgroup that the rows allow has work, and the code stays quick to compile."""
+    if not atom.reads_shared:
+        return True
+    fullest = min(MAX_CONSUMER_WARPS // SCHEDULES[schedule].teams, tile[ROW] // atom.m * atom.warps)
+    elements = tile[ROW] * tile[COLUMN] // (math.prod(warps) * WARP_SIZE)
+    is_short = elements <= _FEW_ELEMENTS or workload.epilogue_cost <= _LIGHT_EPILOGUE
+    return math.prod(warps) == fullest and is_short
 
 
 def _completed(candidate: Candidate, preset: Preset, sms: int) -> Candidate | Objection:
@@ -164,8 +182,14 @@ def _stage_count(candidate: Candidate) -> int:
     room = candidate.target.shared_bytes
     most = min(_DEEPEST[candidate.schedule.specialized], room // sum(candidate.stage_bytes))
     for stages in range(most, 1, -1):
-        fits = candidate.shared(stages).total <= room
-        if fits and candidate.resident_blocks(stages) >= wanted_blocks:
+        shared = candidate.shared(stages)
+        # Where nothing hides the epilogue, a second slot for its stores is worth a fifth stage.
+        is_starved = shared.slots == 1 and stages > 4 and candidate.schedule.name == "cooperative"
+        if (
+            shared.total <= room
+            and not is_starved
+            and candidate.resident_blocks(stages) >= wanted_blocks
+        ):
             return stages
     return 1
 
