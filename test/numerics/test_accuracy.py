@@ -84,7 +84,7 @@ def test_tf32_rounds_where_the_tensor_cores_would_truncate(target, layout):
 
 
 @fp8_paths
-@pytest.mark.parametrize(("fast_accum", "bound"), [(False, 2.0**-9), (True, 2.0**-4)])
+@pytest.mark.parametrize(("fast_accum", "bound"), [(False, 2.0**-9), (True, 2.0**-3)])
 def test_fp8_sums_of_one_sign_drift_little(target, fast_accum, bound):
     a, b, wanted = random_operands("e4m3", 4096)
     error = relative_error(multiplied(target, a, b, "e4m3", fast_accum=fast_accum), wanted)

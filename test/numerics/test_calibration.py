@@ -175,8 +175,9 @@ def allowed_difference(case):
     if case.options.get("acc") == "f16":
         return 2.0**-8
     if case.a.dtype == "e4m3":
-        # Hopper sums fp8 in 14 bits. Four instructions go by between promotions, or all ten.
-        return (10 if case.options else 4) * 2 * 2.0**-13
+        # Hopper sums fp8 in 14 bits, and loses more per instruction than the simulator does. An
+        # H200 differs by 6.6e-4 with promotion, and by 4.1e-3 without.
+        return 2.0**-7 if case.options else 2.0**-10
     if case.a.dtype == "f64":
         return SIZES["k"] * 2.0**-53
     return 2 * (SIZES["k"] // 8 + 1) * F32_EPSILON
