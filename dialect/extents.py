@@ -13,9 +13,9 @@ from gemmc.dialect.diagnostics import LocatedError, position_of
 from gemmc.dialect.elements import shape_of
 from gemmc.dialect.indexing import Axes, Use, body_of, depth_first, operand_uses, result_uses
 from gemmc.dialect.operands import links_of
-from gemmc.dialect.problem_ops import WHOLE_AXIS, Scale, count_blocks, spell_shape
+from gemmc.dialect.problem_ops import Scale, count_blocks, spell_shape
 from gemmc.dialect.settings import SWAPPED
-from gemmc.dialect.workload import AXIS_AFTER_SWAP, BATCH, K, M, N
+from gemmc.dialect.workload import AXIS_AFTER_SWAP, BATCH, WHOLE, K, M, N
 
 AXES = (BATCH, M, N, K)
 ALIGN, SHAPE_HINT, PACKED_AXIS = "gemm.align", "gemm.shape_hint", "gemm.packed_axis"
@@ -141,7 +141,7 @@ def _add_value(
 def spell_extents(names: Axes, blocks: Blocks) -> tuple[str, ...]:
     """Sizes as a signature writes them."""
     return tuple(
-        {1: name, WHOLE_AXIS: "1"}.get(block, f"ceildiv({name}, {block})")
+        {1: name, WHOLE: "1"}.get(block, f"ceildiv({name}, {block})")
         for name, block in zip(names, blocks, strict=True)
     )
 
@@ -170,7 +170,7 @@ def _check_block_counts(function: ir.OpView, extents: Extents, value: Value) -> 
 def _add_hint(function: ir.OpView, extents: Extents, value: Value, hint: tuple[int, ...]) -> None:
     static, names = extents.static, extents.of_value[value]
     for name, block, size in zip(names, extents.blocks[value], hint, strict=True):
-        if block == WHOLE_AXIS:
+        if block == WHOLE:
             known, source = 1, "its block"
         elif name in static:
             known, source = count_blocks(static[name], block), "a type"
@@ -178,7 +178,7 @@ def _add_hint(function: ir.OpView, extents: Extents, value: Value, hint: tuple[i
             hinted = extents.hinted.setdefault(name, min(size * block, 2**63 - 1))
             known, source = count_blocks(hinted, block), "another hint"
         if known != size:
-            what = "a size" if block == WHOLE_AXIS else spell_extents((name,), (block,))[0]
+            what = "a size" if block == WHOLE else spell_extents((name,), (block,))[0]
             raise LocatedError(
                 location_of(value, function),
                 f"'{SHAPE_HINT}' makes {what} {size}, but {source} makes it {known}",

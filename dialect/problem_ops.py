@@ -11,10 +11,10 @@ from mlir import ir
 
 from gemmc.dialect.definition import Attribute, Op, Operand, OptionalOperand, Result, Value
 from gemmc.dialect.elements import element_type, shape_of
+from gemmc.dialect.workload import WHOLE
 
 MAX_RANK = 3
 MAX_BLOCK = 2**31 - 1
-WHOLE_AXIS = -1
 
 FP8_TYPES = ("f8E4M3FN", "f8E5M2")
 E8M0 = "f8E8M0FNU"
@@ -93,14 +93,14 @@ class Scale(Op, name="gemm.scale"):
             raise self.error(f"gives f32, not {_element(self.result)}")
         _check_result_shape(self, self.result, shape_of(self.source))
         if len(self.block) != 2 or not all(
-            size == WHOLE_AXIS or 0 < size <= MAX_BLOCK for size in self.block
+            size == WHOLE or 0 < size <= MAX_BLOCK for size in self.block
         ):
             raise self.error(
                 f"has block = {list(self.block)}; it must be rows and columns, "
                 "each from 1 to 2^31 - 1, or -1 for the whole axis"
             )
         self._check_factor("scales", self.scales, SCALE_TYPES)
-        if not shape_of(self.scales) and self.block != (WHOLE_AXIS, WHOLE_AXIS):
+        if not shape_of(self.scales) and self.block != (WHOLE, WHOLE):
             raise self.error(
                 f"has one scale for block = {list(self.block)}; that needs block = [-1, -1]"
             )
@@ -250,7 +250,7 @@ PROBLEM_OPS = (Matmul, Scale, Transpose, Broadcast, Iota, Convert)
 
 def count_blocks(size: int, block: int) -> int:
     """How many blocks cover an axis. A dynamic size is negative, and so is its count."""
-    if block == WHOLE_AXIS:
+    if block == WHOLE:
         return 1
     return size if size < 0 else -(-size // block)
 

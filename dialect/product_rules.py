@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from gemmc.dialect.casts import Array, as_float
-from gemmc.dialect.problem_ops import WHOLE_AXIS
+from gemmc.dialect.workload import WHOLE
 from gemmc.runtime.dtypes import DType
 
 _E2M1_MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
@@ -30,7 +30,7 @@ def scale(block: tuple[int, ...], x: Array, scales: Array, zeros: Array | None =
     def per_element(factor: Array) -> Array:
         factor = as_float(factor)
         for dim, size in zip((-2, -1), block, strict=True):
-            if factor.ndim >= 2 and size not in (1, WHOLE_AXIS):
+            if factor.ndim >= 2 and size not in (1, WHOLE):
                 factor = factor.take(np.arange(x.shape[dim]) // size, dim)
         return factor
 

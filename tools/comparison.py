@@ -18,8 +18,8 @@ from gemmc.dialect.elements import dtype_of_value
 from gemmc.dialect.evaluator import evaluate
 from gemmc.dialect.indexing import Use, product_of, result_uses, uses_in_order
 from gemmc.dialect.operands import OperandChain, operand_chains
-from gemmc.dialect.problem_ops import WHOLE_AXIS, Matmul
-from gemmc.dialect.workload import K
+from gemmc.dialect.problem_ops import Matmul
+from gemmc.dialect.workload import WHOLE, K
 from gemmc.runtime.dtypes import DTYPES
 
 Array = np.ndarray[Any, Any]
@@ -173,7 +173,7 @@ def _is_all_integer(result: Use) -> bool:
 
 def _scaled_early(chain: OperandChain) -> bool:
     """Whether a scaling cannot wait until the whole sum is known."""
-    return any(s.block[K] != WHOLE_AXIS or s.zeros is not None for s in chain.scalings)
+    return any(s.block[K] != WHOLE or s.zeros is not None for s in chain.scalings)
 
 
 def _rounding_of(value: Value) -> float:
