@@ -8,6 +8,7 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import scf
 
+from gemmc.dialect.definition import Value
 from gemmc.dialect.product_ops import Extract, Mma, Unpack
 from gemmc.dialect.ring_ops import Fetch
 from gemmc.dialect.structure import find_all
@@ -31,6 +32,11 @@ def tile_loop_of(function: ir.OpView) -> Any:
     if not isinstance(loop, scf.ForOp) or not find_all(function, Grid):
         raise Error("the kernel has no loop over work items; run gemm-schedule-tiles first")
     return loop
+
+
+def accumulators_of(function: ir.OpView) -> list[Value]:
+    """The finished sums that the epilogue starts from."""
+    return list(k_loop_of(function).results)
 
 
 def load_behind(extract: Extract) -> Load:

@@ -19,7 +19,7 @@ from gemmc.dialect.tile_ops import FIXED, Load, Range, Store, Subtile, WarpOrigi
 from gemmc.dialect.tile_types import is_tile, register_layout, tile_type
 from gemmc.dialect.transfers import TMA
 from gemmc.passes.base import Pass
-from gemmc.passes.kernel_parts import k_loop_of, load_behind
+from gemmc.passes.kernel_parts import accumulators_of, k_loop_of, load_behind
 from gemmc.passes.planning import resources
 from gemmc.passes.rewriting import erase_unused, recreate
 
@@ -50,14 +50,14 @@ class SplitEpilogue(Pass):
         if not stores or find_all(function, WarpOrigin):
             return
         k_loop = k_loop_of(function)
-        accumulators = list(k_loop.results)
+        accumulators = accumulators_of(function)
         layout = register_layout(accumulators[0])
         epilogue = _epilogue_of(function, stores, accumulators)
         windows = list(_windows(layout, _subtile_columns(epilogue)))
         held = sum(len(layout.offsets) * dtype_of_value(tile).bytes // 4 for tile in accumulators)
         spare = _available_registers(function, k_loop) - held - WORKING_REGISTERS
 
-        with ir.InsertionPoint(terminator_of(k_loop.operation.block)):
+        with ir.InsertionPoint(terminator_of(stores[0].operation.block)):
             origin = WarpOrigin.emit(accumulators[:1], [i32(), i32()])
             early = _early_loads(epilogue, _SubtileCopy(windows[0], origin, {}), spare)
             loaded: dict[object, Value] = {}

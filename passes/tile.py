@@ -14,6 +14,7 @@ from gemmc.dialect.indexing import (
     body_of,
     operand_uses,
     product_of,
+    product_use,
     result_uses,
     uses_in_order,
 )
@@ -63,6 +64,7 @@ class Tile(Pass):
         write(function, SIGNATURE, to_record(signature_of(function)))
         chains, results = operand_chains(product), result_uses(function)
         needed = {use: operand_uses(use) for use in uses_in_order(results) if K not in use.axes}
+        multiplied = product_use(product)
         block = body_of(function)
         *ops, terminator = block
         destinations = _turn_into_memory(function, chains, results)
@@ -90,7 +92,12 @@ class Tile(Pass):
             origins = [{BATCH: batch, M: first, N: column} for first in rows]
             sums = ProductTiler(plan, operands, counts).emit(origins)
             for total, origin in zip(sums, origins, strict=True):
-                EpilogueTiler(needed, scalars, origin, shape).emit(total, results, destinations)
+                known = {Use(v, ()): v for v in scalars} | {multiplied: total}
+                ends = dict(zip((BATCH, M, N), extents, strict=True))
+                epilogue = EpilogueTiler(needed, known, origin, ends, shape)
+                finished = [epilogue.tile(use) for use in results]
+                for tile, use, destination in zip(finished, results, destinations, strict=True):
+                    epilogue.store(tile, use, destination.value)
             gpu.YieldOp([])
 
         for op in [terminator, *(op for op in reversed(ops) if op.results[0] not in scalars)]:

@@ -10,9 +10,9 @@ from mlir.dialects import arith
 
 from gemmc.dialect.definition import Value
 from gemmc.dialect.elements import element_of
-from gemmc.dialect.indexing import Use
+from gemmc.dialect.indexing import Use, depth_first
 from gemmc.dialect.layouts import Point
-from gemmc.dialect.problem_ops import Broadcast, Iota, Matmul, Transpose
+from gemmc.dialect.problem_ops import Broadcast, Iota, Transpose
 from gemmc.dialect.tile_ops import Store
 from gemmc.dialect.tile_types import is_tile, tile_type
 from gemmc.dialect.workload import BATCH
@@ -21,31 +21,40 @@ from gemmc.passes.tiling import tiles
 
 
 class EpilogueTiler:
-    """`needed` holds each use with its operands, operands first. `scalars` are already emitted."""
+    """`needed` holds each use with its operands. `known` are the tiles that the K loop gave, and
+    the scalars. Along each axis, the elements from `ends` on are padding."""
 
     def __init__(
         self,
         needed: Mapping[Use, list[Use]],
-        scalars: Mapping[Value, Value],
+        known: Mapping[Use, Value],
         origin: tiles.Origin,
+        ends: tiles.Origin,
         shape: Point,
     ) -> None:
         self._needed = needed
         self._origin = origin
         self._shape = shape
-        self._tiles = {Use(value, ()): scalar for value, scalar in scalars.items()}
+        self._ends = ends
+        self._tiles = dict(known)
 
-    def emit(self, product: Value, results: list[Use], destinations: list[Use]) -> None:
-        for use in self._needed:
-            if isinstance(use.value.owner, Matmul):
-                self._tiles[use] = product
-            elif use not in self._tiles:
+    def tile(self, root: Use) -> Value:
+        """Emits it and all that it needs, unless that has been done."""
+
+        def missing(use: Use) -> list[Use]:
+            return [] if use in self._tiles else self._needed[use]
+
+        for use in depth_first([root], missing):
+            if use not in self._tiles:
                 with use.value.location:
                     self._emit(use)
-        for use, destination in zip(results, destinations, strict=True):
-            indices = [self._origin[axis] for axis in use.axes]
-            dims = tuple(tiles.RESULT_DIMS[axis] for axis in use.axes)
-            Store.emit([self._tiles[use], destination.value, *indices], dims=dims)
+        return self._tiles[root]
+
+    def store(self, tile: Value, result: Use, destination: Value) -> None:
+        """`tile` stands for `result`."""
+        indices = [self._origin[axis] for axis in result.axes]
+        dims = tuple(tiles.RESULT_DIMS[axis] for axis in result.axes)
+        Store.emit([tile, destination, *indices], dims=dims)
 
     def _emit(self, use: Use) -> None:
         op: Any = use.value.owner
