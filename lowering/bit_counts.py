@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 from mlir.dialects import llvm, nvvm
 from mlir.dialects import math as math_ops
@@ -26,22 +25,12 @@ THREADS = 256
 _COUNT = DTYPES["i32"]
 
 
-def place_counts(ops: Sequence[CountBits], state: State) -> str:
-    """Lays their results one after another in the workspace, and gives its size."""
-    offset = "0"
-    for op in ops:
-        source: GlobalTensor = state[op.source]
-        sizes = tuple(size for dim, size in enumerate(source.sizes) if dim != op.dim)
-        strides = (*sizes[1:], "1")
-        address = f"workspace + {offset}"
-        state.values[op.result] = GlobalTensor(state.parameters, _COUNT, address, sizes, strides)
-        offset += f" + {' * '.join(sizes)} * {_COUNT.bytes}"
-    return offset
-
-
 @rule(CountBits.OPERATION_NAME)
-def _placed(op: CountBits, state: State) -> list[GlobalTensor]:
-    return [state[op.result]]
+def _counts(op: CountBits, state: State) -> list[GlobalTensor]:
+    """The counts lie in the workspace."""
+    sizes = tuple(size for dim, size in enumerate(state[op.source].sizes) if dim != op.dim)
+    address = state.parameters.workspace(op.result, f"{' * '.join(sizes)} * {_COUNT.bytes}")
+    return [GlobalTensor(state.parameters, _COUNT, address, sizes, (*sizes[1:], "1"))]
 
 
 def emit_counting(op: CountBits, state: State) -> str:
@@ -49,7 +38,7 @@ def emit_counting(op: CountBits, state: State) -> str:
 
     A warp shares a row whose bytes are neighbours. Otherwise neighbouring threads take one each.
     """
-    source, counts = state[op.source], state[op.result]
+    source, (counts,) = state[op.source], _counts(op, state)
     is_contiguous = op.dim == len(shape_of(op.source)) - 1
     lanes = WARP_SIZE if is_contiguous else 1
     width = math.gcd(alignment_of(op.source), CHUNK_BYTES) if is_contiguous else 1

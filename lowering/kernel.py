@@ -18,24 +18,26 @@ from gemmc.dialect.indexing import body_of
 from gemmc.dialect.integers import Int, i32
 from gemmc.dialect.layouts import BUFFER_ALIGNMENT
 from gemmc.dialect.product_ops import CountBits
-from gemmc.dialect.records import to_record
+from gemmc.dialect.records import from_record, to_record
 from gemmc.dialect.ring_ops import MBARRIERS, Ring, Shared, Specialize
 from gemmc.dialect.structure import find_all
 from gemmc.dialect.targets import KB, WARP_SIZE, Target
 from gemmc.dialect.tile_ops import Grid
-from gemmc.lowering import bit_counts, epilogue, products, register_loads, transfers
+from gemmc.lowering import bit_counts
 from gemmc.lowering.control import block_threads
 from gemmc.lowering.grid import block_count
 from gemmc.lowering.memory import SHARED_SPACE, GlobalTensor, pointer_type
 from gemmc.lowering.parameters import Parameters
 from gemmc.lowering.rings import MbarrierRing, shared_bytes
+from gemmc.lowering.rules import RULE_MODULES
 from gemmc.lowering.scalar_rules import scalar_type
 from gemmc.lowering.state import State, Threads, shuffle, sync_block
+from gemmc.lowering.workspace import Workspace
 from gemmc.runtime.description import Assumption, Launch
 from gemmc.runtime.errors import Error
 
-# Importing these registers their rules.
-RULE_MODULES = (epilogue, products, register_loads, transfers)
+__all__ = ["RULE_MODULES", "lower_kernel"]
+
 _SHARED_SYMBOL = "shared_memory"
 
 
@@ -116,8 +118,10 @@ class _Module:
         self._function = function
         self._target = target
         self._launches: list[Launch] = []
-        self._guard: dict[Assumption, None] = {}
-        self._workspace_bytes = "0"
+        self._guard: dict[Assumption, None] = dict.fromkeys(
+            from_record(read(function, settings.GUARD, []))
+        )
+        self._workspace = Workspace()
         chip = f'#nvvm.target<chip = "{target.name}", features = "+ptx{target.ptx_version}", O = 3>'
         attributes = {
             "sym_name": function.attributes["sym_name"],
@@ -148,7 +152,7 @@ class _Module:
         with self._body:
             kernel = _kernel_function(entry, threads, cluster)
         with ir.InsertionPoint(block := kernel.regions[0].blocks.append()):
-            state = self._initial_state(Parameters(block), threads, cluster)
+            state = self._initial_state(Parameters(block, self._workspace), threads, cluster)
             blocks = emit(state)
             llvm.ReturnOp()
         state.parameters.declare(kernel)
@@ -159,7 +163,7 @@ class _Module:
     def describe(self) -> None:
         write(self._op, settings.LAUNCHES, to_record(tuple(self._launches)))
         write(self._op, settings.GUARD, to_record(tuple(self._guard)))
-        write(self._op, settings.WORKSPACE, self._workspace_bytes)
+        write(self._op, settings.WORKSPACE, self._workspace.bytes)
         write(self._op, settings.TARGET, self._target.name)
         for key in (settings.CONFIG, settings.SIGNATURE):
             if key in self._function.attributes:
@@ -180,7 +184,6 @@ class _Module:
         )
         for position, argument in enumerate(body_of(self._function).arguments):
             state.values[argument] = _lower_argument(argument, position, parameters)
-        self._workspace_bytes = bit_counts.place_counts(find_all(self._function, CountBits), state)
         return state
 
 

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
 from mlir import ir
 
 from gemmc.dialect.attributes import to_attribute
 from gemmc.dialect.definition import Value
-from gemmc.runtime.description import Assumption, Scalar, TensorMap
+from gemmc.lowering.workspace import Workspace
+from gemmc.runtime.description import Assumption, Expression, Scalar, TensorMap
 
 _TENSOR_MAP_BYTES, _TENSOR_MAP_ALIGNMENT = 128, 64
 
 
 class Parameters:
-    def __init__(self, entry: ir.Block) -> None:
+    def __init__(self, entry: ir.Block, workspace: Workspace) -> None:
         self._entry = entry
+        self._workspace = workspace
         self.values: dict[Scalar | TensorMap, Value] = {}
         self.guard: dict[Assumption, None] = {}
 
@@ -22,6 +26,10 @@ class Parameters:
 
     def tensor_map(self, description: TensorMap) -> Value:
         return self._add(description, ir.Type.parse("!llvm.ptr"))
+
+    def workspace(self, key: Hashable, size: Expression) -> Expression:
+        """The address of `size` bytes, which is the same for one `key` in every launch."""
+        return self._workspace.address(key, size)
 
     def assume(self, condition: str, message: str) -> None:
         self.guard[Assumption(condition, message)] = None
