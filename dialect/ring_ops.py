@@ -6,12 +6,21 @@ For each position a producer does acquire, copy, commit, and a consumer wait, fe
 
 from __future__ import annotations
 
+import math
+
 from mlir import ir
 
 from gemmc.dialect.atoms import atoms_of
 from gemmc.dialect.definition import Attribute, Body, Op, Operand, Operands, Result, Value
 from gemmc.dialect.elements import dtype_of_value, element_of, shape_of
-from gemmc.dialect.layouts import BUFFER_ALIGNMENT, COLUMN, ROW, SWIZZLE_ROWS, SharedLayout
+from gemmc.dialect.layouts import (
+    BUFFER_ALIGNMENT,
+    CHUNK_BYTES,
+    COLUMN,
+    ROW,
+    SWIZZLE_ROWS,
+    SharedLayout,
+)
 from gemmc.dialect.product_ops import UNPACKED, check_part
 from gemmc.dialect.tile_ops import check_tma_options, check_window
 from gemmc.dialect.tile_rules import (
@@ -54,26 +63,30 @@ def _check_matrix_dims(op: Op, dims: tuple[int, ...]) -> None:
 
 
 class Shared(Op, name="gemm.shared"):
-    """A buffer at a byte `offset` in shared memory.
+    """A buffer at a byte `offset` in shared memory. gemm-stage-copies places one that has none.
 
     %a = "gemm.shared"() {offset = 0} : () -> memref<4x128x64xf16, {contiguous = 1, swizzle = 128}>
     """
 
-    offset = Attribute(int)
+    offset = Attribute(int, None)
     result = Result()
+
+    @property
+    def bytes(self) -> int:
+        """A stage with a layout fills its panels, so both kinds are dense."""
+        return math.prod(shape_of(self.result)) * dtype_of_value(self.result).bytes
 
     def check(self) -> None:
         type_ = self.result.type
         if not isinstance(type_, ir.MemRefType) or type_.rank != 3 or min(type_.shape) < 1:
             raise self.error(f"gives a three-dimensional memref of static shape, not {type_}")
-        if self.offset < 0 or self.offset % BUFFER_ALIGNMENT:
-            raise self.error(
-                f"has offset {self.offset}; swizzling needs a multiple of {BUFFER_ALIGNMENT}"
-            )
         layout = checked_layout(self, self.result)
+        alignment = BUFFER_ALIGNMENT if layout else CHUNK_BYTES
+        if self.offset is not None and (self.offset < 0 or self.offset % alignment):
+            raise self.error(f"has offset {self.offset}; it needs a multiple of {alignment}")
         if not isinstance(layout, SharedLayout):
-            if layout is not None or str(type_.element_type) != "i8":
-                raise self.error(f"gives stages with a shared layout, or plain i8, not {type_}")
+            if layout is not None:
+                raise self.error(f"gives stages with a shared layout, or with none, not {type_}")
         elif layout.rows % SWIZZLE_ROWS or layout.shape[layout.contiguous] % layout.panel_width:
             raise self.error(
                 f"has {layout.rows} rows of {layout.shape[layout.contiguous]} elements; "
@@ -298,6 +311,8 @@ class StagedStore(Op, name="gemm.staged_store", pure=False):
         if register_layout(self.tile).warp:
             raise self.error("stores one warp's tile; this one has warp digits")
         _, slots, slot_bytes = shape_of(self.staging)
+        if (self.staging.owner.offset or 0) % BUFFER_ALIGNMENT:
+            raise self.error(f"swizzles, so its staging needs a multiple of {BUFFER_ALIGNMENT}")
         rows, columns = tile_shape(self.tile)
         if (size := rows * columns * dtype_of_value(self.tile).bytes) > slot_bytes:
             raise self.error(f"stores {size} bytes through a slot of {slot_bytes}")

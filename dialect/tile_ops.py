@@ -203,6 +203,8 @@ class Store(Op, name="gemm.store", pure=False):
     """Writes the part of a tile that lies inside the destination. Attributes are as for a load.
 
     "gemm.store"(%tile, %y, %row, %column) {dims = array<i64: 0, 1>} : (...) -> ()
+
+    A `direct` one goes straight from registers, and not through shared memory.
     """
 
     tile = Operand()
@@ -211,6 +213,7 @@ class Store(Op, name="gemm.store", pure=False):
     dims = Attribute(tuple)
     via = Attribute(str, None)
     width = Attribute(int, None)
+    direct = Attribute(bool, False)
 
     def check(self) -> None:
         check_registers(self, self.tile, "its value", assigned=False)

@@ -42,7 +42,8 @@ def global_type(shape: Sequence[int], element: ir.Type) -> ir.Type:
 def alignment_of(memory: Value) -> int:
     """What a tile-level kernel may assume of a memref's address and pitches, in bytes."""
     if not isinstance(memory.owner, ir.Block):
-        return dtype_of_value(memory).bytes
+        is_view = getattr(memory.owner, "is_view", False)
+        return alignment_of(memory.owner.operands[0]) if is_view else dtype_of_value(memory).bytes
     function = memory.owner.owner
     attributes = argument_attributes(function)[ir.BlockArgument(memory).arg_number]
     return int(attributes.get("gemm.align", DEFAULT_ALIGN))

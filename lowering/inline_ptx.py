@@ -16,12 +16,17 @@ _CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "f32": "f", "f64"
 
 
 def _emit(
-    text: str, outputs: Sequence[ir.Type], inputs: Sequence[Value], tied: Sequence[Value] = ()
+    text: str,
+    outputs: Sequence[ir.Type],
+    inputs: Sequence[Value],
+    tied: Sequence[Value] = (),
+    orders_memory: bool = False,
 ) -> list[Value]:
     """`$0` onward are the outputs, which start as `tied`, and then the inputs."""
     constraints = [f"={_CONSTRAINTS[str(type_)]}" for type_ in outputs]
     constraints += [_CONSTRAINTS.get(str(value.type), "l") for value in inputs]
     constraints += map(str, range(len(tied)))
+    constraints += ["~{memory}"] * orders_memory
     type_ = struct_type(outputs[0], len(outputs)) if len(outputs) > 1 else next(iter(outputs), None)
     result = llvm.inline_asm(
         type_, [*inputs, *tied], text, ",".join(constraints), has_side_effects=True
@@ -36,6 +41,21 @@ def _braces(numbers: Iterator[int], length: int) -> str:
 def pin(register: Value) -> Value:
     """Keeps LLVM from moving a register's definition or use across this point."""
     return _emit("", [register.type], [], [register])[0]
+
+
+def barrier(name: Value, threads: int) -> None:
+    _emit(f"bar.sync $0, {threads};", [], [name], orders_memory=True)
+
+
+def barrier_any(name: Value, threads: int, condition: Value) -> Value:
+    text = f"bar.red.or.pred $0, $1, {threads}, $2;"
+    return _emit(text, [condition.type], [name, condition], orders_memory=True)[0]
+
+
+def count_arrival(counter: Value, last: Value) -> Value:
+    """Gives the count before, and wraps to 0 after `last`. It releases and acquires, GPU-wide."""
+    text = "atom.acq_rel.gpu.global.inc.u32 $0, [$1], $2;"
+    return _emit(text, [i32()], [counter, last], orders_memory=True)[0]
 
 
 def approximate_tanh(x: Value) -> Value:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mlir import ir
 from mlir.dialects import nvvm
 
 from gemmc.dialect.definition import Value
@@ -146,14 +145,10 @@ class MbarrierRing:
 
 
 def shared_bytes(buffers: Sequence[Shared], rings: Sequence[MbarrierRing]) -> int:
-    def size(buffer: Value) -> int:
-        type_ = ir.MemRefType(buffer.type)
-        count, rows, columns = type_.shape
-        return count * (shared_layout(buffer).bytes if type_.memory_space else rows * columns)
-
-    return max(
-        [op.offset + size(op.result) for op in buffers] + [ring.end for ring in rings], default=0
-    )
+    for op in buffers:
+        if op.offset is None:
+            raise op.error("has no offset; run gemm-stage-copies first")
+    return max([op.offset + op.bytes for op in buffers] + [ring.end for ring in rings], default=0)
 
 
 @rule(Shared.OPERATION_NAME)

@@ -16,6 +16,7 @@ from gemmc.dialect.integers import Int, i32
 from gemmc.dialect.layouts import COLUMN, ROW, Digits, RegisterLayout
 from gemmc.dialect.structure import LoopBody, loop, when
 from gemmc.dialect.targets import WARP_SIZE, Target
+from gemmc.lowering import inline_ptx
 from gemmc.lowering.parameters import Parameters
 
 ALL_LANES = -1
@@ -126,6 +127,18 @@ class State:
 
     def integer(self, value: Value) -> Int:
         return Int(self.values[value])
+
+    def sync_team(self) -> None:
+        """A barrier for the threads that share a tile."""
+        inline_ptx.barrier(self._team_barrier(), self.threads.count)
+
+    def any_in_team(self, condition: Value) -> Value:
+        """Such a barrier, which also tells whether `condition` holds for any of the threads."""
+        return inline_ptx.barrier_any(self._team_barrier(), self.threads.count, condition)
+
+    def _team_barrier(self) -> Value:
+        # Barrier 0 is the whole block's.
+        return (self.threads.storing_warp // (self.threads.count // WARP_SIZE) + 1).value
 
     def lower_block(self, block: ir.Block) -> list[Any]:
         """Lowers all but the terminator, and gives what its operands have become."""

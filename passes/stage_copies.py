@@ -51,7 +51,12 @@ class StageCopies(Pass):
         warps, teams = config.team_warps, SCHEDULES[config.schedule].teams
         tiles = list(dict.fromkeys(extract.source for extract in find_all(k_loop, Extract)))
         sizes = [shared_layout(tile).bytes for tile in tiles]
-        plan = resources.plan_shared(target, sizes, config.stages, warps, teams)
+        others = find_all(function, Shared)
+        plan = resources.plan_shared(
+            target, sizes, config.stages, warps, teams, [op.bytes for op in others]
+        )
+        for op, offset in zip(others, plan.unswizzled, strict=True):
+            op.offset = offset
 
         tile_loop = tile_loop_of(function)
         with ir.InsertionPoint(tile_loop):
@@ -117,7 +122,7 @@ def _stage_operands(k_loop: Any, ring: Value, position: Value, buffers: dict[Val
 
 def _stage_results(tile_loop: Any, staging: Value, slots: int) -> None:
     """Stores by TMA take the slots in turn, so that one need not wait for the one before."""
-    stores = find_all(tile_loop, Store)
+    stores = [store for store in find_all(tile_loop, Store) if not store.direct]
     any_by_tma = any(store.via == TMA for store in stores)
     if not all(store.via == TMA for store in stores):
         slots = 1

@@ -73,7 +73,7 @@ class Tile(Pass):
         values = [*block.arguments, *(result for op in ops for result in op.results)]
         scalars = {v: v for v in values if not isinstance(v.type, ir.ShapedType)}
         with ir.InsertionPoint(terminator):
-            extents = _extents(destinations[0])
+            extents = _extents(chains, destinations[0])
             k = _depth(chains, plan.recipe.deepest_k) if depth is None else Int(depth)
             tail_bits, shape = (
                 plan.workload.product.tail_bits,
@@ -141,8 +141,11 @@ def _extent(use: Use, axis: str, **attributes: int | None) -> Int:
     return Int(Extent.emit([use.value], [i32()], dim=use.axes.index(axis), **attributes).result)
 
 
-def _extents(result: Use) -> list[Value]:
-    return [(_extent(result, a) if a in result.axes else Int(1)).value for a in (BATCH, M, N)]
+def _extents(chains: tuple[OperandChain, ...], result: Use) -> list[Value]:
+    """A result may be smaller than the product, but it alone may have the batch."""
+    uses = [*(chain.argument for chain in chains), result]
+    sizes = (next((_extent(u, a) for u in uses if a in u.axes), Int(1)) for a in (BATCH, M, N))
+    return [size.value for size in sizes]
 
 
 def _depth(chains: tuple[OperandChain, ...], limit: int | None) -> Int:

@@ -17,7 +17,7 @@ from gemmc.dialect.targets import (
 )
 from gemmc.dialect.transfers import PLAIN, TMA
 from gemmc.dialect.workload import K, Workload
-from gemmc.passes.planning import resources
+from gemmc.passes.planning import reshaping, resources
 from gemmc.passes.planning.recipe import Recipe, recipe_for
 from gemmc.runtime.dtypes import DTYPES
 
@@ -94,7 +94,17 @@ class Candidate:
 
     def shared(self, stages: int | None = None) -> resources.SharedPlan:
         stages, teams = stages or self.config.stages, self.schedule.teams
-        return resources.plan_shared(self.target, self.stage_bytes, stages, self.team_warps, teams)
+        return resources.plan_shared(
+            self.target, self.stage_bytes, stages, self.team_warps, teams, self.unswizzled(stages)
+        )
+
+    def unswizzled(self, stages: int) -> list[int]:
+        """The sizes of the further buffers."""
+        return [self._scratch_bytes]
+
+    @cached_property
+    def _scratch_bytes(self) -> int:
+        return reshaping.scratch_bytes(self)
 
     @property
     def elements_per_thread(self) -> int:

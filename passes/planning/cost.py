@@ -6,6 +6,7 @@ from gemmc.dialect.layouts import CHUNK_BYTES, COLUMN, LINE_BYTES, ROW
 from gemmc.dialect.targets import WARP_SIZE
 from gemmc.dialect.transfers import PLAIN
 from gemmc.dialect.workload import Access, M, N, Sizes
+from gemmc.passes.planning import reshaping
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.planning.recipe import OperandPath
 from gemmc.runtime.dtypes import DTYPES
@@ -48,6 +49,13 @@ class CostModel:
         self._l2 = [size / candidate.target.l2_bytes_per_cycle for size in _l2_bytes(candidate)]
         self._fill = sum(candidate.stage_bytes) / SM_PORT_BYTES_PER_CYCLE
         self._epilogue = _epilogue_cycles(candidate)
+
+    def waves(self, sizes: Sizes) -> float:
+        """The tiles over the number that the GPU works on at once."""
+        config = self.candidate.config
+        sizes = sizes.swapped() if config.swap_ab else sizes
+        tiles = sizes.batch * _ceil(sizes.m, config.tile[ROW]) * _ceil(sizes.n, config.tile[COLUMN])
+        return tiles / (self._sms * self._tiles_per_sm)
 
     def cycles(self, sizes: Sizes) -> float:
         candidate, config = self.candidate, self.candidate.config
@@ -177,6 +185,7 @@ def _epilogue_cycles(candidate: Candidate) -> float:
     per_element += 8 * sum(M in access.axes and N in access.axes for access in workload.inputs)
     warps = max(1, candidate.team_warps / WARP_SCHEDULERS)
     cycles = candidate.elements_per_thread * warps * per_element * CYCLES_PER_INSTRUCTION
+    cycles += reshaping.epilogue_cycles(candidate)
     cycles += MEMORY_LATENCY / 2 if candidate.schedule.persistent else 1.5 * MEMORY_LATENCY
     spare = candidate.available_registers - candidate.accumulator_registers
     return cycles if spare >= _epilogue_registers(candidate) else SPILL_PENALTY * cycles

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from gemmc.dialect.layouts import CHUNK_BYTES, COLUMN, ROW, SWIZZLE_ROWS
 from gemmc.dialect.targets import KB, WARPGROUP_WARPS
 from gemmc.dialect.transfers import MAX_BOX_EXTENT
+from gemmc.passes.planning import reshaping
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.runtime.dtypes import DTYPES
 
@@ -151,6 +152,7 @@ _RULES: tuple[Callable[[Candidate], str | None], ...] = (
     _tile,
     _operands,
     _cluster,
+    reshaping.objection,
     _registers,
     _stages,
 )

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from gemmc.dialect.atoms import TiledAtom
 from gemmc.dialect.layouts import (
@@ -64,19 +65,28 @@ def stage_layout(
 
 @dataclass(frozen=True)
 class SharedPlan:
-    """Byte offsets of the operands' buffers, the results' staging slots and the barriers."""
+    """Byte offsets of the operands' buffers, the results' staging slots, and what follows them."""
 
     buffers: tuple[int, ...]
     staging: int
     slots: int
+    unswizzled: tuple[int, ...]
     barriers: int
     total: int
 
 
 def plan_shared(
-    target: Target, stage_bytes: Sequence[int], stages: int, warps: int, teams: int
+    target: Target,
+    stage_bytes: Sequence[int],
+    stages: int,
+    warps: int,
+    teams: int,
+    unswizzled: Sequence[int] = (),
 ) -> SharedPlan:
-    """`warps` is those of one team. Stores by TMA get as many slots as fit, and at least one."""
+    """`warps` is those of one team. Stores by TMA get as many slots as fit, and at least one.
+
+    `unswizzled` are the whole sizes of further buffers, which need less alignment.
+    """
     buffers = []
     staging = 0
     for size in stage_bytes:
@@ -86,10 +96,12 @@ def plan_shared(
     if teams > 1:
         barrier_bytes += ring_bytes(teams)
     slot_bytes = warps * teams * SLOT_BYTES
-    room = (target.shared_bytes - staging - barrier_bytes) // slot_bytes
+    sizes = [-(-size // CHUNK_BYTES) * CHUNK_BYTES for size in unswizzled]
+    room = (target.shared_bytes - staging - sum(sizes) - barrier_bytes) // slot_bytes
     slots = max(1, min(room, MAX_SLOTS if target.has_tma else 1))
-    barriers = staging + slots * slot_bytes
-    return SharedPlan(tuple(buffers), staging, slots, barriers, barriers + barrier_bytes)
+    *others, barriers = accumulate(sizes, initial=staging + slots * slot_bytes)
+    total = barriers + barrier_bytes
+    return SharedPlan(tuple(buffers), staging, slots, tuple(others), barriers, total)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Enumerates the configs that agree with a preset, and takes the legal one of least cost."""
+"""Enumerates the configs that agree with a preset, and keeps the legal ones."""
 
 from __future__ import annotations
 
@@ -34,16 +34,10 @@ _LIGHT_EPILOGUE, _FEW_ELEMENTS = 8, 128
 _DEEPEST = {True: 12, False: 5}
 
 
-def plan(
+def legal_models(
     workload: Workload, sizes: Sizes, target: Target, preset: Preset, max_sms: int | None = None
-) -> Config:
-    """The best config that keeps every field of `preset`. Raises if there is none."""
-    return best_candidate(workload, sizes, target, preset, max_sms).config
-
-
-def best_candidate(
-    workload: Workload, sizes: Sizes, target: Target, preset: Preset, max_sms: int | None = None
-) -> Candidate:
+) -> list[CostModel]:
+    """The configs worth trying that keep every field of `preset`. Raises if there is none."""
     sms = min(target.sms, max_sms or target.sms)
     fields = tuple(preset.items())
     models = _legal_models(workload, target, fields, sms)
@@ -53,7 +47,18 @@ def best_candidate(
             workload, product=replace(workload.product, acc=workload.product.acc or "f32")
         )
         models = _legal_models(in_floats, target, fields, sms)
-    return min(models, key=lambda model: model.cycles(sizes)).candidate
+    return models
+
+
+def rejected(workload: Workload, target: Target, preset: Preset) -> list[tuple[Config, str]]:
+    """The configs that the search tries and finds illegal, each with the reason."""
+    found = []
+    for candidates in _candidate_groups(workload, target, preset):
+        outcomes = [(each.config, objection_to(each)) for each in candidates]
+        found += [(config, objection.reason) for config, objection in outcomes if objection]
+        if not all(objection for _, objection in outcomes):
+            break
+    return found
 
 
 @lru_cache(maxsize=64)
