@@ -9,7 +9,14 @@ the results, and a variant's expressions may name these values:
     arg0_size1            its extent along one of the kernel's axes
     arg0_stride1          the elements between neighbours there; 0 where the extent is at most 1
     workspace             the address of the variant's workspace
+    counters              the address of 1024 32-bit zeros, which a launch leaves zero
     resident_clusters     how many clusters of this launch the device runs at once
+
+The `blocks` and `parameters` of a launch with a `table` name no argument, but these:
+
+    table                 the address of the problems' records
+    problems              how many there are
+    total_items           the sum of their `items`
 """
 
 from __future__ import annotations
@@ -94,6 +101,9 @@ class Launch:
 
     An `early` one may start before the kernel ahead of it in the stream has finished, since its
     code waits for that one before it touches global memory.
+
+    One with a `table` runs many problems. The table lists what each problem's record holds, and
+    `items` is one problem's number of work items.
     """
 
     entry: str
@@ -103,6 +113,8 @@ class Launch:
     shared_bytes: int
     parameters: tuple[Scalar | TensorMap, ...]
     early: bool = False
+    table: tuple[Scalar | TensorMap, ...] = ()
+    items: Expression = "0"
 
 
 @dataclass(frozen=True)

@@ -144,7 +144,8 @@ class Kernel:
             )
         if stream is None:
             stream = library.current_stream(gpu.ordinal)
-        gpu.launch(call.launches(workspace), stream)
+        counters = gpu.counters(stream) if call.needs_counters else 0
+        gpu.launch(call.launches(workspace, counters), stream)
         return results
 
     def _run_on_host_arrays(
@@ -172,7 +173,9 @@ class Kernel:
             values = self._planner.values(plan, addresses, numbers)
             variant = choose(self._variants, values, device)
             size = variant.workspace_bytes(values, device)
-            call.run(variant.bind(values, device, call.workspace(size) if size else 0))
+            workspace = call.workspace(size) if size else 0
+            counters = call.counters() if variant.needs_counters else 0
+            call.run(variant.bind(values, device, workspace, counters))
         return results
 
 
@@ -185,12 +188,13 @@ class _PreparedCall:
         self._gpu = gpu
         self._packed: BoundedCache[list[PackedLaunch]] = BoundedCache(_MAX_WORKSPACES)
         self.workspace_bytes = variant.workspace_bytes(values, gpu)
+        self.needs_counters = variant.needs_counters
 
-    def launches(self, workspace: int) -> list[PackedLaunch]:
-        packed = self._packed.get(workspace)
+    def launches(self, *scratch: int) -> list[PackedLaunch]:
+        packed = self._packed.get(scratch)
         if packed is None:
-            bound = self._variant.bind(self._values, self._gpu, workspace)
-            packed = self._packed.put(workspace, [PackedLaunch(launch) for launch in bound])
+            bound = self._variant.bind(self._values, self._gpu, *scratch)
+            packed = self._packed.put(scratch, [PackedLaunch(launch) for launch in bound])
         return packed
 
 

@@ -59,7 +59,7 @@ class _TensorMapParameter:
 
 class _CompiledLaunch:
     def __init__(self, launch: Launch, planner: Planner) -> None:
-        integers = planner.integer_names | {"workspace", "resident_clusters"}
+        integers = planner.integer_names | {"workspace", "counters", "resident_clusters"}
         self._cluster = launch.cluster
         self._blocks = Expressions([launch.blocks], integers)
         self._parameters = [
@@ -94,6 +94,11 @@ class CompiledVariant:
             [variant.workspace_bytes], planner.integer_names | {"resident_clusters"}
         )
         self._launches = [_CompiledLaunch(launch, planner) for launch in variant.launches]
+        self.needs_counters = any(
+            isinstance(parameter, Scalar) and "counters" in names_in(parameter.value)
+            for launch in variant.launches
+            for parameter in launch.parameters
+        )
         self._refusals: dict[Device, str | None] = {}
         self._loaded: dict[Device, tuple[list[Entry], list[int]]] = {}
 
@@ -115,8 +120,10 @@ class CompiledVariant:
             raise Error(f"the workspace, {self._variant.workspace_bytes}, is not 0 to 2^56 bytes")
         return int(size)
 
-    def bind(self, values: Values, device: Device, workspace: int) -> list[BoundLaunch]:
-        values = {**values, "workspace": workspace}
+    def bind(
+        self, values: Values, device: Device, workspace: int, counters: int
+    ) -> list[BoundLaunch]:
+        values = {**values, "workspace": workspace, "counters": counters}
         launches = []
         for launch, entry, resident in zip(self._launches, *self._load(device), strict=True):
             values["resident_clusters"] = resident

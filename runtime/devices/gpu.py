@@ -13,6 +13,7 @@ from typing import Any
 from gemmc.runtime.bounded_cache import BoundedCache
 from gemmc.runtime.description import Launch, Variant
 from gemmc.runtime.devices import modules, tensor_maps
+from gemmc.runtime.devices.counters import Counters
 from gemmc.runtime.devices.driver import bindings, call, failure, gpu_unavailable_reason
 from gemmc.runtime.devices.interface import BoundLaunch, Entry, HostCall, TiledTensor
 from gemmc.runtime.devices.staging import StagedCall
@@ -105,6 +106,7 @@ class Gpu:
         self._modules: dict[tuple[str, bytes | None], Any] = {}
         self._tensor_maps: BoundedCache[bytes] = BoundedCache(_MAX_TENSOR_MAPS)
         self._dummy_address = 0
+        self._counters = Counters(self._setting_up)
 
     def refusal(self, variant: Variant) -> str | None:
         wanted = modules.capability_of(variant.target)
@@ -154,6 +156,10 @@ class Gpu:
                 self._dummy_address = self._dummy_address or int(call("cuMemAlloc", 256))
         return self._dummy_address
 
+    def counters(self, stream: int) -> int:
+        with self._current():
+            return self._counters.address(stream)
+
     def launch(self, launches: Sequence[PackedLaunch], stream: int) -> None:
         switched = self._enter()
         try:
@@ -175,7 +181,8 @@ class Gpu:
         def launch(launches: Sequence[BoundLaunch]) -> None:
             self.launch([PackedLaunch(bound) for bound in launches], handle)
 
-        with self._current(), contextlib.closing(StagedCall(launch, handle)) as staged:
+        staged = StagedCall(launch, self._counters, handle)
+        with self._current(), contextlib.closing(staged):
             yield staged
 
     def _enter(self) -> bool:

@@ -10,6 +10,8 @@ from gemmc.runtime.arrays import ArrayView
 from gemmc.runtime.description import Launch, Variant
 from gemmc.runtime.errors import Error
 
+COUNTER_BYTES = 1024 * 4
+
 
 class TiledTensor(NamedTuple):
     """A `TensorMap` with its expressions evaluated."""
@@ -54,6 +56,9 @@ class HostCall(Protocol):
         """Where the device sees a non-empty array; the same as its own address modulo 256."""
 
     def workspace(self, size: int) -> int: ...
+
+    def counters(self) -> int:
+        """The address of `COUNTER_BYTES` zeros, which the launches must leave as they are."""
 
     def run(self, launches: Sequence[BoundLaunch]) -> None:
         """Returns when the writable arrays hold the results."""

@@ -14,7 +14,7 @@ from gemmc.runtime.arrays import ArrayView
 from gemmc.runtime.arrays.memory import span
 from gemmc.runtime.arrays.numpy_arrays import aligned_bytes
 from gemmc.runtime.description import Launch, Variant
-from gemmc.runtime.devices.interface import BoundLaunch, Entry, HostCall, TiledTensor
+from gemmc.runtime.devices.interface import COUNTER_BYTES, BoundLaunch, Entry, HostCall, TiledTensor
 from gemmc.runtime.errors import Error
 
 DEFAULT_WORK_LIMIT = 2**31
@@ -69,6 +69,8 @@ class _SimulatedCall:
     def __init__(self, memory: Any, seed: int) -> None:
         self._memory = memory
         self._seed = seed
+        self._counters = aligned_bytes(COUNTER_BYTES)
+        self._counters.fill(0)
 
     def place(self, view: ArrayView, writable: bool) -> int:
         return int(self._memory.map(span(view), writable=writable))
@@ -78,6 +80,9 @@ class _SimulatedCall:
         workspace = aligned_bytes(size)
         workspace.fill(0xFF)
         return int(self._memory.map(workspace))
+
+    def counters(self) -> int:
+        return int(self._memory.map(self._counters))
 
     def run(self, launches: Sequence[BoundLaunch]) -> None:
         _announce()
@@ -94,6 +99,15 @@ class _SimulatedCall:
                     seed=self._seed,
                     progress=progress,
                 )
+            self._check_counters(launch.entry)
+
+    def _check_counters(self, entry: str) -> None:
+        words = self._counters.view("<u4")
+        for index in words.nonzero()[0][:1]:
+            raise SimulatorError(
+                f"on the simulator: {entry} left counter {index} at {words[index]}; "
+                "the next launch needs them all zero"
+            )
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from gemmc.runtime.arrays import ArrayView
 from gemmc.runtime.arrays.memory import elements, span_size
 from gemmc.runtime.arrays.numpy_arrays import aligned_bytes
+from gemmc.runtime.devices.counters import Counters
 from gemmc.runtime.devices.driver import bindings, call
 from gemmc.runtime.devices.interface import BoundLaunch
 
@@ -17,8 +18,11 @@ _ALIGNMENT = 256
 class StagedCall:
     """A `HostCall` in the current context. An array keeps its strides and its alignment."""
 
-    def __init__(self, launch: Callable[[Sequence[BoundLaunch]], None], stream: int) -> None:
+    def __init__(
+        self, launch: Callable[[Sequence[BoundLaunch]], None], counters: Counters, stream: int
+    ) -> None:
         self._launch = launch
+        self._counters = counters
         self._stream = stream
         self._allocations: list[int] = []
         self._results: list[tuple[ArrayView, int]] = []
@@ -34,6 +38,9 @@ class StagedCall:
     def workspace(self, size: int) -> int:
         self._allocations.append(int(call("cuMemAlloc", size)))
         return self._allocations[-1]
+
+    def counters(self) -> int:
+        return self._counters.address(self._stream)
 
     def run(self, launches: Sequence[BoundLaunch]) -> None:
         # An upload may still be under way on the default stream, which ours need not wait for.

@@ -1,0 +1,18 @@
+"""What the driver knows of a stream."""
+
+from __future__ import annotations
+
+from gemmc.runtime.devices.driver import bindings, failure
+
+LEGACY_STREAM = 1
+PER_THREAD_STREAM = 2
+
+
+def capture_id(stream: int) -> int | None:
+    """Names the graph capture that `stream` is part of, if any. No two captures share a name."""
+    if stream <= LEGACY_STREAM:
+        return None  # The default stream cannot be captured.
+    status, capturing, identity, *_ = bindings().cuStreamGetCaptureInfo(stream)
+    if status:
+        raise failure("cuStreamGetCaptureInfo", status)
+    return int(identity) if capturing else None
