@@ -5,7 +5,7 @@ from __future__ import annotations
 from mlir import ir
 from mlir.dialects import irdl
 
-from gemmc.dialect import problem_ops, product_ops, ring_ops  # noqa: F401 (declares the ops)
+from gemmc.dialect import group_ops, problem_ops, product_ops, ring_ops, shape_ops  # noqa: F401 (declares the ops)
 from gemmc.dialect.definition import irdl_text
 
 

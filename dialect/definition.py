@@ -115,7 +115,8 @@ class Op(ir.OpView):
     def __init_subclass__(cls, name: str, pure: bool = True) -> None:
         cls.OPERATION_NAME = name
         cls.pure = pure
-        cls.fields = tuple(field for field in vars(cls).values() if isinstance(field, _Field))
+        own = (field for field in vars(cls).values() if isinstance(field, _Field))
+        cls.fields = (*getattr(cls, "fields", ()), *own)
         for kind in (_OPERANDS, Result, Body):
             for position, field in enumerate(f for f in cls.fields if isinstance(f, kind)):
                 field.position = position

@@ -8,26 +8,28 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from numbers import Integral, Real
+from functools import partial
 
 import numpy as np
 from mlir import ir
 
+from gemmc.dialect import group_rules, shape_rules
 from gemmc.dialect.casts import Array, as_float, convert, narrow
 from gemmc.dialect.definition import Value
-from gemmc.dialect.elements import dtype_of_value
+from gemmc.dialect.elements import dtype_of_value, shape_of
 from gemmc.dialect.elementwise import RULES
+from gemmc.dialect.evaluator_arguments import read_arguments
 from gemmc.dialect.extents import extents_of
-from gemmc.dialect.indexing import body_of, product_of
+from gemmc.dialect.grains import FULL, dependent_grains
+from gemmc.dialect.group_ops import GroupedMatmul, PerGroup
+from gemmc.dialect.indexing import Axes, body_of, dependent_axes, products_of
 from gemmc.dialect.operands import operand_chains, operand_dtype
 from gemmc.dialect.problem_ops import Broadcast, Convert, Iota, Matmul, Scale, Transpose
 from gemmc.dialect.product_rules import multiply, scale, unpack
+from gemmc.dialect.shape_ops import Reduce, Slice
 from gemmc.dialect.shapes import signature_of
 from gemmc.dialect.workload import K
-from gemmc.runtime.description import Parameter
 from gemmc.runtime.dtypes import DTYPES, DType
-from gemmc.runtime.errors import Error
-from gemmc.runtime.expressions import Expressions, names_in
 
 
 def evaluate(
@@ -48,11 +50,15 @@ def evaluate(
     ops, returned = _live_ops(body)
     readers = Counter([*returned, *(operand for op in ops for operand in op.operands)])
     with np.errstate(all="ignore"):
-        arrays = _read_arguments(signature_of(function).arguments, arguments)
+        arrays = read_arguments(signature_of(function).arguments, arguments, extents_of(function))
         values = dict(zip(body.arguments, arrays, strict=True))
         values |= _unpacked_operands(function, values)
+        padding = _Padding(function, values)
         for op in ops:
-            computed = _apply(op, [values[operand] for operand in op.operands], product_error)
+            operands = [values[operand] for operand in op.operands]
+            if isinstance(op, Reduce) and padding.is_reduced_by(op):
+                operands = [operands[0][padding.before(op.source)]]
+            computed = _apply(op, operands, product_error)
             for result, array in zip(op.results, computed, strict=True):
                 values[result] = _round(array, op, dtype_of_value(result), wide)
             # Each value may be as large as the result, so none is kept past its last reader.
@@ -60,7 +66,38 @@ def evaluate(
                 readers[operand] -= 1
                 if not readers[operand]:
                     del values[operand]
-    return [np.array(values[value], order="C") for value in returned]
+    return [padding.cleared(value, values[value]) for value in returned]
+
+
+class _Padding:
+    """The rows past the last group, which count in no reduction and are zero in every result."""
+
+    def __init__(self, function: ir.OpView, arguments: dict[Value, Array]) -> None:
+        product = products_of(function)[0]
+        self._axis = product.grouped_axis
+        self._axes: dict[Value, Axes] = {}
+        if isinstance(product, GroupedMatmul):
+            self._start = int(arguments[product.ends].max(initial=0))
+            grains = dependent_grains(function)
+            self._axes = {
+                value: axes
+                for value, axes in dependent_axes(body_of(function)).items()
+                if (self._axis, FULL) in zip(axes, grains[value], strict=True)
+            }
+
+    def is_reduced_by(self, op: Reduce) -> bool:
+        return op.source in self._axes and op.result not in self._axes
+
+    def before(self, value: Value) -> tuple[slice, ...]:
+        """Indexes all of a value but its padding."""
+        axes = self._axes.get(value, ())
+        return tuple(slice(self._start if axis == self._axis else None) for axis in axes)
+
+    def cleared(self, value: Value, array: Array) -> Array:
+        array = array if shape_of(value) else array.reshape(())
+        result = np.zeros(array.shape, array.dtype)
+        result[self.before(value)] = array[self.before(value)]
+        return result
 
 
 def _live_ops(body: ir.Block) -> tuple[list[ir.OpView], list[Value]]:
@@ -78,27 +115,37 @@ def _live_ops(body: ir.Block) -> tuple[list[ir.OpView], list[Value]]:
 def _apply(op: ir.OpView, operands: list[Array], product_error: float) -> tuple[Array, ...]:
     match op:
         case Matmul():
-            lhs, rhs = operands
-            result = multiply(lhs, rhs, op.op, dtype_of_value(op.result), product_error)
+            product = partial(
+                multiply, op=op.op, result=dtype_of_value(op.result), error=product_error
+            )
+            if isinstance(op, GroupedMatmul):
+                result = group_rules.multiply_groups(product, op.grouped_axis, *operands)
+            else:
+                result = product(*operands)
+        case PerGroup():
+            result = group_rules.per_group(operands[0], operands[1], operands[2].shape, op.axis)
+        case Slice() if op.is_split:
+            result = shape_rules.take_part(operands[0], op.part, op.parts)
+        case Slice():
+            result = shape_rules.take_steps(operands[0], op.offset, op.step)
+        case Reduce():
+            reduced = shape_rules.reduce(operands[0], op.kind, op.blocks)
+            result = reduced.reshape([reduced.shape[dim] for dim in op.kept_dims])
         case Scale():
             result = scale(op.block, *operands)
         case Transpose():
             result = operands[0].swapaxes(-1, -2)
         case Broadcast():
-            result = _spread(operands[0], op.dims, operands[1].shape)
+            result = shape_rules.spread(operands[0], op.dims, op.blocks, operands[1].shape)
         case Iota():
             shape = operands[0].shape
-            result = _spread(np.arange(shape[op.axis], dtype=np.int32), (op.axis,), shape)
+            indices = np.arange(shape[op.axis], dtype=np.int32)
+            result = shape_rules.spread(indices, (op.axis,), (1,), shape)
         case Convert():
             result = convert(operands[0], dtype_of_value(op.result))
         case _:
             result = RULES[op.operation.name](op, *operands)
     return result if isinstance(result, tuple) else (result,)
-
-
-def _spread(source: Array, dims: tuple[int, ...], shape: tuple[int, ...]) -> Array:
-    aligned = [size if dim in dims else 1 for dim, size in enumerate(shape)]
-    return np.broadcast_to(source.reshape(aligned), shape)
 
 
 def _round(array: Array, op: ir.OpView, dtype: DType, wide: bool) -> Array:
@@ -111,9 +158,8 @@ def _round(array: Array, op: ir.OpView, dtype: DType, wide: bool) -> Array:
 
 def _unpacked_operands(function: ir.OpView, values: dict[Value, Array]) -> dict[Value, Array]:
     """K is what a type or an operand that is not packed says, else all that the bytes hold."""
-    product = product_of(function)
-    assert product is not None, "only a problem-level function can be evaluated"
-    dims = {chain.argument.value: chain.argument.axes.index(K) for chain in operand_chains(product)}
+    chains = [chain for product in products_of(function) for chain in operand_chains(product)]
+    dims = {chain.argument.value: chain.argument.axes.index(K) for chain in chains}
     dtypes = {value: DTYPES[operand_dtype(value)] for value in dims}
     if not any(dtype.packed for dtype in dtypes.values()):
         return {}
@@ -125,79 +171,3 @@ def _unpacked_operands(function: ir.OpView, values: dict[Value, Array]) -> dict[
         for value, dim in dims.items()
         if dtypes[value].packed
     }
-
-
-def _read_arguments(parameters: Sequence[Parameter], arguments: Sequence[object]) -> list[Array]:
-    if len(arguments) != len(parameters):
-        names = ", ".join(parameter.name for parameter in parameters)
-        raise Error(
-            f"the function takes {len(parameters)} arguments ({names}); got {len(arguments)}"
-        )
-    arrays = [
-        _read_scalar(parameter, given)
-        if parameter.shape is None
-        else _read_tensor(parameter, given)
-        for parameter, given in zip(parameters, arguments, strict=True)
-    ]
-    _check_shapes(
-        [
-            (parameter.name, parameter.shape, array.shape)
-            for parameter, array in zip(parameters, arrays, strict=True)
-            if parameter.shape is not None
-        ]
-    )
-    return [np.atleast_1d(array) for array in arrays]
-
-
-def _read_scalar(parameter: Parameter, given: object) -> Array:
-    dtype = DTYPES[parameter.dtype]
-    number = (
-        given.item() if isinstance(given, np.ndarray | np.generic) and not given.ndim else given
-    )
-    if dtype.kind == "float":
-        if not isinstance(number, Real):
-            raise Error(f"{parameter.name} must be a number; got {type(given).__name__}")
-        return narrow(np.array([float(number)]), dtype)
-    low, high = (0, 1) if dtype.kind == "bool" else _range_of(dtype)
-    if not isinstance(number, Integral) or not low <= int(number) <= high:
-        found = number if isinstance(number, Real) else type(given).__name__
-        raise Error(f"{parameter.name} must be an integer from {low} to {high}; got {found}")
-    return np.array([number], dtype.numpy)
-
-
-def _range_of(dtype: DType) -> tuple[int, int]:
-    limits = np.iinfo(dtype.numpy)
-    return limits.min, limits.max
-
-
-def _read_tensor(parameter: Parameter, given: object) -> Array:
-    wanted = DTYPES[parameter.dtype].numpy
-    if not isinstance(given, np.ndarray | np.generic):
-        raise Error(f"{parameter.name} must be a NumPy array; got {type(given).__name__}")
-    is_mask = given.dtype == np.bool_ and wanted == np.int8
-    if given.dtype != wanted and not is_mask:
-        raise Error(f"{parameter.name} must hold {wanted}; got {given.dtype}")
-    return np.asarray(given, wanted)
-
-
-def _check_shapes(tensors: list[tuple[str, tuple[str, ...], tuple[int, ...]]]) -> None:
-    """Takes each tensor's name, extents and shape. The first to bear an extent decides it."""
-
-    def mismatch(name: str, extents: tuple[str, ...], shape: tuple[int, ...]) -> str:
-        return f"{name} has shape {shape}; it must be ({', '.join(extents)})"
-
-    sizes: dict[str, int] = {}
-    sources: dict[str, str] = {}
-    for name, extents, shape in tensors:
-        if len(shape) != len(extents):
-            raise Error(mismatch(name, extents, shape))
-        for extent, size in zip(extents, shape, strict=True):
-            if extent.isidentifier() and extent not in sizes:
-                sizes[extent], sources[extent] = size, name
-    for name, extents, shape in tensors:
-        wanted = Expressions(extents, sizes)(sizes)
-        for extent, size, needed in zip(extents, shape, wanted, strict=True):
-            if size != needed:
-                named = [word for word in names_in(extent) if word in sizes]
-                reasons = "".join(f", and {sources[n]} makes {n} {sizes[n]}" for n in named)
-                raise Error(mismatch(name, extents, shape) + reasons)

@@ -7,3 +7,9 @@ MAX_NESTING_DEPTH = 100
 MAX_EPILOGUE_OPS = 1000
 MAX_ARGUMENTS = 64
 MAX_RESULTS = 16
+
+# What a register layout can serve: the steps of a slice, and the blocks of a reduction.
+STEPS = (1, 2, 4, 8)
+BLOCK_SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
+# Accumulators of one tile: products that share an operand, or parts of one product.
+MAX_GATES = 4

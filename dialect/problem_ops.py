@@ -10,10 +10,18 @@ from collections.abc import Sequence
 from mlir import ir
 
 from gemmc.dialect.definition import Attribute, Op, Operand, OptionalOperand, Result, Value
-from gemmc.dialect.elements import element_type, shape_of
+from gemmc.dialect.elements import shape_of
+from gemmc.dialect.op_checks import (
+    check_block,
+    check_element_kept,
+    check_result_shape,
+    check_tensor,
+    element_name,
+    may_equal,
+    padded,
+)
 from gemmc.dialect.workload import WHOLE
 
-MAX_RANK = 3
 MAX_BLOCK = 2**31 - 1
 
 FP8_TYPES = ("f8E4M3FN", "f8E5M2")
@@ -47,24 +55,34 @@ class Matmul(Op, name="gemm.matmul"):
     fast_accum = Attribute(bool, False)
     result = Result()
 
+    @property
+    def grouped_axis(self) -> str | None:
+        """Only a `GroupedMatmul` has one."""
+        return None
+
     def check(self) -> None:
-        _check_tensor(self, "left operand", self.lhs, min_rank=2)
-        _check_tensor(self, "right operand", self.rhs, min_rank=2)
-        _check_tensor(self, "result", self.result, min_rank=2)
+        check_tensor(self, "left operand", self.lhs, min_rank=2)
+        check_tensor(self, "right operand", self.rhs, min_rank=2)
+        check_tensor(self, "result", self.result, min_rank=2)
         *lhs_batch, rows, lhs_depth = shape_of(self.lhs)
         *rhs_batch, rhs_depth, columns = shape_of(self.rhs)
-        if not _may_equal([lhs_depth], [rhs_depth]):
+        if not may_equal([lhs_depth], [rhs_depth]):
             raise self.error(
                 f"has {lhs_depth} columns on the left and {rhs_depth} rows on the right; "
                 "they must be equal"
             )
-        if lhs_batch and rhs_batch and not _may_equal(lhs_batch, rhs_batch):
+        batch = self._result_batch(lhs_batch, rhs_batch)
+        check_result_shape(self, self.result, (*batch, rows, columns))
+
+    def _result_batch(self, lhs: list[int], rhs: list[int]) -> list[int]:
+        """Takes and gives the extents before the matrix: one or none."""
+        if lhs and rhs and not may_equal(lhs, rhs):
             raise self.error(
-                f"has a batch of {lhs_batch[0]} on the left and {rhs_batch[0]} on the right; "
+                f"has a batch of {lhs[0]} on the left and {rhs[0]} on the right; "
                 "they must be equal, or the shared operand must have rank 2"
             )
         # A dynamic extent is negative, so the larger batch is the static one.
-        _check_result_shape(self, self.result, (*max(lhs_batch, rhs_batch), rows, columns))
+        return max(lhs, rhs)
 
 
 class Scale(Op, name="gemm.scale"):
@@ -83,15 +101,15 @@ class Scale(Op, name="gemm.scale"):
     result = Result()
 
     def check(self) -> None:
-        _check_tensor(self, "source", self.source, min_rank=2)
-        _check_tensor(self, "result", self.result, min_rank=2)
-        if _element(self.source) in ("f64", "i1"):
+        check_tensor(self, "source", self.source, min_rank=2)
+        check_tensor(self, "result", self.result, min_rank=2)
+        if element_name(self.source) in ("f64", "i1"):
             raise self.error(
-                f"cannot scale {_element(self.source)}; multiply the product's result instead"
+                f"cannot scale {element_name(self.source)}; multiply the product's result instead"
             )
-        if _element(self.result) != "f32":
-            raise self.error(f"gives f32, not {_element(self.result)}")
-        _check_result_shape(self, self.result, shape_of(self.source))
+        if element_name(self.result) != "f32":
+            raise self.error(f"gives f32, not {element_name(self.result)}")
+        check_result_shape(self, self.result, shape_of(self.source))
         if len(self.block) != 2 or not all(
             size == WHOLE or 0 < size <= MAX_BLOCK for size in self.block
         ):
@@ -107,7 +125,7 @@ class Scale(Op, name="gemm.scale"):
         if self.zeros is not None:
             self._check_factor("zeros", self.zeros, ZERO_TYPES)
             zeros, scales = shape_of(self.zeros), shape_of(self.scales)
-            if zeros and not _may_equal(zeros, scales):
+            if zeros and not may_equal(zeros, scales):
                 raise self.error(
                     f"has zeros of shape {spell_shape(zeros)}; they must be a scalar, "
                     f"or have the scales' shape {spell_shape(scales)}"
@@ -115,14 +133,16 @@ class Scale(Op, name="gemm.scale"):
 
     def _check_factor(self, role: str, value: Value, types: Sequence[str]) -> None:
         if isinstance(value.type, ir.ShapedType):
-            _check_tensor(self, role, value)
-        if _element(value) not in types:
-            raise self.error(f"has {role} of {_element(value)}; the types are {', '.join(types)}")
+            check_tensor(self, role, value)
+        if element_name(value) not in types:
+            raise self.error(
+                f"has {role} of {element_name(value)}; the types are {', '.join(types)}"
+            )
         *batch, rows, columns = shape_of(self.source)
         counts = tuple(map(count_blocks, (rows, columns), self.block))
         shape = shape_of(value)
         wanted = counts if len(shape) == 2 else (*batch, *counts)
-        if shape and not _may_equal(shape, wanted):
+        if shape and not may_equal(shape, wanted):
             raise self.error(
                 f"has {role} of shape {spell_shape(shape)}; block = {list(self.block)} "
                 f"over {spell_shape(shape_of(self.source))} needs {spell_shape(wanted)}"
@@ -141,17 +161,19 @@ class Transpose(Op, name="gemm.transpose"):
     result = Result()
 
     def check(self) -> None:
-        _check_tensor(self, "source", self.source, min_rank=2)
-        _check_tensor(self, "result", self.result, min_rank=2)
-        _check_element_kept(self, self.source, self.result)
+        check_tensor(self, "source", self.source, min_rank=2)
+        check_tensor(self, "result", self.result, min_rank=2)
+        check_element_kept(self, self.source, self.result)
         *batch, rows, columns = shape_of(self.source)
-        _check_result_shape(self, self.result, (*batch, columns, rows))
+        check_result_shape(self, self.result, (*batch, columns, rows))
 
 
 class Broadcast(Op, name="gemm.broadcast"):
     """Repeats a scalar or a tensor over the shape of `like`, whose elements are not read.
 
-    Dimension `i` of the source runs along dimension `dims[i]` of the result.
+    Dimension `i` of the source runs along dimension `dims[i]` of the result. With `block`, one
+    element of the source serves a whole block there. It is written as in `gemm.reduce`, for the
+    source's last dimensions, so the same `block` spreads a reduced value back.
 
         %b = "gemm.broadcast"(%bias, %c) {dims = array<i64: 1>}
             : (tensor<?xf32>, tensor<?x?xf32>) -> tensor<?x?xf32>
@@ -160,20 +182,21 @@ class Broadcast(Op, name="gemm.broadcast"):
     source = Operand()
     like = Operand()
     dims = Attribute(tuple)
+    block = Attribute(tuple, ())
     result = Result()
 
-    def check_attributes(self) -> None:
-        if "block" in self.attributes:
-            raise self.error("does not support 'block'; give one value per row, column or batch")
-        super().check_attributes()
+    @property
+    def blocks(self) -> tuple[int, ...]:
+        """`block`, with an entry for every dimension of the source."""
+        return padded(self.block, len(self.dims))
 
     def check(self) -> None:
         if isinstance(self.source.type, ir.ShapedType):
-            _check_tensor(self, "source", self.source)
-        _check_tensor(self, "'like'", self.like)
-        _check_tensor(self, "result", self.result)
-        _check_element_kept(self, self.source, self.result)
-        _check_result_shape(self, self.result, shape_of(self.like))
+            check_tensor(self, "source", self.source)
+        check_tensor(self, "'like'", self.like)
+        check_tensor(self, "result", self.result)
+        check_element_kept(self, self.source, self.result)
+        check_result_shape(self, self.result, shape_of(self.like))
 
         dims, source, shape = list(self.dims), shape_of(self.source), shape_of(self.like)
         if len(dims) != len(source):
@@ -186,10 +209,13 @@ class Broadcast(Op, name="gemm.broadcast"):
                 f"has dims = {dims}; they must be strictly increasing, "
                 f"from 0 and below the result's rank of {len(shape)}"
             )
-        for extent, dim in zip(source, dims, strict=True):
-            if not _may_equal([extent], [shape[dim]]):
+        if "block" in self.attributes:
+            check_block(self, self.block, self.source)
+        for extent, dim, block in zip(source, dims, self.blocks, strict=True):
+            if not may_equal([extent], [count := count_blocks(shape[dim], block)]):
+                unit = "" if block == 1 else " blocks"
                 raise self.error(
-                    f"lays {extent} elements along dimension {dim}, which has {shape[dim]}; "
+                    f"lays {extent} elements along dimension {dim}, which has {count}{unit}; "
                     "they must be equal"
                 )
 
@@ -207,14 +233,14 @@ class Iota(Op, name="gemm.iota"):
     result = Result()
 
     def check(self) -> None:
-        _check_tensor(self, "'like'", self.like, min_rank=1)
-        _check_tensor(self, "result", self.result, min_rank=1)
+        check_tensor(self, "'like'", self.like, min_rank=1)
+        check_tensor(self, "result", self.result, min_rank=1)
         shape = shape_of(self.like)
         if not 0 <= self.axis < len(shape):
             raise self.error(f"has axis = {self.axis}; the axes are 0 to {len(shape) - 1}")
-        if _element(self.result) != "i32":
-            raise self.error(f"gives i32, not {_element(self.result)}")
-        _check_result_shape(self, self.result, shape)
+        if element_name(self.result) != "i32":
+            raise self.error(f"gives i32, not {element_name(self.result)}")
+        check_result_shape(self, self.result, shape)
 
 
 class Convert(Op, name="gemm.convert"):
@@ -234,18 +260,15 @@ class Convert(Op, name="gemm.convert"):
             ("from", self.source, (*CONVERTIBLE_TYPES, E8M0, *FOUR_BIT_TYPES)),
             ("to", self.result, CONVERTIBLE_TYPES),
         ):
-            if _element(value) not in types:
+            if element_name(value) not in types:
                 raise self.error(
-                    f"cannot convert {direction} {_element(value)}; "
+                    f"cannot convert {direction} {element_name(value)}; "
                     f"the types are {', '.join(types)}"
                 )
         if any(isinstance(value.type, ir.ShapedType) for value in (self.source, self.result)):
-            _check_tensor(self, "source", self.source)
-            _check_tensor(self, "result", self.result)
-            _check_result_shape(self, self.result, shape_of(self.source))
-
-
-PROBLEM_OPS = (Matmul, Scale, Transpose, Broadcast, Iota, Convert)
+            check_tensor(self, "source", self.source)
+            check_tensor(self, "result", self.result)
+            check_result_shape(self, self.result, shape_of(self.source))
 
 
 def count_blocks(size: int, block: int) -> int:
@@ -257,36 +280,3 @@ def count_blocks(size: int, block: int) -> int:
 
 def spell_shape(shape: Sequence[int]) -> str:
     return f"[{', '.join('?' if size < 0 else str(size) for size in shape)}]"
-
-
-def _element(value: Value) -> str:
-    return str(element_type(value.type))
-
-
-def _may_equal(first: Sequence[int], second: Sequence[int]) -> bool:
-    """Whether two shapes can be the same at run time."""
-    return len(first) == len(second) and all(
-        a == b or min(a, b) < 0 for a, b in zip(first, second, strict=True)
-    )
-
-
-def _check_tensor(op: Op, role: str, value: Value, min_rank: int = 0) -> None:
-    if not isinstance(value.type, ir.RankedTensorType) or not (
-        min_rank <= value.type.rank <= MAX_RANK
-    ):
-        raise op.error(
-            f"needs a tensor of rank {min_rank} to {MAX_RANK} as its {role}, not {value.type}"
-        )
-
-
-def _check_element_kept(op: Op, source: Value, result: Value) -> None:
-    if _element(source) != _element(result):
-        raise op.error(
-            f"keeps the element type, so gives {_element(source)}, not {_element(result)}"
-        )
-
-
-def _check_result_shape(op: Op, result: Value, shape: Sequence[int]) -> None:
-    if not _may_equal(shape_of(result), shape):
-        wanted = ir.RankedTensorType.get(list(shape), element_type(result.type), loc=op.location)
-        raise op.error(f"gives {wanted}, not {result.type}")

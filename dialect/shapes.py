@@ -20,16 +20,19 @@ from gemmc.dialect.extents import (
     AXES,
     SHAPE_HINT,
     Blocks,
+    Division,
     Extents,
     extents_of,
     parameters_of,
-    spell_extents,
 )
-from gemmc.dialect.indexing import Axes, body_of, product_of, result_uses, uses_in_order
+from gemmc.dialect.grains import FULL, Grain
+from gemmc.dialect.indexing import Axes, body_of, products_of, result_uses, uses_in_order
+from gemmc.dialect.limits import STEPS
 from gemmc.dialect.operands import OperandChain, operand_chains
 from gemmc.dialect.problem_ops import count_blocks
-from gemmc.dialect.workload import BATCH, DEFAULT_ALIGN, K, Sizes
-from gemmc.runtime.description import Parameter, Signature
+from gemmc.dialect.shape_ops import Reduce
+from gemmc.dialect.workload import DEFAULT_ALIGN, WHOLE, K, Sizes
+from gemmc.runtime.description import Assumption, Parameter, Signature
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
 
@@ -39,18 +42,19 @@ DEFAULT_BATCH = 16
 def signature_of(function: ir.OpView) -> Signature:
     """Extents are numbers, or are named batch, m, n and k; an unused argument's have own names.
 
-    Scales and zeros count blocks, as in `ceildiv(k, 128)`. A packed argument is any integer array,
-    and counts bytes. When both operands are packed, no array has k itself, but each has `k_bytes`.
+    Scales, zeros and reduced values count blocks, as in `ceildiv(k, 128)`, and a slice has a share,
+    as in `n // 2`. A packed argument is any integer array, and counts bytes. When both operands are
+    packed, no array has k itself, but each has `k_bytes`.
     """
     extents, packing = extents_of(function), _packing(function)
     arguments = list(body_of(function).arguments)
     results = [use.value for use in result_uses(function)]
     per_byte = [DTYPES[chain.dtype].per_byte for chain in _chains(function)]
 
-    def spell(name: str, block: int) -> str:
+    def spell(name: str, grain: Grain) -> str:
         if name == K and min(per_byte) > 1:
-            name, block = "k_bytes", block // min(per_byte)
-        return spell_extents((name,), (block,))[0]
+            name, grain = "k_bytes", Grain(grain.block // min(per_byte))
+        return extents.spell((name,), (grain,))[0]
 
     def parameter(name: str, value: Value, position: int) -> Parameter:
         dtype = "u8" if value in packing else dtype_of_value(value).name
@@ -58,10 +62,11 @@ def signature_of(function: ir.OpView) -> Signature:
             return Parameter(name, dtype, None)
         dims = range(len(shape_of(value)))
         names = extents.of_value.get(value) or [f"unused{position}_{dim}" for dim in dims]
-        blocks = packing.get(value) or extents.blocks.get(value) or [1 for _ in dims]
+        grains = tuple(map(Grain, packing.get(value, ()))) or extents.grains.get(value)
+        grains = grains or tuple(FULL for _ in dims)
         sizes = _array_shape(value, extents, packing, extents.static)
-        shape = [str(sizes[d]) if sizes[d] >= 0 else spell(names[d], blocks[d]) for d in dims]
-        packed_axis = next(dim for dim in dims if blocks[dim] > 1) if value in packing else None
+        shape = [str(sizes[d]) if sizes[d] >= 0 else spell(names[d], grains[d]) for d in dims]
+        packed_axis = next(d for d in dims if grains[d] != FULL) if value in packing else None
         return Parameter(name, dtype, tuple(shape), tuple((dim,) for dim in dims), packed_axis)
 
     result_names = ["result"] if len(results) == 1 else [f"result{i}" for i in range(len(results))]
@@ -69,6 +74,36 @@ def signature_of(function: ir.OpView) -> Signature:
         tuple(parameter(_name_of(value, i), value, i) for i, value in enumerate(arguments)),
         tuple(parameter(result_names[i], value, i) for i, value in enumerate(results)),
         _in_place_pairs(function, extents),
+    )
+
+
+def requirements(function: ir.OpView) -> tuple[Assumption, ...]:
+    """What steps, windows and splits ask of the sizes, beyond the signature, for a kernel's guard.
+
+    Each part of a split must also start as aligned as its array.
+    """
+    extents = extents_of(function)
+    arguments = list(body_of(function).arguments)
+    sizes = {
+        name: f"arg{arguments.index(chain.argument.value)}_size{dim}"
+        for chain in reversed(_chains(function))
+        for dim, name in enumerate(extents.of_value[chain.argument.value])
+        if chain.argument.axes[dim] != K
+    }
+    divisions = list(extents.divisions)
+    aligned = zip(parameters_of(function), alignments(function), strict=True)
+    for position, ((value, _), align) in enumerate(aligned):
+        start = _part_start(extents, value)
+        if start and (elements := align // dtype_of_value(value).bytes) > 1:
+            reason = f"starting each part of {{arg{position}}} on {align} bytes"
+            divisions.append(Division(*start, elements, reason))
+    return tuple(
+        Assumption(
+            f"{division.grain.spell(sizes[division.extent])} % {division.divisor} == 0",
+            division.assumption(),
+        )
+        for division in divisions
+        if division.extent not in extents.static
     )
 
 
@@ -117,7 +152,8 @@ def alignments(function: ir.OpView) -> list[int]:
     """For each argument, then result, the bytes that divide its address and pitches.
 
     A scalar has 0. Without `gemm.align`, a dense tensor of a static shape always qualifies, and so
-    do dense scales and zeros of any shape.
+    does one of any shape that counts blocks. Where the sizes are static, they also divide the
+    starts of a split's parts.
     """
     extents, packing = extents_of(function), _packing(function)
 
@@ -132,7 +168,24 @@ def alignments(function: ir.OpView) -> list[int]:
             return math.gcd(shape[-1] * element_bytes, DEFAULT_ALIGN)
         return element_bytes if extents.counts_blocks(value) else DEFAULT_ALIGN
 
-    return [alignment(value, given.get(ALIGN)) for value, given in parameters_of(function)]
+    def of_parts(value: Value, align: int) -> int:
+        start = _part_start(extents, value)
+        if start is None or start[0] not in extents.static:
+            return align
+        name, grain = start
+        return math.gcd(align, grain.count(extents.static[name]) * dtype_of_value(value).bytes)
+
+    parameters = parameters_of(function)
+    return [of_parts(value, alignment(value, given.get(ALIGN))) for value, given in parameters]
+
+
+def _part_start(extents: Extents, value: Value) -> tuple[str, Grain] | None:
+    """If a split cuts a value's contiguous dimension, the extent and the grain of one part."""
+    if not extents.of_value.get(value) or extents.grains[value][-1].block == WHOLE:
+        return None
+    name, grain = extents.of_value[value][-1], extents.grains[value][-1]
+    parts = extents.parts_along(name)
+    return (name, Grain(grain.block, parts)) if parts > grain.parts else None
 
 
 def _is_tensor(value: Value) -> bool:
@@ -145,10 +198,8 @@ def _name_of(argument: Value, position: int) -> str:
     return name or f"arg{position}"
 
 
-def _chains(function: ir.OpView) -> tuple[OperandChain, OperandChain]:
-    product = product_of(function)
-    assert product is not None, "only a problem-level function has these shapes"
-    return operand_chains(product)
+def _chains(function: ir.OpView) -> list[OperandChain]:
+    return [chain for product in products_of(function) for chain in operand_chains(product)]
 
 
 def _packing(function: ir.OpView) -> dict[Value, Blocks]:
@@ -176,12 +227,15 @@ def _in_place_pairs(function: ir.OpView, extents: Extents) -> tuple[tuple[int, i
     """Safe when the one thread that writes an element is the only one to read it.
 
     An operand of the product is read along k, as are its scales and zeros, so none has a result's
-    axes. A result without the problem's batch axis is computed once per batch, so it has several
-    readers.
+    axes. An element that stands for a large block has readers in several warps, and a function
+    with a whole reduction may read its inputs twice.
     """
     results = result_uses(function)
+    uses = list(uses_in_order(results))
+    if any(isinstance(op := use.value.owner, Reduce) and WHOLE in op.block for use in uses):
+        return ()
     reads: dict[Value, set[Axes]] = defaultdict(set)
-    for value, axes in uses_in_order(results):
+    for value, axes in uses:
         reads[value].add(axes)
     return tuple(
         (i, j)
@@ -189,7 +243,8 @@ def _in_place_pairs(function: ir.OpView, extents: Extents) -> tuple[tuple[int, i
         for j, result in enumerate(results)
         if reads[argument] == {result.axes}
         and dtype_of_value(argument) == dtype_of_value(result.value)
-        and (BATCH in result.axes) == (BATCH in extents.of_axis)
+        and extents.grains[argument] == extents.grains[result.value]
+        and all(grain.block in STEPS for grain in extents.grains[argument])
     )
 
 

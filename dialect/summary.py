@@ -2,58 +2,78 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
+
 from mlir import ir
 
 from gemmc.dialect.attributes import read
 from gemmc.dialect.elements import dtype_of_value
-from gemmc.dialect.extents import extents_of
+from gemmc.dialect.extents import Blocks, extents_of, granularity
+from gemmc.dialect.gates import gates_of
+from gemmc.dialect.group_ops import PerGroup
 from gemmc.dialect.indexing import (
     Use,
     body_of,
-    product_of,
+    dependent_axes,
+    is_reduced_over_batch,
+    operand_uses,
+    products_of,
     result_uses,
     uses_in_order,
 )
 from gemmc.dialect.operands import OperandChain, Scaling, operand_chains
 from gemmc.dialect.problem_ops import Broadcast, Transpose
 from gemmc.dialect.settings import SWAPPED
+from gemmc.dialect.shape_ops import Reduce, Slice
 from gemmc.dialect.shapes import alignments
-from gemmc.dialect.workload import WHOLE, Access, Blocking, K, M, N, Product, Workload
+from gemmc.dialect.workload import (
+    BATCH,
+    WHOLE,
+    Access,
+    Blocking,
+    K,
+    M,
+    N,
+    Product,
+    Reshape,
+    Workload,
+)
 from gemmc.runtime.dtypes import DTYPES
 
 # Instructions per element, where it is more than one.
 _COSTS = {"arith.divf": 4, "arith.remf": 20, "arith.divsi": 20, "arith.remsi": 20, "math.exp2": 3}
 _MATH_COST = 10
+_RESHAPE_KINDS = {Slice: "slice", Reduce: "reduce", Broadcast: "spread"}
 
 
 def describe(function: ir.OpView) -> Workload:
     """In the caller's orientation, also after the operands have been swapped."""
-    product = product_of(function)
-    assert product is not None, "only a problem-level function has a workload"
+    product, *others = products_of(function)
     arguments = list(body_of(function).arguments)
-    aligns = alignments(function)
+    aligns, blocks = alignments(function), granularity(function)
 
     def access(use: Use, position: int) -> Access:
-        return Access(dtype_of_value(use.value).name, use.axes, aligns[position])
+        dtype = dtype_of_value(use.value).name
+        return Access(dtype, use.axes, aligns[position], blocks=blocks[use])
 
     def argument_access(use: Use) -> Access:
         return access(use, arguments.index(use.value))
 
-    def operand_access(chain: OperandChain) -> Access:
-        argument, position = chain.argument, arguments.index(chain.argument.value)
-        return Access(
-            chain.dtype, argument.axes, aligns[position], tuple(map(blocking_of, chain.scalings))
-        )
+    def operand_access(chain: OperandChain, *alike: OperandChain) -> Access:
+        align = min(aligns[arguments.index(each.argument.value)] for each in (chain, *alike))
+        scalings = tuple(map(blocking_of, chain.scalings))
+        return Access(chain.dtype, chain.argument.axes, align, scalings)
 
     chains = operand_chains(product)
-    lhs, rhs = map(operand_access, chains)
+    lhs, rhs = map(operand_access, chains, *map(operand_chains, others))
     late_scales = [
         Access(blocking.dtype, (axis,))
         for operand, axis in ((lhs, M), (rhs, N))
         for blocking in operand.scalings
         if (blocking.outer, blocking.depth) == (1, WHOLE)
     ]
-    results = result_uses(function)
+    results, gates = result_uses(function), gates_of(function)
     epilogue = [use for use in uses_in_order(results) if use.axes and K not in use.axes]
     workload = Workload(
         lhs,
@@ -63,7 +83,7 @@ def describe(function: ir.OpView) -> Workload:
             *(argument_access(u) for u in epilogue if isinstance(u.value.owner, ir.Block)),
         ),
         tuple(access(use, len(arguments) + i) for i, use in enumerate(results)),
-        len(late_scales) + sum(_cost(use) for use in epilogue if M in use.axes and N in use.axes),
+        len(late_scales) + math.ceil(sum(_cost(use) * _density(use, blocks) for use in epilogue)),
         Product(
             dtype_of_value(product.result).name,
             product.op,
@@ -72,6 +92,11 @@ def describe(function: ir.OpView) -> Workload:
             product.fast_accum,
             _tail_bits(function, chains),
         ),
+        gates.count,
+        gates.axis,
+        gates.is_split,
+        product.grouped_axis,
+        tuple(_reshapes(function, blocks)),
     )
     return workload.swapped() if read(function, SWAPPED, False) else workload
 
@@ -96,7 +121,38 @@ def _tail_bits(function: ir.OpView, chains: tuple[OperandChain, OperandChain]) -
 
 def _cost(use: Use) -> int:
     op = use.value.owner
-    if isinstance(op, (ir.Block, Broadcast, Transpose)):
+    if isinstance(op, (ir.Block, Broadcast, PerGroup, Slice, Transpose)):
         return 0
     name = op.operation.name
     return _COSTS.get(name, _MATH_COST if name.startswith("math.") else 1)
+
+
+def _cover(use: Use, blocks: dict[Use, Blocks]) -> tuple[int, int]:
+    """How many of the product's rows and columns one element stands for."""
+    along = dict(zip(use.axes, blocks[use], strict=True))
+    return along.get(M, WHOLE), along.get(N, WHOLE)
+
+
+def _density(use: Use, blocks: dict[Use, Blocks]) -> float:
+    """Elements that its op handles for each of the product's."""
+    cover = _cover(operand_uses(use)[0] if isinstance(use.value.owner, Reduce) else use, blocks)
+    return 0 if WHOLE in cover else 1 / math.prod(cover)
+
+
+def _reshapes(function: ir.OpView, blocks: dict[Use, Blocks]) -> Iterator[Reshape]:
+    def has_batch(use: Use) -> bool:
+        return use.axes[:1] == (BATCH,) and blocks[use][0] == 1
+
+    dependent = dependent_axes(body_of(function))
+    for use in uses_in_order(result_uses(function)):
+        op = use.value.owner
+        if not isinstance(op, Slice | Reduce | Broadcast) or op.source not in dependent:
+            continue
+        (source,) = operand_uses(use)
+        before, after = _cover(source, blocks), _cover(use, blocks)
+        # An unreduced value that gains a batch axis is just computed again for each batch.
+        across_batch = has_batch(source) != has_batch(use) and (
+            isinstance(op, Reduce) or is_reduced_over_batch(source)
+        )
+        if before != after or across_batch:
+            yield Reshape(_RESHAPE_KINDS[type(op)], before, after, across_batch)

@@ -7,24 +7,43 @@ from __future__ import annotations
 
 from mlir import ir
 
-from gemmc.dialect.definition import Op, Value
+from gemmc.dialect.definition import Op
 from gemmc.dialect.diagnostics import LocatedError
 from gemmc.dialect.elements import element_of
 from gemmc.dialect.elementwise import REFUSED, RULES
 from gemmc.dialect.extents import extents_of
-from gemmc.dialect.indexing import body_of, product_use, result_uses, uses_in_order
+from gemmc.dialect.group_ops import GroupedMatmul, PerGroup
+from gemmc.dialect.indexing import body_of, products_of
 from gemmc.dialect.limits import MAX_ARGUMENTS, MAX_EPILOGUE_OPS, MAX_RESULTS
 from gemmc.dialect.problem_ops import (
     E8M0,
     FOUR_BIT_TYPES,
     FP8_TYPES,
-    PROBLEM_OPS,
     Broadcast,
+    Convert,
+    Iota,
     Matmul,
+    Scale,
     Transpose,
 )
-from gemmc.dialect.verify_product import check_product
+from gemmc.dialect.shape_ops import Reduce, Slice
+from gemmc.dialect.verify_epilogue import check_epilogue
+from gemmc.dialect.verify_gates import check_gates
+from gemmc.dialect.verify_product import check_products
 from gemmc.dialect.verify_signature import VALUE_TYPES, check_signature, check_value_type
+
+PROBLEM_OPS = (
+    Matmul,
+    GroupedMatmul,
+    Scale,
+    Transpose,
+    Broadcast,
+    PerGroup,
+    Reduce,
+    Slice,
+    Iota,
+    Convert,
+)
 
 
 def verify(module: ir.Operation) -> None:
@@ -92,10 +111,11 @@ def _check_problem(function: ir.OpView) -> None:
     check_signature(function)
     for op in ops:
         _check_member(op)
-    product = _only_product(function, ops)
-    check_product(function, product)
-    _check_broadcasts(ops, product)
-    _check_orientation(function, product)
+    if not products_of(function):
+        raise LocatedError(function.location, "the function has no 'gemm.matmul'; it needs one")
+    check_products(function)
+    check_epilogue(function)
+    check_gates(function)
     extents_of(function)
 
 
@@ -130,16 +150,6 @@ def _check_member(op: ir.OpView) -> None:
         )
 
 
-def _only_product(function: ir.OpView, ops: list[ir.OpView]) -> Matmul:
-    products = [op for op in ops if isinstance(op, Matmul)]
-    if len(products) != 1:
-        raise LocatedError(
-            products[1].location if products else function.location,
-            f"the function has {len(products)} 'gemm.matmul' ops; it must have exactly one",
-        )
-    return products[0]
-
-
 def _check_fp8(op: ir.OpView) -> None:
     """The 8-bit floats are for storage, and upstream's cast to them does not saturate."""
     name = op.operation.name
@@ -154,33 +164,3 @@ def _check_fp8(op: ir.OpView) -> None:
                 else "compute in f32, with 'gemm.convert' before or after"
             )
             raise LocatedError(op.location, f"'{name}' is not supported on {element}; {advice}")
-
-
-def _check_broadcasts(ops: list[ir.OpView], product: Matmul) -> None:
-    """The product's rows and columns are the tile's, so they cannot be laid along other axes."""
-    dependent: set[Value] = {product.result}
-    for op in ops:
-        if dependent.isdisjoint(op.operands):
-            continue
-        dependent.update(op.results)
-        if isinstance(op, Broadcast) and op.source in dependent:
-            rank = ir.RankedTensorType(op.result.type).rank
-            if op.dims[-2:] != (rank - 2, rank - 1):
-                raise op.error(
-                    f"has dims = {list(op.dims)} for a value that depends on the product, "
-                    "which can only gain a batch axis: dims = [1, 2]"
-                )
-
-
-def _check_orientation(function: ir.OpView, product: Matmul) -> None:
-    own = product_use(product)
-    if len({len(use.axes) for use in result_uses(function)}) > 1:
-        raise LocatedError(
-            function.location, "some results have a batch axis and some do not; all or none must"
-        )
-    for use in uses_in_order(result_uses(function), shapes=True):
-        if use.value == own.value and use.axes != own.axes:
-            raise product.error(
-                f"gives ({', '.join(own.axes)}) but is also used as ({', '.join(use.axes)}); "
-                "a result must use the product in one orientation"
-            )

@@ -10,7 +10,7 @@ from gemmc.dialect.casts import is_exact
 from gemmc.dialect.diagnostics import LocatedError
 from gemmc.dialect.elements import dtype_of_value, element_of, is_packed
 from gemmc.dialect.extents import PACKED_AXIS, location_of, parameters_of
-from gemmc.dialect.indexing import Use, body_of, operand_uses, product_use
+from gemmc.dialect.indexing import Use, body_of, operand_uses, product_use, products_of
 from gemmc.dialect.operands import links_of, operand_chains, operand_dtype
 from gemmc.dialect.problem_ops import Matmul, Scale, Transpose
 from gemmc.dialect.workload import K
@@ -23,14 +23,21 @@ BIT_OPS = ("xor_popc", "and_popc")
 K_BLOCK_MULTIPLE = 16
 
 
-def check_product(function: ir.OpView, product: Matmul) -> None:
-    operands = operand_uses(product_use(product))
-    for side, operand in zip(("left", "right"), operands, strict=True):
-        _check_chain(product, side, operand)
-    links = [link for operand in operands for link in links_of(operand)]
-    _check_confined(function, product, links)
-    _check_packed_axes(function, product)
+def check_products(function: ir.OpView) -> None:
+    products = products_of(function)
+    links: list[Use] = []
+    for product in products:
+        operands = operand_uses(product_use(product))
+        for side, operand in zip(("left", "right"), operands, strict=True):
+            _check_chain(product, side, operand)
+            links += links_of(operand)
+    _check_confined(function, links)
+    for product in products:
+        _check_product(function, product)
 
+
+def _check_product(function: ir.OpView, product: Matmul) -> None:
+    _check_packed_axes(function, product)
     lhs, rhs = (DTYPES[chain.dtype] for chain in operand_chains(product))
     result = _result_type(product)
     _check_types(product, lhs, rhs, result)
@@ -99,7 +106,7 @@ def _check_widening(op: ir.OpView) -> None:
         )
 
 
-def _check_confined(function: ir.OpView, product: Matmul, links: list[Use]) -> None:
+def _check_confined(function: ir.OpView, links: list[Use]) -> None:
     """Scaled and packed values exist only inside the product, so nothing else may read them."""
     inside = {link.value for link in links}
     packed = {link.value for link in links if is_packed(links_of(link)[-1].value)}
@@ -118,7 +125,7 @@ def _check_confined(function: ir.OpView, product: Matmul, links: list[Use]) -> N
             )
     confined = packed | scaled
     for op in body_of(function):
-        if op == product or not inside.isdisjoint(op.results):
+        if isinstance(op, Matmul) or not inside.isdisjoint(op.results):
             continue
         if isinstance(op, Scale):
             raise op.error(

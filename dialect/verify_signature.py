@@ -13,7 +13,8 @@ from gemmc.dialect.diagnostics import LocatedError, errors_at
 from gemmc.dialect.elements import dtype_of_value, element_type, is_packed, shape_of
 from gemmc.dialect.extents import ALIGN, PACKED_AXIS, SHAPE_HINT, location_of, parameters_of
 from gemmc.dialect.indexing import body_of
-from gemmc.dialect.problem_ops import E8M0, FOUR_BIT_TYPES, FP8_TYPES, INTEGER_TYPES, MAX_RANK
+from gemmc.dialect.op_checks import MAX_RANK
+from gemmc.dialect.problem_ops import E8M0, FOUR_BIT_TYPES, FP8_TYPES, INTEGER_TYPES
 from gemmc.dialect.targets import find_target
 from gemmc.runtime.errors import Error
 

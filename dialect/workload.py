@@ -37,16 +37,28 @@ class Blocking:
 
 @dataclass(frozen=True)
 class Access:
-    """A tensor that a kernel reads or writes. `axes` names each dimension's problem axis."""
+    """A tensor that a kernel reads or writes. `axes` names each dimension's problem axis.
+
+    `blocks` says how much of that axis one element covers: 1 unless given, or WHOLE.
+    """
 
     dtype: str
     axes: tuple[str, ...]
     align: int = DEFAULT_ALIGN
     scalings: tuple[Blocking, ...] = ()
+    blocks: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "blocks", self.blocks or (1,) * len(self.axes))
 
     @property
     def contiguous_axis(self) -> str:
-        return self.axes[-1]
+        """Empty for a result of rank 0."""
+        return self.axes[-1] if self.axes else ""
+
+    def block_along(self, axis: str) -> int:
+        """WHOLE along an axis that it lacks."""
+        return self.blocks[self.axes.index(axis)] if axis in self.axes else WHOLE
 
     @property
     def has_zeros(self) -> bool:
@@ -69,8 +81,30 @@ class Product:
 
 
 @dataclass(frozen=True)
+class Reshape:
+    """An op that moves values between the product's elements: "slice", "reduce" or "spread".
+
+    `before` and `after` are how many of the product's rows and columns one element covers, or
+    WHOLE. A split is not among these: it makes gates.
+    """
+
+    kind: str
+    before: tuple[int, int]
+    after: tuple[int, int]
+    across_batch: bool = False
+
+    def swapped(self) -> Reshape:
+        return replace(self, before=self.before[::-1], after=self.after[::-1])
+
+
+@dataclass(frozen=True)
 class Workload:
-    """A problem without its sizes. `epilogue_cost` estimates instructions per result element."""
+    """A problem without its sizes. `epilogue_cost` estimates instructions per product element.
+
+    A tile has an accumulator for each of the `gates`. They differ in the operand that runs along
+    `gate_axis`: each has its own such argument or, with `gate_is_split`, an equal part of one.
+    With a `grouped_axis`, the batch axis counts groups.
+    """
 
     lhs: Access
     rhs: Access
@@ -78,6 +112,11 @@ class Workload:
     results: tuple[Access, ...]
     epilogue_cost: int = 0
     product: Product = Product()
+    gates: int = 1
+    gate_axis: str = N
+    gate_is_split: bool = False
+    grouped_axis: str | None = None
+    reshapes: tuple[Reshape, ...] = ()
 
     @property
     def operands(self) -> tuple[Access, Access]:
@@ -91,6 +130,9 @@ class Workload:
             rhs=self.lhs.swapped(),
             inputs=tuple(access.swapped() for access in self.inputs),
             results=tuple(access.swapped() for access in self.results),
+            gate_axis=AXIS_AFTER_SWAP[self.gate_axis] if self.gates > 1 else self.gate_axis,
+            grouped_axis=self.grouped_axis and AXIS_AFTER_SWAP[self.grouped_axis],
+            reshapes=tuple(reshape.swapped() for reshape in self.reshapes),
         )
 
     @staticmethod
@@ -99,7 +141,12 @@ class Workload:
 
         def access(entry: dict[str, Any]) -> Access:
             scalings = tuple(Blocking(**scaling) for scaling in entry["scalings"])
-            return Access(entry["dtype"], tuple(entry["axes"]), entry["align"], scalings)
+            axes, blocks = tuple(entry["axes"]), tuple(entry.get("blocks", ()))
+            return Access(entry["dtype"], axes, entry["align"], scalings, blocks)
+
+        def reshape(entry: dict[str, Any]) -> Reshape:
+            before, after = tuple(entry["before"]), tuple(entry["after"])
+            return Reshape(entry["kind"], before, after, entry["across_batch"])
 
         return Workload(
             access(fields["lhs"]),
@@ -108,4 +155,9 @@ class Workload:
             tuple(map(access, fields["results"])),
             fields["epilogue_cost"],
             Product(**fields["product"]),
+            fields.get("gates", 1),
+            fields.get("gate_axis", N),
+            fields.get("gate_is_split", False),
+            fields.get("grouped_axis"),
+            tuple(map(reshape, fields.get("reshapes", ()))),
         )

@@ -7,9 +7,12 @@ from mlir import ir
 from gemmc.dialect.attributes import read, write
 from gemmc.dialect.definition import Value
 from gemmc.dialect.elements import element_of, shape_of
-from gemmc.dialect.indexing import body_of, product_of
+from gemmc.dialect.group_ops import PerGroup
+from gemmc.dialect.indexing import Axes, body_of, dependent_axes, product_of
 from gemmc.dialect.problem_ops import Broadcast, Iota, Matmul, Transpose
 from gemmc.dialect.settings import SWAPPED, preset_of
+from gemmc.dialect.shape_ops import Reduce, Slice
+from gemmc.dialect.workload import M, N
 from gemmc.passes.base import Pass
 from gemmc.passes.rewriting import erase_unused, recreate
 
@@ -32,51 +35,85 @@ class SwapOperands(Pass):
         if product is None or not preset_of(function).get("swap_ab") or read(function, SWAPPED):
             return
         *ops, terminator = body_of(function)
-        transposer = _Transposer()
-        dependent = {product.result}
+        axes = dependent_axes(body_of(function))
+        transposer = _Transposer(axes)
         for op in ops:
-            if op == product or not dependent.isdisjoint(op.operands):
-                dependent.update(op.results)
+            if op.results[0] in axes:
                 with ir.InsertionPoint(op), op.location:
                     transposer.rebuild(op)
         with ir.InsertionPoint(terminator):
             for index, value in enumerate(terminator.operands):
-                terminator.operands[index] = _transpose(transposer.of(value))
+                swapped = transposer.of(value)
+                terminator.operands[index] = (
+                    _transpose(swapped) if transposer.is_matrix(value) else swapped
+                )
         erase_unused(function)
         write(function, SWAPPED, True)
 
 
 class _Transposer:
-    """Holds the transpose of each value that depends on the product."""
+    """Holds the counterpart of each value that depends on the product.
 
-    def __init__(self) -> None:
-        self._transposes: dict[Value, Value] = {}
+    That is its transpose, unless a reduction has dropped its rows or its columns.
+    """
+
+    def __init__(self, axes: dict[Value, Axes]) -> None:
+        self._axes = axes
+        self._counterparts: dict[Value, Value] = {}
+
+    def is_matrix(self, value: Value) -> bool:
+        return {M, N}.issubset(self._axes[value])
 
     def of(self, value: Value) -> Value:
-        if value not in self._transposes:
-            self._transposes[value] = _transpose(value) if shape_of(value) else value
-        return self._transposes[value]
+        """A value that does not depend on the product is transposed where it stands."""
+        if value not in self._counterparts:
+            self._counterparts[value] = _transpose(value) if shape_of(value) else value
+        return self._counterparts[value]
 
     def rebuild(self, op: ir.OpView) -> None:
-        self._transposes.update(zip(op.results, self._transposed_results(op), strict=True))
+        self._counterparts.update(zip(op.results, self._rebuilt_results(op), strict=True))
 
-    def _transposed_results(self, op: ir.OpView) -> list[Value]:
-        types = [_transposed_type(result) for result in op.results]
+    def _kept(self, value: Value) -> Value:
+        return self.of(value) if value in self._axes else value
+
+    def _rebuilt_results(self, op: ir.OpView) -> list[Value]:
+        is_matrix = self.is_matrix(op.results[0])
+        types = [_transposed_type(result) if is_matrix else result.type for result in op.results]
         match op:
+            case Slice() | Reduce() if self.is_matrix(op.source):
+                (result,) = recreate(op, [self.of(op.source)], types)
+                for name in ("block", "offset", "step", "part", "parts"):
+                    if entries := read(op, name):
+                        write(result.owner, name, _swapped(entries))
+                return [result]
+            case _ if not is_matrix:
+                return recreate(op, [self._kept(operand) for operand in op.operands], types)
             case Matmul():
-                return recreate(op, [self.of(op.rhs), self.of(op.lhs)], types)
+                lhs, rhs, *ends = op.operands
+                return recreate(op, [self.of(rhs), self.of(lhs), *ends], types)
             case Transpose():
                 return [_transpose(self.of(op.source))]
             case Iota():
                 axis = _swapped_dim(op.axis, op.result)
                 return [Iota.emit([self.of(op.like)], types, axis=axis).result]
+            case PerGroup():
+                operands = [op.source, op.ends, self.of(op.like)]
+                return [PerGroup.emit(operands, types, axis=1 - op.axis).result]
             case Broadcast():
-                source, dims = op.source, [_swapped_dim(dim, op.result) for dim in op.dims]
-                if dims != sorted(dims):
-                    source = self.of(source)
-                like = self.of(op.like)
-                return [Broadcast.emit([source, like], types, dims=tuple(sorted(dims))).result]
+                return [self._broadcast(op, types)]
         return recreate(op, [self.of(operand) for operand in op.operands], types)
+
+    def _broadcast(self, op: Broadcast, types: list[ir.Type]) -> Value:
+        dims = [_swapped_dim(dim, op.result) for dim in op.dims]
+        source, block = self._kept(op.source), op.block
+        if dims != sorted(dims):
+            source, block = self.of(op.source), block and _swapped(block)
+        operands = [source, self.of(op.like)]
+        return Broadcast.emit(operands, types, dims=tuple(sorted(dims)), block=block or None).result
+
+
+def _swapped(entries: tuple[int, ...]) -> tuple[int, ...]:
+    return (*entries[:-2], entries[-1], entries[-2])
 
 
 def _transpose(value: Value) -> Value:

@@ -1,0 +1,47 @@
+"""What slicing, reducing and broadcasting mean, in NumPy."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gemmc.dialect.casts import Array, as_float, as_signed
+from gemmc.dialect.workload import WHOLE
+
+_COMBINERS: dict[str, Any] = {"sum": np.add, "mean": np.add, "max": np.maximum, "min": np.minimum}
+
+
+def take_steps(x: Array, offset: Sequence[int], step: Sequence[int]) -> Array:
+    return x[..., offset[0] :: step[0], offset[1] :: step[1]]
+
+
+def take_part(x: Array, part: Sequence[int], parts: Sequence[int]) -> Array:
+    for dim, index, count in zip((-2, -1), part, parts, strict=True):
+        x = np.split(x, count, dim)[index]
+    return x
+
+
+def reduce(x: Array, kind: str, blocks: Sequence[int]) -> Array:
+    """In 64 bits. An axis that is reduced whole stays, with extent 1."""
+    is_integer = x.dtype.kind == "i"
+    least, greatest = (-(2**31), 2**31 - 1) if is_integer else (-np.inf, np.inf)
+    identity = {"max": least, "min": greatest}.get(kind, 0)
+    x = as_signed(x) if is_integer else as_float(x)
+    count = 1
+    for dim, block in enumerate(blocks):
+        if block == WHOLE:
+            count *= x.shape[dim]
+            x = _COMBINERS[kind].reduce(x, dim, keepdims=True, initial=identity)
+        elif block > 1:
+            x = _COMBINERS[kind].reduceat(x, np.arange(0, x.shape[dim], block), dim)
+    return x / count if kind == "mean" else x
+
+
+def spread(x: Array, dims: Sequence[int], blocks: Sequence[int], shape: Sequence[int]) -> Array:
+    for own, (dim, block) in enumerate(zip(dims, blocks, strict=True)):
+        if block > 1:
+            x = x.take(np.arange(shape[dim]) // block, own)
+    sizes = dict(zip(dims, x.shape, strict=False))
+    return np.broadcast_to(x.reshape([sizes.get(dim, 1) for dim in range(len(shape))]), shape)
