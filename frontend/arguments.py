@@ -154,7 +154,7 @@ def _classify_example(value: Any) -> Argument:
         return classify(value)
     if not value.is_meta:
         return view_of(value.detach())
-    return view_of(value.new_empty(1, device="cpu"))._replace(
+    return view_of(value.new_ones(1, device="cpu"))._replace(
         shape=tuple(value.shape),
         strides=value.stride(),
         address=value.storage_offset() * value.element_size(),

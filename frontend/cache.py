@@ -10,15 +10,19 @@ import functools
 import hashlib
 import importlib.util
 import os
+import re
 import sys
 from contextlib import suppress
 from pathlib import Path
 
 from gemmc.runtime import files, kernel_file
 from gemmc.runtime.errors import Error
+from gemmc.runtime.settings import whole_number
 
 _COMPILER_FOLDERS = ("dialect", "frontend", "lowering", "passes", "runtime")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.(kernel|workload)")
+_DEFAULT_MIB = 1024
 
 
 def entry_name(kind: str, *parts: object) -> str:
@@ -28,26 +32,55 @@ def entry_name(kind: str, *parts: object) -> str:
 
 def read(name: str) -> bytes | None:
     try:
-        data = files.read_at_most(_folder() / name, kernel_file.MAX_BYTES)
+        path = folder() / name
+        data = files.read_at_most(path, kernel_file.MAX_BYTES)
     except Error:
         return None
+    with suppress(OSError):
+        os.utime(path)
     checksum, contents = data[:_CHECKSUM_BYTES], data[_CHECKSUM_BYTES:]
     return contents if checksum == _checksum(name, contents) else None
 
 
 def write(name: str, contents: bytes) -> None:
+    limit = _limit_bytes()
     with suppress(OSError, Error):
-        folder = _folder()
-        # Entries are code that runs, so a folder that we create is the user's alone.
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        files.write_atomically(folder / name, _checksum(name, contents) + contents)
+        files.write_atomically(make_folder() / name, _checksum(name, contents) + contents)
+        _evict(limit)
+
+
+def make_folder() -> Path:
+    # Entries are code that runs, so a folder that we create is the user's alone.
+    folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder()
+
+
+def _limit_bytes() -> int:
+    return whole_number("GEMMC_CACHE_MIB", _DEFAULT_MIB) * 2**20
+
+
+def _evict(limit: int) -> None:
+    """Drops the entries that were used longest ago. Other files in the folder are not ours."""
+    entries = []
+    for entry in os.scandir(folder()):
+        with suppress(OSError):  # Another process is evicting too.
+            if _ENTRY_NAME.fullmatch(entry.name):
+                status = entry.stat()
+                entries.append((status.st_mtime_ns, status.st_size, entry.path))
+    excess = sum(size for _, size, _ in entries) - limit
+    for _, size, path in sorted(entries):
+        if excess <= 0:
+            break
+        with suppress(OSError):
+            os.unlink(path)
+        excess -= size
 
 
 def _checksum(name: str, contents: bytes) -> bytes:
     return hashlib.sha256(name.encode() + contents).digest()
 
 
-def _folder() -> Path:
+def folder() -> Path:
     if chosen := os.environ.get("GEMMC_CACHE_DIR"):
         return Path(os.path.expanduser(chosen))
     default = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
@@ -61,8 +94,8 @@ def _folder() -> Path:
 def _compiler_identity() -> str:
     digest = hashlib.sha256(repr(_mlir_identity()).encode())
     package = Path(str(sys.modules["gemmc"].__file__)).parent
-    for folder in _COMPILER_FOLDERS:
-        for path in sorted((package / folder).rglob("*.py")):
+    for name in _COMPILER_FOLDERS:
+        for path in sorted((package / name).rglob("*.py")):
             digest.update(f"\0{path.relative_to(package)}\0".encode())
             digest.update(path.read_bytes())
     return digest.hexdigest()

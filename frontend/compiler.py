@@ -35,7 +35,7 @@ def compile(
     target: str | None = None,
     config: Mapping[str, Any] | None = None,
 ) -> Kernel:
-    """Compiles the one function in `mlir`, which is left as it is.
+    """Compiles the one function in `mlir`, in the gemm dialect or linalg, which is left as it is.
 
     `target` defaults to the function's `gemm.target`, else the local GPU's, else sm_90a.
     `config` presets any of the choices that the selection passes make.
@@ -62,17 +62,20 @@ def _source_of(mlir: object) -> Source:
 
 
 def _compile_source(source: Source, target: str | None, preset: Preset, fallback: str) -> Program:
-    from gemmc.passes.pipeline import compile_module  # Only the child needs the passes.
+    # Only the child needs the passes.
+    from gemmc.frontend.importing import import_linalg, with_callers_shapes
+    from gemmc.passes.pipeline import compile_module
 
     module = parse_module(source)
+    import_linalg(module)
     if not problem_functions(module) and not any(map(_lowered_target, module.body)):
         raise Error(
-            f"{source.name}: error: no function holds a 'gemm.matmul'; a kernel needs one, "
-            "and the products of other dialects, such as linalg, are not read"
+            f"{source.name}: error: no function holds a 'gemm.matmul' or a product in linalg; "
+            "a kernel needs one"
         )
     configure(module, target=target, preset=preset)
     default_target(module, fallback)
-    return compile_for_any_alignment(module, compile_module)
+    return with_callers_shapes(compile_for_any_alignment(module, compile_module))
 
 
 def check_target(name: object) -> None:

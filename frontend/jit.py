@@ -7,20 +7,23 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, overload
 
-from gemmc.dialect.config import parse_preset
+from gemmc.dialect.config import Config, parse_preset
 from gemmc.dialect.targets import DEFAULT_TARGET, find_target
 from gemmc.frontend.arguments import Argument, Binder, describe, fingerprint, with_views
 from gemmc.frontend.errors import error_here, unsupported
 from gemmc.frontend.graph import Graph, is_recording
-from gemmc.frontend.kernels import Kernels, Options
+from gemmc.frontend.kernels import Job, Kernels, Options
 from gemmc.frontend.resizing import with_rows
+from gemmc.frontend.rows import distinct_row_counts
 from gemmc.frontend.specialization import Specialization, specialize
-from gemmc.frontend.staging import Launcher, require_direct
+from gemmc.frontend.staging import Launcher, kernel_arguments, require_direct
 from gemmc.frontend.tracer import as_number
 from gemmc.frontend.tracing import Trace, traced_form
+from gemmc.frontend.tuning import Example, Tuner
 from gemmc.runtime import Kernel, device_for
 from gemmc.runtime.arrays import ArrayView
 from gemmc.runtime.bounded_cache import BoundedCache
+from gemmc.runtime.devices import stream_handle
 from gemmc.runtime.errors import Error
 
 _MAX_TRACES = 256
@@ -31,10 +34,15 @@ class _Call(NamedTuple):
     """A call, traced."""
 
     names: tuple[str, ...]
+    values: Sequence[Any]
     arguments: list[Argument]
     outs: list[ArrayView] | None
     trace: Trace
     graph: Graph
+
+    @property
+    def views(self) -> list[ArrayView]:
+        return [view for view in self.arguments if isinstance(view, ArrayView)]
 
 
 class _WarmCall(NamedTuple):
@@ -53,6 +61,7 @@ class Jitted:
         self._binder = Binder(function, self._name)
         self._target = target
         self._kernels = Kernels(options)
+        self._tuner = Tuner(self._kernels)
         self._traces: BoundedCache[Trace] = BoundedCache(_MAX_TRACES)
         self._warm: BoundedCache[_WarmCall] = BoundedCache(_MAX_WARM_CALLS)
 
@@ -77,7 +86,7 @@ class Jitted:
             key = None  # Never stored: tracing raises the error again, with the argument's name.
         warm = self._warm.get(key)
         if warm is None or warm.trace.graph() is not warm.graph:
-            warm = self._warm.put(key, self._prepare(self._trace(values, keywords, outs)))
+            warm = self._warm.put(key, self._prepare(self._trace(values, keywords, outs), stream))
         result = warm.launcher(seen, out_views, stream)
         return (result,) if warm.graph.returns_tuple and type(result) is not tuple else result
 
@@ -97,7 +106,12 @@ class Jitted:
         call = self._trace(*self._binder.bind(args, kwargs), _listed(out), needs_data=False)
         specialization = self._specialize(call)
         require_direct(specialization.binding)
-        return self._kernels.get(specialization, self._target_for(call, target))
+        return self._kernel_for(call, specialization, target, None)
+
+    def specialize(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Specialization:
+        """For tools: the problem that these arguments make, which `Kernels` can compile."""
+        call = self._trace(*self._binder.bind(args, kwargs), _listed(out), needs_data=False)
+        return self._specialize(call)
 
     def precompile(
         self,
@@ -112,12 +126,19 @@ class Jitted:
         call = self._trace(*self._binder.bind(args, kwargs), _listed(out), needs_data=False)
         example = self._specialize(call)
 
-        def resized(rows: int) -> Specialization:
+        def resized(rows: int) -> _Call:
             arguments, outs = with_rows(rows, example.binding, call.arguments, call.outs)
-            return self._specialize(call._replace(arguments=arguments, outs=outs))
+            return call._replace(arguments=arguments, outs=outs)
 
-        specializations = [example] if m is None else map(resized, _row_counts(m))
-        self._kernels.compile_all(specializations, self._target_for(call, target))
+        counts = None if m is None else distinct_row_counts(_row_counts(m), example.binding)
+        chosen = self._target_for(call, target)
+        jobs = []
+        for each in [call] if counts is None else map(resized, counts):
+            specialization = self._specialize(each)
+            config = self._config_for(each, specialization, chosen, None)
+            jobs.append(Job(specialization.problem, chosen, config))
+        for failure in self._kernels.compile_all(jobs).values():
+            raise failure
 
     def grouped(self, problems: object) -> None:
         raise unsupported(".grouped, for unrelated problems in one launch,")
@@ -137,21 +158,39 @@ class Jitted:
         forms = tuple(map(traced_form, arguments))
         key = forms, keywords
         trace = self._traces.get(key) or self._traces.put(key, Trace(self._function, *key))
-        return _Call(names, arguments, views, trace, trace.graph())
+        return _Call(names, values, arguments, views, trace, trace.graph())
 
     def _specialize(self, call: _Call) -> Specialization:
         return specialize(self._name, call.graph, call.names, call.arguments, call.outs)
 
-    def _prepare(self, call: _Call) -> _WarmCall:
+    def _prepare(self, call: _Call, stream: Any) -> _WarmCall:
         specialization = self._specialize(call)
-        kernel = self._kernels.get(specialization, self._target_for(call, None))
+        kernel = self._kernel_for(call, specialization, None, stream)
         return _WarmCall(call.trace, call.graph, Launcher(kernel, specialization.binding))
+
+    def _kernel_for(
+        self, call: _Call, specialization: Specialization, target: str | None, stream: Any
+    ) -> Kernel:
+        target = self._target_for(call, target)
+        config = self._config_for(call, specialization, target, stream)
+        return self._kernels.get(specialization, target, config)
+
+    def _config_for(
+        self, call: _Call, specialization: Specialization, target: str, stream: Any
+    ) -> Config:
+        pairs = zip(call.arguments, call.values, strict=True)
+        seen = [view if isinstance(view, ArrayView) else value for view, value in pairs]
+        example = Example(
+            call.views,
+            None if stream is None else stream_handle(stream),
+            functools.partial(kernel_arguments, specialization.binding, seen, call.outs),
+        )
+        return self._tuner.config(specialization, target, example)
 
     def _target_for(self, call: _Call, target: str | None) -> str:
         if target is not None:
             return find_target(target).name
-        views = [view for view in call.arguments if isinstance(view, ArrayView)]
-        return self._target or device_for(views).target or DEFAULT_TARGET
+        return self._target or device_for(call.views).target or DEFAULT_TARGET
 
 
 def _listed(out: Any) -> Sequence[Any] | None:
@@ -214,18 +253,22 @@ def jit(
     """Makes one kernel of a function that holds a matrix product and elementwise work after it.
 
     `target` defaults to the arrays' GPU, else sm_90a. `config` presets any of the compiler's
-    choices. `batch_invariant` keeps each row's sum in one order whatever the number of rows.
-    `max_sms` keeps a persistent kernel off the other SMs.
+    choices, and `tune` measures the rest. `batch_invariant` keeps each row's sum in one order
+    whatever the number of rows. `max_sms` keeps a persistent kernel off the other SMs.
     """
-    if tune:
-        raise error_here("tune=True is not supported; preset choices with config= instead")
-    if not isinstance(batch_invariant, bool):
-        raise error_here(f"batch_invariant is True or False, found {batch_invariant!r}")
+    for option, value in (("tune", tune), ("batch_invariant", batch_invariant)):
+        if not isinstance(value, bool):
+            raise error_here(f"{option} is True or False, found {value!r}")
+    if tune and batch_invariant:
+        raise error_here(
+            "tune=True picks a config for each range of rows, and batch_invariant=True needs one "
+            "for all; drop one of them, or preset a tuned config with config="
+        )
     if max_sms is not None and (type(max_sms) is not int or max_sms < 1):
         raise error_here(f"max_sms is a positive integer or None, found {max_sms!r}")
     try:
         name = None if target is None else find_target(target).name
-        options = Options(parse_preset(config), batch_invariant, max_sms)
+        options = Options(parse_preset(config), batch_invariant, max_sms, tune)
     except Error as error:
         raise error_here(str(error)) from None
     decorate = functools.partial(Jitted, target=name, options=options)

@@ -7,9 +7,9 @@ from its MLIR. So the workload has a cache entry of its own, and a hit imports n
 from __future__ import annotations
 
 import json
-import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -17,101 +17,142 @@ from typing import NamedTuple
 from gemmc.dialect.config import Config, Preset
 from gemmc.dialect.targets import find_target
 from gemmc.dialect.workload import Workload
-from gemmc.frontend import cache
+from gemmc.frontend import cache, tuning_store
 from gemmc.frontend.errors import error_at
 from gemmc.frontend.problem import Problem
 from gemmc.frontend.specialization import Specialization
+from gemmc.frontend.tuning_store import Question
 from gemmc.lowering import ptxas
-from gemmc.passes.planning import plan
+from gemmc.passes.planning import plan, row_class
 from gemmc.runtime import Kernel, kernel_file
 from gemmc.runtime.bounded_cache import BoundedCache
 from gemmc.runtime.description import Program
 from gemmc.runtime.errors import Error
 
-_MAX_KERNELS = 256
+_MAX_KERNELS = 1024
+_MAX_CHOICES = 4096
 
 
 @dataclass(frozen=True)
 class Options:
     preset: Preset
-    batch_invariant: bool
-    max_sms: int | None
+    batch_invariant: bool = False
+    max_sms: int | None = None
+    tune: bool = False
 
 
-class _Job(NamedTuple):
+class Job(NamedTuple):
+    """All that a program is compiled from. With `table`, one launch runs many such problems."""
+
     problem: Problem
     target: str
     config: Config
+    table: bool = False
 
 
 class Kernels:
     """The kernels of one jitted function."""
 
     def __init__(self, options: Options) -> None:
-        self._options = options
+        self.options = options
         self._workloads: BoundedCache[Workload] = BoundedCache(_MAX_KERNELS)
+        self._choices: BoundedCache[Config] = BoundedCache(_MAX_CHOICES)
         self._programs: BoundedCache[Program] = BoundedCache(_MAX_KERNELS)
         self._kernels: BoundedCache[Kernel] = BoundedCache(_MAX_KERNELS)
         # Threads that miss together compile once.
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
-    def get(self, specialization: Specialization, target: str) -> Kernel:
-        """A kernel that takes the caller's arrays."""
+    def question(self, specialization: Specialization, target: str) -> Question:
+        """What the planner is asked, and what `tuning_store.record` files a winner under."""
+        problem, options = specialization.problem, self.options
+        with self._lock:
+            workload = self._workloads.get(problem)
+            workload = workload or self._workloads.put(problem, _workload(problem))
+        return Question(workload, specialization.sizes, target, options.preset, options.max_sms)
+
+    def planned(self, specialization: Specialization, target: str) -> Config:
+        """The cost model's choice."""
+        sizes = specialization.sizes
+        key = specialization.problem, replace(sizes, m=row_class(sizes.m)), target
+        if config := self._choices.get(key):
+            return config
+        question = self.question(specialization, target)
+        try:
+            config = _plan(question, question.preset, self.options.batch_invariant)
+        except Error as error:
+            raise error_at(specialization.problem.sites[0], str(error)) from None
+        return self._choices.put(key, config)
+
+    def tuned(
+        self, specialization: Specialization, target: str, gpu: Callable[[], str]
+    ) -> Config | None:
+        """The remembered winner. Only if any GPU has one is `gpu` asked for its name."""
+        if self.options.batch_invariant:
+            return None
+        question = self.question(specialization, target)
+        winners = tuning_store.winners(question)
+        # A winner from another release, or one that was edited, may not be legal.
+        with suppress(Error):
+            if winners and (winner := winners.get(gpu())):
+                return _plan(question, winner.to_dict())
+        return None
+
+    def get(
+        self, specialization: Specialization, target: str, config: Config, table: bool = False
+    ) -> Kernel:
+        """A kernel that takes the caller's arrays. If need be, this process compiles it."""
+        job = Job(specialization.problem, target, config, table)
         signature = specialization.binding.signature
         with self._lock:
-            job = self._job(specialization, target)
             if kernel := self._kernels.get((job, signature)):
                 return kernel
             program = self._find(job) or self._keep(job, _compile(job))
             callers = replace(signature, in_place=program.signature.in_place)
-            kernel = Kernel(replace(program, signature=callers), max_sms=self._options.max_sms)
+            kernel = Kernel(replace(program, signature=callers), max_sms=self.options.max_sms)
             return self._kernels.put((job, signature), kernel)
 
-    def compile_all(self, specializations: Iterable[Specialization], target: str) -> None:
-        """Compiles in child processes, as MLIR holds the GIL. Each starts once, with a share."""
-        from concurrent.futures import ThreadPoolExecutor
+    def build(
+        self, specialization: Specialization, target: str, configs: Sequence[Config]
+    ) -> list[Kernel | Error]:
+        """One problem's kernel for each config, or why there is none. They compile in parallel."""
+        jobs = [Job(specialization.problem, target, config) for config in configs]
+        failures = self.compile_all(jobs)
+        return [failures.get(job) or self.get(specialization, target, job.config) for job in jobs]
 
-        from gemmc.frontend.isolation import run_isolated
+    def compile_all(self, jobs: Iterable[Job]) -> dict[Job, Error]:
+        """Fills the cache from child processes, and returns the failures."""
+        from gemmc.frontend.workers import run_all
 
-        def compile_share(share: list[_Job]) -> None:
-            programs = run_isolated(partial(_compile_each, share), "compiling")
-            for job, program in zip(share, programs, strict=True):
-                self._keep(job, program)
+        missing = [job for job in dict.fromkeys(jobs) if self._find(job) is None]
+        outcomes = run_all([partial(_compile, job) for job in missing], "compiling")
+        failures = {}
+        for job, outcome in zip(missing, outcomes, strict=True):
+            if isinstance(outcome, Error):
+                failures[job] = outcome
+            else:
+                self._keep(job, outcome)
+        return failures
 
-        jobs = dict.fromkeys(self._job(each, target) for each in specializations)
-        missing = [job for job in jobs if self._find(job) is None]
-        if workers := min(len(missing), _processors()):
-            with ThreadPoolExecutor(workers) as pool:
-                list(pool.map(compile_share, (missing[i::workers] for i in range(workers))))
-
-    def _job(self, specialization: Specialization, target: str) -> _Job:
-        problem, options = specialization.problem, self._options
-        workload = self._workloads.get(problem) or self._workloads.put(problem, _workload(problem))
-        try:
-            config = plan(
-                workload, specialization.sizes, find_target(target), options.preset, options.max_sms
-            )
-        except Error as error:
-            raise error_at(problem.sites[0], str(error)) from None
-        return _Job(problem, target, config)
-
-    def _find(self, job: _Job) -> Program | None:
+    def _find(self, job: Job) -> Program | None:
         if program := self._programs.get(job):
             return program
-        stored = cache.read(self._entry_name(job))
+        stored = cache.read(_entry_name(job))
         return None if stored is None else self._programs.put(job, kernel_file.decode(stored)[0])
 
-    def _keep(self, job: _Job, program: Program) -> Program:
-        cache.write(self._entry_name(job), kernel_file.encode(program, None))
+    def _keep(self, job: Job, program: Program) -> Program:
+        cache.write(_entry_name(job), kernel_file.encode(program, None))
         return self._programs.put(job, program)
 
-    def _entry_name(self, job: _Job) -> str:
-        return cache.entry_name("kernel", job, self._options.batch_invariant, ptxas.identity())
+
+def _entry_name(job: Job) -> str:
+    return cache.entry_name("kernel", job, ptxas.identity())
 
 
-def _processors() -> int:
-    affinity = getattr(os, "sched_getaffinity", None)
-    return len(affinity(0)) if affinity else os.cpu_count() or 1
+def _plan(question: Question, preset: Preset, batch_invariant: bool = False) -> Config:
+    target = find_target(question.target)
+    return plan(
+        question.workload, question.sizes, target, preset, question.max_sms, batch_invariant
+    )
 
 
 def _workload(problem: Problem) -> Workload:
@@ -129,7 +170,7 @@ def _workload(problem: Problem) -> Workload:
     return workload
 
 
-def _compile(job: _Job) -> Program:
+def _compile(job: Job) -> Program:
     from gemmc.dialect import attributes
     from gemmc.frontend.emission import emit_module
     from gemmc.passes.pipeline import compile_module
@@ -138,8 +179,6 @@ def _compile(job: _Job) -> Program:
     with module.context:
         attributes.write(function, "gemm.target", job.target)
         attributes.write(function, "gemm.config", job.config.to_dict())
+        if job.table:
+            attributes.write(function, "gemm.table", True)
     return compile_module(module)
-
-
-def _compile_each(jobs: list[_Job]) -> list[Program]:
-    return [_compile(job) for job in jobs]

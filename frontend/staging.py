@@ -46,6 +46,24 @@ class Launcher:
         return outs[0] if len(outs) == 1 else tuple(outs)
 
 
+def kernel_arguments(
+    binding: Binding, seen: Sequence[Any], outs: Sequence[ArrayView] | None
+) -> tuple[list[Any], list[Any] | None]:
+    """What the kernel would get of these views, to measure with. Nothing is written."""
+
+    def staged(value: Any, placement: Placement | None) -> Any:
+        if placement is None or placement.is_direct:
+            return value
+        if view_of(value.owner).shape != value.shape:
+            raise error_here(
+                "to tune for other rows, precompile needs arrays that it need not copy"
+            )
+        return _stage(value.owner, placement)
+
+    arguments = [staged(seen[source.position], source.placement) for source in binding.sources]
+    return arguments, None if outs is None else list(map(staged, outs, binding.results))
+
+
 def require_direct(binding: Binding) -> None:
     """A kernel on its own takes each array once, as it is."""
     positions = [source.position for source in binding.sources]

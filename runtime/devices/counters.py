@@ -9,9 +9,9 @@ import threading
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 
-from gemmc.runtime.devices.driver import bindings, call
+from gemmc.runtime.devices.driver import call
 from gemmc.runtime.devices.interface import COUNTER_BYTES
-from gemmc.runtime.devices.streams import PER_THREAD_STREAM, capture_id
+from gemmc.runtime.devices.streams import PER_THREAD_STREAM, capture_id, private_stream
 
 _SETS_PER_ALLOCATION = 64
 
@@ -46,11 +46,6 @@ class Counters:
 def _allocate() -> list[int]:
     size = _SETS_PER_ALLOCATION * COUNTER_BYTES
     start = int(call("cuMemAlloc", size))
-    # The caller's stream may be capturing, and the default stream would wait for it.
-    stream = call("cuStreamCreate", bindings().CUstream_flags.CU_STREAM_NON_BLOCKING.value)
-    try:
+    with private_stream() as stream:
         call("cuMemsetD8Async", start, 0, size, stream)
-        call("cuStreamSynchronize", stream)
-    finally:
-        call("cuStreamDestroy", stream)
     return list(range(start, start + size, COUNTER_BYTES))

@@ -17,6 +17,7 @@ from gemmc.runtime.devices.counters import Counters
 from gemmc.runtime.devices.driver import bindings, call, failure, gpu_unavailable_reason
 from gemmc.runtime.devices.interface import BoundLaunch, Entry, HostCall, TiledTensor
 from gemmc.runtime.devices.staging import StagedCall
+from gemmc.runtime.devices.streams import capture_id
 from gemmc.runtime.errors import Error
 
 _MAX_TENSOR_MAPS = 8192
@@ -97,6 +98,7 @@ class Gpu:
                 "GEMMC_DEVICE=simulator runs host arrays on the CPU"
             )
         self.target = target
+        self.l2_bytes = attribute("L2_CACHE_SIZE")
         self._sm_count = attribute("MULTIPROCESSOR_COUNT")
         self._shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self._context = call("cuDevicePrimaryCtxRetain", device)
@@ -156,8 +158,12 @@ class Gpu:
                 self._dummy_address = self._dummy_address or int(call("cuMemAlloc", 256))
         return self._dummy_address
 
+    def is_capturing(self, stream: int) -> bool:
+        with self.current():
+            return capture_id(stream) is not None
+
     def counters(self, stream: int) -> int:
-        with self._current():
+        with self.current():
             return self._counters.address(stream)
 
     def launch(self, launches: Sequence[PackedLaunch], stream: int) -> None:
@@ -182,7 +188,7 @@ class Gpu:
             self.launch([PackedLaunch(bound) for bound in launches], handle)
 
         staged = StagedCall(launch, self._counters, handle)
-        with self._current(), contextlib.closing(staged):
+        with self.current(), contextlib.closing(staged):
             yield staged
 
     def _enter(self) -> bool:
@@ -194,7 +200,7 @@ class Gpu:
         return True
 
     @contextlib.contextmanager
-    def _current(self) -> Iterator[None]:
+    def current(self) -> Iterator[None]:
         """`_enter` for the paths that can spare a generator's microsecond."""
         switched = self._enter()
         try:
@@ -207,7 +213,7 @@ class Gpu:
     def _setting_up(self) -> Iterator[None]:
         """One-time work. It queues nothing on a stream, so it may interrupt a graph capture."""
         relaxed = self._cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        with self._setup_lock, self._current():
+        with self._setup_lock, self.current():
             previous = call("cuThreadExchangeStreamCaptureMode", relaxed)
             try:
                 yield

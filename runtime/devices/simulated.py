@@ -16,6 +16,8 @@ from gemmc.runtime.arrays.numpy_arrays import aligned_bytes
 from gemmc.runtime.description import Launch, Variant
 from gemmc.runtime.devices.interface import COUNTER_BYTES, BoundLaunch, Entry, HostCall, TiledTensor
 from gemmc.runtime.errors import Error
+from gemmc.runtime.notices import say_once
+from gemmc.runtime.settings import whole_number
 
 DEFAULT_WORK_LIMIT = 2**31
 
@@ -52,13 +54,13 @@ class SimulatedDevice:
     def host_call(self, work: int, stream: int | None) -> Iterator[HostCall]:
         if stream is not None:
             raise Error("stream= was given, but the call runs on the simulator, which has none")
-        limit = _setting("GEMMC_SIMULATOR_LIMIT", DEFAULT_WORK_LIMIT)
+        limit = whole_number("GEMMC_SIMULATOR_LIMIT", DEFAULT_WORK_LIMIT)
         if work > limit:
             raise Error(
                 f"the problem is too large to simulate: about {work:,} multiply-adds, and the "
                 f"limit is {limit:,}; use a GPU, or set GEMMC_SIMULATOR_LIMIT={work} and wait"
             )
-        seed = _setting("GEMMC_SIMULATOR_SEED", 0)
+        seed = whole_number("GEMMC_SIMULATOR_SEED", 0)
         with _simulator() as simulator:
             yield _SimulatedCall(simulator.Memory(), seed)
 
@@ -130,20 +132,10 @@ def _load_module(ptx: str) -> Any:
             raise SimulatorError(f"the simulator cannot read the PTX: {error!r}") from error
 
 
-def _setting(name: str, default: int) -> int:
-    text = os.environ.get(name, "").strip()
-    if not text:
-        return default
-    if not text.isdecimal() or len(text) > 40:
-        raise Error(f"{name} is {text!r}; it must be a whole number, such as {default}")
-    return int(text)
-
-
-@functools.cache
 def _announce() -> None:
     forced = os.environ.get("GEMMC_DEVICE") == "simulator"
     why = "GEMMC_DEVICE=simulator" if forced else "there is no GPU"
-    print(f"gemmc: {why}, so kernels run on the CPU simulator, which is slow", file=sys.stderr)
+    say_once(f"{why}, so kernels run on the CPU simulator, which is slow")
 
 
 @contextlib.contextmanager

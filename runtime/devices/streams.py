@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from gemmc.runtime.devices.driver import bindings, failure
+import contextlib
+from collections.abc import Iterator
+
+from gemmc.runtime.devices.driver import bindings, call, failure
 
 LEGACY_STREAM = 1
 PER_THREAD_STREAM = 2
@@ -16,3 +19,14 @@ def capture_id(stream: int) -> int | None:
     if status:
         raise failure("cuStreamGetCaptureInfo", status)
     return int(identity) if capturing else None
+
+
+@contextlib.contextmanager
+def private_stream() -> Iterator[int]:
+    """A stream that waits for no other, so it can work while another one is being captured."""
+    stream = int(call("cuStreamCreate", bindings().CUstream_flags.CU_STREAM_NON_BLOCKING.value))
+    try:
+        yield stream
+        call("cuStreamSynchronize", stream)
+    finally:
+        bindings().cuStreamDestroy(stream)

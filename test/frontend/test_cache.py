@@ -97,7 +97,6 @@ def test_the_key_holds_all_that_changes_the_code(monkeypatch, folder):
     assert misses(x=array(8, 17)[:, 1:])
     assert misses(target="sm_89")
     assert misses(config={"raster": 3})
-    assert misses(batch_invariant=True)
     monkeypatch.setattr(ptxas, "identity", lambda: "another ptxas")
     assert misses()
     monkeypatch.setattr(cache, "_compiler_identity", lambda: "another compiler")
@@ -115,3 +114,19 @@ def test_the_compilers_identity_holds_its_source_and_mlirs_version(monkeypatch, 
     assert cache._mlir_identity()
     monkeypatch.setattr(cache, "_mlir_identity", lambda: ["another version"])
     assert len({*found, identity()}) == 3
+
+
+def test_the_entries_used_longest_ago_make_room(monkeypatch, folder):
+    monkeypatch.setenv("GEMMC_CACHE_MIB", "1")
+    names, contents = [cache.entry_name("kernel", i) for i in range(3)], bytes(400_000)
+    for age, name in enumerate(names[:2]):
+        cache.write(name, contents)
+        os.utime(folder / name, (age, age))
+    (folder / "tuning.json").write_bytes(contents * 3)
+    os.utime(folder / "tuning.json", (0, 0))
+    cache.read(names[0])
+    cache.write(names[2], contents)
+    assert {path.name for path in folder.iterdir()} == {names[0], names[2], "tuning.json"}
+    monkeypatch.setenv("GEMMC_CACHE_MIB", "1G")
+    with pytest.raises(gemmc.Error, match="GEMMC_CACHE_MIB is '1G'; it must be a whole number"):
+        cache.write(names[1], contents)

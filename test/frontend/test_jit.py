@@ -12,7 +12,7 @@ import pytest
 from support.traced import array, assert_like_numpy
 
 import gemmc
-from gemmc.frontend import kernels
+from gemmc.passes import pipeline
 
 X, W, BIAS = array(5, 16), array(24, 16), array(24)
 EXPECTED = X.astype(np.float32) @ W.astype(np.float32).T + BIAS
@@ -29,11 +29,13 @@ def product(x, w):
 
 @pytest.fixture
 def compilations(monkeypatch, tmp_path):
-    """The jobs that this process compiles, starting from an empty cache."""
-    jobs, compile_job = [], kernels._compile
+    """The modules that this process compiles, starting from an empty cache."""
+    modules, compile_module = [], pipeline.compile_module
     monkeypatch.setenv("GEMMC_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(kernels, "_compile", lambda job: jobs.append(job) or compile_job(job))
-    return jobs
+    monkeypatch.setattr(
+        pipeline, "compile_module", lambda m: modules.append(m) or compile_module(m)
+    )
+    return modules
 
 
 def test_a_folded_call_with_a_mask_a_number_and_two_results():
@@ -104,12 +106,12 @@ def test_options_reach_the_kernel():
 
 
 def test_threads_and_other_sizes_share_one_compilation(compilations):
-    f = gemmc.jit(linear, config=gemmc.jit(linear).compile(X, W, BIAS).config, batch_invariant=True)
-    compilations.clear()
+    f = gemmc.jit(linear, batch_invariant=True)
     with ThreadPoolExecutor(3) as pool:
         results = list(pool.map(lambda rows: f(X[:rows], W, BIAS), [1, 3, 5]))
     for result in results:
         np.testing.assert_array_equal(result, EXPECTED[: len(result)])
+    f.compile(np.empty((50_000, 16), np.float16), W, BIAS)
     assert len(compilations) == 1
 
 
@@ -204,7 +206,6 @@ def test_imports_are_lean(statement, absent):
 
 def test_every_public_name_resolves():
     assert all(hasattr(gemmc, name) for name in gemmc.__all__)
-    assert not hasattr(gemmc, "pool")
 
 
 @pytest.mark.gpu

@@ -32,6 +32,7 @@ INVALID_VALUE, INVALID_IMAGE, INVALID_CONTEXT, INVALID_PTX, ILLEGAL_ADDRESS = 1,
 CAPTURE_UNSUPPORTED, UNKNOWN = 900, 999
 SM_COUNT = 4
 BLOCKS_PER_SM = 2
+L2_BYTES = 1024
 
 
 class Model(NamedTuple):
@@ -139,7 +140,7 @@ def cuDeviceGetName(name, size, device):
 @export(pointer, c_int, c_int, needs_context=False)
 def cuDeviceGetAttribute(value, attribute, device):
     major, minor, shared_bytes = list(MODELS.values())[device]
-    store(value, {16: SM_COUNT, 75: major, 76: minor, 97: shared_bytes}[attribute])
+    store(value, {16: SM_COUNT, 38: L2_BYTES, 75: major, 76: minor, 97: shared_bytes}[attribute])
 
 
 @export(pointer, c_int, needs_context=False)

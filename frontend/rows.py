@@ -1,0 +1,39 @@
+"""What a call's number of rows decides. A server changes it from call to call, and little else."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from gemmc.dialect.workload import M
+from gemmc.frontend.binding import Binding
+from gemmc.passes.planning import row_class
+from gemmc.runtime.arrays.layout import MAX_ALIGNMENT
+
+
+def row_extents(binding: Binding) -> dict[str, int]:
+    """The signature's extents that fold into the product's rows and into nothing else."""
+    along: dict[bool, dict[str, int]] = {True: {}, False: {}}
+    for source, parameter in zip(binding.sources, binding.signature.arguments, strict=True):
+        if (placement := source.placement) and parameter.shape:
+            for dim, axes in zip(placement.dims, placement.axes, strict=True):
+                along[dim == M] |= {parameter.shape[axis]: placement.shape[axis] for axis in axes}
+    return {
+        name: extent
+        for name, extent in along[True].items()
+        if name.isidentifier() and name not in along[False]
+    }
+
+
+def distinct_row_counts(counts: Iterable[int], binding: Binding) -> list[int]:
+    """The largest of each set of counts that get one kernel, from the least."""
+    extents = row_extents(binding)
+    if extents.pop(binding.extent_names.get(M, M), None) is None:
+        return sorted(set(counts))
+    leading = math.prod(extents.values())
+    # The count is also the pitch of a column-major array, and so decides its alignment.
+    largest = {
+        (row_class(max(1, leading * m)), min(m, 2), math.gcd(m, MAX_ALIGNMENT)): m
+        for m in sorted(counts)
+    }
+    return sorted(largest.values())
