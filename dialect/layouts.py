@@ -64,6 +64,38 @@ def offset_of(digits: Digits, number: int) -> Point:
     return offset[ROW], offset[COLUMN]
 
 
+def bits_of(digits: Digits) -> Digits:
+    """One digit for each bit of a lane's number, or a warp's. Their extents are powers of two."""
+    return tuple(
+        Digit(2, dim, stride << bit)
+        for extent, dim, stride in digits
+        for bit in range(extent.bit_length() - 1)
+    )
+
+
+def copies_in(digits: Digits) -> int:
+    """The bits of a lane's number, or a warp's, that tell apart the holders of one element."""
+    return sum(1 << place for place, bit in enumerate(bits_of(digits)) if not bit.stride)
+
+
+def _bits_within(digits: Digits, block: Point) -> int:
+    bits = enumerate(bits_of(digits))
+    return sum(1 << place for place, bit in bits if 0 < bit.stride < block[bit.dim])
+
+
+def _in_blocks(digits: Digits, block: Point) -> Digits:
+    """Steps inside a block get stride 0, and those between blocks count blocks."""
+    coarse: list[Digit] = []
+    for extent, dim, stride in digits:
+        inside = min(extent, -(-block[dim] // stride)) if stride else extent
+        outside = Digit(extent // inside, dim, stride * inside // block[dim])
+        # Joining neighbours gives one spelling, however many steps led here.
+        if inside > 1 and coarse and coarse[-1][1:] == (dim, 0):
+            inside *= coarse.pop().extent
+        coarse += _significant([Digit(inside, dim, 0), outside])
+    return tuple(coarse)
+
+
 @dataclass(frozen=True)
 class RegisterLayout:
     """An element's position is the sum of its register's, its lane's and its warp's offsets.
@@ -140,10 +172,33 @@ class RegisterLayout:
         register, lane = (_significant(map(in_bytes, part)) for part in (self.register, self.lane))
         return RegisterLayout(register, lane, self.warp)
 
+    def has_blocks(self, block: Point) -> bool:
+        """Whether the digits cut the tile into such blocks: none lies across a block's edge."""
+
+        def fits(extent: int, dim: int, stride: int) -> bool:
+            size, span = block[dim], extent * stride
+            return stride % size == 0 or (size % stride == 0 and 0 in (size % span, span % size))
+
+        digits = (*self.register, *self.lane, *self.warp)
+        divides = all(extent % size == 0 for extent, size in zip(self.shape, block, strict=True))
+        return divides and all(fits(*digit) for digit in digits)
+
+    def coarsened(self, block: Point) -> RegisterLayout:
+        """The layout of one element for each block, held by every thread that holds some of it."""
+        register = tuple(digit for digit in _in_blocks(self.register, block) if digit.stride)
+        return RegisterLayout(register, _in_blocks(self.lane, block), _in_blocks(self.warp, block))
+
+    def lanes_within(self, block: Point) -> int:
+        """The bits of a lane's number that tell apart the holders of one block's elements."""
+        return _bits_within(self.lane, block)
+
+    def warps_within(self, block: Point) -> int:
+        return _bits_within(self.warp, block)
+
     def lane_extent(self, dim: int) -> int:
         """The rows or columns that a warp covers with each lane's first run of registers."""
         spans = [digit.extent * digit.stride for digit in self.lane if digit.dim == dim]
-        return max(spans, default=1)
+        return max([1, *spans])
 
     def run_length(self, dim: int) -> int:
         """How many consecutive registers hold neighbours along `dim`."""

@@ -90,8 +90,8 @@ def _check_register_layout(op: Op, layout: RegisterLayout, tile: Value, role: st
         raise op.error(
             f"has a layout of {list(layout.shape)} on {role}, a tile of {list(tile_shape(tile))}"
         )
-    # Only warps may hold copies.
-    digits = (*layout.register, *layout.lane, *(digit for digit in layout.warp if digit.stride))
+    # Lanes and warps may hold copies.
+    digits = (*layout.register, *(digit for digit in layout.lane + layout.warp if digit.stride))
     covered = {ROW: 1, COLUMN: 1}
     for digit in sorted(digits, key=lambda digit: digit.stride):
         if digit.stride != covered[digit.dim]:

@@ -96,5 +96,10 @@ _register_layout = lru_cache(maxsize=256)(RegisterLayout.parse)
 def _encode(layout: Layout) -> ir.Attribute:
     if isinstance(layout, SharedLayout):
         return to_attribute({"contiguous": layout.contiguous, "swizzle": layout.swizzle})
+    return to_attribute({name: digits for name, digits in spell_layout(layout).items() if digits})
+
+
+def spell_layout(layout: RegisterLayout) -> dict[str, str]:
+    """The arguments of `RegisterLayout.parse`."""
     parts = {"register": layout.register, "lane": layout.lane, "warp": layout.warp}
-    return to_attribute({name: " ".join(map(str, part)) for name, part in parts.items() if part})
+    return {name: " ".join(map(str, part)) for name, part in parts.items()}

@@ -1,9 +1,9 @@
-"""Lowers one pipelined function to a `gpu.module`, whose attributes say how to launch it."""
+"""Lowers pipelined functions to a `gpu.module`, whose attributes say how to launch it."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from gemmc.dialect.definition import Value
 from gemmc.dialect.elements import dtype_of_value, shape_of
 from gemmc.dialect.indexing import body_of
 from gemmc.dialect.integers import Int, i32
+from gemmc.dialect.launch_ops import FOLLOWS
 from gemmc.dialect.layouts import BUFFER_ALIGNMENT
 from gemmc.dialect.product_ops import CountBits
 from gemmc.dialect.records import from_record, to_record
@@ -23,7 +24,7 @@ from gemmc.dialect.ring_ops import MBARRIERS, Ring, Shared, Specialize
 from gemmc.dialect.structure import find_all
 from gemmc.dialect.targets import KB, WARP_SIZE, Target
 from gemmc.dialect.tile_ops import Grid
-from gemmc.lowering import bit_counts
+from gemmc.lowering import bit_counts, blocks, register_stores, totals  # noqa: F401
 from gemmc.lowering.control import block_threads
 from gemmc.lowering.grid import block_count
 from gemmc.lowering.memory import SHARED_SPACE, GlobalTensor, pointer_type
@@ -41,8 +42,15 @@ __all__ = ["RULE_MODULES", "lower_kernel"]
 _SHARED_SYMBOL = "shared_memory"
 
 
-def lower_kernel(function: ir.OpView) -> None:
-    """Emits the `gpu.module` at the insertion point."""
+def lower_kernel(launches: Sequence[ir.OpView]) -> None:
+    """Emits the `gpu.module` at the insertion point. The functions have the same arguments."""
+    module = _Module(next(each for each in launches if FOLLOWS not in each.attributes))
+    for function in launches:
+        _add_launches(function, module)
+    module.describe(limits_workspace=len(launches) > 1)
+
+
+def _add_launches(function: ir.OpView, module: _Module) -> None:
     target, team_warps = settings.target_of(function), settings.config_of(function).team_warps
     (grid,) = find_all(function, Grid)
     rings = [MbarrierRing.of(op) for op in find_all(function, Ring) if op.sync == MBARRIERS]
@@ -53,13 +61,11 @@ def lower_kernel(function: ir.OpView) -> None:
             f"{target.name} has {target.shared_bytes // KB} KB"
         )
 
-    module = _Module(function, target)
     for index, op in enumerate(find_all(function, CountBits)):
-        module.add_kernel(f"_bits{index}", partial(_count_bits, op), bit_counts.THREADS)
+        module.add_kernel(function, f"_bits{index}", partial(_count_bits, op), bit_counts.THREADS)
     threads = block_threads(find_all(function, Specialize), team_warps)
-    body = partial(_multiply, function, grid, rings, team_warps)
-    module.add_kernel("", body, threads, grid.cluster, shared)
-    module.describe()
+    body = partial(_visit_tiles, function, grid, rings, team_warps)
+    module.add_kernel(function, "", body, threads, grid.cluster, shared)
 
 
 def _count_bits(op: CountBits, state: State) -> str:
@@ -67,12 +73,10 @@ def _count_bits(op: CountBits, state: State) -> str:
     return bit_counts.emit_counting(op, state)
 
 
-def _multiply(
+def _visit_tiles(
     function: ir.OpView, grid: Grid, rings: list[MbarrierRing], team_warps: int, state: State
 ) -> str:
-    set_up = (
-        _initialize_barriers(function, rings, team_warps, state) if state.target.has_tma else None
-    )
+    set_up = _initialize_barriers(function, rings, team_warps, state) if rings else None
     _await_kernel_before(state.target)
     state.lower_block(body_of(function))
     if grid.cluster > 1:
@@ -114,9 +118,9 @@ def _await_kernel_before(target: Target) -> None:
 class _Module:
     """A `gpu.module` and the launches of its kernels, in the order in which they are added."""
 
-    def __init__(self, function: ir.OpView, target: Target) -> None:
+    def __init__(self, function: ir.OpView) -> None:
         self._function = function
-        self._target = target
+        self._target = target = settings.target_of(function)
         self._launches: list[Launch] = []
         self._guard: dict[Assumption, None] = dict.fromkeys(
             from_record(read(function, settings.GUARD, []))
@@ -140,6 +144,7 @@ class _Module:
 
     def add_kernel(
         self,
+        function: ir.OpView,
         suffix: str,
         emit: Callable[[State], str],
         threads: int,
@@ -147,20 +152,23 @@ class _Module:
         shared: int = 0,
     ) -> None:
         """`emit` fills the kernel's body, and gives the number of blocks."""
-        name = re.sub(r"\W", "_", read(self._function, "sym_name"), flags=re.ASCII)
+        name = re.sub(r"\W", "_", read(function, "sym_name"), flags=re.ASCII)
         entry = f"gemmc_{name}{suffix}"
         with self._body:
             kernel = _kernel_function(entry, threads, cluster)
         with ir.InsertionPoint(block := kernel.regions[0].blocks.append()):
-            state = self._initial_state(Parameters(block, self._workspace), threads, cluster)
-            blocks = emit(state)
+            parameters = Parameters(block, self._workspace)
+            state = self._initial_state(function, parameters, threads, cluster)
+            count = emit(state)
             llvm.ReturnOp()
-        state.parameters.declare(kernel)
-        parameters, early = tuple(state.parameters.values), self._target.has_dependent_launch
-        self._launches.append(Launch(entry, blocks, threads, cluster, shared, parameters, early))
-        self._guard |= state.parameters.guard
+        parameters.declare(kernel)
+        values, early = tuple(parameters.values), self._target.has_dependent_launch
+        self._launches.append(Launch(entry, count, threads, cluster, shared, values, early))
+        self._guard |= parameters.guard
 
-    def describe(self) -> None:
+    def describe(self, limits_workspace: bool) -> None:
+        if limits_workspace:
+            self._guard[self._workspace.limit] = None
         write(self._op, settings.LAUNCHES, to_record(tuple(self._launches)))
         write(self._op, settings.GUARD, to_record(tuple(self._guard)))
         write(self._op, settings.WORKSPACE, self._workspace.bytes)
@@ -169,7 +177,9 @@ class _Module:
             if key in self._function.attributes:
                 self._op.attributes[key] = self._function.attributes[key]
 
-    def _initial_state(self, parameters: Parameters, threads: int, cluster: int) -> State:
+    def _initial_state(
+        self, function: ir.OpView, parameters: Parameters, threads: int, cluster: int
+    ) -> State:
         # The remainder changes nothing, and tells LLVM the range. The shuffle shows ptxas that all
         # lanes agree, which frees it to use uniform registers.
         thread = Int(nvvm.read_ptx_sreg_tid_x(i32())) % threads
@@ -182,7 +192,7 @@ class _Module:
             cluster,
             Int(nvvm.read_ptx_sreg_cluster_ctarank(i32()) if cluster > 1 else 0),
         )
-        for position, argument in enumerate(body_of(self._function).arguments):
+        for position, argument in enumerate(body_of(function).arguments):
             state.values[argument] = _lower_argument(argument, position, parameters)
         return state
 

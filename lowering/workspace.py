@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from gemmc.runtime.description import Expression
+from gemmc.runtime.description import Assumption, Expression
 
 ALIGNMENT = 256
+LIMIT_MB = 64
 
 
 class Workspace:
@@ -27,6 +28,16 @@ class Workspace:
     @property
     def bytes(self) -> Expression:
         return " + ".join([*self._padded_sizes()[:-1], *list(self._sizes.values())[-1:]]) or "0"
+
+    @property
+    def limit(self) -> Assumption:
+        """On the buffers that grow with the problem."""
+        sizes = [size for size in self._sizes.values() if "resident_clusters" not in size]
+        return Assumption(
+            f"{' + '.join(sizes) or 0} <= {LIMIT_MB << 20}",
+            f"the partial results of its reductions fit in {LIMIT_MB} MB of workspace; "
+            "call it on fewer rows at a time",
+        )
 
     def _padded_sizes(self) -> list[Expression]:
         return [f"ceildiv({size}, {ALIGNMENT}) * {ALIGNMENT}" for size in self._sizes.values()]

@@ -9,10 +9,11 @@ from mlir.dialects import arith, scf
 
 from gemmc.dialect.atoms import TiledAtom
 from gemmc.dialect.definition import Value
+from gemmc.dialect.diagnostics import LocatedError
 from gemmc.dialect.elements import dtype_of_value, element_of
 from gemmc.dialect.layouts import RegisterLayout, SharedLayout
 from gemmc.dialect.product_ops import Extract, Mma, Unpack
-from gemmc.dialect.settings import config_of, target_of
+from gemmc.dialect.settings import target_of
 from gemmc.dialect.structure import find_all, walk
 from gemmc.dialect.targets import Target
 from gemmc.dialect.tile_ops import FIXED, Load, Splat, Store
@@ -26,6 +27,7 @@ from gemmc.dialect.tile_types import (
     tile_type,
 )
 from gemmc.dialect.transfers import PLAIN
+from gemmc.passes.accumulator_layout import accumulator_layout, tiled_atom
 from gemmc.passes.base import Pass
 from gemmc.passes.kernel_parts import load_behind
 from gemmc.passes.planning import resources
@@ -43,33 +45,32 @@ class AssignLayouts(Pass):
 
     Operands keep the order that they have in global memory. From its extract on, an operand's chain
     takes the layout that the instruction wants, and all else the one that it gives the accumulator.
-    So no tile is ever converted from one layout to another.
+    A tile with one element for each block takes that layout, coarsened. So no tile is ever
+    converted from one layout to another.
     """
 
     name = "gemm-assign-layouts"
 
     def run_on_function(self, function: ir.OpView) -> None:
-        mmas = find_all(function, Mma)
-        if not mmas or layout_of(mmas[0].result) is not None:
+        layout, mmas = accumulator_layout(function), find_all(function, Mma)
+        tiles = (value for op in walk(function) for value in op.results if is_tile(value))
+        if layout is None or all(map(layout_of, tiles)):
             return
         target = target_of(function)
-        rows, columns = tile_shape(mmas[0].result)
-        tiled = TiledAtom(mmas[0].instruction, rows, columns, config_of(function).warps)
         _splat_constants(function)
         for mma in mmas:
             for side, tile in enumerate((mma.lhs, mma.rhs)):
-                _OperandLayouts(tiled, side, target).assign_operand(tile, mma)
+                _OperandLayouts(tiled_atom(mma, function), side, target).assign_operand(tile, mma)
 
-        layout = tiled.accumulator_layout
         for op in walk(function):
             carried = op.inner_iter_args if isinstance(op, scf.ForOp) else ()
             for value in (*op.results, *carried):
                 if is_tile(value) and layout_of(value) is None:
-                    _assign(value, layout)
+                    _assign(value, _following(layout, value))
             if isinstance(op, Load) and op.via is None:
                 _choose_register_load(op)
             elif isinstance(op, Store):
-                op.width = _width(op.destination, op.dims, layout)
+                op.width = _width(op.destination, op.dims, register_layout(op.tile))
                 op.via = resources.store_method(target, op.width)
 
 
@@ -119,6 +120,18 @@ class _OperandLayouts:
             _assign(load.result, SharedLayout.widest(tile_shape(load.result), 1, load.dims[-1]))
             load.via = PLAIN
         return layout
+
+
+def _following(layout: RegisterLayout, tile: Value) -> RegisterLayout:
+    """A smaller tile has one element for each block of the accumulator."""
+    block = (layout.shape[0] // tile_shape(tile)[0], layout.shape[1] // tile_shape(tile)[1])
+    if 0 in block or not layout.has_blocks(block):
+        raise LocatedError(
+            tile.location,
+            f"a tile of {list(tile_shape(tile))} cannot follow an accumulator of "
+            f"{list(layout.shape)}, whose layout has no blocks that large",
+        )
+    return layout.coarsened(block)
 
 
 def _assign(value: Value, layout: Layout) -> None:

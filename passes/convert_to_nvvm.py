@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 from mlir import ir
 
+from gemmc.dialect.attributes import read
 from gemmc.dialect.indexing import product_of
+from gemmc.dialect.launch_ops import LAUNCH_OF
 from gemmc.dialect.product_ops import Mma
 from gemmc.dialect.ring_ops import Ring
 from gemmc.dialect.structure import find_all
@@ -20,15 +22,29 @@ class ConvertToNvvm(Pass):
     Before:  func.func @f(%x: memref<...>) { ... gemm.wait ... gemm.mma ... }
     After:   gpu.module @f [#nvvm.target<...>] attributes {gemm.launch = ...} {
                llvm.func @gemmc_f(%map: !llvm.ptr, %m: i32) { ... nvvm.wgmma.mma_async ... } }
+
+    The functions that gemm-split-launches has made of one go into one module, in their order.
     """
 
     name = "convert-gemm-to-nvvm"
 
     def run_on_function(self, function: ir.OpView) -> None:
-        if not find_all(function, Mma) and product_of(function) is None:
+        launches = _launches_with(function)
+        if function != launches[-1] or not any(map(_multiplies, launches)):
             return
-        if not find_all(function, Ring):
+        if any(_multiplies(launch) and not find_all(launch, Ring) for launch in launches):
             raise Error(f"{self.name} needs staged copies; run the passes up to gemm-stage-copies")
         with ir.InsertionPoint(function):
-            lower_kernel(function)
-        function.erase()
+            lower_kernel(launches)
+        for launch in launches:
+            launch.erase()
+
+
+def _launches_with(function: ir.OpView) -> list[ir.OpView]:
+    if (kernel := read(function, LAUNCH_OF)) is None:
+        return [function]
+    return [op for op in function.operation.block if read(op, LAUNCH_OF) == kernel]
+
+
+def _multiplies(function: ir.OpView) -> bool:
+    return bool(find_all(function, Mma)) or product_of(function) is not None

@@ -19,6 +19,7 @@ from gemmc.passes.select_stages import SelectStages
 from gemmc.passes.select_tiling import SelectTiling
 from gemmc.passes.specialize_warps import SpecializeWarps
 from gemmc.passes.split_epilogue import SplitEpilogue
+from gemmc.passes.split_launches import SplitLaunches
 from gemmc.passes.stage_copies import StageCopies
 from gemmc.passes.swap_operands import SwapOperands
 from gemmc.passes.tile import Tile
@@ -30,6 +31,7 @@ PIPELINE: tuple[type[Pass], ...] = (
     SelectStages,
     SwapOperands,
     Tile,
+    SplitLaunches,
     ScheduleTiles,
     AssignLayouts,
     SplitEpilogue,

@@ -3,25 +3,32 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from mlir import ir
 
+from gemmc.dialect.block_ops import Pool
 from gemmc.dialect.config import SCHEDULES
 from gemmc.dialect.definition import Value
-from gemmc.dialect.elements import dtype_of_value, element_of
+from gemmc.dialect.elements import dtype_of_value
+from gemmc.dialect.indexing import body_of
 from gemmc.dialect.integers import Int, i32
-from gemmc.dialect.layouts import COLUMN, LINE_BYTES, ROW, Point, RegisterLayout
+from gemmc.dialect.layouts import COLUMN, LINE_BYTES, ROW, RegisterLayout
 from gemmc.dialect.product_ops import Extract
+from gemmc.dialect.ring_ops import Shared
 from gemmc.dialect.settings import config_of
 from gemmc.dialect.structure import find_all, terminator_of, walk
-from gemmc.dialect.tile_ops import FIXED, Load, Range, Store, Subtile, WarpOrigin
+from gemmc.dialect.tile_ops import Load, Splat, Store, WarpOrigin
 from gemmc.dialect.tile_types import is_tile, register_layout, tile_type
 from gemmc.dialect.transfers import TMA
+from gemmc.passes.accumulator_layout import accumulator_layout
 from gemmc.passes.base import Pass
 from gemmc.passes.kernel_parts import accumulators_of, k_loop_of, load_behind
-from gemmc.passes.planning import resources
-from gemmc.passes.rewriting import erase_unused, recreate
+from gemmc.passes.planning import reshaping, resources
+from gemmc.passes.rewriting import erase_unused
+from gemmc.passes.subtiles.emitter import SubtileEmitter
+from gemmc.passes.subtiles.order import Step, steps_of
+from gemmc.passes.subtiles.windows import Window, Windows, block_in
 
 MAX_SUBTILE_COLUMNS = 64
 # What the arithmetic on one subtile needs, beside the accumulator and the loaded inputs.
@@ -41,6 +48,9 @@ class SplitEpilogue(Pass):
 
     Only one subtile's intermediate values are live at a time, and warps need not wait for each
     other. A subtile's rows fill one line of shared memory, on their way to a coalesced store.
+
+    A block that is larger than a subtile is pooled one subtile at a time, and its users wait for
+    the last. If several warps share it, they then meet.
     """
 
     name = "gemm-split-epilogue"
@@ -50,32 +60,35 @@ class SplitEpilogue(Pass):
         if not stores or find_all(function, WarpOrigin):
             return
         k_loop = k_loop_of(function)
-        accumulators = accumulators_of(function)
-        layout = register_layout(accumulators[0])
+        accumulators = accumulators_of(function) if k_loop else []
+        layout = register_layout(accumulators[0]) if k_loop else accumulator_layout(function)
+        if layout is None:
+            return
         epilogue = _epilogue_of(function, stores, accumulators)
-        windows = list(_windows(layout, _subtile_columns(epilogue)))
+        windows = Windows(layout, list(_windows(layout, _subtile_columns(epilogue, layout))))
+        steps = steps_of(epilogue, windows)
         held = sum(len(layout.offsets) * dtype_of_value(tile).bytes // 4 for tile in accumulators)
-        spare = _available_registers(function, k_loop) - held - WORKING_REGISTERS
+        spare = _available_registers(function, k_loop) - held - WORKING_REGISTERS if k_loop else 0
+        scratch = _scratch(function, epilogue, windows)
 
         with ir.InsertionPoint(terminator_of(stores[0].operation.block)):
-            origin = WarpOrigin.emit(accumulators[:1], [i32(), i32()])
-            early = _early_loads(epilogue, _SubtileCopy(windows[0], origin, {}), spare)
-            loaded: dict[object, Value] = {}
-            copies = [_SubtileCopy(window, origin, loaded) for window in windows]
-            copies[0].emit(early)
-            for copy, following in zip(copies, [*copies[1:], None], strict=True):
-                if following:
-                    following.emit(early)
-                copy.take(accumulators)
-                copy.emit([op for op in epilogue if op not in early])
+            origin = WarpOrigin.emit(accumulators[:1] or [_any_tile(layout)], [i32(), i32()])
+            sample = SubtileEmitter(windows, origin, scratch)
+            early = _early_loads(epilogue, sample, windows.all[0], spare)
+            _emit_steps(steps, early, accumulators, SubtileEmitter(windows, origin, scratch))
         for store in stores:
             store.erase()
         erase_unused(function)
 
 
-class _Window(NamedTuple):
-    offset: Point
-    layout: RegisterLayout
+def _emit_steps(
+    steps: list[Step], early: list[Load], accumulators: list[Value], emitter: SubtileEmitter
+) -> None:
+    for index, step in enumerate(steps):
+        for ahead in steps[index : index + 2]:
+            emitter.emit([load for load in early if load in ahead.ops], ahead.window)
+        emitter.take(accumulators, step.window)
+        emitter.emit(step.ops, step.window)
 
 
 def _epilogue_of(function: ir.OpView, stores: list[Store], accumulators: list[Value]) -> list[Any]:
@@ -97,16 +110,21 @@ def _epilogue_of(function: ir.OpView, stores: list[Store], accumulators: list[Va
     return sorted(ordered, key=lambda op: isinstance(op, Store))
 
 
-def _subtile_columns(epilogue: list[Any]) -> int:
-    matrices = [op.tile for op in epilogue if isinstance(op, Store)]
-    matrices += [
-        op.result for op in epilogue if isinstance(op, Load) and {ROW, COLUMN} <= {*op.dims}
-    ]
-    widest = max(dtype_of_value(value).bytes for value in matrices)
-    return min(MAX_SUBTILE_COLUMNS, LINE_BYTES // widest)
+def _subtile_columns(epilogue: list[Any], layout: RegisterLayout) -> int:
+    """A subtile's row of any matrix must fit a line, and one that warps meet over their scratch."""
+    limits = [MAX_SUBTILE_COLUMNS]
+    for op in epilogue:
+        if isinstance(op, (Load, Store)) and {ROW, COLUMN} <= {*op.dims}:
+            tile, room = op.tile if isinstance(op, Store) else op.result, LINE_BYTES
+        elif isinstance(op, Pool):
+            tile, room = op.result, reshaping.SCRATCH_BYTES_PER_WARP
+        else:
+            continue
+        limits.append(room // dtype_of_value(tile).bytes * block_in(layout, tile)[COLUMN])
+    return 1 << min(limits).bit_length() - 1
 
 
-def _windows(layout: RegisterLayout, columns: int) -> Iterator[_Window]:
+def _windows(layout: RegisterLayout, columns: int) -> Iterator[Window]:
     """Widths are powers of two, as swizzling needs; a strip of 208 ends in one of 16."""
     height = math.gcd(resources.SUBTILE_ROWS, layout.warp_extent(ROW))
     rows = sorted({row for row, _ in layout.offsets if row % height == 0})
@@ -115,8 +133,24 @@ def _windows(layout: RegisterLayout, columns: int) -> Iterator[_Window]:
         while start + columns > strip:
             columns //= 2
         for row in rows:
-            yield _Window((row, start), layout.window((height, columns)))
+            yield Window((row, start), layout.window((height, columns)))
         start += columns
+
+
+def _any_tile(layout: RegisterLayout) -> Value:
+    return Splat.emit([Int(0).value], [tile_type(layout.shape, i32(), layout)]).result
+
+
+def _scratch(function: ir.OpView, epilogue: list[Any], windows: Windows) -> Value | None:
+    """It starts shared memory, unless gemm-stage-copies has more to place there."""
+    if not any(windows.warps_met(op) for op in epilogue if isinstance(op, Pool)):
+        return None
+    config = config_of(function)
+    warps = config.team_warps * SCHEDULES[config.schedule].teams
+    shape = [1, warps, reshaping.SCRATCH_BYTES_PER_WARP]
+    with ir.InsertionPoint.at_block_begin(body_of(function)):
+        type_ = ir.MemRefType.get(shape, ir.IntegerType.get_signless(8))
+        return Shared.emit([], [type_], offset=None if k_loop_of(function) else 0).result
 
 
 def _available_registers(function: ir.OpView, k_loop: ir.OpView) -> int:
@@ -127,60 +161,15 @@ def _available_registers(function: ir.OpView, k_loop: ir.OpView) -> int:
     return resources.plan_registers(warps, schedule.specialized, by_tma).consumer
 
 
-def _early_loads(epilogue: list[Any], sample: _SubtileCopy, spare: int) -> list[Load]:
+def _early_loads(
+    epilogue: list[Any], sample: SubtileEmitter, window: Window, spare: int
+) -> list[Load]:
     """Those to issue one subtile ahead, for as long as two subtiles of them fit in registers."""
     early = []
     for load in (op for op in epilogue if isinstance(op, Load)):
-        sample.emit([load])
-        registers = 2 * sample.load_for(load).registers()
+        sample.emit([load], window)
+        registers = 2 * cast(Load, sample.piece(load.result, window).owner).registers()
         if registers <= spare:
             spare -= registers
             early.append(load)
     return early
-
-
-class _SubtileCopy:
-    """The epilogue on one window of a warp's elements. Windows share the vectors in `loaded`."""
-
-    def __init__(self, window: _Window, origin: WarpOrigin, loaded: dict[object, Value]) -> None:
-        self._loaded = loaded
-        self._window = window
-        self._origin = (Int(origin.row), Int(origin.column))
-        self._tiles: dict[Value, Value] = {}
-
-    def take(self, accumulators: list[Value]) -> None:
-        for value in accumulators:
-            part = Subtile.emit([value], [self._type(value)], offset=self._window.offset)
-            self._tiles[value] = part.result
-
-    def emit(self, ops: list[Any]) -> None:
-        for op in ops:
-            results = [self._load(op)] if isinstance(op, Load) else self._copy(op)
-            self._tiles.update(zip(op.results, results, strict=True))
-
-    def _load(self, load: Load) -> Value:
-        offset, layout = self._window
-        key = (load, layout, *(offset[dim] for dim in load.dims if dim != FIXED))
-        if key not in self._loaded:
-            (self._loaded[key],) = self._copy(load)
-        return self._loaded[key]
-
-    def _copy(self, op: Any) -> list[Value]:
-        operands = [self._tiles.get(operand, operand) for operand in op.operands]
-        if isinstance(op, (Load, Store, Range)):
-            dims = (op.dim,) if isinstance(op, Range) else op.dims
-            first = len(operands) - len(dims)
-            operands[first:] = map(self._shifted, operands[first:], dims)
-        return recreate(op, operands, [self._type(result) for result in op.results])
-
-    def load_for(self, load: Load) -> Load:
-        return cast(Load, self._tiles[load.result].owner)
-
-    def _shifted(self, index: Value, dim: int) -> Value:
-        if dim == FIXED:
-            return index
-        return (Int(index) + self._origin[dim] + self._window.offset[dim]).value
-
-    def _type(self, value: Value) -> ir.Type:
-        layout = self._window.layout
-        return tile_type(layout.shape, element_of(value), layout)

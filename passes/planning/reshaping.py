@@ -2,21 +2,96 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
+
+from gemmc.dialect.layouts import COLUMN, ROW, Point, RegisterLayout
+from gemmc.dialect.workload import WHOLE, M, N, Reshape
 
 if TYPE_CHECKING:
     from gemmc.passes.planning.candidate import Candidate
 
+# Warps meet over one subtile's results at a time: a row of 64 words, at most.
+SCRATCH_BYTES_PER_WARP = 256
+# An SM moves one warp's word a cycle between lanes, or through shared memory.
+SHUFFLE_CYCLES = 1.0
+MEETING_CYCLES = 150
+_SUBTILE_COLUMNS = 64
+
 
 def objection(candidate: Candidate) -> str | None:
+    workload = candidate.workload
+    if not workload.reshapes and all({*a.blocks} <= {1, WHOLE} for a in workload.inputs):
+        return None
+    layout, config = candidate.tiled.accumulator_layout, candidate.config
+    shape = f"tile = {_cross(config.tile)} on {_cross(config.warps)} warps"
+    covers = [cover for reshape in workload.reshapes for cover in (reshape.before, reshape.after)]
+    covers += [(access.block_along(M), access.block_along(N)) for access in workload.inputs]
+    for block in (_block(cover, layout) for cover in covers):
+        if not layout.has_blocks(block):
+            return (
+                f"{shape} multiplies {_cross(layout.shape)} elements at a time, of which a warp "
+                f"holds runs of {_cross(_held(layout))}; the epilogue's blocks of {_cross(block)} "
+                "must divide the former, and divide the latter or be a multiple of it"
+            )
     return None
 
 
 def scratch_bytes(candidate: Candidate) -> int:
     """The shared memory in which a block's warps meet."""
-    return 0
+    reductions = [reshape for reshape in candidate.workload.reshapes if reshape.kind == "reduce"]
+    if not any(_warps_met(each, candidate.tiled.accumulator_layout) > 1 for each in reductions):
+        return 0
+    return candidate.team_warps * candidate.schedule.teams * SCRATCH_BYTES_PER_WARP
 
 
 def epilogue_cycles(candidate: Candidate) -> float:
     """What its shuffles and barriers add to one tile's epilogue."""
-    return 0
+    moving = [reshape for reshape in candidate.workload.reshapes if reshape.kind != "spread"]
+    if not moving:
+        return 0
+    layout = candidate.tiled.accumulator_layout
+    return candidate.parts * sum(_cycles(each, layout, candidate.team_warps) for each in moving)
+
+
+def _cycles(reshape: Reshape, layout: RegisterLayout, warps: int) -> float:
+    before, after = _block(reshape.before, layout), _block(reshape.after, layout)
+    levels = (layout.lanes_within(after) & ~layout.lanes_within(before)).bit_count()
+    # Each subtile shuffles its own results, and warps meet over the finished ones.
+    subtile = (layout.warp_extent(ROW), _SUBTILE_COLUMNS)
+    values = len(layout.offsets) / _registers_within(layout, tuple(map(min, after, subtile)))
+    moves = values * (levels if reshape.kind == "reduce" else min(levels, 1))
+    if (peers := _warps_met(reshape, layout)) == 1:
+        return SHUFFLE_CYCLES * warps * moves
+    finished = len(layout.offsets) / _registers_within(layout, after)
+    meetings = math.ceil(layout.warp_extent(COLUMN) / max(after[COLUMN], _SUBTILE_COLUMNS))
+    return SHUFFLE_CYCLES * warps * (moves + finished * (peers + 1)) + meetings * MEETING_CYCLES
+
+
+def _registers_within(layout: RegisterLayout, block: tuple[int, ...]) -> int:
+    return math.prod(
+        min(extent, -(-block[dim] // stride)) for extent, dim, stride in layout.register
+    )
+
+
+def _warps_met(reshape: Reshape, layout: RegisterLayout) -> int:
+    before, after = (
+        layout.warps_within(_block(c, layout)) for c in (reshape.before, reshape.after)
+    )
+    return 1 << (after & ~before).bit_count()
+
+
+def _block(cover: tuple[int, int], layout: RegisterLayout) -> Point:
+    """Within one tile."""
+    rows, columns = (
+        n if size == WHOLE else size for size, n in zip(cover, layout.shape, strict=True)
+    )
+    return rows, columns
+
+
+def _held(layout: RegisterLayout) -> Point:
+    return layout.warp_extent(ROW), layout.warp_extent(COLUMN)
+
+
+def _cross(extents: tuple[int, ...]) -> str:
+    return "x".join(map(str, extents))

@@ -3,26 +3,44 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlir import ir
 from mlir.dialects import arith
 
+from gemmc.dialect.block_ops import Pick, Repeat
 from gemmc.dialect.definition import Value
 from gemmc.dialect.elements import element_of
+from gemmc.dialect.extents import granularity
+from gemmc.dialect.group_ops import PerGroup
 from gemmc.dialect.indexing import Use, depth_first
+from gemmc.dialect.integers import Int
 from gemmc.dialect.layouts import Point
 from gemmc.dialect.problem_ops import Broadcast, Iota, Transpose
+from gemmc.dialect.shape_ops import Reduce, Slice
 from gemmc.dialect.tile_ops import Store
-from gemmc.dialect.tile_types import is_tile, tile_type
-from gemmc.dialect.workload import BATCH
+from gemmc.dialect.tile_types import is_tile, tile_shape, tile_type
+from gemmc.dialect.workload import BATCH, WHOLE, M, N
 from gemmc.passes.rewriting import recreate
 from gemmc.passes.tiling import tiles
+from gemmc.passes.tiling.reduction import BUFFERS_EACH, ReductionTiler
+from gemmc.passes.tiling.sampling import Cover, Sampling, coarser
+
+
+class _Wanted(NamedTuple):
+    """Along an axis that a value lacks, its tile repeats to suit its user's `cover`."""
+
+    use: Use
+    cover: Cover
 
 
 class EpilogueTiler:
     """`needed` holds each use with its operands. `known` are the tiles that the K loop gave, and
-    the scalars. Along each axis, the elements from `ends` on are padding."""
+    the scalars. Along each axis, the elements from `ends` on are padding.
+
+    `shape` is the accumulator's, and `blocks` the function's `granularity`. `extents` are the whole
+    problem's, where `ends` has a group's.
+    """
 
     def __init__(
         self,
@@ -31,52 +49,112 @@ class EpilogueTiler:
         origin: tiles.Origin,
         ends: tiles.Origin,
         shape: Point,
+        blocks: Mapping[Use, tuple[int, ...]] | None = None,
+        extents: tiles.Origin | None = None,
     ) -> None:
         self._needed = needed
-        self._origin = origin
-        self._shape = shape
-        self._ends = ends
-        self._tiles = dict(known)
+        self._known = known
+        self._blocks = blocks or _granularity(needed)
+        self._sampling = Sampling(origin, ends, extents or ends, shape)
+        self._tiles: dict[_Wanted, Value] = {}
 
     def tile(self, root: Use) -> Value:
         """Emits it and all that it needs, unless that has been done."""
-
-        def missing(use: Use) -> list[Use]:
-            return [] if use in self._tiles else self._needed[use]
-
-        for use in depth_first([root], missing):
-            if use not in self._tiles:
-                with use.value.location:
-                    self._emit(use)
-        return self._tiles[root]
+        wanted = self._as_it_is(root)
+        for each in depth_first([wanted], self._missing):
+            if each.use in self._known:
+                self._tiles[each] = self._known[each.use]
+            elif each not in self._tiles:
+                with each.use.value.location:
+                    self._emit(each)
+        return self._tiles[wanted]
 
     def store(self, tile: Value, result: Use, destination: Value) -> None:
         """`tile` stands for `result`."""
-        indices = [self._origin[axis] for axis in result.axes]
+        origin = self._origin(self._as_it_is(result))
         dims = tuple(tiles.RESULT_DIMS[axis] for axis in result.axes)
-        Store.emit([tile, destination, *indices], dims=dims)
+        Store.emit([tile, destination, *(origin[axis] for axis in result.axes)], dims=dims)
 
-    def _emit(self, use: Use) -> None:
+    def _blocks_of(self, use: Use) -> dict[str, int]:
+        return dict(zip(use.axes, self._blocks.get(use, (1,) * len(use.axes)), strict=True))
+
+    def _as_it_is(self, use: Use) -> _Wanted:
+        blocks = self._blocks_of(use)
+        return _Wanted(use, (blocks.get(M, WHOLE), blocks.get(N, WHOLE)))
+
+    def _origin(self, wanted: _Wanted) -> dict[str, Value]:
+        sampling, blocks = self._sampling.at(wanted.cover), self._blocks_of(wanted.use)
+        return {a: (Int(0) if blocks[a] == WHOLE else sampling.start(a)).value for a in blocks}
+
+    def _missing(self, wanted: _Wanted) -> list[_Wanted]:
+        is_done = wanted.use in self._known or wanted in self._tiles
+        return [] if is_done else self._operands(wanted)
+
+    def _operands(self, wanted: _Wanted) -> list[_Wanted]:
+        op, uses = wanted.use.value.owner, self._needed[wanted.use]
+        if isinstance(op, (Slice, Reduce)):
+            return [self._as_it_is(uses[0])]
+        if isinstance(op, Broadcast):
+            return [_Wanted(uses[0], coarser(wanted.cover, uses[0].axes, op.blocks))]
+        return [_Wanted(use, wanted.cover) for use in uses]
+
+    def _emit(self, wanted: _Wanted) -> None:
+        use, shape = wanted.use, self._sampling.at(wanted.cover).shape
         op: Any = use.value.owner
+        operands = [self._tiles[operand] for operand in self._operands(wanted)]
         match op:
             case ir.Block():
-                self._tiles[use] = tiles.load(use, self._origin, self._shape)
-            case Transpose() | Broadcast():
-                source = self._tiles[self._needed[use][0]]
-                self._tiles[use] = source if is_tile(source) else tiles.splat(source, self._shape)
+                tile = tiles.load(use, self._origin(wanted), shape)
+            case Transpose() | Broadcast() | PerGroup():
+                tile = _spread(operands[0], shape)
+            case Slice():
+                offsets = dict(zip(use.axes[-2:], op.offset, strict=True))
+                type_ = tile_type(shape, element_of(use.value))
+                tile = Pick.emit(operands, [type_], offset=(offsets[M], offsets[N])).result
+            case Reduce():
+                tile = _spread(self._reduced(use, operands[0]), shape)
             case Iota():
-                self._tiles[use] = self._iota(use.axes[op.axis])
+                tile = _iota(use.axes[op.axis], self._origin(wanted), shape)
             case arith.ConstantOp():
                 scalar = op.attributes["value"].get_splat_value()
-                constant = arith.ConstantOp(scalar.type, scalar).result
-                self._tiles[use] = tiles.splat(constant, self._shape)
+                tile = tiles.splat(arith.ConstantOp(scalar.type, scalar).result, shape)
             case _:
-                operands = [self._tiles[operand] for operand in self._needed[use]]
-                types = [tile_type(self._shape, element_of(result)) for result in op.results]
+                types = [tile_type(shape, element_of(result)) for result in op.results]
                 for result, tile in zip(op.results, recreate(op, operands, types), strict=True):
-                    self._tiles[Use(result, use.axes)] = tile
+                    self._tiles[_Wanted(Use(result, use.axes), wanted.cover)] = tile
+                return
+        self._tiles[wanted] = tile
 
-    def _iota(self, axis: str) -> Value:
-        if axis == BATCH:
-            return tiles.splat(self._origin[axis], self._shape)
-        return tiles.counting(self._origin[axis], tiles.RESULT_DIMS[axis], self._shape)
+    def _reduced(self, use: Use, tile: Value) -> Value:
+        """Once, however many shapes its users want."""
+        own, (source,) = self._as_it_is(use), self._needed[use]
+        if own not in self._tiles:
+            reductions = [each for each in self._needed if isinstance(each.value.owner, Reduce)]
+            self._tiles[own] = ReductionTiler(
+                use.value.owner,
+                source.axes,
+                self._blocks_of(source).get(BATCH) == 1,
+                self._sampling.at(self._as_it_is(source).cover),
+                BUFFERS_EACH * reductions.index(use),
+            ).emit(tile)
+        return self._tiles[own]
+
+
+def _granularity(needed: Mapping[Use, list[Use]]) -> Mapping[Use, tuple[int, ...]]:
+    ops = (use.value.owner for use in needed if not isinstance(use.value.owner, ir.Block))
+    reshaping = [op for op in ops if isinstance(op, (Slice, Reduce)) or "block" in op.attributes]
+    return granularity(reshaping[0].operation.parent.opview) if reshaping else {}
+
+
+def _spread(source: Value, shape: Point) -> Value:
+    if not is_tile(source):
+        return tiles.splat(source, shape)
+    if tile_shape(source) == shape:
+        return source
+    return Repeat.emit([source], [tile_type(shape, element_of(source))]).result
+
+
+def _iota(axis: str, origin: tiles.Origin, shape: Point) -> Value:
+    if axis == BATCH:
+        return tiles.splat(origin[axis], shape)
+    return tiles.counting(origin[axis], tiles.RESULT_DIMS[axis], shape)

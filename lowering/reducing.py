@@ -1,0 +1,64 @@
+"""What one thread does to reduce values: among its own registers, and with other lanes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mlir import ir
+from mlir.dialects import llvm, nvvm
+
+from gemmc.dialect.block_ops import MAX, MIN, SUM, combine
+from gemmc.dialect.definition import Value
+from gemmc.dialect.integers import Int, i32
+from gemmc.dialect.targets import WARP_SIZE
+from gemmc.lowering.fragments import pack, reinterpret, run_type, unpack
+from gemmc.lowering.scalar import constant, integer_type, width_of
+from gemmc.lowering.state import ALL_LANES
+
+# For floats, and for integers.
+_NEUTRAL = {SUM: (0, 0), MAX: (-math.inf, -(2**31)), MIN: (math.inf, 2**31 - 1)}
+
+
+@dataclass(frozen=True)
+class Reducer:
+    kind: str
+    type: ir.Type
+
+    def neutral(self) -> Value:
+        return constant(_NEUTRAL[self.kind][isinstance(self.type, ir.IntegerType)], self.type).value
+
+    def fold(self, values: Sequence[Value]) -> Value:
+        """As a tree, whose steps overlap and whose rounding errors grow slowly."""
+        if len(values) == 1:
+            return values[0]
+        half = len(values) // 2
+        return combine(self.kind, self.fold(values[:half]), self.fold(values[half:]))
+
+    def across_lanes(self, value: Value, lanes: int) -> Value:
+        """Over the lanes that differ in the bits of `lanes`. Each of them gets the same bits."""
+        for bit in bits_in(lanes):
+            value = combine(self.kind, value, from_lane(value, nvvm.ShflKind.bfly, Int(bit)))
+        return value
+
+
+def bits_in(mask: int) -> list[int]:
+    return [1 << place for place in range(mask.bit_length()) if mask >> place & 1]
+
+
+def from_lane(value: Value, kind: nvvm.ShflKind, lane: Int) -> Value:
+    """Another lane's value, of any type."""
+
+    def shuffled(word: Value) -> Value:
+        mask, clamp = Int(ALL_LANES).value, Int(WARP_SIZE - 1).value
+        result: Value = nvvm.shfl_sync(i32(), mask, word, lane.value, clamp, kind)
+        return result
+
+    width = width_of(value.type)
+    if width == 64:
+        words = unpack(reinterpret(value, run_type(i32(), 2)), 2)
+        return reinterpret(pack([shuffled(word) for word in words]), value.type)
+    bits = reinterpret(value, integer_type(width))
+    word = shuffled(bits if width == 32 else llvm.zext(i32(), bits))
+    return reinterpret(word if width == 32 else llvm.trunc(bits.type, word, 0), value.type)

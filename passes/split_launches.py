@@ -1,0 +1,174 @@
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from mlir import ir
+
+from gemmc.dialect import settings
+from gemmc.dialect.attributes import read, write
+from gemmc.dialect.definition import Value
+from gemmc.dialect.indexing import body_of, depth_first
+from gemmc.dialect.integers import Int
+from gemmc.dialect.launch_ops import FOLLOWS, LAUNCH_OF, Partials, Total
+from gemmc.dialect.layouts import COLUMN, ROW
+from gemmc.dialect.product_ops import Mma
+from gemmc.dialect.records import from_record, to_record
+from gemmc.dialect.structure import find_all, users_of, walk
+from gemmc.dialect.tile_ops import FIXED, ForEachTile, Load, Store
+from gemmc.dialect.tile_types import spell_layout
+from gemmc.passes import rewriting
+from gemmc.passes.accumulator_layout import tiled_atom
+from gemmc.passes.base import Pass
+from gemmc.passes.kernel_parts import k_loop_of
+from gemmc.runtime.errors import Error
+
+_BATCH_ROW_COLUMN = range(3)
+_SLOT_DIMS = (FIXED, ROW, COLUMN)
+
+
+@dataclass(frozen=True)
+class SplitLaunches(Pass):
+    """Puts each `gemm.total` in a later launch than the stores of its partial results.
+
+    Before:  @f:  y = product; store pool(y), p[slot]; store y / total(p), result
+    After:   @f:          y = product; store pool(y), p[slot]
+             @f_launch1:  store total(p), t
+             @f_launch2:  y = product; store y / load t, result
+
+    Each launch is a copy of the function that keeps some of the stores, and what they need. One
+    that does not need the product is small: it visits only the axes along which its stores lie.
+    """
+
+    name = "gemm-split-launches"
+
+    def run_on_function(self, function: ir.OpView) -> None:
+        if LAUNCH_OF in function.attributes or not find_all(function, Total):
+            return
+        if len(find_all(function, ForEachTile)) != 1 or k_loop_of(function) is None:
+            raise Error(f"{self.name} needs a loop over tiles; run it before gemm-schedule-tiles")
+        _publish_totals(function)
+        launches = _launches(function)
+        _forbid_early_overwrites(function, launches)
+        name = read(function, "sym_name")
+        write(function, LAUNCH_OF, name)
+        first_product = next((launch for launch in launches if launch.multiplies), None)
+        for index, (launch, stores) in enumerate(launches.items()):
+            copy = _copy_with(stores, function)
+            if launch != first_product:
+                write(copy, "sym_name", f"{name}_launch{index}")
+            if launch.multiplies:
+                _load_totals(copy)
+            else:
+                _shrink(copy, launch.axes)
+            rewriting.erase_unused(copy)
+        function.erase()
+
+
+class _Launch(NamedTuple):
+    """They run in this order. `level` counts the totals that must be known one after another."""
+
+    level: int
+    multiplies: bool
+    axes: tuple[int, ...]
+
+
+def _inputs(op: Any) -> list[Value]:
+    return [value for each in (op, *walk(op)) for value in each.operands]
+
+
+def _behind(store: Store) -> list[Any]:
+    """The store and the ops that it needs."""
+
+    def makers(op: Any) -> list[Any]:
+        return [value.owner for value in _inputs(op) if not isinstance(value.owner, ir.Block)]
+
+    return list(depth_first([store], makers))
+
+
+def _number_of(memory: Value) -> int | None:
+    return memory.owner.number if isinstance(memory.owner, Partials) else None
+
+
+def _published(total: Total) -> Value:
+    """A buffer of one slot. Its number is negative, and so differs from all that there were."""
+    partials = total.partials
+    sizes = [partials.batches, Int(1).value, partials.rows, partials.columns]
+    return Partials.emit(sizes, [partials.result.type], number=~partials.number).result
+
+
+def _publish_totals(function: ir.OpView) -> None:
+    """Adding up the slots again for every tile of the product would cost more than a launch."""
+    k_loop, needs = k_loop_of(function), map(_behind, find_all(function, Store))
+    totals = {op for ops in needs if k_loop in ops for op in ops if isinstance(op, Total)}
+    for total in (op for op in find_all(function, Total) if op in totals):
+        with ir.InsertionPoint.after(total), total.location:
+            place = [_published(total), total.batch, total.row, total.column]
+            Store.emit([total.result, *place], dims=_SLOT_DIMS)
+
+
+def _load_totals(function: ir.OpView) -> None:
+    for total in find_all(function, Total):
+        with ir.InsertionPoint(total), total.location:
+            place = [_published(total), total.batch, total.row, total.column]
+            load = Load.emit(place, [total.result.type], dims=_SLOT_DIMS)
+        rewriting.replace(total, [load.result])
+
+
+def _launches(function: ir.OpView) -> dict[_Launch, list[Store]]:
+    """A buffer's stores precede its total, so one sweep finds every level."""
+    (tiles,), k_loop = find_all(function, ForEachTile), k_loop_of(function)
+    launches: dict[_Launch, list[Store]] = defaultdict(list)
+    filled: dict[int | None, int] = {}
+    for store in find_all(function, Store):
+        ops = _behind(store)
+        levels = (filled.get(op.partials.number, -1) + 1 for op in ops if isinstance(op, Total))
+        level = filled[_number_of(store.destination)] = max(levels, default=0)
+        used = {value for op in ops for value in op.operands}
+        axes = [a for a in _BATCH_ROW_COLUMN if k_loop in ops or tiles.body.arguments[a] in used]
+        launches[_Launch(level, k_loop in ops, tuple(axes))].append(store)
+    return dict(sorted(launches.items()))
+
+
+def _forbid_early_overwrites(function: ir.OpView, launches: dict[_Launch, list[Store]]) -> None:
+    """A result may take the place of an argument only if no later launch reads that."""
+    if settings.SIGNATURE not in function.attributes:
+        return
+    signature = from_record(read(function, settings.SIGNATURE))
+    parameters = list(body_of(function).arguments)
+    results = parameters[len(signature.arguments) :]
+    written: set[Value] = set()
+    clashes: set[tuple[Value, Value]] = set()
+    for stores in launches.values():
+        loads = [op for store in stores for op in _behind(store) if isinstance(op, Load)]
+        clashes.update((load.source, result) for load in loads for result in written)
+        written.update(store.destination for store in stores)
+    safe = tuple(
+        (i, j) for i, j in signature.in_place if (parameters[i], results[j]) not in clashes
+    )
+    write(function, settings.SIGNATURE, to_record(replace(signature, in_place=safe)))
+
+
+def _copy_with(stores: list[Store], function: ir.OpView) -> Any:
+    copy = function.operation.clone(ip=ir.InsertionPoint(function))
+    for original, store in zip(find_all(function, Store), find_all(copy, Store), strict=True):
+        if original not in stores:
+            store.erase()
+    return copy
+
+
+def _shrink(function: ir.OpView, axes: tuple[int, ...]) -> None:
+    """Takes out the product, and gives each remaining tile a block of its own."""
+    (tiles,), k_loop = find_all(function, ForEachTile), k_loop_of(function)
+    layout = tiled_atom(find_all(k_loop, Mma)[0], function).accumulator_layout
+    write(function, FOLLOWS, spell_layout(layout))
+    plain = {"schedule": "multistage", "cluster": (1, 1), "split_k": 1}
+    write(function, settings.CONFIG, settings.preset_of(function) | plain)
+    rewriting.erase_unused(function)
+    assert not any(map(users_of, k_loop.results))
+    k_loop.erase()
+    with ir.InsertionPoint(tiles):
+        for axis in _BATCH_ROW_COLUMN:
+            if axis not in axes:
+                tiles.operands[axis] = Int(1).value

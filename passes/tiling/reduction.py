@@ -1,0 +1,107 @@
+"""A `gemm.reduce` on one tile: its blocks, and for a whole axis its meeting with other tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+from mlir import ir
+from mlir.dialects import arith
+
+from gemmc.dialect.block_ops import SUM, Pool
+from gemmc.dialect.definition import Value
+from gemmc.dialect.elements import dtype_of_value, element_of
+from gemmc.dialect.integers import Int, both
+from gemmc.dialect.launch_ops import Partials, Total
+from gemmc.dialect.layouts import COLUMN, ROW
+from gemmc.dialect.shape_ops import Reduce
+from gemmc.dialect.tile_ops import FIXED, Store
+from gemmc.dialect.tile_types import global_type, tile_type
+from gemmc.dialect.workload import BATCH, WHOLE, M, N
+from gemmc.passes.tiling import tiles
+from gemmc.passes.tiling.sampling import Sampling, coarser
+
+# A mean over groups counts its elements in a second buffer.
+BUFFERS_EACH = 2
+
+
+@dataclass(frozen=True)
+class ReductionTiler:
+    """`axes` are the source's, and `fine` is its sampling. It `has_batch` if batches differ."""
+
+    op: Reduce
+    axes: tuple[str, ...]
+    has_batch: bool
+    fine: Sampling
+    first_buffer: int
+
+    @property
+    def coarse(self) -> Sampling:
+        return self.fine.at(coarser(self.fine.cover, self.axes, self.op.blocks))
+
+    def emit(self, source: Value) -> Value:
+        kind = self.op.kind
+        total = self._reduced(source, SUM if kind == "mean" else kind, self.first_buffer)
+        result: Value = arith.divf(total, self._count(total)) if kind == "mean" else total
+        return result
+
+    @property
+    def _blocks(self) -> dict[str, int]:
+        """Of the axes along which something is left to reduce."""
+        pairs = zip(self.axes, self.op.blocks, strict=True)
+        return {
+            axis: block
+            for axis, block in pairs
+            if block != 1 and (self.has_batch if axis == BATCH else self.fine.block(axis) != WHOLE)
+        }
+
+    @property
+    def _whole_axes(self) -> list[str]:
+        return [a for a in (BATCH, M, N) if self._blocks.get(a) == WHOLE]
+
+    def _reduced(self, source: Value, kind: str, buffer: int) -> Value:
+        fine, blocks = self.fine, self._blocks
+        # A block that divides the extent lies wholly inside it or wholly in the padding.
+        padded = [a for a in (M, N) if a in blocks and (blocks[a] == WHOLE or not self.op.exact)]
+        pool = Pool.emit(
+            [source, *((fine.end(axis) - fine.start(axis)).value for axis in padded)],
+            [tile_type(self.coarse.shape, element_of(source))],
+            kind=kind,
+            dims=tuple(tiles.RESULT_DIMS[axis] for axis in padded),
+        )
+        return self._across_tiles(pool.result, kind, buffer) if self._whole_axes else pool.result
+
+    def _across_tiles(self, own: Value, kind: str, number: int) -> Value:
+        coarse, keeps_batch = self.coarse, self.has_batch and BATCH not in self._whole_axes
+        batch, batches = coarse.tile_number(BATCH) if keeps_batch else (Int(0), Int(1))
+        numbers = [coarse.tile_number(axis) for axis in self._whole_axes]
+        slot, slots = Int(0), Int(1)
+        for index, count in numbers:
+            slot, slots = slot * count + index, slots * count
+        sizes = (batches, slots, coarse.extent(M), coarse.extent(N))
+        type_ = global_type([ir.ShapedType.get_dynamic_size()] * 3, element_of(own))
+        buffer = Partials.emit(_values(sizes), [type_], number=number).result
+
+        # A cluster may reach past the last tile, and what lies past the buffer is not stored.
+        exists = reduce(both, (index < count for index, count in numbers))
+        matrix = (batch * slots + slot).where(exists, batches * slots)
+        corner = (coarse.start(M), coarse.start(N))
+        Store.emit([own, buffer, *_values([matrix, *corner])], dims=(FIXED, ROW, COLUMN))
+        return Total.emit([buffer, *_values([batch, *corner])], [own.type], kind=kind).result
+
+    def _count(self, like: Value) -> Value:
+        """How many elements went into each sum."""
+        dtype, axes = dtype_of_value(like).name, self._whole_axes
+        grouped = [axis for axis in axes if self.fine.is_grouped(axis)]
+        counts = [tiles.splat(self.fine.extent(a).value, self.coarse.shape) for a in axes]
+        if grouped:
+            # Only the device knows where the last group ends.
+            ones = tiles.filled(1, dtype, self.fine.shape)
+            counts = [self._reduced(ones, SUM, self.first_buffer + 1)]
+        factors = [tiles.convert(count, dtype) for count in counts]
+        return reduce(arith.mulf, factors or [tiles.filled(1, dtype, self.coarse.shape)])
+
+
+def _values(integers: Sequence[Int]) -> list[Value]:
+    return [integer.value for integer in integers]

@@ -1,0 +1,80 @@
+"""Where a tile lies, for a value that has one element for each block of the product."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from gemmc.dialect.integers import Int
+from gemmc.dialect.layouts import Point
+from gemmc.dialect.workload import WHOLE, M, N
+from gemmc.passes.tiling import tiles
+from gemmc.runtime.errors import Error
+
+# In an origin, a tile's running number along an axis of groups; in the ends, how many there are.
+SLOT = "slot"
+# The product's rows and columns that one element stands for. Each may be WHOLE.
+Cover = tuple[int, int]
+FULL: Cover = (1, 1)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """`origin`, `ends`, `extents` and `product_shape` count the product's own elements.
+
+    Along an axis of groups, `ends` has the end of the tile's group, and `extents` that of all.
+    """
+
+    origin: tiles.Origin
+    ends: tiles.Origin
+    extents: tiles.Origin
+    product_shape: Point
+    cover: Cover = FULL
+
+    def at(self, cover: Cover) -> Sampling:
+        if any(size % block for size, block in zip(self.product_shape, cover, strict=True)):
+            raise Error(f"blocks of {list(cover)} must divide a tile of {list(self.product_shape)}")
+        return replace(self, cover=cover)
+
+    @property
+    def shape(self) -> Point:
+        rows, columns = (
+            1 if block == WHOLE else size // block
+            for size, block in zip(self.product_shape, self.cover, strict=True)
+        )
+        return rows, columns
+
+    def block(self, axis: str) -> int:
+        return self.cover[tiles.RESULT_DIMS[axis]] if axis in (M, N) else 1
+
+    def start(self, axis: str) -> Int:
+        block = self.block(axis)
+        return Int(0) if block == WHOLE else Int(self.origin[axis]) // block
+
+    def end(self, axis: str) -> Int:
+        return self._count(self.ends, axis)
+
+    def extent(self, axis: str) -> Int:
+        return self._count(self.extents, axis)
+
+    def is_grouped(self, axis: str) -> bool:
+        return SLOT in self.origin and axis in (M, N) and self.ends[axis] != self.extents[axis]
+
+    def tile_number(self, axis: str) -> tuple[Int, Int]:
+        """Which tile along the axis this is, and of how many."""
+        if self.is_grouped(axis):
+            return Int(self.origin[SLOT]), Int(self.ends[SLOT])
+        size = self.product_shape[tiles.RESULT_DIMS[axis]] if axis in (M, N) else 1
+        return Int(self.origin[axis]) // size, Int(self.extents[axis]).ceildiv(size)
+
+    def _count(self, sizes: tiles.Origin, axis: str) -> Int:
+        block = self.block(axis)
+        return Int(1) if block == WHOLE else Int(sizes[axis]).ceildiv(block)
+
+
+def coarser(cover: Cover, axes: tuple[str, ...], blocks: tuple[int, ...]) -> Cover:
+    along = dict(zip(axes, blocks, strict=True))
+    rows, columns = (
+        WHOLE if WHOLE in (size, along.get(axis)) else size * along.get(axis, 1)
+        for size, axis in zip(cover, (M, N), strict=True)
+    )
+    return rows, columns
