@@ -34,6 +34,10 @@ SCHEDULES = {
 }
 
 
+# As `split_k`: stream-K, which cuts only the tiles of the last wave, and wherever suits it.
+STREAM = "stream"
+
+
 @dataclass(frozen=True)
 class Config:
     """Every choice, made. `tile`, `warps` and `cluster` describe the product after `swap_ab`."""
@@ -44,7 +48,7 @@ class Config:
     stages: int
     cluster: tuple[int, int]
     schedule: str
-    split_k: int
+    split_k: int | str
     swap_ab: bool
     raster: int
 
@@ -88,6 +92,8 @@ def _parse_field(name: str, value: Any) -> Any:
         wanted = f"one of {', '.join(SCHEDULES)}"
     elif _is_count(value):
         return int(value)
+    elif name == "split_k":
+        valid, wanted = isinstance(value, str) and value == STREAM, f"positive or '{STREAM}'"
     else:
         valid, wanted = False, "a positive integer"
     if not valid:

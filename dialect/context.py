@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+import importlib
+import pkgutil
+
 from mlir import ir
 from mlir.dialects import irdl
 
-from gemmc.dialect import group_ops, problem_ops, product_ops, ring_ops, shape_ops  # noqa: F401 (declares the ops)
+from gemmc import dialect
 from gemmc.dialect.definition import irdl_text
+
+# Importing a module of ops declares them.
+for _module in pkgutil.iter_modules(dialect.__path__):
+    if _module.name.endswith("_ops"):
+        importlib.import_module(f"{dialect.__name__}.{_module.name}")
 
 
 def load_dialect(context: ir.Context) -> None:

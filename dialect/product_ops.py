@@ -7,10 +7,24 @@ import math
 from mlir import ir
 
 from gemmc.dialect.atoms import Atom, TiledAtom, find_atom
-from gemmc.dialect.definition import Attribute, Op, Operand, OptionalOperand, Result, Value
+from gemmc.dialect.definition import (
+    Attribute,
+    Op,
+    Operand,
+    Operands,
+    OptionalOperand,
+    Result,
+    Value,
+)
 from gemmc.dialect.elements import dtype_of_value, element_of, shape_of
 from gemmc.dialect.layouts import COLUMN, ROW, RegisterLayout, SharedLayout
-from gemmc.dialect.tile_rules import check_between, check_global, check_registers, check_tile
+from gemmc.dialect.tile_rules import (
+    check_between,
+    check_global,
+    check_indices,
+    check_registers,
+    check_tile,
+)
 from gemmc.dialect.tile_types import layout_of, register_layout, tile_shape
 from gemmc.runtime.dtypes import DTYPES
 
@@ -35,13 +49,21 @@ class Extract(Op, name="gemm.extract"):
     """The slice of a loaded operand that the next instructions take.
 
     %a0 = "gemm.extract"(%a) {offset = array<i64: 0, 16>} : (...) -> tensor<128x16xf16>
+
+    With a `window`, a start and a stop, the source's other values along K are zero. Each of its
+    elements holds `per_element` of them.
     """
 
     source = Operand()
+    window = Operands()
     offset = Attribute(tuple)
+    per_element = Attribute(int, 1)
     result = Result()
 
     def check(self) -> None:
+        if len(self.window) not in (0, 2):
+            raise self.error("takes a start and a stop, or neither")
+        check_indices(self, *self.window)
         check_tile(self, self.source, "its operand")
         check_part(self, self.result, self.source, self.offset)
 

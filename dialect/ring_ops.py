@@ -41,13 +41,13 @@ MAX_PENDING = 63
 _TRADED_REGISTERS = range(24, 257, 8)
 
 
-def _check_position(op: Op, ring: Value, position: Value) -> None:
+def check_position(op: Op, ring: Value, position: Value) -> None:
     if not isinstance(ring.owner, Ring):
         raise op.error(f"needs the result of a 'gemm.make_ring', not {ring.type}")
     check_indices(op, position)
 
 
-def _check_buffer(op: Op, buffer: Value, *, staged: bool = True) -> None:
+def check_buffer(op: Op, buffer: Value, *, staged: bool = True) -> None:
     """A buffer holds stages of a tile, or is plain bytes."""
     if not isinstance(buffer.owner, Shared):
         raise op.error(f"needs the result of a 'gemm.shared', not {buffer.type}")
@@ -133,7 +133,7 @@ class Acquire(Op, name="gemm.acquire", pure=False):
     position = Operand()
 
     def check(self) -> None:
-        _check_position(self, self.ring, self.position)
+        check_position(self, self.ring, self.position)
 
 
 class Copy(Op, name="gemm.copy", pure=False):
@@ -157,8 +157,8 @@ class Copy(Op, name="gemm.copy", pure=False):
     packed = Attribute(str, None)
 
     def check(self) -> None:
-        _check_position(self, self.ring, self.position)
-        _check_buffer(self, self.buffer)
+        check_position(self, self.ring, self.position)
+        check_buffer(self, self.buffer)
         check_window(
             self, element_of(self.source if self.packed else self.buffer), self.source, self.indices
         )
@@ -205,7 +205,7 @@ class Commit(Op, name="gemm.commit", pure=False):
     position = Operand()
 
     def check(self) -> None:
-        _check_position(self, self.ring, self.position)
+        check_position(self, self.ring, self.position)
 
 
 class Wait(Op, name="gemm.wait", pure=False):
@@ -219,8 +219,30 @@ class Wait(Op, name="gemm.wait", pure=False):
     pending = Attribute(int, 0)
 
     def check(self) -> None:
-        _check_position(self, self.ring, self.position)
+        check_position(self, self.ring, self.position)
         check_between(self, "pending", 0, min(ring_behind(self.ring).stages - 1, MAX_PENDING))
+
+
+class MaskStage(Op, name="gemm.mask_stage", pure=False):
+    """Zeroes all of the position's stage but its values from `start` to `stop` along `dim`.
+
+    "gemm.mask_stage"(%a, %position, %start, %stop) {dim = 1} : (...) -> ()
+
+    Each element holds `per_element` values. The whole team does this together.
+    """
+
+    buffer = Operand()
+    position = Operand()
+    start = Operand()
+    stop = Operand()
+    dim = Attribute(int)
+    per_element = Attribute(int, 1)
+
+    def check(self) -> None:
+        check_buffer(self, self.buffer)
+        check_indices(self, self.position, self.start, self.stop)
+        check_between(self, "dim", ROW, COLUMN)
+        check_between(self, "per_element", 1, 8)
 
 
 class Fetch(Op, name="gemm.fetch"):
@@ -235,7 +257,7 @@ class Fetch(Op, name="gemm.fetch"):
     result = Result()
 
     def check(self) -> None:
-        _check_buffer(self, self.buffer)
+        check_buffer(self, self.buffer)
         check_indices(self, self.position)
         check_part(self, self.result, self.buffer, self.offset)
         part, stage = layout_of(self.result), shared_layout(self.buffer)
@@ -255,7 +277,7 @@ class Release(Op, name="gemm.release", pure=False):
     position = Operand()
 
     def check(self) -> None:
-        _check_position(self, self.ring, self.position)
+        check_position(self, self.ring, self.position)
 
 
 class MmaWait(Op, name="gemm.mma_wait", pure=False):
@@ -300,7 +322,7 @@ class StagedStore(Op, name="gemm.staged_store", pure=False):
 
     def check(self) -> None:
         check_registers(self, self.tile, "its value")
-        _check_buffer(self, self.staging, staged=False)
+        check_buffer(self, self.staging, staged=False)
         check_window(self, element_of(self.tile), self.destination, self.indices)
         _check_matrix_dims(self, self.dims)
         check_between(self, "pending", 0, MAX_PENDING)
@@ -346,8 +368,8 @@ class Specialize(Op, name="gemm.specialize", pure=False):
     consumer = Body()
 
     def check(self) -> None:
-        if self.producer_threads not in (1, 128):
-            raise self.error(f"has {self.producer_threads} producer threads; it is 1 or 128")
+        if self.producer_threads not in (1, 32, 128):
+            raise self.error(f"has {self.producer_threads} producer threads; it is 1, 32 or 128")
         if len(self.producer.arguments) != 0 or len(self.consumer.arguments) != 1:
             raise self.error("needs one block argument: the team's index, for the consumer")
         check_indices(self, *self.consumer.arguments)
@@ -361,9 +383,6 @@ class Specialize(Op, name="gemm.specialize", pure=False):
             )
         if not (target := target_around(self)).has_register_trading:
             raise self.error(f"trades registers, which {target.name} cannot")
-
-
-PRODUCER_OPS = (Acquire, Copy, Commit)
 
 
 def ring_behind(ring: Value) -> Ring:

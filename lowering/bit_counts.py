@@ -18,7 +18,7 @@ from gemmc.dialect.tile_types import alignment_of
 from gemmc.lowering.fragments import unpack
 from gemmc.lowering.inline_ptx import access_type
 from gemmc.lowering.memory import GlobalTensor
-from gemmc.lowering.state import State, rule, shuffle
+from gemmc.lowering.state import State, launch_before, rule, shuffle
 from gemmc.runtime.dtypes import DTYPES
 
 THREADS = 256
@@ -33,6 +33,7 @@ def _counts(op: CountBits, state: State) -> list[GlobalTensor]:
     return [GlobalTensor(state.parameters, _COUNT, address, sizes, (*sizes[1:], "1"))]
 
 
+@launch_before(CountBits, "bits", THREADS)
 def emit_counting(op: CountBits, state: State) -> str:
     """Emits the body of the op's own kernel, and gives its number of blocks.
 

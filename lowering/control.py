@@ -16,6 +16,7 @@ from gemmc.dialect.structure import branch, when
 from gemmc.dialect.targets import WARP_SIZE, WARPGROUP_WARPS
 from gemmc.dialect.tile_ops import Extent, Grid
 from gemmc.lowering.fragments import Fragment
+from gemmc.lowering.grid import is_known_to_host
 from gemmc.lowering.memory import MAX_EXTENT
 from gemmc.lowering.state import State, Threads, one_lane, rolled_loop, rule
 
@@ -60,7 +61,7 @@ def _runs_once(loop: Any) -> bool:
     grid = loop.step.owner
     bounds = (loop.lowerBound, loop.upperBound, loop.step)
     is_over_items = isinstance(grid, Grid) and bounds == (grid.index, grid.items, grid.count)
-    return is_over_items and not grid.persistent
+    return is_over_items and not grid.persistent and is_known_to_host(grid.items)
 
 
 @rule("scf.if")
@@ -116,6 +117,9 @@ def _specialize(op: Specialize, state: State) -> None:
         if op.producer_threads == 1:
             with when(block.warp.equals(0)), one_lane():
                 run(op.producer, Threads(1, Int(0), Int(0), Int(0)))
+        elif op.producer_threads == WARP_SIZE:
+            with when(block.warp.equals(0)):
+                run(op.producer, Threads(WARP_SIZE, block.lane, Int(0), Int(0)))
         else:
             run(op.producer, replace(block, count=producer_threads))
 

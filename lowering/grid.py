@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from mlir.dialects import arith
 
-from gemmc.dialect.definition import Value
+from gemmc.dialect.definition import Op, Value
+from gemmc.dialect.partition_ops import CountEntries
 from gemmc.dialect.tile_ops import Extent, Grid
 from gemmc.lowering.state import State
 
@@ -21,7 +22,7 @@ _OPERATORS = {
 
 
 def block_count(grid: Grid, state: State) -> str:
-    items = _expression(grid.items, grid, state)
+    items = host_expression(grid.items, grid, state)
     state.parameters.assume(
         f"{items} * {grid.cluster} <= {_MAX_BLOCKS}", "the result has at most 2^30 tiles"
     )
@@ -29,14 +30,22 @@ def block_count(grid: Grid, state: State) -> str:
     return f"{clusters} * {grid.cluster}"
 
 
-def _expression(value: Value, grid: Grid, state: State) -> str:
+def host_expression(value: Value, user: Op, state: State) -> str:
+    """The value itself; or its largest, if it grows with a count that only the device knows."""
     op = value.owner
-    if isinstance(op, Extent):
-        size: str = state[op.source].sizes[op.dim]
+    if isinstance(op, (Extent, CountEntries)):
+        size: str = state[op.operands[0]].sizes[op.dim if isinstance(op, Extent) else 0]
         return size
     if isinstance(op, arith.ConstantOp):
         return str(op.literal_value)
     template = _OPERATORS.get(getattr(op, "name", ""))
     if template is None:
-        raise grid.error(f"needs its items computed from extents by {', '.join(_OPERATORS)}")
-    return template.format(*(_expression(operand, grid, state) for operand in op.operands))
+        raise user.error(f"needs its items computed from extents by {', '.join(_OPERATORS)}")
+    return template.format(*(host_expression(operand, user, state) for operand in op.operands))
+
+
+def is_known_to_host(value: Value) -> bool:
+    op = value.owner
+    if isinstance(op, (Extent, CountEntries)):
+        return isinstance(op, Extent)
+    return all(map(is_known_to_host, getattr(op, "operands", ())))

@@ -111,6 +111,16 @@ def load_global_or_zero(address: Value, condition: Value, width: int) -> Value:
     return value
 
 
+def load_from_l2(address: Value, width: int, condition: Value | None = None) -> Value:
+    """Past L1, which may hold an older copy. Without the condition it gives zeros."""
+    form, type_, length = _access_form(width)
+    text = f"ld.global.cg.{form} {_braces(count(), length)}, [${length}];"
+    if condition is None:
+        return pack(_emit(text, [type_] * length, [address]))
+    zeros = [llvm.mlir_zero(type_)] * length
+    return pack(_emit(f"@${length + 1} {text}", [type_] * length, [address, condition], zeros))
+
+
 def store_global_if(address: Value, value: Value, condition: Value, width: int) -> None:
     form, type_, length = _access_form(width)
     words = (

@@ -18,13 +18,11 @@ from gemmc.dialect.indexing import body_of
 from gemmc.dialect.integers import Int, i32
 from gemmc.dialect.launch_ops import FOLLOWS
 from gemmc.dialect.layouts import BUFFER_ALIGNMENT
-from gemmc.dialect.product_ops import CountBits
 from gemmc.dialect.records import from_record, to_record
 from gemmc.dialect.ring_ops import MBARRIERS, Ring, Shared, Specialize
 from gemmc.dialect.structure import find_all
 from gemmc.dialect.targets import KB, WARP_SIZE, Target
 from gemmc.dialect.tile_ops import Grid
-from gemmc.lowering import bit_counts, blocks, register_stores, totals  # noqa: F401
 from gemmc.lowering.control import block_threads
 from gemmc.lowering.grid import block_count
 from gemmc.lowering.memory import SHARED_SPACE, GlobalTensor, pointer_type
@@ -32,7 +30,7 @@ from gemmc.lowering.parameters import Parameters
 from gemmc.lowering.rings import MbarrierRing, shared_bytes
 from gemmc.lowering.rules import RULE_MODULES
 from gemmc.lowering.scalar_rules import scalar_type
-from gemmc.lowering.state import State, Threads, shuffle, sync_block
+from gemmc.lowering.state import LAUNCHES_BEFORE, State, Threads, shuffle, sync_block
 from gemmc.lowering.workspace import Workspace
 from gemmc.runtime.description import Assumption, Launch
 from gemmc.runtime.errors import Error
@@ -61,16 +59,17 @@ def _add_launches(function: ir.OpView, module: _Module) -> None:
             f"{target.name} has {target.shared_bytes // KB} KB"
         )
 
-    for index, op in enumerate(find_all(function, CountBits)):
-        module.add_kernel(function, f"_bits{index}", partial(_count_bits, op), bit_counts.THREADS)
+    for index, op in enumerate(op for op in body_of(function) if type(op) in LAUNCHES_BEFORE):
+        label, threads, _ = LAUNCHES_BEFORE[type(op)]
+        module.add_kernel(function, f"_{label}{index}", partial(_prepare, op), threads)
     threads = block_threads(find_all(function, Specialize), team_warps)
     body = partial(_visit_tiles, function, grid, rings, team_warps)
     module.add_kernel(function, "", body, threads, grid.cluster, shared)
 
 
-def _count_bits(op: CountBits, state: State) -> str:
+def _prepare(op: ir.OpView, state: State) -> str:
     _await_kernel_before(state.target)
-    return bit_counts.emit_counting(op, state)
+    return LAUNCHES_BEFORE[type(op)].emit(op, state)
 
 
 def _visit_tiles(

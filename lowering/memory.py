@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mlir import ir
 from mlir.dialects import llvm
@@ -44,6 +44,7 @@ class GlobalTensor:
     """A tensor whose address, sizes and strides the host works out from these expressions.
 
     `name` stands for the caller's array in the guard. The workspace has none, and needs no guard.
+    `clip` is a dimension and where it ends for threads, which is not for TMA.
     """
 
     parameters: Parameters
@@ -52,6 +53,7 @@ class GlobalTensor:
     sizes: tuple[str, ...]
     strides: tuple[str, ...]
     name: str | None = None
+    clip: tuple[int, Int] | None = None
 
     @staticmethod
     def of_argument(
@@ -62,7 +64,18 @@ class GlobalTensor:
         strides = tuple(f"{arg}_stride{dim}" for dim in range(len(shape)))
         return GlobalTensor(parameters, dtype, f"{arg}_address", sizes, strides, f"{{{arg}}}")
 
+    def part(self, dim: int, part: int, parts: int) -> GlobalTensor:
+        whole = self.sizes[dim]
+        size = str(int(whole) // parts) if whole.isdigit() else f"({whole} // {parts})"
+        stride = "1" if dim == len(self.sizes) - 1 else self.strides[dim]
+        base = f"({self.base} + {part} * {size} * {stride} * {self.dtype.bytes})"
+        sizes = (*self.sizes[:dim], size, *self.sizes[dim + 1 :])
+        name = self.name and f"part {part} of {self.name}"
+        return replace(self, base=base if part else self.base, sizes=sizes, name=name)
+
     def size(self, dim: int, times: int = 1, limit: int = MAX_EXTENT) -> Int:
+        if self.clip and self.clip[0] == dim:
+            return self.clip[1]
         size = self._bounded_size(dim, limit // times)
         term = int(size) if size.isdigit() else self.parameters.scalar("i32", size, i32())
         return Int(term) * times
@@ -71,6 +84,8 @@ class GlobalTensor:
         """In bytes."""
         if dim == len(self.sizes) - 1:
             return Int(self.dtype.bytes, 64)
+        if self.strides[dim].isdigit():
+            return Int(int(self.strides[dim]) * self.dtype.bytes, 64)
         wide = ir.IntegerType.get_signless(64)
         return Int(self.parameters.scalar("i64", self._byte_stride(dim), wide), 64)
 

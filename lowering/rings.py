@@ -25,6 +25,7 @@ from gemmc.dialect.ring_ops import (
 from gemmc.dialect.structure import users_of, when
 from gemmc.dialect.tile_types import layout_of, shared_layout
 from gemmc.dialect.transfers import CP_ASYNC, MBARRIER_BYTES, PLAIN, TMA, ring_bytes
+from gemmc.dialect.vector_ops import CopyVector
 from gemmc.lowering.memory import CLUSTER_SPACE, SharedTile, advance, pointer_type
 from gemmc.lowering.state import State, rule, sync_block, sync_warp
 
@@ -72,21 +73,24 @@ class MbarrierRing:
     # Blocks write into each other's stages, so a stage is empty once the whole cluster says so.
     multicast: bool
     fetches_to_registers: bool
-    fetches_in_place: bool
+    # `wgmma` reads what threads wrote, which takes a fence between the two proxies.
+    crosses_proxies: bool
 
     @staticmethod
     def of(ring: Ring) -> MbarrierRing:
         copies = {op.buffer: op for op in users_of(ring.result) if isinstance(op, Copy)}
         fetches = [op for buffer in copies for op in users_of(buffer) if isinstance(op, Fetch)]
         in_place = [isinstance(layout_of(op.result), SharedLayout) for op in fetches]
+        ways = frozenset(copy.via for copy in copies.values())
+        vectors = {op.via for op in users_of(ring.result) if isinstance(op, CopyVector)}
         return MbarrierRing(
             ring.offset,
             ring.stages,
-            frozenset(copy.via for copy in copies.values()),
+            ways | vectors,
             sum(shared_layout(buffer).bytes for buffer, op in copies.items() if op.via == TMA),
             any(copy.sharers for copy in copies.values()),
-            not all(in_place),
-            any(in_place),
+            bool(vectors) or not all(in_place),
+            any(in_place) and ways != {TMA},
         )
 
     @property
@@ -120,7 +124,7 @@ class MbarrierRing:
 
     def wait(self, position: Int, pending: int, state: State) -> None:
         self._await(self.full(position, state), self._lap(position))
-        if self.fetches_in_place and self.ways != {TMA}:
+        if self.crosses_proxies:
             fence_async_proxy()
 
     def release(self, position: Int, state: State) -> None:

@@ -2,6 +2,36 @@
 
 from __future__ import annotations
 
-from gemmc.lowering import bit_counts, control, epilogue, products, register_loads, rings, transfers
+from gemmc.lowering import (
+    bit_counts,
+    blocks,
+    control,
+    epilogue,
+    groups,
+    partial_sums,
+    products,
+    register_loads,
+    register_stores,
+    rings,
+    stage_masks,
+    totals,
+    transfers,
+    vectors,
+)
 
-RULE_MODULES = (bit_counts, control, epilogue, products, register_loads, rings, transfers)
+RULE_MODULES = (
+    bit_counts,
+    blocks,
+    control,
+    epilogue,
+    groups,
+    partial_sums,
+    products,
+    register_loads,
+    register_stores,
+    rings,
+    stage_masks,
+    totals,
+    transfers,
+    vectors,
+)

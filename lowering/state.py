@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from mlir import ir
 from mlir.dialects import nvvm
@@ -24,6 +24,7 @@ ALL_LANES = -1
 # A rule emits one op's code, and gives what each of the op's results has become.
 Rule = Callable[[Any, "State"], Sequence[Any] | None]
 RuleT = TypeVar("RuleT", bound=Rule)
+EmitT = TypeVar("EmitT", bound=Callable[[Any, "State"], str])
 _RULES: dict[str, Rule] = {}
 
 
@@ -32,6 +33,27 @@ def rule(*names: str) -> Callable[[RuleT], RuleT]:
 
     def register(function: RuleT) -> RuleT:
         _RULES.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+class LaunchBefore(NamedTuple):
+    """How an op's own kernel is made. `emit` fills its body, and gives its number of blocks."""
+
+    label: str
+    threads: int
+    emit: Callable[[Any, State], str]
+
+
+LAUNCHES_BEFORE: dict[type, LaunchBefore] = {}
+
+
+def launch_before(kind: type, label: str, threads: int) -> Callable[[EmitT], EmitT]:
+    """Registers the kernel that computes an op's result ahead of the product."""
+
+    def register(function: EmitT) -> EmitT:
+        LAUNCHES_BEFORE[kind] = LaunchBefore(label, threads, function)
         return function
 
     return register
@@ -94,7 +116,8 @@ def sync_block() -> None:
 
 
 def shuffle(value: Int, kind: Any, lane: int) -> Int:
-    mask, source, clamp = (Int(number).value for number in (ALL_LANES, lane, WARP_SIZE - 1))
+    bound = 0 if kind == nvvm.ShflKind.up else WARP_SIZE - 1
+    mask, source, clamp = (Int(number).value for number in (ALL_LANES, lane, bound))
     return Int(nvvm.shfl_sync(i32(), mask, value.value, source, clamp, kind))
 
 

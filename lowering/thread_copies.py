@@ -82,8 +82,19 @@ class ThreadCopy:
         self._unless_ragged(width, lambda: self._load(width, _BATCH), self._load)
 
     def store(self, width: int, store_whole: Callable[[], None] | None = None) -> None:
-        """`store_whole` is a faster way to write accesses of `width` bytes."""
-        self._unless_ragged(width, store_whole or (lambda: self._store(width, _BATCH)), self._store)
+        """`store_whole` is a faster way to write accesses of `width` bytes, but cannot clip."""
+
+        def whole() -> None:
+            if store_whole is None:
+                self._store(width, _BATCH)
+            elif self.tensor.clip is None:
+                store_whole()
+            else:
+                dim, end = self.tensor.clip
+                crosses = end - self.indices[dim] < self.tile.layout.rows
+                branch(crosses, [], lambda: self._store(width, 1), store_whole)
+
+        self._unless_ragged(width, whole, self._store)
 
     def _unless_ragged(
         self, width: int, whole: Callable[[], None], by_width: Callable[[int, int], None]

@@ -156,7 +156,7 @@ def _choose_register_load(load: Load) -> None:
     layout = register_layout(load.result)
     load.via = PLAIN
     load.width = _width(load.source, load.dims if load.block == 1 else (), layout)
-    if load.block > 1:
+    if load.block > 1 and "granule" not in load.attributes:
         load.granule = math.gcd(load.block, layout.warp_extent(max(load.dims)))
 
 

@@ -11,6 +11,7 @@ from mlir.dialects import scf
 from gemmc.dialect.definition import Value
 from gemmc.dialect.product_ops import Extract, Mma, Unpack
 from gemmc.dialect.ring_ops import Fetch
+from gemmc.dialect.split_ops import Combine
 from gemmc.dialect.structure import find_all
 from gemmc.dialect.tile_ops import Grid, Load
 from gemmc.runtime.errors import Error
@@ -36,7 +37,18 @@ def tile_loop_of(function: ir.OpView) -> Any:
 
 def accumulators_of(function: ir.OpView) -> list[Value]:
     """The finished sums that the epilogue starts from."""
-    return list(k_loop_of(function).results)
+    return [op.result for op in find_all(function, Combine)] or list(k_loop_of(function).results)
+
+
+def side_of(extract: Extract) -> int:
+    """0 if it is a slice of the left operand, and 1 if of the right."""
+    use = next(iter(extract.result.uses), None)
+    while use is not None and not isinstance(use.owner, Mma):
+        use = next((use for result in use.owner.results for use in result.uses), None)
+    if use is None:
+        raise extract.error("must lead to a 'gemm.mma'")
+    side: int = use.operand_number
+    return side
 
 
 def load_behind(extract: Extract) -> Load:

@@ -9,13 +9,13 @@ from gemmc.dialect.definition import Value
 from gemmc.dialect.integers import Int
 from gemmc.dialect.layouts import SharedLayout
 from gemmc.dialect.product_ops import Mma
-from gemmc.dialect.ring_ops import MBARRIERS, Copy, MmaWait, Release, ring_behind
+from gemmc.dialect.ring_ops import MBARRIERS, Copy, Fetch, MmaWait, Release, ring_behind
 from gemmc.dialect.structure import find_all, terminator_of, users_of, walk, when
 from gemmc.dialect.tile_ops import WarpOrigin
 from gemmc.dialect.tile_types import layout_of
 from gemmc.passes.base import Pass
 from gemmc.passes.kernel_parts import k_loop_of
-from gemmc.passes.rewriting import Cloner, erase_unused
+from gemmc.passes.rewriting import Cloner, ancestor_in, erase_unused
 
 
 @dataclass(frozen=True)
@@ -41,37 +41,46 @@ class OverlapMma(Pass):
             return
         for mma in mmas:
             mma.asynchronous = True
-        if len(mmas) == 1 and _can_span_steps(k_loop, mmas[0], releases[0]):
-            _span_steps(k_loop, mmas[0], releases[0])
+        if _can_span_steps(k_loop, mmas, releases[0]):
+            _span_steps(k_loop, mmas, releases[0])
             erase_unused(function)
             return
         for mma in mmas:
             if not all(isinstance(user, Mma) for user in users_of(mma.result)):
-                with ir.InsertionPoint.after(mma):
+                with ir.InsertionPoint(_first_to_need(mma)):
                     _await(mma.result, pending=0)
 
 
-def _can_span_steps(k_loop: Any, mma: Mma, release: Release) -> bool:
+def _first_to_need(mma: Mma) -> Any:
+    """What comes before it, such as fetching the scales, runs while the MMA does."""
+    ops, users = list(mma.operation.block), users_of(mma.result)
+    later = ops[ops.index(mma) + 1 :]
+    return next(op for op in later if op in users or isinstance(op, (Fetch, Mma, Release)))
+
+
+def _can_span_steps(k_loop: Any, mmas: list[Mma], release: Release) -> bool:
     ring, ops = ring_behind(release.ring), walk(k_loop)
     return (
         ring.sync == MBARRIERS
         and ring.stages > 1
-        and isinstance(layout_of(mma.lhs), SharedLayout)
-        and users_of(mma.result) == [terminator_of(k_loop.body)]
+        and all(isinstance(layout_of(mma.lhs), SharedLayout) for mma in mmas)
+        and all(users_of(mma.result) == [terminator_of(k_loop.body)] for mma in mmas)
         # A loop that copies ahead refills the stage that a later release would still hold.
-        and not any(isinstance(op, Copy) for op in ops[ops.index(mma) :])
+        and not any(isinstance(op, Copy) for op in ops[ops.index(mmas[0]) :])
     )
 
 
-def _span_steps(k_loop: Any, mma: Mma, release: Release) -> None:
-    total = k_loop.results[0]
+def _span_steps(k_loop: Any, mmas: list[Mma], release: Release) -> None:
+    block, totals = k_loop.operation.block, list(k_loop.results)
     with ir.InsertionPoint(release):
-        _await(mma.result, pending=1)
+        _await(mmas[-1].result, pending=len(mmas))
         _release_step_before(Int(k_loop.induction_variable), k_loop, release)
-    readers = [user for user in users_of(total) if not isinstance(user, WarpOrigin)]
-    *ops, end = k_loop.operation.block
+    users = [user for total in totals for user in users_of(total)]
+    readers = [ancestor_in(user, block) for user in users if not isinstance(user, WarpOrigin)]
+    *ops, end = block
     with ir.InsertionPoint(next((op for op in ops if op in readers), end)):
-        _await(total, pending=0)
+        for total in totals:
+            _await(total, pending=0)
         _release_step_before(Int(k_loop.upperBound), k_loop, release)
     release.erase()
 

@@ -7,9 +7,10 @@ from mlir import ir
 
 from gemmc.dialect.config import SCHEDULES
 from gemmc.dialect.integers import Int
-from gemmc.dialect.ring_ops import GROUPS, PRODUCER_OPS, Acquire, Copy, Wait, ring_behind
+from gemmc.dialect.ring_ops import GROUPS, Acquire, Copy, Wait, ring_behind
 from gemmc.dialect.settings import config_of
 from gemmc.dialect.structure import loop, terminator_of, when
+from gemmc.dialect.vector_ops import PRODUCER_OPS
 from gemmc.passes.base import Pass
 from gemmc.passes.kernel_parts import fetches_by_slice, k_loop_of
 from gemmc.passes.rewriting import Cloner, erase_unused

@@ -6,8 +6,9 @@ from typing import Any
 
 from mlir import ir
 
-from gemmc.dialect.ring_ops import GROUPS, Commit, Release, Wait, ring_behind
+from gemmc.dialect.ring_ops import GROUPS, Commit, MaskStage, Release, Wait, ring_behind
 from gemmc.dialect.structure import find_all
+from gemmc.dialect.vector_ops import FetchVector
 from gemmc.passes.base import Pass
 from gemmc.passes.kernel_parts import fetches_by_slice, k_loop_of
 from gemmc.passes.rewriting import erase_unused, move_here, rotate
@@ -30,17 +31,19 @@ class PrefetchFragments(Pass):
     def run_on_function(self, function: ir.OpView) -> None:
         k_loop = k_loop_of(function)
         slices = fetches_by_slice(k_loop) if k_loop else []
-        if len(slices) < 2 or not _is_pipelined(k_loop, slices):
+        if len(slices) < 2 or find_all(k_loop, MaskStage) or not _is_pipelined(k_loop, slices):
             return
         (wait,) = find_all(k_loop, Wait)
         body = list(k_loop.body)
         # Where each slice's arithmetic starts.
-        starts = [next(op for op in body[body.index(s[0]) :] if op not in s) for s in slices]
+        work = [op for op in body if not isinstance(op, FetchVector)]
+        starts = [next(op for op in work[work.index(s[0]) :] if op not in s) for s in slices]
         for (start, _), (_, following) in pairwise(zip(starts, slices, strict=True)):
             with ir.InsertionPoint(start):
                 move_here(following)
         with ir.InsertionPoint(starts[-1]):
-            move_here(find_all(k_loop, Release))
+            late = [op for op in body[body.index(starts[-1]) + 1 :] if isinstance(op, FetchVector)]
+            move_here([*late, *find_all(k_loop, Release)])
         rotate(k_loop, [wait, *slices[0]], before=starts[-1])
         erase_unused(function)
 

@@ -66,6 +66,20 @@ def replace(op: Any, values: Sequence[Value]) -> None:
     op.erase()
 
 
+def replace_other_uses(old: Value, new: Value) -> None:
+    """In all but the op that computes `new`."""
+    for use in list(old.uses):
+        if use.owner != new.owner:
+            use.owner.operands[use.operand_number] = new
+
+
+def ancestor_in(op: Any, block: ir.Block) -> Any:
+    """The op of `block` that is `op`, or holds it."""
+    while op.operation.block != block:
+        op = op.operation.parent.opview
+    return op
+
+
 def is_pure(op: ir.OpView) -> bool:
     return op.pure if isinstance(op, Op) else op.operation.name.startswith(("arith.", "math."))
 

@@ -10,9 +10,9 @@ from mlir.dialects import gpu, scf
 from gemmc.dialect.config import SCHEDULES
 from gemmc.dialect.definition import Value
 from gemmc.dialect.integers import Int, i32
+from gemmc.dialect.partition_ops import ReadEntry
 from gemmc.dialect.ring_ops import (
     MBARRIERS,
-    PRODUCER_OPS,
     Acquire,
     AwaitStores,
     Copy,
@@ -25,6 +25,7 @@ from gemmc.dialect.structure import find_all, loop, terminator_of, walk, when
 from gemmc.dialect.targets import WARP_SIZE, WARPGROUP_WARPS
 from gemmc.dialect.tile_types import is_tile
 from gemmc.dialect.transfers import TMA, ring_bytes
+from gemmc.dialect.vector_ops import PRODUCER_OPS, CopyVector
 from gemmc.passes.base import Pass
 from gemmc.passes.kernel_parts import k_loop_of, tile_loop_of
 from gemmc.passes.planning import resources
@@ -57,14 +58,17 @@ class SpecializeWarps(Pass):
         tile_loop, k_loop = tile_loop_of(function), k_loop_of(function)
         by_tma = all(copy.via == TMA for copy in copies)
         warps = config.team_warps
-        registers = resources.plan_registers(warps * schedule.teams, True, by_tma)
+        gathers = bool(find_all(function, CopyVector))
+        is_busy = gathers or config.split_k != 1 or bool(find_all(function, ReadEntry))
+        registers = resources.plan_registers(warps * schedule.teams, True, by_tma, is_busy)
+        threads = (WARP_SIZE if gathers else 1) if by_tma else WARPGROUP_WARPS * WARP_SIZE
 
         with ir.InsertionPoint(tile_loop):
             turns = _turn_ring(ring, schedule.teams) if schedule.teams > 1 else None
             roles = Specialize.emit(
                 [],
                 teams=schedule.teams,
-                producer_threads=1 if by_tma else WARPGROUP_WARPS * WARP_SIZE,
+                producer_threads=threads,
                 registers=(registers.producer, registers.consumer) if registers.producer else None,
             )
         with ir.InsertionPoint(roles.regions[0].blocks.append()):
@@ -83,7 +87,8 @@ class SpecializeWarps(Pass):
 
 
 def _is_index_arithmetic(op: Any) -> bool:
-    return op.operation.name.startswith("arith.") and not any(map(is_tile, op.results))
+    is_arithmetic = op.operation.name.startswith("arith.") or isinstance(op, ReadEntry)
+    return is_arithmetic and not any(map(is_tile, op.results))
 
 
 def _clone_producer(original: Any, cloner: Cloner) -> None:
@@ -117,8 +122,11 @@ def _delay_coordinates(tile_loop: Any, k_loop: Any) -> None:
     """A consumer needs them only in the epilogue, so it need not divide before its first MMA."""
     erase_unused(tile_loop)
     operands = [operand for op in (k_loop, *walk(k_loop)) for operand in op.operands]
+    before = list(takewhile(lambda op: op != k_loop, tile_loop.body))
+    operands += [
+        operand for op in before if not _is_index_arithmetic(op) for operand in op.operands
+    ]
     needed = _defining_ops(operands, tile_loop.body)
-    before = takewhile(lambda op: op != k_loop, tile_loop.body)
     with ir.InsertionPoint.after(k_loop):
         move_here(op for op in before if _is_index_arithmetic(op) and op not in needed)
 

@@ -11,7 +11,17 @@ from gemmc.dialect.definition import Value
 from gemmc.dialect.elements import element_of
 from gemmc.dialect.integers import Int
 from gemmc.dialect.product_ops import Extract, Mma, Unpack
-from gemmc.dialect.ring_ops import Acquire, Commit, Copy, Fetch, Release, Ring, Shared, Wait
+from gemmc.dialect.ring_ops import (
+    Acquire,
+    Commit,
+    Copy,
+    Fetch,
+    MaskStage,
+    Release,
+    Ring,
+    Shared,
+    Wait,
+)
 from gemmc.dialect.settings import config_of, target_of
 from gemmc.dialect.structure import find_all, terminator_of
 from gemmc.dialect.tile_ops import Store
@@ -21,10 +31,14 @@ from gemmc.dialect.tile_types import (
     stages_type,
 )
 from gemmc.dialect.transfers import TMA
+from gemmc.dialect.vector_ops import FetchVector
 from gemmc.passes.base import Pass
-from gemmc.passes.kernel_parts import k_loop_of, load_behind, tile_loop_of
+from gemmc.passes.kernel_parts import k_loop_of, load_behind, side_of, tile_loop_of
 from gemmc.passes.planning import resources
-from gemmc.passes.rewriting import carry_more, erase_unused, replace
+from gemmc.passes.rewriting import Cloner, carry_more, erase_unused, replace
+from gemmc.passes.staged_scales import Vector, vectors_in
+
+_READERS = (Mma, FetchVector)
 
 
 @dataclass(frozen=True)
@@ -38,7 +52,8 @@ class StageCopies(Pass):
                wait p; acc = mma(fetch a[p], fetch b[p], acc); release p
              staged_store part, result[...]
 
-    The ring's position `p` runs on from tile to tile.
+    The ring's position `p` runs on from tile to tile. The step's scales take the same way, if
+    `cp.async` can copy them and they fit.
     """
 
     name = "gemm-stage-copies"
@@ -51,11 +66,14 @@ class StageCopies(Pass):
         warps, teams = config.team_warps, SCHEDULES[config.schedule].teams
         tiles = list(dict.fromkeys(extract.source for extract in find_all(k_loop, Extract)))
         sizes = [shared_layout(tile).bytes for tile in tiles]
-        others = find_all(function, Shared)
-        plan = resources.plan_shared(
-            target, sizes, config.stages, warps, teams, [op.bytes for op in others]
-        )
-        for op, offset in zip(others, plan.unswizzled, strict=True):
+        scratch = find_all(function, Shared)
+        for vectors in (vectors_in(k_loop), []):
+            others = [vector.bytes * config.stages for vector in vectors]
+            others += [op.bytes for op in scratch]
+            plan = resources.plan_shared(target, sizes, config.stages, warps, teams, others)
+            if plan.total <= target.shared_bytes:
+                break
+        for op, offset in zip(scratch, plan.unswizzled[len(vectors) :], strict=True):
             op.offset = offset
 
         tile_loop = tile_loop_of(function)
@@ -65,6 +83,10 @@ class StageCopies(Pass):
                 for tile, offset in zip(tiles, plan.buffers, strict=True)
             }
             staging = _allocate_staging(plan, warps * teams)
+            scales = [
+                (vector, vector.allocate(config.stages, offset))
+                for vector, offset in zip(vectors, plan.unswizzled, strict=False)
+            ]
             ring = Ring.emit(
                 [],
                 [ir.Type.parse(ring_ops.RING_TYPE)],
@@ -73,7 +95,7 @@ class StageCopies(Pass):
                 offset=plan.barriers if target.has_tma else None,
             ).result
             tile_loop = carry_more(tile_loop, [Int(0).value])
-        _stage_operands(k_loop, ring, _position_in(k_loop, tile_loop), buffers)
+        _stage_operands(k_loop, ring, _position_in(k_loop, tile_loop), buffers, scales)
         _stage_results(tile_loop, staging, plan.slots)
 
 
@@ -98,24 +120,46 @@ def _position_in(k_loop: Any, tile_loop: Any) -> Value:
         return (first + Int(k_loop.induction_variable)).value
 
 
-def _stage_operands(k_loop: Any, ring: Value, position: Value, buffers: dict[Value, Value]) -> None:
+def _stage_operands(
+    k_loop: Any,
+    ring: Value,
+    position: Value,
+    buffers: dict[Value, Value],
+    scales: list[tuple[Vector, Value]],
+) -> None:
     extracts = find_all(k_loop, Extract)
-    with ir.InsertionPoint(extracts[0]):
+    readers = [*extracts, *(vector.load for vector, _ in scales)]
+    ops = list(k_loop.body)
+    first = min(map(ops.index, readers))
+    with ir.InsertionPoint(ops[first]):
+        # What the copies need may be computed later in the step, beside its first user.
+        earlier = {result: result for op in ops[:first] for result in op.results}
+        cloner = Cloner(earlier, k_loop.body)
         Acquire.emit([ring, position])
         for tile, load in {op.source: load_behind(op) for op in extracts}.items():
             Copy.emit(
-                [ring, position, buffers[tile], *load.operands],
+                [ring, position, buffers[tile], *map(cloner.value, load.operands)],
                 **{name: load.attributes[name] for name in load.attributes},
                 packed=tile.owner.packed if isinstance(tile.owner, Unpack) else None,
             )
+        for vector, buffer in scales:
+            vector.copy(ring, position, buffer, cloner)
         Commit.emit([ring, position])
         Wait.emit([ring, position])
+        for tile, op in {op.source: op for op in extracts if op.window}.items():
+            MaskStage.emit(
+                [buffers[tile], position, *map(cloner.value, op.window)],
+                dim=1 - side_of(op),
+                per_element=op.per_element if op.per_element > 1 else None,
+            )
+    for vector, buffer in scales:
+        vector.fetch(position, buffer)
     for extract in extracts:
         with ir.InsertionPoint(extract):
             operands = [buffers[extract.source], position]
             fetch = Fetch.emit(operands, [extract.result.type], offset=extract.offset)
         replace(extract, [fetch.result])
-    with ir.InsertionPoint.after(find_all(k_loop, Mma)[-1]):
+    with ir.InsertionPoint.after([op for op in k_loop.body if isinstance(op, _READERS)][-1]):
         Release.emit([ring, position])
     erase_unused(k_loop)
 

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,21 +10,16 @@ from mlir.dialects import gpu
 from gemmc.dialect.attributes import write
 from gemmc.dialect.definition import Value
 from gemmc.dialect.elements import element_of, shape_of
-from gemmc.dialect.indexing import (
-    Use,
-    body_of,
-    operand_uses,
-    product_of,
-    product_use,
-    result_uses,
-    uses_in_order,
-)
+from gemmc.dialect.extents import granularity
+from gemmc.dialect.group_ops import GroupedMatmul
+from gemmc.dialect.indexing import Use, body_of, product_of
 from gemmc.dialect.integers import Int, i32
-from gemmc.dialect.operands import OperandChain, operand_chains
+from gemmc.dialect.layouts import COLUMN, ROW
+from gemmc.dialect.operands import OperandChain
 from gemmc.dialect.product_ops import CountBits
 from gemmc.dialect.records import to_record
-from gemmc.dialect.settings import SIGNATURE, SWAPPED, config_of, target_of
-from gemmc.dialect.shapes import alignments, hinted_sizes, signature_of
+from gemmc.dialect.settings import GUARD, SIGNATURE, SWAPPED, config_of, target_of
+from gemmc.dialect.shapes import alignments, hinted_sizes, requirements, signature_of
 from gemmc.dialect.summary import describe, static_depth
 from gemmc.dialect.tile_ops import Extent, ForEachTile
 from gemmc.dialect.tile_types import global_type, is_tile
@@ -32,7 +28,8 @@ from gemmc.passes.base import Pass
 from gemmc.passes.planning import best_candidate
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.rewriting import erase_unused
-from gemmc.passes.tiling.epilogue import EpilogueTiler
+from gemmc.passes.tiling.gates import GateTiler, viewed
+from gemmc.passes.tiling.groups import Groups
 from gemmc.passes.tiling.operand import Operand
 from gemmc.passes.tiling.product import ProductTiler
 from gemmc.runtime.dtypes import DTYPES
@@ -50,7 +47,8 @@ class Tile(Pass):
 
     Results become trailing arguments, and packed arguments become bytes. Transposes and broadcasts
     disappear into the `dims` of the loads and stores. `planning.recipe` says what each operand's
-    chain holds, and where each scale goes.
+    chain holds, and where each scale goes. A gate is one more accumulator of the K loop, and groups
+    only change where a tile lies.
     """
 
     name = "gemm-tile"
@@ -62,42 +60,31 @@ class Tile(Pass):
         # The analyses read the arguments' types, so they all run before those change.
         plan, aligns, depth = _checked_plan(function), alignments(function), static_depth(function)
         write(function, SIGNATURE, to_record(signature_of(function)))
-        chains, results = operand_chains(product), result_uses(function)
-        needed = {use: operand_uses(use) for use in uses_in_order(results) if K not in use.axes}
-        multiplied = product_use(product)
+        if guard := requirements(function):
+            write(function, GUARD, to_record(guard))
+        gates, batched = GateTiler(function), _batched_argument(function)
+        ends = product.ends if isinstance(product, GroupedMatmul) else None
         block = body_of(function)
         *ops, terminator = block
-        destinations = _turn_into_memory(function, chains, results)
+        destinations = _turn_into_memory(function, gates.chains, gates.results)
 
         # Work on scalars stays where it is.
         values = [*block.arguments, *(result for op in ops for result in op.results)]
         scalars = {v: v for v in values if not isinstance(v.type, ir.ShapedType)}
         with ir.InsertionPoint(terminator):
-            extents = _extents(chains, destinations[0])
-            k = _depth(chains, plan.recipe.deepest_k) if depth is None else Int(depth)
-            tail_bits, shape = (
-                plan.workload.product.tail_bits,
-                (plan.tiled.rows, plan.tiled.columns),
-            )
-            operands = [
-                Operand(side, chain, plan.recipe.paths[side], shape[side], k, tail_bits, scalars)
-                for side, chain in enumerate(chains)
-            ]
-            counts = [_count_bits(chain, tail_bits) for chain in chains if plan.recipe.counts_bits]
-            tiles = ForEachTile.emit(extents, tile=plan.config.tile[:2])
+            k = _depth(gates.chains, plan.deepest_k) if depth is None else Int(depth)
+            operands = [_operands(gates, side, plan, k, scalars) for side in (0, 1)]
+            first = [side[0] for side in operands]
+            extents = _extents(first, [*batched, *destinations])
+            groups = Groups(plan, extents, first, ends)
+            bounds = [groups.bounds[axis] for axis in (BATCH, M, N)]
+            tiles = ForEachTile.emit(bounds, tile=plan.footprint)
             ir.Operation.create("func.return")
         with ir.InsertionPoint(body := tiles.regions[0].blocks.append(i32(), i32(), i32())):
-            batch, row, column = body.arguments
-            rows = [(Int(row) + part * shape[0]).value for part in range(plan.parts)]
-            origins = [{BATCH: batch, M: first, N: column} for first in rows]
-            sums = ProductTiler(plan, operands, counts).emit(origins)
-            for total, origin in zip(sums, origins, strict=True):
-                known = {Use(v, ()): v for v in scalars} | {multiplied: total}
-                ends = dict(zip((BATCH, M, N), extents, strict=True))
-                epilogue = EpilogueTiler(needed, known, origin, ends, shape)
-                finished = [epilogue.tile(use) for use in results]
-                for tile, use, destination in zip(finished, results, destinations, strict=True):
-                    epilogue.store(tile, use, destination.value)
+            place, shape = groups.place(*body.arguments), plan.accumulator_shape
+            for (down, across), sums in ProductTiler(plan, operands, place).emit().items():
+                band = place.moved(M, down, shape[ROW]).moved(N, across, shape[COLUMN])
+                gates.finish(sums, band, extents, shape, scalars, destinations)
             gpu.YieldOp([])
 
         for op in [terminator, *(op for op in reversed(ops) if op.results[0] not in scalars)]:
@@ -114,11 +101,13 @@ def _checked_plan(function: ir.OpView) -> Candidate:
     plan = best_candidate(describe(function), sizes, target, config.to_dict())
     if (limit := plan.recipe.deepest_k) and sizes.k > limit:
         raise Error(f"{config.atom} sums in i32, which can wrap above K = {limit}; K is {sizes.k}")
+    if (limit := plan.deepest_k) and sizes.k > limit:
+        raise Error(f"stream-K takes K up to {limit}; K is {sizes.k}")
     return plan
 
 
 def _turn_into_memory(
-    function: ir.OpView, chains: tuple[OperandChain, ...], results: list[Use]
+    function: ir.OpView, chains: list[OperandChain], results: list[Use]
 ) -> list[Use]:
     """Retypes the tensor arguments, and gives the arguments that it adds for the results."""
     block = body_of(function)
@@ -141,14 +130,43 @@ def _extent(use: Use, axis: str, **attributes: int | None) -> Int:
     return Int(Extent.emit([use.value], [i32()], dim=use.axes.index(axis), **attributes).result)
 
 
-def _extents(chains: tuple[OperandChain, ...], result: Use) -> list[Value]:
+def _batched_argument(function: ir.OpView) -> list[Use]:
+    """Some argument that tells the extent of the batch, if one does."""
+    uses = granularity(function).items()
+    arguments = ((use, blocks) for use, blocks in uses if isinstance(use.value.owner, ir.Block))
+    return [use for use, blocks in arguments if (use.axes[:1], blocks[:1]) == ((BATCH,), (1,))][:1]
+
+
+def _extents(operands: list[Operand], others: list[Use]) -> dict[str, Value]:
     """A result may be smaller than the product, but it alone may have the batch."""
-    uses = [*(chain.argument for chain in chains), result]
-    sizes = (next((_extent(u, a) for u in uses if a in u.axes), Int(1)) for a in (BATCH, M, N))
-    return [size.value for size in sizes]
+    uses = [*(operand.chain.argument for operand in operands), *others]
+    sizes = {a: next((_extent(u, a) for u in uses if a in u.axes), Int(1)) for a in (BATCH, M, N)}
+    return {axis: size.value for axis, size in sizes.items()}
 
 
-def _depth(chains: tuple[OperandChain, ...], limit: int | None) -> Int:
+def _operands(
+    gates: GateTiler, side: int, plan: Candidate, depth: Int, scalars: Mapping[Value, Value]
+) -> list[Operand]:
+    axis, tail_bits = (M, N)[side], plan.workload.product.tail_bits
+    wholes = {chain.argument: chain for chain, _ in gates.gates_on(side) if plan.recipe.counts_bits}
+    counts = {argument: _count_bits(chain, tail_bits) for argument, chain in wholes.items()}
+    return [
+        Operand(
+            side,
+            viewed(chain, view, axis),
+            plan.recipe.paths[side],
+            plan.accumulator_shape[side],
+            depth,
+            tail_bits,
+            scalars,
+            view(counts[chain.argument]) if counts else None,
+            plan.workload.grouped_axis == axis,
+        )
+        for chain, view in gates.gates_on(side)
+    ]
+
+
+def _depth(chains: list[OperandChain], limit: int | None) -> Int:
     """The operand with the fewest elements to a byte knows K best."""
     chain = min(chains, key=lambda chain: DTYPES[chain.dtype].per_byte)
     count = DTYPES[chain.dtype].per_byte

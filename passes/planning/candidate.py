@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
 from gemmc.dialect.atoms import Atom, TiledAtom
-from gemmc.dialect.config import SCHEDULES, Config, Schedule
-from gemmc.dialect.layouts import COLUMN, ROW, SharedLayout
+from gemmc.dialect.config import SCHEDULES, STREAM, Config, Schedule
+from gemmc.dialect.layouts import COLUMN, ROW, Point, SharedLayout
 from gemmc.dialect.targets import (
     MAX_THREAD_REGISTERS,
     REGISTERS_PER_SM,
@@ -16,10 +17,14 @@ from gemmc.dialect.targets import (
     Target,
 )
 from gemmc.dialect.transfers import PLAIN, TMA
-from gemmc.dialect.workload import K, Workload
+from gemmc.dialect.workload import WHOLE, K, M, Workload
 from gemmc.passes.planning import reshaping, resources
 from gemmc.passes.planning.recipe import Recipe, recipe_for
+from gemmc.passes.planning.splitting import MAX_STREAM_STEPS, Splitting
 from gemmc.runtime.dtypes import DTYPES
+
+# A warp's columns, when its registers cannot hold a partial sum for all of them.
+_BANDED_STRIP = 256
 
 
 @dataclass(frozen=True)
@@ -47,22 +52,62 @@ class Candidate:
     def recipe(self) -> Recipe:
         return recipe_for(self.workload, self.atom, self.config.tile[2])
 
+    @property
+    def gates(self) -> Point:
+        """How many lie down the tile, and how many across."""
+        count = self.workload.gates
+        return (count, 1) if self.workload.gate_axis == M else (1, count)
+
+    @property
+    def footprint(self) -> Point:
+        """The rows and columns that a tile covers of each gate."""
+        return self.config.tile[ROW] // self.gates[ROW], self.config.tile[COLUMN] // self.gates[
+            COLUMN
+        ]
+
     @cached_property
+    def bands(self) -> Point:
+        """A tile that promotes is multiplied a band at a time, and all share one partial sum."""
+        if not (self.recipe.promotes and self.atom.reads_shared):
+            return 1, 1
+        whole = TiledAtom(self.atom, *self.footprint, self.config.warps)
+        return whole.row_repeats, 2 if whole.strip == _BANDED_STRIP else 1
+
+    @cached_property
+    def cuts(self) -> Point:
+        """The accumulators down the tile, and across."""
+        return self.gates[ROW] * self.bands[ROW], self.gates[COLUMN] * self.bands[COLUMN]
+
+    @property
     def parts(self) -> int:
-        """A tile that promotes is multiplied in bands of rows, which share one partial sum."""
-        rows, columns, _ = self.config.tile
-        in_bands = self.recipe.promotes and self.atom.reads_shared
-        return TiledAtom(self.atom, rows, columns, self.config.warps).row_repeats if in_bands else 1
+        return self.cuts[ROW] * self.cuts[COLUMN]
+
+    @property
+    def accumulator_shape(self) -> Point:
+        return self.config.tile[ROW] // self.cuts[ROW], self.config.tile[COLUMN] // self.cuts[
+            COLUMN
+        ]
 
     @cached_property
     def tiled(self) -> TiledAtom:
-        """For one part."""
-        rows, columns, _ = self.config.tile
-        return TiledAtom(self.atom, rows // self.parts, columns, self.config.warps)
+        """For one accumulator."""
+        return TiledAtom(self.atom, *self.accumulator_shape, self.config.warps)
+
+    @cached_property
+    def splitting(self) -> Splitting:
+        return Splitting(self.config, self.accumulator_registers * self.team_warps * WARP_SIZE * 4)
+
+    @property
+    def deepest_k(self) -> int | None:
+        """The kernel's guard refuses a larger K."""
+        limits = [self.recipe.deepest_k]
+        if self.config.split_k == STREAM:
+            limits.append(MAX_STREAM_STEPS * self.config.tile[2])
+        return min(filter(None, limits), default=None)
 
     @cached_property
     def stage_layouts(self) -> tuple[SharedLayout, SharedLayout]:
-        """One part's left operand, and the right one."""
+        """One accumulator's left operand, and its right one."""
 
         def layout(side: int) -> SharedLayout:
             path, k_dim = self.recipe.paths[side], 1 - side
@@ -77,7 +122,28 @@ class Candidate:
     @property
     def stage_bytes(self) -> list[int]:
         lhs, rhs = self.stage_layouts
-        return [lhs.bytes] * self.parts + [rhs.bytes]
+        return [lhs.bytes] * self.cuts[ROW] + [rhs.bytes] * self.cuts[COLUMN]
+
+    @property
+    def operand_bytes(self) -> list[int]:
+        """What a stage holds of the left operand, and of the right."""
+        return [
+            layout.bytes * cuts for layout, cuts in zip(self.stage_layouts, self.cuts, strict=True)
+        ]
+
+    @cached_property
+    def vector_bytes(self) -> list[int]:
+        """About what a stage holds of scales and zero points."""
+        sizes = []
+        for side, path in enumerate(self.recipe.paths):
+            extent = self.accumulator_shape[side]
+            held = self.tiled.accumulator_layout.warp_extent(side)
+            for scaling in (*path.scaled_in_place, *path.scaled_by_promotion):
+                entries = 1 if scaling.outer == WHOLE else extent // math.gcd(scaling.outer, held)
+                count = self.config.tile[2] // math.gcd(self.config.tile[2], scaling.depth)
+                count *= self.cuts[side] * (1 + scaling.has_zeros)
+                sizes += [entries * DTYPES[scaling.dtype].bytes] * count
+        return sizes
 
     @cached_property
     def load_methods(self) -> list[str]:
@@ -100,7 +166,7 @@ class Candidate:
 
     def unswizzled(self, stages: int) -> list[int]:
         """The sizes of the further buffers."""
-        return [self._scratch_bytes]
+        return [*(size * stages for size in self.vector_bytes), self._scratch_bytes]
 
     @cached_property
     def _scratch_bytes(self) -> int:
@@ -142,7 +208,10 @@ class Candidate:
     @property
     def scale_registers(self) -> int:
         """A thread holds two of every eight rows or columns, and a scale for each of its blocks."""
-        extents = (self.config.tile[ROW] // self.config.warps[ROW], self.tiled.strip)
+        extents = (
+            self.config.tile[ROW] // self.config.warps[ROW],
+            self.tiled.strip * self.cuts[COLUMN],
+        )
         return sum(
             1 if scaling.outer < 0 else -(-extent // max(scaling.outer, 8 if side == 0 else 4))
             for side, (path, extent) in enumerate(zip(self.recipe.paths, extents, strict=True))
@@ -152,8 +221,9 @@ class Candidate:
     @cached_property
     def available_registers(self) -> int:
         warps = self.team_warps * self.schedule.teams
+        is_busy = any((self.vector_bytes, self.config.split_k != 1, self.workload.grouped_axis))
         return resources.plan_registers(
-            warps, self.schedule.specialized, self.copies_by_tma
+            warps, self.schedule.specialized, self.copies_by_tma, is_busy
         ).consumer
 
     def resident_blocks(self, stages: int | None = None) -> int:

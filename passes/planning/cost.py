@@ -28,7 +28,7 @@ BARRIER_CYCLES = 100
 WARP_SCHEDULERS = 4
 CYCLES_PER_INSTRUCTION = 1.1
 # Loading one scale in the K loop, in instructions.
-LOAD_COST = 12
+LOAD_COST = 2
 # Writing a byte of a result, in instructions.
 STORE_COST = 3.0
 # Of `mma.sync`, when no other warp issues while this one waits for its operands.
@@ -106,7 +106,7 @@ def _step_cycles(candidate: Candidate, together: int) -> float:
         layout.bytes / min(layout.swizzle, SM_PORT_BYTES_PER_CYCLE)
         for layout in candidate.stage_layouts
     )
-    port = lhs * candidate.parts + rhs
+    port = lhs * candidate.cuts[ROW] + rhs * candidate.cuts[COLUMN]
     copying = _plain_copy_cycles(candidate)
     if specialized:
         return max(math, latency, port, copying, BARRIER_CYCLES)
@@ -117,18 +117,17 @@ def _step_cycles(candidate: Candidate, together: int) -> float:
 def _shared_cycles(candidate: Candidate) -> float:
     """Registers keep an operand for a warp's whole strip; `wgmma` reads it for each instruction."""
     config, atom = candidate.config, candidate.atom
-    *lhs, rhs = candidate.stage_bytes
+    lhs, rhs = candidate.operand_bytes
+    lhs_reads = config.warps[COLUMN] * (candidate.cuts[COLUMN] if atom.reads_shared else 1)
     rhs_reads = config.tile[ROW] // atom.m if atom.reads_shared else config.warps[ROW]
-    return (sum(lhs) * config.warps[COLUMN] + rhs * rhs_reads) / SHARED_BYTES_PER_CYCLE
+    return (lhs * lhs_reads + rhs * rhs_reads) / SHARED_BYTES_PER_CYCLE
 
 
 def _arithmetic_cycles(candidate: Candidate) -> float:
     """Converting operands, and promoting partial sums."""
     recipe, depth = candidate.recipe, candidate.config.tile[2]
     instructions = sum(
-        candidate.operand_elements(side, depth)
-        * (1 if side else candidate.parts)
-        * _chain_cost(path)
+        candidate.operand_elements(side, depth) * candidate.cuts[side] * _chain_cost(path)
         for side, path in enumerate(recipe.paths)
     )
     if recipe.promotes:
@@ -149,10 +148,9 @@ def _chain_cost(path: OperandPath) -> float:
 
 
 def _plain_copy_cycles(candidate: Candidate) -> float:
-    *lhs, rhs = candidate.stage_bytes
     loads = 0.0
     for size, path, method in zip(
-        (sum(lhs), rhs), candidate.recipe.paths, candidate.load_methods, strict=True
+        candidate.operand_bytes, candidate.recipe.paths, candidate.load_methods, strict=True
     ):
         if method == PLAIN:
             source_bytes = size / 2 if path.unpacked_by_copy else size
@@ -171,7 +169,10 @@ def _l2_bytes(candidate: Candidate) -> list[float]:
     (lhs, rhs), (down, across) = candidate.stage_layouts, candidate.config.cluster
     return [
         layout.bytes * share * float((LINE_BYTES / layout.swizzle) ** 0.5)
-        for layout, share in ((lhs, candidate.parts / across), (rhs, 1 / down))
+        for layout, share in (
+            (lhs, candidate.cuts[ROW] / across),
+            (rhs, candidate.cuts[COLUMN] / down),
+        )
     ]
 
 
@@ -196,8 +197,7 @@ def _loop_registers(candidate: Candidate) -> float:
     recipe, depth = candidate.recipe, candidate.config.tile[2]
     # ptxas converts a batch of integer sums ahead of adding them.
     extra = 24.0 if recipe.promotes and candidate.atom.accumulator == "i32" else 0.0
-    *lhs, rhs = candidate.stage_bytes
-    for side, size in enumerate((sum(lhs), rhs)):
+    for side, size in enumerate(candidate.operand_bytes):
         path = recipe.paths[side]
         if not candidate.schedule.specialized:
             # Each copy keeps its address.

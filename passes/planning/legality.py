@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+from gemmc.dialect.config import STREAM
 from gemmc.dialect.layouts import CHUNK_BYTES, COLUMN, ROW, SWIZZLE_ROWS
 from gemmc.dialect.targets import KB, WARPGROUP_WARPS
 from gemmc.dialect.transfers import MAX_BOX_EXTENT
+from gemmc.dialect.workload import K
 from gemmc.passes.planning import reshaping
 from gemmc.passes.planning.candidate import Candidate
+from gemmc.passes.planning.splitting import MAX_SPLITS
 from gemmc.runtime.dtypes import DTYPES
 
 MAX_STAGES = 32
@@ -38,8 +41,6 @@ def _cross(extents: tuple[int, ...]) -> str:
 
 def _schedule(candidate: Candidate) -> str | None:
     config, target = candidate.config, candidate.target
-    if config.split_k != 1:
-        return f"split_k = {config.split_k} is not supported: no schedule splits K, so it must be 1"
     if config.stages > MAX_STAGES:
         return f"stages = {config.stages} is past the limit of {MAX_STAGES}"
     if config.raster > MAX_RASTER:
@@ -69,12 +70,15 @@ def _warps(candidate: Candidate) -> str | None:
 
 def _tile(candidate: Candidate) -> str | None:
     tile, warps, atom = candidate.config.tile, candidate.config.warps, candidate.atom
-    columns = atom.column_unit(tile[COLUMN] // warps[COLUMN]) * warps[COLUMN]
-    unit = (atom.m * warps[ROW] // atom.warps, columns, atom.k)
+    columns = atom.column_unit(candidate.footprint[COLUMN] // warps[COLUMN]) * warps[COLUMN]
+    down, across = candidate.gates
+    unit = (atom.m * warps[ROW] // atom.warps * down, columns * across, atom.k)
     if any(extent % step for extent, step in zip(tile, unit, strict=True)):
         return (
             f"tile = {_cross(tile)} must be a multiple of {_cross(unit)} "
             f"for {atom.name} on {_cross(warps)} warps"
+            + f", with {down * across} gates"
+            * (down * across > 1)
         )
     deepest = MAX_BOX_EXTENT * min(
         DTYPES[access.dtype].per_byte for access in candidate.workload.operands
@@ -122,6 +126,21 @@ def _cluster(candidate: Candidate) -> str | None:
     return None
 
 
+def _split(candidate: Candidate) -> str | None:
+    split, workload = candidate.config.split_k, candidate.workload
+    if candidate.recipe.counts_bits and workload.grouped_axis == K:
+        return f"{candidate.atom.name} gets xor from the bits of whole rows, so K cannot be grouped"
+    if split == STREAM:
+        is_uneven = workload.grouped_axis is not None
+        return "stream-K needs tiles of equal depth, which groups lack" if is_uneven else None
+    assert isinstance(split, int)
+    if split > MAX_SPLITS:
+        return f"split_k = {split} is past the limit of {MAX_SPLITS}"
+    if split > 1 and not candidate.splitting.most_tiles(split):
+        return f"split_k = {split} needs more workspace for one cluster's tiles than a call has"
+    return None
+
+
 def _registers(candidate: Candidate) -> str | None:
     config = candidate.config
     if candidate.needed_registers > candidate.available_registers:
@@ -152,6 +171,7 @@ _RULES: tuple[Callable[[Candidate], str | None], ...] = (
     _tile,
     _operands,
     _cluster,
+    _split,
     reshaping.objection,
     _registers,
     _stages,

@@ -112,12 +112,15 @@ class RegisterPlan:
     producer: int | None = None
 
 
-def plan_registers(consumer_warps: int, specialized: bool, copies_by_tma: bool) -> RegisterPlan:
+def plan_registers(
+    consumer_warps: int, specialized: bool, copies_by_tma: bool, is_busy: bool = False
+) -> RegisterPlan:
+    """A producer `is_busy` if it also gathers scales, or follows groups or shares of K."""
     warps = consumer_warps + (WARPGROUP_WARPS if specialized else 0)
     even_share = REGISTERS_PER_SM // (warps * WARP_SIZE) // 8 * 8
     if not specialized or even_share >= MAX_THREAD_REGISTERS:
         return RegisterPlan(min(even_share, MAX_THREAD_REGISTERS))
     # A producer whose threads copy keeps a batch of addresses and data.
-    producer = 24 if copies_by_tma else 88
+    producer = (40 if is_busy else 24) if copies_by_tma else 88
     left = even_share * warps - producer * WARPGROUP_WARPS
     return RegisterPlan(left // consumer_warps // 8 * 8, producer)

@@ -13,7 +13,7 @@ from gemmc.dialect.atoms import Atom, atoms_of
 from gemmc.dialect.config import SCHEDULES, Config, Preset
 from gemmc.dialect.layouts import COLUMN, ROW
 from gemmc.dialect.targets import WARP_SIZE, Target
-from gemmc.dialect.workload import Sizes, Workload
+from gemmc.dialect.workload import M, Sizes, Workload
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.planning.cost import CostModel
 from gemmc.passes.planning.legality import MAX_CONSUMER_WARPS, Objection, objection_to
@@ -137,7 +137,7 @@ def _candidates(
             choices("schedule", schedules), choices("tile", _tiles(atom, oriented)), warp_choices
         ):
             if not (
-                preset.keys() & _SHAPING or _is_promising(atom, workload, schedule, tile, warps)
+                preset.keys() & _SHAPING or _is_promising(atom, oriented, schedule, tile, warps)
             ):
                 continue
             # A pair of blocks shares the larger operand.
@@ -153,7 +153,10 @@ def _tiles(atom: Atom, workload: Workload) -> list[tuple[int, ...]]:
     if (atom.lhs, atom.rhs) != (workload.lhs.dtype, workload.rhs.dtype):
         steps.append(8)
     depths = [count * atom.k for count in steps]
-    tiles = itertools.product(_ROWS[atom.family], _COLUMNS[atom.family], depths)
+    extents = [_ROWS[atom.family], _COLUMNS[atom.family]]
+    if workload.gates == 3:
+        extents[workload.gate_axis != M] = (192, 96, 48)
+    tiles = itertools.product(*extents, depths)
     return [tile for tile in tiles if tile[ROW] * tile[COLUMN] <= _LARGEST_AREA]
 
 
@@ -163,7 +166,8 @@ def _is_promising(
     """Every warpgroup that the rows allow has work, and the code stays quick to compile."""
     if not atom.reads_shared:
         return True
-    fullest = min(MAX_CONSUMER_WARPS // SCHEDULES[schedule].teams, tile[ROW] // atom.m * atom.warps)
+    rows = tile[ROW] // (workload.gates if workload.gate_axis == M else 1)
+    fullest = min(MAX_CONSUMER_WARPS // SCHEDULES[schedule].teams, rows // atom.m * atom.warps)
     elements = tile[ROW] * tile[COLUMN] // (math.prod(warps) * WARP_SIZE)
     is_short = elements <= _FEW_ELEMENTS or workload.epilogue_cost <= _LIGHT_EPILOGUE
     return math.prod(warps) == fullest and is_short

@@ -43,6 +43,17 @@ class Operand(NamedTuple):
     depth: Int
     tail_bits: int
     scalars: Mapping[Value, Value]
+    # The set bits in each of its rows, if the product needs them.
+    bit_counts: Use | None
+    # Its tiles start wherever a group does.
+    is_ragged: bool
+
+    def load_factor(
+        self, factor: Use, scaling: Scaling, origin: tiles.Origin, shape: Point
+    ) -> Value:
+        if factor.value in self.scalars:
+            return tiles.convert(tiles.splat(self.scalars[factor.value], shape), "f32")
+        return tiles.load_factor(factor, scaling, origin, shape, self.is_ragged)
 
     @property
     def k_dim(self) -> int:
@@ -53,14 +64,17 @@ class Operand(NamedTuple):
 
 
 class OperandStep:
-    """An operand's tile in one K step."""
+    """An operand's tile in one K step. Its values outside a `window` of K count as zeros."""
 
-    def __init__(self, operand: Operand, origin: tiles.Origin, depth: int) -> None:
+    def __init__(
+        self, operand: Operand, origin: tiles.Origin, depth: int, window: tuple[Int, Int] | None
+    ) -> None:
+        self._window = window
         self._operand = operand
         self._origin = origin
         self._depth = depth
         self._slices: dict[int, Terms] = {}
-        self._factors: dict[tuple[Use, int], Value] = {}
+        self._factors: dict[tuple[Use, int, Point], Value] = {}
         path, (source, axes) = operand.path, operand.chain.argument
         dtype = DTYPES[operand.chain.dtype]
         indices = {**origin, K: (Int(origin[K]) // dtype.per_byte).value}
@@ -80,13 +94,27 @@ class OperandStep:
             self._slices[start] = self._emit_slice(start, depth)
         return self._slices[start]
 
+    def promoted_scales(self, start: int, shape: Point) -> list[Value]:
+        """Those that multiply the partial sum of the span from `start` on."""
+        chain, path = self._operand.chain, self._operand.path
+        return [
+            self._factor(scaling.scales, scaling, start, shape)
+            for scaling, blocking in zip(chain.scalings, path.access.scalings, strict=True)
+            if blocking in path.scaled_by_promotion
+        ]
+
     def _emit_slice(self, start: int, depth: int) -> Terms:
         operand, path = self._operand, self._operand.path
         per_byte = DTYPES[path.staged_dtype].per_byte
         shape = operand.along_k(operand.extent, depth // per_byte)
         offset = operand.along_k(0, start // per_byte)
         type_ = tile_type(shape, element_of(self._tile))
-        tile = Extract.emit([self._tile], [type_], offset=offset).result
+        k = Int(self._origin[K])
+        window = [(end - k).max(0).min(self._depth).value for end in self._window or ()]
+        per_element = per_byte if window and per_byte > 1 else None
+        tile = Extract.emit(
+            [self._tile, *window], [type_], offset=offset, per_element=per_element
+        ).result
         if not path.in_registers:
             return Terms(tile, tile)
 
@@ -129,11 +157,10 @@ class OperandStep:
         """Slices that lie in one block, whichever the step, share one load."""
         block = scaling.block[K]
         start -= start % (self._depth if block == WHOLE else gcd(block, self._depth))
-        if (factor, start) not in self._factors:
+        if (key := (factor, start, shape)) not in self._factors:
             origin = {**self._origin, K: (Int(self._origin[K]) + start).value}
-            loaded = tiles.load_factor(factor, scaling, origin, shape, self._operand.scalars)
-            self._factors[factor, start] = loaded
-        return self._factors[factor, start]
+            self._factors[key] = self._operand.load_factor(factor, scaling, origin, shape)
+        return self._factors[key]
 
     def _dequantize(self, tile: Value, start: int) -> Value:
         operand, path, shape = self._operand, self._operand.path, tile_shape(tile)
@@ -144,7 +171,10 @@ class OperandStep:
                 tile = arith.mulf(tile, self._factor(scaling.scales, scaling, start, shape))
         if path.access.has_zeros:
             k = Int(self._origin[K]) + start
-            ks, end = tiles.counting(k.value, operand.k_dim, shape), operand.depth.value
-            inside = arith.cmpi(arith.CmpIPredicate.slt, ks, tiles.splat(end, shape))
+            first, end = self._window or (Int(0), operand.depth)
+            # Unsigned, so that it tests both ends.
+            ks = tiles.counting((k - first).value, operand.k_dim, shape)
+            length = tiles.splat((end - first).value, shape)
+            inside = arith.cmpi(arith.CmpIPredicate.ult, ks, length)
             tile = arith.select(inside, tile, tiles.filled(0, "f32", shape))
         return tile

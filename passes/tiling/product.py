@@ -2,60 +2,85 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial, reduce
+import itertools
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
 
 from mlir.dialects import arith
 
 from gemmc.dialect.definition import Value
-from gemmc.dialect.indexing import Use
 from gemmc.dialect.integers import Int
+from gemmc.dialect.layouts import Point
 from gemmc.dialect.product_ops import Mma
 from gemmc.dialect.structure import loop
 from gemmc.dialect.tile_types import tile_type
-from gemmc.dialect.workload import WHOLE, Blocking, K
+from gemmc.dialect.workload import WHOLE, K, M, N
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.tiling import tiles
+from gemmc.passes.tiling.groups import Depth, Place
 from gemmc.passes.tiling.operand import Operand, OperandStep, Terms
 from gemmc.runtime.dtypes import DTYPES
 
 
-class ProductTiler:
-    """The loop carries an accumulator for each part of the tile. They share the right operand."""
+class _Strip(NamedTuple):
+    """One gate's operand, within one band of the tile."""
 
-    def __init__(self, plan: Candidate, operands: Sequence[Operand], bit_counts: Sequence[Use]):
+    operand: Operand
+    band: int
+    origin: tiles.Origin
+
+
+class ProductTiler:
+    """The loop carries an accumulator for each pair of a left strip and a right one.
+
+    `operands` has the left and the right operand of each gate; of a shared one, just the one.
+    """
+
+    def __init__(self, plan: Candidate, operands: Sequence[Sequence[Operand]], place: Place):
         self._recipe = plan.recipe
         self._dtype = plan.workload.product.dtype
-        self._shape = (plan.tiled.rows, plan.tiled.columns)
+        self._shape = plan.accumulator_shape
         self._depth = plan.config.tile[2]
-        self._operands = operands
-        self._bit_counts = bit_counts
+        self._range: Depth = place.depth
+        self._strips = [
+            _Strip(operand, band, place.moved(axis, band, self._shape[side]).origin)
+            for side, axis in enumerate((M, N))
+            for band in range(plan.bands[side])
+            for operand in operands[side]
+        ]
+        sides = (
+            [i for i, s in enumerate(self._strips) if s.operand.side == side] for side in (0, 1)
+        )
+        self._pairs = list(itertools.product(*sides))
         self._spent: Value | None = None
 
-    def emit(self, origins: Sequence[tiles.Origin]) -> list[Value]:
+    def emit(self) -> dict[Point, list[Value]]:
+        """For each band of rows and of columns, the gates' sums."""
         dtype = self._dtype if self._recipe.promotes else self._recipe.atom.accumulator
-        zeros = [tiles.filled(0, dtype, self._shape) for _ in origins]
-        steps = self._operands[0].depth.ceildiv(self._depth)
-        sums = loop(Int(0), steps, Int(1), zeros, partial(self._step, origins)).results
-        return list(map(self._finish, sums, origins))
+        zeros = [tiles.filled(0, dtype, self._shape) for _ in self._pairs]
+        sums = loop(Int(0), self._range.steps, Int(1), zeros, self._step).results
+        by_band: dict[Point, list[Value]] = {}
+        for total, pair in zip(sums, self._pairs, strict=True):
+            lhs, rhs = (self._strips[index] for index in pair)
+            by_band.setdefault((lhs.band, rhs.band), []).append(self._finish(total, lhs, rhs))
+        return by_band
 
-    def _step(self, origins: Sequence[tiles.Origin], step: Int, sums: list[Value]) -> list[Value]:
-        k = (step * self._depth).value
-        origins = [{**origin, K: k} for origin in origins]
-        lhs_parts = [OperandStep(self._operands[0], origin, self._depth) for origin in origins]
-        rhs = OperandStep(self._operands[1], origins[0], self._depth)
-        for part, (lhs, origin) in enumerate(zip(lhs_parts, origins, strict=True)):
+    def _step(self, step: Int, sums: list[Value]) -> list[Value]:
+        k = (step + self._range.first_step) * self._depth
+        steps = [
+            OperandStep(
+                strip.operand, {**strip.origin, K: k.value}, self._depth, self._range.window
+            )
+            for strip in self._strips
+        ]
+        for index, (left, right) in enumerate(self._pairs):
             for start in range(0, self._depth, self._recipe.span):
-                sums[part] = self._add_span(sums[part], lhs, rhs, origin, start)
+                sums[index] = self._add_span(sums[index], steps[left], steps[right], start)
         return sums
 
-    def _add_span(
-        self, total: Value, lhs: OperandStep, rhs: OperandStep, origin: tiles.Origin, start: int
-    ) -> Value:
+    def _add_span(self, total: Value, lhs: OperandStep, rhs: OperandStep, start: int) -> Value:
         recipe = self._recipe
-        origin = {**origin, K: (Int(origin[K]) + start).value}
-        promoted = [path.scaled_by_promotion for path in recipe.paths]
-        scales = self._scales(origin, lambda side, blocking: blocking in promoted[side])
         partial_sum = None if recipe.promotes else total
         for k in range(start, start + recipe.span, recipe.slice):
             partial_sum = self._multiply(
@@ -65,9 +90,12 @@ class ProductTiler:
         if not recipe.promotes:
             return partial_sum
         self._spent = partial_sum
+        # Before anything needs the sum, so that they can arrive while it is computed.
+        scales = [s for operand in (lhs, rhs) for s in operand.promoted_scales(start, self._shape)]
+        factor = self._combined(scales) if scales else None
         term = tiles.convert(partial_sum, self._dtype)
-        if scales:
-            term = tiles.fusable(arith.mulf, term, self._combined(scales))
+        if factor is not None:
+            term = tiles.fusable(arith.mulf, term, factor)
         return tiles.fusable(arith.addf, total, term)
 
     def _multiply(self, lhs: Terms, rhs: Terms, total: Value | None) -> Value:
@@ -88,24 +116,21 @@ class ProductTiler:
         assert total is not None
         return total
 
-    def _finish(self, total: Value, origin: tiles.Origin) -> Value:
-        if self._bit_counts:
-            rows, columns = (tiles.load(counts, origin, self._shape) for counts in self._bit_counts)
-            total = arith.subi(arith.addi(rows, columns), arith.addi(total, total))
-        total = tiles.convert(total, self._dtype)
-        for scales in self._scales(origin, lambda _, blocking: blocking.depth == WHOLE):
-            total = tiles.fusable(arith.mulf, total, tiles.convert(scales, self._dtype))
-        return total
-
-    def _scales(self, origin: tiles.Origin, wanted: Callable[[int, Blocking], bool]) -> list[Value]:
-        return [
-            tiles.load_factor(scaling.scales, scaling, origin, self._shape, operand.scalars)
-            for operand in self._operands
-            for scaling, blocking in zip(
-                operand.chain.scalings, operand.path.access.scalings, strict=True
-            )
-            if wanted(operand.side, blocking)
+    def _finish(self, total: Value, lhs: _Strip, rhs: _Strip) -> Value:
+        counts = [
+            tiles.load(strip.operand.bit_counts, strip.origin, self._shape)
+            for strip in (lhs, rhs)
+            if strip.operand.bit_counts
         ]
+        if counts:
+            total = arith.subi(arith.addi(*counts), arith.addi(total, total))
+        total = tiles.convert(total, self._dtype)
+        for operand, _, origin in (lhs, rhs):
+            for scaling in operand.chain.scalings:
+                if scaling.block[K] == WHOLE:
+                    scales = operand.load_factor(scaling.scales, scaling, origin, self._shape)
+                    total = tiles.fusable(arith.mulf, total, tiles.convert(scales, self._dtype))
+        return total
 
     def _combined(self, scales: list[Value]) -> Value:
         """Scales repeat over a tile, so multiplying them together first takes fewer products."""

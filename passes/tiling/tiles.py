@@ -64,11 +64,9 @@ def load(use: Use, origin: Origin, shape: Point) -> Value:
 
 
 def load_factor(
-    factor: Use, scaling: Scaling, origin: Origin, shape: Point, scalars: Mapping[Value, Value]
+    factor: Use, scaling: Scaling, origin: Origin, shape: Point, is_ragged: bool
 ) -> Value:
     """Scales or zeros, in f32, for a tile that lies within one block along K."""
-    if factor.value in scalars:
-        return convert(splat(scalars[factor.value], shape), "f32")
     indices, dims, outer_block = [], [], 1
     for axis in factor.axes:
         block = scaling.block.get(axis, 1)
@@ -84,5 +82,6 @@ def load_factor(
         [tile_type(shape, element_of(factor.value))],
         dims=tuple(dims),
         block=outer_block if outer_block > 1 else None,
+        granule=1 if outer_block > 1 and is_ragged else None,
     )
     return convert(tile.result, "f32")

@@ -1,0 +1,110 @@
+"""Views of parts of tensors, and the list of groups with the launch that writes it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from mlir.dialects import llvm, nvvm
+
+from gemmc.dialect.definition import Value
+from gemmc.dialect.integers import Int, i32
+from gemmc.dialect.layouts import CHUNK_BYTES, WORD_BYTES
+from gemmc.dialect.partition_ops import ENTRY_WORDS, Clip, CountEntries, ListGroups, Part, ReadEntry
+from gemmc.dialect.structure import when
+from gemmc.dialect.targets import WARP_SIZE
+from gemmc.lowering import inline_ptx
+from gemmc.lowering.fragments import pack, unpack
+from gemmc.lowering.memory import GlobalTensor, advance
+from gemmc.lowering.state import State, launch_before, rolled_loop, rule, shuffle
+from gemmc.runtime.dtypes import DTYPES
+
+
+@rule(Part.OPERATION_NAME)
+def _part(op: Part, state: State) -> list[GlobalTensor]:
+    return [state[op.source].part(op.dim, op.part, op.parts)]
+
+
+@rule(Clip.OPERATION_NAME)
+def _clip(op: Clip, state: State) -> list[GlobalTensor]:
+    return [replace(state[op.source], clip=(op.dim, state.integer(op.end)))]
+
+
+@rule(ListGroups.OPERATION_NAME)
+def _list(op: ListGroups, state: State) -> list[GlobalTensor]:
+    """It lies in the workspace, after one more entry that holds the count."""
+    bound = f"({state[op.ends].sizes[0]} + 1)"
+    if op.height:
+        extent = f"{state[op.source].sizes[op.dim]} * {op.per_element}"
+        bound = f"({bound} + {extent} // {op.height})"
+    address = state.parameters.workspace(op.result, f"({bound} + 1) * {CHUNK_BYTES}")
+    sizes, strides = (bound, str(ENTRY_WORDS)), (str(ENTRY_WORDS), "1")
+    first = f"{address} + {CHUNK_BYTES}"
+    return [GlobalTensor(state.parameters, DTYPES["i32"], first, sizes, strides)]
+
+
+def _entry(entries: GlobalTensor, index: Int) -> Value:
+    return entries.address([index, Int(0)], CHUNK_BYTES)
+
+
+def _count(entries: GlobalTensor) -> Value:
+    return advance(_entry(entries, Int(0)), -CHUNK_BYTES)
+
+
+@rule(CountEntries.OPERATION_NAME)
+def _count_entries(op: CountEntries, state: State) -> list[Value]:
+    return [llvm.load(i32(), _count(state[op.entries]), alignment=WORD_BYTES)]
+
+
+@rule(ReadEntry.OPERATION_NAME)
+def _read_entry(op: ReadEntry, state: State) -> list[Value]:
+    address = _entry(state[op.entries], state.integer(op.index))
+    words = llvm.load(inline_ptx.access_type(CHUNK_BYTES), address, alignment=CHUNK_BYTES)
+    values = [Int(word) for word in unpack(words, len(op.results))]
+    if state.threads.count > 1:
+        # The shuffle shows ptxas that all lanes agree.
+        values = [shuffle(value, nvvm.ShflKind.idx, 0) for value in values]
+    return [value.value for value in values]
+
+
+@launch_before(ListGroups, "groups", WARP_SIZE)
+def _write_list(op: ListGroups, state: State) -> str:
+    """One warp takes 32 groups at a time, a lane for each."""
+    ends, (entries,), lane = state[op.ends], _list(op, state), state.threads.lane
+    groups, extent = ends.size(0), state[op.source].size(op.dim, op.per_element)
+
+    def write(index: Int, *fields: Int) -> None:
+        words = pack([field.value for field in (*fields, Int(0))])
+        llvm.store(words, _entry(entries, index), alignment=CHUNK_BYTES)
+
+    def list_some(first_group: Int, carried: list[Value]) -> list[Value]:
+        last_end, listed = map(Int, carried)
+        group = first_group + lane
+        is_given = group < groups
+        given = inline_ptx.load_global_or_zero(ends.address([group], WORD_BYTES), is_given, 4)
+        end = _scan(Int(given).where(is_given, extent).min(extent).max(last_end), Int.max, lane)
+        start = shuffle(end, nvvm.ShflKind.up, 1).where(lane > 0, last_end)
+        count = (end - start).ceildiv(op.height) if op.height else Int(1).where(group <= groups, 0)
+        after = listed + _scan(count, Int.__add__, lane)
+
+        def write_run(run: Int, _: list[Value]) -> None:
+            write(after - count + run, group, start + run * (op.height or 0), end)
+
+        rolled_loop(Int(0), count, Int(1), [], write_run)
+        return [shuffle(value, nvvm.ShflKind.idx, WARP_SIZE - 1).value for value in (end, after)]
+
+    zeros = [Int(0).value] * 2
+    listed = Int(rolled_loop(Int(0), groups + 1, Int(WARP_SIZE), zeros, list_some).results[1])
+    filler = (groups, extent, extent)
+    rolled_loop(listed + lane, entries.size(0), Int(WARP_SIZE), [], lambda i, _: write(i, *filler))
+    with when(lane.equals(0)):
+        llvm.store(listed.value, _count(entries), alignment=WORD_BYTES)
+    return "1"
+
+
+def _scan(value: Int, combine: Callable[[Int, Int], Int], lane: Int) -> Int:
+    """Each lane's value combined with those of all the lanes before it."""
+    for level in range(WARP_SIZE.bit_length() - 1):
+        earlier = shuffle(value, nvvm.ShflKind.up, 1 << level)
+        value = value.where(lane < 1 << level, combine(value, earlier))
+    return value

@@ -1,0 +1,160 @@
+"""The operands and the epilogue of a tile with several gates, each with its own accumulator.
+
+Gates are products that share an operand, or the parts of one product that is split. Up to the
+split, such a product's epilogue is made once for each part, on views of its tensors.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from mlir import ir
+
+from gemmc.dialect.definition import Value
+from gemmc.dialect.elements import element_of, shape_of
+from gemmc.dialect.extents import granularity, parts_of
+from gemmc.dialect.gates import gates_of
+from gemmc.dialect.indexing import (
+    Use,
+    operand_uses,
+    product_use,
+    products_of,
+    result_uses,
+    uses_in_order,
+)
+from gemmc.dialect.integers import Int
+from gemmc.dialect.layouts import Point
+from gemmc.dialect.operands import OperandChain, Scaling, operand_chains
+from gemmc.dialect.partition_ops import Part
+from gemmc.dialect.problem_ops import Iota
+from gemmc.dialect.shape_ops import Slice
+from gemmc.dialect.tile_types import global_type
+from gemmc.dialect.workload import WHOLE, K
+from gemmc.passes.tiling import tiles
+from gemmc.passes.tiling.epilogue import EpilogueTiler
+from gemmc.passes.tiling.groups import Place
+
+
+class GateTiler:
+    """It reads the problem when it is made, which must be before the arguments become memory."""
+
+    def __init__(self, function: ir.OpView) -> None:
+        products = products_of(function)
+        self._gates = gates_of(function)
+        self._chains = [operand_chains(product) for product in products]
+        self._products = list(map(product_use, products))
+        self.results = result_uses(function)
+        uses = [use for use in uses_in_order(self.results) if K not in use.axes]
+        self._needed = {use: operand_uses(use) for use in uses}
+        self._blocks, self._parts = granularity(function), parts_of(function)
+
+    @property
+    def chains(self) -> list[OperandChain]:
+        return [chain for pair in self._chains for chain in pair]
+
+    def gates_on(self, side: int) -> list[tuple[OperandChain, Callable[[Use], Use]]]:
+        """For each gate, or the one that all share: its whole chain, and what takes its part."""
+        if tiles.RESULT_DIMS[self._gates.axis] != side:
+            return [(self._chains[0][side], lambda use: use)]
+        if not self._gates.is_split:
+            return [(pair[side], lambda use: use) for pair in self._chains]
+
+        def taking(part: int) -> Callable[[Use], Use]:
+            return lambda use: self._part(use, part)
+
+        return [(self._chains[0][side], taking(part)) for part in range(self._gates.count)]
+
+    def finish(
+        self,
+        sums: Sequence[Value],
+        place: Place,
+        extents: tiles.Origin,
+        shape: Point,
+        scalars: Mapping[Value, Value],
+        destinations: Sequence[Use],
+    ) -> None:
+        """Emits the epilogue for one accumulator of each gate."""
+
+        def tiler(known: Mapping[Use, Value]) -> EpilogueTiler:
+            known = {Use(value, ()): value for value in scalars} | dict(known)
+            return EpilogueTiler(
+                self._needed, known, place.origin, place.ends, shape, self._blocks, extents
+            )
+
+        parts = []
+        if self._gates.is_split:
+            for part, total in enumerate(sums):
+                known = self._leaves(part, place, extents, shape)
+                parts.append(tiler(known | {self._products[0]: total}))
+            joined = tiler({use: parts[p].tile(source) for use, source, p in self._splits()})
+        else:
+            joined = tiler(dict(zip(self._products, sums, strict=True)))
+
+        stores = []
+        for result, destination in zip(self.results, destinations, strict=True):
+            if parts and self._is_unsplit(result):
+                views = (self._part(destination, part).value for part in range(len(parts)))
+                stores += [
+                    (t, t.tile(result), result, v) for t, v in zip(parts, views, strict=True)
+                ]
+            else:
+                stores.append((joined, joined.tile(result), result, destination.value))
+        for epilogue, tile, result, memory in stores:
+            pairs = zip(result.axes, self._blocks[result], strict=True)
+            axes = tuple("" if block == WHOLE else axis for axis, block in pairs)
+            tile, memory = place.stored(tile, axes, memory)
+            epilogue.store(tile, result, memory)
+
+    def _splits(self) -> list[tuple[Use, Use, int]]:
+        """Each part that the epilogue takes, with the value that it is a part of and its number."""
+        return [
+            (use, operands[0], max(use.value.owner.part))
+            for use, operands in self._needed.items()
+            if isinstance(use.value.owner, Slice) and use.value.owner.is_split
+        ]
+
+    def _is_unsplit(self, use: Use) -> bool:
+        """Whether it has an element for each index of the gates' axis."""
+        if self._gates.axis not in use.axes:
+            return False
+        dim = use.axes.index(self._gates.axis)
+        return (self._blocks[use][dim], self._parts[use][dim]) == (1, 1)
+
+    def _leaves(
+        self, part: int, place: Place, extents: tiles.Origin, shape: Point
+    ) -> dict[Use, Value]:
+        """The loads and the indices in which one part's epilogue differs from another's."""
+        axis, leaves = self._gates.axis, {}
+        for use in filter(self._is_unsplit, self._needed):
+            op = use.value.owner
+            if isinstance(op, ir.Block):
+                leaves[use] = tiles.load(self._part(use, part), place.origin, shape)
+            elif isinstance(op, Iota) and use.axes[op.axis] == axis:
+                start = Int(place.origin[axis]) + Int(extents[axis]) * part
+                leaves[use] = tiles.counting(start.value, tiles.RESULT_DIMS[axis], shape)
+        return leaves
+
+    def _part(self, use: Use, part: int) -> Use:
+        if self._gates.axis not in use.axes:
+            return use
+        dim, parts = use.axes.index(self._gates.axis), self._gates.count
+        shape = list(shape_of(use.value))
+        if shape[dim] > 0:
+            shape[dim] //= parts
+        type_ = global_type(shape, element_of(use.value))
+        return Use(
+            Part.emit([use.value], [type_], dim=dim, part=part, parts=parts).result, use.axes
+        )
+
+
+def viewed(chain: OperandChain, view: Callable[[Use], Use], axis: str) -> OperandChain:
+    """A chain on views of its tensors. A scale for the whole of `axis` serves every part."""
+
+    def scaling(whole: Scaling) -> Scaling:
+        if whole.block[axis] == WHOLE:
+            return whole
+        return replace(whole, scales=view(whole.scales), zeros=whole.zeros and view(whole.zeros))
+
+    scalings = tuple(map(scaling, chain.scalings))
+    return replace(chain, argument=view(chain.argument), scalings=scalings)

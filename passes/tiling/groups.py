@@ -1,0 +1,121 @@
+"""Where a tile lies in its problem, whose rows, columns or K may come in groups."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from mlir import ir
+from mlir.dialects import arith
+
+from gemmc.dialect.definition import Value
+from gemmc.dialect.elements import dtype_of_value
+from gemmc.dialect.indexing import Use
+from gemmc.dialect.integers import Int, i32
+from gemmc.dialect.partition_ops import ENTRY_WORDS, Clip, CountEntries, ListGroups, ReadEntry
+from gemmc.dialect.tile_ops import Extent
+from gemmc.dialect.tile_types import global_type, tile_shape
+from gemmc.dialect.workload import BATCH, WHOLE, K, M, N
+from gemmc.passes.planning.candidate import Candidate
+from gemmc.passes.tiling import tiles
+from gemmc.passes.tiling.operand import Operand
+from gemmc.passes.tiling.sampling import SLOT
+from gemmc.runtime.dtypes import DTYPES
+
+
+class Depth(NamedTuple):
+    """The K steps of a tile. Of their values only those in `window` count, if it has one."""
+
+    first_step: Int
+    steps: Int
+    window: tuple[Int, Int] | None = None
+
+
+class Place(NamedTuple):
+    """Along each axis, what lies from `ends` on is padding. Results are written up to `clip`,
+    which is an axis and its end; as zeros, unless the tile `is_in_group`."""
+
+    origin: tiles.Origin
+    ends: tiles.Origin
+    depth: Depth
+    clip: tuple[str, Value] | None = None
+    is_in_group: Value | None = None
+
+    def moved(self, axis: str, count: int, extent: int) -> Place:
+        """`count` accumulators further on, each of that extent."""
+        origin = {**self.origin, axis: (Int(self.origin[axis]) + count * extent).value}
+        if self.clip and self.clip[0] == axis:
+            origin[SLOT] = (Int(origin[SLOT]) + count).value
+        return self._replace(origin=origin)
+
+    def stored(self, tile: Value, axes: tuple[str, ...], destination: Value) -> tuple[Value, Value]:
+        """What to write for a result that has one element for each index of `axes`, and where."""
+        if self.clip is None or self.clip[0] not in axes:
+            return tile, destination
+        axis, end = self.clip
+        zeros = tiles.filled(0, dtype_of_value(tile).name, tile_shape(tile))
+        clipped = Clip.emit([destination, end], [destination.type], dim=axes.index(axis))
+        return arith.select(self.is_in_group, tile, zeros), clipped.result
+
+
+class Groups:
+    """`extents` are the problem's. `bounds` are those of the loop over tiles."""
+
+    def __init__(
+        self, plan: Candidate, extents: tiles.Origin, operands: list[Operand], ends: Value | None
+    ) -> None:
+        self._plan, self._extents, self._axis = plan, extents, plan.workload.grouped_axis
+        self._steps = operands[0].depth.ceildiv(plan.config.tile[2])
+        self._depth = operands[0].depth
+        self.bounds = dict(extents)
+        if ends is None:
+            return
+        if self._axis == K:
+            chain = min((o.chain for o in operands), key=lambda c: DTYPES[c.dtype].per_byte)
+            count = DTYPES[chain.dtype].per_byte
+            self._list = _list(ends, chain.argument, K, per_element=count if count > 1 else None)
+            return
+        assert self._axis is not None
+        self._dim = dim = tiles.RESULT_DIMS[self._axis]
+        # A cluster's blocks share a weight, so they take one entry between them.
+        self._height = plan.footprint[dim] * plan.config.cluster[dim]
+        self._list = _list(ends, operands[dim].chain.argument, self._axis, height=self._height)
+        bound = Int(Extent.emit([self._list], [i32()], dim=0).result)
+        self._slots = bound * (self._height // plan.accumulator_shape[dim])
+        # A reduction along the groups reads a partial result from every slot.
+        is_reduced = any(reshape.after[dim] == WHOLE for reshape in plan.workload.reshapes)
+        entries = bound if is_reduced else Int(CountEntries.emit([self._list], [i32()]).result)
+        self.bounds |= {BATCH: Int(1).value, self._axis: (entries * self._height).value}
+
+    def place(self, batch: Value, row: Value, column: Value) -> Place:
+        origin = {BATCH: batch, M: row, N: column}
+        if self._axis is None:
+            return Place(origin, self._extents, Depth(Int(0), self._steps))
+        if self._axis == K:
+            return Place(origin, self._extents, self._depth_of(Int(batch)))
+        axis, position = self._axis, Int(origin[self._axis])
+        group, start, end = self._read(position // self._height)
+        is_in_group = group < Int(self._extents[BATCH])
+        origin |= {
+            BATCH: group.value,
+            axis: (start + position % self._height).value,
+            SLOT: (position // self._plan.accumulator_shape[self._dim]).value,
+        }
+        ends = {**self._extents, axis: end.where(is_in_group, 0).value, SLOT: self._slots.value}
+        depth = Depth(Int(0), self._steps.where(is_in_group, 0))
+        return Place(origin, ends, depth, (axis, end.value), is_in_group)
+
+    def _depth_of(self, group: Int) -> Depth:
+        """Steps keep their places, so that copies stay aligned and scale blocks whole."""
+        start, end = (index.min(self._depth) for index in self._read(group)[1:])
+        depth = self._plan.config.tile[2]
+        first = start // depth
+        return Depth(first, (end.ceildiv(depth) - first).where(start < end, 0), (start, end))
+
+    def _read(self, index: Int) -> list[Int]:
+        return list(map(Int, ReadEntry.emit([self._list, index.value], [i32()] * 3).results))
+
+
+def _list(ends: Value, source: Use, axis: str, **attributes: int | None) -> Value:
+    type_ = global_type([ir.ShapedType.get_dynamic_size(), ENTRY_WORDS], i32())
+    dim = source.axes.index(axis)
+    return ListGroups.emit([ends, source.value], [type_], dim=dim, **attributes).result
