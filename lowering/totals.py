@@ -12,7 +12,7 @@ from gemmc.dialect.layouts import COLUMN, ROW, copies_in
 from gemmc.dialect.structure import loop
 from gemmc.dialect.tile_types import register_layout
 from gemmc.lowering.fragments import Fragment
-from gemmc.lowering.grid import _expression as host_expression
+from gemmc.lowering.grid import host_expression
 from gemmc.lowering.memory import GlobalTensor
 from gemmc.lowering.reducing import Reducer, bits_in
 from gemmc.lowering.state import State, rule
