@@ -1,7 +1,8 @@
 """Tile-level ops that work on blocks of a tile's elements, and give one element for each.
 
 A value that has one element for each block lives in the `coarsened` form of the finer value's
-layout: every thread that held a part of a block holds the block's element.
+layout: every thread that held a part of a block holds the block's element. A result may also
+take the `dealt` form of that, in which only one lane does.
 """
 
 from __future__ import annotations
@@ -56,8 +57,10 @@ def _check_blocks(op: Op, fine: Value, coarse: Value) -> None:
     layout, block = layout_of(fine), block_between(fine, coarse)
     if isinstance(layout, RegisterLayout) and not layout.has_blocks(block):
         raise op.error(f"has blocks of {list(block)}, which straddle the digits of {fine.type}")
-    wanted = layout.coarsened(block) if isinstance(layout, RegisterLayout) else None
-    if layout_of(coarse) != wanted:
+    wanted = [layout.coarsened(block) if isinstance(layout, RegisterLayout) else None]
+    if wanted[0] and coarse == op.results[0]:
+        wanted.append(wanted[0].dealt())
+    if layout_of(coarse) not in wanted:
         raise op.error(f"moves no block to other threads, so {coarse.type} has the wrong layout")
 
 

@@ -88,12 +88,19 @@ def _in_blocks(digits: Digits, block: Point) -> Digits:
     coarse: list[Digit] = []
     for extent, dim, stride in digits:
         inside = min(extent, -(-block[dim] // stride)) if stride else extent
-        outside = Digit(extent // inside, dim, stride * inside // block[dim])
-        # Joining neighbours gives one spelling, however many steps led here.
-        if inside > 1 and coarse and coarse[-1][1:] == (dim, 0):
-            inside *= coarse.pop().extent
-        coarse += _significant([Digit(inside, dim, 0), outside])
-    return tuple(coarse)
+        coarse += Digit(inside, dim, 0), Digit(extent // inside, dim, stride * inside // block[dim])
+    return _joined(coarse)
+
+
+def _joined(digits: Iterable[Digit]) -> Digits:
+    """Neighbours that count on from each other become one, which gives a layout one spelling."""
+    joined: list[Digit] = []
+    for digit in _significant(digits):
+        if joined and (joined[-1].dim, joined[-1].extent * joined[-1].stride) == digit[1:]:
+            joined[-1] = joined[-1]._replace(extent=joined[-1].extent * digit.extent)
+        else:
+            joined.append(digit)
+    return tuple(joined)
 
 
 @dataclass(frozen=True)
@@ -185,8 +192,25 @@ class RegisterLayout:
 
     def coarsened(self, block: Point) -> RegisterLayout:
         """The layout of one element for each block, held by every thread that holds some of it."""
-        register = tuple(digit for digit in _in_blocks(self.register, block) if digit.stride)
+        if block == (1, 1):
+            return self
+        register = _joined(digit for digit in _in_blocks(self.register, block) if digit.stride)
         return RegisterLayout(register, _in_blocks(self.lane, block), _in_blocks(self.warp, block))
+
+    def dealt(self) -> RegisterLayout:
+        """Lanes that hold copies take different registers' elements, as far as those go round.
+
+        They take the nearest columns past the lanes' own, which lengthens a warp's runs.
+        """
+        register, lane = list(self.register), list(bits_of(self.lane))
+        reach = self.lane_extent(COLUMN)
+        for place in (place for place, bit in enumerate(lane) if not bit.stride):
+            if even := [digit for digit in register if digit.extent % 2 == 0]:
+                taken = min(even, key=lambda d: (d.dim == ROW, d.stride < reach, d.stride))
+                lane[place] = taken._replace(extent=2)
+                rest = Digit(taken.extent // 2, taken.dim, 2 * taken.stride)
+                register[register.index(taken)] = rest
+        return RegisterLayout(_significant(register), _joined(lane), self.warp)
 
     def lanes_within(self, block: Point) -> int:
         """The bits of a lane's number that tell apart the holders of one block's elements."""

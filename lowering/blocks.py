@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
 from functools import reduce
 
 from mlir.dialects import arith, llvm, nvvm
@@ -17,7 +18,7 @@ from gemmc.dialect.targets import WARP_SIZE
 from gemmc.dialect.tile_types import register_layout
 from gemmc.lowering.fragments import Fragment
 from gemmc.lowering.memory import advance
-from gemmc.lowering.reducing import Reducer, bits_in, from_lane
+from gemmc.lowering.reducing import Reducer, bits_in, from_lane, from_partner
 from gemmc.lowering.state import State, rule
 
 
@@ -33,14 +34,58 @@ def _repeat(op: Repeat, state: State) -> list[Fragment]:
 def _pick(op: Pick, state: State) -> list[Fragment]:
     source, layout = state[op.source], register_layout(op.result)
     block, elements = block_between(op.source, op.result), source.elements()
-    lane, (row, column) = _holder(source.layout, (op.offset[ROW], op.offset[COLUMN]))
-    offsets = ((r * block[ROW] + row, c * block[COLUMN] + column) for r, c in layout.offsets)
-    picked = [elements[source.layout.register_at[offset]] for offset in offsets]
-    if lanes := source.layout.lanes_within(block):
-        holder = state.threads.lane & ~lanes | lane
-        sent = {v: from_lane(v, nvvm.ShflKind.idx, holder) for v in dict.fromkeys(picked)}
-        picked = [sent[value] for value in picked]
-    return [Fragment(layout, picked)]
+    holder, (row, column) = _holder(source.layout, (op.offset[ROW], op.offset[COLUMN]))
+    picked = {
+        (r, c): elements[
+            source.layout.register_at[r * block[ROW] + row, c * block[COLUMN] + column]
+        ]
+        for r, c in source.layout.coarsened(block).offsets
+    }
+
+    def exchange(bit: int, is_upper: Value, low: Value, high: Value) -> Value:
+        """The holder keeps one of the two, and its partner gets the other."""
+        if holder & bit:
+            return _select(is_upper, high, from_partner(low, bit))
+        return _select(is_upper, from_partner(high, bit), low)
+
+    values, lanes = _deal(picked, source.layout, block, layout, exchange, state)
+    if lanes:
+        lane = state.threads.lane & ~lanes | holder & lanes
+        values = [from_lane(value, nvvm.ShflKind.idx, lane) for value in values]
+    return [Fragment(layout, values)]
+
+
+def _deal(
+    values: dict[Point, Value],
+    fine: RegisterLayout,
+    block: Point,
+    layout: RegisterLayout,
+    exchange: Callable[[int, Value, Value, Value], Value],
+    state: State,
+) -> tuple[list[Value], int]:
+    """Takes a lane's own share of each block, and halves them for each bit that `layout` deals.
+
+    Gives the layout's registers, and the bits of the lanes that have yet to meet.
+    """
+    lanes, copied = fine.lanes_within(block), copies_in(fine.coarsened(block).lane)
+    for bit in bits_in(copied & ~copies_in(layout.lane)):
+        is_upper, step = (state.threads.lane & bit) > 0, offset_of(layout.lane, bit)
+        halved = {}
+        for (row, column), low in values.items():
+            if not (row & step[ROW] or column & step[COLUMN]):
+                high = values[row + step[ROW], column + step[COLUMN]]
+                halved[row, column] = (
+                    exchange(bit, is_upper, low, high)
+                    if lanes & bit
+                    else _select(is_upper, high, low)
+                )
+        values, lanes = halved, lanes & ~bit
+    return [values[offset] for offset in layout.offsets], lanes
+
+
+def _select(condition: Value, chosen: Value, otherwise: Value) -> Value:
+    result: Value = arith.select(condition, chosen, otherwise)
+    return result
 
 
 def _holder(layout: RegisterLayout, point: Point) -> tuple[int, Point]:
@@ -59,7 +104,7 @@ def _pool(op: Pool, state: State) -> list[Fragment]:
     members: dict[Point, list[tuple[Point, Value]]] = defaultdict(list)
     for offset, element in zip(source.layout.offsets, source.elements(), strict=True):
         members[_block_of(offset, block)].append((offset, element))
-    groups = [members[offset] for offset in layout.offsets]
+    groups = members.values()
     ends = dict(zip(op.dims, map(state.integer, op.ends), strict=True))
 
     def inside() -> list[Value]:
@@ -71,8 +116,7 @@ def _pool(op: Pool, state: State) -> list[Fragment]:
 
         def masked(offset: Point, element: Value) -> Value:
             exists = reduce(both, (count > offset[dim] for dim, count in left.items()))
-            chosen: Value = arith.select(exists, element, neutral)
-            return chosen
+            return _select(exists, element, neutral)
 
         return [reducer.fold([masked(*member) for member in group]) for group in groups]
 
@@ -81,8 +125,14 @@ def _pool(op: Pool, state: State) -> list[Fragment]:
         folded = branch(fits, [reducer.type] * len(groups), inside, at_edge)
     else:
         folded = inside()
-    lanes = source.layout.lanes_within(block)
-    return [Fragment(layout, [reducer.across_lanes(value, lanes) for value in folded])]
+
+    def exchange(bit: int, is_upper: Value, low: Value, high: Value) -> Value:
+        kept, given = _select(is_upper, high, low), _select(is_upper, low, high)
+        return reducer.fold([kept, from_partner(given, bit)])
+
+    shares = dict(zip(members, folded, strict=True))
+    values, lanes = _deal(shares, source.layout, block, layout, exchange, state)
+    return [Fragment(layout, [reducer.across_lanes(value, lanes) for value in values])]
 
 
 @rule(Meet.OPERATION_NAME)

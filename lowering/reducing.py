@@ -39,12 +39,17 @@ class Reducer:
     def across_lanes(self, value: Value, lanes: int) -> Value:
         """Over the lanes that differ in the bits of `lanes`. Each of them gets the same bits."""
         for bit in bits_in(lanes):
-            value = combine(self.kind, value, from_lane(value, nvvm.ShflKind.bfly, Int(bit)))
+            value = combine(self.kind, value, from_partner(value, bit))
         return value
 
 
 def bits_in(mask: int) -> list[int]:
     return [1 << place for place in range(mask.bit_length()) if mask >> place & 1]
+
+
+def from_partner(value: Value, bit: int) -> Value:
+    """From the lane whose number differs in that bit."""
+    return from_lane(value, nvvm.ShflKind.bfly, Int(bit))
 
 
 def from_lane(value: Value, kind: nvvm.ShflKind, lane: Int) -> Value:

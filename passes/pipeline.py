@@ -9,6 +9,7 @@ from gemmc.lowering.program import build_program
 from gemmc.passes.assign_layouts import AssignLayouts
 from gemmc.passes.base import Pass
 from gemmc.passes.convert_to_nvvm import ConvertToNvvm
+from gemmc.passes.deal_blocks import DealBlocks
 from gemmc.passes.overlap_mma import OverlapMma
 from gemmc.passes.pipeline_copies import PipelineCopies
 from gemmc.passes.prefetch_fragments import PrefetchFragments
@@ -35,6 +36,7 @@ PIPELINE: tuple[type[Pass], ...] = (
     ScheduleTiles,
     AssignLayouts,
     SplitEpilogue,
+    DealBlocks,
     StageCopies,
     OverlapMma,
     PipelineCopies,

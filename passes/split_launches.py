@@ -161,7 +161,7 @@ def _copy_with(stores: list[Store], function: ir.OpView) -> Any:
 def _shrink(function: ir.OpView, axes: tuple[int, ...]) -> None:
     """Takes out the product, and gives each remaining tile a block of its own."""
     (tiles,), k_loop = find_all(function, ForEachTile), k_loop_of(function)
-    layout = tiled_atom(find_all(k_loop, Mma)[0], function).accumulator_layout
+    layout = tiled_atom(find_all(function, Mma)[0], function).accumulator_layout
     write(function, FOLLOWS, spell_layout(layout))
     plain = {"schedule": "multistage", "cluster": (1, 1), "split_k": 1}
     write(function, settings.CONFIG, settings.preset_of(function) | plain)
