@@ -13,6 +13,7 @@ from gemmc.dialect.indexing import body_of, depth_first
 from gemmc.dialect.integers import Int
 from gemmc.dialect.launch_ops import FOLLOWS, LAUNCH_OF, Partials, Total
 from gemmc.dialect.layouts import COLUMN, ROW
+from gemmc.dialect.partition_ops import Clip, Part
 from gemmc.dialect.product_ops import Mma
 from gemmc.dialect.records import from_record, to_record
 from gemmc.dialect.structure import find_all, users_of, walk
@@ -54,16 +55,18 @@ class SplitLaunches(Pass):
         name = read(function, "sym_name")
         write(function, LAUNCH_OF, name)
         first_product = next((launch for launch in launches if launch.multiplies), None)
+        copies: list[ir.OpView] = []
         for index, (launch, stores) in enumerate(launches.items()):
             copy = _copy_with(stores, function)
             if launch != first_product:
                 write(copy, "sym_name", f"{name}_launch{index}")
-            if launch.multiplies:
-                _load_totals(copy)
-            else:
+            _load_totals(copy, {op.number for each in copies for op in find_all(each, Partials)})
+            if not launch.multiplies:
                 _shrink(copy, launch.axes)
             rewriting.erase_unused(copy)
+            copies.append(copy)
         function.erase()
+        _share_buffers(copies)
 
 
 class _Launch(NamedTuple):
@@ -87,8 +90,13 @@ def _behind(store: Store) -> list[Any]:
     return list(depth_first([store], makers))
 
 
+def _unviewed(memory: Value) -> Value:
+    return _unviewed(memory.owner.source) if isinstance(memory.owner, (Clip, Part)) else memory
+
+
 def _number_of(memory: Value) -> int | None:
-    return memory.owner.number if isinstance(memory.owner, Partials) else None
+    buffer = _unviewed(memory).owner
+    return buffer.number if isinstance(buffer, Partials) else None
 
 
 def _published(total: Total) -> Value:
@@ -108,8 +116,8 @@ def _publish_totals(function: ir.OpView) -> None:
             Store.emit([total.result, *place], dims=_SLOT_DIMS)
 
 
-def _load_totals(function: ir.OpView) -> None:
-    for total in find_all(function, Total):
+def _load_totals(function: ir.OpView, filled: set[int]) -> None:
+    for total in (op for op in find_all(function, Total) if ~op.partials.number in filled):
         with ir.InsertionPoint(total), total.location:
             place = [_published(total), total.batch, total.row, total.column]
             load = Load.emit(place, [total.result.type], dims=_SLOT_DIMS)
@@ -142,8 +150,8 @@ def _forbid_early_overwrites(function: ir.OpView, launches: dict[_Launch, list[S
     clashes: set[tuple[Value, Value]] = set()
     for stores in launches.values():
         loads = [op for store in stores for op in _behind(store) if isinstance(op, Load)]
-        clashes.update((load.source, result) for load in loads for result in written)
-        written.update(store.destination for store in stores)
+        clashes.update((_unviewed(load.source), result) for load in loads for result in written)
+        written.update(_unviewed(store.destination) for store in stores)
     safe = tuple(
         (i, j) for i, j in signature.in_place if (parameters[i], results[j]) not in clashes
     )
@@ -172,3 +180,30 @@ def _shrink(function: ir.OpView, axes: tuple[int, ...]) -> None:
         for axis in _BATCH_ROW_COLUMN:
             if axis not in axes:
                 tiles.operands[axis] = Int(1).value
+
+
+def _share_buffers(launches: list[ir.OpView]) -> None:
+    """A buffer takes the place of an equal one that no launch from its first on needs."""
+    buffers = [find_all(launch, Partials) for launch in launches]
+    last_use = {op.number: index for index, ops in enumerate(buffers) for op in ops}
+    places: dict[int, int] = {}
+    free: dict[object, list[int]] = defaultdict(list)
+    for index, ops in enumerate(buffers):
+        kinds = {op.number: (op.result.type, *map(_formula, op.operands)) for op in ops}
+        for number, kind in kinds.items():
+            if number not in places:
+                places[number] = free[kind].pop() if free[kind] else number
+        for number, kind in kinds.items():
+            if last_use[number] == index:
+                free[kind].append(places[number])
+        for op in ops:
+            op.number = places[op.number]
+
+
+def _formula(value: Value) -> object:
+    """Equal for values that copies of one function compute alike from their arguments."""
+    op = value.owner
+    if isinstance(op, ir.Block):
+        return ir.BlockArgument(value).arg_number
+    attributes = (op.attributes[name] for name in op.attributes)
+    return op.name, *attributes, *map(_formula, op.operands)

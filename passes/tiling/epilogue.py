@@ -11,7 +11,6 @@ from mlir.dialects import arith
 from gemmc.dialect.block_ops import Pick, Repeat
 from gemmc.dialect.definition import Value
 from gemmc.dialect.elements import element_of
-from gemmc.dialect.extents import granularity
 from gemmc.dialect.group_ops import PerGroup
 from gemmc.dialect.indexing import Use, depth_first
 from gemmc.dialect.integers import Int
@@ -49,13 +48,13 @@ class EpilogueTiler:
         origin: tiles.Origin,
         ends: tiles.Origin,
         shape: Point,
-        blocks: Mapping[Use, tuple[int, ...]] | None = None,
-        extents: tiles.Origin | None = None,
+        blocks: Mapping[Use, tuple[int, ...]],
+        extents: tiles.Origin,
     ) -> None:
         self._needed = needed
         self._known = known
-        self._blocks = blocks or _granularity(needed)
-        self._sampling = Sampling(origin, ends, extents or ends, shape)
+        self._blocks = blocks
+        self._sampling = Sampling(origin, ends, extents, shape)
         self._tiles: dict[_Wanted, Value] = {}
 
     def tile(self, root: Use) -> Value:
@@ -76,7 +75,7 @@ class EpilogueTiler:
         Store.emit([tile, destination, *(origin[axis] for axis in result.axes)], dims=dims)
 
     def _blocks_of(self, use: Use) -> dict[str, int]:
-        return dict(zip(use.axes, self._blocks.get(use, (1,) * len(use.axes)), strict=True))
+        return dict(zip(use.axes, self._blocks[use], strict=True))
 
     def _as_it_is(self, use: Use) -> _Wanted:
         blocks = self._blocks_of(use)
@@ -112,7 +111,7 @@ class EpilogueTiler:
                 type_ = tile_type(shape, element_of(use.value))
                 tile = Pick.emit(operands, [type_], offset=(offsets[M], offsets[N])).result
             case Reduce():
-                tile = _spread(self._reduced(use, operands[0]), shape)
+                tile = _spread(self._reduced(op, use, operands[0]), shape)
             case Iota():
                 tile = _iota(use.axes[op.axis], self._origin(wanted), shape)
             case arith.ConstantOp():
@@ -125,25 +124,19 @@ class EpilogueTiler:
                 return
         self._tiles[wanted] = tile
 
-    def _reduced(self, use: Use, tile: Value) -> Value:
+    def _reduced(self, op: Reduce, use: Use, tile: Value) -> Value:
         """Once, however many shapes its users want."""
         own, (source,) = self._as_it_is(use), self._needed[use]
         if own not in self._tiles:
             reductions = [each for each in self._needed if isinstance(each.value.owner, Reduce)]
             self._tiles[own] = ReductionTiler(
-                use.value.owner,
+                op,
                 source.axes,
                 self._blocks_of(source).get(BATCH) == 1,
                 self._sampling.at(self._as_it_is(source).cover),
                 BUFFERS_EACH * reductions.index(use),
             ).emit(tile)
         return self._tiles[own]
-
-
-def _granularity(needed: Mapping[Use, list[Use]]) -> Mapping[Use, tuple[int, ...]]:
-    ops = (use.value.owner for use in needed if not isinstance(use.value.owner, ir.Block))
-    reshaping = [op for op in ops if isinstance(op, (Slice, Reduce)) or "block" in op.attributes]
-    return granularity(reshaping[0].operation.parent.opview) if reshaping else {}
 
 
 def _spread(source: Value, shape: Point) -> Value:

@@ -15,6 +15,7 @@ from gemmc.dialect.elements import dtype_of_value, element_of
 from gemmc.dialect.integers import Int, both
 from gemmc.dialect.launch_ops import Partials, Total
 from gemmc.dialect.layouts import COLUMN, ROW
+from gemmc.dialect.partition_ops import Clip
 from gemmc.dialect.shape_ops import Reduce
 from gemmc.dialect.tile_ops import FIXED, Store
 from gemmc.dialect.tile_types import global_type, tile_type
@@ -87,8 +88,16 @@ class ReductionTiler:
         exists = reduce(both, (index < count for index, count in numbers))
         matrix = (batch * slots + slot).where(exists, batches * slots)
         corner = (coarse.start(M), coarse.start(N))
-        Store.emit([own, buffer, *_values([matrix, *corner])], dims=(FIXED, ROW, COLUMN))
+        place = [self._clipped(buffer), *_values([matrix, *corner])]
+        Store.emit([own, *place], dims=(FIXED, ROW, COLUMN))
         return Total.emit([buffer, *_values([batch, *corner])], [own.type], kind=kind).result
+
+    def _clipped(self, buffer: Value) -> Value:
+        """What lies past the end of the tile's group is another tile's to store."""
+        for dim, axis in enumerate((M, N), 1):
+            if self.fine.is_grouped(axis) and self.coarse.block(axis) != WHOLE:
+                return Clip.emit([buffer, self.fine.ends[axis]], [buffer.type], dim=dim).result
+        return buffer
 
     def _count(self, like: Value) -> Value:
         """How many elements went into each sum."""
