@@ -20,7 +20,8 @@ from gemmc.dialect.elements import dtype_of_value, shape_of
 from gemmc.dialect.elementwise import RULES
 from gemmc.dialect.evaluator_arguments import read_arguments
 from gemmc.dialect.extents import extents_of
-from gemmc.dialect.grains import FULL, dependent_grains
+from gemmc.dialect.grain import FULL
+from gemmc.dialect.grains import dependent_grains
 from gemmc.dialect.group_ops import GroupedMatmul, PerGroup
 from gemmc.dialect.indexing import Axes, body_of, dependent_axes, products_of
 from gemmc.dialect.operands import operand_chains, operand_dtype

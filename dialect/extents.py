@@ -12,7 +12,8 @@ from gemmc.dialect.attributes import argument_attributes, read
 from gemmc.dialect.definition import Value
 from gemmc.dialect.diagnostics import LocatedError, position_of
 from gemmc.dialect.elements import shape_of
-from gemmc.dialect.grains import FULL, Grain, Grains, Read, reads_of
+from gemmc.dialect.grain import FULL, Grain
+from gemmc.dialect.grains import Grains, Read, reads_of
 from gemmc.dialect.indexing import Axes, Use, body_of, operand_uses
 from gemmc.dialect.problem_ops import spell_shape
 from gemmc.dialect.settings import SWAPPED

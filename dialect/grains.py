@@ -13,6 +13,7 @@ from mlir import ir
 
 from gemmc.dialect.definition import Op, Value
 from gemmc.dialect.diagnostics import LocatedError
+from gemmc.dialect.grain import FULL, Grain
 from gemmc.dialect.group_ops import PerGroup
 from gemmc.dialect.indexing import (
     Axes,
@@ -25,36 +26,10 @@ from gemmc.dialect.indexing import (
 )
 from gemmc.dialect.limits import BLOCK_SIZES, STEPS
 from gemmc.dialect.op_checks import padded
-from gemmc.dialect.problem_ops import Broadcast, Iota, Matmul, Scale, Transpose, count_blocks
+from gemmc.dialect.problem_ops import Broadcast, Iota, Matmul, Scale, Transpose
 from gemmc.dialect.shape_ops import Reduce, Slice
 from gemmc.dialect.workload import WHOLE
 
-
-class Grain(NamedTuple):
-    """A dimension spans one of an axis's equal `parts`, and an element covers `block` of that."""
-
-    block: int = 1
-    parts: int = 1
-
-    def coarser(self, block: int) -> Grain:
-        return (
-            Grain(WHOLE) if WHOLE in (block, self.block) else Grain(self.block * block, self.parts)
-        )
-
-    def count(self, extent: int) -> int:
-        """The dimension's size. A dynamic extent is negative, and so is its count."""
-        return count_blocks(extent if extent < 0 else extent // self.parts, self.block)
-
-    def spell(self, extent: str, is_exact: bool = False) -> str:
-        """`count` as an expression. `is_exact` tells that no block is short."""
-        if self.block == WHOLE:
-            return "1"
-        divisor = self.parts * (self.block if is_exact else 1)
-        divided = extent if divisor == 1 else f"{extent} // {divisor}"
-        return divided if is_exact or self.block == 1 else f"ceildiv({divided}, {self.block})"
-
-
-FULL = Grain()
 Grains = tuple[Grain, ...]
 
 

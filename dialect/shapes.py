@@ -25,7 +25,7 @@ from gemmc.dialect.extents import (
     extents_of,
     parameters_of,
 )
-from gemmc.dialect.grains import FULL, Grain
+from gemmc.dialect.grain import FULL, Grain
 from gemmc.dialect.indexing import Axes, body_of, products_of, result_uses, uses_in_order
 from gemmc.dialect.limits import STEPS
 from gemmc.dialect.operands import OperandChain, operand_chains

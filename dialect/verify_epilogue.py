@@ -9,7 +9,8 @@ from mlir import ir
 
 from gemmc.dialect.definition import Value
 from gemmc.dialect.diagnostics import LocatedError
-from gemmc.dialect.grains import FULL, dependent_grains
+from gemmc.dialect.grain import FULL
+from gemmc.dialect.grains import dependent_grains
 from gemmc.dialect.group_ops import GroupedMatmul, PerGroup
 from gemmc.dialect.indexing import (
     Axes,

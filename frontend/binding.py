@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gemmc.dialect.workload import K
 from gemmc.frontend.arguments import Argument, Number, Static
 from gemmc.frontend.graph import ARGUMENT, Graph
-from gemmc.frontend.labels import base_and_block
+from gemmc.frontend.labels import base_and_grain, base_of
 from gemmc.frontend.layouts import Layout
 from gemmc.frontend.placement import Placement, place
 from gemmc.frontend.shapes import Labelling, Use
@@ -73,13 +73,17 @@ def bind_parameters(
             for use in uses[position]:
                 placement = layout.arguments[use]
                 # Equal numbers of blocks do not make extents equal, so such uses stay apart.
-                blocks = tuple(
-                    x if x and base_and_block(x)[1] != 1 else "" for x in placement.labels
-                )
+                blocks = tuple(x if x and x != base_of(x) else "" for x in placement.labels)
                 view = placement.shape, placement.axes, blocks
                 parameter_of[use], first = firsts.setdefault(view, (len(sources), placement))
                 if parameter_of[use] == len(sources):
                     sources.append(Source(position, packed.get(use, argument.dtype), placement))
+                elif placement.align < first.align:
+                    lowered = first._replace(align=placement.align)
+                    firsts[view] = parameter_of[use], lowered
+                    sources[parameter_of[use]] = sources[parameter_of[use]]._replace(
+                        placement=lowered
+                    )
                 pairs = zip(first.labels, placement.labels, strict=True)
                 ties += [(a, b) for a, b in pairs if a and b and a != b]
 
@@ -90,10 +94,12 @@ def bind_parameters(
     if depth is None:
         extent_names |= _depth_in_bytes(layout)
 
+    exact = labelling.exact_labels
+
     def parameter(name: str, dtype: str, placement: Placement | None) -> Parameter:
         if placement is None:
             return Parameter(name, dtype, None)
-        shape = [_expression(label, extent_names) for label in placement.labels]
+        shape = [_expression(label, extent_names, exact) for label in placement.labels]
         if placement.packed_axis is None:
             return Parameter(name, dtype, tuple(shape), placement.axes)
         axis = placement.packed_axis % len(shape)
@@ -121,12 +127,11 @@ def bind_parameters(
     return Binding(tuple(sources), parameter_of, layout.results, signature, extent_names, depth)
 
 
-def _expression(label: str | None, names: Mapping[str, str]) -> str:
+def _expression(label: str | None, names: Mapping[str, str], exact: Collection[str]) -> str:
     if label is None:
         return "1"
-    base, block = base_and_block(label)
-    extent = names.get(base, base)
-    return names.get(label, extent if block == 1 else f"ceildiv({extent}, {block})")
+    base, grain = base_and_grain(label)
+    return names.get(label) or grain.spell(names.get(base, base), label in exact)
 
 
 def _depth_in_bytes(layout: Layout) -> dict[str, str]:
@@ -135,7 +140,7 @@ def _depth_in_bytes(layout: Layout) -> dict[str, str]:
         return {}
     label = next(p.labels[p.packed_axis] for p in layout.placements if p.packed_axis is not None)
     assert label is not None
-    return {label: "k_bytes", K: f"k_bytes * {base_and_block(label)[1]}"}
+    return {label: "k_bytes", K: f"k_bytes * {base_and_grain(label)[1].block}"}
 
 
 def _place_unused(view: ArrayView, position: int) -> Placement:

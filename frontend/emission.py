@@ -14,7 +14,7 @@ from gemmc.dialect.diagnostics import LocatedError
 from gemmc.dialect.extents import ALIGN, PACKED_AXIS
 from gemmc.dialect.verify import verify
 from gemmc.frontend.errors import Site, error_at
-from gemmc.frontend.graph import BROADCAST, CONSTANT, IOTA, MATMUL, SCALE
+from gemmc.frontend.graph import BROADCAST, CONSTANT, GROUPED_MATMUL, MATMUL, REDUCE, SCALE, SLICE
 from gemmc.frontend.problem import Problem, Step
 from gemmc.frontend.promotion import is_float
 from gemmc.runtime.dtypes import DTYPES
@@ -51,7 +51,7 @@ def emit_module(problem: Problem) -> tuple[ir.Module, ir.OpView]:
                 with _location(problem.sites[number]):
                     type_ = types[number]
                     operands = [values[operand] for operand in step.operands]
-                    op = _create(step.op, operands, [type_], **_attributes_of(step, type_, problem))
+                    op = _create(step.op, operands, [type_], **_attributes_of(step, type_))
                     values.append(op.results[0])
             _create("func.return", [values[step] for step in problem.results])
         module.operation.verify()
@@ -99,15 +99,9 @@ def _type_of(step: Step) -> Any:
     return ir.RankedTensorType.get([ir.ShapedType.get_dynamic_size()] * step.rank, element)
 
 
-def _attributes_of(step: Step, type_: ir.Type, problem: Problem) -> dict[str, Any]:
-    if step.op == MATMUL:
-        return {name: value for name, value in problem.options._asdict().items() if value}
-    if step.op == SCALE:
-        return {"block": step.detail}
-    if step.op == BROADCAST:
-        return {"dims": step.detail}
-    if step.op == IOTA:
-        return {"axis": step.detail}
+def _attributes_of(step: Step, type_: ir.Type) -> dict[str, Any]:
+    if step.op.startswith("gemm."):
+        return dict(step.attributes)
     text = str(step.detail)
     if step.op == CONSTANT:
         if is_float(step.dtype):
@@ -121,7 +115,11 @@ def _attributes_of(step: Step, type_: ir.Type, problem: Problem) -> dict[str, An
 _PYTHON_TERMS = {
     **{dtype.mlir: name for name, dtype in DTYPES.items() if name != "bool"},
     f"'{MATMUL}'": "the product",
+    f"'{GROUPED_MATMUL}'": "the product",
     f"'{SCALE}'": "scale",
+    f"'{SLICE}'": "this slice",
+    f"'{REDUCE}'": "this reduction",
+    f"'{BROADCAST}'": "this broadcast",
 }
 # In the order of MLIR's enumerations, which `mlir.dialects.arith` is too slow to import for.
 _PREDICATES = {

@@ -48,15 +48,7 @@ def missing_attribute(message: str) -> MissingAttributeError:
 
 
 def unsupported(feature: str) -> Error:
-    return error_here(_not_supported(feature))
-
-
-def unsupported_attribute(feature: str) -> MissingAttributeError:
-    return missing_attribute(_not_supported(feature))
-
-
-def _not_supported(feature: str) -> str:
-    return f"{feature} is not supported; a kernel is one product and elementwise work"
+    return error_here(f"{feature} is not supported")
 
 
 def _located(site: Site | None, message: str) -> str:

@@ -14,11 +14,20 @@ ARGUMENT = "argument"
 BROADCAST = "gemm.broadcast"
 CONSTANT = "arith.constant"
 CONVERT = "gemm.convert"
+GROUPED_MATMUL = "gemm.grouped_matmul"
 IOTA = "gemm.iota"
 MATMUL = "gemm.matmul"
+PER_GROUP = "gemm.per_group"
+POOL = "pool"
+REDUCE = "gemm.reduce"
 SCALE = "gemm.scale"
+SLICE = "gemm.slice"
+SPLIT = "split"
+SPREAD = "spread"
 TRANSPOSE = "gemm.transpose"
 UNPACK = "unpack"
+# Each gives fewer elements than it takes. A pool is a reduction whose blocks must divide the shape.
+RESHAPES = (POOL, REDUCE, SLICE, SPLIT)
 
 
 class Packing(NamedTuple):
@@ -38,10 +47,13 @@ class ProductOptions(NamedTuple):
 
 
 class Node(NamedTuple):
-    """`op` is an MLIR op's name, `ARGUMENT` or `UNPACK`. Operands are earlier nodes.
+    """`op` is an MLIR op's name, or one of the others above. Operands are earlier nodes.
 
     `detail` is an argument's position, a constant's text, an iota's axis, a comparison's
-    predicate or an op's fast-math flags. Only an unpack has `packing`, and only a scale `block`.
+    predicate, a reduction's kind or an op's fast-math flags. Only an unpack has `packing`. A scale
+    has a `block`, and so has each of `RESHAPES`: for every axis of its operand a block, a step or a
+    number of parts. `start` then holds the offsets or the part. A grouped product is a `MATMUL`
+    whose third operand is its ends.
     """
 
     op: str
@@ -51,11 +63,15 @@ class Node(NamedTuple):
     detail: int | str = ""
     packing: Packing | None = None
     block: tuple[int, ...] = ()
+    start: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class Graph:
-    """Two graphs that differ only in their lines are equal, and print the same."""
+    """Two graphs that differ only in their lines are equal, and print the same.
+
+    `product` is the first that a result needs. All have the same `options`.
+    """
 
     nodes: tuple[Node, ...]
     product: int
@@ -80,13 +96,19 @@ class Value(NamedTuple):
         return self.node.ndim
 
 
+class Traced:
+    """The base class of `Tracer`, for the modules below it to recognise one by."""
+
+    __slots__ = ()
+
+
 class Recorder:
     """Collects nodes. Repeated work is recorded once, so `x @ w` written twice is one product."""
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.sites: list[Site | None] = []
-        self.product: int | None = None
+        self.products: list[int] = []
         self.options = ProductOptions()
         self._numbers: dict[Node, int] = {}
 

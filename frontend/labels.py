@@ -1,23 +1,62 @@
-"""Labels of axes on which one element stands for several of the product's.
+"""Labels name the axes of traced values after their part in the product.
 
-Scales of 128 columns each run along `k/128`, bytes of two 4-bit values along `k/2`, and one scale
-for a whole axis along `k/-1`.
+The product's axes are `b1, b0, m, n`, the summed one is `k`, and `g` counts groups of rows. Where
+one element stands for several of the product's, the label tells how many: scales of 128 columns
+each run along `k/128`, every second column along `n/2`, and one value for a whole axis along
+`k/-1`. A half of the columns runs along `n:2`.
 """
 
 from __future__ import annotations
 
-WHOLE = -1
+from typing import TypeVar
+
+from gemmc.dialect.grain import Grain
+from gemmc.dialect.workload import WHOLE
+
+GROUP = "g"
+
+Shape = tuple[int, ...]
+Labels = tuple[str, ...]
+T = TypeVar("T")
+
+
+def label_of(base: str, grain: Grain) -> str:
+    part = base if grain.parts == 1 else f"{base}:{grain.parts}"
+    return part if grain.block == 1 else f"{part}/{grain.block}"
+
+
+def base_and_grain(label: str) -> tuple[str, Grain]:
+    """The inverse of `label_of`."""
+    part, _, block = label.partition("/")
+    base, _, parts = part.partition(":")
+    return base, Grain(int(block or 1), int(parts or 1))
+
+
+def base_of(label: str) -> str:
+    return base_and_grain(label)[0]
+
+
+def is_whole(label: str) -> bool:
+    return base_and_grain(label)[1].block == WHOLE
+
+
+def is_leading(label: str) -> bool:
+    return label.startswith("b")
 
 
 def in_blocks(label: str, block: int) -> str:
-    return label if block == 1 else f"{label}/{block}"
+    base, grain = base_and_grain(label)
+    return label_of(base, grain.coarser(block))
 
 
-def base_and_block(label: str) -> tuple[str, int]:
-    """The inverse of `in_blocks`."""
-    base, _, block = label.partition("/")
-    return base, int(block or 1)
+def in_parts(label: str, parts: int) -> str:
+    base, grain = base_and_grain(label)
+    return label_of(base, grain._replace(parts=grain.parts * parts))
 
 
 def block_count(extent: int, block: int) -> int:
-    return 1 if block == WHOLE else -(-extent // block)
+    return Grain(block).count(extent)
+
+
+def swapped(items: tuple[T, ...]) -> tuple[T, ...]:
+    return (*items[:-2], items[-1], items[-2])

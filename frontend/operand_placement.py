@@ -6,10 +6,10 @@ from collections.abc import Collection, Mapping
 
 from gemmc.dialect.workload import BATCH
 from gemmc.frontend.graph import SCALE, Graph
-from gemmc.frontend.labels import WHOLE, base_and_block, block_count
+from gemmc.frontend.labels import Labels, base_and_grain
 from gemmc.frontend.packing import byte_view
-from gemmc.frontend.placement import Groups, Placement, place
-from gemmc.frontend.shapes import Labelling, Labels, Use, scale_labels
+from gemmc.frontend.placement import Groups, Placement, groups_at, place
+from gemmc.frontend.shapes import Labelling, Use, scale_labels
 from gemmc.runtime.arrays import ArrayView
 
 
@@ -39,7 +39,7 @@ def place_operand(
         if graph.nodes[link.node].op != SCALE:
             continue
         labels = scale_labels(link.labels, graph.nodes[link.node].block)
-        blocks = _groups_in_blocks(groups, labels)
+        blocks = groups_at(groups, labels)
         if blocks is None:
             return None
         extents = labelling.extents | {label: _extent(label, labelling) for label in labels}
@@ -64,26 +64,12 @@ def _place_bytes(
 ) -> Placement | None:
     view, gathered = byte_view(view, axis)
     extents = labelling.extents | {labels[axis]: view.shape[axis]}
-    blocks = _groups_in_blocks(groups, labels)
+    blocks = groups_at(groups, labels)
     assert blocks is not None, "nothing folds into K"
     placement = place(view, labels, blocks, extents, required)
     return placement and placement._replace(packed_axis=axis, gathered=gathered)
 
 
-def _groups_in_blocks(groups: Groups, labels: Labels) -> Groups | None:
-    """None if leading axes fold into rows that come in blocks: a block would straddle matrices."""
-    blocks = dict(groups)
-    for label in labels:
-        base, block = base_and_block(label)
-        if block == WHOLE:
-            blocks[base] = ()
-        elif block != 1:
-            if groups[base] != (base,):
-                return None
-            blocks[base] = (label,)
-    return blocks
-
-
 def _extent(label: str, labelling: Labelling) -> int:
-    base, block = base_and_block(label)
-    return block_count(labelling.extents[base], block)
+    base, grain = base_and_grain(label)
+    return grain.count(labelling.extents[base])

@@ -6,7 +6,8 @@ import math
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from gemmc.frontend.shapes import Labels, Shape, swapped
+from gemmc.dialect.workload import WHOLE
+from gemmc.frontend.labels import Labels, Shape, base_and_grain, swapped
 from gemmc.runtime.arrays import ArrayView, Axes, alignment, fold
 from gemmc.runtime.dtypes import DTYPES
 
@@ -99,6 +100,23 @@ def place(
                     view.shape, kept, order, axes, align, bool(expanded), copied, pinned
                 )
     return None
+
+
+def groups_at(groups: Groups, labels: Labels) -> Groups | None:
+    """`groups` for an array whose labels may count blocks or parts. A whole axis leaves its group.
+
+    None if leading axes fold into rows that come in blocks: a block would straddle matrices.
+    """
+    coarser = dict(groups)
+    for label in labels:
+        base, grain = base_and_grain(label)
+        for dim, group in groups.items():
+            if base not in group or label == base:
+                continue
+            if grain.block != WHOLE and group != (base,):
+                return None
+            coarser[dim] = () if grain.block == WHOLE else (label,)
+    return coarser
 
 
 def _expand(

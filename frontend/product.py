@@ -1,4 +1,4 @@
-"""Records the one matrix product of a traced function. The dialect's verifier checks its types."""
+"""Records the matrix products of a traced function. The dialect's verifier checks their types."""
 
 from __future__ import annotations
 
@@ -17,23 +17,52 @@ from gemmc.frontend.promotion import is_float
 
 
 def multiply_matrices(
-    lhs: Value, rhs: Value, lhs_origin: str, rhs_origin: str, options: ProductOptions
+    lhs: Value,
+    rhs: Value,
+    lhs_origin: str,
+    rhs_origin: str,
+    options: ProductOptions,
+    ends: Value | None,
 ) -> Value:
     """An origin names the operation that made that operand, for errors."""
     lhs = _checked_operand(lhs, "left", lhs_origin, depth_axis=-1)
     rhs = _checked_operand(rhs, "right", rhs_origin, depth_axis=-min(rhs.ndim, 2))
     types = {lhs.dtype, rhs.dtype}
     dtype = "f64" if "f64" in types else "f32" if any(map(is_float, types)) else "i32"
-    ndim = max(lhs.ndim, rhs.ndim, 2) - (lhs.ndim == 1) - (rhs.ndim == 1)
+    if ends is None:
+        ndim = max(lhs.ndim, rhs.ndim, 2) - (lhs.ndim == 1) - (rhs.ndim == 1)
+        node = Node(MATMUL, dtype, ndim, (lhs.number, rhs.number))
+    else:
+        node = Node(MATMUL, dtype, _grouped_rank(lhs, rhs), (lhs.number, rhs.number, ends.number))
     recorder = active_recorder()
-    product = recorder.add(Node(MATMUL, dtype, ndim, (lhs.number, rhs.number)))
-    if recorder.product is not None and (recorder.product, recorder.options) != (
-        product.number,
-        options,
-    ):
-        raise _second_product()
-    recorder.product, recorder.options = product.number, options
+    if recorder.products:
+        _check_gate(node, options)
+    product = recorder.add(node)
+    if product.number not in recorder.products:
+        recorder.products.append(product.number)
+    recorder.options = options
     return product
+
+
+def _grouped_rank(lhs: Value, rhs: Value) -> int:
+    if lhs.ndim != 2 or rhs.ndim not in (2, 3):
+        raise error_here(
+            "with ends=, the operands are [M, K] and [G, K, N] for groups of rows, or [M, K] and "
+            f"[K, N] for groups along K; found ranks {lhs.ndim} and {rhs.ndim}"
+        )
+    return 2 if rhs.ndim == 3 else 3
+
+
+def _check_gate(node: Node, options: ProductOptions) -> None:
+    """A further product runs in the K loop of the first."""
+    recorder = active_recorder()
+    products = [node, *(recorder.nodes[number] for number in recorder.products)]
+    if all(len({product.operands[side] for product in products}) > 1 for side in (0, 1)):
+        raise _second_product("must all have the same left operand, or all the same right one")
+    if options != recorder.options or node.operands[2:] != products[1].operands[2:]:
+        raise _second_product("must all have the same options and the same ends")
+    if node.ndim != products[1].ndim:
+        raise _second_product("must all have the same shape")
 
 
 def _checked_operand(operand: Value, side: str, origin: str, depth_axis: int) -> Value:
@@ -41,7 +70,7 @@ def _checked_operand(operand: Value, side: str, origin: str, depth_axis: int) ->
     if operand.ndim == 0:
         raise error_here(f"{role} must be a vector or a matrix")
     if depends_on_product(operand):
-        raise _second_product()
+        raise _second_product("cannot feed one another")
     link = operand = stored_operand(operand, role, origin)
     while link.node.op != ARGUMENT:
         if link.node.op == TRANSPOSE:
@@ -56,8 +85,8 @@ def _checked_operand(operand: Value, side: str, origin: str, depth_axis: int) ->
     return operand
 
 
-def _second_product() -> Exception:
+def _second_product(rule: str) -> Exception:
     recorder = active_recorder()
-    first = None if recorder.product is None else recorder.sites[recorder.product]
+    first = recorder.sites[recorder.products[0]]
     after = f" after the one on line {first.line}" if first else ""
-    return error_here(f"found a second product{after}; a jitted function has exactly one")
+    return error_here(f"found a second product{after}; the products of a jitted function {rule}")

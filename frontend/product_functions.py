@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+from gemmc.dialect.workload import WHOLE
 from gemmc.frontend import operands
-from gemmc.frontend.errors import error_here, unsupported
-from gemmc.frontend.graph import Packing, ProductOptions, Value
-from gemmc.frontend.labels import WHOLE
-from gemmc.frontend.tracer import Tracer, as_number, named_type, operand_of, origin_of, product
+from gemmc.frontend.constants import axis_of, constant_in
+from gemmc.frontend.errors import error_here
+from gemmc.frontend.graph import (
+    ARGUMENT,
+    PER_GROUP,
+    Node,
+    Packing,
+    ProductOptions,
+    Value,
+    active_recorder,
+)
+from gemmc.frontend.tracer import Tracer, named_type, operand_of, origin_of, product
 from gemmc.runtime.dtypes import DTYPES
 
 _PACKED_TYPES = tuple(name for name, dtype in DTYPES.items() if dtype.packed)
@@ -27,9 +36,10 @@ def matmul(
 
     `acc="f16"` narrows the instruction's partial sums. `op` is "xor_popc" or "and_popc", for bits.
     `precision="tf32"` lets f32 operands be rounded. `fast_accum` never promotes partial sums.
+
+    `ends` holds where each group ends. `[M, K]` by `[G, K, N]` multiplies each group of rows by
+    its own matrix, and `[M, K]` by `[K, N]` gives `[G, M, N]`, a product for each group along K.
     """
-    if ends is not None:
-        raise unsupported("matmul's ends=")
     if not isinstance(op, str | None) or op not in (None, "xor_popc", "and_popc"):
         raise error_here(f'matmul\'s op= is "xor_popc", "and_popc" or None, found {op!r}')
     if not isinstance(precision, str | None) or precision not in (None, "tf32"):
@@ -37,7 +47,19 @@ def matmul(
     if not isinstance(fast_accum, bool):
         raise error_here(f"matmul's fast_accum= is True or False, found {fast_accum!r}")
     partial_sum = None if acc is None else named_type(acc)
-    return product(a, b, ProductOptions(op, partial_sum, precision, fast_accum or None))
+    options = ProductOptions(op, partial_sum, precision, fast_accum or None)
+    return product(a, b, options, None if ends is None else _group_ends("matmul", ends))
+
+
+def per_group(v: Tracer, ends: Tracer) -> Tracer:
+    """Each row's group's entry of `v`: `[G, N]` gives `[M, N]`, and `[G]` gives `[M, 1]`."""
+    value = _matrix("per_group", v, min_rank=1)
+    if value.ndim > 2:
+        raise error_here(f"per_group takes an array [G] or [G, N], found rank {value.ndim}")
+    if operands.depends_on_product(value):
+        raise error_here("per_group takes a value of each group, not one made from the product")
+    node = Node(PER_GROUP, value.dtype, 2, (value.number, _group_ends("per_group", ends).number))
+    return Tracer(active_recorder().add(node), "per_group")
 
 
 def unpack(x: Tracer, dtype: str, axis: int = -1, count: int | None = None) -> Tracer:
@@ -48,12 +70,12 @@ def unpack(x: Tracer, dtype: str, axis: int = -1, count: int | None = None) -> T
     value = _matrix("unpack", x, min_rank=1)
     if not isinstance(dtype, str) or dtype not in _PACKED_TYPES:
         raise error_here(f"unpack's type is one of {', '.join(_PACKED_TYPES)}; found {dtype!r}")
-    position = _constant("unpack's axis", axis, -value.ndim, value.ndim - 1) % value.ndim
+    position = axis_of("unpack", axis, value.ndim)
     if position < value.ndim - 2:
         raise error_here(
             f"unpack's axis is {axis}, a leading axis; only K can be packed, which is -1 or -2"
         )
-    length = None if count is None else _constant("unpack's count", count, 0, _MAX_EXTENT)
+    length = None if count is None else constant_in("unpack's count", count, 0, _MAX_EXTENT)
     packing = Packing(position - value.ndim, length)
     return Tracer(operands.unpacked(value, dtype, packing, origin_of(x)), "unpack")
 
@@ -77,7 +99,7 @@ def scale(
         raise error_here(f"scale's block is a pair such as (1, 128) or (1, None), found {block!r}")
     what = "a block's size, unless it is None for the whole axis,"
     sizes = tuple(
-        WHOLE if size is None else _constant(what, size, 1, _MAX_EXTENT) for size in block
+        WHOLE if size is None else constant_in(what, size, 1, _MAX_EXTENT) for size in block
     )
     factors = operands.stored_factor(operand_of(scales), "scales", as_float=True)
     zeros = (
@@ -94,13 +116,12 @@ def _matrix(function: str, x: object, min_rank: int) -> Value:
     return value
 
 
-def _constant(what: str, value: object, low: int, high: int) -> int:
-    if isinstance(value, Tracer):
+def _group_ends(function: str, ends: object) -> Value:
+    value = operand_of(ends)
+    if not isinstance(value, Value) or value.node.op != ARGUMENT:
+        raise error_here(f"{function}'s ends must be an argument; compute them before the call")
+    if (value.dtype, value.ndim) != ("i32", 1):
         raise error_here(
-            f"{what} shapes the kernel, so it cannot be a run-time argument; "
-            "write it in the function or take it from a closure"
+            f"{function}'s ends are a vector of i32, found {value.dtype} of rank {value.ndim}"
         )
-    number = as_number(value)
-    if type(number) is not int or not low <= number <= high:
-        raise error_here(f"{what} is an integer from {low} to {high}, found {value!r}")
-    return number
+    return value

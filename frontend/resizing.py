@@ -9,7 +9,7 @@ from gemmc.dialect.workload import M
 from gemmc.frontend.arguments import Argument
 from gemmc.frontend.binding import Binding
 from gemmc.frontend.errors import error_here
-from gemmc.frontend.labels import base_and_block, block_count
+from gemmc.frontend.labels import base_and_grain
 from gemmc.frontend.placement import Placement
 from gemmc.runtime.arrays import ArrayView
 
@@ -21,15 +21,15 @@ def with_rows(
     names = binding.extent_names
 
     def new_extent(label: str | None, extent: int) -> int:
-        base, block = base_and_block(label or "")
-        return block_count(rows, block) if names.get(base, base) == names.get(M, M) else extent
+        base, grain = base_and_grain(label or "")
+        return grain.count(rows) if names.get(base, base) == names.get(M, M) else extent
 
     def resized(view: ArrayView, placement: Placement) -> ArrayView:
         labels = placement.labels[len(placement.labels) - len(view.shape) :]
         shape = tuple(map(new_extent, labels, view.shape))
         return view._replace(shape=shape, strides=_strides_for(shape, view))
 
-    if not any(M in placement.labels for placement in binding.results):
+    if not any(source.placement and M in source.placement.labels for source in binding.sources):
         raise error_here("m= needs a product with rows, but its left operand is a vector")
     changed = list(arguments)
     for position, _, placement in binding.sources:

@@ -1,25 +1,44 @@
-"""Checks a graph against the arguments' shapes, and labels every axis with its part in the product.
+"""Labels every axis of every value that the results need with its part in the product.
 
-The product's axes are labelled `b1, b0, m, n` and the summed one `k`. Every other value takes its
-labels from its user, and may be used in several ways: `x @ x.T` reads `x` as (m, k) and as (n, k).
+The product fixes the labels of whatever depends on it. Every other value takes its labels from its
+user, and may be used in several ways: `x @ x.T` reads `x` as (m, k) and as (n, k).
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
+from gemmc.dialect.grain import Grain
 from gemmc.dialect.workload import K, M, N
 from gemmc.frontend.errors import error_at
-from gemmc.frontend.graph import ARGUMENT, MATMUL, SCALE, TRANSPOSE, UNPACK, Graph, Node
-from gemmc.frontend.labels import WHOLE, block_count, in_blocks
+from gemmc.frontend.graph import (
+    IOTA,
+    MATMUL,
+    PER_GROUP,
+    POOL,
+    RESHAPES,
+    SCALE,
+    SLICE,
+    SPLIT,
+    SPREAD,
+    TRANSPOSE,
+    Graph,
+)
+from gemmc.frontend.labels import (
+    GROUP,
+    Labels,
+    Shape,
+    base_and_grain,
+    base_of,
+    in_blocks,
+    is_leading,
+    swapped,
+)
+from gemmc.frontend.product_labels import Labelled, label_dependents
+from gemmc.frontend.shape_inference import infer_shapes
 from gemmc.runtime.dtypes import DTYPES
-from gemmc.runtime.errors import Error
-
-Shape = tuple[int, ...]
-Labels = tuple[str, ...]
-T = TypeVar("T")
 
 
 class Use(NamedTuple):
@@ -31,19 +50,61 @@ class Use(NamedTuple):
 
 @dataclass(frozen=True)
 class Labelling:
-    """`uses` gives the operands of every use that the results need, operands first."""
+    """`uses` gives the operands of every use that the results need, operands first.
 
+    `extents` has every label of those uses. `grains` goes by node, for the values that take their
+    shape from the product, and then by the product's axis.
+    """
+
+    graph: Graph
     uses: dict[Use, tuple[Use, ...]]
     product: Use
     results: tuple[Use, ...]
     shapes: list[Shape]
     extents: dict[str, int]
+    grains: dict[int, dict[str, Grain]]
 
     @property
     def leading(self) -> Labels:
         """The labels of the axes before the matrix, outermost first."""
-        labels = (label for label in self.extents if label not in (M, N, K))
+        labels = {base_of(label) for label in self.extents if is_leading(label)}
         return tuple(sorted(labels, key=lambda label: -int(label[1:])))
+
+    @property
+    def products(self) -> list[Use]:
+        return [use for use in self.uses if self.graph.nodes[use.node].op == MATMUL]
+
+    @property
+    def computed_products(self) -> list[Use]:
+        """Those whose elements are needed; else the first, for its shape."""
+        computed = self.computed(self.results)
+        return [use for use in self.products if use in computed] or [self.product]
+
+    @property
+    def exact_labels(self) -> set[str]:
+        """Those that only steps, windows and splits lead to, so that no block is short."""
+        exact = {M, N}
+        for use, operands in self.uses.items():
+            if self.graph.nodes[use.node].op in (POOL, SLICE, SPLIT):
+                pairs = zip(operands[0].labels, use.labels, strict=True)
+                exact.update([label for source, label in pairs if source in exact])
+        return exact
+
+    def read_by(self, use: Use) -> list[Use]:
+        """The operands whose elements a value of the epilogue is computed from."""
+        op = self.graph.nodes[use.node].op
+        count = 0 if op in (MATMUL, IOTA) else 1 if op in (SPREAD, PER_GROUP) else None
+        return list(self.uses[use][:count])
+
+    def computed(self, roots: Iterable[Use]) -> list[Use]:
+        """The roots and all that they read, back to the products. Operands come first."""
+        needed: set[Use] = set()
+        pending = list(roots)
+        while pending:
+            if (use := pending.pop()) not in needed:
+                needed.add(use)
+                pending += self.read_by(use)
+        return sorted(needed)
 
     def chain(self, operand: Use) -> Iterator[Use]:
         """An operand of the product or of a scale, and each use down to its argument."""
@@ -57,159 +118,101 @@ class Labelling:
         return argument
 
 
-def swapped(items: tuple[T, ...]) -> tuple[T, ...]:
-    return (*items[:-2], items[-1], items[-2])
-
-
 def scale_labels(labels: Labels, block: tuple[int, ...]) -> Labels:
     return (*labels[:-2], *map(in_blocks, labels[-2:], block))
 
 
 def label_axes(graph: Graph, arguments: Mapping[int, Shape]) -> Labelling:
     """`arguments` holds the shape of the array at each position."""
-    shapes = _infer_shapes(graph, arguments)
-    labels = _label_dependents(graph)
-    results = tuple(Use(node, labels[node]) for node in graph.results)
-    lhs = shapes[graph.nodes[graph.product].operands[0]]
-    extents = {K: lhs[-1]}
-    for use in results:
+    shapes = infer_shapes(graph, arguments)
+    known = label_dependents(graph, shapes)
+    results = tuple(Use(node, known[node].labels) for node in graph.results)
+    uses = _uses(graph, results, known)
+    grains = {use.node: known[use.node].grains for use in uses if use.node in known}
+    product = Use(graph.product, known[graph.product].labels)
+    labelling = Labelling(
+        graph, uses, product, results, shapes, _extents(uses, product, shapes, known), grains
+    )
+    _check_results(labelling)
+    _check_reshapes(labelling)
+    return labelling
+
+
+def _extents(
+    uses: Mapping[Use, tuple[Use, ...]],
+    product: Use,
+    shapes: list[Shape],
+    known: Mapping[int, Labelled],
+) -> dict[str, int]:
+    """Broadcasting may give an axis of extent 1 in the product more in the epilogue."""
+    lhs, _, *ends = uses[product]
+    extents = {K: shapes[lhs.node][-1]} | {use.labels[0]: shapes[use.node][0] for use in ends}
+    for use in (use for use in uses if use.node in known):
         for label, extent in zip(use.labels, shapes[use.node], strict=True):
-            if extents.get(label, 1) == 1:
+            if label == base_of(label) and extents.get(label, 1) == 1:
                 extents[label] = extent
-    for use in results:
-        own = dict(zip(use.labels, shapes[use.node], strict=True))
-        if any(own.get(label, 1) != extent for label, extent in extents.items() if label != K):
-            found = " and ".join(str(shapes[result.node]) for result in results)
+    for label in {label for use in uses for label in use.labels} - extents.keys():
+        base, grain = base_and_grain(label)
+        extents[label] = grain.count(extents[base])
+    return extents
+
+
+def _check_results(labelling: Labelling) -> None:
+    """Each fills the problem, but for what it has sliced or reduced."""
+    extents, shapes = labelling.extents, labelling.shapes
+    axes = {label for label in (*labelling.leading, M, N) if extents.get(label, 1) != 1}
+    for use in labelling.results:
+        wanted = tuple(extents[label] for label in use.labels)
+        if shapes[use.node] != wanted or not axes <= labelling.grains[use.node].keys():
+            found = " and ".join(str(shapes[result.node]) for result in labelling.results)
             raise error_at(
-                graph.sites[use.node],
-                f"the results have shapes {found}; they must have the same, up to a transpose",
+                labelling.graph.sites[use.node],
+                f"the results have shapes {found}; they must have the same, "
+                "up to a transpose, a slice or a reduction",
             )
-    product = Use(graph.product, labels[graph.product])
-    return Labelling(_uses(graph, results), product, results, shapes, extents)
-
-
-def _infer_shapes(graph: Graph, arguments: Mapping[int, Shape]) -> list[Shape]:
-    shapes: list[Shape] = []
-    for node, site in zip(graph.nodes, graph.sites, strict=True):
-        operands = [shapes[operand] for operand in node.operands]
-        try:
-            if node.op == ARGUMENT:
-                shape = arguments.get(int(node.detail), ())
-            elif node.op == TRANSPOSE:
-                shape = swapped(operands[0])
-            elif node.op == MATMUL:
-                shape = _product_shape(*operands)
-            elif node.op == UNPACK:
-                shape = _unpacked_shape(node, graph.nodes[node.operands[0]].dtype, operands[0])
-            elif node.op == SCALE:
-                shape = _scaled_shape(node.block, *operands)
-            else:
-                shape = _elementwise_shape(operands)
-        except Error as error:
-            raise error_at(site, str(error)) from None
-        shapes.append(shape)
-    return shapes
-
-
-def _product_shape(lhs: Shape, rhs: Shape) -> Shape:
-    depth = rhs[-min(len(rhs), 2)]
-    problem = f"cannot multiply shapes {lhs} and {rhs}"
-    if lhs[-1] != depth:
-        raise Error(f"{problem}: the summed axes, {lhs[-1]} and {depth}, differ")
-    if (batch := _broadcast([lhs[:-2], rhs[:-2]])) is None:
-        raise Error(f"{problem}: their leading axes do not broadcast")
-    return batch + lhs[-2:-1] + (rhs[-1:] if len(rhs) > 1 else ())
-
-
-def _unpacked_shape(node: Node, container: str, shape: Shape) -> Shape:
-    assert node.packing is not None
-    axis, length = node.packing
-    held = shape[axis] * DTYPES[container].bytes * DTYPES[node.dtype].per_byte
-    if length is not None and length > held:
-        raise Error(
-            f"unpack's count is {length}, but {container} of shape {shape} holds only {held} "
-            f"{node.dtype} along axis {axis}"
-        )
-    unpacked = list(shape)
-    unpacked[axis] = held if length is None else length
-    return tuple(unpacked)
-
-
-def _scaled_shape(block: tuple[int, ...], x: Shape, scales: Shape, zero: Shape = ()) -> Shape:
-    blocks = tuple(map(block_count, x[-2:], block))
-    fits = scales[-2:] == blocks and _broadcast([x[:-2], scales[:-2]]) == x[:-2]
-    if not fits and (scales or block != (WHOLE, WHOLE)):
-        given = tuple(None if size == WHOLE else size for size in block)
-        found = f"have shape {scales}" if scales else "are one number"
-        shared = f", or {blocks} for the whole batch" if x[:-2] else ""
-        hint = "; a single scale takes block=(None, None)" if not scales else ""
-        hint = "; transpose them" if scales[-2:] == blocks[::-1] != blocks else hint
-        raise Error(
-            f"the scales {found}, but an operand of shape {x} in blocks of {given} needs "
-            f"{x[:-2] + blocks}{shared}{hint}"
-        )
-    if zero not in ((), scales):
-        raise Error(f"zero has shape {zero}; it must be a number, or of the scales' shape {scales}")
-    return x
-
-
-def _elementwise_shape(operands: list[Shape]) -> Shape:
-    if (shape := _broadcast(operands)) is None:
-        raise Error(
-            f"shapes {' and '.join(map(str, operands))} do not broadcast; "
-            "counted from the last axis, extents must be equal or 1"
-        )
-    return shape
-
-
-def _broadcast(shapes: list[Shape]) -> Shape | None:
-    result = []
-    for axis in range(-max(map(len, shapes), default=0), 0):
-        extents = {shape[axis] for shape in shapes if len(shape) >= -axis} - {1}
-        if len(extents) > 1:
-            return None
-        result.append(extents.pop() if extents else 1)
-    return tuple(result)
-
-
-def _label_dependents(graph: Graph) -> dict[int, Labels]:
-    """The labels of the product and of whatever is computed from it."""
-    product = graph.nodes[graph.product]
-    lhs, rhs = (graph.nodes[operand].ndim for operand in product.operands)
-    matrix = (M,) * (lhs > 1) + (N,) * (rhs > 1)
-
-    def extended(labels: Labels, ndim: int) -> Labels:
-        added = reversed(range(len(labels), ndim))
-        return (*(f"b{axis - len(matrix)}" for axis in added), *labels)
-
-    known = {graph.product: extended(matrix, product.ndim)}
-    for number, node in enumerate(graph.nodes):
-        found = {
-            extended(known[operand], node.ndim) for operand in node.operands if operand in known
-        }
-        if len(found) > 1:
+        if GROUP in extents and labelling.leading:
             raise error_at(
-                graph.sites[number],
-                "the product is combined with its own transpose; "
-                "a result element may depend on one element of the product only",
+                labelling.graph.sites[use.node],
+                "a product with groups of rows cannot be broadcast along a further axis; "
+                "for a value of each group, use gemmc.per_group",
             )
-        if found:
-            known[number] = swapped(found.pop()) if node.op == TRANSPOSE else found.pop()
-    return known
 
 
-def _uses(graph: Graph, results: tuple[Use, ...]) -> dict[Use, tuple[Use, ...]]:
+def _check_reshapes(labelling: Labelling) -> None:
+    """The kernel has one extent for each axis, so it cannot reduce one and then lengthen it."""
+    for use, operands in labelling.uses.items():
+        node = labelling.graph.nodes[use.node]
+        if node.op not in RESHAPES:
+            continue
+        shape = labelling.shapes[operands[0].node]
+        for axis, (label, size) in enumerate(zip(operands[0].labels, node.block, strict=True)):
+            if size != 1 and shape[axis] != labelling.extents[label]:
+                raise error_at(
+                    labelling.graph.sites[use.node],
+                    f"axis {axis} of shape {shape} is reduced here, but broadcast to "
+                    f"{labelling.extents[label]} elsewhere; broadcast an operand before the call",
+                )
+
+
+def _uses(
+    graph: Graph, results: tuple[Use, ...], known: Mapping[int, Labelled]
+) -> dict[Use, tuple[Use, ...]]:
     uses: dict[Use, tuple[Use, ...]] = {}
     pending = list(results)
     while pending:
         use = pending.pop()
         if use not in uses:
-            uses[use] = _operand_uses(graph, use)
+            uses[use] = tuple(
+                Use(x.node, known[x.node].labels) if x.node in known else x
+                for x in _operand_uses(graph, use)
+            )
             pending += uses[use]
     return dict(sorted(uses.items()))
 
 
 def _operand_uses(graph: Graph, use: Use) -> tuple[Use, ...]:
+    """Right for the operands that do not depend on the product."""
+
     def trailing(operand: int, labels: Labels) -> Use:
         return Use(operand, labels[len(labels) - graph.nodes[operand].ndim :])
 
@@ -224,9 +227,18 @@ def _operand_uses(graph: Graph, use: Use) -> tuple[Use, ...]:
         source, *factors = node.operands
         blocks = scale_labels(use.labels, node.block)
         return Use(source, use.labels), *(trailing(factor, blocks) for factor in factors)
+    if node.op == PER_GROUP:
+        if base_of(use.labels[0]) != M:
+            raise error_at(
+                graph.sites[use.node],
+                "the first axis of per_group's value must meet the rows of the product",
+            )
+        value, ends = node.operands
+        return Use(value, (GROUP, use.labels[1])[: graph.nodes[value].ndim]), Use(ends, (GROUP,))
     if node.op == MATMUL:
-        lhs, rhs = node.operands
-        leading = tuple(label for label in use.labels if label not in (M, N))
+        lhs, rhs, *groups = node.operands
+        leading = tuple(filter(is_leading, use.labels)) or (GROUP,) * len(groups)
         columns = (N,) if N in use.labels else ()
-        return trailing(lhs, (*leading, M, K)), trailing(rhs, (*leading, K, *columns))
+        operands = trailing(lhs, (*leading, M, K)), trailing(rhs, (*leading, K, *columns))
+        return *operands, *(Use(ends, leading) for ends in groups)
     return tuple(trailing(operand, use.labels) for operand in node.operands)

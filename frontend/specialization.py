@@ -10,9 +10,11 @@ from gemmc.frontend.arguments import Argument
 from gemmc.frontend.binding import Binding, bind_parameters
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.graph import Graph
+from gemmc.frontend.labels import Shape
 from gemmc.frontend.layouts import choose_layout
-from gemmc.frontend.problem import Problem, build_problem
-from gemmc.frontend.shapes import Shape, label_axes
+from gemmc.frontend.problem import Problem
+from gemmc.frontend.problem_builder import build_problem
+from gemmc.frontend.shapes import label_axes
 from gemmc.runtime.arrays import ArrayView
 
 

@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from gemmc.frontend import arithmetic
-from gemmc.frontend.errors import error_here, missing_attribute, unsupported, unsupported_attribute
-from gemmc.frontend.graph import TRANSPOSE, ProductOptions, Value, active_recorder, record
+from gemmc.frontend import arithmetic, reshaping
+from gemmc.frontend.errors import error_here, missing_attribute
+from gemmc.frontend.graph import TRANSPOSE, ProductOptions, Traced, Value, active_recorder, record
 from gemmc.frontend.product import multiply_matrices
 from gemmc.frontend.promotion import ELEMENT_TYPES, Operand, cast
 from gemmc.runtime.arrays import is_array
@@ -18,6 +18,7 @@ from gemmc.runtime.dtypes import dtype_of
 from gemmc.runtime.errors import Error
 from gemmc.runtime.weights import Weight
 
+Axis = int | tuple[int, ...] | None
 Rule = Callable[..., Value]
 BinaryMethod = Callable[["Tracer", Any], "Tracer"]
 
@@ -57,11 +58,11 @@ def origin_of(value: object) -> str:
     return value._origin
 
 
-def product(lhs: object, rhs: object, options: ProductOptions) -> Tracer:
+def product(lhs: object, rhs: object, options: ProductOptions, ends: Value | None = None) -> Tracer:
     a, b = operand_of(lhs), operand_of(rhs)
     if not (isinstance(a, Value) and isinstance(b, Value)):
         raise error_here("an operand of a product must be a vector or a matrix, found a number")
-    return Tracer(multiply_matrices(a, b, origin_of(lhs), origin_of(rhs), options), "'@'")
+    return Tracer(multiply_matrices(a, b, origin_of(lhs), origin_of(rhs), options, ends), "'@'")
 
 
 def _captured_array() -> Error:
@@ -80,7 +81,7 @@ def _one_of_a_family(symbol: str, family: Rule) -> tuple[BinaryMethod, BinaryMet
     return _operator(symbol, partial(family, symbol))
 
 
-class Tracer:
+class Tracer(Traced):
     """Has a type and a rank, but neither sizes nor values."""
 
     __slots__ = ("_origin", "_recorder", "_value")
@@ -164,6 +165,25 @@ class Tracer:
             raise error_here(f"round goes to whole numbers only, found ndigits={ndigits!r}")
         return apply("round", arithmetic.round_to_even, self)
 
+    def __getitem__(self, index: object) -> Tracer:
+        """Every p-th row and q-th column, as in `x[i::p, j::q]`."""
+        return apply("a slice", lambda value: reshaping.indexed(value, index), self)
+
+    def sum(self, axis: Axis = None, keepdims: bool = False) -> Tracer:
+        return self._reduce("sum", axis, keepdims)
+
+    def mean(self, axis: Axis = None, keepdims: bool = False) -> Tracer:
+        return self._reduce("mean", axis, keepdims)
+
+    def max(self, axis: Axis = None, keepdims: bool = False) -> Tracer:
+        return self._reduce("max", axis, keepdims)
+
+    def min(self, axis: Axis = None, keepdims: bool = False) -> Tracer:
+        return self._reduce("min", axis, keepdims)
+
+    def _reduce(self, kind: str, axis: Axis, keepdims: bool) -> Tracer:
+        return apply(f".{kind}", lambda x: reshaping.over_axes(kind, x, axis, keepdims), self)
+
     def __repr__(self) -> str:
         return f"<traced {self.dtype} value of rank {self.ndim}>"
 
@@ -186,15 +206,11 @@ class Tracer:
     def __len__(self) -> NoReturn:
         raise error_here(_NO_SIZES)
 
-    def __getitem__(self, index: object, *value: object) -> NoReturn:
-        if any(part is None for part in (index if isinstance(index, tuple) else (index,))):
-            raise error_here(
-                "a traced value cannot gain an axis; index the array in the call instead, "
-                "as in f(x, w, v[:, None])"
-            )
-        raise unsupported("slicing or indexing a traced value")
+    def __iter__(self) -> NoReturn:
+        raise error_here("a traced value cannot be iterated; for its parts, use gemmc.split")
 
-    __setitem__ = __getitem__
+    def __setitem__(self, index: object, value: object) -> NoReturn:
+        raise error_here("a traced value cannot be assigned to; use gemmc.where")
 
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise error_here("NumPy's functions cannot take a traced value; use gemmc's")
@@ -208,12 +224,11 @@ class Tracer:
         raise error_here("PyTorch's functions cannot take a traced value; use gemmc's")
 
     def __getattr__(self, name: str) -> NoReturn:
-        if name in ("sum", "mean", "max", "min"):
-            raise unsupported_attribute(f"the reduction .{name}")
         if name in ("shape", "size"):
             raise missing_attribute(_NO_SIZES)
         raise missing_attribute(
-            f"a traced value has no attribute '{name}'; it has .T, .mT, .astype, .dtype and .ndim"
+            f"a traced value has no attribute '{name}'; it has .T, .mT, .astype, .sum, .mean, "
+            ".max, .min, .dtype and .ndim"
         )
 
 

@@ -8,7 +8,18 @@ from typing import Any, NamedTuple
 from gemmc.frontend.arguments import Argument, Number, Static
 from gemmc.frontend.dependencies import Dependencies
 from gemmc.frontend.errors import Site, error_at
-from gemmc.frontend.graph import ARGUMENT, SCALE, UNPACK, Graph, Node, Recorder, Value, recording
+from gemmc.frontend.graph import (
+    ARGUMENT,
+    MATMUL,
+    PER_GROUP,
+    SCALE,
+    UNPACK,
+    Graph,
+    Node,
+    Recorder,
+    Value,
+    recording,
+)
 from gemmc.frontend.product_functions import scale, unpack
 from gemmc.frontend.tracer import Tracer, operand_of
 from gemmc.runtime.arrays import ArrayView
@@ -92,10 +103,10 @@ def _definition_site(function: object) -> Site | None:
 
 
 def _finish(recorder: Recorder, returned: Any, site: Site | None) -> Graph:
-    if recorder.product is None:
+    if not recorder.products:
         raise error_at(site, "the function has no product; it needs one 'a @ b' or gemmc.matmul")
     returns_tuple = isinstance(returned, (tuple, list))
-    dependent = {recorder.product}
+    dependent = set(recorder.products)
     for number, node in enumerate(recorder.nodes):
         if not dependent.isdisjoint(node.operands):
             dependent.add(number)
@@ -111,19 +122,31 @@ def _finish(recorder: Recorder, returned: Any, site: Site | None) -> Graph:
         if value.number not in dependent:
             raise error_at(site, f"result {position} does not depend on the product; all must")
         results.append(value.number)
-    _check_epilogue(recorder, results)
+    needed = _needed_after_products(recorder, results)
+    product = next(number for number in recorder.products if number in needed)
+    for number in sorted(needed):
+        _check_epilogue_node(recorder, number, recorder.nodes[product])
     nodes, sites = tuple(recorder.nodes), tuple(recorder.sites)
-    return Graph(nodes, recorder.product, recorder.options, tuple(results), returns_tuple, sites)
+    return Graph(nodes, product, recorder.options, tuple(results), returns_tuple, sites)
 
 
-def _check_epilogue(recorder: Recorder, results: Sequence[int]) -> None:
+def _needed_after_products(recorder: Recorder, results: Sequence[int]) -> set[int]:
     needed = set(results)
     for number, node in reversed(list(enumerate(recorder.nodes))):
-        if number not in needed or number == recorder.product:
-            continue
-        if any(recorder.nodes[operand].op in (SCALE, UNPACK) for operand in node.operands):
-            raise error_at(
-                recorder.sites[number],
-                "a weight or what is scaled or unpacked can only be an operand of the product",
-            )
-        needed.update(node.operands)
+        if number in needed and node.op != MATMUL:
+            needed.update(node.operands)
+    return needed
+
+
+def _check_epilogue_node(recorder: Recorder, number: int, product: Node) -> None:
+    node, site = recorder.nodes[number], recorder.sites[number]
+    if node.op != MATMUL and any(recorder.nodes[x].op in (SCALE, UNPACK) for x in node.operands):
+        raise error_at(
+            site, "a weight or what is scaled or unpacked can only be an operand of the product"
+        )
+    if node.op == PER_GROUP and (product.ndim != 2 or product.operands[2:] != node.operands[1:]):
+        raise error_at(
+            site,
+            "per_group needs a product whose rows are grouped by the same ends; for groups "
+            "along K, pass a value of shape [G, 1, N] and let it broadcast",
+        )

@@ -10,11 +10,14 @@ from typing import Any
 import numpy as np
 from mlir import ir
 
+from gemmc.dialect.attributes import read
 from gemmc.dialect.casts import Array
 from gemmc.dialect.definition import Value
 from gemmc.dialect.elements import dtype_of_value
-from gemmc.dialect.indexing import body_of, product_of
+from gemmc.dialect.group_ops import GroupedMatmul
+from gemmc.dialect.indexing import body_of, products_of
 from gemmc.dialect.operands import OperandChain, operand_chains
+from gemmc.dialect.settings import SWAPPED
 from gemmc.dialect.shapes import argument_shapes
 from gemmc.dialect.workload import Sizes
 from gemmc.runtime.dtypes import DTYPES, DType
@@ -31,9 +34,12 @@ Draw = Callable[[Generator, DType, Shape], Array]
 def random_arguments(function: ir.OpView, sizes: Sizes, seed: int) -> list[Any]:
     """A float product comes out near 1 whatever K is, which is where activations bend."""
     generator = np.random.default_rng(seed)
-    product = product_of(function)
-    assert product is not None
-    draws = _draws_for_product(operand_chains(product), sizes.k)
+    draws: dict[Value, Draw] = {}
+    for product in products_of(function):
+        draws |= _draws_for_product(operand_chains(product), sizes.k)
+        if isinstance(product, GroupedMatmul):
+            own = sizes.swapped() if read(function, SWAPPED) else sizes
+            draws[product.ends] = partial(_ends, extent=getattr(own, product.grouped_axis))
 
     def argument(value: Value, shape: Shape | None) -> Any:
         dtype = dtype_of_value(value)
@@ -109,6 +115,14 @@ def _zeros(generator: Generator, dtype: DType, shape: Shape, operand: DType, siz
     if dtype.kind != "float":
         low, high = max(low, _range_of(dtype)[0]), min(high, _range_of(dtype)[1])
     return np.asarray(generator.integers(low, high, shape, endpoint=True)).astype(dtype.numpy)
+
+
+def _ends(generator: Generator, dtype: DType, shape: Shape, extent: int) -> Array:
+    """Uneven groups that nearly fill the extent, so that what lies past them is checked too."""
+    last = extent - extent // 16
+    ends = np.sort(generator.integers(0, last, shape, np.int32, endpoint=True))
+    ends[-1:] = last
+    return ends
 
 
 def _number(generator: Generator, dtype: DType, shape: Shape) -> Array:

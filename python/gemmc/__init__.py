@@ -31,7 +31,8 @@ if TYPE_CHECKING:
         where,
     )
     from gemmc.frontend.jit import jit
-    from gemmc.frontend.product_functions import matmul, scale, unpack
+    from gemmc.frontend.product_functions import matmul, per_group, scale, unpack
+    from gemmc.frontend.shape_functions import pool, quantize, split
     from gemmc.runtime.errors import Error
 
 __all__ = [
@@ -50,6 +51,9 @@ __all__ = [
     "matmul",
     "maximum",
     "minimum",
+    "per_group",
+    "pool",
+    "quantize",
     "relu",
     "round",
     "rsqrt",
@@ -57,6 +61,7 @@ __all__ = [
     "scale",
     "sigmoid",
     "silu",
+    "split",
     "sqrt",
     "tanh",
     "unpack",
@@ -70,17 +75,15 @@ _HOMES = {
     "gemm": "frontend.blas",
     "jit": "frontend.jit",
     "load_weight": "frontend.checkpoints",
-    **dict.fromkeys(("matmul", "scale", "unpack"), "frontend.product_functions"),
+    **dict.fromkeys(("matmul", "per_group", "scale", "unpack"), "frontend.product_functions"),
+    **dict.fromkeys(("pool", "quantize", "split"), "frontend.shape_functions"),
 }
-_UNSUPPORTED = ("per_group", "pool", "quantize", "split")
 
 if not TYPE_CHECKING:  # A visible __getattr__ would make type checkers accept any misspelling.
 
     def __getattr__(name):
         if name == "runtime":
             return _import_module("gemmc.runtime")
-        if name in _UNSUPPORTED:
-            raise _import_module("gemmc.frontend.errors").unsupported_attribute(f"gemmc.{name}")
         if name not in __all__:
             raise AttributeError(f"module 'gemmc' has no attribute '{name}'")
         home = _import_module(f"gemmc.{_HOMES.get(name, 'frontend.functions')}")

@@ -17,8 +17,8 @@ func.func @f(%x: tensor<?xf32>, %y: tensor<?x?xf32>) {
 // -----
 
 func.func @f(%x: tensor<?x?xf32>, %y: tensor<?x?xf32>) {
-  // expected-error @below {{does not support 'block'}}
-  %0 = "gemm.broadcast"(%x, %y) {dims = array<i64: 0, 1>, block = array<i64: 1, 128>} : (tensor<?x?xf32>, tensor<?x?xf32>) -> tensor<?x?xf32>
+  // expected-error @below {{has block = [1, 96]; each entry must be a power of two up to 128, or -1}}
+  %0 = "gemm.broadcast"(%x, %y) {dims = array<i64: 0, 1>, block = array<i64: 1, 96>} : (tensor<?x?xf32>, tensor<?x?xf32>) -> tensor<?x?xf32>
   return
 }
 

@@ -24,7 +24,7 @@ func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>) -> tensor<?x?xf32> {
 
 // -----
 
-// expected-error @below {{the function has 0 'gemm.matmul' ops; it must have exactly one}}
+// expected-error @below {{the function has no 'gemm.matmul'; it needs one}}
 func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>) -> tensor<?x?xf16> {
   %c = "gemm.transpose"(%a) : (tensor<?x?xf16>) -> tensor<?x?xf16>
   return %c : tensor<?x?xf16>
@@ -34,7 +34,7 @@ func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>) -> tensor<?x?xf16> {
 
 func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>) -> tensor<?x?xf32> {
   %c = "gemm.matmul"(%a, %b) : (tensor<?x?xf16>, tensor<?x?xf16>) -> tensor<?x?xf32>
-  // expected-error @below {{the function has 2 'gemm.matmul' ops; it must have exactly one}}
+  // expected-error @below {{is one of several products, and no result needs its elements}}
   %d = "gemm.matmul"(%a, %b) : (tensor<?x?xf16>, tensor<?x?xf16>) -> tensor<?x?xf32>
   return %c : tensor<?x?xf32>
 }

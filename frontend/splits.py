@@ -1,0 +1,44 @@
+"""What a split asks of the arrays that span all its parts. A kernel reads each part on its own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from gemmc.frontend.errors import error_at
+from gemmc.frontend.graph import SCALE
+from gemmc.frontend.labels import base_and_grain
+from gemmc.frontend.placement import Placement
+from gemmc.frontend.shapes import Labelling
+from gemmc.runtime.dtypes import DTYPES
+
+
+def parts_along(labelling: Labelling) -> dict[str, int]:
+    """The number of parts of each axis that is split."""
+    pairs = map(base_and_grain, labelling.extents)
+    return {base: grain.parts for base, grain in pairs if grain.parts > 1}
+
+
+def aligned_for_parts(placement: Placement, dtype: str, parts: Mapping[str, int]) -> Placement:
+    """A part may start less aligned than its array."""
+    for axis in placement.axes[-1] if placement.axes else ():
+        base, grain = base_and_grain(placement.labels[axis] or "")
+        if base in parts and grain.parts == 1:
+            element = 1 if placement.packed_axis is not None else DTYPES[dtype].bytes
+            start = placement.shape[axis] // parts[base] * element
+            return placement._replace(align=math.gcd(placement.align, start))
+    return placement
+
+
+def check_scale_blocks(labelling: Labelling) -> None:
+    parts = parts_along(labelling)
+    for use in labelling.uses:
+        if (node := labelling.graph.nodes[use.node]).op != SCALE:
+            continue
+        for label, block in zip(use.labels[-2:], node.block, strict=True):
+            if label in parts and (size := labelling.extents[label] // parts[label]) % block:
+                raise error_at(
+                    labelling.graph.sites[use.node],
+                    f"the product is split into {parts[label]} parts of {size}, but its scales "
+                    f"come in blocks of {block} along that axis; a part must be a multiple of it",
+                )
