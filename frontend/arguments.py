@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,8 +16,11 @@ from gemmc.frontend.promotion import type_of
 from gemmc.frontend.tracer import as_number
 from gemmc.runtime.arrays import ArrayView, is_array, view_of
 from gemmc.runtime.arrays.layout import MAX_ALIGNMENT
+from gemmc.runtime.bounded_cache import BoundedCache
 from gemmc.runtime.errors import Error
 from gemmc.runtime.weights import PARTS, Encoding, Weight
+
+_MAX_SPELLINGS = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +38,18 @@ class Static:
 
 
 Argument = ArrayView | Number | Static
+
+
+class _Place(int):
+    """Stands for the value at this index of a call's arguments."""
+
+
+class _Order(NamedTuple):
+    """Picks from a call's arguments, followed by the `defaults`."""
+
+    indices: list[int]
+    defaults: list[Any]
+    keywords: tuple[str, ...]
 
 
 class Binder:
@@ -56,6 +72,7 @@ class Binder:
             p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
         ]
         self._variadic = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "")
+        self._orders: BoundedCache[_Order] = BoundedCache(_MAX_SPELLINGS)
         self._plain_count = len(parameters) if len(parameters) == len(self._positional) else None
 
     def bind(
@@ -67,14 +84,29 @@ class Binder:
         """
         if len(args) == self._plain_count and not kwargs:
             return _open_weights(args), ()
+        spelling = len(args), *kwargs
+        order, defaults, keywords = self._orders.get(spelling) or self._orders.put(
+            spelling, self._order(len(args), kwargs)
+        )
+        given = *args, *kwargs.values(), *defaults
+        return _open_weights(tuple([given[index] for index in order])), keywords
+
+    def _order(self, count: int, names: Iterable[str]) -> _Order:
+        """Binds the places of a call's values instead of them, which serves every such call."""
+        places = {name: _Place(index) for index, name in enumerate(names, count)}
         try:
-            bound = self._signature.bind(*args, **kwargs)
+            bound = self._signature.bind(*map(_Place, range(count)), **places)
         except TypeError as error:
             parameters = ", ".join(self._signature.parameters)
             raise error_here(f"{self._name}({parameters}): {error}") from None
         bound.apply_defaults()
-        keywords = bound.kwargs
-        return _open_weights((*bound.args, *keywords.values())), tuple(keywords)
+        values = (*bound.args, *bound.kwargs.values())
+        unused = itertools.count(count + len(places))
+        return _Order(
+            [int(value) if type(value) is _Place else next(unused) for value in values],
+            [value for value in values if type(value) is not _Place],
+            tuple(bound.kwargs),
+        )
 
     def names(self, values: Sequence[Any], keywords: tuple[str, ...]) -> tuple[str, ...]:
         weights = {at: v.array_count for at, v in enumerate(values) if isinstance(v, Encoding)}

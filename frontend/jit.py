@@ -3,52 +3,41 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, overload
 
 from gemmc.dialect.config import Config, parse_preset
 from gemmc.dialect.targets import DEFAULT_TARGET, find_target
-from gemmc.frontend.arguments import Argument, Binder, describe, fingerprint, with_views
-from gemmc.frontend.errors import error_here, unsupported
+from gemmc.frontend.arguments import Binder, describe, with_views
+from gemmc.frontend.calls import Call, describe_out, listed, warm_key
+from gemmc.frontend.errors import error_here
 from gemmc.frontend.graph import Graph, is_recording
+from gemmc.frontend.grouping import check_alike, run_grouped
 from gemmc.frontend.kernels import Job, Kernels, Options
 from gemmc.frontend.resizing import with_rows
-from gemmc.frontend.rows import distinct_row_counts
+from gemmc.frontend.rows import cached_row_class, distinct_row_counts, row_counts, varying_extents
 from gemmc.frontend.specialization import Specialization, specialize
-from gemmc.frontend.staging import Launcher, kernel_arguments, require_direct
-from gemmc.frontend.tracer import as_number
+from gemmc.frontend.staging import Caller, kernel_arguments, require_direct
 from gemmc.frontend.tracing import Trace, traced_form
 from gemmc.frontend.tuning import Example, Tuner
 from gemmc.runtime import Kernel, device_for
-from gemmc.runtime.arrays import ArrayView
 from gemmc.runtime.bounded_cache import BoundedCache
 from gemmc.runtime.devices import stream_handle
 from gemmc.runtime.errors import Error
+from gemmc.runtime.grouping import in_problem, listed_problems
+from gemmc.runtime.notices import say_once
+from gemmc.runtime.shortcut import Shortcuts
+from gemmc.runtime.shortcut_source import Family
 
 _MAX_TRACES = 256
 _MAX_WARM_CALLS = 4096
 
 
-class _Call(NamedTuple):
-    """A call, traced."""
-
-    names: tuple[str, ...]
-    values: Sequence[Any]
-    arguments: list[Argument]
-    outs: list[ArrayView] | None
-    trace: Trace
-    graph: Graph
-
-    @property
-    def views(self) -> list[ArrayView]:
-        return [view for view in self.arguments if isinstance(view, ArrayView)]
-
-
 class _WarmCall(NamedTuple):
     trace: Trace
     graph: Graph
-    launcher: Launcher
+    caller: Caller
+    family: Family
 
 
 class Jitted:
@@ -63,6 +52,7 @@ class Jitted:
         self._kernels = Kernels(options)
         self._tuner = Tuner(self._kernels)
         self._traces: BoundedCache[Trace] = BoundedCache(_MAX_TRACES)
+        self._shortcuts = Shortcuts()
         self._warm: BoundedCache[_WarmCall] = BoundedCache(_MAX_WARM_CALLS)
 
     def __repr__(self) -> str:
@@ -78,16 +68,22 @@ class Jitted:
                 raise error_here("out= and stream= belong to the outermost jitted call")
             return self._function(*args, **kwargs)
         values, keywords = self._binder.bind(args, kwargs)
-        outs = _listed(out)
+        outs = None if out is None else listed(out)
+        spelled = (*values, keywords) if keywords else values
+        for shortcut in self._shortcuts.recent:
+            if (results := shortcut(spelled, outs, stream)) is not None:
+                return results
         try:
             seen, out_views = with_views(values), None if outs is None else with_views(outs)
-            key = _warm_key(seen, keywords, out_views)
+            key = warm_key(seen, keywords, out_views)
         except Error:
             key = None  # Never stored: tracing raises the error again, with the argument's name.
         warm = self._warm.get(key)
         if warm is None or warm.trace.graph() is not warm.graph:
             warm = self._warm.put(key, self._prepare(self._trace(values, keywords, outs), stream))
-        result = warm.launcher(seen, out_views, stream)
+        result = warm.caller(seen, out_views, stream)
+        if lesson := warm.caller.lesson(spelled, outs):
+            self._shortcuts.learn(lesson, warm.family)
         return (result,) if warm.graph.returns_tuple and type(result) is not tuple else result
 
     def reference(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -103,14 +99,14 @@ class Jitted:
         self, /, *args: Any, target: str | None = None, out: Any = None, **kwargs: Any
     ) -> Kernel:
         """The kernel for arguments like these, tuned for their sizes. It reads no data."""
-        call = self._trace(*self._binder.bind(args, kwargs), _listed(out), needs_data=False)
+        call = self._trace(*self._binder.bind(args, kwargs), listed(out), needs_data=False)
         specialization = self._specialize(call)
         require_direct(specialization.binding)
         return self._kernel_for(call, specialization, target, None)
 
     def specialize(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Specialization:
         """For tools: the problem that these arguments make, which `Kernels` can compile."""
-        call = self._trace(*self._binder.bind(args, kwargs), _listed(out), needs_data=False)
+        call = self._trace(*self._binder.bind(args, kwargs), listed(out), needs_data=False)
         return self._specialize(call)
 
     def precompile(
@@ -123,14 +119,14 @@ class Jitted:
         **kwargs: Any,
     ) -> None:
         """Fills the cache for arguments like these with each number of rows in `m`, in parallel."""
-        call = self._trace(*self._binder.bind(args, kwargs), _listed(out), needs_data=False)
+        call = self._trace(*self._binder.bind(args, kwargs), listed(out), needs_data=False)
         example = self._specialize(call)
 
-        def resized(rows: int) -> _Call:
+        def resized(rows: int) -> Call:
             arguments, outs = with_rows(rows, example.binding, call.arguments, call.outs)
             return call._replace(arguments=arguments, outs=outs)
 
-        counts = None if m is None else distinct_row_counts(_row_counts(m), example.binding)
+        counts = None if m is None else distinct_row_counts(row_counts(m), example.binding)
         chosen = self._target_for(call, target)
         jobs = []
         for each in [call] if counts is None else map(resized, counts):
@@ -140,8 +136,32 @@ class Jitted:
         for failure in self._kernels.compile_all(jobs).values():
             raise failure
 
-    def grouped(self, problems: object) -> None:
-        raise unsupported(".grouped, for unrelated problems in one launch,")
+    def grouped(self, problems: Sequence[Sequence[Any]], *, stream: Any = None) -> list[Any]:
+        """Runs the function on each tuple of arguments, all in one launch."""
+        if is_recording():
+            raise error_here(".grouped cannot be called inside a jitted function")
+        try:
+            listed_problems(problems)
+        except Error as error:
+            raise error_here(str(error)) from None
+        calls = []
+        for index, args in enumerate(problems):
+            with in_problem(index):
+                calls.append(self._trace(*self._binder.bind(tuple(args), {}), None))
+        if not calls:
+            return []
+        check_alike(calls[0].names, [call.arguments for call in calls])
+        if self._kernels.options.tune:
+            say_once("tune=True does not measure .grouped calls, so the cost model's choice stands")
+        results = run_grouped(
+            self._kernels,
+            self._target_for(calls[0], None),
+            [call.seen for call in calls],
+            lambda index: self._specialize(calls[index]),
+            stream,
+        )
+        wrap = calls[0].graph.returns_tuple and type(results[0]) is not tuple
+        return [(each,) for each in results] if wrap else results
 
     def _trace(
         self,
@@ -149,73 +169,50 @@ class Jitted:
         keywords: tuple[str, ...],
         outs: Sequence[Any] | None,
         needs_data: bool = True,
-    ) -> _Call:
+    ) -> Call:
         names = self._binder.names(values, keywords)
         arguments = [
             describe(name, value, needs_data) for name, value in zip(names, values, strict=True)
         ]
-        views = None if outs is None else [_describe_out(out, needs_data) for out in outs]
+        views = None if outs is None else [describe_out(out, needs_data) for out in outs]
         forms = tuple(map(traced_form, arguments))
         key = forms, keywords
         trace = self._traces.get(key) or self._traces.put(key, Trace(self._function, *key))
-        return _Call(names, values, arguments, views, trace, trace.graph())
+        return Call(names, values, arguments, views, trace, trace.graph())
 
-    def _specialize(self, call: _Call) -> Specialization:
+    def _specialize(self, call: Call) -> Specialization:
         return specialize(self._name, call.graph, call.names, call.arguments, call.outs)
 
-    def _prepare(self, call: _Call, stream: Any) -> _WarmCall:
+    def _prepare(self, call: Call, stream: Any) -> _WarmCall:
         specialization = self._specialize(call)
         kernel = self._kernel_for(call, specialization, None, stream)
-        return _WarmCall(call.trace, call.graph, Launcher(kernel, specialization.binding))
+        rows = varying_extents(specialization)
+        family = Family(
+            rows, cached_row_class, call.graph, call.trace.graph, call.graph.returns_tuple
+        )
+        return _WarmCall(call.trace, call.graph, Caller(kernel, specialization.binding), family)
 
     def _kernel_for(
-        self, call: _Call, specialization: Specialization, target: str | None, stream: Any
+        self, call: Call, specialization: Specialization, target: str | None, stream: Any
     ) -> Kernel:
         target = self._target_for(call, target)
         config = self._config_for(call, specialization, target, stream)
         return self._kernels.get(specialization, target, config)
 
     def _config_for(
-        self, call: _Call, specialization: Specialization, target: str, stream: Any
+        self, call: Call, specialization: Specialization, target: str, stream: Any
     ) -> Config:
-        pairs = zip(call.arguments, call.values, strict=True)
-        seen = [view if isinstance(view, ArrayView) else value for view, value in pairs]
         example = Example(
             call.views,
             None if stream is None else stream_handle(stream),
-            functools.partial(kernel_arguments, specialization.binding, seen, call.outs),
+            functools.partial(kernel_arguments, specialization.binding, call.seen, call.outs),
         )
         return self._tuner.config(specialization, target, example)
 
-    def _target_for(self, call: _Call, target: str | None) -> str:
+    def _target_for(self, call: Call, target: str | None) -> str:
         if target is not None:
             return find_target(target).name
         return self._target or device_for(call.views).target or DEFAULT_TARGET
-
-
-def _listed(out: Any) -> Sequence[Any] | None:
-    return out if out is None or isinstance(out, (tuple, list)) else (out,)
-
-
-def _warm_key(values: Sequence[Any], keywords: tuple[str, ...], outs: Sequence[Any] | None) -> Any:
-    results = None if outs is None else tuple(map(fingerprint, outs))
-    # The device decides the target of host arrays.
-    return tuple(map(fingerprint, values)), keywords, results, os.environ.get("GEMMC_DEVICE")
-
-
-def _describe_out(out: object, needs_data: bool) -> ArrayView:
-    view = describe("out", out, needs_data)
-    if not isinstance(view, ArrayView):
-        raise error_here(f"out= takes an array or a tuple of arrays, found {type(out).__name__}")
-    return view
-
-
-def _row_counts(m: object) -> list[int]:
-    counts = [as_number(rows) for rows in (m if isinstance(m, Iterable) else [m])]
-    valid = [rows for rows in counts if type(rows) is int and rows >= 0]
-    if len(valid) != len(counts):
-        raise error_here(f"m= takes numbers of rows, such as range(1, 257), found {m!r}")
-    return valid
 
 
 @overload

@@ -70,15 +70,17 @@ class Kernels:
             workload = workload or self._workloads.put(problem, _workload(problem))
         return Question(workload, specialization.sizes, target, options.preset, options.max_sms)
 
-    def planned(self, specialization: Specialization, target: str) -> Config:
+    def planned(self, specialization: Specialization, target: str, table: bool = False) -> Config:
         """The cost model's choice."""
         sizes = specialization.sizes
-        key = specialization.problem, replace(sizes, m=row_class(sizes.m)), target
+        key = specialization.problem, replace(sizes, m=row_class(sizes.m)), target, table
         if config := self._choices.get(key):
             return config
         question = self.question(specialization, target)
+        # A table's launch has no workspace for split sums to meet in.
+        preset = ({"split_k": 1} if table else {}) | question.preset
         try:
-            config = _plan(question, question.preset, self.options.batch_invariant)
+            config = _plan(question, preset, self.options.batch_invariant)
         except Error as error:
             raise error_at(specialization.problem.sites[0], str(error)) from None
         return self._choices.put(key, config)

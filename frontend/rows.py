@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable
 
 from gemmc.dialect.workload import M
 from gemmc.frontend.binding import Binding
+from gemmc.frontend.errors import error_here
+from gemmc.frontend.specialization import Specialization
+from gemmc.frontend.tracer import as_number
 from gemmc.passes.planning import row_class
 from gemmc.runtime.arrays.layout import MAX_ALIGNMENT
 
+cached_row_class = functools.lru_cache(maxsize=2**16)(row_class)
 
-def row_extents(binding: Binding) -> dict[str, int]:
+
+def varying_extents(specialization: Specialization) -> tuple[str, ...]:
+    """The signature's extents that the choice of kernel sees only through the `row_class`."""
+    extents = _row_extents(specialization.binding)
+    return tuple(extents) if math.prod(extents.values()) == specialization.sizes.m else ()
+
+
+def _row_extents(binding: Binding) -> dict[str, int]:
     """The signature's extents that fold into the product's rows and into nothing else."""
     along: dict[bool, dict[str, int]] = {True: {}, False: {}}
     for source, parameter in zip(binding.sources, binding.signature.arguments, strict=True):
@@ -25,9 +37,17 @@ def row_extents(binding: Binding) -> dict[str, int]:
     }
 
 
+def row_counts(m: object) -> list[int]:
+    counts = [as_number(rows) for rows in (m if isinstance(m, Iterable) else [m])]
+    valid = [rows for rows in counts if type(rows) is int and rows >= 0]
+    if len(valid) != len(counts):
+        raise error_here(f"m= takes numbers of rows, such as range(1, 257), found {m!r}")
+    return valid
+
+
 def distinct_row_counts(counts: Iterable[int], binding: Binding) -> list[int]:
     """The largest of each set of counts that get one kernel, from the least."""
-    extents = row_extents(binding)
+    extents = _row_extents(binding)
     if extents.pop(binding.extent_names.get(M, M), None) is None:
         return sorted(set(counts))
     leading = math.prod(extents.values())

@@ -15,9 +15,10 @@ from gemmc.frontend.placement import Placement, row_major
 from gemmc.runtime import Kernel
 from gemmc.runtime.arrays import ArrayView, view_of
 from gemmc.runtime.devices import stream_handle
+from gemmc.runtime.shortcut import Lesson
 
 
-class Launcher:
+class Caller:
     def __init__(self, kernel: Kernel, binding: Binding) -> None:
         self._kernel = kernel
         self._sources = binding.sources
@@ -25,6 +26,10 @@ class Launcher:
         self._positions = [source.position for source in binding.sources]
         placements = (*(source.placement for source in binding.sources), *binding.results)
         self._is_direct = all(placement.is_direct for placement in placements if placement)
+
+    def lesson(self, values: Sequence[Any], outs: Sequence[Any] | None) -> Lesson | None:
+        """None if the call needs copies."""
+        return self._kernel.lesson(self._positions, values, outs) if self._is_direct else None
 
     def __call__(self, seen: Sequence[Any], out_views: Sequence[Any] | None, stream: Any) -> Any:
         """Arrays come as views. One result goes back bare and several as a tuple."""
@@ -64,11 +69,11 @@ def kernel_arguments(
     return arguments, None if outs is None else list(map(staged, outs, binding.results))
 
 
-def require_direct(binding: Binding) -> None:
+def require_direct(binding: Binding, taker: str = "a compiled kernel") -> None:
     """A kernel on its own takes each array once, as it is."""
     positions = [source.position for source in binding.sources]
     parameters = binding.signature.arguments
-    advice = "a compiled kernel reads and writes arrays in place, so"
+    advice = f"{taker} reads and writes arrays in place, so"
     for (position, _, placement), parameter in zip(binding.sources, parameters, strict=True):
         if placement and placement.expanded:
             raise error_here(f"{advice} broadcast '{parameter.name}' to {placement.shape}, densely")
@@ -78,8 +83,8 @@ def require_direct(binding: Binding) -> None:
             raise error_here(f"{advice} '{parameter.name}' must be contiguous on its packed axis")
         if positions.count(position) > 1:
             raise error_here(
-                f"'{parameter.name}' is used in two ways that need different views, which a "
-                "compiled kernel cannot take; give each use an argument of its own"
+                f"'{parameter.name}' is used in two ways that need different views, which "
+                f"{taker} cannot take; give each use an argument of its own"
             )
     if any(placement.copied for placement in binding.results):
         raise error_here(f"{advice} out= must be made contiguous")

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from gemmc.runtime.description import Expression
@@ -46,6 +46,34 @@ class Expressions:
             dividing = ", ".join(text for text in self._texts if re.search("[/%]|ceildiv", text))
             raise Error(f"the kernel's description divides by zero in: {dividing}") from None
         return results
+
+
+def python_source(text: Expression, names: Mapping[str, str]) -> str:
+    """The checked expression as plain Python in parentheses, with other text for each name."""
+    return f"({ast.unparse(_Inliner(names).visit(_parse(text, names)))})"
+
+
+def function_of(parameters: Sequence[str], source: str, **scope: Any) -> Callable[..., Any]:
+    """`source` is made of what `python_source` returns, and of our own text."""
+    function: Callable[..., Any] = eval(
+        f"lambda {', '.join(parameters)}: {source}", _GLOBALS | scope
+    )
+    return function
+
+
+class _Inliner(ast.NodeTransformer):
+    def __init__(self, names: Mapping[str, str]) -> None:
+        self._names = names
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return ast.Name(self._names.get(node.id, node.id))
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        arguments = [self.visit(argument) for argument in node.args]
+        if ast.unparse(node.func) != "ceildiv":
+            return ast.Call(node.func, arguments, [])
+        negated = ast.UnaryOp(ast.USub(), arguments[0])
+        return ast.UnaryOp(ast.USub(), ast.BinOp(negated, ast.FloorDiv(), arguments[1]))
 
 
 def names_in(text: Expression) -> list[str]:

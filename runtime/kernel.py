@@ -7,22 +7,17 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from gemmc.runtime import files, kernel_file
-from gemmc.runtime.arrays import ArrayView, view_of
-from gemmc.runtime.arrays.memory import span
-from gemmc.runtime.bounded_cache import BoundedCache
+from gemmc.runtime import files, grouping, kernel_file, placing
+from gemmc.runtime.arrays import ArrayView
 from gemmc.runtime.description import Program
 from gemmc.runtime.devices import device_for, gpu_of, stream_handle
-from gemmc.runtime.devices.gpu import Gpu, PackedLaunch
+from gemmc.runtime.devices.gpu import Gpu
 from gemmc.runtime.errors import Error
-from gemmc.runtime.expressions import Values
-from gemmc.runtime.planning import Plan, Planner
-from gemmc.runtime.validation import validate
+from gemmc.runtime.launcher import Launcher
+from gemmc.runtime.planning import Plan, planner_for
+from gemmc.runtime.shortcut import Lesson, Shortcuts
+from gemmc.runtime.validation import has_table, validate
 from gemmc.runtime.variants import CompiledVariant, choose
-
-_MAX_PLANS = 1024
-_MAX_PREPARED_CALLS = 2048
-_MAX_WORKSPACES = 8
 
 
 class Kernel:
@@ -33,13 +28,14 @@ class Kernel:
         self.max_sms = max_sms
         try:
             validate(program)
-            self._planner = Planner(program.signature)
+            self._planner = planner_for(program.signature)
             self._variants = [CompiledVariant(v, self._planner, max_sms) for v in program.variants]
         except Error as error:
             raise Error(f"the description of {program.name!r} is invalid: {error}") from None
         _check_max_sms(max_sms, program)
-        self._plans: BoundedCache[Plan] = BoundedCache(_MAX_PLANS)
-        self._prepared: BoundedCache[_PreparedCall] = BoundedCache(_MAX_PREPARED_CALLS)
+        self._has_table = has_table(program)
+        self._launchers: dict[int, Launcher] = {}
+        self._shortcuts = Shortcuts()
 
     @property
     def name(self) -> str:
@@ -88,16 +84,32 @@ class Kernel:
                 f"stream= by keyword; found {next(iter(others))}="
             )
         outs = out if out is None or isinstance(out, (tuple, list)) else (out,)
-        return self.run(args, outs, stream)
+        try:
+            args = self._planner.open_weights(args)
+        except Error as error:
+            raise Error(f"{self.name}: {error}") from None
+        for shortcut in self._shortcuts.recent:
+            if (results := shortcut(args, outs, stream)) is not None:
+                return results
+        results = self.run(args, outs, stream)
+        self._shortcuts.learn(self.lesson(range(len(args)), args, outs))
+        return results
+
+    def lesson(
+        self, positions: Sequence[int], args: Sequence[Any], outs: Sequence[Any] | None
+    ) -> Lesson:
+        """For a caller's own `Shortcuts`: this kernel served the `args` at `positions`."""
+        return Lesson(self._planner, self._launcher, positions, args, outs)
 
     def run(self, args: Sequence[Any], outs: Sequence[Any] | None, stream: Any) -> Any:
         """The same call. An array that the caller has read already may come as its `ArrayView`."""
         try:
+            if self._has_table:
+                raise Error("it was compiled for a list of problems; call .grouped([args, ...])")
             views, numbers = self._planner.read_arguments(args)
             outputs = [] if outs is None else self._planner.read_outputs(outs)
             views += outputs
-            key = tuple([(view.dtype, view.shape, view.strides, view.device) for view in views])
-            plan = self._plans.get(key) or self._plans.put(key, self._planner.plan(views))
+            plan = self._planner.plan(views)
             handle = None if stream is None else stream_handle(stream)
             ordinal = views[0].device
             if ordinal is None:
@@ -111,6 +123,19 @@ class Kernel:
             results.append(view.owner)
         return results[0] if len(results) == 1 else tuple(results)
 
+    def grouped(self, problems: Sequence[Sequence[Any]], *, stream: Any = None) -> list[Any]:
+        """Runs each tuple of arguments, all in one launch. The kernel must have a table."""
+        try:
+            if not self._has_table:
+                raise Error("it was compiled for one problem; a jitted function has .grouped")
+            handle = None if stream is None else stream_handle(stream)
+            if not grouping.listed_problems(problems):
+                return []
+            results = grouping.run_group(self._planner, self._variants, problems, handle)
+        except Error as error:
+            raise type(error)(f"{self.name}: {error}") from None
+        return [each[0] if len(each) == 1 else tuple(each) for each in results]
+
     def _run_on_device_arrays(
         self,
         gpu: Gpu,
@@ -119,34 +144,28 @@ class Kernel:
         numbers: Sequence[int | float],
         stream: int | None,
     ) -> list[Any]:
-        """The path whose cost counts: a warm call allocates, looks up twice and launches."""
+        self._planner.check_aliasing(views)
         library = views[0].library
-        results, addresses = [], [view.address for view in views]
-        for dtype, shape, strides in plan.allocations:
-            result, address = library.empty(dtype, shape, strides, gpu.ordinal, stream)
-            results.append(result)
-            addresses.append(address)
+        results, addresses = placing.on_device(plan, views, stream)
+        launcher = self._launcher(gpu.ordinal)
+        if launcher((*numbers, *addresses, *plan.geometry.values()), library, stream):
+            return results
 
-        # `repr` tells -0.0 from 0.0, and lets a NaN equal itself.
-        key = (plan, *addresses, *map(repr, numbers))
-        call = self._prepared.get(key)
-        if call is None:
-            self._planner.check_aliasing(views)
-            values = self._planner.values(plan, addresses, numbers)
-            call = _PreparedCall(choose(self._variants, values, gpu), values, gpu)
-            self._prepared.put(key, call)
-
+        values = self._planner.values(plan, addresses, numbers)
+        variant = choose(self._variants, values, gpu)
         workspace = 0
-        if call.workspace_bytes:
-            # Freed on return. The allocator reuses it only later on the same stream, or graph.
-            _owner, workspace = library.empty(
-                "u8", (call.workspace_bytes,), (1,), gpu.ordinal, stream
-            )
-        if stream is None:
-            stream = library.current_stream(gpu.ordinal)
-        counters = gpu.counters(stream) if call.needs_counters else 0
-        gpu.launch(call.launches(workspace, counters), stream)
+        if size := variant.workspace_bytes(values, gpu):
+            _owner, workspace = library.empty("u8", (size,), (1,), gpu.ordinal, stream)
+        handle = library.current_stream(gpu.ordinal) if stream is None else stream
+        with gpu.current():
+            counters = gpu.counters.address(handle) if variant.needs_counters else 0
+            gpu.launch(variant.bind(values, gpu, workspace, counters), handle)
         return results
+
+    def _launcher(self, ordinal: int) -> Launcher:
+        if ordinal not in self._launchers:
+            self._launchers[ordinal] = Launcher(self._variants, self._planner, gpu_of(ordinal))
+        return self._launchers[ordinal]
 
     def _run_on_host_arrays(
         self,
@@ -158,18 +177,8 @@ class Kernel:
         self._planner.check_aliasing(views)
         device = device_for(views)
         with device.host_call(plan.work, stream) as call:
-            results = [views[0].library.empty(*new, None, None)[0] for new in plan.allocations]
-            fresh = [view_of(result) for result in results]
-            for view in fresh:
-                if view.address:
-                    # An element that the kernel misses then reads as NaN, never as an old answer.
-                    span(view).fill(0xFF)
-            arrays = [*views, *fresh]
-            first_result = len(arrays) - len(self.program.signature.results)
-            addresses = [
-                call.place(view, writable=index >= first_result) if view.address else 0
-                for index, view in enumerate(arrays)
-            ]
+            count = len(self.program.signature.results)
+            results, addresses = placing.from_host(plan, views, call, count)
             values = self._planner.values(plan, addresses, numbers)
             variant = choose(self._variants, values, device)
             size = variant.workspace_bytes(values, device)
@@ -177,25 +186,6 @@ class Kernel:
             counters = call.counters() if variant.needs_counters else 0
             call.run(variant.bind(values, device, workspace, counters))
         return results
-
-
-class _PreparedCall:
-    """A checked call at known addresses, ready for the driver but for its workspace."""
-
-    def __init__(self, variant: CompiledVariant, values: Values, gpu: Gpu) -> None:
-        self._variant = variant
-        self._values = values
-        self._gpu = gpu
-        self._packed: BoundedCache[list[PackedLaunch]] = BoundedCache(_MAX_WORKSPACES)
-        self.workspace_bytes = variant.workspace_bytes(values, gpu)
-        self.needs_counters = variant.needs_counters
-
-    def launches(self, *scratch: int) -> list[PackedLaunch]:
-        packed = self._packed.get(scratch)
-        if packed is None:
-            bound = self._variant.bind(self._values, self._gpu, *scratch)
-            packed = self._packed.put(scratch, [PackedLaunch(launch) for launch in bound])
-        return packed
 
 
 def _check_max_sms(max_sms: int | None, program: Program) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 from gemmc.runtime.arrays import ArrayView, fold, view_of
 from gemmc.runtime.arrays.layout import as_bytes, dense_strides
 from gemmc.runtime.arrays.overlap import overlaps, overlaps_itself, same_view
+from gemmc.runtime.bounded_cache import BoundedCache
 from gemmc.runtime.description import Parameter, Signature
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
@@ -18,6 +20,7 @@ from gemmc.runtime.scalars import checked_number
 from gemmc.runtime.weights import Weight
 
 MAX_ELEMENTS = 2**56
+_MAX_PLANS = 4096
 
 
 class Allocation(NamedTuple):
@@ -42,7 +45,7 @@ class Planner:
     """One signature, prepared for checking calls. Lists of views hold only the arrays."""
 
     def __init__(self, signature: Signature) -> None:
-        self._signature = signature
+        self.signature = signature
         self.parameters = signature.arguments + signature.results
         arrays = {i: p for i, p in enumerate(self.parameters) if p.shape is not None}
         numbers = {i: p for i, p in enumerate(self.parameters) if p.shape is None}
@@ -62,6 +65,8 @@ class Planner:
         self.float_names = {f"arg{i}" for i, p in numbers.items() if _is_float(p)}
         self.integer_names = {*self._address_names, *self._number_names, *self._geometry_names}
         self.integer_names -= self.float_names
+        self.number_count = len(numbers)
+        self.value_names = (*self._number_names, *self._address_names, *self._geometry_names)
 
         # The first argument axis that bears a name decides that name's extent.
         self._sources: dict[str, tuple[int, int]] = {}
@@ -69,13 +74,15 @@ class Planner:
             for axis, extent in enumerate(parameter.shape or ()):
                 if extent.isidentifier() and extent not in FUNCTIONS:
                     self._sources.setdefault(extent, (index, axis))
+        self.extents = {name: (list(arrays)[i], axis) for name, (i, axis) in self._sources.items()}
+        """For each name in the shapes, the parameter and the axis that it is read from."""
+        self._plans: BoundedCache[Plan] = BoundedCache(_MAX_PLANS)
         self._shapes = [Expressions(p.shape or (), self._sources) for p in self._arrays]
 
     def read_arguments(self, args: Sequence[Any]) -> tuple[list[ArrayView], list[int | float]]:
         """Splits a call's arguments into arrays and numbers. An array may come as its view."""
-        parameters = self._signature.arguments
-        if Weight in map(type, args):
-            args = self._open_weights(args)
+        parameters = self.signature.arguments
+        args = self.open_weights(args)
         if len(args) != len(parameters):
             names = ", ".join(parameter.name for parameter in parameters)
             raise Error(f"takes {len(parameters)} arguments ({names}), but {len(args)} were given")
@@ -91,7 +98,7 @@ class Planner:
         return views, numbers
 
     def read_outputs(self, arrays: Sequence[Any]) -> list[ArrayView]:
-        count = len(self._signature.results)
+        count = len(self.signature.results)
         if len(arrays) != count:
             raise Error(f"out= needs {count} arrays, one for each result, but has {len(arrays)}")
         try:
@@ -105,6 +112,10 @@ class Planner:
 
     def plan(self, views: Sequence[ArrayView]) -> Plan:
         """`views` are the array arguments, followed by those of `out=` if it was given."""
+        key = tuple([(view.dtype, view.shape, view.strides, view.device) for view in views])
+        return self._plans.get(key) or self._plans.put(key, self._new_plan(views))
+
+    def _new_plan(self, views: Sequence[ArrayView]) -> Plan:
         for index in range(len(views)):
             self._check_type_and_device(index, views)
         views = [self._as_seen(index, view) for index, view in enumerate(views)]
@@ -154,13 +165,16 @@ class Planner:
                 if not same_view(views[other], views[index]):
                     raise Error(f"{clash}; to work in place they must be the very same view")
 
-    def _open_weights(self, args: Sequence[Any]) -> list[Any]:
+    def open_weights(self, args: Sequence[Any]) -> Sequence[Any]:
+        """Each weight as its arrays, if it has the encoding that the kernel takes."""
+        if Weight not in map(type, args):
+            return args
         opened: list[Any] = []
         for value in args:
             if type(value) is not Weight:
                 opened.append(value)
                 continue
-            for parameter in self._signature.arguments[len(opened) :][:1]:
+            for parameter in self.signature.arguments[len(opened) :][:1]:
                 if parameter.encoding != str(value.encoding):
                     wanted = parameter.encoding and f"one of {parameter.encoding}"
                     raise Error(
@@ -184,7 +198,7 @@ class Planner:
         result = index - len(self._inputs)
         if result < 0:
             return self._inputs[index].name
-        return "out" if len(self._signature.results) == 1 else f"out[{result}]"
+        return "out" if len(self.signature.results) == 1 else f"out[{result}]"
 
     def _check_type_and_device(self, index: int, views: Sequence[ArrayView]) -> None:
         parameter, view, label = self._arrays[index], views[index], self._label(index)
@@ -248,6 +262,12 @@ class Planner:
             operands = sorted(elements[: len(self._inputs)])[-2:]
             work = max(work, math.isqrt(math.prod(operands) * largest_result))
         return max(int(work), largest_result)
+
+
+@functools.lru_cache(maxsize=256)
+def planner_for(signature: Signature) -> Planner:
+    """Kernels of one signature share their plans."""
+    return Planner(signature)
 
 
 def _allocation(result: Parameter, shape: tuple[int, ...]) -> Allocation:

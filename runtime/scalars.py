@@ -14,7 +14,7 @@ import numpy as np
 from gemmc.runtime.dtypes import ARRAY_TYPES, DTYPES, DType
 from gemmc.runtime.errors import Error
 
-_STRUCT_CODES = {
+STRUCT_CODES = {
     **{"f16": "e", "f32": "f", "f64": "d", "bool": "?", "pointer": "Q"},
     **{"i8": "b", "u8": "B", "i16": "h", "u16": "H", "i32": "i", "u32": "I", "i64": "q"},
 }
@@ -45,9 +45,15 @@ def checked_number(value: Any, dtype: DType) -> int | float:
 
 def packer(dtype: str) -> Callable[[Any], bytes]:
     """Gives a value's bytes, or raises `struct.error` or `OverflowError` if it does not fit."""
-    if dtype in _STRUCT_CODES:
-        return struct.Struct("<" + _STRUCT_CODES[dtype]).pack
+    if dtype in STRUCT_CODES:
+        return struct.Struct("<" + STRUCT_CODES[dtype]).pack
     return lambda value: np.array(float(value)).astype(DTYPES[dtype].numpy).tobytes()
+
+
+def finite_range(dtype: DType) -> tuple[float, float]:
+    if dtype.kind == "float":
+        return -_largest(dtype.name), _largest(dtype.name)
+    return _integer_range(dtype)
 
 
 def _integer_range(dtype: DType) -> tuple[int, int]:
@@ -59,7 +65,7 @@ def _integer_range(dtype: DType) -> tuple[int, int]:
 
 @functools.cache
 def _largest(dtype: str) -> float:
-    if dtype in _STRUCT_CODES:
+    if dtype in STRUCT_CODES:
         return float(np.finfo(DTYPES[dtype].numpy).max)
     import ml_dtypes
 

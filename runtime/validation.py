@@ -22,6 +22,17 @@ def validate(program: Program) -> None:
         _require(bool(_TARGET.fullmatch(variant.target)), f"{variant.target!r} is not a target")
         for launch in variant.launches:
             _validate_launch(launch)
+        if has_table(program):
+            _require(
+                len(variant.launches) == 1 and variant.workspace_bytes == "0",
+                "a kernel for a group of problems must be one launch with no workspace; "
+                "a split sum and a reduction across tiles need more",
+            )
+            _require(bool(variant.launches[0].table), "only some of its variants have a table")
+
+
+def has_table(program: Program) -> bool:
+    return any(launch.table for variant in program.variants for launch in variant.launches)
 
 
 def _require(condition: bool, problem: str) -> None:
@@ -68,7 +79,7 @@ def _validate_launch(launch: Launch) -> None:
         0 <= launch.shared_bytes <= 2**20,
         f"a block has {launch.shared_bytes} bytes of shared memory, not 0 to 2^20",
     )
-    for parameter in launch.parameters:
+    for parameter in launch.parameters + launch.table:
         if isinstance(parameter, Scalar):
             _require(parameter.dtype in SCALAR_TYPES, f"{parameter.dtype!r} is not a scalar type")
         else:

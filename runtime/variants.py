@@ -15,6 +15,9 @@ from gemmc.runtime.planning import MAX_ELEMENTS, Planner
 from gemmc.runtime.scalars import packer
 
 MAX_BLOCKS = 2**31 - 1
+# A persistent kernel counts past the last item, and that must still fit an i32.
+MAX_ITEMS = 2**30
+RECORD_ALIGNMENT = 128
 
 
 class _ScalarParameter:
@@ -57,17 +60,46 @@ class _TensorMapParameter:
         )
 
 
+def _compiled(
+    parameters: Sequence[Scalar | TensorMap], integers: Collection[str], floats: Collection[str]
+) -> list[_ScalarParameter | _TensorMapParameter]:
+    return [
+        _ScalarParameter(parameter, integers, floats)
+        if isinstance(parameter, Scalar)
+        else _TensorMapParameter(parameter, integers)
+        for parameter in parameters
+    ]
+
+
 class _CompiledLaunch:
     def __init__(self, launch: Launch, planner: Planner) -> None:
-        integers = planner.integer_names | {"workspace", "counters", "resident_clusters"}
+        integers, floats = planner.integer_names, planner.float_names
+        self._items = Expressions([launch.items], integers)
+        self._table = _compiled(launch.table, integers, floats)
+        if launch.table:
+            integers, floats = {"table", "problems", "total_items"}, set()
+        integers = integers | {"workspace", "counters", "resident_clusters"}
         self._cluster = launch.cluster
         self._blocks = Expressions([launch.blocks], integers)
-        self._parameters = [
-            _ScalarParameter(parameter, integers, planner.float_names)
-            if isinstance(parameter, Scalar)
-            else _TensorMapParameter(parameter, integers)
-            for parameter in launch.parameters
-        ]
+        self._parameters = _compiled(launch.parameters, integers, floats)
+
+    def table(self, problems: Sequence[Values], device: Device) -> tuple[bytes, int]:
+        table, total = bytearray(), 0
+        maps = [each for each in self._table if isinstance(each, _TensorMapParameter)]
+        scalars = [each for each in self._table if isinstance(each, _ScalarParameter)]
+        for index, values in enumerate(problems):
+            (items,) = self._items(values)
+            total += items
+            if items < 0 or total > MAX_ITEMS:
+                raise Error(f"the problems have {total} work items; a launch takes up to 2^30")
+            try:
+                table += b"".join(each.encode(values, device) for each in maps)
+                table += total.to_bytes(8, "little")
+                table += b"".join(each.encode(values, device).ljust(8, b"\0") for each in scalars)
+            except Error as error:
+                raise Error(f"problem {index}: {error}") from None
+            table += bytes(-len(table) % RECORD_ALIGNMENT)
+        return bytes(table), total
 
     def bind(self, values: Values, device: Device, entry: Entry) -> BoundLaunch | None:
         (blocks,) = self._blocks(values)
@@ -86,7 +118,7 @@ class CompiledVariant:
     """A variant with its expressions compiled, and its code loaded where it has run."""
 
     def __init__(self, variant: Variant, planner: Planner, max_sms: int | None) -> None:
-        self._variant = variant
+        self.variant = variant
         self._parameters = planner.parameters
         self._max_sms = max_sms
         self._guard = Expressions([a.condition for a in variant.guard], planner.integer_names)
@@ -105,19 +137,19 @@ class CompiledVariant:
     def refusal(self, values: Values, device: Device) -> str | None:
         """Why this variant cannot take the call, if it cannot."""
         if device not in self._refusals:
-            self._refusals[device] = device.refusal(self._variant)
+            self._refusals[device] = device.refusal(self.variant)
         if reason := self._refusals[device]:
             return reason
         holds = self._guard(values)
         if all(holds):
             return None
-        return _explain(self._variant.guard[holds.index(0)], values, self._parameters)
+        return _explain(self.variant.guard[holds.index(0)], values, self._parameters)
 
     def workspace_bytes(self, values: Values, device: Device) -> int:
-        values["resident_clusters"] = max(self._load(device)[1], default=1)
+        values["resident_clusters"] = max(self.load(device)[1], default=1)
         (size,) = self._workspace_bytes(values)
         if not 0 <= size <= MAX_ELEMENTS:
-            raise Error(f"the workspace, {self._variant.workspace_bytes}, is not 0 to 2^56 bytes")
+            raise Error(f"the workspace, {self.variant.workspace_bytes}, is not 0 to 2^56 bytes")
         return int(size)
 
     def bind(
@@ -125,16 +157,20 @@ class CompiledVariant:
     ) -> list[BoundLaunch]:
         values = {**values, "workspace": workspace, "counters": counters}
         launches = []
-        for launch, entry, resident in zip(self._launches, *self._load(device), strict=True):
+        for launch, entry, resident in zip(self._launches, *self.load(device), strict=True):
             values["resident_clusters"] = resident
             if bound := launch.bind(values, device, entry):
                 launches.append(bound)
         return launches
 
-    def _load(self, device: Device) -> tuple[list[Entry], list[int]]:
+    def table(self, problems: Sequence[Values], device: Device) -> tuple[bytes, int]:
+        """The records of these problems, and their work items in all."""
+        return self._launches[0].table(problems, device)
+
+    def load(self, device: Device) -> tuple[list[Entry], list[int]]:
         """Each launch's entry, and the clusters that it may keep resident."""
         if device not in self._loaded:
-            entries = [device.load(self._variant, launch) for launch in self._variant.launches]
+            entries = [device.load(self.variant, launch) for launch in self.variant.launches]
             self._loaded[device] = entries, [self._resident_clusters(entry) for entry in entries]
         return self._loaded[device]
 

@@ -14,8 +14,15 @@ from gemmc.runtime.errors import Error
 _TORCH_TYPES = {name: t.torch for name, t in ARRAY_TYPES.items() if hasattr(torch, t.library_name)}
 _NAMES = {torch_type: name for name, torch_type in _TORCH_TYPES.items()}
 
+# What PyTorch's own compiled code allocates with: it skips the dispatcher, and takes a third of the
+# time. It knows only the current device and stream.
+_empty_here = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+
 
 class TorchArrays:
+    plain_types = frozenset({torch.Tensor, torch.nn.Parameter})
+    is_grad_enabled = staticmethod(torch.is_grad_enabled)
+
     def __init__(self) -> None:
         self._devices: dict[int | None, Any] = {None: torch.device("cpu")}
 
@@ -57,6 +64,16 @@ class TorchArrays:
         device: int | None,
         stream: int | None,
     ) -> tuple[Any, int]:
+        if device is not None and stream is not None and stream == self.current_stream(device):
+            stream = None
+        if (
+            stream is None
+            and device is not None
+            and _empty_here
+            and device == torch._C._cuda_getDevice()
+        ):
+            array = _empty_here(tuple(shape), tuple(strides), _TORCH_TYPES[dtype])
+            return array, array.data_ptr()
         place = self._devices.get(device)
         if place is None:
             place = self._devices[device] = torch.device("cuda", device)

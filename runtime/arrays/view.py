@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -44,3 +44,13 @@ class ArrayLibrary(Protocol):
     def current_stream(self, device: int) -> int: ...
 
     def to_numpy(self, array: Any) -> np.ndarray[Any, Any]: ...
+
+
+@runtime_checkable
+class TensorLibrary(ArrayLibrary, Protocol):
+    """A library whose arrays a `Shortcut` may read, through the attributes of a PyTorch tensor."""
+
+    plain_types: frozenset[type]
+    """The types whose attributes tell the truth about memory, as a subclass's may not."""
+
+    def is_grad_enabled(self) -> bool: ...

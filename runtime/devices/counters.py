@@ -30,17 +30,18 @@ class Counters:
 
     def address(self, stream: int) -> int:
         """Needs a current context."""
-        # This handle names a different stream on each thread.
-        taken = vars(self._thread) if stream == PER_THREAD_STREAM else self._taken
-        key = stream, capture_id(stream)
-        return taken.get(key) or self._take(taken, key)  # type: ignore[call-overload,arg-type]
+        key: Hashable = stream, capture_id(stream)
+        if stream == PER_THREAD_STREAM:
+            # This handle names another stream on each thread. A thread's number is used again.
+            key = key, vars(self._thread).setdefault("token", object())
+        return self._taken.get(key) or self._take(key)
 
-    def _take(self, taken: dict[Hashable, int], key: Hashable) -> int:
+    def _take(self, key: Hashable) -> int:
         with self._setting_up():
-            if key not in taken:
+            if key not in self._taken:
                 self._free = self._free or _allocate()
-                taken[key] = self._free.pop()
-        return taken[key]
+                self._taken[key] = self._free.pop()
+        return self._taken[key]
 
 
 def _allocate() -> list[int]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import threading
 from array import array
@@ -14,14 +13,14 @@ from gemmc.runtime.bounded_cache import BoundedCache
 from gemmc.runtime.description import Launch, Variant
 from gemmc.runtime.devices import modules, tensor_maps
 from gemmc.runtime.devices.counters import Counters
-from gemmc.runtime.devices.driver import bindings, call, failure, gpu_unavailable_reason
+from gemmc.runtime.devices.driver import bindings, call, gpu_unavailable_reason
+from gemmc.runtime.devices.frames import early_attribute
 from gemmc.runtime.devices.interface import BoundLaunch, Entry, HostCall, TiledTensor
 from gemmc.runtime.devices.staging import StagedCall
 from gemmc.runtime.devices.streams import capture_id
 from gemmc.runtime.errors import Error
 
 _MAX_TENSOR_MAPS = 8192
-_MAX_LAUNCH_CONFIGS = 1024
 
 _gpus: dict[int, Gpu] = {}
 _opening = threading.Lock()
@@ -43,36 +42,20 @@ def target_for(capability: modules.Capability) -> str | None:
     return next((t for t in portable if modules.capability_of(t) <= capability), None)
 
 
-class PackedLaunch:
-    """A launch laid out as `cuLaunchKernelEx` reads it. Threads may share it."""
-
-    __slots__ = ("_pointers", "_values", "function", "parameters", "shape")
-
-    def __init__(self, bound: BoundLaunch) -> None:
-        launch = bound.entry.launch
-        self.function = bound.entry.code
-        self.shape = (bound.blocks, launch.threads, launch.shared_bytes, launch.early)
-        slots = [parameter.ljust(8, b"\0") for parameter in bound.parameters]
-        self._values = array("Q", b"".join(slots))
-        start = self._values.buffer_info()[0]
-        self._pointers = array("Q", itertools.accumulate(map(len, slots[:-1]), initial=start))
-        self.parameters = self._pointers.buffer_info()[0]
-
-
-@functools.lru_cache(maxsize=_MAX_LAUNCH_CONFIGS)
-def _launch_config(blocks: int, threads: int, shared_bytes: int, early: bool, stream: int) -> Any:
-    cuda = bindings()
+def _launch(bound: BoundLaunch, stream: int) -> None:
+    cuda, launch = bindings(), bound.entry.launch
     config = cuda.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
-    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-    config.sharedMemBytes = shared_bytes
+    config.gridDimX, config.gridDimY, config.gridDimZ = bound.blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
+    config.sharedMemBytes = launch.shared_bytes
     config.hStream = cuda.CUstream(stream)
-    if early:
-        overlap = cuda.CUlaunchAttribute()
-        overlap.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        overlap.value.programmaticStreamSerializationAllowed = 1
-        config.attrs, config.numAttrs = [overlap], 1
-    return config
+    if launch.early:
+        config.attrs, config.numAttrs = [early_attribute()], 1
+    slots = [parameter.ljust(8, b"\0") for parameter in bound.parameters]
+    values = array("Q", b"".join(slots))
+    start = values.buffer_info()[0]
+    pointers = array("Q", itertools.accumulate(map(len, slots[:-1]), initial=start))
+    call("cuLaunchKernelEx", config, bound.entry.code, pointers.buffer_info()[0], 0)
 
 
 class Gpu:
@@ -101,14 +84,13 @@ class Gpu:
         self.l2_bytes = attribute("L2_CACHE_SIZE")
         self._sm_count = attribute("MULTIPROCESSOR_COUNT")
         self._shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        self._context = call("cuDevicePrimaryCtxRetain", device)
-        self._context_handle = int(self._context)
+        self.context = int(call("cuDevicePrimaryCtxRetain", device))
         self._setup_lock = threading.Lock()
         # Never unloaded: a captured graph may still launch a kernel that Python has dropped.
         self._modules: dict[tuple[str, bytes | None], Any] = {}
         self._tensor_maps: BoundedCache[bytes] = BoundedCache(_MAX_TENSOR_MAPS)
         self._dummy_address = 0
-        self._counters = Counters(self._setting_up)
+        self.counters = Counters(self.setting_up)
 
     def refusal(self, variant: Variant) -> str | None:
         wanted = modules.capability_of(variant.target)
@@ -128,7 +110,7 @@ class Gpu:
         return None
 
     def load(self, variant: Variant, launch: Launch) -> Entry:
-        with self._setting_up():
+        with self.setting_up():
             key = (variant.ptx, variant.cubin)
             if key not in self._modules:
                 self._modules[key] = modules.load_module(variant, self._capability)
@@ -144,17 +126,13 @@ class Gpu:
     def tensor_map(self, tensor: TiledTensor) -> bytes:
         encoded = self._tensor_maps.get(tensor)
         if encoded is None:
-            switched = self._enter()
-            try:
+            with self.current():
                 encoded = self._tensor_maps.put(tensor, tensor_maps.encode(tensor))
-            finally:
-                if switched:
-                    self._cuda.cuCtxPopCurrent()
         return encoded
 
     def dummy_address(self) -> int:
         if not self._dummy_address:
-            with self._setting_up():
+            with self.setting_up():
                 self._dummy_address = self._dummy_address or int(call("cuMemAlloc", 256))
         return self._dummy_address
 
@@ -162,55 +140,32 @@ class Gpu:
         with self.current():
             return capture_id(stream) is not None
 
-    def counters(self, stream: int) -> int:
+    def launch(self, launches: Sequence[BoundLaunch], stream: int) -> None:
         with self.current():
-            return self._counters.address(stream)
-
-    def launch(self, launches: Sequence[PackedLaunch], stream: int) -> None:
-        switched = self._enter()
-        try:
-            for launch in launches:
-                config = _launch_config(*launch.shape, stream)
-                (status,) = self._cuda.cuLaunchKernelEx(
-                    config, launch.function, launch.parameters, 0
-                )
-                if status:
-                    raise failure("cuLaunchKernelEx", status)
-        finally:
-            if switched:
-                self._cuda.cuCtxPopCurrent()
+            for bound in launches:
+                _launch(bound, stream)
 
     @contextlib.contextmanager
     def host_call(self, work: int, stream: int | None) -> Iterator[HostCall]:
-        handle = stream or 0
-
-        def launch(launches: Sequence[BoundLaunch]) -> None:
-            self.launch([PackedLaunch(bound) for bound in launches], handle)
-
-        staged = StagedCall(launch, self._counters, handle)
+        staged = StagedCall(self.launch, self.counters, stream or 0)
         with self.current(), contextlib.closing(staged):
             yield staged
 
-    def _enter(self) -> bool:
-        """Makes our context current on this thread; if that returns True, pop it afterwards."""
-        status, current = self._cuda.cuCtxGetCurrent()
-        if not status and int(current) == self._context_handle:
-            return False
-        call("cuCtxPushCurrent", self._context)
-        return True
-
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        """`_enter` for the paths that can spare a generator's microsecond."""
-        switched = self._enter()
+        """Makes our context current on this thread, and then restores the thread's own."""
+        status, context = self._cuda.cuCtxGetCurrent()
+        if not status and int(context) == self.context:
+            yield
+            return
+        call("cuCtxPushCurrent", self.context)
         try:
             yield
         finally:
-            if switched:
-                self._cuda.cuCtxPopCurrent()
+            self._cuda.cuCtxPopCurrent()
 
     @contextlib.contextmanager
-    def _setting_up(self) -> Iterator[None]:
+    def setting_up(self) -> Iterator[None]:
         """One-time work. It queues nothing on a stream, so it may interrupt a graph capture."""
         relaxed = self._cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         with self._setup_lock, self.current():

@@ -19,7 +19,7 @@ class StagedCall:
     """A `HostCall` in the current context. An array keeps its strides and its alignment."""
 
     def __init__(
-        self, launch: Callable[[Sequence[BoundLaunch]], None], counters: Counters, stream: int
+        self, launch: Callable[[Sequence[BoundLaunch], int], None], counters: Counters, stream: int
     ) -> None:
         self._launch = launch
         self._counters = counters
@@ -45,7 +45,7 @@ class StagedCall:
     def run(self, launches: Sequence[BoundLaunch]) -> None:
         # An upload may still be under way on the default stream, which ours need not wait for.
         call("cuStreamSynchronize", 0)
-        self._launch(launches)
+        self._launch(launches, self._stream)
         call("cuStreamSynchronize", self._stream)
         for view, address in self._results:
             # The gaps between a result's rows belong to someone else, and must stay untouched.

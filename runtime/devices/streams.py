@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from ctypes import byref, c_int, c_uint64, c_void_p
 
-from gemmc.runtime.devices.driver import bindings, call, failure
+from gemmc.runtime.devices.driver import bindings, call
+from gemmc.runtime.devices.raw_driver import raw_driver, raw_failure
 
 LEGACY_STREAM = 1
 PER_THREAD_STREAM = 2
@@ -15,10 +17,11 @@ def capture_id(stream: int) -> int | None:
     """Names the graph capture that `stream` is part of, if any. No two captures share a name."""
     if stream <= LEGACY_STREAM:
         return None  # The default stream cannot be captured.
-    status, capturing, identity, *_ = bindings().cuStreamGetCaptureInfo(stream)
-    if status:
-        raise failure("cuStreamGetCaptureInfo", status)
-    return int(identity) if capturing else None
+    capturing, identity = c_int(), c_uint64()
+    ask = raw_driver().cuStreamGetCaptureInfo_v2
+    if status := ask(c_void_p(stream), byref(capturing), byref(identity), None, None, None):
+        raise raw_failure("cuStreamGetCaptureInfo", status)
+    return identity.value if capturing else None
 
 
 @contextlib.contextmanager

@@ -1,67 +1,16 @@
 """What only a fake driver can show. test_fake_driver.py runs this in a process of its own."""
 
-import math
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from support import fake_driver as driver
 from support import tiny_kernels as tiny
+from support.fake_arrays import DeviceArrays, clean_driver, full, logged  # noqa: F401 (a fixture)
 
-from gemmc.runtime import Error, Kernel, arrays, device_for
-from gemmc.runtime.dtypes import DTYPES
-
-
-@dataclass
-class DeviceArray:
-    values: np.ndarray
-    address: int
-    device: int
-
-
-class DeviceArrays:
-    """An array library on the fake GPUs."""
-
-    stream = 0x70
-
-    def view(self, array):
-        host = arrays.view_of(array.values)
-        return host._replace(address=array.address, device=array.device, owner=array, library=self)
-
-    def empty(self, dtype, shape, strides, device, stream):
-        driver.log.append(("empty", (dtype, stream)))
-        size = math.prod(shape) * DTYPES[dtype].bytes
-        data, address = driver.allocate(size) if size else (np.empty(0, np.uint8), 0)
-        return DeviceArray(data.view(DTYPES[dtype].numpy).reshape(shape), address, device), address
-
-    def current_stream(self, device):
-        return self.stream
-
-    def is_writable(self, array):
-        return True
-
-    def mark_written(self, array):
-        pass
-
-
-@pytest.fixture(autouse=True)
-def clean_driver(monkeypatch):
-    monkeypatch.setitem(arrays._libraries, DeviceArray, DeviceArrays())
-    driver.log.clear()
-    yield
-    assert (driver.thread.contexts, driver.thread.capture_mode) == ([], 0)
-
-
-def full(value, shape=(12, 8), gpu="hopper"):
-    array, _ = DeviceArrays().empty("f32", shape, None, list(driver.MODELS).index(gpu), None)
-    array.values[...] = value
-    driver.log.pop()
-    return array
-
-
-def logged(kind):
-    return [details for name, details in driver.log if name == kind]
+from gemmc.runtime import Error, Kernel, arrays, device_for, timing
+from gemmc.runtime.description import Scalar
 
 
 def new_ptx(request):
@@ -104,7 +53,6 @@ def test_host_arrays_go_to_the_gpu_by_default_and_free_what_they_take(monkeypatc
 
 def test_device_arrays_cannot_be_simulated(monkeypatch):
     kernel, x = Kernel(tiny.axpy()), full(1)
-    kernel(1, x, x)
     monkeypatch.setenv("GEMMC_DEVICE", "simulator")
     with pytest.raises(Error, match="GEMMC_DEVICE=simulator, but the arrays are on cuda:0"):
         kernel(1, x, x)
@@ -186,21 +134,21 @@ def test_a_first_call_may_be_captured(request, monkeypatch):
     variant = replace(variant, ptx=f"{variant.ptx}// {request.node.name}\n")
     x, spare = full(1), full(0, (12, 0))
     monkeypatch.setattr(device_for([arrays.view_of(x)]), "_dummy_address", 0)
-    monkeypatch.setattr(driver, "captured", [])
-    result = Kernel(replace(tiny.tma_copy(), variants=(variant,)))(x, spare)
+    with driver.capturing(DeviceArrays.stream) as graph:
+        result = Kernel(replace(tiny.tma_copy(), variants=(variant,)))(x, spare)
     x.values[...] = 4
-    (replay,) = driver.captured
+    (replay,) = graph
     replay()
     assert (result.values == 4).all()
 
 
-def test_a_warm_call_encodes_only_the_maps_of_new_addresses():
+def test_a_warm_call_encodes_maps_only_for_new_addresses():
     kernel, x, spare, out = Kernel(tiny.tma_copy()), full(1), full(0), full(0)
     for _ in range(3):
         kernel(x, spare, out=out)
     assert logged("tensor map") == [256] * 3
     assert (kernel(full(2), spare, out=out).values == 2).all()
-    assert len(logged("tensor map")) == 4
+    assert len(logged("tensor map")) == 6
 
 
 def test_a_warm_call_sees_new_numbers_and_new_aliasing():
@@ -218,3 +166,127 @@ def test_threads_share_a_kernel_from_its_first_call(request):
         results = list(pool.map(lambda alpha: kernel(alpha, x, x), range(12)))
     assert [set(result.values.flat) for result in results] == [{n + 1} for n in range(12)]
     assert logged("load") == ["ptx"]
+
+
+def test_a_warm_call_takes_a_shortcut_at_any_size(monkeypatch):
+    kernel = Kernel(tiny.tma_copy())
+    kernel(full(1), full(0))
+    monkeypatch.setattr(kernel, "run", None)
+    for rows in (1, 40, 12):
+        assert (kernel(full(rows, (rows, 8)), full(0, (rows, 4))).values == rows).all()
+
+
+@pytest.mark.parametrize(
+    ("x", "message"),
+    [
+        (lambda: full(1, (12, 36)), "assumes that x has at most 32 columns"),
+        (lambda: full(1, (12, 9))[:, 1:], "TMA needs an address that is a multiple of 16"),
+        (lambda: full(1, (13, 8)), r"spare has shape \(12, 8\), but its axis 0 must be M = 13"),
+    ],
+)
+def test_what_a_shortcut_declines_gets_its_error(x, message):
+    kernel = Kernel(tiny.tma_copy())
+    kernel(full(1), full(0))
+    with pytest.raises(Error, match=f"tma_copy: .*{message}"):
+        kernel(x(), full(0))
+    assert len(logged("launch")) == 1
+
+
+def test_early_and_empty_launches():
+    launches = (replace(tiny.axpy_launch("9"), blocks="0"), replace(tiny.axpy_launch(), early=True))
+    kernel, x = Kernel(tiny.axpy(tiny.axpy_variant(launches=launches))), full(1)
+    for operand in (x, x, x.values):
+        kernel(2, operand, operand)
+    assert [launch["early"] for launch in logged("launch")] == [True] * 3
+
+
+def counters_of(kernel, stream):
+    x = full(1)
+    kernel(x, stream=stream)
+    return int.from_bytes(logged("launch")[-1]["parameters"][0], "little")
+
+
+def test_only_launches_that_cannot_overlap_share_counters():
+    kernel, other = Kernel(tiny.last_arrival()), Kernel(tiny.last_arrival())
+    eager = [counters_of(kernel, stream) for stream in (0, 2, 8, 9)]
+    assert eager == [counters_of(other, stream) for stream in (0, 2, 8, 9)]
+    with ThreadPoolExecutor(1) as pool:
+        apart = [*eager, pool.submit(counters_of, kernel, 2).result()]
+    for _ in range(2):
+        with driver.capturing(8):
+            apart.append(counters_of(kernel, 8))
+            assert counters_of(other, 8) == apart[-1]
+    assert min(np.diff(sorted(apart))) >= 4096
+    assert counters_of(kernel, 8) == eager[2]
+
+
+def test_counters_are_cleared_once_and_outside_a_capture():
+    kernel, x = Kernel(tiny.last_arrival()), full(1, gpu="ampere")
+    with driver.capturing(DeviceArrays.stream) as graph:
+        result = kernel(x)
+    (replay,) = graph
+    for _ in range(2):
+        result.values[...] = 0
+        replay()
+        assert result.values.tolist() == kernel(x).values.tolist() == [12]
+    assert len(logged("memset")) == 1
+    assert logged("memset") != [DeviceArrays.stream]
+
+
+def group(*shapes):
+    return [[index + 1, full(index, shape), full(1, shape)] for index, shape in enumerate(shapes)]
+
+
+def test_a_table_goes_up_on_the_stream_or_once_for_a_graph():
+    kernel, problems = Kernel(tiny.axpy_table()), group((3, 5), (0, 4), (9, 2))
+    results = kernel.grouped(problems, stream=8)
+    assert [set(result.values.flat) for result in results] == [{1}, set(), {7}]
+    assert logged("upload") == [launch["stream"] for launch in logged("launch")] == [8]
+    with driver.capturing(8) as graph:
+        results = kernel.grouped(problems, stream=8)
+    kernel.grouped(group((1, 1)), stream=8)
+    problems[2][1].values[...] = 5
+    (replay,) = graph
+    replay()
+    assert (results[2].values == 16).all()
+
+
+def test_a_table_holds_tensor_maps():
+    program = tiny.axpy_table()
+    (launch,), (source, *_) = (
+        program.variants[0].launches,
+        tiny.tma_copy().variants[0].launches[0].parameters,
+    )
+    source = replace(source, address="arg1_address", sizes=("4", "arg1_size0"), strides=("16",))
+    launch = replace(launch, table=(Scalar("i32", "7"), source))
+    kernel, problems = (
+        Kernel(tiny.axpy(tiny.axpy_variant(launches=(launch,), ptx=tiny.AXPY_TABLE_PTX))),
+        group((3, 4), (2, 4)),
+    )
+    with driver.capturing(8):
+        kernel.grouped(problems, stream=8)
+    table = int.from_bytes(logged("launch")[0]["parameters"][0], "little")
+    records = driver.allocations[table].reshape(2, 256)
+    for record, (_, x, _), end in zip(records, problems, (3, 5), strict=True):
+        expected = driver.simulator.encode_tensor_map(
+            4, x.address, (4, x.shape[0]), (16,), (32, 8), 128
+        )
+        assert record[:128].tobytes() == bytes(expected)
+        assert record[128:144].view(np.int64).tolist() == [end, 7]
+
+
+@pytest.mark.parametrize("on_host", [False, True])
+def test_timing_rotates_copies_and_leaves_the_arrays_alone(on_host):
+    x, y = (a.values if on_host else a for a in (full(1), full(2)))
+    kernels = [Kernel(tiny.axpy()), Kernel(tiny.axpy_twice())]
+    before = len(driver.allocations)
+    for outs in ([y], None):
+        assert timing.time_kernels(kernels, [3, x, y], outs, rounds=1) == pytest.approx(
+            [1e-3, 2e-3]
+        )
+    assert (getattr(y, "values", y) == 2).all()
+    read = {launch["parameters"][3] for launch in logged("launch")}
+    assert len(read) * 3 * 12 * 8 * 4 > 3 * driver.L2_BYTES
+    assert not driver.graphs
+    assert not driver.events
+    assert not on_host or len(driver.allocations) == before

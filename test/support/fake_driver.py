@@ -4,8 +4,10 @@ So the bindings' own argument conversion is tested too. Launches run on the simu
 library stays loaded for good, so only a process of its own may use this plugin.
 """
 
+import contextlib
 import ctypes
 import functools
+import itertools
 import re
 import subprocess
 import tempfile
@@ -17,6 +19,7 @@ from typing import NamedTuple
 
 from gemmc import simulator
 from gemmc.runtime.arrays.numpy_arrays import aligned_bytes
+from gemmc.runtime.devices.raw_driver import RawDriver
 
 # The bindings find every function through this one.
 SHIM = """
@@ -25,6 +28,14 @@ int cuGetProcAddress_v2(const char *name, void **found, int v, unsigned long f, 
     *found = lookup(name);
     if (status) *status = !*found;
     return 0;
+}
+"""
+# Others are found by name. Every argument fits a register or a stack slot, and none has over 12.
+FORWARDER = """
+int NAME(long a, long b, long c, long d, long e, long f,
+         long g, long h, long i, long j, long k, long l) {
+    return ((int (*)(long, long, long, long, long, long, long, long, long, long, long, long))
+        lookup("NAME"))(a, b, c, d, e, f, g, h, i, j, k, l);
 }
 """
 
@@ -66,8 +77,27 @@ modules = [None]
 entries = [None]
 log = []
 """(function, details) for the calls that tests look at."""
-captured = None
-"""While this is a list, launches go there instead of running."""
+captures = {}
+"""For each stream that is being captured, the capture's number and the launches so far."""
+graphs = {}
+events = {}
+handles = itertools.count(0x1000)
+clock = [0.0]
+
+
+def milliseconds(ptx):
+    """What a launch adds to the clock that events read."""
+    return 1.0
+
+
+@contextlib.contextmanager
+def capturing(stream):
+    """Gives the list that the stream's launches go to instead of running."""
+    captures[stream] = next(handles), []
+    try:
+        yield captures[stream][1]
+    finally:
+        del captures[stream]
 
 
 def export(*types, needs_context=True, unsafe_in_capture=False):
@@ -75,7 +105,7 @@ def export(*types, needs_context=True, unsafe_in_capture=False):
         def guarded(*args):
             if needs_context and not thread.contexts:
                 return INVALID_CONTEXT
-            if unsafe_in_capture and captured is not None and thread.capture_mode != 2:
+            if unsafe_in_capture and captures and thread.capture_mode != 2:
                 return CAPTURE_UNSUPPORTED
             try:
                 return function(*args) or 0
@@ -102,6 +132,7 @@ def read(address, kind, count):
 def allocate(size):
     """Returns the bytes and their device address."""
     data = aligned_bytes(size)
+    data.fill(0xFF)
     address = memory.map(data)
     allocations[address] = data
     return data, address
@@ -202,6 +233,7 @@ def cuModuleGetFunction(handle, module, name):
         {
             "launch": functools.partial(code.launch, name.decode(), memory=memory),
             "context": context,
+            "ptx": ptx,
             "sizes": [128 if "[" in p else int(re.search(r"\d+", p)[0]) // 8 for p in declared],
             "cluster": int(cluster[1]) if cluster else 1,
             8: 48 * 1024,  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -241,6 +273,8 @@ def cuTensorMapEncodeTiled(out, dtype, rank, address, sizes, strides, box, steps
     interleave, swizzle, promotion, fill = modes
     sizes, box = read(sizes, c_uint64, rank), read(box, c_uint, rank)
     assert strides and 0 not in sizes and host_address(address, 1)
+    if any(value % 16 for value in (address, *read(strides, c_uint64, rank - 1))):
+        return INVALID_VALUE
     assert (interleave, fill, read(steps, c_uint, rank)) == (0, 0, (1,) * rank)
     log.append(("tensor map", (0, 64, 128, 256)[promotion]))
     encoded = simulator.encode_tensor_map(
@@ -259,19 +293,101 @@ def cuLaunchKernelEx(config, function, parameters, extra):
     assert (y, z, ty, tz, extra) == (1, 1, 1, 1, None)
     assert shared <= entry[8] and entry["context"] == thread.contexts[-1]
     pointers = read(parameters, c_uint64, len(entry["sizes"]))
-    launch = functools.partial(
-        entry["launch"],
-        blocks=blocks,
-        threads=threads,
-        cluster=entry["cluster"],
-        shared_bytes=shared,
-        parameters=list(map(ctypes.string_at, pointers, entry["sizes"])),
-    )
-    log.append(("launch", {"stream": stream or 0, "blocks": blocks}))
-    if captured is None:
-        launch()
+    values = list(map(ctypes.string_at, pointers, entry["sizes"]))
+    (attributes,), (early,) = read(config + 40, c_uint64, 1), read(config + 48, c_uint, 1)
+    assert not early or (early, *read(attributes, c_int, 3)[::2]) == (1, 6, 1)
+
+    def launch():
+        clock[0] += milliseconds(entry["ptx"])
+        shape = {"blocks": blocks, "threads": threads, "cluster": entry["cluster"]}
+        entry["launch"](**shape, shared_bytes=shared, parameters=values)
+
+    details = {"stream": stream, "blocks": blocks, "parameters": values, "early": bool(early)}
+    log.append(("launch", details))
+    if stream in captures:
+        captures[stream][1].append(launch)
     else:
-        captured.append(launch)
+        launch()
+
+
+@export(pointer, c_uint)
+def cuStreamCreate(stream, flags):
+    assert flags == 1
+    store(stream, next(handles), pointer)
+
+
+@export(pointer)
+def cuStreamDestroy(stream):
+    assert stream not in captures
+
+
+@export(*[pointer] * 6)
+def cuStreamGetCaptureInfo_v2(stream, status, identity, *others):
+    assert others == (None, None, None)
+    store(status, stream in captures)
+    if stream in captures:
+        store(identity, captures[stream][0], c_uint64)
+
+
+@export(pointer, c_int)
+def cuStreamBeginCapture(stream, mode):
+    assert mode == 2
+    captures[stream] = next(handles), []
+    thread.mode_before_capture, thread.capture_mode = thread.capture_mode, mode
+
+
+@export(pointer, pointer)
+def cuStreamEndCapture(stream, graph):
+    identity, graphs[identity] = captures.pop(stream)
+    thread.capture_mode = thread.mode_before_capture
+    store(graph, identity, pointer)
+
+
+@export(pointer, pointer, c_uint64)
+def cuGraphInstantiateWithFlags(executable, graph, flags):
+    graphs[handle := next(handles)] = graphs[graph]
+    store(executable, handle, pointer)
+
+
+@export(pointer, pointer)
+def cuGraphLaunch(executable, stream):
+    for launch in graphs[executable]:
+        launch()
+
+
+@export(pointer)
+def cuGraphDestroy(graph):
+    del graphs[graph]
+
+
+@export(pointer)
+def cuGraphExecDestroy(executable):
+    del graphs[executable]
+
+
+@export(pointer, c_uint)
+def cuEventCreate(event, flags):
+    store(event, next(handles), pointer)
+
+
+@export(pointer, pointer)
+def cuEventRecord(event, stream):
+    events[event] = clock[0]
+
+
+@export(pointer, pointer, pointer)
+def cuEventElapsedTime(elapsed, start, end):
+    store(elapsed, events[end] - events[start], ctypes.c_float)
+
+
+@export(pointer)
+def cuEventDestroy(event):
+    del events[event]
+
+
+@export(unsafe_in_capture=True)
+def cuCtxSynchronize():
+    log.append(("synchronize", "all"))
 
 
 @export(pointer, unsafe_in_capture=True)
@@ -299,6 +415,24 @@ def cuMemcpyDtoH(host, device, size):
     ctypes.memmove(host, host_address(device, size), size)
 
 
+@export(c_uint64, pointer, c_size_t, pointer)
+def cuMemcpyHtoDAsync(device, host, size, stream):
+    assert stream not in captures, "a replay would read the host's memory again"
+    log.append(("upload", stream or 0))
+    ctypes.memmove(host_address(device, size), host, size)
+
+
+@export(c_uint64, c_uint64, c_size_t, pointer)
+def cuMemcpyDtoDAsync(destination, source, size, stream):
+    ctypes.memmove(host_address(destination, size), host_address(source, size), size)
+
+
+@export(c_uint64, ctypes.c_ubyte, c_size_t, pointer)
+def cuMemsetD8Async(device, value, size, stream):
+    log.append(("memset", stream or 0))
+    ctypes.memset(host_address(device, size), value, size)
+
+
 @ctypes.CFUNCTYPE(pointer, c_char_p)
 def lookup(name):
     return ctypes.cast(functions[name], pointer).value if name in functions else None
@@ -308,7 +442,8 @@ def install():
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/libcuda.so.1"
         command = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-xc", "-", "-o", path]
-        subprocess.run(command, input=SHIM, text=True, check=True)
+        source = SHIM + "".join(FORWARDER.replace("NAME", name) for name in RawDriver._fields)
+        subprocess.run(command, input=source, text=True, check=True)
         pointer.in_dll(ctypes.CDLL(path), "lookup").value = ctypes.cast(lookup, pointer).value
 
 

@@ -127,6 +127,84 @@ $done:
 }
 """
 
+# Each block takes a ticket. The last writes how many there were, and clears the counter.
+LAST_ARRIVAL_PTX = """
+.version 8.0
+.target sm_80
+.address_size 64
+
+.visible .entry last_arrival(.param .u64 counters, .param .u64 out, .param .u32 left)
+{
+    .reg .pred %p<1>;
+    .reg .b32 %r<3>;
+    .reg .b64 %rd<2>;
+
+    ld.param.u64 %rd0, [counters];
+    ld.param.u64 %rd1, [out];
+    ld.param.u32 %r2, [left];
+    atom.global.add.u32 %r0, [%rd0+4092], 1;
+    add.u32 %r0, %r0, 1;
+    mov.u32 %r1, %nctaid.x;
+    setp.eq.u32 %p0, %r0, %r1;
+    @%p0 st.global.u32 [%rd1], %r0;
+    @%p0 st.global.u32 [%rd0+4092], %r2;
+    ret;
+}
+"""
+
+# axpy for a table of problems. An item is a row, and each block takes one.
+AXPY_TABLE_PTX = """
+.version 8.0
+.target sm_80
+.address_size 64
+
+.visible .entry axpy_table(.param .u64 table)
+{
+    .reg .pred %p<2>;
+    .reg .b32 %r<5>;
+    .reg .f32 %f<4>;
+    .reg .b64 %rd<12>;
+
+    ld.param.u64 %rd11, [table];
+    mov.u32 %r2, %ctaid.x;
+    mov.u32 %r4, 0;
+$search:
+    ld.global.u32 %r0, [%rd11];
+    setp.lt.u32 %p0, %r2, %r0;
+    @%p0 bra $found;
+    mov.u32 %r4, %r0;
+    add.s64 %rd11, %rd11, 128;
+    bra $search;
+$found:
+    ld.global.f32 %f0, [%rd11+8];
+    ld.global.u64 %rd0, [%rd11+16];
+    ld.global.u64 %rd1, [%rd11+24];
+    ld.global.u64 %rd2, [%rd11+32];
+    ld.global.u64 %rd3, [%rd11+40];
+    ld.global.u64 %rd4, [%rd11+48];
+    ld.global.u64 %rd5, [%rd11+56];
+    ld.global.u32 %r1, [%rd11+72];
+    sub.u32 %r2, %r2, %r4;
+    cvt.u64.u32 %rd6, %r2;
+    mov.u32 %r3, %tid.x;
+    setp.ge.u32 %p1, %r3, %r1;
+    @%p1 bra $done;
+    mul.wide.u32 %rd7, %r3, 4;
+    mad.lo.s64 %rd8, %rd6, %rd1, %rd7;
+    add.s64 %rd8, %rd8, %rd0;
+    ld.global.f32 %f1, [%rd8];
+    mad.lo.s64 %rd9, %rd6, %rd3, %rd7;
+    add.s64 %rd9, %rd9, %rd2;
+    ld.global.f32 %f2, [%rd9];
+    fma.rn.f32 %f3, %f0, %f1, %f2;
+    mad.lo.s64 %rd10, %rd6, %rd5, %rd7;
+    add.s64 %rd10, %rd10, %rd4;
+    st.global.f32 [%rd10], %f3;
+$done:
+    ret;
+}
+"""
+
 
 def matrix(index):
     """The address and the pitch in bytes of an f32 parameter."""
@@ -161,6 +239,27 @@ def axpy_twice():
     workspace = ("workspace", "4 * arg3_size1")
     launches = (axpy_launch(out=workspace), axpy_launch(x=workspace))
     return axpy(axpy_variant(launches=launches, workspace_bytes="4 * arg3_size0 * arg3_size1"))
+
+
+def axpy_table(**changes):
+    """axpy over a list of problems, each of up to 32 columns."""
+    table, parameters = axpy_launch().parameters, (Scalar("pointer", "table"),)
+    launch = Launch("axpy_table", "total_items", 32, 1, 0, parameters, False, table, "arg3_size0")
+    guard = (Assumption("arg1_size1 <= 32", "{arg1} has at most 32 columns"),)
+    variant = axpy_variant(guard=guard, launches=(launch,), ptx=AXPY_TABLE_PTX)
+    return axpy(replace(variant, **changes))
+
+
+def last_arrival(left=0):
+    """last_arrival(x) = [the rows of x], counted by the blocks. It leaves `left` in its counter."""
+    pointers = Scalar("pointer", "counters"), Scalar("pointer", "arg1_address")
+    launch = Launch("last_arrival", "arg0_size0", 1, 1, 0, (*pointers, Scalar("i32", str(left))))
+    x, result = (
+        Parameter("x", "f32", ("M", "N"), ROW_MAJOR),
+        Parameter("result", "i32", ("1",), ((0,),)),
+    )
+    variant = Variant("sm_80", {}, (), (launch,), "0", LAST_ARRIVAL_PTX, None)
+    return Program("last_arrival", "", Signature((x,), (result,)), (variant,))
 
 
 def tma_copy():

@@ -1,0 +1,38 @@
+"""The few driver functions that every call needs, through ctypes.
+
+cuda-python converts each argument and builds an enum of each status, which costs as much as the
+launch itself. These take prepared ctypes objects, or an `int` for a C `int`, and return the status.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gemmc.runtime.devices.driver import bindings, failure
+from gemmc.runtime.errors import Error
+
+Function = Callable[..., int]
+
+
+class RawDriver(NamedTuple):
+    cuCtxGetCurrent: Function
+    cuLaunchKernelEx: Function
+    cuStreamGetCaptureInfo_v2: Function
+    cuTensorMapEncodeTiled: Function
+
+
+@functools.cache
+def raw_driver() -> RawDriver:
+    """cuda-python has loaded the library by now, and this finds the same one."""
+    library = ctypes.CDLL("libcuda.so.1")
+    try:
+        return RawDriver(*(getattr(library, name) for name in RawDriver._fields))
+    except AttributeError as error:
+        raise Error(f"gemmc needs an NVIDIA driver for CUDA 12 or newer ({error})") from None
+
+
+def raw_failure(function: str, status: int) -> Error:
+    return failure(function, bindings().CUresult(status))
