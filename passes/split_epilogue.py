@@ -114,7 +114,8 @@ def _subtile_columns(epilogue: list[Any], layout: RegisterLayout) -> int:
     """A subtile's row of any matrix must fit a line, and one that warps meet over their scratch."""
     limits = [MAX_SUBTILE_COLUMNS]
     for op in epilogue:
-        if isinstance(op, (Load, Store)) and {ROW, COLUMN} <= {*op.dims}:
+        is_moved = isinstance(op, Load) or (isinstance(op, Store) and not op.direct)
+        if is_moved and {ROW, COLUMN} <= {*op.dims}:
             tile, room = op.tile if isinstance(op, Store) else op.result, LINE_BYTES
         elif isinstance(op, Pool):
             tile, room = op.result, reshaping.SCRATCH_BYTES_PER_WARP

@@ -167,7 +167,7 @@ def _copy_with(stores: list[Store], function: ir.OpView) -> Any:
 
 
 def _shrink(function: ir.OpView, axes: tuple[int, ...]) -> None:
-    """Takes out the product, and gives each remaining tile a block of its own."""
+    """Takes out the product and its shared memory, and gives each remaining tile a block."""
     (tiles,), k_loop = find_all(function, ForEachTile), k_loop_of(function)
     layout = tiled_atom(find_all(function, Mma)[0], function).accumulator_layout
     write(function, FOLLOWS, spell_layout(layout))
@@ -176,6 +176,8 @@ def _shrink(function: ir.OpView, axes: tuple[int, ...]) -> None:
     rewriting.erase_unused(function)
     assert not any(map(users_of, k_loop.results))
     k_loop.erase()
+    for store in find_all(function, Store):
+        store.direct = True
     with ir.InsertionPoint(tiles):
         for axis in _BATCH_ROW_COLUMN:
             if axis not in axes:

@@ -6,7 +6,8 @@ import math
 from typing import TYPE_CHECKING
 
 from gemmc.dialect.layouts import COLUMN, ROW, Point, RegisterLayout
-from gemmc.dialect.workload import WHOLE, M, N, Reshape
+from gemmc.dialect.workload import WHOLE, M, N, Reshape, Sizes
+from gemmc.runtime.dtypes import DTYPES
 
 if TYPE_CHECKING:
     from gemmc.passes.planning.candidate import Candidate
@@ -52,6 +53,22 @@ def epilogue_cycles(candidate: Candidate) -> float:
         return 0
     layout = candidate.tiled.accumulator_layout
     return candidate.parts * sum(_cycles(each, layout, candidate.team_warps) for each in moving)
+
+
+def partial_bytes(candidate: Candidate, sizes: Sizes) -> int:
+    """About the workspace that whole-axis reductions take. `sizes` are those after any swap.
+
+    Those that follow one another, as in a softmax, share their buffer.
+    """
+    workload = candidate.workload
+    covers = {
+        reshape.after
+        for reshape in workload.reshapes
+        if reshape.kind == "reduce" and (WHOLE in reshape.after or reshape.across_batch)
+    }
+    blocks = (_block(cover, candidate.tiled.accumulator_layout) for cover in covers)
+    elements = sum(-(-sizes.m // rows) * -(-sizes.n // columns) for rows, columns in blocks)
+    return elements * sizes.batch * DTYPES[workload.product.dtype].bytes
 
 
 def _cycles(reshape: Reshape, layout: RegisterLayout, warps: int) -> float:

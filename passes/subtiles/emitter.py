@@ -16,10 +16,13 @@ from gemmc.dialect.launch_ops import Total
 from gemmc.dialect.layouts import CHUNK_BYTES, COLUMN, ROW, Point
 from gemmc.dialect.structure import when
 from gemmc.dialect.tile_ops import FIXED, Load, Range, Store, Subtile, WarpOrigin
-from gemmc.dialect.tile_types import is_tile, register_layout, tile_shape, tile_type
+from gemmc.dialect.tile_types import is_tile, register_layout, tile_type
 from gemmc.dialect.transfers import PLAIN
 from gemmc.passes.rewriting import recreate
 from gemmc.passes.subtiles.windows import Piece, Window, Windows
+
+# Storing this many one by one costs less than a trip through shared memory.
+_FEW_REGISTERS = 4
 
 
 class SubtileEmitter:
@@ -138,6 +141,9 @@ def _is_worth_staging(store: Store, piece: Value, block: Point) -> bool:
     """A row of it must fill a sector of memory, and a thread's run must lie in one chunk."""
     if store.direct or set(store.dims[-2:]) != {ROW, COLUMN}:
         return False
-    along, size = store.dims[-1], dtype_of_value(piece).bytes
-    row_bytes, run = tile_shape(piece)[along] * size, register_layout(piece).run_length(along)
-    return block == (1, 1) or (row_bytes >= 2 * CHUNK_BYTES and run * size <= CHUNK_BYTES)
+    layout, along, size = register_layout(piece), store.dims[-1], dtype_of_value(piece).bytes
+    return block == (1, 1) or (
+        len(layout.offsets) > _FEW_REGISTERS
+        and layout.shape[along] * size >= 2 * CHUNK_BYTES
+        and layout.run_length(along) * size <= CHUNK_BYTES
+    )

@@ -89,7 +89,7 @@ class ReductionTiler:
         matrix = (batch * slots + slot).where(exists, batches * slots)
         corner = (coarse.start(M), coarse.start(N))
         place = [self._clipped(buffer), *_values([matrix, *corner])]
-        Store.emit([own, *place], dims=(FIXED, ROW, COLUMN))
+        Store.emit([own, *place], dims=(FIXED, ROW, COLUMN), direct=True)
         return Total.emit([buffer, *_values([batch, *corner])], [own.type], kind=kind).result
 
     def _clipped(self, buffer: Value) -> Value:
