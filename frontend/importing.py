@@ -16,16 +16,14 @@ from mlir import ir
 from gemmc.dialect.attributes import argument_attributes
 from gemmc.dialect.context import create_context
 from gemmc.dialect.indexing import product_of
-from gemmc.passes.convert_linalg import has_linalg
+from gemmc.passes.convert_linalg import NEVER, ConvertLinalg
 from gemmc.passes.linalg.caller import CALLER
 from gemmc.runtime.description import Parameter, Program
-from gemmc.runtime.errors import Error
 
 
 def import_linalg(module: ir.Module) -> None:
     """Rewrites the module to the problem level, or raises at the op that no kernel can take."""
-    if has_linalg(module.operation):
-        raise Error("error: the products of other dialects, such as linalg, are not read")
+    ConvertLinalg(outline=NEVER).run(module.operation)
 
 
 def with_callers_shapes(program: Program) -> Program:

@@ -1,0 +1,122 @@
+"""Says where along the problem's axes each element of a tensor lies.
+
+A dimension's index is read as a mixed-radix number, outermost digit first. If 48 rows are reshaped
+to 2 x 24, the two dimensions are the digits (m, stride 24, extent 2) and (m, stride 1, extent 24).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
+from typing import NamedTuple
+
+from gemmc.dialect.workload import BATCH, WHOLE, K, M, N
+from gemmc.passes.linalg.remarks import Declined
+from gemmc.passes.linalg.size import ONE, Size, product
+
+_AXIS_NAMES = {BATCH: "batch", M: "rows", N: "columns", K: "summed axis"}
+
+
+class Digit(NamedTuple):
+    axis: str
+    stride: Size
+    extent: Size
+
+    @property
+    def span(self) -> Size:
+        return self.stride * self.extent
+
+
+# One dimension. It has no digits if its extent is 1.
+Label = tuple[Digit, ...]
+Labels = tuple[Label, ...]
+# The axes of a value in the kernel, in order, with their extents.
+Frame = Mapping[str, Size]
+
+
+def axis_name(axis: str) -> str:
+    return _AXIS_NAMES.get(axis, "axes")
+
+
+def extent_of(label: Label) -> Size:
+    return product(digit.extent for digit in label)
+
+
+def joined(labels: Iterable[Iterable[Digit]]) -> Label:
+    """The label of several dimensions collapsed into one. Equal meanings give equal labels."""
+    digits: list[Digit] = []
+    for digit in chain.from_iterable(labels):
+        if digits and (digits[-1].axis, digits[-1].stride) == (digit.axis, digit.span):
+            digits[-1] = digit._replace(extent=digits[-1].extent * digit.extent)
+        elif digit.extent != ONE:
+            digits.append(digit)
+    return tuple(digits)
+
+
+def reshaped(labels: Labels, shape: Sequence[Size]) -> Labels:
+    digits = list(joined(labels))
+    result = [_take_innermost(digits, size) for size in reversed(shape)]
+    if digits:
+        raise Declined("its sizes are not provably those of its source")
+    return tuple(reversed(result))
+
+
+def _take_innermost(digits: list[Digit], size: Size) -> Label:
+    taken: list[Digit] = []
+    while size != ONE:
+        if not digits:
+            raise Declined("its sizes are not provably those of its source")
+        digit = digits.pop()
+        if rest := size.over(digit.extent):
+            size = rest
+        elif outer := digit.extent.over(size):
+            digits.append(Digit(digit.axis, digit.stride * size, outer))
+            digit, size = digit._replace(extent=size), ONE
+        else:
+            raise Declined(f"it reshapes across the product's {axis_name(digit.axis)}")
+        taken.insert(0, digit)
+    return tuple(taken)
+
+
+def outermost_first(labels: Labels, axis: str, frame: Frame) -> list[Digit]:
+    """The digits along an axis, which must leave out only its innermost part."""
+    remaining = [digit for label in labels for digit in label if digit.axis == axis]
+    ordered: list[Digit] = []
+    while remaining:
+        span = ordered[-1].stride if ordered else frame.get(axis)
+        digit = next((digit for digit in remaining if digit.span == span), None)
+        if digit is None:
+            raise Declined(f"it has a tensor that follows only a part of the {axis_name(axis)}")
+        remaining.remove(digit)
+        ordered.append(digit)
+    return ordered
+
+
+def blocks_of(labels: Labels, frame: Frame) -> dict[str, int]:
+    """How much of each axis one element of a tensor with these labels stands for."""
+    if stray := [digit for digit in chain.from_iterable(labels) if digit.axis not in frame]:
+        raise Declined(f"it has a tensor that must not vary along the {axis_name(stray[0].axis)}")
+    blocks = {}
+    for axis, extent in frame.items():
+        digits = outermost_first(labels, axis, frame)
+        block = digits[-1].stride.static if digits else 1 if extent == ONE else WHOLE
+        if block is None:
+            raise Declined(f"it has blocks of a dynamic size along the {axis_name(axis)}")
+        blocks[axis] = block
+    return blocks
+
+
+def coarsened(labels: Labels, blocks: Mapping[str, int]) -> Labels:
+    """The labels along axes that count blocks."""
+
+    def coarse(digit: Digit) -> Digit:
+        stride = digit.stride.over(Size(blocks.get(digit.axis, 1)))
+        assert stride is not None, "a block divides the strides outside it"
+        return digit._replace(stride=stride)
+
+    return tuple(joined([map(coarse, label)]) for label in labels)
+
+
+def frame_of(labels: Labels, axes: Iterable[str]) -> Frame:
+    digits = list(chain.from_iterable(labels))
+    return {axis: product(d.extent for d in digits if d.axis == axis) for axis in axes}

@@ -1,0 +1,153 @@
+"""Replaces each product of a block, and what fuses with it, by a call of a new function."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+from mlir import ir
+
+from gemmc.dialect.attributes import read, write
+from gemmc.dialect.definition import Value
+from gemmc.dialect.diagnostics import position_of
+from gemmc.dialect.indexing import depth_first
+from gemmc.dialect.limits import MAX_GATES
+from gemmc.dialect.settings import CONFIG, TARGET
+from gemmc.passes.linalg import ops
+from gemmc.passes.linalg.call_site import CallSite
+from gemmc.passes.linalg.fusion import Fusion
+from gemmc.passes.linalg.products import Product, recognise
+from gemmc.passes.linalg.remarks import Declined, Remark
+from gemmc.passes.linalg.selection import Selection, select
+from gemmc.passes.linalg.sizes import Sizes
+from gemmc.passes.linalg.structured import Structured
+
+
+def outline(function: ir.OpView) -> list[Remark]:
+    """Gives a remark for each op next to a product that is still there afterwards."""
+    taken = {read(op, "sym_name") for op in function.operation.block}
+    stem = read(function, "sym_name")
+    names = (name for number in count() if (name := f"{stem}_gemm{number}") not in taken)
+    blocks = list(_blocks_in(function))
+    return [remark for block in blocks for remark in _Outliner(function, block, names).run()]
+
+
+def _blocks_in(op: ir.OpView) -> Iterator[ir.Block]:
+    """Those that hold a linalg op and can call a function, innermost first."""
+    for block in (block for region in op.regions for block in region):
+        for child in block:
+            if ops.name_of(child).startswith(("scf.", "affine.")):
+                yield from _blocks_in(child)
+        if any(map(Structured.of, block)):
+            yield block
+
+
+class _Outliner:
+    def __init__(self, function: ir.OpView, block: ir.Block, names: Iterator[str]) -> None:
+        self._function = function
+        self._block = block
+        self._names = names
+        self._sizes = Sizes(block, stretches=True)
+        self._site = CallSite(block, self._sizes)
+        self._products = {op: found for op in block if (found := recognise(op, self._sizes))}
+        # By the op's first result: an op's own hash changes with its operands.
+        self._remarks: dict[Value, Remark] = {}
+
+    def run(self) -> list[Remark]:
+        while self._products:
+            first, body = next(iter(self._products)), list(self._block)
+            members = [first, *self._partners(first)][:MAX_GATES]
+            rest = body[body.index(first) :]
+            fusion = Fusion(rest, self._products, members, self._sizes, whole=False)
+            try:
+                selection = select(fusion, self._site)
+            except Declined as declined:
+                self._note([Declined(declined.reason, first)])
+                del self._products[first]
+                continue
+            before = (selection.scope.passed_over.get(port.value) for port in selection.arguments)
+            self._note([*filter(None, before), *selection.reasons])
+            with first.location:
+                self._replace(selection, body)
+        results = (result for op in self._block for result in op.results)
+        return [self._remarks[result] for result in results if result in self._remarks]
+
+    def _partners(self, first: ir.OpView) -> list[ir.OpView]:
+        """The later products that share an operand with one, and whose results meet its own."""
+
+        def sources(op: Any) -> set[Any]:
+            return {_behind(value) for value in list(op.operands)[:-1] if ops.is_tensor(value)}
+
+        def users(op: Any) -> list[Any]:
+            found = (user for value in op.results for user in ops.users_in(self._block, value))
+            return [user for user in found if user and ops.is_pure(user)]
+
+        def reach(op: ir.OpView) -> set[Any]:
+            def onward(each: Any) -> list[Any]:
+                return [] if each != op and each in self._products else users(each)
+
+            return set(depth_first([op], onward))
+
+        sharing = [op for op in self._products if op != first and sources(op) & sources(first)]
+        return [op for op in sharing if (reach(op) & reach(first)) - (self._products.keys() - {op})]
+
+    def _note(self, reasons: Iterable[Declined]) -> None:
+        for declined in reasons:
+            if op := declined.op:
+                remark = Remark(position_of(op.location), declined.message)
+                self._remarks.setdefault(op.results[0], remark)
+
+    def _replace(self, selection: Selection, body: list[ir.OpView]) -> None:
+        kernel, name = selection.scope.kernel.function, next(self._names)
+        write(kernel, "sym_name", name)
+        write(kernel, "sym_visibility", "private")
+        for key in (TARGET, CONFIG):
+            if key in self._function.attributes:
+                kernel.attributes[key] = self._function.attributes[key]
+        kernel.move_before(self._function)
+
+        # The call follows its last argument, and what stays of the product's users follows it.
+        inputs = {selection.scope.visited[0], *(port.value.owner for port in selection.arguments)}
+        place = max(position for position, op in enumerate(body) if op in inputs) + 1
+        with ir.InsertionPoint(body[place]):
+            values = self._site.call(name, selection.arguments, selection.results)
+        for op in list(self._block)[place : place - len(body)]:
+            self._sizes.learn(op)
+        for op in selection.staying:
+            if op.is_before_in_block(body[place]):
+                op.move_before(body[place])
+        for port, value in zip(selection.results, values, strict=True):
+            self._sizes.equate(self._sizes.shape(value), self._sizes.shape(port.value))
+            port.value.replace_all_uses_with(value)
+        self._products = {op: self._reread(found) for op, found in self._products.items()}
+        self._erase_unused(set(selection.scope.visited).difference(selection.staying), body)
+
+    def _reread(self, found: Product) -> Product:
+        operands = tuple(found.op.operands)
+        return replace(found, structured=replace(found.structured, operands=operands))
+
+    def _erase_unused(self, doomed: set[Any], body: list[ir.OpView]) -> None:
+        """Erases the ops that the call replaces, and those that only they used."""
+        own = set(body)
+        for op in reversed(body):
+            is_unused = op in doomed and not any(True for x in op.results for _ in x.uses)
+            if is_unused and ops.is_pure(op):
+                doomed.update(own.intersection(value.owner for value in ops.values_read(op)))
+                doomed.remove(op)
+                own.remove(op)
+                self._sizes.forget(op)
+                self._products.pop(op, None)
+                self._remarks.pop(op.results[0], None)
+                op.erase()
+
+
+def _behind(value: Any) -> Any:
+    """The tensor that a value is a cast or a view of."""
+    while True:
+        structured = Structured.of(op := value.owner)
+        is_unary = structured and structured.input_count == 1 and not structured.reduced_loops(0)
+        if not is_unary and ops.name_of(op) not in ops.RESHAPES:
+            return value
+        value = op.operands[0]

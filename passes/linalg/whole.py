@@ -1,0 +1,126 @@
+"""Turns a whole function into one kernel, with the same name, arguments and results."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from mlir import ir
+
+from gemmc.dialect.attributes import argument_attributes, read, write
+from gemmc.dialect.definition import Value
+from gemmc.dialect.diagnostics import LocatedError
+from gemmc.dialect.extents import SHAPE_HINT
+from gemmc.passes.linalg import ops
+from gemmc.passes.linalg.caller import callers_views
+from gemmc.passes.linalg.folding import Folding
+from gemmc.passes.linalg.fusion import Fusion, refusal
+from gemmc.passes.linalg.kernel import Kernel, Port
+from gemmc.passes.linalg.products import recognise
+from gemmc.passes.linalg.remarks import Declined, blaming
+from gemmc.passes.linalg.scope import Scope
+from gemmc.passes.linalg.sizes import Sizes
+
+_MAX_RANK = 3
+
+
+def replace_by_kernel(function: ir.OpView) -> None:
+    """Raises a `LocatedError` at what is in the way, and then has changed nothing."""
+    problem = f"@{read(function, 'sym_name')} is not one kernel"
+    try:
+        kernel = _kernel_of(function)
+    except Declined as declined:
+        if op := declined.op:
+            problem = f"'{op.operation.name}' does not fit, so {problem}"
+        raise LocatedError((op or function).location, f"{problem}: {declined.reason}") from None
+    except LocatedError as error:
+        place = ir.Location.file(*error.position) if error.position else function.location
+        raise LocatedError(place, f"{problem}: {error.message}") from None
+    kernel.function.move_before(function)
+    function.erase()
+
+
+def _kernel_of(function: ir.OpView) -> Kernel:
+    block, *others = function.regions[0].blocks
+    if others:
+        raise Declined("it has several blocks")
+    sizes = Sizes(block, stretches=False)
+    *body, _ = block
+    for op in body:
+        if not ops.is_pure(op) and not sizes.is_proven(op):
+            is_check = ops.name_of(op) == "cf.assert"
+            raise Declined("it could fail" if is_check else "it may have side effects", op)
+    products = {op: found for op in body if (found := recognise(op, sizes))}
+    if not products:
+        raise Declined("none of its linalg ops is a sum of products")
+    members = list(products)
+    fusion = Fusion(body[body.index(members[0]) :], products, members, sizes, whole=True)
+    # What stopped the attempt that got furthest is the most telling.
+    failures: list[tuple[int, Exception]] = []
+    for rows in fusion.row_counts():
+        progress = 0
+        try:
+            scope = fusion.attempt(rows, {})
+            progress = len(scope.fused)
+            return _finish(function, scope)
+        except (Declined, LocatedError) as error:
+            failures.append((progress, error))
+    raise max(failures, key=lambda failure: failure[0])[1]
+
+
+def _finish(function: ir.OpView, scope: Scope) -> Kernel:
+    kernel, block = scope.kernel, function.regions[0].blocks[0]
+    *_, terminator = block
+    results = [_result(value, scope, terminator) for value in terminator.operands]
+    used = kernel.close(results)
+    arguments = [_argument(value, used, scope) for value in block.arguments]
+    kernel.declare(read(function, "sym_name"), arguments, results)
+    for name in function.attributes:
+        if name not in kernel.function.attributes:
+            kernel.function.attributes[name] = function.attributes[name]
+    given = argument_attributes(function) + argument_attributes(function, "res_attrs")
+    views = callers_views(arguments, results)
+    entries = list(map(_attributes, [*arguments, *results], given, views))
+    for key, part in (
+        ("arg_attrs", entries[: len(arguments)]),
+        ("res_attrs", entries[len(arguments) :]),
+    ):
+        if any(part):
+            write(kernel.function, key, part)
+    if error := refusal(kernel):
+        raise error if isinstance(error, LocatedError) else Declined(str(error))
+    return kernel
+
+
+def _result(value: Value, scope: Scope, terminator: ir.OpView) -> Port:
+    if value in scope.left:
+        raise scope.left[value]
+    if value not in scope.fused:
+        raise Declined("one of its results does not follow from the product", terminator)
+    op: Any = value.owner
+    with blaming(op):
+        return scope.kernel.give(value, scope.fused[value])
+
+
+def _argument(value: Value, used: Sequence[Port], scope: Scope) -> Port:
+    ports = [port for port in used if port.value == value]
+    if len(ports) > 1:
+        position = ir.BlockArgument(value).arg_number
+        raise Declined(f"it reads argument {position} in two shapes; pass it twice")
+    if ports:
+        return ports[0]
+    scope.check_available(value)
+    shape = scope.sizes.shape(value)
+    dims = tuple(range(len(shape)))
+    groups = (dims[:-1], dims[-1:]) if len(dims) > _MAX_RANK else tuple((dim,) for dim in dims)
+    return Port(value, Folding(shape, groups) if ops.is_tensor(value) else None)
+
+
+def _attributes(port: Port, given: dict[str, Any], view: dict[str, Any]) -> dict[str, Any]:
+    """A hint is in the caller's shape, so it folds too."""
+    hint = given.get(SHAPE_HINT)
+    if port.folding and isinstance(hint, tuple) and len(hint) == len(port.folding.shape):
+        folded = tuple(math.prod(hint[dim] for dim in group) for group in port.folding.groups)
+        given = given | {SHAPE_HINT: folded}
+    return given | view
