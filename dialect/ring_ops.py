@@ -25,6 +25,7 @@ from gemmc.dialect.product_ops import UNPACKED, check_part
 from gemmc.dialect.tile_ops import check_tma_options, check_window
 from gemmc.dialect.tile_rules import (
     check_between,
+    check_global,
     check_has_tma,
     check_indices,
     check_registers,
@@ -193,6 +194,36 @@ class Copy(Op, name="gemm.copy", pure=False):
             raise self.error("unpacks bytes of i4 to i8, or of u4 to ui8")
         if self.via != PLAIN:
             raise self.error(f"unpacks in registers, so it needs via = '{PLAIN}'")
+
+
+class Prefetch(Op, name="gemm.prefetch", pure=False):
+    """Starts to bring into L2 what a `gemm.copy` by TMA, into this buffer, would read.
+
+    "gemm.prefetch"(%a, %x, %row, %k) : (...) -> ()
+    """
+
+    buffer = Operand()
+    source = Operand()
+    indices = Operands()
+    sharers = Attribute(tuple, None)
+    tf32 = Attribute(bool, False)
+    via = TMA
+
+    def check(self) -> None:
+        check_has_tma(self, "its prefetch")
+        check_buffer(self, self.buffer)
+        check_global(self, self.source)
+        check_indices(self, *self.indices)
+        check_tma_options(self, self.source)
+        if not 2 <= len(self.indices) == len(shape_of(self.source)):
+            raise self.error(f"needs an index for each dimension of a matrix, {self.source.type}")
+
+
+class AwaitKernel(Op, name="gemm.await_kernel", pure=False):
+    """Waits for the kernel before this one in the stream. Without it, a kernel waits at its start.
+
+    "gemm.await_kernel"() : () -> ()
+    """
 
 
 class Commit(Op, name="gemm.commit", pure=False):

@@ -16,6 +16,8 @@ SIGNATURE = "gemm.signature"
 LAUNCHES = "gemm.launches"
 WORKSPACE = "gemm.workspace_bytes"
 GUARD = "gemm.guard"
+# One launch runs many problems, whose arguments it reads from a table.
+TABLE = "gemm.table"
 
 
 def target_of(function: ir.OpView) -> Target:

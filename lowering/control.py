@@ -11,7 +11,7 @@ from mlir.dialects import nvvm
 
 from gemmc.dialect.definition import Value
 from gemmc.dialect.integers import Int, i32
-from gemmc.dialect.ring_ops import Specialize
+from gemmc.dialect.ring_ops import AwaitKernel, Specialize
 from gemmc.dialect.structure import branch, when
 from gemmc.dialect.targets import WARP_SIZE, WARPGROUP_WARPS
 from gemmc.dialect.tile_ops import Extent, Grid
@@ -86,11 +86,16 @@ def _extent(op: Extent, state: State) -> list[Value]:
 
 @rule(Grid.OPERATION_NAME)
 def _grid(op: Grid, state: State) -> list[Value]:
-    if op.cluster > 1:
-        index, count = nvvm.read_ptx_sreg_clusterid_x(i32()), nvvm.read_ptx_sreg_nclusterid_x(i32())
-    else:
-        index, count = nvvm.read_ptx_sreg_ctaid_x(i32()), nvvm.read_ptx_sreg_nctaid_x(i32())
-    return [index, count, state.rank.value]
+    read = nvvm.read_ptx_sreg_nclusterid_x if op.cluster > 1 else nvvm.read_ptx_sreg_nctaid_x
+    return [state.cluster_index, read(i32()), state.rank.value]
+
+
+@rule(AwaitKernel.OPERATION_NAME)
+def await_kernel(op: AwaitKernel | None, state: State) -> None:
+    """Up to here a kernel reads and writes no global memory, so it may overlap the one before."""
+    if state.target.has_dependent_launch:
+        nvvm.griddepcontrol(nvvm.GridDepActionKind.wait)
+        nvvm.griddepcontrol(nvvm.GridDepActionKind.launch_dependents)
 
 
 def block_threads(roles: Sequence[Specialize], team_warps: int) -> int:

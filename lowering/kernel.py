@@ -19,14 +19,15 @@ from gemmc.dialect.integers import Int, i32
 from gemmc.dialect.launch_ops import FOLLOWS
 from gemmc.dialect.layouts import BUFFER_ALIGNMENT
 from gemmc.dialect.records import from_record, to_record
-from gemmc.dialect.ring_ops import MBARRIERS, Ring, Shared, Specialize
+from gemmc.dialect.ring_ops import MBARRIERS, AwaitKernel, Ring, Shared, Specialize
 from gemmc.dialect.structure import find_all
-from gemmc.dialect.targets import KB, WARP_SIZE, Target
+from gemmc.dialect.targets import KB, WARP_SIZE
 from gemmc.dialect.tile_ops import Grid
-from gemmc.lowering.control import block_threads
-from gemmc.lowering.grid import block_count
+from gemmc.lowering.control import await_kernel, block_threads
+from gemmc.lowering.grid import block_count, host_expression
 from gemmc.lowering.memory import SHARED_SPACE, GlobalTensor, pointer_type
 from gemmc.lowering.parameters import Parameters
+from gemmc.lowering.problem_table import read_from_table
 from gemmc.lowering.rings import MbarrierRing, shared_bytes
 from gemmc.lowering.rules import RULE_MODULES
 from gemmc.lowering.scalar_rules import scalar_type
@@ -68,7 +69,7 @@ def _add_launches(function: ir.OpView, module: _Module) -> None:
 
 
 def _prepare(op: ir.OpView, state: State) -> str:
-    _await_kernel_before(state.target)
+    await_kernel(None, state)
     return LAUNCHES_BEFORE[type(op)].emit(op, state)
 
 
@@ -76,13 +77,14 @@ def _visit_tiles(
     function: ir.OpView, grid: Grid, rings: list[MbarrierRing], team_warps: int, state: State
 ) -> str:
     set_up = _initialize_barriers(function, rings, team_warps, state) if rings else None
-    _await_kernel_before(state.target)
+    if not find_all(function, AwaitKernel):
+        await_kernel(None, state)
     state.lower_block(body_of(function))
     if grid.cluster > 1:
         # A block must outlive the last arrival that another makes on its barriers.
         nvvm.cluster_arrive()
         nvvm.cluster_wait()
-    if set_up is not None:
+    if set_up is not None and not read(function, settings.TABLE):
         with set_up:
             for tensor_map in state.parameters.tensor_maps:
                 nvvm.prefetch(tensor_map, tensormap=True)
@@ -105,13 +107,6 @@ def _initialize_barriers(
     else:
         sync_block()
     return ir.InsertionPoint(fence)
-
-
-def _await_kernel_before(target: Target) -> None:
-    """Up to here a kernel touches no global memory, so it may overlap the one before it."""
-    if target.has_dependent_launch:
-        nvvm.griddepcontrol(nvvm.GridDepActionKind.wait)
-        nvvm.griddepcontrol(nvvm.GridDepActionKind.launch_dependents)
 
 
 class _Module:
@@ -160,9 +155,19 @@ class _Module:
             state = self._initial_state(function, parameters, threads, cluster)
             count = emit(state)
             llvm.ReturnOp()
-        parameters.declare(kernel)
         values, early = tuple(parameters.values), self._target.has_dependent_launch
-        self._launches.append(Launch(entry, count, threads, cluster, shared, values, early))
+        launch = Launch(entry, count, threads, cluster, shared, values, early)
+        if read(function, settings.TABLE):
+            if self._launches or self._workspace.bytes != "0":
+                raise Error(
+                    "problems can share a launch only if each takes a single one and no workspace, "
+                    "so not with groups, split_k, xor_popc or a reduction over a whole axis"
+                )
+            (grid,) = find_all(function, Grid)
+            items = host_expression(grid.items, grid, state)
+            launch = read_from_table(launch, parameters, items, state.cluster_index)
+        parameters.declare(kernel)
+        self._launches.append(launch)
         self._guard |= parameters.guard
 
     def describe(self, limits_workspace: bool) -> None:
@@ -190,6 +195,7 @@ class _Module:
             llvm.mlir_addressof(pointer_type(SHARED_SPACE), _SHARED_SYMBOL),
             cluster,
             Int(nvvm.read_ptx_sreg_cluster_ctarank(i32()) if cluster > 1 else 0),
+            (nvvm.read_ptx_sreg_clusterid_x if cluster > 1 else nvvm.read_ptx_sreg_ctaid_x)(i32()),
         )
         for position, argument in enumerate(body_of(function).arguments):
             state.values[argument] = _lower_argument(argument, position, parameters)

@@ -11,7 +11,7 @@ from gemmc.dialect.definition import Value
 from gemmc.lowering.workspace import Workspace
 from gemmc.runtime.description import Assumption, Expression, Scalar, TensorMap
 
-_TENSOR_MAP_BYTES, _TENSOR_MAP_ALIGNMENT = 128, 64
+TENSOR_MAP_BYTES, _TENSOR_MAP_ALIGNMENT = 128, 64
 
 
 class Parameters:
@@ -45,13 +45,22 @@ class Parameters:
             ir.Type.parse(f"!llvm.func<void ({types})>")
         )
         by_value = {
-            "llvm.byval": ir.TypeAttr.get(ir.Type.parse(f"!llvm.array<{_TENSOR_MAP_BYTES} x i8>")),
+            "llvm.byval": ir.TypeAttr.get(ir.Type.parse(f"!llvm.array<{TENSOR_MAP_BYTES} x i8>")),
             "llvm.align": _TENSOR_MAP_ALIGNMENT,
             "nvvm.grid_constant": ir.UnitAttr.get(),
         }
         function.attributes["arg_attrs"] = to_attribute(
             [by_value if isinstance(key, TensorMap) else {} for key in self.values]
         )
+
+    def take_all(self) -> dict[Scalar | TensorMap, Value]:
+        """Forgets them. Each must then be given a `replace`ment."""
+        taken, self.values = self.values, {}
+        return taken
+
+    def replace(self, taken: Value, value: Value) -> None:
+        taken.replace_all_uses_with(value)
+        self._entry.erase_argument(ir.BlockArgument(taken).arg_number)
 
     def _add(self, description: Scalar | TensorMap, type_: ir.Type) -> Value:
         if description not in self.values:

@@ -27,7 +27,7 @@ _MOST_SLOTS_AT_ONCE = 8
 @rule(Slots.OPERATION_NAME)
 def _slots(op: Slots, state: State) -> list[GlobalTensor]:
     count, size = host_expression(op.count, op, state), str(shape_of(op.result)[-1])
-    address = state.parameters.workspace(op.result, f"{count} * {size}")
+    address = state.parameters.workspace(Slots, f"{count} * {size}")
     return [GlobalTensor(state.parameters, DTYPES["i8"], address, (count, size), (size, "1"))]
 
 

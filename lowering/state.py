@@ -143,6 +143,7 @@ class State:
     shared: Value
     cluster: int
     rank: Int
+    cluster_index: Value
     values: dict[Value, Any] = field(default_factory=dict)
 
     def __getitem__(self, value: Value) -> Any:

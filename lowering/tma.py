@@ -36,6 +36,22 @@ def load(
         )
 
 
+def prefetch(
+    tile: SharedTile,
+    source: GlobalTensor,
+    indices: Sequence[Int],
+    sharers: tuple[int, ...] | None,
+    rank: Int,
+    tf32: bool,
+) -> None:
+    """Into L2, what this block's `load` would read."""
+    count, distance = sharers or (1, 1)
+    rows = tile.layout.rows // count
+    tensor_map = source.tensor_map(tile.layout, rows, tf32)
+    for _, coordinates in _boxes(tile, indices, rank // distance % count * rows):
+        nvvm.cp_async_bulk_tensor_prefetch(tensor_map, coordinates, [])
+
+
 def store(tile: SharedTile, destination: GlobalTensor, indices: Sequence[Int]) -> None:
     tensor_map = destination.tensor_map(tile.layout, tile.layout.rows)
     for address, coordinates in _boxes(tile, indices, Int(0)):

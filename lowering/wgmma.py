@@ -89,11 +89,13 @@ class _Descriptor:
             | stride // CHUNK_BYTES << _STRIDE_OFFSET
             | _SWIZZLE_MODES[layout.swizzle] << _SWIZZLE_MODE
         )
-        address = Int(llvm.ptrtoint(i32(), tile.shared)) + tile.offset
-        address += tile.unswizzled_offset(position)
-        self._first = (address // CHUNK_BYTES & _FIELD_MASK).wide() | fields
+        # All but the stage is the same in every K step, and no sum carries out of its field.
+        start = Int(llvm.ptrtoint(i32(), tile.shared)) + tile.unswizzled_offset(position)
+        self._high, low = divmod(fields, 1 << 32)
+        self._low = (start // CHUNK_BYTES & _FIELD_MASK | low) + tile.offset // CHUNK_BYTES
 
     def __getitem__(self, distance: Point) -> Value:
         row, column = self._tile.origin
         point = (row + distance[ROW], column + distance[COLUMN])
-        return (self._first + self._tile.layout.unswizzled_offset(point) // CHUNK_BYTES).value
+        low = self._low + self._tile.layout.unswizzled_offset(point) // CHUNK_BYTES
+        return (low.wide() | self._high << 32).value

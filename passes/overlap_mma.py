@@ -5,11 +5,13 @@ from typing import Any
 
 from mlir import ir
 
+from gemmc.dialect.config import SCHEDULES
 from gemmc.dialect.definition import Value
 from gemmc.dialect.integers import Int
 from gemmc.dialect.layouts import SharedLayout
 from gemmc.dialect.product_ops import Mma
-from gemmc.dialect.ring_ops import MBARRIERS, Copy, Fetch, MmaWait, Release, ring_behind
+from gemmc.dialect.ring_ops import MBARRIERS, Copy, Fetch, MmaWait, Release, Wait, ring_behind
+from gemmc.dialect.settings import config_of
 from gemmc.dialect.structure import find_all, terminator_of, users_of, walk, when
 from gemmc.dialect.tile_ops import WarpOrigin
 from gemmc.dialect.tile_types import layout_of
@@ -49,6 +51,32 @@ class OverlapMma(Pass):
             if not all(isinstance(user, Mma) for user in users_of(mma.result)):
                 with ir.InsertionPoint(_first_to_need(mma)):
                     _await(mma.result, pending=0)
+        import os
+
+        if "early" in os.environ.get("X", ""):
+            _wait_early(k_loop, releases[0])
+        erase_unused(function)
+
+
+def _wait_early(k_loop: Any, release: Release) -> None:
+    """Waits for the next step's operands while this step's last MMA runs."""
+    ring, (wait,) = ring_behind(release.ring), find_all(k_loop, Wait)
+    if (
+        ring.sync != MBARRIERS
+        or ring.stages < 3
+        or not SCHEDULES[config_of(k_loop.operation.parent.parent.opview).schedule].specialized
+    ):
+        return
+
+    def wait_for(step: Int) -> None:
+        with when(step < Int(k_loop.upperBound)):
+            Cloner({k_loop.induction_variable: step.value}, k_loop.body).clone(wait)
+
+    with ir.InsertionPoint(k_loop):
+        wait_for(Int(k_loop.lowerBound))
+    with ir.InsertionPoint(find_all(k_loop, MmaWait)[-1]):
+        wait_for(Int(k_loop.induction_variable) + 1)
+    wait.erase()
 
 
 def _first_to_need(mma: Mma) -> Any:

@@ -61,7 +61,7 @@ def best_candidate(
         last = row_class(sizes.m)
         samples = [(last, 4.0), (last * 7 // 8 - 1, 1.0), (last * 5 // 8 - 1, 1.0)]
     weighted = [(replace(sizes, m=m), weight) for m, weight in samples]
-    models = legal_models(workload, sizes, target, preset, max_sms)
+    models = legal_models(workload, weighted[0][0], target, preset, max_sms)
     if not batch_invariant:
         models = sorted(models, key=lambda model: model.cycles(weighted[0][0]))[:_FINALISTS]
     return min(

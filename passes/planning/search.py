@@ -13,16 +13,17 @@ from gemmc.dialect.atoms import Atom, atoms_of
 from gemmc.dialect.config import SCHEDULES, Config, Preset
 from gemmc.dialect.layouts import COLUMN, ROW
 from gemmc.dialect.targets import WARP_SIZE, Target
-from gemmc.dialect.workload import M, Sizes, Workload
+from gemmc.dialect.workload import M, N, Sizes, Workload
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.planning.cost import CostModel
 from gemmc.passes.planning.legality import MAX_CONSUMER_WARPS, Objection, objection_to
 from gemmc.passes.planning.recipe import can_compute
+from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
 
 # The shapes worth trying, by family of atom. A preset may name any other.
 _ROWS = {"wgmma": (128, 64, 256), "mma": (128, 256, 64, 32, 16)}
-_COLUMNS = {"wgmma": (*range(256, 112, -16), 96, 64, 32, 16), "mma": (256, 128, 64, 32)}
+_COLUMNS = {"wgmma": (*range(256, 112, -16), 96, 64, 32, 16, 8), "mma": (256, 128, 64, 32)}
 # A larger accumulator leaves an epilogue too few registers, and the ring too few stages.
 _LARGEST_AREA = 128 * 256
 _WARPS = {"wgmma": [(8, 1), (4, 1)], "mma": [(2, 4), (4, 2), (2, 2), (1, 4)]}
@@ -47,7 +48,9 @@ def legal_models(
             workload, product=replace(workload.product, acc=workload.product.acc or "f32")
         )
         models = _legal_models(in_floats, target, fields, sms)
-    return models
+    if "split_k" in preset:
+        return models
+    return [*models, *(split for model in models for split in model.splits(sizes))]
 
 
 def rejected(workload: Workload, target: Target, preset: Preset) -> list[tuple[Config, str]]:
@@ -140,8 +143,9 @@ def _candidates(
                 preset.keys() & _SHAPING or _is_promising(atom, oriented, schedule, tile, warps)
             ):
                 continue
-            # A pair of blocks shares the larger operand.
+            # A pair of blocks shares the larger operand; but groups would pad a pair's tiles more.
             pair = (1, 2) if tile[ROW] > tile[COLUMN] else (2, 1)
+            pair = {M: (1, 2), N: (2, 1)}.get(oriented.grouped_axis or "", pair)
             for cluster in choices("cluster", [(1, 1), pair][: target.max_cluster]):
                 config = Config(name, tile, warps, stages, cluster, schedule, split_k, swap, raster)
                 yield Candidate(oriented, target, atom, config)
@@ -151,7 +155,8 @@ def _tiles(atom: Atom, workload: Workload) -> list[tuple[int, ...]]:
     """Four instructions' K fills a 128-byte line; that of a narrower operand takes more."""
     steps = [4] if atom.reads_shared else [4, 2]
     if (atom.lhs, atom.rhs) != (workload.lhs.dtype, workload.rhs.dtype):
-        steps.append(8)
+        narrowest = min(DTYPES[operand.dtype].bits for operand in workload.operands)
+        steps += [8, 16] if atom.reads_shared and DTYPES[atom.lhs].bits == 4 * narrowest else [8]
     depths = [count * atom.k for count in steps]
     extents = [_ROWS[atom.family], _COLUMNS[atom.family]]
     if workload.gates == 3:
