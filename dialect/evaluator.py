@@ -39,6 +39,7 @@ def evaluate(
     *,
     wide: bool = False,
     product_error: float = 0,
+    sum_error: float = 0,
 ) -> list[Array]:
     """The function's results, as new dense arrays.
 
@@ -46,6 +47,7 @@ def evaluate(
 
     With `wide`, every float stays a float64, the results too: a reference to measure error by.
     `product_error` makes the product wrong by that share, to show what becomes of such an error.
+    `sum_error` does the same for each sum or mean of floats.
     """
     body = body_of(function)
     ops, returned = _live_ops(body)
@@ -59,7 +61,7 @@ def evaluate(
             operands = [values[operand] for operand in op.operands]
             if isinstance(op, Reduce) and padding.is_reduced_by(op):
                 operands = [operands[0][padding.before(op.source)]]
-            computed = _apply(op, operands, product_error)
+            computed = _apply(op, operands, product_error, sum_error)
             for result, array in zip(op.results, computed, strict=True):
                 values[result] = _round(array, op, dtype_of_value(result), wide)
             # Each value may be as large as the result, so none is kept past its last reader.
@@ -75,7 +77,7 @@ class _Padding:
 
     def __init__(self, function: ir.OpView, arguments: dict[Value, Array]) -> None:
         product = products_of(function)[0]
-        self._axis = product.grouped_axis
+        self._axis = product.grouped_axis or ""
         self._axes: dict[Value, Axes] = {}
         if isinstance(product, GroupedMatmul):
             self._start = int(arguments[product.ends].max(initial=0))
@@ -83,7 +85,7 @@ class _Padding:
             self._axes = {
                 value: axes
                 for value, axes in dependent_axes(body_of(function)).items()
-                if (self._axis, FULL) in zip(axes, grains[value], strict=True)
+                if dict(zip(axes, grains[value], strict=True)).get(self._axis) == FULL
             }
 
     def is_reduced_by(self, op: Reduce) -> bool:
@@ -113,7 +115,9 @@ def _live_ops(body: ir.Block) -> tuple[list[ir.OpView], list[Value]]:
     return live[::-1], list(terminator.operands)
 
 
-def _apply(op: ir.OpView, operands: list[Array], product_error: float) -> tuple[Array, ...]:
+def _apply(
+    op: ir.OpView, operands: list[Array], product_error: float, sum_error: float
+) -> tuple[Array, ...]:
     match op:
         case Matmul():
             product = partial(
@@ -130,7 +134,7 @@ def _apply(op: ir.OpView, operands: list[Array], product_error: float) -> tuple[
         case Slice():
             result = shape_rules.take_steps(operands[0], op.offset, op.step)
         case Reduce():
-            reduced = shape_rules.reduce(operands[0], op.kind, op.blocks)
+            reduced = shape_rules.reduce(operands[0], op.kind, op.blocks, sum_error)
             result = reduced.reshape([reduced.shape[dim] for dim in op.kept_dims])
         case Scale():
             result = scale(op.block, *operands)

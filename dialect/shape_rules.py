@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from gemmc.dialect.casts import Array, as_float, as_signed
 from gemmc.dialect.workload import WHOLE
 
-_COMBINERS: dict[str, Any] = {"sum": np.add, "mean": np.add, "max": np.maximum, "min": np.minimum}
+_COMBINERS: dict[str, Any] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 
 
 def take_steps(x: Array, offset: Sequence[int], step: Sequence[int]) -> Array:
@@ -23,20 +24,19 @@ def take_part(x: Array, part: Sequence[int], parts: Sequence[int]) -> Array:
     return x
 
 
-def reduce(x: Array, kind: str, blocks: Sequence[int]) -> Array:
-    """In 64 bits. An axis that is reduced whole stays, with extent 1."""
-    is_integer = x.dtype.kind == "i"
-    least, greatest = (-(2**31), 2**31 - 1) if is_integer else (-np.inf, np.inf)
-    identity = {"max": least, "min": greatest}.get(kind, 0)
-    x = as_signed(x) if is_integer else as_float(x)
-    count = 1
-    for dim, block in enumerate(blocks):
-        if block == WHOLE:
-            count *= x.shape[dim]
-            x = _COMBINERS[kind].reduce(x, dim, keepdims=True, initial=identity)
-        elif block > 1:
-            x = _COMBINERS[kind].reduceat(x, np.arange(0, x.shape[dim], block), dim)
-    return x / count if kind == "mean" else x
+def reduce(x: Array, kind: str, blocks: Sequence[int], error: float = 0) -> Array:
+    """In 64 bits. An axis that is reduced whole stays, with extent 1.
+
+    `error` moves each sum of floats by that share of itself or, where its terms cancel, of their
+    2-norm.
+    """
+    result = _combine(x, "sum" if kind == "mean" else kind, blocks)
+    if error and kind in ("sum", "mean") and result.dtype.kind == "f":
+        norm = np.sqrt(_combine(np.square(as_float(x)), "sum", blocks))
+        result = result + error * np.maximum(np.abs(result), norm)
+    if kind == "mean":
+        return result / math.prod(n for n, b in zip(x.shape, blocks, strict=True) if b == WHOLE)
+    return result
 
 
 def spread(x: Array, dims: Sequence[int], blocks: Sequence[int], shape: Sequence[int]) -> Array:
@@ -45,3 +45,16 @@ def spread(x: Array, dims: Sequence[int], blocks: Sequence[int], shape: Sequence
             x = x.take(np.arange(shape[dim]) // block, own)
     sizes = dict(zip(dims, x.shape, strict=False))
     return np.broadcast_to(x.reshape([sizes.get(dim, 1) for dim in range(len(shape))]), shape)
+
+
+def _combine(x: Array, kind: str, blocks: Sequence[int]) -> Array:
+    is_integer = x.dtype.kind == "i"
+    least, greatest = (-(2**31), 2**31 - 1) if is_integer else (-np.inf, np.inf)
+    identity = {"max": least, "min": greatest}.get(kind, 0)
+    x = as_signed(x) if is_integer else as_float(x)
+    for dim, block in enumerate(blocks):
+        if block == WHOLE:
+            x = _COMBINERS[kind].reduce(x, dim, keepdims=True, initial=identity)
+        elif block > 1:
+            x = _COMBINERS[kind].reduceat(x, np.arange(0, x.shape[dim], block), dim)
+    return x

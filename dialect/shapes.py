@@ -148,14 +148,16 @@ def parameter_shapes(function: ir.OpView, sizes: Sizes) -> list[tuple[int, ...] 
     return [shape(value) if _is_tensor(value) else None for value, _ in parameters_of(function)]
 
 
-def alignments(function: ir.OpView) -> list[int]:
+def alignments(function: ir.OpView, sizes: Sizes | None = None) -> list[int]:
     """For each argument, then result, the bytes that divide its address and pitches.
 
     A scalar has 0. Without `gemm.align`, a dense tensor of a static shape always qualifies, and so
-    does one of any shape that counts blocks. Where the sizes are static, they also divide the
-    starts of a split's parts.
+    does one of any shape that counts blocks. Where types or `sizes` settle the start of each
+    part of a split, they divide that too.
     """
     extents, packing = extents_of(function), _packing(function)
+
+    known = (asdict(sizes) if sizes else {}) | extents.static
 
     def alignment(value: Value, given: object) -> int:
         if not _is_tensor(value):
@@ -170,10 +172,10 @@ def alignments(function: ir.OpView) -> list[int]:
 
     def of_parts(value: Value, align: int) -> int:
         start = _part_start(extents, value)
-        if start is None or start[0] not in extents.static:
+        if start is None or start[0] not in known:
             return align
         name, grain = start
-        return math.gcd(align, grain.count(extents.static[name]) * dtype_of_value(value).bytes)
+        return math.gcd(align, grain.count(known[name]) * dtype_of_value(value).bytes)
 
     parameters = parameters_of(function)
     return [of_parts(value, alignment(value, given.get(ALIGN))) for value, given in parameters]

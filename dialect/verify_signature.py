@@ -21,7 +21,8 @@ from gemmc.runtime.errors import Error
 RESULT_TYPES = ("f16", "bf16", "f32", "f64", *FP8_TYPES, *INTEGER_TYPES)
 VALUE_TYPES = SCALAR_ARGUMENT_TYPES = (*RESULT_TYPES, E8M0, "i64", "i1")
 TENSOR_ARGUMENT_TYPES = (*SCALAR_ARGUMENT_TYPES, *FOUR_BIT_TYPES)
-FUNCTION_ATTRIBUTES = ("gemm.target", "gemm.config", "gemm.swapped")
+FLAGS = ("gemm.swapped", "gemm.table")
+FUNCTION_ATTRIBUTES = ("gemm.target", "gemm.config", *FLAGS)
 
 
 def check_signature(function: ir.OpView) -> None:
@@ -80,9 +81,9 @@ def _check_function_attributes(function: ir.OpView) -> None:
     if "gemm.target" in function.attributes:
         find_target(read(function, "gemm.target"))
     parse_preset(read(function, "gemm.config"))
-    if read(function, "gemm.swapped", True) is not True:
-        given = function.attributes["gemm.swapped"]
-        raise Error(f"'gemm.swapped' is {given}; it must be true or absent")
+    for flag in FLAGS:
+        if read(function, flag, True) is not True:
+            raise Error(f"'{flag}' is {function.attributes[flag]}; it must be true or absent")
 
 
 def _check_parameter_attributes(what: str, value: Value, attributes: dict[str, object]) -> None:

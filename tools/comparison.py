@@ -19,6 +19,7 @@ from gemmc.dialect.evaluator import evaluate
 from gemmc.dialect.indexing import Use, product_of, result_uses, uses_in_order
 from gemmc.dialect.operands import OperandChain, operand_chains
 from gemmc.dialect.problem_ops import Matmul
+from gemmc.dialect.shape_ops import Reduce
 from gemmc.dialect.workload import WHOLE, K
 from gemmc.runtime.dtypes import DTYPES
 
@@ -29,7 +30,9 @@ F32_EPSILON = 2.0**-23
 EPILOGUE_ULPS = 16
 # `fastmath<afn>` allows the hardware's tanh, which has about 11 good bits.
 APPROXIMATE_EPSILON = 2.0**-9
-EXACT_OPS = ("gemm.transpose", "gemm.broadcast", "arith.constant")
+# What a sum of the epilogue may be wrong by, in units of the last place of its terms' 2-norm.
+SUM_ULPS = 64
+EXACT_OPS = ("gemm.transpose", "gemm.broadcast", "gemm.per_group", "gemm.slice", "arith.constant")
 # A float that is a hair from a whole number may fall on its other side.
 SHARE_OFF_BY_ONE = 1e-3
 
@@ -61,10 +64,12 @@ def compare_results(
     assert product is not None
     exact, rounded = evaluate(function, arguments, wide=True), evaluate(function, arguments)
     # The epilogue may magnify the product's error or hide it, so it is taken through.
-    error = product_error(product, k)
+    error, of_sums = product_error(product, k), _sum_error(function)
     edges = [
-        evaluate(function, arguments, wide=wide, product_error=sign * error)
-        for sign in ((-1, 1) if error else ())
+        evaluate(
+            function, arguments, wide=wide, product_error=sign * error, sum_error=sign * of_sums
+        )
+        for sign in ((-1, 1) if error or of_sums else ())
         for wide in (True, False)
     ]
     with np.errstate(all="ignore"):
@@ -160,6 +165,16 @@ def _tolerance(exact: Array, epsilon: float, k: int) -> Array:
     relative = epsilon + unit * (EPILOGUE_ULPS + math.sqrt(k))
     tolerance: Array = relative * np.maximum(magnitude, typical)
     return tolerance
+
+
+def _sum_error(function: ir.OpView) -> float:
+    """A kernel adds in its own order, and each term brings the error of the steps before it."""
+    errors = [
+        _epsilon(use) + SUM_ULPS * _rounding_of(use.value)
+        for use in uses_in_order(result_uses(function))
+        if isinstance(op := use.value.owner, Reduce) and op.kind in ("sum", "mean")
+    ]
+    return max(errors, default=0.0)
 
 
 def _epsilon(result: Use) -> float:

@@ -17,7 +17,7 @@ from mlir import ir
 from gemmc.dialect.definition import Value
 from gemmc.dialect.elements import dtype_of_value
 from gemmc.dialect.extents import extents_of, parameters_of
-from gemmc.dialect.indexing import product_of
+from gemmc.dialect.indexing import products_of
 from gemmc.dialect.operands import operand_chains
 from gemmc.dialect.shapes import alignments, hinted_sizes, parameter_shapes, set_hints, signature_of
 from gemmc.dialect.workload import K, Sizes
@@ -60,7 +60,7 @@ def run(words: list[str]) -> int:
     )
     sizes = _settle_sizes(function, given_sizes(options))
     _check_memory(function)
-    _check_work(sizes)
+    _check_work(function, sizes)
 
     announce(f"{name}: compiling")
     kernel = _with_own_signature(saved, function) if saved else _compile(module, function)
@@ -119,10 +119,19 @@ def _only_function(module: ir.Module, name: str) -> ir.OpView:
 
 
 def _settle_sizes(function: ir.OpView, given: dict[str, int]) -> Sizes:
-    """Two axes share one extent in `x @ x.T`, so defaults go by extent."""
+    """Two axes share one extent in `x @ x.T`, so defaults go by extent.
+
+    A default grows until every step, window and split divides it.
+    """
     extents = extents_of(function)
     chosen = {extent: DEFAULT_SIZES[axis] for axis, extent in extents.of_axis.items()}
+    for name in chosen:
+        while not all(d.holds(chosen[name]) for d in extents.divisions if d.extent == name):
+            chosen[name] += 1
     chosen |= extents.static | {extents.of_axis[axis]: size for axis, size in given.items()}
+    for division in extents.divisions:
+        if not division.holds(chosen[division.extent]):
+            raise Error(division.refusal(chosen[division.extent]))
     depth = extents.of_axis[K]
     if depth not in extents.static:
         # Between two packed operands, K is all that their bytes hold.
@@ -138,9 +147,8 @@ def _shapes(function: ir.OpView) -> list[tuple[int, ...]]:
 
 def _per_byte(function: ir.OpView) -> dict[Value, int]:
     """For the argument behind each operand, how many elements one of its array's holds."""
-    product = product_of(function)
-    assert product is not None
-    return {chain.argument.value: DTYPES[chain.dtype].per_byte for chain in operand_chains(product)}
+    chains = (chain for product in products_of(function) for chain in operand_chains(product))
+    return {chain.argument.value: DTYPES[chain.dtype].per_byte for chain in chains}
 
 
 def _check_memory(function: ir.OpView) -> None:
@@ -158,9 +166,11 @@ def _check_memory(function: ir.OpView) -> None:
         )
 
 
-def _check_work(sizes: Sizes) -> None:
+def _check_work(function: ir.OpView, sizes: Sizes) -> None:
     """Lets the simulator refuse now, and not after the compile and gigabytes of random data."""
-    with device_for([]).host_call(sizes.batch * sizes.m * sizes.n * sizes.k, None):
+    products = products_of(function)
+    count = len(products) * (1 if products[0].grouped_axis else sizes.batch)
+    with device_for([]).host_call(count * sizes.m * sizes.n * sizes.k, None):
         pass
 
 
@@ -168,9 +178,10 @@ def _compile(module: ir.Module, function: ir.OpView) -> Kernel:
     """One variant, for the pitches of dense arrays. It lowers a copy: the reference needs this."""
     compiler.default_target(module, compiler.local_target())
     values = [value for value, _ in parameters_of(function)]
+    assumed = alignments(function, hinted_sizes(function))
     real = [
         math.gcd(align, shape[-1] * dtype_of_value(value).bytes) if len(shape) > 1 else align
-        for align, value, shape in zip(alignments(function), values, _shapes(function), strict=True)
+        for align, value, shape in zip(assumed, values, _shapes(function), strict=True)
     ]
     compiler.set_alignments(function, real)
     return Kernel(compile_module(compiler.copy_of(module)))

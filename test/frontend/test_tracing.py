@@ -221,5 +221,3 @@ def test_what_cannot_be_jitted():
         gemmc.jit("sm_90a")
     with pytest.raises(gemmc.Error, match="parameter named 'out'"):
         gemmc.jit(lambda x, w, out: x @ w)
-    with pytest.raises(gemmc.Error, match=r"\.grouped"):
-        gemmc.jit(branches).grouped([(X, W)])
