@@ -182,7 +182,7 @@ def describe(name: str, value: object, needs_data: bool) -> Argument:
 
 def _classify_example(value: Any) -> Argument:
     """Only the layout counts, so a tensor may need a gradient or be on the meta device."""
-    if not is_array(value) or isinstance(value, np.ndarray):
+    if not (is_array(value) and hasattr(value, "is_meta")):
         return classify(value)
     if not value.is_meta:
         return view_of(value.detach())

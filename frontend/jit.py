@@ -67,12 +67,27 @@ class Jitted:
             if out is not None or stream is not None:
                 raise error_here("out= and stream= belong to the outermost jitted call")
             return self._function(*args, **kwargs)
-        values, keywords = self._binder.bind(args, kwargs)
         outs = None if out is None else listed(out)
+        if not kwargs:
+            # Most calls spell their arguments as binding would, so they need not wait for it.
+            for shortcut in self._shortcuts.recent:
+                if (results := shortcut(args, outs, stream)) is not None:
+                    return results
+        values, keywords = self._binder.bind(args, kwargs)
         spelled = (*values, keywords) if keywords else values
-        for shortcut in self._shortcuts.recent:
-            if (results := shortcut(spelled, outs, stream)) is not None:
-                return results
+        if spelled is not args:
+            for shortcut in self._shortcuts.recent:
+                if (results := shortcut(spelled, outs, stream)) is not None:
+                    return results
+        return self._call_in_general(values, keywords, outs, stream)
+
+    def _call_in_general(
+        self,
+        values: Sequence[Any],
+        keywords: tuple[str, ...],
+        outs: Sequence[Any] | None,
+        stream: Any,
+    ) -> Any:
         try:
             seen, out_views = with_views(values), None if outs is None else with_views(outs)
             key = warm_key(seen, keywords, out_views)
@@ -82,7 +97,7 @@ class Jitted:
         if warm is None or warm.trace.graph() is not warm.graph:
             warm = self._warm.put(key, self._prepare(self._trace(values, keywords, outs), stream))
         result = warm.caller(seen, out_views, stream)
-        if lesson := warm.caller.lesson(spelled, outs):
+        if lesson := warm.caller.lesson((*values, keywords) if keywords else values, outs):
             self._shortcuts.learn(lesson, warm.family)
         return (result,) if warm.graph.returns_tuple and type(result) is not tuple else result
 

@@ -153,4 +153,6 @@ def _config_of(entry: Any) -> Config:
     fields = parse_preset(entry.get("config"))
     if missing := [name for name in FIELDS if name not in fields]:
         raise Error(f"its config lacks '{missing[0]}'")
+    if isinstance(fields["warps"], int):
+        raise Error("its config gives 'warps' as a total, and must give both sides")
     return Config(**fields)

@@ -148,7 +148,7 @@ class Kernel:
         library = views[0].library
         results, addresses = placing.on_device(plan, views, stream)
         launcher = self._launcher(gpu.ordinal)
-        if launcher((*numbers, *addresses, *plan.geometry.values()), library, stream):
+        if launcher.run((*numbers, *addresses, *plan.geometry.values()), library, stream):
             return results
 
         values = self._planner.values(plan, addresses, numbers)

@@ -43,7 +43,7 @@ class Launcher:
         # the stream and the scratch addresses that they hold.
         self._packed: dict[Hashable, tuple[_Packer, int, tuple[int, int, int] | None, bytes]] = {}
 
-    def __call__(self, values: tuple[Any, ...], library: ArrayLibrary, stream: int | None) -> bool:
+    def run(self, values: tuple[Any, ...], library: ArrayLibrary, stream: int | None) -> bool:
         """`values` follow the planner's `value_names`. False if the call is not a usual one."""
         key: Hashable = values
         if self._number_count:
@@ -61,7 +61,7 @@ class Launcher:
         try:
             if self._get_context(frame.context_pointer) or frame.context.value != gpu.context:
                 with gpu.current():
-                    return self(values, library, stream)
+                    return self.run(values, library, stream)
             handle = library.current_stream(self.ordinal) if stream is None else stream
             workspace = 0
             if size:
@@ -141,11 +141,13 @@ class _Packer:
     def _pack(self) -> Callable[..., Any]:
         """Writes the fields to the memory that it is given, and tells whether they are usual."""
         conditions, fields = [], []
-        for entry, resident, texts in zip(
-            *self._compiled.load(self._gpu), self.layout.fields, strict=True
-        ):
-            conditions += self._sources(_limits(entry.launch), resident)
-            fields += self._sources(texts, resident)
+        loaded = zip(*self._compiled.load(self._gpu), self.layout.fields, strict=True)
+        for index, (entry, resident, texts) in enumerate(loaded):
+            blocks, *others = self._sources(texts, resident)
+            name, cluster = f"blocks{index}", entry.launch.cluster
+            conditions += [f"0 <= ({name} := {blocks}) <= {MAX_BLOCKS}", f"{name} % {cluster} == 0"]
+            conditions += self._sources(_size_limits(entry.launch), resident)
+            fields += [name, *others]
         pack = f"not pack_into(memory, 0, {', '.join(fields)})"
         return function_of(
             ["memory", *self._names, *_PLACES],
@@ -159,12 +161,7 @@ class _Packer:
         return [python_source(text, names) for text in texts]
 
 
-def _limits(launch: Launch) -> list[Expression]:
-    """What the driver might let through. It checks the rest of a tensor map."""
-    limits = [f"0 <= ({launch.blocks}) <= {MAX_BLOCKS}"]
-    if launch.cluster > 1:
-        limits.append(f"({launch.blocks}) % {launch.cluster} == 0")
-    for parameter in launch.parameters:
-        if isinstance(parameter, TensorMap):
-            limits += [f"0 < ({size}) <= {2**31}" for size in parameter.sizes]
-    return list(dict.fromkeys(limits))
+def _size_limits(launch: Launch) -> list[Expression]:
+    """The driver checks the rest of a tensor map itself."""
+    maps = [parameter for parameter in launch.parameters if isinstance(parameter, TensorMap)]
+    return list(dict.fromkeys(f"0 < ({size}) <= {2**31}" for each in maps for size in each.sizes))

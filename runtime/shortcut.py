@@ -69,12 +69,11 @@ class Shortcuts:
 
 
 def _write(lesson: Lesson, library: TensorLibrary, family: Family | None) -> _Shortcut:
-    writer = Writer(lesson.planner, family)
+    writer = Writer(lesson.planner, library, family)
     source = writer.write(lesson.positions, lesson.args, lesson.outs)
     scope = writer.constants | {
         "launchers": {},
         "library": library,
-        "empty": library.empty,
         "tensors": library.plain_types,
         "is_grad_enabled": library.is_grad_enabled,
         "stream_handle": stream_handle,

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from gemmc.runtime.arrays.layout import MAX_ALIGNMENT
+from gemmc.runtime.arrays.view import TensorLibrary
 from gemmc.runtime.description import Parameter
 from gemmc.runtime.dtypes import DTYPES, dtype_of
 from gemmc.runtime.expressions import names_in, python_source
@@ -35,7 +36,8 @@ class Family(NamedTuple):
 class Writer:
     """Parameter `i` is held as `p{i}`, with the extents `e{i}_{axis}` and strides `s{i}_{axis}`."""
 
-    def __init__(self, planner: Planner, family: Family | None) -> None:
+    def __init__(self, planner: Planner, library: TensorLibrary, family: Family | None) -> None:
+        self._library = library
         self._planner = planner
         self._family = family
         self._lines: list[str] = []
@@ -72,7 +74,7 @@ class Writer:
             for index in results:
                 self._allocate(index)
         values = "".join(f"{name}, " for name in self._planner.value_names)
-        self._refuse(f"not launcher(({values}), library, stream)")
+        self._refuse(f"not launcher.run(({values}), library, stream)")
         if outs is not None:
             self._add(*(f"library.mark_written(p{index})" for index in results))
         as_tuple = len(results) > 1 or (self._family is not None and self._family.returns_tuple)
@@ -232,9 +234,12 @@ class Writer:
         self._refuse(*(f"{extent} < 1" for extent in extents), f"{elements} > {MAX_ELEMENTS}")
         self._fold(index)
         shape, steps = ("".join(f"{name}, " for name in names) for names in (extents, strides))
+        layout = f"({shape}), ({steps}), launcher.ordinal"
         self._add(
-            f"p{index}, arg{index}_address = "
-            f"empty({parameter.dtype!r}, ({shape}), ({steps}), launcher.ordinal, stream)"
+            f"if stream is None: p{index} = "
+            f"{self._constant(self._library.allocator(parameter.dtype))}({layout})",
+            f"else: p{index} = library.empty({parameter.dtype!r}, {layout}, stream)[0]",
+            f"arg{index}_address = p{index}.data_ptr()",
         )
 
 

@@ -2,29 +2,24 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from gemmc.runtime.arrays.view import ArrayView
+from gemmc.runtime.arrays.view import ArrayView, Shape
 from gemmc.runtime.dtypes import ARRAY_TYPES, dtype_of
 from gemmc.runtime.errors import Error
 
 _TORCH_TYPES = {name: t.torch for name, t in ARRAY_TYPES.items() if hasattr(torch, t.library_name)}
 _NAMES = {torch_type: name for name, torch_type in _TORCH_TYPES.items()}
 
-# What PyTorch's own compiled code allocates with: it skips the dispatcher, and takes a third of the
-# time. It knows only the current device and stream.
-_empty_here = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
-
 
 class TorchArrays:
     plain_types = frozenset({torch.Tensor, torch.nn.Parameter})
     is_grad_enabled = staticmethod(torch.is_grad_enabled)
-
-    def __init__(self) -> None:
-        self._devices: dict[int | None, Any] = {None: torch.device("cpu")}
 
     def view(self, array: Any) -> ArrayView:
         if array.requires_grad and torch.is_grad_enabled():
@@ -64,25 +59,18 @@ class TorchArrays:
         device: int | None,
         stream: int | None,
     ) -> tuple[Any, int]:
-        if device is not None and stream is not None and stream == self.current_stream(device):
-            stream = None
-        if (
-            stream is None
-            and device is not None
-            and _empty_here
-            and device == torch._C._cuda_getDevice()
-        ):
-            array = _empty_here(tuple(shape), tuple(strides), _TORCH_TYPES[dtype])
-            return array, array.data_ptr()
-        place = self._devices.get(device)
-        if place is None:
-            place = self._devices[device] = torch.device("cuda", device)
-        if stream is None or device is None:
-            array = torch.empty_strided(shape, strides, dtype=_TORCH_TYPES[dtype], device=place)
-            return array, array.data_ptr()
-        # The allocator hands freed memory on in the order of the stream that it was taken on.
-        with torch.cuda.stream(_torch_stream(stream, place)):
-            return self.empty(dtype, shape, strides, device, None)
+        if device is None:
+            array = torch.empty_strided(shape, strides, dtype=_TORCH_TYPES[dtype], device="cpu")
+        elif stream is None or stream == self.current_stream(device):
+            array = _allocator(dtype)(tuple(shape), tuple(strides), device)
+        else:
+            # The allocator hands freed memory on in the order of the stream that it was taken on.
+            with torch.cuda.stream(_torch_stream(stream, torch.device("cuda", device))):
+                array = _allocator(dtype)(tuple(shape), tuple(strides), device)
+        return array, array.data_ptr()
+
+    def allocator(self, dtype: str) -> Callable[[Shape, Shape, int], Any]:
+        return _allocator(dtype)
 
     def current_stream(self, device: int) -> int:
         handle: int = torch._C._cuda_getCurrentRawStream(device)
@@ -93,6 +81,20 @@ class TorchArrays:
         dtype = dtype_of(array.dtype)
         bits = array.detach().cpu().view(_TORCH_TYPES[f"i{dtype.bits}"])
         return np.asarray(bits.numpy().view(dtype.numpy))
+
+
+@functools.cache
+def _allocator(dtype: str) -> Callable[[Shape, Shape, int], Any]:
+    element, current_device = _TORCH_TYPES[dtype], torch._C._cuda_getDevice
+    # PyTorch's own compiled code allocates with this, which skips the dispatcher.
+    on_current_device = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+
+    def allocate(shape: Shape, strides: Shape, device: int) -> Any:
+        if on_current_device and device == current_device():
+            return on_current_device(shape, strides, element)
+        return torch.empty_strided(shape, strides, dtype=element, device=f"cuda:{device}")
+
+    return allocate
 
 
 def _torch_stream(handle: int, place: Any) -> Any:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
+
+Shape = tuple[int, ...]
 
 
 class ArrayView(NamedTuple):
@@ -54,3 +57,6 @@ class TensorLibrary(ArrayLibrary, Protocol):
     """The types whose attributes tell the truth about memory, as a subclass's may not."""
 
     def is_grad_enabled(self) -> bool: ...
+
+    def allocator(self, dtype: str) -> Callable[[Shape, Shape, int], Any]:
+        """A cheaper `empty` for the current stream: from shape, strides and GPU to the array."""

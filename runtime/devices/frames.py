@@ -32,8 +32,8 @@ def early_attribute() -> Any:
 class FrameLayout:
     """Where each launch's configuration and parameters lie, and what `format` packs there.
 
-    `fields` holds each launch's expressions, which may also name its `stream`. A tensor map is left
-    blank, and is followed by the address, sizes and strides that the driver encodes it from.
+    `fields` holds each launch's expressions, from its `blocks`; they may also name its `stream`. A
+    tensor map is left blank, and followed by the address, sizes and strides to encode it from.
     """
 
     def __init__(self, entries: Sequence[Entry]) -> None:

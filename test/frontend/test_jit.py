@@ -1,6 +1,7 @@
 """Whole calls, from a Python function to a kernel that runs."""
 
 import copy
+import math
 import pickle
 import subprocess
 import sys
@@ -12,7 +13,10 @@ import pytest
 from support.traced import array, assert_like_numpy
 
 import gemmc
+from gemmc.dialect.config import SCHEDULES
+from gemmc.frontend import kernels, workers
 from gemmc.passes import pipeline
+from gemmc.runtime.devices import simulated
 
 X, W, BIAS = array(5, 16), array(24, 16), array(24)
 EXPECTED = X.astype(np.float32) @ W.astype(np.float32).T + BIAS
@@ -131,6 +135,46 @@ def test_precompile_leaves_nothing_to_compile(compilations):
     assert not compilations
     with pytest.raises(gemmc.Error, match="m= takes numbers of rows"):
         f.precompile(X, W, BIAS, m=[-1])
+
+
+@pytest.mark.parametrize("leading", [(), (3,)])
+def test_a_sweep_of_rows_needs_at_most_twelve_kernels_and_precompile_has_them_all(
+    monkeypatch, tmp_path, leading
+):
+    """Only the jobs count, so one program stands in for all."""
+    program = gemmc.jit(linear).compile(X, W, BIAS).program
+    monkeypatch.setenv("GEMMC_CACHE_DIR", str(tmp_path))
+    batches = []
+    monkeypatch.setattr(
+        workers, "run_all", lambda jobs, _: batches.append(jobs) or [program] * len(jobs)
+    )
+    w, bias = np.empty((1024, 2048), np.float16), np.empty(1024, np.float16)
+    x, f = np.empty((3 * 16384, 2048), np.float16), gemmc.jit(linear)
+
+    def rows(m):
+        return x[: m * math.prod(leading)].reshape(*leading, m, -1)
+
+    f.precompile(rows(7), w, bias, m=range(1, 16385))
+    (jobs,) = batches
+    assert 1 < len(jobs) <= 12
+    monkeypatch.setattr(kernels, "_compile", None)
+    monkeypatch.setattr(kernels, "plan", None)
+    for m in (
+        *range(1, 70),
+        *range(70, 16384, 331),
+        *(2**i + d for i in range(14) for d in (0, 1)),
+    ):
+        f.compile(rows(m), w, bias)
+
+
+@pytest.mark.parametrize("schedule", [name for name, each in SCHEDULES.items() if each.persistent])
+def test_max_sms_bounds_every_persistent_schedule(monkeypatch, schedule):
+    monkeypatch.setenv("GEMMC_DEVICE", "simulator")
+    grids = []
+    monkeypatch.setattr(simulated, "RESIDENT_CLUSTERS", 132)
+    monkeypatch.setattr(simulated._SimulatedCall, "run", lambda _, launches: grids.extend(launches))
+    gemmc.jit(linear, config={"schedule": schedule}, max_sms=5)(array(4096, 16), W, BIAS)
+    assert [3 < launch.blocks <= 5 for launch in grids] == [True]
 
 
 def test_a_jitted_function_is_copied_and_pickled_like_a_plain_one():

@@ -55,6 +55,9 @@ class DeviceArrays:
         data, address = driver.allocate(size) if size else (np.empty(0, np.uint8), 0)
         return DeviceArray(data.view(DTYPES[dtype].numpy).reshape(shape), address, device), address
 
+    def allocator(self, dtype):
+        return lambda shape, strides, device: self.empty(dtype, shape, strides, device, None)[0]
+
     def current_stream(self, device):
         return self.stream
 

@@ -1,0 +1,85 @@
+"""Jitted calls on a fake GPU. test_fake_driver.py runs this in a process of its own."""
+
+import json
+
+import numpy as np
+import pytest
+from support import fake_driver as driver
+from support.fake_arrays import DeviceArrays, clean_driver, logged, on_gpu  # noqa: F401 (a fixture)
+from support.traced import array
+
+import gemmc
+from gemmc.frontend import tuning, tuning_store
+from gemmc.frontend.jit import Jitted
+
+X, W = array(40, 16), array(8, 16)
+PRODUCT = X.astype(np.float32) @ W.astype(np.float32).T
+SMALL = {"tile": (16, 32, 32), "swap_ab": False, "split_k": 1}
+
+
+@pytest.fixture
+def general_calls(monkeypatch):
+    calls, general = [], Jitted._call_in_general
+    monkeypatch.setattr(Jitted, "_call_in_general", lambda *a: calls.append(a) or general(*a))
+    return calls
+
+
+def test_new_rows_and_addresses_take_a_shortcut_within_their_class(general_calls):
+    f, x, w = gemmc.jit(lambda x, w: x @ w.T, target="sm_80", config=SMALL), on_gpu(X), on_gpu(W)
+    counts = []
+    for rows in (slice(0, 9), slice(3, 17), slice(0, 17), slice(5, 30), slice(0, 16), slice(0, 1)):
+        np.testing.assert_array_equal(f(x[rows], w).values, PRODUCT[rows])
+        counts.append(len(general_calls))
+    assert counts == [1, 1, 2, 2, 2, 3]
+    with pytest.raises(gemmc.Error, match="16"):
+        f(x[:9, :8], w)
+
+
+def test_a_shortcut_sees_numbers_keywords_constants_and_closures(general_calls):
+    sign = 1
+
+    @gemmc.jit(target="sm_80", config=SMALL)
+    def f(x, w, alpha=2.0, *, negate=False):
+        return (x @ w.T * (-alpha if negate != (sign < 0) else alpha),)
+
+    x, w, out = on_gpu(X[:3]), on_gpu(W), on_gpu(PRODUCT[:3])
+    cases = [({}, 2), ({"alpha": 0.5}, 0.5), ({"negate": True}, -2), ({"out": out}, 2)]
+    for keywords, factor in cases * 2:
+        (y,) = f(x, w=w, **keywords)
+        np.testing.assert_array_equal(y.values, factor * PRODUCT[:3])
+    assert len(general_calls) == 3
+    for sign in (-1, 1):
+        for _ in range(2):
+            np.testing.assert_array_equal(f(x, w)[0].values, 2 * sign * PRODUCT[:3])
+    assert len(general_calls) == 5
+
+
+def test_tuning_finds_the_fastest_leaves_the_arrays_and_is_remembered(
+    monkeypatch, tmp_path, capsys
+):
+    def add(x, w, c):
+        return x @ w.T + c
+
+    monkeypatch.setattr(tuning_store, "path", lambda: tmp_path / "tuning.json")
+    monkeypatch.setattr(tuning, "CANDIDATES", 2)
+    x, w, c = on_gpu(X[:3]), on_gpu(W), on_gpu(PRODUCT[:3])
+    options = {"target": "sm_80", "config": {"split_k": 1}}
+    planned = gemmc.jit(add, **options).compile(x, w, c)
+    monkeypatch.setattr(driver, "milliseconds", lambda ptx: 2.0 if ptx == planned.ptx else 1.0)
+    monkeypatch.setattr("gemmc.runtime.timing._WARM_UP_ROUNDS", 0)
+    with driver.capturing(DeviceArrays.stream):
+        assert gemmc.jit(add, tune=True, **options).compile(x, w, c).config == planned.config
+    assert "cannot measure during graph capture" in capsys.readouterr().err
+
+    gemmc.jit(add, tune=True, **options)(x, w, c, out=c)
+    np.testing.assert_array_equal(c.values, 2 * PRODUCT[:3])
+    (entry,) = json.loads(tuning_store.path().read_text())["winners"]
+    assert (entry["gpu"], entry["microseconds"]) == ("hopper (sm_90)", 1000)
+    driver.log.clear()
+    for tune in (False, True):
+        later = gemmc.jit(add, tune=tune, **options).compile(x[:2], w, c[:2])
+        assert later.config != planned.config
+        assert json.loads(json.dumps(later.config)) == entry["config"]
+    assert not logged("launch")
+    elsewhere = (on_gpu(each.values, "ampere") for each in (x, w, c))
+    assert gemmc.jit(add, **options).compile(*elsewhere).config == planned.config
