@@ -1,0 +1,66 @@
+"""Compiles the kernels of many jobs at once, through the disk cache."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import partial
+from typing import NamedTuple
+
+from gemmc.dialect import attributes
+from gemmc.dialect.config import Config
+from gemmc.frontend import cache
+from gemmc.frontend.workers import run_all
+from gemmc.lowering import ptxas
+from gemmc.runtime import kernel_file
+from gemmc.runtime.bounded_cache import BoundedCache
+from gemmc.runtime.description import Program
+from gemmc.runtime.errors import Error
+from gemmc.tools.profile.subjects import parse
+
+_MAX_PROGRAMS = 1024
+
+
+class Recipe(NamedTuple):
+    """All that a program is compiled from. With `table`, one launch runs a group of problems."""
+
+    mlir: str
+    target: str
+    config: Config
+    table: bool
+
+
+class Builder:
+    def __init__(self) -> None:
+        self._built: BoundedCache[Program | Error] = BoundedCache(_MAX_PROGRAMS)
+
+    def find(self, recipe: Recipe) -> Program | Error | None:
+        if found := self._built.get(recipe):
+            return found
+        stored = cache.read(_entry_name(recipe))
+        return None if stored is None else self._built.put(recipe, kernel_file.decode(stored)[0])
+
+    def build(self, recipes: Iterable[Recipe]) -> dict[Recipe, Program | Error]:
+        found = {recipe: self.find(recipe) for recipe in recipes}
+        missing = [recipe for recipe, program in found.items() if program is None]
+        outcomes = run_all([partial(_compile, recipe) for recipe in missing], "compiling")
+        for recipe, outcome in zip(missing, outcomes, strict=True):
+            found[recipe] = self._built.put(recipe, outcome)
+            if isinstance(outcome, Program):
+                cache.write(_entry_name(recipe), kernel_file.encode(outcome, None))
+        return {recipe: program for recipe, program in found.items() if program is not None}
+
+
+def _entry_name(recipe: Recipe) -> str:
+    return cache.entry_name("kernel", recipe, ptxas.identity())
+
+
+def _compile(recipe: Recipe) -> Program:
+    from gemmc.passes.pipeline import compile_module  # Only the child needs the passes.
+
+    module, function = parse(recipe.mlir)
+    with module.context:
+        attributes.write(function, "gemm.target", recipe.target)
+        attributes.write(function, "gemm.config", recipe.config.to_dict())
+        if recipe.table:
+            attributes.write(function, "gemm.table", True)
+    return compile_module(module)

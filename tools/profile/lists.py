@@ -1,0 +1,95 @@
+"""Reads the files that list kernels, shapes and tests, however an editor or a sheet saved them."""
+
+from __future__ import annotations
+
+import codecs
+import csv
+import re
+import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gemmc.dialect.workload import Sizes
+from gemmc.runtime import files
+from gemmc.runtime.errors import Error
+from gemmc.tools.profile.values import positive
+
+MAX_FILE_BYTES = 16 * 2**20
+_SEPARATORS = ",;\t|"
+_NOTHING = re.compile(rf"[\s{_SEPARATORS}\"\x1a]*(#.*)?")
+# Excel's way to name the separator.
+_SEPARATOR_LINE = re.compile(r'"?sep=."?', re.IGNORECASE)
+
+
+@contextmanager
+def located(where: str) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        raise type(error)(f"{where}: {error}") from None
+
+
+def read_lines(path: str) -> list[tuple[str, str]]:
+    """Each line that holds something, after its place as `file:line`."""
+    text = unicodedata.normalize("NFKC", _decoded(files.read_at_most(path, MAX_FILE_BYTES)))
+    if "\0" in text:
+        raise Error(f"{path}: the file is not text; save it as CSV or as plain text")
+    lines = [
+        (f"{path}:{number}", line)
+        for number, line in enumerate(re.split(r"\r*\n|\r", text.replace("\ufeff", "")), 1)
+        if not _NOTHING.fullmatch(line) and not _SEPARATOR_LINE.fullmatch(line.strip())
+    ]
+    if not lines:
+        raise Error(f"{path}: the file lists nothing")
+    return lines
+
+
+def read_table(path: str) -> list[tuple[str, list[str]]]:
+    """The cells of each row. The separator is the one that the first row uses most."""
+    lines = read_lines(path)
+    first = lines[0][1]
+    separator = max(_SEPARATORS, key=first.count)
+    if separator not in first and " " in first.strip():
+        return [(where, line.split()) for where, line in lines]
+    rows = []
+    for where, line in lines:
+        try:
+            (cells,) = csv.reader([line], delimiter=separator, skipinitialspace=True)
+        except csv.Error as error:
+            raise Error(f"{where}: {error}") from None
+        rows.append((where, [cell.strip() for cell in cells]))
+    return rows
+
+
+def read_patterns(path: str) -> list[str]:
+    return [word for _, line in read_lines(path) for word in re.findall(r'[^\s,;|"]+', line)]
+
+
+def read_shapes(path: str) -> tuple[Sizes, ...]:
+    lines = read_lines(path)
+    if re.sub(r"[\Wx]", "", lines[0][1].lower()) == "mnk" and lines[1:]:
+        del lines[0]
+    shapes = []
+    for where, line in lines:
+        with located(where):
+            shapes.append(shape(line))
+    return tuple(shapes)
+
+
+def shape(text: str) -> Sizes:
+    extents = re.findall(rf'[^][\sx\u00d7*"{_SEPARATORS}]+', text.lower())
+    if len(extents) != 3:
+        raise Error(f"expected a shape such as 64x128x256; got '{text.strip()[:80]}'")
+    return Sizes(*map(positive, extents))
+
+
+def _decoded(data: bytes) -> str:
+    # UTF-32's little-endian mark starts with UTF-16's.
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return data.decode("utf-32", errors="replace")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", errors="replace")
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")

@@ -1,0 +1,150 @@
+"""What the worker does with one subject: it checks each contender, then times the sound ones."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from gemmc.dialect.workload import Sizes
+from gemmc.runtime.description import Program
+from gemmc.runtime.errors import Error
+from gemmc.runtime.timing import stopwatch_for
+from gemmc.tools.profile.checking import Checker
+from gemmc.tools.profile.contenders import Contender, Cublas, Ours
+from gemmc.tools.profile.data import Data, make_data
+from gemmc.tools.profile.device import DeviceInfo
+from gemmc.tools.profile.options import CUBLAS, GEMMC, Options
+from gemmc.tools.profile.rows import (
+    INCORRECT,
+    NOT_RUN,
+    NOT_SUPPORTED,
+    NOT_VERIFIED,
+    PASSED,
+    REDUCED,
+    Outcome,
+    bytes_moved,
+)
+from gemmc.tools.profile.sampling import is_separable, shrunk, work_of
+from gemmc.tools.profile.subjects import Subject, function_of
+from gemmc.tools.profile.timing import copy_count, seconds_of
+from gemmc.tools.profile.values import NoKernel
+from gemmc.tools.profile.workspace import save_workspace
+
+# Multiply-adds that take a few seconds: on the simulator, and in a reference that cannot sample.
+_SIMULATOR_WORK, _REFERENCE_WORK = 2**28, 2**36
+_REFERENCE_ELEMENTS = 2**25
+_SIMULATED_GROUPS = 8
+
+
+class Entry(NamedTuple):
+    """A row to be. cuBLAS has no program."""
+
+    name: str
+    program: Program | None
+
+    @property
+    def provider(self) -> str:
+        return GEMMC if self.program else CUBLAS
+
+
+class Task(NamedTuple):
+    subject: Subject
+    entries: Sequence[Entry]
+    max_sms: int | None
+    launches_early: bool
+
+
+def measure(task: Task, device: DeviceInfo, options: Options) -> list[Outcome]:
+    subject, times = task.subject, options.times and device.is_gpu
+    if not (options.verifies or device.is_gpu):
+        return [Outcome(NOT_RUN, "there is no GPU, and verification is off")] * len(task.entries)
+    checked = _affordable(subject, device)
+    is_whole = checked == list(subject.shapes)
+    problems = _problems(subject, subject.shapes, options) if device.is_gpu or is_whole else []
+    outcomes: dict[int, Outcome] = {}
+    contenders: dict[int, Contender] = {}
+    with ExitStack() as cleanup:
+        watch = cleanup.enter_context(stopwatch_for([])) if device.is_gpu else None
+        for index, (_, program) in enumerate(task.entries):
+            try:
+                if program:
+                    contenders[index] = Ours(subject, program, task.max_sms, task.launches_early)
+                elif watch:
+                    contenders[index] = Cublas(subject, watch, cleanup)
+            except NoKernel as refusal:
+                outcomes[index] = Outcome(NOT_SUPPORTED, str(refusal))
+
+        if options.verifies:
+            small = (
+                problems if is_whole else [x.padded() for x in _problems(subject, checked, options)]
+            )
+            judge = _Judge(subject, small, options, is_whole)
+            outcomes |= {i: judge(task.entries[i], each) for i, each in contenders.items()}
+        else:
+            outcomes |= dict.fromkeys(contenders, Outcome(NOT_VERIFIED))
+            for each in [] if times else contenders.values():
+                each.compute(problems)
+
+        sound = {i: each for i, each in contenders.items() if outcomes[i].disposition != INCORRECT}
+        if times and watch and sound:
+            copies = copy_count(bytes_moved(subject), device.l2_bytes, options)
+            seconds = seconds_of(list(sound.values()), problems, copies, watch, options)
+            outcomes |= {
+                i: outcomes[i]._replace(seconds=s) for i, s in zip(sound, seconds, strict=True)
+            }
+    return [outcomes[index] for index in range(len(task.entries))]
+
+
+def _problems(subject: Subject, shapes: Sequence[Sizes], options: Options) -> list[Data]:
+    needed = bytes_moved(subject) if shapes == subject.shapes else 0
+    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > present // 2:
+        raise Error(
+            f"its tensors take {needed / 2**30:,.0f} GiB, which is over half of this machine's "
+            f"{present / 2**30:,.0f} GiB of memory"
+        )
+    return [make_data(subject, sizes, options, index) for index, sizes in enumerate(shapes)]
+
+
+def _affordable(subject: Subject, device: DeviceInfo) -> list[Sizes]:
+    """The sizes to check at. A kernel does not depend on them, so it is the same at any."""
+    function, shapes = function_of(subject.mlir), list(subject.shapes)
+    if device.is_gpu and is_separable(function):
+        return shapes
+    if device.is_gpu:
+        (sizes,) = shapes
+        return [shrunk(function, sizes, min(_REFERENCE_WORK, _REFERENCE_ELEMENTS * sizes.k))]
+    limit = os.environ.get("GEMMC_SIMULATOR_LIMIT", "").strip()
+    work = int(limit) if limit.isdecimal() else _SIMULATOR_WORK
+    if sum(map(work_of, shapes)) <= work:
+        return shapes
+    shapes = shapes[:_SIMULATED_GROUPS]
+    return [shrunk(function, sizes, work // 2 // len(shapes)) for sizes in shapes]
+
+
+class _Judge:
+    def __init__(
+        self, subject: Subject, problems: Sequence[Data], options: Options, is_whole: bool
+    ) -> None:
+        self._subject = subject
+        self._problems = problems
+        self._saves = options.save_workspace
+        self._checkers = [Checker(subject, data, options) for data in problems]
+        shapes = "".join(f"[{s.m}x{s.n}x{s.k}]" for s, _, _ in problems)
+        self._caveat = "" if is_whole else f"{REDUCED} {shapes}; "
+
+    def __call__(self, entry: Entry, contender: Contender) -> Outcome:
+        for data in self._problems:
+            data.poison()
+        contender.compute(self._problems)
+        verdicts = [checker.check() for checker in self._checkers]
+        for index, verdict in enumerate(verdicts):
+            if self._saves in ("always", verdict.disposition):
+                prefix, suffix = f"{entry.name}_{entry.provider}", f"_{index}" * (len(verdicts) > 1)
+                reference = self._checkers[index].reference()
+                save_workspace(prefix, self._subject, self._problems[index], reference, suffix)
+        worst = next((each for each in verdicts if each.disposition != PASSED), verdicts[0])
+        group = f"group {verdicts.index(worst)}: " * (len(verdicts) > 1)
+        return worst._replace(note=self._caveat + group + worst.note)

@@ -1,0 +1,165 @@
+"""The problems of a run: the cross product of the arguments, or the rows of a test list."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from gemmc.runtime.errors import Error
+from gemmc.tools.profile import lists
+from gemmc.tools.profile.arguments import (
+    ARGUMENT_NAMED,
+    ARGUMENTS,
+    BLOCK,
+    BLOCKWISE,
+    COLUMNS,
+    GEMM,
+    GROUPED,
+    GROUPING,
+    Point,
+    normal,
+    parse_argument,
+)
+from gemmc.tools.profile.decoding import decode
+from gemmc.tools.profile.options import Options
+from gemmc.tools.profile.rows import FIRST_COLUMNS, LAST_COLUMNS
+from gemmc.tools.profile.tensors import ANY, Tensor, admits
+from gemmc.tools.profile.values import NoKernel, check_count, suggestion, warn
+
+_NAME_COLUMNS = ("operation", "kernel", "kernels", "kernel_name", "name", "operation_name")
+# A report may serve as a test list, and these say nothing of what to run.
+_RESULT_COLUMNS = {normal(column) for column in (*FIRST_COLUMNS, *LAST_COLUMNS)}
+_NEUTRAL = {"batch_count": 1, "split_k_slices": 1, "split_k_mode": "serial"}
+
+
+class Request(NamedTuple):
+    """`asked` lists the values that made it, each as the user can recognise it."""
+
+    problem: int
+    operation: str | None
+    pattern: str
+    arguments: Point
+    asked: tuple[str, ...]
+
+
+class _Space(NamedTuple):
+    patterns: Sequence[str]
+    sweep: dict[str, Sequence[Any]]
+    where: str = ""
+
+
+class Sweep:
+    def __init__(self, options: Options) -> None:
+        self._operations: Sequence[str | None] = list(dict.fromkeys(options.operation)) or [None]
+        self._spaces = (
+            _read_test_list(options)
+            if options.testlist_file
+            else [_Space(options.patterns or [""], options.sweep)]
+        )
+        self.count = len(self._operations) * sum(
+            len(space.patterns) * math.prod(map(len, space.sweep.values()))
+            for space in self._spaces
+        )
+        check_count(self.count)
+
+    def __iter__(self) -> Iterator[Request]:
+        """Earlier arguments change fastest."""
+        for operation in self._operations:
+            numbers = itertools.count(1)
+            for patterns, sweep, where in self._spaces:
+                names = [name for name in reversed(ARGUMENTS) if name in sweep]
+                for values in itertools.product(*map(sweep.__getitem__, names)):
+                    problem, point = next(numbers), dict(zip(names, values, strict=True))
+                    flags = [f"--{name}={value}" for name, value in reversed(point.items())]
+                    for pattern in patterns:
+                        named = [f"--kernels={pattern}"] if pattern else []
+                        asked = (where,) if where else (*named, *flags)
+                        yield Request(problem, operation, pattern, point, asked)
+
+
+def resolve(request: Request) -> tuple[str, Point]:
+    """The operation, and all that the flags and the kernel's name ask for together."""
+    point = dict(request.arguments)
+    named = dict(decode(request.pattern)) if request.pattern else {}
+    # In CUTLASS the slices are no part of a kernel, and one slice leaves stream-K as it is.
+    if (slices := point.get("split_k_slices")) and (slices > 1 or "split_k" not in named):
+        named["split_k"] = slices
+    if not point.get("stages"):
+        point.pop("stages", None)
+    for side in "AB":
+        if encoding := point.get(f"runtime_input_datatype_{side.lower()}"):
+            point = merged(point, {side: Tensor(encoding)})
+    point = merged(point, named)
+    point = merged(point, {"operation": request.operation or _implied_operation(point)})
+    operation = point["operation"]
+    for name, value in request.arguments.items():
+        if name not in COLUMNS[operation] and value != _NEUTRAL.get(name, False):
+            raise NoKernel(f"{operation} does not take --{name}")
+    return operation, point
+
+
+def merged(first: Point, second: Point) -> Point:
+    return first | {name: _both(name, first.get(name), value) for name, value in second.items()}
+
+
+def _both(name: str, first: Any, second: Any) -> Any:
+    if isinstance(first, Tensor):
+        return Tensor(*(_both(name, *parts) for parts in zip(first, second, strict=True)))
+    if second is None or (second == ANY and first is not None):
+        return first
+    if admits(first, second):
+        return second
+    if admits(second, first):
+        return first
+    raise NoKernel(f"{name} is asked to be both {first} and {second}")
+
+
+def _implied_operation(point: Point) -> str:
+    if "operation" in point:
+        return str(point["operation"])
+    if point.keys() & GROUPING or point.get("gemm_kind") == "grouped":
+        return GROUPED
+    return BLOCKWISE if point.keys() & BLOCK else GEMM
+
+
+def _read_test_list(options: Options) -> list[_Space]:
+    """A row's own values take the place of the flags'."""
+    if options.patterns:
+        raise Error("a test list names its own kernels; drop --kernels, or use --ignore-kernels")
+    (where, header), *rows = lists.read_table(options.testlist_file)
+    with lists.located(where):
+        columns = _columns(header)
+        if not rows:
+            raise Error("the test list has a header and no rows")
+    spaces = []
+    for where, cells in rows:
+        with lists.located(where):
+            if any(cells[len(columns) :]):
+                raise Error(f"the row has {len(cells)} cells, and the header {len(columns)}")
+            texts = {column: cell for column, cell in zip(columns, cells, strict=False) if cell}
+            sweep = dict(options.sweep)
+            for name in texts.keys() & ARGUMENTS.keys():
+                with lists.located(name):
+                    sweep[name] = parse_argument(name, texts[name], options.seed)
+        spaces.append(_Space([texts.get("kernel", "")], sweep, where))
+    return spaces
+
+
+def _columns(header: list[str]) -> list[str]:
+    """Each column's argument, or "kernel", or "" if it is not read."""
+    keys = [normal(cell) for cell in header]
+    if not ARGUMENT_NAMED.keys() & keys and keys[0] not in _NAME_COLUMNS:
+        raise Error(f"expected a header such as kernel,m,n,k; got '{','.join(header)[:80]}'")
+    names = [index for index, key in enumerate(keys) if key in _NAME_COLUMNS]
+    kernel = names[0] if names else None if keys[0] in ARGUMENT_NAMED else 0
+    columns = []
+    for index, key in enumerate(keys):
+        column = "kernel" if index == kernel else ARGUMENT_NAMED.get(key, "")
+        if column and column in columns:
+            raise Error(f"two columns give {column}")
+        if key and not column and key not in _RESULT_COLUMNS:
+            warn(f"the column '{header[index]}' is not read{suggestion(key, ARGUMENTS)}")
+        columns.append(column)
+    return columns

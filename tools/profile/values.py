@@ -1,0 +1,144 @@
+"""Reads the values of flags: numbers, lists, ranges, random draws and words."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import math
+import random
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
+
+from gemmc.runtime.errors import Error
+
+T = TypeVar("T")
+
+MAX_PROBLEMS = 100_000
+MAX_INTEGER = 2**31 - 1
+BOOLEANS = {
+    **dict.fromkeys(("true", "1", "yes", "on"), True),
+    **dict.fromkeys(("false", "0", "no", "off"), False),
+}
+
+
+class NoKernel(Error):
+    """Valid arguments that no kernel satisfies. The rest of a sweep goes on."""
+
+
+@functools.cache
+def warn(message: str) -> None:
+    """Once, however many problems of a sweep meet it."""
+    print(f"gemm-profile: warning: {message}", file=sys.stderr)
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    names = list(known)
+    # Swapped letters are the commonest slip, and fool a measure of common runs.
+    anagrams = [name for name in names if sorted(name) == sorted(word)]
+    close = anagrams or difflib.get_close_matches(word, names, n=1)
+    return f"; did you mean {close[0]}?" if close else "."
+
+
+def lookup(word: str, table: Mapping[str, T], what: str) -> T:
+    key = word.strip().lower()
+    if key not in table:
+        raise Error(
+            f"unknown {what} '{word}'{suggestion(key, table)} The choices are {', '.join(table)}"
+        )
+    return table[key]
+
+
+def one_of(*words: str, **synonyms: str) -> Callable[[str], str]:
+    return functools.partial(lookup, table={word: word for word in words} | synonyms, what="value")
+
+
+def boolean(text: str) -> bool:
+    return lookup(text, BOOLEANS, "truth value")
+
+
+def integer(text: str, least: int = 0) -> int:
+    if not re.fullmatch(r"\+?[0-9]{1,10}(\.0*)?", text.strip()) or not (
+        least <= float(text) <= MAX_INTEGER
+    ):
+        raise Error(f"expected a whole number from {least} to {MAX_INTEGER}; got '{text}'")
+    return int(float(text))
+
+
+def positive(text: str) -> int:
+    return integer(text, 1)
+
+
+def real(text: str, least: float = -math.inf) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not math.isfinite(number) or number < least:
+        bound = f" of at least {least:g}" * math.isfinite(least)
+        raise Error(f"expected a finite number{bound}; got '{text}'")
+    return number
+
+
+def non_negative(text: str) -> float:
+    return real(text, 0)
+
+
+def items(text: str) -> list[str]:
+    found = [item.strip() for item in text.split(",") if item.strip()]
+    if not found:
+        raise Error("the list is empty")
+    return found
+
+
+def list_of(parse: Callable[[str], T]) -> Callable[[str], list[T]]:
+    return lambda text: [parse(item) for item in items(text)]
+
+
+def integers(text: str, least: int = 1, seed: str = "") -> list[int]:
+    """A list of numbers, `first:last[:step]` and `rand[lg2]:min:max:count[:multiple]`."""
+    generator = random.Random(seed)
+    found: list[int] = []
+    for item in items(text):
+        kind, *rest = item.lower().split(":")
+        if kind in ("rand", "randlg2"):
+            found += _draws(item, rest, least, generator, logarithmic=kind == "randlg2")
+        else:
+            found += _range(item, least)
+        check_count(len(found))
+    return found
+
+
+def check_count(problems: int) -> None:
+    if problems > MAX_PROBLEMS:
+        raise Error(f"the sweep has {problems:,} problems, and the limit is {MAX_PROBLEMS:,}")
+
+
+def _range(item: str, least: int) -> range:
+    parts = item.split(":")
+    if len(parts) > 3:
+        raise Error(f"a range is first:last[:step]; got '{item}'")
+    first, last = integer(parts[0], least), integer(parts[:2][-1], least)
+    if last < first:
+        raise Error(f"the range '{item}' is empty, as it ends before it starts")
+    found = range(first, last + 1, positive(parts[2]) if parts[2:] else 1)
+    check_count(len(found))
+    return found
+
+
+def _draws(
+    item: str, parts: list[str], least: int, generator: random.Random, logarithmic: bool
+) -> list[int]:
+    if len(parts) not in (3, 4):
+        raise Error(f"a random draw is rand:min:max:count[:multiple], or randlg2; got '{item}'")
+    count, multiple = positive(parts[2]), positive(parts[3]) if parts[3:] else 1
+    check_count(count)
+    low = -(-max(integer(parts[0]), least) // multiple)
+    high = integer(parts[1]) // multiple
+    if high < low:
+        raise Error(f"'{item}' has no multiple of {multiple} between its bounds")
+    if not logarithmic:
+        return [generator.randint(low, high) * multiple for _ in range(count)]
+    bounds = math.log2(max(low, 1)), math.log2(high + 1)
+    return [min(int(2 ** generator.uniform(*bounds)), high) * multiple for _ in range(count)]
