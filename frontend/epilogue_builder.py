@@ -25,9 +25,8 @@ from gemmc.frontend.graph import (
     SPREAD,
     TRANSPOSE,
     Graph,
-    Node,
 )
-from gemmc.frontend.labels import base_of
+from gemmc.frontend.labels import base_and_grain, base_of
 from gemmc.frontend.layouts import RESULT_DIMS, Frame, Layout
 from gemmc.frontend.shapes import Labelling, Use
 from gemmc.frontend.steps import Built, Steps, stored_type
@@ -64,8 +63,9 @@ class EpilogueBuilder:
         self._likes[self._full] = next(iter(products.values()))
         for use in self._labelling.computed(self._labelling.results):
             node, operands = self._graph.nodes[use.node], self._labelling.read_by(use)
-            if node.op in RESHAPES:
-                self._keep(use, self._reshape(use, node, *operands))
+            if node.op in RESHAPES and use.node in self._layout.frames:
+                before, after = (self._layout.frames[x.node] for x in (*operands, use))
+                self._keep(use, self._reshape(use, self._filling(*operands), before, after))
             elif node.op != MATMUL and any(operand in self._dependents for operand in operands):
                 frame = self._layout.frames[use.node]
                 self._keep(use, self._apply(use, self._in_frame(operands, frame), frame))
@@ -90,8 +90,13 @@ class EpilogueBuilder:
         )
 
     def _in_frame(self, uses: list[Use], frame: Frame) -> list[Built]:
-        for use in self._labelling.computed(use for use in uses if use not in self._dependents):
-            if (use, frame) not in self._others:
+        others = [use for use in uses if use not in self._dependents]
+        for use in self._labelling.computed(others, stops=RESHAPES):
+            if (use, frame) in self._others:
+                continue
+            if self._graph.nodes[use.node].op in RESHAPES:
+                self._others[use, frame] = self._cut_argument(use, frame)
+            else:
                 operands = [self._others[x, frame] for x in self._labelling.read_by(use)]
                 self._others[use, frame] = self._apply(use, operands, frame)
         return [
@@ -140,9 +145,17 @@ class EpilogueBuilder:
         dtype = self._steps.dtype(value)
         return self._steps.add(PER_GROUP, dtype, self._dims, value, ends, self._like(frame))
 
-    def _reshape(self, use: Use, node: Node, source: Use) -> Built:
-        value = self._filling(source)
-        before, after = self._layout.frames[source.node], self._layout.frames[use.node]
+    def _cut_argument(self, use: Use, frame: Frame) -> Built:
+        """It is laid over the product first, so that the two are cut alike."""
+        (source,) = self._labelling.uses[use]
+        pairs = zip(source.labels, use.labels, strict=True)
+        finer = dict(base_and_grain(before) for before, after in pairs if before != after)
+        before = tuple(map(finer.get, self._dims, frame))
+        (value,) = self._in_frame([source], before)
+        return self._reshape(use, self._steps.broadcast(value, self._like(before)), before, frame)
+
+    def _reshape(self, use: Use, value: Built, before: Frame, after: Frame) -> Built:
+        node, (source,) = self._graph.nodes[use.node], self._labelling.uses[use]
         self._steps.site = self._graph.sites[use.node] or self._steps.site
         if before == after:
             return value

@@ -15,15 +15,21 @@ from gemmc.frontend.promotion import Operand, promote
 REDUCTIONS = ("sum", "mean", "max", "min")
 
 
-def source(what: str, value: Operand, min_rank: int = 0) -> Value:
+def cuttable(what: str, value: Operand, min_rank: int = 0) -> Value:
+    if not isinstance(value, Value) or value.ndim < min_rank:
+        found = f"rank {value.ndim}" if isinstance(value, Value) else "a number"
+        raise error_here(f"{what} takes a value of rank {min_rank} or more, found {found}")
+    return value
+
+
+def reducible(what: str, value: Operand, min_rank: int = 0) -> Value:
+    """What an argument is reduced to no longer tells which of the product's axes it ran along."""
     if not isinstance(value, Value) or not depends_on_product(value):
         raise error_here(
             f"{what} takes a value that depends on the product; for an argument, do this before "
             "the call, or combine it with the product first"
         )
-    if value.ndim < min_rank:
-        raise error_here(f"{what} takes a value of rank {min_rank} or more, found {value.ndim}")
-    return value
+    return cuttable(what, value, min_rank)
 
 
 def indexed(value: Operand, index: object) -> Value:
@@ -34,7 +40,7 @@ def indexed(value: Operand, index: object) -> Value:
             "a traced value cannot gain an axis; index the array in the call instead, "
             "as in f(x, w, v[:, None]), or reduce with keepdims=True"
         )
-    value = source("slicing", value)
+    value = cuttable("slicing", value)
     gap = next((at for at, entry in enumerate(entries) if entry is Ellipsis), len(entries))
     before, after = entries[:gap], entries[gap + 1 :]
     if (missing := value.ndim - len(before) - len(after)) < 0:
@@ -53,7 +59,7 @@ def sliced(op: str, value: Value, start: tuple[int, ...], block: tuple[int, ...]
 
 def over_axes(kind: str, value: Operand, axis: object, keepdims: object) -> Value:
     """`value.sum(axis, keepdims)` and the like."""
-    value = source(f".{kind}", value)
+    value = reducible(f".{kind}", value)
     if not isinstance(keepdims, bool):
         raise error_here(f".{kind}'s keepdims= is True or False, found {keepdims!r}")
     given = range(value.ndim) if axis is None else axis if isinstance(axis, tuple) else [axis]

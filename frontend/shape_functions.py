@@ -20,7 +20,7 @@ _LEAST_SCALE = 2.0**-126
 
 def split(x: Tracer, parts: int, axis: int = -1) -> tuple[Tracer, ...]:
     """`x` cut into equal parts along its rows or columns, as by `numpy.split`."""
-    value = reshaping.source("split", operand_of(x), min_rank=1)
+    value = reshaping.cuttable("split", operand_of(x), min_rank=1)
     count = constant_in("split's number of parts", parts, 1, MAX_GATES)
     position = axis_of("split", axis, value.ndim)
     if count == 1:
@@ -32,7 +32,7 @@ def split(x: Tracer, parts: int, axis: int = -1) -> tuple[Tracer, ...]:
 
 def pool(x: Tracer, window: tuple[int, int], kind: str = "sum") -> Tracer:
     """The "sum", "mean", "max" or "min" of each window of the last two axes, which it divides."""
-    value = reshaping.source("pool", operand_of(x), min_rank=2)
+    value = reshaping.cuttable("pool", operand_of(x), min_rank=2)
     sides = [one_of("a window's side", side, STEPS) for side in pair_of("pool's window", window)]
     if not isinstance(kind, str) or kind not in reshaping.REDUCTIONS:
         raise error_here(f'pool\'s kind is "sum", "mean", "max" or "min", found {kind!r}')
@@ -53,7 +53,7 @@ def quantize(
     `block` is over the last two axes; None is a whole axis, and the last block may be short. Each
     block's largest magnitude becomes `max`, by default the largest that the type holds.
     """
-    value = cast(reshaping.source("quantize", operand_of(x), min_rank=2), "f32")
+    value = cast(reshaping.reducible("quantize", operand_of(x), min_rank=2), "f32")
     name = named_type(dtype)
     if name not in _LARGEST:
         raise error_here(f"quantize's type is one of {', '.join(_LARGEST)}; found {name}")

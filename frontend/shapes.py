@@ -6,7 +6,7 @@ user, and may be used in several ways: `x @ x.T` reads `x` as (m, k) and as (n, 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -34,6 +34,7 @@ from gemmc.frontend.labels import (
     base_of,
     in_blocks,
     is_leading,
+    label_of,
     swapped,
 )
 from gemmc.frontend.product_labels import Labelled, label_dependents
@@ -96,14 +97,14 @@ class Labelling:
         count = 0 if op in (MATMUL, IOTA) else 1 if op in (SPREAD, PER_GROUP) else None
         return list(self.uses[use][:count])
 
-    def computed(self, roots: Iterable[Use]) -> list[Use]:
-        """The roots and all that they read, back to the products. Operands come first."""
+    def computed(self, roots: Iterable[Use], stops: Collection[str] = ()) -> list[Use]:
+        """The roots and all that they read, back to the products or `stops`; operands first."""
         needed: set[Use] = set()
         pending = list(roots)
         while pending:
             if (use := pending.pop()) not in needed:
                 needed.add(use)
-                pending += self.read_by(use)
+                pending += [] if self.graph.nodes[use.node].op in stops else self.read_by(use)
         return sorted(needed)
 
     def chain(self, operand: Use) -> Iterator[Use]:
@@ -189,7 +190,7 @@ def _check_reshapes(labelling: Labelling) -> None:
             if size != 1 and shape[axis] != labelling.extents[label]:
                 raise error_at(
                     labelling.graph.sites[use.node],
-                    f"axis {axis} of shape {shape} is reduced here, but broadcast to "
+                    f"axis {axis} of shape {shape} is cut or reduced here, but broadcast to "
                     f"{labelling.extents[label]} elsewhere; broadcast an operand before the call",
                 )
 
@@ -204,13 +205,13 @@ def _uses(
         if use not in uses:
             uses[use] = tuple(
                 Use(x.node, known[x.node].labels) if x.node in known else x
-                for x in _operand_uses(graph, use)
+                for x in _operand_uses(graph, use, use.node in known)
             )
             pending += uses[use]
     return dict(sorted(uses.items()))
 
 
-def _operand_uses(graph: Graph, use: Use) -> tuple[Use, ...]:
+def _operand_uses(graph: Graph, use: Use, is_dependent: bool) -> tuple[Use, ...]:
     """Right for the operands that do not depend on the product."""
 
     def trailing(operand: int, labels: Labels) -> Use:
@@ -227,6 +228,8 @@ def _operand_uses(graph: Graph, use: Use) -> tuple[Use, ...]:
         source, *factors = node.operands
         blocks = scale_labels(use.labels, node.block)
         return Use(source, use.labels), *(trailing(factor, blocks) for factor in factors)
+    if node.op in RESHAPES and not is_dependent:
+        return (Use(node.operands[0], _uncut(graph, use)),)
     if node.op == PER_GROUP:
         if base_of(use.labels[0]) != M:
             raise error_at(
@@ -242,3 +245,22 @@ def _operand_uses(graph: Graph, use: Use) -> tuple[Use, ...]:
         operands = trailing(lhs, (*leading, M, K)), trailing(rhs, (*leading, K, *columns))
         return *operands, *(Use(ends, leading) for ends in groups)
     return tuple(trailing(operand, use.labels) for operand in node.operands)
+
+
+def _uncut(graph: Graph, use: Use) -> Labels:
+    """The labels of what a slice, split or pool of an argument was cut from."""
+    node, labels = graph.nodes[use.node], []
+    for axis, (label, size) in enumerate(zip(use.labels, node.block, strict=True)):
+        base, grain = base_and_grain(label)
+        if size > 1 and node.op == SPLIT and grain == Grain(1, size):
+            label = base
+        elif size > 1 and node.op != SPLIT and grain.block % size == 0:
+            label = label_of(base, grain._replace(block=grain.block // size))
+        elif size > 1:
+            raise error_at(
+                graph.sites[use.node],
+                f"axis {axis} of an argument is cut by {size}, but meets an axis of the product "
+                "that is not cut in the same way; cut the argument before the call",
+            )
+        labels.append(label)
+    return tuple(labels)
