@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from gemmc.dialect import attributes
 from gemmc.dialect.config import Config
+from gemmc.dialect.settings import CONFIG, TABLE, TARGET
 from gemmc.frontend import cache
 from gemmc.frontend.workers import run_all
 from gemmc.lowering import ptxas
@@ -59,8 +60,8 @@ def _compile(recipe: Recipe) -> Program:
 
     module, function = parse(recipe.mlir)
     with module.context:
-        attributes.write(function, "gemm.target", recipe.target)
-        attributes.write(function, "gemm.config", recipe.config.to_dict())
+        attributes.write(function, TARGET, recipe.target)
+        attributes.write(function, CONFIG, recipe.config.to_dict())
         if recipe.table:
-            attributes.write(function, "gemm.table", True)
+            attributes.write(function, TABLE, True)
     return compile_module(module)

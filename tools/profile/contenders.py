@@ -15,7 +15,6 @@ from gemmc.runtime.description import Program
 from gemmc.runtime.devices.driver import call
 from gemmc.runtime.timing import Stopwatch
 from gemmc.tools.profile import cublas
-from gemmc.tools.profile.arguments import GROUPED
 from gemmc.tools.profile.data import Data
 from gemmc.tools.profile.subjects import Subject, function_of
 from gemmc.tools.profile.values import NoKernel
@@ -32,26 +31,41 @@ class Contender(Protocol):
 
 
 class Ours:
-    def __init__(
-        self, subject: Subject, program: Program, max_sms: int | None, early: bool
-    ) -> None:
-        variants = tuple(
-            replace(
-                each, launches=tuple(replace(x, early=x.early and early) for x in each.launches)
-            )
-            for each in program.variants
-        )
-        self._kernel = Kernel(replace(program, variants=variants), max_sms=max_sms)
-        self._is_grouped = subject.operation == GROUPED
+    def __init__(self, program: Program, max_sms: int | None, launches_early: bool) -> None:
+        self._kernel = Kernel(program if launches_early else _in_turn(program), max_sms=max_sms)
 
     def compute(self, problems: Sequence[Data]) -> None:
         self.launch(problems, None)
 
     def launch(self, problems: Sequence[Data], stream: int | None) -> None:
-        if self._is_grouped:
-            raise NoKernel("grouped")
-        else:
-            self._kernel.run(problems[0].arguments, problems[0].results, stream)
+        (data,) = problems
+        self._kernel.run(data.arguments, data.results, stream)
+
+
+class OursGrouped(Ours):
+    """A grouped launch allocates its own results."""
+
+    def compute(self, problems: Sequence[Data]) -> None:
+        results = self._kernel.grouped([data.arguments for data in problems])
+        for data, result in zip(problems, results, strict=True):
+            data.results[0][...] = result
+
+    def launch(self, problems: Sequence[Data], stream: int | None) -> None:
+        # Each copy holds on to its results, so that they rotate as its arguments do.
+        for data in problems:
+            data.results.clear()
+        results = self._kernel.grouped([data.arguments for data in problems], stream=stream)
+        for data, result in zip(problems, results, strict=True):
+            data.results.append(result)
+
+
+def _in_turn(program: Program) -> Program:
+    """Without programmatic dependent launch."""
+    variants = tuple(
+        replace(variant, launches=tuple(replace(each, early=False) for each in variant.launches))
+        for variant in program.variants
+    )
+    return replace(program, variants=variants)
 
 
 class Cublas:

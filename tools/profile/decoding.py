@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from functools import lru_cache
 
-from gemmc.dialect.config import SCHEDULES
+from gemmc.dialect.config import SCHEDULES, STREAM
 from gemmc.tools.profile.arguments import BLOCK, BLOCKWISE, GROUPED, Point
 from gemmc.tools.profile.products import AND, FAST_ACCUM, XOR
 from gemmc.tools.profile.tensors import COLUMN, F8, ROW, SPELLINGS, TF32, Tensor
@@ -31,7 +31,7 @@ _LACKING = {
 _CUTLASS_ONLY = re.compile(r"cutlass([23]x)?|epi|tma|nosmem|cpasync|cvt|shfl|ptr|array")
 _NEUTRAL = re.compile(r"gemmc|tensorop|align\d*|fp8")
 _WORDS: dict[str, Point] = {
-    "streamk": {"split_k": "stream"},
+    "streamk": {"split_k": STREAM},
     "swapped": {"swap_ab": True},
     "grouped": {"operation": GROUPED},
     "unspecialized": {"schedule": "multistage"},

@@ -11,8 +11,9 @@ from gemmc.dialect.workload import Sizes
 from gemmc.runtime.description import Program
 from gemmc.runtime.errors import Error
 from gemmc.runtime.timing import stopwatch_for
+from gemmc.tools.profile.arguments import GROUPED
 from gemmc.tools.profile.checking import Checker
-from gemmc.tools.profile.contenders import Contender, Cublas, Ours
+from gemmc.tools.profile.contenders import Contender, Cublas, Ours, OursGrouped
 from gemmc.tools.profile.data import Data, make_data
 from gemmc.tools.profile.device import DeviceInfo
 from gemmc.tools.profile.options import CUBLAS, GEMMC, Options
@@ -70,7 +71,8 @@ def measure(task: Task, device: DeviceInfo, options: Options) -> list[Outcome]:
         for index, (_, program) in enumerate(task.entries):
             try:
                 if program:
-                    contenders[index] = Ours(subject, program, task.max_sms, task.launches_early)
+                    kind = OursGrouped if subject.operation == GROUPED else Ours
+                    contenders[index] = kind(program, task.max_sms, task.launches_early)
                 elif watch:
                     contenders[index] = Cublas(subject, watch, cleanup)
             except NoKernel as refusal:

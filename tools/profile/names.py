@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypeVar
 
-from gemmc.dialect.config import SCHEDULES, Config
+from gemmc.dialect.config import SCHEDULES, STREAM, Config
 from gemmc.dialect.targets import Target
 from gemmc.tools.profile.products import FAST_ACCUM
 from gemmc.tools.profile.subjects import Subject
@@ -49,7 +49,7 @@ def kernel_name(subject: Subject, target: Target, config: Config) -> str:
         str(config.stages),
         layout_letters(subject),
         f"align{max(8 * operand.align // bits(operand.dtype) for operand in operands)}",
-        {1: "", "stream": "stream_k"}.get(config.split_k, f"splitk{config.split_k}"),
+        {1: "", STREAM: "stream_k"}.get(config.split_k, f"splitk{config.split_k}"),
         "warpspecialized" * SCHEDULES[config.schedule].specialized,
         config.schedule,
         f"fp8_{FAST_ACCUM}" if product.math == FAST_ACCUM else product.math,

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from rich import box
 from rich.table import Table
 
-from gemmc.dialect.config import Config
+from gemmc.dialect.config import STREAM, Config
 from gemmc.tools.command_line import format_field
 from gemmc.tools.profile.arguments import COLUMNS
 from gemmc.tools.profile.names import oriented
@@ -85,7 +85,7 @@ def describe_config(config: Config) -> str:
     tile, cluster = (
         format_field(oriented(x, config.swap_ab)) for x in (config.tile, config.cluster)
     )
-    split = {1: "", "stream": " stream-K"}.get(config.split_k, f" split {config.split_k}")
+    split = {1: "", STREAM: " stream-K"}.get(config.split_k, f" split {config.split_k}")
     return f"{tile} in {cluster} {config.schedule}{split}{' swapped' * config.swap_ab}"
 
 

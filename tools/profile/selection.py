@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import bisect
+import itertools
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 from gemmc.dialect.atoms import ATOMS
 from gemmc.dialect.config import Config, Preset
 from gemmc.dialect.targets import TARGETS, Target
+from gemmc.dialect.workload import Sizes
 from gemmc.frontend import tuning_store
 from gemmc.frontend.tuning_store import Question
 from gemmc.passes.planning import Ranked, plan, ranked
 from gemmc.passes.planning.legality import MAX_RASTER
 from gemmc.runtime.errors import Error
-from gemmc.tools.profile.arguments import Point
+from gemmc.tools.profile.arguments import GROUPED, Point
 from gemmc.tools.profile.names import capability, kernel_name, matches, oriented
 from gemmc.tools.profile.options import Options
 from gemmc.tools.profile.subjects import Subject
@@ -84,10 +88,10 @@ def kernel_arguments(config: Config) -> dict[str, int]:
 
 def select(subject: Subject, target: Target, point: Point, options: Options, gpu: str) -> Selection:
     own = subject.source.preset | (options.config or {})
-    # A group is planned as a batch of its largest problem.
-    sizes = replace(subject.largest, batch=sum(each.batch for each in subject.shapes))
+    if subject.operation == GROUPED:
+        own = merged(own, {"split_k": 1})  # Its launch has no workspace for split sums to meet in.
     max_sms = options.sm_count or subject.source.max_sms
-    question = Question(subject.workload, sizes, target.name, own, max_sms)
+    question = Question(subject.workload, _typical(subject.shapes), target.name, own, max_sms)
     search = _Search(question, point)
     presets = list(_presets(point, merged(own, _scalar_fields(point))))
     entries = [entry for preset in presets for entry in search.satisfying(preset)]
@@ -101,6 +105,15 @@ def select(subject: Subject, target: Target, point: Point, options: Options, gpu
     entries = [e for e in entries if e.config == first] or search.ranked(first.to_dict())
     entries += [entry for entry in search.ranked(own) if entry.config != first]
     return Selection(question, entries, presets, False, reason)
+
+
+def _typical(shapes: Sequence[Sizes]) -> Sizes:
+    """As `f.grouped` plans a group: a batch of the problem that half of the work lies below."""
+    works = sorted(((math.prod(astuple(each)), each) for each in shapes), key=lambda pair: pair[0])
+    totals = list(itertools.accumulate(work for work, _ in works))
+    work, median = works[bisect.bisect_left(totals, totals[-1] / 2)]
+    count = 1 << (totals[-1] // work - 1).bit_length()
+    return replace(median, k=max(each.k for each in shapes), batch=median.batch * count)
 
 
 def _as_python_would(question: Question, gpu: str) -> tuple[Config, str]:
