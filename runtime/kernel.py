@@ -85,7 +85,7 @@ class Kernel:
             )
         outs = out if out is None or isinstance(out, (tuple, list)) else (out,)
         try:
-            args = self._planner.open_weights(args)
+            args = tuple(self._planner.open_weights(args))
         except Error as error:
             raise Error(f"{self.name}: {error}") from None
         for shortcut in self._shortcuts.recent:

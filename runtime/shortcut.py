@@ -7,7 +7,7 @@ every call and words the errors, and teaches the shortcuts what it found.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from gemmc.runtime.arrays import view_of
 from gemmc.runtime.arrays.view import TensorLibrary
@@ -51,15 +51,15 @@ class Shortcuts:
         if not tensors:
             return
         first = view_of(tensors[0])
-        library = first.library
-        if first.device is None or not isinstance(library, TensorLibrary):
+        library = cast(TensorLibrary, first.library)
+        if first.device is None or not hasattr(library, "plain_types"):
             return
         if not {*map(type, passed)} <= {int, float, *library.plain_types}:
             return
         kinds = tuple(getattr(value, "dtype", type(value)) for value in passed)
         others = tuple((type(x), x) for at, x in enumerate(args) if at not in lesson.positions)
         meant = family and family._replace(meaning=id(family.meaning))
-        form = lesson.planner.signature, tuple(lesson.positions), kinds, others, meant
+        form: Any = lesson.planner.signature, tuple(lesson.positions), kinds, others, meant
         shortcut = self._known.get(form) or self._known.put(form, _write(lesson, library, family))
         if len(shortcut.launchers) >= _MAX_LAUNCHERS:
             shortcut.launchers.clear()
@@ -71,7 +71,7 @@ class Shortcuts:
 def _write(lesson: Lesson, library: TensorLibrary, family: Family | None) -> _Shortcut:
     writer = Writer(lesson.planner, library, family)
     source = writer.write(lesson.positions, lesson.args, lesson.outs)
-    scope = writer.constants | {
+    scope: dict[str, Any] = writer.constants | {
         "launchers": {},
         "library": library,
         "tensors": library.plain_types,

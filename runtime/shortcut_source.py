@@ -5,7 +5,6 @@ It makes the planner's checks inline, on integers. Where one fails or is in doub
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from gemmc.runtime.arrays.layout import MAX_ALIGNMENT
 from gemmc.runtime.arrays.view import TensorLibrary
 from gemmc.runtime.description import Parameter
 from gemmc.runtime.dtypes import DTYPES, dtype_of
-from gemmc.runtime.expressions import names_in, python_source
+from gemmc.runtime.expressions import python_source
 from gemmc.runtime.planning import MAX_ELEMENTS, Planner
 from gemmc.runtime.scalars import finite_range
 
@@ -204,15 +203,8 @@ class Writer:
         rows = [self._extents[name] for name in family.rows]
         key = [extent for extent in self._extents.values() if extent not in rows]
         key.append(f"{self._constant(family.row_class)}({' * '.join(rows) or 1})")
-        # An extent of 1 may broadcast, and one that a shape divides may have to divide evenly.
-        key += [f"{extent} == 1" for extent in rows]
-        for text in {text for each in self._planner.parameters for text in each.shape or ()}:
-            key += [
-                f"{self._extents[name]} % {divisor} == 0"
-                for name in set(names_in(text)).intersection(family.rows)
-                for divisor in re.findall(r"\b[1-9]\d*", text)
-            ]
-        return key
+        # An extent of 1 may broadcast, or fit another stride order.
+        return key + [f"{extent} == 1" for extent in rows]
 
     def _stride_classes(self, index: int) -> list[str]:
         """The array's alignment, and whether its batches follow on as more rows would."""

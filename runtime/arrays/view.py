@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -49,7 +49,6 @@ class ArrayLibrary(Protocol):
     def to_numpy(self, array: Any) -> np.ndarray[Any, Any]: ...
 
 
-@runtime_checkable
 class TensorLibrary(ArrayLibrary, Protocol):
     """A library whose arrays a `Shortcut` may read, through the attributes of a PyTorch tensor."""
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from support import tiny_kernels as tiny
 
-from gemmc.runtime import Kernel, device_for
+from gemmc.runtime import Kernel, device_for, timing
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.gpu
@@ -137,3 +137,44 @@ def test_the_cubin_runs_in_preference_to_the_ptx(tmp_path):
     )
     x = numbers(8, 8)
     assert torch.equal(Kernel(tiny.axpy(variant))(2, x, x), 3 * x)
+
+
+def test_streams_and_graphs_at_once_never_share_counters(request):
+    kernel, x = never_loaded(tiny.last_arrival(), request), numbers(100_000, 1)
+    graphs, streams = [torch.cuda.CUDAGraph() for _ in "ab"], [torch.cuda.Stream() for _ in "abcd"]
+    results = []
+    for graph in graphs:
+        with torch.cuda.graph(graph):
+            results += [kernel(x) for _ in range(10)]
+    for result in results:
+        result.zero_()
+    torch.cuda.synchronize()
+    for _ in range(3):
+        for graph, replaying, eager in zip(graphs, streams[:2], streams[2:], strict=True):
+            with torch.cuda.stream(replaying):
+                graph.replay()
+            results += [kernel(x, stream=eager) for _ in range(10)]
+    torch.cuda.synchronize()
+    assert {result.item() for result in results} == {100_000}
+
+
+def test_tables_queued_behind_other_work_and_in_a_graph(request):
+    kernel = never_loaded(tiny.axpy_table(), request)
+    groups = [[(i, numbers(i + j, 9), numbers(i + j, 9)) for j in range(5)] for i in range(20)]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = kernel.grouped(groups[-1])
+    torch.cuda._sleep(DELAY_CYCLES)
+    results = [kernel.grouped(problems) for problems in groups]
+    graph.replay()
+    for problems, found in zip([*groups, groups[-1]], [*results, captured], strict=True):
+        for (alpha, x, y), result in zip(problems, found, strict=True):
+            assert torch.equal(result, alpha * x + y)
+
+
+@pytest.mark.parametrize("on_host", [False, True])
+def test_two_launches_take_longer_than_one(on_host):
+    x = numbers(4096, 1024)
+    x = x.cpu().numpy() if on_host else x
+    once, twice = timing.time_kernels([Kernel(tiny.axpy()), Kernel(tiny.axpy_twice())], [2, x, x])
+    assert 5e-6 < once < twice < 3 * once

@@ -1,0 +1,114 @@
+"""Prints the microseconds that the host takes to queue one product, ours and PyTorch's `a @ b`."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import random
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+
+import gemmc
+
+Product = Callable[[Any, Any], Any]
+
+MOST_ROWS, N, K = 4096, 1024, 1024
+# Far fewer than the driver's queue holds, so no call waits for the GPU.
+CALLS = 100
+# Elements between the addresses that are tried. It keeps them aligned.
+STEP = 64
+
+
+class Case(NamedTuple):
+    name: str
+    operands: Iterator[tuple[Any, Any]]
+    on_side_stream: bool = False
+
+
+@gemmc.jit
+def product(a: Any, b: Any) -> Any:
+    return (a @ b).astype("bf16")
+
+
+def theirs(a: Any, b: Any) -> Any:
+    return a @ b
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.host_cost", description=__doc__)
+    parser.add_argument("--rounds", type=int, default=30, help=f"each times {CALLS} calls")
+    rounds = parser.parse_args().rounds
+    if not 1 <= rounds <= MOST_ROWS // CALLS:
+        parser.error(f"--rounds must be 1 to {MOST_ROWS // CALLS}, found {rounds}")
+    if not torch.cuda.is_available():
+        raise SystemExit("error: the benchmarks need a GPU and a CUDA build of PyTorch")
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}", flush=True)
+    report(rounds, "cuda")
+
+
+def report(rounds: int, device: str) -> None:
+    spare = 2 * rounds * CALLS * STEP
+    memory = torch.randn(MOST_ROWS * K + spare, device=device).bfloat16()
+    offsets = itertools.count(STEP, STEP)
+
+    def operands(m: int, offset: int) -> tuple[Any, Any]:
+        part = memory[offset:]
+        return part[: m * K].view(m, K), part[: N * K].view(N, K).T
+
+    _warm_up([operands(2**power, 0) for power in range(MOST_ROWS.bit_length())])
+    new_rows = random.Random(0).sample(range(1, MOST_ROWS + 1), rounds * CALLS)
+    cases = [
+        Case("seen, M = 512", itertools.repeat(operands(512, 0))),
+        Case("seen, M = 16", itertools.repeat(operands(16, 0))),
+        Case("seen, M = 16, side stream", itertools.repeat(operands(16, 0)), on_side_stream=True),
+        Case("new addresses, M = 512", (operands(512, offset) for offset in offsets)),
+        Case("new M and addresses", map(operands, new_rows, offsets)),
+    ]
+    print(f"{'arguments':<28}{'gemmc':>8}{'PyTorch':>9}{'ratio':>7}{'to its first':>14}")
+    first = None
+    for case in cases:
+        ours, peer = _median_microseconds(case, rounds)
+        first = first or peer
+        print(
+            f"{case.name:<28}{ours:>8.1f}{peer:>9.1f}{ours / peer:>7.2f}{ours / first:>14.2f}",
+            flush=True,
+        )
+
+
+def _warm_up(examples: Sequence[tuple[Any, Any]]) -> None:
+    """Loads every kernel, as a server would have, and checks the first call and a warm one."""
+    product.precompile(*examples[-1], m=range(1, MOST_ROWS + 1))
+    for a, b in [*examples, *examples]:
+        expected = theirs(a, b).float()
+        error = float((product(a, b).float() - expected).norm() / expected.norm())
+        if not error < 1e-2:
+            raise SystemExit(f"error: our product of {len(a)} rows is off by {error:.2g}")
+
+
+def _median_microseconds(case: Case, rounds: int) -> tuple[float, float]:
+    times: dict[Product, list[float]] = {product: [], theirs: []}
+    order = list(times)
+    place: AbstractContextManager[Any] = (
+        torch.cuda.stream(torch.cuda.Stream()) if case.on_side_stream else nullcontext()
+    )
+    torch.cuda.synchronize()
+    with place:
+        for _ in range(rounds):
+            batch = list(itertools.islice(case.operands, CALLS))
+            for function in order:
+                start = time.perf_counter()
+                for a, b in batch:
+                    function(a, b)
+                times[function].append((time.perf_counter() - start) / CALLS * 1e6)
+                torch.cuda.synchronize()
+            order.reverse()
+    return statistics.median(times[product]), statistics.median(times[theirs])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""`f.grouped`: unrelated problems in one launch."""
+
+import numpy as np
+import pytest
+from support.traced import array
+
+import gemmc
+from gemmc.runtime.devices import simulated
+
+X, W, BIAS = array(5, 16), array(24, 16), array(24)
+
+
+def linear(x, w, bias, alpha=1.0):
+    return alpha * (x @ w.T) + bias
+
+
+def problem(m, n, k, alpha):
+    return array(m, k), array(n, k), array(n), alpha
+
+
+def assert_each_is_right(f, problems):
+    for result, args in zip(f.grouped(problems), problems, strict=True):
+        np.testing.assert_array_equal(result, f.reference(*args), strict=True)
+
+
+@pytest.mark.parametrize("target", ["sm_80", None])
+def test_problems_of_any_size_share_one_launch(monkeypatch, target):
+    sizes = [(1, 8, 16), (0, 8, 16), (150, 24, 80), (3, 136, 8), (4, 8, 0), (2, 0, 8)]
+    runs, run = [], simulated._SimulatedCall.run
+    monkeypatch.setattr(
+        simulated._SimulatedCall, "run", lambda s, x: runs.append(len(x)) or run(s, x)
+    )
+    f = gemmc.jit(linear, target=target)
+    assert_each_is_right(f, [problem(*each, index + 0.5) for index, each in enumerate(sizes)])
+    assert runs in ([1], [])  # With --gpu, the simulator sees nothing.
+    assert f.grouped([]) == []
+
+
+def test_the_weakest_alignment_decides():
+    f = gemmc.jit(lambda x, w, bias: (linear(x, w, bias),))
+    problems = [(X, W, BIAS), (array(7, 13), array(9, 14)[:, 1:], BIAS[1:10]), (X[1:], W, BIAS)]
+    for (result,), args in zip(f.grouped(problems), problems, strict=True):
+        np.testing.assert_array_equal(result, *f.reference(*args), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        ((X.astype("f4"), W, BIAS), "'x' is f32 of rank 2 in problem 1, but f16 of rank 2 in"),
+        ((X, W, BIAS, 2), "'alpha' is an i32 number in problem 1, but an f32 number in"),
+        ((X, array(16, 24).T, BIAS), r"problem 1: w has shape \(24, 16\) and strides \(1, 24\)"),
+        ((X, W, BIAS[:5]), r"problem 1: bias has shape \(5,\), but its axis 0 must be n = 24"),
+        ((X, W), "problem 1: .*missing a required argument: 'bias'"),
+        (X, "problem 1 must be a tuple of arguments"),
+    ],
+)
+def test_problems_that_one_kernel_cannot_serve(second, message):
+    with pytest.raises(gemmc.Error, match=message):
+        gemmc.jit(linear).grouped([(X, W, BIAS), second])
+
+
+def test_a_group_copies_no_array():
+    with pytest.raises(gemmc.Error, match=r"a group reads .* 'x' must be made contiguous"):
+        gemmc.jit(linear).grouped([(X[::-1], W, BIAS)])
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        gemmc.jit(lambda x, w: x @ w.T, config={"split_k": 2}),
+        gemmc.jit(lambda x, w: (x @ w.T).sum()),
+    ],
+)
+def test_a_kernel_that_needs_a_workspace_cannot_be_grouped(f):
+    with pytest.raises(gemmc.Error, match="share a launch only if each takes a single one"):
+        f.grouped([(X, W), (X, W)])
