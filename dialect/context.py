@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import importlib
 import pkgutil
+from pathlib import Path
 
 from mlir import ir
 from mlir.dialects import irdl
 
 from gemmc import dialect
 from gemmc.dialect.definition import irdl_text
+
+# What `irdl_text` gives, for hosts that load the dialect without Python.
+IRDL_FILE = Path(__file__).with_name("gemm.irdl")
 
 # Importing a module of ops declares them.
 for _module in pkgutil.iter_modules(dialect.__path__):

@@ -15,6 +15,7 @@ from gemmc.dialect.definition import irdl_text
 from gemmc.dialect.diagnostics import LocatedError, MLIRError, position_of
 from gemmc.dialect.verify import verify
 from gemmc.frontend.compiler import compile_for_any_alignment, configure
+from gemmc.frontend.importing import with_callers_shapes
 from gemmc.frontend.parsing import (
     DiagnosedError,
     Diagnostic,
@@ -26,7 +27,9 @@ from gemmc.frontend.parsing import (
 )
 from gemmc.lowering.program import build_program
 from gemmc.lowering.ptx import emit_ptx
+from gemmc.passes.convert_linalg import has_linalg
 from gemmc.runtime import Kernel
+from gemmc.runtime.c_header import c_header
 from gemmc.runtime.description import Program
 from gemmc.runtime.errors import Error
 from gemmc.runtime.files import write_atomically
@@ -37,6 +40,8 @@ from gemmc.tools.pass_runner import PassRunner
 
 SPLIT_MARKER = "// -----"
 BINARY_FORMATS = ("cubin", "kernel")
+# Those that hold exactly one kernel, and are no IR.
+KERNEL_FORMATS = (*BINARY_FORMATS, "c")
 LONGEST_QUOTED_LINE = 200
 
 _SWITCHES = {
@@ -102,7 +107,7 @@ def _parser() -> Parser:
     parser.add_argument("-o", "--output", default="-", help="by default, standard output")
     parser.add_argument(
         "--emit",
-        choices=("mlir", "nvvm", "ptx", *BINARY_FORMATS),
+        choices=("mlir", "nvvm", "ptx", *KERNEL_FORMATS),
         default="mlir",
         help="all but mlir run the rest of the pipeline",
     )
@@ -118,11 +123,10 @@ def _parser() -> Parser:
 def _check_options(options: argparse.Namespace, pass_flags: list[str]) -> None:
     if options.pass_pipeline is not None and pass_flags:
         raise Error(f"--pass-pipeline cannot be mixed with pass flags such as '--{pass_flags[0]}'")
-    if options.emit in BINARY_FORMATS:
-        if options.split_input_file:
-            raise Error(f"--emit={options.emit} writes one kernel; drop --split-input-file")
-        if options.output == "-" and sys.stdout.isatty():
-            raise Error(f"--emit={options.emit} is binary and not for a terminal; use -o FILE")
+    if options.emit in KERNEL_FORMATS and options.split_input_file:
+        raise Error(f"--emit={options.emit} writes one kernel; drop --split-input-file")
+    if options.emit in BINARY_FORMATS and options.output == "-" and sys.stdout.isatty():
+        raise Error(f"--emit={options.emit} is binary and not for a terminal; use -o FILE")
 
 
 def _write(path: str, data: bytes) -> None:
@@ -164,8 +168,10 @@ class _Job:
         self.options = options
         self.context = context
         self.steps = steps
+        self.reported: list[Diagnostic] = []
         self.runner = PassRunner(
             name,
+            self.reported.append,
             print_before=options.mlir_print_ir_before_all,
             print_after=options.mlir_print_ir_after_all,
             generic=options.mlir_print_op_generic,
@@ -175,7 +181,8 @@ class _Job:
 
     def process(self, source: Source) -> tuple[bytes, list[Diagnostic]]:
         """The output, which is empty after an error, and everything reported on the way."""
-        reported: list[Diagnostic] = []
+        reported = self.reported
+        reported.clear()
 
         def record(diagnostic: ir.Diagnostic) -> bool:
             severity = diagnostic.severity.name.lower()
@@ -201,13 +208,17 @@ class _Job:
         options = self.options
         with self.runner.timed("Parser", "parsing"):
             module = parse_module(source, self.context)
-            if options.target or options.config or given_sizes(options):
-                sizes = given_sizes(options)
-                configure(module, target=options.target, sizes=sizes, preset=options.config)
-                verify(module.operation)
-        self.runner.run(self.steps, module)
-        if options.emit in BINARY_FORMATS:
-            return self._binary(module)
+        steps = self.steps
+        if has_linalg(module.operation):
+            importing, steps = pass_pipeline.through_import(steps, options.emit != "mlir")
+            self.runner.run(importing, module)
+        if options.target or options.config or given_sizes(options):
+            sizes = given_sizes(options)
+            configure(module, target=options.target, sizes=sizes, preset=options.config)
+            verify(module.operation)
+        self.runner.run(steps, module)
+        if options.emit in KERNEL_FORMATS:
+            return self._kernel(module)
         if options.emit != "mlir":
             self.runner.run(pass_pipeline.whole_pipeline(), module)
         with self.runner.timed("Output", f"emitting {options.emit}"):
@@ -215,9 +226,10 @@ class _Job:
                 return emit_ptx(module.operation).encode()
             return self.runner.text_of(module).encode()
 
-    def _binary(self, module: ir.Module) -> bytes:
-        if self.options.emit == "kernel":
-            return Kernel(compile_for_any_alignment(module, self._compile)).to_bytes()
+    def _kernel(self, module: ir.Module) -> bytes:
+        if self.options.emit != "cubin":
+            kernel = Kernel(with_callers_shapes(compile_for_any_alignment(module, self._compile)))
+            return c_header(kernel).encode() if self.options.emit == "c" else kernel.to_bytes()
         cubin = self._compile(module).variants[0].cubin
         if cubin is None:
             raise Error("--emit=cubin needs ptxas: pip install nvidia-cuda-nvcc")

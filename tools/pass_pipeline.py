@@ -16,11 +16,13 @@ from mlir.passmanager import PassManager
 from gemmc.dialect.limits import MAX_NESTING_DEPTH
 from gemmc.frontend.parsing import did_you_mean
 from gemmc.passes.base import Pass
+from gemmc.passes.convert_linalg import AUTO, NEVER, ConvertLinalg
+from gemmc.passes.linalg.remarks import Remark
 from gemmc.passes.pipeline import PIPELINE
 from gemmc.runtime.errors import Error
 
 MODULE = "builtin.module"
-PASSES = {kind.name: kind for kind in PIPELINE}
+PASSES = {kind.name: kind for kind in (ConvertLinalg, *PIPELINE)}
 # The bindings cannot list MLIR's registry, so help and hints know only the usual ones.
 COMMON_UPSTREAM = (
     "canonicalize",
@@ -42,21 +44,43 @@ class Step:
     action: Pass | PassManager
     anchors: tuple[str, ...] = ()
 
-    def run(self, module: ir.Operation) -> None:
+    def run(self, module: ir.Operation) -> list[Remark]:
         if isinstance(self.action, PassManager):
             self.action.run(module)
-            return
+            return []
         # Ours visit a module's functions themselves, so a last `func.func` needs no descent.
         modules = [module]
         for _ in range(self.anchors.count(MODULE)):
             children = (op.operation for outer in modules for op in outer.regions[0].blocks[0])
             modules = [op for op in children if op.name == MODULE]
+        if isinstance(self.action, ConvertLinalg):
+            return [remark for each in modules for remark in self.action.convert(each)]
         for each in modules:
             self.action.run(each)
+        return []
 
 
 def whole_pipeline() -> list[Step]:
     return [Step(kind.name, kind()) for kind in PIPELINE]
+
+
+def through_import(steps: list[Step], needs_kernel: bool) -> tuple[list[Step], list[Step]]:
+    """For input in linalg: the steps up to the one that makes it a problem, and the rest.
+
+    The import is added where what follows needs it, and may not outline if that is a kernel.
+    """
+    ours = (place for place, step in enumerate(steps) if isinstance(step.action, Pass))
+    place = next(ours, len(steps))
+    before, rest = steps[:place], steps[place:]
+    if rest and isinstance(rest[0].action, ConvertLinalg):
+        step, *rest = rest
+    elif needs_kernel or rest:
+        step = Step(ConvertLinalg.name, ConvertLinalg())
+    else:
+        return steps, []
+    if step.action == ConvertLinalg(AUTO) and needs_kernel:
+        step = dataclasses.replace(step, action=ConvertLinalg(NEVER))
+    return [*before, step], rest
 
 
 def step_from_flag(flag: str, context: ir.Context, tool_flags: list[str]) -> Step:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -13,12 +13,14 @@ from mlir import ir
 
 from gemmc.dialect.verify import verify
 from gemmc.frontend.isolation import announce
+from gemmc.frontend.parsing import Diagnostic
 from gemmc.tools.pass_pipeline import Step
 
 
 @dataclass
 class PassRunner:
     input_name: str
+    report: Callable[[Diagnostic], None]
     print_before: bool = False
     print_after: bool = False
     generic: bool = False
@@ -31,7 +33,8 @@ class PassRunner:
             if self.print_before:
                 self._dump(f"Before {step.name}", module)
             with self.timed(step.name, f"pass '{step.name}'"):
-                step.run(module.operation)
+                for remark in step.run(module.operation):
+                    self.report(Diagnostic(remark.position, remark.message, "remark"))
             with self.timed("Verifier", f"verifying the result of pass '{step.name}'"):
                 module.operation.verify()
                 verify(module.operation)

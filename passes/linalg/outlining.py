@@ -103,6 +103,7 @@ class _Outliner:
         kernel, name = selection.scope.kernel.function, next(self._names)
         write(kernel, "sym_name", name)
         write(kernel, "sym_visibility", "private")
+        write(kernel, "no_inline", ir.UnitAttr.get())
         for key in (TARGET, CONFIG):
             if key in self._function.attributes:
                 kernel.attributes[key] = self._function.attributes[key]

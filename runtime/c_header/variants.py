@@ -1,0 +1,117 @@
+"""The C that describes a kernel's variants: their code, their guards and their launches."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from gemmc.runtime.c_header import syntax
+from gemmc.runtime.c_header.parameters import REALS
+from gemmc.runtime.description import Launch, Parameter, Scalar, TensorMap, Variant
+from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.errors import Error
+from gemmc.runtime.expressions import names_in
+
+
+def variant_table(
+    prefix: str, variants: Sequence[Variant], parameters: Sequence[Parameter]
+) -> Iterator[str]:
+    """Top-level definitions, of which the last is the array `<prefix>_variants`."""
+    rows = []
+    for number, variant in enumerate(variants):
+        stem = f"{prefix}_v{number}"
+        yield from _definitions(stem, variant, parameters)
+        capability = variant.target.removeprefix("sm_").removesuffix("a")
+        values = (p.value for n in variant.launches for p in n.parameters if isinstance(p, Scalar))
+        needs_counters = any("counters" in names_in(value) for value in values)
+        rows.append(
+            f"{{{int(capability)}, {int(variant.target.endswith('a'))}, {int(needs_counters)}, "
+            f"{len(variant.launches)}, {stem}_ptx, {f'{stem}_cubin' if variant.cubin else 'NULL'}, "
+            f"{f'{stem}_steps' if variant.launches else 'NULL'}, {stem}_refusal, {stem}_workspace}},"
+        )
+    yield _block(f"static const gemmc_variant {prefix}_variants[] =", rows) + ";"
+
+
+def _definitions(stem: str, variant: Variant, parameters: Sequence[Parameter]) -> Iterator[str]:
+    lines = (f"  {syntax.string(line)}" for line in variant.ptx.splitlines(keepends=True) or [""])
+    yield f"static const char {stem}_ptx[] =\n" + "\n".join(lines) + ";"
+    if variant.cubin:
+        yield f"static const uint64_t {stem}_cubin[] = {{\n{syntax.words(variant.cubin)}\n}};"
+
+    names = {f"arg{index}": parameter.name for index, parameter in enumerate(parameters)}
+    tests = []
+    for assumption in variant.guard:
+        message = re.sub(r"\{(arg\d+)\}", lambda m: names.get(m[1], m[0]), assumption.message)
+        refusal = syntax.string(f"the kernel assumes that {message}")
+        tests.append(f"if (!{syntax.expression(assumption.condition)}) return {refusal};")
+    yield _function("const char *", f"{stem}_refusal", [*tests, "return NULL;"])
+    yield _integer_function(f"{stem}_workspace", variant.workspace_bytes)
+
+    steps = []
+    for number, launch in enumerate(variant.launches):
+        yield _integer_function(f"{stem}_blocks{number}", launch.blocks)
+        statements = _binding(launch, parameters)
+        yield _function("void ", f"{stem}_bind{number}", statements, ", gemmc_slot *slots")
+        steps.append(
+            f"{{{syntax.string(launch.entry)}, {launch.threads}, {launch.cluster}, "
+            f"{launch.shared_bytes}, {int(launch.early)}, {len(launch.parameters)}, "
+            f"{stem}_blocks{number}, {stem}_bind{number}}},"
+        )
+    if steps:
+        yield _block(f"static const gemmc_step {stem}_steps[] =", steps) + ";"
+
+
+def _binding(launch: Launch, parameters: Sequence[Parameter]) -> Iterator[str]:
+    numbers = {f"arg{i}": each.dtype for i, each in enumerate(parameters) if each.shape is None}
+    for number, parameter in enumerate(launch.parameters):
+        if isinstance(parameter, Scalar):
+            yield f"slots[{number}].{_scalar(parameter, numbers.get(parameter.value))};"
+        else:
+            yield from _tensor_map(parameter, number)
+
+
+def _scalar(scalar: Scalar, handed_on: str | None) -> str:
+    """An assignment to a member of `gemmc_slot`. `handed_on` is the type of a bare argument."""
+    value = syntax.expression(scalar.value)
+    if scalar.dtype == "pointer":
+        return f"integer = gemmc_within(call, {value}, 0, INT64_MAX)"
+    dtype = DTYPES[scalar.dtype]
+    if dtype.kind == "bool":
+        return f"integer = {value} != 0"
+    if dtype.kind != "float":
+        name = f"{'INT' if dtype.kind == 'signed' else 'UINT'}{dtype.bits}"
+        low = f"{name}_MIN" if dtype.kind == "signed" else "0"
+        return f"integer = gemmc_within(call, {value}, {low}, {name}_MAX)"
+    is_bits = handed_on and DTYPES[handed_on].kind == "float" and handed_on not in REALS
+    if dtype.name in REALS and not is_bits:
+        number = value.removesuffix("number") + "real" if handed_on in REALS else value
+        return f"{dtype.name} = ({REALS[dtype.name]}){number}"
+    if handed_on != dtype.name:
+        raise Error(f"a C header cannot convert {scalar.value} to {dtype.name}")
+    return f"integer = {value}"
+
+
+def _tensor_map(tensor_map: TensorMap, number: int) -> Iterator[str]:
+    fields = map(syntax.expression, [tensor_map.address, *tensor_map.sizes, *tensor_map.strides])
+    element = "TFLOAT32" if tensor_map.tf32 else f"UINT{8 * tensor_map.element_bytes}"
+    swizzle = f"{tensor_map.swizzle}B" if tensor_map.swizzle else "NONE"
+    promotion = 256 if tensor_map.box[0] * tensor_map.element_bytes == 128 else 128
+    yield f"const int64_t fields{number}[] = {{{', '.join(fields)}}};"
+    yield f"const cuuint32_t box{number}[] = {{{', '.join(map(str, tensor_map.box))}}};"
+    yield (
+        f"gemmc_encode(call, &slots[{number}].map, CU_TENSOR_MAP_DATA_TYPE_{element}, "
+        f"{len(tensor_map.box)}, fields{number}, box{number}, CU_TENSOR_MAP_SWIZZLE_{swizzle}, "
+        f"CU_TENSOR_MAP_L2_PROMOTION_L2_{promotion}B);"
+    )
+
+
+def _integer_function(name: str, text: str) -> str:
+    return _function("int64_t ", name, [f"return {syntax.expression(text)};"])
+
+
+def _function(result: str, name: str, statements: Iterable[str], more: str = "") -> str:
+    return _block(f"static inline {result}{name}(gemmc_call *call{more})", statements)
+
+
+def _block(head: str, lines: Iterable[str]) -> str:
+    return "".join([f"{head} {{\n", *(f"  {line}\n" for line in lines), "}"])
