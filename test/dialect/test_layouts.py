@@ -117,3 +117,41 @@ def test_the_widest_swizzle_xors_a_chunks_number_with_its_rows():
 def test_panels_are_as_wide_as_divides_the_tile_and_the_unit(columns, unit, swizzle):
     layout = SharedLayout.widest((64, columns), 2, COLUMN, unit)
     assert (layout.swizzle, layout.bytes) == (swizzle, 64 * columns * 2)
+
+
+def holders(layout):
+    """For each element, the warps and lanes that hold it."""
+    parts = layout.warp, layout.lane, layout.register
+    found = {}
+    for numbers in itertools.product(*(range(count_of(part)) for part in parts)):
+        point = tuple(map(sum, zip(*map(offset_of, parts, numbers), strict=True)))
+        found.setdefault(point, set()).add(numbers[:2])
+    return found
+
+
+STRIPS = FRAGMENT.repeat(2, COLUMN).spread(2, ROW).repeat(2, ROW).spread(2, COLUMN)
+
+
+@pytest.mark.parametrize("block", [(1, 2), (2, 2), (8, 4), (4, 16), (32, 1), (64, 32)])
+def test_whoever_holds_some_of_a_block_holds_its_element(block):
+    wanted = {}
+    for (row, column), threads in holders(STRIPS).items():
+        wanted.setdefault((row // block[ROW], column // block[COLUMN]), set()).update(threads)
+    assert STRIPS.has_blocks(block)
+    assert holders(STRIPS.coarsened(block)) == wanted
+
+
+def test_coarsening_in_steps_gives_the_same_spelling():
+    assert STRIPS.coarsened((2, 4)).coarsened((4, 2)) == STRIPS.coarsened((8, 8))
+
+
+def test_dealing_leaves_each_element_with_one_of_its_holders():
+    coarse = FRAGMENT.repeat(8, COLUMN).coarsened((4, 2))
+    before, after = holders(coarse), holders(coarse.dealt())
+    assert before.keys() == after.keys()
+    assert all(len(after[point]) == 1 and after[point] < before[point] for point in before)
+
+
+def test_a_block_may_not_straddle_two_warps_strips():
+    strips = FRAGMENT.repeat(3, COLUMN).spread(2, COLUMN)
+    assert [size for size in (8, 16, 24, 32, 48) if strips.has_blocks((1, size))] == [8, 24, 48]

@@ -12,8 +12,10 @@ from pathlib import Path
 
 import pytest
 from mlir import ir
+from support.guarded import Blank
 from support.problems import PROBLEMS
 
+import gemmc
 from gemmc.dialect.attributes import read
 from gemmc.dialect.context import create_context
 from gemmc.dialect.definition import irdl_text
@@ -47,7 +49,24 @@ ROUND_TRIPS = [
     ("f16_x_int4_zero_points", "sm_80", {"swap_ab": True, "tile": (64, 32, 64), "stages": 3}),
     ("b1_xor", "sm_90a", {"schedule": "multistage", "tile": (64, 32, 1024)}),
     ("fp8_block", "sm_90a", {"tile": (128, 32, 128), "warps": (4, 1)}),
+    ("column_maxima", "sm_90a", {"tile": (64, 16, 64)}),
 ]
+COLUMN_MAXIMA = """
+!h = tensor<?x?xf16>
+func.func @f(%a: !h, %b: !h) -> tensor<?xf32> {
+  %x = "gemm.matmul"(%a, %b) : (!h, !h) -> tensor<?x?xf32>
+  %y = "gemm.reduce"(%x) {kind = "max", block = array<i64: -1, 1>}
+      : (tensor<?x?xf32>) -> tensor<?xf32>
+  return %y : tensor<?xf32>
+}
+"""
+# Epilogues that change the shape, with their operands' type.
+RESHAPING = {
+    "window": ("i8", lambda x: gemmc.maximum(x[0::2, 0::2] + x[1::2, 1::2], x[0::2, 1::2])),
+    "gate": ("bf16", lambda x: (gemmc.silu(x[:, 0::2]) * x[:, 1::2]).astype("bf16")),
+    "statistics": ("bf16", lambda x: (x.astype("bf16"), (x * x).sum(axis=1), x.max(axis=0))),
+    "quantize": ("bf16", lambda x: gemmc.quantize(gemmc.relu(x), "e4m3", (128, 128))),
+}
 
 
 def kernels():
@@ -66,7 +85,7 @@ def parsed(text):
 
 
 def configured(name, target, m=LARGE, preset=None):
-    module = parsed(PROBLEMS[name])
+    module = parsed((PROBLEMS | {"column_maxima": COLUMN_MAXIMA})[name])
     configure(module, target=target, sizes={"m": m}, preset=preset)
     return module
 
@@ -97,6 +116,21 @@ def test_a_chosen_kernel_fits_its_plan_and_assembles_cleanly(name, target, m):
     assembly = assemble(emit_ptx(module.operation), target)
     assert assembly is not None, "no ptxas is installed"
     assert (assembly.spill_bytes, assembly.warnings) == (0, ()), plan.config
+
+
+def reshaping_kernels():
+    if os.environ.get("GEMMC_TEST_ALL_KERNELS"):
+        return list(itertools.product(RESHAPING, TARGETS, (LARGE, SMALL)))
+    return [(name, "sm_80" if name == "window" else "sm_90a", LARGE) for name in RESHAPING]
+
+
+@pytest.mark.parametrize(("name", "target", "m"), reshaping_kernels())
+def test_a_kernel_that_changes_the_shape_assembles_cleanly(name, target, m):
+    dtype, epilogue = RESHAPING[name]
+    a, b = (Blank().output((rows, LARGE), dtype) for rows in (m, LARGE))
+    kernel = gemmc.jit(lambda a, b: epilogue(a @ b.T), target=target).compile(a, b)
+    assembly = assemble(kernel.ptx, target)
+    assert (assembly.spill_bytes, assembly.warnings) == (0, ()), kernel.config
 
 
 @pytest.fixture(scope="module")

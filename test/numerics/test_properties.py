@@ -24,6 +24,9 @@ from support.guarded import (
 )
 from support.products import TUNED_FOR, assert_near
 from support.random_products import layouts, legal_preset, products
+from support.reshapes import check as check_reshaped
+from support.reshapes import operands as reshaped_operands
+from support.reshapes import reshapings
 from support.variants import CHOICES, legal_variants
 
 import gemmc
@@ -181,19 +184,41 @@ def check_format(target, example):
                 assert_equal(*(np.where(slack, 0, to_numpy(x)) for x in (out, evaluated)))
 
 
+@st.composite
+def reshaping_examples(draw, target):
+    """Any of these tiles holds the blocks that `reshapings` draws."""
+    batch = draw(st.sampled_from([(), (), (2,)]))
+    schedules = ["multistage", *["pingpong", "cooperative"] * (target == "sm_90a")]
+    config = {
+        "tile": (*draw(st.sampled_from([(64, 64), *by_device([], [(128, 64), (64, 128)])])), 64),
+        "schedule": draw(st.sampled_from(schedules)),
+        "swap_ab": draw(st.booleans()),
+        "split_k": draw(st.sampled_from([1, 1, 2])),
+    }
+    sizes = [8 * draw(st.integers(1, by_device(12, 90))) for _ in "mnk"]
+    dtype = draw(st.sampled_from(["f16", "i8", "bf16"]))
+    return draw(reshapings(len(batch) + 2)), config, (*sizes, batch), dtype, draw(layouts)
+
+
+def check_reshaping(target, example):
+    reshaping, config, sizes, dtype, layout = example
+    function = gemmc.jit(lambda a, b: reshaping(a @ b.T), target=target, config=config, max_sms=4)
+    check_reshaped(function, *reshaped_operands(*sizes), types=[dtype] * 2, layout=layout)
+
+
 def pytest_generate_tests(metafunc):
     shards = SCALE * (SHARDS_ON_GPU if metafunc.config.getoption("--gpu") else len(TARGETS))
     cases = [(TARGETS[shard % len(TARGETS)], shard) for shard in range(shards)]
     metafunc.parametrize(("target", "shard"), cases)
 
 
-def search(strategy, check_one, target, shard):
+def search(strategy, check_one, target, shard, simulated=2):
     phases = [hypothesis.Phase.generate, *[hypothesis.Phase.shrink] * (SCALE > 1)]
 
     @hypothesis.seed(SEED << 32 | shard)
     @hypothesis.settings(
         # The first example is the simplest, and so the same in every shard.
-        max_examples=by_device(2, 4) + 1,
+        max_examples=by_device(simulated, 4) + 1,
         phases=phases,
         database=None,
         deadline=None,
@@ -213,3 +238,7 @@ def test_kernels_agree_with_the_evaluator(target, shard):
 
 def test_every_format_and_scaling_agrees_with_numpy_and_the_evaluator(target, shard):
     search(format_examples, check_format, target, shard)
+
+
+def test_windows_and_reductions_agree_with_the_evaluator(target, shard):
+    search(reshaping_examples, check_reshaping, target, shard, simulated=1)
