@@ -5,10 +5,12 @@ from __future__ import annotations
 import argparse
 import importlib
 import importlib.util
+import json
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -19,12 +21,16 @@ from bench.suites import SUITES
 from bench.timing import time_side_by_side
 from gemmc.dialect.targets import DEFAULT_TARGET
 
+# Few enough that a long suite's cases share their process's plans and kernels.
+_JOBS = 45
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("suites", nargs="+", choices=[*SUITES, "all"])
     parser.add_argument("--rounds", type=int, default=60, help="replays of each graph")
     parser.add_argument("--min-m", type=int, default=0, help="leave out cases with fewer rows")
+    parser.add_argument("--json", type=Path, help="also write each row to this file")
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error(f"--rounds must be at least 1, found {options.rounds}")
@@ -37,8 +43,13 @@ def main() -> None:
         device, target = worker.run(_describe_gpu)
         print(f"{device}, PyTorch {torch.__version__}", flush=True)
         _compile_ahead([case for cases in suites.values() for case in cases], target, worker)
-        failures = sum(_report(*suite, options.rounds, worker) for suite in suites.items())
-    if failures:
+        rows: list[dict[str, object]] = []
+        for name, cases in suites.items():
+            for row in _report(name, cases, options.rounds, worker):
+                rows.append(row)
+                if options.json:
+                    options.json.write_text(json.dumps(rows, indent=1))
+    if failures := sum(map(len, suites.values())) - len(rows):
         raise SystemExit(f"error: {failures} of the cases failed")
 
 
@@ -65,9 +76,15 @@ def _compile_ahead(cases: Sequence[Case], target: str, worker: Worker) -> None:
     worker.submit(partial(_call_peers, *(case for case in cases if case.peer_cache == "process")))
     peers = [partial(_call_peers, case) for case in cases if case.peer_cache == "disk"]
     importlib.import_module("gemmc.passes.pipeline")  # Once, rather than in every child.
-    fill_caches([*peers, *(partial(case.compile, target) for case in cases)])
+    fill_caches([*peers, *(partial(_compile, cases[i::_JOBS], target) for i in range(_JOBS))])
     with suppress(JobError):
         worker.result()
+
+
+def _compile(cases: Sequence[Case], target: str) -> None:
+    for case in cases:
+        with suppress(gemmc.Error):
+            case.compile(target)
 
 
 def _call_peers(*cases: Case) -> None:
@@ -77,8 +94,10 @@ def _call_peers(*cases: Case) -> None:
     torch.cuda.synchronize()
 
 
-def _report(name: str, cases: Sequence[Case], rounds: int, worker: Worker) -> int:
-    """Gives the number of cases that failed."""
+def _report(
+    name: str, cases: Sequence[Case], rounds: int, worker: Worker
+) -> Iterator[dict[str, object]]:
+    """Gives a row for each case that did not fail."""
     print(f"\n{name:28} {'peer us':>9} {'ours us':>9} {'TFLOP/s':>8} {'ratio':>6}  config")
     ratios = []
     for case in cases:
@@ -93,9 +112,11 @@ def _report(name: str, cases: Sequence[Case], rounds: int, worker: Worker) -> in
             f"{case.flops / ours / 1e12:8.0f} {ratios[-1]:6.3f}  {config}",
             flush=True,
         )
+        sizes = {"m": case.m, "n": case.n, "k": case.k}
+        times = {"ours_us": ours * 1e6, "peer_us": peer * 1e6}
+        yield {"suite": name, "name": str(case), **sizes, **times, "config": config}
     if ratios:
         print(f"geometric mean {statistics.geometric_mean(ratios):.3f}, lowest {min(ratios):.3f}")
-    return len(cases) - len(ratios)
 
 
 def _measure(case: Case, rounds: int) -> tuple[float, float, str]:
@@ -104,7 +125,10 @@ def _measure(case: Case, rounds: int) -> tuple[float, float, str]:
     config = function.compile(*case.arguments(*case.data("cuda")), out=case.output("cuda")).config
     peer, [ours] = time_side_by_side(case, [function], rounds)
     shapes = " in ".join("x".join(map(str, config[field])) for field in ("tile", "cluster"))
-    return peer, ours, f"{config['schedule']} {shapes}{' swapped' * config['swap_ab']}"
+    notes = " swapped" * config["swap_ab"] + f" split {config['split_k']}" * (
+        config["split_k"] != 1
+    )
+    return peer, ours, f"{config['schedule']} {shapes}{notes}"
 
 
 if __name__ == "__main__":

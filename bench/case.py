@@ -52,7 +52,7 @@ class Case(ABC):
     @property
     def rough_seconds(self) -> float:
         """It only decides how many calls make one graph."""
-        return self.flops / 6e14
+        return max(self.flops / 6e14, self.n * self.k / 2e12)
 
     @property
     def tolerance(self) -> float:

@@ -6,11 +6,13 @@ import math
 import random
 from collections.abc import Sequence
 
+from bench import epilogues
 from bench.case import Case
 from bench.floats import F64, Dense, Gelu, Tf32
+from bench.groups import Grouped, GroupedFp8
 from bench.integers import Bits, Int8
 from bench.scaled import Fp8Block, Fp8Row, Int4Row, Int8Block
-from bench.weights import W4A16
+from bench.weights import W4A16, W8A16
 
 
 def _random_cases(count: int) -> list[Case]:
@@ -25,6 +27,29 @@ def _random_cases(count: int) -> list[Case]:
 _CUBE = (4096, 4096, 4096)
 _LARGE_CUBE = (8192, 8192, 8192)
 _SKINNY_WEIGHTS = ((4096, 4096), (28672, 4096), (4096, 14336))
+_DECODING = ((1, 28672, 4096), (16, 28672, 4096), (16, 8192, 8192))
+_EXPERTS = ((8192, 14336, 4096, 8), (32768, 1536, 2048, 128), (1024, 4096, 7168, 32))
+_SWEEP = sorted([*(2**power for power in range(15)), 77, 300, 1500, 5000])
+# As N and K.
+LAYERS = {
+    "Llama-3-8B": ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (128256, 4096)),
+    "Llama-3-70B on eight GPUs": (
+        (1280, 8192),
+        (8192, 1024),
+        (7168, 8192),
+        (8192, 3584),
+        (16032, 8192),
+    ),
+    "DeepSeek-V3": (
+        (2112, 7168),
+        (24576, 1536),
+        (32768, 512),
+        (7168, 16384),
+        (4096, 7168),
+        (7168, 2048),
+    ),
+    "GPT-2": ((2304, 768), (3072, 768), (768, 3072), (50257, 768)),
+}
 
 SUITES: dict[str, Sequence[Case]] = {
     "dense": [
@@ -65,11 +90,12 @@ SUITES: dict[str, Sequence[Case]] = {
     "f64": [F64(*_CUBE)],
     "ampere_int8": [Int8(*_CUBE, target="sm_80")],
     "ampere_int8_block": [Int8Block(*_CUBE, target="sm_80")],
-    "w4a16": [
-        W4A16(1, 28672, 4096),
-        W4A16(16, 28672, 4096),
-        W4A16(16, 8192, 8192),
-        W4A16(128, 28672, 4096),
-        W4A16(4096, 28672, 4096),
-    ],
+    "w4a16": [W4A16(*shape) for shape in _DECODING],
+    "w4a16_int4pack": [W4A16(*shape, int4pack=True) for shape in _DECODING],
+    "w4a16_prefill": [W4A16(128, 28672, 4096), W4A16(4096, 28672, 4096)],
+    "w8a16": [W8A16(*shape) for shape in _DECODING],
+    "grouped": [Grouped(*shape) for shape in _EXPERTS],
+    "grouped_fp8": [GroupedFp8(*shape) for shape in _EXPERTS],
+    "layers": [Dense(m, n, k) for layers in LAYERS.values() for n, k in layers for m in _SWEEP],
+    **epilogues.SUITES,
 }

@@ -24,7 +24,7 @@ from gemmc.dialect.grain import FULL
 from gemmc.dialect.grains import dependent_grains
 from gemmc.dialect.group_ops import GroupedMatmul, PerGroup
 from gemmc.dialect.indexing import Axes, body_of, dependent_axes, products_of
-from gemmc.dialect.operands import operand_chains, operand_dtype
+from gemmc.dialect.operands import is_interleaved, operand_chains, operand_dtype
 from gemmc.dialect.problem_ops import Broadcast, Convert, Iota, Matmul, Scale, Transpose
 from gemmc.dialect.product_rules import multiply, scale, unpack
 from gemmc.dialect.shape_ops import Reduce, Slice
@@ -172,7 +172,7 @@ def _unpacked_operands(function: ir.OpView, values: dict[Value, Array]) -> dict[
     held = min(values[value].shape[dim] * dtypes[value].per_byte for value, dim in dims.items())
     depth = extents.static.get(extents.of_axis[K], held)
     return {
-        value: unpack(values[value], dtypes[value], dim, depth)
+        value: unpack(values[value], dtypes[value], dim, depth, is_interleaved(value))
         for value, dim in dims.items()
         if dtypes[value].packed
     }

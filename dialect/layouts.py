@@ -219,6 +219,14 @@ class RegisterLayout:
     def warps_within(self, block: Point) -> int:
         return _bits_within(self.warp, block)
 
+    def interleaved(self, dim: int) -> RegisterLayout:
+        """The layout of the bytes that hold an operand's interleaved values: a word of each 16."""
+        lane = tuple(Digit(4, dim, WORD_BYTES) if d.dim == dim else d for d in self.lane)
+        across = tuple(digit for digit in self.register if digit.dim != dim)
+        runs = self._next_digit(-(-self.shape[dim] // (2 * CHUNK_BYTES)), dim, CHUNK_BYTES)
+        register = (Digit(WORD_BYTES, dim, 1), *across[:1], *runs, *across[1:])
+        return RegisterLayout(register, lane, self.warp)
+
     def lane_extent(self, dim: int) -> int:
         """The rows or columns that a warp covers with each lane's first run of registers."""
         spans = [digit.extent * digit.stride for digit in self.lane if digit.dim == dim]

@@ -10,11 +10,14 @@ from typing import Any
 
 from mlir import ir
 
+from gemmc.dialect.attributes import argument_attributes
 from gemmc.dialect.definition import Value
 from gemmc.dialect.elements import dtype_of_value
 from gemmc.dialect.indexing import Use, argument_behind, operand_uses, product_use
 from gemmc.dialect.problem_ops import Matmul, Scale
 
+# On an argument of ui4: its values lie in `runtime.weights.INTERLEAVED_ORDER`.
+INTERLEAVED = "gemm.interleaved"
 _AS_UNSIGNED = {"i4": "u4", "i8": "u8", "i16": "u16", "i32": "u32"}
 
 
@@ -42,6 +45,7 @@ class OperandChain:
     argument: Use
     dtype: str
     scalings: tuple[Scaling, ...]
+    interleaved: bool = False
 
 
 def operand_chains(product: Matmul) -> tuple[OperandChain, OperandChain]:
@@ -71,7 +75,13 @@ def _chain(operand: Use) -> OperandChain:
     ops: list[Any] = [link.value.owner for link in links]
     unsigned = any(op.operation.name == "arith.extui" for op in ops)
     scalings = [_scaling(link) for link in reversed(links) if isinstance(link.value.owner, Scale)]
-    return OperandChain(argument, operand_dtype(argument.value, unsigned), tuple(scalings))
+    dtype = operand_dtype(argument.value, unsigned)
+    return OperandChain(argument, dtype, tuple(scalings), is_interleaved(argument.value))
+
+
+def is_interleaved(argument: Value) -> bool:
+    function = argument.owner.owner
+    return INTERLEAVED in argument_attributes(function)[ir.BlockArgument(argument).arg_number]
 
 
 def _scaling(scaled: Use) -> Scaling:

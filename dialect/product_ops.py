@@ -17,7 +17,7 @@ from gemmc.dialect.definition import (
     Value,
 )
 from gemmc.dialect.elements import dtype_of_value, element_of, shape_of
-from gemmc.dialect.layouts import COLUMN, ROW, RegisterLayout, SharedLayout
+from gemmc.dialect.layouts import CHUNK_BYTES, COLUMN, ROW, RegisterLayout, SharedLayout
 from gemmc.dialect.tile_rules import (
     check_between,
     check_global,
@@ -27,9 +27,12 @@ from gemmc.dialect.tile_rules import (
 )
 from gemmc.dialect.tile_types import layout_of, register_layout, tile_shape
 from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.weights import INTERLEAVED_RUN
 
 # The narrowest type with arrays of its own that holds each packed type's values.
 UNPACKED = {"i4": "i8", "u4": "u8", "e2m1": "f16"}
+# The least numbers whose last bit is worth 1.
+BIASES = {"f16": 1024, "bf16": 128}
 _MAX_WARP_COLUMNS = 256
 
 
@@ -96,6 +99,37 @@ class Unpack(Op, name="gemm.unpack"):
             is_local = type(source) is type(result)
         if not is_local:
             raise self.error("needs layouts in which each byte's values stay where the byte is")
+
+
+class UnpackInterleaved(Op, name="gemm.unpack_interleaved"):
+    """The u4 values in a tile of interleaved bytes from the `first` on, each plus `BIASES[type]`.
+
+    %q = "gemm.unpack_interleaved"(%bytes) {dim = 1} : (tensor<64x16xi8>) -> tensor<64x32xbf16>
+
+    With that bias, a value is the low bits of its float.
+    """
+
+    source = Operand()
+    dim = Attribute(int)
+    first = Attribute(int, 0)
+    result = Result()
+
+    def check(self) -> None:
+        check_registers(self, self.source, "its operand", assigned=False)
+        check_registers(self, self.result, "its result", assigned=False)
+        check_between(self, "dim", ROW, COLUMN)
+        held, shape = list(tile_shape(self.source)), list(tile_shape(self.result))
+        shape[self.dim] = -(-(self.first + shape[self.dim]) // INTERLEAVED_RUN) * CHUNK_BYTES
+        types = dtype_of_value(self.source).name, dtype_of_value(self.result).name
+        if held != shape or types[0] != "i8" or types[1] not in BIASES or self.first not in (0, 16):
+            raise self.error(f"makes f16 or bf16 of {shape} i8, from value 0 or 16 on")
+        if layout_of(self.result) and (
+            layout_of(self.source) != register_layout(self.result).interleaved(self.dim)
+            or register_layout(self.result).run_length(self.dim) != 2
+        ):
+            raise self.error(
+                f"needs the layout of an instruction's operand, not {self.result.type}"
+            )
 
 
 class RoundToTf32(Op, name="gemm.round_to_tf32"):

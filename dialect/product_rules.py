@@ -7,6 +7,7 @@ import numpy as np
 from gemmc.dialect.casts import Array, as_float
 from gemmc.dialect.workload import WHOLE
 from gemmc.runtime.dtypes import DType
+from gemmc.runtime.weights import INTERLEAVED_ORDER, INTERLEAVED_RUN
 
 _E2M1_MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
 _VALUE_OF_CODE: dict[str, Array] = {
@@ -17,12 +18,15 @@ _VALUE_OF_CODE: dict[str, Array] = {
 }
 
 
-def unpack(data: Array, dtype: DType, dim: int, count: int) -> Array:
+def unpack(data: Array, dtype: DType, dim: int, count: int, interleaved: bool = False) -> Array:
     """The first `count` elements along `dim` of an array of bytes, lowest bits first."""
     codes = (np.arange(256)[:, None] >> np.arange(0, 8, dtype.bits)) % (1 << dtype.bits)
     elements_of_byte = _VALUE_OF_CODE[dtype.name][codes]
     *outer, length = (rows := np.moveaxis(data, dim, -1)).shape
     elements = elements_of_byte[rows].reshape(*outer, length * dtype.per_byte)
+    if interleaved:
+        runs = elements.reshape(*outer, elements.shape[-1] // INTERLEAVED_RUN, INTERLEAVED_RUN)
+        elements = runs[..., np.argsort(INTERLEAVED_ORDER)].reshape(elements.shape)
     return np.moveaxis(elements[..., :count], -1, dim)
 
 

@@ -23,10 +23,17 @@ from gemmc.dialect.extents import (
     Division,
     Extents,
     extents_of,
+    granularity,
     parameters_of,
 )
 from gemmc.dialect.grain import FULL, Grain
-from gemmc.dialect.indexing import Axes, body_of, products_of, result_uses, uses_in_order
+from gemmc.dialect.indexing import (
+    Axes,
+    body_of,
+    products_of,
+    result_uses,
+    uses_in_order,
+)
 from gemmc.dialect.limits import STEPS
 from gemmc.dialect.operands import OperandChain, operand_chains
 from gemmc.dialect.problem_ops import count_blocks
@@ -177,8 +184,15 @@ def alignments(function: ir.OpView, sizes: Sizes | None = None) -> list[int]:
         name, grain = start
         return math.gcd(align, grain.count(known[name]) * dtype_of_value(value).bytes)
 
-    parameters = parameters_of(function)
-    return [of_parts(value, alignment(value, given.get(ALIGN))) for value, given in parameters]
+    # A tile starts wherever its group does.
+    grouped = {product.grouped_axis for product in products_of(function)} - {K}
+    ragged = {value for value, axes in granularity(function) if grouped.intersection(axes[-1:])}
+    return [
+        dtype_of_value(value).bytes
+        if value in ragged
+        else of_parts(value, alignment(value, given.get(ALIGN)))
+        for value, given in parameters_of(function)
+    ]
 
 
 def _part_start(extents: Extents, value: Value) -> tuple[str, Grain] | None:

@@ -63,7 +63,7 @@ def describe(function: ir.OpView) -> Workload:
     def operand_access(chain: OperandChain, *alike: OperandChain) -> Access:
         align = min(aligns[arguments.index(each.argument.value)] for each in (chain, *alike))
         scalings = tuple(map(blocking_of, chain.scalings))
-        return Access(chain.dtype, chain.argument.axes, align, scalings)
+        return Access(chain.dtype, chain.argument.axes, align, scalings, (), chain.interleaved)
 
     chains = operand_chains(product)
     lhs, rhs = map(operand_access, chains, *map(operand_chains, others))

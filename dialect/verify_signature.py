@@ -14,6 +14,7 @@ from gemmc.dialect.elements import dtype_of_value, element_type, is_packed, shap
 from gemmc.dialect.extents import ALIGN, PACKED_AXIS, SHAPE_HINT, location_of, parameters_of
 from gemmc.dialect.indexing import body_of
 from gemmc.dialect.op_checks import MAX_RANK
+from gemmc.dialect.operands import INTERLEAVED
 from gemmc.dialect.problem_ops import E8M0, FOUR_BIT_TYPES, FP8_TYPES, INTEGER_TYPES
 from gemmc.dialect.targets import find_target
 from gemmc.runtime.errors import Error
@@ -88,10 +89,18 @@ def _check_function_attributes(function: ir.OpView) -> None:
 
 def _check_parameter_attributes(what: str, value: Value, attributes: dict[str, object]) -> None:
     is_tensor = isinstance(value.type, ir.ShapedType)
-    legal = (ALIGN, SHAPE_HINT, PACKED_AXIS) if is_packed(value) else (ALIGN, SHAPE_HINT)
+    legal = (
+        (ALIGN, SHAPE_HINT, PACKED_AXIS, INTERLEAVED) if is_packed(value) else (ALIGN, SHAPE_HINT)
+    )
     _check_names(what, attributes, legal if is_tensor else ())
     if PACKED_AXIS in attributes:
         _check_packed_axis(what, value, attributes[PACKED_AXIS])
+    if INTERLEAVED in attributes and (
+        attributes[INTERLEAVED] is not True
+        or dtype_of_value(value).name != "u4"
+        or PACKED_AXIS in attributes
+    ):
+        raise Error(f"'{INTERLEAVED}' of {what} must be true, and on ui4 without '{PACKED_AXIS}'")
     if ALIGN in attributes:
         _check_align(what, value, attributes[ALIGN])
     if SHAPE_HINT in attributes:

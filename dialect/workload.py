@@ -47,6 +47,7 @@ class Access:
     align: int = DEFAULT_ALIGN
     scalings: tuple[Blocking, ...] = ()
     blocks: tuple[int, ...] = ()
+    interleaved: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "blocks", self.blocks or (1,) * len(self.axes))
@@ -142,7 +143,9 @@ class Workload:
         def access(entry: dict[str, Any]) -> Access:
             scalings = tuple(Blocking(**scaling) for scaling in entry["scalings"])
             axes, blocks = tuple(entry["axes"]), tuple(entry.get("blocks", ()))
-            return Access(entry["dtype"], axes, entry["align"], scalings, blocks)
+            return Access(
+                entry["dtype"], axes, entry["align"], scalings, blocks, entry["interleaved"]
+            )
 
         def reshape(entry: dict[str, Any]) -> Reshape:
             before, after = tuple(entry["before"]), tuple(entry["after"])

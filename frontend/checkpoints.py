@@ -1,7 +1,7 @@
 """`gemmc.load_weight`: one reader for each checkpoint format.
 
 Whatever the format, a weight ends up with its elements contiguous along K, and its scales and its
-u8 zero points contiguous along N.
+i8 zero points contiguous along N. 4-bit integers are interleaved, if K is a multiple of 32.
 """
 
 from __future__ import annotations
@@ -20,11 +20,12 @@ from gemmc.frontend.repacking import (
     codes_of,
     column_major,
     dense,
+    interleaved,
     packed,
     reinterpreted,
     transposed,
 )
-from gemmc.runtime.weights import Encoding, Weight
+from gemmc.runtime.weights import INTERLEAVED_RUN, Encoding, Weight
 
 _WORD = ("i32",)
 _SCALE = ("f16", "bf16", "f32")
@@ -116,10 +117,12 @@ def _mxfp4(tensors: Tensors) -> Weight:
 def _four_bit(values: Any, scales: Any, zeros: Any, group: int | None) -> Weight:
     """Each array has N before K. `zeros` may be one number."""
     shape = (*values.shape[:-1], 2 * values.shape[-1])
-    arrays = dense(values), column_major(scales)
+    in_runs = 0 not in shape and shape[-1] % INTERLEAVED_RUN == 0
+    arrays = (interleaved if in_runs else dense)(values), column_major(scales)
     if isinstance(zeros, int):
-        return Weight(shape, Encoding("u4", (1, group), zeros), arrays)
-    return Weight(shape, Encoding("u4", (1, group), None), (*arrays, column_major(zeros)))
+        return Weight(shape, Encoding("u4", (1, group), zeros, in_runs), arrays)
+    arrays_and_zeros = *arrays, reinterpreted(column_major(zeros), "i8")
+    return Weight(shape, Encoding("u4", (1, group), None, in_runs), arrays_and_zeros)
 
 
 def _group_size(tensors: Tensors, k: int, groups: int, scales: str, order: str = "") -> int | None:

@@ -12,6 +12,7 @@ from gemmc.dialect.context import create_context
 from gemmc.dialect.definition import Value
 from gemmc.dialect.diagnostics import LocatedError
 from gemmc.dialect.extents import ALIGN, PACKED_AXIS
+from gemmc.dialect.operands import INTERLEAVED
 from gemmc.dialect.verify import verify
 from gemmc.frontend.errors import Site, error_at
 from gemmc.frontend.graph import BROADCAST, CONSTANT, GROUPED_MATMUL, MATMUL, REDUCE, SCALE, SLICE
@@ -32,6 +33,8 @@ def emit_module(problem: Problem) -> tuple[ir.Module, ir.OpView]:
                 parameters[position][PACKED_AXIS] = dim
             if problem.depth is not None:
                 types[position] = _with_size(types[position], dim, problem.depth)
+        for position in problem.interleaved:
+            parameters[position][INTERLEAVED] = True
         signature = ir.FunctionType.get(types[:count], [types[step] for step in problem.results])
         module = ir.Module.create()
         with ir.InsertionPoint(module.body):

@@ -35,6 +35,7 @@ class Packing(NamedTuple):
 
     axis: int
     length: int | None
+    interleaved: bool = False
 
 
 class ProductOptions(NamedTuple):

@@ -35,6 +35,8 @@ class Problem:
     alignments: tuple[int | None, ...]
     # For each packed argument, its position and the dimension that is K.
     packed: tuple[tuple[int, int], ...]
+    # The positions of those that are interleaved.
+    interleaved: tuple[int, ...]
     # K, if it is static.
     depth: int | None
     argument_names: tuple[str, ...] = field(compare=False, repr=False)

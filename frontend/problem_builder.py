@@ -31,6 +31,11 @@ def build_problem(
         {use: products.build(use, layout.result_dims) for use in labelling.computed_products}
     )
     placements = (*(source.placement for source in binding.sources), *layout.results)
+    interleaved = {
+        graph.nodes[node.operands[0]].detail
+        for node in graph.nodes
+        if node.packing and node.packing.interleaved
+    }
     return Problem(
         _symbol(name),
         tuple(steps.steps),
@@ -41,6 +46,7 @@ def build_problem(
             for position, placement in enumerate(placements)
             if placement and placement.packed_axis is not None
         ),
+        tuple(i for i, source in enumerate(binding.sources) if source.position in interleaved),
         binding.depth,
         tuple(parameter.name for parameter in binding.signature.arguments),
         tuple(steps.sites),

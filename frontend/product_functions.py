@@ -17,6 +17,7 @@ from gemmc.frontend.graph import (
 )
 from gemmc.frontend.tracer import Tracer, named_type, operand_of, origin_of, product
 from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.weights import Encoding
 
 _PACKED_TYPES = tuple(name for name, dtype in DTYPES.items() if dtype.packed)
 _MAX_EXTENT = 2**31 - 1
@@ -78,6 +79,12 @@ def unpack(x: Tracer, dtype: str, axis: int = -1, count: int | None = None) -> T
     length = None if count is None else constant_in("unpack's count", count, 0, _MAX_EXTENT)
     packing = Packing(position - value.ndim, length)
     return Tracer(operands.unpacked(value, dtype, packing, origin_of(x)), "unpack")
+
+
+def unpack_weight(values: Tracer, encoding: Encoding) -> Tracer:
+    packing = Packing(-1, None, encoding.interleaved)
+    value = _matrix("unpack", values, min_rank=2)
+    return Tracer(operands.unpacked(value, encoding.element, packing, origin_of(values)), "unpack")
 
 
 def scale(

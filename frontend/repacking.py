@@ -11,6 +11,7 @@ from gemmc.frontend.placement import row_major
 from gemmc.runtime.arrays import view_of
 from gemmc.runtime.arrays.layout import MAX_ALIGNMENT
 from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.weights import INTERLEAVED_ORDER, INTERLEAVED_RUN
 
 
 def transposed(array: Any) -> Any:
@@ -46,6 +47,20 @@ def codes_of(words: Any) -> Any:
 def packed(codes: Any) -> Any:
     """The inverse of `codes_of`, as dense bytes."""
     return dense(codes[..., 0::2] | codes[..., 1::2] << 4)
+
+
+def interleaved(values: Any) -> Any:
+    """Bytes of packed codes, with each run in `INTERLEAVED_ORDER`."""
+    runs = dense(values).reshape(*values.shape[:-1], -1, INTERLEAVED_RUN // 2)
+    result = _empty(runs, tuple(runs.shape))
+    # A byte at a time, which needs little memory beyond the result.
+    for byte in range(INTERLEAVED_RUN // 2):
+        low, high = (
+            runs[..., k // 2] >> 4 * (k % 2) & 15
+            for k in INTERLEAVED_ORDER[2 * byte : 2 * byte + 2]
+        )
+        result[..., byte] = low | high << 4
+    return result.reshape(values.shape)
 
 
 def _empty(like: Any, shape: tuple[int, ...]) -> Any:

@@ -122,7 +122,7 @@ def _product_shape(lhs: Shape, rhs: Shape) -> Shape:
 
 def _unpacked_shape(node: Node, container: str, shape: Shape) -> Shape:
     assert node.packing is not None
-    axis, length = node.packing
+    axis, length, _ = node.packing
     held = shape[axis] * DTYPES[container].bytes * DTYPES[node.dtype].per_byte
     if length is not None and length > held:
         raise Error(

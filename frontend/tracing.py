@@ -20,7 +20,7 @@ from gemmc.frontend.graph import (
     Value,
     recording,
 )
-from gemmc.frontend.product_functions import scale, unpack
+from gemmc.frontend.product_functions import scale, unpack_weight
 from gemmc.frontend.tracer import Tracer, operand_of
 from gemmc.runtime.arrays import ArrayView
 from gemmc.runtime.dtypes import DTYPES
@@ -92,7 +92,7 @@ def _with_weights(values: Iterator[Any]) -> Iterator[Any]:
             continue
         elements, scales = next(values), next(values)
         if DTYPES[value.element].packed:
-            elements = unpack(elements, value.element)
+            elements = unpack_weight(elements, value)
         zero = next(values) if value.zero is None else value.zero or None
         yield scale(elements, scales, value.block, zero)
 

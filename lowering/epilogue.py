@@ -29,8 +29,8 @@ def _elementwise(op: Any, state: State) -> Sequence[Any]:
         return emit(operands)
     layout = register_layout(op.results[0])
     if len(layout.offsets) % 2 == 0 and (emit_pair := pair_rule(op, state.target)):
-        pairs = operands[0].packed(2)
-        converted = {pair: emit_pair(pair) for pair in dict.fromkeys(pairs)}
+        pairs = list(zip(*(operand.packed(2) for operand in operands), strict=True))
+        converted = {pair: emit_pair(*pair) for pair in dict.fromkeys(pairs)}
         return [Fragment(layout, [converted[pair] for pair in pairs], 2)]
     columns = [o.elements() if isinstance(o, Fragment) else repeat(o) for o in operands]
     inputs = [tuple(scalars) for _, *scalars in zip(layout.offsets, *columns, strict=False)]

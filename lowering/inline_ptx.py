@@ -63,6 +63,14 @@ def approximate_tanh(x: Value) -> Value:
     return result
 
 
+def masked_or(bits: Value, mask: int, ones: int) -> Value:
+    """`bits & mask | ones`. Given the two operations, ptxas spends an instruction on each."""
+    result: Value = llvm.inline_asm(
+        i32(), [bits], f"lop3.b32 $0, $1, {mask}, {ones}, 0xEA;", "=r,r"
+    )
+    return result
+
+
 def mma_sync(
     form: str, lhs: Sequence[Value], rhs: Sequence[Value], sums: Sequence[Value]
 ) -> list[Value]:

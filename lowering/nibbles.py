@@ -7,8 +7,11 @@ from mlir.dialects import arith, llvm
 
 from gemmc.dialect.definition import Value
 from gemmc.dialect.integers import Int, i32
-from gemmc.lowering import fragments
+from gemmc.lowering import fragments, inline_ptx
 
+_BOTH_HALVES = 0x10001
+# `product_ops.BIASES`, encoded.
+_BIAS_BITS = {"f16": 0x6400, "bf16": 0x4300}
 _LOW_NIBBLES, _SIGNS = 0x0F0F0F0F, 0x08080808
 # Times a nibble's sign bit, this fills the nibble above it.
 _SIGN_FILL = 0x1E
@@ -34,6 +37,14 @@ def unpack(bytes_: Value, count: int, packed: str) -> Value:
         )
     element = ir.F16Type.get() if packed == "e2m1" else ir.IntegerType.get_signless(8)
     return fragments.reinterpret(fragments.pack(widened), ir.VectorType.get([2 * count], element))
+
+
+def biased_pair(word: Value, pair: int, element: ir.Type) -> Value:
+    """Nibbles `pair` and `pair + 4` of a word, as the low bits of two 16-bit floats."""
+    bias = _BIAS_BITS[str(element)] * _BOTH_HALVES
+    shifted = Int(fragments.reinterpret(word, i32())) // (1 << 4 * pair)
+    bits = inline_ptx.masked_or(shifted.value, 0xF * _BOTH_HALVES, bias)
+    return fragments.reinterpret(bits, ir.VectorType.get([2], element))
 
 
 def _to_bytes(word: Int, count: int, packed: str) -> list[Value]:

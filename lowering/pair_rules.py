@@ -1,4 +1,4 @@
-"""Casts that are cheaper two at a time. Each gives the values that its scalar rule gives."""
+"""Ops that are cheaper two at a time. Each gives the values that its scalar rule gives."""
 
 from __future__ import annotations
 
@@ -19,12 +19,16 @@ from gemmc.lowering.narrow_floats import (
 from gemmc.lowering.scalar import Scalar, pair_type
 
 _CASTS = ("gemm.convert", "arith.truncf", "arith.extf")
+_ARITHMETIC = ("arith.addf", "arith.subf", "arith.mulf")
 _HALVES = ("f16", "bf16")
 
 
-def pair_rule(op: ir.OpView, target: Target) -> Callable[[Value], Value] | None:
-    """From a vector of two held elements to one of two results; None if `op` has no such form."""
-    formula = _formula(op, target) if op.operation.name in _CASTS else None
+def pair_rule(op: ir.OpView, target: Target) -> Callable[..., Value] | None:
+    """From vectors of two held elements to one of two results; None if `op` has no such form."""
+    name = op.operation.name
+    if name in _ARITHMETIC and str(element_of(op.results[0])) in _HALVES:
+        return lambda lhs, rhs: Scalar(lhs, lhs.type).apply(name, Scalar(rhs, rhs.type)).value
+    formula = _formula(op, target) if name in _CASTS else None
     if formula is None:
         return None
     return lambda pair: formula(Scalar(pair, pair.type)).value

@@ -8,13 +8,14 @@ from mlir.dialects import llvm
 from gemmc.dialect.definition import Value
 from gemmc.dialect.elements import element_of
 from gemmc.dialect.integers import i32
-from gemmc.dialect.layouts import COLUMN
-from gemmc.dialect.product_ops import Mma, RoundToTf32, Unpack
+from gemmc.dialect.layouts import CHUNK_BYTES, COLUMN, ROW, WORD_BYTES
+from gemmc.dialect.product_ops import Mma, RoundToTf32, Unpack, UnpackInterleaved
 from gemmc.dialect.ring_ops import MmaWait
 from gemmc.dialect.tile_types import register_layout, tile_shape
 from gemmc.lowering import mma_sync, nibbles, wgmma
 from gemmc.lowering.fragments import Fragment
 from gemmc.lowering.state import State, rule
+from gemmc.runtime.weights import INTERLEAVED_ORDER, INTERLEAVED_RUN
 
 
 @rule(Unpack.OPERATION_NAME)
@@ -22,6 +23,20 @@ def _unpack(op: Unpack, state: State) -> list[Fragment]:
     source = state[op.source]
     values = [nibbles.unpack(group, source.run, op.packed) for group in source.groups]
     return [Fragment(register_layout(op.result), values, 2 * source.run)]
+
+
+@rule(UnpackInterleaved.OPERATION_NAME)
+def _unpack_interleaved(op: UnpackInterleaved, state: State) -> list[Fragment]:
+    source, layout = state[op.source], register_layout(op.result)
+    words = dict(zip(source.layout.offsets[::WORD_BYTES], source.packed(WORD_BYTES), strict=True))
+    pairs = []
+    for offset in layout.offsets[::2]:
+        run, k = divmod(op.first + offset[op.dim], INTERLEAVED_RUN)
+        place = (offset[ROW], run * CHUNK_BYTES) if op.dim else (run * CHUNK_BYTES, offset[COLUMN])
+        pairs.append(
+            nibbles.biased_pair(words[place], INTERLEAVED_ORDER.index(k), element_of(op.result))
+        )
+    return [Fragment(layout, pairs, 2)]
 
 
 @rule(RoundToTf32.OPERATION_NAME)

@@ -157,6 +157,9 @@ class ThreadCopy:
             cursor = self.tile.cursor(self._in_tile(first_row + own_row, own_column * growth))
             start = self.tensor.address([*batch, row, column], width)
             rows_left = self.tensor.size(len(batch)) - row
+            for index in batch:
+                # The rows past the last group have no matrix, and a pipeline copies ahead anyway.
+                rows_left = rows_left.where(index < self.tensor.size(0), 0)
             columns_left = self.tensor.size(len(batch) + 1) - column
             pitch = self.tensor.stride(len(batch))
             emit([

@@ -12,7 +12,7 @@ from gemmc.dialect.definition import Value
 from gemmc.dialect.diagnostics import LocatedError
 from gemmc.dialect.elements import dtype_of_value, element_of
 from gemmc.dialect.layouts import RegisterLayout, SharedLayout
-from gemmc.dialect.product_ops import Extract, Mma, Unpack
+from gemmc.dialect.product_ops import Extract, Mma, Unpack, UnpackInterleaved
 from gemmc.dialect.settings import target_of
 from gemmc.dialect.structure import find_all, walk
 from gemmc.dialect.targets import Target
@@ -99,6 +99,8 @@ class _OperandLayouts:
         op: Any = tile.owner
         if isinstance(op, Extract):
             self._stage(op)
+        elif isinstance(op, UnpackInterleaved):
+            self._assign_chain(op.source, layout.interleaved(op.dim))
         elif isinstance(op, Unpack):
             self._assign_chain(op.source, layout.packed(op.dim, DTYPES[op.packed].per_byte))
         else:

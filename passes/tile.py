@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,8 +32,10 @@ from gemmc.passes.tiling.gates import GateTiler, viewed
 from gemmc.passes.tiling.groups import Groups
 from gemmc.passes.tiling.operand import Operand
 from gemmc.passes.tiling.product import ProductTiler
+from gemmc.runtime.description import Assumption
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
+from gemmc.runtime.weights import INTERLEAVED_RUN
 
 
 @dataclass(frozen=True)
@@ -60,9 +62,9 @@ class Tile(Pass):
         # The analyses read the arguments' types, so they all run before those change.
         plan, aligns, depth = _checked_plan(function), alignments(function), static_depth(function)
         write(function, SIGNATURE, to_record(signature_of(function)))
-        if guard := requirements(function):
-            write(function, GUARD, to_record(guard))
         gates, batched = GateTiler(function), _batched_argument(function)
+        if guard := (*requirements(function), *_whole_runs(gates.chains)):
+            write(function, GUARD, to_record(guard))
         ends = product.ends if isinstance(product, GroupedMatmul) else None
         block = body_of(function)
         *ops, terminator = block
@@ -104,6 +106,15 @@ def _checked_plan(function: ir.OpView) -> Candidate:
     if (limit := plan.deepest_k) and sizes.k > limit:
         raise Error(f"stream-K takes K up to {limit}; K is {sizes.k}")
     return plan
+
+
+def _whole_runs(chains: list[OperandChain]) -> Iterator[Assumption]:
+    for argument, axes in (chain.argument for chain in chains if chain.interleaved):
+        name = f"arg{ir.BlockArgument(argument).arg_number}"
+        yield Assumption(
+            f"{name}_size{axes.index(K)} % {INTERLEAVED_RUN // 2} == 0",
+            f"{{{name}}} holds whole runs of {INTERLEAVED_RUN} interleaved values",
+        )
 
 
 def _turn_into_memory(

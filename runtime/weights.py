@@ -8,6 +8,12 @@ from typing import Any, NamedTuple, NoReturn
 from gemmc.runtime.errors import Error
 
 PARTS = ("values", "scales", "zeros")
+# For each nibble of a run of 32 interleaved values, which of them it holds. Each 32-bit word has
+# what one thread gives the tensor cores, with the two of a register 16 bits apart.
+INTERLEAVED_ORDER = tuple(
+    2 * word + 8 * pair + half for word in range(4) for half in range(2) for pair in range(4)
+)
+INTERLEAVED_RUN = len(INTERLEAVED_ORDER)
 
 
 class Encoding(NamedTuple):
@@ -18,6 +24,8 @@ class Encoding(NamedTuple):
     """The rows and columns that share a scale; None is a whole row."""
     zero: int | None
     """The zero point of every block, or None if the weight has an array of them."""
+    interleaved: bool = False
+    """Its 4-bit values lie in `INTERLEAVED_ORDER`."""
 
     @property
     def array_count(self) -> int:
@@ -26,7 +34,8 @@ class Encoding(NamedTuple):
     def __str__(self) -> str:
         rows, columns = self.block
         zero = "zero points" if self.zero is None else f"zero point {self.zero}"
-        return f"{self.element} in blocks of {rows}x{columns or 'K'} with {zero}"
+        element = "interleaved " * self.interleaved + self.element
+        return f"{element} in blocks of {rows}x{columns or 'K'} with {zero}"
 
 
 @dataclass(frozen=True, eq=False, repr=False)

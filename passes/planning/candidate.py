@@ -50,7 +50,7 @@ class Candidate:
 
     @cached_property
     def recipe(self) -> Recipe:
-        return recipe_for(self.workload, self.atom, self.config.tile[2])
+        return recipe_for(self.workload, self.atom, *self.config.tile[COLUMN:])
 
     @property
     def gates(self) -> Point:

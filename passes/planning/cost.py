@@ -220,6 +220,8 @@ def _arithmetic_cycles(candidate: Candidate) -> float:
 
 def _chain_cost(path: OperandPath) -> float:
     """Instructions per element."""
+    if path.access.interleaved:
+        return 1.4 + sum(0.5 if s.dtype == path.dtype else 2.5 for s in path.scaled_in_place)
     is_gathered = path.access.contiguous_axis in (M, N) and DTYPES[path.access.dtype].bits != 16
     is_scaled = path.access.has_zeros or bool(path.scaled_in_place)
     steps = 2 * path.converted + 2 * is_scaled + 5 * path.split + path.rounded + 2 * is_gathered

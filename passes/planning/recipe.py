@@ -13,9 +13,12 @@ from gemmc.dialect.atoms import Atom
 from gemmc.dialect.layouts import CHUNK_BYTES
 from gemmc.dialect.workload import WHOLE, Access, Blocking, K, Product, Workload
 from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.weights import INTERLEAVED_RUN
 
 # The tensor cores' fp8 and f16 sums are short of bits, so they are moved to f32 this often.
 PROMOTION_DEPTH = 128
+
+_FEW_COLUMNS = 32
 
 _FLOATS = ("f16", "bf16", "f32", "f64")
 # The instruction types that hold every value of a type, beside itself.
@@ -45,6 +48,8 @@ def can_compute(atom: Atom, workload: Workload) -> bool:
 
 
 def _can_hold(dtype: str, operand: Access) -> bool:
+    if operand.interleaved:
+        return dtype in ("f16", "bf16")
     if not operand.has_zeros:
         return dtype in (operand.dtype, *_WIDER[operand.dtype])
     # Subtracting a zero point needs more bits than the operand has.
@@ -68,6 +73,8 @@ class OperandPath:
     # Elements past K are not zero, so they are cleared.
     masked: bool
     in_registers: bool
+    # The other operand is zero wherever this one is padding, so finite values there do no harm.
+    is_silenced: bool
 
     @property
     def converted(self) -> bool:
@@ -119,6 +126,8 @@ class Recipe:
                 f"{atom.name} reads its right operand from shared memory, and cannot take this one "
                 f"({rhs.dtype}, {order}, aligned to {rhs.align}) as it is; try swap_ab, or mma"
             )
+        if depth % INTERLEAVED_RUN and any(path.access.interleaved for path in self.paths):
+            return f"an interleaved weight needs a tile's K of a multiple of {INTERLEAVED_RUN}"
         if self.slice % atom.k or self.span % atom.k:
             blocks = {s.depth for path in self.paths for s in path.access.scalings} - {WHOLE}
             return (
@@ -128,9 +137,10 @@ class Recipe:
         return None
 
 
-def recipe_for(workload: Workload, atom: Atom, depth: int) -> Recipe:
-    """`depth` is the tile's K."""
-    lhs, rhs = paths = (_path(workload, atom, 0), _path(workload, atom, 1))
+def recipe_for(workload: Workload, atom: Atom, columns: int, depth: int) -> Recipe:
+    """`columns` and `depth` are the tile's N and K."""
+    is_narrow = atom.reads_shared and columns <= _FEW_COLUMNS
+    lhs, rhs = paths = (_path(workload, atom, 0, is_narrow), _path(workload, atom, 1, is_narrow))
     product = workload.product
     blocks = [scaling.depth for path in paths for scaling in path.scaled_by_promotion]
     if _has_short_sums(atom) and not product.fast_accum:
@@ -141,8 +151,9 @@ def recipe_for(workload: Workload, atom: Atom, depth: int) -> Recipe:
 
     varying = [s for p in paths for s in p.access.scalings if s.has_zeros or s in p.scaled_in_place]
     slice_ = math.gcd(span, *(scaling.depth for scaling in varying if scaling.depth != WHOLE))
-    if not atom.reads_shared:
-        slice_ = math.gcd(slice_, atom.k)
+    is_interleaved = lhs.access.interleaved or rhs.access.interleaved
+    if not atom.reads_shared or (is_interleaved and slice_ % INTERLEAVED_RUN):
+        slice_ = math.gcd(slice_, INTERLEAVED_RUN if is_interleaved else atom.k)
     return Recipe(
         atom, paths, promotes, span, slice_, product.op != atom.op, product.dtype == "i32"
     )
@@ -152,13 +163,15 @@ def _has_short_sums(atom: Atom) -> bool:
     return atom.accumulator == "f16" or atom.lhs in ("e4m3", "e5m2")
 
 
-def _path(workload: Workload, atom: Atom, side: int) -> OperandPath:
+def _path(workload: Workload, atom: Atom, side: int, is_narrow: bool) -> OperandPath:
     access, other = workload.operands[side], workload.operands[1 - side]
     dtype = (atom.lhs, atom.rhs)[side]
     varying = [scaling for scaling in access.scalings if scaling.depth != WHOLE]
     is_mixed = other.dtype == dtype and DTYPES[dtype].bits == 16 and access.dtype != dtype
-    # f16 has too little range for any scale but one of its own type.
-    in_place = [s for s in varying if is_mixed and (dtype == "bf16" or s.dtype == "f16")]
+    # A scale of another type is multiplied in f32. f16 has too little range for what that gives,
+    # and a narrow tile has fewer sums to scale than operand elements.
+    takes_any = dtype == "bf16" and not is_narrow
+    in_place = [s for s in varying if is_mixed and (s.dtype == dtype or takes_any)]
     is_full_f32 = dtype == "f32" and (access.dtype == "f32" or access.has_zeros)
     split = is_full_f32 and workload.product.precision != "tf32"
     masked = access.has_zeros or _clears_tail(workload.product, atom, side)
@@ -182,6 +195,7 @@ def _path(workload: Workload, atom: Atom, side: int) -> OperandPath:
         is_full_f32 and not split,
         masked,
         not shared_as_it_is,
+        not (other.has_zeros or other.interleaved or workload.product.tail_bits),
     )
 
 

@@ -4,23 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from math import gcd
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mlir.dialects import arith, math
 
 from gemmc.dialect.definition import Value
-from gemmc.dialect.elements import element_of
+from gemmc.dialect.elements import dtype_of_value, element_of
 from gemmc.dialect.indexing import Use
 from gemmc.dialect.integers import Int
 from gemmc.dialect.layouts import Point
 from gemmc.dialect.operands import OperandChain, Scaling
-from gemmc.dialect.product_ops import UNPACKED, Extract, RoundToTf32, Unpack
+from gemmc.dialect.product_ops import (
+    BIASES,
+    UNPACKED,
+    Extract,
+    RoundToTf32,
+    Unpack,
+    UnpackInterleaved,
+)
 from gemmc.dialect.tile_ops import Load
 from gemmc.dialect.tile_types import tile_shape, tile_type
 from gemmc.dialect.workload import WHOLE, K
 from gemmc.passes.planning.recipe import OperandPath
 from gemmc.passes.tiling import tiles
 from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.weights import INTERLEAVED_RUN
 
 
 class Terms(NamedTuple):
@@ -106,15 +114,12 @@ class OperandStep:
     def _emit_slice(self, start: int, depth: int) -> Terms:
         operand, path = self._operand, self._operand.path
         per_byte = DTYPES[path.staged_dtype].per_byte
-        shape = operand.along_k(operand.extent, depth // per_byte)
-        offset = operand.along_k(0, start // per_byte)
-        type_ = tile_type(shape, element_of(self._tile))
-        k = Int(self._origin[K])
-        window = [(end - k).max(0).min(self._depth).value for end in self._window or ()]
-        per_element = per_byte if window and per_byte > 1 else None
-        tile = Extract.emit(
-            [self._tile, *window], [type_], offset=offset, per_element=per_element
-        ).result
+        if path.access.interleaved:
+            tile = self._dequantize(
+                self._unpack_interleaved(start, depth), start, BIASES[path.dtype]
+            )
+            return Terms(tile, tile)
+        tile = self._extract(start // per_byte, depth // per_byte, self._window)
         if not path.in_registers:
             return Terms(tile, tile)
 
@@ -122,10 +127,8 @@ class OperandStep:
             tile = self._clear_tail_bits(tile, (Int(self._origin[K]) + start) // per_byte, per_byte)
         if path.converted and per_byte > 1:
             tile = self._unpack(tile)
-        if path.access.has_zeros or path.scaled_in_place:
-            tile = self._dequantize(tiles.convert(tile, "f32"), start)
         if path.converted or path.access.has_zeros:
-            tile = tiles.convert(tile, path.dtype)
+            tile = self._dequantize(tile, start)
         if not (path.split or path.rounded):
             return Terms(tile, tile)
         high = RoundToTf32.emit([tile], [tile.type], saturates=path.split or None).result
@@ -134,6 +137,27 @@ class OperandStep:
         finite, zeros = math.isfinite(tile), tiles.filled(0, "f32", tile_shape(tile))
         low = arith.select(finite, arith.subf(tile, high), zeros)
         return Terms(arith.select(finite, high, tile), arith.select(finite, high, zeros), low)
+
+    def _extract(self, start: int, depth: int, window: tuple[Int, Int] | None) -> Value:
+        """`start` and `depth` count the elements of the loaded tile."""
+        operand, k = self._operand, Int(self._origin[K])
+        per_byte = DTYPES[operand.path.staged_dtype].per_byte
+        return Extract.emit(
+            [self._tile, *((end - k).max(0).min(self._depth).value for end in window or ())],
+            [tile_type(operand.along_k(operand.extent, depth), element_of(self._tile))],
+            offset=operand.along_k(0, start),
+            per_element=per_byte if window and per_byte > 1 else None,
+        ).result
+
+    def _unpack_interleaved(self, start: int, depth: int) -> Value:
+        """Runs are taken whole. Outside a window, the other operand silences these values."""
+        operand, first = self._operand, start % INTERLEAVED_RUN
+        bytes_ = self._extract((start - first) // 2, max(depth, INTERLEAVED_RUN) // 2, None)
+        shape = operand.along_k(operand.extent, depth)
+        type_ = tile_type(shape, tiles.element_named(operand.path.dtype))
+        return UnpackInterleaved.emit(
+            [bytes_], [type_], dim=operand.k_dim, first=first or None
+        ).result
 
     def _unpack(self, bytes_: Value) -> Value:
         packed, dim = self._operand.chain.dtype, self._operand.k_dim
@@ -162,19 +186,51 @@ class OperandStep:
             self._factors[key] = self._operand.load_factor(factor, scaling, origin, shape)
         return self._factors[key]
 
-    def _dequantize(self, tile: Value, start: int) -> Value:
+    def _dequantize(self, tile: Value, start: int, bias: int = 0) -> Value:
+        """To the instruction's type, from elements that are each `bias` too large."""
         operand, path, shape = self._operand, self._operand.path, tile_shape(tile)
-        for scaling, blocking in zip(operand.chain.scalings, path.access.scalings, strict=True):
-            if scaling.zeros:
-                tile = arith.subf(tile, self._factor(scaling.zeros, scaling, start, shape))
-            if blocking in path.scaled_in_place:
-                tile = arith.mulf(tile, self._factor(scaling.scales, scaling, start, shape))
-        if path.access.has_zeros:
-            k = Int(self._origin[K]) + start
-            first, end = self._window or (Int(0), operand.depth)
-            # Unsigned, so that it tests both ends.
-            ks = tiles.counting((k - first).value, operand.k_dim, shape)
-            length = tiles.splat((end - first).value, shape)
-            inside = arith.cmpi(arith.CmpIPredicate.ult, ks, length)
-            tile = arith.select(inside, tile, tiles.filled(0, "f32", shape))
-        return tile
+        scalings = zip(operand.chain.scalings, path.access.scalings, strict=True)
+        steps: list[tuple[Any, Use, Scaling]] = []
+        for scaling, blocking in scalings:
+            steps += [(arith.subf, scaling.zeros, scaling)] if scaling.zeros else []
+            steps += [(arith.mulf, scaling.scales, scaling)] * (blocking in path.scaled_in_place)
+
+        def factor(use: Use, scaling: Scaling, dtype: str) -> Value:
+            return tiles.convert(self._factor(use, scaling, start, shape), dtype)
+
+        # Two at a time in 16 bits, wherever that gives what f32 and one rounding would.
+        is_finite = not path.access.has_zeros
+        if steps and steps[0][0] is arith.subf and _subtracts_exactly(path, steps[0][1].value):
+            zeros = factor(*steps.pop(0)[1:], path.dtype)
+            zeros = arith.addf(zeros, tiles.filled(bias, path.dtype, shape)) if bias else zeros
+            tile = arith.subf(tiles.convert(tile, path.dtype), zeros)
+            is_finite = all(op is arith.mulf for op, _, _ in steps)
+        elif bias:
+            tile = arith.subf(tile, tiles.filled(bias, path.dtype, shape))
+        types = [(op, dtype_of_value(use.value).name) for op, use, _ in steps]
+        dtype = path.dtype if types in ([], [(arith.mulf, path.dtype)]) else "f32"
+        tile = tiles.convert(tile, dtype)
+        for op, use, scaling in steps:
+            tile = op(tile, factor(use, scaling, dtype))
+        if path.access.has_zeros and not (is_finite and path.is_silenced):
+            tile = self._clear_padding(tile, start)
+        return tiles.convert(tile, path.dtype)
+
+    def _clear_padding(self, tile: Value, start: int) -> Value:
+        operand, shape = self._operand, tile_shape(tile)
+        first, end = self._window or (Int(0), operand.depth)
+        # Unsigned, so that it tests both ends.
+        ks = tiles.counting((Int(self._origin[K]) + start - first).value, operand.k_dim, shape)
+        inside = arith.cmpi(arith.CmpIPredicate.ult, ks, tiles.splat((end - first).value, shape))
+        zeros = tiles.filled(0, dtype_of_value(tile).name, shape)
+        cleared: Value = arith.select(inside, tile, zeros)
+        return cleared
+
+
+def _subtracts_exactly(path: OperandPath, zeros: Value) -> bool:
+    """Whether a 16-bit float holds the difference of any 4-bit integer and these, also biased."""
+    if path.access.dtype not in ("i4", "u4") or path.dtype not in BIASES:
+        return False
+    if isinstance(zeros.owner, arith.ConstantOp):
+        return zeros.owner.literal_value in range(-128, 128)
+    return dtype_of_value(zeros).name == "i8"

@@ -122,6 +122,12 @@ def fence(decoder: Decoder, opcode: str) -> Run:
     return lambda warp, lanes: None
 
 
+@handles("fence.proxy.tensormap::generic")
+def tensor_map_fence(decoder: Decoder, opcode: str) -> Run:
+    decoder.ignore_ordering()
+    return lambda warp, lanes: None
+
+
 @handles("fence.proxy.async")
 def proxy_fence(decoder: Decoder, opcode: str) -> Run:
     space = decoder.take("global", "shared::cta", "shared::cluster")

@@ -65,7 +65,9 @@ def test_a_saved_kernel_takes_only_weights_of_its_encoding(tmp_path):
     tensors, value = checkpoint("gptq_v2", (N, K), group=128)
     np.testing.assert_array_equal(kernel(x, gemmc.load_weight("gptq_v2", **tensors)), x @ value.T)
     # Groups of 96 and of 128 give arrays of the same shapes.
-    with pytest.raises(gemmc.Error, match=r"blocks of 1x96 .* takes one of u4 in blocks of 1x128"):
+    with pytest.raises(
+        gemmc.Error, match=r"blocks of 1x96 .* takes one of interleaved u4 in blocks of 1x128"
+    ):
         kernel(x, gemmc.load_weight("awq", **checkpoint("awq", (N, K), group=96)[0]))
 
 

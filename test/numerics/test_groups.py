@@ -1,0 +1,238 @@
+"""Grouped products: along M, along K, and as a list of unrelated problems."""
+
+import itertools
+
+import numpy as np
+import pytest
+from support.checkpoints import checkpoint
+from support.guarded import (
+    COLUMN_MAJOR,
+    ROW_MAJOR,
+    Guarded,
+    assert_equal,
+    by_device,
+    on_gpu,
+    small_integers,
+    to_numpy,
+)
+from support.quantized import as_torch, dequantized, integers, pack, powers_of_two
+
+import gemmc
+
+SMALL = {"tile": (64, 32, 64), "stages": 2}
+CONFIGS = {
+    "hopper": ("sm_90a", SMALL),
+    "swapped-cluster": ("sm_90a", SMALL | {"swap_ab": True, "cluster": (1, 2)}),
+    "ampere-split": ("sm_80", SMALL | {"split_k": 2}),
+}
+ON_GPU = {
+    "chosen": ("sm_90a", {}),
+    "pingpong": ("sm_90a", {"schedule": "pingpong"}),
+    "wide": ("sm_90a", {"tile": (128, 256, 64), "cluster": (2, 1), "split_k": 2}),
+    "multistage": ("sm_90a", {"schedule": "multistage"}),
+    "ada": ("sm_89", {}),
+}
+each_config = pytest.mark.parametrize(
+    ("target", "config"),
+    [
+        *(pytest.param(*case, id=name) for name, case in CONFIGS.items()),
+        *(
+            pytest.param(*case, id=name, marks=pytest.mark.thorough)
+            for name, case in ON_GPU.items()
+        ),
+    ],
+)
+
+
+def spans(ends, extent):
+    clamped = np.maximum.accumulate(np.clip([0, *ends], 0, extent))
+    return [slice(*pair) for pair in itertools.pairwise(clamped)]
+
+
+def by_rows(ends, m, n, product):
+    """`product(group, rows)` gives a group's rows."""
+    result = np.zeros((m, n))
+    for group, rows in enumerate(spans(ends, m)):
+        result[rows] = product(group, rows)
+    return result
+
+
+def experts(x, w, ends, bias):
+    return (gemmc.matmul(x, w.mT, ends=ends) + gemmc.per_group(bias, ends)).astype("f16")
+
+
+def ends_to_try(extent):
+    """Uneven and empty groups; a tail; ends that decrease, are negative or pass the extent."""
+    cases = [[3, 3, extent - 21, extent], [0, 5, 7, 7], [50, 9, -4, 2**31 - 1]]
+    return cases + by_device([], [sorted(integers(0, extent, 77)), [extent]])
+
+
+@each_config
+def test_groups_of_rows(target, config):
+    function = gemmc.jit(experts, target=target, config=config)
+    m, n, k = by_device((90, 40, 72), (2900, 600, 520))
+    for ends in ends_to_try(m):
+        x, w, bias = (
+            small_integers(m, k),
+            small_integers(len(ends), n, k),
+            small_integers(len(ends), n),
+        )
+        with Guarded() as arrays:
+            out = arrays.output((m, n), "f16")
+            values = zip((x, w, ends, bias), ("bf16", "bf16", "i32", "f32"), strict=True)
+            function(*(arrays.input(*each) for each in values), out=out)
+        wanted = by_rows(ends, m, n, lambda g, rows, x=x, w=w, b=bias: x[rows] @ w[g].T + b[g])
+        assert_equal(out, wanted, "f16")
+
+
+@pytest.mark.parametrize("target", ["sm_90a", "sm_80"])
+def test_groups_of_rows_that_are_contiguous(target):
+    m, n, k, ends = 75, 24, 40, [3, 68, 71]
+    x, w, bias = small_integers(m, k), small_integers(3, n, k), small_integers(3, n)
+    with Guarded() as arrays:
+        out = arrays.output((m, n), "f16", COLUMN_MAJOR)
+        arguments = arrays.input(x, "f16", COLUMN_MAJOR), arrays.input(w, "f16", COLUMN_MAJOR)
+        function = gemmc.jit(experts, target=target, config=SMALL)
+        function(*arguments, arrays.input(ends, "i32"), arrays.input(bias, "f32"), out=out)
+    assert_equal(out, by_rows(ends, m, n, lambda g, rows: x[rows] @ w[g].T + bias[g]), "f16")
+
+
+@pytest.mark.parametrize("block", [(1, 128), (16, 64)])
+def test_scale_blocks_keep_their_place_in_a_group_that_starts_anywhere(block):
+    def function(x, x_scales, w, w_scales, ends):
+        x, w = gemmc.scale(x, x_scales, block), gemmc.scale(w, w_scales, (128, 128))
+        return gemmc.matmul(x, w.mT, ends=ends)
+
+    (m, n, k), ends = by_device((50, 136, 200), (700, 400, 900)), [5, 27, 48]
+    x, w = small_integers(m, k), small_integers(3, n, k)
+    x_scales = powers_of_two(-(-m // block[0]), -(-k // block[1]))
+    w_scales = powers_of_two(3, -(-n // 128), -(-k // 128))
+    with Guarded() as arrays:
+        types = ("e4m3", "f32", "e4m3", "f32", "i32")
+        values = zip((x, x_scales, w, w_scales, ends), types, strict=True)
+        found = gemmc.jit(function)(*(arrays.input(*each) for each in values))
+    x, w = dequantized(x, x_scales, block), dequantized(w, w_scales, (128, 128))
+    assert_equal(found, by_rows(ends, m, n, lambda g, rows: x[rows] @ w[g].T))
+
+
+def test_stacked_four_bit_experts():
+    (tensors, w), x, ends = checkpoint("gptq", (2, 16, 128), 64), small_integers(20, 128), [7, 18]
+    if on_gpu():
+        tensors = {name: as_torch(tensor, "cuda") for name, tensor in tensors.items()}
+    with Guarded() as arrays:
+        function = gemmc.jit(lambda x, w, ends: gemmc.matmul(x, w.mT, ends=ends))
+        weight = gemmc.load_weight("gptq", **tensors)
+        found = function(arrays.input(x, "f16"), weight, arrays.input(ends, "i32"))
+    assert_equal(found, by_rows(ends, 20, 16, lambda g, rows: x[rows] @ w[g].T))
+
+
+def test_rows_past_the_last_group_count_in_no_reduction():
+    def function(x, w, ends):
+        y = gemmc.matmul(x, w.mT, ends=ends) + 100
+        return y.min(axis=0), y.sum(axis=1) + 1
+
+    x, w, ends = small_integers(80, 16), small_integers(3, 24, 16), [66, 66, 70]
+    with Guarded() as arrays:
+        arguments = arrays.input(x, "f16"), arrays.input(w, "f16"), arrays.input(ends, "i32")
+        columns, rows = gemmc.jit(function, config=SMALL)(*arguments)
+    y = by_rows(ends, 80, 24, lambda g, rows: x[rows] @ w[g].T + 100)[:70]
+    assert_equal(columns, y.min(axis=0))
+    assert_equal(rows, [*(y.sum(axis=1) + 1), *[0] * 10])
+
+
+def test_no_rows_and_no_groups():
+    function, arrays = gemmc.jit(experts, config=SMALL), Guarded()
+    for m, groups in ((0, 2), (5, 0)):
+        shapes = {(m, 16): "f16", (groups, 8, 16): "f16", (groups,): "i32", (groups, 8): "f32"}
+        found = function(*(arrays.input(np.zeros(s), dtype) for s, dtype in shapes.items()))
+        assert_equal(found, np.zeros((m, 8)), "f16")
+
+
+def gradients(a, b, ends):
+    return gemmc.matmul(a, b, ends=ends)
+
+
+@each_config
+@pytest.mark.parametrize(
+    "layouts",
+    [
+        (COLUMN_MAJOR, ROW_MAJOR),
+        pytest.param((ROW_MAJOR, COLUMN_MAJOR), marks=pytest.mark.thorough),
+    ],
+    ids=["strided", "k-major"],
+)
+def test_groups_of_k(target, config, layouts):
+    function = gemmc.jit(gradients, target=target, config=config)
+    m, n, k = by_device((20, 24, 150), (300, 400, 3268))
+    for ends in ends_to_try(k) + by_device([], [np.cumsum([162, 0, 2577, 446, 0, 83])]):
+        a, b = small_integers(m, k), small_integers(k, n, seed=1)
+        # What belongs to no group, or to another, must not leak even as NaN times zero.
+        a[:, spans(ends, k)[-1].stop :] = b[spans(ends, k)[-1].stop :] = np.nan
+        with Guarded() as arrays:
+            out = arrays.output((len(ends), m, n), "f32")
+            operands = arrays.input(a, "bf16", layouts[0]), arrays.input(b, "bf16", layouts[1])
+            function(*operands, arrays.input(ends, "i32"), out=out)
+        assert_equal(out, [a[:, span] @ b[span] for span in spans(ends, k)])
+
+
+@pytest.mark.parametrize("layout", [ROW_MAJOR, COLUMN_MAJOR], ids=["k-major", "strided"])
+def test_a_group_of_k_may_end_inside_a_byte_and_a_scale_block(layout):
+    def function(a, scales, b, ends):
+        a = gemmc.scale(gemmc.unpack(a, "i4"), scales, (1, 64))
+        return gemmc.matmul(a, b.T, ends=ends)
+
+    a, b, ends = integers(-8, 8, 16, 192), integers(-99, 99, 8, 192), [1, 37, 38, 151]
+    scales = powers_of_two(16, 3)
+    with Guarded() as arrays:
+        found = gemmc.jit(function, target="sm_80")(
+            arrays.input(pack(a), "u8", layout),
+            *(arrays.input(*each) for each in ((scales, "f32"), (b, "i8"), (ends, "i32"))),
+        )
+    a = dequantized(a, scales, (1, 64))
+    assert_equal(found, [a[:, span] @ b[:, span].T for span in spans(ends, 192)])
+
+
+@pytest.mark.parametrize(
+    ("target", "config"), [("sm_90a", SMALL | {"cluster": (2, 1)}), ("sm_80", SMALL)]
+)
+def test_unrelated_problems_share_a_launch(target, config):
+    sizes = [(70, 40, 24), (0, 8, 8), (3, 70, 136), (9, 9, 0), (1, 1, 8)]
+    sizes += by_device([], [tuple(integers(1, 700, 3, seed=seed)) for seed in range(40)])
+    values = [(small_integers(m, k), small_integers(n, k, seed=1), k + 0.5) for m, n, k in sizes]
+    function = gemmc.jit(lambda a, b, shift: a @ b.T + shift, target=target, config=config)
+    with Guarded() as arrays:
+        problems = [(arrays.input(a, "f16"), arrays.input(b, "f16"), s) for a, b, s in values]
+        results = function.grouped(problems)
+    for found, (a, b, shift) in zip(results, values, strict=True):
+        assert_equal(found, a @ b.T + shift)
+
+
+@pytest.mark.gpu
+def test_ends_written_by_the_kernel_before_are_the_ones_used():
+    torch = pytest.importorskip("torch")
+    x = torch.ones(512, 64, dtype=torch.bfloat16, device="cuda")
+    w = (
+        torch.arange(1.0, 3.0, device="cuda")
+        .bfloat16()
+        .view(2, 1, 1)
+        .expand(2, 64, 64)
+        .contiguous()
+    )
+    ends, function = torch.tensor([0, 512], dtype=torch.int32).cuda(), gemmc.jit(gradients)
+    first_sums = []
+    for _ in range(200):
+        ends[:1] += 1
+        first_sums.append((function(x, w, ends)[:, 0] == 64).sum())
+    assert torch.stack(first_sums).tolist() == list(range(1, 201))
+
+
+@pytest.mark.gpu
+def test_groups_lie_past_32_bit_offsets():
+    torch = pytest.importorskip("torch")
+    memory = torch.empty(2**31 + 128 * 128, dtype=torch.int8, device="cuda")
+    w = memory.as_strided((3, 128, 128), (2**30, 128, 1))
+    for group in range(3):
+        w[group] = group + 1
+    x, ends = torch.ones(48, 128, dtype=torch.int8).cuda(), torch.tensor([16, 32, 48]).int().cuda()
+    found = to_numpy(gemmc.jit(gradients)(x, w.mT, ends))
+    assert_equal(found, np.repeat([128, 256, 384], 16)[:, None].repeat(128, axis=1))
