@@ -18,6 +18,7 @@ class Call(NamedTuple):
 
     names: tuple[str, ...]
     values: Sequence[Any]
+    keywords: tuple[str, ...]
     arguments: list[Argument]
     outs: list[ArrayView] | None
     trace: Trace
@@ -32,6 +33,11 @@ class Call(NamedTuple):
     @property
     def views(self) -> list[ArrayView]:
         return [view for view in self.arguments if isinstance(view, ArrayView)]
+
+
+def spelled(values: Sequence[Any], keywords: tuple[str, ...]) -> Sequence[Any]:
+    """Bound arguments as a shortcut takes them."""
+    return (*values, keywords) if keywords else values
 
 
 def listed(out: Any) -> Sequence[Any] | None:

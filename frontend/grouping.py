@@ -4,26 +4,109 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from gemmc.dialect.workload import K, Sizes
 from gemmc.frontend.arguments import Argument, Number, Static
+from gemmc.frontend.calls import Call, spelled
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.kernels import Kernels
+from gemmc.frontend.rows import family_of
 from gemmc.frontend.specialization import Specialization
 from gemmc.frontend.staging import require_direct
 from gemmc.frontend.tracing import traced_form
-from gemmc.runtime.arrays import ArrayView
+from gemmc.runtime import Kernel
+from gemmc.runtime.arrays import is_array, view_of
 from gemmc.runtime.arrays.layout import MAX_ALIGNMENT
+from gemmc.runtime.bounded_cache import BoundedCache
+from gemmc.runtime.devices import stream_handle
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
 from gemmc.runtime.grouping import Member, read_members
+from gemmc.runtime.notices import say_once
 from gemmc.runtime.planning import planner_for
+from gemmc.runtime.shortcut import Shortcuts
+from gemmc.runtime.shortcut_source import Reading
+
+_MAX_CHOICES = 1024
+
+Bound = tuple[Sequence[Any], tuple[str, ...]]
 
 
-def check_alike(names: Sequence[str], problems: Sequence[Sequence[Argument]]) -> None:
+class Grouper:
+    """The grouped calls of one jitted function."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
+        self._shortcuts = Shortcuts()
+        self._chosen: BoundedCache[Kernel] = BoundedCache(_MAX_CHOICES)
+
+    def run_warm(self, problems: Sequence[Bound], stream: Any) -> list[Any] | None:
+        """None unless an earlier list had as many problems, and of the same kinds."""
+        for shortcut in self._shortcuts.recent:
+            readings, key = _read(shortcut, problems, stream)
+            if kernel := self._chosen.get(key):
+                handle = None if stream is None else stream_handle(stream)
+                library = view_of(next(filter(is_array, problems[0][0]))).library
+                values = [reading.values for reading in readings]
+                kernel.groups.launch(values, library, readings[0].ordinal, handle)
+                return [reading.results for reading in readings]
+        return None
+
+    def run(
+        self,
+        calls: Sequence[Call],
+        specialize: Callable[[Call], Specialization],
+        target: str,
+        stream: Any,
+    ) -> list[Any]:
+        _check_alike(calls[0].names, [call.arguments for call in calls])
+        if self._kernels.options.tune:
+            say_once("tune=True does not measure .grouped calls, so the cost model's choice stands")
+        # An extent of 0 or 1 fits any stride order, so such a problem says little of the others.
+        example = min(calls, key=_ambiguity)
+        general = specialize(example)
+        require_direct(general.binding, "a group")
+        positions = [source.position for source in general.binding.sources]
+        arguments = [[seen[at] for at in positions] for seen in (call.seen for call in calls)]
+        try:
+            members = read_members(planner_for(general.binding.signature), arguments)
+        except Error as error:
+            raise error_here(str(error)) from None
+        whole = replace(
+            general,
+            problem=replace(general.problem, alignments=_weakest_alignments(general, members)),
+            sizes=_typical_sizes(general, members, lambda index: specialize(calls[index])),
+        )
+        config = self._kernels.planned(whole, target, table=True)
+        kernel = self._kernels.get(whole, target, config, table=True)
+        results = kernel.grouped(arguments, stream=stream)
+
+        lesson = kernel.lesson(positions, spelled(example.values, example.keywords), None)
+        if self._shortcuts.learn(lesson, family_of(example, general)._replace(launches=False)):
+            problems = [(call.values, call.keywords) for call in calls]
+            if key := _read(self._shortcuts.recent[0], problems, stream)[1]:
+                self._chosen.put(key, kernel)
+        wrap = example.graph.returns_tuple and type(results[0]) is not tuple
+        return [(each,) for each in results] if wrap else results
+
+
+def _read(
+    shortcut: Callable[..., Any], problems: Sequence[Bound], stream: Any
+) -> tuple[list[Reading], Hashable]:
+    """Also what decides their kernel, or None if the shortcut declines one of them."""
+    readings: list[Reading] = []
+    for values, keywords in problems:
+        reading = shortcut(spelled(values, keywords), None, stream)
+        if reading is None or (readings and reading.ordinal != readings[0].ordinal):
+            return [], None
+        readings.append(reading)
+    return readings, (shortcut, len(readings), frozenset([each.kind for each in readings]))
+
+
+def _check_alike(names: Sequence[str], problems: Sequence[Sequence[Argument]]) -> None:
     """One kernel has one trace."""
     rule = "the problems of a group may differ only in sizes, addresses and numbers"
     for index, arguments in enumerate(problems):
@@ -45,32 +128,8 @@ def _kind(argument: Argument) -> str:
     return f"{argument.dtype} of rank {len(argument.shape)}"
 
 
-def run_grouped(
-    kernels: Kernels,
-    target: str,
-    problems: Sequence[Sequence[Any]],
-    specialize: Callable[[int], Specialization],
-    stream: Any,
-) -> list[Any]:
-    """`problems` hold views and plain values, and `specialize` takes a problem's index."""
-    # An extent of 0 or 1 fits any stride order, so such a problem says little of the others.
-    general = specialize(min(range(len(problems)), key=lambda i: _ambiguity(problems[i])))
-    require_direct(general.binding, "a group")
-    binding = general.binding
-    arguments = [[values[source.position] for source in binding.sources] for values in problems]
-    try:
-        members = read_members(planner_for(binding.signature), arguments)
-    except Error as error:
-        raise error_here(str(error)) from None
-    problem = replace(general.problem, alignments=_weakest_alignments(general, members))
-    whole = replace(general, problem=problem, sizes=_typical_sizes(general, members, specialize))
-    kernel = kernels.get(whole, target, kernels.planned(whole, target, table=True), table=True)
-    return kernel.grouped(arguments, stream=stream)
-
-
-def _ambiguity(values: Sequence[Any]) -> int:
-    shapes = [value.shape for value in values if isinstance(value, ArrayView)]
-    return sum(2 - min(extent, 2) for shape in shapes for extent in shape)
+def _ambiguity(call: Call) -> int:
+    return sum(2 - min(extent, 2) for view in call.views for extent in view.shape)
 
 
 def _weakest_alignments(

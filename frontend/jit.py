@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, overload
 from gemmc.dialect.config import Config, parse_preset
 from gemmc.dialect.targets import DEFAULT_TARGET, find_target
 from gemmc.frontend.arguments import Binder, describe, with_views
-from gemmc.frontend.calls import Call, describe_out, listed, warm_key
+from gemmc.frontend.calls import Call, describe_out, listed, spelled, warm_key
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.graph import Graph, is_recording
-from gemmc.frontend.grouping import check_alike, run_grouped
+from gemmc.frontend.grouping import Grouper
 from gemmc.frontend.kernels import Job, Kernels, Options
 from gemmc.frontend.resizing import with_rows
-from gemmc.frontend.rows import cached_row_class, distinct_row_counts, row_counts, varying_extents
+from gemmc.frontend.rows import distinct_row_counts, family_of, row_counts
 from gemmc.frontend.specialization import Specialization, specialize
 from gemmc.frontend.staging import Caller, kernel_arguments, require_direct
 from gemmc.frontend.tracing import Trace, traced_form
@@ -24,8 +24,7 @@ from gemmc.runtime import Kernel, device_for
 from gemmc.runtime.bounded_cache import BoundedCache
 from gemmc.runtime.devices import stream_handle
 from gemmc.runtime.errors import Error
-from gemmc.runtime.grouping import in_problem, listed_problems
-from gemmc.runtime.notices import say_once
+from gemmc.runtime.grouping import for_each_problem, listed_problems
 from gemmc.runtime.shortcut import Shortcuts
 from gemmc.runtime.shortcut_source import Family
 
@@ -51,6 +50,7 @@ class Jitted:
         self._target = target
         self._kernels = Kernels(options)
         self._tuner = Tuner(self._kernels)
+        self._grouper = Grouper(self._kernels)
         self._traces: BoundedCache[Trace] = BoundedCache(_MAX_TRACES)
         self._shortcuts = Shortcuts()
         self._warm: BoundedCache[_WarmCall] = BoundedCache(_MAX_WARM_CALLS)
@@ -74,10 +74,10 @@ class Jitted:
                 if (results := shortcut(args, outs, stream)) is not None:
                     return results
         values, keywords = self._binder.bind(args, kwargs)
-        spelled = (*values, keywords) if keywords else values
-        if spelled is not args:
+        bound = spelled(values, keywords)
+        if bound is not args:
             for shortcut in self._shortcuts.recent:
-                if (results := shortcut(spelled, outs, stream)) is not None:
+                if (results := shortcut(bound, outs, stream)) is not None:
                     return results
         return self._call_in_general(values, keywords, outs, stream)
 
@@ -97,7 +97,7 @@ class Jitted:
         if warm is None or warm.trace.graph() is not warm.graph:
             warm = self._warm.put(key, self._prepare(self._trace(values, keywords, outs), stream))
         result = warm.caller(seen, out_views, stream)
-        if lesson := warm.caller.lesson((*values, keywords) if keywords else values, outs):
+        if lesson := warm.caller.lesson(spelled(values, keywords), outs):
             self._shortcuts.learn(lesson, warm.family)
         return (result,) if warm.graph.returns_tuple and type(result) is not tuple else result
 
@@ -156,27 +156,15 @@ class Jitted:
         if is_recording():
             raise error_here(".grouped cannot be called inside a jitted function")
         try:
-            listed_problems(problems)
+            if not listed_problems(problems):
+                return []
         except Error as error:
             raise error_here(str(error)) from None
-        calls = []
-        for index, args in enumerate(problems):
-            with in_problem(index):
-                calls.append(self._trace(*self._binder.bind(tuple(args), {}), None))
-        if not calls:
-            return []
-        check_alike(calls[0].names, [call.arguments for call in calls])
-        if self._kernels.options.tune:
-            say_once("tune=True does not measure .grouped calls, so the cost model's choice stands")
-        results = run_grouped(
-            self._kernels,
-            self._target_for(calls[0], None),
-            [call.seen for call in calls],
-            lambda index: self._specialize(calls[index]),
-            stream,
-        )
-        wrap = calls[0].graph.returns_tuple and type(results[0]) is not tuple
-        return [(each,) for each in results] if wrap else results
+        bound = for_each_problem(lambda args: self._binder.bind(tuple(args), {}), problems)
+        if (results := self._grouper.run_warm(bound, stream)) is not None:
+            return results
+        calls = for_each_problem(lambda each: self._trace(*each, None), bound)
+        return self._grouper.run(calls, self._specialize, self._target_for(calls[0], None), stream)
 
     def _trace(
         self,
@@ -193,7 +181,7 @@ class Jitted:
         forms = tuple(map(traced_form, arguments))
         key = forms, keywords
         trace = self._traces.get(key) or self._traces.put(key, Trace(self._function, *key))
-        return Call(names, values, arguments, views, trace, trace.graph())
+        return Call(names, values, keywords, arguments, views, trace, trace.graph())
 
     def _specialize(self, call: Call) -> Specialization:
         return specialize(self._name, call.graph, call.names, call.arguments, call.outs)
@@ -201,10 +189,7 @@ class Jitted:
     def _prepare(self, call: Call, stream: Any) -> _WarmCall:
         specialization = self._specialize(call)
         kernel = self._kernel_for(call, specialization, None, stream)
-        rows = varying_extents(specialization)
-        family = Family(
-            rows, cached_row_class, call.graph, call.trace.graph, call.graph.returns_tuple
-        )
+        family = family_of(call, specialization)
         return _WarmCall(call.trace, call.graph, Caller(kernel, specialization.binding), family)
 
     def _kernel_for(

@@ -8,19 +8,22 @@ from collections.abc import Iterable
 
 from gemmc.dialect.workload import M
 from gemmc.frontend.binding import Binding
+from gemmc.frontend.calls import Call
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.specialization import Specialization
 from gemmc.frontend.tracer import as_number
 from gemmc.passes.planning import row_class
 from gemmc.runtime.arrays.layout import MAX_ALIGNMENT
+from gemmc.runtime.shortcut_source import Family
 
-cached_row_class = functools.lru_cache(maxsize=2**16)(row_class)
+_cached_row_class = functools.lru_cache(maxsize=2**16)(row_class)
 
 
-def varying_extents(specialization: Specialization) -> tuple[str, ...]:
-    """The signature's extents that the choice of kernel sees only through the `row_class`."""
+def family_of(call: Call, specialization: Specialization) -> Family:
+    """The calls that differ from this one only in their rows, as a shortcut knows them."""
     extents = _row_extents(specialization.binding)
-    return tuple(extents) if math.prod(extents.values()) == specialization.sizes.m else ()
+    rows = tuple(extents) if math.prod(extents.values()) == specialization.sizes.m else ()
+    return Family(rows, _cached_row_class, call.graph, call.trace.graph, call.graph.returns_tuple)
 
 
 def _row_extents(binding: Binding) -> dict[str, int]:

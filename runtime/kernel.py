@@ -36,6 +36,7 @@ class Kernel:
         self._has_table = has_table(program)
         self._launchers: dict[int, Launcher] = {}
         self._shortcuts = Shortcuts()
+        self.groups = grouping.Groups(self._planner, self._variants)
 
     @property
     def name(self) -> str:
@@ -131,7 +132,7 @@ class Kernel:
             handle = None if stream is None else stream_handle(stream)
             if not grouping.listed_problems(problems):
                 return []
-            results = grouping.run_group(self._planner, self._variants, problems, handle)
+            results = self.groups.run(problems, handle)
         except Error as error:
             raise type(error)(f"{self.name}: {error}") from None
         return [each[0] if len(each) == 1 else tuple(each) for each in results]

@@ -5,7 +5,7 @@ It makes the planner's checks inline, on integers. Where one fails or is in doub
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from gemmc.runtime.arrays.layout import MAX_ALIGNMENT
@@ -30,6 +30,16 @@ class Family(NamedTuple):
     current_meaning: Callable[[], object]
     """The kernels serve for as long as this returns the very object `meaning`."""
     returns_tuple: bool
+    launches: bool = True
+    """If not, a shortcut returns a `Reading`, for the caller to launch with others."""
+
+
+class Reading(NamedTuple):
+    kind: Hashable
+    """Equal for the calls that would share a kernel."""
+    ordinal: int
+    values: tuple[Any, ...]
+    results: Any
 
 
 class Writer:
@@ -39,6 +49,7 @@ class Writer:
         self._library = library
         self._planner = planner
         self._family = family
+        self._launches = family is None or family.launches
         self._lines: list[str] = []
         self._element_bytes: dict[int, int] = {}
         self._extents = {name: f"e{i}_{axis}" for name, (i, axis) in planner.extents.items()}
@@ -65,19 +76,26 @@ class Writer:
         for index in arrays:
             self._check_shape(index)
             self._fold(index)
-        if outs is not None:
+        if outs is None:
+            for index in results:
+                self._lay_out(index)
+        else:
             self._check_overlaps(arrays, results)
-        self._find_launcher(arrays)
+        self._find_launcher()
         self._add("if stream is not None: stream = stream_handle(stream)")
         if outs is None:
             for index in results:
                 self._allocate(index)
         values = "".join(f"{name}, " for name in self._planner.value_names)
-        self._refuse(f"not launcher.run(({values}), library, stream)")
-        if outs is not None:
-            self._add(*(f"library.mark_written(p{index})" for index in results))
         as_tuple = len(results) > 1 or (self._family is not None and self._family.returns_tuple)
-        self._add("return " + ", ".join(f"p{index}" for index in results) + "," * as_tuple)
+        returned = ", ".join(f"p{index}" for index in results) + "," * as_tuple
+        if self._launches:
+            self._refuse(f"not launcher.run(({values}), library, stream)")
+            self._add(*(f"library.mark_written(p{index})" for index in results if outs))
+            self._add(f"return {returned}")
+        else:
+            reading = self._constant(Reading)
+            self._add(f"return {reading}(key, launcher.ordinal, ({values}), ({returned}))")
         return "def call(args, outs, stream, lesson=None):\n" + "".join(
             f"    {line}\n" for line in self._lines
         )
@@ -182,20 +200,21 @@ class Writer:
                     clash += f" and p{other} is not p{result}"
                 self._refuse(clash)
 
-    def _find_launcher(self, arrays: Sequence[int]) -> None:
+    def _find_launcher(self) -> None:
         key = ["device"]
         if family := self._family:
             meaning, current = map(self._constant, (family.meaning, family.current_meaning))
             self._refuse(f"{current}() is not {meaning}")
             key += self._extent_classes(family)
-            for index in arrays:
+            for index in self._element_bytes:
                 key += self._stride_classes(index)
+        filed_under = "key" if self._launches else "device"
         self._add(
             f"key = {', '.join(key)}",
             "if lesson is not None:",
-            "    launchers[key] = lesson",
+            f"    launchers[{filed_under}] = lesson",
             "    return None",
-            "launcher = launchers.get(key)",
+            f"launcher = launchers.get({filed_under})",
         )
         self._refuse("launcher is None")
 
@@ -213,7 +232,8 @@ class Writer:
         key = [f"({' | '.join([f'{name}_address', *pitches])}) % {MAX_ALIGNMENT}"]
         return key + [f"{name}_stride0 == {name}_size1 * {name}_stride1"] * (rank > 2)
 
-    def _allocate(self, index: int) -> None:
+    def _lay_out(self, index: int) -> None:
+        """A new result, as `dense_strides` has it. Its address will be aligned."""
         parameter = self._planner.parameters[index]
         extents, strides = (_variables(letter, index, parameter) for letter in "es")
         for extent, text in zip(extents, parameter.shape or (), strict=True):
@@ -225,6 +245,12 @@ class Writer:
             elements = f"{strides[axis]} * {extents[axis]}"
         self._refuse(*(f"{extent} < 1" for extent in extents), f"{elements} > {MAX_ELEMENTS}")
         self._fold(index)
+        self._element_bytes[index] = DTYPES[parameter.dtype].bytes
+        self._add(f"arg{index}_address = 0")
+
+    def _allocate(self, index: int) -> None:
+        parameter = self._planner.parameters[index]
+        extents, strides = (_variables(letter, index, parameter) for letter in "es")
         shape, steps = ("".join(f"{name}, " for name in names) for names in (extents, strides))
         layout = f"({shape}), ({steps}), launcher.ordinal"
         self._add(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import struct
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from gemmc.runtime.description import Assumption, Launch, Parameter, Scalar, TensorMap, Variant
 from gemmc.runtime.devices.interface import BoundLaunch, Device, Entry, TiledTensor
@@ -15,9 +16,16 @@ from gemmc.runtime.planning import MAX_ELEMENTS, Planner
 from gemmc.runtime.scalars import packer
 
 MAX_BLOCKS = 2**31 - 1
-# A persistent kernel counts past the last item, and that must still fit an i32.
-MAX_ITEMS = 2**30
 RECORD_ALIGNMENT = 128
+SLOT_BYTES = 8
+
+
+class Record(NamedTuple):
+    """In the table, the running sum of `items` takes a slot between the maps and the scalars."""
+
+    maps: bytes
+    items: int
+    scalars: bytes
 
 
 class _ScalarParameter:
@@ -83,23 +91,15 @@ class _CompiledLaunch:
         self._blocks = Expressions([launch.blocks], integers)
         self._parameters = _compiled(launch.parameters, integers, floats)
 
-    def table(self, problems: Sequence[Values], device: Device) -> tuple[bytes, int]:
-        table, total = bytearray(), 0
-        maps = [each for each in self._table if isinstance(each, _TensorMapParameter)]
-        scalars = [each for each in self._table if isinstance(each, _ScalarParameter)]
-        for index, values in enumerate(problems):
-            (items,) = self._items(values)
-            total += items
-            if items < 0 or total > MAX_ITEMS:
-                raise Error(f"the problems have {total} work items; a launch takes up to 2^30")
-            try:
-                table += b"".join(each.encode(values, device) for each in maps)
-                table += total.to_bytes(8, "little")
-                table += b"".join(each.encode(values, device).ljust(8, b"\0") for each in scalars)
-            except Error as error:
-                raise Error(f"problem {index}: {error}") from None
-            table += bytes(-len(table) % RECORD_ALIGNMENT)
-        return bytes(table), total
+    def record(self, values: Values, device: Device) -> Record:
+        maps, scalars = bytearray(), bytearray()
+        for field in self._table:
+            if isinstance(field, _TensorMapParameter):
+                maps += field.encode(values, device)
+            else:
+                scalars += field.encode(values, device).ljust(SLOT_BYTES, b"\0")
+        scalars += bytes(-(SLOT_BYTES + len(scalars)) % RECORD_ALIGNMENT)
+        return Record(bytes(maps), self._items(values)[0], bytes(scalars))
 
     def bind(self, values: Values, device: Device, entry: Entry) -> BoundLaunch | None:
         (blocks,) = self._blocks(values)
@@ -163,9 +163,9 @@ class CompiledVariant:
                 launches.append(bound)
         return launches
 
-    def table(self, problems: Sequence[Values], device: Device) -> tuple[bytes, int]:
-        """The records of these problems, and their work items in all."""
-        return self._launches[0].table(problems, device)
+    def record(self, values: Values, device: Device) -> Record:
+        """One problem's part of the table."""
+        return self._launches[0].record(values, device)
 
     def load(self, device: Device) -> tuple[list[Entry], list[int]]:
         """Each launch's entry, and the clusters that it may keep resident."""

@@ -35,6 +35,14 @@ def test_new_rows_and_addresses_take_a_shortcut_within_their_class(general_calls
         f(x[:9, :8], w)
 
 
+def test_rows_that_misalign_a_result_get_a_kernel_of_their_own(general_calls):
+    f = gemmc.jit(lambda x, w: (x @ w.T).T, target="sm_80", config=SMALL)
+    x, w = on_gpu(X), on_gpu(W)
+    for rows in (15, 16, 15, 12):
+        np.testing.assert_array_equal(f(x[:rows], w).values, PRODUCT[:rows].T)
+    assert len(general_calls) == 2
+
+
 def test_a_shortcut_sees_numbers_keywords_constants_and_closures(general_calls):
     sign = 1
 
@@ -52,6 +60,18 @@ def test_a_shortcut_sees_numbers_keywords_constants_and_closures(general_calls):
         for _ in range(2):
             np.testing.assert_array_equal(f(x, w)[0].values, 2 * sign * PRODUCT[:3])
     assert len(general_calls) == 5
+
+
+def test_a_warm_group_takes_a_shortcut(monkeypatch):
+    f = gemmc.jit(lambda x, w, alpha: x @ w.T * alpha, target="sm_80", config=SMALL)
+    x, w = on_gpu(X), on_gpu(W)
+    f.grouped([(x[:3], w, 1.0), (x[:20], w[:4], 1.0)])
+    monkeypatch.setattr(f, "_trace", None)
+    for alpha in (0.0, -0.0, 2.0):
+        first, second = f.grouped([(x[9:], w[4:], 3.0), (x[:5], w, alpha)], stream=8)
+        np.testing.assert_array_equal(first.values, 3 * PRODUCT[9:, 4:])
+        assert second.values.tobytes() == (alpha * PRODUCT[:5]).tobytes()
+    assert [launch["stream"] for launch in logged("launch")] == [DeviceArrays.stream, 8, 8, 8]
 
 
 def test_tuning_finds_the_fastest_leaves_the_arrays_and_is_remembered(
