@@ -83,7 +83,7 @@ def _traits(chain: OperandChain) -> dict[str, str]:
         for scaling in chain.scalings
     ]
     return {
-        "type": chain.dtype,
+        "type": f"interleaved {chain.dtype}" if chain.interleaved else chain.dtype,
         "stride order": f"({', '.join(chain.argument.axes)})",
         "scaling": " and ".join(scalings) or "none",
     }

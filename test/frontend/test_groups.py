@@ -158,3 +158,16 @@ def grouped(x, w, e):
 def test_errors(function, args, message):
     with pytest.raises(gemmc.Error, match=message):
         gemmc.jit(function).reference(*args)
+
+
+def test_an_expert_layers_kernel_writes_into_out():
+    @gemmc.jit
+    def f(x, w, bias, ends):
+        gate, up = gemmc.split(gemmc.matmul(x, w, ends=ends) + gemmc.per_group(bias, ends), 2)
+        return gate * up, (gate * up).max(1)
+
+    args = X, W, array(3, 12), ENDS
+    out = np.full((6, 10), np.nan, np.float32).T, np.full(10, np.nan, np.float32)
+    f(*args, out=out)
+    for found, wanted in zip(out, f.reference(*args), strict=True):
+        np.testing.assert_array_equal(found, wanted)

@@ -252,3 +252,13 @@ def test_errors_about_the_arguments():
         lambda x, w, s: gemmc.split(x @ gemmc.scale(w, s, (16, 4)), 2),
         *(x, w, array(1, 3)),
     )
+
+
+def test_a_kernel_takes_other_sizes_only_if_its_steps_divide_them():
+    f = gemmc.jit(lambda x, w, bias: (x @ w.T)[:, 1::2] + bias[1::2])
+    x, w, bias = array(8, 16), array(16, 16), array(16)
+    kernel = f.compile(x, w, bias)
+    fewer = x[:3], w[:8], bias[:8]
+    np.testing.assert_array_equal(kernel(*fewer), f.reference(*fewer))
+    with pytest.raises(gemmc.Error, match=r"n is a multiple of 2, as a step of 2 needs .* = 9"):
+        kernel(x, w[:9], bias[:9])
