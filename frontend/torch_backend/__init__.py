@@ -1,0 +1,9 @@
+"""The `torch.compile` backend. Products and their epilogues become kernels; Inductor does the rest.
+
+Nothing else in gemmc imports this package unless PyTorch is compiling.
+"""
+
+from gemmc.frontend.torch_backend.backend import compile_graph
+from gemmc.frontend.torch_backend.report import reporting
+
+__all__ = ["compile_graph", "reporting"]

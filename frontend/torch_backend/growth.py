@@ -1,0 +1,136 @@
+"""Finds all that could join one product, or a pair of them, in a kernel."""
+
+from __future__ import annotations
+
+import heapq
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from torch.fx import Node
+
+from gemmc.dialect.casts import is_exact
+from gemmc.frontend.torch_backend import gates, nodes, pointwise, products
+from gemmc.frontend.torch_backend.memory import works_on_memory
+from gemmc.frontend.torch_backend.nodes import CAST, Refusal, aten, example, type_name
+from gemmc.frontend.torch_backend.side_inputs import SideInputs
+from gemmc.frontend.torch_backend.steps import Input, Step, inputs_of
+from gemmc.runtime.dtypes import DTYPES
+
+# An epilogue is unrolled, so a longer one is slow to compile and likely to spill.
+_MAX_STEPS = 64
+
+
+class Region:
+    """The kernel will stand where the first seed does, and takes nothing past `fence`."""
+
+    def __init__(self, seeds: Sequence[Node], fence: Node) -> None:
+        self.seeds = seeds
+        # Of the seeds and of what depends on them, in the graph's order and without reshapes.
+        self.steps: dict[Node, Step] = {}
+        # The arguments of a reshape from the frame to each node's shape, if that is another.
+        self.sizes: dict[Node, Sequence[Any] | None] = {}
+        self.stops: dict[Node, str] = {}
+        self._fence = fence
+        self._side_inputs = SideInputs(seeds[0])
+        for seed in seeds:
+            self._add(self._product(seed), None)
+
+    def grow(self, *, with_halves: bool) -> None:
+        pending = sorted({user for seed in self.seeds for user in seed.users})
+        seen = set(pending)
+        while pending:
+            node = heapq.heappop(pending)
+            try:
+                self._take(node, with_halves)
+            except Refusal as refusal:
+                if not works_on_memory(node) and not nodes.is_view(node):
+                    self.stops[node] = str(refusal)
+                continue
+            for user in node.users.keys() - seen:
+                seen.add(user)
+                heapq.heappush(pending, user)
+
+    def _add(self, step: Step, sizes: Sequence[Any] | None) -> None:
+        for read in inputs_of([step]):
+            self._check_is_ready(read.node)
+        self.steps[step.node], self.sizes[step.node] = step, sizes
+
+    def _product(self, node: Node) -> Step:
+        rule = products.rule_for(node)
+        operands: dict[Node, Step | Input] = {x: Input(x) for x in nodes.tensors_of(node)}
+        if addend := products.addend(node):
+            operands[addend] = self._side_inputs.get(addend, node, is_half=False)
+        lhs, rhs = products.factors(node)
+        # The two products of a gate read their common operand through one argument.
+        operands[lhs], operands[rhs] = _factor(products.factors(self.seeds[0])[0]), _factor(rhs)
+        return Step(node, rule, operands)
+
+    def _take(self, node: Node, with_halves: bool) -> None:
+        if node >= self._fence:
+            raise Refusal("a tensor is changed in place before it")
+        if nodes.is_reshape(node) and node.args[0] in self.sizes:
+            self.sizes[node] = node.args[1]
+        elif len(self.steps) >= _MAX_STEPS:
+            raise Refusal(f"the epilogue has {_MAX_STEPS} ops already")
+        elif with_halves and gates.is_split(node):
+            self.sizes[node] = self.sizes[node.args[0]]
+        elif with_halves and node.target in (operator.getitem, aten.slice.Tensor):
+            self._take_half(node)
+        else:
+            self._take_pointwise(node)
+
+    def _take_half(self, node: Node) -> None:
+        whole, rule = gates.half_of(node, example(self.seeds[0]).shape[-1])
+        if whole not in self.sizes or self._step_of(whole).is_half:
+            raise Refusal("it is no half of the product")
+        sizes = self.sizes[whole]
+        step = Step(node, rule, {whole: self._step_of(whole)}, is_half=True)
+        self._add(step, sizes and [*sizes[:-1], int(example(node).shape[-1])])
+
+    def _take_pointwise(self, node: Node) -> None:
+        rule = pointwise.rule_for(node, is_coarse=self._side_inputs.is_coarse)
+        inside = [operand for operand in nodes.tensors_of(node) if operand in self.sizes]
+        if not inside or not all(
+            nodes.same_shape(example(x).shape, example(node).shape) for x in inside
+        ):
+            raise Refusal("it broadcasts the product")
+        if not nodes.is_row_major(node):
+            raise Refusal("its result is not row-major")
+        if products.is_grouped(self.seeds[0]) and nodes.packet(node) is aten.where:
+            raise Refusal("a kernel zeroes the rows past the last group, which it may fill")
+        is_half = self._step_of(inside[0]).is_half
+        operands = {
+            x: self._step_of(x) if x in inside else self._side_inputs.get(x, node, is_half)
+            for x in nodes.tensors_of(node)
+        }
+        self._add(Step(node, rule, operands, is_half), self.sizes[inside[0]])
+
+    def _step_of(self, node: Node) -> Step:
+        return self.steps[nodes.unshaped(node)]
+
+    def _check_is_ready(self, node: Node) -> None:
+        """An input must be there before the first seed, or be free to move there."""
+        pending, seen = [node], set()
+        while pending:
+            node = pending.pop()
+            if node < self.seeds[0] or node in seen:
+                continue
+            if node in self.seeds:
+                raise Refusal("an operand needs the whole product first")
+            if products.is_product(node) or not nodes.is_pure(node):
+                raise Refusal(f"an operand comes from a later {nodes.op_name(node)}")
+            seen.add(node)
+            pending += node.all_input_nodes
+
+
+def _factor(node: Node) -> Step | Input:
+    """Looks through a cast that loses nothing, so that an int8 weight is read as it is stored."""
+    is_transpose = node.target is aten.permute.default and list(node.args[1]) == [1, 0]
+    if is_transpose and isinstance(inner := _factor(node.args[0]), Step):
+        return Step(node, lambda traced: traced(node.args[0]).mT, {node.args[0]: inner})
+    if node.target is CAST and type_name(source := node.args[0]) in products.OPERAND_TYPES:
+        dtype = type_name(node)
+        if is_exact(DTYPES[type_name(source)], DTYPES[dtype]):
+            return Step(node, lambda traced: traced(source).astype(dtype), {source: Input(source)})
+    return Input(node)

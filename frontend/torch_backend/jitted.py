@@ -1,0 +1,146 @@
+"""A jitted function that is called while Dynamo traces becomes one `gemmc.run` in the graph.
+
+Dynamo traces `call_in_graph` itself, so it does only what Dynamo can follow.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from gemmc.frontend.arguments import classify
+from gemmc.frontend.graph import Graph
+from gemmc.frontend.jit import Jitted
+from gemmc.frontend.torch_backend.op import RUN
+from gemmc.frontend.torch_backend.program import NUMBER, STATIC, TENSOR, Program
+from gemmc.frontend.tracing import Placeholder, Trace, traced_form
+from gemmc.runtime.dtypes import dtype_of
+from gemmc.runtime.errors import Error
+from gemmc.runtime.weights import Weight
+
+
+def call_in_graph(
+    jitted: Jitted, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, stream: Any
+) -> Any:
+    values = [part for value in (*args, *kwargs.values()) for part in _parts(value)]
+    tensors = [value for value in values if _kind(value) == TENSOR]
+    key = None
+    if stream is None and not any(_is_for_eager_mode(value) for value in values):
+        kinds = "".join([_kind(value) for value in values])
+        forms = [_form(value) for value in values]
+        # Asking for the id makes Dynamo check that a later call has the same function.
+        key = _register(id(jitted), jitted._function, _options(jitted), kinds, [*kwargs], *forms)
+    if key is None:
+        return _call_outside_graph(jitted, args, kwargs, out, stream)
+    text, returns_tuple = getattr(_programs, key)
+    results = RUN(text, tensors, [value for value in values if _kind(value) == NUMBER])
+    if out is not None:
+        outs = out if isinstance(out, (tuple, list)) else (out,)
+        if [(x.dtype, x.shape) for x in outs] != [(x.dtype, x.shape) for x in results]:
+            return _call_outside_graph(jitted, args, kwargs, out, stream)
+        results = [each.copy_(result) for each, result in zip(outs, results, strict=True)]
+    return tuple(results) if returns_tuple else results[0]
+
+
+def _parts(value: Any) -> Sequence[Any]:
+    return (value.encoding, *value.arrays) if isinstance(value, Weight) else (value,)
+
+
+def _kind(value: object) -> str:
+    if isinstance(value, torch.Tensor):
+        return TENSOR
+    return NUMBER if isinstance(value, (int, float)) and not isinstance(value, bool) else STATIC
+
+
+def _form(value: Any) -> Any:
+    """All that tracing sees of an argument, as a constant."""
+    if _kind(value) == TENSOR:
+        return value.dtype, value.ndim
+    if _kind(value) == NUMBER:
+        return "i32" if isinstance(value, int) else "f32", 0
+    return value
+
+
+def _options(jitted: Jitted) -> dict[str, Any]:
+    options = jitted._kernels.options
+    given = {
+        "target": jitted._target,
+        "config": options.preset,
+        "tune": options.tune,
+        "batch_invariant": options.batch_invariant,
+        "max_sms": options.max_sms,
+    }
+    return {name: value for name, value in given.items() if value}
+
+
+def _is_for_eager_mode(value: object) -> bool:
+    if isinstance(value, torch.Tensor):
+        return bool(value.requires_grad and torch.is_grad_enabled())
+    return isinstance(value, np.ndarray)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _call_outside_graph(
+    jitted: Jitted, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, stream: Any
+) -> Any:
+    """Breaks the graph. A call that is wrong then raises the error that it does in eager mode."""
+    return jitted(*args, out=out, stream=stream, **kwargs)
+
+
+class _Programs(ModuleType):
+    """Each attribute is a function's program as it is now, and whether that returns a tuple.
+
+    Dynamo reads a module's attribute again before every run, and compiles anew if it has changed.
+    So a change to a closure variable or a global takes effect, as it does in eager mode.
+    """
+
+    def __init__(self) -> None:
+        super().__init__("gemmc_programs")
+        self.readers: dict[str, Callable[[], tuple[str, bool]]] = {}
+
+    def __getattr__(self, key: str) -> tuple[str, bool]:
+        if key not in self.readers:
+            raise AttributeError(key)
+        return self.readers[key]()
+
+
+_programs = _Programs()
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _register(
+    identity: int,
+    function: Callable[..., Any],
+    options: Mapping[str, Any],
+    kinds: str,
+    keywords: Sequence[str],
+    *forms: Any,
+) -> str | None:
+    """The attribute of `_programs` for such a call, or None if the function cannot be traced."""
+    try:
+        arguments = [
+            traced_form(classify(form))
+            if kind == STATIC
+            else Placeholder(dtype_of(form[0]).name, form[1])
+            for kind, form in zip(kinds, forms, strict=True)
+        ]
+        trace = Trace(function, arguments, keywords)
+    except (Error, TypeError):
+        return None
+    latest: tuple[Graph, str] | None = None
+
+    def read() -> tuple[str, bool]:
+        nonlocal latest
+        graph = trace.graph()
+        if latest is None or latest[0] is not graph:
+            name = getattr(function, "__name__", "kernel")
+            latest = graph, str(Program(name, kinds, graph, options))
+        return latest[1], graph.returns_tuple
+
+    key = f"program{len(_programs.readers)}"
+    _programs.readers[key] = read
+    return key

@@ -1,0 +1,147 @@
+"""ATen's matrix products, as operations on traced values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from gemmc.frontend.product_functions import matmul, scale
+from gemmc.frontend.torch_backend import nodes
+from gemmc.frontend.torch_backend.nodes import Refusal, Rule, aten, example, packet, type_name
+from gemmc.runtime.devices.gpu import target_for
+
+OPERAND_TYPES = ("f16", "bf16", "f32", "f64", "e4m3", "e5m2", "i8", "u8")
+_SCALE_BLOCK = 128
+
+
+def is_product(node: Node) -> bool:
+    return packet(node) in _RULES
+
+
+def addend(node: Node) -> Node | None:
+    """The C of `beta * C + alpha * (A @ B)`."""
+    return node.args[0] if packet(node) in (aten.addmm, aten.baddbmm) else None
+
+
+def factors(node: Node) -> tuple[Node, Node]:
+    lhs, rhs, *_ = node.args[1:] if addend(node) else node.args
+    return lhs, rhs
+
+
+def is_grouped(node: Node) -> bool:
+    return packet(node) is aten._grouped_mm
+
+
+def describe(node: Node) -> str:
+    lhs, rhs = (f"{type_name(x)}{list(example(x).shape)}" for x in factors(node))
+    return f"{nodes.op_name(node)} of {lhs} and {rhs}"
+
+
+def target_of(node: Node) -> str | None:
+    """What a product on a GPU compiles for."""
+    device = example(node).device
+    return target_for(torch.cuda.get_device_capability(device)) if device.type == "cuda" else None
+
+
+def rule_for(node: Node) -> Rule:
+    device = example(node).device
+    if device.type != "cpu" and (torch.version.hip or target_of(node) is None):
+        raise Refusal(f"it runs on {device}, and kernels need an NVIDIA GPU from sm_80 on")
+    for factor in factors(node):
+        if type_name(factor) not in OPERAND_TYPES:
+            raise Refusal(f"an operand is {type_name(factor)}, not {' or '.join(OPERAND_TYPES)}")
+    if len(nodes.tensors_of(node)) < len(node.all_input_nodes):
+        raise Refusal("it takes a symbolic number")
+    if not nodes.is_row_major(node):
+        raise Refusal("its result has padded rows, and a kernel's are dense")
+    return _RULES[packet(node)](node, nodes.arguments(node))
+
+
+def _precision(node: Node) -> str | None:
+    is_allowed = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return "tf32" if is_allowed and type_name(factors(node)[0]) == "f32" else None
+
+
+def _plain(node: Node, arguments: dict[str, Any]) -> Rule:
+    alpha, beta = arguments.get("alpha", 1), arguments.get("beta", 0)
+    if type_name(node) in ("i8", "u8"):
+        raise Refusal(f"its sums wrap around in {type_name(node)}, and a kernel's saturate")
+
+    def evaluate(traced: Callable[[Node], Any]) -> Any:
+        result = matmul(*map(traced, factors(node)), precision=_precision(node))
+        if alpha != 1:
+            result = result * alpha
+        if beta == 0:  # As in BLAS, not even a NaN in C is seen.
+            return result
+        c = traced(addend(node))
+        return result + (c if beta == 1 else c * beta)
+
+    return evaluate
+
+
+def _scaled(node: Node, arguments: dict[str, Any]) -> Rule:
+    if arguments["scale_result"] is not None:
+        raise Refusal("what scale_result does differs between PyTorch's versions")
+    (lhs, rhs), bias = factors(node), arguments["bias"]
+    lhs_scales, rhs_scales = arguments["scale_a"], arguments["scale_b"]
+    size = _SCALE_BLOCK
+    lhs_block = _block(lhs, lhs_scales, (1, None), (1, size), (size, size))
+    rhs_block = _block(rhs, rhs_scales, (None, 1), (size, 1), (size, size))
+
+    def evaluate(traced: Callable[[Node], Any]) -> Any:
+        scaled = [(lhs, lhs_scales, lhs_block), (rhs, rhs_scales, rhs_block)]
+        a, b = (
+            scale(traced(x), traced(s), block) if block else traced(x) for x, s, block in scaled
+        )
+        result = matmul(a, b, fast_accum=arguments["use_fast_accum"])
+        for _, scales, block in scaled:
+            if block is None:
+                result = result * traced(scales)
+        return result if bias is None else result + traced(bias)
+
+    return evaluate
+
+
+def _block(operand: Node, scales: Node, *blocks: tuple[Any, Any]) -> tuple[Any, Any] | None:
+    """The block that each scale covers, or None if there is one scale."""
+    shape, found = example(operand).shape, example(scales).shape
+    if type_name(scales) != "f32":
+        raise Refusal(f"its scales are {type_name(scales)} in cuBLAS's own order, not f32")
+    if len(found) <= 2 and all(nodes.equal(extent, 1) for extent in found):
+        return None
+    for block in blocks:
+        counts = [
+            (n + size - 1) // size if size else 1 for n, size in zip(shape, block, strict=True)
+        ]
+        if nodes.same_shape(found, counts):
+            return block
+    raise Refusal(f"scales of shape {list(found)} are in no known blocks of {list(shape)}")
+
+
+def _grouped(node: Node, arguments: dict[str, Any]) -> Rule:
+    ranks = tuple(example(factor).ndim for factor in factors(node))
+    if ranks == (3, 2) or arguments["bias"] is not None:
+        raise Refusal("it has a bias or groups N; kernels group M or K")
+    ends = arguments["offs"]
+    return lambda traced: matmul(
+        *map(traced, factors(node)), ends=ends and traced(ends), precision=_precision(node)
+    )
+
+
+def _unsupported(node: Node, arguments: dict[str, Any]) -> Rule:
+    raise Refusal("it is not among the products that a kernel takes")
+
+
+_RULES: dict[Any, Callable[[Node, dict[str, Any]], Rule]] = {
+    **dict.fromkeys((aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten._int_mm), _plain),
+    aten._scaled_mm: _scaled,
+    aten._grouped_mm: _grouped,
+    **{
+        getattr(aten, name): _unsupported
+        for name in ("_scaled_mm_v2", "_scaled_grouped_mm", "_scaled_grouped_mm_v2")
+        if hasattr(aten, name)
+    },
+}

@@ -1,0 +1,138 @@
+"""Traces the chosen steps as one function, and puts its call in their place."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch._inductor import config
+from torch.fx import Node, map_arg
+
+from gemmc.frontend.torch_backend import background, nodes, op, products
+from gemmc.frontend.torch_backend.cut import users_of
+from gemmc.frontend.torch_backend.growth import Region
+from gemmc.frontend.torch_backend.nodes import Refusal, aten, example, type_name
+from gemmc.frontend.torch_backend.program import Program
+from gemmc.frontend.torch_backend.steps import Input, Step, frame_of, inputs_of
+from gemmc.frontend.tracing import Placeholder, Trace
+from gemmc.runtime.errors import Error
+
+_MAX_RESULTS = 4
+_MAX_INPUTS = 16
+
+
+class Replacement:
+    """Making one changes nothing, and raises a `Refusal` if no kernel can do the steps."""
+
+    def __init__(self, region: Region, steps: Sequence[Step]) -> None:
+        self.region = region
+        self.steps = steps
+        fused = {step.node for step in steps}
+        self.results = [step for step in steps if not fused.issuperset(users_of(step.node))]
+        self._product = region.seeds[0]
+        self._inputs = inputs_of(self.results)
+        if len(self.results) > _MAX_RESULTS or len(self._inputs) > _MAX_INPUTS:
+            raise Refusal(
+                f"the kernel would have more than {_MAX_INPUTS} inputs or {_MAX_RESULTS} results"
+            )
+        shapes = [self._shape(read) for read in self._inputs]
+        forms = [
+            Placeholder(type_name(read.node), len(shape))
+            for read, shape in zip(self._inputs, shapes, strict=True)
+        ]
+        options = {"tune": True} if config.max_autotune or config.max_autotune_gemm else {}
+        try:
+            graph = Trace(self._evaluate, forms, ()).graph()
+            self._program = Program(nodes.op_name(self._product), "t" * len(forms), graph, options)
+            self._program.result_shapes(shapes)
+        except Error as error:
+            raise Refusal(str(error)) from None
+
+    def apply(self) -> None:
+        graph, product = self._product.graph, self._product
+        with graph.inserting_before(product):
+            tensors = [self._argument(read) for read in self._inputs]
+            call = self._call(op.RUN, str(self._program), tensors, [])
+            results = [self._call(operator.getitem, call, i) for i in range(len(self.results))]
+        for step, result in zip(self.results, results, strict=True):
+            if sizes := self.region.sizes[step.node]:
+                # The sizes may be computed after the product, but not after this node.
+                with graph.inserting_before(step.node):
+                    result = self._call(aten.reshape.default, result, list(sizes))
+            step.node.replace_all_uses_with(result)
+        _erase_unused(self.region.sizes)
+        if target := products.target_of(product):
+            _, function = op.load(str(self._program))
+            background.start(function, map_arg(tensors, example), target)
+
+    def _evaluate(self, *arguments: Any) -> tuple[Any, ...]:
+        given = dict(zip(self._inputs, arguments, strict=True))
+
+        @functools.cache
+        def traced(value: Step | Input) -> Any:
+            if isinstance(value, Input):
+                return given[value]
+            result = value.rule(lambda operand: traced(value.operands[operand]))
+            # Later steps see the very value that is stored, which a backward pass may read.
+            return result.astype(type_name(value.node)) if value in self.results else result
+
+        return tuple(map(traced, self.results))
+
+    def _shape(self, read: Input) -> Sequence[Any]:
+        if read.spans is None:
+            return tuple(example(read.node).shape)
+        return _spanning(frame_of(example(self._product).shape, read.is_half), read.spans)
+
+    def _argument(self, read: Input) -> Node:
+        _move_before(read.node, self._product)
+        shape = self._shape(read)
+        if read.spans is None or nodes.same_shape(example(read.node).shape, shape):
+            return read.node
+        sizes = [self._size(extent, axis) for axis, extent in enumerate(shape, -len(shape))]
+        return self._call(aten.reshape.default, read.node, sizes)
+
+    def _size(self, extent: Any, axis: int) -> int | Node:
+        """A symbolic extent of the frame is one of a factor's."""
+        if isinstance(extent, int):
+            return extent
+        lhs, rhs = products.factors(self._product)
+        source = rhs if axis == -1 else lhs
+        if example(source).ndim < -axis:  # Groups along K make a leading axis of their own.
+            source, axis = nodes.arguments(self._product)["offs"], 0
+        return self._call(aten.sym_size.int, source, axis % example(source).ndim)
+
+    def _call(self, target: Any, *args: Any) -> Node:
+        node = self._product.graph.call_function(target, args)
+        with example(self._product).fake_mode:
+            node.meta["val"] = target(*map_arg(args, example))
+        node.meta["stack_trace"] = self._product.meta.get("stack_trace")
+        return node
+
+
+def _spanning(frame: Sequence[Any], spans: Sequence[bool]) -> Sequence[Any]:
+    """Without leading axes of extent 1, so that a bias stays a vector whatever the rows."""
+    shape = [extent if spanned else 1 for extent, spanned in zip(frame, spans, strict=True)]
+    return shape[spans.index(True) :] if any(spans) else []
+
+
+def _move_before(node: Node, anchor: Node) -> None:
+    late, pending = set(), [node]
+    while pending:
+        if (node := pending.pop()) > anchor and node not in late:
+            late.add(node)
+            pending += node.all_input_nodes
+    for node in sorted(late):
+        anchor.prepend(node)
+
+
+def _erase_unused(candidates: Iterable[Node]) -> None:
+    """At once, since the next product's choices depend on who still uses a value."""
+    pending = set(candidates)
+    while pending:
+        node = max(pending)
+        pending.remove(node)
+        if not node.users and nodes.is_pure(node):
+            pending.update(node.all_input_nodes)
+            node.graph.erase_node(node)

@@ -1,0 +1,124 @@
+"""`torch.compile` with our backend, from end to end."""
+
+import importlib.metadata
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from support.tensors import assert_close, randn  # noqa: E402
+from torch._dynamo.utils import counters  # noqa: E402
+from torch.nn.functional import gelu, linear  # noqa: E402
+
+import gemmc  # noqa: E402
+from gemmc.frontend.torch_backend import compile_graph, op, reporting  # noqa: E402
+
+
+def layer(x, w, bias):
+    return gelu(linear(x, w, bias))
+
+
+@pytest.fixture
+def arguments(device):
+    return [randn(*shape, device=device) for shape in [(2, 8, 32), (32, 32), (32,)]]
+
+
+def with_gradients(function, arguments):
+    leaves = [argument.detach().requires_grad_() for argument in arguments]
+    result = function(*leaves)
+    weights = torch.linspace(-1, 2, result.numel()).to(result).view_as(result)
+    return result, torch.autograd.grad(result, leaves, weights)
+
+
+def test_the_backend_is_found_by_its_name(arguments):
+    if "gemmc" not in importlib.metadata.entry_points(group="torch_dynamo_backends").names:
+        pytest.skip("gemmc is not installed")
+    assert torch._dynamo.lookup_backend("gemmc") is compile_graph
+
+
+def test_inductor_compiles_the_rest(compiled, arguments):
+    def model(x, w, bias):
+        return layer(x.flip(0), w, bias).sum(-1)
+
+    options = {"fallback_by_default": False, "cpp.simdlen": 0, "cpp.vec_isa_ok": False}
+    with reporting() as report:
+        assert_close(compiled(model, options=options)(*arguments), model(*arguments))
+    assert "1 x fused addmm of bf16[16, 32] and bf16[32, 32]" in str(report)
+    assert report.fused[0].site == f"{__file__}:{layer.__code__.co_firstlineno + 1}"
+
+
+def test_one_graph_trains_at_every_size_under_autocast(compiled, evaluated, device):
+    model = torch.autocast(device, torch.bfloat16)(layer)
+    ours = compiled(model, dynamic=True)
+    with reporting() as report:
+        for rows in [(2, 8), (3, 5)]:
+            shapes = [(*rows, 32), (48, 32), (48,)]
+            tensors = [randn(*shape, dtype=torch.float32, device=device) for shape in shapes]
+            assert_close(with_gradients(ours, tensors), with_gradients(model, tensors))
+    assert (len(report.fused), report.left) == (3, [])
+
+
+def test_a_size_may_depend_on_data(compiled, evaluated, arguments):
+    def model(x, w, bias):
+        return layer(x[x[..., 0] > 0], w, bias)
+
+    with reporting() as report:
+        assert_close(compiled(model)(*arguments), model(*arguments))
+    assert "erf" in report.fused[0].epilogue
+
+
+def test_a_cached_graph_needs_nothing_of_the_process_that_made_it(compiled, arguments):
+    expected = compiled(layer)(*arguments)
+    torch.compiler.reset()
+    op.load.cache_clear()
+    hits = counters["inductor"]["fxgraph_cache_hit"]
+    assert torch.equal(compiled(layer)(*arguments), expected)
+    assert counters["inductor"]["fxgraph_cache_hit"] == hits + 1
+    torch.compiler.reset()
+    with reporting() as report:
+        compiled(layer)(*arguments)
+    assert len(report.fused) == 1
+
+
+def test_reduce_overhead_replays_the_kernels(compiled, evaluated, arguments, device):
+    ours = compiled(layer, mode="reduce-overhead")
+    skips = counters["inductor"]["cudagraph_skips"]
+    for _ in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        arguments[0] = torch.randn_like(arguments[0])
+        assert_close(with_gradients(ours, arguments), with_gradients(layer, arguments))
+    if device == "cuda":
+        from torch._inductor.cudagraph_trees import get_manager
+
+        assert counters["inductor"]["cudagraph_skips"] == skips
+        assert list(get_manager(0, create_if_none_exists=False).get_roots())
+
+
+def test_a_pass_that_was_in_the_hook_runs_first(compiled, arguments):
+    seen = []
+    options = {
+        "post_grad_custom_pre_pass": lambda graph: seen.extend(n.target for n in graph.nodes)
+    }
+    assert_close(compiled(layer, options=options)(*arguments), layer(*arguments))
+    assert torch.ops.aten.addmm.default in seen
+
+
+def test_a_gpus_kernels_compile_in_the_background(compiled, arguments, monkeypatch, tmp_path):
+    from gemmc.dialect.targets import DEFAULT_TARGET
+    from gemmc.frontend.torch_backend import products
+
+    def in_this_process(module):
+        raise AssertionError("the first call compiled its kernel")
+
+    monkeypatch.setenv("GEMMC_CACHE_DIR", str(tmp_path))
+    target_of = products.target_of
+    monkeypatch.setattr(products, "target_of", lambda node: target_of(node) or DEFAULT_TARGET)
+    monkeypatch.setattr("gemmc.passes.pipeline.compile_module", in_this_process)
+    op.load.cache_clear()
+    with reporting():
+        assert_close(compiled(layer, dynamic=True)(*arguments), layer(*arguments))
+
+
+def test_an_unknown_option_is_refused():
+    with pytest.raises(gemmc.Error, match="it has no 'max_autotuna'"):
+        compile_graph(None, [], options={"max-autotuna": True})
