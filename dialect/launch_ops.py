@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import cast
 
+from mlir import ir
+
 from gemmc.dialect.block_ops import check_reduction
-from gemmc.dialect.definition import Attribute, Op, Operand, Result
+from gemmc.dialect.definition import Attribute, Op, Operand, Result, Value
 from gemmc.dialect.elements import element_of, shape_of
 from gemmc.dialect.tile_rules import check_global, check_indices, check_registers
 
@@ -13,6 +16,15 @@ from gemmc.dialect.tile_rules import check_global, check_indices, check_register
 LAUNCH_OF = "gemm.launch_of"
 # On a launch without a product: the digits of the accumulator's layout, which its tiles follow.
 FOLLOWS = "gemm.follows"
+
+
+def formula_of(value: Value) -> Hashable:
+    """Equal for values that copies of one function compute alike from their arguments."""
+    op = value.owner
+    if isinstance(op, ir.Block):
+        return ir.BlockArgument(value).arg_number
+    attributes = (op.attributes[name] for name in op.attributes)
+    return op.name, *attributes, *map(formula_of, op.operands)
 
 
 class Partials(Op, name="gemm.partials"):

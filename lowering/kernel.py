@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from gemmc.dialect.definition import Value
 from gemmc.dialect.elements import dtype_of_value, shape_of
 from gemmc.dialect.indexing import body_of
 from gemmc.dialect.integers import Int, i32
-from gemmc.dialect.launch_ops import FOLLOWS
+from gemmc.dialect.launch_ops import FOLLOWS, formula_of
 from gemmc.dialect.layouts import BUFFER_ALIGNMENT
 from gemmc.dialect.records import from_record, to_record
 from gemmc.dialect.ring_ops import MBARRIERS, AwaitKernel, Ring, Shared, Specialize
@@ -62,7 +62,9 @@ def _add_launches(function: ir.OpView, module: _Module) -> None:
 
     for index, op in enumerate(op for op in body_of(function) if type(op) in LAUNCHES_BEFORE):
         label, threads, _ = LAUNCHES_BEFORE[type(op)]
-        module.add_kernel(function, f"_{label}{index}", partial(_prepare, op), threads)
+        if (formula := formula_of(op.results[0])) not in module.prepared:
+            module.prepared.add(formula)
+            module.add_kernel(function, f"_{label}{index}", partial(_prepare, op), threads)
     threads = block_threads(find_all(function, Specialize), team_warps)
     body = partial(_visit_tiles, function, grid, rings, team_warps)
     module.add_kernel(function, "", body, threads, grid.cluster, shared)
@@ -120,6 +122,8 @@ class _Module:
             from_record(read(function, settings.GUARD, []))
         )
         self._workspace = Workspace()
+        # What launches ahead of a product have left in the workspace.
+        self.prepared: set[Hashable] = set()
         chip = f'#nvvm.target<chip = "{target.name}", features = "+ptx{target.ptx_version}", O = 3>'
         attributes = {
             "sym_name": function.attributes["sym_name"],

@@ -8,6 +8,7 @@ from mlir import ir
 
 from gemmc.dialect.attributes import to_attribute
 from gemmc.dialect.definition import Value
+from gemmc.dialect.launch_ops import formula_of
 from gemmc.lowering.workspace import Workspace
 from gemmc.runtime.description import Assumption, Expression, Scalar, TensorMap
 
@@ -28,8 +29,11 @@ class Parameters:
         return self._add(description, ir.Type.parse("!llvm.ptr"))
 
     def workspace(self, key: Hashable, size: Expression) -> Expression:
-        """The address of `size` bytes, which is the same for one `key` in every launch."""
-        return self._workspace.address(key, size)
+        """The address of `size` bytes, which is the same for one `key` in every launch.
+
+        A value is the same key as its copy in another launch's function.
+        """
+        return self._workspace.address(formula_of(key) if isinstance(key, Value) else key, size)
 
     def assume(self, condition: str, message: str) -> None:
         self.guard[Assumption(condition, message)] = None

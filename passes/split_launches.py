@@ -11,7 +11,7 @@ from gemmc.dialect.attributes import read, write
 from gemmc.dialect.definition import Value
 from gemmc.dialect.indexing import body_of, depth_first
 from gemmc.dialect.integers import Int
-from gemmc.dialect.launch_ops import FOLLOWS, LAUNCH_OF, Partials, Total
+from gemmc.dialect.launch_ops import FOLLOWS, LAUNCH_OF, Partials, Total, formula_of
 from gemmc.dialect.layouts import COLUMN, ROW
 from gemmc.dialect.partition_ops import Clip, Part
 from gemmc.dialect.product_ops import Mma
@@ -191,7 +191,7 @@ def _share_buffers(launches: list[ir.OpView]) -> None:
     places: dict[int, int] = {}
     free: dict[object, list[int]] = defaultdict(list)
     for index, ops in enumerate(buffers):
-        kinds = {op.number: (op.result.type, *map(_formula, op.operands)) for op in ops}
+        kinds = {op.number: (op.result.type, *map(formula_of, op.operands)) for op in ops}
         for number, kind in kinds.items():
             if number not in places:
                 places[number] = free[kind].pop() if free[kind] else number
@@ -200,12 +200,3 @@ def _share_buffers(launches: list[ir.OpView]) -> None:
                 free[kind].append(places[number])
         for op in ops:
             op.number = places[op.number]
-
-
-def _formula(value: Value) -> object:
-    """Equal for values that copies of one function compute alike from their arguments."""
-    op = value.owner
-    if isinstance(op, ir.Block):
-        return ir.BlockArgument(value).arg_number
-    attributes = (op.attributes[name] for name in op.attributes)
-    return op.name, *attributes, *map(_formula, op.operands)
