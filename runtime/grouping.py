@@ -149,7 +149,7 @@ class Groups:
 
     def _record(self, variant: CompiledVariant, device: Device, values: tuple[Any, ...]) -> Record:
         # `repr` tells -0.0 from 0.0.
-        key = variant, device, values, repr(values[: self._planner.number_count])
+        key: Any = variant, device, values, repr(values[: self._planner.number_count])
         if record := self._records.get(key):
             return record
         named = dict(zip(self._planner.value_names, values, strict=True))
