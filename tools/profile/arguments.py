@@ -172,3 +172,14 @@ def parse_argument(name: str, text: str, seed: int) -> Sequence[Any]:
     argument = ARGUMENTS[name]
     parse = argument.parse or partial(integers, least=argument.least, seed=f"{seed} {name}")
     return parse(text)
+
+
+def as_text(point: Point) -> dict[str, str]:
+    """Each value as a flag or a report has it."""
+
+    def text(value: object) -> str:
+        if isinstance(value, float):
+            return repr(value).removesuffix(".0")
+        return str(value).lower() if isinstance(value, bool) else str(value)
+
+    return {name: text(value) for name, value in point.items()}

@@ -22,7 +22,7 @@ _DATA = {"f32": 0, "f64": 1, "f16": 2, "i8": 3, "i32": 10, "bf16": 14, "e4m3": 2
 _COMPUTE = {"f32": 68, "f64": 70, "i32": 72, TF32: 77}
 _TRANSPOSE_A, _TRANSPOSE_B, _FAST_ACCUM = 3, 4, 25
 _BATCH_COUNT, _BATCH_STRIDE = 5, 6
-_MAX_WORKSPACE = 1
+_MAX_WORKSPACE, _REDUCTIONS, _IN_COMPUTE_TYPE = 1, 3, 2
 # A cublasLtMatmulHeuristicResult_t, which starts with the algorithm.
 _Heuristic = c_uint64 * 12
 
@@ -117,6 +117,8 @@ class Matmul:
     def _choose(self) -> Any:
         preference = self._create("MatmulPreference")
         self._set("MatmulPreference", preference, _MAX_WORKSPACE, c_uint64(WORKSPACE_BYTES))
+        # Like ours, its split sums may not meet in the result's narrower type.
+        self._set("MatmulPreference", preference, _REDUCTIONS, c_int32(_IN_COMPUTE_TYPE))
         heuristic, count = _Heuristic(), c_int32()
         status = self._library.cublasLtMatmulAlgoGetHeuristic(
             self._handle, self._operation, *self._layouts, preference, 1, heuristic, byref(count)

@@ -50,8 +50,11 @@ def decode(pattern: str) -> Point:
     text = pattern.lower()
     if text in ("all", "*"):
         return {}
+    # A star for the instruction, as in `s*gemm`, stays inside its word.
+    instruction = "0x0x0" if re.search("3x|sm9", text) else "000"
+    words = re.sub(r"(?<![a-z0-9])([shdi])\*gemm", rf"\g<1>{instruction}gemm", text)
     reader = _Reader()
-    for piece in text.replace("stream_k", "streamk").split("*"):
+    for piece in words.replace("stream_k", "streamk").split("*"):
         reader.read([word for word in piece.split("_") if word])
     point = reader.finish()
     is_whole = "*" not in text and "cta_k" in point and "layouts" in reader.seen

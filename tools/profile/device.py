@@ -6,6 +6,7 @@ profiler's own process never starts CUDA: it keeps the reports, and replaces the
 
 from __future__ import annotations
 
+import io
 import multiprocessing
 import os
 import signal
@@ -112,7 +113,7 @@ class Worker:
 def _serve(pipe: Connection, parents_end: Connection) -> None:
     parents_end.close()  # So that the parent's death ends the wait for work.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    sys.stderr = sys.__stderr__  # The parent's progress bar is not ours to draw.
+    sys.stderr = io.StringIO()  # The screen is the parent's, which has a progress bar on it.
     while True:
         try:
             function, arguments = pipe.recv()

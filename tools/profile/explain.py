@@ -27,11 +27,11 @@ def explanation(job: Job, seconds: Mapping[Config, float]) -> Group:
     winner, reason = job.configs[0], job.selection.reason
     if len(seconds) > 1:
         winner, reason = min(seconds, key=seconds.__getitem__), "it was the fastest"
-    table = Table("", "Candidate", box=box.SIMPLE_HEAD, pad_edge=False)
-    for title in ("Stages", "Predicted cycles", "Shared memory", "Registers", "Waves"):
+    table = Table("", "Candidate", box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
+    for title in ("Stages", "Predicted\ncycles", "Shared\nmemory", "Registers", "Waves"):
         table.add_column(title, justify="right")
     if seconds:
-        table.add_column("Measured us", justify="right")
+        table.add_column("Measured\nus", justify="right")
     for place, entry in enumerate(sorted(entries, key=lambda entry: entry.cycles)):
         config = entry.config
         if place < _SHOWN or config in job.configs:

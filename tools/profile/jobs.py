@@ -10,7 +10,7 @@ from gemmc.dialect.config import Config
 from gemmc.dialect.targets import Target
 from gemmc.runtime.errors import Error
 from gemmc.tools.profile import operations
-from gemmc.tools.profile.arguments import BLOCK, GEMM, GROUPED, Point
+from gemmc.tools.profile.arguments import BLOCK, GEMM, GROUPED, Point, as_text
 from gemmc.tools.profile.device import DeviceInfo
 from gemmc.tools.profile.names import capability, kernel_name, matches
 from gemmc.tools.profile.options import Options
@@ -64,7 +64,7 @@ class Job:
             "accum": in_report(subject.product.types.accum),
         }
         choices = self._choices(config or self.configs[0])
-        return spelled(found | (choices if config else dict.fromkeys(choices, "")))
+        return as_text(found | (choices if config else dict.fromkeys(choices, "")))
 
     def _choices(self, config: Config) -> Point:
         point, target = self.point, self.target
@@ -132,12 +132,3 @@ class Planner:
         selection = select(subject, target, point, options, device.name)
         configs = selection.shortlist(options.candidates if options.searches else 1)
         return Job(request, point, subject, target, selection, configs)
-
-
-def spelled(point: Point) -> dict[str, str]:
-    def text(value: object) -> str:
-        if isinstance(value, float):
-            return repr(value).removesuffix(".0")
-        return str(value).lower() if isinstance(value, bool) else str(value)
-
-    return {name: text(value) for name, value in point.items()}

@@ -66,9 +66,9 @@ def _describe(device: DeviceInfo) -> str:
 
 
 def _warn_of_limits(options: Options, device: DeviceInfo) -> None:
-    if options.times and not device.is_gpu:
-        peer = ", and cuBLAS does not run" * (CUBLAS in options.providers)
-        warn(f"without a GPU nothing is timed{peer}")
+    if options.runs and not device.is_gpu:
+        peer = ", not even cuBLAS" * (CUBLAS in options.providers)
+        warn(f"there is no GPU, so kernels run on {device.name} and nothing is timed{peer}")
 
 
 if __name__ == "__main__":

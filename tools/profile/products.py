@@ -111,7 +111,6 @@ def _chosen_types(wish: Wish) -> list[Types]:
         wanted = " and ".join("_".join(map(in_name, run)) for run in wish.runs)
         raise NoKernel(f"no kernel with these flags has the types {wanted} in its name")
     a, b, accum, c, d = (dtype in (ANY, F8) for dtype in wish.types)
-    # Two open operands sweep together, as do C and D.
     swept = (a, b and wish.types[:2] != (ANY, ANY), accum, c and not d, d)
     chosen: dict[tuple[str, ...], Types] = {}
     for types in sorted(ranks, key=ranks.__getitem__):
@@ -125,7 +124,8 @@ def _all_types(wish: Wish) -> Iterator[Types]:
     pairs = [
         pair
         for pair in itertools.product(_among(usual, a, "A"), _among(usual, b, "B"))
-        if _can_multiply(*pair, wish)
+        # Two open operands sweep together, unless a pattern parts them.
+        if _can_multiply(*pair, wish) and (pair[0] == pair[1] or (a, b) != (ANY, ANY) or wish.runs)
     ]
     if not pairs:
         raise NoKernel(
@@ -137,6 +137,7 @@ def _all_types(wish: Wish) -> Iterator[Types]:
     if not any(admits(accum, each) for *_, each in sums):
         have = " or ".join(dict.fromkeys(in_name(each) for *_, each in sums))
         raise NoKernel(f"these operands accumulate in {have}, not in {in_name(str(accum))}")
+    _among((*RESULT_TYPES, VOID), c, "C")
     for triple in sums:
         if admits(accum, triple[2]):
             first = _usual_result(triple)

@@ -94,7 +94,7 @@ def summary(rows: Sequence[Row]) -> Table:
     is_timed = any(result.ours.gflops for result in results)
     has_peer = any(result.ratio for result in results)
     table = Table(
-        "MxNxK", "A x B -> D", "Best config", "Check", box=box.SIMPLE_HEAD, pad_edge=False
+        "MxNxK", "A x B -> D", "Best config", "Check", box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0)
     )
     for title in ("us", "TFLOP/s", "Roofline") * is_timed + ("vs cuBLAS",) * has_peer:
         table.add_column(title, justify="right")

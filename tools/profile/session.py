@@ -9,11 +9,11 @@ from gemmc.frontend import tuning_store
 from gemmc.frontend.workers import worker_limit
 from gemmc.runtime.description import Program
 from gemmc.runtime.errors import Error
-from gemmc.tools.profile.arguments import GROUPED
+from gemmc.tools.profile.arguments import GROUPED, as_text
 from gemmc.tools.profile.building import Builder, Recipe
 from gemmc.tools.profile.device import DeviceInfo, Worker
 from gemmc.tools.profile.explain import explanation
-from gemmc.tools.profile.jobs import Gap, Job, Planner, spelled
+from gemmc.tools.profile.jobs import Gap, Job, Planner
 from gemmc.tools.profile.measuring import Entry, Task, measure
 from gemmc.tools.profile.names import layout_letters, problem_name
 from gemmc.tools.profile.options import CUBLAS, GEMMC, Options
@@ -88,7 +88,7 @@ class Session:
         self.tally.count_gap(gap)
         if self._options.report_not_run:
             request, outcome = gap.request, Outcome(NOT_SUPPORTED, str(gap.reason))
-            arguments = spelled(request.arguments)
+            arguments = as_text(request.arguments)
             self._output.add(Row(request.problem, GEMMC, gap.operation, "", arguments, outcome))
 
     def _run_job(self, job: Job, programs: Sequence[Program | Error]) -> None:

@@ -19,6 +19,7 @@ from gemmc.tools.profile.arguments import (
     GROUPED,
     GROUPING,
     Point,
+    as_text,
     normal,
     parse_argument,
 )
@@ -72,7 +73,9 @@ class Sweep:
                 names = [name for name in reversed(ARGUMENTS) if name in sweep]
                 for values in itertools.product(*map(sweep.__getitem__, names)):
                     problem, point = next(numbers), dict(zip(names, values, strict=True))
-                    flags = [f"--{name}={value}" for name, value in reversed(point.items())]
+                    flags = [
+                        f"--{name}={value}" for name, value in reversed(as_text(point).items())
+                    ]
                     for pattern in patterns:
                         named = [f"--kernels={pattern}"] if pattern else []
                         asked = (where,) if where else (*named, *flags)
