@@ -20,7 +20,7 @@ _SCALE_BLOCK = 128
 
 
 @functools.cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def _compiled(function: Callable[..., Any]) -> Any:
     return torch.compile(function, dynamic=False, fullgraph=True, options={"compile_threads": 1})
 
 

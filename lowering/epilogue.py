@@ -6,14 +6,18 @@ from collections.abc import Sequence
 from itertools import repeat
 from typing import Any
 
+import numpy as np
 from mlir.dialects import arith, scf
 
 from gemmc.dialect.definition import Value
+from gemmc.dialect.elements import dtype_of_value
+from gemmc.dialect.integers import Int
 from gemmc.dialect.problem_ops import Convert
 from gemmc.dialect.structure import users_of
 from gemmc.dialect.tile_ops import Range, Splat, Subtile, WarpOrigin
 from gemmc.dialect.tile_types import is_tile, register_layout
 from gemmc.lowering.fragments import Fragment
+from gemmc.lowering.narrow_floats import is_narrow_float
 from gemmc.lowering.pair_rules import pair_rule
 from gemmc.lowering.scalar_rules import elementwise_rule
 from gemmc.lowering.state import State, position_of, rule
@@ -39,6 +43,15 @@ def _elementwise(op: Any, state: State) -> Sequence[Any]:
         _pinned_if_carried(result, Fragment(layout, [outputs[key][i] for key in inputs]))
         for i, result in enumerate(op.results)
     ]
+
+
+@rule(arith.ConstantOp.OPERATION_NAME)
+def _constant(op: Any, state: State) -> Sequence[Any]:
+    """A thread holds an 8-bit float as its code."""
+    if not is_narrow_float(op.result.type):
+        return _elementwise(op, state)
+    code = np.array(op.literal_value, dtype_of_value(op.result).numpy).view(np.int8)
+    return [Int(int(code), bits=8).value]
 
 
 def _pinned_if_carried(tile: Value, fragment: Fragment) -> Fragment:

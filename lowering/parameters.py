@@ -33,7 +33,7 @@ class Parameters:
 
         A value is the same key as its copy in another launch's function.
         """
-        return self._workspace.address(formula_of(key) if isinstance(key, Value) else key, size)
+        return self._workspace.address(formula_of(key) if isinstance(key, ir.Value) else key, size)
 
     def assume(self, condition: str, message: str) -> None:
         self.guard[Assumption(condition, message)] = None

@@ -159,7 +159,7 @@ def _forbid_early_overwrites(function: ir.OpView, launches: dict[_Launch, list[S
 
 
 def _copy_with(stores: list[Store], function: ir.OpView) -> Any:
-    copy = function.operation.clone(ip=ir.InsertionPoint(function))
+    copy: Any = function.operation.clone(ip=ir.InsertionPoint(function))
     for original, store in zip(find_all(function, Store), find_all(copy, Store), strict=True):
         if original not in stores:
             store.erase()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import nullcontext
+from functools import reduce
 from typing import Any
 
 from mlir import ir
@@ -34,7 +35,7 @@ class SubtileEmitter:
         self._scratch = scratch
         self._pieces: dict[Piece, Value] = {}
         self._vectors: dict[object, Value] = {}
-        self._running: dict[Piece, list[Any]] = {}
+        self._running: dict[Piece, list[Value]] = {}
         self._done: set[tuple[Any, Point]] = set()
 
     def piece(self, value: Value, window: Window) -> Value:
@@ -53,16 +54,17 @@ class SubtileEmitter:
                 continue
             self._done.add(task)
             with op.location:
-                if isinstance(op, Store):
-                    self._store(op, window)
-                elif isinstance(op, Pool):
-                    self._pool(op, window)
-                else:
-                    new = (
-                        [self._load(op, window)] if isinstance(op, Load) else self._copy(op, window)
-                    )
-                    pieces = (self._windows.piece(result, window) for result in op.results)
-                    self._pieces.update(zip(pieces, new, strict=True))
+                self._emit(op, window)
+
+    def _emit(self, op: Any, window: Window) -> None:
+        if isinstance(op, Store):
+            self._store(op, window)
+        elif isinstance(op, Pool):
+            self._pool(op, window)
+        else:
+            copies = [self._load(op, window)] if isinstance(op, Load) else self._copy(op, window)
+            pieces = (self._windows.piece(result, window) for result in op.results)
+            self._pieces.update(zip(pieces, copies, strict=True))
 
     def _load(self, load: Load, window: Window) -> Value:
         """Windows share a vector along the dimension that it does not have."""
@@ -80,14 +82,14 @@ class SubtileEmitter:
         attributes = {name: store.attributes[name] for name in store.attributes}
         if shared or not _is_worth_staging(store, self.piece(store.tile, window), block):
             attributes |= {"direct": True, "via": PLAIN, "width": dtype_of_value(store.tile).bytes}
-        with when(firsts[0] if len(firsts) == 1 else both(*firsts)) if firsts else nullcontext():
+        with when(reduce(both, firsts)) if firsts else nullcontext():
             Store.emit(self._operands(store, store.tile, window), **attributes)
 
     def _pool(self, pool: Pool, window: Window) -> None:
         """Adds a piece of the source to its blocks. The last one completes them."""
         windows = self._windows
         ends = (
-            (Int(end) - self._shift(pool.source, dim, window)).value
+            (Int(end) - self._shifted(Int(0), pool.source, dim, window)).value
             for end, dim in zip(pool.ends, pool.dims, strict=True)
         )
         operands = [self.piece(pool.source, window), *ends]
@@ -114,10 +116,10 @@ class SubtileEmitter:
         dims = _indexed_dims(op)
         for place, dim in enumerate(dims, len(operands) - len(dims)):
             if dim != FIXED:
-                operands[place] = self._shift(tile, dim, window, Int(operands[place])).value
+                operands[place] = self._shifted(Int(operands[place]), tile, dim, window).value
         return operands
 
-    def _shift(self, value: Value, dim: int, window: Window, start: Int = Int(0)) -> Int:  # noqa: B008
+    def _shifted(self, start: Int, value: Value, dim: int, window: Window) -> Int:
         size = self._windows.block(value)[dim]
         if size == self._windows.layout.shape[dim]:
             return start
