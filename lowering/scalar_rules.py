@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from mlir import ir
 
@@ -15,6 +16,7 @@ from gemmc.dialect.definition import Value
 from gemmc.dialect.diagnostics import LocatedError
 from gemmc.dialect.elements import element_type
 from gemmc.dialect.targets import Target
+from gemmc.dialect.tile_ops import Splat, Subtile
 from gemmc.lowering import fast_math, integer_math, narrow_floats
 from gemmc.lowering.conversions import (
     Format,
@@ -95,6 +97,8 @@ def _formulas(op: ir.OpView, operand_types: list[ir.Type], target: Target) -> li
         return None
     if not isinstance(operand_types[0], ir.FloatType):
         return None
+    if name in ("math.fpowi", "math.powf") and (power := _constant(op.operands[1])) in _POWERS:
+        return [_small_power(_POWERS[power], operand_types[0])]
     names = ["math.sin", "math.cos"] if name == "math.sincos" else [name]
     return [_float_formula(each, op.attributes["fastmath"], operand_types[0]) for each in names]
 
@@ -162,6 +166,23 @@ def _through_f32(name: str, fastmath: ir.Attribute, type_: ir.Type) -> Formula:
     return widened
 
 
+def _constant(value: Value) -> float | None:
+    """The number in every element of a tile, if it is known."""
+    op: Any = value.owner
+    while isinstance(op, Splat | Subtile):
+        op = op.operands[0].owner
+    if isinstance(op, ir.Block) or op.operation.name != "arith.constant":
+        return None
+    number = op.attributes["value"]
+    return number.value if isinstance(number, ir.FloatAttr | ir.IntegerAttr) else None
+
+
+def _small_power(power: Callable[[Scalar], Scalar], type_: ir.Type) -> Formula:
+    """Within 2 ulp, as libdevice's `pow` is with a hundred instructions."""
+    wide = type_ if width_of(type_) >= 32 else ir.F32Type.get(type_.context)
+    return lambda base, _: resize_float(power(resize_float(base, wide)), type_)
+
+
 def _clamp(x: Scalar, low: Scalar, high: Scalar) -> Scalar:
     return x.apply("arith.minimumf", high).apply("arith.maximumf", low)
 
@@ -218,6 +239,11 @@ _FLOAT_CLASSES: dict[str, Formula] = {
     "math.isinf": lambda x: abs(x).compare("oeq", float("inf")),
     "math.isfinite": lambda x: abs(x).compare("olt", float("inf")),
     "math.isnormal": _is_normal,
+}
+
+_POWERS: dict[float | None, Callable[[Scalar], Scalar]] = {
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
 }
 
 _FLOAT_FORMULAS: dict[str, Formula] = {"math.clampf": _clamp, "math.fpowi": _integer_power}

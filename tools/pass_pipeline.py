@@ -22,7 +22,8 @@ from gemmc.passes.pipeline import PIPELINE
 from gemmc.runtime.errors import Error
 
 MODULE = "builtin.module"
-PASSES = {kind.name: kind for kind in (ConvertLinalg, *PIPELINE)}
+PASSES: dict[str, type[Pass]] = {ConvertLinalg.name: ConvertLinalg}
+PASSES |= {kind.name: kind for kind in PIPELINE}
 # The bindings cannot list MLIR's registry, so help and hints know only the usual ones.
 COMMON_UPSTREAM = (
     "canonicalize",

@@ -12,6 +12,7 @@ from gemmc.dialect.definition import Value
 from gemmc.dialect.elements import element_of
 from gemmc.dialect.elementwise import RULES
 from gemmc.dialect.problem_ops import Broadcast, Iota
+from gemmc.dialect.workload import WHOLE
 from gemmc.passes.linalg.kernel import (
     Fused,
     Port,
@@ -59,8 +60,11 @@ class Elements:
         blocks = blocks_of(labels, self._like.frame)
         if coarsened(labels, blocks) != source.labels:
             raise Declined("it combines elements from different places of the product")
-        is_same = source.frame == self._like.frame
-        return source.value if is_same else self._broadcast(source.value, blocks)
+        if source.frame == self._like.frame:
+            return source.value
+        if WHOLE in blocks.values() and not self._scope.whole:
+            raise Declined("it needs a whole axis reduced first, so the product would run again")
+        return self._broadcast(source.value, blocks)
 
     @property
     def _like(self) -> Fused:

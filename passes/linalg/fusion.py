@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from mlir import ir
 
-from gemmc.dialect.diagnostics import MLIRError
+from gemmc.dialect.diagnostics import LocatedError, MLIRError, errors_at
 from gemmc.dialect.verify import verify
 from gemmc.dialect.workload import BATCH, M
 from gemmc.passes.linalg import ops
@@ -22,7 +22,6 @@ from gemmc.passes.linalg.sizes import Sizes
 from gemmc.passes.linalg.structured import Structured
 from gemmc.passes.linalg.terms import Apply, Read, yielded
 from gemmc.passes.linalg.windows import emit_reduction, emit_slice
-from gemmc.runtime.errors import Error
 
 
 @dataclass
@@ -60,7 +59,8 @@ class Fusion:
             if op not in awaited and op not in following:
                 continue
             if not ops.is_pure(op) and not self.sizes.is_proven(op):
-                break  # Nothing may move past it.
+                scope.barrier = op
+                break
             with ir.InsertionPoint(scope.kernel.body), op.location:
                 self._visit(op, scope, products, barred.get(op))
             awaited.discard(op)
@@ -104,11 +104,9 @@ def _emit(op: ir.OpView, result: int, scope: Scope) -> Fused:
     source = next((scope.fused[x] for x in op.operands if x in scope.fused), None)
     if source is None:
         raise _cause(op, scope)
-    if (
-        name in (*ops.RESHAPES, ops.SLICE)
-        and op.operands[0] in scope.fused
-        and ops.is_tensor(value)
-    ):
+    if not all(map(ops.is_tensor_or_scalar, [value, *op.operands])):
+        raise Declined("it has a tensor that is sparse or has no rank")
+    if name in (*ops.RESHAPES, ops.SLICE) and op.operands[0] in scope.fused:
         if name == ops.SLICE:
             return emit_slice(scope, op, source)
         return replace(source, labels=reshaped(source.labels, scope.sizes.shape(value)))
@@ -162,13 +160,16 @@ def _cause(op: ir.OpView, scope: Scope, own: Declined | None = None) -> Declined
     return own or next(iter(inherited), Declined("it does not read the product element by element"))
 
 
-def refusal(kernel: Kernel) -> Error | None:
+def refusal(kernel: Kernel) -> LocatedError | None:
     """The dialect's verifier has the last word on what one kernel can hold."""
+    location = kernel.function.location
     try:
         kernel.module.operation.verify()
-        verify(kernel.module.operation)
+        with errors_at(location):
+            verify(kernel.module.operation)
     except MLIRError as error:
-        return Error(next((each.message for each in error.error_diagnostics), error.message))
-    except Error as error:
+        messages = (diagnostic.message for diagnostic in error.error_diagnostics)
+        return LocatedError(location, next(messages, error.message))
+    except LocatedError as error:
         return error
     return None

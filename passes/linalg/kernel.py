@@ -12,9 +12,11 @@ from gemmc.dialect.attributes import to_attribute, write
 from gemmc.dialect.definition import Value
 from gemmc.dialect.elements import element_of, element_type, shape_of
 from gemmc.dialect.problem_ops import Transpose
+from gemmc.dialect.verify_signature import RESULT_TYPES
 from gemmc.passes.linalg.folding import Folding, fold
 from gemmc.passes.linalg.labels import Frame, Labels
 from gemmc.passes.linalg.ops import is_tensor
+from gemmc.passes.linalg.remarks import Declined
 from gemmc.passes.linalg.size import tensor_type
 from gemmc.passes.rewriting import erase_unused
 
@@ -62,6 +64,8 @@ class Kernel:
         return argument
 
     def give(self, value: Value, fused: Fused) -> Port:
+        if str(element_of(value)) not in (*RESULT_TYPES, "i1"):
+            raise Declined(f"no kernel has a result of {element_of(value)}")
         folding, axes = fold(fused.labels, fused.frame, list(fused.frame))
         with ir.InsertionPoint(self.body):
             result = fused.value

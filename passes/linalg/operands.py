@@ -28,6 +28,7 @@ _BY_SPELLING = {dtype.mlir: dtype for dtype in ARRAY_TYPES.values()}
 _OPERAND_TYPES = ("f16", "bf16", "f32", "f64", "f8E4M3FN", "f8E5M2", "i8")
 _SIGNED_CASTS, _UNSIGNED_CASTS = ("arith.extsi", "arith.sitofp"), ("arith.extui", "arith.uitofp")
 _CASTS = (*_SIGNED_CASTS, *_UNSIGNED_CASTS, "arith.extf", "arith.truncf")
+_OTHER_WORK = "an operand of a product can only be transposed, reshaped, widened and scaled"
 
 
 @dataclass(frozen=True)
@@ -79,9 +80,7 @@ class Operands:
                         return self._scaled(self.read(b, False), a, term)
                     except Declined:
                         raise declined from None
-        raise Declined(
-            "an operand of a product can only be transposed, reshaped, widened and scaled"
-        )
+        raise Declined(_OTHER_WORK)
 
     def emit(self, operand: Operand, as_float: bool) -> Value:
         """`as_float` makes sure that the product is not one of integers."""
@@ -111,8 +110,10 @@ class Operands:
     def _centred(self, operand: Operand, term: Term, op: Apply) -> Operand:
         if constant_of(term, self._scope.sizes) == 0:
             return operand
-        if not operand.is_plain or not operand.is_cast or _is_f64(op):
-            raise Declined("a zero point is subtracted once, from an operand that was widened")
+        if not operand.is_plain or not operand.is_cast:
+            raise Declined(_OTHER_WORK)
+        if str(element_of(op.result)) not in ("f16", "bf16", "f32", "i32", "i64"):
+            raise Declined(f"a zero point cannot be subtracted in {element_of(op.result)}")
         return replace(operand, zeros=self._factor(term, ZERO_TYPES, operand))
 
     def _scaled(self, operand: Operand, term: Term, op: Apply) -> Operand:

@@ -22,7 +22,12 @@ def name_of(op: Any) -> str:
 
 
 def is_tensor(value: Value) -> bool:
-    return isinstance(value.type, ir.RankedTensorType)
+    """Of a known rank, and dense."""
+    return isinstance(value.type, ir.RankedTensorType) and value.type.encoding is None
+
+
+def is_tensor_or_scalar(value: Value) -> bool:
+    return is_tensor(value) or not isinstance(value.type, ir.ShapedType)
 
 
 def is_pure(op: ir.OpView) -> bool:

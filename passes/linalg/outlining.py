@@ -10,7 +10,6 @@ from typing import Any
 from mlir import ir
 
 from gemmc.dialect.attributes import read, write
-from gemmc.dialect.definition import Value
 from gemmc.dialect.diagnostics import position_of
 from gemmc.dialect.indexing import depth_first
 from gemmc.dialect.limits import MAX_GATES
@@ -52,8 +51,8 @@ class _Outliner:
         self._sizes = Sizes(block, stretches=True)
         self._site = CallSite(block, self._sizes)
         self._products = {op: found for op in block if (found := recognise(op, self._sizes))}
-        # By the op's first result: an op's own hash changes with its operands.
-        self._remarks: dict[Value, Remark] = {}
+        # Not a dictionary: an op's hash changes with its operands.
+        self._remarks: list[tuple[ir.OpView, Remark]] = []
 
     def run(self) -> list[Remark]:
         while self._products:
@@ -71,8 +70,8 @@ class _Outliner:
             self._note([*filter(None, before), *selection.reasons])
             with first.location:
                 self._replace(selection, body)
-        results = (result for op in self._block for result in op.results)
-        return [self._remarks[result] for result in results if result in self._remarks]
+        remarks = dict(reversed(self._remarks))
+        return [remarks[op] for op in self._block if op in remarks]
 
     def _partners(self, first: ir.OpView) -> list[ir.OpView]:
         """The later products that share an operand with one, and whose results meet its own."""
@@ -96,8 +95,7 @@ class _Outliner:
     def _note(self, reasons: Iterable[Declined]) -> None:
         for declined in reasons:
             if op := declined.op:
-                remark = Remark(position_of(op.location), declined.message)
-                self._remarks.setdefault(op.results[0], remark)
+                self._remarks.append((op, Remark(position_of(op.location), declined.message)))
 
     def _replace(self, selection: Selection, body: list[ir.OpView]) -> None:
         kernel, name = selection.scope.kernel.function, next(self._names)
@@ -140,7 +138,7 @@ class _Outliner:
                 own.remove(op)
                 self._sizes.forget(op)
                 self._products.pop(op, None)
-                self._remarks.pop(op.results[0], None)
+                self._remarks = [entry for entry in self._remarks if entry[0] != op]
                 op.erase()
 
 

@@ -44,10 +44,14 @@ class Scope:
     left: dict[Value, Declined] = field(default_factory=dict)
     # The ops that gave the values of both, in order.
     visited: list[ir.OpView] = field(default_factory=list)
+    # The first user with side effects, past which nothing may move.
+    barrier: ir.OpView | None = None
     # For each dynamic number of elements that a sum took in, a value that counts them.
     counts: dict[Size, Fused] = field(default_factory=dict)
     # Why the op that makes an argument could not be looked through.
     passed_over: dict[Value, Declined] = field(default_factory=dict)
+    # Ops that are known to be in no product's epilogue.
+    _free: set[Any] = field(default_factory=set)
 
     def resolve(self, term: Read, through: Callable[[Term], T], directly: Callable[[Read], T]) -> T:
         """Looks `through` the op that made a value if that works, else takes it `directly`."""
@@ -72,8 +76,10 @@ class Scope:
         structured = Structured.of(op)
         if self.whole or value in self.left or structured is None or ops.is_view(op):
             return True
-        if not self.products.isdisjoint(depth_first([op], _elementwise_sources)):
-            return False  # It belongs to that product's kernel.
+        if op not in self._free:
+            if not self.products.isdisjoint(chain := list(depth_first([op], _elementwise_sources))):
+                return False  # It belongs to that product's kernel.
+            self._free.update(chain)
         is_cast = all(ops.name_of(each).startswith(_CASTS) for each in structured.body)
         return is_cast or not structured.input_count or len({u.owner for u in value.uses}) == 1
 
@@ -83,8 +89,9 @@ class Scope:
         if self.whole and (name := ops.name_of(value.owner)):
             advice = "pass the data as an argument" if name == "arith.constant" else None
             raise Declined(advice or "a kernel cannot compute it on the way to its product")
-        if str(without_index(element_of(value))) not in _ARRAY_ELEMENTS:
-            raise Declined(f"no kernel takes an argument of {element_of(value)}")
+        element = element_of(value) if ops.is_tensor(value) else without_index(value.type)
+        if str(element) not in _ARRAY_ELEMENTS:
+            raise Declined(f"no kernel takes an argument of {element}")
 
     def folding(
         self, term: Read, frame: Frame, axes: Sequence[str], *, copies: bool = False

@@ -10,9 +10,6 @@ from typing import Any
 from mlir import ir
 
 from gemmc.dialect.definition import Value
-from gemmc.dialect.diagnostics import LocatedError
-from gemmc.dialect.elements import element_of
-from gemmc.dialect.verify_signature import RESULT_TYPES
 from gemmc.passes.linalg import ops
 from gemmc.passes.linalg.call_site import CallSite
 from gemmc.passes.linalg.fusion import Fusion, refusal
@@ -64,7 +61,7 @@ def _legal_selection(fusion: Fusion, rows: Size, site: CallSite) -> Selection:
     def objection(bars: Bars) -> tuple[Selection, str | None]:
         selection = _selection(fusion.attempt(rows, bars), fusion, site)
         error = refusal(selection.scope.kernel)
-        return selection, error.message if isinstance(error, LocatedError) else error and str(error)
+        return selection, error.message if error else None
 
     while True:
         selection, reason = objection(barred)
@@ -85,6 +82,8 @@ def _selection(scope: Scope, fusion: Fusion, site: CallSite) -> Selection:
     staying: dict[ir.OpView | None, None] = {}
     results: list[Port] = []
     reasons = []
+    if scope.barrier and scope.barrier != fusion.ops[-1]:
+        reasons.append(Declined("it may have side effects", scope.barrier))
 
     def is_needed(value: Value) -> bool:
         return any(user in staying or user not in visited for user in ops.users_in(block, value))
@@ -113,8 +112,6 @@ def _selection(scope: Scope, fusion: Fusion, site: CallSite) -> Selection:
 def _result(value: Value, scope: Scope, site: CallSite) -> Port:
     if value in scope.left:
         raise scope.left[value]
-    if str(element_of(value)) not in (*RESULT_TYPES, "i1"):
-        raise Declined(f"no kernel has a result of {element_of(value)}")
     port = scope.kernel.give(value, scope.fused[value])
     if port.folding and not site.can_unfold(port.folding):
         raise Declined("the dynamic sizes of its result are not at hand where the kernel is called")

@@ -53,8 +53,9 @@ class Sizes:
 
     def number(self, value: int | Value) -> Size | None:
         """An integer's value. An `i1` is 0 or 1."""
-        constant = value if isinstance(value, int) else ops.constant_integer(value)
-        if constant is not None:
+        if isinstance(value, int):
+            return Size(value)
+        if (constant := ops.constant_integer(value)) is not None:
             return Size(constant)
         return self._resolved(self._numbers[value]) if value in self._numbers else None
 

@@ -11,6 +11,7 @@ from mlir.dialects import linalg
 
 from gemmc.dialect.definition import Value
 from gemmc.passes.linalg.labels import Label, Labels, extent_of, joined, reshaped
+from gemmc.passes.linalg.ops import is_tensor_or_scalar
 from gemmc.passes.linalg.remarks import Declined
 from gemmc.passes.linalg.size import ONE, Shape, Size
 
@@ -31,15 +32,17 @@ class Structured:
 
     @staticmethod
     def of(op: Any) -> Structured | None:
-        """None for any other op, and for one on memrefs."""
+        """None for any other op, and for one on memrefs or sparse tensors."""
         if isinstance(op, ir.Block) or not op.operation.name.startswith("linalg."):
             return None
         attribute = linalg.get_indexing_maps(op)
-        if attribute is None or not len(op.results):
+        if attribute is None or not all(map(is_tensor_or_scalar, op.operands)):
             return None
         maps = [each.value for each in attribute]
         subscripts = tuple(tuple(map(_subscript, each.results)) for each in maps)
-        return Structured(op, tuple(op.operands), subscripts, maps[0].n_dims)
+        return (
+            Structured(op, tuple(op.operands), subscripts, maps[0].n_dims) if op.results else None
+        )
 
     @property
     def body(self) -> ir.Block:

@@ -92,7 +92,7 @@ def _in_body(op: Any, operands: tuple[Term, ...], loops: Labels, sizes: Sizes) -
             size, loop = stretch
             if sizes.number(size) == extent_of(loops[loop]):
                 return Position(loops[loop])
-        case "tensor.extract" if isinstance(operands[0], Read):
+        case "tensor.extract" if isinstance(operands[0], Read) and ops.is_tensor(op.operands[0]):
             return _extracted(op, operands[1:], sizes)
     return None
 
@@ -113,13 +113,15 @@ def opened(term: Read, sizes: Sizes) -> Term | None:
     """The same element in terms of what its op reads; None if the op is no elementwise one."""
     op: Any = term.value.owner
     name = ops.name_of(op)
+    if not name or not all(map(ops.is_tensor_or_scalar, [term.value, *op.operands])):
+        return None
     if name == "arith.constant":
         value = op.attributes["value"]
         if isinstance(value, ir.DenseElementsAttr) and value.is_splat:
             return Constant(value.get_splat_value())
         return None if isinstance(op.results[0].type, ir.ShapedType) else Constant(value)
-    if name in ops.RESHAPES and ops.is_tensor(source := op.operands[0]):
-        return Read(source, reshaped(term.labels, sizes.shape(source)))
+    if name in ops.RESHAPES:
+        return Read(op.operands[0], reshaped(term.labels, sizes.shape(op.operands[0])))
     if name == "tensor.splat":
         return Read(op.operands[0])
     if name == "tensor.extract":

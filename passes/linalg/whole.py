@@ -89,7 +89,7 @@ def _finish(function: ir.OpView, scope: Scope) -> Kernel:
         if any(part):
             write(kernel.function, key, part)
     if error := refusal(kernel):
-        raise error if isinstance(error, LocatedError) else Declined(str(error))
+        raise error
     return kernel
 
 

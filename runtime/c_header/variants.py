@@ -24,10 +24,12 @@ def variant_table(
         capability = variant.target.removeprefix("sm_").removesuffix("a")
         values = (p.value for n in variant.launches for p in n.parameters if isinstance(p, Scalar))
         needs_counters = any("counters" in names_in(value) for value in values)
+        cubin = f"{stem}_cubin" if variant.cubin else "NULL"
+        steps = f"{stem}_steps" if variant.launches else "NULL"
         rows.append(
             f"{{{int(capability)}, {int(variant.target.endswith('a'))}, {int(needs_counters)}, "
-            f"{len(variant.launches)}, {stem}_ptx, {f'{stem}_cubin' if variant.cubin else 'NULL'}, "
-            f"{f'{stem}_steps' if variant.launches else 'NULL'}, {stem}_refusal, {stem}_workspace}},"
+            f"{len(variant.launches)}, {stem}_ptx, {cubin}, {steps}, "
+            f"{stem}_refusal, {stem}_workspace}},"
         )
     yield _block(f"static const gemmc_variant {prefix}_variants[] =", rows) + ";"
 

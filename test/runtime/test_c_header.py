@@ -1,0 +1,116 @@
+"""`gemm-opt --emit=c`: what the header computes, whom it refuses, and that it builds."""
+
+import ctypes
+import itertools
+import os
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from support import tiny_kernels
+from support.c_programs import compile_c, cuda_include, library
+from support.tools import EXAMPLE, run_tool
+
+from gemmc.runtime import Kernel
+from gemmc.runtime.c_header import c_header, syntax
+from gemmc.runtime.description import Assumption
+from gemmc.runtime.errors import Error
+from gemmc.runtime.expressions import Expressions
+
+HERE = Path(__file__).parent
+EXPRESSIONS = [
+    *(f"a {sign} b" for sign in ("+", "-", "*", "//", "%", "==", "!=", "<", "<=", ">", ">=")),
+    *("-a", "not a", "a and b", "a or b", "a or b or 5", "a and b and 5", "b and a // b"),
+    *("not b or a % b", "-3 < a <= b", "min(a, b, 2)", "max(a, b)", "ceildiv(a, b)"),
+    "(a < b) * 4294967296 + (a == b)",
+]
+
+
+def test_expressions_mean_what_they_do_in_python(tmp_path):
+    cases = (f"case {i}: return {syntax.expression(e, str)};" for i, e in enumerate(EXPRESSIONS))
+    source = f"""{c_header(Kernel(tiny_kernels.axpy()))}
+        static int64_t value(gemmc_call *call, int i, int64_t a, int64_t b) {{
+          switch (i) {{ {" ".join(cases)} default: return 0; }}
+        }}
+        int evaluate(int i, int64_t a, int64_t b, int64_t *result) {{
+          gemmc_call call = {{NULL, 0, 0, 0, 0, {{CUDA_SUCCESS, NULL}}}};
+          *result = value(&call, i, a, b);
+          return (int)call.status.code;
+        }}"""
+    evaluate, result = library(tmp_path, source, "-O1").evaluate, ctypes.c_int64()
+    numbers = [0, 1, -1, 2, 7, -7, 2**31, 2**32 + 1, -(2**62) - 1, 2**63 - 1]
+    for (i, text), a, b in itertools.product(enumerate(EXPRESSIONS), numbers, numbers):
+        failed = evaluate(i, ctypes.c_int64(a), ctypes.c_int64(b), ctypes.byref(result))
+        try:
+            (wanted,) = Expressions([text], "ab")({"a": a, "b": b})
+        except Error:
+            wanted = 2**63
+        assert bool(failed) == (not -(2**63) <= wanted < 2**63), (text, a, b)
+        assert failed or result.value == wanted, (text, a, b)
+
+
+@pytest.mark.parametrize("compiler", [("cc", "-std=c99"), ("c++", "-xc++")], ids=["C", "C++"])
+def test_names_stay_names(tmp_path, compiler):
+    if not shutil.which(compiler[0]):
+        pytest.skip(f"needs {compiler[0]}")
+    names = ["int", '*/ "??/\n#error é', "int", "$x\\"]
+    guard = (Assumption("arg1_size0", '{arg1} */ " \\'),)
+    program = tiny_kernels.axpy(tiny_kernels.axpy_variant(guard=guard))
+    own = program.signature
+    *arguments, result = (
+        replace(each, name=name)
+        for each, name in zip(own.arguments + own.results, names, strict=True)
+    )
+    signature = replace(own, arguments=tuple(arguments), results=(result,))
+    header = c_header(Kernel(replace(program, name="0 */\n#error", signature=signature)))
+    (tmp_path / "odd.c").write_text(
+        f"{header}void use(void) {{ gemmc_0_____error_load(NULL, 0); }}\n"
+    )
+    assert header.isascii()
+    compile_c(tmp_path, "-fsyntax-only", "odd.c", compiler=compiler)
+
+
+def test_what_a_header_cannot_hold_is_refused():
+    with pytest.raises(Error, match="a table of problems"):
+        c_header(Kernel(tiny_kernels.axpy_table()))
+    with pytest.raises(Error, match="9 variants; a C header takes up to 8"):
+        c_header(Kernel(tiny_kernels.axpy(*[tiny_kernels.axpy_variant()] * 9)))
+    with pytest.raises(Error, match=re.escape("below 2^63")):
+        c_header(Kernel(tiny_kernels.axpy(tiny_kernels.axpy_variant(workspace_bytes=str(2**63)))))
+    with pytest.raises(Error, match="takes a compiled kernel; got str"):
+        c_header("k.gemm")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param(["-p", "support.fake_driver"], id="fake"),
+        pytest.param([], id="real", marks=pytest.mark.gpu),
+    ],
+)
+def test_headers_and_the_example_on_a_driver(options):
+    cuda_include()
+    command = [sys.executable, "-m", "pytest", "-q", *options, HERE / "c_header_cases.py"]
+    paths = filter(None, [str(HERE.parent), os.environ.get("PYTHONPATH")])
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
+    run = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+
+
+@pytest.mark.gpu
+def test_the_example_runs_as_a_program_of_its_own(tmp_path):
+    from gemmc.frontend.compiler import local_target
+
+    options = [f"--target={local_target()}", "--emit=c", "-o", tmp_path / "linear_gelu.h"]
+    assert run_tool("gemm-opt", EXAMPLE, *options).returncode == 0
+    driver = Path(re.search(r"/\S*libcuda\.so\S*", Path("/proc/self/maps").read_text())[0])
+    compile_c(
+        tmp_path, "-O2", EXAMPLE.with_suffix(".c"), driver, f"-Wl,-rpath,{driver.parent}", "-lm"
+    )
+    for sizes in ("1024 768 256", "33 21 19"):
+        run = subprocess.run([tmp_path / "a.out", *sizes.split()], capture_output=True, text=True)
+        assert "PASS" in run.stdout, run.stdout + run.stderr
