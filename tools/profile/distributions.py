@@ -35,7 +35,7 @@ class Distribution:
         """Elements of `dtype`, or for a packed type the bits of each in a byte of its own."""
         count = math.prod(shape)
         if self.kind == "identity":
-            numbers = np.eye(*shape[-2:]).ravel()
+            numbers = np.eye(shape[-2], shape[-1]).ravel()
         elif self.kind == "sequential":
             numbers = self.parameters[0] + self.parameters[1] * np.arange(count)
         else:

@@ -51,14 +51,23 @@ def read_table(path: str) -> list[tuple[str, list[str]]]:
     separator = max(_SEPARATORS, key=first.count)
     if separator not in first and " " in first.strip():
         return [(where, line.split()) for where, line in lines]
-    rows = []
-    for where, line in lines:
-        try:
-            (cells,) = csv.reader([line], delimiter=separator, skipinitialspace=True)
-        except csv.Error as error:
-            raise Error(f"{where}: {error}") from None
-        rows.append((where, [cell.strip() for cell in cells]))
-    return rows
+    reader = csv.reader((line for _, line in lines), delimiter=separator, skipinitialspace=True)
+    try:
+        return [(lines[reader.line_num - 1][0], [x.strip() for x in cells]) for cells in reader]
+    except csv.Error as error:
+        raise Error(f"{lines[reader.line_num - 1][0]}: {error}") from None
+
+
+def one_value(cell: str, is_real: bool) -> str:
+    """A comma in a cell belongs to a number, as a spreadsheet writes it, and never makes a list."""
+    in_thousands = re.fullmatch(r"-?[1-9]\d{0,2}(,\d{3})+", cell)
+    if in_thousands and not is_real:
+        return cell.replace(",", "")
+    if is_real and not in_thousands and re.fullmatch(r"-?\d+,\d+", cell):
+        return cell.replace(",", ".")
+    if "," in cell:
+        raise Error(f"'{cell}' could mean several things; write one value, without a comma")
+    return cell
 
 
 def read_patterns(path: str) -> list[str]:

@@ -80,16 +80,16 @@ def _source(operation: str, product: Product, point: Point, shapes: tuple[Sizes,
     count = next((k for k in depths if k % per_byte), None)
     if count and len(depths) > 1:
         raise NoKernel(f"in a group of packed operands, each K must be a multiple of {per_byte}")
-    kinds = tuple((name, type(value)) for name, value in numbers.items())
+    kinds = tuple((name, isinstance(value, int)) for name, value in numbers.items())
     mlir = _mlir(product, shapes[0].batch > 1, kinds, count)
     return Source("gemm_grouped" if operation == GROUPED else "gemm", mlir, numbers=numbers)
 
 
 @lru_cache(maxsize=256)
 def _mlir(
-    product: Product, is_batched: bool, numbers: tuple[tuple[str, type], ...], count: int | None
+    product: Product, is_batched: bool, numbers: tuple[tuple[str, bool], ...], count: int | None
 ) -> str:
-    """`count` fixes a K that ends inside a byte."""
+    """`numbers` says which factors are integers. `count` fixes a K that ends inside a byte."""
     types, block = product.types, product.block
     m, n, k = EXAMPLE_SIZES.m, EXAMPLE_SIZES.n, count or EXAMPLE_SIZES.k
     batch = (EXAMPLE_SIZES.batch,) * is_batched
@@ -121,7 +121,9 @@ def _mlir(
         example("f32", (*batch, -(-extent // block[side]), -(-k // block[2]))) if block else None
         for side, extent in enumerate((m, n))
     ]
-    factors = {"alpha": None, "beta": None} | {name: kind(1) for name, kind in numbers}
+    factors = {"alpha": None, "beta": None} | {
+        name: 1 if is_int else 1.0 for name, is_int in numbers
+    }
     arrays = array("A", m, depths[0]), array("B", depths[1], n), *scales
     c = array("C", m, n) if factors["beta"] else None
     return traced_mlir(jit(gemm).specialize(*arrays, c, **factors, out=array("D", m, n)))

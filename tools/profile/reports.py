@@ -55,6 +55,8 @@ class Reports:
         for operation in operations:
             for path in filter(None, (self._csv_path(operation), self._junit_path(operation))):
                 check_writable(path)
+            if self._appends(path := self._csv_path(operation)):
+                _continuation(path, csv_header(operation, options))
 
     def add(self, row: Row) -> None:
         if path := self._csv_path(row.operation):
@@ -70,11 +72,14 @@ class Reports:
         output = self._options.junit_output
         return output and f"{_cut(_cut(output, '.xml'), '.junit')}.{operation}.junit.xml"
 
+    def _appends(self, path: str) -> bool:
+        return self._options.append and os.path.isfile(path) and os.path.getsize(path) > 0
+
     def _add_to_csv(self, path: str, row: Row) -> None:
         options, start, mode = self._options, "", "ab"
         if path not in self.written:
             start = csv_header(row.operation, options)
-            if options.append and os.path.isfile(path) and os.path.getsize(path):
+            if self._appends(path):
                 start = _continuation(path, start)
             else:
                 mode = "wb"

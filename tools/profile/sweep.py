@@ -29,7 +29,7 @@ from gemmc.tools.profile.rows import FIRST_COLUMNS, LAST_COLUMNS
 from gemmc.tools.profile.tensors import ANY, Tensor, admits
 from gemmc.tools.profile.values import NoKernel, check_count, suggestion, warn
 
-_NAME_COLUMNS = ("operation", "kernel", "kernels", "kernel_name", "name", "operation_name")
+_NAME_COLUMNS = ("operation", "kernel", "kernels", "kernel_name", "name", "procedural_name")
 # A report may serve as a test list, and these say nothing of what to run.
 _RESULT_COLUMNS = {normal(column) for column in (*FIRST_COLUMNS, *LAST_COLUMNS)}
 _NEUTRAL = {"batch_count": 1, "split_k_slices": 1, "split_k_mode": "serial"}
@@ -145,7 +145,8 @@ def _read_test_list(options: Options) -> list[_Space]:
             sweep = dict(options.sweep)
             for name in texts.keys() & ARGUMENTS.keys():
                 with lists.located(name):
-                    sweep[name] = parse_argument(name, texts[name], options.seed)
+                    text = lists.one_value(texts[name], is_real=name in ("alpha", "beta"))
+                    sweep[name] = parse_argument(name, text, options.seed)
         spaces.append(_Space([texts.get("kernel", "")], sweep, where))
     return spaces
 

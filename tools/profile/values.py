@@ -59,7 +59,7 @@ def boolean(text: str) -> bool:
 
 
 def integer(text: str, least: int = 0) -> int:
-    if not re.fullmatch(r"\+?[0-9]{1,10}(\.0*)?", text.strip()) or not (
+    if not re.fullmatch(r"\+?[0-9]{1,10}(\.00?)?", text.strip()) or not (
         least <= float(text) <= MAX_INTEGER
     ):
         raise Error(f"expected a whole number from {least} to {MAX_INTEGER}; got '{text}'")
