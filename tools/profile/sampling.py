@@ -58,7 +58,7 @@ class Sample:
         return bool(self._indices)
 
     def __str__(self) -> str:
-        return " and ".join(f"{len(each)} of {name}" for name, each in self._indices.items())
+        return "a sample of " + " ".join(f"{name}={len(x)}" for name, x in self._indices.items())
 
     def of(self, arrays: list[Any], first: int = 0) -> list[Any]:
         """`first` is the position of the first array among the arguments and the results."""

@@ -93,10 +93,10 @@ def summary(rows: Sequence[Row]) -> Table:
     results = list(results_of(rows))
     is_timed = any(result.ours.gflops for result in results)
     has_peer = any(result.ratio for result in results)
-    table = Table(
-        "MxNxK", "A x B -> D", "Best config", "Check", box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0)
-    )
-    for title in ("us", "TFLOP/s", "Roofline") * is_timed + ("vs cuBLAS",) * has_peer:
+    table = Table(box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0), show_edge=False)
+    for title in ("MxNxK", "A x B -> D", "Best config", "Check"):
+        table.add_column(title, overflow="fold")
+    for title in ("us", "TFLOP/s", "Roofline") * is_timed + ("vs\ncuBLAS",) * has_peer:
         table.add_column(title, justify="right")
     for result in results:
         row, ratio = result.ours, result.ratio

@@ -121,7 +121,7 @@ def fitted(source: Source, shapes: Sequence[Sizes]) -> tuple[str, Workload]:
     found = alignments(function)
     for sizes in set(shapes):
         for index, (parameter, shape) in enumerate(parameters(function, sizes)):
-            if shape and math.prod(shape[:-1]) > 1:
+            if shape and len(shape) > 1:
                 found[index] = math.gcd(found[index], shape[-1] * DTYPES[parameter.dtype].bytes)
     return _aligned(source.mlir, tuple(found))
 
