@@ -24,6 +24,7 @@ from gemmc.frontend.repacking import (
     packed,
     reinterpreted,
     transposed,
+    with_array_operations,
 )
 from gemmc.runtime.weights import INTERLEAVED_RUN, Encoding, Weight
 
@@ -43,7 +44,7 @@ def load_weight(format: str, **tensors: Any) -> Weight:
     if not isinstance(format, str) or format not in _FORMATS:
         raise error_here(f"unknown weight format {format!r}; they are {', '.join(_FORMATS)}")
     read, names = _FORMATS[format]
-    return read(Tensors(format, names, tensors))
+    return with_array_operations(lambda given: read(Tensors(format, names, given)), tensors)
 
 
 def _gptq(tensors: Tensors, zero_offset: int) -> Weight:

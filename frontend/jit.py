@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, overload
 
@@ -63,6 +64,10 @@ class Jitted:
         return str(getattr(self, "__qualname__", self._name))
 
     def __call__(self, /, *args: Any, out: Any = None, stream: Any = None, **kwargs: Any) -> Any:
+        if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
+            from gemmc.frontend.torch_backend.jitted import call_in_graph
+
+            return call_in_graph(self, args, kwargs, out, stream)
         if is_recording():
             if out is not None or stream is not None:
                 raise error_here("out= and stream= belong to the outermost jitted call")

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
-from gemmc.runtime.arrays import ArrayView, view_of
+from gemmc.runtime.arrays import ArrayView, library_of, view_of
 from gemmc.runtime.arrays.layout import as_bytes, dense_strides
 
 
@@ -18,23 +16,15 @@ def byte_view(view: ArrayView, axis: int) -> tuple[ArrayView, bool]:
     return seen, in_place is None
 
 
-def bytes_along(array: Any, axis: int) -> Any:
+def bytes_along(array: Any, axis: int, stream: int | None = None) -> Any:
     """An integer array as its bytes, laid along `axis`. Only wide, strided ones are copied."""
-    view = view_of(array)
+    view, library = view_of(array), library_of(array)
     if as_bytes(view, axis) is None:
         dense = _innermost(view, axis)
-        copy, _ = view.library.empty(dense.dtype, dense.shape, dense.strides, dense.device, None)
-        copy[...] = array
-        array, view = copy, dense
-    seen, _ = byte_view(view, axis)
-    if isinstance(array, np.ndarray):
-        last = array.swapaxes(axis, -1)
-        return last.view(np.uint8).swapaxes(axis, -1)
-    import torch
-
-    start = array.storage_offset() * array.element_size()
-    result = array.new_empty(0, dtype=torch.uint8)
-    return result.set_(array.untyped_storage(), start, seen.shape, seen.strides)
+        copy, _ = library.empty(dense.dtype, dense.shape, dense.strides, dense.device, stream)
+        library.assign(copy, array, stream)
+        view = view_of(copy)
+    return library.restrided(byte_view(view, axis)[0])
 
 
 def _innermost(view: ArrayView, axis: int) -> ArrayView:

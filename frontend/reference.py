@@ -15,7 +15,7 @@ from gemmc.frontend.labels import block_count
 from gemmc.frontend.packing import bytes_along
 from gemmc.frontend.placement import Placement
 from gemmc.frontend.specialization import Specialization
-from gemmc.runtime.arrays import view_of
+from gemmc.runtime.arrays import library_of, view_of
 from gemmc.runtime.description import Parameter
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
@@ -75,9 +75,4 @@ def _result(tensor: Array, placement: Placement, dtype: str, like: Any) -> Any:
     order = _memory_order(placement)
     unfolded = np.reshape(tensor, [placement.shape[axis] for axis in order])
     result = np.array(unfolded.transpose(np.argsort(order)), DTYPES[dtype].numpy, order="C")
-    if isinstance(like, np.ndarray):
-        return result
-    import torch
-
-    bits = torch.from_numpy(result.view(f"i{result.itemsize}"))
-    return bits.view(DTYPES[dtype].torch).to(like.device)
+    return library_of(like).from_numpy(result, view_of(like).device)

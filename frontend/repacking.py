@@ -2,16 +2,38 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from gemmc.frontend.packing import bytes_along
 from gemmc.frontend.placement import row_major
-from gemmc.runtime.arrays import view_of
+from gemmc.runtime.arrays import is_array, library_of, view_of
 from gemmc.runtime.arrays.layout import MAX_ALIGNMENT
 from gemmc.runtime.dtypes import DTYPES
-from gemmc.runtime.weights import INTERLEAVED_ORDER, INTERLEAVED_RUN
+from gemmc.runtime.weights import INTERLEAVED_ORDER, INTERLEAVED_RUN, Weight
+
+
+def with_array_operations(
+    repack: Callable[[Mapping[str, Any]], Weight], tensors: Mapping[str, Any]
+) -> Weight:
+    """What follows is written for NumPy and PyTorch. Other arrays go through NumPy, and back."""
+    arrays = {name: value for name, value in tensors.items() if is_array(value)}
+    first = next(iter(arrays.values()), None)
+    if first is None or isinstance(first, np.ndarray) or hasattr(first, "is_meta"):
+        return repack(tensors)
+    library, device = library_of(first), view_of(first).device
+
+    def returned(values: Any) -> Any:
+        values = values.copy(order="K")
+        flat = view_of(library.from_numpy(values.ravel(order="K"), device))
+        return library.restrided(flat._replace(shape=values.shape, strides=view_of(values).strides))
+
+    on_host = {name: library_of(array).to_numpy(array) for name, array in arrays.items()}
+    weight = repack({**tensors, **on_host})
+    return replace(weight, arrays=tuple(map(returned, weight.arrays)))
 
 
 def transposed(array: Any) -> Any:

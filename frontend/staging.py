@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
-
-import numpy as np
 
 from gemmc.frontend.binding import Binding
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.packing import bytes_along
 from gemmc.frontend.placement import Placement, row_major
 from gemmc.runtime import Kernel
-from gemmc.runtime.arrays import ArrayView, view_of
+from gemmc.runtime.arrays import ArrayView, library_of, view_of
 from gemmc.runtime.devices import stream_handle
 from gemmc.runtime.shortcut import Lesson
 
@@ -37,17 +34,16 @@ class Caller:
             return self._kernel.run([seen[i] for i in self._positions], out_views, stream)
         values = [value.owner if isinstance(value, ArrayView) else value for value in seen]
         outs = None if out_views is None else [view.owner for view in out_views]
-        array = next(values[source.position] for source in self._sources if source.placement)
-        with _working_on(stream, array):
-            staged = [_stage(values[s.position], s.placement) for s in self._sources]
-            if outs is None:
-                return self._kernel(*staged, stream=stream)
-            pairs = list(zip(outs, self._results, strict=True))
-            targets = [_temporary(out) if placement.copied else out for out, placement in pairs]
-            self._kernel(*staged, out=targets, stream=stream)
-            for out, target in zip(outs, targets, strict=True):
-                if target is not out:
-                    out[...] = target
+        handle = None if stream is None else stream_handle(stream)
+        staged = [_stage(values[s.position], s.placement, handle) for s in self._sources]
+        if outs is None:
+            return self._kernel(*staged, stream=stream)
+        pairs = zip(outs, self._results, strict=True)
+        targets = [_temporary(out, handle) if placement.copied else out for out, placement in pairs]
+        self._kernel(*staged, out=targets, stream=stream)
+        for out, target in zip(outs, targets, strict=True):
+            if target is not out:
+                library_of(out).assign(out, target, handle)
         return outs[0] if len(outs) == 1 else tuple(outs)
 
 
@@ -63,7 +59,7 @@ def kernel_arguments(
             raise error_here(
                 "to tune for other rows, precompile needs arrays that it need not copy"
             )
-        return _stage(value.owner, placement)
+        return _stage(value.owner, placement, None)
 
     arguments = [staged(seen[source.position], source.placement) for source in binding.sources]
     return arguments, None if outs is None else list(map(staged, outs, binding.results))
@@ -90,24 +86,28 @@ def require_direct(binding: Binding, taker: str = "a compiled kernel") -> None:
         raise error_here(f"{advice} out= must be made contiguous")
 
 
-def _stage(array: Any, placement: Placement | None) -> Any:
+def _stage(array: Any, placement: Placement | None, stream: int | None) -> Any:
     if placement is None:
         return array
     if placement.packed_axis is not None:
-        array = bytes_along(array, placement.packed_axis)
+        array = bytes_along(array, placement.packed_axis, stream)
     if placement.expanded:
-        is_numpy = isinstance(array, np.ndarray)
-        array = (
-            np.broadcast_to(array, placement.shape) if is_numpy else array.expand(placement.shape)
-        )
+        array = _broadcast(array, placement.shape)
     if not placement.copied:
         return array
-    copy = _empty_like(array)
-    copy[...] = array
+    copy = _empty_like(array, stream)
+    library_of(array).assign(copy, array, stream)
     return copy
 
 
-def _temporary(out: Any) -> Any:
+def _broadcast(array: Any, shape: tuple[int, ...]) -> Any:
+    view = view_of(array)
+    own = [0 if n == 1 else stride for n, stride in zip(view.shape, view.strides, strict=True)]
+    strides = (0,) * (len(shape) - len(own)) + tuple(own)
+    return library_of(array).restrided(view._replace(shape=shape, strides=strides))
+
+
+def _temporary(out: Any, stream: int | None) -> Any:
     view = view_of(out)
     if not view.library.is_writable(out):
         raise error_here("out= is read-only; pass a writable array")
@@ -115,24 +115,9 @@ def _temporary(out: Any) -> Any:
         raise error_here(
             f"out= has strides {view.strides}, so its elements overlap; each needs its own memory"
         )
-    return _empty_like(out)
+    return _empty_like(out, stream)
 
 
-def _empty_like(array: Any) -> Any:
+def _empty_like(array: Any, stream: int | None) -> Any:
     view = row_major(view_of(array))
-    return view.library.empty(view.dtype, view.shape, view.strides, view.device, None)[0]
-
-
-def _working_on(stream: Any, array: Any) -> AbstractContextManager[Any]:
-    """Puts the copies on the kernel's stream."""
-    device = view_of(array).device
-    if stream is None or device is None:
-        return nullcontext()
-    import torch
-
-    handle = stream_handle(stream)
-    chosen = (
-        torch.cuda.ExternalStream(handle, device) if handle else torch.cuda.default_stream(device)
-    )
-    context: AbstractContextManager[Any] = torch.cuda.stream(chosen)
-    return context
+    return view.library.empty(view.dtype, view.shape, view.strides, view.device, stream)[0]

@@ -10,6 +10,7 @@ import numpy as np
 
 from gemmc.runtime import placing
 from gemmc.runtime.arrays import ArrayLibrary, ArrayView, view_of
+from gemmc.runtime.arrays.handover import run_in_order
 from gemmc.runtime.arrays.numpy_arrays import aligned_bytes
 from gemmc.runtime.bounded_cache import BoundedCache
 from gemmc.runtime.devices import Device, device_for
@@ -79,6 +80,20 @@ class Groups:
     def run(self, problems: Sequence[Sequence[Any]], stream: int | None) -> list[list[Any]]:
         """From each problem's arguments to its results."""
         members = read_members(self._planner, problems)
+
+        def run(views: Sequence[ArrayView]) -> list[Any]:
+            count = len(members[0].views)
+            ready = [
+                member._replace(views=list(views[index * count : (index + 1) * count]))
+                for index, member in enumerate(members)
+            ]
+            return [result for each in self._run(ready, stream) for result in each]
+
+        device_for(member.views[0] for member in members)
+        results = iter(run_in_order(run, [x for member in members for x in member.views], stream))
+        return [[next(results) for _ in member.plan.allocations] for member in members]
+
+    def _run(self, members: Sequence[Member], stream: int | None) -> list[list[Any]]:
         device = device_for(member.views[0] for member in members)
         first = members[0].views[0]
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from gemmc.runtime import files, grouping, kernel_file, placing
 from gemmc.runtime.arrays import ArrayView
+from gemmc.runtime.arrays.handover import run_in_order
 from gemmc.runtime.description import Program
 from gemmc.runtime.devices import device_for, gpu_of, stream_handle
 from gemmc.runtime.devices.gpu import Gpu
@@ -112,11 +114,7 @@ class Kernel:
             views += outputs
             plan = self._planner.plan(views)
             handle = None if stream is None else stream_handle(stream)
-            ordinal = views[0].device
-            if ordinal is None:
-                results = self._run_on_host_arrays(plan, views, numbers, handle)
-            else:
-                results = self._run_on_device_arrays(gpu_of(ordinal), plan, views, numbers, handle)
+            results = run_in_order(partial(self._launch, plan, numbers, handle), views, handle)
         except Error as error:
             raise type(error)(f"{self.name}: {error}") from None
         for view in outputs:
@@ -136,6 +134,17 @@ class Kernel:
         except Error as error:
             raise type(error)(f"{self.name}: {error}") from None
         return [each[0] if len(each) == 1 else tuple(each) for each in results]
+
+    def _launch(
+        self,
+        plan: Plan,
+        numbers: Sequence[int | float],
+        stream: int | None,
+        views: Sequence[ArrayView],
+    ) -> list[Any]:
+        if (ordinal := views[0].device) is None:
+            return self._run_on_host_arrays(plan, views, numbers, stream)
+        return self._run_on_device_arrays(gpu_of(ordinal), plan, views, numbers, stream)
 
     def _run_on_device_arrays(
         self,

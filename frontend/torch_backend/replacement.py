@@ -10,13 +10,15 @@ from typing import Any
 from torch._inductor import config
 from torch.fx import Node, map_arg
 
-from gemmc.frontend.torch_backend import background, nodes, op, products
+from gemmc.dialect.targets import DEFAULT_TARGET
+from gemmc.frontend.torch_backend import background, examples, nodes, op, products
 from gemmc.frontend.torch_backend.cut import users_of
 from gemmc.frontend.torch_backend.growth import Region
 from gemmc.frontend.torch_backend.nodes import Refusal, aten, example, type_name
-from gemmc.frontend.torch_backend.program import Program
+from gemmc.frontend.torch_backend.program import TENSOR, Program
 from gemmc.frontend.torch_backend.steps import Input, Step, frame_of, inputs_of
 from gemmc.frontend.tracing import Placeholder, Trace
+from gemmc.runtime.dtypes import dtype_of
 from gemmc.runtime.errors import Error
 
 _MAX_RESULTS = 4
@@ -37,16 +39,8 @@ class Replacement:
             raise Refusal(
                 f"the kernel would have more than {_MAX_INPUTS} inputs or {_MAX_RESULTS} results"
             )
-        shapes = [self._shape(read) for read in self._inputs]
-        forms = [
-            Placeholder(type_name(read.node), len(shape))
-            for read, shape in zip(self._inputs, shapes, strict=True)
-        ]
-        options = {"tune": True} if config.max_autotune or config.max_autotune_gemm else {}
         try:
-            graph = Trace(self._evaluate, forms, ()).graph()
-            self._program = Program(nodes.op_name(self._product), "t" * len(forms), graph, options)
-            self._program.result_shapes(shapes)
+            self._text = self._trace()
         except Error as error:
             raise Refusal(str(error)) from None
 
@@ -54,7 +48,7 @@ class Replacement:
         graph, product = self._product.graph, self._product
         with graph.inserting_before(product):
             tensors = [self._argument(read) for read in self._inputs]
-            call = self._call(op.RUN, str(self._program), tensors, [])
+            call = self._call(op.RUN, self._text, tensors, [])
             results = [self._call(operator.getitem, call, i) for i in range(len(self.results))]
         for step, result in zip(self.results, results, strict=True):
             if sizes := self.region.sizes[step.node]:
@@ -64,8 +58,19 @@ class Replacement:
             step.node.replace_all_uses_with(result)
         _erase_unused(self.region.sizes)
         if target := products.target_of(product):
-            _, function = op.load(str(self._program))
-            background.start(function, map_arg(tensors, example), target)
+            background.start(op.load(self._text)[1], map_arg(tensors, example), target)
+
+    def _trace(self) -> str:
+        """Also checks the program, as an error at its first call would be too late to leave it."""
+        tensors = [(example(read.node).dtype, self._shape(read)) for read in self._inputs]
+        forms = [Placeholder(dtype_of(dtype).name, len(shape)) for dtype, shape in tensors]
+        graph = Trace(self._evaluate, forms, ()).graph()
+        options = {"tune": True} if config.max_autotune or config.max_autotune_gemm else {}
+        text = str(Program(nodes.op_name(self._product), TENSOR * len(forms), graph, options))
+        program, function = op.load(text)
+        program.result_shapes([shape for _, shape in tensors])
+        examples.check(function, tensors, products.target_of(self._product) or DEFAULT_TARGET)
+        return text
 
     def _evaluate(self, *arguments: Any) -> tuple[Any, ...]:
         given = dict(zip(self._inputs, arguments, strict=True))

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gemmc.runtime.arrays.memory import elements
 from gemmc.runtime.arrays.view import ArrayView
 from gemmc.runtime.dtypes import DTYPES, dtype_of
 from gemmc.runtime.errors import Error
@@ -24,20 +25,25 @@ def aligned_bytes(count: int, remainder: int = 0) -> np.ndarray[Any, Any]:
     return padded[start : start + count]
 
 
+def element_strides(array: Any, address: int) -> tuple[int, ...]:
+    """Of an array that has its strides in bytes."""
+    dtype = dtype_of(array.dtype)
+    steps = [step for n, step in zip(array.shape, array.strides, strict=True) if n > 1]
+    if math.gcd(address, *steps) % dtype.bytes:
+        raise Error(
+            f"the {dtype} array's address and strides {array.strides} must be multiples of "
+            f"its {dtype.bytes}-byte elements; pass a copy"
+        )
+    return tuple(step // dtype.bytes for step in array.strides)
+
+
 class NumPyArrays:
     def view(self, array: Any) -> ArrayView:
         if hasattr(array, "mask"):
             raise Error("a masked array's mask would be lost; pass array.filled(...)")
-        dtype = dtype_of(array.dtype)
         address = array.ctypes.data if array.size else 0
-        steps = [step for n, step in zip(array.shape, array.strides, strict=True) if n > 1]
-        if math.gcd(address, *steps) % dtype.bytes:
-            raise Error(
-                f"the {dtype} array's address and strides {array.strides} must be multiples of "
-                f"its {dtype.bytes}-byte elements; pass a copy"
-            )
-        strides = tuple(step // dtype.bytes for step in array.strides)
-        return ArrayView(dtype.name, array.shape, strides, address, None, array, self)
+        dtype, strides = dtype_of(array.dtype).name, element_strides(array, address)
+        return ArrayView(dtype, array.shape, strides, address, None, array, self)
 
     def is_writable(self, array: Any) -> bool:
         return bool(array.flags.writeable)
@@ -64,3 +70,12 @@ class NumPyArrays:
 
     def to_numpy(self, array: Any) -> np.ndarray[Any, Any]:
         return np.asarray(array)
+
+    def from_numpy(self, values: np.ndarray[Any, Any], device: int | None) -> Any:
+        return values
+
+    def restrided(self, view: ArrayView) -> Any:
+        return elements(view).view(DTYPES[view.dtype].numpy)
+
+    def assign(self, target: Any, source: Any, stream: int | None) -> None:
+        target[...] = source

@@ -82,6 +82,22 @@ class TorchArrays:
         bits = array.detach().cpu().view(_TORCH_TYPES[f"i{dtype.bits}"])
         return np.asarray(bits.numpy().view(dtype.numpy))
 
+    def from_numpy(self, values: np.ndarray[Any, Any], device: int | None) -> Any:
+        bits = torch.from_numpy(values.view(f"i{values.itemsize}"))
+        return bits.view(dtype_of(values.dtype).torch).to("cpu" if device is None else device)
+
+    def restrided(self, view: ArrayView) -> Any:
+        array = view.owner.new_empty(0, dtype=_TORCH_TYPES[view.dtype])
+        start = view.owner.storage_offset() * view.owner.element_size() // array.element_size()
+        return array.set_(view.owner.untyped_storage(), start, view.shape, view.strides)
+
+    def assign(self, target: Any, source: Any, stream: int | None) -> None:
+        if stream is None or not target.is_cuda:
+            target.copy_(source)
+            return
+        with torch.cuda.stream(_torch_stream(stream, target.device)):
+            target.copy_(source)
+
 
 @functools.cache
 def _allocator(dtype: str) -> Callable[[Shape, Shape, int], Any]:

@@ -49,6 +49,19 @@ class ArrayLibrary(Protocol):
     def to_numpy(self, array: Any) -> np.ndarray[Any, Any]: ...
 
 
+class CopyingLibrary(ArrayLibrary, Protocol):
+    """What a call needs of a library when a kernel cannot take an array as it is."""
+
+    def restrided(self, view: ArrayView) -> Any:
+        """An array that starts where the view's owner does, of the view's type and layout."""
+
+    def assign(self, target: Any, source: Any, stream: int | None) -> None:
+        """Copies between arrays of one type and shape."""
+
+    def from_numpy(self, values: np.ndarray[Any, Any], device: int | None) -> Any:
+        """The values are row-major, and the result may share their memory."""
+
+
 class TensorLibrary(ArrayLibrary, Protocol):
     """A library whose arrays a `Shortcut` may read, through the attributes of a PyTorch tensor."""
 

@@ -81,6 +81,7 @@ captures = {}
 """For each stream that is being captured, the capture's number and the launches so far."""
 graphs = {}
 events = {}
+event_streams = {}
 handles = itertools.count(0x1000)
 clock = [0.0]
 
@@ -372,7 +373,18 @@ def cuEventCreate(event, flags):
 
 @export(pointer, pointer)
 def cuEventRecord(event, stream):
-    events[event] = clock[0]
+    events[event], event_streams[event] = clock[0], stream or 0
+
+
+@export(pointer, pointer, c_uint)
+def cuStreamWaitEvent(stream, event, flags):
+    log.append(("wait", (stream or 0, event_streams[event])))
+
+
+@export(pointer, unsafe_in_capture=True)
+def cuEventSynchronize(event):
+    if threading.current_thread() is threading.main_thread():
+        log.append(("synchronize", event_streams[event]))
 
 
 @export(pointer, pointer, pointer)
@@ -425,6 +437,17 @@ def cuMemcpyHtoDAsync(device, host, size, stream):
 @export(c_uint64, c_uint64, c_size_t, pointer)
 def cuMemcpyDtoDAsync(destination, source, size, stream):
     ctypes.memmove(host_address(destination, size), host_address(source, size), size)
+
+
+@export(pointer, pointer)
+def cuMemcpy2DAsync(request, stream):
+    fields = read(request, c_uint64, 16)
+    (source, source_pitch), (target, target_pitch) = (fields[4:7:2], fields[11:14:2])
+    width, height = fields[14:]
+    assert min(source_pitch, target_pitch) >= width
+    for row in range(height):
+        to, start = target + row * target_pitch, source + row * source_pitch
+        ctypes.memmove(host_address(to, width), host_address(start, width), width)
 
 
 @export(c_uint64, ctypes.c_ubyte, c_size_t, pointer)

@@ -33,11 +33,14 @@ def compiled(device):
 @pytest.fixture
 def evaluated(device, monkeypatch):
     """On the CPU, NumPy evaluates each kernel's IR, which spares its compile."""
-    from gemmc.frontend.torch_backend import op, program
+    from gemmc.frontend.torch_backend import op
 
+    def load(text):
+        program, function = real(text)
+        evaluate = partial(function.reference)
+        evaluate.specialize, evaluate._kernels = function.specialize, function._kernels
+        return program, evaluate
+
+    real = op.load
     if device == "cpu":
-        jitted = program.Program.jitted
-        monkeypatch.setattr(program.Program, "jitted", lambda self: jitted(self).reference)
-    op.load.cache_clear()
-    yield
-    op.load.cache_clear()
+        monkeypatch.setattr(op, "load", load)

@@ -210,6 +210,7 @@ def test_a_gate_over_two_weights_is_one_kernel_that_can_save_both_products(fuse)
 NO_GATES = {
     "halves that never meet": lambda h: [half.relu() for half in h.chunk(2, -1)],
     "halves of the rows": lambda h: h[:, :4] * h[:, 4:],
+    "halves cut in two ways": lambda h: h[..., ::2] * h[..., :24],
     "thirds": lambda h: h[..., :16] * h[..., 16:32],
     "overlapping": lambda h: h[..., 1:25] * h[..., :24],
     "halves of each head": lambda h: torch.mul(*h.view(2, 8, 2, 24).chunk(2, -1)),

@@ -1,0 +1,86 @@
+"""CuPy's arrays, which always live on a GPU."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import cupy
+import numpy as np
+
+from gemmc.runtime.arrays.numpy_arrays import element_strides
+from gemmc.runtime.arrays.view import ArrayView
+from gemmc.runtime.dtypes import DTYPES, dtype_of
+
+
+class CuPyArrays:
+    def view(self, array: Any) -> ArrayView:
+        address = array.data.ptr if array.size else 0
+        strides = element_strides(array, address)
+        dtype = dtype_of(array.dtype).name
+        return ArrayView(dtype, array.shape, strides, address, array.device.id, array, self)
+
+    def is_writable(self, array: Any) -> bool:
+        return True
+
+    def mark_written(self, array: Any) -> None:
+        """CuPy keeps no record of writes."""
+
+    def current_stream(self, device: int) -> int:
+        return int(cupy.cuda.get_current_stream(device).ptr)
+
+    def empty(
+        self,
+        dtype: str,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        device: int | None,
+        stream: int | None,
+    ) -> tuple[Any, int]:
+        # The pool hands freed memory on in the order of the stream that it was taken on.
+        with _working_on(device, stream):
+            memory = cupy.cuda.alloc(math.prod(shape) * DTYPES[dtype].bytes)
+            return _array(memory, dtype, shape, strides), 0 if 0 in shape else memory.ptr
+
+    def restrided(self, view: ArrayView) -> Any:
+        with view.owner.device:
+            return _array(view.owner.data, view.dtype, view.shape, view.strides)
+
+    def assign(self, target: Any, source: Any, stream: int | None) -> None:
+        with _working_on(target.device.id, stream):
+            _bits(target)[...] = _bits(source)
+
+    def to_numpy(self, array: Any) -> np.ndarray[Any, Any]:
+        return np.asarray(_bits(array).get().view(array.dtype))
+
+    def from_numpy(self, values: np.ndarray[Any, Any], device: int | None) -> Any:
+        with cupy.cuda.Device(device):
+            return cupy.asarray(_bits(values)).view(values.dtype)
+
+
+def _array(memory: Any, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+    element = DTYPES[dtype]
+    return cupy.ndarray(shape, element.numpy, memory, tuple(s * element.bytes for s in strides))
+
+
+def _bits(array: Any) -> Any:
+    """CuPy holds more types than its kernels can copy."""
+    return array.view(f"u{array.itemsize}")
+
+
+@contextmanager
+def _working_on(device: int | None, stream: int | None) -> Iterator[None]:
+    with cupy.cuda.Device(device):
+        current = cupy.cuda.get_current_stream()
+        with current if stream in (None, current.ptr) else _stream_of(stream):
+            yield
+
+
+def _stream_of(handle: int | None) -> Any:
+    # Its successor, `Stream.from_external`, is new in CuPy 14.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return cupy.cuda.ExternalStream(handle)

@@ -1,0 +1,190 @@
+"""The arrays of any library that speaks DLPack, and the results that we hand to it."""
+
+from __future__ import annotations
+
+import copy
+import math
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gemmc.runtime.arrays import device_copies, dlpack
+from gemmc.runtime.arrays.events import Event, free_on
+from gemmc.runtime.arrays.layout import dense_strides
+from gemmc.runtime.arrays.memory import elements
+from gemmc.runtime.arrays.numpy_arrays import aligned_bytes
+from gemmc.runtime.arrays.view import ArrayView
+from gemmc.runtime.devices import gpu_of
+from gemmc.runtime.devices.driver import call
+from gemmc.runtime.dtypes import DTYPES, dtype_of
+
+
+class DLPackArray:
+    """An array that gemmc made. Any library's `from_dlpack` takes it without a copy."""
+
+    def __init__(self, view: ArrayView, library: DLPackArrays, ready: Event | None = None) -> None:
+        """The view's owner is the memory. `library` is the one that the array is made for."""
+        self.shape, self.dtype = view.shape, DTYPES[view.dtype].numpy
+        self._view = view
+        self._library = library
+        self._ready = ready
+
+    def view(self) -> ArrayView:
+        return self._view._replace(owner=self, library=self._library)
+
+    def adopted(self, ready: Event | None) -> Any:
+        """The library's own array in the same memory, which holds its values after `ready`."""
+        self._ready = ready
+        return self._library.adopt(self)
+
+    def __repr__(self) -> str:
+        return f"<gemmc array {self._view.dtype}{list(self.shape)}>"
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        if self._view.device is not None:
+            raise TypeError(f"the array is on cuda:{self._view.device}, which NumPy cannot read")
+        values = elements(self._view).view(self.dtype)
+        return np.array(values, dtype) if copy else np.asarray(values, dtype)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.device_of(self._view)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        if copy or dl_device not in (None, self.__dlpack_device__()):
+            raise BufferError("a gemmc array is exported only where it is, and without a copy")
+        if self._ready and stream != -1:
+            self._ready.precede(stream or 0)
+        return dlpack.give(self._view, max_version)
+
+
+class DLPackArrays:
+    """DLPack tells nothing of a library's streams or allocator, so this assumes the least."""
+
+    is_mutable = True
+
+    def __init__(self, adopt: Callable[[DLPackArray], Any] | None) -> None:
+        self._adopt = adopt
+        self._original = self
+        self._made: list[object] | None = None
+
+    @classmethod
+    def of(cls, array: Any) -> DLPackArrays:
+        """Results go through the `from_dlpack` of the array's namespace or package, if any."""
+        package = sys.modules.get(type(array).__module__.partition(".")[0])
+        namespace = array.__array_namespace__() if hasattr(array, "__array_namespace__") else None
+        return cls(getattr(namespace or package, "from_dlpack", None))
+
+    def collecting(self, made: list[object]) -> DLPackArrays:
+        """The same library, which also lists every array that it makes in `made`."""
+        library = copy.copy(self)
+        library._made = made
+        return library
+
+    def view(self, array: Any) -> ArrayView:
+        return array.view() if isinstance(array, DLPackArray) else self.take(array, 0).view
+
+    def take(self, array: Any, stream: int) -> dlpack.Import:
+        return dlpack.take(array, self, stream)
+
+    def adopt(self, array: DLPackArray) -> Any:
+        return array if self._adopt is None else self._adopt(array)
+
+    def is_writable(self, array: Any) -> bool:
+        if isinstance(array, DLPackArray):
+            return True
+        return self.is_mutable and self.take(array, 0).is_writable
+
+    def mark_written(self, array: Any) -> None:
+        """DLPack has no word for it."""
+
+    def current_stream(self, device: int) -> int:
+        return 0
+
+    def empty(
+        self,
+        dtype: str,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        device: int | None,
+        stream: int | None,
+    ) -> tuple[DLPackArray, int]:
+        size = math.prod(shape) * DTYPES[dtype].bytes
+        memory: object
+        if device is None:
+            memory = host = aligned_bytes(max(size, 1))
+            address = host.ctypes.data
+        else:
+            memory, address = self._allocate(max(size, 1), device, stream or 0)
+        address = address if size else 0
+        view = ArrayView(dtype, shape, strides, address, device, memory, self._original)
+        array = DLPackArray(view, self._original)
+        if self._made is not None:
+            self._made.append(array)
+        return array, address
+
+    def _allocate(self, size: int, device: int, stream: int) -> tuple[object, int]:
+        """Freeing this waits for the GPU, so it is safe whichever stream a consumer used."""
+        gpu, memory = gpu_of(device), _Memory()
+        with gpu.current():
+            address = int(call("cuMemAlloc", size))
+        weakref.finalize(memory, free_on, gpu, "cuMemFree", address).atexit = False
+        return memory, address
+
+    def restrided(self, view: ArrayView) -> DLPackArray:
+        imported = self.take(view.owner, 0)
+        ready = None if view.device is None else Event(gpu_of(view.device), 0)
+        return DLPackArray(
+            view._replace(address=imported.view.address, owner=imported), self, ready
+        )
+
+    def assign(self, target: Any, source: Any, stream: int | None) -> None:
+        """The host waits for it, as the target's library cannot."""
+        imports = [self.take(array, stream or 0) for array in (target, source)]
+        to, start = (each.view for each in imports)
+        if to.device is None:
+            elements(to)[...] = elements(start)
+            return
+        with gpu_of(to.device).current():
+            device_copies.copy(to, start, stream or 0)
+            call("cuStreamSynchronize", stream or 0)
+
+    def to_numpy(self, array: Any) -> np.ndarray[Any, Any]:
+        imported = self.take(array, 0)
+        view = imported.view
+        values = np.empty(view.shape, DTYPES[view.dtype].numpy)
+        if view.device is None:
+            values.view(f"u{values.itemsize}")[...] = elements(view)
+        elif values.size:
+            dense, address = self._like(values, view.device)
+            self.assign(dense, array, None)
+            with gpu_of(view.device).current():
+                call("cuMemcpyDtoH", values.ctypes.data, address, values.nbytes)
+        return values
+
+    def from_numpy(self, values: np.ndarray[Any, Any], device: int | None) -> Any:
+        array, address = self._like(values, device)
+        if device is None:
+            elements(array.view())[...] = values.view(f"u{values.itemsize}")
+            return array.adopted(None)
+        if values.size:
+            with gpu_of(device).current():
+                call("cuMemcpyHtoD", address, values.ctypes.data, values.nbytes)
+        return array.adopted(Event(gpu_of(device), 0))
+
+    def _like(self, values: np.ndarray[Any, Any], device: int | None) -> tuple[DLPackArray, int]:
+        strides = dense_strides(values.shape, ())
+        return self.empty(dtype_of(values.dtype).name, values.shape, strides, device, None)
+
+
+class _Memory:
+    """Frees a block of the driver's when it goes."""

@@ -1,0 +1,124 @@
+"""A jitted function inside a compiled model. `fullgraph=True` makes any graph break an error."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from support.tensors import assert_close, randn  # noqa: E402
+
+import gemmc  # noqa: E402
+from gemmc.frontend.torch_backend import op  # noqa: E402
+from gemmc.frontend.torch_backend.program import Program  # noqa: E402
+
+
+@gemmc.jit(config={"tile": (64, 64, 64)})
+def linear(x, w, alpha=1.0, *, activation=gemmc.relu, dtype="bf16"):
+    return (activation(x @ w.T) * alpha).astype(dtype)
+
+
+@pytest.fixture
+def x(device):
+    return randn(2, 8, 32, device=device)
+
+
+@pytest.fixture
+def w(device):
+    return randn(48, 32, device=device)
+
+
+@pytest.fixture
+def traced():
+    """Compiles with Dynamo alone, and keeps the graphs in `.graphs`."""
+
+    def backend(module, inputs):
+        compile.graphs.append(module.graph)
+        return module
+
+    def compile(function, **options):
+        return torch.compile(function, backend=backend, **{"fullgraph": True, **options})
+
+    torch.compiler.reset()
+    compile.graphs = []
+    return compile
+
+
+def programs_in(graph):
+    return [node.args[0] for node in graph.nodes if node.target is op.RUN]
+
+
+def test_it_runs_in_a_graph_of_any_size(compiled, x, w):
+    def model(x, w, alpha):
+        return linear(x + 1, w, alpha, activation=gemmc.relu, dtype=torch.bfloat16) * 2
+
+    ours = compiled(model, dynamic=True)
+    for rows, alpha in [(8, 0.5), (5, 3.0)]:
+        part = x[:, :rows].contiguous()
+        assert_close(ours(part, w, alpha), model(part, w, alpha), 0)
+
+
+def test_the_op_is_sound_and_keeps_the_options(traced, x, w):
+    traced(lambda x, w: linear(x, w, 2.0))(x, w)
+    (text,) = programs_in(*traced.graphs)
+    assert Program.parse(text).options == {"config": {"tile": [64, 64, 64]}}
+    torch.library.opcheck(op.RUN, (text, [x, w], [2.0]))
+    with pytest.raises(gemmc.Error, match="has version 2, not 1"):
+        op.RUN(text.replace('"version":1', '"version":2'), [x, w], [2.0])
+    with pytest.raises(gemmc.Error, match="traced for arguments of other types"):
+        op.RUN(text, [x.half(), w], [2.0])
+
+
+def test_a_change_to_what_the_function_reads_takes_effect(traced, evaluated, x, w):
+    def scaled_by(factor):
+        return gemmc.jit(lambda x, w: (x @ w.T) * factor[0])
+
+    factor = [2.0]
+    first, second = scaled_by(factor), scaled_by([-1.0])
+    model = traced(lambda function: function(x, w))
+    product = x.float() @ w.float().T
+    assert_close(model(first), 2 * product)
+    assert_close(model(second), -product)
+    assert_close(model(first), 2 * product)
+    assert len(traced.graphs) == 2
+    factor[0] = 3.0
+    assert_close(model(first), 3 * product)
+
+
+def test_results_of_other_shapes_follow_symbolic_sizes(traced, evaluated, x, w):
+    @gemmc.jit
+    def statistics(x, w):
+        y = x @ w.T
+        return gemmc.pool(y, (2, 2), "max"), y.sum(axis=-1)
+
+    def model(x, w):
+        pooled, sums = statistics(x, w)
+        return pooled.new_ones(pooled.shape) + pooled, sums.view(sums.shape)
+
+    ours = traced(model, dynamic=True)
+    for rows in (x[0], x[:, :6].reshape(12, 32)):
+        pooled, sums = statistics.reference(rows, w)
+        assert_close(ours(rows.clone(), w), (pooled + 1, sums))
+    assert len(traced.graphs) == 1
+
+
+def test_a_quantised_weight_and_out(traced, evaluated, x, device):
+    codes = torch.randint(-(2**31), 2**31, (48, 4), dtype=torch.int32, device=device)
+    scales = randn(48, 2, device=device)
+    weight = gemmc.load_weight("compressed-tensors", weight_packed=codes, weight_scale=scales)
+    out = x.new_empty(2, 8, 48)
+    assert traced(lambda x: linear(x, weight, out=out))(x) is out
+    assert_close(out, linear.reference(x, weight))
+
+
+def test_blass_call(traced, evaluated, x, w):
+    ours = traced(lambda x, w: gemmc.gemm(x[0], w.T, w[:, 0], alpha=2, beta=1))(x, w)
+    assert_close(ours, 2 * x[0] @ w.T + w[:, 0])
+
+
+def test_a_wrong_call_raises_what_it_does_in_eager_mode(traced, x, w):
+    model = traced(lambda x, w, **options: linear(x, w, **options), fullgraph=False)
+    with pytest.raises(gemmc.Error, match="requires a gradient"):
+        model(x, w.clone().requires_grad_())
+    with pytest.raises(gemmc.Error, match="unknown element type 'f17'"):
+        model(x, w, dtype="f17")
+    with pytest.raises(gemmc.Error, match=r"out is bf16 of shape \(2, 8, 32\)"):
+        model(x, w, out=x.clone())
