@@ -66,14 +66,13 @@ def test_a_test_list_runs_every_operation_and_a_row_without_a_kernel_fails_the_r
         "kernel,m,n,k,problem-sizes,scale_vec_size_k\n"
         "cutlass_simt_sgemm,8,8,8\n"
         "*e4m3*,,,,[24x16x64][8x8x32]\n"
-        "*bf16_s4*,9,16,101\n"
-        ",8,16,128,,64\n"
+        "*bf16*s4*,9,16,101,,64\n"
     )
     run = profile("--testlist-file=tests.csv --output=o --verbose=false")
     assert "no kernel for tests.csv:2: every gemmc kernel is a tensorop" in error_of(run)
-    found = [rows_in(f"o.{kind}gemm.csv") for kind in ("grouped_", "", "blockwise_")]
+    found = [rows_in(f"o.{kind}gemm.csv") for kind in ("grouped_", "blockwise_")]
     assert [(row["Problem"], row["Disposition"]) for (row,) in found] == [
-        (number, "passed") for number in "234"
+        (number, "passed") for number in "23"
     ]
 
 

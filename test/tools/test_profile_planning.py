@@ -21,7 +21,7 @@ from gemmc.tools.profile.names import matches
 from gemmc.tools.profile.operations import subjects_for
 from gemmc.tools.profile.products import products_for, wish_of
 from gemmc.tools.profile.rows import Outcome, Row, bytes_of, flops_of
-from gemmc.tools.profile.sampling import shrunk
+from gemmc.tools.profile.sampling import Sample, shrunk
 from gemmc.tools.profile.subjects import function_of
 from gemmc.tools.profile.sweep import Sweep, resolve
 from gemmc.tools.profile.values import NoKernel
@@ -75,6 +75,7 @@ def subject(flags):
         ("--kernels=*e4m3* --A=f16", "f16_e4m3_f32_f16_f16_tntt_"),
         ("--kernels=*void_f16*nt*", "f16_f16_f32_void_f16_nttt_"),
         ("--kernels=*fp8_fastaccum*", "e4m3_e4m3_f32_bf16_bf16_tntt_fastaccum"),
+        ("--kernels=*f16_f16_f32_f32*", "f16_f16_f32_f32_f32_tntt_"),
         ("--kernels=sgemm", "f32_f32_f32_f32_f32_tntt_"),
         ("--kernels=cutlass_tensorop_s*gemm_f16_*_nt_align8", "f16_f16_f32_f32_f32_ntnn_"),
         ("--kernels=cutlass_tensorop_h16816gemm_128x128_64x3_tn", "f16_f16_f16_f16_f16_tnnn_"),
@@ -263,3 +264,18 @@ def test_cutlasss_comparison():
 def test_a_smaller_problem_keeps_its_ragged_edges():
     function = function_of(subject("").mlir)
     assert shrunk(function, Sizes(2049, 8456, 8200), 2**25) == Sizes(257, 264, 264)
+
+
+@pytest.mark.parametrize(
+    "result",
+    ["gemmc.matmul(x, w, ends=ends)", "(x @ w).max(axis=1)", "gemmc.iota(x @ w, 1) + x @ w"],
+)
+def test_a_result_that_depends_on_its_place_is_never_sampled(result, tmp_path):
+    path = tmp_path / "model.py"
+    path.write_text(
+        "import gemmc, numpy as np\n"
+        "x, w, ends = np.empty((8, 16), 'f2'), np.empty((4, 16, 32), 'f2'), np.empty(4, 'i4')\n"
+        f"def f(x, w, ends): return {result}"
+    )
+    found = planned(f"{path}:f {QUICK}").subject
+    assert not Sample(function_of(found.mlir), Sizes(4096, 4096, 16, 4), 0)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from gemmc.dialect.workload import Sizes
 from gemmc.runtime.description import Program
 from gemmc.runtime.errors import Error
-from gemmc.runtime.timing import stopwatch_for
+from gemmc.runtime.timing import Stopwatch, stopwatch_for
 from gemmc.tools.profile.arguments import GROUPED
 from gemmc.tools.profile.checking import Checker
 from gemmc.tools.profile.contenders import Contender, Cublas, Ours, OursGrouped
@@ -58,45 +58,46 @@ class Task(NamedTuple):
 
 
 def measure(task: Task, device: DeviceInfo, options: Options) -> list[Outcome]:
-    subject, times = task.subject, options.times and device.is_gpu
+    subject = task.subject
     if not (options.verifies or device.is_gpu):
         return [Outcome(NOT_RUN, "there is no GPU, and verification is off")] * len(task.entries)
     checked = _affordable(subject, device)
     is_whole = checked == list(subject.shapes)
     problems = _problems(subject, subject.shapes, options) if device.is_gpu or is_whole else []
-    outcomes: dict[int, Outcome] = {}
-    contenders: dict[int, Contender] = {}
+    judge = None
+    if options.verifies:
+        small = [] if is_whole else [x.padded() for x in _problems(subject, checked, options)]
+        judge = _Judge(subject, small or problems, options, is_whole)
+
+    outcomes: list[Outcome] = []
+    sound: dict[int, Contender] = {}
     with ExitStack() as cleanup:
         watch = cleanup.enter_context(stopwatch_for([])) if device.is_gpu else None
-        for index, (_, program) in enumerate(task.entries):
+        for index, entry in enumerate(task.entries):
             try:
-                if program:
-                    kind = OursGrouped if subject.operation == GROUPED else Ours
-                    contenders[index] = kind(program, task.max_sms, task.launches_early)
-                elif watch:
-                    contenders[index] = Cublas(subject, watch, cleanup)
+                contender = _contender(task, entry, watch, cleanup)
             except NoKernel as refusal:
-                outcomes[index] = Outcome(NOT_SUPPORTED, str(refusal))
-
-        if options.verifies:
-            small = (
-                problems if is_whole else [x.padded() for x in _problems(subject, checked, options)]
-            )
-            judge = _Judge(subject, small, options, is_whole)
-            outcomes |= {i: judge(task.entries[i], each) for i, each in contenders.items()}
-        else:
-            outcomes |= dict.fromkeys(contenders, Outcome(NOT_VERIFIED))
-            for each in [] if times else contenders.values():
-                each.compute(problems)
-
-        sound = {i: each for i, each in contenders.items() if outcomes[i].disposition != INCORRECT}
-        if times and watch and sound:
+                outcomes.append(Outcome(NOT_SUPPORTED, str(refusal)))
+                continue
+            if judge is None and not options.times:
+                contender.compute(problems)
+            outcomes.append(judge(entry, contender) if judge else Outcome(NOT_VERIFIED))
+            if outcomes[index].disposition != INCORRECT:
+                sound[index] = contender
+        if options.times and watch and sound:
             copies = copy_count(bytes_moved(subject), device.l2_bytes, options)
-            seconds = seconds_of(list(sound.values()), problems, copies, watch, options)
-            outcomes |= {
-                i: outcomes[i]._replace(seconds=s) for i, s in zip(sound, seconds, strict=True)
-            }
-    return [outcomes[index] for index in range(len(task.entries))]
+            timings = seconds_of(list(sound.values()), problems, copies, watch, options)
+            for index, seconds in zip(sound, timings, strict=True):
+                outcomes[index] = outcomes[index]._replace(seconds=seconds)
+    return outcomes
+
+
+def _contender(task: Task, entry: Entry, watch: Stopwatch | None, cleanup: ExitStack) -> Contender:
+    if entry.program is None:
+        assert watch is not None, "cuBLAS is entered only on a GPU"
+        return Cublas(task.subject, watch, cleanup)
+    kind = OursGrouped if task.subject.operation == GROUPED else Ours
+    return kind(entry.program, task.max_sms, task.launches_early)
 
 
 def _problems(subject: Subject, shapes: Sequence[Sizes], options: Options) -> list[Data]:

@@ -103,7 +103,12 @@ def _chosen_types(wish: Wish) -> list[Types]:
     """The most usual types, for each value of those that are swept."""
     placed = [(_place_of(wish.runs, types), types) for types in _all_types(wish)]
     ranks = {
-        types: (place, types.a != types.b, types.d not in (_usual_result(types), "f32"))
+        types: (
+            place,
+            types.a != types.b,
+            types.c not in (types.d, VOID),
+            types.d not in (_usual_result(types), "f32"),
+        )
         for place, types in placed
         if place is not None
     }

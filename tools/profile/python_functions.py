@@ -39,11 +39,9 @@ def trace_function(path: str, name: str, operands: Sequence[Tensor]) -> Source:
         )
         specialization = jitted.specialize(**values)
     except Error as error:
-        if has_examples:
-            raise
+        origin = "are" if has_examples else "were guessed; to state them, define"
         raise Error(
-            f"{error}. The arguments were guessed; to state them, give {path} variables called "
-            f"{', '.join(needed)} that hold examples"
+            f"{error}. The arguments {origin} the module's variables called {', '.join(needed)}"
         ) from None
     values = {each.name: each.default for each in parameters.values()} | values
     options = jitted._kernels.options

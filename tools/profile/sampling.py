@@ -25,7 +25,7 @@ _STEP = 128
 def is_separable(function: ir.OpView) -> bool:
     """Whether a result's element depends only on its own row and column, not on their place."""
     return all(
-        isinstance(op, Matmul | Scale | Transpose | Broadcast | Convert)
+        type(op) in (Matmul, Scale, Transpose, Broadcast, Convert)
         or not op.operation.name.startswith("gemm.")
         for op in body_of(function)
     )
