@@ -8,6 +8,8 @@ A compile takes both steps, and each does nothing to input that has no `linalg`:
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +20,8 @@ from gemmc.dialect.context import create_context
 from gemmc.dialect.indexing import product_of
 from gemmc.passes.convert_linalg import NEVER, ConvertLinalg
 from gemmc.passes.linalg.caller import CALLER
-from gemmc.runtime.description import Parameter, Program
+from gemmc.runtime.description import Assumption, Parameter, Program, Signature
+from gemmc.runtime.errors import Error
 
 
 def import_linalg(module: ir.Module) -> None:
@@ -39,12 +42,37 @@ def with_callers_shapes(program: Program) -> Program:
     arguments = map(_as_called, own.arguments, argument_attributes(function))
     results = map(_as_called, own.results, argument_attributes(function, "res_attrs"))
     signature = replace(own, arguments=tuple(arguments), results=tuple(results))
-    return replace(program, signature=signature)
+    checks = tuple(_size_checks(own))
+    variants = tuple(replace(each, guard=checks + each.guard) for each in program.variants)
+    return replace(program, signature=signature, variants=variants)
 
 
 def _as_called(parameter: Parameter, attributes: dict[str, Any]) -> Parameter:
-    if CALLER not in attributes:
-        return parameter
-    view = attributes[CALLER]
-    axes = tuple(map(tuple, view["axes"]))
-    return replace(parameter, dtype=view["dtype"], shape=tuple(view["shape"]), axes=axes)
+    match attributes.get(CALLER):
+        case None:
+            return parameter
+        case {"dtype": dtype, "shape": [*shape], "axes": [*axes]} if (
+            (parameter.dtype, dtype) in ((parameter.dtype, parameter.dtype), ("i8", "bool"))
+            and all(isinstance(extent, str) for extent in shape)
+            and all(type(g) is list and all(type(axis) is int for axis in g) for g in axes)
+            and parameter.shape is not None
+            and len(axes) == len(parameter.shape)
+        ):
+            return replace(parameter, dtype=dtype, shape=tuple(shape), axes=tuple(map(tuple, axes)))
+    raise Error(
+        f"error: '{CALLER}' of {parameter.name} is {attributes[CALLER]}; it needs the tensor's "
+        "dtype, a shape of strings, and axes with a list for each of the tensor's dimensions"
+    )
+
+
+def _size_checks(signature: Signature) -> Iterator[Assumption]:
+    """What the kernel's own signature checked, so that no `gemmc.caller` can make it unsafe."""
+    parameters = enumerate(signature.arguments + signature.results)
+    extents = [(i, axis, e) for i, p in parameters for axis, e in enumerate(p.shape or ())]
+    sources = {e: f"arg{i}_size{axis}" for i, axis, e in reversed(extents) if e.isidentifier()}
+    for i, axis, extent in extents:
+        wanted = re.sub(r"\w+", lambda word: sources.get(word[0], word[0]), extent)
+        if wanted != (size := f"arg{i}_size{axis}"):
+            yield Assumption(
+                f"{size} == {wanted}", f"{{arg{i}}}'s folded extent {axis} is {extent}"
+            )

@@ -17,7 +17,7 @@ from gemmc.passes.linalg.labels import reshaped
 from gemmc.passes.linalg.products import Product, Products
 from gemmc.passes.linalg.remarks import Declined, blaming
 from gemmc.passes.linalg.scope import SECOND_PRODUCT, Scope
-from gemmc.passes.linalg.size import Size
+from gemmc.passes.linalg.size import Size, product
 from gemmc.passes.linalg.sizes import Sizes
 from gemmc.passes.linalg.structured import Structured
 from gemmc.passes.linalg.terms import Apply, Read, yielded
@@ -39,11 +39,13 @@ class Fusion:
     def row_counts(self) -> Iterator[Size]:
         """The ways to share the leading dimensions between the batch and the rows.
 
-        No batch is best. Next is the product's own, and then each that an attempt's reshapes show.
+        No batch is best. Then come those that the product's loops show, and an attempt's reshapes.
         """
         first = self.products[self.members[0]]
-        rows = first.extent(M, self.sizes)
-        self._row_counts = list(dict.fromkeys([first.extent(BATCH, self.sizes) * rows, rows]))
+        extents = first.structured.extents(self.sizes.shape)
+        leading = [extents[loop] for loop in first.loops[BATCH] + first.loops[M]]
+        counts = (product(leading[start:]) for start in range(len(leading)))
+        self._row_counts = list(dict.fromkeys([*counts, first.extent(M, self.sizes)]))
         yield from self._row_counts
 
     def attempt(self, rows: Size, barred: Mapping[ir.OpView, str]) -> Scope:

@@ -75,6 +75,10 @@ def recognise(op: ir.OpView, sizes: Sizes) -> Product | None:
         return None
     if swapped := bool(rows and columns and kept.index(rows[-1]) > kept.index(columns[-1])):
         rows, columns = columns, rows
+    # Columns that lie outside the rows are a batch that shares the left operand.
+    if rows and not batch:
+        batch = kept[: kept.index(rows[0])]
+        columns = [loop for loop in columns if loop not in batch]
     depth = list(dict.fromkeys([*(n for n in structured.loops_in(0) if n in summed), *summed]))
     return Product(structured, {BATCH: batch, M: rows, N: columns, K: depth}, swapped)
 

@@ -36,6 +36,8 @@ _REDUCTIONS = {
     "arith.addi": ("sum", 0),
     "arith.maximumf": ("max", -math.inf),
     "arith.minimumf": ("min", math.inf),
+    "arith.maxnumf": ("max", -math.inf),
+    "arith.minnumf": ("min", math.inf),
     "arith.maxsi": ("max", -(2**31)),
     "arith.minsi": ("min", 2**31 - 1),
 }
@@ -56,6 +58,12 @@ def emit_reduction(
     widen, narrow, wide = _arithmetic_of(element)
 
     source = cast(widen, Elements(scope, loops).tensor(term), wide)
+    start = constant_of(Read(structured.operands[position], labels), scope.sizes)
+    if name.endswith("numf"):
+        if start is None or math.isnan(start):
+            raise Declined(f"'{name}' skips NaN, so it must start from a constant number")
+        skipped = Elements(scope, loops).filled(constant(neutral, wide))
+        source = create(name, [source, skipped], source.type)
     reduced = _reduce(source, kind, labels, loops)
     count = product(loops.frame.values()).over(product(reduced.frame.values()))
     if kind == "sum" and count and count.static is None:
@@ -63,7 +71,7 @@ def emit_reduction(
         scope.counts[count] = _reduce(ones, kind, labels, loops)
 
     value, initial = reduced.value, Read(structured.operands[position], reduced.labels)
-    if constant_of(initial, scope.sizes) != neutral:
+    if start != neutral:
         first = cast(widen, Elements(scope, reduced).tensor(initial), wide)
         value = create(name, [value, first], value.type)
     return Fused(cast(narrow, value, element), reduced.labels, reduced.frame)

@@ -1,5 +1,7 @@
 """Functions in linalg, compiled and run."""
 
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ from mlir import ir
 from support.linalg_interpreter import interpret
 from support.linalg_text import Function
 from support.random_linalg import random_program
-from support.tools import ROOT
+from support.tools import PRODUCT, ROOT
 
 import gemmc
 from gemmc.dialect.context import create_context
@@ -62,6 +64,21 @@ def test_dynamic_axes_masks_and_powers_under_any_name():
     assert_keeps_meaning(kernel, f, text)
     assert kernel.name == f.name and ".entry gemmc_a_name______(" in kernel.ptx
     assert "lg2" not in kernel.ptx, "small constant powers are multiplied out"
+
+
+def test_a_callers_view_that_is_wrong_is_refused():
+    def text(view):
+        return PRODUCT.replace("%b: tensor<?x?xf16>", f"%b: tensor<?x?xf16> {{{view}}}")
+
+    a = np.ones((8, 16), np.float16)
+    view = 'gemmc.caller = {dtype = "f16", shape = ["d0", "n"], axes = [[0], [1]]}'
+    module = ir.Module.parse(text(view), create_context())
+    default_target(module, local_target())
+    program = compile_module(module)
+    with pytest.raises(gemmc.Error, match="arg1's folded extent 0 is k"):
+        Kernel(with_callers_shapes(program))(a, a)
+    with pytest.raises(gemmc.Error, match="needs the tensor's dtype"):
+        with_callers_shapes(replace(program, mlir=text(view.replace("f16", "f32"))))
 
 
 def test_zero_points_are_exact_up_to_the_limit():

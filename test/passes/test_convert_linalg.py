@@ -97,6 +97,16 @@ def batch_matmul_with_a_broadcast_weight(f):
 
 
 @whole("f32 f32")
+def a_batch_that_shares_the_left_operand(f):
+    return f.product("mk,bkn->bmn", f.argument((M, K)), f.argument((2, K, N)))
+
+
+@whole("f32 f32")
+def a_batch_whose_rows_do_not_fold(f):
+    return f.product("bkm,kn->bmn", f.argument((2, K, M)), f.argument((K, N)))
+
+
+@whole("f32 f32")
 def matvec(f):
     return f.named("matvec", [f.argument((M, K)), f.argument((K,))], (M,))
 
@@ -210,6 +220,12 @@ def named_pooling(f):
 def a_result_and_its_sum_over_each_sequence(f):
     y = sequences(f)
     return [y, f.reduce("bsn->bn", y)]
+
+
+@whole("bf16 bf16")
+def a_maximum_that_skips_nan(f):
+    roots = f.map("math.sqrt a : f32", linear(f, n=2))
+    return f.einsum("mn->m", [roots], "arith.maxnumf a, out : f32", fill=0.5)
 
 
 @outlined(1, "skips elements or visits them twice")

@@ -64,7 +64,7 @@ def test_help_lists_every_pass_and_its_options():
     run = run_tool("gemm-opt", "-help")
     assert run.returncode == 0
     assert re.findall(r"^  --(\S*gemm\S*) ", run.stdout, re.MULTILINE) == list(
-        dict.fromkeys(kind.name for kind in PIPELINE)
+        dict.fromkeys(["convert-linalg-to-gemm", *(kind.name for kind in PIPELINE)])
     )
     assert "target=<string>" in run.stdout
 
