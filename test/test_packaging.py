@@ -50,6 +50,27 @@ def test_the_runtime_and_the_simulator_load_without_mlir():
     assert run.returncode == 0, run.stderr
 
 
+def test_only_their_adapters_import_the_optional_libraries():
+    script = """if True:
+        import importlib, pathlib, sys
+        import gemmc
+        sys.modules.update(dict.fromkeys(["torch", "jax", "cupy", "transformers", "networkx"]))
+        package = pathlib.Path(gemmc.__file__).parent
+        for path in [path for folder in sys.argv[1:] for path in (package / folder).rglob("*.py")]:
+            name = ".".join(path.relative_to(package.parent).with_suffix("").parts)
+            try:
+                importlib.import_module(name.removesuffix(".__init__"))
+            except ImportError:
+                print(name.partition(".torch_backend.")[1] or name)
+    """
+    run = subprocess.run(
+        [sys.executable, "-c", script, *MAY_IMPORT], capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stderr
+    adapters = {f"gemmc.runtime.arrays.{name}_arrays" for name in ("torch", "jax", "cupy")}
+    assert set(run.stdout.split()) == {".torch_backend.", *adapters}
+
+
 def test_a_wheel_built_from_the_sdist_works_outside_the_checkout(tmp_path):
     pytest.importorskip("build")
     checkout, site = tmp_path / "checkout", tmp_path / "site"
@@ -67,6 +88,8 @@ def test_a_wheel_built_from_the_sdist_works_outside_the_checkout(tmp_path):
     assert (site / "gemmc" / "py.typed").is_file()
     (entry_points,) = site.glob("*.dist-info/entry_points.txt")
     assert "gemm-opt = gemmc.tools.gemm_opt:main" in entry_points.read_text()
+    backends = "[torch_dynamo_backends]\ngemmc = gemmc.frontend.torch_backend:compile_graph"
+    assert backends in entry_points.read_text()
 
     script = "from gemmc.tools import gemm_opt as m; print(m.__file__); raise SystemExit(m.main())"
     run = subprocess.run(

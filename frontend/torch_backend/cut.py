@@ -36,10 +36,8 @@ def worth_fusing(region: Region) -> list[Step]:
                 network.add_edges_from([(stored, user), (user, node)])
             else:
                 network.add_edge(stored, _OUTSIDE)
-        sides = [x for x in step.operands.values() if region.steps.get(x.node) is not x]
-        unstored = [read for read in inputs_of(sides) if not is_in_memory(read.node)]
         if node not in region.seeds:
-            network.add_edge(node, _OUTSIDE, capacity=sum(map(traffic, unstored)) * _width(step))
+            network.add_edge(node, _OUTSIDE, capacity=_staged_bytes(step, region) * _width(step))
     _, (inside, _) = networkx.minimum_cut(network, _KERNEL, _OUTSIDE)
     return [step for node, step in region.steps.items() if node in inside]
 
@@ -51,6 +49,19 @@ def users_of(node: Node) -> list[Node]:
         for user in node.users
         for each in (users_of(user) if nodes.is_reshape(user) or gates.is_split(user) else [user])
     ]
+
+
+def _staged_bytes(step: Step, region: Region) -> int:
+    """Of the operands that Inductor would have to store for this step alone.
+
+    One that has other users, as a residual does, is about as cheap to store as to compute again.
+    """
+    sides = [x for x in step.operands.values() if region.steps.get(x.node) is not x]
+    return sum(
+        traffic(read)
+        for read in inputs_of(sides)
+        if not is_in_memory(read.node) and len(users_of(read.node)) == 1
+    )
 
 
 def _width(step: Step) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
+from torch._inductor import config
 from torch.fx import Graph, Node
 
 from gemmc.frontend.torch_backend import gates, nodes, products
@@ -40,6 +41,9 @@ def fuse_products(graph: Graph) -> list[Fused | Left]:
 
 def _best(product: Node, following: Sequence[Node], fence: Node) -> Replacement:
     """A gate if there is one, else an epilogue, else the product alone."""
+    if not config.epilogue_fusion:
+        region = Region([product], fence)
+        return Replacement(region, [region.steps[product]])
     for region in _possible_gates(product, following, fence):
         if _has_gate(region, steps := worth_fusing(region)):
             with suppress(Refusal):

@@ -2,12 +2,14 @@
 
 import gc
 import os
+import re
 import weakref
 
 import numpy as np
 import pytest
 from support import tiny_kernels as tiny
 from support.producers import OldProducer, Producer
+from support.tools import ROOT
 
 import gemmc
 from gemmc.runtime import Error, Kernel
@@ -176,3 +178,10 @@ def test_what_jax_cannot_do_is_refused(jax):
         library_of(x).from_numpy(np.ones(2), None)
     through_callback = jax.jit(lambda x: jax.pure_callback(lambda y: kernel(2, y, y), x, x))
     np.testing.assert_array_equal(through_callback(x), 3 * X)
+
+
+def test_the_manuals_example(jax):
+    (example,) = re.findall(r"(?ms)^```python\n(.*?)^```$", (ROOT / "docs/arrays.md").read_text())
+    exec(example, names := {})
+    assert isinstance(names["y"], jax.Array)
+    assert (names["y"] == 64).all()

@@ -1,5 +1,6 @@
 """With --gpu, tensors are on the GPU and Inductor generates its kernels as it does for a user."""
 
+import logging
 from functools import partial
 
 import pytest
@@ -15,6 +16,12 @@ def _inductor_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("inductor")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def _no_structured_trace(monkeypatch):
+    """PyTorch takes pytest's log handler for a wish to record every graph, which is slow."""
+    monkeypatch.setattr(logging.getLogger("torch.__trace"), "addHandler", lambda handler: None)
 
 
 @pytest.fixture

@@ -1,12 +1,15 @@
 """`torch.compile` with our backend, from end to end."""
 
 import importlib.metadata
+import re
+from functools import partial
 
 import pytest
 
 torch = pytest.importorskip("torch")
 
 from support.tensors import assert_close, randn  # noqa: E402
+from support.tools import ROOT  # noqa: E402
 from torch._dynamo.utils import counters  # noqa: E402
 from torch.nn.functional import gelu, linear  # noqa: E402
 
@@ -30,10 +33,14 @@ def with_gradients(function, arguments):
     return result, torch.autograd.grad(result, leaves, weights)
 
 
-def test_the_backend_is_found_by_its_name(arguments):
+def test_the_manuals_example_finds_the_backend_by_its_name(compiled, evaluated, capsys):
     if "gemmc" not in importlib.metadata.entry_points(group="torch_dynamo_backends").names:
         pytest.skip("gemmc is not installed")
-    assert torch._dynamo.lookup_backend("gemmc") is compile_graph
+    page = (ROOT / "docs" / "pytorch.md").read_text()
+    example, printed = re.findall(r"(?ms)^```(?:python|text)\n(.*?)^```$", page)[:2]
+    exec(compile(example, "model.py", "exec"), {})
+    unlocated = partial(re.sub, r"  at .*\n", "")
+    assert unlocated(capsys.readouterr().out) == unlocated(printed)
 
 
 def test_inductor_compiles_the_rest(compiled, arguments):

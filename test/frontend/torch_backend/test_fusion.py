@@ -1,5 +1,7 @@
 """What the pass fuses in an ATen graph, and that the graph still means the same."""
 
+from functools import partial
+
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -21,7 +23,9 @@ class Fusion:
     """`kept` names the ops that are left for Inductor."""
 
     def __init__(self, function, arguments, expected=None, mode="fake", tolerance=1e-2):
-        module = make_fx(function, select_decomp_table(), tracing_mode=mode)(*arguments)
+        module = make_fx(lambda *given: function(*given), select_decomp_table(), tracing_mode=mode)(
+            *arguments
+        )
         module.graph.eliminate_dead_code()
         self.entries = fuse_products(module.graph)
         module.graph.lint()
@@ -113,6 +117,16 @@ def test_what_would_widen_the_result_is_left_to_the_norm(fuse):
     assert kernel.stops == (f"{CAST}: fusing it would move more bytes",)
 
 
+def test_an_operand_is_stored_for_the_kernel_only_if_others_use_it_too(fuse):
+    def block(x, w, is_shared):
+        residual = x.sin()
+        inner = layer_norm(residual if is_shared else x, [32])
+        return layer_norm(linear(inner, w) + residual, [32])
+
+    for is_shared, epilogue in [(True, ("add",)), (False, ())]:
+        assert fuse(partial(block, is_shared=is_shared), X, (32, 32)).kernel.epilogue == epilogue
+
+
 def test_a_widened_result_is_fused_if_it_is_stored_anyway(fuse):
     assert fuse(lambda x, w: linear(x, w).float(), X, W).kept == []
 
@@ -161,6 +175,11 @@ def test_the_report_says_why_an_op_stays(fuse, reason):
     fusion = fuse(lambda x, w, r: STAYS[reason](linear(x, w), r), X, W, Y)
     assert fusion.kept
     assert reason in str(fusion.kernel)
+
+
+def test_inductors_option_turns_epilogues_off(fuse):
+    with torch._inductor.config.patch(epilogue_fusion=False):
+        assert fuse(lambda x, w: linear(x, w).relu(), X, W).kept == ["relu"]
 
 
 def test_too_many_results_leave_the_product_alone(fuse):

@@ -26,21 +26,27 @@ def products_in(report):
     return sum(len(kernel.products) for kernel in report.fused)
 
 
-def training_step(forward, model, tokens):
+def training_step(forward, model, tokens, before_backward=lambda: None):
     logits = forward(input_ids=tokens, use_cache=False).logits
     loss = torch.nn.functional.cross_entropy(logits.float().mT, tokens.roll(1))
+    before_backward()
     return logits, *torch.autograd.grad(loss, list(model.parameters()))
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_training_step_is_as_close_to_f32_as_eager_modes(compiled, device, name):
+def test_a_training_step_is_as_close_to_f32_as_eager_modes(compiled, device, name, request):
     kind, settings, layers = MODELS[name]
     # Evaluation mode only turns dropout off, whose numbers are Inductor's own.
     model = kind(kind.config_class(**SIZES, **settings)).to(device, torch.bfloat16).eval()
     exact = copy.deepcopy(model).float()
     tokens = torch.randint(64, (2, 8), device=device)
+
+    def spare_compiles():
+        if name != "llama":
+            request.getfixturevalue("evaluated")
+
     with reporting() as report:
-        ours = training_step(compiled(model), model, tokens)
+        ours = training_step(compiled(model), model, tokens, spare_compiles)
     eager, expected = training_step(model, model, tokens), training_step(exact, exact, tokens)
     assert products_in(report) >= 3 * layers
     assert any(len(kernel.products) == 2 for kernel in report.fused) == (name == "llama")
