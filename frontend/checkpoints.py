@@ -26,6 +26,7 @@ from gemmc.frontend.repacking import (
     transposed,
     with_array_operations,
 )
+from gemmc.runtime.eager import eager
 from gemmc.runtime.weights import INTERLEAVED_RUN, Encoding, Weight
 
 _WORD = ("i32",)
@@ -35,6 +36,7 @@ _GROUP_MULTIPLE = 16
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
+@eager
 def load_weight(format: str, **tensors: Any) -> Weight:
     """A quantised `[N, K]` weight, or a stack of them, from tensors under their checkpoint names.
 

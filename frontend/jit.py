@@ -24,6 +24,7 @@ from gemmc.frontend.tuning import Example, Tuner
 from gemmc.runtime import Kernel, device_for
 from gemmc.runtime.bounded_cache import BoundedCache
 from gemmc.runtime.devices import stream_handle
+from gemmc.runtime.eager import eager
 from gemmc.runtime.errors import Error
 from gemmc.runtime.grouping import for_each_problem, listed_problems
 from gemmc.runtime.shortcut import Shortcuts
@@ -43,6 +44,7 @@ class _WarmCall(NamedTuple):
 class Jitted:
     """Takes the function's arguments, and `out=` and `stream=`."""
 
+    @eager
     def __init__(self, function: Callable[..., Any], target: str | None, options: Options) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function = function
@@ -106,6 +108,7 @@ class Jitted:
             self._shortcuts.learn(lesson, warm.family)
         return (result,) if warm.graph.returns_tuple and type(result) is not tuple else result
 
+    @eager
     def reference(self, /, *args: Any, **kwargs: Any) -> Any:
         """The same function, evaluated by NumPy."""
         from gemmc.frontend.reference import evaluate_reference
@@ -115,6 +118,7 @@ class Jitted:
         results = evaluate_reference(self._specialize(call), values)
         return tuple(results) if call.graph.returns_tuple else results[0]
 
+    @eager
     def compile(
         self, /, *args: Any, target: str | None = None, out: Any = None, **kwargs: Any
     ) -> Kernel:
@@ -129,6 +133,7 @@ class Jitted:
         call = self._trace(*self._binder.bind(args, kwargs), listed(out), needs_data=False)
         return self._specialize(call)
 
+    @eager
     def precompile(
         self,
         /,
@@ -156,6 +161,7 @@ class Jitted:
         for failure in self._kernels.compile_all(jobs).values():
             raise failure
 
+    @eager
     def grouped(self, problems: Sequence[Sequence[Any]], *, stream: Any = None) -> list[Any]:
         """Runs the function on each tuple of arguments, all in one launch."""
         if is_recording():

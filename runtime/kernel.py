@@ -14,6 +14,7 @@ from gemmc.runtime.arrays.handover import run_in_order
 from gemmc.runtime.description import Program
 from gemmc.runtime.devices import device_for, gpu_of, stream_handle
 from gemmc.runtime.devices.gpu import Gpu
+from gemmc.runtime.eager import eager
 from gemmc.runtime.errors import Error
 from gemmc.runtime.launcher import Launcher
 from gemmc.runtime.planning import Plan, planner_for
@@ -78,6 +79,7 @@ class Kernel:
         targets = dict.fromkeys(variant.target for variant in self.program.variants)
         return f"<gemmc kernel {self.name} for {', '.join(targets)}>"
 
+    @eager
     def __call__(self, /, *args: Any, out: Any = None, stream: Any = None, **others: Any) -> Any:
         """Returns one result bare and several as a tuple: `out`'s arrays, or new ones."""
         if others:
@@ -122,6 +124,7 @@ class Kernel:
             results.append(view.owner)
         return results[0] if len(results) == 1 else tuple(results)
 
+    @eager
     def grouped(self, problems: Sequence[Sequence[Any]], *, stream: Any = None) -> list[Any]:
         """Runs each tuple of arguments, all in one launch. The kernel must have a table."""
         try:

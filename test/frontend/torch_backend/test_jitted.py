@@ -114,6 +114,16 @@ def test_blass_call(traced, evaluated, x, w):
     assert_close(ours, 2 * x[0] @ w.T + w[:, 0])
 
 
+def test_other_calls_break_the_graph_and_are_not_traced(traced, x, w):
+    kernel = linear.compile(x, w)
+
+    def model(x):
+        return kernel(x, w, 1.0) + linear.reference(x, w)
+
+    assert_close(traced(model, fullgraph=False)(x), model(x), 0)
+    assert len(traced.graphs) == 1
+
+
 def test_a_wrong_call_raises_what_it_does_in_eager_mode(traced, x, w):
     model = traced(lambda x, w, **options: linear(x, w, **options), fullgraph=False)
     with pytest.raises(gemmc.Error, match="requires a gradient"):
