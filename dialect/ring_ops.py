@@ -22,10 +22,10 @@ from gemmc.dialect.layouts import (
     SharedLayout,
 )
 from gemmc.dialect.product_ops import UNPACKED, check_part
+from gemmc.dialect.targets import WARPGROUP_WARPS
 from gemmc.dialect.tile_ops import check_tma_options, check_window
 from gemmc.dialect.tile_rules import (
     check_between,
-    check_global,
     check_has_tma,
     check_indices,
     check_registers,
@@ -196,46 +196,19 @@ class Copy(Op, name="gemm.copy", pure=False):
             raise self.error(f"unpacks in registers, so it needs via = '{PLAIN}'")
 
 
-class Prefetch(Op, name="gemm.prefetch", pure=False):
-    """Starts to bring into L2 what a `gemm.copy` by TMA, into this buffer, would read.
-
-    "gemm.prefetch"(%a, %x, %row, %k) : (...) -> ()
-    """
-
-    buffer = Operand()
-    source = Operand()
-    indices = Operands()
-    sharers = Attribute(tuple, None)
-    tf32 = Attribute(bool, False)
-    via = TMA
-
-    def check(self) -> None:
-        check_has_tma(self, "its prefetch")
-        check_buffer(self, self.buffer)
-        check_global(self, self.source)
-        check_indices(self, *self.indices)
-        check_tma_options(self, self.source)
-        if not 2 <= len(self.indices) == len(shape_of(self.source)):
-            raise self.error(f"needs an index for each dimension of a matrix, {self.source.type}")
-
-
-class AwaitKernel(Op, name="gemm.await_kernel", pure=False):
-    """Waits for the kernel before this one in the stream. Without it, a kernel waits at its start.
-
-    "gemm.await_kernel"() : () -> ()
-    """
-
-
 class Commit(Op, name="gemm.commit", pure=False):
-    """Says that all of the position's copies have started.
+    """Says that all of the position's copies have started; with `via`, all those of that way.
 
     "gemm.commit"(%ring, %position) : (!gemm.ring, i32) -> ()
     """
 
     ring = Operand()
     position = Operand()
+    via = Attribute(str, None)
 
     def check(self) -> None:
+        if self.via not in (None, TMA, CP_ASYNC, PLAIN):
+            raise self.error(f"has via = '{self.via}'; the ways are {TMA}, {CP_ASYNC} and {PLAIN}")
         check_position(self, self.ring, self.position)
 
 
@@ -383,24 +356,51 @@ class AwaitStores(Op, name="gemm.await_stores", pure=False):
         check_has_tma(self, "its stores")
 
 
+class Produce(Op, name="gemm.produce", pure=False):
+    """Runs its body on each of the producer's next `crews` crews, of `warps` warps each.
+
+    "gemm.produce"() ({ ^bb0(%crew: i32): ... }) {crews = 3, warps = 1} : () -> ()
+
+    One crew makes all of a position's copies of one way, and commits them.
+    """
+
+    crews = Attribute(int)
+    warps = Attribute(int)
+    body = Body()
+
+    def check(self) -> None:
+        check_between(self, "warps", 1, WARPGROUP_WARPS)
+        check_between(self, "crews", 1, WARPGROUP_WARPS)
+        if (
+            not isinstance(self.operation.parent.opview, Specialize)
+            or len(self.body.arguments) != 1
+        ):
+            raise self.error("must lie directly in a 'gemm.specialize', and take its crew's index")
+        check_indices(self, *self.body.arguments)
+
+
 class Specialize(Op, name="gemm.specialize", pure=False):
     """Runs `producer` on a warpgroup of its own, and `consumer` on each of `teams` teams of warps.
 
     "gemm.specialize"() ({ ... }, { ^bb0(%team: i32): ... })
-        {teams = 2, producer_threads = 1, registers = array<i64: 40, 232>} : () -> ()
+        {teams = 2, registers = array<i64: 40, 232>} : () -> ()
 
     `registers`, if given, is how many a thread of each role keeps.
     """
 
     teams = Attribute(int)
-    producer_threads = Attribute(int)
     registers = Attribute(tuple, None)
     producer = Body()
     consumer = Body()
 
     def check(self) -> None:
-        if self.producer_threads not in (1, 32, 128):
-            raise self.error(f"has {self.producer_threads} producer threads; it is 1, 32 or 128")
+        *parts, _ = self.producer
+        if not all(isinstance(part, Produce) for part in parts):
+            raise self.error("needs a producer that holds only 'gemm.produce' ops")
+        for part in parts:
+            part.check_attributes()
+        if (warps := sum(part.crews * part.warps for part in parts)) > WARPGROUP_WARPS:
+            raise self.error(f"has crews of {warps} warps in a producer of {WARPGROUP_WARPS}")
         if len(self.producer.arguments) != 0 or len(self.consumer.arguments) != 1:
             raise self.error("needs one block argument: the team's index, for the consumer")
         check_indices(self, *self.consumer.arguments)

@@ -5,7 +5,7 @@ A vector's buffer is `stages x 1 x entries`. Each entry serves `granule` rows or
 
 from __future__ import annotations
 
-from gemmc.dialect.definition import Attribute, Op, Operand, Operands, Result
+from gemmc.dialect.definition import Attribute, Op, Operand, Operands, OptionalOperand, Result
 from gemmc.dialect.elements import dtype_of_value, element_of, shape_of
 from gemmc.dialect.layouts import COLUMN, ROW
 from gemmc.dialect.ring_ops import Acquire, Commit, Copy, check_buffer, check_position
@@ -50,15 +50,28 @@ class FetchVector(Op, name="gemm.fetch_vector"):
     """The position's vector, laid along `dim` of a tile in registers; with -1, its one entry.
 
     %s = "gemm.fetch_vector"(%buffer, %position) {dim = 0} : (...) -> tensor<128x128xf32, ...>
+
+    If it has a `condition` that is false, it reads nothing and gives zeros.
     """
 
     buffer = Operand()
     position = Operand()
+    condition = OptionalOperand()
     dim = Attribute(int)
     granule = Attribute(int, 1)
     result = Result()
 
+    def entries(self) -> list[int]:
+        """For each of a thread's registers, its entry's distance from the first one's."""
+        offsets = register_layout(self.result).offsets
+        return [0 if self.dim == FIXED else offset[self.dim] // self.granule for offset in offsets]
+
+    def registers(self) -> int:
+        return len(set(self.entries()))
+
     def check(self) -> None:
+        if self.condition is not None and str(self.condition.type) != "i1":
+            raise self.error(f"needs a condition of i1, not {self.condition.type}")
         check_buffer(self, self.buffer, staged=False)
         check_indices(self, self.position)
         check_registers(self, self.result, "its result")

@@ -20,7 +20,7 @@ from typing import Any
 from gemmc.dialect.config import FIELDS, Config, Preset, parse_preset
 from gemmc.dialect.workload import Access, Sizes, Workload
 from gemmc.frontend import cache
-from gemmc.passes.planning import row_class
+from gemmc.passes.planning import row_octave
 from gemmc.runtime import files
 from gemmc.runtime.errors import Error
 from gemmc.runtime.notices import say_once
@@ -34,7 +34,7 @@ _Entry = dict[str, Any]
 
 @dataclass(frozen=True)
 class Question:
-    """What a search answers. Sizes whose M is in one `row_class` share their answer."""
+    """What a search answers. Sizes whose M rounds up to one power of two share their answer."""
 
     workload: Workload
     sizes: Sizes
@@ -49,7 +49,7 @@ class Question:
         rest = repr((workload, sorted(self.preset.items()), self.max_sms))
         return (
             f"{_describe(workload.lhs)} x {_describe(workload.rhs)} -> {results} "
-            f"m~{row_class(sizes.m)} n={sizes.n} k={sizes.k} batch={sizes.batch} "
+            f"m~{row_octave(sizes.m)} n={sizes.n} k={sizes.k} batch={sizes.batch} "
             f"{self.target} #{hashlib.sha256(rest.encode()).hexdigest()[:12]}"
         )
 

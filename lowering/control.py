@@ -6,19 +6,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from mlir import ir
-from mlir.dialects import nvvm
+from mlir.dialects import llvm, nvvm
 
 from gemmc.dialect.definition import Value
-from gemmc.dialect.integers import Int, i32
-from gemmc.dialect.ring_ops import AwaitKernel, Specialize
-from gemmc.dialect.structure import branch, when
+from gemmc.dialect.integers import Int, both, i32
+from gemmc.dialect.ring_ops import Produce, Specialize
+from gemmc.dialect.structure import branch, find_all, when
 from gemmc.dialect.targets import WARP_SIZE, WARPGROUP_WARPS
 from gemmc.dialect.tile_ops import Extent, Grid
 from gemmc.lowering.fragments import Fragment
 from gemmc.lowering.grid import is_known_to_host
 from gemmc.lowering.memory import MAX_EXTENT
-from gemmc.lowering.state import State, Threads, one_lane, rolled_loop, rule
+from gemmc.lowering.state import State, Threads, rolled_loop, rule, uniform
 
 
 def _flatten(values: Sequence[Any], like: Sequence[Any]) -> list[Value]:
@@ -90,14 +89,6 @@ def _grid(op: Grid, state: State) -> list[Value]:
     return [state.cluster_index, read(i32()), state.rank.value]
 
 
-@rule(AwaitKernel.OPERATION_NAME)
-def await_kernel(op: AwaitKernel | None, state: State) -> None:
-    """Up to here a kernel reads and writes no global memory, so it may overlap the one before."""
-    if state.target.has_dependent_launch:
-        nvvm.griddepcontrol(nvvm.GridDepActionKind.wait)
-        nvvm.griddepcontrol(nvvm.GridDepActionKind.launch_dependents)
-
-
 def block_threads(roles: Sequence[Specialize], team_warps: int) -> int:
     warps = WARPGROUP_WARPS + roles[0].teams * team_warps if roles else team_warps
     return warps * WARP_SIZE
@@ -114,25 +105,26 @@ def _specialize(op: Specialize, state: State) -> None:
         if op.registers:
             nvvm.setmaxregister(op.registers[role], action)
 
-    def run(body: ir.Block, threads: Threads) -> None:
-        replace(state, threads=threads).lower_block(body)
-
     def produce() -> None:
         keep_registers(0, nvvm.SetMaxRegisterAction.decrease)
-        if op.producer_threads == 1:
-            with when(block.warp.equals(0)), one_lane():
-                run(op.producer, Threads(1, Int(0), Int(0), Int(0)))
-        elif op.producer_threads == WARP_SIZE:
-            with when(block.warp.equals(0)):
-                run(op.producer, Threads(WARP_SIZE, block.lane, Int(0), Int(0)))
-        else:
-            run(op.producer, replace(block, count=producer_threads))
+        # Opaque, or ptxas would read a slow special register for it again in every step.
+        address = uniform(Int(llvm.ptrtoint(i32(), state.shared)))
+        shared, first = llvm.inttoptr(state.shared.type, address.value), 0
+        for part in find_all(op, Produce):
+            offset, count = block.warp - first, part.warps * WARP_SIZE
+            warp, index = offset % part.warps, (block.index - first * WARP_SIZE) % count
+            threads = Threads(count, index, warp, warp)
+            with when(both(offset > -1, offset < part.crews * part.warps)):
+                state.values[part.body.arguments[0]] = (offset // part.warps).value
+                replace(state, threads=threads, shared=shared).lower_block(part.body)
+            first += part.crews * part.warps
 
     def consume() -> None:
         keep_registers(1, nvvm.SetMaxRegisterAction.increase)
         warp, team_warps = block.warp - WARPGROUP_WARPS, team_threads // WARP_SIZE
         index = (block.index - producer_threads) % team_threads
         state.values[op.consumer.arguments[0]] = (warp // team_warps).value
-        run(op.consumer, Threads(team_threads, index, warp % team_warps, warp))
+        threads = Threads(team_threads, index, warp % team_warps, warp)
+        replace(state, threads=threads).lower_block(op.consumer)
 
     branch(block.warp < WARPGROUP_WARPS, [], produce, consume)

@@ -11,7 +11,7 @@ from mlir.dialects import arith, scf
 
 from gemmc.dialect.definition import Value
 from gemmc.dialect.elements import dtype_of_value
-from gemmc.dialect.integers import Int
+from gemmc.dialect.integers import Int, i32
 from gemmc.dialect.problem_ops import Convert
 from gemmc.dialect.structure import users_of
 from gemmc.dialect.tile_ops import Range, Splat, Subtile, WarpOrigin
@@ -20,7 +20,7 @@ from gemmc.lowering.fragments import Fragment
 from gemmc.lowering.narrow_floats import is_narrow_float
 from gemmc.lowering.pair_rules import pair_rule
 from gemmc.lowering.scalar_rules import elementwise_rule
-from gemmc.lowering.state import State, position_of, rule
+from gemmc.lowering.state import State, position_of, rule, uniform
 from gemmc.lowering.wgmma import pinned
 
 
@@ -30,8 +30,14 @@ def _elementwise(op: Any, state: State) -> Sequence[Any]:
     emit = elementwise_rule(op, state.target)
     operands = [state[operand] for operand in op.operands]
     if not is_tile(op.results[0]):
+        # A long division passes through each thread's float registers.
+        is_long = isinstance(op, (arith.DivUIOp, arith.RemUIOp)) and op.result.type == i32()
+        if is_long and not isinstance(op.rhs.owner, arith.ConstantOp):
+            return [uniform(Int(emit(operands)[0])).value]
         return emit(operands)
     layout = register_layout(op.results[0])
+    if isinstance(op, arith.SelectOp) and not is_tile(op.condition):
+        return [_choose(*operands)]
     if len(layout.offsets) % 2 == 0 and (emit_pair := pair_rule(op, state.target)):
         pairs = list(zip(*(operand.packed(2) for operand in operands), strict=True))
         converted = {pair: emit_pair(*pair) for pair in dict.fromkeys(pairs)}
@@ -52,6 +58,14 @@ def _constant(op: Any, state: State) -> Sequence[Any]:
         return _elementwise(op, state)
     code = np.array(op.literal_value, dtype_of_value(op.result).numpy).view(np.int8)
     return [Int(int(code), bits=8).value]
+
+
+def _choose(condition: Value, first: Fragment, second: Fragment) -> Fragment:
+    """Packed values stay so. Where ptxas has to pair them again, it serialises `wgmma`."""
+    run = max(first.run, second.run)
+    pairs = list(zip(first.packed(run), second.packed(run), strict=True))
+    chosen = {pair: arith.select(condition, *pair) for pair in dict.fromkeys(pairs)}
+    return Fragment(first.layout, [chosen[pair] for pair in pairs], run)
 
 
 def _pinned_if_carried(tile: Value, fragment: Fragment) -> Fragment:

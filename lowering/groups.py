@@ -16,7 +16,7 @@ from gemmc.dialect.targets import WARP_SIZE
 from gemmc.lowering import inline_ptx
 from gemmc.lowering.fragments import pack, unpack
 from gemmc.lowering.memory import GlobalTensor, advance
-from gemmc.lowering.state import State, launch_before, rolled_loop, rule, shuffle
+from gemmc.lowering.state import State, launch_before, rolled_loop, rule, shuffle, uniform
 from gemmc.runtime.dtypes import DTYPES
 
 
@@ -53,18 +53,14 @@ def _count(entries: GlobalTensor) -> Value:
 
 @rule(CountEntries.OPERATION_NAME)
 def _count_entries(op: CountEntries, state: State) -> list[Value]:
-    return [llvm.load(i32(), _count(state[op.entries]), alignment=WORD_BYTES)]
+    return [uniform(Int(llvm.load(i32(), _count(state[op.entries]), alignment=WORD_BYTES))).value]
 
 
 @rule(ReadEntry.OPERATION_NAME)
 def _read_entry(op: ReadEntry, state: State) -> list[Value]:
     address = _entry(state[op.entries], state.integer(op.index))
     words = llvm.load(inline_ptx.access_type(CHUNK_BYTES), address, alignment=CHUNK_BYTES)
-    values = [Int(word) for word in unpack(words, len(op.results))]
-    if state.threads.count > 1:
-        # The shuffle shows ptxas that all lanes agree.
-        values = [shuffle(value, nvvm.ShflKind.idx, 0) for value in values]
-    return [value.value for value in values]
+    return [uniform(Int(word)).value for word in unpack(words, len(op.results))]
 
 
 @launch_before(ListGroups, "groups", WARP_SIZE)

@@ -19,11 +19,11 @@ from gemmc.dialect.integers import Int, i32
 from gemmc.dialect.launch_ops import FOLLOWS, formula_of
 from gemmc.dialect.layouts import BUFFER_ALIGNMENT
 from gemmc.dialect.records import from_record, to_record
-from gemmc.dialect.ring_ops import MBARRIERS, AwaitKernel, Ring, Shared, Specialize
+from gemmc.dialect.ring_ops import MBARRIERS, Ring, Shared, Specialize
 from gemmc.dialect.structure import find_all
-from gemmc.dialect.targets import KB, WARP_SIZE
+from gemmc.dialect.targets import KB, WARP_SIZE, Target
 from gemmc.dialect.tile_ops import Grid
-from gemmc.lowering.control import await_kernel, block_threads
+from gemmc.lowering.control import block_threads
 from gemmc.lowering.grid import block_count, host_expression
 from gemmc.lowering.memory import SHARED_SPACE, GlobalTensor, pointer_type
 from gemmc.lowering.parameters import Parameters
@@ -31,7 +31,7 @@ from gemmc.lowering.problem_table import read_from_table
 from gemmc.lowering.rings import MbarrierRing, shared_bytes
 from gemmc.lowering.rules import RULE_MODULES
 from gemmc.lowering.scalar_rules import scalar_type
-from gemmc.lowering.state import LAUNCHES_BEFORE, State, Threads, shuffle, sync_block
+from gemmc.lowering.state import LAUNCHES_BEFORE, State, Threads, sync_block, uniform
 from gemmc.lowering.workspace import Workspace
 from gemmc.runtime.description import Assumption, Launch
 from gemmc.runtime.errors import Error
@@ -71,7 +71,7 @@ def _add_launches(function: ir.OpView, module: _Module) -> None:
 
 
 def _prepare(op: ir.OpView, state: State) -> str:
-    await_kernel(None, state)
+    _await_kernel_before(state.target)
     return LAUNCHES_BEFORE[type(op)].emit(op, state)
 
 
@@ -79,8 +79,7 @@ def _visit_tiles(
     function: ir.OpView, grid: Grid, rings: list[MbarrierRing], team_warps: int, state: State
 ) -> str:
     set_up = _initialize_barriers(function, rings, team_warps, state) if rings else None
-    if not find_all(function, AwaitKernel):
-        await_kernel(None, state)
+    _await_kernel_before(state.target)
     state.lower_block(body_of(function))
     if grid.cluster > 1:
         # A block must outlive the last arrival that another makes on its barriers.
@@ -97,11 +96,9 @@ def _initialize_barriers(
     function: ir.OpView, rings: list[MbarrierRing], team_warps: int, state: State
 ) -> ir.InsertionPoint:
     """Gives a place for more work on the one thread that does this."""
-    roles = find_all(function, Specialize)
-    producer_threads = roles[0].producer_threads if roles else state.threads.count
     with state.threads.one():
         for ring in rings:
-            ring.initialize(producer_threads, team_warps, state)
+            ring.initialize(team_warps, state)
         fence = nvvm.fence_mbarrier_init()
     if state.cluster > 1:
         nvvm.cluster_arrive_relaxed()
@@ -109,6 +106,13 @@ def _initialize_barriers(
     else:
         sync_block()
     return ir.InsertionPoint(fence)
+
+
+def _await_kernel_before(target: Target) -> None:
+    """Up to here a kernel touches no global memory, so it may overlap the one before it."""
+    if target.has_dependent_launch:
+        nvvm.griddepcontrol(nvvm.GridDepActionKind.wait)
+        nvvm.griddepcontrol(nvvm.GridDepActionKind.launch_dependents)
 
 
 class _Module:
@@ -188,10 +192,9 @@ class _Module:
     def _initial_state(
         self, function: ir.OpView, parameters: Parameters, threads: int, cluster: int
     ) -> State:
-        # The remainder changes nothing, and tells LLVM the range. The shuffle shows ptxas that all
-        # lanes agree, which frees it to use uniform registers.
+        # The remainder changes nothing, and tells LLVM the range.
         thread = Int(nvvm.read_ptx_sreg_tid_x(i32())) % threads
-        warp = shuffle(thread // WARP_SIZE, nvvm.ShflKind.idx, 0)
+        warp = uniform(thread // WARP_SIZE)
         state = State(
             self._target,
             parameters,

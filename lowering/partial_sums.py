@@ -16,7 +16,7 @@ from gemmc.lowering import inline_ptx
 from gemmc.lowering.fragments import Fragment, reinterpret, run_type, unpack
 from gemmc.lowering.grid import host_expression
 from gemmc.lowering.memory import GLOBAL_SPACE, GlobalTensor, advance, pointer_type
-from gemmc.lowering.state import State, rolled_loop, rule
+from gemmc.lowering.state import State, rolled_loop, rule, uniform
 from gemmc.runtime.dtypes import DTYPES
 
 # A thread loads up to this many bytes before it adds them, as each round trip to L2 is slow.
@@ -69,7 +69,8 @@ def _arrive(op: Arrive, state: State) -> list[Value]:
 
     state.sync_team()
     (before,) = branch(state.threads.index.equals(0), [i32()], count, lambda: [Int(-1).value])
-    return [state.any_in_team(last.equals(Int(before)))]
+    is_last = state.any_in_team(last.equals(Int(before)))
+    return [uniform(Int(1).where(is_last, 0)) > 0]
 
 
 @rule(Combine.OPERATION_NAME)

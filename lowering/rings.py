@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from mlir import ir
 from mlir.dialects import nvvm
 
 from gemmc.dialect.definition import Value
@@ -17,12 +18,14 @@ from gemmc.dialect.ring_ops import (
     Commit,
     Copy,
     Fetch,
+    Produce,
     Release,
     Ring,
     Shared,
     Wait,
 )
 from gemmc.dialect.structure import users_of, when
+from gemmc.dialect.targets import WARP_SIZE
 from gemmc.dialect.tile_types import layout_of, shared_layout
 from gemmc.dialect.transfers import CP_ASYNC, MBARRIER_BYTES, PLAIN, TMA, ring_bytes
 from gemmc.dialect.vector_ops import CopyVector
@@ -50,7 +53,7 @@ class GroupRing:
     def acquire(self, position: Int, state: State) -> None:
         sync_block()
 
-    def commit(self, position: Int, state: State) -> None:
+    def commit(self, position: Int, via: str | None, state: State) -> None:
         nvvm.cp_async_commit_group()
 
     def wait(self, position: Int, pending: int, state: State) -> None:
@@ -67,8 +70,8 @@ class MbarrierRing:
 
     offset: int
     stages: int
-    # What fills a stage: the ways of its copies, and the bytes of those by TMA.
-    ways: frozenset[str]
+    # What fills a stage: the ways of its copies, each with its producer's threads if it has one.
+    ways: frozenset[tuple[str, int | None]]
     tma_bytes: int
     # Blocks write into each other's stages, so a stage is empty once the whole cluster says so.
     multicast: bool
@@ -81,24 +84,25 @@ class MbarrierRing:
         copies = {op.buffer: op for op in users_of(ring.result) if isinstance(op, Copy)}
         fetches = [op for buffer in copies for op in users_of(buffer) if isinstance(op, Fetch)]
         in_place = [isinstance(layout_of(op.result), SharedLayout) for op in fetches]
-        ways = frozenset(copy.via for copy in copies.values())
-        vectors = {op.via for op in users_of(ring.result) if isinstance(op, CopyVector)}
+        vectors = [op for op in users_of(ring.result) if isinstance(op, CopyVector)]
         return MbarrierRing(
             ring.offset,
             ring.stages,
-            ways | vectors,
+            frozenset((op.via, _producer_threads(op)) for op in (*copies.values(), *vectors)),
             sum(shared_layout(buffer).bytes for buffer, op in copies.items() if op.via == TMA),
             any(copy.sharers for copy in copies.values()),
             bool(vectors) or not all(in_place),
-            any(in_place) and ways != {TMA},
+            any(in_place) and any(copy.via != TMA for copy in copies.values()),
         )
 
     @property
     def end(self) -> int:
         return self.offset + ring_bytes(self.stages)
 
-    def initialize(self, producer_threads: int, team_warps: int, state: State) -> None:
-        arrivals = sum(1 if way == TMA else producer_threads for way in self.ways)
+    def initialize(self, team_warps: int, state: State) -> None:
+        arrivals = sum(
+            1 if way == TMA else threads or state.threads.count for way, threads in self.ways
+        )
         releases = team_warps * (state.cluster if self.multicast else 1)
         for stage in map(Int, range(self.stages)):
             if arrivals:
@@ -112,14 +116,15 @@ class MbarrierRing:
         # A new barrier counts as having just finished the phase before its first.
         self._await(self._empty(position, state), self._lap(position) ^ 1)
 
-    def commit(self, position: Int, state: State) -> None:
+    def commit(self, position: Int, via: str | None, state: State) -> None:
         full = self.full(position, state)
-        if TMA in self.ways:
+        ways = {way for way, _ in self.ways if via in (None, way)}
+        if TMA in ways:
             with state.threads.one():
                 nvvm.mbarrier_arrive_expect_tx(None, full, Int(self.tma_bytes).value)
-        if CP_ASYNC in self.ways:
+        if CP_ASYNC in ways:
             nvvm.cp_async_mbarrier_arrive(full, noinc=True)
-        if PLAIN in self.ways:
+        if PLAIN in ways:
             nvvm.mbarrier_arrive(None, full)
 
     def wait(self, position: Int, pending: int, state: State) -> None:
@@ -148,6 +153,13 @@ class MbarrierRing:
         nvvm.mbarrier_try_wait_parity(barrier, parity.value, Int(_SUSPEND_TIME).value)
 
 
+def _producer_threads(op: ir.OpView) -> int | None:
+    parent = op.operation.parent
+    while parent is not None and not isinstance(parent.opview, Produce):
+        parent = parent.parent
+    return parent and parent.opview.warps * WARP_SIZE
+
+
 def shared_bytes(buffers: Sequence[Shared], rings: Sequence[MbarrierRing]) -> int:
     for op in buffers:
         if op.offset is None:
@@ -172,7 +184,7 @@ def _acquire(op: Acquire, state: State) -> None:
 
 @rule(Commit.OPERATION_NAME)
 def _commit(op: Commit, state: State) -> None:
-    state[op.ring].commit(state.integer(op.position), state)
+    state[op.ring].commit(state.integer(op.position), op.via, state)
 
 
 @rule(Wait.OPERATION_NAME)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -84,11 +84,8 @@ class Threads:
     @contextmanager
     def one(self) -> Iterator[None]:
         """What is emitted inside runs on one of the threads."""
-        if self.count == 1:
+        with when(self.warp.equals(0)) if self.count > WARP_SIZE else nullcontext(), one_lane():
             yield
-        else:
-            with when(self.warp.equals(0)), one_lane():
-                yield
 
 
 @contextmanager
@@ -119,6 +116,14 @@ def shuffle(value: Int, kind: Any, lane: int) -> Int:
     bound = 0 if kind == nvvm.ShflKind.up else WARP_SIZE - 1
     mask, source, clamp = (Int(number).value for number in (ALL_LANES, lane, bound))
     return Int(nvvm.shfl_sync(i32(), mask, value.value, source, clamp, kind))
+
+
+def uniform(value: Int) -> Int:
+    """The same number, in a way that shows ptxas that all lanes agree on it.
+
+    It then keeps what follows from it in uniform registers, which `wgmma` and TMA read.
+    """
+    return shuffle(value, nvvm.ShflKind.idx, 0)
 
 
 def position_of(digits: Digits, number: Int) -> tuple[Int, Int]:

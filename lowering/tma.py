@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from mlir.dialects import llvm, nvvm
 
 from gemmc.dialect.definition import Value
-from gemmc.dialect.integers import Int
+from gemmc.dialect.integers import Int, i32
 from gemmc.lowering.memory import CLUSTER_SPACE, GlobalTensor, SharedTile, advance, pointer_type
 
 
@@ -30,26 +30,16 @@ def load(
         mask = (ranks << (rank - share * distance)).narrow(16).value
     tensor_map = source.tensor_map(tile.layout, rows, tf32)
     for address, coordinates in _boxes(tile, indices, share * rows):
-        destination = llvm.addrspacecast(pointer_type(CLUSTER_SPACE), address)
+        # A block's own addresses hold in its cluster too. A cast would go by way of a generic one.
+        destination = llvm.inttoptr(pointer_type(CLUSTER_SPACE), llvm.ptrtoint(i32(), address))
         nvvm.cp_async_bulk_tensor_shared_cluster_global(
-            destination, tensor_map, coordinates, barrier, [], multicast_mask=mask
+            destination,
+            tensor_map,
+            coordinates,
+            barrier,
+            [],
+            multicast_mask=mask,
         )
-
-
-def prefetch(
-    tile: SharedTile,
-    source: GlobalTensor,
-    indices: Sequence[Int],
-    sharers: tuple[int, ...] | None,
-    rank: Int,
-    tf32: bool,
-) -> None:
-    """Into L2, what this block's `load` would read."""
-    count, distance = sharers or (1, 1)
-    rows = tile.layout.rows // count
-    tensor_map = source.tensor_map(tile.layout, rows, tf32)
-    for _, coordinates in _boxes(tile, indices, rank // distance % count * rows):
-        nvvm.cp_async_bulk_tensor_prefetch(tensor_map, coordinates, [])
 
 
 def store(tile: SharedTile, destination: GlobalTensor, indices: Sequence[Int]) -> None:

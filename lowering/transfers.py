@@ -5,11 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gemmc.dialect.elements import dtype_of_value, element_of, shape_of
-from gemmc.dialect.integers import Int
 from gemmc.dialect.layouts import SharedLayout
-from gemmc.dialect.ring_ops import AwaitStores, Copy, Fetch, Prefetch, StagedStore
+from gemmc.dialect.ring_ops import AwaitStores, Copy, Fetch, StagedStore
 from gemmc.dialect.targets import WARP_SIZE
-from gemmc.dialect.tile_types import layout_of, register_layout, shared_layout, tile_shape
+from gemmc.dialect.tile_types import layout_of, register_layout, tile_shape
 from gemmc.dialect.transfers import CP_ASYNC, TMA
 from gemmc.lowering import matrix_moves, tma
 from gemmc.lowering.fragments import Fragment
@@ -34,14 +33,6 @@ def _copy(op: Copy, state: State) -> None:
         copy.load_async(op.width)
     else:
         replace(copy, packed=op.packed).load(op.width)
-
-
-@rule(Prefetch.OPERATION_NAME)
-def _prefetch(op: Prefetch, state: State) -> None:
-    tile = SharedTile(state.shared, Int(state[op.buffer]), shared_layout(op.buffer))
-    indices = [state.integer(index) for index in op.indices]
-    with state.threads.one():
-        tma.prefetch(tile, state[op.source], indices, op.sharers, state.rank, op.tf32)
 
 
 @rule(Fetch.OPERATION_NAME)

@@ -11,7 +11,7 @@ from mlir.dialects import llvm, nvvm
 from gemmc.dialect.definition import Value
 from gemmc.dialect.elements import dtype_of_value, element_of, shape_of
 from gemmc.dialect.integers import Int, both
-from gemmc.dialect.structure import when
+from gemmc.dialect.structure import branch, when
 from gemmc.dialect.tile_ops import FIXED
 from gemmc.dialect.tile_types import register_layout
 from gemmc.dialect.vector_ops import CopyVector, FetchVector
@@ -57,17 +57,25 @@ def _copy_vector(op: CopyVector, state: State) -> None:
 @rule(FetchVector.OPERATION_NAME)
 def _fetch_vector(op: FetchVector, state: State) -> list[Fragment]:
     layout, size = register_layout(op.result), dtype_of_value(op.result).bytes
-    run, own, entries = 1, Int(0), [0] * len(layout.offsets)
+    run, own = 1, Int(0)
     if op.dim != FIXED:
         # Where an entry serves several rows or columns, it serves all of a warp's lanes.
         holder = layout if op.granule == 1 else replace(layout, lane=())
         run = layout.run_length(op.dim) if op.granule == 1 else 1
         own = state.threads.origin_in(holder)[op.dim] // op.granule
-        entries = [offset[op.dim] // op.granule for offset in layout.offsets[::run]]
-    first = _entry(op.buffer, op.position, own, state)
+    entries = op.entries()[::run]
+    distinct = list(dict.fromkeys(entries))
     type_ = run_type(scalar_type(element_of(op.result)), run)
-    loaded = {
-        entry: llvm.load(type_, advance(first, entry * size), alignment=run * size)
-        for entry in dict.fromkeys(entries)
-    }
+
+    def load() -> list[Value]:
+        first = _entry(op.buffer, op.position, own, state)
+        addresses = (advance(first, entry * size) for entry in distinct)
+        return [llvm.load(type_, address, alignment=run * size) for address in addresses]
+
+    def zeros() -> list[Value]:
+        return [llvm.mlir_zero(type_)] * len(distinct)
+
+    types = [type_] * len(distinct)
+    values = load() if op.condition is None else branch(state[op.condition], types, load, zeros)
+    loaded = dict(zip(distinct, values, strict=True))
     return [Fragment(layout, [loaded[entry] for entry in entries], run)]

@@ -15,9 +15,13 @@ from gemmc.dialect.settings import config_of
 from gemmc.dialect.structure import find_all, terminator_of, users_of, walk, when
 from gemmc.dialect.tile_ops import WarpOrigin
 from gemmc.dialect.tile_types import layout_of
+from gemmc.dialect.vector_ops import FetchVector
 from gemmc.passes.base import Pass
 from gemmc.passes.kernel_parts import k_loop_of
-from gemmc.passes.rewriting import Cloner, ancestor_in, erase_unused
+from gemmc.passes.rewriting import Cloner, ancestor_in, erase_unused, recreate, replace, rotate
+
+# Scales that are fetched a step early are held twice, beside the accumulators.
+MAX_EARLY_REGISTERS = 8
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,8 @@ class OverlapMma(Pass):
              ... mma_wait {pending = 0}; release the last p
 
     The last wait comes as late as it can, after the epilogue's first loads. A loop that promotes
-    its sums or refills registers overlaps only the MMAs that follow one another within a step.
+    its sums or refills registers overlaps only the MMAs that follow one another within a step;
+    one that promotes also waits for the next step's operands while its last MMA runs.
     """
 
     name = "gemm-overlap-mma"
@@ -51,32 +56,42 @@ class OverlapMma(Pass):
             if not all(isinstance(user, Mma) for user in users_of(mma.result)):
                 with ir.InsertionPoint(_first_to_need(mma)):
                     _await(mma.result, pending=0)
-        import os
+        is_fed = SCHEDULES[config_of(function).schedule].specialized
+        if is_fed and ring_behind(releases[0].ring).stages > 2 and _read_in_place(mmas):
+            _wait_early(k_loop)
+            erase_unused(function)
 
-        if "early" in os.environ.get("X", ""):
-            _wait_early(k_loop, releases[0])
-        erase_unused(function)
+
+def _read_in_place(mmas: list[Mma]) -> bool:
+    return all(isinstance(layout_of(mma.lhs), SharedLayout) for mma in mmas)
 
 
-def _wait_early(k_loop: Any, release: Release) -> None:
-    """Waits for the next step's operands while this step's last MMA runs."""
-    ring, (wait,) = ring_behind(release.ring), find_all(k_loop, Wait)
-    if (
-        ring.sync != MBARRIERS
-        or ring.stages < 3
-        or not SCHEDULES[config_of(k_loop.operation.parent.parent.opview).schedule].specialized
-    ):
-        return
+def _wait_early(k_loop: Any) -> None:
+    """Between two of a warp's MMAs there is then little but the promotion itself.
 
-    def wait_for(step: Int) -> None:
-        with when(step < Int(k_loop.upperBound)):
-            Cloner({k_loop.induction_variable: step.value}, k_loop.body).clone(wait)
-
-    with ir.InsertionPoint(k_loop):
-        wait_for(Int(k_loop.lowerBound))
-    with ir.InsertionPoint(find_all(k_loop, MmaWait)[-1]):
-        wait_for(Int(k_loop.induction_variable) + 1)
+    The scales come early too, since a load is slow while `wgmma` has shared memory busy.
+    """
+    (wait,) = find_all(k_loop, Wait)
+    with ir.InsertionPoint(wait):
+        exists = Int(k_loop.induction_variable) < Int(k_loop.upperBound)
+        with when(exists) as guarded:
+            Cloner({}).clone(wait)
     wait.erase()
+    early: list[Any] = [guarded]
+    fetches = find_all(k_loop, FetchVector)
+    import os
+
+    for fetch in (
+        fetches
+        if sum(f.registers() for f in fetches) <= MAX_EARLY_REGISTERS
+        and "late" not in os.environ.get("X", "")
+        else ()
+    ):
+        with ir.InsertionPoint(fetch):
+            (value,) = recreate(fetch, [*fetch.operands, exists], [fetch.result.type])
+        replace(fetch, [value])
+        early.append(value.owner)
+    rotate(k_loop, early, before=find_all(k_loop, MmaWait)[-1])
 
 
 def _first_to_need(mma: Mma) -> Any:
@@ -91,7 +106,7 @@ def _can_span_steps(k_loop: Any, mmas: list[Mma], release: Release) -> bool:
     return (
         ring.sync == MBARRIERS
         and ring.stages > 1
-        and all(isinstance(layout_of(mma.lhs), SharedLayout) for mma in mmas)
+        and _read_in_place(mmas)
         and all(users_of(mma.result) == [terminator_of(k_loop.body)] for mma in mmas)
         # A loop that copies ahead refills the stage that a later release would still hold.
         and not any(isinstance(op, Copy) for op in ops[ops.index(mmas[0]) :])

@@ -13,7 +13,6 @@ from gemmc.passes.deal_blocks import DealBlocks
 from gemmc.passes.overlap_mma import OverlapMma
 from gemmc.passes.pipeline_copies import PipelineCopies
 from gemmc.passes.prefetch_fragments import PrefetchFragments
-from gemmc.passes.prefetch_operands import PrefetchOperands
 from gemmc.passes.prefetch_scales import PrefetchScales
 from gemmc.passes.schedule_tiles import ScheduleTiles
 from gemmc.passes.select_atom import SelectAtom
@@ -39,7 +38,6 @@ PIPELINE: tuple[type[Pass], ...] = (
     SplitEpilogue,
     DealBlocks,
     StageCopies,
-    PrefetchOperands,
     OverlapMma,
     PipelineCopies,
     PrefetchFragments,

@@ -16,21 +16,24 @@ from gemmc.dialect.structure import terminator_of, walk
 class Cloner:
     """Copies ops to the insertion point, with their operands replaced through `mapping`.
 
-    An operand that an op of one of the `scopes` defines is copied too, when it is first needed.
+    An operand that an op of the block `scope` defines is copied too, when it is first needed.
     """
 
-    def __init__(self, mapping: Mapping[Value, Value], *scopes: ir.Block) -> None:
+    def __init__(self, mapping: Mapping[Value, Value], scope: ir.Block | None = None) -> None:
         self.mapping = dict(mapping)
-        self._scopes = scopes
+        self._scope = scope
 
     def value(self, value: Value) -> Value:
         owner = value.owner
-        if value not in self.mapping and any(is_in(owner, scope) for scope in self._scopes):
+        if self._scope is not None and value not in self.mapping and is_in(owner, self._scope):
             self.clone(owner)
         return self.mapping.get(value, value)
 
     def clone(self, op: Any) -> Any:
         operands = [self.value(operand) for operand in op.operands]
+        for nested in walk(op):
+            for operand in nested.operands:
+                self.value(operand)
         copy = op.operation.clone(ip=ir.InsertionPoint.current)
         for index, operand in enumerate(operands):
             copy.operands[index] = operand

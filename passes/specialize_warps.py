@@ -15,7 +15,9 @@ from gemmc.dialect.ring_ops import (
     MBARRIERS,
     Acquire,
     AwaitStores,
+    Commit,
     Copy,
+    Produce,
     Release,
     Ring,
     Specialize,
@@ -23,9 +25,9 @@ from gemmc.dialect.ring_ops import (
 )
 from gemmc.dialect.settings import config_of
 from gemmc.dialect.structure import find_all, loop, terminator_of, walk, when
-from gemmc.dialect.targets import WARP_SIZE, WARPGROUP_WARPS
+from gemmc.dialect.targets import WARPGROUP_WARPS
 from gemmc.dialect.tile_types import is_tile
-from gemmc.dialect.transfers import TMA, ring_bytes
+from gemmc.dialect.transfers import CP_ASYNC, TMA, ring_bytes
 from gemmc.dialect.vector_ops import PRODUCER_OPS, CopyVector
 from gemmc.passes.base import Pass
 from gemmc.passes.kernel_parts import k_loop_of, tile_loop_of
@@ -62,18 +64,22 @@ class SpecializeWarps(Pass):
         gathers = bool(find_all(function, CopyVector))
         is_busy = gathers or config.split_k != 1 or bool(find_all(function, ReadEntry))
         registers = resources.plan_registers(warps * schedule.teams, True, by_tma, is_busy)
-        threads = (WARP_SIZE if gathers else 1) if by_tma else WARPGROUP_WARPS * WARP_SIZE
 
         with ir.InsertionPoint(tile_loop):
             turns = _turn_ring(ring, schedule.teams) if schedule.teams > 1 else None
             roles = Specialize.emit(
                 [],
                 teams=schedule.teams,
-                producer_threads=threads,
                 registers=(registers.producer, registers.consumer) if registers.producer else None,
             )
         with ir.InsertionPoint(roles.regions[0].blocks.append()):
-            _clone_producer(tile_loop, Cloner({}))
+            if by_tma and gathers:
+                # While `wgmma` has shared memory busy, one warp cannot gather a step in a step.
+                crews = min(WARPGROUP_WARPS - 1, ring.stages)
+                _produce(tile_loop, (Copy,), via=TMA)
+                _produce(tile_loop, (CopyVector,), via=CP_ASYNC, crews=crews)
+            else:
+                _produce(tile_loop, (Copy, CopyVector), warps=1 if by_tma else WARPGROUP_WARPS)
             gpu.YieldOp([])
         for op in walk(tile_loop):
             if isinstance(op, PRODUCER_OPS):
@@ -87,13 +93,31 @@ class SpecializeWarps(Pass):
         erase_unused(function)
 
 
+def _produce(
+    tile_loop: Any, copies: tuple[type, ...], via: str | None = None, crews: int = 1, warps: int = 1
+) -> None:
+    """Crews take the positions in turn. With no more crews than stages, none can lap another."""
+    part = Produce.emit([], crews=crews, warps=warps)
+    with ir.InsertionPoint(part.regions[0].blocks.append(i32())):
+        _clone_producer(tile_loop, Cloner({}), (Acquire, *copies, Commit))
+        gpu.YieldOp([])
+    (acquire,), (commit,) = find_all(part, Acquire), find_all(part, Commit)
+    if via:
+        commit.via = via
+    if crews > 1:
+        ops = list(acquire.operation.block)
+        crew, position = Int(part.body.arguments[0]), Int(acquire.position)
+        with ir.InsertionPoint(ops[-1]), when((position % crews).equals(crew)):
+            move_here(ops[ops.index(acquire) : -1])
+
+
 def _is_index_arithmetic(op: Any) -> bool:
     is_arithmetic = op.operation.name.startswith("arith.") or isinstance(op, ReadEntry)
     return is_arithmetic and not any(map(is_tile, op.results))
 
 
-def _clone_producer(original: Any, cloner: Cloner) -> None:
-    """Copies a loop with only its producer ops, its index arithmetic and its integer carries."""
+def _clone_producer(original: Any, cloner: Cloner, kinds: tuple[type, ...]) -> None:
+    """Copies a loop with only its ops of those kinds, its index arithmetic and its counters."""
     kept = [index for index, value in enumerate(original.results) if not is_tile(value)]
     *ops, terminator = original.body
 
@@ -105,8 +129,8 @@ def _clone_producer(original: Any, cloner: Cloner) -> None:
         skipped: set[Value] = set()
         for op in ops:
             if isinstance(op, scf.ForOp):
-                _clone_producer(op, cloner)
-            elif isinstance(op, PRODUCER_OPS) or (
+                _clone_producer(op, cloner, kinds)
+            elif isinstance(op, kinds) or (
                 _is_index_arithmetic(op) and skipped.isdisjoint(op.operands)
             ):
                 cloner.clone(op)

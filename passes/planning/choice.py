@@ -1,23 +1,38 @@
-"""Takes the legal config of least cost."""
+"""Takes the legal config of least cost, from the few that serve a layer at every M."""
 
 from __future__ import annotations
 
-import math
+import bisect
 from dataclasses import replace
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from gemmc.dialect.config import Config, Preset
 from gemmc.dialect.targets import Target
 from gemmc.dialect.workload import Sizes, Workload
 from gemmc.passes.planning.candidate import Candidate
-from gemmc.passes.planning.search import legal_models
+from gemmc.passes.planning.cost import Array, CostModel
+from gemmc.passes.planning.search import cost_model
 from gemmc.runtime.errors import Error
 
-_FEWEST_ROWS, _MOST_ROWS = 8, 16384
+MAX_KERNELS = 12
+# The last M of each class. Tiles' heights divide them, and a larger M is in the last.
+_CLASSES = (
+    *(8, 16, 32, 64, 96),
+    *range(128, 512, 64),
+    *range(512, 2048, 128),
+    *range(2048, 4096, 256),
+    *range(4096, 8192, 1024),
+    *(8192, 12288, 16384),
+)
+# Batches tend to be powers of two.
+_WEIGHTS = np.array([3 if m.bit_count() == 1 else 1 for m in _CLASSES], np.float32)
 # With `batch_invariant` one kernel serves every M, and it is chosen for these.
 _INVARIANT_ROWS = (16, 256, 4096)
-# Only this many are estimated at more than the last M of a class.
-_FINALISTS = 48
+# The kernels for a layer are chosen among this many of the best for each class.
+_FINALISTS = 12
 
 
 class Ranked(NamedTuple):
@@ -29,8 +44,13 @@ class Ranked(NamedTuple):
 
 
 def row_class(m: int) -> int:
-    """The largest M that shares a config with this one. A sweep over M meets twelve classes."""
-    return min(max(_FEWEST_ROWS, 1 << (m - 1).bit_length()), _MOST_ROWS)
+    """A config depends on M only through this, the largest M that is sure to share it."""
+    return _CLASSES[min(bisect.bisect_left(_CLASSES, m), len(_CLASSES) - 1)]
+
+
+def row_octave(m: int) -> int:
+    """The power of two that its class rounds up to. There are twelve."""
+    return 1 << (row_class(m) - 1).bit_length()
 
 
 def plan(
@@ -53,38 +73,59 @@ def best_candidate(
     max_sms: int | None = None,
     batch_invariant: bool = False,
 ) -> Candidate:
+    preset = _unsplit(preset) if batch_invariant else preset
+    model = cost_model(workload, sizes.k, target, preset, max_sms)
     if batch_invariant:
-        preset, samples = _unsplit(preset), [(m, 1.0) for m in _INVARIANT_ROWS]
-        sizes = replace(sizes, batch=1)
-    else:
-        # Batches tend to be powers of two, but the rest of the class must not suffer for them.
-        last = row_class(sizes.m)
-        samples = [(last, 4.0), (last * 7 // 8 - 1, 1.0), (last * 5 // 8 - 1, 1.0)]
-    weighted = [(replace(sizes, m=m), weight) for m, weight in samples]
-    models = legal_models(workload, weighted[0][0], target, preset, max_sms)
-    if not batch_invariant:
-        models = sorted(models, key=lambda model: model.cycles(weighted[0][0]))[:_FINALISTS]
-    return min(
-        models,
-        key=lambda model: sum(weight * math.log(model.cycles(at)) for at, weight in weighted),
-    ).candidate
+        cycles = model.estimate(replace(sizes, batch=1), _INVARIANT_ROWS).cycles
+        return _candidate(model, np.log(cycles).sum(axis=0).argmin())
+    if sizes.batch > 1 and workload.grouped_axis is None:
+        # Its other sizes tend to change with M, so choosing for every M would be wasted.
+        return _candidate(model, model.estimate(sizes, [row_octave(sizes.m)]).cycles.argmin())
+    choices = _for_every_class(model, replace(sizes, m=0))
+    return _candidate(model, choices[_CLASSES.index(row_class(sizes.m))])
 
 
 def ranked(
     workload: Workload, sizes: Sizes, target: Target, preset: Preset, max_sms: int | None = None
 ) -> list[Ranked]:
     """Every config that the search finds legal, from the best for exactly these sizes."""
-    entries = (
-        Ranked(
-            model.candidate.config,
-            model.cycles(sizes),
-            model.candidate.shared().total,
-            model.candidate.needed_registers,
-            model.waves(sizes),
+    model = cost_model(workload, sizes.k, target, preset, max_sms)
+    estimates = model.estimate(sizes, [sizes.m])
+    cycles, entries = estimates.cycles.ravel(), []
+    for index in cycles.argsort(kind="stable")[: np.isfinite(cycles).sum()]:
+        number, split = divmod(index, len(model.splits))
+        candidate = model.candidates[number]
+        config = replace(candidate.config, split_k=model.splits[split])
+        needs = candidate.shared().total, candidate.needed_registers
+        entries.append(
+            Ranked(config, float(cycles[index]), *needs, float(estimates.waves[0, number]))
         )
-        for model in legal_models(workload, sizes, target, preset, max_sms)
-    )
-    return sorted(entries, key=lambda entry: entry.cycles)
+    return entries
+
+
+@lru_cache(maxsize=1024)
+def _for_every_class(model: CostModel, sizes: Sizes) -> Array:
+    """Picks the kernel that helps most until there are enough, and then picks each anew."""
+    cycles = model.estimate(sizes, _CLASSES).cycles.reshape(len(_CLASSES), -1)
+    count = min(_FINALISTS, cycles.shape[1])
+    finalists = np.unique(cycles.argpartition(count - 1, axis=1)[:, :count])
+    # Squared, so that no class falls far behind.
+    losses = np.minimum(cycles[:, finalists] / cycles.min(axis=1, keepdims=True), 100) ** 2
+    chosen: list[int] = []
+    for _ in range(3 * MAX_KERNELS):
+        chosen = chosen[1 - MAX_KERNELS :]
+        best = losses[:, chosen].min(axis=1, keepdims=True, initial=np.inf)
+        chosen.append((_WEIGHTS @ np.minimum(losses, best)).argmin())
+    choices: Array = finalists[chosen][losses[:, chosen].argmin(axis=1)]
+    return choices
+
+
+def _candidate(model: CostModel, index: np.integer[Any]) -> Candidate:
+    number, split = divmod(int(index), len(model.splits))
+    candidate = model.candidates[number]
+    if candidate.config.split_k == model.splits[split]:
+        return candidate
+    return replace(candidate, config=replace(candidate.config, split_k=model.splits[split]))
 
 
 def _unsplit(preset: Preset) -> Preset:

@@ -139,8 +139,7 @@ class Recipe:
 
 def recipe_for(workload: Workload, atom: Atom, columns: int, depth: int) -> Recipe:
     """`columns` and `depth` are the tile's N and K."""
-    is_narrow = atom.reads_shared and columns <= _FEW_COLUMNS
-    lhs, rhs = paths = (_path(workload, atom, 0, is_narrow), _path(workload, atom, 1, is_narrow))
+    lhs, rhs = paths = (_path(workload, atom, 0, columns), _path(workload, atom, 1, columns))
     product = workload.product
     blocks = [scaling.depth for path in paths for scaling in path.scaled_by_promotion]
     if _has_short_sums(atom) and not product.fast_accum:
@@ -163,15 +162,16 @@ def _has_short_sums(atom: Atom) -> bool:
     return atom.accumulator == "f16" or atom.lhs in ("e4m3", "e5m2")
 
 
-def _path(workload: Workload, atom: Atom, side: int, is_narrow: bool) -> OperandPath:
+def _path(workload: Workload, atom: Atom, side: int, columns: int) -> OperandPath:
     access, other = workload.operands[side], workload.operands[1 - side]
     dtype = (atom.lhs, atom.rhs)[side]
     varying = [scaling for scaling in access.scalings if scaling.depth != WHOLE]
     is_mixed = other.dtype == dtype and DTYPES[dtype].bits == 16 and access.dtype != dtype
-    # A scale of another type is multiplied in f32. f16 has too little range for what that gives,
-    # and a narrow tile has fewer sums to scale than operand elements.
-    takes_any = dtype == "bf16" and not is_narrow
-    in_place = [s for s in varying if is_mixed and (s.dtype == dtype or takes_any)]
+    # f16 has too little range for any scale but one of its own type.
+    in_place = [s for s in varying if is_mixed and (dtype == "bf16" or s.dtype == "f16")]
+    if side == 0 and columns <= _FEW_COLUMNS:
+        # There are fewer sums to scale than elements, unless the blocks are short.
+        in_place = [s for s in in_place if s.depth < 4 * columns and s.dtype == dtype]
     is_full_f32 = dtype == "f32" and (access.dtype == "f32" or access.has_zeros)
     split = is_full_f32 and workload.product.precision != "tf32"
     masked = access.has_zeros or _clears_tail(workload.product, atom, side)

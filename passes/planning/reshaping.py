@@ -6,7 +6,7 @@ import math
 from typing import TYPE_CHECKING
 
 from gemmc.dialect.layouts import COLUMN, ROW, Point, RegisterLayout
-from gemmc.dialect.workload import WHOLE, M, N, Reshape, Sizes
+from gemmc.dialect.workload import WHOLE, M, N, Reshape
 from gemmc.runtime.dtypes import DTYPES
 
 if TYPE_CHECKING:
@@ -55,8 +55,8 @@ def epilogue_cycles(candidate: Candidate) -> float:
     return candidate.parts * sum(_cycles(each, layout, candidate.team_warps) for each in moving)
 
 
-def partial_bytes(candidate: Candidate, sizes: Sizes) -> int:
-    """About the workspace that whole-axis reductions take. `sizes` are those after any swap.
+def partial_bytes(candidate: Candidate) -> int:
+    """What a tile's whole-axis reductions leave in the workspace.
 
     Those that follow one another, as in a softmax, share their buffer.
     """
@@ -67,8 +67,8 @@ def partial_bytes(candidate: Candidate, sizes: Sizes) -> int:
         if reshape.kind == "reduce" and (WHOLE in reshape.after or reshape.across_batch)
     }
     blocks = (_block(cover, candidate.tiled.accumulator_layout) for cover in covers)
-    elements = sum(-(-sizes.m // rows) * -(-sizes.n // columns) for rows, columns in blocks)
-    return elements * sizes.batch * DTYPES[workload.product.dtype].bytes
+    elements = sum(math.prod(candidate.footprint) // math.prod(block) for block in blocks)
+    return elements * DTYPES[workload.product.dtype].bytes
 
 
 def _cycles(reshape: Reshape, layout: RegisterLayout, warps: int) -> float:

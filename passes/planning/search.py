@@ -10,10 +10,10 @@ from functools import lru_cache
 from typing import Any
 
 from gemmc.dialect.atoms import Atom, atoms_of
-from gemmc.dialect.config import SCHEDULES, Config, Preset
+from gemmc.dialect.config import SCHEDULES, STREAM, Config, Preset
 from gemmc.dialect.layouts import COLUMN, ROW
 from gemmc.dialect.targets import WARP_SIZE, Target
-from gemmc.dialect.workload import M, N, Sizes, Workload
+from gemmc.dialect.workload import M, Workload
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.planning.cost import CostModel
 from gemmc.passes.planning.legality import MAX_CONSUMER_WARPS, Objection, objection_to
@@ -26,8 +26,11 @@ _ROWS = {"wgmma": (128, 64, 256), "mma": (128, 256, 64, 32, 16)}
 _COLUMNS = {"wgmma": (*range(256, 112, -16), 96, 64, 32, 16, 8), "mma": (256, 128, 64, 32)}
 # A larger accumulator leaves an epilogue too few registers, and the ring too few stages.
 _LARGEST_AREA = 128 * 256
+# As rows plus columns.
+_SMALL_TILE = 192
 _WARPS = {"wgmma": [(8, 1), (4, 1)], "mma": [(2, 4), (4, 2), (2, 2), (1, 4)]}
 _ALL_WARPS = list(itertools.product((8, 4, 2, 1, 16), (1, 2, 4, 8, 16)))
+_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, STREAM)
 _SHAPING = {"tile", "warps", "schedule"}
 # An epilogue is unrolled over a thread's elements, so a heavier one gets no more than these.
 _LIGHT_EPILOGUE, _FEW_ELEMENTS = 8, 128
@@ -35,22 +38,20 @@ _LIGHT_EPILOGUE, _FEW_ELEMENTS = 8, 128
 _DEEPEST = {True: 12, False: 5}
 
 
-def legal_models(
-    workload: Workload, sizes: Sizes, target: Target, preset: Preset, max_sms: int | None = None
-) -> list[CostModel]:
-    """The configs worth trying that keep every field of `preset`. Raises if there is none."""
+def cost_model(
+    workload: Workload, k: int, target: Target, preset: Preset, max_sms: int | None = None
+) -> CostModel:
+    """For the configs worth trying that keep every field of `preset`. Raises if there is none."""
     sms = min(target.sms, max_sms or target.sms)
     fields = tuple(preset.items())
-    models = _legal_models(workload, target, fields, sms)
-    limit = models[0].candidate.recipe.deepest_k
-    if limit and sizes.k > limit and "atom" not in preset:
+    model = _cost_model(workload, target, fields, sms)
+    limit = model.candidates[0].recipe.deepest_k
+    if limit and k > limit and "atom" not in preset:
         in_floats = replace(
             workload, product=replace(workload.product, acc=workload.product.acc or "f32")
         )
-        models = _legal_models(in_floats, target, fields, sms)
-    if "split_k" in preset:
-        return models
-    return [*models, *(split for model in models for split in model.splits(sizes))]
+        return _cost_model(in_floats, target, fields, sms)
+    return model
 
 
 def rejected(workload: Workload, target: Target, preset: Preset) -> list[tuple[Config, str]]:
@@ -65,10 +66,10 @@ def rejected(workload: Workload, target: Target, preset: Preset) -> list[tuple[C
 
 
 @lru_cache(maxsize=64)
-def _legal_models(
+def _cost_model(
     workload: Workload, target: Target, fields: tuple[tuple[str, Any], ...], sms: int
-) -> list[CostModel]:
-    """They do not depend on the sizes, so a new size costs only the estimates."""
+) -> CostModel:
+    """The candidates do not depend on the sizes, so a new size costs only the estimates."""
     preset = dict(fields)
     nearest = None
     for candidates in _candidate_groups(workload, target, preset):
@@ -76,11 +77,11 @@ def _legal_models(
         for candidate in candidates:
             outcome = _completed(candidate, preset, sms)
             if isinstance(outcome, Candidate):
-                legal.append(CostModel(outcome, sms))
+                legal.append(outcome)
             elif nearest is None or outcome.rules_passed > nearest.rules_passed:
                 nearest = outcome
         if legal:
-            return legal
+            return CostModel(legal, [preset["split_k"]] if "split_k" in preset else _SPLITS, sms)
     assert nearest is not None
     raise Error(f"illegal config: {nearest.reason}")
 
@@ -97,9 +98,30 @@ def _candidate_groups(
     for name, fields in itertools.product(
         _atom_names(workload, target, preset.get("atom")), presets
     ):
-        yield _candidates(workload, target, fields, name, usual, _WARPS[name.partition(".")[0]])
+        family = name.partition(".")[0]
+        candidates = _candidates(workload, target, fields, name, usual, _WARPS[family])
+        yield itertools.chain(candidates, _few_rows(workload, target, fields, usual[0]))
         if preset.keys() & _SHAPING:
             yield _candidates(workload, target, fields, name, [*usual, *SCHEDULES], _ALL_WARPS)
+
+
+def _few_rows(
+    workload: Workload, target: Target, preset: Preset, schedule: str
+) -> Iterator[Candidate]:
+    """A few rows times a weight that is converted, which then is `mma.sync`'s left operand."""
+    lhs, rhs = (DTYPES[operand.dtype].bits for operand in workload.operands)
+    if (
+        preset.keys() & {*_SHAPING, "atom"}
+        or not preset.get("swap_ab", True)
+        or not lhs == 16 > rhs
+    ):
+        return
+    for name in [name for name in _atom_names(workload, target, None) if name.startswith("mma")][
+        :1
+    ]:
+        for tile in itertools.product((256, 128), (8, 16, 32), (256, 128)):
+            fields = {"swap_ab": True, "tile": tile, "warps": (8, 1), "cluster": (1, 1)} | preset
+            yield from _candidates(workload, target, fields, name, [schedule], [])
 
 
 def _atom_names(workload: Workload, target: Target, wanted: str | None) -> list[str]:
@@ -143,26 +165,39 @@ def _candidates(
                 preset.keys() & _SHAPING or _is_promising(atom, oriented, schedule, tile, warps)
             ):
                 continue
-            # A pair of blocks shares the larger operand; but groups would pad a pair's tiles more.
-            pair = (1, 2) if tile[ROW] > tile[COLUMN] else (2, 1)
-            pair = {M: (1, 2), N: (2, 1)}.get(oriented.grouped_axis or "", pair)
-            for cluster in choices("cluster", [(1, 1), pair][: target.max_cluster]):
+            for cluster in choices("cluster", _clusters(target, tile)):
                 config = Config(name, tile, warps, stages, cluster, schedule, split_k, swap, raster)
                 yield Candidate(oriented, target, atom, config)
 
 
+def _clusters(target: Target, tile: tuple[int, ...]) -> list[tuple[int, int]]:
+    """A pair of blocks shares an operand, if that is a fair part of what they read."""
+    pairs = {(2, 1): tile[COLUMN], (1, 2): tile[ROW]} if target.max_cluster > 1 else {}
+    return [(1, 1), *(pair for pair, shared in pairs.items() if 2 * shared >= max(tile[:2]))]
+
+
 def _tiles(atom: Atom, workload: Workload) -> list[tuple[int, ...]]:
     """Four instructions' K fills a 128-byte line; that of a narrower operand takes more."""
-    steps = [4] if atom.reads_shared else [4, 2]
+    steps = [4, 8] if atom.reads_shared else [4, 2]
     if (atom.lhs, atom.rhs) != (workload.lhs.dtype, workload.rhs.dtype):
         narrowest = min(DTYPES[operand.dtype].bits for operand in workload.operands)
-        steps += [8, 16] if atom.reads_shared and DTYPES[atom.lhs].bits == 4 * narrowest else [8]
-    depths = [count * atom.k for count in steps]
+        steps += [16] if atom.reads_shared and DTYPES[atom.lhs].bits == 4 * narrowest else [8]
+    depths = [count * atom.k for count in dict.fromkeys(steps)]
     extents = [_ROWS[atom.family], _COLUMNS[atom.family]]
     if workload.gates == 3:
         extents[workload.gate_axis != M] = (192, 96, 48)
     tiles = itertools.product(*extents, depths)
-    return [tile for tile in tiles if tile[ROW] * tile[COLUMN] <= _LARGEST_AREA]
+    # A deeper step pays only where a shallow one would be over too soon.
+    is_plain = atom.reads_shared and (atom.lhs, atom.rhs) == (
+        workload.lhs.dtype,
+        workload.rhs.dtype,
+    )
+    return [
+        tile
+        for tile in tiles
+        if tile[ROW] * tile[COLUMN] <= _LARGEST_AREA
+        and not (is_plain and tile[2] > depths[0] and tile[ROW] + tile[COLUMN] > _SMALL_TILE)
+    ]
 
 
 def _is_promising(

@@ -7,6 +7,7 @@ from collections import defaultdict
 from typing import Any, NoReturn
 
 from gemmc.runtime.arrays import ArrayLibrary, ArrayView
+from gemmc.runtime.arrays.layout import MAX_ALIGNMENT
 from gemmc.runtime.arrays.memory import span_size
 from gemmc.runtime.devices.driver import bindings, call
 from gemmc.runtime.devices.gpu import Gpu
@@ -34,10 +35,15 @@ class PrivateMemory:
         self._free: defaultdict[int, list[int]] = defaultdict(list)
 
     def copy(self, view: ArrayView) -> ArrayView:
-        """A view may describe a larger array than its owner is. The owner's bytes then repeat."""
+        """A view may describe a larger array than its owner is. The owner's bytes then repeat.
+
+        A host array's place in a cache line is an accident of its allocator, and would cost speed.
+        """
         if min(view.strides, default=0) < 0:
             raise Error(f"an array has strides {view.strides}; a kernel takes no negative one")
-        copy = self._new(view, view.address % _ALIGNMENT)
+        copy = self._new(
+            view, view.address % (MAX_ALIGNMENT if view.device is None else _ALIGNMENT)
+        )
         source = view if view.library is self else view.library.view(view.owner)
         size = span_size(view)
         done = min(size, span_size(source))

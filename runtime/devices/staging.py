@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from gemmc.runtime.arrays import ArrayView
+from gemmc.runtime.arrays.layout import MAX_ALIGNMENT
 from gemmc.runtime.arrays.memory import elements, span_size
 from gemmc.runtime.arrays.numpy_arrays import aligned_bytes
 from gemmc.runtime.devices.counters import Counters
@@ -12,7 +13,6 @@ from gemmc.runtime.devices.driver import bindings, call
 from gemmc.runtime.devices.interface import BoundLaunch
 
 # The alignment of every allocation by the driver.
-_ALIGNMENT = 256
 
 
 class StagedCall:
@@ -28,7 +28,7 @@ class StagedCall:
         self._results: list[tuple[ArrayView, int]] = []
 
     def place(self, view: ArrayView, writable: bool) -> int:
-        size, offset = span_size(view), view.address % _ALIGNMENT
+        size, offset = span_size(view), view.address % MAX_ALIGNMENT
         address = self.workspace(offset + size) + offset
         call("cuMemcpyHtoD", address, view.address, size)
         if writable:

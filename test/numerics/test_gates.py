@@ -59,7 +59,7 @@ def test_a_split_product_is_also_returned_whole(target, config):
     m, n, k = sizes()
     function = gemmc.jit(split_gate, target=target, config=config)
     # An odd half leaves the second part unaligned, in whatever is contiguous along it.
-    for half, layout in [(n, ROW_MAJOR), *by_device([], [(n + 1, COLUMN_MAJOR)])]:
+    for half, layout in [(n, ROW_MAJOR), *[(n + 1, COLUMN_MAJOR)] * (not config)]:
         x, w = small_integers(m, k), small_integers(2 * half, k, seed=1)
         bias, c = small_integers(2 * half) * 8, small_integers(m, half)
         with Guarded() as arrays:

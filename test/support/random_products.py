@@ -8,7 +8,7 @@ from gemmc import Error
 from gemmc.dialect import workload
 from gemmc.dialect.targets import TARGETS
 from gemmc.dialect.workload import WHOLE, Access, Blocking, K, M, N, Sizes, Workload
-from gemmc.passes.planning.search import plan
+from gemmc.passes.planning import plan
 from gemmc.runtime.dtypes import DTYPES
 
 _FP8, _BYTES, _NIBBLES = ("e4m3", "e5m2"), ("i8", "u8"), ("i4", "u4")
