@@ -123,14 +123,12 @@ class Grid(Op, name="gemm.grid", pure=False):
     %index, %count, %rank = "gemm.grid"(%items) {cluster = 2, persistent = true}
         : (i32) -> (i32, i32, i32)
 
-    It gives the cluster's index, the number of clusters, and the block's rank in its cluster. A
-    `balanced` one has no more clusters than it needs to take the items in the fewest rounds.
+    It gives the cluster's index, the number of clusters, and the block's rank in its cluster.
     """
 
     items = Operand()
     cluster = Attribute(int)
     persistent = Attribute(bool)
-    balanced = Attribute(bool, False)
     index = Result()
     count = Result()
     rank = Result()

@@ -27,10 +27,6 @@ def block_count(grid: Grid, state: State) -> str:
         f"{items} * {grid.cluster} <= {_MAX_BLOCKS}", "the result has at most 2^30 tiles"
     )
     clusters = f"min({items}, resident_clusters)" if grid.persistent else items
-    import os
-
-    if grid.balanced and "nobal" not in os.environ.get("X", ""):
-        clusters = f"ceildiv({items}, max(1, ceildiv({items}, resident_clusters)))"
     return f"{clusters} * {grid.cluster}"
 
 

@@ -79,14 +79,8 @@ def _wait_early(k_loop: Any) -> None:
     wait.erase()
     early: list[Any] = [guarded]
     fetches = find_all(k_loop, FetchVector)
-    import os
-
-    for fetch in (
-        fetches
-        if sum(f.registers() for f in fetches) <= MAX_EARLY_REGISTERS
-        and "late" not in os.environ.get("X", "")
-        else ()
-    ):
+    fit = sum(fetch.registers() for fetch in fetches) <= MAX_EARLY_REGISTERS
+    for fetch in fetches if fit else ():
         with ir.InsertionPoint(fetch):
             (value,) = recreate(fetch, [*fetch.operands, exists], [fetch.result.type])
         replace(fetch, [value])

@@ -12,7 +12,6 @@ from gemmc.dialect.config import SCHEDULES, STREAM, Config
 from gemmc.dialect.definition import Value
 from gemmc.dialect.integers import Int, i32
 from gemmc.dialect.layouts import COLUMN, ROW
-from gemmc.dialect.partition_ops import ReadEntry
 from gemmc.dialect.product_ops import Extract
 from gemmc.dialect.settings import TABLE, config_of
 from gemmc.dialect.split_ops import Arrive, Combine, PutPartial, Slots, tile_bytes
@@ -82,10 +81,7 @@ def _emit_item_loop(tiles: ForEachTile, config: Config, persistent: bool) -> Non
     batches = _folded(tiles.batches)
     k_loop = k_loop_of(tiles) if config.split_k != 1 else None
     items = _items(per_matrix * batches, config, k_loop)
-    # An even load keeps memory busy to the end. Stream-K has one anyway, and groups are unknown.
-    balanced = persistent and config.split_k != STREAM and not find_all(tiles, ReadEntry)
-    options = {"cluster": blocks, "persistent": persistent, "balanced": balanced or None}
-    grid = Grid.emit([items.total.value], [i32()] * 3, **options)
+    grid = Grid.emit([items.total.value], [i32()] * 3, cluster=blocks, persistent=persistent)
     slots = _allocate(items.slots * blocks, k_loop) if k_loop else None
 
     def run_item(item: Int, _: list[Value]) -> None:

@@ -146,11 +146,9 @@ def _clone_producer(original: Any, cloner: Cloner, kinds: tuple[type, ...]) -> N
 def _delay_coordinates(tile_loop: Any, k_loop: Any) -> None:
     """A consumer needs them only in the epilogue, so it need not divide before its first MMA."""
     erase_unused(tile_loop)
-    operands = [operand for op in (k_loop, *walk(k_loop)) for operand in op.operands]
     before = list(takewhile(lambda op: op != k_loop, tile_loop.body))
-    operands += [
-        operand for op in before if not _is_index_arithmetic(op) for operand in op.operands
-    ]
+    staying = [k_loop, *(op for op in before if not _is_index_arithmetic(op))]
+    operands = [operand for op in staying for each in (op, *walk(op)) for operand in each.operands]
     needed = _defining_ops(operands, tile_loop.body)
     with ir.InsertionPoint.after(k_loop):
         move_here(op for op in before if _is_index_arithmetic(op) and op not in needed)

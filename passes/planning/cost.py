@@ -39,7 +39,8 @@ SPLIT_LINES = 1.1
 COMBINE_LATENCY = 1170.0
 PARTIAL_BYTES_PER_CYCLE = 50.7
 # Under stream-K, blocks that share an operand are at different K, so L2 loses some of it.
-STREAM_MISSES = 0.1
+STREAM_MISSES = 0.8
+STREAM_CACHE_BYTES = 30e6
 STREAM_CYCLES = 208.0
 # The bytes of a result that an SM writes in a cycle, when all of them do.
 STORE_BYTES_PER_CYCLE = 20.9
@@ -106,7 +107,14 @@ class CostModel:
         combine = COMBINE_LATENCY + shares * tile.sum_bytes / PARTIAL_BYTES_PER_CYCLE
         last += (shares > 1) * combine + (ways == 0) * STREAM_CYCLES
 
-        dram_bytes = self._dram_bytes(sizes, m) / sms + streamed * l2_bytes * STREAM_MISSES
+        all_bytes = self._dram_bytes(sizes, m)
+        # The stream comes after the whole waves, and takes at least as long as its misses.
+        misses = (
+            np.minimum(all_bytes * streamed / all_steps / STREAM_CACHE_BYTES, 1) * STREAM_MISSES
+        )
+        missed = streamed * l2_bytes * misses / self._target.dram_bytes_per_cycle
+        last += np.maximum(missed - streamed * step, 0)
+        dram_bytes = all_bytes / sms
         partials = tile.partial_bytes * tiles * tile.cluster
         dram = (dram_bytes + 2 * partials / sms) / self._target.dram_bytes_per_cycle
         tensor = PADDING_POWER + (TENSOR_POWER - PADDING_POWER) * filled_m * filled_n

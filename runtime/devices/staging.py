@@ -12,8 +12,6 @@ from gemmc.runtime.devices.counters import Counters
 from gemmc.runtime.devices.driver import bindings, call
 from gemmc.runtime.devices.interface import BoundLaunch
 
-# The alignment of every allocation by the driver.
-
 
 class StagedCall:
     """A `HostCall` in the current context. An array keeps its strides and its alignment."""
