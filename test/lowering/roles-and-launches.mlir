@@ -12,8 +12,8 @@
 // CHECK:       nvvm.griddepcontrol wait
 // CHECK:       scf.if
 // CHECK-NEXT:    nvvm.setmaxregister decrease 40
-// CHECK:         nvvm.elect.sync
-// CHECK:         nvvm.mbarrier.try_wait.parity
+// CHECK:         scf.if
+// CHECK:           nvvm.mbarrier.try_wait.parity
 // CHECK:       } else {
 // CHECK-NEXT:    nvvm.setmaxregister increase 232
 // CHECK:         wgmma.mma_async
@@ -24,14 +24,18 @@ func.func @roles() attributes {gemm.config = #config, gemm.target = "sm_90a"} {
   %ring = "gemm.make_ring"() {stages = 3, sync = "mbarriers", offset = 32768} : () -> !gemm.ring
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
   "gemm.specialize"() ({
-    "gemm.acquire"(%ring, %c0) : (!gemm.ring, i32) -> ()
+    "gemm.produce"() ({
+    ^bb0(%crew: i32):
+      "gemm.acquire"(%ring, %c0) : (!gemm.ring, i32) -> ()
+      gpu.yield
+    }) {crews = 1, warps = 1} : () -> ()
     gpu.yield
   }, {
   ^bb0(%team: i32):
     %a = "gemm.fetch"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
     %c = "gemm.mma"(%a, %a) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !sum
     gpu.yield
-  }) {teams = 2, producer_threads = 1, registers = array<i64: 40, 232>} : () -> ()
+  }) {teams = 2, registers = array<i64: 40, 232>} : () -> ()
   return
 }
 

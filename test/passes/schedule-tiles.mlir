@@ -46,7 +46,8 @@ func.func @single(%a: !matrix, %b: !matrix, %batches: i32, %m: i32, %n: i32, %k:
 // CHECK:       arith.divui %{{.*}}, %c256_i32
 // CHECK:       %[[GRID:.*]]:3 = "gemm.grid"(%[[ITEMS:.*]]) {cluster = 8 : i64, persistent = true}
 // CHECK-NEXT:  scf.for %{{.*}} = %[[GRID]]#0 to %[[ITEMS]] step %[[GRID]]#1
-// CHECK:         arith.remui %[[GRID]]#2, %c2_i32
+// CHECK:         %[[RANK:.*]] = arith.remui %[[GRID]]#2, %c8_i32
+// CHECK:         arith.remui %[[RANK]], %c2_i32
 // CHECK:         "gemm.load"(%arg0, {{.*}} sharers = array<i64: 4, 2>
 // CHECK-NEXT:    "gemm.load"(%arg1, {{.*}} sharers = array<i64: 2, 1>
 // ONCE:        {cluster = 8 : i64, persistent = false}

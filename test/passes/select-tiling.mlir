@@ -10,7 +10,7 @@
 // CHECK-LABEL: @large
 // MMA-SAME:    gemm.config = {cluster = array<i64: 1, 1>, raster = {{[0-9]+}} : i64, schedule = "multistage",
 // HOPPER-SAME: gemm.config = {cluster = {{.*}}, schedule = "{{cooperative|pingpong}}",
-// CHECK-SAME:  split_k = 1 : i64, swap_ab = {{true|false}},
+// CHECK-SAME:  split_k = {{.*}}, swap_ab = {{true|false}},
 // CHECK-SAME:  tile = array<i64: {{[12][0-9][0-9], [12][0-9][0-9], [0-9]+}}>, warps = array<i64:
 func.func @large(%a: !f16, %b: !f16) -> !f32 {
   %c = "gemm.matmul"(%a, %b) : (!f16, !f16) -> !f32

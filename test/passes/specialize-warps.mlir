@@ -2,6 +2,8 @@
 
 !matrix = memref<?x?xf16, strided<[?, 1]>>
 !stages = memref<3x64x64xf16, {contiguous = 1, swizzle = 128}>
+!floats = memref<?x?xf32, strided<[?, 1]>>
+!scales = memref<3x1x64xf32>
 !tile = tensor<64x64xf16, {contiguous = 1, swizzle = 128}>
 !sum = tensor<64x64xf32, {register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>
 !result = tensor<64x64xf16, {register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>
@@ -15,6 +17,8 @@
 // Both roles count positions alike. The consumer needs the row only after its K loop.
 // CHECK-LABEL: @cooperative
 // CHECK:       "gemm.specialize"() ({
+// CHECK-NEXT:  "gemm.produce"() ({
+// CHECK-NEXT:  ^bb0
 // CHECK-NEXT:    scf.for {{.*}} iter_args(%[[FIRST:.*]] = %c0_i32)
 // CHECK-NEXT:      arith.muli
 // CHECK-NEXT:      scf.for %[[K:.*]] = %c0_i32 to %arg3 step %c1_i32 : i32
@@ -24,6 +28,7 @@
 // CHECK-NEXT:        "gemm.commit"
 // CHECK-NEXT:      }
 // CHECK-NEXT:      arith.addi %[[FIRST]], %arg3
+// CHECK:       }) {crews = 1 : i64, warps = 4 : i64}
 // CHECK:       ^bb0(%{{.*}}: i32):
 // CHECK-NEXT:    scf.for {{.*}} iter_args(%[[FIRST:.*]] = %c0_i32)
 // CHECK-NEXT:      scf.for %[[K:.*]] = %c0_i32
@@ -36,7 +41,7 @@
 // CHECK:           "gemm.store"
 // CHECK:         "gemm.await_stores"
 // CHECK-NEXT:    gpu.yield
-// CHECK-NEXT:  }) {producer_threads = 128 : i64, teams = 1 : i64}
+// CHECK-NEXT:  }) {teams = 1 : i64}
 func.func @cooperative(%x: !matrix, %zero: !sum, %items: i32, %steps: i32)
     attributes {gemm.config = #cooperative} {
   %c0 = arith.constant 0 : i32
@@ -71,6 +76,7 @@ func.func @cooperative(%x: !matrix, %zero: !sum, %items: i32, %steps: i32)
 // Each team counts every item and runs every other one. Its turn ends before its epilogue.
 // CHECK-LABEL: @pingpong
 // CHECK:       %[[TURNS:.*]] = "gemm.make_ring"() {offset = 32816 : i64, stages = 2 : i64, sync = "mbarriers"}
+// CHECK:       }) {crews = 1 : i64, warps = 1 : i64}
 // CHECK:       ^bb0(%[[TEAM:.*]]: i32):
 // CHECK:         scf.for {{.*}} iter_args(%[[FIRST:.*]] = %c0_i32, %[[TURN:.*]] = %c0
 // CHECK:           %[[LAST:.*]] = arith.addi %[[FIRST]], %arg3
@@ -84,7 +90,7 @@ func.func @cooperative(%x: !matrix, %zero: !sum, %items: i32, %steps: i32)
 // CHECK:             "gemm.store"{{.*}}
 // CHECK-NEXT:      }
 // CHECK:           scf.yield %[[LAST]],
-// CHECK:       }) {producer_threads = 1 : i64, registers = array<i64: {{[0-9]+}}, 2{{[0-9]+}}>, teams = 2 : i64}
+// CHECK:       }) {registers = array<i64: {{[0-9]+}}, 2{{[0-9]+}}>, teams = 2 : i64}
 func.func @pingpong(%x: !matrix, %zero: !sum, %items: i32, %steps: i32)
     attributes {gemm.config = #pingpong} {
   %c0 = arith.constant 0 : i32
@@ -148,5 +154,56 @@ func.func @multistage(%x: !matrix, %zero: !sum, %items: i32, %steps: i32)
     scf.yield %last : i32
   }
   "gemm.await_stores"() : () -> ()
+  return
+}
+
+// One warp drives TMA, and the other three take turns to gather the scales.
+// CHECK-LABEL: @crews
+// CHECK:       "gemm.produce"
+// CHECK:         "gemm.acquire"
+// CHECK-NEXT:    "gemm.copy"
+// CHECK-NEXT:    "gemm.commit"{{.*}} {via = "tma"}
+// CHECK:       }) {crews = 1 : i64, warps = 1 : i64}
+// CHECK-NEXT:  "gemm.produce"
+// CHECK-NEXT:  ^bb0(%[[CREW:.*]]: i32):
+// CHECK:         %[[OWNER:.*]] = arith.remui %[[P:.*]], %c3_i32
+// CHECK-NEXT:    %[[IS_OURS:.*]] = arith.cmpi eq, %[[OWNER]], %[[CREW]]
+// CHECK-NEXT:    scf.if %[[IS_OURS]]
+// CHECK-NEXT:      "gemm.acquire"(%{{.*}}, %[[P]])
+// CHECK-NEXT:      "gemm.copy_vector"
+// CHECK-NEXT:      "gemm.commit"{{.*}} {via = "cp_async"}
+// CHECK:       }) {crews = 3 : i64, warps = 1 : i64}
+// CHECK-NOT:   "gemm.copy
+// CHECK:       "gemm.fetch_vector"
+func.func @crews(%x: !matrix, %s: !floats, %zero: !sum, %items: i32, %steps: i32)
+    attributes {gemm.config = #cooperative} {
+  %c0 = arith.constant 0 : i32
+  %c1 = arith.constant 1 : i32
+  %index, %count, %rank = "gemm.grid"(%items) {cluster = 1, persistent = true}
+      : (i32) -> (i32, i32, i32)
+  %buffer = "gemm.shared"() {offset = 0} : () -> !stages
+  %scales = "gemm.shared"() {offset = 24576} : () -> !scales
+  %ring = "gemm.make_ring"() {stages = 3, sync = "mbarriers", offset = 32768} : () -> !gemm.ring
+  %end = scf.for %item = %index to %items step %count iter_args(%first = %c0) -> i32 : i32 {
+    %sum = scf.for %k = %c0 to %steps step %c1 iter_args(%acc = %zero) -> !sum : i32 {
+      %p = arith.addi %first, %k : i32
+      "gemm.acquire"(%ring, %p) : (!gemm.ring, i32) -> ()
+      "gemm.copy"(%ring, %p, %buffer, %x, %item, %k) {dims = array<i64: 0, 1>, via = "tma", width = 16}
+          : (!gemm.ring, i32, !stages, !matrix, i32, i32) -> ()
+      "gemm.copy_vector"(%ring, %p, %scales, %s, %item, %k) {dims = array<i64: 0, -1>, via = "cp_async", width = 4}
+          : (!gemm.ring, i32, !scales, !floats, i32, i32) -> ()
+      "gemm.commit"(%ring, %p) : (!gemm.ring, i32) -> ()
+      "gemm.wait"(%ring, %p) : (!gemm.ring, i32) -> ()
+      %a = "gemm.fetch"(%buffer, %p) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
+      %scale = "gemm.fetch_vector"(%scales, %p) {dim = 0} : (!scales, i32) -> !sum
+      %scaled = arith.mulf %acc, %scale : !sum
+      %next = "gemm.mma"(%a, %a, %scaled) {atom = "wgmma.m64k16"} : (!tile, !tile, !sum) -> !sum
+      "gemm.release"(%ring, %p) : (!gemm.ring, i32) -> ()
+      scf.yield %next : !sum
+    }
+    "gemm.store"(%sum, %s, %item, %c0) {dims = array<i64: 0, 1>} : (!sum, !floats, i32, i32) -> ()
+    %last = arith.addi %first, %steps : i32
+    scf.yield %last : i32
+  }
   return
 }

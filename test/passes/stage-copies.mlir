@@ -92,3 +92,44 @@ func.func @mbarriers(%a: !matrix, %b: !matrix, %y: !out, %zero: !sum, %items: i3
   }
   return
 }
+
+// A vector of scales goes through the ring too. A window masks its stage once, before any fetch.
+// CHECK-LABEL: @scales_and_windows
+// CHECK:       %[[A:.*]] = "gemm.shared"() {offset = 0 : i64}
+// CHECK:       %[[SCALES:.*]] = "gemm.shared"() {{.*}} -> memref<3x1x16xf32>
+// CHECK:       "gemm.acquire"(%[[RING:.*]], %[[P:.*]]) :
+// CHECK:       "gemm.copy_vector"(%[[RING]], %[[P]], %[[SCALES]], %arg2, {{.*}}) {dims = array<i64: 0, -1>, via = "cp_async", width = 4
+// CHECK-NEXT:  "gemm.commit"
+// CHECK-NEXT:  "gemm.wait"
+// CHECK-NEXT:  "gemm.mask_stage"(%[[A]], %[[P]], %c1_i32, %arg5) {dim = 1 : i64}
+// CHECK-NEXT:  "gemm.fetch"(%[[A]],
+// CHECK:       %[[PART:.*]] = "gemm.mma"
+// CHECK-NEXT:  %[[SCALE:.*]] = "gemm.fetch_vector"(%[[SCALES]], %[[P]]) {dim = 0 : i64}
+// CHECK-NEXT:  "gemm.release"
+// CHECK-NEXT:  arith.mulf %[[PART]], %[[SCALE]]
+func.func @scales_and_windows(%a: !matrix, %b: !matrix, %y: !out, %zero: !sum, %items: i32, %steps: i32)
+    attributes {gemm.config = #config, gemm.target = "sm_80"} {
+  %c0 = arith.constant 0 : i32
+  %c1 = arith.constant 1 : i32
+  %index, %count, %rank = "gemm.grid"(%items) {cluster = 1, persistent = false}
+      : (i32) -> (i32, i32, i32)
+  scf.for %item = %index to %items step %count : i32 {
+    %sum = scf.for %k = %c0 to %steps step %c1 iter_args(%acc = %zero) -> !sum : i32 {
+      %ta = "gemm.load"(%a, %item, %k) {dims = array<i64: 0, 1>, via = "cp_async", width = 16}
+          : (!matrix, i32, i32) -> !a
+      %tb = "gemm.load"(%b, %item, %k) {dims = array<i64: 1, 0>, via = "cp_async", width = 16}
+          : (!matrix, i32, i32) -> !b
+      %lhs = "gemm.extract"(%ta, %c1, %steps) {offset = array<i64: 0, 0>} : (!a, i32, i32) -> !lhs
+      %rhs = "gemm.extract"(%tb) {offset = array<i64: 0, 0>} : (!b) -> !rhs
+      %part = "gemm.mma"(%lhs, %rhs) {atom = "mma.m16n8k16"} : (!lhs, !rhs) -> !sum
+      %scale = "gemm.load"(%y, %item, %k) {dims = array<i64: 0, -1>, via = "plain", width = 4}
+          : (!out, i32, i32) -> !sum
+      %term = arith.mulf %part, %scale : !sum
+      %next = arith.addf %acc, %term : !sum
+      scf.yield %next : !sum
+    }
+    "gemm.store"(%sum, %y, %item, %c0) {dims = array<i64: 0, 1>, via = "plain", width = 16}
+        : (!sum, !out, i32, i32) -> ()
+  }
+  return
+}

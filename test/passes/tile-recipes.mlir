@@ -20,6 +20,8 @@
     schedule = "multistage", stages = 2, cluster = array<i64: 1, 1>, raster = 1, split_k = 1, swap_ab = false}
 #bits = {atom = "wgmma.m64k256.and", tile = array<i64: 64, 32, 256>, warps = array<i64: 4, 1>,
     schedule = "multistage", stages = 2, cluster = array<i64: 1, 1>, raster = 1, split_k = 1, swap_ab = false}
+#runs = {atom = "mma.m16n8k16", tile = array<i64: 16, 32, 32>, warps = array<i64: 1, 1>,
+    schedule = "multistage", stages = 2, cluster = array<i64: 1, 1>, raster = 1, split_k = 1, swap_ab = false}
 #zeros = {atom = "mma.m16n8k16", tile = array<i64: 16, 32, 16>, warps = array<i64: 1, 1>,
     schedule = "multistage", stages = 2, cluster = array<i64: 1, 1>, raster = 1, split_k = 1, swap_ab = false}
 
@@ -47,9 +49,9 @@ func.func @fast_accum_is_not(%a: !fp8, %b: !fp8) -> !f32 attributes {gemm.config
 
 // CHECK-LABEL: @block_scales_multiply_partial_sums
 // CHECK:       iter_args(%[[TOTAL:.*]] = %{{.*}}) -> (tensor<64x32xf32>)
+// CHECK:       %[[PART:.*]] = "gemm.mma"{{.*}} : (tensor<64x128xi8>, tensor<128x32xi8>) -> tensor<64x32xi32>
 // CHECK-DAG:   %[[SA:.*]] = "gemm.load"(%arg1, {{.*}}) {dims = array<i64: 0, -1>}
 // CHECK-DAG:   %[[SB:.*]] = "gemm.load"(%arg3, {{.*}}) {block = 128 : i64, dims = array<i64: 1, -1>}
-// CHECK:       %[[PART:.*]] = "gemm.mma"{{.*}} : (tensor<64x128xi8>, tensor<128x32xi8>) -> tensor<64x32xi32>
 // CHECK-DAG:   %[[WIDE:.*]] = "gemm.convert"(%[[PART]])
 // CHECK-DAG:   %[[SCALE:.*]] = arith.mulf %[[SA]], %[[SB]]
 // CHECK:       %[[TERM:.*]] = arith.mulf %[[WIDE]], %[[SCALE]] fastmath<contract>
@@ -70,8 +72,8 @@ func.func @block_scales_multiply_partial_sums(%a: !i8, %sa: !f32, %b: !i8, %sb: 
 // CHECK:         scf.yield
 // CHECK-DAG:   %[[WIDE:.*]] = "gemm.convert"(%[[SUM]])
 // CHECK-DAG:   %[[SA:.*]] = "gemm.load"(%arg1, {{.*}}) {dims = array<i64: 0, -1>}
-// CHECK-DAG:   %[[SB:.*]] = "gemm.splat"(%arg3)
 // CHECK:       %[[ROWS:.*]] = arith.mulf %[[WIDE]], %[[SA]]
+// CHECK-NEXT:  %[[SB:.*]] = "gemm.splat"(%arg3)
 // CHECK-NEXT:  %[[Y:.*]] = arith.mulf %[[ROWS]], %[[SB]]
 // CHECK-NEXT:  "gemm.store"(%[[Y]],
 func.func @row_and_tensor_scales_move_to_the_epilogue(%a: !i8, %sa: !f32, %b: !i8, %sb: f32) -> !f32
@@ -83,7 +85,7 @@ func.func @row_and_tensor_scales_move_to_the_epilogue(%a: !i8, %sa: !f32, %b: !i
   return %c : !f32
 }
 
-// The narrow operand is loaded as bytes, and widened and scaled after its extract.
+// The narrow operand is loaded as bytes, and widened after its extract. Its scale multiplies the sum.
 // CHECK-LABEL: @mixed_input
 // CHECK-SAME:  (%arg0: memref<?x?xi8,
 // CHECK:       iter_args(%[[TOTAL:.*]] = %
@@ -92,9 +94,10 @@ func.func @row_and_tensor_scales_move_to_the_epilogue(%a: !i8, %sa: !f32, %b: !i
 // CHECK:       "gemm.unpack"(%[[BYTES]]) {dim = 1 : i64, packed = "u4"}{{.*}} -> tensor<64x64xui8>
 // CHECK:       "gemm.load"(%arg2,
 // CHECK:       arith.subf
+// CHECK:       %[[PART:.*]] = "gemm.mma"{{.*}} : (tensor<64x64xf16>, tensor<64x32xf16>) ->
 // CHECK:       "gemm.load"(%arg1,
-// CHECK:       arith.mulf
-// CHECK:       "gemm.mma"(%{{.*}}, %{{.*}}, %[[TOTAL]]){{.*}} : (tensor<64x64xf16>, tensor<64x32xf16>,
+// CHECK:       %[[TERM:.*]] = arith.mulf %[[PART]],
+// CHECK-NEXT:  arith.addf %[[TOTAL]], %[[TERM]]
 // CHECK-NEXT:  scf.yield
 func.func @mixed_input(%q: !u4, %scales: !f16, %zeros: !f16, %x: !f16) -> !f32
     attributes {gemm.config = #half} {
@@ -181,7 +184,7 @@ func.func @a_last_byte_is_masked(%a: tensor<?x99xi1>, %b: tensor<?x99xi1>) -> !i
 // CHECK-LABEL: @two_zero_points_are_masked_past_k
 // CHECK:       %[[K:.*]] = "gemm.extent"(%arg0) {dim = 1
 // CHECK:       %[[END:.*]] = "gemm.splat"(%[[K]])
-// CHECK-NEXT:  %[[INSIDE:.*]] = arith.cmpi slt, %{{.*}}, %[[END]]
+// CHECK-NEXT:  %[[INSIDE:.*]] = arith.cmpi ult, %{{.*}}, %[[END]]
 // CHECK:       arith.select %[[INSIDE]],
 // CHECK:       "gemm.mma"
 func.func @two_zero_points_are_masked_past_k(%a: !i8, %b: !i8, %scale: f32, %zero: i8) -> !f32
@@ -189,5 +192,21 @@ func.func @two_zero_points_are_masked_past_k(%a: !i8, %b: !i8, %scale: f32, %zer
   %x = "gemm.scale"(%a, %scale, %zero) {block = array<i64: -1, -1>} : (!i8, f32, i8) -> !f32
   %w = "gemm.scale"(%b, %scale, %zero) {block = array<i64: -1, -1>} : (!i8, f32, i8) -> !f32
   %c = "gemm.matmul"(%x, %w) : (!f32, !f32) -> !f32
+  return %c : !f32
+}
+
+// Interleaved values come out 1024 too large, so the zero points take that on. All stays in f16.
+// CHECK-LABEL: @interleaved
+// CHECK-SAME:  holds whole runs of 32 interleaved values
+// CHECK:       %[[BYTES:.*]] = "gemm.extract"{{.*}} -> tensor<16x16xi8>
+// CHECK-NEXT:  %[[Q:.*]] = "gemm.unpack_interleaved"(%[[BYTES]]) {dim = 1 : i64}{{.*}} -> tensor<16x32xf16>
+// CHECK:       arith.constant 1.024000e+03 : f16
+// CHECK:       %[[ZEROS:.*]] = arith.addf {{.*}} : tensor<16x32xf16>
+// CHECK-NEXT:  arith.subf %[[Q]], %[[ZEROS]]
+// CHECK:       "gemm.mma"
+func.func @interleaved(%q: !u4 {gemm.interleaved = true}, %scales: !f16, %zeros: !i8, %x: !f16) -> !f32
+    attributes {gemm.config = #runs} {
+  %w = "gemm.scale"(%q, %scales, %zeros) {block = array<i64: 1, 128>} : (!u4, !f16, !i8) -> !f32
+  %c = "gemm.matmul"(%w, %x) : (!f32, !f16) -> !f32
   return %c : !f32
 }

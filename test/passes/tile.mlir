@@ -11,8 +11,8 @@
 // CHECK-LABEL: @plain
 // CHECK-SAME:  (%[[A:.*]]: memref<?x?xf16, strided<[?, 1]>> {gemm.align = 4 : i64}, %[[B:.*]]: memref<?x?xf16, {{.*}}, %[[C:.*]]: memref<?x?xf32, {{.*}}) attributes
 // CHECK-SAME:  gemm.signature
-// CHECK:       %[[M:.*]] = "gemm.extent"(%[[C]]) {dim = 0
-// CHECK:       %[[N:.*]] = "gemm.extent"(%[[C]]) {dim = 1
+// CHECK:       %[[M:.*]] = "gemm.extent"(%[[A]]) {dim = 0
+// CHECK:       %[[N:.*]] = "gemm.extent"(%[[B]]) {dim = 1
 // CHECK:       "gemm.for_each_tile"(%c1_i32, %[[M]], %[[N]])
 // CHECK-NEXT:  ^bb0(%{{.*}}: i32, %[[ROW:.*]]: i32, %[[COLUMN:.*]]: i32):
 // CHECK:         %[[ZERO:.*]] = "gemm.splat"{{.*}} -> tensor<32x64xf32>
@@ -58,7 +58,7 @@ func.func @epilogue(%x: !f16, %w: !f16, %bias: tensor<?xf32>) -> (!f32, !i32)
 }
 
 // CHECK-LABEL: @batched_with_a_shared_operand
-// CHECK:       %[[BATCHES:.*]] = "gemm.extent"(%arg2) {dim = 0
+// CHECK:       %[[BATCHES:.*]] = "gemm.extent"(%arg0) {dim = 0
 // CHECK:       "gemm.for_each_tile"(%[[BATCHES]],
 // CHECK-NEXT:  ^bb0(%[[BATCH:.*]]: i32, %[[ROW:.*]]: i32, %{{.*}}: i32):
 // CHECK:         "gemm.load"(%arg0, %[[BATCH]], %[[ROW]], %{{.*}}) {dims = array<i64: -1, 0, 1>}

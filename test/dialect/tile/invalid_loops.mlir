@@ -101,13 +101,14 @@ func.func @f(%long: i64) {
 // -----
 
 func.func @f() {
-  // expected-error @below {{has 32 producer threads; it is 1 or 128}}
+  // expected-error @below {{needs a producer that holds only 'gemm.produce' ops}}
   "gemm.specialize"() ({
+    %c0 = arith.constant 0 : i32
     gpu.yield
   }, {
   ^bb0(%team: i32):
     gpu.yield
-  }) {teams = 1, producer_threads = 32} : () -> ()
+  }) {teams = 1} : () -> ()
   return
 }
 
@@ -119,7 +120,7 @@ func.func @f() {
     gpu.yield
   }, {
     gpu.yield
-  }) {teams = 2, producer_threads = 1} : () -> ()
+  }) {teams = 2} : () -> ()
   return
 }
 
@@ -132,7 +133,7 @@ func.func @f() {
   }, {
   ^bb0(%team: i64):
     gpu.yield
-  }) {teams = 2, producer_threads = 1} : () -> ()
+  }) {teams = 2} : () -> ()
   return
 }
 
@@ -145,7 +146,7 @@ func.func @f() {
   }, {
   ^bb0(%team: i32):
     gpu.yield
-  }) {teams = 0, producer_threads = 1} : () -> ()
+  }) {teams = 0} : () -> ()
   return
 }
 
@@ -158,7 +159,7 @@ func.func @f() {
   }, {
   ^bb0(%team: i32):
     gpu.yield
-  }) {teams = 2, producer_threads = 1, registers = array<i64: 40, 230>} : () -> ()
+  }) {teams = 2, registers = array<i64: 40, 230>} : () -> ()
   return
 }
 
@@ -171,7 +172,7 @@ func.func @f() {
   }, {
   ^bb0(%team: i32):
     gpu.yield
-  }) {teams = 2, producer_threads = 1, registers = array<i64: 40>} : () -> ()
+  }) {teams = 2, registers = array<i64: 40>} : () -> ()
   return
 }
 
@@ -184,6 +185,101 @@ func.func @f() attributes {gemm.target = "sm_89"} {
   }, {
   ^bb0(%team: i32):
     gpu.yield
-  }) {teams = 2, producer_threads = 1, registers = array<i64: 40, 232>} : () -> ()
+  }) {teams = 2, registers = array<i64: 40, 232>} : () -> ()
+  return
+}
+
+// -----
+
+func.func @f() {
+  // expected-error @below {{has crews of 6 warps in a producer of 4}}
+  "gemm.specialize"() ({
+    "gemm.produce"() ({
+    ^bb0(%crew: i32):
+      gpu.yield
+    }) {crews = 3, warps = 2} : () -> ()
+    gpu.yield
+  }, {
+  ^bb0(%team: i32):
+    gpu.yield
+  }) {teams = 1} : () -> ()
+  return
+}
+
+// -----
+
+func.func @f() {
+  "gemm.specialize"() ({
+    // expected-error @below {{has crews = 0; it must be from 1 to 4}}
+    "gemm.produce"() ({
+    ^bb0(%crew: i32):
+      gpu.yield
+    }) {crews = 0, warps = 1} : () -> ()
+    gpu.yield
+  }, {
+  ^bb0(%team: i32):
+    gpu.yield
+  }) {teams = 1} : () -> ()
+  return
+}
+
+// -----
+
+func.func @f() {
+  "gemm.specialize"() ({
+    // expected-error @below {{has warps = 0; it must be from 1 to 4}}
+    "gemm.produce"() ({
+    ^bb0(%crew: i32):
+      gpu.yield
+    }) {crews = 1, warps = 0} : () -> ()
+    gpu.yield
+  }, {
+  ^bb0(%team: i32):
+    gpu.yield
+  }) {teams = 1} : () -> ()
+  return
+}
+
+// -----
+
+func.func @f() {
+  "gemm.specialize"() ({
+    // expected-error @below {{and take its crew's index}}
+    "gemm.produce"() ({
+      gpu.yield
+    }) {crews = 1, warps = 1} : () -> ()
+    gpu.yield
+  }, {
+  ^bb0(%team: i32):
+    gpu.yield
+  }) {teams = 1} : () -> ()
+  return
+}
+
+// -----
+
+func.func @f() {
+  "gemm.specialize"() ({
+    // expected-error @below {{needs indices and extents of type i32, not i64}}
+    "gemm.produce"() ({
+    ^bb0(%crew: i64):
+      gpu.yield
+    }) {crews = 1, warps = 1} : () -> ()
+    gpu.yield
+  }, {
+  ^bb0(%team: i32):
+    gpu.yield
+  }) {teams = 1} : () -> ()
+  return
+}
+
+// -----
+
+func.func @f() {
+  // expected-error @below {{must lie directly in a 'gemm.specialize'}}
+  "gemm.produce"() ({
+  ^bb0(%crew: i32):
+    gpu.yield
+  }) {crews = 1, warps = 1} : () -> ()
   return
 }

@@ -274,3 +274,53 @@ func.func @f(%q: !bytes) {
   %0 = "gemm.count_bits"(%q) {dim = 2} : (!bytes) -> memref<?xi32>
   return
 }
+
+// -----
+
+!tile = tensor<16x8xf32>
+func.func @f(%x: !tile, %i: i32) {
+  // expected-error @below {{takes a start and a stop, or neither}}
+  %0 = "gemm.extract"(%x, %i) {offset = array<i64: 0, 0>} : (!tile, i32) -> !tile
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<16x16xi8>) {
+  // expected-error @below {{has dim = 2; it must be from 0 to 1}}
+  %0 = "gemm.unpack_interleaved"(%x) {dim = 2} : (tensor<16x16xi8>) -> tensor<16x32xf16>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<16x16xi8>) {
+  // expected-error @below {{makes f16 or bf16 of [16, 32] i8}}
+  %0 = "gemm.unpack_interleaved"(%x) {dim = 1} : (tensor<16x16xi8>) -> tensor<16x64xf16>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<16x16xi8>) {
+  // expected-error @below {{makes f16 or bf16 of [16, 16] i8}}
+  %0 = "gemm.unpack_interleaved"(%x) {dim = 1} : (tensor<16x16xi8>) -> tensor<16x32xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<16x16xi8>) {
+  // expected-error @below {{from value 0 or 16 on}}
+  %0 = "gemm.unpack_interleaved"(%x) {dim = 1, first = 8} : (tensor<16x16xi8>) -> tensor<16x16xf16>
+  return
+}
+
+// -----
+
+!lhs = tensor<16x16xf16, {register = "2c1 2r8 2c8", lane = "4c2 8r1"}>
+func.func @f(%x: tensor<16x16xi8>) {
+  // expected-error @below {{needs the layout of an instruction's operand}}
+  %0 = "gemm.unpack_interleaved"(%x) {dim = 1} : (tensor<16x16xi8>) -> !lhs
+  return
+}

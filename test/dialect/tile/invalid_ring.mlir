@@ -10,7 +10,7 @@ func.func @f() {
 
 !stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
 func.func @f() {
-  // expected-error @below {{has offset 512; swizzling needs a multiple of 1024}}
+  // expected-error @below {{has offset 512; it needs a multiple of 1024}}
   %0 = "gemm.shared"() {offset = 512} : () -> !stages
   return
 }
@@ -18,8 +18,8 @@ func.func @f() {
 // -----
 
 func.func @f() {
-  // expected-error @below {{gives stages with a shared layout, or plain i8}}
-  %0 = "gemm.shared"() {offset = 0} : () -> memref<2x64x64xf16>
+  // expected-error @below {{gives stages with a shared layout, or with none}}
+  %0 = "gemm.shared"() {offset = 0} : () -> memref<2x8x4xf16, {lane = "4c1 8r1"}>
   return
 }
 
@@ -421,5 +421,44 @@ func.func @f(%held: !held, %x: !matrix, %i: i32) {
 func.func @f() attributes {gemm.target = "sm_89"} {
   // expected-error @below {{needs TMA for its stores, which sm_89 lacks}}
   "gemm.await_stores"() : () -> ()
+  return
+}
+
+// -----
+
+func.func @f(%i: i32) {
+  %ring = "gemm.make_ring"() {stages = 2, sync = "groups"} : () -> !gemm.ring
+  // expected-error @below {{has via = 'post'; the ways are tma, cp_async and plain}}
+  "gemm.commit"(%ring, %i) {via = "post"} : (!gemm.ring, i32) -> ()
+  return
+}
+
+// -----
+
+!vectors = memref<2x1x16xf32>
+func.func @f(%i: i32) {
+  %buffer = "gemm.shared"() {offset = 0} : () -> !vectors
+  // expected-error @below {{needs a buffer with a layout}}
+  "gemm.mask_stage"(%buffer, %i, %i, %i) {dim = 1} : (!vectors, i32, i32, i32) -> ()
+  return
+}
+
+// -----
+
+!stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
+func.func @f(%i: i32) {
+  %buffer = "gemm.shared"() {offset = 0} : () -> !stages
+  // expected-error @below {{has dim = 2; it must be from 0 to 1}}
+  "gemm.mask_stage"(%buffer, %i, %i, %i) {dim = 2} : (!stages, i32, i32, i32) -> ()
+  return
+}
+
+// -----
+
+!stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
+func.func @f(%i: i32) {
+  %buffer = "gemm.shared"() {offset = 0} : () -> !stages
+  // expected-error @below {{has per_element = 16; it must be from 1 to 8}}
+  "gemm.mask_stage"(%buffer, %i, %i, %i) {dim = 1, per_element = 16} : (!stages, i32, i32, i32) -> ()
   return
 }

@@ -1,0 +1,85 @@
+// RUN: gemm-opt %s --split-input-file --verify-diagnostics
+
+func.func @f(%i: i32) {
+  // expected-error @below {{gives rows of a multiple of 16 i8}}
+  %0 = "gemm.slots"(%i) : (i32) -> memref<?x24xi8>
+  return
+}
+
+// -----
+
+func.func @f(%i: i32) {
+  // expected-error @below {{gives rows of a multiple of 16 i8}}
+  %0 = "gemm.slots"(%i) : (i32) -> memref<?x32xf32>
+  return
+}
+
+// -----
+
+!slots = memref<?x512xi8, strided<[?, 1]>>
+func.func @f(%i: i64) {
+  // expected-error @below {{needs indices and extents of type i32, not i64}}
+  %0 = "gemm.slots"(%i) : (i64) -> !slots
+  return
+}
+
+// -----
+
+!slots = memref<?x512xi8, strided<[?, 1]>>
+!tile = tensor<16x8xf32>
+func.func @f(%x: !tile, %slots: !slots, %i: i32) {
+  // expected-error @below {{needs the result of a 'gemm.slots'}}
+  "gemm.put_partial"(%x, %slots, %i) {offset = 0} : (!tile, !slots, i32) -> ()
+  return
+}
+
+// -----
+
+!slots = memref<?x512xi8, strided<[?, 1]>>
+!tile = tensor<16x8xf32>
+func.func @f(%x: !tile, %i: i32) {
+  %slots = "gemm.slots"(%i) : (i32) -> !slots
+  // expected-error @below {{has 512 bytes at offset 16; they must lie in a slot of 512}}
+  "gemm.put_partial"(%x, %slots, %i) {offset = 16} : (!tile, !slots, i32) -> ()
+  return
+}
+
+// -----
+
+!slots = memref<?x512xi8, strided<[?, 1]>>
+func.func @f(%x: tensor<8x8xf32>, %i: i32) {
+  %slots = "gemm.slots"(%i) : (i32) -> !slots
+  // expected-error @below {{at offset 8; they must lie in a slot of 512, at a multiple of 16}}
+  "gemm.put_partial"(%x, %slots, %i) {offset = 8} : (tensor<8x8xf32>, !slots, i32) -> ()
+  return
+}
+
+// -----
+
+!slots = memref<?x512xi8, strided<[?, 1]>>
+func.func @f(%x: f32, %i: i32) {
+  %slots = "gemm.slots"(%i) : (i32) -> !slots
+  // expected-error @below {{needs a two-dimensional tensor of static shape as its tile}}
+  "gemm.put_partial"(%x, %slots, %i) {offset = 0} : (f32, !slots, i32) -> ()
+  return
+}
+
+// -----
+
+func.func @f(%i: i32) {
+  // expected-error @below {{gives i1, not i32}}
+  %0 = "gemm.arrive"(%i, %i) : (i32, i32) -> i32
+  return
+}
+
+// -----
+
+!slots = memref<?x512xi8, strided<[?, 1]>>
+!tile = tensor<16x8xf32>
+func.func @f(%x: !tile, %i: i32) {
+  %slots = "gemm.slots"(%i) : (i32) -> !slots
+  // expected-error @below {{gives tensor<16x8xf32>, not tensor<16x8xf16>}}
+  %0 = "gemm.combine"(%x, %slots, %i, %i, %i) {offset = 0}
+      : (!tile, !slots, i32, i32, i32) -> tensor<16x8xf16>
+  return
+}
