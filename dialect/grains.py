@@ -31,6 +31,8 @@ from gemmc.dialect.shape_ops import Reduce, Slice
 from gemmc.dialect.workload import WHOLE
 
 Grains = tuple[Grain, ...]
+# The largest block of a gate's alternate columns spans the widest tile.
+_COMPOSED_BLOCKS = (*BLOCK_SIZES, 2 * BLOCK_SIZES[-1])
 
 
 class Read(NamedTuple):
@@ -86,7 +88,7 @@ def _forward_grains(op: Any, known: dict[Value, Grains], axes: Axes) -> Grains:
         case Slice():
             return _coarser(op, known[op.source], op.divisors, STEPS)
         case Reduce():
-            grains = _coarser(op, known[op.source], op.blocks, BLOCK_SIZES)
+            grains = _coarser(op, known[op.source], op.blocks, _COMPOSED_BLOCKS)
             return tuple(grains[dim] for dim in op.kept_dims)
         case Broadcast() if op.like not in known:
             return (FULL, *known[op.source])[-len(axes) :]

@@ -37,7 +37,6 @@ from gemmc.dialect.indexing import (
 from gemmc.dialect.limits import STEPS
 from gemmc.dialect.operands import OperandChain, operand_chains
 from gemmc.dialect.problem_ops import count_blocks
-from gemmc.dialect.shape_ops import Reduce
 from gemmc.dialect.workload import DEFAULT_ALIGN, WHOLE, K, Sizes
 from gemmc.runtime.description import Assumption, Parameter, Signature
 from gemmc.runtime.dtypes import DTYPES
@@ -243,15 +242,12 @@ def _in_place_pairs(function: ir.OpView, extents: Extents) -> tuple[tuple[int, i
     """Safe when the one thread that writes an element is the only one to read it.
 
     An operand of the product is read along k, as are its scales and zeros, so none has a result's
-    axes. An element that stands for a large block has readers in several warps, and a function
-    with a whole reduction may read its inputs twice.
+    axes. An element that stands for a large block has readers in several warps.
+    gemm-split-launches drops the pairs whose argument a later launch reads.
     """
     results = result_uses(function)
-    uses = list(uses_in_order(results))
-    if any(isinstance(op := use.value.owner, Reduce) and WHOLE in op.block for use in uses):
-        return ()
     reads: dict[Value, set[Axes]] = defaultdict(set)
-    for value, axes in uses:
+    for value, axes in uses_in_order(results):
         reads[value].add(axes)
     return tuple(
         (i, j)

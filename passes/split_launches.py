@@ -54,14 +54,15 @@ class SplitLaunches(Pass):
         _forbid_early_overwrites(function, launches)
         name = read(function, "sym_name")
         write(function, LAUNCH_OF, name)
-        first_product = next((launch for launch in launches if launch.multiplies), None)
+        # The kernel is named and configured after a product, even if only its shape is used.
+        main = next((launch for launch in launches if launch.multiplies), next(iter(launches)))
         copies: list[ir.OpView] = []
         for index, (launch, stores) in enumerate(launches.items()):
             copy = _copy_with(stores, function)
-            if launch != first_product:
+            if launch != main:
                 write(copy, "sym_name", f"{name}_launch{index}")
             _load_totals(copy, {op.number for each in copies for op in find_all(each, Partials)})
-            if not launch.multiplies:
+            if launch != main and not launch.multiplies:
                 _shrink(copy, launch.axes)
             rewriting.erase_unused(copy)
             copies.append(copy)

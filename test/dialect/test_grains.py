@@ -104,7 +104,7 @@ def test_signature(parse, text, last_argument, results):
 
 def test_only_an_input_that_one_warp_reads_may_be_overwritten(parse):
     assert signature_of(parse(POOLED)).in_place == ((2, 0),)
-    assert signature_of(parse(DROPPED)).in_place == ()
+    assert signature_of(parse(DROPPED)).in_place == ((2, 2),)
 
 
 def test_granularity_and_parts(parse):

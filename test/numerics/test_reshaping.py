@@ -147,6 +147,33 @@ def test_quantised_blocks_have_their_own_scales(target, config, block):
     np.testing.assert_allclose(values.astype(float) * spread, x, rtol=2**-4)
 
 
+@pytest.mark.parametrize(
+    ("target", "config"),
+    [
+        ("sm_90a", {}),
+        pytest.param("sm_80", {}, marks=pytest.mark.thorough),
+        pytest.param("sm_90a", {"swap_ab": True}, marks=pytest.mark.thorough),
+    ],
+)
+def test_a_gate_of_alternate_columns_is_quantised_in_the_largest_blocks(target, config):
+    def gated(a, b):
+        x = a @ b.T
+        return gemmc.quantize(gemmc.relu(x[:, 0::2]) * x[:, 1::2], "e4m3", (1, 128))
+
+    a, b = (x.astype(np.float16) for x in operands(*by_device((9, 304, 24), (1061, 816, 200))))
+    values, scales = gemmc.jit(gated, target=target, config=config)(a, b)
+    x = a.astype(float) @ b.T
+    y = x[:, 0::2].clip(0) * x[:, 1::2]
+    np.testing.assert_allclose(scales, in_blocks(abs(y), (1, 128), 0).max((1, 3)) / 448, rtol=1e-6)
+    spread = scales.repeat(128, 1)[:, : y.shape[1]]
+    assert np.all(abs(values.astype(float) * spread - y) <= abs(y) / 16 + spread / 2**9)
+
+
+def test_a_reduction_may_use_only_the_products_shape():
+    function = gemmc.jit(lambda a, b: (gemmc.iota(a @ b.T, 0).sum(0),), config=SMALL_TILE)
+    assert_all_equal(check(function, *operands(70, 72, 8), types=F16), [[sum(range(70))] * 72])
+
+
 def test_the_next_product_takes_a_quantised_result():
     first = gemmc.jit(lambda a, b: gemmc.quantize(a @ b.T, "i8"), target="sm_80")
     second = gemmc.jit(lambda q, s, w: gemmc.scale(q, s, (1, 128)) @ w.T, target="sm_80")
@@ -223,7 +250,6 @@ def test_a_sum_of_no_rows_is_zero(centred):
     assert_equal(run_centred(centred, *operands(0, 70, 8), np.zeros((0, 70)))[2], np.zeros(70))
 
 
-@pytest.mark.xfail(raises=gemmc.Error, strict=True, reason="the signature allows no such pair")
 def test_a_result_replaces_an_input_only_if_no_later_launch_reads_that(centred):
     (a, b), c = operands(9, 70, 8), small_integers(9, 70)
     x = a @ b.T + c
