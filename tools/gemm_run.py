@@ -22,6 +22,7 @@ from gemmc.dialect.operands import operand_chains
 from gemmc.dialect.shapes import alignments, hinted_sizes, parameter_shapes, set_hints, signature_of
 from gemmc.dialect.workload import K, Sizes
 from gemmc.frontend import compiler
+from gemmc.frontend.importing import import_linalg
 from gemmc.frontend.isolation import announce
 from gemmc.frontend.parsing import decode, parse_module, read_file
 from gemmc.passes.pipeline import compile_module
@@ -85,7 +86,7 @@ def run(words: list[str]) -> int:
 
 def _parser() -> Parser:
     parser = Parser(prog="gemm-run", usage="%(prog)s [options] input", description=__doc__)
-    parser.add_argument("input", help="MLIR text or a kernel file; - is standard input")
+    parser.add_argument("input", help="gemm or linalg text, or a kernel file; - is standard input")
     parser.add_argument("--seed", type=count, default=0, help="of the random data")
     defaults = ", ".join(f"{axis}={size}" for axis, size in DEFAULT_SIZES.items())
     parser.add_problem_options("the size of {} to run")
@@ -96,7 +97,8 @@ def _parser() -> Parser:
 def _read(options: argparse.Namespace, name: str) -> tuple[ir.Module, Kernel | None]:
     data = read_file(options.input, kernel_file.MAX_BYTES)
     if not kernel_file.is_kernel_file(data):
-        return parse_module(decode(data, name)), None
+        import_linalg(module := parse_module(decode(data, name)))
+        return module, None
     if options.target or options.config:
         raise Error(f"{name}: error: the kernel is compiled already; drop --target and --config")
     try:
@@ -112,7 +114,7 @@ def _only_function(module: ir.Module, name: str) -> ir.OpView:
     functions = compiler.problem_functions(module)
     if len(functions) != 1:
         raise Error(
-            f"{name}: error: found {len(functions)} functions that hold a 'gemm.matmul'; "
+            f"{name}: error: found {len(functions)} functions that hold a product; "
             "gemm-run needs exactly one, as that is what the reference evaluates"
         )
     return functions[0]

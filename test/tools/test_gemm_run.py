@@ -42,6 +42,12 @@ def test_text_is_compiled_for_the_real_pitches():
     assert "variant" not in run.stdout
 
 
+def test_linalg_is_imported():
+    run = run_tool("gemm-run", EXAMPLE.with_name("linear_relu_linalg.mlir"), "--target=sm_80")
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert run.stdout.endswith("PASS\n")
+
+
 def test_a_kernel_file_runs_at_any_size(kernel_file):
     run = run_tool("gemm-run", kernel_file, *ODD_SIZES)
     assert run.returncode == 0, run.stdout + run.stderr
