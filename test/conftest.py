@@ -1,8 +1,11 @@
-"""Decides where kernels run, and keeps the tests out of the user's cache."""
+"""Decides where kernels run and how many, and keeps the tests out of the user's cache."""
 
 import os
 
 import pytest
+
+# Parallel workers that each start a pool of BLAS threads spend their time spinning.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def pytest_addoption(parser):
@@ -15,8 +18,16 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and is skipped without one")
+    config.addinivalue_line("markers", "thorough: runs only under --gpu, or when -m names it")
     if config.getoption("--gpu") and (reason := _gpu_unavailable_reason()):
         raise pytest.UsageError(f"--gpu needs a GPU: {reason}")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--gpu") or "thorough" in config.getoption("markexpr"):
+        return
+    config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("thorough")])
+    items[:] = [item for item in items if not item.get_closest_marker("thorough")]
 
 
 def pytest_runtest_setup(item):

@@ -6,12 +6,16 @@ Each problem is compiled for one target and size. With GEMMC_TEST_ALL_KERNELS=1 
 import importlib.util
 import itertools
 import os
+import re
 import shutil
 import subprocess
+from functools import cache
 from pathlib import Path
 
 import pytest
+from cuda.pathfinder import find_nvidia_binary_utility
 from mlir import ir
+from support.checkpoints import checkpoint
 from support.guarded import Blank
 from support.problems import PROBLEMS
 
@@ -49,7 +53,7 @@ ROUND_TRIPS = [
     ("f16_x_int4_zero_points", "sm_80", {"swap_ab": True, "tile": (64, 32, 64), "stages": 3}),
     ("b1_xor", "sm_90a", {"schedule": "multistage", "tile": (64, 32, 1024)}),
     ("fp8_block", "sm_90a", {"tile": (128, 32, 128), "warps": (4, 1)}),
-    ("column_maxima", "sm_90a", {"tile": (64, 16, 64)}),
+    ("column_maxima", "sm_90a", {"tile": (64, 16, 64), "split_k": "stream"}),
 ]
 COLUMN_MAXIMA = """
 !h = tensor<?x?xf16>
@@ -104,12 +108,12 @@ def levels(name, target, preset):
 def test_a_chosen_kernel_fits_its_plan_and_assembles_cleanly(name, target, m):
     module = configured(name, target, m)
     function = module.body.operations[0]
-    plan = best_candidate(describe(function), hinted_sizes(function), TARGETS[target], {})
+    workload, sizes = describe(function), hinted_sizes(function)
     for pass_type in PIPELINE:
         pass_type().run(module.operation)
         verify(module.operation)
     kernel = module.body.operations[0]
-    assert config_of(kernel) == plan.config
+    plan = best_candidate(workload, sizes, TARGETS[target], config_of(kernel).to_dict())
     launch = from_record(read(kernel, LAUNCHES))[-1]
     assert 0 < launch.shared_bytes <= plan.shared().total <= TARGETS[target].shared_bytes
 
@@ -131,6 +135,96 @@ def test_a_kernel_that_changes_the_shape_assembles_cleanly(name, target, m):
     kernel = gemmc.jit(lambda a, b: epilogue(a @ b.T), target=target).compile(a, b)
     assembly = assemble(kernel.ptx, target)
     assert (assembly.spill_bytes, assembly.warnings) == (0, ()), kernel.config
+
+
+def linear(x, w):
+    return (x @ w.T).astype("bf16")
+
+
+def experts(x, w, ends):
+    return gemmc.matmul(x, w.mT, ends=ends).astype("bf16")
+
+
+def gradients(x, dy, ends):
+    return gemmc.matmul(x.T, dy, ends=ends).astype("bf16")
+
+
+def two_gates(x, gate, up):
+    return (gemmc.silu(x @ gate.T) * (x @ up.T)).astype("bf16")
+
+
+def split_gate(x, w):
+    gate, up = gemmc.split(x @ w.T, 2)
+    return (gemmc.silu(gate) * up).astype("bf16")
+
+
+def blockwise(function):
+    def scaled(x, x_scales, w, w_scales, *others):
+        return function(gemmc.scale(x, x_scales), gemmc.scale(w, w_scales, (128, 128)), *others)
+
+    return scaled
+
+
+def blank(dtype, *shape):
+    return Blank().output(shape or (LARGE, LARGE), dtype)
+
+
+def blank_blocks(*groups):
+    x, w = blank("e4m3"), blank("e4m3", *groups, LARGE, LARGE)
+    return x, blank("f32", LARGE, LARGE // 128), w, blank("f32", *groups, *[LARGE // 128] * 2)
+
+
+def four_bit_weight():
+    return gemmc.load_weight("gptq", **checkpoint("gptq", (256, 1024))[0])
+
+
+WIDE = {"tile": (128, 256, 64), "cluster": (2, 1), "schedule": "cooperative"}
+# Presets pin those that the cost model might not choose.
+KINDS = {
+    "stream_k": (linear, lambda: [blank("bf16")] * 2, WIDE | {"split_k": "stream"}),
+    "split_k": (linear, lambda: (blank("bf16", SMALL, LARGE), blank("bf16")), {"split_k": 4}),
+    "groups_of_rows": (
+        experts,
+        lambda: (blank("bf16"), blank("bf16", 2, LARGE, LARGE), blank("i32", 2)),
+        {},
+    ),
+    "groups_of_k": (gradients, lambda: (blank("bf16"), blank("bf16"), blank("i32", 2)), {}),
+    "groups_of_fp8_blocks": (blockwise(experts), lambda: (*blank_blocks(2), blank("i32", 2)), {}),
+    "wide_fp8_blocks": (blockwise(linear), blank_blocks, {"tile": (128, 256, 128)}),
+    "two_gates": (two_gates, lambda: [blank("bf16")] * 3, {}),
+    "split_gate": (split_gate, lambda: [blank("bf16")] * 2, {}),
+    "narrow_w4a16": (linear, lambda: (blank("f16", SMALL, 1024), four_bit_weight()), {}),
+    "wide_w4a16": (
+        linear,
+        lambda: (blank("f16", LARGE, 1024), four_bit_weight()),
+        {"tile": (128, 256, 64), "swap_ab": True},
+    ),
+}
+
+
+@cache
+def assembled(kind):
+    function, arguments, preset = KINDS[kind]
+    kernel = gemmc.jit(function, target="sm_90a", config=preset).compile(*arguments())
+    return assemble(kernel.ptx, "sm_90a"), kernel.config
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_splits_groups_gates_and_quantised_weights_assemble_cleanly(kind):
+    assembly, config = assembled(kind)
+    assert (assembly.spill_bytes, assembly.warnings) == (0, ()), config
+
+
+@pytest.mark.parametrize("kind", ["stream_k", "groups_of_rows"])
+def test_the_k_loop_keeps_its_descriptors_in_uniform_registers(kind, tmp_path):
+    """If ptxas cannot prove a loop's bounds uniform, it moves each one there before its wgmma."""
+    if not (nvdisasm := find_nvidia_binary_utility("nvdisasm") or shutil.which("nvdisasm")):
+        pytest.skip("nvdisasm is not installed")
+    (cubin := tmp_path / "kernel.cubin").write_bytes(assembled(kind)[0].cubin)
+    sass = subprocess.check_output([nvdisasm, "--print-code", cubin], text=True, timeout=120)
+    opcodes = " ".join(re.findall(r"\b(?:HGMMA|R2UR)\b", sass))
+    assert "HGMMA HGMMA" in opcodes
+    assert not re.search(r"HGMMA (R2UR )+HGMMA", opcodes)
 
 
 @pytest.fixture(scope="module")

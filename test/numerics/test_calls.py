@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.guarded import Guarded, assert_equal, small_integers, to_numpy
+from support.guarded import Guarded, assert_equal, by_device, small_integers, to_numpy
 
 import gemmc
 
@@ -137,16 +137,18 @@ def test_a_replayed_graph_reads_the_new_inputs(target):
         assert_equal(out, x @ w.T * scales, "f32")
 
 
-@pytest.mark.gpu
 @both_paths
-def test_a_batch_invariant_row_has_the_same_bits_at_any_m(target):
-    rng = np.random.default_rng(0)
-    arrays = Guarded()
-    x, w = (arrays.input(rng.standard_normal((rows, 2048)), "bf16") for rows in (2048, 1024))
+@pytest.mark.parametrize("dtype", ["bf16", pytest.param("e4m3", marks=pytest.mark.gpu)])
+def test_a_batch_invariant_row_has_the_same_bits_at_any_m_and_position(target, dtype):
+    """Few columns and a deep K invite a split."""
+    m, n, k = by_device((70, 16, 520), (4500, 512, 4096))
+    draw, arrays = np.random.default_rng(0).standard_normal, Guarded()
+    x, w = (arrays.input(draw((rows, k)), dtype) for rows in (m, n))
     function = gemmc.jit(linear, target=target, batch_invariant=True)
     whole = to_numpy(function(x, w))
-    for m in (1, 17, 300):
-        assert_equal(function(x[-m:], w), whole[-m:], "f32")
+    for rows in by_device([1, 17], [1, 2, 7, 16, 17, 64, 65, 129, 300, 1024, 2049, 4096]):
+        for first in (3, m - rows):
+            assert_equal(function(x[first : first + rows], w), whole[first : first + rows], "f32")
 
 
 @pytest.mark.parametrize("rows", [1, 0])

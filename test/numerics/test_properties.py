@@ -1,4 +1,4 @@
-"""Random types, scalings, shapes, layouts, configs and epilogues give what NumPy gives.
+"""Random products, shapes, layouts, configs and epilogues give what NumPy gives.
 
 The examples are the same on every run. GEMMC_TEST_EXAMPLES=n multiplies their number and shrinks
 a failure; GEMMC_TEST_SEED=n draws other ones.
@@ -22,6 +22,7 @@ from support.guarded import (
     small_integers,
     to_numpy,
 )
+from support.partitions import partitioned
 from support.products import TUNED_FOR, assert_near
 from support.random_products import layouts, legal_preset, products
 from support.reshapes import check as check_reshaped
@@ -185,6 +186,40 @@ def check_format(target, example):
 
 
 @st.composite
+def partition_examples(draw, target):
+    problem = draw(partitioned())
+    rng = random.Random(draw(st.integers(0, 2**32)))
+    config = legal_preset(problem.case, target, rng, **problem.structure)
+    ending = draw(endings("b" * problem.is_batched, [0, 1, 2]))
+    # Stream-K cuts only a K of many steps.
+    least_k, limit = 600 * (config.get("split_k") == "stream"), by_device(40, 500)
+    sizes = {"b": rng.randint(1, 4), "k": least_k + rng.randint(1, by_device(300, 900))}
+    sizes |= {"m": rng.randint(2, 2 * limit), "n": rng.randint(2, limit)}
+    cuts = [rng.choice([0, 1, rng.random(), rng.random(), rng.random()]) for _ in range(4)]
+    return problem, config, ending, problem.fitted(sizes), cuts, rng.randrange(2**16)
+
+
+def check_partitioned(target, example):
+    problem, config, (inputs, epilogue, results), sizes, cuts, simulator_seed = example
+    dtype = problem.case.dtype
+    results = [Tensor(results[0].axes, dtype, results[0].layout), *results]
+
+    def function(*arguments):
+        product = problem.traced(rest := iter(arguments))
+        return product, *epilogue(product if dtype == "i32" else gemmc.round(product), [*rest])
+
+    jitted = gemmc.jit(function, target=target, config=config, max_sms=4)
+    with Guarded() as arrays, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GEMMC_SIMULATOR_SEED", str(simulator_seed))
+        arguments = problem.filled(arrays, sizes, cuts)
+        arguments += [t.filled(arrays, sizes, seed) for seed, t in enumerate(inputs)]
+        outs = tuple(arrays.output(t.shape(sizes), t.dtype, t.layout) for t in results)
+        jitted(*arguments, out=outs)
+        for out, wanted in zip(outs, jitted.reference(*arguments), strict=True):
+            assert_equal(out, to_numpy(wanted))
+
+
+@st.composite
 def reshaping_examples(draw, target):
     """Any of these tiles holds the blocks that `reshapings` draws."""
     batch = draw(st.sampled_from([(), (), (2,)]))
@@ -193,7 +228,7 @@ def reshaping_examples(draw, target):
         "tile": (*draw(st.sampled_from([(64, 64), *by_device([], [(128, 64), (64, 128)])])), 64),
         "schedule": draw(st.sampled_from(schedules)),
         "swap_ab": draw(st.booleans()),
-        "split_k": draw(st.sampled_from([1, 1, 2])),
+        "split_k": draw(st.sampled_from([1, 1, 2, "stream"])),
     }
     sizes = [8 * draw(st.integers(1, by_device(12, 90))) for _ in "mnk"]
     dtype = draw(st.sampled_from(["f16", "i8", "bf16"]))
@@ -238,6 +273,10 @@ def test_kernels_agree_with_the_evaluator(target, shard):
 
 def test_every_format_and_scaling_agrees_with_numpy_and_the_evaluator(target, shard):
     search(format_examples, check_format, target, shard)
+
+
+def test_splits_groups_and_gates_agree_with_the_evaluator(target, shard):
+    search(partition_examples, check_partitioned, target, shard)
 
 
 def test_windows_and_reductions_agree_with_the_evaluator(target, shard):

@@ -12,6 +12,7 @@ from gemmc.passes.schedule_tiles import ScheduleTiles
 from gemmc.runtime import Kernel
 
 OPTIONAL = (
+    "gemm-deal-blocks",
     "gemm-overlap-mma",
     "gemm-pipeline-copies",
     "gemm-prefetch-fragments",

@@ -29,6 +29,7 @@ _PRESET_CHOICES = {
     "cluster": ((1, 1), (1, 1), (2, 1), (1, 2), (2, 2)),
     "schedule": ("multistage", "cooperative", "pingpong"),
     "swap_ab": (False, True),
+    "split_k": (1, 1, 2, 3, 7, "stream", "stream"),
 }
 _ATTEMPTS = 600
 
@@ -83,8 +84,11 @@ def products(draw):
     return case.mirrored() if draw(st.booleans()) else case
 
 
-def legal_preset(case, target, rng):
-    """Empty at times, and whenever none is found: then the compiler chooses."""
+def legal_preset(case, target, rng, **structure):
+    """Empty at times, and whenever none is found: then the compiler chooses.
+
+    `structure` holds the workload's fields for groups and gates.
+    """
     per_byte = max(DTYPES[operand.dtype].per_byte for operand in (case.a, case.b))
     tail_bits = (case.count or 0) % per_byte * 8 // per_byte
     problem = Workload(
@@ -93,6 +97,7 @@ def legal_preset(case, target, rng):
         (),
         (Access(case.dtype, (M, N)),),
         product=workload.Product(case.dtype, **case.options, tail_bits=tail_bits),
+        **structure,
     )
     fixed = {"atom": rng.choice(["wgmma", "wgmma", "wgmma", "mma"])}
     if target != "sm_90a":
