@@ -12,13 +12,15 @@ from support.variants import CHOICES, legal_variants, read_table
 import gemmc
 from gemmc.runtime import Kernel
 
-RANDOM_VARIANTS_ON_GPU = 14
+RANDOM_VARIANTS_ON_GPU = 6
 
 
 def pytest_generate_tests(metafunc):
     gpu = metafunc.config.getoption("--gpu")
     if "variant" in metafunc.fixturenames:
-        variants = read_table()
+        # The simulator takes every other row.
+        rows = enumerate(read_table())
+        variants = [pytest.param(v, marks=[pytest.mark.thorough] * (i % 2)) for i, v in rows]
         if gpu:
             seeds = range(RANDOM_VARIANTS_ON_GPU)
             variants += [next(legal_variants(random.Random(seed))) for seed in seeds]

@@ -13,7 +13,7 @@ NARROW = ("e4m3", "e5m2", "i8", "u8", "i4", "u4", "e2m1")
 
 
 @cases(
-    on("80 89 90a", product("e4m3", "e5m2")),
+    on("(80) 89 90a", product("e4m3", "e5m2")),
     on("(89) (90a)", product("e4m3", "e4m3"), product("e5m2", "e4m3"), product("e5m2", "e5m2")),
     on("80 90a", product("u8", "i8"), product("i4", "u4")),
     on("(80) (90a)", product("i8", "i8"), product("i8", "u8"), product("u8", "u8")),
@@ -25,7 +25,7 @@ NARROW = ("e4m3", "e5m2", "i8", "u8", "i4", "u4", "e2m1")
     on("(90a)", product("e2m1", "e2m1"), product("e4m3", "i4"), product("f64", "f16")),
     on("(86)", product("i8", "f64"), product("f32", "f64"), product("e2m1", "e5m2")),
     on("80 (90a)", product("f16", "f16", acc="f16")),
-    on("(80) 90a", product("f16", "i4", acc="f16")),
+    on("(80) (90a)", product("f16", "i4", acc="f16")),
     on("(80) (89) 90a", product("e4m3", "e5m2", acc="f16")),
     on("(89) 90a", product("e4m3", "e4m3", fast_accum=True)),
     on("(89) (90a)", product("e4m3", "e4m3", acc="f16", fast_accum=True)),
@@ -35,8 +35,10 @@ def test_types(case, target, config):
 
 
 @cases(
-    on("(80) 90a", *(product("bf16", narrow) for narrow in ("e4m3", "i8", "i4", "e2m1"))),
-    on("80 (90a)", *(product(narrow, "f16") for narrow in ("e4m3", "e5m2", "u8", "u4"))),
+    on("(80) 90a", product("bf16", "e4m3"), product("bf16", "i4")),
+    on("80 (90a)", product("e5m2", "f16"), product("u8", "f16")),
+    on("(80) (90a)", product("bf16", "i8"), product("bf16", "e2m1")),
+    on("(80) (90a)", product("e4m3", "f16"), product("u4", "f16")),
     on("(80) (90a)", *(product(narrow, "bf16") for narrow in ("e5m2", "u8", "u4"))),
     on("(80) (90a)", *(product("f16", narrow) for narrow in ("i8", "i4", "e2m1"))),
     on("(89)", product("f16", "e4m3"), product("e4m3", "bf16")),

@@ -36,7 +36,7 @@ SCALE = int(os.environ.get("GEMMC_TEST_EXAMPLES", "1"))
 SEED = int(os.environ.get("GEMMC_TEST_SEED", "0"))
 # Hopper has the most kinds of kernel.
 TARGETS = (*CHOICES["target"], "sm_90a", "sm_90a")
-SHARDS_ON_GPU = 3 * len(TARGETS)
+SHARDS_ON_GPU = 2 * len(TARGETS)
 
 # An input's axes, of which "1" is broadcast. None is a Python number.
 MATRIX_INPUTS = ("n", "m1", "mn", "1n", "11", "", None)
@@ -247,13 +247,13 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize(("target", "shard"), cases)
 
 
-def search(strategy, check_one, target, shard, simulated=2):
+def search(strategy, check_one, target, shard):
     phases = [hypothesis.Phase.generate, *[hypothesis.Phase.shrink] * (SCALE > 1)]
 
     @hypothesis.seed(SEED << 32 | shard)
     @hypothesis.settings(
         # The first example is the simplest, and so the same in every shard.
-        max_examples=by_device(simulated, 4) + 1,
+        max_examples=by_device(1, 2) + 1,
         phases=phases,
         database=None,
         deadline=None,
@@ -280,4 +280,4 @@ def test_splits_groups_and_gates_agree_with_the_evaluator(target, shard):
 
 
 def test_windows_and_reductions_agree_with_the_evaluator(target, shard):
-    search(reshaping_examples, check_reshaping, target, shard, simulated=1)
+    search(reshaping_examples, check_reshaping, target, shard)

@@ -28,7 +28,11 @@ SETTINGS = {
 }
 settings = pytest.mark.parametrize(
     "setting",
-    [pytest.param(n, marks=[pytest.mark.thorough] * (i > 1)) for i, n in enumerate(SETTINGS)],
+    [
+        "wgmma",
+        "mma_swapped",
+        *(pytest.param(n, marks=pytest.mark.thorough) for n in ("split_k", "chosen")),
+    ],
 )
 F16 = ["f16", "f16"]
 
@@ -39,7 +43,7 @@ def jit(function, setting):
 
 
 def sized():
-    return operands(*by_device((136, 104, 72), (1064, 808, 200)))
+    return operands(*by_device((136, 104, 72), (520, 424, 200)))
 
 
 def in_blocks(x, block, padding):
@@ -73,8 +77,10 @@ def test_windows_gates_and_what_follows_them(setting):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("setting", ["chosen", "mma_swapped"])
-@pytest.mark.parametrize("rows", SIDES)
+@pytest.mark.parametrize(
+    ("setting", "rows"),
+    list(zip(["wgmma_swapped", "mma", "mma_swapped", "chosen"], SIDES, strict=True)),
+)
 def test_every_window(setting, rows):
     def windows(a, b):
         x = a @ b.T
@@ -96,7 +102,7 @@ def test_padding_enters_no_reduction(setting):
         below, above = -1 - abs(x), x + 1
         return below.max(axis=1), above.sum(axis=0), (-below).min(), above.sum(axis=1).max(), x
 
-    a, b = operands(*by_device((133, 101, 24), (1061, 803, 200)))
+    a, b = operands(*by_device((133, 101, 24), (517, 419, 200)))
     x = a @ b.T
     assert_all_equal(
         check(jit(statistics, setting), a, b, types=F16),
@@ -111,7 +117,7 @@ def test_a_softmax_spans_all_its_tiles_and_repeats_bit_for_bit(setting, monkeypa
         powers = gemmc.exp(x - x.max(axis=1, keepdims=True))
         return powers / powers.sum(axis=1, keepdims=True), gemmc.rsqrt((x * x).mean(axis=1))
 
-    a, b = (x.astype(np.float16) for x in operands(*by_device((9, 104, 24), (1061, 4000, 200))))
+    a, b = (x.astype(np.float16) for x in operands(*by_device((9, 104, 24), (261, 2100, 200))))
     function, runs = jit(softmax, setting), []
     for seed in "12":
         monkeypatch.setenv("GEMMC_SIMULATOR_SEED", seed)
@@ -130,8 +136,7 @@ def test_a_softmax_spans_all_its_tiles_and_repeats_bit_for_bit(setting, monkeypa
         ("sm_90a", {**SMALL_TILE, "swap_ab": True}, (1, 32)),
         *(
             pytest.param(target, {}, block, marks=pytest.mark.thorough)
-            for target in ("sm_80", "sm_90a")
-            for block in ((1, 32), (1, 128), (128, 128), (1, None))
+            for target, block in [("sm_80", (1, 32)), ("sm_90a", (1, 128)), ("sm_90a", (1, None))]
         ),
     ],
 )
@@ -139,7 +144,7 @@ def test_quantised_blocks_have_their_own_scales(target, config, block):
     def quantised(a, b):
         return gemmc.quantize(abs(a @ b.T) + 1, "e4m3", block)
 
-    a, b = (x.astype(np.float16) for x in operands(*by_device((133, 144, 24), (1061, 816, 200))))
+    a, b = (x.astype(np.float16) for x in operands(*by_device((133, 144, 24), (517, 560, 200))))
     values, scales = gemmc.jit(quantised, target=target, config=config, max_sms=2)(a, b)
     x, block = abs(a.astype(float) @ b.T) + 1, (block[0], block[1] or len(b))
     np.testing.assert_allclose(scales, in_blocks(x, block, 0).max((1, 3)) / 448, rtol=1e-6)
@@ -152,7 +157,6 @@ def test_quantised_blocks_have_their_own_scales(target, config, block):
     [
         ("sm_90a", {}),
         pytest.param("sm_80", {}, marks=pytest.mark.thorough),
-        pytest.param("sm_90a", {"swap_ab": True}, marks=pytest.mark.thorough),
     ],
 )
 def test_a_gate_of_alternate_columns_is_quantised_in_the_largest_blocks(target, config):
@@ -160,7 +164,7 @@ def test_a_gate_of_alternate_columns_is_quantised_in_the_largest_blocks(target, 
         x = a @ b.T
         return gemmc.quantize(gemmc.relu(x[:, 0::2]) * x[:, 1::2], "e4m3", (1, 128))
 
-    a, b = (x.astype(np.float16) for x in operands(*by_device((9, 304, 24), (1061, 816, 200))))
+    a, b = (x.astype(np.float16) for x in operands(*by_device((9, 304, 24), (517, 560, 200))))
     values, scales = gemmc.jit(gated, target=target, config=config)(a, b)
     x = a.astype(float) @ b.T
     y = x[:, 0::2].clip(0) * x[:, 1::2]

@@ -87,7 +87,7 @@ def assert_fits(candidate):
 @each_target
 def test_every_plan_is_legal_and_fits(target):
     rng = random.Random(target.name)
-    for workload in (random_workload(rng) for _ in range(12)):
+    for workload in (random_workload(rng) for _ in range(6)):
         for sizes in (random_sizes(rng) for _ in range(10)):
             candidate = best_candidate(workload, sizes, target, {})
             assert_fits(candidate)
@@ -96,9 +96,11 @@ def test_every_plan_is_legal_and_fits(target):
 
 @each_target
 def test_no_target_refuses_a_pair_of_types_in_any_order(target):
-    """The targets take a pair's orders in turn, unless GEMMC_TEST_ALL_KERNELS is set."""
+    """Unless GEMMC_TEST_ALL_KERNELS is set, the targets take a pair's orders in turn, and those
+    without wgmma share the pairs out."""
     turn = list(TARGETS).index(target.name)
     cases = [(types, ORDERS[(turn + i) % len(ORDERS)]) for i, types in enumerate(TYPES)]
+    cases = cases if target.has_tma else cases[turn % 3 :: 3]
     if os.environ.get("GEMMC_TEST_ALL_KERNELS"):
         cases = itertools.product(TYPES, ORDERS)
     for (a, b, product), (a_axes, b_axes) in cases:

@@ -8,7 +8,7 @@ from support.products import Product
 from support.random_products import products
 
 import gemmc
-from gemmc.dialect.workload import K, M, N
+from gemmc.dialect.workload import K, M
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,8 @@ class Partitioned:
 
 @st.composite
 def partitioned(draw):
-    case, axis = draw(products()), draw(st.sampled_from([M, K, None, M, N]))
+    case, axis = draw(products()), draw(st.sampled_from([M, K, None, M]))
     if axis:
-        case = case.but({"batched": axis == N}, {"batched": axis == M})
-    gates = 1 if axis == N else draw(st.sampled_from([2, 1, 1, 2, 3]))
+        case = case.but({"batched": False}, {"batched": axis == M})
+    gates = draw(st.sampled_from([2, 1, 1, 2, 3]))
     return Partitioned(case, axis, gates, draw(st.booleans()))

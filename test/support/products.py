@@ -6,7 +6,9 @@ and scales are powers of two, so results are exact until a sum outgrows f32.
 
 import itertools
 import math
+import os
 from dataclasses import dataclass, field, replace
+from zlib import crc32
 
 import numpy as np
 import pytest
@@ -268,9 +270,15 @@ def skewed(align, order="row"):
 
 
 def on(targets, *products, **config):
-    """Each product on each target. In "80 (90a)", the second is for thorough runs only."""
-    parameters = []
+    """Each product on each target. In "80 (90a)", the second is for thorough runs only.
+
+    Of several such targets a product gets one, unless GEMMC_TEST_ALL_KERNELS is set.
+    """
+    parameters, extras = [], [word for word in targets.split() if word.startswith("(")]
     for each, word in itertools.product(products, targets.split()):
+        is_left_out = word in extras and word != extras[crc32(str(each).encode()) % len(extras)]
+        if is_left_out and not os.environ.get("GEMMC_TEST_ALL_KERNELS"):
+            continue
         target, marks = f"sm_{word.strip('()')}", [pytest.mark.thorough] * word.startswith("(")
         preset = ["x".join(map(str, v)) if isinstance(v, tuple) else v for v in config.values()]
         name = "-".join(map(str, [target, each, *preset]))

@@ -79,7 +79,11 @@ def test_a_test_list_runs_every_operation_and_a_row_without_a_kernel_fails_the_r
 def test_an_interrupted_sweep_of_a_users_function_keeps_its_rows():
     flags = f"{EXAMPLE} --m=1:8 --n=16 --k=16:4096:16 --cta_m=64 --cta_n=16 --cta_k=64"
     with subprocess.Popen(
-        command(f"{flags} --output=o --junit-output=o"), stdout=subprocess.PIPE, text=True
+        command(f"{flags} --output=o --junit-output=o"),
+        stdout=subprocess.PIPE,
+        text=True,
+        # A shell's background job ignores the signal, and its children inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         next(line for line in process.stdout if "Problem ID: 2" in line)
         process.send_signal(signal.SIGINT)
