@@ -54,6 +54,7 @@ ROUND_TRIPS = [
     ("b1_xor", "sm_90a", {"schedule": "multistage", "tile": (64, 32, 1024)}),
     ("fp8_block", "sm_90a", {"tile": (128, 32, 128), "warps": (4, 1)}),
     ("column_maxima", "sm_90a", {"tile": (64, 16, 64), "split_k": "stream"}),
+    ("gated_groups", "sm_90a", {"tile": (64, 16, 64), "schedule": "cooperative", "split_k": 2}),
 ]
 COLUMN_MAXIMA = """
 !h = tensor<?x?xf16>
@@ -64,6 +65,18 @@ func.func @f(%a: !h, %b: !h) -> tensor<?xf32> {
   return %y : tensor<?xf32>
 }
 """
+GATED_GROUPS = """
+!f = tensor<?x?xf32>
+func.func @f(%x: tensor<?x?xf16>, %w: tensor<?x?x?xf16>, %ends: tensor<?xi32>) -> !f {
+  %h = "gemm.grouped_matmul"(%x, %w, %ends)
+      : (tensor<?x?xf16>, tensor<?x?x?xf16>, tensor<?xi32>) -> !f
+  %gate = "gemm.slice"(%h) {part = array<i64: 0, 0>, parts = array<i64: 1, 2>} : (!f) -> !f
+  %up = "gemm.slice"(%h) {part = array<i64: 0, 1>, parts = array<i64: 1, 2>} : (!f) -> !f
+  %y = arith.mulf %gate, %up : !f
+  return %y : !f
+}
+"""
+TEXTS = PROBLEMS | {"column_maxima": COLUMN_MAXIMA, "gated_groups": GATED_GROUPS}
 # Epilogues that change the shape, with their operands' type.
 RESHAPING = {
     "window": ("i8", lambda x: gemmc.maximum(x[0::2, 0::2] + x[1::2, 1::2], x[0::2, 1::2])),
@@ -89,7 +102,7 @@ def parsed(text):
 
 
 def configured(name, target, m=LARGE, preset=None):
-    module = parsed((PROBLEMS | {"column_maxima": COLUMN_MAXIMA})[name])
+    module = parsed(TEXTS[name])
     configure(module, target=target, sizes={"m": m}, preset=preset)
     return module
 

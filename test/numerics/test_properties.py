@@ -187,8 +187,8 @@ def check_format(target, example):
 
 @st.composite
 def partition_examples(draw, target):
-    problem = draw(partitioned())
-    rng = random.Random(draw(st.integers(0, 2**32)))
+    rng = random.Random(f"{target} {draw(st.integers(0, 2**32))}")
+    problem = draw(partitioned(rng))
     config = legal_preset(problem.case, target, rng, **problem.structure)
     ending = draw(endings("b" * problem.is_batched, [0, 1, 2]))
     # Stream-K cuts only a K of many steps.

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from hypothesis import strategies as st
+from support.guarded import ROW_MAJOR
 from support.products import Product
 from support.random_products import products
 
@@ -64,9 +65,12 @@ class Partitioned:
 
 
 @st.composite
-def partitioned(draw):
-    case, axis = draw(products()), draw(st.sampled_from([M, K, None, M]))
+def partitioned(draw, rng):
+    """Hypothesis favours its first choices, and a run has few examples; `rng` is fair."""
+    case, axis = draw(products()), rng.choice([M, K, None])
     if axis:
         case = case.but({"batched": False}, {"batched": axis == M})
-    gates = draw(st.sampled_from([2, 1, 1, 2, 3]))
-    return Partitioned(case, axis, gates, draw(st.booleans()))
+    if rng.random() < 0.5:
+        # Only these go by TMA, and so reach clusters and the producer's crews.
+        case = case.but({"layout": ROW_MAJOR}, {"layout": ROW_MAJOR})
+    return Partitioned(case, axis, rng.choice([1, 1, 2, 2, 3]), rng.random() < 0.5)
