@@ -175,6 +175,20 @@ def test_groups_of_k(target, config, layouts):
         assert_equal(out, [a[:, span] @ b[span] for span in spans(ends, k)])
 
 
+def test_groups_of_k_under_a_split_gate():
+    """Swapped, the operand that tells K is a part of its argument."""
+
+    def function(a, b, ends):
+        gate, up = gemmc.split(gradients(a, b, ends), 2)
+        return gate - up
+
+    a, b, ends = small_integers(16, 40), small_integers(40, 32), [5, 37]
+    with Guarded() as arrays:
+        arguments = arrays.input(a, "f16"), arrays.input(b, "f16"), arrays.input(ends, "i32")
+        found = gemmc.jit(function, target="sm_80", config={"swap_ab": True})(*arguments)
+    assert_equal(found, [a[:, span] @ (b[span, :16] - b[span, 16:]) for span in spans(ends, 40)])
+
+
 @pytest.mark.parametrize("layout", [ROW_MAJOR, COLUMN_MAJOR], ids=["k-major", "strided"])
 def test_a_group_of_k_may_end_inside_a_byte_and_a_scale_block(layout):
     def function(a, scales, b, ends):
