@@ -140,6 +140,22 @@ def test_rows_past_the_last_group_count_in_no_reduction():
     assert_equal(rows, [*(y.sum(axis=1) + 1), *[0] * 10])
 
 
+def test_results_of_every_kind_of_type_are_zero_past_the_last_group():
+    types = ("u8", "bool", "e4m3", "i16", "f64")
+
+    def function(x, w, ends):
+        y = gemmc.matmul(x, w.mT, ends=ends) + 100
+        return tuple(y.astype(dtype) for dtype in types)
+
+    x, w, ends = small_integers(12, 16), small_integers(2, 8, 16), [5, 9]
+    with Guarded() as arrays:
+        arguments = arrays.input(x, "f16"), arrays.input(w, "f16"), arrays.input(ends, "i32")
+        results = gemmc.jit(function, target="sm_80")(*arguments)
+    wanted = by_rows(ends, 12, 8, lambda g, rows: x[rows] @ w[g].T + 100)
+    for found, dtype in zip(results, types, strict=True):
+        assert_equal(found, wanted, dtype)
+
+
 def test_no_rows_and_no_groups():
     function, arrays = gemmc.jit(experts, config=SMALL), Guarded()
     for m, groups in ((0, 2), (5, 0)):
