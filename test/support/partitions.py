@@ -43,8 +43,11 @@ class Partitioned:
         return sum((-index * part for index, part in enumerate(parts[1:], 1)), parts[0])
 
     def fitted(self, sizes):
-        """A part of a split holds whole blocks of scales."""
-        blocks = [s.rows or 1 for s in self.case.b.scalings if self._weights < self.gates]
+        """A part of a split holds whole blocks of scales, and is as aligned as its operand."""
+        if self._weights == self.gates:
+            return sizes
+        blocks = [s.rows or 1 for s in self.case.b.scalings]
+        blocks += [16] * (self.case.b.layout.order == "column")
         return sizes | {"n": sizes["n"] + -sizes["n"] % math.lcm(*blocks)}
 
     def filled(self, arrays, sizes, cuts):
