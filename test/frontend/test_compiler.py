@@ -50,6 +50,7 @@ def test_the_unaligned_variant_gives_up_a_cluster_and_keeps_the_rest_of_the_pres
     assert {(config["tile"], config["stages"]) for config in configs} == {((64, 32, 32), 3)}
 
 
+@pytest.mark.thorough
 def test_the_unaligned_variant_drops_a_preset_that_it_cannot_use():
     # A producer that copies without TMA leaves the consumers too few registers for this tile.
     aligned, unaligned = configs_under({"tile": (256, 208, 64), "schedule": "cooperative"})

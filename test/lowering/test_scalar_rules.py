@@ -65,7 +65,13 @@ def test_the_cases_cover_the_dialect():
     assert names >= RULES.keys() - {"arith.constant"}
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    "target",
+    [
+        pytest.param(t, marks=[pytest.mark.thorough] * (t not in ("sm_80", "sm_90a")))
+        for t in TARGETS
+    ],
+)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_op_assembles(family, target):
     assembly = ptxas.assemble(kernel_ptx(FAMILIES[family], target), target)

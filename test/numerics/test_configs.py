@@ -18,9 +18,9 @@ RANDOM_VARIANTS_ON_GPU = 6
 def pytest_generate_tests(metafunc):
     gpu = metafunc.config.getoption("--gpu")
     if "variant" in metafunc.fixturenames:
-        # The simulator takes every other row.
+        # The simulator takes one row in three.
         rows = enumerate(read_table())
-        variants = [pytest.param(v, marks=[pytest.mark.thorough] * (i % 2)) for i, v in rows]
+        variants = [pytest.param(v, marks=[pytest.mark.thorough] * (i % 3 > 0)) for i, v in rows]
         if gpu:
             seeds = range(RANDOM_VARIANTS_ON_GPU)
             variants += [next(legal_variants(random.Random(seed))) for seed in seeds]

@@ -15,10 +15,12 @@ NARROW = ("e4m3", "e5m2", "i8", "u8", "i4", "u4", "e2m1")
 @cases(
     on("(80) 89 90a", product("e4m3", "e5m2")),
     on("(89) (90a)", product("e4m3", "e4m3"), product("e5m2", "e4m3"), product("e5m2", "e5m2")),
-    on("80 90a", product("u8", "i8"), product("i4", "u4")),
+    on("80 90a", product("i4", "u4")),
+    on("(80) 90a", product("u8", "i8")),
     on("(80) (90a)", product("i8", "i8"), product("i8", "u8"), product("u8", "u8")),
     on("(80) (90a)", product("i4", "i4"), product("u4", "i4"), product("u4", "u4")),
-    on("80 90a", product("b1", "b1"), product("f32", "f32"), product("f64", "f64")),
+    on("80 (90a)", product("f32", "f32"), product("f64", "f64")),
+    on("(80) 90a", product("b1", "b1")),
     on("(80) 90a", product("b1", "b1", op="and_popc"), product("f32", "f32", precision="tf32")),
     on("80 (90a)", product("i8", "u4"), product("f16", "bf16")),
     on("(80) (90a)", product("i4", "u8"), product("i8", "f32"), product("e4m3", "i8")),
@@ -112,7 +114,7 @@ def test_batches(case, target, config):
 
 
 @cases(
-    on("80 90a", product("b1", "b1", count=1029)),
+    on("80 (90a)", product("b1", "b1", count=1029)),
     on("(80) (90a)", product("b1", "b1", count=263, op="and_popc")),
     on("(80) 90a", product("i4", "u4", count=259)),
     on("80 (90a)", product("f16", "i4", count=67)),

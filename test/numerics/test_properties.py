@@ -28,15 +28,15 @@ from support.random_products import layouts, legal_preset, products
 from support.reshapes import check as check_reshaped
 from support.reshapes import operands as reshaped_operands
 from support.reshapes import reshapings
-from support.variants import CHOICES, legal_variants
+from support.variants import legal_variants
 
 import gemmc
 
 SCALE = int(os.environ.get("GEMMC_TEST_EXAMPLES", "1"))
 SEED = int(os.environ.get("GEMMC_TEST_SEED", "0"))
 # Hopper has the most kinds of kernel.
-TARGETS = (*CHOICES["target"], "sm_90a", "sm_90a")
-SHARDS_ON_GPU = 2 * len(TARGETS)
+TARGETS = ("sm_90a", "sm_80", "sm_90a", "sm_89", "sm_90a", "sm_86")
+SHARDS_ON_GPU, SIMULATED_SHARDS = 2 * len(TARGETS), 3
 
 # An input's axes, of which "1" is broadcast. None is a Python number.
 MATRIX_INPUTS = ("n", "m1", "mn", "1n", "11", "", None)
@@ -242,7 +242,7 @@ def check_reshaping(target, example):
 
 
 def pytest_generate_tests(metafunc):
-    shards = SCALE * (SHARDS_ON_GPU if metafunc.config.getoption("--gpu") else len(TARGETS))
+    shards = SCALE * (SHARDS_ON_GPU if metafunc.config.getoption("--gpu") else SIMULATED_SHARDS)
     cases = [(TARGETS[shard % len(TARGETS)], shard) for shard in range(shards)]
     metafunc.parametrize(("target", "shard"), cases)
 

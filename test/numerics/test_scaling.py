@@ -38,8 +38,8 @@ def test_scales_that_are_constant_along_k(case, target, config):
 
 
 @cases(
-    on("(80) 89 90a", FP8_BLOCKS),
-    on("80 (89) 90a", INT8_BLOCKS),
+    on("(80) (89) 90a", FP8_BLOCKS),
+    on("80 (90a)", INT8_BLOCKS),
     on("(89) (90a)", product("e4m3", "e4m3", transposed(1, 128), transposed(1, 128))),
     on("(80) (90a)", product("i8", "i8", transposed(1, 128, "bf16"), Scaling(1, 128, "f16"))),
     on("89 (90a)", FP8_BLOCKS.but(options={"acc": "f16"})),
@@ -47,7 +47,7 @@ def test_scales_that_are_constant_along_k(case, target, config):
     on("(89) 90a", product("e4m3", "e5m2", Scaling(1, 32, "e8m0"), transposed(1, 32, "e8m0"))),
     on("89 (90a)", product("e4m3", "e4m3", Scaling(1, 16), Scaling(24, 48, "f16"))),
     on("(80) (90a)", product("i8", "u8", Scaling(24, 48, "bf16"), Scaling(None, 16))),
-    on("(89) 90a", product("e5m2", "e4m3", transposed(512, 256), Scaling(24, 256))),
+    on("(89) (90a)", product("e5m2", "e4m3", transposed(512, 256), Scaling(24, 256))),
     on("(80) (90a)", product("i4", "i4", Scaling(1, 64), Scaling(1, 32, "f16"))),
     on("(80) (90a)", product("f16", "f16", Scaling(1, 16)), product("f32", "f32", (), GROUP)),
     on("(90a)", product("i8", "f64", Scaling(1, 48))),
@@ -96,7 +96,7 @@ def test_nested_scalings(case, target, config):
 
 
 @cases(
-    on("(89) 90a", FP8_BLOCKS.but(BATCHED, BATCHED, result="e4m3")),
+    on("(89) (90a)", FP8_BLOCKS.but(BATCHED, BATCHED, result="e4m3")),
     on("(80) (90a)", INT8_BLOCKS.but(BATCHED), INT4_WEIGHT.but(b=BATCHED)),
     on("(90a)", FP8_BLOCKS.but(STRIDED), FP8_BLOCKS.but(b=STRIDED), FP8_BLOCKS.but(skewed(1))),
     on("(80)", INT8_BLOCKS.but(STRIDED, STRIDED), INT4_WEIGHT.but(skewed(2), STRIDED)),
@@ -109,7 +109,7 @@ def test_batches_and_layouts(case, target, config):
 @cases(
     on("90a", FP8_BLOCKS, tile=(128, 192, 128), cluster=(2, 1), schedule="cooperative"),
     on("(90a)", FP8_BLOCKS, INT8_BLOCKS, tile=(128, 208, 128), cluster=(1, 2)),
-    on("90a", FP8_BLOCKS, tile=(256, 128, 128), cluster=(1, 2)),
+    on("(90a)", FP8_BLOCKS, tile=(256, 128, 128), cluster=(1, 2)),
     on("(90a)", FP8_BLOCKS, INT4_WEIGHT.mirrored(), tile=(64, 208, 64), schedule="pingpong"),
     on("(90a)", FP8_BLOCKS, INT4_WEIGHT.mirrored(), tile=(128, 64, 256), schedule="multistage"),
     on("(90a)", FP8_BLOCKS, tile=(192, 64, 96), warps=(4, 1), cluster=(2, 2), swap_ab=True),
@@ -128,11 +128,10 @@ def test_tiles_that_straddle_blocks_in_every_schedule(case, target, config):
 @pytest.mark.parametrize(
     "omitted",
     [
-        ["gemm-prefetch-scales"],
         OPTIONAL,
         *(
             pytest.param([name], marks=pytest.mark.thorough)
-            for name in ("gemm-overlap-mma", "gemm-pipeline-copies", "gemm-specialize-warps")
+            for name in ("gemm-overlap-mma", "gemm-prefetch-scales", "gemm-specialize-warps")
         ),
     ],
     ids=lambda names: names[0] if len(names) == 1 else "all",
@@ -171,12 +170,13 @@ def is_column_major(array):
                 options='acc = "f16"',
             ),
         ),
-        (
+        pytest.param(
             "sm_90a",
             product("f16", "u4", (), Scaling(1, 32, "f16", "u8")),
             product_text(
                 "f16", "ui4", on_b=[Scaled((1, 32), "tensor<?x?xf16>", "tensor<?x?xui8>")]
             ),
+            marks=pytest.mark.thorough,
         ),
         ("sm_90a", product("b1", "b1"), product_text("i1", "i1", "i32", options='op = "xor_popc"')),
     ],

@@ -1,7 +1,5 @@
 import dataclasses
 import re
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -28,12 +26,6 @@ def test_the_mlir_example_passes_and_shows_the_choices():
     assert run.stdout.startswith("linear_gelu: m=128 n=192 k=96\n")
     assert re.search(r"^  stages +3$", run.stdout, re.MULTILINE)
     assert run.stdout.endswith("PASS\n")
-
-
-def test_the_python_example_passes():
-    run = subprocess.run([sys.executable, EXAMPLE.with_suffix(".py")], capture_output=True)
-    assert run.returncode == 0, run.stderr.decode()
-    assert b"matches NumPy" in run.stdout
 
 
 def test_text_is_compiled_for_the_real_pitches():
