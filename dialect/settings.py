@@ -18,6 +18,8 @@ WORKSPACE = "gemm.workspace_bytes"
 GUARD = "gemm.guard"
 # One launch runs many problems, whose arguments it reads from a table.
 TABLE = "gemm.table"
+# Blocks loop over the tiles under any schedule, so that the runtime can limit their number.
+PERSISTENT = "gemm.persistent"
 
 
 def target_of(function: ir.OpView) -> Target:

@@ -77,7 +77,7 @@ TARGETS = {
             has_fp8_convert=True,
         ),
         Target(
-            *("sm_90a", 87, 227 * KB, _HOPPER_RATES, 132, 64, 18),
+            *("sm_90a", 87, 227 * KB, _HOPPER_RATES, 132, 70, 20.5),
             max_cluster=8,
             has_tma=True,
             has_stmatrix=True,

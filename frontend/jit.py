@@ -14,7 +14,7 @@ from gemmc.frontend.calls import Call, describe_out, listed, spelled, warm_key
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.graph import Graph, is_recording
 from gemmc.frontend.grouping import Grouper
-from gemmc.frontend.kernels import Job, Kernels, Options
+from gemmc.frontend.kernels import Kernels, Options
 from gemmc.frontend.resizing import with_rows
 from gemmc.frontend.rows import distinct_row_counts, family_of, row_counts
 from gemmc.frontend.specialization import Specialization, specialize
@@ -157,7 +157,7 @@ class Jitted:
         for each in [call] if counts is None else map(resized, counts):
             specialization = self._specialize(each)
             config = self._config_for(each, specialization, chosen, None)
-            jobs.append(Job(specialization.problem, chosen, config))
+            jobs.append(self._kernels.job(specialization, chosen, config))
         for failure in self._kernels.compile_all(jobs).values():
             raise failure
 

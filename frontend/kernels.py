@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-from gemmc.dialect.config import Config, Preset
+from gemmc.dialect.config import SCHEDULES, Config, Preset
 from gemmc.dialect.targets import find_target
 from gemmc.dialect.workload import Workload
 from gemmc.frontend import cache, tuning_store
@@ -42,12 +42,16 @@ class Options:
 
 
 class Job(NamedTuple):
-    """All that a program is compiled from. With `table`, one launch runs many such problems."""
+    """All that a program is compiled from. With `table`, one launch runs many such problems.
+
+    A `persistent` one loops over its tiles under any schedule, so that its blocks can be limited.
+    """
 
     problem: Problem
     target: str
     config: Config
     table: bool = False
+    persistent: bool = False
 
 
 class Kernels:
@@ -99,11 +103,17 @@ class Kernels:
                 return _plan(question, winner.to_dict())
         return None
 
+    def job(
+        self, specialization: Specialization, target: str, config: Config, table: bool = False
+    ) -> Job:
+        is_limited = self.options.max_sms is not None and not SCHEDULES[config.schedule].persistent
+        return Job(specialization.problem, target, config, table, is_limited)
+
     def get(
         self, specialization: Specialization, target: str, config: Config, table: bool = False
     ) -> Kernel:
         """A kernel that takes the caller's arrays. If need be, this process compiles it."""
-        job = Job(specialization.problem, target, config, table)
+        job = self.job(specialization, target, config, table)
         signature = specialization.binding.signature
         with self._lock:
             if kernel := self._kernels.get((job, signature)):
@@ -117,7 +127,7 @@ class Kernels:
         self, specialization: Specialization, target: str, configs: Sequence[Config]
     ) -> list[Kernel | Error]:
         """One problem's kernel for each config, or why there is none. They compile in parallel."""
-        jobs = [Job(specialization.problem, target, config) for config in configs]
+        jobs = [self.job(specialization, target, config) for config in configs]
         failures = self.compile_all(jobs)
         return [failures.get(job) or self.get(specialization, target, job.config) for job in jobs]
 
@@ -183,4 +193,6 @@ def _compile(job: Job) -> Program:
         attributes.write(function, "gemm.config", job.config.to_dict())
         if job.table:
             attributes.write(function, "gemm.table", True)
+        if job.persistent:
+            attributes.write(function, "gemm.persistent", True)
     return compile_module(module)

@@ -13,7 +13,7 @@ from gemmc.dialect.definition import Value
 from gemmc.dialect.integers import Int, i32
 from gemmc.dialect.layouts import COLUMN, ROW
 from gemmc.dialect.product_ops import Extract
-from gemmc.dialect.settings import TABLE, config_of
+from gemmc.dialect.settings import PERSISTENT, TABLE, config_of
 from gemmc.dialect.split_ops import Arrive, Combine, PutPartial, Slots, tile_bytes
 from gemmc.dialect.structure import branch, find_all, loop, when
 from gemmc.dialect.tile_ops import ForEachTile, Grid
@@ -53,6 +53,7 @@ class ScheduleTiles(Pass):
         for tiles in find_all(function, ForEachTile):
             config = config_of(function)
             persistent = self.persistent and SCHEDULES[config.schedule].persistent
+            persistent |= read(function, PERSISTENT, False)
             # A cluster reads one problem's arguments from a table, and keeps to those.
             persistent &= not read(function, TABLE)
             _mark_shared_loads(tiles, config.cluster)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import ClassVar
 
 from mlir import ir
 
 from gemmc.dialect.attributes import read, write
+from gemmc.dialect.config import Config, Preset
 from gemmc.dialect.indexing import product_of
 from gemmc.dialect.settings import CONFIG, TARGET, preset_of, target_of
 from gemmc.dialect.shapes import hinted_sizes
 from gemmc.dialect.summary import describe
-from gemmc.dialect.targets import find_target
+from gemmc.dialect.targets import Target, find_target
+from gemmc.dialect.workload import Sizes, Workload
 from gemmc.passes.base import Pass
 from gemmc.passes.planning import plan
 from gemmc.runtime.errors import Error
@@ -36,6 +39,16 @@ class Selection(Pass):
         if (stated := read(function, TARGET, target.name)) != target.name:
             raise Error(f"{self.name} was given target {target.name}, but {TARGET} is {stated}")
         preset = preset_of(function)
-        config = plan(describe(function), hinted_sizes(function), target, preset)
+        config = _planned(describe(function), hinted_sizes(function), target, preset)
         write(function, TARGET, target.name)
         write(function, CONFIG, preset | {name: getattr(config, name) for name in self.fills})
+
+
+def _planned(workload: Workload, sizes: Sizes, target: Target, preset: Preset) -> Config:
+    """An atom that would have been chosen anyway changes nothing, so the passes agree with jit."""
+    if "atom" in preset and "tile" not in preset:
+        with suppress(Error):
+            free = plan(workload, sizes, target, {k: v for k, v in preset.items() if k != "atom"})
+            if free.atom == preset["atom"]:
+                return free
+    return plan(workload, sizes, target, preset)

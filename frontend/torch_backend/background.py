@@ -29,7 +29,7 @@ def start(function: Jitted, tensors: Sequence[Any], target: str) -> None:
     with suppress(Error):
         specialization = specialize(function, tensors)
         tuned = kernels.tuned(specialization, target, lambda: gpu_of(tensors[0].device.index).name)
-        job = Job(specialization.problem, target, tuned or kernels.planned(specialization, target))
+        job = kernels.job(specialization, target, tuned or kernels.planned(specialization, target))
         started = _started.setdefault(function, {})
         if job not in started:
             started[job] = _pool().submit(kernels.compile_all, [job])

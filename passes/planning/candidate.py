@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from gemmc.dialect.atoms import Atom, TiledAtom
@@ -36,11 +36,17 @@ class Candidate:
     atom: Atom
     config: Config
 
-    @property
+    def completed(self, stages: int, raster: int) -> Candidate:
+        """Nothing that is cached depends on these two, so the copy keeps it all."""
+        other = replace(self, config=replace(self.config, stages=stages, raster=raster))
+        vars(other).update(vars(self) | vars(other))
+        return other
+
+    @cached_property
     def schedule(self) -> Schedule:
         return SCHEDULES[self.config.schedule]
 
-    @property
+    @cached_property
     def team_warps(self) -> int:
         return self.config.team_warps
 
@@ -52,13 +58,13 @@ class Candidate:
     def recipe(self) -> Recipe:
         return recipe_for(self.workload, self.atom, *self.config.tile[COLUMN:])
 
-    @property
+    @cached_property
     def gates(self) -> Point:
         """How many lie down the tile, and how many across."""
         count = self.workload.gates
         return (count, 1) if self.workload.gate_axis == M else (1, count)
 
-    @property
+    @cached_property
     def footprint(self) -> Point:
         """The rows and columns that a tile covers of each gate."""
         return self.config.tile[ROW] // self.gates[ROW], self.config.tile[COLUMN] // self.gates[
@@ -78,11 +84,11 @@ class Candidate:
         """The accumulators down the tile, and across."""
         return self.gates[ROW] * self.bands[ROW], self.gates[COLUMN] * self.bands[COLUMN]
 
-    @property
+    @cached_property
     def parts(self) -> int:
         return self.cuts[ROW] * self.cuts[COLUMN]
 
-    @property
+    @cached_property
     def accumulator_shape(self) -> Point:
         return self.config.tile[ROW] // self.cuts[ROW], self.config.tile[COLUMN] // self.cuts[
             COLUMN
@@ -119,12 +125,12 @@ class Candidate:
 
         return layout(0), layout(1)
 
-    @property
+    @cached_property
     def stage_bytes(self) -> list[int]:
         lhs, rhs = self.stage_layouts
         return [lhs.bytes] * self.cuts[ROW] + [rhs.bytes] * self.cuts[COLUMN]
 
-    @property
+    @cached_property
     def operand_bytes(self) -> list[int]:
         """What a stage holds of the left operand, and of the right."""
         return [
@@ -137,8 +143,8 @@ class Candidate:
         sizes = []
         for side, path in enumerate(self.recipe.paths):
             extent = self.accumulator_shape[side]
-            held = self.tiled.accumulator_layout.warp_extent(side)
             for scaling in (*path.scaled_in_place, *path.scaled_by_promotion):
+                held = self.tiled.accumulator_layout.warp_extent(side)
                 entries = 1 if scaling.outer == WHOLE else extent // math.gcd(scaling.outer, held)
                 count = self.config.tile[2] // math.gcd(self.config.tile[2], scaling.depth)
                 count *= self.cuts[side] * (1 + scaling.has_zeros)
@@ -154,7 +160,7 @@ class Candidate:
             for path in self.recipe.paths
         ]
 
-    @property
+    @cached_property
     def copies_by_tma(self) -> bool:
         return all(method == TMA for method in self.load_methods)
 
@@ -172,7 +178,7 @@ class Candidate:
     def _scratch_bytes(self) -> int:
         return reshaping.scratch_bytes(self)
 
-    @property
+    @cached_property
     def elements_per_thread(self) -> int:
         rows, columns, _ = self.config.tile
         return rows * columns // (self.team_warps * WARP_SIZE)
@@ -205,7 +211,7 @@ class Candidate:
             needed += elements * DTYPES[path.dtype].bytes // DTYPES[path.dtype].per_byte // 4
         return needed + self.scale_registers
 
-    @property
+    @cached_property
     def scale_registers(self) -> int:
         """A thread holds two of every eight rows or columns, and a scale for each of its blocks."""
         extents = (

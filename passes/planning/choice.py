@@ -18,7 +18,7 @@ from gemmc.passes.planning.search import cost_model
 from gemmc.runtime.errors import Error
 
 MAX_KERNELS = 12
-# The last M of each class. Tiles' heights divide them, and a larger M is in the last.
+# The last M of each class. Tiles' heights divide them. Beyond these come the powers of two.
 _CLASSES = (
     *(8, 16, 32, 64, 96),
     *range(128, 512, 64),
@@ -45,11 +45,13 @@ class Ranked(NamedTuple):
 
 def row_class(m: int) -> int:
     """A config depends on M only through this, the largest M that is sure to share it."""
-    return _CLASSES[min(bisect.bisect_left(_CLASSES, m), len(_CLASSES) - 1)]
+    if m > _CLASSES[-1]:
+        return 1 << (m - 1).bit_length()
+    return _CLASSES[bisect.bisect_left(_CLASSES, m)]
 
 
 def row_octave(m: int) -> int:
-    """The power of two that its class rounds up to. There are twelve."""
+    """The power of two that its class rounds up to."""
     return 1 << (row_class(m) - 1).bit_length()
 
 
@@ -78,8 +80,8 @@ def best_candidate(
     if batch_invariant:
         cycles = model.estimate(replace(sizes, batch=1), _INVARIANT_ROWS).cycles
         return _candidate(model, np.log(cycles).sum(axis=0).argmin())
-    if sizes.batch > 1 and workload.grouped_axis is None:
-        # Its other sizes tend to change with M, so choosing for every M would be wasted.
+    # A batch's other sizes tend to change with M, so choosing for every M would be wasted.
+    if sizes.m > _CLASSES[-1] or (sizes.batch > 1 and workload.grouped_axis is None):
         return _candidate(model, model.estimate(sizes, [row_octave(sizes.m)]).cycles.argmin())
     choices = _for_every_class(model, replace(sizes, m=0))
     return _candidate(model, choices[_CLASSES.index(row_class(sizes.m))])

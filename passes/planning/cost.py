@@ -21,29 +21,36 @@ from gemmc.runtime.dtypes import DTYPES
 
 Array = np.ndarray[Any, Any]
 
-# From the end of the kernel before to the first MMA; a cluster and a full GPU start later.
-START_CYCLES = 1980.0
-CLUSTER_START_CYCLES = 208.0
-CROWDED_START_CYCLES = 1090.0
+# From the end of the kernel before to the first MMA; clusters, teams and a full GPU add to it.
+START_CYCLES = 3080.0
+CLUSTER_START_CYCLES = 745.0
+TEAMS_START_CYCLES = 198.0
+CROWDED_START_CYCLES = 355.0
 # A large product is limited by power. These are cycles of the whole budget for each cycle of the
-# tensor cores, on real data and on padding, and for a byte read from L2 and from DRAM.
-TENSOR_POWER = 1.0
-PADDING_POWER = 0.6
-L2_POWER = 0.004
-DRAM_POWER = 0.017
+# tensor cores, and for a byte read from L2 and from DRAM.
+TENSOR_POWER = 0.931
+L2_POWER = 0.0004
+DRAM_POWER = 0.0206
+# TMA is slow to fill what lies past a tensor's edge.
+PADDING_BYTES_PER_CYCLE = 15.2
+# What a pair of SMs can draw from DRAM. Blocks share a pair once half the SMs are busy.
+PAIR_DRAM_BYTES_PER_CYCLE = 50.3
 # How many times the requests it takes to read rows that straddle L2's sectors, or its lines.
 SECTOR_BYTES = 32
-SPLIT_SECTORS = 2.0
-SPLIT_LINES = 1.1
+SPLIT_SECTORS = 2.59
+SPLIT_LINES = 1.06
 # Writing a partial sum, counting the arrival and reading the others' are a round trip each.
-COMBINE_LATENCY = 1170.0
-PARTIAL_BYTES_PER_CYCLE = 50.7
+COMBINE_LATENCY = 2240.0
+PARTIAL_BYTES_PER_CYCLE = 43.3
 # Under stream-K, blocks that share an operand are at different K, so L2 loses some of it.
-STREAM_MISSES = 0.8
-STREAM_CACHE_BYTES = 30e6
-STREAM_CYCLES = 208.0
+STREAM_MISSES = 0.487
+STREAM_CACHE_BYTES = 9200000.0
+STREAM_CYCLES = 617.0
+# The share of a weight that L2 loses, if its group has many tiles.
+REREADS = 0.5
 # The bytes of a result that an SM writes in a cycle, when all of them do.
-STORE_BYTES_PER_CYCLE = 20.9
+STORE_BYTES_PER_CYCLE = 96.8
+SHARPNESS = 6
 # K is not cut where the last wave matters little, nor into shares shorter than this.
 MANY_WAVES, FEWEST_STEPS = 16, 4
 # The most workspace that the partial results of reductions should take.
@@ -55,6 +62,18 @@ class Estimates(NamedTuple):
 
     cycles: Array
     waves: Array
+
+
+class _Work(NamedTuple):
+    """The busiest SM's items, and its steps in full waves and in the last. That one keeps a
+    fraction of the SMs busy, cuts a tile into `shares`, and may be a stream."""
+
+    items: Array
+    full_steps: Array
+    last_steps: Array
+    last_busy: Array
+    shares: Array
+    streams: Array
 
 
 class CostModel:
@@ -85,43 +104,52 @@ class CostModel:
         return Estimates(cycles, tiles / room / self._tiles.teams)
 
     def _cycles(self, tile: TileCost, sizes: Sizes, m: Array, ways: Array) -> Array:
-        workload, sms = self._workload, self._sms
+        target, clusters = self._target, self._clusters(tile)
         tiles, steps = self._work(tile, sizes, m)
-        items, length, shares, streamed = self._share_out(tile, tiles, steps, ways)
-        all_steps = tiles * steps * tile.cluster / sms
-        busy = np.minimum(all_steps / length, 1)
+        work = self._share_out(tile, tiles, steps, ways)
 
-        # Padding costs neither traffic nor much power.
+        # What one block's step draws on the resources that all SMs share, in cycles.
         filled_m, filled_n = (x / (_ceil(x, t) * t) for x, t in ((m, tile.m), (sizes.n, tile.n)))
-        lhs, rhs = (_misalignment(access, sizes) for access in workload.operands)
+        lhs, rhs = (_misalignment(access, sizes) for access in self._workload.operands)
         l2_bytes = tile.m_bytes * filled_m * lhs + tile.n_bytes * filled_n * rhs
-        step = np.where(items > 1, tile.step_among_others, tile.step)
-        main = length * _softmax(step, l2_bytes * busy / self._target.l2_bytes_per_cycle)
+        partials = tile.partial_bytes * tiles * tile.cluster
+        all_bytes = self._dram_bytes(sizes, m) + 2 * partials
+        if (axis := self._workload.grouped_axis) in (M, N):
+            across = _ceil(sizes.n, tile.n) if axis == M else _ceil(m, tile.m)
+            all_bytes = all_bytes * (1 + REREADS * np.maximum(1 - sizes.batch * across / tiles, 0))
+        dram_bytes = all_bytes / (tiles * tile.cluster * steps)
+        power = tile.tensor * TENSOR_POWER + tile.power + L2_POWER * l2_bytes
+        alone = np.where(work.items > 1, tile.step_among_others, tile.step)
+        padding = tile.m_bytes * (1 - filled_m) + tile.n_bytes * (1 - filled_n)
+        alone = _softmax(alone, padding / PADDING_BYTES_PER_CYCLE)
+
+        def pace(busy: Any, dram_bytes: Array) -> Array:
+            shared = l2_bytes / target.l2_bytes_per_cycle, dram_bytes / target.dram_bytes_per_cycle
+            pair = np.where(busy > 0.5, 2, 1) * dram_bytes / PAIR_DRAM_BYTES_PER_CYCLE
+            return _softmax(
+                alone, pair, *(busy * x for x in (*shared, power + DRAM_POWER * dram_bytes))
+            )
+
+        wave_bytes = dram_bytes * work.last_steps * work.last_busy * self._sms
+        missed = (
+            work.streams * l2_bytes * np.minimum(wave_bytes / STREAM_CACHE_BYTES, STREAM_MISSES)
+        )
+        main = work.full_steps * pace(clusters * tile.cluster / self._sms, dram_bytes)
+        main += work.last_steps * pace(work.last_busy, np.maximum(dram_bytes, missed))
 
         # Tiles that share an SM hide each other's epilogues, all but the last.
-        together = np.minimum(items, tile.blocks * tile.teams)
-        hidden = main / items * (together - 1)
-        between = (items - 1) * np.maximum(tile.epilogue - hidden, 0) / together
-        written = tile.result_bytes * filled_m * filled_n * busy / shares
+        together = np.minimum(work.items, tile.blocks * tile.teams)
+        hidden = main / work.items * (together - 1)
+        between = (work.items - 1) * np.maximum(tile.epilogue - hidden, 0) / together
+        written = tile.result_bytes * filled_m * filled_n * work.last_busy / work.shares
         last = _softmax(tile.epilogue, written / STORE_BYTES_PER_CYCLE)
-        combine = COMBINE_LATENCY + shares * tile.sum_bytes / PARTIAL_BYTES_PER_CYCLE
-        last += (shares > 1) * combine + (ways == 0) * STREAM_CYCLES
+        combine = COMBINE_LATENCY + work.shares * tile.sum_bytes / PARTIAL_BYTES_PER_CYCLE
+        last += (work.shares > 1) * combine + (ways == 0) * STREAM_CYCLES
 
-        all_bytes = self._dram_bytes(sizes, m)
-        # The stream comes after the whole waves, and takes at least as long as its misses.
-        misses = (
-            np.minimum(all_bytes * streamed / all_steps / STREAM_CACHE_BYTES, 1) * STREAM_MISSES
-        )
-        missed = streamed * l2_bytes * misses / self._target.dram_bytes_per_cycle
-        last += np.maximum(missed - streamed * step, 0)
-        dram_bytes = all_bytes / sms
-        partials = tile.partial_bytes * tiles * tile.cluster
-        dram = (dram_bytes + 2 * partials / sms) / self._target.dram_bytes_per_cycle
-        tensor = PADDING_POWER + (TENSOR_POWER - PADDING_POWER) * filled_m * filled_n
-        power = all_steps * (tile.tensor * tensor + tile.power + L2_POWER * l2_bytes)
         start = START_CYCLES + CLUSTER_START_CYCLES * (tile.cluster > 1)
-        start += CROWDED_START_CYCLES * (busy > 0.5)
-        total = start + _softmax(main + between, dram, power + DRAM_POWER * dram_bytes) + last
+        start += TEAMS_START_CYCLES * (tile.teams > 1)
+        start += CROWDED_START_CYCLES * np.minimum(work.items - 1 + work.last_busy, 1)
+        total = start + main + between + last
         return np.where(partials > MOST_PARTIAL_BYTES, SPILL_PENALTY * total, total)
 
     def _work(self, tile: TileCost, sizes: Sizes, m: Array) -> tuple[Array, Array]:
@@ -137,22 +165,25 @@ class CostModel:
     def _clusters(self, tile: TileCost) -> Array:
         return np.maximum(self._sms // tile.cluster, 1)
 
-    def _share_out(
-        self, tile: TileCost, tiles: Array, steps: Array, ways: Array
-    ) -> tuple[Array, Array, Array, Array]:
-        """The busiest SM's items and K steps, the shares of a tile, and the steps in a stream."""
+    def _share_out(self, tile: TileCost, tiles: Array, steps: Array, ways: Array) -> _Work:
         clusters, cuts = self._clusters(tile), np.maximum(ways, 1)
-        items = _ceil(tiles * cuts, clusters)
+        items, length = _ceil(tiles * cuts, clusters), _ceil(steps, cuts)
         room = clusters * tile.blocks
         waves, left = np.divmod(tiles, room)
         run = np.maximum(_ceil(left * steps, room), _ceil(steps, tile.most_shares))
         streams = (ways == 0) & (left > 0) & (run + tile.overhead_steps < steps)
         blocks = np.minimum(tile.blocks, _ceil(tiles * steps, run * clusters))
-        return (
+        last_steps = np.where(streams, blocks * run, length)
+        in_last = np.where(
+            streams, left * steps / last_steps, tiles * cuts - (items - 1) * clusters
+        )
+        return _Work(
             np.where(streams, blocks * (waves + 1), items),
-            np.where(streams, blocks * (waves * steps + run), items * _ceil(steps, cuts)),
+            np.where(streams, blocks * waves * steps, (items - 1) * length),
+            last_steps,
+            in_last * tile.cluster / self._sms,
             np.where(streams, steps / run + 1, cuts),
-            streams * left * steps / clusters,
+            streams,
         )
 
     def _worth_trying(self, waves: Array, steps: Array, ways: Array) -> Array:
@@ -188,7 +219,9 @@ def _misalignment(access: Access, sizes: Sizes) -> float:
 def _softmax(*limits: Array) -> Array:
     """Limits that are close get in each other's way, and of two kernels the leaner one wins."""
     largest = np.maximum(np.maximum.reduce(limits), 1)
-    total: Array = largest * sum((limit / largest) ** 8 for limit in limits) ** 0.125
+    total: Array = largest * sum((limit / largest) ** SHARPNESS for limit in limits) ** (
+        1 / SHARPNESS
+    )
     return total
 
 

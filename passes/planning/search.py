@@ -13,7 +13,7 @@ from gemmc.dialect.atoms import Atom, atoms_of
 from gemmc.dialect.config import SCHEDULES, STREAM, Config, Preset
 from gemmc.dialect.layouts import COLUMN, ROW
 from gemmc.dialect.targets import WARP_SIZE, Target
-from gemmc.dialect.workload import M, Workload
+from gemmc.dialect.workload import M, N, Workload
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.planning.cost import CostModel
 from gemmc.passes.planning.legality import MAX_CONSUMER_WARPS, Objection, objection_to
@@ -208,6 +208,15 @@ def _is_promising(
         return True
     rows = tile[ROW] // (workload.gates if workload.gate_axis == M else 1)
     fullest = min(MAX_CONSUMER_WARPS // SCHEDULES[schedule].teams, rows // atom.m * atom.warps)
+    # Taking turns measured slower on tiles that groups leave part empty.
+    if workload.grouped_axis in (M, N) and SCHEDULES[schedule].teams > 1:
+        return False
+    # A tile that straddles blocks of scales has more of them to apply.
+    columns = tile[COLUMN] // (workload.gates if workload.gate_axis == N else 1)
+    if any(
+        s.outer > 1 and columns > 64 and columns % min(s.outer, 128) for s in workload.rhs.scalings
+    ):
+        return False
     elements = tile[ROW] * tile[COLUMN] // (math.prod(warps) * WARP_SIZE)
     is_short = elements <= _FEW_ELEMENTS or workload.epilogue_cost <= _LIGHT_EPILOGUE
     return math.prod(warps) == fullest and is_short
@@ -217,12 +226,10 @@ def _completed(candidate: Candidate, preset: Preset, sms: int) -> Candidate | Ob
     """Derives the fields that are not searched."""
     if objection := objection_to(candidate):
         return objection
-    config = replace(
-        candidate.config,
-        stages=preset.get("stages") or _stage_count(candidate),
-        raster=preset.get("raster") or _raster(candidate.config, sms // candidate.cluster_size),
+    return candidate.completed(
+        preset.get("stages") or _stage_count(candidate),
+        preset.get("raster") or _raster(candidate.config, sms // candidate.cluster_size),
     )
-    return replace(candidate, config=config)
 
 
 def _stage_count(candidate: Candidate) -> int:

@@ -15,30 +15,31 @@ from gemmc.passes.planning.recipe import OperandPath
 from gemmc.runtime.dtypes import DTYPES
 
 SHARED_BYTES_PER_CYCLE = 128
-# What one SM can draw from L2 while the others are idle.
-SM_PORT_BYTES_PER_CYCLE = 64.0
+FILL_BYTES_PER_CYCLE = 72.6
 # The power that a byte takes on its way into shared memory, and out. See `cost.TENSOR_POWER`.
-FILL_POWER = 0.000327
-SHARED_POWER = 0.000229
-MEMORY_LATENCY = 1800.0
+FILL_POWER = 0.00319
+SHARED_POWER = 0.000219
+MEMORY_LATENCY = 2070.0
 # The least that a K step takes, and what it adds to its MMAs where no other warp fills the gap.
 STEP_CYCLES = 161.0
-LONE_STEP_CYCLES = 20.9
-# The least that a `wgmma` takes, and what it loses when two warpgroups take turns.
-WGMMA_CYCLES = 14.7
-WGMMA_TURN_CYCLES = 9.29
+LONE_STEP_CYCLES = 30.5
+# The least that a `wgmma` takes, and what a narrow one loses when two warpgroups take turns.
+WGMMA_CYCLES = 10.3
+WGMMA_TURN_CYCLES = 16.8
+WIDEST_WGMMA = 256
 BARRIER_CYCLES = 100
 WARP_SCHEDULERS = 4
-CYCLES_PER_INSTRUCTION = 1.4
+CYCLES_PER_INSTRUCTION = 1.39
 # The share of a warp's arithmetic that another warp's MMAs hide.
-HIDDEN_ARITHMETIC = 0.852
+HIDDEN_ARITHMETIC = 0.695
 # What a promotion waits for its `wgmma`, and what gathering one scale takes.
-PROMOTION_CYCLES = 14.0
-GATHER_CYCLES = 2.17
+PROMOTION_CYCLES = 26.5
+GATHER_CYCLES = 0.919
 # Writing a byte of a result, in instructions, and the more that it takes across its rows.
-STORE_COST = 2.01
-TRANSPOSED_STORE_COST = 3.72
-EPILOGUE_LATENCY = 900.0
+STORE_COST = 1.2
+TRANSPOSED_STORE_COST = 1.5
+SUBTILE_CYCLES = 139.0
+EPILOGUE_LATENCY = 399.0
 # Of `mma.sync`, when no other warp issues while this one waits for its operands.
 LONE_WARP_EFFICIENCY = 0.8
 SPILL_PENALTY = 100
@@ -87,6 +88,8 @@ def tile_cost(candidate: Candidate) -> TileCost:
         candidate.available_registers - _loop_registers(candidate),
     )
     step = _step_cycles(candidate, 1)
+    # Combining needs room beside the accumulators, as do scales and the addresses of copies.
+    most = 128 if candidate.schedule.specialized and not candidate.vector_bytes else 64
     elements = config.tile[ROW] * config.tile[COLUMN] / workload.gates
     return TileCost(
         *(m, n, config.tile[2], candidate.cluster_size, blocks, teams),
@@ -100,7 +103,7 @@ def tile_cost(candidate: Candidate) -> TileCost:
         epilogue=_epilogue_cycles(candidate),
         result_bytes=elements * sum(DTYPES[r.dtype].bytes * _density(r) for r in workload.results),
         partial_bytes=reshaping.partial_bytes(candidate),
-        may_split=spare >= SPLIT_REGISTERS and candidate.accumulator_registers <= 192,
+        may_split=spare >= SPLIT_REGISTERS and candidate.accumulator_registers <= most,
         sum_bytes=splitting.sum_bytes,
         most_shares=splitting.most_shares,
         overhead_steps=splitting.overhead_steps,
@@ -121,7 +124,8 @@ def _step_cycles(candidate: Candidate, blocks: int) -> float:
     if atom.reads_shared:
         count = config.tile[ROW] // atom.m * candidate.cuts[COLUMN] * config.tile[2] // atom.k
         mma = max(mma, count * WGMMA_CYCLES)
-        mma += LONE_STEP_CYCLES if is_lone else count * WGMMA_TURN_CYCLES
+        turn = WGMMA_TURN_CYCLES * (1 - candidate.tiled.strip / WIDEST_WGMMA)
+        mma += LONE_STEP_CYCLES if is_lone else count * turn
     elif is_lone:
         mma /= LONE_WARP_EFFICIENCY
     busy = max(mma, _shared_bytes(candidate) / SHARED_BYTES_PER_CYCLE)
@@ -133,13 +137,17 @@ def _step_cycles(candidate: Candidate, blocks: int) -> float:
     latency = MEMORY_LATENCY / (config.stages - 1) if config.stages > 1 else MEMORY_LATENCY + busy
     # Each row of a panel is a request, however narrow.
     port = sum(
-        size / min(layout.swizzle, SM_PORT_BYTES_PER_CYCLE)
+        size / min(layout.swizzle, FILL_BYTES_PER_CYCLE)
         for size, layout in zip(candidate.operand_bytes, candidate.stage_layouts, strict=True)
     )
     copying = _plain_copy_cycles(candidate)
     if candidate.schedule.specialized:
-        gathering = GATHER_CYCLES * sum(candidate.vector_bytes) / 4
-        return max(busy, latency, port, copying, gathering, STEP_CYCLES)
+        gathering = (
+            GATHER_CYCLES * sum(candidate.vector_bytes) / 4
+            if candidate.recipe.paths[0].access.dtype == candidate.atom.lhs
+            else 0
+        )
+        return max(busy, latency, port, copying, STEP_CYCLES) + gathering
     # All warps meet at a barrier each step, and only another block can fill the gap.
     return max(busy, latency / blocks, port) + (BARRIER_CYCLES / blocks + copying) / blocks
 
@@ -216,6 +224,12 @@ def _epilogue_cycles(candidate: Candidate) -> float:
     warps = max(1, candidate.team_warps / WARP_SCHEDULERS)
     cycles = candidate.elements_per_thread * warps * per_element * CYCLES_PER_INSTRUCTION
     cycles += reshaping.epilogue_cycles(candidate)
+    # A strip that is no multiple of a subtile's width ends in narrow ones.
+    strip = candidate.tiled.strip
+    subtiles = (
+        candidate.elements_per_thread / (strip / 2) * (strip // 64 + (strip % 64).bit_count())
+    )
+    cycles += SUBTILE_CYCLES * subtiles
     cycles += EPILOGUE_LATENCY + (0 if candidate.schedule.persistent else MEMORY_LATENCY)
     spare = candidate.available_registers - candidate.accumulator_registers
     return cycles if spare >= _epilogue_registers(candidate) else SPILL_PENALTY * cycles
@@ -247,10 +261,10 @@ def _epilogue_registers(candidate: Candidate) -> int:
         for access in workload.inputs
     )
     needed = (
-        24
+        32
         + inputs
         + 16 * max(0, math.ceil(sum(map(_density, workload.results))) - 1)
-        + 32 * (workload.epilogue_cost > 16)
+        + 32 * (workload.epilogue_cost > 16 or any(r.kind == "reduce" for r in workload.reshapes))
     )
     return min(needed, 80)
 

@@ -11,7 +11,7 @@ from gemmc.dialect.definition import Value
 from gemmc.dialect.elements import dtype_of_value
 from gemmc.dialect.indexing import Use
 from gemmc.dialect.integers import Int, i32
-from gemmc.dialect.partition_ops import ENTRY_WORDS, Clip, CountEntries, ListGroups, ReadEntry
+from gemmc.dialect.partition_ops import ENTRY_WORDS, Clip, CountEntries, ListGroups, Part, ReadEntry
 from gemmc.dialect.tile_ops import Extent
 from gemmc.dialect.tile_types import global_type, tile_shape
 from gemmc.dialect.workload import BATCH, WHOLE, K, M, N
@@ -117,5 +117,7 @@ class Groups:
 
 def _list(ends: Value, source: Use, axis: str, **attributes: int | None) -> Value:
     type_ = global_type([ir.ShapedType.get_dynamic_size(), ENTRY_WORDS], i32())
-    dim = source.axes.index(axis)
-    return ListGroups.emit([ends, source.value], [type_], dim=dim, **attributes).result
+    dim, memory = source.axes.index(axis), source.value
+    # Gates never lie along the groups' axis, so a part has the whole's extent there.
+    whole = memory.owner.source if isinstance(memory.owner, Part) else memory
+    return ListGroups.emit([ends, whole], [type_], dim=dim, **attributes).result
