@@ -121,7 +121,7 @@ def _report(
 
 def _measure(case: Case, rounds: int) -> tuple[float, float, str]:
     """The peer's time, ours, and the config that the compiler chose."""
-    function = gemmc.jit(case.ours, target=case.target)
+    function = case.jitted()
     config = function.compile(*case.arguments(*case.data("cuda")), out=case.output("cuda")).config
     peer, [ours] = time_side_by_side(case, [function], rounds)
     shapes = " in ".join("x".join(map(str, config[field])) for field in ("tile", "cluster"))

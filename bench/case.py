@@ -30,6 +30,8 @@ class Case(ABC):
     k: int
     target: str | None = field(default=None, kw_only=True)
 
+    # Further arguments for `gemmc.jit`.
+    options: ClassVar[dict[str, Any]] = {}
     # A package that the peer needs, besides PyTorch.
     requires: ClassVar[str | None] = None
     # Where a peer that compiles on its first call keeps its kernel.
@@ -83,6 +85,9 @@ class Case(ABC):
     def expected(self, *data: Any) -> Any:
         """In f64, which is exact for the integers."""
 
+    def jitted(self, target: str | None = None, config: dict[str, Any] | None = None) -> Any:
+        return gemmc.jit(self.ours, target=self.target or target, config=config, **self.options)
+
     def arguments(self, *data: Any) -> list[Any]:
         """The data as our function takes it."""
         return list(data)
@@ -95,5 +100,5 @@ class Case(ABC):
 
     def compile(self, target: str, config: dict[str, Any] | None = None) -> gemmc.runtime.Kernel:
         """Our kernel, for the case's own target if it has one. This needs no GPU."""
-        function = gemmc.jit(self.ours, target=self.target or target, config=config)
+        function = self.jitted(target, config)
         return function.compile(*self.arguments(*self.data("meta")), out=self.output("meta"))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -108,3 +108,8 @@ class F64(Dense):
     @property
     def tolerance(self) -> float:
         return 2**-40
+
+
+@dataclass(frozen=True)
+class BatchInvariant(Dense):
+    options: ClassVar[dict[str, Any]] = {"batch_invariant": True}

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from bench import epilogues
 from bench.case import Case
-from bench.floats import F64, Dense, Gelu, Tf32
+from bench.floats import F64, BatchInvariant, Dense, Gelu, Tf32
 from bench.groups import Grouped, GroupedFp8
 from bench.integers import Bits, Int8
 from bench.scaled import Fp8Block, Fp8Row, Int4Row, Int8Block
@@ -27,6 +27,8 @@ def _random_cases(count: int) -> list[Case]:
 _CUBE = (4096, 4096, 4096)
 _LARGE_CUBE = (8192, 8192, 8192)
 _SKINNY_WEIGHTS = ((4096, 4096), (28672, 4096), (4096, 14336))
+# Few tiles and a long K, where cutting K helps most.
+_DEEP_WEIGHTS = ((1280, 8192), (768, 3072), (4096, 14336))
 _DECODING = ((1, 28672, 4096), (16, 28672, 4096), (16, 8192, 8192))
 _EXPERTS = ((8192, 14336, 4096, 8), (32768, 1536, 2048, 128), (1024, 4096, 7168, 32))
 _SWEEP = sorted([*(2**power for power in range(15)), 77, 300, 1500, 5000])
@@ -69,6 +71,8 @@ SUITES: dict[str, Sequence[Case]] = {
     "unaligned": [Dense(4096, 50257, 768)],
     "ampere": [Dense(*_CUBE, target="sm_80")],
     "skinny": [Dense(m, n, k) for n, k in _SKINNY_WEIGHTS for m in (1, 16, 128, 512)],
+    "batch_invariant": [BatchInvariant(m, n, k) for n, k in _DEEP_WEIGHTS for m in (16, 128, 512)],
+    "deep": [Dense(m, n, k) for n, k in _DEEP_WEIGHTS for m in (16, 128, 512)],
     "random": _random_cases(12),
     "fp8_row": [
         Fp8Row(*_CUBE),

@@ -80,8 +80,8 @@ def _chain(operand: Use) -> OperandChain:
 
 
 def is_interleaved(argument: Value) -> bool:
-    function = argument.owner.owner
-    return INTERLEAVED in argument_attributes(function)[ir.BlockArgument(argument).arg_number]
+    parameter: Any = ir.BlockArgument(argument)
+    return INTERLEAVED in argument_attributes(parameter.owner.owner)[parameter.arg_number]
 
 
 def _scaling(scaled: Use) -> Scaling:

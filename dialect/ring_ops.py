@@ -7,6 +7,7 @@ For each position a producer does acquire, copy, commit, and a consumer wait, fe
 from __future__ import annotations
 
 import math
+from typing import cast
 
 from mlir import ir
 
@@ -337,7 +338,7 @@ class StagedStore(Op, name="gemm.staged_store", pure=False):
         if register_layout(self.tile).warp:
             raise self.error("stores one warp's tile; this one has warp digits")
         _, slots, slot_bytes = shape_of(self.staging)
-        if (self.staging.owner.offset or 0) % BUFFER_ALIGNMENT:
+        if (cast(Shared, self.staging.owner).offset or 0) % BUFFER_ALIGNMENT:
             raise self.error(f"swizzles, so its staging needs a multiple of {BUFFER_ALIGNMENT}")
         rows, columns = tile_shape(self.tile)
         if (size := rows * columns * dtype_of_value(self.tile).bytes) > slot_bytes:
@@ -371,8 +372,10 @@ class Produce(Op, name="gemm.produce", pure=False):
     def check(self) -> None:
         check_between(self, "warps", 1, WARPGROUP_WARPS)
         check_between(self, "crews", 1, WARPGROUP_WARPS)
+        parent = self.operation.parent
         if (
-            not isinstance(self.operation.parent.opview, Specialize)
+            parent is None
+            or parent.name != Specialize.OPERATION_NAME
             or len(self.body.arguments) != 1
         ):
             raise self.error("must lie directly in a 'gemm.specialize', and take its crew's index")
@@ -394,8 +397,8 @@ class Specialize(Op, name="gemm.specialize", pure=False):
     consumer = Body()
 
     def check(self) -> None:
-        *parts, _ = self.producer
-        if not all(isinstance(part, Produce) for part in parts):
+        parts = [op for op in self.producer if isinstance(op, Produce)]
+        if len(parts) != len(self.producer.operations) - 1:
             raise self.error("needs a producer that holds only 'gemm.produce' ops")
         for part in parts:
             part.check_attributes()

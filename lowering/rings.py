@@ -85,10 +85,11 @@ class MbarrierRing:
         fetches = [op for buffer in copies for op in users_of(buffer) if isinstance(op, Fetch)]
         in_place = [isinstance(layout_of(op.result), SharedLayout) for op in fetches]
         vectors = [op for op in users_of(ring.result) if isinstance(op, CopyVector)]
+        fills: list[Copy | CopyVector] = [*copies.values(), *vectors]
         return MbarrierRing(
             ring.offset,
             ring.stages,
-            frozenset((op.via, _producer_threads(op)) for op in (*copies.values(), *vectors)),
+            frozenset((op.via, _producer_threads(op)) for op in fills),
             sum(shared_layout(buffer).bytes for buffer, op in copies.items() if op.via == TMA),
             any(copy.sharers for copy in copies.values()),
             bool(vectors) or not all(in_place),
@@ -154,10 +155,10 @@ class MbarrierRing:
 
 
 def _producer_threads(op: ir.OpView) -> int | None:
+    if isinstance(op, Produce):
+        return op.warps * WARP_SIZE
     parent = op.operation.parent
-    while parent is not None and not isinstance(parent.opview, Produce):
-        parent = parent.parent
-    return parent and parent.opview.warps * WARP_SIZE
+    return None if parent is None else _producer_threads(parent.opview)
 
 
 def shared_bytes(buffers: Sequence[Shared], rings: Sequence[MbarrierRing]) -> int:

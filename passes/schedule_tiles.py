@@ -133,18 +133,18 @@ def _combine(k_loop: Any, slots: Value, share: Share, rank: Int, blocks: int) ->
     sums = list(k_loop.results)
     offsets = list(accumulate(map(tile_bytes, sums[:-1]), initial=0))
     readers = [list(total.uses) for total in sums]
-    first = share.first_slot * blocks + rank * share.count
+    first = share.first_slot * blocks + rank * share.ways
     flag = ir.IntegerType.get_signless(1)
 
     def arrive() -> list[Value]:
         for total, offset in zip(sums, offsets, strict=True):
-            PutPartial.emit([total, slots, (first + share.index).value], offset=offset)
+            PutPartial.emit([total, slots, (first + share.number).value], offset=offset)
         counter = share.counter * blocks + rank
-        return [Arrive.emit([counter.value, share.count.value], [flag]).result]
+        return [Arrive.emit([counter.value, share.ways.value], [flag]).result]
 
-    (is_last,) = branch(share.count > 1, [flag], arrive, lambda: [arith.constant(flag, 1)])
+    (is_last,) = branch(share.ways > 1, [flag], arrive, lambda: [arith.constant(flag, 1)])
     with when(is_last):
-        indices = [first.value, share.index.value, share.count.value]
+        indices = [first.value, share.number.value, share.ways.value]
         for total, offset, uses in zip(sums, offsets, readers, strict=True):
             combined = Combine.emit([total, slots, *indices], [total.type], offset=offset)
             for use in uses:

@@ -10,13 +10,13 @@ from gemmc.passes.planning.splitting import Splitting
 
 
 class Share(NamedTuple):
-    """Share `index` of the `count` into which a tile's K is cut. Its tile has a `counter`, and its
+    """Share `number` of a tile whose K is cut so many `ways`. Its tile has a `counter`, and its
     tile's partial sums the slots from `first_slot` on."""
 
     first_step: Int
     steps: Int
-    index: Int
-    count: Int
+    number: Int
+    ways: Int
     counter: Int
     first_slot: Int
 

@@ -29,7 +29,7 @@ _CLASSES = (
 )
 # Batches tend to be powers of two.
 _WEIGHTS = np.array([3 if m.bit_count() == 1 else 1 for m in _CLASSES], np.float32)
-# With `batch_invariant` one kernel serves every M, and it is chosen for these.
+# Where `batch_invariant` needs one kernel for every M, it is chosen for these.
 _INVARIANT_ROWS = (16, 256, 4096)
 # The kernels for a layer are chosen among this many of the best for each class.
 _FINALISTS = 12
@@ -77,7 +77,7 @@ def best_candidate(
 ) -> Candidate:
     preset = _unsplit(preset) if batch_invariant else preset
     model = cost_model(workload, sizes.k, target, preset, max_sms)
-    if batch_invariant:
+    if batch_invariant and not _sums_alike(model):
         cycles = model.estimate(replace(sizes, batch=1), _INVARIANT_ROWS).cycles
         return _candidate(model, np.log(cycles).sum(axis=0).argmin())
     # A batch's other sizes tend to change with M, so choosing for every M would be wasted.
@@ -128,6 +128,19 @@ def _candidate(model: CostModel, index: np.integer[Any]) -> Candidate:
     if candidate.config.split_k == model.splits[split]:
         return candidate
     return replace(candidate, config=replace(candidate.config, split_k=model.splits[split]))
+
+
+@lru_cache(maxsize=64)
+def _sums_alike(model: CostModel) -> bool:
+    """Whether one instruction adds all of K in order, whatever the tile, and nothing else sums."""
+    first = model.candidates[0]
+    workload = first.workload
+    return (
+        not any(operand.scalings for operand in workload.operands)
+        and not any(reshape.kind == "reduce" for reshape in workload.reshapes)
+        and all(each.atom.name == first.atom.name for each in model.candidates)
+        and not any(each.recipe.promotes for each in model.candidates)
+    )
 
 
 def _unsplit(preset: Preset) -> Preset:

@@ -1,6 +1,7 @@
 """Estimates kernels' times, in clock cycles, from their waves of tiles, traffic and power.
 
-It works on arrays, for many candidates, splits of K and numbers of rows at once.
+It works on arrays, for many candidates, splits of K and numbers of rows at once. The constants that
+are floats were fitted to `bench.planner_quality`'s timings on an H200.
 """
 
 from __future__ import annotations
@@ -19,7 +20,8 @@ from gemmc.passes.planning.splitting import MAX_STREAM_STEPS
 from gemmc.passes.planning.tile_cost import SPILL_PENALTY, TileCost, tile_cost
 from gemmc.runtime.dtypes import DTYPES
 
-Array = np.ndarray[Any, Any]
+# NumPy's functions give `Any`.
+Array = Any
 
 # From the end of the kernel before to the first MMA; clusters, teams and a full GPU add to it.
 START_CYCLES = 3080.0
@@ -44,12 +46,13 @@ COMBINE_LATENCY = 2240.0
 PARTIAL_BYTES_PER_CYCLE = 43.3
 # Under stream-K, blocks that share an operand are at different K, so L2 loses some of it.
 STREAM_MISSES = 0.487
-STREAM_CACHE_BYTES = 9200000.0
+STREAM_CACHE_BYTES = 9.2e6
 STREAM_CYCLES = 617.0
 # The share of a weight that L2 loses, if its group has many tiles.
 REREADS = 0.5
 # The bytes of a result that an SM writes in a cycle, when all of them do.
 STORE_BYTES_PER_CYCLE = 96.8
+# The norm by which limits combine.
 SHARPNESS = 6
 # K is not cut where the last wave matters little, nor into shares shorter than this.
 MANY_WAVES, FEWEST_STEPS = 16, 4

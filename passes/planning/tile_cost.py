@@ -1,4 +1,7 @@
-"""What one tile of a candidate costs, whatever the problem's sizes. Times are in clock cycles."""
+"""What one tile of a candidate costs, whatever the problem's sizes. Times are in clock cycles.
+
+The constants that are floats were fitted to `bench.planner_quality`'s timings on an H200.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +18,7 @@ from gemmc.passes.planning.recipe import OperandPath
 from gemmc.runtime.dtypes import DTYPES
 
 SHARED_BYTES_PER_CYCLE = 128
+# What TMA or `cp.async` brings into one SM.
 FILL_BYTES_PER_CYCLE = 72.6
 # The power that a byte takes on its way into shared memory, and out. See `cost.TENSOR_POWER`.
 FILL_POWER = 0.00319
@@ -38,6 +42,7 @@ GATHER_CYCLES = 0.919
 # Writing a byte of a result, in instructions, and the more that it takes across its rows.
 STORE_COST = 1.2
 TRANSPOSED_STORE_COST = 1.5
+# What a warp waits for each subtile's store, and for an epilogue as a whole.
 SUBTILE_CYCLES = 139.0
 EPILOGUE_LATENCY = 399.0
 # Of `mma.sync`, when no other warp issues while this one waits for its operands.
@@ -80,7 +85,7 @@ def tile_cost(candidate: Candidate) -> TileCost:
     config, workload, splitting = candidate.config, candidate.workload, candidate.splitting
     order = slice(None, None, -1 if config.swap_ab else 1)
     covered = config.tile if workload.gate_is_split else candidate.footprint
-    m, n = (covered[ROW] * config.cluster[ROW], covered[COLUMN] * config.cluster[COLUMN])[order]
+    m, n = [covered[dim] * config.cluster[dim] for dim in (ROW, COLUMN)][order]
     m_bytes, n_bytes = _l2_bytes(candidate)[order]
     blocks, teams = candidate.resident_blocks(), candidate.schedule.teams
     shared, spare = (

@@ -34,6 +34,9 @@ def splat(scalar: Value, shape: Point) -> Value:
 
 
 def filled(number: int, dtype: str, shape: Point) -> Value:
+    if DTYPES[dtype].kind == "unsigned":
+        # `arith` has only signless constants.
+        return convert(filled(number, "i32", shape), dtype)
     value = float(number) if DTYPES[dtype].kind == "float" else number
     return splat(arith.ConstantOp(element_named(dtype), value).result, shape)
 
