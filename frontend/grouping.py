@@ -82,7 +82,11 @@ class Grouper:
         whole = replace(
             general,
             problem=replace(general.problem, alignments=_weakest_alignments(general, members)),
-            sizes=_typical_sizes(general, members, lambda index: specialize(calls[index])),
+            sizes=typical_sizes(
+                [member.plan.work for member in members],
+                _deepest(general, members),
+                lambda index: specialize(calls[index]).sizes,
+            ),
         )
         config = self._kernels.planned(whole, target, table=True)
         kernel = self._kernels.get(whole, target, config, table=True)
@@ -152,26 +156,26 @@ def _weakest_alignments(
     return tuple(weakest)
 
 
-def _typical_sizes(
-    general: Specialization, members: Sequence[Member], specialize: Callable[[int], Specialization]
-) -> Sizes:
-    """A batch of the problem that half of the work lies below, as deep as the deepest.
-
-    The depth decides whether an instruction's sum can overflow, so no problem may exceed it.
-    """
-    works = [member.plan.work for member in members]
-    order = sorted(range(len(works)), key=works.__getitem__)
-    totals = itertools.accumulate(works[index] for index in order)
-    half = sum(works) / 2
-    median = next(index for index, total in zip(order, totals, strict=True) if total >= half)
+def _deepest(general: Specialization, members: Sequence[Member]) -> int:
     depth = next(
         f"arg{index}_size{source.placement.dims.index(K)}"
         for index, source in enumerate(general.binding.sources)
         if source.placement and K in source.placement.dims
     )
-    deepest = max(range(len(members)), key=lambda index: members[index].plan.geometry[depth])
-    sizes = specialize(median).sizes
+    return max(range(len(members)), key=lambda index: members[index].plan.geometry[depth])
+
+
+def typical_sizes(works: Sequence[int], deepest: int, sizes_of: Callable[[int], Sizes]) -> Sizes:
+    """A batch of the problem that half of the work lies below, as deep as the `deepest` one.
+
+    The depth decides whether an instruction's sum can overflow, so no problem may exceed it.
+    """
+    order = sorted(range(len(works)), key=works.__getitem__)
+    totals = itertools.accumulate(works[index] for index in order)
+    half = sum(works) / 2
+    median = next(index for index, total in zip(order, totals, strict=True) if total >= half)
+    sizes = sizes_of(median)
     # In powers of two, so that a list of another length seldom needs another kernel.
     count = 1 << max(sum(works) // max(works[median], 1) - 1, 0).bit_length()
-    k = sizes.k if deepest == median else specialize(deepest).sizes.k
+    k = sizes.k if deepest == median else sizes_of(deepest).k
     return replace(sizes, k=k, batch=sizes.batch * count)

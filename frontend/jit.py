@@ -42,7 +42,10 @@ class _WarmCall(NamedTuple):
 
 
 class Jitted:
-    """Takes the function's arguments, and `out=` and `stream=`."""
+    """Takes the function's arguments, and `out=` and `stream=`.
+
+    `target` and `options` are what `jit` was given, for tools to read.
+    """
 
     @eager
     def __init__(self, function: Callable[..., Any], target: str | None, options: Options) -> None:
@@ -50,7 +53,8 @@ class Jitted:
         self._function = function
         self._name = str(getattr(function, "__name__", "kernel"))
         self._binder = Binder(function, self._name)
-        self._target = target
+        self.target = target
+        self.options = options
         self._kernels = Kernels(options)
         self._tuner = Tuner(self._kernels)
         self._grouper = Grouper(self._kernels)
@@ -223,7 +227,7 @@ class Jitted:
     def _target_for(self, call: Call, target: str | None) -> str:
         if target is not None:
             return find_target(target).name
-        return self._target or device_for(call.views).target or DEFAULT_TARGET
+        return self.target or device_for(call.views).target or DEFAULT_TARGET
 
 
 @overload
@@ -262,7 +266,7 @@ def jit(
 
     `target` defaults to the arrays' GPU, else sm_90a. `config` presets any of the compiler's
     choices, and `tune` measures the rest. `batch_invariant` keeps each row's sum in one order
-    whatever the number of rows. `max_sms` keeps a persistent kernel off the other SMs.
+    whatever the number of rows. `max_sms` keeps the product off the other SMs.
     """
     for option, value in (("tune", tune), ("batch_invariant", batch_invariant)):
         if not isinstance(value, bool):

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from gemmc.dialect.config import SCHEDULES, Config, Preset
 from gemmc.dialect.targets import find_target
@@ -29,6 +29,9 @@ from gemmc.runtime.bounded_cache import BoundedCache
 from gemmc.runtime.description import Program
 from gemmc.runtime.errors import Error
 
+if TYPE_CHECKING:
+    from mlir import ir
+
 _MAX_KERNELS = 1024
 _MAX_CHOICES = 4096
 
@@ -42,16 +45,18 @@ class Options:
 
 
 class Job(NamedTuple):
-    """All that a program is compiled from. With `table`, one launch runs many such problems.
-
-    A `persistent` one loops over its tiles under any schedule, so that its blocks can be limited.
-    """
+    """All that a program is compiled from. With `table`, one launch runs many such problems."""
 
     problem: Problem
     target: str
     config: Config
     table: bool = False
     persistent: bool = False
+
+
+def must_persist(config: Config, max_sms: int | None) -> bool:
+    """Whether blocks must loop over the tiles to be few enough, where the schedule's would not."""
+    return max_sms is not None and not SCHEDULES[config.schedule].persistent
 
 
 class Kernels:
@@ -106,8 +111,8 @@ class Kernels:
     def job(
         self, specialization: Specialization, target: str, config: Config, table: bool = False
     ) -> Job:
-        is_limited = self.options.max_sms is not None and not SCHEDULES[config.schedule].persistent
-        return Job(specialization.problem, target, config, table, is_limited)
+        persistent = must_persist(config, self.options.max_sms)
+        return Job(specialization.problem, target, config, table, persistent)
 
     def get(
         self, specialization: Specialization, target: str, config: Config, table: bool = False
@@ -183,16 +188,29 @@ def _workload(problem: Problem) -> Workload:
 
 
 def _compile(job: Job) -> Program:
-    from gemmc.dialect import attributes
     from gemmc.frontend.emission import emit_module
-    from gemmc.passes.pipeline import compile_module
 
     module, function = emit_module(job.problem)
+    return compile_as(module, function, job.target, job.config, job.table, job.persistent)
+
+
+def compile_as(
+    module: ir.Module,
+    function: ir.OpView,
+    target: str,
+    config: Config,
+    table: bool,
+    persistent: bool,
+) -> Program:
+    """Compiles the module's one function, with every choice made."""
+    from gemmc.dialect import attributes, settings
+    from gemmc.passes.pipeline import compile_module
+
     with module.context:
-        attributes.write(function, "gemm.target", job.target)
-        attributes.write(function, "gemm.config", job.config.to_dict())
-        if job.table:
-            attributes.write(function, "gemm.table", True)
-        if job.persistent:
-            attributes.write(function, "gemm.persistent", True)
+        attributes.write(function, settings.TARGET, target)
+        attributes.write(function, settings.CONFIG, config.to_dict())
+        if table:
+            attributes.write(function, settings.TABLE, True)
+        if persistent:
+            attributes.write(function, settings.PERSISTENT, True)
     return compile_module(module)

@@ -12,7 +12,7 @@ from gemmc.frontend import tuning_store
 from gemmc.frontend.kernels import Kernels
 from gemmc.frontend.specialization import Specialization
 from gemmc.frontend.tuning_store import Question
-from gemmc.passes.planning import ranked
+from gemmc.passes.planning import Ranked, ranked
 from gemmc.runtime import Kernel, device_for
 from gemmc.runtime.arrays import ArrayView
 from gemmc.runtime.devices.gpu import Gpu
@@ -60,7 +60,7 @@ class Tuner:
         key = gpu.name, str(question)
         with self._lock:
             if key not in self._measured:
-                configs = list(dict.fromkeys([planned, *_shortlist(question)]))[:CANDIDATES]
+                configs = shortlist(planned, _ranking(question), CANDIDATES)
                 config, seconds = self._fastest(specialization, target, configs, example)
                 self._measured[key] = config
                 try:
@@ -93,14 +93,17 @@ def _is_capturing(gpu: Gpu, example: Example) -> bool:
     return gpu.is_capturing(stream)
 
 
-def _shortlist(question: Question) -> list[Config]:
-    """The model ranks like configs well and unlike ones less so: the best of each kind go first."""
+def _ranking(question: Question) -> list[Ranked]:
     target = find_target(question.target)
-    entries = ranked(question.workload, question.sizes, target, question.preset, question.max_sms)
+    return ranked(question.workload, question.sizes, target, question.preset, question.max_sms)
+
+
+def shortlist(first: Config, entries: Sequence[Ranked], count: int) -> list[Config]:
+    """What to measure. The model ranks only like configs well, so the best of each kind lead."""
+    plausible = _PLAUSIBLE_RATIO * min(entry.cycles for entry in entries)
     leaders: dict[object, Config] = {}
-    for entry in entries:
-        if entry.cycles <= _PLAUSIBLE_RATIO * entries[0].cycles:
-            config = entry.config
-            kind = config.schedule, config.swap_ab, config.split_k, config.cluster
-            leaders.setdefault(kind, config)
-    return [*list(leaders.values())[: CANDIDATES // 2], *(entry.config for entry in entries)]
+    for config in (entry.config for entry in entries if entry.cycles <= plausible):
+        kind = config.schedule, config.swap_ab, config.split_k, config.cluster
+        leaders.setdefault(kind, config)
+    configs = [first, *list(leaders.values())[: count // 2], *(entry.config for entry in entries)]
+    return list(dict.fromkeys(configs))[:count]

@@ -275,8 +275,10 @@ def test_the_classes_of_m_are_current():
         numbers = list(map(int, re.findall(r"\d+", cell)))
         if cell.startswith("every"):
             numbers = range(classes[-1] + numbers[0], int(limit) + 1, numbers[0])
+        elif cell == "powers of two":
+            numbers = [2 * classes[-1], 4 * classes[-1]]
         classes += numbers
-    assert classes == sorted(set(map(row_class, range(1, 20000))))
+    assert classes == sorted(set(map(row_class, range(1, 2**16))))
 
 
 def test_the_formats_of_weights_are_current():

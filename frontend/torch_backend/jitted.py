@@ -66,9 +66,9 @@ def _form(value: Any) -> Any:
 
 
 def _options(jitted: Jitted) -> dict[str, Any]:
-    options = jitted._kernels.options
+    options = jitted.options
     given = {
-        "target": jitted._target,
+        "target": jitted.target,
         "config": options.preset,
         "tune": options.tune,
         "batch_invariant": options.batch_invariant,

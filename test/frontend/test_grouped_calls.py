@@ -59,6 +59,11 @@ def test_problems_that_one_kernel_cannot_serve(second, message):
         gemmc.jit(linear).grouped([(X, W, BIAS), second])
 
 
+def test_a_group_cannot_keep_to_max_sms():
+    with pytest.raises(gemmc.Error, match="cannot keep to max_sms"):
+        gemmc.jit(linear, max_sms=4).grouped([(X, W, BIAS)])
+
+
 def test_a_group_copies_no_array():
     with pytest.raises(gemmc.Error, match=r"a group reads .* 'x' must be made contiguous"):
         gemmc.jit(linear).grouped([(X[::-1], W, BIAS)])

@@ -167,8 +167,8 @@ def test_a_sweep_of_rows_needs_at_most_twelve_kernels_and_precompile_has_them_al
         f.compile(rows(m), w, bias)
 
 
-@pytest.mark.parametrize("schedule", [name for name, each in SCHEDULES.items() if each.persistent])
-def test_max_sms_bounds_every_persistent_schedule(monkeypatch, schedule):
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_max_sms_bounds_every_schedule(monkeypatch, schedule):
     monkeypatch.setenv("GEMMC_DEVICE", "simulator")
     grids = []
     monkeypatch.setattr(simulated, "RESIDENT_CLUSTERS", 132)

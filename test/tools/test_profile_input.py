@@ -144,6 +144,27 @@ def test_files_read_the_same_however_they_were_saved(save, tmp_path):
     assert groups.shapes == (Sizes(64, 128, 256), Sizes(16, 8, 8))
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "M x N x K\n1024x16x8",
+        "M N K\n1024 16 8",
+        "k;layer;N;m\n8;up;16;1024",
+        'm,n,k\n"1,024",16,8',
+    ],
+)
+def test_a_size_file_may_have_a_header(text, tmp_path):
+    (tmp_path / "sizes").write_text(text)
+    (groups,) = values(f"--problem-sizes-file={tmp_path / 'sizes'}")
+    assert groups.shapes == (Sizes(1024, 16, 8),)
+
+
+def test_a_target_is_named_or_refused():
+    assert parse_options(["--target=sm_80"]).target == "sm_80"
+    with pytest.raises(Error, match=r"--target=sm_70: .*sm_80"):
+        parse_options(["--target=sm_70"])
+
+
 def test_a_comma_in_a_cell_is_part_of_a_number(tmp_path):
     (tmp_path / "t").write_text('m,beta\n"1,024","0,5"\n')
     (found,) = requests("--testlist-file", tmp_path / "t")

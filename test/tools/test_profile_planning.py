@@ -1,4 +1,4 @@
-"""Which kernels gemm-profile's filters, names and patterns select. Nothing is compiled."""
+"""Which kernels gemm-profile's filters, names and patterns select. Nothing is run."""
 
 import re
 
@@ -12,6 +12,7 @@ from gemmc.dialect.evaluator import evaluate
 from gemmc.dialect.workload import Sizes
 from gemmc.frontend import blas
 from gemmc.frontend.kernels import Kernels, Options
+from gemmc.tools.profile.building import _compile
 from gemmc.tools.profile.checking import Checker, compare_as_cutlass
 from gemmc.tools.profile.command_line import parse_options
 from gemmc.tools.profile.data import make_data
@@ -22,6 +23,7 @@ from gemmc.tools.profile.operations import subjects_for
 from gemmc.tools.profile.products import products_for, wish_of
 from gemmc.tools.profile.rows import Outcome, Row, bytes_of, flops_of
 from gemmc.tools.profile.sampling import Sample, shrunk
+from gemmc.tools.profile.session import Session
 from gemmc.tools.profile.subjects import function_of
 from gemmc.tools.profile.sweep import Sweep, resolve
 from gemmc.tools.profile.values import NoKernel
@@ -279,3 +281,24 @@ def test_a_result_that_depends_on_its_place_is_never_sampled(result, tmp_path):
     )
     found = planned(f"{path}:f {QUICK}").subject
     assert not Sample(function_of(found.mlir), Sizes(4096, 4096, 16, 4), 0)
+
+
+def test_sm_count_holds_under_a_schedule_that_is_not_persistent():
+    flags = "--m=256 --n=256 --k=32 --target=sm_80 --config=tile=32x32x32,split_k=1 --sm-count=2"
+    (recipe,) = Session(parse_options(flags.split()), None, None, None)._recipes(planned(flags))
+    (launch,) = _compile(recipe).variants[0].launches
+    assert "resident_clusters" in launch.blocks
+
+
+def test_a_group_refuses_sm_count():
+    with pytest.raises(NoKernel, match="cannot keep to --sm-count"):
+        planned("--problem-sizes=[16x8x32][8x24x16] --sm-count=2")
+
+
+def test_a_batch_invariant_reduction_has_one_config_at_every_m(tmp_path):
+    path = tmp_path / "layer.py"
+    path.write_text(
+        "import gemmc\nf = gemmc.jit(lambda x, w: (x @ w).sum(1), batch_invariant=True)"
+    )
+    small, large = (planned(f"{path} --m={m} --n=4096 --k=4096") for m in (1, 8192))
+    assert small.configs == large.configs

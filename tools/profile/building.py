@@ -6,10 +6,9 @@ from collections.abc import Iterable
 from functools import partial
 from typing import NamedTuple
 
-from gemmc.dialect import attributes
 from gemmc.dialect.config import Config
-from gemmc.dialect.settings import CONFIG, TABLE, TARGET
 from gemmc.frontend import cache
+from gemmc.frontend.kernels import compile_as
 from gemmc.frontend.workers import run_all
 from gemmc.lowering import ptxas
 from gemmc.runtime import kernel_file
@@ -28,6 +27,7 @@ class Recipe(NamedTuple):
     target: str
     config: Config
     table: bool
+    persistent: bool
 
 
 class Builder:
@@ -56,12 +56,7 @@ def _entry_name(recipe: Recipe) -> str:
 
 
 def _compile(recipe: Recipe) -> Program:
-    from gemmc.passes.pipeline import compile_module  # Only the child needs the passes.
-
     module, function = parse(recipe.mlir)
-    with module.context:
-        attributes.write(function, TARGET, recipe.target)
-        attributes.write(function, CONFIG, recipe.config.to_dict())
-        if recipe.table:
-            attributes.write(function, TABLE, True)
-    return compile_module(module)
+    return compile_as(
+        module, function, recipe.target, recipe.config, recipe.table, recipe.persistent
+    )

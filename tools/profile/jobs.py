@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from gemmc.dialect.config import Config
 from gemmc.dialect.targets import Target
+from gemmc.frontend.tuning import shortlist
 from gemmc.runtime.errors import Error
 from gemmc.tools.profile import operations
 from gemmc.tools.profile.arguments import BLOCK, GEMM, GROUPED, Point, as_text
@@ -130,5 +131,6 @@ class Planner:
         options, device = self._options, self._device
         target = choose_target(point, self._target or subject.source.target, device.target)
         selection = select(subject, target, point, options, device.name)
-        configs = selection.shortlist(options.candidates if options.searches else 1)
+        count = options.candidates if options.searches else 1
+        configs = shortlist(selection.entries[0].config, selection.entries, count)
         return Job(request, point, subject, target, selection, configs)

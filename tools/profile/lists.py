@@ -75,14 +75,33 @@ def read_patterns(path: str) -> list[str]:
 
 
 def read_shapes(path: str) -> tuple[Sizes, ...]:
+    """One on each line; or a table's columns m, n and k, in any order and among any others."""
     lines = read_lines(path)
-    if re.sub(r"[\Wx]", "", lines[0][1].lower()) == "mnk" and lines[1:]:
+    header = re.findall(r"\w+", lines[0][1].lower())
+    if "".join(header) == "mxnxk":
         del lines[0]
+    elif {*"mnk"} <= {*header}:
+        lines = _named_extents(path)
+    if not lines:
+        raise Error(f"{path}: the file has a header and no shapes")
     shapes = []
     for where, line in lines:
         with located(where):
             shapes.append(shape(line))
     return tuple(shapes)
+
+
+def _named_extents(path: str) -> list[tuple[str, str]]:
+    (_, header), *rows = read_table(path)
+    lines = []
+    for where, cells in rows:
+        named = dict(zip(map(str.lower, header), cells, strict=False))
+        with located(where):
+            if any(cells[len(header) :]) or not all(map(named.get, "mnk")):
+                raise Error(f"expected a cell under each of m, n and k; got {cells[:8]}")
+            extents = [one_value(named[axis], is_real=False) for axis in "mnk"]
+        lines.append((where, "x".join(extents)))
+    return lines
 
 
 def shape(text: str) -> Sizes:

@@ -81,6 +81,10 @@ def _device(text: str) -> int:
     return integer(items(text)[0])
 
 
+def _target(text: str) -> str:
+    return find_target(text).name
+
+
 def _path(text: str) -> str:
     if not text:
         raise Error("expected a file's path")
@@ -129,10 +133,10 @@ class Options:
     config: Annotated[Preset | None, Flag(parse_config, "presets, as gemm-opt takes")] = None
 
     devices: Annotated[int | None, Flag(_device, "the GPU's number", ("device",))] = None
-    target: Annotated[str, Flag(lambda text: find_target(text).name, "such as sm_89")] = ""
+    target: Annotated[str, Flag(_target, "such as sm_89")] = ""
     compute_capability: Annotated[int, Flag(positive, "the target, as a number such as 89")] = 0
     llc_capacity: Annotated[int, Flag(integer, "L2's size in KiB, for rotating buffers")] = 0
-    sm_count: Annotated[int, Flag(integer, "the most SMs that a persistent kernel takes")] = 0
+    sm_count: Annotated[int, Flag(integer, "the most SMs that a product takes")] = 0
 
     initialization_enabled: Annotated[bool, _switch("else zeros", "initialization")] = True
     initialization_provider: Annotated[

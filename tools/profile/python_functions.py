@@ -44,15 +44,16 @@ def trace_function(path: str, name: str, operands: Sequence[Tensor]) -> Source:
             f"{error}. The arguments {origin} the module's variables called {', '.join(needed)}"
         ) from None
     values = {each.name: each.default for each in parameters.values()} | values
-    options = jitted._kernels.options
+    options = jitted.options
     return Source(
         specialization.problem.name,
         traced_mlir(specialization),
         specialization.sizes if has_examples else DEFAULT_SIZES,
         {each: value for each, value in values.items() if type(value) in (int, float)},
         options.preset | ({"split_k": 1} if options.batch_invariant else {}),
-        jitted._target or "",
+        jitted.target or "",
         options.max_sms,
+        options.batch_invariant,
     )
 
 

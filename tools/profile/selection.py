@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import bisect
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass
 from typing import Any
 
 from gemmc.dialect.atoms import ATOMS
@@ -15,6 +13,7 @@ from gemmc.dialect.config import Config, Preset
 from gemmc.dialect.targets import TARGETS, Target
 from gemmc.dialect.workload import Sizes
 from gemmc.frontend import tuning_store
+from gemmc.frontend.grouping import typical_sizes
 from gemmc.frontend.tuning_store import Question
 from gemmc.passes.planning import Ranked, plan, ranked
 from gemmc.passes.planning.legality import MAX_RASTER
@@ -45,15 +44,6 @@ class Selection:
     presets: list[Preset]
     is_narrowed: bool
     reason: str
-
-    def shortlist(self, count: int) -> list[Config]:
-        """The model ranks like configs best, so half of the places go to the best of each kind."""
-        configs = [entry.config for entry in self.entries]
-        leaders: dict[object, Config] = {}
-        for config in configs:
-            kind = config.schedule, config.swap_ab, config.split_k != 1, config.cluster
-            leaders.setdefault(kind, config)
-        return list(dict.fromkeys([*list(leaders.values())[: count // 2], *configs]))[:count]
 
 
 def choose_target(point: Point, stated: str, local: str) -> Target:
@@ -88,9 +78,13 @@ def kernel_arguments(config: Config) -> dict[str, int]:
 
 def select(subject: Subject, target: Target, point: Point, options: Options, gpu: str) -> Selection:
     own = subject.source.preset | (options.config or {})
-    if subject.operation == GROUPED:
-        own = merged(own, {"split_k": 1})  # Its launch has no workspace for split sums to meet in.
     max_sms = options.sm_count or subject.source.max_sms
+    if subject.operation == GROUPED:
+        if max_sms:
+            raise NoKernel(
+                "a group launches a block for each tile, so it cannot keep to --sm-count"
+            )
+        own = merged(own, {"split_k": 1})  # Its launch has no workspace for split sums to meet in.
     question = Question(subject.workload, _typical(subject.shapes), target.name, own, max_sms)
     search = _Search(question, point)
     presets = list(_presets(point, merged(own, _scalar_fields(point))))
@@ -101,26 +95,25 @@ def select(subject: Subject, target: Target, point: Point, options: Options, gpu
     is_narrowed = presets != [own] or len(entries) < search.seen
     if is_narrowed:
         return Selection(question, entries, presets, True, "the least cost within the filters")
-    first, reason = _as_python_would(question, gpu)
+    first, reason = _as_python_would(question, gpu, subject.source.batch_invariant)
     entries = [e for e in entries if e.config == first] or search.ranked(first.to_dict())
     entries += [entry for entry in search.ranked(own) if entry.config != first]
     return Selection(question, entries, presets, False, reason)
 
 
 def _typical(shapes: Sequence[Sizes]) -> Sizes:
-    """As `f.grouped` plans a group: a batch of the problem that half of the work lies below."""
-    works = sorted(((math.prod(astuple(each)), each) for each in shapes), key=lambda pair: pair[0])
-    totals = list(itertools.accumulate(work for work, _ in works))
-    work, median = works[bisect.bisect_left(totals, totals[-1] / 2)]
-    count = 1 << (totals[-1] // work - 1).bit_length()
-    return replace(median, k=max(each.k for each in shapes), batch=median.batch * count)
+    works = [math.prod(astuple(each)) for each in shapes]
+    deepest = max(range(len(shapes)), key=lambda index: shapes[index].k)
+    return typical_sizes(works, deepest, shapes.__getitem__)
 
 
-def _as_python_would(question: Question, gpu: str) -> tuple[Config, str]:
+def _as_python_would(question: Question, gpu: str, batch_invariant: bool) -> tuple[Config, str]:
     def planned(preset: Preset) -> Config:
-        target = TARGETS[question.target]
-        return plan(question.workload, question.sizes, target, preset, question.max_sms)
+        target, max_sms = TARGETS[question.target], question.max_sms
+        return plan(question.workload, question.sizes, target, preset, max_sms, batch_invariant)
 
+    if batch_invariant:
+        return planned(question.preset), "the least cost that batch_invariant allows"
     with suppress(Error):  # A winner from another release may not be legal.
         if winner := tuning_store.winners(question).get(gpu):
             return planned(winner.to_dict()), f"it won a search, says {tuning_store.path()}"

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from gemmc.dialect.config import Config
 from gemmc.frontend import tuning_store
+from gemmc.frontend.kernels import must_persist
 from gemmc.frontend.workers import worker_limit
 from gemmc.runtime.description import Program
 from gemmc.runtime.errors import Error
@@ -82,7 +83,11 @@ class Session:
         if isinstance(step, Gap) or not self._options.runs:
             return []
         mlir, table = step.subject.mlir, step.subject.operation == GROUPED
-        return [Recipe(mlir, step.target.name, config, table) for config in step.configs]
+        max_sms = step.selection.question.max_sms
+        return [
+            Recipe(mlir, step.target.name, config, table, must_persist(config, max_sms))
+            for config in step.configs
+        ]
 
     def _report_gap(self, gap: Gap) -> None:
         self.tally.count_gap(gap)

@@ -40,6 +40,7 @@ class Source:
     preset: Preset = field(default_factory=dict)
     target: str = ""
     max_sms: int | None = None
+    batch_invariant: bool = False
 
 
 @dataclass(frozen=True)
