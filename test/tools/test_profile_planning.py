@@ -302,3 +302,10 @@ def test_a_batch_invariant_reduction_has_one_config_at_every_m(tmp_path):
     )
     small, large = (planned(f"{path} --m={m} --n=4096 --k=4096") for m in (1, 8192))
     assert small.configs == large.configs
+
+
+def test_a_size_that_a_window_does_not_divide_has_no_kernel(tmp_path):
+    path = tmp_path / "layer.py"
+    path.write_text("import gemmc\nf = gemmc.jit(lambda x, w: gemmc.pool(x @ w, (2, 2)))")
+    with pytest.raises(NoKernel, match=r"m is 15, but .* a multiple of 2, as a window of 2 needs"):
+        planned(f"{path} --m=15")

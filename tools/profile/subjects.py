@@ -22,6 +22,7 @@ from gemmc.frontend.emission import emit_module
 from gemmc.frontend.specialization import Specialization
 from gemmc.runtime.description import Parameter
 from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.errors import Error
 from gemmc.tools.profile.products import Product
 
 DEFAULT_SIZES = Sizes(1024, 1024, 1024)
@@ -112,6 +113,9 @@ def settle_sizes(source: Source, given: Mapping[str, int]) -> Sizes:
     set_hints(function, **given)
     chosen = {extent: getattr(source.sizes, axis) for axis, extent in extents.of_axis.items()}
     chosen |= extents.static | {extents.of_axis[axis]: size for axis, size in given.items()}
+    for division in extents.divisions:
+        if not division.holds(size := chosen[division.extent]):
+            raise Error(division.refusal(size))
     set_hints(function, **{axis: chosen[extent] for axis, extent in extents.of_axis.items()})
     return hinted_sizes(function)
 
