@@ -6,7 +6,7 @@ from mlir.dialects import arith, llvm
 
 from gemmc.dialect.definition import Value
 from gemmc.dialect.elements import dtype_of_value, element_of
-from gemmc.dialect.integers import Int
+from gemmc.dialect.integers import Int, both
 from gemmc.dialect.launch_ops import Partials, Total
 from gemmc.dialect.layouts import COLUMN, ROW, copies_in
 from gemmc.dialect.structure import loop
@@ -43,6 +43,7 @@ def _total(op: Total, state: State) -> list[Fragment]:
     row, column = state.integer(op.row) + own_row, state.integer(op.column) + own_column
     # Padding reads the last element again, so that no load needs a test.
     last_row, last_column = source.size(1) - 1, source.size(2) - 1
+    has_elements = both(last_row > -1, last_column > -1)
     points = [
         ((row + offset[ROW]).min(last_row), (column + offset[COLUMN]).min(last_column))
         for offset in layout.offsets
@@ -65,5 +66,7 @@ def _total(op: Total, state: State) -> list[Fragment]:
         return [reducer.fold(each) for each in zip(totals, *terms, strict=True)]
 
     neutral = [reducer.neutral()] * len(points)
-    totals = loop(Int(0), slots, Int(sharers * at_once), neutral, add).results
+    totals = loop(
+        Int(0), slots.where(has_elements, 0), Int(sharers * at_once), neutral, add
+    ).results
     return [Fragment(layout, [reducer.across_lanes(total, sum(copies)) for total in totals])]

@@ -5,23 +5,17 @@ from typing import Any
 
 from mlir import ir
 
-from gemmc.dialect.config import SCHEDULES
 from gemmc.dialect.definition import Value
 from gemmc.dialect.integers import Int
 from gemmc.dialect.layouts import SharedLayout
 from gemmc.dialect.product_ops import Mma
-from gemmc.dialect.ring_ops import MBARRIERS, Copy, Fetch, MmaWait, Release, Wait, ring_behind
-from gemmc.dialect.settings import config_of
+from gemmc.dialect.ring_ops import MBARRIERS, Copy, Fetch, MmaWait, Release, ring_behind
 from gemmc.dialect.structure import find_all, terminator_of, users_of, walk, when
 from gemmc.dialect.tile_ops import WarpOrigin
 from gemmc.dialect.tile_types import layout_of
-from gemmc.dialect.vector_ops import FetchVector
 from gemmc.passes.base import Pass
 from gemmc.passes.kernel_parts import k_loop_of
-from gemmc.passes.rewriting import Cloner, ancestor_in, erase_unused, recreate, replace, rotate
-
-# Scales that are fetched a step early are held twice, beside the accumulators.
-MAX_EARLY_REGISTERS = 8
+from gemmc.passes.rewriting import Cloner, ancestor_in, erase_unused
 
 
 @dataclass(frozen=True)
@@ -33,8 +27,7 @@ class OverlapMma(Pass):
              ... mma_wait {pending = 0}; release the last p
 
     The last wait comes as late as it can, after the epilogue's first loads. A loop that promotes
-    its sums or refills registers overlaps only the MMAs that follow one another within a step;
-    one that promotes also waits for the next step's operands while its last MMA runs.
+    its sums or refills registers overlaps only the MMAs that follow one another within a step.
     """
 
     name = "gemm-overlap-mma"
@@ -56,36 +49,6 @@ class OverlapMma(Pass):
             if not all(isinstance(user, Mma) for user in users_of(mma.result)):
                 with ir.InsertionPoint(_first_to_need(mma)):
                     _await(mma.result, pending=0)
-        is_fed = SCHEDULES[config_of(function).schedule].specialized
-        if is_fed and ring_behind(releases[0].ring).stages > 2 and _read_in_place(mmas):
-            _wait_early(k_loop)
-            erase_unused(function)
-
-
-def _read_in_place(mmas: list[Mma]) -> bool:
-    return all(isinstance(layout_of(mma.lhs), SharedLayout) for mma in mmas)
-
-
-def _wait_early(k_loop: Any) -> None:
-    """Between two of a warp's MMAs there is then little but the promotion itself.
-
-    The scales come early too, since a load is slow while `wgmma` has shared memory busy.
-    """
-    (wait,) = find_all(k_loop, Wait)
-    with ir.InsertionPoint(wait):
-        exists = Int(k_loop.induction_variable) < Int(k_loop.upperBound)
-        with when(exists) as guarded:
-            Cloner({}).clone(wait)
-    wait.erase()
-    early: list[Any] = [guarded]
-    fetches = find_all(k_loop, FetchVector)
-    fit = sum(fetch.registers() for fetch in fetches) <= MAX_EARLY_REGISTERS
-    for fetch in fetches if fit else ():
-        with ir.InsertionPoint(fetch):
-            (value,) = recreate(fetch, [*fetch.operands, exists], [fetch.result.type])
-        replace(fetch, [value])
-        early.append(value.owner)
-    rotate(k_loop, early, before=find_all(k_loop, MmaWait)[-1])
 
 
 def _first_to_need(mma: Mma) -> Any:
@@ -100,7 +63,7 @@ def _can_span_steps(k_loop: Any, mmas: list[Mma], release: Release) -> bool:
     return (
         ring.sync == MBARRIERS
         and ring.stages > 1
-        and _read_in_place(mmas)
+        and all(isinstance(layout_of(mma.lhs), SharedLayout) for mma in mmas)
         and all(users_of(mma.result) == [terminator_of(k_loop.body)] for mma in mmas)
         # A loop that copies ahead refills the stage that a later release would still hold.
         and not any(isinstance(op, Copy) for op in ops[ops.index(mmas[0]) :])

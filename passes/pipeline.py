@@ -24,6 +24,7 @@ from gemmc.passes.split_launches import SplitLaunches
 from gemmc.passes.stage_copies import StageCopies
 from gemmc.passes.swap_operands import SwapOperands
 from gemmc.passes.tile import Tile
+from gemmc.passes.wait_early import WaitEarly
 from gemmc.runtime.description import Program
 
 PIPELINE: tuple[type[Pass], ...] = (
@@ -43,6 +44,7 @@ PIPELINE: tuple[type[Pass], ...] = (
     PrefetchFragments,
     PrefetchScales,
     SpecializeWarps,
+    WaitEarly,
     ConvertToNvvm,
 )
 

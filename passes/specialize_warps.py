@@ -21,7 +21,6 @@ from gemmc.dialect.ring_ops import (
     Release,
     Ring,
     Specialize,
-    Wait,
 )
 from gemmc.dialect.settings import config_of
 from gemmc.dialect.structure import find_all, loop, terminator_of, walk, when
@@ -32,7 +31,7 @@ from gemmc.dialect.vector_ops import PRODUCER_OPS, CopyVector
 from gemmc.passes.base import Pass
 from gemmc.passes.kernel_parts import k_loop_of, tile_loop_of
 from gemmc.passes.planning import resources
-from gemmc.passes.rewriting import Cloner, ancestor_in, carry_more, erase_unused, is_in, move_here
+from gemmc.passes.rewriting import Cloner, carry_more, erase_unused, is_in, move_here
 
 
 @dataclass(frozen=True)
@@ -165,8 +164,7 @@ def _take_turns(tile_loop: Any, k_loop: Any, turns: Value, team: Int, teams: int
         tile_loop = carry_more(tile_loop, [Int(0).value])
     turn = Int(tile_loop.inner_iter_args[-1])
     terminator = terminator_of(tile_loop.body)
-    first_wait = ancestor_in(find_all(tile_loop, Wait)[0], tile_loop.body)
-    with ir.InsertionPoint(first_wait):
+    with ir.InsertionPoint(k_loop):
         # A position is free once the one `teams` before it is released: that is the last turn.
         Acquire.emit([turns, (turn + (teams - 1)).value])
     with ir.InsertionPoint.after(k_loop):

@@ -11,10 +11,11 @@ import numpy as np
 
 from gemmc.dialect.config import Config, Preset
 from gemmc.dialect.targets import Target
-from gemmc.dialect.workload import Sizes, Workload
+from gemmc.dialect.workload import Access, M, Sizes, Workload
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.planning.cost import Array, CostModel
 from gemmc.passes.planning.search import cost_model
+from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
 
 MAX_KERNELS = 12
@@ -75,7 +76,8 @@ def best_candidate(
     max_sms: int | None = None,
     batch_invariant: bool = False,
 ) -> Candidate:
-    preset = _unsplit(preset) if batch_invariant else preset
+    if batch_invariant:
+        workload, preset = _at_any_pitch(workload), _unsplit(preset)
     model = cost_model(workload, sizes.k, target, preset, max_sms)
     if batch_invariant and not _sums_alike(model):
         cycles = model.estimate(replace(sizes, batch=1), _INVARIANT_ROWS).cycles
@@ -141,6 +143,17 @@ def _sums_alike(model: CostModel) -> bool:
         and all(each.atom.name == first.atom.name for each in model.candidates)
         and not any(each.recipe.promotes for each in model.candidates)
     )
+
+
+def _at_any_pitch(workload: Workload) -> Workload:
+    """Where M is a pitch it decides the alignment, which then must not decide the config."""
+
+    def loosened(access: Access) -> Access:
+        is_pitched = access.contiguous_axis == M
+        return replace(access, align=DTYPES[access.dtype].bytes) if is_pitched else access
+
+    inputs, results = (tuple(map(loosened, each)) for each in (workload.inputs, workload.results))
+    return replace(workload, lhs=loosened(workload.lhs), inputs=inputs, results=results)
 
 
 def _unsplit(preset: Preset) -> Preset:

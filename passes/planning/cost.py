@@ -16,7 +16,7 @@ from gemmc.dialect.config import STREAM
 from gemmc.dialect.layouts import LINE_BYTES
 from gemmc.dialect.workload import WHOLE, Access, K, M, N, Sizes
 from gemmc.passes.planning.candidate import Candidate
-from gemmc.passes.planning.splitting import MAX_STREAM_STEPS
+from gemmc.passes.planning.splitting import MAX_STREAM_STEPS, stream_objection
 from gemmc.passes.planning.tile_cost import SPILL_PENALTY, TileCost, tile_cost
 from gemmc.runtime.dtypes import DTYPES
 
@@ -196,7 +196,7 @@ class CostModel:
         is_even = (waves * ways <= 1) & (steps >= ways * FEWEST_STEPS)
         is_even &= ways <= tile.most_shares[:, None]
         is_stream = (waves < MANY_WAVES) & (steps >= 2 * FEWEST_STEPS) & (steps <= MAX_STREAM_STEPS)
-        is_stream &= self._workload.grouped_axis is None
+        is_stream &= stream_objection(self._workload) is None
         fits: Array = tile.may_split[:, None] > 0
         return (ways == 1) | (fits & np.where(ways == 0, is_stream, is_even))
 

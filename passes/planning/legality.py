@@ -12,7 +12,7 @@ from gemmc.dialect.transfers import MAX_BOX_EXTENT
 from gemmc.dialect.workload import K
 from gemmc.passes.planning import reshaping
 from gemmc.passes.planning.candidate import Candidate
-from gemmc.passes.planning.splitting import MAX_SPLITS
+from gemmc.passes.planning.splitting import MAX_SPLITS, stream_objection
 from gemmc.runtime.dtypes import DTYPES
 
 MAX_STAGES = 32
@@ -131,8 +131,7 @@ def _split(candidate: Candidate) -> str | None:
     if candidate.recipe.counts_bits and workload.grouped_axis == K:
         return f"{candidate.atom.name} gets xor from the bits of whole rows, so K cannot be grouped"
     if split == STREAM:
-        is_uneven = workload.grouped_axis is not None
-        return "stream-K needs tiles of equal depth, which groups lack" if is_uneven else None
+        return stream_objection(workload)
     assert isinstance(split, int)
     if split > MAX_SPLITS:
         return f"split_k = {split} is past the limit of {MAX_SPLITS}"

@@ -75,6 +75,8 @@ def _cost_model(
     for candidates in _candidate_groups(workload, target, preset):
         legal = []
         for candidate in candidates:
+            if candidate.cluster_size > sms and "cluster" not in preset:
+                continue
             outcome = _completed(candidate, preset, sms)
             if isinstance(outcome, Candidate):
                 legal.append(outcome)

@@ -11,7 +11,7 @@ from mlir.dialects import arith, math
 from gemmc.dialect.definition import Value
 from gemmc.dialect.elements import dtype_of_value, element_of
 from gemmc.dialect.indexing import Use
-from gemmc.dialect.integers import Int
+from gemmc.dialect.integers import Int, both
 from gemmc.dialect.layouts import Point
 from gemmc.dialect.operands import OperandChain, Scaling
 from gemmc.dialect.product_ops import (
@@ -180,10 +180,16 @@ class OperandStep:
     def _factor(self, factor: Use, scaling: Scaling, start: int, shape: Point) -> Value:
         """Slices that lie in one block, whichever the step, share one load."""
         block = scaling.block[K]
-        start -= start % (self._depth if block == WHOLE else gcd(block, self._depth))
+        run = self._depth if block == WHOLE else gcd(block, self._depth)
+        start -= start % run
         if (key := (factor, start, shape)) not in self._factors:
-            origin = {**self._origin, K: (Int(self._origin[K]) + start).value}
-            self._factors[key] = self._operand.load_factor(factor, scaling, origin, shape)
+            k = Int(self._origin[K]) + start
+            loaded = self._operand.load_factor(factor, scaling, {**self._origin, K: k.value}, shape)
+            if self._window and run < self._depth:
+                # Another group's block may hold anything, and NaN times zero is NaN.
+                is_own = both(k < self._window[1], k + run > self._window[0])
+                loaded = arith.select(is_own, loaded, tiles.filled(0, "f32", shape))
+            self._factors[key] = loaded
         return self._factors[key]
 
     def _dequantize(self, tile: Value, start: int, bias: int = 0) -> Value:

@@ -33,7 +33,7 @@ def expected(x, w, c, alpha):
 
 def test_warm_calls_at_new_rows_and_addresses(monkeypatch):
     f, w = gemmc.jit(add), numbers(256, 512)
-    calls = [(numbers(m, 512), w, numbers(m, 256).float(), m / 4) for m in (70, 128, 65, 99, 70)]
+    calls = [(numbers(m, 512), w, numbers(m, 256).float(), m / 4) for m in (100, 128, 97, 111, 100)]
     for args in calls[:1]:
         f(*args)
         f(*args, out=torch.empty_like(args[2]))

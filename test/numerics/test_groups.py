@@ -266,3 +266,27 @@ def test_groups_lie_past_32_bit_offsets():
     x, ends = torch.ones(48, 128, dtype=torch.int8).cuda(), torch.tensor([16, 32, 48]).int().cuda()
     found = to_numpy(gemmc.jit(gradients)(x, w.mT, ends))
     assert_equal(found, np.repeat([128, 256, 384], 16)[:, None].repeat(128, axis=1))
+
+
+def test_reductions_of_no_rows_read_nothing():
+    def function(x, w, ends):
+        y = gemmc.matmul(x, w.mT, ends=ends)
+        return y.sum(axis=1), y.sum(axis=0)
+
+    with Guarded() as arrays:
+        x, w = arrays.input(np.zeros((0, 16)), "f16"), arrays.input(np.ones((2, 8, 16)), "f16")
+        rows, columns = gemmc.jit(function, config=SMALL)(x, w, arrays.input([0, 0], "i32"))
+    assert rows.shape == (0,)
+    assert_equal(columns, np.zeros(8))
+
+
+def test_another_groups_scales_do_not_reach_a_group_of_k():
+    def function(a, scales, b, ends):
+        return gemmc.matmul(gemmc.scale(a, scales, (1, 32)), b.T, ends=ends)
+
+    scales = np.tile([np.nan, 2, np.inf, np.nan], (8, 1))
+    with Guarded() as arrays:
+        a, b = (arrays.input(np.ones((8, 128)), "i8") for _ in range(2))
+        arguments = a, arrays.input(scales, "f32"), b, arrays.input([32, 64], "i32")
+        found = gemmc.jit(function, config={"tile": (64, 16, 128)})(*arguments)
+    assert_equal(found[1], np.full((8, 8), 64))

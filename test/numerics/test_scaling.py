@@ -110,7 +110,7 @@ def test_batches_and_layouts(case, target, config):
     on("90a", FP8_BLOCKS, tile=(128, 192, 128), cluster=(2, 1), schedule="cooperative"),
     on("(90a)", FP8_BLOCKS, INT8_BLOCKS, tile=(128, 208, 128), cluster=(1, 2)),
     on("(90a)", FP8_BLOCKS, tile=(256, 128, 128), cluster=(1, 2)),
-    on("(90a)", FP8_BLOCKS, INT4_WEIGHT.mirrored(), tile=(64, 208, 64), schedule="pingpong"),
+    on("(90a)", FP8_BLOCKS, INT4_WEIGHT.mirrored(), tile=(64, 176, 64), schedule="pingpong"),
     on("(90a)", FP8_BLOCKS, INT4_WEIGHT.mirrored(), tile=(128, 64, 256), schedule="multistage"),
     on("(90a)", FP8_BLOCKS, tile=(192, 64, 96), warps=(4, 1), cluster=(2, 2), swap_ab=True),
     on("(90a)", INT8_BLOCKS, INT4_WEIGHT, atom="mma", schedule="cooperative"),

@@ -2,7 +2,6 @@
 
 !tile = tensor<64x64xf16, {contiguous = 1, swizzle = 128}>
 !sum = tensor<64x64xf32, {register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>
-!scales = memref<3x1x64xf32>
 #config = {atom = "wgmma.m64k16", tile = array<i64: 64, 64, 64>, warps = array<i64: 4, 1>,
     schedule = "cooperative", stages = 3, cluster = array<i64: 1, 1>, raster = 1, split_k = 1, swap_ab = false}
 
@@ -82,38 +81,4 @@ func.func @within_a_step(%a: !tile, %zero: !sum, %steps: i32) -> !sum attributes
   %input = arith.negf %zero : !sum
   %y = arith.addf %sum, %input : !sum
   return %y : !sum
-}
-
-// With a producer and a stage to spare, the next step's wait and scales come while the MMA runs.
-// CHECK-LABEL: @early_wait
-// CHECK:       %[[ANY:.*]] = arith.cmpi slt, %c0_i32, %arg2
-// CHECK:       scf.if %[[ANY]]
-// CHECK-NEXT:    "gemm.wait"(%{{.*}}, %c0_i32)
-// CHECK:       %[[FIRST:.*]] = "gemm.fetch_vector"(%{{.*}}, %c0_i32, %[[ANY]])
-// CHECK:       scf.for %[[K:.*]] = %c0_i32 {{.*}}, %[[SCALE:.*]] = %[[FIRST]])
-// CHECK-NEXT:    %[[STARTED:.*]] = "gemm.mma"
-// CHECK:         %[[FOLLOWING:.*]] = arith.addi %[[K]], %c1_i32
-// CHECK-NEXT:    %[[EXISTS:.*]] = arith.cmpi slt, %[[FOLLOWING]], %arg2
-// CHECK-NEXT:    scf.if %[[EXISTS]]
-// CHECK-NEXT:      "gemm.wait"(%{{.*}}, %[[FOLLOWING]])
-// CHECK:         %[[NEXT:.*]] = "gemm.fetch_vector"(%{{.*}}, %[[FOLLOWING]], %[[EXISTS]])
-// CHECK-NEXT:    %[[DONE:.*]] = "gemm.mma_wait"(%[[STARTED]]) {pending = 0 : i64}
-// CHECK-NEXT:    "gemm.release"(%{{.*}}, %[[K]])
-// CHECK-NEXT:    arith.mulf %[[DONE]], %[[SCALE]]
-// CHECK:         scf.yield %{{.*}}, %[[NEXT]]
-func.func @early_wait(%a: !tile, %zero: !sum, %steps: i32) -> !sum attributes {gemm.config = #config} {
-  %c0 = arith.constant 0 : i32
-  %c1 = arith.constant 1 : i32
-  %scales = "gemm.shared"() {offset = 64} : () -> !scales
-  %ring = "gemm.make_ring"() {stages = 3, sync = "mbarriers"} : () -> !gemm.ring
-  %sum = scf.for %k = %c0 to %steps step %c1 iter_args(%acc = %zero) -> !sum : i32 {
-    "gemm.wait"(%ring, %k) : (!gemm.ring, i32) -> ()
-    %part = "gemm.mma"(%a, %a) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !sum
-    %s = "gemm.fetch_vector"(%scales, %k) {dim = 0} : (!scales, i32) -> !sum
-    "gemm.release"(%ring, %k) : (!gemm.ring, i32) -> ()
-    %term = arith.mulf %part, %s : !sum
-    %next = arith.addf %acc, %term : !sum
-    scf.yield %next : !sum
-  }
-  return %sum : !sum
 }

@@ -7,15 +7,26 @@ import random
 import subprocess
 import sys
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 
 from gemmc import Error
 from gemmc.dialect.config import FIELDS
 from gemmc.dialect.targets import MAX_THREAD_REGISTERS, REGISTERS_PER_SM, TARGETS, WARP_SIZE
-from gemmc.dialect.workload import WHOLE, Access, Blocking, K, M, N, Product, Sizes, Workload
-from gemmc.passes.planning import best_candidate, plan, resources
+from gemmc.dialect.workload import (
+    WHOLE,
+    Access,
+    Blocking,
+    K,
+    M,
+    N,
+    Product,
+    Reshape,
+    Sizes,
+    Workload,
+)
+from gemmc.passes.planning import best_candidate, plan, ranked, resources
 from gemmc.passes.planning.legality import objection_to
 from gemmc.runtime.dtypes import DTYPES
 
@@ -162,3 +173,24 @@ def test_planning_imports_no_mlir():
     code = "import sys, gemmc.passes.planning; print('mlir' in sys.modules)"
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert run.stdout == "False\n"
+
+
+def test_a_cluster_is_no_larger_than_max_sms():
+    assert plan(PLAIN, Sizes(), TARGETS["sm_90a"], {}, max_sms=1).cluster == (1, 1)
+
+
+def test_a_product_that_is_computed_twice_is_not_streamed():
+    reshapes = Reshape("reduce", (1, 1), (1, WHOLE)), Reshape("spread", (1, WHOLE), (1, 1))
+    softmax, target = replace(PLAIN, reshapes=reshapes), TARGETS["sm_80"]
+    assert all(each.config.split_k != "stream" for each in ranked(softmax, Sizes(16), target, {}))
+    with pytest.raises(Error, match="computes the product twice"):
+        plan(softmax, Sizes(), target, {"split_k": "stream"})
+
+
+def test_a_batch_invariant_config_ignores_the_alignment_that_m_gives():
+    def config(align):
+        reshapes = (Reshape("reduce", (1, 1), (1, WHOLE)),)
+        workload = replace(PLAIN, lhs=Access("bf16", (K, M), align), reshapes=reshapes)
+        return plan(workload, Sizes(8), TARGETS["sm_90a"], {}, batch_invariant=True)
+
+    assert config(16) == config(2)

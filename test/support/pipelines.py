@@ -18,6 +18,7 @@ OPTIONAL = (
     "gemm-prefetch-fragments",
     "gemm-prefetch-scales",
     "gemm-specialize-warps",
+    "gemm-wait-early",
     "persistence",
 )
 
