@@ -45,7 +45,7 @@ TRANSPOSED_STORE_COST = 1.5
 # What a warp waits for each subtile's store, and for an epilogue as a whole.
 SUBTILE_CYCLES = 139.0
 EPILOGUE_LATENCY = 399.0
-# Of `mma.sync`, when no other warp issues while this one waits for its operands.
+# Of `mma.sync` and of arithmetic, when no other warp issues while this one waits for its operands.
 LONE_WARP_EFFICIENCY = 0.8
 SPILL_PENALTY = 100
 SPLIT_REGISTERS = 8
@@ -136,7 +136,8 @@ def _step_cycles(candidate: Candidate, blocks: int) -> float:
     busy = max(mma, _shared_bytes(candidate) / SHARED_BYTES_PER_CYCLE)
     if arithmetic := _arithmetic_cycles(candidate):
         # Only another warp on the same scheduler keeps the tensor cores busy meanwhile.
-        busy += arithmetic - (0 if is_lone else HIDDEN_ARITHMETIC) * min(busy, arithmetic)
+        hidden = HIDDEN_ARITHMETIC * min(busy, arithmetic)
+        busy += arithmetic / LONE_WARP_EFFICIENCY if is_lone else arithmetic - hidden
 
     # With one stage, each copy waits for the MMA before it, and each MMA for its copy.
     latency = MEMORY_LATENCY / (config.stages - 1) if config.stages > 1 else MEMORY_LATENCY + busy
