@@ -68,6 +68,11 @@ Preset = dict[str, Any]
 _AXES = {"tile": "m, n, k", "warps": "m, n", "cluster": "m, n"}
 
 
+def cross(extents: tuple[int, ...]) -> str:
+    """As in 128x256x64."""
+    return "x".join(map(str, extents))
+
+
 def parse_preset(given: object) -> Preset:
     """Checks the form of a user's fields. Whether they are legal depends on the problem."""
     if given is None:

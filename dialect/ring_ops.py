@@ -1,4 +1,4 @@
-"""Pipelined-level ops: shared buffers, the ring that hands their stages around, and warp roles.
+"""Pipelined-level ops: shared buffers, and the ring that hands their stages around.
 
 A ring's position counts K steps since the kernel began, and position `p` uses stage `p % stages`.
 For each position a producer does acquire, copy, commit, and a consumer wait, fetch, release.
@@ -7,12 +7,11 @@ For each position a producer does acquire, copy, commit, and a consumer wait, fe
 from __future__ import annotations
 
 import math
-from typing import cast
 
 from mlir import ir
 
 from gemmc.dialect.atoms import atoms_of
-from gemmc.dialect.definition import Attribute, Body, Op, Operand, Operands, Result, Value
+from gemmc.dialect.definition import Attribute, Op, Operand, Operands, Result, Value
 from gemmc.dialect.elements import dtype_of_value, element_of, shape_of
 from gemmc.dialect.layouts import (
     BUFFER_ALIGNMENT,
@@ -23,7 +22,6 @@ from gemmc.dialect.layouts import (
     SharedLayout,
 )
 from gemmc.dialect.product_ops import UNPACKED, check_part
-from gemmc.dialect.targets import WARPGROUP_WARPS
 from gemmc.dialect.tile_ops import check_tma_options, check_window
 from gemmc.dialect.tile_rules import (
     check_between,
@@ -33,14 +31,13 @@ from gemmc.dialect.tile_rules import (
     checked_layout,
     target_around,
 )
-from gemmc.dialect.tile_types import layout_of, register_layout, shared_layout, tile_shape
+from gemmc.dialect.tile_types import layout_of, shared_layout
 from gemmc.dialect.transfers import CP_ASYNC, MAX_BOX_EXTENT, MBARRIER_BYTES, PLAIN, TMA
 
 RING_TYPE = "!gemm.ring"
 MBARRIERS, GROUPS = "mbarriers", "groups"
 # Far more groups of asynchronous work than any kernel keeps in flight.
 MAX_PENDING = 63
-_TRADED_REGISTERS = range(24, 257, 8)
 
 
 def check_position(op: Op, ring: Value, position: Value) -> None:
@@ -59,7 +56,7 @@ def check_buffer(op: Op, buffer: Value, *, staged: bool = True) -> None:
         )
 
 
-def _check_matrix_dims(op: Op, dims: tuple[int, ...]) -> None:
+def check_matrix_dims(op: Op, dims: tuple[int, ...]) -> None:
     if set(dims[-2:]) != {ROW, COLUMN}:
         raise op.error(f"has dims {list(dims)}; the last two must be 0 and 1, in either order")
 
@@ -165,7 +162,7 @@ class Copy(Op, name="gemm.copy", pure=False):
             self, element_of(self.source if self.packed else self.buffer), self.source, self.indices
         )
         check_tma_options(self, self.source)
-        _check_matrix_dims(self, self.dims)
+        check_matrix_dims(self, self.dims)
         ring, layout = ring_behind(self.ring), shared_layout(self.buffer)
         if (stages := shape_of(self.buffer)[0]) != ring.stages:
             raise self.error(f"has a buffer of {stages} stages on a ring of {ring.stages}")
@@ -305,118 +302,6 @@ class MmaWait(Op, name="gemm.mma_wait", pure=False):
             raise self.error(f"waits for an asynchronous instruction, which {target.name} lacks")
         if self.result.type != self.accumulator.type:
             raise self.error(f"gives {self.accumulator.type}, not {self.result.type}")
-
-
-class StagedStore(Op, name="gemm.staged_store", pure=False):
-    """A `gemm.store` of one warp's tile through a `slot` of that warp's row of `staging`.
-
-    "gemm.staged_store"(%part, %staging, %y, %row, %column) {slot = 1, pending = 1, ...}
-
-    If stores by TMA may be in flight, it first waits for all but the warp's last `pending`.
-    """
-
-    tile = Operand()
-    staging = Operand()
-    destination = Operand()
-    indices = Operands()
-    dims = Attribute(tuple)
-    via = Attribute(str)
-    width = Attribute(int)
-    slot = Attribute(int)
-    pending = Attribute(int, None)
-
-    def check(self) -> None:
-        check_registers(self, self.tile, "its value")
-        check_buffer(self, self.staging, staged=False)
-        check_window(self, element_of(self.tile), self.destination, self.indices)
-        _check_matrix_dims(self, self.dims)
-        check_between(self, "pending", 0, MAX_PENDING)
-        if self.pending is not None:
-            check_has_tma(self, "'pending'")
-        if self.via == CP_ASYNC:
-            raise self.error(f"has via = '{CP_ASYNC}', which only loads")
-        if register_layout(self.tile).warp:
-            raise self.error("stores one warp's tile; this one has warp digits")
-        _, slots, slot_bytes = shape_of(self.staging)
-        if (cast(Shared, self.staging.owner).offset or 0) % BUFFER_ALIGNMENT:
-            raise self.error(f"swizzles, so its staging needs a multiple of {BUFFER_ALIGNMENT}")
-        rows, columns = tile_shape(self.tile)
-        if (size := rows * columns * dtype_of_value(self.tile).bytes) > slot_bytes:
-            raise self.error(f"stores {size} bytes through a slot of {slot_bytes}")
-        if not 0 <= self.slot < slots:
-            raise self.error(f"uses slot {self.slot} of {slots}")
-
-
-class AwaitStores(Op, name="gemm.await_stores", pure=False):
-    """Waits until this warp's staged stores have left shared memory.
-
-    "gemm.await_stores"() : () -> ()
-    """
-
-    def check(self) -> None:
-        check_has_tma(self, "its stores")
-
-
-class Produce(Op, name="gemm.produce", pure=False):
-    """Runs its body on each of the producer's next `crews` crews, of `warps` warps each.
-
-    "gemm.produce"() ({ ^bb0(%crew: i32): ... }) {crews = 3, warps = 1} : () -> ()
-
-    One crew makes all of a position's copies of one way, and commits them.
-    """
-
-    crews = Attribute(int)
-    warps = Attribute(int)
-    body = Body()
-
-    def check(self) -> None:
-        check_between(self, "warps", 1, WARPGROUP_WARPS)
-        check_between(self, "crews", 1, WARPGROUP_WARPS)
-        parent = self.operation.parent
-        if (
-            parent is None
-            or parent.name != Specialize.OPERATION_NAME
-            or len(self.body.arguments) != 1
-        ):
-            raise self.error("must lie directly in a 'gemm.specialize', and take its crew's index")
-        check_indices(self, *self.body.arguments)
-
-
-class Specialize(Op, name="gemm.specialize", pure=False):
-    """Runs `producer` on a warpgroup of its own, and `consumer` on each of `teams` teams of warps.
-
-    "gemm.specialize"() ({ ... }, { ^bb0(%team: i32): ... })
-        {teams = 2, registers = array<i64: 40, 232>} : () -> ()
-
-    `registers`, if given, is how many a thread of each role keeps.
-    """
-
-    teams = Attribute(int)
-    registers = Attribute(tuple, None)
-    producer = Body()
-    consumer = Body()
-
-    def check(self) -> None:
-        parts = [op for op in self.producer if isinstance(op, Produce)]
-        if len(parts) != len(self.producer.operations) - 1:
-            raise self.error("needs a producer that holds only 'gemm.produce' ops")
-        for part in parts:
-            part.check_attributes()
-        if (warps := sum(part.crews * part.warps for part in parts)) > WARPGROUP_WARPS:
-            raise self.error(f"has crews of {warps} warps in a producer of {WARPGROUP_WARPS}")
-        if len(self.producer.arguments) != 0 or len(self.consumer.arguments) != 1:
-            raise self.error("needs one block argument: the team's index, for the consumer")
-        check_indices(self, *self.consumer.arguments)
-        check_between(self, "teams", 1, 2)
-        if self.registers is None:
-            return
-        if len(self.registers) != 2 or any(n not in _TRADED_REGISTERS for n in self.registers):
-            raise self.error(
-                f"has registers = {list(self.registers)}; it needs the producer's and the "
-                "consumer's, each a multiple of 8 from 24 to 256"
-            )
-        if not (target := target_around(self)).has_register_trading:
-            raise self.error(f"trades registers, which {target.name} cannot")
 
 
 def ring_behind(ring: Value) -> Ring:

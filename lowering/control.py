@@ -10,7 +10,7 @@ from mlir.dialects import llvm, nvvm
 
 from gemmc.dialect.definition import Value
 from gemmc.dialect.integers import Int, both, i32
-from gemmc.dialect.ring_ops import Produce, Specialize
+from gemmc.dialect.role_ops import Produce, Specialize
 from gemmc.dialect.structure import branch, find_all, when
 from gemmc.dialect.targets import WARP_SIZE, WARPGROUP_WARPS
 from gemmc.dialect.tile_ops import Extent, Grid

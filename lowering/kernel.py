@@ -19,7 +19,8 @@ from gemmc.dialect.integers import Int, i32
 from gemmc.dialect.launch_ops import FOLLOWS, formula_of
 from gemmc.dialect.layouts import BUFFER_ALIGNMENT
 from gemmc.dialect.records import from_record, to_record
-from gemmc.dialect.ring_ops import MBARRIERS, Ring, Shared, Specialize
+from gemmc.dialect.ring_ops import MBARRIERS, Ring, Shared
+from gemmc.dialect.role_ops import Specialize
 from gemmc.dialect.structure import find_all
 from gemmc.dialect.targets import KB, WARP_SIZE, Target
 from gemmc.dialect.tile_ops import Grid

@@ -12,18 +12,8 @@ from gemmc.dialect.definition import Value
 from gemmc.dialect.elements import shape_of
 from gemmc.dialect.integers import Int
 from gemmc.dialect.layouts import SharedLayout
-from gemmc.dialect.ring_ops import (
-    GROUPS,
-    Acquire,
-    Commit,
-    Copy,
-    Fetch,
-    Produce,
-    Release,
-    Ring,
-    Shared,
-    Wait,
-)
+from gemmc.dialect.ring_ops import GROUPS, Acquire, Commit, Copy, Fetch, Release, Ring, Shared, Wait
+from gemmc.dialect.role_ops import Produce
 from gemmc.dialect.structure import users_of, when
 from gemmc.dialect.targets import WARP_SIZE
 from gemmc.dialect.tile_types import layout_of, shared_layout

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from gemmc.dialect.elements import dtype_of_value, element_of, shape_of
 from gemmc.dialect.layouts import SharedLayout
-from gemmc.dialect.ring_ops import AwaitStores, Copy, Fetch, StagedStore
+from gemmc.dialect.ring_ops import Copy, Fetch
+from gemmc.dialect.store_ops import AwaitStores, StagedStore
 from gemmc.dialect.targets import WARP_SIZE
 from gemmc.dialect.tile_types import layout_of, register_layout, tile_shape
 from gemmc.dialect.transfers import CP_ASYNC, TMA

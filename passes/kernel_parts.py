@@ -9,11 +9,15 @@ from mlir import ir
 from mlir.dialects import scf
 
 from gemmc.dialect.definition import Value
+from gemmc.dialect.partition_ops import ReadEntry
 from gemmc.dialect.product_ops import Extract, Mma, Unpack
 from gemmc.dialect.ring_ops import Fetch
+from gemmc.dialect.settings import config_of
 from gemmc.dialect.split_ops import Combine
 from gemmc.dialect.structure import find_all
 from gemmc.dialect.tile_ops import Grid, Load
+from gemmc.dialect.vector_ops import CopyVector
+from gemmc.passes.staged_scales import vectors_in
 from gemmc.runtime.errors import Error
 
 
@@ -38,6 +42,12 @@ def tile_loop_of(function: ir.OpView) -> Any:
 def accumulators_of(function: ir.OpView) -> list[Value]:
     """The finished sums that the epilogue starts from."""
     return [op.result for op in find_all(function, Combine)] or list(k_loop_of(function).results)
+
+
+def has_busy_producer(function: ir.OpView) -> bool:
+    """What `resources.plan_registers` asks, before or after the copies are staged."""
+    has_scales = find_all(function, CopyVector) or vectors_in(k_loop_of(function))
+    return bool(has_scales or config_of(function).split_k != 1 or find_all(function, ReadEntry))
 
 
 def side_of(extract: Extract) -> int:

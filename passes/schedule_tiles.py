@@ -100,7 +100,7 @@ def _emit_item_loop(tiles: ForEachTile, config: Config, persistent: bool) -> Non
                 _take_steps(k_loop, share)
             _combine(k_loop, slots, share, rank, blocks)
 
-    loop(Int(grid.index), items.stop(grid), Int(grid.count), [], run_item)
+    loop(Int(grid.index), items.deal(grid), Int(grid.count), [], run_item)
 
 
 def _items(tiles: Int, config: Config, k_loop: Any) -> Items:

@@ -11,25 +11,17 @@ from gemmc.dialect.config import SCHEDULES
 from gemmc.dialect.definition import Value
 from gemmc.dialect.integers import Int, i32
 from gemmc.dialect.partition_ops import ReadEntry
-from gemmc.dialect.ring_ops import (
-    MBARRIERS,
-    Acquire,
-    AwaitStores,
-    Commit,
-    Copy,
-    Produce,
-    Release,
-    Ring,
-    Specialize,
-)
+from gemmc.dialect.ring_ops import MBARRIERS, Acquire, Commit, Copy, Release, Ring
+from gemmc.dialect.role_ops import Produce, Specialize
 from gemmc.dialect.settings import config_of
+from gemmc.dialect.store_ops import AwaitStores
 from gemmc.dialect.structure import find_all, loop, terminator_of, walk, when
 from gemmc.dialect.targets import WARPGROUP_WARPS
 from gemmc.dialect.tile_types import is_tile
 from gemmc.dialect.transfers import CP_ASYNC, TMA, ring_bytes
 from gemmc.dialect.vector_ops import PRODUCER_OPS, CopyVector
 from gemmc.passes.base import Pass
-from gemmc.passes.kernel_parts import k_loop_of, tile_loop_of
+from gemmc.passes.kernel_parts import has_busy_producer, k_loop_of, tile_loop_of
 from gemmc.passes.planning import resources
 from gemmc.passes.rewriting import Cloner, carry_more, erase_unused, is_in, move_here
 
@@ -61,8 +53,9 @@ class SpecializeWarps(Pass):
         by_tma = all(copy.via == TMA for copy in copies)
         warps = config.team_warps
         gathers = bool(find_all(function, CopyVector))
-        is_busy = gathers or config.split_k != 1 or bool(find_all(function, ReadEntry))
-        registers = resources.plan_registers(warps * schedule.teams, True, by_tma, is_busy)
+        registers = resources.plan_registers(
+            warps * schedule.teams, True, by_tma, has_busy_producer(function)
+        )
 
         with ir.InsertionPoint(tile_loop):
             turns = _turn_ring(ring, schedule.teams) if schedule.teams > 1 else None
@@ -95,7 +88,8 @@ class SpecializeWarps(Pass):
 def _produce(
     tile_loop: Any, copies: tuple[type, ...], via: str | None = None, crews: int = 1, warps: int = 1
 ) -> None:
-    """Crews take the positions in turn. With no more crews than stages, none can lap another."""
+    """Crews take the positions in turn. None can lap another, as there are no more than stages,
+    and a loop with scales releases its stages in order."""
     part = Produce.emit([], crews=crews, warps=warps)
     with ir.InsertionPoint(part.regions[0].blocks.append(i32())):
         _clone_producer(tile_loop, Cloner({}), (Acquire, *copies, Commit))

@@ -23,14 +23,13 @@ from gemmc.dialect.tile_types import is_tile, register_layout, tile_type
 from gemmc.dialect.transfers import TMA
 from gemmc.passes.accumulator_layout import accumulator_layout
 from gemmc.passes.base import Pass
-from gemmc.passes.kernel_parts import accumulators_of, k_loop_of, load_behind
+from gemmc.passes.kernel_parts import accumulators_of, has_busy_producer, k_loop_of, load_behind
 from gemmc.passes.planning import reshaping, resources
 from gemmc.passes.rewriting import erase_unused
 from gemmc.passes.subtiles.emitter import SubtileEmitter
 from gemmc.passes.subtiles.order import Step, steps_of
 from gemmc.passes.subtiles.windows import Window, Windows, block_in
 
-MAX_SUBTILE_COLUMNS = 64
 # What the arithmetic on one subtile needs, beside the accumulator and the loaded inputs.
 WORKING_REGISTERS = 64
 
@@ -112,7 +111,7 @@ def _epilogue_of(function: ir.OpView, stores: list[Store], accumulators: list[Va
 
 def _subtile_columns(epilogue: list[Any], layout: RegisterLayout) -> int:
     """A subtile's row of any matrix must fit a line, and one that warps meet over their scratch."""
-    limits = [MAX_SUBTILE_COLUMNS]
+    limits = [resources.SUBTILE_COLUMNS]
     for op in epilogue:
         is_moved = isinstance(op, Load) or (isinstance(op, Store) and not op.direct)
         if is_moved and {ROW, COLUMN} <= {*op.dims}:
@@ -159,7 +158,9 @@ def _available_registers(function: ir.OpView, k_loop: ir.OpView) -> int:
     schedule = SCHEDULES[config.schedule]
     warps = config.team_warps * schedule.teams
     by_tma = all(load_behind(op).via == TMA for op in find_all(k_loop, Extract))
-    return resources.plan_registers(warps, schedule.specialized, by_tma).consumer
+    return resources.plan_registers(
+        warps, schedule.specialized, by_tma, has_busy_producer(function)
+    ).consumer
 
 
 def _early_loads(

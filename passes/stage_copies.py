@@ -23,6 +23,7 @@ from gemmc.dialect.ring_ops import (
     Wait,
 )
 from gemmc.dialect.settings import config_of, target_of
+from gemmc.dialect.store_ops import AwaitStores, StagedStore
 from gemmc.dialect.structure import find_all, terminator_of
 from gemmc.dialect.tile_ops import Store
 from gemmc.dialect.tile_types import (
@@ -177,7 +178,7 @@ def _stage_results(tile_loop: Any, staging: Value, slots: int) -> None:
         slot = index % slots
         last_use = index - slots if index >= slots else max(range(slot, len(stores), slots))
         with ir.InsertionPoint(store):
-            ring_ops.StagedStore.emit(
+            StagedStore.emit(
                 [store.tile, staging, store.destination, *store.indices],
                 dims=store.dims,
                 via=store.via,
@@ -188,4 +189,4 @@ def _stage_results(tile_loop: Any, staging: Value, slots: int) -> None:
         store.erase()
     if any_by_tma:
         with ir.InsertionPoint.after(tile_loop):
-            ring_ops.AwaitStores.emit([])
+            AwaitStores.emit([])

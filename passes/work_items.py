@@ -27,8 +27,8 @@ class Items(Protocol):
     total: Int
     slots: Int
 
-    def stop(self, grid: Grid) -> Int:
-        """Where this cluster's items end."""
+    def deal(self, grid: Grid) -> Int:
+        """Settles this cluster's items, for `tile` and `share`, and gives where they end."""
 
     def tile(self, item: Int) -> Int: ...
 
@@ -39,7 +39,7 @@ class WholeTiles:
     def __init__(self, tiles: Int) -> None:
         self.total, self.slots = tiles, Int(0)
 
-    def stop(self, grid: Grid) -> Int:
+    def deal(self, grid: Grid) -> Int:
         return self.total
 
     def tile(self, item: Int) -> Int:
@@ -57,7 +57,7 @@ class EvenSplit:
         self._ways, self._whole = ways, tiles - cut
         self.total, self.slots = tiles + cut * (ways - 1), cut * ways
 
-    def stop(self, grid: Grid) -> Int:
+    def deal(self, grid: Grid) -> Int:
         return self.total
 
     def tile(self, item: Int) -> Int:
@@ -88,7 +88,7 @@ class Stream:
         self.total = (tiles.min(limit) * splitting.most_shares).min(limit)
         self.slots = self.total + tiles.min(limit)
 
-    def stop(self, grid: Grid) -> Int:
+    def deal(self, grid: Grid) -> Int:
         clusters, steps, splitting = Int(grid.count), self._steps, self._splitting
         left = self._tiles % clusters
         units = left * steps

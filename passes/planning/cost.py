@@ -124,12 +124,12 @@ class CostModel:
         power = tile.tensor * TENSOR_POWER + tile.power + L2_POWER * l2_bytes
         alone = np.where(work.items > 1, tile.step_among_others, tile.step)
         padding = tile.m_bytes * (1 - filled_m) + tile.n_bytes * (1 - filled_n)
-        alone = _softmax(alone, padding / PADDING_BYTES_PER_CYCLE)
+        alone = _slowest(alone, padding / PADDING_BYTES_PER_CYCLE)
 
         def pace(busy: Any, dram_bytes: Array) -> Array:
             shared = l2_bytes / target.l2_bytes_per_cycle, dram_bytes / target.dram_bytes_per_cycle
             pair = np.where(busy > 0.5, 2, 1) * dram_bytes / PAIR_DRAM_BYTES_PER_CYCLE
-            return _softmax(
+            return _slowest(
                 alone, pair, *(busy * x for x in (*shared, power + DRAM_POWER * dram_bytes))
             )
 
@@ -145,7 +145,7 @@ class CostModel:
         hidden = main / work.items * (together - 1)
         between = (work.items - 1) * np.maximum(tile.epilogue - hidden, 0) / together
         written = tile.result_bytes * filled_m * filled_n * work.last_busy / work.shares
-        last = _softmax(tile.epilogue, written / STORE_BYTES_PER_CYCLE)
+        last = _slowest(tile.epilogue, written / STORE_BYTES_PER_CYCLE)
         combine = COMBINE_LATENCY + work.shares * tile.sum_bytes / PARTIAL_BYTES_PER_CYCLE
         last += (work.shares > 1) * combine + (ways == 0) * STREAM_CYCLES
 
@@ -219,7 +219,7 @@ def _misalignment(access: Access, sizes: Sizes) -> float:
     return SPLIT_SECTORS if pitch % SECTOR_BYTES else SPLIT_LINES if pitch % LINE_BYTES else 1
 
 
-def _softmax(*limits: Array) -> Array:
+def _slowest(*limits: Array) -> Array:
     """Limits that are close get in each other's way, and of two kernels the leaner one wins."""
     largest = np.maximum(np.maximum.reduce(limits), 1)
     total: Array = largest * sum((limit / largest) ** SHARPNESS for limit in limits) ** (

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gemmc.dialect.config import STREAM
+from gemmc.dialect.config import STREAM, cross
 from gemmc.dialect.layouts import CHUNK_BYTES, COLUMN, ROW, SWIZZLE_ROWS
 from gemmc.dialect.targets import KB, WARPGROUP_WARPS
 from gemmc.dialect.transfers import MAX_BOX_EXTENT
@@ -35,10 +35,6 @@ def objection_to(candidate: Candidate) -> Objection | None:
     return None
 
 
-def _cross(extents: tuple[int, ...]) -> str:
-    return "x".join(map(str, extents))
-
-
 def _schedule(candidate: Candidate) -> str | None:
     config, target = candidate.config, candidate.target
     if config.stages > MAX_STAGES:
@@ -56,15 +52,15 @@ def _schedule(candidate: Candidate) -> str | None:
 def _warps(candidate: Candidate) -> str | None:
     warps, atom, schedule = candidate.config.warps, candidate.atom, candidate.schedule
     if any(count.bit_count() != 1 for count in warps):
-        return f"warps = {_cross(warps)} must be powers of two"
+        return f"warps = {cross(warps)} must be powers of two"
     if warps[ROW] % atom.warps:
-        return f"{atom.name} needs a multiple of {atom.warps} warps along M; got {_cross(warps)}"
+        return f"{atom.name} needs a multiple of {atom.warps} warps along M; got {cross(warps)}"
     least, most = 1, MAX_WARPS
     if schedule.specialized:
         least, most = WARPGROUP_WARPS, MAX_CONSUMER_WARPS // schedule.teams
     if not least <= candidate.team_warps <= most:
         allowed = f"{least} to {most}" if least < most else str(most)
-        return f"the {schedule.name} schedule takes {allowed} warps a tile; got {_cross(warps)}"
+        return f"the {schedule.name} schedule takes {allowed} warps a tile; got {cross(warps)}"
     return None
 
 
@@ -75,8 +71,8 @@ def _tile(candidate: Candidate) -> str | None:
     unit = (atom.m * warps[ROW] // atom.warps * down, columns * across, atom.k)
     if any(extent % step for extent, step in zip(tile, unit, strict=True)):
         return (
-            f"tile = {_cross(tile)} must be a multiple of {_cross(unit)} "
-            f"for {atom.name} on {_cross(warps)} warps"
+            f"tile = {cross(tile)} must be a multiple of {cross(unit)} "
+            f"for {atom.name} on {cross(warps)} warps"
             + f", with {down * across} gates"
             * (down * across > 1)
         )
@@ -85,7 +81,7 @@ def _tile(candidate: Candidate) -> str | None:
     )
     if max(tile[:2]) > MAX_BOX_EXTENT or tile[2] > deepest:
         limit = (MAX_BOX_EXTENT, MAX_BOX_EXTENT, deepest)
-        return f"tile = {_cross(tile)} is past the limit of {_cross(limit)}"
+        return f"tile = {cross(tile)} is past the limit of {cross(limit)}"
     return None
 
 
@@ -96,7 +92,7 @@ def _operands(candidate: Candidate) -> str | None:
     for path, layout in zip(candidate.recipe.paths, candidate.stage_layouts, strict=True):
         if layout.swizzle < CHUNK_BYTES or layout.rows % SWIZZLE_ROWS:
             return (
-                f"tile = {_cross(tile)} keeps its {path.access.dtype} tile in {layout.rows} rows "
+                f"tile = {cross(tile)} keeps its {path.access.dtype} tile in {layout.rows} rows "
                 f"of {layout.swizzle} bytes; it needs multiples of {SWIZZLE_ROWS} and {CHUNK_BYTES}"
             )
     return None
@@ -108,19 +104,19 @@ def _cluster(candidate: Candidate) -> str | None:
         return None
     if candidate.cluster_size > target.max_cluster:
         return (
-            f"cluster = {_cross(cluster)} has {candidate.cluster_size} blocks; "
+            f"cluster = {cross(cluster)} has {candidate.cluster_size} blocks; "
             f"{target.name} allows {target.max_cluster}"
         )
     if not candidate.copies_by_tma:
         lhs, rhs = candidate.workload.lhs.align, candidate.workload.rhs.align
         return (
-            f"cluster = {_cross(cluster)} shares operands by TMA, which needs them unconverted and "
+            f"cluster = {cross(cluster)} shares operands by TMA, which needs them unconverted and "
             f"aligned to 16 bytes; they are aligned to {lhs} and {rhs}"
         )
     for layout, sharers in zip(candidate.stage_layouts, reversed(cluster), strict=True):
         if layout.rows % (sharers * SWIZZLE_ROWS):
             return (
-                f"cluster = {_cross(cluster)} splits {layout.rows} rows of an operand "
+                f"cluster = {cross(cluster)} splits {layout.rows} rows of an operand "
                 f"{sharers} ways; each share must be a multiple of {SWIZZLE_ROWS}"
             )
     return None
@@ -129,7 +125,10 @@ def _cluster(candidate: Candidate) -> str | None:
 def _split(candidate: Candidate) -> str | None:
     split, workload = candidate.config.split_k, candidate.workload
     if candidate.recipe.counts_bits and workload.grouped_axis == K:
-        return f"{candidate.atom.name} gets xor from the bits of whole rows, so K cannot be grouped"
+        return (
+            f"{candidate.target.name} gets xor_popc from the bits of whole rows, so K cannot be "
+            "grouped; use and_popc, or the target sm_80, whose code runs there too"
+        )
     if split == STREAM:
         return stream_objection(workload)
     assert isinstance(split, int)
@@ -144,7 +143,7 @@ def _registers(candidate: Candidate) -> str | None:
     config = candidate.config
     if candidate.needed_registers > candidate.available_registers:
         return (
-            f"tile = {_cross(config.tile)} on {_cross(config.warps)} warps needs "
+            f"tile = {cross(config.tile)} on {cross(config.warps)} warps needs "
             f"{candidate.needed_registers} registers a thread, {candidate.accumulator_registers} "
             f"of them for the accumulator; the {config.schedule} schedule has "
             f"{candidate.available_registers}"
@@ -157,7 +156,7 @@ def _stages(candidate: Candidate) -> str | None:
     shared = candidate.shared()
     if shared.total > target.shared_bytes:
         return (
-            f"tile = {_cross(config.tile)} with stages = {config.stages} needs "
+            f"tile = {cross(config.tile)} with stages = {config.stages} needs "
             f"{-(-shared.total // KB)} KB of shared memory ({shared.staging // KB} KB for the "
             f"operands); {target.name} has {target.shared_bytes // KB} KB"
         )

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
+from gemmc.dialect.config import cross
 from gemmc.dialect.layouts import COLUMN, ROW, Point, RegisterLayout
 from gemmc.dialect.workload import WHOLE, M, N, Reshape
+from gemmc.passes.planning.resources import SUBTILE_COLUMNS
 from gemmc.runtime.dtypes import DTYPES
 
 if TYPE_CHECKING:
@@ -17,7 +19,6 @@ SCRATCH_BYTES_PER_WARP = 256
 # An SM moves one warp's word a cycle between lanes, or through shared memory.
 SHUFFLE_CYCLES = 1.0
 MEETING_CYCLES = 150
-_SUBTILE_COLUMNS = 64
 
 
 def objection(candidate: Candidate) -> str | None:
@@ -25,14 +26,14 @@ def objection(candidate: Candidate) -> str | None:
     if not workload.reshapes and all({*a.blocks} <= {1, WHOLE} for a in workload.inputs):
         return None
     layout, config = candidate.tiled.accumulator_layout, candidate.config
-    shape = f"tile = {_cross(config.tile)} on {_cross(config.warps)} warps"
+    shape = f"tile = {cross(config.tile)} on {cross(config.warps)} warps"
     covers = [cover for reshape in workload.reshapes for cover in (reshape.before, reshape.after)]
     covers += [(access.block_along(M), access.block_along(N)) for access in workload.inputs]
     for block in (_block(cover, layout) for cover in covers):
         if not layout.has_blocks(block):
             return (
-                f"{shape} multiplies {_cross(layout.shape)} elements at a time, of which a warp "
-                f"holds runs of {_cross(_held(layout))}; the epilogue's blocks of {_cross(block)} "
+                f"{shape} multiplies {cross(layout.shape)} elements at a time, of which a warp "
+                f"holds runs of {cross(_held(layout))}; the epilogue's blocks of {cross(block)} "
                 "must divide the former, and divide the latter or be a multiple of it"
             )
     return None
@@ -75,13 +76,13 @@ def _cycles(reshape: Reshape, layout: RegisterLayout, warps: int) -> float:
     before, after = _block(reshape.before, layout), _block(reshape.after, layout)
     levels = (layout.lanes_within(after) & ~layout.lanes_within(before)).bit_count()
     # Each subtile shuffles its own results, and warps meet over the finished ones.
-    subtile = (layout.warp_extent(ROW), _SUBTILE_COLUMNS)
+    subtile = (layout.warp_extent(ROW), SUBTILE_COLUMNS)
     values = len(layout.offsets) / _registers_within(layout, tuple(map(min, after, subtile)))
     moves = values * (levels if reshape.kind == "reduce" else min(levels, 1))
     if (peers := _warps_met(reshape, layout)) == 1:
         return SHUFFLE_CYCLES * warps * moves
     finished = len(layout.offsets) / _registers_within(layout, after)
-    meetings = math.ceil(layout.warp_extent(COLUMN) / max(after[COLUMN], _SUBTILE_COLUMNS))
+    meetings = math.ceil(layout.warp_extent(COLUMN) / max(after[COLUMN], SUBTILE_COLUMNS))
     return SHUFFLE_CYCLES * warps * (moves + finished * (peers + 1)) + meetings * MEETING_CYCLES
 
 
@@ -108,7 +109,3 @@ def _block(cover: tuple[int, int], layout: RegisterLayout) -> Point:
 
 def _held(layout: RegisterLayout) -> Point:
     return layout.warp_extent(ROW), layout.warp_extent(COLUMN)
-
-
-def _cross(extents: tuple[int, ...]) -> str:
-    return "x".join(map(str, extents))

@@ -28,8 +28,8 @@ from gemmc.dialect.targets import (
 )
 from gemmc.dialect.transfers import CP_ASYNC, PLAIN, TMA, ring_bytes
 
-# A warp stores a result in subtiles of this many rows, each through one slot of shared memory.
-SUBTILE_ROWS = 16
+# A warp stores a result in subtiles of at most this size, each through one slot of shared memory.
+SUBTILE_ROWS, SUBTILE_COLUMNS = 16, 64
 SLOT_BYTES = SUBTILE_ROWS * LINE_BYTES
 MAX_SLOTS = 4
 # What a thread needs beyond its tiles, for addresses and loop counters.

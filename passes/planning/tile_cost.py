@@ -15,6 +15,7 @@ from gemmc.dialect.workload import WHOLE, Access, M, N
 from gemmc.passes.planning import reshaping
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.planning.recipe import OperandPath
+from gemmc.passes.planning.resources import SUBTILE_COLUMNS
 from gemmc.runtime.dtypes import DTYPES
 
 SHARED_BYTES_PER_CYCLE = 128
@@ -233,7 +234,9 @@ def _epilogue_cycles(candidate: Candidate) -> float:
     # A strip that is no multiple of a subtile's width ends in narrow ones.
     strip = candidate.tiled.strip
     subtiles = (
-        candidate.elements_per_thread / (strip / 2) * (strip // 64 + (strip % 64).bit_count())
+        candidate.elements_per_thread
+        / (strip / 2)
+        * (strip // SUBTILE_COLUMNS + (strip % SUBTILE_COLUMNS).bit_count())
     )
     cycles += SUBTILE_CYCLES * subtiles
     cycles += EPILOGUE_LATENCY + (0 if candidate.schedule.persistent else MEMORY_LATENCY)
