@@ -101,4 +101,6 @@ class Case(ABC):
     def compile(self, target: str, config: dict[str, Any] | None = None) -> gemmc.runtime.Kernel:
         """Our kernel, for the case's own target if it has one. This needs no GPU."""
         function = self.jitted(target, config)
-        return function.compile(*self.arguments(*self.data("meta")), out=self.output("meta"))
+        arguments = self.arguments(*self.data("meta"))
+        kernel: gemmc.runtime.Kernel = function.compile(*arguments, out=self.output("meta"))
+        return kernel
