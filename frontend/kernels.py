@@ -153,16 +153,26 @@ class Kernels:
     def _find(self, job: Job) -> Program | None:
         if program := self._programs.get(job):
             return program
-        stored = cache.read(_entry_name(job))
-        return None if stored is None else self._programs.put(job, kernel_file.decode(stored)[0])
+        stored = stored_program(job)
+        return None if stored is None else self._programs.put(job, stored)
 
     def _keep(self, job: Job, program: Program) -> Program:
-        cache.write(_entry_name(job), kernel_file.encode(program, None))
+        store_program(job, program)
         return self._programs.put(job, program)
 
 
-def _entry_name(job: Job) -> str:
-    return cache.entry_name("kernel", job, ptxas.identity())
+def stored_program(source: object) -> Program | None:
+    """From the disk cache. `source` prints as all that the program is compiled from."""
+    stored = cache.read(_entry_name(source))
+    return None if stored is None else kernel_file.decode(stored)[0]
+
+
+def store_program(source: object, program: Program) -> None:
+    cache.write(_entry_name(source), kernel_file.encode(program, None))
+
+
+def _entry_name(source: object) -> str:
+    return cache.entry_name("kernel", source, ptxas.identity())
 
 
 def _plan(question: Question, preset: Preset, batch_invariant: bool = False) -> Config:

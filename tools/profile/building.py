@@ -7,11 +7,8 @@ from functools import partial
 from typing import NamedTuple
 
 from gemmc.dialect.config import Config
-from gemmc.frontend import cache
-from gemmc.frontend.kernels import compile_as
+from gemmc.frontend.kernels import compile_as, store_program, stored_program
 from gemmc.frontend.workers import run_all
-from gemmc.lowering import ptxas
-from gemmc.runtime import kernel_file
 from gemmc.runtime.bounded_cache import BoundedCache
 from gemmc.runtime.description import Program
 from gemmc.runtime.errors import Error
@@ -37,8 +34,8 @@ class Builder:
     def find(self, recipe: Recipe) -> Program | Error | None:
         if found := self._built.get(recipe):
             return found
-        stored = cache.read(_entry_name(recipe))
-        return None if stored is None else self._built.put(recipe, kernel_file.decode(stored)[0])
+        stored = stored_program(recipe)
+        return None if stored is None else self._built.put(recipe, stored)
 
     def build(self, recipes: Iterable[Recipe]) -> dict[Recipe, Program | Error]:
         found = {recipe: self.find(recipe) for recipe in recipes}
@@ -47,12 +44,8 @@ class Builder:
         for recipe, outcome in zip(missing, outcomes, strict=True):
             found[recipe] = self._built.put(recipe, outcome)
             if isinstance(outcome, Program):
-                cache.write(_entry_name(recipe), kernel_file.encode(outcome, None))
+                store_program(recipe, outcome)
         return {recipe: program for recipe, program in found.items() if program is not None}
-
-
-def _entry_name(recipe: Recipe) -> str:
-    return cache.entry_name("kernel", recipe, ptxas.identity())
 
 
 def _compile(recipe: Recipe) -> Program:
