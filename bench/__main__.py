@@ -19,6 +19,7 @@ from bench.case import Case
 from bench.processes import JobError, Worker, fill_caches
 from bench.suites import SUITES
 from bench.timing import time_side_by_side
+from gemmc.dialect.config import cross
 from gemmc.dialect.targets import DEFAULT_TARGET
 
 # Few enough that a long suite's cases share their process's plans and kernels.
@@ -124,11 +125,12 @@ def _measure(case: Case, rounds: int) -> tuple[float, float, str]:
     function = case.jitted()
     config = function.compile(*case.arguments(*case.data("cuda")), out=case.output("cuda")).config
     peer, [ours] = time_side_by_side(case, [function], rounds)
-    shapes = " in ".join("x".join(map(str, config[field])) for field in ("tile", "cluster"))
-    notes = " swapped" * config["swap_ab"] + f" split {config['split_k']}" * (
-        config["split_k"] != 1
-    )
-    return peer, ours, f"{config['schedule']} {shapes}{notes}"
+    summary = f"{config['schedule']} {cross(config['tile'])} in {cross(config['cluster'])}"
+    if config["swap_ab"]:
+        summary += " swapped"
+    if config["split_k"] != 1:
+        summary += f" split {config['split_k']}"
+    return peer, ours, summary
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ import numpy as np
 from ml_dtypes import bfloat16
 
 import gemmc
-from gemmc.dialect.config import Config
+from gemmc.dialect.config import Config, cross
 from gemmc.dialect.targets import find_target
 from gemmc.dialect.workload import Sizes
 from gemmc.frontend.kernels import Job, Kernels, Options
@@ -265,7 +265,7 @@ def _row(shape: Shape, config: Config, seconds: float) -> dict[str, Any]:
 
 
 def _brief(config: Config) -> str:
-    tile, cluster = ("x".join(map(str, extents)) for extents in (config.tile, config.cluster))
+    tile, cluster = cross(config.tile), cross(config.cluster)
     return f"{tile} {cluster} {config.schedule[:4]} /{config.split_k}{' swap' * config.swap_ab}"
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, fields
 from numbers import Integral
 from typing import Any
@@ -68,7 +68,7 @@ Preset = dict[str, Any]
 _AXES = {"tile": "m, n, k", "warps": "m, n", "cluster": "m, n"}
 
 
-def cross(extents: tuple[int, ...]) -> str:
+def cross(extents: Iterable[int]) -> str:
     """As in 128x256x64."""
     return "x".join(map(str, extents))
 

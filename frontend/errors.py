@@ -47,9 +47,5 @@ def missing_attribute(message: str) -> MissingAttributeError:
     return MissingAttributeError(_located(current_site(), message))
 
 
-def unsupported(feature: str) -> Error:
-    return error_here(f"{feature} is not supported")
-
-
 def _located(site: Site | None, message: str) -> str:
     return f"{site.file}:{site.line}: {message}" if site else message

@@ -56,3 +56,9 @@ def _gpu_tests_use_the_gpu(request):
         if request.node.get_closest_marker("gpu"):
             patch.setenv("GEMMC_DEVICE", "cuda")
         yield
+
+
+@pytest.fixture
+def cuda_build_of_pytorch():
+    if not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")

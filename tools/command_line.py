@@ -12,7 +12,7 @@ from contextlib import suppress
 from importlib import metadata
 from typing import Any, NoReturn
 
-from gemmc.dialect.config import FIELDS, Preset, parse_preset
+from gemmc.dialect.config import FIELDS, Preset, cross, parse_preset
 from gemmc.dialect.targets import TARGETS
 from gemmc.frontend.compiler import check_target
 from gemmc.frontend.isolation import Crash, run_isolated
@@ -121,7 +121,7 @@ def parse_config(text: str) -> Preset:
 def format_field(value: object) -> str:
     """A config field's value, as `--config` takes it."""
     if isinstance(value, (tuple, list)):
-        return "x".join(map(str, value))
+        return cross(value)
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 

@@ -9,13 +9,7 @@ from gemmc.frontend import tuning, tuning_store
 from gemmc.frontend.jit import Jitted
 
 torch = pytest.importorskip("torch")
-pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(autouse=True)
-def cuda_build_of_pytorch():
-    if not torch.cuda.is_available():
-        pytest.skip("this PyTorch has no CUDA")
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cuda_build_of_pytorch")]
 
 
 def numbers(*shape):

@@ -9,16 +9,10 @@ from support import tiny_kernels as tiny
 from gemmc.runtime import Kernel, device_for, timing
 
 torch = pytest.importorskip("torch")
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cuda_build_of_pytorch")]
 
 # About 50 ms: long enough for the host to queue everything else first.
 DELAY_CYCLES = 100_000_000
-
-
-@pytest.fixture(autouse=True)
-def cuda_build_of_pytorch():
-    if not torch.cuda.is_available():
-        pytest.skip("this PyTorch has no CUDA")
 
 
 def numbers(*shape):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypeVar
 
-from gemmc.dialect.config import SCHEDULES, STREAM, Config
+from gemmc.dialect.config import SCHEDULES, STREAM, Config, cross
 from gemmc.dialect.targets import Target
 from gemmc.tools.profile.products import FAST_ACCUM
 from gemmc.tools.profile.subjects import Subject
@@ -37,15 +37,15 @@ def layout_letters(subject: Subject) -> str:
 
 
 def kernel_name(subject: Subject, target: Target, config: Config) -> str:
-    def cross(extents: Sequence[int]) -> str:
-        return "x".join(map(str, oriented(extents, config.swap_ab)))
+    def spelt(extents: Sequence[int]) -> str:
+        return cross(oriented(extents, config.swap_ab))
 
     product, operands = subject.product, subject.workload.operands
     words = [
         f"gemmc_sm{capability(target)}_tensorop",
         problem_name(subject),
-        cross(config.tile),
-        cross((*config.cluster, 1)),
+        spelt(config.tile),
+        spelt((*config.cluster, 1)),
         str(config.stages),
         layout_letters(subject),
         f"align{max(8 * operand.align // bits(operand.dtype) for operand in operands)}",
@@ -54,7 +54,7 @@ def kernel_name(subject: Subject, target: Target, config: Config) -> str:
         config.schedule,
         f"fp8_{FAST_ACCUM}" if product.math == FAST_ACCUM else product.math,
         config.atom.partition(".")[0],
-        f"warps{cross(config.warps)}",
+        f"warps{spelt(config.warps)}",
         f"raster{config.raster}",
         "swapped" * config.swap_ab,
     ]
