@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from gemmc.dialect.workload import K, Sizes
 from gemmc.frontend.arguments import Argument, Number, Static
@@ -34,6 +35,15 @@ from gemmc.runtime.shortcut_source import Reading
 _MAX_CHOICES = 1024
 
 Bound = tuple[Sequence[Any], tuple[str, ...]]
+Specialize = Callable[[Call], Specialization]
+
+
+class _Served(NamedTuple):
+    """One problem that has run. `shortcut` reads others like it for the same kernel."""
+
+    results: Any
+    kernel: Kernel
+    shortcut: Callable[..., Any] | None
 
 
 class Grouper:
@@ -42,30 +52,42 @@ class Grouper:
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
         self._shortcuts = Shortcuts()
-        self._chosen: BoundedCache[Kernel] = BoundedCache(_MAX_CHOICES)
+        # For each sort of list, the kernel of each kind of problem in it.
+        self._chosen: BoundedCache[dict[Hashable, Kernel]] = BoundedCache(_MAX_CHOICES)
 
     def run_warm(self, problems: Sequence[Bound], stream: Any) -> list[Any] | None:
         """None unless an earlier list had as many problems, and of the same kinds."""
         for shortcut in self._shortcuts.recent:
             readings, key = _read(shortcut, problems, stream)
-            if kernel := self._chosen.get(key):
+            if kernels := self._chosen.get(key):
                 handle = None if stream is None else stream_handle(stream)
                 library = view_of(next(filter(is_array, problems[0][0]))).library
-                values = [reading.values for reading in readings]
-                kernel.groups.launch(values, library, readings[0].ordinal, handle)
+                shares: defaultdict[Kernel, list[tuple[Any, ...]]] = defaultdict(list)
+                for reading in readings:
+                    shares[kernels[reading.kind]].append(reading.values)
+                for kernel, values in shares.items():
+                    kernel.groups.launch(values, library, readings[0].ordinal, handle)
                 return [reading.results for reading in readings]
         return None
 
     def run(
-        self,
-        calls: Sequence[Call],
-        specialize: Callable[[Call], Specialization],
-        target: str,
-        stream: Any,
+        self, calls: Sequence[Call], specialize: Specialize, target: str, stream: Any
     ) -> list[Any]:
         _check_alike(calls[0].names, [call.arguments for call in calls])
         if self._kernels.options.tune:
             say_once("tune=True does not measure .grouped calls, so the cost model's choice stands")
+        served = self._serve(calls, specialize, target, stream)
+        shortcut = served[0].shortcut
+        if shortcut and all(each.shortcut is shortcut for each in served):
+            readings, key = _read(shortcut, [(x.values, x.keywords) for x in calls], stream)
+            if key:
+                pairs = zip(readings, served, strict=True)
+                self._chosen.put(key, {reading.kind: each.kernel for reading, each in pairs})
+        return [each.results for each in served]
+
+    def _serve(
+        self, calls: Sequence[Call], specialize: Specialize, target: str, stream: Any
+    ) -> list[_Served]:
         # An extent of 0 or 1 fits any stride order, so such a problem says little of the others.
         number, example = min(enumerate(calls), key=lambda pair: _ambiguity(pair[1]))
         try:
@@ -82,7 +104,8 @@ class Grouper:
         is_invariant = self._kernels.options.batch_invariant
         own = for_each_problem(specialize, calls) if general.split_axes or is_invariant else []
         if is_invariant and len(layers := _by_layer(own)) > 1:
-            parts = [self.run([calls[i] for i in at], specialize, target, stream) for at in layers]
+            lists = ([calls[index] for index in layer] for layer in layers)
+            parts = [self._serve(each, specialize, target, stream) for each in lists]
             found = dict(zip(itertools.chain(*layers), itertools.chain(*parts), strict=True))
             return [found[index] for index in range(len(calls))]
         problem = replace(general.problem, alignments=_weakest_alignments(general, members))
@@ -102,12 +125,10 @@ class Grouper:
         results = kernel.grouped(arguments, stream=stream)
 
         lesson = kernel.lesson(positions, spelled(example.values, example.keywords), None)
-        if self._shortcuts.learn(lesson, family_of(example, general)._replace(launches=False)):
-            problems = [(call.values, call.keywords) for call in calls]
-            if key := _read(self._shortcuts.recent[0], problems, stream)[1]:
-                self._chosen.put(key, kernel)
+        family = family_of(example, general)._replace(launches=False)
+        shortcut = self._shortcuts.learn(lesson, family)
         wrap = example.graph.returns_tuple and type(results[0]) is not tuple
-        return [(each,) for each in results] if wrap else results
+        return [_Served((each,) if wrap else each, kernel, shortcut) for each in results]
 
 
 def _read(

@@ -43,19 +43,19 @@ class Shortcuts:
         """To be tried in turn. Each takes `args`, `outs` and `stream`."""
         self._known: BoundedCache[_Shortcut] = BoundedCache(_MAX_SHORTCUTS)
 
-    def learn(self, lesson: Lesson, family: Family | None = None) -> bool:
-        """From now on, calls that would choose as this one did take a shortcut, if there is one."""
+    def learn(self, lesson: Lesson, family: Family | None = None) -> Callable[..., Any] | None:
+        """The shortcut, if any, that calls which would choose as this one did now take."""
         args, outs = lesson.args, lesson.outs
         passed = [*(args[at] for at in lesson.positions), *(outs or ())]
         tensors = [value for value in passed if hasattr(value, "data_ptr")]
         if not tensors:
-            return False
+            return None
         first = view_of(tensors[0])
         library = cast(TensorLibrary, first.library)
         if first.device is None or not hasattr(library, "plain_types"):
-            return False
+            return None
         if not {*map(type, passed)} <= {int, float, *library.plain_types}:
-            return False
+            return None
         kinds = tuple(getattr(value, "dtype", type(value)) for value in passed)
         others = tuple((type(x), x) for at, x in enumerate(args) if at not in lesson.positions)
         meant = family and family._replace(meaning=id(family.meaning))
@@ -66,7 +66,7 @@ class Shortcuts:
         shortcut.call(args, outs, None, lesson.launcher(first.device))
         rest = [call for call in self.recent if call is not shortcut.call]
         self.recent = (shortcut.call, *rest[: _MAX_RECENT - 1])
-        return True
+        return shortcut.call
 
 
 def _write(lesson: Lesson, library: TensorLibrary, family: Family | None) -> _Shortcut:

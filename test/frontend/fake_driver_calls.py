@@ -11,6 +11,7 @@ from support.traced import array
 import gemmc
 from gemmc.frontend import tuning, tuning_store
 from gemmc.frontend.jit import Jitted
+from gemmc.runtime.grouping import Groups
 
 X, W = array(40, 16), array(8, 16)
 PRODUCT = X.astype(np.float32) @ W.astype(np.float32).T
@@ -84,6 +85,21 @@ def test_a_warm_group_with_further_launches_takes_a_shortcut(monkeypatch):
         np.testing.assert_array_equal(first.values, PRODUCT[start:, 4:].max(axis=1))
         np.testing.assert_array_equal(second.values, PRODUCT[:5].max(axis=1))
     assert len(logged("launch")) == 6
+
+
+def test_a_warm_batch_invariant_group_gives_each_layer_its_own_kernel(monkeypatch):
+    f = gemmc.jit(lambda x, w: x @ w.T, target="sm_80", batch_invariant=True)
+    x, w = on_gpu(X), on_gpu(W)
+    used, launch = [], Groups.launch
+    monkeypatch.setattr(Groups, "launch", lambda *a: used.append(a[0]) or launch(*a))
+    f.grouped([(x[:3], w), (x[:20], w[:3]), (x[:4], w)])
+    monkeypatch.setattr(f, "_trace", None)
+    first, second, third = f.grouped([(x[9:], w[5:]), (x[:5], w), (x[7:9], w)])
+    np.testing.assert_array_equal(first.values, PRODUCT[9:, 5:])
+    np.testing.assert_array_equal(second.values, PRODUCT[:5])
+    np.testing.assert_array_equal(third.values, PRODUCT[7:9])
+    wide, narrow = used[:2]
+    assert wide is not narrow and used[2:] == [narrow, wide]
 
 
 def test_tuning_finds_the_fastest_leaves_the_arrays_and_is_remembered(
