@@ -29,13 +29,31 @@ def with_rows(
         shape = tuple(map(new_extent, labels, view.shape))
         return view._replace(shape=shape, strides=_strides_for(shape, view))
 
-    if not any(source.placement and M in source.placement.labels for source in binding.sources):
-        raise error_here("m= needs a product with rows, but its left operand is a vector")
+    _check_example(binding)
     changed = list(arguments)
     for position, _, placement in binding.sources:
         if placement and isinstance(view := arguments[position], ArrayView):
             changed[position] = resized(view, placement)
     return changed, None if outs is None else list(map(resized, outs, binding.results))
+
+
+def _check_example(binding: Binding) -> None:
+    along_rows = [
+        (parameter.name, placement.shape[placement.labels.index(M)])
+        for (_, _, placement), parameter in zip(
+            binding.sources, binding.signature.arguments, strict=True
+        )
+        if placement and M in placement.labels
+    ]
+    if not along_rows:
+        raise error_here("m= needs a product with rows, but its left operand is a vector")
+    names = list(dict.fromkeys(name for name, _ in along_rows))
+    if len(names) > 1 and along_rows[0][1] == 1:
+        listed = ", ".join(map(repr, names))
+        raise error_here(
+            f"with one row, the example does not show which of {listed} grow with the rows, or in "
+            "what stride order; m= needs an example of two rows or more, which may be empty arrays"
+        )
 
 
 def _strides_for(shape: tuple[int, ...], view: ArrayView) -> tuple[int, ...]:

@@ -137,6 +137,14 @@ def test_precompile_leaves_nothing_to_compile(compilations):
         f.precompile(X, W, BIAS, m=[-1])
 
 
+def test_precompile_refuses_one_row_where_it_leaves_a_choice(compilations):
+    gemmc.jit(linear).precompile(X[:1], W, BIAS, m=[1, 2])
+    np.testing.assert_array_equal(gemmc.jit(linear)(X[:2], W, BIAS), EXPECTED[:2])
+    assert not compilations
+    with pytest.raises(gemmc.Error, match=r"which of 'x', 'bias' grow .* two rows or more"):
+        gemmc.jit(linear).precompile(X[:1], W, BIAS[None], m=[1, 2])
+
+
 @pytest.mark.parametrize("leading", [(), (3,)])
 def test_a_sweep_of_rows_needs_at_most_twelve_kernels_and_precompile_has_them_all(
     monkeypatch, tmp_path, leading
