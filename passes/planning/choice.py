@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -11,13 +12,12 @@ import numpy as np
 
 from gemmc.dialect.config import Config, Preset
 from gemmc.dialect.targets import Target
-from gemmc.dialect.workload import Access, M, Sizes, Workload
+from gemmc.dialect.workload import M, N, Sizes, Workload
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.planning.cost import CostModel
+from gemmc.passes.planning.invariance import at_any_pitch, invariant_preset
 from gemmc.passes.planning.search import cost_model
 from gemmc.passes.planning.waves import Array
-from gemmc.runtime.dtypes import DTYPES
-from gemmc.runtime.errors import Error
 
 MAX_KERNELS = 12
 # The last M of each class. Tiles' heights divide them. Beyond these come the powers of two.
@@ -29,8 +29,6 @@ _SAMPLE = [m for m in _CLASSES if m % (1 << m.bit_length() - 4) == 0]
 _WEIGHTS = np.array([4 if m.bit_count() == 1 else 1 for m in _SAMPLE], np.float32)
 # Losses count to this power, so that no class falls far behind.
 _FAIRNESS = 8
-# Where `batch_invariant` needs one kernel for every M, it is chosen for these.
-_INVARIANT_ROWS = (16, 256, 4096)
 # The kernels for a layer are chosen among this many of the best for each class.
 _FINALISTS = 12
 
@@ -76,11 +74,9 @@ def best_candidate(
     batch_invariant: bool = False,
 ) -> Candidate:
     if batch_invariant:
-        workload, preset = _at_any_pitch(workload), _unsplit(preset)
+        workload = at_any_pitch(workload)
+        preset = invariant_preset(workload, replace(sizes, m=0, batch=1), target, preset, max_sms)
     model = cost_model(workload, sizes.k, target, preset, max_sms)
-    if batch_invariant and not _sums_alike(model):
-        cycles = model.estimate(replace(sizes, batch=1), _INVARIANT_ROWS).cycles
-        return _candidate(model, np.log(cycles).sum(axis=0).argmin())
     # A batch's other sizes tend to change with M, so choosing for every M would be wasted.
     if sizes.m > _CLASSES[-1] or (sizes.batch > 1 and workload.grouped_axis is None):
         return _candidate(model, model.estimate(sizes, [row_octave(sizes.m)]).cycles.argmin())
@@ -110,13 +106,13 @@ def ranked(
 def _for_every_class(model: CostModel, sizes: Sizes) -> Array:
     kernels = _layer_kernels(model, sizes)
     numbers, splits = np.divmod(kernels, len(model.splits))
-    cycles = model.narrowed(numbers).estimate(sizes, _CLASSES).cycles
+    cycles = model.narrowed(numbers).estimate(sizes, _typical_rows(model, _CLASSES)).cycles
     return kernels[cycles[:, np.arange(len(kernels)), splits].argmin(axis=1)]
 
 
 def _layer_kernels(model: CostModel, sizes: Sizes) -> Array:
     """Picks the kernel that helps most until there are enough, and then picks each anew."""
-    cycles = model.estimate(sizes, _SAMPLE).cycles.reshape(len(_SAMPLE), -1)
+    cycles = model.estimate(sizes, _typical_rows(model, _SAMPLE)).cycles.reshape(len(_SAMPLE), -1)
     count = min(_FINALISTS, cycles.shape[1])
     finalists = np.unique(cycles.argpartition(count - 1, axis=1)[:, :count])
     losses = np.minimum(cycles[:, finalists] / cycles.min(axis=1, keepdims=True), 100) ** _FAIRNESS
@@ -128,40 +124,15 @@ def _layer_kernels(model: CostModel, sizes: Sizes) -> Array:
     return finalists[chosen]
 
 
+def _typical_rows(model: CostModel, classes: Sequence[int]) -> list[int]:
+    """A few grouped rows bring a weight each, so the first class is judged by its middle."""
+    is_grouped = model.candidates[0].workload.grouped_axis in (M, N)
+    return [classes[0] // 2 if is_grouped else classes[0], *classes[1:]]
+
+
 def _candidate(model: CostModel, index: np.integer[Any]) -> Candidate:
     number, split = divmod(int(index), len(model.splits))
     candidate = model.candidates[number]
     if candidate.config.split_k == model.splits[split]:
         return candidate
     return replace(candidate, config=replace(candidate.config, split_k=model.splits[split]))
-
-
-@lru_cache(maxsize=64)
-def _sums_alike(model: CostModel) -> bool:
-    """Whether one instruction adds all of K in order, whatever the tile, and nothing else sums."""
-    first = model.candidates[0]
-    workload = first.workload
-    return (
-        not any(operand.scalings for operand in workload.operands)
-        and not any(reshape.kind == "reduce" for reshape in workload.reshapes)
-        and all(each.atom.name == first.atom.name for each in model.candidates)
-        and not any(each.recipe.promotes for each in model.candidates)
-    )
-
-
-def _at_any_pitch(workload: Workload) -> Workload:
-    """Where M is a pitch it decides the alignment, which then must not decide the config."""
-
-    def loosened(access: Access) -> Access:
-        is_pitched = access.contiguous_axis == M
-        return replace(access, align=DTYPES[access.dtype].bytes) if is_pitched else access
-
-    inputs, results = (tuple(map(loosened, each)) for each in (workload.inputs, workload.results))
-    return replace(workload, lhs=loosened(workload.lhs), inputs=inputs, results=results)
-
-
-def _unsplit(preset: Preset) -> Preset:
-    """Where K is cut depends on the number of tiles, and so on M."""
-    if (split := preset.get("split_k", 1)) != 1:
-        raise Error(f"batch_invariant sums each row in one order, so split_k is 1; got {split!r}")
-    return preset | {"split_k": 1}

@@ -34,7 +34,7 @@ _ALL_WARPS = list(itertools.product((8, 4, 2, 1, 16), (1, 2, 4, 8, 16)))
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, STREAM)
 _SHAPING = {"tile", "warps", "schedule"}
 # An epilogue is unrolled over a thread's elements, so a heavier one gets no more than these.
-_LIGHT_EPILOGUE, _FEW_ELEMENTS = 8, 128
+LIGHT_EPILOGUE, _FEW_ELEMENTS = 8, 128
 # More stages hide no more latency, with a producer warpgroup and without.
 _DEEPEST = {True: 12, False: 5}
 
@@ -230,7 +230,7 @@ def _is_promising(
     ):
         return False
     elements = tile[ROW] * tile[COLUMN] // (math.prod(warps) * WARP_SIZE)
-    is_short = elements <= _FEW_ELEMENTS or workload.epilogue_cost <= _LIGHT_EPILOGUE
+    is_short = elements <= _FEW_ELEMENTS or workload.epilogue_cost <= LIGHT_EPILOGUE
     down = math.gcd(fullest, rows // atom.m * atom.warps)
     return is_short and (warps[ROW], math.prod(warps)) == (down, fullest)
 

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gemmc.dialect.layouts import LINE_BYTES
 from gemmc.dialect.targets import Target
-from gemmc.dialect.workload import WHOLE, Access, M, N, Sizes, Workload
+from gemmc.dialect.workload import BATCH, WHOLE, Access, M, N, Sizes, Workload
 from gemmc.passes.planning.tile_cost import TileCost
-from gemmc.passes.planning.waves import Array, Tiling, ceildiv
+from gemmc.passes.planning.waves import Array, Tiling, ceildiv, occupied
 from gemmc.runtime.dtypes import DTYPES
 
 SECTOR_BYTES = 32
@@ -79,11 +80,13 @@ def _neighbours(tile: TileCost, tiling: Tiling, target: Target) -> tuple[Array, 
 
 def _tensor_bytes(workload: Workload, sizes: Sizes, m: Array) -> Array:
     total = np.zeros_like(m)
+    extents: dict[str, Any] = asdict(sizes) | {M: m}
+    if workload.grouped_axis in (M, N):
+        extents[BATCH] = sizes.batch * occupied(extents[workload.grouped_axis], sizes.batch)
     for access in (*workload.operands, *workload.inputs, *workload.results):
         size: Any = DTYPES[access.dtype].bits / 8
         for axis, block in zip(access.axes, access.blocks, strict=True):
-            extent = m if axis == M else getattr(sizes, axis)
-            size = size * (1 if block == WHOLE else extent / block)
+            size = size * (1 if block == WHOLE else extents[axis] / block)
         is_gated = access in workload.operands and workload.gate_axis in access.axes
         total += size * (workload.gates if is_gated and not workload.gate_is_split else 1)
     return total

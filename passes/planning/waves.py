@@ -52,12 +52,17 @@ def tiling_of(tile: TileCost, workload: Workload, sizes: Sizes, m: Array, sms: i
             return ceildiv(extent, size)
         # A group ends halfway through a tile, on average, and may start so too.
         spare = 1 if workload.straddles_groups else 0.5 - RESTING_GAIN * tile.may_rest
-        return np.maximum(extent / size / groups + spare, np.minimum(extent / groups, 1))
+        return np.maximum(extent / size / groups + spare, 1) * occupied(extent, groups)
 
     along_m, along_n = count(M, m, tile.m), count(N, sizes.n, tile.n)
     steps = ceildiv(sizes.k / groups + tile.k if axis == K else sizes.k, tile.k)
     tiles, clusters = np.ceil(groups * along_m * along_n), np.maximum(sms // tile.cluster, 1)
     return Tiling(*np.broadcast_arrays(along_m, along_n, tiles, steps, clusters))
+
+
+def occupied(extent: Any, groups: int) -> Array:
+    """The most groups that can have a row, as a share of all. An empty one costs nothing."""
+    return np.minimum(extent / groups, 1)
 
 
 def share_out(tile: TileCost, tiling: Tiling, ways: Array, sms: int) -> Waves:

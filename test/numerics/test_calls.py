@@ -151,6 +151,39 @@ def test_a_batch_invariant_row_has_the_same_bits_at_any_m_and_position(target, d
             assert_equal(function(x[first : first + rows], w), whole[first : first + rows], "f32")
 
 
+@both_paths
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_one_batch_invariant_row_hides_its_order_and_what_broadcasts(target, order):
+    def normalised(x, w, bias, factor):
+        y = x @ w.T
+        return y * gemmc.rsqrt((y * y).mean(-1, keepdims=True) + factor) + bias
+
+    draw = np.random.default_rng(0).standard_normal
+    x, w = (draw((rows, 512)).astype(np.float16) for rows in (16, 128))
+    others = w, draw((1, 128), np.float32), np.ones((1, 1), np.float32)
+    function = gemmc.jit(normalised, target=target, batch_invariant=True)
+    whole = function(np.asarray(x, order=order), *others)
+    rows = [function(x[row : row + 1], *others) for row in range(16)]
+    np.testing.assert_array_equal(np.concatenate(rows), whole)
+
+
+def test_the_fields_that_batch_invariant_leaves_free_change_no_bit():
+    def centred(x, w):
+        y = x @ w.T
+        return y - y.mean(-1, keepdims=True)
+
+    draw = np.random.default_rng(0).standard_normal
+    x, w = (draw((rows, 136)).astype(np.float16) for rows in (70, by_device(136, 4488)))
+    fixed = {"tile": (64, 16, 64), "schedule": "cooperative", "split_k": 1}
+    free = [
+        {"cluster": cluster, "stages": stages, "raster": stages - 1}
+        for stages, cluster in enumerate([(1, 1), (1, 2), (2, 1)], 2)
+    ]
+    first, *others = (gemmc.jit(centred, target="sm_90a", config=fixed | c)(x, w) for c in free)
+    for other in others:
+        np.testing.assert_array_equal(other, first)
+
+
 @pytest.mark.parametrize("rows", [1, 0])
 def test_a_preset_that_needs_alignment_takes_any_rows_of_an_aligned_matrix(rows):
     """The rows' length is odd and their pitch is not."""

@@ -15,6 +15,7 @@ from gemmc import Error
 from gemmc.dialect.config import FIELDS
 from gemmc.dialect.targets import MAX_THREAD_REGISTERS, REGISTERS_PER_SM, TARGETS, WARP_SIZE
 from gemmc.dialect.workload import (
+    BATCH,
     WHOLE,
     Access,
     Blocking,
@@ -186,3 +187,23 @@ def test_a_batch_invariant_config_ignores_the_alignment_that_m_gives():
         return plan(workload, Sizes(8), TARGETS["sm_90a"], {}, batch_invariant=True)
 
     assert config(16) == config(2)
+
+
+def ordering(config):
+    return config.atom, config.tile, config.warps, config.schedule, config.swap_ab, config.split_k
+
+
+@each_target
+def test_a_batch_invariant_plan_is_legal_for_any_workload(target):
+    rng = random.Random(target.name)
+    for workload in (random_workload(rng) for _ in range(3)):
+        assert_fits(best_candidate(workload, random_sizes(rng), target, {}, batch_invariant=True))
+
+
+@each_target
+def test_groups_without_rows_do_not_count_as_work(target):
+    weights = Access("bf16", (BATCH, N, K))
+    workload = replace(PLAIN, rhs=weights, grouped_axis=M)
+    config = plan(workload, Sizes(8, 512, 7168, batch=256), target, {})
+    items = 8 * 512 // config.tile[0 if config.swap_ab else 1] * config.split_k
+    assert items > target.sms / 3

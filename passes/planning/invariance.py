@@ -1,0 +1,110 @@
+"""Fixes the fields of a config that decide the order of a row's sum, for `batch_invariant`."""
+
+from __future__ import annotations
+
+import math
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+
+from gemmc.dialect.config import Preset
+from gemmc.dialect.grain import Grain
+from gemmc.dialect.targets import Target
+from gemmc.dialect.workload import BATCH, DEFAULT_ALIGN, Access, K, M, N, Sizes, Workload
+from gemmc.passes.planning.cost import CostModel
+from gemmc.passes.planning.search import LIGHT_EPILOGUE, cost_model
+from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.errors import Error
+
+_ORDERING_FIELDS = ("atom", "tile", "warps", "schedule", "swap_ab")
+# Where one tile must serve every M, it is chosen for these.
+_ROWS = (16, 256, 4096)
+
+
+def at_any_pitch(workload: Workload) -> Workload:
+    """Where M is a pitch it decides the alignment, which then must not decide the config."""
+
+    def loosened(access: Access) -> Access:
+        is_pitched = access.contiguous_axis == M
+        return replace(access, align=DTYPES[access.dtype].bytes) if is_pitched else access
+
+    inputs, results = (tuple(map(loosened, each)) for each in (workload.inputs, workload.results))
+    return replace(workload, lhs=loosened(workload.lhs), inputs=inputs, results=results)
+
+
+def invariant_preset(
+    workload: Workload, layer: Sizes, target: Target, preset: Preset, max_sms: int | None
+) -> Preset:
+    """`preset`, and what else must stay the same whatever the number of rows."""
+    # Where K is cut depends on the number of tiles, and so on M.
+    if (split := preset.get("split_k", 1)) != 1:
+        raise Error(f"batch_invariant sums each row in one order, so split_k is 1; got {split!r}")
+    preset = preset | {"split_k": 1}
+
+    def model_of(each: Workload, fields: Preset) -> CostModel:
+        return cost_model(each, layer.k, target, fields, max_sms)
+
+    own = model_of(workload, preset)
+    # A preset may be legal only for the layout at hand.
+    common = own
+    with suppress(Error):
+        common = model_of(_as_one_row_shows(workload, layer), preset)
+    if (atom := _sole_atom(own)) and atom == _sole_atom(common):
+        return preset
+    for model in (common, own):
+        for number in _ranking(model, layer):
+            config = model.candidates[number].config
+            fields = preset | {field: getattr(config, field) for field in _ORDERING_FIELDS}
+            with suppress(Error):
+                model_of(workload, fields)
+                return fields
+    raise AssertionError("a workload's own candidates are legal")
+
+
+def _as_one_row_shows(workload: Workload, layer: Sizes) -> Workload:
+    """Without what a single row cannot show, and so may differ between two calls.
+
+    A (1, N) input may be a bias or a residual, and one row lies in either stride order.
+    """
+
+    def dense(access: Access) -> Access:
+        if M not in access.axes:
+            return access
+        axes = tuple(axis for axis in (BATCH, M, N, K) if axis in access.axes)
+        blocks = tuple(map(access.block_along, axes))
+        length = 1 if axes[-1] == M else Grain(blocks[-1]).count(getattr(layer, axes[-1]))
+        align = math.gcd(DEFAULT_ALIGN, math.ceil(length * DTYPES[access.dtype].bits / 8))
+        return replace(access, axes=axes, blocks=blocks, align=align)
+
+    def unbatched(access: Access) -> Access:
+        start = int(access.axes[:1] == (BATCH,) and workload.grouped_axis is None)
+        return replace(access, axes=access.axes[start:], blocks=access.blocks[start:])
+
+    return replace(
+        workload,
+        lhs=dense(unbatched(workload.lhs)),
+        rhs=unbatched(workload.rhs),
+        inputs=(),
+        results=tuple(dense(unbatched(result)) for result in workload.results),
+        epilogue_cost=LIGHT_EPILOGUE + 1,
+    )
+
+
+@lru_cache(maxsize=64)
+def _sole_atom(model: CostModel) -> str | None:
+    """The instruction, if one adds all of K in order whatever the tile, and nothing else sums."""
+    workload = model.candidates[0].workload
+    names = {each.atom.name for each in model.candidates}
+    sums_otherwise = (
+        any(operand.scalings for operand in workload.operands)
+        or any(reshape.kind == "reduce" for reshape in workload.reshapes)
+        or any(each.recipe.promotes for each in model.candidates)
+    )
+    return None if sums_otherwise or len(names) > 1 else names.pop()
+
+
+def _ranking(model: CostModel, layer: Sizes) -> list[int]:
+    cycles = model.estimate(layer, _ROWS).cycles
+    return list(np.log(cycles).sum(axis=0).ravel().argsort(kind="stable"))
