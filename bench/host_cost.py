@@ -8,12 +8,12 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 
 import gemmc
+from gemmc.passes.planning import row_class
 
 Product = Callable[[Any, Any], Any]
 
@@ -60,7 +60,7 @@ def report(rounds: int, device: str) -> None:
         part = memory[offset:]
         return part[: m * K].view(m, K), part[: N * K].view(N, K).T
 
-    _warm_up([operands(2**power, 0) for power in range(MOST_ROWS.bit_length())])
+    _warm_up([operands(m, 0) for m in sorted({1, *map(row_class, range(1, MOST_ROWS + 1))})])
     new_rows = random.Random(0).sample(range(1, MOST_ROWS + 1), rounds * CALLS)
     cases = [
         Case("seen, M = 512", itertools.repeat(operands(512, 0))),
@@ -70,10 +70,9 @@ def report(rounds: int, device: str) -> None:
         Case("new M and addresses", map(operands, new_rows, offsets)),
     ]
     print(f"{'arguments':<28}{'gemmc':>8}{'PyTorch':>9}{'ratio':>7}{'to its first':>14}")
-    first = None
-    for case in cases:
-        ours, peer = _median_microseconds(case, rounds)
-        first = first or peer
+    medians = _median_microseconds(cases, rounds)
+    first = medians[0][1]
+    for case, (ours, peer) in zip(cases, medians, strict=True):
         print(
             f"{case.name:<28}{ours:>8.1f}{peer:>9.1f}{ours / peer:>7.2f}{ours / first:>14.2f}",
             flush=True,
@@ -81,7 +80,7 @@ def report(rounds: int, device: str) -> None:
 
 
 def _warm_up(examples: Sequence[tuple[Any, Any]]) -> None:
-    """Loads every kernel, as a server would have, and checks the first call and a warm one."""
+    """Meets every class of M, as a server soon has, and checks the first call and a warm one."""
     product.precompile(*examples[-1], m=range(1, MOST_ROWS + 1))
     for a, b in [*examples, *examples]:
         expected = theirs(a, b).float()
@@ -90,24 +89,23 @@ def _warm_up(examples: Sequence[tuple[Any, Any]]) -> None:
             raise SystemExit(f"error: our product of {len(a)} rows is off by {error:.2g}")
 
 
-def _median_microseconds(case: Case, rounds: int) -> tuple[float, float]:
-    times: dict[Product, list[float]] = {product: [], theirs: []}
-    order = list(times)
-    place: AbstractContextManager[Any] = (
-        torch.cuda.stream(torch.cuda.Stream()) if case.on_side_stream else nullcontext()
-    )
+def _median_microseconds(cases: Sequence[Case], rounds: int) -> list[tuple[float, float]]:
+    """Ours and PyTorch's. A host's speed drifts, so every round takes each case in turn."""
+    times: list[dict[Product, list[float]]] = [{product: [], theirs: []} for _ in cases]
+    order, side_stream = list(times[0]), torch.cuda.Stream()
     torch.cuda.synchronize()
-    with place:
-        for _ in range(rounds):
+    for _ in range(rounds):
+        for case, found in zip(cases, times, strict=True):
             batch = list(itertools.islice(case.operands, CALLS))
-            for function in order:
-                start = time.perf_counter()
-                for a, b in batch:
-                    function(a, b)
-                times[function].append((time.perf_counter() - start) / CALLS * 1e6)
-                torch.cuda.synchronize()
-            order.reverse()
-    return statistics.median(times[product]), statistics.median(times[theirs])
+            with torch.cuda.stream(side_stream if case.on_side_stream else None):
+                for function in order:
+                    start = time.perf_counter()
+                    for a, b in batch:
+                        function(a, b)
+                    found[function].append((time.perf_counter() - start) / CALLS * 1e6)
+                    torch.cuda.synchronize()
+        order.reverse()
+    return [(statistics.median(each[product]), statistics.median(each[theirs])) for each in times]
 
 
 if __name__ == "__main__":

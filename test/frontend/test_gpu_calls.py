@@ -7,6 +7,7 @@ import pytest
 import gemmc
 from gemmc.frontend import tuning, tuning_store
 from gemmc.frontend.jit import Jitted
+from gemmc.passes.planning import row_class
 
 torch = pytest.importorskip("torch")
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cuda_build_of_pytorch")]
@@ -27,7 +28,9 @@ def expected(x, w, c, alpha):
 
 def test_warm_calls_at_new_rows_and_addresses(monkeypatch):
     f, w = gemmc.jit(add), numbers(256, 512)
-    calls = [(numbers(m, 512), w, numbers(m, 256).float(), m / 4) for m in (100, 128, 97, 111, 100)]
+    rows = [m for m in range(2, 256) if row_class(m) == row_class(100)]
+    rows = [100, rows[-1], rows[0], rows[-2], 100]
+    calls = [(numbers(m, 512), w, numbers(m, 256).float(), m / 4) for m in rows]
     for args in calls[:1]:
         f(*args)
         f(*args, out=torch.empty_like(args[2]))
