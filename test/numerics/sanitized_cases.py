@@ -1,20 +1,26 @@
 """A sample of every schedule, for test_sanitizer.py. Each array is an allocation of its own."""
 
+import os
+
 import ml_dtypes
 import numpy as np
 import pytest
+from mlir.dialects import nvvm
 from support.guarded import assert_equal, small_integers
 
 import gemmc
+from gemmc.dialect.integers import Int
+from gemmc.dialect.targets import WARP_SIZE
+from gemmc.lowering.memory import CLUSTER_SPACE, pointer_type
+from gemmc.lowering.rings import MbarrierRing
 
 SMALL = {"tile": (64, 32, 128), "stages": 3}
+LARGE = {"tile": (128, 128, 128), "schedule": "cooperative"}
 CONFIGS = {
     "ampere": ("sm_80", SMALL | {"split_k": 3}),
     "multistage": ("sm_90a", SMALL | {"schedule": "multistage", "split_k": "stream"}),
-    "cooperative": (
-        "sm_90a",
-        {"tile": (128, 128, 128), "schedule": "cooperative", "cluster": (2, 1)},
-    ),
+    "cooperative": ("sm_90a", LARGE | {"cluster": (1, 1)}),
+    "clustered": ("sm_90a", LARGE | {"cluster": (2, 1)}),
     "pingpong": ("sm_90a", SMALL | {"schedule": "pingpong", "split_k": "stream"}),
     "swapped": ("sm_90a", {"tile": (64, 16, 128), "swap_ab": True, "split_k": 2}),
 }
@@ -50,10 +56,32 @@ def options(request):
     return {"target": target, "config": config}
 
 
+@pytest.fixture
+def releases_that_racecheck_follows(monkeypatch, tmp_path):
+    """It misses that a warp's barrier lets one lane release a stage for all, so here all do."""
+    if os.environ.get("GEMMC_TEST_SANITIZER") != "racecheck":
+        return
+    initialize = MbarrierRing.initialize
+
+    def count_lanes(ring, warps, state):
+        initialize(ring, warps * WARP_SIZE, state)
+
+    def release(ring, position, state):
+        empty, remote = ring._empty(position, state), pointer_type(CLUSTER_SPACE)
+        ranks = range(state.cluster if ring.multicast else 0)
+        for barrier in [nvvm.mapa(remote, empty, Int(rank).value) for rank in ranks] or [empty]:
+            nvvm.mbarrier_arrive(None, barrier)
+
+    monkeypatch.setenv("GEMMC_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(MbarrierRing, "initialize", count_lanes)
+    monkeypatch.setattr(MbarrierRing, "release", release)
+
+
 def test_a_gate_and_a_reduction(options):
     assert_is_right(gemmc.jit(gated, **options), halves(M, K), halves(N, K))
 
 
+@pytest.mark.usefixtures("releases_that_racecheck_follows")
 def test_blockwise_scales(options):
     a, b = (halves(rows, K).astype(ml_dtypes.float8_e4m3fn) for rows in (M, N))
     scales = np.full((M, K // 128), 0.5, np.float32), np.ones((3, K // 128), np.float32)

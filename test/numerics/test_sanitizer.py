@@ -13,11 +13,12 @@ CASES = Path(__file__).with_name("sanitized_cases.py")
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("schedule", [*SCHEDULES, "ampere", "swapped"])
+@pytest.mark.parametrize("schedule", [*SCHEDULES, "ampere", "clustered", "swapped"])
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
-def test_compute_sanitizer_finds_nothing(tool, schedule):
+def test_compute_sanitizer_finds_nothing(tool, schedule, monkeypatch):
     if not (sanitizer := shutil.which("compute-sanitizer")):
         pytest.skip("compute-sanitizer is not on the path")
+    monkeypatch.setenv("GEMMC_TEST_SANITIZER", tool)
     # Otherwise each probe that cuda-python makes for a newer driver symbol is an error.
     command = [sanitizer, f"--tool={tool}", "--report-api-errors=no", "--error-exitcode=9"]
     command += [sys.executable, "-m", "pytest", "-q", "--gpu", "-k", schedule, CASES]

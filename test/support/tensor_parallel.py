@@ -1,7 +1,6 @@
 """A column-parallel and a row-parallel layer on two processes. It takes the path of a new file."""
 
 import copy
-import os
 import sys
 
 import torch
@@ -40,7 +39,5 @@ def check(rank, meeting_place):
 
 
 if __name__ == "__main__":
-    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    os.environ["GEMMC_DEVICE"] = "simulator"
     # Forked, the ranks share one import of PyTorch.
     torch.multiprocessing.start_processes(check, (sys.argv[1],), RANKS, start_method="fork")
