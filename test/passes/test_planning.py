@@ -189,10 +189,6 @@ def test_a_batch_invariant_config_ignores_the_alignment_that_m_gives():
     assert config(16) == config(2)
 
 
-def ordering(config):
-    return config.atom, config.tile, config.warps, config.schedule, config.swap_ab, config.split_k
-
-
 @each_target
 def test_a_batch_invariant_plan_is_legal_for_any_workload(target):
     rng = random.Random(target.name)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import tiny_kernels
+from support import fake_libcuda, tiny_kernels
 from support.c_programs import library
 from support.tools import EXAMPLE
 
@@ -82,11 +82,11 @@ def link_fake_driver(folder):
 
     names = [name.decode() for name in fake.functions]
     source = "static void *(*lookup)(const char *); void connect_to(void *f) { lookup = f; }"
-    source += "".join(fake.FORWARDER.replace("NAME", name) for name in names)
+    source += "".join(fake_libcuda.FORWARDER.replace("NAME", name) for name in names)
     aliases = (f'int {name}_v2() __attribute__((alias("{name}")));\n' for name in names)
     command = ["cc", "-w", "-shared", "-fPIC", "-xc", "-", "-o", folder / "driver.so"]
     subprocess.run(command, input=source + "".join(aliases), text=True, check=True)
-    ctypes.CDLL(str(folder / "driver.so"), ctypes.RTLD_GLOBAL).connect_to(fake.lookup)
+    ctypes.CDLL(str(folder / "driver.so"), ctypes.RTLD_GLOBAL).connect_to(fake_libcuda.lookup)
 
 
 @pytest.fixture(scope="module")

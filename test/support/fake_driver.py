@@ -9,35 +9,16 @@ import ctypes
 import functools
 import itertools
 import re
-import subprocess
-import tempfile
 import threading
 import traceback
 from ctypes import c_char_p, c_int, c_size_t, c_uint, c_uint64
 from ctypes import c_void_p as pointer
 from typing import NamedTuple
 
+from support.fake_libcuda import functions, install
+
 from gemmc import simulator
 from gemmc.runtime.arrays.numpy_arrays import aligned_bytes
-from gemmc.runtime.devices.raw_driver import RawDriver
-
-# The bindings find every function through this one.
-SHIM = """
-void *(*lookup)(const char *);
-int cuGetProcAddress_v2(const char *name, void **found, int v, unsigned long f, int *status) {
-    *found = lookup(name);
-    if (status) *status = !*found;
-    return 0;
-}
-"""
-# Others are found by name. Every argument fits a register or a stack slot, and none has over 12.
-FORWARDER = """
-int NAME(long a, long b, long c, long d, long e, long f,
-         long g, long h, long i, long j, long k, long l) {
-    return ((int (*)(long, long, long, long, long, long, long, long, long, long, long, long))
-        lookup("NAME"))(a, b, c, d, e, f, g, h, i, j, k, l);
-}
-"""
 
 INVALID_VALUE, INVALID_IMAGE, INVALID_CONTEXT, INVALID_PTX, ILLEGAL_ADDRESS = 1, 200, 201, 218, 700
 CAPTURE_UNSUPPORTED, UNKNOWN = 900, 999
@@ -69,7 +50,6 @@ class Thread(threading.local):
         self.capture_mode = 0
 
 
-functions = {}
 thread = Thread()
 memory = simulator.Memory()
 allocations = {}
@@ -454,20 +434,6 @@ def cuMemcpy2DAsync(request, stream):
 def cuMemsetD8Async(device, value, size, stream):
     log.append(("memset", stream or 0))
     ctypes.memset(host_address(device, size), value, size)
-
-
-@ctypes.CFUNCTYPE(pointer, c_char_p)
-def lookup(name):
-    return ctypes.cast(functions[name], pointer).value if name in functions else None
-
-
-def install():
-    with tempfile.TemporaryDirectory() as folder:
-        path = f"{folder}/libcuda.so.1"
-        command = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-xc", "-", "-o", path]
-        source = SHIM + "".join(FORWARDER.replace("NAME", name) for name in RawDriver._fields)
-        subprocess.run(command, input=source, text=True, check=True)
-        pointer.in_dll(ctypes.CDLL(path), "lookup").value = ctypes.cast(lookup, pointer).value
 
 
 install()
