@@ -52,7 +52,7 @@ def _check_example(binding: Binding) -> None:
         listed = ", ".join(map(repr, names))
         raise error_here(
             f"with one row, the example does not show which of {listed} grow with the rows, or in "
-            "what stride order; m= needs an example of two rows or more, which may be empty arrays"
+            "what stride order; m= needs an example of two rows or more, which needs no data"
         )
 
 
