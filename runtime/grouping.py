@@ -117,7 +117,7 @@ class Groups:
         return [[next(results) for _ in member.plan.allocations] for member in members]
 
     def _run(self, members: Sequence[Member], stream: int | None) -> list[list[Any]]:
-        device = device_for(member.views[0] for member in members)
+        device = device_for((member.views[0] for member in members), stream)
         first = members[0].views[0]
 
         def values_of(placed: Sequence[Placed]) -> list[tuple[Any, ...]]:
@@ -151,8 +151,8 @@ class Groups:
         stream: int | None,
     ) -> None:
         """For problems that have passed the signature, and whose results are allocated."""
-        gpu = open_gpu(ordinal)
         handle = library.current_stream(ordinal) if stream is None else stream
+        gpu = open_gpu(ordinal, handle)
         # Freed on return. The allocator reuses them only later on the same stream, or graph.
         owners = []
 

@@ -13,7 +13,6 @@ from gemmc.runtime.arrays import ArrayView
 from gemmc.runtime.arrays.handover import run_in_order
 from gemmc.runtime.description import Program
 from gemmc.runtime.devices import device_for, gpu_of, stream_handle
-from gemmc.runtime.devices.gpu import Gpu
 from gemmc.runtime.eager import eager
 from gemmc.runtime.errors import Error
 from gemmc.runtime.launcher import Launcher
@@ -147,11 +146,11 @@ class Kernel:
     ) -> list[Any]:
         if (ordinal := views[0].device) is None:
             return self._run_on_host_arrays(plan, views, numbers, stream)
-        return self._run_on_device_arrays(gpu_of(ordinal), plan, views, numbers, stream)
+        return self._run_on_device_arrays(ordinal, plan, views, numbers, stream)
 
     def _run_on_device_arrays(
         self,
-        gpu: Gpu,
+        ordinal: int,
         plan: Plan,
         views: Sequence[ArrayView],
         numbers: Sequence[int | float],
@@ -159,8 +158,10 @@ class Kernel:
     ) -> list[Any]:
         self._planner.check_aliasing(views)
         library = views[0].library
+        handle = library.current_stream(ordinal) if stream is None else stream
+        gpu = gpu_of(ordinal, handle)
         results, addresses = placing.on_device(plan, views, stream)
-        launcher = self._launcher(gpu.ordinal)
+        launcher = self._launcher(ordinal)
         if launcher.run((*numbers, *addresses, *plan.geometry.values()), library, stream):
             return results
 
@@ -168,8 +169,7 @@ class Kernel:
         variant = choose(self._variants, values, gpu)
         workspace = 0
         if size := variant.workspace_bytes(values, gpu):
-            _owner, workspace = library.empty("u8", (size,), (1,), gpu.ordinal, stream)
-        handle = library.current_stream(gpu.ordinal) if stream is None else stream
+            _owner, workspace = library.empty("u8", (size,), (1,), ordinal, stream)
         with gpu.current():
             counters = gpu.counters.address(handle) if variant.needs_counters else 0
             gpu.launch(variant.bind(values, gpu, workspace, counters), handle)
@@ -177,7 +177,7 @@ class Kernel:
 
     def _launcher(self, ordinal: int) -> Launcher:
         if ordinal not in self._launchers:
-            self._launchers[ordinal] = Launcher(self._variants, self._planner, gpu_of(ordinal))
+            self._launchers[ordinal] = Launcher(self._variants, self._planner, ordinal)
         return self._launchers[ordinal]
 
     def _run_on_host_arrays(
@@ -188,7 +188,7 @@ class Kernel:
         stream: int | None,
     ) -> list[Any]:
         self._planner.check_aliasing(views)
-        device = device_for(views)
+        device = device_for(views, stream)
         with device.host_call(plan.work, stream) as call:
             count = len(self.program.signature.results)
             results, addresses = placing.from_host(plan, views, call, count)

@@ -14,7 +14,7 @@ from typing import Any
 from gemmc.runtime.arrays import ArrayLibrary
 from gemmc.runtime.description import Expression, Launch, Scalar, TensorMap
 from gemmc.runtime.devices.frames import Frame, FrameLayout
-from gemmc.runtime.devices.gpu import Gpu
+from gemmc.runtime.devices.gpu import Gpu, open_gpu
 from gemmc.runtime.devices.raw_driver import raw_driver, raw_failure
 from gemmc.runtime.expressions import function_of, python_source
 from gemmc.runtime.planning import MAX_ELEMENTS, Planner
@@ -26,30 +26,30 @@ _PLACES = ("stream", "workspace", "counters")
 
 
 class Launcher:
-    """One kernel on one GPU. Threads may share it."""
+    """One kernel on one GPU, in any of its contexts. Threads may share it."""
 
-    def __init__(self, variants: Sequence[CompiledVariant], planner: Planner, gpu: Gpu) -> None:
-        self.ordinal = gpu.ordinal
-        self._gpu = gpu
-        self._packers = [
-            _Packer(variant, planner.value_names, gpu)
-            for variant in variants
-            if gpu.refusal(variant.variant) is None
-        ]
+    def __init__(self, variants: Sequence[CompiledVariant], planner: Planner, ordinal: int) -> None:
+        self.ordinal = ordinal
+        self._variants = variants
+        self._names = planner.value_names
+        self._packers: dict[Gpu, list[_Packer]] = {}
         self._number_count = planner.number_count if planner.float_names else 0
         self._number_bytes = struct.Struct(f"{self._number_count}d").pack
-        self._get_context, self._launch, *_ = raw_driver()
+        self._get_context = raw_driver().cuCtxGetCurrent
+        self._launch = raw_driver().cuLaunchKernelEx
         # For each call that was seen: its packer, its workspace's size, and a frame's bytes with
         # the stream and the scratch addresses that they hold.
         self._packed: dict[Hashable, tuple[_Packer, int, tuple[int, int, int] | None, bytes]] = {}
 
     def run(self, values: tuple[Any, ...], library: ArrayLibrary, stream: int | None) -> bool:
         """`values` follow the planner's `value_names`. False if the call is not a usual one."""
-        key: Hashable = values
+        handle = library.current_stream(self.ordinal) if stream is None else stream
+        gpu = open_gpu(self.ordinal, handle)
+        key: Hashable = gpu, values
         if self._number_count:
             # As numbers, 0.0 and -0.0 would be one key.
-            key = values, self._number_bytes(*values[: self._number_count])
-        packed = self._packed.get(key) or self._choose(values)
+            key = gpu, values, self._number_bytes(*values[: self._number_count])
+        packed = self._packed.get(key) or self._choose(values, gpu)
         if packed is None:
             return False
         packer, size, old_places, image = packed
@@ -57,12 +57,10 @@ class Launcher:
             frame = packer.frames.pop()
         except IndexError:
             frame = Frame(packer.layout)
-        gpu = self._gpu
         try:
             if self._get_context(frame.context_pointer) or frame.context.value != gpu.context:
                 with gpu.current():
                     return self.run(values, library, stream)
-            handle = library.current_stream(self.ordinal) if stream is None else stream
             workspace = 0
             if size:
                 # Freed on return. The allocator reuses it only later on the same stream, or graph.
@@ -83,9 +81,12 @@ class Launcher:
         finally:
             packer.frames.append(frame)
 
-    def _choose(self, values: tuple[Any, ...]) -> tuple[_Packer, int, None, bytes] | None:
+    def _choose(self, values: tuple[Any, ...], gpu: Gpu) -> tuple[_Packer, int, None, bytes] | None:
+        if gpu not in self._packers:
+            usable = (each for each in self._variants if gpu.refusal(each.variant) is None)
+            self._packers[gpu] = [_Packer(each, self._names, gpu) for each in usable]
         try:
-            for packer in self._packers:
+            for packer in self._packers[gpu]:
                 if packer.accepts(*values):
                     size = packer.workspace_bytes(*values)
                     is_usual = packer.is_packable and 0 <= size <= MAX_ELEMENTS

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import cupy
@@ -13,6 +13,7 @@ import numpy as np
 
 from gemmc.runtime.arrays.numpy_arrays import element_strides
 from gemmc.runtime.arrays.view import ArrayView
+from gemmc.runtime.devices.contexts import context_kept
 from gemmc.runtime.dtypes import DTYPES, dtype_of
 
 
@@ -46,7 +47,7 @@ class CuPyArrays:
             return _array(memory, dtype, shape, strides), 0 if 0 in shape else memory.ptr
 
     def restrided(self, view: ArrayView) -> Any:
-        with view.owner.device:
+        with _on(view.owner.device.id):
             return _array(view.owner.data, view.dtype, view.shape, view.strides)
 
     def assign(self, target: Any, source: Any, stream: int | None) -> None:
@@ -54,10 +55,11 @@ class CuPyArrays:
             _bits(target)[...] = _bits(source)
 
     def to_numpy(self, array: Any) -> np.ndarray[Any, Any]:
-        return np.asarray(_bits(array).get().view(array.dtype))
+        with context_kept():
+            return np.asarray(_bits(array).get().view(array.dtype))
 
     def from_numpy(self, values: np.ndarray[Any, Any], device: int | None) -> Any:
-        with cupy.cuda.Device(device):
+        with _on(device):
             return cupy.asarray(_bits(values)).view(values.dtype)
 
 
@@ -71,9 +73,14 @@ def _bits(array: Any) -> Any:
     return array.view(f"u{array.itemsize}")
 
 
+def _on(device: int | None) -> AbstractContextManager[Any]:
+    """Selecting even the current device would replace the caller's context by the primary one."""
+    return nullcontext() if device == cupy.cuda.runtime.getDevice() else cupy.cuda.Device(device)
+
+
 @contextmanager
 def _working_on(device: int | None, stream: int | None) -> Iterator[None]:
-    with cupy.cuda.Device(device):
+    with _on(device):
         current = cupy.cuda.get_current_stream()
         with current if stream in (None, current.ptr) else _stream_of(stream):
             yield

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import math
 from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
+from gemmc.runtime.arrays.events import producing_for
 from gemmc.runtime.arrays.memory import elements
 from gemmc.runtime.arrays.view import ArrayLibrary, ArrayView
+from gemmc.runtime.devices.streams import LEGACY_STREAM, PER_THREAD_STREAM
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
 
@@ -70,15 +73,17 @@ def take(array: Any, library: ArrayLibrary, stream: int = 0) -> Import:
     """Of a device array, the producer orders its pending work before `stream`."""
     name = type(array).__name__
     try:
-        place, _ = array.__dlpack_device__()
+        place, ordinal = array.__dlpack_device__()
         if place not in (CPU, CUDA, _PINNED, _MANAGED):
             raise Error(f"the {name} is on DLPack's device type {place}, not CUDA or the CPU")
-        # DLPack calls the default stream 1.
-        ordering = {} if place in (CPU, _PINNED) else {"stream": stream or 1}
-        try:
-            capsule = array.__dlpack__(**ordering, max_version=VERSION, copy=False)
-        except TypeError:  # The producer predates version 1.
-            capsule = array.__dlpack__(**ordering)
+        # Not every producer takes the per-thread stream, which waits for the legacy one anyway.
+        stream = stream if stream > PER_THREAD_STREAM else LEGACY_STREAM
+        ordering = {} if place in (CPU, _PINNED) else {"stream": stream}
+        with producing_for(ordinal, stream) if ordering else contextlib.nullcontext():
+            try:
+                capsule = array.__dlpack__(**ordering, max_version=VERSION, copy=False)
+            except TypeError:  # The producer predates version 1.
+                capsule = array.__dlpack__(**ordering)
     except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
         raise Error(f"the {name} gives no DLPack tensor: {error}") from None
     tensor, flags = _open(capsule)

@@ -5,19 +5,19 @@ from __future__ import annotations
 import copy
 import math
 import sys
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from gemmc.runtime.arrays import device_copies, dlpack
-from gemmc.runtime.arrays.events import Event, free_on
+from gemmc.runtime.arrays.events import Event, free_with
 from gemmc.runtime.arrays.layout import dense_strides
 from gemmc.runtime.arrays.memory import elements
 from gemmc.runtime.arrays.numpy_arrays import aligned_bytes
 from gemmc.runtime.arrays.view import ArrayView
 from gemmc.runtime.devices import gpu_of
+from gemmc.runtime.devices.contexts import context_kept
 from gemmc.runtime.devices.driver import call
 from gemmc.runtime.dtypes import DTYPES, dtype_of
 
@@ -38,7 +38,10 @@ class DLPackArray:
     def adopted(self, ready: Event | None) -> Any:
         """The library's own array in the same memory, which holds its values after `ready`."""
         self._ready = ready
-        return self._library.adopt(self)
+        if self._view.device is None:
+            return self._library.adopt(self)
+        with context_kept():
+            return self._library.adopt(self)
 
     def __repr__(self) -> str:
         return f"<gemmc array {self._view.dtype}{list(self.shape)}>"
@@ -134,15 +137,15 @@ class DLPackArrays:
 
     def _allocate(self, size: int, device: int, stream: int) -> tuple[object, int]:
         """Freeing this waits for the GPU, so it is safe whichever stream a consumer used."""
-        gpu, memory = gpu_of(device), _Memory()
-        with gpu.current():
+        memory = _Memory()
+        with gpu_of(device, stream).current():
             address = int(call("cuMemAlloc", size))
-        weakref.finalize(memory, free_on, gpu, "cuMemFree", address).atexit = False
+        free_with(memory, device, "cuMemFree", address)
         return memory, address
 
     def restrided(self, view: ArrayView) -> DLPackArray:
         imported = self.take(view.owner, 0)
-        ready = None if view.device is None else Event(gpu_of(view.device), 0)
+        ready = None if view.device is None else Event(view.device, 0)
         return DLPackArray(
             view._replace(address=imported.view.address, owner=imported), self, ready
         )
@@ -154,7 +157,7 @@ class DLPackArrays:
         if to.device is None:
             elements(to)[...] = elements(start)
             return
-        with gpu_of(to.device).current():
+        with gpu_of(to.device, stream).current():
             device_copies.copy(to, start, stream or 0)
             call("cuStreamSynchronize", stream or 0)
 
@@ -179,7 +182,7 @@ class DLPackArrays:
         if values.size:
             with gpu_of(device).current():
                 call("cuMemcpyHtoD", address, values.ctypes.data, values.nbytes)
-        return array.adopted(Event(gpu_of(device), 0))
+        return array.adopted(Event(device, 0))
 
     def _like(self, values: np.ndarray[Any, Any], device: int | None) -> tuple[DLPackArray, int]:
         strides = dense_strides(values.shape, ())

@@ -12,7 +12,6 @@ from typing import Any
 from gemmc.runtime.arrays.dlpack_arrays import DLPackArray, DLPackArrays
 from gemmc.runtime.arrays.events import Event
 from gemmc.runtime.arrays.view import ArrayView
-from gemmc.runtime.devices import gpu_of
 
 # Launches on the views that it is given, and returns the results that it allocated.
 Run = Callable[[Sequence[ArrayView]], list[Any]]
@@ -34,11 +33,11 @@ def run_in_order(run: Run, views: Sequence[ArrayView], stream: int | None) -> li
 
     # Whoever passes stream= orders it among the current streams, as in those libraries.
     known = () if stream is not None else libraries.difference(foreign)
-    gpu, others = gpu_of(device), {library.current_stream(device) for library in known} - {own}
+    others = {library.current_stream(device) for library in known} - {own}
     for other in others:
-        Event(gpu, other).precede(own)
+        Event(device, other).precede(own)
     results = run(views)
-    done = Event(gpu, own)
+    done = Event(device, own)
     for other in others:
         done.precede(other)
     if stream is None and any(library.is_mutable for library in foreign):

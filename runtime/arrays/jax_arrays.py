@@ -8,6 +8,7 @@ import jax
 
 from gemmc.runtime.arrays import dlpack
 from gemmc.runtime.arrays.dlpack_arrays import DLPackArray, DLPackArrays
+from gemmc.runtime.devices.contexts import context_kept
 from gemmc.runtime.errors import Error
 
 
@@ -27,8 +28,9 @@ class JaxArrays(DLPackArrays):
 
     def _allocate(self, size: int, device: int, stream: int) -> tuple[object, int]:
         place = next(x for x in jax.local_devices(backend="cuda") if x.local_hardware_id == device)
-        with jax.ensure_compile_time_eval():
-            block = self.take(jax.numpy.empty(size, "uint8", device=place), stream)
+        with context_kept(), jax.ensure_compile_time_eval():
+            array = jax.numpy.empty(size, "uint8", device=place)
+        block = self.take(array, stream)
         return block, block.view.address
 
 

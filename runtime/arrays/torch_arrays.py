@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from gemmc.runtime.arrays.view import ArrayView, Shape
+from gemmc.runtime.devices.streams import PER_THREAD_STREAM
 from gemmc.runtime.dtypes import ARRAY_TYPES, dtype_of
 from gemmc.runtime.errors import Error
 
@@ -65,8 +66,12 @@ class TorchArrays:
             array = _allocator(dtype)(tuple(shape), tuple(strides), device)
         else:
             # The allocator hands freed memory on in the order of the stream that it was taken on.
-            with torch.cuda.stream(_torch_stream(stream, torch.device("cuda", device))):
+            # It would take all threads' own streams for one, so there it must wait for an event.
+            place, is_own = torch.device("cuda", device), stream == PER_THREAD_STREAM
+            with torch.cuda.stream(_torch_stream(0 if is_own else stream, place)):
                 array = _allocator(dtype)(tuple(shape), tuple(strides), device)
+            if is_own:
+                array.record_stream(_torch_stream(stream, place))
         return array, array.data_ptr()
 
     def allocator(self, dtype: str) -> Callable[[Shape, Shape, int], Any]:

@@ -12,6 +12,7 @@ from gemmc.runtime.devices.driver import gpu_unavailable_reason
 from gemmc.runtime.devices.gpu import Gpu, open_gpu
 from gemmc.runtime.devices.interface import Device
 from gemmc.runtime.devices.simulated import SimulatedDevice, SimulatorError
+from gemmc.runtime.devices.streams import LEGACY_STREAM
 from gemmc.runtime.errors import Error
 
 __all__ = [
@@ -26,7 +27,7 @@ __all__ = [
 _SIMULATOR = SimulatedDevice()
 
 
-def device_for(views: Iterable[ArrayView]) -> Device:
+def device_for(views: Iterable[ArrayView], stream: int | None = None) -> Device:
     """The device that a call on these arrays runs on; its `target` is what to compile for."""
     places = {view.device for view in views}
     if len(places) > 1:
@@ -34,26 +35,26 @@ def device_for(views: Iterable[ArrayView]) -> Device:
         raise Error(f"the arrays are on {' and '.join(names)}; all must be on one device")
     ordinal = places.pop() if places else None
     if ordinal is not None:
-        return gpu_of(ordinal)
+        return gpu_of(ordinal, stream)
     forced = _forced_device()
     if forced == "simulator":
         return _SIMULATOR
     reason = gpu_unavailable_reason()
     if reason is None:
-        return open_gpu(0)
+        return open_gpu(0, stream or 0)
     if forced == "cuda":
         raise Error(f"GEMMC_DEVICE=cuda, but {reason}; unset it to run on the simulator")
     return _SIMULATOR
 
 
-def gpu_of(ordinal: int) -> Gpu:
-    """The device for arrays that live on a GPU."""
+def gpu_of(ordinal: int, stream: int | None = None) -> Gpu:
+    """The device for arrays that live on a GPU, in the context of `stream`."""
     if _forced_device() == "simulator":
         raise Error(
             f"GEMMC_DEVICE=simulator, but the arrays are on cuda:{ordinal}; "
             "the simulator takes NumPy arrays and CPU tensors"
         )
-    return open_gpu(ordinal)
+    return open_gpu(ordinal, stream or 0)
 
 
 def _forced_device() -> str:
@@ -72,5 +73,6 @@ def stream_handle(stream: Any) -> int:
     if hasattr(stream, "__index__") and not isinstance(stream, bool):
         handle = operator.index(stream)
         if 0 <= handle < 2**64:
-            return handle
+            # Both name the legacy stream, and PyTorch knows it only as 0.
+            return 0 if handle == LEGACY_STREAM else handle
     raise Error(f"stream= must be a CUDA stream or its integer handle, found {stream!r}")

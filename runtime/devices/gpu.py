@@ -1,4 +1,4 @@
-"""One GPU, through its primary context: the one that PyTorch uses too."""
+"""One GPU as one CUDA context sees it, with the code and the memory that we keep there."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from typing import Any
 
 from gemmc.runtime.bounded_cache import BoundedCache
 from gemmc.runtime.description import Launch, Variant
-from gemmc.runtime.devices import modules, tensor_maps
+from gemmc.runtime.devices import contexts, modules, tensor_maps
+from gemmc.runtime.devices.contexts import Context, context_of, primary_context
 from gemmc.runtime.devices.counters import Counters
 from gemmc.runtime.devices.driver import bindings, call, gpu_unavailable_reason
 from gemmc.runtime.devices.frames import early_attribute
@@ -22,16 +23,30 @@ from gemmc.runtime.errors import Error
 
 _MAX_TENSOR_MAPS = 8192
 
-_gpus: dict[int, Gpu] = {}
-_opening = threading.Lock()
+_gpus: dict[tuple[int, Context | None], Gpu] = {}
+_opening = threading.RLock()
 
 
-def open_gpu(ordinal: int) -> Gpu:
-    if ordinal not in _gpus:
-        with _opening:
-            if ordinal not in _gpus:
-                _gpus[ordinal] = Gpu(ordinal)
-    return _gpus[ordinal]
+def open_gpu(ordinal: int, stream: int = 0) -> Gpu:
+    """In the stream's context, or in the primary one if the stream has none on this GPU."""
+    if reason := gpu_unavailable_reason():
+        raise Error(f"cannot use cuda:{ordinal}: {reason}")
+    context = context_of(stream)
+    return _gpus.get((ordinal, context)) or _open(ordinal, context)
+
+
+def primary_gpu(ordinal: int) -> Gpu:
+    return _open(ordinal, None)
+
+
+def _open(ordinal: int, context: Context | None) -> Gpu:
+    with _opening:
+        if (ordinal, context) not in _gpus:
+            if context and contexts.is_on(context, ordinal):
+                _gpus[ordinal, context] = Gpu(ordinal, context[0])
+            else:
+                _gpus[ordinal, context] = _open(ordinal, primary_context(ordinal))
+        return _gpus[ordinal, context]
 
 
 def target_for(capability: modules.Capability) -> str | None:
@@ -59,9 +74,7 @@ def _launch(bound: BoundLaunch, stream: int) -> None:
 
 
 class Gpu:
-    def __init__(self, ordinal: int) -> None:
-        if reason := gpu_unavailable_reason():
-            raise Error(f"cannot use cuda:{ordinal}: {reason}")
+    def __init__(self, ordinal: int, context: int) -> None:
         self._cuda = bindings()
         device = call("cuDeviceGet", ordinal)
 
@@ -82,10 +95,15 @@ class Gpu:
             )
         self.target = target
         self.l2_bytes = attribute("L2_CACHE_SIZE")
-        self._sm_count = attribute("MULTIPROCESSOR_COUNT")
         self._shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        self.context = int(call("cuDevicePrimaryCtxRetain", device))
+        self.context = context
         self._setup_lock = threading.Lock()
+        whole = attribute("MULTIPROCESSOR_COUNT")
+        with self.setting_up():
+            self._sm_count = contexts.sm_share(context) or whole
+        if self._sm_count < whole:
+            # Tuned configs are filed under the name, and a part of a GPU has winners of its own.
+            self.name = f"{self._sm_count} SMs of {self.name}"
         # Never unloaded: a captured graph may still launch a kernel that Python has dropped.
         self._modules: dict[tuple[str, bytes | None], Any] = {}
         self._tensor_maps: BoundedCache[bytes] = BoundedCache(_MAX_TENSOR_MAPS)
@@ -151,18 +169,12 @@ class Gpu:
         with self.current(), contextlib.closing(staged):
             yield staged
 
-    @contextlib.contextmanager
-    def current(self) -> Iterator[None]:
+    def current(self) -> contextlib.AbstractContextManager[None]:
         """Makes our context current on this thread, and then restores the thread's own."""
         status, context = self._cuda.cuCtxGetCurrent()
         if not status and int(context) == self.context:
-            yield
-            return
-        call("cuCtxPushCurrent", self.context)
-        try:
-            yield
-        finally:
-            self._cuda.cuCtxPopCurrent()
+            return contextlib.nullcontext()
+        return contexts.pushed(self.context)
 
     @contextlib.contextmanager
     def setting_up(self) -> Iterator[None]:

@@ -21,8 +21,10 @@ _LIBRARY = "libcuda.so.1"
 
 class RawDriver(NamedTuple):
     cuCtxGetCurrent: Function
+    cuCtxGetId: Function
     cuLaunchKernelEx: Function
     cuStreamGetCaptureInfo_v2: Function
+    cuStreamGetCtx: Function
     cuTensorMapEncodeTiled: Function
 
 
@@ -33,8 +35,10 @@ def raw_driver() -> RawDriver:
     try:
         return RawDriver(
             keeps_gil.cuCtxGetCurrent,
+            keeps_gil.cuCtxGetId,
             may_block.cuLaunchKernelEx,
             may_block.cuStreamGetCaptureInfo_v2,
+            keeps_gil.cuStreamGetCtx,
             keeps_gil.cuTensorMapEncodeTiled,
         )
     except AttributeError as error:

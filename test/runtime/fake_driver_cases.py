@@ -124,17 +124,56 @@ def test_launches_and_memory_follow_the_stream():
             return 0, 0x90
 
     kernel, x = Kernel(tiny.axpy_twice()), full(1)
-    for stream in (None, 0, Stream()):
+    for stream in (None, 1, Stream()):
         assert (kernel(2, x, x, stream=stream).values == 7).all()
     assert [launch["stream"] for launch in logged("launch")] == [0x70, 0x70, 0, 0, 0x90, 0x90]
     assert logged("empty") == [(t, s) for s in (None, 0, 0x90) for t in ("f32", "u8")]
     assert not logged("synchronize")
 
 
-def test_the_callers_context_is_restored():
-    driver.thread.contexts.append(555)
-    assert (Kernel(tiny.tma_copy())(full(5), full(0)).values == 5).all()
-    assert driver.thread.contexts.pop() == 555
+def test_a_context_of_another_gpu_is_set_aside_and_restored():
+    with driver.green_context(555, device=1):
+        assert (Kernel(tiny.tma_copy())(full(5), full(0)).values == 5).all()
+    assert logged("launch")[0]["context"] == 100
+
+
+@pytest.mark.parametrize("stream", [None, 0, 1, 2])
+@pytest.mark.parametrize("on_host", [False, True])
+def test_a_call_runs_in_the_current_context_and_on_its_sms(stream, on_host):
+    kernel, x = Kernel(tiny.axpy()), full(1).values if on_host else full(1)
+
+    def run_cold_and_warm():
+        for _ in range(2):
+            assert (arrays.library_of(x).to_numpy(kernel(2, x, x, stream=stream)) == 3).all()
+
+    run_cold_and_warm()
+    for sms in (1, 2):  # The second context has the handle of the first, and none of its code.
+        with driver.green_context(555, sms):
+            run_cold_and_warm()
+    run_cold_and_warm()
+    places = [(launch["context"], launch["blocks"]) for launch in logged("launch")]
+    assert places[::2] == places[1::2] == [(100, 8), (555, 2), (555, 4), (100, 8)]
+
+
+@pytest.mark.parametrize("table", [False, True])
+def test_a_stream_takes_a_call_to_its_own_context(monkeypatch, table):
+    monkeypatch.setattr(driver, "stream_contexts", {8: 100, 9: 556})
+    monkeypatch.setitem(driver.contexts, 556, driver.Context(0, next(driver.handles), 1))
+    kernel, x = Kernel(tiny.axpy_table() if table else tiny.axpy()), full(1)
+    with driver.green_context(555):
+        for stream in (8, 9, 0, 9):
+            args = 2, x, x
+            (y,) = (
+                kernel.grouped([args], stream=stream) if table else [kernel(*args, stream=stream)]
+            )
+            assert (y.values == 3).all()
+    assert [launch["context"] for launch in logged("launch")] == [100, 556, 555, 556]
+
+
+def test_a_part_of_a_gpu_is_tuned_under_its_own_name():
+    with driver.green_context(555, 2):
+        assert device_for([]).name == "2 SMs of hopper (sm_90)"
+    assert device_for([]).name == "hopper (sm_90)"
 
 
 def test_a_first_call_may_be_captured(request, monkeypatch):
@@ -220,6 +259,8 @@ def test_only_launches_that_cannot_overlap_share_counters():
     assert eager == [counters_of(other, stream) for stream in (0, 2, 8, 9)]
     with ThreadPoolExecutor(1) as pool:
         apart = [*eager, pool.submit(counters_of, kernel, 2).result()]
+    with driver.green_context(555):
+        apart.append(counters_of(kernel, 0))
     for _ in range(2):
         with driver.capturing(8):
             apart.append(counters_of(kernel, 8))

@@ -47,6 +47,23 @@ def test_on_a_given_stream_nothing_waits_but_the_consumer():
     assert logged("wait")[-1] == (0x50, SIDE)
 
 
+def test_a_producer_that_keeps_to_the_primary_context_is_ordered_before_the_callers():
+    class Stubborn(Producer):
+        def __dlpack__(self, **options):
+            driver.thread.contexts[-1] = 100
+            return super().__dlpack__(**options)
+
+    x = Stubborn(DLPackArrays(None).from_numpy(X, 0))
+    with driver.green_context(555):
+        result = Kernel(tiny.axpy())(2, x, x, stream=2)
+    assert set(x.streams) == {1}
+    assert [logged("launch")[0][key] for key in ("context", "stream")] == [555, 2]
+    assert logged("contexts of a wait")[-1] == (555, 100)
+    result.__dlpack__(stream=1)
+    assert logged("contexts of a wait")[-1] == (100, 555)
+    np.testing.assert_array_equal(values_of(result), 3 * X)
+
+
 def test_memory_is_held_until_the_kernel_is_done():
     running = threading.Event()
     events._waiter().submit(running.wait, 60)

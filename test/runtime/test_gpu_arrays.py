@@ -1,13 +1,17 @@
 """CuPy, JAX and DLPack on a GPU. A slow producer comes first, so that a missing wait shows."""
 
+import contextlib
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from support.producers import Producer
 
 import gemmc
-from gemmc.runtime.arrays import view_of
+from gemmc.runtime import device_for
+from gemmc.runtime.arrays import library_of, view_of
+from gemmc.runtime.devices.driver import bindings, call
 
 pytestmark = pytest.mark.gpu
 
@@ -114,3 +118,111 @@ def test_the_kernel_waits_for_jax(jax):
     a, b = jax.device_put(A), jax.device_put(B)
     for _ in range(2):
         np.testing.assert_array_equal(product(slowly(a), b), -PRODUCT)
+
+
+@pytest.fixture(params=["torch", "cupy", "jax", "dlpack"])
+def shared(request, torch):
+    """Gives an array of each library in the memory of a tensor that is ready."""
+    if request.param == "torch":
+        return lambda tensor: tensor
+    if request.param == "dlpack":
+        return Producer
+    library = request.getfixturevalue(request.param)
+    return getattr(library, "dlpack", library).from_dlpack
+
+
+def values_of(array):
+    return library_of(array).to_numpy(array)
+
+
+@contextlib.contextmanager
+def in_green_context(torch, sms):
+    green = pytest.importorskip("torch.cuda.green_contexts").GreenContext.create(num_sms=sms)
+    green.set_context()
+    try:
+        yield green
+    finally:
+        torch.cuda.synchronize()
+        green.pop_context()
+
+
+@pytest.mark.parametrize("stream", [0, 1, 2])
+@pytest.mark.parametrize("step", [1, 2])
+def test_the_default_streams_by_their_handles(torch, shared, stream, step):
+    b = torch.tensor(B.repeat(step, axis=1), device="cuda")[:, ::step]  # A step takes a copy.
+    a = shared(torch.tensor(A, device="cuda"))
+    for _ in range(3):
+        result = product(a, b, stream=stream)
+        torch.cuda.synchronize()
+        np.testing.assert_array_equal(values_of(result), PRODUCT)
+
+
+def test_threads_own_streams_share_no_workspace(torch):
+    split = gemmc.jit(lambda a, b: a @ b.T, config={"split_k": 4})
+    a, b = torch.tensor(A, device="cuda"), torch.tensor(B, device="cuda")
+    scaled = [a * factor for factor in range(4)]
+    split(a, b)
+
+    def run(x):
+        results = [split(x, b, stream=2) for _ in range(200)]
+        torch.cuda.synchronize()
+        return torch.stack(results).cpu().numpy()
+
+    with ThreadPoolExecutor(4) as pool:
+        for factor, results in enumerate(pool.map(run, scaled)):
+            assert (results == factor * PRODUCT).all()
+
+
+@pytest.mark.parametrize("stream", [None, 1])
+def test_a_call_in_a_green_context_waits_for_that_contexts_work(torch, shared, stream):
+    a = shared(torch.tensor(A, device="cuda"))
+    product(a, torch.tensor(B, device="cuda"))
+    with in_green_context(torch, 16):
+        context = int(call("cuCtxGetCurrent"))
+        results = [product(a, late(torch, B), stream=stream) for _ in range(4)]
+        assert int(call("cuCtxGetCurrent")) == context
+    for result in results:
+        np.testing.assert_array_equal(values_of(result), PRODUCT)
+
+
+@pytest.mark.parametrize("config", [{}, {"split_k": "stream"}, {"cluster": (2, 1)}])
+def test_green_contexts_come_and_go_and_each_has_its_own_sms(torch, config):
+    function = gemmc.jit(lambda a, b: a @ b.T, config=config)
+    a, b = (torch.tensor(np.tile(x, (8, 4)), device="cuda") for x in (A, B))
+    expected = torch.tensor(np.tile(4 * PRODUCT, (8, 8)), device="cuda")
+    variant = function.compile(a, b).program.variants[0]
+    resident = {}
+    for sms in (16, 32, 16):
+        with in_green_context(torch, sms):
+            for _ in range(2):
+                assert torch.equal(function(a, b), expected)
+                assert torch.equal(product.grouped([(a, b)])[0], expected)
+            assert device_for([]).name.startswith(f"{sms} SMs of ")
+            resident[sms] = device_for([]).load(variant, variant.launches[0]).resident_clusters
+        assert torch.equal(function(a, b), expected)
+    whole = device_for([]).load(variant, variant.launches[0]).resident_clusters
+    assert resident[16] < resident[32] < whole
+
+
+def test_a_green_contexts_stream_takes_the_call_there(torch):
+    green = pytest.importorskip("torch.cuda.green_contexts").GreenContext.create(num_sms=16)
+    a, stream = torch.tensor(A, device="cuda"), green.Stream()
+    torch.cuda.synchronize()
+    assert device_for([], stream.cuda_stream).name.startswith("16 SMs of ")
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            np.testing.assert_array_equal(product(a, late(torch, B)).cpu(), PRODUCT)
+    torch.cuda.empty_cache()
+
+
+def test_host_arrays_run_in_contexts_that_the_caller_creates_and_destroys():
+    device = call("cuDeviceGet", 0)
+    options = (None, 0) if bindings().CUDA_VERSION >= 13000 else (0,)
+    for _ in range(3):
+        context = call("cuCtxCreate", *options, device)
+        try:
+            np.testing.assert_array_equal(product(A, B), PRODUCT)
+            assert device_for([]).context == int(context)
+        finally:
+            call("cuCtxDestroy", context)
+    np.testing.assert_array_equal(product(A, B), PRODUCT)

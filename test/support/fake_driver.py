@@ -44,6 +44,12 @@ MODELS = {
 }
 
 
+class Context(NamedTuple):
+    device: int
+    identity: int
+    sms: int = SM_COUNT
+
+
 class Thread(threading.local):
     def __init__(self):
         self.contexts = []
@@ -51,6 +57,9 @@ class Thread(threading.local):
 
 
 thread = Thread()
+contexts = {100 + device: Context(device, device) for device in range(len(MODELS))}
+stream_contexts = {}
+"""For the streams that have one. Any other belongs to whichever context is current."""
 memory = simulator.Memory()
 allocations = {}
 modules = [None]
@@ -62,6 +71,7 @@ captures = {}
 graphs = {}
 events = {}
 event_streams = {}
+event_contexts = {}
 handles = itertools.count(0x1000)
 clock = [0.0]
 
@@ -79,6 +89,23 @@ def capturing(stream):
         yield captures[stream][1]
     finally:
         del captures[stream]
+
+
+@contextlib.contextmanager
+def green_context(handle, sms=SM_COUNT, device=0):
+    """Makes a new context current, and then destroys it."""
+    contexts[handle] = Context(device, next(handles), sms)
+    thread.contexts.append(handle)
+    try:
+        yield
+        assert thread.contexts[-1] == handle
+    finally:
+        thread.contexts.pop()
+        del contexts[handle]
+
+
+def current():
+    return contexts[thread.contexts[-1]]
 
 
 def export(*types, needs_context=True, unsafe_in_capture=False):
@@ -166,6 +193,34 @@ def cuCtxGetCurrent(context):
 
 
 @export(pointer, needs_context=False)
+def cuDriverGetVersion(version):
+    store(version, 13000)
+
+
+@export(pointer, pointer, needs_context=False)
+def cuCtxGetId(context, identity):
+    store(identity, contexts[context].identity, c_uint64)
+
+
+@export(pointer)
+def cuCtxGetDevice(device):
+    store(device, current().device)
+
+
+@export(pointer, pointer, c_int, needs_context=False)
+def cuCtxGetDevResource(context, resource, kind):
+    assert kind == 1
+    store(resource + 96, contexts[context].sms)
+
+
+@export(pointer, pointer, needs_context=False)
+def cuStreamGetCtx(stream, context):
+    if stream not in stream_contexts and not thread.contexts:
+        return INVALID_CONTEXT
+    return store(context, stream_contexts.get(stream) or thread.contexts[-1], pointer)
+
+
+@export(pointer, needs_context=False)
 def cuCtxPushCurrent(context):
     thread.contexts.append(context)
 
@@ -182,7 +237,7 @@ def cuThreadExchangeStreamCaptureMode(mode):
 
 
 def add_module(handle, ptx, form):
-    modules.append((ptx, simulator.load_module(ptx), thread.contexts[-1]))
+    modules.append((ptx, simulator.load_module(ptx), current()))
     log.append(("load", form))
     store(handle, len(modules) - 1, pointer)
 
@@ -246,7 +301,7 @@ def cuOccupancyMaxActiveClusters(count, function, config):
     assert min(dimensions) >= 1 and dimensions[0] % entry["cluster"] == 0
     assert attribute_count == 1 and read(attributes, c_int, 1) == (4,)
     assert read(attributes + 8, c_uint, 3) == (entry["cluster"], 1, 1)
-    store(count, SM_COUNT // entry["cluster"] * (shared_bytes <= entry[8]))
+    store(count, current().sms // entry["cluster"] * (shared_bytes <= entry[8]))
 
 
 @export(pointer, c_int, c_uint, *[pointer] * 5, *[c_int] * 4)
@@ -272,7 +327,8 @@ def cuLaunchKernelEx(config, function, parameters, extra):
     blocks, y, z, threads, ty, tz, shared = read(config, c_uint, 7)
     (stream,) = read(config + 32, c_uint64, 1)
     assert (y, z, ty, tz, extra) == (1, 1, 1, 1, None)
-    assert shared <= entry[8] and entry["context"] == thread.contexts[-1]
+    assert shared <= entry[8] and entry["context"] == current()
+    assert stream_contexts.get(stream, thread.contexts[-1]) == thread.contexts[-1]
     pointers = read(parameters, c_uint64, len(entry["sizes"]))
     values = list(map(ctypes.string_at, pointers, entry["sizes"]))
     (attributes,), (early,) = read(config + 40, c_uint64, 1), read(config + 48, c_uint, 1)
@@ -284,7 +340,7 @@ def cuLaunchKernelEx(config, function, parameters, extra):
         entry["launch"](**shape, shared_bytes=shared, parameters=values)
 
     details = {"stream": stream, "blocks": blocks, "parameters": values, "early": bool(early)}
-    log.append(("launch", details))
+    log.append(("launch", details | {"context": thread.contexts[-1]}))
     if stream in captures:
         captures[stream][1].append(launch)
     else:
@@ -354,11 +410,13 @@ def cuEventCreate(event, flags):
 @export(pointer, pointer)
 def cuEventRecord(event, stream):
     events[event], event_streams[event] = clock[0], stream or 0
+    event_contexts[event] = thread.contexts[-1]
 
 
 @export(pointer, pointer, c_uint)
 def cuStreamWaitEvent(stream, event, flags):
     log.append(("wait", (stream or 0, event_streams[event])))
+    log.append(("contexts of a wait", (thread.contexts[-1], event_contexts[event])))
 
 
 @export(pointer, unsafe_in_capture=True)
