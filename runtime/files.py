@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
+import stat
+from functools import partial
 
 from gemmc.runtime.errors import Error
 
 _CHUNK_BYTES = 2**20
+_ACCESS_LIST = "system.posix_acl_access"
 
 
 def read_at_most(path: str | os.PathLike[str], limit: int) -> bytes:
@@ -28,7 +31,10 @@ def read_at_most(path: str | os.PathLike[str], limit: int) -> bytes:
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
-    """A reader sees the old file or the new one, whatever happens to this process."""
+    """A reader sees the old file or the new one, whatever happens to this process.
+
+    As with a write in place, a symbolic link is followed, and the file keeps its mode and owner.
+    """
     name = _name(path)
     try:
         if os.path.exists(name) and not os.path.isfile(name):
@@ -44,13 +50,33 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
 def _replace(destination: str, data: bytes) -> None:
     temporary = os.path.join(os.path.dirname(destination), f".{os.urandom(8).hex()}.tmp")
     try:
-        with open(temporary, "xb") as file:
+        old = os.stat(destination)
+    except FileNotFoundError:
+        old = None
+    # Until it has the old file's mode, nobody else may open the new one.
+    opener = partial(os.open, mode=0o600 if old else 0o666)
+    try:
+        with open(temporary, "xb", opener=opener) as file:
             file.write(data)
+            file.flush()
+            if old:
+                _copy_access(destination, old, file.fileno())
         os.replace(temporary, destination)
     except BaseException:
         with contextlib.suppress(OSError):
             os.unlink(temporary)
         raise
+
+
+def _copy_access(path: str, old: os.stat_result, new: int) -> None:
+    """As far as this user and this file system may."""
+    for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
+        with contextlib.suppress(OSError):
+            os.fchown(new, owner, group)
+    with contextlib.suppress(OSError, AttributeError):  # Only Linux has these calls.
+        os.setxattr(new, _ACCESS_LIST, os.getxattr(path, _ACCESS_LIST))
+    with contextlib.suppress(OSError):
+        os.fchmod(new, stat.S_IMODE(old.st_mode))
 
 
 def _name(path: object) -> str:

@@ -99,6 +99,28 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatc
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
 
 
+@pytest.mark.parametrize("mode", [0o600, 0o664, 0o750])
+@pytest.mark.parametrize("name", ["k.gemm", "link"])
+def test_a_save_keeps_the_mode_the_owner_and_the_links_to_a_file(name, mode, tmp_path):
+    path, link = tmp_path / "k.gemm", tmp_path / "link"
+    path.write_bytes(b"old")
+    path.chmod(mode)
+    link.symlink_to("k.gemm")
+    if os.geteuid() == 0:
+        os.chown(path, 12, 34)
+    before = path.stat()
+    Kernel(PROGRAM).save(tmp_path / name)
+    after = path.stat()
+    assert (after.st_mode, after.st_uid, after.st_gid) == (before.st_mode, *before[4:6])
+    assert link.is_symlink() and path.read_bytes() == Kernel(PROGRAM).to_bytes()
+
+
+def test_a_new_file_has_the_usual_mode(tmp_path):
+    (tmp_path / "usual").write_bytes(b"")
+    Kernel(PROGRAM).save(tmp_path / "k.gemm")
+    assert (tmp_path / "k.gemm").stat().st_mode == (tmp_path / "usual").stat().st_mode
+
+
 @quick
 @given(st.integers(0, len(FILE) - 1), st.integers(0, 8), st.binary(max_size=8))
 def test_any_damage_is_noticed(start, length, replacement):
