@@ -5,13 +5,11 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from functools import partial
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from gemmc.frontend.isolation import Crash, run_isolated
+from gemmc.frontend.isolation import Child, first_to_end
 from gemmc.runtime.errors import Error
 
 T = TypeVar("T")
@@ -22,13 +20,28 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 
 def run_all(jobs: Sequence[Callable[[], T]], activity: str) -> list[T | Error]:
-    """What each job returns, or its error. A child starts once, and takes a share of the jobs."""
-    count = min(len(jobs), worker_limit())
-    if count == 0:
-        return []
-    with ThreadPoolExecutor(count) as pool:
-        shares = list(pool.map(lambda i: _run_share(jobs[i::count], activity), range(count)))
-    return [shares[index % count][index // count] for index in range(len(jobs))]
+    """What each job returns, or its error. No job outlasts an interrupt."""
+    limit = worker_limit() if len(jobs) > 1 else 1
+    running: dict[Child[T], int] = {}
+    outcomes: dict[int, T | Error] = {}
+    try:
+        while len(outcomes) < len(jobs):
+            index = len(outcomes) + len(running)
+            if index < len(jobs) and len(running) < limit:
+                running[Child(jobs[index], activity)] = index
+                continue
+            with closing(first_to_end(running)) as child:
+                index = running.pop(child)
+                try:
+                    outcomes[index] = child.result()
+                except Error as error:
+                    outcomes[index] = error
+    finally:
+        for child in running:
+            child.stop()
+        for child in running:
+            child.close()
+    return [outcomes[index] for index in range(len(jobs))]
 
 
 def worker_limit() -> int:
@@ -49,23 +62,3 @@ def _free_bytes() -> list[int]:
         used = re.findall(r"(?m)^(?:anon|shmem) (\d+)", (_CGROUP / "memory.stat").read_text())
         found.append(int((_CGROUP / "memory.max").read_text()) - sum(map(int, used)))
     return found
-
-
-def _run_share(jobs: Sequence[Callable[[], T]], activity: str) -> list[T | Error]:
-    try:
-        return run_isolated(partial(_outcomes, jobs), activity)
-    except Crash as crash:
-        if len(jobs) == 1:
-            return [crash]
-        # One job took the others with it.
-        return [outcome for job in jobs for outcome in _run_share([job], activity)]
-
-
-def _outcomes(jobs: Sequence[Callable[[], T]]) -> list[T | Error]:
-    outcomes: list[T | Error] = []
-    for job in jobs:
-        try:
-            outcomes.append(job())
-        except Error as error:
-            outcomes.append(Error(str(error)))
-    return outcomes

@@ -87,11 +87,11 @@ def test_a_wheel_built_from_the_sdist_works_outside_the_checkout(tmp_path):
     assert [path for path in sources if not (site / "gemmc" / path).is_file()] == []
     assert (site / "gemmc" / "py.typed").is_file()
     (entry_points,) = site.glob("*.dist-info/entry_points.txt")
-    assert "gemm-opt = gemmc.tools.gemm_opt:main" in entry_points.read_text()
+    assert "gemm-opt = gemmc.tools.launch:gemm_opt" in entry_points.read_text()
     backends = "[torch_dynamo_backends]\ngemmc = gemmc.frontend.torch_backend:compile_graph"
     assert backends in entry_points.read_text()
 
-    script = "from gemmc.tools import gemm_opt as m; print(m.__file__); raise SystemExit(m.main())"
+    script = "from gemmc.tools import launch as m; print(m.__file__); exit(m.gemm_opt())"
     run = subprocess.run(
         [sys.executable, "-c", script, EXAMPLE, "--emit=ptx"],
         capture_output=True,

@@ -18,9 +18,9 @@ from gemmc.frontend.compiler import check_target
 from gemmc.frontend.isolation import Crash, run_isolated
 from gemmc.frontend.parsing import did_you_mean
 from gemmc.runtime.errors import Error
+from gemmc.tools.launch import INTERRUPTED
 
 AXES = ("m", "n", "k", "batch")
-INTERRUPTED = 130
 
 
 class Parser(argparse.ArgumentParser):
@@ -146,7 +146,7 @@ def run_tool(name: str, job: Callable[[list[str]], int]) -> int:
             raise Error(f"{error.filename or 'input or output'}: {error.strerror}") from None
         return status
 
-    # A tool that is told to stop takes its child with it.
+    # A tool that is told to stop waits until its child has cleaned up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     for stream, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, stream) is None:  # The caller closed it.

@@ -11,17 +11,12 @@ from gemmc.dialect.limits import MAX_FILE_BYTES, MAX_NESTING_DEPTH
 from gemmc.frontend import parsing
 from gemmc.runtime.errors import Error
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-
 CONTEXT = create_context()
 KILLS_THE_PARSER = "// A comment.\n  module attributes {a.b = array<index: 1>} {}\n// Another.\n"
 
 
 def parse(data):
-    """Forks as the tools do, which is twenty times quicker than a new interpreter."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(parsing, "is_isolated", lambda: True)
-        return parsing.parse_module(parsing.decode(data, "in.mlir"), CONTEXT)
+    return parsing.parse_module(parsing.decode(data, "in.mlir"), CONTEXT)
 
 
 @pytest.mark.parametrize(

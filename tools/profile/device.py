@@ -7,24 +7,22 @@ profiler's own process never starts CUDA: it keeps the reports, and replaces the
 from __future__ import annotations
 
 import io
-import multiprocessing
 import os
-import signal
 import sys
-import traceback
 from collections.abc import Callable
-from multiprocessing.connection import Connection
-from typing import Any, NamedTuple, TypeVar
+from contextlib import closing
+from functools import partial
+from multiprocessing.connection import Connection, Pipe
+from typing import NamedTuple, NoReturn, TypeVar
 
 from gemmc.dialect.targets import Target
+from gemmc.frontend.isolation import Child
 from gemmc.runtime import device_for
 from gemmc.runtime.devices.driver import bindings, call
 from gemmc.runtime.devices.gpu import Gpu
 from gemmc.runtime.errors import Error
 
 T = TypeVar("T")
-
-_FORK = multiprocessing.get_context("fork")
 
 
 class DeviceInfo(NamedTuple):
@@ -78,51 +76,32 @@ class Worker:
     """Runs functions in a child. Any failure ends that child, and the next call starts another."""
 
     def __init__(self) -> None:
-        self._child: Any = None
+        self._child: Child[NoReturn] | None = None
 
     def run(self, function: Callable[..., T], *arguments: object) -> T:
         if self._child is None:
-            self._start()
+            self._pipe, far_end = Pipe()
+            with far_end:
+                self._child = Child(partial(_serve, far_end), "its process", fork=True)
         try:
             self._pipe.send((function, arguments))
-            failure, value = self._pipe.recv()
+            result: T = self._pipe.recv()
+            return result
         except (EOFError, OSError):
-            self._child.join()
-            code = self._child.exitcode
-            failure = f"its process died ({signal.strsignal(-code) if code < 0 else code})"
-        if failure:
-            self.close()
-            raise Error(failure)
-        result: T = value
-        return result
+            with closing(self):
+                self._child.result()
 
     def close(self) -> None:
         if self._child is not None:
-            self._child.kill()
-            self._child.join()
+            self._child.close()
             self._pipe.close()
             self._child = None
 
-    def _start(self) -> None:
-        self._pipe, far_end = _FORK.Pipe()
-        self._child = _FORK.Process(target=_serve, args=(far_end, self._pipe), daemon=True)
-        self._child.start()
-        far_end.close()
 
-
-def _serve(pipe: Connection, parents_end: Connection) -> None:
-    parents_end.close()  # So that the parent's death ends the wait for work.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+def _serve(pipe: Connection) -> NoReturn:
+    # The log is read only at the end, and CUDA's libraries can be told to write without limit.
+    os.dup2(sys.stderr.fileno(), 2)
     sys.stderr = io.StringIO()  # The screen is the parent's, which has a progress bar on it.
     while True:
-        try:
-            function, arguments = pipe.recv()
-        except EOFError:
-            return
-        try:
-            pipe.send((None, function(*arguments)))
-        except Error as error:
-            pipe.send((str(error), None))
-        except Exception as error:
-            detailed = os.environ.get("GEMMC_TRACEBACK")
-            pipe.send((traceback.format_exc() if detailed else repr(error), None))
+        function, arguments = pipe.recv()
+        pipe.send(function(*arguments))

@@ -8,7 +8,7 @@ import sys
 from contextlib import closing
 
 from gemmc.runtime.errors import Error
-from gemmc.tools.command_line import INTERRUPTED
+from gemmc.tools.launch import INTERRUPTED
 from gemmc.tools.profile.command_line import parse_options
 from gemmc.tools.profile.device import DeviceInfo, Worker, describe_device, use_device
 from gemmc.tools.profile.options import CUBLAS, Options
