@@ -24,7 +24,7 @@ _COMBINERS = {
     MAX: ("arith.maximumf", "arith.maxsi"),
     MIN: ("arith.minimumf", "arith.minsi"),
 }
-REDUCIBLE = ("f32", "f64", "i32")
+REDUCIBLE = ("f32", "f64", "i32", "i64")
 
 
 def combine(kind: str, first: Value, second: Value) -> Value:

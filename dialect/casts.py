@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmc.runtime.dtypes import DType
+from gemmc.runtime.scalars import finite_range
 
 Array: TypeAlias = NDArray[Any]
 
@@ -81,13 +82,15 @@ def saturate(x: Array, bits: int, signed: bool) -> Array:
 
 
 def convert(x: Array, dtype: DType) -> Array:
-    """What `gemm.convert` gives, before `narrow`. Every source type is exact as a float64."""
-    if dtype.kind == "float":
-        limit = _FLOATS[dtype.name][2] if dtype.bits == 8 else np.inf
-        return np.clip(as_float(x), -limit, limit)
+    """What `gemm.convert` gives, before `narrow`. Integers stay so, as f64 holds no i64."""
     if dtype.kind == "bool":
         return np.asarray(as_float(x) != 0)
-    return saturate(x, dtype.bits, dtype.kind == "signed")
+    if dtype.kind == "float" and dtype.bits == 8:
+        return np.clip(as_float(x), *finite_range(dtype))
+    if x.dtype.kind not in "iu":
+        is_signed = dtype.kind == "signed"
+        return as_float(x) if dtype.kind == "float" else saturate(x, dtype.bits, is_signed)
+    return x if dtype.kind == "float" else np.clip(x.astype(np.int64), *finite_range(dtype))
 
 
 # Rounding twice can break a tie that was not one. It cannot if the first step rounds to odd:

@@ -27,10 +27,10 @@ MAX_BLOCK = 2**31 - 1
 FP8_TYPES = ("f8E4M3FN", "f8E5M2")
 E8M0 = "f8E8M0FNU"
 FOUR_BIT_TYPES = ("i4", "ui4", "f4E2M1FN")
-INTEGER_TYPES = ("i8", "i16", "i32", "ui8", "ui16", "ui32")
+INTEGER_TYPES = ("i8", "i16", "i32", "i64", "ui8", "ui16", "ui32")
 CONVERTIBLE_TYPES = ("f16", "bf16", "f32", "f64", *FP8_TYPES, "i1", *INTEGER_TYPES)
 SCALE_TYPES = ("f32", "f16", "bf16", E8M0)
-ZERO_TYPES = ("f32", "f16", "bf16", *INTEGER_TYPES)
+ZERO_TYPES = ("f32", "f16", "bf16", "i8", "i16", "i32", "ui8", "ui16", "ui32")
 
 
 class Matmul(Op, name="gemm.matmul"):
@@ -244,7 +244,7 @@ class Iota(Op, name="gemm.iota"):
 
 
 class Convert(Op, name="gemm.convert"):
-    """A cast of a tensor or a scalar that is defined for every value. `i8` to `i32` are signed.
+    """A cast of a tensor or a scalar that is defined for every value. `i8` to `i64` are signed.
 
     To a float it rounds to nearest, and to fp8 it also saturates. To an integer it truncates and
     saturates, and NaN gives 0. To `i1` it tests for not zero, and `i1` itself counts as 0 or 1.

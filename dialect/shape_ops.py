@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from gemmc.dialect.block_ops import REDUCIBLE
 from gemmc.dialect.definition import Attribute, Op, Operand, Result
 from gemmc.dialect.elements import shape_of
 from gemmc.dialect.limits import MAX_GATES, STEPS
@@ -23,7 +24,6 @@ from gemmc.dialect.problem_ops import count_blocks
 from gemmc.dialect.workload import WHOLE
 
 REDUCTIONS = ("sum", "max", "min", "mean")
-REDUCIBLE_TYPES = ("f32", "f64", "i32")
 
 
 class Slice(Op, name="gemm.slice"):
@@ -89,7 +89,7 @@ class Slice(Op, name="gemm.slice"):
 
 
 class Reduce(Op, name="gemm.reduce"):
-    """The "sum", "max", "min" or "mean" of each block, in f32, f64 or signed i32.
+    """The "sum", "max", "min" or "mean" of each block, in f32, f64, or signed i32 or i64.
 
     `block` covers the last axes: rows and columns, the only axis of a vector, or with three entries
     the batch too. An entry is a power of two up to 128, or -1 for the whole axis; the batch takes
@@ -135,15 +135,14 @@ class Reduce(Op, name="gemm.reduce"):
         check_tensor(self, "result", self.result)
         check_element_kept(self, self.source, self.result)
         element = element_name(self.source)
-        if element not in REDUCIBLE_TYPES:
+        if element not in REDUCIBLE:
             raise self.error(
-                f"cannot reduce {element}; the types are {', '.join(REDUCIBLE_TYPES)}, "
-                "so widen it first"
+                f"cannot reduce {element}; the types are {', '.join(REDUCIBLE)}, so widen it first"
             )
         if self.kind not in REDUCTIONS:
             raise self.error(f'has kind = "{self.kind}"; the kinds are {", ".join(REDUCTIONS)}')
         check_block(self, self.block, self.source)
-        if self.kind == "mean" and (element == "i32" or max(self.block) > 1):
+        if self.kind == "mean" and (element.startswith("i") or max(self.block) > 1):
             raise self.error(
                 f'has kind = "mean" for block = {list(self.block)} of {element}; a mean is of '
                 "floats over whole axes, so take the sum and divide it"

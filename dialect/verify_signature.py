@@ -20,7 +20,7 @@ from gemmc.dialect.targets import find_target
 from gemmc.runtime.errors import Error
 
 RESULT_TYPES = ("f16", "bf16", "f32", "f64", *FP8_TYPES, *INTEGER_TYPES)
-VALUE_TYPES = SCALAR_ARGUMENT_TYPES = (*RESULT_TYPES, E8M0, "i64", "i1")
+VALUE_TYPES = SCALAR_ARGUMENT_TYPES = (*RESULT_TYPES, E8M0, "i1")
 TENSOR_ARGUMENT_TYPES = (*SCALAR_ARGUMENT_TYPES, *FOUR_BIT_TYPES)
 FLAGS = ("gemm.swapped", "gemm.table", "gemm.persistent", "gemm.ragged_parts")
 FUNCTION_ATTRIBUTES = ("gemm.target", "gemm.config", *FLAGS)

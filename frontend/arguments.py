@@ -13,10 +13,11 @@ import numpy as np
 
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.promotion import type_of
-from gemmc.frontend.tracer import as_number
+from gemmc.frontend.tracer import as_number, scalar_type
 from gemmc.runtime.arrays import ArrayView, is_array, view_of
 from gemmc.runtime.arrays.layout import MAX_ALIGNMENT
 from gemmc.runtime.bounded_cache import BoundedCache
+from gemmc.runtime.dtypes import is_jax_type
 from gemmc.runtime.errors import Error
 from gemmc.runtime.weights import PARTS, Encoding, Weight
 
@@ -25,9 +26,10 @@ _MAX_SPELLINGS = 64
 
 @dataclass(frozen=True, slots=True)
 class Number:
-    """A run-time scalar."""
+    """A run-time scalar. Python's own are `weak`, and NumPy's have a type."""
 
     dtype: str
+    weak: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,6 +133,7 @@ def is_dtype(value: object) -> bool:
     return (
         isinstance(value, np.dtype)
         or (isinstance(value, type) and issubclass(value, np.generic))
+        or is_jax_type(value)
         or (torch is not None and isinstance(value, torch.dtype))
     )
 
@@ -139,8 +142,11 @@ def classify(value: object) -> Argument:
     if is_array(value):
         return view_of(value)
     number = as_number(value)
+    if isinstance(number, bool):
+        return Static(number)
     if number is not None:
-        return Static(number) if isinstance(number, bool) else Number(type_of(number))
+        dtype = scalar_type(value)
+        return Number(dtype or type_of(number), weak=dtype is None)
     if _is_static(value):
         return Static(value)
     raise Error(

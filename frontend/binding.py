@@ -63,9 +63,11 @@ def bind_parameters(
     ties = [(label, "1") for placement in layout.placements for label in placement.pinned]
     for position, argument in enumerate(arguments):
         if isinstance(argument, Number):
-            is_double = any(graph.nodes[use.node].dtype == "f64" for use in uses[position])
+            types = {graph.nodes[use.node].dtype for use in uses[position]}
             parameter_of.update(dict.fromkeys(uses[position], len(sources)))
-            sources.append(Source(position, "f64" if is_double else argument.dtype, None))
+            sources.append(
+                Source(position, types.pop() if len(types) == 1 else argument.dtype, None)
+            )
         elif isinstance(argument, ArrayView):
             if not uses[position]:
                 sources.append(Source(position, argument.dtype, _place_unused(argument, position)))

@@ -16,6 +16,7 @@ from gemmc.dialect.workload import BATCH, WHOLE, M
 from gemmc.frontend.graph import (
     ARGUMENT,
     CONSTANT,
+    GUARD,
     IOTA,
     MATMUL,
     PER_GROUP,
@@ -122,7 +123,7 @@ class EpilogueBuilder:
                 return steps.add(CONSTANT, "i32", None, detail="0")
             like = self._like(frame)
             return steps.add(IOTA, "i32", self._dims, like, axis=self._dims.index(dim))
-        if node.op in (TRANSPOSE, SPREAD, PER_GROUP):
+        if node.op in (TRANSPOSE, SPREAD, PER_GROUP, GUARD):
             return operands[0]
         tensors = [operand for operand in operands if operand.dims is not None]
         if not tensors:

@@ -88,11 +88,9 @@ def minimum(a: Input, b: Input) -> Tracer:
 
 def clip(x: Input, min: Input | None = None, max: Input | None = None) -> Tracer:
     """`minimum(maximum(x, min), max)`; None leaves that side open."""
-    result = apply("clip", arithmetic.positive, x)
-    for rule, bound in ((arithmetic.maximum, min), (arithmetic.minimum, max)):
-        if bound is not None:
-            result = apply("clip", rule, result, bound)
-    return result
+    result = apply("'+'", arithmetic.positive, x)
+    result = result if min is None else maximum(result, min)
+    return result if max is None else minimum(result, max)
 
 
 def where(condition: Input, a: Input, b: Input) -> Tracer:

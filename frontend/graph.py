@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -15,6 +15,7 @@ BROADCAST = "gemm.broadcast"
 CONSTANT = "arith.constant"
 CONVERT = "gemm.convert"
 GROUPED_MATMUL = "gemm.grouped_matmul"
+GUARD = "guard"
 IOTA = "gemm.iota"
 MATMUL = "gemm.matmul"
 PER_GROUP = "gemm.per_group"
@@ -51,10 +52,10 @@ class Node(NamedTuple):
     """`op` is an MLIR op's name, or one of the others above. Operands are earlier nodes.
 
     `detail` is an argument's position, a constant's text, an iota's axis, a comparison's
-    predicate, a reduction's kind or an op's fast-math flags. Only an unpack has `packing`. A scale
-    has a `block`, and so has each of `RESHAPES`: for every axis of its operand a block, a step or a
-    number of parts. `start` then holds the offsets or the part. A grouped product is a `MATMUL`
-    whose third operand is its ends.
+    predicate, a reduction's kind, a guard's condition or an op's fast-math flags. Only an unpack
+    has `packing`. A scale has a `block`, and so has each of `RESHAPES`: for every axis of its
+    operand a block, a step or a number of parts. `start` then holds the offsets or the part. A
+    grouped product is a `MATMUL` whose third operand is its ends.
     """
 
     op: str
@@ -83,10 +84,21 @@ class Graph:
 
 
 class Value(NamedTuple):
-    """A node of the graph that is being recorded."""
+    """A node of the graph that is being recorded.
+
+    A `weak` value is one of Python's numbers. If that is an integer or a bool, `formula` is how the
+    host computes it. `in_f64` records the value anew in f64, if its own type is only a default.
+    """
 
     number: int
     node: Node
+    weak: bool = False
+    formula: str = ""
+    in_f64: Callable[[], Value] | None = None
+
+    def strong(self) -> Value:
+        """The same value, with its type settled."""
+        return Value(self.number, self.node)
 
     @property
     def dtype(self) -> str:
@@ -153,4 +165,5 @@ def record(op: str, dtype: str, *operands: Value, detail: int | str = "") -> Val
     """Records an op whose rank is that of its operands, broadcast together."""
     ndim = max((operand.ndim for operand in operands), default=0)
     numbers = tuple(operand.number for operand in operands)
-    return active_recorder().add(Node(op, dtype, ndim, numbers, detail))
+    value = active_recorder().add(Node(op, dtype, ndim, numbers, detail))
+    return value._replace(weak=bool(operands) and all(operand.weak for operand in operands))

@@ -119,16 +119,18 @@ class Kernels:
     ) -> Kernel:
         """A kernel that takes the caller's arrays. If need be, this process compiles it."""
         job = self.job(specialization, target, config, table)
-        signature = specialization.binding.signature
+        signature, guard = specialization.binding.signature, specialization.guard
         with self._lock:
-            if kernel := self._kernels.get((job, signature)):
+            if kernel := self._kernels.get((job, signature, guard)):
                 return kernel
             program = self._find(job) or self._keep(job, _compile(job))
             if self.options.batch_invariant:
                 program = replace(program, variants=tuple(map(bands.in_one_band, program.variants)))
             callers = replace(signature, in_place=program.signature.in_place)
-            kernel = Kernel(replace(program, signature=callers), max_sms=self.options.max_sms)
-            return self._kernels.put((job, signature), kernel)
+            variants = tuple(replace(v, guard=(*guard, *v.guard)) for v in program.variants)
+            program = replace(program, signature=callers, variants=variants)
+            kernel = Kernel(program, max_sms=self.options.max_sms)
+            return self._kernels.put((job, signature, guard), kernel)
 
     def build(
         self, specialization: Specialization, target: str, configs: Sequence[Config]

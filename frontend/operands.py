@@ -19,7 +19,7 @@ from gemmc.frontend.graph import (
     active_recorder,
     record,
 )
-from gemmc.frontend.promotion import Operand, cast, constant, is_float, type_of
+from gemmc.frontend.promotion import Operand, cast, coerce, is_float, type_of
 from gemmc.runtime.dtypes import DTYPES
 
 
@@ -108,12 +108,13 @@ def scaled(source: Value, scales: Value, zero: Value | None, block: tuple[int, .
 
 def stored_factor(factor: Operand, role: str, *, as_float: bool) -> Value:
     """Scales or zero points: an argument, transposed or not, or any scalar."""
-    if not isinstance(factor, Value):
-        return constant(factor, "f32" if as_float or is_float(type_of(factor)) else "i32")
+    dtype = "f32" if as_float or is_float(type_of(factor)) else "i32"
+    if not isinstance(factor, Value) or factor.weak:
+        return coerce(factor, dtype)
     peeled = peel(factor)
     core = peeled.core
     if factor.ndim == 0 and not depends_on_product(factor):
-        return cast(core, "f32") if as_float and core.dtype == "i32" else core
+        return cast(core, dtype) if core.dtype in ("i32", "i64") else core
     if core.node.op != ARGUMENT or core.dtype == "bool":
         raise error_here(
             f"{role} must be a number or an argument of numbers, transposed or not; "

@@ -19,7 +19,9 @@ from gemmc.runtime.arrays import library_of, view_of
 from gemmc.runtime.description import Parameter
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
+from gemmc.runtime.expressions import Expressions
 from gemmc.runtime.scalars import checked_number
+from gemmc.runtime.variants import explain
 
 Array = np.ndarray[Any, Any]
 
@@ -33,6 +35,7 @@ def evaluate_reference(specialization: Specialization, values: Sequence[Any]) ->
         else _scalar(values[source.position], parameter)
         for source, parameter in zip(binding.sources, binding.signature.arguments, strict=True)
     ]
+    _check_guard(specialization, tensors)
     module, function = emit_module(specialization.problem)
     with module.context:
         results = evaluate(function, tensors)
@@ -43,6 +46,13 @@ def evaluate_reference(specialization: Specialization, values: Sequence[Any]) ->
             results, binding.results, binding.signature.results, strict=True
         )
     ]
+
+
+def _check_guard(specialization: Specialization, tensors: Sequence[Array]) -> None:
+    numbers = {f"arg{index}": x.item() for index, x in enumerate(tensors) if not x.ndim}
+    for assumption in specialization.guard:
+        if not Expressions([assumption.condition], numbers)(numbers)[0]:
+            raise Error(explain(assumption, numbers, specialization.binding.signature.arguments))
 
 
 def _memory_order(placement: Placement) -> list[int]:

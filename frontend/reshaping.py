@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 from gemmc.dialect.limits import STEPS
 from gemmc.dialect.workload import WHOLE
+from gemmc.frontend.arithmetic import signless, wrapped
 from gemmc.frontend.constants import axis_of, constant_in, one_of
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.graph import REDUCE, SLICE, SPREAD, Node, Value, active_recorder, record
 from gemmc.frontend.operands import depends_on_product
-from gemmc.frontend.promotion import Operand, promote
+from gemmc.frontend.promotion import Operand, cast, is_float, promote
 
 REDUCTIONS = ("sum", "mean", "max", "min")
 
@@ -62,26 +63,33 @@ def over_axes(kind: str, value: Operand, axis: object, keepdims: object) -> Valu
     value = reducible(f".{kind}", value)
     if not isinstance(keepdims, bool):
         raise error_here(f".{kind}'s keepdims= is True or False, found {keepdims!r}")
-    given = range(value.ndim) if axis is None else axis if isinstance(axis, tuple) else [axis]
+    given = range(value.ndim) if axis is None else axis if isinstance(axis, Sequence) else [axis]
     if given and not value.ndim:
         raise error_here(f".{kind} of a value of rank 0 takes no axis, found {axis!r}")
     axes = {axis_of(f".{kind}", each, value.ndim) for each in given}
     if len(axes) < len(given):
         raise error_here(f".{kind}'s axes must all differ, found {axis!r}")
+    # One axis is too short for a count of bools to wrap, so only its total needs to be wide.
+    is_count = value.dtype == "bool" and len(axes) == 1
     (value,) = promote(value, at_least="f32" if kind == "mean" else "i32")
+    dtype = "i64" if kind == "sum" and not is_float(value.dtype) else value.dtype
     block = tuple(WHOLE if dim in axes else 1 for dim in range(value.ndim))
     ndim = value.ndim if keepdims else value.ndim - len(axes)
-    return active_recorder().add(
-        Node(REDUCE, value.dtype, ndim, (value.number,), kind, block=block)
+    return cast(
+        _reduction(REDUCE, value if is_count else cast(value, dtype), kind, block, ndim), dtype
     )
 
 
 def reduced(op: str, value: Value, kind: str, block: Sequence[int]) -> Value:
     """One element for each block of the last axes."""
-    (value,) = promote(value)
-    padded = (*(1,) * (value.ndim - len(block)), *block)
-    node = Node(op, value.dtype, value.ndim, (value.number,), kind, block=padded)
-    return active_recorder().add(node)
+    (value,) = promote(value, at_least="f32" if kind == "mean" else "i32")
+    return _reduction(op, value, kind, (*(1,) * (value.ndim - len(block)), *block), value.ndim)
+
+
+def _reduction(op: str, value: Value, kind: str, block: tuple[int, ...], ndim: int) -> Value:
+    source = signless(value)
+    node = Node(op, source.dtype, ndim, (source.number,), kind, block=block)
+    return wrapped(active_recorder().add(node), value.dtype)
 
 
 def spread(value: Value, like: Value) -> Value:

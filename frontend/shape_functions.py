@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from gemmc.dialect.limits import BLOCK_SIZES, MAX_GATES, STEPS
 from gemmc.dialect.workload import WHOLE
 from gemmc.frontend import arithmetic, reshaping
 from gemmc.frontend.constants import axis_of, constant_in, one_of, pair_of
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.graph import POOL, REDUCE, SPLIT
-from gemmc.frontend.promotion import cast, is_float, promote
-from gemmc.frontend.tracer import Tracer, as_number, named_type, operand_of
+from gemmc.frontend.promotion import cast, is_float
+from gemmc.frontend.tracer import Tracer, apply, as_number, named_type, operand_of
 
 _LARGEST = {"e4m3": 448.0, "e5m2": 57344.0, "i8": 127.0}
 # The least normal f32, whose reciprocal is finite too.
@@ -25,18 +27,17 @@ def split(x: Tracer, parts: int, axis: int = -1) -> tuple[Tracer, ...]:
         return (x,)
     counts = tuple(count if dim == position else 1 for dim in range(value.ndim))
     starts = (tuple(part % size for size in counts) for part in range(count))
-    return tuple(Tracer(reshaping.sliced(SPLIT, value, at, counts), "split") for at in starts)
+    rules = (partial(reshaping.sliced, SPLIT, start=at, block=counts) for at in starts)
+    return tuple(apply("split", rule, x) for rule in rules)
 
 
 def pool(x: Tracer, window: tuple[int, int], kind: str = "sum") -> Tracer:
     """The "sum", "mean", "max" or "min" of each window of the last two axes, which it divides."""
-    value = reshaping.cuttable("pool", operand_of(x), min_rank=2)
+    reshaping.cuttable("pool", operand_of(x), min_rank=2)
     sides = [one_of("a window's side", side, STEPS) for side in pair_of("pool's window", window)]
     if not isinstance(kind, str) or kind not in reshaping.REDUCTIONS:
         raise error_here(f'pool\'s kind is "sum", "mean", "max" or "min", found {kind!r}')
-    if kind == "mean":
-        (value,) = promote(value, at_least="f32")
-    return Tracer(reshaping.reduced(POOL, value, kind, sides), "pool")
+    return apply("pool", lambda value: reshaping.reduced(POOL, value, kind, sides), x)
 
 
 def quantize(

@@ -10,6 +10,7 @@ from gemmc.frontend.arguments import Argument
 from gemmc.frontend.binding import Binding, bind_parameters
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.graph import Graph
+from gemmc.frontend.guards import assumptions
 from gemmc.frontend.labels import Shape
 from gemmc.frontend.layouts import choose_layout
 from gemmc.frontend.problem import Problem
@@ -17,6 +18,7 @@ from gemmc.frontend.problem_builder import build_problem
 from gemmc.frontend.shapes import label_axes
 from gemmc.frontend.splits import parts_along
 from gemmc.runtime.arrays import ArrayView
+from gemmc.runtime.description import Assumption
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Specialization:
     binding: Binding
     sizes: Sizes
     split_axes: frozenset[str]
+    guard: tuple[Assumption, ...]
 
 
 def specialize(
@@ -40,19 +43,11 @@ def specialize(
         _check_outs(outs, [(graph.nodes[r].dtype, labelling.shapes[r]) for r in graph.results])
     layout = choose_layout(graph, labelling, views, outs)
     binding = bind_parameters(graph, labelling, layout, names, arguments)
-    _check_types(binding, names)
     problem = build_problem(name, graph, labelling, layout, binding)
     sizes = layout.sizes(labelling.extents)
-    return Specialization(problem, binding, sizes, frozenset(parts_along(labelling)))
-
-
-def _check_types(binding: Binding, names: Sequence[str]) -> None:
-    for position, dtype, _ in binding.sources:
-        if dtype == "i64":
-            raise error_here(
-                f"argument '{names[position]}' is i64, which only gemmc.unpack takes; "
-                "integers have at most 32 bits"
-            )
+    needed = (graph.nodes[use.node] for use in labelling.uses)
+    guard = assumptions(needed, [source.position for source in binding.sources])
+    return Specialization(problem, binding, sizes, frozenset(parts_along(labelling)), guard)
 
 
 def _check_outs(outs: Sequence[ArrayView], results: Sequence[tuple[str, Shape]]) -> None:

@@ -52,11 +52,9 @@ class Steps:
 
     def cast(self, value: Built, dtype: str) -> Built:
         """Between how a parameter is stored and how it is used."""
-        source = self.dtype(value)
-        if source == dtype:
+        if self.dtype(value) == dtype:
             return value
-        op = {("f32", "f64"): "arith.extf", ("f64", "f32"): "arith.truncf"}.get((source, dtype))
-        return self.add(op or CONVERT, dtype, value.dims, value)
+        return self.add(CONVERT, dtype, value.dims, value)
 
     def broadcast(self, value: Built, like: Built, **attributes: tuple[int, ...]) -> Built:
         dims = tuple((like.dims or ()).index(dim) for dim in value.dims or ())

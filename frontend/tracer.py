@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -11,14 +11,15 @@ import numpy as np
 from gemmc.frontend import arithmetic, reshaping
 from gemmc.frontend.errors import error_here, missing_attribute
 from gemmc.frontend.graph import TRANSPOSE, ProductOptions, Traced, Value, active_recorder, record
+from gemmc.frontend.guards import with_formula
 from gemmc.frontend.product import multiply_matrices
-from gemmc.frontend.promotion import ELEMENT_TYPES, Operand, cast
+from gemmc.frontend.promotion import ELEMENT_TYPES, Operand, cast, coerce, constant, is_float
 from gemmc.runtime.arrays import is_array
 from gemmc.runtime.dtypes import dtype_of
 from gemmc.runtime.errors import Error
 from gemmc.runtime.weights import Weight
 
-Axis = int | tuple[int, ...] | None
+Axis = int | Sequence[int] | None
 Rule = Callable[..., Value]
 BinaryMethod = Callable[["Tracer", Any], "Tracer"]
 
@@ -35,6 +36,14 @@ def as_number(value: object) -> bool | int | float | None:
     return None
 
 
+def scalar_type(value: object) -> str | None:
+    """What one of NumPy's scalars computes in. None for Python's, which `np.float64` is too."""
+    if isinstance(value, np.integer):
+        return "i64" if value.itemsize == 8 else "u32" if isinstance(value, np.uint32) else "i32"
+    is_narrow = isinstance(value, np.generic) and value.itemsize < 8
+    return "f32" if is_narrow and isinstance(as_number(value), float) else None
+
+
 def operand_of(value: object) -> Operand:
     recorder = active_recorder()
     if isinstance(value, Tracer):
@@ -42,14 +51,27 @@ def operand_of(value: object) -> Operand:
             raise error_here("this traced value was kept from another call; pass it as an argument")
         return value._value
     if (number := as_number(value)) is not None:
-        return number
+        return constant(number, dtype) if (dtype := scalar_type(value)) else number
     if is_array(value) or isinstance(value, Weight):
         raise _captured_array()
     raise error_here(f"expected a traced value or a real number, found {type(value).__name__}")
 
 
 def apply(origin: str, rule: Rule, *operands: object) -> Tracer:
-    return Tracer(rule(*map(operand_of, operands)), origin)
+    given = list(map(operand_of, operands))
+    value, name = rule(*given), origin.strip("'")
+    if value.weak and not is_float(value.dtype):
+        value = with_formula(name, value, given)
+    # No array chose f32 here, and NumPy would have f64. A Python power may be a fraction, or vast.
+    is_default = value.dtype == "f32" and not any(map(_has_float_type, given))
+    if is_default or (value.formula and name == "**"):
+        in_f64 = cache(lambda: rule(*(coerce(x, "f64").strong() for x in given)))
+        value = value._replace(in_f64=in_f64)
+    return Tracer(value, origin)
+
+
+def _has_float_type(x: Operand) -> bool:
+    return isinstance(x, Value) and is_float(x.dtype) and not x.weak and x.in_f64 is None
 
 
 def origin_of(value: object) -> str:
@@ -75,6 +97,22 @@ def _operator(symbol: str, rule: Rule) -> tuple[BinaryMethod, BinaryMethod]:
     """An operator's method and its reflection."""
     origin = f"'{symbol}'"
     return (lambda a, b: apply(origin, rule, a, b)), (lambda a, b: apply(origin, rule, b, a))
+
+
+def _reduction(kind: str) -> Callable[..., Tracer]:
+    """The method, which takes PyTorch's names for its parameters too."""
+
+    def reduce(x: Tracer, axis: Axis = None, keepdims: bool = False, **others: Any) -> Tracer:
+        axis = others.pop("dim", None) if axis is None else axis
+        keepdims = keepdims or others.pop("keepdim", False)
+        if others:
+            raise error_here(
+                f".{kind} takes axis= or dim=, and keepdims= or keepdim=; "
+                f"found {next(iter(others))}= too"
+            )
+        return apply(f".{kind}", lambda v: reshaping.over_axes(kind, v, axis, keepdims), x)
+
+    return reduce
 
 
 def _one_of_a_family(symbol: str, family: Rule) -> tuple[BinaryMethod, BinaryMethod]:
@@ -114,12 +152,14 @@ class Tracer(Traced):
     def mT(self) -> Tracer:
         if self.ndim < 2:
             raise error_here(f".mT needs at least 2 axes, found {self.ndim}")
-        return apply(self._origin, partial(record, TRANSPOSE, self.dtype), self)
+        return apply(self._origin, lambda x: record(TRANSPOSE, x.dtype, x), self)
 
     def astype(self, dtype: object) -> Tracer:
         """Floats round to nearest, floats to integers truncate, and fp8 and integers saturate."""
         name = element_type(dtype)
-        return apply(f'.astype("{name}")', lambda value: cast(value, name), self)
+        value = operand_of(self)
+        assert isinstance(value, Value)
+        return Tracer(cast(value, name).strong(), f'.astype("{name}")')
 
     __add__, __radd__ = _operator("+", arithmetic.add)
     __sub__, __rsub__ = _operator("-", arithmetic.subtract)
@@ -169,20 +209,10 @@ class Tracer(Traced):
         """Every p-th row and q-th column, as in `x[i::p, j::q]`."""
         return apply("a slice", lambda value: reshaping.indexed(value, index), self)
 
-    def sum(self, axis: Axis = None, keepdims: bool = False) -> Tracer:
-        return self._reduce("sum", axis, keepdims)
-
-    def mean(self, axis: Axis = None, keepdims: bool = False) -> Tracer:
-        return self._reduce("mean", axis, keepdims)
-
-    def max(self, axis: Axis = None, keepdims: bool = False) -> Tracer:
-        return self._reduce("max", axis, keepdims)
-
-    def min(self, axis: Axis = None, keepdims: bool = False) -> Tracer:
-        return self._reduce("min", axis, keepdims)
-
-    def _reduce(self, kind: str, axis: Axis, keepdims: bool) -> Tracer:
-        return apply(f".{kind}", lambda x: reshaping.over_axes(kind, x, axis, keepdims), self)
+    sum = _reduction("sum")
+    mean = _reduction("mean")
+    max = amax = _reduction("max")
+    min = amin = _reduction("min")
 
     def __repr__(self) -> str:
         return f"<traced {self.dtype} value of rank {self.ndim}>"
@@ -228,7 +258,7 @@ class Tracer(Traced):
             raise missing_attribute(_NO_SIZES)
         raise missing_attribute(
             f"a traced value has no attribute '{name}'; it has .T, .mT, .astype, .sum, .mean, "
-            ".max, .min, .dtype and .ndim"
+            ".max, .min, .amax, .amin, .dtype and .ndim"
         )
 
 

@@ -32,12 +32,15 @@ class Placeholder(NamedTuple):
 
     dtype: str
     ndim: int
+    weak: bool = False
 
 
 def traced_form(argument: Argument) -> Placeholder | Static:
     if isinstance(argument, ArrayView):
         return Placeholder(argument.dtype, len(argument.shape))
-    return Placeholder(argument.dtype, 0) if isinstance(argument, Number) else argument
+    if isinstance(argument, Number):
+        return Placeholder(argument.dtype, 0, argument.weak)
+    return argument
 
 
 class Trace:
@@ -74,7 +77,7 @@ class Trace:
             values: list[Any] = [
                 argument.value
                 if isinstance(argument, Static)
-                else Tracer(recorder.add(Node(ARGUMENT, *argument, detail=position)), "")
+                else _stand_in(recorder, argument, position)
                 for position, argument in enumerate(self._arguments)
             ]
             values = list(_with_weights(iter(values)))
@@ -82,6 +85,13 @@ class Trace:
             keywords = dict(zip(self._keywords, values[split:], strict=True))
             returned = self._function(*values[:split], **keywords)
             return dependencies, _finish(recorder, returned, _definition_site(self._function))
+
+
+def _stand_in(recorder: Recorder, argument: Placeholder, position: int) -> Tracer:
+    dtype, ndim, weak = argument
+    value = recorder.add(Node(ARGUMENT, dtype, ndim, detail=position))
+    formula = f"arg{position}" if weak and dtype == "i64" else ""
+    return Tracer(value._replace(weak=weak, formula=formula), "")
 
 
 def _with_weights(values: Iterator[Any]) -> Iterator[Any]:

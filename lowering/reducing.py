@@ -17,9 +17,6 @@ from gemmc.lowering.fragments import pack, reinterpret, run_type, unpack
 from gemmc.lowering.scalar import constant, width_of
 from gemmc.lowering.state import ALL_LANES
 
-# For floats, and for integers.
-_NEUTRAL = {SUM: (0, 0), MAX: (-math.inf, -(2**31)), MIN: (math.inf, 2**31 - 1)}
-
 
 @dataclass(frozen=True)
 class Reducer:
@@ -27,7 +24,8 @@ class Reducer:
     type: ir.Type
 
     def neutral(self) -> Value:
-        return constant(_NEUTRAL[self.kind][isinstance(self.type, ir.IntegerType)], self.type).value
+        limit = 2 ** (self.type.width - 1) if isinstance(self.type, ir.IntegerType) else math.inf
+        return constant({SUM: 0, MAX: -limit, MIN: limit - 1}[self.kind], self.type).value
 
     def fold(self, values: Sequence[Value]) -> Value:
         """As a tree, whose steps overlap and whose rounding errors grow slowly."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import sys
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeGuard
 
 import numpy as np
 
@@ -90,7 +90,7 @@ _BY_ANY_NAME = {row.library_name: row for row in ARRAY_TYPES.values()} | DTYPES
 
 
 def dtype_of(value: object) -> DType:
-    """The type that a name, a NumPy dtype or a PyTorch dtype stands for."""
+    """The type that a name, or a dtype of NumPy, PyTorch or JAX, stands for."""
     if isinstance(value, DType):
         return value
     name = _name_of(value)
@@ -103,6 +103,11 @@ def dtype_of(value: object) -> DType:
     raise Error(f"unknown element type {name!r}{hint}; the types are {', '.join(DTYPES)}")
 
 
+def is_jax_type(value: object) -> TypeGuard[type]:
+    """`jnp.bfloat16` and its like are classes of their own, which hold NumPy's dtype."""
+    return isinstance(value, type) and isinstance(getattr(value, "dtype", None), np.dtype)
+
+
 def _name_of(value: object) -> str:
     if isinstance(value, str):
         return value
@@ -112,6 +117,8 @@ def _name_of(value: object) -> str:
     if torch is not None and isinstance(value, torch.dtype):
         return str(value).removeprefix("torch.")
     if value is bool or value is int or value is float:
+        return np.dtype(value).name
+    if is_jax_type(value):
         return np.dtype(value).name
     if isinstance(value, type) and issubclass(value, np.generic):
         return value.__name__.removesuffix("_")

@@ -24,9 +24,10 @@ FUNCTIONS: Mapping[str, Any] = {"min": min, "max": max, "ceildiv": lambda a, b: 
 
 _GLOBALS = {"__builtins__": {}, **FUNCTIONS}
 _PREFERS: Mapping[str, ast.cmpop] = {"min": ast.Lt(), "max": ast.Gt()}
-_CHARACTERS = re.compile(r"[\w +\-*/%<>=!(),]*", re.ASCII)
+_CHARACTERS = re.compile(r"[\w +\-*/%&|^<>=!(),]*", re.ASCII)
 _SYNTAX = (
     *(ast.BinOp, ast.Add, ast.Sub, ast.Mult, ast.FloorDiv, ast.Mod),
+    *(ast.BitAnd, ast.BitOr, ast.BitXor),
     *(ast.UnaryOp, ast.USub, ast.Not, ast.BoolOp, ast.And, ast.Or),
     *(ast.Compare, ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE),
 )

@@ -20,6 +20,8 @@ STRUCT_CODES = {
 }
 
 SCALAR_TYPES = frozenset({*ARRAY_TYPES, "pointer"})
+# Anything less rounds to a finite f32, as 3.4028235e38 does, the way that the largest is printed.
+_F32_OVERFLOW = 2**128 - 2**103
 
 
 def checked_number(value: Any, dtype: DType) -> int | float:
@@ -32,7 +34,7 @@ def checked_number(value: Any, dtype: DType) -> int | float:
             raise Error(f"expected a number ({dtype}), found {type(value).__name__}")
         largest = _largest(dtype.name)
         magnitude: Any = abs(value)
-        if largest < magnitude < math.inf:
+        if largest < magnitude < math.inf and (dtype.name != "f32" or magnitude >= _F32_OVERFLOW):
             raise Error(f"{_brief(value)} is beyond {dtype}'s largest finite value, {largest:g}")
         return float(value)
     if not isinstance(value, (int, numbers.Integral)):

@@ -177,7 +177,7 @@ class CompiledVariant:
         holds = self._guard(values)
         if all(holds):
             return None
-        return _explain(self.variant.guard[holds.index(0)], values, self._parameters)
+        return explain(self.variant.guard[holds.index(0)], values, self._parameters)
 
     def workspace_bytes(self, values: Values, device: Device) -> int:
         values = self._with_definitions(values)
@@ -261,7 +261,7 @@ def choose(variants: Sequence[CompiledVariant], values: Values, device: Device) 
     raise Error(f"no variant takes these arguments:{listed}")
 
 
-def _explain(assumption: Assumption, values: Values, parameters: Sequence[Parameter]) -> str:
+def explain(assumption: Assumption, values: Values, parameters: Sequence[Parameter]) -> str:
     """The message and the values that broke it, under the caller's names."""
     names = {f"arg{index}": parameter.name for index, parameter in enumerate(parameters)}
     # Not `str.format`, which would let a file's text read attributes.

@@ -127,6 +127,7 @@ def compare(
     if found.size == 0:
         return Comparison(0, 0)
     is_integer = found.dtype.kind in "iub"
+    differs = (found != exact) & (found != rounded) if integers_only else False
     found, exact, rounded = (array.astype(np.float64) for array in (found, exact, rounded))
     from_exact = _distance(found, exact)
     error = np.minimum(from_exact, _distance(found, rounded))
@@ -136,7 +137,8 @@ def compare(
         error = np.minimum(error, np.where(np.isnan(found), np.inf, _distance(found, nearest)))
     if is_integer:
         rare = not integers_only and np.count_nonzero(error) <= SHARE_OFF_BY_ONE * error.size
-        share = error if rare else 2 * error
+        # Two i64 that differ may be equal as floats.
+        share = error if rare else 2 * np.maximum(error, differs)
     else:
         share = error / _tolerance(exact, epsilon, k)
     worst = tuple(map(int, np.unravel_index(share.argmax(), share.shape)))

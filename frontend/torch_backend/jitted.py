@@ -61,7 +61,7 @@ def _form(value: Any) -> Any:
     if _kind(value) == TENSOR:
         return value.dtype, value.ndim
     if _kind(value) == NUMBER:
-        return "i32" if isinstance(value, int) else "f32", 0
+        return "i64" if isinstance(value, int) else "f64", 0
     return value
 
 
@@ -125,7 +125,7 @@ def _register(
         arguments = [
             traced_form(classify(form))
             if kind == STATIC
-            else Placeholder(dtype_of(form[0]).name, form[1])
+            else Placeholder(dtype_of(form[0]).name, form[1], weak=kind == NUMBER)
             for kind, form in zip(kinds, forms, strict=True)
         ]
         trace = Trace(function, arguments, keywords)

@@ -18,6 +18,7 @@ _OPERATORS = {
     ast.FloorDiv: "gemmc_floordiv",
     ast.Mod: "gemmc_modulo",
 }
+_BITWISE = {ast.BitAnd: "&", ast.BitOr: "|", ast.BitXor: "^"}
 _COMPARISONS = {
     ast.Eq: "==",
     ast.NotEq: "!=",
@@ -68,6 +69,8 @@ def expression(text: Expression, name_in_c: Callable[[str], str] = value_named) 
                 return name_in_c(name)
             case ast.Constant(int(number)) if number < 2**63:
                 return f"INT64_C({int(number)})"
+            case ast.BinOp(left, operator, right) if type(operator) in _BITWISE:
+                return f"({translate(left)} {_BITWISE[type(operator)]} {translate(right)})"
             case ast.BinOp(left, operator, right):
                 return f"{_OPERATORS[type(operator)]}(call, {translate(left)}, {translate(right)})"
             case ast.UnaryOp(ast.USub(), operand):

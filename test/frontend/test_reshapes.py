@@ -114,7 +114,7 @@ def test_a_reduced_value_gains_a_batch():
 def test_integers_stay_exact():
     x, w = array(8, 16, dtype=np.int8), array(16, 12, dtype=np.int8)
     check(lambda g, y: (g.pool(y, (2, 2), "max"), y.min(), y.mean(0)), x, w)
-    assert gemmc.jit(lambda x, w: (x @ w).sum(1)).reference(x, w).dtype == np.int32
+    assert gemmc.jit(lambda x, w: (x @ w).sum(1)).reference(x, w).dtype == np.int64
 
 
 def test_reductions_of_nothing():

@@ -40,7 +40,7 @@ def test_numbers_are_run_time_arguments_and_literals_are_constants():
 
     text = mlir_of(f, X, W, 3.5, 7)
     assert text == mlir_of(f, X, W, -1.0, 0)
-    assert "%arg2: f32, %arg3: i32" in text
+    assert "%arg2: f32, %arg3: i64" in text
     assert "arith.constant 2.500000e-01" in text
 
 
@@ -146,15 +146,16 @@ def branches(x, w):
         (lambda x, w: x @ w + w, r"shapes \(5, 7\) and \(8, 7\) do not broadcast"),
         (lambda x, w: x @ x.T + (x @ x.T).T, "its own transpose"),
         (lambda x, w: (x @ w)[:, None], "cannot gain an axis; index the array in the call"),
-        (lambda x, w: (x @ w).astype(int), "cannot cast to i64"),
+        (lambda x, w: (x @ w).astype("e8m0"), "cannot cast to e8m0"),
         (lambda x, w: x @ w / x.shape[1], "no sizes"),
         (lambda x, w: (x @ w).relu(), "no attribute 'relu'"),
-        (lambda x, w: (x @ w).astype("i64"), "cannot cast to i64"),
+        (lambda x, w: (x @ w).sum(0, dim=1), "takes axis= or dim=, .* found dim= too"),
+        (lambda x, w: x @ w * 1e40, "beyond f32's largest finite value"),
         (lambda x, w: (x @ w).astype("bf61"), "did you mean bf16"),
         (lambda x, w: gemmc.gelu(x @ w, "fast"), "approximate= .* found 'fast'"),
         (lambda x, w: gemmc.iota(x @ w, 2), "from -2 to 1, found 2"),
         (lambda x, w: x @ w & 1, "'&' takes integers and bools, found f32"),
-        (lambda x, w: (x @ w > 0) + 2**31, "does not fit in i32"),
+        (lambda x, w: (x @ w > 0) + 2**31, "outside i32's range"),
         (lambda x, w: (x @ w > 0) ** -1, "integer to the power -1"),
         (lambda x, w: x @ w + "1", "found str"),
         (lambda x, w: np.exp(x @ w), "NumPy's functions"),
@@ -173,7 +174,7 @@ def test_errors_name_the_line(function, message):
     [
         ((X,), "missing a required argument: 'w'"),
         ((X, W.tolist()), "argument 'w': expected a PyTorch tensor.* found list"),
-        ((X, W.astype(np.int64)), "argument 'w' is i64"),
+        ((X, W.astype(np.int64)), "cannot multiply f16 x i64"),
         ((X, W.astype(np.int16)), "cannot multiply f16 x i16; the operand types are"),
         ((array(2, 5, 8), array(3, 8, 7)), "leading axes do not broadcast"),
     ],

@@ -1,7 +1,7 @@
 // RUN: gemm-opt %s --split-input-file --verify-diagnostics
 
 func.func @f(%x: tensor<?x?xf16>) {
-  // expected-error @below {{cannot reduce f16; the types are f32, f64, i32}}
+  // expected-error @below {{cannot reduce f16; the types are f32, f64, i32, i64}}
   %0 = "gemm.reduce"(%x) {kind = "sum", block = array<i64: 2, 2>} : (tensor<?x?xf16>) -> tensor<?x?xf16>
   return
 }

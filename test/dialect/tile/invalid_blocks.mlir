@@ -25,7 +25,7 @@ func.func @f(%x: tensor<16x8xf32>) {
 // -----
 
 func.func @f(%x: tensor<16x8xf16>) {
-  // expected-error @below {{cannot reduce f16; the types are f32, f64, i32}}
+  // expected-error @below {{cannot reduce f16; the types are f32, f64, i32, i64}}
   %0 = "gemm.pool"(%x) {kind = "sum", dims = array<i64>} : (tensor<16x8xf16>) -> tensor<8x8xf16>
   return
 }
