@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from gemmc.dialect.layouts import COLUMN, ROW, RegisterLayout
-from gemmc.dialect.targets import Target
+from gemmc.dialect.targets import BASE_PTX_VERSION, Target
 from gemmc.runtime.dtypes import DTYPES
 
 _PTX_TYPES = {"i4": "s4", "i8": "s8", "i32": "s32"}
@@ -69,6 +69,14 @@ class Atom:
         """How the instruction spells its operands' types and its sum's."""
         lhs, rhs = (_PTX_TYPES.get(t, "tf32" if t == "f32" else t) for t in (self.lhs, self.rhs))
         return lhs, rhs, _PTX_TYPES.get(self.accumulator, self.accumulator)
+
+    @property
+    def ptx_version(self) -> int:
+        """The first that has it, or the base version if that is later."""
+        if self.name == "mma.m16n8k32.fp8":
+            return 87 if self.accumulator == "f16" else 84
+        mixes_signs = self.name == "wgmma.m64k32.int8" and self.lhs != self.rhs
+        return 84 if mixes_signs else BASE_PTX_VERSION
 
     def column_unit(self, columns: int) -> int:
         """What a warp's number of columns must be a multiple of."""

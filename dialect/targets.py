@@ -13,6 +13,8 @@ REGISTERS_PER_SM = 65536
 MAX_THREAD_REGISTERS = 255
 # The driver keeps this much of an SM's shared memory for each resident block.
 RESERVED_SHARED_BYTES = KB
+# A driver refuses PTX of a later version than its own, so a kernel states more only if it must.
+BASE_PTX_VERSION = 81
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,6 @@ class Target:
     """
 
     name: str
-    ptx_version: int
     shared_bytes: int
     # Its instructions in the atom table, fastest first, with their multiply-adds per cycle.
     mma_rates: tuple[tuple[str, int], ...]
@@ -72,14 +73,14 @@ _HOPPER_RATES = (
 TARGETS = {
     target.name: target
     for target in (
-        Target("sm_80", 81, 163 * KB, _ampere_rates(1024, 64), 108, 32, 11),
-        Target("sm_86", 81, 99 * KB, _ampere_rates(512, 2), 84, 20, 5),
+        Target("sm_80", 163 * KB, _ampere_rates(1024, 64), 108, 32, 11),
+        Target("sm_86", 99 * KB, _ampere_rates(512, 2), 84, 20, 5),
         Target(
-            *("sm_89", 87, 99 * KB, _ampere_rates(512, 2, fp8=True), 128, 18, 3),
+            *("sm_89", 99 * KB, _ampere_rates(512, 2, fp8=True), 128, 18, 3),
             has_fp8_convert=True,
         ),
         Target(
-            *("sm_90a", 87, 227 * KB, _HOPPER_RATES, 132, 48, 19.3),
+            *("sm_90a", 227 * KB, _HOPPER_RATES, 132, 48, 19.3),
             merged_readers=16,
             max_cluster=8,
             has_tma=True,

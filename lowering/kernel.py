@@ -21,24 +21,25 @@ from gemmc.dialect.indexing import body_of
 from gemmc.dialect.integers import Int, i32
 from gemmc.dialect.launch_ops import FOLLOWS, formula_of
 from gemmc.dialect.layouts import BUFFER_ALIGNMENT
+from gemmc.dialect.product_ops import Mma
 from gemmc.dialect.records import from_record, to_record
 from gemmc.dialect.ring_ops import MBARRIERS, Ring, Shared
 from gemmc.dialect.role_ops import Specialize, WakeNext
 from gemmc.dialect.structure import find_all
-from gemmc.dialect.targets import KB, WARP_SIZE, Target
+from gemmc.dialect.targets import BASE_PTX_VERSION, KB, WARP_SIZE, Target
 from gemmc.dialect.tile_ops import Grid
 from gemmc.lowering.bands import repeats_over
 from gemmc.lowering.control import block_threads
 from gemmc.lowering.grid import block_count, current_band, host_expression, repeated_axes
 from gemmc.lowering.memory import SHARED_SPACE, GlobalTensor, pointer_type
 from gemmc.lowering.parameters import Parameters
-from gemmc.lowering.problem_table import read_from_table
+from gemmc.lowering.problem_table import MAP_FENCE_PTX_VERSION, read_from_table
 from gemmc.lowering.rings import MbarrierRing, shared_bytes
 from gemmc.lowering.rules import RULE_MODULES
 from gemmc.lowering.scalar_rules import scalar_type
 from gemmc.lowering.state import LAUNCHES_BEFORE, State, Threads, sync_block, uniform
 from gemmc.lowering.workspace import Workspace
-from gemmc.runtime.description import Assumption, Launch
+from gemmc.runtime.description import Assumption, Launch, TensorMap
 from gemmc.runtime.errors import Error
 
 __all__ = ["RULE_MODULES", "lower_kernel"]
@@ -137,7 +138,7 @@ class _Module:
 
     def __init__(self, function: ir.OpView) -> None:
         self._function = function
-        self._target = target = settings.target_of(function)
+        self._target = settings.target_of(function)
         self._launches: list[Launch] = []
         self._guard: dict[Assumption, None] = dict.fromkeys(
             from_record(read(function, settings.GUARD, []))
@@ -145,11 +146,8 @@ class _Module:
         self._workspace = Workspace()
         # What launches ahead of a product have left in the workspace.
         self.prepared: set[Hashable] = set()
-        chip = f'#nvvm.target<chip = "{target.name}", features = "+ptx{target.ptx_version}", O = 3>'
-        attributes = {
-            "sym_name": function.attributes["sym_name"],
-            "targets": to_attribute([ir.Attribute.parse(chip)]),
-        }
+        self._ptx_versions = {BASE_PTX_VERSION}
+        attributes = {"sym_name": function.attributes["sym_name"]}
         self._op: Any = ir.Operation.create("gpu.module", attributes=attributes, regions=1)
         self._body = ir.InsertionPoint(self._op.regions[0].blocks.append())
         with self._body:
@@ -191,11 +189,17 @@ class _Module:
             (grid,) = find_all(function, Grid)
             items = host_expression(grid.items, grid, state, current_band(grid))
             launch = read_from_table(launch, parameters, items, state.cluster_index)
+            if any(isinstance(field, TensorMap) for field in launch.table):
+                self._ptx_versions.add(MAP_FENCE_PTX_VERSION)
+        self._ptx_versions.update(op.instruction.ptx_version for op in find_all(function, Mma))
         parameters.declare(kernel)
         self._launches.append(launch)
         self._guard |= parameters.guard
 
     def describe(self, limits_workspace: bool) -> None:
+        name, version = self._target.name, max(self._ptx_versions)
+        chip = f'#nvvm.target<chip = "{name}", features = "+ptx{version}", O = 3>'
+        self._op.attributes["targets"] = to_attribute([ir.Attribute.parse(chip)])
         if limits_workspace:
             self._guard[self._workspace.limit] = None
         write(self._op, settings.LAUNCHES, to_record(tuple(self._launches)))
@@ -203,7 +207,7 @@ class _Module:
         write(self._op, settings.WORKSPACE, self._workspace.bytes)
         if definitions := self._workspace.definitions:
             write(self._op, settings.DEFINITIONS, to_record(definitions))
-        write(self._op, settings.TARGET, self._target.name)
+        write(self._op, settings.TARGET, name)
         for key in (settings.CONFIG, settings.SIGNATURE):
             if key in self._function.attributes:
                 self._op.attributes[key] = self._function.attributes[key]

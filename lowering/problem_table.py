@@ -15,6 +15,8 @@ from gemmc.lowering.parameters import TENSOR_MAP_BYTES, Parameters
 from gemmc.runtime.description import Launch, Scalar, TensorMap
 
 _SLOT_BYTES = 8
+# The first version that can fence a tensor map in memory.
+MAP_FENCE_PTX_VERSION = 83
 
 
 def read_from_table(launch: Launch, parameters: Parameters, items: str, index: Value) -> Launch:

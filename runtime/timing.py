@@ -20,7 +20,7 @@ from gemmc.runtime.devices import device_for
 from gemmc.runtime.devices.driver import bindings, call
 from gemmc.runtime.devices.gpu import Gpu
 from gemmc.runtime.devices.private_memory import PrivateMemory
-from gemmc.runtime.devices.streams import private_stream
+from gemmc.runtime.devices.streams import private_stream, seconds_between
 from gemmc.runtime.errors import Error
 from gemmc.runtime.kernel import Kernel
 from gemmc.runtime.weights import Weight
@@ -125,8 +125,7 @@ class Stopwatch:
                 order.reverse()
             call("cuStreamSynchronize", self.stream)
             return [
-                statistics.median(call("cuEventElapsedTime", *span) for span in each[warm_up:])
-                / 1e3
+                statistics.median(seconds_between(*span) for span in each[warm_up:])
                 for each in spans
             ]
 

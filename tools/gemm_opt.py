@@ -111,6 +111,7 @@ def _parser() -> Parser:
         default="mlir",
         help="all but mlir run the rest of the pipeline",
     )
+    parser.add_argument("--name", help="of a C header's functions; by default, the function's")
     parser.add_argument(
         "--pass-pipeline", metavar="TEXT", help="passes, as 'builtin.module(a{option=value},b)'"
     )
@@ -125,6 +126,8 @@ def _check_options(options: argparse.Namespace, pass_flags: list[str]) -> None:
         raise Error(f"--pass-pipeline cannot be mixed with pass flags such as '--{pass_flags[0]}'")
     if options.emit in KERNEL_FORMATS and options.split_input_file:
         raise Error(f"--emit={options.emit} writes one kernel; drop --split-input-file")
+    if options.name is not None and options.emit != "c":
+        raise Error("--name names a C header's functions, and needs --emit=c")
     if options.emit in BINARY_FORMATS and options.output == "-" and sys.stdout.isatty():
         raise Error(f"--emit={options.emit} is binary and not for a terminal; use -o FILE")
 
@@ -229,7 +232,9 @@ class _Job:
     def _kernel(self, module: ir.Module) -> bytes:
         if self.options.emit != "cubin":
             kernel = Kernel(with_callers_shapes(compile_for_any_alignment(module, self._compile)))
-            return c_header(kernel).encode() if self.options.emit == "c" else kernel.to_bytes()
+            if self.options.emit == "c":
+                return c_header(kernel, name=self.options.name).encode()
+            return kernel.to_bytes()
         cubin = self._compile(module).variants[0].cubin
         if cubin is None:
             raise Error("--emit=cubin needs ptxas: pip install nvidia-cuda-nvcc")

@@ -7,6 +7,7 @@ description, with a C function wherever that has expressions.
 from __future__ import annotations
 
 import hashlib
+from dataclasses import replace
 from importlib import resources
 from string import Template
 
@@ -24,16 +25,23 @@ __all__ = ["c_header"]
 _MAX_RANK = _MAX_VARIANTS = _MAX_LAUNCHES = 8
 
 
-def c_header(kernel: Kernel) -> str:
-    """Defines `gemmc_<name>_load`, `gemmc_<name>_workspace_bytes` and `gemmc_<name>_launch`."""
+def c_header(kernel: Kernel, *, name: str | None = None) -> str:
+    """Defines `gemmc_<name>_load`, `gemmc_<name>_workspace_bytes` and `gemmc_<name>_launch`.
+
+    The name is the kernel's by default. Headers that meet in one file need different ones.
+    """
     if not isinstance(kernel, Kernel):
         raise Error(f"c_header takes a compiled kernel; got {type(kernel).__name__}")
-    program = kernel.program
+    if name is not None and not (
+        isinstance(name, str) and name and syntax.identifier(name) == name
+    ):
+        raise Error(f"a header's name has only ASCII letters, digits and '_'; got {name!r}")
+    program = replace(kernel.program, name=name or kernel.name)
     _check_limits(program)
     prefix, parameters = f"gemmc_{syntax.identifier(program.name)}", Parameters(program.signature)
     slots = (sum(len(launch.parameters) for launch in v.launches) for v in program.variants)
-    # Two kernels whose names are spelt alike then clash, where the second would be skipped.
-    digest = hashlib.sha256(kernel_file.encode(program, None)).hexdigest()[:16]
+    # Only the very same header is skipped the second time. Another of that name is an error.
+    digest = hashlib.sha256(kernel_file.encode(program, kernel.max_sms)).hexdigest()[:16]
     return Template(_template("kernel")).substitute(
         title=syntax.identifier(program.name),
         targets=", ".join(dict.fromkeys(variant.target for variant in program.variants)),

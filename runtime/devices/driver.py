@@ -24,8 +24,8 @@ def gpu_unavailable_reason() -> str | None:
     except ImportError as error:
         return f"cuda-bindings cannot be imported ({error})"
     except RuntimeError:
-        # The bindings raise this when they find no library to load.
-        return "no NVIDIA driver is installed"
+        # The bindings raise this when they find no library to load, or too old a one.
+        return "no NVIDIA driver is installed, or none for CUDA 12 or later"
     except Error as error:
         return f"the NVIDIA driver offers no GPU ({error})"
     return None if count else "the NVIDIA driver offers no GPU"

@@ -13,6 +13,7 @@ Capability = tuple[int, int]
 
 _LOG_BYTES = 4096
 _PORTABLE_CLUSTER = 8
+_VERSION = r"version \d+\.\d+"
 
 
 def capability_of(target: str) -> Capability:
@@ -25,8 +26,12 @@ def load_module(variant: Variant, capability: Capability) -> Any:
     cuda = bindings()
     if variant.cubin and capability_of(variant.target)[0] == capability[0]:
         status, module = cuda.cuModuleLoadData(variant.cubin)
-        if not status:
+        # A driver that loads lazily may look at the code only when a function is asked for.
+        names = (launch.entry.encode() for launch in variant.launches)
+        if not status and not any(cuda.cuModuleGetFunction(module, name)[0] for name in names):
             return module
+        if not status:
+            cuda.cuModuleUnload(module)
     log = bytearray(_LOG_BYTES)
     options = [
         cuda.CUjit_option.CU_JIT_ERROR_LOG_BUFFER,
@@ -34,6 +39,13 @@ def load_module(variant: Variant, capability: Capability) -> Any:
     ]
     image = variant.ptx.encode() + b"\0"
     status, module = cuda.cuModuleLoadDataEx(image, len(options), options, [log, len(log)])
+    if status == cuda.CUresult.CUDA_ERROR_UNSUPPORTED_PTX_VERSION:
+        major, minor = divmod(call("cuDriverGetVersion") // 10, 100)
+        raise Error(
+            f"the driver, for CUDA {major}.{minor}, is too old for this kernel's PTX "
+            f"({', '.join(re.findall(_VERSION, variant.ptx))}); update it, or compile for sm_86 "
+            "or sm_80, whose kernels need only CUDA 12.2"
+        )
     if status:
         details = log.partition(b"\0")[0].decode(errors="replace").strip()
         raise Error(

@@ -2,6 +2,7 @@
 
 cuda-python converts each argument and builds an enum of each status, which costs as much as the
 launch itself. These take prepared ctypes objects, or an `int` for a C `int`, and return the status.
+It also has only the latest version of some functions, which an older driver lacks.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ _LIBRARY = "libcuda.so.1"
 class RawDriver(NamedTuple):
     cuCtxGetCurrent: Function
     cuCtxGetId: Function
+    cuEventElapsedTime: Function
     cuLaunchKernelEx: Function
     cuStreamGetCaptureInfo_v2: Function
     cuStreamGetCtx: Function
@@ -36,6 +38,7 @@ def raw_driver() -> RawDriver:
         return RawDriver(
             keeps_gil.cuCtxGetCurrent,
             keeps_gil.cuCtxGetId,
+            may_block.cuEventElapsedTime,
             may_block.cuLaunchKernelEx,
             may_block.cuStreamGetCaptureInfo_v2,
             keeps_gil.cuStreamGetCtx,

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from ctypes import byref, c_int, c_uint64, c_void_p
+from ctypes import byref, c_float, c_int, c_uint64, c_void_p
+from typing import SupportsInt
 
 from gemmc.runtime.devices.driver import bindings, call
 from gemmc.runtime.devices.raw_driver import raw_driver, raw_failure
@@ -22,6 +23,14 @@ def capture_id(stream: int) -> int | None:
     if status := ask(c_void_p(stream), byref(capturing), byref(identity), None, None, None):
         raise raw_failure("cuStreamGetCaptureInfo", status)
     return identity.value if capturing else None
+
+
+def seconds_between(start: SupportsInt, end: SupportsInt) -> float:
+    """Of two events that have happened."""
+    milliseconds, ask = c_float(), raw_driver().cuEventElapsedTime
+    if status := ask(byref(milliseconds), c_void_p(int(start)), c_void_p(int(end))):
+        raise raw_failure("cuEventElapsedTime", status)
+    return milliseconds.value / 1e3
 
 
 @contextlib.contextmanager

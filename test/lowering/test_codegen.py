@@ -3,6 +3,7 @@
 Each problem is compiled for one target and size. With GEMMC_TEST_ALL_KERNELS=1 it is for all.
 """
 
+import importlib.metadata
 import importlib.util
 import itertools
 import os
@@ -20,18 +21,18 @@ from support.guarded import Blank
 from support.problems import PROBLEMS
 
 import gemmc
-from gemmc.dialect.attributes import read
+from gemmc.dialect.attributes import read, write
 from gemmc.dialect.context import create_context
 from gemmc.dialect.definition import irdl_text
 from gemmc.dialect.records import from_record
-from gemmc.dialect.settings import LAUNCHES, config_of
+from gemmc.dialect.settings import LAUNCHES, TABLE, config_of
 from gemmc.dialect.shapes import hinted_sizes
 from gemmc.dialect.summary import describe
 from gemmc.dialect.targets import TARGETS
 from gemmc.dialect.verify import verify
 from gemmc.frontend.compiler import configure
 from gemmc.lowering.ptx import emit_ptx
-from gemmc.lowering.ptxas import assemble
+from gemmc.lowering.ptxas import assemble, find_ptxas
 from gemmc.passes.pipeline import PIPELINE
 from gemmc.passes.planning import best_candidate
 
@@ -149,6 +150,65 @@ def test_a_chosen_kernel_fits_its_plan_and_assembles_cleanly(name, target, m):
     assembly = assemble(emit_ptx(module.operation), target)
     assert assembly is not None, "no ptxas is installed"
     assert (assembly.spill_bytes, assembly.warnings) == (0, ()), plan.config
+
+
+def ptx_of(name, target, table=False):
+    module = configured(name, target, SMALL, {"split_k": 1} if table else None)
+    if table:
+        with module.context:
+            write(module.body.operations[0], TABLE, True)
+    for pass_type in PIPELINE:
+        pass_type().run(module.operation)
+    return emit_ptx(module.operation)
+
+
+def assert_the_oldest_driver_takes(ptx, target):
+    wheel = importlib.metadata.distribution("nvidia-cuda-nvcc-cu12")
+    ptxas = wheel.locate_file("nvidia/cuda_nvcc/bin/ptxas")
+    assert wheel.version.startswith("12.2.") and not os.path.samefile(ptxas, find_ptxas())
+    command = [ptxas, f"--gpu-name={target}", "-o", os.devnull, "-"]
+    run = subprocess.run(command, input=ptx, capture_output=True, text=True)
+    assert (run.returncode, run.stderr) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "table"),
+    [
+        ("bias_gelu", "sm_90a", False),
+        ("fp8_result", "sm_90a", False),
+        ("tf32", "sm_89", True),
+        ("fp8_mix", "sm_86", False),
+    ],
+)
+def test_cuda_12_2_assembles_the_ptx(name, target, table):
+    assert_the_oldest_driver_takes(ptx_of(name, target, table), target)
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "table", "minor"),
+    [
+        ("plain", "sm_90a", True, 3),
+        ("int8_mix_to_int8", "sm_90a", False, 4),
+        ("fp8_mix", "sm_89", False, 4),
+        ("fp8_block_f16_sums", "sm_89", False, 7),
+    ],
+)
+def test_a_later_ptx_version_is_the_first_that_serves(name, target, table, minor):
+    ptx = ptx_of(name, target, table)
+    assert f".version 8.{minor}\n" in ptx and assemble(ptx, target)
+    with pytest.raises(gemmc.Error, match=rf"requires PTX ISA \.?version 8\.{minor}"):
+        assemble(ptx.replace(f".version 8.{minor}", f".version 8.{minor - 1}"), target)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", TEXTS)
+def test_cuda_12_2_assembles_every_kernel_that_does_not_ask_for_more(name, target):
+    ptx = ptx_of(name, target)
+    if ".version 8.1\n" in ptx:
+        assert_the_oldest_driver_takes(ptx, target)
+    else:
+        assert re.search(r"\bmma\.sync\S*\.e[45]m|wgmma\S*\.(u8\.s8|s8\.u8)", ptx)
 
 
 def reshaping_kernels():

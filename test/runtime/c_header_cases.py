@@ -4,7 +4,6 @@ import ctypes
 import subprocess
 import sys
 from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_uint64, c_void_p
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -49,6 +48,9 @@ PROGRAMS = {
         tiny_kernels.axpy_variant(guard=(ALIGNED,), launches=(tiny_kernels.axpy_launch("7"),)),
         tiny_kernels.axpy_variant(guard=(NARROW,)),
     ),
+    "refused": tiny_kernels.axpy(tiny_kernels.axpy_variant(target="sm_90a", cubin=b"none" * 64)),
+    "lazy": tiny_kernels.axpy(tiny_kernels.axpy_variant(target="sm_90a", cubin=b"lazy:" * 64)),
+    "recent": tiny_kernels.axpy(tiny_kernels.axpy_variant(ptx=".version 9.9")),
     "banded": tiny_kernels.axpy_by_rows(2),
     "counted": tiny_kernels.last_arrival(),
     "copy": tiny_kernels.tma_copy(),
@@ -59,18 +61,6 @@ FUNCTIONS = ("load", "workspace_bytes", "launch")
 
 def link_fake_driver(folder):
     """Adds what only C calls, and gives every function a symbol, as the real driver does."""
-
-    @fake.export(c_void_p)
-    def cuCtxGetDevice(device):
-        fake.store(device, fake.thread.contexts[-1] - 100)
-
-    @fake.export(c_void_p, ctypes.c_char_p, c_int, c_void_p, c_void_p)
-    def cuModuleLoadDataEx(module, image, count, options, values):
-        fake.add_module(module, image.decode(), "ptx")
-
-    @fake.export(c_void_p)
-    def cuModuleUnload(module):
-        fake.log.append(("unload", module))
 
     @fake.export(c_void_p, c_size_t, c_void_p)
     def cuMemAllocAsync(address, size, stream):
@@ -96,15 +86,16 @@ def c(tmp_path_factory):
     link_fake_driver(folder) if fake else ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)
     source = "typedef void (*any_function)(void);\n"
     for name, program in PROGRAMS.items():
-        (folder / f"{name}.h").write_text(c_header(Kernel(replace(program, name=name))))
+        (folder / f"{name}.h").write_text(c_header(Kernel(program), name=name))
         source += f'#include "{name}.h"\n' * 2
         source += "".join(
             f"any_function {name}_{f} = (any_function)gemmc_{name}_{f};\n" for f in FUNCTIONS
         )
     source += "void unload(gemmc_kernel *kernel) { gemmc_unload(kernel); }\n"
     words = [EXAMPLE, "--m=70", "--n=48", "--k=40", "--emit=c", "-o", folder / "linear_gelu.h"]
-    assert gemm_opt.run(list(map(str, words))) == 0
-    return library(folder, source, EXAMPLE.with_suffix(".c"), "-Dmain=example")
+    assert gemm_opt.run([*map(str, words), "--name=named"]) == 0
+    renames = [f"-Dgemmc_linear_gelu_{f}=gemmc_named_{f}" for f in FUNCTIONS]
+    return library(folder, source, EXAMPLE.with_suffix(".c"), "-Dmain=example", *renames)
 
 
 @pytest.fixture(autouse=True)
@@ -235,6 +226,19 @@ def test_a_kernel_must_have_been_loaded(c):
     kernel.name = "copy"
     assert "has not been loaded" in kernel.launch(x, x, x)
     assert Loaded(c, "copy", max_sms=1).status.code == INVALID_VALUE
+
+
+@needs_fake
+@pytest.mark.parametrize("name", ["refused", "lazy"])
+def test_a_driver_that_refuses_the_cubin_gets_the_ptx(c, name):
+    x, out = uploaded(ramp(3, 4)), uploaded(ramp(3, 4))
+    assert Loaded(c, name).launch(c_float(2), x, x, out) is None
+    np.testing.assert_array_equal(downloaded(out), 3 * ramp(3, 4))
+
+
+@needs_fake
+def test_a_driver_that_is_too_old_is_named_as_the_cause(c):
+    assert b"the driver is too old" in Loaded(c, "recent").status.message
 
 
 @needs_fake

@@ -91,7 +91,12 @@ def test_a_variant_that_the_gpu_cannot_run_is_refused_or_skipped(target, gpu, me
 
 @pytest.mark.parametrize(
     ("gpu", "tag", "loaded"),
-    [("ada", "cubin:", "cubin"), ("hopper", "cubin:", "ptx"), ("ada", "rejected", "ptx")],
+    [
+        ("ada", "cubin:", "cubin"),
+        ("hopper", "cubin:", "ptx"),
+        ("ada", "rejected", "ptx"),
+        ("ada", "lazy:", "ptx"),
+    ],
 )
 def test_the_cubin_is_used_where_it_can_be(request, gpu, tag, loaded):
     ptx, x = new_ptx(request), full(1, gpu=gpu)
@@ -104,6 +109,11 @@ def test_the_cubin_is_used_where_it_can_be(request, gpu, tag, loaded):
 def test_bad_ptx_gives_the_drivers_log():
     with pytest.raises(Error, match="CUDA_ERROR_INVALID_PTX\nptxas fatal: missing"):
         Kernel(tiny.axpy(tiny.axpy_variant(ptx="junk")))(1, full(1), full(1))
+
+
+def test_a_driver_that_is_too_old_is_named_as_the_cause():
+    with pytest.raises(Error, match=r"for CUDA 12\.2, is too old .* \(version 9\.9\); update it"):
+        Kernel(tiny.axpy(tiny.axpy_variant(ptx=".version 9.9")))(1, full(1), full(1))
 
 
 def test_too_few_parameters_never_reach_the_driver():

@@ -75,6 +75,22 @@ def test_names_stay_names(tmp_path, compiler):
     compile_c(tmp_path, "-fsyntax-only", "odd.c", compiler=compiler)
 
 
+def test_two_kernels_of_one_function_need_names(tmp_path):
+    kernels = [Kernel(tiny_kernels.axpy(), max_sms=limit) for limit in (None, 2)]
+    named = c_header(kernels[0]) + c_header(kernels[1], name="narrow")
+    uses = "void use(void) { gemmc_axpy_load(NULL, 0); gemmc_narrow_load(NULL, 0); }\n"
+    (tmp_path / "named.c").write_text(named + uses)
+    compile_c(tmp_path, "-fsyntax-only", "named.c")
+    command = ["cc", "-E", f"-I{cuda_include()}", "-o", os.devnull, "-"]
+    run = subprocess.run(
+        command, input="".join(map(c_header, kernels)), text=True, capture_output=True
+    )
+    assert "another header has a kernel named axpy" in run.stderr
+    for name in ("", "a b", 3):
+        with pytest.raises(Error, match="a header's name has only ASCII letters"):
+            c_header(kernels[0], name=name)
+
+
 def test_what_a_header_cannot_hold_is_refused():
     with pytest.raises(Error, match="a table of problems"):
         c_header(Kernel(tiny_kernels.axpy_table()))

@@ -11,7 +11,7 @@ from gemmc.dialect.casts import convert, narrow
 from gemmc.dialect.context import create_context
 from gemmc.dialect.elements import dtype_of_value
 from gemmc.dialect.elementwise import RULES
-from gemmc.dialect.targets import TARGETS
+from gemmc.dialect.targets import BASE_PTX_VERSION, TARGETS
 from gemmc.lowering.pair_rules import pair_rule
 from gemmc.lowering.ptx import emit_ptx
 from gemmc.lowering.scalar_rules import elementwise_rule, scalar_type
@@ -76,7 +76,7 @@ def kernel_ptx(cases, target, row_length=THREADS):
     with create_context(), ir.Location.unknown():
         module = ir.Module.parse(f"""
           gpu.module @m [#nvvm.target<chip = "{target}", O = 3,
-                                      features = "+ptx{TARGETS[target].ptx_version}">] {{
+                                      features = "+ptx{BASE_PTX_VERSION}">] {{
             llvm.func @elementwise(%in: !llvm.ptr, %out: !llvm.ptr) attributes {{nvvm.kernel}} {{
               %thread = nvvm.read.ptx.sreg.tid.x : i32
               %block = nvvm.read.ptx.sreg.ctaid.x : i32

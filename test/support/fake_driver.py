@@ -1,7 +1,8 @@
 """A pytest plugin that stands in for `libcuda.so.1`, below the real cuda-python.
 
-So the bindings' own argument conversion is tested too. Launches run on the simulator. The
-library stays loaded for good, so only a process of its own may use this plugin.
+So the bindings' own argument conversion is tested too. It has the functions of R535, the oldest
+driver that gemmc takes, and launches run on the simulator. The library stays loaded for good, so
+only a process of its own may use this plugin.
 """
 
 import contextlib
@@ -21,10 +22,11 @@ from gemmc import simulator
 from gemmc.runtime.arrays.numpy_arrays import aligned_bytes
 
 INVALID_VALUE, INVALID_IMAGE, INVALID_CONTEXT, INVALID_PTX, ILLEGAL_ADDRESS = 1, 200, 201, 218, 700
-CAPTURE_UNSUPPORTED, UNKNOWN = 900, 999
+UNSUPPORTED_PTX_VERSION, CAPTURE_UNSUPPORTED, UNKNOWN = 222, 900, 999
 SM_COUNT = 4
 BLOCKS_PER_SM = 2
 L2_BYTES = 1024
+LAZY_MODULE = 2**40
 
 
 class Model(NamedTuple):
@@ -194,7 +196,8 @@ def cuCtxGetCurrent(context):
 
 @export(pointer, needs_context=False)
 def cuDriverGetVersion(version):
-    store(version, 13000)
+    """A test that wants a green context gets a driver that has them."""
+    store(version, 12040 if len(contexts) > len(MODELS) else 12020)
 
 
 @export(pointer, pointer, needs_context=False)
@@ -209,7 +212,7 @@ def cuCtxGetDevice(device):
 
 @export(pointer, pointer, c_int, needs_context=False)
 def cuCtxGetDevResource(context, resource, kind):
-    assert kind == 1
+    assert kind == 1 and len(contexts) > len(MODELS)
     store(resource + 96, contexts[context].sms)
 
 
@@ -244,7 +247,9 @@ def add_module(handle, ptx, form):
 
 @export(pointer, c_char_p, unsafe_in_capture=True)
 def cuModuleLoadData(handle, image):
-    """Our cubins are PTX behind a tag."""
+    """Our cubins are PTX behind a tag. One that is "lazy" is refused only later."""
+    if image.startswith(b"lazy:"):
+        return store(handle, LAZY_MODULE, pointer)
     if not image.startswith(b"cubin:"):
         return INVALID_IMAGE
     return add_module(handle, image.removeprefix(b"cubin:").decode(), "cubin")
@@ -252,16 +257,27 @@ def cuModuleLoadData(handle, image):
 
 @export(pointer, c_char_p, c_uint, pointer, pointer, unsafe_in_capture=True)
 def cuModuleLoadDataEx(handle, image, count, options, values):
-    settings = dict(zip(read(options, c_int, count), read(values, c_uint64, count), strict=True))
+    if b".version 9." in image:
+        return UNSUPPORTED_PTX_VERSION
     if b".version" not in image:
+        settings = dict(
+            zip(read(options, c_int, count), read(values, c_uint64, count), strict=True)
+        )
         message = b"ptxas fatal: missing .version\0"
         ctypes.memmove(settings[5], message, min(len(message), settings[6]))
         return INVALID_PTX
     return add_module(handle, image.decode(), "ptx")
 
 
+@export(pointer)
+def cuModuleUnload(module):
+    log.append(("unload", module))
+
+
 @export(pointer, pointer, c_char_p)
 def cuModuleGetFunction(handle, module, name):
+    if module == LAZY_MODULE:
+        return INVALID_IMAGE
     ptx, code, context = modules[module]
     declared = re.search(rf"\.entry {name.decode()}\((.*?)\)", ptx, re.DOTALL)[1].split(",")
     cluster = re.search(r"\.reqnctapercluster (\d+)", ptx)
@@ -275,7 +291,7 @@ def cuModuleGetFunction(handle, module, name):
             8: 48 * 1024,  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         }
     )
-    store(handle, len(entries) - 1, pointer)
+    return store(handle, len(entries) - 1, pointer)
 
 
 @export(pointer, c_int, pointer)

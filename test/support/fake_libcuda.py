@@ -10,9 +10,11 @@ from gemmc.runtime.devices.raw_driver import RawDriver
 
 # The bindings find every function through this one.
 SHIM = """
+#include <string.h>
 void *(*lookup)(const char *);
 int cuGetProcAddress_v2(const char *name, void **found, int v, unsigned long f, int *status) {
-    *found = lookup(name);
+    /* As R535 does, but for the one function that is called only after asking for the version. */
+    *found = v <= 12020 || !strcmp(name, "cuCtxGetDevResource") ? lookup(name) : 0;
     if (status) *status = !*found;
     return 0;
 }

@@ -48,6 +48,7 @@ gpu.module @kernels [#nvvm.target<chip = "sm_80">] {
         (["--pass-pipeline=builtin.module(gpu.module(gemm-select-atom))"], "not gpu.module"),
         (["--pass-pipeline=builtin.module(cse)", "--cse"], "cannot be mixed"),
         (["--emit=cubin", "--split-input-file"], "writes one kernel"),
+        (["--emit=ptx", "--name=f"], "needs --emit=c"),
     ],
     ids=lambda value: " ".join(value) if isinstance(value, list) else "",
 )

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from gemmc.runtime.devices.driver import call
+from gemmc.runtime.devices.streams import seconds_between
 from gemmc.runtime.timing import Call, Stopwatch
 from gemmc.tools.profile.contenders import Contender, on_device
 from gemmc.tools.profile.data import Data
@@ -63,7 +64,7 @@ def _loop_seconds(calls: Sequence[Call], count: int, stream: int) -> float:
     _launch(calls, count)
     call("cuEventRecord", end, stream)
     call("cuStreamSynchronize", stream)
-    milliseconds = float(call("cuEventElapsedTime", start, end))
+    seconds = seconds_between(start, end)
     for event in (start, end):
         call("cuEventDestroy", event)
-    return milliseconds / 1e3 / count
+    return seconds / count
