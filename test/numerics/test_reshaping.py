@@ -172,6 +172,30 @@ def test_a_gate_of_alternate_columns_is_quantised_in_the_largest_blocks(target, 
     assert np.all(abs(values.astype(float) * spread - y) <= abs(y) / 16 + spread / 2**9)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "largest", "target", "block"),
+    [
+        ("e4m3", 448, "sm_90a", (1, 32)),
+        ("e5m2", 57344, "sm_80", (2, 32)),
+        ("i8", 127, "sm_80", (1, 32)),
+        *(
+            pytest.param(dtype, largest, target, block, marks=pytest.mark.thorough)
+            for dtype, largest in [("e4m3", 448), ("e5m2", 57344), ("i8", 127)]
+            for target, block in [("sm_89", (2, 32)), ("sm_90a", (1, None))]
+        ),
+    ],
+)
+def test_a_block_of_zeros_is_quantised_to_zeros_with_the_least_scale(dtype, largest, target, block):
+    a, b = np.ones((4, 16), np.float16), np.ones((72, 16), np.float16)
+    a[:2] = b[32:64] = 0
+    function = gemmc.jit(lambda a, b: gemmc.quantize(a @ b.T, dtype, block), target=target)
+    values, scales = function(a, b)
+    x = a.astype(float) @ b.T
+    np.testing.assert_array_equal(values.astype(float), np.where(x, largest, 0))
+    peaks = in_blocks(x, (block[0], block[1] or len(b)), 0).max((1, 3))
+    np.testing.assert_allclose(scales, np.where(peaks, peaks / largest, 2.0**-126), rtol=1e-6)
+
+
 def test_a_reduction_may_use_only_the_products_shape():
     function = gemmc.jit(lambda a, b: (gemmc.iota(a @ b.T, 0).sum(0),), config=SMALL_TILE)
     assert_all_equal(check(function, *operands(70, 72, 8), types=F16), [[sum(range(70))] * 72])
