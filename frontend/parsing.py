@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import bisect
-import codecs
 import difflib
+import math
 import re
 import sys
 import unicodedata
@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
+import charset_normalizer
 from mlir import ir
 
 from gemmc.dialect.context import create_context
@@ -27,13 +28,8 @@ Position = tuple[str, int, int]
 
 # What the bindings call text that came from a string.
 _UNNAMED = "-"
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# Latin-1 takes whatever the others cannot. What we read is ASCII outside its comments and labels.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1f]")
 _STRING_OR_COMMENT = r'"(?:\\.|[^"\\\n])*"?|//.*'
 _BRACKET = re.compile(rf"{_STRING_OR_COMMENT}|->|<=|(?P<open>[(\[{{<])|(?P<close>[)\]}}>])")
@@ -87,8 +83,22 @@ def read_file(path: str, limit: int = MAX_FILE_BYTES) -> bytes:
         raise Error(f"{path}: error: cannot read the input: {error.strerror}") from None
 
 
+def text_of(data: bytes) -> str:
+    """A user's file as text, in which each line ends in a line feed."""
+    # Code and numbers look like no language, so validity decides, and the sample is the least.
+    match = charset_normalizer.from_bytes(
+        data.removeprefix("\ufeff".encode()),  # It may head a file that is not all UTF-8.
+        steps=1,
+        chunk_size=1,
+        threshold=math.inf,
+        cp_isolation=_ENCODINGS,
+        preemptive_behaviour=False,
+    ).best()
+    return re.sub(r"\r*\n|\r", "\n", str(match).replace("\ufeff", ""))
+
+
 def decode(data: str | bytes, name: str) -> Source:
-    """Text in any Unicode encoding and with any line ending reads the same."""
+    """Refuses what is not MLIR text."""
     if len(data) > MAX_FILE_BYTES:
         raise Error(f"{name}: error: the input is over the limit of {MAX_FILE_BYTES:,} bytes")
     if isinstance(data, str):
@@ -100,10 +110,7 @@ def decode(data: str | bytes, name: str) -> Source:
             f"{name}: error: the input is a compiled kernel, not MLIR text; "
             "gemm-run and gemmc.runtime.load read those"
         )
-    encoding = next((codec for mark, codec in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8")
-    # Only comments and strings may hold more than ASCII, so a legacy code page does no harm.
-    text = data.decode(encoding, errors="replace").replace("\ufeff", "")
-    source = Source(name, re.sub(r"\r\n?", "\n", text))
+    source = Source(name, text_of(data))
     if control := _CONTROL_CHARACTER.search(source.text):
         message = f"the input is not MLIR text: it holds the binary byte {ord(control[0]):#04x}"
         raise DiagnosedError(Diagnostic(source.position(control.start()), message))

@@ -128,8 +128,8 @@ def _read(file: Path) -> list[_Entry]:
 
 
 def _entries_of(contents: Any) -> list[_Entry]:
-    if not isinstance(contents, dict) or "version" not in contents:
-        raise ValueError("it states no version")
+    if not isinstance(contents, dict) or not isinstance(contents.get("version"), (int, float)):
+        raise ValueError("it states no version as a number")
     if contents["version"] != VERSION:
         raise Error(
             f"it has format version {contents['version']!r}, and this gemmc reads version "

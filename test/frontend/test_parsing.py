@@ -30,14 +30,29 @@ def parse(data):
         PRODUCT.replace("\n", "\r\n"),
         PRODUCT.replace("\n", " // Ends at the CR.\r"),
         (PRODUCT + "// café").encode("cp1252"),
+        PRODUCT.encode("utf-8-sig") + "// café".encode("cp1252"),
     ],
-    ids=["str-bom", "utf-8", "utf-16", "utf-16-be", "utf-32", "crlf", "cr", "cp1252"],
+    ids=["str-bom", "utf-8", "utf-16", "utf-16-be", "utf-32", "crlf", "cr", "cp1252", "mixed"],
 )
 def test_encodings_and_line_endings_read_as_clean_text(data):
     def with_locations(module):
         return module.operation.get_asm(enable_debug_info=True)
 
     assert with_locations(parse(data)) == with_locations(parse(PRODUCT))
+
+
+@pytest.mark.parametrize(
+    "text", ["8\xd78", "矩阵乘法", "é", "∑→⊗ ┌─┐ 😀", "// coding: latin-1 é", "+/v8"]
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_unicode_is_never_taken_for_a_code_page(text, encoding):
+    assert parsing.text_of(text.encode(encoding)) == text
+
+
+def test_any_code_page_leaves_ascii_as_it_is():
+    assert parsing.text_of("“8\xd78” €".encode("cp1252")) == "“8\xd78” €"
+    text = parsing.text_of("// 行列、積\n".encode("shift_jis") + PRODUCT.encode())
+    assert text.partition("\n")[2] == PRODUCT
 
 
 BAD_INPUTS = {

@@ -131,31 +131,51 @@ def _read_test_list(options: Options) -> list[_Space]:
     """A row's own values take the place of the flags'."""
     if options.patterns:
         raise Error("a test list names its own kernels; drop --kernels, or use --ignore-kernels")
-    (where, header), *rows = lists.read_table(options.testlist_file)
-    with lists.located(where):
-        columns = _columns(header)
-        if not rows:
-            raise Error("the test list has a header and no rows")
+    titles, tables = lists.read_tables(options.testlist_file, _is_header)
+    for line, cells in titles:
+        is_test = any(map(str.isdigit, cells)) and line.text.split() != cells and all(cells)
+        if cells and (is_test or not tables):
+            found = ",".join(cells)[:80]
+            raise Error(f"{line.where}: expected a header such as kernel,m,n,k; got '{found}'")
     spaces = []
-    for where, cells in rows:
-        with lists.located(where):
-            if any(cells[len(columns) :]):
-                raise Error(f"the row has {len(cells)} cells, and the header {len(columns)}")
-            texts = {column: cell for column, cell in zip(columns, cells, strict=False) if cell}
-            sweep = dict(options.sweep)
-            for name in texts.keys() & ARGUMENTS.keys():
-                with lists.located(name):
-                    text = lists.one_value(texts[name], is_real=name in ("alpha", "beta"))
-                    sweep[name] = parse_argument(name, text, options.seed)
-        spaces.append(_Space([texts.get("kernel", "")], sweep, where))
+    for header, rows in tables:
+        if rows := [row for row in rows if row.cells]:
+            with lists.located(header.line.where):
+                columns = _columns(header.cells)
+            spaces += [_space(row, columns, options) for row in rows]
+    if not spaces:
+        raise Error(f"{header.line.where}: the test list has a header and no rows")
     return spaces
+
+
+def _space(row: lists.Row, columns: list[str], options: Options) -> _Space:
+    with lists.located(row.line.where):
+        if any(row.cells[len(columns) :]):
+            raise Error(f"the row has {len(row.cells)} cells, and the header {len(columns)}")
+        texts = {column: cell for column, cell in zip(columns, row.cells, strict=False) if cell}
+        sweep = dict(options.sweep)
+        for name in texts.keys() & ARGUMENTS.keys():
+            with lists.located(name):
+                text = lists.one_value(texts[name], is_real=name in ("alpha", "beta"))
+                sweep[name] = parse_argument(name, text, options.seed)
+    return _Space([texts.get("kernel", "")], sweep, row.line.where)
+
+
+def _key(cell: str) -> str:
+    return normal(lists.column_name(cell))
+
+
+def _is_header(row: lists.Row, is_due: bool) -> bool:
+    """The first may have any number of other columns, unless it reads as a sentence."""
+    keys = [_key(cell) for cell in row.cells if cell]
+    known = [key in ARGUMENT_NAMED or key in (*_NAME_COLUMNS, *_RESULT_COLUMNS) for key in keys]
+    is_sentence = row.line.text.split() == row.cells and not any(known[:1])
+    return 2 * sum(known) > len(known) or (is_due and any(known) and not is_sentence)
 
 
 def _columns(header: list[str]) -> list[str]:
     """Each column's argument, or "kernel", or "" if it is not read."""
-    keys = [normal(cell) for cell in header]
-    if not ARGUMENT_NAMED.keys() & keys and keys[0] not in _NAME_COLUMNS:
-        raise Error(f"expected a header such as kernel,m,n,k; got '{','.join(header)[:80]}'")
+    keys = list(map(_key, header))
     names = [index for index, key in enumerate(keys) if key in _NAME_COLUMNS]
     kernel = names[0] if names else None if keys[0] in ARGUMENT_NAMED else 0
     columns = []

@@ -9,6 +9,7 @@ import random
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from decimal import Decimal
 from typing import TypeVar
 
 from gemmc.runtime.errors import Error
@@ -59,11 +60,16 @@ def boolean(text: str) -> bool:
 
 
 def integer(text: str, least: int = 0) -> int:
-    if not re.fullmatch(r"\+?[0-9]{1,10}(\.00?)?", text.strip()) or not (
-        least <= float(text) <= MAX_INTEGER
-    ):
+    """It may be written as a float, as NumPy and spreadsheets write it: 16.0, or 1.6e+01."""
+    word = text.strip()
+    if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", word):
+        raise Error(f"expected a whole number; got '{text}', whose point may mark thousands")
+    is_number = re.fullmatch(r"\+?[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]{1,3})?", word)
+    if not is_number or not least <= (number := Decimal(word)) <= MAX_INTEGER or number % 1:
         raise Error(f"expected a whole number from {least} to {MAX_INTEGER}; got '{text}'")
-    return int(float(text))
+    if is_number[1] and int(number.as_tuple().exponent) > 0:
+        warn(f"{word} is read as {int(number)}, but may have lost digits when it was written")
+    return int(number)
 
 
 def positive(text: str) -> int:
@@ -98,6 +104,8 @@ def list_of(parse: Callable[[str], T]) -> Callable[[str], list[T]]:
 
 def integers(text: str, least: int = 1, seed: str = "") -> list[int]:
     """A list of numbers, `first:last[:step]` and `rand[lg2]:min:max:count[:multiple]`."""
+    if grouped := re.search(r"\b[1-9]\d{0,2},0\d\d\b", text):
+        raise Error(f"a comma makes a list, so write {grouped[0]} without one")
     generator = random.Random(seed)
     found: list[int] = []
     for item in items(text):
