@@ -61,6 +61,15 @@ def test_mixed_input_gives_a_verified_row_and_the_usual_labels(tmp_path, monkeyp
     np.testing.assert_allclose(d, 2 * a @ b - c, atol=0.01)
 
 
+def test_problems_that_share_a_kernel_each_save_their_tensors(tmp_path):
+    flags = "--m=2,3 --n=8 --k=16 --config=tile=64x8x64 --save-workspace=always"
+    first, second = printed_rows(profile(flags))
+    name = first["Operation"]
+    assert second["Operation"] == name
+    saved = (np.loadtxt(f"{name}_gemmc_D{end}.mat", delimiter=",") for end in ("", "_problem2"))
+    assert [each.shape for each in saved] == [(2, 8), (3, 8)]
+
+
 def test_a_test_list_runs_every_operation_and_a_row_without_a_kernel_fails_the_run(tmp_path):
     (tmp_path / "tests.csv").write_text(
         "kernel,m,n,k,problem-sizes,scale_vec_size_k\n"

@@ -30,6 +30,14 @@ def test_integers_are_lists_and_ranges_that_include_their_end():
     assert values("--m=8,56:60:2,3:5") == [8, 56, 58, 60, 3, 4, 5]
 
 
+def test_an_integer_may_be_written_as_a_float():
+    assert values("--m=1.6e+01,1E3,8.,4.000000,4.096000000000000000e+03") == [16, 1000, 8, 4, 4096]
+
+
+def test_the_kinds_of_dense_product_are_one():
+    assert values("--gemm_kind=batched,Array,gemm,universal") == ["universal"] * 4
+
+
 @pytest.mark.parametrize(("kind", "median"), [("rand", 4096), ("randlg2", 256)])
 def test_random_sizes_keep_their_bounds_their_multiple_and_their_law(kind, median):
     drawn = values(f"--m={kind}:5:8192:500:8")
@@ -72,6 +80,16 @@ def test_types_and_layouts_go_by_cutlasss_names_and_ours():
         ("--ouput=x", "unknown flag --ouput; did you mean --output?"),
         ("--operation=Conv2d", "no convolution"),
         ("--operation=SparseGemm", "no sparse products"),
+        ("--n=8 --h 224 --w=224", "--h is for convolution"),
+        ("--pad_h=1", "--pad_h is for convolution"),
+        ("--Activation=f16:nhwc", "is for convolution"),
+        ("--A=f16:nhwc", "a layout of convolution"),
+        ("--fill_mode=lower", "symmetric or triangular"),
+        ("--gemm_kind=spgemm", "no sparse"),
+        ("--x=1", "unknown flag --x. See"),
+        ("--m=4,096", "a comma makes a list"),
+        ("--m=1.65e1", "whole number"),
+        ("--m=1e999", "whole number"),
         ("--op_class=simt", "tensorop"),
         ("--m --n=1", "--m needs a value"),
         ("--m=0", "from 1 to"),
@@ -125,6 +143,11 @@ SAVED_AS = {
     "semicolons": lambda text: re.sub(r",|(?<=\d)x", ";", text).replace(".", ",").encode(),
     "tabs": lambda text: re.sub(r",|(?<=\d)x", "\t", text).encode(),
     "spaces": lambda text: re.sub(r",|(?<=\d)x", "  ", text).encode(),
+    "a title": lambda text: f"Shapes of a model (v2)\nSaved on 2 May 2025\n\n{text}".encode(),
+    "a total": lambda text: f"{text}Total,24,,3.5\n".encode(),
+    "Windows-1252": lambda text: f"# Größe\n{text}".replace("x", "\xd7").encode("cp1252"),
+    "UTF-8": lambda text: f"# 矩阵乘法\n{text}".replace("x", "\xd7").encode(),
+    "a fence": lambda text: f"```csv\n{text}```\n".encode(),
     "capitals": lambda text: text.upper().encode(),
     "no last newline": lambda text: text.strip().encode(),
 }
@@ -151,12 +174,68 @@ def test_files_read_the_same_however_they_were_saved(save, tmp_path):
         "M N K\n1024 16 8",
         "k;layer;N;m\n8;up;16;1024",
         'm,n,k\n"1,024",16,8',
+        "# n,k,m\n16,8,1024",
+        "# n k m\n1.6e+01,8.0e+00,1.024e+03",
+        "# NxKxM\n16x8x1024  # The first layer.",
+        "# Columns: K, M, N\n# A remark.\n8 1024 16",
+        "# N (out), K (in), M (tokens)\n16,8,1024",
+        "n_out,k_in,size_m\n16,8,1024",
+        "# layer,n,k,m\nup,16,8,1024",
+        "#,n,k,m\n1,16,8,1024",
+        ",n,k,m\n0,16,8,1024",
+        "# We vary K, with M and N fixed.\n# K=8, N=16, M=1024\n1024x16x8",
+        "# Sweeps k, m, n\nm,n,k\n1024,16,8",
+        "Layers,,,\n,,,\nlayer,M (rows),n,k\nup,1024,16,8\nGrand Total,1024,16,8",
+        'm;n;k;note\n1\xa0024;1,6E+01;8,0;"two\nlines"',
+        "| n | k | m |\n|---|---|--:|\n| 16 | 8 | 1024 |",
+        "(1024, 16, 8),",
+        "# Shapes (n, k, m)\n16,8,1024",
+        "// nkm\n16,8,1024",
+        "Layers,,\n,,\n1024,16,8",
+        "# id n k m\n0,16,8,1024",
+        "m,n,k,reduction\n1024,16,8,sum",
     ],
 )
 def test_a_size_file_may_have_a_header(text, tmp_path):
-    (tmp_path / "sizes").write_text(text)
-    (groups,) = values(f"--problem-sizes-file={tmp_path / 'sizes'}")
-    assert groups.shapes == (Sizes(1024, 16, 8),)
+    assert shapes_in(text, tmp_path) == (Sizes(1024, 16, 8),)
+
+
+def shapes_in(text, folder):
+    (folder / "sizes").write_text(text)
+    (groups,) = values(f"--problem-sizes-file={folder / 'sizes'}")
+    return groups.shapes
+
+
+def test_each_of_several_joined_files_keeps_its_own_header(tmp_path):
+    text = "1x2x3\n# n,k,m\n2,3,1\nname;k;m;n\nup;3;1;2\nK x N x M\n3x2x1\nm,n,k\n1,2,3\n"
+    text += "name,k,m,n\nup,3,1,2\n# NxMxK\n2x1x3"
+    assert shapes_in(text, tmp_path) == (Sizes(1, 2, 3),) * 7
+    (tmp_path / "t").write_text("# kernel,m,n\na,1,2\nn;kernel;m\n2;a;1\n")
+    found = requests("--testlist-file", tmp_path / "t")
+    assert [(each.pattern, each.arguments) for each in found] == [("a", {"m": 1, "n": 2})] * 2
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("# Sweeps k, m, n\n1,2,3", ":1: the line may mean .* k, m, n"),
+        ("# Layers of a model (n, k, m)\n1,2,3", ":1: the line may mean .* n, k, m"),
+        ("# N = out, K = in, M = tokens\n1,2,3", ":1: the line may mean .* n, k, m"),
+        ("out,in,tokens\n1,2,3", ":1: a header must name m, n and k"),
+        ("l6x8x8\n8x8x8", ":1: expected a whole number"),
+        ("8x8\nm,n,k\n1,2,3", ":1: expected a shape"),
+        ("up,8,8,8\ndown,8,8,8", ":1: expected a shape"),
+        ("m,n,k,M\n1,2,3,4", ":1: two columns give m"),
+        ("m;n;k\n1.024;2;3", ":2: .*may mark thousands"),
+        ('m,n,k,note\n1,2,3,"a\n4,5,6,b', ":2: a quotation mark is never closed"),
+        ("m,n,k\n#DIV/0!,2,3\n1,2,3", ":2: expected a whole number"),
+        ("#N/A,2,3\n1,2,3", ":1: expected a whole number"),
+        ("A title\nm,n,k", "no shapes"),
+    ],
+)
+def test_a_size_file_that_could_be_misread_names_its_line(text, message, tmp_path):
+    with pytest.raises(Error, match=message):
+        shapes_in(text, tmp_path)
 
 
 def test_a_target_is_named_or_refused():
@@ -169,6 +248,9 @@ def test_a_comma_in_a_cell_is_part_of_a_number(tmp_path):
     (tmp_path / "t").write_text('m,beta\n"1,024","0,5"\n')
     (found,) = requests("--testlist-file", tmp_path / "t")
     assert found.arguments == {"m": 1024, "beta": 0.5}
+    (tmp_path / "t").write_text("m;beta\n1'024;\u22121 500,5\n")
+    (found,) = requests("--testlist-file", tmp_path / "t")
+    assert found.arguments == {"m": 1024, "beta": -1500.5}
 
 
 @pytest.mark.parametrize(
@@ -177,6 +259,7 @@ def test_a_comma_in_a_cell_is_part_of_a_number(tmp_path):
         ("", "lists nothing"),
         ("kernel,m\n", ":1: the test list has a header and no rows"),
         ("sgemm,16\n", ":1: expected a header"),
+        ("sgemm,16\nkernel,m\na,1", ":1: expected a header"),
         ("kernel,m,M\na,1,2", "two columns give m"),
         ("kernel,m\n\na,x", ":3: m: expected a whole number"),
         ("kernel,m\na,1,024", ":2: the row has 3 cells"),

@@ -1,6 +1,7 @@
 """gemm-profile's CSV and JUnit files."""
 
 import csv
+import resource
 from xml.etree import ElementTree
 
 import pytest
@@ -36,7 +37,8 @@ def report(*words, name="kernel", disposition="passed", operation="gemm"):
     [
         ("out.csv", "gemm", "out.gemm.csv"),
         ("out", "grouped_gemm", "out.grouped_gemm.csv"),
-        ("a.csv/b.csv.old", "gemm", "a.csv/b.gemm.csv"),
+        ("run.csv.1", "gemm", "run.csv.1.gemm.csv"),
+        ("a.csv/b.csv_old.csv", "gemm", "a.csv/b.csv_old.gemm.csv"),
         ("a.csv/b", "gemm", "a.csv/b.gemm.csv"),
     ],
 )
@@ -44,6 +46,29 @@ def test_the_files_name(given, operation, written, tmp_path):
     (tmp_path / "a.csv").mkdir()
     assert report(f"--output={given}", operation=operation).written == [written]
     assert (tmp_path / written).is_file()
+
+
+def test_numbered_runs_keep_their_own_files(tmp_path):
+    for number in "12":
+        report(f"--output=r.csv.{number}", f"--junit-output=r.junit.xml.{number}", name=number * 9)
+    texts = [path.read_text() for path in tmp_path.iterdir()]
+    assert sorted("1" * 9 in text for text in texts) == [False, False, True, True]
+
+
+@pytest.mark.parametrize("flag", ["--output=o", "--junit-output=o"])
+def test_a_full_disk_leaves_a_report_whole(flag, tmp_path):
+    reports = report(flag)
+    (path,) = tmp_path.iterdir()
+    before, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) + 20, limits[1]))
+    try:
+        with pytest.raises(Error, match=f"{path.name}: cannot write it"):
+            reports.add(Row(2, "gemmc", "gemm", "other", {}, Outcome("passed")))
+        with pytest.raises(Error, match=f"{path.name}: cannot write it"):
+            report(flag, name="long" * 50)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [each.read_bytes() for each in tmp_path.iterdir()] == [before]
 
 
 def test_append_adds_rows_under_one_header_and_never_under_another(tmp_path):

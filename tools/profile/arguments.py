@@ -14,6 +14,7 @@ from gemmc.tools.profile.tensors import parse_tensor, parse_type
 from gemmc.tools.profile.values import integers, list_of, one_of, warn
 
 GEMM, GROUPED, BLOCKWISE = "gemm", "grouped_gemm", "blockwise_gemm"
+_UNIVERSAL = ("gemm", "batched", "array")
 # One value for each argument that was given, and for what a kernel's name says besides.
 Point = dict[str, Any]
 
@@ -46,6 +47,13 @@ def _only(supported: str, what: str) -> Callable[[str], str]:
     return parse
 
 
+def _kind(text: str) -> str:
+    """One kind of kernel serves single products and batches alike."""
+    if re.match("sp|planar", text, re.IGNORECASE):
+        raise Error("gemmc has no sparse or complex products")
+    return one_of("universal", "grouped", **dict.fromkeys(_UNIVERSAL, "universal"))(text)
+
+
 def _noted(parse: Callable[[str], Any], usual: object, note: str) -> Callable[[str], list[Any]]:
     def parse_list(text: str) -> list[Any]:
         found = list_of(parse)(text)
@@ -76,7 +84,7 @@ _SCALARS = list_of(values.real)
 _FALLBACK = _noted(values.integer, 0, "a cluster's shape is fixed, so its fallback is not used")
 
 ARGUMENTS = {
-    "gemm_kind": Argument("universal", (), list_of(one_of("universal", "gemm", "grouped"))),
+    "gemm_kind": Argument("universal or grouped", (), list_of(_kind)),
     **_per_axis("{}", "problem-size::{}", "the size of {} (1024)"),
     **{
         name: Argument(f"type[:layout] of {what}", (), list_of(parse_tensor))

@@ -33,11 +33,18 @@ _SWITCHES = {
     *("use_pdl", "enable_sm90_mixed_dtype_shuffle_test"),
     *(name for name, flag in FLAGS.items() if flag.parse is boolean),
 }
+# The flags of cutlass_profiler's other operations.
+_LACKING = {
+    r"[hwrspqgtz]|groups|(pad|stride|dilation)_[dhw]|(input|filter|output)_[a-z]|activation|filter"
+    r"|conv_(kind|mode)|iterator_algorithm|eq_gemm_provider": "convolution",
+    r"(rank_k|trmm|symm)_kind|(blas|fill|side)_mode|diag_type": "symmetric or triangular products",
+    r"e": "sparse products",
+}
 _FLAG = re.compile(r"--?([A-Za-z][^=]*)(?:=(.*))?", re.DOTALL)
 
 
 def parse_options(words: list[str]) -> Options:
-    if asked := [word for word in words if normal(word) in ("help", "h", "version")]:
+    if asked := [word for word in words if word == "-h" or normal(word) in ("help", "version")]:
         _describe().parse_all(asked[:1])
     texts: dict[str, str] = {}
     for name, text in _assignments(words):
@@ -75,8 +82,7 @@ def _assignments(words: list[str]) -> Iterator[tuple[str, str]]:
             continue
         name, text = _NAMED.get(normal(flag[1])), flag[2]
         if name is None:
-            known = map(spelled, (*FLAGS, *ARGUMENTS))
-            raise Error(f"unknown flag --{flag[1]}{suggestion(f'--{flag[1]}', known)} See --help")
+            raise _unknown(flag[1])
         if text is None and name in _SWITCHES:
             follows = bool(remaining) and remaining[-1].lower().partition(",")[0] in BOOLEANS
             text = remaining.pop() if follows else "true"
@@ -85,6 +91,15 @@ def _assignments(words: list[str]) -> Iterator[tuple[str, str]]:
                 raise Error(f"{word} needs a value")
             text = remaining.pop()
         yield name, text
+
+
+def _unknown(flag: str) -> Error:
+    for pattern, what in _LACKING.items():
+        if re.fullmatch(pattern, normal(flag)):
+            return Error(f"--{flag} is for {what}, which gemmc lacks")
+    # All flags share their dashes, which would make any two short ones look alike.
+    hint = suggestion(flag, (spelled(name)[2:] for name in (*FLAGS, *ARGUMENTS)))
+    return Error(f"unknown flag --{flag}{hint.replace('mean ', 'mean --')} See --help")
 
 
 def _check_together(options: Options, given: set[str]) -> None:

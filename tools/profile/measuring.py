@@ -51,6 +51,7 @@ class Entry(NamedTuple):
 
 
 class Task(NamedTuple):
+    problem: int
     subject: Subject
     entries: Sequence[Entry]
     max_sms: int | None
@@ -67,7 +68,7 @@ def measure(task: Task, device: DeviceInfo, options: Options) -> list[Outcome]:
     judge = None
     if options.verifies:
         small = [] if is_whole else [x.padded() for x in _problems(subject, checked, options)]
-        judge = _Judge(subject, small or problems, options, is_whole)
+        judge = _Judge(task, small or problems, options, is_whole)
 
     outcomes: list[Outcome] = []
     sound: dict[int, Contender] = {}
@@ -138,9 +139,11 @@ def _affordable(subject: Subject, device: DeviceInfo) -> list[Sizes]:
 
 class _Judge:
     def __init__(
-        self, subject: Subject, problems: Sequence[Data], options: Options, is_whole: bool
+        self, task: Task, problems: Sequence[Data], options: Options, is_whole: bool
     ) -> None:
-        self._subject = subject
+        self._subject = subject = task.subject
+        # Problems may share a kernel, and none may overwrite another's tensors.
+        self._problem = f"_problem{task.problem}" * (task.problem > 1)
         self._problems = problems
         self._saves = options.save_workspace
         self._checkers = [Checker(subject, data, options) for data in problems]
@@ -154,7 +157,8 @@ class _Judge:
         verdicts = [checker.check() for checker in self._checkers]
         for index, verdict in enumerate(verdicts):
             if self._saves in ("always", verdict.disposition):
-                prefix, suffix = f"{entry.name}_{entry.provider}", f"_{index}" * (len(verdicts) > 1)
+                prefix = f"{entry.name}_{entry.provider}"
+                suffix = self._problem + f"_{index}" * (len(verdicts) > 1)
                 reference = self._checkers[index].reference()
                 save_workspace(prefix, self._subject, self._problems[index], reference, suffix)
         worst = next((each for each in verdicts if each.disposition != PASSED), verdicts[0])

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import importlib.util
+import io
 import os
 from collections import defaultdict
 from collections.abc import Sequence
 
 from gemmc.runtime.errors import Error
+from gemmc.runtime.files import write_atomically
 from gemmc.tools.profile.reports import check_writable
 from gemmc.tools.profile.rows import Row
 from gemmc.tools.profile.screen import results_of, tensors_of
@@ -55,4 +57,6 @@ def draw(rows: Sequence[Row], path: str, device: str) -> None:
     plot.grid(alpha=0.3)
     if len(lines) <= _MAX_LABELS:
         plot.legend(fontsize="small")
-    figure.savefig(path, dpi=150)
+    image = io.BytesIO()
+    figure.savefig(image, format=path.rpartition(".")[2].lower(), dpi=150)
+    write_atomically(path, image.getvalue())

@@ -7,9 +7,11 @@ import io
 import os
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from xml.etree import ElementTree
 
 from gemmc.runtime.errors import Error
+from gemmc.runtime.files import write_atomically
 from gemmc.tools.profile import lists
 from gemmc.tools.profile.arguments import COLUMNS
 from gemmc.tools.profile.options import Options
@@ -66,35 +68,34 @@ class Reports:
 
     def _csv_path(self, operation: str) -> str:
         output = self._options.output
-        return output and f"{_cut(output, '.csv')}.{operation}.csv"
+        return output and f"{output.removesuffix('.csv')}.{operation}.csv"
 
     def _junit_path(self, operation: str) -> str:
         output = self._options.junit_output
-        return output and f"{_cut(_cut(output, '.xml'), '.junit')}.{operation}.junit.xml"
+        base = output.removesuffix(".xml").removesuffix(".junit")
+        return output and f"{base}.{operation}.junit.xml"
 
     def _appends(self, path: str) -> bool:
         return self._options.append and os.path.isfile(path) and os.path.getsize(path) > 0
 
     def _add_to_csv(self, path: str, row: Row) -> None:
-        options, start, mode = self._options, "", "ab"
-        if path not in self.written:
-            start = csv_header(row.operation, options)
-            if self._appends(path):
-                start = _continuation(path, start)
-            else:
-                mode = "wb"
-            self.written.append(path)
-        with open(path, mode) as file:
-            file.write((start + csv_row(row, options)).encode(errors="backslashreplace"))
+        header, line = csv_header(row.operation, self._options), csv_row(row, self._options)
+        if path in self.written:
+            _extend(path, _encoded(line))
+            return
+        if self._appends(path):
+            _extend(path, _encoded(_continuation(path, header) + line))
+        else:
+            write_atomically(path, _encoded(header + line))
+        self.written.append(path)
 
     def _add_to_junit(self, path: str, row: Row) -> None:
-        if path not in self.written:
+        case = _test_case(row, self._options) + b"\n"
+        if path in self.written:
+            _extend(path, case, _JUNIT_END)
+        else:
+            write_atomically(path, _JUNIT_START + case + _JUNIT_END)
             self.written.append(path)
-            with open(path, "wb") as file:
-                file.write(_JUNIT_START + _JUNIT_END)
-        with open(path, "r+b") as file:
-            file.seek(-len(_JUNIT_END), os.SEEK_END)
-            file.write(_test_case(row, self._options) + b"\n" + _JUNIT_END)
 
 
 def check_writable(path: str) -> None:
@@ -102,13 +103,31 @@ def check_writable(path: str) -> None:
     folder = os.path.dirname(path) or "."
     if not os.path.isdir(folder):
         raise Error(f"{path}: cannot write it: there is no folder '{folder}'")
-    if os.path.isdir(path) or not os.access(path if os.path.exists(path) else folder, os.W_OK):
-        raise Error(f"{path}: cannot write it: it is a folder, or it is read-only")
+    is_locked = os.path.exists(path) and not os.access(path, os.W_OK)
+    if os.path.isdir(path) or is_locked or not os.access(folder, os.W_OK):
+        raise Error(f"{path}: cannot write it: it is a folder, or it or its folder is read-only")
 
 
-def _cut(path: str, extension: str) -> str:
-    folder, name = os.path.split(path)
-    return os.path.join(folder, name.rpartition(extension)[0] if extension in name else name)
+def _extend(path: str, data: bytes, ending: bytes = b"") -> None:
+    """Adds `data` before the file's `ending`. A full disk leaves the file as it was."""
+    try:
+        with open(path, "r+b" if ending else "ab", buffering=0) as file:
+            start = file.seek(-len(ending), os.SEEK_END) if file.seekable() else 0
+            try:
+                rest = data + ending
+                while rest:
+                    rest = rest[file.write(rest) :]
+            except OSError:
+                with suppress(OSError):
+                    file.truncate(file.seek(start))
+                    file.write(ending)
+                raise
+    except OSError as error:
+        raise Error(f"{path}: cannot write it: {error.strerror}") from None
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")
 
 
 def _continuation(path: str, header_line: str) -> str:
@@ -117,7 +136,7 @@ def _continuation(path: str, header_line: str) -> str:
         start = file.read(lists.MAX_FILE_BYTES).decode("utf-8-sig", errors="replace")
         file.seek(-1, os.SEEK_END)
         ending = file.read()
-    expected = header_line.encode(errors="backslashreplace").decode().removesuffix("\n")
+    expected = _encoded(header_line).decode().removesuffix("\n")
     if not re.match(rf"{re.escape(expected)}([\r\n]|\Z)", start):
         raise Error(f"{path}: cannot append, as its header has other columns or other tags")
     return "" if ending == b"\n" else "\n"

@@ -128,7 +128,8 @@ class Session:
     def _measure(self, job: Job, entries: Sequence[Entry]) -> list[Outcome]:
         if not entries:
             return []
-        task = Task(job.subject, entries, job.selection.question.max_sms, job.launches_early)
+        max_sms = job.selection.question.max_sms
+        task = Task(job.request.problem, job.subject, entries, max_sms, job.launches_early)
         try:
             return self._worker.run(measure, task, self._device, self._options)
         except Error as error:

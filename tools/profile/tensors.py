@@ -98,6 +98,8 @@ def parse_tensor(text: str) -> Tensor:
     layout, _, strides = rest.partition(":")
     if re.fullmatch(r"[nt]k\d+", layout.lower()):
         raise Error(f"the interleaved layout '{layout}' is not supported; use row or column")
+    if re.fullmatch(r"nd?hwc|ncd?hw|nc\d+hw\d+|c\d+rsk\d+", layout.lower()):
+        raise Error(f"'{layout}' is a layout of convolution, which gemmc lacks; use row or column")
     if strides:
         warn(f"the strides in '{text}' are not used: as in cutlass_profiler, tensors are dense")
     return Tensor(
