@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import importlib.util
 import os
 import re
@@ -75,11 +76,18 @@ def assemble(ptx: str, target: str) -> Assembly | None:
                 stderr=subprocess.STDOUT,
                 text=True,
             )
+            if run.returncode != 0 and shutil.disk_usage(folder).free == 0:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             if run.returncode != 0:
                 report = "\n".join(run.stdout.splitlines()[:10]) or f"status {run.returncode}"
                 raise Error(f"{ptxas} cannot assemble the kernel for {target}:\n{report}")
             cubin = Path(folder, "kernel.cubin").read_bytes()
     except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise Error(
+                f"cannot write the kernel to {tempfile.gettempdir()}: {error.strerror}; "
+                "make room there, or set TMPDIR to another folder"
+            ) from None
         raise Error(f"cannot run {ptxas}: {error}") from None
     return Assembly(
         cubin,

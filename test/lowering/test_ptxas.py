@@ -55,6 +55,13 @@ def test_bad_ptx_is_an_error_with_the_line():
         ptxas.assemble(kernel("frobnicate.b32 %r0;"), "sm_90a")
 
 
+def test_a_full_disk_is_named(monkeypatch, tmp_path):
+    full = ptxas.shutil.disk_usage(tmp_path)._replace(free=0)
+    monkeypatch.setattr(ptxas.shutil, "disk_usage", lambda _: full)
+    with pytest.raises(Error, match=r"No space left on device; .* TMPDIR"):
+        ptxas.assemble(kernel("frobnicate.b32 %r0;"), "sm_90a")
+
+
 def test_without_ptxas_the_driver_is_left_to_compile(only_path):
     assert ptxas.find_ptxas() is None
     assert ptxas.assemble(kernel(), "sm_90a") is None
