@@ -6,19 +6,19 @@ This only saves time. A kernel that it misses, or fails at, is compiled by its f
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Any
 
 from gemmc.frontend.jit import Jitted
-from gemmc.frontend.kernels import Job
+from gemmc.frontend.kernels import Job, Kernels
 from gemmc.frontend.torch_backend.examples import specialize
 from gemmc.frontend.workers import worker_limit
 from gemmc.runtime.devices import gpu_of
 from gemmc.runtime.errors import Error
 
-_started: dict[Jitted, dict[Job, Future[Any]]] = {}
+_started: dict[Jitted, dict[Job, threading.Thread]] = {}
 
 
 def start(function: Jitted, tensors: Sequence[Any], target: str) -> None:
@@ -32,14 +32,22 @@ def start(function: Jitted, tensors: Sequence[Any], target: str) -> None:
         job = kernels.job(specialization, target, tuned or kernels.planned(specialization, target))
         started = _started.setdefault(function, {})
         if job not in started:
-            started[job] = _pool().submit(kernels.compile_all, [job])
+            # A daemon, or an interrupted program would wait for every kernel before it exits.
+            arguments = kernels, job, _workers()
+            started[job] = threading.Thread(target=_compile, args=arguments, daemon=True)
+            started[job].start()
 
 
 def wait_for(function: Jitted) -> None:
-    if started := _started.pop(function, None):
-        wait(started.values())
+    for thread in _started.pop(function, {}).values():
+        thread.join()
+
+
+def _compile(kernels: Kernels, job: Job, workers: threading.Semaphore) -> None:
+    with workers, suppress(Error):
+        kernels.compile_all([job])
 
 
 @functools.cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(worker_limit(), thread_name_prefix="gemmc-compile")
+def _workers() -> threading.Semaphore:
+    return threading.Semaphore(worker_limit())
