@@ -16,7 +16,7 @@ from gemmc.dialect.structure import find_all, loop
 from gemmc.dialect.tile_ops import WarpOrigin
 from gemmc.dialect.tile_types import register_layout
 from gemmc.passes.base import Pass
-from gemmc.passes.kernel_parts import k_loop_of, tile_loop_of
+from gemmc.passes.kernel_parts import k_loop_of
 from gemmc.passes.rewriting import Cloner
 
 
@@ -39,7 +39,7 @@ class RestWarps(Pass):
         for used in find_all(function, UsedRows):
             k_loop = k_loop_of(function)
             if k_loop and find_all(function, Specialize) and _has_later_rows(k_loop):
-                _rest(k_loop, tile_loop_of(function), Int(used.count))
+                _rest(k_loop, Int(used.count))
             used.erase()
 
 
@@ -50,7 +50,7 @@ def _has_later_rows(k_loop: Any) -> bool:
     return any(digit.dim == ROW and digit.stride >= height for digit in digits)
 
 
-def _rest(k_loop: Any, tile_loop: Any, used_rows: Int) -> None:
+def _rest(k_loop: Any, used_rows: Int) -> None:
     wait, height = find_all(k_loop, Wait)[0], find_all(k_loop, Mma)[0].instruction.m
 
     def pass_on(step: Int, _: list[Value]) -> None:
@@ -63,7 +63,7 @@ def _rest(k_loop: Any, tile_loop: Any, used_rows: Int) -> None:
         loop(Int(0), Int(0).where(is_busy, steps), Int(1), [], pass_on)
         k_loop.operands[1] = steps.where(is_busy, 0).value
     # Where MMAs overlap, the last stage is released after the loop, if it had any step.
-    ops = list(tile_loop.body)
+    ops = list(k_loop.operation.block)
     for guard in (op for op in ops[ops.index(k_loop) + 1 :] if find_all(op, Release)):
         with ir.InsertionPoint(guard):
             guard.operands[0] = both(guard.operands[0], is_busy)
