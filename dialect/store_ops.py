@@ -26,6 +26,7 @@ class StagedStore(Op, name="gemm.staged_store", pure=False):
     "gemm.staged_store"(%part, %staging, %y, %row, %column) {slot = 1, pending = 1, ...}
 
     If stores by TMA may be in flight, it first waits for all but the warp's last `pending`.
+    With `after_loads`, TMA may overwrite an input that a thread has loaded and not yet used.
     """
 
     tile = Operand()
@@ -37,6 +38,7 @@ class StagedStore(Op, name="gemm.staged_store", pure=False):
     width = Attribute(int)
     slot = Attribute(int)
     pending = Attribute(int, None)
+    after_loads = Attribute(bool, False)
 
     def check(self) -> None:
         check_registers(self, self.tile, "its value")

@@ -66,15 +66,20 @@ class MbarrierRing:
     tma_bytes: int
     # Blocks write into each other's stages, so a stage is empty once the whole cluster says so.
     multicast: bool
-    fetches_to_registers: bool
-    # `wgmma` reads what threads wrote, which takes a fence between the two proxies.
-    crosses_proxies: bool
+    threads_read: bool
+    # Each of these hands data from one proxy to the other, which takes a fence.
+    wgmma_reads_after_threads: bool
+    tma_writes_after_threads: bool
 
     @staticmethod
     def of(ring: Ring) -> MbarrierRing:
         copies = {op.buffer: op for op in users_of(ring.result) if isinstance(op, Copy)}
         fetches = [op for buffer in copies for op in users_of(buffer) if isinstance(op, Fetch)]
-        in_place = [isinstance(layout_of(op.result), SharedLayout) for op in fetches]
+        # For each fetch, whether TMA filled its buffer and whether `wgmma` reads that in place.
+        paths = {
+            (copies[op.buffer].via == TMA, isinstance(layout_of(op.result), SharedLayout))
+            for op in fetches
+        }
         vectors = [op for op in users_of(ring.result) if isinstance(op, CopyVector)]
         fills: list[Copy | CopyVector] = [*copies.values(), *vectors]
         return MbarrierRing(
@@ -82,9 +87,10 @@ class MbarrierRing:
             ring.stages,
             frozenset((op.via, _producer_threads(op)) for op in fills),
             sum(shared_layout(buffer).bytes for buffer, op in copies.items() if op.via == TMA),
-            any(copy.sharers for copy in copies.values()),
-            bool(vectors) or not all(in_place),
-            any(in_place) and any(copy.via != TMA for copy in copies.values()),
+            multicast=any(copy.sharers for copy in copies.values()),
+            threads_read=bool(vectors) or not all(in_place for _, in_place in paths),
+            wgmma_reads_after_threads=(False, True) in paths,
+            tma_writes_after_threads=(True, False) in paths,
         )
 
     @property
@@ -95,7 +101,7 @@ class MbarrierRing:
         arrivals = sum(
             1 if way == TMA else threads or state.threads.count for way, threads in self.ways
         )
-        releases = team_warps * (state.cluster if self.multicast else 1)
+        releases = team_warps * (WARP_SIZE * self.threads_read + self._delegates(state))
         for stage in map(Int, range(self.stages)):
             if arrivals:
                 nvvm.mbarrier_init(self.full(stage, state), Int(arrivals).value)
@@ -124,18 +130,28 @@ class MbarrierRing:
 
     def wait(self, position: Int, pending: int, state: State) -> None:
         self._await(self.full(position, state), self._lap(position))
-        if self.crosses_proxies:
+        if self.wgmma_reads_after_threads:
             fence_async_proxy()
 
     def release(self, position: Int, state: State) -> None:
-        """One lane speaks for its warp; in a cluster, one lane to each block."""
-        if self.fetches_to_registers:
-            sync_warp()
+        """A thread that reads the stage releases it itself. An arrival can overtake the thread's
+        loads, and so can TMA, unless a fence holds it back."""
+        if self.tma_writes_after_threads:
+            fence_async_proxy()
         empty, lane = self._empty(position, state), state.threads.lane
-        with when(lane < (state.cluster if self.multicast else 1)):
-            if self.multicast:
-                empty = nvvm.mapa(pointer_type(CLUSTER_SPACE), empty, lane.value)
+        if self.threads_read:
             nvvm.mbarrier_arrive(None, empty)
+        if delegates := self._delegates(state):
+            if self.threads_read:
+                sync_warp()
+            with when(lane < delegates):
+                if self.multicast:
+                    empty = nvvm.mapa(pointer_type(CLUSTER_SPACE), empty, lane.value)
+                nvvm.mbarrier_arrive(None, empty)
+
+    def _delegates(self, state: State) -> int:
+        """How many lanes arrive for their whole warp: one for each block of a cluster."""
+        return state.cluster if self.multicast else int(not self.threads_read)
 
     def _empty(self, position: Int, state: State) -> Value:
         return advance(self.full(position, state), self.stages * MBARRIER_BYTES)

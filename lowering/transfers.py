@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from mlir.dialects import nvvm
+
 from gemmc.dialect.elements import dtype_of_value, element_of, shape_of
 from gemmc.dialect.layouts import SharedLayout
 from gemmc.dialect.ring_ops import Copy, Fetch
@@ -61,6 +63,8 @@ def _staged_store(op: StagedStore, state: State) -> None:
     matrix_moves.store_fragment(tile, state[op.tile], state)
     if op.via == TMA:
         fence_async_proxy()
+    if op.after_loads:
+        nvvm.fence_proxy(nvvm.ProxyKind.async_global)
     sync_warp()
     copy = ThreadCopy(tile, destination, indices, WARP_SIZE, state.threads.lane)
 

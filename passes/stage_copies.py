@@ -25,7 +25,7 @@ from gemmc.dialect.ring_ops import (
 from gemmc.dialect.settings import config_of, target_of
 from gemmc.dialect.store_ops import AwaitStores, StagedStore
 from gemmc.dialect.structure import find_all, terminator_of
-from gemmc.dialect.tile_ops import Store
+from gemmc.dialect.tile_ops import Load, Store
 from gemmc.dialect.tile_types import (
     register_layout,
     shared_layout,
@@ -171,6 +171,7 @@ def _stage_operands(
 def _stage_results(tile_loop: Any, staging: Value, slots: int) -> None:
     """Stores by TMA take the slots in turn, so that one need not wait for the one before."""
     stores = [store for store in find_all(tile_loop, Store) if not store.direct]
+    unused = _unused_inputs(tile_loop)
     any_by_tma = any(store.via == TMA for store in stores)
     if not all(store.via == TMA for store in stores):
         slots = 1
@@ -188,8 +189,16 @@ def _stage_results(tile_loop: Any, staging: Value, slots: int) -> None:
                 width=store.width,
                 slot=slot,
                 pending=(index - last_use - 1) % len(stores) if any_by_tma else None,
+                after_loads=(store.via == TMA and (store.dims, store.tile.type) in unused) or None,
             )
         store.erase()
     if any_by_tma:
         with ir.InsertionPoint.after(tile_loop):
             AwaitStores.emit([])
+
+
+def _unused_inputs(tile_loop: Any) -> set[tuple[tuple[int, ...], ir.Type]]:
+    """The dims and types of loads that may be in flight at a store. A lone result uses them all."""
+    if len({store.destination for store in find_all(tile_loop, Store)}) < 2:
+        return set()
+    return {(load.dims, load.result.type) for load in find_all(tile_loop, Load)}

@@ -3,6 +3,7 @@
 !matrix = memref<?x?xf16, strided<[?, 1]>>
 !stages = memref<3x64x64xf16, {contiguous = 1, swizzle = 128}>
 !tile = tensor<64x64xf16, {contiguous = 1, swizzle = 128}>
+!lhs = tensor<64x64xf16, {register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>
 !sum = tensor<64x64xf32, {register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>
 #config = {atom = "wgmma.m64k16", tile = array<i64: 64, 64, 64>, warps = array<i64: 4, 1>,
     schedule = "multistage", stages = 3, cluster = array<i64: 1, 1>, raster = 1, split_k = 1, swap_ab = false}
@@ -89,5 +90,27 @@ func.func @trimmed(%x: !matrix) attributes {gemm.config = #config, gemm.target =
   "gemm.wait"(%ring, %c0) : (!gemm.ring, i32) -> ()
   %a = "gemm.fetch"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
   %c = "gemm.mma"(%a, %a) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !sum
+  return
+}
+
+// Each thread that loads from a stage fences its loads against TMA, and then arrives itself.
+// CHECK-LABEL: gpu.module @read_into_registers
+// CHECK:       nvvm.mbarrier.init %{{.*}}, %c128_i32
+// CHECK:       nvvm.ldmatrix
+// CHECK:       nvvm.fence.proxy
+// CHECK-NOT:   scf.if
+// CHECK:       nvvm.mbarrier.arrive
+func.func @read_into_registers(%x: !matrix) attributes {gemm.config = #config, gemm.target = "sm_90a"} {
+  %c0 = arith.constant 0 : i32
+  %c1 = arith.constant 1 : i32
+  %grid:3 = "gemm.grid"(%c1) {cluster = 1, persistent = false} : (i32) -> (i32, i32, i32)
+  %ring = "gemm.make_ring"() {stages = 3, sync = "mbarriers", offset = 32768} : () -> !gemm.ring
+  %buffer = "gemm.shared"() {offset = 0} : () -> !stages
+  "gemm.copy"(%ring, %c0, %buffer, %x, %c0, %c0) {dims = array<i64: 0, 1>, via = "tma", width = 16}
+      : (!gemm.ring, i32, !stages, !matrix, i32, i32) -> ()
+  %a = "gemm.fetch"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !lhs
+  %b = "gemm.fetch"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
+  %c = "gemm.mma"(%a, %b) {atom = "wgmma.m64k16"} : (!lhs, !tile) -> !sum
+  "gemm.release"(%ring, %c0) : (!gemm.ring, i32) -> ()
   return
 }

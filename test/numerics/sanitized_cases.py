@@ -1,18 +1,11 @@
 """A sample of every schedule, for test_sanitizer.py. Each array is an allocation of its own."""
 
-import os
-
 import ml_dtypes
 import numpy as np
 import pytest
-from mlir.dialects import nvvm
 from support.guarded import assert_equal, small_integers
 
 import gemmc
-from gemmc.dialect.integers import Int
-from gemmc.dialect.targets import WARP_SIZE
-from gemmc.lowering.memory import CLUSTER_SPACE, pointer_type
-from gemmc.lowering.rings import MbarrierRing
 
 SMALL = {"tile": (64, 32, 128), "stages": 3}
 LARGE = {"tile": (128, 128, 128), "schedule": "cooperative"}
@@ -36,6 +29,10 @@ def blockwise(a, b, a_scales, b_scales):
     return gemmc.scale(a, a_scales) @ gemmc.scale(b, b_scales, (128, 128)).T
 
 
+def weight_only(a, codes, scales):
+    return a @ gemmc.scale(gemmc.unpack(codes, "u4"), scales).T
+
+
 def experts(a, b, ends):
     return gemmc.matmul(a, b.mT, ends=ends)
 
@@ -56,36 +53,26 @@ def options(request):
     return {"target": target, "config": config}
 
 
-@pytest.fixture
-def releases_that_racecheck_follows(monkeypatch, tmp_path):
-    """It misses that a warp's barrier lets one lane release a stage for all, so here all do."""
-    if os.environ.get("GEMMC_TEST_SANITIZER") != "racecheck":
-        return
-    initialize = MbarrierRing.initialize
-
-    def count_lanes(ring, warps, state):
-        initialize(ring, warps * WARP_SIZE, state)
-
-    def release(ring, position, state):
-        empty, remote = ring._empty(position, state), pointer_type(CLUSTER_SPACE)
-        ranks = range(state.cluster if ring.multicast else 0)
-        for barrier in [nvvm.mapa(remote, empty, Int(rank).value) for rank in ranks] or [empty]:
-            nvvm.mbarrier_arrive(None, barrier)
-
-    monkeypatch.setenv("GEMMC_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(MbarrierRing, "initialize", count_lanes)
-    monkeypatch.setattr(MbarrierRing, "release", release)
-
-
 def test_a_gate_and_a_reduction(options):
     assert_is_right(gemmc.jit(gated, **options), halves(M, K), halves(N, K))
 
 
-@pytest.mark.usefixtures("releases_that_racecheck_follows")
 def test_blockwise_scales(options):
     a, b = (halves(rows, K).astype(ml_dtypes.float8_e4m3fn) for rows in (M, N))
     scales = np.full((M, K // 128), 0.5, np.float32), np.ones((3, K // 128), np.float32)
     assert_is_right(gemmc.jit(blockwise, **options), a, b, *scales)
+
+
+def test_operands_that_are_read_into_registers(options):
+    codes = np.random.default_rng(0).integers(0, 256, (N, K // 2), np.uint8)
+    scales = np.full((N, K // 128), 0.5, np.float16)
+    assert_is_right(gemmc.jit(weight_only, **options), halves(M, K), codes, scales)
+
+
+@pytest.mark.parametrize("k", [K - 4, K - 1], ids=["cp_async", "plain_loads"])
+def test_operands_that_threads_copy(options, k):
+    options["config"] = options["config"] | {"cluster": (1, 1), "atom": "mma"}
+    assert_is_right(gemmc.jit(gated, **options), halves(M, k), halves(N, k))
 
 
 def test_groups_whose_ends_decrease_and_overrun(options):
