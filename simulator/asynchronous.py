@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from .errors import Fault
 from .lanes import Lanes
+from .ordering import Clock
 
 
 @dataclass
@@ -74,7 +75,7 @@ class Mbarrier:
 
     LIMIT = (1 << 20) - 1
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, warps: int) -> None:
         if not 1 <= count <= self.LIMIT:
             raise Fault(f"an mbarrier expects 1 to {self.LIMIT} arrivals, found {count}")
         self.expected = count
@@ -82,6 +83,8 @@ class Mbarrier:
         self.bytes = 0
         self.phase = 0
         self.signals: deque[Signal] = deque()
+        # What all arrivals have released, and what a wait acquires: those of complete phases.
+        self.released, self.completed = Clock(warps), Clock(warps)
 
     def arrive(self, count: int = 1) -> None:
         if count > self.pending:
@@ -105,6 +108,7 @@ class Mbarrier:
     def _advance(self) -> None:
         if self.pending == 0 and self.bytes == 0:
             self.phase += 1
+            self.completed.join(self.released)
             self.pending = self.expected
 
     def __str__(self) -> str:

@@ -32,6 +32,8 @@ class Step:
     flow: Flow
     touched: frozenset[int]  # Registers that no wgmma may be writing.
     is_copy: bool
+    is_private: bool  # It changes only its own thread's registers, local memory or path.
+    targets: list[int]  # The steps that it may jump to.
 
 
 class Decoder:
@@ -46,6 +48,9 @@ class Decoder:
         self.flow: Flow = poison.any_input
         self.members: Callable[[Warp, Lanes], Lanes] | None = None
         self.is_copy = False
+        # Unless a handler says, an instruction is private if it has a result and joins no lanes.
+        self.is_private: bool | None = None
+        self.targets: list[int] = []
         self.touched: set[int] = set()
         self._inputs: list[Register] = []
         self._outputs: list[Register] = []
@@ -144,14 +149,15 @@ class Decoder:
 
         return read_uniform
 
-    def address(self, operand: Operand) -> Callable[[Warp, Lanes], Array]:
-        """Reads the addresses of the executing lanes."""
+    def address(self, operand: Operand, in_table: bool = False) -> Callable[[Warp, Lanes], Array]:
+        """Reads the addresses of the executing lanes. Any value may index a table."""
+        read = self.reader if in_table else self.control
         base, offset, _ = self.brackets(operand)
         register = self.register(base)
         if register and register.size == 4:
-            narrow = self.control(base, "u32")
+            narrow = read(base, "u32")
             return lambda warp, lanes: select(narrow(warp), lanes).astype(np.int64) + offset
-        wide = self.control(base, "s64")
+        wide = read(base, "s64")
         return lambda warp, lanes: select(wide(warp), lanes) + offset
 
     def destination(self, operand: Operand) -> Write:
@@ -182,6 +188,7 @@ class Decoder:
         if self.modifiers:
             raise Fault(f"unknown instruction: .{self.modifiers[0]} is not supported here")
         guard = self._guard(self.instruction.guard) if self.instruction.guard else None
+        computes = bool(self._outputs) and self.members is None
         return Step(
             self.instruction,
             run,
@@ -193,6 +200,8 @@ class Decoder:
             self.flow,
             frozenset(self.touched),
             self.is_copy,
+            computes if self.is_private is None else self.is_private,
+            self.targets,
         )
 
     def _guard(self, predicate: str) -> Callable[[Warp], Lanes]:

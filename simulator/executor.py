@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 
 from . import poison
+from .control_flow import only_chooses_a_value
 from .decoder import Step, whole_warp
 from .errors import Fault
 from .lanes import Lanes, indices, lowest
 from .machine import Jump, Wait, Warp
+from .poison import Register
 
 # A path gives way after this many branches, in case it spins on something that another must do.
 _BRANCHES_PER_TURN = 2000
@@ -100,7 +102,7 @@ class Executor:
                 lanes = present
                 if step.guard:
                     if warp.poison:
-                        poison.refuse_in_control(warp, lanes, step.controls[-1:])
+                        self._check_controls(index, lanes, step.controls[-1:])
                     lanes &= step.guard(warp)
                 if lanes:
                     if step.members and lanes != warp.live:
@@ -113,7 +115,7 @@ class Executor:
                     if warp.accumulating:
                         _check_accumulators(warp, step)
                     if warp.poison and not warp.poison.keys().isdisjoint(step.touched):
-                        poison.refuse_in_control(warp, lanes, step.controls)
+                        self._check_controls(index, lanes, step.controls)
                         poison.propagate(warp, lanes, step.flow, step.inputs, step.outputs)
                     outcome = step.run(warp, lanes)
                     if warp.multiplying:
@@ -126,6 +128,13 @@ class Executor:
         path.index = index
         if outcome is not None:
             self._divert(path, lanes, outcome)
+
+    def _check_controls(self, index: int, lanes: Lanes, controls: list[Register]) -> None:
+        try:
+            poison.refuse_in_control(self.warp, lanes, controls)
+        except Fault:
+            if not (self._steps[index].targets and only_chooses_a_value(self._steps, index)):
+                raise
 
     def _divert(self, path: Path, lanes: Lanes, outcome: Jump | Wait) -> None:
         path.lanes &= ~lanes

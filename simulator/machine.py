@@ -10,6 +10,7 @@ from .asynchronous import CommitGroups, Mbarrier
 from .errors import Fault, SimulationError
 from .lanes import ALL, WARP_SIZE, Array, Lanes
 from .memory import GlobalSpace
+from .ordering import Clock, WarpClock
 from .parser import Instruction
 from .shared import SharedMemory
 
@@ -29,11 +30,20 @@ class Launch:
     registers: list[Array]
     memory: GlobalSpace
 
+    @property
+    def block_warps(self) -> int:
+        return -(-self.threads // WARP_SIZE)
+
+    @property
+    def cluster_warps(self) -> int:
+        return self.cluster_size * self.block_warps
+
 
 @dataclass(eq=False)
 class Rendezvous:
     """One use of a named barrier or of the cluster barrier."""
 
+    clock: Clock
     expected: int | None = None  # None: every thread that has not exited.
     arrived: int = 0
     complete: bool = False
@@ -60,7 +70,7 @@ class Cluster:
         self.launch = launch
         self.index = index
         self.blocks = [Block(self, rank) for rank in range(launch.cluster_size)]
-        self.barrier = Rendezvous()
+        self.barrier = Rendezvous(Clock(launch.cluster_warps))
 
     def block(self, rank: int) -> "Block":
         """The target of an access to distributed shared memory."""
@@ -75,7 +85,7 @@ class Cluster:
         warps = (warp for block in self.blocks for warp in block.warps)
         if all(warp.live & ~warp.cluster_arrivals.get(self.barrier, 0) == 0 for warp in warps):
             self.barrier.complete = True
-            self.barrier = Rendezvous()
+            self.barrier = Rendezvous(Clock(self.launch.cluster_warps))
 
 
 class Block:
@@ -87,7 +97,7 @@ class Block:
         self.shared = SharedMemory(launch.shared_end)
         self.mbarriers: dict[int, Mbarrier] = {}
         self.barriers: dict[int, Rendezvous] = {}
-        self.warps = [Warp(self, index) for index in range(-(-launch.threads // WARP_SIZE))]
+        self.warps = [Warp(self, index) for index in range(launch.block_warps)]
 
     @property
     def exited(self) -> bool:
@@ -119,6 +129,7 @@ class Warp:
         self.block = block
         self.index = index
         self.memory = launch.memory
+        self.clock = WarpClock(launch.cluster_warps, block.rank * launch.block_warps + index)
         self.live: Lanes = (1 << min(WARP_SIZE, launch.threads - index * WARP_SIZE)) - 1
         # A register holds an array that never changes, so a copy or a snapshot is a reference.
         self.registers = list(launch.registers)

@@ -6,6 +6,7 @@ import numpy as np
 
 from .errors import Fault, check_alignment, first_offender
 from .lanes import Array
+from .ordering import AccessLog, WarpClock
 
 # As on Hopper, the first kilobyte is not the kernel's. A null pointer is then out of bounds.
 SHARED_START = 1024
@@ -13,8 +14,7 @@ CHUNK = 16  # wgmma and TMA move aligned pieces of this many bytes.
 
 _UNDEFINED = 1  # Never written, or written with a value that depends on such a byte.
 _INCOMING = 2  # An asynchronous copy will write it.
-_UNFENCED = 4  # Written through the generic proxy since the last fence.proxy.async.
-_MBARRIER = 8  # Part of an mbarrier object.
+_MBARRIER = 4  # Part of an mbarrier object.
 
 Loaded = tuple[Array, Array | None]
 """Rows of bytes, and their poison (see poison.py) if they have any."""
@@ -44,6 +44,18 @@ def _rows(address_bytes: bytes, size: int, end: int) -> Array:
     return addresses >> size.bit_length() - 1
 
 
+def _require_fence(
+    addresses: Array, verb: str, log: AccessLog, access: str, clock: WarpClock
+) -> None:
+    if (late := log.unfenced(addresses // CHUNK, clock)) is not None:
+        at = first_offender(late)
+        raise Fault(
+            f"shared memory at offset {addresses[at] - SHARED_START} is {verb} through the async "
+            f"proxy with no fence.proxy.async between a thread's {access} and this instruction",
+            at,
+        )
+
+
 class SharedMemory:
     """Every access is an int64 array of addresses with one row of `size` bytes at each."""
 
@@ -55,15 +67,18 @@ class SharedMemory:
         self._poison = np.zeros(padded, np.int32)
         self._readers = np.zeros(padded // CHUNK, np.int32)  # Asynchronous reads in flight.
         self._async_line = np.zeros(padded // CHUNK, np.int32)  # The latest one, for messages.
-        self._any_unfenced = False
+        self._loads = AccessLog(padded // CHUNK)
+        self._stores = AccessLog(padded // CHUNK)
 
-    def load(self, addresses: Array, size: int, line: int) -> Loaded:
-        return self._read(addresses, size, line, _INCOMING | _MBARRIER)
+    def load(self, addresses: Array, size: int, line: int, clock: WarpClock) -> Loaded:
+        loaded = self._read(addresses, size, line)
+        self._loads.note(addresses // CHUNK, clock)
+        return loaded
 
-    def store(self, addresses: Array, data: Array, poison: Array | None) -> None:
+    def store(self, addresses: Array, data: Array, poison: Array | None, clock: WarpClock) -> None:
         size = data.shape[1]
         rows = self._writable_rows(addresses, size)
-        self._write(rows, data, generic_proxy=True)
+        self.finish_write(addresses, data, clock)
         if poison is not None:
             self._state.reshape(-1, size)[rows] |= (poison != 0) * np.uint8(_UNDEFINED)
             self._poison.reshape(-1, size)[rows] = poison
@@ -73,12 +88,25 @@ class SharedMemory:
         self._state.reshape(-1, size)[self._writable_rows(addresses, size)] = _INCOMING
         self._async_line[addresses // CHUNK] = line
 
-    def finish_write(self, addresses: Array, data: Array, *, generic_proxy: bool) -> None:
-        self._write(addresses // data.shape[1], data, generic_proxy)
+    def begin_bulk_write(self, addresses: Array, line: int, clock: WarpClock) -> None:
+        """Likewise for chunks that are written through the async proxy."""
+        self.begin_write(addresses, CHUNK, line)
+        _require_fence(addresses, "overwritten", self._loads, "load", clock)
+        _require_fence(addresses, "overwritten", self._stores, "store", clock)
 
-    def begin_read(self, addresses: Array, line: int) -> Loaded:
+    def finish_write(self, addresses: Array, data: Array, clock: WarpClock | None) -> None:
+        """`clock` is the writing warp's, or None for the async proxy."""
+        size = data.shape[1]
+        rows = addresses // size
+        self._data.reshape(-1, size)[rows] = data
+        self._state.reshape(-1, size)[rows] = 0
+        if clock:
+            self._stores.note(addresses // CHUNK, clock)
+
+    def begin_read(self, addresses: Array, line: int, clock: WarpClock) -> Loaded:
         """Reads chunks through the async proxy. They may not change until `finish_read`."""
-        loaded = self._read(addresses, CHUNK, line, _INCOMING | _MBARRIER | _UNFENCED)
+        loaded = self._read(addresses, CHUNK, line)
+        _require_fence(addresses, "read", self._stores, "store", clock)
         chunks = addresses // CHUNK
         self._readers[chunks] += 1
         self._async_line[chunks] = line
@@ -86,11 +114,6 @@ class SharedMemory:
 
     def finish_read(self, addresses: Array) -> None:
         self._readers[addresses // CHUNK] -= 1
-
-    def fence_async_proxy(self) -> None:
-        if self._any_unfenced:
-            self._state &= ~np.uint8(_UNFENCED)
-            self._any_unfenced = False
 
     def reserve_mbarrier(self, address: int) -> None:
         self._state.reshape(-1, 8)[self._writable_rows(np.array([address]), 8)] = _MBARRIER
@@ -102,22 +125,16 @@ class SharedMemory:
         chunks = np.flatnonzero(self._readers)
         return int(self._async_line[chunks[0]]) if len(chunks) else None
 
-    def _read(self, addresses: Array, size: int, line: int, forbidden: int) -> Loaded:
+    def _read(self, addresses: Array, size: int, line: int) -> Loaded:
         rows = _rows(addresses.tobytes(), size, self._end)
         data = self._data.reshape(-1, size).take(rows, axis=0)
         state = self._state.reshape(-1, size).take(rows, axis=0)
-        if not np.count_nonzero(state & (forbidden | _UNDEFINED)):
+        if not np.count_nonzero(state):
             return data, None
-        self._refuse(addresses, state & forbidden, "read")
+        self._refuse(addresses, state & (_INCOMING | _MBARRIER), "read")
         earlier = self._poison.reshape(-1, size)[rows]
         poison = np.where(state & _UNDEFINED, np.where(earlier, earlier, line), 0)
         return data, poison.astype(np.int32)
-
-    def _write(self, rows: Array, data: Array, generic_proxy: bool) -> None:
-        size = data.shape[1]
-        self._data.reshape(-1, size)[rows] = data
-        self._state.reshape(-1, size)[rows] = _UNFENCED if generic_proxy else 0
-        self._any_unfenced |= generic_proxy
 
     def _writable_rows(self, addresses: Array, size: int) -> Array:
         rows = _rows(addresses.tobytes(), size, self._end)
@@ -142,9 +159,7 @@ class SharedMemory:
         if found & _INCOMING:
             line = self._async_line[addresses[at] // CHUNK]
             reason = f"before the wait for the asynchronous copy at line {line}"
-        elif found & _MBARRIER:
-            reason = "but holds an mbarrier"
         else:
-            reason = "through the async proxy with no fence.proxy.async after its last store"
+            reason = "but holds an mbarrier"
         offset = addresses[at] - SHARED_START
         raise Fault(f"shared memory at offset {offset} is {verb} {reason}", at)

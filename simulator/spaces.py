@@ -77,13 +77,13 @@ def _store_global(
 
 
 def _load_shared(warp: Warp, lanes: Array, addresses: Array, size: int, line: int) -> Loaded:
-    return warp.block.shared.load(addresses & _SHARED_MASK, size, line)
+    return warp.block.shared.load(addresses & _SHARED_MASK, size, line, warp.clock)
 
 
 def _store_shared(
     warp: Warp, lanes: Array, addresses: Array, data: Array, taint: Array | None
 ) -> None:
-    warp.block.shared.store(addresses & _SHARED_MASK, data, taint)
+    warp.block.shared.store(addresses & _SHARED_MASK, data, taint, warp.clock)
 
 
 def _local_bytes(warp: Warp, lanes: Array, addresses: Array, size: int) -> tuple[Array, Array]:
@@ -111,9 +111,10 @@ def _store_local(
 
 
 def _shared_of(block: Block) -> Space:
+    load, store = block.shared.load, block.shared.store
     return Space(
-        lambda warp, lanes, at, size, line: block.shared.load(at & _OFFSET_MASK, size, line),
-        lambda warp, lanes, at, data, taint: block.shared.store(at & _OFFSET_MASK, data, taint),
+        lambda warp, lanes, at, size, line: load(at & _OFFSET_MASK, size, line, warp.clock),
+        lambda warp, lanes, at, data, taint: store(at & _OFFSET_MASK, data, taint, warp.clock),
     )
 
 

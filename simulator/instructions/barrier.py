@@ -8,6 +8,7 @@ from ..decoder import Decoder
 from ..errors import Fault
 from ..lanes import WARP_SIZE, Lanes, select
 from ..machine import Rendezvous, Run, Wait, Warp
+from ..ordering import Clock
 from ..parser import Operand
 from .table import handles
 
@@ -29,16 +30,19 @@ def _arrival(
             raise Fault(f"a block has barriers 0 to {_NAMED_BARRIERS - 1}, found {name}")
         if count is not None and (count == 0 or count % WARP_SIZE):
             raise Fault(f"a barrier counts a positive multiple of 32 threads, found {count}")
-        barrier = warp.block.barriers.setdefault(name, Rendezvous(count))
+        clock = Clock(warp.block.cluster.launch.cluster_warps)
+        barrier = warp.block.barriers.setdefault(name, Rendezvous(clock, count))
         everyone = WARP_SIZE * len(warp.block.warps)
         expected = barrier.expected or everyone
         if expected != (count or everyone):
             raise Fault(f"barrier {name} is in use for {expected} threads, not {count or everyone}")
+        warp.clock.arrive_at(barrier.clock)
         barrier.arrived += WARP_SIZE
         warp.block.release_barriers()
         return barrier, Wait(
             lambda: barrier.complete,
             lambda: f"barrier {name}, which {barrier.arrived} of {expected} threads have reached",
+            lambda: warp.clock.join(barrier.clock),
         )
 
     return arrive
@@ -70,9 +74,12 @@ def _reducing_barrier(decoder: Decoder) -> Run:
     def run(warp: Warp, lanes: Lanes) -> Wait:
         barrier, wait = arrive(warp, lanes)
         barrier.votes += select(read(warp), lanes).tolist()
-        return wait._replace(
-            resume=lambda: write(warp, lanes, np.full(WARP_SIZE, tally(barrier.votes)))
-        )
+
+        def resume() -> None:
+            warp.clock.join(barrier.clock)
+            write(warp, lanes, np.full(WARP_SIZE, tally(barrier.votes)))
+
+        return wait._replace(resume=resume)
 
     return run
 
@@ -88,6 +95,7 @@ def cluster_arrive(decoder: Decoder, opcode: str) -> Run:
         if any(arrived & lanes for arrived in arrivals.values()):
             raise Fault("a second arrival at the cluster barrier with no wait in between")
         arrivals[cluster.barrier] = arrivals.get(cluster.barrier, 0) | lanes
+        warp.clock.arrive_at(cluster.barrier.clock)
         cluster.release_barrier()
 
     return run
@@ -106,6 +114,7 @@ def cluster_wait(decoder: Decoder, opcode: str) -> Run:
             raise Fault("a wait at the cluster barrier with no arrival before it")
 
         def resume() -> None:
+            warp.clock.join(barrier.clock)
             arrivals[barrier] &= ~lanes
             if not arrivals[barrier]:
                 del arrivals[barrier]
@@ -134,6 +143,6 @@ def proxy_fence(decoder: Decoder, opcode: str) -> Run:
 
     def run(warp: Warp, lanes: Lanes) -> None:
         if space != "global":
-            warp.block.shared.fence_async_proxy()
+            warp.clock.fence()
 
     return run

@@ -12,6 +12,7 @@ def branch(decoder: Decoder, opcode: str) -> Run:
     decoder.ignore("uni")
     (label,) = decoder.operands
     index = decoder.target(label).index
+    decoder.is_private, decoder.targets = True, [index]
     return lambda warp, lanes: Jump([(index, lanes)])
 
 
@@ -20,6 +21,7 @@ def indexed_branch(decoder: Decoder, opcode: str) -> Run:
     decoder.ignore("uni")
     read = decoder.control(decoder.operands[0], "u32")
     table = [decoder.target(label).index for label in decoder.target(decoder.operands[1]).table]
+    decoder.is_private, decoder.targets = True, table
 
     def run(warp: Warp, lanes: Lanes) -> Jump:
         choices = read(warp)

@@ -74,7 +74,7 @@ def copy(decoder: Decoder, opcode: str) -> Run:
                 if changed.any():
                     lane = int(indices(due)[first_offender(changed)])
                     raise warp.error(instruction, lane, "its source is overwritten in flight")
-            shared.finish_write(destinations[which], data[which], generic_proxy=True)
+            shared.finish_write(destinations[which], data[which], warp.clock)
 
         warp.copies.add(lanes, land)
 
@@ -106,6 +106,7 @@ def arrive_when_copied(decoder: Decoder, opcode: str) -> Run:
     def complete(warp: Warp, lanes: Lanes, copies: list[Work], mbarrier: Mbarrier) -> None:
         for work in copies:
             work.complete(lanes)
+        warp.clock.arrive_at(mbarrier.released)
         try:
             for _ in range(lanes.bit_count()):
                 mbarrier.arrive()

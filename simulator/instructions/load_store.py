@@ -18,10 +18,13 @@ def _element_type(decoder: Decoder) -> str:
 
 @handles("ld", "ldu")
 def load(decoder: Decoder, opcode: str) -> Run:
+    is_read_only = "nc" in decoder.modifiers
     type_ = _element_type(decoder)
     destination, source = decoder.operands
-    space = SPACES[space_of(decoder, source)]
-    address = decoder.address(source)
+    name = space_of(decoder, source)
+    # Math functions such as `sin` look their coefficients up, whatever their argument.
+    space, address = SPACES[name], decoder.address(source, is_read_only or name == "local")
+    decoder.is_private = True
     vector = Vector(decoder, destination, type_)
     line = decoder.line
 
@@ -38,8 +41,9 @@ def load(decoder: Decoder, opcode: str) -> Run:
 def store(decoder: Decoder, opcode: str) -> Run:
     type_ = _element_type(decoder)
     destination, source = decoder.operands
-    space = SPACES[space_of(decoder, destination)]
-    address = decoder.address(destination)
+    name = space_of(decoder, destination)
+    decoder.is_private = name == "local"
+    space, address = SPACES[name], decoder.address(destination, in_table=name == "local")
     vector = Vector(decoder, source, type_)
 
     def run(warp: Warp, lanes: Lanes) -> None:

@@ -59,7 +59,7 @@ def load_matrix(decoder: Decoder, opcode: str) -> Run:
     line = decoder.line
 
     def run(warp: Warp, lanes: Lanes) -> None:
-        data, poison = warp.block.shared.load(rows(warp, lanes), _ROW_BYTES, line)
+        data, poison = warp.block.shared.load(rows(warp, lanes), _ROW_BYTES, line, warp.clock)
         vector.write(warp, lanes, data.take(order), None if poison is None else poison.take(order))
 
     return run
@@ -72,8 +72,7 @@ def store_matrix(decoder: Decoder, opcode: str) -> Run:
 
     def run(warp: Warp, lanes: Lanes) -> None:
         data, poison = vector.read(warp)
-        warp.block.shared.store(
-            rows(warp, lanes), data.take(inverse), None if poison is None else poison.take(inverse)
-        )
+        poison = None if poison is None else poison.take(inverse)
+        warp.block.shared.store(rows(warp, lanes), data.take(inverse), poison, warp.clock)
 
     return run

@@ -31,6 +31,7 @@ def mbarrier_places(
     """Takes the modifiers that all these instructions share. Gives each lane's mbarrier."""
     decoder.ignore_ordering()
     decoder.require("b64")
+    decoder.is_private = False
     space = decoder.take(*SHARED_SPACES)
     read = decoder.address(operand)
 
@@ -52,7 +53,7 @@ def initialise(decoder: Decoder, opcode: str) -> Run:
         for (block, address), count in zip(places(warp, lanes), counts, strict=True):
             if address not in block.mbarriers:
                 block.shared.reserve_mbarrier(address)
-            block.mbarriers[address] = Mbarrier(count)
+            block.mbarriers[address] = Mbarrier(count, block.cluster.launch.cluster_warps)
 
     return run
 
@@ -81,8 +82,10 @@ def arrive(decoder: Decoder, opcode: str) -> Run:
     def run(warp: Warp, lanes: Lanes) -> None:
         phases = []
         counts = select(read_count(warp), lanes).tolist()
-        for place, count in zip(places(warp, lanes), counts, strict=True):
-            mbarrier = mbarrier_at(*place)
+        mbarriers = [mbarrier_at(*place) for place in places(warp, lanes)]
+        for mbarrier in set(mbarriers):
+            warp.clock.arrive_at(mbarrier.released)
+        for mbarrier, count in zip(mbarriers, counts, strict=True):
             phases.append(mbarrier.phase)
             if expects:
                 mbarrier.expect_bytes(count)
@@ -125,6 +128,8 @@ def wait(decoder: Decoder, opcode: str) -> Run:
 
         def resume() -> None:
             failed = unfinished()
+            for request in awaited.keys() - failed:
+                warp.clock.join(awaited[request].completed)
             passed = [request not in failed for request in requests]
             write(warp, lanes, expand(np.array(passed), lanes))
 

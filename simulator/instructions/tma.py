@@ -109,12 +109,12 @@ def _load(decoder: Decoder, space: str) -> Callable[[Warp, int], None]:
 
         def send(target: Block) -> None:
             mbarrier = mbarrier_at(target, address)
-            target.shared.begin_write(chunks, CHUNK, instruction.line)
+            target.shared.begin_bulk_write(chunks, instruction.line, warp.clock)
 
             def land() -> None:
                 if box.buffer.stores != stores and (data[box.place] != box.inside).any():
                     raise warp.error(instruction, lane, "its source is overwritten in flight")
-                target.shared.finish_write(chunks, landing, generic_proxy=False)
+                target.shared.finish_write(chunks, landing, None)
                 try:
                     mbarrier.expect_bytes(-data.size)
                 except Fault as fault:
@@ -142,7 +142,7 @@ def _store(decoder: Decoder) -> Callable[[Warp, int], None]:
         box = read_box(warp, lane)
         block, start = locate_shared(warp, int(read_source(warp, 1 << lane)[0]), space)
         chunks = box.chunks(start)
-        data, taint = block.shared.begin_read(chunks, line)
+        data, taint = block.shared.begin_read(chunks, line, warp.clock)
         if taint is not None:
             poison.refuse(taint.reshape(box.map.box_shape)[box.place], "reaches global memory")
         box.buffer.note_store()

@@ -86,7 +86,7 @@ class _SharedOperand:
         """Gives values and poison, each with one row for each row of the operand."""
         chunks = _chunks(self._descriptor(warp, lanes), first, self._rows, self._mn_major)
         try:
-            data, poison = warp.block.shared.begin_read(chunks, self._line)
+            data, poison = warp.block.shared.begin_read(chunks, self._line, warp.clock)
         except Fault as fault:
             raise Fault(str(fault)) from None  # Its position counts chunks, not lanes.
         warp.wgmma_reads[-1].append(chunks)

@@ -1,5 +1,7 @@
 """Padding, long sums and odd tiles, each of which once gave a wrong result or a crash."""
 
+from statistics import NormalDist
+
 import numpy as np
 import pytest
 
@@ -65,3 +67,45 @@ def test_acc_names_the_instructions_sum():
         return gemmc.jit(product).compile(a, scales, target="sm_80").config["atom"]
 
     assert (atom_for("i32"), atom_for("f32")) == ("mma.m16n8k32.int8", "mma.m16n8k16")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sizes", "function", "oracle"),
+    [
+        (np.float16, (8, 16, 32), lambda y: y**1.5, lambda y: y**1.5),
+        (np.float64, (3, 7, 32), gemmc.gelu, np.vectorize(lambda y: y * NormalDist().cdf(y))),
+        (np.float64, (3, 7, 32), lambda y: 9 / gemmc.sqrt(y) % 2, lambda y: 9 / np.sqrt(y) % 2),
+    ],
+    ids=["power", "gelu", "remainder"],
+)
+def test_rows_past_the_edge_may_reach_functions_that_branch(dtype, sizes, function, oracle):
+    m, n, k = sizes
+    x, w = ((random.integers(1, 4, shape) / 8).astype(dtype) for shape in [(m, k), (k, n)])
+    found = gemmc.jit(lambda x, w: function(x @ w), target="sm_90a")(x, w)
+    np.testing.assert_allclose(found, oracle(x.astype(np.float64) @ w), rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float16])
+def test_tma_refills_a_stage_that_threads_have_read(dtype):
+    a = random.integers(-3, 4, (32, 256)).astype(dtype)
+    config = {"atom": "mma", "tile": (32, 32, 32), "stages": 2}
+    found = gemmc.jit(lambda a: a @ a.T, target="sm_90a", config=config)(a)
+    np.testing.assert_array_equal(found, a.astype(np.float64) @ a.T)
+
+
+def test_warps_rest_in_a_groups_last_tile_under_pingpong():
+    x, w = (random.integers(-3, 4, shape).astype(np.float32) for shape in [(90, 4), (2, 16, 4)])
+    config = {"schedule": "pingpong", "tile": (64, 16, 16), "warps": (4, 1)}
+    f = gemmc.jit(
+        lambda x, w, ends: gemmc.matmul(x, w.mT, ends=ends), target="sm_90a", config=config
+    )
+    found = f(x, w, np.array([70, 90], np.int32))
+    np.testing.assert_array_equal(found, np.vstack([x[:70] @ w[0].T, x[70:] @ w[1].T]))
+
+
+def test_tma_overwrites_an_input_only_after_its_loads():
+    both = gemmc.jit(lambda a, c: ((y := a @ a.T), y + c), target="sm_90a")
+    a, c = np.ones((16, 16), np.float16), np.ones((16, 16), np.float32)
+    assert "fence.proxy.async.global" in both.compile(a, c).ptx
+    _, total = both(a, c, out=(c, np.empty_like(c)))
+    assert (c == 16).all() and (total == 17).all()

@@ -79,6 +79,12 @@ HALF_WRITTEN = """
 """
 
 
+# A branch that only chooses %r2, with one arm out of line.
+CHOICE = """
+  bra START; COLD: add.u32 %r2, %r1, 0; bra DONE;
+  START: cvt.u16.u32 %h0, %r1; setp.ne.u16 %p1, %h0, 1; @%p1 bra COLD; mov.u32 %r2, %r1; DONE:"""
+
+
 @pytest.mark.parametrize(
     "use",
     [
@@ -88,6 +94,9 @@ HALF_WRITTEN = """
         "mov.b32 {%h0, _}, %r1; selp.b16 %h0, %h0, 0, %p0; st.global.u16 [%arg0], %h0;",
         "prmt.b32 %r1, %r1, 0, 0x1010; @%p0 st.global.u32 [%arg0], %r1;",
         "shfl.sync.idx.b32 %r1, %r1, 0, 31, -1; st.global.u16 [%arg0], %r1;",
+        CHOICE + "@%p0 st.global.u16 [%arg0], %r2;",
+        ".local .b8 table[4]; mov.u64 %d0, table; and.b32 %r2, %r1, 3; cvt.u64.u32 %d1, %r2;"
+        "add.u64 %d0, %d0, %d1; st.local.u8 [%d0], %t; ld.local.u8 %r2, [%d0];",
     ],
 )
 def test_uninitialised_data_that_reaches_no_result_is_legal(use):
@@ -106,6 +115,9 @@ def test_uninitialised_data_that_reaches_no_result_is_legal(use):
             "reaches global memory",
         ),
         ("setp.eq.u32 %p1, %r1, 0; @%p1 ret;", "decides an address or a branch"),
+        (CHOICE + "st.global.u16 [%arg0], %r2;", "reaches global memory"),
+        (CHOICE.replace("COLD:", "COLD: st.global.u32 [%arg0], 1;"), "decides an address or a"),
+        (CHOICE.replace("bra DONE;", "ret;"), "decides an address or a branch"),
         ("ld.shared.u32 %r2, [%r1];", "decides an address or a branch"),
         ("red.global.add.u32 [%arg0], %r1;", "reaches an atomic"),
     ],

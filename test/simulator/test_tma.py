@@ -128,6 +128,59 @@ def test_broken_store(body, message):
         run(body, Tiled(zeros((5, 8), np.uint16), (4, 8)))
 
 
+FENCE, BARRIER = "fence.proxy.async.shared::cta;", "bar.sync 0;"
+READ, WRITE = "ld.shared.u32 %r0, [%smem];", "st.shared.u32 [%smem], %t;"
+REFILL = f"""
+  mbarrier.init.shared.b64 [%smem+4096], 1;
+  mbarrier.arrive.expect_tx.shared.b64 _, [%smem+4096], 64;
+  {LOAD.format(2)} [%smem], [%arg0, {{0, 0}}], [%smem+4096]; {WAIT}"""
+
+
+def hand_over(consumer, producer, seed):
+    """One warp touches a buffer, and one thread of another then has TMA overwrite it."""
+    body = f"""
+      setp.lt.u32 %p1, %t, 32; @%p1 bra PRODUCER;
+      {consumer} ret;
+    PRODUCER:
+      {producer} elect.sync _|%p1, -1; @!%p1 ret; {REFILL} {dump(64)}"""
+    tensor, image = numbered(4, 8), zeros((4, 8), np.uint16)
+    run(body, Tiled(tensor, (4, 8)), image, threads=64, shared=4104, seed=seed)
+    np.testing.assert_array_equal(image, tensor)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("access", [READ, WRITE])
+def test_a_load_needs_a_fence_on_the_way_from_a_threads_access(access, seed):
+    hand_over(access + FENCE + BARRIER, BARRIER, seed)
+    hand_over(access + BARRIER, BARRIER + FENCE, seed)
+    for consumer, producer in [
+        (access + BARRIER, BARRIER),
+        (FENCE + access + BARRIER, BARRIER),
+        (access + BARRIER + FENCE, BARRIER),
+        (access + BARRIER, FENCE + BARRIER),
+    ]:
+        with pytest.raises(SimulationError, match=r"overwritten through the async proxy with no"):
+            hand_over(consumer, producer, seed)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_release_ahead_of_the_read_is_found_whichever_warp_is_faster(seed):
+    with pytest.raises(SimulationError, match=r"no fence.proxy.async|before the wait"):
+        hand_over(f"{FENCE} bar.arrive 0, 64; {READ} {FENCE}", "bar.sync 0, 64;", seed)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_one_warps_fence_does_not_cover_anothers_store(seed):
+    body = STORE.replace("%t, 24", "%t, 64").replace("bar.warp.sync -1;", BARRIER)
+    body = body.replace("elect.sync _|%p1, -1;", "setp.eq.u32 %p1, %t, 0;")
+    tensor = zeros((10, 8), np.uint16)
+    run(body, Tiled(tensor, (8, 8)), threads=64, seed=seed)
+    assert tensor[2:].ravel().tolist() == list(range(64))
+    with pytest.raises(SimulationError, match=r"offset 64 is read through the async proxy with no"):
+        body = body.replace(FENCE, f"setp.lt.u32 %p2, %t, 32; @%p2 {FENCE}")
+        run(body, Tiled(tensor, (8, 8)), threads=64, seed=seed)
+
+
 CLUSTER_SYNC = "barrier.cluster.arrive.relaxed; barrier.cluster.wait;"
 START = (
     f"mbarrier.init.shared.b64 [%smem+4096], 1; fence.mbarrier_init.release.cluster; {CLUSTER_SYNC}"
