@@ -1,14 +1,8 @@
-"""Random products, shapes, layouts, configs and epilogues give what NumPy gives.
+"""Random products, shapes, layouts, configs and epilogues give what NumPy gives."""
 
-The examples are the same on every run. GEMMC_TEST_EXAMPLES=n multiplies their number and shrinks
-a failure; GEMMC_TEST_SEED=n draws other ones.
-"""
-
-import os
 import random
 from dataclasses import dataclass, replace
 
-import hypothesis
 import numpy as np
 import pytest
 from hypothesis import strategies as st
@@ -28,15 +22,10 @@ from support.random_products import layouts, legal_preset, products
 from support.reshapes import check as check_reshaped
 from support.reshapes import operands as reshaped_operands
 from support.reshapes import reshapings
+from support.searching import search, shards
 from support.variants import legal_variants
 
 import gemmc
-
-SCALE = int(os.environ.get("GEMMC_TEST_EXAMPLES", "1"))
-SEED = int(os.environ.get("GEMMC_TEST_SEED", "0"))
-# Hopper has the most kinds of kernel.
-TARGETS = ("sm_90a", "sm_80", "sm_90a", "sm_89", "sm_90a", "sm_86")
-SHARDS_ON_GPU, SIMULATED_SHARDS = 2 * len(TARGETS), 3
 
 # An input's axes, of which "1" is broadcast. None is a Python number.
 MATRIX_INPUTS = ("n", "m1", "mn", "1n", "11", "", None)
@@ -212,7 +201,7 @@ def check_partitioned(target, example):
     jitted = gemmc.jit(function, target=target, config=config, max_sms=4)
     with Guarded() as arrays, pytest.MonkeyPatch.context() as patch:
         patch.setenv("GEMMC_SIMULATOR_SEED", str(simulator_seed))
-        arguments = problem.filled(arrays, sizes, cuts)
+        arguments, _ = problem.filled(arrays, sizes, cuts)
         arguments += [t.filled(arrays, sizes, seed) for seed, t in enumerate(inputs)]
         outs = tuple(arrays.output(t.shape(sizes), t.dtype, t.layout) for t in results)
         references = jitted.reference(*arguments)
@@ -266,29 +255,7 @@ def check_grouped_reshaping(target, example):
 
 
 def pytest_generate_tests(metafunc):
-    shards = SCALE * (SHARDS_ON_GPU if metafunc.config.getoption("--gpu") else SIMULATED_SHARDS)
-    cases = [(TARGETS[shard % len(TARGETS)], shard) for shard in range(shards)]
-    metafunc.parametrize(("target", "shard"), cases)
-
-
-def search(strategy, check_one, target, shard):
-    phases = [hypothesis.Phase.generate, *[hypothesis.Phase.shrink] * (SCALE > 1)]
-
-    @hypothesis.seed(SEED << 32 | shard)
-    @hypothesis.settings(
-        # The first example is the simplest, and so the same in every shard.
-        max_examples=by_device(1, 2) + 1,
-        phases=phases,
-        database=None,
-        deadline=None,
-        report_multiple_bugs=False,
-        suppress_health_check=list(hypothesis.HealthCheck),
-    )
-    @hypothesis.given(strategy(target))
-    def run(example):
-        check_one(target, example)
-
-    run()
+    metafunc.parametrize(("target", "shard"), shards(metafunc.config.getoption("--gpu")))
 
 
 def test_kernels_agree_with_the_evaluator(target, shard):

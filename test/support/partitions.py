@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
+import numpy as np
 from hypothesis import strategies as st
 from support.guarded import ROW_MAJOR
 from support.products import Product
@@ -53,14 +55,12 @@ class Partitioned:
         return self.case.a.batched or self.case.b.batched
 
     def traced(self, arguments):
-        """Takes what it needs from an iterator. Each gate counts with a weight of its own."""
+        """Takes what it needs from an iterator."""
         case = self.case
         lhs, rhs = ([x.traced(arguments, case.count) for x in side] for side in self._operands)
         ends = next(arguments) if self.grouped_axis else None
         parts = [gemmc.matmul(a, w.mT, ends=ends, **case.options) for a in lhs for w in rhs]
-        if len(parts) < self.gates:
-            parts = gemmc.split(parts[0], self.gates, axis=-2 if self.gate_axis == M else -1)
-        return sum((-index * part for index, part in enumerate(parts[1:], 1)), parts[0])
+        return self._combined(parts, gemmc.split)
 
     def windows(self, product):
         if not self.window:
@@ -77,16 +77,39 @@ class Partitioned:
         return sizes | {x: sizes[x] + -sizes[x] % math.lcm(*units[x]) for x in units}
 
     def filled(self, arrays, sizes, cuts):
-        """`cuts` are the groups' ends, as fractions of their axis."""
+        """The arguments, and NumPy's result. `cuts` are the groups' ends, as fractions."""
         sizes = sizes | {self.gate_axis: sizes[self.gate_axis] * self.gates // self._copies}
         sides = zip(self._operands, self.case.shapes(sizes), strict=False)
-        arguments = []
+        arguments, matrices, ends = [], [], []
         for seed, (x, shape) in enumerate((x, shape) for side, shape in sides for x in side):
-            arguments += x.filled(arrays, shape, seed, small=True)[0]
+            parts, matrix = x.filled(arrays, shape, seed, small=True)
+            arguments += parts
+            matrices.append(matrix)
         if self.grouped_axis:
-            ends = [round(cut * sizes[self.grouped_axis]) for cut in cuts[: sizes["b"]]]
-            arguments.append(arrays.input(sorted(ends), "i32"))
-        return arguments
+            ends = sorted(round(cut * sizes[self.grouped_axis]) for cut in cuts[: sizes["b"]])
+            arguments.append(arrays.input(ends, "i32"))
+        lefts = len(self._operands[0])
+        parts = [self._multiplied(a, w, ends) for a in matrices[:lefts] for w in matrices[lefts:]]
+        return arguments, self._combined(parts, np.split)
+
+    def _multiplied(self, a, w, ends):
+        def times(a, w):
+            w = w.swapaxes(-1, -2)
+            return (1 - a) @ w + a @ (1 - w) if self.case.options.get("op") == "xor_popc" else a @ w
+
+        groups = [slice(*bounds) for bounds in pairwise([0, *ends])]
+        if self.grouped_axis == K:
+            return np.stack([times(a[:, group], w[:, group]) for group in groups])
+        if self.grouped_axis == M:
+            rows = np.vstack([times(a[group], w[index]) for index, group in enumerate(groups)])
+            return np.pad(rows, [(0, len(a) - len(rows)), (0, 0)])
+        return times(a, w)
+
+    def _combined(self, parts, split):
+        """Each gate counts with a weight of its own."""
+        if len(parts) < self.gates:
+            parts = split(parts[0], self.gates, axis=-2 if self.gate_axis == M else -1)
+        return sum((-index * part for index, part in enumerate(parts[1:], 1)), parts[0])
 
     @property
     def _copies(self):
