@@ -88,8 +88,8 @@ class PerGroup(Op, name="gemm.per_group"):
 
 
 def _check_ends(op: Op, ends: Value, groups: list[int]) -> None:
-    if len(shape_of(ends)) != 1 or element_name(ends) != "i32":
-        raise op.error(f"needs a vector of i32 as its ends, not {ends.type}")
+    if len(shape_of(ends)) != 1 or element_name(ends) not in ("i32", "i64"):
+        raise op.error(f"needs a vector of i32 or i64 as its ends, not {ends.type}")
     if groups and not may_equal(groups, shape_of(ends)):
         raise op.error(
             f"has {shape_of(ends)[0]} ends for {groups[0]} groups; it needs one for each group"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from mlir import ir
 
 from gemmc.dialect.definition import Attribute, Op, Operand, Result, Value
-from gemmc.dialect.elements import dtype_of_value, element_of, shape_of
+from gemmc.dialect.elements import element_of, shape_of
 from gemmc.dialect.tile_rules import check_between, check_global, check_indices, check_registers
 from gemmc.dialect.tile_types import is_tile
 
@@ -107,8 +107,8 @@ class ListGroups(Op, name="gemm.list_groups"):
             raise self.error("takes 'height' or 'compact', not both")
         if not all(isinstance(operand.owner, ir.Block) for operand in self.operands):
             raise self.error("reads arguments only")
-        if len(shape_of(self.ends)) != 1 or dtype_of_value(self.ends).name != "i32":
-            raise self.error(f"needs a vector of i32 for its ends, not {self.ends.type}")
+        if len(shape_of(self.ends)) != 1 or str(element_of(self.ends)) not in ("i32", "i64"):
+            raise self.error(f"needs a vector of i32 or i64 for its ends, not {self.ends.type}")
         if shape_of(self.result)[1:] != (ENTRY_WORDS,) or str(element_of(self.result)) != "i32":
             raise self.error(f"gives rows of {ENTRY_WORDS} i32, not {self.result.type}")
 

@@ -201,8 +201,8 @@ def power(base: Operand, exponent: Operand) -> Value:
     number = known(exponent)
     if number is None:
         assert isinstance(exponent, Value)
-        if exponent.weak and not is_weak(base) and not is_float(common_type(base, exponent)):
-            exponent = not_negative(exponent)
+        if exponent.formula and not is_weak(base) and not is_float(common_type(base, exponent)):
+            exponent = not_negative(exponent.formula, exponent)
         return _either("math.powf", "math.ipowi", base, exponent)
     # Of Python's own integers, a negative power is a float.
     is_fraction = number < 0 and is_weak(base) and is_weak(exponent)

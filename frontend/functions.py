@@ -9,7 +9,7 @@ from gemmc.frontend import arithmetic
 from gemmc.frontend.arithmetic import add, float_op, multiply
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.graph import IOTA, Value, record
-from gemmc.frontend.promotion import Operand, promote
+from gemmc.frontend.promotion import Operand, is_float, promote
 from gemmc.frontend.tracer import Tracer, apply, as_number, operand_of
 
 Input = Tracer | float
@@ -95,7 +95,9 @@ def clip(x: Input, min: Input | None = None, max: Input | None = None) -> Tracer
 
 def where(condition: Input, a: Input, b: Input) -> Tracer:
     """`a` where the condition is not zero, else `b`."""
-    return apply("where", arithmetic.where, condition, a, b)
+    # The condition's own type has no say in the width of the result.
+    is_real = isinstance(condition, Tracer) and is_float(condition.dtype)
+    return apply("where", arithmetic.where, condition != 0 if is_real else condition, a, b)
 
 
 def iota(x: Tracer, axis: int) -> Tracer:

@@ -16,65 +16,63 @@ from gemmc.runtime.errors import Error
 from gemmc.runtime.expressions import Expressions, names_in
 from gemmc.runtime.scalars import finite_range
 
-
-def _power(base: str, exponent: str) -> Expression:
-    """Expressions have no `**`. Each of the exponent's low six bits gives a factor, or 1."""
-    runs = (2**bit for bit in range(6))
-    return " * ".join(f"({exponent} // {n} % 2 == 0 or {'*'.join([base] * n)})" for n in runs)
-
-
 # Each operation on integers, by its name and its number of operands.
 _FORMULAS = {
     **{
-        (symbol, 2): f"{{0}} {symbol} {{1}}"
+        (symbol, 2): f"{{}} {symbol} {{}}"
         for symbol in ("+", "-", "*", "&", "|", "^", "<", "<=", ">", ">=", "==", "!=")
     },
     ("//", 2): "{1} and {0} // {1}",
     ("%", 2): "{1} and {0} % {1}",
-    ("**", 2): _power("{0}", "{1}"),
-    ("<<", 2): "{0} * " + _power("2", "min({1}, 63)"),
-    (">>", 2): "{0} // (" + _power("2", "min({1}, 62)") + ")",
-    ("-", 1): "-{0}",
-    ("~", 1): "-1 - {0}",
+    ("**", 2): "power({}, {})",
+    ("<<", 2): "{0} and {0} * power(2, {1})",
+    (">>", 2): "{} // power(2, min({}, 62))",
+    ("+", 1): "{}",
+    ("-", 1): "-{}",
+    ("~", 1): "-1 - {}",
+    ("not", 1): "not {}",
     ("abs", 1): "max({0}, -{0})",
-    **dict.fromkeys([("+", 1), ("round", 1)], "{0}"),
-    **dict.fromkeys([("maximum", 2), ("relu", 2)], "max({0}, {1})"),
-    ("minimum", 2): "min({0}, {1})",
+    ("round", 1): "{}",
+    ("relu", 2): "max({}, {})",
+    ("maximum", 2): "max({}, {})",
+    ("minimum", 2): "min({}, {})",
     ("where", 3): "({0} and {1}) + (not {0} and {2})",
 }
 
 
 def with_formula(name: str, value: Value, operands: Sequence[Value | float]) -> Value:
-    """An operation's result, which is a Python integer or bool only if the host can follow it."""
-    terms = [
-        x.formula if isinstance(x, Value) else f"({int(x)})" * isinstance(x, int) for x in operands
-    ]
-    is_negation = (name, value.dtype) == ("~", "bool")
-    template = "not {0}" if is_negation else _FORMULAS.get((name, len(terms)), "")
-    formula = f"({template.format(*terms)})"
-    if not all(terms) or not _is_expression(formula):
-        return value.strong()
+    """An operation's result. An integer that the host cannot follow is an i64, as NumPy's are."""
+    is_bool, terms = value.dtype == "bool", list(map(_term, operands))
+    text = _FORMULAS.get(("not" if is_bool and name == "~" else name, len(terms)))
+    if not (text and all(terms) and _is_expression(formula := f"({text.format(*terms)})")):
+        return value._replace(formula="") if is_bool else value.strong()
     value = value._replace(formula=formula)
-    if name == "**":
-        base, exponent = terms
-        is_small = f"0 <= {exponent} and ({exponent} < 64 or -1 <= {base} <= 1)"
-        value = _guarded(value, is_small, "a power of integers is an integer that fits in i64")
-    elif name in ("<<", ">>"):
-        value = _guarded(value, f"0 <= {terms[1]}", "a Python integer's shift is not negative")
-    return value if value.dtype == "bool" else within(value, value)
+    if name in ("**", "<<", ">>"):
+        value = not_negative(terms[1], value)
+    return value if is_bool else within(value, value)
+
+
+def _term(operand: Value | float) -> Expression:
+    """Empty for a float, and for what is made from one."""
+    if isinstance(operand, Value):
+        return operand.formula
+    return str(int(operand)) if isinstance(operand, int) else ""
 
 
 def within(number: Value, result: Value) -> Value:
     """`result`, for the calls in which its type holds `number`."""
-    low, high = finite_range(DTYPES[result.dtype])
-    # C has no constant for the least i64.
-    condition = f"{low + 1} - 1 <= {number.formula} <= {high}"
-    return _guarded(result, condition, f"a Python integer fits in {result.dtype}, its type there")
+    claim = f"a Python integer fits in {result.dtype}, its type there"
+    return _guarded(result, _fits(number.formula, result.dtype), claim)
 
 
-def not_negative(exponent: Value) -> Value:
-    claim = "an integer's exponent is not negative"
-    return _guarded(exponent, f"0 <= {exponent.formula}", claim)
+def _fits(formula: Expression, dtype: str) -> Expression:
+    low, high = finite_range(DTYPES[dtype])
+    return f"{low + 1} - 1 <= {formula} <= {high}"  # C has no constant for the least i64.
+
+
+def not_negative(count: Expression, result: Value) -> Value:
+    """`result`, for the calls in which an exponent or a shift is 0 or more."""
+    return _guarded(result, f"0 <= {count}", "an integer's exponent or shift is not negative")
 
 
 def assumptions(nodes: Iterable[Node], positions: Sequence[int]) -> tuple[Assumption, ...]:
@@ -95,9 +93,9 @@ def _guarded(value: Value, condition: Expression, claim: str) -> Value:
 
 
 def _is_expression(formula: Expression) -> bool:
-    """Whether a condition on it keeps within the limits on length and depth."""
+    """Whether the longest and deepest condition on it keeps within the limits of an expression."""
     try:
-        Expressions([f"----({formula} + {formula} + {formula})"], names_in(formula))
+        Expressions([f"not not not {_fits(formula, 'i64')}"], names_in(formula))
     except Error:
         return False
     return True

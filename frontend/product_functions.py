@@ -15,7 +15,7 @@ from gemmc.frontend.graph import (
     Value,
     active_recorder,
 )
-from gemmc.frontend.tracer import Tracer, named_type, operand_of, origin_of, product
+from gemmc.frontend.tracer import Tracer, apply, named_type, operand_of, origin_of, product
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.weights import Encoding
 
@@ -59,8 +59,12 @@ def per_group(v: Tracer, ends: Tracer) -> Tracer:
         raise error_here(f"per_group takes an array [G] or [G, N], found rank {value.ndim}")
     if operands.depends_on_product(value):
         raise error_here("per_group takes a value of each group, not one made from the product")
-    node = Node(PER_GROUP, value.dtype, 2, (value.number, _group_ends("per_group", ends).number))
-    return Tracer(active_recorder().add(node), "per_group")
+    groups = _group_ends("per_group", ends)
+
+    def rule(x: Value) -> Value:
+        return active_recorder().add(Node(PER_GROUP, x.dtype, 2, (x.number, groups.number)))
+
+    return apply("per_group", rule, v)
 
 
 def unpack(x: Tracer, dtype: str, axis: int = -1, count: int | None = None) -> Tracer:
@@ -127,8 +131,9 @@ def _group_ends(function: str, ends: object) -> Value:
     value = operand_of(ends)
     if not isinstance(value, Value) or value.node.op != ARGUMENT:
         raise error_here(f"{function}'s ends must be an argument; compute them before the call")
-    if (value.dtype, value.ndim) != ("i32", 1):
+    if value.dtype not in ("i32", "i64") or value.ndim != 1:
         raise error_here(
-            f"{function}'s ends are a vector of i32, found {value.dtype} of rank {value.ndim}"
+            f"{function}'s ends are a vector of i32 or i64, "
+            f"found {value.dtype} of rank {value.ndim}"
         )
     return value

@@ -203,7 +203,12 @@ class Tracer(Traced):
     def __round__(self, ndigits: None = None) -> Tracer:
         if ndigits not in (None, 0):
             raise error_here(f"round goes to whole numbers only, found ndigits={ndigits!r}")
-        return apply("round", arithmetic.round_to_even, self)
+        rounded = apply("round", arithmetic.round_to_even, self)
+        if ndigits is None and self._value.weak and is_float(self.dtype):
+            # Python rounds its own floats to integers.
+            whole = cast(rounded._value, "i64").strong()
+            return Tracer(whole._replace(in_f64=rounded._value.strong), "round")
+        return rounded
 
     def __getitem__(self, index: object) -> Tracer:
         """Every p-th row and q-th column, as in `x[i::p, j::q]`."""

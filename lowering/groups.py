@@ -8,7 +8,7 @@ from dataclasses import replace
 from mlir.dialects import llvm, math, nvvm
 
 from gemmc.dialect.definition import Value
-from gemmc.dialect.integers import Int, i32
+from gemmc.dialect.integers import Int, i32, integer_type
 from gemmc.dialect.layouts import CHUNK_BYTES, WORD_BYTES
 from gemmc.dialect.partition_ops import (
     ENTRY_WORDS,
@@ -24,7 +24,7 @@ from gemmc.dialect.structure import when
 from gemmc.dialect.targets import WARP_SIZE
 from gemmc.dialect.tile_types import is_tile
 from gemmc.lowering import inline_ptx
-from gemmc.lowering.fragments import Fragment, pack, unpack
+from gemmc.lowering.fragments import Fragment, pack, reinterpret, unpack
 from gemmc.lowering.memory import GlobalTensor, advance
 from gemmc.lowering.state import State, launch_before, rolled_loop, rule, shuffle, uniform
 from gemmc.runtime.dtypes import DTYPES
@@ -130,8 +130,8 @@ def _write_list(op: ListGroups, state: State) -> str:
         last_end, listed = map(Int, carried)
         group = first_group + lane
         is_given = group < groups
-        given = inline_ptx.load_global_or_zero(ends.address([group], WORD_BYTES), is_given, 4)
-        end = _scan(Int(given).where(is_given, extent).min(extent).max(last_end), Int.max, lane)
+        given = _read_end(ends, group, is_given)
+        end = _scan(given.where(is_given, extent).min(extent).max(last_end), Int.max, lane)
         start = shuffle(end, nvvm.ShflKind.up, 1).where(lane > 0, last_end)
         if op.height:
             count = (end - start).ceildiv(op.height)
@@ -152,6 +152,15 @@ def _write_list(op: ListGroups, state: State) -> str:
     with when(lane.equals(0)):
         llvm.store(listed.value, _count(entries), alignment=WORD_BYTES)
     return "1"
+
+
+def _read_end(ends: GlobalTensor, group: Int, exists: Value) -> Int:
+    """An i64 saturates, since it is clamped to the extent in any case."""
+    size = ends.dtype.bytes
+    words = inline_ptx.load_global_or_zero(ends.address([group], size), exists, size)
+    if size == WORD_BYTES:
+        return Int(words)
+    return Int(reinterpret(words, integer_type(64)), 64).max(0).min(2**31 - 1).narrow(32)
 
 
 def _scan(value: Int, combine: Callable[[Int, Int], Int], lane: Int) -> Int:

@@ -1,7 +1,7 @@
 """Checks and compiles the integer expressions of a kernel's description.
 
 They come from files, so only whitelisted syntax ever reaches Python's compiler: no attribute,
-subscript, string or power, and no call but to `min`, `max` and `ceildiv`.
+subscript, string or power, and no call but to the `FUNCTIONS`.
 """
 
 from __future__ import annotations
@@ -20,7 +20,20 @@ Values = dict[str, Any]
 MAX_LENGTH = 4096
 MAX_DEPTH = 100
 
-FUNCTIONS: Mapping[str, Any] = {"min": min, "max": max, "ceildiv": lambda a, b: -(-a // b)}
+
+def _power(base: int, exponent: int) -> int:
+    """Exact within 64 bits. Beyond them it grows no further, so a file cannot make it slow."""
+    base, exponent = min(max(base, -(2**64)), 2**64), max(exponent, 0)
+    result: int = base ** min(exponent, 64 + exponent % 2)
+    return result
+
+
+FUNCTIONS: Mapping[str, Any] = {
+    "min": min,
+    "max": max,
+    "ceildiv": lambda a, b: -(-a // b),
+    "power": _power,
+}
 
 _GLOBALS = {"__builtins__": {}, **FUNCTIONS}
 _PREFERS: Mapping[str, ast.cmpop] = {"min": ast.Lt(), "max": ast.Gt()}
@@ -80,7 +93,7 @@ class _Inliner(ast.NodeTransformer):
         if name == "ceildiv":
             negated = ast.UnaryOp(ast.USub(), arguments[0])
             return ast.UnaryOp(ast.USub(), ast.BinOp(negated, ast.FloorDiv(), arguments[1]))
-        if len(arguments) > 2:
+        if len(arguments) > 2 or name not in _PREFERS:
             return ast.Call(node.func, arguments, [])
         held = [ast.Name(next(self._locals)) for _ in arguments]
         first, second = map(ast.NamedExpr, held, arguments)
@@ -121,9 +134,11 @@ def _check(node: ast.AST, known: Collection[str], depth_left: int) -> None:
             raise SyntaxError("a constant must be an integer below 2^64")
     elif isinstance(node, ast.Call):
         name = node.func.id if isinstance(node.func, ast.Name) else None
-        count_fits = len(node.args) == 2 or (len(node.args) > 2 and name != "ceildiv")
+        count_fits = len(node.args) == 2 or (len(node.args) > 2 and name in _PREFERS)
         if name not in FUNCTIONS or node.keywords or not count_fits:
-            raise SyntaxError("the only calls are min(a, b, ...), max(a, b, ...) and ceildiv(a, b)")
+            raise SyntaxError(
+                "the only calls are min(a, b, ...), max(a, b, ...), ceildiv(a, b) and power(a, b)"
+            )
         children = node.args
     elif isinstance(node, _SYNTAX):
         children = list(ast.iter_child_nodes(node))

@@ -120,7 +120,7 @@ def _zeros(generator: Generator, dtype: DType, shape: Shape, operand: DType, siz
 def _ends(generator: Generator, dtype: DType, shape: Shape, extent: int) -> Array:
     """Uneven groups that nearly fill the extent, so that what lies past them is checked too."""
     last = extent - extent // 16
-    ends = np.sort(generator.integers(0, last, shape, np.int32, endpoint=True))
+    ends = np.sort(generator.integers(0, last, shape, dtype.numpy, endpoint=True))
     ends[-1:] = last
     return ends
 

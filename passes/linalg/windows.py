@@ -39,8 +39,8 @@ _REDUCTIONS = {
     "arith.minimumf": ("min", math.inf),
     "arith.maxnumf": ("max", -math.inf),
     "arith.minnumf": ("min", math.inf),
-    "arith.maxsi": ("max", -(2**31)),
-    "arith.minsi": ("min", 2**31 - 1),
+    "arith.maxsi": ("max", -math.inf),
+    "arith.minsi": ("min", math.inf),
 }
 _NOT_A_WINDOW = "a slice must take every n-th row or column, or one of some equal parts"
 
@@ -57,6 +57,8 @@ def emit_reduction(
     labels = structured.labels(position, loops.labels, scope.sizes.shape)
     element = element_of(structured.operands[position])
     widen, narrow, wide = _arithmetic_of(element)
+    if isinstance(wide, ir.IntegerType):
+        neutral = min(max(neutral, -(2 ** (wide.width - 1))), 2 ** (wide.width - 1) - 1)
 
     source = cast(widen, Elements(scope, loops).tensor(term), wide)
     start = constant_of(Read(structured.operands[position], labels), scope.sizes)
@@ -68,7 +70,9 @@ def emit_reduction(
     reduced = _reduce(source, kind, labels, loops)
     count = product(loops.frame.values()).over(product(reduced.frame.values()))
     if kind == "sum" and count and count.static is None:
-        ones = Elements(scope, loops).filled(constant(1, integer_type(32)))
+        # Only one axis is sure to have fewer than 2^31 elements.
+        axes = sum(block != 1 for block in blocks_of(labels, loops.frame).values())
+        ones = Elements(scope, loops).filled(constant(1, integer_type(64 if axes > 1 else 32)))
         scope.counts[count] = _reduce(ones, kind, labels, loops)
 
     value, initial = reduced.value, Read(structured.operands[position], reduced.labels)
@@ -82,8 +86,8 @@ def _arithmetic_of(element: Any) -> tuple[str, str, ir.Type]:
     """The casts to and from the type in which a kernel reduces, and that type."""
     if isinstance(element, ir.FloatType):
         return "arith.extf", "arith.truncf", element if element.width > 32 else ir.F32Type.get()
-    if isinstance(element, ir.IntegerType) and 8 <= element.width <= 32:
-        return "arith.extsi", "arith.trunci", integer_type(32)
+    if isinstance(element, ir.IntegerType) and 8 <= element.width <= 64:
+        return "arith.extsi", "arith.trunci", integer_type(32 if element.width <= 32 else 64)
     raise Declined(f"a kernel cannot reduce {element}")
 
 

@@ -87,8 +87,8 @@ def expression(text: Expression, name_in_c: Callable[[str], str] = value_named) 
                 signs = (_COMPARISONS[type(operator)] for operator in operators)
                 tests = (f"{a} {sign} {b}" for (a, b), sign in zip(pairs, signs, strict=True))
                 return f"(int64_t)({' && '.join(tests)})"
-            case ast.Call(ast.Name("ceildiv"), [a, b]):
-                return f"gemmc_ceildiv(call, {translate(a)}, {translate(b)})"
+            case ast.Call(ast.Name("ceildiv" | "power" as name), [a, b]):
+                return f"gemmc_{name}(call, {translate(a)}, {translate(b)})"
             case ast.Call(ast.Name("min" | "max" as name), operands):
                 return functools.reduce(
                     f"gemmc_{name}({{}}, {{}})".format, map(translate, operands)

@@ -185,7 +185,7 @@ def grouped(x, w, e):
     ("function", "args", "message"),
     [
         (grouped, (X, W, ENDS[:2]), r"shape \(3, 32, 12\), but there are 2 ends"),
-        (grouped, (X, W, ENDS.astype(np.int64)), "vector of i32, found i64"),
+        (grouped, (X, W, ENDS.astype(np.int16)), "vector of i32 or i64, found i16"),
         (grouped, (W.mT, W, ENDS), "found ranks 3 and 3"),
         (lambda x, w, e: grouped(x, w, e + 1), (X, W, ENDS), "must be an argument"),
         (lambda c, *a: grouped(*a) + c, (array(3, 1, 12), X, W, ENDS), "use gemmc.per_group"),

@@ -4,9 +4,11 @@ import re
 
 import numpy as np
 import pytest
+from support.c_programs import compile_c
 from support.traced import array, mlir_of
 
 import gemmc
+from gemmc.runtime.c_header import c_header
 
 # Every element of their product is 16.
 A, B = np.ones((8, 16), np.int8), np.ones((16, 8), np.int8)
@@ -49,6 +51,31 @@ def test_i64_arrays_and_numbers():
     assert_both_give(function(Y, *rest), function, A, B, *rest)
 
 
+def test_i64_ends_and_values_for_each_group():
+    def function(x, w, ends, offsets):
+        return gemmc.matmul(x, w, ends=ends) + gemmc.per_group(offsets, ends)
+
+    ends, offsets = np.array([-(2**32) + 4, 3, 2**32 + 5]), np.array([1, 2**40, -(2**41)])
+    wanted = Y + np.repeat(offsets, [0, 3, 5])[:, None]
+    f, args = gemmc.jit(function), (A, np.stack([B] * 3), ends, offsets)
+    assert_same([f(*args), f.reference(*args)], [wanted] * 2)
+
+
+def test_integers_that_are_made_from_python_floats_stay_exact():
+    f = gemmc.jit(of_product(lambda y, a, n: (y + round(a), y + (a > 0) * n * n)))
+    found = f.reference(A, B, 2**24 + 0.75, 2**16 + 1)
+    assert [each[0, 0] for each in found] == [2**24 + 17, (2**16 + 1) ** 2 + 16]
+
+
+def test_a_c_header_takes_i64_and_holds_the_guard(tmp_path):
+    f = gemmc.jit(of_product(lambda y, m, n: y + (m**n >> n ^ m // n)))
+    header = c_header(f.compile(A, B, 2, 3))
+    assert re.search(r"int64_t arg2\w*, int64_t arg3", header)
+    assert "a Python integer fits in i32" in header
+    (tmp_path / "wide.c").write_text(header)
+    compile_c(tmp_path, "-fsyntax-only", "wide.c")
+
+
 def test_python_numbers_among_themselves():
     def function(y, m, n, d):
         double = y.astype(np.float64)
@@ -61,7 +88,11 @@ def test_python_numbers_among_themselves():
 def test_a_float_that_no_array_made_narrow_keeps_its_digits_beside_f64():
     def function(y, where):
         double = y.astype(np.float64)
-        return double * (y / 3), double * where(y > 0, 0.1, 0.2), double - (y / 3).astype("float32")
+        return (
+            double * (y / 3),
+            double * where(double, 0.1, 0.2),
+            double - (y / 3).astype("float32"),
+        )
 
     found = gemmc.jit(of_product(function)).reference(A, B, gemmc.where)
     assert_same(found, function(Y, np.where))
@@ -95,8 +126,9 @@ def test_sums_of_integers_do_not_wrap(target):
         (lambda y, m, n: y // (m * n), (65536, 50000), "fits in i32.* = 65536, .* = 50000"),
         (lambda y, n: y + (1 << n | 1), (31,), "fits in i32"),
         (lambda y, n: y / (n * n * n), (2**21,), "fits in i64"),
-        (lambda y, n: y + 2**n, (-1,), "power of integers"),
-        (lambda y, n: y**n, (-1,), "exponent is not negative"),
+        (lambda y, n: y + 2**n, (-1,), "is not negative"),
+        (lambda y, n: y**n, (-1,), "is not negative"),
+        (lambda y, n: y + 3**n, (1000,), "fits in i64"),
     ],
 )
 def test_numbers_out_of_range_are_refused(function, numbers, message):

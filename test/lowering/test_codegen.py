@@ -99,6 +99,7 @@ RESHAPING = {
     "window": ("i8", lambda x: gemmc.maximum(x[0::2, 0::2] + x[1::2, 1::2], x[0::2, 1::2])),
     "gate": ("bf16", lambda x: (gemmc.silu(x[:, 0::2]) * x[:, 1::2]).astype("bf16")),
     "statistics": ("bf16", lambda x: (x.astype("bf16"), (x * x).sum(axis=1), x.max(axis=0))),
+    "integer_sums": ("i8", lambda x: (x.sum(axis=1), x.sum(axis=0))),
     "quantize": ("bf16", lambda x: gemmc.quantize(gemmc.relu(x), "e4m3", (128, 128))),
 }
 

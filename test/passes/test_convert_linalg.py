@@ -137,6 +137,22 @@ def integers_that_wrap(f):
     return f.named("matmul", [f.argument((M, K), "i8"), f.argument((K, N), "i8")], (M, N), "i16", 3)
 
 
+@whole("i8 i8")
+def results_and_reductions_in_i64(f):
+    y = f.named("matmul", [f.argument((M, K), "i8"), f.argument((K, N), "i8")], (M, N), "i32")
+    wide = f.map("arith.muli a, b : i64", f.cast("extsi", y, "i64"), f.argument((N,), "i64"))
+    return [wide, f.reduce("mn->m", wide, "addi"), f.reduce("mn->n", wide, "maxsi")]
+
+
+@whole("f32 f32")
+def a_count_along_two_dynamic_axes(f):
+    x, w = f.argument((M, K), hidden=(0,)), f.argument((K, N), hidden=(1,))
+    size = f.emit(f"arith.muli {f.dim(x, 0)}, {f.dim(w, 1)} : index")
+    count = f.emit(f"arith.index_cast {size} : index to i64")
+    total = f.reduce("mn->", f.product("mk,kn->mn", x, w))
+    return f.map(f"arith.sitofp {count} : i64 to f32; arith.divf a, t0 : f32", total)
+
+
 def quantized(f, depth, zeros):
     xs = [f.argument((M, depth), "i8"), f.argument((depth, N), "i8")]
     return f.named("quantized_matmul", [*xs, *((zero, "i32") for zero in zeros)], (M, N), "i32")

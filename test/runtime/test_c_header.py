@@ -23,7 +23,7 @@ from gemmc.runtime.expressions import Expressions
 
 HERE = Path(__file__).parent
 EXPRESSIONS = [
-    "(a & b) + (a | 5) - (a ^ b)",
+    *("a & b", "a | b", "a ^ b", "power(a, b)"),
     *(f"a {sign} b" for sign in ("+", "-", "*", "//", "%", "==", "!=", "<", "<=", ">", ">=")),
     *("-a", "not a", "a and b", "a or b", "a or b or 5", "a and b and 5", "b and a // b"),
     *("not b or a % b", "-3 < a <= b", "min(a, b, 2)", "max(a, b)", "ceildiv(a, b)"),

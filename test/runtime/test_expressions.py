@@ -17,6 +17,14 @@ def test_inlined_source_gives_the_same_values(text):
     assert [inlined(m) for m in range(1, 9)] == [plain({"m": m})[0] for m in range(1, 9)]
 
 
+def test_a_power_is_exact_within_64_bits_and_stays_cheap_beyond():
+    texts = ["power(3, m)", "power(m, -1)", "power(-1, m * 99)", "power(power(m, m * 99), m * 99)"]
+    *exact, vast = Expressions(texts, {"m"})({"m": 39})
+    assert exact == [3**39, 1, -1]
+    assert 64 < vast.bit_length() < 5000
+    assert function_of(["x"], python_source(texts[0], {"m": "x"}))(39) == 3**39
+
+
 def test_logic_short_circuits():
     assert Expressions(["m == 0 or 8 % m == 0", "not 0 <= m < 1"], {"m"})({"m": 0}) == (1, 0)
 

@@ -126,8 +126,8 @@ class Function:
         return outs._replace(name=self.emit(f"linalg.{op} {_operands(xs, outs)} -> {outs.type}"))
 
     def reduce(self, spec, x, op="addf"):
-        fill = {"addf": 0.0, "maximumf": "0xFF800000", "minimumf": 1.0}[op]
-        return self.einsum(spec, [x], f"arith.{op} a, out : f32", fill=fill)
+        fill = {"addf": 0.0, "maximumf": "0xFF800000", "minimumf": 1.0, "addi": 0, "maxsi": 3}[op]
+        return self.einsum(spec, [x], f"arith.{op} a, out : {x.element}", x.element, fill)
 
     def transpose(self, x, order):
         outs = self.empty([(x, dim) for dim in order], x.element)

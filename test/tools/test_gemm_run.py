@@ -34,6 +34,31 @@ def test_text_is_compiled_for_the_real_pitches():
     assert "variant" not in run.stdout
 
 
+WIDE = """
+!w = tensor<?x?xi64>
+func.func @wide(%a: tensor<?x?xi8>, %b: tensor<?x?xi8>, %v: !w, %n: i64) -> (!w, tensor<?xi64>) {
+  %c = "gemm.matmul"(%a, %b) : (tensor<?x?xi8>, tensor<?x?xi8>) -> tensor<?x?xi32>
+  %wide = "gemm.convert"(%c) : (tensor<?x?xi32>) -> !w
+  %ns = "gemm.broadcast"(%n, %c) {dims = array<i64>} : (i64, tensor<?x?xi32>) -> !w
+  %square = arith.muli %wide, %wide : !w
+  %scaled = arith.muli %square, %ns : !w
+  %y = arith.addi %scaled, %v : !w
+  %rows = "gemm.reduce"(%y) {kind = "sum", block = array<i64: 1, -1>} : (!w) -> tensor<?xi64>
+  return %y, %rows : !w, tensor<?xi64>
+}
+"""
+
+
+def test_i64_goes_in_and_out():
+    run = run_tool("gemm-run", "-", "--m=40", "--n=32", "--k=32", stdin=WIDE)
+    assert run.returncode == 0, run.stdout + run.stderr
+
+
+def test_integers_that_are_equal_only_as_floats_differ():
+    wanted = np.array([2**60, 5])
+    assert compare(wanted | 1, wanted, wanted, 0, 1, integers_only=True).mismatches == 1
+
+
 def test_linalg_is_imported():
     run = run_tool("gemm-run", EXAMPLE.with_name("linear_relu_linalg.mlir"), "--target=sm_80")
     assert run.returncode == 0, run.stdout + run.stderr

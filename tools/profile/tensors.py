@@ -28,7 +28,7 @@ _LAYOUTS = {ROW: ROW, "t": ROW, COLUMN: COLUMN, "col": COLUMN, "n": COLUMN, ANY:
 _LACKING = {
     r"c(b?f|tf|s|u)\d+": "gemmc has no complex types",
     r"f?(e2m3|e3m2)|f6": "gemmc has no 6-bit floats",
-    r"[su](2|64)|i64": "gemmc has no integers of 2 or 64 bits",
+    r"[su](2|64)|i64": "no product takes or gives integers of 2 or 64 bits",
     r"f?u?e8m0|f?ue4m3": "that is a type of scales, which no operand or result has",
 }
 

@@ -13,9 +13,9 @@ func.func @f(%x: !b, %y: !b, %z: !e) {
 
 !m = tensor<?x?xf32>
 !b = tensor<?x?x?xf32>
-func.func @f(%x: !m, %y: !b, %z: tensor<?xi64>) {
-  // expected-error @below {{needs a vector of i32 as its ends, not tensor<?xi64>}}
-  %0 = "gemm.grouped_matmul"(%x, %y, %z) : (!m, !b, tensor<?xi64>) -> !m
+func.func @f(%x: !m, %y: !b, %z: tensor<?xi16>) {
+  // expected-error @below {{needs a vector of i32 or i64 as its ends, not tensor<?xi16>}}
+  %0 = "gemm.grouped_matmul"(%x, %y, %z) : (!m, !b, tensor<?xi16>) -> !m
   return
 }
 

@@ -82,7 +82,7 @@ func.func @f(%ends: !ends, %x: !matrix) {
 !matrix = memref<?x?xf32, strided<[?, 1]>>
 !list = memref<?x4xi32, strided<[?, 1]>>
 func.func @f(%ends: memref<?xf32>, %x: !matrix) {
-  // expected-error @below {{needs a vector of i32 for its ends}}
+  // expected-error @below {{needs a vector of i32 or i64 for its ends}}
   %0 = "gemm.list_groups"(%ends, %x) {dim = 0} : (memref<?xf32>, !matrix) -> !list
   return
 }
