@@ -153,7 +153,7 @@ def _check_member(op: ir.OpView) -> None:
 def _check_fp8(op: ir.OpView) -> None:
     """The 8-bit floats are for storage, and upstream's cast to them does not saturate."""
     name = op.operation.name
-    if isinstance(op, PROBLEM_OPS) or name == "arith.extf":
+    if isinstance(op, PROBLEM_OPS) or name in ("arith.extf", "arith.bitcast"):
         return
     for value in (*op.results, *op.operands):
         element = str(element_of(value))

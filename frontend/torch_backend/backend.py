@@ -6,9 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import fx
-from torch._inductor import config, list_mode_options, list_options
+from torch._inductor import config, custom_graph_pass, list_mode_options, list_options
 from torch._inductor.compile_fx import compile_fx
-from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from gemmc.frontend import cache
 from gemmc.frontend.torch_backend import report
@@ -18,6 +17,10 @@ from gemmc.runtime.errors import Error
 _HOOK = "post_grad_custom_pre_pass"
 # Inductor pads a product's operands for cuBLAS's sake, with a copy on every call.
 _DEFAULTS = {"shape_padding": False}
+# Inductor tells a pass of this class whether its graph is for inference. PyTorch 2.11 has none.
+_Pass: Any = getattr(
+    custom_graph_pass, "CustomInferenceAwareGraphPass", custom_graph_pass.CustomGraphPass
+)
 
 
 def compile_graph(
@@ -49,7 +52,7 @@ def _reset() -> None:
 compile_graph.reset = _reset  # type: ignore[attr-defined]
 
 
-class FuseProducts(CustomGraphPass):  # type: ignore[misc]
+class FuseProducts(_Pass):  # type: ignore[misc]
     """Inductor has one slot for such a pass, so this first runs whatever was there."""
 
     def __init__(self, earlier: Any) -> None:
@@ -57,14 +60,14 @@ class FuseProducts(CustomGraphPass):  # type: ignore[misc]
             list(earlier) if isinstance(earlier, Sequence) else [earlier] * bool(earlier)
         )
 
-    def __call__(self, graph: fx.Graph) -> None:
+    def __call__(self, graph: fx.Graph, **context: bool) -> None:
         for each in self._earlier:
-            each(graph)
+            each(graph, **(context if isinstance(each, _Pass) else {}))
         report.add(fuse_products(graph))
 
     def uuid(self) -> str | None:
         """Part of the key of Inductor's caches. None bypasses them: a hit would skip the pass."""
         earlier = [each.uuid() if hasattr(each, "uuid") else None for each in self._earlier]
-        if report.is_wanted() or not all(earlier):
+        if report.is_wanted() or None in earlier:
             return None
         return cache.entry_name("pass", earlier)

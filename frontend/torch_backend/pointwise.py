@@ -11,19 +11,25 @@ import torch
 from torch._inductor import config
 from torch.fx import Node, map_arg
 
-from gemmc.dialect.casts import is_exact
 from gemmc.frontend import arithmetic, functions
-from gemmc.frontend.promotion import is_float, promote
+from gemmc.frontend.promotion import is_float
 from gemmc.frontend.torch_backend import nodes
+from gemmc.frontend.torch_backend.casts import (
+    HALF_TYPES,
+    WIDE_FLOATS,
+    computing_type,
+    converter,
+    held_in,
+    number_in,
+)
 from gemmc.frontend.torch_backend.nodes import CAST, Refusal, Rule, aten, packet, type_name
 from gemmc.frontend.tracer import apply
-from gemmc.runtime.dtypes import DTYPES, dtype_of
+from gemmc.runtime.dtypes import dtype_of
 
 # Takes a node's arguments, with traced values for its tensors.
 Function = Callable[..., Any]
 
-HALF_TYPES = ("f16", "bf16")
-_TYPES = (*HALF_TYPES, "f32", "f64", "e4m3", "e5m2", "i8", "u8", "i16", "i32", "bool")
+_TYPES = (*WIDE_FLOATS, "e4m3", "e5m2", "i8", "u8", "i16", "i32", "bool")
 
 
 def _float_op(name: str, flags: str = "") -> Function:
@@ -32,10 +38,6 @@ def _float_op(name: str, flags: str = "") -> Function:
 
 def _times(x: Any, factor: float) -> Any:
     return x if factor == 1 else x * factor
-
-
-def _truth(x: Any) -> Any:
-    return x.astype("bool")
 
 
 _ARITHMETIC: dict[Any, Function] = {
@@ -63,18 +65,21 @@ _ARITHMETIC: dict[Any, Function] = {
 _COMPARISONS: dict[Any, Function] = {
     getattr(aten, name): getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")
 }
+_CONNECTIVES: dict[Any, Function] = {
+    aten.logical_not: operator.invert,
+    aten.logical_and: operator.and_,
+    aten.logical_or: operator.or_,
+}
 # These give the right value in any type.
 _LOGIC: dict[Any, Function] = {
     aten.clone: lambda x, memory_format=None: x,
     aten.where: functions.where,
-    aten.logical_not: lambda x: ~_truth(x),
-    aten.logical_and: lambda a, b: _truth(a) & _truth(b),
-    aten.logical_or: lambda a, b: _truth(a) | _truth(b),
-    aten.bitwise_not: lambda x: x ^ 0xFF if x.dtype == "u8" else ~x,
+    aten.bitwise_not: operator.invert,
     aten.bitwise_and: operator.and_,
     aten.bitwise_or: operator.or_,
     aten.bitwise_xor: operator.xor,
     **_COMPARISONS,
+    **_CONNECTIVES,
 }
 _UNSUPPORTED_OVERLOADS = (aten.div.Tensor_mode, aten.div.Scalar_mode, aten.round.decimals)
 
@@ -86,7 +91,10 @@ _APPROXIMATIONS: dict[Any, Function] = {
 
 
 def rule_for(node: Node, *, is_coarse: bool) -> Rule:
-    """`is_coarse` says that eager mode rounds the product to 16 bits."""
+    """`is_coarse` says that eager mode rounds the product to 16 bits.
+
+    A rule may leave a 16-bit result in f32, and must take such operands.
+    """
     op = packet(node)
     is_known = node.target is CAST or is_constant(node) or op in _ARITHMETIC or op in _LOGIC
     if not is_known or node.target in _UNSUPPORTED_OVERLOADS or not nodes.is_tensor(node):
@@ -97,27 +105,21 @@ def rule_for(node: Node, *, is_coarse: bool) -> Rule:
             raise Refusal(f"kernels do not compute in {type_name(value)}")
     dtype = type_name(node)
     if is_constant(node):
-        least = "f64" if dtype == "f64" else "bool"
-        number = partial(apply, "a constant", lambda x: promote(x, at_least=least)[0])
-        return lambda traced: number(node.args[-1]).astype(dtype)
+        return lambda traced: converter(node, dtype)(number_in(node.args[-1], dtype))
     if len(tensors) < len(node.all_input_nodes):
         raise Refusal("it takes a symbolic number")
     if node.target is CAST:
-        _check_cast(type_name(node.args[0]), dtype)
-        return lambda traced: traced(node.args[0]).astype(dtype)
+        convert = converter(node.args[0], dtype)
+        return lambda traced: convert(traced(node.args[0]))
     if op in _ARITHMETIC and not is_float(dtype) and dtype != "i32":
         raise Refusal(f"{dtype} wraps around, and a kernel computes integers in i32")
-    function = _ARITHMETIC.get(op) or _LOGIC[op]
-    if is_coarse and _may_approximate(node):
-        function = _APPROXIMATIONS.get(op, function)
-    if op in _COMPARISONS:
-        function = _in_common_type(function, node)
-    # Like Inductor, a kernel does not round between ops unless it is asked to.
-    is_kept_wide = dtype in HALF_TYPES and not config.emulate_precision_casts
+    function, types = _function(node, is_coarse), _operand_types(node)
+    options = node.args[2:] if op in (aten.add, aten.sub) else ()
 
     def evaluate(traced: Callable[[Node], Any]) -> Any:
-        result = function(*map_arg(node.args, traced), **map_arg(node.kwargs, traced))
-        return result if is_kept_wide and is_float(result.dtype) else result.astype(dtype)
+        operands = [_operand(traced, *pair) for pair in zip(node.args, types, strict=False)]
+        result = function(*operands, *options, **node.kwargs)
+        return result if dtype in HALF_TYPES else converter(node, dtype)(result)
 
     return evaluate
 
@@ -127,23 +129,72 @@ def is_constant(node: Node) -> bool:
     return is_filled and not isinstance(node.args[-1], Node)
 
 
-def _check_cast(source: str, dtype: str) -> None:
-    is_integral = not is_float(source) and not is_float(dtype) and "bool" not in (source, dtype)
-    if is_integral and not is_exact(DTYPES[source], DTYPES[dtype]):
-        raise Refusal(f"a cast from {source} to {dtype} wraps around, and a kernel's saturates")
+def shows_rounding(node: Node) -> bool:
+    """Whether the op can turn a missed rounding to 16 bits into more than that rounding's error."""
+    if node.target is CAST and type_name(node) in WIDE_FLOATS:
+        # The casts inside an op such as GELU are not the user's.
+        return type_name(node.args[0]) in HALF_TYPES and _origin(node) in (None, aten._to_copy)
+    return node.target is CAST or packet(node) in (aten.round, *_COMPARISONS, *_CONNECTIVES)
+
+
+def _function(node: Node, is_coarse: bool) -> Function:
+    op = packet(node)
+    if op is aten.pow and not isinstance(node.args[1], Node):
+        return _power(node, held_in(node.args[1], type_name(node)))
+    if config.emulate_precision_casts:
+        if op is aten.mul and is_float(type_name(node)):
+            return _float_op("arith.mulf")  # Not to be contracted with a sum.
+    elif is_coarse and op in _APPROXIMATIONS and _may_approximate(node):
+        return _APPROXIMATIONS[op]
+    return _ARITHMETIC.get(op) or _LOGIC[op]
+
+
+def _power(node: Node, exponent: float) -> Function:
+    """Eager mode takes two powers as roots, which differ from `pow` at -0 and -inf."""
+    if abs(exponent) != 0.5:
+        return lambda x: x**exponent
+    if type_name(node) == "f16" and not nodes.example(node).is_cuda:  # It has none for these.
+        return lambda x: _float_op("math.powf")(x, exponent)
+    return _ARITHMETIC[aten.sqrt if exponent > 0 else aten.rsqrt]
+
+
+def _operand_types(node: Node) -> list[str]:
+    """What eager mode casts each operand to."""
+    op, dtype = packet(node), type_name(node)
+    if op in _COMPARISONS:
+        common = dtype_of(torch.result_type(*map_arg(node.args, nodes.example))).name
+        # Only a bool and a Python int meet in i64, and they compare alike in f32.
+        return ["f32" if common == "i64" else common] * 2
+    if op is aten.where:
+        return ["bool", dtype, dtype]
+    if op is torch.ops.prims.fma:
+        return [dtype] * 3
+    if op is aten.pow and not isinstance(node.args[1], Node):
+        return [dtype]
+    # Beside a 16-bit tensor, only these ops keep a number's f32 digits.
+    is_on_gpu = nodes.example(node).is_cuda
+    keeps_digits = op in (aten.mul, aten.div) or (is_on_gpu and op in (aten.add, aten.sub))
+    if keeps_digits and dtype in HALF_TYPES:
+        return [dtype if isinstance(x, Node) else "f32" for x in node.args[:2]]
+    return [dtype] * 2
+
+
+def _operand(traced: Callable[[Node], Any], operand: Any, dtype: str) -> Any:
+    """In the type that the op computes in, so that no rule of jitted functions promotes it."""
+    if not isinstance(operand, Node):
+        return number_in(operand, dtype)
+    x = traced(operand)
+    if type_name(operand) != dtype:
+        x = converter(operand, dtype)(x)
+    return x.astype(computing_type(dtype))
+
+
+def _origin(node: Node) -> Any:
+    """The op that was decomposed into this node, among others."""
+    return getattr(node.meta.get("original_aten"), "overloadpacket", None)
 
 
 def _may_approximate(node: Node) -> bool:
     """Where the GPU's approximate instructions lose less than rounding to 16 bits does."""
-    origin = getattr(node.meta.get("original_aten"), "overloadpacket", None)
-    return origin in _ACTIVATIONS or (packet(node) is aten.tanh and type_name(node) in HALF_TYPES)
-
-
-def _in_common_type(compare: Function, node: Node) -> Function:
-    """Rounding decides a comparison: in bf16, 0.1 equals the number that is nearest to it."""
-    dtype = dtype_of(torch.result_type(*map_arg(node.args, nodes.example))).name
-    if dtype not in HALF_TYPES:
-        return compare
-    return lambda *sides: compare(
-        *(apply("+", arithmetic.positive, x).astype(dtype) for x in sides)
-    )
+    is_half_tanh = packet(node) is aten.tanh and type_name(node) in HALF_TYPES
+    return is_half_tanh or _origin(node) in _ACTIVATIONS

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from gemmc.frontend.functions import where
 from gemmc.frontend.product_functions import matmul, scale
 from gemmc.frontend.torch_backend import nodes
+from gemmc.frontend.torch_backend.casts import HALF_TYPES, converter
 from gemmc.frontend.torch_backend.nodes import Refusal, Rule, aten, example, packet, type_name
 from gemmc.runtime.devices.gpu import target_for
 
@@ -57,11 +59,17 @@ def rule_for(node: Node) -> Rule:
         raise Refusal("it takes a symbolic number")
     if not nodes.is_row_major(node):
         raise Refusal("its result has padded rows, and a kernel's are dense")
-    return _RULES[packet(node)](node, nodes.arguments(node))
+    rule, dtype = _RULES[packet(node)](node, nodes.arguments(node)), type_name(node)
+    if dtype in HALF_TYPES:
+        return rule
+    if example(node).is_cuda:  # cuBLAS saturates an fp8 result, as kernels do.
+        return lambda traced: rule(traced).astype(dtype)
+    return lambda traced: converter(node, dtype)(rule(traced))
 
 
 def _precision(node: Node) -> str | None:
-    is_allowed = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    """The CPU's own flag only lets oneDNN round where the hardware gains by it, so f32 serves."""
+    is_allowed = example(node).is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return "tf32" if is_allowed and type_name(factors(node)[0]) == "f32" else None
 
 
@@ -72,11 +80,12 @@ def _plain(node: Node, arguments: dict[str, Any]) -> Rule:
 
     def evaluate(traced: Callable[[Node], Any]) -> Any:
         result = matmul(*map(traced, factors(node)), precision=_precision(node))
+        # As in BLAS, a factor of 0 hides even a NaN.
         if alpha != 1:
-            result = result * alpha
-        if beta == 0:  # As in BLAS, not even a NaN in C is seen.
+            result = result * alpha if alpha else where(False, result, 0)
+        if beta == 0:
             return result
-        c = traced(addend(node))
+        c = traced(addend(node)).astype(result.dtype)
         return result + (c if beta == 1 else c * beta)
 
     return evaluate

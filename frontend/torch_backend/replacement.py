@@ -11,12 +11,12 @@ from torch._inductor import config
 from torch.fx import Node, map_arg
 
 from gemmc.dialect.targets import DEFAULT_TARGET
-from gemmc.frontend.torch_backend import background, examples, nodes, op, products
+from gemmc.frontend.torch_backend import background, examples, nodes, op, pointwise, products
 from gemmc.frontend.torch_backend.cut import users_of
 from gemmc.frontend.torch_backend.growth import Region
 from gemmc.frontend.torch_backend.nodes import Refusal, aten, example, type_name
 from gemmc.frontend.torch_backend.program import TENSOR, Program
-from gemmc.frontend.torch_backend.steps import Input, Step, frame_of, inputs_of
+from gemmc.frontend.torch_backend.steps import Input, Step, frame_of, inputs_of, walk
 from gemmc.frontend.tracing import Placeholder, Trace
 from gemmc.runtime.dtypes import dtype_of
 from gemmc.runtime.errors import Error
@@ -74,16 +74,25 @@ class Replacement:
 
     def _evaluate(self, *arguments: Any) -> tuple[Any, ...]:
         given = dict(zip(self._inputs, arguments, strict=True))
+        rounded = self._rounded()
 
         @functools.cache
         def traced(value: Step | Input) -> Any:
             if isinstance(value, Input):
                 return given[value]
             result = value.rule(lambda operand: traced(value.operands[operand]))
-            # Later steps see the very value that is stored, which a backward pass may read.
-            return result.astype(type_name(value.node)) if value in self.results else result
+            return result.astype(type_name(value.node)) if value in rounded else result
 
         return tuple(map(traced, self.results))
+
+    def _rounded(self) -> set[Step | Input]:
+        """The steps that round to 16 bits as eager mode does. Like Inductor's, the rest stay in f32."""
+        steps = [step for step in walk(self.results) if isinstance(step, Step)]
+        if config.emulate_precision_casts:
+            return {*steps}
+        telling = [step for step in steps if pointwise.shows_rounding(step.node)]
+        # Later steps see the very value that is stored, which a backward pass may read.
+        return {*self.results, *walk(telling)}
 
     def _shape(self, read: Input) -> Sequence[Any]:
         if read.spans is None:

@@ -11,6 +11,7 @@ from contextlib import suppress
 from torch.fx import Node
 
 from gemmc.frontend.torch_backend import nodes, pointwise
+from gemmc.frontend.torch_backend.casts import HALF_TYPES
 from gemmc.frontend.torch_backend.memory import is_in_memory
 from gemmc.frontend.torch_backend.nodes import CAST, Refusal, aten, example
 from gemmc.frontend.torch_backend.steps import Input, Step, frame_of, inputs_of, spanned_axes
@@ -21,7 +22,7 @@ _MAX_DEPTH = 16
 class SideInputs:
     def __init__(self, product: Node) -> None:
         self._product = example(product)
-        self.is_coarse = nodes.type_name(product) in pointwise.HALF_TYPES
+        self.is_coarse = nodes.type_name(product) in HALF_TYPES
         self._known: dict[Input, Step | Input] = {}
 
     def get(self, operand: Node, user: Node, is_half: bool, depth: int = 0) -> Step | Input:
