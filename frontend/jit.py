@@ -24,7 +24,7 @@ from gemmc.frontend.tuning import Example, Tuner
 from gemmc.runtime import Kernel, device_for
 from gemmc.runtime.bounded_cache import BoundedCache
 from gemmc.runtime.devices import stream_handle
-from gemmc.runtime.eager import eager
+from gemmc.runtime.eager import eager, is_intercepted
 from gemmc.runtime.errors import Error
 from gemmc.runtime.grouping import for_each_problem, listed_problems
 from gemmc.runtime.shortcut import Shortcuts
@@ -90,6 +90,11 @@ class Jitted:
             for shortcut in self._shortcuts.recent:
                 if (results := shortcut(bound, outs, stream)) is not None:
                     return results
+        if stream is None and is_intercepted():
+            from gemmc.frontend.torch_backend.jitted import call_as_op, takes
+
+            if takes(values):
+                return call_as_op(self, values, keywords, outs)
         return self._call_in_general(values, keywords, outs, stream)
 
     def _call_in_general(
@@ -175,6 +180,8 @@ class Jitted:
                 return []
         except Error as error:
             raise error_here(str(error)) from None
+        if is_intercepted():  # PyTorch's op is one problem.
+            return for_each_problem(lambda args: self(*args, stream=stream), problems)
         bound = for_each_problem(lambda args: self._binder.bind(tuple(args), {}), problems)
         if (results := self._grouper.run_warm(bound, stream)) is not None:
             return results

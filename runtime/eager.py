@@ -1,4 +1,4 @@
-"""Keeps `torch.compile` from tracing gemmc's own Python, without importing PyTorch."""
+"""Tells PyTorch's plain eager mode from those that trace or transform, without importing it."""
 
 from __future__ import annotations
 
@@ -20,3 +20,27 @@ def eager(function: F) -> F:
         return function(*args, **kwargs)
 
     return cast(F, call)
+
+
+def is_intercepted() -> bool:
+    """Whether something sees each of PyTorch's ops now, and would miss a bare launch.
+
+    That is a dispatch mode, such as `make_fx`'s, a transform of `torch.func`, or `torch.jit.trace`.
+    """
+    if not (torch := sys.modules.get("torch")):
+        return False
+    state = torch._C
+    if state._are_functorch_transforms_active() or state._is_tracing():
+        return True
+    # While a mode runs an op, it is off the stack or its key is excluded.
+    if state._len_torch_dispatch_stack():
+        key = state.DispatchKey.Python
+    elif not state._dispatch_tls_is_dispatch_key_included(key := state.DispatchKey.PreDispatch):
+        return False
+    return not state._dispatch_tls_is_dispatch_key_excluded(key)
+
+
+def may_have_tangents() -> bool:
+    """Whether forward-mode differentiation is on."""
+    forward_ad = sys.modules.get("torch.autograd.forward_ad")
+    return forward_ad is not None and forward_ad._current_level >= 0

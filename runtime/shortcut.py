@@ -13,6 +13,7 @@ from gemmc.runtime.arrays import view_of
 from gemmc.runtime.arrays.view import TensorLibrary
 from gemmc.runtime.bounded_cache import BoundedCache
 from gemmc.runtime.devices import stream_handle
+from gemmc.runtime.eager import is_intercepted, may_have_tangents
 from gemmc.runtime.launcher import Launcher
 from gemmc.runtime.planning import Planner
 from gemmc.runtime.shortcut_source import Family, Writer
@@ -77,6 +78,8 @@ def _write(lesson: Lesson, library: TensorLibrary, family: Family | None) -> _Sh
         "library": library,
         "tensors": library.plain_types,
         "is_grad_enabled": library.is_grad_enabled,
+        "is_intercepted": is_intercepted,
+        "may_have_tangents": may_have_tangents,
         "stream_handle": stream_handle,
     }
     exec(compile(source, "<gemmc shortcut>", "exec"), scope)

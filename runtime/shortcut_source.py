@@ -201,6 +201,8 @@ class Writer:
                 self._refuse(clash)
 
     def _find_launcher(self) -> None:
+        # The caller of a list's shortcut asks once for the whole list.
+        self._refuse("may_have_tangents()", *["is_intercepted()"] * self._launches)
         key = ["device"]
         if family := self._family:
             meaning, current = map(self._constant, (family.meaning, family.current_meaning))

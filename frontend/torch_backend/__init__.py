@@ -1,8 +1,9 @@
 """The `torch.compile` backend. Products and their epilogues become kernels; Inductor does the rest.
 
-Nothing else in gemmc imports this package unless PyTorch is compiling.
+Nothing else in gemmc imports this package unless PyTorch is compiling or tracing.
 """
 
+from gemmc.frontend.torch_backend import cpp_wrapper  # noqa: F401 (registers itself)
 from gemmc.frontend.torch_backend.backend import compile_graph
 from gemmc.frontend.torch_backend.report import reporting
 

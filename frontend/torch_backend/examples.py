@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.utils._python_dispatch import _disable_current_modes
 
 from gemmc.frontend.jit import Jitted
 from gemmc.frontend.specialization import Specialization
@@ -17,14 +17,14 @@ _UNKNOWN_SIZE = 128
 
 def check(function: Jitted, tensors: Sequence[tuple[Any, Sequence[Any]]], target: str) -> None:
     """Raises what a call would, on dense tensors of these types and shapes, short of compiling."""
-    with unset_fake_temporarily():
+    with _disable_current_modes():
         dense = [torch.empty([*map(_hint, shape)], dtype=t, device="meta") for t, shape in tensors]
         function._kernels.planned(function.specialize(*dense), target)
 
 
 def specialize(function: Jitted, tensors: Sequence[Any]) -> Specialization:
     """For fake tensors, with their strides and alignment."""
-    with unset_fake_temporarily():
+    with _disable_current_modes():
         return function.specialize(*map(_on_meta, tensors))
 
 

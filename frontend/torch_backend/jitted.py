@@ -1,4 +1,4 @@
-"""A jitted function that is called while Dynamo traces becomes one `gemmc.run` in the graph.
+"""A jitted function is one `gemmc.run` to Dynamo, and to whatever else intercepts PyTorch's ops.
 
 Dynamo traces `call_in_graph` itself, so it does only what Dynamo can follow.
 """
@@ -11,13 +11,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.compiler import is_exporting
 
-from gemmc.frontend.arguments import classify
+from gemmc.frontend.arguments import Static, classify, describe
+from gemmc.frontend.errors import error_here
 from gemmc.frontend.graph import Graph
 from gemmc.frontend.jit import Jitted
 from gemmc.frontend.torch_backend.op import RUN
 from gemmc.frontend.torch_backend.program import NUMBER, STATIC, TENSOR, Program
 from gemmc.frontend.tracing import Placeholder, Trace, traced_form
+from gemmc.runtime.arrays import is_array
 from gemmc.runtime.dtypes import dtype_of
 from gemmc.runtime.errors import Error
 from gemmc.runtime.weights import Weight
@@ -27,7 +30,6 @@ def call_in_graph(
     jitted: Jitted, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, stream: Any
 ) -> Any:
     values = [part for value in (*args, *kwargs.values()) for part in _parts(value)]
-    tensors = [value for value in values if _kind(value) == TENSOR]
     key = None
     if stream is None and not any(_is_for_eager_mode(value) for value in values):
         kinds = "".join([_kind(value) for value in values])
@@ -37,13 +39,48 @@ def call_in_graph(
     if key is None:
         return _call_outside_graph(jitted, args, kwargs, out, stream)
     text, returns_tuple = getattr(_programs, key)
-    results = RUN(text, tensors, [value for value in values if _kind(value) == NUMBER])
+    results = _run(text, values)
     if out is not None:
         outs = out if isinstance(out, (tuple, list)) else (out,)
-        if [(x.dtype, x.shape) for x in outs] != [(x.dtype, x.shape) for x in results]:
+        if _layouts(outs) != _layouts(results):
             return _call_outside_graph(jitted, args, kwargs, out, stream)
         results = [each.copy_(result) for each, result in zip(outs, results, strict=True)]
     return tuple(results) if returns_tuple else results[0]
+
+
+def takes(values: Sequence[Any]) -> bool:
+    """Whether the op does: there are arrays, and all are PyTorch's."""
+    return {_kind(value) for value in values if is_array(value)} == {TENSOR}
+
+
+def call_as_op(
+    jitted: Jitted, values: Sequence[Any], keywords: tuple[str, ...], outs: Sequence[Any] | None
+) -> Any:
+    """A call with bound arguments, under a dispatch mode or a transform."""
+    if torch.jit.is_tracing():
+        raise error_here("torch.jit.trace cannot record a jitted function; use torch.export")
+    for name, value in zip(jitted._binder.names(values, keywords), values, strict=True):
+        if _kind(value) == STATIC:
+            describe(name, value, needs_data=False)  # Its errors name the argument.
+    kinds = "".join(map(_kind, values))
+    graph = _trace(jitted._function, kinds, [*map(_form, values)], keywords).graph()
+    text = str(Program(jitted._name, kinds, graph, _options(jitted)))
+    results = _run(text, values)
+    if outs is not None:
+        if _layouts(outs) != _layouts(results):
+            raise error_here(f"out= must be {_layouts(results)}, found {_layouts(outs)}")
+        results = [each.copy_(result) for each, result in zip(outs, results, strict=True)]
+    return tuple(results) if graph.returns_tuple else results[0]
+
+
+def _run(text: str, values: Sequence[Any]) -> Any:
+    tensors = [value for value in values if _kind(value) == TENSOR]
+    numbers = [value for value in values if _kind(value) == NUMBER]
+    return RUN(text, tensors, numbers or None)
+
+
+def _layouts(arrays: Sequence[Any]) -> list[Any]:
+    return [(x.dtype, tuple(x.shape), x.device) if _kind(x) == TENSOR else type(x) for x in arrays]
 
 
 def _parts(value: Any) -> Sequence[Any]:
@@ -53,7 +90,11 @@ def _parts(value: Any) -> Sequence[Any]:
 def _kind(value: object) -> str:
     if isinstance(value, torch.Tensor):
         return TENSOR
-    return NUMBER if isinstance(value, (int, float)) and not isinstance(value, bool) else STATIC
+    # The op would drop the type of a NumPy scalar, and `torch.export` cannot save a list of both
+    # ints and floats. So those are constants.
+    if isinstance(value, (bool, np.generic)) or (isinstance(value, float) and is_exporting()):
+        return STATIC
+    return NUMBER if isinstance(value, (int, float, torch.SymInt, torch.SymFloat)) else STATIC
 
 
 def _form(value: Any) -> Any:
@@ -61,8 +102,20 @@ def _form(value: Any) -> Any:
     if _kind(value) == TENSOR:
         return value.dtype, value.ndim
     if _kind(value) == NUMBER:
-        return "i64" if isinstance(value, int) else "f64", 0
+        return 0 if isinstance(value, (int, torch.SymInt)) else 0.0
     return value
+
+
+def _trace(
+    function: Callable[..., Any], kinds: str, forms: Sequence[Any], keywords: Sequence[str]
+) -> Trace:
+    def argument(kind: str, form: Any) -> Placeholder | Static:
+        if kind == TENSOR:
+            return Placeholder(dtype_of(form[0]).name, form[1])
+        is_constant = kind == STATIC and isinstance(form, (float, np.generic))
+        return Static(form) if is_constant else traced_form(classify(form))
+
+    return Trace(function, [*map(argument, kinds, forms)], keywords)
 
 
 def _options(jitted: Jitted) -> dict[str, Any]:
@@ -122,13 +175,7 @@ def _register(
 ) -> str | None:
     """The attribute of `_programs` for such a call, or None if the function cannot be traced."""
     try:
-        arguments = [
-            traced_form(classify(form))
-            if kind == STATIC
-            else Placeholder(dtype_of(form[0]).name, form[1], weak=kind == NUMBER)
-            for kind, form in zip(kinds, forms, strict=True)
-        ]
-        trace = Trace(function, arguments, keywords)
+        trace = _trace(function, kinds, forms, keywords)
     except (Error, TypeError):
         return None
     latest: tuple[Graph, str] | None = None

@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from gemmc.frontend.jit import Jitted
 from gemmc.frontend.torch_backend import background
 from gemmc.frontend.torch_backend.program import Program
+from gemmc.runtime.arrays.torch_arrays import refuse_derivatives
 from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.errors import Error
+
+_DEVICE_KEYS = (torch.DispatchKey.CUDA, torch.DispatchKey.CPU)
 
 # `torch.library.custom_op` would wrap every call in several layers of Python.
 _library = torch.library.Library("gemmc", "DEF")
 # A kernel takes any strides, so Inductor may choose them.
-_library.define(
-    "run(str program, Tensor[] tensors, Scalar[] numbers) -> Tensor[]",
-    tags=(torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag),
-)
+TAGS = (torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag)
+# The numbers are optional because `torch.export` cannot save an empty list of them.
+ARGUMENTS = "(str program, Tensor[] tensors, Scalar[]? numbers=None)"
+_library.define(f"run{ARGUMENTS} -> Tensor[]", tags=TAGS)
 RUN = torch.ops.gemmc.run.default
 
 
@@ -29,13 +33,13 @@ def load(text: str) -> tuple[Program, Jitted]:
     return program, program.jitted()
 
 
-def _run(text: str, tensors: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
+def _run(text: str, tensors: Sequence[Any], numbers: Sequence[Any] | None = None) -> list[Any]:
     program, function = load(text)
     background.wait_for(function)
-    return list(function(*program.arguments(tensors, numbers)))
+    return list(function(*program.arguments(tensors, numbers or ())))
 
 
-def _fake(text: str, tensors: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
+def _fake(text: str, tensors: Sequence[Any], numbers: Sequence[Any] | None = None) -> list[Any]:
     program, _ = load(text)
     shapes = program.result_shapes([tensor.shape for tensor in tensors])
     return [
@@ -44,5 +48,24 @@ def _fake(text: str, tensors: Sequence[Any], numbers: Sequence[Any]) -> list[Any
     ]
 
 
+def _differentiated(
+    keys: Any, text: str, tensors: Sequence[Any], numbers: Sequence[Any] | None = None
+) -> Any:
+    """PyTorch's default for an op without a derivative is to drop it."""
+    keys &= torch._C._after_autograd_keyset
+    if keys.highestPriorityTypeId() in _DEVICE_KEYS:
+        return _run(text, tensors, numbers)  # It checks too, and this spares a second dispatch.
+    for tensor in tensors:
+        refuse_derivatives(tensor)
+    with torch._C._AutoDispatchBelowAutograd():
+        return RUN.redispatch(keys, text, tensors, numbers)
+
+
+def _mapped(*_: object) -> NoReturn:
+    raise Error("torch.vmap cannot map a jitted function; a product takes a batch as leading axes")
+
+
 _library.impl("run", _run, "CompositeExplicitAutograd")
+_library.impl("run", _differentiated, "Autograd", with_keyset=True)
 torch.library.register_fake(RUN, _fake, lib=_library)
+torch.library.register_vmap(RUN, _mapped, lib=_library)

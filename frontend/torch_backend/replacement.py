@@ -48,7 +48,7 @@ class Replacement:
         graph, product = self._product.graph, self._product
         with graph.inserting_before(product):
             tensors = [self._argument(read) for read in self._inputs]
-            call = self._call(op.RUN, self._text, tensors, [])
+            call = self._call(op.RUN, self._text, tensors)
             results = [self._call(operator.getitem, call, i) for i in range(len(self.results))]
         for step, result in zip(self.results, results, strict=True):
             if sizes := self.region.sizes[step.node]:
@@ -86,7 +86,7 @@ class Replacement:
         return tuple(map(traced, self.results))
 
     def _rounded(self) -> set[Step | Input]:
-        """The steps that round to 16 bits as eager mode does. Like Inductor's, the rest stay in f32."""
+        """The steps that round to 16 bits. As under Inductor, the rest stay in f32."""
         steps = [step for step in walk(self.results) if isinstance(step, Step)]
         if config.emulate_precision_casts:
             return {*steps}

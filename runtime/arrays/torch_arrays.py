@@ -12,10 +12,21 @@ import torch
 from gemmc.runtime.arrays.view import ArrayView, Shape
 from gemmc.runtime.devices.streams import PER_THREAD_STREAM
 from gemmc.runtime.dtypes import ARRAY_TYPES, dtype_of
+from gemmc.runtime.eager import is_intercepted, may_have_tangents
 from gemmc.runtime.errors import Error
 
 _TORCH_TYPES = {name: t.torch for name, t in ARRAY_TYPES.items() if hasattr(torch, t.library_name)}
 _NAMES = {torch_type: name for name, torch_type in _TORCH_TYPES.items()}
+
+
+def refuse_derivatives(tensor: Any) -> None:
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise Error(
+            "the tensor requires a gradient, which gemmc does not compute; "
+            "call under torch.no_grad() or pass tensor.detach()"
+        )
+    if may_have_tangents() and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+        raise Error("the tensor has a tangent, which gemmc does not compute; pass tensor.detach()")
 
 
 class TorchArrays:
@@ -23,11 +34,19 @@ class TorchArrays:
     is_grad_enabled = staticmethod(torch.is_grad_enabled)
 
     def view(self, array: Any) -> ArrayView:
-        if array.requires_grad and torch.is_grad_enabled():
+        refuse_derivatives(array)
+        if is_intercepted():
             raise Error(
-                "the tensor requires a gradient, which gemmc does not compute; "
-                "call under torch.no_grad() or pass tensor.detach()"
+                "PyTorch is tracing or transforming ops, and would not see this use of the "
+                "tensor; it sees only a call of a jitted function on tensors, without stream="
             )
+        if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise Error(
+                f"a {type(array).__name__} defines its own ops, so its memory may not hold its "
+                "values; pass a plain tensor"
+            )
+        if array.is_neg():
+            raise Error("the tensor is negated lazily; pass tensor.resolve_neg()")
         if array.is_cuda:
             device = array.get_device()
         elif array.is_cpu:
@@ -40,7 +59,7 @@ class TorchArrays:
             raise Error(f"the tensor is not a plain strided one: {error}") from None
         if 0 in shape:
             address = 0
-        elif not address or array.is_neg():
+        elif not address:
             raise Error(f"the {type(array).__name__}'s values are not in memory as they stand")
         dtype = _NAMES.get(array.dtype) or dtype_of(array.dtype).name
         return ArrayView(dtype, shape, strides, address, device, array, self)

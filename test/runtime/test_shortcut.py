@@ -15,6 +15,8 @@ from gemmc.runtime.shortcut import Lesson, Shortcuts
 
 torch = pytest.importorskip("torch")
 
+from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
+
 AXPY = tiny.axpy().signature
 
 
@@ -102,6 +104,15 @@ def test_a_packed_argument_counts_its_bytes():
     assert pair.is_served((words[1:, :2],))
     assert not pair.is_served((words[:, ::2],))
     assert not pair.is_served((words.to(torch.uint8),))
+
+
+def test_a_call_that_pytorch_watches_is_declined():
+    x = torch.ones(2, 2)
+    pair = Pair(AXPY, (1.0, x, x))
+    for context in (FlopCounterMode(display=False), torch.autograd.forward_ad.dual_level()):
+        with context:
+            assert not pair.is_served((1.0, x, x))
+    assert pair.is_served((1.0, x, x))
 
 
 def test_what_the_planner_refuses_is_declined():

@@ -110,6 +110,55 @@ def test_a_pass_that_was_in_the_hook_runs_first(compiled, arguments):
     assert torch.ops.aten.addmm.default in seen
 
 
+def test_a_pass_in_the_hook_learns_whether_the_graph_is_for_inference(
+    compiled, evaluated, arguments
+):
+    base = getattr(torch._inductor.custom_graph_pass, "CustomInferenceAwareGraphPass", None)
+    if base is None:
+        pytest.skip("this PyTorch has no such passes")
+    seen = []
+
+    class Pass(base):
+        def __call__(self, graph, is_inference):
+            seen.append(is_inference)
+
+        def uuid(self):
+            return None
+
+    ours = compiled(layer, options={"post_grad_custom_pre_pass": Pass()})
+    assert_close(ours(*arguments), layer(*arguments))
+    ours(*(argument.requires_grad_() for argument in arguments))
+    assert seen == [True, False]
+
+
+@pytest.mark.thorough
+def test_the_cpp_wrapper_calls_kernels_of_one_result_and_of_several(compiled, arguments):
+    scaled = gemmc.jit(lambda x, w, scale: (x @ w * scale).astype("bf16"))
+
+    def model(x, w, bias):
+        y = linear(layer(x, w, bias), w)
+        return y, y.relu(), scaled(x, w, 0.5)
+
+    with reporting() as report:
+        assert_close(compiled(model, options={"cpp_wrapper": True})(*arguments), model(*arguments))
+    assert [kernel.results for kernel in report.fused] == [1, 2]
+
+
+def test_ops_for_the_cpp_wrapper_have_no_quotes_and_no_list_of_one(evaluated, arguments):
+    from torch._inductor.fx_passes.post_grad import pass_patterns
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    one, two = gemmc.jit(lambda x, w: x @ w), gemmc.jit(lambda x, w: (x @ w, -(x @ w)))
+    module = make_fx(lambda x, w: (one(x, w), *two(x, w)))(*arguments[:2])
+    expected = module(*arguments[:2])
+    with torch._inductor.config.patch(cpp_wrapper=True):
+        pass_patterns[0].apply(module.graph)
+    module.recompile()
+    assert re.findall(r"gemmc\.(\w+)", module.code) == ["run_one", "run_several"]
+    assert '"' not in module.code
+    assert_close(module(*arguments[:2]), expected, 0)
+
+
 def test_a_gpus_kernels_compile_in_the_background(compiled, arguments, monkeypatch, tmp_path):
     from gemmc.dialect.targets import DEFAULT_TARGET
     from gemmc.frontend.torch_backend import products

@@ -1,0 +1,57 @@
+"""Rewrites `gemmc.run` for Inductor's C++ wrapper, under any backend that runs Inductor.
+
+That wrapper puts a string between quotes without escaping it, and takes a list of one tensor for
+the tensor itself. So the program is percent-encoded, and a single result comes bare.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import quote, unquote
+
+import torch
+from torch._inductor import config
+from torch._inductor.fx_passes.post_grad import pass_patterns
+from torch._inductor.pattern_matcher import (
+    MULTIPLE,
+    CallFunctionVarArgs,
+    Match,
+    register_graph_pattern,
+)
+
+from gemmc.frontend.torch_backend.op import ARGUMENTS, RUN, TAGS
+
+_library = torch.library.Library("gemmc", "FRAGMENT")
+_decoded = functools.cache(unquote)
+
+
+def _define(name: str, returns: str, pick: Callable[[list[Any]], Any]) -> Any:
+    def run(text: str, *arguments: Any) -> Any:
+        return pick(RUN(_decoded(text), *arguments))
+
+    _library.define(f"{name}{ARGUMENTS} -> {returns}", tags=TAGS)
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"gemmc::{name}", run, lib=_library)
+    return getattr(torch.ops.gemmc, name).default
+
+
+_RUN_ONE = _define("run_one", "Tensor", lambda results: results[0])
+_RUN_SEVERAL = _define("run_several", "Tensor[]", list)
+
+
+@register_graph_pattern(  # type: ignore[untyped-decorator]
+    CallFunctionVarArgs(RUN, users=MULTIPLE),
+    extra_check=lambda match: config.cpp_wrapper,
+    pass_dict=pass_patterns[0],
+)
+def _rewrite(match: Match, text: str, *_: object) -> None:
+    call = match.output_node()
+    call.update_arg(0, quote(text))
+    call.target = _RUN_SEVERAL
+    if len(call.meta["val"]) == 1:
+        call.target, call.meta["val"] = _RUN_ONE, call.meta["val"][0]
+        for item in list(call.users):
+            item.replace_all_uses_with(call)
+            call.graph.erase_node(item)
