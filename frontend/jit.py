@@ -5,16 +5,18 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, overload
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple, cast, overload
 
 from gemmc.dialect.config import Config, parse_preset
 from gemmc.dialect.targets import DEFAULT_TARGET, find_target
-from gemmc.frontend.arguments import Binder, describe, with_views
-from gemmc.frontend.calls import Call, describe_out, listed, spelled, warm_key
+from gemmc.frontend.arguments import describe, with_views
+from gemmc.frontend.calls import Binder, Call, describe_out, listed, spelled, warm_key
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.graph import Graph, is_recording
 from gemmc.frontend.grouping import Grouper
 from gemmc.frontend.kernels import Kernels, Options
+from gemmc.frontend.methods import Methods
 from gemmc.frontend.resizing import with_rows
 from gemmc.frontend.rows import distinct_row_counts, family_of, row_counts
 from gemmc.frontend.specialization import Specialization, specialize
@@ -48,15 +50,28 @@ class Jitted:
     """
 
     @eager
-    def __init__(self, function: Callable[..., Any], target: str | None, options: Options) -> None:
+    def __init__(
+        self,
+        function: Any,
+        target: str | None,
+        options: Options,
+        sibling: Jitted | None = None,
+    ) -> None:
+        """It shares the kernels of a `sibling`, as the objects that one method is bound to do."""
+        self._declared: Any = function._declared if isinstance(function, Jitted) else function
+        function = self._declared
+        if isinstance(function, (staticmethod, classmethod)):
+            function = function.__func__
         functools.update_wrapper(self, function, updated=())
-        self._function = function
+        self._function: Callable[..., Any] = function
         self._name = str(getattr(function, "__name__", "kernel"))
-        self._binder = Binder(function, self._name)
+        self._last_binder = Binder(function, self._name)
+        self._methods: Methods[Jitted] = Methods()
+        self._class: type | None = None
         self.target = target
         self.options = options
-        self._kernels = Kernels(options)
-        self._tuner = Tuner(self._kernels)
+        self._kernels: Kernels = sibling._kernels if sibling else Kernels(options)
+        self._tuner: Tuner = sibling._tuner if sibling else Tuner(self._kernels)
         self._grouper = Grouper(self._kernels)
         self._traces: BoundedCache[Trace] = BoundedCache(_MAX_TRACES)
         self._shortcuts = Shortcuts()
@@ -65,15 +80,43 @@ class Jitted:
     def __repr__(self) -> str:
         return f"<gemmc.jit function {self._name}>"
 
-    def __reduce__(self) -> str:
-        """As for a plain function: a copy is the same object, and a pickle holds only its name."""
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """A function's copy is itself, and its pickle its name. A method goes with its object."""
+        if type(self._function) is MethodType:
+            return Jitted, (self._function, self.target, self.options)
         return str(getattr(self, "__qualname__", self._name))
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        if type(self._declared) is FunctionType:
+            self._class = owner
+
+    def __get__(self, instance: object, owner: type | None = None) -> Jitted:
+        """In a class it binds as the function would: to the object, to the class or to nothing."""
+        if isinstance(self._declared, classmethod):
+            instance = owner or type(instance)
+        elif instance is None or type(self._declared) is not FunctionType:
+            return self
+        if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
+            # Dynamo cannot follow the making of a method, but it can pass the object along.
+            return cast(Jitted, functools.partial(self, instance))
+        return self._methods.bound(instance, self._bind)
+
+    def _bind(self, instance: object) -> Jitted:
+        return Jitted(MethodType(self._function, instance), self.target, self.options, self)
+
+    @property
+    def _binder(self) -> Binder:
+        if self._last_binder.declaration.may_have_changed():
+            self._last_binder = Binder(self._function, self._name)
+        return self._last_binder
 
     def __call__(self, /, *args: Any, out: Any = None, stream: Any = None, **kwargs: Any) -> Any:
         if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
             from gemmc.frontend.torch_backend.jitted import call_in_graph
 
             return call_in_graph(self, args, kwargs, out, stream)
+        if self._class and args and isinstance(args[0], self._class):  # As in `Base.f(self, x)`.
+            return self.__get__(args[0])(*args[1:], out=out, stream=stream, **kwargs)
         if is_recording():
             if out is not None or stream is not None:
                 raise error_here("out= and stream= belong to the outermost jitted call")

@@ -16,7 +16,7 @@ from gemmc.runtime.devices import stream_handle
 from gemmc.runtime.eager import is_intercepted, may_have_tangents
 from gemmc.runtime.launcher import Launcher
 from gemmc.runtime.planning import Planner
-from gemmc.runtime.shortcut_source import Family, Writer
+from gemmc.runtime.shortcut_source import Family, Writer, equality_is_exact
 
 _MAX_SHORTCUTS = 256
 _MAX_RECENT = 8
@@ -58,7 +58,8 @@ class Shortcuts:
         if not {*map(type, passed)} <= {int, float, *library.plain_types}:
             return None
         kinds = tuple(getattr(value, "dtype", type(value)) for value in passed)
-        others = tuple((type(x), x) for at, x in enumerate(args) if at not in lesson.positions)
+        constants = (x for at, x in enumerate(args) if at not in lesson.positions)
+        others = tuple((type(x), x if equality_is_exact(x) else id(x)) for x in constants)
         meant = family and family._replace(meaning=id(family.meaning))
         form: Any = lesson.planner.signature, tuple(lesson.positions), kinds, others, meant
         shortcut = self._known.get(form) or self._known.put(form, _write(lesson, library, family))

@@ -6,7 +6,10 @@ It makes the planner's checks inline, on integers. Where one fails or is in doub
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from types import MethodType
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from gemmc.runtime.arrays.layout import MAX_ALIGNMENT
 from gemmc.runtime.arrays.view import TensorLibrary
@@ -15,6 +18,7 @@ from gemmc.runtime.dtypes import DTYPES, dtype_of
 from gemmc.runtime.expressions import python_source
 from gemmc.runtime.planning import MAX_ELEMENTS, Planner
 from gemmc.runtime.scalars import finite_range
+from gemmc.runtime.weights import Encoding
 
 
 class Family(NamedTuple):
@@ -40,6 +44,11 @@ class Reading(NamedTuple):
     ordinal: int
     values: tuple[Any, ...]
     results: Any
+
+
+def equality_is_exact(value: object) -> bool:
+    """Whether an equal value of its type acts just as it does. A user's `==` may overlook state."""
+    return type(value) in (bool, str, tuple, MethodType, Encoding) or isinstance(value, np.dtype)
 
 
 class Writer:
@@ -118,7 +127,8 @@ class Writer:
         same = (
             f"repr({source}) == repr({value})" if type(example) is tuple else f"{source} == {value}"
         )
-        self._refuse(f"{source} is not {value} and not (type({source}) is {kind} and {same})")
+        unequal = f" and not (type({source}) is {kind} and {same})"
+        self._refuse(f"{source} is not {value}" + unequal * equality_is_exact(example))
 
     def _read_number(self, index: int, source: str, example: object) -> None:
         low, high = finite_range(DTYPES[self._planner.parameters[index].dtype])

@@ -63,6 +63,33 @@ def test_a_shortcut_sees_numbers_keywords_constants_and_closures(general_calls):
     assert len(general_calls) == 5
 
 
+def test_a_shortcut_sees_new_defaults_attributes_and_arguments_that_only_seem_equal(general_calls):
+    class Mode(str):
+        sign = 1
+
+    class Layer:
+        scale = 2
+
+        @gemmc.jit(target="sm_80", config=SMALL)
+        def forward(self, x, w, mode, alpha=1.0):
+            return x @ w.T * (alpha * self.scale * getattr(mode, "sign", 1))
+
+    layer, x, w, plus, minus = Layer(), on_gpu(X[:3]), on_gpu(W), Mode("a"), Mode("a")
+    minus.sign = -1
+
+    def check(mode, factor):
+        for _ in range(2):
+            np.testing.assert_array_equal(layer.forward(x, w, mode).values, factor * PRODUCT[:3])
+
+    check(plus, 2)
+    check(minus, -2)
+    Layer.forward.__wrapped__.__defaults__ = (3.0,)
+    check(plus, 6)
+    layer.scale = -2
+    check(plus, -6)
+    assert len(general_calls) == 3
+
+
 def test_a_warm_group_takes_a_shortcut(monkeypatch):
     f = gemmc.jit(lambda x, w, alpha: x @ w.T * alpha, target="sm_80", config=SMALL)
     x, w = on_gpu(X), on_gpu(W)
