@@ -55,6 +55,7 @@ def c_header(kernel: Kernel, *, name: str | None = None) -> str:
         names=", ".join(parameters.names),
         parameter_count=len(parameters.all),
         reading="\n".join(f"  {line}" for line in parameters.reading()),
+        overlaps="\n".join(f"  {line}" for line in parameters.overlaps()),
         slot_count=max(1, *slots),
         max_sms=kernel.max_sms or 0,
     )

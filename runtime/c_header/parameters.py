@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 
 from gemmc.runtime.c_header import syntax
@@ -17,6 +18,7 @@ class Parameters:
     def __init__(self, signature: Signature) -> None:
         self.all = signature.arguments + signature.results
         self._argument_count = len(signature.arguments)
+        self._in_place = signature.in_place
         self.names = [_name(position, each) for position, each in enumerate(self.all)]
 
     def declarations(self) -> str:
@@ -48,6 +50,23 @@ class Parameters:
                     yield _require(f"{found} == {wanted}", problem)
         for position, parameter in enumerate(self.all):
             yield from self._values(position, parameter)
+
+    def overlaps(self) -> Iterator[str]:
+        """Statements for after the `reading`."""
+        arrays = {i: p for i, p in enumerate(self.all) if p.shape is not None}
+        for i, array in arrays.items():
+            arguments = f"call, {i}, {len(array.axes)}, {DTYPES[array.dtype].bytes}"
+            yield f"const gemmc_bytes bytes{i} = gemmc_bytes_of({arguments});"
+        for other, result in itertools.combinations(arrays, 2):
+            if result < self._argument_count:
+                continue
+            holds = f"!gemmc_meet(bytes{other}, bytes{result})"
+            problem = f"{arrays[result].name} overlaps {arrays[other].name}"
+            is_alike = arrays[other].dtype == arrays[result].dtype
+            if is_alike and (other, result - self._argument_count) in self._in_place:
+                holds = f"gemmc_same(&{self.names[other]}, &{self.names[result]}) || {holds}"
+                problem += "; to work in place they must be the very same view"
+            yield _require(holds, problem)
 
     def _values(self, position: int, parameter: Parameter) -> Iterator[str]:
         name, value = self.names[position], f"call->arg[{position}]"

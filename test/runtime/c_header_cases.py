@@ -221,10 +221,19 @@ def test_a_tensor_maps_rows_must_fit_its_box(c):
     assert "too large" in Loaded(c, "trimmed").launch(*arrays)
 
 
+def test_a_result_may_overlap_only_the_argument_that_it_replaces(c):
+    kernel, x, y = Loaded(c, "banded"), uploaded(ramp(4, 4)), uploaded(ramp(4, 4))
+    assert "overlaps x" in kernel.launch(c_float(2), x, y, x)
+    shifted = Tensor(y.address + 4, y.rank, y.shape, y.strides)
+    assert "the very same view" in kernel.launch(c_float(2), x, y, shifted)
+    assert kernel.launch(c_float(2), x, y, y) is None
+    np.testing.assert_array_equal(downloaded(y), 3 * ramp(4, 4))
+
+
 def test_a_kernel_must_have_been_loaded(c):
     kernel, x = Loaded(c, "counted"), uploaded(ramp(2, 2))
     kernel.name = "copy"
-    assert "has not been loaded" in kernel.launch(x, x, x)
+    assert "has not been loaded" in kernel.launch(x, x, uploaded(ramp(2, 2)))
     assert Loaded(c, "copy", max_sms=1).status.code == INVALID_VALUE
 
 

@@ -10,6 +10,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import tiny_kernels
 from support.c_programs import compile_c, cuda_include, library
@@ -73,6 +74,32 @@ def test_names_stay_names(tmp_path, compiler):
     )
     assert header.isascii()
     compile_c(tmp_path, "-fsyntax-only", "odd.c", compiler=compiler)
+
+
+def test_overlaps_are_found_as_numpy_finds_them(tmp_path):
+    source = f"""{c_header(Kernel(tiny_kernels.axpy()))}
+        int meet(int64_t *numbers) {{
+          gemmc_value values[2];
+          gemmc_call call = {{values, 0, 0, 0, 0, {{CUDA_SUCCESS, NULL}}, 0, {{0}}}};
+          for (int i = 0; i < 2; ++i, numbers += 7) {{
+            values[i].address = numbers[0];
+            memcpy(values[i].size, numbers + 1, 24);
+            memcpy(values[i].stride, numbers + 4, 24);
+          }}
+          return gemmc_meet(gemmc_bytes_of(&call, 0, 3, 2), gemmc_bytes_of(&call, 1, 3, 4));
+        }}"""
+    meet, random = library(tmp_path, source).meet, np.random.default_rng(0)
+    memory, answers = np.zeros(4096, np.uint8), []
+    for _ in range(3000):
+        views, numbers = [], []
+        for width in (2, 4):
+            shape, strides = random.integers(1, 6, 3), [*random.choice([0, 8, 13, 16, 48], 2), 1]
+            offset, steps = width * random.integers(40), [width * step for step in strides]
+            views.append(np.ndarray(shape, f"u{width}", memory, offset, steps))
+            numbers += [views[-1].ctypes.data, *shape, *strides]
+        answers.append(np.shares_memory(*views))
+        assert meet((ctypes.c_int64 * 14)(*numbers)) == answers[-1], numbers
+    assert 0.2 < np.mean(answers) < 0.8
 
 
 def test_two_kernels_of_one_function_need_names(tmp_path):
