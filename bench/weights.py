@@ -83,7 +83,7 @@ class W8A16(Case):
 def _loaded(format: str, **tensors: Any) -> Any:
     """A loader may read its tensors, so those without data become zeros."""
     real = {n: torch.zeros_like(t, device="cpu") if t.is_meta else t for n, t in tensors.items()}
-    return gemmc.load_weight(format, **real)
+    return gemmc.load_weight(format, group_size=_GROUP, **real)
 
 
 def _cublas(case: Case, x: Any, weight: Any) -> Peer:

@@ -14,7 +14,7 @@ def linear(x, w, bias):
 random = np.random.default_rng(0)
 tensors = {
     "qweight": random.integers(-(2**31), 2**31, (256 // 8, 128), np.int32),
-    "qzeros": random.integers(-(2**31), 2**31, (2, 128 // 8), np.int32),
+    "qzeros": np.full((2, 128 // 8), 0x77777777, np.int32),  # Symmetric: each is 8, less one.
     "scales": random.uniform(0.005, 0.01, (2, 128)).astype(np.float16),
     "g_idx": np.arange(256, dtype=np.int32) // 128,
 }

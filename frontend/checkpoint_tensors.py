@@ -11,10 +11,22 @@ from gemmc.runtime.errors import Error
 
 
 class Tensors:
-    """The first tensor taken settles the library, the device and any leading axes."""
+    """The first tensor taken settles the library, the device and any leading axes.
 
-    def __init__(self, format: str, names: Sequence[str], tensors: Mapping[str, Any]) -> None:
-        self._format = format
+    `group_size` and `zero_borrows` are what the caller states of them, if anything.
+    """
+
+    def __init__(
+        self,
+        format: str,
+        names: Sequence[str],
+        tensors: Mapping[str, Any],
+        group_size: int | None,
+        zero_borrows: bool | None,
+    ) -> None:
+        self.format = format
+        self.group_size = group_size
+        self.zero_borrows = zero_borrows
         self._tensors = {name: tensor for name, tensor in tensors.items() if tensor is not None}
         self._first: tuple[str, ArrayView] | None = None
         self.leading: tuple[int, ...] = ()
@@ -26,7 +38,7 @@ class Tensors:
         return name in self._tensors
 
     def error(self, message: str) -> Error:
-        return error_here(f"load_weight({self._format!r}): {message}")
+        return error_here(f"load_weight({self.format!r}): {message}")
 
     def take(self, name: str, types: Sequence[str], axes: Mapping[str, int | None]) -> Any:
         """`axes` gives each axis's name in the format, and its extent if that is known by now."""

@@ -2,63 +2,97 @@
 
 Whatever the format, a weight ends up with its elements contiguous along K, and its scales and its
 i8 zero points contiguous along N. 4-bit integers are interleaved, if K is a multiple of 32.
+Every one of these is a copy, so that no later write to a tensor can reach just a part of a weight.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
 
+from gemmc.dialect.workload import WHOLE
 from gemmc.frontend.checkpoint_tensors import Tensors
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.labels import block_count
 from gemmc.frontend.packing import bytes_along
 from gemmc.frontend.repacking import (
     codes_of,
-    column_major,
-    dense,
+    column_major_copy,
     interleaved,
     packed,
     reinterpreted,
+    row_major_copy,
     transposed,
     with_array_operations,
 )
+from gemmc.frontend.tracer import as_number
 from gemmc.runtime.eager import eager
 from gemmc.runtime.weights import INTERLEAVED_RUN, Encoding, Weight
 
 _WORD = ("i32",)
 _SCALE = ("f16", "bf16", "f32")
 _GROUP_MULTIPLE = 16
+_ONE_IN_EACH_NIBBLE = 0x1111_1111
 # For each of eight columns, the nibble of an AWQ word that holds it.
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
 @eager
-def load_weight(format: str, **tensors: Any) -> Weight:
+def load_weight(
+    format: str, *, group_size: int | None = None, zero_borrows: bool | None = None, **tensors: Any
+) -> Weight:
     """A quantised `[N, K]` weight, or a stack of them, from tensors under their checkpoint names.
 
     It is an argument for a jitted function, as `w` in `x @ w.T`. The formats are "gptq",
     "gptq_v2", "awq", "compressed-tensors", "fp8-block" and "mxfp4".
+
+    `group_size` is how much of K shares a scale, or -1 for all of it. `zero_borrows` says whether a
+    "gptq" packer took one off its zero points a word at a time. Each is needed only where the
+    tensors leave a doubt.
     """
     if not isinstance(format, str) or format not in _FORMATS:
         raise error_here(f"unknown weight format {format!r}; they are {', '.join(_FORMATS)}")
+    size = as_number(group_size)
+    if group_size is not None and not (type(size) is int and (size > 0 or size == WHOLE)):
+        raise error_here(
+            f"group_size is a positive integer, or -1 for all of K; found {group_size!r}"
+        )
+    if not isinstance(zero_borrows, bool | None):
+        raise error_here(f"zero_borrows is True, False or None, found {zero_borrows!r}")
+    if zero_borrows is not None and format != "gptq":
+        raise error_here(f"only 'gptq' takes zero_borrows; {format!r} subtracts nothing from zeros")
     read, names = _FORMATS[format]
-    return with_array_operations(lambda given: read(Tensors(format, names, given)), tensors)
+    stated = None if size is None else int(size)
+    return with_array_operations(
+        lambda given: read(Tensors(format, names, given, stated, zero_borrows)), tensors
+    )
 
 
-def _gptq(tensors: Tensors, zero_offset: int) -> Weight:
+def _gptq(tensors: Tensors) -> Weight:
     words = tensors.take("qweight", _WORD, {"K/8": None, "N": None})
     k, n = 8 * words.shape[-2], words.shape[-1]
     scales = tensors.take("scales", _SCALE, {"K/g": None, "N": n})
     groups = scales.shape[-2]
     group = _group_size(tensors, k, groups, "scales", order="g_idx")
-    zeros = codes_of(tensors.take("qzeros", _WORD, {"K/g": groups, "N/8": block_count(n, 8)}))
-    zeros = (zeros[..., :n] + zero_offset) & 15
+    stored = tensors.take("qzeros", _WORD, {"K/g": groups, "N/8": block_count(n, 8)})
+    zeros = _plus_one(tensors, stored, n) if tensors.format == "gptq" else codes_of(stored)[..., :n]
     values = bytes_along(transposed(words), -1)
     return _four_bit(values, transposed(scales), transposed(zeros), group)
+
+
+def _plus_one(tensors: Tensors, words: Any, count: int) -> Any:
+    """Packers take the one off each nibble, or off the whole word, where a 0 borrows."""
+    by_nibble = (codes_of(words)[..., :count] + 1) & 15
+    by_word = codes_of(words + _ONE_IN_EACH_NIBBLE)[..., :count]
+    if tensors.zero_borrows is None and (by_nibble != by_word).any():
+        raise tensors.error(
+            "'qzeros' holds a zero point of 0, and packers differ on whether storing it minus one "
+            "borrows from the next; pass zero_borrows=True if this one subtracted 0x11111111 from "
+            "each word, as GPTQModel 7.3.4 does, or zero_borrows=False if it worked on each nibble"
+        )
+    return by_word if tensors.zero_borrows else by_nibble
 
 
 def _awq(tensors: Tensors) -> Weight:
@@ -104,7 +138,8 @@ def _fp8_block(tensors: Tensors) -> Weight:
     rows, columns = (block_count(extent, 128) for extent in values.shape[-2:])
     blocks = {"ceil(N/128)": rows, "ceil(K/128)": columns}
     scales = tensors.take("weight_scale_inv", ("f32", "bf16", "f16", "e8m0"), blocks)
-    arrays = dense(values), column_major(scales)
+    _check_fixed_group(tensors, 128)
+    arrays = row_major_copy(values), column_major_copy(scales)
     return Weight(tuple(values.shape), Encoding("e4m3", (128, 128), 0), arrays)
 
 
@@ -112,8 +147,9 @@ def _mxfp4(tensors: Tensors) -> Weight:
     blocks = tensors.take("blocks", ("u8",), {"N": None, "K/32": None, "16": 16})
     *leading, n, groups, _ = blocks.shape
     exponents = tensors.take("scales", ("u8", "e8m0"), {"N": n, "K/32": groups})
-    scales = reinterpreted(column_major(reinterpreted(exponents, "u8")), "e8m0")
-    arrays = dense(blocks).reshape(*leading, n, 16 * groups), scales
+    scales = reinterpreted(column_major_copy(reinterpreted(exponents, "u8")), "e8m0")
+    _check_fixed_group(tensors, 32)
+    arrays = row_major_copy(blocks).reshape(*leading, n, 16 * groups), scales
     return Weight((*leading, n, 32 * groups), Encoding("e2m1", (1, 32), 0), arrays)
 
 
@@ -121,31 +157,49 @@ def _four_bit(values: Any, scales: Any, zeros: Any, group: int | None) -> Weight
     """Each array has N before K. `zeros` may be one number."""
     shape = (*values.shape[:-1], 2 * values.shape[-1])
     in_runs = 0 not in shape and shape[-1] % INTERLEAVED_RUN == 0
-    arrays = (interleaved if in_runs else dense)(values), column_major(scales)
+    arrays = (interleaved if in_runs else row_major_copy)(values), column_major_copy(scales)
     if isinstance(zeros, int):
         return Weight(shape, Encoding("u4", (1, group), zeros, in_runs), arrays)
-    arrays_and_zeros = *arrays, reinterpreted(column_major(zeros), "i8")
+    arrays_and_zeros = *arrays, reinterpreted(column_major_copy(zeros), "i8")
     return Weight(shape, Encoding("u4", (1, group), None, in_runs), arrays_and_zeros)
 
 
 def _group_size(tensors: Tensors, k: int, groups: int, scales: str, order: str = "") -> int | None:
-    """None for one group. Only the tensor named `order` can tell of a last group that is short."""
+    """None for one group. The tensor named `order`, if there is one, gives each k its group."""
     size = _ordered_group_size(tensors, order, k) if order in tensors else None
-    if size is not None and groups != block_count(k, size):
+    source = f"'{order}' has groups of {size}"
+    if tensors.group_size is not None:
+        stated = k if tensors.group_size == WHOLE else min(tensors.group_size, k)
+        if size not in (None, stated):
+            raise tensors.error(f"group_size is {tensors.group_size}, but {source}")
+        size, source = stated, f"group_size is {tensors.group_size}"
+    if size and groups != block_count(k, size):
         raise tensors.error(
             f"'{scales}' has {groups} groups along K; expected {block_count(k, size)}, "
-            f"as K = {k} and '{order}' has groups of {size}"
+            f"as K = {k} and {source}"
         )
     if groups == 1:
         return None
-    if size is None and groups and k % groups == 0:
-        size = k // groups
-    if not size or size % _GROUP_MULTIPLE:
+    legal = [g for g in range(_GROUP_MULTIPLE, k, _GROUP_MULTIPLE) if block_count(k, g) == groups]
+    found = f"'{scales}' has {groups} groups along K = {k}"
+    if not legal or size not in (None, *legal):
         raise tensors.error(
-            f"'{scales}' has {groups} groups along K = {k}; expected K/g of them, "
+            f"{found}; expected K/g of them, "
             f"where the group size g is K or a multiple of {_GROUP_MULTIPLE}"
         )
-    return size
+    # Groups that do not divide K may as well be of a size that no kernel takes.
+    if size is None and (len(legal) > 1 or k % legal[0]):
+        sizes = " to ".join(map(str, sorted({legal[0], legal[-1]})))
+        raise tensors.error(
+            f"{found}, which does not settle their size, as the last may be short: groups of "
+            f"{sizes} fit; pass group_size= from the checkpoint's quantization config"
+        )
+    return size or legal[0]
+
+
+def _check_fixed_group(tensors: Tensors, size: int) -> None:
+    if tensors.group_size not in (None, size):
+        raise tensors.error(f"group_size is {tensors.group_size}, but this format's is {size}")
 
 
 def _ordered_group_size(tensors: Tensors, name: str, k: int) -> int | None:
@@ -165,8 +219,8 @@ def _ordered_group_size(tensors: Tensors, name: str, k: int) -> int | None:
 
 _GPTQ_NAMES = ("qweight", "qzeros", "scales", "g_idx")
 _FORMATS: dict[str, tuple[Callable[[Tensors], Weight], tuple[str, ...]]] = {
-    "gptq": (partial(_gptq, zero_offset=1), _GPTQ_NAMES),
-    "gptq_v2": (partial(_gptq, zero_offset=0), _GPTQ_NAMES),
+    "gptq": (_gptq, _GPTQ_NAMES),
+    "gptq_v2": (_gptq, _GPTQ_NAMES),
     "awq": (_awq, ("qweight", "qzeros", "scales")),
     "compressed-tensors": (
         _compressed_tensors,

@@ -11,7 +11,6 @@ import numpy as np
 from gemmc.frontend.packing import bytes_along
 from gemmc.frontend.placement import row_major
 from gemmc.runtime.arrays import is_array, library_of, view_of
-from gemmc.runtime.arrays.layout import MAX_ALIGNMENT
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.weights import INTERLEAVED_ORDER, INTERLEAVED_RUN, Weight
 
@@ -44,18 +43,14 @@ def reinterpreted(array: Any, dtype: str) -> Any:
     return array.view(DTYPES[dtype].numpy if isinstance(array, np.ndarray) else DTYPES[dtype].torch)
 
 
-def dense(array: Any) -> Any:
-    """Row-major and aligned; the array itself if it is so already."""
-    view = view_of(array)
-    if view.strides == row_major(view).strides and view.address % MAX_ALIGNMENT == 0:
-        return array
-    copy = _empty(array, view.shape)
+def row_major_copy(array: Any) -> Any:
+    copy = _empty(array, tuple(array.shape))
     copy[...] = array
     return copy
 
 
-def column_major(array: Any) -> Any:
-    return transposed(dense(transposed(array)))
+def column_major_copy(array: Any) -> Any:
+    return transposed(row_major_copy(transposed(array)))
 
 
 def codes_of(words: Any) -> Any:
@@ -67,13 +62,13 @@ def codes_of(words: Any) -> Any:
 
 
 def packed(codes: Any) -> Any:
-    """The inverse of `codes_of`, as dense bytes."""
-    return dense(codes[..., 0::2] | codes[..., 1::2] << 4)
+    """The inverse of `codes_of`, as bytes."""
+    return codes[..., 0::2] | codes[..., 1::2] << 4
 
 
 def interleaved(values: Any) -> Any:
-    """Bytes of packed codes, with each run in `INTERLEAVED_ORDER`."""
-    runs = dense(values).reshape(*values.shape[:-1], -1, INTERLEAVED_RUN // 2)
+    """A row-major copy of bytes of packed codes, with each run in `INTERLEAVED_ORDER`."""
+    runs = values.reshape(*values.shape[:-1], -1, INTERLEAVED_RUN // 2)
     result = _empty(runs, tuple(runs.shape))
     # A byte at a time, which needs little memory beyond the result.
     for byte in range(INTERLEAVED_RUN // 2):

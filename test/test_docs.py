@@ -124,7 +124,8 @@ def test_the_readmes_example_runs():
 
 def test_the_snippets_on_python_run():
     x, w = halves(16, 64), halves(32, 64)
-    checkpoint = {"qweight": words(8, 32), "qzeros": words(2, 4), "scales": halves(2, 32) / 8}
+    checkpoint = {"qweight": words(8, 32), "qzeros": words(1, 4) & 0x77777777}
+    checkpoint["scales"] = halves(1, 32) / 8
     names = run_snippets(DOCS / "python.md", a=x, b=w.T, **checkpoint)
     assert_close(names["d"], x.astype(float) @ w.T)
     assert_close(names["y"], names["linear"].reference(names["x"], names["weight"], names["bias"]))

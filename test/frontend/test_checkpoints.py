@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 from support.checkpoints import FORMATS, checkpoint
-from support.quantized import E2M1, as_torch, dequantized, integers, powers_of_two
+from support.quantized import E2M1, as_torch, dequantized, integers, pack, powers_of_two
 from support.traced import specialization_of
 
 import gemmc
@@ -27,6 +27,12 @@ def shape_for(format, *leading):
     return *leading, FP8_N if format == "fp8-block" else N, K
 
 
+def loaded(format, tensors, library=np.asarray):
+    group = {"fp8-block": 128, "mxfp4": 32}.get(format, GROUP)
+    arrays = {name: library(tensor) for name, tensor in tensors.items()}
+    return gemmc.load_weight(format, group_size=group, **arrays)
+
+
 def value_of(weight):
     """The matrix that a weight stands for."""
     identity = np.eye(weight.shape[-1], dtype=bfloat16)
@@ -38,7 +44,7 @@ def value_of(weight):
 @pytest.mark.parametrize("library", [np.asarray, as_torch])
 def test_every_format_has_its_value_and_needs_no_copy(format, leading, library):
     tensors, value = checkpoint(format, shape_for(format, *leading), GROUP)
-    weight = gemmc.load_weight(format, **{name: library(t) for name, t in tensors.items()})
+    weight = loaded(format, tensors, library)
     assert weight.shape == value.shape
     np.testing.assert_array_equal(value_of(weight), value)
     opened = np.zeros((4, K), bfloat16), weight.encoding, *weight.arrays
@@ -51,7 +57,7 @@ def test_every_format_has_its_value_and_needs_no_copy(format, leading, library):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_kernel_takes_the_weight(format, device):
     tensors, value = checkpoint(format, shape_for(format), GROUP)
-    weight = gemmc.load_weight(format, **{name: as_torch(t, device) for name, t in tensors.items()})
+    weight = loaded(format, tensors, lambda tensor: as_torch(tensor, device))
     x = integers(-2, 3, 5, K, dtype=bfloat16)
     found = gemmc.jit(linear)(w=weight, x=as_torch(x, device))
     np.testing.assert_array_equal(found.cpu(), x.astype(np.float64) @ value.T)
@@ -68,13 +74,67 @@ def test_a_saved_kernel_takes_only_weights_of_its_encoding(tmp_path):
     with pytest.raises(
         gemmc.Error, match=r"blocks of 1x96 .* takes one of interleaved u4 in blocks of 1x128"
     ):
-        kernel(x, gemmc.load_weight("awq", **checkpoint("awq", (N, K), group=96)[0]))
+        kernel(x, gemmc.load_weight("awq", group_size=96, **checkpoint("awq", (N, K), 96)[0]))
 
 
 @pytest.mark.parametrize("group", [128, K])
 def test_a_short_last_group_and_a_single_one(group):
     tensors, value = checkpoint("gptq", (N, K), group)
     np.testing.assert_array_equal(value_of(gemmc.load_weight(format="gptq", **tensors)), value)
+
+
+@pytest.mark.parametrize("format", ["gptq", "gptq_v2", "awq", "compressed-tensors"])
+@pytest.mark.parametrize(
+    ("k", "group", "is_settled"),
+    [(192, 128, False), (192, 96, False), (320, 128, False), (256, 32, True), (48, 32, False)],
+)
+def test_a_group_size_is_inferred_only_where_no_other_fits(format, k, group, is_settled):
+    tensors, value = checkpoint(format, (N, k), group)
+    tensors.pop("g_idx", None)
+    stated = gemmc.load_weight(format, group_size=group, **tensors)
+    np.testing.assert_array_equal(value_of(stated), value)
+    if is_settled:
+        assert gemmc.load_weight(format, **tensors).encoding == stated.encoding
+    else:
+        with pytest.raises(gemmc.Error, match=r"does not settle their size.* pass group_size="):
+            gemmc.load_weight(format, **tensors)
+
+
+@pytest.mark.parametrize("group_size", [None, -1, K, 256])
+def test_one_group_covers_all_of_k(group_size):
+    tensors, value = checkpoint("gptq", (N, K), K)
+    weight = gemmc.load_weight("gptq", group_size=group_size, **tensors)
+    np.testing.assert_array_equal(value_of(weight), value)
+
+
+@pytest.mark.parametrize("library", [np.asarray, as_torch])
+def test_a_gptq_zero_point_of_0_is_read_as_its_packer_wrote_it(library):
+    tensors, value = checkpoint("gptq_v2", (N, K), GROUP)
+    words = tensors["qzeros"]
+    zeros = (words[..., None] >> 4 * np.arange(8) & 15).reshape(-1, N)
+    stored = {True: words - 0x11111111, False: pack(zeros - 1, dtype=np.int32)}
+    for borrows, qzeros in stored.items():
+        given = {name: library(t) for name, t in (tensors | {"qzeros": qzeros}).items()}
+        weight = gemmc.load_weight("gptq", zero_borrows=borrows, **given)
+        np.testing.assert_array_equal(value_of(weight), value)
+        with pytest.raises(gemmc.Error, match=r"a zero point of 0.* zero_borrows=True"):
+            gemmc.load_weight("gptq", **given)
+    # The last of a word has no neighbour to borrow from.
+    tensors["qzeros"] = np.full_like(words, 0x08888888)
+    last = gemmc.load_weight("gptq", **tensors | {"qzeros": tensors["qzeros"] - 0x11111111})
+    np.testing.assert_array_equal(value_of(last), value_of(gemmc.load_weight("gptq_v2", **tensors)))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("k", [64, 80])
+def test_a_weight_follows_none_of_its_tensors(format, k):
+    """With one row or group, and aligned, a tensor has the kernel's layout already."""
+    tensors, value = checkpoint(format, (8, 32 if format == "mxfp4" else k), k)
+    tensors = {name: as_torch(tensor).clone() for name, tensor in tensors.items()}
+    weight = gemmc.load_weight(format, **tensors)
+    for tensor in tensors.values():
+        tensor.zero_()
+    np.testing.assert_array_equal(value_of(weight), value)
 
 
 def test_known_words():
@@ -84,8 +144,8 @@ def test_known_words():
     ones, counting = np.ones((1, 8), np.float16), np.tile(np.arange(8), (8, 1))
     gptq = {"qweight": full(0x76543210, 1, 8), "qzeros": full(0, 1, 1), "scales": ones}
     np.testing.assert_array_equal(value_of(gemmc.load_weight("gptq_v2", **gptq)), counting)
-    # A stored 15 is a zero point of 0, and carries nothing into the next nibble.
-    found = value_of(gemmc.load_weight("gptq", **gptq | {"qzeros": full(0x0F0F0F0F, 1, 1)}))
+    with_15s = gptq | {"qzeros": full(0x0F0F0F0F, 1, 1)}
+    found = value_of(gemmc.load_weight("gptq", zero_borrows=False, **with_15s))
     np.testing.assert_array_equal(found, counting - counting.T % 2)
     awq = gptq | {"qweight": full(0x75316420, 8, 1)}
     np.testing.assert_array_equal(value_of(gemmc.load_weight("awq", **awq)), counting.T)
@@ -128,6 +188,7 @@ def test_the_packer_of_compressed_tensors():
     layer, q, z, s = quantized_layer()
     weight = gemmc.load_weight(
         "compressed-tensors",
+        group_size=GROUP,
         weight_packed=helpers.pack_to_int32((q - 8).char(), 4),
         weight_zero_point=helpers.pack_to_int32((z - 8).char(), 4, packed_dim=0),
         weight_scale=s,
@@ -151,7 +212,7 @@ def test_the_packer_of_autoawq():
     source = packer("awq", "modules/linear/gemm.py", *utilities)
     layer, _, z, s = quantized_layer()
     packed = source.WQLinear_GEMM.from_linear(layer, 4, GROUP, scales=s.T, zeros=z.T.half())
-    weight = gemmc.load_weight("awq", **packed.state_dict())
+    weight = gemmc.load_weight("awq", group_size=GROUP, **packed.state_dict())
     np.testing.assert_array_equal(value_of(weight), layer.weight)
 
 
@@ -169,6 +230,13 @@ def zeros(*shape, dtype=np.int32):
         ("gptq", {"g_idx": np.arange(K) // 32}, "'scales' has 3 groups along K; expected 6"),
         ("gptq", {"g_idx": zeros(3)}, r"'g_idx' has shape \[3\]; expected \[K\] = \[192\]"),
         ("gptq", {"bias": zeros(N)}, "no tensor 'bias'; they are qweight, .* in the jitted"),
+        ("gptq", {"group_size": 80}, "group_size is 80, but 'g_idx' has groups of 64"),
+        ("gptq", {"zero_borrows": 1}, "zero_borrows is True, False or None, found 1"),
+        ("gptq_v2", {"zero_borrows": True}, "only 'gptq' takes zero_borrows"),
+        ("awq", {"group_size": 128}, "3 groups along K; expected 2, .* group_size is 128"),
+        ("awq", {"group_size": 72}, "multiple of 16"),
+        ("awq", {"group_size": 0}, "group_size is a positive integer, or -1"),
+        ("mxfp4", {"group_size": 16}, "group_size is 16, but this format's is 32"),
         ("awq", {"scales": zeros(N, 3, dtype="f2")}, r"'scales' .* \[K/g, N\] = \[K/g, 32\]"),
         ("awq", {"scales": zeros(24, N, dtype="f2")}, "24 groups .* multiple of 16"),
         ("awq", {"qweight": [1]}, "'qweight': expected a PyTorch tensor or a NumPy array"),
@@ -191,7 +259,7 @@ def test_misuse():
         gemmc.load_weight("gguf", **tensors)
     with pytest.raises(gemmc.Error, match="'scales' is a PyTorch tensor but 'qweight' is a NumPy"):
         gemmc.load_weight("awq", **tensors | {"scales": as_torch(tensors["scales"])})
-    weight = gemmc.load_weight("awq", **tensors)
+    weight = loaded("awq", tensors)
     with pytest.raises(gemmc.Error, match=r"only K can be packed.* x @ w\.T"):
         gemmc.jit(lambda x, w: x @ w)(x, weight)
     with pytest.raises(gemmc.Error, match="pass the weight as an argument"):

@@ -96,9 +96,9 @@ def test_zero_points(target):
     assert_equal(out, np.zeros((5, 24)), "f32")
 
 
-def loaded(format, tensors):
+def loaded(format, tensors, **options):
     place = functools.partial(as_torch, device="cuda") if on_gpu() else np.asarray
-    return gemmc.load_weight(format, **{name: place(t) for name, t in tensors.items()})
+    return gemmc.load_weight(format, **options, **{name: place(t) for name, t in tensors.items()})
 
 
 def test_a_stored_gptq_zero_point_of_15_is_0_and_carries_nothing():
@@ -109,7 +109,7 @@ def test_a_stored_gptq_zero_point_of_15_is_0_and_carries_nothing():
         "scales": np.ones((1, 8), np.float16),
     }
     x = Guarded().input(np.ones((1, 128)), "f16")
-    out = jitted(linear, "sm_90a")(x, loaded("gptq", tensors))
+    out = jitted(linear, "sm_90a")(x, loaded("gptq", tensors, zero_borrows=False))
     assert_equal(out, [128 * (3 - np.array([0, 1, 0, 0, 8, 0, 15, 0]))], "f32")
 
 
@@ -123,8 +123,9 @@ def test_checkpoints(format, target, dtype, leading):
     m, n, k = by_device((5, 136, 256), (77, 1000, 1152))
     tensors, value = checkpoint(format, (*leading, n, k))
     x = small_integers(*leading, m, k)
+    weight = loaded(format, tensors, group_size=32 if format == "mxfp4" else 128)
     with Guarded() as arrays:
-        out = jitted(linear, target)(arrays.input(x, dtype), loaded(format, tensors))
+        out = jitted(linear, target)(arrays.input(x, dtype), weight)
         assert_equal(out, x @ value.swapaxes(-1, -2), "f32")
 
 

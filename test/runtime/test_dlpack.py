@@ -158,7 +158,7 @@ def test_a_checkpoint_in_jax(jax):
     random = np.random.default_rng(0)
     tensors = {
         "weight_packed": random.integers(-(2**31), 2**31, (16, 8), np.int32),
-        "weight_scale": random.random((16, 2), np.float32),
+        "weight_scale": random.random((16, 4), np.float32),
     }
     x = random.random((4, 64), np.float32).astype(np.float16)
     given = gemmc.load_weight("compressed-tensors", **jax.tree.map(jax.numpy.asarray, tensors))

@@ -9,7 +9,7 @@ AWQ_COLUMNS = [0, 2, 4, 6, 1, 3, 5, 7]
 
 
 def checkpoint(format, shape, group=128):
-    """The tensors of an `[..., N, K]` weight, and its value. Every zero point occurs."""
+    """The tensors of an `[..., N, K]` weight, and its value. They leave no zero point in doubt."""
     *leading, n, k = shape
     q = integers(0, 16, *shape)
     if format == "fp8-block":
@@ -22,7 +22,7 @@ def checkpoint(format, shape, group=128):
         tensors = {"blocks": pack(q).reshape(*leading, n, k // 32, 16), "scales": exponents}
         return tensors, dequantized(E2M1[q], 2.0 ** (exponents - 127.0), (1, 32))
 
-    z = integers(0, 16, *leading, n, -(-k // group))
+    z = integers(format == "gptq", 16, *leading, n, -(-k // group))
     s = powers_of_two(*z.shape, dtype=np.float16)
     value = dequantized(q, s, (1, group), z)
     if format == "compressed-tensors":
