@@ -134,13 +134,14 @@ class UnpackInterleaved(Op, name="gemm.unpack_interleaved"):
 
 
 class RoundToTf32(Op, name="gemm.round_to_tf32"):
-    """The nearest f32 that has only tf32's bits; if it `saturates`, the nearest finite one.
+    """The nearest finite f32 that has only tf32's bits. Infinities and NaNs stay what they are.
 
     %high = "gemm.round_to_tf32"(%a) : (tensor<64x8xf32>) -> tensor<64x8xf32>
+
+    A subnormal number is truncated.
     """
 
     source = Operand()
-    saturates = Attribute(bool, False)
     result = Result()
 
     def check(self) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from mlir import ir
 from mlir.dialects import llvm
 
 from gemmc.dialect.definition import Value
@@ -14,8 +13,12 @@ from gemmc.dialect.ring_ops import MmaWait
 from gemmc.dialect.tile_types import register_layout, tile_shape
 from gemmc.lowering import mma_sync, nibbles, wgmma
 from gemmc.lowering.fragments import Fragment
+from gemmc.lowering.scalar import Scalar
 from gemmc.lowering.state import State, rule
 from gemmc.runtime.weights import INTERLEAVED_ORDER, INTERLEAVED_RUN
+
+_SIGN_AND_EXPONENT, _TF32_BITS = 0xFF80_0000, 0xFFFF_E000
+_HALF_A_TF32_STEP = 2.0**-11
 
 
 @rule(Unpack.OPERATION_NAME)
@@ -41,12 +44,14 @@ def _unpack_interleaved(op: UnpackInterleaved, state: State) -> list[Fragment]:
 
 @rule(RoundToTf32.OPERATION_NAME)
 def _round_to_tf32(op: RoundToTf32, state: State) -> list[Fragment]:
-    intrinsic = "llvm.nvvm.f2tf32.rna" + ".satfinite" * op.saturates
+    """`cvt` turns a NaN whose payload lies in the dropped bits into an infinity, and is slower."""
 
     def rounded(value: Value) -> Value:
-        bits = llvm.call_intrinsic(i32(), intrinsic, [value], [], [])
-        result: Value = llvm.bitcast(ir.F32Type.get(), bits)
-        return result
+        x = Scalar(value, value.type)
+        power = (x.bitcast(i32()) & _SIGN_AND_EXPONENT).bitcast(x.type)
+        # Rounding toward zero cannot overflow, and any arithmetic sets a NaN's first bit.
+        raised = power.intrinsic("nvvm.fma.rz.f", _HALF_A_TF32_STEP, x)
+        return (raised.bitcast(i32()) & _TF32_BITS).bitcast(x.type).value
 
     return [Fragment(register_layout(op.result), list(map(rounded, state[op.source].elements())))]
 

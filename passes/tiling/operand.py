@@ -131,12 +131,12 @@ class OperandStep:
             tile = self._dequantize(tile, start)
         if not (path.split or path.rounded):
             return Terms(tile, tile)
-        high = RoundToTf32.emit([tile], [tile.type], saturates=path.split or None).result
+        high = RoundToTf32.emit([tile], [tile.type]).result
         if path.rounded:
             return Terms(high, high)
         finite, zeros = math.isfinite(tile), tiles.filled(0, "f32", tile_shape(tile))
         low = arith.select(finite, arith.subf(tile, high), zeros)
-        return Terms(arith.select(finite, high, tile), arith.select(finite, high, zeros), low)
+        return Terms(high, arith.select(finite, high, zeros), low)
 
     def _extract(self, start: int, depth: int, window: tuple[Int, Int] | None) -> Value:
         """`start` and `depth` count the elements of the loaded tile."""

@@ -65,6 +65,34 @@ def test_f32_keeps_infinities_and_its_largest_numbers(target, side):
 
 
 @pytest.mark.parametrize(
+    ("target", "layout", "precision"),
+    [
+        ("sm_80", ROW_MAJOR, None),
+        ("sm_90a", ROW_MAJOR, None),
+        ("sm_80", ROW_MAJOR, "tf32"),
+        ("sm_90a", ROW_MAJOR, "tf32"),
+        ("sm_90a", Layout(align=4), "tf32"),
+    ],
+    ids=["split-sm_80", "split-sm_90a", "mma", "by-the-copy", "unaligned"],
+)
+def test_f32_keeps_a_nan_whatever_its_payload(target, layout, precision):
+    payloads = [1, 0xFFF, 0x1000, 0x1FFF, 0x2000, 0x3FFF, 0x400000, 0x7FF000, 0x7FFFFF, 0]
+    bits = [sign | 0x7F800000 | payload for sign in (0, 1 << 31) for payload in payloads]
+    a = np.ones((len(bits) + 1, 8), np.float32)
+    a.view(np.uint32)[1:, 3] = bits
+    with np.errstate(invalid="ignore"):
+        wanted = (a[:, None, :] * a).sum(-1)
+        found = multiplied(target, a, a, "f32", layout, precision=precision)
+    np.testing.assert_array_equal(found, wanted)
+
+
+def test_tf32_in_registers_keeps_the_largest_numbers_finite():
+    a = np.diag(np.array([0x7F7FFFFF, 0xFF7FF000] * 4, np.uint32).view(np.float32))
+    found = multiplied("sm_80", a, np.eye(8) / 2, "f32", precision="tf32")
+    np.testing.assert_allclose(found, a / 2, rtol=2.0**-10)
+
+
+@pytest.mark.parametrize(
     ("target", "layout"),
     [
         ("sm_80", ROW_MAJOR),
