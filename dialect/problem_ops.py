@@ -34,7 +34,7 @@ ZERO_TYPES = ("f32", "f16", "bf16", "i8", "i16", "i32", "ui8", "ui16", "ui32")
 
 
 class Matmul(Op, name="gemm.matmul"):
-    """`[M, K] x [K, N] -> [M, N]`: f64 if an operand is, i32 if both are integers, else f32.
+    """`[M, K] x [K, N] -> [M, N]`: f64 if an operand is, i32 or i64 for integers, else f32.
 
     An operand of rank 3 has a leading batch axis, and so has the result then. An operand of rank 2
     is shared by the batch. Which types and options are legal depends on the ops under each operand,
@@ -53,6 +53,8 @@ class Matmul(Op, name="gemm.matmul"):
     precision = Attribute(str, None)
     # Lets a narrow partial sum run over all of K, and not be promoted to f32 on the way.
     fast_accum = Attribute(bool, False)
+    # Refuses a K at which an i32 result could wrap.
+    exact = Attribute(bool, False)
     result = Result()
 
     @property

@@ -95,6 +95,7 @@ def describe(function: ir.OpView) -> Workload:
             product.precision,
             product.fast_accum,
             _tail_bits(function, chains),
+            product.exact,
         ),
         gates.count,
         gates.axis,

@@ -64,7 +64,7 @@ def _check_products(function: ir.OpView) -> None:
 
 
 def _options(product: Matmul) -> tuple[object, ...]:
-    options = product.op, product.acc, product.precision, product.fast_accum
+    options = product.op, product.acc, product.precision, product.fast_accum, product.exact
     return (*options, dtype_of_value(product.result), *list(product.operands)[2:])
 
 

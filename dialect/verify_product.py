@@ -160,7 +160,9 @@ def _result_type(product: Matmul) -> str:
     given = [dtype_of_value(value) for value in (product.lhs, product.rhs)]
     if any(dtype.name == "f64" for dtype in given):
         return "f64"
-    return "f32" if any(dtype.kind == "float" for dtype in given) else "i32"
+    if any(dtype.kind == "float" for dtype in given):
+        return "f32"
+    return "i64" if str(element_of(product.result)) == "i64" else "i32"
 
 
 def _check_types(product: Matmul, lhs: DType, rhs: DType, result: str) -> None:
@@ -195,7 +197,7 @@ def _check_op(product: Matmul, lhs: DType, rhs: DType) -> None:
 
 def _check_acc(product: Matmul, lhs: DType, rhs: DType, result: str) -> None:
     names = {lhs.name, rhs.name}
-    legal = [result]
+    legal = ["i32" if result == "i64" else result]
     if result == "f32" and "float" not in (lhs.kind, rhs.kind):
         legal.append("i32")
     beside_f16 = "f16" in names and min(lhs.bits, rhs.bits) <= 8
@@ -220,6 +222,8 @@ def _check_accuracy(product: Matmul, lhs: DType, rhs: DType, result: str) -> Non
             f'does not support precision = "tf32" on {lhs.mlir} x {rhs.mlir}; '
             "it needs an f32 argument as an operand and no f64, so leave it out"
         )
+    if product.exact and result != "i32":
+        raise product.error(f"does not support exact on a result of {result}; only i32 can wrap")
     if product.fast_accum and product.acc != "f16" and not {lhs.name, rhs.name} <= {"e4m3", "e5m2"}:
         raise product.error(
             f"does not support fast_accum on {lhs.mlir} x {rhs.mlir}; "

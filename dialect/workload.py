@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
+
+from gemmc.runtime.dtypes import DTYPES
 
 BATCH, M, N, K = "batch", "m", "n", "k"
 AXIS_AFTER_SWAP = {BATCH: BATCH, M: N, N: M, K: K}
@@ -17,6 +20,13 @@ T = TypeVar("T")
 def swap_last_two(items: tuple[T, ...]) -> tuple[T, ...]:
     """What a transpose does to anything that has an entry for each axis."""
     return (*items[:-2], items[-1], items[-2])
+
+
+def longest_i32_sum(lhs: str, rhs: str) -> int:
+    """The K up to which a product of these integer types fits i32, whatever their values."""
+    types = DTYPES[lhs], DTYPES[rhs]
+    largest = [2**t.bits - 1 if t.kind == "unsigned" else 2 ** (t.bits - 1) for t in types]
+    return int((2**31 - 1) // math.prod(largest))
 
 
 @dataclass(frozen=True)
@@ -86,6 +96,8 @@ class Product:
     precision: str | None = None
     fast_accum: bool = False
     tail_bits: int = 0
+    # It changes no config, so it stays out of the text that tuned ones are filed under.
+    exact: bool = field(default=False, repr=False)
 
 
 @dataclass(frozen=True)

@@ -28,12 +28,14 @@ from gemmc.frontend.repacking import (
     with_array_operations,
 )
 from gemmc.frontend.tracer import as_number
+from gemmc.runtime.arrays import view_of
 from gemmc.runtime.eager import eager
 from gemmc.runtime.weights import INTERLEAVED_RUN, Encoding, Weight
 
 _WORD = ("i32",)
 _SCALE = ("f16", "bf16", "f32")
 _GROUP_MULTIPLE = 16
+_LARGEST_F16_SCALE = 65504 / 16
 _ONE_IN_EACH_NIBBLE = 0x1111_1111
 # For each of eight columns, the nibble of an AWQ word that holds it.
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
@@ -157,7 +159,10 @@ def _four_bit(values: Any, scales: Any, zeros: Any, group: int | None) -> Weight
     """Each array has N before K. `zeros` may be one number."""
     shape = (*values.shape[:-1], 2 * values.shape[-1])
     in_runs = 0 not in shape and shape[-1] % INTERLEAVED_RUN == 0
-    arrays = (interleaved if in_runs else row_major_copy)(values), column_major_copy(scales)
+    # Under f16 scales a kernel may dequantise to f16, so they stay f16 only if every element fits.
+    overflows = view_of(scales).dtype == "f16" and (abs(scales) > _LARGEST_F16_SCALE).any()
+    scales = column_major_copy(scales, "f32" if overflows else None)
+    arrays = (interleaved if in_runs else row_major_copy)(values), scales
     if isinstance(zeros, int):
         return Weight(shape, Encoding("u4", (1, group), zeros, in_runs), arrays)
     arrays_and_zeros = *arrays, reinterpreted(column_major_copy(zeros), "i8")

@@ -13,6 +13,7 @@ from gemmc.dialect.workload import K, Sizes
 from gemmc.frontend.arguments import Argument, Number, Static
 from gemmc.frontend.calls import Call, spelled
 from gemmc.frontend.errors import error_here
+from gemmc.frontend.exact_sums import with_exact_sums
 from gemmc.frontend.kernels import Kernels
 from gemmc.frontend.problem import Problem
 from gemmc.frontend.rows import family_of
@@ -111,15 +112,12 @@ class Grouper:
         problem = replace(general.problem, alignments=_weakest_alignments(general, members))
         for each in own:
             problem = _with_parts_of(each.problem, problem)
-        whole = replace(
-            general,
-            problem=problem,
-            sizes=typical_sizes(
-                [member.plan.work for member in members],
-                _deepest(general, members),
-                lambda index: specialize(calls[index]).sizes,
-            ),
+        sizes = typical_sizes(
+            [member.plan.work for member in members],
+            _deepest(general, members),
+            lambda index: specialize(calls[index]).sizes,
         )
+        whole = replace(general, problem=with_exact_sums(problem, sizes.k), sizes=sizes)
         config = self._kernels.planned(whole, target, table=True)
         kernel = self._kernels.get(whole, target, config, table=True)
         results = kernel.grouped(arguments, stream=stream)

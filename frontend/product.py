@@ -13,7 +13,7 @@ from gemmc.frontend.graph import (
     active_recorder,
 )
 from gemmc.frontend.operands import depends_on_product, stored_operand
-from gemmc.frontend.promotion import is_float
+from gemmc.frontend.promotion import cast, common_type, is_float
 
 
 def multiply_matrices(
@@ -25,6 +25,7 @@ def multiply_matrices(
     ends: Value | None,
 ) -> Value:
     """An origin names the operation that made that operand, for errors."""
+    integer_type = common_type(lhs, rhs)
     lhs = _checked_operand(lhs, "left", lhs_origin, depth_axis=-1)
     rhs = _checked_operand(rhs, "right", rhs_origin, depth_axis=-min(rhs.ndim, 2))
     types = {lhs.dtype, rhs.dtype}
@@ -41,7 +42,8 @@ def multiply_matrices(
     if product.number not in recorder.products:
         recorder.products.append(product.number)
     recorder.options = options
-    return product
+    # Operands that were widened to i64 or u32 ask for a product of that type.
+    return cast(product, integer_type) if dtype == "i32" else product
 
 
 def _grouped_rank(lhs: Value, rhs: Value) -> int:

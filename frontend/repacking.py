@@ -43,14 +43,14 @@ def reinterpreted(array: Any, dtype: str) -> Any:
     return array.view(DTYPES[dtype].numpy if isinstance(array, np.ndarray) else DTYPES[dtype].torch)
 
 
-def row_major_copy(array: Any) -> Any:
-    copy = _empty(array, tuple(array.shape))
+def row_major_copy(array: Any, dtype: str | None = None) -> Any:
+    copy = _empty(array, tuple(array.shape), dtype)
     copy[...] = array
     return copy
 
 
-def column_major_copy(array: Any) -> Any:
-    return transposed(row_major_copy(transposed(array)))
+def column_major_copy(array: Any, dtype: str | None = None) -> Any:
+    return transposed(row_major_copy(transposed(array), dtype))
 
 
 def codes_of(words: Any) -> Any:
@@ -80,6 +80,6 @@ def interleaved(values: Any) -> Any:
     return result.reshape(values.shape)
 
 
-def _empty(like: Any, shape: tuple[int, ...]) -> Any:
+def _empty(like: Any, shape: tuple[int, ...], dtype: str | None = None) -> Any:
     view = row_major(view_of(like)._replace(shape=shape))
-    return view.library.empty(view.dtype, shape, view.strides, view.device, None)[0]
+    return view.library.empty(dtype or view.dtype, shape, view.strides, view.device, None)[0]

@@ -9,6 +9,7 @@ from gemmc.dialect.workload import Sizes
 from gemmc.frontend.arguments import Argument
 from gemmc.frontend.binding import Binding, bind_parameters
 from gemmc.frontend.errors import error_here
+from gemmc.frontend.exact_sums import with_exact_sums
 from gemmc.frontend.graph import Graph
 from gemmc.frontend.guards import assumptions
 from gemmc.frontend.labels import Shape
@@ -43,8 +44,8 @@ def specialize(
         _check_outs(outs, [(graph.nodes[r].dtype, labelling.shapes[r]) for r in graph.results])
     layout = choose_layout(graph, labelling, views, outs)
     binding = bind_parameters(graph, labelling, layout, names, arguments)
-    problem = build_problem(name, graph, labelling, layout, binding)
     sizes = layout.sizes(labelling.extents)
+    problem = with_exact_sums(build_problem(name, graph, labelling, layout, binding), sizes.k)
     needed = (graph.nodes[use.node] for use in labelling.uses)
     guard = assumptions(needed, [source.position for source in binding.sources])
     return Specialization(problem, binding, sizes, frozenset(parts_along(labelling)), guard)

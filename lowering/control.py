@@ -80,7 +80,8 @@ def _if(op: Any, state: State) -> list[Value]:
 
 @rule(Extent.OPERATION_NAME)
 def _extent(op: Extent, state: State) -> list[Value]:
-    return [state[op.source].size(op.dim, op.per_element, op.limit or MAX_EXTENT).value]
+    limit = min(op.limit or MAX_EXTENT, MAX_EXTENT)
+    return [state[op.source].size(op.dim, op.per_element, limit).value]
 
 
 @rule(Grid.OPERATION_NAME)

@@ -77,9 +77,11 @@ def _plain(node: Node, arguments: dict[str, Any]) -> Rule:
     alpha, beta = arguments.get("alpha", 1), arguments.get("beta", 0)
     if type_name(node) in ("i8", "u8"):
         raise Refusal(f"its sums wrap around in {type_name(node)}, and a kernel's saturate")
+    # Eager mode wraps an i32 product before anything else sees it.
+    acc = "i32" if type_name(node) == "i32" else None
 
     def evaluate(traced: Callable[[Node], Any]) -> Any:
-        result = matmul(*map(traced, factors(node)), precision=_precision(node))
+        result = matmul(*map(traced, factors(node)), acc=acc, precision=_precision(node))
         # As in BLAS, a factor of 0 hides even a NaN.
         if alpha != 1:
             result = result * alpha if alpha else where(False, result, 0)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from gemmc.dialect.atoms import Atom
 from gemmc.dialect.layouts import CHUNK_BYTES
-from gemmc.dialect.workload import WHOLE, Access, Blocking, K, Product, Workload
+from gemmc.dialect.workload import WHOLE, Access, Blocking, K, Product, Workload, longest_i32_sum
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.weights import INTERLEAVED_RUN
 
@@ -43,7 +43,7 @@ def can_compute(atom: Atom, workload: Workload) -> bool:
         and atom.op in (product.op, "and_popc" if product.op else None)
         and (atom.accumulator == product.acc if product.acc else atom.accumulator != "f16")
         and (atom.accumulator == "f64") == (product.dtype == "f64")
-        and (atom.accumulator == "i32" or product.dtype != "i32")
+        and (atom.accumulator == "i32" or DTYPES[product.dtype].kind == "float")
     )
 
 
@@ -75,6 +75,8 @@ class OperandPath:
     in_registers: bool
     # The other operand is zero wherever this one is padding, so finite values there do no harm.
     is_silenced: bool
+    # It has f16's range and the sums have f32's, so a power of two can move from it to them.
+    may_shrink: bool
 
     @property
     def converted(self) -> bool:
@@ -101,21 +103,13 @@ class Recipe:
     slice: int
     # xor comes from and: popc(a ^ b) = popc(a) + popc(b) - 2 popc(a & b).
     counts_bits: bool
-    is_integer: bool
+    # The K up to which an i32 sum that must not wrap cannot; None if there is no such sum.
+    deepest_k: int | None
 
     @property
     def terms(self) -> int:
         """Instructions for each product of slices. Low times low is too small to matter."""
         return 1 + sum(path.split for path in self.paths)
-
-    @property
-    def deepest_k(self) -> int | None:
-        """The K up to which a float product's integer sum cannot wrap; None if it has no limit."""
-        if self.atom.accumulator != "i32" or self.promotes or self.is_integer:
-            return None
-        types = [DTYPES[path.access.dtype] for path in self.paths]
-        largest = [2**t.bits - 1 if t.kind == "unsigned" else 2 ** (t.bits - 1) for t in types]
-        return int((2**31 - 1) // math.prod(largest))
 
     def objection(self, depth: int) -> str | None:
         atom = self.atom
@@ -146,6 +140,8 @@ def recipe_for(workload: Workload, atom: Atom, columns: int, depth: int) -> Reci
         blocks.append(PROMOTION_DEPTH)
     # The tensor cores truncate as they add, which over a long K would undo the split.
     promotes = bool(blocks) or lhs.split or rhs.split
+    # No instruction sums in i64, and no K step is long enough to wrap i32.
+    promotes |= product.dtype == "i64"
     # A tile that spans groups adds each partial sum to one group's rows only.
     promotes |= workload.straddles_groups
     span = math.gcd(depth, *blocks)
@@ -155,9 +151,11 @@ def recipe_for(workload: Workload, atom: Atom, columns: int, depth: int) -> Reci
     is_interleaved = lhs.access.interleaved or rhs.access.interleaved
     if not atom.reads_shared or (is_interleaved and slice_ % INTERLEAVED_RUN):
         slice_ = math.gcd(slice_, INTERLEAVED_RUN if is_interleaved else atom.k)
-    return Recipe(
-        atom, paths, promotes, span, slice_, product.op != atom.op, product.dtype == "i32"
+    must_fit = (
+        product.exact if product.dtype == "i32" else atom.accumulator == "i32" and not promotes
     )
+    deepest_k = longest_i32_sum(lhs.access.dtype, rhs.access.dtype) if must_fit else None
+    return Recipe(atom, paths, promotes, span, slice_, product.op != atom.op, deepest_k)
 
 
 def _has_short_sums(atom: Atom) -> bool:
@@ -169,8 +167,9 @@ def _path(workload: Workload, atom: Atom, side: int, columns: int) -> OperandPat
     dtype = (atom.lhs, atom.rhs)[side]
     varying = [scaling for scaling in access.scalings if scaling.depth != WHOLE]
     is_mixed = other.dtype == dtype and DTYPES[dtype].bits == 16 and access.dtype != dtype
-    # f16 has too little range for any scale but one of its own type.
-    in_place = [s for s in varying if is_mixed and (dtype == "bf16" or s.dtype == "f16")]
+    # A scaled element may not fit in f16. A loaded weight has f16 scales only if all of its do.
+    fits = [s for s in varying if dtype == "bf16" or (access.interleaved and s.dtype == "f16")]
+    in_place = fits if is_mixed else []
     if side == 0 and columns <= _FEW_COLUMNS:
         # There are fewer sums to scale than elements, unless the blocks are short.
         in_place = [s for s in in_place if s.depth < 4 * columns and s.dtype == dtype]
@@ -198,6 +197,7 @@ def _path(workload: Workload, atom: Atom, side: int, columns: int) -> OperandPat
         masked,
         not shared_as_it_is,
         not (other.has_zeros or other.interleaved or workload.product.tail_bits),
+        (dtype, atom.accumulator) == ("f16", "f32"),
     )
 
 

@@ -47,7 +47,7 @@ def cost_model(
     fields = tuple(preset.items())
     model = _cost_model(workload, target, fields, sms)
     limit = model.candidates[0].recipe.deepest_k
-    if limit and k > limit and "atom" not in preset:
+    if limit and k > limit and "atom" not in preset and workload.product.dtype == "f32":
         in_floats = replace(
             workload, product=replace(workload.product, acc=workload.product.acc or "f32")
         )

@@ -30,6 +30,9 @@ from gemmc.passes.tiling import tiles
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.weights import INTERLEAVED_RUN
 
+# f16 still holds every 8-bit value over this exactly, and then has room for zero points up to 2^24.
+_HEADROOM = 2**8
+
 
 class Terms(NamedTuple):
     """A slice for the instruction. A split one adds its `low` term, and `high` without its
@@ -62,6 +65,12 @@ class Operand(NamedTuple):
         if factor.value in self.scalars:
             return tiles.convert(tiles.splat(self.scalars[factor.value], shape), "f32")
         return tiles.load_factor(factor, scaling, origin, shape, self.is_ragged)
+
+    @property
+    def headroom(self) -> int:
+        """What its elements are divided by, so that a large zero point leaves them in range."""
+        zeros = [scaling.zeros.value for scaling in self.chain.scalings if scaling.zeros]
+        return _HEADROOM if self.path.may_shrink and not all(map(_is_small, zeros)) else 1
 
     @property
     def k_dim(self) -> int:
@@ -217,7 +226,14 @@ class OperandStep:
         dtype = path.dtype if types in ([], [(arith.mulf, path.dtype)]) else "f32"
         tile = tiles.convert(tile, dtype)
         for op, use, scaling in steps:
-            tile = op(tile, factor(use, scaling, dtype))
+            other = factor(use, scaling, dtype)
+            if op is arith.subf and operand.headroom > 1:
+                # Dividing both terms first makes one FMA of it, with the same rounding.
+                share = tiles.filled(1 / operand.headroom, dtype, shape)
+                tile = tiles.fusable(arith.mulf, tile, share)
+                tile = tiles.fusable(op, tile, arith.mulf(other, share))
+            else:
+                tile = op(tile, other)
         if path.access.has_zeros and not (is_finite and path.is_silenced):
             tile = self._clear_padding(tile, start)
         return tiles.convert(tile, path.dtype)
@@ -240,3 +256,10 @@ def _subtracts_exactly(path: OperandPath, zeros: Value) -> bool:
     if isinstance(zeros.owner, arith.ConstantOp):
         return zeros.owner.literal_value in range(-128, 128)
     return dtype_of_value(zeros).name == "i8"
+
+
+def _is_small(zeros: Value) -> bool:
+    """Whether these are known to be below 256 in size."""
+    if isinstance(zeros.owner, arith.ConstantOp):
+        return bool(abs(zeros.owner.literal_value) < 256)
+    return dtype_of_value(zeros).bits == 8

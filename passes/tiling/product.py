@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
-from mlir.dialects import arith
+from mlir.dialects import arith, math
 
 from gemmc.dialect.definition import Value
 from gemmc.dialect.integers import Int
 from gemmc.dialect.layouts import Point
 from gemmc.dialect.product_ops import Mma
 from gemmc.dialect.structure import loop
-from gemmc.dialect.tile_types import tile_type
+from gemmc.dialect.tile_types import tile_shape, tile_type
 from gemmc.dialect.workload import BATCH, WHOLE, K, M, N
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.tiling import tiles
@@ -99,15 +99,13 @@ class ProductTiler:
         self._spent = partial_sum
         # Before anything needs the sum, so that they can arrive while it is computed.
         scales = [s for operand in (lhs, rhs) for s in operand.promoted_scales(start, self._shape)]
-        factor = self._combined(scales) if scales else None
-        term = tiles.convert(partial_sum, self._dtype)
-        if factor is not None:
-            term = tiles.fusable(arith.mulf, term, factor)
-        added: Value = (
-            arith.addi(total, term) if recipe.is_integer else tiles.fusable(arith.addf, total, term)
-        )
+        factors = self._combined([tiles.convert(scale, self._dtype) for scale in scales])
+        term = _times(tiles.convert(partial_sum, self._dtype), factors)
+        is_float = DTYPES[self._dtype].kind == "float"
+        added = tiles.fusable(arith.addf, total, term) if is_float else arith.addi(total, term)
         # A select, since another group's matrix may hold anything, and NaN times zero is NaN.
-        return added if kept is None else arith.select(kept, added, total)
+        result: Value = added if kept is None else arith.select(kept, added, total)
+        return result
 
     def _multiply(self, lhs: Terms, rhs: Terms, total: Value | None) -> Value:
         """The smallest terms go first, while the sum is small enough to keep their bits."""
@@ -131,23 +129,59 @@ class ProductTiler:
         batch = _along_groups(lhs, rhs).batch_of(self._shape)
         sides = [(strip.operand, {**strip.place.origin, BATCH: batch}) for strip in (lhs, rhs)]
         counts = [
-            tiles.load(operand.bit_counts, origin, self._shape)
+            tiles.convert(tiles.load(operand.bit_counts, origin, self._shape), self._dtype)
             for operand, origin in sides
             if operand.bit_counts
         ]
         if counts:
             total = arith.subi(arith.addi(*counts), arith.addi(total, total))
         total = tiles.convert(total, self._dtype)
-        for operand, origin in sides:
-            for scaling in operand.chain.scalings:
-                if scaling.block[K] == WHOLE:
-                    scales = operand.load_factor(scaling.scales, scaling, origin, self._shape)
-                    total = tiles.fusable(arith.mulf, total, tiles.convert(scales, self._dtype))
-        return total
+        if (headroom := lhs.operand.headroom * rhs.operand.headroom) > 1:
+            total = _times(total, [tiles.filled(headroom, self._dtype, self._shape)])
+        scales = [
+            operand.load_factor(scaling.scales, scaling, origin, self._shape)
+            for operand, origin in sides
+            for scaling in operand.chain.scalings
+            if scaling.block[K] == WHOLE
+        ]
+        if self._dtype == "f32" and len(scales) > 1:
+            # An extreme scale could take the sum out of range before the last one brings it back.
+            moderate, excess = zip(*map(_moderated, scales[:-1]), strict=True)
+            scales = [*moderate, scales[-1], *excess]
+        return _times(total, [tiles.convert(scale, self._dtype) for scale in scales])
 
-    def _combined(self, scales: list[Value]) -> Value:
-        """Scales repeat over a tile, so multiplying them together first takes fewer products."""
-        return tiles.convert(reduce(arith.mulf, scales), self._dtype)
+    def _combined(self, scales: list[Value]) -> list[Value]:
+        """Scales repeat over a tile, so multiplying them together first takes fewer products.
+
+        A sum of narrow operands is moderate, so two scales leave f32's range only where the term
+        nearly does. With any other sum, or more scales, those that would leave it stay apart.
+        """
+        is_narrow = all(DTYPES[path.access.dtype].bits <= 8 for path in self._recipe.paths)
+        if len(scales) < 2 or (len(scales) == 2 and is_narrow):
+            return [reduce(arith.mulf, scales)] if scales else []
+        (factor, *others), apart = scales, []
+        for scale in others:
+            both = arith.mulf(factor, scale)
+            fits = math.isnormal(both)
+            apart.append(arith.select(fits, tiles.filled(1, self._dtype, self._shape), factor))
+            factor = arith.select(fits, both, scale)
+        return [*apart, factor]
+
+
+def _times(tile: Value, factors: Sequence[Value]) -> Value:
+    return reduce(partial(tiles.fusable, arith.mulf), factors, tile)
+
+
+def _moderated(scale: Value) -> tuple[Value, Value]:
+    """Two factors of a scale: one from 2^-64 to 2^64 in size, and one that is 1 if it can be."""
+    shape = tile_shape(scale)
+    moderate, excess, size = scale, tiles.filled(1, "f32", shape), math.absf(scale)
+    for beyond, bound in ((arith.CmpFPredicate.OGT, 2.0**64), (arith.CmpFPredicate.OLT, 2.0**-64)):
+        limit, inverse = (tiles.filled(number, "f32", shape) for number in (bound, 1 / bound))
+        is_extreme = arith.cmpf(beyond, size, limit)
+        moderate = arith.select(is_extreme, limit, moderate)
+        excess = arith.select(is_extreme, arith.mulf(scale, inverse), excess)
+    return moderate, excess
 
 
 def _along_groups(lhs: _Strip, rhs: _Strip) -> Place:

@@ -33,7 +33,7 @@ def splat(scalar: Value, shape: Point) -> Value:
     return Splat.emit([scalar], [tile_type(shape, scalar.type)]).result
 
 
-def filled(number: int, dtype: str, shape: Point) -> Value:
+def filled(number: float, dtype: str, shape: Point) -> Value:
     if DTYPES[dtype].kind == "unsigned":
         # `arith` has only signless constants.
         return convert(filled(number, "i32", shape), dtype)

@@ -216,7 +216,22 @@ def test_a_tuple_of_integers_is_specialised_on():
 
 def test_gemm_never_reads_c_when_beta_is_zero():
     ones, c = np.ones((8, 4), np.float16), np.full((8, 8), np.nan, np.float16)
-    np.testing.assert_array_equal(gemmc.gemm(ones, ones.T, c), np.full_like(c, 4), strict=True)
+    np.testing.assert_array_equal(
+        gemmc.gemm(ones, ones.T, c, beta=0), np.full_like(c, 4), strict=True
+    )
+
+
+def test_gemm_lets_no_nan_of_the_product_through_when_alpha_is_zero():
+    a, c = np.resize(np.float16([1, np.nan, np.inf]), (8, 4)), np.full(8, -0.0, np.float16)
+    assert gemmc.gemm(a, a.T, c, alpha=0, beta=1).tobytes() == np.tile(c, 8).tobytes()
+    np.testing.assert_array_equal(gemmc.gemm(a, a.T, alpha=0.0), np.zeros((8, 8)))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int32])
+def test_gemm_takes_its_type_from_out(dtype):
+    ones, total = np.ones((8, 4), np.float16), np.full((8, 8), 2**24 + 2, dtype)
+    assert gemmc.gemm(ones, ones.T, total, alpha=0.75, beta=1, out=total) is total
+    np.testing.assert_array_equal(total, dtype(2**24 + 5))
 
 
 def test_gemm_in_place_with_run_time_factors(compilations):
@@ -232,6 +247,7 @@ def test_gemm_in_place_with_run_time_factors(compilations):
     ("arguments", "message"),
     [
         ({"beta": 1}, "with beta=1, c must be an array"),
+        ({"c": BIAS}, "c needs a beta"),
         ({"alpha": "2"}, "alpha must be a real number"),
         ({"c": BIAS[:5], "beta": 0}, r"c has shape \(5,\), which does not broadcast"),
         ({"c": BIAS[:5], "beta": 1}, r"test_jit.py:\d+: shapes .* do not broadcast"),

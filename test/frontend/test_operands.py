@@ -242,6 +242,29 @@ def test_gemm_of_integers_is_exact():
 
 
 @pytest.mark.parametrize(
+    ("alpha", "beta", "dtype"),
+    [
+        (1000.0, 0, np.int32),
+        (0.1, 0, np.int32),
+        (-1e30, 0, np.int32),
+        (2**29 + 1, -(2**29), np.int32),
+        (2**29 + 1, 0, np.int64),
+        (0.5, 0.25, np.int32),
+        (0.3, 0, np.int8),
+        (1, 0, np.uint8),
+    ],
+)
+def test_gemm_rounds_and_saturates_an_integer_result(alpha, beta, dtype):
+    a = np.repeat(np.int8([[127], [-127], [125], [0], [0]]), 2049, axis=1)
+    a[3:, 0] = 4, 5
+    sums, limits = a.astype(np.int64) @ a.T, np.iinfo(dtype)
+    found = gemmc.gemm(a, a.T, sums.astype(np.int32), alpha, beta, dtype)
+    exact = [round(alpha * y + beta * y) for y in sums.ravel().tolist()]
+    assert found.dtype == dtype
+    assert found.ravel().tolist() == [min(max(y, limits.min), limits.max) for y in exact]
+
+
+@pytest.mark.parametrize(
     ("function", "message"),
     [
         (lambda x, q, s: scale(x, s) @ x.T, r"shape \(5, 3\), but .* \(1, 128\) needs \(5, 1\)"),

@@ -66,15 +66,18 @@ func.func @block_scales_multiply_partial_sums(%a: !i8, %sa: !f32, %b: !i8, %sb: 
   return %c : !f32
 }
 
+// What the first scale has beyond 2^64, or below 2^-64, is applied last.
 // CHECK-LABEL: @row_and_tensor_scales_move_to_the_epilogue
 // CHECK:       %[[SUM:.*]] = scf.for {{.*}} -> (tensor<64x32xi32>)
 // CHECK-NOT:     mulf
 // CHECK:         scf.yield
 // CHECK-DAG:   %[[WIDE:.*]] = "gemm.convert"(%[[SUM]])
 // CHECK-DAG:   %[[SA:.*]] = "gemm.load"(%arg1, {{.*}}) {dims = array<i64: 0, -1>}
-// CHECK:       %[[ROWS:.*]] = arith.mulf %[[WIDE]], %[[SA]]
-// CHECK-NEXT:  %[[SB:.*]] = "gemm.splat"(%arg3)
-// CHECK-NEXT:  %[[Y:.*]] = arith.mulf %[[ROWS]], %[[SB]]
+// CHECK:       %[[SB:.*]] = "gemm.splat"(%arg3)
+// CHECK:       math.absf %[[SA]]
+// CHECK:       %[[ROWS:.*]] = arith.mulf %[[WIDE]], %
+// CHECK-NEXT:  %[[BOTH:.*]] = arith.mulf %[[ROWS]], %[[SB]]
+// CHECK-NEXT:  %[[Y:.*]] = arith.mulf %[[BOTH]], %
 // CHECK-NEXT:  "gemm.store"(%[[Y]],
 func.func @row_and_tensor_scales_move_to_the_epilogue(%a: !i8, %sa: !f32, %b: !i8, %sb: f32) -> !f32
     attributes {gemm.config = #int8} {

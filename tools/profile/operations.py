@@ -8,6 +8,8 @@ from functools import lru_cache
 from typing import Any
 
 from gemmc.dialect.workload import Sizes
+from gemmc.frontend.blas import linear_combination
+from gemmc.frontend.exact_sums import with_exact_sums
 from gemmc.frontend.jit import jit
 from gemmc.frontend.product_functions import matmul, scale, unpack
 from gemmc.runtime.dtypes import DTYPES
@@ -81,15 +83,23 @@ def _source(operation: str, product: Product, point: Point, shapes: tuple[Sizes,
     if count and len(depths) > 1:
         raise NoKernel(f"in a group of packed operands, each K must be a multiple of {per_byte}")
     kinds = tuple((name, isinstance(value, int)) for name, value in numbers.items())
-    mlir = _mlir(product, shapes[0].batch > 1, kinds, count)
+    deepest = max(depths) if types.accum == "i32" else 0
+    mlir = _mlir(product, shapes[0].batch > 1, kinds, count, deepest)
     return Source("gemm_grouped" if operation == GROUPED else "gemm", mlir, numbers=numbers)
 
 
 @lru_cache(maxsize=256)
 def _mlir(
-    product: Product, is_batched: bool, numbers: tuple[tuple[str, bool], ...], count: int | None
+    product: Product,
+    is_batched: bool,
+    numbers: tuple[tuple[str, bool], ...],
+    count: int | None,
+    deepest: int,
 ) -> str:
-    """`numbers` says which factors are integers. `count` fixes a K that ends inside a byte."""
+    """`numbers` says which factors are integers. `count` fixes a K that ends inside a byte.
+
+    `deepest` is the longest K that an integer sum must hold.
+    """
     types, block = product.types, product.block
     m, n, k = EXAMPLE_SIZES.m, EXAMPLE_SIZES.n, count or EXAMPLE_SIZES.k
     batch = (EXAMPLE_SIZES.batch,) * is_batched
@@ -113,8 +123,9 @@ def _mlir(
             precision=TF32 if TF32 in types[:2] else None,
             fast_accum=product.math == FAST_ACCUM,
         )
-        d = d if alpha is None else alpha * d
-        return (d if beta is None else d + beta * c).astype(types.d)
+        return (
+            d.astype(types.d) if alpha is None else linear_combination(d, c, alpha, beta, types.d)
+        )
 
     depths = [-(-k // DTYPES[stored_as(dtype)].per_byte) for dtype in types[:2]]
     scales = [
@@ -126,4 +137,5 @@ def _mlir(
     }
     arrays = array("A", m, depths[0]), array("B", depths[1], n), *scales
     c = array("C", m, n) if factors["beta"] else None
-    return traced_mlir(jit(gemm).specialize(*arrays, c, **factors, out=array("D", m, n)))
+    traced = jit(gemm).specialize(*arrays, c, **factors, out=array("D", m, n))
+    return traced_mlir(replace(traced, problem=with_exact_sums(traced.problem, deepest)))

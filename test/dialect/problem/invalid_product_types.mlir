@@ -172,3 +172,11 @@ func.func @f(%a: tensor<?x?xf8E4M3FN>) -> tensor<?x?xf32> {
   %y = arith.addf %a, %a : tensor<?x?xf8E4M3FN>
   return %c : tensor<?x?xf32>
 }
+
+// -----
+
+func.func @f(%a: tensor<?x?xi8>, %b: tensor<?x?xi8>) -> tensor<?x?xi64> {
+  // expected-error @below {{does not support exact on a result of i64; only i32 can wrap}}
+  %c = "gemm.matmul"(%a, %b) {exact = true} : (tensor<?x?xi8>, tensor<?x?xi8>) -> tensor<?x?xi64>
+  return %c : tensor<?x?xi64>
+}

@@ -272,6 +272,11 @@ def test_integer_products_are_exact(fuse):
     assert fusion.kept == []
 
 
+def test_an_i32_product_wraps_before_it_becomes_a_float(fuse):
+    a, wrapped = torch.full((24, 2**17), -128, dtype=torch.int8), torch.full((24, 24), -(2.0**31))
+    assert not fuse(lambda a: torch._int_mm(a, a.T).float(), a, expected=wrapped).kept
+
+
 def test_an_int8_weight_is_read_as_it_is_stored(fuse):
     weight = torch.randint(-128, 128, W, dtype=torch.int8)
     assert fuse(lambda x, w, s: linear(x, w.to(x.dtype)) * s, X, weight, BIAS).kept == []
