@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.compiler import is_exporting
 
 from gemmc.frontend.arguments import Static, classify, describe
 from gemmc.frontend.errors import error_here
@@ -92,9 +91,14 @@ def _kind(value: object) -> str:
         return TENSOR
     # The op would drop the type of a NumPy scalar, and `torch.export` cannot save a list of both
     # ints and floats. So those are constants.
-    if isinstance(value, (bool, np.generic)) or (isinstance(value, float) and is_exporting()):
+    if isinstance(value, (bool, np.generic)) or (isinstance(value, float) and _is_exporting()):
         return STATIC
     return NUMBER if isinstance(value, (int, float, torch.SymInt, torch.SymFloat)) else STATIC
+
+
+def _is_exporting() -> bool:
+    # To the Dynamo of PyTorch 2.11, `torch.compiler.is_exporting()` is always true.
+    return bool(torch.compiler._is_exporting_flag)
 
 
 def _form(value: Any) -> Any:
