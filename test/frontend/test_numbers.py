@@ -114,6 +114,21 @@ def test_sums_of_integers_do_not_wrap(target):
 
 
 @pytest.mark.parametrize(
+    ("m", "n"), [(72, 88), pytest.param(3000, 4100, marks=pytest.mark.gpu)], ids=["small", "waves"]
+)
+def test_whole_tiles_of_i64(m, n):
+    def function(y, residual, factor):
+        wide = y * factor + residual
+        return wide, wide.sum(0), wide.max(1), y.sum()
+
+    random = np.random.default_rng(0)
+    a, b = (random.integers(-128, 128, shape, np.int8) for shape in [(m, 64), (64, n)])
+    rest = random.integers(-(2**50), 2**50, (m, n)), np.int64(2**30 + 1)
+    y = (a.astype(np.float64) @ b.astype(np.float64)).astype(np.int32)
+    assert_same(gemmc.jit(of_product(function))(a, b, *rest), function(y, *rest))
+
+
+@pytest.mark.parametrize(
     ("function", "numbers", "message"),
     [
         (lambda y: y * 1e40, (), "beyond f32's largest"),

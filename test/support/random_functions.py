@@ -267,6 +267,8 @@ def _with_rounding(term, name, inputs, function, values):
     is_exact = are_held and name not in ROUNDING
     if is_exact:
         is_exact = np.array_equal(np.asarray(term.value, width), function(*exact), equal_nan=True)
+    # A large quotient may be a unit off, as NumPy's own is in f32.
+    is_exact &= name != "floordiv" or not (np.abs(term.value) > 2**22).any()
     if name in ("floordiv", "mod") and not is_exact:
         return None
     unit = 16 * float(np.finfo(width).eps) * (not is_exact)
