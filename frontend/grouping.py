@@ -159,8 +159,10 @@ def _check_alike(names: Sequence[str], problems: Sequence[Sequence[Argument]]) -
 def _kind(argument: Argument) -> str:
     if isinstance(argument, Static):
         return repr(argument.value)
+    if isinstance(argument, Number) and argument.weak:
+        return "a Python int" if argument.dtype == "i64" else "a Python float"
     if isinstance(argument, Number):
-        return f"an {argument.dtype} number"
+        return f"a NumPy scalar of {argument.dtype}"
     return f"{argument.dtype} of rank {len(argument.shape)}"
 
 

@@ -47,7 +47,7 @@ def test_the_weakest_alignment_decides():
     ("second", "message"),
     [
         ((X.astype("f4"), W, BIAS), "'x' is f32 of rank 2 in problem 1, but f16 of rank 2 in"),
-        ((X, W, BIAS, 2), "'alpha' is an i32 number in problem 1, but an f32 number in"),
+        ((X, W, BIAS, 2), "'alpha' is a Python int in problem 1, but a Python float in"),
         ((X, array(16, 24).T, BIAS), r"problem 1: w has shape \(24, 16\) and strides \(1, 24\)"),
         ((X, W, BIAS[:5]), r"problem 1: bias has shape \(5,\), but its axis 0 must be n = 24"),
         ((X, W), "problem 1: .*missing a required argument: 'bias'"),

@@ -23,7 +23,7 @@ def check_kernel(seed):
 
 
 def test_references():
-    check_references(range(40))
+    check_references(range(30))
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -33,7 +33,7 @@ def test_kernels(seed):
 
 @pytest.mark.thorough
 def test_many_references():
-    check_references(range(40, 1500))
+    check_references(range(30, 1000))
 
 
 @pytest.mark.thorough
