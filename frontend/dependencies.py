@@ -12,7 +12,7 @@ import dis
 import inspect
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from functools import lru_cache, partial
 from types import (
     BuiltinFunctionType,
@@ -121,6 +121,7 @@ class Dependencies(Watch):
     def __init__(self, roots: Iterable[object]) -> None:
         super().__init__()
         self._pending = list(roots)
+        self._names = {"__code__", "__defaults__", "__kwdefaults__"}
         seen: dict[tuple[int, ...], object] = {}
         while self._pending and not self._is_blind:
             value = self._pending.pop()
@@ -131,6 +132,10 @@ class Dependencies(Watch):
         if self._is_blind:
             self._watched.clear()
 
+    def may_include(self, names: Set[str | None]) -> bool:
+        """Whether assigning to variables or attributes of these names could be a change."""
+        return bool(names) and (self._is_blind or not self._names.isdisjoint(names))
+
     def _visit(self, value: Any) -> bool:
         """Whether the value is constant, if those that become pending are."""
         kind = type(value)
@@ -140,6 +145,13 @@ class Dependencies(Watch):
         if kind is MethodType:
             function = value.__func__
             return type(function) is FunctionType and self._visit_code(function, value.__self__)
+        if kind is partial:
+            self._watch(len, value.keywords)
+            self._pending += [
+                self._watch(value.keywords.get, name, _MISSING) for name in value.keywords
+            ]
+            self._pending += [value.func, value.args]
+            return not vars(value)
         if kind is FunctionType:
             return _is_ours(value.__globals__.get("__name__")) or self._visit_code(value)
         if _is_ours(kind.__module__) and hasattr(value, "__wrapped__"):
@@ -160,12 +172,15 @@ class Dependencies(Watch):
             self._pending.append(instance)
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         for scope, name, attributes in reads:
+            self._names.update(attributes)
             value = _MISSING
             if scope == _GLOBAL:
+                self._names.add(name)
                 value = self._watch(function.__globals__.get, name, _MISSING)
                 if value is _MISSING:
                     value = self._watch(builtins.get, name, _MISSING)
             elif scope == _CELL and name in cells:
+                self._names.add("cell_contents")
                 value = self._watch(_contents, cells[name])
             elif code.co_argcount and name == code.co_varnames[0]:
                 value = instance

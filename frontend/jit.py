@@ -34,6 +34,7 @@ from gemmc.runtime.shortcut_source import Family
 
 _MAX_TRACES = 256
 _MAX_WARM_CALLS = 4096
+_BINDS_TO = {FunctionType: "object", classmethod: "class"}
 
 
 class _WarmCall(NamedTuple):
@@ -58,8 +59,9 @@ class Jitted:
         sibling: Jitted | None = None,
     ) -> None:
         """It shares the kernels of a `sibling`, as the objects that one method is bound to do."""
-        self._declared: Any = function._declared if isinstance(function, Jitted) else function
-        function = self._declared
+        is_jitted = isinstance(function, Jitted)
+        self._binds_to: str = function._binds_to if is_jitted else _BINDS_TO.get(type(function), "")
+        function = function._function if is_jitted else function
         if isinstance(function, (staticmethod, classmethod)):
             function = function.__func__
         functools.update_wrapper(self, function, updated=())
@@ -87,19 +89,24 @@ class Jitted:
         return str(getattr(self, "__qualname__", self._name))
 
     def __set_name__(self, owner: type, name: str) -> None:
-        if type(self._declared) is FunctionType:
+        if self._binds_to == "object":
             self._class = owner
 
     def __get__(self, instance: object, owner: type | None = None) -> Jitted:
         """In a class it binds as the function would: to the object, to the class or to nothing."""
-        if isinstance(self._declared, classmethod):
-            instance = owner or type(instance)
-        elif instance is None or type(self._declared) is not FunctionType:
+        if self._binds_to == "class":
+            instance = type(instance) if owner is None else owner
+        elif instance is None or not self._binds_to:
             return self
         if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
-            # Dynamo cannot follow the making of a method, but it can pass the object along.
-            return cast(Jitted, functools.partial(self, instance))
-        return self._methods.bound(instance, self._bind)
+            from gemmc.frontend.torch_backend.jitted import MethodInGraph
+
+            return cast(Jitted, MethodInGraph(self, instance))
+        return self._bound_to(instance)
+
+    def _bound_to(self, instance: object) -> Jitted:
+        """With None, the function itself."""
+        return self if instance is None else self._methods.bound(instance, self._bind)
 
     def _bind(self, instance: object) -> Jitted:
         return Jitted(MethodType(self._function, instance), self.target, self.options, self)
@@ -111,12 +118,12 @@ class Jitted:
         return self._last_binder
 
     def __call__(self, /, *args: Any, out: Any = None, stream: Any = None, **kwargs: Any) -> Any:
+        if self._class and args and isinstance(args[0], self._class):  # As in `Base.f(self, x)`.
+            return self.__get__(args[0])(*args[1:], out=out, stream=stream, **kwargs)
         if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
             from gemmc.frontend.torch_backend.jitted import call_in_graph
 
             return call_in_graph(self, args, kwargs, out, stream)
-        if self._class and args and isinstance(args[0], self._class):  # As in `Base.f(self, x)`.
-            return self.__get__(args[0])(*args[1:], out=out, stream=stream, **kwargs)
         if is_recording():
             if out is not None or stream is not None:
                 raise error_here("out= and stream= belong to the outermost jitted call")

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from types import FunctionType, MethodType
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple
 
 from gemmc.frontend.arguments import Argument, Number, Static
 from gemmc.frontend.dependencies import Dependencies
@@ -58,6 +57,10 @@ class Trace:
         self._keywords = keywords
         self._latest = self._trace()
 
+    @property
+    def dependencies(self) -> Dependencies:
+        return self._latest[0]
+
     def graph(self) -> Graph:
         """The same object for as long as the function means the same."""
         dependencies, graph = self._latest
@@ -69,21 +72,11 @@ class Trace:
         self._latest = dependencies, graph
         return graph
 
-    def _roots(self) -> list[object]:
-        function, arguments = self._function, list(self._arguments)
-        first = arguments[0] if len(arguments) > len(self._keywords) else None
-        if (
-            type(function) is FunctionType
-            and first
-            and _is_users(first)
-            and first.value is not None
-        ):
-            # As a method's, it counts only by the attributes that are read of it.
-            function, arguments = MethodType(function, first.value), arguments[1:]
-        return [function, *(each.value for each in arguments if _is_users(each))]
-
     def _trace(self) -> tuple[Dependencies, Graph]:
-        dependencies = Dependencies(self._roots())
+        statics = [a.value for a in self._arguments if isinstance(a, Static)]
+        dependencies = Dependencies(
+            [self._function, *(value for value in statics if not isinstance(value, Encoding))]
+        )
         with recording() as recorder:
             values: list[Any] = [
                 argument.value
@@ -96,10 +89,6 @@ class Trace:
             keywords = dict(zip(self._keywords, values[split:], strict=True))
             returned = self._function(*values[:split], **keywords)
             return dependencies, _finish(recorder, returned, _definition_site(self._function))
-
-
-def _is_users(argument: Placeholder | Static) -> TypeGuard[Static]:
-    return isinstance(argument, Static) and not isinstance(argument.value, Encoding)
 
 
 def _stand_in(recorder: Recorder, argument: Placeholder, position: int) -> Tracer:

@@ -5,12 +5,13 @@ Dynamo traces `call_in_graph` itself, so it does only what Dynamo can follow.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
+from torch._dynamo.comptime import comptime
 
 from gemmc.frontend.arguments import Static, classify, describe
 from gemmc.frontend.errors import error_here
@@ -18,6 +19,7 @@ from gemmc.frontend.graph import Graph
 from gemmc.frontend.jit import Jitted
 from gemmc.frontend.torch_backend.op import RUN
 from gemmc.frontend.torch_backend.program import NUMBER, STATIC, TENSOR, Program
+from gemmc.frontend.torch_backend.statics import Statics, read_statics
 from gemmc.frontend.tracing import Placeholder, Trace, traced_form
 from gemmc.runtime.arrays import is_array
 from gemmc.runtime.dtypes import dtype_of
@@ -25,24 +27,46 @@ from gemmc.runtime.errors import Error
 from gemmc.runtime.weights import Weight
 
 
+class MethodInGraph:
+    """Stands for a bound method, the making of which Dynamo cannot follow."""
+
+    def __init__(self, jitted: Jitted, instance: object) -> None:
+        self._jitted = jitted
+        self._instance = instance
+
+    def __call__(self, /, *args: Any, out: Any = None, stream: Any = None, **kwargs: Any) -> Any:
+        return call_in_graph(self._jitted, args, kwargs, out, stream, self._instance)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._jitted._bound_to(self._instance), name)
+
+
 def call_in_graph(
-    jitted: Jitted, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, stream: Any
+    jitted: Jitted,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    out: Any,
+    stream: Any,
+    instance: object = None,
 ) -> Any:
     values = [part for value in (*args, *kwargs.values()) for part in _parts(value)]
     key = None
-    if stream is None and not any(_is_for_eager_mode(value) for value in values):
+    # Dynamo may have given up on this frame, which then runs as it is.
+    is_compiling = torch.compiler.is_dynamo_compiling()
+    if is_compiling and stream is None and not any(_is_for_eager_mode(value) for value in values):
         kinds = "".join([_kind(value) for value in values])
-        forms = [_form(value) for value in values]
-        # Asking for the id makes Dynamo check that a later call has the same function.
-        key = _register(id(jitted), jitted._function, _options(jitted), kinds, [*kwargs], *forms)
+        forms = [_form(value) for value in values]  # noqa: F841 (the next line reads it)
+        comptime(_note_statics)
+        key = _register(kinds, [*kwargs])
     if key is None:
-        return _call_outside_graph(jitted, args, kwargs, out, stream)
+        return _call_outside_graph(jitted, instance, args, kwargs, out, stream)
     text, returns_tuple = getattr(_programs, key)
     results = _run(text, values)
     if out is not None:
         outs = out if isinstance(out, (tuple, list)) else (out,)
         if _layouts(outs) != _layouts(results):
-            return _call_outside_graph(jitted, args, kwargs, out, stream)
+            return _call_outside_graph(jitted, instance, args, kwargs, out, stream)
         results = [each.copy_(result) for each, result in zip(outs, results, strict=True)]
     return tuple(results) if returns_tuple else results[0]
 
@@ -142,10 +166,15 @@ def _is_for_eager_mode(value: object) -> bool:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _call_outside_graph(
-    jitted: Jitted, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, stream: Any
+    jitted: Jitted,
+    instance: object,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    out: Any,
+    stream: Any,
 ) -> Any:
     """Breaks the graph. A call that is wrong then raises the error that it does in eager mode."""
-    return jitted(*args, out=out, stream=stream, **kwargs)
+    return jitted._bound_to(instance)(*args, out=out, stream=stream, **kwargs)
 
 
 class _Programs(ModuleType):
@@ -166,21 +195,25 @@ class _Programs(ModuleType):
 
 
 _programs = _Programs()
+# Dynamo compiles on one thread at a time, and a `comptime` function cannot return anything.
+_noted: list[Statics | None] = []
+
+
+def _note_statics(context: Any) -> None:
+    _noted[:] = [read_statics(context)]
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _register(
-    identity: int,
-    function: Callable[..., Any],
-    options: Mapping[str, Any],
-    kinds: str,
-    keywords: Sequence[str],
-    *forms: Any,
-) -> str | None:
-    """The attribute of `_programs` for such a call, or None if the function cannot be traced."""
+def _register(kinds: str, keywords: Sequence[str]) -> str | None:
+    """The attribute of `_programs` for the call just noted, or None if it cannot be traced now."""
+    if (statics := _noted.pop()) is None:
+        return None
+    jitted = statics.jitted._bound_to(statics.instance)
     try:
-        trace = _trace(function, kinds, forms, keywords)
-    except (Error, TypeError):
+        trace = _trace(jitted._function, kinds, statics.forms, keywords)
+    except (Error, TypeError, AttributeError, NameError):  # What it misses may await assignment.
+        return None
+    if trace.dependencies.may_include(statics.assigned):
         return None
     latest: tuple[Graph, str] | None = None
 
@@ -188,8 +221,7 @@ def _register(
         nonlocal latest
         graph = trace.graph()
         if latest is None or latest[0] is not graph:
-            name = getattr(function, "__name__", "kernel")
-            latest = graph, str(Program(name, kinds, graph, options))
+            latest = graph, str(Program(jitted._name, kinds, graph, _options(jitted)))
         return latest[1], graph.returns_tuple
 
     key = f"program{len(_programs.readers)}"

@@ -40,6 +40,10 @@ CHANGES = {
         "f = functools.partial(lambda x, w, s: x @ w * s, s=2)",
         "f.keywords['s'] = 3",
     ),
+    "callee's partial": (
+        f"g = functools.partial(lambda s=2: s)\n{TIMES}g()",
+        "g.keywords['s'] = 3",
+    ),
     "decorator's default": (
         "def g(x, w, *, s=7): return x @ w * s\n"
         "@functools.wraps(g)\ndef f(*args, **kw): return g(*args, **{'s': k} | kw)",

@@ -132,3 +132,63 @@ def test_a_wrong_call_raises_what_it_does_in_eager_mode(traced, x, w):
         model(x, w, dtype="f17")
     with pytest.raises(gemmc.Error, match=r"out is bf16 of shape \(2, 8, 32\)"):
         model(x, w, out=x.clone())
+
+
+def times(factor):
+    return lambda y: y * factor
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_closures_of_one_code_are_told_apart(traced, x, w, wrapped):
+    def model(x, w, activation):
+        return linear(x, w, activation=(lambda y: activation(y)) if wrapped else activation)
+
+    ours = traced(model)
+    for factor in (2, 4):
+        assert_close(ours(x, w, times(factor)), linear(x, w, activation=times(factor)), 0)
+
+
+class Scaled(torch.nn.Module):
+    def __init__(self, scale):
+        super().__init__()
+        self.scale = scale
+
+    @gemmc.jit(config={"tile": (64, 64, 64)})
+    def product(self, x, w):
+        return x @ w.T * self.scale
+
+    def forward(self, x, w):
+        self.last = x  # The method does not read this.
+        return self.product(x, w)
+
+
+def test_a_method_follows_its_module(traced, x, w):
+    first, second = Scaled(2), Scaled(4)
+    once = Scaled(1).product(x, w)
+    for module in (first, second):
+        assert_close(traced(module)(x, w), module.scale * once, 0)
+    first.scale = 4
+    assert_close(traced(first)(x, w), 4 * once, 0)
+    reference = traced(lambda x, w: first.product.reference(x, w), fullgraph=False)
+    assert_close(reference(x, w), first.product.reference(x, w), 0)
+
+
+GAIN = 1
+
+
+def test_what_the_compiled_code_assigns_reaches_the_function(traced, x, w, monkeypatch):
+    monkeypatch.setitem(globals(), "GAIN", 1)
+    module, gained = Scaled(1), gemmc.jit(lambda x, w: module.product(x, w) * GAIN)
+    once = module.product(x, w)
+
+    def by_attribute(x, w):
+        module.scale = 2
+        return module.product(x, w)
+
+    def by_global(x, w):
+        global GAIN
+        GAIN = 2
+        return gained(x, w)
+
+    assert_close(traced(by_attribute, fullgraph=False)(x, w), 2 * once, 0)
+    assert_close(traced(by_global, fullgraph=False)(x, w), 4 * once, 0)
