@@ -16,6 +16,8 @@ from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
 
 _DEVICE_KEYS = (torch.DispatchKey.CUDA, torch.DispatchKey.CPU)
+# For each set of dispatch keys, whether only the device's follows autograd's. Asking takes 2 us.
+_is_last: dict[int, bool] = {}
 
 # `torch.library.custom_op` would wrap every call in several layers of Python.
 _library = torch.library.Library("gemmc", "DEF")
@@ -52,13 +54,15 @@ def _differentiated(
     keys: Any, text: str, tensors: Sequence[Any], numbers: Sequence[Any] | None = None
 ) -> Any:
     """PyTorch's default for an op without a derivative is to drop it."""
-    keys &= torch._C._after_autograd_keyset
-    if keys.highestPriorityTypeId() in _DEVICE_KEYS:
+    if (bits := keys.raw_repr()) not in _is_last:
+        below = keys & torch._C._after_autograd_keyset
+        _is_last[bits] = below.highestPriorityTypeId() in _DEVICE_KEYS
+    if _is_last[bits]:
         return _run(text, tensors, numbers)  # It checks too, and this spares a second dispatch.
     for tensor in tensors:
         refuse_derivatives(tensor)
     with torch._C._AutoDispatchBelowAutograd():
-        return RUN.redispatch(keys, text, tensors, numbers)
+        return RUN.redispatch(keys & torch._C._after_autograd_keyset, text, tensors, numbers)
 
 
 def _mapped(*_: object) -> NoReturn:

@@ -171,12 +171,18 @@ def _operand_types(node: Node) -> list[str]:
         return [dtype] * 3
     if op is aten.pow and not isinstance(node.args[1], Node):
         return [dtype]
-    # Beside a 16-bit tensor, only these ops keep a number's f32 digits.
-    is_on_gpu = nodes.example(node).is_cuda
-    keeps_digits = op in (aten.mul, aten.div) or (is_on_gpu and op in (aten.add, aten.sub))
-    if keeps_digits and dtype in HALF_TYPES:
-        return [dtype if isinstance(x, Node) else "f32" for x in node.args[:2]]
+    if dtype in HALF_TYPES:
+        return ["f32" if _keeps_digits(node, x) else dtype for x in node.args[:2]]
     return [dtype] * 2
+
+
+def _keeps_digits(node: Node, operand: Any) -> bool:
+    """Whether a 16-bit op takes this scalar as an f32. Eager mode's devices differ."""
+    op, is_number = packet(node), not isinstance(operand, Node)
+    if nodes.example(node).is_cuda:
+        return is_number and op in (aten.add, aten.sub, aten.mul, aten.div)
+    is_scalar = is_number or (operand is node.args[-1] and nodes.example(operand).ndim == 0)
+    return is_scalar and op in (aten.mul, aten.div)
 
 
 def _operand(traced: Callable[[Node], Any], operand: Any, dtype: str) -> Any:
@@ -197,4 +203,11 @@ def _origin(node: Node) -> Any:
 def _may_approximate(node: Node) -> bool:
     """Where the GPU's approximate instructions lose less than rounding to 16 bits does."""
     is_half_tanh = packet(node) is aten.tanh and type_name(node) in HALF_TYPES
-    return is_half_tanh or _origin(node) in _ACTIVATIONS
+    return is_half_tanh or _is_in_half_activation(node)
+
+
+def _is_in_half_activation(node: Node) -> bool:
+    """Such an op is decomposed into ops in f32, and a last cast to 16 bits."""
+    if _origin(node) not in _ACTIVATIONS:
+        return False
+    return type_name(node) in HALF_TYPES or any(map(_is_in_half_activation, node.users))

@@ -16,7 +16,7 @@ torch = pytest.importorskip("torch")
 from torch._inductor.decomposition import select_decomp_table  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
-from gemmc.frontend.torch_backend import background, examples, growth, op, replacement  # noqa: E402
+from gemmc.frontend.torch_backend import background, examples, growth, op, replacement, reporting  # noqa: E402
 from gemmc.frontend.torch_backend.fusion import fuse_products  # noqa: E402
 
 F16, BF16, F32, F64 = FLOATS = torch.half, torch.bfloat16, torch.float, torch.double
@@ -125,6 +125,14 @@ def unlimited(monkeypatch):
     monkeypatch.setattr(replacement, "_MAX_INPUTS", math.inf)
 
 
+@pytest.fixture
+def programs(evaluated, monkeypatch):
+    """Those that have been loaded, in order."""
+    loaded, load = [], op.load
+    monkeypatch.setattr(op, "load", lambda text: loaded.append(load(text)[0]) or load(text))
+    return loaded
+
+
 def cases(every, usual):
     marked = partial(pytest.param, marks=pytest.mark.thorough)
     return [pytest.param(*each) if each in usual else marked(*each) for each in every]
@@ -160,6 +168,15 @@ def test_ops_with_a_number(unlimited, device, dtype, number):
     sweep(functions, edges(dtype, device))
 
 
+SCALARS = [(F16, 1e5), (BF16, 0.1), (F32, 1e40), (I8, 128), (U8, -1), (I32, 0.1)]
+
+
+@pytest.mark.parametrize(("dtype", "number"), cases(SCALARS, SCALARS[:1]), ids=str)
+def test_ops_with_a_wider_tensor_of_no_axes(unlimited, device, dtype, number):
+    scalar = torch.tensor(number, dtype=F64 if type(number) is float else I32, device=device)
+    sweep(OF_TWO, edges(dtype, device), scalar)
+
+
 def test_a_kernel_casts_as_eager_mode_does(device):
     def model(ones, x):
         x = torch.where(ones @ ones > 0, x, x)
@@ -173,17 +190,14 @@ def test_a_kernel_casts_as_eager_mode_does(device):
 
 
 @pytest.mark.parametrize(("dtype", "limit"), [(I8, 127), (E4M3, 448), (E5M2, 57344)], ids=str)
-def test_a_cast_after_a_clamp_is_one_conversion(evaluated, monkeypatch, device, dtype, limit):
+def test_a_cast_after_a_clamp_is_one_conversion(programs, device, dtype, limit):
     def model(x):
         return (x @ x).round().clamp(-limit, limit).to(dtype)
 
-    texts, load = [], op.load
-    monkeypatch.setattr(op, "load", lambda text: texts.append(text) or load(text))
     x = torch.diag(torch.tensor([0, 3, 15, 200, 1e3, 1e30, math.nan, 1], device=device))
     found, _ = fused(model, x)
     assert difference(found, model(x)) is None
-    program, _ = load(texts[-1])
-    assert [node.op for node in program.graph.nodes[-2:]] == ["arith.minimumf", "gemm.convert"]
+    assert [node.op for node in programs[-1].graph.nodes[-2:]] == ["arith.minimumf", "gemm.convert"]
 
 
 # Each starts from 257, which is 256 in bf16.
@@ -237,3 +251,16 @@ def test_cudas_tf32_flag_is_for_cudas_tensors(request, device):
     identity = torch.eye(8, device=device)
     found, (entry,) = fused(lambda a, b: a @ b, identity * (1 + 2**-12), identity)
     assert (found[0, 0].item(), entry.results) == (1 if device == "cuda" else 1 + 2**-12, 1)
+
+
+@pytest.mark.parametrize(("dtype", "emulate"), [(BF16, False), (F32, False), (BF16, True)], ids=str)
+def test_only_a_16_bit_activation_is_approximate(compiled, programs, device, dtype, emulate):
+    def model(x):
+        return torch.nn.functional.gelu((x @ x).to(dtype), approximate="tanh")
+
+    x = torch.eye(8, dtype=BF16, device=device)
+    with reporting():
+        found = compiled(model, options={"emulate_precision_casts": emulate})(x)
+    assert difference(found, model(x), ulps=2) is None
+    (tanh,) = (node for node in programs[-1].graph.nodes if node.op == "math.tanh")
+    assert (tanh.detail == "afn") == (dtype is BF16 and not emulate)
