@@ -52,7 +52,8 @@ def converter(source: Node, dtype: str) -> Callable[[Any], Any]:
 
 def held_in(number: float, dtype: str) -> Any:
     """A Python number as eager mode holds it in this type: 0.1 rounds, and 128 is -128 in i8."""
-    return _eager_cast([number], "f64" if isinstance(number, float) else "i64", dtype, "cpu")[0]
+    source = "i64" if isinstance(number, int) and number < 2**63 else "f64"
+    return _eager_cast([number], source, dtype, "cpu")[0]
 
 
 def number_in(number: float, dtype: str) -> Any:

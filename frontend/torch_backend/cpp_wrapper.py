@@ -1,7 +1,8 @@
 """Rewrites `gemmc.run` for Inductor's C++ wrapper, under any backend that runs Inductor.
 
-That wrapper puts a string between quotes without escaping it, and takes a list of one tensor for
-the tensor itself. So the program is percent-encoded, and a single result comes bare.
+That wrapper puts a string between quotes without escaping it, takes a list of one tensor for the
+tensor itself, and in PyTorch 2.11 has no optional lists. So the program is percent-encoded, a
+single result comes bare, and the numbers are always given.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from torch._inductor.pattern_matcher import (
     register_graph_pattern,
 )
 
-from gemmc.frontend.torch_backend.op import ARGUMENTS, RUN, TAGS
+from gemmc.frontend.torch_backend.op import RUN, TAGS
 
 _library = torch.library.Library("gemmc", "FRAGMENT")
 _decoded = functools.cache(unquote)
@@ -31,7 +32,9 @@ def _define(name: str, returns: str, pick: Callable[[list[Any]], Any]) -> Any:
     def run(text: str, *arguments: Any) -> Any:
         return pick(RUN(_decoded(text), *arguments))
 
-    _library.define(f"{name}{ARGUMENTS} -> {returns}", tags=TAGS)
+    _library.define(
+        f"{name}(str program, Tensor[] tensors, Scalar[] numbers) -> {returns}", tags=TAGS
+    )
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"gemmc::{name}", run, lib=_library)
     return getattr(torch.ops.gemmc, name).default
@@ -46,9 +49,9 @@ _RUN_SEVERAL = _define("run_several", "Tensor[]", list)
     extra_check=lambda match: config.cpp_wrapper,
     pass_dict=pass_patterns[0],
 )
-def _rewrite(match: Match, text: str, *_: object) -> None:
+def _rewrite(match: Match, text: str, tensors: Any, numbers: Any = None) -> None:
     call = match.output_node()
-    call.update_arg(0, quote(text))
+    call.args, call.kwargs = (quote(text), tensors, numbers or []), {}
     call.target = _RUN_SEVERAL
     if len(call.meta["val"]) == 1:
         call.target, call.meta["val"] = _RUN_ONE, call.meta["val"][0]

@@ -24,8 +24,7 @@ _library = torch.library.Library("gemmc", "DEF")
 # A kernel takes any strides, so Inductor may choose them.
 TAGS = (torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag)
 # The numbers are optional because `torch.export` cannot save an empty list of them.
-ARGUMENTS = "(str program, Tensor[] tensors, Scalar[]? numbers=None)"
-_library.define(f"run{ARGUMENTS} -> Tensor[]", tags=TAGS)
+_library.define("run(str program, Tensor[] tensors, Scalar[]? numbers=None) -> Tensor[]", tags=TAGS)
 RUN = torch.ops.gemmc.run.default
 
 

@@ -15,6 +15,7 @@ from gemmc.runtime.shortcut import Lesson, Shortcuts
 
 torch = pytest.importorskip("torch")
 
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 AXPY = tiny.axpy().signature
@@ -106,12 +107,21 @@ def test_a_packed_argument_counts_its_bytes():
     assert not pair.is_served((words.to(torch.uint8),))
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 def test_a_call_that_pytorch_watches_is_declined():
     x = torch.ones(2, 2)
     pair = Pair(AXPY, (1.0, x, x))
+
+    def declined(x):
+        assert not pair.is_served((1.0, x, x))
+        return x + 1
+
     for context in (FlopCounterMode(display=False), torch.autograd.forward_ad.dual_level()):
         with context:
-            assert not pair.is_served((1.0, x, x))
+            declined(x)
+    make_fx(declined, pre_dispatch=True)(x)
+    torch.jit.trace(declined, x, check_trace=False)
+    torch.vmap(lambda y: y + declined(x))(x)
     assert pair.is_served((1.0, x, x))
 
 
