@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from functools import partial
@@ -141,6 +142,11 @@ def _function(node: Node, is_coarse: bool) -> Function:
     op = packet(node)
     if op is aten.pow and not isinstance(node.args[1], Node):
         return _power(node, held_in(node.args[1], type_name(node)))
+    if op is aten.div and not isinstance(node.args[1], Node) and nodes.example(node).is_cuda:
+        # On a GPU, eager mode multiplies by a number's reciprocal.
+        inverse = 1 / divisor if (divisor := node.args[1]) else math.copysign(math.inf, divisor)
+        dtype = computing_type(type_name(node))
+        return lambda x, _: _float_op("arith.mulf")(x, number_in(inverse, dtype))
     if config.emulate_precision_casts:
         if op is aten.mul and is_float(type_name(node)):
             return _float_op("arith.mulf")  # Not to be contracted with a sum.
