@@ -194,6 +194,10 @@ def test_files_read_the_same_however_they_were_saved(save, tmp_path):
         "Layers,,\n,,\n1024,16,8",
         "# id n k m\n0,16,8,1024",
         "m,n,k,reduction\n1024,16,8,sum",
+        "# N by K by M\n16,8,1024",
+        "Llama 3.1 70B\n2025-05-02 10:30\nm,n,k\n1024,16,8",
+        "| layer | m | n | k |\n| up | 1024 | 16 | 8 |\n| **Total** | 1024 | 16 | 8 |",
+        "layer,m,n,k\nup,1024,16,8\nGeomean,1024,16,8\nSum of all,1024,16,8",
     ],
 )
 def test_a_size_file_may_have_a_header(text, tmp_path):
@@ -221,6 +225,7 @@ def test_each_of_several_joined_files_keeps_its_own_header(tmp_path):
         ("# Sweeps k, m, n\n1,2,3", ":1: the line may mean .* k, m, n"),
         ("# Layers of a model (n, k, m)\n1,2,3", ":1: the line may mean .* n, k, m"),
         ("# N = out, K = in, M = tokens\n1,2,3", ":1: the line may mean .* n, k, m"),
+        ("# The columns are N, K and M\n1,2,3", ":1: the line may mean .* n, k, m"),
         ("out,in,tokens\n1,2,3", ":1: a header must name m, n and k"),
         ("l6x8x8\n8x8x8", ":1: expected a whole number"),
         ("8x8\nm,n,k\n1,2,3", ":1: expected a shape"),

@@ -23,13 +23,15 @@ _NOTHING = re.compile(rf'[-=:+\s{_SEPARATORS}"\x1a]*|\s*(```\w*|"?sep=."?)\s*', 
 _REMARK = re.compile(rf'[\s{_SEPARATORS}"]*#(?!N/A\b|[A-Z/0]+[!?]"?([\t,;|]|$| +\d))')
 _LAST_REMARK = re.compile(r"\s#.*")
 _TOTAL = re.compile(
-    r"(sub-?)?totals?( .*)?|.* total|sum|average|avg|mean|summe|gesamt|totale|totaal|合计|合計"
+    r"(sub-?)?totals?( .*)?|.* total|(sum|average|avg|(geo)?mean|median)( of .*)?"
+    r"|summe|gesamt|totale|totaal|合计|合計"
 )
+_TITLE = re.compile(r'[\s"]*([^\W\d]{3}|\d+[-/.]\d+[-/.]\d+)')
 _NOTE = r"\s*(?:\(.*?\)|\[.*?\])"
 _EXTENT = re.compile(rf'[^][()\sx\u00d7*"{_SEPARATORS}]+')
-# A name such as `n`, `n_out` or `size_n`; and three of them, as in `n, k, m`, `NxKxM` or `nkm`.
+# A name such as `n`, `n_out` or `size_n`; and three of them, as in `n, k and m`, `NxKxM` or `nkm`.
 _AXIS = r"(?:[a-z]+_)?([mnk])(?:_[a-z]+)?"
-_AXES = r"(?:\W|x)*".join([_AXIS] * 3)
+_AXES = r"(?:\W|x|and|by|then)*".join([_AXIS] * 3)
 _LABEL = r"(?:(?:columns?|format|order|dims|dimensions|shapes?|sizes?)\b(?:[\w ]*[:=])?)?"
 
 
@@ -115,7 +117,7 @@ def read_tables(path: str, is_header: Callable[[Row, bool], bool]) -> tuple[list
 
 def _is_total(row: Row) -> bool:
     """A note in a later cell may well say "sum" or "mean", so only "total" counts there."""
-    labels = [cell.rstrip(": ").lower() for cell in row.cells if cell]
+    labels = [cell.strip(":*_ ").lower() for cell in row.cells if cell]
     return "total" in labels or any(map(_TOTAL.fullmatch, labels[:1]))
 
 
@@ -247,10 +249,11 @@ def _without_notes(line: Line) -> str:
 
 
 def _is_shape(row: Row) -> bool:
-    """Whether it is meant as one, even if it is mistyped."""
+    """Whether it is meant as one, even if it is mistyped. A date or `Llama 3 8B` is not."""
     words = _EXTENT.findall(_LAST_REMARK.sub("", row.line.text).lower())
     numbers = sum(word.lstrip("+-")[:1].isdigit() for word in words)
-    return bool(row.cells) and 2 * numbers > len(words)
+    is_text = numbers < 3 and _TITLE.match(row.line.text)
+    return bool(row.cells) and 2 * numbers > len(words) and not is_text
 
 
 def _is_title(row: Row, rows: list[Row]) -> bool:
