@@ -69,6 +69,12 @@ def classify(value: object) -> Argument:
     if number is not None:
         dtype = scalar_type(value)
         return Number(dtype or type_of(number), weak=dtype is None)
+    # A proxy is callable, so it would pass for a function.
+    if (fx := sys.modules.get("torch.fx")) and isinstance(value, fx.Proxy):
+        raise Error(
+            "torch.fx.symbolic_trace gives no type or rank to trace with; use torch.export, or "
+            "keep the call whole with torch.fx.wrap"
+        )
     if _is_static(value):
         return Static(value)
     raise Error(

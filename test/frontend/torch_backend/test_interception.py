@@ -134,6 +134,18 @@ def test_torchscripts_tracer_is_refused(x, w):
         torch.jit.trace(lambda x: linear(x, w), x)
 
 
+@torch.fx.wrap
+def wrapped(x, w):
+    return linear(x, w)
+
+
+def test_symbolic_tracing_is_refused_unless_the_call_is_wrapped(x, w):
+    for call in (lambda x: linear(x, w), lambda scale: linear(x, w, scale)):
+        with pytest.raises(gemmc.Error, match=r"torch\.fx\.wrap"):
+            torch.fx.symbolic_trace(call)
+    assert_close(torch.fx.symbolic_trace(lambda x, w: wrapped(x, w))(x, w), expected(x, w))
+
+
 def test_a_tangent_is_never_dropped(x, w):
     kernel = linear.compile(x, w)
     calls = [linear, lambda x, w: kernel(x, w, 2.0), lambda *args: linear.grouped([args])[0]]
