@@ -3,7 +3,6 @@
 Nothing else in gemmc imports this package unless PyTorch is compiling or tracing.
 """
 
-from gemmc.frontend.torch_backend import cpp_wrapper  # noqa: F401 (registers itself)
 from gemmc.frontend.torch_backend.backend import compile_graph
 from gemmc.frontend.torch_backend.report import reporting
 

@@ -10,7 +10,7 @@ from torch._inductor import config, custom_graph_pass, list_mode_options, list_o
 from torch._inductor.compile_fx import compile_fx
 
 from gemmc.frontend import cache
-from gemmc.frontend.torch_backend import report
+from gemmc.frontend.torch_backend import cpp_wrapper, op, report
 from gemmc.frontend.torch_backend.fusion import fuse_products
 from gemmc.runtime.errors import Error
 
@@ -64,6 +64,9 @@ class FuseProducts(_Pass):  # type: ignore[misc]
         for each in self._earlier:
             each(graph, **(context if isinstance(each, _Pass) else {}))
         report.add(fuse_products(graph))
+        if config.cpp_wrapper:
+            for call in graph.find_nodes(op="call_function", target=op.RUN):
+                cpp_wrapper.rewrite(call)
 
     def uuid(self) -> str | None:
         """Part of the key of Inductor's caches. None bypasses them: a hit would skip the pass."""

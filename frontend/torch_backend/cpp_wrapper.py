@@ -15,13 +15,10 @@ from urllib.parse import quote, unquote
 import torch
 from torch._inductor import config
 from torch._inductor.fx_passes.post_grad import pass_patterns
-from torch._inductor.pattern_matcher import (
-    MULTIPLE,
-    CallFunctionVarArgs,
-    Match,
-    register_graph_pattern,
-)
+from torch._inductor.pattern_matcher import MULTIPLE, CallFunctionVarArgs, register_graph_pattern
+from torch.fx import Node
 
+from gemmc.frontend.torch_backend.nodes import arguments
 from gemmc.frontend.torch_backend.op import RUN, TAGS
 
 _library = torch.library.Library("gemmc", "FRAGMENT")
@@ -29,8 +26,8 @@ _decoded = functools.cache(unquote)
 
 
 def _define(name: str, returns: str, pick: Callable[[list[Any]], Any]) -> Any:
-    def run(text: str, *arguments: Any) -> Any:
-        return pick(RUN(_decoded(text), *arguments))
+    def run(text: str, *operands: Any) -> Any:
+        return pick(RUN(_decoded(text), *operands))
 
     _library.define(
         f"{name}(str program, Tensor[] tensors, Scalar[] numbers) -> {returns}", tags=TAGS
@@ -44,13 +41,9 @@ _RUN_ONE = _define("run_one", "Tensor", lambda results: results[0])
 _RUN_SEVERAL = _define("run_several", "Tensor[]", list)
 
 
-@register_graph_pattern(  # type: ignore[untyped-decorator]
-    CallFunctionVarArgs(RUN, users=MULTIPLE),
-    extra_check=lambda match: config.cpp_wrapper,
-    pass_dict=pass_patterns[0],
-)
-def _rewrite(match: Match, text: str, tensors: Any, numbers: Any = None) -> None:
-    call = match.output_node()
+def rewrite(call: Node) -> None:
+    """Before:  `run(text, tensors)[0]`.  After:  `run_one(quoted, tensors, [])`."""
+    text, tensors, numbers = arguments(call).values()
     call.args, call.kwargs = (quote(text), tensors, numbers or []), {}
     call.target = _RUN_SEVERAL
     if len(call.meta["val"]) == 1:
@@ -58,3 +51,11 @@ def _rewrite(match: Match, text: str, tensors: Any, numbers: Any = None) -> None
         for item in list(call.users):
             item.replace_all_uses_with(call)
             call.graph.erase_node(item)
+
+
+# Our backend rewrites its graphs itself. This reaches a jitted call under the others.
+register_graph_pattern(
+    CallFunctionVarArgs(RUN, users=MULTIPLE),
+    extra_check=lambda match: config.cpp_wrapper,
+    pass_dict=pass_patterns[0],
+)(lambda match, *args, **kwargs: rewrite(match.output_node()))

@@ -15,6 +15,7 @@ from torch.nn.functional import gelu, linear  # noqa: E402
 
 import gemmc  # noqa: E402
 from gemmc.frontend.torch_backend import compile_graph, op, reporting  # noqa: E402
+from gemmc.frontend.torch_backend.backend import FuseProducts  # noqa: E402
 
 
 def layer(x, w, bias):
@@ -144,7 +145,9 @@ def test_the_cpp_wrapper_calls_kernels_of_one_result_and_of_several(compiled, ar
     assert [kernel.results for kernel in report.fused] == [1, 2]
 
 
-def test_ops_for_the_cpp_wrapper_have_no_quotes_and_no_list_of_one(evaluated, arguments):
+@pytest.mark.parametrize("backend", ["inductor", "gemmc"])
+def test_ops_for_the_cpp_wrapper_have_no_quotes_and_no_list_of_one(evaluated, arguments, backend):
+    """Ours does without Inductor's patterns, which `pattern_matcher=False` turns off."""
     from torch._inductor.fx_passes.post_grad import pass_patterns
     from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -152,7 +155,7 @@ def test_ops_for_the_cpp_wrapper_have_no_quotes_and_no_list_of_one(evaluated, ar
     module = make_fx(lambda x, w: (one(x, w), *two(x, w)))(*arguments[:2])
     expected = module(*arguments[:2])
     with torch._inductor.config.patch(cpp_wrapper=True):
-        pass_patterns[0].apply(module.graph)
+        (FuseProducts(None) if backend == "gemmc" else pass_patterns[0].apply)(module.graph)
     module.recompile()
     assert re.findall(r"gemmc\.(\w+)", module.code) == ["run_one", "run_several"]
     assert '"' not in module.code
