@@ -234,6 +234,13 @@ def test_a_scaled_product_rounds_to_its_type(evaluated, device, dtype):
     assert (difference(found, model(*arguments)), entry.stops) == (None, ())
 
 
+def test_widened_fp8_operands_sum_in_f32(device):
+    a, b = torch.ones(2, 16, 32, device=device)
+    a[:, 0], a[:, 1:], b[:, 0] = 128, 2**-4, 128
+    found, (entry,) = fused(lambda a, b: a.float() @ b.float().T, a.to(E4M3), b.to(E5M2))
+    assert (found.unique().tolist(), entry.results) == ([2**14 + 31 / 16], 1)
+
+
 @pytest.mark.parametrize(("alpha", "beta", "expected"), [(0, 2, 2), (2, 0, 16), (0, 0, 0)])
 @pytest.mark.parametrize("product", [torch.addmm, torch.baddbmm])
 def test_a_factor_of_0_hides_a_nan(evaluated, device, product, alpha, beta, expected):
