@@ -161,7 +161,9 @@ class Dependencies(Watch):
 
     def _visit_code(self, function: FunctionType, instance: object = _MISSING) -> bool:
         """`instance` is a method's first argument."""
-        code, builtins = function.__code__, function.__builtins__  # type: ignore[attr-defined]
+        # mypy knows `__builtins__` on a first run, and loses it in its cache.
+        builtins = function.__builtins__  # type: ignore[attr-defined, unused-ignore]
+        code = function.__code__
         reads = _reads_of(code)
         if reads is None or not _PLAIN_ATTRIBUTES.isdisjoint(vars(function)):
             return False
