@@ -31,7 +31,15 @@ def linear_combination(product: Any, c: Any, alpha: Any, beta: Any, dtype: str) 
         result = where(False, result, addend)
     elif c is not None:
         result = result + addend
+    if working == "i64" and c is not None and c.dtype == "i64":
+        result = _saturated(result, alpha * product.astype("f64") + beta * c.astype("f64"))
     return (round(result) if _is_integer(dtype) else result).astype(dtype)
+
+
+def _saturated(wrapped: Any, estimate: Any) -> Any:
+    """An i64 that has wrapped is 2^64 or more from its estimate in f64."""
+    limit = where(estimate < 0, -(2**63), 2**63 - 1)
+    return where(abs(estimate - wrapped) < 2.0**63, wrapped, limit)
 
 
 def _working_type(product: str, addend: str, result: str, factors_are_whole: bool) -> str:
@@ -88,7 +96,7 @@ def gemm(
         out_dtype = next((_type_of(x) for x in listed(out) or () if is_array(x)), None)
     dtype = None if out_dtype is None else element_type(out_dtype)
     if not (dtype and is_float(dtype)) and not any(is_float(_type_of(x)) for x in (a, b)):
-        alpha, beta = _integral(alpha, beta, a, c)
+        alpha, beta = _integral(alpha, beta, a)
     if beta == 0:
         if c is not None:
             _check_unread(_shape_of(c), _shape_of(a), _shape_of(b))
@@ -115,11 +123,10 @@ def _check_unread(c: tuple[int, ...], a: tuple[int, ...], b: tuple[int, ...]) ->
             )
 
 
-def _integral(alpha: float, beta: float, a: Any, c: Any) -> tuple[float, float]:
-    """Ints where those are the same numbers, and no factor can take its term out of i64."""
+def _integral(alpha: float, beta: float, a: Any) -> tuple[float, float]:
+    """Ints where those are the same numbers, and only an i64 `c` could take the sum out of i64."""
     largest_sum = 2**16 * max([1, *_shape_of(a)[-1:]])
-    largest_beta = 1 if beta and _type_of(c) == "i64" else 2**29
-    fits = abs(alpha) * largest_sum < 2**62 and abs(beta) <= largest_beta
+    fits = abs(alpha) * largest_sum < 2**62 and abs(beta) <= 2**29
     if not (fits and alpha.is_integer() and beta.is_integer()):
         return alpha, beta
     return True if alpha == 1 else int(alpha), int(beta)

@@ -113,6 +113,15 @@ def test_sums_of_integers_do_not_wrap(target):
     assert gemmc.jit(of_product(lambda y: gemmc.pool(y, (2, 2)))).reference(a, b).dtype == np.int32
 
 
+@pytest.mark.parametrize("beta", [1, -1, 3])
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_gemm_with_an_i64_addend_is_exact_and_saturates(beta, dtype):
+    c = np.array([2**63 - 1, 2**63 - 16, 2**63 - 18, -(2**63), 17 - 2**63, 2**61 + 1, -5, 0])
+    limits = np.iinfo(dtype)
+    wanted = [min(max(16 + beta * x, limits.min), limits.max) for x in c.tolist()]
+    assert gemmc.gemm(A, B, c, beta=beta, out_dtype=dtype)[0].tolist() == wanted
+
+
 @pytest.mark.parametrize(
     ("m", "n"), [(72, 88), pytest.param(3000, 4100, marks=pytest.mark.gpu)], ids=["small", "waves"]
 )
