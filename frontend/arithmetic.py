@@ -7,6 +7,7 @@ import operator
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.graph import Value, record
 from gemmc.frontend.guards import not_negative
+from gemmc.frontend.operands import is_integer_sum
 from gemmc.frontend.promotion import (
     Operand,
     cast,
@@ -120,6 +121,8 @@ def compare(symbol: str, a: Operand, b: Operand) -> Value:
     elif b.weak and b.dtype == "i64" != dtype:
         nearest = cast(b, dtype).strong()
         beyond = compare(symbol, cast(nearest, "i64"), b)
+    if beyond is not None and isinstance(a, Value) and is_integer_sum(a):
+        return compare(symbol, cast(a, "i64"), b)
     result = record("arith.cmpi", "bool", *map(signless, promote(a, nearest)), detail=for_integers)
     if beyond is None:
         return result
@@ -162,7 +165,11 @@ def shift(symbol: str, x: Operand, count: Operand) -> Value:
         return _integer_op(op, value, bits)
     in_range = record("arith.cmpi", "bool", *promote(signless(bits), width), detail="ult")
     shifted = _integer_op(op, value, where(in_range, bits, width - 1))
-    return where(in_range, shifted, 0) if symbol == "<<" or value.dtype == "u32" else shifted
+    if symbol == "<<" or value.dtype == "u32":
+        return where(in_range, shifted, 0)
+    if is_integer_sum(value):  # Its bits beyond i32 go too.
+        return _integer_op(op, *promote(shifted, where(in_range, 0, width - 1)))
+    return shifted
 
 
 def remainder(a: Operand, b: Operand) -> Value:

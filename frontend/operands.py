@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from gemmc.dialect.casts import is_exact
@@ -9,6 +10,7 @@ from gemmc.frontend.errors import error_here
 from gemmc.frontend.graph import (
     ARGUMENT,
     CONVERT,
+    IOTA,
     MATMUL,
     SCALE,
     TRANSPOSE,
@@ -70,11 +72,22 @@ def _makes_float(source: Value, result: Value) -> bool:
 
 
 def depends_on_product(value: Value) -> bool:
+    return _reaches_product(value, lambda node: True)
+
+
+def is_integer_sum(value: Value) -> bool:
+    """Whether it is an i32 product or arithmetic on one, which a long K may take beyond i32."""
+    return _reaches_product(value, lambda node: node.dtype == "i32" and node.op != IOTA)
+
+
+def _reaches_product(value: Value, through: Callable[[Node], bool]) -> bool:
     nodes, needed = active_recorder().nodes, {value.number}
     for number in reversed(range(value.number + 1)):
-        if number in needed:
-            needed.update(nodes[number].operands)
-    return any(nodes[number].op == MATMUL for number in needed)
+        if number in needed and through(node := nodes[number]):
+            if node.op == MATMUL:
+                return True
+            needed.update(node.operands)
+    return False
 
 
 def unpacked(value: Value, dtype: str, packing: Packing, origin: str) -> Value:

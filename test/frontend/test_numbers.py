@@ -122,6 +122,16 @@ def test_gemm_with_an_i64_addend_is_exact_and_saturates(beta, dtype):
     assert gemmc.gemm(A, B, c, beta=beta, out_dtype=dtype)[0].tolist() == wanted
 
 
+def test_a_product_beyond_i32_compares_and_shifts_by_its_value():
+    def function(y, big, near, far):
+        constants = y > 3_000_000_000, y == 2_152_327_500, -y >= -(2**32), y < 2**70
+        return *constants, y > big, big != y, (y >> near) > 0, (y >> far) > 0, (-y >> 32) == -1
+
+    a, b = np.full((1, 33_100), 255, np.uint8), np.full((33_100, 2), 255, np.uint8)
+    rest = 3_000_000_000, 31, 33
+    assert_both_give(function(a.astype(np.int64) @ b, *rest), function, a, b, *rest)
+
+
 @pytest.mark.parametrize(
     ("m", "n"), [(72, 88), pytest.param(3000, 4100, marks=pytest.mark.gpu)], ids=["small", "waves"]
 )
