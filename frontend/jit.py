@@ -44,11 +44,22 @@ class _WarmCall(NamedTuple):
     family: Family
 
 
+def _forwarded(name: str) -> property:
+    """An attribute of the function, whose own name a decorator has taken."""
+    return property(
+        lambda self: getattr(self._function, name),
+        lambda self, value: setattr(self._function, name, value),
+    )
+
+
 class Jitted:
     """Takes the function's arguments, and `out=` and `stream=`.
 
     `target` and `options` are what `jit` was given, for tools to read.
     """
+
+    __defaults__ = _forwarded("__defaults__")
+    __kwdefaults__ = _forwarded("__kwdefaults__")
 
     @eager
     def __init__(

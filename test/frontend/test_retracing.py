@@ -144,6 +144,14 @@ def test_a_kernel_follows_a_new_default():
     np.testing.assert_array_equal(f(X, W), 3 * PRODUCT)
 
 
+def test_defaults_may_be_changed_through_the_jitted_function():
+    f = gemmc.jit(lambda x, w, scale=2.0, *, shift=0.0: x @ w * scale + shift)
+    np.testing.assert_array_equal(f.reference(X, W), 2 * PRODUCT)
+    f.__defaults__ = (3.0,)
+    f.__kwdefaults__["shift"] = 1.0
+    np.testing.assert_array_equal(f.reference(X, W), 3 * PRODUCT + 1)
+
+
 class Layer:
     shift = 0
 
