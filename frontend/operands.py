@@ -127,7 +127,8 @@ def stored_factor(factor: Operand, role: str, *, as_float: bool) -> Value:
     peeled = peel(factor)
     core = peeled.core
     if factor.ndim == 0 and not depends_on_product(factor):
-        return cast(core, dtype) if core.dtype in ("i32", "i64") else core
+        is_illegal = core.dtype in (("i32", "u32", "i64") if as_float else ("i64",))
+        return cast(core, "f32") if is_illegal else core
     if core.node.op != ARGUMENT or core.dtype == "bool":
         raise error_here(
             f"{role} must be a number or an argument of numbers, transposed or not; "

@@ -129,7 +129,15 @@ def test_a_product_beyond_i32_compares_and_shifts_by_its_value():
 
     a, b = np.full((1, 33_100), 255, np.uint8), np.full((33_100, 2), 255, np.uint8)
     rest = 3_000_000_000, 31, 33
-    assert_both_give(function(a.astype(np.int64) @ b, *rest), function, a, b, *rest)
+    found = gemmc.jit(of_product(function)).reference(a, b, *rest)
+    assert_same(found, function(a.astype(np.int64) @ b, *rest))
+
+
+@pytest.mark.parametrize("number", [np.uint32(2**31), np.int64(2**40)])
+def test_numpys_wide_integers_serve_as_a_scale_and_a_zero_point(number):
+    f = gemmc.jit(lambda x, w, s, z: x @ gemmc.scale(w, s, (None, None), z))
+    found = f.reference(A.astype(np.float16), 0 * B, number, number)
+    np.testing.assert_array_equal(found, Y * -float(number) ** 2)
 
 
 @pytest.mark.parametrize(
