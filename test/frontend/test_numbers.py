@@ -137,7 +137,7 @@ def test_a_product_beyond_i32_compares_and_shifts_by_its_value():
 def test_numpys_wide_integers_serve_as_a_scale_and_a_zero_point(number):
     f = gemmc.jit(lambda x, w, s, z: x @ gemmc.scale(w, s, (None, None), z))
     found = f.reference(A.astype(np.float16), 0 * B, number, number)
-    np.testing.assert_array_equal(found, Y * -float(number) ** 2)
+    np.testing.assert_array_equal(found, Y * -(float(number) ** 2))
 
 
 @pytest.mark.parametrize(
