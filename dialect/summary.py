@@ -25,12 +25,13 @@ from gemmc.dialect.indexing import (
     uses_in_order,
 )
 from gemmc.dialect.operands import OperandChain, Scaling, operand_chains
-from gemmc.dialect.problem_ops import Broadcast, Transpose
+from gemmc.dialect.problem_ops import Broadcast, Matmul, Transpose
 from gemmc.dialect.settings import RAGGED_PARTS, SWAPPED
 from gemmc.dialect.shape_ops import Reduce, Slice
 from gemmc.dialect.shapes import alignments
 from gemmc.dialect.workload import (
     BATCH,
+    FULL,
     WHOLE,
     Access,
     Blocking,
@@ -92,7 +93,7 @@ def describe(function: ir.OpView) -> Workload:
             dtype_of_value(product.result).name,
             product.op,
             product.acc,
-            product.precision,
+            FULL if _widens_fp8(product, chains) else product.precision,
             product.fast_accum,
             _tail_bits(function, chains),
             product.exact,
@@ -117,6 +118,14 @@ def static_depth(function: ir.OpView) -> int | None:
     """K, if a type fixes it."""
     extents = extents_of(function)
     return extents.static.get(extents.of_axis[K])
+
+
+def _widens_fp8(product: Matmul, chains: tuple[OperandChain, OperandChain]) -> bool:
+    fp8 = {"e4m3", "e5m2"}
+    if product.fast_accum or product.acc == "f16" or not {chain.dtype for chain in chains} <= fp8:
+        return False
+    pairs = zip(product.operands, chains, strict=False)
+    return any(dtype_of_value(x).name not in fp8 and not chain.scalings for x, chain in pairs)
 
 
 def _tail_bits(function: ir.OpView, chains: tuple[OperandChain, OperandChain]) -> int:

@@ -13,6 +13,8 @@ AXIS_AFTER_SWAP = {BATCH: BATCH, M: N, N: M, K: K}
 DEFAULT_ALIGN = 16
 # As the extent of a block of scales: the whole axis.
 WHOLE = -1
+# As a product's precision: its fp8 operands were widened, so their sums keep all of f32's bits.
+FULL = "full"
 
 T = TypeVar("T")
 

@@ -49,7 +49,7 @@ def peel(value: Value) -> Peeled:
 
 
 def stored_operand(value: Value, role: str, origin: str) -> Value:
-    """The operand with at most one widening, and that only if it decides the product's type."""
+    """The operand with at most one widening, and that only if it decides how the product sums."""
     peeled = peel(value)
     core = peeled.core
     if core.node.op not in (ARGUMENT, UNPACK, SCALE):
@@ -62,7 +62,8 @@ def stored_operand(value: Value, role: str, origin: str) -> Value:
         raise error_here(
             f"{role} is bool; view it as u8, or pack its bits and use gemmc.unpack(x, 'b1')"
         )
-    if value.dtype != core.dtype and (value.dtype == "f64" or _makes_float(core, value)):
+    is_fp8 = core.dtype in ("e4m3", "e5m2")
+    if value.dtype != core.dtype and (value.dtype == "f64" or is_fp8 or _makes_float(core, value)):
         core = record(CONVERT, value.dtype, core)
     return peeled.oriented(core)
 

@@ -19,7 +19,6 @@ from gemmc.runtime.dtypes import DTYPES
 
 # An epilogue is unrolled, so a longer one is slow to compile and likely to spill.
 _MAX_STEPS = 64
-_FP8 = ("e4m3", "e5m2")
 
 
 class Region:
@@ -64,11 +63,7 @@ class Region:
             operands[addend] = self._side_inputs.get(addend, node, is_half=False)
         lhs, rhs = products.factors(node)
         # The two products of a gate read their common operand through one argument.
-        shared = products.factors(self.seeds[0])[0]
-        operands[lhs], operands[rhs] = _factor(shared), _factor(rhs)
-        # The instruction for two fp8 operands sums in fewer bits than a widened product does.
-        if all(type_name(x.node) in _FP8 for x in inputs_of([operands[lhs], operands[rhs]])):
-            operands[lhs] = Input(shared)
+        operands[lhs], operands[rhs] = _factor(products.factors(self.seeds[0])[0]), _factor(rhs)
         return Step(node, rule, operands)
 
     def _take(self, node: Node, with_halves: bool) -> None:

@@ -11,7 +11,16 @@ from dataclasses import dataclass
 
 from gemmc.dialect.atoms import Atom
 from gemmc.dialect.layouts import CHUNK_BYTES
-from gemmc.dialect.workload import WHOLE, Access, Blocking, K, Product, Workload, longest_i32_sum
+from gemmc.dialect.workload import (
+    FULL,
+    WHOLE,
+    Access,
+    Blocking,
+    K,
+    Product,
+    Workload,
+    longest_i32_sum,
+)
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.weights import INTERLEAVED_RUN
 
@@ -42,6 +51,7 @@ def can_compute(atom: Atom, workload: Workload) -> bool:
         all(_can_hold(dtype, operand) for operand, dtype in types)
         and atom.op in (product.op, "and_popc" if product.op else None)
         and (atom.accumulator == product.acc if product.acc else atom.accumulator != "f16")
+        and not (product.precision == FULL and _has_short_sums(atom))
         and (atom.accumulator == "f64") == (product.dtype == "f64")
         and (atom.accumulator == "i32" or DTYPES[product.dtype].kind == "float")
     )

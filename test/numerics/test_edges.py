@@ -2,6 +2,7 @@
 
 from statistics import NormalDist
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -109,3 +110,12 @@ def test_tma_overwrites_an_input_only_after_its_loads():
     assert "fence.proxy.async.global" in both.compile(a, c).ptx
     _, total = both(a, c, out=(c, np.empty_like(c)))
     assert (c == 16).all() and (total == 17).all()
+
+
+@pytest.mark.parametrize("wide", ["f32", "bf16"])
+def test_widened_fp8_operands_sum_in_f32(wide):
+    a, b = np.ones((2, 16, 32))
+    a[:, 0], a[:, 1:], b[:, 0] = 128, 2**-4, 128
+    product = gemmc.jit(lambda a, b: a.astype(wide) @ b.T, target="sm_90a")
+    found = product(a.astype(ml_dtypes.float8_e4m3fn), b.astype(ml_dtypes.float8_e5m2))
+    np.testing.assert_array_equal(found, a @ b.T)
