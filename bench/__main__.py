@@ -19,8 +19,8 @@ from bench.case import Case
 from bench.processes import JobError, Worker, fill_caches
 from bench.suites import SUITES
 from bench.timing import time_side_by_side
-from gemmc.dialect.config import cross
-from gemmc.dialect.targets import DEFAULT_TARGET
+from gemmc.dialect.hardware.targets import DEFAULT_TARGET
+from gemmc.dialect.plan.config import cross
 
 # Few enough that a long suite's cases share their process's plans and kernels.
 _JOBS = 45

@@ -28,17 +28,17 @@ import numpy as np
 from ml_dtypes import bfloat16
 
 import gemmc
-from gemmc.dialect.config import Config, cross
-from gemmc.dialect.targets import find_target
-from gemmc.dialect.workload import Sizes
-from gemmc.frontend.kernels import Job, Kernels, Options
-from gemmc.frontend.specialization import Specialization
+from gemmc.dialect.hardware.targets import find_target
+from gemmc.dialect.plan.config import Config, cross
+from gemmc.dialect.plan.workload import Sizes
+from gemmc.frontend.jit.kernels import Job, Kernels, Options
+from gemmc.frontend.specialize.specialization import Specialization
 from gemmc.passes.planning import plan, ranked
-from gemmc.runtime import files
 from gemmc.runtime.arrays import ArrayView, view_of
 from gemmc.runtime.devices.driver import call
+from gemmc.runtime.support import files
 from gemmc.runtime.timing import Stopwatch, stopwatch_for
-from gemmc.tools.profile.device import Worker, describe_device
+from gemmc.tools.profile.worker import Worker, describe_device
 
 VERSION = 1
 MAX_WORK = 2**37

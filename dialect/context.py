@@ -9,16 +9,15 @@ from pathlib import Path
 from mlir import ir
 from mlir.dialects import irdl
 
-from gemmc import dialect
-from gemmc.dialect.definition import irdl_text
+from gemmc.dialect import ops
+from gemmc.dialect.ir.definition import irdl_text
 
 # What `irdl_text` gives, for hosts that load the dialect without Python.
 IRDL_FILE = Path(__file__).with_name("gemm.irdl")
 
 # Importing a module of ops declares them.
-for _module in pkgutil.iter_modules(dialect.__path__):
-    if _module.name.endswith("_ops"):
-        importlib.import_module(f"{dialect.__name__}.{_module.name}")
+for _module in pkgutil.iter_modules(ops.__path__):
+    importlib.import_module(f"{ops.__name__}.{_module.name}")
 
 
 def load_dialect(context: ir.Context) -> None:

@@ -9,20 +9,20 @@ from typing import Any
 from mlir import ir
 from mlir.passmanager import PassManager
 
-from gemmc.dialect.attributes import read, write
-from gemmc.dialect.config import parse_preset
+from gemmc.dialect.analysis.axes import product_of
 from gemmc.dialect.context import IRDL_FILE, create_context, load_dialect
-from gemmc.dialect.diagnostics import LocatedError
-from gemmc.dialect.indexing import product_of
-from gemmc.dialect.verify import verify
-from gemmc.frontend import compiler
-from gemmc.frontend.importing import with_callers_shapes
-from gemmc.passes.convert_linalg import ALWAYS, ConvertLinalg
+from gemmc.dialect.ir.attributes import read, write
+from gemmc.dialect.ir.diagnostics import LocatedError
+from gemmc.dialect.plan.config import parse_preset
+from gemmc.dialect.verify.function import verify
+from gemmc.frontend.compile import compiler
+from gemmc.frontend.compile.importing import with_callers_shapes
+from gemmc.passes.linalg.convert_linalg import ALWAYS, ConvertLinalg
 from gemmc.passes.linalg.remarks import Remark
 from gemmc.passes.pipeline import compile_module
 from gemmc.runtime import Kernel
-from gemmc.runtime.description import Program
 from gemmc.runtime.errors import Error
+from gemmc.runtime.format.description import Program
 
 __all__ = ["IRDL_FILE", "Backend", "Remark"]
 

@@ -26,7 +26,7 @@ def current_site() -> Site | None:
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
-        if module == "gemmc.frontend.tracing":
+        if module == "gemmc.frontend.tracing.trace":
             break
         if module.partition(".")[0] != "gemmc":
             return Site(frame.f_code.co_filename, frame.f_lineno)

@@ -11,38 +11,38 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import llvm, nvvm
 
-from gemmc.dialect import settings
-from gemmc.dialect.attributes import read, to_attribute, write
-from gemmc.dialect.config import STREAM
-from gemmc.dialect.constants import shared_constants
-from gemmc.dialect.definition import Value
-from gemmc.dialect.elements import dtype_of_value, shape_of
-from gemmc.dialect.indexing import body_of
-from gemmc.dialect.integers import Int, i32
-from gemmc.dialect.launch_ops import FOLLOWS, formula_of
-from gemmc.dialect.layouts import BUFFER_ALIGNMENT
-from gemmc.dialect.product_ops import Mma
-from gemmc.dialect.records import from_record, to_record
-from gemmc.dialect.ring_ops import MBARRIERS, Ring, Shared
-from gemmc.dialect.role_ops import Specialize, WakeNext
-from gemmc.dialect.structure import find_all
-from gemmc.dialect.targets import BASE_PTX_VERSION, KB, WARP_SIZE, Target
-from gemmc.dialect.tile_ops import Grid
-from gemmc.lowering.bands import repeats_over
-from gemmc.lowering.control import block_threads
-from gemmc.lowering.grid import block_count, current_band, host_expression, repeated_axes
-from gemmc.lowering.memory import SHARED_SPACE, GlobalTensor, pointer_type
-from gemmc.lowering.parameters import Parameters
-from gemmc.lowering.problem_table import MAP_FENCE_PTX_VERSION, read_from_table
-from gemmc.lowering.rings import MbarrierRing, shared_bytes
-from gemmc.lowering.rules import RULE_MODULES
-from gemmc.lowering.scalar_rules import scalar_type
-from gemmc.lowering.state import LAUNCHES_BEFORE, State, Threads, sync_block, uniform
-from gemmc.lowering.workspace import Workspace
-from gemmc.runtime.description import Assumption, Launch, TensorMap
+from gemmc.dialect.analysis.axes import body_of
+from gemmc.dialect.hardware.layouts import BUFFER_ALIGNMENT
+from gemmc.dialect.hardware.targets import BASE_PTX_VERSION, KB, WARP_SIZE, Target
+from gemmc.dialect.ir import function_attrs
+from gemmc.dialect.ir.attributes import read, to_attribute, write
+from gemmc.dialect.ir.constants import shared_constants
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.elements import dtype_of_value, shape_of
+from gemmc.dialect.ir.index_builder import Int, i32
+from gemmc.dialect.ir.records import from_record, to_record
+from gemmc.dialect.ir.scf_builder import find_all
+from gemmc.dialect.ops.grid_reduce import FOLLOWS, formula_of
+from gemmc.dialect.ops.mma import Mma
+from gemmc.dialect.ops.pipeline import MBARRIERS, Ring, Shared
+from gemmc.dialect.ops.tile import Grid
+from gemmc.dialect.ops.warp_specialize import Specialize, WakeNext
+from gemmc.dialect.plan.config import STREAM
+from gemmc.lowering.copy.pipelines import MbarrierRing, shared_bytes
+from gemmc.lowering.core.chunks import repeats_over
+from gemmc.lowering.core.kernel_params import Parameters
+from gemmc.lowering.core.memory import SHARED_SPACE, GlobalTensor, pointer_type
+from gemmc.lowering.core.state import LAUNCHES_BEFORE, State, Threads, sync_block, uniform
+from gemmc.lowering.core.workspace import Workspace
+from gemmc.lowering.launch.control import block_threads
+from gemmc.lowering.launch.grid import block_count, current_band, host_expression, repeated_axes
+from gemmc.lowering.launch.problem_table import MAP_FENCE_PTX_VERSION, read_from_table
+from gemmc.lowering.math.elementwise import scalar_type
+from gemmc.lowering.rules import register_rules
 from gemmc.runtime.errors import Error
+from gemmc.runtime.format.description import Assumption, Launch, TensorMap
 
-__all__ = ["RULE_MODULES", "lower_kernel"]
+register_rules()
 
 _SHARED_SYMBOL = "shared_memory"
 
@@ -56,7 +56,10 @@ def lower_kernel(launches: Sequence[ir.OpView]) -> None:
 
 
 def _add_launches(function: ir.OpView, module: _Module) -> None:
-    target, team_warps = settings.target_of(function), settings.config_of(function).team_warps
+    target, team_warps = (
+        function_attrs.target_of(function),
+        function_attrs.config_of(function).team_warps,
+    )
     (grid,) = find_all(function, Grid)
     rings = [MbarrierRing.of(op) for op in find_all(function, Ring) if op.sync == MBARRIERS]
     shared = shared_bytes(find_all(function, Shared), rings)
@@ -83,7 +86,7 @@ def _check_can_share(function: ir.OpView, is_ahead: bool) -> None:
             "problems cannot share a launch if each needs one ahead of it, as groups (ends=) and "
             "xor_popc do; call the function on each"
         )
-    if (split := settings.config_of(function).split_k) != 1:
+    if (split := function_attrs.config_of(function).split_k) != 1:
         raise Error(f"problems that share a launch split no K, so split_k is 1; got {split!r}")
 
 
@@ -102,7 +105,7 @@ def _visit_tiles(
         # A block must outlive the last arrival that another makes on its barriers.
         nvvm.cluster_arrive()
         nvvm.cluster_wait()
-    if set_up is not None and not read(function, settings.TABLE):
+    if set_up is not None and not read(function, function_attrs.TABLE):
         with set_up:
             for tensor_map in state.parameters.tensor_maps:
                 nvvm.prefetch(tensor_map, tensormap=True)
@@ -138,10 +141,10 @@ class _Module:
 
     def __init__(self, function: ir.OpView) -> None:
         self._function = function
-        self._target = settings.target_of(function)
+        self._target = function_attrs.target_of(function)
         self._launches: list[Launch] = []
         self._guard: dict[Assumption, None] = dict.fromkeys(
-            from_record(read(function, settings.GUARD, []))
+            from_record(read(function, function_attrs.GUARD, []))
         )
         self._workspace = Workspace()
         # What launches ahead of a product have left in the workspace.
@@ -181,10 +184,10 @@ class _Module:
             llvm.ReturnOp()
         values, early = tuple(parameters.values), self._target.has_dependent_launch
         launch = Launch(entry, count, threads, cluster, shared, values, early, repeats=repeats)
-        if not suffix and settings.config_of(function).split_k == STREAM:
+        if not suffix and function_attrs.config_of(function).split_k == STREAM:
             # The grid decides where K is cut, and a product that is computed again must sum alike.
             launch = replace(launch, matched=True)
-        if read(function, settings.TABLE):
+        if read(function, function_attrs.TABLE):
             _check_can_share(function, is_ahead=bool(suffix))
             (grid,) = find_all(function, Grid)
             items = host_expression(grid.items, grid, state, current_band(grid))
@@ -202,13 +205,13 @@ class _Module:
         self._op.attributes["targets"] = to_attribute([ir.Attribute.parse(chip)])
         if limits_workspace:
             self._guard[self._workspace.limit] = None
-        write(self._op, settings.LAUNCHES, to_record(tuple(self._launches)))
-        write(self._op, settings.GUARD, to_record(tuple(self._guard)))
-        write(self._op, settings.WORKSPACE, self._workspace.bytes)
+        write(self._op, function_attrs.LAUNCHES, to_record(tuple(self._launches)))
+        write(self._op, function_attrs.GUARD, to_record(tuple(self._guard)))
+        write(self._op, function_attrs.WORKSPACE, self._workspace.bytes)
         if definitions := self._workspace.definitions:
-            write(self._op, settings.DEFINITIONS, to_record(definitions))
-        write(self._op, settings.TARGET, name)
-        for key in (settings.CONFIG, settings.SIGNATURE):
+            write(self._op, function_attrs.DEFINITIONS, to_record(definitions))
+        write(self._op, function_attrs.TARGET, name)
+        for key in (function_attrs.CONFIG, function_attrs.SIGNATURE):
             if key in self._function.attributes:
                 self._op.attributes[key] = self._function.attributes[key]
 

@@ -1,39 +1,12 @@
-"""The modules that hold lowering rules. Importing one registers them."""
+"""Registers every lowering rule, by importing the modules that hold them."""
 
-from __future__ import annotations
+import importlib
+import pkgutil
 
-from gemmc.lowering import (
-    bit_counts,
-    blocks,
-    control,
-    epilogue,
-    gathers,
-    groups,
-    partial_sums,
-    products,
-    register_loads,
-    register_stores,
-    rings,
-    stage_masks,
-    totals,
-    transfers,
-    vectors,
-)
+from gemmc.lowering import copy, epilogue, launch, mma
 
-RULE_MODULES = (
-    bit_counts,
-    blocks,
-    control,
-    epilogue,
-    gathers,
-    groups,
-    partial_sums,
-    products,
-    register_loads,
-    register_stores,
-    rings,
-    stage_masks,
-    totals,
-    transfers,
-    vectors,
-)
+
+def register_rules() -> None:
+    for package in (copy, epilogue, launch, mma):
+        for module in pkgutil.iter_modules(package.__path__):
+            importlib.import_module(f"{package.__name__}.{module.name}")

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from gemmc.dialect.attributes import read
-from gemmc.dialect.indexing import product_of
-from gemmc.dialect.launch_ops import LAUNCH_OF
-from gemmc.dialect.product_ops import Mma
-from gemmc.dialect.ring_ops import Ring
-from gemmc.dialect.structure import find_all
+from gemmc.dialect.analysis.axes import product_of
+from gemmc.dialect.ir.attributes import read
+from gemmc.dialect.ir.scf_builder import find_all
+from gemmc.dialect.ops.grid_reduce import LAUNCH_OF
+from gemmc.dialect.ops.mma import Mma
+from gemmc.dialect.ops.pipeline import Ring
 from gemmc.lowering.kernel import lower_kernel
-from gemmc.passes.base import Pass
+from gemmc.passes.utils.base import Pass
 from gemmc.runtime.errors import Error
 
 

@@ -4,29 +4,29 @@ from __future__ import annotations
 
 from mlir import ir
 
-from gemmc.dialect.verify import verify
-from gemmc.lowering.program import build_program
-from gemmc.passes.assign_layouts import AssignLayouts
-from gemmc.passes.base import Pass
+from gemmc.dialect.verify.function import verify
+from gemmc.lowering.emit.program import build_program
+from gemmc.passes.configure.select_atom import SelectAtom
+from gemmc.passes.configure.select_stages import SelectStages
+from gemmc.passes.configure.select_tiling import SelectTiling
+from gemmc.passes.configure.swap_operands import SwapOperands
 from gemmc.passes.convert_to_nvvm import ConvertToNvvm
-from gemmc.passes.deal_blocks import DealBlocks
-from gemmc.passes.overlap_mma import OverlapMma
-from gemmc.passes.pipeline_copies import PipelineCopies
-from gemmc.passes.prefetch_fragments import PrefetchFragments
-from gemmc.passes.prefetch_scales import PrefetchScales
-from gemmc.passes.rest_warps import RestWarps
-from gemmc.passes.schedule_tiles import ScheduleTiles
-from gemmc.passes.select_atom import SelectAtom
-from gemmc.passes.select_stages import SelectStages
-from gemmc.passes.select_tiling import SelectTiling
-from gemmc.passes.specialize_warps import SpecializeWarps
-from gemmc.passes.split_epilogue import SplitEpilogue
-from gemmc.passes.split_launches import SplitLaunches
-from gemmc.passes.stage_copies import StageCopies
-from gemmc.passes.swap_operands import SwapOperands
-from gemmc.passes.tile import Tile
-from gemmc.passes.wait_early import WaitEarly
-from gemmc.runtime.description import Program
+from gemmc.passes.epilogue.deal_blocks import DealBlocks
+from gemmc.passes.epilogue.split_epilogue import SplitEpilogue
+from gemmc.passes.layout.assign_layouts import AssignLayouts
+from gemmc.passes.mainloop.overlap_mma import OverlapMma
+from gemmc.passes.mainloop.pipeline_copies import PipelineCopies
+from gemmc.passes.mainloop.prefetch_fragments import PrefetchFragments
+from gemmc.passes.mainloop.prefetch_scales import PrefetchScales
+from gemmc.passes.mainloop.rest_warps import RestWarps
+from gemmc.passes.mainloop.specialize_warps import SpecializeWarps
+from gemmc.passes.mainloop.stage_copies import StageCopies
+from gemmc.passes.mainloop.wait_early import WaitEarly
+from gemmc.passes.schedule.schedule_tiles import ScheduleTiles
+from gemmc.passes.schedule.split_launches import SplitLaunches
+from gemmc.passes.tiling.tile import Tile
+from gemmc.passes.utils.base import Pass
+from gemmc.runtime.format.description import Program
 
 PIPELINE: tuple[type[Pass], ...] = (
     SelectAtom,

@@ -8,18 +8,20 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from gemmc.runtime import files, grouping, kernel_file, placing
 from gemmc.runtime.arrays import ArrayView
 from gemmc.runtime.arrays.handover import run_in_order
-from gemmc.runtime.description import Program
+from gemmc.runtime.call import allocation, problem_lists
+from gemmc.runtime.call.argument_checks import Plan, planner_for
+from gemmc.runtime.call.fast_path import Lesson, Shortcuts
+from gemmc.runtime.call.launcher import Launcher
+from gemmc.runtime.call.variants import CompiledVariant, choose
 from gemmc.runtime.devices import device_for, gpu_of, stream_handle
-from gemmc.runtime.eager import eager
 from gemmc.runtime.errors import Error
-from gemmc.runtime.launcher import Launcher
-from gemmc.runtime.planning import Plan, planner_for
-from gemmc.runtime.shortcut import Lesson, Shortcuts
-from gemmc.runtime.validation import has_table, validate
-from gemmc.runtime.variants import CompiledVariant, choose
+from gemmc.runtime.format import kernel_file
+from gemmc.runtime.format.description import Program
+from gemmc.runtime.format.validation import has_table, validate
+from gemmc.runtime.support import files
+from gemmc.runtime.support.eager import eager
 
 
 class Kernel:
@@ -38,7 +40,7 @@ class Kernel:
         self._has_table = has_table(program)
         self._launchers: dict[int, Launcher] = {}
         self._shortcuts = Shortcuts()
-        self.groups = grouping.Groups(self._planner, self._variants)
+        self.groups = problem_lists.Groups(self._planner, self._variants)
 
     @property
     def name(self) -> str:
@@ -130,7 +132,7 @@ class Kernel:
             if not self._has_table:
                 raise Error("it was compiled for one problem; a jitted function has .grouped")
             handle = None if stream is None else stream_handle(stream)
-            if not grouping.listed_problems(problems):
+            if not problem_lists.listed_problems(problems):
                 return []
             results = self.groups.run(problems, handle)
         except Error as error:
@@ -160,7 +162,7 @@ class Kernel:
         library = views[0].library
         handle = library.current_stream(ordinal) if stream is None else stream
         gpu = gpu_of(ordinal, handle)
-        results, addresses = placing.on_device(plan, views, stream)
+        results, addresses = allocation.on_device(plan, views, stream)
         launcher = self._launcher(ordinal)
         if launcher.run((*numbers, *addresses, *plan.geometry.values()), library, stream):
             return results
@@ -191,7 +193,7 @@ class Kernel:
         device = device_for(views, stream)
         with device.host_call(plan.work, stream) as call:
             count = len(self.program.signature.results)
-            results, addresses = placing.from_host(plan, views, call, count)
+            results, addresses = allocation.from_host(plan, views, call, count)
             values = self._planner.values(plan, addresses, numbers)
             variant = choose(self._variants, values, device)
             size = variant.workspace_bytes(values, device)

@@ -16,14 +16,14 @@ from support.tools import ROOT, run_tool
 
 import gemmc
 from gemmc import dialect
-from gemmc.dialect.atoms import ATOMS
-from gemmc.dialect.config import FIELDS, SCHEDULES
+from gemmc.dialect.hardware.atoms import ATOMS
+from gemmc.dialect.plan.config import FIELDS, SCHEDULES
 from gemmc.passes.pipeline import PIPELINE
 from gemmc.passes.planning import row_class
 from gemmc.runtime.weights import INTERLEAVED_ORDER, Encoding
 from gemmc.tools import gemm_opt, gemm_run
-from gemmc.tools.profile.command_line import parse_options
-from gemmc.tools.profile.sweep import Sweep
+from gemmc.tools.profile.cli.parse import parse_options
+from gemmc.tools.profile.plan.sweep import Sweep
 
 README, DOCS = ROOT / "README.md", ROOT / "docs"
 PAGES = [README, *sorted(DOCS.glob("*.md"))]

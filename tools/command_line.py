@@ -12,11 +12,11 @@ from contextlib import suppress
 from importlib import metadata
 from typing import Any, NoReturn
 
-from gemmc.dialect.config import FIELDS, Preset, cross, parse_preset
-from gemmc.dialect.targets import TARGETS
-from gemmc.frontend.compiler import check_target
-from gemmc.frontend.isolation import Crash, run_isolated
-from gemmc.frontend.parsing import did_you_mean
+from gemmc.dialect.hardware.targets import TARGETS
+from gemmc.dialect.plan.config import FIELDS, Preset, cross, parse_preset
+from gemmc.frontend.compile.compiler import check_target
+from gemmc.frontend.compile.isolation import Crash, run_isolated
+from gemmc.frontend.compile.parsing import did_you_mean
 from gemmc.runtime.errors import Error
 from gemmc.tools.launch import INTERRUPTED
 

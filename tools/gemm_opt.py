@@ -11,12 +11,12 @@ from typing import Any
 from mlir import ir
 
 from gemmc.dialect.context import create_context
-from gemmc.dialect.definition import irdl_text
-from gemmc.dialect.diagnostics import LocatedError, MLIRError, position_of
-from gemmc.dialect.verify import verify
-from gemmc.frontend.compiler import compile_for_any_alignment, configure
-from gemmc.frontend.importing import with_callers_shapes
-from gemmc.frontend.parsing import (
+from gemmc.dialect.ir.definition import irdl_text
+from gemmc.dialect.ir.diagnostics import LocatedError, MLIRError, position_of
+from gemmc.dialect.verify.function import verify
+from gemmc.frontend.compile.compiler import compile_for_any_alignment, configure
+from gemmc.frontend.compile.importing import with_callers_shapes
+from gemmc.frontend.compile.parsing import (
     DiagnosedError,
     Diagnostic,
     Source,
@@ -25,18 +25,18 @@ from gemmc.frontend.parsing import (
     parse_module,
     read_file,
 )
-from gemmc.lowering.program import build_program
-from gemmc.lowering.ptx import emit_ptx
-from gemmc.passes.convert_linalg import has_linalg
+from gemmc.lowering.emit.program import build_program
+from gemmc.lowering.emit.ptx import emit_ptx
+from gemmc.passes.linalg.convert_linalg import has_linalg
 from gemmc.runtime import Kernel
 from gemmc.runtime.c_header import c_header
-from gemmc.runtime.description import Program
 from gemmc.runtime.errors import Error
-from gemmc.runtime.files import write_atomically
-from gemmc.tools import pass_pipeline
+from gemmc.runtime.format.description import Program
+from gemmc.runtime.support.files import write_atomically
 from gemmc.tools.command_line import Parser, given_sizes, input_name, run_tool
-from gemmc.tools.expectations import unmet_expectations
-from gemmc.tools.pass_runner import PassRunner
+from gemmc.tools.opt import pass_pipeline
+from gemmc.tools.opt.expectations import unmet_expectations
+from gemmc.tools.opt.pass_runner import PassRunner
 
 SPLIT_MARKER = "// -----"
 BINARY_FORMATS = ("cubin", "kernel")

@@ -14,21 +14,30 @@ from dataclasses import replace
 
 from mlir import ir
 
-from gemmc.dialect.definition import Value
-from gemmc.dialect.elements import dtype_of_value
-from gemmc.dialect.extents import extents_of, parameters_of
-from gemmc.dialect.indexing import products_of
-from gemmc.dialect.operands import operand_chains
-from gemmc.dialect.shapes import alignments, hinted_sizes, parameter_shapes, set_hints, signature_of
-from gemmc.dialect.workload import K, Sizes
-from gemmc.frontend import compiler
-from gemmc.frontend.importing import import_linalg
-from gemmc.frontend.isolation import announce
-from gemmc.frontend.parsing import decode, parse_module, read_file
+from gemmc.dialect.analysis.axes import products_of
+from gemmc.dialect.analysis.extents import extents_of, parameters_of
+from gemmc.dialect.analysis.operand_chains import operand_chains
+from gemmc.dialect.analysis.signature import (
+    alignments,
+    hinted_sizes,
+    parameter_shapes,
+    set_hints,
+    signature_of,
+)
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.elements import dtype_of_value
+from gemmc.dialect.plan.workload import K, Sizes
+from gemmc.frontend.compile import compiler
+from gemmc.frontend.compile.importing import import_linalg
+from gemmc.frontend.compile.isolation import announce
+from gemmc.frontend.compile.parsing import decode, parse_module, read_file
 from gemmc.passes.pipeline import compile_module
-from gemmc.runtime import Kernel, device_for, kernel_file
+from gemmc.runtime import Kernel, device_for
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
+from gemmc.runtime.format import kernel_file
+from gemmc.tools.check.comparison import Comparison, compare_results
+from gemmc.tools.check.random_arguments import random_arguments
 from gemmc.tools.command_line import (
     Parser,
     count,
@@ -37,8 +46,6 @@ from gemmc.tools.command_line import (
     input_name,
     run_tool,
 )
-from gemmc.tools.comparison import Comparison, compare_results
-from gemmc.tools.random_arguments import random_arguments
 
 # Quick on the simulator. They all differ, so that a mix-up of axes shows.
 DEFAULT_SIZES = {"batch": 2, "m": 128, "n": 192, "k": 96}

@@ -9,7 +9,7 @@ from torch import fx
 from torch._inductor import config, custom_graph_pass, list_mode_options, list_options
 from torch._inductor.compile_fx import compile_fx
 
-from gemmc.frontend import cache
+from gemmc.frontend.cache import disk
 from gemmc.frontend.torch_backend import cpp_wrapper, op, report
 from gemmc.frontend.torch_backend.fusion import fuse_products
 from gemmc.runtime.errors import Error
@@ -73,4 +73,4 @@ class FuseProducts(_Pass):  # type: ignore[misc]
         earlier = [each.uuid() if hasattr(each, "uuid") else None for each in self._earlier]
         if report.is_wanted() or None in earlier:
             return None
-        return cache.entry_name("pass", earlier)
+        return disk.entry_name("pass", earlier)

@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from gemmc.frontend.jit import Jitted
-from gemmc.frontend.kernels import Job, Kernels
+from gemmc.frontend.compile.workers import worker_limit
+from gemmc.frontend.jit.function import Jitted
+from gemmc.frontend.jit.kernels import Job, Kernels
 from gemmc.frontend.torch_backend.examples import specialize
-from gemmc.frontend.workers import worker_limit
 from gemmc.runtime.devices import gpu_of
 from gemmc.runtime.errors import Error
 

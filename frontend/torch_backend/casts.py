@@ -15,12 +15,12 @@ import torch
 from torch.fx import Node
 from torch.utils._python_dispatch import _disable_current_modes
 
-from gemmc.dialect.casts import is_exact
-from gemmc.frontend import functions
-from gemmc.frontend.graph import Value, record
-from gemmc.frontend.promotion import cast, constant, is_float
+from gemmc.dialect.ir.casts import is_exact
 from gemmc.frontend.torch_backend.nodes import CAST, Refusal, aten, example, packet, type_name
-from gemmc.frontend.tracer import apply
+from gemmc.frontend.tracing import functions
+from gemmc.frontend.tracing.graph import Value, record
+from gemmc.frontend.tracing.promotion import cast, constant, is_float
+from gemmc.frontend.tracing.tracer import apply
 from gemmc.runtime.dtypes import DTYPES
 
 HALF_TYPES = ("f16", "bf16")

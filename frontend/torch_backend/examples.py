@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from gemmc.frontend.jit import Jitted
-from gemmc.frontend.specialization import Specialization
+from gemmc.frontend.jit.function import Jitted
+from gemmc.frontend.specialize.specialization import Specialization
 
 # Stands in for a size that depends on data. Every block of scales divides it.
 _UNKNOWN_SIZE = 128

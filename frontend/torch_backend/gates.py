@@ -7,9 +7,9 @@ from typing import Any
 
 from torch.fx import Node
 
-from gemmc.frontend.shape_functions import split
 from gemmc.frontend.torch_backend import nodes, products
 from gemmc.frontend.torch_backend.nodes import Refusal, Rule, aten, example
+from gemmc.frontend.tracing.shape_functions import split
 
 
 def are_twins(first: Node, second: Node) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from gemmc.dialect.casts import is_exact
+from gemmc.dialect.ir.casts import is_exact
 from gemmc.frontend.torch_backend import gates, nodes, pointwise, products
 from gemmc.frontend.torch_backend.memory import works_on_memory
 from gemmc.frontend.torch_backend.nodes import CAST, Refusal, aten, example, type_name

@@ -13,14 +13,14 @@ import numpy as np
 import torch
 from torch._dynamo.comptime import comptime
 
-from gemmc.frontend.arguments import Static, classify, describe
 from gemmc.frontend.errors import error_here
-from gemmc.frontend.graph import Graph
-from gemmc.frontend.jit import Jitted
+from gemmc.frontend.jit.function import Jitted
 from gemmc.frontend.torch_backend.op import RUN
 from gemmc.frontend.torch_backend.program import NUMBER, STATIC, TENSOR, Program
 from gemmc.frontend.torch_backend.statics import Statics, read_statics
-from gemmc.frontend.tracing import Placeholder, Trace, traced_form
+from gemmc.frontend.tracing.arguments import Static, classify, describe
+from gemmc.frontend.tracing.graph import Graph
+from gemmc.frontend.tracing.trace import Placeholder, Trace, traced_form
 from gemmc.runtime.arrays import is_array
 from gemmc.runtime.dtypes import dtype_of
 from gemmc.runtime.errors import Error

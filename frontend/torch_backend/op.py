@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from gemmc.frontend.jit import Jitted
+from gemmc.frontend.jit.function import Jitted
 from gemmc.frontend.torch_backend import background
 from gemmc.frontend.torch_backend.program import Program
 from gemmc.runtime.arrays.torch_arrays import refuse_derivatives

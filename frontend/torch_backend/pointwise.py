@@ -12,8 +12,6 @@ import torch
 from torch._inductor import config
 from torch.fx import Node, map_arg
 
-from gemmc.frontend import arithmetic, functions
-from gemmc.frontend.promotion import is_float
 from gemmc.frontend.torch_backend import nodes
 from gemmc.frontend.torch_backend.casts import (
     HALF_TYPES,
@@ -24,7 +22,9 @@ from gemmc.frontend.torch_backend.casts import (
     number_in,
 )
 from gemmc.frontend.torch_backend.nodes import CAST, Refusal, Rule, aten, packet, type_name
-from gemmc.frontend.tracer import apply
+from gemmc.frontend.tracing import arithmetic, functions
+from gemmc.frontend.tracing.promotion import is_float
+from gemmc.frontend.tracing.tracer import apply
 from gemmc.runtime.dtypes import dtype_of
 
 # Takes a node's arguments, with traced values for its tensors.

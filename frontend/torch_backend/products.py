@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from gemmc.frontend.functions import where
-from gemmc.frontend.product_functions import matmul, scale
 from gemmc.frontend.torch_backend import nodes
 from gemmc.frontend.torch_backend.casts import HALF_TYPES, converter
 from gemmc.frontend.torch_backend.nodes import Refusal, Rule, aten, example, packet, type_name
+from gemmc.frontend.tracing.functions import where
+from gemmc.frontend.tracing.matmul_functions import matmul, scale
 from gemmc.runtime.devices.gpu import target_for
 
 OPERAND_TYPES = ("f16", "bf16", "f32", "f64", "e4m3", "e5m2", "i8", "u8")

@@ -7,7 +7,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gemmc.frontend.graph import (
+from gemmc.frontend.jit.function import Jitted, jit
+from gemmc.frontend.specialize.shape_inference import infer_shapes
+from gemmc.frontend.torch_backend.extents import hashable, plain
+from gemmc.frontend.tracing.graph import (
     MATMUL,
     Graph,
     Node,
@@ -16,10 +19,7 @@ from gemmc.frontend.graph import (
     Value,
     active_recorder,
 )
-from gemmc.frontend.jit import Jitted, jit
-from gemmc.frontend.shape_inference import infer_shapes
-from gemmc.frontend.torch_backend.extents import hashable, plain
-from gemmc.frontend.tracer import Tracer
+from gemmc.frontend.tracing.tracer import Tracer
 from gemmc.runtime.errors import Error
 
 VERSION = 1

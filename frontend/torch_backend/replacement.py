@@ -10,14 +10,14 @@ from typing import Any
 from torch._inductor import config
 from torch.fx import Node, map_arg
 
-from gemmc.dialect.targets import DEFAULT_TARGET
+from gemmc.dialect.hardware.targets import DEFAULT_TARGET
 from gemmc.frontend.torch_backend import background, examples, nodes, op, pointwise, products
 from gemmc.frontend.torch_backend.cut import users_of
 from gemmc.frontend.torch_backend.growth import Region
 from gemmc.frontend.torch_backend.nodes import Refusal, aten, example, type_name
 from gemmc.frontend.torch_backend.program import TENSOR, Program
 from gemmc.frontend.torch_backend.steps import Input, Step, frame_of, inputs_of, walk
-from gemmc.frontend.tracing import Placeholder, Trace
+from gemmc.frontend.tracing.trace import Placeholder, Trace
 from gemmc.runtime.dtypes import dtype_of
 from gemmc.runtime.errors import Error
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from mlir import ir
 from mlir.dialects import linalg
 
-from gemmc.dialect.definition import Value
-from gemmc.dialect.elements import element_of
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.elements import element_of
 from gemmc.passes.linalg.folding import Folding
 from gemmc.passes.linalg.kernel import Port, cast, constant, create
 from gemmc.passes.linalg.size import ONE, Shape, Size, tensor_type

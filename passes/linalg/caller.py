@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from gemmc.dialect.elements import dtype_of_value
+from gemmc.dialect.ir.elements import dtype_of_value
 from gemmc.passes.linalg.kernel import Port
 from gemmc.passes.linalg.remarks import Declined
 from gemmc.passes.linalg.size import Size

@@ -8,12 +8,12 @@ from typing import Any
 
 from mlir import ir
 
-from gemmc.dialect.definition import Value
-from gemmc.dialect.elements import element_of
-from gemmc.dialect.elementwise import RULES
-from gemmc.dialect.integers import integer_type
-from gemmc.dialect.problem_ops import Broadcast, Iota
-from gemmc.dialect.workload import WHOLE
+from gemmc.dialect.evaluator.elementwise import RULES
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.elements import element_of
+from gemmc.dialect.ir.index_builder import integer_type
+from gemmc.dialect.ops.problem import Broadcast, Iota
+from gemmc.dialect.plan.workload import WHOLE
 from gemmc.passes.linalg.kernel import (
     Fused,
     Port,

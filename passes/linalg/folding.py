@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gemmc.dialect.workload import BATCH
+from gemmc.dialect.plan.workload import BATCH
 from gemmc.passes.linalg.labels import Frame, Labels, axis_name, extent_of, outermost_first
 from gemmc.passes.linalg.remarks import Declined
 from gemmc.passes.linalg.size import ONE, Shape, product

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 
 from mlir import ir
 
-from gemmc.dialect.diagnostics import LocatedError, MLIRError, errors_at
-from gemmc.dialect.structure import values_read
-from gemmc.dialect.verify import verify
-from gemmc.dialect.workload import BATCH, M
+from gemmc.dialect.ir.diagnostics import LocatedError, MLIRError, errors_at
+from gemmc.dialect.ir.scf_builder import values_read
+from gemmc.dialect.plan.workload import BATCH, M
+from gemmc.dialect.verify.function import verify
 from gemmc.passes.linalg import ops
 from gemmc.passes.linalg.elements import Elements
 from gemmc.passes.linalg.kernel import Fused, Kernel

@@ -8,18 +8,18 @@ from typing import Any
 
 from mlir import ir
 
-from gemmc.dialect.attributes import to_attribute, write
-from gemmc.dialect.definition import Value
-from gemmc.dialect.elements import element_of, element_type, shape_of
-from gemmc.dialect.integers import integer_type
-from gemmc.dialect.problem_ops import Transpose
-from gemmc.dialect.verify_signature import RESULT_TYPES
+from gemmc.dialect.ir.attributes import to_attribute, write
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.elements import element_of, element_type, shape_of
+from gemmc.dialect.ir.index_builder import integer_type
+from gemmc.dialect.ops.problem import Transpose
+from gemmc.dialect.verify.signature import RESULT_TYPES
 from gemmc.passes.linalg.folding import Folding, fold
 from gemmc.passes.linalg.labels import Frame, Labels
 from gemmc.passes.linalg.ops import is_tensor
 from gemmc.passes.linalg.remarks import Declined
 from gemmc.passes.linalg.size import tensor_type
-from gemmc.passes.rewriting import erase_unused
+from gemmc.passes.utils.rewriting import erase_unused
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import NamedTuple
 
-from gemmc.dialect.workload import BATCH, WHOLE, K, M, N
+from gemmc.dialect.plan.workload import BATCH, WHOLE, K, M, N
 from gemmc.passes.linalg.remarks import Declined
 from gemmc.passes.linalg.size import ONE, Size, product
 

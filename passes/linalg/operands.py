@@ -8,13 +8,13 @@ from functools import partial
 
 from mlir import ir
 
-from gemmc.dialect.casts import is_exact
-from gemmc.dialect.definition import Value
-from gemmc.dialect.elements import element_of
-from gemmc.dialect.integers import integer_type
-from gemmc.dialect.problem_ops import SCALE_TYPES, ZERO_TYPES, Scale
-from gemmc.dialect.verify_product import K_BLOCK_MULTIPLE
-from gemmc.dialect.workload import BATCH, WHOLE, K
+from gemmc.dialect.ir.casts import is_exact
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.elements import element_of
+from gemmc.dialect.ir.index_builder import integer_type
+from gemmc.dialect.ops.problem import SCALE_TYPES, ZERO_TYPES, Scale
+from gemmc.dialect.plan.workload import BATCH, WHOLE, K
+from gemmc.dialect.verify.matmul import K_BLOCK_MULTIPLE
 from gemmc.passes.linalg.elements import Elements
 from gemmc.passes.linalg.kernel import cast, constant, like
 from gemmc.passes.linalg.labels import Frame, axis_name, blocks_of

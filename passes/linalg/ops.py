@@ -6,9 +6,9 @@ from typing import Any
 
 from mlir import ir
 
-from gemmc.dialect.attributes import from_attribute, read
-from gemmc.dialect.definition import Value
-from gemmc.dialect.structure import walk
+from gemmc.dialect.ir.attributes import from_attribute, read
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.scf_builder import walk
 
 RESHAPES = ("tensor.cast", "tensor.collapse_shape", "tensor.expand_shape", "tensor.reshape")
 SLICE = "tensor.extract_slice"

@@ -9,12 +9,12 @@ from typing import Any
 
 from mlir import ir
 
-from gemmc.dialect.attributes import read, write
-from gemmc.dialect.diagnostics import position_of
-from gemmc.dialect.indexing import depth_first
-from gemmc.dialect.limits import MAX_GATES
-from gemmc.dialect.settings import CONFIG, TARGET
-from gemmc.dialect.structure import values_read
+from gemmc.dialect.analysis.axes import depth_first
+from gemmc.dialect.ir.attributes import read, write
+from gemmc.dialect.ir.diagnostics import position_of
+from gemmc.dialect.ir.function_attrs import CONFIG, TARGET
+from gemmc.dialect.ir.limits import MAX_GATES
+from gemmc.dialect.ir.scf_builder import values_read
 from gemmc.passes.linalg import ops
 from gemmc.passes.linalg.call_site import CallSite
 from gemmc.passes.linalg.fusion import Fusion

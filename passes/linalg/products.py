@@ -7,11 +7,11 @@ from typing import Any
 
 from mlir import ir
 
-from gemmc.dialect.definition import Value
-from gemmc.dialect.elements import element_of
-from gemmc.dialect.integers import integer_type
-from gemmc.dialect.problem_ops import Matmul
-from gemmc.dialect.workload import BATCH, K, M, N
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.elements import element_of
+from gemmc.dialect.ir.index_builder import integer_type
+from gemmc.dialect.ops.problem import Matmul
+from gemmc.dialect.plan.workload import BATCH, K, M, N
 from gemmc.passes.linalg.elements import Elements
 from gemmc.passes.linalg.kernel import Fused, cast, create
 from gemmc.passes.linalg.labels import Digit, Frame, Label, Labels, joined, reshaped

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 from mlir import ir
 
-from gemmc.dialect.definition import Value
-from gemmc.dialect.elements import element_of
-from gemmc.dialect.indexing import depth_first
+from gemmc.dialect.analysis.axes import depth_first
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.elements import element_of
 from gemmc.passes.linalg import ops
 from gemmc.passes.linalg.folding import Folding, fold
 from gemmc.passes.linalg.kernel import Fused, Kernel, Port, transposed, without_index

@@ -9,7 +9,7 @@ from typing import Any
 
 from mlir import ir
 
-from gemmc.dialect.definition import Value
+from gemmc.dialect.ir.definition import Value
 from gemmc.passes.linalg import ops
 from gemmc.passes.linalg.call_site import CallSite
 from gemmc.passes.linalg.fusion import Fusion, refusal

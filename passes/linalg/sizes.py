@@ -13,9 +13,9 @@ from typing import Any
 
 from mlir import ir
 
-from gemmc.dialect.attributes import read
-from gemmc.dialect.definition import Value
-from gemmc.dialect.elements import shape_of
+from gemmc.dialect.ir.attributes import read
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.elements import shape_of
 from gemmc.passes.linalg import ops
 from gemmc.passes.linalg.size import ONE, ZERO, Shape, Size, product
 from gemmc.passes.linalg.structured import Structured

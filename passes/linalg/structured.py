@@ -9,7 +9,7 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import linalg
 
-from gemmc.dialect.definition import Value
+from gemmc.dialect.ir.definition import Value
 from gemmc.passes.linalg.labels import Label, Labels, extent_of, joined, reshaped
 from gemmc.passes.linalg.ops import is_tensor_or_scalar
 from gemmc.passes.linalg.remarks import Declined

@@ -8,10 +8,10 @@ from typing import Any
 
 from mlir import ir
 
-from gemmc.dialect.attributes import argument_attributes, read, write
-from gemmc.dialect.definition import Value
-from gemmc.dialect.diagnostics import LocatedError
-from gemmc.dialect.extents import SHAPE_HINT
+from gemmc.dialect.analysis.extents import SHAPE_HINT
+from gemmc.dialect.ir.attributes import argument_attributes, read, write
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.diagnostics import LocatedError
 from gemmc.passes.linalg import ops
 from gemmc.passes.linalg.caller import callers_views
 from gemmc.passes.linalg.folding import Folding

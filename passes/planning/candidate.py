@@ -6,18 +6,18 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from gemmc.dialect.atoms import Atom, TiledAtom
-from gemmc.dialect.config import SCHEDULES, STREAM, Config, Schedule
-from gemmc.dialect.layouts import COLUMN, ROW, Point, SharedLayout
-from gemmc.dialect.targets import (
+from gemmc.dialect.hardware.atoms import Atom, TiledAtom
+from gemmc.dialect.hardware.copy_kinds import PLAIN, TMA
+from gemmc.dialect.hardware.layouts import COLUMN, ROW, Point, SharedLayout
+from gemmc.dialect.hardware.targets import (
     MAX_THREAD_REGISTERS,
     REGISTERS_PER_SM,
     RESERVED_SHARED_BYTES,
     WARP_SIZE,
     Target,
 )
-from gemmc.dialect.transfers import PLAIN, TMA
-from gemmc.dialect.workload import WHOLE, K, M, Workload
+from gemmc.dialect.plan.config import SCHEDULES, STREAM, Config, Schedule
+from gemmc.dialect.plan.workload import WHOLE, K, M, Workload
 from gemmc.passes.planning import reshaping, resources
 from gemmc.passes.planning.recipe import Recipe, recipe_for
 from gemmc.passes.planning.splitting import MAX_STREAM_STEPS, Splitting

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gemmc.dialect.config import Config, Preset
-from gemmc.dialect.targets import Target
-from gemmc.dialect.workload import M, N, Sizes, Workload
+from gemmc.dialect.hardware.targets import Target
+from gemmc.dialect.plan.config import Config, Preset
+from gemmc.dialect.plan.workload import M, N, Sizes, Workload
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.planning.cost import CostModel
 from gemmc.passes.planning.invariance import at_any_pitch, invariant_preset

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gemmc.dialect.config import STREAM
-from gemmc.dialect.targets import Target
-from gemmc.dialect.workload import Sizes
+from gemmc.dialect.hardware.targets import Target
+from gemmc.dialect.plan.config import STREAM
+from gemmc.dialect.plan.workload import Sizes
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.planning.tile_cost import AVOIDED, TileCost, tile_cost
 from gemmc.passes.planning.traffic import Traffic, traffic_of

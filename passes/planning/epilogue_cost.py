@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from gemmc.dialect.workload import WHOLE, Access, M, N
+from gemmc.dialect.plan.workload import WHOLE, Access, M, N
 from gemmc.passes.planning import reshaping
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.planning.resources import SUBTILE_COLUMNS

@@ -9,10 +9,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from gemmc.dialect.config import Preset
-from gemmc.dialect.grain import Grain
-from gemmc.dialect.targets import Target
-from gemmc.dialect.workload import BATCH, DEFAULT_ALIGN, Access, K, M, N, Sizes, Workload
+from gemmc.dialect.hardware.targets import Target
+from gemmc.dialect.plan.config import Preset
+from gemmc.dialect.plan.granularity import Grain
+from gemmc.dialect.plan.workload import BATCH, DEFAULT_ALIGN, Access, K, M, N, Sizes, Workload
 from gemmc.passes.planning.cost import CostModel
 from gemmc.passes.planning.search import LIGHT_EPILOGUE, cost_model
 from gemmc.runtime.dtypes import DTYPES

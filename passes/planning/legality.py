@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gemmc.dialect.config import STREAM, cross
-from gemmc.dialect.layouts import CHUNK_BYTES, COLUMN, ROW, SWIZZLE_ROWS
-from gemmc.dialect.targets import KB, WARPGROUP_WARPS
-from gemmc.dialect.transfers import MAX_BOX_EXTENT
+from gemmc.dialect.hardware.copy_kinds import MAX_BOX_EXTENT
+from gemmc.dialect.hardware.layouts import CHUNK_BYTES, COLUMN, ROW, SWIZZLE_ROWS
+from gemmc.dialect.hardware.targets import KB, WARPGROUP_WARPS
+from gemmc.dialect.plan.config import STREAM, cross
 from gemmc.passes.planning import reshaping
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.planning.splitting import MAX_SPLITS, stream_objection

@@ -9,9 +9,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from gemmc.dialect.atoms import Atom
-from gemmc.dialect.layouts import CHUNK_BYTES
-from gemmc.dialect.workload import (
+from gemmc.dialect.hardware.atoms import Atom
+from gemmc.dialect.hardware.layouts import CHUNK_BYTES
+from gemmc.dialect.plan.workload import (
     FULL,
     WHOLE,
     Access,

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from gemmc.dialect.config import cross
-from gemmc.dialect.layouts import COLUMN, ROW, Point, RegisterLayout
-from gemmc.dialect.workload import WHOLE, M, N, Reshape
+from gemmc.dialect.hardware.layouts import COLUMN, ROW, Point, RegisterLayout
+from gemmc.dialect.plan.config import cross
+from gemmc.dialect.plan.workload import WHOLE, M, N, Reshape
 from gemmc.passes.planning.resources import SUBTILE_COLUMNS
 from gemmc.runtime.dtypes import DTYPES
 

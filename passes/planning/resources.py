@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from gemmc.dialect.atoms import TiledAtom
-from gemmc.dialect.layouts import (
+from gemmc.dialect.hardware.atoms import TiledAtom
+from gemmc.dialect.hardware.copy_kinds import CP_ASYNC, PLAIN, TMA, ring_bytes
+from gemmc.dialect.hardware.layouts import (
     BUFFER_ALIGNMENT,
     CHUNK_BYTES,
     COLUMN,
@@ -19,14 +20,13 @@ from gemmc.dialect.layouts import (
     Point,
     SharedLayout,
 )
-from gemmc.dialect.targets import (
+from gemmc.dialect.hardware.targets import (
     MAX_THREAD_REGISTERS,
     REGISTERS_PER_SM,
     WARP_SIZE,
     WARPGROUP_WARPS,
     Target,
 )
-from gemmc.dialect.transfers import CP_ASYNC, PLAIN, TMA, ring_bytes
 
 # A warp stores a result in subtiles of at most this size, each through one slot of shared memory.
 SUBTILE_ROWS, SUBTILE_COLUMNS = 16, 64

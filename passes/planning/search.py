@@ -9,11 +9,11 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from gemmc.dialect.atoms import Atom, atoms_of
-from gemmc.dialect.config import SCHEDULES, STREAM, Config, Preset
-from gemmc.dialect.layouts import COLUMN, ROW
-from gemmc.dialect.targets import WARP_SIZE, Target
-from gemmc.dialect.workload import M, N, Workload
+from gemmc.dialect.hardware.atoms import Atom, atoms_of
+from gemmc.dialect.hardware.layouts import COLUMN, ROW
+from gemmc.dialect.hardware.targets import WARP_SIZE, Target
+from gemmc.dialect.plan.config import SCHEDULES, STREAM, Config, Preset
+from gemmc.dialect.plan.workload import M, N, Workload
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.planning.cost import CostModel
 from gemmc.passes.planning.legality import MAX_CONSUMER_WARPS, Objection, objection_to

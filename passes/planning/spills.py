@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from gemmc.dialect.layouts import CHUNK_BYTES
-from gemmc.dialect.targets import WARP_SIZE
-from gemmc.dialect.workload import M, N
+from gemmc.dialect.hardware.layouts import CHUNK_BYTES
+from gemmc.dialect.hardware.targets import WARP_SIZE
+from gemmc.dialect.plan.workload import M, N
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.planning.epilogue_cost import density
 from gemmc.passes.planning.step_cost import chain_cost

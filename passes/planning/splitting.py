@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gemmc.dialect.config import Config
-from gemmc.dialect.layouts import COLUMN, LINE_BYTES, ROW
-from gemmc.dialect.targets import KB
-from gemmc.dialect.workload import Workload
+from gemmc.dialect.hardware.layouts import COLUMN, LINE_BYTES, ROW
+from gemmc.dialect.hardware.targets import KB
+from gemmc.dialect.plan.config import Config
+from gemmc.dialect.plan.workload import Workload
 
 MAX_SPLITS = 64
 # Stream-K numbers the steps of a wave of tiles in 32 bits.

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from gemmc.dialect.layouts import CHUNK_BYTES, COLUMN, ROW
-from gemmc.dialect.transfers import PLAIN
-from gemmc.dialect.workload import M, N
+from gemmc.dialect.hardware.copy_kinds import PLAIN
+from gemmc.dialect.hardware.layouts import CHUNK_BYTES, COLUMN, ROW
+from gemmc.dialect.plan.workload import M, N
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.planning.recipe import OperandPath
 from gemmc.runtime.dtypes import DTYPES

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from gemmc.dialect.layouts import COLUMN, LINE_BYTES, ROW
-from gemmc.dialect.workload import M
+from gemmc.dialect.hardware.layouts import COLUMN, LINE_BYTES, ROW
+from gemmc.dialect.plan.workload import M
 from gemmc.passes.planning import reshaping, spills
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.planning.epilogue_cost import epilogue_cycles, split_store_cycles

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gemmc.dialect.layouts import LINE_BYTES
-from gemmc.dialect.targets import Target
-from gemmc.dialect.workload import BATCH, WHOLE, Access, M, N, Sizes, Workload
+from gemmc.dialect.hardware.layouts import LINE_BYTES
+from gemmc.dialect.hardware.targets import Target
+from gemmc.dialect.plan.workload import BATCH, WHOLE, Access, M, N, Sizes, Workload
 from gemmc.passes.planning.tile_cost import TileCost
 from gemmc.passes.planning.waves import Array, Tiling, ceildiv, occupied
 from gemmc.runtime.dtypes import DTYPES

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gemmc.dialect.workload import K, M, N, Sizes, Workload
+from gemmc.dialect.plan.workload import K, M, N, Sizes, Workload
 from gemmc.passes.planning.splitting import MAX_STREAM_STEPS, stream_objection
 from gemmc.passes.planning.tile_cost import TileCost
 
@@ -66,7 +66,7 @@ def occupied(extent: Any, groups: int) -> Array:
 
 
 def share_out(tile: TileCost, tiling: Tiling, ways: Array, sms: int) -> Waves:
-    """As `passes/work_items.py` does."""
+    """As `passes/schedule/tile_schedulers.py` does."""
     _, _, tiles, steps, clusters = tiling
     cuts, room = np.maximum(ways, 1), clusters * tile.blocks
     items, length = ceildiv(tiles * cuts, clusters), ceildiv(steps, cuts)

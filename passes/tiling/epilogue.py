@@ -9,24 +9,24 @@ from typing import Any, NamedTuple, cast
 from mlir import ir
 from mlir.dialects import arith
 
-from gemmc.dialect.block_ops import Pick, Repeat
-from gemmc.dialect.definition import Value
-from gemmc.dialect.elements import dtype_of_value, element_of
-from gemmc.dialect.group_ops import PerGroup
-from gemmc.dialect.group_windows import Lead
-from gemmc.dialect.indexing import Use, depth_first
-from gemmc.dialect.integers import Int
-from gemmc.dialect.layouts import Point
-from gemmc.dialect.problem_ops import Broadcast, Iota, Transpose
-from gemmc.dialect.shape_ops import Reduce, Slice
-from gemmc.dialect.tile_ops import Store
-from gemmc.dialect.tile_types import is_tile, tile_shape, tile_type
-from gemmc.dialect.workload import BATCH, WHOLE, M, N
-from gemmc.passes.rewriting import recreate
+from gemmc.dialect.analysis.axes import Use, depth_first
+from gemmc.dialect.analysis.group_windows import Lead
+from gemmc.dialect.hardware.layouts import Point
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.elements import dtype_of_value, element_of
+from gemmc.dialect.ir.index_builder import Int
+from gemmc.dialect.ir.types import is_tile, tile_shape, tile_type
+from gemmc.dialect.ops.problem import Broadcast, Iota, Transpose
+from gemmc.dialect.ops.problem_groups import PerGroup
+from gemmc.dialect.ops.problem_reshape import Reduce, Slice
+from gemmc.dialect.ops.tile import Store
+from gemmc.dialect.ops.tile_reduce import Pick, Repeat
+from gemmc.dialect.plan.workload import BATCH, WHOLE, M, N
 from gemmc.passes.tiling import tiles
 from gemmc.passes.tiling.groups import Place
 from gemmc.passes.tiling.reduction import BUFFERS_EACH, ReductionTiler
 from gemmc.passes.tiling.sampling import Cover, Sampling, coarser
+from gemmc.passes.utils.rewriting import recreate
 
 
 class _Wanted(NamedTuple):

@@ -11,12 +11,7 @@ from dataclasses import replace
 
 from mlir import ir
 
-from gemmc.dialect.definition import Value
-from gemmc.dialect.elements import element_of, shape_of
-from gemmc.dialect.extents import granularity, parts_of
-from gemmc.dialect.gates import gates_of
-from gemmc.dialect.group_windows import leads_of
-from gemmc.dialect.indexing import (
+from gemmc.dialect.analysis.axes import (
     Use,
     operand_uses,
     product_use,
@@ -24,14 +19,19 @@ from gemmc.dialect.indexing import (
     result_uses,
     uses_in_order,
 )
-from gemmc.dialect.integers import Int
-from gemmc.dialect.layouts import Point
-from gemmc.dialect.operands import OperandChain, Scaling, operand_chains
-from gemmc.dialect.partition_ops import Part
-from gemmc.dialect.problem_ops import Iota
-from gemmc.dialect.shape_ops import Slice
-from gemmc.dialect.tile_types import global_type
-from gemmc.dialect.workload import BATCH, WHOLE, K
+from gemmc.dialect.analysis.extents import granularity, parts_of
+from gemmc.dialect.analysis.group_windows import leads_of
+from gemmc.dialect.analysis.operand_chains import OperandChain, Scaling, operand_chains
+from gemmc.dialect.analysis.shared_operands import gates_of
+from gemmc.dialect.hardware.layouts import Point
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.elements import element_of, shape_of
+from gemmc.dialect.ir.index_builder import Int
+from gemmc.dialect.ir.types import global_type
+from gemmc.dialect.ops.group_table import Part
+from gemmc.dialect.ops.problem import Iota
+from gemmc.dialect.ops.problem_reshape import Slice
+from gemmc.dialect.plan.workload import BATCH, WHOLE, K
 from gemmc.passes.tiling import tiles
 from gemmc.passes.tiling.epilogue import EpilogueTiler
 from gemmc.passes.tiling.groups import Place

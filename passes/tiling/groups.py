@@ -7,17 +7,24 @@ from typing import NamedTuple
 from mlir import ir
 from mlir.dialects import arith
 
-from gemmc.dialect.definition import Value
-from gemmc.dialect.elements import dtype_of_value
-from gemmc.dialect.group_windows import Lead
-from gemmc.dialect.indexing import Use
-from gemmc.dialect.integers import Int, i32
-from gemmc.dialect.layouts import Point
-from gemmc.dialect.operands import OperandChain
-from gemmc.dialect.partition_ops import ENTRY_WORDS, Clip, CountEntries, ListGroups, Part, UsedRows
-from gemmc.dialect.tile_ops import Extent
-from gemmc.dialect.tile_types import global_type, tile_shape
-from gemmc.dialect.workload import BATCH, WHOLE, K, M, N
+from gemmc.dialect.analysis.axes import Use
+from gemmc.dialect.analysis.group_windows import Lead
+from gemmc.dialect.analysis.operand_chains import OperandChain
+from gemmc.dialect.hardware.layouts import Point
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.elements import dtype_of_value
+from gemmc.dialect.ir.index_builder import Int, i32
+from gemmc.dialect.ir.types import global_type, tile_shape
+from gemmc.dialect.ops.group_table import (
+    ENTRY_WORDS,
+    Clip,
+    CountEntries,
+    ListGroups,
+    Part,
+    UsedRows,
+)
+from gemmc.dialect.ops.tile import Extent
+from gemmc.dialect.plan.workload import BATCH, WHOLE, K, M, N
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.tiling import tiles
 from gemmc.passes.tiling.operand import Operand

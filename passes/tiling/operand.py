@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 from mlir.dialects import arith, math
 
-from gemmc.dialect.definition import Value
-from gemmc.dialect.elements import dtype_of_value, element_of
-from gemmc.dialect.indexing import Use
-from gemmc.dialect.integers import Int, both
-from gemmc.dialect.layouts import Point
-from gemmc.dialect.operands import OperandChain, Scaling
-from gemmc.dialect.product_ops import (
+from gemmc.dialect.analysis.axes import Use
+from gemmc.dialect.analysis.operand_chains import OperandChain, Scaling
+from gemmc.dialect.hardware.layouts import Point
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.elements import dtype_of_value, element_of
+from gemmc.dialect.ir.index_builder import Int, both
+from gemmc.dialect.ir.types import tile_shape, tile_type
+from gemmc.dialect.ops.mma import (
     BIASES,
     UNPACKED,
     Extract,
@@ -22,9 +23,8 @@ from gemmc.dialect.product_ops import (
     Unpack,
     UnpackInterleaved,
 )
-from gemmc.dialect.tile_ops import Load
-from gemmc.dialect.tile_types import tile_shape, tile_type
-from gemmc.dialect.workload import WHOLE, K
+from gemmc.dialect.ops.tile import Load
+from gemmc.dialect.plan.workload import WHOLE, K
 from gemmc.passes.planning.recipe import OperandPath
 from gemmc.passes.tiling import tiles
 from gemmc.runtime.dtypes import DTYPES

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from mlir.dialects import arith, math
 
-from gemmc.dialect.definition import Value
-from gemmc.dialect.integers import Int
-from gemmc.dialect.layouts import Point
-from gemmc.dialect.product_ops import Mma
-from gemmc.dialect.structure import loop
-from gemmc.dialect.tile_types import tile_shape, tile_type
-from gemmc.dialect.workload import BATCH, WHOLE, K, M, N
+from gemmc.dialect.hardware.layouts import Point
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.index_builder import Int
+from gemmc.dialect.ir.scf_builder import loop
+from gemmc.dialect.ir.types import tile_shape, tile_type
+from gemmc.dialect.ops.mma import Mma
+from gemmc.dialect.plan.workload import BATCH, WHOLE, K, M, N
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.tiling import tiles
 from gemmc.passes.tiling.groups import Depth, Place

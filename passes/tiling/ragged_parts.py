@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from gemmc.dialect.attributes import read
-from gemmc.dialect.definition import Value
-from gemmc.dialect.indexing import Use
-from gemmc.dialect.integers import Int, i32
-from gemmc.dialect.partition_ops import Part
-from gemmc.dialect.settings import RAGGED_PARTS
-from gemmc.dialect.tile_ops import Extent
+from gemmc.dialect.analysis.axes import Use
+from gemmc.dialect.ir.attributes import read
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.function_attrs import RAGGED_PARTS
+from gemmc.dialect.ir.index_builder import Int, i32
+from gemmc.dialect.ops.group_table import Part
+from gemmc.dialect.ops.tile import Extent
 
 
 def ragged_start(operand: Use) -> Value | None:

@@ -10,17 +10,17 @@ from typing import NamedTuple
 from mlir import ir
 from mlir.dialects import arith
 
-from gemmc.dialect.block_ops import SUM, Pool
-from gemmc.dialect.definition import Value
-from gemmc.dialect.elements import dtype_of_value, element_of
-from gemmc.dialect.integers import Int, both, i32
-from gemmc.dialect.launch_ops import Accumulate, Band, Partials, Total
-from gemmc.dialect.layouts import COLUMN, ROW
-from gemmc.dialect.partition_ops import Clip
-from gemmc.dialect.shape_ops import Reduce
-from gemmc.dialect.tile_ops import FIXED, Store
-from gemmc.dialect.tile_types import global_type, tile_type
-from gemmc.dialect.workload import BATCH, WHOLE, M, N
+from gemmc.dialect.hardware.layouts import COLUMN, ROW
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.elements import dtype_of_value, element_of
+from gemmc.dialect.ir.index_builder import Int, both, i32
+from gemmc.dialect.ir.types import global_type, tile_type
+from gemmc.dialect.ops.grid_reduce import Accumulate, Band, Partials, Total
+from gemmc.dialect.ops.group_table import Clip
+from gemmc.dialect.ops.problem_reshape import Reduce
+from gemmc.dialect.ops.tile import FIXED, Store
+from gemmc.dialect.ops.tile_reduce import SUM, Pool
+from gemmc.dialect.plan.workload import BATCH, WHOLE, M, N
 from gemmc.passes.tiling import tiles
 from gemmc.passes.tiling.sampling import Sampling, coarser
 

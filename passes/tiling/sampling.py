@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from gemmc.dialect.definition import Value
-from gemmc.dialect.integers import Int
-from gemmc.dialect.layouts import Point
-from gemmc.dialect.workload import WHOLE, M, N
+from gemmc.dialect.hardware.layouts import Point
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.index_builder import Int
+from gemmc.dialect.plan.workload import WHOLE, M, N
 from gemmc.passes.tiling import tiles
 from gemmc.runtime.errors import Error
 

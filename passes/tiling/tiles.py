@@ -8,16 +8,16 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import arith
 
-from gemmc.dialect.definition import Value
-from gemmc.dialect.elements import dtype_of_value, element_of
-from gemmc.dialect.indexing import Use
-from gemmc.dialect.integers import Int, i32
-from gemmc.dialect.layouts import COLUMN, ROW, Point
-from gemmc.dialect.operands import Scaling
-from gemmc.dialect.problem_ops import Convert
-from gemmc.dialect.tile_ops import FIXED, Gather, Load, Range, Splat
-from gemmc.dialect.tile_types import is_tile, tile_shape, tile_type
-from gemmc.dialect.workload import BATCH, WHOLE, K, M, N
+from gemmc.dialect.analysis.axes import Use
+from gemmc.dialect.analysis.operand_chains import Scaling
+from gemmc.dialect.hardware.layouts import COLUMN, ROW, Point
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.elements import dtype_of_value, element_of
+from gemmc.dialect.ir.index_builder import Int, i32
+from gemmc.dialect.ir.types import is_tile, tile_shape, tile_type
+from gemmc.dialect.ops.problem import Convert
+from gemmc.dialect.ops.tile import FIXED, Gather, Load, Range, Splat
+from gemmc.dialect.plan.workload import BATCH, WHOLE, K, M, N
 from gemmc.runtime.dtypes import DTYPES
 
 # Where a tile starts, by problem axis. One that spans groups has a tile of them for its batch.

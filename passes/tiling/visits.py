@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from mlir.dialects import arith
 
-from gemmc.dialect.definition import Value
-from gemmc.dialect.group_windows import Lead
-from gemmc.dialect.integers import Int, i32
-from gemmc.dialect.layouts import Point
-from gemmc.dialect.partition_ops import CountEntries, FindEntry, ReadEntry
+from gemmc.dialect.analysis.group_windows import Lead
+from gemmc.dialect.hardware.layouts import Point
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.index_builder import Int, i32
+from gemmc.dialect.ops.group_table import CountEntries, FindEntry, ReadEntry
 from gemmc.passes.tiling import tiles
 
 

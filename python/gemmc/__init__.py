@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from gemmc import runtime
-    from gemmc.frontend.blas import gemm
-    from gemmc.frontend.checkpoints import load_weight
-    from gemmc.frontend.compiler import compile
-    from gemmc.frontend.functions import (
+    from gemmc.frontend.compile.compiler import compile
+    from gemmc.frontend.jit.blas import gemm
+    from gemmc.frontend.jit.function import jit
+    from gemmc.frontend.tracing.functions import (
         abs,
         clip,
         erf,
@@ -30,9 +30,9 @@ if TYPE_CHECKING:
         tanh,
         where,
     )
-    from gemmc.frontend.jit import jit
-    from gemmc.frontend.product_functions import matmul, per_group, scale, unpack
-    from gemmc.frontend.shape_functions import pool, quantize, split
+    from gemmc.frontend.tracing.matmul_functions import matmul, per_group, scale, unpack
+    from gemmc.frontend.tracing.shape_functions import pool, quantize, split
+    from gemmc.frontend.weights.checkpoints import load_weight
     from gemmc.runtime.errors import Error
 
 __all__ = [
@@ -71,12 +71,14 @@ __all__ = [
 # Every other public name is an elementwise function for use in traced code.
 _HOMES = {
     "Error": "runtime.errors",
-    "compile": "frontend.compiler",
-    "gemm": "frontend.blas",
-    "jit": "frontend.jit",
-    "load_weight": "frontend.checkpoints",
-    **dict.fromkeys(("matmul", "per_group", "scale", "unpack"), "frontend.product_functions"),
-    **dict.fromkeys(("pool", "quantize", "split"), "frontend.shape_functions"),
+    "compile": "frontend.compile.compiler",
+    "gemm": "frontend.jit.blas",
+    "jit": "frontend.jit.function",
+    "load_weight": "frontend.weights.checkpoints",
+    **dict.fromkeys(
+        ("matmul", "per_group", "scale", "unpack"), "frontend.tracing.matmul_functions"
+    ),
+    **dict.fromkeys(("pool", "quantize", "split"), "frontend.tracing.shape_functions"),
 }
 
 if not TYPE_CHECKING:  # A visible __getattr__ would make type checkers accept any misspelling.
@@ -86,7 +88,7 @@ if not TYPE_CHECKING:  # A visible __getattr__ would make type checkers accept a
             return _import_module("gemmc.runtime")
         if name not in __all__:
             raise AttributeError(f"module 'gemmc' has no attribute '{name}'")
-        home = _import_module(f"gemmc.{_HOMES.get(name, 'frontend.functions')}")
+        home = _import_module(f"gemmc.{_HOMES.get(name, 'frontend.tracing.functions')}")
         return globals().setdefault(name, getattr(home, name))
 
     def __dir__():

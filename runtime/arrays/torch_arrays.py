@@ -12,8 +12,8 @@ import torch
 from gemmc.runtime.arrays.view import ArrayView, Shape
 from gemmc.runtime.devices.streams import PER_THREAD_STREAM
 from gemmc.runtime.dtypes import ARRAY_TYPES, dtype_of
-from gemmc.runtime.eager import is_intercepted, may_have_tangents
 from gemmc.runtime.errors import Error
+from gemmc.runtime.support.eager import is_intercepted, may_have_tangents
 
 _TORCH_TYPES = {name: t.torch for name, t in ARRAY_TYPES.items() if hasattr(torch, t.library_name)}
 _NAMES = {torch_type: name for name, torch_type in _TORCH_TYPES.items()}

@@ -11,12 +11,12 @@ from dataclasses import replace
 from importlib import resources
 from string import Template
 
-from gemmc.runtime import kernel_file
 from gemmc.runtime.c_header import syntax
 from gemmc.runtime.c_header.parameters import Parameters
 from gemmc.runtime.c_header.variants import variant_table
-from gemmc.runtime.description import Program
 from gemmc.runtime.errors import Error
+from gemmc.runtime.format import kernel_file
+from gemmc.runtime.format.description import Program
 from gemmc.runtime.kernel import Kernel
 
 __all__ = ["c_header"]

@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Iterator
 
 from gemmc.runtime.c_header import syntax
-from gemmc.runtime.description import Parameter, Signature
 from gemmc.runtime.dtypes import DTYPES
-from gemmc.runtime.expressions import FUNCTIONS
+from gemmc.runtime.format.description import Parameter, Signature
+from gemmc.runtime.format.expressions import FUNCTIONS
 
 # The floats that C has. Any other is passed as its bits.
 REALS = {"f32": "float", "f64": "double"}

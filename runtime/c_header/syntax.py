@@ -8,8 +8,8 @@ import itertools
 import re
 from collections.abc import Callable
 
-from gemmc.runtime.description import Expression
 from gemmc.runtime.errors import Error
+from gemmc.runtime.format.description import Expression
 
 _OPERATORS = {
     ast.Add: "gemmc_add",

@@ -7,10 +7,17 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from gemmc.runtime.c_header import syntax
 from gemmc.runtime.c_header.parameters import REALS
-from gemmc.runtime.description import Expression, Launch, Parameter, Scalar, TensorMap, Variant
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
-from gemmc.runtime.expressions import names_in
+from gemmc.runtime.format.description import (
+    Expression,
+    Launch,
+    Parameter,
+    Scalar,
+    TensorMap,
+    Variant,
+)
+from gemmc.runtime.format.expressions import names_in
 
 # Writes one of a variant's expressions in C.
 InC = Callable[[Expression], str]

@@ -8,11 +8,11 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-from gemmc.runtime.description import Expression, Launch, Scalar, TensorMap
 from gemmc.runtime.devices import tensor_maps
 from gemmc.runtime.devices.driver import bindings
 from gemmc.runtime.devices.interface import Entry
-from gemmc.runtime.scalars import STRUCT_CODES
+from gemmc.runtime.format.description import Expression, Launch, Scalar, TensorMap
+from gemmc.runtime.format.scalars import STRUCT_CODES
 
 # A `CUlaunchConfig`: the grid, the block, shared bytes, the stream, attributes and their count.
 _CONFIG = "3I3II4xQQI"

@@ -9,8 +9,6 @@ from array import array
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from gemmc.runtime.bounded_cache import BoundedCache
-from gemmc.runtime.description import Launch, Variant
 from gemmc.runtime.devices import contexts, modules, tensor_maps
 from gemmc.runtime.devices.contexts import Context, context_of, primary_context
 from gemmc.runtime.devices.counters import Counters
@@ -20,6 +18,8 @@ from gemmc.runtime.devices.interface import BoundLaunch, Entry, HostCall, TiledT
 from gemmc.runtime.devices.staging import StagedCall
 from gemmc.runtime.devices.streams import capture_id
 from gemmc.runtime.errors import Error
+from gemmc.runtime.format.description import Launch, Variant
+from gemmc.runtime.support.bounded_cache import BoundedCache
 
 _MAX_TENSOR_MAPS = 8192
 

@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 from gemmc.runtime.arrays import ArrayView
-from gemmc.runtime.description import Launch, Variant
 from gemmc.runtime.errors import Error
+from gemmc.runtime.format.description import Launch, Variant
 
 COUNTER_BYTES = 1024 * 4
 

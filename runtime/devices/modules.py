@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from gemmc.runtime.description import Launch, Variant
 from gemmc.runtime.devices.driver import bindings, call, failure
 from gemmc.runtime.errors import Error
+from gemmc.runtime.format.description import Launch, Variant
 
 Capability = tuple[int, int]
 

@@ -13,11 +13,11 @@ from typing import Any
 from gemmc.runtime.arrays import ArrayView
 from gemmc.runtime.arrays.memory import span
 from gemmc.runtime.arrays.numpy_arrays import aligned_bytes
-from gemmc.runtime.description import Launch, Variant
 from gemmc.runtime.devices.interface import COUNTER_BYTES, BoundLaunch, Entry, HostCall, TiledTensor
 from gemmc.runtime.errors import Error
-from gemmc.runtime.notices import say_once
-from gemmc.runtime.settings import whole_number
+from gemmc.runtime.format.description import Launch, Variant
+from gemmc.runtime.support.environment import whole_number
+from gemmc.runtime.support.notices import say_once
 
 DEFAULT_WORK_LIMIT = 2**31
 

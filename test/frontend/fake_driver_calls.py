@@ -9,9 +9,10 @@ from support.fake_arrays import DeviceArrays, clean_driver, logged, on_gpu  # no
 from support.traced import array
 
 import gemmc
-from gemmc.frontend import tuning, tuning_store
-from gemmc.frontend.jit import Jitted
-from gemmc.runtime.grouping import Groups
+from gemmc.frontend.cache import tuning_store
+from gemmc.frontend.jit import tuning
+from gemmc.frontend.jit.function import Jitted
+from gemmc.runtime.call.problem_lists import Groups
 
 X, W = array(40, 16), array(8, 16)
 PRODUCT = X.astype(np.float32) @ W.astype(np.float32).T

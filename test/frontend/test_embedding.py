@@ -7,8 +7,8 @@ from support.linalg_text import Function
 from support.tools import PRODUCT, ROOT
 
 import gemmc
-from gemmc.dialect.definition import irdl_text
-from gemmc.dialect.diagnostics import MLIRError
+from gemmc.dialect.ir.definition import irdl_text
+from gemmc.dialect.ir.diagnostics import MLIRError
 from gemmc.frontend.embedding import IRDL_FILE, Backend
 
 

@@ -9,9 +9,9 @@ from support.reshapes import dtype_name, operands
 
 import gemmc
 from gemmc.runtime import Kernel
-from gemmc.runtime.description import Definition
-from gemmc.runtime.expressions import Expressions
-from gemmc.runtime.variants import CompiledVariant
+from gemmc.runtime.call.variants import CompiledVariant
+from gemmc.runtime.format.description import Definition
+from gemmc.runtime.format.expressions import Expressions
 
 LIMIT = 64 << 20
 SMALL = {"tile": (32, 32, 32), "warps": (2, 1)}

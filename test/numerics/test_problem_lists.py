@@ -6,9 +6,9 @@ from support.guarded import assert_equal, by_device
 from support.reshapes import operands
 
 import gemmc
-from gemmc.lowering import workspace
-from gemmc.runtime import tables
-from gemmc.runtime.variants import CompiledVariant
+from gemmc.lowering.core import workspace
+from gemmc.runtime.call import tables
+from gemmc.runtime.call.variants import CompiledVariant
 
 CONFIGS = [
     ("sm_80", {"tile": (32, 32, 32), "warps": (2, 1)}),

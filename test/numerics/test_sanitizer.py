@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from gemmc.dialect.config import SCHEDULES
+from gemmc.dialect.plan.config import SCHEDULES
 
 CASES = Path(__file__).with_name("sanitized_cases.py")
 

@@ -9,7 +9,7 @@ from support.partitions import Partitioned
 from support.products import STRIDED, Scaling, product, skewed
 
 import gemmc
-from gemmc.dialect.workload import K, M, N
+from gemmc.dialect.plan.workload import K, M, N
 
 SECONDS = float(os.environ.get("GEMMC_TEST_SOAK_SECONDS", "0.3"))
 BF16, FP8 = product("bf16", "bf16"), product("e4m3", "e4m3")

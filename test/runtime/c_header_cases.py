@@ -13,8 +13,8 @@ from support.tools import EXAMPLE
 
 from gemmc.runtime import Kernel
 from gemmc.runtime.c_header import c_header
-from gemmc.runtime.description import Assumption
 from gemmc.runtime.devices.driver import call
+from gemmc.runtime.format.description import Assumption
 from gemmc.tools import gemm_opt
 
 fake = sys.modules.get("support.fake_driver")

@@ -10,7 +10,7 @@ from support import tiny_kernels as tiny
 from support.fake_arrays import DeviceArrays, clean_driver, full, logged  # noqa: F401 (a fixture)
 
 from gemmc.runtime import Error, Kernel, arrays, device_for, timing
-from gemmc.runtime.description import Scalar
+from gemmc.runtime.format.description import Scalar
 
 
 def new_ptx(request):

@@ -18,9 +18,9 @@ from support.tools import EXAMPLE, run_tool
 
 from gemmc.runtime import Kernel
 from gemmc.runtime.c_header import c_header, syntax
-from gemmc.runtime.description import Assumption
 from gemmc.runtime.errors import Error
-from gemmc.runtime.expressions import Expressions
+from gemmc.runtime.format.description import Assumption
+from gemmc.runtime.format.expressions import Expressions
 
 HERE = Path(__file__).parent
 EXPRESSIONS = [
@@ -147,7 +147,7 @@ def test_headers_and_the_example_on_a_driver(options):
 
 @pytest.mark.gpu
 def test_the_example_runs_as_a_program_of_its_own(tmp_path):
-    from gemmc.frontend.compiler import local_target
+    from gemmc.frontend.compile.compiler import local_target
 
     options = [f"--target={local_target()}", "--emit=c", "-o", tmp_path / "linear_gelu.h"]
     assert run_tool("gemm-opt", EXAMPLE, *options).returncode == 0

@@ -7,17 +7,17 @@ import numpy as np
 from mlir import ir
 from mlir.dialects import llvm
 
-from gemmc.dialect.casts import convert, narrow
 from gemmc.dialect.context import create_context
-from gemmc.dialect.elements import dtype_of_value
-from gemmc.dialect.elementwise import RULES
-from gemmc.dialect.targets import BASE_PTX_VERSION, TARGETS
-from gemmc.lowering.pair_rules import pair_rule
-from gemmc.lowering.ptx import emit_ptx
-from gemmc.lowering.scalar_rules import elementwise_rule, scalar_type
+from gemmc.dialect.evaluator.elementwise import RULES
+from gemmc.dialect.hardware.targets import BASE_PTX_VERSION, TARGETS
+from gemmc.dialect.ir.casts import convert, narrow
+from gemmc.dialect.ir.elements import dtype_of_value
+from gemmc.lowering.emit.ptx import emit_ptx
+from gemmc.lowering.math.elementwise import elementwise_rule, scalar_type
+from gemmc.lowering.math.packed_pairs import pair_rule
 from gemmc.runtime import Kernel
-from gemmc.runtime.description import Launch, Parameter, Program, Scalar, Signature, Variant
 from gemmc.runtime.dtypes import ARRAY_TYPES
+from gemmc.runtime.format.description import Launch, Parameter, Program, Scalar, Signature, Variant
 
 THREADS = 256
 NUMPY = {dtype.mlir: dtype.numpy for dtype in ARRAY_TYPES.values()}

@@ -13,7 +13,8 @@ import ml_dtypes
 import numpy as np
 from support import fake_driver as driver
 
-from gemmc.tools.profile import cublas, main
+from gemmc.tools.profile import main
+from gemmc.tools.profile.run import cublas
 
 TYPES = {0: np.float32, 2: np.float16, 14: ml_dtypes.bfloat16}
 # 1 GHz, and memory at 1 GB/s.

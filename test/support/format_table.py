@@ -2,8 +2,8 @@
 
 from support.tools import ROOT
 
-from gemmc.dialect.targets import TARGETS
-from gemmc.dialect.workload import Access, K, M, N, Product, Sizes, Workload
+from gemmc.dialect.hardware.targets import TARGETS
+from gemmc.dialect.plan.workload import Access, K, M, N, Product, Sizes, Workload
 from gemmc.passes.planning import best_candidate
 
 PAGE = ROOT / "docs" / "formats.md"

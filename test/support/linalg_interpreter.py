@@ -10,12 +10,12 @@ import numpy as np
 from mlir import ir
 from mlir.dialects import linalg
 
-from gemmc.dialect.attributes import argument_attributes, read
-from gemmc.dialect.casts import narrow
-from gemmc.dialect.elements import dtype_of_value, element_of
-from gemmc.dialect.elementwise import RULES
+from gemmc.dialect.analysis.axes import product_of
 from gemmc.dialect.evaluator import evaluate
-from gemmc.dialect.indexing import product_of
+from gemmc.dialect.evaluator.elementwise import RULES
+from gemmc.dialect.ir.attributes import argument_attributes, read
+from gemmc.dialect.ir.casts import narrow
+from gemmc.dialect.ir.elements import dtype_of_value, element_of
 
 DYNAMIC = -(2**63)
 

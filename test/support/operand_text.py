@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from mlir import ir
 
 from gemmc.dialect.context import create_context
-from gemmc.dialect.verify import verify
+from gemmc.dialect.verify.function import verify
 
 _MODULES = []  # A function is valid only while its module lives.
 _CONTEXT = create_context()

@@ -11,7 +11,7 @@ from support.products import Product
 from support.random_products import products
 
 import gemmc
-from gemmc.dialect.workload import K, M, N
+from gemmc.dialect.plan.workload import K, M, N
 
 
 @dataclass(frozen=True)

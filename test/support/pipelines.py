@@ -2,13 +2,13 @@
 
 from mlir import ir, passmanager
 
-from gemmc.dialect.config import parse_preset
 from gemmc.dialect.context import create_context
-from gemmc.dialect.verify import verify
-from gemmc.frontend.compiler import configure
-from gemmc.lowering.program import build_program
+from gemmc.dialect.plan.config import parse_preset
+from gemmc.dialect.verify.function import verify
+from gemmc.frontend.compile.compiler import configure
+from gemmc.lowering.emit.program import build_program
 from gemmc.passes.pipeline import PIPELINE
-from gemmc.passes.schedule_tiles import ScheduleTiles
+from gemmc.passes.schedule.schedule_tiles import ScheduleTiles
 from gemmc.runtime import Kernel
 
 OPTIONAL = (

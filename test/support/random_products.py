@@ -5,9 +5,9 @@ from support.guarded import ROW_MAJOR, Layout
 from support.products import NUMBER, RANGES, Operand, Product, Scaling
 
 from gemmc import Error
-from gemmc.dialect import workload
-from gemmc.dialect.targets import TARGETS
-from gemmc.dialect.workload import WHOLE, Access, Blocking, K, M, N, Sizes, Workload
+from gemmc.dialect.hardware.targets import TARGETS
+from gemmc.dialect.plan import workload
+from gemmc.dialect.plan.workload import WHOLE, Access, Blocking, K, M, N, Sizes, Workload
 from gemmc.passes.planning import plan
 from gemmc.runtime.dtypes import DTYPES
 

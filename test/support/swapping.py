@@ -4,14 +4,14 @@ import numpy as np
 from mlir import ir
 from support.traced import specialization_of
 
-from gemmc.dialect import attributes
+from gemmc.dialect.analysis.signature import requirements, signature_of
+from gemmc.dialect.analysis.to_workload import describe
 from gemmc.dialect.evaluator import evaluate
-from gemmc.dialect.shapes import requirements, signature_of
-from gemmc.dialect.summary import describe
-from gemmc.dialect.verify import verify
-from gemmc.frontend.emission import emit_module
-from gemmc.passes.swap_operands import SwapOperands
-from gemmc.tools.random_arguments import random_arguments
+from gemmc.dialect.ir import attributes
+from gemmc.dialect.verify.function import verify
+from gemmc.frontend.specialize.to_mlir import emit_module
+from gemmc.passes.configure.swap_operands import SwapOperands
+from gemmc.tools.check.random_arguments import random_arguments
 
 
 def assert_swap_keeps_results(function, *args):

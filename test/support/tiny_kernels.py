@@ -3,7 +3,7 @@
 import subprocess
 from dataclasses import replace
 
-from gemmc.runtime.description import (
+from gemmc.runtime.format.description import (
     Assumption,
     Definition,
     Launch,

@@ -3,7 +3,7 @@
 import numpy as np
 
 import gemmc
-from gemmc.frontend.emission import emit_module
+from gemmc.frontend.specialize.to_mlir import emit_module
 from gemmc.runtime.arrays.numpy_arrays import aligned_bytes
 
 

@@ -9,10 +9,10 @@ import random
 from collections import namedtuple
 from pathlib import Path
 
-from gemmc.dialect.atoms import atoms_of
-from gemmc.dialect.config import Config
-from gemmc.dialect.targets import TARGETS
-from gemmc.dialect.workload import Access, K, M, N, Workload
+from gemmc.dialect.hardware.atoms import atoms_of
+from gemmc.dialect.hardware.targets import TARGETS
+from gemmc.dialect.plan.config import Config
+from gemmc.dialect.plan.workload import Access, K, M, N, Workload
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.planning.legality import objection_to
 

@@ -9,13 +9,13 @@ from contextlib import closing
 
 from gemmc.runtime.errors import Error
 from gemmc.tools.launch import INTERRUPTED
-from gemmc.tools.profile.command_line import parse_options
-from gemmc.tools.profile.device import DeviceInfo, Worker, describe_device, use_device
-from gemmc.tools.profile.options import CUBLAS, Options
-from gemmc.tools.profile.output import Output
+from gemmc.tools.profile.cli.options import CUBLAS, Options
+from gemmc.tools.profile.cli.parse import parse_options
+from gemmc.tools.profile.cli.values import warn
+from gemmc.tools.profile.plan.sweep import Sweep
+from gemmc.tools.profile.report.output import Output
 from gemmc.tools.profile.session import Session
-from gemmc.tools.profile.sweep import Sweep
-from gemmc.tools.profile.values import warn
+from gemmc.tools.profile.worker import DeviceInfo, Worker, describe_device, use_device
 
 
 def main() -> int:

@@ -6,11 +6,11 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gemmc.dialect.workload import Sizes
+from gemmc.dialect.plan.workload import Sizes
 from gemmc.runtime.dtypes import DTYPES
-from gemmc.tools.profile.arguments import COLUMNS
-from gemmc.tools.profile.subjects import Subject, function_of, parameters
-from gemmc.tools.profile.tensors import bits
+from gemmc.tools.profile.cli.sweep_flags import COLUMNS
+from gemmc.tools.profile.cli.type_names import bits
+from gemmc.tools.profile.plan.problems import Subject, function_of, parameters
 
 FIRST_COLUMNS = ("Problem", "Provider", "OperationKind", "Operation", "Disposition", "Status")
 LAST_COLUMNS = ("Bytes", "Flops", "Flops/Byte", "Runtime", "GB/s", "GFLOPs")

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from gemmc.dialect.config import Config
-from gemmc.frontend import tuning_store
-from gemmc.frontend.kernels import must_persist
-from gemmc.frontend.workers import worker_limit
-from gemmc.runtime.description import Program
+from gemmc.dialect.plan.config import Config
+from gemmc.frontend.cache import tuning_store
+from gemmc.frontend.compile.workers import worker_limit
+from gemmc.frontend.jit.kernels import must_persist
 from gemmc.runtime.errors import Error
-from gemmc.tools.profile.arguments import GROUPED, as_text
-from gemmc.tools.profile.building import Builder, Recipe
-from gemmc.tools.profile.device import DeviceInfo, Worker
-from gemmc.tools.profile.explain import explanation
-from gemmc.tools.profile.jobs import Gap, Job, Planner
-from gemmc.tools.profile.measuring import Entry, Task, measure
-from gemmc.tools.profile.names import layout_letters, problem_name
-from gemmc.tools.profile.options import CUBLAS, GEMMC, Options
-from gemmc.tools.profile.output import Output
+from gemmc.runtime.format.description import Program
+from gemmc.tools.profile.cli.options import CUBLAS, GEMMC, Options
+from gemmc.tools.profile.cli.sweep_flags import GROUPED, as_text
+from gemmc.tools.profile.cli.values import warn
+from gemmc.tools.profile.plan.jobs import Gap, Job, Planner
+from gemmc.tools.profile.plan.kernel_names import layout_letters, problem_name
+from gemmc.tools.profile.plan.sweep import Request
+from gemmc.tools.profile.report.explain import explanation
+from gemmc.tools.profile.report.output import Output
+from gemmc.tools.profile.report.screen import describe_config
+from gemmc.tools.profile.report.tally import Tally
 from gemmc.tools.profile.rows import (
     FAILED,
     NOT_RUN,
@@ -29,10 +30,9 @@ from gemmc.tools.profile.rows import (
     bytes_of,
     flops_of,
 )
-from gemmc.tools.profile.screen import describe_config
-from gemmc.tools.profile.sweep import Request
-from gemmc.tools.profile.tally import Tally
-from gemmc.tools.profile.values import warn
+from gemmc.tools.profile.run.building import Builder, Recipe
+from gemmc.tools.profile.run.measuring import Entry, Task, measure
+from gemmc.tools.profile.worker import DeviceInfo, Worker
 
 # Planning takes time too, so rows do not wait for more jobs than these.
 _LOOKAHEAD = 64

@@ -119,7 +119,7 @@ def unlimited(monkeypatch):
     monkeypatch.setattr(op, "load", lambda text: (real(text)[0], real(text)[1].reference))
     monkeypatch.setattr(examples, "check", lambda *_: None)
     monkeypatch.setattr(background, "start", lambda *_: None)
-    monkeypatch.setattr("gemmc.dialect.verify.MAX_RESULTS", math.inf)
+    monkeypatch.setattr("gemmc.dialect.verify.function.MAX_RESULTS", math.inf)
     monkeypatch.setattr(growth, "_MAX_STEPS", math.inf)
     monkeypatch.setattr(replacement, "_MAX_RESULTS", math.inf)
     monkeypatch.setattr(replacement, "_MAX_INPUTS", math.inf)

@@ -1,0 +1,96 @@
+"""Reads each operand of a verified product as a chain: an argument, then its scalings.
+
+Transposes disappear into the axes. An exact widening disappears too, since it changes no value.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from mlir import ir
+
+from gemmc.dialect.analysis.axes import Use, argument_behind, operand_uses, product_use
+from gemmc.dialect.ir.attributes import argument_attributes
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.elements import dtype_of_value
+from gemmc.dialect.ops.problem import Matmul, Scale
+
+# On an argument of ui4: its values lie in `runtime.weights.INTERLEAVED_ORDER`.
+INTERLEAVED = "gemm.interleaved"
+_AS_UNSIGNED = {"i4": "u4", "i8": "u8", "i16": "u16", "i32": "u32"}
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """One `gemm.scale`.
+
+    `scales` and `zeros` are arguments, with the axis of each of their dimensions; or they are
+    scalars or arguments of rank 0, with no axes. `block` goes by axis, and -1 is the whole of one.
+    The scaling of a part of the operand may have a `start`: that part's first row or column.
+    """
+
+    scales: Use
+    zeros: Use | None
+    block: dict[str, int]
+    start: Value | None = None
+
+
+@dataclass(frozen=True)
+class OperandChain:
+    """`scalings` run from the innermost outward.
+
+    `dtype` says how the argument's bits are read, which its MLIR type alone does not: `i1` is "b1"
+    here, and `i8` under an `arith.extui` is "u8".
+    """
+
+    argument: Use
+    dtype: str
+    scalings: tuple[Scaling, ...]
+    interleaved: bool = False
+
+
+def operand_chains(product: Matmul) -> tuple[OperandChain, OperandChain]:
+    """With the axes that the product itself sees: (..., m, k) and (..., k, n)."""
+    lhs, rhs = operand_uses(product_use(product))
+    return _chain(lhs), _chain(rhs)
+
+
+def links_of(operand: Use) -> list[Use]:
+    """Every value from an operand down to its argument, in that order."""
+    links = [operand]
+    while not isinstance(links[-1].value.owner, ir.Block):
+        links.append(operand_uses(links[-1])[0])
+    return links
+
+
+def operand_dtype(value: Value, unsigned: bool = False) -> str:
+    """The type of an operand's elements. `unsigned` reads a signless integer as unsigned."""
+    name = dtype_of_value(value).name
+    if name == "bool":
+        return "b1"
+    return _AS_UNSIGNED.get(name, name) if unsigned else name
+
+
+def _chain(operand: Use) -> OperandChain:
+    *links, argument = links_of(operand)
+    ops: list[Any] = [link.value.owner for link in links]
+    unsigned = any(op.operation.name == "arith.extui" for op in ops)
+    scalings = [_scaling(link) for link in reversed(links) if isinstance(link.value.owner, Scale)]
+    dtype = operand_dtype(argument.value, unsigned)
+    return OperandChain(argument, dtype, tuple(scalings), is_interleaved(argument.value))
+
+
+def is_interleaved(argument: Value) -> bool:
+    parameter: Any = ir.BlockArgument(argument)
+    return INTERLEAVED in argument_attributes(parameter.owner.owner)[parameter.arg_number]
+
+
+def _scaling(scaled: Use) -> Scaling:
+    op = scaled.value.owner
+    assert isinstance(op, Scale)
+    _, scales, *zeros = (
+        argument_behind(use) if use.axes else use for use in operand_uses(scaled, shapes=True)
+    )
+    block = dict(zip(scaled.axes[-2:], op.block, strict=True))
+    return Scaling(scales, zeros[0] if zeros else None, block)

@@ -1,0 +1,296 @@
+"""The shapes of a verified problem-level function, as its caller sees them.
+
+Throughout, m and n are the caller's: swapping the operands changes nothing here.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import asdict, replace
+from numbers import Integral
+
+from mlir import ir
+
+from gemmc.dialect.analysis.axes import (
+    Axes,
+    body_of,
+    products_of,
+    result_uses,
+    uses_in_order,
+)
+from gemmc.dialect.analysis.extents import (
+    ALIGN,
+    AXES,
+    SHAPE_HINT,
+    Blocks,
+    Division,
+    Extents,
+    extents_of,
+    granularity,
+    parameters_of,
+)
+from gemmc.dialect.analysis.group_windows import straddles_groups
+from gemmc.dialect.analysis.operand_chains import OperandChain, operand_chains
+from gemmc.dialect.ir.attributes import to_attribute
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.elements import dtype_of_value, shape_of
+from gemmc.dialect.ir.limits import STEPS
+from gemmc.dialect.ops.problem import count_blocks
+from gemmc.dialect.plan.granularity import FULL, Grain
+from gemmc.dialect.plan.workload import DEFAULT_ALIGN, WHOLE, K, Sizes
+from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.errors import Error
+from gemmc.runtime.format.description import Assumption, Parameter, Signature
+
+DEFAULT_BATCH = 16
+
+
+def signature_of(function: ir.OpView) -> Signature:
+    """Extents are numbers, or are named batch, m, n and k; an unused argument's have own names.
+
+    Scales, zeros and reduced values count blocks, as in `ceildiv(k, 128)`, and a slice has a share,
+    as in `n // 2`. A packed argument is any integer array, and counts bytes. When both operands are
+    packed, no array has k itself, but each has `k_bytes`.
+    """
+    extents, packing = extents_of(function), _packing(function)
+    arguments = list(body_of(function).arguments)
+    results = [use.value for use in result_uses(function)]
+    per_byte = [DTYPES[chain.dtype].per_byte for chain in _chains(function)]
+
+    def spell(name: str, grain: Grain) -> str:
+        if name == K and min(per_byte) > 1:
+            name, grain = "k_bytes", Grain(grain.block // min(per_byte))
+        return extents.spell((name,), (grain,))[0]
+
+    def parameter(name: str, value: Value, position: int) -> Parameter:
+        dtype = "u8" if value in packing else dtype_of_value(value).name
+        if not _is_tensor(value):
+            return Parameter(name, dtype, None)
+        dims = range(len(shape_of(value)))
+        names = extents.of_value.get(value) or [f"unused{position}_{dim}" for dim in dims]
+        grains = tuple(map(Grain, packing.get(value, ()))) or extents.grains.get(value)
+        grains = grains or tuple(FULL for _ in dims)
+        sizes = _array_shape(value, extents, packing, extents.static)
+        shape = [str(sizes[d]) if sizes[d] >= 0 else spell(names[d], grains[d]) for d in dims]
+        packed_axis = next(d for d in dims if grains[d] != FULL) if value in packing else None
+        return Parameter(name, dtype, tuple(shape), tuple((dim,) for dim in dims), packed_axis)
+
+    result_names = ["result"] if len(results) == 1 else [f"result{i}" for i in range(len(results))]
+    return Signature(
+        tuple(parameter(_name_of(value, i), value, i) for i, value in enumerate(arguments)),
+        tuple(parameter(result_names[i], value, i) for i, value in enumerate(results)),
+        _in_place_pairs(function, extents),
+    )
+
+
+def requirements(function: ir.OpView) -> tuple[Assumption, ...]:
+    """What steps, windows and splits ask of the sizes, beyond the signature, for a kernel's guard.
+
+    Each part of a split must also start as aligned as its array.
+    """
+    extents = extents_of(function)
+    arguments = list(body_of(function).arguments)
+    sizes = {
+        name: f"arg{arguments.index(chain.argument.value)}_size{dim}"
+        for chain in reversed(_chains(function))
+        for dim, name in enumerate(extents.of_value[chain.argument.value])
+        if chain.argument.axes[dim] != K
+    }
+    divisions = list(extents.divisions)
+    aligned = zip(parameters_of(function), alignments(function), strict=True)
+    for position, ((value, _), align) in enumerate(aligned):
+        start = _part_start(extents, value)
+        if start and (elements := align // dtype_of_value(value).bytes) > 1:
+            reason = f"starting each part of {{arg{position}}} on {align} bytes"
+            divisions.append(Division(*start, elements, reason))
+    return tuple(
+        Assumption(
+            f"{division.grain.spell(sizes[division.extent])} % {division.divisor} == 0",
+            division.assumption(),
+        )
+        for division in divisions
+        if division.extent not in extents.static
+    )
+
+
+def hinted_sizes(function: ir.OpView) -> Sizes:
+    """The sizes to tune for: those that types fix, else those hinted, else large ones."""
+    extents = extents_of(function)
+    known = _known_sizes(extents)
+    return replace(Sizes(), **{axis: known[name] for axis, name in extents.of_axis.items()})
+
+
+def set_hints(function: ir.OpView, **sizes: int | None) -> None:
+    """Hints any of batch, m, n and k. The others, and any given as None, keep their sizes."""
+    extents = extents_of(function)
+    chosen: dict[str, int] = {}
+    for axis, size in sizes.items():
+        if size is None:
+            continue
+        _check_hint(extents, axis, size)
+        name = extents.of_axis[axis]
+        if chosen.setdefault(name, int(size)) != size:
+            raise Error(
+                f"{axis} = {size} was given along with {chosen[name]} for an axis that one "
+                "argument ties to it; they must be equal"
+            )
+    if chosen:
+        _write_hints(function, extents, _known_sizes(extents) | chosen)
+
+
+def argument_shapes(function: ir.OpView, sizes: Sizes) -> list[tuple[int, ...] | None]:
+    """Of the arrays that the kernel takes, None for a scalar. Static extents override `sizes`."""
+    return parameter_shapes(function, sizes)[: len(body_of(function).arguments)]
+
+
+def parameter_shapes(function: ir.OpView, sizes: Sizes) -> list[tuple[int, ...] | None]:
+    """As `argument_shapes`, followed by the results."""
+    extents, packing = extents_of(function), _packing(function)
+    known = asdict(sizes) | extents.static
+
+    def shape(value: Value) -> tuple[int, ...]:
+        return tuple(n if n >= 0 else 1 for n in _array_shape(value, extents, packing, known))
+
+    return [shape(value) if _is_tensor(value) else None for value, _ in parameters_of(function)]
+
+
+def alignments(function: ir.OpView, sizes: Sizes | None = None) -> list[int]:
+    """For each argument, then result, the bytes that divide its address and pitches.
+
+    A scalar has 0. Without `gemm.align`, a dense tensor of a static shape always qualifies, and so
+    does one of any shape that counts blocks. Where types or `sizes` settle the start of each
+    part of a split, they divide that too.
+    """
+    extents, packing = extents_of(function), _packing(function)
+
+    known = (asdict(sizes) if sizes else {}) | extents.static
+
+    def alignment(value: Value, given: object) -> int:
+        if not _is_tensor(value):
+            return 0
+        if isinstance(given, int):
+            return min(given, DEFAULT_ALIGN)
+        shape = _array_shape(value, extents, packing, extents.static)
+        element_bytes = dtype_of_value(value).bytes
+        if len(shape) >= 2 and shape[-1] >= 0:
+            return math.gcd(shape[-1] * element_bytes, DEFAULT_ALIGN)
+        return element_bytes if extents.counts_blocks(value) else DEFAULT_ALIGN
+
+    def of_parts(value: Value, align: int) -> int:
+        start = _part_start(extents, value)
+        if start is None or start[0] not in known:
+            return align
+        name, grain = start
+        return math.gcd(align, grain.count(known[name]) * dtype_of_value(value).bytes)
+
+    # A tile starts wherever its group does, unless the epilogue fixes its place.
+    grouped = {product.grouped_axis for product in products_of(function)} - {K}
+    uses = [] if straddles_groups(function) else list(granularity(function))
+    ragged = {value for value, axes in uses if grouped.intersection(axes[-1:])}
+    return [
+        dtype_of_value(value).bytes
+        if value in ragged
+        else of_parts(value, alignment(value, given.get(ALIGN)))
+        for value, given in parameters_of(function)
+    ]
+
+
+def _part_start(extents: Extents, value: Value) -> tuple[str, Grain] | None:
+    """If a split cuts a value's contiguous dimension, the extent and the grain of one part."""
+    if not extents.of_value.get(value) or extents.grains[value][-1].block == WHOLE:
+        return None
+    name, grain = extents.of_value[value][-1], extents.grains[value][-1]
+    parts = extents.parts_along(name)
+    return (name, Grain(grain.block, parts)) if parts > grain.parts else None
+
+
+def _is_tensor(value: Value) -> bool:
+    return isinstance(value.type, ir.RankedTensorType)
+
+
+def _name_of(argument: Value, position: int) -> str:
+    location = argument.location
+    name = location.name_str if location.is_a_name() else ""
+    return name or f"arg{position}"
+
+
+def _chains(function: ir.OpView) -> list[OperandChain]:
+    return [chain for product in products_of(function) for chain in operand_chains(product)]
+
+
+def _packing(function: ir.OpView) -> dict[Value, Blocks]:
+    """For each packed argument, the elements that one byte covers along each dimension."""
+    return {
+        chain.argument.value: tuple(dtype.per_byte if a == K else 1 for a in chain.argument.axes)
+        for chain in _chains(function)
+        if (dtype := DTYPES[chain.dtype]).packed
+    }
+
+
+def _array_shape(
+    value: Value, extents: Extents, packing: dict[Value, Blocks], sizes: dict[str, int]
+) -> tuple[int, ...]:
+    """The shape of the array that holds a value, negative where `sizes` do not settle it."""
+    shape = extents.shape(value, sizes) if value in extents.of_value else shape_of(value)
+    return tuple(map(count_blocks, shape, packing[value])) if value in packing else shape
+
+
+def _known_sizes(extents: Extents) -> dict[str, int]:
+    return asdict(Sizes(batch=DEFAULT_BATCH)) | extents.hinted | extents.static
+
+
+def _in_place_pairs(function: ir.OpView, extents: Extents) -> tuple[tuple[int, int], ...]:
+    """Safe when the one thread that writes an element is the only one to read it.
+
+    An operand of the product is read along k, as are its scales and zeros, so none has a result's
+    axes. An element that stands for a large block has readers in several warps.
+    gemm-split-launches drops the pairs whose argument a later launch reads.
+    """
+    results = result_uses(function)
+    reads: dict[Value, set[Axes]] = defaultdict(set)
+    for value, axes in uses_in_order(results):
+        reads[value].add(axes)
+    return tuple(
+        (i, j)
+        for i, argument in enumerate(body_of(function).arguments)
+        for j, result in enumerate(results)
+        if reads[argument] == {result.axes}
+        and dtype_of_value(argument) == dtype_of_value(result.value)
+        and extents.grains[argument] == extents.grains[result.value]
+        and all(grain.block in STEPS for grain in extents.grains[argument])
+    )
+
+
+def _check_hint(extents: Extents, axis: str, size: object) -> None:
+    if axis not in AXES:
+        raise Error(f"there is no size '{axis}'; the sizes are {', '.join(AXES)}")
+    if not isinstance(size, Integral) or isinstance(size, bool) or not 0 <= int(size) < 2**63:
+        raise Error(f"{axis} must be an integer from 0 to 2^63 - 1; got {size!r}")
+    if axis not in extents.of_axis:
+        raise Error(f"{axis} = {size} was given, but the problem has no {axis} axis")
+    fixed = extents.static.get(extents.of_axis[axis], size)
+    if fixed != size:
+        raise Error(f"{axis} = {size} was given, but the function's types fix it at {fixed}")
+
+
+def _write_hints(function: ir.OpView, extents: Extents, sizes: dict[str, int]) -> None:
+    """Hints every tensor argument in use, and updates the results that have a hint."""
+    values = [value for value, _ in parameters_of(function)]
+    count = len(body_of(function).arguments)
+    with function.context:
+        for key, group in (("arg_attrs", values[:count]), ("res_attrs", values[count:])):
+            entries = _raw_attributes(function, key, len(group))
+            for value, entry in zip(group, entries, strict=True):
+                if extents.of_value.get(value) and (key == "arg_attrs" or SHAPE_HINT in entry):
+                    entry[SHAPE_HINT] = to_attribute(extents.shape(value, sizes))
+            if any(entries):
+                function.attributes[key] = to_attribute(entries)
+
+
+def _raw_attributes(function: ir.OpView, key: str, count: int) -> list[dict[str, ir.Attribute]]:
+    """Unconverted, so that other dialects' attributes are written back as they were."""
+    if key not in function.attributes:
+        return [{} for _ in range(count)]
+    dictionaries = map(ir.DictAttr, ir.ArrayAttr(function.attributes[key]))
+    return [{d[i].name: d[i].attr for i in range(len(d))} for d in dictionaries]

@@ -1,0 +1,173 @@
+"""Reduces a problem-level function to the `Workload` that the selection passes read."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from mlir import ir
+
+from gemmc.dialect.analysis.axes import (
+    Use,
+    body_of,
+    dependent_axes,
+    is_reduced_over_batch,
+    operand_uses,
+    products_of,
+    result_uses,
+    uses_in_order,
+)
+from gemmc.dialect.analysis.extents import Blocks, extents_of, granularity
+from gemmc.dialect.analysis.group_windows import straddles_groups
+from gemmc.dialect.analysis.operand_chains import OperandChain, Scaling, operand_chains
+from gemmc.dialect.analysis.shared_operands import gates_of
+from gemmc.dialect.analysis.signature import alignments
+from gemmc.dialect.ir.attributes import read
+from gemmc.dialect.ir.elements import dtype_of_value
+from gemmc.dialect.ir.function_attrs import RAGGED_PARTS, SWAPPED
+from gemmc.dialect.ops.problem import Broadcast, Matmul, Transpose
+from gemmc.dialect.ops.problem_groups import PerGroup
+from gemmc.dialect.ops.problem_reshape import Reduce, Slice
+from gemmc.dialect.plan.workload import (
+    BATCH,
+    FULL,
+    WHOLE,
+    Access,
+    Blocking,
+    K,
+    M,
+    N,
+    Product,
+    Reshape,
+    Workload,
+)
+from gemmc.runtime.dtypes import DTYPES
+
+# Instructions per element, where it is more than one.
+_COSTS = {"arith.divf": 4, "arith.remf": 20, "arith.divsi": 20, "arith.remsi": 20, "math.exp2": 3}
+_MATH_COST = 10
+_RESHAPE_KINDS = {Slice: "slice", Reduce: "reduce", Broadcast: "spread"}
+
+
+def describe(function: ir.OpView) -> Workload:
+    """In the caller's orientation, also after the operands have been swapped."""
+    product, *others = products_of(function)
+    arguments = list(body_of(function).arguments)
+    aligns, blocks = alignments(function), granularity(function)
+
+    def access(use: Use, position: int) -> Access:
+        dtype = dtype_of_value(use.value).name
+        return Access(dtype, use.axes, aligns[position], blocks=blocks[use])
+
+    def argument_access(use: Use) -> Access:
+        return access(use, arguments.index(use.value))
+
+    def operand_access(chain: OperandChain, *alike: OperandChain) -> Access:
+        align = min(aligns[arguments.index(each.argument.value)] for each in (chain, *alike))
+        scalings = tuple(map(blocking_of, chain.scalings))
+        if read(function, RAGGED_PARTS) and gates_of(function).axis in chain.argument.axes:
+            scalings = tuple(replace(each, outer=min(each.outer, 1)) for each in scalings)
+        return Access(chain.dtype, chain.argument.axes, align, scalings, (), chain.interleaved)
+
+    chains = operand_chains(product)
+    lhs, rhs = map(operand_access, chains, *map(operand_chains, others))
+    late_scales = [
+        Access(blocking.dtype, (axis,))
+        for operand, axis in ((lhs, M), (rhs, N))
+        for blocking in operand.scalings
+        if (blocking.outer, blocking.depth) == (1, WHOLE)
+    ]
+    results, gates = result_uses(function), gates_of(function)
+    epilogue = [use for use in uses_in_order(results) if use.axes and K not in use.axes]
+    workload = Workload(
+        lhs,
+        rhs,
+        (
+            *late_scales,
+            *(argument_access(u) for u in epilogue if isinstance(u.value.owner, ir.Block)),
+        ),
+        tuple(access(use, len(arguments) + i) for i, use in enumerate(results)),
+        len(late_scales) + math.ceil(sum(_cost(use) * _density(use, blocks) for use in epilogue)),
+        Product(
+            dtype_of_value(product.result).name,
+            product.op,
+            product.acc,
+            FULL if _widens_fp8(product, chains) else product.precision,
+            product.fast_accum,
+            _tail_bits(function, chains),
+            product.exact,
+        ),
+        gates.count,
+        gates.axis,
+        gates.is_split,
+        product.grouped_axis,
+        tuple(_reshapes(function, blocks)),
+        straddles_groups(function),
+    )
+    return workload.swapped() if read(function, SWAPPED, False) else workload
+
+
+def blocking_of(scaling: Scaling) -> Blocking:
+    outer = scaling.block.get(M) or scaling.block[N]
+    dtype = dtype_of_value(scaling.scales.value).name
+    return Blocking(dtype, outer, scaling.block[K], scaling.zeros is not None)
+
+
+def static_depth(function: ir.OpView) -> int | None:
+    """K, if a type fixes it."""
+    extents = extents_of(function)
+    return extents.static.get(extents.of_axis[K])
+
+
+def _widens_fp8(product: Matmul, chains: tuple[OperandChain, OperandChain]) -> bool:
+    fp8 = {"e4m3", "e5m2"}
+    if product.fast_accum or product.acc == "f16" or not {chain.dtype for chain in chains} <= fp8:
+        return False
+    pairs = zip(product.operands, chains, strict=False)
+    return any(dtype_of_value(x).name not in fp8 and not chain.scalings for x, chain in pairs)
+
+
+def _tail_bits(function: ir.OpView, chains: tuple[OperandChain, OperandChain]) -> int:
+    """An operand that is not packed ends exactly, and its zeros silence the other's tail."""
+    bits = max(DTYPES[chain.dtype].bits for chain in chains)
+    return (static_depth(function) or 0) * bits % 8
+
+
+def _cost(use: Use) -> int:
+    op = use.value.owner
+    if isinstance(op, (ir.Block, Broadcast, PerGroup, Slice, Transpose)):
+        return 0
+    name = op.operation.name
+    return _COSTS.get(name, _MATH_COST if name.startswith("math.") else 1)
+
+
+def _cover(use: Use, blocks: dict[Use, Blocks]) -> tuple[int, int]:
+    """How many of the product's rows and columns one element stands for."""
+    along = dict(zip(use.axes, blocks[use], strict=True))
+    return along.get(M, WHOLE), along.get(N, WHOLE)
+
+
+def _density(use: Use, blocks: dict[Use, Blocks]) -> float:
+    """Elements that its op handles for each of the product's."""
+    cover = _cover(operand_uses(use)[0] if isinstance(use.value.owner, Reduce) else use, blocks)
+    return 0 if WHOLE in cover else 1 / math.prod(cover)
+
+
+def _reshapes(function: ir.OpView, blocks: dict[Use, Blocks]) -> Iterator[Reshape]:
+    def has_batch(use: Use) -> bool:
+        return use.axes[:1] == (BATCH,) and blocks[use][0] == 1
+
+    dependent = dependent_axes(body_of(function))
+    for use in uses_in_order(result_uses(function)):
+        op = use.value.owner
+        if not isinstance(op, Slice | Reduce | Broadcast) or op.source not in dependent:
+            continue
+        (source,) = operand_uses(use)
+        before, after = _cover(source, blocks), _cover(use, blocks)
+        # An unreduced value that gains a batch axis is just computed again for each batch.
+        across_batch = has_batch(source) != has_batch(use) and (
+            isinstance(op, Reduce) or is_reduced_over_batch(source)
+        )
+        if before != after or across_batch:
+            yield Reshape(_RESHAPE_KINDS[type(op)], before, after, across_batch)

@@ -1,0 +1,1 @@
+"""How ops, types and attributes are declared, read and built."""

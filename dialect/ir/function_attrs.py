@@ -1,0 +1,50 @@
+"""The attributes through which a function carries its target and config from pass to pass."""
+
+from __future__ import annotations
+
+from mlir import ir
+
+from gemmc.dialect.hardware.targets import DEFAULT_TARGET, Target, find_target
+from gemmc.dialect.ir.attributes import read
+from gemmc.dialect.plan.config import FIELDS, Config, Preset, parse_preset
+from gemmc.runtime.errors import Error
+
+TARGET = "gemm.target"
+CONFIG = "gemm.config"
+SWAPPED = "gemm.swapped"
+SIGNATURE = "gemm.signature"
+LAUNCHES = "gemm.launches"
+WORKSPACE = "gemm.workspace_bytes"
+GUARD = "gemm.guard"
+DEFINITIONS = "gemm.definitions"
+# One launch runs many problems, whose arguments it reads from a table.
+TABLE = "gemm.table"
+# Blocks loop over the tiles under any schedule, so that the runtime can limit their number.
+PERSISTENT = "gemm.persistent"
+# The parts of a split may start inside a block of scales, so each row or column reads its own.
+RAGGED_PARTS = "gemm.ragged_parts"
+
+
+def target_of(function: ir.OpView) -> Target:
+    return find_target(read(function, TARGET, DEFAULT_TARGET))
+
+
+def preset_of(function: ir.OpView) -> Preset:
+    return parse_preset(read(function, CONFIG))
+
+
+def open_choices(preset: Preset) -> list[str]:
+    missing = [field for field in FIELDS if field not in preset]
+    if isinstance(preset.get("warps"), int):
+        missing.append("the arrangement of its warps")
+    return missing
+
+
+def config_of(function: ir.OpView) -> Config:
+    preset = preset_of(function)
+    if missing := open_choices(preset):
+        raise Error(
+            f"{CONFIG} lacks {', '.join(missing)}; run gemm-select-atom, gemm-select-tiling "
+            "and gemm-select-stages first"
+        )
+    return Config(**preset)

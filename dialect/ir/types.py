@@ -1,0 +1,105 @@
+"""The types of tiles and of the memory that they come from, with their layouts.
+
+tensor<16x64xf32, {lane = "4c2 8r1", register = "2c1 2r8 8c8"}>       a tile in registers
+tensor<128x64xbf16, {contiguous = 1, swizzle = 128}>                  a tile in shared memory
+memref<4x128x64xbf16, {contiguous = 1, swizzle = 128}>                four stages of it
+memref<?x?xbf16, strided<[?, 1]>>                                     a matrix in global memory
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from mlir import ir
+
+from gemmc.dialect.hardware.layouts import Point, RegisterLayout, SharedLayout
+from gemmc.dialect.ir.attributes import argument_attributes, from_attribute, to_attribute
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.elements import dtype_of_value, shape_of
+from gemmc.dialect.plan.workload import DEFAULT_ALIGN
+from gemmc.runtime.errors import Error
+
+Layout = RegisterLayout | SharedLayout
+
+
+def tile_type(shape: Point, element: ir.Type, layout: Layout | None = None) -> ir.Type:
+    return ir.RankedTensorType.get(list(shape), element, _encode(layout) if layout else None)
+
+
+def stages_type(stages: int, element: ir.Type, layout: SharedLayout) -> ir.Type:
+    return ir.MemRefType.get([stages, *layout.shape], element, memory_space=_encode(layout))
+
+
+def global_type(shape: Sequence[int], element: ir.Type) -> ir.Type:
+    """Row-major, with run-time pitches."""
+    strides = [ir.ShapedType.get_dynamic_stride_or_offset()] * (len(shape) - 1) + [1]
+    layout = ir.StridedLayoutAttr.get(0, strides) if len(shape) > 1 else None
+    return ir.MemRefType.get(list(shape), element, layout)
+
+
+def alignment_of(memory: Value) -> int:
+    """What a tile-level kernel may assume of a memref's address and pitches, in bytes."""
+    if not isinstance(memory.owner, ir.Block):
+        is_view = getattr(memory.owner, "is_view", False)
+        return alignment_of(memory.owner.operands[0]) if is_view else dtype_of_value(memory).bytes
+    function = memory.owner.owner
+    attributes = argument_attributes(function)[ir.BlockArgument(memory).arg_number]
+    return int(attributes.get("gemm.align", DEFAULT_ALIGN))
+
+
+def is_tile(value: Value) -> bool:
+    return isinstance(value.type, ir.RankedTensorType)
+
+
+def tile_shape(value: Value) -> Point:
+    *_, rows, columns = shape_of(value)
+    return rows, columns
+
+
+def layout_of(value: Value) -> Layout | None:
+    """The layout of a tile, or of each stage of a shared buffer."""
+    type_: Any = value.type
+    encoding = type_.encoding if is_tile(value) else type_.memory_space
+    if encoding is None:
+        return None
+    fields: Any = from_attribute(encoding)
+    match fields:
+        case {"lane": str(lane)}:
+            register, warp = (str(fields.get(part, "")) for part in ("register", "warp"))
+            return _register_layout(register, lane, warp)
+        case {"contiguous": 0 | 1, "swizzle": 16 | 32 | 64 | 128}:
+            size = dtype_of_value(value).bytes
+            return SharedLayout(tile_shape(value), size, fields["contiguous"], fields["swizzle"])
+    raise Error(f"{encoding} is neither a register layout nor a shared layout")
+
+
+def register_layout(value: Value) -> RegisterLayout:
+    layout = layout_of(value)
+    if not isinstance(layout, RegisterLayout):
+        raise Error(f"{value.type} has no register layout; run gemm-assign-layouts first")
+    return layout
+
+
+def shared_layout(value: Value) -> SharedLayout:
+    layout = layout_of(value)
+    if not isinstance(layout, SharedLayout):
+        raise Error(f"{value.type} has no shared layout; run gemm-assign-layouts first")
+    return layout
+
+
+# Sharing the objects shares their tables of offsets.
+_register_layout = lru_cache(maxsize=256)(RegisterLayout.parse)
+
+
+def _encode(layout: Layout) -> ir.Attribute:
+    if isinstance(layout, SharedLayout):
+        return to_attribute({"contiguous": layout.contiguous, "swizzle": layout.swizzle})
+    return to_attribute({name: digits for name, digits in spell_layout(layout).items() if digits})
+
+
+def spell_layout(layout: RegisterLayout) -> dict[str, str]:
+    """The arguments of `RegisterLayout.parse`."""
+    parts = {"register": layout.register, "lane": layout.lane, "warp": layout.warp}
+    return {name: " ".join(map(str, part)) for name, part in parts.items()}

@@ -1,0 +1,134 @@
+"""Tile-level ops through which tiles meet. What one launch stores, only a later one may read."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import cast
+
+from mlir import ir
+
+from gemmc.dialect.ir.definition import Attribute, Op, Operand, Result, Value
+from gemmc.dialect.ir.elements import element_of, shape_of
+from gemmc.dialect.ops.tile_checks import (
+    check_between,
+    check_global,
+    check_indices,
+    check_registers,
+)
+from gemmc.dialect.ops.tile_reduce import check_reduction
+
+# On a function: the name of the kernel of which it is one launch. Launches run in the IR's order.
+LAUNCH_OF = "gemm.launch_of"
+# On a launch without a product: the digits of the accumulator's layout, which its tiles follow.
+FOLLOWS = "gemm.follows"
+# Extents leave this much room below 2^31, for bands that reach past the edge.
+MAX_BAND_STEP = 2**15
+
+
+def formula_of(value: Value) -> Hashable:
+    """Equal for values that copies of one function compute alike from their arguments."""
+    op = value.owner
+    if isinstance(op, ir.Block):
+        return ir.BlockArgument(value).arg_number
+    attributes = (op.attributes[name] for name in op.attributes)
+    return op.name, *attributes, *map(formula_of, op.operands)
+
+
+class Partials(Op, name="gemm.partials"):
+    """A buffer in the workspace: `slots` matrices for each batch, one after another.
+
+    %p = "gemm.partials"(%batches, %slots, %rows, %columns) {number = 0}
+        : (i32, i32, i32, i32) -> memref<?x?x?xf32, strided<[?, ?, 1]>>
+
+    All those of a kernel that have one `number` are the same buffer. The host must be able to work
+    out the sizes.
+    """
+
+    batches = Operand()
+    slots = Operand()
+    rows = Operand()
+    columns = Operand()
+    number = Attribute(int)
+    result = Result()
+
+    def check(self) -> None:
+        check_indices(self, *self.operands)
+        check_global(self, self.result)
+        if len(shape_of(self.result)) != 3:
+            raise self.error(f"gives a memref of rank 3, not {self.result.type}")
+
+
+class Total(Op, name="gemm.total"):
+    """The tile at `row` and `column` of the sum, maximum or minimum of a batch's first `slots`.
+
+    %t = "gemm.total"(%p, %slots, %batch, %row, %zero) {kind = "sum"} : (...) -> tensor<128x1xf32>
+
+    It sees what every tile has stored there, so gemm-split-launches puts it in a later launch.
+    The slots meet in a fixed order.
+    """
+
+    source = Operand()
+    slots = Operand()
+    batch = Operand()
+    row = Operand()
+    column = Operand()
+    kind = Attribute(str)
+    result = Result()
+
+    @property
+    def partials(self) -> Partials:
+        return cast(Partials, self.source.owner)
+
+    def check(self) -> None:
+        if not isinstance(self.source.owner, Partials):
+            raise self.error(f"needs the result of a 'gemm.partials', not {self.source.type}")
+        check_indices(self, self.slots, self.batch, self.row, self.column)
+        check_registers(self, self.result, "its result", assigned=False)
+        check_reduction(self, self.kind, self.result)
+        if element_of(self.result) != element_of(self.source):
+            raise self.error(f"takes {element_of(self.result)} from {self.source.type}")
+
+
+class Band(Op, name="gemm.band"):
+    """Of the `count` slots along an axis of the loop over tiles, the run that this tile lies in.
+
+    %first, %width = "gemm.band"(%count) {axis = 2, size = 128, unit = 2} : (i32) -> (i32, i32)
+
+    A slot stands for `size` batches, rows or columns. The host chooses a `width` at which the
+    workspace fits: `count`, or else a multiple of `unit`. It repeats a launch that uses `first`
+    for each band in turn.
+    """
+
+    count = Operand()
+    axis = Attribute(int)
+    size = Attribute(int)
+    unit = Attribute(int, 1)
+    first = Result()
+    width = Result()
+
+    def check(self) -> None:
+        check_indices(self, self.count, *self.results)
+        check_between(self, "axis", 0, 2)
+        check_between(self, "size", 1, MAX_BAND_STEP)
+        check_between(self, "unit", 1, MAX_BAND_STEP // self.size)
+
+
+class Accumulate(Op, name="gemm.accumulate"):
+    """A tensor whose direct stores, if `condition` holds, join what an earlier launch left there.
+
+    %view = "gemm.accumulate"(%p, %is_later) {kind = "sum"} : (memref<...>, i1) -> memref<...>
+    """
+
+    source = Operand()
+    condition = Operand()
+    kind = Attribute(str)
+    result = Result()
+    is_view = True
+
+    def check(self) -> None:
+        check_global(self, self.source)
+        check_reduction(self, self.kind, self.source)
+        if self.result.type != self.source.type:
+            raise self.error(f"cannot view {self.source.type} as {self.result.type}")
+        if str(self.condition.type) != "i1":
+            raise self.error(f"needs an i1 for its condition, not {self.condition.type}")

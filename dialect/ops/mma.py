@@ -1,0 +1,276 @@
+"""Tile-level ops that take operands to the tensor cores."""
+
+from __future__ import annotations
+
+import math
+
+from mlir import ir
+
+from gemmc.dialect.hardware.atoms import Atom, TiledAtom, find_atom
+from gemmc.dialect.hardware.layouts import CHUNK_BYTES, COLUMN, ROW, RegisterLayout, SharedLayout
+from gemmc.dialect.ir.definition import (
+    Attribute,
+    Op,
+    Operand,
+    Operands,
+    OptionalOperand,
+    Result,
+    Value,
+)
+from gemmc.dialect.ir.elements import dtype_of_value, element_of, shape_of
+from gemmc.dialect.ir.types import layout_of, register_layout, tile_shape
+from gemmc.dialect.ops.group_table import ListGroups
+from gemmc.dialect.ops.tile_checks import (
+    check_between,
+    check_global,
+    check_indices,
+    check_registers,
+    check_tile,
+)
+from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.weights import INTERLEAVED_RUN
+
+# The narrowest type with arrays of its own that holds each packed type's values.
+UNPACKED = {"i4": "i8", "u4": "u8", "e2m1": "f16"}
+# The least numbers whose last bit is worth 1.
+BIASES = {"f16": 1024, "bf16": 128}
+_MAX_WARP_COLUMNS = 256
+
+
+def check_part(op: Op, part: Value, whole: Value, offset: tuple[int, ...]) -> None:
+    check_tile(op, part, "its result")
+    extents, limits = tile_shape(part), tile_shape(whole)
+    if len(offset) != 2 or any(
+        not 0 <= start <= limit - extent
+        for start, extent, limit in zip(offset, extents, limits, strict=True)
+    ):
+        raise op.error(f"takes {list(extents)} at {list(offset)} of a tile of {list(limits)}")
+    if element_of(part) != element_of(whole):
+        raise op.error(f"takes {element_of(part)} from {whole.type}")
+
+
+class Extract(Op, name="gemm.extract"):
+    """The slice of a loaded operand that the next instructions take.
+
+    %a0 = "gemm.extract"(%a) {offset = array<i64: 0, 16>} : (...) -> tensor<128x16xf16>
+
+    With a `window`, a start and a stop, the source's other values along K are zero. Each of its
+    elements holds `per_element` of them.
+    """
+
+    source = Operand()
+    window = Operands()
+    offset = Attribute(tuple)
+    per_element = Attribute(int, 1)
+    result = Result()
+
+    def check(self) -> None:
+        if len(self.window) not in (0, 2):
+            raise self.error("takes a start and a stop, or neither")
+        check_indices(self, *self.window)
+        check_tile(self, self.source, "its operand")
+        check_part(self, self.result, self.source, self.offset)
+
+
+class Unpack(Op, name="gemm.unpack"):
+    """The values of type `packed` in a tile of bytes, lowest bits first along `dim`.
+
+    %q = "gemm.unpack"(%bytes) {packed = "i4", dim = 1} : (tensor<64x8xi8>) -> tensor<64x16xi8>
+    """
+
+    source = Operand()
+    packed = Attribute(str)
+    dim = Attribute(int)
+    result = Result()
+
+    def check(self) -> None:
+        check_tile(self, self.source, "its operand")
+        check_tile(self, self.result, "its result")
+        if self.packed not in UNPACKED or self.dim not in (ROW, COLUMN):
+            raise self.error(f"unpacks {', '.join(UNPACKED)} along dimension 0 or 1")
+        shape = list(tile_shape(self.source))
+        shape[self.dim] *= DTYPES[self.packed].per_byte
+        found = (dtype_of_value(self.source).name, dtype_of_value(self.result).name)
+        if shape != list(tile_shape(self.result)) or found != ("i8", UNPACKED[self.packed]):
+            raise self.error(f"turns i8 into {shape} of {UNPACKED[self.packed]}")
+        source, result = layout_of(self.source), layout_of(self.result)
+        if isinstance(result, RegisterLayout):
+            is_local = result.run_length(self.dim) % 2 == 0 and source == result.packed(self.dim, 2)
+        else:
+            is_local = type(source) is type(result)
+        if not is_local:
+            raise self.error("needs layouts in which each byte's values stay where the byte is")
+
+
+class UnpackInterleaved(Op, name="gemm.unpack_interleaved"):
+    """The u4 values in a tile of interleaved bytes from the `first` on, each plus `BIASES[type]`.
+
+    %q = "gemm.unpack_interleaved"(%bytes) {dim = 1} : (tensor<64x16xi8>) -> tensor<64x32xbf16>
+
+    With that bias, a value is the low bits of its float.
+    """
+
+    source = Operand()
+    dim = Attribute(int)
+    first = Attribute(int, 0)
+    result = Result()
+
+    def check(self) -> None:
+        check_registers(self, self.source, "its operand", assigned=False)
+        check_registers(self, self.result, "its result", assigned=False)
+        check_between(self, "dim", ROW, COLUMN)
+        held, shape = list(tile_shape(self.source)), list(tile_shape(self.result))
+        shape[self.dim] = -(-(self.first + shape[self.dim]) // INTERLEAVED_RUN) * CHUNK_BYTES
+        types = dtype_of_value(self.source).name, dtype_of_value(self.result).name
+        if held != shape or types[0] != "i8" or types[1] not in BIASES or self.first not in (0, 16):
+            raise self.error(f"makes f16 or bf16 of {shape} i8, from value 0 or 16 on")
+        if layout_of(self.result) and (
+            layout_of(self.source) != register_layout(self.result).interleaved(self.dim)
+            or register_layout(self.result).run_length(self.dim) != 2
+        ):
+            raise self.error(
+                f"needs the layout of an instruction's operand, not {self.result.type}"
+            )
+
+
+class RoundToTf32(Op, name="gemm.round_to_tf32"):
+    """The nearest finite f32 that has only tf32's bits. Infinities and NaNs stay what they are.
+
+    %high = "gemm.round_to_tf32"(%a) : (tensor<64x8xf32>) -> tensor<64x8xf32>
+
+    A subnormal number is truncated.
+    """
+
+    source = Operand()
+    result = Result()
+
+    def check(self) -> None:
+        check_registers(self, self.source, "its operand", assigned=False)
+        if self.result.type != self.source.type or dtype_of_value(self.source).name != "f32":
+            raise self.error(f"takes and gives one type of f32, not {self.result.type}")
+
+
+class Mma(Op, name="gemm.mma"):
+    """`lhs @ rhs`, plus `accumulator` if there is one.
+
+    %sum = "gemm.mma"(%a, %b, %acc) {atom = "wgmma.m64k16"} : (...) -> tensor<128x256xf32>
+
+    `packed` names the operands' types if they are tiles of bytes. An `asynchronous` one is only
+    started: see `gemm.mma_wait`. One that `overwrites` takes only its accumulator's registers.
+    """
+
+    lhs = Operand()
+    rhs = Operand()
+    accumulator = OptionalOperand()
+    atom = Attribute(str)
+    packed = Attribute(list, None)
+    asynchronous = Attribute(bool, False)
+    overwrites = Attribute(bool, False)
+    result = Result()
+
+    @property
+    def instruction(self) -> Atom:
+        types = self.packed or [dtype_of_value(tile).name for tile in (self.lhs, self.rhs)]
+        lhs, rhs, total = types[0], types[-1], dtype_of_value(self.result).name
+        atom = find_atom(self.atom, lhs, rhs, total)
+        if atom is None:
+            raise self.error(
+                f"has atom '{self.atom}', which does not take {lhs} x {rhs} to {total}"
+            )
+        return atom
+
+    def check(self) -> None:
+        for tile in (*self.operands, self.result):
+            check_tile(self, tile, "each operand and as its result")
+        if self.packed is not None:
+            self._check_packed()
+        (m, k), (rhs_k, n) = tile_shape(self.lhs), tile_shape(self.rhs)
+        if k != rhs_k or (m, n) != tile_shape(self.result):
+            raise self.error(f"cannot make {self.result.type} of {m}x{k} @ {rhs_k}x{n}")
+        if self.accumulator is not None and self.result.type != self.accumulator.type:
+            raise self.error(f"gives {self.accumulator.type}, not {self.result.type}")
+        if k % (step := self.instruction.stored_k):
+            raise self.error(f"has K = {k}; {self.atom} takes multiples of {step}")
+        if self.asynchronous and not self.instruction.reads_shared:
+            raise self.error(f"is asynchronous, which {self.atom} cannot be")
+        if any(map(layout_of, (*self.operands, self.result))):
+            self._check_layouts()
+
+    def _check_packed(self) -> None:
+        names = [dtype.name for dtype in DTYPES.values() if dtype.packed]
+        if len(self.packed) != 2 or any(name not in names for name in self.packed):
+            raise self.error(f"needs two of {', '.join(names)} for 'packed'")
+        if any(dtype_of_value(tile).name != "i8" for tile in (self.lhs, self.rhs)):
+            raise self.error("takes packed operands as tiles of i8")
+
+    def _check_layouts(self) -> None:
+        tiled = self._tiled()
+        atom, steps = tiled.atom, tile_shape(self.lhs)[COLUMN] // tiled.atom.stored_k
+        for side, (name, tile) in enumerate((("left", self.lhs), ("right", self.rhs))):
+            layout = layout_of(tile)
+            if atom.reads_shared and isinstance(layout, SharedLayout):
+                if layout.contiguous != 1 - side and not atom.transposes:
+                    raise self.error(f"needs K contiguous in its {name} operand for {atom.name}")
+            elif atom.reads_shared and side == 1:
+                raise self.error(f"needs its right operand in shared memory for {atom.name}")
+            elif layout != (wanted := tiled.operand_layout(side, steps)):
+                raise self.error(f"needs the layout {_spelled(wanted)} on its {name} operand")
+
+    def _tiled(self) -> TiledAtom:
+        """The tiling of the atom that gives the result its layout."""
+        check_registers(self, self.result, "its result")
+        atom, layout = self.instruction, register_layout(self.result)
+        down, across = (
+            math.prod(digit.extent for digit in layout.warp if digit.dim == dim)
+            for dim in (ROW, COLUMN)
+        )
+        tiled = TiledAtom(atom, *layout.shape, (down, across))
+        if down % atom.warps or layout != tiled.accumulator_layout:
+            raise self.error(f"has a layout on its result that no tiling of {atom.name} gives")
+        if tiled.strip % (unit := atom.column_unit(tiled.strip)) or tiled.strip > _MAX_WARP_COLUMNS:
+            raise self.error(
+                f"gives each warp {tiled.strip} columns; "
+                f"{atom.name} takes multiples of {unit}, up to {_MAX_WARP_COLUMNS}"
+            )
+        return tiled
+
+
+def _spelled(layout: RegisterLayout) -> str:
+    register, lane, warp = (
+        " ".join(map(str, digits)) for digits in (layout.register, layout.lane, layout.warp)
+    )
+    return f'{{register = "{register}", lane = "{lane}", warp = "{warp}"}}'
+
+
+class CountBits(Op, name="gemm.count_bits"):
+    """The number of set bits along `dim` of an argument, counted by a launch of its own.
+
+    %sums = "gemm.count_bits"(%x) {dim = 1} : (memref<?x?xi8, ...>) -> memref<?xi32>
+
+    The result lies in the workspace. With `tail_bits`, only that many of the last byte count. With
+    `groups`, a `gemm.list_groups` along those bits, it has a row of counts for each group.
+    """
+
+    source = Operand()
+    groups = OptionalOperand()
+    dim = Attribute(int)
+    tail_bits = Attribute(int, 0)
+    result = Result()
+
+    def check(self) -> None:
+        check_global(self, self.source)
+        check_global(self, self.result)
+        check_between(self, "tail_bits", 0, 7)
+        found = (dtype_of_value(self.source).name, dtype_of_value(self.result).name)
+        if found != ("i8", "i32") or not isinstance(self.source.owner, ir.Block):
+            raise self.error("counts the bits of an argument of i8, in i32")
+        rank = len(shape_of(self.source))
+        if self.groups is not None:
+            listed = self.groups.owner
+            if rank != 2 or not isinstance(listed, ListGroups) or listed.height or listed.compact:
+                raise self.error("counts groups in a matrix, by a list that has an entry for each")
+        kept = rank - (self.groups is None)
+        if not 0 <= rank - 2 <= self.dim < rank or len(shape_of(self.result)) != kept:
+            raise self.error(
+                f"cannot make {self.result.type} along {self.dim} of {self.source.type}"
+            )

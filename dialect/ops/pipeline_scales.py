@@ -1,0 +1,94 @@
+"""Ops that take a K step's scales and zero points through the ring, beside its operands.
+
+A vector's buffer is `stages x 1 x entries`. Each entry serves `granule` rows or columns.
+"""
+
+from __future__ import annotations
+
+from gemmc.dialect.hardware.copy_kinds import CP_ASYNC
+from gemmc.dialect.hardware.layouts import COLUMN, ROW
+from gemmc.dialect.ir.definition import Attribute, Op, Operand, Operands, OptionalOperand, Result
+from gemmc.dialect.ir.elements import dtype_of_value, element_of, shape_of
+from gemmc.dialect.ir.types import register_layout, tile_shape
+from gemmc.dialect.ops.pipeline import Acquire, Commit, Copy, check_buffer, check_position
+from gemmc.dialect.ops.tile import FIXED, check_window
+from gemmc.dialect.ops.tile_checks import check_between, check_indices, check_registers
+
+
+class CopyVector(Op, name="gemm.copy_vector", pure=False):
+    """Starts a `gemm.load` that runs along at most one dimension, into the position's stage.
+
+    "gemm.copy_vector"(%ring, %position, %s, %scales, %row, %block) {dims = array<i64: 0, -1>, ...}
+    """
+
+    ring = Operand()
+    position = Operand()
+    buffer = Operand()
+    source = Operand()
+    indices = Operands()
+    dims = Attribute(tuple)
+    via = Attribute(str)
+    width = Attribute(int)
+    block = Attribute(int, 1)
+    granule = Attribute(int, 1)
+
+    def check(self) -> None:
+        check_position(self, self.ring, self.position)
+        check_buffer(self, self.buffer, staged=False)
+        check_window(self, element_of(self.buffer), self.source, self.indices)
+        check_between(self, "block", 1, 2**31 - 1)
+        check_between(self, "granule", 1, self.block)
+        if self.via != CP_ASYNC or sum(dim != FIXED for dim in self.dims) > 1:
+            raise self.error(f"copies along at most one dimension, and by '{CP_ASYNC}'")
+        size = dtype_of_value(self.buffer).bytes
+        is_dense = self.dims[-1:] != (FIXED,) and self.block == 1
+        if self.width > size and (not is_dense or shape_of(self.buffer)[-1] * size % self.width):
+            raise self.error(f"has width = {self.width}, but its entries are not such runs")
+
+
+class FetchVector(Op, name="gemm.fetch_vector"):
+    """The position's vector, laid along `dim` of a tile in registers; with -1, its one entry.
+
+    %s = "gemm.fetch_vector"(%buffer, %position) {dim = 0} : (...) -> tensor<128x128xf32, ...>
+
+    If it has a `condition` that is false, it reads nothing and gives zeros.
+    """
+
+    buffer = Operand()
+    position = Operand()
+    condition = OptionalOperand()
+    dim = Attribute(int)
+    granule = Attribute(int, 1)
+    result = Result()
+
+    def entries(self) -> list[int]:
+        """For each of a thread's registers, its entry's distance from the first one's."""
+        offsets = register_layout(self.result).offsets
+        return [0 if self.dim == FIXED else offset[self.dim] // self.granule for offset in offsets]
+
+    def registers(self) -> int:
+        return len(set(self.entries()))
+
+    def check(self) -> None:
+        if self.condition is not None and str(self.condition.type) != "i1":
+            raise self.error(f"needs a condition of i1, not {self.condition.type}")
+        check_buffer(self, self.buffer, staged=False)
+        check_indices(self, self.position)
+        check_registers(self, self.result, "its result")
+        if self.dim not in (ROW, COLUMN, FIXED):
+            raise self.error(f"has dim = {self.dim}; it is 0, 1 or -1")
+        if element_of(self.result) != element_of(self.buffer):
+            raise self.error(f"takes {element_of(self.result)} from {self.buffer.type}")
+        if self.dim == FIXED:
+            return
+        layout, entries = register_layout(self.result), shape_of(self.buffer)[-1]
+        if entries * self.granule != tile_shape(self.result)[self.dim]:
+            raise self.error(f"cannot cover its result with {entries} entries of {self.granule}")
+        if self.granule > 1 and (
+            self.granule % layout.lane_extent(self.dim)
+            or layout.warp_extent(self.dim) % self.granule
+        ):
+            raise self.error(f"has granule = {self.granule}, which a warp's lanes straddle")
+
+
+PRODUCER_OPS = (Acquire, Copy, CopyVector, Commit)

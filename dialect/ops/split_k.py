@@ -1,0 +1,104 @@
+"""Ops through which the blocks that share a tile's K add up their partial sums.
+
+Each puts its sums into a slot and arrives. The last to arrive combines them, so nobody waits.
+"""
+
+from __future__ import annotations
+
+import math
+
+from gemmc.dialect.hardware.layouts import CHUNK_BYTES
+from gemmc.dialect.ir.definition import Attribute, Op, Operand, Result, Value
+from gemmc.dialect.ir.elements import dtype_of_value, shape_of
+from gemmc.dialect.ops.tile_checks import check_global, check_indices, check_registers
+
+
+def tile_bytes(tile: Value) -> int:
+    return math.prod(shape_of(tile)) * dtype_of_value(tile).bytes
+
+
+def _check_slot(op: Op, slots: Value, tile: Value, offset: int) -> None:
+    if not isinstance(slots.owner, Slots):
+        raise op.error(f"needs the result of a 'gemm.slots', not {slots.type}")
+    check_registers(op, tile, "its tile", assigned=False)
+    room = shape_of(slots)[-1]
+    if offset % CHUNK_BYTES or not 0 <= offset <= room - tile_bytes(tile):
+        raise op.error(
+            f"has {tile_bytes(tile)} bytes at offset {offset}; they must lie in a slot of {room}, "
+            f"at a multiple of {CHUNK_BYTES}"
+        )
+
+
+class Slots(Op, name="gemm.slots"):
+    """`count` slots in the workspace. The host works the count out, as it does a grid's items.
+
+    %slots = "gemm.slots"(%count) : (i32) -> memref<?x131072xi8, ...>
+    """
+
+    count = Operand()
+    result = Result()
+
+    def check(self) -> None:
+        check_indices(self, self.count)
+        check_global(self, self.result)
+        shape = shape_of(self.result)
+        is_bytes = dtype_of_value(self.result).name == "i8"
+        if not is_bytes or len(shape) != 2 or shape[1] < 1 or shape[1] % CHUNK_BYTES:
+            raise self.error(f"gives rows of a multiple of 16 i8, not {self.result.type}")
+
+
+class PutPartial(Op, name="gemm.put_partial", pure=False):
+    """Writes a tile at `offset` in a slot, in an order that only `gemm.combine` knows.
+
+    "gemm.put_partial"(%acc, %slots, %slot) {offset = 0} : (...) -> ()
+    """
+
+    tile = Operand()
+    slots = Operand()
+    slot = Operand()
+    offset = Attribute(int)
+
+    def check(self) -> None:
+        _check_slot(self, self.slots, self.tile, self.offset)
+        check_indices(self, self.slot)
+
+
+class Arrive(Op, name="gemm.arrive", pure=False):
+    """Whether this team is the last of `count` to reach a counter, which is then zero again.
+
+    %last = "gemm.arrive"(%counter, %count) : (i32, i32) -> i1
+
+    The last sees all that the others wrote before they arrived.
+    """
+
+    counter = Operand()
+    count = Operand()
+    result = Result()
+
+    def check(self) -> None:
+        check_indices(self, self.counter, self.count)
+        if str(self.result.type) != "i1":
+            raise self.error(f"gives i1, not {self.result.type}")
+
+
+class Combine(Op, name="gemm.combine", pure=False):
+    """The sum of `count` slots from `first` on, in that order. `tile` is what slot `index` holds.
+
+    %sum = "gemm.combine"(%acc, %slots, %first, %index, %count) {offset = 0} : (...) -> ...
+
+    With a count of 1 it reads nothing.
+    """
+
+    tile = Operand()
+    slots = Operand()
+    first = Operand()
+    index = Operand()
+    count = Operand()
+    offset = Attribute(int)
+    result = Result()
+
+    def check(self) -> None:
+        _check_slot(self, self.slots, self.tile, self.offset)
+        check_indices(self, self.first, self.index, self.count)
+        if self.result.type != self.tile.type:
+            raise self.error(f"gives {self.tile.type}, not {self.result.type}")

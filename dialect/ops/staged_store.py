@@ -1,0 +1,72 @@
+"""Ops that take results out through shared memory."""
+
+from __future__ import annotations
+
+from typing import cast
+
+from gemmc.dialect.hardware.copy_kinds import CP_ASYNC
+from gemmc.dialect.hardware.layouts import (
+    BUFFER_ALIGNMENT,
+)
+from gemmc.dialect.ir.definition import Attribute, Op, Operand, Operands
+from gemmc.dialect.ir.elements import dtype_of_value, element_of, shape_of
+from gemmc.dialect.ir.types import register_layout, tile_shape
+from gemmc.dialect.ops.pipeline import MAX_PENDING, Shared, check_buffer, check_matrix_dims
+from gemmc.dialect.ops.tile import check_window
+from gemmc.dialect.ops.tile_checks import (
+    check_between,
+    check_has_tma,
+    check_registers,
+)
+
+
+class StagedStore(Op, name="gemm.staged_store", pure=False):
+    """A `gemm.store` of one warp's tile through a `slot` of that warp's row of `staging`.
+
+    "gemm.staged_store"(%part, %staging, %y, %row, %column) {slot = 1, pending = 1, ...}
+
+    If stores by TMA may be in flight, it first waits for all but the warp's last `pending`.
+    With `after_loads`, TMA may overwrite an input that a thread has loaded and not yet used.
+    """
+
+    tile = Operand()
+    staging = Operand()
+    destination = Operand()
+    indices = Operands()
+    dims = Attribute(tuple)
+    via = Attribute(str)
+    width = Attribute(int)
+    slot = Attribute(int)
+    pending = Attribute(int, None)
+    after_loads = Attribute(bool, False)
+
+    def check(self) -> None:
+        check_registers(self, self.tile, "its value")
+        check_buffer(self, self.staging, staged=False)
+        check_window(self, element_of(self.tile), self.destination, self.indices)
+        check_matrix_dims(self, self.dims)
+        check_between(self, "pending", 0, MAX_PENDING)
+        if self.pending is not None:
+            check_has_tma(self, "'pending'")
+        if self.via == CP_ASYNC:
+            raise self.error(f"has via = '{CP_ASYNC}', which only loads")
+        if register_layout(self.tile).warp:
+            raise self.error("stores one warp's tile; this one has warp digits")
+        _, slots, slot_bytes = shape_of(self.staging)
+        if (cast(Shared, self.staging.owner).offset or 0) % BUFFER_ALIGNMENT:
+            raise self.error(f"swizzles, so its staging needs a multiple of {BUFFER_ALIGNMENT}")
+        rows, columns = tile_shape(self.tile)
+        if (size := rows * columns * dtype_of_value(self.tile).bytes) > slot_bytes:
+            raise self.error(f"stores {size} bytes through a slot of {slot_bytes}")
+        if not 0 <= self.slot < slots:
+            raise self.error(f"uses slot {self.slot} of {slots}")
+
+
+class AwaitStores(Op, name="gemm.await_stores", pure=False):
+    """Waits until this warp's staged stores have left shared memory.
+
+    "gemm.await_stores"() : () -> ()
+    """
+
+    def check(self) -> None:
+        check_has_tma(self, "its stores")

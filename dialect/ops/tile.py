@@ -1,0 +1,323 @@
+"""Tile-level ops: a kernel that loops over tiles of the result, and over K within each."""
+
+from __future__ import annotations
+
+import math
+
+from mlir import ir
+
+from gemmc.dialect.hardware.copy_kinds import CP_ASYNC, PLAIN, TMA
+from gemmc.dialect.hardware.layouts import COLUMN, ROW, Point, RegisterLayout
+from gemmc.dialect.ir.definition import Attribute, Body, Op, Operand, Operands, Result, Value
+from gemmc.dialect.ir.elements import dtype_of_value, element_of, shape_of
+from gemmc.dialect.ir.types import layout_of, register_layout, tile_shape
+from gemmc.dialect.ops.tile_checks import (
+    check_between,
+    check_global,
+    check_has_tma,
+    check_indices,
+    check_registers,
+    check_tile,
+    target_around,
+)
+
+# In `dims`: the tile stays at one index of this dimension, as it does in a batch.
+FIXED = -1
+_WIDTHS = {PLAIN: (1, 2, 4, 8, 16), CP_ASYNC: (4, 8, 16), TMA: (16,)}
+
+
+def check_window(op: Op, element: ir.Type, memory: Value, indices: list[Value]) -> None:
+    """Checks an op that moves a tile from or to `memory`, by its `dims`, `via` and `width`."""
+    check_global(op, memory)
+    dims, via, width = (getattr(op, name) for name in ("dims", "via", "width"))
+    rank = len(shape_of(memory))
+    if not len(indices) == len(dims) == rank:
+        raise op.error(
+            f"has {len(indices)} indices and {len(dims)} dims for a memref of rank "
+            f"{rank}; it needs one of each per dimension"
+        )
+    moving = [dim for dim in dims if dim != FIXED]
+    if len(set(moving)) < len(moving) or not set(moving) <= {ROW, COLUMN}:
+        raise op.error(f"has dims {list(dims)}; each is 0, 1 or -1, and only -1 may repeat")
+    # A signless integer may be read as unsigned.
+    if str(element).removeprefix("u") != str(element_of(memory)).removeprefix("u"):
+        raise op.error(f"moves {element} from or to {memory.type}")
+    check_indices(op, *indices)
+    if via is None and width is None:
+        return
+    if via is None or width is None:
+        raise op.error("needs both of 'via' and 'width', or neither")
+    if via not in _WIDTHS:
+        raise op.error(f"has via = '{via}'; the ways are {TMA}, {CP_ASYNC} and {PLAIN}")
+    widths = [each for each in _WIDTHS[via] if each >= dtype_of_value(memory).bytes]
+    if width not in widths:
+        raise op.error(f"has width = {width}; a {via} access to {element} takes {widths} bytes")
+    if via == TMA:
+        check_has_tma(op, f"via = '{TMA}'")
+
+
+def check_tma_options(op: Op, source: Value) -> None:
+    """Checks `sharers` and `tf32`. A load has them before its `via` is chosen."""
+    via, sharers, tf32 = (getattr(op, name) for name in ("via", "sharers", "tf32"))
+    if (sharers is not None or tf32) and via not in (None, TMA):
+        raise op.error(f"has via = '{via}'; only {TMA} takes 'sharers' and 'tf32'")
+    if tf32 and dtype_of_value(source).name != "f32":
+        raise op.error(f"rounds {element_of(source)} to tf32; only f32 can be")
+    if sharers is None:
+        return
+    if len(sharers) != 2 or min(sharers) < 1:
+        raise op.error(f"has sharers = {list(sharers)}; it needs a positive count and distance")
+    if math.prod(sharers) > (target := target_around(op)).max_cluster:
+        raise op.error(
+            f"has sharers = {list(sharers)}, which span {math.prod(sharers)} blocks; "
+            f"a cluster of {target.name} has at most {target.max_cluster}"
+        )
+
+
+class Extent(Op, name="gemm.extent"):
+    """The size of one dimension of an argument, each of whose elements holds `per_element`.
+
+    %m = "gemm.extent"(%x) {dim = 0} : (memref<?x?xf16, strided<[?, 1]>>) -> i32
+
+    The kernel's guard refuses a result above `limit`.
+    """
+
+    source = Operand()
+    dim = Attribute(int)
+    per_element = Attribute(int, 1)
+    limit = Attribute(int, None)
+    result = Result()
+
+    def check(self) -> None:
+        check_global(self, self.source)
+        check_between(self, "per_element", 1, 8)
+        if not 0 <= self.dim < len(shape_of(self.source)):
+            raise self.error(f"asks for dimension {self.dim} of {self.source.type}")
+        check_indices(self, self.result)
+
+
+class ForEachTile(Op, name="gemm.for_each_tile", pure=False):
+    """Runs its body for each tile of each matrix, in any order.
+
+    "gemm.for_each_tile"(%batches, %m, %n) ({ ^bb0(%batch: i32, %row: i32, %column: i32): ... })
+        {tile = array<i64: 128, 256>} : (i32, i32, i32) -> ()
+    """
+
+    batches = Operand()
+    rows = Operand()
+    columns = Operand()
+    tile = Attribute(tuple)
+    body = Body()
+
+    def check(self) -> None:
+        if len(self.tile) != 2 or min(self.tile) < 1:
+            raise self.error(f"has tile {list(self.tile)}; it needs positive rows and columns")
+        if len(self.body.arguments) != 3:
+            raise self.error("needs three block arguments: batch, row and column")
+        check_indices(self, *self.operands, *self.body.arguments)
+
+
+class Grid(Op, name="gemm.grid", pure=False):
+    """Launches a cluster per work item, or if `persistent` at most as many as the GPU holds.
+
+    %index, %count, %rank = "gemm.grid"(%items) {cluster = 2, persistent = true}
+        : (i32) -> (i32, i32, i32)
+
+    It gives the cluster's index, the number of clusters, and the block's rank in its cluster.
+    """
+
+    items = Operand()
+    cluster = Attribute(int)
+    persistent = Attribute(bool)
+    index = Result()
+    count = Result()
+    rank = Result()
+
+    def check(self) -> None:
+        check_between(self, "cluster", 1, target_around(self).max_cluster)
+        check_indices(self, self.items, *self.results)
+
+
+class Load(Op, name="gemm.load"):
+    """Reads the tile that starts at `indices`.
+
+    %b = "gemm.load"(%w, %column, %k) {dims = array<i64: 1, 0>} : (...) -> tensor<64x256xf16>
+
+    `dims` gives the tile dimension that each of the source's runs along; along any other the tile
+    repeats. Past the source's edge it holds zeros. With `block`, one element of the source serves
+    that many rows or columns. With `tf32`, the copy rounds to that type.
+
+    Later passes add the rest. `via` and `width` say how it is read, and how many bytes at a time.
+    `sharers` is the number of blocks in the cluster that read the same tile, and the distance
+    between their ranks. No warp's run of `granule` rows or columns straddles a `block`.
+    """
+
+    source = Operand()
+    indices = Operands()
+    dims = Attribute(tuple)
+    block = Attribute(int, 1)
+    tf32 = Attribute(bool, False)
+    via = Attribute(str, None)
+    width = Attribute(int, None)
+    sharers = Attribute(tuple, None)
+    granule = Attribute(int, 1)
+    result = Result()
+
+    def run_length(self) -> int:
+        """How many of a thread's registers one access fills."""
+        run = register_layout(self.result).run_length(self.dims[-1]) if self.dims else 1
+        return run if run * dtype_of_value(self.result).bytes <= self.width else 1
+
+    def steps(self) -> list[tuple[int, ...]]:
+        """For each access of a thread, its distance from the thread's first, by source dimension.
+
+        Distances count the tile's rows and columns. Those that read one block's element are equal.
+        """
+        layout = register_layout(self.result)
+
+        def distance(offset: Point, dim: int) -> int:
+            if dim == FIXED:
+                return 0
+            granule = math.gcd(self.granule, layout.warp_extent(dim))
+            return offset[dim] - (0 if granule % layout.lane_extent(dim) else offset[dim] % granule)
+
+        offsets = layout.offsets[:: self.run_length()]
+        return [tuple(distance(offset, dim) for dim in self.dims) for offset in offsets]
+
+    def registers(self) -> int:
+        size = self.run_length() * dtype_of_value(self.result).bytes
+        return len(set(self.steps())) * max(1, size // 4)
+
+    def check(self) -> None:
+        check_tile(self, self.result, "its result")
+        check_window(self, element_of(self.result), self.source, self.indices)
+        check_tma_options(self, self.source)
+        check_between(self, "block", 1, 2**31 - 1)
+        if self.granule < 1 or self.block % self.granule:
+            raise self.error(f"has granule = {self.granule}; it must divide block = {self.block}")
+        if isinstance(layout_of(self.result), RegisterLayout) and self.via != PLAIN:
+            raise self.error(f"fills registers, so it needs via = '{PLAIN}'")
+
+
+class Gather(Op, name="gemm.gather"):
+    """Reads each element at its own indices, which are not negative. Past the edge it is zero.
+
+    %b = "gemm.gather"(%bias, %groups, %columns) : (memref<?x?xf32, ...>, ...) -> tensor<64x64xf32>
+
+    Each dimension has a tile of indices, with the result's shape and layout.
+    """
+
+    source = Operand()
+    indices = Operands()
+    result = Result()
+
+    def check(self) -> None:
+        check_global(self, self.source)
+        check_registers(self, self.result, "its result", assigned=False)
+        if len(self.indices) != len(shape_of(self.source)) or not self.indices:
+            raise self.error(f"needs a tile of indices for each dimension of {self.source.type}")
+        if element_of(self.result) != element_of(self.source):
+            raise self.error(f"takes {element_of(self.result)} from {self.source.type}")
+        index = self.indices[0]
+        check_registers(self, index, "its indices", assigned=False)
+        found = (str(element_of(index)), tile_shape(index), layout_of(index))
+        if found != ("i32", tile_shape(self.result), layout_of(self.result)):
+            raise self.error(f"needs indices of i32 that lie as its result does, not {index.type}")
+
+
+class Store(Op, name="gemm.store", pure=False):
+    """Writes the part of a tile that lies inside the destination. Attributes are as for a load.
+
+    "gemm.store"(%tile, %y, %row, %column) {dims = array<i64: 0, 1>} : (...) -> ()
+
+    A `direct` one goes straight from registers, and not through shared memory.
+    """
+
+    tile = Operand()
+    destination = Operand()
+    indices = Operands()
+    dims = Attribute(tuple)
+    via = Attribute(str, None)
+    width = Attribute(int, None)
+    direct = Attribute(bool, False)
+
+    def check(self) -> None:
+        check_registers(self, self.tile, "its value", assigned=False)
+        check_window(self, element_of(self.tile), self.destination, self.indices)
+
+
+class Splat(Op, name="gemm.splat"):
+    """A tile full of one scalar.
+
+    %zeros = "gemm.splat"(%zero) : (f32) -> tensor<128x256xf32>
+    """
+
+    scalar = Operand()
+    result = Result()
+
+    def check(self) -> None:
+        check_registers(self, self.result, "its result", assigned=False)
+        if self.scalar.type != element_of(self.result):
+            raise self.error(f"cannot fill {self.result.type} with {self.scalar.type}")
+
+
+class Range(Op, name="gemm.range"):
+    """A tile that counts from `start` along `dim`.
+
+    %rows = "gemm.range"(%row) {dim = 0} : (i32) -> tensor<128x256xi32>
+    """
+
+    start = Operand()
+    dim = Attribute(int)
+    result = Result()
+
+    def check(self) -> None:
+        check_registers(self, self.result, "its result", assigned=False)
+        check_indices(self, self.start)
+        if element_of(self.result) != self.start.type:
+            raise self.error(f"counts in i32, not in {element_of(self.result)}")
+        if self.dim not in (ROW, COLUMN):
+            raise self.error(f"has dim = {self.dim}; a tile has dimensions 0 and 1")
+
+
+class WarpOrigin(Op, name="gemm.warp_origin"):
+    """The position in a tile of the first element that this warp holds.
+
+    %row, %column = "gemm.warp_origin"(%acc) : (tensor<128x256xf32, ...>) -> (i32, i32)
+    """
+
+    like = Operand()
+    row = Result()
+    column = Result()
+
+    def check(self) -> None:
+        check_registers(self, self.like, "its operand")
+        check_indices(self, self.row, self.column)
+
+
+class Subtile(Op, name="gemm.subtile"):
+    """Each warp's own rectangle of a tile, `offset` from its origin. No data moves.
+
+    %part = "gemm.subtile"(%acc) {offset = array<i64: 0, 64>} : (...) -> tensor<16x64xf32, ...>
+    """
+
+    source = Operand()
+    offset = Attribute(tuple)
+    result = Result()
+
+    def registers(self) -> list[int | None]:
+        """For each register of the result, the source's register that it is."""
+        row, column = self.offset
+        held = register_layout(self.source).register_at
+        return [held.get((row + r, column + c)) for r, c in register_layout(self.result).offsets]
+
+    def check(self) -> None:
+        check_registers(self, self.source, "its operand")
+        check_registers(self, self.result, "its result")
+        whole, part = register_layout(self.source), register_layout(self.result)
+        if part.warp or part.lane != whole.lane:
+            raise self.error("gives one warp's tile, in the same lanes as its operand")
+        if element_of(self.result) != element_of(self.source):
+            raise self.error(f"takes {element_of(self.result)} from {self.source.type}")
+        if len(self.offset) != 2 or None in self.registers():
+            raise self.error(f"asks for elements at {list(self.offset)} that a warp does not hold")

@@ -1,0 +1,102 @@
+"""The checks that several tile-level ops share. Lowering relies on them, and repeats none."""
+
+from __future__ import annotations
+
+from mlir import ir
+
+from gemmc.dialect.hardware.layouts import COLUMN, ROW, RegisterLayout, count_of
+from gemmc.dialect.hardware.targets import DEFAULT_TARGET, TARGETS, WARP_SIZE, Target
+from gemmc.dialect.ir.definition import Op, Value
+from gemmc.dialect.ir.diagnostics import errors_at
+from gemmc.dialect.ir.elements import element_of, shape_of
+from gemmc.dialect.ir.function_attrs import target_of
+from gemmc.dialect.ir.types import Layout, is_tile, layout_of, tile_shape
+from gemmc.runtime.dtypes import DTYPES
+
+# Far more than a thread's registers hold. Lowering emits code for each.
+MAX_THREAD_ELEMENTS = 1024
+_ELEMENTS = {dtype.mlir for dtype in DTYPES.values() if dtype.bits >= 8 or dtype.kind == "bool"}
+
+
+def target_around(op: Op) -> Target:
+    parent = op.operation.parent
+    while parent is not None and parent.name != "func.func":
+        parent = parent.parent
+    if parent is None:
+        return TARGETS[DEFAULT_TARGET]
+    with errors_at(parent.location):
+        return target_of(parent.opview)
+
+
+def check_has_tma(op: Op, feature: str) -> None:
+    if not (target := target_around(op)).has_tma:
+        raise op.error(f"needs TMA for {feature}, which {target.name} lacks")
+
+
+def check_between(op: Op, name: str, least: int, most: int) -> None:
+    if (value := getattr(op, name)) is not None and not least <= value <= most:
+        raise op.error(f"has {name} = {value}; it must be from {least} to {most}")
+
+
+def check_indices(op: Op, *values: Value) -> None:
+    for value in values:
+        if str(value.type) != "i32":
+            raise op.error(f"needs indices and extents of type i32, not {value.type}")
+
+
+def check_global(op: Op, memory: Value) -> None:
+    type_ = memory.type
+    if not isinstance(type_, ir.MemRefType) or type_.memory_space is not None or type_.rank > 3:
+        raise op.error(f"needs a memref of rank 0 to 3 in global memory, not {type_}")
+    _check_element(op, memory)
+
+
+def checked_layout(op: Op, value: Value) -> Layout | None:
+    _check_element(op, value)
+    with errors_at(op.location):
+        return layout_of(value)
+
+
+def _check_element(op: Op, value: Value) -> None:
+    if str(element_of(value)) not in _ELEMENTS:
+        raise op.error(f"has elements of {element_of(value)}, which a kernel cannot hold")
+
+
+def check_tile(op: Op, value: Value, role: str) -> None:
+    if not is_tile(value) or len(shape_of(value)) != 2 or min(shape_of(value)) < 1:
+        raise op.error(
+            f"needs a two-dimensional tensor of static shape as {role}, not {value.type}"
+        )
+    if isinstance(layout := checked_layout(op, value), RegisterLayout):
+        _check_register_layout(op, layout, value, role)
+
+
+def check_registers(op: Op, value: Value, role: str, *, assigned: bool = True) -> None:
+    """Checks a tile in registers. Unless it must be `assigned`, it may have no layout yet."""
+    check_tile(op, value, role)
+    layout = layout_of(value)
+    if not isinstance(layout, RegisterLayout) and (assigned or layout is not None):
+        raise op.error(f"needs a register layout on {role}, not {value.type}")
+
+
+def _check_register_layout(op: Op, layout: RegisterLayout, tile: Value, role: str) -> None:
+    if (lanes := count_of(layout.lane)) != WARP_SIZE:
+        raise op.error(f"has a layout of {lanes} lanes on {role}; a warp has {WARP_SIZE}")
+    if (elements := count_of(layout.register)) > MAX_THREAD_ELEMENTS:
+        raise op.error(
+            f"gives each thread {elements} elements of {role}; the limit is {MAX_THREAD_ELEMENTS}"
+        )
+    if layout.shape != tile_shape(tile):
+        raise op.error(
+            f"has a layout of {list(layout.shape)} on {role}, a tile of {list(tile_shape(tile))}"
+        )
+    # Lanes and warps may hold copies.
+    digits = (*layout.register, *(digit for digit in layout.lane + layout.warp if digit.stride))
+    covered = {ROW: 1, COLUMN: 1}
+    for digit in sorted(digits, key=lambda digit: digit.stride):
+        if digit.stride != covered[digit.dim]:
+            raise op.error(
+                f"has a layout on {role} that skips or repeats elements: "
+                f"the stride of {digit} must be {covered[digit.dim]}"
+            )
+        covered[digit.dim] *= digit.extent

@@ -1,0 +1,150 @@
+"""Tile-level ops that work on blocks of a tile's elements, and give one element for each.
+
+A value that has one element for each block lives in the `coarsened` form of the finer value's
+layout: every thread that held a part of a block holds the block's element. A result may also
+take the `dealt` form of that, in which only one lane does.
+"""
+
+from __future__ import annotations
+
+from mlir import ir
+
+from gemmc.dialect.hardware.layouts import COLUMN, ROW, Point, RegisterLayout
+from gemmc.dialect.ir.definition import Attribute, Op, Operand, Operands, Result, Value
+from gemmc.dialect.ir.elements import dtype_of_value, element_of, shape_of
+from gemmc.dialect.ir.types import layout_of, register_layout, tile_shape
+from gemmc.dialect.ops.pipeline import Shared
+from gemmc.dialect.ops.tile_checks import check_between, check_indices, check_registers
+
+SUM, MAX, MIN = "sum", "max", "min"
+KINDS = (SUM, MAX, MIN)
+# For floats, and for integers. A NaN wins a maximum or a minimum.
+_COMBINERS = {
+    SUM: ("arith.addf", "arith.addi"),
+    MAX: ("arith.maximumf", "arith.maxsi"),
+    MIN: ("arith.minimumf", "arith.minsi"),
+}
+REDUCIBLE = ("f32", "f64", "i32", "i64")
+
+
+def combine(kind: str, first: Value, second: Value) -> Value:
+    """One step of a reduction, on tiles or on scalars."""
+    name = _COMBINERS[kind][isinstance(element_of(first), ir.IntegerType)]
+    return ir.Operation.create(name, [first.type], [first, second]).result
+
+
+def block_between(fine: Value, coarse: Value) -> Point:
+    """The elements of `fine` that one element of `coarse` stands for."""
+    (rows, columns), (down, across) = tile_shape(fine), tile_shape(coarse)
+    return rows // down, columns // across
+
+
+def check_reduction(op: Op, kind: str, tile: Value) -> None:
+    if kind not in KINDS:
+        raise op.error(f"has kind = '{kind}'; the kinds are {', '.join(KINDS)}")
+    if dtype_of_value(tile).name not in REDUCIBLE:
+        raise op.error(f"cannot reduce {element_of(tile)}; the types are {', '.join(REDUCIBLE)}")
+
+
+def _check_blocks(op: Op, fine: Value, coarse: Value) -> None:
+    check_registers(op, op.operands[0], "its operand", assigned=False)
+    check_registers(op, op.results[0], "its result", assigned=False)
+    if element_of(fine) != element_of(coarse):
+        raise op.error(f"keeps the element type, but has {fine.type} and {coarse.type}")
+    large, small = tile_shape(fine), tile_shape(coarse)
+    if large[ROW] % small[ROW] or large[COLUMN] % small[COLUMN]:
+        raise op.error(f"cannot cut a tile of {list(large)} into {list(small)} equal blocks")
+    layout, block = layout_of(fine), block_between(fine, coarse)
+    if isinstance(layout, RegisterLayout) and not layout.has_blocks(block):
+        raise op.error(f"has blocks of {list(block)}, which straddle the digits of {fine.type}")
+    wanted = [layout.coarsened(block) if isinstance(layout, RegisterLayout) else None]
+    if wanted[0] and coarse == op.results[0]:
+        wanted.append(wanted[0].dealt())
+    if layout_of(coarse) not in wanted:
+        raise op.error(f"moves no block to other threads, so {coarse.type} has the wrong layout")
+
+
+class Pick(Op, name="gemm.pick"):
+    """The element at `offset` in each block. The two shapes give the block's.
+
+    %odd = "gemm.pick"(%x) {offset = array<i64: 0, 1>} : (tensor<16x64xf32>) -> tensor<16x32xf32>
+    """
+
+    source = Operand()
+    offset = Attribute(tuple)
+    result = Result()
+
+    def check(self) -> None:
+        _check_blocks(self, self.source, self.result)
+        block = block_between(self.source, self.result)
+        if len(self.offset) != 2 or any(not 0 <= self.offset[d] < block[d] for d in (ROW, COLUMN)):
+            raise self.error(f"has offset {list(self.offset)}, outside a block of {list(block)}")
+        if layout_of(self.source) and register_layout(self.source).warps_within(block):
+            raise self.error(f"has blocks of {list(block)}, which several warps share")
+
+
+class Pool(Op, name="gemm.pool"):
+    """The sum, maximum or minimum of each block. The two shapes give the block's.
+
+    %top = "gemm.pool"(%x, %columns) {kind = "max", dims = array<i64: 1>}
+        : (tensor<128x256xf32>, i32) -> tensor<128x2xf32>
+
+    Along each of `dims`, the elements from its entry of `ends` on are padding, and do not count.
+    """
+
+    source = Operand()
+    ends = Operands()
+    dims = Attribute(tuple)
+    kind = Attribute(str)
+    result = Result()
+
+    def check(self) -> None:
+        _check_blocks(self, self.source, self.result)
+        check_reduction(self, self.kind, self.source)
+        check_indices(self, *self.ends)
+        if self.dims not in ((), (ROW,), (COLUMN,), (ROW, COLUMN)):
+            raise self.error(f"has dims {list(self.dims)}; they are 0, 1, both in order, or none")
+        if len(self.ends) != len(self.dims):
+            raise self.error(f"has {len(self.ends)} ends for {len(self.dims)} dims")
+
+
+class Repeat(Op, name="gemm.repeat"):
+    """Fills each block with one element. No data moves.
+
+    %scales = "gemm.repeat"(%top) : (tensor<128x2xf32>) -> tensor<128x256xf32>
+    """
+
+    source = Operand()
+    result = Result()
+
+    def check(self) -> None:
+        _check_blocks(self, self.result, self.source)
+
+
+class Meet(Op, name="gemm.meet", pure=False):
+    """Reduces, element by element, the tiles of the warps whose numbers differ only in the bits of
+    `warps`. Each gets the result. All the warps of a team must come here.
+
+    %all = "gemm.meet"(%own, %scratch) {kind = "max", warps = 7} : (...) -> tensor<1x64xf32, ...>
+
+    `scratch` has a row of bytes for each warp of each team.
+    """
+
+    source = Operand()
+    scratch = Operand()
+    kind = Attribute(str)
+    warps = Attribute(int)
+    result = Result()
+
+    def check(self) -> None:
+        check_registers(self, self.source, "its operand")
+        check_reduction(self, self.kind, self.source)
+        if self.result.type != self.source.type or register_layout(self.source).warp:
+            raise self.error("takes one warp's tile, and gives one of the same type")
+        if not isinstance(self.scratch.owner, Shared) or str(element_of(self.scratch)) != "i8":
+            raise self.error(f"needs the bytes of a 'gemm.shared', not {self.scratch.type}")
+        _, warps, room = shape_of(self.scratch)
+        check_between(self, "warps", 1, warps - 1)
+        rows, columns = tile_shape(self.source)
+        if (size := rows * columns * dtype_of_value(self.source).bytes) > room:
+            raise self.error(f"passes {size} bytes through a row of {room}")

@@ -1,0 +1,1 @@
+"""The plain data that planning reads and writes. It imports no MLIR."""

@@ -1,0 +1,1 @@
+"""What lasts from one process to the next: kernels and tuned configs."""

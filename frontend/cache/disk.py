@@ -1,0 +1,122 @@
+"""The disk cache. It only ever saves time: an entry that cannot be read or written is a miss.
+
+An entry is a checksum of its key and contents, then the contents. It appears by an atomic rename,
+so processes need no lock; two that miss at once both compile, and write the same bytes.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib.util
+import os
+import re
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from gemmc.runtime.errors import Error
+from gemmc.runtime.format import kernel_file
+from gemmc.runtime.support import files
+from gemmc.runtime.support.environment import whole_number
+
+_COMPILER_FOLDERS = ("dialect", "frontend", "lowering", "passes", "runtime")
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+_ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.(kernel|workload)")
+_DEFAULT_MIB = 1024
+
+
+def entry_name(kind: str, *parts: object) -> str:
+    """Hashes the compiler and what each part prints as."""
+    return f"{hashlib.sha256(repr((_compiler_identity(), parts)).encode()).hexdigest()}.{kind}"
+
+
+def read(name: str) -> bytes | None:
+    try:
+        path = folder() / name
+        data = files.read_at_most(path, kernel_file.MAX_BYTES)
+    except Error:
+        return None
+    with suppress(OSError):
+        os.utime(path)
+    checksum, contents = data[:_CHECKSUM_BYTES], data[_CHECKSUM_BYTES:]
+    return contents if checksum == _checksum(name, contents) else None
+
+
+def write(name: str, contents: bytes) -> None:
+    limit = _limit_bytes()
+    with suppress(OSError, Error):
+        files.write_atomically(make_folder() / name, _checksum(name, contents) + contents)
+        _evict(limit)
+
+
+def make_folder() -> Path:
+    # Entries are code that runs, so a folder that we create is the user's alone.
+    folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder()
+
+
+def _limit_bytes() -> int:
+    return whole_number("GEMMC_CACHE_MIB", _DEFAULT_MIB) * 2**20
+
+
+def _evict(limit: int) -> None:
+    """Drops the entries that were used longest ago. Other files in the folder are not ours."""
+    entries = []
+    for entry in os.scandir(folder()):
+        with suppress(OSError):  # Another process is evicting too.
+            if _ENTRY_NAME.fullmatch(entry.name):
+                status = entry.stat()
+                entries.append((status.st_mtime_ns, status.st_size, entry.path))
+    excess = sum(size for _, size, _ in entries) - limit
+    for _, size, path in sorted(entries):
+        if excess <= 0:
+            break
+        with suppress(OSError):
+            os.unlink(path)
+        excess -= size
+
+
+def _checksum(name: str, contents: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + contents).digest()
+
+
+def folder() -> Path:
+    if chosen := os.environ.get("GEMMC_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen))
+    default = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    base = os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or default)
+    if not os.path.isabs(base):
+        raise Error("the user has no cache folder")
+    return Path(base, "gemmc")
+
+
+@functools.cache
+def _compiler_identity() -> str:
+    digest = hashlib.sha256(repr(_mlir_identity()).encode())
+    package = os.path.dirname(str(sys.modules["gemmc"].__file__))
+    # Not `pathlib`, which would take longer than the hash.
+    sources = [
+        os.path.join(parent, name)
+        for part in _COMPILER_FOLDERS
+        for parent, _, names in os.walk(os.path.join(package, part))
+        for name in names
+        if name.endswith(".py")
+    ]
+    for path in sorted(sources):
+        with open(path, "rb", buffering=0) as source:
+            digest.update(f"\0{path.removeprefix(package)}\0".encode())
+            digest.update(source.read())
+    return digest.hexdigest()
+
+
+def _mlir_identity() -> list[object]:
+    """The MLIR and LLVM wheels' versions, and the libraries' sizes for other builds."""
+    spec = importlib.util.find_spec("mlir")
+    identity: list[object] = []
+    for package in map(Path, (spec and spec.submodule_search_locations) or ()):
+        for wheels in ("*mlir*.dist-info", "*llvm_tools*.dist-info"):
+            identity += sorted(path.name for path in package.parent.glob(wheels))
+        libraries = sorted(package.glob("_mlir_libs/libMLIR*"))
+        identity += [(path.name, path.stat().st_size) for path in libraries]
+    return identity

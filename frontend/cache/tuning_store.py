@@ -1,0 +1,158 @@
+"""Remembers the config that was fastest for each GPU and problem, in a file that people can read.
+
+Unlike a cache entry, a measurement cannot be made again for free. So the file is never evicted,
+and one that this release cannot read is left as it is.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from gemmc.dialect.plan.config import FIELDS, Config, Preset, parse_preset
+from gemmc.dialect.plan.workload import Access, Sizes, Workload
+from gemmc.frontend.cache import disk
+from gemmc.passes.planning import row_octave
+from gemmc.runtime.errors import Error
+from gemmc.runtime.support import files
+from gemmc.runtime.support.notices import say_once
+
+VERSION = 1
+FILE_NAME = "tuning.json"
+_MAX_BYTES = 64 * 2**20
+
+_Entry = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Question:
+    """What a search answers. Sizes whose M rounds up to one power of two share their answer."""
+
+    workload: Workload
+    sizes: Sizes
+    target: str
+    preset: Preset
+    max_sms: int | None = None
+
+    def __str__(self) -> str:
+        workload, sizes = self.workload, self.sizes
+        results = ", ".join(map(_describe, workload.results))
+        # Two problems that print alike may still differ in their scales or their epilogue.
+        rest = repr((workload, sorted(self.preset.items()), self.max_sms))
+        return (
+            f"{_describe(workload.lhs)} x {_describe(workload.rhs)} -> {results} "
+            f"m~{row_octave(sizes.m)} n={sizes.n} k={sizes.k} batch={sizes.batch} "
+            f"{self.target} #{hashlib.sha256(rest.encode()).hexdigest()[:12]}"
+        )
+
+
+def _describe(access: Access) -> str:
+    return f"{access.dtype}[{','.join(access.axes)}]"
+
+
+def path() -> Path:
+    return disk.folder() / FILE_NAME
+
+
+def winners(question: Question) -> dict[str, Config]:
+    """By the name of the GPU. A file that cannot be read is reported once, and has none."""
+    try:
+        file = path()
+        status = os.stat(file)
+    except (Error, OSError):
+        return {}
+    return _index(file, status.st_ino, status.st_mtime_ns, status.st_size).get(str(question), {})
+
+
+def record(question: Question, gpu: str, config: Config, seconds: float) -> None:
+    """Makes `config` the winner on the GPU of this name. Raises if the file cannot take it."""
+    entry = {
+        "gpu": gpu,
+        "problem": str(question),
+        "config": config.to_dict(),
+        "m": question.sizes.m,
+        "microseconds": round(seconds * 1e6, 2),
+    }
+    file = path()
+    with _locked(file):
+        known = _read(file) if os.path.lexists(file) else []
+        entries = {(each["gpu"], each["problem"]): each for each in [*known, entry]}
+        lines = ",\n".join(f"  {json.dumps(each)}" for each in entries.values())
+        data = f'{{"version": {VERSION}, "winners": [\n{lines}\n]}}\n'.encode()
+        if len(data) > _MAX_BYTES:
+            raise Error(f"{file}: it is full, at {_MAX_BYTES // 2**20} MiB")
+        files.write_atomically(file, data)
+
+
+@contextlib.contextmanager
+def _locked(file: Path) -> Iterator[None]:
+    """Writers take turns, so that none drops another's entry. Readers need no lock."""
+    try:
+        disk.make_folder()
+        with open(file.with_suffix(".lock"), "ab") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+    except OSError as error:
+        raise Error(f"{file}: cannot write it: {error.strerror}") from None
+
+
+@lru_cache(maxsize=1)
+def _index(file: Path, *_revision: int) -> dict[str, dict[str, Config]]:
+    try:
+        entries = _read(file)
+    except Error as error:
+        say_once(f"no tuned config is used: {error}")
+        return {}
+    index: dict[str, dict[str, Config]] = {}
+    for entry in entries:
+        index.setdefault(entry["problem"], {})[entry["gpu"]] = _config_of(entry)
+    return index
+
+
+def _read(file: Path) -> list[_Entry]:
+    data = files.read_at_most(file, _MAX_BYTES)
+    try:
+        return _entries_of(json.loads(data)) if data.strip() else []
+    except (ValueError, RecursionError) as error:
+        raise Error(f"{file}: it is damaged ({error}); repair it, or move it away") from None
+    except Error as error:
+        raise Error(f"{file}: {error}") from None
+
+
+def _entries_of(contents: Any) -> list[_Entry]:
+    if not isinstance(contents, dict) or not isinstance(contents.get("version"), (int, float)):
+        raise ValueError("it states no version as a number")
+    if contents["version"] != VERSION:
+        raise Error(
+            f"it has format version {contents['version']!r}, and this gemmc reads version "
+            f"{VERSION}; upgrade gemmc, or move the file away"
+        )
+    entries = contents.get("winners")
+    if contents.keys() != {"version", "winners"} or not isinstance(entries, list):
+        raise ValueError("it must hold 'version' and a list of 'winners', and nothing else")
+    for number, entry in enumerate(entries, 1):
+        try:
+            _config_of(entry)
+        except Error as error:
+            raise ValueError(f"winner {number}: {error}") from None
+    return entries
+
+
+def _config_of(entry: Any) -> Config:
+    texts = isinstance(entry, dict) and all(type(entry.get(k)) is str for k in ("gpu", "problem"))
+    if not texts:
+        raise Error("it needs the texts 'gpu' and 'problem'")
+    fields = parse_preset(entry.get("config"))
+    if missing := [name for name in FIELDS if name not in fields]:
+        raise Error(f"its config lacks '{missing[0]}'")
+    if isinstance(fields["warps"], int):
+        raise Error("its config gives 'warps' as a total, and must give both sides")
+    return Config(**fields)

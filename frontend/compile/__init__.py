@@ -1,0 +1,1 @@
+"""`gemmc.compile`, and the child processes in which compiles run."""

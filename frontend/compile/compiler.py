@@ -1,0 +1,206 @@
+"""`gemmc.compile`: from MLIR to a kernel."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from mlir import ir
+
+from gemmc.dialect.analysis.axes import product_of
+from gemmc.dialect.analysis.extents import ALIGN, parameters_of
+from gemmc.dialect.analysis.signature import alignments, hinted_sizes, set_hints
+from gemmc.dialect.analysis.to_workload import describe
+from gemmc.dialect.hardware.targets import DEFAULT_TARGET, TARGETS, find_target
+from gemmc.dialect.ir import attributes
+from gemmc.dialect.ir.diagnostics import LocatedError, errors_at
+from gemmc.dialect.ir.elements import dtype_of_value
+from gemmc.dialect.ir.function_attrs import CONFIG, preset_of, target_of
+from gemmc.dialect.plan.config import Preset, parse_preset
+from gemmc.frontend.compile.isolation import Crash, run_isolated
+from gemmc.frontend.compile.parsing import Source, decode, did_you_mean, parse_module
+from gemmc.passes.planning import plan
+from gemmc.runtime import Kernel, device_for
+from gemmc.runtime.errors import Error
+from gemmc.runtime.format.description import Program
+
+
+def compile(
+    mlir: str | bytes | ir.Module,
+    *,
+    target: str | None = None,
+    config: Mapping[str, Any] | None = None,
+) -> Kernel:
+    """Compiles the one function in `mlir`, in the gemm dialect or linalg, which is left as it is.
+
+    `target` defaults to the function's `gemm.target`, else the local GPU's, else sm_90a.
+    `config` presets any of the choices that the selection passes make.
+    """
+    source = _source_of(mlir)
+    if target is not None:
+        check_target(target)
+    preset = parse_preset(config)
+    job = partial(_compile_source, source, target, preset, target or local_target())
+    try:
+        return Kernel(run_isolated(job, "compiling"))
+    except Crash as crash:
+        raise Error(f"{source.name}: error: {crash}") from None
+
+
+def _source_of(mlir: object) -> Source:
+    if isinstance(mlir, ir.Module):
+        mlir = mlir.operation.get_asm(enable_debug_info=True)
+    if not isinstance(mlir, (str, bytes)):
+        raise Error(f"gemmc.compile takes MLIR text or an ir.Module; got {type(mlir).__name__}")
+    if isinstance(mlir, str) and re.fullmatch(r"[^\n{]{1,4096}\.mlir", mlir):
+        raise Error(f"gemmc.compile takes MLIR text, not a file's name: read '{mlir}' first")
+    return decode(mlir, "<mlir>")
+
+
+def _compile_source(source: Source, target: str | None, preset: Preset, fallback: str) -> Program:
+    # Only the child needs the passes.
+    from gemmc.frontend.compile.importing import import_linalg, with_callers_shapes
+    from gemmc.passes.pipeline import compile_module
+
+    module = parse_module(source)
+    import_linalg(module)
+    if not problem_functions(module) and not any(map(_lowered_target, module.body)):
+        raise Error(
+            f"{source.name}: error: no function holds a 'gemm.matmul' or a product in linalg; "
+            "a kernel needs one"
+        )
+    configure(module, target=target, preset=preset)
+    default_target(module, fallback)
+    return with_callers_shapes(compile_for_any_alignment(module, compile_module))
+
+
+def check_target(name: object) -> None:
+    try:
+        find_target(name)
+    except Error as error:
+        raise Error(f"{error}{did_you_mean(str(name), list(TARGETS))}") from None
+
+
+def local_target() -> str:
+    return device_for([]).target or DEFAULT_TARGET
+
+
+def problem_functions(module: ir.Module) -> list[ir.OpView]:
+    return [op for op in module.body if op.operation.name == "func.func" and product_of(op)]
+
+
+def default_target(module: ir.Module, target: str) -> None:
+    for function in problem_functions(module):
+        if "gemm.target" not in function.attributes:
+            function.attributes["gemm.target"] = ir.StringAttr.get(target, module.context)
+
+
+def configure(
+    module: ir.Module,
+    *,
+    target: str | None = None,
+    sizes: Mapping[str, int] | None = None,
+    preset: Preset | None = None,
+) -> None:
+    """Writes a user's choices on each function. Past the problem level they can only agree."""
+    problems = problem_functions(module)
+    for op in module.body:
+        with module.context, errors_at(op.location):
+            if op in problems:
+                _configure_problem(op, target, sizes or {}, preset or {})
+            elif lowered_for := _lowered_target(op):
+                _check_agreement(op, lowered_for, target, sizes or {}, preset or {})
+
+
+def _configure_problem(
+    function: ir.OpView, target: str | None, sizes: Mapping[str, int], preset: Preset
+) -> None:
+    if target:
+        attributes.write(function, "gemm.target", target)
+    if sizes:
+        set_hints(function, **sizes)
+    if preset:
+        merged = attributes.read(function, "gemm.config", {}) | preset
+        attributes.write(function, "gemm.config", merged)
+
+
+def _lowered_target(op: ir.OpView) -> str | None:
+    if "targets" in op.attributes:
+        chip = re.search(r'chip = "(\w+)"', str(op.attributes["targets"]))
+        return chip[1] if chip else None
+    name: str | None = attributes.read(op, "gemm.target")
+    return name
+
+
+def _check_agreement(
+    op: ir.OpView, lowered_for: str, target: str | None, sizes: Mapping[str, int], preset: Preset
+) -> None:
+    chosen = attributes.read(op, "gemm.config", {})
+    late = [f"the size {axis}={size}" for axis, size in sizes.items()]
+    late += [f"{field}={value}" for field, value in preset.items() if chosen.get(field) != value]
+    if target not in (None, lowered_for):
+        late.insert(0, f"the target {target}")
+    if late:
+        raise LocatedError(
+            op.location,
+            f"{late[0]} comes too late: this kernel is already lowered for {lowered_for}; "
+            "start from the problem level",
+        )
+
+
+def compile_for_any_alignment(
+    module: ir.Module, compile_one: Callable[[ir.Module], Program]
+) -> Program:
+    """A variant that assumes `gemm.align`'s default, then one for all other arrays."""
+    unaligned = _without_default_alignment(module)
+    program = compile_one(module)
+    if unaligned is None:
+        return program
+    _relax_preset(*problem_functions(unaligned))
+    second = compile_one(unaligned)
+    return replace(program, variants=program.variants + second.variants)
+
+
+def _relax_preset(function: ir.OpView) -> None:
+    """A preset may suit aligned arrays only. Its cluster gives way first, and then all of it."""
+    preset, workload = preset_of(function), describe(function)
+    for kept in (preset, {name: value for name, value in preset.items() if name != "cluster"}, {}):
+        with contextlib.suppress(Error), function.context:
+            plan(workload, hinted_sizes(function), target_of(function), kept)
+            attributes.write(function, CONFIG, kept)
+            return
+
+
+def _without_default_alignment(module: ir.Module) -> ir.Module | None:
+    """A copy that assumes only the alignments that are stated; None if that changes nothing."""
+    if len(problem_functions(module)) != 1:
+        return None
+    copy = copy_of(module)
+    (function,) = problem_functions(copy)
+    assumed = alignments(function)
+    stated = [
+        align if not align or ALIGN in given else dtype_of_value(value).bytes
+        for align, (value, given) in zip(assumed, parameters_of(function), strict=True)
+    ]
+    set_alignments(function, stated)
+    return None if stated == assumed else copy
+
+
+def set_alignments(function: ir.OpView, bytes_each: Sequence[int]) -> None:
+    """The inverse of `alignments`: one for each argument, then result, and 0 for a scalar."""
+    remaining = iter(bytes_each)
+    for which in ("arg_attrs", "res_attrs"):
+        entries = attributes.argument_attributes(function, which)
+        for entry in entries:
+            if align := next(remaining):
+                entry[ALIGN] = align
+        with function.context:
+            attributes.write(function, which, entries)
+
+
+def copy_of(module: ir.Module) -> ir.Module:
+    return ir.Module.parse(str(module.operation.get_asm(enable_debug_info=True)), module.context)

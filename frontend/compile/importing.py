@@ -1,0 +1,78 @@
+"""Reads a `linalg` function as one kernel.
+
+A compile takes both steps, and each does nothing to input that has no `linalg`:
+
+    import_linalg(module)
+    program = with_callers_shapes(compile_for_any_alignment(module, compile_module))
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from mlir import ir
+
+from gemmc.dialect.analysis.axes import product_of
+from gemmc.dialect.context import create_context
+from gemmc.dialect.ir.attributes import argument_attributes
+from gemmc.passes.linalg.caller import CALLER
+from gemmc.passes.linalg.convert_linalg import NEVER, ConvertLinalg
+from gemmc.runtime.errors import Error
+from gemmc.runtime.format.description import Assumption, Parameter, Program, Signature
+
+
+def import_linalg(module: ir.Module) -> None:
+    """Rewrites the module to the problem level, or raises at the op that no kernel can take."""
+    ConvertLinalg(outline=NEVER).run(module.operation)
+
+
+def with_callers_shapes(program: Program) -> Program:
+    """Makes an imported kernel take and give the shapes of the `linalg` function.
+
+    A problem has at most three axes, so the importer folds the others and notes how.
+    """
+    if CALLER not in program.mlir:
+        return program
+    module = ir.Module.parse(program.mlir, create_context())
+    (function,) = (op for op in module.body if op.operation.name == "func.func" and product_of(op))
+    own = program.signature
+    arguments = map(_as_called, own.arguments, argument_attributes(function))
+    results = map(_as_called, own.results, argument_attributes(function, "res_attrs"))
+    signature = replace(own, arguments=tuple(arguments), results=tuple(results))
+    checks = tuple(_size_checks(own))
+    variants = tuple(replace(each, guard=checks + each.guard) for each in program.variants)
+    return replace(program, signature=signature, variants=variants)
+
+
+def _as_called(parameter: Parameter, attributes: dict[str, Any]) -> Parameter:
+    match attributes.get(CALLER):
+        case None:
+            return parameter
+        case {"dtype": dtype, "shape": [*shape], "axes": [*axes]} if (
+            (parameter.dtype, dtype) in ((parameter.dtype, parameter.dtype), ("i8", "bool"))
+            and all(isinstance(extent, str) for extent in shape)
+            and all(type(g) is list and all(type(axis) is int for axis in g) for g in axes)
+            and parameter.shape is not None
+            and len(axes) == len(parameter.shape)
+        ):
+            return replace(parameter, dtype=dtype, shape=tuple(shape), axes=tuple(map(tuple, axes)))
+    raise Error(
+        f"error: '{CALLER}' of {parameter.name} is {attributes[CALLER]}; it needs the tensor's "
+        "dtype, a shape of strings, and axes with a list for each of the tensor's dimensions"
+    )
+
+
+def _size_checks(signature: Signature) -> Iterator[Assumption]:
+    """What the kernel's own signature checked, so that no `gemmc.caller` can make it unsafe."""
+    parameters = enumerate(signature.arguments + signature.results)
+    extents = [(i, axis, e) for i, p in parameters for axis, e in enumerate(p.shape or ())]
+    sources = {e: f"arg{i}_size{axis}" for i, axis, e in reversed(extents) if e.isidentifier()}
+    for i, axis, extent in extents:
+        wanted = re.sub(r"\w+", lambda word: sources.get(word[0], word[0]), extent)
+        if wanted != (size := f"arg{i}_size{axis}"):
+            yield Assumption(
+                f"{size} == {wanted}", f"{{arg{i}}}'s folded extent {axis} is {extent}"
+            )

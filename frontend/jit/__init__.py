@@ -1,0 +1,1 @@
+"""`gemmc.jit` and `gemmc.gemm`: from a call to its kernel."""

@@ -1,0 +1,234 @@
+"""Finds a problem's kernel: in memory, else on disk, else by compiling it.
+
+The config is part of a kernel's key, and choosing one needs the problem's workload, which comes
+from its MLIR. So the workload has a cache entry of its own, and a hit imports no MLIR.
+"""
+
+from __future__ import annotations
+
+import json
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+from gemmc.dialect.hardware.targets import find_target
+from gemmc.dialect.plan.config import SCHEDULES, Config, Preset
+from gemmc.dialect.plan.workload import Workload
+from gemmc.frontend.cache import disk, tuning_store
+from gemmc.frontend.cache.tuning_store import Question
+from gemmc.frontend.errors import error_at
+from gemmc.frontend.specialize.problem import Problem
+from gemmc.frontend.specialize.specialization import Specialization
+from gemmc.lowering.core import chunks
+from gemmc.lowering.emit import ptxas
+from gemmc.passes.planning import plan, row_class
+from gemmc.runtime import Kernel
+from gemmc.runtime.errors import Error
+from gemmc.runtime.format import kernel_file
+from gemmc.runtime.format.description import Program
+from gemmc.runtime.support.bounded_cache import BoundedCache
+
+if TYPE_CHECKING:
+    from mlir import ir
+
+_MAX_KERNELS = 1024
+_MAX_CHOICES = 4096
+
+
+@dataclass(frozen=True)
+class Options:
+    preset: Preset
+    batch_invariant: bool = False
+    max_sms: int | None = None
+    tune: bool = False
+
+
+class Job(NamedTuple):
+    """All that a program is compiled from. With `table`, one launch runs many such problems."""
+
+    problem: Problem
+    target: str
+    config: Config
+    table: bool = False
+    persistent: bool = False
+
+
+def must_persist(config: Config, max_sms: int | None) -> bool:
+    """Whether blocks must loop over the tiles to be few enough, where the schedule's would not."""
+    return max_sms is not None and not SCHEDULES[config.schedule].persistent
+
+
+class Kernels:
+    """The kernels of one jitted function."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self._workloads: BoundedCache[Workload] = BoundedCache(_MAX_KERNELS)
+        self._choices: BoundedCache[Config] = BoundedCache(_MAX_CHOICES)
+        self._programs: BoundedCache[Program] = BoundedCache(_MAX_KERNELS)
+        self._kernels: BoundedCache[Kernel] = BoundedCache(_MAX_KERNELS)
+        # Threads that miss together compile once.
+        self._lock = threading.RLock()
+
+    def question(self, specialization: Specialization, target: str) -> Question:
+        """What the planner is asked, and what `tuning_store.record` files a winner under."""
+        problem, options = specialization.problem, self.options
+        with self._lock:
+            workload = self._workloads.get(problem)
+            workload = workload or self._workloads.put(problem, _workload(problem))
+        return Question(workload, specialization.sizes, target, options.preset, options.max_sms)
+
+    def planned(self, specialization: Specialization, target: str, table: bool = False) -> Config:
+        """The cost model's choice."""
+        sizes = specialization.sizes
+        key = specialization.problem, replace(sizes, m=row_class(sizes.m)), target, table
+        if config := self._choices.get(key):
+            return config
+        question = self.question(specialization, target)
+        # A table's problems have no counters of their own for split sums to meet at.
+        preset = ({"split_k": 1} if table else {}) | question.preset
+        try:
+            config = _plan(question, preset, self.options.batch_invariant)
+        except Error as error:
+            raise error_at(specialization.problem.sites[0], str(error)) from None
+        return self._choices.put(key, config)
+
+    def tuned(
+        self, specialization: Specialization, target: str, gpu: Callable[[], str]
+    ) -> Config | None:
+        """The remembered winner. Only if any GPU has one is `gpu` asked for its name."""
+        if self.options.batch_invariant:
+            return None
+        question = self.question(specialization, target)
+        winners = tuning_store.winners(question)
+        # A winner from another release, or one that was edited, may not be legal.
+        with suppress(Error):
+            if winners and (winner := winners.get(gpu())):
+                return _plan(question, winner.to_dict())
+        return None
+
+    def job(
+        self, specialization: Specialization, target: str, config: Config, table: bool = False
+    ) -> Job:
+        persistent = must_persist(config, self.options.max_sms)
+        return Job(specialization.problem, target, config, table, persistent)
+
+    def get(
+        self, specialization: Specialization, target: str, config: Config, table: bool = False
+    ) -> Kernel:
+        """A kernel that takes the caller's arrays. If need be, this process compiles it."""
+        job = self.job(specialization, target, config, table)
+        signature, guard = specialization.binding.signature, specialization.guard
+        with self._lock:
+            if kernel := self._kernels.get((job, signature, guard)):
+                return kernel
+            program = self._find(job) or self._keep(job, _compile(job))
+            if self.options.batch_invariant:
+                program = replace(
+                    program, variants=tuple(map(chunks.in_one_band, program.variants))
+                )
+            callers = replace(signature, in_place=program.signature.in_place)
+            variants = tuple(replace(v, guard=(*guard, *v.guard)) for v in program.variants)
+            program = replace(program, signature=callers, variants=variants)
+            kernel = Kernel(program, max_sms=self.options.max_sms)
+            return self._kernels.put((job, signature, guard), kernel)
+
+    def build(
+        self, specialization: Specialization, target: str, configs: Sequence[Config]
+    ) -> list[Kernel | Error]:
+        """One problem's kernel for each config, or why there is none. They compile in parallel."""
+        jobs = [self.job(specialization, target, config) for config in configs]
+        failures = self.compile_all(jobs)
+        return [failures.get(job) or self.get(specialization, target, job.config) for job in jobs]
+
+    def compile_all(self, jobs: Iterable[Job]) -> dict[Job, Error]:
+        """Fills the cache from child processes, and returns the failures."""
+        from gemmc.frontend.compile.workers import run_all
+
+        missing = [job for job in dict.fromkeys(jobs) if self._find(job) is None]
+        outcomes = run_all([partial(_compile, job) for job in missing], "compiling")
+        failures = {}
+        for job, outcome in zip(missing, outcomes, strict=True):
+            if isinstance(outcome, Error):
+                failures[job] = outcome
+            else:
+                self._keep(job, outcome)
+        return failures
+
+    def _find(self, job: Job) -> Program | None:
+        if program := self._programs.get(job):
+            return program
+        stored = stored_program(job)
+        return None if stored is None else self._programs.put(job, stored)
+
+    def _keep(self, job: Job, program: Program) -> Program:
+        store_program(job, program)
+        return self._programs.put(job, program)
+
+
+def stored_program(source: object) -> Program | None:
+    """From the disk cache. `source` prints as all that the program is compiled from."""
+    stored = disk.read(_entry_name(source))
+    return None if stored is None else kernel_file.decode(stored)[0]
+
+
+def store_program(source: object, program: Program) -> None:
+    disk.write(_entry_name(source), kernel_file.encode(program, None))
+
+
+def _entry_name(source: object) -> str:
+    return disk.entry_name("kernel", source, ptxas.identity())
+
+
+def _plan(question: Question, preset: Preset, batch_invariant: bool = False) -> Config:
+    target = find_target(question.target)
+    return plan(
+        question.workload, question.sizes, target, preset, question.max_sms, batch_invariant
+    )
+
+
+def _workload(problem: Problem) -> Workload:
+    name = disk.entry_name("workload", problem)
+    if (stored := disk.read(name)) is not None:
+        return Workload.from_dict(json.loads(stored))
+
+    from gemmc.dialect.analysis.to_workload import describe
+    from gemmc.frontend.specialize.to_mlir import emit_module
+
+    module, function = emit_module(problem)
+    with module.context:
+        workload = describe(function)
+    disk.write(name, json.dumps(asdict(workload)).encode())
+    return workload
+
+
+def _compile(job: Job) -> Program:
+    from gemmc.frontend.specialize.to_mlir import emit_module
+
+    module, function = emit_module(job.problem)
+    return compile_as(module, function, job.target, job.config, job.table, job.persistent)
+
+
+def compile_as(
+    module: ir.Module,
+    function: ir.OpView,
+    target: str,
+    config: Config,
+    table: bool,
+    persistent: bool,
+) -> Program:
+    """Compiles the module's one function, with every choice made."""
+    from gemmc.dialect.ir import attributes, function_attrs
+    from gemmc.passes.pipeline import compile_module
+
+    with module.context:
+        attributes.write(function, function_attrs.TARGET, target)
+        attributes.write(function, function_attrs.CONFIG, config.to_dict())
+        if table:
+            attributes.write(function, function_attrs.TABLE, True)
+        if persistent:
+            attributes.write(function, function_attrs.PERSISTENT, True)
+    return compile_module(module)

@@ -1,0 +1,88 @@
+"""Evaluates a traced function with NumPy: the same IR as its kernel, without the compiler."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gemmc.dialect.evaluator import evaluate
+from gemmc.frontend.specialize.binding import Source
+from gemmc.frontend.specialize.labels import block_count
+from gemmc.frontend.specialize.packing import bytes_along
+from gemmc.frontend.specialize.placement import Placement
+from gemmc.frontend.specialize.specialization import Specialization
+from gemmc.frontend.specialize.to_mlir import emit_module
+from gemmc.runtime.arrays import library_of, view_of
+from gemmc.runtime.call.variants import explain
+from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.errors import Error
+from gemmc.runtime.format.description import Parameter
+from gemmc.runtime.format.expressions import Expressions
+from gemmc.runtime.format.scalars import checked_number
+
+Array = np.ndarray[Any, Any]
+
+
+def evaluate_reference(specialization: Specialization, values: Sequence[Any]) -> list[Any]:
+    """The results are of the same kind as the first array, and on its device."""
+    binding = specialization.binding
+    tensors = [
+        _tensor(values[source.position], source, binding.depth)
+        if source.placement
+        else _scalar(values[source.position], parameter)
+        for source, parameter in zip(binding.sources, binding.signature.arguments, strict=True)
+    ]
+    _check_guard(specialization, tensors)
+    module, function = emit_module(specialization.problem)
+    with module.context:
+        results = evaluate(function, tensors)
+    like = next(values[source.position] for source in binding.sources if source.placement)
+    return [
+        _result(result, placement, parameter.dtype, like)
+        for result, placement, parameter in zip(
+            results, binding.results, binding.signature.results, strict=True
+        )
+    ]
+
+
+def _check_guard(specialization: Specialization, tensors: Sequence[Array]) -> None:
+    numbers = {f"arg{index}": x.item() for index, x in enumerate(tensors) if not x.ndim}
+    for assumption in specialization.guard:
+        if not Expressions([assumption.condition], numbers)(numbers)[0]:
+            raise Error(explain(assumption, numbers, specialization.binding.signature.arguments))
+
+
+def _memory_order(placement: Placement) -> list[int]:
+    """The caller's axes in the kernel's order, after those that the kernel drops."""
+    kept = [axis for group in placement.axes for axis in group]
+    return [axis for axis in range(len(placement.shape)) if axis not in kept] + kept
+
+
+def _scalar(number: Any, parameter: Parameter) -> Array:
+    dtype = DTYPES[parameter.dtype]
+    try:
+        return np.asarray(checked_number(number, dtype), dtype.numpy)
+    except Error as error:
+        raise Error(f"{parameter.name}: {error}") from None
+
+
+def _tensor(array: Any, source: Source, depth: int | None) -> Array:
+    placement = source.placement
+    assert placement is not None
+    data, axis = view_of(array).library.to_numpy(array), placement.packed_axis
+    data = np.broadcast_to(data if axis is None else bytes_along(data, axis), placement.shape)
+    if axis is not None and depth is not None:
+        data = data.take(np.arange(block_count(depth, DTYPES[source.dtype].per_byte)), axis)
+    sizes = [math.prod(data.shape[axis] for axis in group) for group in placement.axes]
+    data = data.transpose(_memory_order(placement)).reshape(sizes)
+    return data.view(np.int8) if data.dtype == np.bool_ else data
+
+
+def _result(tensor: Array, placement: Placement, dtype: str, like: Any) -> Any:
+    order = _memory_order(placement)
+    unfolded = np.reshape(tensor, [placement.shape[axis] for axis in order])
+    result = np.array(unfolded.transpose(np.argsort(order)), DTYPES[dtype].numpy, order="C")
+    return library_of(like).from_numpy(result, view_of(like).device)

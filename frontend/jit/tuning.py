@@ -1,0 +1,109 @@
+"""Chooses a call's config: the remembered winner, else by measuring, else by the cost model."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from gemmc.dialect.hardware.targets import find_target
+from gemmc.dialect.plan.config import Config
+from gemmc.frontend.cache import tuning_store
+from gemmc.frontend.cache.tuning_store import Question
+from gemmc.frontend.jit.kernels import Kernels
+from gemmc.frontend.specialize.specialization import Specialization
+from gemmc.passes.planning import Ranked, ranked
+from gemmc.runtime import Kernel, device_for
+from gemmc.runtime.arrays import ArrayView
+from gemmc.runtime.devices.gpu import Gpu
+from gemmc.runtime.errors import Error
+from gemmc.runtime.support.notices import say_once
+
+CANDIDATES = 24
+# The cost model is seldom further off than this.
+_PLAUSIBLE_RATIO = 1.5
+
+
+class Example(NamedTuple):
+    """A call to measure with. `arguments` gives the kernel's own, and its `out=`."""
+
+    views: Sequence[ArrayView]
+    stream: int | None
+    arguments: Callable[[], tuple[Sequence[Any], Sequence[Any] | None]]
+
+
+class Tuner:
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
+        # What was measured is not measured again, even if the file could not take it.
+        self._measured: dict[tuple[str, str], Config] = {}
+        self._lock = threading.Lock()
+
+    def config(self, specialization: Specialization, target: str, example: Example) -> Config:
+        kernels = self._kernels
+        if winner := kernels.tuned(specialization, target, lambda: device_for(example.views).name):
+            return winner
+        planned = kernels.planned(specialization, target)
+        if not kernels.options.tune:
+            return planned
+        gpu = device_for(example.views)
+        if not isinstance(gpu, Gpu):
+            say_once("tune=True needs a GPU to measure on, so the cost model's choice stands")
+            return planned
+        if _is_capturing(gpu, example):
+            say_once(
+                "tune=True cannot measure during graph capture, so the cost model's choice "
+                "stands; call the function or its precompile before capturing"
+            )
+            return planned
+        question = kernels.question(specialization, target)
+        key = gpu.name, str(question)
+        with self._lock:
+            if key not in self._measured:
+                configs = shortlist(planned, _ranking(question), CANDIDATES)
+                config, seconds = self._fastest(specialization, target, configs, example)
+                self._measured[key] = config
+                try:
+                    tuning_store.record(question, gpu.name, config, seconds)
+                except Error as error:
+                    say_once(f"tuned configs last only as long as this process: {error}")
+        return self._measured[key]
+
+    def _fastest(
+        self,
+        specialization: Specialization,
+        target: str,
+        configs: Sequence[Config],
+        example: Example,
+    ) -> tuple[Config, float]:
+        from gemmc.runtime.timing import time_kernels
+
+        outcomes = zip(configs, self._kernels.build(specialization, target, configs), strict=True)
+        built = {config: each for config, each in outcomes if isinstance(each, Kernel)}
+        # If none compiles, this raises the error of the model's own choice.
+        built = built or {configs[0]: self._kernels.get(specialization, target, configs[0])}
+        seconds = time_kernels(list(built.values()), *example.arguments())
+        return min(zip(built, seconds, strict=True), key=lambda pair: pair[1])
+
+
+def _is_capturing(gpu: Gpu, example: Example) -> bool:
+    stream, view = example.stream, example.views[0]
+    if stream is None:
+        stream = 0 if view.device is None else view.library.current_stream(view.device)
+    return gpu.is_capturing(stream)
+
+
+def _ranking(question: Question) -> list[Ranked]:
+    target = find_target(question.target)
+    return ranked(question.workload, question.sizes, target, question.preset, question.max_sms)
+
+
+def shortlist(first: Config, entries: Sequence[Ranked], count: int) -> list[Config]:
+    """What to measure. The model ranks only like configs well, so the best of each kind lead."""
+    plausible = _PLAUSIBLE_RATIO * min(entry.cycles for entry in entries)
+    leaders: dict[object, Config] = {}
+    for config in (entry.config for entry in entries if entry.cycles <= plausible):
+        kind = config.schedule, config.swap_ab, config.split_k, config.cluster
+        leaders.setdefault(kind, config)
+    configs = [first, *list(leaders.values())[: count // 2], *(entry.config for entry in entries)]
+    return list(dict.fromkeys(configs))[:count]

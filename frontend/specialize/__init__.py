@@ -1,0 +1,1 @@
+"""Turns a traced graph and its arguments' shapes and strides into a problem in MLIR."""

@@ -1,0 +1,245 @@
+"""Chooses which leading axes fold into the rows and which into the batch, and places every array.
+
+`(B, S, K) @ (K, N)` is best one product of `B * S` rows. Strides, a per-batch vector, an iota, a
+window or a reduction can rule that out, so each way to split the leading axes is tried, and the one
+that copies least wins.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from gemmc.dialect.plan.granularity import FULL, Grain
+from gemmc.dialect.plan.workload import BATCH, WHOLE, K, M, N, Sizes
+from gemmc.frontend.errors import error_at
+from gemmc.frontend.specialize.axis_labelling import Labelling, Use
+from gemmc.frontend.specialize.labels import GROUP, Labels, base_of, is_whole
+from gemmc.frontend.specialize.operand_placement import place_operand
+from gemmc.frontend.specialize.placement import Groups, Placement, groups_at, place, row_major
+from gemmc.frontend.specialize.splits import aligned_for_parts, parts_along
+from gemmc.frontend.tracing.graph import ARGUMENT, IOTA, REDUCE, Graph
+from gemmc.runtime.arrays import ArrayView
+
+RESULT_DIMS = (BATCH, M, N)
+
+# The grain of each of the product's dimensions.
+Frame = tuple[Grain, ...]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`iotas` gives the dimension that each one counts along, or None where it is always 0.
+
+    `frames` goes by node, for the values that take their shape from the product.
+    """
+
+    groups: Groups
+    arguments: dict[Use, Placement]
+    results: tuple[Placement, ...]
+    iotas: dict[Use, str | None]
+    frames: dict[int, Frame]
+
+    @property
+    def result_dims(self) -> tuple[str, ...]:
+        return _result_dims(self.groups)
+
+    @property
+    def parts(self) -> tuple[int, ...]:
+        """Into how many a split cuts each of those dimensions."""
+        by_dim = zip(*self.frames.values(), strict=True)
+        return tuple(max(grain.parts for grain in grains) for grains in by_dim)
+
+    @property
+    def placements(self) -> tuple[Placement, ...]:
+        return (*self.arguments.values(), *self.results)
+
+    def sizes(self, extents: Mapping[str, int]) -> Sizes:
+        """The sizes to tune for. An empty problem runs whichever kernel suits a tiny one."""
+        products = {
+            dim: max(1, math.prod(extents[label] for label in group))
+            for dim, group in self.groups.items()
+        }
+        return Sizes(**products)
+
+
+def choose_layout(
+    graph: Graph,
+    labelling: Labelling,
+    views: Mapping[int, ArrayView],
+    outs: Sequence[ArrayView] | None,
+) -> Layout:
+    """`views` holds the array at each argument position. Without `outs`, results are row-major."""
+    if outs is None:
+        some = next(iter(views.values()))
+        outs = [
+            row_major(some._replace(dtype=graph.nodes[node].dtype, shape=labelling.shapes[node]))
+            for node in graph.results
+        ]
+    layouts = [
+        layout
+        for groups in _foldings(labelling)
+        if (layout := _try_groups(graph, labelling, views, outs, groups))
+    ]
+    if not layouts:
+        causes = (use.node for use in labelling.uses if graph.nodes[use.node].op in (IOTA, REDUCE))
+        shape = tuple(labelling.extents[label] for label in labelling.leading)
+        raise error_at(
+            graph.sites[next(causes, graph.product)],
+            f"the leading axes {shape} must fold into one batch axis, so none of them can be "
+            "counted by iota, reduced or transposed on its own",
+        )
+    return min(layouts, key=_cost)
+
+
+def _foldings(labelling: Labelling) -> Iterator[Groups]:
+    """The groups of a grouped product are its batch."""
+    leading, (_, _, *ends) = labelling.leading, labelling.uses[labelling.product]
+    rows, columns = (tuple({label} & labelling.extents.keys()) for label in (M, N))
+    if ends:
+        if set(leading).issubset(ends[0].labels):
+            yield {BATCH: ends[0].labels, M: rows, N: columns, K: (K,)}
+        return
+    for split in range(len(leading) + 1):
+        batch = {BATCH: leading[:split]} if split else {}
+        yield {**batch, M: leading[split:] + rows, N: columns, K: (K,)}
+
+
+def _result_dims(groups: Groups) -> tuple[str, ...]:
+    return tuple(dim for dim in RESULT_DIMS if dim in groups and groups[dim] != (GROUP,))
+
+
+def _cost(layout: Layout) -> tuple[int, int]:
+    placements = layout.placements
+    limits = sum(len(placement.pinned) + placement.expanded for placement in placements)
+    return sum(placement.copied_elements for placement in placements), limits
+
+
+def _try_groups(
+    graph: Graph,
+    labelling: Labelling,
+    views: Mapping[int, ArrayView],
+    outs: Sequence[ArrayView],
+    groups: Groups,
+) -> Layout | None:
+    def placed(
+        view: ArrayView, use: Use, allowed: Groups, required: Labels = ()
+    ) -> Placement | None:
+        coarser = groups_at(allowed, use.labels)
+        assert coarser is not None, "the frames allow no block that straddles matrices"
+        return place(view, use.labels, coarser, labelling.extents, required)
+
+    frames = _frames(labelling, groups)
+    arguments = _place_operands(graph, labelling, views, groups)
+    iotas = _iota_dims(graph, labelling, groups)
+    if frames is None or arguments is None or iotas is None:
+        return None
+
+    for use in labelling.uses:
+        node = graph.nodes[use.node]
+        if node.op == ARGUMENT and int(node.detail) in views and use not in arguments:
+            view = views[int(node.detail)]
+            # Along a reduced dimension it has one element, which the kernel broadcasts.
+            reduced = {base_of(label) for label in use.labels if is_whole(label)}
+            dims = [
+                dim for dim in RESULT_DIMS if view.shape and reduced.isdisjoint(groups.get(dim, ()))
+            ]
+            if (placement := placed(view, use, _only(groups, *dims))) is None:
+                return None
+            arguments[use] = placement
+
+    results = []
+    for view, use in zip(outs, labelling.results, strict=True):
+        grains = dict(zip(_result_dims(groups), frames[use.node], strict=True))
+        allowed = {
+            dim: () if grain.block == WHOLE else groups[dim] for dim, grain in grains.items()
+        }
+        if (placement := placed(view, use, allowed, RESULT_DIMS)) is None:
+            return None
+        results.append(placement)
+
+    parts = parts_along(labelling)
+    return Layout(
+        groups,
+        {
+            use: aligned_for_parts(each, graph.nodes[use.node].dtype, parts)
+            for use, each in arguments.items()
+        },
+        tuple(
+            aligned_for_parts(each, view.dtype, parts)
+            for each, view in zip(results, outs, strict=True)
+        ),
+        iotas,
+        frames,
+    )
+
+
+def _only(groups: Groups, *dims: str) -> Groups:
+    return {dim: groups[dim] for dim in dims if dim in groups}
+
+
+def _frames(labelling: Labelling, groups: Groups) -> dict[int, Frame] | None:
+    """None unless the axes that fold together are all left alone, or all reduced."""
+    frames = {}
+    for node, grains in labelling.grains.items():
+        frame = []
+        for group in (groups[dim] for dim in _result_dims(groups)):
+            grain, *others = {grains.get(label, FULL) for label in group} or {FULL}
+            if others or (len(group) > 1 and grain not in (FULL, Grain(WHOLE))):
+                return None
+            frame.append(grain)
+        frames[node] = tuple(frame)
+    return frames
+
+
+def _place_operands(
+    graph: Graph, labelling: Labelling, views: Mapping[int, ArrayView], groups: Groups
+) -> dict[Use, Placement] | None:
+    arguments: dict[Use, Placement] = {}
+    for product in labelling.products:
+        lhs, rhs, *ends = labelling.uses[product]
+        rhs_batch = _batch_labels(labelling, rhs)
+        if rhs_batch.intersection(groups[M]):
+            return None
+        # Unless the ends do, one operand has to carry the batch, even if only the epilogue varies.
+        lhs_carries = not rhs_batch and not ends
+        rhs_carries = bool(rhs_batch) or GROUP in rhs.labels
+        for operand, dims, carries in ((lhs, (M, K), lhs_carries), (rhs, (K, N), rhs_carries)):
+            required = (BATCH, *dims) if carries else dims
+            allowed = _only(groups, BATCH, *dims)
+            placements = place_operand(graph, labelling, views, operand, allowed, required)
+            if placements is None:
+                return None
+            arguments |= placements
+    return arguments
+
+
+def _iota_dims(graph: Graph, labelling: Labelling, groups: Groups) -> dict[Use, str | None] | None:
+    """None if an iota counts along an axis that folds together with another."""
+    iotas: dict[Use, str | None] = {}
+    for use in labelling.uses:
+        if (node := graph.nodes[use.node]).op != IOTA:
+            continue
+        label = use.labels[int(node.detail)]
+        if base_of(label) == GROUP:
+            raise error_at(graph.sites[use.node], "iota cannot count groups; pass an array of them")
+        dim = next((dim for dim, group in groups.items() if group == (base_of(label),)), None)
+        counts = label in _spanned(labelling, use) and not is_whole(label)
+        if counts and dim is None:
+            return None
+        iotas[use] = dim if counts else None
+    return iotas
+
+
+def _spanned(labelling: Labelling, use: Use) -> set[str]:
+    axes = zip(use.labels, labelling.shapes[use.node], strict=True)
+    return {label for label, extent in axes if extent == labelling.extents[label]}
+
+
+def _batch_labels(labelling: Labelling, operand: Use) -> set[str]:
+    """The leading axes that an operand varies along; none if the batch shares it."""
+    leading = set(labelling.leading)
+    labels = _spanned(labelling, operand) & leading
+    is_shared = labels != leading and all(labelling.extents[label] == 1 for label in labels)
+    return set() if is_shared else labels

@@ -1,0 +1,222 @@
+"""Builds the steps that follow the product.
+
+They are written in the product's own orientation, (batch, m, n), whatever transposes the user
+wrote: only arguments and results are transposed. A reduced dimension stays, with extent 1, so a
+value that is computed from the product differs from it only in its *frame*: the grain of each
+dimension. Any other value is computed in the frame of its user, and over just the dimensions that
+its operands have, so a bias is cast before it is broadcast.
+"""
+
+from __future__ import annotations
+
+import math
+
+from gemmc.dialect.plan.granularity import FULL, Grain
+from gemmc.dialect.plan.workload import BATCH, WHOLE, M
+from gemmc.frontend.specialize.axis_folding import RESULT_DIMS, Frame, Layout
+from gemmc.frontend.specialize.axis_labelling import Labelling, Use
+from gemmc.frontend.specialize.labels import GROUP, base_and_grain, base_of
+from gemmc.frontend.specialize.steps import Built, Steps, stored_type
+from gemmc.frontend.tracing.graph import (
+    ARGUMENT,
+    CONSTANT,
+    GUARD,
+    IOTA,
+    MATMUL,
+    PER_GROUP,
+    POOL,
+    REDUCE,
+    RESHAPES,
+    SLICE,
+    SPLIT,
+    SPREAD,
+    TRANSPOSE,
+    Graph,
+)
+
+
+class EpilogueBuilder:
+    def __init__(
+        self,
+        graph: Graph,
+        labelling: Labelling,
+        layout: Layout,
+        steps: Steps,
+        parameters: dict[Use, Built],
+    ) -> None:
+        self._graph = graph
+        self._labelling = labelling
+        self._layout = layout
+        self._steps = steps
+        self._parameters = parameters
+        self._dims = layout.result_dims
+        self._full: Frame = (FULL,) * len(self._dims)
+        # What is computed from a product, each in its own frame; and the rest, in each user's.
+        self._dependents: dict[Use, Built] = {}
+        self._others: dict[tuple[Use, Frame], Built] = {}
+        # For each frame, a value that has it.
+        self._likes: dict[Frame, Built] = {}
+
+    def scalar(self, use: Use) -> Built:
+        return self._in_frame([use], self._full)[0]
+
+    def build(self, products: dict[Use, Built]) -> list[Built]:
+        """The results, as they are stored."""
+        self._dependents |= products
+        self._likes[self._full] = next(iter(products.values()))
+        for use in self._labelling.computed(self._labelling.results):
+            node, operands = self._graph.nodes[use.node], self._labelling.read_by(use)
+            if node.op in RESHAPES and use.node in self._layout.frames:
+                before, after = (self._layout.frames[x.node] for x in (*operands, use))
+                self._keep(use, self._reshape(use, self._filling(*operands), before, after))
+            elif node.op != MATMUL and any(operand in self._dependents for operand in operands):
+                frame = self._layout.frames[use.node]
+                self._keep(use, self._apply(use, self._in_frame(operands, frame), frame))
+
+        results = []
+        for use, placement in zip(self._labelling.results, self._layout.results, strict=True):
+            value = self._filling(use)
+            value = self._steps.cast(value, stored_type(self._steps.dtype(value)))
+            results.append(value if placement.dims == value.dims else self._steps.transpose(value))
+        return results
+
+    def _keep(self, use: Use, value: Built) -> None:
+        self._dependents[use] = value
+        self._likes.setdefault(self._layout.frames[use.node], value)
+
+    def _filling(self, use: Use) -> Built:
+        """A value in its own frame, over all the dimensions."""
+        frame = self._layout.frames[use.node]
+        (value,) = self._in_frame([use], frame)
+        return (
+            value if value.dims == self._dims else self._steps.broadcast(value, self._like(frame))
+        )
+
+    def _in_frame(self, uses: list[Use], frame: Frame) -> list[Built]:
+        others = [use for use in uses if use not in self._dependents]
+        for use in self._labelling.computed(others, stops=RESHAPES):
+            if (use, frame) in self._others:
+                continue
+            if self._graph.nodes[use.node].op in RESHAPES:
+                self._others[use, frame] = self._cut_argument(use, frame)
+            else:
+                operands = [self._others[x, frame] for x in self._labelling.read_by(use)]
+                self._others[use, frame] = self._apply(use, operands, frame)
+        return [
+            self._spread(use, frame) if use in self._dependents else self._others[use, frame]
+            for use in uses
+        ]
+
+    def _spread(self, use: Use, frame: Frame) -> Built:
+        value, own = self._dependents[use], self._layout.frames[use.node]
+        if own == frame:
+            return value
+        return self._steps.broadcast(value, self._like(frame), block=_blocks(frame, own))
+
+    def _apply(self, use: Use, operands: list[Built], frame: Frame) -> Built:
+        node, steps = self._graph.nodes[use.node], self._steps
+        steps.site = self._graph.sites[use.node] or steps.site
+        if node.op == ARGUMENT:
+            return steps.cast(self._argument(use, frame), node.dtype)
+        if node.op == IOTA:
+            if (dim := self._layout.iotas[use]) is None:
+                return steps.add(CONSTANT, "i32", None, detail="0")
+            like = self._like(frame)
+            return steps.add(IOTA, "i32", self._dims, like, axis=self._dims.index(dim))
+        if node.op in (TRANSPOSE, SPREAD, PER_GROUP, GUARD):
+            return operands[0]
+        tensors = [operand for operand in operands if operand.dims is not None]
+        if not tensors:
+            return steps.add(node.op, node.dtype, None, *operands, detail=node.detail)
+        dims = _in_order({dim for tensor in tensors for dim in tensor.dims or ()})
+        narrower = (tensor for tensor in tensors if tensor.dims == dims != self._dims)
+        if all(operand.dims == dims for operand in operands):
+            like = operands[0]
+        else:
+            like = next(narrower, None) or self._like(frame)
+        operands = [x if x.dims == like.dims else steps.broadcast(x, like) for x in operands]
+        return steps.add(node.op, node.dtype, like.dims, *operands, detail=node.detail)
+
+    def _argument(self, use: Use, frame: Frame) -> Built:
+        """One that has an entry for each group is laid over the rows at once."""
+        value = self._parameters[use]
+        if value.dims and value.dims != _in_order(set(value.dims)):
+            value = self._steps.transpose(value)
+        if BATCH in self._dims or BATCH not in (value.dims or ()):
+            return value
+        ends = self._parameters[self._labelling.uses[self._labelling.product][2]]
+        dtype = self._steps.dtype(value)
+        return self._steps.add(PER_GROUP, dtype, self._dims, value, ends, self._like(frame))
+
+    def _cut_argument(self, use: Use, frame: Frame) -> Built:
+        """It is laid over the product first, so that the two are cut alike."""
+        (source,) = self._labelling.uses[use]
+        pairs = zip(source.labels, use.labels, strict=True)
+        finer = dict(base_and_grain(before) for before, after in pairs if before != after)
+        before = tuple(map(finer.get, self._dims, frame))
+        (value,) = self._in_frame([source], before)
+        return self._reshape(use, self._steps.broadcast(value, self._like(before)), before, frame)
+
+    def _reshape(self, use: Use, value: Built, before: Frame, after: Frame) -> Built:
+        node, (source,) = self._graph.nodes[use.node], self._labelling.uses[use]
+        self._steps.site = self._graph.sites[use.node] or self._steps.site
+        if before == after:
+            return value
+        if (node.op, node.detail) == (POOL, "mean"):
+            return self._window_mean(value, _blocks(before, after))
+        if node.op in (REDUCE, POOL):
+            exact = {"exact": True} if node.op == POOL else {}
+            return self._reduce(value, str(node.detail), _blocks(before, after), **exact)
+
+        def on_matrix(entries: tuple[int, ...], default: int) -> tuple[int, ...]:
+            along = dict(zip(map(base_of, source.labels), entries, strict=True))
+            return tuple(along.get(dim, default) for dim in self._dims[-2:])
+
+        start, size = on_matrix(node.start, 0), on_matrix(node.block, 1)
+        if node.op == SPLIT:
+            return self._steps.add(SLICE, node.dtype, self._dims, value, part=start, parts=size)
+        return self._steps.add(SLICE, node.dtype, self._dims, value, offset=start, step=size)
+
+    def _reduce(self, value: Built, kind: str, block: tuple[int, ...], **exact: bool) -> Built:
+        dtype = self._steps.dtype(value)
+        return self._steps.add(REDUCE, dtype, self._dims, value, kind=kind, block=block, **exact)
+
+    def _window_mean(self, value: Built, block: tuple[int, ...]) -> Built:
+        steps, dtype = self._steps, self._steps.dtype(value)
+        total = self._reduce(value, "sum", block, exact=True)
+        if GROUP in self._labelling.extents and block[self._dims.index(M)] > 1:
+            # A window may hold rows past the last group. Ones made from the value have its rows.
+            ones = steps.add("arith.cmpf", "bool", self._dims, value, value, detail="true")
+            count = self._reduce(steps.cast(ones, dtype), "sum", block, exact=True)
+            return steps.add("arith.divf", dtype, self._dims, total, count)
+        share = steps.add(CONSTANT, dtype, None, detail=repr(1 / math.prod(block)))
+        factor = steps.broadcast(share, total)
+        return steps.add("arith.mulf", dtype, self._dims, total, factor, detail="contract")
+
+    def _like(self, frame: Frame) -> Built:
+        """Where nothing has a frame yet, the product is cut to it. Only the shape is used."""
+        if frame not in self._likes:
+            like, parts = self._likes[self._full], self._layout.parts
+            finest = tuple(Grain(1, count) for count in parts)
+            # A kernel reduces the parts of a split, never its full width.
+            if max(parts) > 1:
+                dtype = self._steps.dtype(like)
+                like = self._steps.add(
+                    SLICE, dtype, self._dims, like, part=(0, 0), parts=parts[-2:]
+                )
+            self._likes[frame] = (
+                like if frame == finest else self._reduce(like, "max", _blocks(finest, frame))
+            )
+        return self._likes[frame]
+
+
+def _blocks(fine: Frame, coarse: Frame) -> tuple[int, ...]:
+    """How many elements of one frame each of the other's covers."""
+    return tuple(
+        1 if small == large else WHOLE if large.block == WHOLE else large.block // small.block
+        for small, large in zip(fine, coarse, strict=True)
+    )
+
+
+def _in_order(dims: set[str]) -> tuple[str, ...]:
+    return tuple(dim for dim in RESULT_DIMS if dim in dims)

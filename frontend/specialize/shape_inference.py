@@ -1,0 +1,171 @@
+"""Gives every node of a graph its shape, and checks the arguments' shapes on the way."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from gemmc.dialect.plan.workload import WHOLE, swap_last_two
+from gemmc.frontend.errors import error_at
+from gemmc.frontend.specialize.labels import Shape, block_count
+from gemmc.frontend.tracing.graph import (
+    ARGUMENT,
+    MATMUL,
+    PER_GROUP,
+    POOL,
+    REDUCE,
+    RESHAPES,
+    SCALE,
+    SLICE,
+    SPLIT,
+    SPREAD,
+    TRANSPOSE,
+    UNPACK,
+    Graph,
+    Node,
+)
+from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.errors import Error
+
+_DIVISIONS = {POOL: "a window of", SLICE: "a step of", SPLIT: "a split into"}
+
+
+def infer_shapes(graph: Graph, arguments: Mapping[int, Shape]) -> list[Shape]:
+    """`arguments` holds the shape of the array at each position."""
+    shapes: dict[int, Shape] = {}
+    # `per_group` has the product's rows, even where it was written first.
+    first = _ancestors(graph, graph.product)
+    for number in sorted(range(len(graph.nodes)), key=lambda number: number not in first):
+        try:
+            shapes[number] = _shape_of(graph, graph.nodes[number], shapes, arguments)
+        except Error as error:
+            raise error_at(graph.sites[number], str(error)) from None
+    return [shapes[number] for number in range(len(graph.nodes))]
+
+
+def _ancestors(graph: Graph, last: int) -> set[int]:
+    found = {last}
+    for number in reversed(range(last + 1)):
+        if number in found:
+            found.update(graph.nodes[number].operands)
+    return found
+
+
+def _shape_of(
+    graph: Graph, node: Node, shapes: Mapping[int, Shape], arguments: Mapping[int, Shape]
+) -> Shape:
+    operands = [shapes[operand] for operand in node.operands]
+    if node.op == ARGUMENT:
+        return arguments.get(int(node.detail), ())
+    if node.op == TRANSPOSE:
+        return swap_last_two(operands[0])
+    if node.op == MATMUL:
+        _check_gate(operands, [shapes[operand] for operand in graph.nodes[graph.product].operands])
+        return _grouped_shape(*operands) if operands[2:] else _product_shape(*operands)
+    if node.op == UNPACK:
+        return _unpacked_shape(node, graph.nodes[node.operands[0]].dtype, operands[0])
+    if node.op == SCALE:
+        return _scaled_shape(node.block, *operands)
+    if node.op == PER_GROUP:
+        _check_groups("per_group's value", *operands)
+        return (*shapes[graph.product][:1], *(operands[0][1:] or (1,)))
+    if node.op in RESHAPES:
+        return _reshaped(node, operands[0])
+    return operands[1] if node.op == SPREAD else _elementwise_shape(operands)
+
+
+def _check_gate(operands: list[Shape], first: list[Shape]) -> None:
+    if operands != first:
+        raise Error(
+            f"this product is of shapes {operands[0]} and {operands[1]}, and another of "
+            f"{first[0]} and {first[1]}; the products of a function must have the same shapes"
+        )
+
+
+def _grouped_shape(lhs: Shape, rhs: Shape, ends: Shape) -> Shape:
+    matrix = _product_shape(lhs, rhs)[-2:]
+    if len(rhs) == 2:
+        return (*ends, *matrix)
+    _check_groups("the right operand", rhs, ends)
+    return matrix
+
+
+def _check_groups(what: str, shape: Shape, ends: Shape) -> None:
+    if shape[0] != ends[0]:
+        raise Error(
+            f"{what} has shape {shape}, but there are {ends[0]} ends; "
+            "its first axis must have an entry for each group"
+        )
+
+
+def _reshaped(node: Node, shape: Shape) -> Shape:
+    for axis, (extent, size) in enumerate(zip(shape, node.block, strict=True)):
+        if node.op != REDUCE and extent % size:
+            below = extent - extent % size
+            raise Error(
+                f"{_DIVISIONS[node.op]} {size} does not divide axis {axis} of shape {shape}; "
+                f"its extent must be a multiple of {size}, such as {below} or {below + size}"
+            )
+    pairs = zip(shape, node.block, strict=True)
+    drops = node.ndim < len(shape)
+    return tuple(block_count(n, size) for n, size in pairs if not (drops and size == WHOLE))
+
+
+def _product_shape(lhs: Shape, rhs: Shape) -> Shape:
+    depth = rhs[-min(len(rhs), 2)]
+    problem = f"cannot multiply shapes {lhs} and {rhs}"
+    if lhs[-1] != depth:
+        raise Error(f"{problem}: the summed axes, {lhs[-1]} and {depth}, differ")
+    if (batch := _broadcast([lhs[:-2], rhs[:-2]])) is None:
+        raise Error(f"{problem}: their leading axes do not broadcast")
+    return batch + lhs[-2:-1] + (rhs[-1:] if len(rhs) > 1 else ())
+
+
+def _unpacked_shape(node: Node, container: str, shape: Shape) -> Shape:
+    assert node.packing is not None
+    axis, length, _ = node.packing
+    held = shape[axis] * DTYPES[container].bytes * DTYPES[node.dtype].per_byte
+    if length is not None and length > held:
+        raise Error(
+            f"unpack's count is {length}, but {container} of shape {shape} holds only {held} "
+            f"{node.dtype} along axis {axis}"
+        )
+    unpacked = list(shape)
+    unpacked[axis] = held if length is None else length
+    return tuple(unpacked)
+
+
+def _scaled_shape(block: tuple[int, ...], x: Shape, scales: Shape, zero: Shape = ()) -> Shape:
+    blocks = tuple(map(block_count, x[-2:], block))
+    fits = scales[-2:] == blocks and _broadcast([x[:-2], scales[:-2]]) == x[:-2]
+    if not fits and (scales or block != (WHOLE, WHOLE)):
+        given = tuple(None if size == WHOLE else size for size in block)
+        found = f"have shape {scales}" if scales else "are one number"
+        shared = f", or {blocks} for the whole batch" if x[:-2] else ""
+        hint = "; a single scale takes block=(None, None)" if not scales else ""
+        hint = "; transpose them" if scales[-2:] == blocks[::-1] != blocks else hint
+        raise Error(
+            f"the scales {found}, but an operand of shape {x} in blocks of {given} needs "
+            f"{x[:-2] + blocks}{shared}{hint}"
+        )
+    if zero not in ((), scales):
+        raise Error(f"zero has shape {zero}; it must be a number, or of the scales' shape {scales}")
+    return x
+
+
+def _elementwise_shape(operands: list[Shape]) -> Shape:
+    if (shape := _broadcast(operands)) is None:
+        raise Error(
+            f"shapes {' and '.join(map(str, operands))} do not broadcast; "
+            "counted from the last axis, extents must be equal or 1"
+        )
+    return shape
+
+
+def _broadcast(shapes: list[Shape]) -> Shape | None:
+    result = []
+    for axis in range(-max(map(len, shapes), default=0), 0):
+        extents = {shape[axis] for shape in shapes if len(shape) >= -axis} - {1}
+        if len(extents) > 1:
+            return None
+        result.append(extents.pop() if extents else 1)
+    return tuple(result)

@@ -1,0 +1,65 @@
+"""Everything that follows from a graph and the arguments' shapes and strides."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gemmc.dialect.plan.workload import Sizes
+from gemmc.frontend.errors import error_here
+from gemmc.frontend.specialize.axis_folding import choose_layout
+from gemmc.frontend.specialize.axis_labelling import label_axes
+from gemmc.frontend.specialize.binding import Binding, bind_parameters
+from gemmc.frontend.specialize.guards import assumptions
+from gemmc.frontend.specialize.labels import Shape
+from gemmc.frontend.specialize.problem import Problem
+from gemmc.frontend.specialize.problem_builder import build_problem
+from gemmc.frontend.specialize.splits import parts_along
+from gemmc.frontend.tracing.arguments import Argument
+from gemmc.frontend.tracing.exact_sums import with_exact_sums
+from gemmc.frontend.tracing.graph import Graph
+from gemmc.runtime.arrays import ArrayView
+from gemmc.runtime.format.description import Assumption
+
+
+@dataclass(frozen=True)
+class Specialization:
+    problem: Problem
+    binding: Binding
+    sizes: Sizes
+    split_axes: frozenset[str]
+    guard: tuple[Assumption, ...]
+
+
+def specialize(
+    name: str,
+    graph: Graph,
+    names: Sequence[str],
+    arguments: Sequence[Argument],
+    outs: Sequence[ArrayView] | None,
+) -> Specialization:
+    views = {i: view for i, view in enumerate(arguments) if isinstance(view, ArrayView)}
+    labelling = label_axes(graph, {i: view.shape for i, view in views.items()})
+    if outs is not None:
+        _check_outs(outs, [(graph.nodes[r].dtype, labelling.shapes[r]) for r in graph.results])
+    layout = choose_layout(graph, labelling, views, outs)
+    binding = bind_parameters(graph, labelling, layout, names, arguments)
+    sizes = layout.sizes(labelling.extents)
+    problem = with_exact_sums(build_problem(name, graph, labelling, layout, binding), sizes.k)
+    needed = (graph.nodes[use.node] for use in labelling.uses)
+    guard = assumptions(needed, [source.position for source in binding.sources])
+    return Specialization(problem, binding, sizes, frozenset(parts_along(labelling)), guard)
+
+
+def _check_outs(outs: Sequence[ArrayView], results: Sequence[tuple[str, Shape]]) -> None:
+    if len(outs) != len(results):
+        raise error_here(
+            f"out= needs {len(results)} arrays, one for each result, found {len(outs)}"
+        )
+    for index, (view, (dtype, shape)) in enumerate(zip(outs, results, strict=True)):
+        if (view.dtype, view.shape) != (dtype, shape):
+            label = "out" if len(outs) == 1 else f"out[{index}]"
+            raise error_here(
+                f"{label} is {view.dtype} of shape {view.shape}, "
+                f"but the result is {dtype} of shape {shape}"
+            )

@@ -1,0 +1,1 @@
+"""Runs a Python function on stand-ins, and records what it computes."""

@@ -1,0 +1,143 @@
+"""The functions that traced code may call for the product and on its operands."""
+
+from __future__ import annotations
+
+from gemmc.dialect.plan.workload import WHOLE
+from gemmc.frontend.errors import error_here
+from gemmc.frontend.tracing import record_operands
+from gemmc.frontend.tracing.constants import axis_of, constant_in
+from gemmc.frontend.tracing.graph import (
+    ARGUMENT,
+    PER_GROUP,
+    Node,
+    Packing,
+    ProductOptions,
+    Value,
+    active_recorder,
+)
+from gemmc.frontend.tracing.tracer import Tracer, apply, named_type, operand_of, origin_of, product
+from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.weights import Encoding
+
+_PACKED_TYPES = tuple(name for name, dtype in DTYPES.items() if dtype.packed)
+_MAX_EXTENT = 2**31 - 1
+
+
+def matmul(
+    a: Tracer,
+    b: Tracer,
+    *,
+    acc: object = None,
+    op: str | None = None,
+    ends: Tracer | None = None,
+    precision: str | None = None,
+    fast_accum: bool = False,
+) -> Tracer:
+    """`a @ b`: f64 if an operand is, i32 for unscaled integers, else f32.
+
+    `acc="f16"` narrows the instruction's partial sums. `op` is "xor_popc" or "and_popc", for bits.
+    `precision="tf32"` lets f32 operands be rounded. `fast_accum` never promotes partial sums.
+
+    `ends` holds where each group ends. `[M, K]` by `[G, K, N]` multiplies each group of rows by
+    its own matrix, and `[M, K]` by `[K, N]` gives `[G, M, N]`, a product for each group along K.
+    """
+    if not isinstance(op, str | None) or op not in (None, "xor_popc", "and_popc"):
+        raise error_here(f'matmul\'s op= is "xor_popc", "and_popc" or None, found {op!r}')
+    if not isinstance(precision, str | None) or precision not in (None, "tf32"):
+        raise error_here(f'matmul\'s precision= is "tf32" or None, found {precision!r}')
+    if not isinstance(fast_accum, bool):
+        raise error_here(f"matmul's fast_accum= is True or False, found {fast_accum!r}")
+    partial_sum = None if acc is None else named_type(acc)
+    options = ProductOptions(op, partial_sum, precision, fast_accum or None)
+    return product(a, b, options, None if ends is None else _group_ends("matmul", ends))
+
+
+def per_group(v: Tracer, ends: Tracer) -> Tracer:
+    """Each row's group's entry of `v`: `[G, N]` gives `[M, N]`, and `[G]` gives `[M, 1]`."""
+    value = _matrix("per_group", v, min_rank=1)
+    if value.ndim > 2:
+        raise error_here(f"per_group takes an array [G] or [G, N], found rank {value.ndim}")
+    if record_operands.depends_on_product(value):
+        raise error_here("per_group takes a value of each group, not one made from the product")
+    groups = _group_ends("per_group", ends)
+
+    def rule(x: Value) -> Value:
+        return active_recorder().add(Node(PER_GROUP, x.dtype, 2, (x.number, groups.number)))
+
+    return apply("per_group", rule, v)
+
+
+def unpack(x: Tracer, dtype: str, axis: int = -1, count: int | None = None) -> Tracer:
+    """The elements that an integer array's bits hold along `axis`, lowest bits first.
+
+    `dtype` is "i4", "u4", "e2m1" or "b1". `count` keeps only the first so many.
+    """
+    value = _matrix("unpack", x, min_rank=1)
+    if not isinstance(dtype, str) or dtype not in _PACKED_TYPES:
+        raise error_here(f"unpack's type is one of {', '.join(_PACKED_TYPES)}; found {dtype!r}")
+    position = axis_of("unpack", axis, value.ndim)
+    if position < value.ndim - 2:
+        raise error_here(
+            f"unpack's axis is {axis}, a leading axis; only K can be packed, which is -1 or -2"
+        )
+    length = None if count is None else constant_in("unpack's count", count, 0, _MAX_EXTENT)
+    packing = Packing(position - value.ndim, length)
+    return Tracer(record_operands.unpacked(value, dtype, packing, origin_of(x)), "unpack")
+
+
+def unpack_weight(values: Tracer, encoding: Encoding) -> Tracer:
+    packing = Packing(-1, None, encoding.interleaved)
+    value = _matrix("unpack", values, min_rank=2)
+    return Tracer(
+        record_operands.unpacked(value, encoding.element, packing, origin_of(values)), "unpack"
+    )
+
+
+def scale(
+    x: Tracer,
+    scales: Tracer | float,
+    block: tuple[int | None, int | None] = (1, 128),
+    zero: Tracer | float | None = None,
+) -> Tracer:
+    """`(x - zero) * scales` on the way into the product, with one scale for each block.
+
+    `block` is over the last two axes of `x`; None is a whole axis. `scales` has the shape
+    `ceil(x.shape / block)`, and `zero` has that shape or is a number.
+    """
+    value = _matrix("scale", x, min_rank=2)
+    if record_operands.depends_on_product(value):
+        raise error_here("scale takes an operand of the product; after the product, multiply")
+    source = record_operands.stored_operand(value, "what scale is given", origin_of(x))
+    if not isinstance(block, tuple | list) or len(block) != 2:
+        raise error_here(f"scale's block is a pair such as (1, 128) or (1, None), found {block!r}")
+    what = "a block's size, unless it is None for the whole axis,"
+    sizes = tuple(
+        WHOLE if size is None else constant_in(what, size, 1, _MAX_EXTENT) for size in block
+    )
+    factors = record_operands.stored_factor(operand_of(scales), "scales", as_float=True)
+    zeros = (
+        None
+        if zero is None
+        else record_operands.stored_factor(operand_of(zero), "zero", as_float=False)
+    )
+    return Tracer(record_operands.scaled(source, factors, zeros, sizes), "scale")
+
+
+def _matrix(function: str, x: object, min_rank: int) -> Value:
+    value = operand_of(x)
+    if not isinstance(value, Value) or value.ndim < min_rank:
+        found = f"rank {value.ndim}" if isinstance(value, Value) else "a number"
+        raise error_here(f"{function} takes an array of rank {min_rank} or more, found {found}")
+    return value
+
+
+def _group_ends(function: str, ends: object) -> Value:
+    value = operand_of(ends)
+    if not isinstance(value, Value) or value.node.op != ARGUMENT:
+        raise error_here(f"{function}'s ends must be an argument; compute them before the call")
+    if value.dtype not in ("i32", "i64") or value.ndim != 1:
+        raise error_here(
+            f"{function}'s ends are a vector of i32 or i64, "
+            f"found {value.dtype} of rank {value.ndim}"
+        )
+    return value

@@ -1,0 +1,166 @@
+"""Runs a function on stand-ins, to record its graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from gemmc.frontend.errors import Site, error_at
+from gemmc.frontend.tracing.arguments import Argument, Number, Static
+from gemmc.frontend.tracing.closure_guard import Dependencies
+from gemmc.frontend.tracing.graph import (
+    ARGUMENT,
+    MATMUL,
+    PER_GROUP,
+    SCALE,
+    UNPACK,
+    Graph,
+    Node,
+    Recorder,
+    Value,
+    recording,
+)
+from gemmc.frontend.tracing.matmul_functions import scale, unpack_weight
+from gemmc.frontend.tracing.tracer import Tracer, operand_of
+from gemmc.runtime.arrays import ArrayView
+from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.weights import Encoding
+
+
+class Placeholder(NamedTuple):
+    """All that tracing knows of an array or a number."""
+
+    dtype: str
+    ndim: int
+    weak: bool = False
+
+
+def traced_form(argument: Argument) -> Placeholder | Static:
+    if isinstance(argument, ArrayView):
+        return Placeholder(argument.dtype, len(argument.shape))
+    if isinstance(argument, Number):
+        return Placeholder(argument.dtype, 0, argument.weak)
+    return argument
+
+
+class Trace:
+    """A function's graph for one kind of arguments, kept true to the function."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        arguments: Sequence[Placeholder | Static],
+        keywords: Sequence[str],
+    ) -> None:
+        self._function = function
+        self._arguments = arguments
+        self._keywords = keywords
+        self._latest = self._trace()
+
+    @property
+    def dependencies(self) -> Dependencies:
+        return self._latest[0]
+
+    def graph(self) -> Graph:
+        """The same object for as long as the function means the same."""
+        dependencies, graph = self._latest
+        if not dependencies.may_have_changed():
+            return graph
+        dependencies, fresh = self._trace()
+        if fresh != graph:
+            graph = fresh
+        self._latest = dependencies, graph
+        return graph
+
+    def _trace(self) -> tuple[Dependencies, Graph]:
+        statics = [a.value for a in self._arguments if isinstance(a, Static)]
+        dependencies = Dependencies(
+            [self._function, *(value for value in statics if not isinstance(value, Encoding))]
+        )
+        with recording() as recorder:
+            values: list[Any] = [
+                argument.value
+                if isinstance(argument, Static)
+                else _stand_in(recorder, argument, position)
+                for position, argument in enumerate(self._arguments)
+            ]
+            values = list(_with_weights(iter(values)))
+            split = len(values) - len(self._keywords)
+            keywords = dict(zip(self._keywords, values[split:], strict=True))
+            returned = self._function(*values[:split], **keywords)
+            return dependencies, _finish(recorder, returned, _definition_site(self._function))
+
+
+def _stand_in(recorder: Recorder, argument: Placeholder, position: int) -> Tracer:
+    dtype, ndim, weak = argument
+    value = recorder.add(Node(ARGUMENT, dtype, ndim, detail=position))
+    formula = f"arg{position}" if weak and dtype == "i64" else ""
+    return Tracer(value._replace(weak=weak, formula=formula), "")
+
+
+def _with_weights(values: Iterator[Any]) -> Iterator[Any]:
+    """Makes each encoding, and the arrays that follow it, the one matrix that they stand for."""
+    for value in values:
+        if not isinstance(value, Encoding):
+            yield value
+            continue
+        elements, scales = next(values), next(values)
+        if DTYPES[value.element].packed:
+            elements = unpack_weight(elements, value)
+        zero = next(values) if value.zero is None else value.zero or None
+        yield scale(elements, scales, value.block, zero)
+
+
+def _definition_site(function: object) -> Site | None:
+    code = getattr(function, "__code__", None)
+    return code and Site(code.co_filename, code.co_firstlineno)
+
+
+def _finish(recorder: Recorder, returned: Any, site: Site | None) -> Graph:
+    if not recorder.products:
+        raise error_at(site, "the function has no product; it needs one 'a @ b' or gemmc.matmul")
+    returns_tuple = isinstance(returned, (tuple, list))
+    dependent = set(recorder.products)
+    for number, node in enumerate(recorder.nodes):
+        if not dependent.isdisjoint(node.operands):
+            dependent.add(number)
+    results = []
+    for position, result in enumerate(returned if returns_tuple and returned else [returned]):
+        value = operand_of(result) if isinstance(result, Tracer) else None
+        if not isinstance(value, Value):
+            raise error_at(
+                site,
+                "the function must return a traced value or a tuple of them, "
+                f"found {type(result).__name__}",
+            )
+        if value.number not in dependent:
+            raise error_at(site, f"result {position} does not depend on the product; all must")
+        results.append(value.number)
+    needed = _needed_after_products(recorder, results)
+    product = next(number for number in recorder.products if number in needed)
+    for number in sorted(needed):
+        _check_epilogue_node(recorder, number, recorder.nodes[product])
+    nodes, sites = tuple(recorder.nodes), tuple(recorder.sites)
+    return Graph(nodes, product, recorder.options, tuple(results), returns_tuple, sites)
+
+
+def _needed_after_products(recorder: Recorder, results: Sequence[int]) -> set[int]:
+    needed = set(results)
+    for number, node in reversed(list(enumerate(recorder.nodes))):
+        if number in needed and node.op != MATMUL:
+            needed.update(node.operands)
+    return needed
+
+
+def _check_epilogue_node(recorder: Recorder, number: int, product: Node) -> None:
+    node, site = recorder.nodes[number], recorder.sites[number]
+    if node.op != MATMUL and any(recorder.nodes[x].op in (SCALE, UNPACK) for x in node.operands):
+        raise error_at(
+            site, "a weight or what is scaled or unpacked can only be an operand of the product"
+        )
+    if node.op == PER_GROUP and (product.ndim != 2 or product.operands[2:] != node.operands[1:]):
+        raise error_at(
+            site,
+            "per_group needs a product whose rows are grouped by the same ends; for groups "
+            "along K, pass a value of shape [G, 1, N] and let it broadcast",
+        )

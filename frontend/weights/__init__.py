@@ -1,0 +1,1 @@
+"""`gemmc.load_weight`: quantised checkpoints."""

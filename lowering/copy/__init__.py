@@ -1,0 +1,1 @@
+"""Moving data between global memory, shared memory and registers."""

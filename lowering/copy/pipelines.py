@@ -1,0 +1,218 @@
+"""Shared buffers, and the two ways in which a ring hands their stages around."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mlir import ir
+from mlir.dialects import nvvm
+
+from gemmc.dialect.hardware.copy_kinds import CP_ASYNC, MBARRIER_BYTES, PLAIN, TMA, ring_bytes
+from gemmc.dialect.hardware.layouts import SharedLayout
+from gemmc.dialect.hardware.targets import WARP_SIZE
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.elements import shape_of
+from gemmc.dialect.ir.index_builder import Int
+from gemmc.dialect.ir.scf_builder import users_of, when
+from gemmc.dialect.ir.types import layout_of, shared_layout
+from gemmc.dialect.ops.pipeline import (
+    GROUPS,
+    Acquire,
+    Commit,
+    Copy,
+    Fetch,
+    Release,
+    Ring,
+    Shared,
+    Wait,
+)
+from gemmc.dialect.ops.pipeline_scales import CopyVector
+from gemmc.dialect.ops.warp_specialize import Produce
+from gemmc.lowering.copy.tma import Loader
+from gemmc.lowering.core.memory import CLUSTER_SPACE, SharedTile, advance, pointer_type
+from gemmc.lowering.core.state import State, rule, sync_block, sync_warp
+
+# How long one attempt may sleep before the wait tries again, in nanoseconds.
+_SUSPEND_TIME = 10_000_000
+
+
+def stage_of(buffer: Value, position: Value, state: State) -> SharedTile:
+    layout = shared_layout(buffer)
+    stage = state.integer(position) % shape_of(buffer)[0]
+    return SharedTile(state.shared, stage * layout.bytes + state[buffer], layout)
+
+
+def fence_async_proxy() -> None:
+    """Orders threads' own accesses to shared memory before those of TMA and `wgmma`."""
+    nvvm.fence_proxy(nvvm.ProxyKind.async_shared, space=nvvm.SharedSpace.shared_cta)
+
+
+class GroupRing:
+    """`cp.async` groups, and the block's barrier."""
+
+    def acquire(self, position: Int, state: State) -> None:
+        sync_block()
+
+    def commit(self, op: Commit, state: State) -> None:
+        nvvm.cp_async_commit_group()
+
+    def wait(self, position: Int, pending: int, state: State) -> None:
+        nvvm.cp_async_wait_group(pending)
+        sync_block()
+
+    def release(self, position: Int, state: State) -> None:
+        """The next barrier does it."""
+
+
+@dataclass(frozen=True)
+class MbarrierRing:
+    """A `full` and an `empty` mbarrier per stage, whose phase flips on each lap of the ring."""
+
+    offset: int
+    stages: int
+    # What fills a stage: the ways of its copies, each with its producer's threads if it has one.
+    ways: frozenset[tuple[str, int | None]]
+    tma_bytes: int
+    # Blocks write into each other's stages, so a stage is empty once the whole cluster says so.
+    multicast: bool
+    threads_read: bool
+    # Each of these hands data from one proxy to the other, which takes a fence.
+    wgmma_reads_after_threads: bool
+    tma_writes_after_threads: bool
+
+    @staticmethod
+    def of(ring: Ring) -> MbarrierRing:
+        copies = {op.buffer: op for op in users_of(ring.result) if isinstance(op, Copy)}
+        fetches = [op for buffer in copies for op in users_of(buffer) if isinstance(op, Fetch)]
+        # For each fetch, whether TMA filled its buffer and whether `wgmma` reads that in place.
+        paths = {
+            (copies[op.buffer].via == TMA, isinstance(layout_of(op.result), SharedLayout))
+            for op in fetches
+        }
+        vectors = [op for op in users_of(ring.result) if isinstance(op, CopyVector)]
+        fills: list[Copy | CopyVector] = [*copies.values(), *vectors]
+        return MbarrierRing(
+            ring.offset,
+            ring.stages,
+            frozenset((op.via, _producer_threads(op)) for op in fills),
+            sum(shared_layout(buffer).bytes for buffer, op in copies.items() if op.via == TMA),
+            multicast=any(copy.sharers for copy in copies.values()),
+            threads_read=bool(vectors) or not all(in_place for _, in_place in paths),
+            wgmma_reads_after_threads=(False, True) in paths,
+            tma_writes_after_threads=(True, False) in paths,
+        )
+
+    @property
+    def end(self) -> int:
+        return self.offset + ring_bytes(self.stages)
+
+    def initialize(self, team_warps: int, state: State) -> None:
+        arrivals = sum(
+            1 if way == TMA else threads or state.threads.count for way, threads in self.ways
+        )
+        releases = team_warps * (WARP_SIZE * self.threads_read + self._delegates(state))
+        for stage in map(Int, range(self.stages)):
+            if arrivals:
+                nvvm.mbarrier_init(self.full(stage, state), Int(arrivals).value)
+            nvvm.mbarrier_init(self._empty(stage, state), Int(releases).value)
+
+    def full(self, position: Int, state: State) -> Value:
+        return advance(state.shared, position % self.stages * MBARRIER_BYTES + self.offset)
+
+    def acquire(self, position: Int, state: State) -> None:
+        # A new barrier counts as having just finished the phase before its first.
+        self._await(self._empty(position, state), self._lap(position) ^ 1)
+
+    def commit(self, op: Commit, state: State) -> None:
+        full = self.full(state.integer(op.position), state)
+        ways = {way for way, _ in self.ways if op.via in (None, way)}
+        if TMA in ways:
+            expected = Int(self.tma_bytes)
+            for copy in op.copies:
+                expected -= Loader(copy, state).skipped_bytes()
+            with state.threads.one():
+                nvvm.mbarrier_arrive_expect_tx(None, full, expected.value)
+        if CP_ASYNC in ways:
+            nvvm.cp_async_mbarrier_arrive(full, noinc=True)
+        if PLAIN in ways:
+            nvvm.mbarrier_arrive(None, full)
+
+    def wait(self, position: Int, pending: int, state: State) -> None:
+        self._await(self.full(position, state), self._lap(position))
+        if self.wgmma_reads_after_threads:
+            fence_async_proxy()
+
+    def release(self, position: Int, state: State) -> None:
+        """A thread that reads the stage releases it itself. An arrival can overtake the thread's
+        loads, and so can TMA, unless a fence holds it back."""
+        if self.tma_writes_after_threads:
+            fence_async_proxy()
+        empty, lane = self._empty(position, state), state.threads.lane
+        if self.threads_read:
+            nvvm.mbarrier_arrive(None, empty)
+        if delegates := self._delegates(state):
+            if self.threads_read:
+                sync_warp()
+            with when(lane < delegates):
+                if self.multicast:
+                    empty = nvvm.mapa(pointer_type(CLUSTER_SPACE), empty, lane.value)
+                nvvm.mbarrier_arrive(None, empty)
+
+    def _delegates(self, state: State) -> int:
+        """How many lanes arrive for their whole warp: one for each block of a cluster."""
+        return state.cluster if self.multicast else int(not self.threads_read)
+
+    def _empty(self, position: Int, state: State) -> Value:
+        return advance(self.full(position, state), self.stages * MBARRIER_BYTES)
+
+    def _lap(self, position: Int) -> Int:
+        return position // self.stages & 1
+
+    @staticmethod
+    def _await(barrier: Value, parity: Int) -> None:
+        nvvm.mbarrier_try_wait_parity(barrier, parity.value, Int(_SUSPEND_TIME).value)
+
+
+def _producer_threads(op: ir.OpView) -> int | None:
+    if isinstance(op, Produce):
+        return op.warps * WARP_SIZE
+    parent = op.operation.parent
+    return None if parent is None else _producer_threads(parent.opview)
+
+
+def shared_bytes(buffers: Sequence[Shared], rings: Sequence[MbarrierRing]) -> int:
+    for op in buffers:
+        if op.offset is None:
+            raise op.error("has no offset; run gemm-stage-copies first")
+    return max([op.offset + op.bytes for op in buffers] + [ring.end for ring in rings], default=0)
+
+
+@rule(Shared.OPERATION_NAME)
+def _shared(op: Shared, state: State) -> list[int]:
+    return [op.offset]
+
+
+@rule(Ring.OPERATION_NAME)
+def _ring(op: Ring, state: State) -> list[GroupRing | MbarrierRing]:
+    return [GroupRing() if op.sync == GROUPS else MbarrierRing.of(op)]
+
+
+@rule(Acquire.OPERATION_NAME)
+def _acquire(op: Acquire, state: State) -> None:
+    state[op.ring].acquire(state.integer(op.position), state)
+
+
+@rule(Commit.OPERATION_NAME)
+def _commit(op: Commit, state: State) -> None:
+    state[op.ring].commit(op, state)
+
+
+@rule(Wait.OPERATION_NAME)
+def _wait(op: Wait, state: State) -> None:
+    state[op.ring].wait(state.integer(op.position), op.pending, state)
+
+
+@rule(Release.OPERATION_NAME)
+def _release(op: Release, state: State) -> None:
+    state[op.ring].release(state.integer(op.position), state)

@@ -1,0 +1,1 @@
+"""What every rule works with: its state, fragments, addresses and kernel parameters."""

@@ -1,0 +1,139 @@
+"""The single instructions that the `nvvm` dialect lacks, in all or some of their forms."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import count, islice
+
+from mlir import ir
+from mlir.dialects import llvm
+
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.index_builder import i32, integer_type
+from gemmc.lowering.core.fragments import from_struct, pack, struct_type, unpack
+
+_CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "f32": "f", "f64": "d"}
+
+
+def _emit(
+    text: str,
+    outputs: Sequence[ir.Type],
+    inputs: Sequence[Value],
+    tied: Sequence[Value] = (),
+    orders_memory: bool = False,
+) -> list[Value]:
+    """`$0` onward are the outputs, which start as `tied`, and then the inputs."""
+    constraints = [f"={_CONSTRAINTS[str(type_)]}" for type_ in outputs]
+    constraints += [_CONSTRAINTS.get(str(value.type), "l") for value in inputs]
+    constraints += map(str, range(len(tied)))
+    constraints += ["~{memory}"] * orders_memory
+    type_ = struct_type(outputs[0], len(outputs)) if len(outputs) > 1 else next(iter(outputs), None)
+    result = llvm.inline_asm(
+        type_, [*inputs, *tied], text, ",".join(constraints), has_side_effects=True
+    )
+    return from_struct(result, outputs[0], len(outputs)) if len(outputs) > 1 else [result]
+
+
+def _braces(numbers: Iterator[int], length: int) -> str:
+    return "{" + ", ".join(f"${number}" for number in islice(numbers, length)) + "}"
+
+
+def pin(register: Value) -> Value:
+    """Keeps LLVM from moving a register's definition or use across this point."""
+    return _emit("", [register.type], [], [register])[0]
+
+
+def barrier(name: Value, threads: int) -> None:
+    _emit(f"bar.sync $0, {threads};", [], [name], orders_memory=True)
+
+
+def barrier_any(name: Value, threads: int, condition: Value) -> Value:
+    text = f"bar.red.or.pred $0, $1, {threads}, $2;"
+    return _emit(text, [condition.type], [name, condition], orders_memory=True)[0]
+
+
+def count_arrival(counter: Value, last: Value) -> Value:
+    """Gives the count before, and wraps to 0 after `last`. It releases and acquires, GPU-wide."""
+    text = "atom.acq_rel.gpu.global.inc.u32 $0, [$1], $2;"
+    return _emit(text, [i32()], [counter, last], orders_memory=True)[0]
+
+
+def approximate_tanh(x: Value) -> Value:
+    result: Value = llvm.inline_asm(x.type, [x], "tanh.approx.f32 $0, $1;", "=f,f")
+    return result
+
+
+def masked_or(bits: Value, mask: int, ones: int) -> Value:
+    """`bits & mask | ones`. Given the two operations, ptxas spends an instruction on each."""
+    result: Value = llvm.inline_asm(
+        i32(), [bits], f"lop3.b32 $0, $1, {mask}, {ones}, 0xEA;", "=r,r"
+    )
+    return result
+
+
+def mma_sync(
+    form: str, lhs: Sequence[Value], rhs: Sequence[Value], sums: Sequence[Value]
+) -> list[Value]:
+    numbers = count()
+    total = _braces(numbers, len(sums))
+    operands = f"{total}, {_braces(numbers, len(lhs))}, {_braces(numbers, len(rhs))}, {total}"
+    return _emit(
+        f"mma.sync.aligned.{form} {operands};", [sums[0].type] * len(sums), [*lhs, *rhs], sums
+    )
+
+
+def wgmma(
+    form: str, lhs: Value | Sequence[Value], rhs: Value, sums: Sequence[Value], flags: Sequence[int]
+) -> list[Value]:
+    """The dialect's op takes no left operand in registers, and no 1-bit operands."""
+    numbers = count()
+    total = _braces(numbers, len(sums))
+    inputs = [lhs, rhs] if isinstance(lhs, ir.Value) else [*lhs, rhs]
+    left = f"${next(numbers)}" if isinstance(lhs, ir.Value) else _braces(numbers, len(lhs))
+    operands = ", ".join((total, left, f"${next(numbers)}", *map(str, flags)))
+    text = f"wgmma.mma_async.sync.aligned.{form} {operands};"
+    return _emit(text, [sums[0].type] * len(sums), inputs, sums)
+
+
+def access_type(width: int) -> ir.Type:
+    """The type that holds `width` bytes of a copy."""
+    if width > 4:
+        return ir.VectorType.get([width // 4], i32())
+    return integer_type(8 * width)
+
+
+def _access_form(width: int) -> tuple[str, ir.Type, int]:
+    """An access's PTX type, and the type and number of its registers."""
+    if width > 4:
+        return f"v{width // 4}.b32", i32(), width // 4
+    return f"b{8 * width}", access_type(max(width, 2)), 1
+
+
+def load_global_or_zero(address: Value, condition: Value, width: int) -> Value:
+    """A predicated load. Branches would keep a batch of them from overlapping."""
+    form, type_, length = _access_form(width)
+    zeros = [llvm.mlir_zero(type_)] * length
+    text = f"@${length + 1} ld.global.{form} {_braces(count(), length)}, [${length}];"
+    words = _emit(text, [type_] * length, [address, condition], zeros)
+    value: Value = llvm.trunc(access_type(1), words[0], 0) if width == 1 else pack(words)
+    return value
+
+
+def load_from_l2(address: Value, width: int, condition: Value | None = None) -> Value:
+    """Past L1, which may hold an older copy. Without the condition it gives zeros."""
+    form, type_, length = _access_form(width)
+    text = f"ld.global.cg.{form} {_braces(count(), length)}, [${length}];"
+    if condition is None:
+        return pack(_emit(text, [type_] * length, [address]))
+    zeros = [llvm.mlir_zero(type_)] * length
+    return pack(_emit(f"@${length + 1} {text}", [type_] * length, [address, condition], zeros))
+
+
+def store_global_if(address: Value, value: Value, condition: Value, width: int) -> None:
+    form, type_, length = _access_form(width)
+    words = (
+        unpack(value, length) if length > 1 else [llvm.zext(type_, value) if width == 1 else value]
+    )
+    _emit(
+        f"@$1 st.global.{form} [$0], {_braces(count(2), length)};", [], [address, condition, *words]
+    )

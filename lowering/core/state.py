@@ -1,0 +1,182 @@
+"""The table of lowering rules, and what they share while one kernel is lowered."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+from mlir import ir
+from mlir.dialects import nvvm
+
+from gemmc.dialect.hardware.layouts import COLUMN, ROW, Digits, RegisterLayout
+from gemmc.dialect.hardware.targets import WARP_SIZE, Target
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.diagnostics import LocatedError, errors_at
+from gemmc.dialect.ir.index_builder import Int, i32, integer_type
+from gemmc.dialect.ir.scf_builder import LoopBody, loop, when
+from gemmc.lowering.core import inline_ptx
+from gemmc.lowering.core.kernel_params import Parameters
+
+ALL_LANES = -1
+
+# A rule emits one op's code, and gives what each of the op's results has become.
+Rule = Callable[[Any, "State"], Sequence[Any] | None]
+RuleT = TypeVar("RuleT", bound=Rule)
+EmitT = TypeVar("EmitT", bound=Callable[[Any, "State"], str])
+_RULES: dict[str, Rule] = {}
+
+
+def rule(*names: str) -> Callable[[RuleT], RuleT]:
+    """Registers a rule for ops by their name, or for a whole dialect by its."""
+
+    def register(function: RuleT) -> RuleT:
+        _RULES.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+class LaunchBefore(NamedTuple):
+    """How an op's own kernel is made. `emit` fills its body, and gives its number of blocks."""
+
+    label: str
+    threads: int
+    emit: Callable[[Any, State], str]
+
+
+LAUNCHES_BEFORE: dict[type, LaunchBefore] = {}
+
+
+def launch_before(kind: type, label: str, threads: int) -> Callable[[EmitT], EmitT]:
+    """Registers the kernel that computes an op's result ahead of the product."""
+
+    def register(function: EmitT) -> EmitT:
+        LAUNCHES_BEFORE[kind] = LaunchBefore(label, threads, function)
+        return function
+
+    return register
+
+
+@dataclass(frozen=True)
+class Threads:
+    """The threads that run a piece of code together: a block, a team or the producer.
+
+    `warp` counts within them, and `storing_warp` within all of the block's warps that store.
+    """
+
+    count: int
+    index: Int
+    warp: Int
+    storing_warp: Int
+
+    @property
+    def lane(self) -> Int:
+        return self.index % WARP_SIZE
+
+    def origin_in(self, layout: RegisterLayout) -> tuple[Int, Int]:
+        """Where in a tile this thread's first register lies."""
+        lane_row, lane_column = position_of(layout.lane, self.lane)
+        warp_row, warp_column = position_of(layout.warp, self.warp)
+        return lane_row + warp_row, lane_column + warp_column
+
+    @contextmanager
+    def one(self) -> Iterator[None]:
+        """What is emitted inside runs on one of the threads."""
+        with when(self.warp.equals(0)) if self.count > WARP_SIZE else nullcontext(), one_lane():
+            yield
+
+
+@contextmanager
+def one_lane() -> Iterator[None]:
+    """Always the same lane. Unlike a test of the lane's index, this tells ptxas that it is one."""
+    with when(nvvm.elect_sync(integer_type(1))):
+        yield
+
+
+def rolled_loop(start: Int, stop: Int, step: Int, initial: Sequence[Value], body: LoopBody) -> Any:
+    """LLVM would peel a K loop, and the copies that this leaves make ptxas serialise `wgmma`."""
+    op = loop(start, stop, step, initial, body)
+    op.attributes["loop_annotation"] = ir.Attribute.parse(
+        "#llvm.loop_annotation<unroll = <disable = true>>"
+    )
+    return op
+
+
+def sync_warp() -> None:
+    nvvm.bar_warp_sync(Int(ALL_LANES).value)
+
+
+def sync_block() -> None:
+    nvvm.barrier0()
+
+
+def shuffle(value: Int, kind: Any, lane: int) -> Int:
+    bound = 0 if kind == nvvm.ShflKind.up else WARP_SIZE - 1
+    mask, source, clamp = (Int(number).value for number in (ALL_LANES, lane, bound))
+    return Int(nvvm.shfl_sync(i32(), mask, value.value, source, clamp, kind))
+
+
+def uniform(value: Int) -> Int:
+    """The same number, in a way that shows ptxas that all lanes agree on it.
+
+    It then keeps what follows from it in uniform registers, which `wgmma` and TMA read.
+    """
+    return shuffle(value, nvvm.ShflKind.idx, 0)
+
+
+def position_of(digits: Digits, number: Int) -> tuple[Int, Int]:
+    """`layouts.offset_of` for a number that is known only at run time."""
+    position = [Int(0), Int(0)]
+    below = 1
+    for digit in digits:
+        if digit.stride:
+            position[digit.dim] += number // below % digit.extent * digit.stride
+        below *= digit.extent
+    return position[ROW], position[COLUMN]
+
+
+@dataclass
+class State:
+    """`values` maps a value of the tile-level kernel to a scalar, a `Fragment` or the like."""
+
+    target: Target
+    parameters: Parameters
+    threads: Threads
+    # The address of shared memory, and the block's place in its cluster.
+    shared: Value
+    cluster: int
+    rank: Int
+    cluster_index: Value
+    values: dict[Value, Any] = field(default_factory=dict)
+
+    def __getitem__(self, value: Value) -> Any:
+        return self.values[value]
+
+    def integer(self, value: Value) -> Int:
+        return Int(self.values[value])
+
+    def sync_team(self) -> None:
+        """A barrier for the threads that share a tile."""
+        inline_ptx.barrier(self._team_barrier(), self.threads.count)
+
+    def any_in_team(self, condition: Value) -> Value:
+        """Such a barrier, which also tells whether `condition` holds for any of the threads."""
+        return inline_ptx.barrier_any(self._team_barrier(), self.threads.count, condition)
+
+    def _team_barrier(self) -> Value:
+        # Barrier 0 is the whole block's.
+        return (self.threads.storing_warp // (self.threads.count // WARP_SIZE) + 1).value
+
+    def lower_block(self, block: ir.Block) -> list[Any]:
+        """Lowers all but the terminator, and gives what its operands have become."""
+        *ops, terminator = block
+        for op in ops:
+            name = op.operation.name
+            lower = _RULES.get(name) or _RULES.get(name.partition(".")[0])
+            if lower is None:
+                raise LocatedError(op.location, f"'{name}' cannot be lowered to NVVM")
+            with op.location, errors_at(op.location):
+                self.values.update(zip(op.results, lower(op, self) or (), strict=True))
+        return [self[operand] for operand in terminator.operands]

@@ -1,0 +1,1 @@
+"""Ops on tiles in registers, and reductions among lanes, warps and CTAs."""

@@ -1,0 +1,168 @@
+"""Ops on the blocks of a warp's tile. The layout says which registers and lanes share a block."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from functools import reduce
+
+from mlir.dialects import arith, llvm, nvvm
+
+from gemmc.dialect.hardware.layouts import COLUMN, ROW, Point, RegisterLayout, copies_in, offset_of
+from gemmc.dialect.hardware.targets import WARP_SIZE
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.elements import dtype_of_value, element_of, shape_of
+from gemmc.dialect.ir.index_builder import Int, both
+from gemmc.dialect.ir.scf_builder import branch, when
+from gemmc.dialect.ir.types import register_layout
+from gemmc.dialect.ops.tile_reduce import Meet, Pick, Pool, Repeat, block_between
+from gemmc.lowering.core.fragments import Fragment
+from gemmc.lowering.core.memory import advance
+from gemmc.lowering.core.state import State, rule
+from gemmc.lowering.epilogue.warp_reduce import Reducer, bits_in, from_lane, from_partner
+
+
+@rule(Repeat.OPERATION_NAME)
+def _repeat(op: Repeat, state: State) -> list[Fragment]:
+    source, layout = state[op.source], register_layout(op.result)
+    elements, block = source.elements(), block_between(op.result, op.source)
+    registers = (source.layout.register_at[_block_of(offset, block)] for offset in layout.offsets)
+    return [Fragment(layout, [elements[register] for register in registers])]
+
+
+@rule(Pick.OPERATION_NAME)
+def _pick(op: Pick, state: State) -> list[Fragment]:
+    source, layout = state[op.source], register_layout(op.result)
+    block, elements = block_between(op.source, op.result), source.elements()
+    holder, (row, column) = _holder(source.layout, (op.offset[ROW], op.offset[COLUMN]))
+    picked = {
+        (r, c): elements[
+            source.layout.register_at[r * block[ROW] + row, c * block[COLUMN] + column]
+        ]
+        for r, c in source.layout.coarsened(block).offsets
+    }
+
+    def exchange(bit: int, is_upper: Value, low: Value, high: Value) -> Value:
+        """The holder keeps one of the two, and its partner gets the other."""
+        if holder & bit:
+            return _select(is_upper, high, from_partner(low, bit))
+        return _select(is_upper, from_partner(high, bit), low)
+
+    values, lanes = _deal(picked, source.layout, block, layout, exchange, state)
+    if lanes:
+        lane = state.threads.lane & ~lanes | holder & lanes
+        values = [from_lane(value, nvvm.ShflKind.idx, lane) for value in values]
+    return [Fragment(layout, values)]
+
+
+def _deal(
+    values: dict[Point, Value],
+    fine: RegisterLayout,
+    block: Point,
+    layout: RegisterLayout,
+    exchange: Callable[[int, Value, Value, Value], Value],
+    state: State,
+) -> tuple[list[Value], int]:
+    """Takes a lane's own share of each block, and halves them for each bit that `layout` deals.
+
+    Gives the layout's registers, and the bits of the lanes that have yet to meet.
+    """
+    lanes, copied = fine.lanes_within(block), copies_in(fine.coarsened(block).lane)
+    for bit in bits_in(copied & ~copies_in(layout.lane)):
+        is_upper, step = (state.threads.lane & bit) > 0, offset_of(layout.lane, bit)
+        halved = {}
+        for (row, column), low in values.items():
+            if not (row & step[ROW] or column & step[COLUMN]):
+                high = values[row + step[ROW], column + step[COLUMN]]
+                halved[row, column] = (
+                    exchange(bit, is_upper, low, high)
+                    if lanes & bit
+                    else _select(is_upper, high, low)
+                )
+        values, lanes = halved, lanes & ~bit
+    return [values[offset] for offset in layout.offsets], lanes
+
+
+def _select(condition: Value, chosen: Value, otherwise: Value) -> Value:
+    result: Value = arith.select(condition, chosen, otherwise)
+    return result
+
+
+def _holder(layout: RegisterLayout, point: Point) -> tuple[int, Point]:
+    """The first lane that holds an element, and the offset of its register."""
+    lanes = (offset_of(layout.lane, lane) for lane in range(WARP_SIZE))
+    offsets = ((point[ROW] - row, point[COLUMN] - column) for row, column in lanes)
+    return next(found for found in enumerate(offsets) if found[1] in layout.register_at)
+
+
+@rule(Pool.OPERATION_NAME)
+def _pool(op: Pool, state: State) -> list[Fragment]:
+    source, layout = state[op.source], register_layout(op.result)
+    block, reducer = block_between(op.source, op.result), Reducer(op.kind, element_of(op.result))
+    if source.layout.warps_within(block):
+        raise op.error("spans several warps; run gemm-split-epilogue first")
+    members: dict[Point, list[tuple[Point, Value]]] = defaultdict(list)
+    for offset, element in zip(source.layout.offsets, source.elements(), strict=True):
+        members[_block_of(offset, block)].append((offset, element))
+    groups = members.values()
+    ends = dict(zip(op.dims, map(state.integer, op.ends), strict=True))
+
+    def inside() -> list[Value]:
+        return [reducer.fold([element for _, element in group]) for group in groups]
+
+    def at_edge() -> list[Value]:
+        own, neutral = state.threads.origin_in(source.layout), reducer.neutral()
+        left = {dim: end - own[dim] for dim, end in ends.items()}
+
+        def masked(offset: Point, element: Value) -> Value:
+            exists = reduce(both, (count > offset[dim] for dim, count in left.items()))
+            return _select(exists, element, neutral)
+
+        return [reducer.fold([masked(*member) for member in group]) for group in groups]
+
+    if ends:
+        fits = reduce(both, (Int(source.layout.shape[dim]) <= end for dim, end in ends.items()))
+        folded = branch(fits, [reducer.type] * len(groups), inside, at_edge)
+    else:
+        folded = inside()
+
+    def exchange(bit: int, is_upper: Value, low: Value, high: Value) -> Value:
+        kept, given = _select(is_upper, high, low), _select(is_upper, low, high)
+        return reducer.fold([kept, from_partner(given, bit)])
+
+    shares = dict(zip(members, folded, strict=True))
+    values, lanes = _deal(shares, source.layout, block, layout, exchange, state)
+    return [Fragment(layout, [reducer.across_lanes(value, lanes) for value in values])]
+
+
+@rule(Meet.OPERATION_NAME)
+def _meet(op: Meet, state: State) -> list[Fragment]:
+    source, threads = state[op.source], state.threads
+    layout, size = source.layout, dtype_of_value(op.source).bytes
+    reducer, room = Reducer(op.kind, element_of(op.result)), shape_of(op.scratch)[-1]
+    own_row, own_column = threads.origin_in(layout)
+    own = (own_row * layout.shape[COLUMN] + own_column) * size + state[op.scratch]
+    places = [(row * layout.shape[COLUMN] + column) * size for row, column in layout.offsets]
+
+    # The first barrier lets the readers of the last meeting finish.
+    state.sync_team()
+    with when((threads.lane & copies_in(layout.lane)).equals(0)):
+        start = advance(state.shared, threads.storing_warp * room + own)
+        for place, element in zip(places, source.elements(), strict=True):
+            llvm.store(element, advance(start, place), alignment=size)
+    state.sync_team()
+
+    first = advance(state.shared, (threads.storing_warp & ~op.warps) * room + own)
+    peers = [0]
+    for bit in bits_in(op.warps):
+        peers += [peer + bit for peer in peers]
+
+    def total(place: int) -> Value:
+        addresses = (advance(first, peer * room + place) for peer in peers)
+        return reducer.fold([llvm.load(reducer.type, at, alignment=size) for at in addresses])
+
+    return [Fragment(layout, list(map(total, places)))]
+
+
+def _block_of(offset: Point, block: Point) -> Point:
+    return offset[ROW] // block[ROW], offset[COLUMN] // block[COLUMN]

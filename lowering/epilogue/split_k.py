@@ -1,0 +1,103 @@
+"""Partial sums in the workspace. A thread reads back just what the same thread of a peer wrote."""
+
+from __future__ import annotations
+
+import math
+
+from mlir.dialects import arith, llvm
+
+from gemmc.dialect.hardware.layouts import CHUNK_BYTES, WORD_BYTES
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.elements import dtype_of_value, shape_of
+from gemmc.dialect.ir.index_builder import Int, i32
+from gemmc.dialect.ir.scf_builder import branch
+from gemmc.dialect.ops.split_k import Arrive, Combine, PutPartial, Slots
+from gemmc.lowering.core import inline_ptx
+from gemmc.lowering.core.fragments import Fragment, reinterpret, run_type, unpack
+from gemmc.lowering.core.memory import GLOBAL_SPACE, GlobalTensor, advance, pointer_type
+from gemmc.lowering.core.state import State, rolled_loop, rule, uniform
+from gemmc.lowering.launch.grid import host_expression
+from gemmc.runtime.dtypes import DTYPES
+
+# A thread loads up to this many bytes before it adds them, as each round trip to L2 is slow.
+_BYTES_IN_FLIGHT = 256
+_MOST_SLOTS_AT_ONCE = 8
+
+
+@rule(Slots.OPERATION_NAME)
+def _slots(op: Slots, state: State) -> list[GlobalTensor]:
+    count, size = host_expression(op.count, op, state), str(shape_of(op.result)[-1])
+    address = state.parameters.workspace(Slots, f"{count} * {size}")
+    return [GlobalTensor(state.parameters, DTYPES["i8"], address, (count, size), (size, "1"))]
+
+
+class _Chunks:
+    """A thread's share of a tile, in accesses that are neighbours from thread to thread."""
+
+    def __init__(self, op: PutPartial | Combine, state: State) -> None:
+        self._state, self._op = state, op
+        self.dtype = dtype_of_value(op.tile)
+        self.fragment: Fragment = state[op.tile]
+        self.bytes = len(self.fragment.layout.offsets) * self.dtype.bytes
+        self.width = math.gcd(self.bytes, CHUNK_BYTES)
+        self.run = self.width // self.dtype.bytes
+
+    def addresses(self, slot: Int) -> list[Value]:
+        threads = self._state.threads
+        own = threads.index * self.width + self._op.offset
+        start = self._state[self._op.slots].address([slot, own], self.width)
+        return [advance(start, at * threads.count) for at in range(0, self.bytes, self.width)]
+
+
+@rule(PutPartial.OPERATION_NAME)
+def _put_partial(op: PutPartial, state: State) -> None:
+    chunks = _Chunks(op, state)
+    values = chunks.fragment.packed(chunks.run)
+    for value, address in zip(values, chunks.addresses(state.integer(op.slot)), strict=True):
+        llvm.store(value, address, alignment=chunks.width)
+
+
+@rule(Arrive.OPERATION_NAME)
+def _arrive(op: Arrive, state: State) -> list[Value]:
+    """One thread's release and acquire cover the whole team, through the barriers around them."""
+    counters = state.parameters.scalar("pointer", "counters", pointer_type(GLOBAL_SPACE))
+    last = state.integer(op.count) - 1
+
+    def count() -> list[Value]:
+        counter = advance(counters, state.integer(op.counter) * WORD_BYTES)
+        return [inline_ptx.count_arrival(counter, last.value)]
+
+    state.sync_team()
+    (before,) = branch(state.threads.index.equals(0), [i32()], count, lambda: [Int(-1).value])
+    is_last = state.any_in_team(last.equals(Int(before)))
+    return [uniform(Int(1).where(is_last, 0)) > 0]
+
+
+@rule(Combine.OPERATION_NAME)
+def _combine(op: Combine, state: State) -> list[Fragment]:
+    """The first two terms commute, so their owners start from their registers and not from zero."""
+    chunks = _Chunks(op, state)
+    first, index, count = map(state.integer, (op.first, op.index, op.count))
+    own = list(chunks.fragment.elements())
+    element, is_float = own[0].type, chunks.dtype.kind == "float"
+    zero = arith.constant(element, 0.0 if is_float else 0)
+    add = arith.addf if is_float else arith.addi
+    keeps_own = index < 2
+    terms, skipped = count - Int(1).where(keeps_own, 0), index.where(keeps_own, count)
+    batch = min(max(1, _BYTES_IN_FLIGHT // chunks.bytes), _MOST_SLOTS_AT_ONCE)
+
+    def load(term: Int) -> list[Value]:
+        slot = first + term + Int(0).where(term < skipped, 1)
+        exists = term < terms if batch > 1 else None
+        words = [inline_ptx.load_from_l2(a, chunks.width, exists) for a in chunks.addresses(slot)]
+        vectors = [reinterpret(word, run_type(element, chunks.run)) for word in words]
+        return [value for vector in vectors for value in unpack(vector, chunks.run)]
+
+    def add_batch(term: Int, sums: list[Value]) -> list[Value]:
+        for loaded in [load(term + later) for later in range(batch)]:
+            sums = list(map(add, sums, loaded))
+        return sums
+
+    start = [arith.select(keeps_own, value, zero) for value in own]
+    sums = rolled_loop(Int(0), terms, Int(batch), start, add_batch).results
+    return [Fragment(chunks.fragment.layout, list(sums))]

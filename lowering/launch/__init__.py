@@ -1,0 +1,1 @@
+"""The grid, warp roles, control flow, and the tables that a launch reads."""

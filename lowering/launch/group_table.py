@@ -1,0 +1,171 @@
+"""Views of parts of tensors, and the list of groups with the launch that writes it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from mlir.dialects import llvm, math, nvvm
+
+from gemmc.dialect.hardware.layouts import CHUNK_BYTES, WORD_BYTES
+from gemmc.dialect.hardware.targets import WARP_SIZE
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.index_builder import Int, i32, integer_type
+from gemmc.dialect.ir.scf_builder import when
+from gemmc.dialect.ir.types import is_tile
+from gemmc.dialect.ops.group_table import (
+    ENTRY_WORDS,
+    Clip,
+    CountEntries,
+    FindEntry,
+    ListGroups,
+    Part,
+    ReadEntry,
+    UsedRows,
+)
+from gemmc.lowering.core import inline_ptx
+from gemmc.lowering.core.fragments import Fragment, pack, reinterpret, unpack
+from gemmc.lowering.core.memory import GlobalTensor, advance
+from gemmc.lowering.core.state import State, launch_before, rolled_loop, rule, shuffle, uniform
+from gemmc.runtime.dtypes import DTYPES
+
+# The word of an entry that holds its group's end.
+_END = 2
+
+
+@rule(Part.OPERATION_NAME)
+def _part(op: Part, state: State) -> list[GlobalTensor]:
+    return [state[op.source].part(op.dim, op.part, op.parts)]
+
+
+@rule(Clip.OPERATION_NAME)
+def _clip(op: Clip, state: State) -> list[GlobalTensor]:
+    return [replace(state[op.source], clip=(op.dim, state.integer(op.end)))]
+
+
+@rule(UsedRows.OPERATION_NAME)
+def _used_rows(op: UsedRows, state: State) -> None:
+    """A hint that no pass has taken."""
+
+
+@rule(ListGroups.OPERATION_NAME)
+def entries_of(op: ListGroups, state: State) -> list[GlobalTensor]:
+    """It lies in the workspace, after one more entry that holds the count."""
+    bound = f"({state[op.ends].sizes[0]} + 1)"
+    if op.height:
+        extent = f"{state[op.source].sizes[op.dim]} * {op.per_element}"
+        bound = f"({bound} + {extent} // {op.height})"
+    address = state.parameters.workspace(op.result, f"({bound} + 1) * {CHUNK_BYTES}")
+    sizes, strides = (bound, str(ENTRY_WORDS)), (str(ENTRY_WORDS), "1")
+    first = f"{address} + {CHUNK_BYTES}"
+    return [GlobalTensor(state.parameters, DTYPES["i32"], first, sizes, strides)]
+
+
+def _entry(entries: GlobalTensor, index: Int) -> Value:
+    return entries.address([index, Int(0)], CHUNK_BYTES)
+
+
+def _count(entries: GlobalTensor) -> Value:
+    return advance(_entry(entries, Int(0)), -CHUNK_BYTES)
+
+
+@rule(CountEntries.OPERATION_NAME)
+def _count_entries(op: CountEntries, state: State) -> list[Value]:
+    return [uniform(Int(llvm.load(i32(), _count(state[op.entries]), alignment=WORD_BYTES))).value]
+
+
+@rule(ReadEntry.OPERATION_NAME)
+def _read_entry(op: ReadEntry, state: State) -> list[Value]:
+    return [uniform(word).value for word in read_entry(state[op.entries], state.integer(op.index))]
+
+
+def read_entry(entries: GlobalTensor, index: Int) -> list[Int]:
+    """Its group, its start and its group's end."""
+    address = _entry(entries, index)
+    words = llvm.load(inline_ptx.access_type(CHUNK_BYTES), address, alignment=CHUNK_BYTES)
+    return list(map(Int, unpack(words, _END + 1)))
+
+
+@rule(FindEntry.OPERATION_NAME)
+def _find_entry(op: FindEntry, state: State) -> list[Value | Fragment]:
+    entries, index = state[op.entries], state[op.index]
+    if not is_tile(op.index):
+        return [uniform(Int(_search(entries, [index])[index])).value]
+    elements = index.elements()
+    found = _search(entries, list(dict.fromkeys(elements)))
+    return [Fragment(index.layout, [found[element] for element in elements])]
+
+
+def _search(entries: GlobalTensor, indices: list[Value]) -> dict[Value, Value]:
+    """Binary searches, side by side so that their loads overlap. Each round settles one bit."""
+    last = entries.size(0) - 1
+    bits = Int(32) - Int(math.ctlz(last.value))
+
+    def settle(round_: Int, passed: list[Value]) -> list[Value]:
+        run = Int(1) << bits - 1 - round_
+
+        def further(count: Int, index: Int) -> Value:
+            tried = (count + run).min(last)
+            address = entries.address([tried - 1, Int(_END)], WORD_BYTES)
+            end = Int(llvm.load(i32(), address, alignment=WORD_BYTES))
+            return tried.where(end <= index, count).value
+
+        return list(map(further, map(Int, passed), map(Int, indices)))
+
+    found = rolled_loop(Int(0), bits, Int(1), [Int(0).value] * len(indices), settle).results
+    return dict(zip(indices, found, strict=True))
+
+
+@launch_before(ListGroups, "groups", WARP_SIZE)
+def _write_list(op: ListGroups, state: State) -> str:
+    """One warp takes 32 groups at a time, a lane for each."""
+    ends, (entries,), lane = state[op.ends], entries_of(op, state), state.threads.lane
+    groups, extent = ends.size(0), state[op.source].size(op.dim, op.per_element)
+
+    def write(index: Int, *fields: Int) -> None:
+        words = pack([field.value for field in (*fields, Int(0))])
+        llvm.store(words, _entry(entries, index), alignment=CHUNK_BYTES)
+
+    def list_some(first_group: Int, carried: list[Value]) -> list[Value]:
+        last_end, listed = map(Int, carried)
+        group = first_group + lane
+        is_given = group < groups
+        given = _read_end(ends, group, is_given)
+        end = _scan(given.where(is_given, extent).min(extent).max(last_end), Int.max, lane)
+        start = shuffle(end, nvvm.ShflKind.up, 1).where(lane > 0, last_end)
+        if op.height:
+            count = (end - start).ceildiv(op.height)
+        else:
+            count = Int(1).where(start < end if op.compact else group <= groups, 0)
+        after = listed + _scan(count, Int.__add__, lane)
+
+        def write_run(run: Int, _: list[Value]) -> None:
+            write(after - count + run, group, start + run * (op.height or 0), end)
+
+        rolled_loop(Int(0), count, Int(1), [], write_run)
+        return [shuffle(value, nvvm.ShflKind.idx, WARP_SIZE - 1).value for value in (end, after)]
+
+    zeros = [Int(0).value] * 2
+    listed = Int(rolled_loop(Int(0), groups + 1, Int(WARP_SIZE), zeros, list_some).results[1])
+    filler = (groups, extent, extent)
+    rolled_loop(listed + lane, entries.size(0), Int(WARP_SIZE), [], lambda i, _: write(i, *filler))
+    with when(lane.equals(0)):
+        llvm.store(listed.value, _count(entries), alignment=WORD_BYTES)
+    return "1"
+
+
+def _read_end(ends: GlobalTensor, group: Int, exists: Value) -> Int:
+    """An i64 saturates, since it is clamped to the extent in any case."""
+    size = ends.dtype.bytes
+    words = inline_ptx.load_global_or_zero(ends.address([group], size), exists, size)
+    if size == WORD_BYTES:
+        return Int(words)
+    return Int(reinterpret(words, integer_type(64)), 64).max(0).min(2**31 - 1).narrow(32)
+
+
+def _scan(value: Int, combine: Callable[[Int, Int], Int], lane: Int) -> Int:
+    """Each lane's value combined with those of all the lanes before it."""
+    for level in range(WARP_SIZE.bit_length() - 1):
+        earlier = shuffle(value, nvvm.ShflKind.up, 1 << level)
+        value = value.where(lane < 1 << level, combine(value, earlier))
+    return value

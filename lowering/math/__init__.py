@@ -1,0 +1,1 @@
+"""What one thread does for one element, or for a packed few."""

@@ -1,0 +1,1 @@
+"""The tensor cores' instructions, and the ops that prepare their operands."""

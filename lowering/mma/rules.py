@@ -1,0 +1,82 @@
+"""The ops that prepare operands in registers, and those that use the tensor cores."""
+
+from __future__ import annotations
+
+from mlir.dialects import llvm
+
+from gemmc.dialect.hardware.layouts import CHUNK_BYTES, COLUMN, ROW, WORD_BYTES
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.elements import element_of
+from gemmc.dialect.ir.index_builder import i32
+from gemmc.dialect.ir.types import register_layout, tile_shape
+from gemmc.dialect.ops.mma import Mma, RoundToTf32, Unpack, UnpackInterleaved
+from gemmc.dialect.ops.pipeline import MmaWait
+from gemmc.lowering.core.fragments import Fragment
+from gemmc.lowering.core.scalar import Scalar
+from gemmc.lowering.core.state import State, rule
+from gemmc.lowering.math import int4_fp4
+from gemmc.lowering.mma import mma_sync, wgmma
+from gemmc.runtime.weights import INTERLEAVED_ORDER, INTERLEAVED_RUN
+
+_SIGN_AND_EXPONENT, _TF32_BITS = 0xFF80_0000, 0xFFFF_E000
+_HALF_A_TF32_STEP = 2.0**-11
+
+
+@rule(Unpack.OPERATION_NAME)
+def _unpack(op: Unpack, state: State) -> list[Fragment]:
+    source = state[op.source]
+    values = [int4_fp4.unpack(group, source.run, op.packed) for group in source.groups]
+    return [Fragment(register_layout(op.result), values, 2 * source.run)]
+
+
+@rule(UnpackInterleaved.OPERATION_NAME)
+def _unpack_interleaved(op: UnpackInterleaved, state: State) -> list[Fragment]:
+    source, layout = state[op.source], register_layout(op.result)
+    words = dict(zip(source.layout.offsets[::WORD_BYTES], source.packed(WORD_BYTES), strict=True))
+    pairs = []
+    for offset in layout.offsets[::2]:
+        run, k = divmod(op.first + offset[op.dim], INTERLEAVED_RUN)
+        place = (offset[ROW], run * CHUNK_BYTES) if op.dim else (run * CHUNK_BYTES, offset[COLUMN])
+        pairs.append(
+            int4_fp4.biased_pair(words[place], INTERLEAVED_ORDER.index(k), element_of(op.result))
+        )
+    return [Fragment(layout, pairs, 2)]
+
+
+@rule(RoundToTf32.OPERATION_NAME)
+def _round_to_tf32(op: RoundToTf32, state: State) -> list[Fragment]:
+    """`cvt` turns a NaN whose payload lies in the dropped bits into an infinity, and is slower."""
+
+    def rounded(value: Value) -> Value:
+        x = Scalar(value, value.type)
+        power = (x.bitcast(i32()) & _SIGN_AND_EXPONENT).bitcast(x.type)
+        # Rounding toward zero cannot overflow, and any arithmetic sets a NaN's first bit.
+        raised = power.intrinsic("nvvm.fma.rz.f", _HALF_A_TF32_STEP, x)
+        return (raised.bitcast(i32()) & _TF32_BITS).bitcast(x.type).value
+
+    return [Fragment(register_layout(op.result), list(map(rounded, state[op.source].elements())))]
+
+
+@rule(Mma.OPERATION_NAME)
+def _mma(op: Mma, state: State) -> list[Fragment]:
+    atom, layout = op.instruction, register_layout(op.result)
+    if atom.name not in dict(state.target.mma_rates):
+        raise op.error(f"uses {atom.name}, which {state.target.name} lacks")
+    accumulates = op.accumulator is not None and not op.overwrites
+    if op.accumulator is not None and (accumulates or atom.reads_shared):
+        total = state[op.accumulator]
+    else:
+        # `wgmma` can overwrite its registers, so those need no value.
+        make = llvm.mlir_undef if atom.reads_shared else llvm.mlir_zero
+        total = Fragment(layout, [make(element_of(op.result))] * len(layout.offsets))
+    lhs, rhs = state[op.lhs], state[op.rhs]
+    if not atom.reads_shared:
+        return [mma_sync.multiply(atom, lhs, rhs, total)]
+    depth = tile_shape(op.lhs)[COLUMN]
+    started = wgmma.start(atom, lhs, rhs, total, accumulates=accumulates, depth=depth, state=state)
+    return [started if op.asynchronous else wgmma.wait(started, 0)]
+
+
+@rule(MmaWait.OPERATION_NAME)
+def _mma_wait(op: MmaWait, state: State) -> list[Fragment]:
+    return [wgmma.wait(state[op.accumulator], op.pending)]

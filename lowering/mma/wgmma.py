@@ -1,0 +1,101 @@
+"""`wgmma`: each warpgroup starts a product whose right operand stays in shared memory."""
+
+from __future__ import annotations
+
+from mlir.dialects import llvm, nvvm
+
+from gemmc.dialect.hardware.atoms import Atom
+from gemmc.dialect.hardware.layouts import CHUNK_BYTES, COLUMN, ROW, SWIZZLE_ROWS, Point
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.index_builder import Int, i32
+from gemmc.lowering.core import inline_ptx
+from gemmc.lowering.core.fragments import Fragment, Words, reinterpret
+from gemmc.lowering.core.memory import SharedTile
+from gemmc.lowering.core.state import State, position_of
+
+# A descriptor holds byte counts in units of 16, in fields of 14 bits at these positions.
+_LEADING_OFFSET, _STRIDE_OFFSET, _SWIZZLE_MODE = 16, 32, 62
+_FIELD_MASK = 0x3FFF
+_SWIZZLE_MODES = {128: 1, 64: 2, 32: 3, 16: 0}
+
+
+def start(
+    atom: Atom,
+    lhs: SharedTile | Fragment,
+    rhs: SharedTile,
+    accumulator: Fragment,
+    *,
+    accumulates: bool,
+    depth: int,
+    state: State,
+) -> Fragment:
+    """Commits one group, which covers `depth` of K. Unless it `accumulates`, it overwrites."""
+    layout = accumulator.layout
+    columns = layout.warp_extent(COLUMN)
+    # The warps of a warpgroup address its operands alike, from the first one's origin.
+    row, column = position_of(layout.warp[1:], state.threads.warp // atom.warps)
+    right = _Descriptor(rhs, (Int(0), column), k_dim=ROW)
+    left: _Descriptor | Words
+    if isinstance(lhs, SharedTile):
+        left = _Descriptor(lhs, (row, Int(0)), k_dim=COLUMN)
+    else:
+        left = Words(lhs, atom.lhs_layout)
+        # They must be ready before the fence.
+        left.all = [inline_ptx.pin(reinterpret(word, i32())) for word in left.all]
+    sums = Words(accumulator, atom.accumulator_layout.repeat(columns // atom.n, COLUMN))
+
+    lhs_type, rhs_type, sum_type = atom.ptx_types
+    form = f"m{atom.m}n{columns}k{atom.k}.{sum_type}.{lhs_type}.{rhs_type}"
+    form += ".and.popc" if atom.op else ""
+    signs = [] if atom.accumulator == "i32" else [1, 1]
+    in_shared = [operand for operand in (left, right) if isinstance(operand, _Descriptor)]
+    transposes = [int(not operand.is_k_major) for operand in in_shared if atom.transposes]
+
+    nvvm.wgmma_fence_aligned()
+    for k in range(0, depth, atom.stored_k):
+        flags = [int(accumulates or k > 0), *signs, *transposes]
+        for origin in sums.origins:
+            a, b = left[origin[ROW], k], right[k, 0]
+            sums[origin] = inline_ptx.wgmma(form, a, b, sums[origin], flags)
+    nvvm.wgmma_commit_group_sync_aligned()
+    return sums.fragment()
+
+
+def wait(accumulator: Fragment, pending: int) -> Fragment:
+    nvvm.wgmma_wait_group_sync_aligned(pending)
+    # LLVM takes the instruction to be synchronous, and would read its results earlier.
+    return accumulator if pending else pinned(accumulator)
+
+
+def pinned(fragment: Fragment) -> Fragment:
+    words = Words(fragment, fragment.layout)
+    words.all = list(map(inline_ptx.pin, words.all))
+    return words.fragment()
+
+
+class _Descriptor:
+    """Describes the part of a shared tile from `position` on. The hardware does the swizzling."""
+
+    def __init__(self, tile: SharedTile, position: tuple[Int, Int], k_dim: int) -> None:
+        layout = tile.layout
+        self._tile = tile
+        self.is_k_major = layout.contiguous == k_dim
+        # One offset leads to the next panel, and the other to the next eight rows of this one.
+        leading, stride = layout.panel_bytes, SWIZZLE_ROWS * layout.swizzle
+        if layout.swizzle == CHUNK_BYTES and not self.is_k_major:
+            leading, stride = stride, leading
+        fields = (
+            leading // CHUNK_BYTES << _LEADING_OFFSET
+            | stride // CHUNK_BYTES << _STRIDE_OFFSET
+            | _SWIZZLE_MODES[layout.swizzle] << _SWIZZLE_MODE
+        )
+        # All but the stage is the same in every K step, and no sum carries out of its field.
+        start = Int(llvm.ptrtoint(i32(), tile.shared)) + tile.unswizzled_offset(position)
+        self._high, low = divmod(fields, 1 << 32)
+        self._low = (start // CHUNK_BYTES & _FIELD_MASK | low) + tile.offset // CHUNK_BYTES
+
+    def __getitem__(self, distance: Point) -> Value:
+        row, column = self._tile.origin
+        point = (row + distance[ROW], column + distance[COLUMN])
+        low = self._low + self._tile.layout.unswizzled_offset(point) // CHUNK_BYTES
+        return (low.wide() | self._high << 32).value

@@ -1,0 +1,1 @@
+"""The passes that choose a config, and the swap of operands that it may ask for."""

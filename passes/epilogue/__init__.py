@@ -1,0 +1,1 @@
+"""The passes that cut an epilogue into subtiles, and spread its work over lanes."""

@@ -1,0 +1,182 @@
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, cast
+
+from mlir import ir
+
+from gemmc.dialect.analysis.axes import body_of
+from gemmc.dialect.hardware.copy_kinds import TMA
+from gemmc.dialect.hardware.layouts import COLUMN, LINE_BYTES, ROW, RegisterLayout
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.elements import dtype_of_value
+from gemmc.dialect.ir.function_attrs import config_of
+from gemmc.dialect.ir.index_builder import Int, i32, integer_type
+from gemmc.dialect.ir.scf_builder import find_all, terminator_of, walk
+from gemmc.dialect.ir.types import is_tile, register_layout, tile_type
+from gemmc.dialect.ops.mma import Extract
+from gemmc.dialect.ops.pipeline import Shared
+from gemmc.dialect.ops.tile import Load, Splat, Store, WarpOrigin
+from gemmc.dialect.ops.tile_reduce import Pool
+from gemmc.dialect.plan.config import SCHEDULES
+from gemmc.passes.epilogue.emitter import SubtileEmitter
+from gemmc.passes.epilogue.order import Step, steps_of
+from gemmc.passes.epilogue.windows import Window, Windows, block_in
+from gemmc.passes.layout.accumulator_layout import accumulator_layout
+from gemmc.passes.planning import reshaping, resources
+from gemmc.passes.utils.base import Pass
+from gemmc.passes.utils.kernel_queries import (
+    accumulators_of,
+    has_busy_producer,
+    k_loop_of,
+    load_behind,
+)
+from gemmc.passes.utils.rewriting import erase_unused
+
+# What the arithmetic on one subtile needs, beside the accumulator and the loaded inputs.
+WORKING_REGISTERS = 64
+
+
+@dataclass(frozen=True)
+class SplitEpilogue(Pass):
+    """Repeats the epilogue for each small subtile that a warp holds, and loads inputs early.
+
+    Before:  store f(acc, load bias[column]), result[row, column]
+    After:   b0 = load bias[column]
+             b1 = load bias[column + 64]
+             store f(subtile acc[0, 0], b0), result[row + warp_row, column]
+             b2 = load bias[column + 128]
+             store f(subtile acc[0, 64], b1), result[row + warp_row, column + 64] ...
+
+    Only one subtile's intermediate values are live at a time, and warps need not wait for each
+    other. A subtile's rows fill one line of shared memory, on their way to a coalesced store.
+
+    A block that is larger than a subtile is pooled one subtile at a time, and its users wait for
+    the last. If several warps share it, they then meet.
+    """
+
+    name = "gemm-split-epilogue"
+
+    def run_on_function(self, function: ir.OpView) -> None:
+        stores = find_all(function, Store)
+        if not stores or find_all(function, WarpOrigin):
+            return
+        k_loop = k_loop_of(function)
+        accumulators = accumulators_of(function) if k_loop else []
+        layout = register_layout(accumulators[0]) if k_loop else accumulator_layout(function)
+        if layout is None:
+            return
+        epilogue = _epilogue_of(function, stores, accumulators)
+        windows = Windows(layout, list(_windows(layout, _subtile_columns(epilogue, layout))))
+        steps = steps_of(epilogue, windows)
+        held = sum(len(layout.offsets) * dtype_of_value(tile).bytes // 4 for tile in accumulators)
+        spare = _available_registers(function, k_loop) - held - WORKING_REGISTERS if k_loop else 0
+        scratch = _scratch(function, epilogue, windows)
+
+        with ir.InsertionPoint(terminator_of(stores[0].operation.block)):
+            origin = WarpOrigin.emit(accumulators[:1] or [_any_tile(layout)], [i32(), i32()])
+            sample = SubtileEmitter(windows, origin, scratch)
+            early = _early_loads(epilogue, sample, windows.all[0], spare)
+            _emit_steps(steps, early, accumulators, SubtileEmitter(windows, origin, scratch))
+        for store in stores:
+            store.erase()
+        erase_unused(function)
+
+
+def _emit_steps(
+    steps: list[Step], early: list[Load], accumulators: list[Value], emitter: SubtileEmitter
+) -> None:
+    for index, step in enumerate(steps):
+        for ahead in steps[index : index + 2]:
+            emitter.emit([load for load in early if load in ahead.ops], ahead.window)
+        emitter.take(accumulators, step.window)
+        emitter.emit(step.ops, step.window)
+
+
+def _epilogue_of(function: ir.OpView, stores: list[Store], accumulators: list[Value]) -> list[Any]:
+    """The stores and the ops on tiles that they need, in order."""
+    found = set()
+    pending: list[Any] = list(stores)
+    while pending:
+        op = pending.pop()
+        if op not in found:
+            found.add(op)
+            pending += [v.owner for v in op.operands if is_tile(v) and v not in accumulators]
+    loads = {op for op in found if isinstance(op, Load)}
+    # A load waits for its first user, but not for a store, which may overwrite its source.
+    ordered: dict[Any, None] = {}
+    for op in walk(function):
+        if op in found and op not in loads:
+            ordered.update((v.owner, None) for v in op.operands if is_tile(v) and v.owner in loads)
+            ordered[op] = None
+    return sorted(ordered, key=lambda op: isinstance(op, Store))
+
+
+def _subtile_columns(epilogue: list[Any], layout: RegisterLayout) -> int:
+    """A subtile's row of any matrix must fit a line, and one that warps meet over their scratch."""
+    limits = [resources.SUBTILE_COLUMNS]
+    for op in epilogue:
+        is_moved = isinstance(op, Load) or (isinstance(op, Store) and not op.direct)
+        if is_moved and {ROW, COLUMN} <= {*op.dims}:
+            tile, room = op.tile if isinstance(op, Store) else op.result, LINE_BYTES
+        elif isinstance(op, Pool):
+            tile, room = op.result, reshaping.SCRATCH_BYTES_PER_WARP
+        else:
+            continue
+        limits.append(room // dtype_of_value(tile).bytes * block_in(layout, tile)[COLUMN])
+    return 1 << min(limits).bit_length() - 1
+
+
+def _windows(layout: RegisterLayout, columns: int) -> Iterator[Window]:
+    """Widths are powers of two, as swizzling needs; a strip of 208 ends in one of 16."""
+    height = math.gcd(resources.SUBTILE_ROWS, layout.warp_extent(ROW))
+    rows = sorted({row for row, _ in layout.offsets if row % height == 0})
+    start, strip = 0, layout.warp_extent(COLUMN)
+    while start < strip:
+        while start + columns > strip:
+            columns //= 2
+        for row in rows:
+            yield Window((row, start), layout.window((height, columns)))
+        start += columns
+
+
+def _any_tile(layout: RegisterLayout) -> Value:
+    return Splat.emit([Int(0).value], [tile_type(layout.shape, i32(), layout)]).result
+
+
+def _scratch(function: ir.OpView, epilogue: list[Any], windows: Windows) -> Value | None:
+    """It starts shared memory, unless gemm-stage-copies has more to place there."""
+    if not any(windows.warps_met(op) for op in epilogue if isinstance(op, Pool)):
+        return None
+    config = config_of(function)
+    warps = config.team_warps * SCHEDULES[config.schedule].teams
+    shape = [1, warps, reshaping.SCRATCH_BYTES_PER_WARP]
+    with ir.InsertionPoint.at_block_begin(body_of(function)):
+        type_ = ir.MemRefType.get(shape, integer_type(8))
+        return Shared.emit([], [type_], offset=None if k_loop_of(function) else 0).result
+
+
+def _available_registers(function: ir.OpView, k_loop: ir.OpView) -> int:
+    config = config_of(function)
+    schedule = SCHEDULES[config.schedule]
+    warps = config.team_warps * schedule.teams
+    by_tma = all(load_behind(op).via == TMA for op in find_all(k_loop, Extract))
+    return resources.plan_registers(
+        warps, schedule.specialized, by_tma, has_busy_producer(function)
+    ).consumer
+
+
+def _early_loads(
+    epilogue: list[Any], sample: SubtileEmitter, window: Window, spare: int
+) -> list[Load]:
+    """Those to issue one subtile ahead, for as long as two subtiles of them fit in registers."""
+    early = []
+    for load in (op for op in epilogue if isinstance(op, Load)):
+        sample.emit([load], window)
+        registers = 2 * cast(Load, sample.piece(load.result, window).owner).registers()
+        if registers <= spare:
+            spare -= registers
+            early.append(load)
+    return early

@@ -1,0 +1,168 @@
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from mlir import ir
+from mlir.dialects import arith, scf
+
+from gemmc.dialect.hardware.atoms import TiledAtom
+from gemmc.dialect.hardware.copy_kinds import PLAIN
+from gemmc.dialect.hardware.layouts import RegisterLayout, SharedLayout
+from gemmc.dialect.hardware.targets import Target
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.diagnostics import LocatedError
+from gemmc.dialect.ir.elements import dtype_of_value, element_of
+from gemmc.dialect.ir.function_attrs import target_of
+from gemmc.dialect.ir.scf_builder import find_all, walk
+from gemmc.dialect.ir.types import (
+    Layout,
+    alignment_of,
+    is_tile,
+    layout_of,
+    register_layout,
+    tile_shape,
+    tile_type,
+)
+from gemmc.dialect.ops.mma import Extract, Mma, Unpack, UnpackInterleaved
+from gemmc.dialect.ops.tile import FIXED, Load, Splat, Store
+from gemmc.passes.layout.accumulator_layout import accumulator_layout, tiled_atom
+from gemmc.passes.planning import resources
+from gemmc.passes.utils.base import Pass
+from gemmc.passes.utils.kernel_queries import load_behind
+from gemmc.runtime.dtypes import DTYPES
+
+
+@dataclass(frozen=True)
+class AssignLayouts(Pass):
+    """Decides where each tile lives, and how each load and store moves it.
+
+    Before:  %a = load %x[...] : tensor<128x64xf16>
+             %c = mma (extract %a), %b, %acc : tensor<128x256xf32>
+    After:   %a = load %x[...] {via = "tma"} : tensor<128x64xf16, {contiguous = 1, swizzle = 128}>
+             %c = mma (extract %a), %b, %acc : tensor<128x256xf32, {register = "2c1 2r8 32c8", ...}>
+
+    Operands keep the order that they have in global memory. From its extract on, an operand's chain
+    takes the layout that the instruction wants, and all else the one that it gives the accumulator.
+    A tile with one element for each block takes that layout, coarsened. So no tile is ever
+    converted from one layout to another.
+    """
+
+    name = "gemm-assign-layouts"
+
+    def run_on_function(self, function: ir.OpView) -> None:
+        layout, mmas = accumulator_layout(function), find_all(function, Mma)
+        tiles = (value for op in walk(function) for value in op.results if is_tile(value))
+        if layout is None or all(map(layout_of, tiles)):
+            return
+        target = target_of(function)
+        _splat_constants(function)
+        for mma in mmas:
+            for side, tile in enumerate((mma.lhs, mma.rhs)):
+                _OperandLayouts(tiled_atom(mma, function), side, target).assign_operand(tile, mma)
+
+        for op in walk(function):
+            carried = op.inner_iter_args if isinstance(op, scf.ForOp) else ()
+            for value in (*op.results, *carried):
+                if is_tile(value) and layout_of(value) is None:
+                    _assign(value, _following(layout, value))
+            if isinstance(op, Load) and op.via is None:
+                _choose_register_load(op)
+            elif isinstance(op, Store):
+                op.width = _width(op.destination, op.dims, register_layout(op.tile))
+                op.via = resources.store_method(target, op.width)
+
+
+@dataclass(frozen=True)
+class _OperandLayouts:
+    tiled: TiledAtom
+    side: int
+    target: Target
+
+    def assign_operand(self, tile: Value, mma: Mma) -> None:
+        atom, k_dim, op = self.tiled.atom, 1 - self.side, tile.owner
+        if atom.reads_shared and isinstance(op, Extract):
+            stage = self._stage(op)
+            if stage.contiguous == k_dim or atom.transposes:
+                _assign(tile, stage)
+                return
+        if atom.reads_shared and self.side == 1:
+            raise mma.error("needs its right operand straight from a load that it can read")
+        steps = tile_shape(tile)[k_dim] // atom.stored_k
+        self._assign_chain(tile, self.tiled.operand_layout(self.side, steps))
+
+    def _assign_chain(self, tile: Value, layout: RegisterLayout) -> None:
+        if layout_of(tile) is not None:
+            return
+        _assign(tile, layout)
+        op: Any = tile.owner
+        if isinstance(op, Extract):
+            self._stage(op)
+        elif isinstance(op, UnpackInterleaved):
+            self._assign_chain(op.source, layout.interleaved(op.dim))
+        elif isinstance(op, Unpack):
+            self._assign_chain(op.source, layout.packed(op.dim, DTYPES[op.packed].per_byte))
+        else:
+            for operand in filter(is_tile, op.operands):
+                self._assign_chain(operand, layout)
+
+    def _stage(self, extract: Extract) -> SharedLayout:
+        """Puts the tile that is being sliced into shared memory."""
+        tile, load = extract.source, load_behind(extract)
+        size = dtype_of_value(tile).bytes
+        layout = resources.stage_layout(
+            self.tiled, self.side, tile_shape(tile), size, load.dims[-1]
+        )
+        _assign(tile, layout)
+        load.width = resources.access_width(alignment_of(load.source))
+        load.via = resources.load_method(self.target, load.width)
+        if tile != load.result:
+            # The bytes pass through the copying threads' registers, and only mark the order here.
+            _assign(load.result, SharedLayout.widest(tile_shape(load.result), 1, load.dims[-1]))
+            load.via = PLAIN
+        return layout
+
+
+def _following(layout: RegisterLayout, tile: Value) -> RegisterLayout:
+    """A smaller tile has one element for each block of the accumulator."""
+    block = (layout.shape[0] // tile_shape(tile)[0], layout.shape[1] // tile_shape(tile)[1])
+    if 0 in block or not layout.has_blocks(block):
+        raise LocatedError(
+            tile.location,
+            f"a tile of {list(tile_shape(tile))} cannot follow an accumulator of "
+            f"{list(layout.shape)}, whose layout has no blocks that large",
+        )
+    return layout.coarsened(block)
+
+
+def _assign(value: Value, layout: Layout) -> None:
+    value.set_type(tile_type(tile_shape(value), element_of(value), layout))
+
+
+def _splat_constants(function: ir.OpView) -> None:
+    """Upstream folds make tensor constants, which one layout might not do for all their users."""
+    for op in find_all(function, arith.ConstantOp):
+        if is_tile(op.result):
+            scalar = op.attributes["value"].get_splat_value()
+            for use in list(op.result.uses):
+                with ir.InsertionPoint(use.owner):
+                    value = arith.ConstantOp(scalar.type, scalar).result
+                    use.owner.operands[use.operand_number] = Splat.emit(
+                        [value], [op.result.type]
+                    ).result
+            op.erase()
+
+
+def _choose_register_load(load: Load) -> None:
+    layout = register_layout(load.result)
+    load.via = PLAIN
+    load.width = _width(load.source, load.dims if load.block == 1 else (), layout)
+    if load.block > 1 and "granule" not in load.attributes:
+        load.granule = math.gcd(load.block, layout.warp_extent(max(load.dims)))
+
+
+def _width(memory: Value, dims: tuple[int, ...], layout: RegisterLayout) -> int:
+    """Each warp accesses its own elements, which start at multiples of its extent."""
+    run = layout.warp_extent(dims[-1]) if dims and dims[-1] != FIXED else 1
+    return resources.access_width(alignment_of(memory), run * dtype_of_value(memory).bytes)

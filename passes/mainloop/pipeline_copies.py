@@ -1,0 +1,96 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from mlir import ir
+
+from gemmc.dialect.ir.function_attrs import config_of
+from gemmc.dialect.ir.index_builder import Int
+from gemmc.dialect.ir.scf_builder import loop, terminator_of, when
+from gemmc.dialect.ops.pipeline import GROUPS, Acquire, Copy, Wait, ring_behind
+from gemmc.dialect.ops.pipeline_scales import PRODUCER_OPS
+from gemmc.dialect.plan.config import SCHEDULES
+from gemmc.passes.utils.base import Pass
+from gemmc.passes.utils.kernel_queries import fetches_by_slice, k_loop_of
+from gemmc.passes.utils.rewriting import Cloner, erase_unused
+
+
+@dataclass(frozen=True)
+class PipelineCopies(Pass):
+    """Software pipelining: starts each copy `stages - 1` K steps before its MMA. Optional.
+
+    Before:  for step: copy step; wait step; mma step
+    After:   for step in 0 .. stages - 1: copy step
+             for step: wait step; mma step; copy step + stages - 1
+
+    A schedule with a producer warpgroup is left alone, as the producer runs ahead by itself.
+    """
+
+    name = "gemm-pipeline-copies"
+
+    def run_on_function(self, function: ir.OpView) -> None:
+        k_loop = k_loop_of(function)
+        if k_loop is None or SCHEDULES[config_of(function).schedule].specialized:
+            return
+        body = list(k_loop.body)
+        wait = next((op for op in body if isinstance(op, Wait)), None)
+        if wait is None:
+            return
+        producer = [op for op in body[: body.index(wait)] if isinstance(op, PRODUCER_OPS)]
+        ring = ring_behind(wait.ring)
+        if not producer or ring.stages < 2:
+            return
+        if ring.sync == GROUPS:
+            _pipeline_groups(k_loop, producer, wait, ring.stages - 1)
+        else:
+            _pipeline_mbarriers(k_loop, producer, ring.stages - 1)
+        for op in producer:
+            op.erase()
+        erase_unused(function)
+
+
+def _at_step(step: Int, k_loop: Any) -> Cloner:
+    return Cloner({k_loop.induction_variable: step.value}, k_loop.body)
+
+
+def _produce(ops: list[Any], step: Int, k_loop: Any) -> None:
+    cloner = _at_step(step, k_loop)
+    for op in ops:
+        cloner.clone(op)
+
+
+def _pipeline_mbarriers(k_loop: Any, producer: list[Any], distance: int) -> None:
+    """Every position that is filled must also be consumed, so none past the end is."""
+    steps = Int(k_loop.upperBound)
+    with ir.InsertionPoint(k_loop):
+        loop(Int(0), steps.min(distance), Int(1), [], lambda s, _: _produce(producer, s, k_loop))
+    with ir.InsertionPoint(terminator_of(k_loop.body)):
+        ahead = Int(k_loop.induction_variable) + distance
+        with when(ahead < steps):
+            _produce(producer, ahead, k_loop)
+
+
+def _pipeline_groups(k_loop: Any, producer: list[Any], wait: Wait, distance: int) -> None:
+    """A copy past the end of K reads nothing, so the loop needs no branch.
+
+    The barrier in each wait shows that all warps have left the step before, whose stage the next
+    copies take: nothing needs acquiring. The wait after the loop does the same for the next tile.
+    """
+    producer = [op for op in producer if not isinstance(op, Acquire)]
+    with ir.InsertionPoint(k_loop):
+        loop(Int(0), Int(distance), Int(1), [], lambda s, _: _produce(producer, s, k_loop))
+    with ir.InsertionPoint.after(k_loop):
+        _at_step(Int(k_loop.upperBound), k_loop).clone(wait)
+    wait.pending = distance - 1
+
+    # One copy follows each slice, to spread their cost. None follows the last, which a wait may.
+    ends = [fetches[0] for fetches in fetches_by_slice(k_loop)[1:]] or [terminator_of(k_loop.body)]
+    slots = [ir.InsertionPoint(op) for op in ends]
+    with slots[0]:
+        cloner = _at_step(Int(k_loop.induction_variable) + distance, k_loop)
+    copies = 0
+    for op in producer:
+        copies += isinstance(op, Copy)
+        with slots[min(copies, len(slots)) - 1]:
+            cloner.clone(op)

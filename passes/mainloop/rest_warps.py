@@ -1,0 +1,69 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from mlir import ir
+
+from gemmc.dialect.hardware.layouts import ROW
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.index_builder import Int, both, i32
+from gemmc.dialect.ir.scf_builder import find_all, loop
+from gemmc.dialect.ir.types import register_layout
+from gemmc.dialect.ops.group_table import UsedRows
+from gemmc.dialect.ops.mma import Mma
+from gemmc.dialect.ops.pipeline import Release, Wait
+from gemmc.dialect.ops.tile import WarpOrigin
+from gemmc.dialect.ops.warp_specialize import Specialize
+from gemmc.passes.utils.base import Pass
+from gemmc.passes.utils.kernel_queries import k_loop_of
+from gemmc.passes.utils.rewriting import Cloner
+
+
+@dataclass(frozen=True)
+class RestWarps(Pass):
+    """Lets a consumer's warps skip their MMAs if none of their rows is used. Optional.
+
+    Before:  used_rows n; for step < steps: wait p; mma; release p
+    After:   own = my first row < n ? steps : 0
+             for step < steps - own: wait p; release p
+             for step < own: wait p; mma; release p
+
+    A group's last tile is half empty on average. The other warps then have the tensor cores to
+    themselves.
+    """
+
+    name = "gemm-rest-warps"
+
+    def run_on_function(self, function: ir.OpView) -> None:
+        for used in find_all(function, UsedRows):
+            k_loop = k_loop_of(function)
+            if k_loop and find_all(function, Specialize) and _has_later_rows(k_loop):
+                _rest(k_loop, Int(used.count))
+            used.erase()
+
+
+def _has_later_rows(k_loop: Any) -> bool:
+    """Whether some of the warps that issue an MMA together start below others."""
+    height = find_all(k_loop, Mma)[0].instruction.m
+    digits = register_layout(k_loop.results[0]).warp
+    return any(digit.dim == ROW and digit.stride >= height for digit in digits)
+
+
+def _rest(k_loop: Any, used_rows: Int) -> None:
+    wait, height = find_all(k_loop, Wait)[0], find_all(k_loop, Mma)[0].instruction.m
+
+    def pass_on(step: Int, _: list[Value]) -> None:
+        copy = Cloner({k_loop.induction_variable: step.value}, k_loop.body).clone(wait)
+        Release.emit(list(copy.operands))
+
+    with ir.InsertionPoint(k_loop):
+        row = Int(WarpOrigin.emit([k_loop.initArgs[0]], [i32()] * 2).row)
+        is_busy, steps = row - row % height < used_rows, Int(k_loop.upperBound)
+        loop(Int(0), Int(0).where(is_busy, steps), Int(1), [], pass_on)
+        k_loop.operands[1] = steps.where(is_busy, 0).value
+    # Where MMAs overlap, the last stage is released after the loop, if it had any step.
+    ops = list(k_loop.operation.block)
+    for guard in (op for op in ops[ops.index(k_loop) + 1 :] if find_all(op, Release)):
+        with ir.InsertionPoint(guard):
+            guard.operands[0] = both(guard.operands[0], is_busy)

@@ -1,0 +1,204 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from mlir import ir
+
+from gemmc.dialect.hardware.copy_kinds import TMA
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.elements import element_of
+from gemmc.dialect.ir.function_attrs import config_of, target_of
+from gemmc.dialect.ir.index_builder import Int, integer_type
+from gemmc.dialect.ir.scf_builder import find_all, terminator_of
+from gemmc.dialect.ir.types import (
+    register_layout,
+    shared_layout,
+    stages_type,
+)
+from gemmc.dialect.ops import pipeline
+from gemmc.dialect.ops.mma import Extract, Mma, Unpack
+from gemmc.dialect.ops.pipeline import (
+    Acquire,
+    Commit,
+    Copy,
+    Fetch,
+    MaskStage,
+    Release,
+    Ring,
+    Shared,
+    Wait,
+)
+from gemmc.dialect.ops.pipeline_scales import FetchVector
+from gemmc.dialect.ops.staged_store import AwaitStores, StagedStore
+from gemmc.dialect.ops.tile import Load, Store
+from gemmc.dialect.plan.config import SCHEDULES
+from gemmc.passes.mainloop.staged_scales import Vector, vectors_in
+from gemmc.passes.planning import resources
+from gemmc.passes.utils.base import Pass
+from gemmc.passes.utils.kernel_queries import k_loop_of, load_behind, side_of, tile_loop_of
+from gemmc.passes.utils.rewriting import Cloner, carry_more, erase_unused, replace
+
+_READERS = (Mma, FetchVector)
+
+
+@dataclass(frozen=True)
+class StageCopies(Pass):
+    """Allocates shared memory, and routes the operands and results through it.
+
+    Before:  for step: acc = mma(extract(load x[...]), extract(load w[...]), acc)
+             store part, result[...]
+    After:   for step:
+               acquire p; copy x[...] to a[p]; copy w[...] to b[p]; commit p
+               wait p; acc = mma(fetch a[p], fetch b[p], acc); release p
+             staged_store part, result[...]
+
+    The ring's position `p` runs on from tile to tile. The step's scales take the same way, if
+    `cp.async` can copy them and they fit.
+    """
+
+    name = "gemm-stage-copies"
+
+    def run_on_function(self, function: ir.OpView) -> None:
+        k_loop = k_loop_of(function)
+        if k_loop is None or find_all(function, Ring):
+            return
+        config, target = config_of(function), target_of(function)
+        warps, teams = config.team_warps, SCHEDULES[config.schedule].teams
+        tiles = list(dict.fromkeys(extract.source for extract in find_all(k_loop, Extract)))
+        sizes = [shared_layout(tile).bytes for tile in tiles]
+        scratch = find_all(function, Shared)
+        for vectors in (vectors_in(k_loop), []):
+            others = [vector.bytes * config.stages for vector in vectors]
+            others += [op.bytes for op in scratch]
+            plan = resources.plan_shared(target, sizes, config.stages, warps, teams, others)
+            if plan.total <= target.shared_bytes:
+                break
+        for op, offset in zip(scratch, plan.unswizzled[len(vectors) :], strict=True):
+            op.offset = offset
+
+        tile_loop = tile_loop_of(function)
+        with ir.InsertionPoint(tile_loop):
+            buffers = {
+                tile: _allocate_stages(tile, config.stages, offset)
+                for tile, offset in zip(tiles, plan.buffers, strict=True)
+            }
+            staging = _allocate_staging(plan, warps * teams)
+            scales = [
+                (vector, vector.allocate(config.stages, offset))
+                for vector, offset in zip(vectors, plan.unswizzled, strict=False)
+            ]
+            ring = Ring.emit(
+                [],
+                [ir.Type.parse(pipeline.RING_TYPE)],
+                stages=config.stages,
+                sync=pipeline.MBARRIERS if target.has_tma else pipeline.GROUPS,
+                offset=plan.barriers if target.has_tma else None,
+            ).result
+            tile_loop = carry_more(tile_loop, [Int(0).value])
+        _stage_operands(k_loop, ring, _position_in(k_loop, tile_loop), buffers, scales)
+        _stage_results(tile_loop, staging, plan.slots)
+
+
+def _allocate_stages(tile: Value, stages: int, offset: int) -> Value:
+    type_ = stages_type(stages, element_of(tile), shared_layout(tile))
+    return Shared.emit([], [type_], offset=offset).result
+
+
+def _allocate_staging(plan: resources.SharedPlan, warps: int) -> Value:
+    shape = [warps, plan.slots, resources.SLOT_BYTES]
+    type_ = ir.MemRefType.get(shape, integer_type(8))
+    return Shared.emit([], [type_], offset=plan.staging).result
+
+
+def _position_in(k_loop: Any, tile_loop: Any) -> Value:
+    """The tile loop's last carried value counts the K steps of the tiles before."""
+    first = Int(tile_loop.inner_iter_args[-1])
+    terminator = terminator_of(tile_loop.body)
+    with ir.InsertionPoint(terminator):
+        terminator.operands[len(terminator.operands) - 1] = (first + Int(k_loop.upperBound)).value
+    with ir.InsertionPoint.at_block_begin(k_loop.body):
+        return (first + Int(k_loop.induction_variable)).value
+
+
+def _stage_operands(
+    k_loop: Any,
+    ring: Value,
+    position: Value,
+    buffers: dict[Value, Value],
+    scales: list[tuple[Vector, Value]],
+) -> None:
+    extracts = find_all(k_loop, Extract)
+    readers = [*extracts, *(vector.load for vector, _ in scales)]
+    ops = list(k_loop.body)
+    first = min(map(ops.index, readers))
+    with ir.InsertionPoint(ops[first]):
+        # What the copies need may be computed later in the step, beside its first user.
+        earlier = {result: result for op in ops[:first] for result in op.results}
+        cloner = Cloner(earlier, k_loop.body)
+        Acquire.emit([ring, position])
+        for tile, extract in {op.source: op for op in extracts}.items():
+            load = load_behind(extract)
+            Copy.emit(
+                [ring, position, buffers[tile], *map(cloner.value, load.operands)],
+                **{name: load.attributes[name] for name in load.attributes},
+                packed=tile.owner.packed if isinstance(tile.owner, Unpack) else None,
+                # Padding along M or N reaches only sums that are never used. Along K it is added.
+                trimmed=(load.via == TMA and load.dims[-2] == side_of(extract)) or None,
+            )
+        for vector, buffer in scales:
+            vector.copy(ring, position, buffer, cloner)
+        Commit.emit([ring, position])
+        Wait.emit([ring, position])
+        for tile, op in {op.source: op for op in extracts if op.window}.items():
+            MaskStage.emit(
+                [buffers[tile], position, *map(cloner.value, op.window)],
+                dim=1 - side_of(op),
+                per_element=op.per_element if op.per_element > 1 else None,
+            )
+    for vector, buffer in scales:
+        vector.fetch(position, buffer)
+    for extract in extracts:
+        with ir.InsertionPoint(extract):
+            operands = [buffers[extract.source], position]
+            fetch = Fetch.emit(operands, [extract.result.type], offset=extract.offset)
+        replace(extract, [fetch.result])
+    with ir.InsertionPoint.after([op for op in k_loop.body if isinstance(op, _READERS)][-1]):
+        Release.emit([ring, position])
+    erase_unused(k_loop)
+
+
+def _stage_results(tile_loop: Any, staging: Value, slots: int) -> None:
+    """Stores by TMA take the slots in turn, so that one need not wait for the one before."""
+    stores = [store for store in find_all(tile_loop, Store) if not store.direct]
+    unused = _unused_inputs(tile_loop)
+    any_by_tma = any(store.via == TMA for store in stores)
+    if not all(store.via == TMA for store in stores):
+        slots = 1
+    for index, store in enumerate(stores):
+        if register_layout(store.tile).warp:
+            raise store.error("spans several warps; run gemm-split-epilogue first")
+        # The slot's last user is `slots` stores back, or lies in the tile before.
+        slot = index % slots
+        last_use = index - slots if index >= slots else max(range(slot, len(stores), slots))
+        with ir.InsertionPoint(store):
+            StagedStore.emit(
+                [store.tile, staging, store.destination, *store.indices],
+                dims=store.dims,
+                via=store.via,
+                width=store.width,
+                slot=slot,
+                pending=(index - last_use - 1) % len(stores) if any_by_tma else None,
+                after_loads=(store.via == TMA and (store.dims, store.tile.type) in unused) or None,
+            )
+        store.erase()
+    if any_by_tma:
+        with ir.InsertionPoint.after(tile_loop):
+            AwaitStores.emit([])
+
+
+def _unused_inputs(tile_loop: Any) -> set[tuple[tuple[int, ...], ir.Type]]:
+    """The dims and types of loads that may be in flight at a store. A lone result uses them all."""
+    if len({store.destination for store in find_all(tile_loop, Store)}) < 2:
+        return set()
+    return {(load.dims, load.result.type) for load in find_all(tile_loop, Load)}

@@ -1,1 +1,0 @@
-"""How gemm-split-epilogue cuts an epilogue, orders its pieces and emits them."""

@@ -1,0 +1,80 @@
+"""Finds the loops and the operands of a tiled kernel."""
+
+from __future__ import annotations
+
+from itertools import groupby
+from typing import Any
+
+from mlir import ir
+from mlir.dialects import scf
+
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.function_attrs import config_of
+from gemmc.dialect.ir.scf_builder import find_all
+from gemmc.dialect.ops.group_table import ReadEntry
+from gemmc.dialect.ops.mma import Extract, Mma, Unpack
+from gemmc.dialect.ops.pipeline import Fetch
+from gemmc.dialect.ops.pipeline_scales import CopyVector
+from gemmc.dialect.ops.split_k import Combine
+from gemmc.dialect.ops.tile import Grid, Load
+from gemmc.passes.mainloop.staged_scales import vectors_in
+from gemmc.runtime.errors import Error
+
+
+def k_loop_of(function: ir.OpView) -> Any:
+    """The `scf.for` that holds the MMAs, or None if the function has none."""
+    mmas = find_all(function, Mma)
+    if not mmas:
+        return None
+    if not isinstance(loop := _parent_of(mmas[0]), scf.ForOp):
+        raise Error("'gemm.mma' must lie directly in a loop over K")
+    return loop
+
+
+def tile_loop_of(function: ir.OpView) -> Any:
+    """The `scf.for` over a block's work items."""
+    loop = _parent_of(k_loop_of(function))
+    if not isinstance(loop, scf.ForOp) or not find_all(function, Grid):
+        raise Error("the kernel has no loop over work items; run gemm-schedule-tiles first")
+    return loop
+
+
+def accumulators_of(function: ir.OpView) -> list[Value]:
+    """The finished sums that the epilogue starts from."""
+    return [op.result for op in find_all(function, Combine)] or list(k_loop_of(function).results)
+
+
+def has_busy_producer(function: ir.OpView) -> bool:
+    """What `resources.plan_registers` asks, before or after the copies are staged."""
+    has_scales = find_all(function, CopyVector) or vectors_in(k_loop_of(function))
+    return bool(has_scales or config_of(function).split_k != 1 or find_all(function, ReadEntry))
+
+
+def side_of(extract: Extract) -> int:
+    """0 if it is a slice of the left operand, and 1 if of the right."""
+    use = next(iter(extract.result.uses), None)
+    while use is not None and not isinstance(use.owner, Mma):
+        use = next((use for result in use.owner.results for use in result.uses), None)
+    if use is None:
+        raise extract.error("must lead to a 'gemm.mma'")
+    side: int = use.operand_number
+    return side
+
+
+def load_behind(extract: Extract) -> Load:
+    """The load of the operand that is being sliced."""
+    op = extract.source.owner
+    op = op.source.owner if isinstance(op, Unpack) else op
+    if not isinstance(op, Load):
+        raise extract.error("needs a tile from a 'gemm.load', unpacked or not")
+    return op
+
+
+def fetches_by_slice(k_loop: Any) -> list[list[Any]]:
+    """The fetches of a K step, in the groups that its MMAs separate."""
+    ops = (op for op in k_loop.body if isinstance(op, (Fetch, Mma)))
+    return [list(group) for kind, group in groupby(ops, type) if kind is Fetch]
+
+
+def _parent_of(op: Any) -> Any:
+    return op.operation.parent.opview

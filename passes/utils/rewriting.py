@@ -1,0 +1,131 @@
+"""Cloning, moving and erasing ops: what the bindings lack for rewriting passes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from mlir import ir
+from mlir.dialects import scf
+
+from gemmc.dialect.ir.definition import Op, Value
+from gemmc.dialect.ir.index_builder import Int
+from gemmc.dialect.ir.scf_builder import terminator_of, walk
+
+
+class Cloner:
+    """Copies ops to the insertion point, with their operands replaced through `mapping`.
+
+    An operand that an op of the block `scope` defines is copied too, when it is first needed.
+    """
+
+    def __init__(self, mapping: Mapping[Value, Value], scope: ir.Block | None = None) -> None:
+        self.mapping = dict(mapping)
+        self._scope = scope
+
+    def value(self, value: Value) -> Value:
+        owner = value.owner
+        if self._scope is not None and value not in self.mapping and is_in(owner, self._scope):
+            self.clone(owner)
+        return self.mapping.get(value, value)
+
+    def clone(self, op: Any) -> Any:
+        operands = [self.value(operand) for operand in op.operands]
+        for nested in walk(op):
+            for operand in nested.operands:
+                self.value(operand)
+        copy = op.operation.clone(ip=ir.InsertionPoint.current)
+        for index, operand in enumerate(operands):
+            copy.operands[index] = operand
+        for nested in walk(copy):
+            for index, operand in enumerate(nested.operands):
+                nested.operands[index] = self.mapping.get(operand, operand)
+        self.mapping.update(zip(op.results, copy.results, strict=True))
+        return copy
+
+
+def is_in(owner: Any, block: ir.Block) -> bool:
+    """Whether a value's owner is one of the block's own ops."""
+    return not isinstance(owner, ir.Block) and owner.operation.block == block
+
+
+def recreate(op: Any, operands: Sequence[Value], types: Sequence[ir.Type]) -> list[Value]:
+    """The results of an op like `op`, on other operands and types."""
+    attributes = {name: op.attributes[name] for name in op.attributes}
+    name = op.operation.name
+    return list(
+        ir.Operation.create(name, list(types), list(operands), attributes, loc=op.location).results
+    )
+
+
+def move_here(ops: Iterable[Any]) -> None:
+    for op in list(ops):
+        ir.InsertionPoint.current.insert(op.operation.detach_from_parent())
+
+
+def replace(op: Any, values: Sequence[Value]) -> None:
+    for result, value in zip(op.results, values, strict=True):
+        result.replace_all_uses_with(value)
+    op.erase()
+
+
+def replace_other_uses(old: Value, new: Value) -> None:
+    """In all but the op that computes `new`."""
+    for use in list(old.uses):
+        if use.owner != new.owner:
+            use.owner.operands[use.operand_number] = new
+
+
+def ancestor_in(op: Any, block: ir.Block) -> Any:
+    """The op of `block` that is `op`, or holds it."""
+    while op.operation.block != block:
+        op = op.operation.parent.opview
+    return op
+
+
+def is_pure(op: ir.OpView) -> bool:
+    return op.pure if isinstance(op, Op) else op.operation.name.startswith(("arith.", "math."))
+
+
+def erase_unused(root: ir.OpView) -> None:
+    """Upstream's passes do not know that our ops are pure, as IRDL has no traits."""
+    for op in reversed(walk(root)):
+        if is_pure(op) and not any(any(True for _ in result.uses) for result in op.results):
+            op.erase()
+
+
+def carry_more(loop: Any, initial: Sequence[Value]) -> Any:
+    """Replaces an `scf.for` by one that also carries `initial`, and yields those unchanged."""
+    count = len(loop.results)
+    with ir.InsertionPoint(loop):
+        wider = scf.ForOp(loop.lowerBound, loop.upperBound, loop.step, [*loop.initArgs, *initial])
+    for old, new in zip(loop.body.arguments, wider.body.arguments, strict=False):
+        old.replace_all_uses_with(new)
+    *ops, terminator = loop.body
+    with ir.InsertionPoint(wider.body):
+        move_here(ops)
+        scf.YieldOp([*terminator.operands, *list(wider.inner_iter_args)[count:]])
+    replace(loop, list(wider.results)[:count])
+    return wider
+
+
+def rotate(loop: Any, ops: Sequence[Any], before: Any) -> None:
+    """Runs `ops` an iteration early: once ahead of the loop, then `before` one of its other ops."""
+
+    def run_for(index: Int) -> list[Value]:
+        cloner = Cloner({loop.induction_variable: index.value}, loop.body)
+        return [result for op in ops for result in cloner.clone(op).results]
+
+    with ir.InsertionPoint(loop):
+        first = run_for(Int(loop.lowerBound))
+    loop = carry_more(loop, first)
+    with ir.InsertionPoint(before):
+        following = run_for(Int(loop.induction_variable) + Int(loop.step))
+    terminator = terminator_of(loop.body)
+    results = [result for op in ops for result in op.results]
+    start = len(terminator.operands) - len(results)
+    for index, (result, value) in enumerate(zip(results, following, strict=True), start):
+        terminator.operands[index] = value
+        result.replace_all_uses_with(loop.inner_iter_args[index])
+    for op in ops:
+        op.erase()

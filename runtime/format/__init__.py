@@ -1,0 +1,1 @@
+"""The description of a compiled kernel, and the file that holds it."""

@@ -1,0 +1,1 @@
+"""Files, settings, notices and caches, for the runtime and all above it."""

@@ -1,0 +1,106 @@
+"""Functions in linalg, compiled and run."""
+
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+import pytest
+from mlir import ir
+from support.linalg_interpreter import interpret
+from support.linalg_text import Function
+from support.random_linalg import random_program
+from support.tools import PRODUCT, ROOT
+
+import gemmc
+from gemmc.dialect.context import create_context
+from gemmc.frontend.compile.compiler import compile_for_any_alignment, default_target, local_target
+from gemmc.frontend.compile.importing import import_linalg, with_callers_shapes
+from gemmc.passes.pipeline import compile_module
+from gemmc.runtime import Kernel
+
+
+def compiled(text, variants=lambda module, compile_one: compile_one(module)):
+    module = ir.Module.parse(text, create_context())
+    import_linalg(module)
+    default_target(module, local_target())
+    return Kernel(with_callers_shapes(variants(module, compile_module)))
+
+
+def assert_keeps_meaning(kernel, function, text):
+    arrays = function.arrays()
+    results = kernel(*arrays)
+    wanted = interpret(ir.Module.parse(text, create_context()), function.name, arrays)
+    for got, expected in zip(results if len(wanted) > 1 else [results], wanted, strict=True):
+        assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
+        np.testing.assert_allclose(got, expected, rtol=1e-5, atol=1e-4)
+
+
+def test_the_example_takes_and_gives_the_shapes_of_its_function():
+    kernel = gemmc.compile((ROOT / "examples" / "linear_relu_linalg.mlir").read_text())
+    random = np.random.default_rng(0)
+    x, w = (
+        random.integers(-3, 4, s).astype(ml_dtypes.bfloat16) for s in [(4, 32, 128), (256, 128)]
+    )
+    bias = random.integers(-3, 4, 256).astype(np.float32)
+    wanted = np.maximum(x.astype(float) @ w.astype(float).T + bias, 0).astype(ml_dtypes.bfloat16)
+    np.testing.assert_array_equal(kernel(x, w, bias), wanted, strict=True)
+    assert ".bf16.bf16" in kernel.ptx
+    with pytest.raises(gemmc.Error, match=r"rank 3: \(4, 32, 128\)"):
+        kernel(x.reshape(128, 128), w, bias)
+
+
+def test_dynamic_axes_masks_and_powers_under_any_name():
+    f = Function("a name\\22 */ é")
+    x, w = f.argument((2, 8, 32), "f16", hidden=(0,)), f.argument((16, 32), "f16")
+    rows = f.cast("extf", f.collapse(x, [[0, 1], [2]]), "f32")
+    y = f.expand(f.product("mk,nk->mn", rows, f.cast("extf", w, "f32")), 0, (2, 8))
+    cube = f.map("arith.constant 3 : i64; math.fpowi a, t0 : f32, i64", y)
+    square = f.map("arith.constant 2.0 : f32; math.powf a, t0 : f32", y)
+    chosen = f.map("arith.select c, a, b : f32", cube, square, f.argument((16,), "i1"))
+    signs = f.map("arith.cmpf ogt, a, b : f32", cube, square, element="i1")
+    text = f.text(f.transpose(chosen, (2, 0, 1)), signs).replace(f"@{f.name}", f'@"{f.name}"')
+    f.name = 'a name" */ é'
+    kernel = compiled(text, compile_for_any_alignment)
+    assert_keeps_meaning(kernel, f, text)
+    assert kernel.name == f.name and ".entry gemmc_a_name______(" in kernel.ptx
+    assert "lg2" not in kernel.ptx, "small constant powers are multiplied out"
+
+
+def test_a_callers_view_that_is_wrong_is_refused():
+    def text(view):
+        return PRODUCT.replace("%b: tensor<?x?xf16>", f"%b: tensor<?x?xf16> {{{view}}}")
+
+    a = np.ones((8, 16), np.float16)
+    view = 'gemmc.caller = {dtype = "f16", shape = ["d0", "n"], axes = [[0], [1]]}'
+    module = ir.Module.parse(text(view), create_context())
+    default_target(module, local_target())
+    program = compile_module(module)
+    with pytest.raises(gemmc.Error, match="arg1's folded extent 0 is k"):
+        Kernel(with_callers_shapes(program))(a, a)
+    with pytest.raises(gemmc.Error, match="needs the tensor's dtype"):
+        with_callers_shapes(replace(program, mlir=text(view.replace("f16", "f32"))))
+
+
+def test_zero_points_are_exact_up_to_the_limit():
+    f = Function()
+    xs = [f.argument((16, 256), "i8"), f.argument((256, 16), "i8")]
+    zeros = [(f.emit(f"arith.constant {zero} : i32"), "i32") for zero in (127, -128)]
+    kernel = compiled(f.text(f.named("quantized_matmul", xs + zeros, (16, 16), "i32")))
+    a, b = f.arrays()
+    a[:8], b[:, :8] = -128, 127
+    np.testing.assert_array_equal(kernel(a, b), (a.astype(int) - 127) @ (b.astype(int) + 128))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(0, 24, 6))
+def test_random_programs_that_are_one_kernel(seed):
+    for attempt in range(100 * seed, 100 * seed + 100):
+        function, text = random_program(attempt)
+        module = ir.Module.parse(text, create_context())
+        try:
+            import_linalg(module)
+        except gemmc.Error:
+            continue
+        if "gemm.reduce" in str(module) or "gemm.slice" in str(module):
+            return assert_keeps_meaning(compiled(text, compile_for_any_alignment), function, text)
+    pytest.fail("no program has a window")

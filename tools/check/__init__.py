@@ -1,0 +1,1 @@
+"""Random arguments for a kernel, and the comparison of its results with the evaluator's."""

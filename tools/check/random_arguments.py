@@ -1,0 +1,141 @@
+"""Random arguments for a problem-level function."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from mlir import ir
+
+from gemmc.dialect.analysis.axes import body_of, products_of
+from gemmc.dialect.analysis.operand_chains import OperandChain, operand_chains
+from gemmc.dialect.analysis.signature import argument_shapes
+from gemmc.dialect.ir.attributes import read
+from gemmc.dialect.ir.casts import Array
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.elements import dtype_of_value
+from gemmc.dialect.ir.function_attrs import SWAPPED
+from gemmc.dialect.ops.problem_groups import GroupedMatmul
+from gemmc.dialect.plan.workload import Sizes
+from gemmc.runtime.dtypes import DTYPES, DType
+
+# Floats are multiples of 1 / STEPS. Their products then add up exactly in f32, in any order, so an
+# epilogue that compares or rounds sees the very accumulator that the reference sees.
+STEPS = 64
+
+Generator = np.random.Generator
+Shape = tuple[int, ...]
+Draw = Callable[[Generator, DType, Shape], Array]
+
+
+def random_arguments(function: ir.OpView, sizes: Sizes, seed: int) -> list[Any]:
+    """A float product comes out near 1 whatever K is, which is where activations bend."""
+    generator = np.random.default_rng(seed)
+    draws: dict[Value, Draw] = {}
+    for product in products_of(function):
+        draws |= _draws_for_product(operand_chains(product), sizes.k)
+        if isinstance(product, GroupedMatmul):
+            own = sizes.swapped() if read(function, SWAPPED) else sizes
+            draws[product.ends] = partial(_ends, extent=getattr(own, product.grouped_axis))
+
+    def argument(value: Value, shape: Shape | None) -> Any:
+        dtype = dtype_of_value(value)
+        draw = draws.get(value, _number if shape is None else _epilogue_input)
+        array = draw(generator, dtype, shape or ())
+        return array.item() if shape is None else array
+
+    return list(map(argument, body_of(function).arguments, argument_shapes(function, sizes)))
+
+
+def _draws_for_product(chains: tuple[OperandChain, OperandChain], k: int) -> dict[Value, Draw]:
+    """Integers span their whole range, so a scale or a wide float operand makes up for them."""
+    target = 2.0 ** (1 - round(math.log2(max(k, 1)) / 4))
+    excess = [_natural_size(DTYPES[chain.dtype], target) / target for chain in chains]
+    adjustable = [bool(chain.scalings) or DTYPES[chain.dtype].bits >= 16 for chain in chains]
+    draws: dict[Value, Draw] = {}
+    for side, chain in enumerate(chains):
+        gain = 1 / excess[side] if adjustable[side] else 1.0
+        if adjustable[side] and not adjustable[1 - side]:
+            gain /= excess[1 - side]
+        operand = DTYPES[chain.dtype]
+        size = target if chain.scalings else target * gain
+        draws[chain.argument.value] = _bytes if operand.packed else partial(_operand, size=size)
+        for scaling in chain.scalings:
+            draws[scaling.scales.value] = partial(_scales, size=gain)
+            gain = 1.0
+            if scaling.zeros is not None:
+                draws[scaling.zeros.value] = partial(_zeros, operand=operand, size=size)
+    return draws
+
+
+def _natural_size(dtype: DType, target: float) -> float:
+    if dtype.kind == "float":
+        return 4.0 if dtype.packed else target
+    return _range_of(dtype)[1] + 1.0
+
+
+def _range_of(dtype: DType) -> tuple[int, int]:
+    low = -(1 << dtype.bits - 1) if dtype.kind == "signed" else 0
+    return low, low + (1 << dtype.bits) - 1
+
+
+def _steps(generator: Generator, low: int, high: int, shape: Shape, size: float) -> Array:
+    steps = generator.integers(low, high, shape, np.int16, endpoint=True)
+    return np.asarray(steps * np.float32(size / STEPS))
+
+
+def _bytes(generator: Generator, dtype: DType, shape: Shape) -> Array:
+    return generator.integers(0, 255, shape, np.uint8, endpoint=True)
+
+
+def _operand(generator: Generator, dtype: DType, shape: Shape, size: float) -> Array:
+    if dtype.kind != "float":
+        return _bytes(generator, dtype, shape).view(dtype.numpy)
+    if dtype.bits >= 32:
+        # Every bit counts, so that a product in a narrower type shows.
+        return generator.uniform(-size, size, shape).astype(dtype.numpy)
+    return _steps(generator, -STEPS, STEPS, shape, size).astype(dtype.numpy)
+
+
+def _scales(generator: Generator, dtype: DType, shape: Shape, size: float) -> Array:
+    """Never zero, which would hide the product."""
+    if dtype.name == "e8m0":
+        return np.asarray(size * 2.0 ** generator.integers(-1, 2, shape)).astype(dtype.numpy)
+    return _steps(generator, STEPS // 2, 2 * STEPS - 1, shape, size).astype(dtype.numpy)
+
+
+def _zeros(generator: Generator, dtype: DType, shape: Shape, operand: DType, size: float) -> Array:
+    """Among the operand's own values, as far as their type allows."""
+    if operand.kind == dtype.kind == "float":
+        return _steps(generator, -STEPS, STEPS, shape, size).astype(dtype.numpy)
+    low, high = (-1, 1) if operand.kind == "float" else _range_of(operand)
+    if dtype.kind != "float":
+        low, high = max(low, _range_of(dtype)[0]), min(high, _range_of(dtype)[1])
+    return np.asarray(generator.integers(low, high, shape, endpoint=True)).astype(dtype.numpy)
+
+
+def _ends(generator: Generator, dtype: DType, shape: Shape, extent: int) -> Array:
+    """Uneven groups that nearly fill the extent, so that what lies past them is checked too."""
+    last = extent - extent // 16
+    ends = np.sort(generator.integers(0, last, shape, dtype.numpy, endpoint=True))
+    ends[-1:] = last
+    return ends
+
+
+def _number(generator: Generator, dtype: DType, shape: Shape) -> Array:
+    """Never zero, which as a factor would hide the product."""
+    if dtype.kind == "float":
+        return _scales(generator, dtype, shape, 1.0)
+    return np.asarray(generator.integers(1, 4, shape)).astype(dtype.numpy)
+
+
+def _epilogue_input(generator: Generator, dtype: DType, shape: Shape) -> Array:
+    if dtype.name == "e8m0":
+        return _scales(generator, dtype, shape, 1.0)
+    if dtype.kind == "float":
+        return _steps(generator, -STEPS, STEPS, shape, 1.0).astype(dtype.numpy)
+    low = -3 if dtype.kind == "signed" else 0
+    return np.asarray(generator.integers(low, 3, shape, np.int8, endpoint=True), dtype.numpy)

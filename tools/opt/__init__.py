@@ -1,0 +1,1 @@
+"""The parts of `gemm-opt`: pass pipelines and expected diagnostics."""

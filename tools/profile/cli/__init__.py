@@ -1,0 +1,1 @@
+"""Reads `cutlass_profiler`'s command line, and its list files."""

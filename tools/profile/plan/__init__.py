@@ -1,0 +1,1 @@
+"""Turns the options into problems, kernels and jobs."""

@@ -1,0 +1,222 @@
+"""Turns tile, cluster and stage filters into the legal configs that satisfy them, best first."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import astuple, dataclass
+from typing import Any
+
+from gemmc.dialect.hardware.atoms import ATOMS
+from gemmc.dialect.hardware.targets import TARGETS, Target
+from gemmc.dialect.plan.config import Config, Preset
+from gemmc.dialect.plan.workload import Sizes
+from gemmc.frontend.cache import tuning_store
+from gemmc.frontend.cache.tuning_store import Question
+from gemmc.frontend.jit.problem_lists import typical_sizes
+from gemmc.passes.planning import Ranked, plan, ranked
+from gemmc.passes.planning.legality import MAX_RASTER
+from gemmc.runtime.errors import Error
+from gemmc.tools.profile.cli.options import Options
+from gemmc.tools.profile.cli.sweep_flags import GROUPED, Point
+from gemmc.tools.profile.cli.values import NoKernel, warn
+from gemmc.tools.profile.plan.kernel_names import capability, kernel_name, matches, oriented
+from gemmc.tools.profile.plan.problems import Subject
+from gemmc.tools.profile.plan.sweep import merged
+
+# Each config field that is a shape, and the arguments that give its extents.
+_SHAPES = {
+    "tile": ("cta_m", "cta_n", "cta_k"),
+    "cluster": ("cluster_m", "cluster_n"),
+    "warps": ("warps_m", "warps_n"),
+}
+# How many of the best usual shapes lend their other extents to a shape that is given in part.
+_COMPLETIONS = 12
+
+
+@dataclass(frozen=True)
+class Selection:
+    """`is_narrowed` if filters left out configs that a call from Python might choose."""
+
+    question: Question
+    entries: list[Ranked]
+    presets: list[Preset]
+    is_narrowed: bool
+    reason: str
+
+
+def choose_target(point: Point, stated: str, local: str) -> Target:
+    """The device's own target, unless a flag, the function or a kernel's name has another."""
+    wanted = stated or (target_numbered(point["cc"]) if "cc" in point else "")
+    # A name's capability is the least that the kernel needs.
+    newest = capability(TARGETS[wanted or local])
+    low, high = point.get("min_cc", 0), point.get("max_cc", newest)
+    usable = [TARGETS[wanted]] if wanted else reversed(TARGETS.values())
+    for target in usable:
+        if low <= capability(target) <= min(high, newest):
+            return target
+    raise NoKernel(f"the target is {wanted or f'at most {local}'}, outside min_cc and max_cc")
+
+
+def target_numbered(number: int) -> str:
+    for target in TARGETS.values():
+        if capability(target) == number:
+            return target.name
+    raise NoKernel(f"there is no target sm_{number}; the targets are {', '.join(TARGETS)}")
+
+
+def kernel_arguments(config: Config) -> dict[str, int]:
+    """A config as the report's columns. All but the instruction lie as the caller's M and N do."""
+    atom = next(each for each in ATOMS if each.name == config.atom)
+    columns = config.tile[1] // config.warps[1] if atom.reads_shared else atom.n
+    found = {"cluster_k": 1, "warps_k": 1, "stages": config.stages}
+    for field, names in _SHAPES.items():
+        found |= zip(names, oriented(getattr(config, field), config.swap_ab), strict=True)
+    return found | {"inst_m": atom.m, "inst_n": columns, "inst_k": atom.k}
+
+
+def select(subject: Subject, target: Target, point: Point, options: Options, gpu: str) -> Selection:
+    own = subject.source.preset | (options.config or {})
+    max_sms = options.sm_count or subject.source.max_sms
+    if subject.operation == GROUPED:
+        own = merged(own, {"split_k": 1})  # Its problems have no counters for split sums.
+    question = Question(subject.workload, _typical(subject.shapes), target.name, own, max_sms)
+    search = _Search(question, point)
+    presets = list(_presets(point, merged(own, _scalar_fields(point))))
+    entries = [entry for preset in presets for entry in search.satisfying(preset)]
+    if not entries:
+        raise NoKernel(search.why_not())
+    entries = _named(sorted(entries, key=lambda e: e.cycles), subject, target, point, options)
+    is_narrowed = presets != [own] or len(entries) < search.seen
+    if is_narrowed:
+        return Selection(question, entries, presets, True, "the least cost within the filters")
+    first, reason = _as_python_would(question, gpu, subject.source.batch_invariant)
+    entries = [e for e in entries if e.config == first] or search.ranked(first.to_dict())
+    entries += [entry for entry in search.ranked(own) if entry.config != first]
+    return Selection(question, entries, presets, False, reason)
+
+
+def _typical(shapes: Sequence[Sizes]) -> Sizes:
+    works = [math.prod(astuple(each)) for each in shapes]
+    deepest = max(range(len(shapes)), key=lambda index: shapes[index].k)
+    return typical_sizes(works, deepest, shapes.__getitem__)
+
+
+def _as_python_would(question: Question, gpu: str, batch_invariant: bool) -> tuple[Config, str]:
+    def planned(preset: Preset) -> Config:
+        target, max_sms = TARGETS[question.target], question.max_sms
+        return plan(question.workload, question.sizes, target, preset, max_sms, batch_invariant)
+
+    if batch_invariant:
+        return planned(question.preset), "the least cost that batch_invariant allows"
+    with suppress(Error):  # A winner from another release may not be legal.
+        if winner := tuning_store.winners(question).get(gpu):
+            return planned(winner.to_dict()), f"it won a search, says {tuning_store.path()}"
+    return planned(question.preset), "the least cost over all M that share a kernel with this one"
+
+
+class _Search:
+    def __init__(self, question: Question, point: Point) -> None:
+        self._question = question
+        self._point = point
+        self._objections: list[str] = []
+        self._nearest: Config | None = None
+        self.seen = 0
+
+    def ranked(self, preset: Preset) -> list[Ranked]:
+        question = self._question
+        target = TARGETS[question.target]
+        try:
+            return ranked(question.workload, question.sizes, target, preset, question.max_sms)
+        except Error as error:
+            self._objections.append(str(error))
+            return []
+
+    def satisfying(self, preset: Preset) -> list[Ranked]:
+        usual = self.ranked(preset)
+        self.seen += len(usual)
+        self._nearest = self._nearest or next((entry.config for entry in usual), None)
+        if found := self._accepted(usual):
+            return found
+        completions = [tuple(self._completed(entry.config).items()) for entry in usual]
+        return [
+            entry
+            for fields in list(dict.fromkeys(filter(None, completions)))[:_COMPLETIONS]
+            for entry in self._accepted(self.ranked(preset | dict(fields)))
+        ]
+
+    def why_not(self) -> str:
+        if self._nearest is None or self._objections:
+            return self._objections[0]
+        unmet = self._unmet(self._nearest)
+        best = " ".join(f"{name}={value}" for name, value in unmet.items())
+        wanted = " ".join(f"{name}={self._point[name]}" for name in unmet)
+        return f"no legal config has {wanted}; the best one has {best}"
+
+    def _accepted(self, entries: list[Ranked]) -> list[Ranked]:
+        return [entry for entry in entries if not self._unmet(entry.config)]
+
+    def _unmet(self, config: Config) -> dict[str, int]:
+        has = kernel_arguments(config)
+        return {name: value for name, value in has.items() if self._point.get(name, value) != value}
+
+    def _completed(self, config: Config) -> dict[str, Any]:
+        """The shapes that are given in part, with the rest of their extents from `config`."""
+        has = kernel_arguments(config) | self._point
+        return {
+            field: oriented([has[name] for name in names], config.swap_ab)
+            for field, names in _SHAPES.items()
+            if 0 < len(self._point.keys() & names) < len(names)
+        }
+
+
+def _scalar_fields(point: Point) -> Preset:
+    fields = ("atom", "stages", "schedule", "split_k", "swap_ab", "raster")
+    preset = {field: point[field] for field in fields if field in point}
+    if family := next((atom.family for atom in ATOMS if atom.m == point.get("inst_m")), None):
+        preset.setdefault("atom", family)
+    order, band = point.get("raster_order", "heuristic"), point.get("swizzle_size")
+    if order != "heuristic":
+        preset = merged(preset, {"swap_ab": False})
+    if order == "along_m":
+        if band not in (None, 1):
+            warn("tiles that run along M take whole columns, so --swizzle_size is not used")
+        return merged(preset, {"raster": MAX_RASTER})
+    if order == "along_n" or (band and "raster" not in preset):
+        return merged(preset, {"raster": band or preset.get("raster", 1)})
+    return preset
+
+
+def _presets(point: Point, base: Preset) -> Iterator[Preset]:
+    """A filter is about the caller's M and N, which either orientation of a kernel may serve."""
+    if not any(point.keys() & names for names in _SHAPES.values()):
+        yield base
+        return
+    for swapped in [base["swap_ab"]] if "swap_ab" in base else [False, True]:
+        shapes = {
+            field: oriented([point[name] for name in names], swapped)
+            for field, names in _SHAPES.items()
+            if point.keys() >= set(names)
+        }
+        yield shapes | base | {"swap_ab": swapped}
+
+
+def _named(
+    entries: list[Ranked], subject: Subject, target: Target, point: Point, options: Options
+) -> list[Ranked]:
+    if "pattern" not in point and not options.ignore_kernels:
+        return entries
+    names = {entry: kernel_name(subject, target, entry.config) for entry in entries}
+    matching = [entry for entry in names if matches(point.get("pattern", ""), names[entry])]
+    if not matching:
+        raise NoKernel(f"no name matches; the best kernel is {names[entries[0]]}")
+    ignored = options.ignore_kernels
+    kept = [entry for entry in matching if not any(matches(p, names[entry]) for p in ignored)]
+    if not kept:
+        raise Ignored(f"--ignore-kernels leaves out every kernel, such as {names[matching[0]]}")
+    return kept
+
+
+class Ignored(NoKernel):
+    """The user asked for this gap in the sweep."""

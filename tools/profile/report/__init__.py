@@ -1,0 +1,1 @@
+"""The screen, the report files and the plot."""

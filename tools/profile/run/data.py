@@ -1,0 +1,136 @@
+"""The arrays that kernels are checked and timed on."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gemmc.dialect.analysis.axes import body_of, products_of
+from gemmc.dialect.analysis.operand_chains import operand_chains
+from gemmc.dialect.ir.casts import Array
+from gemmc.dialect.plan.workload import DEFAULT_ALIGN, K, Sizes
+from gemmc.runtime.arrays.numpy_arrays import aligned_bytes
+from gemmc.runtime.dtypes import DTYPES, DType
+from gemmc.tools.check.random_arguments import random_arguments
+from gemmc.tools.profile.cli.distributions import Distribution
+from gemmc.tools.profile.cli.options import Options
+from gemmc.tools.profile.cli.type_names import is_float, stored_as
+from gemmc.tools.profile.plan.problems import Subject, function_of, parameters
+
+_ZEROS = Distribution("uniform", (0, 0))
+_SCALES = Distribution("uniform", (0.5, 1.5))
+
+
+class Data(NamedTuple):
+    """One problem's arguments and the arrays for its results: NumPy's, or views on a GPU."""
+
+    sizes: Sizes
+    arguments: list[Any]
+    results: list[Any]
+
+    def poison(self) -> None:
+        """Sets every bit of the results. In a float that is a NaN that no GPU computes."""
+        for result in self.results:
+            bits_of(result)[...] = np.iinfo(bits_of(result).dtype).max
+
+    def padded(self) -> Data:
+        """With every pitch aligned, as a kernel that was compiled for other sizes may need."""
+        arguments = [_padded(x) if isinstance(x, np.ndarray) else x for x in self.arguments]
+        return Data(self.sizes, arguments, list(map(_padded, self.results)))
+
+
+def bits_of(array: Array) -> Array:
+    return array.view(f"u{array.itemsize}")
+
+
+def make_data(subject: Subject, sizes: Sizes, options: Options, index: int = 0) -> Data:
+    """`index` tells the problems of a group apart."""
+    function, seed = function_of(subject.mlir), options.seed + index
+    described = parameters(function, sizes)
+    values = list(body_of(function).arguments)
+    arguments = random_arguments(function, sizes, seed) if subject.is_users else [0] * len(values)
+    chains = {
+        chain.argument.value: (side, chain)
+        for product in products_of(function)
+        for side, chain in enumerate(operand_chains(product))
+    }
+    given = options.dist if options.initialization_enabled else _ZEROS
+    generator = np.random.default_rng(seed)
+    for position, (value, (parameter, shape)) in enumerate(zip(values, described, strict=False)):
+        dtype = DTYPES[parameter.dtype]
+        if shape is None:
+            number = subject.source.numbers.get(parameter.name, arguments[position])
+            arguments[position] = number if dtype.kind == "float" or number % 1 else int(number)
+        elif value in chains and (given or not subject.is_users):
+            side, chain = chains[value]
+            draw = given or _operand_distribution(subject, side, sizes.k)
+            axis = chain.argument.axes.index(K)
+            arguments[position] = _operand(draw, generator, DTYPES[chain.dtype], shape, axis)
+        elif not subject.is_users:
+            draw = (given or _spread(dtype, 1)) if parameter.name == "c" else _SCALES
+            arguments[position] = draw.fill(generator, dtype, shape)
+    results = [_empty(shape or (), DTYPES[p.dtype].numpy) for p, shape in described[len(values) :]]
+    return Data(sizes, arguments, results)
+
+
+def _operand_distribution(subject: Subject, side: int, k: int) -> Distribution:
+    """Real-valued, and sized so that the product neither overflows nor saturates the result."""
+    types = subject.product.types
+    own, other = (DTYPES[stored_as(types[index])] for index in (side, 1 - side))
+    if _is_scalable(own):
+        rest = k**-0.25 if _is_scalable(other) else 1 / (_natural_deviation(other) * math.sqrt(k))
+        # An 8-bit float has few small values.
+        return _spread(own, max(rest, 0.125) if own.bits == 8 else rest)
+    has_room = types.d in ("bf16", "f32", "f64", "i32", "u32") or (
+        is_float(types.d) and other.bits > 8
+    )
+    if has_room or own.bits == 1:
+        return _spread(own, 2)
+    return Distribution("gaussian", (0, max(0.4, (1024 / k) ** 0.25)))
+
+
+def _is_scalable(dtype: DType) -> bool:
+    return dtype.kind == "float" and not dtype.packed
+
+
+def _natural_deviation(dtype: DType) -> float:
+    return 2 if dtype.kind == "float" else 2.0 ** (dtype.bits - 1 - (dtype.kind == "signed") * 0.8)
+
+
+def _spread(dtype: DType, deviation: float) -> Distribution:
+    """Normal floats, or integers over the whole range of a byte at most."""
+    if dtype.kind == "float":
+        return Distribution("gaussian", (0, deviation))
+    count = 2 ** min(dtype.bits, 8)
+    low = -count / 2 if dtype.kind == "signed" else 0
+    return Distribution("uniform", (low - 0.5, low + count - 0.5))
+
+
+def _operand(
+    draw: Distribution, generator: np.random.Generator, dtype: DType, shape: tuple[int, ...], k: int
+) -> Array:
+    """`shape` counts bytes along the axis `k` if the type is packed."""
+    elements = tuple(n * dtype.per_byte if axis == k else n for axis, n in enumerate(shape))
+    array = draw.fill(generator, dtype, elements)
+    if not dtype.packed:
+        return array
+    fields = array.reshape(*shape[: k + 1], dtype.per_byte, *shape[k + 1 :])
+    packed = np.zeros(shape, np.uint8)
+    for index, field in enumerate(np.moveaxis(fields, k + 1, 0)):
+        packed |= field << np.uint8(index * dtype.bits)
+    return packed
+
+
+def _empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    return aligned_bytes(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+
+
+def _padded(array: Array) -> Array:
+    if array.ndim < 2:
+        return array
+    length = array.shape[-1]
+    wide = _empty((*array.shape[:-1], length + -length % DEFAULT_ALIGN), array.dtype)
+    wide[..., :length] = array
+    return wide[..., :length]

@@ -1,0 +1,107 @@
+"""The device, and the child process that alone talks to it.
+
+A kernel's fault ruins CUDA in its process, and one that hangs cannot be interrupted there. So the
+profiler's own process never starts CUDA: it keeps the reports, and replaces the child.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from multiprocessing.connection import Connection, Pipe
+from typing import NamedTuple, NoReturn, TypeVar
+
+from gemmc.dialect.hardware.targets import Target
+from gemmc.frontend.compile.isolation import Child
+from gemmc.runtime import device_for
+from gemmc.runtime.devices.driver import bindings, call
+from gemmc.runtime.devices.gpu import Gpu
+from gemmc.runtime.errors import Error
+
+T = TypeVar("T")
+
+
+class DeviceInfo(NamedTuple):
+    """The simulator has only a name and a target."""
+
+    name: str
+    target: str
+    sms: int = 0
+    hertz: float = 0
+    memory_bytes_per_second: float = 0
+    l2_bytes: int = 0
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.sms > 0
+
+    def roofline_seconds(self, target: Target, atom: str, flops: int, moved: int) -> float | None:
+        """The least time that the instruction's peak rate and the memory's allow."""
+        if not (self.hertz and self.memory_bytes_per_second):
+            return None
+        peak = 2 * dict(target.mma_rates)[atom] * self.sms * self.hertz
+        return max(flops / peak, moved / self.memory_bytes_per_second)
+
+
+def describe_device() -> DeviceInfo:
+    device = device_for([])
+    if not isinstance(device, Gpu):
+        return DeviceInfo(device.name, device.target)
+
+    def attribute(name: str) -> int:
+        """0 if the driver does not say."""
+        key = getattr(bindings().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        status, value = bindings().cuDeviceGetAttribute(key, call("cuDeviceGet", device.ordinal))
+        return 0 if status else int(value)
+
+    # Clocks are in kHz, and memory transfers twice a cycle.
+    bandwidth = 2e3 * attribute("MEMORY_CLOCK_RATE") * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
+    sms, hertz = attribute("MULTIPROCESSOR_COUNT"), 1e3 * attribute("CLOCK_RATE")
+    return DeviceInfo(device.name, device.target, sms, hertz, bandwidth, device.l2_bytes)
+
+
+def use_device(number: int) -> None:
+    """Makes this GPU the first, for every process that starts from here on."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None and number >= len(visible.split(",")):
+        raise Error(f"there is no GPU {number}: CUDA_VISIBLE_DEVICES is '{visible}'")
+    os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[number] if visible else str(number)
+
+
+class Worker:
+    """Runs functions in a child. Any failure ends that child, and the next call starts another."""
+
+    def __init__(self) -> None:
+        self._child: Child[NoReturn] | None = None
+
+    def run(self, function: Callable[..., T], *arguments: object) -> T:
+        if self._child is None:
+            self._pipe, far_end = Pipe()
+            with far_end:
+                self._child = Child(partial(_serve, far_end), "its process", fork=True)
+        try:
+            self._pipe.send((function, arguments))
+            result: T = self._pipe.recv()
+            return result
+        except (EOFError, OSError):
+            with closing(self):
+                self._child.result()
+
+    def close(self) -> None:
+        if self._child is not None:
+            self._child.close()
+            self._pipe.close()
+            self._child = None
+
+
+def _serve(pipe: Connection) -> NoReturn:
+    # The log is read only at the end, and CUDA's libraries can be told to write without limit.
+    os.dup2(sys.stderr.fileno(), 2)
+    sys.stderr = io.StringIO()  # The screen is the parent's, which has a progress bar on it.
+    while True:
+        function, arguments = pipe.recv()
+        pipe.send(function(*arguments))
