@@ -158,12 +158,12 @@ def _linear(x: Any, w: Any) -> Any:
 
 def _planned(sizes: Sizes, target: str) -> Shape:
     kernels, linear = _compiler()
-    question = kernels.question(linear, target).workload, sizes, find_target(target)
-    untuned = plan(*question, {})
-    entries = ranked(*question, {})
+    tuning_key = kernels.tuning_key(linear, target).workload, sizes, find_target(target)
+    untuned = plan(*tuning_key, {})
+    entries = ranked(*tuning_key, {})
     if all(entry.config != untuned for entry in entries):
         # It is chosen for a whole class of M, so its split may be one that this M is not offered.
-        entries = sorted(entries + ranked(*question, untuned.to_dict()), key=lambda e: e.cycles)
+        entries = sorted(entries + ranked(*tuning_key, untuned.to_dict()), key=lambda e: e.cycles)
     return Shape(sizes, untuned, {entry.config: entry.cycles for entry in entries})
 
 

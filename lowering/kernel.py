@@ -24,11 +24,11 @@ from gemmc.dialect.ir.records import from_record, to_record
 from gemmc.dialect.ir.scf_builder import find_all
 from gemmc.dialect.ops.grid_reduce import FOLLOWS, formula_of
 from gemmc.dialect.ops.mma import Mma
-from gemmc.dialect.ops.pipeline import MBARRIERS, Ring, Shared
+from gemmc.dialect.ops.pipeline import MBARRIERS, Pipeline, Shared
 from gemmc.dialect.ops.tile import Grid
-from gemmc.dialect.ops.warp_specialize import Specialize, WakeNext
+from gemmc.dialect.ops.warp_specialize import LaunchDependents, Specialize
 from gemmc.dialect.plan.config import STREAM
-from gemmc.lowering.copy.pipelines import MbarrierRing, shared_bytes
+from gemmc.lowering.copy.pipelines import MbarrierPipeline, shared_bytes
 from gemmc.lowering.core.chunks import repeats_over
 from gemmc.lowering.core.kernel_params import Parameters
 from gemmc.lowering.core.memory import SHARED_SPACE, GlobalTensor, pointer_type
@@ -56,13 +56,15 @@ def lower_kernel(launches: Sequence[ir.OpView]) -> None:
 
 
 def _add_launches(function: ir.OpView, module: _Module) -> None:
-    target, team_warps = (
+    target, tile_warps = (
         function_attrs.target_of(function),
-        function_attrs.config_of(function).team_warps,
+        function_attrs.config_of(function).tile_warps,
     )
     (grid,) = find_all(function, Grid)
-    rings = [MbarrierRing.of(op) for op in find_all(function, Ring) if op.sync == MBARRIERS]
-    shared = shared_bytes(find_all(function, Shared), rings)
+    pipelines = [
+        MbarrierPipeline.of(op) for op in find_all(function, Pipeline) if op.sync == MBARRIERS
+    ]
+    shared = shared_bytes(find_all(function, Shared), pipelines)
     if shared > target.shared_bytes:
         raise Error(
             f"the kernel needs {-(-shared // KB)} KB of shared memory; "
@@ -74,8 +76,8 @@ def _add_launches(function: ir.OpView, module: _Module) -> None:
         if (formula := formula_of(op.results[0])) not in module.prepared:
             module.prepared.add(formula)
             module.add_kernel(function, f"_{label}{index}", partial(_prepare, op), threads)
-    threads = block_threads(find_all(function, Specialize), team_warps)
-    body = partial(_visit_tiles, function, grid, rings, team_warps)
+    threads = block_threads(find_all(function, Specialize), tile_warps)
+    body = partial(_visit_tiles, function, grid, pipelines, tile_warps)
     repeats = repeats_over(repeated_axes(grid))
     module.add_kernel(function, "", body, threads, grid.cluster, shared, repeats)
 
@@ -96,10 +98,14 @@ def _prepare(op: ir.OpView, state: State) -> str:
 
 
 def _visit_tiles(
-    function: ir.OpView, grid: Grid, rings: list[MbarrierRing], team_warps: int, state: State
+    function: ir.OpView,
+    grid: Grid,
+    pipelines: list[MbarrierPipeline],
+    tile_warps: int,
+    state: State,
 ) -> str:
-    set_up = _initialize_barriers(function, rings, team_warps, state) if rings else None
-    _await_kernel_before(state.target, wakes_next=not find_all(function, WakeNext))
+    set_up = _initialize_barriers(function, pipelines, tile_warps, state) if pipelines else None
+    _await_kernel_before(state.target, wakes_next=not find_all(function, LaunchDependents))
     state.lower_block(body_of(function))
     if grid.cluster > 1:
         # A block must outlive the last arrival that another makes on its barriers.
@@ -113,12 +119,12 @@ def _visit_tiles(
 
 
 def _initialize_barriers(
-    function: ir.OpView, rings: list[MbarrierRing], team_warps: int, state: State
+    function: ir.OpView, pipelines: list[MbarrierPipeline], tile_warps: int, state: State
 ) -> ir.InsertionPoint:
     """Gives a place for more work on the one thread that does this."""
     with state.threads.one():
-        for ring in rings:
-            ring.initialize(team_warps, state)
+        for pipeline in pipelines:
+            pipeline.initialize(tile_warps, state)
         fence = nvvm.fence_mbarrier_init()
     if state.cluster > 1:
         nvvm.cluster_arrive_relaxed()

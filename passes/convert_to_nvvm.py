@@ -9,7 +9,7 @@ from gemmc.dialect.ir.attributes import read
 from gemmc.dialect.ir.scf_builder import find_all
 from gemmc.dialect.ops.grid_reduce import LAUNCH_OF
 from gemmc.dialect.ops.mma import Mma
-from gemmc.dialect.ops.pipeline import Ring
+from gemmc.dialect.ops.pipeline import Pipeline
 from gemmc.lowering.kernel import lower_kernel
 from gemmc.passes.utils.base import Pass
 from gemmc.runtime.errors import Error
@@ -32,7 +32,7 @@ class ConvertToNvvm(Pass):
         launches = _launches_with(function)
         if function != launches[-1] or not any(map(_multiplies, launches)):
             return
-        if any(_multiplies(launch) and not find_all(launch, Ring) for launch in launches):
+        if any(_multiplies(launch) and not find_all(launch, Pipeline) for launch in launches):
             raise Error(f"{self.name} needs staged copies; run the passes up to gemm-stage-copies")
         with ir.InsertionPoint(function):
             lower_kernel(launches)

@@ -1,4 +1,4 @@
-"""Finds a function's gates: the accumulators that one tile carries through the K loop."""
+"""Finds a function's gates: the accumulators that one tile carries through the mainloop."""
 
 from __future__ import annotations
 

@@ -11,6 +11,6 @@ MAX_BOX_EXTENT = 256
 MBARRIER_BYTES = 8
 
 
-def ring_bytes(stages: int) -> int:
+def pipeline_bytes(stages: int) -> int:
     """Each stage has a barrier that says it is full, and one that says it is empty."""
     return 2 * stages * MBARRIER_BYTES

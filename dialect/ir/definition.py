@@ -172,7 +172,7 @@ _SPELLINGS: dict[type, str] = {
 def irdl_text() -> str:
     """The IRDL of every op declared so far. A stock `mlir-opt` takes it as `--irdl-file`."""
     ops = "".join(_irdl_of(Op.registry[name]) for name in sorted(Op.registry))
-    return f"irdl.dialect @gemm {{\n  irdl.type @ring\n{ops}}}\n"
+    return f"irdl.dialect @gemm {{\n  irdl.type @pipeline\n{ops}}}\n"
 
 
 def _irdl_of(op: type[Op]) -> str:

@@ -58,10 +58,10 @@ class Partials(Op, name="gemm.partials"):
             raise self.error(f"gives a memref of rank 3, not {self.result.type}")
 
 
-class Total(Op, name="gemm.total"):
+class GridReduce(Op, name="gemm.grid_reduce"):
     """The tile at `row` and `column` of the sum, maximum or minimum of a batch's first `slots`.
 
-    %t = "gemm.total"(%p, %slots, %batch, %row, %zero) {kind = "sum"} : (...) -> tensor<128x1xf32>
+    %t = "gemm.grid_reduce"(%p, %slots, %batch, %row, %zero) {kind = "sum"} : ...
 
     It sees what every tile has stored there, so gemm-split-launches puts it in a later launch.
     The slots meet in a fixed order.

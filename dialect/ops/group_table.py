@@ -72,7 +72,7 @@ class Clip(Op, name="gemm.clip"):
 
 
 class UsedRows(Op, name="gemm.used_rows", pure=False):
-    """Says that the next K loop's sums matter only in their first `count` rows. It does nothing.
+    """Says that the next mainloop's sums matter only in their first `count` rows. It does nothing.
 
     "gemm.used_rows"(%count) : (i32) -> ()
     """

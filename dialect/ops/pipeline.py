@@ -1,6 +1,6 @@
-"""Pipelined-level ops: shared buffers, and the ring that hands their stages around.
+"""Pipelined-level ops: shared buffers, and the pipeline that hands their stages around.
 
-A ring's position counts K steps since the kernel began, and position `p` uses stage `p % stages`.
+A position counts k-tiles since the kernel began, and position `p` uses stage `p % stages`.
 For each position a producer does acquire, copy, commit, and a consumer wait, fetch, release.
 """
 
@@ -35,15 +35,15 @@ from gemmc.dialect.ops.tile_checks import (
     target_around,
 )
 
-RING_TYPE = "!gemm.ring"
+PIPELINE_TYPE = "!gemm.pipeline"
 MBARRIERS, GROUPS = "mbarriers", "groups"
 # Far more groups of asynchronous work than any kernel keeps in flight.
 MAX_PENDING = 63
 
 
-def check_position(op: Op, ring: Value, position: Value) -> None:
-    if not isinstance(ring.owner, Ring):
-        raise op.error(f"needs the result of a 'gemm.make_ring', not {ring.type}")
+def check_position(op: Op, pipeline: Value, position: Value) -> None:
+    if not isinstance(pipeline.owner, Pipeline):
+        raise op.error(f"needs the result of a 'gemm.make_pipeline', not {pipeline.type}")
     check_indices(op, position)
 
 
@@ -94,10 +94,10 @@ class Shared(Op, name="gemm.shared"):
             )
 
 
-class Ring(Op, name="gemm.make_ring"):
+class Pipeline(Op, name="gemm.make_pipeline"):
     """Orders the producers and consumers of `stages` stages.
 
-    %ring = "gemm.make_ring"() {stages = 4, sync = "mbarriers", offset = 229376} : () -> !gemm.ring
+    %pipeline = "gemm.make_pipeline"() {stages = 4, sync = "mbarriers", offset = 229376} : ...
 
     With `mbarriers`, which lie at `offset`, warps proceed on their own. With `groups` every warp
     both copies and reads, and they meet at the block's barrier.
@@ -113,8 +113,8 @@ class Ring(Op, name="gemm.make_ring"):
             raise self.error(f"has {self.stages} stages; it needs at least one")
         if self.sync not in (MBARRIERS, GROUPS):
             raise self.error(f"has sync = '{self.sync}'; it is '{MBARRIERS}' or '{GROUPS}'")
-        if str(self.result.type) != RING_TYPE:
-            raise self.error(f"gives {RING_TYPE}, not {self.result.type}")
+        if str(self.result.type) != PIPELINE_TYPE:
+            raise self.error(f"gives {PIPELINE_TYPE}, not {self.result.type}")
         if self.offset < 0 or self.offset % MBARRIER_BYTES:
             raise self.error(
                 f"has offset {self.offset}; barriers need a multiple of {MBARRIER_BYTES}"
@@ -126,26 +126,26 @@ class Ring(Op, name="gemm.make_ring"):
 class Acquire(Op, name="gemm.acquire", pure=False):
     """Waits until the position's stage has been released and may be overwritten.
 
-    "gemm.acquire"(%ring, %position) : (!gemm.ring, i32) -> ()
+    "gemm.acquire"(%pipeline, %position) : (!gemm.pipeline, i32) -> ()
     """
 
-    ring = Operand()
+    pipeline = Operand()
     position = Operand()
 
     def check(self) -> None:
-        check_position(self, self.ring, self.position)
+        check_position(self, self.pipeline, self.position)
 
 
-class Copy(Op, name="gemm.copy", pure=False):
+class AsyncCopy(Op, name="gemm.async_copy", pure=False):
     """Starts a `gemm.load` into the position's stage of a buffer.
 
-    "gemm.copy"(%ring, %position, %a, %x, %row, %k) {dims = array<i64: 0, 1>, via = "tma", ...}
+    "gemm.async_copy"(%pipeline, %position, %a, %x, %row, %k) {via = "tma", ...}
 
     With `packed`, it does a `gemm.unpack` of that type on the way. If `trimmed`, rows past the
     source's edge need not be zeroed: they may keep whatever the stage held.
     """
 
-    ring = Operand()
+    pipeline = Operand()
     position = Operand()
     buffer = Operand()
     source = Operand()
@@ -153,38 +153,38 @@ class Copy(Op, name="gemm.copy", pure=False):
     dims = Attribute(tuple)
     via = Attribute(str)
     width = Attribute(int)
-    sharers = Attribute(tuple, None)
+    multicast = Attribute(tuple, None)
     tf32 = Attribute(bool, False)
     packed = Attribute(str, None)
     trimmed = Attribute(bool, False)
 
     def check(self) -> None:
-        check_position(self, self.ring, self.position)
+        check_position(self, self.pipeline, self.position)
         check_buffer(self, self.buffer)
         check_window(
             self, element_of(self.source if self.packed else self.buffer), self.source, self.indices
         )
         check_tma_options(self, self.source)
         check_matrix_dims(self, self.dims)
-        ring, layout = ring_behind(self.ring), shared_layout(self.buffer)
-        if (stages := shape_of(self.buffer)[0]) != ring.stages:
-            raise self.error(f"has a buffer of {stages} stages on a ring of {ring.stages}")
+        pipeline, layout = pipeline_behind(self.pipeline), shared_layout(self.buffer)
+        if (stages := shape_of(self.buffer)[0]) != pipeline.stages:
+            raise self.error(f"has a buffer of {stages} stages on a pipeline of {pipeline.stages}")
         if self.dims[-1] != layout.contiguous:
             raise self.error(
                 f"cannot transpose: dimension {self.dims[-1]} is contiguous in its source, "
                 f"and {layout.contiguous} in its buffer"
             )
         if self.via == TMA:
-            self._check_boxes(ring, layout)
+            self._check_boxes(pipeline, layout)
         if self.trimmed:
             self._check_trimming()
         if self.packed is not None:
             self._check_unpacking()
 
-    def _check_boxes(self, ring: Ring, layout: SharedLayout) -> None:
-        if ring.sync != MBARRIERS:
-            raise self.error(f"needs a ring of '{MBARRIERS}' for via = '{TMA}'")
-        count = self.sharers[0] if self.sharers else 1
+    def _check_boxes(self, pipeline: Pipeline, layout: SharedLayout) -> None:
+        if pipeline.sync != MBARRIERS:
+            raise self.error(f"needs a pipeline of '{MBARRIERS}' for via = '{TMA}'")
+        count = self.multicast[0] if self.multicast else 1
         if layout.rows % (count * SWIZZLE_ROWS) or layout.rows > count * MAX_BOX_EXTENT:
             raise self.error(
                 f"copies {layout.rows} rows in {count} shares; "
@@ -208,38 +208,40 @@ class Copy(Op, name="gemm.copy", pure=False):
 class Commit(Op, name="gemm.commit", pure=False):
     """Says that all of the position's copies have started; with `via`, all those of that way.
 
-    "gemm.commit"(%ring, %position) : (!gemm.ring, i32) -> ()
+    "gemm.commit"(%pipeline, %position) : (!gemm.pipeline, i32) -> ()
     """
 
-    ring = Operand()
+    pipeline = Operand()
     position = Operand()
     via = Attribute(str, None)
 
     @property
-    def copies(self) -> list[Copy]:
+    def copies(self) -> list[AsyncCopy]:
         """Those of its position that come before it in its block."""
         before = takewhile(lambda op: op != self, self.operation.block)
-        return [op for op in before if isinstance(op, Copy) and op.position == self.position]
+        return [op for op in before if isinstance(op, AsyncCopy) and op.position == self.position]
 
     def check(self) -> None:
         if self.via not in (None, TMA, CP_ASYNC, PLAIN):
             raise self.error(f"has via = '{self.via}'; the ways are {TMA}, {CP_ASYNC} and {PLAIN}")
-        check_position(self, self.ring, self.position)
+        check_position(self, self.pipeline, self.position)
 
 
 class Wait(Op, name="gemm.wait", pure=False):
-    """Waits for the position's copies. On a `groups` ring, `pending` later commits precede it.
+    """Waits for the position's copies. On a `groups` pipeline, `pending` later commits precede it.
 
-    "gemm.wait"(%ring, %position) {pending = 2} : (!gemm.ring, i32) -> ()
+    "gemm.wait"(%pipeline, %position) {pending = 2} : (!gemm.pipeline, i32) -> ()
     """
 
-    ring = Operand()
+    pipeline = Operand()
     position = Operand()
     pending = Attribute(int, 0)
 
     def check(self) -> None:
-        check_position(self, self.ring, self.position)
-        check_between(self, "pending", 0, min(ring_behind(self.ring).stages - 1, MAX_PENDING))
+        check_position(self, self.pipeline, self.position)
+        check_between(
+            self, "pending", 0, min(pipeline_behind(self.pipeline).stages - 1, MAX_PENDING)
+        )
 
 
 class MaskStage(Op, name="gemm.mask_stage", pure=False):
@@ -264,10 +266,10 @@ class MaskStage(Op, name="gemm.mask_stage", pure=False):
         check_between(self, "per_element", 1, 8)
 
 
-class Fetch(Op, name="gemm.fetch"):
+class LocalLoad(Op, name="gemm.local_load"):
     """The part at `offset` of the position's stage: loaded, if its layout is one of registers.
 
-    %f = "gemm.fetch"(%a, %position) {offset = array<i64: 0, 16>} : (...) -> tensor<128x16xf16, ...>
+    %f = "gemm.local_load"(%a, %position) {offset = array<i64: 0, 16>} : ...
     """
 
     buffer = Operand()
@@ -289,14 +291,14 @@ class Fetch(Op, name="gemm.fetch"):
 class Release(Op, name="gemm.release", pure=False):
     """Says that this warp has finished with the position's stage.
 
-    "gemm.release"(%ring, %position) : (!gemm.ring, i32) -> ()
+    "gemm.release"(%pipeline, %position) : (!gemm.pipeline, i32) -> ()
     """
 
-    ring = Operand()
+    pipeline = Operand()
     position = Operand()
 
     def check(self) -> None:
-        check_position(self, self.ring, self.position)
+        check_position(self, self.pipeline, self.position)
 
 
 class MmaWait(Op, name="gemm.mma_wait", pure=False):
@@ -321,7 +323,7 @@ class MmaWait(Op, name="gemm.mma_wait", pure=False):
             raise self.error(f"gives {self.accumulator.type}, not {self.result.type}")
 
 
-def ring_behind(ring: Value) -> Ring:
-    owner = ring.owner
-    assert isinstance(owner, Ring), "the verifier checks this"
+def pipeline_behind(pipeline: Value) -> Pipeline:
+    owner = pipeline.owner
+    assert isinstance(owner, Pipeline), "the verifier checks this"
     return owner

@@ -1,4 +1,4 @@
-"""Ops that take a K step's scales and zero points through the ring, beside its operands.
+"""Ops that take a k-tile's scales and zero points through the pipeline, beside its operands.
 
 A vector's buffer is `stages x 1 x entries`. Each entry serves `granule` rows or columns.
 """
@@ -10,18 +10,18 @@ from gemmc.dialect.hardware.layouts import COLUMN, ROW
 from gemmc.dialect.ir.definition import Attribute, Op, Operand, Operands, OptionalOperand, Result
 from gemmc.dialect.ir.elements import dtype_of_value, element_of, shape_of
 from gemmc.dialect.ir.types import register_layout, tile_shape
-from gemmc.dialect.ops.pipeline import Acquire, Commit, Copy, check_buffer, check_position
+from gemmc.dialect.ops.pipeline import Acquire, AsyncCopy, Commit, check_buffer, check_position
 from gemmc.dialect.ops.tile import FIXED, check_window
 from gemmc.dialect.ops.tile_checks import check_between, check_indices, check_registers
 
 
-class CopyVector(Op, name="gemm.copy_vector", pure=False):
+class AsyncCopyScales(Op, name="gemm.async_copy_scales", pure=False):
     """Starts a `gemm.load` that runs along at most one dimension, into the position's stage.
 
-    "gemm.copy_vector"(%ring, %position, %s, %scales, %row, %block) {dims = array<i64: 0, -1>, ...}
+    "gemm.async_copy_scales"(%pipeline, %position, %s, %scales, %row, %block) {...}
     """
 
-    ring = Operand()
+    pipeline = Operand()
     position = Operand()
     buffer = Operand()
     source = Operand()
@@ -33,7 +33,7 @@ class CopyVector(Op, name="gemm.copy_vector", pure=False):
     granule = Attribute(int, 1)
 
     def check(self) -> None:
-        check_position(self, self.ring, self.position)
+        check_position(self, self.pipeline, self.position)
         check_buffer(self, self.buffer, staged=False)
         check_window(self, element_of(self.buffer), self.source, self.indices)
         check_between(self, "block", 1, 2**31 - 1)
@@ -46,10 +46,10 @@ class CopyVector(Op, name="gemm.copy_vector", pure=False):
             raise self.error(f"has width = {self.width}, but its entries are not such runs")
 
 
-class FetchVector(Op, name="gemm.fetch_vector"):
+class LocalLoadScales(Op, name="gemm.local_load_scales"):
     """The position's vector, laid along `dim` of a tile in registers; with -1, its one entry.
 
-    %s = "gemm.fetch_vector"(%buffer, %position) {dim = 0} : (...) -> tensor<128x128xf32, ...>
+    %s = "gemm.local_load_scales"(%buffer, %position) {dim = 0} : (...) -> tensor<128x128xf32, ...>
 
     If it has a `condition` that is false, it reads nothing and gives zeros.
     """
@@ -91,4 +91,4 @@ class FetchVector(Op, name="gemm.fetch_vector"):
             raise self.error(f"has granule = {self.granule}, which a warp's lanes straddle")
 
 
-PRODUCER_OPS = (Acquire, Copy, CopyVector, Commit)
+PRODUCER_OPS = (Acquire, AsyncCopy, AsyncCopyScales, Commit)

@@ -48,7 +48,7 @@ class Slots(Op, name="gemm.slots"):
 
 
 class PutPartial(Op, name="gemm.put_partial", pure=False):
-    """Writes a tile at `offset` in a slot, in an order that only `gemm.combine` knows.
+    """Writes a tile at `offset` in a slot, in an order that only `gemm.splitk_reduce` knows.
 
     "gemm.put_partial"(%acc, %slots, %slot) {offset = 0} : (...) -> ()
     """
@@ -81,10 +81,10 @@ class Arrive(Op, name="gemm.arrive", pure=False):
             raise self.error(f"gives i1, not {self.result.type}")
 
 
-class Combine(Op, name="gemm.combine", pure=False):
+class SplitKReduce(Op, name="gemm.splitk_reduce", pure=False):
     """The sum of `count` slots from `first` on, in that order. `tile` is what slot `index` holds.
 
-    %sum = "gemm.combine"(%acc, %slots, %first, %index, %count) {offset = 0} : (...) -> ...
+    %sum = "gemm.splitk_reduce"(%acc, %slots, %first, %index, %count) {offset = 0} : (...) -> ...
 
     With a count of 1 it reads nothing.
     """

@@ -57,10 +57,10 @@ def check_window(op: Op, element: ir.Type, memory: Value, indices: list[Value]) 
 
 
 def check_tma_options(op: Op, source: Value) -> None:
-    """Checks `sharers` and `tf32`. A load has them before its `via` is chosen."""
-    via, sharers, tf32 = (getattr(op, name) for name in ("via", "sharers", "tf32"))
+    """Checks `multicast` and `tf32`. A load has them before its `via` is chosen."""
+    via, sharers, tf32 = (getattr(op, name) for name in ("via", "multicast", "tf32"))
     if (sharers is not None or tf32) and via not in (None, TMA):
-        raise op.error(f"has via = '{via}'; only {TMA} takes 'sharers' and 'tf32'")
+        raise op.error(f"has via = '{via}'; only {TMA} takes 'multicast' and 'tf32'")
     if tf32 and dtype_of_value(source).name != "f32":
         raise op.error(f"rounds {element_of(source)} to tf32; only f32 can be")
     if sharers is None:
@@ -148,7 +148,7 @@ class Load(Op, name="gemm.load"):
     that many rows or columns. With `tf32`, the copy rounds to that type.
 
     Later passes add the rest. `via` and `width` say how it is read, and how many bytes at a time.
-    `sharers` is the number of blocks in the cluster that read the same tile, and the distance
+    `multicast` is the number of blocks in the cluster that read the same tile, and the distance
     between their ranks. No warp's run of `granule` rows or columns straddles a `block`.
     """
 
@@ -159,7 +159,7 @@ class Load(Op, name="gemm.load"):
     tf32 = Attribute(bool, False)
     via = Attribute(str, None)
     width = Attribute(int, None)
-    sharers = Attribute(tuple, None)
+    multicast = Attribute(tuple, None)
     granule = Attribute(int, 1)
     result = Result()
 

@@ -83,10 +83,10 @@ class Pick(Op, name="gemm.pick"):
             raise self.error(f"has blocks of {list(block)}, which several warps share")
 
 
-class Pool(Op, name="gemm.pool"):
+class TileReduce(Op, name="gemm.tile_reduce"):
     """The sum, maximum or minimum of each block. The two shapes give the block's.
 
-    %top = "gemm.pool"(%x, %columns) {kind = "max", dims = array<i64: 1>}
+    %top = "gemm.tile_reduce"(%x, %columns) {kind = "max", dims = array<i64: 1>}
         : (tensor<128x256xf32>, i32) -> tensor<128x2xf32>
 
     Along each of `dims`, the elements from its entry of `ends` on are padding, and do not count.
@@ -121,11 +121,11 @@ class Repeat(Op, name="gemm.repeat"):
         _check_blocks(self, self.result, self.source)
 
 
-class Meet(Op, name="gemm.meet", pure=False):
+class CtaReduce(Op, name="gemm.cta_reduce", pure=False):
     """Reduces, element by element, the tiles of the warps whose numbers differ only in the bits of
     `warps`. Each gets the result. All the warps of a team must come here.
 
-    %all = "gemm.meet"(%own, %scratch) {kind = "max", warps = 7} : (...) -> tensor<1x64xf32, ...>
+    %all = "gemm.cta_reduce"(%own, %scratch) {kind = "max", warps = 7} : ...
 
     `scratch` has a row of bytes for each warp of each team.
     """

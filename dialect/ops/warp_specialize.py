@@ -38,10 +38,10 @@ class Produce(Op, name="gemm.produce", pure=False):
         check_indices(self, *self.body.arguments)
 
 
-class WakeNext(Op, name="gemm.wake_next", pure=False):
+class LaunchDependents(Op, name="gemm.launch_dependents", pure=False):
     """Lets the stream's next kernel set itself up, once every block has done this or has ended.
 
-    "gemm.wake_next"() : () -> ()
+    "gemm.launch_dependents"() : () -> ()
     """
 
     def check(self) -> None:

@@ -53,7 +53,7 @@ class Config:
     raster: int
 
     @property
-    def team_warps(self) -> int:
+    def tile_warps(self) -> int:
         """The warps that share one tile."""
         return math.prod(self.warps)
 

@@ -1,4 +1,4 @@
-"""Verifies that several products, or the parts of a split, can share one K loop."""
+"""Verifies that several products, or the parts of a split, can share one mainloop."""
 
 from __future__ import annotations
 

@@ -33,7 +33,7 @@ _Entry = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Question:
+class TuningKey:
     """What a search answers. Sizes whose M rounds up to one power of two share their answer."""
 
     workload: Workload
@@ -62,23 +62,23 @@ def path() -> Path:
     return disk.folder() / FILE_NAME
 
 
-def winners(question: Question) -> dict[str, Config]:
+def winners(tuning_key: TuningKey) -> dict[str, Config]:
     """By the name of the GPU. A file that cannot be read is reported once, and has none."""
     try:
         file = path()
         status = os.stat(file)
     except (Error, OSError):
         return {}
-    return _index(file, status.st_ino, status.st_mtime_ns, status.st_size).get(str(question), {})
+    return _index(file, status.st_ino, status.st_mtime_ns, status.st_size).get(str(tuning_key), {})
 
 
-def record(question: Question, gpu: str, config: Config, seconds: float) -> None:
+def record(tuning_key: TuningKey, gpu: str, config: Config, seconds: float) -> None:
     """Makes `config` the winner on the GPU of this name. Raises if the file cannot take it."""
     entry = {
         "gpu": gpu,
-        "problem": str(question),
+        "problem": str(tuning_key),
         "config": config.to_dict(),
-        "m": question.sizes.m,
+        "m": tuning_key.sizes.m,
         "microseconds": round(seconds * 1e6, 2),
     }
     file = path()

@@ -18,7 +18,7 @@ from gemmc.dialect.hardware.targets import find_target
 from gemmc.dialect.plan.config import SCHEDULES, Config, Preset
 from gemmc.dialect.plan.workload import Workload
 from gemmc.frontend.cache import disk, tuning_store
-from gemmc.frontend.cache.tuning_store import Question
+from gemmc.frontend.cache.tuning_store import TuningKey
 from gemmc.frontend.errors import error_at
 from gemmc.frontend.specialize.problem import Problem
 from gemmc.frontend.specialize.specialization import Specialization
@@ -73,13 +73,13 @@ class Kernels:
         # Threads that miss together compile once.
         self._lock = threading.RLock()
 
-    def question(self, specialization: Specialization, target: str) -> Question:
+    def tuning_key(self, specialization: Specialization, target: str) -> TuningKey:
         """What the planner is asked, and what `tuning_store.record` files a winner under."""
         problem, options = specialization.problem, self.options
         with self._lock:
             workload = self._workloads.get(problem)
             workload = workload or self._workloads.put(problem, _workload(problem))
-        return Question(workload, specialization.sizes, target, options.preset, options.max_sms)
+        return TuningKey(workload, specialization.sizes, target, options.preset, options.max_sms)
 
     def planned(self, specialization: Specialization, target: str, table: bool = False) -> Config:
         """The cost model's choice."""
@@ -87,11 +87,11 @@ class Kernels:
         key = specialization.problem, replace(sizes, m=row_class(sizes.m)), target, table
         if config := self._choices.get(key):
             return config
-        question = self.question(specialization, target)
+        tuning_key = self.tuning_key(specialization, target)
         # A table's problems have no counters of their own for split sums to meet at.
-        preset = ({"split_k": 1} if table else {}) | question.preset
+        preset = ({"split_k": 1} if table else {}) | tuning_key.preset
         try:
-            config = _plan(question, preset, self.options.batch_invariant)
+            config = _plan(tuning_key, preset, self.options.batch_invariant)
         except Error as error:
             raise error_at(specialization.problem.sites[0], str(error)) from None
         return self._choices.put(key, config)
@@ -102,12 +102,12 @@ class Kernels:
         """The remembered winner. Only if any GPU has one is `gpu` asked for its name."""
         if self.options.batch_invariant:
             return None
-        question = self.question(specialization, target)
-        winners = tuning_store.winners(question)
+        tuning_key = self.tuning_key(specialization, target)
+        winners = tuning_store.winners(tuning_key)
         # A winner from another release, or one that was edited, may not be legal.
         with suppress(Error):
             if winners and (winner := winners.get(gpu())):
-                return _plan(question, winner.to_dict())
+                return _plan(tuning_key, winner.to_dict())
         return None
 
     def job(
@@ -183,10 +183,10 @@ def _entry_name(source: object) -> str:
     return disk.entry_name("kernel", source, ptxas.identity())
 
 
-def _plan(question: Question, preset: Preset, batch_invariant: bool = False) -> Config:
-    target = find_target(question.target)
+def _plan(tuning_key: TuningKey, preset: Preset, batch_invariant: bool = False) -> Config:
+    target = find_target(tuning_key.target)
     return plan(
-        question.workload, question.sizes, target, preset, question.max_sms, batch_invariant
+        tuning_key.workload, tuning_key.sizes, target, preset, tuning_key.max_sms, batch_invariant
     )
 
 

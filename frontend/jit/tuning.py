@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from gemmc.dialect.hardware.targets import find_target
 from gemmc.dialect.plan.config import Config
 from gemmc.frontend.cache import tuning_store
-from gemmc.frontend.cache.tuning_store import Question
+from gemmc.frontend.cache.tuning_store import TuningKey
 from gemmc.frontend.jit.kernels import Kernels
 from gemmc.frontend.specialize.specialization import Specialization
 from gemmc.passes.planning import Ranked, ranked
@@ -56,15 +56,15 @@ class Tuner:
                 "stands; call the function or its precompile before capturing"
             )
             return planned
-        question = kernels.question(specialization, target)
-        key = gpu.name, str(question)
+        tuning_key = kernels.tuning_key(specialization, target)
+        key = gpu.name, str(tuning_key)
         with self._lock:
             if key not in self._measured:
-                configs = shortlist(planned, _ranking(question), CANDIDATES)
+                configs = shortlist(planned, _ranking(tuning_key), CANDIDATES)
                 config, seconds = self._fastest(specialization, target, configs, example)
                 self._measured[key] = config
                 try:
-                    tuning_store.record(question, gpu.name, config, seconds)
+                    tuning_store.record(tuning_key, gpu.name, config, seconds)
                 except Error as error:
                     say_once(f"tuned configs last only as long as this process: {error}")
         return self._measured[key]
@@ -93,9 +93,11 @@ def _is_capturing(gpu: Gpu, example: Example) -> bool:
     return gpu.is_capturing(stream)
 
 
-def _ranking(question: Question) -> list[Ranked]:
-    target = find_target(question.target)
-    return ranked(question.workload, question.sizes, target, question.preset, question.max_sms)
+def _ranking(tuning_key: TuningKey) -> list[Ranked]:
+    target = find_target(tuning_key.target)
+    return ranked(
+        tuning_key.workload, tuning_key.sizes, target, tuning_key.preset, tuning_key.max_sms
+    )
 
 
 def shortlist(first: Config, entries: Sequence[Ranked], count: int) -> list[Config]:

@@ -56,7 +56,7 @@ def _grouped_rank(lhs: Value, rhs: Value) -> int:
 
 
 def _check_gate(node: Node, options: ProductOptions) -> None:
-    """A further product runs in the K loop of the first."""
+    """A further product runs in the mainloop of the first."""
     recorder = active_recorder()
     products = [node, *(recorder.nodes[number] for number in recorder.products)]
     if all(len({product.operands[side] for product in products}) > 1 for side in (0, 1)):

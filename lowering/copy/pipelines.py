@@ -1,4 +1,4 @@
-"""Shared buffers, and the two ways in which a ring hands their stages around."""
+"""Shared buffers, and the two ways in which a pipeline hands their stages around."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from mlir import ir
 from mlir.dialects import nvvm
 
-from gemmc.dialect.hardware.copy_kinds import CP_ASYNC, MBARRIER_BYTES, PLAIN, TMA, ring_bytes
+from gemmc.dialect.hardware.copy_kinds import CP_ASYNC, MBARRIER_BYTES, PLAIN, TMA, pipeline_bytes
 from gemmc.dialect.hardware.layouts import SharedLayout
 from gemmc.dialect.hardware.targets import WARP_SIZE
 from gemmc.dialect.ir.definition import Value
@@ -19,15 +19,15 @@ from gemmc.dialect.ir.types import layout_of, shared_layout
 from gemmc.dialect.ops.pipeline import (
     GROUPS,
     Acquire,
+    AsyncCopy,
     Commit,
-    Copy,
-    Fetch,
+    LocalLoad,
+    Pipeline,
     Release,
-    Ring,
     Shared,
     Wait,
 )
-from gemmc.dialect.ops.pipeline_scales import CopyVector
+from gemmc.dialect.ops.pipeline_scales import AsyncCopyScales
 from gemmc.dialect.ops.warp_specialize import Produce
 from gemmc.lowering.copy.tma import Loader
 from gemmc.lowering.core.memory import CLUSTER_SPACE, SharedTile, advance, pointer_type
@@ -48,7 +48,7 @@ def fence_async_proxy() -> None:
     nvvm.fence_proxy(nvvm.ProxyKind.async_shared, space=nvvm.SharedSpace.shared_cta)
 
 
-class GroupRing:
+class GroupPipeline:
     """`cp.async` groups, and the block's barrier."""
 
     def acquire(self, position: Int, state: State) -> None:
@@ -66,8 +66,8 @@ class GroupRing:
 
 
 @dataclass(frozen=True)
-class MbarrierRing:
-    """A `full` and an `empty` mbarrier per stage, whose phase flips on each lap of the ring."""
+class MbarrierPipeline:
+    """A `full` and an `empty` mbarrier per stage, whose phase flips on each lap of the pipeline."""
 
     offset: int
     stages: int
@@ -82,22 +82,22 @@ class MbarrierRing:
     tma_writes_after_threads: bool
 
     @staticmethod
-    def of(ring: Ring) -> MbarrierRing:
-        copies = {op.buffer: op for op in users_of(ring.result) if isinstance(op, Copy)}
-        fetches = [op for buffer in copies for op in users_of(buffer) if isinstance(op, Fetch)]
+    def of(pipeline: Pipeline) -> MbarrierPipeline:
+        copies = {op.buffer: op for op in users_of(pipeline.result) if isinstance(op, AsyncCopy)}
+        fetches = [op for buffer in copies for op in users_of(buffer) if isinstance(op, LocalLoad)]
         # For each fetch, whether TMA filled its buffer and whether `wgmma` reads that in place.
         paths = {
             (copies[op.buffer].via == TMA, isinstance(layout_of(op.result), SharedLayout))
             for op in fetches
         }
-        vectors = [op for op in users_of(ring.result) if isinstance(op, CopyVector)]
-        fills: list[Copy | CopyVector] = [*copies.values(), *vectors]
-        return MbarrierRing(
-            ring.offset,
-            ring.stages,
+        vectors = [op for op in users_of(pipeline.result) if isinstance(op, AsyncCopyScales)]
+        fills: list[AsyncCopy | AsyncCopyScales] = [*copies.values(), *vectors]
+        return MbarrierPipeline(
+            pipeline.offset,
+            pipeline.stages,
             frozenset((op.via, _producer_threads(op)) for op in fills),
             sum(shared_layout(buffer).bytes for buffer, op in copies.items() if op.via == TMA),
-            multicast=any(copy.sharers for copy in copies.values()),
+            multicast=any(copy.multicast for copy in copies.values()),
             threads_read=bool(vectors) or not all(in_place for _, in_place in paths),
             wgmma_reads_after_threads=(False, True) in paths,
             tma_writes_after_threads=(True, False) in paths,
@@ -105,13 +105,13 @@ class MbarrierRing:
 
     @property
     def end(self) -> int:
-        return self.offset + ring_bytes(self.stages)
+        return self.offset + pipeline_bytes(self.stages)
 
-    def initialize(self, team_warps: int, state: State) -> None:
+    def initialize(self, tile_warps: int, state: State) -> None:
         arrivals = sum(
             1 if way == TMA else threads or state.threads.count for way, threads in self.ways
         )
-        releases = team_warps * (WARP_SIZE * self.threads_read + self._delegates(state))
+        releases = tile_warps * (WARP_SIZE * self.threads_read + self._delegates(state))
         for stage in map(Int, range(self.stages)):
             if arrivals:
                 nvvm.mbarrier_init(self.full(stage, state), Int(arrivals).value)
@@ -181,11 +181,14 @@ def _producer_threads(op: ir.OpView) -> int | None:
     return None if parent is None else _producer_threads(parent.opview)
 
 
-def shared_bytes(buffers: Sequence[Shared], rings: Sequence[MbarrierRing]) -> int:
+def shared_bytes(buffers: Sequence[Shared], pipelines: Sequence[MbarrierPipeline]) -> int:
     for op in buffers:
         if op.offset is None:
             raise op.error("has no offset; run gemm-stage-copies first")
-    return max([op.offset + op.bytes for op in buffers] + [ring.end for ring in rings], default=0)
+    return max(
+        [op.offset + op.bytes for op in buffers] + [pipeline.end for pipeline in pipelines],
+        default=0,
+    )
 
 
 @rule(Shared.OPERATION_NAME)
@@ -193,26 +196,26 @@ def _shared(op: Shared, state: State) -> list[int]:
     return [op.offset]
 
 
-@rule(Ring.OPERATION_NAME)
-def _ring(op: Ring, state: State) -> list[GroupRing | MbarrierRing]:
-    return [GroupRing() if op.sync == GROUPS else MbarrierRing.of(op)]
+@rule(Pipeline.OPERATION_NAME)
+def _pipeline(op: Pipeline, state: State) -> list[GroupPipeline | MbarrierPipeline]:
+    return [GroupPipeline() if op.sync == GROUPS else MbarrierPipeline.of(op)]
 
 
 @rule(Acquire.OPERATION_NAME)
 def _acquire(op: Acquire, state: State) -> None:
-    state[op.ring].acquire(state.integer(op.position), state)
+    state[op.pipeline].acquire(state.integer(op.position), state)
 
 
 @rule(Commit.OPERATION_NAME)
 def _commit(op: Commit, state: State) -> None:
-    state[op.ring].commit(op, state)
+    state[op.pipeline].commit(op, state)
 
 
 @rule(Wait.OPERATION_NAME)
 def _wait(op: Wait, state: State) -> None:
-    state[op.ring].wait(state.integer(op.position), op.pending, state)
+    state[op.pipeline].wait(state.integer(op.position), op.pending, state)
 
 
 @rule(Release.OPERATION_NAME)
 def _release(op: Release, state: State) -> None:
-    state[op.ring].release(state.integer(op.position), state)
+    state[op.pipeline].release(state.integer(op.position), state)

@@ -65,7 +65,7 @@ def _own_index(op: Load, corner: Int, dim: int, state: State) -> Int:
     if op.granule % layout.lane_extent(dim) == 0:
         # All lanes read one block, and ptxas can keep its address in uniform registers.
         layout = replace(layout, lane=())
-    # Pinned, or LLVM would keep each address in registers for the whole of the K loop.
+    # Pinned, or LLVM would keep each address in registers for the whole of the mainloop.
     return Int(inline_ptx.pin((corner + state.threads.origin_in(layout)[dim]).value))
 
 

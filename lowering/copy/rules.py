@@ -11,7 +11,7 @@ from gemmc.dialect.hardware.layouts import SharedLayout
 from gemmc.dialect.hardware.targets import WARP_SIZE
 from gemmc.dialect.ir.elements import dtype_of_value, element_of, shape_of
 from gemmc.dialect.ir.types import layout_of, register_layout, tile_shape
-from gemmc.dialect.ops.pipeline import Copy, Fetch
+from gemmc.dialect.ops.pipeline import AsyncCopy, LocalLoad
 from gemmc.dialect.ops.staged_store import AwaitStores, StagedStore
 from gemmc.lowering.copy import matrix_moves, tma
 from gemmc.lowering.copy.pipelines import fence_async_proxy, stage_of
@@ -22,11 +22,11 @@ from gemmc.lowering.core.state import State, one_lane, rule, sync_warp
 from gemmc.lowering.math.elementwise import scalar_type
 
 
-@rule(Copy.OPERATION_NAME)
-def _copy(op: Copy, state: State) -> None:
+@rule(AsyncCopy.OPERATION_NAME)
+def _copy(op: AsyncCopy, state: State) -> None:
     tile = stage_of(op.buffer, op.position, state)
     if op.via == TMA:
-        full = state[op.ring].full(state.integer(op.position), state)
+        full = state[op.pipeline].full(state.integer(op.position), state)
         with state.threads.one():
             tma.Loader(op, state).start(tile, full)
         return
@@ -38,8 +38,8 @@ def _copy(op: Copy, state: State) -> None:
         replace(copy, packed=op.packed).load(op.width)
 
 
-@rule(Fetch.OPERATION_NAME)
-def _fetch(op: Fetch, state: State) -> list[SharedTile | Fragment]:
+@rule(LocalLoad.OPERATION_NAME)
+def _fetch(op: LocalLoad, state: State) -> list[SharedTile | Fragment]:
     row, column = op.offset
     tile = replace(stage_of(op.buffer, op.position, state), origin=(row, column))
     if isinstance(layout_of(op.result), SharedLayout):

@@ -1,4 +1,4 @@
-"""Scales and zero points on their way through the ring."""
+"""Scales and zero points on their way through the pipeline."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from gemmc.dialect.ir.elements import dtype_of_value, element_of, shape_of
 from gemmc.dialect.ir.index_builder import Int, both
 from gemmc.dialect.ir.scf_builder import branch, when
 from gemmc.dialect.ir.types import register_layout
-from gemmc.dialect.ops.pipeline_scales import CopyVector, FetchVector
+from gemmc.dialect.ops.pipeline_scales import AsyncCopyScales, LocalLoadScales
 from gemmc.dialect.ops.tile import FIXED
 from gemmc.lowering.core.fragments import Fragment, run_type
 from gemmc.lowering.core.memory import GlobalTensor, advance
@@ -27,8 +27,8 @@ def _entry(buffer: Value, position: Value, entry: Int, state: State) -> Value:
     return advance(state.shared, index * dtype_of_value(buffer).bytes + state[buffer])
 
 
-@rule(CopyVector.OPERATION_NAME)
-def _copy_vector(op: CopyVector, state: State) -> None:
+@rule(AsyncCopyScales.OPERATION_NAME)
+def _async_copy_scales(op: AsyncCopyScales, state: State) -> None:
     """The copies go through L1, since a strided vector's sectors serve the next steps too."""
     source: GlobalTensor = state[op.source]
     size, entries = source.dtype.bytes, shape_of(op.buffer)[-1]
@@ -54,8 +54,8 @@ def _copy_vector(op: CopyVector, state: State) -> None:
             )
 
 
-@rule(FetchVector.OPERATION_NAME)
-def _fetch_vector(op: FetchVector, state: State) -> list[Fragment]:
+@rule(LocalLoadScales.OPERATION_NAME)
+def _local_load_scales(op: LocalLoadScales, state: State) -> list[Fragment]:
     layout, size = register_layout(op.result), dtype_of_value(op.result).bytes
     run, own = 1, Int(0)
     if op.dim != FIXED:

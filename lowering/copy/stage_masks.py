@@ -1,4 +1,4 @@
-"""Clears, in shared memory, the elements of a K step that belong to other groups."""
+"""Clears, in shared memory, the elements of a k-tile that belong to other groups."""
 
 from __future__ import annotations
 

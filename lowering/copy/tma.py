@@ -13,7 +13,7 @@ from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.index_builder import Int, i32
 from gemmc.dialect.ir.scf_builder import when
 from gemmc.dialect.ir.types import shared_layout
-from gemmc.dialect.ops.pipeline import Copy
+from gemmc.dialect.ops.pipeline import AsyncCopy
 from gemmc.lowering.core.memory import (
     CLUSTER_SPACE,
     GlobalTensor,
@@ -25,19 +25,18 @@ from gemmc.lowering.core.state import State
 
 
 class Loader:
-    """One `gemm.copy`. Blocks that share the tile each load a share of its rows, and send that to
-    all.
+    """One `gemm.async_copy`. Under multicast, each CTA loads a share of the rows for all.
 
     TMA takes several times as long to fill a row past the edge as to copy one. So a trimmed copy
     has a second map, whose box is just the rows that are left over at the edge.
     """
 
-    def __init__(self, op: Copy, state: State) -> None:
+    def __init__(self, op: AsyncCopy, state: State) -> None:
         self._op, self._rank = op, state.rank
         self._source: GlobalTensor = state[op.source]
         self._indices = [state.integer(index) for index in op.indices]
         self._layout = shared_layout(op.buffer)
-        self._shares, self._distance = op.sharers or (1, 1)
+        self._shares, self._distance = op.multicast or (1, 1)
         self._rows = self._layout.rows // self._shares
 
     def skipped_bytes(self) -> Int:

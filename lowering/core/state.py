@@ -96,7 +96,7 @@ def one_lane() -> Iterator[None]:
 
 
 def rolled_loop(start: Int, stop: Int, step: Int, initial: Sequence[Value], body: LoopBody) -> Any:
-    """LLVM would peel a K loop, and the copies that this leaves make ptxas serialise `wgmma`."""
+    """LLVM would peel a mainloop, and the copies that this leaves make ptxas serialise `wgmma`."""
     op = loop(start, stop, step, initial, body)
     op.attributes["loop_annotation"] = ir.Attribute.parse(
         "#llvm.loop_annotation<unroll = <disable = true>>"

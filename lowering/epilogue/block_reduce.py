@@ -15,7 +15,7 @@ from gemmc.dialect.ir.elements import dtype_of_value, element_of, shape_of
 from gemmc.dialect.ir.index_builder import Int, both
 from gemmc.dialect.ir.scf_builder import branch, when
 from gemmc.dialect.ir.types import register_layout
-from gemmc.dialect.ops.tile_reduce import Meet, Pick, Pool, Repeat, block_between
+from gemmc.dialect.ops.tile_reduce import CtaReduce, Pick, Repeat, TileReduce, block_between
 from gemmc.lowering.core.fragments import Fragment
 from gemmc.lowering.core.memory import advance
 from gemmc.lowering.core.state import State, rule
@@ -95,8 +95,8 @@ def _holder(layout: RegisterLayout, point: Point) -> tuple[int, Point]:
     return next(found for found in enumerate(offsets) if found[1] in layout.register_at)
 
 
-@rule(Pool.OPERATION_NAME)
-def _pool(op: Pool, state: State) -> list[Fragment]:
+@rule(TileReduce.OPERATION_NAME)
+def _pool(op: TileReduce, state: State) -> list[Fragment]:
     source, layout = state[op.source], register_layout(op.result)
     block, reducer = block_between(op.source, op.result), Reducer(op.kind, element_of(op.result))
     if source.layout.warps_within(block):
@@ -135,8 +135,8 @@ def _pool(op: Pool, state: State) -> list[Fragment]:
     return [Fragment(layout, [reducer.across_lanes(value, lanes) for value in values])]
 
 
-@rule(Meet.OPERATION_NAME)
-def _meet(op: Meet, state: State) -> list[Fragment]:
+@rule(CtaReduce.OPERATION_NAME)
+def _meet(op: CtaReduce, state: State) -> list[Fragment]:
     source, threads = state[op.source], state.threads
     layout, size = source.layout, dtype_of_value(op.source).bytes
     reducer, room = Reducer(op.kind, element_of(op.result)), shape_of(op.scratch)[-1]

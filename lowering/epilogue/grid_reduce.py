@@ -12,7 +12,7 @@ from gemmc.dialect.ir.elements import dtype_of_value, element_of
 from gemmc.dialect.ir.index_builder import Int, both, i32
 from gemmc.dialect.ir.scf_builder import loop
 from gemmc.dialect.ir.types import register_layout
-from gemmc.dialect.ops.grid_reduce import Accumulate, Band, Partials, Total
+from gemmc.dialect.ops.grid_reduce import Accumulate, Band, GridReduce, Partials
 from gemmc.lowering.core.chunks import Buffer, Cut, width_of
 from gemmc.lowering.core.fragments import Fragment
 from gemmc.lowering.core.memory import GlobalTensor
@@ -67,8 +67,8 @@ def _accumulate(op: Accumulate, state: State) -> list[GlobalTensor]:
     return [replace(state[op.source], accumulates=(op.kind, state[op.condition]))]
 
 
-@rule(Total.OPERATION_NAME)
-def _total(op: Total, state: State) -> list[Fragment]:
+@rule(GridReduce.OPERATION_NAME)
+def _total(op: GridReduce, state: State) -> list[Fragment]:
     """The lanes that hold the same elements share out the slots, and then meet."""
     layout, reducer = register_layout(op.result), Reducer(op.kind, element_of(op.result))
     source: GlobalTensor = state[op.source]

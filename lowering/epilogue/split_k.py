@@ -11,7 +11,7 @@ from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value, shape_of
 from gemmc.dialect.ir.index_builder import Int, i32
 from gemmc.dialect.ir.scf_builder import branch
-from gemmc.dialect.ops.split_k import Arrive, Combine, PutPartial, Slots
+from gemmc.dialect.ops.split_k import Arrive, PutPartial, Slots, SplitKReduce
 from gemmc.lowering.core import inline_ptx
 from gemmc.lowering.core.fragments import Fragment, reinterpret, run_type, unpack
 from gemmc.lowering.core.memory import GLOBAL_SPACE, GlobalTensor, advance, pointer_type
@@ -34,7 +34,7 @@ def _slots(op: Slots, state: State) -> list[GlobalTensor]:
 class _Chunks:
     """A thread's share of a tile, in accesses that are neighbours from thread to thread."""
 
-    def __init__(self, op: PutPartial | Combine, state: State) -> None:
+    def __init__(self, op: PutPartial | SplitKReduce, state: State) -> None:
         self._state, self._op = state, op
         self.dtype = dtype_of_value(op.tile)
         self.fragment: Fragment = state[op.tile]
@@ -73,8 +73,8 @@ def _arrive(op: Arrive, state: State) -> list[Value]:
     return [uniform(Int(1).where(is_last, 0)) > 0]
 
 
-@rule(Combine.OPERATION_NAME)
-def _combine(op: Combine, state: State) -> list[Fragment]:
+@rule(SplitKReduce.OPERATION_NAME)
+def _combine(op: SplitKReduce, state: State) -> list[Fragment]:
     """The first two terms commute, so their owners start from their registers and not from zero."""
     chunks = _Chunks(op, state)
     first, index, count = map(state.integer, (op.first, op.index, op.count))

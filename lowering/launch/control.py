@@ -13,7 +13,7 @@ from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.index_builder import Int, both, i32
 from gemmc.dialect.ir.scf_builder import branch, find_all, when
 from gemmc.dialect.ops.tile import Extent, Grid
-from gemmc.dialect.ops.warp_specialize import Produce, Specialize, WakeNext
+from gemmc.dialect.ops.warp_specialize import LaunchDependents, Produce, Specialize
 from gemmc.lowering.core.fragments import Fragment
 from gemmc.lowering.core.memory import MAX_EXTENT
 from gemmc.lowering.core.state import State, Threads, rolled_loop, rule, uniform
@@ -90,13 +90,13 @@ def _grid(op: Grid, state: State) -> list[Value]:
     return [state.cluster_index, read(i32()), state.rank.value]
 
 
-@rule(WakeNext.OPERATION_NAME)
-def _wake_next(op: WakeNext, state: State) -> None:
+@rule(LaunchDependents.OPERATION_NAME)
+def _launch_dependents(op: LaunchDependents, state: State) -> None:
     nvvm.griddepcontrol(nvvm.GridDepActionKind.launch_dependents)
 
 
-def block_threads(roles: Sequence[Specialize], team_warps: int) -> int:
-    warps = WARPGROUP_WARPS + roles[0].teams * team_warps if roles else team_warps
+def block_threads(roles: Sequence[Specialize], tile_warps: int) -> int:
+    warps = WARPGROUP_WARPS + roles[0].teams * tile_warps if roles else tile_warps
     return warps * WARP_SIZE
 
 
@@ -127,10 +127,10 @@ def _specialize(op: Specialize, state: State) -> None:
 
     def consume() -> None:
         keep_registers(1, nvvm.SetMaxRegisterAction.increase)
-        warp, team_warps = block.warp - WARPGROUP_WARPS, team_threads // WARP_SIZE
+        warp, tile_warps = block.warp - WARPGROUP_WARPS, team_threads // WARP_SIZE
         index = (block.index - producer_threads) % team_threads
-        state.values[op.consumer.arguments[0]] = (warp // team_warps).value
-        threads = Threads(team_threads, index, warp % team_warps, warp)
+        state.values[op.consumer.arguments[0]] = (warp // tile_warps).value
+        threads = Threads(team_threads, index, warp % tile_warps, warp)
         replace(state, threads=threads).lower_block(op.consumer)
 
     branch(block.warp < WARPGROUP_WARPS, [], produce, consume)

@@ -89,7 +89,7 @@ class _Descriptor:
             | stride // CHUNK_BYTES << _STRIDE_OFFSET
             | _SWIZZLE_MODES[layout.swizzle] << _SWIZZLE_MODE
         )
-        # All but the stage is the same in every K step, and no sum carries out of its field.
+        # All but the stage is the same in every k-tile, and no sum carries out of its field.
         start = Int(llvm.ptrtoint(i32(), tile.shared)) + tile.unswizzled_offset(position)
         self._high, low = divmod(fields, 1 << 32)
         self._low = (start // CHUNK_BYTES & _FIELD_MASK | low) + tile.offset // CHUNK_BYTES

@@ -7,7 +7,7 @@ from gemmc.passes.configure.selection import Selection
 
 @dataclass(frozen=True)
 class SelectStages(Selection):
-    """Chooses how many K steps of the operands shared memory holds at once.
+    """Chooses how many k-tiles of the operands shared memory holds at once.
 
     Before:  gemm.config = {tile = array<i64: 128, 256, 64>, ...}
     After:   gemm.config = {tile = array<i64: 128, 256, 64>, stages = 4, ...}

@@ -14,11 +14,11 @@ from gemmc.dialect.ir.types import is_tile, layout_of, register_layout, tile_sha
 from gemmc.dialect.ops.group_table import FindEntry
 from gemmc.dialect.ops.problem import Convert
 from gemmc.dialect.ops.tile import Gather, Load, Range, Splat, Store
-from gemmc.dialect.ops.tile_reduce import Meet, Pick, Pool
+from gemmc.dialect.ops.tile_reduce import CtaReduce, Pick, TileReduce
 from gemmc.passes.utils.base import Pass
 
 # They give a tile in whichever layout its type names.
-_SOURCES = (Pick, Pool, Load, Range, Splat)
+_SOURCES = (Pick, TileReduce, Load, Range, Splat)
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class DealBlocks(Pass):
         seen: set[Value] = set()
         for op in walk(function):
             if (
-                not isinstance(op, (Pick, Pool))
+                not isinstance(op, (Pick, TileReduce))
                 or op.result in seen
                 or not _is_one_warps(op.result)
             ):
@@ -58,7 +58,7 @@ def _is_one_warps(tile: Value) -> bool:
 def _is_elementwise(op: Any) -> bool:
     if isinstance(op, ir.Block):
         return False
-    return isinstance(op, (Convert, FindEntry, Gather, Meet)) or op.operation.name.startswith(
+    return isinstance(op, (Convert, FindEntry, Gather, CtaReduce)) or op.operation.name.startswith(
         ("arith.", "math.")
     )
 

@@ -16,9 +16,9 @@ from gemmc.dialect.ir.elements import dtype_of_value, element_of
 from gemmc.dialect.ir.index_builder import Int, both
 from gemmc.dialect.ir.scf_builder import when
 from gemmc.dialect.ir.types import is_tile, register_layout, tile_type
-from gemmc.dialect.ops.grid_reduce import Total
+from gemmc.dialect.ops.grid_reduce import GridReduce
 from gemmc.dialect.ops.tile import FIXED, Load, Range, Store, Subtile, WarpOrigin
-from gemmc.dialect.ops.tile_reduce import Meet, Pool, combine
+from gemmc.dialect.ops.tile_reduce import CtaReduce, TileReduce, combine
 from gemmc.passes.epilogue.windows import Piece, Window, Windows
 from gemmc.passes.utils.rewriting import recreate
 
@@ -49,7 +49,7 @@ class SubtileEmitter:
 
     def emit(self, ops: Iterable[Any], window: Window) -> None:
         for op in ops:
-            subject = op.operands[0] if isinstance(op, (Store, Pool)) else op.results[0]
+            subject = op.operands[0] if isinstance(op, (Store, TileReduce)) else op.results[0]
             if (task := (op, self._windows.piece(subject, window).offset)) in self._done:
                 continue
             self._done.add(task)
@@ -59,7 +59,7 @@ class SubtileEmitter:
     def _emit(self, op: Any, window: Window) -> None:
         if isinstance(op, Store):
             self._store(op, window)
-        elif isinstance(op, Pool):
+        elif isinstance(op, TileReduce):
             self._pool(op, window)
         else:
             copies = [self._load(op, window)] if isinstance(op, Load) else self._copy(op, window)
@@ -85,7 +85,7 @@ class SubtileEmitter:
         with when(reduce(both, firsts)) if firsts else nullcontext():
             Store.emit(self._operands(store, store.tile, window), **attributes)
 
-    def _pool(self, pool: Pool, window: Window) -> None:
+    def _pool(self, pool: TileReduce, window: Window) -> None:
         """Adds a piece of the source to its blocks. The last one completes them."""
         windows = self._windows
         ends = (
@@ -102,7 +102,9 @@ class SubtileEmitter:
         if len(earlier) == len(sources):
             if warps := windows.warps_met(pool):
                 assert self._scratch is not None
-                meet = Meet.emit([total, self._scratch], [total.type], kind=pool.kind, warps=warps)
+                meet = CtaReduce.emit(
+                    [total, self._scratch], [total.type], kind=pool.kind, warps=warps
+                )
                 total = meet.result
             self._pieces[piece] = total
 
@@ -136,7 +138,7 @@ def _indexed_dims(op: Any) -> tuple[int, ...]:
         return op.dims
     if isinstance(op, Range):
         return (op.dim,)
-    return (ROW, COLUMN) if isinstance(op, Total) else ()
+    return (ROW, COLUMN) if isinstance(op, GridReduce) else ()
 
 
 def _is_worth_staging(store: Store, piece: Value, block: Point) -> bool:

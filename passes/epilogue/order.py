@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.types import is_tile
 from gemmc.dialect.ops.tile import Load, Store
-from gemmc.dialect.ops.tile_reduce import Pool
+from gemmc.dialect.ops.tile_reduce import TileReduce
 from gemmc.passes.epilogue.windows import Window, Windows
 
 
@@ -28,7 +28,7 @@ class _Moment(NamedTuple):
 
 def steps_of(epilogue: list[Any], windows: Windows) -> list[Step]:
     """Each store, and each term of a wide pool, comes as soon as its operands can be known."""
-    wide = {op for op in epilogue if isinstance(op, Pool) and _is_wide(op, windows)}
+    wide = {op for op in epilogue if isinstance(op, TileReduce) and _is_wide(op, windows)}
     goals: dict[tuple[_Moment, int], list[Any]] = defaultdict(list)
     known: dict[Value, list[_Moment]] = {}
     at_once = [_Moment(index) for index in range(len(windows.all))]
@@ -51,7 +51,7 @@ def steps_of(epilogue: list[Any], windows: Windows) -> list[Step]:
     ]
 
 
-def _is_wide(pool: Pool, windows: Windows) -> bool:
+def _is_wide(pool: TileReduce, windows: Windows) -> bool:
     """Whether its blocks span several windows."""
     return len(windows.sharing(pool.result, windows.all[0])) > 1
 

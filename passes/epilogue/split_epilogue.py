@@ -19,7 +19,7 @@ from gemmc.dialect.ir.types import is_tile, register_layout, tile_type
 from gemmc.dialect.ops.mma import Extract
 from gemmc.dialect.ops.pipeline import Shared
 from gemmc.dialect.ops.tile import Load, Splat, Store, WarpOrigin
-from gemmc.dialect.ops.tile_reduce import Pool
+from gemmc.dialect.ops.tile_reduce import TileReduce
 from gemmc.dialect.plan.config import SCHEDULES
 from gemmc.passes.epilogue.emitter import SubtileEmitter
 from gemmc.passes.epilogue.order import Step, steps_of
@@ -30,8 +30,8 @@ from gemmc.passes.utils.base import Pass
 from gemmc.passes.utils.kernel_queries import (
     accumulators_of,
     has_busy_producer,
-    k_loop_of,
     load_behind,
+    mainloop_of,
 )
 from gemmc.passes.utils.rewriting import erase_unused
 
@@ -63,16 +63,18 @@ class SplitEpilogue(Pass):
         stores = find_all(function, Store)
         if not stores or find_all(function, WarpOrigin):
             return
-        k_loop = k_loop_of(function)
-        accumulators = accumulators_of(function) if k_loop else []
-        layout = register_layout(accumulators[0]) if k_loop else accumulator_layout(function)
+        mainloop = mainloop_of(function)
+        accumulators = accumulators_of(function) if mainloop else []
+        layout = register_layout(accumulators[0]) if mainloop else accumulator_layout(function)
         if layout is None:
             return
         epilogue = _epilogue_of(function, stores, accumulators)
         windows = Windows(layout, list(_windows(layout, _subtile_columns(epilogue, layout))))
         steps = steps_of(epilogue, windows)
         held = sum(len(layout.offsets) * dtype_of_value(tile).bytes // 4 for tile in accumulators)
-        spare = _available_registers(function, k_loop) - held - WORKING_REGISTERS if k_loop else 0
+        spare = (
+            _available_registers(function, mainloop) - held - WORKING_REGISTERS if mainloop else 0
+        )
         scratch = _scratch(function, epilogue, windows)
 
         with ir.InsertionPoint(terminator_of(stores[0].operation.block)):
@@ -121,7 +123,7 @@ def _subtile_columns(epilogue: list[Any], layout: RegisterLayout) -> int:
         is_moved = isinstance(op, Load) or (isinstance(op, Store) and not op.direct)
         if is_moved and {ROW, COLUMN} <= {*op.dims}:
             tile, room = op.tile if isinstance(op, Store) else op.result, LINE_BYTES
-        elif isinstance(op, Pool):
+        elif isinstance(op, TileReduce):
             tile, room = op.result, reshaping.SCRATCH_BYTES_PER_WARP
         else:
             continue
@@ -148,21 +150,21 @@ def _any_tile(layout: RegisterLayout) -> Value:
 
 def _scratch(function: ir.OpView, epilogue: list[Any], windows: Windows) -> Value | None:
     """It starts shared memory, unless gemm-stage-copies has more to place there."""
-    if not any(windows.warps_met(op) for op in epilogue if isinstance(op, Pool)):
+    if not any(windows.warps_met(op) for op in epilogue if isinstance(op, TileReduce)):
         return None
     config = config_of(function)
-    warps = config.team_warps * SCHEDULES[config.schedule].teams
+    warps = config.tile_warps * SCHEDULES[config.schedule].teams
     shape = [1, warps, reshaping.SCRATCH_BYTES_PER_WARP]
     with ir.InsertionPoint.at_block_begin(body_of(function)):
         type_ = ir.MemRefType.get(shape, integer_type(8))
-        return Shared.emit([], [type_], offset=None if k_loop_of(function) else 0).result
+        return Shared.emit([], [type_], offset=None if mainloop_of(function) else 0).result
 
 
-def _available_registers(function: ir.OpView, k_loop: ir.OpView) -> int:
+def _available_registers(function: ir.OpView, mainloop: ir.OpView) -> int:
     config = config_of(function)
     schedule = SCHEDULES[config.schedule]
-    warps = config.team_warps * schedule.teams
-    by_tma = all(load_behind(op).via == TMA for op in find_all(k_loop, Extract))
+    warps = config.tile_warps * schedule.teams
+    by_tma = all(load_behind(op).via == TMA for op in find_all(mainloop, Extract))
     return resources.plan_registers(
         warps, schedule.specialized, by_tma, has_busy_producer(function)
     ).consumer

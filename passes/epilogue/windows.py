@@ -12,7 +12,7 @@ from typing import NamedTuple
 from gemmc.dialect.hardware.layouts import Point, RegisterLayout
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.types import tile_shape
-from gemmc.dialect.ops.tile_reduce import Pool
+from gemmc.dialect.ops.tile_reduce import TileReduce
 
 
 def block_in(layout: RegisterLayout, value: Value) -> Point:
@@ -54,7 +54,7 @@ class Windows:
         piece = self.piece(value, window)
         return [other for other in self.all if self.piece(value, other) == piece]
 
-    def warps_met(self, pool: Pool) -> int:
+    def warps_met(self, pool: TileReduce) -> int:
         before, after = (
             self.layout.warps_within(self.block(v)) for v in (pool.source, pool.result)
         )

@@ -11,10 +11,17 @@ from gemmc.dialect.ir.index_builder import Int
 from gemmc.dialect.ir.scf_builder import find_all, terminator_of, users_of, walk, when
 from gemmc.dialect.ir.types import layout_of
 from gemmc.dialect.ops.mma import Mma
-from gemmc.dialect.ops.pipeline import MBARRIERS, Copy, Fetch, MmaWait, Release, ring_behind
+from gemmc.dialect.ops.pipeline import (
+    MBARRIERS,
+    AsyncCopy,
+    LocalLoad,
+    MmaWait,
+    Release,
+    pipeline_behind,
+)
 from gemmc.dialect.ops.tile import WarpOrigin
 from gemmc.passes.utils.base import Pass
-from gemmc.passes.utils.kernel_queries import k_loop_of
+from gemmc.passes.utils.kernel_queries import mainloop_of
 from gemmc.passes.utils.rewriting import Cloner, ancestor_in, erase_unused
 
 
@@ -33,16 +40,16 @@ class OverlapMma(Pass):
     name = "gemm-overlap-mma"
 
     def run_on_function(self, function: ir.OpView) -> None:
-        k_loop = k_loop_of(function)
-        if k_loop is None or find_all(function, MmaWait):
+        mainloop = mainloop_of(function)
+        if mainloop is None or find_all(function, MmaWait):
             return
-        mmas, releases = find_all(k_loop, Mma), find_all(k_loop, Release)
+        mmas, releases = find_all(mainloop, Mma), find_all(mainloop, Release)
         if not mmas[0].instruction.reads_shared or not releases:
             return
         for mma in mmas:
             mma.asynchronous = True
-        if _can_span_steps(k_loop, mmas, releases[0]):
-            _span_steps(k_loop, mmas, releases[0])
+        if _can_span_steps(mainloop, mmas, releases[0]):
+            _span_steps(mainloop, mmas, releases[0])
             erase_unused(function)
             return
         for mma in mmas:
@@ -55,33 +62,33 @@ def _first_to_need(mma: Mma) -> Any:
     """What comes before it, such as fetching the scales, runs while the MMA does."""
     ops, users = list(mma.operation.block), users_of(mma.result)
     later = ops[ops.index(mma) + 1 :]
-    return next(op for op in later if op in users or isinstance(op, (Fetch, Mma, Release)))
+    return next(op for op in later if op in users or isinstance(op, (LocalLoad, Mma, Release)))
 
 
-def _can_span_steps(k_loop: Any, mmas: list[Mma], release: Release) -> bool:
-    ring, ops = ring_behind(release.ring), walk(k_loop)
+def _can_span_steps(mainloop: Any, mmas: list[Mma], release: Release) -> bool:
+    pipeline, ops = pipeline_behind(release.pipeline), walk(mainloop)
     return (
-        ring.sync == MBARRIERS
-        and ring.stages > 1
+        pipeline.sync == MBARRIERS
+        and pipeline.stages > 1
         and all(isinstance(layout_of(mma.lhs), SharedLayout) for mma in mmas)
-        and all(users_of(mma.result) == [terminator_of(k_loop.body)] for mma in mmas)
+        and all(users_of(mma.result) == [terminator_of(mainloop.body)] for mma in mmas)
         # A loop that copies ahead refills the stage that a later release would still hold.
-        and not any(isinstance(op, Copy) for op in ops[ops.index(mmas[0]) :])
+        and not any(isinstance(op, AsyncCopy) for op in ops[ops.index(mmas[0]) :])
     )
 
 
-def _span_steps(k_loop: Any, mmas: list[Mma], release: Release) -> None:
-    block, totals = k_loop.operation.block, list(k_loop.results)
+def _span_steps(mainloop: Any, mmas: list[Mma], release: Release) -> None:
+    block, totals = mainloop.operation.block, list(mainloop.results)
     with ir.InsertionPoint(release):
         _await(mmas[-1].result, pending=len(mmas))
-        _release_step_before(Int(k_loop.induction_variable), k_loop, release)
+        _release_step_before(Int(mainloop.induction_variable), mainloop, release)
     users = [user for total in totals for user in users_of(total)]
     readers = [ancestor_in(user, block) for user in users if not isinstance(user, WarpOrigin)]
     *ops, end = block
     with ir.InsertionPoint(next((op for op in ops if op in readers), end)):
         for total in totals:
             _await(total, pending=0)
-        _release_step_before(Int(k_loop.upperBound), k_loop, release)
+        _release_step_before(Int(mainloop.upperBound), mainloop, release)
     release.erase()
 
 
@@ -92,6 +99,6 @@ def _await(accumulator: Value, pending: int) -> None:
             use.owner.operands[use.operand_number] = wait.result
 
 
-def _release_step_before(step: Int, k_loop: Any, release: Release) -> None:
-    with when(step > Int(k_loop.lowerBound)):
-        Cloner({k_loop.induction_variable: (step - 1).value}, k_loop.body).clone(release)
+def _release_step_before(step: Int, mainloop: Any, release: Release) -> None:
+    with when(step > Int(mainloop.lowerBound)):
+        Cloner({mainloop.induction_variable: (step - 1).value}, mainloop.body).clone(release)

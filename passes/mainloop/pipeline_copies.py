@@ -8,17 +8,17 @@ from mlir import ir
 from gemmc.dialect.ir.function_attrs import config_of
 from gemmc.dialect.ir.index_builder import Int
 from gemmc.dialect.ir.scf_builder import loop, terminator_of, when
-from gemmc.dialect.ops.pipeline import GROUPS, Acquire, Copy, Wait, ring_behind
+from gemmc.dialect.ops.pipeline import GROUPS, Acquire, AsyncCopy, Wait, pipeline_behind
 from gemmc.dialect.ops.pipeline_scales import PRODUCER_OPS
 from gemmc.dialect.plan.config import SCHEDULES
 from gemmc.passes.utils.base import Pass
-from gemmc.passes.utils.kernel_queries import fetches_by_slice, k_loop_of
+from gemmc.passes.utils.kernel_queries import fetches_by_slice, mainloop_of
 from gemmc.passes.utils.rewriting import Cloner, erase_unused
 
 
 @dataclass(frozen=True)
 class PipelineCopies(Pass):
-    """Software pipelining: starts each copy `stages - 1` K steps before its MMA. Optional.
+    """Software pipelining: starts each copy `stages - 1` k-tiles before its MMA. Optional.
 
     Before:  for step: copy step; wait step; mma step
     After:   for step in 0 .. stages - 1: copy step
@@ -30,67 +30,69 @@ class PipelineCopies(Pass):
     name = "gemm-pipeline-copies"
 
     def run_on_function(self, function: ir.OpView) -> None:
-        k_loop = k_loop_of(function)
-        if k_loop is None or SCHEDULES[config_of(function).schedule].specialized:
+        mainloop = mainloop_of(function)
+        if mainloop is None or SCHEDULES[config_of(function).schedule].specialized:
             return
-        body = list(k_loop.body)
+        body = list(mainloop.body)
         wait = next((op for op in body if isinstance(op, Wait)), None)
         if wait is None:
             return
         producer = [op for op in body[: body.index(wait)] if isinstance(op, PRODUCER_OPS)]
-        ring = ring_behind(wait.ring)
-        if not producer or ring.stages < 2:
+        pipeline = pipeline_behind(wait.pipeline)
+        if not producer or pipeline.stages < 2:
             return
-        if ring.sync == GROUPS:
-            _pipeline_groups(k_loop, producer, wait, ring.stages - 1)
+        if pipeline.sync == GROUPS:
+            _pipeline_groups(mainloop, producer, wait, pipeline.stages - 1)
         else:
-            _pipeline_mbarriers(k_loop, producer, ring.stages - 1)
+            _pipeline_mbarriers(mainloop, producer, pipeline.stages - 1)
         for op in producer:
             op.erase()
         erase_unused(function)
 
 
-def _at_step(step: Int, k_loop: Any) -> Cloner:
-    return Cloner({k_loop.induction_variable: step.value}, k_loop.body)
+def _at_step(step: Int, mainloop: Any) -> Cloner:
+    return Cloner({mainloop.induction_variable: step.value}, mainloop.body)
 
 
-def _produce(ops: list[Any], step: Int, k_loop: Any) -> None:
-    cloner = _at_step(step, k_loop)
+def _produce(ops: list[Any], step: Int, mainloop: Any) -> None:
+    cloner = _at_step(step, mainloop)
     for op in ops:
         cloner.clone(op)
 
 
-def _pipeline_mbarriers(k_loop: Any, producer: list[Any], distance: int) -> None:
+def _pipeline_mbarriers(mainloop: Any, producer: list[Any], distance: int) -> None:
     """Every position that is filled must also be consumed, so none past the end is."""
-    steps = Int(k_loop.upperBound)
-    with ir.InsertionPoint(k_loop):
-        loop(Int(0), steps.min(distance), Int(1), [], lambda s, _: _produce(producer, s, k_loop))
-    with ir.InsertionPoint(terminator_of(k_loop.body)):
-        ahead = Int(k_loop.induction_variable) + distance
+    steps = Int(mainloop.upperBound)
+    with ir.InsertionPoint(mainloop):
+        loop(Int(0), steps.min(distance), Int(1), [], lambda s, _: _produce(producer, s, mainloop))
+    with ir.InsertionPoint(terminator_of(mainloop.body)):
+        ahead = Int(mainloop.induction_variable) + distance
         with when(ahead < steps):
-            _produce(producer, ahead, k_loop)
+            _produce(producer, ahead, mainloop)
 
 
-def _pipeline_groups(k_loop: Any, producer: list[Any], wait: Wait, distance: int) -> None:
+def _pipeline_groups(mainloop: Any, producer: list[Any], wait: Wait, distance: int) -> None:
     """A copy past the end of K reads nothing, so the loop needs no branch.
 
     The barrier in each wait shows that all warps have left the step before, whose stage the next
     copies take: nothing needs acquiring. The wait after the loop does the same for the next tile.
     """
     producer = [op for op in producer if not isinstance(op, Acquire)]
-    with ir.InsertionPoint(k_loop):
-        loop(Int(0), Int(distance), Int(1), [], lambda s, _: _produce(producer, s, k_loop))
-    with ir.InsertionPoint.after(k_loop):
-        _at_step(Int(k_loop.upperBound), k_loop).clone(wait)
+    with ir.InsertionPoint(mainloop):
+        loop(Int(0), Int(distance), Int(1), [], lambda s, _: _produce(producer, s, mainloop))
+    with ir.InsertionPoint.after(mainloop):
+        _at_step(Int(mainloop.upperBound), mainloop).clone(wait)
     wait.pending = distance - 1
 
     # One copy follows each slice, to spread their cost. None follows the last, which a wait may.
-    ends = [fetches[0] for fetches in fetches_by_slice(k_loop)[1:]] or [terminator_of(k_loop.body)]
+    ends = [fetches[0] for fetches in fetches_by_slice(mainloop)[1:]] or [
+        terminator_of(mainloop.body)
+    ]
     slots = [ir.InsertionPoint(op) for op in ends]
     with slots[0]:
-        cloner = _at_step(Int(k_loop.induction_variable) + distance, k_loop)
+        cloner = _at_step(Int(mainloop.induction_variable) + distance, mainloop)
     copies = 0
     for op in producer:
-        copies += isinstance(op, Copy)
+        copies += isinstance(op, AsyncCopy)
         with slots[min(copies, len(slots)) - 1]:
             cloner.clone(op)

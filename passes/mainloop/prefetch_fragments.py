@@ -7,16 +7,16 @@ from typing import Any
 from mlir import ir
 
 from gemmc.dialect.ir.scf_builder import find_all
-from gemmc.dialect.ops.pipeline import GROUPS, Commit, MaskStage, Release, Wait, ring_behind
-from gemmc.dialect.ops.pipeline_scales import FetchVector
+from gemmc.dialect.ops.pipeline import GROUPS, Commit, MaskStage, Release, Wait, pipeline_behind
+from gemmc.dialect.ops.pipeline_scales import LocalLoadScales
 from gemmc.passes.utils.base import Pass
-from gemmc.passes.utils.kernel_queries import fetches_by_slice, k_loop_of
+from gemmc.passes.utils.kernel_queries import fetches_by_slice, mainloop_of
 from gemmc.passes.utils.rewriting import erase_unused, move_here, rotate
 
 
 @dataclass(frozen=True)
 class PrefetchFragments(Pass):
-    """Loads each slice's registers while the slice before is multiplied, across K steps. Optional.
+    """Loads each slice's registers while the slice before is multiplied, across k-tiles. Optional.
 
     Before:  for step: wait p; f0 = fetch p[0]; mma f0; f1 = fetch p[16]; mma f1
     After:   wait first; f0 = fetch first[0]
@@ -29,28 +29,30 @@ class PrefetchFragments(Pass):
     name = "gemm-prefetch-fragments"
 
     def run_on_function(self, function: ir.OpView) -> None:
-        k_loop = k_loop_of(function)
-        slices = fetches_by_slice(k_loop) if k_loop else []
-        if len(slices) < 2 or find_all(k_loop, MaskStage) or not _is_pipelined(k_loop, slices):
+        mainloop = mainloop_of(function)
+        slices = fetches_by_slice(mainloop) if mainloop else []
+        if len(slices) < 2 or find_all(mainloop, MaskStage) or not _is_pipelined(mainloop, slices):
             return
-        (wait,) = find_all(k_loop, Wait)
-        body = list(k_loop.body)
+        (wait,) = find_all(mainloop, Wait)
+        body = list(mainloop.body)
         # Where each slice's arithmetic starts.
-        work = [op for op in body if not isinstance(op, FetchVector)]
+        work = [op for op in body if not isinstance(op, LocalLoadScales)]
         starts = [next(op for op in work[work.index(s[0]) :] if op not in s) for s in slices]
         for (start, _), (_, following) in pairwise(zip(starts, slices, strict=True)):
             with ir.InsertionPoint(start):
                 move_here(following)
         with ir.InsertionPoint(starts[-1]):
-            late = [op for op in body[body.index(starts[-1]) + 1 :] if isinstance(op, FetchVector)]
-            move_here([*late, *find_all(k_loop, Release)])
-        rotate(k_loop, [wait, *slices[0]], before=starts[-1])
+            late = [
+                op for op in body[body.index(starts[-1]) + 1 :] if isinstance(op, LocalLoadScales)
+            ]
+            move_here([*late, *find_all(mainloop, Release)])
+        rotate(mainloop, [wait, *slices[0]], before=starts[-1])
         erase_unused(function)
 
 
-def _is_pipelined(k_loop: Any, slices: list[list[Any]]) -> bool:
+def _is_pipelined(mainloop: Any, slices: list[list[Any]]) -> bool:
     """The loop must go wait, first slice, commit, last slice. A rotated one does not."""
     landmarks = (slices[0][0], slices[-1][0])
-    ops = [op for op in k_loop.body if isinstance(op, (Wait, Commit)) or op in landmarks]
+    ops = [op for op in mainloop.body if isinstance(op, (Wait, Commit)) or op in landmarks]
     kinds = [type(op) for op in ops]
-    return kinds[::2] == [Wait, Commit] and ring_behind(ops[0].operands[0]).sync == GROUPS
+    return kinds[::2] == [Wait, Commit] and pipeline_behind(ops[0].operands[0]).sync == GROUPS

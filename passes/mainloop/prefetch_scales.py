@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from mlir import ir
 
 from gemmc.dialect.ir.scf_builder import find_all, terminator_of, users_of
-from gemmc.dialect.ops.pipeline import Ring
+from gemmc.dialect.ops.pipeline import Pipeline
 from gemmc.dialect.ops.tile import Load
 from gemmc.passes.utils.base import Pass
-from gemmc.passes.utils.kernel_queries import k_loop_of
+from gemmc.passes.utils.kernel_queries import mainloop_of
 from gemmc.passes.utils.rewriting import erase_unused, rotate
 
 # All that is carried into the next step is held twice, beside the accumulators.
@@ -17,7 +17,7 @@ MAX_REGISTERS = 12
 
 @dataclass(frozen=True)
 class PrefetchScales(Pass):
-    """Loads a K step's scales and zero points during the step before. Optional.
+    """Loads a k-tile's scales and zero points during the step before. Optional.
 
     Before:  for step: s = load scales[step]; acc += mma(...) * s
     After:   s = load scales[0]
@@ -30,12 +30,12 @@ class PrefetchScales(Pass):
     name = "gemm-prefetch-scales"
 
     def run_on_function(self, function: ir.OpView) -> None:
-        k_loop = k_loop_of(function)
-        if k_loop is None or not find_all(function, Ring):
+        mainloop = mainloop_of(function)
+        if mainloop is None or not find_all(function, Pipeline):
             return
-        loads = find_all(k_loop, Load)
-        is_rotated = any(terminator_of(k_loop.body) in users_of(load.result) for load in loads)
+        loads = find_all(mainloop, Load)
+        is_rotated = any(terminator_of(mainloop.body) in users_of(load.result) for load in loads)
         if loads and not is_rotated and sum(load.registers() for load in loads) <= MAX_REGISTERS:
             # Ahead of the wait for the operands, past which ptxas does not delay them.
-            rotate(k_loop, loads, before=next(op for op in k_loop.body if op not in loads))
+            rotate(mainloop, loads, before=next(op for op in mainloop.body if op not in loads))
             erase_unused(function)

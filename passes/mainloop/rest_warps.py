@@ -16,7 +16,7 @@ from gemmc.dialect.ops.pipeline import Release, Wait
 from gemmc.dialect.ops.tile import WarpOrigin
 from gemmc.dialect.ops.warp_specialize import Specialize
 from gemmc.passes.utils.base import Pass
-from gemmc.passes.utils.kernel_queries import k_loop_of
+from gemmc.passes.utils.kernel_queries import mainloop_of
 from gemmc.passes.utils.rewriting import Cloner
 
 
@@ -37,33 +37,33 @@ class RestWarps(Pass):
 
     def run_on_function(self, function: ir.OpView) -> None:
         for used in find_all(function, UsedRows):
-            k_loop = k_loop_of(function)
-            if k_loop and find_all(function, Specialize) and _has_later_rows(k_loop):
-                _rest(k_loop, Int(used.count))
+            mainloop = mainloop_of(function)
+            if mainloop and find_all(function, Specialize) and _has_later_rows(mainloop):
+                _rest(mainloop, Int(used.count))
             used.erase()
 
 
-def _has_later_rows(k_loop: Any) -> bool:
+def _has_later_rows(mainloop: Any) -> bool:
     """Whether some of the warps that issue an MMA together start below others."""
-    height = find_all(k_loop, Mma)[0].instruction.m
-    digits = register_layout(k_loop.results[0]).warp
+    height = find_all(mainloop, Mma)[0].instruction.m
+    digits = register_layout(mainloop.results[0]).warp
     return any(digit.dim == ROW and digit.stride >= height for digit in digits)
 
 
-def _rest(k_loop: Any, used_rows: Int) -> None:
-    wait, height = find_all(k_loop, Wait)[0], find_all(k_loop, Mma)[0].instruction.m
+def _rest(mainloop: Any, used_rows: Int) -> None:
+    wait, height = find_all(mainloop, Wait)[0], find_all(mainloop, Mma)[0].instruction.m
 
     def pass_on(step: Int, _: list[Value]) -> None:
-        copy = Cloner({k_loop.induction_variable: step.value}, k_loop.body).clone(wait)
+        copy = Cloner({mainloop.induction_variable: step.value}, mainloop.body).clone(wait)
         Release.emit(list(copy.operands))
 
-    with ir.InsertionPoint(k_loop):
-        row = Int(WarpOrigin.emit([k_loop.initArgs[0]], [i32()] * 2).row)
-        is_busy, steps = row - row % height < used_rows, Int(k_loop.upperBound)
+    with ir.InsertionPoint(mainloop):
+        row = Int(WarpOrigin.emit([mainloop.initArgs[0]], [i32()] * 2).row)
+        is_busy, steps = row - row % height < used_rows, Int(mainloop.upperBound)
         loop(Int(0), Int(0).where(is_busy, steps), Int(1), [], pass_on)
-        k_loop.operands[1] = steps.where(is_busy, 0).value
+        mainloop.operands[1] = steps.where(is_busy, 0).value
     # Where MMAs overlap, the last stage is released after the loop, if it had any step.
-    ops = list(k_loop.operation.block)
-    for guard in (op for op in ops[ops.index(k_loop) + 1 :] if find_all(op, Release)):
+    ops = list(mainloop.operation.block)
+    for guard in (op for op in ops[ops.index(mainloop) + 1 :] if find_all(op, Release)):
         with ir.InsertionPoint(guard):
             guard.operands[0] = both(guard.operands[0], is_busy)

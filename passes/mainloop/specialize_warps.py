@@ -8,7 +8,7 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import gpu, scf
 
-from gemmc.dialect.hardware.copy_kinds import CP_ASYNC, TMA, ring_bytes
+from gemmc.dialect.hardware.copy_kinds import CP_ASYNC, TMA, pipeline_bytes
 from gemmc.dialect.hardware.targets import KB, WARPGROUP_WARPS
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.function_attrs import config_of, target_of
@@ -16,14 +16,14 @@ from gemmc.dialect.ir.index_builder import Int, i32
 from gemmc.dialect.ir.scf_builder import find_all, loop, terminator_of, walk, when
 from gemmc.dialect.ir.types import is_tile, shared_layout
 from gemmc.dialect.ops.group_table import FindEntry, ReadEntry
-from gemmc.dialect.ops.pipeline import MBARRIERS, Acquire, Commit, Copy, Release, Ring
-from gemmc.dialect.ops.pipeline_scales import PRODUCER_OPS, CopyVector
+from gemmc.dialect.ops.pipeline import MBARRIERS, Acquire, AsyncCopy, Commit, Pipeline, Release
+from gemmc.dialect.ops.pipeline_scales import PRODUCER_OPS, AsyncCopyScales
 from gemmc.dialect.ops.staged_store import AwaitStores
-from gemmc.dialect.ops.warp_specialize import Produce, Specialize, WakeNext
+from gemmc.dialect.ops.warp_specialize import LaunchDependents, Produce, Specialize
 from gemmc.dialect.plan.config import SCHEDULES
 from gemmc.passes.planning import resources
 from gemmc.passes.utils.base import Pass
-from gemmc.passes.utils.kernel_queries import has_busy_producer, k_loop_of, tile_loop_of
+from gemmc.passes.utils.kernel_queries import has_busy_producer, mainloop_of, tile_loop_of
 from gemmc.passes.utils.rewriting import Cloner, carry_more, erase_unused, is_in, move_here
 
 # What a block copies in about 8 microseconds.
@@ -36,34 +36,34 @@ class SpecializeWarps(Pass):
 
     Before:  for item: (for step: acquire; copy; commit; wait; mma; release); epilogue
     After:   producer:  for item: for step: acquire; copy; commit
-                        wake_next
+                        launch_dependents
              consumer:  for item: (for step: wait; mma; release); epilogue
 
-    Under the ping-pong schedule two teams of consumers take alternate items. A second ring lets
-    one team at a time into its K loop, so each epilogue runs beside the other team's MMAs.
+    Under the ping-pong schedule two teams of consumers take alternate items. A second pipeline lets
+    one team at a time into its mainloop, so each epilogue runs beside the other team's MMAs.
     """
 
     name = "gemm-specialize-warps"
 
     def run_on_function(self, function: ir.OpView) -> None:
-        copies = find_all(function, Copy)
+        copies = find_all(function, AsyncCopy)
         if not copies or find_all(function, Specialize):
             return
         config = config_of(function)
         schedule = SCHEDULES[config.schedule]
         if not schedule.specialized:
             return
-        (ring,) = find_all(function, Ring)
-        tile_loop, k_loop = tile_loop_of(function), k_loop_of(function)
+        (pipeline,) = find_all(function, Pipeline)
+        tile_loop, mainloop = tile_loop_of(function), mainloop_of(function)
         by_tma = all(copy.via == TMA for copy in copies)
-        warps = config.team_warps
-        gathers = bool(find_all(function, CopyVector))
+        warps = config.tile_warps
+        gathers = bool(find_all(function, AsyncCopyScales))
         registers = resources.plan_registers(
             warps * schedule.teams, True, by_tma, has_busy_producer(function)
         )
 
         with ir.InsertionPoint(tile_loop):
-            turns = _turn_ring(ring, schedule.teams) if schedule.teams > 1 else None
+            turns = _turn_pipeline(pipeline, schedule.teams) if schedule.teams > 1 else None
             roles = Specialize.emit(
                 [],
                 teams=schedule.teams,
@@ -72,24 +72,26 @@ class SpecializeWarps(Pass):
         with ir.InsertionPoint(roles.regions[0].blocks.append()):
             if by_tma and gathers:
                 # While `wgmma` has shared memory busy, one warp cannot gather a step in a step.
-                crews = min(WARPGROUP_WARPS - 1, ring.stages)
-                part = _produce(tile_loop, (Copy,), via=TMA)
-                _produce(tile_loop, (CopyVector,), via=CP_ASYNC, crews=crews)
+                crews = min(WARPGROUP_WARPS - 1, pipeline.stages)
+                part = _produce(tile_loop, (AsyncCopy,), via=TMA)
+                _produce(tile_loop, (AsyncCopyScales,), via=CP_ASYNC, crews=crews)
             else:
                 crew_warps = 1 if by_tma else WARPGROUP_WARPS
-                part = _produce(tile_loop, (Copy, CopyVector), warps=crew_warps)
+                part = _produce(tile_loop, (AsyncCopy, AsyncCopyScales), warps=crew_warps)
             gpu.YieldOp([])
         if target_of(function).has_dependent_launch:
-            _wake_next(part)
+            _launch_dependents(part)
         for op in walk(tile_loop):
             if isinstance(op, PRODUCER_OPS):
                 op.erase()
         with ir.InsertionPoint(roles.regions[1].blocks.append(i32())):
             move_here([tile_loop, *find_all(function, AwaitStores)])
             gpu.YieldOp([])
-        _delay_coordinates(tile_loop, k_loop)
+        _delay_coordinates(tile_loop, mainloop)
         if turns is not None:
-            _take_turns(tile_loop, k_loop, turns, Int(roles.consumer.arguments[0]), schedule.teams)
+            _take_turns(
+                tile_loop, mainloop, turns, Int(roles.consumer.arguments[0]), schedule.teams
+            )
         erase_unused(function)
 
 
@@ -113,16 +115,16 @@ def _produce(
     return part
 
 
-def _wake_next(part: Produce) -> None:
+def _launch_dependents(part: Produce) -> None:
     """Blocks that start early land on whichever SMs come free. On an idle GPU, neighbours land
     together, and L2 then merges their reads. That is worth more, unless the kernel is short or
     shares its reads by multicast."""
-    copies, tile_loop = find_all(part, Copy), find_all(part, scf.ForOp)[0]
+    copies, tile_loop = find_all(part, AsyncCopy), find_all(part, scf.ForOp)[0]
     stage_bytes = sum(shared_layout(copy.buffer).bytes for copy in copies)
     with ir.InsertionPoint(terminator_of(part.body)):
         is_short = Int(tile_loop.results[-1]) <= _SHORT_KERNEL_BYTES // stage_bytes
-        with nullcontext() if any(copy.sharers for copy in copies) else when(is_short):
-            WakeNext.emit([])
+        with nullcontext() if any(copy.multicast for copy in copies) else when(is_short):
+            LaunchDependents.emit([])
 
 
 def _is_index_arithmetic(op: Any) -> bool:
@@ -157,32 +159,34 @@ def _clone_producer(original: Any, cloner: Cloner, kinds: tuple[type, ...]) -> N
     cloner.mapping.update(zip((original.results[i] for i in kept), copy.results, strict=True))
 
 
-def _delay_coordinates(tile_loop: Any, k_loop: Any) -> None:
+def _delay_coordinates(tile_loop: Any, mainloop: Any) -> None:
     """A consumer needs them only in the epilogue, so it need not divide before its first MMA."""
     erase_unused(tile_loop)
-    before = list(takewhile(lambda op: op != k_loop, tile_loop.body))
-    staying = [k_loop, *(op for op in before if not _is_index_arithmetic(op))]
+    before = list(takewhile(lambda op: op != mainloop, tile_loop.body))
+    staying = [mainloop, *(op for op in before if not _is_index_arithmetic(op))]
     operands = [operand for op in staying for each in (op, *walk(op)) for operand in each.operands]
     needed = _defining_ops(operands, tile_loop.body)
-    with ir.InsertionPoint.after(k_loop):
+    with ir.InsertionPoint.after(mainloop):
         move_here(op for op in before if _is_index_arithmetic(op) and op not in needed)
 
 
-def _turn_ring(ring: Ring, teams: int) -> Value:
-    offset = ring.offset + ring_bytes(ring.stages)
-    return Ring.emit([], [ring.result.type], stages=teams, sync=MBARRIERS, offset=offset).result
+def _turn_pipeline(pipeline: Pipeline, teams: int) -> Value:
+    offset = pipeline.offset + pipeline_bytes(pipeline.stages)
+    return Pipeline.emit(
+        [], [pipeline.result.type], stages=teams, sync=MBARRIERS, offset=offset
+    ).result
 
 
-def _take_turns(tile_loop: Any, k_loop: Any, turns: Value, team: Int, teams: int) -> None:
-    """Every team counts all the items, which keeps its ring position right, and runs its own."""
+def _take_turns(tile_loop: Any, mainloop: Any, turns: Value, team: Int, teams: int) -> None:
+    """Every team counts all the items, which keeps its position right, and runs its own."""
     with ir.InsertionPoint(tile_loop):
         tile_loop = carry_more(tile_loop, [Int(0).value])
     turn = Int(tile_loop.inner_iter_args[-1])
     terminator = terminator_of(tile_loop.body)
-    with ir.InsertionPoint(k_loop):
+    with ir.InsertionPoint(mainloop):
         # A position is free once the one `teams` before it is released: that is the last turn.
         Acquire.emit([turns, (turn + (teams - 1)).value])
-    with ir.InsertionPoint.after(k_loop):
+    with ir.InsertionPoint.after(mainloop):
         Release.emit([turns, turn.value])
 
     counting = _defining_ops(list(terminator.operands), tile_loop.body)

@@ -16,30 +16,32 @@ from gemmc.dialect.ir.types import (
     shared_layout,
     stages_type,
 )
-from gemmc.dialect.ops import pipeline
 from gemmc.dialect.ops.mma import Extract, Mma, Unpack
 from gemmc.dialect.ops.pipeline import (
+    GROUPS,
+    MBARRIERS,
+    PIPELINE_TYPE,
     Acquire,
+    AsyncCopy,
     Commit,
-    Copy,
-    Fetch,
+    LocalLoad,
     MaskStage,
+    Pipeline,
     Release,
-    Ring,
     Shared,
     Wait,
 )
-from gemmc.dialect.ops.pipeline_scales import FetchVector
+from gemmc.dialect.ops.pipeline_scales import LocalLoadScales
 from gemmc.dialect.ops.staged_store import AwaitStores, StagedStore
 from gemmc.dialect.ops.tile import Load, Store
 from gemmc.dialect.plan.config import SCHEDULES
 from gemmc.passes.mainloop.staged_scales import Vector, vectors_in
 from gemmc.passes.planning import resources
 from gemmc.passes.utils.base import Pass
-from gemmc.passes.utils.kernel_queries import k_loop_of, load_behind, side_of, tile_loop_of
+from gemmc.passes.utils.kernel_queries import load_behind, mainloop_of, side_of, tile_loop_of
 from gemmc.passes.utils.rewriting import Cloner, carry_more, erase_unused, replace
 
-_READERS = (Mma, FetchVector)
+_READERS = (Mma, LocalLoadScales)
 
 
 @dataclass(frozen=True)
@@ -53,22 +55,22 @@ class StageCopies(Pass):
                wait p; acc = mma(fetch a[p], fetch b[p], acc); release p
              staged_store part, result[...]
 
-    The ring's position `p` runs on from tile to tile. The step's scales take the same way, if
+    The pipeline's position `p` runs on from tile to tile. The step's scales take the same way, if
     `cp.async` can copy them and they fit.
     """
 
     name = "gemm-stage-copies"
 
     def run_on_function(self, function: ir.OpView) -> None:
-        k_loop = k_loop_of(function)
-        if k_loop is None or find_all(function, Ring):
+        mainloop = mainloop_of(function)
+        if mainloop is None or find_all(function, Pipeline):
             return
         config, target = config_of(function), target_of(function)
-        warps, teams = config.team_warps, SCHEDULES[config.schedule].teams
-        tiles = list(dict.fromkeys(extract.source for extract in find_all(k_loop, Extract)))
+        warps, teams = config.tile_warps, SCHEDULES[config.schedule].teams
+        tiles = list(dict.fromkeys(extract.source for extract in find_all(mainloop, Extract)))
         sizes = [shared_layout(tile).bytes for tile in tiles]
         scratch = find_all(function, Shared)
-        for vectors in (vectors_in(k_loop), []):
+        for vectors in (vectors_in(mainloop), []):
             others = [vector.bytes * config.stages for vector in vectors]
             others += [op.bytes for op in scratch]
             plan = resources.plan_shared(target, sizes, config.stages, warps, teams, others)
@@ -88,15 +90,15 @@ class StageCopies(Pass):
                 (vector, vector.allocate(config.stages, offset))
                 for vector, offset in zip(vectors, plan.unswizzled, strict=False)
             ]
-            ring = Ring.emit(
+            pipeline = Pipeline.emit(
                 [],
-                [ir.Type.parse(pipeline.RING_TYPE)],
+                [ir.Type.parse(PIPELINE_TYPE)],
                 stages=config.stages,
-                sync=pipeline.MBARRIERS if target.has_tma else pipeline.GROUPS,
+                sync=MBARRIERS if target.has_tma else GROUPS,
                 offset=plan.barriers if target.has_tma else None,
             ).result
             tile_loop = carry_more(tile_loop, [Int(0).value])
-        _stage_operands(k_loop, ring, _position_in(k_loop, tile_loop), buffers, scales)
+        _stage_operands(mainloop, pipeline, _position_in(mainloop, tile_loop), buffers, scales)
         _stage_results(tile_loop, staging, plan.slots)
 
 
@@ -111,45 +113,45 @@ def _allocate_staging(plan: resources.SharedPlan, warps: int) -> Value:
     return Shared.emit([], [type_], offset=plan.staging).result
 
 
-def _position_in(k_loop: Any, tile_loop: Any) -> Value:
-    """The tile loop's last carried value counts the K steps of the tiles before."""
+def _position_in(mainloop: Any, tile_loop: Any) -> Value:
+    """The tile loop's last carried value counts the k-tiles of the tiles before."""
     first = Int(tile_loop.inner_iter_args[-1])
     terminator = terminator_of(tile_loop.body)
     with ir.InsertionPoint(terminator):
-        terminator.operands[len(terminator.operands) - 1] = (first + Int(k_loop.upperBound)).value
-    with ir.InsertionPoint.at_block_begin(k_loop.body):
-        return (first + Int(k_loop.induction_variable)).value
+        terminator.operands[len(terminator.operands) - 1] = (first + Int(mainloop.upperBound)).value
+    with ir.InsertionPoint.at_block_begin(mainloop.body):
+        return (first + Int(mainloop.induction_variable)).value
 
 
 def _stage_operands(
-    k_loop: Any,
-    ring: Value,
+    mainloop: Any,
+    pipeline: Value,
     position: Value,
     buffers: dict[Value, Value],
     scales: list[tuple[Vector, Value]],
 ) -> None:
-    extracts = find_all(k_loop, Extract)
+    extracts = find_all(mainloop, Extract)
     readers = [*extracts, *(vector.load for vector, _ in scales)]
-    ops = list(k_loop.body)
+    ops = list(mainloop.body)
     first = min(map(ops.index, readers))
     with ir.InsertionPoint(ops[first]):
         # What the copies need may be computed later in the step, beside its first user.
         earlier = {result: result for op in ops[:first] for result in op.results}
-        cloner = Cloner(earlier, k_loop.body)
-        Acquire.emit([ring, position])
+        cloner = Cloner(earlier, mainloop.body)
+        Acquire.emit([pipeline, position])
         for tile, extract in {op.source: op for op in extracts}.items():
             load = load_behind(extract)
-            Copy.emit(
-                [ring, position, buffers[tile], *map(cloner.value, load.operands)],
+            AsyncCopy.emit(
+                [pipeline, position, buffers[tile], *map(cloner.value, load.operands)],
                 **{name: load.attributes[name] for name in load.attributes},
                 packed=tile.owner.packed if isinstance(tile.owner, Unpack) else None,
                 # Padding along M or N reaches only sums that are never used. Along K it is added.
                 trimmed=(load.via == TMA and load.dims[-2] == side_of(extract)) or None,
             )
         for vector, buffer in scales:
-            vector.copy(ring, position, buffer, cloner)
-        Commit.emit([ring, position])
-        Wait.emit([ring, position])
+            vector.copy(pipeline, position, buffer, cloner)
+        Commit.emit([pipeline, position])
+        Wait.emit([pipeline, position])
         for tile, op in {op.source: op for op in extracts if op.window}.items():
             MaskStage.emit(
                 [buffers[tile], position, *map(cloner.value, op.window)],
@@ -161,11 +163,11 @@ def _stage_operands(
     for extract in extracts:
         with ir.InsertionPoint(extract):
             operands = [buffers[extract.source], position]
-            fetch = Fetch.emit(operands, [extract.result.type], offset=extract.offset)
+            fetch = LocalLoad.emit(operands, [extract.result.type], offset=extract.offset)
         replace(extract, [fetch.result])
-    with ir.InsertionPoint.after([op for op in k_loop.body if isinstance(op, _READERS)][-1]):
-        Release.emit([ring, position])
-    erase_unused(k_loop)
+    with ir.InsertionPoint.after([op for op in mainloop.body if isinstance(op, _READERS)][-1]):
+        Release.emit([pipeline, position])
+    erase_unused(mainloop)
 
 
 def _stage_results(tile_loop: Any, staging: Value, slots: int) -> None:

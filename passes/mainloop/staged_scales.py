@@ -1,4 +1,4 @@
-"""The part of gemm-stage-copies that takes a K step's scales and zero points through the ring.
+"""The part of gemm-stage-copies that takes a k-tile's scales and zero points through the pipeline.
 
 Loading them from global memory would put address arithmetic between a consumer's MMAs.
 """
@@ -16,7 +16,7 @@ from gemmc.dialect.ir.elements import dtype_of_value, element_of
 from gemmc.dialect.ir.scf_builder import find_all
 from gemmc.dialect.ir.types import alignment_of, layout_of
 from gemmc.dialect.ops.pipeline import Shared
-from gemmc.dialect.ops.pipeline_scales import CopyVector, FetchVector
+from gemmc.dialect.ops.pipeline_scales import AsyncCopyScales, LocalLoadScales
 from gemmc.dialect.ops.tile import FIXED, Load
 from gemmc.passes.planning import resources
 from gemmc.passes.utils.rewriting import Cloner, replace
@@ -38,9 +38,9 @@ class Vector(NamedTuple):
         type_ = ir.MemRefType.get([stages, 1, self.entries], element_of(self.load.result))
         return Shared.emit([], [type_], offset=offset).result
 
-    def copy(self, ring: Value, position: Value, buffer: Value, cloner: Cloner) -> None:
-        CopyVector.emit(
-            [ring, position, buffer, *map(cloner.value, self.load.operands)],
+    def copy(self, pipeline: Value, position: Value, buffer: Value, cloner: Cloner) -> None:
+        AsyncCopyScales.emit(
+            [pipeline, position, buffer, *map(cloner.value, self.load.operands)],
             dims=self.load.dims,
             via=CP_ASYNC,
             width=self.width,
@@ -51,7 +51,9 @@ class Vector(NamedTuple):
     def fetch(self, position: Value, buffer: Value) -> None:
         with ir.InsertionPoint(self.load):
             types = [self.load.result.type]
-            fetch = FetchVector.emit([buffer, position], types, dim=self.dim, granule=self._granule)
+            fetch = LocalLoadScales.emit(
+                [buffer, position], types, dim=self.dim, granule=self._granule
+            )
         replace(self.load, [fetch.result])
 
     @property
@@ -59,8 +61,8 @@ class Vector(NamedTuple):
         return self.load.granule if self.load.granule > 1 else None
 
 
-def vectors_in(k_loop: ir.OpView) -> list[Vector]:
-    return [vector for load in find_all(k_loop, Load) if (vector := _as_vector(load))]
+def vectors_in(mainloop: ir.OpView) -> list[Vector]:
+    return [vector for load in find_all(mainloop, Load) if (vector := _as_vector(load))]
 
 
 def _as_vector(load: Load) -> Vector | None:

@@ -10,10 +10,10 @@ from gemmc.dialect.ir.index_builder import Int
 from gemmc.dialect.ir.scf_builder import find_all, when
 from gemmc.dialect.ir.types import layout_of
 from gemmc.dialect.ops.mma import Mma
-from gemmc.dialect.ops.pipeline import Copy, MmaWait, Wait, ring_behind
-from gemmc.dialect.ops.pipeline_scales import FetchVector
+from gemmc.dialect.ops.pipeline import AsyncCopy, MmaWait, Wait, pipeline_behind
+from gemmc.dialect.ops.pipeline_scales import LocalLoadScales
 from gemmc.passes.utils.base import Pass
-from gemmc.passes.utils.kernel_queries import k_loop_of
+from gemmc.passes.utils.kernel_queries import mainloop_of
 from gemmc.passes.utils.rewriting import Cloner, erase_unused, recreate, replace, rotate
 
 # Scales that are fetched a step early are held twice, beside the accumulators.
@@ -24,9 +24,9 @@ MAX_REGISTERS = 8
 class WaitEarly(Pass):
     """In a consumer's loop that promotes, waits for a step during the one before. Optional.
 
-    Before:  for step: wait p; s = fetch_vector p; mma; mma_wait; acc += sum * s
-    After:   wait first; s = fetch_vector first
-             for step: mma; wait p + 1; next = fetch_vector p + 1; mma_wait; acc += sum * s
+    Before:  for step: wait p; s = local_load_scales p; mma; mma_wait; acc += sum * s
+    After:   wait first; s = local_load_scales first
+             for step: mma; wait p + 1; next = local_load_scales p + 1; mma_wait; acc += sum * s
 
     Between two of a warp's MMAs there is then little but the promotion itself. A loop that makes
     its own copies is left alone, as it would wait for one that it has yet to start.
@@ -35,33 +35,35 @@ class WaitEarly(Pass):
     name = "gemm-wait-early"
 
     def run_on_function(self, function: ir.OpView) -> None:
-        k_loop = k_loop_of(function)
-        wait = next((op for op in k_loop.body if isinstance(op, Wait)), None) if k_loop else None
-        if wait is None or not _gains(k_loop, wait):
+        mainloop = mainloop_of(function)
+        wait = (
+            next((op for op in mainloop.body if isinstance(op, Wait)), None) if mainloop else None
+        )
+        if wait is None or not _gains(mainloop, wait):
             return
         with ir.InsertionPoint(wait):
-            exists = Int(k_loop.induction_variable) < Int(k_loop.upperBound)
+            exists = Int(mainloop.induction_variable) < Int(mainloop.upperBound)
             with when(exists) as guarded:
                 Cloner({}).clone(wait)
         wait.erase()
         early: list[Any] = [guarded]
-        fetches = find_all(k_loop, FetchVector)
+        fetches = find_all(mainloop, LocalLoadScales)
         for fetch in fetches if sum(op.registers() for op in fetches) <= MAX_REGISTERS else ():
             with ir.InsertionPoint(fetch):
                 (value,) = recreate(fetch, [*fetch.operands, exists], [fetch.result.type])
             replace(fetch, [value])
             early.append(value.owner)
-        rotate(k_loop, early, before=find_all(k_loop, MmaWait)[-1])
+        rotate(mainloop, early, before=find_all(mainloop, MmaWait)[-1])
         erase_unused(function)
 
 
-def _gains(k_loop: Any, wait: Wait) -> bool:
+def _gains(mainloop: Any, wait: Wait) -> bool:
     """It holds a stage a little longer, which two stages cannot spare."""
-    mma_waits = find_all(k_loop, MmaWait)
+    mma_waits = find_all(mainloop, MmaWait)
     return (
         bool(mma_waits)
         and not any(op.pending for op in mma_waits)
-        and not find_all(k_loop, Copy)
-        and ring_behind(wait.ring).stages > 2
-        and all(isinstance(layout_of(mma.lhs), SharedLayout) for mma in find_all(k_loop, Mma))
+        and not find_all(mainloop, AsyncCopy)
+        and pipeline_behind(wait.pipeline).stages > 2
+        and all(isinstance(layout_of(mma.lhs), SharedLayout) for mma in find_all(mainloop, Mma))
     )

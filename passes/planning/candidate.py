@@ -48,8 +48,8 @@ class Candidate:
         return SCHEDULES[self.config.schedule]
 
     @cached_property
-    def team_warps(self) -> int:
-        return self.config.team_warps
+    def tile_warps(self) -> int:
+        return self.config.tile_warps
 
     @property
     def cluster_size(self) -> int:
@@ -102,7 +102,7 @@ class Candidate:
 
     @cached_property
     def splitting(self) -> Splitting:
-        return Splitting(self.config, self.accumulator_registers * self.team_warps * WARP_SIZE * 4)
+        return Splitting(self.config, self.accumulator_registers * self.tile_warps * WARP_SIZE * 4)
 
     @property
     def deepest_k(self) -> int | None:
@@ -168,7 +168,7 @@ class Candidate:
     def shared(self, stages: int | None = None) -> resources.SharedPlan:
         stages, teams = stages or self.config.stages, self.schedule.teams
         return resources.plan_shared(
-            self.target, self.stage_bytes, stages, self.team_warps, teams, self.unswizzled(stages)
+            self.target, self.stage_bytes, stages, self.tile_warps, teams, self.unswizzled(stages)
         )
 
     def unswizzled(self, stages: int) -> list[int]:
@@ -182,11 +182,11 @@ class Candidate:
     @cached_property
     def elements_per_thread(self) -> int:
         rows, columns, _ = self.config.tile
-        return rows * columns // (self.team_warps * WARP_SIZE)
+        return rows * columns // (self.tile_warps * WARP_SIZE)
 
     @cached_property
     def accumulator_registers(self) -> int:
-        """Those that last from one K step to the next."""
+        """Those that last from one k-tile to the next."""
         dtype = self.workload.product.dtype if self.recipe.promotes else self.atom.accumulator
         return self.elements_per_thread * DTYPES[dtype].bytes // 4
 
@@ -227,7 +227,7 @@ class Candidate:
 
     @cached_property
     def available_registers(self) -> int:
-        warps = self.team_warps * self.schedule.teams
+        warps = self.tile_warps * self.schedule.teams
         is_busy = any((self.vector_bytes, self.config.split_k != 1, self.workload.grouped_axis))
         return resources.plan_registers(
             warps, self.schedule.specialized, self.copies_by_tma, is_busy
@@ -241,4 +241,4 @@ class Candidate:
         by_shared = (self.target.shared_bytes + RESERVED_SHARED_BYTES) // per_block
         # ptxas spends registers freely when nothing bounds it.
         registers = min(2 * self.needed_registers, MAX_THREAD_REGISTERS)
-        return min(by_shared, max(1, REGISTERS_PER_SM // (registers * self.team_warps * WARP_SIZE)))
+        return min(by_shared, max(1, REGISTERS_PER_SM // (registers * self.tile_warps * WARP_SIZE)))

@@ -25,7 +25,7 @@ START, CLUSTER_START, TEAMS_START = 3450, 550, 130
 PAIR_DRAM_BYTES_PER_CYCLE = 60
 # The power that a byte from L2 takes, in cycles of the tensor cores.
 L2_POWER = 0.0015
-# The share of an epilogue that shows even beside another tile's K loop.
+# The share of an epilogue that shows even beside another tile's mainloop.
 UNHIDDEN_EPILOGUE = 0.6
 # Writing a partial sum, counting the arrival and reading the others' are a round trip each.
 COMBINE_LATENCY, PARTIAL_BYTES_PER_CYCLE = 1950, 34
@@ -49,18 +49,18 @@ def cycles(tile: TileCost, waves: Waves, traffic: Traffic, target: Target) -> Ar
         )
 
     last_step = step(waves.last_busy, np.where(waves.streams, traffic.l2_bytes, traffic.merged))
-    k_loops = waves.full_steps * step(waves.full_busy, traffic.merged)
-    k_loops += waves.last_steps * last_step * np.where(waves.streams, STREAM_SLOWDOWN, 1)
+    mainloops = waves.full_steps * step(waves.full_busy, traffic.merged)
+    mainloops += waves.last_steps * last_step * np.where(waves.streams, STREAM_SLOWDOWN, 1)
 
     # Tiles that share an SM hide each other's epilogues, all but the last.
     epilogue, together = traffic.epilogue, np.minimum(waves.items, tile.blocks * tile.teams)
-    hidden = k_loops / waves.items * (together - 1)
+    hidden = mainloops / waves.items * (together - 1)
     between = np.maximum(epilogue - hidden, UNHIDDEN_EPILOGUE * epilogue) / together
     combine = COMBINE_LATENCY + waves.shares * tile.sum_bytes / PARTIAL_BYTES_PER_CYCLE
     ends = (waves.items - 1) * between + epilogue + (waves.shares > 1) * combine
 
     start = START + CLUSTER_START * (tile.cluster > 1) + TEAMS_START * (tile.teams > 1)
-    return start + STREAM_START * waves.may_stream + k_loops + ends
+    return start + STREAM_START * waves.may_stream + mainloops + ends
 
 
 def _slowest(*limits: Array) -> Array:

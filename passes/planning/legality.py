@@ -57,7 +57,7 @@ def _warps(candidate: Candidate) -> str | None:
     least, most = 1, MAX_WARPS
     if schedule.specialized:
         least, most = WARPGROUP_WARPS, MAX_CONSUMER_WARPS // schedule.teams
-    if not least <= candidate.team_warps <= most:
+    if not least <= candidate.tile_warps <= most:
         allowed = f"{least} to {most}" if least < most else str(most)
         return f"the {schedule.name} schedule takes {allowed} warps a tile; got {cross(warps)}"
     return None

@@ -104,7 +104,7 @@ class OperandPath:
 
 @dataclass(frozen=True)
 class Recipe:
-    """A K step is cut into spans, each promoted if `promotes`, and those into slices."""
+    """A k-tile is cut into spans, each promoted if `promotes`, and those into slices."""
 
     atom: Atom
     paths: tuple[OperandPath, OperandPath]
@@ -150,7 +150,7 @@ def recipe_for(workload: Workload, atom: Atom, columns: int, depth: int) -> Reci
         blocks.append(PROMOTION_DEPTH)
     # The tensor cores truncate as they add, which over a long K would undo the split.
     promotes = bool(blocks) or lhs.split or rhs.split
-    # No instruction sums in i64, and no K step is long enough to wrap i32.
+    # No instruction sums in i64, and no k-tile is long enough to wrap i32.
     promotes |= product.dtype == "i64"
     # A tile that spans groups adds each partial sum to one group's rows only.
     promotes |= workload.straddles_groups

@@ -50,7 +50,7 @@ def scratch_bytes(candidate: Candidate) -> int:
     reductions = [reshape for reshape in candidate.workload.reshapes if reshape.kind == "reduce"]
     if not any(_warps_met(each, candidate.tiled.accumulator_layout) > 1 for each in reductions):
         return 0
-    return candidate.team_warps * candidate.schedule.teams * SCRATCH_BYTES_PER_WARP
+    return candidate.tile_warps * candidate.schedule.teams * SCRATCH_BYTES_PER_WARP
 
 
 def epilogue_cycles(candidate: Candidate) -> float:
@@ -59,7 +59,7 @@ def epilogue_cycles(candidate: Candidate) -> float:
     if not moving:
         return 0
     layout = candidate.tiled.accumulator_layout
-    return candidate.parts * sum(_cycles(each, layout, candidate.team_warps) for each in moving)
+    return candidate.parts * sum(_cycles(each, layout, candidate.tile_warps) for each in moving)
 
 
 def partial_bytes(candidate: Candidate) -> int:

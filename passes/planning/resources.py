@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from gemmc.dialect.hardware.atoms import TiledAtom
-from gemmc.dialect.hardware.copy_kinds import CP_ASYNC, PLAIN, TMA, ring_bytes
+from gemmc.dialect.hardware.copy_kinds import CP_ASYNC, PLAIN, TMA, pipeline_bytes
 from gemmc.dialect.hardware.layouts import (
     BUFFER_ALIGNMENT,
     CHUNK_BYTES,
@@ -54,7 +54,7 @@ def store_method(target: Target, width: int) -> str:
 def stage_layout(
     tiled: TiledAtom, operand: int, shape: Point, element_bytes: int, contiguous: int
 ) -> SharedLayout:
-    """The shared layout of one K step of the left (0) or right (1) operand."""
+    """The shared layout of one k-tile of the left (0) or right (1) operand."""
     unit = 0
     if (operand, contiguous) == (1, COLUMN):
         # A strip must start on a panel, unless threads address it and it subdivides one.
@@ -92,9 +92,9 @@ def plan_shared(
     for size in stage_bytes:
         buffers.append(staging)
         staging += -(-size * stages // BUFFER_ALIGNMENT) * BUFFER_ALIGNMENT
-    barrier_bytes = ring_bytes(stages) if target.has_tma else 0
+    barrier_bytes = pipeline_bytes(stages) if target.has_tma else 0
     if teams > 1:
-        barrier_bytes += ring_bytes(teams)
+        barrier_bytes += pipeline_bytes(teams)
     slot_bytes = warps * teams * SLOT_BYTES
     sizes = [-(-size // CHUNK_BYTES) * CHUNK_BYTES for size in unswizzled]
     room = (target.shared_bytes - staging - sum(sizes) - barrier_bytes) // slot_bytes

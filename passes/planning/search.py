@@ -25,7 +25,7 @@ from gemmc.runtime.errors import Error
 # The shapes worth trying, by family of atom. A preset may name any other.
 _ROWS = {"wgmma": (128, 64, 256, 192), "mma": (128, 256, 64, 32, 16)}
 _COLUMNS = {"wgmma": (*range(256, 0, -16), 8), "mma": (256, 128, 64, 32)}
-# A larger accumulator leaves an epilogue too few registers, and the ring too few stages.
+# A larger accumulator leaves an epilogue too few registers, and the pipeline too few stages.
 _LARGEST_AREA = {"wgmma": 256 * 160, "mma": 128 * 256}
 # As rows plus columns.
 _SMALL_TILE = 192

@@ -23,7 +23,7 @@ def spare_in_loop(candidate: Candidate) -> float:
         path = recipe.paths[side]
         if not candidate.schedule.specialized:
             # Each copy keeps its address.
-            copies = size / min(path.access.align, CHUNK_BYTES) / (candidate.team_warps * WARP_SIZE)
+            copies = size / min(path.access.align, CHUNK_BYTES) / (candidate.tile_warps * WARP_SIZE)
             extra += 2 * min(copies, 16)
         if chain_cost(path) and not candidate.atom.reads_shared:
             extra += candidate.operand_elements(side, recipe.slice) * (1 + path.access.has_zeros)

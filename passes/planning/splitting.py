@@ -39,7 +39,7 @@ class Splitting:
 
     @property
     def overhead_steps(self) -> int:
-        """What combining costs, in K steps. Stream-K cuts no tile to save less."""
+        """What combining costs, in k-tiles. Stream-K cuts no tile to save less."""
         stage_bytes = (self.config.tile[ROW] + self.config.tile[COLUMN]) * LINE_BYTES
         return 4 + 3 * self.sum_bytes // stage_bytes
 

@@ -1,4 +1,4 @@
-"""The cycles of one K step on an SM whose operands arrive as fast as it asks for them."""
+"""The cycles of one k-tile on an SM whose operands arrive as fast as it asks for them."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ LOADS_IN_FLIGHT = 16 * 128
 
 def step_cycles(candidate: Candidate, blocks: int) -> float:
     """Of one tile, when an SM holds that many blocks."""
-    stages, is_lone = candidate.config.stages, candidate.team_warps * blocks <= WARP_SCHEDULERS
+    stages, is_lone = candidate.config.stages, candidate.tile_warps * blocks <= WARP_SCHEDULERS
     busy = max(_mma_cycles(candidate, blocks), _shared_bytes(candidate) / SHARED_BYTES_PER_CYCLE)
     if arithmetic := _arithmetic_cycles(candidate):
         # Only another warp on the same scheduler keeps the tensor cores busy meanwhile.
@@ -57,7 +57,7 @@ def step_power(candidate: Candidate) -> float:
 
 def issue_cycles(candidate: Candidate, instructions: float) -> float:
     """For each warp of a tile to run that many."""
-    return instructions * max(1, candidate.team_warps / WARP_SCHEDULERS) * CYCLES_PER_INSTRUCTION
+    return instructions * max(1, candidate.tile_warps / WARP_SCHEDULERS) * CYCLES_PER_INSTRUCTION
 
 
 def chain_cost(path: OperandPath) -> float:
@@ -76,7 +76,7 @@ def _tensor_cycles(candidate: Candidate) -> float:
 
 
 def _mma_cycles(candidate: Candidate, blocks: int) -> float:
-    tile, atom, warps = candidate.config.tile, candidate.atom, candidate.team_warps * blocks
+    tile, atom, warps = candidate.config.tile, candidate.atom, candidate.tile_warps * blocks
     cycles = _tensor_cycles(candidate) / min(1, warps / WARP_SCHEDULERS)
     if not atom.reads_shared:
         return cycles / LONE_WARP_EFFICIENCY if warps <= WARP_SCHEDULERS else cycles

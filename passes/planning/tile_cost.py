@@ -29,7 +29,7 @@ class TileCost(NamedTuple):
     raster: Any
     # Whether warps skip the rows past a group's end.
     may_rest: Any
-    # One K step: its time alone on an SM and among other tiles, and the power that it takes there.
+    # One k-tile: its time alone on an SM and among other tiles, and the power that it takes there.
     step: Any
     step_among_others: Any
     power: Any

@@ -1,4 +1,4 @@
-"""What one block moves in a K step, at a problem's sizes."""
+"""What one block moves in a k-tile, at a problem's sizes."""
 
 from __future__ import annotations
 

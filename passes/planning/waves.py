@@ -20,7 +20,7 @@ RESTING_GAIN = 0.15
 
 
 class Tiling(NamedTuple):
-    """Clusters' tiles: along M and N of one matrix or group, and in all. Then the K steps of each,
+    """Clusters' tiles: along M and N of one matrix or group, and in all. Then the k-tiles of each,
     and the clusters that the GPU has SMs for."""
 
     along_m: Array

@@ -15,13 +15,13 @@ from gemmc.dialect.ir.index_builder import Int, i32, integer_type
 from gemmc.dialect.ir.scf_builder import branch, find_all, loop, when
 from gemmc.dialect.ir.types import global_type
 from gemmc.dialect.ops.mma import Extract
-from gemmc.dialect.ops.split_k import Arrive, Combine, PutPartial, Slots, tile_bytes
+from gemmc.dialect.ops.split_k import Arrive, PutPartial, Slots, SplitKReduce, tile_bytes
 from gemmc.dialect.ops.tile import ForEachTile, Grid
 from gemmc.dialect.plan.config import SCHEDULES, STREAM, Config
 from gemmc.passes.planning.splitting import Splitting
 from gemmc.passes.schedule.tile_schedulers import EvenSplit, Items, Share, Stream, WholeTiles
 from gemmc.passes.utils.base import Pass
-from gemmc.passes.utils.kernel_queries import k_loop_of, load_behind, side_of
+from gemmc.passes.utils.kernel_queries import load_behind, mainloop_of, side_of
 from gemmc.passes.utils.rewriting import Cloner, erase_unused, move_here, replace_other_uses
 
 
@@ -35,8 +35,8 @@ class ScheduleTiles(Pass):
                batch, row, column = ...; acc = for step: ...; epilogue(acc)
 
     An item is one tile for each block of a cluster, and a load that several of them repeat is
-    marked with its `sharers`. Items run down bands of up to `raster` rows, so that those in flight
-    together read few operand bytes.
+    marked with its `multicast`. Items run down bands of up to `raster` rows, so that those in
+    flight together read few operand bytes.
 
     With `split_k`, an item may be a share of a tile's steps, and ends in:
                put_partial acc; if arrive: epilogue(combine(acc))
@@ -69,7 +69,7 @@ def _mark_shared_loads(tiles: ForEachTile, cluster: tuple[int, int]) -> None:
     for extract in find_all(tiles, Extract):
         count, distance = sharers[side_of(extract)]
         if count > 1:
-            load_behind(extract).sharers = (count, distance)
+            load_behind(extract).multicast = (count, distance)
 
 
 def _emit_item_loop(tiles: ForEachTile, config: Config, persistent: bool) -> None:
@@ -80,10 +80,10 @@ def _emit_item_loop(tiles: ForEachTile, config: Config, persistent: bool) -> Non
     columns = Int(tiles.columns).ceildiv(width * blocks_across)
     per_matrix = rows * columns
     batches = _folded(tiles.batches)
-    k_loop = k_loop_of(tiles) if config.split_k != 1 else None
-    items = _items(per_matrix * batches, config, k_loop)
+    mainloop = mainloop_of(tiles) if config.split_k != 1 else None
+    items = _items(per_matrix * batches, config, mainloop)
     grid = Grid.emit([items.total.value], [i32()] * 3, cluster=blocks, persistent=persistent)
-    slots = _allocate(items.slots * blocks, k_loop) if k_loop else None
+    slots = _allocate(items.slots * blocks, mainloop) if mainloop else None
 
     def run_item(item: Int, _: list[Value]) -> None:
         tile, rank = items.tile(item), Int(grid.rank) % blocks
@@ -94,43 +94,43 @@ def _emit_item_loop(tiles: ForEachTile, config: Config, persistent: bool) -> Non
         for argument, index in zip(tiles.body.arguments, (batch, row, column), strict=True):
             argument.replace_all_uses_with(index.value)
         move_here(list(tiles.body)[:-1])
-        if k_loop and slots is not None:
-            with ir.InsertionPoint(k_loop):
-                share = items.share(item, Int(k_loop.upperBound))
-                _take_steps(k_loop, share)
-            _combine(k_loop, slots, share, rank, blocks)
+        if mainloop and slots is not None:
+            with ir.InsertionPoint(mainloop):
+                share = items.share(item, Int(mainloop.upperBound))
+                _take_steps(mainloop, share)
+            _combine(mainloop, slots, share, rank, blocks)
 
     loop(Int(grid.index), items.deal(grid), Int(grid.count), [], run_item)
 
 
-def _items(tiles: Int, config: Config, k_loop: Any) -> Items:
+def _items(tiles: Int, config: Config, mainloop: Any) -> Items:
     if config.split_k == 1:
         return WholeTiles(tiles)
-    splitting = Splitting(config, sum(map(tile_bytes, k_loop.results)))
+    splitting = Splitting(config, sum(map(tile_bytes, mainloop.results)))
     if isinstance(config.split_k, int):
         return EvenSplit(tiles, config.split_k, splitting)
-    steps = Cloner({}, k_loop.operation.block).value(k_loop.upperBound)
+    steps = Cloner({}, mainloop.operation.block).value(mainloop.upperBound)
     return Stream(tiles, Int(steps), splitting)
 
 
-def _allocate(slots: Int, k_loop: Any) -> Value:
-    shape = [ir.ShapedType.get_dynamic_size(), sum(map(tile_bytes, k_loop.results))]
+def _allocate(slots: Int, mainloop: Any) -> Value:
+    shape = [ir.ShapedType.get_dynamic_size(), sum(map(tile_bytes, mainloop.results))]
     return Slots.emit([slots.value], [global_type(shape, integer_type(8))]).result
 
 
-def _take_steps(k_loop: Any, share: Share) -> None:
+def _take_steps(mainloop: Any, share: Share) -> None:
     """The loop still counts from 0, as the later passes expect."""
-    k_loop.operands[1] = share.steps.value
-    with ir.InsertionPoint.at_block_begin(k_loop.body):
-        step = (Int(k_loop.induction_variable) + share.first_step).value
-    replace_other_uses(k_loop.induction_variable, step)
+    mainloop.operands[1] = share.steps.value
+    with ir.InsertionPoint.at_block_begin(mainloop.body):
+        step = (Int(mainloop.induction_variable) + share.first_step).value
+    replace_other_uses(mainloop.induction_variable, step)
 
 
-def _combine(k_loop: Any, slots: Value, share: Share, rank: Int, blocks: int) -> None:
+def _combine(mainloop: Any, slots: Value, share: Share, rank: Int, blocks: int) -> None:
     """A block's slots for one tile are neighbours, and the cluster's blocks take turns."""
-    ops = list(k_loop.operation.block)
-    epilogue = ops[ops.index(k_loop) + 1 :]
-    sums = list(k_loop.results)
+    ops = list(mainloop.operation.block)
+    epilogue = ops[ops.index(mainloop) + 1 :]
+    sums = list(mainloop.results)
     offsets = list(accumulate(map(tile_bytes, sums[:-1]), initial=0))
     readers = [list(total.uses) for total in sums]
     first = share.first_slot * blocks + rank * share.ways
@@ -146,7 +146,7 @@ def _combine(k_loop: Any, slots: Value, share: Share, rank: Int, blocks: int) ->
     with when(is_last):
         indices = [first.value, share.number.value, share.ways.value]
         for total, offset, uses in zip(sums, offsets, readers, strict=True):
-            combined = Combine.emit([total, slots, *indices], [total.type], offset=offset)
+            combined = SplitKReduce.emit([total, slots, *indices], [total.type], offset=offset)
             for use in uses:
                 use.owner.operands[use.operand_number] = combined.result
         move_here(epilogue)

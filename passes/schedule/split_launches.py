@@ -19,8 +19,8 @@ from gemmc.dialect.ops.grid_reduce import (
     FOLLOWS,
     LAUNCH_OF,
     Accumulate,
+    GridReduce,
     Partials,
-    Total,
     formula_of,
 )
 from gemmc.dialect.ops.group_table import Clip, Part
@@ -30,7 +30,7 @@ from gemmc.passes.layout.accumulator_layout import tiled_atom
 from gemmc.passes.schedule.chunks import hoist_bands, visit_bands
 from gemmc.passes.utils import rewriting
 from gemmc.passes.utils.base import Pass
-from gemmc.passes.utils.kernel_queries import k_loop_of
+from gemmc.passes.utils.kernel_queries import mainloop_of
 from gemmc.runtime.errors import Error
 
 _BATCH_ROW_COLUMN = range(3)
@@ -40,7 +40,7 @@ _MATRIX_OPERAND = 2
 
 @dataclass(frozen=True)
 class SplitLaunches(Pass):
-    """Puts each `gemm.total` in a later launch than the stores of its partial results.
+    """Puts each `gemm.grid_reduce` in a later launch than the stores of its partial results.
 
     Before:  @f:  y = product; store pool(y), p[slot]; store y / total(p), result
     After:   @f:          y = product; store pool(y), p[slot]
@@ -55,9 +55,9 @@ class SplitLaunches(Pass):
     name = "gemm-split-launches"
 
     def run_on_function(self, function: ir.OpView) -> None:
-        if LAUNCH_OF in function.attributes or not find_all(function, Total):
+        if LAUNCH_OF in function.attributes or not find_all(function, GridReduce):
             return
-        if len(find_all(function, ForEachTile)) != 1 or k_loop_of(function) is None:
+        if len(find_all(function, ForEachTile)) != 1 or mainloop_of(function) is None:
             raise Error(f"{self.name} needs a loop over tiles; run it before gemm-schedule-tiles")
         hoist_bands(function)
         _publish_totals(function)
@@ -114,7 +114,7 @@ def _number_of(memory: Value) -> int | None:
     return buffer.number if isinstance(buffer, Partials) else None
 
 
-def _published(total: Total) -> Value:
+def _published(total: GridReduce) -> Value:
     """A buffer of one slot. Its number is negative, and so differs from all that there were."""
     partials = total.partials
     sizes = [partials.batches, Int(1).value, partials.rows, partials.columns]
@@ -123,16 +123,16 @@ def _published(total: Total) -> Value:
 
 def _publish_totals(function: ir.OpView) -> None:
     """Adding up the slots again for every tile of the product would cost more than a launch."""
-    k_loop, needs = k_loop_of(function), map(_behind, find_all(function, Store))
-    totals = {op for ops in needs if k_loop in ops for op in ops if isinstance(op, Total)}
-    for total in (op for op in find_all(function, Total) if op in totals):
+    mainloop, needs = mainloop_of(function), map(_behind, find_all(function, Store))
+    totals = {op for ops in needs if mainloop in ops for op in ops if isinstance(op, GridReduce)}
+    for total in (op for op in find_all(function, GridReduce) if op in totals):
         with ir.InsertionPoint.after(total), total.location:
             place = [_published(total), total.batch, total.row, total.column]
             Store.emit([total.result, *place], dims=_SLOT_DIMS)
 
 
 def _load_totals(function: ir.OpView, filled: set[int]) -> None:
-    for total in (op for op in find_all(function, Total) if ~op.partials.number in filled):
+    for total in (op for op in find_all(function, GridReduce) if ~op.partials.number in filled):
         with ir.InsertionPoint(total), total.location:
             place = [_published(total), total.batch, total.row, total.column]
             load = Load.emit(place, [total.result.type], dims=_SLOT_DIMS)
@@ -141,16 +141,18 @@ def _load_totals(function: ir.OpView, filled: set[int]) -> None:
 
 def _launches(function: ir.OpView) -> dict[_Launch, list[Store]]:
     """A buffer's stores precede its total, so one sweep finds every level."""
-    (tiles,), k_loop = find_all(function, ForEachTile), k_loop_of(function)
+    (tiles,), mainloop = find_all(function, ForEachTile), mainloop_of(function)
     launches: dict[_Launch, list[Store]] = defaultdict(list)
     filled: dict[int | None, int] = {}
     for store in find_all(function, Store):
         ops = _behind(store)
-        levels = (filled.get(op.partials.number, -1) + 1 for op in ops if isinstance(op, Total))
+        levels = (
+            filled.get(op.partials.number, -1) + 1 for op in ops if isinstance(op, GridReduce)
+        )
         level = filled[_number_of(store.destination)] = max(levels, default=0)
         used = {value for op in ops for value in op.operands}
-        axes = [a for a in _BATCH_ROW_COLUMN if k_loop in ops or tiles.body.arguments[a] in used]
-        launches[_Launch(level, k_loop in ops, tuple(axes))].append(store)
+        axes = [a for a in _BATCH_ROW_COLUMN if mainloop in ops or tiles.body.arguments[a] in used]
+        launches[_Launch(level, mainloop in ops, tuple(axes))].append(store)
     return dict(sorted(launches.items()))
 
 
@@ -202,14 +204,14 @@ def _store_once(function: ir.OpView) -> None:
 
 def _shrink(function: ir.OpView, axes: tuple[int, ...]) -> None:
     """Takes out the product and its shared memory, and gives each remaining tile a block."""
-    (tiles,), k_loop = find_all(function, ForEachTile), k_loop_of(function)
+    (tiles,), mainloop = find_all(function, ForEachTile), mainloop_of(function)
     layout = tiled_atom(find_all(function, Mma)[0], function).accumulator_layout
     write(function, FOLLOWS, spell_layout(layout))
     plain = {"schedule": "multistage", "cluster": (1, 1), "split_k": 1}
     write(function, function_attrs.CONFIG, function_attrs.preset_of(function) | plain)
     rewriting.erase_unused(function)
-    assert not any(map(users_of, k_loop.results))
-    k_loop.erase()
+    assert not any(map(users_of, mainloop.results))
+    mainloop.erase()
     for store in find_all(function, Store):
         store.direct = True
     with ir.InsertionPoint(tiles):

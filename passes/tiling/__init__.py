@@ -1,1 +1,1 @@
-"""The parts of gemm-tile: an operand's chain, the K loop, and the epilogue."""
+"""The parts of gemm-tile: an operand's chain, the mainloop, and the epilogue."""

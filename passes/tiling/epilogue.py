@@ -37,7 +37,7 @@ class _Wanted(NamedTuple):
 
 
 class EpilogueTiler:
-    """`needed` holds each use with its operands. `known` are the tiles that the K loop gave, and
+    """`needed` holds each use with its operands. `known` are the tiles that the mainloop gave, and
     the scalars.
 
     `shape` is the accumulator's. `blocks` and `leads` are the function's `granularity` and

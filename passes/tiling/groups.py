@@ -34,7 +34,7 @@ from gemmc.runtime.dtypes import DTYPES
 
 
 class Depth(NamedTuple):
-    """The K steps of a tile. Of their values only those in `window` count, if it has one."""
+    """The k-tiles of a tile. Of their values only those in `window` count, if it has one."""
 
     first_step: Int
     steps: Int

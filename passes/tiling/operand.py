@@ -1,4 +1,4 @@
-"""One operand's chain in a K step: load, slice, unpack, convert, and scale or split."""
+"""One operand's chain in a k-tile: load, slice, unpack, convert, and scale or split."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ class Operand(NamedTuple):
 
 
 class OperandStep:
-    """An operand's tile in one K step. Its values outside a `window` of K count as zeros."""
+    """An operand's tile in one k-tile. Its values outside a `window` of K count as zeros."""
 
     def __init__(
         self, operand: Operand, origin: tiles.Origin, depth: int, window: tuple[Int, Int] | None

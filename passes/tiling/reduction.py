@@ -15,11 +15,11 @@ from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value, element_of
 from gemmc.dialect.ir.index_builder import Int, both, i32
 from gemmc.dialect.ir.types import global_type, tile_type
-from gemmc.dialect.ops.grid_reduce import Accumulate, Band, Partials, Total
+from gemmc.dialect.ops.grid_reduce import Accumulate, Band, GridReduce, Partials
 from gemmc.dialect.ops.group_table import Clip
 from gemmc.dialect.ops.problem_reshape import Reduce
 from gemmc.dialect.ops.tile import FIXED, Store
-from gemmc.dialect.ops.tile_reduce import SUM, Pool
+from gemmc.dialect.ops.tile_reduce import SUM, TileReduce
 from gemmc.dialect.plan.workload import BATCH, WHOLE, M, N
 from gemmc.passes.tiling import tiles
 from gemmc.passes.tiling.sampling import Sampling, coarser
@@ -78,7 +78,7 @@ class ReductionTiler:
 
     def _reduced(self, source: Value, kind: str, buffer: int) -> Value:
         padded = [axis for axis in (M, N) if axis in self._blocks and self._is_padded(axis)]
-        pool = Pool.emit(
+        pool = TileReduce.emit(
             [source, *_values([self._counted(axis) for axis in padded])],
             [tile_type(self.coarse.shape, element_of(source))],
             kind=kind,
@@ -133,7 +133,7 @@ class ReductionTiler:
             [own, shared, *_values([matrix, *corner])], dims=(FIXED, ROW, COLUMN), direct=True
         )
         place = _values([filled, batch, *corner])
-        return Total.emit([buffer, *place], [own.type], kind=kind).result
+        return GridReduce.emit([buffer, *place], [own.type], kind=kind).result
 
     def _clipped(self, buffer: Value) -> Value:
         """What lies past the end of the tile's group is another tile's to store."""

@@ -49,8 +49,8 @@ class Tile(Pass):
 
     Results become trailing arguments, and packed arguments become bytes. Transposes and broadcasts
     disappear into the `dims` of the loads and stores. `planning.recipe` says what each operand's
-    chain holds, and where each scale goes. A gate is one more accumulator of the K loop, and groups
-    change where a tile lies, or which steps it takes.
+    chain holds, and where each scale goes. A gate is one more accumulator of the mainloop, and
+    groups change where a tile lies, or which steps it takes.
     """
 
     name = "gemm-tile"

@@ -1,6 +1,6 @@
 """The groups that a tile visits, where the epilogue combines rows and so fixes the tile's place.
 
-The K loop runs through all of K for each of them in turn. Every row is multiplied by each group's
+The mainloop runs through all of K for each of them in turn. Every row is multiplied by each group's
 matrix, and only the group's own rows keep the sum. Groups of columns go likewise.
 """
 

@@ -13,15 +13,15 @@ from gemmc.dialect.ir.function_attrs import config_of
 from gemmc.dialect.ir.scf_builder import find_all
 from gemmc.dialect.ops.group_table import ReadEntry
 from gemmc.dialect.ops.mma import Extract, Mma, Unpack
-from gemmc.dialect.ops.pipeline import Fetch
-from gemmc.dialect.ops.pipeline_scales import CopyVector
-from gemmc.dialect.ops.split_k import Combine
+from gemmc.dialect.ops.pipeline import LocalLoad
+from gemmc.dialect.ops.pipeline_scales import AsyncCopyScales
+from gemmc.dialect.ops.split_k import SplitKReduce
 from gemmc.dialect.ops.tile import Grid, Load
 from gemmc.passes.mainloop.staged_scales import vectors_in
 from gemmc.runtime.errors import Error
 
 
-def k_loop_of(function: ir.OpView) -> Any:
+def mainloop_of(function: ir.OpView) -> Any:
     """The `scf.for` that holds the MMAs, or None if the function has none."""
     mmas = find_all(function, Mma)
     if not mmas:
@@ -33,7 +33,7 @@ def k_loop_of(function: ir.OpView) -> Any:
 
 def tile_loop_of(function: ir.OpView) -> Any:
     """The `scf.for` over a block's work items."""
-    loop = _parent_of(k_loop_of(function))
+    loop = _parent_of(mainloop_of(function))
     if not isinstance(loop, scf.ForOp) or not find_all(function, Grid):
         raise Error("the kernel has no loop over work items; run gemm-schedule-tiles first")
     return loop
@@ -41,12 +41,14 @@ def tile_loop_of(function: ir.OpView) -> Any:
 
 def accumulators_of(function: ir.OpView) -> list[Value]:
     """The finished sums that the epilogue starts from."""
-    return [op.result for op in find_all(function, Combine)] or list(k_loop_of(function).results)
+    return [op.result for op in find_all(function, SplitKReduce)] or list(
+        mainloop_of(function).results
+    )
 
 
 def has_busy_producer(function: ir.OpView) -> bool:
     """What `resources.plan_registers` asks, before or after the copies are staged."""
-    has_scales = find_all(function, CopyVector) or vectors_in(k_loop_of(function))
+    has_scales = find_all(function, AsyncCopyScales) or vectors_in(mainloop_of(function))
     return bool(has_scales or config_of(function).split_k != 1 or find_all(function, ReadEntry))
 
 
@@ -70,10 +72,10 @@ def load_behind(extract: Extract) -> Load:
     return op
 
 
-def fetches_by_slice(k_loop: Any) -> list[list[Any]]:
-    """The fetches of a K step, in the groups that its MMAs separate."""
-    ops = (op for op in k_loop.body if isinstance(op, (Fetch, Mma)))
-    return [list(group) for kind, group in groupby(ops, type) if kind is Fetch]
+def fetches_by_slice(mainloop: Any) -> list[list[Any]]:
+    """The fetches of a k-tile, in the groups that its MMAs separate."""
+    ops = (op for op in mainloop.body if isinstance(op, (LocalLoad, Mma)))
+    return [list(group) for kind, group in groupby(ops, type) if kind is LocalLoad]
 
 
 def _parent_of(op: Any) -> Any:

@@ -41,7 +41,7 @@ def biased_operands(m, n, k):
 
 
 def runs_of(kernel, footprint):
-    """Kernels and sizes with ragged edges, several tiles to a block and rings that wrap."""
+    """Kernels and sizes with ragged edges, several tiles to a block and pipelines that wrap."""
     rows, columns = footprint
     depth, stages = kernel.config["tile"][2], kernel.config["stages"]
     # One cluster of a persistent kernel takes all the tiles.

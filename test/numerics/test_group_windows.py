@@ -115,7 +115,7 @@ def test_blockwise_fp8_quantised_in_square_blocks(target, swap_ab):
 
 @each_orientation
 @pytest.mark.parametrize("rows", [1, pytest.param(16, marks=pytest.mark.thorough), None])
-def test_scales_that_follow_the_k_loop_are_each_rows_own(target, config, rows):
+def test_scales_that_follow_the_mainloop_are_each_rows_own(target, config, rows):
     def function(x, w, ends, scales):
         return (grouped(x, gemmc.scale(w, scales, (rows, None)), ends)[0::2],)
 

@@ -48,7 +48,7 @@ CASES = [(p, s) for p in PATHS for s in SCHEDULES if p in BY_TMA or s != "cluste
 @pytest.mark.thorough
 @pytest.mark.parametrize(("path", "schedule"), CASES)
 def test_every_call_is_right(path, schedule):
-    """The epilogue's scattered loads hold up those of the warps that are in their K loops."""
+    """The epilogue's scattered loads hold up those of the warps that are in their mainloops."""
     (case, grouped_axis, presets), (target, config) = PATHS[path], SCHEDULES[schedule]
     problem = Partitioned(case, grouped_axis, 1, False, N, None)
     sizes = dict(zip("bmnk", by_device((2, 70, 40, 640), (2, 2300, 2560, 640)), strict=True))

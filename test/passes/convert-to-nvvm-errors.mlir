@@ -16,9 +16,9 @@ func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>) -> tensor<?x?xf32> {
 func.func @f(%i: i32) attributes {gemm.config = #config, gemm.target = "sm_90a"} {
   %c1 = arith.constant 1 : i32
   %grid:3 = "gemm.grid"(%c1) {cluster = 1, persistent = false} : (i32) -> (i32, i32, i32)
-  %ring = "gemm.make_ring"() {stages = 30, sync = "groups"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 30, sync = "groups"} : () -> !gemm.pipeline
   %buffer = "gemm.shared"() {offset = 0} : () -> memref<30x64x64xf16, {contiguous = 1, swizzle = 128}>
-  %a = "gemm.fetch"(%buffer, %i) {offset = array<i64: 0, 0>}
+  %a = "gemm.local_load"(%buffer, %i) {offset = array<i64: 0, 0>}
       : (memref<30x64x64xf16, {contiguous = 1, swizzle = 128}>, i32) -> !tile
   %c = "gemm.mma"(%a, %a) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !sum
   return
@@ -33,9 +33,9 @@ func.func @f(%i: i32) attributes {gemm.config = #config, gemm.target = "sm_90a"}
 func.func @f(%i: i32) attributes {gemm.config = #config, gemm.target = "sm_80"} {
   %c1 = arith.constant 1 : i32
   %grid:3 = "gemm.grid"(%c1) {cluster = 1, persistent = false} : (i32) -> (i32, i32, i32)
-  %ring = "gemm.make_ring"() {stages = 2, sync = "groups"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "groups"} : () -> !gemm.pipeline
   %buffer = "gemm.shared"() {offset = 0} : () -> memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
-  %a = "gemm.fetch"(%buffer, %i) {offset = array<i64: 0, 0>}
+  %a = "gemm.local_load"(%buffer, %i) {offset = array<i64: 0, 0>}
       : (memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>, i32) -> !tile
   // expected-error @below {{uses wgmma.m64k16, which sm_80 lacks}}
   %c = "gemm.mma"(%a, %a) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !sum
@@ -51,9 +51,9 @@ func.func @f(%i: i32) attributes {gemm.config = #config, gemm.target = "sm_80"} 
 func.func @f(%i: i32) attributes {gemm.config = #config, gemm.target = "sm_90a"} {
   %c1 = arith.constant 1 : i32
   %grid:3 = "gemm.grid"(%c1) {cluster = 1, persistent = false} : (i32) -> (i32, i32, i32)
-  %ring = "gemm.make_ring"() {stages = 2, sync = "groups"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "groups"} : () -> !gemm.pipeline
   %buffer = "gemm.shared"() {offset = 0} : () -> memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
-  %a = "gemm.fetch"(%buffer, %i) {offset = array<i64: 0, 0>}
+  %a = "gemm.local_load"(%buffer, %i) {offset = array<i64: 0, 0>}
       : (memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>, i32) -> !tile
   // expected-error @below {{'memref.alloca' cannot be lowered to NVVM}}
   %scratch = memref.alloca() : memref<4xf32>

@@ -231,7 +231,7 @@ class Product:
         return kernel
 
     def sizes_for(self, kernel):
-        """They end just past a tile, a K step and a block of scales; then K is 0."""
+        """They end just past a tile, a k-tile and a block of scales; then K is 0."""
         *tile, depth = kernel.config["tile"]
         rows, columns = tile[::-1] if kernel.config["swap_ab"] else tile
         blocks = [s.depth or 0 for operand in (self.a, self.b) for s in operand.scalings]

@@ -83,7 +83,7 @@ class Session:
         if isinstance(step, Gap) or not self._options.runs:
             return []
         mlir, table = step.subject.mlir, step.subject.operation == GROUPED
-        max_sms = step.selection.question.max_sms
+        max_sms = step.selection.tuning_key.max_sms
         return [
             Recipe(mlir, step.target.name, config, table, must_persist(config, max_sms))
             for config in step.configs
@@ -128,7 +128,7 @@ class Session:
     def _measure(self, job: Job, entries: Sequence[Entry]) -> list[Outcome]:
         if not entries:
             return []
-        max_sms = job.selection.question.max_sms
+        max_sms = job.selection.tuning_key.max_sms
         task = Task(job.request.problem, job.subject, entries, max_sms, job.launches_early)
         try:
             return self._worker.run(measure, task, self._device, self._options)
@@ -160,8 +160,8 @@ class Session:
         else:
             winner = min(seconds, key=seconds.__getitem__)
             try:
-                question = job.selection.question
-                tuning_store.record(question, self._device.name, winner, seconds[winner])
+                tuning_key = job.selection.tuning_key
+                tuning_store.record(tuning_key, self._device.name, winner, seconds[winner])
             except Error as error:
                 warn(f"the winner is not remembered: {error}")
                 return

@@ -2,7 +2,7 @@
 
 func.func @f(%x: tensor<16x8xf32>) {
   // expected-error @below {{cannot cut a tile of [16, 8] into [3, 8] equal blocks}}
-  %0 = "gemm.pool"(%x) {kind = "sum", dims = array<i64>} : (tensor<16x8xf32>) -> tensor<3x8xf32>
+  %0 = "gemm.tile_reduce"(%x) {kind = "sum", dims = array<i64>} : (tensor<16x8xf32>) -> tensor<3x8xf32>
   return
 }
 
@@ -18,7 +18,7 @@ func.func @f(%x: tensor<16x8xf32>) {
 
 func.func @f(%x: tensor<16x8xf32>) {
   // expected-error @below {{has kind = 'mean'; the kinds are sum, max, min}}
-  %0 = "gemm.pool"(%x) {kind = "mean", dims = array<i64>} : (tensor<16x8xf32>) -> tensor<8x8xf32>
+  %0 = "gemm.tile_reduce"(%x) {kind = "mean", dims = array<i64>} : (tensor<16x8xf32>) -> tensor<8x8xf32>
   return
 }
 
@@ -26,7 +26,7 @@ func.func @f(%x: tensor<16x8xf32>) {
 
 func.func @f(%x: tensor<16x8xf16>) {
   // expected-error @below {{cannot reduce f16; the types are f32, f64, i32, i64}}
-  %0 = "gemm.pool"(%x) {kind = "sum", dims = array<i64>} : (tensor<16x8xf16>) -> tensor<8x8xf16>
+  %0 = "gemm.tile_reduce"(%x) {kind = "sum", dims = array<i64>} : (tensor<16x8xf16>) -> tensor<8x8xf16>
   return
 }
 
@@ -34,7 +34,7 @@ func.func @f(%x: tensor<16x8xf16>) {
 
 func.func @f(%x: tensor<16x8xf32>) {
   // expected-error @below {{has dims [2]}}
-  %0 = "gemm.pool"(%x) {kind = "sum", dims = array<i64: 2>} : (tensor<16x8xf32>) -> tensor<8x8xf32>
+  %0 = "gemm.tile_reduce"(%x) {kind = "sum", dims = array<i64: 2>} : (tensor<16x8xf32>) -> tensor<8x8xf32>
   return
 }
 
@@ -42,7 +42,7 @@ func.func @f(%x: tensor<16x8xf32>) {
 
 func.func @f(%x: tensor<16x8xf32>) {
   // expected-error @below {{has 0 ends for 1 dims}}
-  %0 = "gemm.pool"(%x) {kind = "sum", dims = array<i64: 0>} : (tensor<16x8xf32>) -> tensor<8x8xf32>
+  %0 = "gemm.tile_reduce"(%x) {kind = "sum", dims = array<i64: 0>} : (tensor<16x8xf32>) -> tensor<8x8xf32>
   return
 }
 
@@ -51,7 +51,7 @@ func.func @f(%x: tensor<16x8xf32>) {
 !fine = tensor<16x8xf32, {register = "2c1 2r8", lane = "4c2 8r1"}>
 func.func @f(%x: !fine) {
   // expected-error @below {{moves no block to other threads}}
-  %0 = "gemm.pool"(%x) {kind = "sum", dims = array<i64>} : (!fine) -> tensor<8x8xf32, {register = "2c1", lane = "4c2 8r1"}>
+  %0 = "gemm.tile_reduce"(%x) {kind = "sum", dims = array<i64>} : (!fine) -> tensor<8x8xf32, {register = "2c1", lane = "4c2 8r1"}>
   return
 }
 
@@ -60,7 +60,7 @@ func.func @f(%x: !fine) {
 !odd = tensor<8x24xf32, {register = "2c1 3c8", lane = "4c2 8r1"}>
 func.func @f(%x: !odd) {
   // expected-error @below {{has blocks of [1, 3], which straddle the digits}}
-  %0 = "gemm.pool"(%x) {kind = "sum", dims = array<i64>} : (!odd) -> tensor<8x8xf32, {register = "2c1", lane = "4c2 8r1"}>
+  %0 = "gemm.tile_reduce"(%x) {kind = "sum", dims = array<i64>} : (!odd) -> tensor<8x8xf32, {register = "2c1", lane = "4c2 8r1"}>
   return
 }
 
@@ -88,7 +88,7 @@ func.func @f(%x: !wide) {
 func.func @f(%x: !wide) {
   %s = "gemm.shared"() : () -> memref<1x4x256xi8>
   // expected-error @below {{takes one warp's tile}}
-  %0 = "gemm.meet"(%x, %s) {kind = "sum", warps = 1} : (!wide, memref<1x4x256xi8>) -> !wide
+  %0 = "gemm.cta_reduce"(%x, %s) {kind = "sum", warps = 1} : (!wide, memref<1x4x256xi8>) -> !wide
   return
 }
 
@@ -97,7 +97,7 @@ func.func @f(%x: !wide) {
 !fine = tensor<16x8xf32, {register = "2c1 2r8", lane = "4c2 8r1"}>
 func.func @f(%x: !fine) {
   // expected-error @below {{needs the bytes of a 'gemm.shared'}}
-  %0 = "gemm.meet"(%x, %x) {kind = "sum", warps = 1} : (!fine, !fine) -> !fine
+  %0 = "gemm.cta_reduce"(%x, %x) {kind = "sum", warps = 1} : (!fine, !fine) -> !fine
   return
 }
 
@@ -107,7 +107,7 @@ func.func @f(%x: !fine) {
 func.func @f(%x: !fine) {
   %s = "gemm.shared"() : () -> memref<1x4x256xi8>
   // expected-error @below {{has warps = 4; it must be from 1 to 3}}
-  %0 = "gemm.meet"(%x, %s) {kind = "sum", warps = 4} : (!fine, memref<1x4x256xi8>) -> !fine
+  %0 = "gemm.cta_reduce"(%x, %s) {kind = "sum", warps = 4} : (!fine, memref<1x4x256xi8>) -> !fine
   return
 }
 
@@ -117,7 +117,7 @@ func.func @f(%x: !fine) {
 func.func @f(%x: !fine) {
   %s = "gemm.shared"() : () -> memref<1x4x256xi8>
   // expected-error @below {{passes 512 bytes through a row of 256}}
-  %0 = "gemm.meet"(%x, %s) {kind = "sum", warps = 1} : (!fine, memref<1x4x256xi8>) -> !fine
+  %0 = "gemm.cta_reduce"(%x, %s) {kind = "sum", warps = 1} : (!fine, memref<1x4x256xi8>) -> !fine
   return
 }
 
@@ -133,7 +133,7 @@ func.func @f(%x: i32) {
 
 func.func @f(%x: i32) {
   // expected-error @below {{needs the result of a 'gemm.partials'}}
-  %0 = "gemm.total"(%x, %x, %x, %x, %x) {kind = "sum"} : (i32, i32, i32, i32, i32) -> tensor<16x8xf32>
+  %0 = "gemm.grid_reduce"(%x, %x, %x, %x, %x) {kind = "sum"} : (i32, i32, i32, i32, i32) -> tensor<16x8xf32>
   return
 }
 
@@ -143,7 +143,7 @@ func.func @f(%x: i32) {
 func.func @f(%x: i32) {
   %p = "gemm.partials"(%x, %x, %x, %x) {number = 0} : (i32, i32, i32, i32) -> !partials
   // expected-error @below {{takes i32 from}}
-  %0 = "gemm.total"(%p, %x, %x, %x, %x) {kind = "sum"} : (!partials, i32, i32, i32, i32) -> tensor<16x1xi32>
+  %0 = "gemm.grid_reduce"(%p, %x, %x, %x, %x) {kind = "sum"} : (!partials, i32, i32, i32, i32) -> tensor<16x1xi32>
   return
 }
 

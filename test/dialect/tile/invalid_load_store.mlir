@@ -131,8 +131,8 @@ func.func @f(%x: !matrix, %i: i32) attributes {gemm.target = "sm_80"} {
 !matrix = memref<?x?xf16, strided<[?, 1]>>
 !tile = tensor<64x64xf16>
 func.func @f(%x: !matrix, %i: i32) {
-  // expected-error @below {{only tma takes 'sharers' and 'tf32'}}
-  %0 = "gemm.load"(%x, %i, %i) {dims = array<i64: 0, 1>, via = "plain", width = 2, sharers = array<i64: 2, 1>}
+  // expected-error @below {{only tma takes 'multicast' and 'tf32'}}
+  %0 = "gemm.load"(%x, %i, %i) {dims = array<i64: 0, 1>, via = "plain", width = 2, multicast = array<i64: 2, 1>}
       : (!matrix, i32, i32) -> !tile
   return
 }
@@ -153,7 +153,7 @@ func.func @f(%x: !matrix, %i: i32) {
 !tile = tensor<64x64xf16>
 func.func @f(%x: !matrix, %i: i32) {
   // expected-error @below {{has sharers = [2, 0]; it needs a positive count and distance}}
-  %0 = "gemm.load"(%x, %i, %i) {dims = array<i64: 0, 1>, sharers = array<i64: 2, 0>}
+  %0 = "gemm.load"(%x, %i, %i) {dims = array<i64: 0, 1>, multicast = array<i64: 2, 0>}
       : (!matrix, i32, i32) -> !tile
   return
 }
@@ -164,7 +164,7 @@ func.func @f(%x: !matrix, %i: i32) {
 !tile = tensor<64x64xf16>
 func.func @f(%x: !matrix, %i: i32) {
   // expected-error @below {{span 16 blocks; a cluster of sm_90a has at most 8}}
-  %0 = "gemm.load"(%x, %i, %i) {dims = array<i64: 0, 1>, sharers = array<i64: 4, 4>}
+  %0 = "gemm.load"(%x, %i, %i) {dims = array<i64: 0, 1>, multicast = array<i64: 4, 4>}
       : (!matrix, i32, i32) -> !tile
   return
 }

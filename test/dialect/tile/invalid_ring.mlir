@@ -35,7 +35,7 @@ func.func @f() {
 
 func.func @f() {
   // expected-error @below {{has 0 stages; it needs at least one}}
-  %0 = "gemm.make_ring"() {stages = 0, sync = "groups"} : () -> !gemm.ring
+  %0 = "gemm.make_pipeline"() {stages = 0, sync = "groups"} : () -> !gemm.pipeline
   return
 }
 
@@ -43,15 +43,15 @@ func.func @f() {
 
 func.func @f() {
   // expected-error @below {{has sync = 'flags'; it is 'mbarriers' or 'groups'}}
-  %0 = "gemm.make_ring"() {stages = 2, sync = "flags"} : () -> !gemm.ring
+  %0 = "gemm.make_pipeline"() {stages = 2, sync = "flags"} : () -> !gemm.pipeline
   return
 }
 
 // -----
 
 func.func @f() {
-  // expected-error @below {{gives !gemm.ring, not i32}}
-  %0 = "gemm.make_ring"() {stages = 2, sync = "groups"} : () -> i32
+  // expected-error @below {{gives !gemm.pipeline, not i32}}
+  %0 = "gemm.make_pipeline"() {stages = 2, sync = "groups"} : () -> i32
   return
 }
 
@@ -59,7 +59,7 @@ func.func @f() {
 
 func.func @f() {
   // expected-error @below {{has offset 4; barriers need a multiple of 8}}
-  %0 = "gemm.make_ring"() {stages = 2, sync = "mbarriers", offset = 4} : () -> !gemm.ring
+  %0 = "gemm.make_pipeline"() {stages = 2, sync = "mbarriers", offset = 4} : () -> !gemm.pipeline
   return
 }
 
@@ -67,22 +67,22 @@ func.func @f() {
 
 func.func @f() attributes {gemm.target = "sm_86"} {
   // expected-error @below {{needs TMA for sync = 'mbarriers', which sm_86 lacks}}
-  %0 = "gemm.make_ring"() {stages = 2, sync = "mbarriers"} : () -> !gemm.ring
+  %0 = "gemm.make_pipeline"() {stages = 2, sync = "mbarriers"} : () -> !gemm.pipeline
   return
 }
 
 // -----
 
-func.func @f(%ring: !gemm.ring, %i: i32) {
-  // expected-error @below {{needs the result of a 'gemm.make_ring'}}
-  "gemm.acquire"(%ring, %i) : (!gemm.ring, i32) -> ()
+func.func @f(%pipeline: !gemm.pipeline, %i: i32) {
+  // expected-error @below {{needs the result of a 'gemm.make_pipeline'}}
+  "gemm.acquire"(%pipeline, %i) : (!gemm.pipeline, i32) -> ()
   return
 }
 
 // -----
 
 func.func @f(%i: i32) {
-  // expected-error @below {{needs the result of a 'gemm.make_ring', not i32}}
+  // expected-error @below {{needs the result of a 'gemm.make_pipeline', not i32}}
   "gemm.commit"(%i, %i) : (i32, i32) -> ()
   return
 }
@@ -90,18 +90,18 @@ func.func @f(%i: i32) {
 // -----
 
 func.func @f(%long: i64) {
-  %ring = "gemm.make_ring"() {stages = 2, sync = "mbarriers"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "mbarriers"} : () -> !gemm.pipeline
   // expected-error @below {{needs indices and extents of type i32, not i64}}
-  "gemm.release"(%ring, %long) : (!gemm.ring, i64) -> ()
+  "gemm.release"(%pipeline, %long) : (!gemm.pipeline, i64) -> ()
   return
 }
 
 // -----
 
 func.func @f(%i: i32) {
-  %groups = "gemm.make_ring"() {stages = 2, sync = "groups"} : () -> !gemm.ring
+  %groups = "gemm.make_pipeline"() {stages = 2, sync = "groups"} : () -> !gemm.pipeline
   // expected-error @below {{has pending = 2; it must be from 0 to 1}}
-  "gemm.wait"(%groups, %i) {pending = 2} : (!gemm.ring, i32) -> ()
+  "gemm.wait"(%groups, %i) {pending = 2} : (!gemm.pipeline, i32) -> ()
   return
 }
 
@@ -110,10 +110,10 @@ func.func @f(%i: i32) {
 !matrix = memref<?x?xf16, strided<[?, 1]>>
 !stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
 func.func @f(%i: i32, %stages: !stages, %x: !matrix) {
-  %ring = "gemm.make_ring"() {stages = 2, sync = "mbarriers"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "mbarriers"} : () -> !gemm.pipeline
   // expected-error @below {{needs the result of a 'gemm.shared'}}
-  "gemm.copy"(%ring, %i, %stages, %x, %i, %i) {dims = array<i64: 0, 1>, via = "tma", width = 16}
-      : (!gemm.ring, i32, !stages, !matrix, i32, i32) -> ()
+  "gemm.async_copy"(%pipeline, %i, %stages, %x, %i, %i) {dims = array<i64: 0, 1>, via = "tma", width = 16}
+      : (!gemm.pipeline, i32, !stages, !matrix, i32, i32) -> ()
   return
 }
 
@@ -122,11 +122,11 @@ func.func @f(%i: i32, %stages: !stages, %x: !matrix) {
 !bytes = memref<?x?xi8, strided<[?, 1]>>
 !slots = memref<4x2x2048xi8>
 func.func @f(%i: i32, %q: !bytes) {
-  %ring = "gemm.make_ring"() {stages = 2, sync = "mbarriers"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "mbarriers"} : () -> !gemm.pipeline
   %slots = "gemm.shared"() {offset = 0} : () -> !slots
   // expected-error @below {{needs a buffer with a layout}}
-  "gemm.copy"(%ring, %i, %slots, %q, %i, %i) {dims = array<i64: 0, 1>, via = "tma", width = 16}
-      : (!gemm.ring, i32, !slots, !bytes, i32, i32) -> ()
+  "gemm.async_copy"(%pipeline, %i, %slots, %q, %i, %i) {dims = array<i64: 0, 1>, via = "tma", width = 16}
+      : (!gemm.pipeline, i32, !slots, !bytes, i32, i32) -> ()
   return
 }
 
@@ -135,11 +135,11 @@ func.func @f(%i: i32, %q: !bytes) {
 !floats = memref<?x?xf32, strided<[?, 1]>>
 !stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
 func.func @f(%i: i32, %f: !floats) {
-  %ring = "gemm.make_ring"() {stages = 2, sync = "mbarriers"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "mbarriers"} : () -> !gemm.pipeline
   %stages = "gemm.shared"() {offset = 0} : () -> !stages
   // expected-error @below {{moves f16 from or to memref<?x?xf32}}
-  "gemm.copy"(%ring, %i, %stages, %f, %i, %i) {dims = array<i64: 0, 1>, via = "tma", width = 16}
-      : (!gemm.ring, i32, !stages, !floats, i32, i32) -> ()
+  "gemm.async_copy"(%pipeline, %i, %stages, %f, %i, %i) {dims = array<i64: 0, 1>, via = "tma", width = 16}
+      : (!gemm.pipeline, i32, !stages, !floats, i32, i32) -> ()
   return
 }
 
@@ -148,11 +148,11 @@ func.func @f(%i: i32, %f: !floats) {
 !matrix = memref<?x?xf16, strided<[?, 1]>>
 !stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
 func.func @f(%i: i32, %x: !matrix) {
-  %ring = "gemm.make_ring"() {stages = 2, sync = "mbarriers"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "mbarriers"} : () -> !gemm.pipeline
   %stages = "gemm.shared"() {offset = 0} : () -> !stages
   // expected-error @below {{has dims [-1, 1]; the last two must be 0 and 1, in either order}}
-  "gemm.copy"(%ring, %i, %stages, %x, %i, %i) {dims = array<i64: -1, 1>, via = "tma", width = 16}
-      : (!gemm.ring, i32, !stages, !matrix, i32, i32) -> ()
+  "gemm.async_copy"(%pipeline, %i, %stages, %x, %i, %i) {dims = array<i64: -1, 1>, via = "tma", width = 16}
+      : (!gemm.pipeline, i32, !stages, !matrix, i32, i32) -> ()
   return
 }
 
@@ -160,11 +160,11 @@ func.func @f(%i: i32, %x: !matrix) {
 
 !matrix = memref<?x?xf16, strided<[?, 1]>>
 func.func @f(%i: i32, %x: !matrix) {
-  %ring = "gemm.make_ring"() {stages = 2, sync = "mbarriers"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "mbarriers"} : () -> !gemm.pipeline
   %stages = "gemm.shared"() {offset = 0} : () -> memref<3x64x64xf16, {contiguous = 1, swizzle = 128}>
-  // expected-error @below {{has a buffer of 3 stages on a ring of 2}}
-  "gemm.copy"(%ring, %i, %stages, %x, %i, %i) {dims = array<i64: 0, 1>, via = "tma", width = 16}
-      : (!gemm.ring, i32, memref<3x64x64xf16, {contiguous = 1, swizzle = 128}>, !matrix, i32, i32) -> ()
+  // expected-error @below {{has a buffer of 3 stages on a pipeline of 2}}
+  "gemm.async_copy"(%pipeline, %i, %stages, %x, %i, %i) {dims = array<i64: 0, 1>, via = "tma", width = 16}
+      : (!gemm.pipeline, i32, memref<3x64x64xf16, {contiguous = 1, swizzle = 128}>, !matrix, i32, i32) -> ()
   return
 }
 
@@ -173,11 +173,11 @@ func.func @f(%i: i32, %x: !matrix) {
 !matrix = memref<?x?xf16, strided<[?, 1]>>
 !stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
 func.func @f(%i: i32, %x: !matrix) {
-  %ring = "gemm.make_ring"() {stages = 2, sync = "mbarriers"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "mbarriers"} : () -> !gemm.pipeline
   %stages = "gemm.shared"() {offset = 0} : () -> !stages
   // expected-error @below {{cannot transpose: dimension 0 is contiguous in its source, and 1 in its buffer}}
-  "gemm.copy"(%ring, %i, %stages, %x, %i, %i) {dims = array<i64: 1, 0>, via = "tma", width = 16}
-      : (!gemm.ring, i32, !stages, !matrix, i32, i32) -> ()
+  "gemm.async_copy"(%pipeline, %i, %stages, %x, %i, %i) {dims = array<i64: 1, 0>, via = "tma", width = 16}
+      : (!gemm.pipeline, i32, !stages, !matrix, i32, i32) -> ()
   return
 }
 
@@ -186,11 +186,11 @@ func.func @f(%i: i32, %x: !matrix) {
 !matrix = memref<?x?xf16, strided<[?, 1]>>
 !stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
 func.func @f(%i: i32, %x: !matrix) {
-  %groups = "gemm.make_ring"() {stages = 2, sync = "groups"} : () -> !gemm.ring
+  %groups = "gemm.make_pipeline"() {stages = 2, sync = "groups"} : () -> !gemm.pipeline
   %stages = "gemm.shared"() {offset = 0} : () -> !stages
-  // expected-error @below {{needs a ring of 'mbarriers' for via = 'tma'}}
-  "gemm.copy"(%groups, %i, %stages, %x, %i, %i) {dims = array<i64: 0, 1>, via = "tma", width = 16}
-      : (!gemm.ring, i32, !stages, !matrix, i32, i32) -> ()
+  // expected-error @below {{needs a pipeline of 'mbarriers' for via = 'tma'}}
+  "gemm.async_copy"(%groups, %i, %stages, %x, %i, %i) {dims = array<i64: 0, 1>, via = "tma", width = 16}
+      : (!gemm.pipeline, i32, !stages, !matrix, i32, i32) -> ()
   return
 }
 
@@ -199,11 +199,11 @@ func.func @f(%i: i32, %x: !matrix) {
 !matrix = memref<?x?xf16, strided<[?, 1]>>
 !stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
 func.func @f(%i: i32, %x: !matrix) {
-  %ring = "gemm.make_ring"() {stages = 2, sync = "mbarriers"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "mbarriers"} : () -> !gemm.pipeline
   %stages = "gemm.shared"() {offset = 0} : () -> !stages
   // expected-error @below {{has sharers = [0, 1]; it needs a positive count and distance}}
-  "gemm.copy"(%ring, %i, %stages, %x, %i, %i) {dims = array<i64: 0, 1>, via = "tma", width = 16, sharers = array<i64: 0, 1>}
-      : (!gemm.ring, i32, !stages, !matrix, i32, i32) -> ()
+  "gemm.async_copy"(%pipeline, %i, %stages, %x, %i, %i) {dims = array<i64: 0, 1>, via = "tma", width = 16, multicast = array<i64: 0, 1>}
+      : (!gemm.pipeline, i32, !stages, !matrix, i32, i32) -> ()
   return
 }
 
@@ -212,11 +212,11 @@ func.func @f(%i: i32, %x: !matrix) {
 !matrix = memref<?x?xf16, strided<[?, 1]>>
 !stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
 func.func @f(%i: i32, %x: !matrix) {
-  %ring = "gemm.make_ring"() {stages = 2, sync = "mbarriers"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "mbarriers"} : () -> !gemm.pipeline
   %stages = "gemm.shared"() {offset = 0} : () -> !stages
   // expected-error @below {{copies 64 rows in 3 shares; each must be a multiple of 8, up to 256}}
-  "gemm.copy"(%ring, %i, %stages, %x, %i, %i) {dims = array<i64: 0, 1>, via = "tma", width = 16, sharers = array<i64: 3, 1>}
-      : (!gemm.ring, i32, !stages, !matrix, i32, i32) -> ()
+  "gemm.async_copy"(%pipeline, %i, %stages, %x, %i, %i) {dims = array<i64: 0, 1>, via = "tma", width = 16, multicast = array<i64: 3, 1>}
+      : (!gemm.pipeline, i32, !stages, !matrix, i32, i32) -> ()
   return
 }
 
@@ -225,11 +225,11 @@ func.func @f(%i: i32, %x: !matrix) {
 !bytes = memref<?x?xi8, strided<[?, 1]>>
 !stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
 func.func @f(%i: i32, %q: !bytes) {
-  %ring = "gemm.make_ring"() {stages = 2, sync = "mbarriers"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "mbarriers"} : () -> !gemm.pipeline
   %stages = "gemm.shared"() {offset = 0} : () -> !stages
   // expected-error @below {{unpacks bytes of i4 to i8, or of u4 to ui8}}
-  "gemm.copy"(%ring, %i, %stages, %q, %i, %i) {dims = array<i64: 0, 1>, via = "plain", width = 16, packed = "e2m1"}
-      : (!gemm.ring, i32, !stages, !bytes, i32, i32) -> ()
+  "gemm.async_copy"(%pipeline, %i, %stages, %q, %i, %i) {dims = array<i64: 0, 1>, via = "plain", width = 16, packed = "e2m1"}
+      : (!gemm.pipeline, i32, !stages, !bytes, i32, i32) -> ()
   return
 }
 
@@ -237,11 +237,11 @@ func.func @f(%i: i32, %q: !bytes) {
 
 !bytes = memref<?x?xi8, strided<[?, 1]>>
 func.func @f(%i: i32, %q: !bytes) {
-  %ring = "gemm.make_ring"() {stages = 2, sync = "mbarriers"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "mbarriers"} : () -> !gemm.pipeline
   %stages = "gemm.shared"() {offset = 0} : () -> memref<2x64x128xi8, {contiguous = 1, swizzle = 128}>
   // expected-error @below {{unpacks in registers, so it needs via = 'plain'}}
-  "gemm.copy"(%ring, %i, %stages, %q, %i, %i) {dims = array<i64: 0, 1>, via = "tma", width = 16, packed = "i4"}
-      : (!gemm.ring, i32, memref<2x64x128xi8, {contiguous = 1, swizzle = 128}>, !bytes, i32, i32) -> ()
+  "gemm.async_copy"(%pipeline, %i, %stages, %q, %i, %i) {dims = array<i64: 0, 1>, via = "tma", width = 16, packed = "i4"}
+      : (!gemm.pipeline, i32, memref<2x64x128xi8, {contiguous = 1, swizzle = 128}>, !bytes, i32, i32) -> ()
   return
 }
 
@@ -252,7 +252,7 @@ func.func @f(%i: i32, %q: !bytes) {
 func.func @f(%i: i32) {
   %slots = "gemm.shared"() {offset = 0} : () -> !slots
   // expected-error @below {{needs a buffer with a layout}}
-  %0 = "gemm.fetch"(%slots, %i) {offset = array<i64: 0, 0>} : (!slots, i32) -> !held
+  %0 = "gemm.local_load"(%slots, %i) {offset = array<i64: 0, 0>} : (!slots, i32) -> !held
   return
 }
 
@@ -263,7 +263,7 @@ func.func @f(%i: i32) {
 func.func @f(%long: i64) {
   %stages = "gemm.shared"() {offset = 0} : () -> !stages
   // expected-error @below {{needs indices and extents of type i32, not i64}}
-  %0 = "gemm.fetch"(%stages, %long) {offset = array<i64: 0, 0>} : (!stages, i64) -> !held
+  %0 = "gemm.local_load"(%stages, %long) {offset = array<i64: 0, 0>} : (!stages, i64) -> !held
   return
 }
 
@@ -274,7 +274,7 @@ func.func @f(%long: i64) {
 func.func @f(%i: i32) {
   %stages = "gemm.shared"() {offset = 0} : () -> !stages
   // expected-error @below {{takes [16, 16] at [0, 64] of a tile of [64, 64]}}
-  %0 = "gemm.fetch"(%stages, %i) {offset = array<i64: 0, 64>} : (!stages, i32) -> !held
+  %0 = "gemm.local_load"(%stages, %i) {offset = array<i64: 0, 64>} : (!stages, i32) -> !held
   return
 }
 
@@ -285,7 +285,7 @@ func.func @f(%i: i32) {
 func.func @f(%i: i32) {
   %stages = "gemm.shared"() {offset = 0} : () -> !stages
   // expected-error @below {{needs a register layout on its result}}
-  %0 = "gemm.fetch"(%stages, %i) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
+  %0 = "gemm.local_load"(%stages, %i) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
   return
 }
 
@@ -295,7 +295,7 @@ func.func @f(%i: i32) {
 func.func @f(%i: i32) {
   %stages = "gemm.shared"() {offset = 0} : () -> !stages
   // expected-error @below {{leaves its result in place, so that needs the buffer's layout}}
-  %0 = "gemm.fetch"(%stages, %i) {offset = array<i64: 0, 0>}
+  %0 = "gemm.local_load"(%stages, %i) {offset = array<i64: 0, 0>}
       : (!stages, i32) -> tensor<64x64xf16, {contiguous = 1, swizzle = 64}>
   return
 }
@@ -427,9 +427,9 @@ func.func @f() attributes {gemm.target = "sm_89"} {
 // -----
 
 func.func @f(%i: i32) {
-  %ring = "gemm.make_ring"() {stages = 2, sync = "groups"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "groups"} : () -> !gemm.pipeline
   // expected-error @below {{has via = 'post'; the ways are tma, cp_async and plain}}
-  "gemm.commit"(%ring, %i) {via = "post"} : (!gemm.ring, i32) -> ()
+  "gemm.commit"(%pipeline, %i) {via = "post"} : (!gemm.pipeline, i32) -> ()
   return
 }
 
@@ -469,10 +469,10 @@ func.func @f(%i: i32) {
 !stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
 func.func @f(%x: !matrix, %i: i32) {
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
-  %ring = "gemm.make_ring"() {stages = 2, sync = "mbarriers", offset = 32768} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "mbarriers", offset = 32768} : () -> !gemm.pipeline
   // expected-error @below {{is trimmed, which needs via = 'tma'}}
-  "gemm.copy"(%ring, %i, %buffer, %x, %i, %i) {dims = array<i64: 0, 1>, via = "cp_async", width = 16, trimmed = true}
-      : (!gemm.ring, i32, !stages, !matrix, i32, i32) -> ()
+  "gemm.async_copy"(%pipeline, %i, %buffer, %x, %i, %i) {dims = array<i64: 0, 1>, via = "cp_async", width = 16, trimmed = true}
+      : (!gemm.pipeline, i32, !stages, !matrix, i32, i32) -> ()
   return
 }
 
@@ -482,10 +482,10 @@ func.func @f(%x: !matrix, %i: i32) {
 !stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
 func.func @f(%x: !matrix, %i: i32) {
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
-  %ring = "gemm.make_ring"() {stages = 2, sync = "mbarriers", offset = 32768} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "mbarriers", offset = 32768} : () -> !gemm.pipeline
   // expected-error @below {{its 'gemm.commit' must follow it in the same block}}
-  "gemm.copy"(%ring, %i, %buffer, %x, %i, %i) {dims = array<i64: 0, 1>, via = "tma", width = 16, trimmed = true}
-      : (!gemm.ring, i32, !stages, !matrix, i32, i32) -> ()
+  "gemm.async_copy"(%pipeline, %i, %buffer, %x, %i, %i) {dims = array<i64: 0, 1>, via = "tma", width = 16, trimmed = true}
+      : (!gemm.pipeline, i32, !stages, !matrix, i32, i32) -> ()
   return
 }
 
@@ -493,6 +493,6 @@ func.func @f(%x: !matrix, %i: i32) {
 
 func.func @f() attributes {gemm.target = "sm_80"} {
   // expected-error @below {{needs dependent launch, which sm_80 lacks}}
-  "gemm.wake_next"() : () -> ()
+  "gemm.launch_dependents"() : () -> ()
   return
 }

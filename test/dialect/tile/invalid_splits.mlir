@@ -79,7 +79,7 @@ func.func @f(%i: i32) {
 func.func @f(%x: !tile, %i: i32) {
   %slots = "gemm.slots"(%i) : (i32) -> !slots
   // expected-error @below {{gives tensor<16x8xf32>, not tensor<16x8xf16>}}
-  %0 = "gemm.combine"(%x, %slots, %i, %i, %i) {offset = 0}
+  %0 = "gemm.splitk_reduce"(%x, %slots, %i, %i, %i) {offset = 0}
       : (!tile, !slots, i32, i32, i32) -> tensor<16x8xf16>
   return
 }

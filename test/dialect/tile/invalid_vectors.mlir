@@ -3,12 +3,12 @@
 !matrix = memref<?x?xf32, strided<[?, 1]>>
 !stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
 func.func @f(%x: !matrix, %i: i32) {
-  %ring = "gemm.make_ring"() {stages = 2, sync = "groups"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "groups"} : () -> !gemm.pipeline
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
   // expected-error @below {{needs a buffer without a layout}}
-  "gemm.copy_vector"(%ring, %i, %buffer, %x, %i, %i)
+  "gemm.async_copy_scales"(%pipeline, %i, %buffer, %x, %i, %i)
       {dims = array<i64: 0, -1>, via = "cp_async", width = 4}
-      : (!gemm.ring, i32, !stages, !matrix, i32, i32) -> ()
+      : (!gemm.pipeline, i32, !stages, !matrix, i32, i32) -> ()
   return
 }
 
@@ -17,12 +17,12 @@ func.func @f(%x: !matrix, %i: i32) {
 !matrix = memref<?x?xf32, strided<[?, 1]>>
 !vectors = memref<2x1x16xf32>
 func.func @f(%x: !matrix, %i: i32) {
-  %ring = "gemm.make_ring"() {stages = 2, sync = "groups"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "groups"} : () -> !gemm.pipeline
   %buffer = "gemm.shared"() {offset = 0} : () -> !vectors
   // expected-error @below {{has granule = 16; it must be from 1 to 8}}
-  "gemm.copy_vector"(%ring, %i, %buffer, %x, %i, %i)
+  "gemm.async_copy_scales"(%pipeline, %i, %buffer, %x, %i, %i)
       {dims = array<i64: 0, -1>, via = "cp_async", width = 4, block = 8, granule = 16}
-      : (!gemm.ring, i32, !vectors, !matrix, i32, i32) -> ()
+      : (!gemm.pipeline, i32, !vectors, !matrix, i32, i32) -> ()
   return
 }
 
@@ -31,12 +31,12 @@ func.func @f(%x: !matrix, %i: i32) {
 !matrix = memref<?x?xf32, strided<[?, 1]>>
 !vectors = memref<2x1x16xf32>
 func.func @f(%x: !matrix, %i: i32) {
-  %ring = "gemm.make_ring"() {stages = 2, sync = "groups"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "groups"} : () -> !gemm.pipeline
   %buffer = "gemm.shared"() {offset = 0} : () -> !vectors
   // expected-error @below {{copies along at most one dimension}}
-  "gemm.copy_vector"(%ring, %i, %buffer, %x, %i, %i)
+  "gemm.async_copy_scales"(%pipeline, %i, %buffer, %x, %i, %i)
       {dims = array<i64: 0, 1>, via = "cp_async", width = 4}
-      : (!gemm.ring, i32, !vectors, !matrix, i32, i32) -> ()
+      : (!gemm.pipeline, i32, !vectors, !matrix, i32, i32) -> ()
   return
 }
 
@@ -45,12 +45,12 @@ func.func @f(%x: !matrix, %i: i32) {
 !matrix = memref<?x?xf32, strided<[?, 1]>>
 !vectors = memref<2x1x16xf32>
 func.func @f(%x: !matrix, %i: i32) {
-  %ring = "gemm.make_ring"() {stages = 2, sync = "groups"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "groups"} : () -> !gemm.pipeline
   %buffer = "gemm.shared"() {offset = 0} : () -> !vectors
   // expected-error @below {{and by 'cp_async'}}
-  "gemm.copy_vector"(%ring, %i, %buffer, %x, %i, %i)
+  "gemm.async_copy_scales"(%pipeline, %i, %buffer, %x, %i, %i)
       {dims = array<i64: 0, -1>, via = "plain", width = 4}
-      : (!gemm.ring, i32, !vectors, !matrix, i32, i32) -> ()
+      : (!gemm.pipeline, i32, !vectors, !matrix, i32, i32) -> ()
   return
 }
 
@@ -59,12 +59,12 @@ func.func @f(%x: !matrix, %i: i32) {
 !matrix = memref<?x?xf32, strided<[?, 1]>>
 !vectors = memref<2x1x16xf32>
 func.func @f(%x: !matrix, %i: i32) {
-  %ring = "gemm.make_ring"() {stages = 2, sync = "groups"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "groups"} : () -> !gemm.pipeline
   %buffer = "gemm.shared"() {offset = 0} : () -> !vectors
   // expected-error @below {{has width = 16, but its entries are not such runs}}
-  "gemm.copy_vector"(%ring, %i, %buffer, %x, %i, %i)
+  "gemm.async_copy_scales"(%pipeline, %i, %buffer, %x, %i, %i)
       {dims = array<i64: 0, -1>, via = "cp_async", width = 16}
-      : (!gemm.ring, i32, !vectors, !matrix, i32, i32) -> ()
+      : (!gemm.pipeline, i32, !vectors, !matrix, i32, i32) -> ()
   return
 }
 
@@ -75,7 +75,7 @@ func.func @f(%x: !matrix, %i: i32) {
 func.func @f(%i: i32) {
   %buffer = "gemm.shared"() {offset = 0} : () -> !vectors
   // expected-error @below {{needs a condition of i1, not i32}}
-  %0 = "gemm.fetch_vector"(%buffer, %i, %i) {dim = 0} : (!vectors, i32, i32) -> !sum
+  %0 = "gemm.local_load_scales"(%buffer, %i, %i) {dim = 0} : (!vectors, i32, i32) -> !sum
   return
 }
 
@@ -86,7 +86,7 @@ func.func @f(%i: i32) {
 func.func @f(%i: i32) {
   %buffer = "gemm.shared"() {offset = 0} : () -> !vectors
   // expected-error @below {{has dim = 2; it is 0, 1 or -1}}
-  %0 = "gemm.fetch_vector"(%buffer, %i) {dim = 2} : (!vectors, i32) -> !sum
+  %0 = "gemm.local_load_scales"(%buffer, %i) {dim = 2} : (!vectors, i32) -> !sum
   return
 }
 
@@ -96,7 +96,7 @@ func.func @f(%i: i32) {
 func.func @f(%i: i32) {
   %buffer = "gemm.shared"() {offset = 0} : () -> memref<2x1x16xf16>
   // expected-error @below {{takes f32 from memref<2x1x16xf16>}}
-  %0 = "gemm.fetch_vector"(%buffer, %i) {dim = 0} : (memref<2x1x16xf16>, i32) -> !sum
+  %0 = "gemm.local_load_scales"(%buffer, %i) {dim = 0} : (memref<2x1x16xf16>, i32) -> !sum
   return
 }
 
@@ -107,7 +107,7 @@ func.func @f(%i: i32) {
 func.func @f(%i: i32) {
   %buffer = "gemm.shared"() {offset = 0} : () -> !vectors
   // expected-error @below {{cannot cover its result with 16 entries of 1}}
-  %0 = "gemm.fetch_vector"(%buffer, %i) {dim = 1} : (!vectors, i32) -> !sum
+  %0 = "gemm.local_load_scales"(%buffer, %i) {dim = 1} : (!vectors, i32) -> !sum
   return
 }
 
@@ -117,6 +117,6 @@ func.func @f(%i: i32) {
 func.func @f(%i: i32) {
   %buffer = "gemm.shared"() {offset = 0} : () -> memref<2x1x4xf32>
   // expected-error @below {{has granule = 4, which a warp's lanes straddle}}
-  %0 = "gemm.fetch_vector"(%buffer, %i) {dim = 0, granule = 4} : (memref<2x1x4xf32>, i32) -> !sum
+  %0 = "gemm.local_load_scales"(%buffer, %i) {dim = 0, granule = 4} : (memref<2x1x4xf32>, i32) -> !sum
   return
 }

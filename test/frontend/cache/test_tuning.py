@@ -12,7 +12,7 @@ import gemmc
 from gemmc.dialect.plan.config import Config
 from gemmc.dialect.plan.workload import Access, Sizes, Workload
 from gemmc.frontend.cache import tuning_store
-from gemmc.frontend.cache.tuning_store import Question
+from gemmc.frontend.cache.tuning_store import TuningKey
 from gemmc.frontend.compile import workers
 from gemmc.frontend.jit import kernels
 from gemmc.runtime.support.notices import say_once
@@ -20,7 +20,7 @@ from gemmc.runtime.support.notices import say_once
 WORKLOAD = Workload(
     Access("f16", ("m", "k")), Access("f16", ("n", "k")), (), (Access("f32", ("m", "n")),)
 )
-QUESTION = Question(WORKLOAD, Sizes(100, 64, 32), "sm_80", {})
+KEY = TuningKey(WORKLOAD, Sizes(100, 64, 32), "sm_80", {})
 CONFIG = Config("mma.m16n8k16", (64, 64, 32), (2, 2), 3, (1, 1), "multistage", 1, False, 4)
 X, W = array(5, 16), array(8, 16)
 
@@ -35,8 +35,8 @@ def file(monkeypatch, tmp_path):
 def test_a_winner_serves_its_gpu_and_its_class_of_rows(file):
     other = replace(CONFIG, stages=2)
     for gpu, config in (("a", other), ("b", other), ("a", CONFIG)):
-        tuning_store.record(QUESTION, gpu, config, 12.5e-6)
-    assert tuning_store.winners(replace(QUESTION, sizes=Sizes(128, 64, 32))) == {
+        tuning_store.record(KEY, gpu, config, 12.5e-6)
+    assert tuning_store.winners(replace(KEY, sizes=Sizes(128, 64, 32))) == {
         "a": CONFIG,
         "b": other,
     }
@@ -48,7 +48,7 @@ def test_a_winner_serves_its_gpu_and_its_class_of_rows(file):
         {"preset": {"stages": 3}},
         {"max_sms": 8},
     ):
-        assert tuning_store.winners(replace(QUESTION, **change)) == {}
+        assert tuning_store.winners(replace(KEY, **change)) == {}
     contents = json.loads(file.read_text())
     assert contents["version"] == 1
     assert contents["winners"][0]["problem"].startswith(
@@ -58,10 +58,10 @@ def test_a_winner_serves_its_gpu_and_its_class_of_rows(file):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_the_file_may_be_saved_by_any_editor(file, encoding):
-    tuning_store.record(QUESTION, "a", CONFIG, 1)
+    tuning_store.record(KEY, "a", CONFIG, 1)
     text = json.dumps(json.loads(file.read_text()), indent=4, sort_keys=True)
     file.write_text(text, encoding, newline="\r\n")
-    assert tuning_store.winners(QUESTION) == {"a": CONFIG}
+    assert tuning_store.winners(KEY) == {"a": CONFIG}
 
 
 @pytest.mark.parametrize(
@@ -76,20 +76,20 @@ def test_the_file_may_be_saved_by_any_editor(file, encoding):
     ],
 )
 def test_a_file_that_cannot_be_read_is_reported_and_kept(file, capsys, damage, message):
-    tuning_store.record(QUESTION, "a", CONFIG, 1)
+    tuning_store.record(KEY, "a", CONFIG, 1)
     file.write_text(text := damage(file.read_text()))
-    assert tuning_store.winners(QUESTION) == tuning_store.winners(QUESTION) == {}
+    assert tuning_store.winners(KEY) == tuning_store.winners(KEY) == {}
     assert capsys.readouterr().err.count("no tuned config is used") == 1
     with pytest.raises(gemmc.Error, match=f"tuning.json: .*{message}"):
-        tuning_store.record(QUESTION, "b", CONFIG, 1)
+        tuning_store.record(KEY, "b", CONFIG, 1)
     assert file.read_text() == text
 
 
 def test_processes_that_record_at_once_lose_nothing(file):
     names = [f"gpu {index}" for index in range(40)]
-    jobs = [partial(tuning_store.record, QUESTION, name, CONFIG, 1) for name in names]
+    jobs = [partial(tuning_store.record, KEY, name, CONFIG, 1) for name in names]
     assert workers.run_all(jobs, "recording") == [None] * 40
-    assert tuning_store.winners(QUESTION).keys() == set(names)
+    assert tuning_store.winners(KEY).keys() == set(names)
 
 
 def test_a_winner_is_used_only_while_it_is_legal(file, monkeypatch):
@@ -98,7 +98,7 @@ def test_a_winner_is_used_only_while_it_is_legal(file, monkeypatch):
     found = kernels.Kernels(kernels.Options({}))
     winner = replace(found.planned(specialization, "sm_80"), raster=3)
     for config, used in ((winner, winner), (replace(winner, stages=999), None)):
-        tuning_store.record(found.question(specialization, "sm_80"), "a", config, 1)
+        tuning_store.record(found.tuning_key(specialization, "sm_80"), "a", config, 1)
         assert found.tuned(specialization, "sm_80", lambda: "a") == used
 
 

@@ -22,11 +22,11 @@ func.func @ampere(%y: !matrix) attributes {gemm.config = #config, gemm.target = 
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
   %grid:3 = "gemm.grid"(%c1) {cluster = 1, persistent = false} : (i32) -> (i32, i32, i32)
-  %ring = "gemm.make_ring"() {stages = 3, sync = "groups"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "groups"} : () -> !gemm.pipeline
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
   %slots = "gemm.shared"() {offset = 24576} : () -> !slots
-  %a = "gemm.fetch"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !lhs
-  %b = "gemm.fetch"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !rhs
+  %a = "gemm.local_load"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !lhs
+  %b = "gemm.local_load"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !rhs
   %c = "gemm.mma"(%a, %b) {atom = "mma.m16n8k16"} : (!lhs, !rhs) -> !sum
   "gemm.staged_store"(%c, %slots, %y, %c0, %c0)
       {dims = array<i64: 0, 1>, slot = 0, via = "plain", width = 16}
@@ -47,11 +47,11 @@ func.func @hopper(%y: !matrix) attributes {gemm.config = #config, gemm.target = 
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
   %grid:3 = "gemm.grid"(%c1) {cluster = 1, persistent = false} : (i32) -> (i32, i32, i32)
-  %ring = "gemm.make_ring"() {stages = 3, sync = "mbarriers", offset = 32768} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "mbarriers", offset = 32768} : () -> !gemm.pipeline
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
   %slots = "gemm.shared"() {offset = 24576} : () -> !slots
-  %a = "gemm.fetch"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !lhs
-  %b = "gemm.fetch"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !rhs
+  %a = "gemm.local_load"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !lhs
+  %b = "gemm.local_load"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !rhs
   %c = "gemm.mma"(%a, %b) {atom = "mma.m16n8k16"} : (!lhs, !rhs) -> !sum
   "gemm.staged_store"(%c, %slots, %y, %c0, %c0)
       {dims = array<i64: 0, 1>, slot = 0, via = "tma", width = 16, pending = 1}

@@ -19,16 +19,16 @@ func.func @whole_chunks(%x: !matrix) attributes {gemm.config = #config, gemm.tar
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
   %grid:3 = "gemm.grid"(%c1) {cluster = 1, persistent = false} : (i32) -> (i32, i32, i32)
-  %ring = "gemm.make_ring"() {stages = 3, sync = "groups"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "groups"} : () -> !gemm.pipeline
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
-  "gemm.acquire"(%ring, %c0) : (!gemm.ring, i32) -> ()
-  "gemm.copy"(%ring, %c0, %buffer, %x, %c0, %c0) {dims = array<i64: 0, 1>, via = "cp_async", width = 16}
-      : (!gemm.ring, i32, !stages, !matrix, i32, i32) -> ()
-  "gemm.commit"(%ring, %c0) : (!gemm.ring, i32) -> ()
-  "gemm.wait"(%ring, %c0) {pending = 1} : (!gemm.ring, i32) -> ()
-  %a = "gemm.fetch"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
+  "gemm.acquire"(%pipeline, %c0) : (!gemm.pipeline, i32) -> ()
+  "gemm.async_copy"(%pipeline, %c0, %buffer, %x, %c0, %c0) {dims = array<i64: 0, 1>, via = "cp_async", width = 16}
+      : (!gemm.pipeline, i32, !stages, !matrix, i32, i32) -> ()
+  "gemm.commit"(%pipeline, %c0) : (!gemm.pipeline, i32) -> ()
+  "gemm.wait"(%pipeline, %c0) {pending = 1} : (!gemm.pipeline, i32) -> ()
+  %a = "gemm.local_load"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
   %c = "gemm.mma"(%a, %a) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !sum
-  "gemm.release"(%ring, %c0) : (!gemm.ring, i32) -> ()
+  "gemm.release"(%pipeline, %c0) : (!gemm.pipeline, i32) -> ()
   return
 }
 
@@ -42,16 +42,16 @@ func.func @half_chunks(%x: !matrix) attributes {gemm.config = #config, gemm.targ
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
   %grid:3 = "gemm.grid"(%c1) {cluster = 1, persistent = false} : (i32) -> (i32, i32, i32)
-  %ring = "gemm.make_ring"() {stages = 3, sync = "mbarriers", offset = 32768} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "mbarriers", offset = 32768} : () -> !gemm.pipeline
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
-  "gemm.acquire"(%ring, %c0) : (!gemm.ring, i32) -> ()
-  "gemm.copy"(%ring, %c0, %buffer, %x, %c0, %c0) {dims = array<i64: 0, 1>, via = "cp_async", width = 8}
-      : (!gemm.ring, i32, !stages, !matrix, i32, i32) -> ()
-  "gemm.commit"(%ring, %c0) : (!gemm.ring, i32) -> ()
-  "gemm.wait"(%ring, %c0) : (!gemm.ring, i32) -> ()
-  %a = "gemm.fetch"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
+  "gemm.acquire"(%pipeline, %c0) : (!gemm.pipeline, i32) -> ()
+  "gemm.async_copy"(%pipeline, %c0, %buffer, %x, %c0, %c0) {dims = array<i64: 0, 1>, via = "cp_async", width = 8}
+      : (!gemm.pipeline, i32, !stages, !matrix, i32, i32) -> ()
+  "gemm.commit"(%pipeline, %c0) : (!gemm.pipeline, i32) -> ()
+  "gemm.wait"(%pipeline, %c0) : (!gemm.pipeline, i32) -> ()
+  %a = "gemm.local_load"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
   %c = "gemm.mma"(%a, %a) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !sum
-  "gemm.release"(%ring, %c0) : (!gemm.ring, i32) -> ()
+  "gemm.release"(%pipeline, %c0) : (!gemm.pipeline, i32) -> ()
   return
 }
 
@@ -64,15 +64,15 @@ func.func @through_registers(%x: !matrix) attributes {gemm.config = #config, gem
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
   %grid:3 = "gemm.grid"(%c1) {cluster = 1, persistent = false} : (i32) -> (i32, i32, i32)
-  %ring = "gemm.make_ring"() {stages = 3, sync = "mbarriers", offset = 32768} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "mbarriers", offset = 32768} : () -> !gemm.pipeline
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
-  "gemm.acquire"(%ring, %c0) : (!gemm.ring, i32) -> ()
-  "gemm.copy"(%ring, %c0, %buffer, %x, %c0, %c0) {dims = array<i64: 0, 1>, via = "plain", width = 2}
-      : (!gemm.ring, i32, !stages, !matrix, i32, i32) -> ()
-  "gemm.commit"(%ring, %c0) : (!gemm.ring, i32) -> ()
-  "gemm.wait"(%ring, %c0) : (!gemm.ring, i32) -> ()
-  %a = "gemm.fetch"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
+  "gemm.acquire"(%pipeline, %c0) : (!gemm.pipeline, i32) -> ()
+  "gemm.async_copy"(%pipeline, %c0, %buffer, %x, %c0, %c0) {dims = array<i64: 0, 1>, via = "plain", width = 2}
+      : (!gemm.pipeline, i32, !stages, !matrix, i32, i32) -> ()
+  "gemm.commit"(%pipeline, %c0) : (!gemm.pipeline, i32) -> ()
+  "gemm.wait"(%pipeline, %c0) : (!gemm.pipeline, i32) -> ()
+  %a = "gemm.local_load"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
   %c = "gemm.mma"(%a, %a) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !sum
-  "gemm.release"(%ring, %c0) : (!gemm.ring, i32) -> ()
+  "gemm.release"(%pipeline, %c0) : (!gemm.pipeline, i32) -> ()
   return
 }

@@ -28,16 +28,16 @@ func.func @load(%x: !matrix) attributes {gemm.config = #config, gemm.target = "s
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
   %grid:3 = "gemm.grid"(%c1) {cluster = 1, persistent = false} : (i32) -> (i32, i32, i32)
-  %ring = "gemm.make_ring"() {stages = 3, sync = "mbarriers", offset = 32768} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "mbarriers", offset = 32768} : () -> !gemm.pipeline
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
-  "gemm.acquire"(%ring, %c0) : (!gemm.ring, i32) -> ()
-  "gemm.copy"(%ring, %c0, %buffer, %x, %c0, %c0) {dims = array<i64: 0, 1>, via = "tma", width = 16}
-      : (!gemm.ring, i32, !stages, !matrix, i32, i32) -> ()
-  "gemm.commit"(%ring, %c0) : (!gemm.ring, i32) -> ()
-  "gemm.wait"(%ring, %c0) : (!gemm.ring, i32) -> ()
-  %a = "gemm.fetch"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
+  "gemm.acquire"(%pipeline, %c0) : (!gemm.pipeline, i32) -> ()
+  "gemm.async_copy"(%pipeline, %c0, %buffer, %x, %c0, %c0) {dims = array<i64: 0, 1>, via = "tma", width = 16}
+      : (!gemm.pipeline, i32, !stages, !matrix, i32, i32) -> ()
+  "gemm.commit"(%pipeline, %c0) : (!gemm.pipeline, i32) -> ()
+  "gemm.wait"(%pipeline, %c0) : (!gemm.pipeline, i32) -> ()
+  %a = "gemm.local_load"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
   %c = "gemm.mma"(%a, %a) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !sum
-  "gemm.release"(%ring, %c0) : (!gemm.ring, i32) -> ()
+  "gemm.release"(%pipeline, %c0) : (!gemm.pipeline, i32) -> ()
   return
 }
 
@@ -56,16 +56,16 @@ func.func @multicast(%x: !matrix) attributes {gemm.config = #config, gemm.target
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
   %grid:3 = "gemm.grid"(%c1) {cluster = 2, persistent = false} : (i32) -> (i32, i32, i32)
-  %ring = "gemm.make_ring"() {stages = 3, sync = "mbarriers", offset = 32768} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "mbarriers", offset = 32768} : () -> !gemm.pipeline
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
-  "gemm.acquire"(%ring, %c0) : (!gemm.ring, i32) -> ()
-  "gemm.copy"(%ring, %c0, %buffer, %x, %c0, %c0) {dims = array<i64: 0, 1>, via = "tma", width = 16, sharers = array<i64: 2, 1>}
-      : (!gemm.ring, i32, !stages, !matrix, i32, i32) -> ()
-  "gemm.commit"(%ring, %c0) : (!gemm.ring, i32) -> ()
-  "gemm.wait"(%ring, %c0) : (!gemm.ring, i32) -> ()
-  %a = "gemm.fetch"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
+  "gemm.acquire"(%pipeline, %c0) : (!gemm.pipeline, i32) -> ()
+  "gemm.async_copy"(%pipeline, %c0, %buffer, %x, %c0, %c0) {dims = array<i64: 0, 1>, via = "tma", width = 16, multicast = array<i64: 2, 1>}
+      : (!gemm.pipeline, i32, !stages, !matrix, i32, i32) -> ()
+  "gemm.commit"(%pipeline, %c0) : (!gemm.pipeline, i32) -> ()
+  "gemm.wait"(%pipeline, %c0) : (!gemm.pipeline, i32) -> ()
+  %a = "gemm.local_load"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
   %c = "gemm.mma"(%a, %a) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !sum
-  "gemm.release"(%ring, %c0) : (!gemm.ring, i32) -> ()
+  "gemm.release"(%pipeline, %c0) : (!gemm.pipeline, i32) -> ()
   return
 }
 
@@ -81,14 +81,14 @@ func.func @trimmed(%x: !matrix) attributes {gemm.config = #config, gemm.target =
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
   %grid:3 = "gemm.grid"(%c1) {cluster = 1, persistent = false} : (i32) -> (i32, i32, i32)
-  %ring = "gemm.make_ring"() {stages = 3, sync = "mbarriers", offset = 32768} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "mbarriers", offset = 32768} : () -> !gemm.pipeline
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
-  "gemm.acquire"(%ring, %c0) : (!gemm.ring, i32) -> ()
-  "gemm.copy"(%ring, %c0, %buffer, %x, %c0, %c0) {dims = array<i64: 0, 1>, via = "tma", width = 16, trimmed = true}
-      : (!gemm.ring, i32, !stages, !matrix, i32, i32) -> ()
-  "gemm.commit"(%ring, %c0) : (!gemm.ring, i32) -> ()
-  "gemm.wait"(%ring, %c0) : (!gemm.ring, i32) -> ()
-  %a = "gemm.fetch"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
+  "gemm.acquire"(%pipeline, %c0) : (!gemm.pipeline, i32) -> ()
+  "gemm.async_copy"(%pipeline, %c0, %buffer, %x, %c0, %c0) {dims = array<i64: 0, 1>, via = "tma", width = 16, trimmed = true}
+      : (!gemm.pipeline, i32, !stages, !matrix, i32, i32) -> ()
+  "gemm.commit"(%pipeline, %c0) : (!gemm.pipeline, i32) -> ()
+  "gemm.wait"(%pipeline, %c0) : (!gemm.pipeline, i32) -> ()
+  %a = "gemm.local_load"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
   %c = "gemm.mma"(%a, %a) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !sum
   return
 }
@@ -104,13 +104,13 @@ func.func @read_into_registers(%x: !matrix) attributes {gemm.config = #config, g
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
   %grid:3 = "gemm.grid"(%c1) {cluster = 1, persistent = false} : (i32) -> (i32, i32, i32)
-  %ring = "gemm.make_ring"() {stages = 3, sync = "mbarriers", offset = 32768} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "mbarriers", offset = 32768} : () -> !gemm.pipeline
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
-  "gemm.copy"(%ring, %c0, %buffer, %x, %c0, %c0) {dims = array<i64: 0, 1>, via = "tma", width = 16}
-      : (!gemm.ring, i32, !stages, !matrix, i32, i32) -> ()
-  %a = "gemm.fetch"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !lhs
-  %b = "gemm.fetch"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
+  "gemm.async_copy"(%pipeline, %c0, %buffer, %x, %c0, %c0) {dims = array<i64: 0, 1>, via = "tma", width = 16}
+      : (!gemm.pipeline, i32, !stages, !matrix, i32, i32) -> ()
+  %a = "gemm.local_load"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !lhs
+  %b = "gemm.local_load"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
   %c = "gemm.mma"(%a, %b) {atom = "wgmma.m64k16"} : (!lhs, !tile) -> !sum
-  "gemm.release"(%ring, %c0) : (!gemm.ring, i32) -> ()
+  "gemm.release"(%pipeline, %c0) : (!gemm.pipeline, i32) -> ()
   return
 }

@@ -334,7 +334,7 @@ def test_splits_groups_gates_and_quantised_weights_assemble_cleanly(kind):
 
 
 @pytest.mark.parametrize("kind", ["stream_k", "groups_of_rows"])
-def test_the_k_loop_keeps_its_descriptors_in_uniform_registers(kind, tmp_path):
+def test_the_mainloop_keeps_its_descriptors_in_uniform_registers(kind, tmp_path):
     """If ptxas cannot prove a loop's bounds uniform, it moves each one there before its wgmma."""
     if not (nvdisasm := find_nvidia_binary_utility("nvdisasm") or shutil.which("nvdisasm")):
         pytest.skip("nvdisasm is not installed")

@@ -85,5 +85,6 @@ def test_finds_the_ptxas_that_the_pathfinder_would():
 
 @pytest.mark.parametrize("slow", ["mlir", "cuda.pathfinder"])
 def test_the_identity_imports_nothing_slow(slow):
-    code = f"import sys, gemmc.lowering.emit.ptxas as p; p.identity(); sys.exit({slow!r} in sys.modules)"
+    code = "import sys, gemmc.lowering.emit.ptxas as p; p.identity()"
+    code += f"; sys.exit({slow!r} in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

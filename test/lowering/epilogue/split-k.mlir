@@ -23,13 +23,13 @@ func.func @split(%i: i32) attributes {gemm.config = #config} {
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
   %grid:3 = "gemm.grid"(%c1) {cluster = 1, persistent = false} : (i32) -> (i32, i32, i32)
-  %ring = "gemm.make_ring"() {stages = 3, sync = "groups"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "groups"} : () -> !gemm.pipeline
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
-  %a = "gemm.fetch"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
+  %a = "gemm.local_load"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
   %c = "gemm.mma"(%a, %a) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !sum
   %slots = "gemm.slots"(%c1) : (i32) -> !slots
   "gemm.put_partial"(%c, %slots, %i) {offset = 0} : (!sum, !slots, i32) -> ()
   %is_last = "gemm.arrive"(%c0, %i) : (i32, i32) -> i1
-  %total = "gemm.combine"(%c, %slots, %c0, %i, %i) {offset = 0} : (!sum, !slots, i32, i32, i32) -> !sum
+  %total = "gemm.splitk_reduce"(%c, %slots, %c0, %i, %i) {offset = 0} : (!sum, !slots, i32, i32, i32) -> !sum
   return
 }

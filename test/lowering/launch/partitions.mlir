@@ -25,9 +25,9 @@ func.func @groups(%ends: memref<?xi32>, %x: !matrix) attributes {gemm.config = #
   %list = "gemm.list_groups"(%ends, %x) {dim = 0, height = 64} : (memref<?xi32>, !matrix) -> !list
   %count = "gemm.count_entries"(%list) : (!list) -> i32
   %grid:3 = "gemm.grid"(%count) {cluster = 1, persistent = false} : (i32) -> (i32, i32, i32)
-  %ring = "gemm.make_ring"() {stages = 3, sync = "groups"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "groups"} : () -> !gemm.pipeline
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
-  %a = "gemm.fetch"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
+  %a = "gemm.local_load"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
   %c = "gemm.mma"(%a, %a) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !sum
   %entry:3 = "gemm.read_entry"(%list, %grid#0) : (!list, i32) -> (i32, i32, i32)
   return
@@ -47,9 +47,9 @@ func.func @gather(%ends: memref<?xi32>, %x: !matrix) attributes {gemm.config = #
   %c1 = arith.constant 1 : i32
   %list = "gemm.list_groups"(%ends, %x) {dim = 0, compact = true} : (memref<?xi32>, !matrix) -> !list
   %grid:3 = "gemm.grid"(%c1) {cluster = 1, persistent = false} : (i32) -> (i32, i32, i32)
-  %ring = "gemm.make_ring"() {stages = 3, sync = "groups"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "groups"} : () -> !gemm.pipeline
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
-  %a = "gemm.fetch"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
+  %a = "gemm.local_load"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
   %c = "gemm.mma"(%a, %a) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !sum
   %rows = "gemm.range"(%c0) {dim = 0} : (i32) -> !indices
   %entries = "gemm.find_entry"(%list, %rows) : (!list, !indices) -> !indices
@@ -67,9 +67,9 @@ func.func @views(%y: !matrix, %end: i32) attributes {gemm.config = #config} {
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
   %grid:3 = "gemm.grid"(%c1) {cluster = 1, persistent = false} : (i32) -> (i32, i32, i32)
-  %ring = "gemm.make_ring"() {stages = 3, sync = "groups"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "groups"} : () -> !gemm.pipeline
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
-  %a = "gemm.fetch"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
+  %a = "gemm.local_load"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
   %c = "gemm.mma"(%a, %a) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !sum
   %half = "gemm.part"(%y) {dim = 1, part = 1, parts = 2} : (!matrix) -> !matrix
   %rows = "gemm.clip"(%half, %end) {dim = 0} : (!matrix, i32) -> !matrix
@@ -90,9 +90,9 @@ func.func @mask(%start: i32, %stop: i32) attributes {gemm.config = #config} {
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
   %grid:3 = "gemm.grid"(%c1) {cluster = 1, persistent = false} : (i32) -> (i32, i32, i32)
-  %ring = "gemm.make_ring"() {stages = 3, sync = "groups"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "groups"} : () -> !gemm.pipeline
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
-  %a = "gemm.fetch"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
+  %a = "gemm.local_load"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
   %c = "gemm.mma"(%a, %a) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !sum
   "gemm.mask_stage"(%buffer, %c0, %start, %stop) {dim = 1} : (!stages, i32, i32, i32) -> ()
   return

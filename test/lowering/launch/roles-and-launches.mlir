@@ -21,18 +21,18 @@ func.func @roles() attributes {gemm.config = #config, gemm.target = "sm_90a"} {
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
   %grid:3 = "gemm.grid"(%c1) {cluster = 1, persistent = false} : (i32) -> (i32, i32, i32)
-  %ring = "gemm.make_ring"() {stages = 3, sync = "mbarriers", offset = 32768} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "mbarriers", offset = 32768} : () -> !gemm.pipeline
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
   "gemm.specialize"() ({
     "gemm.produce"() ({
     ^bb0(%crew: i32):
-      "gemm.acquire"(%ring, %c0) : (!gemm.ring, i32) -> ()
+      "gemm.acquire"(%pipeline, %c0) : (!gemm.pipeline, i32) -> ()
       gpu.yield
     }) {crews = 1, warps = 1} : () -> ()
     gpu.yield
   }, {
   ^bb0(%team: i32):
-    %a = "gemm.fetch"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
+    %a = "gemm.local_load"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
     %c = "gemm.mma"(%a, %a) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !sum
     gpu.yield
   }) {teams = 2, registers = array<i64: 40, 232>} : () -> ()
@@ -53,10 +53,10 @@ func.func @counts(%x: !bytes) attributes {gemm.config = #config, gemm.target = "
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
   %grid:3 = "gemm.grid"(%c1) {cluster = 1, persistent = false} : (i32) -> (i32, i32, i32)
-  %ring = "gemm.make_ring"() {stages = 3, sync = "groups"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "groups"} : () -> !gemm.pipeline
   %counts = "gemm.count_bits"(%x) {dim = 1} : (!bytes) -> memref<?xi32>
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
-  %a = "gemm.fetch"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
+  %a = "gemm.local_load"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
   %c = "gemm.mma"(%a, %a) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !sum
   return
 }

@@ -20,7 +20,7 @@ func.func @half(%a: f16, %b: f16) attributes {gemm.config = #config, gemm.target
   %c1 = arith.constant 1 : i32
   %grid:3 = "gemm.grid"(%c1) {cluster = 1, persistent = false} : (i32) -> (i32, i32, i32)
   %buffer = "gemm.shared"() {offset = 0} : () -> memref<1x1x1024xi8>
-  %ring = "gemm.make_ring"() {stages = 3, sync = "groups"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "groups"} : () -> !gemm.pipeline
   %lhs = "gemm.splat"(%a) : (f16) -> tensor<16x32xf16, #lhs16>
   %rhs = "gemm.splat"(%b) : (f16) -> tensor<32x8xf16, #rhs16>
   %c = "gemm.mma"(%lhs, %rhs) {atom = "mma.m16n8k16"}
@@ -35,7 +35,7 @@ func.func @tf32(%a: f32, %b: f32) attributes {gemm.config = #config, gemm.target
   %c1 = arith.constant 1 : i32
   %grid:3 = "gemm.grid"(%c1) {cluster = 1, persistent = false} : (i32) -> (i32, i32, i32)
   %buffer = "gemm.shared"() {offset = 0} : () -> memref<1x1x1024xi8>
-  %ring = "gemm.make_ring"() {stages = 3, sync = "groups"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "groups"} : () -> !gemm.pipeline
   %lhs = "gemm.splat"(%a) : (f32) -> tensor<16x8xf32, #lhs32>
   %rhs = "gemm.splat"(%b) : (f32) -> tensor<8x8xf32, #rhs32>
   %c = "gemm.mma"(%lhs, %rhs) {atom = "mma.m16n8k8.tf32"}
@@ -50,7 +50,7 @@ func.func @f64(%a: f64, %b: f64) attributes {gemm.config = #config, gemm.target 
   %c1 = arith.constant 1 : i32
   %grid:3 = "gemm.grid"(%c1) {cluster = 1, persistent = false} : (i32) -> (i32, i32, i32)
   %buffer = "gemm.shared"() {offset = 0} : () -> memref<1x1x1024xi8>
-  %ring = "gemm.make_ring"() {stages = 3, sync = "groups"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "groups"} : () -> !gemm.pipeline
   %lhs = "gemm.splat"(%a) : (f64) -> tensor<16x8xf64, #lhs32>
   %rhs = "gemm.splat"(%b) : (f64) -> tensor<8x8xf64, #rhs32>
   %c = "gemm.mma"(%lhs, %rhs) {atom = "mma.m16n8k8.f64"}
@@ -65,7 +65,7 @@ func.func @fp8(%a: f8E4M3FN, %b: f8E5M2) attributes {gemm.config = #config, gemm
   %c1 = arith.constant 1 : i32
   %grid:3 = "gemm.grid"(%c1) {cluster = 1, persistent = false} : (i32) -> (i32, i32, i32)
   %buffer = "gemm.shared"() {offset = 0} : () -> memref<1x1x1024xi8>
-  %ring = "gemm.make_ring"() {stages = 3, sync = "groups"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "groups"} : () -> !gemm.pipeline
   %lhs = "gemm.splat"(%a) : (f8E4M3FN) -> tensor<16x32xf8E4M3FN, #lhs8>
   %rhs = "gemm.splat"(%b) : (f8E5M2) -> tensor<32x8xf8E5M2, #rhs8>
   %c = "gemm.mma"(%lhs, %rhs) {atom = "mma.m16n8k32.fp8"}
@@ -80,7 +80,7 @@ func.func @int8(%a: ui8, %b: i8) attributes {gemm.config = #config, gemm.target 
   %c1 = arith.constant 1 : i32
   %grid:3 = "gemm.grid"(%c1) {cluster = 1, persistent = false} : (i32) -> (i32, i32, i32)
   %buffer = "gemm.shared"() {offset = 0} : () -> memref<1x1x1024xi8>
-  %ring = "gemm.make_ring"() {stages = 3, sync = "groups"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "groups"} : () -> !gemm.pipeline
   %lhs = "gemm.splat"(%a) : (ui8) -> tensor<16x32xui8, #lhs8>
   %rhs = "gemm.splat"(%b) : (i8) -> tensor<32x8xi8, #rhs8>
   %c = "gemm.mma"(%lhs, %rhs) {atom = "mma.m16n8k32.int8"}
@@ -95,7 +95,7 @@ func.func @int4(%a: i8, %b: i8) attributes {gemm.config = #config, gemm.target =
   %c1 = arith.constant 1 : i32
   %grid:3 = "gemm.grid"(%c1) {cluster = 1, persistent = false} : (i32) -> (i32, i32, i32)
   %buffer = "gemm.shared"() {offset = 0} : () -> memref<1x1x1024xi8>
-  %ring = "gemm.make_ring"() {stages = 3, sync = "groups"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "groups"} : () -> !gemm.pipeline
   %lhs = "gemm.splat"(%a) : (i8) -> tensor<16x32xi8, #lhs8>
   %rhs = "gemm.splat"(%b) : (i8) -> tensor<32x8xi8, #rhs8>
   %c = "gemm.mma"(%lhs, %rhs) {atom = "mma.m16n8k64.int4", packed = ["i4", "u4"]}
@@ -110,7 +110,7 @@ func.func @bits(%a: i8, %b: i8) attributes {gemm.config = #config, gemm.target =
   %c1 = arith.constant 1 : i32
   %grid:3 = "gemm.grid"(%c1) {cluster = 1, persistent = false} : (i32) -> (i32, i32, i32)
   %buffer = "gemm.shared"() {offset = 0} : () -> memref<1x1x1024xi8>
-  %ring = "gemm.make_ring"() {stages = 3, sync = "groups"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "groups"} : () -> !gemm.pipeline
   %lhs = "gemm.splat"(%a) : (i8) -> tensor<16x32xi8, #lhs8>
   %rhs = "gemm.splat"(%b) : (i8) -> tensor<32x8xi8, #rhs8>
   %c = "gemm.mma"(%lhs, %rhs) {atom = "mma.m16n8k256.xor", packed = ["b1", "b1"]}

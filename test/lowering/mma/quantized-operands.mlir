@@ -24,15 +24,15 @@ func.func @scales(%s: !matrix, %i: i32) attributes {gemm.config = #config} {
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
   %grid:3 = "gemm.grid"(%c1) {cluster = 1, persistent = false} : (i32) -> (i32, i32, i32)
-  %ring = "gemm.make_ring"() {stages = 3, sync = "groups"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "groups"} : () -> !gemm.pipeline
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
-  %a = "gemm.fetch"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
+  %a = "gemm.local_load"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
   %c = "gemm.mma"(%a, %a) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !sum
   %scales = "gemm.shared"() {offset = 24576} : () -> !scales
-  "gemm.copy_vector"(%ring, %i, %scales, %s, %c0, %i) {dims = array<i64: 0, -1>, via = "cp_async", width = 4}
-      : (!gemm.ring, i32, !scales, !matrix, i32, i32) -> ()
+  "gemm.async_copy_scales"(%pipeline, %i, %scales, %s, %c0, %i) {dims = array<i64: 0, -1>, via = "cp_async", width = 4}
+      : (!gemm.pipeline, i32, !scales, !matrix, i32, i32) -> ()
   %exists = arith.cmpi slt, %i, %c1 : i32
-  %rows = "gemm.fetch_vector"(%scales, %i, %exists) {dim = 0} : (!scales, i32, i1) -> !sum
+  %rows = "gemm.local_load_scales"(%scales, %i, %exists) {dim = 0} : (!scales, i32, i1) -> !sum
   return
 }
 
@@ -45,11 +45,11 @@ func.func @interleaved() attributes {gemm.config = #config} {
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
   %grid:3 = "gemm.grid"(%c1) {cluster = 1, persistent = false} : (i32) -> (i32, i32, i32)
-  %ring = "gemm.make_ring"() {stages = 3, sync = "groups"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "groups"} : () -> !gemm.pipeline
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
-  %a = "gemm.fetch"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
+  %a = "gemm.local_load"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
   %packed = "gemm.shared"() {offset = 24576} : () -> !packed
-  %bytes = "gemm.fetch"(%packed, %c0) {offset = array<i64: 0, 0>} : (!packed, i32) -> !bytes
+  %bytes = "gemm.local_load"(%packed, %c0) {offset = array<i64: 0, 0>} : (!packed, i32) -> !bytes
   %w = "gemm.unpack_interleaved"(%bytes) {dim = 1} : (!bytes) -> !lhs
   %c = "gemm.mma"(%w, %a) {atom = "wgmma.m64k16"} : (!lhs, !tile) -> !sum
   return

@@ -19,9 +19,9 @@ func.func @from_shared() attributes {gemm.config = #config, gemm.target = "sm_90
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
   %grid:3 = "gemm.grid"(%c1) {cluster = 1, persistent = false} : (i32) -> (i32, i32, i32)
-  %ring = "gemm.make_ring"() {stages = 3, sync = "groups"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "groups"} : () -> !gemm.pipeline
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
-  %a = "gemm.fetch"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
+  %a = "gemm.local_load"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
   %c = "gemm.mma"(%a, %a) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !sum
   return
 }
@@ -35,9 +35,9 @@ func.func @from_registers(%x: f16) attributes {gemm.config = #config, gemm.targe
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
   %grid:3 = "gemm.grid"(%c1) {cluster = 1, persistent = false} : (i32) -> (i32, i32, i32)
-  %ring = "gemm.make_ring"() {stages = 3, sync = "groups"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "groups"} : () -> !gemm.pipeline
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
-  %a = "gemm.fetch"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
+  %a = "gemm.local_load"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
   %held = "gemm.splat"(%x) : (f16) -> !held
   %c = "gemm.mma"(%held, %a) {atom = "wgmma.m64k16", asynchronous = true} : (!held, !tile) -> !sum
   %d = "gemm.mma_wait"(%c) {pending = 1} : (!sum) -> !sum

@@ -5,11 +5,11 @@
 !coarse = tensor<8x32xf32, {register = "2r4 8c4", lane = "4c1 2r0 4r1"}>
 
 // CHECK-LABEL: @stored
-// CHECK-NEXT:  "gemm.pool"{{.*}} -> [[DEALT:tensor<8x32xf32, {lane = "8c1 4r1", register = "2r4 4c8"}>]]
+// CHECK-NEXT:  "gemm.tile_reduce"{{.*}} -> [[DEALT:tensor<8x32xf32, {lane = "8c1 4r1", register = "2r4 4c8"}>]]
 // CHECK-NEXT:  "gemm.load"{{.*}} -> [[DEALT]]
 // CHECK-NEXT:  arith.addf {{.*}} : [[DEALT]]
 func.func @stored(%x: !fine, %y: !out, %i: i32) {
-  %p = "gemm.pool"(%x) {kind = "sum", dims = array<i64>} : (!fine) -> !coarse
+  %p = "gemm.tile_reduce"(%x) {kind = "sum", dims = array<i64>} : (!fine) -> !coarse
   %c = "gemm.load"(%y, %i, %i) {dims = array<i64: 0, 1>, via = "plain", width = 16} : (!out, i32, i32) -> !coarse
   %d = arith.addf %p, %c : !coarse
   "gemm.store"(%d, %y, %i, %i) {dims = array<i64: 0, 1>} : (!coarse, !out, i32, i32) -> ()

@@ -12,11 +12,11 @@
 // CHECK:       %[[SCRATCH:.*]] = "gemm.shared"() : () -> memref<1x8x256xi8>
 // CHECK:       %[[S0:.*]] = "gemm.subtile"
 // CHECK-NEXT:  %[[LEFT:.*]] = arith.subi %arg5,
-// CHECK-NEXT:  %[[P0:.*]] = "gemm.pool"(%[[S0]], %[[LEFT]])
+// CHECK-NEXT:  %[[P0:.*]] = "gemm.tile_reduce"(%[[S0]], %[[LEFT]])
 // CHECK-NEXT:  %[[S1:.*]] = "gemm.subtile"
-// CHECK:       %[[P1:.*]] = "gemm.pool"(%[[S1]],
+// CHECK:       %[[P1:.*]] = "gemm.tile_reduce"(%[[S1]],
 // CHECK-NEXT:  %[[OWN:.*]] = arith.maximumf %[[P0]], %[[P1]]
-// CHECK-NEXT:  %[[TOP:.*]] = "gemm.meet"(%[[OWN]], %[[SCRATCH]]) {kind = "max", warps = 3
+// CHECK-NEXT:  %[[TOP:.*]] = "gemm.cta_reduce"(%[[OWN]], %[[SCRATCH]]) {kind = "max", warps = 3
 // CHECK-NEXT:  "gemm.repeat"(%[[TOP]])
 // CHECK-NEXT:  arith.divf %[[S0]],
 // CHECK:       "gemm.store"(%{{.*}}, %arg3, {{.*}} via = "tma"
@@ -31,7 +31,7 @@ func.func @f(%a: !tile, %b: !tile, %zero: !sum, %y: !out, %scales: !out, %i: i32
     %next = "gemm.mma"(%a, %b, %acc) {atom = "wgmma.m64k16"} : (!tile, !tile, !sum) -> !sum
     scf.yield %next : !sum
   }
-  %top = "gemm.pool"(%sum, %i) {kind = "max", dims = array<i64: 1>} : (!sum, i32) -> !top
+  %top = "gemm.tile_reduce"(%sum, %i) {kind = "max", dims = array<i64: 1>} : (!sum, i32) -> !top
   %spread = "gemm.repeat"(%top) : (!top) -> !sum
   %q = arith.divf %sum, %spread : !sum
   "gemm.store"(%q, %y, %i, %i) {dims = array<i64: 0, 1>, via = "tma", width = 16} : (!sum, !out, i32, i32) -> ()

@@ -25,11 +25,11 @@
 func.func @across_steps(%a: !tile, %zero: !sum, %steps: i32) -> !sum {
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
-  %ring = "gemm.make_ring"() {stages = 2, sync = "mbarriers"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "mbarriers"} : () -> !gemm.pipeline
   %sum = scf.for %k = %c0 to %steps step %c1 iter_args(%acc = %zero) -> !sum : i32 {
-    "gemm.wait"(%ring, %k) : (!gemm.ring, i32) -> ()
+    "gemm.wait"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
     %next = "gemm.mma"(%a, %a, %acc) {atom = "wgmma.m64k16"} : (!tile, !tile, !sum) -> !sum
-    "gemm.release"(%ring, %k) : (!gemm.ring, i32) -> ()
+    "gemm.release"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
     scf.yield %next : !sum
   }
   %input = arith.negf %zero : !sum
@@ -46,11 +46,11 @@ func.func @across_steps(%a: !tile, %zero: !sum, %steps: i32) -> !sum {
 func.func @one_stage(%a: !tile, %zero: !sum, %steps: i32) -> !sum attributes {gemm.config = #config} {
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
-  %ring = "gemm.make_ring"() {stages = 1, sync = "mbarriers"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 1, sync = "mbarriers"} : () -> !gemm.pipeline
   %sum = scf.for %k = %c0 to %steps step %c1 iter_args(%acc = %zero) -> !sum : i32 {
-    "gemm.wait"(%ring, %k) : (!gemm.ring, i32) -> ()
+    "gemm.wait"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
     %next = "gemm.mma"(%a, %a, %acc) {atom = "wgmma.m64k16"} : (!tile, !tile, !sum) -> !sum
-    "gemm.release"(%ring, %k) : (!gemm.ring, i32) -> ()
+    "gemm.release"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
     scf.yield %next : !sum
   }
   %input = arith.negf %zero : !sum
@@ -69,13 +69,13 @@ func.func @one_stage(%a: !tile, %zero: !sum, %steps: i32) -> !sum attributes {ge
 func.func @within_a_step(%a: !tile, %zero: !sum, %steps: i32) -> !sum attributes {gemm.config = #config} {
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
-  %ring = "gemm.make_ring"() {stages = 2, sync = "mbarriers"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "mbarriers"} : () -> !gemm.pipeline
   %sum = scf.for %k = %c0 to %steps step %c1 iter_args(%acc = %zero) -> !sum : i32 {
-    "gemm.wait"(%ring, %k) : (!gemm.ring, i32) -> ()
+    "gemm.wait"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
     %first = "gemm.mma"(%a, %a) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !sum
     %second = "gemm.mma"(%a, %a, %first) {atom = "wgmma.m64k16"} : (!tile, !tile, !sum) -> !sum
     %next = arith.addf %acc, %second : !sum
-    "gemm.release"(%ring, %k) : (!gemm.ring, i32) -> ()
+    "gemm.release"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
     scf.yield %next : !sum
   }
   %input = arith.negf %zero : !sum

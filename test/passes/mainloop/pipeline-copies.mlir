@@ -13,33 +13,33 @@
 // Copies run on past the end of K, where they read nothing. The waits make acquiring needless.
 // CHECK-LABEL: @groups
 // CHECK:       scf.for %[[EARLY:.*]] = %c0{{.*}} to %c2_i32 step
-// CHECK-NEXT:    "gemm.copy"(%[[RING:.*]], %[[EARLY]], %{{.*}}, %arg0, %c0_i32, %[[EARLY]])
-// CHECK-NEXT:    "gemm.commit"(%[[RING]], %[[EARLY]])
+// CHECK-NEXT:    "gemm.async_copy"(%[[PIPELINE:.*]], %[[EARLY]], %{{.*}}, %arg0, %c0_i32, %[[EARLY]])
+// CHECK-NEXT:    "gemm.commit"(%[[PIPELINE]], %[[EARLY]])
 // CHECK-NEXT:  }
 // CHECK-NEXT:  scf.for %[[K:.*]] = %c0_i32 to %arg2
-// CHECK-NEXT:    "gemm.wait"(%[[RING]], %[[K]]) {pending = 1 : i64}
+// CHECK-NEXT:    "gemm.wait"(%[[PIPELINE]], %[[K]]) {pending = 1 : i64}
 // CHECK:         "gemm.mma"
 // CHECK:         %[[AHEAD:.*]] = arith.addi %[[K]], %c2_i32
-// CHECK-NEXT:    "gemm.copy"(%[[RING]], %[[AHEAD]], %{{.*}}, %arg0, %c0_i32, %[[AHEAD]])
-// CHECK-NEXT:    "gemm.commit"(%[[RING]], %[[AHEAD]])
+// CHECK-NEXT:    "gemm.async_copy"(%[[PIPELINE]], %[[AHEAD]], %{{.*}}, %arg0, %c0_i32, %[[AHEAD]])
+// CHECK-NEXT:    "gemm.commit"(%[[PIPELINE]], %[[AHEAD]])
 // CHECK-NEXT:    scf.yield {{.*}}
 // CHECK-NEXT:  }
-// CHECK-NEXT:  "gemm.wait"(%[[RING]], %arg2) :
+// CHECK-NEXT:  "gemm.wait"(%[[PIPELINE]], %arg2) :
 func.func @groups(%x: !matrix, %zero: !sum, %steps: i32) -> !sum attributes {gemm.config = #multistage} {
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
-  %ring = "gemm.make_ring"() {stages = 3, sync = "groups"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "groups"} : () -> !gemm.pipeline
   %sum = scf.for %k = %c0 to %steps step %c1 iter_args(%acc = %zero) -> !sum : i32 {
-    "gemm.acquire"(%ring, %k) : (!gemm.ring, i32) -> ()
-    "gemm.copy"(%ring, %k, %buffer, %x, %c0, %k) {dims = array<i64: 0, 1>, via = "cp_async", width = 16}
-        : (!gemm.ring, i32, !stages, !matrix, i32, i32) -> ()
-    "gemm.commit"(%ring, %k) : (!gemm.ring, i32) -> ()
-    "gemm.wait"(%ring, %k) : (!gemm.ring, i32) -> ()
-    %a0 = "gemm.fetch"(%buffer, %k) {offset = array<i64: 0, 0>} : (!stages, i32) -> !lhs
-    %b0 = "gemm.fetch"(%buffer, %k) {offset = array<i64: 0, 0>} : (!stages, i32) -> !rhs
+    "gemm.acquire"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
+    "gemm.async_copy"(%pipeline, %k, %buffer, %x, %c0, %k) {dims = array<i64: 0, 1>, via = "cp_async", width = 16}
+        : (!gemm.pipeline, i32, !stages, !matrix, i32, i32) -> ()
+    "gemm.commit"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
+    "gemm.wait"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
+    %a0 = "gemm.local_load"(%buffer, %k) {offset = array<i64: 0, 0>} : (!stages, i32) -> !lhs
+    %b0 = "gemm.local_load"(%buffer, %k) {offset = array<i64: 0, 0>} : (!stages, i32) -> !rhs
     %next = "gemm.mma"(%a0, %b0, %acc) {atom = "mma.m16n8k16"} : (!lhs, !rhs, !sum) -> !sum
-    "gemm.release"(%ring, %k) : (!gemm.ring, i32) -> ()
+    "gemm.release"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
     scf.yield %next : !sum
   }
   return %sum : !sum
@@ -50,7 +50,7 @@ func.func @groups(%x: !matrix, %zero: !sum, %steps: i32) -> !sum attributes {gem
 // CHECK:       %[[COUNT:.*]] = arith.minsi %arg2, %c2_i32
 // CHECK:       scf.for %{{.*}} to %[[COUNT]]
 // CHECK-NEXT:    "gemm.acquire"
-// CHECK-NEXT:    "gemm.copy"
+// CHECK-NEXT:    "gemm.async_copy"
 // CHECK-NEXT:    "gemm.commit"
 // CHECK:       scf.for %[[K:.*]] = %c0_i32 to %arg2
 // CHECK-NEXT:    "gemm.wait"(%{{.*}}, %[[K]]) :
@@ -59,23 +59,23 @@ func.func @groups(%x: !matrix, %zero: !sum, %steps: i32) -> !sum attributes {gem
 // CHECK-NEXT:    %[[EXISTS:.*]] = arith.cmpi slt, %[[AHEAD]], %arg2
 // CHECK-NEXT:    scf.if %[[EXISTS]]
 // CHECK-NEXT:      "gemm.acquire"(%{{.*}}, %[[AHEAD]])
-// CHECK-NEXT:      "gemm.copy"(%{{.*}}, %[[AHEAD]],
+// CHECK-NEXT:      "gemm.async_copy"(%{{.*}}, %[[AHEAD]],
 // CHECK-NEXT:      "gemm.commit"(%{{.*}}, %[[AHEAD]])
 func.func @mbarriers(%x: !matrix, %zero: !sum, %steps: i32) -> !sum attributes {gemm.config = #multistage} {
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
-  %ring = "gemm.make_ring"() {stages = 3, sync = "mbarriers"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "mbarriers"} : () -> !gemm.pipeline
   %sum = scf.for %k = %c0 to %steps step %c1 iter_args(%acc = %zero) -> !sum : i32 {
-    "gemm.acquire"(%ring, %k) : (!gemm.ring, i32) -> ()
-    "gemm.copy"(%ring, %k, %buffer, %x, %c0, %k) {dims = array<i64: 0, 1>, via = "tma", width = 16}
-        : (!gemm.ring, i32, !stages, !matrix, i32, i32) -> ()
-    "gemm.commit"(%ring, %k) : (!gemm.ring, i32) -> ()
-    "gemm.wait"(%ring, %k) : (!gemm.ring, i32) -> ()
-    %a0 = "gemm.fetch"(%buffer, %k) {offset = array<i64: 0, 0>} : (!stages, i32) -> !lhs
-    %b0 = "gemm.fetch"(%buffer, %k) {offset = array<i64: 0, 0>} : (!stages, i32) -> !rhs
+    "gemm.acquire"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
+    "gemm.async_copy"(%pipeline, %k, %buffer, %x, %c0, %k) {dims = array<i64: 0, 1>, via = "tma", width = 16}
+        : (!gemm.pipeline, i32, !stages, !matrix, i32, i32) -> ()
+    "gemm.commit"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
+    "gemm.wait"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
+    %a0 = "gemm.local_load"(%buffer, %k) {offset = array<i64: 0, 0>} : (!stages, i32) -> !lhs
+    %b0 = "gemm.local_load"(%buffer, %k) {offset = array<i64: 0, 0>} : (!stages, i32) -> !rhs
     %next = "gemm.mma"(%a0, %b0, %acc) {atom = "mma.m16n8k16"} : (!lhs, !rhs, !sum) -> !sum
-    "gemm.release"(%ring, %k) : (!gemm.ring, i32) -> ()
+    "gemm.release"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
     scf.yield %next : !sum
   }
   return %sum : !sum
@@ -84,25 +84,25 @@ func.func @mbarriers(%x: !matrix, %zero: !sum, %steps: i32) -> !sum attributes {
 // CHECK-LABEL: @a_producer_runs_ahead_by_itself
 // CHECK:       scf.for
 // CHECK-NEXT:    "gemm.acquire"
-// CHECK-NEXT:    "gemm.copy"
+// CHECK-NEXT:    "gemm.async_copy"
 // CHECK-NEXT:    "gemm.commit"
 // CHECK-NEXT:    "gemm.wait"
-// CHECK-NOT:   "gemm.copy"
+// CHECK-NOT:   "gemm.async_copy"
 func.func @a_producer_runs_ahead_by_itself(%x: !matrix, %zero: !sum, %steps: i32) -> !sum attributes {gemm.config = #cooperative} {
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
-  %ring = "gemm.make_ring"() {stages = 3, sync = "mbarriers"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "mbarriers"} : () -> !gemm.pipeline
   %sum = scf.for %k = %c0 to %steps step %c1 iter_args(%acc = %zero) -> !sum : i32 {
-    "gemm.acquire"(%ring, %k) : (!gemm.ring, i32) -> ()
-    "gemm.copy"(%ring, %k, %buffer, %x, %c0, %k) {dims = array<i64: 0, 1>, via = "tma", width = 16}
-        : (!gemm.ring, i32, !stages, !matrix, i32, i32) -> ()
-    "gemm.commit"(%ring, %k) : (!gemm.ring, i32) -> ()
-    "gemm.wait"(%ring, %k) : (!gemm.ring, i32) -> ()
-    %a0 = "gemm.fetch"(%buffer, %k) {offset = array<i64: 0, 0>} : (!stages, i32) -> !lhs
-    %b0 = "gemm.fetch"(%buffer, %k) {offset = array<i64: 0, 0>} : (!stages, i32) -> !rhs
+    "gemm.acquire"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
+    "gemm.async_copy"(%pipeline, %k, %buffer, %x, %c0, %k) {dims = array<i64: 0, 1>, via = "tma", width = 16}
+        : (!gemm.pipeline, i32, !stages, !matrix, i32, i32) -> ()
+    "gemm.commit"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
+    "gemm.wait"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
+    %a0 = "gemm.local_load"(%buffer, %k) {offset = array<i64: 0, 0>} : (!stages, i32) -> !lhs
+    %b0 = "gemm.local_load"(%buffer, %k) {offset = array<i64: 0, 0>} : (!stages, i32) -> !rhs
     %next = "gemm.mma"(%a0, %b0, %acc) {atom = "mma.m16n8k16"} : (!lhs, !rhs, !sum) -> !sum
-    "gemm.release"(%ring, %k) : (!gemm.ring, i32) -> ()
+    "gemm.release"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
     scf.yield %next : !sum
   }
   return %sum : !sum

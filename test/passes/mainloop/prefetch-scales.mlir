@@ -17,9 +17,9 @@
 func.func @per_row(%a: !tile, %scales: !scales, %zero: !sum, %steps: i32) -> !sum {
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
-  %ring = "gemm.make_ring"() {stages = 2, sync = "mbarriers"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "mbarriers"} : () -> !gemm.pipeline
   %sum = scf.for %k = %c0 to %steps step %c1 iter_args(%acc = %zero) -> !sum : i32 {
-    "gemm.wait"(%ring, %k) : (!gemm.ring, i32) -> ()
+    "gemm.wait"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
     %s = "gemm.load"(%scales, %c0, %k) {dims = array<i64: 0, -1>, via = "plain", width = 4}
         : (!scales, i32, i32) -> !sum
     %part = "gemm.mma"(%a, %a) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !sum
@@ -31,16 +31,16 @@ func.func @per_row(%a: !tile, %scales: !scales, %zero: !sum, %steps: i32) -> !su
 }
 
 // CHECK-LABEL: @too_many_registers
-// CHECK:       "gemm.make_ring"
+// CHECK:       "gemm.make_pipeline"
 // CHECK-NEXT:  scf.for
 // CHECK-NEXT:    "gemm.wait"
 // CHECK-NEXT:    "gemm.load"
 func.func @too_many_registers(%a: !tile, %scales: !scales, %zero: !sum, %steps: i32) -> !sum {
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
-  %ring = "gemm.make_ring"() {stages = 2, sync = "mbarriers"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "mbarriers"} : () -> !gemm.pipeline
   %sum = scf.for %k = %c0 to %steps step %c1 iter_args(%acc = %zero) -> !sum : i32 {
-    "gemm.wait"(%ring, %k) : (!gemm.ring, i32) -> ()
+    "gemm.wait"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
     %s = "gemm.load"(%scales, %c0, %k) {dims = array<i64: 0, 1>, via = "plain", width = 4}
         : (!scales, i32, i32) -> !sum
     %part = "gemm.mma"(%a, %a) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !sum

@@ -23,7 +23,7 @@ func.func @two_warpgroups(%a: !rows128, %b: !tile, %zero: !sum128, %used: i32, %
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
   %index, %count, %rank = "gemm.grid"(%items) {cluster = 1, persistent = true} : (i32) -> (i32, i32, i32)
-  %ring = "gemm.make_ring"() {stages = 3, sync = "mbarriers"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "mbarriers"} : () -> !gemm.pipeline
   "gemm.specialize"() ({
     gpu.yield
   }, {
@@ -31,9 +31,9 @@ func.func @two_warpgroups(%a: !rows128, %b: !tile, %zero: !sum128, %used: i32, %
     scf.for %item = %index to %items step %count : i32 {
       "gemm.used_rows"(%used) : (i32) -> ()
       %sum = scf.for %k = %c0 to %steps step %c1 iter_args(%acc = %zero) -> !sum128 : i32 {
-        "gemm.wait"(%ring, %k) : (!gemm.ring, i32) -> ()
+        "gemm.wait"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
         %next = "gemm.mma"(%a, %b, %acc) {atom = "wgmma.m64k16"} : (!rows128, !tile, !sum128) -> !sum128
-        "gemm.release"(%ring, %k) : (!gemm.ring, i32) -> ()
+        "gemm.release"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
         scf.yield %next : !sum128
       }
     }
@@ -50,7 +50,7 @@ func.func @one_warpgroup(%a: !rows64, %b: !tile, %zero: !sum64, %used: i32, %ite
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
   %index, %count, %rank = "gemm.grid"(%items) {cluster = 1, persistent = true} : (i32) -> (i32, i32, i32)
-  %ring = "gemm.make_ring"() {stages = 3, sync = "mbarriers"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "mbarriers"} : () -> !gemm.pipeline
   "gemm.specialize"() ({
     gpu.yield
   }, {
@@ -58,9 +58,9 @@ func.func @one_warpgroup(%a: !rows64, %b: !tile, %zero: !sum64, %used: i32, %ite
     scf.for %item = %index to %items step %count : i32 {
       "gemm.used_rows"(%used) : (i32) -> ()
       %sum = scf.for %k = %c0 to %steps step %c1 iter_args(%acc = %zero) -> !sum64 : i32 {
-        "gemm.wait"(%ring, %k) : (!gemm.ring, i32) -> ()
+        "gemm.wait"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
         %next = "gemm.mma"(%a, %b, %acc) {atom = "wgmma.m64k16"} : (!rows64, !tile, !sum64) -> !sum64
-        "gemm.release"(%ring, %k) : (!gemm.ring, i32) -> ()
+        "gemm.release"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
         scf.yield %next : !sum64
       }
     }

@@ -14,7 +14,7 @@
 #multistage = {atom = "wgmma.m64k16", tile = array<i64: 64, 64, 64>, warps = array<i64: 4, 1>,
     schedule = "multistage", stages = 3, cluster = array<i64: 1, 1>, raster = 1, split_k = 1, swap_ab = false}
 
-// Both roles count positions alike. The consumer needs the row only after its K loop.
+// Both roles count positions alike. The consumer needs the row only after its mainloop.
 // CHECK-LABEL: @cooperative
 // CHECK:       "gemm.specialize"() ({
 // CHECK-NEXT:  "gemm.produce"() ({
@@ -24,7 +24,7 @@
 // CHECK-NEXT:      scf.for %[[K:.*]] = %c0_i32 to %arg3 step %c1_i32 : i32
 // CHECK-NEXT:        %[[P:.*]] = arith.addi %[[FIRST]], %[[K]]
 // CHECK-NEXT:        "gemm.acquire"(%{{.*}}, %[[P]])
-// CHECK-NEXT:        "gemm.copy"
+// CHECK-NEXT:        "gemm.async_copy"
 // CHECK-NEXT:        "gemm.commit"
 // CHECK-NEXT:      }
 // CHECK-NEXT:      arith.addi %[[FIRST]], %arg3
@@ -34,7 +34,7 @@
 // CHECK-NEXT:      scf.for %[[K:.*]] = %c0_i32
 // CHECK-NEXT:        %[[P:.*]] = arith.addi %[[FIRST]], %[[K]]
 // CHECK-NEXT:        "gemm.wait"(%{{.*}}, %[[P]])
-// CHECK-NEXT:        "gemm.fetch"
+// CHECK-NEXT:        "gemm.local_load"
 // CHECK-NEXT:        "gemm.mma"
 // CHECK-NEXT:        "gemm.release"
 // CHECK:           arith.muli
@@ -49,19 +49,19 @@ func.func @cooperative(%x: !matrix, %zero: !sum, %items: i32, %steps: i32)
   %index, %count, %rank = "gemm.grid"(%items) {cluster = 1, persistent = true}
       : (i32) -> (i32, i32, i32)
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
-  %ring = "gemm.make_ring"() {stages = 3, sync = "mbarriers", offset = 32768} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "mbarriers", offset = 32768} : () -> !gemm.pipeline
   %end = scf.for %item = %index to %items step %count iter_args(%first = %c0) -> i32 : i32 {
     %row = arith.muli %item, %items : i32
     %sum = scf.for %k = %c0 to %steps step %c1 iter_args(%acc = %zero) -> !sum : i32 {
       %p = arith.addi %first, %k : i32
-      "gemm.acquire"(%ring, %p) : (!gemm.ring, i32) -> ()
-      "gemm.copy"(%ring, %p, %buffer, %x, %row, %k) {dims = array<i64: 0, 1>, via = "cp_async", width = 16}
-          : (!gemm.ring, i32, !stages, !matrix, i32, i32) -> ()
-      "gemm.commit"(%ring, %p) : (!gemm.ring, i32) -> ()
-      "gemm.wait"(%ring, %p) : (!gemm.ring, i32) -> ()
-      %a = "gemm.fetch"(%buffer, %p) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
+      "gemm.acquire"(%pipeline, %p) : (!gemm.pipeline, i32) -> ()
+      "gemm.async_copy"(%pipeline, %p, %buffer, %x, %row, %k) {dims = array<i64: 0, 1>, via = "cp_async", width = 16}
+          : (!gemm.pipeline, i32, !stages, !matrix, i32, i32) -> ()
+      "gemm.commit"(%pipeline, %p) : (!gemm.pipeline, i32) -> ()
+      "gemm.wait"(%pipeline, %p) : (!gemm.pipeline, i32) -> ()
+      %a = "gemm.local_load"(%buffer, %p) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
       %next = "gemm.mma"(%a, %a, %acc) {atom = "wgmma.m64k16"} : (!tile, !tile, !sum) -> !sum
-      "gemm.release"(%ring, %p) : (!gemm.ring, i32) -> ()
+      "gemm.release"(%pipeline, %p) : (!gemm.pipeline, i32) -> ()
       scf.yield %next : !sum
     }
     %y = arith.truncf %sum : !sum to !result
@@ -75,7 +75,7 @@ func.func @cooperative(%x: !matrix, %zero: !sum, %items: i32, %steps: i32)
 
 // Each team counts every item and runs every other one. Its turn ends before its epilogue.
 // CHECK-LABEL: @pingpong
-// CHECK:       %[[TURNS:.*]] = "gemm.make_ring"() {offset = 32816 : i64, stages = 2 : i64, sync = "mbarriers"}
+// CHECK:       %[[TURNS:.*]] = "gemm.make_pipeline"() {offset = 32816 : i64, stages = 2 : i64, sync = "mbarriers"}
 // CHECK:       }) {crews = 1 : i64, warps = 1 : i64}
 // CHECK:       ^bb0(%[[TEAM:.*]]: i32):
 // CHECK:         scf.for {{.*}} iter_args(%[[FIRST:.*]] = %c0_i32, %[[TURN:.*]] = %c0
@@ -98,19 +98,19 @@ func.func @pingpong(%x: !matrix, %zero: !sum, %items: i32, %steps: i32)
   %index, %count, %rank = "gemm.grid"(%items) {cluster = 1, persistent = true}
       : (i32) -> (i32, i32, i32)
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
-  %ring = "gemm.make_ring"() {stages = 3, sync = "mbarriers", offset = 32768} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "mbarriers", offset = 32768} : () -> !gemm.pipeline
   %end = scf.for %item = %index to %items step %count iter_args(%first = %c0) -> i32 : i32 {
     %row = arith.muli %item, %items : i32
     %sum = scf.for %k = %c0 to %steps step %c1 iter_args(%acc = %zero) -> !sum : i32 {
       %p = arith.addi %first, %k : i32
-      "gemm.acquire"(%ring, %p) : (!gemm.ring, i32) -> ()
-      "gemm.copy"(%ring, %p, %buffer, %x, %row, %k) {dims = array<i64: 0, 1>, via = "tma", width = 16}
-          : (!gemm.ring, i32, !stages, !matrix, i32, i32) -> ()
-      "gemm.commit"(%ring, %p) : (!gemm.ring, i32) -> ()
-      "gemm.wait"(%ring, %p) : (!gemm.ring, i32) -> ()
-      %a = "gemm.fetch"(%buffer, %p) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
+      "gemm.acquire"(%pipeline, %p) : (!gemm.pipeline, i32) -> ()
+      "gemm.async_copy"(%pipeline, %p, %buffer, %x, %row, %k) {dims = array<i64: 0, 1>, via = "tma", width = 16}
+          : (!gemm.pipeline, i32, !stages, !matrix, i32, i32) -> ()
+      "gemm.commit"(%pipeline, %p) : (!gemm.pipeline, i32) -> ()
+      "gemm.wait"(%pipeline, %p) : (!gemm.pipeline, i32) -> ()
+      %a = "gemm.local_load"(%buffer, %p) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
       %next = "gemm.mma"(%a, %a, %acc) {atom = "wgmma.m64k16"} : (!tile, !tile, !sum) -> !sum
-      "gemm.release"(%ring, %p) : (!gemm.ring, i32) -> ()
+      "gemm.release"(%pipeline, %p) : (!gemm.pipeline, i32) -> ()
       scf.yield %next : !sum
     }
     %y = arith.truncf %sum : !sum to !result
@@ -133,19 +133,19 @@ func.func @multistage(%x: !matrix, %zero: !sum, %items: i32, %steps: i32)
   %index, %count, %rank = "gemm.grid"(%items) {cluster = 1, persistent = true}
       : (i32) -> (i32, i32, i32)
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
-  %ring = "gemm.make_ring"() {stages = 3, sync = "mbarriers", offset = 32768} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "mbarriers", offset = 32768} : () -> !gemm.pipeline
   %end = scf.for %item = %index to %items step %count iter_args(%first = %c0) -> i32 : i32 {
     %row = arith.muli %item, %items : i32
     %sum = scf.for %k = %c0 to %steps step %c1 iter_args(%acc = %zero) -> !sum : i32 {
       %p = arith.addi %first, %k : i32
-      "gemm.acquire"(%ring, %p) : (!gemm.ring, i32) -> ()
-      "gemm.copy"(%ring, %p, %buffer, %x, %row, %k) {dims = array<i64: 0, 1>, via = "tma", width = 16}
-          : (!gemm.ring, i32, !stages, !matrix, i32, i32) -> ()
-      "gemm.commit"(%ring, %p) : (!gemm.ring, i32) -> ()
-      "gemm.wait"(%ring, %p) : (!gemm.ring, i32) -> ()
-      %a = "gemm.fetch"(%buffer, %p) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
+      "gemm.acquire"(%pipeline, %p) : (!gemm.pipeline, i32) -> ()
+      "gemm.async_copy"(%pipeline, %p, %buffer, %x, %row, %k) {dims = array<i64: 0, 1>, via = "tma", width = 16}
+          : (!gemm.pipeline, i32, !stages, !matrix, i32, i32) -> ()
+      "gemm.commit"(%pipeline, %p) : (!gemm.pipeline, i32) -> ()
+      "gemm.wait"(%pipeline, %p) : (!gemm.pipeline, i32) -> ()
+      %a = "gemm.local_load"(%buffer, %p) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
       %next = "gemm.mma"(%a, %a, %acc) {atom = "wgmma.m64k16"} : (!tile, !tile, !sum) -> !sum
-      "gemm.release"(%ring, %p) : (!gemm.ring, i32) -> ()
+      "gemm.release"(%pipeline, %p) : (!gemm.pipeline, i32) -> ()
       scf.yield %next : !sum
     }
     %y = arith.truncf %sum : !sum to !result
@@ -161,7 +161,7 @@ func.func @multistage(%x: !matrix, %zero: !sum, %items: i32, %steps: i32)
 // CHECK-LABEL: @crews
 // CHECK:       "gemm.produce"
 // CHECK:         "gemm.acquire"
-// CHECK-NEXT:    "gemm.copy"
+// CHECK-NEXT:    "gemm.async_copy"
 // CHECK-NEXT:    "gemm.commit"{{.*}} {via = "tma"}
 // CHECK:       }) {crews = 1 : i64, warps = 1 : i64}
 // CHECK-NEXT:  "gemm.produce"
@@ -170,11 +170,11 @@ func.func @multistage(%x: !matrix, %zero: !sum, %items: i32, %steps: i32)
 // CHECK-NEXT:    %[[IS_OURS:.*]] = arith.cmpi eq, %[[OWNER]], %[[CREW]]
 // CHECK-NEXT:    scf.if %[[IS_OURS]]
 // CHECK-NEXT:      "gemm.acquire"(%{{.*}}, %[[P]])
-// CHECK-NEXT:      "gemm.copy_vector"
+// CHECK-NEXT:      "gemm.async_copy_scales"
 // CHECK-NEXT:      "gemm.commit"{{.*}} {via = "cp_async"}
 // CHECK:       }) {crews = 3 : i64, warps = 1 : i64}
-// CHECK-NOT:   "gemm.copy
-// CHECK:       "gemm.fetch_vector"
+// CHECK-NOT:   "gemm.async_copy
+// CHECK:       "gemm.local_load_scales"
 func.func @crews(%x: !matrix, %s: !floats, %zero: !sum, %items: i32, %steps: i32)
     attributes {gemm.config = #cooperative} {
   %c0 = arith.constant 0 : i32
@@ -183,22 +183,22 @@ func.func @crews(%x: !matrix, %s: !floats, %zero: !sum, %items: i32, %steps: i32
       : (i32) -> (i32, i32, i32)
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
   %scales = "gemm.shared"() {offset = 24576} : () -> !scales
-  %ring = "gemm.make_ring"() {stages = 3, sync = "mbarriers", offset = 32768} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "mbarriers", offset = 32768} : () -> !gemm.pipeline
   %end = scf.for %item = %index to %items step %count iter_args(%first = %c0) -> i32 : i32 {
     %sum = scf.for %k = %c0 to %steps step %c1 iter_args(%acc = %zero) -> !sum : i32 {
       %p = arith.addi %first, %k : i32
-      "gemm.acquire"(%ring, %p) : (!gemm.ring, i32) -> ()
-      "gemm.copy"(%ring, %p, %buffer, %x, %item, %k) {dims = array<i64: 0, 1>, via = "tma", width = 16}
-          : (!gemm.ring, i32, !stages, !matrix, i32, i32) -> ()
-      "gemm.copy_vector"(%ring, %p, %scales, %s, %item, %k) {dims = array<i64: 0, -1>, via = "cp_async", width = 4}
-          : (!gemm.ring, i32, !scales, !floats, i32, i32) -> ()
-      "gemm.commit"(%ring, %p) : (!gemm.ring, i32) -> ()
-      "gemm.wait"(%ring, %p) : (!gemm.ring, i32) -> ()
-      %a = "gemm.fetch"(%buffer, %p) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
-      %scale = "gemm.fetch_vector"(%scales, %p) {dim = 0} : (!scales, i32) -> !sum
+      "gemm.acquire"(%pipeline, %p) : (!gemm.pipeline, i32) -> ()
+      "gemm.async_copy"(%pipeline, %p, %buffer, %x, %item, %k) {dims = array<i64: 0, 1>, via = "tma", width = 16}
+          : (!gemm.pipeline, i32, !stages, !matrix, i32, i32) -> ()
+      "gemm.async_copy_scales"(%pipeline, %p, %scales, %s, %item, %k) {dims = array<i64: 0, -1>, via = "cp_async", width = 4}
+          : (!gemm.pipeline, i32, !scales, !floats, i32, i32) -> ()
+      "gemm.commit"(%pipeline, %p) : (!gemm.pipeline, i32) -> ()
+      "gemm.wait"(%pipeline, %p) : (!gemm.pipeline, i32) -> ()
+      %a = "gemm.local_load"(%buffer, %p) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
+      %scale = "gemm.local_load_scales"(%scales, %p) {dim = 0} : (!scales, i32) -> !sum
       %scaled = arith.mulf %acc, %scale : !sum
       %next = "gemm.mma"(%a, %a, %scaled) {atom = "wgmma.m64k16"} : (!tile, !tile, !sum) -> !sum
-      "gemm.release"(%ring, %p) : (!gemm.ring, i32) -> ()
+      "gemm.release"(%pipeline, %p) : (!gemm.pipeline, i32) -> ()
       scf.yield %next : !sum
     }
     "gemm.store"(%sum, %s, %item, %c0) {dims = array<i64: 0, 1>} : (!sum, !floats, i32, i32) -> ()
@@ -213,7 +213,7 @@ func.func @crews(%x: !matrix, %s: !floats, %zero: !sum, %items: i32, %steps: i32
 // CHECK:       %[[COPIED:.*]] = scf.for
 // CHECK:       %[[IS_SHORT:.*]] = arith.cmpi sle, %[[COPIED]], %c112_i32
 // CHECK-NEXT:  scf.if %[[IS_SHORT]] {
-// CHECK-NEXT:    "gemm.wake_next"
+// CHECK-NEXT:    "gemm.launch_dependents"
 func.func @wakes_if_short(%x: !matrix, %zero: !sum, %items: i32, %steps: i32)
     attributes {gemm.config = #cooperative, gemm.target = "sm_90a"} {
   %c0 = arith.constant 0 : i32
@@ -221,18 +221,18 @@ func.func @wakes_if_short(%x: !matrix, %zero: !sum, %items: i32, %steps: i32)
   %index, %count, %rank = "gemm.grid"(%items) {cluster = 2, persistent = true}
       : (i32) -> (i32, i32, i32)
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
-  %ring = "gemm.make_ring"() {stages = 3, sync = "mbarriers", offset = 32768} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "mbarriers", offset = 32768} : () -> !gemm.pipeline
   %end = scf.for %item = %index to %items step %count iter_args(%first = %c0) -> i32 : i32 {
     %sum = scf.for %k = %c0 to %steps step %c1 iter_args(%acc = %zero) -> !sum : i32 {
       %p = arith.addi %first, %k : i32
-      "gemm.acquire"(%ring, %p) : (!gemm.ring, i32) -> ()
-      "gemm.copy"(%ring, %p, %buffer, %x, %item, %k) {dims = array<i64: 0, 1>, via = "tma", width = 16}
-          : (!gemm.ring, i32, !stages, !matrix, i32, i32) -> ()
-      "gemm.commit"(%ring, %p) : (!gemm.ring, i32) -> ()
-      "gemm.wait"(%ring, %p) : (!gemm.ring, i32) -> ()
-      %a = "gemm.fetch"(%buffer, %p) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
+      "gemm.acquire"(%pipeline, %p) : (!gemm.pipeline, i32) -> ()
+      "gemm.async_copy"(%pipeline, %p, %buffer, %x, %item, %k) {dims = array<i64: 0, 1>, via = "tma", width = 16}
+          : (!gemm.pipeline, i32, !stages, !matrix, i32, i32) -> ()
+      "gemm.commit"(%pipeline, %p) : (!gemm.pipeline, i32) -> ()
+      "gemm.wait"(%pipeline, %p) : (!gemm.pipeline, i32) -> ()
+      %a = "gemm.local_load"(%buffer, %p) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
       %next = "gemm.mma"(%a, %a, %acc) {atom = "wgmma.m64k16"} : (!tile, !tile, !sum) -> !sum
-      "gemm.release"(%ring, %p) : (!gemm.ring, i32) -> ()
+      "gemm.release"(%pipeline, %p) : (!gemm.pipeline, i32) -> ()
       scf.yield %next : !sum
     }
     %y = arith.truncf %sum : !sum to !result
@@ -245,7 +245,7 @@ func.func @wakes_if_short(%x: !matrix, %zero: !sum, %items: i32, %steps: i32)
 
 // CHECK-LABEL: @multicast_always_wakes
 // CHECK-NOT:   scf.if
-// CHECK:       "gemm.wake_next"
+// CHECK:       "gemm.launch_dependents"
 func.func @multicast_always_wakes(%x: !matrix, %zero: !sum, %items: i32, %steps: i32)
     attributes {gemm.config = #cooperative, gemm.target = "sm_90a"} {
   %c0 = arith.constant 0 : i32
@@ -253,18 +253,18 @@ func.func @multicast_always_wakes(%x: !matrix, %zero: !sum, %items: i32, %steps:
   %index, %count, %rank = "gemm.grid"(%items) {cluster = 2, persistent = true}
       : (i32) -> (i32, i32, i32)
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
-  %ring = "gemm.make_ring"() {stages = 3, sync = "mbarriers", offset = 32768} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "mbarriers", offset = 32768} : () -> !gemm.pipeline
   %end = scf.for %item = %index to %items step %count iter_args(%first = %c0) -> i32 : i32 {
     %sum = scf.for %k = %c0 to %steps step %c1 iter_args(%acc = %zero) -> !sum : i32 {
       %p = arith.addi %first, %k : i32
-      "gemm.acquire"(%ring, %p) : (!gemm.ring, i32) -> ()
-      "gemm.copy"(%ring, %p, %buffer, %x, %item, %k) {dims = array<i64: 0, 1>, via = "tma", width = 16, sharers = array<i64: 2, 1>}
-          : (!gemm.ring, i32, !stages, !matrix, i32, i32) -> ()
-      "gemm.commit"(%ring, %p) : (!gemm.ring, i32) -> ()
-      "gemm.wait"(%ring, %p) : (!gemm.ring, i32) -> ()
-      %a = "gemm.fetch"(%buffer, %p) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
+      "gemm.acquire"(%pipeline, %p) : (!gemm.pipeline, i32) -> ()
+      "gemm.async_copy"(%pipeline, %p, %buffer, %x, %item, %k) {dims = array<i64: 0, 1>, via = "tma", width = 16, multicast = array<i64: 2, 1>}
+          : (!gemm.pipeline, i32, !stages, !matrix, i32, i32) -> ()
+      "gemm.commit"(%pipeline, %p) : (!gemm.pipeline, i32) -> ()
+      "gemm.wait"(%pipeline, %p) : (!gemm.pipeline, i32) -> ()
+      %a = "gemm.local_load"(%buffer, %p) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
       %next = "gemm.mma"(%a, %a, %acc) {atom = "wgmma.m64k16"} : (!tile, !tile, !sum) -> !sum
-      "gemm.release"(%ring, %p) : (!gemm.ring, i32) -> ()
+      "gemm.release"(%pipeline, %p) : (!gemm.pipeline, i32) -> ()
       scf.yield %next : !sum
     }
     %y = arith.truncf %sum : !sum to !result

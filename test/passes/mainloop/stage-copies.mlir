@@ -15,19 +15,19 @@
 // CHECK:       %[[A:.*]] = "gemm.shared"() {offset = 0 : i64} : () -> memref<3x16x32xf16, {contiguous = 1
 // CHECK-NEXT:  %[[B:.*]] = "gemm.shared"() {offset = 3072 : i64} : () -> memref<3x32x8xf16, {contiguous = 0
 // CHECK-NEXT:  %[[SLOTS:.*]] = "gemm.shared"() {offset = 5120 : i64} : () -> memref<1x1x2048xi8>
-// CHECK-NEXT:  %[[RING:.*]] = "gemm.make_ring"() {stages = 3 : i64, sync = "groups"}
+// CHECK-NEXT:  %[[PIPELINE:.*]] = "gemm.make_pipeline"() {stages = 3 : i64, sync = "groups"}
 // CHECK:       scf.for %[[ITEM:.*]] = {{.*}} iter_args(%[[FIRST:.*]] = %c0
 // CHECK-NEXT:    %[[SUM:.*]] = scf.for %[[K:.*]] = %c0
 // CHECK-NEXT:      %[[P:.*]] = arith.addi %[[FIRST]], %[[K]]
-// CHECK-NEXT:      "gemm.acquire"(%[[RING]], %[[P]])
-// CHECK-NEXT:      "gemm.copy"(%[[RING]], %[[P]], %[[A]], %arg0, %[[ITEM]], %[[K]]) {dims = array<i64: 0, 1>, via = "cp_async"
-// CHECK-NEXT:      "gemm.copy"(%[[RING]], %[[P]], %[[B]], %arg1, %[[ITEM]], %[[K]]) {dims = array<i64: 1, 0>, via = "cp_async"
-// CHECK-NEXT:      "gemm.commit"(%[[RING]], %[[P]])
-// CHECK-NEXT:      "gemm.wait"(%[[RING]], %[[P]])
-// CHECK-NEXT:      %[[LHS:.*]] = "gemm.fetch"(%[[A]], %[[P]]) {offset = array<i64: 0, 16>}
-// CHECK-NEXT:      %[[RHS:.*]] = "gemm.fetch"(%[[B]], %[[P]]) {offset = array<i64: 16, 0>}
+// CHECK-NEXT:      "gemm.acquire"(%[[PIPELINE]], %[[P]])
+// CHECK-NEXT:      "gemm.async_copy"(%[[PIPELINE]], %[[P]], %[[A]], %arg0, %[[ITEM]], %[[K]]) {dims = array<i64: 0, 1>, via = "cp_async"
+// CHECK-NEXT:      "gemm.async_copy"(%[[PIPELINE]], %[[P]], %[[B]], %arg1, %[[ITEM]], %[[K]]) {dims = array<i64: 1, 0>, via = "cp_async"
+// CHECK-NEXT:      "gemm.commit"(%[[PIPELINE]], %[[P]])
+// CHECK-NEXT:      "gemm.wait"(%[[PIPELINE]], %[[P]])
+// CHECK-NEXT:      %[[LHS:.*]] = "gemm.local_load"(%[[A]], %[[P]]) {offset = array<i64: 0, 16>}
+// CHECK-NEXT:      %[[RHS:.*]] = "gemm.local_load"(%[[B]], %[[P]]) {offset = array<i64: 16, 0>}
 // CHECK-NEXT:      "gemm.mma"(%[[LHS]], %[[RHS]],
-// CHECK-NEXT:      "gemm.release"(%[[RING]], %[[P]])
+// CHECK-NEXT:      "gemm.release"(%[[PIPELINE]], %[[P]])
 // CHECK-COUNT-2: "gemm.staged_store"(%[[SUM]], %[[SLOTS]], %arg2, {{.*}}) {dims = array<i64: 0, 1>, slot = 0 : i64, via = "plain"
 // CHECK-NEXT:    %[[LAST:.*]] = arith.addi %[[FIRST]], %arg5
 // CHECK-NEXT:    scf.yield %[[LAST]]
@@ -61,8 +61,8 @@ func.func @groups(%a: !matrix, %b: !matrix, %y: !out, %zero: !sum, %items: i32, 
 // Stores by TMA take a slot each, so one may still be in flight when the other starts.
 // CHECK-LABEL: @mbarriers
 // CHECK:       "gemm.shared"() {offset = 5120 : i64} : () -> memref<1x4x2048xi8>
-// CHECK-NEXT:  "gemm.make_ring"() {offset = 13312 : i64, stages = 3 : i64, sync = "mbarriers"}
-// CHECK-COUNT-2: "gemm.copy"{{.*}} trimmed = true, via = "tma"
+// CHECK-NEXT:  "gemm.make_pipeline"() {offset = 13312 : i64, stages = 3 : i64, sync = "mbarriers"}
+// CHECK-COUNT-2: "gemm.async_copy"{{.*}} trimmed = true, via = "tma"
 // CHECK:         "gemm.staged_store"{{.*}} pending = 1 : i64, slot = 0 : i64, via = "tma"
 // CHECK-NEXT:    "gemm.staged_store"{{.*}} pending = 1 : i64, slot = 1 : i64, via = "tma"
 // CHECK:         scf.yield
@@ -94,18 +94,18 @@ func.func @mbarriers(%a: !matrix, %b: !matrix, %y: !out, %zero: !sum, %items: i3
   return
 }
 
-// A vector of scales goes through the ring too. A window masks its stage once, before any fetch.
+// A vector of scales goes through the pipeline too. A window masks its stage once, before any fetch.
 // CHECK-LABEL: @scales_and_windows
 // CHECK:       %[[A:.*]] = "gemm.shared"() {offset = 0 : i64}
 // CHECK:       %[[SCALES:.*]] = "gemm.shared"() {{.*}} -> memref<3x1x16xf32>
-// CHECK:       "gemm.acquire"(%[[RING:.*]], %[[P:.*]]) :
-// CHECK:       "gemm.copy_vector"(%[[RING]], %[[P]], %[[SCALES]], %arg2, {{.*}}) {dims = array<i64: 0, -1>, via = "cp_async", width = 4
+// CHECK:       "gemm.acquire"(%[[PIPELINE:.*]], %[[P:.*]]) :
+// CHECK:       "gemm.async_copy_scales"(%[[PIPELINE]], %[[P]], %[[SCALES]], %arg2, {{.*}}) {dims = array<i64: 0, -1>, via = "cp_async", width = 4
 // CHECK-NEXT:  "gemm.commit"
 // CHECK-NEXT:  "gemm.wait"
 // CHECK-NEXT:  "gemm.mask_stage"(%[[A]], %[[P]], %c1_i32, %arg5) {dim = 1 : i64}
-// CHECK-NEXT:  "gemm.fetch"(%[[A]],
+// CHECK-NEXT:  "gemm.local_load"(%[[A]],
 // CHECK:       %[[PART:.*]] = "gemm.mma"
-// CHECK-NEXT:  %[[SCALE:.*]] = "gemm.fetch_vector"(%[[SCALES]], %[[P]]) {dim = 0 : i64}
+// CHECK-NEXT:  %[[SCALE:.*]] = "gemm.local_load_scales"(%[[SCALES]], %[[P]]) {dim = 0 : i64}
 // CHECK-NEXT:  "gemm.release"
 // CHECK-NEXT:  arith.mulf %[[PART]], %[[SCALE]]
 func.func @scales_and_windows(%a: !matrix, %b: !matrix, %y: !out, %zero: !sum, %items: i32, %steps: i32)

@@ -10,14 +10,14 @@
 // CHECK:       %[[ANY:.*]] = arith.cmpi slt, %c0_i32, %arg2
 // CHECK:       scf.if %[[ANY]]
 // CHECK-NEXT:    "gemm.wait"(%{{.*}}, %c0_i32)
-// CHECK:       %[[FIRST:.*]] = "gemm.fetch_vector"(%{{.*}}, %c0_i32, %[[ANY]])
+// CHECK:       %[[FIRST:.*]] = "gemm.local_load_scales"(%{{.*}}, %c0_i32, %[[ANY]])
 // CHECK:       scf.for %[[K:.*]] = %c0_i32 {{.*}}, %[[SCALE:.*]] = %[[FIRST]])
 // CHECK-NEXT:    %[[STARTED:.*]] = "gemm.mma"
 // CHECK:         %[[FOLLOWING:.*]] = arith.addi %[[K]], %c1_i32
 // CHECK-NEXT:    %[[EXISTS:.*]] = arith.cmpi slt, %[[FOLLOWING]], %arg2
 // CHECK-NEXT:    scf.if %[[EXISTS]]
 // CHECK-NEXT:      "gemm.wait"(%{{.*}}, %[[FOLLOWING]])
-// CHECK:         %[[NEXT:.*]] = "gemm.fetch_vector"(%{{.*}}, %[[FOLLOWING]], %[[EXISTS]])
+// CHECK:         %[[NEXT:.*]] = "gemm.local_load_scales"(%{{.*}}, %[[FOLLOWING]], %[[EXISTS]])
 // CHECK-NEXT:    %[[DONE:.*]] = "gemm.mma_wait"(%[[STARTED]]) {pending = 0 : i64}
 // CHECK-NEXT:    "gemm.release"(%{{.*}}, %[[K]])
 // CHECK-NEXT:    arith.mulf %[[DONE]], %[[SCALE]]
@@ -26,12 +26,12 @@ func.func @early_wait(%a: !tile, %zero: !sum, %steps: i32) -> !sum {
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
   %scales = "gemm.shared"() {offset = 64} : () -> !scales
-  %ring = "gemm.make_ring"() {stages = 3, sync = "mbarriers"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "mbarriers"} : () -> !gemm.pipeline
   %sum = scf.for %k = %c0 to %steps step %c1 iter_args(%acc = %zero) -> !sum : i32 {
-    "gemm.wait"(%ring, %k) : (!gemm.ring, i32) -> ()
+    "gemm.wait"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
     %part = "gemm.mma"(%a, %a) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !sum
-    %s = "gemm.fetch_vector"(%scales, %k) {dim = 0} : (!scales, i32) -> !sum
-    "gemm.release"(%ring, %k) : (!gemm.ring, i32) -> ()
+    %s = "gemm.local_load_scales"(%scales, %k) {dim = 0} : (!scales, i32) -> !sum
+    "gemm.release"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
     %term = arith.mulf %part, %s : !sum
     %next = arith.addf %acc, %term : !sum
     scf.yield %next : !sum
@@ -46,13 +46,13 @@ func.func @own_copies(%x: memref<?x?xf16, strided<[?, 1]>>, %a: !tile, %zero: !s
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
   %stages = "gemm.shared"() {offset = 1024} : () -> !stages
-  %ring = "gemm.make_ring"() {stages = 3, sync = "mbarriers"} : () -> !gemm.ring
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "mbarriers"} : () -> !gemm.pipeline
   %sum = scf.for %k = %c0 to %steps step %c1 iter_args(%acc = %zero) -> !sum : i32 {
-    "gemm.copy"(%ring, %k, %stages, %x, %c0, %k) {dims = array<i64: 0, 1>, via = "tma", width = 16}
-        : (!gemm.ring, i32, !stages, memref<?x?xf16, strided<[?, 1]>>, i32, i32) -> ()
-    "gemm.wait"(%ring, %k) : (!gemm.ring, i32) -> ()
+    "gemm.async_copy"(%pipeline, %k, %stages, %x, %c0, %k) {dims = array<i64: 0, 1>, via = "tma", width = 16}
+        : (!gemm.pipeline, i32, !stages, memref<?x?xf16, strided<[?, 1]>>, i32, i32) -> ()
+    "gemm.wait"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
     %part = "gemm.mma"(%a, %a) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !sum
-    "gemm.release"(%ring, %k) : (!gemm.ring, i32) -> ()
+    "gemm.release"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
     %next = arith.addf %acc, %part : !sum
     scf.yield %next : !sum
   }

@@ -93,7 +93,7 @@ def assert_fits(candidate):
         assert start + size * candidate.config.stages <= end
     assert shared.staging < shared.barriers <= shared.total <= candidate.target.shared_bytes
 
-    warps = candidate.team_warps * schedule.teams
+    warps = candidate.tile_warps * schedule.teams
     registers = resources.plan_registers(warps, schedule.specialized, candidate.copies_by_tma)
     assert candidate.needed_registers <= registers.consumer <= MAX_THREAD_REGISTERS
     per_lane = registers.consumer * warps + (registers.producer or 0) * 4

@@ -9,7 +9,7 @@
 #whole = {atom = "wgmma.m64k16", tile = array<i64: 64, 64, 64>, warps = array<i64: 4, 1>,
     schedule = "cooperative", stages = 3, cluster = array<i64: 1, 1>, raster = 1, split_k = 1, swap_ab = false}
 
-// The K loop still counts from 0. Only a tile that is shared goes through the slots.
+// The mainloop still counts from 0. Only a tile that is shared goes through the slots.
 // CHECK-LABEL: @even
 // CHECK:       %[[GRID:.*]]:3 = "gemm.grid"(%[[ITEMS:.*]]) {cluster = 1 : i64, persistent = true}
 // CHECK:       %[[SLOTS:.*]] = "gemm.slots"{{.*}} -> memref<?x8192xi8
@@ -25,7 +25,7 @@
 // CHECK:         } else {
 // CHECK:           scf.yield %true
 // CHECK:         scf.if %[[IS_LAST]]
-// CHECK-NEXT:      %[[TOTAL:.*]] = "gemm.combine"(%[[SUM]], %[[SLOTS]], {{.*}}, %[[COUNT]]) {offset = 0
+// CHECK-NEXT:      %[[TOTAL:.*]] = "gemm.splitk_reduce"(%[[SUM]], %[[SLOTS]], {{.*}}, %[[COUNT]]) {offset = 0
 // CHECK-NEXT:      "gemm.store"(%[[TOTAL]],
 func.func @even(%a: !matrix, %zero: !tile, %m: i32, %steps: i32) attributes {gemm.config = #even} {
   %c0 = arith.constant 0 : i32
@@ -52,7 +52,7 @@ func.func @even(%a: !matrix, %zero: !tile, %m: i32, %steps: i32) attributes {gem
 // CHECK:       scf.for %{{.*}} = %[[GRID]]#0 to %[[STOP]] step %[[GRID]]#1
 // CHECK:         "gemm.put_partial"
 // CHECK:         "gemm.arrive"
-// CHECK:         "gemm.combine"
+// CHECK:         "gemm.splitk_reduce"
 func.func @stream(%a: !matrix, %zero: !tile, %m: i32, %steps: i32) attributes {gemm.config = #stream} {
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32

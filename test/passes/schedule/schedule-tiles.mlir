@@ -51,8 +51,8 @@ func.func @single(%a: !matrix, %b: !matrix, %batches: i32, %m: i32, %n: i32, %k:
 // CHECK-NEXT:  scf.for %{{.*}} = %[[GRID]]#0 to %[[ITEMS]] step %[[GRID]]#1
 // CHECK:         %[[RANK:.*]] = arith.remui %[[GRID]]#2, %c8_i32
 // CHECK:         arith.remui %[[RANK]], %c2_i32
-// CHECK:         "gemm.load"(%arg0, {{.*}} sharers = array<i64: 4, 2>
-// CHECK-NEXT:    "gemm.load"(%arg1, {{.*}} sharers = array<i64: 2, 1>
+// CHECK:         "gemm.load"(%arg0, {{.*}} multicast = array<i64: 4, 2>
+// CHECK-NEXT:    "gemm.load"(%arg1, {{.*}} multicast = array<i64: 2, 1>
 // ONCE:        {cluster = 8 : i64, persistent = false}
 func.func @clustered(%a: !matrix, %b: !matrix, %batches: i32, %m: i32, %n: i32, %k: i32)
     attributes {gemm.config = #clustered} {

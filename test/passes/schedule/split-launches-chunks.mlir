@@ -34,7 +34,7 @@ func.func @f(%a: !operand, %b: !operand, %sums: memref<?xf32>, %m: i32, %n: i32,
       %next = "gemm.mma"(%a, %b, %acc) {atom = "wgmma.m64k16"} : (!operand, !operand, !sum) -> !sum
       scf.yield %next : !sum
     }
-    %own = "gemm.pool"(%x) {kind = "sum", dims = array<i64>} : (!sum) -> !rows
+    %own = "gemm.tile_reduce"(%x) {kind = "sum", dims = array<i64>} : (!sum) -> !rows
     %first, %width = "gemm.band"(%count) {axis = 2, size = 64} : (i32) -> (i32, i32)
     %index = arith.divui %column, %c64 : i32
     %slot = arith.subi %index, %first : i32
@@ -42,7 +42,7 @@ func.func @f(%a: !operand, %b: !operand, %sums: memref<?xf32>, %m: i32, %n: i32,
     %is_later = arith.cmpi sgt, %first, %c0 : i32
     %shared = "gemm.accumulate"(%p, %is_later) {kind = "sum"} : (!partials, i1) -> !partials
     "gemm.store"(%own, %shared, %slot, %row, %c0) {dims = array<i64: -1, 0, 1>} : (!rows, !partials, i32, i32, i32) -> ()
-    %all = "gemm.total"(%p, %width, %c0, %row, %c0) {kind = "sum"} : (!partials, i32, i32, i32, i32) -> !rows
+    %all = "gemm.grid_reduce"(%p, %width, %c0, %row, %c0) {kind = "sum"} : (!partials, i32, i32, i32, i32) -> !rows
     "gemm.store"(%all, %sums, %row) {dims = array<i64: 0>} : (!rows, memref<?xf32>, i32) -> ()
     gpu.yield
   }) {tile = array<i64: 64, 64>} : (i32, i32, i32) -> ()

@@ -12,14 +12,14 @@
 // CHECK-SAME:  gemm.launch_of = "f"
 // CHECK:       "gemm.mma"
 // CHECK:       "gemm.partials"{{.*}} {number = 0
-// CHECK-NOT:   "gemm.total"
+// CHECK-NOT:   "gemm.grid_reduce"
 
 // It visits each band of rows once.
 // CHECK-LABEL: func.func @f_launch1(
 // CHECK-SAME:  cluster = array<i64: 1, 1>{{.*}} schedule = "multistage"{{.*}} gemm.follows = {lane = "4c2 8r1"
 // CHECK:       "gemm.for_each_tile"(%c1_i32{{.*}}, %arg4, %c1_i32
 // CHECK-NOT:   "gemm.mma"
-// CHECK:       %[[TOP:.*]] = "gemm.total"
+// CHECK:       %[[TOP:.*]] = "gemm.grid_reduce"
 // CHECK:       %[[T:.*]] = "gemm.partials"{{.*}} {number = -1
 // CHECK-NEXT:  "gemm.store"(%[[TOP]], %[[T]],
 
@@ -33,7 +33,7 @@
 
 // CHECK-LABEL: func.func @f_launch3(
 // CHECK-NOT:   "gemm.mma"
-// CHECK:       %[[SUM:.*]] = "gemm.total"
+// CHECK:       %[[SUM:.*]] = "gemm.grid_reduce"
 // CHECK-NEXT:  "gemm.store"(%[[SUM]], %arg3,
 // CHECK-NOT:   func.func
 func.func @f(%a: !operand, %b: !operand, %y: !out, %sums: memref<?xf32>, %m: i32, %n: i32, %slots: i32)
@@ -50,17 +50,17 @@ func.func @f(%a: !operand, %b: !operand, %y: !out, %sums: memref<?xf32>, %m: i32
       scf.yield %next : !sum
     }
     %slot = arith.divui %column, %c64 : i32
-    %own = "gemm.pool"(%x) {kind = "max", dims = array<i64>} : (!sum) -> !rows
+    %own = "gemm.tile_reduce"(%x) {kind = "max", dims = array<i64>} : (!sum) -> !rows
     %p = "gemm.partials"(%c1, %slots, %m, %c1) {number = 0} : (i32, i32, i32, i32) -> !partials
     "gemm.store"(%own, %p, %slot, %row, %c0) {dims = array<i64: -1, 0, 1>} : (!rows, !partials, i32, i32, i32) -> ()
-    %top = "gemm.total"(%p, %slots, %c0, %row, %c0) {kind = "max"} : (!partials, i32, i32, i32, i32) -> !rows
+    %top = "gemm.grid_reduce"(%p, %slots, %c0, %row, %c0) {kind = "max"} : (!partials, i32, i32, i32, i32) -> !rows
     %spread = "gemm.repeat"(%top) : (!rows) -> !sum
     %gap = arith.subf %x, %spread : !sum
     "gemm.store"(%gap, %y, %row, %column) {dims = array<i64: 0, 1>} : (!sum, !out, i32, i32) -> ()
-    %part = "gemm.pool"(%gap) {kind = "sum", dims = array<i64>} : (!sum) -> !rows
+    %part = "gemm.tile_reduce"(%gap) {kind = "sum", dims = array<i64>} : (!sum) -> !rows
     %q = "gemm.partials"(%c1, %slots, %m, %c1) {number = 2} : (i32, i32, i32, i32) -> !partials
     "gemm.store"(%part, %q, %slot, %row, %c0) {dims = array<i64: -1, 0, 1>} : (!rows, !partials, i32, i32, i32) -> ()
-    %all = "gemm.total"(%q, %slots, %c0, %row, %c0) {kind = "sum"} : (!partials, i32, i32, i32, i32) -> !rows
+    %all = "gemm.grid_reduce"(%q, %slots, %c0, %row, %c0) {kind = "sum"} : (!partials, i32, i32, i32, i32) -> !rows
     "gemm.store"(%all, %sums, %row) {dims = array<i64: 0>} : (!rows, memref<?xf32>, i32) -> ()
     gpu.yield
   }) {tile = array<i64: 64, 64>} : (i32, i32, i32) -> ()

@@ -47,7 +47,7 @@ func.func @groups_of_rows(%x: !f16, %w: !stack, %ends: !ends) -> !f32 attributes
 // CHECK:         %[[COLUMNS:.*]] = "gemm.range"(%[[COLUMN]]) {dim = 1 : i64}
 // CHECK-NEXT:    %[[BIAS:.*]] = "gemm.gather"(%arg3, %[[GROUPS]], %[[COLUMNS]])
 // CHECK-NEXT:    %[[Y:.*]] = arith.addf %[[SUM]], %[[BIAS]]
-// CHECK:         %[[POOLED:.*]] = "gemm.pool"(%[[Y]], %{{.*}}) {dims = array<i64: 0>, kind = "max"}
+// CHECK:         %[[POOLED:.*]] = "gemm.tile_reduce"(%[[Y]], %{{.*}}) {dims = array<i64: 0>, kind = "max"}
 // CHECK:         %[[CLEARED:.*]] = arith.select %{{.*}}, %[[POOLED]],
 // CHECK-NEXT:    "gemm.store"(%[[CLEARED]], %arg4,
 func.func @windows_over_groups(%x: !f16, %w: !stack, %ends: !ends, %bias: !f32) -> !f32

@@ -10,7 +10,7 @@
 // CHECK-LABEL: @windows
 // CHECK:       ^bb0(%{{.*}}: i32, %[[ROW:.*]]: i32, %[[COLUMN:.*]]: i32):
 // CHECK:       %[[SUM:.*]] = scf.for
-// CHECK:       "gemm.pool"(%[[SUM]]) {dims = array<i64>, kind = "max"} {{.*}} -> tensor<32x16xf32>
+// CHECK:       "gemm.tile_reduce"(%[[SUM]]) {dims = array<i64>, kind = "max"} {{.*}} -> tensor<32x16xf32>
 // CHECK-NEXT:  "gemm.pick"(%[[SUM]]) {offset = array<i64: 1, 3>} {{.*}} -> tensor<32x16xf32>
 // CHECK:       %[[R:.*]] = arith.divui %[[ROW]], %c2_i32
 // CHECK:       %[[C:.*]] = arith.divui %[[COLUMN]], %c4_i32
@@ -27,7 +27,7 @@ func.func @windows(%a: !half, %b: !half, %c: !matrix) -> !matrix attributes {gem
 // The last block may be short.
 // CHECK-LABEL: @blocks
 // CHECK:       %[[LEFT:.*]] = arith.subi
-// CHECK-NEXT:  %[[TOP:.*]] = "gemm.pool"(%{{.*}}, %[[LEFT]]) {dims = array<i64: 1>, kind = "max"}
+// CHECK-NEXT:  %[[TOP:.*]] = "gemm.tile_reduce"(%{{.*}}, %[[LEFT]]) {dims = array<i64: 1>, kind = "max"}
 // CHECK-NEXT:  "gemm.repeat"(%[[TOP]]) : (tensor<64x2xf32>) -> tensor<64x64xf32>
 func.func @blocks(%a: !half, %b: !half) -> !matrix attributes {gemm.config = #config} {
   %x = "gemm.matmul"(%a, %b) : (!half, !half) -> !matrix
@@ -40,12 +40,12 @@ func.func @blocks(%a: !half, %b: !half) -> !matrix attributes {gemm.config = #co
 
 // A whole row is never the tile's own.
 // CHECK-LABEL: @rows
-// CHECK:       %[[OWN:.*]] = "gemm.pool"{{.*}} kind = "sum"} {{.*}} -> tensor<64x1xf32>
+// CHECK:       %[[OWN:.*]] = "gemm.tile_reduce"{{.*}} kind = "sum"} {{.*}} -> tensor<64x1xf32>
 // CHECK:       "gemm.band"{{.*}} {axis = 2 : i64, size = 64 : i64}
 // CHECK:       %[[P:.*]] = "gemm.partials"
 // CHECK:       %[[SHARED:.*]] = "gemm.accumulate"(%[[P]], {{.*}} {kind = "sum"}
 // CHECK:       "gemm.store"(%[[OWN]], %[[SHARED]],
-// CHECK:       %[[ALL:.*]] = "gemm.total"(%[[P]],
+// CHECK:       %[[ALL:.*]] = "gemm.grid_reduce"(%[[P]],
 // CHECK:       %[[MEAN:.*]] = arith.divf %[[ALL]],
 // CHECK:       "gemm.store"(%[[MEAN]], %arg2, %{{.*}}) {dims = array<i64: 0>}
 func.func @rows(%a: !half, %b: !half) -> !vector attributes {gemm.config = #config} {
@@ -56,13 +56,13 @@ func.func @rows(%a: !half, %b: !half) -> !vector attributes {gemm.config = #conf
 
 // A block of 1x128 spans two tiles. Each has a slot, and a last block may fill only the first.
 // CHECK-LABEL: @wide_blocks
-// CHECK:       %[[OWN:.*]] = "gemm.pool"{{.*}} kind = "max"} {{.*}} -> tensor<64x1xf32>
+// CHECK:       %[[OWN:.*]] = "gemm.tile_reduce"{{.*}} kind = "max"} {{.*}} -> tensor<64x1xf32>
 // CHECK-NOT:   "gemm.band"
 // CHECK:       %[[LEFT:.*]] = arith.minsi %{{.*}}, %c2_i32
 // CHECK:       %[[FILLED:.*]] = arith.maxsi %[[LEFT]],
 // CHECK:       %[[P:.*]] = "gemm.partials"(%c1_i32{{.*}}, %c2_i32
 // CHECK:       "gemm.store"(%[[OWN]],
-// CHECK:       %[[TOP:.*]] = "gemm.total"(%[[P]], %[[FILLED]],
+// CHECK:       %[[TOP:.*]] = "gemm.grid_reduce"(%[[P]], %[[FILLED]],
 // CHECK:       "gemm.store"(%[[TOP]], %arg2,
 func.func @wide_blocks(%a: !half, %b: !half) -> !matrix attributes {gemm.config = #config} {
   %x = "gemm.matmul"(%a, %b) : (!half, !half) -> !matrix

@@ -34,7 +34,7 @@ func.func @plain(%a: !f16 {gemm.align = 4}, %b: !f16) -> !f32 attributes {gemm.c
   return %c : !f32
 }
 
-// Transposes and broadcasts become dims. One wgmma op takes the whole K step.
+// Transposes and broadcasts become dims. One wgmma op takes the whole k-tile.
 // CHECK-LABEL: @epilogue
 // CHECK:       ^bb0(%{{.*}}: i32, %[[ROW:.*]]: i32, %[[COLUMN:.*]]: i32):
 // CHECK:       %[[SUM:.*]] = scf.for

@@ -204,8 +204,8 @@ def test_a_winner_is_filed_where_a_call_from_python_looks(m, k):
     }
     for flags, call in calls.items():
         found = subject(f"--m={m} --n=40 --k={k} --A=f16 {flags}")
-        question = Kernels(Options({})).question(call, "sm_90a")
-        assert (found.workload, *found.shapes) == (question.workload, question.sizes)
+        tuning_key = Kernels(Options({})).tuning_key(call, "sm_90a")
+        assert (found.workload, *found.shapes) == (tuning_key.workload, tuning_key.sizes)
 
 
 def test_the_formulas_give_the_figures_of_a_posted_run():

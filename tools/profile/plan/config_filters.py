@@ -13,7 +13,7 @@ from gemmc.dialect.hardware.targets import TARGETS, Target
 from gemmc.dialect.plan.config import Config, Preset
 from gemmc.dialect.plan.workload import Sizes
 from gemmc.frontend.cache import tuning_store
-from gemmc.frontend.cache.tuning_store import Question
+from gemmc.frontend.cache.tuning_store import TuningKey
 from gemmc.frontend.jit.problem_lists import typical_sizes
 from gemmc.passes.planning import Ranked, plan, ranked
 from gemmc.passes.planning.legality import MAX_RASTER
@@ -39,7 +39,7 @@ _COMPLETIONS = 12
 class Selection:
     """`is_narrowed` if filters left out configs that a call from Python might choose."""
 
-    question: Question
+    tuning_key: TuningKey
     entries: list[Ranked]
     presets: list[Preset]
     is_narrowed: bool
@@ -81,8 +81,8 @@ def select(subject: Subject, target: Target, point: Point, options: Options, gpu
     max_sms = options.sm_count or subject.source.max_sms
     if subject.operation == GROUPED:
         own = merged(own, {"split_k": 1})  # Its problems have no counters for split sums.
-    question = Question(subject.workload, _typical(subject.shapes), target.name, own, max_sms)
-    search = _Search(question, point)
+    tuning_key = TuningKey(subject.workload, _typical(subject.shapes), target.name, own, max_sms)
+    search = _Search(tuning_key, point)
     presets = list(_presets(point, merged(own, _scalar_fields(point))))
     entries = [entry for preset in presets for entry in search.satisfying(preset)]
     if not entries:
@@ -90,11 +90,11 @@ def select(subject: Subject, target: Target, point: Point, options: Options, gpu
     entries = _named(sorted(entries, key=lambda e: e.cycles), subject, target, point, options)
     is_narrowed = presets != [own] or len(entries) < search.seen
     if is_narrowed:
-        return Selection(question, entries, presets, True, "the least cost within the filters")
-    first, reason = _as_python_would(question, gpu, subject.source.batch_invariant)
+        return Selection(tuning_key, entries, presets, True, "the least cost within the filters")
+    first, reason = _as_python_would(tuning_key, gpu, subject.source.batch_invariant)
     entries = [e for e in entries if e.config == first] or search.ranked(first.to_dict())
     entries += [entry for entry in search.ranked(own) if entry.config != first]
-    return Selection(question, entries, presets, False, reason)
+    return Selection(tuning_key, entries, presets, False, reason)
 
 
 def _typical(shapes: Sequence[Sizes]) -> Sizes:
@@ -103,32 +103,32 @@ def _typical(shapes: Sequence[Sizes]) -> Sizes:
     return typical_sizes(works, deepest, shapes.__getitem__)
 
 
-def _as_python_would(question: Question, gpu: str, batch_invariant: bool) -> tuple[Config, str]:
+def _as_python_would(tuning_key: TuningKey, gpu: str, batch_invariant: bool) -> tuple[Config, str]:
     def planned(preset: Preset) -> Config:
-        target, max_sms = TARGETS[question.target], question.max_sms
-        return plan(question.workload, question.sizes, target, preset, max_sms, batch_invariant)
+        target, max_sms = TARGETS[tuning_key.target], tuning_key.max_sms
+        return plan(tuning_key.workload, tuning_key.sizes, target, preset, max_sms, batch_invariant)
 
     if batch_invariant:
-        return planned(question.preset), "the least cost that batch_invariant allows"
+        return planned(tuning_key.preset), "the least cost that batch_invariant allows"
     with suppress(Error):  # A winner from another release may not be legal.
-        if winner := tuning_store.winners(question).get(gpu):
+        if winner := tuning_store.winners(tuning_key).get(gpu):
             return planned(winner.to_dict()), f"it won a search, says {tuning_store.path()}"
-    return planned(question.preset), "the least cost over all M that share a kernel with this one"
+    return planned(tuning_key.preset), "the least cost over all M that share a kernel with this one"
 
 
 class _Search:
-    def __init__(self, question: Question, point: Point) -> None:
-        self._question = question
+    def __init__(self, tuning_key: TuningKey, point: Point) -> None:
+        self._tuning_key = tuning_key
         self._point = point
         self._objections: list[str] = []
         self._nearest: Config | None = None
         self.seen = 0
 
     def ranked(self, preset: Preset) -> list[Ranked]:
-        question = self._question
-        target = TARGETS[question.target]
+        tuning_key = self._tuning_key
+        target = TARGETS[tuning_key.target]
         try:
-            return ranked(question.workload, question.sizes, target, preset, question.max_sms)
+            return ranked(tuning_key.workload, tuning_key.sizes, target, preset, tuning_key.max_sms)
         except Error as error:
             self._objections.append(str(error))
             return []
