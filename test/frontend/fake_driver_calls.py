@@ -4,8 +4,8 @@ import json
 
 import numpy as np
 import pytest
-from support import fake_driver as driver
-from support.fake_arrays import DeviceArrays, clean_driver, logged, on_gpu  # noqa: F401 (a fixture)
+from support.fake import driver
+from support.fake.arrays import DeviceArrays, clean_driver, logged, on_gpu  # noqa: F401 (a fixture)
 from support.traced import array
 
 import gemmc

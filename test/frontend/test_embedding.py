@@ -3,7 +3,7 @@
 import pytest
 from mlir import ir
 from mlir.passmanager import PassManager
-from support.linalg_text import Function
+from support.ir.linalg_text import Function
 from support.tools import PRODUCT, ROOT
 
 import gemmc

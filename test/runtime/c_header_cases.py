@@ -7,8 +7,9 @@ from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_uint64, c_void_p
 
 import numpy as np
 import pytest
-from support import fake_libcuda, tiny_kernels
-from support.c_programs import library
+from support.fake import libcuda
+from support.kernels import tiny
+from support.kernels.c_programs import library
 from support.tools import EXAMPLE
 
 from gemmc.runtime import Kernel
@@ -17,7 +18,7 @@ from gemmc.runtime.devices.driver import call
 from gemmc.runtime.format.description import Assumption
 from gemmc.tools import gemm_opt
 
-fake = sys.modules.get("support.fake_driver")
+fake = sys.modules.get("support.fake.driver")
 needs_fake = pytest.mark.skipif(not fake, reason="looks inside the driver")
 INVALID_VALUE, NO_BINARY_FOR_GPU = 1, 209
 
@@ -42,19 +43,19 @@ class Scratch(ctypes.Structure):
 ALIGNED = Assumption("arg1_address % 64 == 0", "{arg1} is aligned to 64 bytes")
 NARROW = Assumption("arg1_size1 <= 8", "{arg1} has at most 8 columns")
 PROGRAMS = {
-    "twice": tiny_kernels.axpy_twice(),
-    "folded": tiny_kernels.axpy(axes=((0, 2), (3,)), shape=("B", "1", "M", "N")),
-    "guarded": tiny_kernels.axpy(
-        tiny_kernels.axpy_variant(guard=(ALIGNED,), launches=(tiny_kernels.axpy_launch("7"),)),
-        tiny_kernels.axpy_variant(guard=(NARROW,)),
+    "twice": tiny.axpy_twice(),
+    "folded": tiny.axpy(axes=((0, 2), (3,)), shape=("B", "1", "M", "N")),
+    "guarded": tiny.axpy(
+        tiny.axpy_variant(guard=(ALIGNED,), launches=(tiny.axpy_launch("7"),)),
+        tiny.axpy_variant(guard=(NARROW,)),
     ),
-    "refused": tiny_kernels.axpy(tiny_kernels.axpy_variant(target="sm_90a", cubin=b"none" * 64)),
-    "lazy": tiny_kernels.axpy(tiny_kernels.axpy_variant(target="sm_90a", cubin=b"lazy:" * 64)),
-    "recent": tiny_kernels.axpy(tiny_kernels.axpy_variant(ptx=".version 9.9")),
-    "banded": tiny_kernels.axpy_by_rows(2),
-    "counted": tiny_kernels.last_arrival(),
-    "copy": tiny_kernels.tma_copy(),
-    "trimmed": tiny_kernels.trimmed_tma_copy("arg0_size0"),
+    "refused": tiny.axpy(tiny.axpy_variant(target="sm_90a", cubin=b"none" * 64)),
+    "lazy": tiny.axpy(tiny.axpy_variant(target="sm_90a", cubin=b"lazy:" * 64)),
+    "recent": tiny.axpy(tiny.axpy_variant(ptx=".version 9.9")),
+    "banded": tiny.axpy_by_rows(2),
+    "counted": tiny.last_arrival(),
+    "copy": tiny.tma_copy(),
+    "trimmed": tiny.trimmed_tma_copy("arg0_size0"),
 }
 FUNCTIONS = ("load", "workspace_bytes", "launch")
 
@@ -72,11 +73,11 @@ def link_fake_driver(folder):
 
     names = [name.decode() for name in fake.functions]
     source = "static void *(*lookup)(const char *); void connect_to(void *f) { lookup = f; }"
-    source += "".join(fake_libcuda.FORWARDER.replace("NAME", name) for name in names)
+    source += "".join(libcuda.FORWARDER.replace("NAME", name) for name in names)
     aliases = (f'int {name}_v2() __attribute__((alias("{name}")));\n' for name in names)
     command = ["cc", "-w", "-shared", "-fPIC", "-xc", "-", "-o", folder / "driver.so"]
     subprocess.run(command, input=source + "".join(aliases), text=True, check=True)
-    ctypes.CDLL(str(folder / "driver.so"), ctypes.RTLD_GLOBAL).connect_to(fake_libcuda.lookup)
+    ctypes.CDLL(str(folder / "driver.so"), ctypes.RTLD_GLOBAL).connect_to(libcuda.lookup)
 
 
 @pytest.fixture(scope="module")

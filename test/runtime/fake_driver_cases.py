@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import fake_driver as driver
-from support import tiny_kernels as tiny
-from support.fake_arrays import DeviceArrays, clean_driver, full, logged  # noqa: F401 (a fixture)
+from support.fake import driver
+from support.fake.arrays import DeviceArrays, clean_driver, full, logged  # noqa: F401 (a fixture)
+from support.kernels import tiny
 
 from gemmc.runtime import Error, Kernel, arrays, device_for, timing
 from gemmc.runtime.format.description import Scalar

@@ -6,10 +6,10 @@ import weakref
 
 import numpy as np
 import pytest
-from support import fake_driver as driver
-from support import tiny_kernels as tiny
-from support.fake_arrays import DeviceArrays, clean_driver, full, logged  # noqa: F401
-from support.producers import Producer
+from support.arrays.producers import Producer
+from support.fake import driver
+from support.fake.arrays import DeviceArrays, clean_driver, full, logged  # noqa: F401
+from support.kernels import tiny
 
 from gemmc.runtime import Kernel
 from gemmc.runtime.arrays import events, library_of, view_of

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import tiny_kernels
-from support.c_programs import compile_c, cuda_include, library
+from support.kernels import tiny
+from support.kernels.c_programs import compile_c, cuda_include, library
 from support.tools import EXAMPLE, run_tool
 
 from gemmc.runtime import Kernel
@@ -34,7 +34,7 @@ EXPRESSIONS = [
 
 def test_expressions_mean_what_they_do_in_python(tmp_path):
     cases = (f"case {i}: return {syntax.expression(e, str)};" for i, e in enumerate(EXPRESSIONS))
-    source = f"""{c_header(Kernel(tiny_kernels.axpy()))}
+    source = f"""{c_header(Kernel(tiny.axpy()))}
         static int64_t value(gemmc_call *call, int i, int64_t a, int64_t b) {{
           switch (i) {{ {" ".join(cases)} default: return 0; }}
         }}
@@ -61,7 +61,7 @@ def test_names_stay_names(tmp_path, compiler):
         pytest.skip(f"needs {compiler[0]}")
     names = ["int", '*/ "??/\n#error é', "int", "$x\\"]
     guard = (Assumption("arg1_size0", '{arg1} */ " \\'),)
-    program = tiny_kernels.axpy(tiny_kernels.axpy_variant(guard=guard))
+    program = tiny.axpy(tiny.axpy_variant(guard=guard))
     own = program.signature
     *arguments, result = (
         replace(each, name=name)
@@ -77,7 +77,7 @@ def test_names_stay_names(tmp_path, compiler):
 
 
 def test_overlaps_are_found_as_numpy_finds_them(tmp_path):
-    source = f"""{c_header(Kernel(tiny_kernels.axpy()))}
+    source = f"""{c_header(Kernel(tiny.axpy()))}
         int meet(int64_t *numbers) {{
           gemmc_value values[2];
           gemmc_call call = {{values, 0, 0, 0, 0, {{CUDA_SUCCESS, NULL}}, 0, {{0}}}};
@@ -103,7 +103,7 @@ def test_overlaps_are_found_as_numpy_finds_them(tmp_path):
 
 
 def test_two_kernels_of_one_function_need_names(tmp_path):
-    kernels = [Kernel(tiny_kernels.axpy(), max_sms=limit) for limit in (None, 2)]
+    kernels = [Kernel(tiny.axpy(), max_sms=limit) for limit in (None, 2)]
     named = c_header(kernels[0]) + c_header(kernels[1], name="narrow")
     uses = "void use(void) { gemmc_axpy_load(NULL, 0); gemmc_narrow_load(NULL, 0); }\n"
     (tmp_path / "named.c").write_text(named + uses)
@@ -120,11 +120,11 @@ def test_two_kernels_of_one_function_need_names(tmp_path):
 
 def test_what_a_header_cannot_hold_is_refused():
     with pytest.raises(Error, match="a table of problems"):
-        c_header(Kernel(tiny_kernels.axpy_table()))
+        c_header(Kernel(tiny.axpy_table()))
     with pytest.raises(Error, match="9 variants; a C header takes up to 8"):
-        c_header(Kernel(tiny_kernels.axpy(*[tiny_kernels.axpy_variant()] * 9)))
+        c_header(Kernel(tiny.axpy(*[tiny.axpy_variant()] * 9)))
     with pytest.raises(Error, match=re.escape("below 2^63")):
-        c_header(Kernel(tiny_kernels.axpy(tiny_kernels.axpy_variant(workspace_bytes=str(2**63)))))
+        c_header(Kernel(tiny.axpy(tiny.axpy_variant(workspace_bytes=str(2**63)))))
     with pytest.raises(Error, match="takes a compiled kernel; got str"):
         c_header("k.gemm")
 
@@ -132,7 +132,7 @@ def test_what_a_header_cannot_hold_is_refused():
 @pytest.mark.parametrize(
     "options",
     [
-        pytest.param(["-p", "support.fake_driver"], id="fake"),
+        pytest.param(["-p", "support.fake.driver"], id="fake"),
         pytest.param([], id="real", marks=pytest.mark.gpu),
     ],
 )

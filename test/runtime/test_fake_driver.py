@@ -21,7 +21,7 @@ def test_the_gpu_path_on_a_fake_driver():
     files = [HERE / name for name in ("fake_driver_cases.py", "test_launch.py", "test_tables.py")]
     files.append(HERE.parent / "frontend" / "fake_driver_calls.py")
     files.append(HERE / "fake_driver_dlpack.py")
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "support.fake_driver", "--gpu", *files]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "support.fake.driver", "--gpu", *files]
     paths = filter(None, [str(HERE.parent), os.environ.get("PYTHONPATH")])
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
     run = subprocess.run(command, env=environment, capture_output=True, text=True)

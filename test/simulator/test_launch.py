@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from support.ptx_kernels import assembled, kernel, run, zeros
+from support.kernels.ptx import assembled, kernel, run, zeros
 
 from gemmc.simulator import Memory, SimulationError, encode_tensor_map, load_module
 

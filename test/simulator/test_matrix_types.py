@@ -5,7 +5,7 @@ import itertools
 import ml_dtypes
 import numpy as np
 import pytest
-from support.ptx_kernels import aligned, kernel, run, zeros
+from support.kernels.ptx import aligned, kernel, run, zeros
 
 from gemmc.simulator import SimulationError, load_module
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.ptx_kernels import Scratch, aligned, evaluate, run, zeros
+from support.kernels.ptx import Scratch, aligned, evaluate, run, zeros
 
 from gemmc.simulator import SimulationError
 

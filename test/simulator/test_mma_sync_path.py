@@ -6,7 +6,7 @@ import time
 import ml_dtypes
 import numpy as np
 import pytest
-from support.ptx_kernels import aligned, assembled, kernel, run, without, zeros
+from support.kernels.ptx import aligned, assembled, kernel, run, without, zeros
 
 from gemmc.simulator import SimulationError
 

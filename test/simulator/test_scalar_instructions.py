@@ -15,7 +15,7 @@ from numpy import int64 as s64
 from numpy import uint16 as u16
 from numpy import uint32 as u32
 from numpy import uint64 as u64
-from support.ptx_kernels import evaluate
+from support.kernels.ptx import evaluate
 
 from gemmc.simulator import SimulationError
 

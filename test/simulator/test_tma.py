@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.ptx_kernels import Tiled, aligned, run, without, zeros
+from support.kernels.ptx import Tiled, aligned, run, without, zeros
 
 from gemmc.simulator import SimulationError
 

@@ -12,6 +12,7 @@ from zlib import crc32
 
 import numpy as np
 import pytest
+from support.arrays.quantized import E2M1, dequantized, integers, pack
 from support.guarded import (
     COLUMN_MAJOR,
     ROW_MAJOR,
@@ -24,7 +25,6 @@ from support.guarded import (
     small_integers,
     to_numpy,
 )
-from support.quantized import E2M1, dequantized, integers, pack
 
 import gemmc
 from gemmc.runtime.dtypes import DTYPES

@@ -5,7 +5,7 @@ import sys
 
 import torch
 import torch.distributed as dist
-from support.tensors import assert_close, randn
+from support.arrays.tensors import assert_close, randn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 

@@ -16,7 +16,7 @@ from gemmc.dialect.plan.workload import Access, K, M, N, Workload
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.planning.legality import objection_to
 
-TABLE = Path(__file__).parents[1] / "numerics" / "variants.txt"
+TABLE = Path(__file__).with_name("variants.txt")
 
 CHOICES = {
     "target": tuple(TARGETS),

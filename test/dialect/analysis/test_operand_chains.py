@@ -1,7 +1,7 @@
 """Operand chains, and the shapes of packed, scale and zero arguments."""
 
 import pytest
-from support.operand_text import Scaled, product_function, verified
+from support.ir.operand_text import Scaled, product_function, verified
 
 from gemmc.dialect.analysis.axes import body_of, product_of, result_uses, uses_in_order
 from gemmc.dialect.analysis.operand_chains import OperandChain, Scaling, operand_chains

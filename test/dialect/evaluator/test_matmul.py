@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from support.operand_text import Scaled, product_function, verified
+from support.ir.operand_text import Scaled, product_function, verified
 
 from gemmc.dialect.evaluator import evaluate
 from gemmc.dialect.evaluator.matmul import unpack

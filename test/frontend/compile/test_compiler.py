@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from mlir import ir
-from support.quantized import integers, pack
+from support.arrays.quantized import integers, pack
 from support.tools import PRODUCT
 from support.traced import mlir_of
 

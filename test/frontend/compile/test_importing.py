@@ -6,9 +6,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 from mlir import ir
-from support.linalg_interpreter import interpret
-from support.linalg_text import Function
-from support.random_linalg import random_program
+from support.fuzzing.linalg import random_program
+from support.ir.linalg_interpreter import interpret
+from support.ir.linalg_text import Function
 from support.tools import PRODUCT, ROOT
 
 import gemmc

@@ -8,7 +8,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from support.tensors import assert_close, randn  # noqa: E402
+from support.arrays.tensors import assert_close, randn  # noqa: E402
 from support.tools import ROOT  # noqa: E402
 from torch._dynamo.utils import counters  # noqa: E402
 from torch.nn.functional import gelu, linear  # noqa: E402

@@ -6,7 +6,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from support.tensors import assert_close, randn  # noqa: E402
+from support.arrays.tensors import assert_close, randn  # noqa: E402
 from torch._inductor.decomposition import select_decomp_table  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.nn.functional import gelu, layer_norm, linear, silu  # noqa: E402

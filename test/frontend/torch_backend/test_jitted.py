@@ -4,7 +4,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from support.tensors import assert_close, randn  # noqa: E402
+from support.arrays.tensors import assert_close, randn  # noqa: E402
 
 import gemmc  # noqa: E402
 from gemmc.frontend.torch_backend import op  # noqa: E402

@@ -7,7 +7,7 @@ import pytest
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-from support.tensors import assert_close, error  # noqa: E402
+from support.arrays.tensors import assert_close, error  # noqa: E402
 
 from gemmc.frontend.torch_backend import reporting  # noqa: E402
 

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from support.c_programs import compile_c
+from support.kernels.c_programs import compile_c
 from support.traced import array, mlir_of
 
 import gemmc

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2, float8_e8m0fnu
-from support.quantized import E2M1, as_torch, dequantized, integers, pack, powers_of_two
+from support.arrays.quantized import E2M1, as_torch, dequantized, integers, pack, powers_of_two
 from support.traced import mlir_of, specialization_of
 
 import gemmc

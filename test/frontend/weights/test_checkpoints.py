@@ -8,8 +8,8 @@ from unittest import mock
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
-from support.checkpoints import FORMATS, checkpoint
-from support.quantized import E2M1, as_torch, dequantized, integers, pack, powers_of_two
+from support.arrays.checkpoints import FORMATS, checkpoint
+from support.arrays.quantized import E2M1, as_torch, dequantized, integers, pack, powers_of_two
 from support.traced import specialization_of
 
 import gemmc

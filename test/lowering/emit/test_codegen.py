@@ -16,9 +16,9 @@ from pathlib import Path
 import pytest
 from cuda.pathfinder import find_nvidia_binary_utility
 from mlir import ir
-from support.checkpoints import checkpoint
+from support.arrays.checkpoints import checkpoint
 from support.guarded import Blank
-from support.problems import PROBLEMS
+from support.ir.problems import PROBLEMS
 
 import gemmc
 from gemmc.dialect.analysis.signature import hinted_sizes

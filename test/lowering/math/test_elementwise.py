@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 from mlir import ir
-from support.elementwise import NUMPY, Case, evaluate, every_case, kernel_ptx, run, spacing
+from support.kernels.elementwise import NUMPY, Case, evaluate, every_case, kernel_ptx, run, spacing
 
 from gemmc.dialect.context import create_context
 from gemmc.dialect.evaluator.elementwise import RULES

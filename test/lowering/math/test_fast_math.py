@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from support.elementwise import Case, kernel_ptx, run, spacing
+from support.kernels.elementwise import Case, kernel_ptx, run, spacing
 
 AFN = "fastmath = #arith.fastmath<afn>"
 SMALLEST_NORMAL = 2.0**-126

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from mlir import ir
-from support.elementwise import NUMPY, Case, PairCase, first_op, kernel_ptx, run
+from support.kernels.elementwise import NUMPY, Case, PairCase, first_op, kernel_ptx, run
 
 from gemmc.dialect.context import create_context
 from gemmc.dialect.hardware.targets import TARGETS

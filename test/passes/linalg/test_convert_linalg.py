@@ -5,9 +5,9 @@ import re
 import numpy as np
 import pytest
 from mlir import ir
-from support.linalg_interpreter import interpret
-from support.linalg_text import Function
-from support.random_linalg import random_program
+from support.fuzzing.linalg import random_program
+from support.ir.linalg_interpreter import interpret
+from support.ir.linalg_text import Function
 
 from gemmc.dialect.analysis.to_workload import describe
 from gemmc.dialect.context import create_context

@@ -7,8 +7,8 @@ import weakref
 
 import numpy as np
 import pytest
-from support import tiny_kernels as tiny
-from support.producers import OldProducer, Producer
+from support.arrays.producers import OldProducer, Producer
+from support.kernels import tiny
 from support.tools import ROOT
 
 import gemmc

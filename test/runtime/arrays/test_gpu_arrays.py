@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.producers import Producer
+from support.arrays.producers import Producer
 
 import gemmc
 from gemmc.runtime import device_for

@@ -1,7 +1,7 @@
 """PyTorch tensors on the CPU."""
 
 import pytest
-from support import tiny_kernels as tiny
+from support.kernels import tiny
 
 from gemmc.runtime import Error, Kernel
 from gemmc.runtime.arrays import view_of

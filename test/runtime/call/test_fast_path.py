@@ -4,7 +4,7 @@ import random
 from dataclasses import replace
 
 import pytest
-from support import tiny_kernels as tiny
+from support.kernels import tiny
 
 from gemmc.runtime import Error
 from gemmc.runtime.arrays import view_of

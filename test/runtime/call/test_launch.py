@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from support import tiny_kernels as tiny
+from support.kernels import tiny
 
 from gemmc.runtime import Error, Kernel, device_for
 from gemmc.runtime.arrays.numpy_arrays import aligned_bytes

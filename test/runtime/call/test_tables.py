@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from support import tiny_kernels as tiny
+from support.kernels import tiny
 
 from gemmc.runtime import Error, Kernel, SimulatorError
 from gemmc.runtime.call.tables import share_workspace

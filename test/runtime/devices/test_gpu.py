@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
-from support import tiny_kernels as tiny
+from support.kernels import tiny
 
 from gemmc.runtime import Kernel, device_for, timing
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import tiny_kernels as tiny
+from support.kernels import tiny
 
 from gemmc.runtime import Error, Kernel, SimulatorError, device_for, gpu_unavailable_reason
 from gemmc.runtime.devices import simulated

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import tiny_kernels as tiny
+from support.kernels import tiny
 
 from gemmc.runtime import Error, Kernel, load
 from gemmc.runtime.devices import simulated

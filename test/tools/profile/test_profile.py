@@ -121,7 +121,7 @@ def test_further_launches_are_timed_together_and_their_product_counts_once(tmp_p
     run = profile(
         f"rows.py:centred {SMALL} --config=tile=64x8x64,split_k=1 --workspace-count=1 "
         "--warmup-iterations=0 --profiling-iterations=1",
-        module="support.fake_profiler_gpu",
+        module="support.fake.profiler_gpu",
     )
     (row,) = printed_rows(run)
     # The fake driver takes 8 ms for each launch of this module.
@@ -135,7 +135,7 @@ def test_a_group_keeps_to_sm_count_by_a_launch_for_each_wave():
     run = profile(
         "--problem-sizes=[16x8x32][8x24x16] --sm-count=2 --config=tile=64x8x64,cluster=1x1 "
         "--workspace-count=1 --warmup-iterations=0 --profiling-iterations=1",
-        module="support.fake_profiler_gpu",
+        module="support.fake.profiler_gpu",
     )
     assert [(row["Disposition"], row["Runtime"]) for row in printed_rows(run)] == [("passed", "16")]
 
@@ -149,7 +149,7 @@ def test_a_search_survives_a_crash_times_cublas_and_is_remembered(tmp_path, monk
     run = profile(
         f"{problem} --enable-kernel-performance-search --candidates=3 --providers=cublas "
         "--warmup-iterations=0 --profiling-iterations=1 --output=o --plot=p.png",
-        module="support.fake_profiler_gpu",
+        module="support.fake.profiler_gpu",
     )
     assert "1 of 3 rows did not pass" in error_of(run)
     found = {
@@ -167,7 +167,7 @@ def test_a_search_survives_a_crash_times_cublas_and_is_remembered(tmp_path, monk
     assert winner["config"]["tile"][1] == 8
     winner["config"]["stages"] = 3
     (tmp_path / "tuning.json").write_text(json.dumps(store))
-    later = profile(f"{problem} --mode=dry_run --explain", module="support.fake_profiler_gpu")
+    later = profile(f"{problem} --mode=dry_run --explain", module="support.fake.profiler_gpu")
     assert [(row["stages"], row["Disposition"]) for row in printed_rows(later)] == [
         ("3", "not_run")
     ]

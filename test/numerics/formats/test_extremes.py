@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from support.checkpoints import checkpoint
+from support.arrays.checkpoints import checkpoint
+from support.arrays.quantized import as_torch, dequantized, integers, pack
 from support.guarded import Guarded, assert_equal, converted, on_gpu, small_integers, to_numpy
-from support.quantized import as_torch, dequantized, integers, pack
 
 import gemmc
 

@@ -11,7 +11,7 @@ import sys
 
 import ml_dtypes
 import numpy as np
-from support import fake_driver as driver
+from support.fake import driver
 
 from gemmc.tools.profile import main
 from gemmc.tools.profile.run import cublas

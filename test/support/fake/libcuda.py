@@ -1,4 +1,4 @@
-"""Builds and loads a `libcuda.so.1` whose functions are Python's, for fake_driver.py."""
+"""Builds and loads a `libcuda.so.1` whose functions are Python's, for driver.py."""
 
 import ctypes
 import subprocess

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
+from support.arrays.quantized import dequantized, integers, powers_of_two
 from support.guarded import Guarded, assert_equal, by_device, on_gpu, small_integers, to_numpy
-from support.quantized import dequantized, integers, powers_of_two
 
 import gemmc
 from gemmc.runtime import Kernel

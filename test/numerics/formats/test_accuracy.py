@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.arrays.quantized import as_torch, dequantized
 from support.guarded import (
     COLUMN_MAJOR,
     ROW_MAJOR,
@@ -13,7 +14,6 @@ from support.guarded import (
     converted,
     to_numpy,
 )
-from support.quantized import as_torch, dequantized
 
 import gemmc
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 from ml_dtypes import float8_e4m3fn
-from support.quantized import E2M1, dequantized, integers, pack, powers_of_two
+from support.arrays.quantized import E2M1, dequantized, integers, pack, powers_of_two
 
 FORMATS = ("gptq", "gptq_v2", "awq", "compressed-tensors", "fp8-block", "mxfp4")
 AWQ_COLUMNS = [0, 2, 4, 6, 1, 3, 5, 7]

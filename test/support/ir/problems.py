@@ -1,6 +1,6 @@
 """A problem of each kind that the compiler takes, as MLIR text."""
 
-from support.operand_text import Scaled, product_text
+from support.ir.operand_text import Scaled, product_text
 from support.tools import EXAMPLE
 
 E4M3, E5M2 = "f8E4M3FN", "f8E5M2"

@@ -6,7 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 from hypothesis import strategies as st
-from support.epilogues import TYPES, Epilogue, epilogues
+from support.fuzzing.epilogues import TYPES, Epilogue, epilogues
+from support.fuzzing.partitions import partitioned
+from support.fuzzing.products import layouts, legal_preset, products
+from support.fuzzing.searching import search, shards
 from support.guarded import (
     Blank,
     Guarded,
@@ -16,13 +19,10 @@ from support.guarded import (
     small_integers,
     to_numpy,
 )
-from support.partitions import partitioned
 from support.products import TUNED_FOR, assert_near
-from support.random_products import layouts, legal_preset, products
 from support.reshapes import check as check_reshaped
 from support.reshapes import operands as reshaped_operands
 from support.reshapes import reshapings
-from support.searching import search, shards
 from support.variants import legal_variants
 
 import gemmc

@@ -4,8 +4,8 @@ import os
 
 import pytest
 from support.busy import assert_repeats
+from support.fuzzing.partitions import Partitioned
 from support.guarded import COLUMN_MAJOR, Guarded, assert_equal, by_device, small_integers
-from support.partitions import Partitioned
 from support.products import STRIDED, Scaling, product, skewed
 
 import gemmc

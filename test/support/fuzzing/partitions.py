@@ -6,9 +6,9 @@ from itertools import pairwise
 
 import numpy as np
 from hypothesis import strategies as st
+from support.fuzzing.products import products
 from support.guarded import ROW_MAJOR
 from support.products import Product
-from support.random_products import products
 
 import gemmc
 from gemmc.dialect.plan.workload import K, M, N

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
+from support.arrays.quantized import integers, powers_of_two
 from support.guarded import COLUMN_MAJOR, Guarded, assert_equal, by_device, small_integers
-from support.quantized import integers, powers_of_two
 from support.reshapes import check
 
 import gemmc

@@ -4,7 +4,8 @@ import functools
 
 import numpy as np
 import pytest
-from support.checkpoints import FORMATS, checkpoint
+from support.arrays.checkpoints import FORMATS, checkpoint
+from support.arrays.quantized import as_torch, dequantized, integers, pack, powers_of_two
 from support.guarded import (
     Guarded,
     Layout,
@@ -14,7 +15,6 @@ from support.guarded import (
     on_gpu,
     small_integers,
 )
-from support.quantized import as_torch, dequantized, integers, pack, powers_of_two
 
 import gemmc
 

@@ -2,7 +2,7 @@
 
 import pytest
 from support.guarded import COLUMN_MAJOR, Layout
-from support.operand_text import Scaled, product_text
+from support.ir.operand_text import Scaled, product_text
 from support.pipelines import OPTIONAL, compile_with, passes_without
 from support.products import BATCHED, NUMBER, STRIDED, Scaling, cases, on, product, skewed
 from support.traced import mlir_of

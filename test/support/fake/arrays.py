@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from support import fake_driver as driver
+from support.fake import driver
 
 from gemmc.runtime import arrays
 from gemmc.runtime.dtypes import DTYPES

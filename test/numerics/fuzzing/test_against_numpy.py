@@ -1,7 +1,7 @@
 """Random functions give what NumPy gives, through `.reference` and as kernels."""
 
 import pytest
-from support.random_functions import random_case
+from support.fuzzing.functions import random_case
 
 import gemmc
 

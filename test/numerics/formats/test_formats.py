@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from support.arrays.quantized import E2M1, pack
 from support.guarded import Guarded, Layout, assert_equal, by_device, small_integers
 from support.products import BATCHED, STRIDED, cases, on, product, skewed
-from support.quantized import E2M1, pack
 
 import gemmc
 from gemmc.runtime.dtypes import DTYPES

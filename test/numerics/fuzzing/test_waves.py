@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 from support.busy import assert_repeats
+from support.fuzzing.partitions import partitioned
+from support.fuzzing.products import layouts, legal_preset
+from support.fuzzing.searching import search, shards
 from support.guarded import Guarded, assert_equal, by_device, small_integers
-from support.partitions import partitioned
-from support.random_products import layouts, legal_preset
-from support.searching import search, shards
 
 import gemmc
 

@@ -16,7 +16,7 @@ from ctypes import c_char_p, c_int, c_size_t, c_uint, c_uint64
 from ctypes import c_void_p as pointer
 from typing import NamedTuple
 
-from support.fake_libcuda import functions, install
+from support.fake.libcuda import functions, install
 
 from gemmc import simulator
 from gemmc.runtime.arrays.numpy_arrays import aligned_bytes

@@ -4,7 +4,8 @@ import itertools
 
 import numpy as np
 import pytest
-from support.checkpoints import checkpoint
+from support.arrays.checkpoints import checkpoint
+from support.arrays.quantized import as_torch, dequantized, integers, pack, powers_of_two
 from support.guarded import (
     COLUMN_MAJOR,
     ROW_MAJOR,
@@ -15,7 +16,6 @@ from support.guarded import (
     small_integers,
     to_numpy,
 )
-from support.quantized import as_torch, dequantized, integers, pack, powers_of_two
 
 import gemmc
 

@@ -4,9 +4,9 @@ import itertools
 
 import numpy as np
 import pytest
-from support.checkpoints import checkpoint
+from support.arrays.checkpoints import checkpoint
+from support.arrays.quantized import as_torch
 from support.guarded import Guarded, assert_equal, by_device, converted, on_gpu, small_integers
-from support.quantized import as_torch
 
 import gemmc
 

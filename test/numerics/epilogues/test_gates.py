@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.arrays.quantized import dequantized, powers_of_two
 from support.guarded import (
     COLUMN_MAJOR,
     ROW_MAJOR,
@@ -10,7 +11,6 @@ from support.guarded import (
     by_device,
     small_integers,
 )
-from support.quantized import dequantized, powers_of_two
 
 import gemmc
 

@@ -2,7 +2,7 @@
 
 import random
 
-from support.linalg_text import Function
+from support.ir.linalg_text import Function
 
 LOOPS = "pqrstuvw"
 
