@@ -18,9 +18,11 @@ def test_the_gpu_path_on_a_fake_driver():
         pytest.skip("the real driver is here")
     if sys.platform != "linux" or not shutil.which("cc"):
         pytest.skip("the fake driver needs Linux and a C compiler")
-    files = [HERE / name for name in ("fake_driver_cases.py", "test_launch.py", "test_tables.py")]
-    files.append(HERE.parent / "frontend" / "fake_driver_calls.py")
-    files.append(HERE / "fake_driver_dlpack.py")
+    names = ("fake_driver_cases", "call/test_launch", "call/test_tables", "fake_driver_dlpack")
+    files = [
+        *(HERE / f"{name}.py" for name in names),
+        HERE.parent / "frontend/fake_driver_calls.py",
+    ]
     command = [sys.executable, "-m", "pytest", "-q", "-p", "support.fake.driver", "--gpu", *files]
     paths = filter(None, [str(HERE.parent), os.environ.get("PYTHONPATH")])
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
