@@ -2,58 +2,86 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from gemmc.dialect.hardware.layouts import COLUMN, ROW, RegisterLayout
-from gemmc.dialect.hardware.targets import BASE_PTX_VERSION, Target
+from gemmc.dialect.hardware.targets import BASE_PTX_VERSION, WARP_SIZE, WARPGROUP_WARPS, Target
 from gemmc.runtime.dtypes import DTYPES
 
 _PTX_TYPES = {"i4": "s4", "i8": "s8", "i32": "s32"}
 
+# The rows of `Atom.operands`, for C += A @ B. Scales and metadata would follow them.
+A, B, C = range(3)
+# The memory spaces of an operand.
+REGISTERS, SHARED = "registers", "shared"
+# The issuers of an instruction, as numbers of threads.
+WARP, WARPGROUP = WARP_SIZE, WARPGROUP_WARPS * WARP_SIZE
+
 
 @dataclass(frozen=True)
+class AtomOperand:
+    """One operand of an instruction: its type, and where and how it may lie."""
+
+    dtype: str
+    # In registers, for the instruction's narrowest form. A packed type's is that of its bytes.
+    layout: RegisterLayout | None
+    spaces: tuple[str, ...] = (REGISTERS,)
+    # In shared memory, K need not be its contiguous axis.
+    transposes: bool = False
+
+    @property
+    def register_layout(self) -> RegisterLayout:
+        assert self.layout is not None, "this operand never lies in registers"
+        return self.layout
+
+    def is_read_in_place(self, k_major: bool) -> bool:
+        """Whether the instruction itself can read it from a shared tile of that order."""
+        return SHARED in self.spaces and (k_major or self.transposes)
+
+
+@dataclass(frozen=True, eq=False)
 class Atom:
-    """One instruction for one set of types. An `f32` operand is read as tf32.
-
-    The layouts of a packed operand are those of its bytes.
-
-    `accumulator_layout` is that of the narrowest form; an instruction that `reads_shared` repeats
-    it along the columns. Such an instruction is asynchronous, takes its right operand from shared
-    memory, and its left one from there or from registers.
-    """
+    """One tensor-core instruction for one set of types. An `f32` operand is read as tf32."""
 
     name: str
-    lhs: str
-    rhs: str
-    accumulator: str
+    # Its shape. `m` is one CTA's part of the rows, and `widths` are the values that N may have.
+    m: int
+    widths: tuple[int, ...]
     k: int
-    accumulator_layout: RegisterLayout
-    lhs_layout: RegisterLayout
-    rhs_layout: RegisterLayout | None
+    operands: tuple[AtomOperand, ...]
+    # The significant bits that it keeps as it adds, which may be fewer than those of C's type.
+    sum_bits: int
+    issuer: int = WARP
+    # This many neighbours along M in a cluster run it together.
+    ctas: int = 1
+    # It only starts, and holds its operands until it is waited for.
+    asynchronous: bool = False
     op: str | None = None
+    ptx_version: int = BASE_PTX_VERSION
 
     @property
     def family(self) -> str:
         return self.name.partition(".")[0]
 
     @property
-    def reads_shared(self) -> bool:
-        return self.rhs_layout is None
+    def lhs(self) -> str:
+        return self.operands[A].dtype
 
     @property
-    def transposes(self) -> bool:
-        """Whether it can read an operand from shared memory in which K is not contiguous."""
-        return DTYPES[self.lhs].bits == 16
+    def rhs(self) -> str:
+        return self.operands[B].dtype
 
     @property
-    def m(self) -> int:
-        return self.accumulator_layout.shape[ROW]
+    def accumulator(self) -> str:
+        return self.operands[C].dtype
 
     @property
     def n(self) -> int:
-        return self.accumulator_layout.shape[COLUMN]
+        return self.widths[0]
 
     @property
     def stored_k(self) -> int:
@@ -62,7 +90,7 @@ class Atom:
     @property
     def warps(self) -> int:
         """How many warps issue it together. They lie along M."""
-        return self.m // self.accumulator_layout.warp_extent(ROW)
+        return -(-self.issuer // WARP_SIZE)
 
     @property
     def ptx_types(self) -> tuple[str, str, str]:
@@ -70,67 +98,75 @@ class Atom:
         lhs, rhs = (_PTX_TYPES.get(t, "tf32" if t == "f32" else t) for t in (self.lhs, self.rhs))
         return lhs, rhs, _PTX_TYPES.get(self.accumulator, self.accumulator)
 
-    @property
-    def ptx_version(self) -> int:
-        """The first that has it, or the base version if that is later."""
-        if self.name == "mma.m16n8k32.fp8":
-            return 87 if self.accumulator == "f16" else 84
-        mixes_signs = self.name == "wgmma.m64k32.int8" and self.lhs != self.rhs
-        return 84 if mixes_signs else BASE_PTX_VERSION
+    def reads(self, operand: int, space: str) -> bool:
+        return space in self.operands[operand].spaces
 
     def column_unit(self, columns: int) -> int:
-        """What a warp's number of columns must be a multiple of."""
-        is_wide_integer = self.reads_shared and self.accumulator == "i32" and columns > 3 * self.n
-        return 2 * self.n if is_wide_integer else self.n
+        """What a warp's number of columns must be a multiple of: the step between widths there."""
+        edges = (0, *self.widths)
+        above = min(bisect.bisect(edges, columns), len(self.widths))
+        return edges[above] - edges[above - 1]
 
 
 _LANES = "4c2 8r1"
-_ACCUMULATOR = RegisterLayout.parse("2c1 2r8", _LANES)
+_SUM_BITS = {"f16": 11, "f32": 24, "f64": 53, "i32": 32}
 
 
-def _mma(name: str, types: Iterable[tuple[str, str]], *sums: str) -> Iterator[Atom]:
-    """The m16n8 shapes. Their K is 32 bytes, of which a thread holds two words; f64's is 8."""
-    for (lhs, rhs), accumulator in itertools.product(types, sums):
+def _mma(name: str, types: str, sums: str, **fields: Any) -> Iterator[Atom]:
+    """The m16n8 shapes, for any mix of `types`. K is 32 bytes, two words a thread; f64's is 8."""
+    for lhs, rhs, total in itertools.product(types.split(), types.split(), sums.split()):
         run = max(1, 4 // DTYPES[lhs].bytes)
-        left = RegisterLayout.parse(f"{run}c1 2r8 2c{4 * run}", f"4c{run} 8r1")
-        right = RegisterLayout.parse(f"{run}r1 2r{4 * run}", f"4r{run} 8c1")
+        operands = (
+            AtomOperand(lhs, RegisterLayout.parse(f"{run}c1 2r8 2c{4 * run}", f"4c{run} 8r1")),
+            AtomOperand(rhs, RegisterLayout.parse(f"{run}r1 2r{4 * run}", f"4r{run} 8c1")),
+            AtomOperand(total, RegisterLayout.parse("2c1 2r8", _LANES)),
+        )
         k = 8 * run * DTYPES[lhs].per_byte
-        yield Atom(name, lhs, rhs, accumulator, k, _ACCUMULATOR, left, right)
+        yield replace(Atom(name, 16, (8,), k, operands, _SUM_BITS[total]), **fields)
 
 
-def _wgmma(name: str, types: Iterable[tuple[str, str]], *sums: str) -> Iterator[Atom]:
+def _wgmma(name: str, types: str, sums: str, **fields: Any) -> Iterator[Atom]:
     """Four warps, each with the rows that it would have in `mma.sync`."""
-    for atom in _mma(name, types, *sums):
-        accumulator, left = atom.accumulator_layout.spread(4, ROW), atom.lhs_layout.spread(4, ROW)
-        yield replace(atom, accumulator_layout=accumulator, lhs_layout=left, rhs_layout=None)
+    for atom in _mma(name, types, sums, issuer=WARPGROUP, asynchronous=True, **fields):
+        a, b, c = atom.operands
+        left, total = (each.register_layout.spread(atom.warps, ROW) for each in (a, c))
+        transposes = DTYPES[a.dtype].bits == 16
+        operands = (
+            AtomOperand(a.dtype, left, (REGISTERS, SHARED), transposes),
+            AtomOperand(b.dtype, None, (SHARED,), transposes),
+            AtomOperand(c.dtype, total),
+        )
+        widths = (8, 16, 24, *range(32, 257, 16 if c.dtype == "i32" else 8))
+        yield replace(atom, m=atom.m * atom.warps, widths=widths, operands=operands)
 
 
-def _any_mix(*types: str) -> list[tuple[str, str]]:
-    return list(itertools.product(types, types))
-
-
+_F64_OPERANDS = tuple(
+    AtomOperand("f64", RegisterLayout.parse(*digits))
+    for digits in (("", "4c1 8r1"), ("", "4r1 8c1"), ("2c1", _LANES))
+)
 ATOMS = (
-    *_mma("mma.m16n8k16", _any_mix("f16"), "f32", "f16"),
-    *_mma("mma.m16n8k16", _any_mix("bf16"), "f32"),
-    *_mma("mma.m16n8k8.tf32", _any_mix("f32"), "f32"),
-    *_mma("mma.m16n8k8.f64", _any_mix("f64"), "f64"),
-    *_mma("mma.m16n8k32.fp8", _any_mix("e4m3", "e5m2"), "f32", "f16"),
-    *_mma("mma.m16n8k32.int8", _any_mix("i8", "u8"), "i32"),
-    *_mma("mma.m16n8k64.int4", _any_mix("i4", "u4"), "i32"),
-    *(replace(a, op="and_popc") for a in _mma("mma.m16n8k256.and", _any_mix("b1"), "i32")),
-    *(replace(a, op="xor_popc") for a in _mma("mma.m16n8k256.xor", _any_mix("b1"), "i32")),
-    Atom(
-        *("mma.m8n8k4.f64", "f64", "f64", "f64", 4),
-        RegisterLayout.parse("2c1", _LANES),
-        RegisterLayout.parse("", "4c1 8r1"),
-        RegisterLayout.parse("", "4r1 8c1"),
+    *_mma("mma.m16n8k16", "f16", "f32 f16"),
+    *_mma("mma.m16n8k16", "bf16", "f32"),
+    *_mma("mma.m16n8k8.tf32", "f32", "f32"),
+    *_mma("mma.m16n8k8.f64", "f64", "f64"),
+    *_mma("mma.m16n8k32.fp8", "e4m3 e5m2", "f32", sum_bits=14, ptx_version=84),
+    *_mma("mma.m16n8k32.fp8", "e4m3 e5m2", "f16", ptx_version=87),
+    *_mma("mma.m16n8k32.int8", "i8 u8", "i32"),
+    *_mma("mma.m16n8k64.int4", "i4 u4", "i32"),
+    *_mma("mma.m16n8k256.and", "b1", "i32", op="and_popc"),
+    *_mma("mma.m16n8k256.xor", "b1", "i32", op="xor_popc"),
+    Atom("mma.m8n8k4.f64", 8, (8,), 4, _F64_OPERANDS, _SUM_BITS["f64"]),
+    *_wgmma("wgmma.m64k16", "f16", "f32 f16"),
+    *_wgmma("wgmma.m64k16", "bf16", "f32"),
+    *_wgmma("wgmma.m64k8.tf32", "f32", "f32"),
+    *_wgmma("wgmma.m64k32.fp8", "e4m3 e5m2", "f32", sum_bits=14),
+    *_wgmma("wgmma.m64k32.fp8", "e4m3 e5m2", "f16"),
+    # Operands of different signs came later.
+    *(
+        atom if atom.lhs == atom.rhs else replace(atom, ptx_version=84)
+        for atom in _wgmma("wgmma.m64k32.int8", "i8 u8", "i32")
     ),
-    *_wgmma("wgmma.m64k16", _any_mix("f16"), "f32", "f16"),
-    *_wgmma("wgmma.m64k16", _any_mix("bf16"), "f32"),
-    *_wgmma("wgmma.m64k8.tf32", _any_mix("f32"), "f32"),
-    *_wgmma("wgmma.m64k32.fp8", _any_mix("e4m3", "e5m2"), "f32", "f16"),
-    *_wgmma("wgmma.m64k32.int8", _any_mix("i8", "u8"), "i32"),
-    *(replace(a, op="and_popc") for a in _wgmma("wgmma.m64k256.and", _any_mix("b1"), "i32")),
+    *_wgmma("wgmma.m64k256.and", "b1", "i32", op="and_popc"),
 )
 
 
@@ -167,17 +203,15 @@ class TiledAtom:
 
     @property
     def accumulator_layout(self) -> RegisterLayout:
-        layout = self.atom.accumulator_layout.repeat(self.strip // self.atom.n, COLUMN)
+        layout = self.atom.operands[C].register_layout.repeat(self.strip // self.atom.n, COLUMN)
         return self._down_the_rows(layout).spread(self.warps[COLUMN], COLUMN)
 
     def operand_layout(self, operand: int, steps: int) -> RegisterLayout:
-        """The registers of the left (0) or right (1) operand, for `steps` instructions along K."""
-        atom = self.atom
-        if operand == 0:
-            strip = self._down_the_rows(atom.lhs_layout.repeat(steps, COLUMN))
-            return strip.replicate(self.warps[COLUMN])
-        assert atom.rhs_layout is not None, "this instruction reads it from shared memory"
-        strip = atom.rhs_layout.repeat(steps, ROW).repeat(self.strip // atom.n, COLUMN)
+        """The registers of A or B, for `steps` instructions along K."""
+        layout = self.atom.operands[operand].register_layout
+        if operand == A:
+            return self._down_the_rows(layout.repeat(steps, COLUMN)).replicate(self.warps[COLUMN])
+        strip = layout.repeat(steps, ROW).repeat(self.strip // self.atom.n, COLUMN)
         return strip.replicate(self.warps[ROW]).spread(self.warps[COLUMN], COLUMN)
 
     def _down_the_rows(self, layout: RegisterLayout) -> RegisterLayout:

@@ -6,7 +6,7 @@ import math
 
 from mlir import ir
 
-from gemmc.dialect.hardware.atoms import Atom, TiledAtom, find_atom
+from gemmc.dialect.hardware.atoms import REGISTERS, SHARED, Atom, TiledAtom, find_atom
 from gemmc.dialect.hardware.layouts import CHUNK_BYTES, COLUMN, ROW, RegisterLayout, SharedLayout
 from gemmc.dialect.ir.definition import (
     Attribute,
@@ -169,6 +169,10 @@ class Mma(Op, name="gemm.mma"):
     result = Result()
 
     @property
+    def accumulates(self) -> bool:
+        return self.accumulator is not None and not self.overwrites
+
+    @property
     def instruction(self) -> Atom:
         types = self.packed or [dtype_of_value(tile).name for tile in (self.lhs, self.rhs)]
         lhs, rhs, total = types[0], types[-1], dtype_of_value(self.result).name
@@ -191,7 +195,7 @@ class Mma(Op, name="gemm.mma"):
             raise self.error(f"gives {self.accumulator.type}, not {self.result.type}")
         if k % (step := self.instruction.stored_k):
             raise self.error(f"has K = {k}; {self.atom} takes multiples of {step}")
-        if self.asynchronous and not self.instruction.reads_shared:
+        if self.asynchronous and not self.instruction.asynchronous:
             raise self.error(f"is asynchronous, which {self.atom} cannot be")
         if any(map(layout_of, (*self.operands, self.result))):
             self._check_layouts()
@@ -208,11 +212,11 @@ class Mma(Op, name="gemm.mma"):
         atom, steps = tiled.atom, tile_shape(self.lhs)[COLUMN] // tiled.atom.stored_k
         for side, (name, tile) in enumerate((("left", self.lhs), ("right", self.rhs))):
             layout = layout_of(tile)
-            if atom.reads_shared and isinstance(layout, SharedLayout):
-                if layout.contiguous != 1 - side and not atom.transposes:
+            if atom.reads(side, SHARED) and isinstance(layout, SharedLayout):
+                if not atom.operands[side].is_read_in_place(layout.contiguous == 1 - side):
                     raise self.error(f"needs K contiguous in its {name} operand for {atom.name}")
-            elif atom.reads_shared and side == 1:
-                raise self.error(f"needs its right operand in shared memory for {atom.name}")
+            elif not atom.reads(side, REGISTERS):
+                raise self.error(f"needs its {name} operand in shared memory for {atom.name}")
             elif layout != (wanted := tiled.operand_layout(side, steps)):
                 raise self.error(f"needs the layout {_spelled(wanted)} on its {name} operand")
 

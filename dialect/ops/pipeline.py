@@ -317,7 +317,7 @@ class MmaWait(Op, name="gemm.mma_wait", pure=False):
         check_registers(self, self.accumulator, "its operand")
         check_between(self, "pending", 0, MAX_PENDING)
         target = target_around(self)
-        if not any(atom.reads_shared for atom in atoms_of(target)):
+        if not any(atom.asynchronous for atom in atoms_of(target)):
             raise self.error(f"waits for an asynchronous instruction, which {target.name} lacks")
         if self.result.type != self.accumulator.type:
             raise self.error(f"gives {self.accumulator.type}, not {self.result.type}")

@@ -10,19 +10,29 @@ from mlir.dialects import llvm, nvvm
 from gemmc.dialect.hardware.atoms import Atom
 from gemmc.dialect.hardware.layouts import COLUMN
 from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.elements import element_of
 from gemmc.dialect.ir.index_builder import integer_type
+from gemmc.dialect.ir.types import register_layout, tile_shape
+from gemmc.dialect.ops.mma import Mma
 from gemmc.lowering.core import inline_ptx
 from gemmc.lowering.core.fragments import Fragment, Words, from_struct, struct_type
+from gemmc.lowering.core.state import State
 
 Instruction = Callable[[Sequence[Value], Sequence[Value], Sequence[Value]], list[Value]]
 
 
-def multiply(atom: Atom, lhs: Fragment, rhs: Fragment, accumulator: Fragment) -> Fragment:
-    assert atom.rhs_layout is not None
-    lhs_words, rhs_words = Words(lhs, atom.lhs_layout), Words(rhs, atom.rhs_layout)
-    sums = Words(accumulator, atom.accumulator_layout)
+def multiply(op: Mma, atom: Atom, state: State) -> Fragment:
+    if op.accumulator is not None and op.accumulates:
+        total = state[op.accumulator]
+    else:
+        layout = register_layout(op.result)
+        total = Fragment(layout, [llvm.mlir_zero(element_of(op.result))] * len(layout.offsets))
+    lhs_words, rhs_words, sums = (
+        Words(tile, operand.register_layout)
+        for tile, operand in zip((state[op.lhs], state[op.rhs], total), atom.operands, strict=True)
+    )
     instruction = _instruction(atom)
-    for k in range(0, lhs.layout.shape[COLUMN], atom.stored_k):
+    for k in range(0, tile_shape(op.lhs)[COLUMN], atom.stored_k):
         for row, column in sums.origins:
             a, b = lhs_words[row, k], rhs_words[k, column]
             sums[row, column] = instruction(a, b, sums[row, column])

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from mlir.dialects import llvm
-
 from gemmc.dialect.hardware.layouts import CHUNK_BYTES, COLUMN, ROW, WORD_BYTES
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import element_of
 from gemmc.dialect.ir.index_builder import i32
-from gemmc.dialect.ir.types import register_layout, tile_shape
+from gemmc.dialect.ir.types import register_layout
 from gemmc.dialect.ops.mma import Mma, RoundToTf32, Unpack, UnpackInterleaved
 from gemmc.dialect.ops.pipeline import MmaWait
 from gemmc.lowering.core.fragments import Fragment
@@ -18,6 +16,7 @@ from gemmc.lowering.math import int4_fp4
 from gemmc.lowering.mma import mma_sync, wgmma
 from gemmc.runtime.weights import INTERLEAVED_ORDER, INTERLEAVED_RUN
 
+_FAMILIES = {"mma": mma_sync.multiply, "wgmma": wgmma.multiply}
 _SIGN_AND_EXPONENT, _TF32_BITS = 0xFF80_0000, 0xFFFF_E000
 _HALF_A_TF32_STEP = 2.0**-11
 
@@ -59,22 +58,10 @@ def _round_to_tf32(op: RoundToTf32, state: State) -> list[Fragment]:
 
 @rule(Mma.OPERATION_NAME)
 def _mma(op: Mma, state: State) -> list[Fragment]:
-    atom, layout = op.instruction, register_layout(op.result)
+    atom = op.instruction
     if atom.name not in dict(state.target.mma_rates):
         raise op.error(f"uses {atom.name}, which {state.target.name} lacks")
-    accumulates = op.accumulator is not None and not op.overwrites
-    if op.accumulator is not None and (accumulates or atom.reads_shared):
-        total = state[op.accumulator]
-    else:
-        # `wgmma` can overwrite its registers, so those need no value.
-        make = llvm.mlir_undef if atom.reads_shared else llvm.mlir_zero
-        total = Fragment(layout, [make(element_of(op.result))] * len(layout.offsets))
-    lhs, rhs = state[op.lhs], state[op.rhs]
-    if not atom.reads_shared:
-        return [mma_sync.multiply(atom, lhs, rhs, total)]
-    depth = tile_shape(op.lhs)[COLUMN]
-    started = wgmma.start(atom, lhs, rhs, total, accumulates=accumulates, depth=depth, state=state)
-    return [started if op.asynchronous else wgmma.wait(started, 0)]
+    return [_FAMILIES[atom.family](op, atom, state)]
 
 
 @rule(MmaWait.OPERATION_NAME)

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from mlir.dialects import llvm, nvvm
 
-from gemmc.dialect.hardware.atoms import Atom
+from gemmc.dialect.hardware.atoms import A, Atom, B, C
 from gemmc.dialect.hardware.layouts import CHUNK_BYTES, COLUMN, ROW, SWIZZLE_ROWS, Point
 from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.elements import element_of
 from gemmc.dialect.ir.index_builder import Int, i32
+from gemmc.dialect.ir.types import register_layout, tile_shape
+from gemmc.dialect.ops.mma import Mma
 from gemmc.lowering.core import inline_ptx
 from gemmc.lowering.core.fragments import Fragment, Words, reinterpret
 from gemmc.lowering.core.memory import SharedTile
@@ -19,18 +22,14 @@ _FIELD_MASK = 0x3FFF
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3, 16: 0}
 
 
-def start(
-    atom: Atom,
-    lhs: SharedTile | Fragment,
-    rhs: SharedTile,
-    accumulator: Fragment,
-    *,
-    accumulates: bool,
-    depth: int,
-    state: State,
-) -> Fragment:
-    """Commits one group, which covers `depth` of K. Unless it `accumulates`, it overwrites."""
-    layout = accumulator.layout
+def multiply(op: Mma, atom: Atom, state: State) -> Fragment:
+    """Commits one group of instructions, and waits for it unless the op is asynchronous."""
+    lhs, rhs, layout = state[op.lhs], state[op.rhs], register_layout(op.result)
+    if op.accumulator is not None:
+        total = state[op.accumulator]
+    else:
+        # The first instruction overwrites these registers, so they need no value.
+        total = Fragment(layout, [llvm.mlir_undef(element_of(op.result))] * len(layout.offsets))
     columns = layout.warp_extent(COLUMN)
     # The warps of a warpgroup address its operands alike, from the first one's origin.
     row, column = position_of(layout.warp[1:], state.threads.warp // atom.warps)
@@ -39,26 +38,26 @@ def start(
     if isinstance(lhs, SharedTile):
         left = _Descriptor(lhs, (row, Int(0)), k_dim=COLUMN)
     else:
-        left = Words(lhs, atom.lhs_layout)
+        left = Words(lhs, atom.operands[A].register_layout)
         # They must be ready before the fence.
         left.all = [inline_ptx.pin(reinterpret(word, i32())) for word in left.all]
-    sums = Words(accumulator, atom.accumulator_layout.repeat(columns // atom.n, COLUMN))
+    sums = Words(total, atom.operands[C].register_layout.repeat(columns // atom.n, COLUMN))
 
     lhs_type, rhs_type, sum_type = atom.ptx_types
     form = f"m{atom.m}n{columns}k{atom.k}.{sum_type}.{lhs_type}.{rhs_type}"
     form += ".and.popc" if atom.op else ""
     signs = [] if atom.accumulator == "i32" else [1, 1]
     in_shared = [operand for operand in (left, right) if isinstance(operand, _Descriptor)]
-    transposes = [int(not operand.is_k_major) for operand in in_shared if atom.transposes]
+    transposes = [int(not tile.is_k_major) for tile in in_shared if atom.operands[B].transposes]
 
     nvvm.wgmma_fence_aligned()
-    for k in range(0, depth, atom.stored_k):
-        flags = [int(accumulates or k > 0), *signs, *transposes]
+    for k in range(0, tile_shape(op.lhs)[COLUMN], atom.stored_k):
+        flags = [int(op.accumulates or k > 0), *signs, *transposes]
         for origin in sums.origins:
             a, b = left[origin[ROW], k], right[k, 0]
             sums[origin] = inline_ptx.wgmma(form, a, b, sums[origin], flags)
     nvvm.wgmma_commit_group_sync_aligned()
-    return sums.fragment()
+    return sums.fragment() if op.asynchronous else wait(sums.fragment(), 0)
 
 
 def wait(accumulator: Fragment, pending: int) -> Fragment:

@@ -7,7 +7,7 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import arith, scf
 
-from gemmc.dialect.hardware.atoms import TiledAtom
+from gemmc.dialect.hardware.atoms import REGISTERS, SHARED, TiledAtom
 from gemmc.dialect.hardware.copy_kinds import PLAIN
 from gemmc.dialect.hardware.layouts import RegisterLayout, SharedLayout
 from gemmc.dialect.hardware.targets import Target
@@ -82,12 +82,12 @@ class _OperandLayouts:
 
     def assign_operand(self, tile: Value, mma: Mma) -> None:
         atom, k_dim, op = self.tiled.atom, 1 - self.side, tile.owner
-        if atom.reads_shared and isinstance(op, Extract):
+        if atom.reads(self.side, SHARED) and isinstance(op, Extract):
             stage = self._stage(op)
-            if stage.contiguous == k_dim or atom.transposes:
+            if atom.operands[self.side].is_read_in_place(stage.contiguous == k_dim):
                 _assign(tile, stage)
                 return
-        if atom.reads_shared and self.side == 1:
+        if not atom.reads(self.side, REGISTERS):
             raise mma.error("needs its right operand straight from a load that it can read")
         steps = tile_shape(tile)[k_dim] // atom.stored_k
         self._assign_chain(tile, self.tiled.operand_layout(self.side, steps))

@@ -44,7 +44,7 @@ class OverlapMma(Pass):
         if mainloop is None or find_all(function, MmaWait):
             return
         mmas, releases = find_all(mainloop, Mma), find_all(mainloop, Release)
-        if not mmas[0].instruction.reads_shared or not releases:
+        if not mmas[0].instruction.asynchronous or not releases:
             return
         for mma in mmas:
             mma.asynchronous = True

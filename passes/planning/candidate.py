@@ -75,7 +75,7 @@ class Candidate:
     @cached_property
     def bands(self) -> Point:
         """A tile that promotes is multiplied a band at a time, and all share one partial sum."""
-        if not (self.recipe.promotes and self.atom.reads_shared):
+        if not (self.recipe.promotes and self.atom.asynchronous):
             return 1, 1
         whole = TiledAtom(self.atom, *self.footprint, self.config.warps)
         return whole.row_repeats, 2 if whole.strip == _BANDED_STRIP else 1
@@ -207,7 +207,7 @@ class Candidate:
             # An asynchronous instruction holds a whole span. Where warps meet at a barrier, the
             # next slice loads while this one is multiplied.
             slices = 1 if self.target.has_tma else 2
-            depth = recipe.span if atom.reads_shared else slices * recipe.slice
+            depth = recipe.span if atom.asynchronous else slices * recipe.slice
             elements = self.operand_elements(side, depth) * (3 if path.split else 1)
             needed += elements * DTYPES[path.dtype].bytes // DTYPES[path.dtype].per_byte // 4
         return needed + self.scale_registers

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from gemmc.dialect.hardware.atoms import Atom
+from gemmc.dialect.hardware.atoms import REGISTERS, Atom, B
 from gemmc.dialect.hardware.layouts import CHUNK_BYTES
 from gemmc.dialect.plan.workload import (
     FULL,
@@ -24,8 +24,9 @@ from gemmc.dialect.plan.workload import (
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.weights import INTERLEAVED_RUN
 
-# The tensor cores' fp8 and f16 sums are short of bits, so they are moved to f32 this often.
+# An instruction's sums that keep fewer bits than f32 are moved to f32 this often.
 PROMOTION_DEPTH = 128
+_F32_BITS = 24
 
 _FEW_COLUMNS = 32
 
@@ -123,7 +124,7 @@ class Recipe:
 
     def objection(self, depth: int) -> str | None:
         atom = self.atom
-        if atom.reads_shared and self.paths[1].in_registers:
+        if self.paths[B].in_registers and not atom.reads(B, REGISTERS):
             rhs = self.paths[1].access
             order = "K-contiguous" if rhs.contiguous_axis == K else "strided along K"
             return (
@@ -159,7 +160,7 @@ def recipe_for(workload: Workload, atom: Atom, columns: int, depth: int) -> Reci
     varying = [s for p in paths for s in p.access.scalings if s.has_zeros or s in p.scaled_in_place]
     slice_ = math.gcd(span, *(scaling.depth for scaling in varying if scaling.depth != WHOLE))
     is_interleaved = lhs.access.interleaved or rhs.access.interleaved
-    if not atom.reads_shared or (is_interleaved and slice_ % INTERLEAVED_RUN):
+    if not atom.asynchronous or (is_interleaved and slice_ % INTERLEAVED_RUN):
         slice_ = math.gcd(slice_, INTERLEAVED_RUN if is_interleaved else atom.k)
     must_fit = (
         product.exact if product.dtype == "i32" else atom.accumulator == "i32" and not promotes
@@ -169,7 +170,7 @@ def recipe_for(workload: Workload, atom: Atom, columns: int, depth: int) -> Reci
 
 
 def _has_short_sums(atom: Atom) -> bool:
-    return atom.accumulator == "f16" or atom.lhs in ("e4m3", "e5m2")
+    return atom.sum_bits < _F32_BITS
 
 
 def _path(workload: Workload, atom: Atom, side: int, columns: int) -> OperandPath:
@@ -190,9 +191,8 @@ def _path(workload: Workload, atom: Atom, side: int, columns: int) -> OperandPat
     # The right operand cannot pass through the consumers' registers, so the producer widens it.
     is_widened_integer = side == 1 and dtype in ("i8", "u8") and DTYPES[access.dtype].packed
     shared_as_it_is = (
-        atom.reads_shared
+        atom.operands[side].is_read_in_place(access.contiguous_axis == K)
         and not (split or masked)
-        and (access.contiguous_axis == K or atom.transposes)
         and (dtype == access.dtype or is_widened_integer)
         # Only TMA rounds as it copies.
         and (not is_full_f32 or access.align >= CHUNK_BYTES)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from gemmc.dialect.hardware.atoms import TiledAtom
+from gemmc.dialect.hardware.atoms import SHARED, TiledAtom
 from gemmc.dialect.hardware.copy_kinds import CP_ASYNC, PLAIN, TMA, pipeline_bytes
 from gemmc.dialect.hardware.layouts import (
     BUFFER_ALIGNMENT,
@@ -58,7 +58,7 @@ def stage_layout(
     unit = 0
     if (operand, contiguous) == (1, COLUMN):
         # A strip must start on a panel, unless threads address it and it subdivides one.
-        subdivides = not tiled.atom.reads_shared and tiled.strip.bit_count() == 1
+        subdivides = not tiled.atom.reads(operand, SHARED) and tiled.strip.bit_count() == 1
         unit = 0 if subdivides else tiled.strip
     return SharedLayout.widest(shape, element_bytes, contiguous, unit)
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from gemmc.dialect.hardware.atoms import Atom, atoms_of
+from gemmc.dialect.hardware.atoms import SHARED, WARP, Atom, B, atoms_of
 from gemmc.dialect.hardware.layouts import COLUMN, ROW
 from gemmc.dialect.hardware.targets import WARP_SIZE, Target
 from gemmc.dialect.plan.config import SCHEDULES, STREAM, Config, Preset
@@ -190,20 +190,19 @@ def _clusters(target: Target, workload: Workload, tile: tuple[int, ...]) -> list
 
 def _tiles(atom: Atom, workload: Workload) -> list[tuple[int, ...]]:
     """Four instructions' K fills a 128-byte line; that of a narrower operand takes more."""
-    steps = [4, 8] if atom.reads_shared else [4, 2]
+    # Depth costs no registers if the instruction reads shared memory itself.
+    in_place = atom.reads(B, SHARED)
+    steps = [4, 8] if in_place else [4, 2]
     if (atom.lhs, atom.rhs) != (workload.lhs.dtype, workload.rhs.dtype):
         narrowest = min(DTYPES[operand.dtype].bits for operand in workload.operands)
-        steps += [16] if atom.reads_shared and DTYPES[atom.lhs].bits == 4 * narrowest else [8]
+        steps += [16] if in_place and DTYPES[atom.lhs].bits == 4 * narrowest else [8]
     depths = [count * atom.k for count in dict.fromkeys(steps)]
     extents = [_ROWS[atom.family], _COLUMNS[atom.family]]
     if workload.gates == 3:
         extents[workload.gate_axis != M] = (192, 96, 48)
     tiles = itertools.product(*extents, depths)
     # A deeper step pays only where a shallow one would be over too soon.
-    is_plain = atom.reads_shared and (atom.lhs, atom.rhs) == (
-        workload.lhs.dtype,
-        workload.rhs.dtype,
-    )
+    is_plain = in_place and (atom.lhs, atom.rhs) == (workload.lhs.dtype, workload.rhs.dtype)
     return [
         tile
         for tile in tiles
@@ -216,7 +215,7 @@ def _is_promising(
     atom: Atom, workload: Workload, schedule: str, tile: tuple[int, ...], warps: tuple[int, int]
 ) -> bool:
     """Every warpgroup that the rows allow has work, and the code stays quick to compile."""
-    if not atom.reads_shared:
+    if atom.issuer == WARP:
         return True
     rows = tile[ROW] // (workload.gates if workload.gate_axis == M else 1)
     fullest = min(MAX_CONSUMER_WARPS // SCHEDULES[schedule].teams, rows // atom.m * atom.warps)

@@ -25,7 +25,7 @@ def spare_in_loop(candidate: Candidate) -> float:
             # Each copy keeps its address.
             copies = size / min(path.access.align, CHUNK_BYTES) / (candidate.tile_warps * WARP_SIZE)
             extra += 2 * min(copies, 16)
-        if chain_cost(path) and not candidate.atom.reads_shared:
+        if chain_cost(path) and not candidate.atom.asynchronous:
             extra += candidate.operand_elements(side, recipe.slice) * (1 + path.access.has_zeros)
     extra += candidate.scale_registers * (depth // recipe.span - 1)
     return candidate.available_registers - candidate.needed_registers - extra

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from gemmc.dialect.hardware.atoms import SHARED, A, B
 from gemmc.dialect.hardware.copy_kinds import PLAIN
 from gemmc.dialect.hardware.layouts import CHUNK_BYTES, COLUMN, ROW
 from gemmc.dialect.plan.workload import M, N
@@ -39,7 +40,7 @@ def step_cycles(candidate: Candidate, blocks: int) -> float:
         busy += arithmetic / LONE_WARP_EFFICIENCY if is_lone else arithmetic - hidden
 
     # A stage is refilled once it has been read, and `wgmma` reads it until the next step.
-    is_held = stages > 1 and candidate.atom.reads_shared
+    is_held = stages > 1 and candidate.atom.asynchronous
     latency = MEMORY_LATENCY / (stages - 1) if is_held else (MEMORY_LATENCY + busy) / stages
     copying = _plain_copy_cycles(candidate)
     if candidate.schedule.specialized:
@@ -78,7 +79,7 @@ def _tensor_cycles(candidate: Candidate) -> float:
 def _mma_cycles(candidate: Candidate, blocks: int) -> float:
     tile, atom, warps = candidate.config.tile, candidate.atom, candidate.tile_warps * blocks
     cycles = _tensor_cycles(candidate) / min(1, warps / WARP_SCHEDULERS)
-    if not atom.reads_shared:
+    if not atom.asynchronous:
         return cycles / LONE_WARP_EFFICIENCY if warps <= WARP_SCHEDULERS else cycles
     strips = candidate.cuts[COLUMN] * candidate.config.warps[COLUMN]
     count = tile[ROW] // atom.m * strips * tile[2] // atom.k
@@ -90,8 +91,8 @@ def _shared_bytes(candidate: Candidate) -> float:
     """Registers keep an operand for a warp's whole strip; `wgmma` reads it for each instruction."""
     config, atom = candidate.config, candidate.atom
     lhs, rhs = candidate.operand_bytes
-    lhs_reads = config.warps[COLUMN] * (candidate.cuts[COLUMN] if atom.reads_shared else 1)
-    rhs_reads = config.tile[ROW] // atom.m if atom.reads_shared else config.warps[ROW]
+    lhs_reads = config.warps[COLUMN] * (candidate.cuts[COLUMN] if atom.reads(A, SHARED) else 1)
+    rhs_reads = config.tile[ROW] // atom.m if atom.reads(B, SHARED) else config.warps[ROW]
     return lhs * lhs_reads + rhs * rhs_reads
 
 
@@ -108,7 +109,7 @@ def _arithmetic_cycles(candidate: Candidate) -> float:
         # Where groups lie along the columns, a thread has too many to keep their predicates.
         per_element += candidate.workload.straddles_groups and candidate.workload.grouped_axis == N
         instructions += candidate.elements_per_thread * per_element * depth // recipe.span
-        if candidate.atom.reads_shared:
+        if candidate.atom.asynchronous:
             instructions += PROMOTION_CYCLES * candidate.parts * depth / recipe.span
     instructions += candidate.scale_registers * depth // recipe.span
     return issue_cycles(candidate, instructions)

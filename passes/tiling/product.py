@@ -116,7 +116,7 @@ class ProductTiler:
             if a is not None and b is not None:
                 # Unless it is given the last partial sum's registers, ptxas starts an asynchronous
                 # instruction in others while that sum is still being added, and spills.
-                reused = self._spent if total is None and atom.reads_shared else None
+                reused = self._spent if total is None and atom.asynchronous else None
                 operands = [tile for tile in (a, b, total, reused) if tile is not None]
                 overwrites = reused is not None or None
                 total = Mma.emit(

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from gemmc.dialect.hardware.atoms import ATOMS, TiledAtom, atoms_of, find_atom
+from gemmc.dialect.hardware.atoms import ATOMS, REGISTERS, A, B, TiledAtom, atoms_of, find_atom
 from gemmc.dialect.hardware.layouts import COLUMN, ROW, count_of, offset_of
 from gemmc.dialect.hardware.targets import TARGETS, WARP_SIZE
 
@@ -34,10 +34,11 @@ def assert_covers(layout, shape, warps, times=1):
 
 @each_atom
 def test_each_layout_covers_its_tile_exactly_once(atom):
-    assert_covers(atom.accumulator_layout, (atom.m, atom.n), atom.warps)
-    assert_covers(atom.lhs_layout, (atom.m, atom.stored_k), atom.warps)
-    if not atom.reads_shared:
-        assert_covers(atom.rhs_layout, (atom.stored_k, atom.n), atom.warps)
+    shapes = (atom.m, atom.stored_k), (atom.stored_k, atom.n), (atom.m, atom.n)
+    for operand, shape in zip(atom.operands, shapes, strict=True):
+        assert (operand.layout is not None) == (REGISTERS in operand.spaces)
+        if operand.layout is not None:
+            assert_covers(operand.layout, shape, atom.warps)
 
 
 @each_atom
@@ -58,8 +59,7 @@ def test_the_16_bit_fragments_are_those_of_the_ptx_manual(lane):
     group, first = lane // 4, lane % 4 * 2
     a = [(group + 8 * (i // 2 % 2), first + i % 2 + 8 * (i // 4)) for i in range(8)]
     b = [(first + i % 2 + 8 * (i // 2), group) for i in range(4)]
-    layouts = (atom.lhs_layout, atom.rhs_layout, atom.accumulator_layout)
-    assert [held(layout, 0, [lane]) for layout in layouts] == [a, b, a[:4]]
+    assert [held(operand.layout, 0, [lane]) for operand in atom.operands] == [a, b, a[:4]]
 
 
 def test_the_targets_and_the_table_name_the_same_instructions():
@@ -81,7 +81,7 @@ def test_in_a_tiling_each_warp_holds_the_operands_of_its_own_sums(atom, warps):
     rows, columns, depth = 2 * atom.m * warps[ROW] // atom.warps, 24 * warps[COLUMN], atom.stored_k
     tiled, count = TiledAtom(atom, rows, columns, warps), warps[ROW] * warps[COLUMN]
     assert_covers(tiled.accumulator_layout, (rows, columns), count)
-    for side in (ROW,) if atom.reads_shared else (ROW, COLUMN):
+    for side in (A, B) if atom.reads(B, REGISTERS) else (A,):
         layout = tiled.operand_layout(side, steps=2)
         shape = (2 * depth, columns) if side else (rows, 2 * depth)
         assert_covers(layout, shape, count, times=warps[1 - side])

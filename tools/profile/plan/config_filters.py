@@ -69,7 +69,7 @@ def target_numbered(number: int) -> str:
 def kernel_arguments(config: Config) -> dict[str, int]:
     """A config as the report's columns. All but the instruction lie as the caller's M and N do."""
     atom = next(each for each in ATOMS if each.name == config.atom)
-    columns = config.tile[1] // config.warps[1] if atom.reads_shared else atom.n
+    columns = min(config.tile[1] // config.warps[1], atom.widths[-1])
     found = {"cluster_k": 1, "warps_k": 1, "stages": config.stages}
     for field, names in _SHAPES.items():
         found |= zip(names, oriented(getattr(config, field), config.swap_ab), strict=True)
