@@ -1,7 +1,4 @@
-"""Converts between builtin attributes and Python values.
-
-Python cannot read the parameters of an IRDL attribute, so all that passes read is builtin.
-"""
+"""Converts between builtin attributes and Python values."""
 
 from __future__ import annotations
 

@@ -169,10 +169,23 @@ _SPELLINGS: dict[type, str] = {
 }
 
 
+_TYPES_AND_ATTRIBUTES = """\
+  irdl.type @pipeline
+  irdl.attribute @regs {
+    %digits = irdl.base "#builtin.dictionary"
+    irdl.parameters(digits: %digits)
+  }
+  irdl.attribute @smem {
+    %panels = irdl.base "#builtin.dictionary"
+    irdl.parameters(panels: %panels)
+  }
+"""
+
+
 def irdl_text() -> str:
     """The IRDL of every op declared so far. A stock `mlir-opt` takes it as `--irdl-file`."""
     ops = "".join(_irdl_of(Op.registry[name]) for name in sorted(Op.registry))
-    return f"irdl.dialect @gemm {{\n  irdl.type @pipeline\n{ops}}}\n"
+    return f"irdl.dialect @gemm {{\n{_TYPES_AND_ATTRIBUTES}{ops}}}\n"
 
 
 def _irdl_of(op: type[Op]) -> str:

@@ -1,13 +1,17 @@
 """The types of tiles and of the memory that they come from, with their layouts.
 
-tensor<16x64xf32, {lane = "4c2 8r1", register = "2c1 2r8 8c8"}>       a tile in registers
-tensor<128x64xbf16, {contiguous = 1, swizzle = 128}>                  a tile in shared memory
-memref<4x128x64xbf16, {contiguous = 1, swizzle = 128}>                four stages of it
-memref<?x?xbf16, strided<[?, 1]>>                                     a matrix in global memory
+#regs = #gemm.regs<{lane = "4c2 8r1", register = "2c1 2r8 8c8"}>
+#smem = #gemm.smem<{contiguous = 1, swizzle = 128}>
+
+tensor<16x64xf32, #regs>             a tile in registers
+tensor<128x64xbf16, #smem>           a tile in shared memory
+memref<4x128x64xbf16, #smem>         four stages of it
+memref<?x?xbf16, strided<[?, 1]>>    a matrix in global memory
 """
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -15,13 +19,23 @@ from typing import Any
 from mlir import ir
 
 from gemmc.dialect.hardware.layouts import Point, RegisterLayout, SharedLayout
-from gemmc.dialect.ir.attributes import argument_attributes, from_attribute, to_attribute
+from gemmc.dialect.ir.attributes import argument_attributes
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value, shape_of
 from gemmc.dialect.plan.workload import DEFAULT_ALIGN
 from gemmc.runtime.errors import Error
 
 Layout = RegisterLayout | SharedLayout
+
+# MLIR prints a dictionary's entries in the order of their names.
+_REGS = re.compile(
+    r'#gemm\.regs<\{lane = "(?P<lane>[^"]*)"'
+    r'(, register = "(?P<register>[^"]*)")?(, warp = "(?P<warp>[^"]*)")?\}>'
+)
+_SMEM = re.compile(
+    r"#gemm\.smem<\{contiguous = (?P<contiguous>[01]) : i64, "
+    r"swizzle = (?P<swizzle>16|32|64|128) : i64\}>"
+)
 
 
 def tile_type(shape: Point, element: ir.Type, layout: Layout | None = None) -> ir.Type:
@@ -64,15 +78,10 @@ def layout_of(value: Value) -> Layout | None:
     encoding = type_.encoding if is_tile(value) else type_.memory_space
     if encoding is None:
         return None
-    fields: Any = from_attribute(encoding)
-    match fields:
-        case {"lane": str(lane)}:
-            register, warp = (str(fields.get(part, "")) for part in ("register", "warp"))
-            return _register_layout(register, lane, warp)
-        case {"contiguous": 0 | 1, "swizzle": 16 | 32 | 64 | 128}:
-            size = dtype_of_value(value).bytes
-            return SharedLayout(tile_shape(value), size, fields["contiguous"], fields["swizzle"])
-    raise Error(f"{encoding} is neither a register layout nor a shared layout")
+    layout = _decode(str(encoding))
+    if isinstance(layout, RegisterLayout):
+        return layout
+    return SharedLayout(tile_shape(value), dtype_of_value(value).bytes, *layout)
 
 
 def register_layout(value: Value) -> RegisterLayout:
@@ -89,14 +98,29 @@ def shared_layout(value: Value) -> SharedLayout:
     return layout
 
 
-# Sharing the objects shares their tables of offsets.
-_register_layout = lru_cache(maxsize=256)(RegisterLayout.parse)
+@lru_cache(maxsize=256)
+def _decode(text: str) -> RegisterLayout | tuple[int, int]:
+    """Reads a layout from its text, as Python cannot reach an IRDL attribute's parameters.
+
+    The cache also shares each register layout's table of offsets among its tiles.
+    """
+    if found := _REGS.fullmatch(text):
+        return RegisterLayout.parse(**found.groupdict(default=""))
+    if found := _SMEM.fullmatch(text):
+        return int(found["contiguous"]), int(found["swizzle"])
+    raise Error(f"{text} is neither a register layout nor a shared layout")
+
+
+def layout_text(layout: Layout) -> str:
+    """The layout as an attribute of the dialect."""
+    if isinstance(layout, SharedLayout):
+        return f"#gemm.smem<{{contiguous = {layout.contiguous}, swizzle = {layout.swizzle}}}>"
+    parts = (f'{name} = "{digits}"' for name, digits in spell_layout(layout).items() if digits)
+    return f"#gemm.regs<{{{', '.join(parts)}}}>"
 
 
 def _encode(layout: Layout) -> ir.Attribute:
-    if isinstance(layout, SharedLayout):
-        return to_attribute({"contiguous": layout.contiguous, "swizzle": layout.swizzle})
-    return to_attribute({name: digits for name, digits in spell_layout(layout).items() if digits})
+    return ir.Attribute.parse(layout_text(layout))
 
 
 def spell_layout(layout: RegisterLayout) -> dict[str, str]:

@@ -18,7 +18,7 @@ from gemmc.dialect.ir.definition import (
     Value,
 )
 from gemmc.dialect.ir.elements import dtype_of_value, element_of, shape_of
-from gemmc.dialect.ir.types import layout_of, register_layout, tile_shape
+from gemmc.dialect.ir.types import layout_of, layout_text, register_layout, tile_shape
 from gemmc.dialect.ops.group_table import ListGroups
 from gemmc.dialect.ops.tile_checks import (
     check_between,
@@ -218,7 +218,7 @@ class Mma(Op, name="gemm.mma"):
             elif not atom.reads(side, REGISTERS):
                 raise self.error(f"needs its {name} operand in shared memory for {atom.name}")
             elif layout != (wanted := tiled.operand_layout(side, steps)):
-                raise self.error(f"needs the layout {_spelled(wanted)} on its {name} operand")
+                raise self.error(f"needs the layout {layout_text(wanted)} on its {name} operand")
 
     def _tiled(self) -> TiledAtom:
         """The tiling of the atom that gives the result its layout."""
@@ -237,13 +237,6 @@ class Mma(Op, name="gemm.mma"):
                 f"{atom.name} takes multiples of {unit}, up to {_MAX_WARP_COLUMNS}"
             )
         return tiled
-
-
-def _spelled(layout: RegisterLayout) -> str:
-    register, lane, warp = (
-        " ".join(map(str, digits)) for digits in (layout.register, layout.lane, layout.warp)
-    )
-    return f'{{register = "{register}", lane = "{lane}", warp = "{warp}"}}'
 
 
 class CountBits(Op, name="gemm.count_bits"):

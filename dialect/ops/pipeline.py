@@ -65,7 +65,7 @@ def check_matrix_dims(op: Op, dims: tuple[int, ...]) -> None:
 class Shared(Op, name="gemm.shared"):
     """A buffer at a byte `offset` in shared memory. gemm-stage-copies places one that has none.
 
-    %a = "gemm.shared"() {offset = 0} : () -> memref<4x128x64xf16, {contiguous = 1, swizzle = 128}>
+    %a = "gemm.shared"() {offset = 0} : () -> memref<4x128x64xf16, #smem>
     """
 
     offset = Attribute(int, None)

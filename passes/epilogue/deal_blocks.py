@@ -25,8 +25,8 @@ _SOURCES = (Pick, TileReduce, Load, Range, Splat)
 class DealBlocks(Pass):
     """Deals out the results of blocks among the lanes that would each hold them all. Optional.
 
-    Before:  %p = pool %x : tensor<8x32xi32, {lane = "4c1 2r0 4r1", register = "2r4 8c4"}>
-    After:   %p = pool %x : tensor<8x32xi32, {lane = "4c1 2c4 4r1", register = "2r4 4c8"}>
+    Before:  %p = tile_reduce %x : #gemm.regs<{lane = "4c1 2r0 4r1", register = "2r4 8c4"}>
+    After:   %p = tile_reduce %x : #gemm.regs<{lane = "4c1 2c4 4r1", register = "2r4 4c8"}>
 
     Two lanes then exchange one value for every two results, and all that follows is done once. A
     value that is spread back over its block stays as it is, since every lane needs it.

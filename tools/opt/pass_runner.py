@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from mlir import ir
 
+from gemmc.dialect.ir.printing import readable_text
 from gemmc.dialect.verify.function import verify
 from gemmc.frontend.compile.isolation import announce
 from gemmc.frontend.compile.parsing import Diagnostic
@@ -51,12 +52,7 @@ class PassRunner:
             self.seconds[row] += time.perf_counter() - start
 
     def text_of(self, module: ir.Module) -> str:
-        text = module.operation.get_asm(
-            print_generic_op_form=self.generic,
-            enable_debug_info=self.debug_info,
-            use_local_scope=self.local_scope,
-        )
-        return str(text).rstrip("\n") + "\n"
+        return readable_text(module.operation, self.generic, self.debug_info, self.local_scope)
 
     def timing_report(self) -> str:
         total = sum(self.seconds.values())

@@ -48,19 +48,19 @@ func.func @f(%x: tensor<16x8xf32>) {
 
 // -----
 
-!fine = tensor<16x8xf32, {register = "2c1 2r8", lane = "4c2 8r1"}>
+!fine = tensor<16x8xf32, #gemm.regs<{register = "2c1 2r8", lane = "4c2 8r1"}>>
 func.func @f(%x: !fine) {
   // expected-error @below {{moves no block to other threads}}
-  %0 = "gemm.tile_reduce"(%x) {kind = "sum", dims = array<i64>} : (!fine) -> tensor<8x8xf32, {register = "2c1", lane = "4c2 8r1"}>
+  %0 = "gemm.tile_reduce"(%x) {kind = "sum", dims = array<i64>} : (!fine) -> tensor<8x8xf32, #gemm.regs<{register = "2c1", lane = "4c2 8r1"}>>
   return
 }
 
 // -----
 
-!odd = tensor<8x24xf32, {register = "2c1 3c8", lane = "4c2 8r1"}>
+!odd = tensor<8x24xf32, #gemm.regs<{register = "2c1 3c8", lane = "4c2 8r1"}>>
 func.func @f(%x: !odd) {
   // expected-error @below {{has blocks of [1, 3], which straddle the digits}}
-  %0 = "gemm.tile_reduce"(%x) {kind = "sum", dims = array<i64>} : (!odd) -> tensor<8x8xf32, {register = "2c1", lane = "4c2 8r1"}>
+  %0 = "gemm.tile_reduce"(%x) {kind = "sum", dims = array<i64>} : (!odd) -> tensor<8x8xf32, #gemm.regs<{register = "2c1", lane = "4c2 8r1"}>>
   return
 }
 
@@ -74,17 +74,17 @@ func.func @f(%x: tensor<16x8xf32>) {
 
 // -----
 
-!wide = tensor<32x8xf32, {register = "2c1 2r8", lane = "4c2 8r1", warp = "2r16"}>
+!wide = tensor<32x8xf32, #gemm.regs<{register = "2c1 2r8", lane = "4c2 8r1", warp = "2r16"}>>
 func.func @f(%x: !wide) {
   // expected-error @below {{has blocks of [32, 1], which several warps share}}
   %0 = "gemm.pick"(%x) {offset = array<i64: 0, 0>}
-      : (!wide) -> tensor<1x8xf32, {register = "2c1", lane = "4c2 8r0", warp = "2r0"}>
+      : (!wide) -> tensor<1x8xf32, #gemm.regs<{register = "2c1", lane = "4c2 8r0", warp = "2r0"}>>
   return
 }
 
 // -----
 
-!wide = tensor<32x8xf32, {register = "2c1 2r8", lane = "4c2 8r1", warp = "2r16"}>
+!wide = tensor<32x8xf32, #gemm.regs<{register = "2c1 2r8", lane = "4c2 8r1", warp = "2r16"}>>
 func.func @f(%x: !wide) {
   %s = "gemm.shared"() : () -> memref<1x4x256xi8>
   // expected-error @below {{takes one warp's tile}}
@@ -94,7 +94,7 @@ func.func @f(%x: !wide) {
 
 // -----
 
-!fine = tensor<16x8xf32, {register = "2c1 2r8", lane = "4c2 8r1"}>
+!fine = tensor<16x8xf32, #gemm.regs<{register = "2c1 2r8", lane = "4c2 8r1"}>>
 func.func @f(%x: !fine) {
   // expected-error @below {{needs the bytes of a 'gemm.shared'}}
   %0 = "gemm.cta_reduce"(%x, %x) {kind = "sum", warps = 1} : (!fine, !fine) -> !fine
@@ -103,7 +103,7 @@ func.func @f(%x: !fine) {
 
 // -----
 
-!fine = tensor<16x8xf32, {register = "2c1 2r8", lane = "4c2 8r1"}>
+!fine = tensor<16x8xf32, #gemm.regs<{register = "2c1 2r8", lane = "4c2 8r1"}>>
 func.func @f(%x: !fine) {
   %s = "gemm.shared"() : () -> memref<1x4x256xi8>
   // expected-error @below {{has warps = 4; it must be from 1 to 3}}
@@ -113,7 +113,7 @@ func.func @f(%x: !fine) {
 
 // -----
 
-!fine = tensor<16x8xf32, {register = "2c1 2r8", lane = "4c2 8r1"}>
+!fine = tensor<16x8xf32, #gemm.regs<{register = "2c1 2r8", lane = "4c2 8r1"}>>
 func.func @f(%x: !fine) {
   %s = "gemm.shared"() : () -> memref<1x4x256xi8>
   // expected-error @below {{passes 512 bytes through a row of 256}}

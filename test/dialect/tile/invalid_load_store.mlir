@@ -1,7 +1,7 @@
 // RUN: gemm-opt %s --split-input-file --verify-diagnostics
 
 !tile = tensor<64x64xf16>
-!stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
+!stages = memref<2x64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
 func.func @f(%i: i32) {
   %stages = "gemm.shared"() {offset = 0} : () -> !stages
   // expected-error @below {{needs a memref of rank 0 to 3 in global memory}}
@@ -193,7 +193,7 @@ func.func @f(%x: !matrix, %i: i32) {
 // -----
 
 !matrix = memref<?x?xf16, strided<[?, 1]>>
-!held = tensor<16x16xf16, {register = "2c1 2r8 2c8", lane = "4c2 8r1"}>
+!held = tensor<16x16xf16, #gemm.regs<{register = "2c1 2r8 2c8", lane = "4c2 8r1"}>>
 func.func @f(%x: !matrix, %i: i32) {
   // expected-error @below {{fills registers, so it needs via = 'plain'}}
   %0 = "gemm.load"(%x, %i, %i) {dims = array<i64: 0, 1>} : (!matrix, i32, i32) -> !held
@@ -203,7 +203,7 @@ func.func @f(%x: !matrix, %i: i32) {
 // -----
 
 !matrix = memref<?x?xf16, strided<[?, 1]>>
-!staged = tensor<64x64xf16, {contiguous = 1, swizzle = 128}>
+!staged = tensor<64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
 func.func @f(%staged: !staged, %x: !matrix, %i: i32) {
   // expected-error @below {{needs a register layout on its value}}
   "gemm.store"(%staged, %x, %i, %i) {dims = array<i64: 0, 1>} : (!staged, !matrix, i32, i32) -> ()

@@ -35,10 +35,10 @@ func.func @f(%b: tensor<16x8xi8>) {
 
 // -----
 
-func.func @f(%b: tensor<8x4xi8, {register = "", lane = "8r1 4c1"}>) {
+func.func @f(%b: tensor<8x4xi8, #gemm.regs<{register = "", lane = "8r1 4c1"}>>) {
   // expected-error @below {{needs layouts in which each byte's values stay where the byte is}}
   %0 = "gemm.unpack"(%b) {packed = "i4", dim = 1}
-      : (tensor<8x4xi8, {register = "", lane = "8r1 4c1"}>) -> tensor<8x8xi8, {register = "2c1", lane = "4c2 8r1"}>
+      : (tensor<8x4xi8, #gemm.regs<{register = "", lane = "8r1 4c1"}>>) -> tensor<8x8xi8, #gemm.regs<{register = "2c1", lane = "4c2 8r1"}>>
   return
 }
 
@@ -47,7 +47,7 @@ func.func @f(%b: tensor<8x4xi8, {register = "", lane = "8r1 4c1"}>) {
 func.func @f(%b: tensor<8x16xi8>) {
   // expected-error @below {{needs layouts in which each byte's values stay where the byte is}}
   %0 = "gemm.unpack"(%b) {packed = "i4", dim = 1}
-      : (tensor<8x16xi8>) -> tensor<8x32xi8, {contiguous = 1, swizzle = 32}>
+      : (tensor<8x16xi8>) -> tensor<8x32xi8, #gemm.smem<{contiguous = 1, swizzle = 32}>>
   return
 }
 
@@ -132,7 +132,7 @@ func.func @f(%tile: !tile) {
 // -----
 
 !sum = tensor<64x64xf32>
-!staged = tensor<64x64xf16, {contiguous = 1, swizzle = 128}>
+!staged = tensor<64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
 func.func @f(%staged: !staged) {
   // expected-error @below {{needs a register layout on its result}}
   %0 = "gemm.mma"(%staged, %staged) {atom = "wgmma.m64k16"} : (!staged, !staged) -> !sum
@@ -141,20 +141,20 @@ func.func @f(%staged: !staged) {
 
 // -----
 
-!held = tensor<16x16xf16, {register = "2c1 2r8 2c8", lane = "4c2 8r1"}>
-!rhs = tensor<16x8xf16, {register = "2r1 2r8", lane = "4r2 8c1"}>
+!held = tensor<16x16xf16, #gemm.regs<{register = "2c1 2r8 2c8", lane = "4c2 8r1"}>>
+!rhs = tensor<16x8xf16, #gemm.regs<{register = "2r1 2r8", lane = "4r2 8c1"}>>
 func.func @f(%held: !held, %rhs: !rhs) {
   // expected-error @below {{has a layout on its result that no tiling of mma.m16n8k16 gives}}
   %0 = "gemm.mma"(%held, %rhs) {atom = "mma.m16n8k16"}
-      : (!held, !rhs) -> tensor<16x8xf32, {register = "2r8 2c1", lane = "4c2 8r1"}>
+      : (!held, !rhs) -> tensor<16x8xf32, #gemm.regs<{register = "2r8 2c1", lane = "4c2 8r1"}>>
   return
 }
 
 // -----
 
-!held = tensor<16x16xf16, {register = "2c1 2r8 2c8", lane = "4c2 8r1"}>
-!acc = tensor<16x8xf32, {register = "2c1 2r8", lane = "4c2 8r1"}>
-!rhs = tensor<16x8xf16, {register = "2r1 2r8", lane = "4r2 8c1"}>
+!held = tensor<16x16xf16, #gemm.regs<{register = "2c1 2r8 2c8", lane = "4c2 8r1"}>>
+!acc = tensor<16x8xf32, #gemm.regs<{register = "2c1 2r8", lane = "4c2 8r1"}>>
+!rhs = tensor<16x8xf16, #gemm.regs<{register = "2r1 2r8", lane = "4r2 8c1"}>>
 func.func @f(%held: !held, %rhs: !rhs) {
   // expected-error @below {{has a layout on its result that no tiling of wgmma.m64k16 gives}}
   %0 = "gemm.mma"(%held, %rhs) {atom = "wgmma.m64k16"} : (!held, !rhs) -> !acc
@@ -163,20 +163,20 @@ func.func @f(%held: !held, %rhs: !rhs) {
 
 // -----
 
-!held = tensor<16x16xf16, {register = "2c1 2r8 2c8", lane = "4c2 8r1"}>
-!acc = tensor<16x8xf32, {register = "2c1 2r8", lane = "4c2 8r1"}>
-func.func @f(%held: !held, %b: tensor<16x8xf16, {register = "2c1 2r8", lane = "4c2 8r1"}>) {
-  // expected-error @below {{needs the layout {register = "2r1 2r8", lane = "4r2 8c1", warp = ""} on its right operand}}
+!held = tensor<16x16xf16, #gemm.regs<{register = "2c1 2r8 2c8", lane = "4c2 8r1"}>>
+!acc = tensor<16x8xf32, #gemm.regs<{register = "2c1 2r8", lane = "4c2 8r1"}>>
+func.func @f(%held: !held, %b: tensor<16x8xf16, #gemm.regs<{register = "2c1 2r8", lane = "4c2 8r1"}>>) {
+  // expected-error @below {{needs the layout #gemm.regs<{register = "2r1 2r8", lane = "4r2 8c1"}> on its right operand}}
   %0 = "gemm.mma"(%held, %b) {atom = "mma.m16n8k16"}
-      : (!held, tensor<16x8xf16, {register = "2c1 2r8", lane = "4c2 8r1"}>) -> !acc
+      : (!held, tensor<16x8xf16, #gemm.regs<{register = "2c1 2r8", lane = "4c2 8r1"}>>) -> !acc
   return
 }
 
 // -----
 
 !tile = tensor<64x64xf16>
-!staged = tensor<64x64xf16, {contiguous = 1, swizzle = 128}>
-!wide = tensor<64x64xf32, {register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>
+!staged = tensor<64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
+!wide = tensor<64x64xf32, #gemm.regs<{register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>>
 func.func @f(%staged: !staged, %tile: !tile) {
   // expected-error @below {{needs its right operand in shared memory for wgmma.m64k16}}
   %0 = "gemm.mma"(%staged, %tile) {atom = "wgmma.m64k16"} : (!staged, !tile) -> !wide
@@ -185,20 +185,20 @@ func.func @f(%staged: !staged, %tile: !tile) {
 
 // -----
 
-!wide = tensor<64x64xf32, {register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>
-func.func @f(%a: tensor<64x64xf8E4M3FN, {contiguous = 1, swizzle = 64}>) {
+!wide = tensor<64x64xf32, #gemm.regs<{register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>>
+func.func @f(%a: tensor<64x64xf8E4M3FN, #gemm.smem<{contiguous = 1, swizzle = 64}>>) {
   // expected-error @below {{needs K contiguous in its right operand for wgmma.m64k32.fp8}}
   %0 = "gemm.mma"(%a, %a) {atom = "wgmma.m64k32.fp8"}
-      : (tensor<64x64xf8E4M3FN, {contiguous = 1, swizzle = 64}>, tensor<64x64xf8E4M3FN, {contiguous = 1, swizzle = 64}>) -> !wide
+      : (tensor<64x64xf8E4M3FN, #gemm.smem<{contiguous = 1, swizzle = 64}>>, tensor<64x64xf8E4M3FN, #gemm.smem<{contiguous = 1, swizzle = 64}>>) -> !wide
   return
 }
 
 // -----
 
-func.func @f(%a: tensor<64x32xi8, {contiguous = 1, swizzle = 32}>, %b: tensor<32x40xi8, {contiguous = 0, swizzle = 32}>) {
+func.func @f(%a: tensor<64x32xi8, #gemm.smem<{contiguous = 1, swizzle = 32}>>, %b: tensor<32x40xi8, #gemm.smem<{contiguous = 0, swizzle = 32}>>) {
   // expected-error @below {{gives each warp 40 columns; wgmma.m64k32.int8 takes multiples of 16, up to 256}}
   %0 = "gemm.mma"(%a, %b) {atom = "wgmma.m64k32.int8"}
-      : (tensor<64x32xi8, {contiguous = 1, swizzle = 32}>, tensor<32x40xi8, {contiguous = 0, swizzle = 32}>) -> tensor<64x40xi32, {register = "2c1 2r8 5c8", lane = "4c2 8r1", warp = "4r16"}>
+      : (tensor<64x32xi8, #gemm.smem<{contiguous = 1, swizzle = 32}>>, tensor<32x40xi8, #gemm.smem<{contiguous = 0, swizzle = 32}>>) -> tensor<64x40xi32, #gemm.regs<{register = "2c1 2r8 5c8", lane = "4c2 8r1", warp = "4r16"}>>
   return
 }
 
@@ -213,7 +213,7 @@ func.func @f(%sum: !sum) {
 
 // -----
 
-!wide = tensor<64x64xf32, {register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>
+!wide = tensor<64x64xf32, #gemm.regs<{register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>>
 func.func @f(%wide: !wide) {
   // expected-error @below {{has pending = -1; it must be from 0 to 63}}
   %0 = "gemm.mma_wait"(%wide) {pending = -1} : (!wide) -> !wide
@@ -222,7 +222,7 @@ func.func @f(%wide: !wide) {
 
 // -----
 
-!wide = tensor<64x64xf32, {register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>
+!wide = tensor<64x64xf32, #gemm.regs<{register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>>
 func.func @f(%wide: !wide) attributes {gemm.target = "sm_80"} {
   // expected-error @below {{waits for an asynchronous instruction, which sm_80 lacks}}
   %0 = "gemm.mma_wait"(%wide) {pending = 0} : (!wide) -> !wide
@@ -232,9 +232,9 @@ func.func @f(%wide: !wide) attributes {gemm.target = "sm_80"} {
 // -----
 
 !sum = tensor<64x64xf32>
-!wide = tensor<64x64xf32, {register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>
+!wide = tensor<64x64xf32, #gemm.regs<{register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>>
 func.func @f(%wide: !wide) {
-  // expected-error @below {{gives tensor<64x64xf32, {}}
+  // expected-error @below {{gives tensor<64x64xf32, #gemm.regs}}
   %0 = "gemm.mma_wait"(%wide) {pending = 0} : (!wide) -> !sum
   return
 }
@@ -329,7 +329,7 @@ func.func @f(%x: tensor<16x16xi8>) {
 
 // -----
 
-!lhs = tensor<16x16xf16, {register = "2c1 2r8 2c8", lane = "4c2 8r1"}>
+!lhs = tensor<16x16xf16, #gemm.regs<{register = "2c1 2r8 2c8", lane = "4c2 8r1"}>>
 func.func @f(%x: tensor<16x16xi8>) {
   // expected-error @below {{needs the layout of an instruction's operand}}
   %0 = "gemm.unpack_interleaved"(%x) {dim = 1} : (tensor<16x16xi8>) -> !lhs

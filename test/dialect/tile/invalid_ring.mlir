@@ -8,7 +8,7 @@ func.func @f() {
 
 // -----
 
-!stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
+!stages = memref<2x64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
 func.func @f() {
   // expected-error @below {{has offset 512; it needs a multiple of 1024}}
   %0 = "gemm.shared"() {offset = 512} : () -> !stages
@@ -19,7 +19,7 @@ func.func @f() {
 
 func.func @f() {
   // expected-error @below {{gives stages with a shared layout, or with none}}
-  %0 = "gemm.shared"() {offset = 0} : () -> memref<2x8x4xf16, {lane = "4c1 8r1"}>
+  %0 = "gemm.shared"() {offset = 0} : () -> memref<2x8x4xf16, #gemm.regs<{lane = "4c1 8r1"}>>
   return
 }
 
@@ -27,7 +27,7 @@ func.func @f() {
 
 func.func @f() {
   // expected-error @below {{has 64 rows of 32 elements; its swizzle needs multiples of 8 and 64}}
-  %0 = "gemm.shared"() {offset = 0} : () -> memref<2x64x32xf16, {contiguous = 1, swizzle = 128}>
+  %0 = "gemm.shared"() {offset = 0} : () -> memref<2x64x32xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
   return
 }
 
@@ -108,7 +108,7 @@ func.func @f(%i: i32) {
 // -----
 
 !matrix = memref<?x?xf16, strided<[?, 1]>>
-!stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
+!stages = memref<2x64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
 func.func @f(%i: i32, %stages: !stages, %x: !matrix) {
   %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "mbarriers"} : () -> !gemm.pipeline
   // expected-error @below {{needs the result of a 'gemm.shared'}}
@@ -133,7 +133,7 @@ func.func @f(%i: i32, %q: !bytes) {
 // -----
 
 !floats = memref<?x?xf32, strided<[?, 1]>>
-!stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
+!stages = memref<2x64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
 func.func @f(%i: i32, %f: !floats) {
   %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "mbarriers"} : () -> !gemm.pipeline
   %stages = "gemm.shared"() {offset = 0} : () -> !stages
@@ -146,7 +146,7 @@ func.func @f(%i: i32, %f: !floats) {
 // -----
 
 !matrix = memref<?x?xf16, strided<[?, 1]>>
-!stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
+!stages = memref<2x64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
 func.func @f(%i: i32, %x: !matrix) {
   %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "mbarriers"} : () -> !gemm.pipeline
   %stages = "gemm.shared"() {offset = 0} : () -> !stages
@@ -161,17 +161,17 @@ func.func @f(%i: i32, %x: !matrix) {
 !matrix = memref<?x?xf16, strided<[?, 1]>>
 func.func @f(%i: i32, %x: !matrix) {
   %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "mbarriers"} : () -> !gemm.pipeline
-  %stages = "gemm.shared"() {offset = 0} : () -> memref<3x64x64xf16, {contiguous = 1, swizzle = 128}>
+  %stages = "gemm.shared"() {offset = 0} : () -> memref<3x64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
   // expected-error @below {{has a buffer of 3 stages on a pipeline of 2}}
   "gemm.async_copy"(%pipeline, %i, %stages, %x, %i, %i) {dims = array<i64: 0, 1>, via = "tma", width = 16}
-      : (!gemm.pipeline, i32, memref<3x64x64xf16, {contiguous = 1, swizzle = 128}>, !matrix, i32, i32) -> ()
+      : (!gemm.pipeline, i32, memref<3x64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>, !matrix, i32, i32) -> ()
   return
 }
 
 // -----
 
 !matrix = memref<?x?xf16, strided<[?, 1]>>
-!stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
+!stages = memref<2x64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
 func.func @f(%i: i32, %x: !matrix) {
   %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "mbarriers"} : () -> !gemm.pipeline
   %stages = "gemm.shared"() {offset = 0} : () -> !stages
@@ -184,7 +184,7 @@ func.func @f(%i: i32, %x: !matrix) {
 // -----
 
 !matrix = memref<?x?xf16, strided<[?, 1]>>
-!stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
+!stages = memref<2x64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
 func.func @f(%i: i32, %x: !matrix) {
   %groups = "gemm.make_pipeline"() {stages = 2, sync = "groups"} : () -> !gemm.pipeline
   %stages = "gemm.shared"() {offset = 0} : () -> !stages
@@ -197,7 +197,7 @@ func.func @f(%i: i32, %x: !matrix) {
 // -----
 
 !matrix = memref<?x?xf16, strided<[?, 1]>>
-!stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
+!stages = memref<2x64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
 func.func @f(%i: i32, %x: !matrix) {
   %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "mbarriers"} : () -> !gemm.pipeline
   %stages = "gemm.shared"() {offset = 0} : () -> !stages
@@ -210,7 +210,7 @@ func.func @f(%i: i32, %x: !matrix) {
 // -----
 
 !matrix = memref<?x?xf16, strided<[?, 1]>>
-!stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
+!stages = memref<2x64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
 func.func @f(%i: i32, %x: !matrix) {
   %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "mbarriers"} : () -> !gemm.pipeline
   %stages = "gemm.shared"() {offset = 0} : () -> !stages
@@ -223,7 +223,7 @@ func.func @f(%i: i32, %x: !matrix) {
 // -----
 
 !bytes = memref<?x?xi8, strided<[?, 1]>>
-!stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
+!stages = memref<2x64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
 func.func @f(%i: i32, %q: !bytes) {
   %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "mbarriers"} : () -> !gemm.pipeline
   %stages = "gemm.shared"() {offset = 0} : () -> !stages
@@ -238,16 +238,16 @@ func.func @f(%i: i32, %q: !bytes) {
 !bytes = memref<?x?xi8, strided<[?, 1]>>
 func.func @f(%i: i32, %q: !bytes) {
   %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "mbarriers"} : () -> !gemm.pipeline
-  %stages = "gemm.shared"() {offset = 0} : () -> memref<2x64x128xi8, {contiguous = 1, swizzle = 128}>
+  %stages = "gemm.shared"() {offset = 0} : () -> memref<2x64x128xi8, #gemm.smem<{contiguous = 1, swizzle = 128}>>
   // expected-error @below {{unpacks in registers, so it needs via = 'plain'}}
   "gemm.async_copy"(%pipeline, %i, %stages, %q, %i, %i) {dims = array<i64: 0, 1>, via = "tma", width = 16, packed = "i4"}
-      : (!gemm.pipeline, i32, memref<2x64x128xi8, {contiguous = 1, swizzle = 128}>, !bytes, i32, i32) -> ()
+      : (!gemm.pipeline, i32, memref<2x64x128xi8, #gemm.smem<{contiguous = 1, swizzle = 128}>>, !bytes, i32, i32) -> ()
   return
 }
 
 // -----
 
-!held = tensor<16x16xf16, {register = "2c1 2r8 2c8", lane = "4c2 8r1"}>
+!held = tensor<16x16xf16, #gemm.regs<{register = "2c1 2r8 2c8", lane = "4c2 8r1"}>>
 !slots = memref<4x2x2048xi8>
 func.func @f(%i: i32) {
   %slots = "gemm.shared"() {offset = 0} : () -> !slots
@@ -258,8 +258,8 @@ func.func @f(%i: i32) {
 
 // -----
 
-!held = tensor<16x16xf16, {register = "2c1 2r8 2c8", lane = "4c2 8r1"}>
-!stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
+!held = tensor<16x16xf16, #gemm.regs<{register = "2c1 2r8 2c8", lane = "4c2 8r1"}>>
+!stages = memref<2x64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
 func.func @f(%long: i64) {
   %stages = "gemm.shared"() {offset = 0} : () -> !stages
   // expected-error @below {{needs indices and extents of type i32, not i64}}
@@ -269,8 +269,8 @@ func.func @f(%long: i64) {
 
 // -----
 
-!held = tensor<16x16xf16, {register = "2c1 2r8 2c8", lane = "4c2 8r1"}>
-!stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
+!held = tensor<16x16xf16, #gemm.regs<{register = "2c1 2r8 2c8", lane = "4c2 8r1"}>>
+!stages = memref<2x64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
 func.func @f(%i: i32) {
   %stages = "gemm.shared"() {offset = 0} : () -> !stages
   // expected-error @below {{takes [16, 16] at [0, 64] of a tile of [64, 64]}}
@@ -281,7 +281,7 @@ func.func @f(%i: i32) {
 // -----
 
 !tile = tensor<64x64xf16>
-!stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
+!stages = memref<2x64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
 func.func @f(%i: i32) {
   %stages = "gemm.shared"() {offset = 0} : () -> !stages
   // expected-error @below {{needs a register layout on its result}}
@@ -291,12 +291,12 @@ func.func @f(%i: i32) {
 
 // -----
 
-!stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
+!stages = memref<2x64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
 func.func @f(%i: i32) {
   %stages = "gemm.shared"() {offset = 0} : () -> !stages
   // expected-error @below {{leaves its result in place, so that needs the buffer's layout}}
   %0 = "gemm.local_load"(%stages, %i) {offset = array<i64: 0, 0>}
-      : (!stages, i32) -> tensor<64x64xf16, {contiguous = 1, swizzle = 64}>
+      : (!stages, i32) -> tensor<64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 64}>>
   return
 }
 
@@ -316,8 +316,8 @@ func.func @f(%tile: !tile, %x: !matrix, %i: i32) {
 // -----
 
 !matrix = memref<?x?xf16, strided<[?, 1]>>
-!held = tensor<16x16xf16, {register = "2c1 2r8 2c8", lane = "4c2 8r1"}>
-!stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
+!held = tensor<16x16xf16, #gemm.regs<{register = "2c1 2r8 2c8", lane = "4c2 8r1"}>>
+!stages = memref<2x64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
 func.func @f(%held: !held, %x: !matrix, %i: i32) {
   %stages = "gemm.shared"() {offset = 0} : () -> !stages
   // expected-error @below {{needs a buffer without a layout}}
@@ -329,7 +329,7 @@ func.func @f(%held: !held, %x: !matrix, %i: i32) {
 // -----
 
 !matrix = memref<?x?xf16, strided<[?, 1]>>
-!held = tensor<16x16xf16, {register = "2c1 2r8 2c8", lane = "4c2 8r1"}>
+!held = tensor<16x16xf16, #gemm.regs<{register = "2c1 2r8 2c8", lane = "4c2 8r1"}>>
 !slots = memref<4x2x2048xi8>
 func.func @f(%held: !held, %x: !matrix, %i: i32) {
   %slots = "gemm.shared"() {offset = 0} : () -> !slots
@@ -342,7 +342,7 @@ func.func @f(%held: !held, %x: !matrix, %i: i32) {
 // -----
 
 !matrix = memref<?x?xf16, strided<[?, 1]>>
-!held = tensor<16x16xf16, {register = "2c1 2r8 2c8", lane = "4c2 8r1"}>
+!held = tensor<16x16xf16, #gemm.regs<{register = "2c1 2r8 2c8", lane = "4c2 8r1"}>>
 !slots = memref<4x2x2048xi8>
 func.func @f(%held: !held, %x: !matrix, %i: i32) {
   %slots = "gemm.shared"() {offset = 0} : () -> !slots
@@ -355,7 +355,7 @@ func.func @f(%held: !held, %x: !matrix, %i: i32) {
 // -----
 
 !matrix = memref<?x?xf16, strided<[?, 1]>>
-!held = tensor<16x16xf16, {register = "2c1 2r8 2c8", lane = "4c2 8r1"}>
+!held = tensor<16x16xf16, #gemm.regs<{register = "2c1 2r8 2c8", lane = "4c2 8r1"}>>
 !slots = memref<4x2x2048xi8>
 func.func @f(%held: !held, %x: !matrix, %i: i32) attributes {gemm.target = "sm_80"} {
   %slots = "gemm.shared"() {offset = 0} : () -> !slots
@@ -368,7 +368,7 @@ func.func @f(%held: !held, %x: !matrix, %i: i32) attributes {gemm.target = "sm_8
 // -----
 
 !matrix = memref<?x?xf16, strided<[?, 1]>>
-!held = tensor<16x16xf16, {register = "2c1 2r8 2c8", lane = "4c2 8r1"}>
+!held = tensor<16x16xf16, #gemm.regs<{register = "2c1 2r8 2c8", lane = "4c2 8r1"}>>
 !slots = memref<4x2x2048xi8>
 func.func @f(%held: !held, %x: !matrix, %i: i32) {
   %slots = "gemm.shared"() {offset = 0} : () -> !slots
@@ -381,7 +381,7 @@ func.func @f(%held: !held, %x: !matrix, %i: i32) {
 // -----
 
 !matrix = memref<?x?xf16, strided<[?, 1]>>
-!spread = tensor<64x16xf16, {register = "2c1 2r8 2c8", lane = "4c2 8r1", warp = "4r16"}>
+!spread = tensor<64x16xf16, #gemm.regs<{register = "2c1 2r8 2c8", lane = "4c2 8r1", warp = "4r16"}>>
 !slots = memref<4x2x2048xi8>
 func.func @f(%spread: !spread, %x: !matrix, %i: i32) {
   %slots = "gemm.shared"() {offset = 0} : () -> !slots
@@ -395,18 +395,18 @@ func.func @f(%spread: !spread, %x: !matrix, %i: i32) {
 
 !matrix = memref<?x?xf16, strided<[?, 1]>>
 !slots = memref<4x2x2048xi8>
-func.func @f(%t: tensor<16x128xf16, {register = "2c1 2r8 16c8", lane = "4c2 8r1"}>, %x: !matrix, %i: i32) {
+func.func @f(%t: tensor<16x128xf16, #gemm.regs<{register = "2c1 2r8 16c8", lane = "4c2 8r1"}>>, %x: !matrix, %i: i32) {
   %slots = "gemm.shared"() {offset = 0} : () -> !slots
   // expected-error @below {{stores 4096 bytes through a slot of 2048}}
   "gemm.staged_store"(%t, %slots, %x, %i, %i) {dims = array<i64: 0, 1>, via = "plain", width = 16, slot = 0}
-      : (tensor<16x128xf16, {register = "2c1 2r8 16c8", lane = "4c2 8r1"}>, !slots, !matrix, i32, i32) -> ()
+      : (tensor<16x128xf16, #gemm.regs<{register = "2c1 2r8 16c8", lane = "4c2 8r1"}>>, !slots, !matrix, i32, i32) -> ()
   return
 }
 
 // -----
 
 !matrix = memref<?x?xf16, strided<[?, 1]>>
-!held = tensor<16x16xf16, {register = "2c1 2r8 2c8", lane = "4c2 8r1"}>
+!held = tensor<16x16xf16, #gemm.regs<{register = "2c1 2r8 2c8", lane = "4c2 8r1"}>>
 !slots = memref<4x2x2048xi8>
 func.func @f(%held: !held, %x: !matrix, %i: i32) {
   %slots = "gemm.shared"() {offset = 0} : () -> !slots
@@ -445,7 +445,7 @@ func.func @f(%i: i32) {
 
 // -----
 
-!stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
+!stages = memref<2x64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
 func.func @f(%i: i32) {
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
   // expected-error @below {{has dim = 2; it must be from 0 to 1}}
@@ -455,7 +455,7 @@ func.func @f(%i: i32) {
 
 // -----
 
-!stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
+!stages = memref<2x64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
 func.func @f(%i: i32) {
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
   // expected-error @below {{has per_element = 16; it must be from 1 to 8}}
@@ -466,7 +466,7 @@ func.func @f(%i: i32) {
 // -----
 
 !matrix = memref<?x?xf16, strided<[?, 1]>>
-!stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
+!stages = memref<2x64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
 func.func @f(%x: !matrix, %i: i32) {
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
   %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "mbarriers", offset = 32768} : () -> !gemm.pipeline
@@ -479,7 +479,7 @@ func.func @f(%x: !matrix, %i: i32) {
 // -----
 
 !matrix = memref<?x?xf16, strided<[?, 1]>>
-!stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
+!stages = memref<2x64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
 func.func @f(%x: !matrix, %i: i32) {
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
   %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "mbarriers", offset = 32768} : () -> !gemm.pipeline

@@ -26,7 +26,7 @@ func.func @f(%half: f16) {
 
 func.func @f(%half: f16) {
   // expected-error @below {{is neither a register layout nor a shared layout}}
-  %0 = "gemm.splat"(%half) : (f16) -> tensor<64x64xf16, {contiguous = 1, swizzle = 48}>
+  %0 = "gemm.splat"(%half) : (f16) -> tensor<64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 48}>>
   return
 }
 
@@ -34,7 +34,7 @@ func.func @f(%half: f16) {
 
 func.func @f(%half: f16) {
   // expected-error @below {{'2x8' is no layout digit}}
-  %0 = "gemm.splat"(%half) : (f16) -> tensor<16x8xf16, {register = "2c1 2x8", lane = "4c2 8r1"}>
+  %0 = "gemm.splat"(%half) : (f16) -> tensor<16x8xf16, #gemm.regs<{register = "2c1 2x8", lane = "4c2 8r1"}>>
   return
 }
 
@@ -42,7 +42,7 @@ func.func @f(%half: f16) {
 
 func.func @f(%half: f16) {
   // expected-error @below {{has a layout of 16 lanes on its result; a warp has 32}}
-  %0 = "gemm.splat"(%half) : (f16) -> tensor<8x8xf16, {register = "2c1 2r4", lane = "4c2 4r1"}>
+  %0 = "gemm.splat"(%half) : (f16) -> tensor<8x8xf16, #gemm.regs<{register = "2c1 2r4", lane = "4c2 4r1"}>>
   return
 }
 
@@ -51,7 +51,7 @@ func.func @f(%half: f16) {
 func.func @f(%half: f16) {
   // expected-error @below {{gives each thread 2048 elements of its result; the limit is 1024}}
   %0 = "gemm.splat"(%half)
-      : (f16) -> tensor<256x256xf16, {register = "2c1 32r8 32c8", lane = "4c2 8r1"}>
+      : (f16) -> tensor<256x256xf16, #gemm.regs<{register = "2c1 32r8 32c8", lane = "4c2 8r1"}>>
   return
 }
 
@@ -59,7 +59,7 @@ func.func @f(%half: f16) {
 
 func.func @f(%half: f16) {
   // expected-error @below {{has a layout of [16, 8] on its result, a tile of [16, 16]}}
-  %0 = "gemm.splat"(%half) : (f16) -> tensor<16x16xf16, {register = "2c1 2r8", lane = "4c2 8r1"}>
+  %0 = "gemm.splat"(%half) : (f16) -> tensor<16x16xf16, #gemm.regs<{register = "2c1 2r8", lane = "4c2 8r1"}>>
   return
 }
 
@@ -67,7 +67,7 @@ func.func @f(%half: f16) {
 
 func.func @f(%half: f16) {
   // expected-error @below {{skips or repeats elements: the stride of 2r16 must be 8}}
-  %0 = "gemm.splat"(%half) : (f16) -> tensor<24x8xf16, {register = "2c1 2r16", lane = "4c2 8r1"}>
+  %0 = "gemm.splat"(%half) : (f16) -> tensor<24x8xf16, #gemm.regs<{register = "2c1 2r16", lane = "4c2 8r1"}>>
   return
 }
 
@@ -75,13 +75,13 @@ func.func @f(%half: f16) {
 
 func.func @f(%half: f16) {
   // expected-error @below {{skips or repeats elements: the stride of 2r0 must be 1}}
-  %0 = "gemm.splat"(%half) : (f16) -> tensor<8x8xf16, {register = "2c1 2r0", lane = "4c2 8r1"}>
+  %0 = "gemm.splat"(%half) : (f16) -> tensor<8x8xf16, #gemm.regs<{register = "2c1 2r0", lane = "4c2 8r1"}>>
   return
 }
 
 // -----
 
-!staged = tensor<64x64xf16, {contiguous = 1, swizzle = 128}>
+!staged = tensor<64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
 func.func @f(%half: f16) {
   // expected-error @below {{needs a register layout on its result}}
   %0 = "gemm.splat"(%half) : (f16) -> !staged
@@ -133,7 +133,7 @@ func.func @f(%sum: !sum) {
 
 // -----
 
-!acc = tensor<16x8xf32, {register = "2c1 2r8", lane = "4c2 8r1"}>
+!acc = tensor<16x8xf32, #gemm.regs<{register = "2c1 2r8", lane = "4c2 8r1"}>>
 func.func @f(%acc: !acc) {
   // expected-error @below {{needs indices and extents of type i32, not i64}}
   %0:2 = "gemm.warp_origin"(%acc) : (!acc) -> (i32, i64)
@@ -143,7 +143,7 @@ func.func @f(%acc: !acc) {
 // -----
 
 !sum = tensor<64x64xf32>
-!acc = tensor<16x8xf32, {register = "2c1 2r8", lane = "4c2 8r1"}>
+!acc = tensor<16x8xf32, #gemm.regs<{register = "2c1 2r8", lane = "4c2 8r1"}>>
 func.func @f(%sum: !sum) {
   // expected-error @below {{needs a register layout on its operand}}
   %0 = "gemm.subtile"(%sum) {offset = array<i64: 0, 0>} : (!sum) -> !acc
@@ -152,7 +152,7 @@ func.func @f(%sum: !sum) {
 
 // -----
 
-!wide = tensor<64x64xf32, {register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>
+!wide = tensor<64x64xf32, #gemm.regs<{register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>>
 func.func @f(%wide: !wide) {
   // expected-error @below {{gives one warp's tile, in the same lanes as its operand}}
   %0 = "gemm.subtile"(%wide) {offset = array<i64: 0, 0>} : (!wide) -> !wide
@@ -161,8 +161,8 @@ func.func @f(%wide: !wide) {
 
 // -----
 
-!held = tensor<16x16xf16, {register = "2c1 2r8 2c8", lane = "4c2 8r1"}>
-!wide = tensor<64x64xf32, {register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>
+!held = tensor<16x16xf16, #gemm.regs<{register = "2c1 2r8 2c8", lane = "4c2 8r1"}>>
+!wide = tensor<64x64xf32, #gemm.regs<{register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>>
 func.func @f(%wide: !wide) {
   // expected-error @below {{takes f16 from}}
   %0 = "gemm.subtile"(%wide) {offset = array<i64: 0, 0>} : (!wide) -> !held
@@ -171,8 +171,8 @@ func.func @f(%wide: !wide) {
 
 // -----
 
-!acc = tensor<16x8xf32, {register = "2c1 2r8", lane = "4c2 8r1"}>
-!wide = tensor<64x64xf32, {register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>
+!acc = tensor<16x8xf32, #gemm.regs<{register = "2c1 2r8", lane = "4c2 8r1"}>>
+!wide = tensor<64x64xf32, #gemm.regs<{register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>>
 func.func @f(%wide: !wide) {
   // expected-error @below {{asks for elements at [16, 0] that a warp does not hold}}
   %0 = "gemm.subtile"(%wide) {offset = array<i64: 16, 0>} : (!wide) -> !acc

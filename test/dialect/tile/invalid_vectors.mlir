@@ -1,7 +1,7 @@
 // RUN: gemm-opt %s --split-input-file --verify-diagnostics
 
 !matrix = memref<?x?xf32, strided<[?, 1]>>
-!stages = memref<2x64x64xf16, {contiguous = 1, swizzle = 128}>
+!stages = memref<2x64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
 func.func @f(%x: !matrix, %i: i32) {
   %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "groups"} : () -> !gemm.pipeline
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
@@ -70,7 +70,7 @@ func.func @f(%x: !matrix, %i: i32) {
 
 // -----
 
-!sum = tensor<16x8xf32, {register = "2c1 2r8", lane = "4c2 8r1"}>
+!sum = tensor<16x8xf32, #gemm.regs<{register = "2c1 2r8", lane = "4c2 8r1"}>>
 !vectors = memref<2x1x16xf32>
 func.func @f(%i: i32) {
   %buffer = "gemm.shared"() {offset = 0} : () -> !vectors
@@ -81,7 +81,7 @@ func.func @f(%i: i32) {
 
 // -----
 
-!sum = tensor<16x8xf32, {register = "2c1 2r8", lane = "4c2 8r1"}>
+!sum = tensor<16x8xf32, #gemm.regs<{register = "2c1 2r8", lane = "4c2 8r1"}>>
 !vectors = memref<2x1x16xf32>
 func.func @f(%i: i32) {
   %buffer = "gemm.shared"() {offset = 0} : () -> !vectors
@@ -92,7 +92,7 @@ func.func @f(%i: i32) {
 
 // -----
 
-!sum = tensor<16x8xf32, {register = "2c1 2r8", lane = "4c2 8r1"}>
+!sum = tensor<16x8xf32, #gemm.regs<{register = "2c1 2r8", lane = "4c2 8r1"}>>
 func.func @f(%i: i32) {
   %buffer = "gemm.shared"() {offset = 0} : () -> memref<2x1x16xf16>
   // expected-error @below {{takes f32 from memref<2x1x16xf16>}}
@@ -102,7 +102,7 @@ func.func @f(%i: i32) {
 
 // -----
 
-!sum = tensor<16x8xf32, {register = "2c1 2r8", lane = "4c2 8r1"}>
+!sum = tensor<16x8xf32, #gemm.regs<{register = "2c1 2r8", lane = "4c2 8r1"}>>
 !vectors = memref<2x1x16xf32>
 func.func @f(%i: i32) {
   %buffer = "gemm.shared"() {offset = 0} : () -> !vectors
@@ -113,7 +113,7 @@ func.func @f(%i: i32) {
 
 // -----
 
-!sum = tensor<16x8xf32, {register = "2c1 2r8", lane = "4c2 8r1"}>
+!sum = tensor<16x8xf32, #gemm.regs<{register = "2c1 2r8", lane = "4c2 8r1"}>>
 func.func @f(%i: i32) {
   %buffer = "gemm.shared"() {offset = 0} : () -> memref<2x1x4xf32>
   // expected-error @below {{has granule = 4, which a warp's lanes straddle}}

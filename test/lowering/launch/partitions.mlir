@@ -1,8 +1,8 @@
 // RUN: gemm-opt %s --convert-gemm-to-nvvm | FileCheck %s
 
-!stages = memref<3x64x64xf16, {contiguous = 1, swizzle = 128}>
-!tile = tensor<64x64xf16, {contiguous = 1, swizzle = 128}>
-!sum = tensor<64x64xf32, {register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>
+!stages = memref<3x64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
+!tile = tensor<64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
+!sum = tensor<64x64xf32, #gemm.regs<{register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>>
 !matrix = memref<?x?xf32, strided<[?, 1]>>
 !list = memref<?x4xi32, strided<[?, 1]>>
 #config = {atom = "wgmma.m64k16", tile = array<i64: 64, 64, 64>, warps = array<i64: 4, 1>,
@@ -41,7 +41,7 @@ func.func @groups(%ends: memref<?xi32>, %x: !matrix) attributes {gemm.config = #
 // CHECK:             scf.yield
 // CHECK-COUNT-2:   ld.global
 // CHECK-NOT:       ld.global
-!indices = tensor<64x64xi32, {register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>
+!indices = tensor<64x64xi32, #gemm.regs<{register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>>
 func.func @gather(%ends: memref<?xi32>, %x: !matrix) attributes {gemm.config = #config} {
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32

@@ -1,12 +1,12 @@
 // RUN: gemm-opt %s --convert-gemm-to-nvvm | FileCheck %s
 
-#sum = {register = "2c1 2r8", lane = "4c2 8r1"}
-#lhs8 = {register = "4c1 2r8 2c16", lane = "4c4 8r1"}
-#rhs8 = {register = "4r1 2r16", lane = "4r4 8c1"}
-#lhs16 = {register = "2c1 2r8 2c8 2c16", lane = "4c2 8r1"}
-#rhs16 = {register = "2r1 2r8 2r16", lane = "4r2 8c1"}
-#lhs32 = {register = "2r8 2c4", lane = "4c1 8r1"}
-#rhs32 = {register = "2r4", lane = "4r1 8c1"}
+#sum = #gemm.regs<{register = "2c1 2r8", lane = "4c2 8r1"}>
+#lhs8 = #gemm.regs<{register = "4c1 2r8 2c16", lane = "4c4 8r1"}>
+#rhs8 = #gemm.regs<{register = "4r1 2r16", lane = "4r4 8c1"}>
+#lhs16 = #gemm.regs<{register = "2c1 2r8 2c8 2c16", lane = "4c2 8r1"}>
+#rhs16 = #gemm.regs<{register = "2r1 2r8 2r16", lane = "4r2 8c1"}>
+#lhs32 = #gemm.regs<{register = "2r8 2c4", lane = "4c1 8r1"}>
+#rhs32 = #gemm.regs<{register = "2r4", lane = "4r1 8c1"}>
 #config = {atom = "mma.m16n8k16", tile = array<i64: 16, 8, 16>, warps = array<i64: 1, 1>,
     schedule = "multistage", stages = 3, cluster = array<i64: 1, 1>, raster = 1, split_k = 1, swap_ab = false}
 

@@ -1,9 +1,9 @@
 // RUN: gemm-opt %s --gemm-split-epilogue | FileCheck %s
 
 !out = memref<?x?xf32, strided<[?, 1]>>
-!tile = tensor<64x64xf16, {contiguous = 1, swizzle = 128}>
-!sum = tensor<64x64xf32, {register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>
-!top = tensor<1x1xf32, {lane = "4c0 8r0", warp = "4r0"}>
+!tile = tensor<64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
+!sum = tensor<64x64xf32, #gemm.regs<{register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>>
+!top = tensor<1x1xf32, #gemm.regs<{lane = "4c0 8r0", warp = "4r0"}>>
 #config = {atom = "wgmma.m64k16", tile = array<i64: 64, 64, 64>, warps = array<i64: 4, 1>,
     schedule = "pingpong", stages = 2, cluster = array<i64: 1, 1>, raster = 1, split_k = 1, swap_ab = false}
 

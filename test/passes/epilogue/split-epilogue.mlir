@@ -1,9 +1,9 @@
-// RUN: gemm-opt %s --gemm-split-epilogue --gemm-split-epilogue | FileCheck %s
+// RUN: gemm-opt %s --gemm-split-epilogue --gemm-split-epilogue --mlir-print-local-scope | FileCheck %s
 
 !out = memref<?x?xf32, strided<[?, 1]>>
-!tile = tensor<64x64xf16, {contiguous = 1, swizzle = 128}>
-!wide = tensor<64x80xf16, {contiguous = 0, swizzle = 128}>
-!sum = tensor<64x80xf32, {register = "2c1 2r8 10c8", lane = "4c2 8r1", warp = "4r16"}>
+!tile = tensor<64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
+!wide = tensor<64x80xf16, #gemm.smem<{contiguous = 0, swizzle = 128}>>
+!sum = tensor<64x80xf32, #gemm.regs<{register = "2c1 2r8 10c8", lane = "4c2 8r1", warp = "4r16"}>>
 #config = {atom = "wgmma.m64k16", tile = array<i64: 64, 80, 64>, warps = array<i64: 4, 1>,
     schedule = "multistage", stages = 2, cluster = array<i64: 1, 1>, raster = 1, split_k = 1, swap_ab = false}
 
@@ -11,7 +11,7 @@
 // CHECK-LABEL: @f(
 // CHECK:       %[[SUM:.*]] = scf.for
 // CHECK:       %[[ORIGIN:.*]]:2 = "gemm.warp_origin"(%[[SUM]])
-// CHECK:       %[[B0:.*]] = "gemm.load"(%arg3, {{.*}} -> tensor<16x32xf32, {lane = "4c2 8r1", register = "2c1 2r8 4c8"}>
+// CHECK:       %[[B0:.*]] = "gemm.load"(%arg3, {{.*}} -> tensor<16x32xf32, #gemm.regs<{lane = "4c2 8r1", register = "2c1 2r8 4c8"}>>
 // CHECK:       %[[B1:.*]] = "gemm.load"(%arg3,
 // CHECK-NEXT:  %[[S0:.*]] = "gemm.subtile"(%[[SUM]]) {offset = array<i64: 0, 0>}
 // CHECK-NEXT:  %[[Y0:.*]] = arith.addf %[[S0]], %[[B0]]

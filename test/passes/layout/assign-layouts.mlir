@@ -1,4 +1,4 @@
-// RUN: gemm-opt %s --gemm-assign-layouts | FileCheck %s
+// RUN: gemm-opt %s --gemm-assign-layouts --mlir-print-local-scope | FileCheck %s
 
 !matrix = memref<?x?xf16, strided<[?, 1]>>
 !out = memref<?x?xf32, strided<[?, 1]>>
@@ -12,11 +12,11 @@
 
 // Operands pass through shared memory to registers. Alignment decides how they get there.
 // CHECK-LABEL: @mma
-// CHECK-NEXT:  via = "cp_async", width = 8 {{.*}} -> tensor<64x64xf16, {contiguous = 1 : i64, swizzle = 128 : i64}>
-// CHECK-NEXT:  via = "plain", width = 2 {{.*}} -> tensor<64x64xf16, {contiguous = 0 : i64, swizzle = 128 : i64}>
-// CHECK-NEXT:  "gemm.extract"{{.*}} -> tensor<64x16xf16, {lane = "4c2 8r1", register = "2c1 2r8 2c8 2r32", warp = "2r16 2r0"}>
-// CHECK-NEXT:  "gemm.extract"{{.*}} -> tensor<16x64xf16, {lane = "4r2 8c1", register = "2r1 2r8 4c8", warp = "2r0 2c32"}>
-// CHECK-NEXT:  "gemm.mma"{{.*}} -> tensor<64x64xf32, {lane = "4c2 8r1", register = "2c1 2r8 4c8 2r32", warp = "2r16 2c32"}>
+// CHECK-NEXT:  via = "cp_async", width = 8 {{.*}} -> tensor<64x64xf16, #gemm.smem<{contiguous = 1 : i64, swizzle = 128 : i64}>>
+// CHECK-NEXT:  via = "plain", width = 2 {{.*}} -> tensor<64x64xf16, #gemm.smem<{contiguous = 0 : i64, swizzle = 128 : i64}>>
+// CHECK-NEXT:  "gemm.extract"{{.*}} -> tensor<64x16xf16, #gemm.regs<{lane = "4c2 8r1", register = "2c1 2r8 2c8 2r32", warp = "2r16 2r0"}>>
+// CHECK-NEXT:  "gemm.extract"{{.*}} -> tensor<16x64xf16, #gemm.regs<{lane = "4r2 8c1", register = "2r1 2r8 4c8", warp = "2r0 2c32"}>>
+// CHECK-NEXT:  "gemm.mma"{{.*}} -> tensor<64x64xf32, #gemm.regs<{lane = "4c2 8r1", register = "2c1 2r8 4c8 2r32", warp = "2r16 2c32"}>>
 // CHECK-NEXT:  "gemm.store"{{.*}} via = "plain", width = 16
 func.func @mma(%a: !matrix {gemm.align = 8}, %b: !matrix {gemm.align = 2}, %y: !out, %i: i32)
     attributes {gemm.config = #mma, gemm.target = "sm_80"} {
@@ -32,8 +32,8 @@ func.func @mma(%a: !matrix {gemm.align = 8}, %b: !matrix {gemm.align = 2}, %y: !
 // Operands stay in shared memory, and the whole epilogue takes the accumulator's layout.
 // CHECK-LABEL:   @wgmma
 // CHECK-COUNT-2: "gemm.load"{{.*}} via = "tma", width = 16
-// CHECK-COUNT-2: "gemm.extract"{{.*}} -> tensor<64x64xf16, {contiguous = 1 : i64, swizzle = 128 : i64}>
-// CHECK-NEXT:    "gemm.mma"{{.*}} -> [[SUM:tensor<64x64xf32, {lane = "4c2 8r1", register = "2c1 2r8 8c8", warp = "4r16"}>]]
+// CHECK-COUNT-2: "gemm.extract"{{.*}} -> tensor<64x64xf16, #gemm.smem<{contiguous = 1 : i64, swizzle = 128 : i64}>>
+// CHECK-NEXT:    "gemm.mma"{{.*}} -> [[SUM:tensor<64x64xf32, #gemm.regs<{lane = "4c2 8r1", register = "2c1 2r8 8c8", warp = "4r16"}>>]]
 // CHECK-NEXT:    "gemm.load"{{.*}} granule = 64 : i64, via = "plain", width = 4 {{.*}} -> [[SUM]]
 // CHECK-NEXT:    arith.mulf {{.*}} : [[SUM]]
 // CHECK:         "gemm.splat"{{.*}} -> [[SUM]]
@@ -56,9 +56,9 @@ func.func @wgmma(%a: !matrix, %b: !matrix, %scales: memref<?xf32>, %y: !out, %i:
 
 // A chain that converts works in the instruction's layout, on bytes that each thread unpacks.
 // CHECK-LABEL: @converted
-// CHECK-NEXT:  "gemm.load"{{.*}} -> tensor<64x32xi8, {contiguous = 1 : i64, swizzle = 32 : i64}>
-// CHECK-NEXT:  "gemm.extract"{{.*}} -> tensor<64x32xi8, {lane = "4c1 8r1", register = "2r8 2c4 4c8", warp = "4r16"}>
-// CHECK-NEXT:  "gemm.unpack"{{.*}} -> tensor<64x64xi8, [[LHS:{lane = "4c2 8r1", register = "2c1 2r8 2c8 4c16", warp = "4r16"}]]>
+// CHECK-NEXT:  "gemm.load"{{.*}} -> tensor<64x32xi8, #gemm.smem<{contiguous = 1 : i64, swizzle = 32 : i64}>>
+// CHECK-NEXT:  "gemm.extract"{{.*}} -> tensor<64x32xi8, #gemm.regs<{lane = "4c1 8r1", register = "2r8 2c4 4c8", warp = "4r16"}>>
+// CHECK-NEXT:  "gemm.unpack"{{.*}} -> tensor<64x64xi8, [[LHS:#gemm.regs<{lane = "4c2 8r1", register = "2c1 2r8 2c8 4c16", warp = "4r16"}>]]>
 // CHECK-NEXT:  "gemm.convert"{{.*}} -> tensor<64x64xf16, [[LHS]]>
 func.func @converted(%a: !bytes, %b: !matrix, %i: i32) attributes {gemm.config = #wgmma} {
   %ta = "gemm.load"(%a, %i, %i) {dims = array<i64: 0, 1>} : (!bytes, i32, i32) -> tensor<64x32xi8>

@@ -1,10 +1,10 @@
 // RUN: gemm-opt %s --gemm-pipeline-copies --gemm-pipeline-copies | FileCheck %s
 
 !matrix = memref<?x?xf16, strided<[?, 1]>>
-!stages = memref<3x64x64xf16, {contiguous = 1, swizzle = 128}>
-!lhs = tensor<16x16xf16, {register = "2c1 2r8 2c8", lane = "4c2 8r1"}>
-!rhs = tensor<16x8xf16, {register = "2r1 2r8", lane = "4r2 8c1"}>
-!sum = tensor<16x8xf32, {register = "2c1 2r8", lane = "4c2 8r1"}>
+!stages = memref<3x64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
+!lhs = tensor<16x16xf16, #gemm.regs<{register = "2c1 2r8 2c8", lane = "4c2 8r1"}>>
+!rhs = tensor<16x8xf16, #gemm.regs<{register = "2r1 2r8", lane = "4r2 8c1"}>>
+!sum = tensor<16x8xf32, #gemm.regs<{register = "2c1 2r8", lane = "4c2 8r1"}>>
 #multistage = {atom = "mma.m16n8k16", tile = array<i64: 16, 8, 16>, warps = array<i64: 1, 1>,
     schedule = "multistage", stages = 3, cluster = array<i64: 1, 1>, raster = 1, split_k = 1, swap_ab = false}
 #cooperative = {atom = "mma.m16n8k16", tile = array<i64: 16, 8, 16>, warps = array<i64: 1, 1>,

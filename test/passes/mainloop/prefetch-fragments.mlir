@@ -1,9 +1,9 @@
 // RUN: gemm-opt %s --gemm-prefetch-fragments --gemm-prefetch-fragments | FileCheck %s
 
-!stages = memref<3x64x64xf16, {contiguous = 1, swizzle = 128}>
-!lhs = tensor<16x16xf16, {register = "2c1 2r8 2c8", lane = "4c2 8r1"}>
-!rhs = tensor<16x8xf16, {register = "2r1 2r8", lane = "4r2 8c1"}>
-!sum = tensor<16x8xf32, {register = "2c1 2r8", lane = "4c2 8r1"}>
+!stages = memref<3x64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
+!lhs = tensor<16x16xf16, #gemm.regs<{register = "2c1 2r8 2c8", lane = "4c2 8r1"}>>
+!rhs = tensor<16x8xf16, #gemm.regs<{register = "2r1 2r8", lane = "4r2 8c1"}>>
+!sum = tensor<16x8xf32, #gemm.regs<{register = "2c1 2r8", lane = "4c2 8r1"}>>
 
 // CHECK-LABEL: @pipelined
 // CHECK:       "gemm.wait"(%[[PIPELINE:.*]], %c0_i32)

@@ -1,8 +1,8 @@
 // RUN: gemm-opt %s --gemm-prefetch-scales --gemm-prefetch-scales | FileCheck %s
 
 !scales = memref<?x?xf32, strided<[?, 1]>>
-!tile = tensor<64x64xf16, {contiguous = 1, swizzle = 128}>
-!sum = tensor<64x64xf32, {register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>
+!tile = tensor<64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
+!sum = tensor<64x64xf32, #gemm.regs<{register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>>
 
 // A thread holds two rows, so this carries two registers.
 // CHECK-LABEL: @per_row

@@ -1,10 +1,10 @@
 // RUN: gemm-opt %s --gemm-rest-warps --gemm-rest-warps | FileCheck %s
 
-!tile = tensor<64x64xf16, {contiguous = 1, swizzle = 128}>
-!rows64 = tensor<64x64xf16, {contiguous = 1, swizzle = 128}>
-!rows128 = tensor<128x64xf16, {contiguous = 1, swizzle = 128}>
-!sum64 = tensor<64x64xf32, {register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>
-!sum128 = tensor<128x64xf32, {register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16 2r64"}>
+!tile = tensor<64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
+!rows64 = tensor<64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
+!rows128 = tensor<128x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
+!sum64 = tensor<64x64xf32, #gemm.regs<{register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>>
+!sum128 = tensor<128x64xf32, #gemm.regs<{register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16 2r64"}>>
 
 // A warpgroup with no used row only passes the stages on.
 // CHECK-LABEL: @two_warpgroups

@@ -1,12 +1,12 @@
 // RUN: gemm-opt %s --gemm-specialize-warps --gemm-specialize-warps | FileCheck %s
 
 !matrix = memref<?x?xf16, strided<[?, 1]>>
-!stages = memref<3x64x64xf16, {contiguous = 1, swizzle = 128}>
+!stages = memref<3x64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
 !floats = memref<?x?xf32, strided<[?, 1]>>
 !scales = memref<3x1x64xf32>
-!tile = tensor<64x64xf16, {contiguous = 1, swizzle = 128}>
-!sum = tensor<64x64xf32, {register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>
-!result = tensor<64x64xf16, {register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>
+!tile = tensor<64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
+!sum = tensor<64x64xf32, #gemm.regs<{register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>>
+!result = tensor<64x64xf16, #gemm.regs<{register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>>
 #cooperative = {atom = "wgmma.m64k16", tile = array<i64: 64, 64, 64>, warps = array<i64: 4, 1>,
     schedule = "cooperative", stages = 3, cluster = array<i64: 1, 1>, raster = 1, split_k = 1, swap_ab = false}
 #pingpong = {atom = "wgmma.m64k16", tile = array<i64: 64, 64, 64>, warps = array<i64: 4, 1>,

@@ -1,19 +1,19 @@
-// RUN: gemm-opt %s --gemm-stage-copies --gemm-stage-copies | FileCheck %s
+// RUN: gemm-opt %s --gemm-stage-copies --gemm-stage-copies --mlir-print-local-scope | FileCheck %s
 
 !matrix = memref<?x?xf16, strided<[?, 1]>>
 !out = memref<?x?xf32, strided<[?, 1]>>
-!a = tensor<16x32xf16, {contiguous = 1, swizzle = 64}>
-!b = tensor<32x8xf16, {contiguous = 0, swizzle = 64}>
-!lhs = tensor<16x16xf16, {register = "2c1 2r8 2c8", lane = "4c2 8r1"}>
-!rhs = tensor<16x8xf16, {register = "2r1 2r8", lane = "4r2 8c1"}>
-!sum = tensor<16x8xf32, {register = "2c1 2r8", lane = "4c2 8r1"}>
+!a = tensor<16x32xf16, #gemm.smem<{contiguous = 1, swizzle = 64}>>
+!b = tensor<32x8xf16, #gemm.smem<{contiguous = 0, swizzle = 64}>>
+!lhs = tensor<16x16xf16, #gemm.regs<{register = "2c1 2r8 2c8", lane = "4c2 8r1"}>>
+!rhs = tensor<16x8xf16, #gemm.regs<{register = "2r1 2r8", lane = "4r2 8c1"}>>
+!sum = tensor<16x8xf32, #gemm.regs<{register = "2c1 2r8", lane = "4c2 8r1"}>>
 #config = {atom = "mma.m16n8k16", tile = array<i64: 16, 8, 32>, warps = array<i64: 1, 1>,
     schedule = "multistage", stages = 3, cluster = array<i64: 1, 1>, raster = 1, split_k = 1, swap_ab = false}
 
 // The second buffer's 1536 bytes are rounded up, as swizzling needs.
 // CHECK-LABEL: @groups
-// CHECK:       %[[A:.*]] = "gemm.shared"() {offset = 0 : i64} : () -> memref<3x16x32xf16, {contiguous = 1
-// CHECK-NEXT:  %[[B:.*]] = "gemm.shared"() {offset = 3072 : i64} : () -> memref<3x32x8xf16, {contiguous = 0
+// CHECK:       %[[A:.*]] = "gemm.shared"() {offset = 0 : i64} : () -> memref<3x16x32xf16, #gemm.smem<{contiguous = 1
+// CHECK-NEXT:  %[[B:.*]] = "gemm.shared"() {offset = 3072 : i64} : () -> memref<3x32x8xf16, #gemm.smem<{contiguous = 0
 // CHECK-NEXT:  %[[SLOTS:.*]] = "gemm.shared"() {offset = 5120 : i64} : () -> memref<1x1x2048xi8>
 // CHECK-NEXT:  %[[PIPELINE:.*]] = "gemm.make_pipeline"() {stages = 3 : i64, sync = "groups"}
 // CHECK:       scf.for %[[ITEM:.*]] = {{.*}} iter_args(%[[FIRST:.*]] = %c0

@@ -1,9 +1,9 @@
 // RUN: gemm-opt %s --gemm-overlap-mma --gemm-wait-early --gemm-wait-early | FileCheck %s
 
-!tile = tensor<64x64xf16, {contiguous = 1, swizzle = 128}>
-!sum = tensor<64x64xf32, {register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>
+!tile = tensor<64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
+!sum = tensor<64x64xf32, #gemm.regs<{register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>>
 !scales = memref<3x1x64xf32>
-!stages = memref<3x64x64xf16, {contiguous = 1, swizzle = 128}>
+!stages = memref<3x64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
 
 // With a producer and a stage to spare, the next step's wait and scales come while the MMA runs.
 // CHECK-LABEL: @early_wait
