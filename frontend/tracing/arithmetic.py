@@ -12,6 +12,7 @@ from gemmc.frontend.tracing.promotion import (
     cast,
     coerce,
     common_type,
+    constant,
     is_float,
     is_weak,
     known,
@@ -168,7 +169,7 @@ def shift(symbol: str, x: Operand, count: Operand) -> Value:
     if symbol == "<<" or value.dtype == "u32":
         return where(in_range, shifted, 0)
     if is_integer_sum(value):  # Its bits beyond i32 go too.
-        return _integer_op(op, *promote(shifted, where(in_range, 0, width - 1)))
+        return _integer_op(op, shifted, where(in_range, constant(0, "i32"), width - 1))
     return shifted
 
 
