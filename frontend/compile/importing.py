@@ -18,8 +18,8 @@ from mlir import ir
 from gemmc.dialect.analysis.axes import product_of
 from gemmc.dialect.context import create_context
 from gemmc.dialect.ir.attributes import argument_attributes
-from gemmc.passes.linalg.caller import CALLER
 from gemmc.passes.linalg.convert_linalg import NEVER, ConvertLinalg
+from gemmc.passes.linalg.whole import CALLER
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format.description import Assumption, Parameter, Program, Signature
 

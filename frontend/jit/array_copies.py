@@ -7,8 +7,7 @@ from typing import Any
 
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.specialize.binding import Binding
-from gemmc.frontend.specialize.packing import bytes_along
-from gemmc.frontend.specialize.placement import Placement, row_major
+from gemmc.frontend.specialize.placement import Placement, bytes_along, row_major
 from gemmc.runtime import Kernel
 from gemmc.runtime.arrays import ArrayView, library_of, view_of
 from gemmc.runtime.call.fast_path import Lesson

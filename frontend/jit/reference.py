@@ -11,8 +11,7 @@ import numpy as np
 from gemmc.dialect.evaluator import evaluate
 from gemmc.frontend.specialize.binding import Source
 from gemmc.frontend.specialize.labels import block_count
-from gemmc.frontend.specialize.packing import bytes_along
-from gemmc.frontend.specialize.placement import Placement
+from gemmc.frontend.specialize.placement import Placement, bytes_along
 from gemmc.frontend.specialize.specialization import Specialization
 from gemmc.frontend.specialize.to_mlir import emit_module
 from gemmc.runtime.arrays import library_of, view_of

@@ -16,7 +16,7 @@ from gemmc.dialect.plan.workload import BATCH, WHOLE, M
 from gemmc.frontend.specialize.axis_folding import RESULT_DIMS, Frame, Layout
 from gemmc.frontend.specialize.axis_labelling import Labelling, Use
 from gemmc.frontend.specialize.labels import GROUP, base_and_grain, base_of
-from gemmc.frontend.specialize.steps import Built, Steps, stored_type
+from gemmc.frontend.specialize.problem import Built, ProblemSteps, stored_type
 from gemmc.frontend.tracing.graph import (
     ARGUMENT,
     CONSTANT,
@@ -41,7 +41,7 @@ class EpilogueBuilder:
         graph: Graph,
         labelling: Labelling,
         layout: Layout,
-        steps: Steps,
+        steps: ProblemSteps,
         parameters: dict[Use, Built],
     ) -> None:
         self._graph = graph

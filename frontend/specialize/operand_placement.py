@@ -7,8 +7,7 @@ from collections.abc import Collection, Mapping
 from gemmc.dialect.plan.workload import BATCH
 from gemmc.frontend.specialize.axis_labelling import Labelling, Use, scale_labels
 from gemmc.frontend.specialize.labels import Labels, base_and_grain
-from gemmc.frontend.specialize.packing import byte_view
-from gemmc.frontend.specialize.placement import Groups, Placement, groups_at, place
+from gemmc.frontend.specialize.placement import Groups, Placement, byte_view, groups_at, place
 from gemmc.frontend.tracing.graph import SCALE, Graph
 from gemmc.runtime.arrays import ArrayView
 

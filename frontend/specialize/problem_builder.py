@@ -9,16 +9,15 @@ from gemmc.frontend.specialize.axis_folding import Layout
 from gemmc.frontend.specialize.axis_labelling import Labelling, Use
 from gemmc.frontend.specialize.binding import Binding
 from gemmc.frontend.specialize.epilogue_builder import EpilogueBuilder
-from gemmc.frontend.specialize.problem import Problem
+from gemmc.frontend.specialize.problem import Built, Problem, ProblemSteps, stored_type
 from gemmc.frontend.specialize.splits import has_ragged_parts
-from gemmc.frontend.specialize.steps import Built, Steps, stored_type
 from gemmc.frontend.tracing.graph import ARGUMENT, CONVERT, GROUPED_MATMUL, MATMUL, SCALE, Graph
 
 
 def build_problem(
     name: str, graph: Graph, labelling: Labelling, layout: Layout, binding: Binding
 ) -> Problem:
-    steps = Steps(graph.sites[graph.product])
+    steps = ProblemSteps(graph.sites[graph.product])
     for index, (_, dtype, placement) in enumerate(binding.sources):
         steps.add(ARGUMENT, stored_type(dtype), placement.dims if placement else None, detail=index)
     parameters = {
@@ -65,7 +64,7 @@ class _ProductBuilder:
         self,
         graph: Graph,
         labelling: Labelling,
-        steps: Steps,
+        steps: ProblemSteps,
         parameters: dict[Use, Built],
         epilogue: EpilogueBuilder,
     ) -> None:

@@ -10,14 +10,14 @@ from gemmc.frontend.errors import error_here
 from gemmc.frontend.specialize.axis_folding import choose_layout
 from gemmc.frontend.specialize.axis_labelling import label_axes
 from gemmc.frontend.specialize.binding import Binding, bind_parameters
-from gemmc.frontend.specialize.guards import assumptions
+from gemmc.frontend.specialize.exact_sums import with_exact_sums
 from gemmc.frontend.specialize.labels import Shape
 from gemmc.frontend.specialize.problem import Problem
 from gemmc.frontend.specialize.problem_builder import build_problem
 from gemmc.frontend.specialize.splits import parts_along
 from gemmc.frontend.tracing.arguments import Argument
-from gemmc.frontend.tracing.exact_sums import with_exact_sums
 from gemmc.frontend.tracing.graph import Graph
+from gemmc.frontend.tracing.guards import assumptions
 from gemmc.runtime.arrays import ArrayView
 from gemmc.runtime.format.description import Assumption
 

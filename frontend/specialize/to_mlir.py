@@ -16,7 +16,7 @@ from gemmc.dialect.ir.diagnostics import LocatedError
 from gemmc.dialect.ir.function_attrs import RAGGED_PARTS
 from gemmc.dialect.verify.function import verify
 from gemmc.frontend.errors import Site, error_at
-from gemmc.frontend.specialize.problem import Problem, Step
+from gemmc.frontend.specialize.problem import Problem, ProblemStep
 from gemmc.frontend.tracing.graph import (
     BROADCAST,
     CONSTANT,
@@ -106,14 +106,14 @@ def _with_size(type_: ir.RankedTensorType, dim: int, size: int) -> ir.Type:
     return ir.RankedTensorType.get(shape, type_.element_type)
 
 
-def _type_of(step: Step) -> Any:
+def _type_of(step: ProblemStep) -> Any:
     element = ir.Type.parse(DTYPES[step.dtype].mlir)
     if step.rank is None:
         return element
     return ir.RankedTensorType.get([ir.ShapedType.get_dynamic_size()] * step.rank, element)
 
 
-def _attributes_of(step: Step, type_: ir.Type) -> dict[str, Any]:
+def _attributes_of(step: ProblemStep, type_: ir.Type) -> dict[str, Any]:
     if step.op.startswith("gemm."):
         return dict(step.attributes)
     text = str(step.detail)

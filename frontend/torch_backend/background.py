@@ -1,6 +1,7 @@
-"""Compiles a model's kernels in child processes while Inductor works on the rest of it.
+"""Tries and compiles a model's kernels before there is any data, at the sizes of Dynamo's call.
 
-This only saves time. A kernel that it misses, or fails at, is compiled by its first call.
+They compile in child processes while Inductor works on the rest of the model. That only saves
+time: a kernel that it misses, or fails at, is compiled by its first call.
 """
 
 from __future__ import annotations
@@ -11,17 +12,52 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
 from gemmc.frontend.compile.workers import worker_limit
-from gemmc.frontend.jit.function import Jitted
+from gemmc.frontend.jit.dispatcher import Dispatcher
 from gemmc.frontend.jit.kernels import Job, Kernels
-from gemmc.frontend.torch_backend.examples import specialize
+from gemmc.frontend.specialize.specialization import Specialization
 from gemmc.runtime.devices import gpu_of
 from gemmc.runtime.errors import Error
 
-_started: dict[Jitted, dict[Job, threading.Thread]] = {}
+# Stands in for a size that depends on data. Every block of scales divides it.
+_UNKNOWN_SIZE = 128
 
 
-def start(function: Jitted, tensors: Sequence[Any], target: str) -> None:
+def check(function: Dispatcher, tensors: Sequence[tuple[Any, Sequence[Any]]], target: str) -> None:
+    """Raises what a call would, on dense tensors of these types and shapes, short of compiling."""
+    with _disable_current_modes():
+        dense = [torch.empty([*map(_hint, shape)], dtype=t, device="meta") for t, shape in tensors]
+        function._kernels.planned(function.specialize(*dense), target)
+
+
+def specialize(function: Dispatcher, tensors: Sequence[Any]) -> Specialization:
+    """For fake tensors, with their strides and alignment."""
+    with _disable_current_modes():
+        return function.specialize(*map(_on_meta, tensors))
+
+
+def _on_meta(tensor: Any) -> Any:
+    shape, strides = ([*map(_hint, numbers)] for numbers in (tensor.shape, tensor.stride()))
+    empty = torch.empty(0, dtype=tensor.dtype, device="meta")
+    return empty.as_strided(shape, strides, _hint(tensor.storage_offset()))
+
+
+def _hint(size: Any) -> int:
+    if isinstance(size, int):
+        return size
+    if size.node.hint is not None:
+        return int(size.node.hint)
+    expression = size.node.expr
+    return int(expression.subs(dict.fromkeys(expression.free_symbols, _UNKNOWN_SIZE)))
+
+
+_started: dict[Dispatcher, dict[Job, threading.Thread]] = {}
+
+
+def start(function: Dispatcher, tensors: Sequence[Any], target: str) -> None:
     """For fake tensors, at the sizes of the call that is being compiled."""
     kernels = function._kernels
     if kernels.options.tune:
@@ -38,7 +74,7 @@ def start(function: Jitted, tensors: Sequence[Any], target: str) -> None:
             started[job].start()
 
 
-def wait_for(function: Jitted) -> None:
+def wait_for(function: Dispatcher) -> None:
     for thread in _started.pop(function, {}).values():
         thread.join()
 

@@ -11,15 +11,14 @@ import networkx
 from torch.fx import Node
 
 from gemmc.frontend.torch_backend import gates, nodes
-from gemmc.frontend.torch_backend.growth import Region
+from gemmc.frontend.torch_backend.growth import Region, traffic
 from gemmc.frontend.torch_backend.memory import is_in_memory, is_written_anyway
-from gemmc.frontend.torch_backend.side_inputs import traffic
-from gemmc.frontend.torch_backend.steps import Step, inputs_of
+from gemmc.frontend.torch_backend.steps import AtenStep, inputs_of
 
 _KERNEL, _OUTSIDE = "kernel", "outside"
 
 
-def worth_fusing(region: Region) -> list[Step]:
+def worth_fusing(region: Region) -> list[AtenStep]:
     """Of cuts that tie, the one that fuses most. An edge without a capacity is never cut."""
     network = networkx.DiGraph()
     network.add_node(_OUTSIDE)
@@ -51,7 +50,7 @@ def users_of(node: Node) -> list[Node]:
     ]
 
 
-def _staged_bytes(step: Step, region: Region) -> int:
+def _staged_bytes(step: AtenStep, region: Region) -> int:
     """Of the operands that Inductor would have to store for this step alone.
 
     One that has other users, as a residual does, is about as cheap to store as to compute again.
@@ -64,5 +63,5 @@ def _staged_bytes(step: Step, region: Region) -> int:
     )
 
 
-def _width(step: Step) -> int:
+def _width(step: AtenStep) -> int:
     return 1 if step.is_half else 2

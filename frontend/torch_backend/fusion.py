@@ -14,7 +14,7 @@ from gemmc.frontend.torch_backend.growth import Region
 from gemmc.frontend.torch_backend.nodes import Refusal
 from gemmc.frontend.torch_backend.replacement import Replacement
 from gemmc.frontend.torch_backend.report import Fused, Left
-from gemmc.frontend.torch_backend.steps import Step, walk
+from gemmc.frontend.torch_backend.steps import AtenStep, walk
 
 # How many of the following products may be the other half of a gate.
 _TWIN_DISTANCE = 3
@@ -68,14 +68,14 @@ def _possible_gates(product: Node, following: Sequence[Node], fence: Node) -> It
         yield region
 
 
-def _has_gate(region: Region, steps: Sequence[Step]) -> bool:
+def _has_gate(region: Region, steps: Sequence[AtenStep]) -> bool:
     """Whether two halves meet. If they only part, as queries and keys do, nothing is gained."""
     is_pair = len(region.seeds) == 2
     halves = {step for step in steps if (step.node in region.seeds if is_pair else _halves(step))}
     return any(len(halves.intersection(walk([step]))) > 1 for step in steps)
 
 
-def _halves(step: Step) -> bool:
+def _halves(step: AtenStep) -> bool:
     return step.is_half and nodes.is_view(step.node)
 
 

@@ -5,20 +5,22 @@ from __future__ import annotations
 import heapq
 import operator
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from torch.fx import Node
 
 from gemmc.dialect.ir.casts import is_exact
 from gemmc.frontend.torch_backend import gates, nodes, pointwise, products
-from gemmc.frontend.torch_backend.memory import works_on_memory
+from gemmc.frontend.torch_backend.casts import HALF_TYPES
+from gemmc.frontend.torch_backend.memory import is_in_memory, works_on_memory
 from gemmc.frontend.torch_backend.nodes import CAST, Refusal, aten, example, type_name
-from gemmc.frontend.torch_backend.side_inputs import SideInputs
-from gemmc.frontend.torch_backend.steps import Input, Step, inputs_of
+from gemmc.frontend.torch_backend.steps import AtenStep, Input, frame_of, inputs_of, spanned_axes
 from gemmc.runtime.dtypes import DTYPES
 
 # An epilogue is unrolled, so a longer one is slow to compile and likely to spill.
 _MAX_STEPS = 64
+_MAX_DEPTH = 16
 
 
 class Region:
@@ -27,7 +29,7 @@ class Region:
     def __init__(self, seeds: Sequence[Node], fence: Node) -> None:
         self.seeds = seeds
         # Of the seeds and of what depends on them, in the graph's order and without reshapes.
-        self.steps: dict[Node, Step] = {}
+        self.steps: dict[Node, AtenStep] = {}
         # The arguments of a reshape from the frame to each node's shape, if that is another.
         self.sizes: dict[Node, Sequence[Any] | None] = {}
         self.stops: dict[Node, str] = {}
@@ -51,20 +53,20 @@ class Region:
                 seen.add(user)
                 heapq.heappush(pending, user)
 
-    def _add(self, step: Step, sizes: Sequence[Any] | None) -> None:
+    def _add(self, step: AtenStep, sizes: Sequence[Any] | None) -> None:
         for read in inputs_of([step]):
             self._check_is_ready(read.node)
         self.steps[step.node], self.sizes[step.node] = step, sizes
 
-    def _product(self, node: Node) -> Step:
+    def _product(self, node: Node) -> AtenStep:
         rule = products.rule_for(node)
-        operands: dict[Node, Step | Input] = {x: Input(x) for x in nodes.tensors_of(node)}
+        operands: dict[Node, AtenStep | Input] = {x: Input(x) for x in nodes.tensors_of(node)}
         if addend := products.addend(node):
             operands[addend] = self._side_inputs.get(addend, node, is_half=False)
         lhs, rhs = products.factors(node)
         # The two products of a gate read their common operand through one argument.
         operands[lhs], operands[rhs] = _factor(products.factors(self.seeds[0])[0]), _factor(rhs)
-        return Step(node, rule, operands)
+        return AtenStep(node, rule, operands)
 
     def _take(self, node: Node, with_halves: bool) -> None:
         if node >= self._fence:
@@ -85,7 +87,7 @@ class Region:
         if whole not in self.sizes or self._step_of(whole).is_half:
             raise Refusal("it is no half of the product")
         sizes = self.sizes[whole]
-        step = Step(node, rule, {whole: self._step_of(whole)}, is_half=True)
+        step = AtenStep(node, rule, {whole: self._step_of(whole)}, is_half=True)
         self._add(step, sizes and [*sizes[:-1], int(example(node).shape[-1])])
 
     def _take_pointwise(self, node: Node) -> None:
@@ -104,9 +106,9 @@ class Region:
             x: self._step_of(x) if x in inside else self._side_inputs.get(x, node, is_half)
             for x in nodes.tensors_of(node)
         }
-        self._add(Step(node, rule, operands, is_half), self.sizes[inside[0]])
+        self._add(AtenStep(node, rule, operands, is_half), self.sizes[inside[0]])
 
-    def _step_of(self, node: Node) -> Step:
+    def _step_of(self, node: Node) -> AtenStep:
         return self.steps[nodes.unshaped(node)]
 
     def _check_is_ready(self, node: Node) -> None:
@@ -124,13 +126,83 @@ class Region:
             pending += node.all_input_nodes
 
 
-def _factor(node: Node) -> Step | Input:
+def _factor(node: Node) -> AtenStep | Input:
     """Looks through a cast that loses nothing, so that an int8 weight is read as it is stored."""
     is_transpose = node.target is aten.permute.default and list(node.args[1]) == [1, 0]
-    if is_transpose and isinstance(inner := _factor(node.args[0]), Step):
-        return Step(node, lambda traced: traced(node.args[0]).mT, {node.args[0]: inner})
+    if is_transpose and isinstance(inner := _factor(node.args[0]), AtenStep):
+        return AtenStep(node, lambda traced: traced(node.args[0]).mT, {node.args[0]: inner})
     if node.target is CAST and type_name(source := node.args[0]) in products.OPERAND_TYPES:
         dtype = type_name(node)
         if is_exact(DTYPES[type_name(source)], DTYPES[dtype]):
-            return Step(node, lambda traced: traced(source).astype(dtype), {source: Input(source)})
+            return AtenStep(
+                node, lambda traced: traced(source).astype(dtype), {source: Input(source)}
+            )
     return Input(node)
+
+
+class SideInputs:
+    """The operands of an epilogue that do not come from the product.
+
+    A kernel may read one, or compute it from what it is made of. The backward of GELU multiplies by
+    a derivative in f32 that Inductor would never store; computing it reads only the saved input.
+    """
+
+    def __init__(self, product: Node) -> None:
+        self._product = example(product)
+        self.is_coarse = nodes.type_name(product) in HALF_TYPES
+        self._known: dict[Input, AtenStep | Input] = {}
+
+    def get(self, operand: Node, user: Node, is_half: bool, depth: int = 0) -> AtenStep | Input:
+        while operand.target is aten.expand.default:
+            operand = operand.args[0]
+        frame = frame_of(self._product.shape, is_half)
+        tensor, shape = example(operand), example(user).shape
+        spans = spanned_axes(tensor.shape, shape, frame)
+        if spans is None:
+            raise Refusal(
+                f"an operand of shape {list(tensor.shape)} is neither a vector nor a matrix once "
+                f"{list(shape)} is folded to {list(frame)}"
+            )
+        read = Input(nodes.unshaped(operand), spans, is_half)
+        if read not in self._known:
+            self._known[read] = self._computed(read, depth) or self._read(read, operand, user)
+        return self._known[read]
+
+    def _read(self, read: Input, operand: Node, user: Node) -> Input:
+        if example(operand).device != self._product.device:
+            raise Refusal(f"an operand is on {example(operand).device}")
+        if nodes.is_row_major(read.node) or sum(read.spans or ()) < 2:
+            return read
+        if nodes.same_shape(example(user).shape, frame_of(self._product.shape, read.is_half)):
+            return read._replace(node=operand)
+        raise Refusal("an operand would have to be copied to fold its axes")
+
+    def _computed(self, read: Input, depth: int) -> AtenStep | None:
+        """None where reading is no dearer. Each element would repeat the work on a vector."""
+        node = read.node
+        if not pointwise.is_constant(node):
+            is_whole = all(read.spans or ())
+            if depth == _MAX_DEPTH or is_in_memory(node) or not (is_whole or node.target is CAST):
+                return None
+        with suppress(Refusal):
+            rule = pointwise.rule_for(node, is_coarse=self.is_coarse)
+            operands = {
+                operand: self._operand(operand, read, depth + 1)
+                for operand in nodes.tensors_of(node)
+            }
+            step = AtenStep(node, rule, operands, read.is_half)
+            if sum(map(traffic, inputs_of([step]))) <= traffic(read):
+                return step
+        return None
+
+    def _operand(self, operand: Node, user: Input, depth: int) -> AtenStep | Input:
+        if all(user.spans or ()):
+            return self.get(operand, user.node, user.is_half, depth)
+        return self._read(user._replace(node=operand), operand, user.node)
+
+
+def traffic(read: Input) -> int:
+    """The bytes moved for each element of the frame: a read, and a write if there was none."""
+    if not all(read.spans or ()):
+        return 0
+    return int(example(read.node).element_size()) * (1 if is_in_memory(read.node) else 2)

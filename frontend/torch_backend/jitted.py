@@ -7,30 +7,38 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
+from torch._dynamo import variables
 from torch._dynamo.comptime import comptime
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew
 
 from gemmc.frontend.errors import error_here
-from gemmc.frontend.jit.function import Jitted
+from gemmc.frontend.jit.dispatcher import Dispatcher
 from gemmc.frontend.torch_backend.op import RUN
-from gemmc.frontend.torch_backend.program import NUMBER, STATIC, TENSOR, Program
-from gemmc.frontend.torch_backend.statics import Statics, read_statics
+from gemmc.frontend.torch_backend.program import NUMBER, STATIC, TENSOR, TracedProgram
 from gemmc.frontend.tracing.arguments import Static, classify, describe
 from gemmc.frontend.tracing.graph import Graph
 from gemmc.frontend.tracing.trace import Placeholder, Trace, traced_form
 from gemmc.runtime.arrays import is_array
 from gemmc.runtime.dtypes import dtype_of
 from gemmc.runtime.errors import Error
-from gemmc.runtime.weights import Weight
+from gemmc.runtime.weights import Encoding, Weight
+
+
+class Bindable(Protocol):
+    """A jitted function, which may be a method."""
+
+    def _bound_to(self, instance: object) -> Any: ...
 
 
 class MethodInGraph:
     """Stands for a bound method, the making of which Dynamo cannot follow."""
 
-    def __init__(self, jitted: Jitted, instance: object) -> None:
+    def __init__(self, jitted: Bindable, instance: object) -> None:
         self._jitted = jitted
         self._instance = instance
 
@@ -43,7 +51,7 @@ class MethodInGraph:
 
 
 def call_in_graph(
-    jitted: Jitted,
+    jitted: Bindable,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     out: Any,
@@ -77,7 +85,7 @@ def takes(values: Sequence[Any]) -> bool:
 
 
 def call_as_op(
-    jitted: Jitted, values: Sequence[Any], keywords: tuple[str, ...], outs: Sequence[Any] | None
+    jitted: Dispatcher, values: Sequence[Any], keywords: tuple[str, ...], outs: Sequence[Any] | None
 ) -> Any:
     """A call with bound arguments, under a dispatch mode or a transform."""
     if torch.jit.is_tracing():
@@ -87,7 +95,7 @@ def call_as_op(
             describe(name, value, needs_data=False)  # Its errors name the argument.
     kinds = "".join(map(_kind, values))
     graph = _trace(jitted._function, kinds, [*map(_form, values)], keywords).graph()
-    text = str(Program(jitted._name, kinds, graph, _options(jitted)))
+    text = str(TracedProgram(jitted._name, kinds, graph, _options(jitted)))
     results = _run(text, values)
     if outs is not None:
         if _layouts(outs) != _layouts(results):
@@ -146,7 +154,7 @@ def _trace(
     return Trace(function, [*map(argument, kinds, forms)], keywords)
 
 
-def _options(jitted: Jitted) -> dict[str, Any]:
+def _options(jitted: Dispatcher) -> dict[str, Any]:
     options = jitted.options
     given = {
         "target": jitted.target,
@@ -166,7 +174,7 @@ def _is_for_eager_mode(value: object) -> bool:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _call_outside_graph(
-    jitted: Jitted,
+    jitted: Bindable,
     instance: object,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
@@ -200,7 +208,7 @@ _noted: list[Statics | None] = []
 
 
 def _note_statics(context: Any) -> None:
-    _noted[:] = [read_statics(context)]
+    _noted[:] = [_read_statics(context)]
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -221,9 +229,57 @@ def _register(kinds: str, keywords: Sequence[str]) -> str | None:
         nonlocal latest
         graph = trace.graph()
         if latest is None or latest[0] is not graph:
-            latest = graph, str(Program(jitted._name, kinds, graph, _options(jitted)))
+            latest = graph, str(TracedProgram(jitted._name, kinds, graph, _options(jitted)))
         return latest[1], graph.returns_tuple
 
     key = f"program{len(_programs.readers)}"
     _programs.readers[key] = read
     return key
+
+
+class Statics(NamedTuple):
+    jitted: Any
+    instance: Any
+    forms: list[Any]
+    assigned: set[str | None]
+    """The names that await an assignment. None stands for a change to a container."""
+
+
+def _read_statics(context: Any) -> Statics | None:
+    """Takes those locals of a `comptime` context out of Dynamo. None if one is no constant.
+
+    Dynamo's own constants would not do. It takes two closures of one code for the same, and it
+    holds back what the compiled code has assigned so far, which a trace of the real objects would
+    miss.
+    """
+    effects = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.side_effects
+    seen: dict[int, Any] = {}
+
+    def local(name: str) -> Any:
+        return context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
+
+    def guard(variable: Any) -> None:
+        variable = variable.realize()
+        if type(variable) is variables.UserFunctionVariable and variable.source:
+            install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
+        elif isinstance(variable, variables.CellVariable):  # Of a function made in compiled code.
+            variables.VariableTracker.visit(guard, effects.load_cell(variable), seen)
+
+    def real(variable: Any) -> Any:
+        variable = variable.realize()
+        is_object = isinstance(variable, variables.UserDefinedObjectVariable) and variable.source
+        if is_object and variable.python_type() is not Encoding:
+            install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
+            return variable.value
+        variables.VariableTracker.visit(guard, variable, seen)
+        return variable.as_python_constant()
+
+    assigned: set[str | None] = set()
+    for variable in effects._get_modified_vars():
+        if not isinstance(variable.mutation_type, (AttributeMutationNew, ValueMutationNew)):
+            assigned.update(effects.store_attr_mutations.get(variable) or [None])
+    try:
+        forms = [*map(real, local("forms").items)]
+        return Statics(real(local("jitted")), real(local("instance")), forms, assigned)
+    except NotImplementedError:
+        return None

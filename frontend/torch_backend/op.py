@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 
 import torch
 
-from gemmc.frontend.jit.function import Jitted
+from gemmc.frontend.jit.dispatcher import Dispatcher
 from gemmc.frontend.torch_backend import background
-from gemmc.frontend.torch_backend.program import Program
+from gemmc.frontend.torch_backend.program import TracedProgram
 from gemmc.runtime.arrays.torch_arrays import refuse_derivatives
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
@@ -29,9 +29,9 @@ RUN = torch.ops.gemmc.run.default
 
 
 @functools.cache
-def load(text: str) -> tuple[Program, Jitted]:
-    program = Program.parse(text)
-    return program, program.jitted()
+def load(text: str) -> tuple[TracedProgram, Dispatcher]:
+    program = TracedProgram.parse(text)
+    return program, program.dispatcher()
 
 
 def _run(text: str, tensors: Sequence[Any], numbers: Sequence[Any] | None = None) -> list[Any]:

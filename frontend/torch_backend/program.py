@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import json
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gemmc.frontend.jit.function import Jitted, jit
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+from gemmc.frontend.jit.dispatcher import Dispatcher, parse_options
 from gemmc.frontend.specialize.shape_inference import infer_shapes
-from gemmc.frontend.torch_backend.extents import hashable, plain
 from gemmc.frontend.tracing.graph import (
     MATMUL,
     Graph,
@@ -27,7 +29,7 @@ TENSOR, NUMBER, STATIC = "t", "n", "-"
 
 
 @dataclass(frozen=True)
-class Program:
+class TracedProgram:
     """`kinds` has a letter for each argument, and `options` are those of `gemmc.jit`."""
 
     name: str
@@ -41,7 +43,7 @@ class Program:
         return json.dumps(fields, separators=(",", ":"))
 
     @classmethod
-    def parse(cls, text: str) -> Program:
+    def parse(cls, text: str) -> TracedProgram:
         try:
             fields = json.loads(text)
             if (version := fields.pop("version")) != VERSION:
@@ -62,14 +64,14 @@ class Program:
         """From the tensors' shapes, which may be symbolic."""
         positions = [position for position, kind in enumerate(self.kinds) if kind == TENSOR]
         given = {
-            at: tuple(map(hashable, shape)) for at, shape in zip(positions, shapes, strict=True)
+            at: tuple(map(_hashable, shape)) for at, shape in zip(positions, shapes, strict=True)
         }
         found = infer_shapes(self.graph, given)
-        return [list(map(plain, found[result])) for result in self.graph.results]
+        return [list(map(_plain, found[result])) for result in self.graph.results]
 
-    def jitted(self) -> Jitted:
+    def dispatcher(self) -> Dispatcher:
         """A function that always returns a tuple."""
-        return jit(_replaying(self.graph, self.name), **self.options)
+        return Dispatcher(_replaying(self.graph, self.name), *parse_options(**self.options))
 
 
 def _graph(fields: dict[str, Any]) -> Graph:
@@ -95,3 +97,55 @@ def _replaying(graph: Graph, name: str) -> Callable[..., tuple[Tracer, ...]]:
 
     replay.__name__ = name
     return replay
+
+
+def _arithmetic(function: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+    """An operator's method and its reflection."""
+    return (
+        lambda a, b: _hashable(function(a.size, _plain(b))),
+        lambda a, b: _hashable(function(_plain(b), a.size)),
+    )
+
+
+def _comparison(function: Callable[[Any, Any], Any]) -> Any:
+    return lambda a, b: guard_or_false(function(a.size, _plain(b)))
+
+
+class _Extent:
+    """A symbolic size that the shape rules, which are written for integers, can take.
+
+    A `SymInt` cannot be hashed, nor compared if it depends on data. This is then unequal.
+    """
+
+    def __init__(self, size: Any) -> None:
+        self.size = size
+
+    def __hash__(self) -> int:
+        # Two symbols may be equal, so a set must compare them.
+        return 0
+
+    def __repr__(self) -> str:
+        return str(self.size)
+
+    def __neg__(self) -> Any:
+        return _hashable(-self.size)
+
+    def __bool__(self) -> bool:
+        return bool(guard_or_false(self.size != 0))
+
+    __add__, __radd__ = _arithmetic(operator.add)
+    __sub__, __rsub__ = _arithmetic(operator.sub)
+    __mul__, __rmul__ = _arithmetic(operator.mul)
+    __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv)
+    __mod__, __rmod__ = _arithmetic(operator.mod)
+    __eq__ = _comparison(operator.eq)
+    __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
+    __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
+
+
+def _hashable(size: Any) -> Any:
+    return size if isinstance(size, int) else _Extent(size)
+
+
+def _plain(extent: Any) -> Any:
+    return extent.size if isinstance(extent, _Extent) else extent

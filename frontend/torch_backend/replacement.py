@@ -11,12 +11,12 @@ from torch._inductor import config
 from torch.fx import Node, map_arg
 
 from gemmc.dialect.hardware.targets import DEFAULT_TARGET
-from gemmc.frontend.torch_backend import background, examples, nodes, op, pointwise, products
+from gemmc.frontend.torch_backend import background, nodes, op, pointwise, products
 from gemmc.frontend.torch_backend.cut import users_of
 from gemmc.frontend.torch_backend.growth import Region
 from gemmc.frontend.torch_backend.nodes import Refusal, aten, example, type_name
-from gemmc.frontend.torch_backend.program import TENSOR, Program
-from gemmc.frontend.torch_backend.steps import Input, Step, frame_of, inputs_of, walk
+from gemmc.frontend.torch_backend.program import TENSOR, TracedProgram
+from gemmc.frontend.torch_backend.steps import AtenStep, Input, frame_of, inputs_of, walk
 from gemmc.frontend.tracing.trace import Placeholder, Trace
 from gemmc.runtime.dtypes import dtype_of
 from gemmc.runtime.errors import Error
@@ -28,7 +28,7 @@ _MAX_INPUTS = 16
 class Replacement:
     """Making one changes nothing, and raises a `Refusal` if no kernel can do the steps."""
 
-    def __init__(self, region: Region, steps: Sequence[Step]) -> None:
+    def __init__(self, region: Region, steps: Sequence[AtenStep]) -> None:
         self.region = region
         self.steps = steps
         fused = {step.node for step in steps}
@@ -66,10 +66,10 @@ class Replacement:
         forms = [Placeholder(dtype_of(dtype).name, len(shape)) for dtype, shape in tensors]
         graph = Trace(self._evaluate, forms, ()).graph()
         options = {"tune": True} if config.max_autotune or config.max_autotune_gemm else {}
-        text = str(Program(nodes.op_name(self._product), TENSOR * len(forms), graph, options))
+        text = str(TracedProgram(nodes.op_name(self._product), TENSOR * len(forms), graph, options))
         program, function = op.load(text)
         program.result_shapes([shape for _, shape in tensors])
-        examples.check(function, tensors, products.target_of(self._product) or DEFAULT_TARGET)
+        background.check(function, tensors, products.target_of(self._product) or DEFAULT_TARGET)
         return text
 
     def _evaluate(self, *arguments: Any) -> tuple[Any, ...]:
@@ -77,7 +77,7 @@ class Replacement:
         rounded = self._rounded()
 
         @functools.cache
-        def traced(value: Step | Input) -> Any:
+        def traced(value: AtenStep | Input) -> Any:
             if isinstance(value, Input):
                 return given[value]
             result = value.rule(lambda operand: traced(value.operands[operand]))
@@ -85,9 +85,9 @@ class Replacement:
 
         return tuple(map(traced, self.results))
 
-    def _rounded(self) -> set[Step | Input]:
+    def _rounded(self) -> set[AtenStep | Input]:
         """The steps that round to 16 bits. As under Inductor, the rest stay in f32."""
-        steps = [step for step in walk(self.results) if isinstance(step, Step)]
+        steps = [step for step in walk(self.results) if isinstance(step, AtenStep)]
         if config.emulate_precision_casts:
             return {*steps}
         telling = [step for step in steps if pointwise.shows_rounding(step.node)]

@@ -24,21 +24,21 @@ class Input(NamedTuple):
 
 
 @dataclass(eq=False)
-class Step:
+class AtenStep:
     node: Node
     rule: Rule
-    operands: dict[Node, Step | Input] = field(repr=False)
+    operands: dict[Node, AtenStep | Input] = field(repr=False)
     is_half: bool = False
 
 
-def walk(roots: Iterable[Step | Input]) -> Iterator[Step | Input]:
+def walk(roots: Iterable[AtenStep | Input]) -> Iterator[AtenStep | Input]:
     """The roots and all that they are computed from, once each and operands first."""
-    seen: set[Step | Input] = set()
+    seen: set[AtenStep | Input] = set()
 
-    def visit(value: Step | Input) -> Iterator[Step | Input]:
+    def visit(value: AtenStep | Input) -> Iterator[AtenStep | Input]:
         if value not in seen:
             seen.add(value)
-            for operand in value.operands.values() if isinstance(value, Step) else ():
+            for operand in value.operands.values() if isinstance(value, AtenStep) else ():
                 yield from visit(operand)
             yield value
 
@@ -46,7 +46,7 @@ def walk(roots: Iterable[Step | Input]) -> Iterator[Step | Input]:
         yield from visit(root)
 
 
-def inputs_of(roots: Iterable[Step | Input]) -> list[Input]:
+def inputs_of(roots: Iterable[AtenStep | Input]) -> list[Input]:
     return [value for value in walk(roots) if isinstance(value, Input)]
 
 

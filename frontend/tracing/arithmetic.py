@@ -5,8 +5,8 @@ from __future__ import annotations
 import operator
 
 from gemmc.frontend.errors import error_here
-from gemmc.frontend.specialize.guards import not_negative
 from gemmc.frontend.tracing.graph import Value, record
+from gemmc.frontend.tracing.guards import not_negative
 from gemmc.frontend.tracing.promotion import (
     Operand,
     cast,
@@ -19,7 +19,7 @@ from gemmc.frontend.tracing.promotion import (
     promote,
     type_of,
 )
-from gemmc.frontend.tracing.record_operands import is_integer_sum
+from gemmc.frontend.tracing.record_matmul import is_integer_sum
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.format.scalars import finite_range
 

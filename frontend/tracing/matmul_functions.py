@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gemmc.dialect.plan.workload import WHOLE
 from gemmc.frontend.errors import error_here
-from gemmc.frontend.tracing import record_operands
+from gemmc.frontend.tracing import record_matmul
 from gemmc.frontend.tracing.constants import axis_of, constant_in
 from gemmc.frontend.tracing.graph import (
     ARGUMENT,
@@ -57,7 +57,7 @@ def per_group(v: Tracer, ends: Tracer) -> Tracer:
     value = _matrix("per_group", v, min_rank=1)
     if value.ndim > 2:
         raise error_here(f"per_group takes an array [G] or [G, N], found rank {value.ndim}")
-    if record_operands.depends_on_product(value):
+    if record_matmul.depends_on_product(value):
         raise error_here("per_group takes a value of each group, not one made from the product")
     groups = _group_ends("per_group", ends)
 
@@ -82,14 +82,14 @@ def unpack(x: Tracer, dtype: str, axis: int = -1, count: int | None = None) -> T
         )
     length = None if count is None else constant_in("unpack's count", count, 0, _MAX_EXTENT)
     packing = Packing(position - value.ndim, length)
-    return Tracer(record_operands.unpacked(value, dtype, packing, origin_of(x)), "unpack")
+    return Tracer(record_matmul.unpacked(value, dtype, packing, origin_of(x)), "unpack")
 
 
 def unpack_weight(values: Tracer, encoding: Encoding) -> Tracer:
     packing = Packing(-1, None, encoding.interleaved)
     value = _matrix("unpack", values, min_rank=2)
     return Tracer(
-        record_operands.unpacked(value, encoding.element, packing, origin_of(values)), "unpack"
+        record_matmul.unpacked(value, encoding.element, packing, origin_of(values)), "unpack"
     )
 
 
@@ -105,22 +105,22 @@ def scale(
     `ceil(x.shape / block)`, and `zero` has that shape or is a number.
     """
     value = _matrix("scale", x, min_rank=2)
-    if record_operands.depends_on_product(value):
+    if record_matmul.depends_on_product(value):
         raise error_here("scale takes an operand of the product; after the product, multiply")
-    source = record_operands.stored_operand(value, "what scale is given", origin_of(x))
+    source = record_matmul.stored_operand(value, "what scale is given", origin_of(x))
     if not isinstance(block, tuple | list) or len(block) != 2:
         raise error_here(f"scale's block is a pair such as (1, 128) or (1, None), found {block!r}")
     what = "a block's size, unless it is None for the whole axis,"
     sizes = tuple(
         WHOLE if size is None else constant_in(what, size, 1, _MAX_EXTENT) for size in block
     )
-    factors = record_operands.stored_factor(operand_of(scales), "scales", as_float=True)
+    factors = record_matmul.stored_factor(operand_of(scales), "scales", as_float=True)
     zeros = (
         None
         if zero is None
-        else record_operands.stored_factor(operand_of(zero), "zero", as_float=False)
+        else record_matmul.stored_factor(operand_of(zero), "zero", as_float=False)
     )
-    return Tracer(record_operands.scaled(source, factors, zeros, sizes), "scale")
+    return Tracer(record_matmul.scaled(source, factors, zeros, sizes), "scale")
 
 
 def _matrix(function: str, x: object, min_rank: int) -> Value:

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from gemmc.frontend.errors import error_here
-from gemmc.frontend.specialize.guards import within
 from gemmc.frontend.tracing.graph import ARGUMENT, CONSTANT, CONVERT, Value, record
+from gemmc.frontend.tracing.guards import within
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format.scalars import checked_number

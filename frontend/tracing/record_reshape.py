@@ -11,7 +11,7 @@ from gemmc.frontend.tracing.arithmetic import signless, wrapped
 from gemmc.frontend.tracing.constants import axis_of, constant_in, one_of
 from gemmc.frontend.tracing.graph import REDUCE, SLICE, SPREAD, Node, Value, active_recorder, record
 from gemmc.frontend.tracing.promotion import Operand, cast, is_float, promote
-from gemmc.frontend.tracing.record_operands import depends_on_product
+from gemmc.frontend.tracing.record_matmul import depends_on_product
 
 REDUCTIONS = ("sum", "mean", "max", "min")
 

@@ -9,7 +9,6 @@ from typing import Any, NoReturn
 import numpy as np
 
 from gemmc.frontend.errors import error_here, missing_attribute
-from gemmc.frontend.specialize.guards import with_formula
 from gemmc.frontend.tracing import arithmetic, record_reshape
 from gemmc.frontend.tracing.graph import (
     TRANSPOSE,
@@ -19,6 +18,7 @@ from gemmc.frontend.tracing.graph import (
     active_recorder,
     record,
 )
+from gemmc.frontend.tracing.guards import with_formula
 from gemmc.frontend.tracing.promotion import (
     ELEMENT_TYPES,
     Operand,

@@ -15,7 +15,7 @@ import numpy as np
 from gemmc.dialect.plan.workload import WHOLE
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.specialize.labels import block_count
-from gemmc.frontend.specialize.packing import bytes_along
+from gemmc.frontend.specialize.placement import bytes_along
 from gemmc.frontend.tracing.tracer import as_number
 from gemmc.frontend.weights.checkpoint_tensors import Tensors
 from gemmc.frontend.weights.repacking import (

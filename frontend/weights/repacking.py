@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gemmc.frontend.specialize.packing import bytes_along
-from gemmc.frontend.specialize.placement import row_major
+from gemmc.frontend.specialize.placement import bytes_along, row_major
 from gemmc.runtime.arrays import is_array, library_of, view_of
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.weights import INTERLEAVED_ORDER, INTERLEAVED_RUN, Weight

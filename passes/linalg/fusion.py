@@ -15,7 +15,7 @@ from gemmc.passes.linalg import ops
 from gemmc.passes.linalg.elements import Elements
 from gemmc.passes.linalg.kernel import Fused, Kernel
 from gemmc.passes.linalg.labels import reshaped
-from gemmc.passes.linalg.products import Product, Products
+from gemmc.passes.linalg.products import LinalgProduct, ProductEmitter
 from gemmc.passes.linalg.remarks import Declined, blaming
 from gemmc.passes.linalg.scope import SECOND_PRODUCT, Scope
 from gemmc.passes.linalg.size import Size, product
@@ -31,7 +31,7 @@ class Fusion:
 
     ops: Sequence[ir.OpView]
     # All of the block's products, and those that may be in this kernel.
-    products: Mapping[ir.OpView, Product]
+    products: Mapping[ir.OpView, LinalgProduct]
     members: Sequence[ir.OpView]
     sizes: Sizes
     whole: bool
@@ -52,7 +52,7 @@ class Fusion:
     def attempt(self, rows: Size, barred: Mapping[ir.OpView, str]) -> Scope:
         """Raises only if the first product does not fit."""
         scope = Scope(self.sizes, self.whole, self.products.keys())
-        products, block = Products(scope, rows), self.ops[0].operation.block
+        products, block = ProductEmitter(scope, rows), self.ops[0].operation.block
         # The ops that read something of the kernel's, and those that only follow from it.
         awaited: set[ir.OpView | None] = set(self.members)
         following: set[ir.OpView | None] = set()
@@ -76,7 +76,9 @@ class Fusion:
         self._note_row_counts(scope, rows)
         return scope
 
-    def _visit(self, op: ir.OpView, scope: Scope, products: Products, bar: str | None) -> None:
+    def _visit(
+        self, op: ir.OpView, scope: Scope, products: ProductEmitter, bar: str | None
+    ) -> None:
         scope.visited.append(op)
         for number, result in enumerate(op.results):
             try:

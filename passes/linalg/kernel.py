@@ -14,8 +14,7 @@ from gemmc.dialect.ir.elements import element_of, element_type, shape_of
 from gemmc.dialect.ir.index_builder import integer_type
 from gemmc.dialect.ops.problem import Transpose
 from gemmc.dialect.verify.signature import RESULT_TYPES
-from gemmc.passes.linalg.folding import Folding, fold
-from gemmc.passes.linalg.labels import Frame, Labels
+from gemmc.passes.linalg.labels import Folding, Frame, Labels, fold
 from gemmc.passes.linalg.ops import is_tensor
 from gemmc.passes.linalg.remarks import Declined
 from gemmc.passes.linalg.size import tensor_type

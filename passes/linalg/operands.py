@@ -42,7 +42,7 @@ class Factor:
 
 
 @dataclass(frozen=True)
-class Operand:
+class LinalgOperand:
     """`(source - zeros) * scales[0] * ...`. `dtype` says how the source's bits are read."""
 
     source: Read
@@ -57,14 +57,14 @@ class Operand:
         return self.zeros is None and not self.scales
 
 
-class Operands:
+class OperandReader:
     """Reads and emits the operands on one side, whose axes are those of `frame`."""
 
     def __init__(self, scope: Scope, frame: Frame) -> None:
         self._scope = scope
         self._frame = frame
 
-    def read(self, term: Term, is_outermost: bool = True) -> Operand:
+    def read(self, term: Term, is_outermost: bool = True) -> LinalgOperand:
         match term:
             case Read():
                 deeper = partial(self.read, is_outermost=False)
@@ -83,7 +83,7 @@ class Operands:
                         raise declined from None
         raise Declined(_OTHER_WORK)
 
-    def emit(self, operand: Operand, as_float: bool) -> Value:
+    def emit(self, operand: LinalgOperand, as_float: bool) -> Value:
         """`as_float` makes sure that the product is not one of integers."""
         value = self._scope.argument(operand.source, self._frame, operand.axes)
         if operand.dtype.kind == "unsigned":
@@ -97,7 +97,7 @@ class Operands:
             value, zeros = Scale.emit([value, *given], [type_], block=factor.blocks).result, None
         return value
 
-    def _tensor(self, copies: bool, term: Read) -> Operand:
+    def _tensor(self, copies: bool, term: Read) -> LinalgOperand:
         if not is_tensor(term.value) or str(element_of(term.value)) not in _OPERAND_TYPES:
             raise Declined(f"no tensor core multiplies {element_of(term.value)}")
         blocks = blocks_of(term.labels, self._frame)
@@ -106,9 +106,9 @@ class Operands:
         if repeated := [axis for axis, block in blocks.items() if block != 1]:
             raise Declined(f"it repeats an operand along the {axis_name(repeated[0])}")
         self._scope.folding(term, self._frame, list(blocks), copies=copies)
-        return Operand(term, _BY_SPELLING[str(element_of(term.value))], tuple(blocks))
+        return LinalgOperand(term, _BY_SPELLING[str(element_of(term.value))], tuple(blocks))
 
-    def _centred(self, operand: Operand, term: Term, op: Apply) -> Operand:
+    def _centred(self, operand: LinalgOperand, term: Term, op: Apply) -> LinalgOperand:
         if constant_of(term, self._scope.sizes) == 0:
             return operand
         if not operand.is_plain or not operand.is_cast:
@@ -117,7 +117,7 @@ class Operands:
             raise Declined(f"a zero point cannot be subtracted in {element_of(op.result)}")
         return replace(operand, zeros=self._factor(term, ZERO_TYPES, operand))
 
-    def _scaled(self, operand: Operand, term: Term, op: Apply) -> Operand:
+    def _scaled(self, operand: LinalgOperand, term: Term, op: Apply) -> LinalgOperand:
         if _is_f64(op):
             raise Declined("an operand is scaled in f32, not in f64")
         scales, zeros = self._factor(term, SCALE_TYPES, operand), operand.zeros
@@ -128,7 +128,7 @@ class Operands:
                 raise Declined("its scales and its zero points have different blocks")
         return replace(operand, scales=(*operand.scales, scales))
 
-    def _factor(self, term: Term, types: Collection[str], operand: Operand) -> Factor:
+    def _factor(self, term: Term, types: Collection[str], operand: LinalgOperand) -> Factor:
         try:
             scalar = Elements(self._scope, None).emit(term)
         except Declined:
@@ -149,7 +149,7 @@ class Operands:
                     return factor
         raise Declined("a scale must be a scalar, or a tensor that is only loaded")
 
-    def _blocked(self, types: Collection[str], operand: Operand, term: Read) -> Factor:
+    def _blocked(self, types: Collection[str], operand: LinalgOperand, term: Read) -> Factor:
         if str(element_of(term.value)) not in types:
             raise Declined(f"a scale or a zero point cannot be {element_of(term.value)}")
         frame = {axis: self._frame[axis] for axis in operand.axes}
@@ -160,19 +160,19 @@ class Operands:
         self._scope.folding(term, frame, _factor_axes(term, operand))
         return Factor(term, tuple(blocks.values())[-2:])
 
-    def _emit_factor(self, factor: Factor, operand: Operand) -> Value:
+    def _emit_factor(self, factor: Factor, operand: LinalgOperand) -> Value:
         if not isinstance(factor.source, Read):
             return factor.source
         axes = _factor_axes(factor.source, operand)
         return self._scope.argument(factor.source, self._frame, axes)
 
 
-def _factor_axes(term: Read, operand: Operand) -> tuple[str, ...]:
+def _factor_axes(term: Read, operand: LinalgOperand) -> tuple[str, ...]:
     varying = axes_in(term)
     return operand.axes if BATCH in varying else operand.axes[-2:] if varying else ()
 
 
-def _cast(operand: Operand, op: Apply) -> Operand:
+def _cast(operand: LinalgOperand, op: Apply) -> LinalgOperand:
     """A cast is dropped if its type holds every value of the source.
 
     That includes the rounding of a scaled operand, which the kernel does in its own way.

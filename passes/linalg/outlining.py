@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+import bisect
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
@@ -11,16 +12,19 @@ from mlir import ir
 
 from gemmc.dialect.analysis.axes import depth_first
 from gemmc.dialect.ir.attributes import read, write
+from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.diagnostics import position_of
 from gemmc.dialect.ir.function_attrs import CONFIG, TARGET
 from gemmc.dialect.ir.limits import MAX_GATES
 from gemmc.dialect.ir.scf_builder import values_read
 from gemmc.passes.linalg import ops
 from gemmc.passes.linalg.call_site import CallSite
-from gemmc.passes.linalg.fusion import Fusion
-from gemmc.passes.linalg.products import Product, recognise
+from gemmc.passes.linalg.fusion import Fusion, refusal
+from gemmc.passes.linalg.kernel import Port
+from gemmc.passes.linalg.products import LinalgProduct, recognise
 from gemmc.passes.linalg.remarks import Declined, Remark
-from gemmc.passes.linalg.selection import Selection, select
+from gemmc.passes.linalg.scope import Scope
+from gemmc.passes.linalg.size import Size
 from gemmc.passes.linalg.sizes import Sizes
 from gemmc.passes.linalg.structured import Structured
 
@@ -62,7 +66,7 @@ class _Outliner:
             rest = body[body.index(first) :]
             fusion = Fusion(rest, self._products, members, self._sizes, whole=False)
             try:
-                selection = select(fusion, self._site)
+                selection = _select(fusion, self._site)
             except Declined as declined:
                 self._note([Declined(declined.reason, first)])
                 del self._products[first]
@@ -98,7 +102,7 @@ class _Outliner:
             if op := declined.op:
                 self._remarks.append((op, Remark(position_of(op.location), declined.message)))
 
-    def _replace(self, selection: Selection, body: list[ir.OpView]) -> None:
+    def _replace(self, selection: KernelSelection, body: list[ir.OpView]) -> None:
         kernel, name = selection.scope.kernel.function, next(self._names)
         write(kernel, "sym_name", name)
         write(kernel, "sym_visibility", "private")
@@ -124,7 +128,7 @@ class _Outliner:
         self._products = {op: self._reread(found) for op, found in self._products.items()}
         self._erase_unused(set(selection.scope.visited).difference(selection.staying), body)
 
-    def _reread(self, found: Product) -> Product:
+    def _reread(self, found: LinalgProduct) -> LinalgProduct:
         operands = tuple(found.op.operands)
         return replace(found, structured=replace(found.structured, operands=operands))
 
@@ -151,3 +155,103 @@ def _behind(value: Any) -> Any:
         if not is_unary and ops.name_of(op) not in ops.RESHAPES:
             return value
         value = op.operands[0]
+
+
+@dataclass(frozen=True)
+class KernelSelection:
+    """The part of a block that becomes one kernel.
+
+    `staying` are the visited ops that the host still needs, and `reasons` say why.
+    """
+
+    scope: Scope
+    arguments: list[Port]
+    results: list[Port]
+    staying: list[ir.OpView]
+    reasons: list[Declined]
+
+    @property
+    def size(self) -> int:
+        fused = {value.owner for value in self.scope.fused}
+        return len(fused.difference(self.staying))
+
+
+def _select(fusion: Fusion, site: CallSite) -> KernelSelection:
+    """The largest kernel. Raises if there is none, even of the product alone."""
+    found, declined = [], None
+    for rows in fusion.row_counts():
+        try:
+            found.append(_legal_selection(fusion, rows, site))
+        except Declined as error:
+            declined = error
+            continue
+        if not found[-1].reasons:
+            break
+    if not found:
+        assert declined is not None
+        raise declined
+    return max(found, key=lambda selection: selection.size)
+
+
+def _legal_selection(fusion: Fusion, rows: Size, site: CallSite) -> KernelSelection:
+    """Bars each op with which the kernel first becomes illegal, until it is legal."""
+    barred: dict[ir.OpView, str] = {}
+
+    def tried(bars: Mapping[ir.OpView, str]) -> tuple[KernelSelection, str | None]:
+        selection = _selection(fusion.attempt(rows, bars), fusion, site)
+        error = refusal(selection.scope.kernel)
+        return selection, error.message if error else None
+
+    while True:
+        selection, reason = tried(barred)
+        if reason is None:
+            return selection
+        fused: list[Any] = list(dict.fromkeys(value.owner for value in selection.scope.fused))
+
+        def up_to(last: int, fused: list[Any] = fused) -> str | None:
+            return tried(barred | dict.fromkeys(fused[last + 1 :], ""))[1]
+
+        culprit = bisect.bisect_left(range(len(fused) - 1), True, key=lambda n: bool(up_to(n)))
+        barred[fused[culprit]] = up_to(culprit) or reason
+
+
+def _selection(scope: Scope, fusion: Fusion, site: CallSite) -> KernelSelection:
+    """Works back from the host's uses. An op that cannot hand its results over stays, too."""
+    block, visited = fusion.ops[0].operation.block, set(scope.visited)
+    staying: dict[ir.OpView | None, None] = {}
+    results: list[Port] = []
+    reasons = []
+    if scope.barrier and scope.barrier != fusion.ops[-1]:
+        reasons.append(Declined("it may have side effects", scope.barrier))
+
+    def is_needed(value: Value) -> bool:
+        return any(user in staying or user not in visited for user in ops.users_in(block, value))
+
+    for op in reversed(scope.visited):
+        needed = list(filter(is_needed, op.results))
+        if not len(op.results) or (needed and ops.is_view(op) and needed[0] in scope.fused):
+            staying[op] = None
+            continue
+        try:
+            results[:0] = [_result(value, scope, site) for value in needed]
+        except Declined as declined:
+            declined.op = declined.op or op
+            if op == fusion.members[0]:
+                raise
+            staying[op] = None
+            reasons.append(declined)
+    if not results:
+        raise Declined("nothing uses its result", fusion.members[0])
+    arguments = scope.kernel.close(results)
+    scope.kernel.declare("kernel", arguments, results)
+    ordered = [op for op in scope.visited if op in staying]
+    return KernelSelection(scope, arguments, results, ordered, reasons[::-1])
+
+
+def _result(value: Value, scope: Scope, site: CallSite) -> Port:
+    if value in scope.left:
+        raise scope.left[value]
+    port = scope.kernel.give(value, scope.fused[value])
+    if port.folding and not site.can_unfold(port.folding):
+        raise Declined("the dynamic sizes of its result are not at hand where the kernel is called")
+    return port

@@ -15,7 +15,7 @@ from gemmc.dialect.plan.workload import BATCH, K, M, N
 from gemmc.passes.linalg.elements import Elements
 from gemmc.passes.linalg.kernel import Fused, cast, create
 from gemmc.passes.linalg.labels import Digit, Frame, Label, Labels, joined, reshaped
-from gemmc.passes.linalg.operands import Operand, Operands
+from gemmc.passes.linalg.operands import LinalgOperand, OperandReader
 from gemmc.passes.linalg.remarks import Declined
 from gemmc.passes.linalg.scope import Scope
 from gemmc.passes.linalg.size import ONE, ZERO, Size, product, tensor_type
@@ -37,9 +37,11 @@ _LARGEST_EXACT_ZERO_POINT = 256
 
 
 @dataclass(frozen=True)
-class Product:
-    """`loops` has the loops along each axis, outermost first. `swapped` names the right factor
-    first, so that the result's columns are its last dimension."""
+class LinalgProduct:
+    """A structured op that sums products. `loops` has its loops along each axis, outermost first.
+
+    `swapped` names the right factor first, so that the result's columns are its last dimension.
+    """
 
     structured: Structured
     loops: dict[str, list[int]]
@@ -54,7 +56,7 @@ class Product:
         return product(extents[loop] for loop in self.loops[axis])
 
 
-def recognise(op: ir.OpView, sizes: Sizes) -> Product | None:
+def recognise(op: ir.OpView, sizes: Sizes) -> LinalgProduct | None:
     structured = Structured.of(op)
     if structured is None or len(op.results) != 1 or not (summed := structured.reduced_loops(0)):
         return None
@@ -81,7 +83,7 @@ def recognise(op: ir.OpView, sizes: Sizes) -> Product | None:
         batch = kept[: kept.index(rows[0])]
         columns = [loop for loop in columns if loop not in batch]
     depth = list(dict.fromkeys([*(n for n in structured.loops_in(0) if n in summed), *summed]))
-    return Product(structured, {BATCH: batch, M: rows, N: columns, K: depth}, swapped)
+    return LinalgProduct(structured, {BATCH: batch, M: rows, N: columns, K: depth}, swapped)
 
 
 def _factors(structured: Structured, loops: Labels, sizes: Sizes) -> tuple[Term, Term, bool]:
@@ -95,16 +97,16 @@ def _factors(structured: Structured, loops: Labels, sizes: Sizes) -> tuple[Term,
     return term.operands[0], term.operands[1], term is element
 
 
-class Products:
+class ProductEmitter:
     """Emits a kernel's products. Their batch and rows, taken as one, are cut into `rows` each."""
 
     def __init__(self, scope: Scope, rows: Size) -> None:
         self._scope = scope
         self._rows = rows
         # Products that share an operand must share its ops.
-        self._emitted: dict[tuple[str, Term], tuple[Operand, Value]] = {}
+        self._emitted: dict[tuple[str, Term], tuple[LinalgOperand, Value]] = {}
 
-    def emit(self, found: Product) -> Fused:
+    def emit(self, found: LinalgProduct) -> Fused:
         scope, structured = self._scope, found.structured
         extents, loops = self._label_loops(found)
         lhs, rhs, _ = _factors(structured, loops, scope.sizes)
@@ -123,7 +125,7 @@ class Products:
             value = create("arith.addf" if is_float else "arith.addi", [value, addend], value.type)
         return Fused(cast("arith.truncf", value, element), labels, frame)
 
-    def _label_loops(self, found: Product) -> tuple[Frame, Labels]:
+    def _label_loops(self, found: LinalgProduct) -> tuple[Frame, Labels]:
         sizes = self._scope.sizes
         batch, rows, columns, depth = (found.extent(axis, sizes) for axis in (BATCH, M, N, K))
         if ZERO in (batch, rows, columns, depth):
@@ -142,7 +144,7 @@ class Products:
         return extents, tuple(labels.get(loop, ()) for loop in range(len(loop_extents)))
 
     def _multiply(self, lhs: Term, rhs: Term, extents: Frame, element: ir.Type) -> Value:
-        readers = [Operands(self._scope, _frame(extents, *axes)) for axes in ((M, K), (K, N))]
+        readers = [OperandReader(self._scope, _frame(extents, *axes)) for axes in ((M, K), (K, N))]
         keys = [(M, lhs), (N, rhs)]
         a, b = (
             self._emitted[key][0] if key in self._emitted else reader.read(key[1])
@@ -170,7 +172,7 @@ def _frame(extents: Frame, *axes: str) -> Frame:
     return {axis: extents[axis] for axis in (*batch, *axes)}
 
 
-def _sum_type(a: Operand, b: Operand, depth: Size, element: Any) -> ir.Type:
+def _sum_type(a: LinalgOperand, b: LinalgOperand, depth: Size, element: Any) -> ir.Type:
     """The type in which the kernel sums. A sum of integers has to come out exactly."""
     if isinstance(element, ir.F64Type):
         return element
@@ -187,7 +189,7 @@ def _sum_type(a: Operand, b: Operand, depth: Size, element: Any) -> ir.Type:
     return integer_type(32) if is_plain else ir.F32Type.get()
 
 
-def _largest(operand: Operand) -> float:
+def _largest(operand: LinalgOperand) -> float:
     zero = operand.zeros.constant if operand.zeros else 0
     if zero is None or abs(zero) > _LARGEST_EXACT_ZERO_POINT:
         raise Declined(

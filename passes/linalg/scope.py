@@ -12,9 +12,8 @@ from gemmc.dialect.analysis.axes import depth_first
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import element_of
 from gemmc.passes.linalg import ops
-from gemmc.passes.linalg.folding import Folding, fold
 from gemmc.passes.linalg.kernel import Fused, Kernel, Port, transposed, without_index
-from gemmc.passes.linalg.labels import Frame
+from gemmc.passes.linalg.labels import Folding, Frame, fold
 from gemmc.passes.linalg.remarks import Declined, blaming
 from gemmc.passes.linalg.size import Size
 from gemmc.passes.linalg.sizes import Sizes

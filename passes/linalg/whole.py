@@ -12,17 +12,21 @@ from gemmc.dialect.analysis.extents import SHAPE_HINT
 from gemmc.dialect.ir.attributes import argument_attributes, read, write
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.diagnostics import LocatedError
+from gemmc.dialect.ir.elements import dtype_of_value
+from gemmc.dialect.ops.problem_checks import MAX_RANK
 from gemmc.passes.linalg import ops
-from gemmc.passes.linalg.caller import callers_views
-from gemmc.passes.linalg.folding import Folding
 from gemmc.passes.linalg.fusion import Fusion, refusal
 from gemmc.passes.linalg.kernel import Kernel, Port
+from gemmc.passes.linalg.labels import Folding
 from gemmc.passes.linalg.products import recognise
 from gemmc.passes.linalg.remarks import Declined, blaming
 from gemmc.passes.linalg.scope import Scope
+from gemmc.passes.linalg.size import Size
 from gemmc.passes.linalg.sizes import Sizes
 
-_MAX_RANK = 3
+# On an argument or a result: {dtype = "bf16", shape = ["d0", "24", "64"], axes = [[0, 1], [2]]},
+# the fields of the runtime's `Parameter`.
+CALLER = "gemmc.caller"
 
 
 def replace_by_kernel(function: ir.OpView) -> None:
@@ -80,7 +84,7 @@ def _finish(function: ir.OpView, scope: Scope) -> Kernel:
         if name not in kernel.function.attributes:
             kernel.function.attributes[name] = function.attributes[name]
     given = argument_attributes(function) + argument_attributes(function, "res_attrs")
-    views = callers_views(arguments, results)
+    views = _callers_views(arguments, results)
     entries = list(map(_attributes, [*arguments, *results], given, views))
     for key, part in (
         ("arg_attrs", entries[: len(arguments)]),
@@ -113,7 +117,7 @@ def _argument(value: Value, used: Sequence[Port], scope: Scope) -> Port:
     scope.check_available(value)
     shape = scope.sizes.shape(value)
     dims = tuple(range(len(shape)))
-    groups = (dims[:-1], dims[-1:]) if len(dims) > _MAX_RANK else tuple((dim,) for dim in dims)
+    groups = (dims[:-1], dims[-1:]) if len(dims) > MAX_RANK else tuple((dim,) for dim in dims)
     return Port(value, Folding(shape, groups) if ops.is_tensor(value) else None)
 
 
@@ -124,3 +128,31 @@ def _attributes(port: Port, given: dict[str, Any], view: dict[str, Any]) -> dict
         folded = tuple(math.prod(hint[dim] for dim in group) for group in port.folding.groups)
         given = given | {SHAPE_HINT: folded}
     return given | view
+
+
+def _callers_views(arguments: Sequence[Port], results: Sequence[Port]) -> list[dict[str, Any]]:
+    """Each parameter's attributes: none at all if the kernel's own types are the caller's.
+
+    Otherwise every tensor has them, so that their sizes share names.
+    """
+    ports = [*arguments, *results]
+    tensors = [(port, port.folding) for port in ports if port.folding]
+    if all(f.changes_nothing and dtype_of_value(port.value).name != "bool" for port, f in tensors):
+        return [{} for _ in ports]
+    named = {size.symbols for size in _sizes(arguments) if size.factor == 1}
+    if any((symbol,) not in named for size in _sizes(ports) for symbol in size.symbols):
+        raise Declined("it both folds axes and divides a dynamic size")
+    return [{CALLER: _view(port)} if port.folding else {} for port in ports]
+
+
+def _sizes(ports: Sequence[Port]) -> list[Size]:
+    return [size for port in ports if port.folding for size in port.folding.shape]
+
+
+def _view(port: Port) -> dict[str, Any]:
+    assert port.folding is not None
+    return {
+        "dtype": dtype_of_value(port.value).name,
+        "shape": list(map(str, port.folding.shape)),
+        "axes": list(map(list, port.folding.groups)),
+    }

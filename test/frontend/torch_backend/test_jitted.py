@@ -8,7 +8,7 @@ from support.arrays.tensors import assert_close, randn  # noqa: E402
 
 import gemmc  # noqa: E402
 from gemmc.frontend.torch_backend import op  # noqa: E402
-from gemmc.frontend.torch_backend.program import Program  # noqa: E402
+from gemmc.frontend.torch_backend.program import TracedProgram  # noqa: E402
 
 
 @gemmc.jit(config={"tile": (64, 64, 64)})
@@ -59,7 +59,7 @@ def test_it_runs_in_a_graph_of_any_size(compiled, x, w):
 def test_the_op_is_sound_and_keeps_the_options(traced, x, w):
     traced(lambda x, w: linear(x, w, 2.0))(x, w)
     (text,) = programs_in(*traced.graphs)
-    assert Program.parse(text).options == {"config": {"tile": [64, 64, 64]}}
+    assert TracedProgram.parse(text).options == {"config": {"tile": [64, 64, 64]}}
     torch.library.opcheck(op.RUN, (text, [x, w], [2.0]))
     with pytest.raises(gemmc.Error, match="has version 2, not 1"):
         op.RUN(text.replace('"version":1', '"version":2'), [x, w], [2.0])

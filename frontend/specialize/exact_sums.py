@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gemmc.dialect.plan.workload import longest_i32_sum
-from gemmc.frontend.specialize.problem import AttributeValue, Problem, Step
+from gemmc.frontend.specialize.problem import AttributeValue, Problem, ProblemStep
 from gemmc.frontend.tracing.graph import (
     ARGUMENT,
     BROADCAST,
@@ -53,17 +53,19 @@ def with_exact_sums(problem: Problem, depth: int) -> Problem:
 
 def _in_i64(problem: Problem, sums: set[int]) -> Problem:
     """The steps in `sums` compute in i64. Of those that are results, the low bits are stored."""
-    steps: list[Step] = []
+    steps: list[ProblemStep] = []
     sites = []
     renumbered: dict[int, int] = {}
 
-    def add(step: Step, origin: int) -> int:
+    def add(step: ProblemStep, origin: int) -> int:
         steps.append(step)
         sites.append(problem.sites[origin])
         return len(steps) - 1
 
     def cast(op: str, dtype: str, number: int) -> int:
-        return add(Step(op, dtype, problem.steps[number].rank, (renumbered[number],)), number)
+        return add(
+            ProblemStep(op, dtype, problem.steps[number].rank, (renumbered[number],)), number
+        )
 
     for number, step in enumerate(problem.steps):
         operands = [renumbered[operand] for operand in step.operands]
@@ -84,11 +86,11 @@ def _in_i64(problem: Problem, sums: set[int]) -> Problem:
     return replace(problem, steps=tuple(steps), results=tuple(results), sites=tuple(sites))
 
 
-def _values(step: Step) -> tuple[int, ...]:
+def _values(step: ProblemStep) -> tuple[int, ...]:
     return step.operands[: _VALUE_COUNTS.get(step.op)]
 
 
-def _without_exact(product: Step) -> tuple[tuple[str, AttributeValue], ...]:
+def _without_exact(product: ProblemStep) -> tuple[tuple[str, AttributeValue], ...]:
     return tuple(pair for pair in product.attributes if pair[0] != "exact")
 
 
