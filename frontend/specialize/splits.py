@@ -24,7 +24,7 @@ def aligned_for_parts(placement: Placement, dtype: str, parts: Mapping[str, int]
         base, grain = base_and_grain(placement.labels[axis] or "")
         if base in parts and grain.parts == 1:
             element = 1 if placement.packed_axis is not None else DTYPES[dtype].bytes
-            start = placement.shape[axis] // parts[base] * element
+            start = -(-placement.shape[axis] // parts[base]) * element
             return placement._replace(align=math.gcd(placement.align, start))
     return placement
 

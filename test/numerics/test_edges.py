@@ -119,3 +119,15 @@ def test_widened_fp8_operands_sum_in_f32(wide):
     product = gemmc.jit(lambda a, b: a.astype(wide) @ b.T, target="sm_90a")
     found = product(a.astype(ml_dtypes.float8_e4m3fn), b.astype(ml_dtypes.float8_e5m2))
     np.testing.assert_array_equal(found, a @ b.T)
+
+
+def test_parts_may_start_inside_a_block_whose_scales_are_contiguous_along_them():
+    def product(x, w, scales):
+        first, second, third = gemmc.split(x @ gemmc.scale(w, scales, (128, 32)).T, 3)
+        return first - second + 2 * third
+
+    x, w = (random.integers(-3, 4, (rows, 64)).astype(np.float16) for rows in (8, 129))
+    scales = np.arange(1, 9, dtype=np.float32).reshape(2, 4)[:, :2].T
+    parts = np.split(x @ (w * np.kron(scales, np.ones((128, 32)))[:129]).T, 3, axis=1)
+    found = gemmc.jit(product, target="sm_80")(x, w, scales)
+    np.testing.assert_array_equal(found, parts[0] - parts[1] + 2 * parts[2])
