@@ -1,31 +1,48 @@
-"""The element types, under our names and those of MLIR, NumPy and PyTorch."""
+"""The element types, one record each. Every other list of types is derived from these."""
 
 from __future__ import annotations
 
 import difflib
+import math
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, TypeGuard
 
 import numpy as np
 
 from gemmc.runtime.errors import Error
 
+# What a type may serve as. `quantize` gives those that are `QUANTIZED`.
+OPERAND, SCALE, ZERO, RESULT, QUANTIZED = "operand", "scale", "zero", "result", "quantized"
+
 
 @dataclass(frozen=True)
 class DType:
-    """`bits` is what an element takes in an array: a `bool` is an `i1` stored in a byte.
+    """An element type: its encoding, what it may serve as, and what others call it.
 
     A packed type has no arrays of its own. Its elements share the bytes of a `u8` array, lowest
     bits first.
     """
 
     name: str
+    # What an element takes in an array: a `bool` is an `i1` stored in a byte.
     bits: int
     kind: Literal["float", "signed", "unsigned", "bool"]
+    serves_as: tuple[str, ...]
     mlir: str
+    # Of the array that holds it. NumPy (with ml_dtypes) and PyTorch agree on the name.
     library_name: str = "uint8"
-    """Of the array that holds it. NumPy (with ml_dtypes) and PyTorch agree on it."""
+    dlpack_code: int = 1
+    # Its letter in Python's `struct`, if it has one.
+    struct_code: str = ""
+    # The bits of a float's fields, and what the code after that of its largest value means.
+    exponent: int = 0
+    mantissa: int = 0
+    beyond: Literal["inf", "nan"] | None = None
+    # The type that a kernel widens a packed one to, if it can.
+    unpacked: str | None = None
 
     @property
     def packed(self) -> bool:
@@ -40,6 +57,70 @@ class DType:
     def bytes(self) -> int:
         """Of one element of the array, so 1 for a packed type."""
         return max(self.bits // 8, 1)
+
+    @property
+    def is_narrow_float(self) -> bool:
+        """Whether it is a float that is only stored and cast, and never computed in."""
+        return self.kind == "float" and self.bits <= 8
+
+    @property
+    def digits(self) -> int:
+        """The significant bits of its magnitudes."""
+        if self.kind == "float":
+            return self.mantissa + 1
+        return self.bits - (self.kind == "signed")
+
+    @property
+    def bias(self) -> int:
+        return (1 << self.exponent - 1) - 1
+
+    def magnitude(self, code: int) -> float:
+        """The value of a float's finite code, without its sign bit."""
+        exponent, mantissa = divmod(code, 1 << self.mantissa)
+        if exponent == 0 and self.mantissa:
+            exponent = 1  # It is subnormal.
+        else:
+            mantissa += 1 << self.mantissa
+        return math.ldexp(mantissa, exponent - self.bias - self.mantissa)
+
+    @cached_property
+    def largest(self) -> float:
+        """Its greatest finite value, which for an integer type is an `int`."""
+        if self.kind != "float":
+            return 1 if self.kind == "bool" else (1 << self.digits) - 1
+        special = 1 << self.mantissa if self.beyond == "inf" else self.beyond == "nan"
+        return self.magnitude((1 << self.exponent + self.mantissa) - 1 - special)
+
+    @cached_property
+    def finite_range(self) -> tuple[float, float]:
+        if self.kind == "float":
+            return -self.largest, self.largest
+        return -self.largest - 1 if self.kind == "signed" else 0, self.largest
+
+    @property
+    def smallest(self) -> float:
+        """A float's least positive value. Without a mantissa, even code 0 is positive."""
+        return self.magnitude(min(self.mantissa, 1))
+
+    @property
+    def smallest_normal(self) -> float:
+        return 2.0 ** (1 - self.bias)
+
+    @property
+    def overflow(self) -> float:
+        """The tie above a float's largest value. It rounds up only if an infinity lies there."""
+        return self.largest + 2.0 ** (math.frexp(self.largest)[1] - self.mantissa - 2)
+
+    @property
+    def ptx(self) -> str:
+        return f"s{self.bits}" if self.kind == "signed" else self.name
+
+    @property
+    def c_name(self) -> str:
+        """The C type that passes it by value. A float that C lacks is passed as its bits."""
+        if self.kind == "float" and self.bits >= 32:
+            return "float" if self.bits == 32 else "double"
+        return f"{'int' if self.kind == 'signed' else 'uint'}{self.bits}_t"
 
     @property
     def numpy(self) -> np.dtype[Any]:
@@ -60,33 +141,46 @@ class DType:
         return self.name
 
 
+_ANY_USE, _FP8_USES = (OPERAND, SCALE, ZERO, RESULT), (OPERAND, RESULT, QUANTIZED)
 DTYPES: dict[str, DType] = {
     row.name: row
     for row in (
-        DType("f16", 16, "float", "f16", "float16"),
-        DType("bf16", 16, "float", "bf16", "bfloat16"),
-        DType("f32", 32, "float", "f32", "float32"),
-        DType("f64", 64, "float", "f64", "float64"),
-        DType("e4m3", 8, "float", "f8E4M3FN", "float8_e4m3fn"),
-        DType("e5m2", 8, "float", "f8E5M2", "float8_e5m2"),
-        DType("e8m0", 8, "float", "f8E8M0FNU", "float8_e8m0fnu"),
-        DType("i8", 8, "signed", "i8", "int8"),
-        DType("u8", 8, "unsigned", "ui8", "uint8"),
-        DType("i16", 16, "signed", "i16", "int16"),
-        DType("u16", 16, "unsigned", "ui16", "uint16"),
-        DType("i32", 32, "signed", "i32", "int32"),
-        DType("u32", 32, "unsigned", "ui32", "uint32"),
-        DType("i64", 64, "signed", "i64", "int64"),
-        DType("bool", 8, "bool", "i1", "bool"),
-        DType("i4", 4, "signed", "i4"),
-        DType("u4", 4, "unsigned", "ui4"),
-        DType("e2m1", 4, "float", "f4E2M1FN"),
-        DType("b1", 1, "unsigned", "i1"),
+        DType("f16", 16, "float", _ANY_USE, "f16", "float16", 2, "e", 5, 10, "inf"),
+        DType("bf16", 16, "float", _ANY_USE, "bf16", "bfloat16", 4, "", 8, 7, "inf"),
+        DType("f32", 32, "float", _ANY_USE, "f32", "float32", 2, "f", 8, 23, "inf"),
+        DType("f64", 64, "float", (OPERAND, RESULT), "f64", "float64", 2, "d", 11, 52, "inf"),
+        DType("e4m3", 8, "float", _FP8_USES, "f8E4M3FN", "float8_e4m3fn", 10, "", 4, 3, "nan"),
+        DType("e5m2", 8, "float", _FP8_USES, "f8E5M2", "float8_e5m2", 12, "", 5, 2, "inf"),
+        DType("e8m0", 8, "float", (SCALE,), "f8E8M0FNU", "float8_e8m0fnu", 14, "", 8, 0, "nan"),
+        DType("i8", 8, "signed", (OPERAND, ZERO, RESULT, QUANTIZED), "i8", "int8", 0, "b"),
+        DType("u8", 8, "unsigned", (OPERAND, ZERO, RESULT), "ui8", "uint8", 1, "B"),
+        DType("i16", 16, "signed", (ZERO, RESULT), "i16", "int16", 0, "h"),
+        DType("u16", 16, "unsigned", (ZERO, RESULT), "ui16", "uint16", 1, "H"),
+        DType("i32", 32, "signed", (ZERO, RESULT), "i32", "int32", 0, "i"),
+        DType("u32", 32, "unsigned", (ZERO, RESULT), "ui32", "uint32", 1, "I"),
+        DType("i64", 64, "signed", (RESULT,), "i64", "int64", 0, "q"),
+        DType("bool", 8, "bool", (), "i1", "bool", 6, "?"),
+        DType("i4", 4, "signed", (OPERAND,), "i4", unpacked="i8"),
+        DType("u4", 4, "unsigned", (OPERAND,), "ui4", unpacked="u8"),
+        DType("e2m1", 4, "float", (OPERAND,), "f4E2M1FN", exponent=2, mantissa=1, unpacked="f16"),
+        DType("b1", 1, "unsigned", (OPERAND,), "i1"),
     )
 }
 ARRAY_TYPES = {name: row for name, row in DTYPES.items() if not row.packed}
-
+UNPACKED = {name: row.unpacked for name, row in DTYPES.items() if row.unpacked}
+# The floats that arithmetic is done in, and the 8-bit ones that are not bare exponents.
+WIDE_FLOATS = tuple(n for n, row in DTYPES.items() if row.kind == "float" and row.bits > 8)
+FP8_TYPES = tuple(n for n, row in ARRAY_TYPES.items() if row.is_narrow_float and row.mantissa)
 _BY_ANY_NAME = {row.library_name: row for row in ARRAY_TYPES.values()} | DTYPES
+
+
+def types_for(use: str) -> tuple[str, ...]:
+    """The names of the types that may serve as an `OPERAND`, a `SCALE` and so on."""
+    return tuple(name for name, row in DTYPES.items() if use in row.serves_as)
+
+
+def mlir_names(names: Iterable[str]) -> tuple[str, ...]:
+    return tuple(DTYPES[name].mlir for name in names)
 
 
 def dtype_of(value: object) -> DType:

@@ -15,10 +15,10 @@ from gemmc.dialect.ir.attributes import argument_attributes
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value
 from gemmc.dialect.ops.problem import Matmul, Scale
+from gemmc.runtime.dtypes import DTYPES
 
 # On an argument of ui4: its values lie in `runtime.weights.INTERLEAVED_ORDER`.
 INTERLEAVED = "gemm.interleaved"
-_AS_UNSIGNED = {"i4": "u4", "i8": "u8", "i16": "u16", "i32": "u32"}
 
 
 @dataclass(frozen=True)
@@ -66,10 +66,11 @@ def links_of(operand: Use) -> list[Use]:
 
 def operand_dtype(value: Value, unsigned: bool = False) -> str:
     """The type of an operand's elements. `unsigned` reads a signless integer as unsigned."""
-    name = dtype_of_value(value).name
-    if name == "bool":
+    dtype = dtype_of_value(value)
+    if dtype.kind == "bool":
         return "b1"
-    return _AS_UNSIGNED.get(name, name) if unsigned else name
+    twin = f"u{dtype.bits}"
+    return twin if unsigned and dtype.kind == "signed" and twin in DTYPES else dtype.name
 
 
 def _chain(operand: Use) -> OperandChain:

@@ -42,7 +42,7 @@ from gemmc.dialect.plan.workload import (
     Reshape,
     Workload,
 )
-from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.dtypes import DTYPES, FP8_TYPES
 
 # Instructions per element, where it is more than one.
 _COSTS = {"arith.divf": 4, "arith.remf": 20, "arith.divsi": 20, "arith.remsi": 20, "math.exp2": 3}
@@ -121,7 +121,7 @@ def static_depth(function: ir.OpView) -> int | None:
 
 
 def _widens_fp8(product: Matmul, chains: tuple[OperandChain, OperandChain]) -> bool:
-    fp8 = {"e4m3", "e5m2"}
+    fp8 = set(FP8_TYPES)
     if product.fast_accum or product.acc == "f16" or not {chain.dtype for chain in chains} <= fp8:
         return False
     pairs = zip(product.operands, chains, strict=False)

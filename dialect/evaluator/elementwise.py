@@ -29,8 +29,6 @@ from gemmc.dialect.ir.elements import dtype_of_value, element_type, shape_of
 # Takes the op and an array per operand. Gives an array, or a tuple with one per result.
 Rule = Callable[..., Any]
 
-_SMALLEST_NORMAL = {"f16": 2.0**-14, "bf16": 2.0**-126, "f32": 2.0**-126, "f64": 2.0**-1022}
-
 
 def _rules(read_as: Callable[[Array], Array], functions: dict[str, Rule]) -> dict[str, Rule]:
     """Rules for functions that need nothing of the op but its operands, widened by `read_as`."""
@@ -132,7 +130,7 @@ def _bitcast(op: ir.OpView, x: Array) -> Array:
 
 def _is_normal(op: ir.OpView, x: Array) -> Any:
     size = np.abs(as_float(x))
-    return np.isfinite(size) & (size >= _SMALLEST_NORMAL[dtype_of_value(op.operands[0]).name])
+    return np.isfinite(size) & (size >= dtype_of_value(op.operands[0]).smallest_normal)
 
 
 def _constant(op: ir.OpView) -> Array:

@@ -9,19 +9,21 @@ from gemmc.dialect.plan.workload import WHOLE
 from gemmc.runtime.dtypes import DType
 from gemmc.runtime.weights import INTERLEAVED_ORDER, INTERLEAVED_RUN
 
-_E2M1_MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
-_VALUE_OF_CODE: dict[str, Array] = {
-    "i4": np.array([*range(8), *range(-8, 0)], np.int8),
-    "u4": np.arange(16, dtype=np.uint8),
-    "e2m1": np.concatenate([_E2M1_MAGNITUDES, -_E2M1_MAGNITUDES]),
-    "b1": np.array([False, True]),
-}
+
+def _value_of_each_code(dtype: DType) -> Array:
+    half = 1 << dtype.bits - 1
+    if dtype.kind == "float":
+        magnitudes = np.array([dtype.magnitude(code) for code in range(half)], np.float32)
+        return np.concatenate([magnitudes, -magnitudes])
+    if dtype.kind == "signed":
+        return np.array([*range(half), *range(-half, 0)], np.int8)
+    return np.arange(2 * half).astype(np.uint8 if dtype.bits > 1 else np.bool_)
 
 
 def unpack(data: Array, dtype: DType, dim: int, count: int, interleaved: bool = False) -> Array:
     """The first `count` elements along `dim` of an array of bytes, lowest bits first."""
     codes = (np.arange(256)[:, None] >> np.arange(0, 8, dtype.bits)) % (1 << dtype.bits)
-    elements_of_byte = _VALUE_OF_CODE[dtype.name][codes]
+    elements_of_byte = _value_of_each_code(dtype)[codes]
     *outer, length = (rows := np.moveaxis(data, dim, -1)).shape
     elements = elements_of_byte[rows].reshape(*outer, length * dtype.per_byte)
     if interleaved:

@@ -11,7 +11,6 @@ import numpy as np
 from gemmc.dialect.ir.casts import Array, as_float, as_signed
 from gemmc.dialect.plan.workload import WHOLE
 from gemmc.runtime.dtypes import dtype_of
-from gemmc.runtime.format.scalars import finite_range
 
 _COMBINERS: dict[str, Any] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 
@@ -51,7 +50,7 @@ def spread(x: Array, dims: Sequence[int], blocks: Sequence[int], shape: Sequence
 
 def identity_of(kind: str, x: Array) -> float:
     """What a reduction of none of its elements gives."""
-    least, greatest = finite_range(dtype_of(x.dtype)) if x.dtype.kind == "i" else (-np.inf, np.inf)
+    least, greatest = dtype_of(x.dtype).finite_range if x.dtype.kind == "i" else (-np.inf, np.inf)
     return {"max": least, "min": greatest}.get(kind, 0)
 
 

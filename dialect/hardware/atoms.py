@@ -12,8 +12,6 @@ from gemmc.dialect.hardware.layouts import COLUMN, ROW, RegisterLayout
 from gemmc.dialect.hardware.targets import BASE_PTX_VERSION, WARP_SIZE, WARPGROUP_WARPS, Target
 from gemmc.runtime.dtypes import DTYPES
 
-_PTX_TYPES = {"i4": "s4", "i8": "s8", "i32": "s32"}
-
 # The rows of `Atom.operands`, for C += A @ B. Scales and metadata would follow them.
 A, B, C = range(3)
 # The memory spaces of an operand.
@@ -95,8 +93,8 @@ class Atom:
     @property
     def ptx_types(self) -> tuple[str, str, str]:
         """How the instruction spells its operands' types and its sum's."""
-        lhs, rhs = (_PTX_TYPES.get(t, "tf32" if t == "f32" else t) for t in (self.lhs, self.rhs))
-        return lhs, rhs, _PTX_TYPES.get(self.accumulator, self.accumulator)
+        lhs, rhs = ("tf32" if t == "f32" else DTYPES[t].ptx for t in (self.lhs, self.rhs))
+        return lhs, rhs, DTYPES[self.accumulator].ptx
 
     def reads(self, operand: int, space: str) -> bool:
         return space in self.operands[operand].spaces
@@ -109,7 +107,6 @@ class Atom:
 
 
 _LANES = "4c2 8r1"
-_SUM_BITS = {"f16": 11, "f32": 24, "f64": 53, "i32": 32}
 
 
 def _mma(name: str, types: str, sums: str, **fields: Any) -> Iterator[Atom]:
@@ -122,7 +119,7 @@ def _mma(name: str, types: str, sums: str, **fields: Any) -> Iterator[Atom]:
             AtomOperand(total, RegisterLayout.parse("2c1 2r8", _LANES)),
         )
         k = 8 * run * DTYPES[lhs].per_byte
-        yield replace(Atom(name, 16, (8,), k, operands, _SUM_BITS[total]), **fields)
+        yield replace(Atom(name, 16, (8,), k, operands, DTYPES[total].digits), **fields)
 
 
 def _wgmma(name: str, types: str, sums: str, **fields: Any) -> Iterator[Atom]:
@@ -155,7 +152,7 @@ ATOMS = (
     *_mma("mma.m16n8k64.int4", "i4 u4", "i32"),
     *_mma("mma.m16n8k256.and", "b1", "i32", op="and_popc"),
     *_mma("mma.m16n8k256.xor", "b1", "i32", op="xor_popc"),
-    Atom("mma.m8n8k4.f64", 8, (8,), 4, _F64_OPERANDS, _SUM_BITS["f64"]),
+    Atom("mma.m8n8k4.f64", 8, (8,), 4, _F64_OPERANDS, DTYPES["f64"].digits),
     *_wgmma("wgmma.m64k16", "f16", "f32 f16"),
     *_wgmma("wgmma.m64k16", "bf16", "f32"),
     *_wgmma("wgmma.m64k8.tf32", "f32", "f32"),

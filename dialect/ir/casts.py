@@ -7,35 +7,21 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from gemmc.runtime.dtypes import DType
-from gemmc.runtime.format.scalars import finite_range
+from gemmc.runtime.dtypes import RESULT, DType
 
 Array: TypeAlias = NDArray[Any]
-
-# Each float type's significant bits, least positive value and greatest finite value.
-_FLOATS = {
-    "e2m1": (2, 0.5, 6.0),
-    "e8m0": (1, 2.0**-127, 2.0**127),
-    "e4m3": (4, 2.0**-9, 448.0),
-    "e5m2": (3, 2.0**-16, 57344.0),
-    "f16": (11, 2.0**-24, 65504.0),
-    "bf16": (8, 2.0**-133, 255 * 2.0**120),
-    "f32": (24, 2.0**-149, float(np.finfo(np.float32).max)),
-    "f64": (53, 2.0**-1074, float(np.finfo(np.float64).max)),
-}
 
 
 def is_exact(source: DType, result: DType) -> bool:
     """Whether `result` is a wider type that holds every value of `source`."""
-    if result.bits <= source.bits or result.kind == "bool" or result.name == "e8m0":
+    if result.bits <= source.bits or RESULT not in result.serves_as:
         return False
     if result.kind != "float":
         return source.kind == "unsigned" or source.kind == result.kind
-    digits, least, greatest = _FLOATS[result.name]
-    if source.kind != "float":
-        return source.bits - (source.kind == "signed") <= digits
-    needed, smallest, largest = _FLOATS[source.name]
-    return needed <= digits and least <= smallest and largest <= greatest
+    return source.digits <= result.digits and (
+        source.kind != "float"
+        or (result.smallest <= source.smallest and source.largest <= result.largest)
+    )
 
 
 def bits_of(x: Array) -> int:
@@ -65,8 +51,8 @@ def narrow(x: Array, dtype: DType) -> Array:
     if dtype.kind == "float" and dtype.bits < 64:
         if x.dtype.kind in "iu":
             x = _integer_to_odd_f64(x)
-        if dtype.name == "bf16" or dtype.bits == 8:
-            x = _to_odd_f32(as_float(x))  # ml_dtypes rounds to f32 first.
+        if dtype.numpy.type.__module__ == "ml_dtypes":
+            x = _to_odd_f32(as_float(x))  # It rounds to f32 first.
     return x.astype(dtype.numpy)
 
 
@@ -85,12 +71,12 @@ def convert(x: Array, dtype: DType) -> Array:
     """What `gemm.convert` gives, before `narrow`. Integers stay so, as f64 holds no i64."""
     if dtype.kind == "bool":
         return np.asarray(as_float(x) != 0)
-    if dtype.kind == "float" and dtype.bits == 8:
-        return np.clip(as_float(x), *finite_range(dtype))
+    if dtype.is_narrow_float:
+        return np.clip(as_float(x), *dtype.finite_range)
     if x.dtype.kind not in "iu":
         is_signed = dtype.kind == "signed"
         return as_float(x) if dtype.kind == "float" else saturate(x, dtype.bits, is_signed)
-    return x if dtype.kind == "float" else np.clip(x.astype(np.int64), *finite_range(dtype))
+    return x if dtype.kind == "float" else np.clip(x.astype(np.int64), *dtype.finite_range)
 
 
 # Rounding twice can break a tie that was not one. It cannot if the first step rounds to odd:

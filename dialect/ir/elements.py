@@ -5,10 +5,12 @@ from __future__ import annotations
 from mlir import ir
 
 from gemmc.dialect.ir.definition import Value
-from gemmc.runtime.dtypes import DTYPES, DType
+from gemmc.runtime.dtypes import ARRAY_TYPES, DTYPES, DType
 
 # An `i1` is a "b1" only as an operand of the product, which its type does not tell.
 _BY_SPELLING = {dtype.mlir: dtype for dtype in DTYPES.values() if dtype.name != "b1"}
+# The 8-bit floats, by MLIR's names.
+NARROW_FLOATS = {dtype.mlir: dtype for dtype in ARRAY_TYPES.values() if dtype.is_narrow_float}
 
 
 def element_type(type_: ir.Type) -> ir.Type:

@@ -27,13 +27,11 @@ from gemmc.dialect.ops.tile_checks import (
     check_registers,
     check_tile,
 )
-from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.dtypes import DTYPES, UNPACKED
 from gemmc.runtime.weights import INTERLEAVED_RUN
 
-# The narrowest type with arrays of its own that holds each packed type's values.
-UNPACKED = {"i4": "i8", "u4": "u8", "e2m1": "f16"}
 # The least numbers whose last bit is worth 1.
-BIASES = {"f16": 1024, "bf16": 128}
+BIASES = {name: 1 << DTYPES[name].mantissa for name in ("f16", "bf16")}
 _MAX_WARP_COLUMNS = 256
 
 

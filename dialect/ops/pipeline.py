@@ -24,7 +24,7 @@ from gemmc.dialect.hardware.layouts import (
 from gemmc.dialect.ir.definition import Attribute, Op, Operand, Operands, Result, Value
 from gemmc.dialect.ir.elements import dtype_of_value, element_of, shape_of
 from gemmc.dialect.ir.types import layout_of, shared_layout
-from gemmc.dialect.ops.mma import UNPACKED, check_part
+from gemmc.dialect.ops.mma import check_part
 from gemmc.dialect.ops.tile import check_tma_options, check_window
 from gemmc.dialect.ops.tile_checks import (
     check_between,
@@ -34,6 +34,7 @@ from gemmc.dialect.ops.tile_checks import (
     checked_layout,
     target_around,
 )
+from gemmc.runtime.dtypes import UNPACKED
 
 PIPELINE_TYPE = "!gemm.pipeline"
 MBARRIERS, GROUPS = "mbarriers", "groups"

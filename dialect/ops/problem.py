@@ -21,16 +21,14 @@ from gemmc.dialect.ops.problem_checks import (
     padded,
 )
 from gemmc.dialect.plan.workload import WHOLE
+from gemmc.runtime.dtypes import ARRAY_TYPES, RESULT, SCALE, UNPACKED, ZERO, mlir_names, types_for
 
 MAX_BLOCK = 2**31 - 1
 
-FP8_TYPES = ("f8E4M3FN", "f8E5M2")
-E8M0 = "f8E8M0FNU"
-FOUR_BIT_TYPES = ("i4", "ui4", "f4E2M1FN")
-INTEGER_TYPES = ("i8", "i16", "i32", "i64", "ui8", "ui16", "ui32")
-CONVERTIBLE_TYPES = ("f16", "bf16", "f32", "f64", *FP8_TYPES, "i1", *INTEGER_TYPES)
-SCALE_TYPES = ("f32", "f16", "bf16", E8M0)
-ZERO_TYPES = ("f32", "f16", "bf16", "i8", "i16", "i32", "ui8", "ui16", "ui32")
+# As MLIR spells them. A packed type counts only if it can be widened.
+SCALE_TYPES, ZERO_TYPES = mlir_names(types_for(SCALE)), mlir_names(types_for(ZERO))
+RESULT_TYPES, VALUE_TYPES = mlir_names(types_for(RESULT)), mlir_names(ARRAY_TYPES)
+TENSOR_TYPES = mlir_names([*ARRAY_TYPES, *UNPACKED])
 
 
 class Matmul(Op, name="gemm.matmul"):
@@ -259,8 +257,8 @@ class Convert(Op, name="gemm.convert"):
 
     def check(self) -> None:
         for direction, value, types in (
-            ("from", self.source, (*CONVERTIBLE_TYPES, E8M0, *FOUR_BIT_TYPES)),
-            ("to", self.result, CONVERTIBLE_TYPES),
+            ("from", self.source, TENSOR_TYPES),
+            ("to", self.result, (*RESULT_TYPES, "i1")),
         ):
             if element_name(value) not in types:
                 raise self.error(

@@ -12,12 +12,11 @@ from gemmc.dialect.analysis.extents import extents_of
 from gemmc.dialect.evaluator.elementwise import REFUSED, RULES
 from gemmc.dialect.ir.definition import Op
 from gemmc.dialect.ir.diagnostics import LocatedError
-from gemmc.dialect.ir.elements import element_of
+from gemmc.dialect.ir.elements import NARROW_FLOATS, element_of
 from gemmc.dialect.ir.limits import MAX_ARGUMENTS, MAX_EPILOGUE_OPS, MAX_RESULTS
 from gemmc.dialect.ops.problem import (
-    E8M0,
-    FOUR_BIT_TYPES,
-    FP8_TYPES,
+    TENSOR_TYPES,
+    VALUE_TYPES,
     Broadcast,
     Convert,
     Iota,
@@ -30,7 +29,8 @@ from gemmc.dialect.ops.problem_reshape import Reduce, Slice
 from gemmc.dialect.verify.epilogue import check_epilogue
 from gemmc.dialect.verify.matmul import check_products
 from gemmc.dialect.verify.shared_operands import check_gates
-from gemmc.dialect.verify.signature import VALUE_TYPES, check_signature, check_value_type
+from gemmc.dialect.verify.signature import check_signature, check_value_type
+from gemmc.runtime.dtypes import RESULT
 
 PROBLEM_OPS = (
     Matmul,
@@ -132,7 +132,7 @@ def _check_member(op: ir.OpView) -> None:
         )
     for result in op.results:
         # Only an argument is packed to begin with, and a transpose is a view of it.
-        legal = (*VALUE_TYPES, *FOUR_BIT_TYPES) if isinstance(op, Transpose) else VALUE_TYPES
+        legal = TENSOR_TYPES if isinstance(op, Transpose) else VALUE_TYPES
         check_value_type(op.location, f"the result of '{name}'", result.type, legal)
     _check_fp8(op)
     if name == "arith.constant" and isinstance(op.results[0].type, ir.ShapedType):
@@ -157,10 +157,10 @@ def _check_fp8(op: ir.OpView) -> None:
         return
     for value in (*op.results, *op.operands):
         element = str(element_of(value))
-        if element in (*FP8_TYPES, E8M0):
+        if element in NARROW_FLOATS:
             advice = (
                 "write 'gemm.convert', which saturates"
-                if name == "arith.truncf" and element in FP8_TYPES
+                if name == "arith.truncf" and RESULT in NARROW_FLOATS[element].serves_as
                 else "compute in f32, with 'gemm.convert' before or after"
             )
             raise LocatedError(op.location, f"'{name}' is not supported on {element}; {advice}")

@@ -14,9 +14,8 @@ from gemmc.dialect.ir.diagnostics import LocatedError
 from gemmc.dialect.ir.elements import dtype_of_value, element_of, is_packed
 from gemmc.dialect.ops.problem import Matmul, Scale, Transpose
 from gemmc.dialect.plan.workload import K
-from gemmc.runtime.dtypes import DTYPES, DType
+from gemmc.runtime.dtypes import DTYPES, FP8_TYPES, OPERAND, DType, mlir_names, types_for
 
-OPERAND_TYPES = ("f16", "bf16", "f32", "f64", "e4m3", "e5m2", "i8", "u8", "i4", "u4", "e2m1", "b1")
 WIDENINGS = ("arith.extf", "arith.extsi", "arith.extui", "gemm.convert")
 BIT_OPS = ("xor_popc", "and_popc")
 # The shortest step that an instruction on scaled types takes along K.
@@ -168,8 +167,8 @@ def _result_type(product: Matmul) -> str:
 def _check_types(product: Matmul, lhs: DType, rhs: DType, result: str) -> None:
     names = {lhs.name, rhs.name}
     found = f"cannot multiply {lhs.mlir} x {rhs.mlir}"
-    if not names.issubset(OPERAND_TYPES):
-        legal = ", ".join(DTYPES[name].mlir for name in OPERAND_TYPES)
+    if not names.issubset(types_for(OPERAND)):
+        legal = ", ".join(mlir_names(types_for(OPERAND)))
         raise product.error(f"{found}; the operand types are {legal}")
     if "b1" in names and lhs != rhs:
         raise product.error(f"{found}; i1 goes only with i1")
@@ -201,7 +200,7 @@ def _check_acc(product: Matmul, lhs: DType, rhs: DType, result: str) -> None:
     if result == "f32" and "float" not in (lhs.kind, rhs.kind):
         legal.append("i32")
     beside_f16 = "f16" in names and min(lhs.bits, rhs.bits) <= 8
-    if result == "f32" and (beside_f16 or names <= {"f16", "e4m3", "e5m2"}):
+    if result == "f32" and (beside_f16 or names <= {"f16", *FP8_TYPES}):
         legal.append("f16")
     if product.acc is not None and product.acc not in legal:
         sums = " or ".join(f'"{name}"' for name in legal)
@@ -224,7 +223,7 @@ def _check_accuracy(product: Matmul, lhs: DType, rhs: DType, result: str) -> Non
         )
     if product.exact and result != "i32":
         raise product.error(f"does not support exact on a result of {result}; only i32 can wrap")
-    if product.fast_accum and product.acc != "f16" and not {lhs.name, rhs.name} <= {"e4m3", "e5m2"}:
+    if product.fast_accum and product.acc != "f16" and not {lhs.name, rhs.name} <= {*FP8_TYPES}:
         raise product.error(
             f"does not support fast_accum on {lhs.mlir} x {rhs.mlir}; "
             'only fp8 x fp8 and acc = "f16" have sums to promote, so leave it out'

@@ -20,14 +20,11 @@ from gemmc.dialect.ir.attributes import read
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.diagnostics import LocatedError, errors_at
 from gemmc.dialect.ir.elements import dtype_of_value, element_type, is_packed, shape_of
-from gemmc.dialect.ops.problem import E8M0, FOUR_BIT_TYPES, FP8_TYPES, INTEGER_TYPES
+from gemmc.dialect.ops.problem import RESULT_TYPES, TENSOR_TYPES, VALUE_TYPES
 from gemmc.dialect.ops.problem_checks import MAX_RANK
 from gemmc.dialect.plan.config import parse_preset
 from gemmc.runtime.errors import Error
 
-RESULT_TYPES = ("f16", "bf16", "f32", "f64", *FP8_TYPES, *INTEGER_TYPES)
-VALUE_TYPES = SCALAR_ARGUMENT_TYPES = (*RESULT_TYPES, E8M0, "i1")
-TENSOR_ARGUMENT_TYPES = (*SCALAR_ARGUMENT_TYPES, *FOUR_BIT_TYPES)
 FLAGS = ("gemm.swapped", "gemm.table", "gemm.persistent", "gemm.ragged_parts")
 FUNCTION_ATTRIBUTES = ("gemm.target", "gemm.config", *FLAGS)
 
@@ -44,7 +41,7 @@ def check_signature(function: ir.OpView) -> None:
         legal: Sequence[str]
         if position < count:
             location, what = location_of(value, function), f"argument {position}"
-            legal = TENSOR_ARGUMENT_TYPES if is_tensor else SCALAR_ARGUMENT_TYPES
+            legal = TENSOR_TYPES if is_tensor else VALUE_TYPES
         else:
             location, what, legal = function.location, f"result {position - count}", RESULT_TYPES
         if position >= count and is_tensor and str(element_type(value.type)) == "i1":

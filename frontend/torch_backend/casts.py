@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch.fx import Node
 from torch.utils._python_dispatch import _disable_current_modes
@@ -21,12 +22,9 @@ from gemmc.frontend.tracing import functions
 from gemmc.frontend.tracing.graph import Value, record
 from gemmc.frontend.tracing.promotion import cast, constant, is_float
 from gemmc.frontend.tracing.tracer import apply
-from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.dtypes import DTYPES, FP8_TYPES, WIDE_FLOATS
 
 HALF_TYPES = ("f16", "bf16")
-WIDE_FLOATS = (*HALF_TYPES, "f32", "f64")
-# The least f32 that rounds to more than each type's greatest value.
-_OVERFLOWS = {"e4m3": 464 + 2.0**-15, "e5m2": 61440.0}
 # Each keeps its operand's order, so the ends of a range give those of the next.
 _MONOTONIC = (aten.clamp_min, aten.clamp_max, aten.relu, aten.round, CAST.overloadpacket)
 
@@ -43,11 +41,12 @@ def converter(source: Node, dtype: str) -> Callable[[Any], Any]:
         # Eager mode reaches every narrower float through f32, and so may round twice.
         return x.astype("f32").astype(dtype)
 
-    if dtype not in _OVERFLOWS or _fits(source, dtype) or _saturates(dtype, device):
+    if dtype not in FP8_TYPES or _fits(source, dtype) or _saturates(dtype, device):
         return to_float
-    return lambda x: apply(
-        "a cast", _next_code_where, to_float(x), abs(x.astype("f32")) >= _OVERFLOWS[dtype]
-    )
+    limit = DTYPES[dtype].overflow
+    if DTYPES[dtype].beyond == "nan":
+        limit = float(np.nextafter(np.float32(limit), np.float32(np.inf)))
+    return lambda x: apply("a cast", _next_code_where, to_float(x), abs(x.astype("f32")) >= limit)
 
 
 def held_in(number: float, dtype: str) -> Any:
@@ -107,7 +106,7 @@ def _saturates(dtype: str, device: Any) -> bool:
 
 
 def _next_code_where(x: Value, condition: Value) -> Value:
-    """After the greatest value comes infinity in e5m2, and NaN in e4m3."""
+    """After the greatest value comes infinity, or NaN in a type that has none."""
     code = record("arith.addi", "i8", record("arith.bitcast", "i8", x), cast(condition, "i8"))
     return record("arith.bitcast", x.dtype, code)
 

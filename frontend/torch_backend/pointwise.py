@@ -15,7 +15,6 @@ from torch.fx import Node, map_arg
 from gemmc.frontend.torch_backend import nodes
 from gemmc.frontend.torch_backend.casts import (
     HALF_TYPES,
-    WIDE_FLOATS,
     computing_type,
     converter,
     held_in,
@@ -25,12 +24,12 @@ from gemmc.frontend.torch_backend.nodes import CAST, Refusal, Rule, aten, packet
 from gemmc.frontend.tracing import arithmetic, functions
 from gemmc.frontend.tracing.promotion import is_float
 from gemmc.frontend.tracing.tracer import apply
-from gemmc.runtime.dtypes import dtype_of
+from gemmc.runtime.dtypes import FP8_TYPES, WIDE_FLOATS, dtype_of
 
 # Takes a node's arguments, with traced values for its tensors.
 Function = Callable[..., Any]
 
-_TYPES = (*WIDE_FLOATS, "e4m3", "e5m2", "i8", "u8", "i16", "i32", "bool")
+_TYPES = (*WIDE_FLOATS, *FP8_TYPES, "i8", "u8", "i16", "i32", "bool")
 
 
 def _float_op(name: str, flags: str = "") -> Function:

@@ -14,8 +14,9 @@ from gemmc.frontend.torch_backend.nodes import Refusal, Rule, aten, example, pac
 from gemmc.frontend.tracing.functions import where
 from gemmc.frontend.tracing.matmul_functions import matmul, scale
 from gemmc.runtime.devices.gpu import target_for
+from gemmc.runtime.dtypes import ARRAY_TYPES, OPERAND, types_for
 
-OPERAND_TYPES = ("f16", "bf16", "f32", "f64", "e4m3", "e5m2", "i8", "u8")
+OPERAND_TYPES = tuple(name for name in types_for(OPERAND) if name in ARRAY_TYPES)
 _SCALE_BLOCK = 128
 
 

@@ -21,7 +21,6 @@ from gemmc.frontend.tracing.promotion import (
 )
 from gemmc.frontend.tracing.record_matmul import is_integer_sum
 from gemmc.runtime.dtypes import DTYPES
-from gemmc.runtime.format.scalars import finite_range
 
 # On floats, on integers and on constants.
 _PREDICATES = {
@@ -116,7 +115,7 @@ def compare(symbol: str, a: Operand, b: Operand) -> Value:
         return record("arith.cmpf", "bool", *promote(a, b), detail=for_floats)
     nearest, beyond = b, None
     if not isinstance(b, Value):
-        low, high = finite_range(DTYPES[dtype])
+        low, high = DTYPES[dtype].finite_range
         nearest = min(max(b, low), high)
         beyond = None if nearest == b else on_constants(nearest, b)
     elif b.weak and b.dtype == "i64" != dtype:

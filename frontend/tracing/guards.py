@@ -14,7 +14,6 @@ from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format.description import Assumption, Expression
 from gemmc.runtime.format.expressions import Expressions, names_in
-from gemmc.runtime.format.scalars import finite_range
 
 # Each operation on integers, by its name and its number of operands.
 _FORMULAS = {
@@ -66,7 +65,7 @@ def within(number: Value, result: Value) -> Value:
 
 
 def _fits(formula: Expression, dtype: str) -> Expression:
-    low, high = finite_range(DTYPES[dtype])
+    low, high = DTYPES[dtype].finite_range
     return f"{low + 1} - 1 <= {formula} <= {high}"  # C has no constant for the least i64.
 
 

@@ -11,17 +11,14 @@ from collections.abc import Collection
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.tracing.graph import ARGUMENT, CONSTANT, CONVERT, Value, record
 from gemmc.frontend.tracing.guards import within
-from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.dtypes import DTYPES, RESULT, types_for
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format.scalars import checked_number
 
 # A number in the function's text has no type of its own until an operation gives it one.
 Operand = Value | bool | int | float
 
-ELEMENT_TYPES = (
-    *("f16", "bf16", "f32", "f64", "e4m3", "e5m2"),
-    *("i8", "u8", "i16", "u16", "i32", "u32", "i64", "bool"),
-)
+ELEMENT_TYPES = (*types_for(RESULT), "bool")
 # What Python's numbers compute in, where arrays would compute in the key.
 _AMONG_WEAK = {"bool": "bool", "i32": "i64", "f32": "f64"}
 

@@ -12,8 +12,9 @@ from gemmc.frontend.tracing.constants import axis_of, constant_in, one_of, pair_
 from gemmc.frontend.tracing.graph import POOL, REDUCE, SPLIT
 from gemmc.frontend.tracing.promotion import cast, is_float
 from gemmc.frontend.tracing.tracer import Tracer, apply, as_number, named_type, operand_of
+from gemmc.runtime.dtypes import DTYPES, QUANTIZED, types_for
 
-_LARGEST = {"e4m3": 448.0, "e5m2": 57344.0, "i8": 127.0}
+_LARGEST = {name: float(DTYPES[name].largest) for name in types_for(QUANTIZED)}
 # The least normal f32, whose reciprocal is finite too.
 _LEAST_SCALE = 2.0**-126
 

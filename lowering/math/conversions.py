@@ -12,8 +12,8 @@ from mlir import ir
 
 from gemmc.dialect.ir.index_builder import integer_type
 from gemmc.lowering.core.scalar import Scalar, constant, width_of
+from gemmc.runtime.dtypes import DTYPES
 
-_F32_SIGNIFICAND_BITS = 24
 _F32_BITS_OF_2_TO_23 = 0x4B00_0000
 
 
@@ -76,7 +76,7 @@ def _to_float(x: Scalar, source: Format, result: Format) -> Scalar:
         return resize_float(_byte_to_f32(x, source), result.type)
     # f32 holds every integer in the range of f16, but not of bf16, where rounding to it and
     # then again can be wrong. LLVM does just that on a target without the direct `cvt`.
-    if source.width > _F32_SIGNIFICAND_BITS and isinstance(result.type, ir.BF16Type):
+    if source.width > DTYPES["f32"].digits and isinstance(result.type, ir.BF16Type):
         return resize_float(_to_f32_rounding_to_odd(x, source), result.type)
     return x.apply("arith.sitofp" if source.signed else "arith.uitofp", to=result.type)
 

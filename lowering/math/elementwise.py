@@ -15,7 +15,7 @@ from mlir import ir
 from gemmc.dialect.hardware.targets import Target
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.diagnostics import LocatedError
-from gemmc.dialect.ir.elements import element_type
+from gemmc.dialect.ir.elements import NARROW_FLOATS, element_type
 from gemmc.dialect.ops.tile import Splat, Subtile
 from gemmc.lowering.core.scalar import Scalar, width_of
 from gemmc.lowering.math import fast_math, fp8, integer_math
@@ -27,6 +27,7 @@ from gemmc.lowering.math.conversions import (
     to_f32_for_rounding,
 )
 from gemmc.lowering.math.fp8 import FLOAT8, is_narrow_float
+from gemmc.runtime.dtypes import DTYPES, WIDE_FLOATS
 
 Rule = Callable[[Sequence[Value]], list[Value]]
 # Takes one `Scalar` per operand.
@@ -61,7 +62,7 @@ def _check_types(op: ir.OpView, target: Target) -> None:
     name = op.operation.name
     sides = ("operand", op.operands, _NARROW_OPERANDS), ("result", op.results, _NARROW_RESULTS)
     for side, values, narrow in sides:
-        allowed = (*_FLOAT_TYPES, *narrow.get(name, ()))
+        allowed = (*WIDE_FLOATS, *narrow.get(name, ()))
         for value in values:
             element = element_type(value.type)
             if isinstance(element, ir.FloatType) and str(element) not in allowed:
@@ -194,18 +195,15 @@ def _integer_power(base: Scalar, exponent: Scalar) -> Scalar:
 
 
 def _is_normal(x: Scalar) -> Scalar:
-    smallest = {"f16": 2.0**-14, "f64": 2.0**-1022}.get(str(x.type), 2.0**-126)
+    smallest = DTYPES[str(x.type)].smallest_normal
     return abs(x).compare("oge", smallest) & abs(x).compare("olt", float("inf"))
 
 
-_FLOAT_TYPES = ("f16", "bf16", "f32", "f64")
-
 # Nothing computes on 8-bit floats. They are cast, or moved as bytes. `arith.truncf` makes none,
 # since it would not saturate.
-_NARROW_FLOATS = (*FLOAT8, fp8.E8M0)
-_MOVES = dict.fromkeys(("arith.bitcast", "arith.select"), _NARROW_FLOATS)
-_NARROW_OPERANDS = _MOVES | {"gemm.convert": _NARROW_FLOATS, "arith.extf": _NARROW_FLOATS}
-_NARROW_RESULTS = _MOVES | {"gemm.convert": tuple(FLOAT8)}
+_MOVES = dict.fromkeys(("arith.bitcast", "arith.select"), NARROW_FLOATS)
+_NARROW_OPERANDS = _MOVES | {"gemm.convert": NARROW_FLOATS, "arith.extf": NARROW_FLOATS}
+_NARROW_RESULTS = _MOVES | {"gemm.convert": FLOAT8}
 
 # Whether the cast's integers are signed; None if their types say.
 _CASTS = {

@@ -10,7 +10,7 @@ from gemmc.dialect.ir.index_builder import Int, i32, integer_type
 from gemmc.lowering.core import fragments, inline_ptx
 
 _BOTH_HALVES = 0x10001
-# `product_ops.BIASES`, encoded.
+# The `BIASES` of `gemm.unpack_interleaved`, encoded.
 _BIAS_BITS = {"f16": 0x6400, "bf16": 0x4300}
 _LOW_NIBBLES, _SIGNS = 0x0F0F0F0F, 0x08080808
 # Times a nibble's sign bit, this fills the nibble above it.

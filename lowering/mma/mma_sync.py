@@ -17,6 +17,7 @@ from gemmc.dialect.ops.mma import Mma
 from gemmc.lowering.core import inline_ptx
 from gemmc.lowering.core.fragments import Fragment, Words, from_struct, struct_type
 from gemmc.lowering.core.state import State
+from gemmc.runtime.dtypes import FP8_TYPES
 
 Instruction = Callable[[Sequence[Value], Sequence[Value], Sequence[Value]], list[Value]]
 
@@ -41,7 +42,7 @@ def multiply(op: Mma, atom: Atom, state: State) -> Fragment:
 
 def _instruction(atom: Atom) -> Instruction:
     lhs, rhs, total = atom.ptx_types
-    if lhs in ("e4m3", "e5m2") or (lhs == "f64" and atom.m > 8):
+    if atom.lhs in FP8_TYPES or (lhs == "f64" and atom.m > 8):
         form = f"m{atom.m}n{atom.n}k{atom.k}.row.col.{total}.{lhs}.{rhs}.{total}"
         return lambda a, b, c: inline_ptx.mma_sync(form, a, b, c)
 

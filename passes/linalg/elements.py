@@ -10,7 +10,7 @@ from mlir import ir
 
 from gemmc.dialect.evaluator.elementwise import RULES
 from gemmc.dialect.ir.definition import Value
-from gemmc.dialect.ir.elements import element_of
+from gemmc.dialect.ir.elements import NARROW_FLOATS, element_of
 from gemmc.dialect.ir.index_builder import integer_type
 from gemmc.dialect.ops.problem import Broadcast, Iota
 from gemmc.dialect.plan.workload import WHOLE
@@ -29,9 +29,9 @@ from gemmc.passes.linalg.remarks import Declined
 from gemmc.passes.linalg.scope import Scope
 from gemmc.passes.linalg.size import ONE, Size
 from gemmc.passes.linalg.terms import Apply, Constant, Position, Read, Term
+from gemmc.runtime.dtypes import FP8_TYPES
 
 _INDEX_CASTS = {"arith.index_cast": "arith.extsi", "arith.index_castui": "arith.extui"}
-_E4M3_ROUNDS_TO_FINITE = 464
 _AT_MOST = 5  # The predicate `ole` of `arith.cmpf`.
 
 
@@ -105,20 +105,21 @@ class Elements:
             name = _INDEX_CASTS[term.name] if element.width >= 64 else "arith.trunci"
             return cast(name, operands[0], element)
         is_rounding = term.name == "arith.truncf" and "roundingmode" not in op.attributes
-        if is_rounding and isinstance(element_of(term.result), ir.Float8E4M3FNType):
-            return self._to_e4m3(operands[0], element_of(term.result))
+        narrow = NARROW_FLOATS.get(str(element_of(term.result))) if is_rounding else None
+        if narrow and narrow.name in FP8_TYPES and narrow.beyond == "nan":
+            return self._nan_beyond(narrow.overflow, operands[0], element_of(term.result))
         attributes = {name: op.attributes[name] for name in op.attributes}
         copy = ir.Operation.create(term.name, types, operands, attributes, loc=op.location)
         return copy.results[ir.OpResult(term.result).result_number]
 
-    def _to_e4m3(self, x: Value, e4m3: ir.Type) -> Value:
+    def _nan_beyond(self, overflow: float, x: Value, element: ir.Type) -> Value:
         """`gemm.convert` saturates, where upstream's cast gives NaN."""
-        limit, nan = (constant(n, element_of(x)) for n in (_E4M3_ROUNDS_TO_FINITE, math.nan))
+        limit, nan = (constant(n, element_of(x)) for n in (overflow, math.nan))
         if is_tensor(x):
             limit, nan = self.filled(limit), self.filled(nan)
         operands = [create("math.absf", [x], x.type), limit]
         fits = create("arith.cmpf", operands, like(x, integer_type(1)), predicate=_AT_MOST)
-        return cast("gemm.convert", create("arith.select", [fits, x, nan], x.type), e4m3)
+        return cast("gemm.convert", create("arith.select", [fits, x, nan], x.type), element)
 
     def _load(self, term: Read) -> Value:
         if not is_tensor(term.value):

@@ -12,8 +12,7 @@ from gemmc.dialect.ir.attributes import to_attribute, write
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import element_of, element_type, shape_of
 from gemmc.dialect.ir.index_builder import integer_type
-from gemmc.dialect.ops.problem import Transpose
-from gemmc.dialect.verify.signature import RESULT_TYPES
+from gemmc.dialect.ops.problem import RESULT_TYPES, Transpose
 from gemmc.passes.linalg.labels import Folding, Frame, Labels, fold
 from gemmc.passes.linalg.ops import is_tensor
 from gemmc.passes.linalg.remarks import Declined

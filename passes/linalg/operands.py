@@ -23,10 +23,10 @@ from gemmc.passes.linalg.remarks import Declined
 from gemmc.passes.linalg.scope import Scope
 from gemmc.passes.linalg.size import ONE
 from gemmc.passes.linalg.terms import Apply, Read, Term, axes_in, constant_of
-from gemmc.runtime.dtypes import ARRAY_TYPES, DTYPES, DType
+from gemmc.runtime.dtypes import ARRAY_TYPES, DTYPES, FP8_TYPES, WIDE_FLOATS, DType, mlir_names
 
 _BY_SPELLING = {dtype.mlir: dtype for dtype in ARRAY_TYPES.values()}
-_OPERAND_TYPES = ("f16", "bf16", "f32", "f64", "f8E4M3FN", "f8E5M2", "i8")
+_OPERAND_TYPES = mlir_names((*WIDE_FLOATS, *FP8_TYPES, "i8"))
 _SIGNED_CASTS, _UNSIGNED_CASTS = ("arith.extsi", "arith.sitofp"), ("arith.extui", "arith.uitofp")
 _CASTS = (*_SIGNED_CASTS, *_UNSIGNED_CASTS, "arith.extf", "arith.truncf")
 _OTHER_WORK = "an operand of a product can only be transposed, reshaped, widened and scaled"

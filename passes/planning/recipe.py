@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from gemmc.dialect.hardware.atoms import REGISTERS, Atom, B
 from gemmc.dialect.hardware.layouts import CHUNK_BYTES
+from gemmc.dialect.ir.casts import is_exact
 from gemmc.dialect.plan.workload import (
     FULL,
     WHOLE,
@@ -21,27 +22,13 @@ from gemmc.dialect.plan.workload import (
     Workload,
     longest_i32_sum,
 )
-from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.dtypes import DTYPES, WIDE_FLOATS
 from gemmc.runtime.weights import INTERLEAVED_RUN
 
 # An instruction's sums that keep fewer bits than f32 are moved to f32 this often.
 PROMOTION_DEPTH = 128
-_F32_BITS = 24
 
 _FEW_COLUMNS = 32
-
-_FLOATS = ("f16", "bf16", "f32", "f64")
-# The instruction types that hold every value of a type, beside itself.
-_WIDER = {
-    "b1": (),
-    "i4": ("i8", "f16", "bf16"),
-    "u4": ("u8", "f16", "bf16"),
-    "e2m1": ("f16", "bf16"),
-    **dict.fromkeys(("i8", "u8", "e4m3", "e5m2"), _FLOATS),
-    **dict.fromkeys(("f16", "bf16"), ("f32", "f64")),
-    "f32": ("f64",),
-    "f64": (),
-}
 
 
 def can_compute(atom: Atom, workload: Workload) -> bool:
@@ -59,14 +46,14 @@ def can_compute(atom: Atom, workload: Workload) -> bool:
 
 
 def _can_hold(dtype: str, operand: Access) -> bool:
-    if operand.interleaved:
-        return dtype in ("f16", "bf16")
-    if not operand.has_zeros:
-        return dtype in (operand.dtype, *_WIDER[operand.dtype])
-    # Subtracting a zero point needs more bits than the operand has.
-    if DTYPES[operand.dtype].bits >= 16:
-        return dtype in ("f32", "f64")
-    return dtype in _FLOATS and dtype in _WIDER[operand.dtype]
+    """Whether an operand is of that type, or becomes it by unpacking or by widening to a float."""
+    source, held = DTYPES[operand.dtype], DTYPES[dtype]
+    if not (operand.has_zeros or operand.interleaved) and dtype in (source.name, source.unpacked):
+        return True
+    if source.packed and not (source.unpacked and held.bits == 16):
+        return False
+    # Subtracting a zero point needs more bits than the operand has, but f32's are enough.
+    return dtype in WIDE_FLOATS and (is_exact(source, held) or dtype == source.name == "f32")
 
 
 @dataclass(frozen=True)
@@ -170,7 +157,7 @@ def recipe_for(workload: Workload, atom: Atom, columns: int, depth: int) -> Reci
 
 
 def _has_short_sums(atom: Atom) -> bool:
-    return atom.sum_bits < _F32_BITS
+    return atom.sum_bits < DTYPES["f32"].digits
 
 
 def _path(workload: Workload, atom: Atom, side: int, columns: int) -> OperandPath:
@@ -189,7 +176,7 @@ def _path(workload: Workload, atom: Atom, side: int, columns: int) -> OperandPat
     masked = access.has_zeros or _clears_tail(workload.product, atom, side)
 
     # The right operand cannot pass through the consumers' registers, so the producer widens it.
-    is_widened_integer = side == 1 and dtype in ("i8", "u8") and DTYPES[access.dtype].packed
+    is_widened_integer = side == B and DTYPES[dtype].bits == 8 and DTYPES[access.dtype].packed
     shared_as_it_is = (
         atom.operands[side].is_read_in_place(access.contiguous_axis == K)
         and not (split or masked)

@@ -17,7 +17,6 @@ from gemmc.dialect.ir.index_builder import Int, both
 from gemmc.dialect.ir.types import tile_shape, tile_type
 from gemmc.dialect.ops.mma import (
     BIASES,
-    UNPACKED,
     Extract,
     RoundToTf32,
     Unpack,
@@ -27,7 +26,7 @@ from gemmc.dialect.ops.tile import Load
 from gemmc.dialect.plan.workload import WHOLE, K
 from gemmc.passes.planning.recipe import OperandPath
 from gemmc.passes.tiling import tiles
-from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.dtypes import DTYPES, UNPACKED
 from gemmc.runtime.weights import INTERLEAVED_RUN
 
 # f16 still holds every 8-bit value over this exactly, and then has room for zero points up to 2^24.

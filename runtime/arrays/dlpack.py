@@ -12,21 +12,14 @@ from gemmc.runtime.arrays.events import producing_for
 from gemmc.runtime.arrays.memory import elements
 from gemmc.runtime.arrays.view import ArrayLibrary, ArrayView
 from gemmc.runtime.devices.streams import LEGACY_STREAM, PER_THREAD_STREAM
-from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.dtypes import ARRAY_TYPES, DTYPES
 from gemmc.runtime.errors import Error
 
 VERSION = (1, 1)
 CPU, CUDA = 1, 2
 _PINNED, _MANAGED = 3, 13
 _READ_ONLY = 1
-_KIND_CODES = {"signed": 0, "unsigned": 1, "float": 2, "bool": 6}
-_OWN_CODES = {"bf16": 4, "e4m3": 10, "e5m2": 12, "e8m0": 14}
-_CODES = {
-    name: _OWN_CODES.get(name, _KIND_CODES[row.kind])
-    for name, row in DTYPES.items()
-    if not row.packed
-}
-_NAMES = {(code, DTYPES[name].bits): name for name, code in _CODES.items()}
+_NAMES = {(row.dlpack_code, row.bits): name for name, row in ARRAY_TYPES.items()}
 
 
 class _Tensor(ctypes.Structure):
@@ -91,7 +84,7 @@ def take(array: Any, library: ArrayLibrary, stream: int = 0) -> Import:
     if dtype is None:
         raise Error(
             f"the {name} has DLPack's type code {tensor.code} with {tensor.lanes} x {tensor.bits} "
-            f"bits; the types are {', '.join(_CODES)}"
+            f"bits; the types are {', '.join(ARRAY_TYPES)}"
         )
     shape = tuple(tensor.shape[: tensor.ndim])
     dense = (math.prod(shape[axis + 1 :]) for axis in range(tensor.ndim))
@@ -116,7 +109,7 @@ def give(view: ArrayView, max_version: tuple[int, int] | None) -> object:
     except TypeError:  # NumPy 1 knows no versions.
         capsule = array.__dlpack__()
     tensor, _ = _open(capsule)
-    tensor.code = _CODES[view.dtype]
+    tensor.code = DTYPES[view.dtype].dlpack_code
     tensor.device_type, tensor.device_id = device_of(view)
     return capsule
 

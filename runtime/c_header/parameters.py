@@ -11,7 +11,7 @@ from gemmc.runtime.format.description import Parameter, Signature
 from gemmc.runtime.format.expressions import FUNCTIONS
 
 # The floats that C has. Any other is passed as its bits.
-REALS = {"f32": "float", "f64": "double"}
+REALS = {name: row.c_name for name, row in DTYPES.items() if not row.c_name.endswith("_t")}
 
 
 class Parameters:
@@ -96,7 +96,7 @@ def _type(parameter: Parameter) -> str:
     dtype = DTYPES[parameter.dtype]
     if parameter.shape is not None:
         return "gemmc_tensor"
-    return REALS.get(dtype.name, f"{'int' if dtype.kind == 'signed' else 'uint'}{dtype.bits}_t")
+    return dtype.c_name
 
 
 def _stride_order(parameter: Parameter) -> str:

@@ -17,7 +17,6 @@ from gemmc.runtime.call.argument_checks import MAX_ELEMENTS, Planner
 from gemmc.runtime.dtypes import DTYPES, dtype_of
 from gemmc.runtime.format.description import Parameter
 from gemmc.runtime.format.expressions import python_source
-from gemmc.runtime.format.scalars import finite_range
 from gemmc.runtime.weights import Encoding
 
 
@@ -131,7 +130,7 @@ class Writer:
         self._refuse(f"{source} is not {value}" + unequal * equality_is_exact(example))
 
     def _read_number(self, index: int, source: str, example: object) -> None:
-        low, high = finite_range(DTYPES[self._planner.parameters[index].dtype])
+        low, high = DTYPES[self._planner.parameters[index].dtype].finite_range
         self._add(f"arg{index} = {source}")
         self._refuse(
             f"type(arg{index}) is not {self._constant(type(example))}",

@@ -1,8 +1,7 @@
-"""Numbers passed by value: the range of each type, and its bytes in a launch."""
+"""Numbers passed by value: whether each fits its type, and its bytes in a launch."""
 
 from __future__ import annotations
 
-import functools
 import math
 import numbers
 import struct
@@ -14,14 +13,9 @@ import numpy as np
 from gemmc.runtime.dtypes import ARRAY_TYPES, DTYPES, DType
 from gemmc.runtime.errors import Error
 
-STRUCT_CODES = {
-    **{"f16": "e", "f32": "f", "f64": "d", "bool": "?", "pointer": "Q"},
-    **{"i8": "b", "u8": "B", "i16": "h", "u16": "H", "i32": "i", "u32": "I", "i64": "q"},
-}
-
+STRUCT_CODES = {name: row.struct_code for name, row in DTYPES.items() if row.struct_code}
+STRUCT_CODES["pointer"] = "Q"
 SCALAR_TYPES = frozenset({*ARRAY_TYPES, "pointer"})
-# Anything less rounds to a finite f32, as 3.4028235e38 does, the way that the largest is printed.
-_F32_OVERFLOW = 2**128 - 2**103
 
 
 def checked_number(value: Any, dtype: DType) -> int | float:
@@ -32,14 +26,15 @@ def checked_number(value: Any, dtype: DType) -> int | float:
     if dtype.kind == "float":
         if not isinstance(value, (float, int, numbers.Real)):
             raise Error(f"expected a number ({dtype}), found {type(value).__name__}")
-        largest = _largest(dtype.name)
+        largest = dtype.largest
         magnitude: Any = abs(value)
-        if largest < magnitude < math.inf and (dtype.name != "f32" or magnitude >= _F32_OVERFLOW):
+        # The largest f32 is printed as 3.4028235e38, which is larger but rounds to it.
+        if largest < magnitude < math.inf and (dtype.name != "f32" or magnitude >= dtype.overflow):
             raise Error(f"{_brief(value)} is beyond {dtype}'s largest finite value, {largest:g}")
         return float(value)
     if not isinstance(value, (int, numbers.Integral)):
         raise Error(f"expected an integer ({dtype}), found {type(value).__name__}")
-    low, high = _integer_range(dtype)
+    low, high = dtype.finite_range
     if not low <= int(value) <= high:
         raise Error(f"{_brief(value)} is outside {dtype}'s range, {low} to {high}")
     return int(value)
@@ -50,28 +45,6 @@ def packer(dtype: str) -> Callable[[Any], bytes]:
     if dtype in STRUCT_CODES:
         return struct.Struct("<" + STRUCT_CODES[dtype]).pack
     return lambda value: np.array(float(value)).astype(DTYPES[dtype].numpy).tobytes()
-
-
-def finite_range(dtype: DType) -> tuple[float, float]:
-    if dtype.kind == "float":
-        return -_largest(dtype.name), _largest(dtype.name)
-    return _integer_range(dtype)
-
-
-def _integer_range(dtype: DType) -> tuple[int, int]:
-    if dtype.kind == "bool":
-        return 0, 1
-    low = -(1 << dtype.bits - 1) if dtype.kind == "signed" else 0
-    return low, low + (1 << dtype.bits) - 1
-
-
-@functools.cache
-def _largest(dtype: str) -> float:
-    if dtype in STRUCT_CODES:
-        return float(np.finfo(DTYPES[dtype].numpy).max)
-    import ml_dtypes
-
-    return float(ml_dtypes.finfo(DTYPES[dtype].numpy).max)
 
 
 def _brief(value: Any) -> str:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from mlir import ir
 
@@ -21,7 +20,7 @@ from gemmc.dialect.ir.elements import dtype_of_value
 from gemmc.dialect.ops.problem import Matmul
 from gemmc.dialect.ops.problem_reshape import Reduce
 from gemmc.dialect.plan.workload import WHOLE, K
-from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.dtypes import DTYPES, FP8_TYPES
 
 Array = np.ndarray[Any, Any]
 
@@ -101,11 +100,11 @@ def product_error(product: Matmul, k: int) -> float:
     growth = math.sqrt(max(k / PROMOTION_DEPTH, 1)) if product.fast_accum else 1.0
     if product.acc == "f16":
         error += F16_SUM_ERROR * growth
-    elif names & {"e4m3", "e5m2"} and all(DTYPES[name].bits <= 8 for name in names):
+    elif names & {*FP8_TYPES} and all(DTYPES[name].bits <= 8 for name in names):
         error += FP8_SUM_ERROR * growth
     for wide, narrow in (chains, chains[::-1]):
         if DTYPES[wide.dtype].bits == 16 > DTYPES[narrow.dtype].bits and _scaled_early(narrow):
-            error += SCALED_OPERAND_ULPS * float(ml_dtypes.finfo(DTYPES[wide.dtype].numpy).eps)
+            error += SCALED_OPERAND_ULPS * 2.0 ** -DTYPES[wide.dtype].mantissa
     return error
 
 
@@ -200,4 +199,4 @@ def _rounding_of(value: Value) -> float:
         return 0.0
     flags = str(op.attributes["fastmath"]) if "fastmath" in op.attributes else ""
     approximate = op.operation.name.startswith("math.") and re.search(r"afn|<fast>", flags)
-    return max(float(ml_dtypes.finfo(dtype.numpy).eps), APPROXIMATE_EPSILON if approximate else 0)
+    return max(2.0**-dtype.mantissa, APPROXIMATE_EPSILON if approximate else 0)

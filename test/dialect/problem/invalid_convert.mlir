@@ -1,7 +1,7 @@
 // RUN: gemm-opt %s --split-input-file --verify-diagnostics
 
 func.func @f(%x: tensor<?x?xf32>) {
-  // expected-error @below {{cannot convert to f8E8M0FNU; the types are f16, bf16, f32, f64, f8E4M3FN, f8E5M2, i1, i8, i16, i32, i64, ui8, ui16, ui32}}
+  // expected-error @below {{cannot convert to f8E8M0FNU; the types are f16, bf16, f32, f64, f8E4M3FN, f8E5M2, i8, ui8, i16, ui16, i32, ui32, i64, i1}}
   %0 = "gemm.convert"(%x) : (tensor<?x?xf32>) -> tensor<?x?xf8E8M0FNU>
   return
 }

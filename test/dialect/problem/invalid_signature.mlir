@@ -24,7 +24,7 @@ func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>, %x: tensor<?xf32, "sparse
 
 // -----
 
-// expected-error @below {{argument 2 has element type ui64; the types are f16, bf16, f32, f64, f8E4M3FN, f8E5M2, i8, i16, i32, i64, ui8, ui16, ui32, f8E8M0FNU, i1, i4, ui4, f4E2M1FN}}
+// expected-error @below {{argument 2 has element type ui64; the types are f16, bf16, f32, f64, f8E4M3FN, f8E5M2, f8E8M0FNU, i8, ui8, i16, ui16, i32, ui32, i64, i1, i4, ui4, f4E2M1FN}}
 func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>, %x: tensor<?xui64>) -> tensor<?x?xf32> {
   %c = "gemm.matmul"(%a, %b) : (tensor<?x?xf16>, tensor<?x?xf16>) -> tensor<?x?xf32>
   return %c : tensor<?x?xf32>
@@ -32,7 +32,7 @@ func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>, %x: tensor<?xui64>) -> te
 
 // -----
 
-// expected-error @below {{argument 2 has element type index; the types are f16, bf16, f32, f64, f8E4M3FN, f8E5M2, i8, i16, i32, i64, ui8, ui16, ui32, f8E8M0FNU, i1}}
+// expected-error @below {{argument 2 has element type index; the types are f16, bf16, f32, f64, f8E4M3FN, f8E5M2, f8E8M0FNU, i8, ui8, i16, ui16, i32, ui32, i64, i1}}
 func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>, %x: index) -> tensor<?x?xf32> {
   %c = "gemm.matmul"(%a, %b) : (tensor<?x?xf16>, tensor<?x?xf16>) -> tensor<?x?xf32>
   return %c : tensor<?x?xf32>
@@ -57,7 +57,7 @@ func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>) -> tensor<?x?xi1> {
 
 // -----
 
-// expected-error @below {{result 0 has element type i128; the types are f16, bf16, f32, f64, f8E4M3FN, f8E5M2, i8, i16, i32, i64, ui8, ui16, ui32}}
+// expected-error @below {{result 0 has element type i128; the types are f16, bf16, f32, f64, f8E4M3FN, f8E5M2, i8, ui8, i16, ui16, i32, ui32, i64}}
 func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>) -> tensor<?x?xi128> {
   %c = "gemm.matmul"(%a, %b) : (tensor<?x?xf16>, tensor<?x?xf16>) -> tensor<?x?xf32>
   %y = arith.fptosi %c : tensor<?x?xf32> to tensor<?x?xi128>

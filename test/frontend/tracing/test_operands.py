@@ -276,7 +276,7 @@ def test_gemm_rounds_and_saturates_an_integer_result(alpha, beta, dtype):
         (lambda x, q, s: scale(x, s, (0, 32)) @ x.T, "integer from 1 .* found 0"),
         (lambda x, q, s: scale(x, s, (1, s)) @ x.T, "cannot be a run-time argument"),
         (lambda x, q, s: scale(x, s, (1, 32), q) @ x.T, r"zero has shape \(5, 48\); .* \(5, 3\)"),
-        (lambda x, q, s: scale(x, q, (1, 2)) @ x.T, "scales of u8; the types are f32, .* e8m0"),
+        (lambda x, q, s: scale(x, q, (1, 2)) @ x.T, "scales of u8; the types are f16, .* e8m0"),
         (lambda x, q, s: scale(x, 1 / s, (1, 32)) @ x.T, "scales must be a number or an argument"),
         (lambda x, q, s: scale(x + 1, s, (1, 32)) @ x.T, r"scale is given is the result of '\+'"),
         (lambda x, q, s: scale(x @ x.T, s), "after the product, multiply"),

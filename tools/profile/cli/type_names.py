@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.dtypes import DTYPES, FP8_TYPES, OPERAND, types_for
 from gemmc.runtime.errors import Error
 from gemmc.tools.profile.cli.values import lookup, suggestion, warn
 
@@ -18,11 +18,9 @@ F8 = "f8"
 ROW, COLUMN = "row", "column"
 
 # In the order in which a default is sought.
-OPERAND_TYPES = (
-    *("bf16", "f16", "e4m3", "e5m2", "i8", "u8", "f32", TF32, "f64"),
-    *("i4", "u4", "e2m1", "b1"),
-)
-RESULT_TYPES = ("bf16", "f16", "f32", "f64", "i32", "u32", "i16", "u16", "i8", "u8", "e4m3", "e5m2")
+_USUAL = ("bf16", "f16", *FP8_TYPES, "i8", "u8", "f32", TF32)
+OPERAND_TYPES = tuple(dict.fromkeys((*_USUAL, *types_for(OPERAND))))
+RESULT_TYPES = ("bf16", "f16", "f32", "f64", "i32", "u32", "i16", "u16", "i8", "u8", *FP8_TYPES)
 
 _LAYOUTS = {ROW: ROW, "t": ROW, COLUMN: COLUMN, "col": COLUMN, "n": COLUMN, ANY: ANY}
 _LACKING = {
@@ -79,7 +77,7 @@ def is_float(dtype: str) -> bool:
 
 def admits(wanted: str | None, value: str) -> bool:
     """Whether one part of a filter lets a type or a layout through."""
-    return wanted in (None, ANY, value) or (wanted == F8 and value in ("e4m3", "e5m2"))
+    return wanted in (None, ANY, value) or (wanted == F8 and value in FP8_TYPES)
 
 
 def parse_type(text: str) -> str:

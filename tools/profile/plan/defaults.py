@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
+from gemmc.runtime.dtypes import FP8_TYPES
 from gemmc.tools.profile.cli.sweep_flags import Point
 from gemmc.tools.profile.cli.type_names import (
     ANY,
@@ -30,7 +31,6 @@ from gemmc.tools.profile.cli.values import NoKernel
 FAST_ACCUM, AND, XOR = "fastaccum", "and", "xor"
 # Those of a linear layer, in which both operands are K-major.
 _USUAL_LAYOUTS = (ROW, COLUMN, ROW, ROW)
-_FP8 = {"e4m3", "e5m2"}
 
 
 class Types(NamedTuple):
@@ -171,7 +171,7 @@ def _can_multiply(a: str, b: str, wish: Wish) -> bool:
         (widths[0] < 8 and widths[1] >= 32)
         or (TF32 in pair and not pair.isdisjoint(("f32", "f64")))
         or (wish.block and "f64" in pair)
-        or (wish.math == FAST_ACCUM and not pair <= _FP8)
+        or (wish.math == FAST_ACCUM and not pair <= {*FP8_TYPES})
     )
 
 
@@ -181,7 +181,7 @@ def _accumulators(a: str, b: str, scaled: bool) -> tuple[str, ...]:
     if not (is_float(a) or is_float(b) or scaled):
         return ("i32",)
     wide = {dtype for dtype in (a, b) if bits(dtype) > 8}
-    return ("f32", "f16") if wide == {"f16"} or {a, b} <= _FP8 else ("f32",)
+    return ("f32", "f16") if wide == {"f16"} or {a, b} <= {*FP8_TYPES} else ("f32",)
 
 
 def _usual_result(types: Sequence[str]) -> str:
