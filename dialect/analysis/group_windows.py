@@ -17,7 +17,7 @@ from gemmc.dialect.ops.problem import Broadcast, Iota, Matmul
 from gemmc.dialect.ops.problem_groups import PerGroup
 from gemmc.dialect.ops.problem_reshape import Slice
 from gemmc.dialect.plan.granularity import FULL, Grain
-from gemmc.dialect.plan.workload import WHOLE, K, M, N
+from gemmc.dialect.plan.workload import WHOLE, K, M, N, WorkTiles
 
 
 class Lead(NamedTuple):
@@ -27,14 +27,15 @@ class Lead(NamedTuple):
     rows: int = 0
 
 
-def straddles_groups(function: ir.OpView) -> bool:
-    """Whether the epilogue has a step, a split or a block along the axis of the groups."""
+def work_tiles_of(function: ir.OpView) -> WorkTiles:
+    """Tiles span groups if the epilogue has a step, a split or a window along their axis."""
     axis = products_of(function)[0].grouped_axis
-    return axis in (M, N) and any(
+    spans_groups = axis in (M, N) and any(
         grains[use.axes.index(axis)] not in (FULL, Grain(WHOLE))
         for use, grains in reads_of(function)
         if axis in use.axes and K not in use.axes
     )
+    return WorkTiles(axis, spans_groups)
 
 
 def leads_of(function: ir.OpView) -> dict[Value, Lead]:

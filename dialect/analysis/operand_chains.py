@@ -1,20 +1,30 @@
-"""Reads each operand of a verified product as a chain: an argument, then its scalings.
+"""Reads a verified function as contractions, whose operands are an argument and its scalings.
 
 Transposes disappear into the axes. An exact widening disappears too, since it changes no value.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mlir import ir
 
-from gemmc.dialect.analysis.axes import Use, argument_behind, operand_uses, product_use
+from gemmc.dialect.analysis.axes import (
+    Use,
+    argument_behind,
+    operand_uses,
+    product_use,
+    products_of,
+    result_uses,
+    uses_in_order,
+)
 from gemmc.dialect.ir.attributes import argument_attributes
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value
 from gemmc.dialect.ops.problem import Matmul, Scale
+from gemmc.dialect.ops.problem_reshape import Slice
+from gemmc.dialect.plan.workload import Contraction, M
 from gemmc.runtime.dtypes import DTYPES
 
 # On an argument of ui4: its values lie in `runtime.weights.INTERLEAVED_ORDER`.
@@ -38,7 +48,7 @@ class Scaling:
 
 @dataclass(frozen=True)
 class OperandChain:
-    """`scalings` run from the innermost outward.
+    """An operand: an argument, or one of its equal `parts`, under `scalings` from the innermost.
 
     `dtype` says how the argument's bits are read, which its MLIR type alone does not: `i1` is "b1"
     here, and `i8` under an `arith.extui` is "u8".
@@ -48,6 +58,23 @@ class OperandChain:
     dtype: str
     scalings: tuple[Scaling, ...]
     interleaved: bool = False
+    parts: int = 1
+
+
+def contractions_of(function: ir.OpView) -> list[Contraction[OperandChain]]:
+    """One for each product, or each part of a split one, with the axes that the product sees."""
+    (lhs, rhs), *others = pairs = list(map(operand_chains, products_of(function)))
+    if others:
+        shares_lhs = all(other == lhs for other, _ in others)
+        return [Contraction(*p, (0, i) if shares_lhs else (i, 0)) for i, p in enumerate(pairs)]
+    for use in uses_in_order(result_uses(function), shapes=True):
+        op = use.value.owner
+        if isinstance(op, Slice) and op.is_split:
+            parts, axis = max(zip(op.divisors, operand_uses(use)[0].axes, strict=True))
+            if axis == M:
+                return [Contraction(replace(lhs, parts=parts), rhs, (i, 0)) for i in range(parts)]
+            return [Contraction(lhs, replace(rhs, parts=parts), (0, i)) for i in range(parts)]
+    return [Contraction(lhs, rhs)]
 
 
 def operand_chains(product: Matmul) -> tuple[OperandChain, OperandChain]:

@@ -30,7 +30,7 @@ from gemmc.dialect.analysis.extents import (
     granularity,
     parameters_of,
 )
-from gemmc.dialect.analysis.group_windows import straddles_groups
+from gemmc.dialect.analysis.group_windows import work_tiles_of
 from gemmc.dialect.analysis.operand_chains import OperandChain, operand_chains
 from gemmc.dialect.ir.attributes import to_attribute
 from gemmc.dialect.ir.definition import Value
@@ -184,10 +184,8 @@ def alignments(function: ir.OpView, sizes: Sizes | None = None) -> list[int]:
         name, grain = start
         return math.gcd(align, grain.count(known[name]) * dtype_of_value(value).bytes)
 
-    # A tile starts wherever its group does, unless the epilogue fixes its place.
-    grouped = {product.grouped_axis for product in products_of(function)} - {K}
-    uses = [] if straddles_groups(function) else list(granularity(function))
-    ragged = {value for value, axes in uses if grouped.intersection(axes[-1:])}
+    unaligned = work_tiles_of(function).unaligned_axis
+    ragged = {value for value, axes in granularity(function) if unaligned in axes[-1:]}
     return [
         dtype_of_value(value).bytes
         if value in ragged

@@ -19,9 +19,8 @@ from gemmc.dialect.analysis.axes import (
     uses_in_order,
 )
 from gemmc.dialect.analysis.extents import Blocks, extents_of, granularity
-from gemmc.dialect.analysis.group_windows import straddles_groups
-from gemmc.dialect.analysis.operand_chains import OperandChain, Scaling, operand_chains
-from gemmc.dialect.analysis.shared_operands import gates_of
+from gemmc.dialect.analysis.group_windows import work_tiles_of
+from gemmc.dialect.analysis.operand_chains import OperandChain, Scaling, contractions_of
 from gemmc.dialect.analysis.signature import alignments
 from gemmc.dialect.ir.attributes import read
 from gemmc.dialect.ir.elements import dtype_of_value
@@ -35,12 +34,14 @@ from gemmc.dialect.plan.workload import (
     WHOLE,
     Access,
     Blocking,
+    Contraction,
     K,
     M,
     N,
     Product,
     Reshape,
     Workload,
+    operands_on,
 )
 from gemmc.runtime.dtypes import DTYPES, FP8_TYPES
 
@@ -52,7 +53,7 @@ _RESHAPE_KINDS = {Slice: "slice", Reduce: "reduce", Broadcast: "spread"}
 
 def describe(function: ir.OpView) -> Workload:
     """In the caller's orientation, also after the operands have been swapped."""
-    product, *others = products_of(function)
+    product, contractions = products_of(function)[0], contractions_of(function)
     arguments = list(body_of(function).arguments)
     aligns, blocks = alignments(function), granularity(function)
 
@@ -63,26 +64,27 @@ def describe(function: ir.OpView) -> Workload:
     def argument_access(use: Use) -> Access:
         return access(use, arguments.index(use.value))
 
-    def operand_access(chain: OperandChain, *alike: OperandChain) -> Access:
-        align = min(aligns[arguments.index(each.argument.value)] for each in (chain, *alike))
-        scalings = tuple(map(blocking_of, chain.scalings))
-        if read(function, RAGGED_PARTS) and gates_of(function).axis in chain.argument.axes:
+    def operand_access(alike: list[OperandChain]) -> Access:
+        """One kind of copy serves all the operands on a side, so the least aligned decides."""
+        align = min(aligns[arguments.index(each.argument.value)] for each in alike)
+        chain, scalings = alike[0], tuple(map(blocking_of, alike[0].scalings))
+        if chain.parts > 1 and read(function, RAGGED_PARTS):
             scalings = tuple(replace(each, outer=min(each.outer, 1)) for each in scalings)
-        return Access(chain.dtype, chain.argument.axes, align, scalings, (), chain.interleaved)
+        axes = chain.argument.axes
+        return Access(chain.dtype, axes, align, scalings, (), chain.interleaved, chain.parts)
 
-    chains = operand_chains(product)
-    lhs, rhs = map(operand_access, chains, *map(operand_chains, others))
+    chains = contractions[0].lhs, contractions[0].rhs
+    lhs, rhs = (operand_access(operands_on(side, contractions)) for side in (0, 1))
     late_scales = [
         Access(blocking.dtype, (axis,))
         for operand, axis in ((lhs, M), (rhs, N))
         for blocking in operand.scalings
         if (blocking.outer, blocking.depth) == (1, WHOLE)
     ]
-    results, gates = result_uses(function), gates_of(function)
+    results = result_uses(function)
     epilogue = [use for use in uses_in_order(results) if use.axes and K not in use.axes]
     workload = Workload(
-        lhs,
-        rhs,
+        tuple(Contraction(lhs, rhs, each.accumulator) for each in contractions),
         (
             *late_scales,
             *(argument_access(u) for u in epilogue if isinstance(u.value.owner, ir.Block)),
@@ -98,12 +100,8 @@ def describe(function: ir.OpView) -> Workload:
             _tail_bits(function, chains),
             product.exact,
         ),
-        gates.count,
-        gates.axis,
-        gates.is_split,
-        product.grouped_axis,
         tuple(_reshapes(function, blocks)),
-        straddles_groups(function),
+        work_tiles_of(function),
     )
     return workload.swapped() if read(function, SWAPPED, False) else workload
 

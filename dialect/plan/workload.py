@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Generic, TypeVar
 
 from gemmc.runtime.dtypes import DTYPES
 
@@ -46,7 +48,7 @@ class Sizes:
 
 @dataclass(frozen=True)
 class Blocking:
-    """One scaling of an operand. A block is `outer` rows or columns by `depth` of K."""
+    """One scaling of an operand. A scale block is `outer` rows or columns by `depth` of K."""
 
     dtype: str
     outer: int
@@ -58,7 +60,8 @@ class Blocking:
 class Access:
     """A tensor that a kernel reads or writes. `axes` names each dimension's problem axis.
 
-    `blocks` says how much of that axis one element covers: 1 unless given, or WHOLE.
+    `blocks` says how much of that axis one element covers: 1 unless given, or WHOLE. An operand
+    may be one of several equal `parts` of its tensor, which a split cuts along M or N.
     """
 
     dtype: str
@@ -67,6 +70,7 @@ class Access:
     scalings: tuple[Blocking, ...] = ()
     blocks: tuple[int, ...] = ()
     interleaved: bool = False
+    parts: int = 1
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "blocks", self.blocks or (1,) * len(self.axes))
@@ -98,8 +102,7 @@ class Product:
     precision: str | None = None
     fast_accum: bool = False
     tail_bits: int = 0
-    # It changes no config, so it stays out of the text that tuned ones are filed under.
-    exact: bool = field(default=False, repr=False)
+    exact: bool = False
 
 
 @dataclass(frozen=True)
@@ -107,7 +110,7 @@ class Reshape:
     """An op that moves values between the product's elements: "slice", "reduce" or "spread".
 
     `before` and `after` are how many of the product's rows and columns one element covers, or
-    WHOLE. A split is not among these: it makes gates.
+    WHOLE. A split is not among these: it makes contractions.
     """
 
     kind: str
@@ -120,71 +123,121 @@ class Reshape:
 
 
 @dataclass(frozen=True)
+class Contraction(Generic[T]):
+    """A sum over K of two operands' products, and the accumulator that it adds to.
+
+    A tile's accumulators form a grid. Those in a row of it share their left operand, and those in
+    a column their right one. So `relu(x @ v) * (x @ w)` has the accumulators (0, 0) and (0, 1).
+    """
+
+    lhs: T
+    rhs: T
+    accumulator: tuple[int, int] = (0, 0)
+
+
+def operands_on(side: int, contractions: Sequence[Contraction[T]]) -> list[T]:
+    """The operands that a tile loads on the left (side 0) or the right: a shared one only once."""
+    return [(c.lhs, c.rhs)[side] for c in contractions if c.accumulator[1 - side] == 0]
+
+
+@dataclass(frozen=True)
+class WorkTiles:
+    """How the tile scheduler lays work tiles over a problem.
+
+    With a `grouped_axis`, the batch axis counts groups. Tiles start where groups do, unless the
+    epilogue combines elements along that axis: then a tile `spans_groups`. Only the scheduler
+    and the estimate of its waves read these two. All else asks for the properties.
+    """
+
+    grouped_axis: str | None = None
+    spans_groups: bool = False
+
+    @property
+    def are_uniform(self) -> bool:
+        """Whether each batch is a whole product, and the host knows every tile and its depth."""
+        return self.grouped_axis is None
+
+    @property
+    def ragged_axis(self) -> str | None:
+        """The axis along which many tiles are part empty, and the other operand changes."""
+        return self.grouped_axis if self.grouped_axis != K else None
+
+    @property
+    def unaligned_axis(self) -> str | None:
+        """The axis along which a tile may start at any index."""
+        return None if self.spans_groups else self.ragged_axis
+
+    @property
+    def masked_axis(self) -> str | None:
+        """The axis along which a k-tile adds to only some of an accumulator's elements."""
+        return self.ragged_axis if self.spans_groups else None
+
+    def swapped(self) -> WorkTiles:
+        return replace(self, grouped_axis=self.grouped_axis and AXIS_AFTER_SWAP[self.grouped_axis])
+
+
+@dataclass(frozen=True)
 class Workload:
     """A problem without its sizes. `epilogue_cost` estimates instructions per product element.
 
-    A tile has an accumulator for each of the `gates`. They differ in the operand that runs along
-    `gate_axis`: each has its own such argument or, with `gate_is_split`, an equal part of one.
-    With a `grouped_axis`, the batch axis counts groups. An epilogue that `straddles_groups` has
-    steps, splits or blocks along that axis, so its tiles cannot start where groups do.
+    The contractions share one mainloop, so they agree in types, stride orders and scalings.
+    `lhs` and `rhs` are the first one's operands, and stand for all.
     """
 
-    lhs: Access
-    rhs: Access
+    contractions: tuple[Contraction[Access], ...]
     inputs: tuple[Access, ...]
     results: tuple[Access, ...]
     epilogue_cost: int = 0
     product: Product = Product()
-    gates: int = 1
-    gate_axis: str = N
-    gate_is_split: bool = False
-    grouped_axis: str | None = None
     reshapes: tuple[Reshape, ...] = ()
-    straddles_groups: bool = False
+    tiles: WorkTiles = WorkTiles()
 
     @property
+    def lhs(self) -> Access:
+        return self.contractions[0].lhs
+
+    @property
+    def rhs(self) -> Access:
+        return self.contractions[0].rhs
+
+    @cached_property
     def operands(self) -> tuple[Access, Access]:
         return self.lhs, self.rhs
+
+    @cached_property
+    def accumulators(self) -> tuple[int, int]:
+        """How many lie down a tile, and how many across."""
+        row, column = max(each.accumulator for each in self.contractions)
+        return row + 1, column + 1
 
     def swapped(self) -> Workload:
         """The same problem, computed as its transpose."""
         return replace(
             self,
-            lhs=self.rhs.swapped(),
-            rhs=self.lhs.swapped(),
+            contractions=tuple(
+                Contraction(each.rhs.swapped(), each.lhs.swapped(), each.accumulator[::-1])
+                for each in self.contractions
+            ),
             inputs=tuple(access.swapped() for access in self.inputs),
             results=tuple(access.swapped() for access in self.results),
-            gate_axis=AXIS_AFTER_SWAP[self.gate_axis] if self.gates > 1 else self.gate_axis,
-            grouped_axis=self.grouped_axis and AXIS_AFTER_SWAP[self.grouped_axis],
             reshapes=tuple(reshape.swapped() for reshape in self.reshapes),
+            tiles=self.tiles.swapped(),
         )
 
     @staticmethod
     def from_dict(fields: dict[str, Any]) -> Workload:
         """The inverse of `dataclasses.asdict`, also after a trip through JSON."""
+        return Workload(**{name: _from_json(name, value) for name, value in fields.items()})
 
-        def access(entry: dict[str, Any]) -> Access:
-            scalings = tuple(Blocking(**scaling) for scaling in entry["scalings"])
-            axes, blocks = tuple(entry["axes"]), tuple(entry.get("blocks", ()))
-            return Access(
-                entry["dtype"], axes, entry["align"], scalings, blocks, entry["interleaved"]
-            )
 
-        def reshape(entry: dict[str, Any]) -> Reshape:
-            before, after = tuple(entry["before"]), tuple(entry["after"])
-            return Reshape(entry["kind"], before, after, entry["across_batch"])
+# The record that each field holds, alone or in a tuple.
+_RECORDS: dict[str, Any] = dict.fromkeys(("lhs", "rhs", "inputs", "results"), Access)
+_RECORDS |= {"contractions": Contraction, "scalings": Blocking, "product": Product}
+_RECORDS |= {"reshapes": Reshape, "tiles": WorkTiles}
 
-        return Workload(
-            access(fields["lhs"]),
-            access(fields["rhs"]),
-            tuple(map(access, fields["inputs"])),
-            tuple(map(access, fields["results"])),
-            fields["epilogue_cost"],
-            Product(**fields["product"]),
-            fields.get("gates", 1),
-            fields.get("gate_axis", N),
-            fields.get("gate_is_split", False),
-            fields.get("grouped_axis"),
-            tuple(map(reshape, fields.get("reshapes", ()))),
-            fields.get("straddles_groups", False),
-        )
+
+def _from_json(field: str, value: Any) -> Any:
+    if isinstance(value, dict):
+        return _RECORDS[field](**{name: _from_json(name, each) for name, each in value.items()})
+    is_sequence = isinstance(value, list | tuple)
+    return tuple(_from_json(field, each) for each in value) if is_sequence else value

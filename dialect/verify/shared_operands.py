@@ -11,15 +11,13 @@ from gemmc.dialect.analysis.axes import (
     result_uses,
     uses_in_order,
 )
-from gemmc.dialect.analysis.operand_chains import OperandChain, operand_chains
-from gemmc.dialect.analysis.shared_operands import gates_of
+from gemmc.dialect.analysis.operand_chains import OperandChain, contractions_of, operand_chains
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.diagnostics import LocatedError
 from gemmc.dialect.ir.elements import dtype_of_value
 from gemmc.dialect.ir.limits import MAX_GATES
 from gemmc.dialect.ops.problem import Broadcast, Matmul
 from gemmc.dialect.ops.problem_reshape import Reduce, Slice
-from gemmc.dialect.plan.workload import N
 
 
 def check_gates(function: ir.OpView) -> None:
@@ -41,8 +39,8 @@ def _check_products(function: ir.OpView) -> None:
             f"the function has {len(products)} products; the limit is {MAX_GATES}",
         )
     needed = {use.value for use in uses_in_order(result_uses(function))}
-    axis = gates_of(function).axis
-    own, shared = (1, 0) if axis == N else (0, 1)
+    shared = contractions_of(function)[1].accumulator.index(0)
+    own = 1 - shared
     for product in products:
         if product.result not in needed:
             raise product.error("is one of several products, and no result needs its elements")

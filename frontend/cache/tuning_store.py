@@ -2,6 +2,11 @@
 
 Unlike a cache entry, a measurement cannot be made again for free. So the file is never evicted,
 and one that this release cannot read is left as it is.
+
+A winner's key is `LHS x RHS -> RESULTS m~M n=N k=K batch=B TARGET #HASH`, where HASH is the first
+12 hex digits of the SHA-256 of `_DETAILS`, filled in. The templates below are a file format: their
+words are not the names of any class, and must not change. Something new that a workload can say
+is appended only for the workloads that say it, so that all others keep their keys.
 """
 
 from __future__ import annotations
@@ -29,6 +34,26 @@ VERSION = 1
 FILE_NAME = "tuning.json"
 _MAX_BYTES = 64 * 2**20
 
+_DETAILS = (
+    "(Workload(lhs={lhs}, rhs={rhs}, inputs={inputs}, results={results}, epilogue_cost={cost}, "
+    "product={product}, gates={gates}, gate_axis={axis!r}, gate_is_split={is_split}, "
+    "grouped_axis={tiles.grouped_axis!r}, reshapes={reshapes}, "
+    "straddles_groups={tiles.spans_groups}), {preset}, {max_sms})"
+)
+_ACCESS = (
+    "Access(dtype={0.dtype!r}, axes={0.axes}, align={0.align}, scalings={1}, blocks={0.blocks}, "
+    "interleaved={0.interleaved})"
+)
+_SCALING = "Blocking(dtype={0.dtype!r}, outer={0.outer}, depth={0.depth}, has_zeros={0.has_zeros})"
+# Whether the sum is exact changes no config, so it is left out.
+_PRODUCT = (
+    "Product(dtype={0.dtype!r}, op={0.op!r}, acc={0.acc!r}, precision={0.precision!r}, "
+    "fast_accum={0.fast_accum}, tail_bits={0.tail_bits})"
+)
+_RESHAPE = (
+    "Reshape(kind={0.kind!r}, before={0.before}, after={0.after}, across_batch={0.across_batch})"
+)
+
 _Entry = dict[str, Any]
 
 
@@ -46,16 +71,40 @@ class TuningKey:
         workload, sizes = self.workload, self.sizes
         results = ", ".join(map(_describe, workload.results))
         # Two problems that print alike may still differ in their scales or their epilogue.
-        rest = repr((workload, sorted(self.preset.items()), self.max_sms))
+        down, across = workload.accumulators
+        details = _DETAILS.format(
+            lhs=_access(workload.lhs),
+            rhs=_access(workload.rhs),
+            inputs=_listed(map(_access, workload.inputs)),
+            results=_listed(map(_access, workload.results)),
+            cost=workload.epilogue_cost,
+            product=_PRODUCT.format(workload.product),
+            gates=down * across,
+            axis="m" if down > 1 else "n",
+            is_split=workload.lhs.parts * workload.rhs.parts > 1,
+            tiles=workload.tiles,
+            reshapes=_listed(map(_RESHAPE.format, workload.reshapes)),
+            preset=sorted(self.preset.items()),
+            max_sms=self.max_sms,
+        )
         return (
             f"{_describe(workload.lhs)} x {_describe(workload.rhs)} -> {results} "
             f"m~{row_octave(sizes.m)} n={sizes.n} k={sizes.k} batch={sizes.batch} "
-            f"{self.target} #{hashlib.sha256(rest.encode()).hexdigest()[:12]}"
+            f"{self.target} #{hashlib.sha256(details.encode()).hexdigest()[:12]}"
         )
 
 
 def _describe(access: Access) -> str:
     return f"{access.dtype}[{','.join(access.axes)}]"
+
+
+def _access(access: Access) -> str:
+    return _ACCESS.format(access, _listed(map(_SCALING.format, access.scalings)))
+
+
+def _listed(items: Iterator[str]) -> str:
+    texts = list(items)
+    return f"({', '.join(texts)}{',' * (len(texts) == 1)})"
 
 
 def path() -> Path:

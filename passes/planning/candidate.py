@@ -17,7 +17,7 @@ from gemmc.dialect.hardware.targets import (
     Target,
 )
 from gemmc.dialect.plan.config import SCHEDULES, STREAM, Config, Schedule
-from gemmc.dialect.plan.workload import WHOLE, K, M, Workload
+from gemmc.dialect.plan.workload import WHOLE, K, Workload
 from gemmc.passes.planning import reshaping, resources
 from gemmc.passes.planning.recipe import Recipe, recipe_for
 from gemmc.passes.planning.splitting import MAX_STREAM_STEPS, Splitting
@@ -60,17 +60,10 @@ class Candidate:
         return recipe_for(self.workload, self.atom, *self.config.tile[COLUMN:])
 
     @cached_property
-    def gates(self) -> Point:
-        """How many lie down the tile, and how many across."""
-        count = self.workload.gates
-        return (count, 1) if self.workload.gate_axis == M else (1, count)
-
-    @cached_property
     def footprint(self) -> Point:
         """The rows and columns that a tile covers of each gate."""
-        return self.config.tile[ROW] // self.gates[ROW], self.config.tile[COLUMN] // self.gates[
-            COLUMN
-        ]
+        down, across = self.workload.accumulators
+        return self.config.tile[ROW] // down, self.config.tile[COLUMN] // across
 
     @cached_property
     def bands(self) -> Point:
@@ -83,7 +76,8 @@ class Candidate:
     @cached_property
     def cuts(self) -> Point:
         """The accumulators down the tile, and across."""
-        return self.gates[ROW] * self.bands[ROW], self.gates[COLUMN] * self.bands[COLUMN]
+        down, across = self.workload.accumulators
+        return down * self.bands[ROW], across * self.bands[COLUMN]
 
     @cached_property
     def parts(self) -> int:
@@ -228,7 +222,8 @@ class Candidate:
     @cached_property
     def available_registers(self) -> int:
         warps = self.tile_warps * self.schedule.teams
-        is_busy = any((self.vector_bytes, self.config.split_k != 1, self.workload.grouped_axis))
+        is_busy = bool(self.vector_bytes) or self.config.split_k != 1
+        is_busy |= not self.workload.tiles.are_uniform
         return resources.plan_registers(
             warps, self.schedule.specialized, self.copies_by_tma, is_busy
         ).consumer

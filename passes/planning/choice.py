@@ -12,7 +12,7 @@ import numpy as np
 
 from gemmc.dialect.hardware.targets import Target
 from gemmc.dialect.plan.config import Config, Preset
-from gemmc.dialect.plan.workload import M, N, Sizes, Workload
+from gemmc.dialect.plan.workload import Sizes, Workload
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.planning.cost import CostModel
 from gemmc.passes.planning.invariance import at_any_pitch, invariant_preset
@@ -78,7 +78,7 @@ def best_candidate(
         preset = invariant_preset(workload, replace(sizes, m=0, batch=1), target, preset, max_sms)
     model = cost_model(workload, sizes.k, target, preset, max_sms)
     # A batch's other sizes tend to change with M, so choosing for every M would be wasted.
-    if sizes.m > _CLASSES[-1] or (sizes.batch > 1 and workload.grouped_axis is None):
+    if sizes.m > _CLASSES[-1] or (sizes.batch > 1 and workload.tiles.are_uniform):
         return _candidate(model, model.estimate(sizes, [row_octave(sizes.m)]).cycles.argmin())
     choices = _for_every_class(model, replace(sizes, m=0))
     return _candidate(model, choices[_CLASSES.index(row_class(sizes.m))])
@@ -126,8 +126,8 @@ def _layer_kernels(model: CostModel, sizes: Sizes) -> Array:
 
 def _typical_rows(model: CostModel, classes: Sequence[int]) -> list[int]:
     """A few grouped rows bring a weight each, so the first class is judged by its middle."""
-    is_grouped = model.candidates[0].workload.grouped_axis in (M, N)
-    return [classes[0] // 2 if is_grouped else classes[0], *classes[1:]]
+    is_ragged = model.candidates[0].workload.tiles.ragged_axis
+    return [classes[0] // 2 if is_ragged else classes[0], *classes[1:]]
 
 
 def _candidate(model: CostModel, index: np.integer[Any]) -> Candidate:

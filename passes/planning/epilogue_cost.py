@@ -50,4 +50,4 @@ def density(access: Access) -> float:
 
 def _bytes(result: Access, candidate: Candidate) -> float:
     """For each element of an accumulator."""
-    return DTYPES[result.dtype].bytes * density(result) / candidate.workload.gates
+    return DTYPES[result.dtype].bytes * density(result) / math.prod(candidate.workload.accumulators)

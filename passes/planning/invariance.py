@@ -31,7 +31,8 @@ def at_any_pitch(workload: Workload) -> Workload:
         return replace(access, align=DTYPES[access.dtype].bytes) if is_pitched else access
 
     inputs, results = (tuple(map(loosened, each)) for each in (workload.inputs, workload.results))
-    return replace(workload, lhs=loosened(workload.lhs), inputs=inputs, results=results)
+    contractions = tuple(replace(each, lhs=loosened(each.lhs)) for each in workload.contractions)
+    return replace(workload, contractions=contractions, inputs=inputs, results=results)
 
 
 def invariant_preset(
@@ -79,13 +80,15 @@ def _as_one_row_shows(workload: Workload, layer: Sizes) -> Workload:
         return replace(access, axes=axes, blocks=blocks, align=align)
 
     def unbatched(access: Access) -> Access:
-        start = int(access.axes[:1] == (BATCH,) and workload.grouped_axis is None)
+        start = int(access.axes[:1] == (BATCH,) and workload.tiles.are_uniform)
         return replace(access, axes=access.axes[start:], blocks=access.blocks[start:])
 
     return replace(
         workload,
-        lhs=dense(unbatched(workload.lhs)),
-        rhs=unbatched(workload.rhs),
+        contractions=tuple(
+            replace(each, lhs=dense(unbatched(each.lhs)), rhs=unbatched(each.rhs))
+            for each in workload.contractions
+        ),
         inputs=(),
         results=tuple(dense(unbatched(result)) for result in workload.results),
         epilogue_cost=LIGHT_EPILOGUE + 1,

@@ -66,7 +66,7 @@ def _warps(candidate: Candidate) -> str | None:
 def _tile(candidate: Candidate) -> str | None:
     tile, warps, atom = candidate.config.tile, candidate.config.warps, candidate.atom
     columns = atom.column_unit(candidate.footprint[COLUMN] // warps[COLUMN]) * warps[COLUMN]
-    down, across = candidate.gates
+    down, across = candidate.workload.accumulators
     unit = (atom.m * warps[ROW] // atom.warps * down, columns * across, atom.k)
     if any(extent % step for extent, step in zip(tile, unit, strict=True)):
         return (

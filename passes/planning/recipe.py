@@ -140,8 +140,8 @@ def recipe_for(workload: Workload, atom: Atom, columns: int, depth: int) -> Reci
     promotes = bool(blocks) or lhs.split or rhs.split
     # No instruction sums in i64, and no k-tile is long enough to wrap i32.
     promotes |= product.dtype == "i64"
-    # A tile that spans groups adds each partial sum to one group's rows only.
-    promotes |= workload.straddles_groups
+    # An instruction cannot add to only some of its accumulator's elements.
+    promotes |= workload.tiles.masked_axis is not None
     span = math.gcd(depth, *blocks)
 
     varying = [s for p in paths for s in p.access.scalings if s.has_zeros or s in p.scaled_in_place]

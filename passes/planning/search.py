@@ -13,7 +13,7 @@ from gemmc.dialect.hardware.atoms import SHARED, WARP, Atom, B, atoms_of
 from gemmc.dialect.hardware.layouts import COLUMN, ROW
 from gemmc.dialect.hardware.targets import WARP_SIZE, Target
 from gemmc.dialect.plan.config import SCHEDULES, STREAM, Config, Preset
-from gemmc.dialect.plan.workload import M, N, Workload
+from gemmc.dialect.plan.workload import Workload
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.planning.cost import CostModel
 from gemmc.passes.planning.legality import MAX_CONSUMER_WARPS, Objection, objection_to
@@ -182,7 +182,7 @@ def _candidates(
 def _clusters(target: Target, workload: Workload, tile: tuple[int, ...]) -> list[tuple[int, int]]:
     """A pair of blocks shares an operand, if that is a fair part of what they read."""
     # Over groups of rows or columns, pairs measured slower.
-    if target.max_cluster == 1 or workload.grouped_axis in (M, N):
+    if target.max_cluster == 1 or workload.tiles.ragged_axis:
         return [(1, 1)]
     pairs = {(2, 1): tile[COLUMN], (1, 2): tile[ROW]}
     return [(1, 1), *(pair for pair, shared in pairs.items() if 2 * shared >= max(tile[:2]))]
@@ -198,8 +198,8 @@ def _tiles(atom: Atom, workload: Workload) -> list[tuple[int, ...]]:
         steps += [16] if in_place and DTYPES[atom.lhs].bits == 4 * narrowest else [8]
     depths = [count * atom.k for count in dict.fromkeys(steps)]
     extents = [_ROWS[atom.family], _COLUMNS[atom.family]]
-    if workload.gates == 3:
-        extents[workload.gate_axis != M] = (192, 96, 48)
+    if 3 in workload.accumulators:
+        extents[workload.accumulators.index(3)] = (192, 96, 48)
     tiles = itertools.product(*extents, depths)
     # A deeper step pays only where a shallow one would be over too soon.
     is_plain = in_place and (atom.lhs, atom.rhs) == (workload.lhs.dtype, workload.rhs.dtype)
@@ -217,13 +217,13 @@ def _is_promising(
     """Every warpgroup that the rows allow has work, and the code stays quick to compile."""
     if atom.issuer == WARP:
         return True
-    rows = tile[ROW] // (workload.gates if workload.gate_axis == M else 1)
+    rows = tile[ROW] // workload.accumulators[ROW]
     fullest = min(MAX_CONSUMER_WARPS // SCHEDULES[schedule].teams, rows // atom.m * atom.warps)
     # Taking turns measured slower on tiles that groups leave part empty.
-    if workload.grouped_axis in (M, N) and SCHEDULES[schedule].teams > 1:
+    if workload.tiles.ragged_axis and SCHEDULES[schedule].teams > 1:
         return False
     # A tile that straddles blocks of scales has more of them to apply.
-    columns = tile[COLUMN] // (workload.gates if workload.gate_axis == N else 1)
+    columns = tile[COLUMN] // workload.accumulators[COLUMN]
     if any(
         s.outer > 1 and columns > 64 and columns % min(s.outer, 128) for s in workload.rhs.scalings
     ):

@@ -45,6 +45,6 @@ class Splitting:
 
 
 def stream_objection(workload: Workload) -> str | None:
-    if workload.grouped_axis is not None:
+    if not workload.tiles.are_uniform:
         return "stream-K needs tiles of equal depth, which groups lack"
     return None

@@ -107,7 +107,7 @@ def _arithmetic_cycles(candidate: Candidate) -> float:
         per_element = 1 + (candidate.atom.accumulator != "f32")
         per_element += any(scaling.outer == 1 for scaling in recipe.paths[1].scaled_by_promotion)
         # Where groups lie along the columns, a thread has too many to keep their predicates.
-        per_element += candidate.workload.straddles_groups and candidate.workload.grouped_axis == N
+        per_element += candidate.workload.tiles.masked_axis == N
         instructions += candidate.elements_per_thread * per_element * depth // recipe.span
         if candidate.atom.asynchronous:
             instructions += PROMOTION_CYCLES * candidate.parts * depth / recipe.span

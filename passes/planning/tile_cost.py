@@ -54,7 +54,9 @@ class TileCost(NamedTuple):
 def tile_cost(candidate: Candidate) -> TileCost:
     config, splitting = candidate.config, candidate.splitting
     order = slice(None, None, -1 if config.swap_ab else 1)
-    covered = config.tile if candidate.workload.gate_is_split else candidate.footprint
+    covered = [
+        candidate.footprint[dim] * x.parts for dim, x in enumerate(candidate.workload.operands)
+    ]
     m, n = [covered[dim] * config.cluster[dim] for dim in (ROW, COLUMN)][order]
     operands = list(zip(candidate.operand_bytes, candidate.stage_layouts, strict=True))[order]
     # Each row of a panel is a request, and a narrow one wastes part of its slot.
@@ -68,7 +70,7 @@ def tile_cost(candidate: Candidate) -> TileCost:
         *(m, n, config.tile[2], candidate.cluster_size, blocks, candidate.schedule.teams),
         *(config.swap_ab, config.raster),
         may_rest=candidate.schedule.specialized
-        and candidate.workload.grouped_axis == M
+        and candidate.workload.tiles.unaligned_axis == M
         and config.warps[ROW] > candidate.atom.warps,
         step=step * penalty,
         step_among_others=(step_cycles(candidate, blocks) if blocks > 1 else step) * penalty,

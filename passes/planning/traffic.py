@@ -9,7 +9,7 @@ import numpy as np
 
 from gemmc.dialect.hardware.layouts import LINE_BYTES
 from gemmc.dialect.hardware.targets import Target
-from gemmc.dialect.plan.workload import BATCH, WHOLE, Access, M, N, Sizes, Workload
+from gemmc.dialect.plan.workload import BATCH, WHOLE, Access, M, Sizes, Workload, operands_on
 from gemmc.passes.planning.tile_cost import TileCost
 from gemmc.passes.planning.waves import Array, Tiling, ceildiv, occupied
 from gemmc.runtime.dtypes import DTYPES
@@ -56,8 +56,8 @@ def traffic_of(
 
     blocks = tiling.tiles * tile.cluster
     dram_bytes = _tensor_bytes(workload, sizes, m) + 2 * tile.partial_bytes * blocks
-    if workload.grouped_axis in (M, N):
-        readers = tiling.along_m if workload.grouped_axis == M else tiling.along_n
+    if ragged := workload.tiles.ragged_axis:
+        readers = tiling.along_m if ragged == M else tiling.along_n
         dram_bytes = dram_bytes * (1 + REREADS * np.maximum(1 - 1 / readers, 0))
     splits_sectors = any(_pitch(result, sizes) % SECTOR_BYTES for result in workload.results)
     epilogue = tile.epilogue + splits_sectors * tile.split_stores
@@ -81,14 +81,14 @@ def _neighbours(tile: TileCost, tiling: Tiling, target: Target) -> tuple[Array, 
 def _tensor_bytes(workload: Workload, sizes: Sizes, m: Array) -> Array:
     total = np.zeros_like(m)
     extents: dict[str, Any] = asdict(sizes) | {M: m}
-    if workload.grouped_axis in (M, N):
-        extents[BATCH] = sizes.batch * occupied(extents[workload.grouped_axis], sizes.batch)
-    for access in (*workload.operands, *workload.inputs, *workload.results):
+    if ragged := workload.tiles.ragged_axis:
+        extents[BATCH] = sizes.batch * occupied(extents[ragged], sizes.batch)
+    operands = (each for side in (0, 1) for each in operands_on(side, workload.contractions))
+    for access in (*operands, *workload.inputs, *workload.results):
         size: Any = DTYPES[access.dtype].bits / 8
         for axis, block in zip(access.axes, access.blocks, strict=True):
             size = size * (1 if block == WHOLE else extents[axis] / block)
-        is_gated = access in workload.operands and workload.gate_axis in access.axes
-        total += size * (workload.gates if is_gated and not workload.gate_is_split else 1)
+        total += size / access.parts
     return total
 
 

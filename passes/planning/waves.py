@@ -45,13 +45,13 @@ class Waves(NamedTuple):
 
 
 def tiling_of(tile: TileCost, workload: Workload, sizes: Sizes, m: Array, sms: int) -> Tiling:
-    axis, groups = workload.grouped_axis, sizes.batch
+    axis, groups = workload.tiles.grouped_axis, sizes.batch
 
     def count(name: str, extent: Any, size: Array) -> Array:
         if name != axis:
             return ceildiv(extent, size)
         # A group ends halfway through a tile, on average, and may start so too.
-        spare = 1 if workload.straddles_groups else 0.5 - RESTING_GAIN * tile.may_rest
+        spare = 1 if workload.tiles.spans_groups else 0.5 - RESTING_GAIN * tile.may_rest
         return np.maximum(extent / size / groups + spare, 1) * occupied(extent, groups)
 
     along_m, along_n = count(M, m, tile.m), count(N, sizes.n, tile.n)

@@ -21,8 +21,7 @@ from gemmc.dialect.analysis.axes import (
 )
 from gemmc.dialect.analysis.extents import granularity, parts_of
 from gemmc.dialect.analysis.group_windows import leads_of
-from gemmc.dialect.analysis.operand_chains import OperandChain, Scaling, operand_chains
-from gemmc.dialect.analysis.shared_operands import gates_of
+from gemmc.dialect.analysis.operand_chains import OperandChain, Scaling, contractions_of
 from gemmc.dialect.hardware.layouts import Point
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import element_of, shape_of
@@ -31,7 +30,7 @@ from gemmc.dialect.ir.types import global_type
 from gemmc.dialect.ops.group_table import Part
 from gemmc.dialect.ops.problem import Iota
 from gemmc.dialect.ops.problem_reshape import Slice
-from gemmc.dialect.plan.workload import BATCH, WHOLE, K
+from gemmc.dialect.plan.workload import BATCH, WHOLE, K, M, N, operands_on
 from gemmc.passes.tiling import tiles
 from gemmc.passes.tiling.epilogue import EpilogueTiler
 from gemmc.passes.tiling.groups import Place
@@ -43,8 +42,9 @@ class GateTiler:
 
     def __init__(self, function: ir.OpView) -> None:
         products = products_of(function)
-        self._gates = gates_of(function)
-        self._chains = [operand_chains(product) for product in products]
+        self._contractions = contractions_of(function)
+        lhs, rhs = self._contractions[0].lhs, self._contractions[0].rhs
+        self._axis, self._count = (M, lhs.parts) if lhs.parts > 1 else (N, rhs.parts)
         self._products = list(map(product_use, products))
         self.results = result_uses(function)
         uses = [use for use in uses_in_order(self.results) if K not in use.axes]
@@ -54,19 +54,18 @@ class GateTiler:
 
     @property
     def chains(self) -> list[OperandChain]:
-        return [chain for pair in self._chains for chain in pair]
+        return [chain for each in self._contractions for chain in (each.lhs, each.rhs)]
 
     def gates_on(self, side: int) -> list[tuple[OperandChain, Callable[[Use], Use]]]:
         """For each gate, or the one that all share: its whole chain, and what takes its part."""
-        if tiles.RESULT_DIMS[self._gates.axis] != side:
-            return [(self._chains[0][side], lambda use: use)]
-        if not self._gates.is_split:
-            return [(pair[side], lambda use: use) for pair in self._chains]
+        chains = operands_on(side, self._contractions)
+        if chains[0].parts == 1:
+            return [(chain, lambda use: use) for chain in chains]
 
         def taking(part: int) -> Callable[[Use], Use]:
             return lambda use: self._part(use, part)
 
-        return [(self._chains[0][side], taking(part)) for part in range(self._gates.count)]
+        return [(chain, taking(part)) for part, chain in enumerate(chains)]
 
     def finish(
         self,
@@ -85,7 +84,7 @@ class GateTiler:
             return EpilogueTiler(self._needed, known, at, shape, self._blocks, self._leads, extents)
 
         parts = []
-        if self._gates.is_split:
+        if self._count > 1:
             for part, total in enumerate(sums):
                 known = self._leaves(part, place, extents, shape)
                 parts.append(tiler(known | {self._products[0]: total}, part))
@@ -119,16 +118,16 @@ class GateTiler:
 
     def _is_unsplit(self, use: Use) -> bool:
         """Whether it has an element for each index of the gates' axis."""
-        if self._gates.axis not in use.axes:
+        if self._axis not in use.axes:
             return False
-        dim = use.axes.index(self._gates.axis)
+        dim = use.axes.index(self._axis)
         return (self._blocks[use][dim], self._parts[use][dim]) == (1, 1)
 
     def _leaves(
         self, part: int, place: Place, extents: tiles.Origin, shape: Point
     ) -> dict[Use, Value]:
         """The loads and the indices in which one part's epilogue differs from another's."""
-        axis, leaves = self._gates.axis, {}
+        axis, leaves = self._axis, {}
         origin = {**place.origin, BATCH: place.batch_of(shape)}
         for use in filter(self._is_unsplit, self._needed):
             op = use.value.owner
@@ -140,9 +139,9 @@ class GateTiler:
         return leaves
 
     def _part(self, use: Use, part: int) -> Use:
-        if self._gates.axis not in use.axes:
+        if self._axis not in use.axes:
             return use
-        dim, parts = use.axes.index(self._gates.axis), self._gates.count
+        dim, parts = use.axes.index(self._axis), self._count
         shape = list(shape_of(use.value))
         if shape[dim] > 0:
             shape[dim] //= parts

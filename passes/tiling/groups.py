@@ -110,7 +110,7 @@ class Groups:
         ends: Value | None,
         along_k: Value | None,
     ) -> None:
-        self._plan, self._extents, self._axis = plan, extents, plan.workload.grouped_axis
+        self._plan, self._extents, self._axis = plan, extents, plan.workload.tiles.grouped_axis
         self._steps = operands[0].depth.ceildiv(plan.config.tile[2])
         self._depth = operands[0].depth
         self.bounds = dict(extents)
@@ -123,10 +123,10 @@ class Groups:
         self._dim = dim = tiles.RESULT_DIMS[self._axis]
         # A cluster's blocks share a weight, so they take their groups together.
         self._height = plan.footprint[dim] * plan.config.cluster[dim]
-        if (workload := plan.workload).straddles_groups:
+        if (workload := plan.workload).tiles.spans_groups:
             entries = _list(ends, operands[dim].chain.argument, self._axis, compact=True)
             groups, extent = Int(extents[BATCH]), Int(extents[self._axis])
-            parts = plan.gates[dim] if workload.gate_is_split else 1
+            parts = workload.operands[dim].parts
             self._visited = GroupList(entries, groups, self._axis, extent, parts)
             self.bounds[BATCH] = Int(1).value
             return
@@ -145,7 +145,7 @@ class Groups:
         if self._axis == K:
             return Place(origin, self._extents, self._depth_of(Int(batch)))
         axis, position = self._axis, Int(origin[self._axis])
-        if self._plan.workload.straddles_groups:
+        if self._plan.workload.tiles.spans_groups:
             first = position - position % self._height
             visits = Visits(self._visited, first, self._height, self._steps)
             return Place(origin, self._extents, Depth(Int(0), visits.all_steps), visits=visits)

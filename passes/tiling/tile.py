@@ -66,7 +66,7 @@ class Tile(Pass):
         if guard := (*requirements(function), *_whole_runs(gates.chains)):
             write(function, GUARD, to_record(guard))
         ends = product.ends if isinstance(product, GroupedMatmul) else None
-        block, grouped_axis = body_of(function), plan.workload.grouped_axis
+        block, grouped_axis = body_of(function), plan.workload.tiles.grouped_axis
         *ops, terminator = block
         destinations = _turn_into_memory(function, gates.chains, gates.results)
 
@@ -177,7 +177,7 @@ def _operands(
             tail_bits,
             scalars,
             view(counts[chain.argument]) if counts else None,
-            plan.workload.grouped_axis == axis and not plan.workload.straddles_groups,
+            plan.workload.tiles.unaligned_axis == axis,
         )
         for chain, view in gates.gates_on(side)
     ]

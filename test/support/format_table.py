@@ -3,7 +3,7 @@
 from support.tools import ROOT
 
 from gemmc.dialect.hardware.targets import TARGETS
-from gemmc.dialect.plan.workload import Access, K, M, N, Product, Sizes, Workload
+from gemmc.dialect.plan.workload import Access, Contraction, K, M, N, Product, Sizes, Workload
 from gemmc.passes.planning import best_candidate
 
 PAGE = ROOT / "docs" / "formats.md"
@@ -48,7 +48,8 @@ def _label(lhs, rhs, product):
 
 def _cell(lhs, rhs, product, target):
     result = Access(product.dtype, (M, N))
-    workload = Workload(Access(lhs, (M, K)), Access(rhs, (N, K)), (), (result,), product=product)
+    contraction = Contraction(Access(lhs, (M, K)), Access(rhs, (N, K)))
+    workload = Workload((contraction,), (), (result,), product=product)
     candidate = best_candidate(workload, Sizes(), target, {})
     recipe = candidate.recipe
     paths = recipe.paths[::-1] if candidate.config.swap_ab else recipe.paths

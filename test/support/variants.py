@@ -12,7 +12,7 @@ from pathlib import Path
 from gemmc.dialect.hardware.atoms import atoms_of
 from gemmc.dialect.hardware.targets import TARGETS
 from gemmc.dialect.plan.config import Config
-from gemmc.dialect.plan.workload import Access, K, M, N, Workload
+from gemmc.dialect.plan.workload import Access, Contraction, K, M, N, Workload
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.planning.legality import objection_to
 
@@ -73,9 +73,10 @@ class Variant(namedtuple("Variant", CHOICES)):
         if not atoms or (self.result == "f32" and self.out_align < 4):
             return False
         a_order, b_order = self.orders.split(",")
+        lhs = _access(dtype, (M, K), a_order, self.a_align)
+        rhs = _access(dtype, (K, N), b_order, self.b_align)
         workload = Workload(
-            _access(dtype, (M, K), a_order, self.a_align),
-            _access(dtype, (K, N), b_order, self.b_align),
+            (Contraction(lhs, rhs),),
             (),
             (_access(self.result, (M, N), self.out_order, self.out_align),),
         )

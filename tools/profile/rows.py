@@ -79,9 +79,11 @@ def header(operation: str) -> list[str]:
 
 def flops_of(subject: Subject) -> int:
     workload = subject.workload
-    products = 1 if workload.gate_is_split else workload.gates
+    products = len(workload.contractions) // (workload.lhs.parts * workload.rhs.parts)
     return sum(
-        2 * (products * s.m * s.n * s.k + s.m * s.n) * (1 if workload.grouped_axis else s.batch)
+        2
+        * (products * s.m * s.n * s.k + s.m * s.n)
+        * (s.batch if workload.tiles.are_uniform else 1)
         for s in subject.shapes
     )
 

@@ -149,15 +149,18 @@ def test_hints_cover_arguments_of_a_reduced_shape(parse):
 
 def test_workloads(parse):
     gated, dropped, grouped = (describe(parse(text)) for text in (GATED, DROPPED, GROUPED))
-    assert (gated.gates, gated.gate_axis, gated.gate_is_split) == (2, "n", True)
+    assert [(c.lhs.parts, c.rhs.parts, c.accumulator) for c in gated.contractions] == [
+        (1, 2, (0, 0)),
+        (1, 2, (0, 1)),
+    ]
     assert gated.reshapes == (
         Reshape("reduce", (1, 1), (1, 32)),
         Reshape("spread", (1, 32), (1, 1)),
     )
     assert [result.blocks for result in gated.results] == [(1, 1), (1, 32)]
     assert Reshape("reduce", (1, 1), (WHOLE, 1), across_batch=True) in dropped.reshapes
-    assert (grouped.gates, grouped.gate_is_split, grouped.grouped_axis) == (2, False, "m")
-    assert (grouped.swapped().gate_axis, grouped.swapped().grouped_axis) == ("m", "n")
+    assert (grouped.accumulators, grouped.rhs.parts, grouped.tiles.ragged_axis) == ((1, 2), 1, "m")
+    assert (grouped.swapped().accumulators, grouped.swapped().tiles.ragged_axis) == ((2, 1), "n")
     for workload in (gated, dropped, grouped):
         assert Workload.from_dict(json.loads(json.dumps(asdict(workload)))) == workload
 

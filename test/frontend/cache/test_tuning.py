@@ -10,7 +10,15 @@ from support.traced import array
 
 import gemmc
 from gemmc.dialect.plan.config import Config
-from gemmc.dialect.plan.workload import Access, Sizes, Workload
+from gemmc.dialect.plan.workload import (
+    Access,
+    Blocking,
+    Contraction,
+    Product,
+    Sizes,
+    Workload,
+    WorkTiles,
+)
 from gemmc.frontend.cache import tuning_store
 from gemmc.frontend.cache.tuning_store import TuningKey
 from gemmc.frontend.compile import workers
@@ -18,7 +26,9 @@ from gemmc.frontend.jit import kernels
 from gemmc.runtime.support.notices import say_once
 
 WORKLOAD = Workload(
-    Access("f16", ("m", "k")), Access("f16", ("n", "k")), (), (Access("f32", ("m", "n")),)
+    (Contraction(Access("f16", ("m", "k")), Access("f16", ("n", "k"))),),
+    (),
+    (Access("f32", ("m", "n")),),
 )
 KEY = TuningKey(WORKLOAD, Sizes(100, 64, 32), "sm_80", {})
 CONFIG = Config("mma.m16n8k16", (64, 64, 32), (2, 2), 3, (1, 1), "multistage", 1, False, 4)
@@ -30,6 +40,29 @@ def file(monkeypatch, tmp_path):
     monkeypatch.setenv("GEMMC_CACHE_DIR", str(tmp_path / "cache"))
     say_once.cache_clear()
     return tuning_store.path()
+
+
+def _with(*contractions, **fields):
+    return {"workload": replace(WORKLOAD, contractions=contractions, **fields)}
+
+
+LHS, RHS = WORKLOAD.operands
+SCALINGS = Blocking("f16", 1, 128, True), Blocking("f32", -1, -1)
+HALVES = [Contraction(replace(LHS, parts=2), RHS, (i, 0)) for i in range(2)]
+XOR = Product("i32", "xor_popc", tail_bits=3, exact=True)
+# What release 0.1.0 hashed them to.
+RELEASED_HASHES = {
+    "2010da2fb94f": _with(*(Contraction(LHS, RHS, (i, 0)) for i in range(3))),
+    "723621f6c85a": _with(*HALVES, tiles=WorkTiles("m", spans_groups=True)),
+    "8b99e650936c": _with(Contraction(LHS, Access("u4", RHS.axes, 16, SCALINGS, (), True))),
+    "e6e9633a8315": _with(Contraction(LHS, RHS), product=XOR),
+    "19d3c7e5072d": {"preset": {"tile": (64, 64, 32), "atom": "mma"}, "max_sms": 100},
+}
+
+
+@pytest.mark.parametrize("released", RELEASED_HASHES)
+def test_keys_keep_their_released_text(released):
+    assert str(replace(KEY, **RELEASED_HASHES[released])).endswith(f" sm_80 #{released}")
 
 
 def test_a_winner_serves_its_gpu_and_its_class_of_rows(file):

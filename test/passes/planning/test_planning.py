@@ -24,6 +24,7 @@ from gemmc.dialect.plan.workload import (
     WHOLE,
     Access,
     Blocking,
+    Contraction,
     K,
     M,
     N,
@@ -31,6 +32,7 @@ from gemmc.dialect.plan.workload import (
     Reshape,
     Sizes,
     Workload,
+    WorkTiles,
 )
 from gemmc.passes.planning import best_candidate, plan, resources
 from gemmc.passes.planning.legality import objection_to
@@ -52,7 +54,9 @@ TYPES = [
     ("f64", "f64", Product("f64")),
 ]
 ORDERS = list(itertools.product([(M, K), (K, M)], [(N, K), (K, N)]))
-PLAIN = Workload(Access("bf16", (M, K)), Access("bf16", (N, K)), (), (Access("bf16", (M, N)),))
+PLAIN = Workload(
+    (Contraction(Access("bf16", (M, K)), Access("bf16", (N, K))),), (), (Access("bf16", (M, N)),)
+)
 
 each_target = pytest.mark.parametrize("target", list(TARGETS.values()), ids=list(TARGETS))
 
@@ -76,7 +80,7 @@ def random_workload(rng):
     )
     result = access(rng.choice(["bf16", "f32", "i8"]), rng.choice([(M, N), (N, M)]))
     product = Product() if lhs.scalings or rhs.scalings else product
-    return Workload(lhs, rhs, (), (result,), rng.choice([0, 1, 30]), product)
+    return Workload((Contraction(lhs, rhs),), (), (result,), rng.choice([0, 1, 30]), product)
 
 
 def random_sizes(rng):
@@ -122,7 +126,9 @@ def test_no_target_refuses_a_pair_of_types_in_any_order(target):
         cases = itertools.product(TYPES, ORDERS)
     for (a, b, product), (a_axes, b_axes) in cases:
         result = Access(product.dtype, (M, N))
-        workload = Workload(Access(a, a_axes), Access(b, b_axes), (), (result,), 0, product)
+        workload = Workload(
+            (Contraction(Access(a, a_axes), Access(b, b_axes)),), (), (result,), 0, product
+        )
         assert_fits(best_candidate(workload, Sizes(), target, {}))
 
 
@@ -188,7 +194,11 @@ def test_a_cluster_is_no_larger_than_max_sms():
 def test_a_batch_invariant_config_ignores_the_alignment_that_m_gives():
     def config(align):
         reshapes = (Reshape("reduce", (1, 1), (1, WHOLE)),)
-        workload = replace(PLAIN, lhs=Access("bf16", (K, M), align), reshapes=reshapes)
+        workload = replace(
+            PLAIN,
+            contractions=(Contraction(Access("bf16", (K, M), align), PLAIN.rhs),),
+            reshapes=reshapes,
+        )
         return plan(workload, Sizes(8), TARGETS["sm_90a"], {}, batch_invariant=True)
 
     assert config(16) == config(2)
@@ -204,7 +214,7 @@ def test_a_batch_invariant_plan_is_legal_for_any_workload(target):
 @each_target
 def test_groups_without_rows_do_not_count_as_work(target):
     weights = Access("bf16", (BATCH, N, K))
-    workload = replace(PLAIN, rhs=weights, grouped_axis=M)
+    workload = replace(PLAIN, contractions=(Contraction(PLAIN.lhs, weights),), tiles=WorkTiles(M))
     config = plan(workload, Sizes(8, 512, 7168, batch=256), target, {})
     items = 8 * 512 // config.tile[0 if config.swap_ab else 1] * config.split_k
     assert items > target.sms / 3

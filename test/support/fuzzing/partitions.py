@@ -11,7 +11,7 @@ from support.guarded import ROW_MAJOR
 from support.products import Product
 
 import gemmc
-from gemmc.dialect.plan.workload import K, M, N
+from gemmc.dialect.plan.workload import K, M, N, WorkTiles
 
 
 @dataclass(frozen=True)
@@ -33,18 +33,16 @@ class Partitioned:
         is_split = self.is_split and self.gates > 1
         combines_rows = bool(self.window) or (is_split and self.gate_axis == M)
         return {
-            "grouped_axis": self.grouped_axis,
-            "gates": self.gates,
-            "gate_axis": self.gate_axis,
-            "gate_is_split": is_split,
-            "straddles_groups": self.grouped_axis == M and combines_rows,
+            "accumulators": (self.gates, 1) if self.gate_axis == M else (1, self.gates),
+            "is_split": is_split,
+            "tiles": WorkTiles(self.grouped_axis, self.grouped_axis == M and combines_rows),
         }
 
     @property
     def planned_case(self):
         """Where tiles start with their groups, a column-major left operand loses its alignment."""
         layout = self.case.a.layout
-        if self.grouped_axis != M or layout.order == "row" or self.structure["straddles_groups"]:
+        if self.structure["tiles"].unaligned_axis != M or layout.order == "row":
             return self.case
         return self.case.but({"layout": replace(layout, align=1)})
 

@@ -1,5 +1,7 @@
 """Random products of any types, layouts and scalings for hypothesis, and presets that suit them."""
 
+import itertools
+
 from hypothesis import strategies as st
 from support.guarded import ROW_MAJOR, Layout
 from support.products import NUMBER, RANGES, Operand, Product, Scaling
@@ -7,7 +9,17 @@ from support.products import NUMBER, RANGES, Operand, Product, Scaling
 from gemmc import Error
 from gemmc.dialect.hardware.targets import TARGETS
 from gemmc.dialect.plan import workload
-from gemmc.dialect.plan.workload import WHOLE, Access, Blocking, K, M, N, Sizes, Workload
+from gemmc.dialect.plan.workload import (
+    WHOLE,
+    Access,
+    Blocking,
+    Contraction,
+    K,
+    M,
+    N,
+    Sizes,
+    Workload,
+)
 from gemmc.passes.planning import plan
 from gemmc.runtime.dtypes import DTYPES
 
@@ -84,20 +96,21 @@ def products(draw):
     return case.mirrored() if draw(st.booleans()) else case
 
 
-def legal_preset(case, target, rng, **structure):
+def legal_preset(case, target, rng, accumulators=(1, 1), is_split=False, **fields):
     """Empty at times, and whenever none is found: then the compiler chooses.
 
-    `structure` holds the workload's fields for groups and gates.
+    `fields` are further ones of the workload.
     """
     per_byte = max(DTYPES[operand.dtype].per_byte for operand in (case.a, case.b))
     tail_bits = (case.count or 0) % per_byte * 8 // per_byte
+    parts = accumulators if is_split else (1, 1)
+    operands = _access(case.a, M, parts[0]), _access(case.b, N, parts[1])
     problem = Workload(
-        _access(case.a, M),
-        _access(case.b, N),
+        tuple(Contraction(*operands, at) for at in itertools.product(*map(range, accumulators))),
         (),
         (Access(case.dtype, (M, N)),),
         product=workload.Product(case.dtype, **case.options, tail_bits=tail_bits),
-        **structure,
+        **fields,
     )
     fixed = {"atom": rng.choice(["wgmma", "wgmma", "wgmma", "mma"])}
     if target != "sm_90a":
@@ -113,7 +126,7 @@ def legal_preset(case, target, rng, **structure):
     return {}
 
 
-def _access(operand, axis):
+def _access(operand, axis, parts):
     blockings = tuple(
         Blocking(
             "f32" if s.dtype == NUMBER else s.dtype, s.rows or WHOLE, s.depth or WHOLE, bool(s.zero)
@@ -122,4 +135,4 @@ def _access(operand, axis):
     )
     axes = (axis, K) if operand.layout.order == "row" else (K, axis)
     align = max(operand.layout.align, DTYPES[operand.dtype].bytes)
-    return Access(operand.dtype, axes, align, blockings)
+    return Access(operand.dtype, axes, align, blockings, parts=parts)
