@@ -23,7 +23,7 @@ from gemmc.frontend.tracing.graph import (
     record,
 )
 from gemmc.frontend.tracing.promotion import Operand, cast, coerce, common_type, is_float, type_of
-from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.dtypes import DTYPES, FP8_TYPES
 
 
 def multiply_matrices(
@@ -141,7 +141,7 @@ def stored_operand(value: Value, role: str, origin: str) -> Value:
         raise error_here(
             f"{role} is bool; view it as u8, or pack its bits and use gemmc.unpack(x, 'b1')"
         )
-    is_fp8 = core.dtype in ("e4m3", "e5m2")
+    is_fp8 = core.dtype in FP8_TYPES
     if value.dtype != core.dtype and (value.dtype == "f64" or is_fp8 or _makes_float(core, value)):
         core = record(CONVERT, value.dtype, core)
     return peeled.oriented(core)
