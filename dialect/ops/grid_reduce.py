@@ -7,15 +7,15 @@ from typing import cast
 
 from mlir import ir
 
-from gemmc.dialect.ir.definition import Attribute, Op, Operand, Result, Value
+from gemmc.dialect.ir.definition import I1, I32, Attribute, Op, Operand, Result, Value
 from gemmc.dialect.ir.elements import element_of, shape_of
 from gemmc.dialect.ops.tile_checks import (
+    GLOBAL,
+    UNSHARED_TILE,
     check_between,
-    check_global,
-    check_indices,
-    check_registers,
+    result_of,
 )
-from gemmc.dialect.ops.tile_reduce import check_reduction
+from gemmc.dialect.ops.tile_reduce import KINDS, check_reducible
 
 # On a function: the name of the kernel of which it is one launch. Launches run in the IR's order.
 LAUNCH_OF = "gemm.launch_of"
@@ -44,16 +44,14 @@ class Partials(Op, name="gemm.partials"):
     out the sizes.
     """
 
-    batches = Operand()
-    slots = Operand()
-    rows = Operand()
-    columns = Operand()
+    batches = Operand(I32)
+    slots = Operand(I32)
+    rows = Operand(I32)
+    columns = Operand(I32)
     number = Attribute(int)
-    result = Result()
+    result = Result(GLOBAL)
 
     def check(self) -> None:
-        check_indices(self, *self.operands)
-        check_global(self, self.result)
         if len(shape_of(self.result)) != 3:
             raise self.error(f"gives a memref of rank 3, not {self.result.type}")
 
@@ -67,24 +65,20 @@ class GridReduce(Op, name="gemm.grid_reduce"):
     The slots meet in a fixed order.
     """
 
-    source = Operand()
-    slots = Operand()
-    batch = Operand()
-    row = Operand()
-    column = Operand()
-    kind = Attribute(str)
-    result = Result()
+    source = Operand(result_of("gemm.partials"))
+    slots = Operand(I32)
+    batch = Operand(I32)
+    row = Operand(I32)
+    column = Operand(I32)
+    kind = Attribute(str, among=KINDS)
+    result = Result(UNSHARED_TILE)
 
     @property
     def partials(self) -> Partials:
         return cast(Partials, self.source.owner)
 
     def check(self) -> None:
-        if not isinstance(self.source.owner, Partials):
-            raise self.error(f"needs the result of a 'gemm.partials', not {self.source.type}")
-        check_indices(self, self.slots, self.batch, self.row, self.column)
-        check_registers(self, self.result, "its result", assigned=False)
-        check_reduction(self, self.kind, self.result)
+        check_reducible(self, self.result)
         if element_of(self.result) != element_of(self.source):
             raise self.error(f"takes {element_of(self.result)} from {self.source.type}")
 
@@ -99,17 +93,14 @@ class Band(Op, name="gemm.band"):
     for each band in turn.
     """
 
-    count = Operand()
-    axis = Attribute(int)
-    size = Attribute(int)
+    count = Operand(I32)
+    axis = Attribute(int, among=range(3))
+    size = Attribute(int, among=range(1, MAX_BAND_STEP + 1))
     unit = Attribute(int, 1)
-    first = Result()
-    width = Result()
+    first = Result(I32)
+    width = Result(I32)
 
     def check(self) -> None:
-        check_indices(self, self.count, *self.results)
-        check_between(self, "axis", 0, 2)
-        check_between(self, "size", 1, MAX_BAND_STEP)
         check_between(self, "unit", 1, MAX_BAND_STEP // self.size)
 
 
@@ -119,16 +110,11 @@ class Accumulate(Op, name="gemm.accumulate"):
     %view = "gemm.accumulate"(%p, %is_later) {kind = "sum"} : (memref<...>, i1) -> memref<...>
     """
 
-    source = Operand()
-    condition = Operand()
-    kind = Attribute(str)
-    result = Result()
+    source = Operand(GLOBAL)
+    condition = Operand(I1)
+    kind = Attribute(str, among=KINDS)
+    result = Result(source)
     is_view = True
 
     def check(self) -> None:
-        check_global(self, self.source)
-        check_reduction(self, self.kind, self.source)
-        if self.result.type != self.source.type:
-            raise self.error(f"cannot view {self.source.type} as {self.result.type}")
-        if str(self.condition.type) != "i1":
-            raise self.error(f"needs an i1 for its condition, not {self.condition.type}")
+        check_reducible(self, self.source)

@@ -4,36 +4,35 @@ from __future__ import annotations
 
 from mlir import ir
 
-from gemmc.dialect.ir.definition import Attribute, Op, Operand, Result, Value
+from gemmc.dialect.ir.definition import ANY, I32, Attribute, Constraint, Op, Operand, Result, Value
 from gemmc.dialect.ir.elements import element_of, shape_of
 from gemmc.dialect.ir.types import is_tile
 from gemmc.dialect.ops.tile_checks import (
+    GLOBAL,
+    UNSHARED_TILE,
     check_between,
-    check_global,
-    check_indices,
-    check_registers,
+    result_of,
 )
 
 # The words of an entry: its group, its start, its end, and one that pads it to 16 bytes.
 ENTRY_WORDS = 4
+GROUP_LIST = result_of("gemm.list_groups")
+_INDEX_OR_TILE = Constraint(
+    "i32 or a tile of it",
+    ANY.irdl,
+    lambda value: str(element_of(value) if is_tile(value) else value.type) == "i32",
+)
 
 
 def _check_dimension(op: Op, memory: Value, dim: int) -> None:
-    check_global(op, memory)
     if not 0 <= dim < len(shape_of(memory)):
         raise op.error(f"asks for dimension {dim} of {memory.type}")
 
 
 def _check_view(op: Op, source: Value, result: Value, dim: int) -> None:
     _check_dimension(op, source, dim)
-    check_global(op, result)
     if len(shape_of(result)) != len(shape_of(source)) or element_of(result) != element_of(source):
         raise op.error(f"cannot view {source.type} as {result.type}")
-
-
-def _check_list(op: Op, entries: Value) -> None:
-    if not isinstance(entries.owner, ListGroups):
-        raise op.error(f"needs the result of a 'gemm.list_groups', not {entries.type}")
 
 
 class Part(Op, name="gemm.part"):
@@ -42,11 +41,11 @@ class Part(Op, name="gemm.part"):
     %up = "gemm.part"(%w) {dim = 0, part = 1, parts = 2} : (memref<?x?xf16, ...>) -> memref<...>
     """
 
-    source = Operand()
+    source = Operand(GLOBAL)
     dim = Attribute(int)
     part = Attribute(int)
     parts = Attribute(int)
-    result = Result()
+    result = Result(GLOBAL)
     is_view = True
 
     def check(self) -> None:
@@ -60,15 +59,14 @@ class Clip(Op, name="gemm.clip"):
     %rows = "gemm.clip"(%y, %end) {dim = 0} : (memref<?x?xf16, ...>, i32) -> memref<?x?xf16, ...>
     """
 
-    source = Operand()
-    end = Operand()
+    source = Operand(GLOBAL)
+    end = Operand(I32)
     dim = Attribute(int)
-    result = Result()
+    result = Result(GLOBAL)
     is_view = True
 
     def check(self) -> None:
         _check_view(self, self.source, self.result, self.dim)
-        check_indices(self, self.end)
 
 
 class UsedRows(Op, name="gemm.used_rows", pure=False):
@@ -77,10 +75,7 @@ class UsedRows(Op, name="gemm.used_rows", pure=False):
     "gemm.used_rows"(%count) : (i32) -> ()
     """
 
-    count = Operand()
-
-    def check(self) -> None:
-        check_indices(self, self.count)
+    count = Operand(I32)
 
 
 class ListGroups(Op, name="gemm.list_groups"):
@@ -94,20 +89,16 @@ class ListGroups(Op, name="gemm.list_groups"):
     Without, it has one entry; or none, if it is empty and the list is `compact`.
     """
 
-    ends = Operand()
-    source = Operand()
+    ends = Operand(GLOBAL)
+    source = Operand(GLOBAL)
     dim = Attribute(int)
-    per_element = Attribute(int, 1)
-    height = Attribute(int, None)
+    per_element = Attribute(int, 1, among=range(1, 9))
+    height = Attribute(int, None, among=range(1, 2**15 + 1))
     compact = Attribute(bool, False)
-    result = Result()
+    result = Result(GLOBAL)
 
     def check(self) -> None:
-        _check_dimension(self, self.ends, 0)
         _check_dimension(self, self.source, self.dim)
-        check_global(self, self.result)
-        check_between(self, "per_element", 1, 8)
-        check_between(self, "height", 1, 2**15)
         if self.compact and self.height:
             raise self.error("takes 'height' or 'compact', not both")
         if not all(isinstance(operand.owner, ir.Block) for operand in self.operands):
@@ -124,12 +115,8 @@ class CountEntries(Op, name="gemm.count_entries"):
     %count = "gemm.count_entries"(%list) : (memref<?x4xi32, ...>) -> i32
     """
 
-    entries = Operand()
-    result = Result()
-
-    def check(self) -> None:
-        _check_list(self, self.entries)
-        check_indices(self, self.result)
+    entries = Operand(GROUP_LIST)
+    result = Result(I32)
 
 
 class ReadEntry(Op, name="gemm.read_entry"):
@@ -138,15 +125,11 @@ class ReadEntry(Op, name="gemm.read_entry"):
     %group, %start, %end = "gemm.read_entry"(%list, %index) : (...) -> (i32, i32, i32)
     """
 
-    entries = Operand()
-    index = Operand()
-    group = Result()
-    start = Result()
-    end = Result()
-
-    def check(self) -> None:
-        _check_list(self, self.entries)
-        check_indices(self, self.index, *self.results)
+    entries = Operand(GROUP_LIST)
+    index = Operand(I32)
+    group = Result(I32)
+    start = Result(I32)
+    end = Result(I32)
 
 
 class FindEntry(Op, name="gemm.find_entry"):
@@ -157,16 +140,10 @@ class FindEntry(Op, name="gemm.find_entry"):
     For a tile of indices it gives a tile of entries.
     """
 
-    entries = Operand()
-    index = Operand()
-    result = Result()
+    entries = Operand(GROUP_LIST)
+    index = Operand(_INDEX_OR_TILE)
+    result = Result(index)
 
     def check(self) -> None:
-        _check_list(self, self.entries)
         if is_tile(self.index):
-            check_registers(self, self.index, "its index", assigned=False)
-        if str(element_of(self.index)) != "i32" or self.result.type != self.index.type:
-            raise self.error(
-                f"takes i32 or a tile of it, and gives the same; it has {self.index.type} "
-                f"and {self.result.type}"
-            )
+            UNSHARED_TILE.check(self, self.index, "its index")

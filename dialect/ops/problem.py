@@ -12,13 +12,16 @@ from mlir import ir
 from gemmc.dialect.ir.definition import Attribute, Op, Operand, OptionalOperand, Result, Value
 from gemmc.dialect.ir.elements import shape_of
 from gemmc.dialect.ops.problem_checks import (
+    MATRICES,
+    SCALAR_OR_TENSOR,
+    TENSOR,
     check_block,
     check_element_kept,
     check_result_shape,
-    check_tensor,
     element_name,
     may_equal,
     padded,
+    tensor,
 )
 from gemmc.dialect.plan.workload import WHOLE
 from gemmc.runtime.dtypes import ARRAY_TYPES, RESULT, SCALE, UNPACKED, ZERO, mlir_names, types_for
@@ -41,8 +44,8 @@ class Matmul(Op, name="gemm.matmul"):
         %c = "gemm.matmul"(%a, %b) : (tensor<?x?xf16>, tensor<?x?xf16>) -> tensor<?x?xf32>
     """
 
-    lhs = Operand()
-    rhs = Operand()
+    lhs = Operand(MATRICES)
+    rhs = Operand(MATRICES)
     # What stands for a multiplication of two bits: "xor_popc" or "and_popc".
     op = Attribute(str, None)
     # The type of the instruction's partial sum.
@@ -53,7 +56,7 @@ class Matmul(Op, name="gemm.matmul"):
     fast_accum = Attribute(bool, False)
     # Refuses a K at which an i32 result could wrap.
     exact = Attribute(bool, False)
-    result = Result()
+    result = Result(MATRICES)
 
     @property
     def grouped_axis(self) -> str | None:
@@ -61,9 +64,6 @@ class Matmul(Op, name="gemm.matmul"):
         return None
 
     def check(self) -> None:
-        check_tensor(self, "left operand", self.lhs, min_rank=2)
-        check_tensor(self, "right operand", self.rhs, min_rank=2)
-        check_tensor(self, "result", self.result, min_rank=2)
         *lhs_batch, rows, lhs_depth = shape_of(self.lhs)
         *rhs_batch, rhs_depth, columns = shape_of(self.rhs)
         if not may_equal([lhs_depth], [rhs_depth]):
@@ -94,15 +94,13 @@ class Scale(Op, name="gemm.scale"):
             : (tensor<?x512xf8E4M3FN>, tensor<?x4xf32>) -> tensor<?x512xf32>
     """
 
-    source = Operand()
-    scales = Operand()
-    zeros = OptionalOperand()
+    source = Operand(MATRICES)
+    scales = Operand(SCALAR_OR_TENSOR)
+    zeros = OptionalOperand(SCALAR_OR_TENSOR)
     block = Attribute(tuple)
-    result = Result()
+    result = Result(MATRICES)
 
     def check(self) -> None:
-        check_tensor(self, "source", self.source, min_rank=2)
-        check_tensor(self, "result", self.result, min_rank=2)
         if element_name(self.source) in ("f64", "i1"):
             raise self.error(
                 f"cannot scale {element_name(self.source)}; multiply the product's result instead"
@@ -132,8 +130,6 @@ class Scale(Op, name="gemm.scale"):
                 )
 
     def _check_factor(self, role: str, value: Value, types: Sequence[str]) -> None:
-        if isinstance(value.type, ir.ShapedType):
-            check_tensor(self, role, value)
         if element_name(value) not in types:
             raise self.error(
                 f"has {role} of {element_name(value)}; the types are {', '.join(types)}"
@@ -157,12 +153,10 @@ class Transpose(Op, name="gemm.transpose"):
         %t = "gemm.transpose"(%w) : (tensor<8x?xf16>) -> tensor<?x8xf16>
     """
 
-    source = Operand()
-    result = Result()
+    source = Operand(MATRICES)
+    result = Result(MATRICES)
 
     def check(self) -> None:
-        check_tensor(self, "source", self.source, min_rank=2)
-        check_tensor(self, "result", self.result, min_rank=2)
         check_element_kept(self, self.source, self.result)
         *batch, rows, columns = shape_of(self.source)
         check_result_shape(self, self.result, (*batch, columns, rows))
@@ -179,11 +173,11 @@ class Broadcast(Op, name="gemm.broadcast"):
             : (tensor<?xf32>, tensor<?x?xf32>) -> tensor<?x?xf32>
     """
 
-    source = Operand()
-    like = Operand()
+    source = Operand(SCALAR_OR_TENSOR)
+    like = Operand(TENSOR)
     dims = Attribute(tuple)
     block = Attribute(tuple, ())
-    result = Result()
+    result = Result(TENSOR)
 
     @property
     def blocks(self) -> tuple[int, ...]:
@@ -191,10 +185,6 @@ class Broadcast(Op, name="gemm.broadcast"):
         return padded(self.block, len(self.dims))
 
     def check(self) -> None:
-        if isinstance(self.source.type, ir.ShapedType):
-            check_tensor(self, "source", self.source)
-        check_tensor(self, "'like'", self.like)
-        check_tensor(self, "result", self.result)
         check_element_kept(self, self.source, self.result)
         check_result_shape(self, self.result, shape_of(self.like))
 
@@ -228,13 +218,11 @@ class Iota(Op, name="gemm.iota"):
         %i = "gemm.iota"(%c) {axis = 0} : (tensor<?x?xf32>) -> tensor<?x?xi32>
     """
 
-    like = Operand()
+    like = Operand(tensor(1))
     axis = Attribute(int)
-    result = Result()
+    result = Result(tensor(1))
 
     def check(self) -> None:
-        check_tensor(self, "'like'", self.like, min_rank=1)
-        check_tensor(self, "result", self.result, min_rank=1)
         shape = shape_of(self.like)
         if not 0 <= self.axis < len(shape):
             raise self.error(f"has axis = {self.axis}; the axes are 0 to {len(shape) - 1}")
@@ -252,8 +240,8 @@ class Convert(Op, name="gemm.convert"):
         %q = "gemm.convert"(%c) : (tensor<?x?xf32>) -> tensor<?x?xui8>
     """
 
-    source = Operand()
-    result = Result()
+    source = Operand(SCALAR_OR_TENSOR)
+    result = Result(SCALAR_OR_TENSOR)
 
     def check(self) -> None:
         for direction, value, types in (
@@ -266,8 +254,8 @@ class Convert(Op, name="gemm.convert"):
                     f"the types are {', '.join(types)}"
                 )
         if any(isinstance(value.type, ir.ShapedType) for value in (self.source, self.result)):
-            check_tensor(self, "source", self.source)
-            check_tensor(self, "result", self.result)
+            TENSOR.check(self, self.source, "its source")
+            TENSOR.check(self, self.result, "its result")
             check_result_shape(self, self.result, shape_of(self.source))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from mlir import ir
 
-from gemmc.dialect.ir.definition import Op, Value
+from gemmc.dialect.ir.definition import ANY, IS_TENSOR, Constraint, Op, Value
 from gemmc.dialect.ir.elements import element_type, shape_of
 from gemmc.dialect.ir.limits import BLOCK_SIZES
 from gemmc.dialect.plan.workload import WHOLE
@@ -30,13 +30,20 @@ def padded(block: Sequence[int], rank: int) -> tuple[int, ...]:
     return (*(1,) * (rank - len(block)), *block)
 
 
-def check_tensor(op: Op, role: str, value: Value, min_rank: int = 0) -> None:
-    if not isinstance(value.type, ir.RankedTensorType) or not (
-        min_rank <= value.type.rank <= MAX_RANK
-    ):
-        raise op.error(
-            f"needs a tensor of rank {min_rank} to {MAX_RANK} as its {role}, not {value.type}"
-        )
+def tensor(min_rank: int) -> Constraint:
+    def accepts(value: Value) -> bool:
+        type_ = value.type
+        return isinstance(type_, ir.RankedTensorType) and min_rank <= type_.rank <= MAX_RANK
+
+    return Constraint(f"a tensor of rank {min_rank} to {MAX_RANK}", IS_TENSOR, accepts)
+
+
+TENSOR, MATRICES = tensor(0), tensor(2)
+SCALAR_OR_TENSOR = Constraint(
+    f"a scalar or {TENSOR.words}",
+    ANY.irdl,
+    lambda value: TENSOR.accepts(value) or not isinstance(value.type, ir.ShapedType),
+)
 
 
 def check_element_kept(op: Op, source: Value, result: Value) -> None:

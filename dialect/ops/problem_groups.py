@@ -7,19 +7,25 @@ one that decreases makes an empty group.
 
 from __future__ import annotations
 
-from gemmc.dialect.ir.definition import Attribute, Op, Operand, Result, Value
+from gemmc.dialect.ir.definition import IS_TENSOR, Attribute, Constraint, Op, Operand, Result, Value
 from gemmc.dialect.ir.elements import shape_of
 from gemmc.dialect.ops.problem import Matmul, spell_shape
 from gemmc.dialect.ops.problem_checks import (
+    TENSOR,
     check_element_kept,
     check_result_shape,
-    check_tensor,
     element_name,
     may_equal,
+    tensor,
 )
 from gemmc.dialect.plan.workload import K, M, N
 
 _AXIS_BY_RANKS = {(2, 3): M, (3, 2): N, (2, 2): K}
+_ENDS = Constraint(
+    "a vector of i32 or i64",
+    IS_TENSOR,
+    lambda v: TENSOR.accepts(v) and len(shape_of(v)) == 1 and element_name(v) in ("i32", "i64"),
+)
 
 
 class GroupedMatmul(Matmul, name="gemm.grouped_matmul"):
@@ -36,7 +42,7 @@ class GroupedMatmul(Matmul, name="gemm.grouped_matmul"):
             : (tensor<?x?xf16>, tensor<?x?x?xf16>, tensor<?xi32>) -> tensor<?x?xf32>
     """
 
-    ends = Operand()
+    ends = Operand(_ENDS)
 
     @property
     def grouped_axis(self) -> str:
@@ -61,16 +67,13 @@ class PerGroup(Op, name="gemm.per_group"):
             : (tensor<?x?xf32>, tensor<?xi32>, tensor<?x?xf32>) -> tensor<?x?xf32>
     """
 
-    source = Operand()
-    ends = Operand()
-    like = Operand()
+    source = Operand(tensor(1))
+    ends = Operand(_ENDS)
+    like = Operand(tensor(1))
     axis = Attribute(int, 0)
-    result = Result()
+    result = Result(TENSOR)
 
     def check(self) -> None:
-        for role, value in (("source", self.source), ("'like'", self.like)):
-            check_tensor(self, role, value, min_rank=1)
-        check_tensor(self, "result", self.result)
         check_element_kept(self, self.source, self.result)
         source, shape = shape_of(self.source), shape_of(self.like)
         if len(shape) != 2:
@@ -88,8 +91,6 @@ class PerGroup(Op, name="gemm.per_group"):
 
 
 def _check_ends(op: Op, ends: Value, groups: list[int]) -> None:
-    if len(shape_of(ends)) != 1 or element_name(ends) not in ("i32", "i64"):
-        raise op.error(f"needs a vector of i32 or i64 as its ends, not {ends.type}")
     if groups and not may_equal(groups, shape_of(ends)):
         raise op.error(
             f"has {shape_of(ends)[0]} ends for {groups[0]} groups; it needs one for each group"

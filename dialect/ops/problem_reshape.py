@@ -13,12 +13,14 @@ from gemmc.dialect.ir.elements import shape_of
 from gemmc.dialect.ir.limits import MAX_GATES, STEPS
 from gemmc.dialect.ops.problem import count_blocks
 from gemmc.dialect.ops.problem_checks import (
+    MATRICES,
+    TENSOR,
     check_block,
     check_element_kept,
     check_result_shape,
-    check_tensor,
     element_name,
     padded,
+    tensor,
 )
 from gemmc.dialect.ops.tile_reduce import REDUCIBLE
 from gemmc.dialect.plan.workload import WHOLE
@@ -38,12 +40,12 @@ class Slice(Op, name="gemm.slice"):
             : (tensor<?x8xf32>) -> tensor<?x4xf32>
     """
 
-    source = Operand()
+    source = Operand(MATRICES)
     offset = Attribute(tuple, (0, 0))
     step = Attribute(tuple, (1, 1))
     part = Attribute(tuple, (0, 0))
     parts = Attribute(tuple, (1, 1))
-    result = Result()
+    result = Result(MATRICES)
 
     @property
     def is_split(self) -> bool:
@@ -55,8 +57,6 @@ class Slice(Op, name="gemm.slice"):
         return padded(self.parts if self.is_split else self.step, len(shape_of(self.source)))
 
     def check(self) -> None:
-        check_tensor(self, "source", self.source, min_rank=2)
-        check_tensor(self, "result", self.result, min_rank=2)
         check_element_kept(self, self.source, self.result)
         if set(self.attributes) not in ({"offset", "step"}, {"part", "parts"}):
             raise self.error("needs either 'offset' and 'step', or 'part' and 'parts'")
@@ -108,11 +108,11 @@ class Reduce(Op, name="gemm.reduce"):
             : (tensor<?x?xf32>) -> tensor<?xf32>
     """
 
-    source = Operand()
-    kind = Attribute(str)
+    source = Operand(tensor(1))
+    kind = Attribute(str, among=REDUCTIONS)
     block = Attribute(tuple)
     exact = Attribute(bool, False)
-    result = Result()
+    result = Result(TENSOR)
 
     @property
     def blocks(self) -> tuple[int, ...]:
@@ -131,16 +131,12 @@ class Reduce(Op, name="gemm.reduce"):
         return tuple(size if self.exact and size != WHOLE else 1 for size in self.blocks)
 
     def check(self) -> None:
-        check_tensor(self, "source", self.source, min_rank=1)
-        check_tensor(self, "result", self.result)
         check_element_kept(self, self.source, self.result)
         element = element_name(self.source)
         if element not in REDUCIBLE:
             raise self.error(
                 f"cannot reduce {element}; the types are {', '.join(REDUCIBLE)}, so widen it first"
             )
-        if self.kind not in REDUCTIONS:
-            raise self.error(f'has kind = "{self.kind}"; the kinds are {", ".join(REDUCTIONS)}')
         check_block(self, self.block, self.source)
         if self.kind == "mean" and (element.startswith("i") or max(self.block) > 1):
             raise self.error(

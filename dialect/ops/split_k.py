@@ -8,9 +8,13 @@ from __future__ import annotations
 import math
 
 from gemmc.dialect.hardware.layouts import CHUNK_BYTES
-from gemmc.dialect.ir.definition import Attribute, Op, Operand, Result, Value
+from gemmc.dialect.ir.definition import I1, I32, Attribute, Op, Operand, Result, Value
 from gemmc.dialect.ir.elements import dtype_of_value, shape_of
-from gemmc.dialect.ops.tile_checks import check_global, check_indices, check_registers
+from gemmc.dialect.ops.tile_checks import (
+    GLOBAL,
+    UNSHARED_TILE,
+    result_of,
+)
 
 
 def tile_bytes(tile: Value) -> int:
@@ -18,9 +22,6 @@ def tile_bytes(tile: Value) -> int:
 
 
 def _check_slot(op: Op, slots: Value, tile: Value, offset: int) -> None:
-    if not isinstance(slots.owner, Slots):
-        raise op.error(f"needs the result of a 'gemm.slots', not {slots.type}")
-    check_registers(op, tile, "its tile", assigned=False)
     room = shape_of(slots)[-1]
     if offset % CHUNK_BYTES or not 0 <= offset <= room - tile_bytes(tile):
         raise op.error(
@@ -35,12 +36,10 @@ class Slots(Op, name="gemm.slots"):
     %slots = "gemm.slots"(%count) : (i32) -> memref<?x131072xi8, ...>
     """
 
-    count = Operand()
-    result = Result()
+    count = Operand(I32)
+    result = Result(GLOBAL)
 
     def check(self) -> None:
-        check_indices(self, self.count)
-        check_global(self, self.result)
         shape = shape_of(self.result)
         is_bytes = dtype_of_value(self.result).name == "i8"
         if not is_bytes or len(shape) != 2 or shape[1] < 1 or shape[1] % CHUNK_BYTES:
@@ -53,14 +52,13 @@ class PutPartial(Op, name="gemm.put_partial", pure=False):
     "gemm.put_partial"(%acc, %slots, %slot) {offset = 0} : (...) -> ()
     """
 
-    tile = Operand()
-    slots = Operand()
-    slot = Operand()
+    tile = Operand(UNSHARED_TILE)
+    slots = Operand(result_of("gemm.slots"))
+    slot = Operand(I32)
     offset = Attribute(int)
 
     def check(self) -> None:
         _check_slot(self, self.slots, self.tile, self.offset)
-        check_indices(self, self.slot)
 
 
 class Arrive(Op, name="gemm.arrive", pure=False):
@@ -71,14 +69,9 @@ class Arrive(Op, name="gemm.arrive", pure=False):
     The last sees all that the others wrote before they arrived.
     """
 
-    counter = Operand()
-    count = Operand()
-    result = Result()
-
-    def check(self) -> None:
-        check_indices(self, self.counter, self.count)
-        if str(self.result.type) != "i1":
-            raise self.error(f"gives i1, not {self.result.type}")
+    counter = Operand(I32)
+    count = Operand(I32)
+    result = Result(I1)
 
 
 class SplitKReduce(Op, name="gemm.splitk_reduce", pure=False):
@@ -89,16 +82,13 @@ class SplitKReduce(Op, name="gemm.splitk_reduce", pure=False):
     With a count of 1 it reads nothing.
     """
 
-    tile = Operand()
-    slots = Operand()
-    first = Operand()
-    index = Operand()
-    count = Operand()
+    tile = Operand(UNSHARED_TILE)
+    slots = Operand(result_of("gemm.slots"))
+    first = Operand(I32)
+    index = Operand(I32)
+    count = Operand(I32)
     offset = Attribute(int)
-    result = Result()
+    result = Result(tile)
 
     def check(self) -> None:
         _check_slot(self, self.slots, self.tile, self.offset)
-        check_indices(self, self.first, self.index, self.count)
-        if self.result.type != self.tile.type:
-            raise self.error(f"gives {self.tile.type}, not {self.result.type}")

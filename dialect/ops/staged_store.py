@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from typing import cast
 
-from gemmc.dialect.hardware.copy_kinds import CP_ASYNC
-from gemmc.dialect.hardware.layouts import (
-    BUFFER_ALIGNMENT,
-)
-from gemmc.dialect.ir.definition import Attribute, Op, Operand, Operands
+from gemmc.dialect.hardware.copy_kinds import PLAIN, TMA
+from gemmc.dialect.hardware.layouts import BUFFER_ALIGNMENT
+from gemmc.dialect.ir.definition import I32, Attribute, Op, Operand, Operands
 from gemmc.dialect.ir.elements import dtype_of_value, element_of, shape_of
 from gemmc.dialect.ir.types import register_layout, tile_shape
 from gemmc.dialect.ops.pipeline import MAX_PENDING, Shared, check_buffer, check_matrix_dims
 from gemmc.dialect.ops.tile import check_window
 from gemmc.dialect.ops.tile_checks import (
-    check_between,
+    GLOBAL,
+    REGISTERS,
     check_has_tma,
-    check_registers,
+    result_of,
 )
 
 
@@ -29,27 +28,23 @@ class StagedStore(Op, name="gemm.staged_store", pure=False):
     With `after_loads`, TMA may overwrite an input that a thread has loaded and not yet used.
     """
 
-    tile = Operand()
-    staging = Operand()
-    destination = Operand()
-    indices = Operands()
+    tile = Operand(REGISTERS)
+    staging = Operand(result_of("gemm.shared"))
+    destination = Operand(GLOBAL)
+    indices = Operands(I32)
     dims = Attribute(tuple)
-    via = Attribute(str)
+    via = Attribute(str, among=(TMA, PLAIN))
     width = Attribute(int)
     slot = Attribute(int)
-    pending = Attribute(int, None)
+    pending = Attribute(int, None, among=range(MAX_PENDING + 1))
     after_loads = Attribute(bool, False)
 
     def check(self) -> None:
-        check_registers(self, self.tile, "its value")
         check_buffer(self, self.staging, staged=False)
         check_window(self, element_of(self.tile), self.destination, self.indices)
         check_matrix_dims(self, self.dims)
-        check_between(self, "pending", 0, MAX_PENDING)
         if self.pending is not None:
             check_has_tma(self, "'pending'")
-        if self.via == CP_ASYNC:
-            raise self.error(f"has via = '{CP_ASYNC}', which only loads")
         if register_layout(self.tile).warp:
             raise self.error("stores one warp's tile; this one has warp digits")
         _, slots, slot_bytes = shape_of(self.staging)

@@ -8,22 +8,27 @@ from mlir import ir
 
 from gemmc.dialect.hardware.copy_kinds import CP_ASYNC, PLAIN, TMA
 from gemmc.dialect.hardware.layouts import COLUMN, ROW, Point, RegisterLayout
-from gemmc.dialect.ir.definition import Attribute, Body, Op, Operand, Operands, Result, Value
+from gemmc.dialect.ir.definition import I32, Attribute, Body, Op, Operand, Operands, Result, Value
 from gemmc.dialect.ir.elements import dtype_of_value, element_of, shape_of
 from gemmc.dialect.ir.types import layout_of, register_layout, tile_shape
 from gemmc.dialect.ops.tile_checks import (
+    ELEMENT,
+    GLOBAL,
+    REGISTERS,
+    TILE,
+    UNSHARED_TILE,
     check_between,
     check_global,
     check_has_tma,
     check_indices,
-    check_registers,
-    check_tile,
     target_around,
 )
 
 # In `dims`: the tile stays at one index of this dimension, as it does in a batch.
 FIXED = -1
 _WIDTHS = {PLAIN: (1, 2, 4, 8, 16), CP_ASYNC: (4, 8, 16), TMA: (16,)}
+COPY_KINDS = (TMA, CP_ASYNC, PLAIN)
+DIMS = (ROW, COLUMN)
 
 
 def check_window(op: Op, element: ir.Type, memory: Value, indices: list[Value]) -> None:
@@ -82,18 +87,15 @@ class Extent(Op, name="gemm.extent"):
     The kernel's guard refuses a result above `limit`.
     """
 
-    source = Operand()
+    source = Operand(GLOBAL)
     dim = Attribute(int)
-    per_element = Attribute(int, 1)
+    per_element = Attribute(int, 1, among=range(1, 9))
     limit = Attribute(int, None)
-    result = Result()
+    result = Result(I32)
 
     def check(self) -> None:
-        check_global(self, self.source)
-        check_between(self, "per_element", 1, 8)
         if not 0 <= self.dim < len(shape_of(self.source)):
             raise self.error(f"asks for dimension {self.dim} of {self.source.type}")
-        check_indices(self, self.result)
 
 
 class ForEachTile(Op, name="gemm.for_each_tile", pure=False):
@@ -103,18 +105,15 @@ class ForEachTile(Op, name="gemm.for_each_tile", pure=False):
         {tile = array<i64: 128, 256>} : (i32, i32, i32) -> ()
     """
 
-    batches = Operand()
-    rows = Operand()
-    columns = Operand()
+    batches = Operand(I32)
+    rows = Operand(I32)
+    columns = Operand(I32)
     tile = Attribute(tuple)
-    body = Body()
+    body = Body("batch", "row", "column")
 
     def check(self) -> None:
         if len(self.tile) != 2 or min(self.tile) < 1:
             raise self.error(f"has tile {list(self.tile)}; it needs positive rows and columns")
-        if len(self.body.arguments) != 3:
-            raise self.error("needs three block arguments: batch, row and column")
-        check_indices(self, *self.operands, *self.body.arguments)
 
 
 class Grid(Op, name="gemm.grid", pure=False):
@@ -126,16 +125,15 @@ class Grid(Op, name="gemm.grid", pure=False):
     It gives the cluster's index, the number of clusters, and the block's rank in its cluster.
     """
 
-    items = Operand()
+    items = Operand(I32)
     cluster = Attribute(int)
     persistent = Attribute(bool)
-    index = Result()
-    count = Result()
-    rank = Result()
+    index = Result(I32)
+    count = Result(I32)
+    rank = Result(I32)
 
     def check(self) -> None:
         check_between(self, "cluster", 1, target_around(self).max_cluster)
-        check_indices(self, self.items, *self.results)
 
 
 class Load(Op, name="gemm.load"):
@@ -152,16 +150,16 @@ class Load(Op, name="gemm.load"):
     between their ranks. No warp's run of `granule` rows or columns straddles a `block`.
     """
 
-    source = Operand()
-    indices = Operands()
+    source = Operand(GLOBAL)
+    indices = Operands(I32)
     dims = Attribute(tuple)
-    block = Attribute(int, 1)
+    block = Attribute(int, 1, among=range(1, 2**31))
     tf32 = Attribute(bool, False)
-    via = Attribute(str, None)
+    via = Attribute(str, None, among=COPY_KINDS)
     width = Attribute(int, None)
     multicast = Attribute(tuple, None)
     granule = Attribute(int, 1)
-    result = Result()
+    result = Result(TILE)
 
     def run_length(self) -> int:
         """How many of a thread's registers one access fills."""
@@ -189,10 +187,8 @@ class Load(Op, name="gemm.load"):
         return len(set(self.steps())) * max(1, size // 4)
 
     def check(self) -> None:
-        check_tile(self, self.result, "its result")
         check_window(self, element_of(self.result), self.source, self.indices)
         check_tma_options(self, self.source)
-        check_between(self, "block", 1, 2**31 - 1)
         if self.granule < 1 or self.block % self.granule:
             raise self.error(f"has granule = {self.granule}; it must divide block = {self.block}")
         if isinstance(layout_of(self.result), RegisterLayout) and self.via != PLAIN:
@@ -207,19 +203,16 @@ class Gather(Op, name="gemm.gather"):
     Each dimension has a tile of indices, with the result's shape and layout.
     """
 
-    source = Operand()
-    indices = Operands()
-    result = Result()
+    source = Operand(GLOBAL)
+    indices = Operands(UNSHARED_TILE)
+    result = Result(UNSHARED_TILE)
 
     def check(self) -> None:
-        check_global(self, self.source)
-        check_registers(self, self.result, "its result", assigned=False)
         if len(self.indices) != len(shape_of(self.source)) or not self.indices:
             raise self.error(f"needs a tile of indices for each dimension of {self.source.type}")
         if element_of(self.result) != element_of(self.source):
             raise self.error(f"takes {element_of(self.result)} from {self.source.type}")
         index = self.indices[0]
-        check_registers(self, index, "its indices", assigned=False)
         found = (str(element_of(index)), tile_shape(index), layout_of(index))
         if found != ("i32", tile_shape(self.result), layout_of(self.result)):
             raise self.error(f"needs indices of i32 that lie as its result does, not {index.type}")
@@ -233,16 +226,15 @@ class Store(Op, name="gemm.store", pure=False):
     A `direct` one goes straight from registers, and not through shared memory.
     """
 
-    tile = Operand()
-    destination = Operand()
-    indices = Operands()
+    tile = Operand(UNSHARED_TILE)
+    destination = Operand(GLOBAL)
+    indices = Operands(I32)
     dims = Attribute(tuple)
-    via = Attribute(str, None)
+    via = Attribute(str, None, among=COPY_KINDS)
     width = Attribute(int, None)
     direct = Attribute(bool, False)
 
     def check(self) -> None:
-        check_registers(self, self.tile, "its value", assigned=False)
         check_window(self, element_of(self.tile), self.destination, self.indices)
 
 
@@ -252,11 +244,10 @@ class Splat(Op, name="gemm.splat"):
     %zeros = "gemm.splat"(%zero) : (f32) -> tensor<128x256xf32>
     """
 
-    scalar = Operand()
-    result = Result()
+    scalar = Operand(ELEMENT)
+    result = Result(UNSHARED_TILE)
 
     def check(self) -> None:
-        check_registers(self, self.result, "its result", assigned=False)
         if self.scalar.type != element_of(self.result):
             raise self.error(f"cannot fill {self.result.type} with {self.scalar.type}")
 
@@ -267,17 +258,13 @@ class Range(Op, name="gemm.range"):
     %rows = "gemm.range"(%row) {dim = 0} : (i32) -> tensor<128x256xi32>
     """
 
-    start = Operand()
-    dim = Attribute(int)
-    result = Result()
+    start = Operand(I32)
+    dim = Attribute(int, among=DIMS)
+    result = Result(UNSHARED_TILE)
 
     def check(self) -> None:
-        check_registers(self, self.result, "its result", assigned=False)
-        check_indices(self, self.start)
         if element_of(self.result) != self.start.type:
             raise self.error(f"counts in i32, not in {element_of(self.result)}")
-        if self.dim not in (ROW, COLUMN):
-            raise self.error(f"has dim = {self.dim}; a tile has dimensions 0 and 1")
 
 
 class WarpOrigin(Op, name="gemm.warp_origin"):
@@ -286,13 +273,9 @@ class WarpOrigin(Op, name="gemm.warp_origin"):
     %row, %column = "gemm.warp_origin"(%acc) : (tensor<128x256xf32, ...>) -> (i32, i32)
     """
 
-    like = Operand()
-    row = Result()
-    column = Result()
-
-    def check(self) -> None:
-        check_registers(self, self.like, "its operand")
-        check_indices(self, self.row, self.column)
+    like = Operand(REGISTERS)
+    row = Result(I32)
+    column = Result(I32)
 
 
 class Subtile(Op, name="gemm.subtile"):
@@ -301,9 +284,9 @@ class Subtile(Op, name="gemm.subtile"):
     %part = "gemm.subtile"(%acc) {offset = array<i64: 0, 64>} : (...) -> tensor<16x64xf32, ...>
     """
 
-    source = Operand()
+    source = Operand(REGISTERS)
     offset = Attribute(tuple)
-    result = Result()
+    result = Result(REGISTERS)
 
     def registers(self) -> list[int | None]:
         """For each register of the result, the source's register that it is."""
@@ -312,8 +295,6 @@ class Subtile(Op, name="gemm.subtile"):
         return [held.get((row + r, column + c)) for r, c in register_layout(self.result).offsets]
 
     def check(self) -> None:
-        check_registers(self, self.source, "its operand")
-        check_registers(self, self.result, "its result")
         whole, part = register_layout(self.source), register_layout(self.result)
         if part.warp or part.lane != whole.lane:
             raise self.error("gives one warp's tile, in the same lanes as its operand")

@@ -1,12 +1,15 @@
-"""The checks that several tile-level ops share. Lowering relies on them, and repeats none."""
+"""The types and checks that tile-level ops share. Lowering relies on them, and repeats none."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from types import NoneType
+
 from mlir import ir
 
-from gemmc.dialect.hardware.layouts import COLUMN, ROW, RegisterLayout, count_of
+from gemmc.dialect.hardware.layouts import COLUMN, ROW, RegisterLayout, SharedLayout, count_of
 from gemmc.dialect.hardware.targets import DEFAULT_TARGET, TARGETS, WARP_SIZE, Target
-from gemmc.dialect.ir.definition import Op, Value
+from gemmc.dialect.ir.definition import IS_MEMREF, IS_TENSOR, Constraint, Op, Value, one_of_types
 from gemmc.dialect.ir.diagnostics import errors_at
 from gemmc.dialect.ir.elements import element_of, shape_of
 from gemmc.dialect.ir.function_attrs import target_of
@@ -45,10 +48,7 @@ def check_indices(op: Op, *values: Value) -> None:
 
 
 def check_global(op: Op, memory: Value) -> None:
-    type_ = memory.type
-    if not isinstance(type_, ir.MemRefType) or type_.memory_space is not None or type_.rank > 3:
-        raise op.error(f"needs a memref of rank 0 to 3 in global memory, not {type_}")
-    _check_element(op, memory)
+    GLOBAL.check(op, memory, "its operand")
 
 
 def checked_layout(op: Op, value: Value) -> Layout | None:
@@ -63,20 +63,53 @@ def _check_element(op: Op, value: Value) -> None:
 
 
 def check_tile(op: Op, value: Value, role: str) -> None:
-    if not is_tile(value) or len(shape_of(value)) != 2 or min(shape_of(value)) < 1:
-        raise op.error(
-            f"needs a two-dimensional tensor of static shape as {role}, not {value.type}"
-        )
-    if isinstance(layout := checked_layout(op, value), RegisterLayout):
-        _check_register_layout(op, layout, value, role)
+    TILE.check(op, value, role)
 
 
 def check_registers(op: Op, value: Value, role: str, *, assigned: bool = True) -> None:
-    """Checks a tile in registers. Unless it must be `assigned`, it may have no layout yet."""
-    check_tile(op, value, role)
-    layout = layout_of(value)
-    if not isinstance(layout, RegisterLayout) and (assigned or layout is not None):
-        raise op.error(f"needs a register layout on {role}, not {value.type}")
+    (REGISTERS if assigned else UNSHARED_TILE).check(op, value, role)
+
+
+def result_of(name: str, irdl: Sequence[str] = IS_MEMREF) -> Constraint:
+    """A value that the op `name` gives, whose own verifier has checked its type."""
+    return Constraint(
+        f"the result of a '{name}'",
+        irdl,
+        lambda value: isinstance(value.owner, Op) and value.owner.operation.name == name,
+    )
+
+
+def _is_global(memory: Value) -> bool:
+    type_ = memory.type
+    return isinstance(type_, ir.MemRefType) and type_.memory_space is None and type_.rank <= 3
+
+
+def _tile(words: str, *layouts: type) -> Constraint:
+    """A two-dimensional tensor of static shape, with a valid layout of one of those classes."""
+
+    def accepts(value: Value) -> bool:
+        return is_tile(value) and len(shape_of(value)) == 2 and min(shape_of(value)) > 0
+
+    def examine(op: Op, value: Value, role: str) -> None:
+        if not isinstance(layout := checked_layout(op, value), layouts):
+            raise op.error(f"needs a register layout on {role}, not {value.type}")
+        if isinstance(layout, RegisterLayout):
+            _check_register_layout(op, layout, value, role)
+
+    return Constraint(f"a static 2-D tensor{words}", IS_TENSOR, accepts, examine)
+
+
+ELEMENT = one_of_types("a scalar", *sorted(_ELEMENTS))
+GLOBAL = Constraint(
+    "a memref of rank 0 to 3 in global memory",
+    IS_MEMREF,
+    _is_global,
+    lambda op, memory, _: _check_element(op, memory),
+)
+TILE = _tile("", RegisterLayout, SharedLayout, NoneType)
+REGISTERS = _tile(" in registers", RegisterLayout)
+# A tile that is in registers, or will be once it has a layout.
+UNSHARED_TILE = _tile(" outside shared memory", RegisterLayout, NoneType)
 
 
 def _check_register_layout(op: Op, layout: RegisterLayout, tile: Value, role: str) -> None:

@@ -10,11 +10,15 @@ from __future__ import annotations
 from mlir import ir
 
 from gemmc.dialect.hardware.layouts import COLUMN, ROW, Point, RegisterLayout
-from gemmc.dialect.ir.definition import Attribute, Op, Operand, Operands, Result, Value
+from gemmc.dialect.ir.definition import I32, Attribute, Op, Operand, Operands, Result, Value
 from gemmc.dialect.ir.elements import dtype_of_value, element_of, shape_of
 from gemmc.dialect.ir.types import layout_of, register_layout, tile_shape
-from gemmc.dialect.ops.pipeline import Shared
-from gemmc.dialect.ops.tile_checks import check_between, check_indices, check_registers
+from gemmc.dialect.ops.tile_checks import (
+    REGISTERS,
+    UNSHARED_TILE,
+    check_between,
+    result_of,
+)
 
 SUM, MAX, MIN = "sum", "max", "min"
 KINDS = (SUM, MAX, MIN)
@@ -39,16 +43,12 @@ def block_between(fine: Value, coarse: Value) -> Point:
     return rows // down, columns // across
 
 
-def check_reduction(op: Op, kind: str, tile: Value) -> None:
-    if kind not in KINDS:
-        raise op.error(f"has kind = '{kind}'; the kinds are {', '.join(KINDS)}")
+def check_reducible(op: Op, tile: Value) -> None:
     if dtype_of_value(tile).name not in REDUCIBLE:
         raise op.error(f"cannot reduce {element_of(tile)}; the types are {', '.join(REDUCIBLE)}")
 
 
 def _check_blocks(op: Op, fine: Value, coarse: Value) -> None:
-    check_registers(op, op.operands[0], "its operand", assigned=False)
-    check_registers(op, op.results[0], "its result", assigned=False)
     if element_of(fine) != element_of(coarse):
         raise op.error(f"keeps the element type, but has {fine.type} and {coarse.type}")
     large, small = tile_shape(fine), tile_shape(coarse)
@@ -70,9 +70,9 @@ class Pick(Op, name="gemm.pick"):
     %odd = "gemm.pick"(%x) {offset = array<i64: 0, 1>} : (tensor<16x64xf32>) -> tensor<16x32xf32>
     """
 
-    source = Operand()
+    source = Operand(UNSHARED_TILE)
     offset = Attribute(tuple)
-    result = Result()
+    result = Result(UNSHARED_TILE)
 
     def check(self) -> None:
         _check_blocks(self, self.source, self.result)
@@ -92,16 +92,15 @@ class TileReduce(Op, name="gemm.tile_reduce"):
     Along each of `dims`, the elements from its entry of `ends` on are padding, and do not count.
     """
 
-    source = Operand()
-    ends = Operands()
+    source = Operand(UNSHARED_TILE)
+    ends = Operands(I32)
     dims = Attribute(tuple)
-    kind = Attribute(str)
-    result = Result()
+    kind = Attribute(str, among=KINDS)
+    result = Result(UNSHARED_TILE)
 
     def check(self) -> None:
         _check_blocks(self, self.source, self.result)
-        check_reduction(self, self.kind, self.source)
-        check_indices(self, *self.ends)
+        check_reducible(self, self.source)
         if self.dims not in ((), (ROW,), (COLUMN,), (ROW, COLUMN)):
             raise self.error(f"has dims {list(self.dims)}; they are 0, 1, both in order, or none")
         if len(self.ends) != len(self.dims):
@@ -114,8 +113,8 @@ class Repeat(Op, name="gemm.repeat"):
     %scales = "gemm.repeat"(%top) : (tensor<128x2xf32>) -> tensor<128x256xf32>
     """
 
-    source = Operand()
-    result = Result()
+    source = Operand(UNSHARED_TILE)
+    result = Result(UNSHARED_TILE)
 
     def check(self) -> None:
         _check_blocks(self, self.result, self.source)
@@ -130,18 +129,17 @@ class CtaReduce(Op, name="gemm.cta_reduce", pure=False):
     `scratch` has a row of bytes for each warp of each team.
     """
 
-    source = Operand()
-    scratch = Operand()
-    kind = Attribute(str)
+    source = Operand(REGISTERS)
+    scratch = Operand(result_of("gemm.shared"))
+    kind = Attribute(str, among=KINDS)
     warps = Attribute(int)
-    result = Result()
+    result = Result(source)
 
     def check(self) -> None:
-        check_registers(self, self.source, "its operand")
-        check_reduction(self, self.kind, self.source)
-        if self.result.type != self.source.type or register_layout(self.source).warp:
-            raise self.error("takes one warp's tile, and gives one of the same type")
-        if not isinstance(self.scratch.owner, Shared) or str(element_of(self.scratch)) != "i8":
+        check_reducible(self, self.source)
+        if register_layout(self.source).warp:
+            raise self.error("takes one warp's tile; this one has warp digits")
+        if str(element_of(self.scratch)) != "i8":
             raise self.error(f"needs the bytes of a 'gemm.shared', not {self.scratch.type}")
         _, warps, room = shape_of(self.scratch)
         check_between(self, "warps", 1, warps - 1)

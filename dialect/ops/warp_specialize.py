@@ -68,7 +68,7 @@ class Specialize(Op, name="gemm.specialize", pure=False):
         if len(parts) != len(self.producer.operations) - 1:
             raise self.error("needs a producer that holds only 'gemm.produce' ops")
         for part in parts:
-            part.check_attributes()
+            part.check_fields()
         if (warps := sum(part.crews * part.warps for part in parts)) > WARPGROUP_WARPS:
             raise self.error(f"has crews of {warps} warps in a producer of {WARPGROUP_WARPS}")
         if len(self.producer.arguments) != 0 or len(self.consumer.arguments) != 1:

@@ -56,7 +56,7 @@ def verify(module: ir.Operation) -> None:
         if is_problem:
             _check_limits(unit)
         for op in ops:
-            op.check_attributes()
+            op.check_fields()
             op.check()
         if is_problem:
             _check_problem(unit)

@@ -128,13 +128,12 @@ def parse_module(source: Source, context: ir.Context | None = None) -> ir.Module
     try:
         module = ir.Module.parse(source.text, context)
     except MLIRError as error:
+        _explain_types(source, context)
         first, *rest = diagnostics_of(error, source.name) or [_explain_silence(source)]
         # The parser adds an error for each construct that it was in the middle of.
         notes = (replace(diagnostic, severity="note") for diagnostic in rest)
         raise DiagnosedError(_clarify(first, source, unclosed), *notes) from None
-    with context:
-        _name_locations(module.operation, source.name)
-        verify(module.operation)
+    _name_and_verify(module, source.name)
     return module
 
 
@@ -216,13 +215,36 @@ def _try_in_child(source: Source, context: ir.Context) -> None:
 
 
 def _try(text: str, context: ir.Context | None) -> None:
+    """Parses as `parse_module` will, and as `_explain_types` will if that fails."""
     context = context or create_context()
-    # The real parse reports warnings and errors.
+    if _parse_quietly(text, context) is None:
+        _parse_quietly(text, _untyped(context))
+
+
+def _parse_quietly(text: str, context: ir.Context) -> ir.Module | None:
     context.attach_diagnostic_handler(lambda _: True)
     try:
-        ir.Module.parse(text, context)
+        return ir.Module.parse(text, context)
     except MLIRError:
-        return
+        return None
+
+
+def _untyped(like: ir.Context) -> ir.Context:
+    context = create_context(typed=False)
+    context.allow_unregistered_dialects = like.allow_unregistered_dialects
+    return context
+
+
+def _explain_types(source: Source, context: ir.Context) -> None:
+    """Raises the verifier's error if IRDL refused a type: IRDL's own names no op and no operand."""
+    if module := _parse_quietly(source.text, _untyped(context)):
+        _name_and_verify(module, source.name)
+
+
+def _name_and_verify(module: ir.Module, name: str) -> None:
+    with module.context:
+        _name_locations(module.operation, name)
+        verify(module.operation)
 
 
 def _explain_silence(source: Source) -> Diagnostic:
@@ -236,10 +258,10 @@ def _explain_silence(source: Source) -> Diagnostic:
 
 
 def _generic_form(op: type[Op]) -> str:
-    operands = [field.name for field in op.fields if isinstance(field, (Operand, Operands))]
-    required = [f for f in op.fields if isinstance(f, Attribute) and f.default is REQUIRED]
+    operands = [field.name for field in op.fields_of((Operand, Operands))]
+    required = [field for field in op.fields_of(Attribute) if field.default is REQUIRED]
     attributes = ", ".join(f"{field.name} = ..." for field in required)
-    results = ", ".join("type" for field in op.fields if isinstance(field, Result))
+    results = ", ".join("type" for _ in op.fields_of(Result))
     return (
         f'"{op.OPERATION_NAME}"({", ".join(f"%{name}" for name in operands)}) '
         + (f"{{{attributes}}} " if attributes else "")

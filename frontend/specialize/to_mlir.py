@@ -68,11 +68,11 @@ def emit_module(problem: Problem) -> tuple[ir.Module, ir.OpView]:
                     op = _create(step.op, operands, [type_], **_attributes_of(step, type_))
                     values.append(op.results[0])
             _create("func.return", [values[step] for step in problem.results])
-        module.operation.verify()
         try:
             verify(module.operation)
         except LocatedError as error:
             raise _in_python_terms(error) from None
+        module.operation.verify()
     return module, function
 
 

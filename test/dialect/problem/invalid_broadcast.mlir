@@ -25,7 +25,7 @@ func.func @f(%x: tensor<?x?xf32>, %y: tensor<?x?xf32>) {
 // -----
 
 func.func @f(%x: vector<4xf32>, %y: tensor<?x?xf32>) {
-  // expected-error @below {{needs a tensor of rank 0 to 3 as its source, not vector<4xf32>}}
+  // expected-error @below {{needs a scalar or a tensor of rank 0 to 3 as its source, not vector<4xf32>}}
   %0 = "gemm.broadcast"(%x, %y) {dims = array<i64: 1>} : (vector<4xf32>, tensor<?x?xf32>) -> tensor<?x?xf32>
   return
 }

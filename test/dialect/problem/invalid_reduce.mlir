@@ -10,7 +10,7 @@ func.func @f(%x: tensor<?x?xf16>) {
 
 !m = tensor<?x?xf32>
 func.func @f(%x: !m) {
-  // expected-error @below {{has kind = "prod"; the kinds are sum, max, min, mean}}
+  // expected-error @below {{has kind = 'prod'; it must be one of sum, max, min, mean}}
   %0 = "gemm.reduce"(%x) {kind = "prod", block = array<i64: 2, 2>} : (!m) -> !m
   return
 }

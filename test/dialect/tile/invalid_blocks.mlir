@@ -17,7 +17,7 @@ func.func @f(%x: tensor<16x8xf32>) {
 // -----
 
 func.func @f(%x: tensor<16x8xf32>) {
-  // expected-error @below {{has kind = 'mean'; the kinds are sum, max, min}}
+  // expected-error @below {{has kind = 'mean'; it must be one of sum, max, min}}
   %0 = "gemm.tile_reduce"(%x) {kind = "mean", dims = array<i64>} : (tensor<16x8xf32>) -> tensor<8x8xf32>
   return
 }
@@ -96,7 +96,7 @@ func.func @f(%x: !wide) {
 
 !fine = tensor<16x8xf32, #gemm.regs<{register = "2c1 2r8", lane = "4c2 8r1"}>>
 func.func @f(%x: !fine) {
-  // expected-error @below {{needs the bytes of a 'gemm.shared'}}
+  // expected-error @below {{needs the result of a 'gemm.shared' as its scratch}}
   %0 = "gemm.cta_reduce"(%x, %x) {kind = "sum", warps = 1} : (!fine, !fine) -> !fine
   return
 }
@@ -159,7 +159,7 @@ func.func @f(%x: i32) {
 
 !partials = memref<?x?x?xf32, strided<[?, ?, 1]>>
 func.func @f(%p: !partials, %x: i32) {
-  // expected-error @below {{needs an i1 for its condition, not i32}}
+  // expected-error @below {{needs i1 as its condition, not i32}}
   %0 = "gemm.accumulate"(%p, %x) {kind = "sum"} : (!partials, i32) -> !partials
   return
 }

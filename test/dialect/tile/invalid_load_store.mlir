@@ -55,7 +55,7 @@ func.func @f(%x: !matrix, %i: i32) {
 !matrix = memref<?x?xf16, strided<[?, 1]>>
 !tile = tensor<64x64xf16>
 func.func @f(%x: !matrix, %long: i64) {
-  // expected-error @below {{needs indices and extents of type i32, not i64}}
+  // expected-error @below {{needs i32 as its indices, not i64}}
   %0 = "gemm.load"(%x, %long, %long) {dims = array<i64: 0, 1>} : (!matrix, i64, i64) -> !tile
   return
 }
@@ -76,7 +76,7 @@ func.func @f(%x: !matrix, %i: i32) {
 !matrix = memref<?x?xf16, strided<[?, 1]>>
 !tile = tensor<64x64xf16>
 func.func @f(%x: !matrix, %i: i32) {
-  // expected-error @below {{has via = 'dma'; the ways are tma, cp_async and plain}}
+  // expected-error @below {{has via = 'dma'; it must be one of tma, cp_async, plain}}
   %0 = "gemm.load"(%x, %i, %i) {dims = array<i64: 0, 1>, via = "dma", width = 16}
       : (!matrix, i32, i32) -> !tile
   return
@@ -205,7 +205,7 @@ func.func @f(%x: !matrix, %i: i32) {
 !matrix = memref<?x?xf16, strided<[?, 1]>>
 !staged = tensor<64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
 func.func @f(%staged: !staged, %x: !matrix, %i: i32) {
-  // expected-error @below {{needs a register layout on its value}}
+  // expected-error @below {{needs a register layout on its tile}}
   "gemm.store"(%staged, %x, %i, %i) {dims = array<i64: 0, 1>} : (!staged, !matrix, i32, i32) -> ()
   return
 }

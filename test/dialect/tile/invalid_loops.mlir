@@ -1,7 +1,7 @@
 // RUN: gemm-opt %s --split-input-file --verify-diagnostics
 
 func.func @f(%i: i32) {
-  // expected-error @below {{needs a memref of rank 0 to 3 in global memory, not i32}}
+  // expected-error @below {{needs a memref of rank 0 to 3 in global memory as its source, not i32}}
   %0 = "gemm.extent"(%i) {dim = 0} : (i32) -> i32
   return
 }
@@ -28,7 +28,7 @@ func.func @f(%q: !bytes) {
 
 !matrix = memref<?x?xf16, strided<[?, 1]>>
 func.func @f(%x: !matrix) {
-  // expected-error @below {{needs indices and extents of type i32, not index}}
+  // expected-error @below {{needs i32 as its result, not index}}
   %0 = "gemm.extent"(%x) {dim = 0} : (!matrix) -> index
   return
 }
@@ -47,7 +47,7 @@ func.func @f(%i: i32) {
 // -----
 
 func.func @f(%i: i32) {
-  // expected-error @below {{needs three block arguments: batch, row and column}}
+  // expected-error @below {{needs the block arguments (%batch: i32, %row: i32, %column: i32), not (i32, i32)}}
   "gemm.for_each_tile"(%i, %i, %i) ({
   ^bb0(%m: i32, %n: i32):
     gpu.yield
@@ -58,7 +58,7 @@ func.func @f(%i: i32) {
 // -----
 
 func.func @f(%i: i32) {
-  // expected-error @below {{needs indices and extents of type i32, not i64}}
+  // expected-error @below {{needs the block arguments (%batch: i32, %row: i32, %column: i32), not (i64, i32, i32)}}
   "gemm.for_each_tile"(%i, %i, %i) ({
   ^bb0(%b: i64, %m: i32, %n: i32):
     gpu.yield
@@ -93,7 +93,7 @@ func.func @f(%i: i32) {
 // -----
 
 func.func @f(%long: i64) {
-  // expected-error @below {{needs indices and extents of type i32, not i64}}
+  // expected-error @below {{needs i32 as its items, not i64}}
   %0:3 = "gemm.grid"(%long) {cluster = 1, persistent = true} : (i64) -> (i32, i32, i32)
   return
 }

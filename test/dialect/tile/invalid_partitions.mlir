@@ -38,7 +38,7 @@ func.func @f(%x: !matrix, %i: i32) {
 
 !matrix = memref<?x?xf32, strided<[?, 1]>>
 func.func @f(%x: !matrix, %i: i64) {
-  // expected-error @below {{needs indices and extents of type i32, not i64}}
+  // expected-error @below {{needs i32 as its end, not i64}}
   %0 = "gemm.clip"(%x, %i) {dim = 0} : (!matrix, i64) -> !matrix
   return
 }
@@ -113,7 +113,7 @@ func.func @f(%list: !list) {
 !ends = memref<?xi32>
 func.func @f(%ends: !ends, %x: !matrix, %i: i32) {
   %0 = "gemm.list_groups"(%ends, %x) {dim = 0} : (!ends, !matrix) -> !list
-  // expected-error @below {{needs indices and extents of type i32, not i64}}
+  // expected-error @below {{needs i32 as its end, not i64}}
   %1:3 = "gemm.read_entry"(%0, %i) : (!list, i32) -> (i32, i32, i64)
   return
 }
@@ -136,7 +136,7 @@ func.func @f(%ends: !ends, %x: !matrix) {
 !ends = memref<?xi32>
 func.func @f(%ends: !ends, %x: !matrix, %i: i32) {
   %0 = "gemm.list_groups"(%ends, %x) {dim = 0} : (!ends, !matrix) -> !list
-  // expected-error @below {{takes i32 or a tile of it, and gives the same}}
+  // expected-error @below {{needs i32 as its result, not tensor<16x8xi32>}}
   %1 = "gemm.find_entry"(%0, %i) : (!list, i32) -> tensor<16x8xi32>
   return
 }

@@ -243,7 +243,7 @@ func.func @f(%wide: !wide) {
 
 !bytes = memref<?x?xi8, strided<[?, 1]>>
 func.func @f(%q: !bytes) {
-  // expected-error @below {{needs a memref of rank 0 to 3 in global memory, not i32}}
+  // expected-error @below {{needs a memref of rank 0 to 3 in global memory as its operand, not i32}}
   %0 = "gemm.count_bits"(%q) {dim = 1} : (!bytes) -> i32
   return
 }

@@ -307,7 +307,7 @@ func.func @f(%i: i32) {
 !slots = memref<4x2x2048xi8>
 func.func @f(%tile: !tile, %x: !matrix, %i: i32) {
   %slots = "gemm.shared"() {offset = 0} : () -> !slots
-  // expected-error @below {{needs a register layout on its value}}
+  // expected-error @below {{needs a register layout on its tile, not tensor<64x64xf16>}}
   "gemm.staged_store"(%tile, %slots, %x, %i, %i) {dims = array<i64: 0, 1>, via = "plain", width = 16, slot = 0}
       : (!tile, !slots, !matrix, i32, i32) -> ()
   return
@@ -372,7 +372,7 @@ func.func @f(%held: !held, %x: !matrix, %i: i32) attributes {gemm.target = "sm_8
 !slots = memref<4x2x2048xi8>
 func.func @f(%held: !held, %x: !matrix, %i: i32) {
   %slots = "gemm.shared"() {offset = 0} : () -> !slots
-  // expected-error @below {{has via = 'cp_async', which only loads}}
+  // expected-error @below {{has via = 'cp_async'; it must be one of tma, plain}}
   "gemm.staged_store"(%held, %slots, %x, %i, %i) {dims = array<i64: 0, 1>, via = "cp_async", width = 16, slot = 0}
       : (!held, !slots, !matrix, i32, i32) -> ()
   return

@@ -18,7 +18,7 @@ func.func @f(%i: i32) {
 
 !slots = memref<?x512xi8, strided<[?, 1]>>
 func.func @f(%i: i64) {
-  // expected-error @below {{needs indices and extents of type i32, not i64}}
+  // expected-error @below {{needs i32 as its count, not i64}}
   %0 = "gemm.slots"(%i) : (i64) -> !slots
   return
 }
@@ -59,7 +59,7 @@ func.func @f(%x: tensor<8x8xf32>, %i: i32) {
 !slots = memref<?x512xi8, strided<[?, 1]>>
 func.func @f(%x: f32, %i: i32) {
   %slots = "gemm.slots"(%i) : (i32) -> !slots
-  // expected-error @below {{needs a two-dimensional tensor of static shape as its tile}}
+  // expected-error @below {{needs a static 2-D tensor outside shared memory as its tile, not f32}}
   "gemm.put_partial"(%x, %slots, %i) {offset = 0} : (f32, !slots, i32) -> ()
   return
 }
@@ -67,7 +67,7 @@ func.func @f(%x: f32, %i: i32) {
 // -----
 
 func.func @f(%i: i32) {
-  // expected-error @below {{gives i1, not i32}}
+  // expected-error @below {{needs i1 as its result, not i32}}
   %0 = "gemm.arrive"(%i, %i) : (i32, i32) -> i32
   return
 }
@@ -78,7 +78,7 @@ func.func @f(%i: i32) {
 !tile = tensor<16x8xf32>
 func.func @f(%x: !tile, %i: i32) {
   %slots = "gemm.slots"(%i) : (i32) -> !slots
-  // expected-error @below {{gives tensor<16x8xf32>, not tensor<16x8xf16>}}
+  // expected-error @below {{needs tensor<16x8xf32> as its result, not tensor<16x8xf16>}}
   %0 = "gemm.splitk_reduce"(%x, %slots, %i, %i, %i) {offset = 0}
       : (!tile, !slots, i32, i32, i32) -> tensor<16x8xf16>
   return

@@ -1,7 +1,7 @@
 // RUN: gemm-opt %s --split-input-file --verify-diagnostics
 
 func.func @f(%half: f16) {
-  // expected-error @below {{needs a two-dimensional tensor of static shape as its result}}
+  // expected-error @below {{needs a static 2-D tensor outside shared memory as its result, not tensor<?x64xf16>}}
   %0 = "gemm.splat"(%half) : (f16) -> tensor<?x64xf16>
   return
 }
@@ -9,7 +9,7 @@ func.func @f(%half: f16) {
 // -----
 
 func.func @f(%half: f16) {
-  // expected-error @below {{needs a two-dimensional tensor of static shape as its result}}
+  // expected-error @below {{needs a static 2-D tensor outside shared memory as its result, not tensor<64xf16>}}
   %0 = "gemm.splat"(%half) : (f16) -> tensor<64xf16>
   return
 }
@@ -100,7 +100,7 @@ func.func @f(%half: f16) {
 // -----
 
 func.func @f(%i: i32) {
-  // expected-error @below {{has dim = 2; a tile has dimensions 0 and 1}}
+  // expected-error @below {{has dim = 2; it must be one of 0, 1}}
   %0 = "gemm.range"(%i) {dim = 2} : (i32) -> tensor<64x64xi32>
   return
 }
@@ -117,7 +117,7 @@ func.func @f(%i: i32) {
 // -----
 
 func.func @f(%long: i64) {
-  // expected-error @below {{needs indices and extents of type i32, not i64}}
+  // expected-error @below {{needs i32 as its start, not i64}}
   %0 = "gemm.range"(%long) {dim = 0} : (i64) -> tensor<64x64xi32>
   return
 }
@@ -126,7 +126,7 @@ func.func @f(%long: i64) {
 
 !sum = tensor<64x64xf32>
 func.func @f(%sum: !sum) {
-  // expected-error @below {{needs a register layout on its operand}}
+  // expected-error @below {{needs a register layout on its 'like', not tensor<64x64xf32>}}
   %0:2 = "gemm.warp_origin"(%sum) : (!sum) -> (i32, i32)
   return
 }
@@ -135,7 +135,7 @@ func.func @f(%sum: !sum) {
 
 !acc = tensor<16x8xf32, #gemm.regs<{register = "2c1 2r8", lane = "4c2 8r1"}>>
 func.func @f(%acc: !acc) {
-  // expected-error @below {{needs indices and extents of type i32, not i64}}
+  // expected-error @below {{needs i32 as its column, not i64}}
   %0:2 = "gemm.warp_origin"(%acc) : (!acc) -> (i32, i64)
   return
 }
@@ -145,7 +145,7 @@ func.func @f(%acc: !acc) {
 !sum = tensor<64x64xf32>
 !acc = tensor<16x8xf32, #gemm.regs<{register = "2c1 2r8", lane = "4c2 8r1"}>>
 func.func @f(%sum: !sum) {
-  // expected-error @below {{needs a register layout on its operand}}
+  // expected-error @below {{needs a register layout on its source, not tensor<64x64xf32>}}
   %0 = "gemm.subtile"(%sum) {offset = array<i64: 0, 0>} : (!sum) -> !acc
   return
 }
