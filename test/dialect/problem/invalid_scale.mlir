@@ -73,7 +73,7 @@ func.func @f(%a: tensor<?x?xf16>, %x: tensor<?x?xi8>, %s: tensor<?x?xf32>) -> te
 // -----
 
 func.func @f(%x: tensor<?x?xi8>, %s: tensor<?x?xi8>, %b: tensor<?x?xf16>) -> tensor<?x?xf32> {
-  // expected-error @below {{has scales of i8; the types are f16, bf16, f32, f8E8M0FNU}}
+  // expected-error @below {{has scales of i8; the types are f16, bf16, f32, f8E4M3FN, f8E8M0FNU}}
   %y = "gemm.scale"(%x, %s) {block = array<i64: 1, 128>} : (tensor<?x?xi8>, tensor<?x?xi8>) -> tensor<?x?xf32>
   %c = "gemm.matmul"(%y, %b) : (tensor<?x?xf32>, tensor<?x?xf16>) -> tensor<?x?xf32>
   return %c : tensor<?x?xf32>

@@ -58,7 +58,7 @@ layouts = st.builds(
 def _scalings(draw, dtype, takes_zeros):
     rows = draw(st.sampled_from([1, 1, 128, None, 24, 512, 3]))
     depth = draw(st.sampled_from([128, None, 32, 16, 48, 256, 64]))
-    types = ["f32", "f16", "bf16", "e8m0", *[NUMBER] * (rows is depth is None)]
+    types = ["f32", "f16", "bf16", "e4m3", "e8m0", *[NUMBER] * (rows is depth is None)]
     zeros = [None] * 5
     if takes_zeros:
         zeros += [NUMBER, "f16", "i32", "u8" if dtype.startswith("u") else "i8"]

@@ -1,0 +1,85 @@
+"""NVFP4: e2m1 values, e4m3 scales in blocks of 16, and an f32 scale for the tensor."""
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16, float4_e2m1fn, float8_e4m3fn
+from support.arrays.quantized import integers, pack
+from support.guarded import Guarded, to_numpy
+
+import gemmc
+
+BLOCK = 16
+CONFIG = {"tile": (64, 32, 64)}
+
+
+def nvfp4(rows, depth, factor):
+    """Its three arguments, each with its type, and the values that ml_dtypes reads in them."""
+    codes = integers(0, 16, rows, depth, dtype=np.uint8)
+    scales = integers(0, 0x7F, rows, depth // BLOCK, dtype=np.uint8).view(float8_e4m3fn)
+    scales = scales.astype(np.float64)
+    values = codes.view(float4_e2m1fn).astype(np.float64) * scales.repeat(BLOCK, 1) * factor
+    return [(pack(codes), "u8"), (scales, "e4m3"), factor], values
+
+
+def decoded(codes, scales, factor):
+    blocks = gemmc.scale(gemmc.unpack(codes, "e2m1"), scales, (1, BLOCK))
+    return gemmc.scale(blocks, factor, (None, None))
+
+
+def run(kernel, *arguments):
+    with Guarded() as arrays:
+        given = (arrays.input(*each) if isinstance(each, tuple) else each for each in arguments)
+        return to_numpy(kernel(*given))
+
+
+def assert_is_product(found, a, b):
+    """Each term is exact, so the only error is that of adding them in f32."""
+    assert (np.abs(found - a @ b) <= 2.0**-20 * (np.abs(a) @ np.abs(b))).all()
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype"),
+    [("sm_90a", "bf16"), pytest.param("sm_80", "f16", marks=pytest.mark.thorough)],
+)
+def test_a_weight_beside_16_bits(target, dtype):
+    """bf16 takes the scales in place, and f16 on its partial sums."""
+    x = np.random.default_rng(0).normal(size=(9, 160)).astype(bfloat16).astype(np.float64)
+    weight, w = nvfp4(40, 160, 1 / 2688)
+    layer = gemmc.jit(lambda x, q, s, g: x @ decoded(q, s, g).T, target=target, config=CONFIG)
+    assert_is_product(run(layer, (x, dtype), *weight), x, w.T)
+
+
+@pytest.mark.thorough
+def test_both_operands():
+    (left, a), (right, b) = nvfp4(9, 96, 0.3), nvfp4(40, 96, 1 / 2688)
+    function = gemmc.jit(
+        lambda p, r, f, q, s, g: decoded(p, r, f) @ decoded(q, s, g).T,
+        target="sm_89",
+        config=CONFIG,
+    )
+    assert_is_product(run(function, *left, *right), a, b.T)
+
+
+TEXT = """
+!x = tensor<?x?xbf16>
+!q = tensor<?x?xf4E2M1FN>
+!s = tensor<?x?xf8E4M3FN>
+!f = tensor<?x?xf32>
+func.func @nvfp4(%x: !x, %q: !q, %s: !s, %g: f32) -> !f {
+  %blocks = "gemm.scale"(%q, %s) {block = array<i64: 1, 16>} : (!q, !s) -> !f
+  %w = "gemm.scale"(%blocks, %g) {block = array<i64: -1, -1>} : (!f, f32) -> !f
+  %wt = "gemm.transpose"(%w) : (!f) -> !f
+  %y = "gemm.matmul"(%x, %wt) : (!x, !f) -> !f
+  return %y : !f
+}
+"""
+
+
+def test_from_mlir_at_every_code_of_a_scale():
+    """Row i of the weight has code i for its scale, and the identity picks out each element."""
+    codes = integers(0, 16, 256, BLOCK, dtype=np.uint8)
+    scales = np.arange(256, dtype=np.uint8).view(float8_e4m3fn).astype(np.float64)[:, None]
+    kernel = gemmc.compile(TEXT, target="sm_80", config=CONFIG)
+    found = run(kernel, (np.eye(BLOCK), "bf16"), (pack(codes), "u8"), (scales, "e4m3"), 0.25)
+    wanted = codes.view(float4_e2m1fn).astype(np.float64) * scales * 0.25
+    np.testing.assert_array_equal(found, wanted.T)
