@@ -11,8 +11,8 @@ from typing import Any
 from gemmc.runtime.arrays import ArrayView
 from gemmc.runtime.arrays.handover import run_in_order
 from gemmc.runtime.call import allocation, problem_lists
-from gemmc.runtime.call.argument_checks import Plan, planner_for
-from gemmc.runtime.call.fast_path import Lesson, Shortcuts
+from gemmc.runtime.call.argument_checks import CallPlan, checker_for
+from gemmc.runtime.call.fast_path import CallRecord, Shortcuts
 from gemmc.runtime.call.launcher import Launcher
 from gemmc.runtime.call.variants import CompiledVariant, choose
 from gemmc.runtime.devices import device_for, gpu_of, stream_handle
@@ -32,15 +32,15 @@ class Kernel:
         self.max_sms = max_sms
         try:
             validate(program)
-            self._planner = planner_for(program.signature)
-            self._variants = [CompiledVariant(v, self._planner, max_sms) for v in program.variants]
+            self._checker = checker_for(program.signature)
+            self._variants = [CompiledVariant(v, self._checker, max_sms) for v in program.variants]
         except Error as error:
             raise Error(f"the description of {program.name!r} is invalid: {error}") from None
         _check_max_sms(max_sms, program)
         self._has_table = has_table(program)
         self._launchers: dict[int, Launcher] = {}
         self._shortcuts = Shortcuts()
-        self.groups = problem_lists.Groups(self._planner, self._variants)
+        self.groups = problem_lists.Groups(self._checker, self._variants)
 
     @property
     def name(self) -> str:
@@ -91,31 +91,31 @@ class Kernel:
             )
         outs = out if out is None or isinstance(out, (tuple, list)) else (out,)
         try:
-            args = tuple(self._planner.open_weights(args))
+            args = tuple(self._checker.open_weights(args))
         except Error as error:
             raise Error(f"{self.name}: {error}") from None
         for shortcut in self._shortcuts.recent:
             if (results := shortcut(args, outs, stream)) is not None:
                 return results
         results = self.run(args, outs, stream)
-        self._shortcuts.learn(self.lesson(range(len(args)), args, outs))
+        self._shortcuts.learn(self.call_record(range(len(args)), args, outs))
         return results
 
-    def lesson(
+    def call_record(
         self, positions: Sequence[int], args: Sequence[Any], outs: Sequence[Any] | None
-    ) -> Lesson:
+    ) -> CallRecord:
         """For a caller's own `Shortcuts`: this kernel served the `args` at `positions`."""
-        return Lesson(self._planner, self._launcher, positions, args, outs)
+        return CallRecord(self._checker, self._launcher, positions, args, outs)
 
     def run(self, args: Sequence[Any], outs: Sequence[Any] | None, stream: Any) -> Any:
         """The same call. An array that the caller has read already may come as its `ArrayView`."""
         try:
             if self._has_table:
                 raise Error("it was compiled for a list of problems; call .grouped([args, ...])")
-            views, numbers = self._planner.read_arguments(args)
-            outputs = [] if outs is None else self._planner.read_outputs(outs)
+            views, numbers = self._checker.read_arguments(args)
+            outputs = [] if outs is None else self._checker.read_outputs(outs)
             views += outputs
-            plan = self._planner.plan(views)
+            plan = self._checker.plan(views)
             handle = None if stream is None else stream_handle(stream)
             results = run_in_order(partial(self._launch, plan, numbers, handle), views, handle)
         except Error as error:
@@ -141,7 +141,7 @@ class Kernel:
 
     def _launch(
         self,
-        plan: Plan,
+        plan: CallPlan,
         numbers: Sequence[int | float],
         stream: int | None,
         views: Sequence[ArrayView],
@@ -153,12 +153,12 @@ class Kernel:
     def _run_on_device_arrays(
         self,
         ordinal: int,
-        plan: Plan,
+        plan: CallPlan,
         views: Sequence[ArrayView],
         numbers: Sequence[int | float],
         stream: int | None,
     ) -> list[Any]:
-        self._planner.check_aliasing(views)
+        self._checker.check_overlaps(plan, views)
         library = views[0].library
         handle = library.current_stream(ordinal) if stream is None else stream
         gpu = gpu_of(ordinal, handle)
@@ -167,7 +167,7 @@ class Kernel:
         if launcher.run((*numbers, *addresses, *plan.geometry.values()), library, stream):
             return results
 
-        values = self._planner.values(plan, addresses, numbers)
+        values = self._checker.values(plan, addresses, numbers)
         variant = choose(self._variants, values, gpu)
         workspace = 0
         if size := variant.workspace_bytes(values, gpu):
@@ -179,22 +179,22 @@ class Kernel:
 
     def _launcher(self, ordinal: int) -> Launcher:
         if ordinal not in self._launchers:
-            self._launchers[ordinal] = Launcher(self._variants, self._planner, ordinal)
+            self._launchers[ordinal] = Launcher(self._variants, self._checker, ordinal)
         return self._launchers[ordinal]
 
     def _run_on_host_arrays(
         self,
-        plan: Plan,
+        plan: CallPlan,
         views: Sequence[ArrayView],
         numbers: Sequence[int | float],
         stream: int | None,
     ) -> list[Any]:
-        self._planner.check_aliasing(views)
+        self._checker.check_overlaps(plan, views)
         device = device_for(views, stream)
         with device.host_call(plan.work, stream) as call:
             count = len(self.program.signature.results)
             results, addresses = allocation.from_host(plan, views, call, count)
-            values = self._planner.values(plan, addresses, numbers)
+            values = self._checker.values(plan, addresses, numbers)
             variant = choose(self._variants, values, device)
             size = variant.workspace_bytes(values, device)
             workspace = call.workspace(size) if size else 0

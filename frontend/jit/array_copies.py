@@ -10,7 +10,7 @@ from gemmc.frontend.specialize.binding import Binding
 from gemmc.frontend.specialize.placement import Placement, bytes_along, row_major
 from gemmc.runtime import Kernel
 from gemmc.runtime.arrays import ArrayView, library_of, view_of
-from gemmc.runtime.call.fast_path import Lesson
+from gemmc.runtime.call.fast_path import CallRecord
 from gemmc.runtime.devices import stream_handle
 
 
@@ -23,9 +23,9 @@ class Caller:
         placements = (*(source.placement for source in binding.sources), *binding.results)
         self._is_direct = all(placement.is_direct for placement in placements if placement)
 
-    def lesson(self, values: Sequence[Any], outs: Sequence[Any] | None) -> Lesson | None:
+    def call_record(self, values: Sequence[Any], outs: Sequence[Any] | None) -> CallRecord | None:
         """None if the call needs copies."""
-        return self._kernel.lesson(self._positions, values, outs) if self._is_direct else None
+        return self._kernel.call_record(self._positions, values, outs) if self._is_direct else None
 
     def __call__(self, seen: Sequence[Any], out_views: Sequence[Any] | None, stream: Any) -> Any:
         """Arrays come as views. One result goes back bare and several as a tuple."""

@@ -108,8 +108,8 @@ class Dispatcher:
         if warm is None or warm.trace.graph() is not warm.graph:
             warm = self._warm.put(key, self._prepare(self._trace(values, keywords, outs), stream))
         result = warm.caller(seen, out_views, stream)
-        if lesson := warm.caller.lesson(spelled(values, keywords), outs):
-            self._shortcuts.learn(lesson, warm.family)
+        if record := warm.caller.call_record(spelled(values, keywords), outs):
+            self._shortcuts.learn(record, warm.family)
         return (result,) if warm.graph.returns_tuple and type(result) is not tuple else result
 
     def _trace(

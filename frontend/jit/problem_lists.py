@@ -23,7 +23,7 @@ from gemmc.frontend.tracing.trace import traced_form
 from gemmc.runtime import Kernel
 from gemmc.runtime.arrays import is_array, view_of
 from gemmc.runtime.arrays.layout import MAX_ALIGNMENT
-from gemmc.runtime.call.argument_checks import planner_for
+from gemmc.runtime.call.argument_checks import checker_for
 from gemmc.runtime.call.fast_path import Shortcuts
 from gemmc.runtime.call.fast_path_codegen import Reading
 from gemmc.runtime.call.problem_lists import Member, for_each_problem, in_problem, read_members
@@ -99,7 +99,7 @@ class Grouper:
         positions = [source.position for source in general.binding.sources]
         arguments = [[seen[at] for at in positions] for seen in (call.seen for call in calls)]
         try:
-            members = read_members(planner_for(general.binding.signature), arguments)
+            members = read_members(checker_for(general.binding.signature), arguments)
         except Error as error:
             raise error_here(str(error)) from None
         is_invariant = self._kernels.options.batch_invariant
@@ -122,9 +122,9 @@ class Grouper:
         kernel = self._kernels.get(whole, target, config, table=True)
         results = kernel.grouped(arguments, stream=stream)
 
-        lesson = kernel.lesson(positions, spelled(example.values, example.keywords), None)
+        record = kernel.call_record(positions, spelled(example.values, example.keywords), None)
         family = family_of(example, general)._replace(launches=False)
-        shortcut = self._shortcuts.learn(lesson, family)
+        shortcut = self._shortcuts.learn(record, family)
         wrap = example.graph.returns_tuple and type(results[0]) is not tuple
         return [_Served((each,) if wrap else each, kernel, shortcut) for each in results]
 

@@ -76,12 +76,17 @@ def alignment(view: ArrayView, axes: Axes) -> int:
     return math.gcd(MAX_ALIGNMENT, view.address, *pitches)
 
 
+def memory_order(rank: int, axes: Axes) -> list[int]:
+    """An array's axes as they lie in memory, outermost first. Those left out of `axes` lead."""
+    order = [axis for group in axes for axis in group]
+    return [axis for axis in range(rank) if axis not in order] + order
+
+
 def dense_strides(shape: tuple[int, ...], axes: Axes) -> tuple[int, ...]:
     """The strides of an array without gaps whose axes lie in memory in the order of `axes`."""
-    order = [axis for group in axes for axis in group]
     strides = [0] * len(shape)
     stride = 1
-    for axis in reversed([axis for axis in range(len(shape)) if axis not in order] + order):
+    for axis in reversed(memory_order(len(shape), axes)):
         strides[axis] = stride
         stride *= max(shape[axis], 1)
     return tuple(strides)

@@ -1,4 +1,4 @@
-"""An array's memory as plain bytes. Every view here has passed `fold`: no stride is negative."""
+"""An array's memory as plain bytes. No view here has a negative stride."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from gemmc.runtime.arrays.view import ArrayView
 from gemmc.runtime.dtypes import DTYPES
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
+
+_MAX_SEARCH_STEPS = 1_000_000
 
 
 def span_size(view: ArrayView) -> int:
@@ -31,6 +33,17 @@ def elements(view: ArrayView) -> np.ndarray[Any, Any]:
     size = DTYPES[view.dtype].bytes
     strides = tuple(stride * size for stride in view.strides)
     return _array_at(view, shape=view.shape, strides=strides, typestr=f"<u{size}")
+
+
+def overlaps(a: ArrayView, b: ArrayView) -> bool:
+    """Whether any elements share memory; True where that is too costly to find."""
+    lower, upper = (a, b) if a.address <= b.address else (b, a)
+    if lower.address + span_size(lower) <= upper.address or 0 in upper.shape:
+        return False
+    try:
+        return np.shares_memory(elements(a), elements(b), _MAX_SEARCH_STEPS)  # type: ignore[arg-type]
+    except (np.exceptions.TooHardError, OverflowError):
+        return True
 
 
 def _array_at(view: ArrayView, **layout: object) -> np.ndarray[Any, Any]:

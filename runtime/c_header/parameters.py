@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from gemmc.runtime.c_header import syntax
+from gemmc.runtime.call.conditions import Branch, Check, Conditions, layout_rule
 from gemmc.runtime.dtypes import DTYPES
-from gemmc.runtime.format.description import Parameter, Signature
-from gemmc.runtime.format.expressions import FUNCTIONS
+from gemmc.runtime.format.description import Definition, Expression, Parameter, Signature
 
 # The floats that C has. Any other is passed as its bits.
 REALS = {name: row.c_name for name, row in DTYPES.items() if not row.c_name.endswith("_t")}
@@ -17,9 +16,20 @@ REALS = {name: row.c_name for name, row in DTYPES.items() if not row.c_name.ends
 class Parameters:
     def __init__(self, signature: Signature) -> None:
         self.all = signature.arguments + signature.results
-        self._argument_count = len(signature.arguments)
-        self._in_place = signature.in_place
         self.names = [_name(position, each) for position, each in enumerate(self.all)]
+        self._conditions = Conditions(signature, [result.name for result in signature.results])
+        self._widths = {a: DTYPES[a.parameter.dtype].bytes for a in self._conditions.arrays}
+        # Where C keeps each name of the checks. Any other is a local variable.
+        self._places: dict[str, str] = {}
+        for array, width in self._widths.items():
+            name = self.names[array.position]
+            for axis, (extent, step) in enumerate(zip(array.extents, array.steps, strict=True)):
+                self._places |= {extent: f"{name}.shape[{axis}]", step: f"{name}.strides[{axis}]"}
+            values = (array.address, *array.sizes, *array.strides)
+            self._places |= {value: syntax.value_named(value) for value in values}
+            self._places[array.memory] = (
+                f"gemmc_bytes_of(call, {array.position}, {len(array.sizes)}, {width})"
+            )
 
     def declarations(self) -> str:
         return ", ".join(f"{_type(p)} {name}" for p, name in zip(self.all, self.names, strict=True))
@@ -28,58 +38,43 @@ class Parameters:
         width = max(map(len, self.names))
         for parameter, name in zip(self.all, self.names, strict=True):
             shape = "" if parameter.shape is None else f" ({', '.join(parameter.shape)})"
-            order = f", {_stride_order(parameter)}" if len(parameter.shape or ()) > 1 else ""
+            order = f", in {layout_rule(parameter)}" if len(parameter.shape or ()) > 1 else ""
             yield f"   {name:<{width}}  {parameter.dtype}{shape}{order}"
 
     def reading(self) -> Iterator[str]:
-        """Statements. Each stage returns at its first failure, as the next one builds on it."""
-        arrays = [(i, p, p.shape) for i, p in enumerate(self.all) if p.shape is not None]
-        sources: dict[str, str] = {}
-        for position, parameter, shape in arrays:
-            name = self.names[position]
-            problem = f"{parameter.name} must have rank {len(shape)}, and no negative extent"
-            yield _require(f"gemmc_has_rank(&{name}, {len(shape)})", problem)
-            for axis, extent in enumerate(shape if position < self._argument_count else ()):
-                if extent.isidentifier() and extent not in FUNCTIONS:
-                    sources.setdefault(extent, f"{name}.shape[{axis}]")
-        for position, parameter, shape in arrays:
-            for axis, extent in enumerate(shape):
-                found = f"{self.names[position]}.shape[{axis}]"
-                if (wanted := syntax.expression(extent, sources.__getitem__)) != found:
-                    problem = f"{parameter.name} must have the shape ({', '.join(shape)})"
-                    yield _require(f"{found} == {wanted}", problem)
-        for position, parameter in enumerate(self.all):
-            yield from self._values(position, parameter)
+        """Statements that give the parameters to `call`, and return at the first failed check."""
+        for position, (parameter, name) in enumerate(zip(self.all, self.names, strict=True)):
+            if parameter.shape is None:
+                field = "real" if parameter.dtype in REALS else "number"
+                yield f"call->arg[{position}].{field} = {name};"
+        for array in self._conditions.arrays:
+            name, rank = self.names[array.position], len(array.shape)
+            problem = f"{array.label} must have rank {rank}, and no negative extent"
+            yield _require(f"gemmc_has_rank(&{name}, {rank})", problem)
+            address = f"{self._in_c(array.is_empty)} ? 0 : (int64_t){name}.address"
+            yield f"{self._places[array.address]} = {address};"
+        yield from self._statements(self._conditions.of_layouts(self._widths))
 
     def overlaps(self) -> Iterator[str]:
         """Statements for after the `reading`."""
-        arrays = {i: p for i, p in enumerate(self.all) if p.shape is not None}
-        for i, array in arrays.items():
-            arguments = f"call, {i}, {len(array.axes)}, {DTYPES[array.dtype].bytes}"
-            yield f"const gemmc_bytes bytes{i} = gemmc_bytes_of({arguments});"
-        for other, result in itertools.combinations(arrays, 2):
-            if result < self._argument_count:
-                continue
-            holds = f"!gemmc_meet(bytes{other}, bytes{result})"
-            problem = f"{arrays[result].name} overlaps {arrays[other].name}"
-            is_alike = arrays[other].dtype == arrays[result].dtype
-            if is_alike and (other, result - self._argument_count) in self._in_place:
-                holds = f"gemmc_same(&{self.names[other]}, &{self.names[result]}) || {holds}"
-                problem += "; to work in place they must be the very same view"
-            yield _require(holds, problem)
+        return self._statements(self._conditions.of_overlaps())
 
-    def _values(self, position: int, parameter: Parameter) -> Iterator[str]:
-        name, value = self.names[position], f"call->arg[{position}]"
-        if parameter.shape is None:
-            yield f"{value}.{'real' if parameter.dtype in REALS else 'number'} = {name};"
-            return
-        axes = ", ".join(str(axis) for group in parameter.axes for axis in (*group, -1))
-        is_result = position >= self._argument_count
-        problem = f"{parameter.name} must have {_stride_order(parameter)}, and no negative stride"
-        arguments = f"&{value}, &{name}, {len(parameter.axes)}, axes{position}, {int(is_result)}"
-        yield f"static const int axes{position}[] = {{{axes or -1}}};"
-        overlap = ", and its elements must not overlap" if is_result else ""
-        yield _require(f"gemmc_fold(call, {arguments})", problem + overlap)
+    def _statements(self, checks: Iterable[Check]) -> Iterator[str]:
+        for check in checks:
+            if isinstance(check, Definition):
+                place = self._places.get(check.name, f"const int64_t {check.name}")
+                yield f"{place} = {self._in_c(check.value)};"
+            elif isinstance(check, Branch):
+                yield f"if ({self._in_c(check.is_rare)}) {{"
+                yield from (f"  {line}" for line in self._statements(check.rare))
+                yield from ["} else {"] if check.usual else []
+                yield from (f"  {line}" for line in self._statements(check.usual))
+                yield "}"
+            else:
+                yield _require(f"{self._in_c(check.holds)} != 0", check.rule)
+
+    def _in_c(self, text: Expression) -> str:
+        return syntax.expression(text, lambda name: self._places.get(name, name))
 
 
 def _require(condition: str, problem: str) -> str:
@@ -97,11 +92,3 @@ def _type(parameter: Parameter) -> str:
     if parameter.shape is not None:
         return "gemmc_tensor"
     return dtype.c_name
-
-
-def _stride_order(parameter: Parameter) -> str:
-    order = [axis for group in parameter.axes for axis in group]
-    rules = [f"stride 1 on axis {group[-1]}" for group in parameter.axes[-1:] if group]
-    rules += [f"no gaps between axes {list(g)}" for g in parameter.axes if len(g) > 1]
-    rules += [f"extent 1 on axis {a}" for a in range(len(parameter.shape or ())) if a not in order]
-    return " and ".join(rules) or "any strides"

@@ -87,9 +87,11 @@ def expression(text: Expression, name_in_c: Callable[[str], str] = value_named) 
                 signs = (_COMPARISONS[type(operator)] for operator in operators)
                 tests = (f"{a} {sign} {b}" for (a, b), sign in zip(pairs, signs, strict=True))
                 return f"(int64_t)({' && '.join(tests)})"
+            case ast.IfExp(test, then, otherwise):
+                return f"({translate(test)} ? {translate(then)} : {translate(otherwise)})"
             case ast.Call(ast.Name("ceildiv" | "power" as name), [a, b]):
                 return f"gemmc_{name}(call, {translate(a)}, {translate(b)})"
-            case ast.Call(ast.Name("min" | "max" as name), operands):
+            case ast.Call(ast.Name("min" | "max" | "meet" as name), operands):
                 return functools.reduce(
                     f"gemmc_{name}({{}}, {{}})".format, map(translate, operands)
                 )

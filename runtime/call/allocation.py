@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from gemmc.runtime.arrays import ArrayView, view_of
 from gemmc.runtime.arrays.memory import span
-from gemmc.runtime.call.argument_checks import Plan
+from gemmc.runtime.call.argument_checks import CallPlan
 from gemmc.runtime.devices.interface import HostCall
 
 
@@ -17,7 +17,7 @@ class Placed(NamedTuple):
     addresses: list[int]
 
 
-def on_device(plan: Plan, views: Sequence[ArrayView], stream: int | None) -> Placed:
+def on_device(plan: CallPlan, views: Sequence[ArrayView], stream: int | None) -> Placed:
     library, ordinal = views[0].library, views[0].device
     results, addresses = [], [view.address for view in views]
     for dtype, shape, strides in plan.allocations:
@@ -27,7 +27,9 @@ def on_device(plan: Plan, views: Sequence[ArrayView], stream: int | None) -> Pla
     return Placed(results, addresses)
 
 
-def from_host(plan: Plan, views: Sequence[ArrayView], call: HostCall, result_count: int) -> Placed:
+def from_host(
+    plan: CallPlan, views: Sequence[ArrayView], call: HostCall, result_count: int
+) -> Placed:
     results = [views[0].library.empty(*new, None, None)[0] for new in plan.allocations]
     fresh = [view_of(result) for result in results]
     for view in fresh:

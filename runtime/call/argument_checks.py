@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from gemmc.runtime.arrays import ArrayView, fold, view_of
-from gemmc.runtime.arrays.layout import as_bytes, dense_strides
-from gemmc.runtime.arrays.overlap import overlaps, overlaps_itself, same_view
+from gemmc.runtime.arrays import ArrayView, view_of
+from gemmc.runtime.arrays.memory import overlaps
+from gemmc.runtime.call.conditions import Array, Branch, Check, Conditions
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
-from gemmc.runtime.format.description import Parameter, Signature
-from gemmc.runtime.format.expressions import FUNCTIONS, Expressions, Values, names_in
+from gemmc.runtime.format.description import Definition, Parameter, Signature
+from gemmc.runtime.format.expressions import Values, evaluate
 from gemmc.runtime.format.scalars import checked_number
 from gemmc.runtime.support.bounded_cache import BoundedCache
 from gemmc.runtime.weights import Weight
 
-MAX_ELEMENTS = 2**56
 _MAX_PLANS = 4096
 
 
@@ -30,54 +29,41 @@ class Allocation(NamedTuple):
 
 
 @dataclass(eq=False)
-class Plan:
+class CallPlan:
     """What calls with the same types, shapes and strides share."""
 
     geometry: Values
     """Every `argN_sizeI` and `argN_strideI`."""
+    checked: Values
+    """Those, and all else that the checks of the layouts name."""
     allocations: list[Allocation]
     """The results, for a call without `out=`."""
     work: int
     """An estimate of the multiply-adds."""
 
 
-class Planner:
+class Checker:
     """One signature, prepared for checking calls. Lists of views hold only the arrays."""
 
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
         self.parameters = signature.arguments + signature.results
-        arrays = {i: p for i, p in enumerate(self.parameters) if p.shape is not None}
-        numbers = {i: p for i, p in enumerate(self.parameters) if p.shape is None}
-        self._arrays = list(arrays.values())
-        self._inputs = self._arrays[: -len(signature.results)]
-        position = {index: position for position, index in enumerate(arrays)}
-        self._in_place = {(position[argument], result) for argument, result in signature.in_place}
+        count = len(signature.results)
+        labels = ["out"] if count == 1 else [f"out[{index}]" for index in range(count)]
+        self.conditions = Conditions(signature, labels)
+        self._arrays = self.conditions.arrays
 
-        self._address_names = [f"arg{i}_address" for i in arrays]
+        numbers = {i: p for i, p in enumerate(self.parameters) if p.shape is None}
+        self._address_names = [array.address for array in self._arrays]
         self._number_names = [f"arg{i}" for i in numbers]
-        self._geometry_names = [
-            f"arg{i}_{field}{axis}"
-            for i, parameter in arrays.items()
-            for field in ("size", "stride")
-            for axis in range(len(parameter.axes))
-        ]
+        self._geometry_names = [name for a in self._arrays for name in (*a.sizes, *a.strides)]
         self.float_names = {f"arg{i}" for i, p in numbers.items() if _is_float(p)}
         self.integer_names = {*self._address_names, *self._number_names, *self._geometry_names}
         self.integer_names -= self.float_names
         self.number_count = len(numbers)
         self.value_names = (*self._number_names, *self._address_names, *self._geometry_names)
-
-        # The first argument axis that bears a name decides that name's extent.
-        self._sources: dict[str, tuple[int, int]] = {}
-        for index, parameter in enumerate(self._inputs):
-            for axis, extent in enumerate(parameter.shape or ()):
-                if extent.isidentifier() and extent not in FUNCTIONS:
-                    self._sources.setdefault(extent, (index, axis))
-        self.extents = {name: (list(arrays)[i], axis) for name, (i, axis) in self._sources.items()}
-        """For each name in the shapes, the parameter and the axis that it is read from."""
-        self._plans: BoundedCache[Plan] = BoundedCache(_MAX_PLANS)
-        self._shapes = [Expressions(p.shape or (), self._sources) for p in self._arrays]
+        self._plans: BoundedCache[CallPlan] = BoundedCache(_MAX_PLANS)
+        self._layout_checks: dict[tuple[int, ...], list[Check]] = {}
 
     def read_arguments(self, args: Sequence[Any]) -> tuple[list[ArrayView], list[int | float]]:
         """Splits a call's arguments into arrays and numbers. An array may come as its view."""
@@ -110,60 +96,48 @@ class Planner:
                 raise Error("out= is read-only; pass a writable array")
         return views
 
-    def plan(self, views: Sequence[ArrayView]) -> Plan:
+    def plan(self, views: Sequence[ArrayView]) -> CallPlan:
         """`views` are the array arguments, followed by those of `out=` if it was given."""
         key = tuple([(view.dtype, view.shape, view.strides, view.device) for view in views])
         return self._plans.get(key) or self._plans.put(key, self._new_plan(views))
 
-    def _new_plan(self, views: Sequence[ArrayView]) -> Plan:
-        for index in range(len(views)):
-            self._check_type_and_device(index, views)
-        views = [self._as_seen(index, view) for index, view in enumerate(views)]
-        extents = {name: views[i].shape[axis] for name, (i, axis) in self._sources.items()}
-        shapes = [tuple(map(int, shape(extents))) for shape in self._shapes]
-        for index, view in enumerate(views):
-            if view.shape != shapes[index]:
-                raise Error(self._shape_mismatch(index, views, shapes[index]))
-
+    def _new_plan(self, views: Sequence[ArrayView]) -> CallPlan:
+        values: Values = {}
+        for array, view in zip(self._arrays, views, strict=False):
+            self._check_type_and_device(array, view, views[0])
+            values.update(zip(array.extents + array.steps, view.shape + view.strides, strict=True))
+        widths = tuple(DTYPES[view.dtype].bytes for view in views)
+        if widths not in self._layout_checks:
+            passed = dict(zip(self._arrays, widths, strict=False))
+            self._layout_checks[widths] = list(self.conditions.of_layouts(passed))
+        _evaluate(self._layout_checks[widths], values)
         allocations = [
-            _allocation(self._arrays[i], shapes[i]) for i in range(len(views), len(shapes))
+            Allocation(
+                result.parameter.dtype, result.found_shape(values), result.found_steps(values)
+            )
+            for result in self._arrays[len(views) :]
         ]
-        unborn = [ArrayView(*result, 0, None, None, views[0].library) for result in allocations]
-        geometry: list[int] = []
-        for index, view in enumerate([*views, *unborn]):
-            folded = fold(view, self._arrays[index].axes)
-            if folded is None:
-                raise Error(self._layout_mismatch(index, view))
-            if index >= len(self._inputs) and overlaps_itself(folded):
-                raise Error(
-                    f"{self._label(index)} has shape {view.shape} and strides {view.strides}, "
-                    "so its elements overlap; each needs its own memory"
-                )
-            geometry += folded.sizes + folded.strides
-        named = dict(zip(self._geometry_names, geometry, strict=True))
-        return Plan(named, allocations, self._work(extents, shapes))
+        geometry = {name: values[name] for name in self._geometry_names}
+        return CallPlan(geometry, values, allocations, self._work(values))
 
-    def values(self, plan: Plan, addresses: Sequence[int], numbers: Sequence[Any]) -> Values:
+    def values(self, plan: CallPlan, addresses: Sequence[int], numbers: Sequence[Any]) -> Values:
         """What a variant's expressions may name."""
         values = plan.geometry.copy()
         values.update(zip(self._address_names, addresses, strict=True))
         values.update(zip(self._number_names, numbers, strict=True))
         return values
 
-    def check_aliasing(self, views: Sequence[ArrayView]) -> None:
-        """Blocks run in any order, so an output may overlap only the input that it replaces."""
-        for index in range(len(self._inputs), len(views)):
-            for other in range(index):
-                if not overlaps(views[other], views[index]):
-                    continue
-                clash = f"{self._label(index)} overlaps {self._label(other)}"
-                if (other, index - len(self._inputs)) not in self._in_place:
-                    raise Error(
-                        f"{clash}; it may share memory only with an epilogue input that is "
-                        "indexed the same way, and that no later launch reads"
-                    )
-                if not same_view(views[other], views[index]):
-                    raise Error(f"{clash}; to work in place they must be the very same view")
+    def check_overlaps(self, plan: CallPlan, views: Sequence[ArrayView]) -> None:
+        """Checks what depends on addresses, and so cannot be kept in a plan."""
+        if not plan.allocations:
+            values = plan.checked | {"meet": overlaps}
+            for array, view in zip(self._arrays, views, strict=True):
+                values[array.address], values[array.memory] = view.address, view
+            _evaluate(self._overlap_checks, values)
+
+    @functools.cached_property
+    def _overlap_checks(self) -> list[Check]:
+        return list(self.conditions.of_overlaps())
 
     def open_weights(self, args: Sequence[Any]) -> Sequence[Any]:
         """Each weight as its arrays, if it has the encoding that the kernel takes."""
@@ -184,96 +158,53 @@ class Planner:
             opened += value.arrays
         return opened
 
-    def _as_seen(self, index: int, view: ArrayView) -> ArrayView:
-        axis = self._arrays[index].packed_axis
-        seen = view if axis is None else as_bytes(view, axis)
-        if seen is None:
-            raise Error(
-                f"{self._label(index)} is {view.dtype} with strides {view.strides}, but packed "
-                f"elements wider than a byte need stride 1 on their packed axis, {axis}"
-            )
-        return seen
-
-    def _label(self, index: int) -> str:
-        result = index - len(self._inputs)
-        if result < 0:
-            return self._inputs[index].name
-        return "out" if len(self.signature.results) == 1 else f"out[{result}]"
-
-    def _check_type_and_device(self, index: int, views: Sequence[ArrayView]) -> None:
-        parameter, view, label = self._arrays[index], views[index], self._label(index)
+    def _check_type_and_device(self, array: Array, view: ArrayView, first: ArrayView) -> None:
+        parameter, label = array.parameter, array.label
         if parameter.packed_axis is not None:
             if DTYPES[view.dtype].kind not in ("signed", "unsigned"):
                 raise Error(f"{label} has type {view.dtype}, but the kernel takes packed integers")
         elif view.dtype != parameter.dtype:
             raise Error(f"{label} has type {view.dtype}, but the kernel takes {parameter.dtype}")
-        wanted = parameter.shape or ()
-        if len(view.shape) != len(wanted):
+        if len(view.shape) != len(array.shape):
             raise Error(
-                f"{label} has shape {view.shape}, but the kernel takes rank {len(wanted)}: "
-                f"({', '.join(wanted)})"
+                f"{label} has shape {view.shape}, but the kernel takes rank {len(array.shape)}: "
+                f"({', '.join(array.shape)})"
             )
-        if view.device != views[0].device:
+        if view.device != first.device:
             raise Error(
-                f"{label} is on {_place(view)} but {self._label(0)} is on {_place(views[0])}; "
+                f"{label} is on {_place(view)} but {self._arrays[0].label} is on {_place(first)}; "
                 "all arrays must be on one device"
             )
 
-    def _shape_mismatch(
-        self, index: int, views: Sequence[ArrayView], wanted: tuple[int, ...]
-    ) -> str:
-        found = views[index].shape
-        axis = next(axis for axis in range(len(found)) if found[axis] != wanted[axis])
-        extent = (self._arrays[index].shape or ())[axis]
-        unit = "" if self._arrays[index].packed_axis is None else " in bytes"
-        problem = f"{self._label(index)} has shape {found}{unit}, but its axis {axis} must be"
-        problem += f" {extent}" if extent.isdigit() else f" {extent} = {wanted[axis]}"
-        for name in names_in(extent):
-            if name in self._sources:
-                source, source_axis = self._sources[name]
-                problem += (
-                    f"; {name} is axis {source_axis} of {self._label(source)}, "
-                    f"which has shape {views[source].shape}"
-                )
-        return problem
-
-    def _layout_mismatch(self, index: int, view: ArrayView) -> str:
-        axes = self._arrays[index].axes
-        order = [axis for group in axes for axis in group]
-        rules = [f"axis {a} of extent 1" for a in range(len(view.shape)) if a not in order]
-        if axes and axes[-1]:
-            rules.append(f"stride 1 on axis {axes[-1][-1]}")
-        rules += [f"no gaps between axes {group}" for group in axes if len(group) > 1]
-        return (
-            f"{self._label(index)} has shape {view.shape} and strides {view.strides}, but the "
-            f"kernel takes the stride order {tuple(order)}, outermost first, with "
-            f"{', '.join([*rules, 'no negative stride'])}; for example strides "
-            f"{dense_strides(view.shape, axes)}"
-        )
-
-    def _work(self, extents: Values, shapes: Sequence[tuple[int, ...]]) -> int:
-        elements = [math.prod(shape) for shape in shapes]
-        largest_result = max(elements[len(self._inputs) :])
+    def _work(self, values: Values) -> int:
+        inputs = self.conditions.inputs
+        elements = [math.prod(array.found_shape(values)) for array in self._arrays]
+        largest_result = max(elements[len(inputs) :])
         if largest_result == 0:
             return 0
-        work = math.prod(max(extent, 1) for extent in extents.values())
-        if any(e.isdigit() and e != "1" for p in self._inputs for e in p.shape or ()):
+        work = math.prod(max(values[name], 1) for name in self.conditions.extents.values())
+        if any(extent.isdigit() and extent != "1" for array in inputs for extent in array.shape):
             # Fixed extents have no name to count once, but MK * KN * MN is the square of MNK.
-            operands = sorted(elements[: len(self._inputs)])[-2:]
+            operands = sorted(elements[: len(inputs)])[-2:]
             work = max(work, math.isqrt(math.prod(operands) * largest_result))
         return max(int(work), largest_result)
 
 
 @functools.lru_cache(maxsize=256)
-def planner_for(signature: Signature) -> Planner:
+def checker_for(signature: Signature) -> Checker:
     """Kernels of one signature share their plans."""
-    return Planner(signature)
+    return Checker(signature)
 
 
-def _allocation(result: Parameter, shape: tuple[int, ...]) -> Allocation:
-    if min(shape, default=0) < 0 or math.prod(max(n, 1) for n in shape) > MAX_ELEMENTS:
-        raise Error(f"{result.name} would have a negative extent or more than 2^56 elements")
-    return Allocation(result.dtype, shape, dense_strides(shape, result.axes))
+def _evaluate(checks: Iterable[Check], values: Values) -> None:
+    """Adds the definitions to `values`, and raises at the first condition that fails."""
+    for check in checks:
+        if isinstance(check, Definition):
+            values[check.name] = evaluate(check.value, values)
+        elif isinstance(check, Branch):
+            _evaluate(check.rare if evaluate(check.is_rare, values) else check.usual, values)
+        elif not evaluate(check.holds, values):
+            raise Error(check.explain(values) if check.explain else check.rule)
 
 
 def _is_float(parameter: Parameter) -> bool:

@@ -12,7 +12,8 @@ from functools import cached_property
 from typing import Any
 
 from gemmc.runtime.arrays import ArrayLibrary
-from gemmc.runtime.call.argument_checks import MAX_ELEMENTS, Planner
+from gemmc.runtime.call.argument_checks import Checker
+from gemmc.runtime.call.conditions import MAX_ELEMENTS
 from gemmc.runtime.call.variants import MAX_BLOCKS, CompiledVariant
 from gemmc.runtime.devices.frames import Frame, FrameLayout
 from gemmc.runtime.devices.gpu import Gpu, open_gpu
@@ -28,12 +29,12 @@ _PLACES = ("stream", "workspace", "counters")
 class Launcher:
     """One kernel on one GPU, in any of its contexts. Threads may share it."""
 
-    def __init__(self, variants: Sequence[CompiledVariant], planner: Planner, ordinal: int) -> None:
+    def __init__(self, variants: Sequence[CompiledVariant], checker: Checker, ordinal: int) -> None:
         self.ordinal = ordinal
         self._variants = variants
-        self._names = planner.value_names
+        self._names = checker.value_names
         self._packers: dict[Gpu, list[_Packer]] = {}
-        self._number_count = planner.number_count if planner.float_names else 0
+        self._number_count = checker.number_count if checker.float_names else 0
         self._number_bytes = struct.Struct(f"{self._number_count}d").pack
         self._get_context = raw_driver().cuCtxGetCurrent
         self._launch = raw_driver().cuLaunchKernelEx
@@ -42,7 +43,7 @@ class Launcher:
         self._packed: dict[Hashable, tuple[_Packer, int, tuple[int, int, int] | None, bytes]] = {}
 
     def run(self, values: tuple[Any, ...], library: ArrayLibrary, stream: int | None) -> bool:
-        """`values` follow the planner's `value_names`. False if the call is not a usual one."""
+        """`values` follow the checker's `value_names`. False if the call is not a usual one."""
         handle = library.current_stream(self.ordinal) if stream is None else stream
         gpu = open_gpu(self.ordinal, handle)
         key: Hashable = gpu, values

@@ -15,7 +15,7 @@ from gemmc.runtime.arrays.handover import run_in_order
 from gemmc.runtime.arrays.numpy_arrays import aligned_bytes
 from gemmc.runtime.call import allocation
 from gemmc.runtime.call.allocation import Placed
-from gemmc.runtime.call.argument_checks import Plan, Planner
+from gemmc.runtime.call.argument_checks import CallPlan, Checker
 from gemmc.runtime.call.tables import Records, Table, share_workspace, tables_of
 from gemmc.runtime.call.variants import RECORD_ALIGNMENT, CompiledVariant
 from gemmc.runtime.devices import Device, device_for
@@ -38,7 +38,7 @@ class Member(NamedTuple):
 
     views: list[ArrayView]
     numbers: list[int | float]
-    plan: Plan
+    plan: CallPlan
 
 
 def in_problem(index: int, error: Error) -> Error:
@@ -56,10 +56,10 @@ def for_each_problem(function: Callable[[T], U], problems: Iterable[T]) -> list[
     return results
 
 
-def read_members(planner: Planner, problems: Sequence[Sequence[Any]]) -> list[Member]:
+def read_members(checker: Checker, problems: Sequence[Sequence[Any]]) -> list[Member]:
     def read(args: Sequence[Any]) -> Member:
-        views, numbers = planner.read_arguments(args)
-        return Member(views, numbers, planner.plan(views))
+        views, numbers = checker.read_arguments(args)
+        return Member(views, numbers, checker.plan(views))
 
     return for_each_problem(read, problems)
 
@@ -95,14 +95,14 @@ class _Problem:
 class Groups:
     """Runs the variants of a kernel with a table. A problem's values follow `value_names`."""
 
-    def __init__(self, planner: Planner, variants: Sequence[CompiledVariant]) -> None:
-        self._planner = planner
+    def __init__(self, checker: Checker, variants: Sequence[CompiledVariant]) -> None:
+        self._checker = checker
         self._variants = variants
         self._problems: BoundedCache[_Problem] = BoundedCache(_MAX_PROBLEMS)
 
     def run(self, problems: Sequence[Sequence[Any]], stream: int | None) -> list[list[Any]]:
         """From each problem's arguments to its results."""
-        members = read_members(self._planner, problems)
+        members = read_members(self._checker, problems)
 
         def run(views: Sequence[ArrayView]) -> list[Any]:
             count = len(members[0].views)
@@ -131,7 +131,7 @@ class Groups:
             self.launch(values_of(placed), first.library, first.device, stream)
             return [each.results for each in placed]
         with device.host_call(sum(member.plan.work for member in members), stream) as host:
-            count = len(self._planner.signature.results)
+            count = len(self._checker.signature.results)
             placed = [allocation.from_host(each.plan, each.views, host, count) for each in members]
             chosen = self._choose(values_of(placed), device)
             tables = _tables(chosen, host.workspace)
@@ -190,10 +190,10 @@ class Groups:
         self, variant: CompiledVariant, device: Device, values: tuple[Any, ...]
     ) -> _Problem:
         # `repr` tells -0.0 from 0.0.
-        key: Any = variant, device, values, repr(values[: self._planner.number_count])
+        key: Any = variant, device, values, repr(values[: self._checker.number_count])
         if problem := self._problems.get(key):
             return problem
-        named = dict(zip(self._planner.value_names, values, strict=True))
+        named = dict(zip(self._checker.value_names, values, strict=True))
         if reason := variant.refusal(named, device):
             raise Error(reason)
         return self._problems.put(key, _Problem(variant, device, named))

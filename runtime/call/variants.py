@@ -8,7 +8,8 @@ import struct
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from gemmc.runtime.call.argument_checks import MAX_ELEMENTS, Planner
+from gemmc.runtime.call.argument_checks import Checker
+from gemmc.runtime.call.conditions import MAX_ELEMENTS
 from gemmc.runtime.devices.interface import BoundLaunch, Device, Entry, TiledTensor
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
@@ -155,12 +156,12 @@ class _CompiledLaunch:
 class CompiledVariant:
     """A variant with its expressions compiled, and its code loaded where it has run."""
 
-    def __init__(self, variant: Variant, planner: Planner, max_sms: int | None) -> None:
+    def __init__(self, variant: Variant, checker: Checker, max_sms: int | None) -> None:
         self.variant = variant
-        self._parameters = planner.parameters
+        self._parameters = checker.parameters
         self._max_sms = max_sms
-        self._guard = Expressions([a.condition for a in variant.guard], planner.integer_names)
-        integers = set(planner.integer_names)
+        self._guard = Expressions([a.condition for a in variant.guard], checker.integer_names)
+        integers = set(checker.integer_names)
         self._definitions: dict[str, Expressions] = {}
         for definition in variant.definitions:
             self._definitions[definition.name] = Expressions([definition.value], integers)
@@ -169,7 +170,7 @@ class CompiledVariant:
             [variant.workspace_bytes], integers | {"resident_clusters"}
         )
         self._launches = [
-            _CompiledLaunch(launch, integers, planner.float_names) for launch in variant.launches
+            _CompiledLaunch(launch, integers, checker.float_names) for launch in variant.launches
         ]
         self.needs_counters = any(_names(launch, "counters") for launch in variant.launches)
         self._refusals: dict[Device, str | None] = {}

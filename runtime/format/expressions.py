@@ -7,9 +7,11 @@ subscript, string or power, and no call but to the `FUNCTIONS`.
 from __future__ import annotations
 
 import ast
+import functools
 import itertools
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from types import CodeType
 from typing import Any
 
 from gemmc.runtime.errors import Error
@@ -64,9 +66,42 @@ class Expressions:
         return results
 
 
+def renamed(text: Expression, names: Mapping[str, str]) -> Expression:
+    """Checks an expression, and gives it with other text for each name."""
+    return ast.unparse(_renamed(text, names))
+
+
+def _renamed(text: Expression, names: Mapping[str, str]) -> ast.expr:
+    tree = _parse(text, names)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name):
+            node.id = names.get(node.id, node.id)
+    return tree
+
+
+def evaluate(source: str, values: Values) -> Any:
+    """The value of `source`, which is made of what `renamed` returns, and of our own text."""
+    try:
+        return eval(_compiled(source), _GLOBALS, values)
+    except ZeroDivisionError:
+        raise Error(f"the kernel's description divides by zero in: {source}") from None
+
+
+@functools.lru_cache(maxsize=4096)
+def _compiled(source: str) -> CodeType:
+    return compile(source, "<kernel description>", "eval")
+
+
+def inlined(source: str) -> str:
+    """The same with operators in place of calls, which take Python several times as long."""
+    if FUNCTIONS.keys().isdisjoint(names_in(source)):
+        return source
+    return ast.unparse(_Inliner().visit(ast.parse(source, mode="eval")))
+
+
 def python_source(text: Expression, names: Mapping[str, str]) -> str:
     """The checked expression as plain Python in parentheses, with other text for each name."""
-    return f"({ast.unparse(_Inliner(names).visit(_parse(text, names)))})"
+    return f"({ast.unparse(_Inliner().visit(_renamed(text, names)))})"
 
 
 def function_of(parameters: Sequence[str], source: str, **scope: Any) -> Callable[..., Any]:
@@ -78,14 +113,8 @@ def function_of(parameters: Sequence[str], source: str, **scope: Any) -> Callabl
 
 
 class _Inliner(ast.NodeTransformer):
-    """Replaces calls by operators, which take Python a fraction of the time."""
-
-    def __init__(self, names: Mapping[str, str]) -> None:
-        self._names = names
+    def __init__(self) -> None:
         self._locals = (f"_held{number}" for number in itertools.count())
-
-    def visit_Name(self, node: ast.Name) -> ast.expr:
-        return ast.Name(self._names.get(node.id, node.id))
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
         arguments = [self.visit(argument) for argument in node.args]

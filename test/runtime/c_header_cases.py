@@ -181,10 +181,10 @@ def test_axes_fold(c):
         (1, "shape", 2, 4, "y must have the shape (B, 1, M, N)"),
         (0, "shape", 1, 2, "x must have the shape"),
         (0, "shape", 0, -1, "no negative extent"),
-        (0, "strides", 0, 16, "no gaps between axes [0, 2]"),
+        (0, "strides", 0, 16, "no gaps between axes (0, 2)"),
         (0, "strides", 3, 2, "stride 1 on axis 3"),
         (0, "strides", 2, 2**62, "too large"),
-        (2, "strides", slice(0, 3), [12, 0, 4], "must not overlap"),
+        (2, "strides", slice(0, 3), [12, 0, 4], "result: its elements overlap"),
     ],
 )
 def test_bad_arguments_are_named(c, which, field, axis, value, message):

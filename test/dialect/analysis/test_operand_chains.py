@@ -15,7 +15,7 @@ from gemmc.dialect.analysis.signature import (
 from gemmc.dialect.ir.attributes import argument_attributes
 from gemmc.dialect.plan.workload import Sizes
 from gemmc.dialect.verify.function import verify
-from gemmc.runtime.call.argument_checks import Planner
+from gemmc.runtime.call.argument_checks import Checker
 
 GROUPS = Scaled((1, 32), "tensor<?x?xf16>", "tensor<?x?xui8>", transposed=True)
 
@@ -26,7 +26,7 @@ def weights(**options):
 
 def described(function):
     signature = signature_of(function)
-    Planner(signature)  # The runtime refuses an extent that no array bears.
+    Checker(signature)  # The runtime refuses an extent that no array bears.
     return [(parameter.dtype, parameter.shape) for parameter in signature.arguments]
 
 

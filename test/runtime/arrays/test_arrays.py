@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from gemmc.runtime import Error
 from gemmc.runtime.arrays import alignment, fold, is_array, view_of
+from gemmc.runtime.arrays.memory import overlaps
 from gemmc.runtime.arrays.numpy_arrays import aligned_bytes
-from gemmc.runtime.arrays.overlap import overlaps
 from gemmc.runtime.dtypes import ARRAY_TYPES, dtype_of
 
 MATRIX, TRANSPOSED, FOLDED = ((0,), (1,)), ((1,), (0,)), ((0, 1), (2,))

@@ -8,7 +8,7 @@ from support.kernels import tiny
 
 from gemmc.runtime import Error, Kernel
 from gemmc.runtime.arrays import view_of
-from gemmc.runtime.call.argument_checks import Planner
+from gemmc.runtime.call.argument_checks import Checker
 from gemmc.runtime.format.description import Parameter, Signature
 from gemmc.runtime.weights import Encoding, Weight
 
@@ -17,8 +17,8 @@ X = np.ones((4, 5), np.float32)
 
 def geometry(array, axes=((0,), (1,)), packed_axis=1):
     packed = Parameter("q", "u8", ("rows", "columns"), axes, packed_axis)
-    planner = Planner(Signature((packed,), (Parameter("result", "f32", ()),)))
-    return list(planner.plan([view_of(array)]).geometry.values())
+    checker = Checker(Signature((packed,), (Parameter("result", "f32", ()),)))
+    return list(checker.plan([view_of(array)]).geometry.values())
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int16, np.uint32, np.int64])
