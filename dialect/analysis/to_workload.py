@@ -64,10 +64,27 @@ def describe(function: ir.OpView) -> Workload:
     def argument_access(use: Use) -> Access:
         return access(use, arguments.index(use.value))
 
+    def run_of(factor: Use | None, outer: int) -> int:
+        if factor is None or not factor.axes:
+            return 0
+        if outer != 1 or factor.axes[-1] not in (M, N):
+            return 1
+        return aligns[arguments.index(factor.value)] // dtype_of_value(factor.value).bytes
+
+    def blocking_of(scaling: Scaling, *alike: Scaling) -> Blocking:
+        outer = scaling.block.get(M) or scaling.block[N]
+        return Blocking(
+            *(dtype_of_value(scaling.scales.value).name, outer, scaling.block[K]),
+            has_zeros=scaling.zeros is not None,
+            scales_run=min(run_of(each.scales, outer) for each in (scaling, *alike)),
+            zeros_run=min(run_of(each.zeros, outer) for each in (scaling, *alike)),
+            zeros_dtype=dtype_of_value((scaling.zeros or scaling.scales).value).name,
+        )
+
     def operand_access(alike: list[OperandChain]) -> Access:
         """One kind of copy serves all the operands on a side, so the least aligned decides."""
         align = min(aligns[arguments.index(each.argument.value)] for each in alike)
-        chain, scalings = alike[0], tuple(map(blocking_of, alike[0].scalings))
+        chain, scalings = alike[0], tuple(map(blocking_of, *(each.scalings for each in alike)))
         if chain.parts > 1 and read(function, RAGGED_PARTS):
             scalings = tuple(replace(each, outer=min(each.outer, 1)) for each in scalings)
         axes = chain.argument.axes
@@ -104,12 +121,6 @@ def describe(function: ir.OpView) -> Workload:
         work_tiles_of(function),
     )
     return workload.swapped() if read(function, SWAPPED, False) else workload
-
-
-def blocking_of(scaling: Scaling) -> Blocking:
-    outer = scaling.block.get(M) or scaling.block[N]
-    dtype = dtype_of_value(scaling.scales.value).name
-    return Blocking(dtype, outer, scaling.block[K], scaling.zeros is not None)
 
 
 def static_depth(function: ir.OpView) -> int | None:

@@ -1,4 +1,4 @@
-"""The attributes through which a function carries its target and config from pass to pass."""
+"""The attributes through which a function carries its target, config and plan from pass to pass."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ from mlir import ir
 from gemmc.dialect.hardware.targets import DEFAULT_TARGET, Target, find_target
 from gemmc.dialect.ir.attributes import read
 from gemmc.dialect.plan.config import FIELDS, Config, Preset, parse_preset
+from gemmc.dialect.plan.kernel_plan import KernelPlan, parse_plan
 from gemmc.runtime.errors import Error
 
 TARGET = "gemm.target"
 CONFIG = "gemm.config"
+PLAN = "gemm.plan"
 SWAPPED = "gemm.swapped"
 SIGNATURE = "gemm.signature"
 LAUNCHES = "gemm.launches"
@@ -48,3 +50,9 @@ def config_of(function: ir.OpView) -> Config:
             "and gemm-select-stages first"
         )
     return Config(**preset)
+
+
+def plan_of(function: ir.OpView) -> KernelPlan:
+    if PLAN not in function.attributes:
+        raise Error(f"the kernel has no {PLAN}; gemm-tile writes it")
+    return parse_plan(read(function, PLAN), PLAN)

@@ -64,12 +64,12 @@ def check_matrix_dims(op: Op, dims: tuple[int, ...]) -> None:
 
 
 class Shared(Op, name="gemm.shared"):
-    """A buffer at a byte `offset` in shared memory. gemm-stage-copies places one that has none.
+    """A buffer at a byte `offset` in shared memory.
 
     %a = "gemm.shared"() {offset = 0} : () -> memref<4x128x64xf16, #smem>
     """
 
-    offset = Attribute(int, None)
+    offset = Attribute(int)
     result = Result()
 
     @property
@@ -83,7 +83,7 @@ class Shared(Op, name="gemm.shared"):
             raise self.error(f"gives a three-dimensional memref of static shape, not {type_}")
         layout = checked_layout(self, self.result)
         alignment = BUFFER_ALIGNMENT if layout else CHUNK_BYTES
-        if self.offset is not None and (self.offset < 0 or self.offset % alignment):
+        if self.offset < 0 or self.offset % alignment:
             raise self.error(f"has offset {self.offset}; it needs a multiple of {alignment}")
         if not isinstance(layout, SharedLayout):
             if layout is not None:

@@ -143,7 +143,8 @@ class Load(Op, name="gemm.load"):
 
     `dims` gives the tile dimension that each of the source's runs along; along any other the tile
     repeats. Past the source's edge it holds zeros. With `block`, one element of the source serves
-    that many rows or columns. With `tf32`, the copy rounds to that type.
+    that many rows or columns. With `tf32`, the copy rounds to that type. With `staged`, the plan
+    takes these scales through the pipeline, that many bytes at a time.
 
     Later passes add the rest. `via` and `width` say how it is read, and how many bytes at a time.
     `multicast` is the number of blocks in the cluster that read the same tile, and the distance
@@ -155,6 +156,7 @@ class Load(Op, name="gemm.load"):
     dims = Attribute(tuple)
     block = Attribute(int, 1, among=range(1, 2**31))
     tf32 = Attribute(bool, False)
+    staged = Attribute(int, None)
     via = Attribute(str, None, among=COPY_KINDS)
     width = Attribute(int, None)
     multicast = Attribute(tuple, None)

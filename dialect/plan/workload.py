@@ -48,12 +48,19 @@ class Sizes:
 
 @dataclass(frozen=True)
 class Blocking:
-    """One scaling of an operand. A scale block is `outer` rows or columns by `depth` of K."""
+    """One scaling of an operand. A scale block is `outer` rows or columns by `depth` of K.
+
+    A *run* is how many neighbouring rows' or columns' values one aligned access can read; it is 0
+    for a lone number.
+    """
 
     dtype: str
     outer: int
     depth: int
     has_zeros: bool = False
+    scales_run: int = 1
+    zeros_run: int = 1
+    zeros_dtype: str = "f32"
 
 
 @dataclass(frozen=True)

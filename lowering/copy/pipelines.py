@@ -182,9 +182,6 @@ def _producer_threads(op: ir.OpView) -> int | None:
 
 
 def shared_bytes(buffers: Sequence[Shared], pipelines: Sequence[MbarrierPipeline]) -> int:
-    for op in buffers:
-        if op.offset is None:
-            raise op.error("has no offset; run gemm-stage-copies first")
     return max(
         [op.offset + op.bytes for op in buffers] + [pipeline.end for pipeline in pipelines],
         default=0,

@@ -8,31 +8,24 @@ from typing import Any, cast
 from mlir import ir
 
 from gemmc.dialect.analysis.axes import body_of
-from gemmc.dialect.hardware.copy_kinds import TMA
 from gemmc.dialect.hardware.layouts import COLUMN, LINE_BYTES, ROW, RegisterLayout
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value
-from gemmc.dialect.ir.function_attrs import config_of
+from gemmc.dialect.ir.function_attrs import plan_of
 from gemmc.dialect.ir.index_builder import Int, i32, integer_type
 from gemmc.dialect.ir.scf_builder import find_all, terminator_of, walk
 from gemmc.dialect.ir.types import is_tile, register_layout, tile_type
-from gemmc.dialect.ops.mma import Extract
-from gemmc.dialect.ops.pipeline import Shared
 from gemmc.dialect.ops.tile import Load, Splat, Store, WarpOrigin
 from gemmc.dialect.ops.tile_reduce import TileReduce
-from gemmc.dialect.plan.config import SCHEDULES
+from gemmc.dialect.plan.kernel_plan import CONSUMER, SCRATCH
 from gemmc.passes.epilogue.emitter import SubtileEmitter
 from gemmc.passes.epilogue.order import Step, steps_of
 from gemmc.passes.epilogue.windows import Window, Windows, block_in
 from gemmc.passes.layout.accumulator_layout import accumulator_layout
-from gemmc.passes.planning import reshaping, resources
+from gemmc.passes.layout.shared_memory import allocate
+from gemmc.passes.planning import resources
 from gemmc.passes.utils.base import Pass
-from gemmc.passes.utils.kernel_queries import (
-    accumulators_of,
-    has_busy_producer,
-    load_behind,
-    mainloop_of,
-)
+from gemmc.passes.utils.kernel_queries import accumulators_of, mainloop_of
 from gemmc.passes.utils.rewriting import erase_unused
 
 # What the arithmetic on one subtile needs, beside the accumulator and the loaded inputs.
@@ -72,9 +65,9 @@ class SplitEpilogue(Pass):
         windows = Windows(layout, list(_windows(layout, _subtile_columns(epilogue, layout))))
         steps = steps_of(epilogue, windows)
         held = sum(len(layout.offsets) * dtype_of_value(tile).bytes // 4 for tile in accumulators)
-        spare = (
-            _available_registers(function, mainloop) - held - WORKING_REGISTERS if mainloop else 0
-        )
+        spare = 0
+        if mainloop:
+            spare = plan_of(function).role(CONSUMER).registers - held - WORKING_REGISTERS
         scratch = _scratch(function, epilogue, windows)
 
         with ir.InsertionPoint(terminator_of(stores[0].operation.block)):
@@ -124,7 +117,7 @@ def _subtile_columns(epilogue: list[Any], layout: RegisterLayout) -> int:
         if is_moved and {ROW, COLUMN} <= {*op.dims}:
             tile, room = op.tile if isinstance(op, Store) else op.result, LINE_BYTES
         elif isinstance(op, TileReduce):
-            tile, room = op.result, reshaping.SCRATCH_BYTES_PER_WARP
+            tile, room = op.result, resources.SCRATCH_BYTES_PER_WARP
         else:
             continue
         limits.append(room // dtype_of_value(tile).bytes * block_in(layout, tile)[COLUMN])
@@ -149,25 +142,12 @@ def _any_tile(layout: RegisterLayout) -> Value:
 
 
 def _scratch(function: ir.OpView, epilogue: list[Any], windows: Windows) -> Value | None:
-    """It starts shared memory, unless gemm-stage-copies has more to place there."""
     if not any(windows.warps_met(op) for op in epilogue if isinstance(op, TileReduce)):
         return None
-    config = config_of(function)
-    warps = config.tile_warps * SCHEDULES[config.schedule].teams
-    shape = [1, warps, reshaping.SCRATCH_BYTES_PER_WARP]
+    plan = plan_of(function)
+    shape = [1, plan.role(CONSUMER).warps, resources.SCRATCH_BYTES_PER_WARP]
     with ir.InsertionPoint.at_block_begin(body_of(function)):
-        type_ = ir.MemRefType.get(shape, integer_type(8))
-        return Shared.emit([], [type_], offset=None if mainloop_of(function) else 0).result
-
-
-def _available_registers(function: ir.OpView, mainloop: ir.OpView) -> int:
-    config = config_of(function)
-    schedule = SCHEDULES[config.schedule]
-    warps = config.tile_warps * schedule.teams
-    by_tma = all(load_behind(op).via == TMA for op in find_all(mainloop, Extract))
-    return resources.plan_registers(
-        warps, schedule.specialized, by_tma, has_busy_producer(function)
-    ).consumer
+        return allocate(plan, SCRATCH, [ir.MemRefType.get(shape, integer_type(8))])[0]
 
 
 def _early_loads(

@@ -1,1 +1,1 @@
-"""The pass that gives each tile its place in registers or in shared memory."""
+"""What gives each tile its place in registers or in shared memory."""

@@ -8,13 +8,12 @@ from mlir import ir
 from mlir.dialects import arith, scf
 
 from gemmc.dialect.hardware.atoms import REGISTERS, SHARED, TiledAtom
-from gemmc.dialect.hardware.copy_kinds import PLAIN
-from gemmc.dialect.hardware.layouts import RegisterLayout, SharedLayout
-from gemmc.dialect.hardware.targets import Target
+from gemmc.dialect.hardware.copy_kinds import PLAIN, TMA, access_width
+from gemmc.dialect.hardware.layouts import CHUNK_BYTES, RegisterLayout, SharedLayout
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.diagnostics import LocatedError
 from gemmc.dialect.ir.elements import dtype_of_value, element_of
-from gemmc.dialect.ir.function_attrs import target_of
+from gemmc.dialect.ir.function_attrs import plan_of, target_of
 from gemmc.dialect.ir.scf_builder import find_all, walk
 from gemmc.dialect.ir.types import (
     Layout,
@@ -27,8 +26,8 @@ from gemmc.dialect.ir.types import (
 )
 from gemmc.dialect.ops.mma import Extract, Mma, Unpack, UnpackInterleaved
 from gemmc.dialect.ops.tile import FIXED, Load, Splat, Store
+from gemmc.dialect.plan.kernel_plan import OperandCopy
 from gemmc.passes.layout.accumulator_layout import accumulator_layout, tiled_atom
-from gemmc.passes.planning import resources
 from gemmc.passes.utils.base import Pass
 from gemmc.passes.utils.kernel_queries import load_behind
 from gemmc.runtime.dtypes import DTYPES
@@ -36,17 +35,17 @@ from gemmc.runtime.dtypes import DTYPES
 
 @dataclass(frozen=True)
 class AssignLayouts(Pass):
-    """Decides where each tile lives, and how each load and store moves it.
+    """Gives each tile its layout, and each load and store the way in which it moves.
 
     Before:  %a = load %x[...] : tensor<128x64xf16>
              %c = mma (extract %a), %b, %acc : tensor<128x256xf32>
     After:   %a = load %x[...] {via = "tma"} : tensor<128x64xf16, #smem>
              %c = mma (extract %a), %b, %acc : tensor<128x256xf32, {register = "2c1 2r8 32c8", ...}>
 
-    Operands keep the order that they have in global memory. From its extract on, an operand's chain
-    takes the layout that the instruction wants, and all else the one that it gives the accumulator.
-    A tile with one element for each block takes that layout, coarsened. So no tile is ever
-    converted from one layout to another.
+    Operands are copied as the plan says, in the order that they have in global memory. From its
+    extract on, an operand's chain takes the layout that the instruction wants, and all else the one
+    that it gives the accumulator. A tile with one element for each window takes that layout,
+    coarsened. So no tile is ever converted from one layout to another.
     """
 
     name = "gemm-assign-layouts"
@@ -58,9 +57,10 @@ class AssignLayouts(Pass):
             return
         target = target_of(function)
         _splat_constants(function)
-        for mma in mmas:
-            for side, tile in enumerate((mma.lhs, mma.rhs)):
-                _OperandLayouts(tiled_atom(mma, function), side, target).assign_operand(tile, mma)
+        for side, copy in enumerate(map(plan_of(function).copy, (0, 1)) if mmas else ()):
+            for mma in mmas:
+                layouts = _OperandLayouts(tiled_atom(mma, function), side, copy)
+                layouts.assign_operand((mma.lhs, mma.rhs)[side], mma)
 
         for op in walk(function):
             carried = op.inner_iter_args if isinstance(op, scf.ForOp) else ()
@@ -71,14 +71,14 @@ class AssignLayouts(Pass):
                 _choose_register_load(op)
             elif isinstance(op, Store):
                 op.width = _width(op.destination, op.dims, register_layout(op.tile))
-                op.via = resources.store_method(target, op.width)
+                op.via = TMA if target.has_tma and op.width == CHUNK_BYTES else PLAIN
 
 
 @dataclass(frozen=True)
 class _OperandLayouts:
     tiled: TiledAtom
     side: int
-    target: Target
+    copy: OperandCopy
 
     def assign_operand(self, tile: Value, mma: Mma) -> None:
         atom, k_dim, op = self.tiled.atom, 1 - self.side, tile.owner
@@ -111,16 +111,12 @@ class _OperandLayouts:
         """Puts the tile that is being sliced into shared memory."""
         tile, load = extract.source, load_behind(extract)
         size = dtype_of_value(tile).bytes
-        layout = resources.stage_layout(
-            self.tiled, self.side, tile_shape(tile), size, load.dims[-1]
-        )
+        layout = SharedLayout(tile_shape(tile), size, load.dims[-1], self.copy.swizzle)
         _assign(tile, layout)
-        load.width = resources.access_width(alignment_of(load.source))
-        load.via = resources.load_method(self.target, load.width)
+        load.via, load.width = self.copy.via, self.copy.width
         if tile != load.result:
             # The bytes pass through the copying threads' registers, and only mark the order here.
             _assign(load.result, SharedLayout.widest(tile_shape(load.result), 1, load.dims[-1]))
-            load.via = PLAIN
         return layout
 
 
@@ -165,4 +161,4 @@ def _choose_register_load(load: Load) -> None:
 def _width(memory: Value, dims: tuple[int, ...], layout: RegisterLayout) -> int:
     """Each warp accesses its own elements, which start at multiples of its extent."""
     run = layout.warp_extent(dims[-1]) if dims and dims[-1] != FIXED else 1
-    return resources.access_width(alignment_of(memory), run * dtype_of_value(memory).bytes)
+    return access_width(alignment_of(memory), run * dtype_of_value(memory).bytes)

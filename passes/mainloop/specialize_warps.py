@@ -11,7 +11,7 @@ from mlir.dialects import gpu, scf
 from gemmc.dialect.hardware.copy_kinds import CP_ASYNC, TMA, pipeline_bytes
 from gemmc.dialect.hardware.targets import KB, WARPGROUP_WARPS
 from gemmc.dialect.ir.definition import Value
-from gemmc.dialect.ir.function_attrs import config_of, target_of
+from gemmc.dialect.ir.function_attrs import config_of, plan_of, target_of
 from gemmc.dialect.ir.index_builder import Int, i32
 from gemmc.dialect.ir.scf_builder import find_all, loop, terminator_of, walk, when
 from gemmc.dialect.ir.types import is_tile, shared_layout
@@ -21,9 +21,9 @@ from gemmc.dialect.ops.pipeline_scales import PRODUCER_OPS, AsyncCopyScales
 from gemmc.dialect.ops.staged_store import AwaitStores
 from gemmc.dialect.ops.warp_specialize import LaunchDependents, Produce, Specialize
 from gemmc.dialect.plan.config import SCHEDULES
-from gemmc.passes.planning import resources
+from gemmc.dialect.plan.kernel_plan import CONSUMER, PRODUCER
 from gemmc.passes.utils.base import Pass
-from gemmc.passes.utils.kernel_queries import has_busy_producer, mainloop_of, tile_loop_of
+from gemmc.passes.utils.kernel_queries import mainloop_of, tile_loop_of
 from gemmc.passes.utils.rewriting import Cloner, carry_more, erase_unused, is_in, move_here
 
 # What a block copies in about 8 microseconds.
@@ -56,18 +56,16 @@ class SpecializeWarps(Pass):
         (pipeline,) = find_all(function, Pipeline)
         tile_loop, mainloop = tile_loop_of(function), mainloop_of(function)
         by_tma = all(copy.via == TMA for copy in copies)
-        warps = config.tile_warps
         gathers = bool(find_all(function, AsyncCopyScales))
-        registers = resources.plan_registers(
-            warps * schedule.teams, True, by_tma, has_busy_producer(function)
-        )
+        plan = plan_of(function)
+        registers = tuple(plan.role(name).registers for name in (PRODUCER, CONSUMER))
 
         with ir.InsertionPoint(tile_loop):
             turns = _turn_pipeline(pipeline, schedule.teams) if schedule.teams > 1 else None
             roles = Specialize.emit(
                 [],
                 teams=schedule.teams,
-                registers=(registers.producer, registers.consumer) if registers.producer else None,
+                registers=registers if len(set(registers)) > 1 else None,
             )
         with ir.InsertionPoint(roles.regions[0].blocks.append()):
             if by_tma and gathers:

@@ -5,10 +5,10 @@ from typing import Any
 
 from mlir import ir
 
-from gemmc.dialect.hardware.copy_kinds import TMA
+from gemmc.dialect.hardware.copy_kinds import CP_ASYNC, TMA
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import element_of
-from gemmc.dialect.ir.function_attrs import config_of, target_of
+from gemmc.dialect.ir.function_attrs import config_of, plan_of
 from gemmc.dialect.ir.index_builder import Int, integer_type
 from gemmc.dialect.ir.scf_builder import find_all, terminator_of
 from gemmc.dialect.ir.types import (
@@ -28,15 +28,14 @@ from gemmc.dialect.ops.pipeline import (
     MaskStage,
     Pipeline,
     Release,
-    Shared,
     Wait,
 )
-from gemmc.dialect.ops.pipeline_scales import LocalLoadScales
+from gemmc.dialect.ops.pipeline_scales import AsyncCopyScales, LocalLoadScales
 from gemmc.dialect.ops.staged_store import AwaitStores, StagedStore
-from gemmc.dialect.ops.tile import Load, Store
-from gemmc.dialect.plan.config import SCHEDULES
-from gemmc.passes.mainloop.staged_scales import Vector, vectors_in
-from gemmc.passes.planning import resources
+from gemmc.dialect.ops.tile import FIXED, Load, Store
+from gemmc.dialect.plan.kernel_plan import BARRIERS, CONSUMER, EPILOGUE, OPERANDS, SCALES
+from gemmc.passes.layout.shared_memory import allocate
+from gemmc.passes.planning.resources import EPILOGUE_STAGE_BYTES
 from gemmc.passes.utils.base import Pass
 from gemmc.passes.utils.kernel_queries import load_behind, mainloop_of, side_of, tile_loop_of
 from gemmc.passes.utils.rewriting import Cloner, carry_more, erase_unused, replace
@@ -46,7 +45,7 @@ _READERS = (Mma, LocalLoadScales)
 
 @dataclass(frozen=True)
 class StageCopies(Pass):
-    """Allocates shared memory, and routes the operands and results through it.
+    """Routes the operands and results through the shared memory that the plan gives them.
 
     Before:  for step: acc = mma(extract(load x[...]), extract(load w[...]), acc)
              store part, result[...]
@@ -55,8 +54,9 @@ class StageCopies(Pass):
                wait p; acc = mma(fetch a[p], fetch b[p], acc); release p
              staged_store part, result[...]
 
-    The pipeline's position `p` runs on from tile to tile. The step's scales take the same way, if
-    `cp.async` can copy them and they fit.
+    The pipeline index `p` runs on from tile to tile. Scales that are marked `staged` take the same
+    way, since loading them from global memory would put address arithmetic between the MMAs. Each
+    buffer lies in the region that the plan has for its kind.
     """
 
     name = "gemm-stage-copies"
@@ -65,52 +65,40 @@ class StageCopies(Pass):
         mainloop = mainloop_of(function)
         if mainloop is None or find_all(function, Pipeline):
             return
-        config, target = config_of(function), target_of(function)
-        warps, teams = config.tile_warps, SCHEDULES[config.schedule].teams
+        stages, plan = config_of(function).stages, plan_of(function)
         tiles = list(dict.fromkeys(extract.source for extract in find_all(mainloop, Extract)))
-        sizes = [shared_layout(tile).bytes for tile in tiles]
-        scratch = find_all(function, Shared)
-        for vectors in (vectors_in(mainloop), []):
-            others = [vector.bytes * config.stages for vector in vectors]
-            others += [op.bytes for op in scratch]
-            plan = resources.plan_shared(target, sizes, config.stages, warps, teams, others)
-            if plan.total <= target.shared_bytes:
-                break
-        for op, offset in zip(scratch, plan.unswizzled[len(vectors) :], strict=True):
-            op.offset = offset
+        tile_types = [stages_type(stages, element_of(tile), shared_layout(tile)) for tile in tiles]
+        scales = [load for load in find_all(mainloop, Load) if load.staged]
+        warps, barriers = plan.role(CONSUMER).warps, plan.shared.get(BARRIERS)
+        epilogue_stages = max(1, plan.region(EPILOGUE).bytes // (warps * EPILOGUE_STAGE_BYTES))
+        shape = [warps, epilogue_stages, EPILOGUE_STAGE_BYTES]
 
         tile_loop = tile_loop_of(function)
         with ir.InsertionPoint(tile_loop):
-            buffers = {
-                tile: _allocate_stages(tile, config.stages, offset)
-                for tile, offset in zip(tiles, plan.buffers, strict=True)
-            }
-            staging = _allocate_staging(plan, warps * teams)
-            scales = [
-                (vector, vector.allocate(config.stages, offset))
-                for vector, offset in zip(vectors, plan.unswizzled, strict=False)
-            ]
+            buffers = dict(zip(tiles, allocate(plan, OPERANDS, tile_types), strict=True))
+            (staging,) = allocate(plan, EPILOGUE, [ir.MemRefType.get(shape, integer_type(8))])
+            scale_buffers = allocate(plan, SCALES, [_scales_type(load, stages) for load in scales])
             pipeline = Pipeline.emit(
                 [],
                 [ir.Type.parse(PIPELINE_TYPE)],
-                stages=config.stages,
-                sync=MBARRIERS if target.has_tma else GROUPS,
-                offset=plan.barriers if target.has_tma else None,
+                stages=stages,
+                sync=MBARRIERS if barriers else GROUPS,
+                offset=barriers.offset if barriers else None,
             ).result
             tile_loop = carry_more(tile_loop, [Int(0).value])
-        _stage_operands(mainloop, pipeline, _position_in(mainloop, tile_loop), buffers, scales)
-        _stage_results(tile_loop, staging, plan.slots)
+        staged = list(zip(scales, scale_buffers, strict=True))
+        _stage_operands(mainloop, pipeline, _position_in(mainloop, tile_loop), buffers, staged)
+        _stage_results(tile_loop, staging, epilogue_stages)
 
 
-def _allocate_stages(tile: Value, stages: int, offset: int) -> Value:
-    type_ = stages_type(stages, element_of(tile), shared_layout(tile))
-    return Shared.emit([], [type_], offset=offset).result
+def _moving_dim(load: Load) -> int:
+    return next((dim for dim in load.dims if dim != FIXED), FIXED)
 
 
-def _allocate_staging(plan: resources.SharedPlan, warps: int) -> Value:
-    shape = [warps, plan.slots, resources.SLOT_BYTES]
-    type_ = ir.MemRefType.get(shape, integer_type(8))
-    return Shared.emit([], [type_], offset=plan.staging).result
+def _scales_type(load: Load, stages: int) -> ir.Type:
+    dim = _moving_dim(load)
+    entries = 1 if dim == FIXED else register_layout(load.result).shape[dim] // load.granule
+    return ir.MemRefType.get([stages, 1, entries], element_of(load.result))
 
 
 def _position_in(mainloop: Any, tile_loop: Any) -> Value:
@@ -128,10 +116,10 @@ def _stage_operands(
     pipeline: Value,
     position: Value,
     buffers: dict[Value, Value],
-    scales: list[tuple[Vector, Value]],
+    scales: list[tuple[Load, Value]],
 ) -> None:
     extracts = find_all(mainloop, Extract)
-    readers = [*extracts, *(vector.load for vector, _ in scales)]
+    readers = [*extracts, *(load for load, _ in scales)]
     ops = list(mainloop.body)
     first = min(map(ops.index, readers))
     with ir.InsertionPoint(ops[first]):
@@ -148,18 +136,28 @@ def _stage_operands(
                 # Padding along M or N reaches only sums that are never used. Along K it is added.
                 trimmed=(load.via == TMA and load.dims[-2] == side_of(extract)) or None,
             )
-        for vector, buffer in scales:
-            vector.copy(pipeline, position, buffer, cloner)
+        for load, buffer in scales:
+            AsyncCopyScales.emit(
+                [pipeline, position, buffer, *map(cloner.value, load.operands)],
+                dims=load.dims,
+                via=CP_ASYNC,
+                width=load.staged,
+                block=_unless_one(load.block),
+                granule=_unless_one(load.granule),
+            )
         Commit.emit([pipeline, position])
         Wait.emit([pipeline, position])
         for tile, op in {op.source: op for op in extracts if op.window}.items():
             MaskStage.emit(
                 [buffers[tile], position, *map(cloner.value, op.window)],
                 dim=1 - side_of(op),
-                per_element=op.per_element if op.per_element > 1 else None,
+                per_element=_unless_one(op.per_element),
             )
-    for vector, buffer in scales:
-        vector.fetch(position, buffer)
+    for load, buffer in scales:
+        with ir.InsertionPoint(load):
+            attributes = {"dim": _moving_dim(load), "granule": _unless_one(load.granule)}
+            local = LocalLoadScales.emit([buffer, position], [load.result.type], **attributes)
+        replace(load, [local.result])
     for extract in extracts:
         with ir.InsertionPoint(extract):
             operands = [buffers[extract.source], position]
@@ -168,6 +166,10 @@ def _stage_operands(
     with ir.InsertionPoint.after([op for op in mainloop.body if isinstance(op, _READERS)][-1]):
         Release.emit([pipeline, position])
     erase_unused(mainloop)
+
+
+def _unless_one(count: int) -> int | None:
+    return count if count > 1 else None
 
 
 def _stage_results(tile_loop: Any, staging: Value, slots: int) -> None:

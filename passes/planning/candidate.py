@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 
 from gemmc.dialect.hardware.atoms import Atom, TiledAtom
-from gemmc.dialect.hardware.copy_kinds import PLAIN, TMA
-from gemmc.dialect.hardware.layouts import COLUMN, ROW, Point, SharedLayout
+from gemmc.dialect.hardware.copy_kinds import PLAIN, TMA, access_width, pipeline_bytes
+from gemmc.dialect.hardware.layouts import (
+    BUFFER_ALIGNMENT,
+    CHUNK_BYTES,
+    COLUMN,
+    ROW,
+    Point,
+    SharedLayout,
+)
 from gemmc.dialect.hardware.targets import (
     MAX_THREAD_REGISTERS,
     REGISTERS_PER_SM,
@@ -17,9 +24,22 @@ from gemmc.dialect.hardware.targets import (
     Target,
 )
 from gemmc.dialect.plan.config import SCHEDULES, STREAM, Config, Schedule
-from gemmc.dialect.plan.workload import WHOLE, K, Workload
+from gemmc.dialect.plan.kernel_plan import (
+    BARRIERS,
+    CONSUMER,
+    EPILOGUE,
+    OPERANDS,
+    SCALES,
+    SCRATCH,
+    KernelPlan,
+    OperandCopy,
+    Region,
+    RoleBudget,
+)
+from gemmc.dialect.plan.workload import K, M, N, Workload
 from gemmc.passes.planning import reshaping, resources
 from gemmc.passes.planning.recipe import Recipe, recipe_for
+from gemmc.passes.planning.resources import ScaleLoad, padded
 from gemmc.passes.planning.splitting import MAX_STREAM_STEPS, Splitting
 from gemmc.runtime.dtypes import DTYPES
 
@@ -121,11 +141,6 @@ class Candidate:
         return layout(0), layout(1)
 
     @cached_property
-    def stage_bytes(self) -> list[int]:
-        lhs, rhs = self.stage_layouts
-        return [lhs.bytes] * self.cuts[ROW] + [rhs.bytes] * self.cuts[COLUMN]
-
-    @cached_property
     def operand_bytes(self) -> list[int]:
         """What a stage holds of the left operand, and of the right."""
         return [
@@ -133,45 +148,92 @@ class Candidate:
         ]
 
     @cached_property
-    def vector_bytes(self) -> list[int]:
-        """About what a stage holds of scales and zero points."""
-        sizes = []
-        for side, path in enumerate(self.recipe.paths):
-            extent = self.accumulator_shape[side]
-            for scaling in (*path.scaled_in_place, *path.scaled_by_promotion):
-                held = self.tiled.accumulator_layout.warp_extent(side)
-                entries = 1 if scaling.outer == WHOLE else extent // math.gcd(scaling.outer, held)
-                count = self.config.tile[2] // math.gcd(self.config.tile[2], scaling.depth)
-                count *= self.cuts[side] * (1 + scaling.has_zeros)
-                sizes += [entries * DTYPES[scaling.dtype].bytes] * count
-        return sizes
-
-    @cached_property
-    def load_methods(self) -> list[str]:
-        return [
-            PLAIN
-            if path.unpacked_by_copy
-            else resources.load_method(self.target, resources.access_width(path.access.align))
-            for path in self.recipe.paths
-        ]
+    def copies(self) -> list[OperandCopy]:
+        copies = []
+        for path, layout in zip(self.recipe.paths, self.stage_layouts, strict=True):
+            width = access_width(path.access.align)
+            via = PLAIN if path.unpacked_by_copy else resources.load_method(self.target, width)
+            copies.append(OperandCopy(via, width, layout.swizzle))
+        return copies
 
     @cached_property
     def copies_by_tma(self) -> bool:
-        return all(method == TMA for method in self.load_methods)
+        return all(copy.via == TMA for copy in self.copies)
 
-    def shared(self, stages: int | None = None) -> resources.SharedPlan:
-        stages, teams = stages or self.config.stages, self.schedule.teams
-        return resources.plan_shared(
-            self.target, self.stage_bytes, stages, self.tile_warps, teams, self.unswizzled(stages)
+    @cached_property
+    def scale_loads(self) -> list[ScaleLoad]:
+        workload, depth = self.workload, self.config.tile[2]
+        ragged_axis = workload.tiles.unaligned_axis
+        return [
+            load
+            for side, (access, axis) in enumerate(zip(workload.operands, (M, N), strict=True))
+            for load in resources.scale_loads(
+                self.tiled, side, access, depth, self.cuts[side], axis == ragged_axis
+            )
+        ]
+
+    @cached_property
+    def stageable_scales(self) -> list[ScaleLoad]:
+        return [load for load in self.scale_loads if load.can_be_staged]
+
+    @property
+    def staged_scales(self) -> list[ScaleLoad]:
+        """Those that pass through the pipeline: all that can, or none if they do not all fit."""
+        return self.stageable_scales if self.shared_sizes()[SCALES] else []
+
+    @cached_property
+    def consumer_warps(self) -> int:
+        return self.tile_warps * self.schedule.teams
+
+    @cached_property
+    def roles(self) -> dict[str, RoleBudget]:
+        # A producer needs more registers to gather scales, or to follow groups or K slices. One
+        # whose threads copy the operands keeps a batch of addresses and data.
+        is_busy = (
+            self.stageable_scales or self.config.split_k != 1 or not self.workload.tiles.are_uniform
+        )
+        kept = (40 if is_busy else 24) if self.copies_by_tma else 88
+        return resources.plan_roles(
+            self.consumer_warps, kept if self.schedule.specialized else None
         )
 
-    def unswizzled(self, stages: int) -> list[int]:
-        """The sizes of the further buffers."""
-        return [*(size * stages for size in self.vector_bytes), self._scratch_bytes]
+    def shared_sizes(self, stages: int | None = None) -> dict[str, int]:
+        """Each region's bytes. Stores by TMA get as many epilogue stages as fit."""
+        stages, teams, target = stages or self.config.stages, self.schedule.teams, self.target
+        epilogue_stage = self.consumer_warps * resources.EPILOGUE_STAGE_BYTES
+        sizes = {
+            OPERANDS: sum(
+                padded(layout.bytes * stages, BUFFER_ALIGNMENT) * strips
+                for layout, strips in zip(self.stage_layouts, self.cuts, strict=True)
+            ),
+            EPILOGUE: epilogue_stage,
+            SCALES: sum(
+                padded(load.bytes * stages, CHUNK_BYTES) * load.repeats
+                for load in self.stageable_scales
+            ),
+            SCRATCH: self._scratch_bytes,
+            BARRIERS: pipeline_bytes(stages) * target.has_tma + pipeline_bytes(teams) * (teams > 1),
+        }
+        if sum(sizes.values()) > target.shared_bytes:
+            sizes[SCALES] = 0
+        if target.has_tma:
+            room = (target.shared_bytes - sum(sizes.values())) // epilogue_stage
+            sizes[EPILOGUE] *= max(1, min(1 + room, resources.MAX_EPILOGUE_STAGES))
+        return sizes
+
+    def shared_bytes(self, stages: int | None = None) -> int:
+        return sum(self.shared_sizes(stages).values())
 
     @cached_property
     def _scratch_bytes(self) -> int:
         return reshaping.scratch_bytes(self)
+
+    @property
+    def kernel_plan(self) -> KernelPlan:
+        sizes = self.shared_sizes()
+        starts = zip(sizes.items(), accumulate(sizes.values(), initial=0), strict=False)
+        regions = {name: Region(start, size) for (name, size), start in starts if size}
+        return KernelPlan(self.copies, self.roles, regions)
 
     @cached_property
     def elements_per_thread(self) -> int:
@@ -219,20 +281,15 @@ class Candidate:
             for scaling in (*path.scaled_in_place, *path.scaled_by_promotion)
         )
 
-    @cached_property
+    @property
     def available_registers(self) -> int:
-        warps = self.tile_warps * self.schedule.teams
-        is_busy = bool(self.vector_bytes) or self.config.split_k != 1
-        is_busy |= not self.workload.tiles.are_uniform
-        return resources.plan_registers(
-            warps, self.schedule.specialized, self.copies_by_tma, is_busy
-        ).consumer
+        return self.roles[CONSUMER].registers
 
     def resident_blocks(self, stages: int | None = None) -> int:
         """How many blocks an SM holds at once."""
         if self.schedule.specialized:
             return 1
-        per_block = self.shared(stages).total + RESERVED_SHARED_BYTES
+        per_block = self.shared_bytes(stages) + RESERVED_SHARED_BYTES
         by_shared = (self.target.shared_bytes + RESERVED_SHARED_BYTES) // per_block
         # ptxas spends registers freely when nothing bounds it.
         registers = min(2 * self.needed_registers, MAX_THREAD_REGISTERS)

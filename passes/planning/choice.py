@@ -95,7 +95,7 @@ def ranked(
         number, split = divmod(index, len(model.splits))
         candidate = model.candidates[number]
         config = replace(candidate.config, split_k=model.splits[split])
-        needs = candidate.shared().total, candidate.needed_registers
+        needs = candidate.shared_bytes(), candidate.needed_registers
         entries.append(
             Ranked(config, float(cycles[index]), *needs, float(estimates.waves[0, number]))
         )

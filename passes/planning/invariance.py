@@ -6,9 +6,11 @@ import math
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
+from gemmc.dialect.hardware.layouts import CHUNK_BYTES
 from gemmc.dialect.hardware.targets import Target
 from gemmc.dialect.plan.config import Preset
 from gemmc.dialect.plan.granularity import Grain
@@ -31,7 +33,11 @@ def at_any_pitch(workload: Workload) -> Workload:
         return replace(access, align=DTYPES[access.dtype].bytes) if is_pitched else access
 
     inputs, results = (tuple(map(loosened, each)) for each in (workload.inputs, workload.results))
-    contractions = tuple(replace(each, lhs=loosened(each.lhs)) for each in workload.contractions)
+    # Scales take the most resources where they can be staged.
+    runs: dict[str, Any] = {"scales_run": CHUNK_BYTES, "zeros_run": CHUNK_BYTES}
+    scalings = tuple(replace(each, **runs) for each in workload.lhs.scalings)
+    lhs = replace(loosened(workload.lhs), scalings=scalings)
+    contractions = tuple(replace(each, lhs=lhs) for each in workload.contractions)
     return replace(workload, contractions=contractions, inputs=inputs, results=results)
 
 

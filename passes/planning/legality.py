@@ -9,6 +9,7 @@ from gemmc.dialect.hardware.copy_kinds import MAX_BOX_EXTENT
 from gemmc.dialect.hardware.layouts import CHUNK_BYTES, COLUMN, ROW, SWIZZLE_ROWS
 from gemmc.dialect.hardware.targets import KB, WARPGROUP_WARPS
 from gemmc.dialect.plan.config import STREAM, cross
+from gemmc.dialect.plan.kernel_plan import OPERANDS
 from gemmc.passes.planning import reshaping
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.planning.splitting import MAX_SPLITS, stream_objection
@@ -147,11 +148,11 @@ def _registers(candidate: Candidate) -> str | None:
 
 def _stages(candidate: Candidate) -> str | None:
     config, target = candidate.config, candidate.target
-    shared = candidate.shared()
-    if shared.total > target.shared_bytes:
+    if (total := candidate.shared_bytes()) > target.shared_bytes:
+        operands = candidate.shared_sizes()[OPERANDS]
         return (
             f"tile = {cross(config.tile)} with stages = {config.stages} needs "
-            f"{-(-shared.total // KB)} KB of shared memory ({shared.staging // KB} KB for the "
+            f"{-(-total // KB)} KB of shared memory ({operands // KB} KB for the "
             f"operands); {target.name} has {target.shared_bytes // KB} KB"
         )
     return None

@@ -8,14 +8,12 @@ from typing import TYPE_CHECKING
 from gemmc.dialect.hardware.layouts import COLUMN, ROW, Point, RegisterLayout
 from gemmc.dialect.plan.config import cross
 from gemmc.dialect.plan.workload import WHOLE, M, N, Reshape
-from gemmc.passes.planning.resources import SUBTILE_COLUMNS
+from gemmc.passes.planning.resources import SCRATCH_BYTES_PER_WARP, SUBTILE_COLUMNS
 from gemmc.runtime.dtypes import DTYPES
 
 if TYPE_CHECKING:
     from gemmc.passes.planning.candidate import Candidate
 
-# Warps meet over one subtile's results at a time: a row of 64 words, at most.
-SCRATCH_BYTES_PER_WARP = 256
 # An SM moves one warp's word a cycle between lanes, or through shared memory.
 SHUFFLE_CYCLES = 1.0
 MEETING_CYCLES = 150

@@ -1,22 +1,21 @@
 """How a kernel moves its data, and what that takes of shared memory and registers.
 
-The legality check calls these functions on a workload, and the rewriting passes on the IR.
+`Candidate` makes a `KernelPlan` of these. The passes read that, and do not decide again.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import accumulate
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from gemmc.dialect.hardware.atoms import SHARED, TiledAtom
-from gemmc.dialect.hardware.copy_kinds import CP_ASYNC, PLAIN, TMA, pipeline_bytes
+from gemmc.dialect.hardware.copy_kinds import CP_ASYNC, PLAIN, TMA, access_width
 from gemmc.dialect.hardware.layouts import (
-    BUFFER_ALIGNMENT,
     CHUNK_BYTES,
     COLUMN,
     LINE_BYTES,
+    WORD_BYTES,
     Point,
     SharedLayout,
 )
@@ -27,28 +26,31 @@ from gemmc.dialect.hardware.targets import (
     WARPGROUP_WARPS,
     Target,
 )
+from gemmc.dialect.plan.kernel_plan import (
+    CONSUMER,
+    PRODUCER,
+    SCRATCH,
+    KernelPlan,
+    Region,
+    RoleBudget,
+)
+from gemmc.dialect.plan.workload import WHOLE, Access
+from gemmc.runtime.dtypes import DTYPES
 
-# A warp stores a result in subtiles of at most this size, each through one slot of shared memory.
+# A warp stores a result in subtiles of at most this size, each through one epilogue stage.
 SUBTILE_ROWS, SUBTILE_COLUMNS = 16, 64
-SLOT_BYTES = SUBTILE_ROWS * LINE_BYTES
-MAX_SLOTS = 4
+EPILOGUE_STAGE_BYTES = SUBTILE_ROWS * LINE_BYTES
+MAX_EPILOGUE_STAGES = 4
+# Warps reduce together one subtile's results at a time: a row of 64 words, at most.
+SCRATCH_BYTES_PER_WARP = 256
 # What a thread needs beyond its tiles, for addresses and loop counters.
 BOOKKEEPING_REGISTERS = 24
-
-
-def access_width(align: int, origin_bytes: int = 0) -> int:
-    """The most bytes that one access may take, if tiles start at multiples of `origin_bytes`."""
-    return math.gcd(align, origin_bytes, CHUNK_BYTES)
 
 
 def load_method(target: Target, width: int) -> str:
     if target.has_tma and width == CHUNK_BYTES:
         return TMA
-    return CP_ASYNC if width >= 4 else PLAIN
-
-
-def store_method(target: Target, width: int) -> str:
-    return TMA if target.has_tma and width == CHUNK_BYTES else PLAIN
+    return CP_ASYNC if width >= WORD_BYTES else PLAIN
 
 
 def stage_layout(
@@ -63,64 +65,67 @@ def stage_layout(
     return SharedLayout.widest(shape, element_bytes, contiguous, unit)
 
 
-@dataclass(frozen=True)
-class SharedPlan:
-    """Byte offsets of the operands' buffers, the results' staging slots, and what follows them."""
+class ScaleLoad(NamedTuple):
+    """A load of one scaling's scales or zero points, which a k-tile `repeats` so many times.
 
-    buffers: tuple[int, ...]
-    staging: int
-    slots: int
-    unswizzled: tuple[int, ...]
-    barriers: int
-    total: int
-
-
-def plan_shared(
-    target: Target,
-    stage_bytes: Sequence[int],
-    stages: int,
-    warps: int,
-    teams: int,
-    unswizzled: Sequence[int] = (),
-) -> SharedPlan:
-    """`warps` is those of one team. Stores by TMA get as many slots as fit, and at least one.
-
-    `unswizzled` are the whole sizes of further buffers, which need less alignment.
+    It has a value for every `granule` rows or columns, and takes `width` bytes at a time.
     """
-    buffers = []
-    staging = 0
-    for size in stage_bytes:
-        buffers.append(staging)
-        staging += -(-size * stages // BUFFER_ALIGNMENT) * BUFFER_ALIGNMENT
-    barrier_bytes = pipeline_bytes(stages) if target.has_tma else 0
-    if teams > 1:
-        barrier_bytes += pipeline_bytes(teams)
-    slot_bytes = warps * teams * SLOT_BYTES
-    sizes = [-(-size // CHUNK_BYTES) * CHUNK_BYTES for size in unswizzled]
-    room = (target.shared_bytes - staging - sum(sizes) - barrier_bytes) // slot_bytes
-    slots = max(1, min(room, MAX_SLOTS if target.has_tma else 1))
-    *others, barriers = accumulate(sizes, initial=staging + slots * slot_bytes)
-    total = barriers + barrier_bytes
-    return SharedPlan(tuple(buffers), staging, slots, tuple(others), barriers, total)
+
+    side: int
+    scaling: int
+    is_zeros: bool
+    repeats: int
+    bytes: int
+    granule: int
+    width: int
+    can_be_staged: bool
 
 
-@dataclass(frozen=True)
-class RegisterPlan:
-    """Registers per thread. `producer` is None where no warpgroup gives any away."""
+def scale_loads(
+    tiled: TiledAtom, side: int, access: Access, depth: int, strips: int, is_ragged: bool
+) -> Iterator[ScaleLoad]:
+    """Those of an operand that a tile holds `strips` of. A ragged one may start inside a block."""
+    for index, scaling in enumerate(access.scalings):
+        granule, is_uniform = 1, True
+        if scaling.outer > 1 and not is_ragged:
+            granule = math.gcd(scaling.outer, tiled.accumulator_layout.warp_extent(side))
+            is_uniform = granule == 1 or granule % tiled.accumulator_layout.lane_extent(side) == 0
+        entries = 1 if scaling.outer == WHOLE else (tiled.rows, tiled.columns)[side] // granule
+        varies = scaling.depth != WHOLE
+        count = strips * (depth // math.gcd(depth, scaling.depth) if varies else 1)
+        # A scale that is constant along K waits for the epilogue, but a zero point cannot.
+        for is_zeros, dtype, run in (
+            (False, scaling.dtype, scaling.scales_run * varies),
+            (True, scaling.zeros_dtype, scaling.zeros_run * scaling.has_zeros),
+        ):
+            if run:
+                size = DTYPES[dtype].bytes
+                width = access_width(run * size, entries * size)
+                fits = is_uniform and width >= WORD_BYTES
+                yield ScaleLoad(side, index, is_zeros, count, entries * size, granule, width, fits)
 
-    consumer: int
-    producer: int | None = None
+
+def padded(size: int, alignment: int) -> int:
+    return -(-size // alignment) * alignment
 
 
-def plan_registers(
-    consumer_warps: int, specialized: bool, copies_by_tma: bool, is_busy: bool = False
-) -> RegisterPlan:
-    """A producer `is_busy` if it also gathers scales, or follows groups or shares of K."""
-    warps = consumer_warps + (WARPGROUP_WARPS if specialized else 0)
-    even_share = REGISTERS_PER_SM // (warps * WARP_SIZE) // 8 * 8
-    if not specialized or even_share >= MAX_THREAD_REGISTERS:
-        return RegisterPlan(min(even_share, MAX_THREAD_REGISTERS))
-    # A producer whose threads copy keeps a batch of addresses and data.
-    producer = (40 if is_busy else 24) if copies_by_tma else 88
-    left = even_share * warps - producer * WARPGROUP_WARPS
-    return RegisterPlan(left // consumer_warps // 8 * 8, producer)
+def plan_roles(consumer_warps: int, producer_registers: int | None) -> dict[str, RoleBudget]:
+    """Shares out an SM's registers. Where they are short, a producer keeps only so many."""
+    warps = consumer_warps + (WARPGROUP_WARPS if producer_registers else 0)
+    each = min(REGISTERS_PER_SM // (warps * WARP_SIZE) // 8 * 8, MAX_THREAD_REGISTERS)
+    if not producer_registers:
+        return {CONSUMER: RoleBudget(warps, each)}
+    producer = consumer = each
+    if each < MAX_THREAD_REGISTERS:
+        producer = producer_registers
+        consumer = (each * warps - producer * WARPGROUP_WARPS) // consumer_warps // 8 * 8
+    return {
+        PRODUCER: RoleBudget(WARPGROUP_WARPS, producer),
+        CONSUMER: RoleBudget(consumer_warps, consumer),
+    }
+
+
+def plan_without_mainloop(warps: int) -> KernelPlan:
+    """The plan of a launch that only finishes reductions."""
+    scratch = Region(0, warps * SCRATCH_BYTES_PER_WARP)
+    return KernelPlan([], plan_roles(warps, None), {SCRATCH: scratch})

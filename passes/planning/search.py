@@ -13,12 +13,14 @@ from gemmc.dialect.hardware.atoms import SHARED, WARP, Atom, B, atoms_of
 from gemmc.dialect.hardware.layouts import COLUMN, ROW
 from gemmc.dialect.hardware.targets import WARP_SIZE, Target
 from gemmc.dialect.plan.config import SCHEDULES, STREAM, Config, Preset
+from gemmc.dialect.plan.kernel_plan import EPILOGUE, SCALES
 from gemmc.dialect.plan.workload import Workload
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.planning.cost import CostModel
 from gemmc.passes.planning.legality import MAX_CONSUMER_WARPS, Objection, objection_to
 from gemmc.passes.planning.recipe import can_compute
 from gemmc.passes.planning.reshaping import blocks_span_tiles
+from gemmc.passes.planning.resources import EPILOGUE_STAGE_BYTES
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
 
@@ -249,13 +251,15 @@ def _stage_count(candidate: Candidate) -> int:
     """As many as fit, short of costing an SM one of the first two blocks that it could hold."""
     wanted_blocks = min(2, candidate.resident_blocks(3))
     room = candidate.target.shared_bytes
-    most = min(_DEEPEST[candidate.schedule.specialized], room // sum(candidate.stage_bytes))
+    most = min(_DEEPEST[candidate.schedule.specialized], room // sum(candidate.operand_bytes))
     for stages in range(most, 1, -1):
-        shared = candidate.shared(stages)
-        # Where nothing hides the epilogue, a second slot for its stores is worth a fifth stage.
-        is_starved = shared.slots == 1 and stages > 4 and candidate.schedule.name == "cooperative"
+        sizes = candidate.shared_sizes(stages)
+        # Where nothing hides the epilogue, a second stage of it is worth the operands' fifth.
+        is_starved = sizes[EPILOGUE] == candidate.consumer_warps * EPILOGUE_STAGE_BYTES
+        is_starved &= stages > 4 and candidate.schedule.name == "cooperative"
         if (
-            shared.total <= room
+            sum(sizes.values()) <= room
+            and (sizes[SCALES] or not candidate.stageable_scales)
             and not is_starved
             and candidate.resident_blocks(stages) >= wanted_blocks
         ):

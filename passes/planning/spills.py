@@ -33,7 +33,7 @@ def spare_in_loop(candidate: Candidate) -> float:
 
 def combining_fits(candidate: Candidate, spare: float) -> bool:
     """It needs room beside the accumulators, as do scales and the addresses of copies."""
-    most = 128 if candidate.schedule.specialized and not candidate.vector_bytes else 64
+    most = 128 if candidate.schedule.specialized and not candidate.scale_loads else 64
     return spare >= SPLIT_REGISTERS and candidate.accumulator_registers <= most
 
 

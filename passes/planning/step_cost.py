@@ -6,7 +6,7 @@ import math
 
 from gemmc.dialect.hardware.atoms import SHARED, A, B
 from gemmc.dialect.hardware.copy_kinds import PLAIN
-from gemmc.dialect.hardware.layouts import CHUNK_BYTES, COLUMN, ROW
+from gemmc.dialect.hardware.layouts import COLUMN, ROW
 from gemmc.dialect.plan.workload import M, N
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.planning.recipe import OperandPath
@@ -44,7 +44,8 @@ def step_cycles(candidate: Candidate, blocks: int) -> float:
     latency = MEMORY_LATENCY / (stages - 1) if is_held else (MEMORY_LATENCY + busy) / stages
     copying = _plain_copy_cycles(candidate)
     if candidate.schedule.specialized:
-        scales = 0 if candidate.recipe.paths[0].converted else sum(candidate.vector_bytes) / 4
+        scale_bytes = sum(load.bytes * load.repeats for load in candidate.scale_loads)
+        scales = 0 if candidate.recipe.paths[0].converted else scale_bytes / 4
         busy += FIRST_LOAD_CYCLES * any(path.in_registers for path in candidate.recipe.paths)
         return max(busy, latency, copying) + GATHER_CYCLES * scales
     # All warps meet at a barrier each step, and only another block can fill the gap.
@@ -117,10 +118,10 @@ def _arithmetic_cycles(candidate: Candidate) -> float:
 
 def _plain_copy_cycles(candidate: Candidate) -> float:
     loads = 0.0
-    for size, path, method in zip(
-        candidate.operand_bytes, candidate.recipe.paths, candidate.load_methods, strict=True
+    for size, path, copy in zip(
+        candidate.operand_bytes, candidate.recipe.paths, candidate.copies, strict=True
     ):
-        if method == PLAIN:
+        if copy.via == PLAIN:
             source_bytes = size / 2 if path.unpacked_by_copy else size
-            loads += source_bytes / min(path.access.align, CHUNK_BYTES)
+            loads += source_bytes / copy.width
     return max(loads / LOADS_IN_FLIGHT, 1) * MEMORY_LATENCY + loads / 4 if loads else 0

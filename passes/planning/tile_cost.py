@@ -64,7 +64,7 @@ def tile_cost(candidate: Candidate) -> TileCost:
     m_bytes, n_bytes = (size * (LINE_BYTES / layout.swizzle) ** 0.5 for size, layout in operands)
     n_sharers, m_sharers = list(config.cluster)[order]
     blocks, spare = candidate.resident_blocks(), spills.spare_in_loop(candidate)
-    penalty = AVOIDED if spare < 0 else 1
+    penalty = AVOIDED if spare < 0 or candidate.stageable_scales != candidate.staged_scales else 1
     step = step_cycles(candidate, 1)
     return TileCost(
         *(m, n, config.tile[2], candidate.cluster_size, blocks, candidate.schedule.teams),

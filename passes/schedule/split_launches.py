@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple, cast
 
 from mlir import ir
@@ -27,6 +27,7 @@ from gemmc.dialect.ops.group_table import Clip, Part
 from gemmc.dialect.ops.mma import Mma
 from gemmc.dialect.ops.tile import FIXED, ForEachTile, Load, Store
 from gemmc.passes.layout.accumulator_layout import tiled_atom
+from gemmc.passes.planning.resources import plan_without_mainloop
 from gemmc.passes.schedule.chunks import hoist_bands, visit_bands
 from gemmc.passes.utils import rewriting
 from gemmc.passes.utils.base import Pass
@@ -209,6 +210,8 @@ def _shrink(function: ir.OpView, axes: tuple[int, ...]) -> None:
     write(function, FOLLOWS, spell_layout(layout))
     plain = {"schedule": "multistage", "cluster": (1, 1), "split_k": 1}
     write(function, function_attrs.CONFIG, function_attrs.preset_of(function) | plain)
+    warps = function_attrs.config_of(function).tile_warps
+    write(function, function_attrs.PLAN, asdict(plan_without_mainloop(warps)))
     rewriting.erase_unused(function)
     assert not any(map(users_of, mainloop.results))
     mainloop.erase()

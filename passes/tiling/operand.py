@@ -25,6 +25,7 @@ from gemmc.dialect.ops.mma import (
 from gemmc.dialect.ops.tile import Load
 from gemmc.dialect.plan.workload import WHOLE, K
 from gemmc.passes.planning.recipe import OperandPath
+from gemmc.passes.planning.resources import ScaleLoad
 from gemmc.passes.tiling import tiles
 from gemmc.runtime.dtypes import DTYPES, UNPACKED
 from gemmc.runtime.weights import INTERLEAVED_RUN
@@ -57,13 +58,19 @@ class Operand(NamedTuple):
     bit_counts: Use | None
     # Its tiles start wherever a group does.
     is_ragged: bool
+    staged_scales: list[ScaleLoad]
 
     def load_factor(
         self, factor: Use, scaling: Scaling, origin: tiles.Origin, shape: Point
     ) -> Value:
         if factor.value in self.scalars:
             return tiles.convert(tiles.splat(self.scalars[factor.value], shape), "f32")
-        return tiles.load_factor(factor, scaling, origin, shape, self.is_ragged)
+        attributes = {"granule": 1} if self.is_ragged or scaling.start else {}
+        for load in self.staged_scales:
+            own = self.chain.scalings[load.scaling]
+            if own is scaling and factor is (own.zeros if load.is_zeros else own.scales):
+                attributes = {"granule": load.granule, "staged": load.width}
+        return tiles.load_factor(factor, scaling, origin, shape, **attributes)
 
     @property
     def headroom(self) -> int:

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from mlir import ir
@@ -16,7 +16,7 @@ from gemmc.dialect.hardware.layouts import COLUMN, ROW
 from gemmc.dialect.ir.attributes import write
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import element_of, shape_of
-from gemmc.dialect.ir.function_attrs import GUARD, SIGNATURE, SWAPPED, config_of, target_of
+from gemmc.dialect.ir.function_attrs import GUARD, PLAN, SIGNATURE, SWAPPED, config_of, target_of
 from gemmc.dialect.ir.index_builder import Int, i32, integer_type
 from gemmc.dialect.ir.records import to_record
 from gemmc.dialect.ir.types import global_type, is_tile
@@ -51,6 +51,8 @@ class Tile(Pass):
     disappear into the `dims` of the loads and stores. `planning.recipe` says what each operand's
     chain holds, and where each scale goes. A gate is one more accumulator of the mainloop, and
     groups change where a tile lies, or which steps it takes.
+
+    It writes the config's `gemm.plan` for the later passes, and marks the scales to be staged.
     """
 
     name = "gemm-tile"
@@ -61,6 +63,7 @@ class Tile(Pass):
             return
         # The analyses read the arguments' types, so they all run before those change.
         plan, aligns, depth = _checked_plan(function), alignments(function), static_depth(function)
+        write(function, PLAN, asdict(plan.kernel_plan))
         write(function, SIGNATURE, to_record(signature_of(function)))
         gates, batched = GateTiler(function), _batched_argument(function)
         if guard := (*requirements(function), *_whole_runs(gates.chains)):
@@ -178,6 +181,7 @@ def _operands(
             scalars,
             view(counts[chain.argument]) if counts else None,
             plan.workload.tiles.unaligned_axis == axis,
+            [load for load in plan.staged_scales if load.side == side],
         )
         for chain, view in gates.gates_on(side)
     ]

@@ -71,7 +71,7 @@ def load(use: Use, origin: Origin, shape: Point) -> Value:
 
 
 def load_factor(
-    factor: Use, scaling: Scaling, origin: Origin, shape: Point, is_ragged: bool
+    factor: Use, scaling: Scaling, origin: Origin, shape: Point, **attributes: int
 ) -> Value:
     """Scales or zeros, in f32, for a tile that lies within one block along K."""
     indices, dims, outer_block = [], [], 1
@@ -85,8 +85,7 @@ def load_factor(
             indices.append((Int(origin[axis]) + start).value)
             dims.append(RESULT_DIMS[axis])
             outer_block = max(outer_block, block)
-    is_ragged = is_ragged or bool(scaling.start)
-    return convert(_load(factor.value, indices, dims, shape, outer_block, is_ragged), "f32")
+    return convert(_load(factor.value, indices, dims, shape, outer_block, **attributes), "f32")
 
 
 def _load(
@@ -95,7 +94,8 @@ def _load(
     dims: list[int],
     shape: Point,
     block: int = 1,
-    is_ragged: bool = False,
+    granule: int | None = None,
+    staged: int | None = None,
 ) -> Value:
     def of_each_element(start: Value, dim: int) -> Value:
         counted = counting(start, dim, shape)
@@ -109,5 +109,6 @@ def _load(
         [tile_type(shape, element_of(memory))],
         dims=tuple(dims),
         block=block if block > 1 else None,
-        granule=1 if block > 1 and is_ragged else None,
+        granule=granule if block > 1 else None,
+        staged=staged,
     ).result

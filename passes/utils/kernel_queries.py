@@ -9,15 +9,11 @@ from mlir import ir
 from mlir.dialects import scf
 
 from gemmc.dialect.ir.definition import Value
-from gemmc.dialect.ir.function_attrs import config_of
 from gemmc.dialect.ir.scf_builder import find_all
-from gemmc.dialect.ops.group_table import ReadEntry
 from gemmc.dialect.ops.mma import Extract, Mma, Unpack
 from gemmc.dialect.ops.pipeline import LocalLoad
-from gemmc.dialect.ops.pipeline_scales import AsyncCopyScales
 from gemmc.dialect.ops.split_k import SplitKReduce
 from gemmc.dialect.ops.tile import Grid, Load
-from gemmc.passes.mainloop.staged_scales import vectors_in
 from gemmc.runtime.errors import Error
 
 
@@ -44,12 +40,6 @@ def accumulators_of(function: ir.OpView) -> list[Value]:
     return [op.result for op in find_all(function, SplitKReduce)] or list(
         mainloop_of(function).results
     )
-
-
-def has_busy_producer(function: ir.OpView) -> bool:
-    """What `resources.plan_registers` asks, before or after the copies are staged."""
-    has_scales = find_all(function, AsyncCopyScales) or vectors_in(mainloop_of(function))
-    return bool(has_scales or config_of(function).split_k != 1 or find_all(function, ReadEntry))
 
 
 def side_of(extract: Extract) -> int:

@@ -86,7 +86,7 @@ func.func @f(%x: !wide) {
 
 !wide = tensor<32x8xf32, #gemm.regs<{register = "2c1 2r8", lane = "4c2 8r1", warp = "2r16"}>>
 func.func @f(%x: !wide) {
-  %s = "gemm.shared"() : () -> memref<1x4x256xi8>
+  %s = "gemm.shared"() {offset = 0} : () -> memref<1x4x256xi8>
   // expected-error @below {{takes one warp's tile}}
   %0 = "gemm.cta_reduce"(%x, %s) {kind = "sum", warps = 1} : (!wide, memref<1x4x256xi8>) -> !wide
   return
@@ -105,7 +105,7 @@ func.func @f(%x: !fine) {
 
 !fine = tensor<16x8xf32, #gemm.regs<{register = "2c1 2r8", lane = "4c2 8r1"}>>
 func.func @f(%x: !fine) {
-  %s = "gemm.shared"() : () -> memref<1x4x256xi8>
+  %s = "gemm.shared"() {offset = 0} : () -> memref<1x4x256xi8>
   // expected-error @below {{has warps = 4; it must be from 1 to 3}}
   %0 = "gemm.cta_reduce"(%x, %s) {kind = "sum", warps = 4} : (!fine, memref<1x4x256xi8>) -> !fine
   return
@@ -115,7 +115,7 @@ func.func @f(%x: !fine) {
 
 !fine = tensor<16x8xf32, #gemm.regs<{register = "2c1 2r8", lane = "4c2 8r1"}>>
 func.func @f(%x: !fine) {
-  %s = "gemm.shared"() : () -> memref<1x4x256xi8>
+  %s = "gemm.shared"() {offset = 0} : () -> memref<1x4x256xi8>
   // expected-error @below {{passes 512 bytes through a row of 256}}
   %0 = "gemm.cta_reduce"(%x, %s) {kind = "sum", warps = 1} : (!fine, memref<1x4x256xi8>) -> !fine
   return

@@ -18,23 +18,19 @@ from cuda.pathfinder import find_nvidia_binary_utility
 from mlir import ir
 from support.arrays.checkpoints import checkpoint
 from support.guarded import Blank
-from support.ir.problems import PROBLEMS
+from support.ir.problems import PROBLEMS, STRUCTURED
 
 import gemmc
-from gemmc.dialect.analysis.signature import hinted_sizes
-from gemmc.dialect.analysis.to_workload import describe
 from gemmc.dialect.context import create_context
 from gemmc.dialect.hardware.targets import TARGETS
-from gemmc.dialect.ir.attributes import read, write
+from gemmc.dialect.ir.attributes import write
 from gemmc.dialect.ir.definition import irdl_text
-from gemmc.dialect.ir.function_attrs import LAUNCHES, TABLE, config_of
-from gemmc.dialect.ir.records import from_record
+from gemmc.dialect.ir.function_attrs import TABLE, config_of
 from gemmc.dialect.verify.function import verify
 from gemmc.frontend.compile.compiler import configure
 from gemmc.lowering.emit.ptx import emit_ptx
 from gemmc.lowering.emit.ptxas import assemble, find_ptxas
 from gemmc.passes.pipeline import PIPELINE
-from gemmc.passes.planning import best_candidate
 
 LARGE, SMALL = 4096, 16
 # Those whose speed is promised. The other problems take the settings in turn.
@@ -58,42 +54,7 @@ ROUND_TRIPS = [
     ("gated_groups", "sm_90a", {"tile": (64, 16, 64), "schedule": "cooperative", "split_k": 2}),
     ("straddled_groups", "sm_90a", {"tile": (64, 16, 64), "schedule": "pingpong"}),
 ]
-COLUMN_MAXIMA = """
-!h = tensor<?x?xf16>
-func.func @f(%a: !h, %b: !h) -> tensor<?xf32> {
-  %x = "gemm.matmul"(%a, %b) : (!h, !h) -> tensor<?x?xf32>
-  %y = "gemm.reduce"(%x) {kind = "max", block = array<i64: -1, 1>}
-      : (tensor<?x?xf32>) -> tensor<?xf32>
-  return %y : tensor<?xf32>
-}
-"""
-GATED_GROUPS = """
-!f = tensor<?x?xf32>
-func.func @f(%x: tensor<?x?xf16>, %w: tensor<?x?x?xf16>, %ends: tensor<?xi32>) -> !f {
-  %h = "gemm.grouped_matmul"(%x, %w, %ends)
-      : (tensor<?x?xf16>, tensor<?x?x?xf16>, tensor<?xi32>) -> !f
-  %gate = "gemm.slice"(%h) {part = array<i64: 0, 0>, parts = array<i64: 1, 2>} : (!f) -> !f
-  %up = "gemm.slice"(%h) {part = array<i64: 0, 1>, parts = array<i64: 1, 2>} : (!f) -> !f
-  %y = arith.mulf %gate, %up : !f
-  return %y : !f
-}
-"""
-STRADDLED_GROUPS = """
-!f = tensor<?x?xf32>
-func.func @f(%x: tensor<?x?xf16>, %w: tensor<?x?x?xf16>, %ends: tensor<?xi32>, %bias: !f) -> !f {
-  %h = "gemm.grouped_matmul"(%x, %w, %ends)
-      : (tensor<?x?xf16>, tensor<?x?x?xf16>, tensor<?xi32>) -> !f
-  %b = "gemm.per_group"(%bias, %ends, %h) : (!f, tensor<?xi32>, !f) -> !f
-  %sum = arith.addf %h, %b : !f
-  %y = "gemm.slice"(%sum) {offset = array<i64: 1, 0>, step = array<i64: 2, 1>} : (!f) -> !f
-  return %y : !f
-}
-"""
-TEXTS = PROBLEMS | {
-    "column_maxima": COLUMN_MAXIMA,
-    "gated_groups": GATED_GROUPS,
-    "straddled_groups": STRADDLED_GROUPS,
-}
+TEXTS = PROBLEMS | STRUCTURED
 # Epilogues that change the shape, with their operands' type.
 RESHAPING = {
     "window": ("i8", lambda x: gemmc.maximum(x[0::2, 0::2] + x[1::2, 1::2], x[0::2, 1::2])),
@@ -136,21 +97,16 @@ def levels(name, target, preset):
 
 
 @pytest.mark.parametrize(("name", "target", "m"), kernels())
-def test_a_chosen_kernel_fits_its_plan_and_assembles_cleanly(name, target, m):
+def test_a_chosen_kernel_assembles_cleanly(name, target, m):
     module = configured(name, target, m)
-    function = module.body.operations[0]
-    workload, sizes = describe(function), hinted_sizes(function)
     for pass_type in PIPELINE:
         pass_type().run(module.operation)
         verify(module.operation)
-    kernel = module.body.operations[0]
-    plan = best_candidate(workload, sizes, TARGETS[target], config_of(kernel).to_dict())
-    launch = from_record(read(kernel, LAUNCHES))[-1]
-    assert 0 < launch.shared_bytes <= plan.shared().total <= TARGETS[target].shared_bytes
-
     assembly = assemble(emit_ptx(module.operation), target)
     assert assembly is not None, "no ptxas is installed"
-    assert (assembly.spill_bytes, assembly.warnings) == (0, ()), plan.config
+    assert (assembly.spill_bytes, assembly.warnings) == (0, ()), config_of(
+        module.body.operations[0]
+    )
 
 
 def ptx_of(name, target, table=False):

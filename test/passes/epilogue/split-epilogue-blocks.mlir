@@ -6,10 +6,12 @@
 !top = tensor<1x1xf32, #gemm.regs<{lane = "4c0 8r0", warp = "4r0"}>>
 #config = {atom = "wgmma.m64k16", tile = array<i64: 64, 64, 64>, warps = array<i64: 4, 1>,
     schedule = "pingpong", stages = 2, cluster = array<i64: 1, 1>, raster = 1, split_k = 1, swap_ab = false}
+#plan = {copies = [], roles = {consumer = {warps = 8, registers = 240}},
+    shared = {scratch = {offset = 4096, bytes = 2048}}}
 
 // The block spans two subtiles of each of four warps. Its users wait for all of them.
 // CHECK-LABEL: @f(
-// CHECK:       %[[SCRATCH:.*]] = "gemm.shared"() : () -> memref<1x8x256xi8>
+// CHECK:       %[[SCRATCH:.*]] = "gemm.shared"() {offset = 4096 : i64} : () -> memref<1x8x256xi8>
 // CHECK:       %[[S0:.*]] = "gemm.subtile"
 // CHECK-NEXT:  %[[LEFT:.*]] = arith.subi %arg5,
 // CHECK-NEXT:  %[[P0:.*]] = "gemm.tile_reduce"(%[[S0]], %[[LEFT]])
@@ -26,7 +28,7 @@
 // CHECK-NEXT:  arith.divf %[[S1]],
 // CHECK-NOT:   direct
 func.func @f(%a: !tile, %b: !tile, %zero: !sum, %y: !out, %scales: !out, %i: i32)
-    attributes {gemm.config = #config} {
+    attributes {gemm.config = #config, gemm.plan = #plan} {
   %sum = scf.for %step = %i to %i step %i iter_args(%acc = %zero) -> !sum : i32 {
     %next = "gemm.mma"(%a, %b, %acc) {atom = "wgmma.m64k16"} : (!tile, !tile, !sum) -> !sum
     scf.yield %next : !sum

@@ -6,6 +6,7 @@
 !sum = tensor<64x80xf32, #gemm.regs<{register = "2c1 2r8 10c8", lane = "4c2 8r1", warp = "4r16"}>>
 #config = {atom = "wgmma.m64k16", tile = array<i64: 64, 80, 64>, warps = array<i64: 4, 1>,
     schedule = "multistage", stages = 2, cluster = array<i64: 1, 1>, raster = 1, split_k = 1, swap_ab = false}
+#plan = {copies = [], roles = {consumer = {warps = 4, registers = 255}}, shared = {}}
 
 // A line holds 32 f32, so 80 columns are 32 + 32 + 16. Each bias is loaded one subtile ahead.
 // CHECK-LABEL: @f(
@@ -28,7 +29,7 @@
 // CHECK:       "gemm.store"(%[[Y2]],
 // CHECK-NEXT:  return
 func.func @f(%a: !tile, %b: !wide, %zero: !sum, %bias: memref<?xf32>, %y: !out,
-             %row: i32, %column: i32, %steps: i32) attributes {gemm.config = #config} {
+             %row: i32, %column: i32, %steps: i32) attributes {gemm.config = #config, gemm.plan = #plan} {
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
   %sum = scf.for %step = %c0 to %steps step %c1 iter_args(%acc = %zero) -> !sum : i32 {
@@ -52,7 +53,7 @@ func.func @f(%a: !tile, %b: !wide, %zero: !sum, %bias: memref<?xf32>, %y: !out,
 // CHECK-NOT:     "gemm.load"
 // CHECK:         "gemm.store"({{.*}}, %arg4,
 func.func @loads_precede_stores(%a: !tile, %b: !wide, %zero: !sum, %y: !out, %z: !out, %i: i32)
-    attributes {gemm.config = #config} {
+    attributes {gemm.config = #config, gemm.plan = #plan} {
   %sum = scf.for %step = %i to %i step %i iter_args(%acc = %zero) -> !sum : i32 {
     %next = "gemm.mma"(%a, %b, %acc) {atom = "wgmma.m64k16"} : (!tile, !wide, !sum) -> !sum
     scf.yield %next : !sum

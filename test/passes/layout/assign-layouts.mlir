@@ -9,8 +9,14 @@
     schedule = "multistage", stages = 2, cluster = array<i64: 1, 1>, raster = 1, split_k = 1, swap_ab = false}
 #wgmma = {atom = "wgmma.m64k16", tile = array<i64: 64, 64, 64>, warps = array<i64: 4, 1>,
     schedule = "multistage", stages = 2, cluster = array<i64: 1, 1>, raster = 1, split_k = 1, swap_ab = false}
+#threads = {copies = [{via = "cp_async", width = 8, swizzle = 128}, {via = "plain", width = 2, swizzle = 128}],
+    roles = {}, shared = {}}
+#tma = {copies = [{via = "tma", width = 16, swizzle = 128}, {via = "tma", width = 16, swizzle = 128}],
+    roles = {}, shared = {}}
+#narrow = {copies = [{via = "tma", width = 16, swizzle = 32}, {via = "tma", width = 16, swizzle = 128}],
+    roles = {}, shared = {}}
 
-// Operands pass through shared memory to registers. Alignment decides how they get there.
+// Operands pass through shared memory to registers. The plan says how they get there.
 // CHECK-LABEL: @mma
 // CHECK-NEXT:  via = "cp_async", width = 8 {{.*}} -> tensor<64x64xf16, #gemm.smem<{contiguous = 1 : i64, swizzle = 128 : i64}>>
 // CHECK-NEXT:  via = "plain", width = 2 {{.*}} -> tensor<64x64xf16, #gemm.smem<{contiguous = 0 : i64, swizzle = 128 : i64}>>
@@ -19,7 +25,7 @@
 // CHECK-NEXT:  "gemm.mma"{{.*}} -> tensor<64x64xf32, #gemm.regs<{lane = "4c2 8r1", register = "2c1 2r8 4c8 2r32", warp = "2r16 2c32"}>>
 // CHECK-NEXT:  "gemm.store"{{.*}} via = "plain", width = 16
 func.func @mma(%a: !matrix {gemm.align = 8}, %b: !matrix {gemm.align = 2}, %y: !out, %i: i32)
-    attributes {gemm.config = #mma, gemm.target = "sm_80"} {
+    attributes {gemm.config = #mma, gemm.plan = #threads, gemm.target = "sm_80"} {
   %ta = "gemm.load"(%a, %i, %i) {dims = array<i64: 0, 1>} : (!matrix, i32, i32) -> !tile
   %tb = "gemm.load"(%b, %i, %i) {dims = array<i64: 1, 0>} : (!matrix, i32, i32) -> !tile
   %lhs = "gemm.extract"(%ta) {offset = array<i64: 0, 0>} : (!tile) -> tensor<64x16xf16>
@@ -40,7 +46,7 @@ func.func @mma(%a: !matrix {gemm.align = 8}, %b: !matrix {gemm.align = 2}, %y: !
 // CHECK-NEXT:    arith.addf {{.*}} : [[SUM]]
 // CHECK-NEXT:    "gemm.store"{{.*}} via = "tma", width = 16
 func.func @wgmma(%a: !matrix, %b: !matrix, %scales: memref<?xf32>, %y: !out, %i: i32)
-    attributes {gemm.config = #wgmma} {
+    attributes {gemm.config = #wgmma, gemm.plan = #tma} {
   %ta = "gemm.load"(%a, %i, %i) {dims = array<i64: 0, 1>} : (!matrix, i32, i32) -> !tile
   %tb = "gemm.load"(%b, %i, %i) {dims = array<i64: 0, 1>} : (!matrix, i32, i32) -> !tile
   %lhs = "gemm.extract"(%ta) {offset = array<i64: 0, 0>} : (!tile) -> !tile
@@ -60,7 +66,8 @@ func.func @wgmma(%a: !matrix, %b: !matrix, %scales: memref<?xf32>, %y: !out, %i:
 // CHECK-NEXT:  "gemm.extract"{{.*}} -> tensor<64x32xi8, #gemm.regs<{lane = "4c1 8r1", register = "2r8 2c4 4c8", warp = "4r16"}>>
 // CHECK-NEXT:  "gemm.unpack"{{.*}} -> tensor<64x64xi8, [[LHS:#gemm.regs<{lane = "4c2 8r1", register = "2c1 2r8 2c8 4c16", warp = "4r16"}>]]>
 // CHECK-NEXT:  "gemm.convert"{{.*}} -> tensor<64x64xf16, [[LHS]]>
-func.func @converted(%a: !bytes, %b: !matrix, %i: i32) attributes {gemm.config = #wgmma} {
+func.func @converted(%a: !bytes, %b: !matrix, %i: i32)
+    attributes {gemm.config = #wgmma, gemm.plan = #narrow} {
   %ta = "gemm.load"(%a, %i, %i) {dims = array<i64: 0, 1>} : (!bytes, i32, i32) -> tensor<64x32xi8>
   %bytes = "gemm.extract"(%ta) {offset = array<i64: 0, 0>} : (tensor<64x32xi8>) -> tensor<64x32xi8>
   %values = "gemm.unpack"(%bytes) {packed = "i4", dim = 1} : (tensor<64x32xi8>) -> tensor<64x64xi8>

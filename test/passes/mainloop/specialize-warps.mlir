@@ -13,6 +13,10 @@
     schedule = "pingpong", stages = 3, cluster = array<i64: 1, 1>, raster = 1, split_k = 1, swap_ab = false}
 #multistage = {atom = "wgmma.m64k16", tile = array<i64: 64, 64, 64>, warps = array<i64: 4, 1>,
     schedule = "multistage", stages = 3, cluster = array<i64: 1, 1>, raster = 1, split_k = 1, swap_ab = false}
+#even = {copies = [], shared = {},
+    roles = {producer = {warps = 4, registers = 255}, consumer = {warps = 4, registers = 255}}}
+#traded = {copies = [], shared = {},
+    roles = {producer = {warps = 4, registers = 32}, consumer = {warps = 8, registers = 232}}}
 
 // Both roles count positions alike. The consumer needs the row only after its mainloop.
 // CHECK-LABEL: @cooperative
@@ -43,7 +47,7 @@
 // CHECK-NEXT:    gpu.yield
 // CHECK-NEXT:  }) {teams = 1 : i64}
 func.func @cooperative(%x: !matrix, %zero: !sum, %items: i32, %steps: i32)
-    attributes {gemm.config = #cooperative} {
+    attributes {gemm.config = #cooperative, gemm.plan = #even} {
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
   %index, %count, %rank = "gemm.grid"(%items) {cluster = 1, persistent = true}
@@ -90,9 +94,9 @@ func.func @cooperative(%x: !matrix, %zero: !sum, %items: i32, %steps: i32)
 // CHECK:             "gemm.store"{{.*}}
 // CHECK-NEXT:      }
 // CHECK:           scf.yield %[[LAST]],
-// CHECK:       }) {registers = array<i64: {{[0-9]+}}, 2{{[0-9]+}}>, teams = 2 : i64}
+// CHECK:       }) {registers = array<i64: 32, 232>, teams = 2 : i64}
 func.func @pingpong(%x: !matrix, %zero: !sum, %items: i32, %steps: i32)
-    attributes {gemm.config = #pingpong} {
+    attributes {gemm.config = #pingpong, gemm.plan = #traded} {
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
   %index, %count, %rank = "gemm.grid"(%items) {cluster = 1, persistent = true}
@@ -176,7 +180,7 @@ func.func @multistage(%x: !matrix, %zero: !sum, %items: i32, %steps: i32)
 // CHECK-NOT:   "gemm.async_copy
 // CHECK:       "gemm.local_load_scales"
 func.func @crews(%x: !matrix, %s: !floats, %zero: !sum, %items: i32, %steps: i32)
-    attributes {gemm.config = #cooperative} {
+    attributes {gemm.config = #cooperative, gemm.plan = #even} {
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
   %index, %count, %rank = "gemm.grid"(%items) {cluster = 1, persistent = true}
@@ -215,7 +219,7 @@ func.func @crews(%x: !matrix, %s: !floats, %zero: !sum, %items: i32, %steps: i32
 // CHECK-NEXT:  scf.if %[[IS_SHORT]] {
 // CHECK-NEXT:    "gemm.launch_dependents"
 func.func @wakes_if_short(%x: !matrix, %zero: !sum, %items: i32, %steps: i32)
-    attributes {gemm.config = #cooperative, gemm.target = "sm_90a"} {
+    attributes {gemm.config = #cooperative, gemm.plan = #even, gemm.target = "sm_90a"} {
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
   %index, %count, %rank = "gemm.grid"(%items) {cluster = 2, persistent = true}
@@ -247,7 +251,7 @@ func.func @wakes_if_short(%x: !matrix, %zero: !sum, %items: i32, %steps: i32)
 // CHECK-NOT:   scf.if
 // CHECK:       "gemm.launch_dependents"
 func.func @multicast_always_wakes(%x: !matrix, %zero: !sum, %items: i32, %steps: i32)
-    attributes {gemm.config = #cooperative, gemm.target = "sm_90a"} {
+    attributes {gemm.config = #cooperative, gemm.plan = #even, gemm.target = "sm_90a"} {
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
   %index, %count, %rank = "gemm.grid"(%items) {cluster = 2, persistent = true}

@@ -9,6 +9,11 @@
 !sum = tensor<16x8xf32, #gemm.regs<{register = "2c1 2r8", lane = "4c2 8r1"}>>
 #config = {atom = "mma.m16n8k16", tile = array<i64: 16, 8, 32>, warps = array<i64: 1, 1>,
     schedule = "multistage", stages = 3, cluster = array<i64: 1, 1>, raster = 1, split_k = 1, swap_ab = false}
+#roles = {consumer = {warps = 1, registers = 255}}
+#groups = {copies = [], roles = #roles, shared = {operands = {offset = 0, bytes = 5120},
+    epilogue = {offset = 5120, bytes = 2048}, scales = {offset = 7168, bytes = 192}}}
+#mbarriers = {copies = [], roles = #roles, shared = {operands = {offset = 0, bytes = 5120},
+    epilogue = {offset = 5120, bytes = 8192}, barriers = {offset = 13312, bytes = 48}}}
 
 // The second buffer's 1536 bytes are rounded up, as swizzling needs.
 // CHECK-LABEL: @groups
@@ -34,7 +39,7 @@
 // CHECK-NEXT:  }
 // CHECK-NEXT:  return
 func.func @groups(%a: !matrix, %b: !matrix, %y: !out, %zero: !sum, %items: i32, %steps: i32)
-    attributes {gemm.config = #config, gemm.target = "sm_80"} {
+    attributes {gemm.config = #config, gemm.plan = #groups, gemm.target = "sm_80"} {
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
   %index, %count, %rank = "gemm.grid"(%items) {cluster = 1, persistent = false}
@@ -70,7 +75,7 @@ func.func @groups(%a: !matrix, %b: !matrix, %y: !out, %zero: !sum, %items: i32, 
 // CHECK-NEXT:  "gemm.await_stores"
 // CHECK-NEXT:  return
 func.func @mbarriers(%a: !matrix, %b: !matrix, %y: !out, %zero: !sum, %items: i32, %steps: i32)
-    attributes {gemm.config = #config, gemm.target = "sm_90a"} {
+    attributes {gemm.config = #config, gemm.plan = #mbarriers, gemm.target = "sm_90a"} {
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
   %index, %count, %rank = "gemm.grid"(%items) {cluster = 1, persistent = false}
@@ -94,10 +99,10 @@ func.func @mbarriers(%a: !matrix, %b: !matrix, %y: !out, %zero: !sum, %items: i3
   return
 }
 
-// A vector of scales goes through the pipeline too. A window masks its stage once, before any fetch.
+// Scales that are marked go through the pipeline too. A window masks its stage once, before any fetch.
 // CHECK-LABEL: @scales_and_windows
 // CHECK:       %[[A:.*]] = "gemm.shared"() {offset = 0 : i64}
-// CHECK:       %[[SCALES:.*]] = "gemm.shared"() {{.*}} -> memref<3x1x16xf32>
+// CHECK:       %[[SCALES:.*]] = "gemm.shared"() {offset = 7168 : i64} : () -> memref<3x1x16xf32>
 // CHECK:       "gemm.acquire"(%[[PIPELINE:.*]], %[[P:.*]]) :
 // CHECK:       "gemm.async_copy_scales"(%[[PIPELINE]], %[[P]], %[[SCALES]], %arg2, {{.*}}) {dims = array<i64: 0, -1>, via = "cp_async", width = 4
 // CHECK-NEXT:  "gemm.commit"
@@ -109,7 +114,7 @@ func.func @mbarriers(%a: !matrix, %b: !matrix, %y: !out, %zero: !sum, %items: i3
 // CHECK-NEXT:  "gemm.release"
 // CHECK-NEXT:  arith.mulf %[[PART]], %[[SCALE]]
 func.func @scales_and_windows(%a: !matrix, %b: !matrix, %y: !out, %zero: !sum, %items: i32, %steps: i32)
-    attributes {gemm.config = #config, gemm.target = "sm_80"} {
+    attributes {gemm.config = #config, gemm.plan = #groups, gemm.target = "sm_80"} {
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
   %index, %count, %rank = "gemm.grid"(%items) {cluster = 1, persistent = false}
@@ -123,7 +128,7 @@ func.func @scales_and_windows(%a: !matrix, %b: !matrix, %y: !out, %zero: !sum, %
       %lhs = "gemm.extract"(%ta, %c1, %steps) {offset = array<i64: 0, 0>} : (!a, i32, i32) -> !lhs
       %rhs = "gemm.extract"(%tb) {offset = array<i64: 0, 0>} : (!b) -> !rhs
       %part = "gemm.mma"(%lhs, %rhs) {atom = "mma.m16n8k16"} : (!lhs, !rhs) -> !sum
-      %scale = "gemm.load"(%y, %item, %k) {dims = array<i64: 0, -1>, via = "plain", width = 4}
+      %scale = "gemm.load"(%y, %item, %k) {dims = array<i64: 0, -1>, staged = 4, via = "plain", width = 4}
           : (!out, i32, i32) -> !sum
       %term = arith.mulf %part, %scale : !sum
       %next = arith.addf %acc, %term : !sum

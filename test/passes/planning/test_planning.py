@@ -19,6 +19,7 @@ from gemmc.dialect.hardware.targets import (
     WARP_SIZE,
 )
 from gemmc.dialect.plan.config import FIELDS
+from gemmc.dialect.plan.kernel_plan import CONSUMER
 from gemmc.dialect.plan.workload import (
     BATCH,
     WHOLE,
@@ -34,7 +35,7 @@ from gemmc.dialect.plan.workload import (
     Workload,
     WorkTiles,
 )
-from gemmc.passes.planning import best_candidate, plan, resources
+from gemmc.passes.planning import best_candidate, plan
 from gemmc.passes.planning.legality import objection_to
 from gemmc.runtime.dtypes import DTYPES
 
@@ -90,17 +91,12 @@ def random_sizes(rng):
 
 def assert_fits(candidate):
     assert objection_to(candidate) is None
-    shared, schedule = candidate.shared(), candidate.schedule
-    starts = [*shared.buffers, shared.staging]
-    for (start, end), size in zip(itertools.pairwise(starts), candidate.stage_bytes, strict=True):
-        assert start % resources.BUFFER_ALIGNMENT == 0
-        assert start + size * candidate.config.stages <= end
-    assert shared.staging < shared.barriers <= shared.total <= candidate.target.shared_bytes
-
-    warps = candidate.tile_warps * schedule.teams
-    registers = resources.plan_registers(warps, schedule.specialized, candidate.copies_by_tma)
-    assert candidate.needed_registers <= registers.consumer <= MAX_THREAD_REGISTERS
-    per_lane = registers.consumer * warps + (registers.producer or 0) * 4
+    plan = candidate.kernel_plan
+    regions = list(plan.shared.values())
+    assert all(first.end == second.offset for first, second in itertools.pairwise(regions))
+    assert regions[-1].end <= candidate.target.shared_bytes
+    assert candidate.needed_registers <= plan.role(CONSUMER).registers <= MAX_THREAD_REGISTERS
+    per_lane = sum(role.warps * role.registers for role in plan.roles.values())
     assert per_lane * WARP_SIZE <= REGISTERS_PER_SM
     assert candidate.resident_blocks() >= 1
 

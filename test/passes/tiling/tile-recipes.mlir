@@ -50,8 +50,8 @@ func.func @fast_accum_is_not(%a: !fp8, %b: !fp8) -> !f32 attributes {gemm.config
 // CHECK-LABEL: @block_scales_multiply_partial_sums
 // CHECK:       iter_args(%[[TOTAL:.*]] = %{{.*}}) -> (tensor<64x32xf32>)
 // CHECK:       %[[PART:.*]] = "gemm.mma"{{.*}} : (tensor<64x128xi8>, tensor<128x32xi8>) -> tensor<64x32xi32>
-// CHECK-DAG:   %[[SA:.*]] = "gemm.load"(%arg1, {{.*}}) {dims = array<i64: 0, -1>}
-// CHECK-DAG:   %[[SB:.*]] = "gemm.load"(%arg3, {{.*}}) {block = 128 : i64, dims = array<i64: 1, -1>}
+// CHECK-DAG:   %[[SA:.*]] = "gemm.load"(%arg1, {{.*}}) {dims = array<i64: 0, -1>, staged = 4 : i64}
+// CHECK-DAG:   %[[SB:.*]] = "gemm.load"(%arg3, {{.*}}) {block = 128 : i64, dims = array<i64: 1, -1>, granule = 32 : i64, staged = 4 : i64}
 // CHECK-DAG:   %[[WIDE:.*]] = "gemm.convert"(%[[PART]])
 // CHECK-DAG:   %[[SCALE:.*]] = arith.mulf %[[SA]], %[[SB]]
 // CHECK:       %[[TERM:.*]] = arith.mulf %[[WIDE]], %[[SCALE]] fastmath<contract>

@@ -101,3 +101,41 @@ PROBLEMS = {
     "f16_x_int4_zero_points": weight_only("f16", "ui4", factors((1, 128), "f16", "ui8")),
     "bf16_x_mxfp4": weight_only("bf16", "f4E2M1FN", factors((1, 32), "f8E8M0FNU")),
 }
+
+COLUMN_MAXIMA = """
+!h = tensor<?x?xf16>
+func.func @f(%a: !h, %b: !h) -> tensor<?xf32> {
+  %x = "gemm.matmul"(%a, %b) : (!h, !h) -> tensor<?x?xf32>
+  %y = "gemm.reduce"(%x) {kind = "max", block = array<i64: -1, 1>}
+      : (tensor<?x?xf32>) -> tensor<?xf32>
+  return %y : tensor<?xf32>
+}
+"""
+GATED_GROUPS = """
+!f = tensor<?x?xf32>
+func.func @f(%x: tensor<?x?xf16>, %w: tensor<?x?x?xf16>, %ends: tensor<?xi32>) -> !f {
+  %h = "gemm.grouped_matmul"(%x, %w, %ends)
+      : (tensor<?x?xf16>, tensor<?x?x?xf16>, tensor<?xi32>) -> !f
+  %gate = "gemm.slice"(%h) {part = array<i64: 0, 0>, parts = array<i64: 1, 2>} : (!f) -> !f
+  %up = "gemm.slice"(%h) {part = array<i64: 0, 1>, parts = array<i64: 1, 2>} : (!f) -> !f
+  %y = arith.mulf %gate, %up : !f
+  return %y : !f
+}
+"""
+STRADDLED_GROUPS = """
+!f = tensor<?x?xf32>
+func.func @f(%x: tensor<?x?xf16>, %w: tensor<?x?x?xf16>, %ends: tensor<?xi32>, %bias: !f) -> !f {
+  %h = "gemm.grouped_matmul"(%x, %w, %ends)
+      : (tensor<?x?xf16>, tensor<?x?x?xf16>, tensor<?xi32>) -> !f
+  %b = "gemm.per_group"(%bias, %ends, %h) : (!f, tensor<?xi32>, !f) -> !f
+  %sum = arith.addf %h, %b : !f
+  %y = "gemm.slice"(%sum) {offset = array<i64: 1, 0>, step = array<i64: 2, 1>} : (!f) -> !f
+  return %y : !f
+}
+"""
+# Those with reductions, groups or gates.
+STRUCTURED = {
+    "column_maxima": COLUMN_MAXIMA,
+    "gated_groups": GATED_GROUPS,
+    "straddled_groups": STRADDLED_GROUPS,
+}

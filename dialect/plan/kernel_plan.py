@@ -1,0 +1,96 @@
+"""The resources that a config gives a kernel. Planning decides them, and the passes obey."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, is_dataclass
+from functools import cache
+from typing import Any, get_args, get_origin, get_type_hints
+
+from gemmc.dialect.plan.workload import T
+from gemmc.runtime.errors import Error
+
+PRODUCER, CONSUMER = "producer", "consumer"
+# The regions of shared memory, in their order: the pipeline's stages of the operands, the epilogue
+# stages, the pipeline's stages of the scales, where warps reduce together, and the mbarriers.
+OPERANDS, EPILOGUE, SCALES, SCRATCH = "operands", "epilogue", "scales", "scratch"
+BARRIERS = "barriers"
+
+
+@dataclass(frozen=True)
+class OperandCopy:
+    """How an operand's k-tile reaches shared memory: `width` bytes at a time, into such panels."""
+
+    via: str
+    width: int
+    swizzle: int
+
+
+@dataclass(frozen=True)
+class RoleBudget:
+    """The warps of one role, and the registers of each of their threads."""
+
+    warps: int
+    registers: int
+
+
+@dataclass(frozen=True)
+class Region:
+    """A range of shared memory, which holds the buffers of one kind one after another."""
+
+    offset: int
+    bytes: int
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.bytes
+
+
+@dataclass(frozen=True)
+class KernelPlan:
+    """A copy for each operand of the MMA, the roles by name, and the regions that are not empty."""
+
+    copies: list[OperandCopy]
+    roles: dict[str, RoleBudget]
+    shared: dict[str, Region]
+
+    def copy(self, side: int) -> OperandCopy:
+        return _planned(dict(enumerate(self.copies)), side, "copy for operand")
+
+    def role(self, name: str) -> RoleBudget:
+        return _planned(self.roles, name, "role")
+
+    def region(self, name: str) -> Region:
+        return _planned(self.shared, name, "shared memory for")
+
+
+def _planned(entries: dict[Any, T], key: object, what: str) -> T:
+    if key not in entries:
+        raise Error(f"the kernel's plan has no {what} {key!r}")
+    return entries[key]
+
+
+def parse_plan(given: object, name: str) -> KernelPlan:
+    """The inverse of `dataclasses.asdict`. It checks the form, since IR may be written by hand."""
+    plan: KernelPlan = _parse(KernelPlan, given, name)
+    return plan
+
+
+@cache
+def _field_types(kind: Any) -> dict[str, Any]:
+    return get_type_hints(kind) if is_dataclass(kind) else {}
+
+
+def _parse(kind: Any, value: Any, path: str) -> Any:
+    if types := _field_types(kind):
+        if not isinstance(value, dict) or value.keys() != types.keys():
+            raise Error(f"{path} is a dictionary of {', '.join(types)}; got {value!r}")
+        return kind(**{key: _parse(types[key], value[key], f"{path}.{key}") for key in types})
+    if type(value) is not (container := get_origin(kind) or kind):
+        raise Error(f"{path} is of type {container.__name__}; got {value!r}")
+    if isinstance(value, dict):
+        return {key: _parse(get_args(kind)[1], value[key], f"{path}.{key}") for key in value}
+    if isinstance(value, list):
+        return [_parse(get_args(kind)[0], item, path) for item in value]
+    if isinstance(value, int) and value < 0:
+        raise Error(f"{path} cannot be negative; got {value}")
+    return value
