@@ -98,11 +98,6 @@ class DType:
         return -self.largest - 1 if self.kind == "signed" else 0, self.largest
 
     @property
-    def smallest(self) -> float:
-        """A float's least positive value. Without a mantissa, even code 0 is positive."""
-        return self.magnitude(min(self.mantissa, 1))
-
-    @property
     def smallest_normal(self) -> float:
         return 2.0 ** (1 - self.bias)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from gemmc.dialect.analysis.extents import Division, Extents
 from gemmc.dialect.ir.casts import Array, narrow
-from gemmc.runtime.dtypes import DTYPES, DType
+from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format.description import Parameter
 from gemmc.runtime.format.expressions import Expressions, names_in
@@ -49,16 +49,11 @@ def _read_scalar(parameter: Parameter, given: object) -> Array:
         if not isinstance(number, Real):
             raise Error(f"{parameter.name} must be a number; got {type(given).__name__}")
         return narrow(np.array([float(number)]), dtype)
-    low, high = (0, 1) if dtype.kind == "bool" else _range_of(dtype)
+    low, high = dtype.finite_range
     if not isinstance(number, Integral) or not low <= int(number) <= high:
         found = number if isinstance(number, Real) else type(given).__name__
         raise Error(f"{parameter.name} must be an integer from {low} to {high}; got {found}")
     return np.array([number], dtype.numpy)
-
-
-def _range_of(dtype: DType) -> tuple[int, int]:
-    limits = np.iinfo(dtype.numpy)
-    return limits.min, limits.max
 
 
 def _read_tensor(parameter: Parameter, given: object) -> Array:

@@ -11,7 +11,7 @@ WARP_SIZE = 32
 WARPGROUP_WARPS = 4
 REGISTERS_PER_SM = 65536
 MAX_THREAD_REGISTERS = 255
-# The driver keeps this much of an SM's shared memory for each resident block.
+# The driver keeps this much of an SM's shared memory for each resident CTA.
 RESERVED_SHARED_BYTES = KB
 # A driver refuses PTX of a later version than its own, so a kernel states more only if it must.
 BASE_PTX_VERSION = 81

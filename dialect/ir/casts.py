@@ -18,10 +18,8 @@ def is_exact(source: DType, result: DType) -> bool:
         return False
     if result.kind != "float":
         return source.kind == "unsigned" or source.kind == result.kind
-    return source.digits <= result.digits and (
-        source.kind != "float"
-        or (result.smallest <= source.smallest and source.largest <= result.largest)
-    )
+    # A float that reaches further up also reaches further down.
+    return source.digits <= result.digits and source.largest <= result.largest
 
 
 def bits_of(x: Array) -> int:

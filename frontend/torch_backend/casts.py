@@ -113,10 +113,10 @@ def _next_code_where(x: Value, condition: Value) -> Value:
 
 def _fits(node: Node, dtype: str) -> bool:
     """Whether clamps keep a value in the type's range, as quantisation's do. It may be NaN."""
-    limits = (torch.finfo if is_float(dtype) else torch.iinfo)(DTYPES[dtype].torch)
+    low, high = DTYPES[dtype].finite_range
     with _disable_current_modes():
         least, greatest = _range(node).tolist()
-    return bool(limits.min <= least and greatest <= limits.max)
+    return bool(low <= least and greatest <= high)
 
 
 def _range(node: Node) -> Any:

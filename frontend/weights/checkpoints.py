@@ -29,13 +29,14 @@ from gemmc.frontend.weights.repacking import (
     with_array_operations,
 )
 from gemmc.runtime.arrays import view_of
+from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.support.eager import eager
 from gemmc.runtime.weights import INTERLEAVED_RUN, Encoding, Weight
 
 _WORD = ("i32",)
 _SCALE = ("f16", "bf16", "f32")
 _GROUP_MULTIPLE = 16
-_LARGEST_F16_SCALE = 65504 / 16
+_LARGEST_F16_SCALE = DTYPES["f16"].largest / 16
 _ONE_IN_EACH_NIBBLE = 0x1111_1111
 # For each of eight columns, the nibble of an AWQ word that holds it.
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]

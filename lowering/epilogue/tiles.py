@@ -19,8 +19,7 @@ from gemmc.dialect.ops.tile import Range, Splat, Subtile, WarpOrigin
 from gemmc.lowering.core.fragments import Fragment
 from gemmc.lowering.core.state import State, position_of, rule, uniform
 from gemmc.lowering.math.elementwise import elementwise_rule
-from gemmc.lowering.math.fp8 import is_narrow_float
-from gemmc.lowering.math.packed_pairs import pair_rule
+from gemmc.lowering.math.narrow_types import is_narrow_float, pair_rule
 from gemmc.lowering.mma.wgmma import pinned
 
 

@@ -31,7 +31,7 @@ _COUNT = DTYPES["i32"]
 
 @rule(CountBits.OPERATION_NAME)
 def _counts(op: CountBits, state: State) -> list[GlobalTensor]:
-    """The counts lie in the workspace."""
+    """Sets aside room for the counts in the workspace."""
     sizes = tuple(size for dim, size in enumerate(state[op.source].sizes) if dim != op.dim)
     if op.groups is not None:
         sizes = (state[cast(ListGroups, op.groups.owner).ends].sizes[0], *sizes)
@@ -41,7 +41,7 @@ def _counts(op: CountBits, state: State) -> list[GlobalTensor]:
 
 @launch_before(CountBits, "bits", THREADS)
 def emit_counting(op: CountBits, state: State) -> str:
-    """Emits the body of the op's own kernel, and gives its number of blocks.
+    """Emits the body of the op's own kernel, and gives its number of CTAs.
 
     A warp shares a row whose bytes are neighbours. Otherwise neighbouring threads take one each.
     """
@@ -49,13 +49,13 @@ def emit_counting(op: CountBits, state: State) -> str:
     is_contiguous = op.dim == len(shape_of(op.source)) - 1
     lanes = WARP_SIZE if is_contiguous else 1
     width = math.gcd(alignment_of(op.source), CHUNK_BYTES) if is_contiguous else 1
-    rows_per_block = THREADS // lanes
+    rows_per_cta = THREADS // lanes
     rank = len(counts.sizes)
     rows, length = counts.size(rank - 1), source.size(op.dim)
 
-    block, blocks_per_matrix = Int(nvvm.read_ptx_sreg_ctaid_x(i32())), rows.ceildiv(rows_per_block)
-    batch = [block // blocks_per_matrix] * (rank - 1)
-    row = block % blocks_per_matrix * rows_per_block + state.threads.index // lanes
+    cta, ctas_per_matrix = Int(nvvm.read_ptx_sreg_ctaid_x(i32())), rows.ceildiv(rows_per_cta)
+    batch = [cta // ctas_per_matrix] * (rank - 1)
+    row = cta % ctas_per_matrix * rows_per_cta + state.threads.index // lanes
     lane = state.threads.index % lanes
     matrix, window = batch, None
     if op.groups is not None:
@@ -94,4 +94,4 @@ def emit_counting(op: CountBits, state: State) -> str:
             total += shuffle(total, nvvm.ShflKind.bfly, 1 << level)
         with when(lane.equals(0)):
             llvm.store(total.value, counts.address([*batch, row], _COUNT.bytes))
-    return " * ".join([*counts.sizes[:-1], f"ceildiv({counts.sizes[-1]}, {rows_per_block})"])
+    return " * ".join([*counts.sizes[:-1], f"ceildiv({counts.sizes[-1]}, {rows_per_cta})"])

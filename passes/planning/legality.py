@@ -87,7 +87,7 @@ def _tile(candidate: Candidate) -> str | None:
 
 def _operands(candidate: Candidate) -> str | None:
     tile = candidate.config.tile
-    if reason := candidate.recipe.objection(tile[2]):
+    if reason := candidate.recipe.reason_against(tile[2]):
         return reason
     for path, layout in zip(candidate.recipe.paths, candidate.stage_layouts, strict=True):
         if layout.swizzle < CHUNK_BYTES or layout.rows % SWIZZLE_ROWS:
@@ -99,7 +99,9 @@ def _operands(candidate: Candidate) -> str | None:
 
 
 def _cluster(candidate: Candidate) -> str | None:
-    cluster, target = candidate.config.cluster, candidate.target
+    cluster, target, atom = candidate.config.cluster, candidate.target, candidate.atom
+    if cluster[ROW] % atom.ctas:
+        return f"{atom.name} needs a multiple of {atom.ctas} CTAs along M; got {cross(cluster)}"
     if candidate.cluster_size == 1:
         return None
     if candidate.cluster_size > target.max_cluster:

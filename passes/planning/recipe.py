@@ -1,7 +1,7 @@
 """How a product's operands reach an instruction, and where each of their scales is applied.
 
 A scale that is constant along K moves into the epilogue. One that is not multiplies a partial sum,
-once per block; but beside a 16-bit operand, the narrow one is converted anyway and is scaled then.
+once per scale block; but beside a 16-bit operand, the narrow one is scaled as it is converted.
 """
 
 from __future__ import annotations
@@ -92,7 +92,7 @@ class OperandPath:
 
 @dataclass(frozen=True)
 class Recipe:
-    """A k-tile is cut into spans, each promoted if `promotes`, and those into slices."""
+    """How a k-tile is multiplied: in spans, each promoted if `promotes`, and those in slices."""
 
     atom: Atom
     paths: tuple[OperandPath, OperandPath]
@@ -109,7 +109,7 @@ class Recipe:
         """Instructions for each product of slices. Low times low is too small to matter."""
         return 1 + sum(path.split for path in self.paths)
 
-    def objection(self, depth: int) -> str | None:
+    def reason_against(self, depth: int) -> str | None:
         atom = self.atom
         if self.paths[B].in_registers and not atom.reads(B, REGISTERS):
             rhs = self.paths[1].access
@@ -130,7 +130,7 @@ class Recipe:
 
 
 def recipe_for(workload: Workload, atom: Atom, columns: int, depth: int) -> Recipe:
-    """`columns` and `depth` are the tile's N and K."""
+    """The recipe for a tile whose N and K are `columns` and `depth`."""
     lhs, rhs = paths = (_path(workload, atom, 0, columns), _path(workload, atom, 1, columns))
     product = workload.product
     blocks = [scaling.depth for path in paths for scaling in path.scaled_by_promotion]
@@ -169,7 +169,7 @@ def _path(workload: Workload, atom: Atom, side: int, columns: int) -> OperandPat
     fits = [s for s in varying if dtype == "bf16" or (access.interleaved and s.dtype == "f16")]
     in_place = fits if is_mixed else []
     if side == 0 and columns <= _FEW_COLUMNS:
-        # There are fewer sums to scale than elements, unless the blocks are short.
+        # There are fewer sums to scale than elements, unless the scale blocks are short.
         in_place = [s for s in in_place if s.depth < 4 * columns and s.dtype == dtype]
     is_full_f32 = dtype == "f32" and (access.dtype == "f32" or access.has_zeros)
     split = is_full_f32 and workload.product.precision != "tf32"

@@ -20,7 +20,7 @@ def test_a_floats_fields_give_its_range(dtype):
     limits = ml_dtypes.finfo(library_type(dtype))
     assert (dtype.exponent, dtype.mantissa) == (limits.nexp, limits.nmant)
     assert dtype.largest == float(limits.max)
-    assert dtype.smallest == float(limits.smallest_subnormal)
+    assert not dtype.mantissa or dtype.smallest_normal == float(limits.smallest_normal)
 
 
 @pytest.mark.parametrize("dtype", [each for each in FLOATS if each.bits <= 16], ids=str)

@@ -74,12 +74,7 @@ def _draws_for_product(chains: tuple[OperandChain, OperandChain], k: int) -> dic
 def _natural_size(dtype: DType, target: float) -> float:
     if dtype.kind == "float":
         return 4.0 if dtype.packed else target
-    return _range_of(dtype)[1] + 1.0
-
-
-def _range_of(dtype: DType) -> tuple[int, int]:
-    low = -(1 << dtype.bits - 1) if dtype.kind == "signed" else 0
-    return low, low + (1 << dtype.bits) - 1
+    return dtype.largest + 1.0
 
 
 def _steps(generator: Generator, low: int, high: int, shape: Shape, size: float) -> Array:
@@ -102,7 +97,7 @@ def _operand(generator: Generator, dtype: DType, shape: Shape, size: float) -> A
 
 def _scales(generator: Generator, dtype: DType, shape: Shape, size: float) -> Array:
     """Never zero, which would hide the product."""
-    if dtype.name == "e8m0":
+    if dtype.kind == "float" and not dtype.mantissa:
         return np.asarray(size * 2.0 ** generator.integers(-1, 2, shape)).astype(dtype.numpy)
     return _steps(generator, STEPS // 2, 2 * STEPS - 1, shape, size).astype(dtype.numpy)
 
@@ -111,10 +106,11 @@ def _zeros(generator: Generator, dtype: DType, shape: Shape, operand: DType, siz
     """Among the operand's own values, as far as their type allows."""
     if operand.kind == dtype.kind == "float":
         return _steps(generator, -STEPS, STEPS, shape, size).astype(dtype.numpy)
-    low, high = (-1, 1) if operand.kind == "float" else _range_of(operand)
+    low, high = (-1, 1) if operand.kind == "float" else operand.finite_range
     if dtype.kind != "float":
-        low, high = max(low, _range_of(dtype)[0]), min(high, _range_of(dtype)[1])
-    return np.asarray(generator.integers(low, high, shape, endpoint=True)).astype(dtype.numpy)
+        low, high = max(low, dtype.finite_range[0]), min(high, dtype.largest)
+    zeros = generator.integers(int(low), int(high), shape, endpoint=True)
+    return np.asarray(zeros).astype(dtype.numpy)
 
 
 def _ends(generator: Generator, dtype: DType, shape: Shape, extent: int) -> Array:
@@ -133,7 +129,7 @@ def _number(generator: Generator, dtype: DType, shape: Shape) -> Array:
 
 
 def _epilogue_input(generator: Generator, dtype: DType, shape: Shape) -> Array:
-    if dtype.name == "e8m0":
+    if dtype.kind == "float" and not dtype.mantissa:
         return _scales(generator, dtype, shape, 1.0)
     if dtype.kind == "float":
         return _steps(generator, -STEPS, STEPS, shape, 1.0).astype(dtype.numpy)

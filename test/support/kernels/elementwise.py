@@ -14,7 +14,7 @@ from gemmc.dialect.ir.casts import convert, narrow
 from gemmc.dialect.ir.elements import dtype_of_value
 from gemmc.lowering.emit.ptx import emit_ptx
 from gemmc.lowering.math.elementwise import elementwise_rule, scalar_type
-from gemmc.lowering.math.packed_pairs import pair_rule
+from gemmc.lowering.math.narrow_types import pair_rule
 from gemmc.runtime import Kernel
 from gemmc.runtime.dtypes import ARRAY_TYPES
 from gemmc.runtime.format.description import Launch, Parameter, Program, Scalar, Signature, Variant
