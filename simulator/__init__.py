@@ -1,4 +1,4 @@
-"""Runs PTX on the CPU, with checks that a GPU does not make. See docs/simulator.md."""
+"""Runs PTX on the CPU, with checks that a GPU does not make. See docs/reference/simulator.md."""
 
 from .errors import SimulationError
 from .memory import Memory

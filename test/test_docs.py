@@ -1,11 +1,12 @@
 """The docs' examples run, their links lead somewhere, and their tables keep up with the source."""
 
 import importlib
-import pkgutil
 import re
 import shlex
-import shutil
 from dataclasses import fields
+from functools import reduce
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,7 +16,6 @@ from support import format_table
 from support.tools import ROOT, run_tool
 
 import gemmc
-from gemmc import dialect
 from gemmc.dialect.hardware.atoms import ATOMS
 from gemmc.dialect.plan.config import FIELDS, SCHEDULES
 from gemmc.passes.pipeline import PIPELINE
@@ -25,8 +25,9 @@ from gemmc.tools import gemm_opt, gemm_run
 from gemmc.tools.profile.cli.parse import parse_options
 from gemmc.tools.profile.plan.sweep import Sweep
 
-README, DOCS = ROOT / "README.md", ROOT / "docs"
-PAGES = [README, *sorted(DOCS.glob("*.md"))]
+README = ROOT / "README.md"
+GUIDE, REFERENCE, INTERNALS = (ROOT / "docs" / name for name in ("guide", "reference", "internals"))
+PAGES = [README, *sorted((ROOT / "docs").rglob("*.md"))]
 CODE_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 LINALG_EXAMPLE = ROOT / "examples" / "linear_relu_linalg.mlir"
 
@@ -87,34 +88,31 @@ def run_snippets(page, **given):
     return names
 
 
-def halves(*shape):
-    return np.random.default_rng(shape).normal(size=shape).astype(np.float16)
-
-
-def words(*shape):
-    return np.random.default_rng(shape).integers(-(2**31), 2**31, shape, np.int32)
-
-
 def assert_close(found, expected):
     np.testing.assert_allclose(found, expected, atol=2e-3 * np.abs(expected).max())
 
 
-def assert_gives_its_reference(function, *arguments):
-    assert_close(function(*arguments), function.reference(*arguments))
+def assert_is_the_reference(found, function, *arguments):
+    expected = function.reference(*arguments)
+    pairs = zip(found, expected, strict=True) if isinstance(found, tuple) else [(found, expected)]
+    for pair in pairs:
+        assert_close(*(array.astype(float) for array in pair))
 
 
 @pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
+def _in_a_readers_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    (tmp_path / "linear.mlir").write_text(code_in(GUIDE / "8-mlir.md", "mlir")[0])
 
 
 @pytest.fixture(scope="module")
-def layer():
-    """With every choice preset, one kernel serves any M."""
-    config = {"atom": "wgmma", "tile": (64, 32, 64), "warps": 4, "stages": 2, "cluster": (1, 1)}
-    config |= {"schedule": "cooperative", "split_k": 1, "swap_ab": False, "raster": 1}
-    linear = gemmc.jit(lambda x, w, bias: x @ w.T + bias, config=config)
-    return {"linear": linear, "x": halves(16, 64), "w": halves(32, 64), "bias": halves(32)}
+def after_the_first_page():
+    """Runs a later page of the guide, and gives its variables."""
+    first = run_snippets(GUIDE / "1-first-kernel.md")
+    return lambda *pages: SimpleNamespace(
+        **reduce(lambda names, page: run_snippets(GUIDE / page, **names), pages, first)
+    )
 
 
 def test_the_readmes_example_runs():
@@ -122,93 +120,93 @@ def test_the_readmes_example_runs():
     assert run_snippets(README)["y"].shape == (100, 192)
 
 
-def test_the_snippets_on_python_run():
-    x, w = halves(16, 64), halves(32, 64)
-    checkpoint = {"qweight": words(8, 32), "qzeros": words(1, 4) & 0x77777777}
-    checkpoint["scales"] = halves(1, 32) / 8
-    names = run_snippets(DOCS / "python.md", a=x, b=w.T, **checkpoint)
-    assert_close(names["d"], x.astype(float) @ w.T)
-    assert_close(names["y"], names["linear"].reference(names["x"], names["weight"], names["bias"]))
-    assert_gives_its_reference(names["int4_linear"], x, words(32, 8))
-    assert_gives_its_reference(names["scaled_linear"], x, words(32, 16).view("i1"), halves(32, 1))
-    assert_gives_its_reference(names["rms_norm"], x, w)
-    ends = np.array([5, 14], np.int32)
-    assert_gives_its_reference(names["experts"], x, halves(2, 32, 64), halves(2, 32), ends)
+def test_the_guide_takes_fifteen_minutes():
+    assert sum(len(page.read_text().split()) for page in GUIDE.iterdir()) <= 3000
 
 
-def test_the_snippet_on_epilogues_runs():
-    windows = run_snippets(DOCS / "epilogues.md")["windows"]
-    assert_gives_its_reference(windows, halves(16, 64), halves(32, 64), halves(8, 16))
+def test_the_guides_first_kernel(after_the_first_page):
+    page = after_the_first_page()
+    assert_close(page.d, 0.5 * page.x.astype(float) @ page.w.T + page.y)
 
 
-def test_the_snippets_on_calls_run(layer):
-    problems = [(halves(m, 64), halves(n, 64), halves(n)) for m, n in [(3, 8), (70, 16), (9, 40)]]
-    given = {
-        f"{name}{index}": array
-        for index, problem in enumerate(problems)
-        for name, array in zip(("x", "w", "bias"), problem, strict=True)
-    }
-    results = run_snippets(DOCS / "calls.md", **layer, **given)["ys"]
-    for result, problem in zip(results, problems, strict=True):
-        assert_close(result, layer["linear"].reference(*problem))
+def test_the_guides_epilogues(after_the_first_page):
+    page = after_the_first_page("2-epilogues.md")
+    assert_is_the_reference(page.before_gelu, page.linear, page.x, page.w, page.bias)
+    assert_is_the_reference(page.gated, page.swiglu, page.x, page.w)
+    assert_is_the_reference((page.y, page.norms), page.row_norms, page.x, page.w)
 
 
-def test_the_snippet_on_the_runtime_runs(layer):
-    linear, *arguments = layer.values()
-    linear.compile(*arguments).save("linear.gemm")
-    assert_close(run_snippets(DOCS / "runtime.md", **layer)["y"], linear.reference(*arguments))
+def test_the_guides_quantisation(after_the_first_page):
+    page = after_the_first_page("3-quantisation.md")
+    assert_is_the_reference(page.y, page.linear, page.x, page.weight, page.bias)
+    assert_is_the_reference(page.z, page.int4_linear, page.x, page.packed, page.scales)
+    expected = np.maximum(page.x8.astype(float) @ page.w8.astype(float).T, 0)
+    np.testing.assert_allclose(page.h8.astype(float) * page.h_scales, expected, 2**-4, 1e-2)
+
+
+def test_the_guides_experts(after_the_first_page):
+    page = after_the_first_page("4-experts.md")
+    assert_close(page.y[5:14], page.x[5:14].astype(float) @ page.stacked[2].T + page.biases[2])
+    assert not page.y[14:].any()
+    for result, problem in zip(page.results, page.problems, strict=True):
+        assert_is_the_reference(result, page.linear, *problem)
+
+
+def test_the_guides_speed_and_shipping(after_the_first_page, capsys):
+    page = after_the_first_page("6-speed.md", "7-shipping.md")
+    assert "'tile': (64, 64, 64)" in capsys.readouterr().out
+    assert_is_the_reference(page.y, page.linear, page.x[:5], page.w, page.bias)
+    called = re.findall(r"gemmc_\w+", code_in(GUIDE / "7-shipping.md", "c")[0])
+    assert [name for name in called if name not in Path("linear.h").read_text()] == []
 
 
 def test_the_snippet_on_embedding_runs():
     context = ir.Context()
     module = ir.Module.parse(re.sub(r"@\w+", "@main", LINALG_EXAMPLE.read_text()), context)
     given = {"context": context, "module": module, "PassManager": PassManager}
-    (launch,) = run_snippets(DOCS / "embedding.md", **given)["launches"]
+    (launch,) = run_snippets(REFERENCE / "embedding.md", **given)["launches"]
     assert launch.entry == "gemmc_main_gemm0"
 
 
-def test_the_snippets_on_the_simulator_run():
-    """The second is a quotation from its source."""
-    given = {"Decoder": object, "Run": object, "ptx": FILL}
-    given["handles"] = lambda opcode: lambda handler: handler
-    assert (run_snippets(DOCS / "simulator.md", **given)["data"] == 1).all()
-    sources = "".join(path.read_text() for path in (ROOT / "simulator").rglob("*.py"))
-    assert code_in(DOCS / "simulator.md", "python")[1] in sources
+def test_the_snippet_on_the_simulator_runs():
+    assert (run_snippets(REFERENCE / "simulator.md", ptx=FILL)["data"] == 1).all()
 
 
-def test_every_page_with_python_has_a_test():
-    here = {"README", "python", "epilogues", "calls", "runtime", "embedding", "simulator"}
-    beside_their_libraries = {"pytorch", "arrays"}
-    assert {page.stem for page in PAGES if code_in(page, "python")} == here | beside_their_libraries
+def test_the_python_in_the_internals_is_quoted_from_the_source():
+    sources = "".join(path.read_text() for path in (ROOT / "python" / "gemmc").glob("*/**/*.py"))
+    quotations = [code for page in INTERNALS.iterdir() for code in code_in(page, "python")]
+    assert quotations
+    assert [code for code in quotations if code not in sources] == []
+
+
+def test_every_other_page_with_python_has_a_test():
+    here = {"README", "1-first-kernel", "2-epilogues", "3-quantisation", "4-experts", "6-speed"}
+    here |= {"7-shipping", "embedding", "simulator"}
+    beside_their_libraries = {"5-pytorch", "arrays"}
+    found = {page.stem for page in PAGES if page.parent != INTERNALS and code_in(page, "python")}
+    assert found == here | beside_their_libraries
 
 
 @pytest.mark.parametrize(
-    "name",
+    "page",
     [
-        "tools.md",
-        "passes.md",
-        "linalg.md",
-        pytest.param("embedding.md", marks=pytest.mark.thorough),
+        GUIDE / "8-mlir.md",
+        REFERENCE / "tools.md",
+        REFERENCE / "passes.md",
+        pytest.param(REFERENCE / "embedding.md", marks=pytest.mark.thorough),
     ],
+    ids=lambda page: page.name,
 )
-def test_the_commands_succeed(name, tmp_path):
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
-    # A small tile compiles quickly.
-    config = "attributes {gemm.config = {tile = array<i64: 64, 32, 64>}} {\n"
-    (tmp_path / "in.mlir").write_text(
-        code_in(DOCS / "dialect.md", "mlir")[0].replace("{\n", config)
-    )
-    shutil.copy(LINALG_EXAMPLE, "model.mlir")
+def test_the_commands_succeed(page):
     tools = {"gemm-opt": gemm_opt.run, "gemm-run": gemm_run.run}
-    commands = [command for command in commands_in(DOCS / name) if command[0] in tools]
+    commands = [command for command in commands_in(page) if command[0] in tools]
     assert commands
     for tool, *options in commands:
         assert tools[tool](options) == 0, options
 
 
-def test_the_profilers_commands_are_valid(tmp_path):
+def test_the_profilers_commands_are_valid():
     """Its sweeps are sized for a GPU, so they are only enumerated."""
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
     commands = [
         words for page in PAGES for words in commands_in(page) if words[0] == "gemm-profile"
     ]
@@ -218,7 +216,7 @@ def test_the_profilers_commands_are_valid(tmp_path):
 
 
 def test_the_architectures_example_compiles_by_its_command():
-    page = DOCS / "architecture.md"
+    page = INTERNALS / "architecture.md"
     ((tool, _, *options),) = commands_in(page)
     run = run_tool(tool, *options, stdin=code_in(page, "mlir")[0])
     assert run.returncode == 0, run.stderr
@@ -226,37 +224,32 @@ def test_the_architectures_example_compiles_by_its_command():
     assert sorted(name for name in shown if name not in run.stderr) == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_relative_links_resolve(page):
-    assert [link for link in links_in(page) if not resolves(link, page)] == []
+def test_relative_links_resolve():
+    pages = [*PAGES, ROOT / "CHANGELOG.md"]
+    links = [(link, page) for page in pages for link in links_in(page)]
+    assert [f"{page.name}: {link}" for link, page in links if not resolves(link, page)] == []
 
 
 def test_the_readme_lists_every_page():
-    assert {f"docs/{page.name}" for page in PAGES[1:]} <= set(links_in(README))
+    assert {str(page.relative_to(ROOT)) for page in PAGES[1:]} <= set(links_in(README))
 
 
 def test_every_pass_is_listed_in_order():
-    rows = re.findall(r"^\| `((?:convert-)?gemm-[\w-]+)` \|", prose_of(DOCS / "passes.md"), re.M)
+    rows = re.findall(
+        r"^\| `((?:convert-)?gemm-[\w-]+)` \|", prose_of(REFERENCE / "passes.md"), re.M
+    )
     assert rows == [each.name for each in PIPELINE]
 
 
-def test_every_option_config_field_schedule_atom_and_op_is_listed():
+def test_every_option_config_field_schedule_and_atom_is_listed():
     options = {field.name for each in PIPELINE for field in fields(each)}
-    modules = [each.name for each in pkgutil.iter_modules(dialect.__path__) if "_ops" in each.name]
-    ops = {
-        value.OPERATION_NAME
-        for module in modules
-        for value in vars(importlib.import_module(f"gemmc.dialect.{module}")).values()
-        if getattr(value, "OPERATION_NAME", "").startswith("gemm.")
-    }
-    ops -= set(re.findall(r"^\| `(gemm\.\w+)\(", prose_of(DOCS / "dialect.md"), re.M))
-    names = {*options, *FIELDS, *SCHEDULES, *(atom.name for atom in ATOMS), *ops}
-    text = prose_of(DOCS / "passes.md")
+    names = {*options, *FIELDS, *SCHEDULES, *(atom.name for atom in ATOMS)}
+    text = prose_of(REFERENCE / "passes.md") + prose_of(REFERENCE / "config.md")
     assert sorted(name for name in names if f"| `{name}` |" not in text) == []
 
 
 def test_the_public_names_are_those_that_the_modules_export():
-    table = prose_of(DOCS / "python.md").partition("## Public names")[2].partition("\n## ")[0]
+    table = prose_of(REFERENCE / "python.md").partition("## Public names")[2].partition("\n## ")[0]
     listed, module = {}, None
     for first, names in re.findall(r"^\| (?:`([\w.]+)` )?\| (`.*?) \|", table, re.M):
         module = first or module
@@ -270,7 +263,9 @@ def test_the_public_names_are_those_that_the_modules_export():
 
 
 def test_the_classes_of_m_are_current():
-    rows = re.findall(r"^\| (?:M up to|Classes) \| (.*) \|$", prose_of(DOCS / "passes.md"), re.M)
+    rows = re.findall(
+        r"^\| (?:M up to|Classes) \| (.*) \|$", prose_of(REFERENCE / "config.md"), re.M
+    )
     classes = []
     for limit, cell in zip(*(row.split(" | ") for row in rows), strict=True):
         numbers = list(map(int, re.findall(r"\d+", cell)))
@@ -284,9 +279,9 @@ def test_the_classes_of_m_are_current():
 
 def test_the_formats_of_weights_are_current():
     first_word = ", ".join(map(str, INTERLEAVED_ORDER[:8]))
-    assert f"| 0 | {first_word} |" in prose_of(DOCS / "dialect.md")
+    assert f"| 0 | {first_word} |" in prose_of(REFERENCE / "dialect.md")
     for encoding in (Encoding("u4", (1, 128), None, True), Encoding("e4m3", (128, 128), 0)):
-        assert f"`{encoding}`" in prose_of(DOCS / "runtime.md")
+        assert f"`{encoding}`" in prose_of(REFERENCE / "kernel-file.md")
 
 
 def test_the_table_of_types_by_targets_is_current():

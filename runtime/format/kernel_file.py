@@ -1,7 +1,7 @@
 """The kernel file: a header, the description as JSON, then the code as blobs.
 
 The JSON mirrors the dataclasses of `description.py` field for field, and their annotations are
-the schema that it is read against. docs/runtime.md specifies the format.
+the schema that it is read against. docs/reference/kernel-file.md specifies the format.
 """
 
 from __future__ import annotations

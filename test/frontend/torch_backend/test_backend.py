@@ -37,7 +37,7 @@ def with_gradients(function, arguments):
 def test_the_manuals_example_finds_the_backend_by_its_name(compiled, evaluated, capsys):
     if "gemmc" not in importlib.metadata.entry_points(group="torch_dynamo_backends").names:
         pytest.skip("gemmc is not installed")
-    page = (ROOT / "docs" / "pytorch.md").read_text()
+    page = (ROOT / "docs" / "guide" / "5-pytorch.md").read_text()
     example, printed = re.findall(r"(?ms)^```(?:python|text)\n(.*?)^```$", page)[:2]
     exec(compile(example, "model.py", "exec"), {})
     unlocated = partial(re.sub, r"  at .*\n", "")

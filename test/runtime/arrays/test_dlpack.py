@@ -181,7 +181,8 @@ def test_what_jax_cannot_do_is_refused(jax):
 
 
 def test_the_manuals_example(jax):
-    (example,) = re.findall(r"(?ms)^```python\n(.*?)^```$", (ROOT / "docs/arrays.md").read_text())
+    page = (ROOT / "docs" / "reference" / "arrays.md").read_text()
+    (example,) = re.findall(r"(?ms)^```python\n(.*?)^```$", page)
     exec(example, names := {})
     assert isinstance(names["y"], jax.Array)
     assert (names["y"] == 64).all()

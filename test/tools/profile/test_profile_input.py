@@ -129,7 +129,7 @@ def test_a_flag_without_effect_warns(flag, capsys):
 
 
 def test_the_docs_list_every_flag():
-    page = (ROOT / "docs" / "profiler.md").read_text()
+    page = (ROOT / "docs" / "reference" / "profiler.md").read_text()
     assert [name for name in (*FLAGS, *ARGUMENTS) if f"`{spelled(name)}`" not in page] == []
 
 
