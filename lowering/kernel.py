@@ -29,13 +29,12 @@ from gemmc.dialect.ops.tile import Grid
 from gemmc.dialect.ops.warp_specialize import LaunchDependents, Specialize
 from gemmc.dialect.plan.config import STREAM
 from gemmc.lowering.copy.pipelines import MbarrierPipeline, shared_bytes
-from gemmc.lowering.core.chunks import repeats_over
 from gemmc.lowering.core.kernel_params import Parameters
 from gemmc.lowering.core.memory import SHARED_SPACE, GlobalTensor, pointer_type
 from gemmc.lowering.core.state import LAUNCHES_BEFORE, State, Threads, sync_block, uniform
-from gemmc.lowering.core.workspace import Workspace
+from gemmc.lowering.core.workspace import Workspace, repeats_over
 from gemmc.lowering.launch.control import block_threads
-from gemmc.lowering.launch.grid import block_count, current_band, host_expression, repeated_axes
+from gemmc.lowering.launch.grid import cta_count, current_chunk, host_expression, repeated_axes
 from gemmc.lowering.launch.problem_table import MAP_FENCE_PTX_VERSION, read_from_table
 from gemmc.lowering.math.elementwise import scalar_type
 from gemmc.lowering.rules import register_rules
@@ -115,7 +114,7 @@ def _visit_tiles(
         with set_up:
             for tensor_map in state.parameters.tensor_maps:
                 nvvm.prefetch(tensor_map, tensormap=True)
-    return block_count(grid, state)
+    return cta_count(grid, state)
 
 
 def _initialize_barriers(
@@ -196,7 +195,7 @@ class _Module:
         if read(function, function_attrs.TABLE):
             _check_can_share(function, is_ahead=bool(suffix))
             (grid,) = find_all(function, Grid)
-            items = host_expression(grid.items, grid, state, current_band(grid))
+            items = host_expression(grid.items, grid, state, current_chunk(grid))
             launch = read_from_table(launch, parameters, items, state.cluster_index)
             if any(isinstance(field, TensorMap) for field in launch.table):
                 self._ptx_versions.add(MAP_FENCE_PTX_VERSION)

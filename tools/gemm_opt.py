@@ -166,7 +166,7 @@ class _Job:
         options: argparse.Namespace,
         name: str,
         context: ir.Context,
-        steps: list[pass_pipeline.Step],
+        steps: list[pass_pipeline.PassStep],
     ) -> None:
         self.options = options
         self.context = context

@@ -78,17 +78,20 @@ def copies_in(digits: Digits) -> int:
     return sum(1 << place for place, bit in enumerate(bits_of(digits)) if not bit.stride)
 
 
-def _bits_within(digits: Digits, block: Point) -> int:
+def _bits_within(digits: Digits, window: Point) -> int:
     bits = enumerate(bits_of(digits))
-    return sum(1 << place for place, bit in bits if 0 < bit.stride < block[bit.dim])
+    return sum(1 << place for place, bit in bits if 0 < bit.stride < window[bit.dim])
 
 
-def _in_blocks(digits: Digits, block: Point) -> Digits:
-    """Steps inside a block get stride 0, and those between blocks count blocks."""
+def _in_windows(digits: Digits, window: Point) -> Digits:
+    """Steps inside a window get stride 0, and those between windows count windows."""
     coarse: list[Digit] = []
     for extent, dim, stride in digits:
-        inside = min(extent, -(-block[dim] // stride)) if stride else extent
-        coarse += Digit(inside, dim, 0), Digit(extent // inside, dim, stride * inside // block[dim])
+        inside = min(extent, -(-window[dim] // stride)) if stride else extent
+        coarse += (
+            Digit(inside, dim, 0),
+            Digit(extent // inside, dim, stride * inside // window[dim]),
+        )
     return _joined(coarse)
 
 
@@ -158,7 +161,7 @@ class RegisterLayout:
                 extent *= digit.extent
         return extent
 
-    def window(self, shape: Point) -> RegisterLayout:
+    def subtile(self, shape: Point) -> RegisterLayout:
         """The layout of the first `shape` elements that a warp holds."""
         digits = (
             digit._replace(extent=min(digit.extent, shape[digit.dim] // digit.stride))
@@ -179,23 +182,25 @@ class RegisterLayout:
         register, lane = (_significant(map(in_bytes, part)) for part in (self.register, self.lane))
         return RegisterLayout(register, lane, self.warp)
 
-    def has_blocks(self, block: Point) -> bool:
-        """Whether the digits cut the tile into such blocks: none lies across a block's edge."""
+    def has_windows(self, window: Point) -> bool:
+        """Whether the digits cut the tile into such windows: none lies across a window's edge."""
 
         def fits(extent: int, dim: int, stride: int) -> bool:
-            size, span = block[dim], extent * stride
+            size, span = window[dim], extent * stride
             return stride % size == 0 or (size % stride == 0 and 0 in (size % span, span % size))
 
         digits = (*self.register, *self.lane, *self.warp)
-        divides = all(extent % size == 0 for extent, size in zip(self.shape, block, strict=True))
+        divides = all(extent % size == 0 for extent, size in zip(self.shape, window, strict=True))
         return divides and all(fits(*digit) for digit in digits)
 
-    def coarsened(self, block: Point) -> RegisterLayout:
-        """The layout of one element for each block, held by every thread that holds some of it."""
-        if block == (1, 1):
+    def coarsened(self, window: Point) -> RegisterLayout:
+        """The layout of one element for each window, held by every thread that holds some of it."""
+        if window == (1, 1):
             return self
-        register = _joined(digit for digit in _in_blocks(self.register, block) if digit.stride)
-        return RegisterLayout(register, _in_blocks(self.lane, block), _in_blocks(self.warp, block))
+        register = _joined(digit for digit in _in_windows(self.register, window) if digit.stride)
+        return RegisterLayout(
+            register, _in_windows(self.lane, window), _in_windows(self.warp, window)
+        )
 
     def dealt(self) -> RegisterLayout:
         """Lanes that hold copies take different registers' elements, as far as those go round.
@@ -212,12 +217,12 @@ class RegisterLayout:
                 register[register.index(taken)] = rest
         return RegisterLayout(_significant(register), _joined(lane), self.warp)
 
-    def lanes_within(self, block: Point) -> int:
-        """The bits of a lane's number that tell apart the holders of one block's elements."""
-        return _bits_within(self.lane, block)
+    def lanes_within(self, window: Point) -> int:
+        """The bits of a lane's number that tell apart the holders of one window's elements."""
+        return _bits_within(self.lane, window)
 
-    def warps_within(self, block: Point) -> int:
-        return _bits_within(self.warp, block)
+    def warps_within(self, window: Point) -> int:
+        return _bits_within(self.warp, window)
 
     def interleaved(self, dim: int) -> RegisterLayout:
         """The layout of the bytes that hold an operand's interleaved values: a word of each 16."""

@@ -21,9 +21,9 @@ GUARD = "gemm.guard"
 DEFINITIONS = "gemm.definitions"
 # One launch runs many problems, whose arguments it reads from a table.
 TABLE = "gemm.table"
-# Blocks loop over the tiles under any schedule, so that the runtime can limit their number.
+# CTAs loop over the tiles under any schedule, so that the runtime can limit their number.
 PERSISTENT = "gemm.persistent"
-# The parts of a split may start inside a block of scales, so each row or column reads its own.
+# The parts of a split may start inside a scale block, so each row or column reads its own.
 RAGGED_PARTS = "gemm.ragged_parts"
 
 

@@ -8,7 +8,7 @@ MAX_EPILOGUE_OPS = 1000
 MAX_ARGUMENTS = 64
 MAX_RESULTS = 16
 
-# What a register layout can serve: the steps of a slice, and the blocks of a reduction.
+# What a register layout can serve: the steps of a slice, and the windows of a reduction.
 STEPS = (1, 2, 4, 8)
 BLOCK_SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
 # Accumulators of one tile: products that share an operand, or parts of one product.

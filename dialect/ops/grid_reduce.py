@@ -1,4 +1,4 @@
-"""Tile-level ops through which tiles meet. What one launch stores, only a later one may read."""
+"""Tile-level ops that reduce across tiles. What one launch stores, only a later one may read."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ from gemmc.dialect.ops.tile_reduce import KINDS, check_reducible
 LAUNCH_OF = "gemm.launch_of"
 # On a launch without a product: the digits of the accumulator's layout, which its tiles follow.
 FOLLOWS = "gemm.follows"
-# Extents leave this much room below 2^31, for bands that reach past the edge.
-MAX_BAND_STEP = 2**15
+# Extents leave this much room below 2^31, for chunks that reach past the edge.
+MAX_CHUNK_STEP = 2**15
 
 
 def formula_of(value: Value) -> Hashable:
@@ -35,9 +35,9 @@ def formula_of(value: Value) -> Hashable:
 
 
 class Partials(Op, name="gemm.partials"):
-    """A buffer in the workspace: `slots` matrices for each batch, one after another.
+    """A buffer in the workspace: `count` partial results, each a matrix, for each batch.
 
-    %p = "gemm.partials"(%batches, %slots, %rows, %columns) {number = 0}
+    %p = "gemm.partials"(%batches, %count, %rows, %columns) {number = 0}
         : (i32, i32, i32, i32) -> memref<?x?x?xf32, strided<[?, ?, 1]>>
 
     All those of a kernel that have one `number` are the same buffer. The host must be able to work
@@ -45,7 +45,7 @@ class Partials(Op, name="gemm.partials"):
     """
 
     batches = Operand(I32)
-    slots = Operand(I32)
+    count = Operand(I32)
     rows = Operand(I32)
     columns = Operand(I32)
     number = Attribute(int)
@@ -57,16 +57,16 @@ class Partials(Op, name="gemm.partials"):
 
 
 class GridReduce(Op, name="gemm.grid_reduce"):
-    """The tile at `row` and `column` of the sum, maximum or minimum of a batch's first `slots`.
+    """The tile at `row` and `column` of the sum, maximum or minimum of a batch's partials.
 
-    %t = "gemm.grid_reduce"(%p, %slots, %batch, %row, %zero) {kind = "sum"} : ...
+    %t = "gemm.grid_reduce"(%p, %count, %batch, %row, %zero) {kind = "sum"} : ...
 
     It sees what every tile has stored there, so gemm-split-launches puts it in a later launch.
-    The slots meet in a fixed order.
+    It reduces the first `count` partials, in a fixed order.
     """
 
     source = Operand(result_of("gemm.partials"))
-    slots = Operand(I32)
+    count = Operand(I32)
     batch = Operand(I32)
     row = Operand(I32)
     column = Operand(I32)
@@ -83,25 +83,25 @@ class GridReduce(Op, name="gemm.grid_reduce"):
             raise self.error(f"takes {element_of(self.result)} from {self.source.type}")
 
 
-class Band(Op, name="gemm.band"):
-    """Of the `count` slots along an axis of the loop over tiles, the run that this tile lies in.
+class Chunk(Op, name="gemm.chunk"):
+    """The run of partials that this tile lies in, of the `count` along an axis of the tile loop.
 
-    %first, %width = "gemm.band"(%count) {axis = 2, size = 128, unit = 2} : (i32) -> (i32, i32)
+    %first, %width = "gemm.chunk"(%count) {axis = 2, size = 128, unit = 2} : (i32) -> (i32, i32)
 
-    A slot stands for `size` batches, rows or columns. The host chooses a `width` at which the
+    A partial stands for `size` batches, rows or columns. The host chooses a `width` at which the
     workspace fits: `count`, or else a multiple of `unit`. It repeats a launch that uses `first`
-    for each band in turn.
+    for each chunk in turn.
     """
 
     count = Operand(I32)
     axis = Attribute(int, among=range(3))
-    size = Attribute(int, among=range(1, MAX_BAND_STEP + 1))
+    size = Attribute(int, among=range(1, MAX_CHUNK_STEP + 1))
     unit = Attribute(int, 1)
     first = Result(I32)
     width = Result(I32)
 
     def check(self) -> None:
-        check_between(self, "unit", 1, MAX_BAND_STEP // self.size)
+        check_between(self, "unit", 1, MAX_CHUNK_STEP // self.size)
 
 
 class Accumulate(Op, name="gemm.accumulate"):

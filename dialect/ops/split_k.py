@@ -1,6 +1,6 @@
-"""Ops through which the blocks that share a tile's K add up their partial sums.
+"""Ops through which the CTAs that share a tile's K add up their partial sums.
 
-Each puts its sums into a slot and arrives. The last to arrive combines them, so nobody waits.
+Each writes its *partial* to the workspace and arrives. The last one adds them, so nobody waits.
 """
 
 from __future__ import annotations
@@ -21,19 +21,19 @@ def tile_bytes(tile: Value) -> int:
     return math.prod(shape_of(tile)) * dtype_of_value(tile).bytes
 
 
-def _check_slot(op: Op, slots: Value, tile: Value, offset: int) -> None:
-    room = shape_of(slots)[-1]
+def _check_partial(op: Op, partials: Value, tile: Value, offset: int) -> None:
+    room = shape_of(partials)[-1]
     if offset % CHUNK_BYTES or not 0 <= offset <= room - tile_bytes(tile):
         raise op.error(
-            f"has {tile_bytes(tile)} bytes at offset {offset}; they must lie in a slot of {room}, "
-            f"at a multiple of {CHUNK_BYTES}"
+            f"has {tile_bytes(tile)} bytes at offset {offset}; they must lie in a partial "
+            f"of {room}, at a multiple of {CHUNK_BYTES}"
         )
 
 
-class Slots(Op, name="gemm.slots"):
-    """`count` slots in the workspace. The host works the count out, as it does a grid's items.
+class PartialSums(Op, name="gemm.partial_sums"):
+    """Room for `count` partials in the workspace. The host must be able to work the count out.
 
-    %slots = "gemm.slots"(%count) : (i32) -> memref<?x131072xi8, ...>
+    %partials = "gemm.partial_sums"(%count) : (i32) -> memref<?x131072xi8, ...>
     """
 
     count = Operand(I32)
@@ -47,26 +47,26 @@ class Slots(Op, name="gemm.slots"):
 
 
 class PutPartial(Op, name="gemm.put_partial", pure=False):
-    """Writes a tile at `offset` in a slot, in an order that only `gemm.splitk_reduce` knows.
+    """Writes a tile at `offset` in a partial, in an order that only `gemm.splitk_reduce` knows.
 
-    "gemm.put_partial"(%acc, %slots, %slot) {offset = 0} : (...) -> ()
+    "gemm.put_partial"(%acc, %partials, %partial) {offset = 0} : (...) -> ()
     """
 
     tile = Operand(UNSHARED_TILE)
-    slots = Operand(result_of("gemm.slots"))
-    slot = Operand(I32)
+    partials = Operand(result_of("gemm.partial_sums"))
+    partial = Operand(I32)
     offset = Attribute(int)
 
     def check(self) -> None:
-        _check_slot(self, self.slots, self.tile, self.offset)
+        _check_partial(self, self.partials, self.tile, self.offset)
 
 
 class Arrive(Op, name="gemm.arrive", pure=False):
-    """Whether this team is the last of `count` to reach a counter, which is then zero again.
+    """Whether this consumer group is the last of `count` to reach a counter.
 
     %last = "gemm.arrive"(%counter, %count) : (i32, i32) -> i1
 
-    The last sees all that the others wrote before they arrived.
+    The last sees all that the others wrote before they arrived, and leaves the counter zero.
     """
 
     counter = Operand(I32)
@@ -75,15 +75,15 @@ class Arrive(Op, name="gemm.arrive", pure=False):
 
 
 class SplitKReduce(Op, name="gemm.splitk_reduce", pure=False):
-    """The sum of `count` slots from `first` on, in that order. `tile` is what slot `index` holds.
+    """The sum of `count` partials from `first` on, in that order. `tile` is partial `index`.
 
-    %sum = "gemm.splitk_reduce"(%acc, %slots, %first, %index, %count) {offset = 0} : (...) -> ...
+    %sum = "gemm.splitk_reduce"(%acc, %partials, %first, %index, %count) {offset = 0} : (...) -> ...
 
     With a count of 1 it reads nothing.
     """
 
     tile = Operand(UNSHARED_TILE)
-    slots = Operand(result_of("gemm.slots"))
+    partials = Operand(result_of("gemm.partial_sums"))
     first = Operand(I32)
     index = Operand(I32)
     count = Operand(I32)
@@ -91,4 +91,4 @@ class SplitKReduce(Op, name="gemm.splitk_reduce", pure=False):
     result = Result(tile)
 
     def check(self) -> None:
-        _check_slot(self, self.slots, self.tile, self.offset)
+        _check_partial(self, self.partials, self.tile, self.offset)

@@ -20,9 +20,9 @@ from gemmc.dialect.ops.tile_checks import (
 
 
 class StagedStore(Op, name="gemm.staged_store", pure=False):
-    """A `gemm.store` of one warp's tile through a `slot` of that warp's row of `staging`.
+    """A `gemm.store` of one warp's tile through an epilogue `stage` in its row of `staging`.
 
-    "gemm.staged_store"(%part, %staging, %y, %row, %column) {slot = 1, pending = 1, ...}
+    "gemm.staged_store"(%part, %staging, %y, %row, %column) {stage = 1, pending = 1, ...}
 
     If stores by TMA may be in flight, it first waits for all but the warp's last `pending`.
     With `after_loads`, TMA may overwrite an input that a thread has loaded and not yet used.
@@ -35,7 +35,7 @@ class StagedStore(Op, name="gemm.staged_store", pure=False):
     dims = Attribute(tuple)
     via = Attribute(str, among=(TMA, PLAIN))
     width = Attribute(int)
-    slot = Attribute(int)
+    stage = Attribute(int)
     pending = Attribute(int, None, among=range(MAX_PENDING + 1))
     after_loads = Attribute(bool, False)
 
@@ -47,14 +47,14 @@ class StagedStore(Op, name="gemm.staged_store", pure=False):
             check_has_tma(self, "'pending'")
         if register_layout(self.tile).warp:
             raise self.error("stores one warp's tile; this one has warp digits")
-        _, slots, slot_bytes = shape_of(self.staging)
+        _, stages, stage_bytes = shape_of(self.staging)
         if (cast(Shared, self.staging.owner).offset or 0) % BUFFER_ALIGNMENT:
             raise self.error(f"swizzles, so its staging needs a multiple of {BUFFER_ALIGNMENT}")
         rows, columns = tile_shape(self.tile)
-        if (size := rows * columns * dtype_of_value(self.tile).bytes) > slot_bytes:
-            raise self.error(f"stores {size} bytes through a slot of {slot_bytes}")
-        if not 0 <= self.slot < slots:
-            raise self.error(f"uses slot {self.slot} of {slots}")
+        if (size := rows * columns * dtype_of_value(self.tile).bytes) > stage_bytes:
+            raise self.error(f"stores {size} bytes through a stage of {stage_bytes}")
+        if not 0 <= self.stage < stages:
+            raise self.error(f"uses stage {self.stage} of {stages}")
 
 
 class AwaitStores(Op, name="gemm.await_stores", pure=False):

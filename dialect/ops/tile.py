@@ -63,18 +63,18 @@ def check_window(op: Op, element: ir.Type, memory: Value, indices: list[Value]) 
 
 def check_tma_options(op: Op, source: Value) -> None:
     """Checks `multicast` and `tf32`. A load has them before its `via` is chosen."""
-    via, sharers, tf32 = (getattr(op, name) for name in ("via", "multicast", "tf32"))
-    if (sharers is not None or tf32) and via not in (None, TMA):
+    via, multicast, tf32 = (getattr(op, name) for name in ("via", "multicast", "tf32"))
+    if (multicast is not None or tf32) and via not in (None, TMA):
         raise op.error(f"has via = '{via}'; only {TMA} takes 'multicast' and 'tf32'")
     if tf32 and dtype_of_value(source).name != "f32":
         raise op.error(f"rounds {element_of(source)} to tf32; only f32 can be")
-    if sharers is None:
+    if multicast is None:
         return
-    if len(sharers) != 2 or min(sharers) < 1:
-        raise op.error(f"has sharers = {list(sharers)}; it needs a positive count and distance")
-    if math.prod(sharers) > (target := target_around(op)).max_cluster:
+    if len(multicast) != 2 or min(multicast) < 1:
+        raise op.error(f"has multicast = {list(multicast)}; it needs a positive count and distance")
+    if math.prod(multicast) > (target := target_around(op)).max_cluster:
         raise op.error(
-            f"has sharers = {list(sharers)}, which span {math.prod(sharers)} blocks; "
+            f"has multicast = {list(multicast)}, which span {math.prod(multicast)} CTAs; "
             f"a cluster of {target.name} has at most {target.max_cluster}"
         )
 
@@ -117,12 +117,12 @@ class ForEachTile(Op, name="gemm.for_each_tile", pure=False):
 
 
 class Grid(Op, name="gemm.grid", pure=False):
-    """Launches a cluster per work item, or if `persistent` at most as many as the GPU holds.
+    """Launches a cluster per work tile, or if `persistent` at most as many as the GPU holds.
 
     %index, %count, %rank = "gemm.grid"(%items) {cluster = 2, persistent = true}
         : (i32) -> (i32, i32, i32)
 
-    It gives the cluster's index, the number of clusters, and the block's rank in its cluster.
+    It gives the cluster's index, the number of clusters, and the CTA's rank in its cluster.
     """
 
     items = Operand(I32)
@@ -147,7 +147,7 @@ class Load(Op, name="gemm.load"):
     takes these scales through the pipeline, that many bytes at a time.
 
     Later passes add the rest. `via` and `width` say how it is read, and how many bytes at a time.
-    `multicast` is the number of blocks in the cluster that read the same tile, and the distance
+    `multicast` is the number of CTAs in the cluster that read the same tile, and the distance
     between their ranks. No warp's run of `granule` rows or columns straddles a `block`.
     """
 

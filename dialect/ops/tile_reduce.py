@@ -1,7 +1,7 @@
-"""Tile-level ops that work on blocks of a tile's elements, and give one element for each.
+"""Tile-level ops that work on windows of a tile's elements, and give one element for each.
 
-A value that has one element for each block lives in the `coarsened` form of the finer value's
-layout: every thread that held a part of a block holds the block's element. A result may also
+A value that has one element for each window lives in the `coarsened` form of the finer value's
+layout: every thread that held a part of a window holds the window's element. A result may also
 take the `dealt` form of that, in which only one lane does.
 """
 
@@ -37,7 +37,7 @@ def combine(kind: str, first: Value, second: Value) -> Value:
     return ir.Operation.create(name, [first.type], [first, second]).result
 
 
-def block_between(fine: Value, coarse: Value) -> Point:
+def window_between(fine: Value, coarse: Value) -> Point:
     """The elements of `fine` that one element of `coarse` stands for."""
     (rows, columns), (down, across) = tile_shape(fine), tile_shape(coarse)
     return rows // down, columns // across
@@ -48,24 +48,24 @@ def check_reducible(op: Op, tile: Value) -> None:
         raise op.error(f"cannot reduce {element_of(tile)}; the types are {', '.join(REDUCIBLE)}")
 
 
-def _check_blocks(op: Op, fine: Value, coarse: Value) -> None:
+def _check_windows(op: Op, fine: Value, coarse: Value) -> None:
     if element_of(fine) != element_of(coarse):
         raise op.error(f"keeps the element type, but has {fine.type} and {coarse.type}")
     large, small = tile_shape(fine), tile_shape(coarse)
     if large[ROW] % small[ROW] or large[COLUMN] % small[COLUMN]:
-        raise op.error(f"cannot cut a tile of {list(large)} into {list(small)} equal blocks")
-    layout, block = layout_of(fine), block_between(fine, coarse)
-    if isinstance(layout, RegisterLayout) and not layout.has_blocks(block):
-        raise op.error(f"has blocks of {list(block)}, which straddle the digits of {fine.type}")
-    wanted = [layout.coarsened(block) if isinstance(layout, RegisterLayout) else None]
+        raise op.error(f"cannot cut a tile of {list(large)} into {list(small)} equal windows")
+    layout, window = layout_of(fine), window_between(fine, coarse)
+    if isinstance(layout, RegisterLayout) and not layout.has_windows(window):
+        raise op.error(f"has windows of {list(window)}, which straddle the digits of {fine.type}")
+    wanted = [layout.coarsened(window) if isinstance(layout, RegisterLayout) else None]
     if wanted[0] and coarse == op.results[0]:
         wanted.append(wanted[0].dealt())
     if layout_of(coarse) not in wanted:
-        raise op.error(f"moves no block to other threads, so {coarse.type} has the wrong layout")
+        raise op.error(f"moves no window to other threads, so {coarse.type} has the wrong layout")
 
 
 class Pick(Op, name="gemm.pick"):
-    """The element at `offset` in each block. The two shapes give the block's.
+    """The element at `offset` in each window. The two shapes give the window's.
 
     %odd = "gemm.pick"(%x) {offset = array<i64: 0, 1>} : (tensor<16x64xf32>) -> tensor<16x32xf32>
     """
@@ -75,16 +75,16 @@ class Pick(Op, name="gemm.pick"):
     result = Result(UNSHARED_TILE)
 
     def check(self) -> None:
-        _check_blocks(self, self.source, self.result)
-        block = block_between(self.source, self.result)
-        if len(self.offset) != 2 or any(not 0 <= self.offset[d] < block[d] for d in (ROW, COLUMN)):
-            raise self.error(f"has offset {list(self.offset)}, outside a block of {list(block)}")
-        if layout_of(self.source) and register_layout(self.source).warps_within(block):
-            raise self.error(f"has blocks of {list(block)}, which several warps share")
+        _check_windows(self, self.source, self.result)
+        window = window_between(self.source, self.result)
+        if len(self.offset) != 2 or any(not 0 <= self.offset[d] < window[d] for d in (ROW, COLUMN)):
+            raise self.error(f"has offset {list(self.offset)}, outside a window of {list(window)}")
+        if layout_of(self.source) and register_layout(self.source).warps_within(window):
+            raise self.error(f"has windows of {list(window)}, which several warps share")
 
 
 class TileReduce(Op, name="gemm.tile_reduce"):
-    """The sum, maximum or minimum of each block. The two shapes give the block's.
+    """The sum, maximum or minimum of each window. The two shapes give the window's.
 
     %top = "gemm.tile_reduce"(%x, %columns) {kind = "max", dims = array<i64: 1>}
         : (tensor<128x256xf32>, i32) -> tensor<128x2xf32>
@@ -99,7 +99,7 @@ class TileReduce(Op, name="gemm.tile_reduce"):
     result = Result(UNSHARED_TILE)
 
     def check(self) -> None:
-        _check_blocks(self, self.source, self.result)
+        _check_windows(self, self.source, self.result)
         check_reducible(self, self.source)
         if self.dims not in ((), (ROW,), (COLUMN,), (ROW, COLUMN)):
             raise self.error(f"has dims {list(self.dims)}; they are 0, 1, both in order, or none")
@@ -108,7 +108,7 @@ class TileReduce(Op, name="gemm.tile_reduce"):
 
 
 class Repeat(Op, name="gemm.repeat"):
-    """Fills each block with one element. No data moves.
+    """Fills each window with one element. No data moves.
 
     %scales = "gemm.repeat"(%top) : (tensor<128x2xf32>) -> tensor<128x256xf32>
     """
@@ -117,16 +117,16 @@ class Repeat(Op, name="gemm.repeat"):
     result = Result(UNSHARED_TILE)
 
     def check(self) -> None:
-        _check_blocks(self, self.result, self.source)
+        _check_windows(self, self.result, self.source)
 
 
 class CtaReduce(Op, name="gemm.cta_reduce", pure=False):
     """Reduces, element by element, the tiles of the warps whose numbers differ only in the bits of
-    `warps`. Each gets the result. All the warps of a team must come here.
+    `warps`. Each gets the result. All the warps of a consumer group must come here.
 
     %all = "gemm.cta_reduce"(%own, %scratch) {kind = "max", warps = 7} : ...
 
-    `scratch` has a row of bytes for each warp of each team.
+    `scratch` has a row of bytes for each warp of each consumer group.
     """
 
     source = Operand(REGISTERS)

@@ -22,7 +22,7 @@ from gemmc.frontend.cache.tuning_store import TuningKey
 from gemmc.frontend.errors import error_at
 from gemmc.frontend.specialize.problem import Problem
 from gemmc.frontend.specialize.specialization import Specialization
-from gemmc.lowering.core import chunks
+from gemmc.lowering.core import workspace
 from gemmc.lowering.emit import ptxas
 from gemmc.passes.planning import plan, row_class
 from gemmc.runtime import Kernel
@@ -128,7 +128,7 @@ class Kernels:
             program = self._find(job) or self._keep(job, _compile(job))
             if self.options.batch_invariant:
                 program = replace(
-                    program, variants=tuple(map(chunks.in_one_band, program.variants))
+                    program, variants=tuple(map(workspace.in_one_chunk, program.variants))
                 )
             callers = replace(signature, in_place=program.signature.in_place)
             variants = tuple(replace(v, guard=(*guard, *v.guard)) for v in program.variants)

@@ -23,7 +23,7 @@ from gemmc.lowering.math.elementwise import scalar_type
 
 
 @rule(AsyncCopy.OPERATION_NAME)
-def _copy(op: AsyncCopy, state: State) -> None:
+def _async_copy(op: AsyncCopy, state: State) -> None:
     tile = stage_of(op.buffer, op.position, state)
     if op.via == TMA:
         full = state[op.pipeline].full(state.integer(op.position), state)
@@ -39,7 +39,7 @@ def _copy(op: AsyncCopy, state: State) -> None:
 
 
 @rule(LocalLoad.OPERATION_NAME)
-def _fetch(op: LocalLoad, state: State) -> list[SharedTile | Fragment]:
+def _local_load(op: LocalLoad, state: State) -> list[SharedTile | Fragment]:
     row, column = op.offset
     tile = replace(stage_of(op.buffer, op.position, state), origin=(row, column))
     if isinstance(layout_of(op.result), SharedLayout):
@@ -50,8 +50,8 @@ def _fetch(op: LocalLoad, state: State) -> list[SharedTile | Fragment]:
 
 @rule(StagedStore.OPERATION_NAME)
 def _staged_store(op: StagedStore, state: State) -> None:
-    _, slots, slot_bytes = shape_of(op.staging)
-    offset = (state.threads.storing_warp * slots + op.slot) * slot_bytes + state[op.staging]
+    _, stages, stage_bytes = shape_of(op.staging)
+    offset = (state.threads.storing_warp * stages + op.stage) * stage_bytes + state[op.staging]
     layout = SharedLayout.widest(tile_shape(op.tile), dtype_of_value(op.tile).bytes, op.dims[-1])
     tile, destination = SharedTile(state.shared, offset, layout), state[op.destination]
     indices = [state.integer(index) for index in op.indices]

@@ -29,7 +29,7 @@ def _entry(buffer: Value, position: Value, entry: Int, state: State) -> Value:
 
 @rule(AsyncCopyScales.OPERATION_NAME)
 def _async_copy_scales(op: AsyncCopyScales, state: State) -> None:
-    """The copies go through L1, since a strided vector's sectors serve the next steps too."""
+    """The copies go through L1, since a strided vector's sectors serve the next k-tiles too."""
     source: GlobalTensor = state[op.source]
     size, entries = source.dtype.bytes, shape_of(op.buffer)[-1]
     run = op.width // size

@@ -25,7 +25,7 @@ from gemmc.lowering.core.state import State
 
 
 class Loader:
-    """One `gemm.async_copy`. Under multicast, each CTA loads a share of the rows for all.
+    """Issues a `gemm.async_copy`. Under multicast, each CTA loads a part of the rows for all.
 
     TMA takes several times as long to fill a row past the edge as to copy one. So a trimmed copy
     has a second map, whose box is just the rows that are left over at the edge.
@@ -36,35 +36,35 @@ class Loader:
         self._source: GlobalTensor = state[op.source]
         self._indices = [state.integer(index) for index in op.indices]
         self._layout = shared_layout(op.buffer)
-        self._shares, self._distance = op.multicast or (1, 1)
-        self._rows = self._layout.rows // self._shares
+        self._ctas, self._distance = op.multicast or (1, 1)
+        self._rows = self._layout.rows // self._ctas
 
     def skipped_bytes(self) -> Int:
-        """Of all the shares together."""
+        """The bytes that a trimmed copy leaves out, over all the CTAs of a multicast."""
         if not self._op.trimmed:
             return Int(0)
-        copied = (self._rows_copied(Int(share * self._rows)) for share in range(self._shares))
+        copied = (self._rows_copied(Int(part * self._rows)) for part in range(self._ctas))
         rows = reduce(operator.sub, copied, Int(self._layout.rows))
         return rows * (self._layout.bytes // self._layout.rows)
 
     def start(self, tile: SharedTile, barrier: Value) -> None:
-        share = self._rank // self._distance % self._shares
-        first_row, mask = share * self._rows, None
-        if self._shares > 1:
-            ranks = Int(sum(1 << index * self._distance for index in range(self._shares)))
-            mask = (ranks << (self._rank - share * self._distance)).narrow(16).value
+        part = self._rank // self._distance % self._ctas
+        first_row, mask = part * self._rows, None
+        if self._ctas > 1:
+            ranks = Int(sum(1 << index * self._distance for index in range(self._ctas)))
+            mask = (ranks << (self._rank - part * self._distance)).narrow(16).value
         rows = self._rows_copied(first_row) if self._op.trimmed else None
         tensor_map = self._map("") if rows is None else self._map_of(rows)
         with nullcontext() if rows is None else when(rows > 0):
             for address, coordinates in _boxes(tile, self._indices, first_row):
-                # A block's own addresses hold in its cluster. A cast would go by a generic one.
+                # A CTA's own addresses hold in its cluster. A cast would go by a generic one.
                 place = llvm.inttoptr(pointer_type(CLUSTER_SPACE), llvm.ptrtoint(i32(), address))
                 nvvm.cp_async_bulk_tensor_shared_cluster_global(
                     place, tensor_map, coordinates, barrier, [], multicast_mask=mask
                 )
 
     def _rows_copied(self, first_row: Int) -> Int:
-        """A group's tiles start anywhere, so the box may still reach past the edge."""
+        """The rows of the box. It may still pass the edge, as a group's tiles start anywhere."""
         extent = self._source.size(len(self._indices) - 2)
         left, left_over = extent - self._indices[-2] - first_row, extent % self._rows
         return Int(self._rows).where(left > left_over, left_over.where(left > 0, 0))

@@ -1,4 +1,4 @@
-"""A thread's share of a tile."""
+"""A thread's part of a tile."""
 
 from __future__ import annotations
 

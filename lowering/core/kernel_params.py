@@ -9,8 +9,7 @@ from mlir import ir
 from gemmc.dialect.ir.attributes import to_attribute
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ops.grid_reduce import formula_of
-from gemmc.lowering.core.chunks import Buffer, Cut
-from gemmc.lowering.core.workspace import Workspace
+from gemmc.lowering.core.workspace import Buffer, Cut, Workspace
 from gemmc.runtime.format.description import Assumption, Expression, Scalar, TensorMap
 
 TENSOR_MAP_BYTES, _TENSOR_MAP_ALIGNMENT = 128, 64
@@ -40,7 +39,7 @@ class Parameters:
         return self._workspace.address(key, size, range_)
 
     def cut(self, axis: int, cut: Cut) -> None:
-        """Has the host divide an axis into bands, which are the same in every launch."""
+        """Has the host divide an axis into chunks, which are the same in every launch."""
         self._workspace.cuts.setdefault(axis, cut)
 
     def assume(self, condition: str, message: str) -> None:

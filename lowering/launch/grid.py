@@ -1,4 +1,4 @@
-"""Tells the host how many blocks to launch, by the arithmetic that the kernel itself uses."""
+"""Tells the host how many CTAs to launch, by the arithmetic that the kernel itself uses."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from mlir.dialects import arith
 from gemmc.dialect.analysis.axes import body_of
 from gemmc.dialect.ir.definition import Op, Value
 from gemmc.dialect.ir.scf_builder import users_of
-from gemmc.dialect.ops.grid_reduce import Band
+from gemmc.dialect.ops.grid_reduce import Chunk
 from gemmc.dialect.ops.group_table import CountEntries
 from gemmc.dialect.ops.tile import Extent, Grid
-from gemmc.lowering.core import chunks
+from gemmc.lowering.core import workspace
 from gemmc.lowering.core.state import State
 
-# The loop over items steps past the last one, and must not overflow when it does.
-_MAX_BLOCKS = 2**30
+# The loop over work tiles steps past the last one, and must not overflow when it does.
+_MAX_CTAS = 2**30
 _OPERATORS = {
     "arith.addi": "({} + {})",
     "arith.subi": "({} - {})",
@@ -29,35 +29,35 @@ _OPERATORS = {
 }
 
 
-def block_count(grid: Grid, state: State) -> str:
+def cta_count(grid: Grid, state: State) -> str:
     items = host_expression(grid.items, grid, state)
     state.parameters.assume(
-        f"{items} * {grid.cluster} <= {_MAX_BLOCKS}", "the result has at most 2^30 tiles"
+        f"{items} * {grid.cluster} <= {_MAX_CTAS}", "the result has at most 2^30 tiles"
     )
-    items = host_expression(grid.items, grid, state, current_band(grid))
+    items = host_expression(grid.items, grid, state, current_chunk(grid))
     clusters = f"min({items}, resident_clusters)" if grid.persistent else items
     return f"{clusters} * {grid.cluster}"
 
 
-def bands_beside(op: ir.OpView) -> list[Band]:
-    """Those of the op's function."""
+def chunks_beside(op: ir.OpView) -> list[Chunk]:
+    """The chunks of the op's function."""
     function: Any = op.operation.parent
     while function.name != "func.func":
         function = function.parent
-    return [each for each in body_of(function) if isinstance(each, Band)]
+    return [each for each in body_of(function) if isinstance(each, Chunk)]
 
 
 def repeated_axes(op: ir.OpView) -> list[int]:
-    """The axes for each of whose bands the op's launch is repeated."""
-    return sorted(band.axis for band in bands_beside(op) if users_of(band.first))
+    """The axes for each of whose chunks the op's launch is repeated."""
+    return sorted(chunk.axis for chunk in chunks_beside(op) if users_of(chunk.first))
 
 
-def current_band(op: ir.OpView) -> dict[Value, str]:
-    """What the results of the bands in the op's function are in one repeat of its launch."""
+def current_chunk(op: ir.OpView) -> dict[Value, str]:
+    """What the results of the chunks in the op's function are in one repeat of its launch."""
     axes, known = repeated_axes(op), {}
-    for band in bands_beside(op):
-        known[band.first] = chunks.first_of(band.axis, axes) if band.axis in axes else "0"
-        known[band.width] = chunks.width_of(band.axis)
+    for chunk in chunks_beside(op):
+        known[chunk.first] = workspace.first_of(chunk.axis, axes) if chunk.axis in axes else "0"
+        known[chunk.width] = workspace.width_of(chunk.axis)
     return known
 
 
@@ -66,12 +66,12 @@ def host_expression(
 ) -> str:
     """The value itself; or its largest, if it grows with a count that only the device knows.
 
-    A band that is not `known` counts as its whole axis.
+    A chunk that is not `known` counts as its whole axis.
     """
     op = value.owner
     if known and value in known:
         return known[value]
-    if isinstance(op, Band):
+    if isinstance(op, Chunk):
         return "0" if value == op.first else host_expression(op.count, user, state)
     if isinstance(op, (Extent, CountEntries)):
         size: str = state[op.operands[0]].sizes[op.dim if isinstance(op, Extent) else 0]

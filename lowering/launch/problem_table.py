@@ -14,7 +14,7 @@ from gemmc.lowering.core.kernel_params import TENSOR_MAP_BYTES, Parameters
 from gemmc.lowering.core.memory import GLOBAL_SPACE, advance, pointer_type
 from gemmc.runtime.format.description import Launch, Scalar, TensorMap
 
-_SLOT_BYTES = 8
+_FIELD_BYTES = 8
 # The first version that can fence a tensor map in memory.
 MAP_FENCE_PTX_VERSION = 83
 
@@ -22,13 +22,13 @@ MAP_FENCE_PTX_VERSION = 83
 def read_from_table(launch: Launch, parameters: Parameters, items: str, index: Value) -> Launch:
     """Finds the problem that has the cluster's `index`, and reads its record.
 
-    The kernel's code then sees that problem's values, and an index that counts from its first item.
+    The kernel's code then sees that problem's values, and an index that counts from its first tile.
     """
     fields = parameters.take_all()
     maps = [key for key in fields if isinstance(key, TensorMap)]
     scalars = [key for key in fields if isinstance(key, Scalar)]
     count_at = len(maps) * TENSOR_MAP_BYTES
-    size = count_at + -(-(1 + len(scalars)) * _SLOT_BYTES // TENSOR_MAP_BYTES) * TENSOR_MAP_BYTES
+    size = count_at + -(-(1 + len(scalars)) * _FIELD_BYTES // TENSOR_MAP_BYTES) * TENSOR_MAP_BYTES
     table = parameters.scalar("pointer", "table", pointer_type(GLOBAL_SPACE))
     uses = list(index.uses)
 
@@ -36,7 +36,7 @@ def read_from_table(launch: Launch, parameters: Parameters, items: str, index: V
         return advance(table, problem.wide() * size + offset)
 
     def items_through(problem: Int) -> Int:
-        return Int(llvm.load(i32(), field(problem, count_at), alignment=_SLOT_BYTES))
+        return Int(llvm.load(i32(), field(problem, count_at), alignment=_FIELD_BYTES))
 
     def halve(_: Int, bounds: list[Value]) -> list[Value]:
         low, high = map(Int, bounds)
@@ -59,8 +59,8 @@ def read_from_table(launch: Launch, parameters: Parameters, items: str, index: V
             nvvm.fence_proxy_acquire(nvvm.MemScopeKind.SYS, address, Int(TENSOR_MAP_BYTES).value)
             parameters.replace(fields[key], address)
         for number, scalar in enumerate(scalars, 1):
-            address = field(problem, count_at + number * _SLOT_BYTES)
-            value = llvm.load(fields[scalar].type, address, alignment=_SLOT_BYTES)
+            address = field(problem, count_at + number * _FIELD_BYTES)
+            value = llvm.load(fields[scalar].type, address, alignment=_FIELD_BYTES)
             parameters.replace(fields[scalar], value)
     for use in uses:
         use.owner.operands[use.operand_number] = own_index

@@ -23,13 +23,13 @@ _SOURCES = (Pick, TileReduce, Load, Range, Splat)
 
 @dataclass(frozen=True)
 class DealBlocks(Pass):
-    """Deals out the results of blocks among the lanes that would each hold them all. Optional.
+    """Deals out the results of windows among the lanes that would each hold them all. Optional.
 
     Before:  %p = tile_reduce %x : #gemm.regs<{lane = "4c1 2r0 4r1", register = "2r4 8c4"}>
     After:   %p = tile_reduce %x : #gemm.regs<{lane = "4c1 2c4 4r1", register = "2r4 4c8"}>
 
     Two lanes then exchange one value for every two results, and all that follows is done once. A
-    value that is spread back over its block stays as it is, since every lane needs it.
+    value that is spread back over its window stays as it is, since every lane needs it.
     """
 
     name = "gemm-deal-blocks"

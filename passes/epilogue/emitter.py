@@ -1,4 +1,4 @@
-"""Copies an epilogue's ops for one window at a time."""
+"""Copies an epilogue's ops for one subtile at a time."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from gemmc.dialect.ir.types import is_tile, register_layout, tile_type
 from gemmc.dialect.ops.grid_reduce import GridReduce
 from gemmc.dialect.ops.tile import FIXED, Load, Range, Store, Subtile, WarpOrigin
 from gemmc.dialect.ops.tile_reduce import CtaReduce, TileReduce, combine
-from gemmc.passes.epilogue.windows import Piece, Window, Windows
+from gemmc.passes.epilogue.subtiles import Piece, Subtiling, WarpSubtile
 from gemmc.passes.utils.rewriting import recreate
 
 # Storing this many one by one costs less than a trip through shared memory.
@@ -27,10 +27,10 @@ _FEW_REGISTERS = 4
 
 
 class SubtileEmitter:
-    """Emits each piece once. `scratch` is where warps meet, if any pool spans several."""
+    """Emits each piece once. `scratch` serves the reductions that span several warps."""
 
-    def __init__(self, windows: Windows, origin: WarpOrigin, scratch: Value | None) -> None:
-        self._windows = windows
+    def __init__(self, subtiling: Subtiling, origin: WarpOrigin, scratch: Value | None) -> None:
+        self._subtiling = subtiling
         self._origin = (Int(origin.row), Int(origin.column))
         self._scratch = scratch
         self._pieces: dict[Piece, Value] = {}
@@ -38,97 +38,100 @@ class SubtileEmitter:
         self._running: dict[Piece, list[Value]] = {}
         self._done: set[tuple[Any, Point]] = set()
 
-    def piece(self, value: Value, window: Window) -> Value:
-        return self._pieces[self._windows.piece(value, window)]
+    def piece(self, value: Value, subtile: WarpSubtile) -> Value:
+        return self._pieces[self._subtiling.piece(value, subtile)]
 
-    def take(self, accumulators: Iterable[Value], window: Window) -> None:
+    def take(self, accumulators: Iterable[Value], subtile: WarpSubtile) -> None:
         for value in accumulators:
-            if (piece := self._windows.piece(value, window)) not in self._pieces:
-                part = Subtile.emit([value], [self._type(value, window)], offset=window.offset)
+            if (piece := self._subtiling.piece(value, subtile)) not in self._pieces:
+                part = Subtile.emit([value], [self._type(value, subtile)], offset=subtile.offset)
                 self._pieces[piece] = part.result
 
-    def emit(self, ops: Iterable[Any], window: Window) -> None:
+    def emit(self, ops: Iterable[Any], subtile: WarpSubtile) -> None:
         for op in ops:
             subject = op.operands[0] if isinstance(op, (Store, TileReduce)) else op.results[0]
-            if (task := (op, self._windows.piece(subject, window).offset)) in self._done:
+            if (task := (op, self._subtiling.piece(subject, subtile).offset)) in self._done:
                 continue
             self._done.add(task)
             with op.location:
-                self._emit(op, window)
+                self._emit(op, subtile)
 
-    def _emit(self, op: Any, window: Window) -> None:
+    def _emit(self, op: Any, subtile: WarpSubtile) -> None:
         if isinstance(op, Store):
-            self._store(op, window)
+            self._store(op, subtile)
         elif isinstance(op, TileReduce):
-            self._pool(op, window)
+            self._reduce(op, subtile)
         else:
-            copies = [self._load(op, window)] if isinstance(op, Load) else self._copy(op, window)
-            pieces = (self._windows.piece(result, window) for result in op.results)
+            copies = [self._load(op, subtile)] if isinstance(op, Load) else self._copy(op, subtile)
+            pieces = (self._subtiling.piece(result, subtile) for result in op.results)
             self._pieces.update(zip(pieces, copies, strict=True))
 
-    def _load(self, load: Load, window: Window) -> Value:
-        """Windows share a vector along the dimension that it does not have."""
-        offset = self._windows.piece(load.result, window).offset
-        key = (load, window.layout, *(offset[dim] for dim in load.dims if dim != FIXED))
+    def _load(self, load: Load, subtile: WarpSubtile) -> Value:
+        """Subtiles share a vector along the dimension that it does not have."""
+        offset = self._subtiling.piece(load.result, subtile).offset
+        key = (load, subtile.layout, *(offset[dim] for dim in load.dims if dim != FIXED))
         if key not in self._vectors:
-            (self._vectors[key],) = self._copy(load, window)
+            (self._vectors[key],) = self._copy(load, subtile)
         return self._vectors[key]
 
-    def _store(self, store: Store, window: Window) -> None:
+    def _store(self, store: Store, subtile: WarpSubtile) -> None:
         """Of the warps that hold an element, the first stores it."""
-        block, layout = self._windows.block(store.tile), self._windows.layout
-        shared = [dim for dim in (ROW, COLUMN) if block[dim] > layout.warp_extent(dim)]
-        firsts = [(self._origin[dim] % block[dim]).equals(0) for dim in shared]
+        window, layout = self._subtiling.window(store.tile), self._subtiling.layout
+        shared = [dim for dim in (ROW, COLUMN) if window[dim] > layout.warp_extent(dim)]
+        firsts = [(self._origin[dim] % window[dim]).equals(0) for dim in shared]
         attributes = {name: store.attributes[name] for name in store.attributes}
-        if shared or not _is_worth_staging(store, self.piece(store.tile, window), block):
+        if shared or not _is_worth_staging(store, self.piece(store.tile, subtile), window):
             attributes |= {"direct": True, "via": PLAIN, "width": dtype_of_value(store.tile).bytes}
         with when(reduce(both, firsts)) if firsts else nullcontext():
-            Store.emit(self._operands(store, store.tile, window), **attributes)
+            Store.emit(self._operands(store, store.tile, subtile), **attributes)
 
-    def _pool(self, pool: TileReduce, window: Window) -> None:
-        """Adds a piece of the source to its blocks. The last one completes them."""
-        windows = self._windows
+    def _reduce(self, reduction: TileReduce, subtile: WarpSubtile) -> None:
+        """Adds a piece of the source to its windows. The last one completes them."""
+        subtiling = self._subtiling
         ends = (
-            (Int(end) - self._shifted(Int(0), pool.source, dim, window)).value
-            for end, dim in zip(pool.ends, pool.dims, strict=True)
+            (Int(end) - self._shifted(Int(0), reduction.source, dim, subtile)).value
+            for end, dim in zip(reduction.ends, reduction.dims, strict=True)
         )
-        operands = [self.piece(pool.source, window), *ends]
-        (total,) = recreate(pool, operands, [self._type(pool.result, window)])
-        piece = windows.piece(pool.result, window)
+        operands = [self.piece(reduction.source, subtile), *ends]
+        (total,) = recreate(reduction, operands, [self._type(reduction.result, subtile)])
+        piece = subtiling.piece(reduction.result, subtile)
         if earlier := self._running.setdefault(piece, []):
-            total = combine(pool.kind, earlier[-1], total)
+            total = combine(reduction.kind, earlier[-1], total)
         earlier.append(total)
-        sources = {windows.piece(pool.source, w) for w in windows.sharing(pool.result, window)}
+        sources = {
+            subtiling.piece(reduction.source, w)
+            for w in subtiling.sharing(reduction.result, subtile)
+        }
         if len(earlier) == len(sources):
-            if warps := windows.warps_met(pool):
+            if warps := subtiling.reduced_warps(reduction):
                 assert self._scratch is not None
-                meet = CtaReduce.emit(
-                    [total, self._scratch], [total.type], kind=pool.kind, warps=warps
+                across = CtaReduce.emit(
+                    [total, self._scratch], [total.type], kind=reduction.kind, warps=warps
                 )
-                total = meet.result
+                total = across.result
             self._pieces[piece] = total
 
-    def _copy(self, op: Any, window: Window) -> list[Value]:
-        types = [self._type(result, window) for result in op.results]
-        return recreate(op, self._operands(op, op.results[0], window), types)
+    def _copy(self, op: Any, subtile: WarpSubtile) -> list[Value]:
+        types = [self._type(result, subtile) for result in op.results]
+        return recreate(op, self._operands(op, op.results[0], subtile), types)
 
-    def _operands(self, op: Any, tile: Value, window: Window) -> list[Value]:
+    def _operands(self, op: Any, tile: Value, subtile: WarpSubtile) -> list[Value]:
         """Tiles become their pieces, and the indices that place `tile` those of its piece."""
-        operands = [self.piece(v, window) if is_tile(v) else v for v in op.operands]
+        operands = [self.piece(v, subtile) if is_tile(v) else v for v in op.operands]
         dims = _indexed_dims(op)
         for place, dim in enumerate(dims, len(operands) - len(dims)):
             if dim != FIXED:
-                operands[place] = self._shifted(Int(operands[place]), tile, dim, window).value
+                operands[place] = self._shifted(Int(operands[place]), tile, dim, subtile).value
         return operands
 
-    def _shifted(self, start: Int, value: Value, dim: int, window: Window) -> Int:
-        size = self._windows.block(value)[dim]
-        if size == self._windows.layout.shape[dim]:
+    def _shifted(self, start: Int, value: Value, dim: int, subtile: WarpSubtile) -> Int:
+        size = self._subtiling.window(value)[dim]
+        if size == self._subtiling.layout.shape[dim]:
             return start
-        return start + self._origin[dim] // size + window.offset[dim] // size
+        return start + self._origin[dim] // size + subtile.offset[dim] // size
 
-    def _type(self, value: Value, window: Window) -> ir.Type:
-        layout = self._windows.piece_layout(value, window)
+    def _type(self, value: Value, subtile: WarpSubtile) -> ir.Type:
+        layout = self._subtiling.piece_layout(value, subtile)
         return tile_type(layout.shape, element_of(value), layout)
 
 
@@ -141,12 +144,12 @@ def _indexed_dims(op: Any) -> tuple[int, ...]:
     return (ROW, COLUMN) if isinstance(op, GridReduce) else ()
 
 
-def _is_worth_staging(store: Store, piece: Value, block: Point) -> bool:
+def _is_worth_staging(store: Store, piece: Value, window: Point) -> bool:
     """A row of it must fill a sector of memory, and a thread's run must lie in one chunk."""
     if store.direct or set(store.dims[-2:]) != {ROW, COLUMN}:
         return False
     layout, along, size = register_layout(piece), store.dims[-1], dtype_of_value(piece).bytes
-    return block == (1, 1) or (
+    return window == (1, 1) or (
         len(layout.offsets) > _FEW_REGISTERS
         and layout.shape[along] * size >= 2 * CHUNK_BYTES
         and layout.run_length(along) * size <= CHUNK_BYTES

@@ -19,8 +19,13 @@ from gemmc.dialect.ops.tile import Load, Splat, Store, WarpOrigin
 from gemmc.dialect.ops.tile_reduce import TileReduce
 from gemmc.dialect.plan.kernel_plan import CONSUMER, SCRATCH
 from gemmc.passes.epilogue.emitter import SubtileEmitter
-from gemmc.passes.epilogue.order import Step, steps_of
-from gemmc.passes.epilogue.windows import Window, Windows, block_in
+from gemmc.passes.epilogue.subtiles import (
+    SubtileWork,
+    Subtiling,
+    WarpSubtile,
+    window_in,
+    work_in_order,
+)
 from gemmc.passes.layout.accumulator_layout import accumulator_layout
 from gemmc.passes.layout.shared_memory import allocate
 from gemmc.passes.planning import resources
@@ -46,8 +51,8 @@ class SplitEpilogue(Pass):
     Only one subtile's intermediate values are live at a time, and warps need not wait for each
     other. A subtile's rows fill one line of shared memory, on their way to a coalesced store.
 
-    A block that is larger than a subtile is pooled one subtile at a time, and its users wait for
-    the last. If several warps share it, they then meet.
+    A window that is larger than a subtile is reduced one subtile at a time, and its users wait for
+    the last. If several warps share it, a `gemm.cta_reduce` follows.
     """
 
     name = "gemm-split-epilogue"
@@ -62,32 +67,32 @@ class SplitEpilogue(Pass):
         if layout is None:
             return
         epilogue = _epilogue_of(function, stores, accumulators)
-        windows = Windows(layout, list(_windows(layout, _subtile_columns(epilogue, layout))))
-        steps = steps_of(epilogue, windows)
+        subtiling = Subtiling(layout, list(_subtiles(layout, _subtile_columns(epilogue, layout))))
+        order = work_in_order(epilogue, subtiling)
         held = sum(len(layout.offsets) * dtype_of_value(tile).bytes // 4 for tile in accumulators)
         spare = 0
         if mainloop:
             spare = plan_of(function).role(CONSUMER).registers - held - WORKING_REGISTERS
-        scratch = _scratch(function, epilogue, windows)
+        scratch = _scratch(function, epilogue, subtiling)
 
         with ir.InsertionPoint(terminator_of(stores[0].operation.block)):
             origin = WarpOrigin.emit(accumulators[:1] or [_any_tile(layout)], [i32(), i32()])
-            sample = SubtileEmitter(windows, origin, scratch)
-            early = _early_loads(epilogue, sample, windows.all[0], spare)
-            _emit_steps(steps, early, accumulators, SubtileEmitter(windows, origin, scratch))
+            sample = SubtileEmitter(subtiling, origin, scratch)
+            early = _early_loads(epilogue, sample, subtiling.all[0], spare)
+            _emit_work(order, early, accumulators, SubtileEmitter(subtiling, origin, scratch))
         for store in stores:
             store.erase()
         erase_unused(function)
 
 
-def _emit_steps(
-    steps: list[Step], early: list[Load], accumulators: list[Value], emitter: SubtileEmitter
+def _emit_work(
+    order: list[SubtileWork], early: list[Load], accumulators: list[Value], emitter: SubtileEmitter
 ) -> None:
-    for index, step in enumerate(steps):
-        for ahead in steps[index : index + 2]:
-            emitter.emit([load for load in early if load in ahead.ops], ahead.window)
-        emitter.take(accumulators, step.window)
-        emitter.emit(step.ops, step.window)
+    for index, work in enumerate(order):
+        for ahead in order[index : index + 2]:
+            emitter.emit([load for load in early if load in ahead.ops], ahead.subtile)
+        emitter.take(accumulators, work.subtile)
+        emitter.emit(work.ops, work.subtile)
 
 
 def _epilogue_of(function: ir.OpView, stores: list[Store], accumulators: list[Value]) -> list[Any]:
@@ -110,7 +115,7 @@ def _epilogue_of(function: ir.OpView, stores: list[Store], accumulators: list[Va
 
 
 def _subtile_columns(epilogue: list[Any], layout: RegisterLayout) -> int:
-    """A subtile's row of any matrix must fit a line, and one that warps meet over their scratch."""
+    """A subtile's row of any matrix must fit a line, and that of a reduction a warp's scratch."""
     limits = [resources.SUBTILE_COLUMNS]
     for op in epilogue:
         is_moved = isinstance(op, Load) or (isinstance(op, Store) and not op.direct)
@@ -120,11 +125,11 @@ def _subtile_columns(epilogue: list[Any], layout: RegisterLayout) -> int:
             tile, room = op.result, resources.SCRATCH_BYTES_PER_WARP
         else:
             continue
-        limits.append(room // dtype_of_value(tile).bytes * block_in(layout, tile)[COLUMN])
+        limits.append(room // dtype_of_value(tile).bytes * window_in(layout, tile)[COLUMN])
     return 1 << min(limits).bit_length() - 1
 
 
-def _windows(layout: RegisterLayout, columns: int) -> Iterator[Window]:
+def _subtiles(layout: RegisterLayout, columns: int) -> Iterator[WarpSubtile]:
     """Widths are powers of two, as swizzling needs; a strip of 208 ends in one of 16."""
     height = math.gcd(resources.SUBTILE_ROWS, layout.warp_extent(ROW))
     rows = sorted({row for row, _ in layout.offsets if row % height == 0})
@@ -133,7 +138,7 @@ def _windows(layout: RegisterLayout, columns: int) -> Iterator[Window]:
         while start + columns > strip:
             columns //= 2
         for row in rows:
-            yield Window((row, start), layout.window((height, columns)))
+            yield WarpSubtile((row, start), layout.subtile((height, columns)))
         start += columns
 
 
@@ -141,8 +146,8 @@ def _any_tile(layout: RegisterLayout) -> Value:
     return Splat.emit([Int(0).value], [tile_type(layout.shape, i32(), layout)]).result
 
 
-def _scratch(function: ir.OpView, epilogue: list[Any], windows: Windows) -> Value | None:
-    if not any(windows.warps_met(op) for op in epilogue if isinstance(op, TileReduce)):
+def _scratch(function: ir.OpView, epilogue: list[Any], subtiling: Subtiling) -> Value | None:
+    if not any(subtiling.reduced_warps(op) for op in epilogue if isinstance(op, TileReduce)):
         return None
     plan = plan_of(function)
     shape = [1, plan.role(CONSUMER).warps, resources.SCRATCH_BYTES_PER_WARP]
@@ -151,13 +156,13 @@ def _scratch(function: ir.OpView, epilogue: list[Any], windows: Windows) -> Valu
 
 
 def _early_loads(
-    epilogue: list[Any], sample: SubtileEmitter, window: Window, spare: int
+    epilogue: list[Any], sample: SubtileEmitter, subtile: WarpSubtile, spare: int
 ) -> list[Load]:
-    """Those to issue one subtile ahead, for as long as two subtiles of them fit in registers."""
+    """The loads to issue a subtile ahead, as long as two subtiles of them fit in registers."""
     early = []
     for load in (op for op in epilogue if isinstance(op, Load)):
-        sample.emit([load], window)
-        registers = 2 * cast(Load, sample.piece(load.result, window).owner).registers()
+        sample.emit([load], subtile)
+        registers = 2 * cast(Load, sample.piece(load.result, subtile).owner).registers()
         if registers <= spare:
             spare -= registers
             early.append(load)

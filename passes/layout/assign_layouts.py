@@ -123,7 +123,7 @@ class _OperandLayouts:
 def _following(layout: RegisterLayout, tile: Value) -> RegisterLayout:
     """A smaller tile has one element for each block of the accumulator."""
     block = (layout.shape[0] // tile_shape(tile)[0], layout.shape[1] // tile_shape(tile)[1])
-    if 0 in block or not layout.has_blocks(block):
+    if 0 in block or not layout.has_windows(block):
         raise LocatedError(
             tile.location,
             f"a tile of {list(tile_shape(tile))} cannot follow an accumulator of "

@@ -28,7 +28,7 @@ def objection(candidate: Candidate) -> str | None:
     covers = [cover for reshape in workload.reshapes for cover in (reshape.before, reshape.after)]
     covers += [(access.block_along(M), access.block_along(N)) for access in workload.inputs]
     for block in (_block(cover, layout) for cover in covers):
-        if not layout.has_blocks(block):
+        if not layout.has_windows(block):
             return (
                 f"{shape} multiplies {cross(layout.shape)} elements at a time, of which a warp "
                 f"holds runs of {cross(_held(layout))}; the epilogue's blocks of {cross(block)} "

@@ -8,7 +8,7 @@ from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.function_attrs import config_of
 from gemmc.dialect.ir.index_builder import Int
 from gemmc.dialect.ir.scf_builder import find_all
-from gemmc.dialect.ops.grid_reduce import Band
+from gemmc.dialect.ops.grid_reduce import Chunk
 from gemmc.dialect.ops.tile import ForEachTile
 from gemmc.passes.utils.rewriting import Cloner, replace, replace_other_uses
 
@@ -20,8 +20,8 @@ def hoist_bands(function: ir.OpView) -> None:
         1,
         *(n * size for n, size in zip(config_of(function).cluster, tiles.tile, strict=True)),
     ]
-    hoisted: dict[int, Band] = {}
-    for band in find_all(tiles, Band):
+    hoisted: dict[int, Chunk] = {}
+    for band in find_all(tiles, Chunk):
         if band.axis not in hoisted:
             with ir.InsertionPoint(tiles):
                 hoisted[band.axis] = Cloner({}, tiles.body).clone(band)
@@ -32,7 +32,7 @@ def hoist_bands(function: ir.OpView) -> None:
 def visit_bands(launch: ir.OpView, axes: tuple[int, ...]) -> None:
     """Narrows the loop over tiles to the current band, along those of `axes` that have bands."""
     (tiles,) = find_all(launch, ForEachTile)
-    for band in (op for op in find_all(launch, Band) if op.axis in axes):
+    for band in (op for op in find_all(launch, Chunk) if op.axis in axes):
         with ir.InsertionPoint(tiles):
             start = Int(band.first) * band.size
             left = Int(tiles.operands[band.axis]) - start

@@ -15,7 +15,7 @@ from gemmc.dialect.ir.index_builder import Int, i32, integer_type
 from gemmc.dialect.ir.scf_builder import branch, find_all, loop, when
 from gemmc.dialect.ir.types import global_type
 from gemmc.dialect.ops.mma import Extract
-from gemmc.dialect.ops.split_k import Arrive, PutPartial, Slots, SplitKReduce, tile_bytes
+from gemmc.dialect.ops.split_k import Arrive, PartialSums, PutPartial, SplitKReduce, tile_bytes
 from gemmc.dialect.ops.tile import ForEachTile, Grid
 from gemmc.dialect.plan.config import SCHEDULES, STREAM, Config
 from gemmc.passes.planning.splitting import Splitting
@@ -115,7 +115,7 @@ def _items(tiles: Int, config: Config, mainloop: Any) -> Items:
 
 def _allocate(slots: Int, mainloop: Any) -> Value:
     shape = [ir.ShapedType.get_dynamic_size(), sum(map(tile_bytes, mainloop.results))]
-    return Slots.emit([slots.value], [global_type(shape, integer_type(8))]).result
+    return PartialSums.emit([slots.value], [global_type(shape, integer_type(8))]).result
 
 
 def _take_steps(mainloop: Any, share: Share) -> None:

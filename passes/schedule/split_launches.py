@@ -50,7 +50,7 @@ class SplitLaunches(Pass):
 
     Each launch is a copy of the function that keeps some of the stores, and what they need. One
     that does not need the product is small: it visits only the axes along which its stores lie.
-    One that multiplies or fills slots visits a `gemm.band` of its tiles, and is repeated for each.
+    One that multiplies or fills slots visits a `gemm.chunk` of its tiles, and is repeated for each.
     """
 
     name = "gemm-split-launches"
@@ -198,7 +198,7 @@ def _store_once(function: ir.OpView) -> None:
         for index, bound in zip(tiles.body.arguments, tiles.operands, strict=True):
             if index not in used and getattr(bound.owner, "literal_value", None) != 1:
                 with ir.InsertionPoint(store):
-                    nowhere = Int(partials.batches) * Int(partials.slots)
+                    nowhere = Int(partials.batches) * Int(partials.count)
                     matrix = Int(store.indices[0]).where(Int(index).equals(0), nowhere)
                 store.operands[_MATRIX_OPERAND] = matrix.value
 

@@ -15,7 +15,7 @@ from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value, element_of
 from gemmc.dialect.ir.index_builder import Int, both, i32
 from gemmc.dialect.ir.types import global_type, tile_type
-from gemmc.dialect.ops.grid_reduce import Accumulate, Band, GridReduce, Partials
+from gemmc.dialect.ops.grid_reduce import Accumulate, Chunk, GridReduce, Partials
 from gemmc.dialect.ops.group_table import Clip
 from gemmc.dialect.ops.problem_reshape import Reduce
 from gemmc.dialect.ops.tile import FIXED, Store
@@ -101,7 +101,7 @@ class ReductionTiler:
         """The band or the block that holds tile `index`, of `count`."""
         if axis in self._whole_axes:
             place = {"axis": (BATCH, M, N).index(axis), "size": self.coarse.tile_size(axis)}
-            first, width = map(Int, Band.emit([count.value], [i32(), i32()], **place).results)
+            first, width = map(Int, Chunk.emit([count.value], [i32(), i32()], **place).results)
             return _Run(first, width, width)
         room = self.coarse.tiles_spanned(axis)
         first = index - index % room

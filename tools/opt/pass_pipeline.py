@@ -38,7 +38,7 @@ _OPTION = re.compile(r"""\s*([\w-]+)(?:=("[^"]*"|'[^']*'|\{[^}]*\}|\S*))?\s*""")
 
 
 @dataclass(frozen=True)
-class Step:
+class PassStep:
     """One pass. `anchors` are the ops that it is nested under, inside the top module."""
 
     name: str
@@ -61,11 +61,13 @@ class Step:
         return []
 
 
-def whole_pipeline() -> list[Step]:
-    return [Step(kind.name, kind()) for kind in PIPELINE]
+def whole_pipeline() -> list[PassStep]:
+    return [PassStep(kind.name, kind()) for kind in PIPELINE]
 
 
-def through_import(steps: list[Step], needs_kernel: bool) -> tuple[list[Step], list[Step]]:
+def through_import(
+    steps: list[PassStep], needs_kernel: bool
+) -> tuple[list[PassStep], list[PassStep]]:
     """For input in linalg: the steps up to the one that makes it a problem, and the rest.
 
     The import is added where what follows needs it, and may not outline if that is a kernel.
@@ -76,7 +78,7 @@ def through_import(steps: list[Step], needs_kernel: bool) -> tuple[list[Step], l
     if rest and isinstance(rest[0].action, ConvertLinalg):
         step, *rest = rest
     elif needs_kernel or rest:
-        step = Step(ConvertLinalg.name, ConvertLinalg())
+        step = PassStep(ConvertLinalg.name, ConvertLinalg())
     else:
         return steps, []
     if step.action == ConvertLinalg(AUTO) and needs_kernel:
@@ -84,7 +86,7 @@ def through_import(steps: list[Step], needs_kernel: bool) -> tuple[list[Step], l
     return [*before, step], rest
 
 
-def step_from_flag(flag: str, context: ir.Context, tool_flags: list[str]) -> Step:
+def step_from_flag(flag: str, context: ir.Context, tool_flags: list[str]) -> PassStep:
     """`name` or `name=options`. As in mlir-opt, the pass nests under the op that it needs."""
     name, _, options = flag.partition("=")
     if name not in PASSES and not _is_upstream(name, context):
@@ -99,7 +101,7 @@ def step_from_flag(flag: str, context: ir.Context, tool_flags: list[str]) -> Ste
         return _step(name, options, (needed[1],), context)
 
 
-def steps_from_text(text: str, context: ir.Context) -> list[Step]:
+def steps_from_text(text: str, context: ir.Context) -> list[PassStep]:
     """Reads `builtin.module(a{x=1},func.func(b))`."""
     outer = re.fullmatch(r"\s*(?:builtin\.module|any)\s*\((.*)\)\s*", text, re.DOTALL)
     if not outer:
@@ -107,7 +109,7 @@ def steps_from_text(text: str, context: ir.Context) -> list[Step]:
     return list(_nested_steps(outer[1], (), context))
 
 
-def _nested_steps(text: str, anchors: tuple[str, ...], context: ir.Context) -> Iterator[Step]:
+def _nested_steps(text: str, anchors: tuple[str, ...], context: ir.Context) -> Iterator[PassStep]:
     for element in _split_at_commas(text) if text.strip() else ():
         if nest := re.fullmatch(r"([\w.]+)\s*\((.*)\)", element, re.DOTALL):
             yield from _nested_steps(nest[2], (*anchors, nest[1]), context)
@@ -146,17 +148,17 @@ def _is_upstream(name: str, context: ir.Context) -> bool:
     return True
 
 
-def _step(name: str, options: str, anchors: tuple[str, ...], context: ir.Context) -> Step:
+def _step(name: str, options: str, anchors: tuple[str, ...], context: ir.Context) -> PassStep:
     if name in PASSES:
         modules = anchors[:-1] if anchors[-1:] == ("func.func",) else anchors
         if stray := [anchor for anchor in modules if anchor != MODULE]:
             raise Error(f"pass '{name}' runs under {MODULE} or func.func, not {stray[0]}")
-        return Step(name, _instantiate(PASSES[name], options), anchors)
+        return PassStep(name, _instantiate(PASSES[name], options), anchors)
     text = f"{name}{{{options}}}" if options else name
     for anchor in reversed((MODULE, *anchors)):
         text = f"{anchor}({text})"
     try:
-        return Step(name, PassManager.parse(text, context), anchors)
+        return PassStep(name, PassManager.parse(text, context), anchors)
     except ValueError as error:
         reason = str(error).strip().partition("\n")[0].removeprefix("<Pass-Options-Parser>: ")
         raise Error(f"pass '{name}': {reason}") from None

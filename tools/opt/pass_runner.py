@@ -15,7 +15,7 @@ from gemmc.dialect.ir.printing import readable_text
 from gemmc.dialect.verify.function import verify
 from gemmc.frontend.compile.isolation import announce
 from gemmc.frontend.compile.parsing import Diagnostic
-from gemmc.tools.opt.pass_pipeline import Step
+from gemmc.tools.opt.pass_pipeline import PassStep
 
 
 @dataclass
@@ -29,7 +29,7 @@ class PassRunner:
     local_scope: bool = False
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
 
-    def run(self, steps: list[Step], module: ir.Module) -> None:
+    def run(self, steps: list[PassStep], module: ir.Module) -> None:
         for step in steps:
             if self.print_before:
                 self._dump(f"Before {step.name}", module)

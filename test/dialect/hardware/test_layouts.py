@@ -63,7 +63,7 @@ def test_a_warps_extent_ends_where_another_warps_rows_begin():
 
 def test_a_window_is_one_warps_first_elements():
     layout = FRAGMENT.repeat(32, COLUMN).spread(4, ROW).repeat(2, ROW)
-    assert layout.window((16, 64)) == FRAGMENT.repeat(8, COLUMN)
+    assert layout.subtile((16, 64)) == FRAGMENT.repeat(8, COLUMN)
 
 
 @pytest.mark.parametrize("run", [2, 4])
@@ -137,7 +137,7 @@ def test_whoever_holds_some_of_a_block_holds_its_element(block):
     wanted = {}
     for (row, column), threads in holders(STRIPS).items():
         wanted.setdefault((row // block[ROW], column // block[COLUMN]), set()).update(threads)
-    assert STRIPS.has_blocks(block)
+    assert STRIPS.has_windows(block)
     assert holders(STRIPS.coarsened(block)) == wanted
 
 
@@ -154,4 +154,4 @@ def test_dealing_leaves_each_element_with_one_of_its_holders():
 
 def test_a_block_may_not_straddle_two_warps_strips():
     strips = FRAGMENT.repeat(3, COLUMN).spread(2, COLUMN)
-    assert [size for size in (8, 16, 24, 32, 48) if strips.has_blocks((1, size))] == [8, 24, 48]
+    assert [size for size in (8, 16, 24, 32, 48) if strips.has_windows((1, size))] == [8, 24, 48]

@@ -1,7 +1,7 @@
 // RUN: gemm-opt %s --split-input-file --verify-diagnostics
 
 func.func @f(%x: tensor<16x8xf32>) {
-  // expected-error @below {{cannot cut a tile of [16, 8] into [3, 8] equal blocks}}
+  // expected-error @below {{cannot cut a tile of [16, 8] into [3, 8] equal windows}}
   %0 = "gemm.tile_reduce"(%x) {kind = "sum", dims = array<i64>} : (tensor<16x8xf32>) -> tensor<3x8xf32>
   return
 }
@@ -50,7 +50,7 @@ func.func @f(%x: tensor<16x8xf32>) {
 
 !fine = tensor<16x8xf32, #gemm.regs<{register = "2c1 2r8", lane = "4c2 8r1"}>>
 func.func @f(%x: !fine) {
-  // expected-error @below {{moves no block to other threads}}
+  // expected-error @below {{moves no window to other threads}}
   %0 = "gemm.tile_reduce"(%x) {kind = "sum", dims = array<i64>} : (!fine) -> tensor<8x8xf32, #gemm.regs<{register = "2c1", lane = "4c2 8r1"}>>
   return
 }
@@ -59,7 +59,7 @@ func.func @f(%x: !fine) {
 
 !odd = tensor<8x24xf32, #gemm.regs<{register = "2c1 3c8", lane = "4c2 8r1"}>>
 func.func @f(%x: !odd) {
-  // expected-error @below {{has blocks of [1, 3], which straddle the digits}}
+  // expected-error @below {{has windows of [1, 3], which straddle the digits}}
   %0 = "gemm.tile_reduce"(%x) {kind = "sum", dims = array<i64>} : (!odd) -> tensor<8x8xf32, #gemm.regs<{register = "2c1", lane = "4c2 8r1"}>>
   return
 }
@@ -67,7 +67,7 @@ func.func @f(%x: !odd) {
 // -----
 
 func.func @f(%x: tensor<16x8xf32>) {
-  // expected-error @below {{has offset [2, 0], outside a block of [2, 1]}}
+  // expected-error @below {{has offset [2, 0], outside a window of [2, 1]}}
   %0 = "gemm.pick"(%x) {offset = array<i64: 2, 0>} : (tensor<16x8xf32>) -> tensor<8x8xf32>
   return
 }
@@ -76,7 +76,7 @@ func.func @f(%x: tensor<16x8xf32>) {
 
 !wide = tensor<32x8xf32, #gemm.regs<{register = "2c1 2r8", lane = "4c2 8r1", warp = "2r16"}>>
 func.func @f(%x: !wide) {
-  // expected-error @below {{has blocks of [32, 1], which several warps share}}
+  // expected-error @below {{has windows of [32, 1], which several warps share}}
   %0 = "gemm.pick"(%x) {offset = array<i64: 0, 0>}
       : (!wide) -> tensor<1x8xf32, #gemm.regs<{register = "2c1", lane = "4c2 8r0", warp = "2r0"}>>
   return
@@ -151,7 +151,7 @@ func.func @f(%x: i32) {
 
 func.func @f(%x: i32) {
   // expected-error @below {{has axis = 3; it must be from 0 to 2}}
-  %0:2 = "gemm.band"(%x) {axis = 3, size = 64} : (i32) -> (i32, i32)
+  %0:2 = "gemm.chunk"(%x) {axis = 3, size = 64} : (i32) -> (i32, i32)
   return
 }
 

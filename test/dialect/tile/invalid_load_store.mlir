@@ -152,7 +152,7 @@ func.func @f(%x: !matrix, %i: i32) {
 !matrix = memref<?x?xf16, strided<[?, 1]>>
 !tile = tensor<64x64xf16>
 func.func @f(%x: !matrix, %i: i32) {
-  // expected-error @below {{has sharers = [2, 0]; it needs a positive count and distance}}
+  // expected-error @below {{has multicast = [2, 0]; it needs a positive count and distance}}
   %0 = "gemm.load"(%x, %i, %i) {dims = array<i64: 0, 1>, multicast = array<i64: 2, 0>}
       : (!matrix, i32, i32) -> !tile
   return
@@ -163,7 +163,7 @@ func.func @f(%x: !matrix, %i: i32) {
 !matrix = memref<?x?xf16, strided<[?, 1]>>
 !tile = tensor<64x64xf16>
 func.func @f(%x: !matrix, %i: i32) {
-  // expected-error @below {{span 16 blocks; a cluster of sm_90a has at most 8}}
+  // expected-error @below {{span 16 CTAs; a cluster of sm_90a has at most 8}}
   %0 = "gemm.load"(%x, %i, %i) {dims = array<i64: 0, 1>, multicast = array<i64: 4, 4>}
       : (!matrix, i32, i32) -> !tile
   return

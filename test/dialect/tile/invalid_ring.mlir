@@ -201,7 +201,7 @@ func.func @f(%i: i32, %x: !matrix) {
 func.func @f(%i: i32, %x: !matrix) {
   %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "mbarriers"} : () -> !gemm.pipeline
   %stages = "gemm.shared"() {offset = 0} : () -> !stages
-  // expected-error @below {{has sharers = [0, 1]; it needs a positive count and distance}}
+  // expected-error @below {{has multicast = [0, 1]; it needs a positive count and distance}}
   "gemm.async_copy"(%pipeline, %i, %stages, %x, %i, %i) {dims = array<i64: 0, 1>, via = "tma", width = 16, multicast = array<i64: 0, 1>}
       : (!gemm.pipeline, i32, !stages, !matrix, i32, i32) -> ()
   return
@@ -308,7 +308,7 @@ func.func @f(%i: i32) {
 func.func @f(%tile: !tile, %x: !matrix, %i: i32) {
   %slots = "gemm.shared"() {offset = 0} : () -> !slots
   // expected-error @below {{needs a register layout on its tile, not tensor<64x64xf16>}}
-  "gemm.staged_store"(%tile, %slots, %x, %i, %i) {dims = array<i64: 0, 1>, via = "plain", width = 16, slot = 0}
+  "gemm.staged_store"(%tile, %slots, %x, %i, %i) {dims = array<i64: 0, 1>, via = "plain", width = 16, stage = 0}
       : (!tile, !slots, !matrix, i32, i32) -> ()
   return
 }
@@ -321,7 +321,7 @@ func.func @f(%tile: !tile, %x: !matrix, %i: i32) {
 func.func @f(%held: !held, %x: !matrix, %i: i32) {
   %stages = "gemm.shared"() {offset = 0} : () -> !stages
   // expected-error @below {{needs a buffer without a layout}}
-  "gemm.staged_store"(%held, %stages, %x, %i, %i) {dims = array<i64: 0, 1>, via = "plain", width = 16, slot = 0}
+  "gemm.staged_store"(%held, %stages, %x, %i, %i) {dims = array<i64: 0, 1>, via = "plain", width = 16, stage = 0}
       : (!held, !stages, !matrix, i32, i32) -> ()
   return
 }
@@ -334,7 +334,7 @@ func.func @f(%held: !held, %x: !matrix, %i: i32) {
 func.func @f(%held: !held, %x: !matrix, %i: i32) {
   %slots = "gemm.shared"() {offset = 0} : () -> !slots
   // expected-error @below {{has dims [0, -1]; the last two must be 0 and 1}}
-  "gemm.staged_store"(%held, %slots, %x, %i, %i) {dims = array<i64: 0, -1>, via = "plain", width = 16, slot = 0}
+  "gemm.staged_store"(%held, %slots, %x, %i, %i) {dims = array<i64: 0, -1>, via = "plain", width = 16, stage = 0}
       : (!held, !slots, !matrix, i32, i32) -> ()
   return
 }
@@ -347,7 +347,7 @@ func.func @f(%held: !held, %x: !matrix, %i: i32) {
 func.func @f(%held: !held, %x: !matrix, %i: i32) {
   %slots = "gemm.shared"() {offset = 0} : () -> !slots
   // expected-error @below {{has pending = 64; it must be from 0 to 63}}
-  "gemm.staged_store"(%held, %slots, %x, %i, %i) {dims = array<i64: 0, 1>, via = "tma", width = 16, slot = 0, pending = 64}
+  "gemm.staged_store"(%held, %slots, %x, %i, %i) {dims = array<i64: 0, 1>, via = "tma", width = 16, stage = 0, pending = 64}
       : (!held, !slots, !matrix, i32, i32) -> ()
   return
 }
@@ -360,7 +360,7 @@ func.func @f(%held: !held, %x: !matrix, %i: i32) {
 func.func @f(%held: !held, %x: !matrix, %i: i32) attributes {gemm.target = "sm_80"} {
   %slots = "gemm.shared"() {offset = 0} : () -> !slots
   // expected-error @below {{needs TMA for 'pending', which sm_80 lacks}}
-  "gemm.staged_store"(%held, %slots, %x, %i, %i) {dims = array<i64: 0, 1>, via = "plain", width = 16, slot = 0, pending = 0}
+  "gemm.staged_store"(%held, %slots, %x, %i, %i) {dims = array<i64: 0, 1>, via = "plain", width = 16, stage = 0, pending = 0}
       : (!held, !slots, !matrix, i32, i32) -> ()
   return
 }
@@ -373,7 +373,7 @@ func.func @f(%held: !held, %x: !matrix, %i: i32) attributes {gemm.target = "sm_8
 func.func @f(%held: !held, %x: !matrix, %i: i32) {
   %slots = "gemm.shared"() {offset = 0} : () -> !slots
   // expected-error @below {{has via = 'cp_async'; it must be one of tma, plain}}
-  "gemm.staged_store"(%held, %slots, %x, %i, %i) {dims = array<i64: 0, 1>, via = "cp_async", width = 16, slot = 0}
+  "gemm.staged_store"(%held, %slots, %x, %i, %i) {dims = array<i64: 0, 1>, via = "cp_async", width = 16, stage = 0}
       : (!held, !slots, !matrix, i32, i32) -> ()
   return
 }
@@ -386,7 +386,7 @@ func.func @f(%held: !held, %x: !matrix, %i: i32) {
 func.func @f(%spread: !spread, %x: !matrix, %i: i32) {
   %slots = "gemm.shared"() {offset = 0} : () -> !slots
   // expected-error @below {{stores one warp's tile; this one has warp digits}}
-  "gemm.staged_store"(%spread, %slots, %x, %i, %i) {dims = array<i64: 0, 1>, via = "plain", width = 16, slot = 0}
+  "gemm.staged_store"(%spread, %slots, %x, %i, %i) {dims = array<i64: 0, 1>, via = "plain", width = 16, stage = 0}
       : (!spread, !slots, !matrix, i32, i32) -> ()
   return
 }
@@ -397,8 +397,8 @@ func.func @f(%spread: !spread, %x: !matrix, %i: i32) {
 !slots = memref<4x2x2048xi8>
 func.func @f(%t: tensor<16x128xf16, #gemm.regs<{register = "2c1 2r8 16c8", lane = "4c2 8r1"}>>, %x: !matrix, %i: i32) {
   %slots = "gemm.shared"() {offset = 0} : () -> !slots
-  // expected-error @below {{stores 4096 bytes through a slot of 2048}}
-  "gemm.staged_store"(%t, %slots, %x, %i, %i) {dims = array<i64: 0, 1>, via = "plain", width = 16, slot = 0}
+  // expected-error @below {{stores 4096 bytes through a stage of 2048}}
+  "gemm.staged_store"(%t, %slots, %x, %i, %i) {dims = array<i64: 0, 1>, via = "plain", width = 16, stage = 0}
       : (tensor<16x128xf16, #gemm.regs<{register = "2c1 2r8 16c8", lane = "4c2 8r1"}>>, !slots, !matrix, i32, i32) -> ()
   return
 }
@@ -410,8 +410,8 @@ func.func @f(%t: tensor<16x128xf16, #gemm.regs<{register = "2c1 2r8 16c8", lane 
 !slots = memref<4x2x2048xi8>
 func.func @f(%held: !held, %x: !matrix, %i: i32) {
   %slots = "gemm.shared"() {offset = 0} : () -> !slots
-  // expected-error @below {{uses slot 2 of 2}}
-  "gemm.staged_store"(%held, %slots, %x, %i, %i) {dims = array<i64: 0, 1>, via = "plain", width = 16, slot = 2}
+  // expected-error @below {{uses stage 2 of 2}}
+  "gemm.staged_store"(%held, %slots, %x, %i, %i) {dims = array<i64: 0, 1>, via = "plain", width = 16, stage = 2}
       : (!held, !slots, !matrix, i32, i32) -> ()
   return
 }

@@ -29,7 +29,7 @@ func.func @ampere(%y: !matrix) attributes {gemm.config = #config, gemm.target = 
   %b = "gemm.local_load"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !rhs
   %c = "gemm.mma"(%a, %b) {atom = "mma.m16n8k16"} : (!lhs, !rhs) -> !sum
   "gemm.staged_store"(%c, %slots, %y, %c0, %c0)
-      {dims = array<i64: 0, 1>, slot = 0, via = "plain", width = 16}
+      {dims = array<i64: 0, 1>, stage = 0, via = "plain", width = 16}
       : (!sum, !slots, !matrix, i32, i32) -> ()
   return
 }
@@ -54,7 +54,7 @@ func.func @hopper(%y: !matrix) attributes {gemm.config = #config, gemm.target = 
   %b = "gemm.local_load"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !rhs
   %c = "gemm.mma"(%a, %b) {atom = "mma.m16n8k16"} : (!lhs, !rhs) -> !sum
   "gemm.staged_store"(%c, %slots, %y, %c0, %c0)
-      {dims = array<i64: 0, 1>, slot = 0, via = "tma", width = 16, pending = 1}
+      {dims = array<i64: 0, 1>, stage = 0, via = "tma", width = 16, pending = 1}
       : (!sum, !slots, !matrix, i32, i32) -> ()
   "gemm.await_stores"() : () -> ()
   return

@@ -27,7 +27,7 @@ func.func @split(%i: i32) attributes {gemm.config = #config} {
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
   %a = "gemm.local_load"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
   %c = "gemm.mma"(%a, %a) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !sum
-  %slots = "gemm.slots"(%c1) : (i32) -> !slots
+  %slots = "gemm.partial_sums"(%c1) : (i32) -> !slots
   "gemm.put_partial"(%c, %slots, %i) {offset = 0} : (!sum, !slots, i32) -> ()
   %is_last = "gemm.arrive"(%c0, %i) : (i32, i32) -> i1
   %total = "gemm.splitk_reduce"(%c, %slots, %c0, %i, %i) {offset = 0} : (!sum, !slots, i32, i32, i32) -> !sum

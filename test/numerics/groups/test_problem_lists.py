@@ -51,19 +51,19 @@ def test_each_problem_has_its_own_totals_in_launches_that_all_share(target, conf
     assert len(grids) == 5
 
 
-def test_problems_take_turns_in_the_workspace_and_go_through_bands(monkeypatch, tmp_path, grids):
+def test_problems_take_turns_in_the_workspace_and_go_through_chunks(monkeypatch, tmp_path, grids):
     target, config = CONFIGS[0]
     monkeypatch.setenv("GEMMC_CACHE_DIR", str(tmp_path))
-    definitions = workspace.bands.definitions
+    definitions = workspace.chunk_definitions
     monkeypatch.setattr(
-        workspace.bands, "definitions", lambda *given: definitions(*given[:2], 2000)
+        workspace, "chunk_definitions", lambda *given: definitions(*given[:2], 2000)
     )
     function = gemmc.jit(centred, target=target, config=config)
     check_centred(function, SIZES)
-    in_bands = len(grids)
+    in_chunks = len(grids)
     monkeypatch.setattr(tables, "WORKSPACE_MB", 0)
     check_centred(function, SIZES)
-    assert 5 < in_bands < len(grids) - in_bands
+    assert 5 < in_chunks < len(grids) - in_chunks
 
 
 @pytest.mark.parametrize(("target", "config"), CONFIGS)

@@ -33,7 +33,7 @@
 // CHECK-NEXT:      %[[RHS:.*]] = "gemm.local_load"(%[[B]], %[[P]]) {offset = array<i64: 16, 0>}
 // CHECK-NEXT:      "gemm.mma"(%[[LHS]], %[[RHS]],
 // CHECK-NEXT:      "gemm.release"(%[[PIPELINE]], %[[P]])
-// CHECK-COUNT-2: "gemm.staged_store"(%[[SUM]], %[[SLOTS]], %arg2, {{.*}}) {dims = array<i64: 0, 1>, slot = 0 : i64, via = "plain"
+// CHECK-COUNT-2: "gemm.staged_store"(%[[SUM]], %[[SLOTS]], %arg2, {{.*}}) {dims = array<i64: 0, 1>, stage = 0 : i64, via = "plain"
 // CHECK-NEXT:    %[[LAST:.*]] = arith.addi %[[FIRST]], %arg5
 // CHECK-NEXT:    scf.yield %[[LAST]]
 // CHECK-NEXT:  }
@@ -68,8 +68,8 @@ func.func @groups(%a: !matrix, %b: !matrix, %y: !out, %zero: !sum, %items: i32, 
 // CHECK:       "gemm.shared"() {offset = 5120 : i64} : () -> memref<1x4x2048xi8>
 // CHECK-NEXT:  "gemm.make_pipeline"() {offset = 13312 : i64, stages = 3 : i64, sync = "mbarriers"}
 // CHECK-COUNT-2: "gemm.async_copy"{{.*}} trimmed = true, via = "tma"
-// CHECK:         "gemm.staged_store"{{.*}} pending = 1 : i64, slot = 0 : i64, via = "tma"
-// CHECK-NEXT:    "gemm.staged_store"{{.*}} pending = 1 : i64, slot = 1 : i64, via = "tma"
+// CHECK:         "gemm.staged_store"{{.*}} pending = 1 : i64, stage = 0 : i64, via = "tma"
+// CHECK-NEXT:    "gemm.staged_store"{{.*}} pending = 1 : i64, stage = 1 : i64, via = "tma"
 // CHECK:         scf.yield
 // CHECK-NEXT:  }
 // CHECK-NEXT:  "gemm.await_stores"

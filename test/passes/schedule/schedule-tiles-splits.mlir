@@ -12,7 +12,7 @@
 // The mainloop still counts from 0. Only a tile that is shared goes through the slots.
 // CHECK-LABEL: @even
 // CHECK:       %[[GRID:.*]]:3 = "gemm.grid"(%[[ITEMS:.*]]) {cluster = 1 : i64, persistent = true}
-// CHECK:       %[[SLOTS:.*]] = "gemm.slots"{{.*}} -> memref<?x8192xi8
+// CHECK:       %[[SLOTS:.*]] = "gemm.partial_sums"{{.*}} -> memref<?x8192xi8
 // CHECK:       scf.for %{{.*}} = %[[GRID]]#0 to %[[ITEMS]] step %[[GRID]]#1
 // CHECK:         %[[COUNT:.*]] = arith.select %{{.*}}, %c1_i32{{.*}}, %c3_i32
 // CHECK:         %[[SUM:.*]] = scf.for %[[K:.*]] = %c0_i32 to %{{[0-9]+}} step
@@ -72,7 +72,7 @@ func.func @stream(%a: !matrix, %zero: !tile, %m: i32, %steps: i32) attributes {g
 // A cluster keeps to the one problem that it reads from the table.
 // CHECK-LABEL: @table
 // CHECK:       "gemm.grid"(%{{.*}}) {cluster = 1 : i64, persistent = false}
-// CHECK-NOT:   "gemm.slots"
+// CHECK-NOT:   "gemm.partial_sums"
 func.func @table(%a: !matrix, %zero: !tile, %m: i32, %steps: i32) attributes {gemm.config = #whole, gemm.table = true} {
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32

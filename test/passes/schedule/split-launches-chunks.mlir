@@ -7,20 +7,20 @@
 #config = {atom = "wgmma.m64k16", tile = array<i64: 64, 64, 64>, warps = array<i64: 4, 1>,
     schedule = "pingpong", stages = 2, cluster = array<i64: 1, 2>, raster = 1, split_k = 1, swap_ab = false}
 
-// The product visits one band of columns, which holds whole clusters.
+// The product visits one chunk of columns, which holds whole clusters.
 // CHECK-LABEL: func.func @f(
-// CHECK:       %[[BAND:.*]]:2 = "gemm.band"(%arg5) {axis = 2 : i64, size = 64 : i64, unit = 2 : i64}
-// CHECK:       %[[START:.*]] = arith.muli %[[BAND]]#0,
+// CHECK:       %[[CHUNK:.*]]:2 = "gemm.chunk"(%arg5) {axis = 2 : i64, size = 64 : i64, unit = 2 : i64}
+// CHECK:       %[[START:.*]] = arith.muli %[[CHUNK]]#0,
 // CHECK:       %[[COLUMNS:.*]] = arith.minsi
 // CHECK-NEXT:  "gemm.for_each_tile"(%{{.*}}, %arg3, %[[COLUMNS]])
 // CHECK-NEXT:  ^bb0(%{{.*}}: i32, %{{.*}}: i32, %[[OWN:.*]]: i32):
 // CHECK-NEXT:  arith.addi %[[OWN]], %[[START]]
 
-// The total reads as many slots as a band is wide, and runs once.
+// The total reads as many slots as a chunk is wide, and runs once.
 // CHECK-LABEL: func.func @f_launch1(
-// CHECK:       %[[BAND:.*]]:2 = "gemm.band"
-// CHECK-NOT:   %[[BAND]]#0
-// CHECK:       "gemm.partials"(%{{.*}}, %[[BAND]]#1,
+// CHECK:       %[[CHUNK:.*]]:2 = "gemm.chunk"
+// CHECK-NOT:   %[[CHUNK]]#0
+// CHECK:       "gemm.partials"(%{{.*}}, %[[CHUNK]]#1,
 func.func @f(%a: !operand, %b: !operand, %sums: memref<?xf32>, %m: i32, %n: i32, %count: i32)
     attributes {gemm.config = #config} {
   %c0 = arith.constant 0 : i32
@@ -35,7 +35,7 @@ func.func @f(%a: !operand, %b: !operand, %sums: memref<?xf32>, %m: i32, %n: i32,
       scf.yield %next : !sum
     }
     %own = "gemm.tile_reduce"(%x) {kind = "sum", dims = array<i64>} : (!sum) -> !rows
-    %first, %width = "gemm.band"(%count) {axis = 2, size = 64} : (i32) -> (i32, i32)
+    %first, %width = "gemm.chunk"(%count) {axis = 2, size = 64} : (i32) -> (i32, i32)
     %index = arith.divui %column, %c64 : i32
     %slot = arith.subi %index, %first : i32
     %p = "gemm.partials"(%c1, %width, %m, %c1) {number = 0} : (i32, i32, i32, i32) -> !partials

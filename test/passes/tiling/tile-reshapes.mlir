@@ -41,7 +41,7 @@ func.func @blocks(%a: !half, %b: !half) -> !matrix attributes {gemm.config = #co
 // A whole row is never the tile's own.
 // CHECK-LABEL: @rows
 // CHECK:       %[[OWN:.*]] = "gemm.tile_reduce"{{.*}} kind = "sum"} {{.*}} -> tensor<64x1xf32>
-// CHECK:       "gemm.band"{{.*}} {axis = 2 : i64, size = 64 : i64}
+// CHECK:       "gemm.chunk"{{.*}} {axis = 2 : i64, size = 64 : i64}
 // CHECK:       %[[P:.*]] = "gemm.partials"
 // CHECK:       %[[SHARED:.*]] = "gemm.accumulate"(%[[P]], {{.*}} {kind = "sum"}
 // CHECK:       "gemm.store"(%[[OWN]], %[[SHARED]],
@@ -57,7 +57,7 @@ func.func @rows(%a: !half, %b: !half) -> !vector attributes {gemm.config = #conf
 // A block of 1x128 spans two tiles. Each has a slot, and a last block may fill only the first.
 // CHECK-LABEL: @wide_blocks
 // CHECK:       %[[OWN:.*]] = "gemm.tile_reduce"{{.*}} kind = "max"} {{.*}} -> tensor<64x1xf32>
-// CHECK-NOT:   "gemm.band"
+// CHECK-NOT:   "gemm.chunk"
 // CHECK:       %[[LEFT:.*]] = arith.minsi %{{.*}}, %c2_i32
 // CHECK:       %[[FILLED:.*]] = arith.maxsi %[[LEFT]],
 // CHECK:       %[[P:.*]] = "gemm.partials"(%c1_i32{{.*}}, %c2_i32

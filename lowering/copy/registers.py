@@ -1,4 +1,4 @@
-"""Loads straight from global memory into a register layout, each distinct element once."""
+"""Loads and stores that go straight between global memory and registers."""
 
 from __future__ import annotations
 
@@ -8,22 +8,25 @@ from functools import reduce
 from mlir import ir
 from mlir.dialects import llvm
 
+from gemmc.dialect.hardware.layouts import copies_in
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import element_of
 from gemmc.dialect.ir.index_builder import Int, both
 from gemmc.dialect.ir.scf_builder import branch
 from gemmc.dialect.ir.types import register_layout
-from gemmc.dialect.ops.tile import FIXED, Load
+from gemmc.dialect.ops.tile import FIXED, Gather, Load, Store
+from gemmc.dialect.ops.tile_reduce import combine
 from gemmc.lowering.core import inline_ptx
 from gemmc.lowering.core.fragments import Fragment, pack, reinterpret, run_type
 from gemmc.lowering.core.memory import GlobalTensor, advance
+from gemmc.lowering.core.scalar import width_of
 from gemmc.lowering.core.state import State, rule
 from gemmc.lowering.math.elementwise import scalar_type
 
 # Up to this many elements cost less to test one by one than to branch around.
 _FEW = 4
 
-Step = tuple[int, ...]
+Distances = tuple[int, ...]
 
 
 @rule(Load.OPERATION_NAME)
@@ -63,7 +66,7 @@ def _own_index(op: Load, corner: Int, dim: int, state: State) -> Int:
         return corner
     layout = register_layout(op.result)
     if op.granule % layout.lane_extent(dim) == 0:
-        # All lanes read one block, and ptxas can keep its address in uniform registers.
+        # All lanes read one scale block, and ptxas can keep its address in uniform registers.
         layout = replace(layout, lane=())
     # Pinned, or LLVM would keep each address in registers for the whole of the mainloop.
     return Int(inline_ptx.pin((corner + state.threads.origin_in(layout)[dim]).value))
@@ -71,7 +74,7 @@ def _own_index(op: Load, corner: Int, dim: int, state: State) -> Int:
 
 @dataclass(frozen=True)
 class _Reader:
-    """`own` is where the thread's first element lies, in the tile's rows and columns."""
+    """Loads a thread's elements. Its first lies at `own`, in the tile's rows and columns."""
 
     source: GlobalTensor
     own: list[Int]
@@ -79,16 +82,16 @@ class _Reader:
     element: ir.Type
     run: int
 
-    def whole(self, step: Step) -> Value:
+    def whole(self, step: Distances) -> Value:
         width = self.run * self.source.dtype.bytes
         address = self._address(step, width)
         value: Value = llvm.load(run_type(self.element, self.run), address, alignment=width)
         return value
 
-    def tested(self, step: Step) -> Value:
+    def tested(self, step: Distances) -> Value:
         return pack([self._element((*step[:-1], step[-1] + i)) for i in range(self.run)])
 
-    def _element(self, step: Step) -> Value:
+    def _element(self, step: Distances) -> Value:
         source, size = self.source, self.source.dtype.bytes
         indices = [(i + d) // b for i, d, b in zip(self.own, step, self.blocks, strict=True)]
         exists = reduce(both, (index < source.size(axis) for axis, index in enumerate(indices)))
@@ -96,9 +99,67 @@ class _Reader:
         address = source.address(indices, size) if is_blocked else self._address(step, size)
         return reinterpret(inline_ptx.load_global_or_zero(address, exists, size), self.element)
 
-    def _address(self, step: Step, width: int) -> Value:
+    def _address(self, step: Distances, width: int) -> Value:
         """A constant distance from the first, which the instruction can add."""
         address = self.source.address(self.own, width)
         for axis, distance in enumerate(step):
             address = advance(address, self.source.stride(axis) * distance)
         return address
+
+
+@rule(Gather.OPERATION_NAME)
+def _gather(op: Gather, state: State) -> list[Fragment]:
+    """Registers with the same indices share one load."""
+    source: GlobalTensor = state[op.source]
+    size, element = source.dtype.bytes, scalar_type(element_of(op.result))
+
+    def load(point: tuple[Value, ...]) -> Value:
+        indices = list(map(Int, point))
+        exists = reduce(both, (index < source.size(dim) for dim, index in enumerate(indices)))
+        address = source.address(indices, size)
+        return reinterpret(inline_ptx.load_global_or_zero(address, exists, size), element)
+
+    points = list(zip(*(state[index].elements() for index in op.indices), strict=True))
+    loaded = {point: load(point) for point in dict.fromkeys(points)}
+    return [Fragment(register_layout(op.result), [loaded[point] for point in points])]
+
+
+@rule(Store.OPERATION_NAME)
+def _store(op: Store, state: State) -> None:
+    """Stores each element from the first of the lanes that hold it."""
+    if not op.direct:
+        raise op.error("is not direct; run gemm-stage-copies first")
+    fragment, size = state[op.tile], state[op.destination].dtype.bytes
+    destination: GlobalTensor = state[op.destination]
+    origin = state.threads.origin_in(fragment.layout)
+    own = [
+        state.integer(index) + (Int(0) if dim == FIXED else origin[dim])
+        for index, dim in zip(op.indices, op.dims, strict=True)
+    ]
+    left = [destination.size(axis) - index for axis, index in enumerate(own)]
+    is_first = (state.threads.lane & copies_in(fragment.layout.lane)).equals(0)
+    start = destination.address(own, size)
+
+    def store(kind: str | None = None) -> None:
+        for offset, element in zip(fragment.layout.offsets, fragment.elements(), strict=True):
+            address, conditions = start, [is_first]
+            for axis, dim in enumerate(op.dims):
+                distance = 0 if dim == FIXED else offset[dim]
+                address = advance(address, destination.stride(axis) * distance)
+                conditions.append(left[axis] > distance)
+            exists = reduce(both, conditions)
+            if kind:
+                old = inline_ptx.load_global_or_zero(address, exists, size)
+                element = combine(kind, reinterpret(old, element.type), element)
+            inline_ptx.store_global_if(address, _bytes(element, size), exists, size)
+
+    if destination.accumulates is None:
+        store()
+    else:
+        kind, condition = destination.accumulates
+        branch(condition, [], lambda: store(kind), store)
+
+
+def _bytes(element: Value, size: int) -> Value:
+    type_ = inline_ptx.access_type(size)
+    return llvm.zext(type_, element) if width_of(element.type) < 8 else reinterpret(element, type_)

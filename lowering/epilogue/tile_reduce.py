@@ -1,45 +1,107 @@
-"""Ops on the blocks of a warp's tile. The layout says which registers and lanes share a block."""
+"""Ops on the windows of a warp's tile. The layout says which registers and lanes share one."""
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import reduce
 
+from mlir import ir
 from mlir.dialects import arith, llvm, nvvm
 
 from gemmc.dialect.hardware.layouts import COLUMN, ROW, Point, RegisterLayout, copies_in, offset_of
 from gemmc.dialect.hardware.targets import WARP_SIZE
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value, element_of, shape_of
-from gemmc.dialect.ir.index_builder import Int, both
+from gemmc.dialect.ir.index_builder import Int, both, i32, integer_type
 from gemmc.dialect.ir.scf_builder import branch, when
 from gemmc.dialect.ir.types import register_layout
-from gemmc.dialect.ops.tile_reduce import CtaReduce, Pick, Repeat, TileReduce, block_between
-from gemmc.lowering.core.fragments import Fragment
+from gemmc.dialect.ops.tile_reduce import (
+    MAX,
+    MIN,
+    SUM,
+    CtaReduce,
+    Pick,
+    Repeat,
+    TileReduce,
+    combine,
+    window_between,
+)
+from gemmc.lowering.core.fragments import Fragment, pack, reinterpret, run_type, unpack
 from gemmc.lowering.core.memory import advance
-from gemmc.lowering.core.state import State, rule
-from gemmc.lowering.epilogue.warp_reduce import Reducer, bits_in, from_lane, from_partner
+from gemmc.lowering.core.scalar import constant, width_of
+from gemmc.lowering.core.state import ALL_LANES, State, rule
+
+
+@dataclass(frozen=True)
+class Reducer:
+    kind: str
+    type: ir.Type
+
+    def neutral(self) -> Value:
+        limit = 2 ** (self.type.width - 1) if isinstance(self.type, ir.IntegerType) else math.inf
+        return constant({SUM: 0, MAX: -limit, MIN: limit - 1}[self.kind], self.type).value
+
+    def fold(self, values: Sequence[Value]) -> Value:
+        """As a tree, whose steps overlap and whose rounding errors grow slowly."""
+        if len(values) == 1:
+            return values[0]
+        half = len(values) // 2
+        return combine(self.kind, self.fold(values[:half]), self.fold(values[half:]))
+
+    def across_lanes(self, value: Value, lanes: int) -> Value:
+        """Over the lanes that differ in the bits of `lanes`. Each of them gets the same bits."""
+        for bit in bits_in(lanes):
+            value = combine(self.kind, value, from_partner(value, bit))
+        return value
+
+
+def bits_in(mask: int) -> list[int]:
+    return [1 << place for place in range(mask.bit_length()) if mask >> place & 1]
+
+
+def from_partner(value: Value, bit: int) -> Value:
+    """From the lane whose number differs in that bit."""
+    return from_lane(value, nvvm.ShflKind.bfly, Int(bit))
+
+
+def from_lane(value: Value, kind: nvvm.ShflKind, lane: Int) -> Value:
+    """Another lane's value, of any type."""
+
+    def shuffled(word: Value) -> Value:
+        mask, clamp = Int(ALL_LANES).value, Int(WARP_SIZE - 1).value
+        result: Value = nvvm.shfl_sync(i32(), mask, word, lane.value, clamp, kind)
+        return result
+
+    width = width_of(value.type)
+    if width == 64:
+        words = unpack(reinterpret(value, run_type(i32(), 2)), 2)
+        return reinterpret(pack([shuffled(word) for word in words]), value.type)
+    bits = reinterpret(value, integer_type(width))
+    word = shuffled(bits if width == 32 else llvm.zext(i32(), bits))
+    return reinterpret(word if width == 32 else llvm.trunc(bits.type, word, 0), value.type)
 
 
 @rule(Repeat.OPERATION_NAME)
 def _repeat(op: Repeat, state: State) -> list[Fragment]:
     source, layout = state[op.source], register_layout(op.result)
-    elements, block = source.elements(), block_between(op.result, op.source)
-    registers = (source.layout.register_at[_block_of(offset, block)] for offset in layout.offsets)
+    elements, window = source.elements(), window_between(op.result, op.source)
+    registers = (source.layout.register_at[_window_of(offset, window)] for offset in layout.offsets)
     return [Fragment(layout, [elements[register] for register in registers])]
 
 
 @rule(Pick.OPERATION_NAME)
 def _pick(op: Pick, state: State) -> list[Fragment]:
     source, layout = state[op.source], register_layout(op.result)
-    block, elements = block_between(op.source, op.result), source.elements()
+    window, elements = window_between(op.source, op.result), source.elements()
     holder, (row, column) = _holder(source.layout, (op.offset[ROW], op.offset[COLUMN]))
     picked = {
         (r, c): elements[
-            source.layout.register_at[r * block[ROW] + row, c * block[COLUMN] + column]
+            source.layout.register_at[r * window[ROW] + row, c * window[COLUMN] + column]
         ]
-        for r, c in source.layout.coarsened(block).offsets
+        for r, c in source.layout.coarsened(window).offsets
     }
 
     def exchange(bit: int, is_upper: Value, low: Value, high: Value) -> Value:
@@ -48,7 +110,7 @@ def _pick(op: Pick, state: State) -> list[Fragment]:
             return _select(is_upper, high, from_partner(low, bit))
         return _select(is_upper, from_partner(high, bit), low)
 
-    values, lanes = _deal(picked, source.layout, block, layout, exchange, state)
+    values, lanes = _deal(picked, source.layout, window, layout, exchange, state)
     if lanes:
         lane = state.threads.lane & ~lanes | holder & lanes
         values = [from_lane(value, nvvm.ShflKind.idx, lane) for value in values]
@@ -58,16 +120,16 @@ def _pick(op: Pick, state: State) -> list[Fragment]:
 def _deal(
     values: dict[Point, Value],
     fine: RegisterLayout,
-    block: Point,
+    window: Point,
     layout: RegisterLayout,
     exchange: Callable[[int, Value, Value, Value], Value],
     state: State,
 ) -> tuple[list[Value], int]:
-    """Takes a lane's own share of each block, and halves them for each bit that `layout` deals.
+    """Takes a lane's own part of each window, and halves them for each bit that `layout` deals.
 
-    Gives the layout's registers, and the bits of the lanes that have yet to meet.
+    Gives the layout's registers, and the bits of the lanes that have yet to be reduced.
     """
-    lanes, copied = fine.lanes_within(block), copies_in(fine.coarsened(block).lane)
+    lanes, copied = fine.lanes_within(window), copies_in(fine.coarsened(window).lane)
     for bit in bits_in(copied & ~copies_in(layout.lane)):
         is_upper, step = (state.threads.lane & bit) > 0, offset_of(layout.lane, bit)
         halved = {}
@@ -96,14 +158,14 @@ def _holder(layout: RegisterLayout, point: Point) -> tuple[int, Point]:
 
 
 @rule(TileReduce.OPERATION_NAME)
-def _pool(op: TileReduce, state: State) -> list[Fragment]:
+def _tile_reduce(op: TileReduce, state: State) -> list[Fragment]:
     source, layout = state[op.source], register_layout(op.result)
-    block, reducer = block_between(op.source, op.result), Reducer(op.kind, element_of(op.result))
-    if source.layout.warps_within(block):
+    window, reducer = window_between(op.source, op.result), Reducer(op.kind, element_of(op.result))
+    if source.layout.warps_within(window):
         raise op.error("spans several warps; run gemm-split-epilogue first")
     members: dict[Point, list[tuple[Point, Value]]] = defaultdict(list)
     for offset, element in zip(source.layout.offsets, source.elements(), strict=True):
-        members[_block_of(offset, block)].append((offset, element))
+        members[_window_of(offset, window)].append((offset, element))
     groups = members.values()
     ends = dict(zip(op.dims, map(state.integer, op.ends), strict=True))
 
@@ -130,13 +192,13 @@ def _pool(op: TileReduce, state: State) -> list[Fragment]:
         kept, given = _select(is_upper, high, low), _select(is_upper, low, high)
         return reducer.fold([kept, from_partner(given, bit)])
 
-    shares = dict(zip(members, folded, strict=True))
-    values, lanes = _deal(shares, source.layout, block, layout, exchange, state)
+    parts = dict(zip(members, folded, strict=True))
+    values, lanes = _deal(parts, source.layout, window, layout, exchange, state)
     return [Fragment(layout, [reducer.across_lanes(value, lanes) for value in values])]
 
 
 @rule(CtaReduce.OPERATION_NAME)
-def _meet(op: CtaReduce, state: State) -> list[Fragment]:
+def _cta_reduce(op: CtaReduce, state: State) -> list[Fragment]:
     source, threads = state[op.source], state.threads
     layout, size = source.layout, dtype_of_value(op.source).bytes
     reducer, room = Reducer(op.kind, element_of(op.result)), shape_of(op.scratch)[-1]
@@ -144,7 +206,7 @@ def _meet(op: CtaReduce, state: State) -> list[Fragment]:
     own = (own_row * layout.shape[COLUMN] + own_column) * size + state[op.scratch]
     places = [(row * layout.shape[COLUMN] + column) * size for row, column in layout.offsets]
 
-    # The first barrier lets the readers of the last meeting finish.
+    # The first barrier lets the readers of the last reduction finish.
     state.sync_team()
     with when((threads.lane & copies_in(layout.lane)).equals(0)):
         start = advance(state.shared, threads.storing_warp * room + own)
@@ -164,5 +226,5 @@ def _meet(op: CtaReduce, state: State) -> list[Fragment]:
     return [Fragment(layout, list(map(total, places)))]
 
 
-def _block_of(offset: Point, block: Point) -> Point:
-    return offset[ROW] // block[ROW], offset[COLUMN] // block[COLUMN]
+def _window_of(offset: Point, window: Point) -> Point:
+    return offset[ROW] // window[ROW], offset[COLUMN] // window[COLUMN]

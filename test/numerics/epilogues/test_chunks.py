@@ -36,7 +36,7 @@ func.func @f(%a: !half, %b: !half, %c: !batch) -> !batch {
 
 
 def with_limit(kernel, limit):
-    """The same code. Its bands are as narrow as they can be if `limit` is 0."""
+    """The same code. Its chunks are as narrow as they can be if `limit` is 0."""
     variant = kernel.program.variants[0]
     first, *others = variant.definitions
     assert first.name == "limit_bytes"
@@ -57,7 +57,7 @@ def launches(monkeypatch):
     return counts
 
 
-def check_in_bands(function, setting, values, types, launches, limit=0):
+def check_in_chunks(function, setting, values, types, launches, limit=0):
     target, config = SETTINGS[setting]
     jitted = gemmc.jit(function, target=target, config=config)
     with Guarded() as arrays:
@@ -86,17 +86,17 @@ def test_rows_columns_and_all_of_it_share_their_slots(setting, launches):
 
     rows = by_device(600 if setting == "two_accumulators" else 70, 1100)
     values = operands(rows, by_device(72, 424), 72)
-    check_in_bands(statistics, setting, values, ["f16"] * 2, launches)
+    check_in_chunks(statistics, setting, values, ["f16"] * 2, launches)
 
 
 @pytest.mark.parametrize("limit", [0, 700])
-def test_totals_are_spread_back_over_every_band(limit, launches):
+def test_totals_are_spread_back_over_every_chunk(limit, launches):
     def centred(a, b):
         x = a @ b.T
         gaps = x - x.max(axis=1, keepdims=True)
         return (gaps - gaps.sum(axis=1, keepdims=True),)
 
-    check_in_bands(centred, "mma", operands(33, 168, 32), ["i8"] * 2, launches, limit)
+    check_in_chunks(centred, "mma", operands(33, 168, 32), ["i8"] * 2, launches, limit)
 
 
 def test_a_block_that_spans_tiles_counts_once(launches):
@@ -104,7 +104,7 @@ def test_a_block_that_spans_tiles_counts_once(launches):
         square, tall = (gemmc.quantize(a @ b.T, "i8", (128, n), max=64)[1] for n in (128, None))
         return square.sum(axis=0), square.sum(axis=1), tall
 
-    check_in_bands(scales, "mma", operands(136, 168, 16), ["f16"] * 2, launches)
+    check_in_chunks(scales, "mma", operands(136, 168, 16), ["f16"] * 2, launches)
 
 
 def test_batches_share_slots(launches):
@@ -112,7 +112,7 @@ def test_batches_share_slots(launches):
         x = a @ b.T
         return x.sum(axis=0), x.max(axis=(0, 2))
 
-    check_in_bands(batched, "mma", operands(9, 40, 16, batch=(3,)), ["f64"] * 2, launches)
+    check_in_chunks(batched, "mma", operands(9, 40, 16, batch=(3,)), ["f64"] * 2, launches)
 
 
 def test_a_product_that_is_computed_for_each_batch_counts_once():
@@ -126,17 +126,17 @@ def test_a_reduction_of_a_shape_alone_counts_each_row_once(launches):
     def rows(a, b):
         return (gemmc.iota((a @ b.T).sum(axis=1), 0).sum(),)
 
-    check_in_bands(rows, "mma", operands(70, 72, 8), ["f16"] * 2, launches)
+    check_in_chunks(rows, "mma", operands(70, 72, 8), ["f16"] * 2, launches)
 
 
 @pytest.mark.parametrize("setting", ["mma", pytest.param("pairs", marks=pytest.mark.thorough)])
-def test_groups_go_through_bands(setting, launches):
+def test_groups_go_through_chunks(setting, launches):
     def grouped(a, b, ends):
         x = gemmc.matmul(a, b.mT, ends=ends) + 1
         return x.sum(axis=1), x.max(axis=0), x.mean(axis=0)
 
     values = small_integers(75, 24), small_integers(4, 40, 24), np.array([3, 3, 40, 64])
-    check_in_bands(grouped, setting, values, ["f16", "f16", "i32"], launches)
+    check_in_chunks(grouped, setting, values, ["f16", "f16", "i32"], launches)
 
 
 def normalised(a, b):
@@ -162,13 +162,13 @@ def evaluated(variant, m, n):
     return Expressions(texts, values)(values)
 
 
-def test_a_size_that_fits_is_one_band(variant):
+def test_a_size_that_fits_is_one_chunk(variant):
     for m, n in [(0, 0), (1, 1), (4096, 4096), (16384, 63000), (0, 2**20)]:
         fits, size, repeats = evaluated(variant, m, n)
         assert (fits, repeats) == (True, 1) and size <= LIMIT
 
 
-def test_any_other_keeps_to_the_limit_in_bands(variant):
+def test_any_other_keeps_to_the_limit_in_chunks(variant):
     sizes = np.exp(np.random.default_rng(0).uniform(10.6, 14.8, (200, 2))).astype(int).tolist()
     for m, n in sizes:
         fits, size, repeats = evaluated(variant, m, n)
@@ -181,7 +181,7 @@ def test_only_totals_that_do_not_fit_are_refused(variant):
     assert not evaluated(variant, 6_000_000, 2**19)[0]
 
 
-def test_batch_invariant_refuses_a_size_that_needs_bands():
+def test_batch_invariant_refuses_a_size_that_needs_chunks():
     config = {**SMALL, "swap_ab": False}
     options = {"target": "sm_80", "config": config, "batch_invariant": True}
     function = gemmc.jit(lambda a, b: (a @ b.T).sum(axis=1), **options)
