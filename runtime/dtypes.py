@@ -55,7 +55,7 @@ class DType:
 
     @property
     def bytes(self) -> int:
-        """Of one element of the array, so 1 for a packed type."""
+        """The size of one element of the array, so 1 for a packed type."""
         return max(self.bits // 8, 1)
 
     @property
@@ -137,6 +137,7 @@ class DType:
 
 
 _ANY_USE, _FP8_USES = (OPERAND, SCALE, ZERO, RESULT), (OPERAND, RESULT, QUANTIZED)
+_E4M3_USES = (*_FP8_USES, SCALE)
 DTYPES: dict[str, DType] = {
     row.name: row
     for row in (
@@ -144,19 +145,7 @@ DTYPES: dict[str, DType] = {
         DType("bf16", 16, "float", _ANY_USE, "bf16", "bfloat16", 4, "", 8, 7, "inf"),
         DType("f32", 32, "float", _ANY_USE, "f32", "float32", 2, "f", 8, 23, "inf"),
         DType("f64", 64, "float", (OPERAND, RESULT), "f64", "float64", 2, "d", 11, 52, "inf"),
-        DType(
-            "e4m3",
-            8,
-            "float",
-            (*_FP8_USES, SCALE),
-            "f8E4M3FN",
-            "float8_e4m3fn",
-            10,
-            "",
-            4,
-            3,
-            "nan",
-        ),
+        DType("e4m3", 8, "float", _E4M3_USES, "f8E4M3FN", "float8_e4m3fn", 10, "", 4, 3, "nan"),
         DType("e5m2", 8, "float", _FP8_USES, "f8E5M2", "float8_e5m2", 12, "", 5, 2, "inf"),
         DType("e8m0", 8, "float", (SCALE,), "f8E8M0FNU", "float8_e8m0fnu", 14, "", 8, 0, "nan"),
         DType("i8", 8, "signed", (OPERAND, ZERO, RESULT, QUANTIZED), "i8", "int8", 0, "b"),
