@@ -11,8 +11,7 @@ from typing import Any
 import torch
 
 import gemmc
-from bench.case import Case, Peer
-from bench.data import scaled
+from bench.case import Case, Peer, scaled
 from bench.floats import Dense
 from bench.integers import Int8, plain_product
 

@@ -15,7 +15,7 @@ import torch
 import gemmc
 from gemmc.passes.planning import row_class
 
-Product = Callable[[Any, Any], Any]
+Matmul = Callable[[Any, Any], Any]
 
 MOST_ROWS, N, K = 4096, 1024, 1024
 # Far fewer than the driver's queue holds, so no call waits for the GPU.
@@ -91,7 +91,7 @@ def _warm_up(examples: Sequence[tuple[Any, Any]]) -> None:
 
 def _median_microseconds(cases: Sequence[Case], rounds: int) -> list[tuple[float, float]]:
     """Ours and PyTorch's. A host's speed drifts, so every round takes each case in turn."""
-    times: list[dict[Product, list[float]]] = [{product: [], theirs: []} for _ in cases]
+    times: list[dict[Matmul, list[float]]] = [{product: [], theirs: []} for _ in cases]
     order, side_stream = list(times[0]), torch.cuda.Stream()
     torch.cuda.synchronize()
     for _ in range(rounds):

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 import gemmc
-from bench.case import Case, Peer
-from bench.data import normal_integers, packed
+from bench.case import Case, Peer, normal_integers, packed
 
 
 def plain_product(a: Any, b: Any) -> Any:

@@ -1,4 +1,7 @@
-"""A process that compiles one model with one backend, from empty caches, and then times it."""
+"""A process that compiles one model with one backend, from empty caches, and then times it.
+
+The models come from `transformers`, with random weights in bf16.
+"""
 
 from __future__ import annotations
 
@@ -7,13 +10,18 @@ import math
 import os
 import time
 import traceback
+from collections.abc import Callable
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
 
-from bench.model_rows import ROWS
+# Takes what compiles a module, and gives a step that returns the tensors to check.
+ModelStep = Callable[[], list[Any]]
+Stepper = Callable[[Callable[[Any], Any]], ModelStep]
+
+_SEQUENCES, _TOKENS = 16, 512
 
 BACKENDS = ("gemmc", "inductor", "max-autotune")
 
@@ -21,6 +29,46 @@ _TOLERANCE = 0.05
 # A graph is long enough to hide the cost of a replay, and a turn to let the clock settle.
 _GRAPH_SECONDS, _TURN_SECONDS = 2e-3, 25e-3
 _LISTED_KERNELS = 12
+
+
+def llama_mlp(tokens: int, *, training: bool = False) -> Stepper:
+    from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP
+
+    model = LlamaMLP(LlamaConfig(hidden_size=4096, intermediate_size=14336)).bfloat16()
+    x, gradient = (torch.randn(tokens, model.hidden_size, dtype=torch.bfloat16) for _ in range(2))
+    if not training:
+        return lambda compile: partial(_forward, compile(model), x)
+    leaves = [x.requires_grad_(), *model.parameters()]
+
+    def train(forward: Any) -> list[Any]:
+        return list(torch.autograd.grad(forward(x), leaves, gradient))
+
+    return lambda compile: partial(train, compile(model))
+
+
+def transformer(name: str) -> Stepper:
+    """The default configurations are GPT-2's smallest size and BERT-base."""
+    import transformers
+
+    kind = getattr(transformers, name)
+    model = kind(kind.config_class(use_cache=False)).bfloat16().eval()
+    tokens = torch.randint(model.config.vocab_size, (_SEQUENCES, _TOKENS))
+    return lambda compile: partial(_forward, compile(model), tokens)
+
+
+def _forward(model: Any, x: Any) -> list[Any]:
+    with torch.no_grad():
+        result = model(x)
+    return [result if isinstance(result, torch.Tensor) else result[0]]
+
+
+ROWS: dict[str, Callable[[], Stepper]] = {
+    "mlp-16": partial(llama_mlp, 16),
+    "mlp-4096": partial(llama_mlp, 4096),
+    "gpt2": partial(transformer, "GPT2Model"),
+    "bert": partial(transformer, "BertModel"),
+    "mlp-training": partial(llama_mlp, 4096, training=True),
+}
 
 
 def serve(pipe: Connection, row: str, backend: str, folder: str, threads: int) -> None:

@@ -18,8 +18,7 @@ from contextlib import ExitStack, closing, suppress
 from multiprocessing.connection import wait
 from typing import Any
 
-from bench.model_rows import ROWS
-from bench.model_worker import BACKENDS, serve
+from bench.model_worker import BACKENDS, ROWS, serve
 
 _SPAWN = multiprocessing.get_context("spawn")
 _ANSWER_SECONDS = 20

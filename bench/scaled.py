@@ -10,8 +10,16 @@ from typing import Any
 import torch
 
 import gemmc
-from bench.case import Case, Peer
-from bench.data import column_major, normal_fp8, normal_integers, packed, scaled, scales_for
+from bench.case import (
+    Case,
+    Peer,
+    column_major,
+    normal_fp8,
+    normal_integers,
+    packed,
+    scaled,
+    scales_for,
+)
 from bench.integers import int_mm, plain_product
 
 _A_BLOCK, _B_BLOCK = (1, 128), (128, 128)

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 import gemmc
-from bench.case import Case, Peer
-from bench.data import normal_fp8, normal_integers, packed, scaled, scales_for
+from bench.case import Case, Peer, normal_fp8, normal_integers, packed, scaled, scales_for
 
 _GROUP = 128
 

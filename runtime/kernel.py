@@ -209,7 +209,7 @@ def _check_max_sms(max_sms: int | None, program: Program) -> None:
     if max_sms is not None and (type(max_sms) is not int or max_sms < least):
         raise Error(
             f"{program.name}: max_sms is {max_sms!r}; it must be an integer of at least {least}, "
-            "the blocks in one cluster"
+            "the CTAs in one cluster"
         )
 
 

@@ -15,7 +15,6 @@ from functools import partial
 from typing import Any
 
 from gemmc.runtime.arrays import ArrayView, is_array, view_of
-from gemmc.runtime.arrays.memory import span_size
 from gemmc.runtime.devices import device_for
 from gemmc.runtime.devices.driver import bindings, call
 from gemmc.runtime.devices.gpu import Gpu
@@ -23,6 +22,7 @@ from gemmc.runtime.devices.private_memory import PrivateMemory
 from gemmc.runtime.devices.streams import private_stream, seconds_between
 from gemmc.runtime.errors import Error
 from gemmc.runtime.kernel import Kernel
+from gemmc.runtime.views import span_size
 from gemmc.runtime.weights import Weight
 
 Call = Callable[[], object]

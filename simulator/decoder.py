@@ -19,8 +19,8 @@ Write = Callable[[Warp, Lanes, Array], None]
 
 
 @dataclass(slots=True)
-class Step:
-    """A decoded instruction, with what the scheduler and the checks need to know about it."""
+class DecodedInstruction:
+    """One step of a kernel, with what the scheduler and the checks need to know about it."""
 
     instruction: Instruction
     run: Run
@@ -184,12 +184,12 @@ class Decoder:
             return lambda warp, lanes: write(warp, lanes, function(a(warp), b(warp)))
         return lambda warp, lanes: write(warp, lanes, function(*[read(warp) for read in reads]))
 
-    def finish(self, run: Run) -> Step:
+    def finish(self, run: Run) -> DecodedInstruction:
         if self.modifiers:
             raise Fault(f"unknown instruction: .{self.modifiers[0]} is not supported here")
         guard = self._guard(self.instruction.guard) if self.instruction.guard else None
         computes = bool(self._outputs) and self.members is None
-        return Step(
+        return DecodedInstruction(
             self.instruction,
             run,
             guard,

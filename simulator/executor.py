@@ -1,10 +1,11 @@
 """Runs one warp: divergence, reconvergence and the checks on registers."""
 
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from . import poison
-from .control_flow import only_chooses_a_value
-from .decoder import Step, whole_warp
+from .decoder import DecodedInstruction, whole_warp
 from .errors import Fault
 from .lanes import Lanes, indices, lowest
 from .machine import Jump, Wait, Warp
@@ -30,11 +31,11 @@ class Path:
 class Executor:
     """The path furthest behind runs first, and paths merge wherever they meet.
 
-    That is only a heuristic, since blocks can lie in any order. What makes it right is that a path
+    That is only a heuristic, since CTAs can lie in any order. What makes it right is that a path
     stops at a `.sync` or `.aligned` instruction until the lanes that it names have joined it.
     """
 
-    def __init__(self, warp: Warp, steps: list[Step]) -> None:
+    def __init__(self, warp: Warp, steps: list[DecodedInstruction]) -> None:
         self.warp = warp
         self.paths = [Path(0, warp.live)]
         self._steps = steps
@@ -66,7 +67,7 @@ class Executor:
             step = self._steps[path.index]
             what = f"lanes {path.awaited & self.warp.live & ~path.lanes:#010x} of its warp"
         lanes = "" if path.lanes == self.warp.live else f" (lanes {path.lanes:#010x})"
-        place = f"block {self.warp.block.index}, warp {self.warp.index}{lanes}"
+        place = f"CTA {self.warp.cta.index}, warp {self.warp.index}{lanes}"
         return f"{place} at {step.instruction} waits for {what}"
 
     def _is_ready(self, path: Path) -> bool:
@@ -151,7 +152,7 @@ class Executor:
             raise self.warp.error(self._steps[path.index - 1].instruction, lowest(lanes), problem)
 
 
-def _check_accumulators(warp: Warp, step: Step) -> None:
+def _check_accumulators(warp: Warp, step: DecodedInstruction) -> None:
     accumulating = warp.accumulating
     if accumulating.keys().isdisjoint(step.touched):
         return
@@ -163,10 +164,54 @@ def _check_accumulators(warp: Warp, step: Step) -> None:
     raise Fault(f"an accumulator is used before the wait for the wgmma at line {line}")
 
 
-def _check_factors(warp: Warp, step: Step) -> None:
+def _check_factors(warp: Warp, step: DecodedInstruction) -> None:
     """A write, by whatever instruction, gives a register another array."""
     for number in step.touched.intersection(warp.multiplying):
         _, line, value = warp.multiplying[number]
         if warp.registers[number] is not value:
             problem = f"a register of A is overwritten before the wait for the wgmma at line {line}"
             raise Fault(problem)
+
+
+def only_chooses_a_value(steps: Sequence[DecodedInstruction], start: int) -> bool:
+    """Whether all paths from a branch meet again before any does what another thread could see.
+
+    Such branches lie inside `pow` or a 64-bit division. On uninitialised data one is as harmless
+    as a `selp`: only where its value goes matters.
+    """
+    path = _path_to_an_effect(steps, start)
+    places = {index: place for place, index in enumerate(path)}
+    # The paths meet at the first step of this one that no other leads past.
+    furthest, seen = 0, set(path)
+    for place, index in enumerate(path):
+        if 0 < place == furthest:
+            return True
+        pending = [index]
+        while pending:
+            if not steps[index := pending.pop()].is_private:
+                return False
+            following = _successors(steps, index)
+            furthest = max(furthest, *(places.get(each, 0) for each in following))
+            pending += following - seen
+            seen |= following
+    return False
+
+
+def _path_to_an_effect(steps: Sequence[DecodedInstruction], start: int) -> list[int]:
+    """The shortest one. It is empty if the branch leads only into a loop with no end."""
+    before, pending = {start: start}, deque([start])
+    while pending and steps[pending[0]].is_private:
+        index = pending.popleft()
+        for following in _successors(steps, index) - before.keys():
+            before[following] = index
+            pending.append(following)
+    path = list(pending)[:1]
+    while path and path[-1] != start:
+        path.append(before[path[-1]])
+    return path[::-1]
+
+
+def _successors(steps: Sequence[DecodedInstruction], index: int) -> set[int]:
+    step = steps[index]
+    falls_through = step.guard or not step.targets
+    return {*step.targets, index + 1} if falls_through else set(step.targets)

@@ -1,4 +1,4 @@
-"""The state of a running kernel: a cluster, its blocks and their warps."""
+"""The state of a running kernel: a cluster, its CTAs and their warps."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -21,7 +21,7 @@ WARPGROUP_WARPS = 4
 class Launch:
     """What all the clusters of a grid have in common."""
 
-    blocks: int
+    ctas: int
     threads: int
     cluster_size: int
     dynamic_shared_bytes: int
@@ -31,12 +31,12 @@ class Launch:
     memory: GlobalSpace
 
     @property
-    def block_warps(self) -> int:
+    def cta_warps(self) -> int:
         return -(-self.threads // WARP_SIZE)
 
     @property
     def cluster_warps(self) -> int:
-        return self.cluster_size * self.block_warps
+        return self.cluster_size * self.cta_warps
 
 
 @dataclass(eq=False)
@@ -69,26 +69,26 @@ class Cluster:
     def __init__(self, launch: Launch, index: int) -> None:
         self.launch = launch
         self.index = index
-        self.blocks = [Block(self, rank) for rank in range(launch.cluster_size)]
+        self.ctas = [Cta(self, rank) for rank in range(launch.cluster_size)]
         self.barrier = Rendezvous(Clock(launch.cluster_warps))
 
-    def block(self, rank: int) -> "Block":
+    def cta(self, rank: int) -> "Cta":
         """The target of an access to distributed shared memory."""
-        if not 0 <= rank < len(self.blocks):
-            raise Fault(f"out of bounds: block rank {rank} in a cluster of {len(self.blocks)}")
-        block = self.blocks[rank]
-        if block.exited:
-            raise Fault(f"access to the shared memory of block {block.index}, which has exited")
-        return block
+        if not 0 <= rank < len(self.ctas):
+            raise Fault(f"out of bounds: CTA rank {rank} in a cluster of {len(self.ctas)}")
+        cta = self.ctas[rank]
+        if cta.exited:
+            raise Fault(f"access to the shared memory of CTA {cta.index}, which has exited")
+        return cta
 
     def release_barrier(self) -> None:
-        warps = (warp for block in self.blocks for warp in block.warps)
+        warps = (warp for cta in self.ctas for warp in cta.warps)
         if all(warp.live & ~warp.cluster_arrivals.get(self.barrier, 0) == 0 for warp in warps):
             self.barrier.complete = True
             self.barrier = Rendezvous(Clock(self.launch.cluster_warps))
 
 
-class Block:
+class Cta:
     def __init__(self, cluster: Cluster, rank: int) -> None:
         launch = cluster.launch
         self.cluster = cluster
@@ -97,7 +97,7 @@ class Block:
         self.shared = SharedMemory(launch.shared_end)
         self.mbarriers: dict[int, Mbarrier] = {}
         self.barriers: dict[int, Rendezvous] = {}
-        self.warps = [Warp(self, index) for index in range(launch.block_warps)]
+        self.warps = [Warp(self, index) for index in range(launch.cta_warps)]
 
     @property
     def exited(self) -> bool:
@@ -111,25 +111,25 @@ class Block:
                 del self.barriers[name]
 
     def finish(self) -> None:
-        """Ends the block. Its shared memory may go to another, so nothing may still use it."""
+        """Ends the CTA. Its shared memory may go to another, so nothing may still use it."""
         line = self.shared.line_of_unfinished_read()
         if line is not None:
-            raise Fault(f"the block exits while line {line} may still read its shared memory")
+            raise Fault(f"the CTA exits while line {line} may still read its shared memory")
         for mbarrier in self.mbarriers.values():
             for signal in mbarrier.signals:
                 if signal.is_bulk_copy:
-                    raise Fault(f"the block exits before the copy at line {signal.line} lands")
+                    raise Fault(f"the CTA exits before the copy at line {signal.line} lands")
         for warp in self.warps:
             warp.bulk_writes.wait_all(ALL)
 
 
 class Warp:
-    def __init__(self, block: Block, index: int) -> None:
-        launch = block.cluster.launch
-        self.block = block
+    def __init__(self, cta: Cta, index: int) -> None:
+        launch = cta.cluster.launch
+        self.cta = cta
         self.index = index
         self.memory = launch.memory
-        self.clock = WarpClock(launch.cluster_warps, block.rank * launch.block_warps + index)
+        self.clock = WarpClock(launch.cluster_warps, cta.rank * launch.cta_warps + index)
         self.live: Lanes = (1 << min(WARP_SIZE, launch.threads - index * WARP_SIZE)) - 1
         # A register holds an array that never changes, so a copy or a snapshot is a reference.
         self.registers = list(launch.registers)
@@ -149,20 +149,18 @@ class Warp:
     @property
     def warpgroup(self) -> list["Warp"]:
         first = self.index - self.index % WARPGROUP_WARPS
-        return self.block.warps[first : first + WARPGROUP_WARPS]
+        return self.cta.warps[first : first + WARPGROUP_WARPS]
 
     def exit(self, lanes: Lanes) -> None:
         self.live &= ~lanes
-        self.block.release_barriers()
-        self.block.cluster.release_barrier()
-        if self.block.exited:
-            self.block.finish()
+        self.cta.release_barriers()
+        self.cta.cluster.release_barrier()
+        if self.cta.exited:
+            self.cta.finish()
 
     def error(self, instruction: Instruction, lane: int, problem: object) -> SimulationError:
         thread = self.index * WARP_SIZE + lane
-        return SimulationError(
-            f"{instruction}, block {self.block.index}, thread {thread}: {problem}"
-        )
+        return SimulationError(f"{instruction}, CTA {self.cta.index}, thread {thread}: {problem}")
 
 
 class Jump(NamedTuple):

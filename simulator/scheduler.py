@@ -7,7 +7,7 @@ completes only when no warp can do anything else.
 
 from random import Random
 
-from .decoder import Step
+from .decoder import DecodedInstruction
 from .errors import SimulationError
 from .executor import Executor
 from .machine import Cluster
@@ -17,8 +17,8 @@ _RESHUFFLE_CHANCE = 1 / 64
 _TIMEOUTS_BEFORE_DEADLOCK = 64
 
 
-def run_cluster(cluster: Cluster, steps: list[Step], random: Random) -> None:
-    executors = [Executor(warp, steps) for block in cluster.blocks for warp in block.warps]
+def run_cluster(cluster: Cluster, steps: list[DecodedInstruction], random: Random) -> None:
+    executors = [Executor(warp, steps) for cta in cluster.ctas for warp in cta.warps]
     _shuffle(executors, random)
     timeouts, phases = 0, 0
     while executors:
@@ -33,17 +33,17 @@ def run_cluster(cluster: Cluster, steps: list[Step], random: Random) -> None:
             elif random.random() < _RESHUFFLE_CHANCE:
                 _shuffle(executors, random)
         elif not _hasten(executors):
-            now = sum(m.phase for block in cluster.blocks for m in block.mbarriers.values())
+            now = sum(m.phase for cta in cluster.ctas for m in cta.mbarriers.values())
             timeouts, phases = timeouts + 1 if now == phases else 0, now
             if timeouts > _TIMEOUTS_BEFORE_DEADLOCK or not _time_out(executors):
                 raise _deadlock(executors)
 
 
 def _shuffle(executors: list[Executor], random: Random) -> None:
-    """Keeps each block's warps together, so that a whole block can run ahead of its peers."""
+    """Keeps each CTA's warps together, so that a whole CTA can run ahead of its peers."""
     random.shuffle(executors)
-    order = [executor.warp.block.rank for executor in executors]
-    executors.sort(key=lambda executor: order.index(executor.warp.block.rank))
+    order = [executor.warp.cta.rank for executor in executors]
+    executors.sort(key=lambda executor: order.index(executor.warp.cta.rank))
 
 
 def _hasten(executors: list[Executor]) -> bool:
@@ -64,6 +64,6 @@ def _time_out(executors: list[Executor]) -> bool:
 
 
 def _deadlock(executors: list[Executor]) -> SimulationError:
-    executors.sort(key=lambda executor: (executor.warp.block.index, executor.warp.index))
+    executors.sort(key=lambda executor: (executor.warp.cta.index, executor.warp.index))
     waits = [executor.describe(path) for executor in executors for path in executor.paths]
     return SimulationError("\n  ".join(["deadlock:", *waits]))

@@ -1,4 +1,4 @@
-"""A block's shared memory, and what is known about each of its bytes."""
+"""A CTA's shared memory, and what is known about each of its bytes."""
 
 from functools import lru_cache
 
@@ -30,7 +30,7 @@ def swizzled(addresses: Array, width: int) -> Array:
 
 @lru_cache(maxsize=4096)
 def _rows(address_bytes: bytes, size: int, end: int) -> Array:
-    """Checks an access, and numbers its rows. Every block and every lap repeats the same."""
+    """Checks an access, and numbers its rows. Every CTA and every lap repeats the same."""
     addresses = np.frombuffer(address_bytes, np.int64)
     outside = (addresses < SHARED_START) | (addresses > end - size)
     if outside.any():

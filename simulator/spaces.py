@@ -9,7 +9,7 @@ from . import poison
 from .decoder import Decoder
 from .errors import Fault, check_alignment, first_offender
 from .lanes import Array
-from .machine import Block, Warp
+from .machine import Cta, Warp
 from .parser import Operand
 from .shared import Loaded
 
@@ -22,7 +22,7 @@ WINDOWS = {
 }
 SHARED_SPACES = ("shared", "shared::cta", "shared::cluster")
 
-# Above these bits a shared address holds 0 for the executing block, or 1 + a rank after mapa.
+# Above these bits a shared address holds 0 for the executing CTA, or 1 + a rank after mapa.
 _RANK_SHIFT = 24
 _OFFSET_MASK = (1 << _RANK_SHIFT) - 1
 _SHARED_MASK = (1 << 32) - 1
@@ -33,20 +33,20 @@ def map_to_rank(addresses: Array, ranks: Array) -> Array:
     return result
 
 
-def locate_shared(warp: Warp, address: int, space: str | None) -> tuple[Block, int]:
-    """The block that a shared address names, and the address within it."""
+def locate_shared(warp: Warp, address: int, space: str | None) -> tuple[Cta, int]:
+    """The CTA that a shared address names, and the address within it."""
     if space is None and address >> _WINDOW_BITS != 1:
         raise Fault(f"generic address {address:#x} is not in shared memory")
     tag = (address & _SHARED_MASK) >> _RANK_SHIFT
     if not tag:
-        return warp.block, address & _OFFSET_MASK
-    if space not in (None, "shared::cluster") and tag - 1 != warp.block.rank:
-        raise Fault(f"out of bounds: {address:#x} is not in this block's shared memory")
-    return warp.block.cluster.block(tag - 1), address & _OFFSET_MASK
+        return warp.cta, address & _OFFSET_MASK
+    if space not in (None, "shared::cluster") and tag - 1 != warp.cta.rank:
+        raise Fault(f"out of bounds: {address:#x} is not in this CTA's shared memory")
+    return warp.cta.cluster.cta(tag - 1), address & _OFFSET_MASK
 
 
 def own_shared(addresses: Array, space: str | None) -> Array:
-    """Addresses in the executing block's shared memory. Others come out out of bounds."""
+    """Addresses in the executing CTA's shared memory. Others come out out of bounds."""
     return addresses & _SHARED_MASK if space else addresses - WINDOWS["shared"]
 
 
@@ -77,13 +77,13 @@ def _store_global(
 
 
 def _load_shared(warp: Warp, lanes: Array, addresses: Array, size: int, line: int) -> Loaded:
-    return warp.block.shared.load(addresses & _SHARED_MASK, size, line, warp.clock)
+    return warp.cta.shared.load(addresses & _SHARED_MASK, size, line, warp.clock)
 
 
 def _store_shared(
     warp: Warp, lanes: Array, addresses: Array, data: Array, taint: Array | None
 ) -> None:
-    warp.block.shared.store(addresses & _SHARED_MASK, data, taint, warp.clock)
+    warp.cta.shared.store(addresses & _SHARED_MASK, data, taint, warp.clock)
 
 
 def _local_bytes(warp: Warp, lanes: Array, addresses: Array, size: int) -> tuple[Array, Array]:
@@ -110,8 +110,8 @@ def _store_local(
     warp.local_poison[where] = 0 if taint is None else taint
 
 
-def _shared_of(block: Block) -> Space:
-    load, store = block.shared.load, block.shared.store
+def _shared_of(cta: Cta) -> Space:
+    load, store = cta.shared.load, cta.shared.store
     return Space(
         lambda warp, lanes, at, size, line: load(at & _OFFSET_MASK, size, line, warp.clock),
         lambda warp, lanes, at, data, taint: store(at & _OFFSET_MASK, data, taint, warp.clock),

@@ -75,21 +75,19 @@ def _along_x(name: str, value: Callable[[Warp], Any], others: int) -> dict[str, 
 
 
 def _cluster_size(warp: Warp) -> int:
-    return len(warp.block.cluster.blocks)
+    return len(warp.cta.cluster.ctas)
 
 
 SPECIAL_REGISTERS: dict[str, Callable[[Warp], Array | int]] = {
     **_along_x("tid", lambda warp: warp.index * WARP_SIZE + LANE_IDS, 0),
-    **_along_x("ntid", lambda warp: warp.block.cluster.launch.threads, 1),
-    **_along_x("ctaid", lambda warp: warp.block.index, 0),
-    **_along_x("nctaid", lambda warp: warp.block.cluster.launch.blocks, 1),
-    **_along_x("clusterid", lambda warp: warp.block.cluster.index, 0),
-    **_along_x(
-        "nclusterid", lambda warp: warp.block.cluster.launch.blocks // _cluster_size(warp), 1
-    ),
-    **_along_x("cluster_ctaid", lambda warp: warp.block.rank, 0),
+    **_along_x("ntid", lambda warp: warp.cta.cluster.launch.threads, 1),
+    **_along_x("ctaid", lambda warp: warp.cta.index, 0),
+    **_along_x("nctaid", lambda warp: warp.cta.cluster.launch.ctas, 1),
+    **_along_x("clusterid", lambda warp: warp.cta.cluster.index, 0),
+    **_along_x("nclusterid", lambda warp: warp.cta.cluster.launch.ctas // _cluster_size(warp), 1),
+    **_along_x("cluster_ctaid", lambda warp: warp.cta.rank, 0),
     **_along_x("cluster_nctaid", _cluster_size, 1),
-    "%cluster_ctarank": lambda warp: warp.block.rank,
+    "%cluster_ctarank": lambda warp: warp.cta.rank,
     "%cluster_nctarank": _cluster_size,
     "%laneid": lambda warp: LANE_IDS,
     "%warpid": lambda warp: warp.index,
@@ -98,6 +96,6 @@ SPECIAL_REGISTERS: dict[str, Callable[[Warp], Array | int]] = {
     "%lanemask_le": lambda warp: (2 << LANE_IDS) - 1,
     "%lanemask_ge": lambda warp: -1 << LANE_IDS,
     "%lanemask_gt": lambda warp: -2 << LANE_IDS,
-    "%dynamic_smem_size": lambda warp: warp.block.cluster.launch.dynamic_shared_bytes,
+    "%dynamic_smem_size": lambda warp: warp.cta.cluster.launch.dynamic_shared_bytes,
     "WARP_SZ": lambda warp: WARP_SIZE,
 }

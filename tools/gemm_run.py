@@ -214,7 +214,7 @@ def _print_choices(kernel: Kernel, function: ir.OpView, sizes: Sizes) -> None:
             _row(field, format_field(value))
         for launch in variant.launches:
             shared = f"{launch.shared_bytes / 1024:.1f} KB of shared memory"
-            _row("block", f"{launch.threads} threads, {shared}")
+            _row("CTA", f"{launch.threads} threads, {shared}")
 
 
 def _verdict(comparison: Comparison) -> str:

@@ -13,8 +13,8 @@ from gemmc.frontend.specialize.binding import Binding
 from gemmc.frontend.specialize.specialization import Specialization
 from gemmc.frontend.tracing.tracer import as_number
 from gemmc.passes.planning import row_class
-from gemmc.runtime.arrays.layout import MAX_ALIGNMENT
 from gemmc.runtime.call.fast_path_codegen import Family
+from gemmc.runtime.views import MAX_ALIGNMENT
 
 _cached_row_class = functools.lru_cache(maxsize=2**16)(row_class)
 

@@ -22,7 +22,6 @@ from gemmc.frontend.tracing.arguments import Argument, Number, Static
 from gemmc.frontend.tracing.trace import traced_form
 from gemmc.runtime import Kernel
 from gemmc.runtime.arrays import is_array, view_of
-from gemmc.runtime.arrays.layout import MAX_ALIGNMENT
 from gemmc.runtime.call.argument_checks import checker_for
 from gemmc.runtime.call.fast_path import Shortcuts
 from gemmc.runtime.call.fast_path_codegen import Reading
@@ -32,6 +31,7 @@ from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
 from gemmc.runtime.support.bounded_cache import BoundedCache
 from gemmc.runtime.support.notices import say_once
+from gemmc.runtime.views import MAX_ALIGNMENT
 
 _MAX_CHOICES = 1024
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from gemmc.runtime.arrays.layout import Axes, Folded, alignment, fold
 from gemmc.runtime.arrays.numpy_arrays import NumPyArrays
-from gemmc.runtime.arrays.view import ArrayLibrary, ArrayView, CopyingLibrary
 from gemmc.runtime.errors import Error
+from gemmc.runtime.views import ArrayLibrary, ArrayView, CopyingLibrary
 
 __all__ = [
     "ArrayLibrary",

@@ -12,9 +12,9 @@ import cupy
 import numpy as np
 
 from gemmc.runtime.arrays.numpy_arrays import element_strides
-from gemmc.runtime.arrays.view import ArrayView
 from gemmc.runtime.devices.contexts import context_kept
 from gemmc.runtime.dtypes import DTYPES, dtype_of
+from gemmc.runtime.views import ArrayView, Shape
 
 
 class CuPyArrays:
@@ -34,12 +34,7 @@ class CuPyArrays:
         return int(cupy.cuda.get_current_stream(device).ptr)
 
     def empty(
-        self,
-        dtype: str,
-        shape: tuple[int, ...],
-        strides: tuple[int, ...],
-        device: int | None,
-        stream: int | None,
+        self, dtype: str, shape: Shape, strides: Shape, device: int | None, stream: int | None
     ) -> tuple[Any, int]:
         # The pool hands freed memory on in the order of the stream that it was taken on.
         with _working_on(device, stream):

@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gemmc.runtime.arrays.view import ArrayView
 from gemmc.runtime.devices.driver import bindings, call
 from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.views import ArrayView
 
 _MAX_PITCH = 2**31 - 1
 

@@ -9,11 +9,10 @@ from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uin
 from typing import Any, NamedTuple
 
 from gemmc.runtime.arrays.events import producing_for
-from gemmc.runtime.arrays.memory import elements
-from gemmc.runtime.arrays.view import ArrayLibrary, ArrayView
 from gemmc.runtime.devices.streams import LEGACY_STREAM, PER_THREAD_STREAM
 from gemmc.runtime.dtypes import ARRAY_TYPES, DTYPES
 from gemmc.runtime.errors import Error
+from gemmc.runtime.views import ArrayLibrary, ArrayView, elements
 
 VERSION = (1, 1)
 CPU, CUDA = 1, 2

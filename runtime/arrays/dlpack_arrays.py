@@ -13,13 +13,11 @@ import numpy as np
 from gemmc.runtime.arrays import device_copies, dlpack
 from gemmc.runtime.arrays.events import Event, free_with
 from gemmc.runtime.arrays.layout import dense_strides
-from gemmc.runtime.arrays.memory import elements
-from gemmc.runtime.arrays.numpy_arrays import aligned_bytes
-from gemmc.runtime.arrays.view import ArrayView
 from gemmc.runtime.devices import gpu_of
 from gemmc.runtime.devices.contexts import context_kept
 from gemmc.runtime.devices.driver import call
 from gemmc.runtime.dtypes import DTYPES, dtype_of
+from gemmc.runtime.views import ArrayView, Shape, aligned_bytes, elements
 
 
 class DLPackArray:
@@ -114,12 +112,7 @@ class DLPackArrays:
         return 0
 
     def empty(
-        self,
-        dtype: str,
-        shape: tuple[int, ...],
-        strides: tuple[int, ...],
-        device: int | None,
-        stream: int | None,
+        self, dtype: str, shape: Shape, strides: Shape, device: int | None, stream: int | None
     ) -> tuple[DLPackArray, int]:
         size = math.prod(shape) * DTYPES[dtype].bytes
         memory: object
@@ -190,4 +183,4 @@ class DLPackArrays:
 
 
 class _Memory:
-    """Frees a block of the driver's when it goes."""
+    """Frees an allocation of the driver's when it goes."""

@@ -11,7 +11,7 @@ from typing import Any
 
 from gemmc.runtime.arrays.dlpack_arrays import DLPackArray, DLPackArrays
 from gemmc.runtime.arrays.events import Event
-from gemmc.runtime.arrays.view import ArrayView
+from gemmc.runtime.views import ArrayView
 
 # Launches on the views that it is given, and returns the results that it allocated.
 Run = Callable[[Sequence[ArrayView]], list[Any]]

@@ -30,8 +30,8 @@ class JaxArrays(DLPackArrays):
         place = next(x for x in jax.local_devices(backend="cuda") if x.local_hardware_id == device)
         with context_kept(), jax.ensure_compile_time_eval():
             array = jax.numpy.empty(size, "uint8", device=place)
-        block = self.take(array, stream)
-        return block, block.view.address
+        imported = self.take(array, stream)
+        return imported, imported.view.address
 
 
 def _adopt(array: DLPackArray) -> Any:

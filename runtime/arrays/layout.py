@@ -5,12 +5,10 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from gemmc.runtime.arrays.view import ArrayView
 from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.views import MAX_ALIGNMENT, ArrayView
 
 Axes = tuple[tuple[int, ...], ...]
-
-MAX_ALIGNMENT = 16
 
 
 class Folded(NamedTuple):

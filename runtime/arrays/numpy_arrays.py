@@ -7,22 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from gemmc.runtime.arrays.memory import elements
-from gemmc.runtime.arrays.view import ArrayView
 from gemmc.runtime.dtypes import DTYPES, dtype_of
 from gemmc.runtime.errors import Error
-
-_ALIGNMENT = 256
-
-
-def aligned_bytes(count: int, remainder: int = 0) -> np.ndarray[Any, Any]:
-    """Uninitialised bytes at an address that is `remainder` modulo 256."""
-    try:
-        padded = np.empty(count + _ALIGNMENT, np.uint8)
-    except (MemoryError, ValueError):
-        raise Error(f"cannot allocate {count:,} bytes of host memory") from None
-    start = (remainder - padded.ctypes.data) % _ALIGNMENT
-    return padded[start : start + count]
+from gemmc.runtime.views import ArrayView, Shape, aligned_bytes, elements
 
 
 def element_strides(array: Any, address: int) -> tuple[int, ...]:
@@ -52,12 +39,7 @@ class NumPyArrays:
         """NumPy keeps no record of writes."""
 
     def empty(
-        self,
-        dtype: str,
-        shape: tuple[int, ...],
-        strides: tuple[int, ...],
-        device: int | None,
-        stream: int | None,
+        self, dtype: str, shape: Shape, strides: Shape, device: int | None, stream: int | None
     ) -> tuple[Any, int]:
         element = DTYPES[dtype]
         memory = aligned_bytes(math.prod(shape) * element.bytes)

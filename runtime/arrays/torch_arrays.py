@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from gemmc.runtime.arrays.view import ArrayView, Shape
 from gemmc.runtime.devices.streams import PER_THREAD_STREAM
 from gemmc.runtime.dtypes import ARRAY_TYPES, dtype_of
 from gemmc.runtime.errors import Error
 from gemmc.runtime.support.eager import is_intercepted, may_have_tangents
+from gemmc.runtime.views import ArrayView, Shape
 
 _TORCH_TYPES = {name: t.torch for name, t in ARRAY_TYPES.items() if hasattr(torch, t.library_name)}
 _NAMES = {torch_type: name for name, torch_type in _TORCH_TYPES.items()}
@@ -72,12 +72,7 @@ class TorchArrays:
         torch.autograd.graph.increment_version(array)
 
     def empty(
-        self,
-        dtype: str,
-        shape: tuple[int, ...],
-        strides: tuple[int, ...],
-        device: int | None,
-        stream: int | None,
+        self, dtype: str, shape: Shape, strides: Shape, device: int | None, stream: int | None
     ) -> tuple[Any, int]:
         if device is None:
             array = torch.empty_strided(shape, strides, dtype=_TORCH_TYPES[dtype], device="cpu")

@@ -41,7 +41,7 @@ def variant_table(
             f"{len(variant.launches)}, {stem}_ptx, {cubin}, {steps}, "
             f"{stem}_refusal, {stem}_define, {stem}_workspace}},"
         )
-    yield _block(f"static const gemmc_variant {prefix}_variants[] =", rows) + ";"
+    yield _braced(f"static const gemmc_variant {prefix}_variants[] =", rows) + ";"
 
 
 def _definitions(stem: str, variant: Variant, parameters: Sequence[Parameter]) -> Iterator[str]:
@@ -70,17 +70,17 @@ def _definitions(stem: str, variant: Variant, parameters: Sequence[Parameter]) -
     steps = []
     for number, launch in enumerate(variant.launches):
         yield _integer_function(f"{stem}_repeats{number}", in_c(launch.repeats))
-        yield _integer_function(f"{stem}_blocks{number}", in_c(launch.blocks))
+        yield _integer_function(f"{stem}_ctas{number}", in_c(launch.blocks))
         statements = _binding(launch, parameters, in_c)
         yield _function("void ", f"{stem}_bind{number}", statements, ", gemmc_slot *slots")
         steps.append(
             f"{{{syntax.string(launch.entry)}, {launch.threads}, {launch.cluster}, "
             f"{launch.shared_bytes}, {int(launch.early)}, {int(launch.matched)}, "
             f"{len(launch.parameters)}, "
-            f"{stem}_repeats{number}, {stem}_blocks{number}, {stem}_bind{number}}},"
+            f"{stem}_repeats{number}, {stem}_ctas{number}, {stem}_bind{number}}},"
         )
     if steps:
-        yield _block(f"static const gemmc_step {stem}_steps[] =", steps) + ";"
+        yield _braced(f"static const gemmc_step {stem}_steps[] =", steps) + ";"
 
 
 def _binding(launch: Launch, parameters: Sequence[Parameter], in_c: InC) -> Iterator[str]:
@@ -134,8 +134,8 @@ def _integer_function(name: str, value: str) -> str:
 
 
 def _function(result: str, name: str, statements: Iterable[str], more: str = "") -> str:
-    return _block(f"static inline {result}{name}(gemmc_call *call{more})", statements)
+    return _braced(f"static inline {result}{name}(gemmc_call *call{more})", statements)
 
 
-def _block(head: str, lines: Iterable[str]) -> str:
+def _braced(head: str, lines: Iterable[str]) -> str:
     return "".join([f"{head} {{\n", *(f"  {line}\n" for line in lines), "}"])

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gemmc.runtime.arrays import ArrayView, view_of
-from gemmc.runtime.arrays.memory import span
 from gemmc.runtime.call.argument_checks import CallPlan
 from gemmc.runtime.devices.interface import HostCall
+from gemmc.runtime.views import span
 
 
 class Placed(NamedTuple):

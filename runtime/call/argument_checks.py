@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gemmc.runtime.arrays import ArrayView, view_of
-from gemmc.runtime.arrays.memory import overlaps
 from gemmc.runtime.call.conditions import Array, Branch, Check, Conditions
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
@@ -17,6 +16,7 @@ from gemmc.runtime.format.description import Definition, Parameter, Signature
 from gemmc.runtime.format.expressions import Values, evaluate
 from gemmc.runtime.format.scalars import checked_number
 from gemmc.runtime.support.bounded_cache import BoundedCache
+from gemmc.runtime.views import overlaps
 from gemmc.runtime.weights import Weight
 
 _MAX_PLANS = 4096

@@ -10,7 +10,6 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, cast
 
 from gemmc.runtime.arrays import view_of
-from gemmc.runtime.arrays.view import TensorLibrary
 from gemmc.runtime.call.argument_checks import Checker
 from gemmc.runtime.call.fast_path_codegen import Family, Writer, equality_is_exact
 from gemmc.runtime.call.launcher import Launcher
@@ -18,6 +17,7 @@ from gemmc.runtime.devices import stream_handle
 from gemmc.runtime.format.expressions import FUNCTIONS
 from gemmc.runtime.support.bounded_cache import BoundedCache
 from gemmc.runtime.support.eager import is_intercepted, may_have_tangents
+from gemmc.runtime.views import TensorLibrary
 
 _MAX_SHORTCUTS = 256
 _MAX_RECENT = 8

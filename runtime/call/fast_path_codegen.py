@@ -11,13 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gemmc.runtime.arrays.layout import MAX_ALIGNMENT
-from gemmc.runtime.arrays.view import TensorLibrary
 from gemmc.runtime.call.argument_checks import Checker
 from gemmc.runtime.call.conditions import Array, Branch, Check
 from gemmc.runtime.dtypes import DTYPES, dtype_of
 from gemmc.runtime.format.description import Definition
 from gemmc.runtime.format.expressions import inlined
+from gemmc.runtime.views import MAX_ALIGNMENT, TensorLibrary
 from gemmc.runtime.weights import Encoding
 
 

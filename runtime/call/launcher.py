@@ -14,10 +14,10 @@ from typing import Any
 from gemmc.runtime.arrays import ArrayLibrary
 from gemmc.runtime.call.argument_checks import Checker
 from gemmc.runtime.call.conditions import MAX_ELEMENTS
-from gemmc.runtime.call.variants import MAX_BLOCKS, CompiledVariant
+from gemmc.runtime.call.variants import MAX_CTAS, CompiledVariant
+from gemmc.runtime.devices.driver import raw_driver, raw_failure
 from gemmc.runtime.devices.frames import Frame, FrameLayout
 from gemmc.runtime.devices.gpu import Gpu, open_gpu
-from gemmc.runtime.devices.raw_driver import raw_driver, raw_failure
 from gemmc.runtime.format.description import Expression, Launch, Scalar, TensorMap
 from gemmc.runtime.format.expressions import function_of, python_source
 from gemmc.runtime.format.scalars import STRUCT_CODES
@@ -75,8 +75,8 @@ class Launcher:
                 self._packed[key] = packer, size, places, frame.memory.tobytes()
             else:
                 return False
-            for blocks, arguments in frame.launches:
-                if blocks and (status := self._launch(*arguments)):
+            for ctas, arguments in frame.launches:
+                if ctas and (status := self._launch(*arguments)):
                     raise raw_failure("cuLaunchKernelEx", status)
             return True
         finally:
@@ -146,9 +146,9 @@ class _Packer:
         conditions, fields = [], []
         loaded = zip(*self._compiled.load(self._gpu), self.layout.fields, strict=True)
         for index, (entry, resident, texts) in enumerate(loaded):
-            blocks, *others = self._sources(texts, resident)
-            name, cluster = f"blocks{index}", entry.launch.cluster
-            conditions += [f"0 <= ({name} := {blocks}) <= {MAX_BLOCKS}", f"{name} % {cluster} == 0"]
+            ctas, *others = self._sources(texts, resident)
+            name, cluster = f"ctas{index}", entry.launch.cluster
+            conditions += [f"0 <= ({name} := {ctas}) <= {MAX_CTAS}", f"{name} % {cluster} == 0"]
             conditions += self._sources(_size_limits(entry.launch), resident)
             if entry.launch.repeats != "1":
                 conditions += [f"{self._sources([entry.launch.repeats], resident)[0]} == 1"]

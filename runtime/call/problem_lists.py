@@ -12,25 +12,83 @@ import numpy as np
 
 from gemmc.runtime.arrays import ArrayLibrary, ArrayView, view_of
 from gemmc.runtime.arrays.handover import run_in_order
-from gemmc.runtime.arrays.numpy_arrays import aligned_bytes
 from gemmc.runtime.call import allocation
 from gemmc.runtime.call.allocation import Placed
 from gemmc.runtime.call.argument_checks import CallPlan, Checker
-from gemmc.runtime.call.tables import Records, Table, share_workspace, tables_of
-from gemmc.runtime.call.variants import RECORD_ALIGNMENT, CompiledVariant
+from gemmc.runtime.call.variants import RECORD_ALIGNMENT, SLOT_BYTES, CompiledVariant, Record
 from gemmc.runtime.devices import Device, device_for
 from gemmc.runtime.devices.driver import call
 from gemmc.runtime.devices.gpu import open_gpu
 from gemmc.runtime.devices.interface import BoundLaunch
 from gemmc.runtime.devices.streams import capture_id, private_stream
 from gemmc.runtime.errors import Error
+from gemmc.runtime.format.description import WORKSPACE_ALIGNMENT, WORKSPACE_MB
 from gemmc.runtime.format.expressions import Values
 from gemmc.runtime.support.bounded_cache import BoundedCache
+from gemmc.runtime.views import aligned_bytes
+
+# A persistent kernel counts past the last item, and that must still fit an i32.
+_MAX_ITEMS = 2**30
+
+# One problem's, for each launch and each of its repeats.
+Records = list[list[Record]]
 
 T = TypeVar("T")
 U = TypeVar("U")
 
 _MAX_PROBLEMS = 4096
+
+
+class Table(NamedTuple):
+    """`launch` is the position of the one that reads it."""
+
+    launch: int
+    data: bytes
+    problems: int
+    total_items: int
+
+
+class Sharing(NamedTuple):
+    """Each problem's offset in a workspace of so many `bytes`.
+
+    The problems from one of the `turns` on take it over when those before have finished.
+    """
+
+    offsets: list[int]
+    turns: list[int]
+    bytes: int
+
+
+def share_workspace(sizes: Sequence[int]) -> Sharing:
+    offsets: list[int] = []
+    turns, end, most = [0], 0, 0
+    for size in sizes:
+        start = end + -end % WORKSPACE_ALIGNMENT
+        if start and start + size > WORKSPACE_MB << 20:
+            turns.append(len(offsets))
+            start = 0
+        offsets.append(start)
+        end = start + size
+        most = max(most, end)
+    return Sharing(offsets, turns, most)
+
+
+def tables_of(problems: Sequence[Records], turns: Sequence[int]) -> Iterator[Table]:
+    """In the order in which their launches are issued."""
+    for start, end in zip(turns, [*turns[1:], len(problems)], strict=True):
+        for launch, repeats in enumerate(zip(*problems[start:end], strict=True)):
+            for repeat in range(max(map(len, repeats))):
+                yield _table(launch, [each[repeat] for each in repeats if repeat < len(each)])
+
+
+def _table(launch: int, records: Sequence[Record]) -> Table:
+    parts, total = [], 0
+    for maps, items, scalars in records:
+        total += items
+        if items < 0 or total > _MAX_ITEMS:
+            raise Error(f"the problems have {total} work items; a launch takes up to 2^30")
+        parts += [maps, total.to_bytes(SLOT_BYTES, "little"), scalars]
+    return Table(launch, b"".join(parts), len(records), total)
 
 
 class Member(NamedTuple):

@@ -24,7 +24,7 @@ from gemmc.runtime.format.description import (
 from gemmc.runtime.format.expressions import Expressions, Values, names_in
 from gemmc.runtime.format.scalars import packer
 
-MAX_BLOCKS = 2**31 - 1
+MAX_CTAS = 2**31 - 1
 MAX_REPEATS = 2**30
 # Each repeat has a table, and all of them go up before the first launch.
 MAX_TABLE_REPEATS = 2**14
@@ -111,7 +111,7 @@ class _CompiledLaunch:
             integers = integers | {"workspace", "repeat"}
         integers = integers | {"counters", "resident_clusters"}
         self._cluster = launch.cluster
-        self._blocks = Expressions([launch.blocks], integers)
+        self._ctas = Expressions([launch.blocks], integers)
         self._parameters = _compiled(launch.parameters, integers, floats)
 
     def record(self, values: Values, device: Device) -> Record:
@@ -141,16 +141,16 @@ class _CompiledLaunch:
         return filter(None, itertools.chain([next(bound, None)], bound))
 
     def _bind(self, values: Values, device: Device, entry: Entry) -> BoundLaunch | None:
-        (blocks,) = self._blocks(values)
-        if blocks == 0:
+        (ctas,) = self._ctas(values)
+        if ctas == 0:
             return None
-        if not 0 < blocks <= MAX_BLOCKS or blocks % self._cluster:
+        if not 0 < ctas <= MAX_CTAS or ctas % self._cluster:
             raise Error(
-                f"a launch needs {blocks} blocks; a grid holds up to {MAX_BLOCKS}, "
+                f"a launch needs {ctas} CTAs; a grid holds up to {MAX_CTAS}, "
                 f"in whole clusters of {self._cluster}"
             )
         parameters = [parameter.encode(values, device) for parameter in self._parameters]
-        return BoundLaunch(entry, int(blocks), parameters)
+        return BoundLaunch(entry, int(ctas), parameters)
 
 
 class CompiledVariant:
@@ -247,7 +247,7 @@ class CompiledVariant:
     def _resident_clusters(self, entry: Entry) -> int:
         if self._max_sms is None:
             return entry.resident_clusters
-        # The hardware spreads blocks over idle SMs first, so each block may take an SM of its own.
+        # The hardware spreads CTAs over idle SMs first, so each CTA may take an SM of its own.
         return min(entry.resident_clusters, self._max_sms // entry.launch.cluster)
 
 

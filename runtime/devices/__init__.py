@@ -7,13 +7,13 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from gemmc.runtime.arrays import ArrayView
 from gemmc.runtime.devices.driver import gpu_unavailable_reason
 from gemmc.runtime.devices.gpu import Gpu, open_gpu
 from gemmc.runtime.devices.interface import Device
 from gemmc.runtime.devices.simulated import SimulatedDevice, SimulatorError
 from gemmc.runtime.devices.streams import LEGACY_STREAM
 from gemmc.runtime.errors import Error
+from gemmc.runtime.views import ArrayView
 
 __all__ = [
     "Device",

@@ -8,8 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from ctypes import byref, c_uint64, c_void_p
 
-from gemmc.runtime.devices.driver import bindings, call, gpu_unavailable_reason
-from gemmc.runtime.devices.raw_driver import raw_driver
+from gemmc.runtime.devices.driver import bindings, call, gpu_unavailable_reason, raw_driver
 from gemmc.runtime.devices.streams import PER_THREAD_STREAM
 
 # A handle, which a later context may get too, and an id, which none does.

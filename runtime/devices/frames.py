@@ -14,7 +14,7 @@ from gemmc.runtime.devices.interface import Entry
 from gemmc.runtime.format.description import Expression, Launch, Scalar, TensorMap
 from gemmc.runtime.format.scalars import STRUCT_CODES
 
-# A `CUlaunchConfig`: the grid, the block, shared bytes, the stream, attributes and their count.
+# A `CUlaunchConfig`: the grid, the threads, shared bytes, the stream, attributes and their count.
 _CONFIG = "3I3II4xQQI"
 _SLOT_ALIGNMENT = 8
 _MAP_ALIGNMENT = 64
@@ -96,7 +96,7 @@ class Frame:
         self.encodings: list[tuple[ctypes.c_uint, tuple[Any, ...]]] = []
         """Each map's rows, which are 0 if it is unused, and its `cuTensorMapEncodeTiled` call."""
         self.launches: list[tuple[ctypes.c_uint, tuple[Any, ...]]] = []
-        """Each launch's number of blocks, and its arguments of `cuLaunchKernelEx`."""
+        """Each launch's number of CTAs, and its arguments of `cuLaunchKernelEx`."""
         for entry, (config, *offsets) in zip(layout.entries, layout.offsets, strict=True):
             for parameter, offset in zip(entry.launch.parameters, offsets, strict=True):
                 if isinstance(parameter, TensorMap):

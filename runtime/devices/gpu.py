@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import threading
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from gemmc.runtime.devices import contexts, modules, tensor_maps
@@ -15,16 +15,60 @@ from gemmc.runtime.devices.counters import Counters
 from gemmc.runtime.devices.driver import bindings, call, gpu_unavailable_reason
 from gemmc.runtime.devices.frames import early_attribute
 from gemmc.runtime.devices.interface import BoundLaunch, Entry, HostCall, TiledTensor
-from gemmc.runtime.devices.staging import StagedCall
 from gemmc.runtime.devices.streams import capture_id
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format.description import Launch, Variant
 from gemmc.runtime.support.bounded_cache import BoundedCache
+from gemmc.runtime.views import MAX_ALIGNMENT, ArrayView, aligned_bytes, elements, span_size
 
 _MAX_TENSOR_MAPS = 8192
 
 _gpus: dict[tuple[int, Context | None], Gpu] = {}
 _opening = threading.RLock()
+
+
+class StagedCall:
+    """Carries host arrays to the current context and back, with their strides and alignment."""
+
+    def __init__(
+        self, launch: Callable[[Iterable[BoundLaunch], int], None], counters: Counters, stream: int
+    ) -> None:
+        self._launch = launch
+        self._counters = counters
+        self._stream = stream
+        self._allocations: list[int] = []
+        self._results: list[tuple[ArrayView, int]] = []
+
+    def place(self, view: ArrayView, writable: bool) -> int:
+        size, offset = span_size(view), view.address % MAX_ALIGNMENT
+        address = self.workspace(offset + size) + offset
+        call("cuMemcpyHtoD", address, view.address, size)
+        if writable:
+            self._results.append((view, address))
+        return address
+
+    def workspace(self, size: int) -> int:
+        self._allocations.append(int(call("cuMemAlloc", size)))
+        return self._allocations[-1]
+
+    def counters(self) -> int:
+        return self._counters.address(self._stream)
+
+    def run(self, launches: Iterable[BoundLaunch]) -> None:
+        # An upload may still be under way on the default stream, which ours need not wait for.
+        call("cuStreamSynchronize", 0)
+        self._launch(launches, self._stream)
+        call("cuStreamSynchronize", self._stream)
+        for view, address in self._results:
+            # The gaps between a result's rows belong to someone else, and must stay untouched.
+            copy = aligned_bytes(span_size(view))
+            call("cuMemcpyDtoH", copy.ctypes.data, address, copy.size)
+            elements(view)[...] = elements(view._replace(address=copy.ctypes.data, owner=copy))
+
+    def close(self) -> None:
+        for address in self._allocations:
+            # After a faulting kernel this fails too, and the first error says more.
+            bindings().cuMemFree(address)
 
 
 def open_gpu(ordinal: int, stream: int = 0) -> Gpu:
@@ -60,7 +104,7 @@ def target_for(capability: modules.Capability) -> str | None:
 def _launch(bound: BoundLaunch, stream: int) -> None:
     cuda, launch = bindings(), bound.entry.launch
     config = cuda.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = bound.blocks, 1, 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = bound.ctas, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
     config.sharedMemBytes = launch.shared_bytes
     config.hStream = cuda.CUstream(stream)
@@ -122,7 +166,7 @@ class Gpu:
         needed = max((launch.shared_bytes for launch in variant.launches), default=0)
         if needed > self._shared_bytes:
             return (
-                f"the code for {variant.target} needs {needed} bytes of shared memory a block, "
+                f"the code for {variant.target} needs {needed} bytes of shared memory a CTA, "
                 f"and {self.name} has {self._shared_bytes}; compile for {self.target}"
             )
         return None
@@ -137,7 +181,7 @@ class Gpu:
         if resident == 0:
             raise Error(
                 f"{self.name} cannot hold one cluster of {launch.cluster} x {launch.threads} "
-                f"threads with {launch.shared_bytes} bytes of shared memory a block"
+                f"threads with {launch.shared_bytes} bytes of shared memory a CTA"
             )
         return Entry(launch, function, resident)
 

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
-from gemmc.runtime.arrays import ArrayView
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format.description import Launch, Variant
+from gemmc.runtime.views import ArrayView
 
 COUNTER_BYTES = 1024 * 4
 
@@ -47,7 +47,7 @@ class Entry(NamedTuple):
 
 class BoundLaunch(NamedTuple):
     entry: Entry
-    blocks: int
+    ctas: int
     parameters: Sequence[bytes]
 
 

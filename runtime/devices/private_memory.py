@@ -6,18 +6,16 @@ import weakref
 from collections import defaultdict
 from typing import Any, NoReturn
 
-from gemmc.runtime.arrays import ArrayLibrary, ArrayView
-from gemmc.runtime.arrays.layout import MAX_ALIGNMENT
-from gemmc.runtime.arrays.memory import span_size
 from gemmc.runtime.devices.driver import bindings, call
 from gemmc.runtime.devices.gpu import Gpu
 from gemmc.runtime.errors import Error
+from gemmc.runtime.views import MAX_ALIGNMENT, ArrayLibrary, ArrayView, Shape, span_size
 
 _ALIGNMENT = 256
 
 
 class _Lease:
-    """Keeps a block from being handed out again."""
+    """Keeps an allocation from being handed out again."""
 
 
 class PrivateMemory:
@@ -57,12 +55,7 @@ class PrivateMemory:
         return copy
 
     def empty(
-        self,
-        dtype: str,
-        shape: tuple[int, ...],
-        strides: tuple[int, ...],
-        device: int | None,
-        stream: int | None,
+        self, dtype: str, shape: Shape, strides: Shape, device: int | None, stream: int | None
     ) -> tuple[ArrayView, int]:
         view = self._new(ArrayView(dtype, shape, strides, 0, None, None, self), 0)
         return view, view.address
@@ -93,10 +86,10 @@ class PrivateMemory:
         lease, address = _Lease(), 0
         if size := span_size(like):
             free = self._free[size]
-            block = free.pop() if free else self._allocate(size + 2 * _ALIGNMENT)
-            # The stream's order makes a block safe to use again as soon as it is dropped.
-            weakref.finalize(lease, free.append, block)
-            address = block + -block % _ALIGNMENT + offset
+            start = free.pop() if free else self._allocate(size + 2 * _ALIGNMENT)
+            # The stream's order makes an allocation safe to use again as soon as it is dropped.
+            weakref.finalize(lease, free.append, start)
+            address = start + -start % _ALIGNMENT + offset
         return like._replace(address=address, device=self._ordinal, owner=lease, library=self)
 
     def _allocate(self, size: int) -> int:

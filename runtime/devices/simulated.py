@@ -10,14 +10,12 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from gemmc.runtime.arrays import ArrayView
-from gemmc.runtime.arrays.memory import span
-from gemmc.runtime.arrays.numpy_arrays import aligned_bytes
 from gemmc.runtime.devices.interface import COUNTER_BYTES, BoundLaunch, Entry, HostCall, TiledTensor
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format.description import Launch, Variant
 from gemmc.runtime.support.environment import whole_number
 from gemmc.runtime.support.notices import say_once
+from gemmc.runtime.views import ArrayView, aligned_bytes, span
 
 DEFAULT_WORK_LIMIT = 2**31
 
@@ -88,11 +86,11 @@ class _SimulatedCall:
 
     def run(self, launches: Iterable[BoundLaunch]) -> None:
         _announce()
-        for (launch, module, _), blocks, parameters in launches:
+        for (launch, module, _), ctas, parameters in launches:
             with _progress_bar(launch.entry) as progress:
                 module.launch(
                     launch.entry,
-                    blocks=blocks,
+                    blocks=ctas,
                     threads=launch.threads,
                     cluster=launch.cluster,
                     shared_bytes=launch.shared_bytes,

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from ctypes import byref, c_float, c_int, c_uint64, c_void_p
 from typing import SupportsInt
 
-from gemmc.runtime.devices.driver import bindings, call
-from gemmc.runtime.devices.raw_driver import raw_driver, raw_failure
+from gemmc.runtime.devices.driver import bindings, call, raw_driver, raw_failure
 
 LEGACY_STREAM = 1
 PER_THREAD_STREAM = 2

@@ -122,7 +122,7 @@ class TensorMap:
 
 @dataclass(frozen=True)
 class Launch:
-    """One launch on a one-dimensional grid, skipped when `blocks` is 0.
+    """One launch on a one-dimensional grid of `blocks` CTAs, skipped when that is 0.
 
     It is issued `repeats` times in a row, and its `blocks` and `parameters` evaluated for each.
 

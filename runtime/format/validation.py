@@ -93,11 +93,11 @@ def _validate_definitions(definitions: Sequence[Definition]) -> None:
 
 def _validate_launch(launch: Launch) -> None:
     _require(bool(_ENTRY.fullmatch(launch.entry)), f"{launch.entry!r} is not a PTX name")
-    _require(1 <= launch.threads <= 1024, f"a block has {launch.threads} threads, not 1 to 1024")
-    _require(1 <= launch.cluster <= 16, f"a cluster has {launch.cluster} blocks, not 1 to 16")
+    _require(1 <= launch.threads <= 1024, f"a CTA has {launch.threads} threads, not 1 to 1024")
+    _require(1 <= launch.cluster <= 16, f"a cluster has {launch.cluster} CTAs, not 1 to 16")
     _require(
         0 <= launch.shared_bytes <= 2**20,
-        f"a block has {launch.shared_bytes} bytes of shared memory, not 0 to 2^20",
+        f"a CTA has {launch.shared_bytes} bytes of shared memory, not 0 to 2^20",
     )
     for parameter in launch.parameters + launch.table:
         if isinstance(parameter, Scalar):

@@ -10,7 +10,6 @@ from . import (  # noqa: F401
     cp_async,
     floating,
     integer,
-    load_store,
     matrix_move,
     mbarrier,
     mma,

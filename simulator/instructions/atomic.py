@@ -10,9 +10,9 @@ from ..errors import Fault
 from ..floats import FORMATS
 from ..lanes import WARP_SIZE, Array, Lanes, indices
 from ..machine import Run, Warp
+from ..operands import Vector
 from ..spaces import SPACES, space_of
 from ..symbols import TYPES
-from ..vectors import Vector
 from .floating import float_values
 from .table import handles
 

@@ -27,18 +27,18 @@ def _arrival(
         name = read_name(warp, lanes)
         count = read_count(warp, lanes) if read_count else None
         if name >= _NAMED_BARRIERS:
-            raise Fault(f"a block has barriers 0 to {_NAMED_BARRIERS - 1}, found {name}")
+            raise Fault(f"a CTA has barriers 0 to {_NAMED_BARRIERS - 1}, found {name}")
         if count is not None and (count == 0 or count % WARP_SIZE):
             raise Fault(f"a barrier counts a positive multiple of 32 threads, found {count}")
-        clock = Clock(warp.block.cluster.launch.cluster_warps)
-        barrier = warp.block.barriers.setdefault(name, Rendezvous(clock, count))
-        everyone = WARP_SIZE * len(warp.block.warps)
+        clock = Clock(warp.cta.cluster.launch.cluster_warps)
+        barrier = warp.cta.barriers.setdefault(name, Rendezvous(clock, count))
+        everyone = WARP_SIZE * len(warp.cta.warps)
         expected = barrier.expected or everyone
         if expected != (count or everyone):
             raise Fault(f"barrier {name} is in use for {expected} threads, not {count or everyone}")
         warp.clock.arrive_at(barrier.clock)
         barrier.arrived += WARP_SIZE
-        warp.block.release_barriers()
+        warp.cta.release_barriers()
         return barrier, Wait(
             lambda: barrier.complete,
             lambda: f"barrier {name}, which {barrier.arrived} of {expected} threads have reached",
@@ -91,7 +91,7 @@ def cluster_arrive(decoder: Decoder, opcode: str) -> Run:
         decoder.aligned()
 
     def run(warp: Warp, lanes: Lanes) -> None:
-        cluster, arrivals = warp.block.cluster, warp.cluster_arrivals
+        cluster, arrivals = warp.cta.cluster, warp.cluster_arrivals
         if any(arrived & lanes for arrived in arrivals.values()):
             raise Fault("a second arrival at the cluster barrier with no wait in between")
         arrivals[cluster.barrier] = arrivals.get(cluster.barrier, 0) | lanes

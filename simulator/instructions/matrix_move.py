@@ -9,9 +9,9 @@ from ..decoder import Decoder
 from ..errors import Fault
 from ..lanes import ALL, WARP_SIZE, Array, Lanes
 from ..machine import Run, Warp
+from ..operands import Vector
 from ..parser import Operand
 from ..spaces import own_shared
-from ..vectors import Vector
 from .table import handles
 
 _ROW_BYTES = 16
@@ -59,7 +59,7 @@ def load_matrix(decoder: Decoder, opcode: str) -> Run:
     line = decoder.line
 
     def run(warp: Warp, lanes: Lanes) -> None:
-        data, poison = warp.block.shared.load(rows(warp, lanes), _ROW_BYTES, line, warp.clock)
+        data, poison = warp.cta.shared.load(rows(warp, lanes), _ROW_BYTES, line, warp.clock)
         vector.write(warp, lanes, data.take(order), None if poison is None else poison.take(order))
 
     return run
@@ -73,6 +73,6 @@ def store_matrix(decoder: Decoder, opcode: str) -> Run:
     def run(warp: Warp, lanes: Lanes) -> None:
         data, poison = vector.read(warp)
         poison = None if poison is None else poison.take(inverse)
-        warp.block.shared.store(rows(warp, lanes), data.take(inverse), poison, warp.clock)
+        warp.cta.shared.store(rows(warp, lanes), data.take(inverse), poison, warp.clock)
 
     return run

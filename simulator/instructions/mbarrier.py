@@ -8,18 +8,18 @@ from ..asynchronous import Mbarrier
 from ..decoder import Decoder
 from ..errors import Fault
 from ..lanes import Lanes, expand, select
-from ..machine import Block, Run, Wait, Warp
+from ..machine import Cta, Run, Wait, Warp
 from ..parser import Operand
 from ..shared import SHARED_START
 from ..spaces import SHARED_SPACES, locate_shared
 from .table import handles
 
 
-def mbarrier_at(block: Block, address: int) -> Mbarrier:
-    mbarrier = block.mbarriers.get(address)
+def mbarrier_at(cta: Cta, address: int) -> Mbarrier:
+    mbarrier = cta.mbarriers.get(address)
     if mbarrier is None:
         raise Fault(
-            f"block {block.index} has no initialised mbarrier "
+            f"CTA {cta.index} has no initialised mbarrier "
             f"at offset {address - SHARED_START} of its shared memory"
         )
     return mbarrier
@@ -27,7 +27,7 @@ def mbarrier_at(block: Block, address: int) -> Mbarrier:
 
 def mbarrier_places(
     decoder: Decoder, operand: Operand
-) -> Callable[[Warp, Lanes], list[tuple[Block, int]]]:
+) -> Callable[[Warp, Lanes], list[tuple[Cta, int]]]:
     """Takes the modifiers that all these instructions share. Gives each lane's mbarrier."""
     decoder.ignore_ordering()
     decoder.require("b64")
@@ -35,7 +35,7 @@ def mbarrier_places(
     space = decoder.take(*SHARED_SPACES)
     read = decoder.address(operand)
 
-    def places(warp: Warp, lanes: Lanes) -> list[tuple[Block, int]]:
+    def places(warp: Warp, lanes: Lanes) -> list[tuple[Cta, int]]:
         addresses = read(warp, lanes).tolist()
         found = {at: locate_shared(warp, at, space) for at in set(addresses)}
         return [found[at] for at in addresses]
@@ -50,10 +50,10 @@ def initialise(decoder: Decoder, opcode: str) -> Run:
 
     def run(warp: Warp, lanes: Lanes) -> None:
         counts = select(read_count(warp), lanes).tolist()
-        for (block, address), count in zip(places(warp, lanes), counts, strict=True):
-            if address not in block.mbarriers:
-                block.shared.reserve_mbarrier(address)
-            block.mbarriers[address] = Mbarrier(count, block.cluster.launch.cluster_warps)
+        for (cta, address), count in zip(places(warp, lanes), counts, strict=True):
+            if address not in cta.mbarriers:
+                cta.shared.reserve_mbarrier(address)
+            cta.mbarriers[address] = Mbarrier(count, cta.cluster.launch.cluster_warps)
 
     return run
 
@@ -63,10 +63,10 @@ def invalidate(decoder: Decoder, opcode: str) -> Run:
     places = mbarrier_places(decoder, decoder.operands[0])
 
     def run(warp: Warp, lanes: Lanes) -> None:
-        for block, address in dict.fromkeys(places(warp, lanes)):
-            mbarrier_at(block, address)
-            del block.mbarriers[address]
-            block.shared.release_mbarrier(address)
+        for cta, address in dict.fromkeys(places(warp, lanes)):
+            mbarrier_at(cta, address)
+            del cta.mbarriers[address]
+            cta.shared.release_mbarrier(address)
 
     return run
 
@@ -123,7 +123,7 @@ def wait(decoder: Decoder, opcode: str) -> Run:
         requests = list(zip(places(warp, lanes), parities, strict=True))
         awaited = {request: mbarrier_at(*request[0]) for request in requests}
 
-        def unfinished() -> list[tuple[tuple[Block, int], int]]:
+        def unfinished() -> list[tuple[tuple[Cta, int], int]]:
             return [key for key, mbarrier in awaited.items() if mbarrier.phase & 1 == key[1]]
 
         def resume() -> None:

@@ -9,7 +9,7 @@ from ..decoder import Decoder
 from ..errors import Fault
 from ..lanes import Array, Lanes
 from ..machine import Run, Warp
-from ..matrices import Accumulator, Factor, Result
+from ..operands import Accumulator, Factor, Result
 from .matrix_move import require_full_warp
 from .table import handles
 

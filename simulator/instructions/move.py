@@ -1,13 +1,14 @@
-"""Moves between registers, and conversions between address spaces."""
+"""Moves between registers, loads and stores in every state space, and conversions among those."""
 
 import numpy as np
 
 from .. import poison
 from ..decoder import Decoder
 from ..errors import Fault
-from ..lanes import Array, Lanes
+from ..lanes import Array, Lanes, expand, indices, select
 from ..machine import Run, Warp
-from ..spaces import WINDOWS, map_to_rank
+from ..operands import Vector
+from ..spaces import SPACES, WINDOWS, map_to_rank, space_of
 from ..symbols import TYPES
 from .table import handles
 
@@ -62,3 +63,49 @@ def map_address(decoder: Decoder, opcode: str) -> Run:
         return map_to_rank(address.astype(np.int64), np.minimum(rank, 254).astype(np.int64))
 
     return decoder.elementwise(apply, decoder.require("u32", "u64"), "u32")
+
+
+def _element_type(decoder: Decoder) -> str:
+    decoder.ignore_ordering()
+    decoder.ignore_cache_hints()
+    decoder.ignore("nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "v2", "v4")
+    return decoder.require(*TYPES)
+
+
+@handles("ld", "ldu")
+def load(decoder: Decoder, opcode: str) -> Run:
+    is_read_only = "nc" in decoder.modifiers
+    type_ = _element_type(decoder)
+    destination, source = decoder.operands
+    name = space_of(decoder, source)
+    # Math functions such as `sin` look their coefficients up, whatever their argument.
+    space, address = SPACES[name], decoder.address(source, is_read_only or name == "local")
+    decoder.is_private = True
+    vector = Vector(decoder, destination, type_)
+    line = decoder.line
+
+    def run(warp: Warp, lanes: Lanes) -> None:
+        data, poison = space.load(warp, indices(lanes), address(warp, lanes), vector.size, line)
+        vector.write(
+            warp, lanes, expand(data, lanes), None if poison is None else expand(poison, lanes)
+        )
+
+    return run
+
+
+@handles("st")
+def store(decoder: Decoder, opcode: str) -> Run:
+    type_ = _element_type(decoder)
+    destination, source = decoder.operands
+    name = space_of(decoder, destination)
+    decoder.is_private = name == "local"
+    space, address = SPACES[name], decoder.address(destination, in_table=name == "local")
+    vector = Vector(decoder, source, type_)
+
+    def run(warp: Warp, lanes: Lanes) -> None:
+        data, poison = vector.read(warp)
+        if poison is not None:
+            poison = select(poison, lanes)
+        space.store(warp, indices(lanes), address(warp, lanes), select(data, lanes), poison)
+
+    return run

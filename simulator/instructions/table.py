@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ..decoder import Decoder, Step
+from ..decoder import DecodedInstruction, Decoder
 from ..errors import Fault, SimulationError
 from ..machine import Run
 from ..parser import Instruction
@@ -25,7 +25,7 @@ def handles(*opcodes: str, types: tuple[str, ...] = ()) -> Callable[[Handler], H
     return register
 
 
-def decode(instruction: Instruction, names: Names) -> Step:
+def decode(instruction: Instruction, names: Names) -> DecodedInstruction:
     """The longest registered prefix of the dotted name is the opcode; the rest are modifiers."""
     parts = instruction.opcode.split(".")
     for length in range(len(parts), 0, -1):

@@ -13,7 +13,7 @@ from ..decoder import Decoder
 from ..errors import Fault, check_alignment
 from ..floats import FORMATS
 from ..lanes import Array, Lanes, indices
-from ..machine import Block, Run, Warp
+from ..machine import Cta, Run, Warp
 from ..memory import Buffer
 from ..parser import Operand
 from ..shared import CHUNK, swizzled
@@ -101,13 +101,13 @@ def _load(decoder: Decoder, space: str) -> Callable[[Warp, int], None]:
         data[box.place] = box.inside
         stores = box.buffer.stores
         landing = (_rounded_to_tf32(data) if box.map.tf32 else data).reshape(-1, CHUNK)
-        block, start = locate_shared(warp, int(read_destination(warp, 1 << lane)[0]), space)
+        cta, start = locate_shared(warp, int(read_destination(warp, 1 << lane)[0]), space)
         owner, address = locate_shared(warp, int(read_mbarrier(warp, 1 << lane)[0]), space)
-        if owner is not block:
-            raise Fault("the mbarrier and the destination are in different blocks")
+        if owner is not cta:
+            raise Fault("the mbarrier and the destination are in different CTAs")
         chunks = box.chunks(start)
 
-        def send(target: Block) -> None:
+        def send(target: Cta) -> None:
             mbarrier = mbarrier_at(target, address)
             target.shared.begin_bulk_write(chunks, instruction.line, warp.clock)
 
@@ -123,10 +123,10 @@ def _load(decoder: Decoder, space: str) -> Callable[[Warp, int], None]:
             mbarrier.signals.append(Signal(instruction.line, True, land))
 
         if read_mask is None:
-            send(block)
+            send(cta)
         else:
             for rank in indices(int(read_mask(warp)[lane])).tolist():
-                send(block.cluster.block(rank))
+                send(cta.cluster.cta(rank))
 
     return issue
 
@@ -140,9 +140,9 @@ def _store(decoder: Decoder) -> Callable[[Warp, int], None]:
 
     def issue(warp: Warp, lane: int) -> None:
         box = read_box(warp, lane)
-        block, start = locate_shared(warp, int(read_source(warp, 1 << lane)[0]), space)
+        cta, start = locate_shared(warp, int(read_source(warp, 1 << lane)[0]), space)
         chunks = box.chunks(start)
-        data, taint = block.shared.begin_read(chunks, line, warp.clock)
+        data, taint = cta.shared.begin_read(chunks, line, warp.clock)
         if taint is not None:
             poison.refuse(taint.reshape(box.map.box_shape)[box.place], "reaches global memory")
         box.buffer.note_store()
@@ -151,7 +151,7 @@ def _store(decoder: Decoder) -> Callable[[Warp, int], None]:
             box.buffer.note_store()
             box.inside[...] = data.reshape(box.map.box_shape)[box.place]
 
-        warp.bulk_reads.add(1 << lane, lambda lanes: block.shared.finish_read(chunks))
+        warp.bulk_reads.add(1 << lane, lambda lanes: cta.shared.finish_read(chunks))
         warp.bulk_writes.add(1 << lane, land)
 
     return issue

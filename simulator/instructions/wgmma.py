@@ -13,7 +13,7 @@ from ..decoder import Decoder
 from ..errors import Fault
 from ..lanes import Array, Lanes
 from ..machine import WARPGROUP_WARPS, Accumulating, Multiplying, Run, Wait, Warp
-from ..matrices import ELEMENT_BITS, Factor, Result, unpacker
+from ..operands import ELEMENT_BITS, Factor, Result, unpacker
 from ..parser import Operand
 from ..shared import CHUNK, swizzled
 from .matrix_move import require_full_warp
@@ -86,7 +86,7 @@ class _SharedOperand:
         """Gives values and poison, each with one row for each row of the operand."""
         chunks = _chunks(self._descriptor(warp, lanes), first, self._rows, self._mn_major)
         try:
-            data, poison = warp.block.shared.begin_read(chunks, self._line, warp.clock)
+            data, poison = warp.cta.shared.begin_read(chunks, self._line, warp.clock)
         except Fault as fault:
             raise Fault(str(fault)) from None  # Its position counts chunks, not lanes.
         warp.wgmma_reads[-1].append(chunks)
@@ -227,7 +227,7 @@ def wait(decoder: Decoder, opcode: str) -> Run:
             for peer in warpgroup:
                 for group in peer.wgmma_reads[peer.wgmma_retired : due]:
                     while group:
-                        warp.block.shared.finish_read(group.pop())
+                        warp.cta.shared.finish_read(group.pop())
                 peer.wgmma_retired = max(peer.wgmma_retired, due)
             return True
 

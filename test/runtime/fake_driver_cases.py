@@ -78,7 +78,7 @@ def test_arrays_on_two_devices_are_named():
     [
         ("sm_90a", "blackwell", "sm_90a runs on that architecture only.*compile for sm_89"),
         ("sm_89", "ampere", "sm_89 runs on that architecture and newer.*compile for sm_80"),
-        ("sm_80", "ada", r"needs 147456 bytes of shared memory a block, and ada \S+ has 101376"),
+        ("sm_80", "ada", r"needs 147456 bytes of shared memory a CTA, and ada \S+ has 101376"),
     ],
 )
 def test_a_variant_that_the_gpu_cannot_run_is_refused_or_skipped(target, gpu, message):

@@ -168,5 +168,5 @@ def test_misuse(body, message):
 
 def test_an_endless_loop_is_an_error(monkeypatch):
     monkeypatch.setattr("gemmc.simulator.executor._BRANCHES_BEFORE_GIVING_UP", 5000)
-    with pytest.raises(SimulationError, match="`bra FOREVER`, block 0, thread 0: endless loop"):
+    with pytest.raises(SimulationError, match="`bra FOREVER`, CTA 0, thread 0: endless loop"):
         run("FOREVER: bra FOREVER;")

@@ -33,7 +33,7 @@ def test_what_cannot_be_decoded_is_named(body, message):
     [
         ({"entry": "other"}, "no kernel `other`"),
         ({"threads": 128}, "1 to 64 threads"),
-        ({"cluster": 1}, "clusters of 2 blocks"),
+        ({"cluster": 1}, "clusters of 2 CTAs"),
         ({"blocks": 3}, "multiple of 2"),
         ({"parameters": [bytes(8)]}, r"\[4\] bytes, found \[8\]"),
     ],
@@ -46,7 +46,7 @@ def test_a_launch_must_fit_the_kernel(change, message):
         module.launch(**launch | change, shared_bytes=0, memory=Memory())
 
 
-def test_the_seed_decides_the_order_of_blocks_and_warps():
+def test_the_seed_decides_the_order_of_ctas_and_warps():
     def order(seed):
         out = zeros(16)
         body = """
@@ -93,7 +93,7 @@ def test_launches_of_two_kernels_share_global_memory_only():
         module.launch("scale", blocks=1, parameters=[bytes(4), address], **geometry)
 
 
-def test_progress_counts_blocks():
+def test_progress_counts_ctas():
     calls = []
     run("", blocks=4, cluster=2, progress=lambda *counts: calls.append(counts))
     assert calls == [(2, 4), (4, 4)]

@@ -36,7 +36,7 @@ def test_addresses_have_64_bits():
     assert (huge[2**32 + 5], huge[5]) == (9, 0)
 
 
-def test_atomics_serialise_across_lanes_and_blocks():
+def test_atomics_serialise_across_lanes_and_ctas():
     counter, total, tickets = zeros(1), zeros(1, np.float32), zeros(128)
     body = """
       atom.global.add.u32 %r0, [%arg0], 1; red.relaxed.gpu.global.add.f32 [%arg1], 0f3F000000;
@@ -61,7 +61,7 @@ def test_atomics_serialise_across_lanes_and_blocks():
 )
 def test_bad_access(body, message):
     addresses = "mad.wide.u32 %d0, %t, 4, %arg0; mad.lo.u32 %r0, %t, 4, %smem;\n"
-    with pytest.raises(SimulationError, match=rf"PTX line 12 `.*`, block 0, .*{message}"):
+    with pytest.raises(SimulationError, match=rf"PTX line 12 `.*`, CTA 0, .*{message}"):
         run(addresses + body, zeros(32), shared=128)
 
 

@@ -1,4 +1,4 @@
-"""TMA loads and stores, multicast, and the lifetime of a cluster's blocks."""
+"""TMA loads and stores, multicast, and the lifetime of a cluster's CTAs."""
 
 import numpy as np
 import pytest
@@ -11,7 +11,7 @@ WAIT = "W: mbarrier.try_wait.parity.shared.b64 %p0, [%smem+4096], 0; @!%p0 bra W
 
 
 def dump(size):
-    """Copies shared memory to this block's row of the second argument."""
+    """Copies shared memory to this CTA's row of the second argument."""
     return f"""
       mov.u32 %r0, 0; mad.wide.u32 %d0, %b, {size}, %arg1;
     DUMP:
@@ -192,7 +192,7 @@ PAIR = {"threads": 1, "blocks": 2, "cluster": 2, "shared": 4104}
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_each_block_multicasts_half_of_a_tile(seed):
+def test_each_cta_multicasts_half_of_a_tile(seed):
     tensor, images = numbered(16, 8), zeros((2, 16, 8), np.uint16)
     expect = "mbarrier.arrive.expect_tx.shared.b64 _, [%smem+4096], 256;"
     body = START + expect + MULTICAST + WAIT + dump(256)
@@ -207,7 +207,7 @@ ARRIVE_AT_PEER = """
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_block_must_outlive_its_peer_s_accesses(seed):
+def test_a_cta_must_outlive_its_peer_s_accesses(seed):
     out = zeros(2)
     read = "ld.shared.u32 %r0, [%smem]; mad.wide.u32 %d0, %b, 4, %arg0; st.global.u32 [%d0], %r0;"
     run(START + ARRIVE_AT_PEER + WAIT + read, out, seed=seed, **PAIR)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gemmc.runtime.arrays.numpy_arrays import aligned_bytes
 from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.views import aligned_bytes
 
 GUARD_BYTES = 256
 # All ones is a NaN in every float type. As an integer it is -1, which is too likely a result.

@@ -4,7 +4,7 @@ import numpy as np
 
 import gemmc
 from gemmc.frontend.specialize.to_mlir import emit_module
-from gemmc.runtime.arrays.numpy_arrays import aligned_bytes
+from gemmc.runtime.views import aligned_bytes
 
 
 def array(*shape, dtype=np.float16, seed=0):

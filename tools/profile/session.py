@@ -13,12 +13,11 @@ from gemmc.runtime.format.description import Program
 from gemmc.tools.profile.cli.options import CUBLAS, GEMMC, Options
 from gemmc.tools.profile.cli.sweep_flags import GROUPED, as_text
 from gemmc.tools.profile.cli.values import warn
-from gemmc.tools.profile.plan.jobs import Gap, Job, Planner
+from gemmc.tools.profile.plan.jobs import Gap, Job, JobPlanner
 from gemmc.tools.profile.plan.kernel_names import layout_letters, problem_name
 from gemmc.tools.profile.plan.sweep import Request
-from gemmc.tools.profile.report.explain import explanation
 from gemmc.tools.profile.report.output import Output
-from gemmc.tools.profile.report.screen import describe_config
+from gemmc.tools.profile.report.screen import describe_config, explanation
 from gemmc.tools.profile.report.tally import Tally
 from gemmc.tools.profile.rows import (
     FAILED,
@@ -52,7 +51,7 @@ class Session:
         self.tally = Tally(options)
 
     def run(self, requests: Iterable[Request]) -> None:
-        planner = Planner(self._options, self._device)
+        planner = JobPlanner(self._options, self._device)
         steps = ((n, step) for n, each in enumerate(requests) for step in planner.plan(each))
         for wave in self._waves(steps):
             recipes = [recipe for _, step in wave for recipe in self._recipes(step)]

@@ -6,9 +6,8 @@ from hypothesis import strategies as st
 
 from gemmc.runtime import Error
 from gemmc.runtime.arrays import alignment, fold, is_array, view_of
-from gemmc.runtime.arrays.memory import overlaps
-from gemmc.runtime.arrays.numpy_arrays import aligned_bytes
 from gemmc.runtime.dtypes import ARRAY_TYPES, dtype_of
+from gemmc.runtime.views import aligned_bytes, overlaps
 
 MATRIX, TRANSPOSED, FOLDED = ((0,), (1,)), ((1,), (0,)), ((0, 1), (2,))
 CUBE = aligned_bytes(4 * 6 * 8 * 2).view(np.float16).reshape(4, 6, 8)

@@ -9,8 +9,8 @@ from numpy.testing import assert_array_equal
 from support.kernels import tiny
 
 from gemmc.runtime import Error, Kernel, device_for
-from gemmc.runtime.arrays.numpy_arrays import aligned_bytes
 from gemmc.runtime.format.description import Assumption, Parameter
+from gemmc.runtime.views import aligned_bytes
 
 
 @pytest.fixture(autouse=True, params=["default", pytest.param("gpu", marks=pytest.mark.gpu)])

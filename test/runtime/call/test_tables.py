@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 from support.kernels import tiny
 
 from gemmc.runtime import Error, Kernel, SimulatorError
-from gemmc.runtime.call.tables import share_workspace
+from gemmc.runtime.call.problem_lists import share_workspace
 
 X = np.arange(40, dtype=np.float32).reshape(5, 8)
 WIDE = np.ones((2, 33), np.float32)

@@ -19,7 +19,7 @@ from typing import NamedTuple
 from support.fake.libcuda import functions, install
 
 from gemmc import simulator
-from gemmc.runtime.arrays.numpy_arrays import aligned_bytes
+from gemmc.runtime.views import aligned_bytes
 
 INVALID_VALUE, INVALID_IMAGE, INVALID_CONTEXT, INVALID_PTX, ILLEGAL_ADDRESS = 1, 200, 201, 218, 700
 UNSUPPORTED_PTX_VERSION, CAPTURE_UNSUPPORTED, UNKNOWN = 222, 900, 999

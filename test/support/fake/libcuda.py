@@ -6,7 +6,7 @@ import tempfile
 from ctypes import c_char_p
 from ctypes import c_void_p as pointer
 
-from gemmc.runtime.devices.raw_driver import RawDriver
+from gemmc.runtime.devices.driver import RawDriver
 
 # The bindings find every function through this one.
 SHIM = """

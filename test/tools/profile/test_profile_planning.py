@@ -15,16 +15,15 @@ from gemmc.frontend.jit.kernels import Kernels, Options
 from gemmc.tools.profile.cli.parse import parse_options
 from gemmc.tools.profile.cli.values import NoKernel
 from gemmc.tools.profile.plan.defaults import products_for, wish_of
-from gemmc.tools.profile.plan.jobs import Gap, Planner
+from gemmc.tools.profile.plan.jobs import Gap, JobPlanner
 from gemmc.tools.profile.plan.kernel_names import matches
 from gemmc.tools.profile.plan.operations import subjects_for
 from gemmc.tools.profile.plan.problems import function_of
 from gemmc.tools.profile.plan.sweep import Sweep, resolve
 from gemmc.tools.profile.rows import Outcome, Row, bytes_of, flops_of
 from gemmc.tools.profile.run.building import _compile
-from gemmc.tools.profile.run.checking import Checker, compare_as_cutlass
+from gemmc.tools.profile.run.checking import Checker, Sample, compare_as_cutlass, shrunk
 from gemmc.tools.profile.run.data import make_data
-from gemmc.tools.profile.run.sampling import Sample, shrunk
 from gemmc.tools.profile.session import Session
 from gemmc.tools.profile.worker import DeviceInfo
 
@@ -38,7 +37,7 @@ QUICK = "--config=tile=64x64x64,warps=4x1,schedule=cooperative,swap_ab=false"
 
 def planned(flags):
     options = parse_options(flags.split())
-    planner = Planner(options, DeviceInfo("the simulator", "sm_90a"))
+    planner = JobPlanner(options, DeviceInfo("the simulator", "sm_90a"))
     (step,) = [step for request in Sweep(options) for step in planner.plan(request)]
     if isinstance(step, Gap):
         raise step.reason

@@ -11,9 +11,9 @@ from gemmc.dialect.plan.config import Preset
 from gemmc.runtime.errors import Error
 from gemmc.tools.command_line import parse_config
 from gemmc.tools.profile.cli import list_files
-from gemmc.tools.profile.cli.distributions import Distribution, parse_distribution
 from gemmc.tools.profile.cli.sweep_flags import BLOCKWISE, GEMM, GROUPED
 from gemmc.tools.profile.cli.values import (
+    Distribution,
     boolean,
     integer,
     items,
@@ -21,6 +21,7 @@ from gemmc.tools.profile.cli.values import (
     lookup,
     non_negative,
     one_of,
+    parse_distribution,
     positive,
     warn,
 )

@@ -127,7 +127,7 @@ ARGUMENTS = {
     "op_class": Argument("tensorop", ("opcode-class",), list_of(_only("tensorop", "class"))),
     "accum": Argument("the accumulator's type", ("accumulator-type",), list_of(parse_type)),
     **_per_axis("cta_{}", "threadblock-shape::{}", "the tile along {}"),
-    **_per_axis("cluster_{}", "cluster-shape::{}", "blocks of a cluster along {}"),
+    **_per_axis("cluster_{}", "cluster-shape::{}", "CTAs of a cluster along {}"),
     **_per_axis(
         "cluster_{}_fallback", "cluster-shape-fallback::{}", "has no effect", parse=_FALLBACK
     ),

@@ -36,8 +36,11 @@ _COMPLETIONS = 12
 
 
 @dataclass(frozen=True)
-class Selection:
-    """`is_narrowed` if filters left out configs that a call from Python might choose."""
+class FilteredConfigs:
+    """The configs that pass the filters, best first.
+
+    It `is_narrowed` if they left out configs that a call from Python might choose.
+    """
 
     tuning_key: TuningKey
     entries: list[Ranked]
@@ -76,7 +79,9 @@ def kernel_arguments(config: Config) -> dict[str, int]:
     return found | {"inst_m": atom.m, "inst_n": columns, "inst_k": atom.k}
 
 
-def select(subject: Subject, target: Target, point: Point, options: Options, gpu: str) -> Selection:
+def select(
+    subject: Subject, target: Target, point: Point, options: Options, gpu: str
+) -> FilteredConfigs:
     own = subject.source.preset | (options.config or {})
     max_sms = options.sm_count or subject.source.max_sms
     if subject.operation == GROUPED:
@@ -90,11 +95,13 @@ def select(subject: Subject, target: Target, point: Point, options: Options, gpu
     entries = _named(sorted(entries, key=lambda e: e.cycles), subject, target, point, options)
     is_narrowed = presets != [own] or len(entries) < search.seen
     if is_narrowed:
-        return Selection(tuning_key, entries, presets, True, "the least cost within the filters")
+        return FilteredConfigs(
+            tuning_key, entries, presets, True, "the least cost within the filters"
+        )
     first, reason = _as_python_would(tuning_key, gpu, subject.source.batch_invariant)
     entries = [e for e in entries if e.config == first] or search.ranked(first.to_dict())
     entries += [entry for entry in search.ranked(own) if entry.config != first]
-    return Selection(tuning_key, entries, presets, False, reason)
+    return FilteredConfigs(tuning_key, entries, presets, False, reason)
 
 
 def _typical(shapes: Sequence[Sizes]) -> Sizes:

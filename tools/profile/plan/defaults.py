@@ -44,8 +44,8 @@ class Types(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Product:
-    """`layouts` are A's, B's, C's and D's. `block` is what one scale covers of M, N and K."""
+class ProductKind:
+    """A product's types, the layouts of A, B, C and D, and its scale block along M, N and K."""
 
     types: Types
     layouts: tuple[str, ...]
@@ -73,7 +73,7 @@ class Wish:
         a, b, c, d = (tensor.dtype for tensor in self.tensors)
         return a, b, self.accum, c, d
 
-    def admits(self, product: Product) -> bool:
+    def admits(self, product: ProductKind) -> bool:
         layouts = (tensor.layout for tensor in self.tensors)
         return (
             all(map(admits, (*self.types, *layouts), (*product.types, *product.layouts)))
@@ -88,9 +88,9 @@ def wish_of(point: Point, block: tuple[int, ...] = ()) -> Wish:
 
 
 @lru_cache(maxsize=256)
-def products_for(wish: Wish) -> list[Product]:
+def products_for(wish: Wish) -> list[ProductKind]:
     products = [
-        Product(types, layouts, wish.math or (AND if types.a == "b1" else ""), wish.block)
+        ProductKind(types, layouts, wish.math or (AND if types.a == "b1" else ""), wish.block)
         for types in _chosen_types(wish)
         for layouts in _layouts(wish, types)
     ]

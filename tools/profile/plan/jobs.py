@@ -16,8 +16,8 @@ from gemmc.tools.profile.cli.type_names import in_report
 from gemmc.tools.profile.cli.values import NoKernel
 from gemmc.tools.profile.plan import operations
 from gemmc.tools.profile.plan.config_filters import (
+    FilteredConfigs,
     Ignored,
-    Selection,
     choose_target,
     kernel_arguments,
     select,
@@ -41,7 +41,7 @@ class Job:
     point: Point
     subject: Subject
     target: Target
-    selection: Selection
+    selection: FilteredConfigs
     configs: list[Config]
 
     @property
@@ -94,7 +94,7 @@ class Gap(NamedTuple):
     reason: NoKernel
 
 
-class Planner:
+class JobPlanner:
     def __init__(self, options: Options, device: DeviceInfo) -> None:
         self._options = options
         self._device = device

@@ -16,7 +16,14 @@ from gemmc.runtime.dtypes import DTYPES
 from gemmc.tools.profile.cli.sweep_flags import BLOCK, BLOCKWISE, GROUPED, Point
 from gemmc.tools.profile.cli.type_names import COLUMN, TF32, VOID, is_float, stored_as
 from gemmc.tools.profile.cli.values import NoKernel
-from gemmc.tools.profile.plan.defaults import AND, FAST_ACCUM, XOR, Product, products_for, wish_of
+from gemmc.tools.profile.plan.defaults import (
+    AND,
+    FAST_ACCUM,
+    XOR,
+    ProductKind,
+    products_for,
+    wish_of,
+)
 from gemmc.tools.profile.plan.problems import (
     DEFAULT_SIZES,
     EXAMPLE_SIZES,
@@ -63,7 +70,9 @@ def _groups(point: Point) -> tuple[Sizes, ...]:
     return tuple(Sizes(16 * i, 32 * i, 64 * i) for i in range(1, DEFAULT_GROUPS + 1))
 
 
-def _source(operation: str, product: Product, point: Point, shapes: tuple[Sizes, ...]) -> Source:
+def _source(
+    operation: str, product: ProductKind, point: Point, shapes: tuple[Sizes, ...]
+) -> Source:
     """Without alpha or beta it is a plain product, and shares its tuned config with one."""
     types, numbers = product.types, {}
     if point.get("beta"):
@@ -90,7 +99,7 @@ def _source(operation: str, product: Product, point: Point, shapes: tuple[Sizes,
 
 @lru_cache(maxsize=256)
 def _mlir(
-    product: Product,
+    product: ProductKind,
     is_batched: bool,
     numbers: tuple[tuple[str, bool], ...],
     count: int | None,

@@ -29,7 +29,7 @@ from gemmc.frontend.specialize.to_mlir import emit_module
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format.description import Parameter
-from gemmc.tools.profile.plan.defaults import Product
+from gemmc.tools.profile.plan.defaults import ProductKind
 
 DEFAULT_SIZES = Sizes(1024, 1024, 1024)
 # For tracing. Whole blocks of scales and whole bytes, and no two axes alike.
@@ -56,7 +56,7 @@ class Subject:
 
     operation: str
     source: Source
-    product: Product
+    product: ProductKind
     mlir: str
     workload: Workload
     shapes: tuple[Sizes, ...]

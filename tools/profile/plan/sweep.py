@@ -26,7 +26,7 @@ from gemmc.tools.profile.cli.sweep_flags import (
 )
 from gemmc.tools.profile.cli.type_names import ANY, Tensor, admits
 from gemmc.tools.profile.cli.values import NoKernel, check_count, suggestion, warn
-from gemmc.tools.profile.plan.parse_names import decode
+from gemmc.tools.profile.plan.kernel_names import decode
 from gemmc.tools.profile.rows import FIRST_COLUMNS, LAST_COLUMNS
 
 _NAME_COLUMNS = ("operation", "kernel", "kernels", "kernel_name", "name", "procedural_name")

@@ -1,10 +1,21 @@
-"""The user's own function as the subject: `file.mlir` or `module.py:function`."""
+"""The user's own function as the subject: `file.mlir` or `module.py:function`.
+
+The latter is traced on the module's own example arguments, or on guessed ones.
+"""
 
 from __future__ import annotations
 
+import inspect
+import os
 import re
+import runpy
+import sys
+import traceback
+from collections.abc import Sequence
+from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from gemmc.dialect.analysis.extents import extents_of
 from gemmc.dialect.analysis.signature import signature_of
@@ -15,23 +26,33 @@ from gemmc.frontend.compile import compiler
 from gemmc.frontend.compile.importing import import_linalg
 from gemmc.frontend.compile.isolation import run_isolated
 from gemmc.frontend.compile.parsing import decode, parse_module, read_file
+from gemmc.frontend.jit.function import Jitted, jit
+from gemmc.frontend.tracing.arguments import Static, classify
+from gemmc.frontend.tracing.graph import ARGUMENT, MATMUL, SCALE, TRANSPOSE, Graph
+from gemmc.frontend.tracing.trace import Placeholder, Trace, traced_form
+from gemmc.runtime.dtypes import ARRAY_TYPES
 from gemmc.runtime.errors import Error
 from gemmc.tools.command_line import input_name
 from gemmc.tools.profile.cli.sweep_flags import GEMM, Point
-from gemmc.tools.profile.cli.type_names import COLUMN, ROW, TF32, VOID, Tensor
-from gemmc.tools.profile.cli.values import NoKernel
-from gemmc.tools.profile.plan.defaults import FAST_ACCUM, Product, Types, wish_of
+from gemmc.tools.profile.cli.type_names import COLUMN, ROW, TF32, VOID, Tensor, stored_as
+from gemmc.tools.profile.cli.values import NoKernel, suggestion, warn
+from gemmc.tools.profile.plan.defaults import FAST_ACCUM, ProductKind, Types, wish_of
 from gemmc.tools.profile.plan.operations import DEFAULT_GROUPS
 from gemmc.tools.profile.plan.problems import (
     DEFAULT_SIZES,
+    EXAMPLE_SIZES,
     Source,
     Subject,
+    example,
     fitted,
     function_of,
     printed,
     settle_sizes,
+    traced_mlir,
 )
-from gemmc.tools.profile.plan.python_functions import trace_function
+
+_M, _N, _K = EXAMPLE_SIZES.m, EXAMPLE_SIZES.n, EXAMPLE_SIZES.k
+_NUMBER = re.compile(r"alpha|beta|gamma|eps(ilon)?|factor|scale|temperature")
 
 
 class UserFunction:
@@ -107,7 +128,7 @@ def _factors(source: Source, point: Point) -> dict[str, float]:
     return {name: point[name] for name in ("alpha", "beta") if name in point and name in numbers}
 
 
-def _product_of(workload: Workload) -> Product:
+def _product_of(workload: Workload) -> ProductKind:
     """C is the first input that is as large as the product, and D the first result."""
 
     def layout(access: Access, row_axis: str) -> str:
@@ -119,8 +140,135 @@ def _product_of(workload: Workload) -> Product:
         TF32 if operand.dtype == "f32" and options.precision else operand.dtype
         for operand in workload.operands
     )
-    return Product(
+    return ProductKind(
         Types(a, b, options.acc or options.dtype, addend.dtype if addend else VOID, result.dtype),
         tuple(map(layout, (*workload.operands, addend or result, result), (M, K, M, M))),
         FAST_ACCUM if options.fast_accum else (options.op or "").removesuffix("_popc"),
     )
+
+
+def trace_function(path: str, name: str, operands: Sequence[Tensor]) -> Source:
+    """`operands` are what the flags say of A and B."""
+    variables = _run(path)
+    jitted = _find(variables, path, name)
+    parameters = inspect.signature(jitted).parameters
+    needed = [each.name for each in parameters.values() if each.default is each.empty]
+    has_examples = all(each in variables for each in needed)
+    try:
+        values = (
+            {each: variables[each] for each in needed} if has_examples else _guess(jitted, operands)
+        )
+        specialization = jitted.specialize(**values)
+    except Error as error:
+        origin = "are" if has_examples else "were guessed; to state them, define"
+        raise Error(
+            f"{error}. The arguments {origin} the module's variables called {', '.join(needed)}"
+        ) from None
+    values = {each.name: each.default for each in parameters.values()} | values
+    options = jitted.options
+    return Source(
+        specialization.problem.name,
+        traced_mlir(specialization),
+        specialization.sizes if has_examples else DEFAULT_SIZES,
+        {each: value for each, value in values.items() if type(value) in (int, float)},
+        options.preset | ({"split_k": 1} if options.batch_invariant else {}),
+        jitted.target or "",
+        options.max_sms,
+        options.batch_invariant,
+    )
+
+
+def _run(path: str) -> dict[str, Any]:
+    if not os.path.isfile(path):
+        raise Error(f"{path}: there is no such file")
+    sys.path.insert(0, os.path.dirname(os.path.abspath(path)))
+    sys.argv = [path]
+    try:
+        with redirect_stdout(sys.stderr):  # Standard output is the report's.
+            return runpy.run_path(path)
+    except (Exception, SystemExit) as error:
+        lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == path]
+        where = f"{path}:{lines[-1]}" if lines else path
+        raise Error(f"{where}: importing it raised {type(error).__name__}: {error}") from None
+
+
+def _find(variables: dict[str, Any], path: str, name: str) -> Jitted:
+    """The name may be left out if there is one jitted function."""
+    jitted = [key for key, value in variables.items() if isinstance(value, Jitted)]
+    if not name and len(jitted) != 1:
+        raise Error(f"name one function, as in {path}:{next(iter(jitted), 'function')}")
+    function = variables.get(name or jitted[0])
+    if not callable(function):
+        functions = [key for key, value in variables.items() if callable(value)]
+        raise Error(f"{path} has no function '{name}'{suggestion(name, functions)}")
+    return function if isinstance(function, Jitted) else jit(function)
+
+
+def _guess(jitted: Jitted, operands: Sequence[Tensor]) -> dict[str, Any]:
+    """The product shows the operands' shapes and their scales'. The rest go by their names."""
+    parameters = list(inspect.signature(jitted).parameters.values())
+    values: dict[str, Any] = {}
+    forms: list[Placeholder | Static] = []
+    for each in parameters:
+        if each.default is not each.empty:
+            values[each.name] = each.default
+        elif each.annotation in (int, "int"):
+            values[each.name] = 1
+        elif each.annotation in (float, "float") or _NUMBER.fullmatch(each.name):
+            values[each.name] = 0.5
+        known = each.name in values
+        forms.append(traced_form(classify(values[each.name])) if known else Placeholder("bf16", 2))
+    names = [each.name for each in parameters]
+    graph = Trace(inspect.unwrap(jitted), forms, names).graph()
+
+    stated = [stored_as(each.dtype or "") for each in operands]
+    types = [dtype for dtype in (*stated, "bf16") if dtype in ARRAY_TYPES]
+    for product in (node for node in graph.nodes if node.op == MATMUL):
+        for side, shape in enumerate(((_M, _K), (_K, _N))):
+            dtype = stated[side] if stated[side] in ARRAY_TYPES else types[0]
+            found = _behind(graph, product.operands[side], shape, dtype, operands[side].layout)
+            values = {names[position]: array for position, array in found.items()} | values
+    wide = types[0] if types[0] in ("f16", "f32", "f64") else "bf16"
+    values = {name: values[name] if name in values else _by_name(name, wide) for name in names}
+    guesses = ", ".join(f"{name}={_described(value)}" for name, value in values.items())
+    warn(f"the module has no example arguments, so they are taken to be {guesses}")
+    return values
+
+
+def _behind(
+    graph: Graph, number: int, shape: tuple[int, ...], dtype: str, layout: str | None
+) -> dict[int, Any]:
+    """An array for each argument that makes up an operand, by position."""
+    node = graph.nodes[number]
+    if node.op == ARGUMENT:
+        return {int(node.detail): example(dtype, shape, layout == COLUMN)} if node.ndim else {}
+    if node.op == TRANSPOSE:
+        flipped = layout if layout not in ("row", COLUMN) else "row" if layout == COLUMN else COLUMN
+        return _behind(graph, node.operands[0], shape[::-1], dtype, flipped)
+    found: dict[int, Any] = {}
+    for index, operand in enumerate(node.operands):
+        if node.op == SCALE and index:
+            blocks = tuple(
+                1 if b < 0 else -(-n // b) for n, b in zip(shape, node.block, strict=True)
+            )
+            found |= _behind(graph, operand, blocks, "f32", None)
+        else:
+            found |= _behind(graph, operand, shape, dtype, layout)
+    return found
+
+
+def _by_name(name: str, dtype: str) -> Any:
+    words = set(name.lower().split("_"))
+    is_scale = "scale" in name.lower()
+    if is_scale and words & {"a", "x", "row", "rows", "token", "lhs"}:
+        return example("f32", (_M, 1))
+    if is_scale or "bias" in name.lower() or name == "b":
+        return example("f32" if is_scale else dtype, (_N,))
+    return example(dtype, (_M, _N))
+
+
+def _described(value: Any) -> str:
+    if not hasattr(value, "shape"):
+        return repr(value)
+    extents = ({_M: "M", _N: "N", _K: "K", 1: "1"}.get(n, "blocks") for n in value.shape)
+    return f"{value.dtype}[{','.join(extents)}]"

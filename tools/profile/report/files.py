@@ -1,11 +1,16 @@
-"""The CSV and JUnit files. Each is complete after every row, so an interrupted run loses none."""
+"""The files of a run: CSV, JUnit and the plot.
+
+The first two are complete after every row, so an interrupted run loses none.
+"""
 
 from __future__ import annotations
 
 import csv
+import importlib.util
 import io
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from xml.etree import ElementTree
@@ -15,13 +20,17 @@ from gemmc.runtime.support.files import write_atomically
 from gemmc.tools.profile.cli import list_files
 from gemmc.tools.profile.cli.options import Options
 from gemmc.tools.profile.cli.sweep_flags import COLUMNS
-from gemmc.tools.profile.report.screen import describe_row
+from gemmc.tools.profile.report.screen import describe_row, results_of, tensors_of
 from gemmc.tools.profile.rows import FAILED, INCORRECT, NOT_RUN, NOT_SUPPORTED, Row, header
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 _JUNIT_START = b'<?xml version="1.0" encoding="UTF-8"?>\n<testsuite name="gemm-profile">\n'
 _JUNIT_END = b"</testsuite>\n"
+
+_PLOT_FORMATS = (".png", ".svg", ".pdf")
+_PLOT_AXES = ("m", "n", "k", "batch_count", "num_groups")
+_MAX_LABELS = 16
 
 
 def csv_line(cells: Iterable[str]) -> str:
@@ -158,3 +167,47 @@ def _test_case(row: Row, options: Options) -> bytes:
         ElementTree.SubElement(case, kind, message=disposition).text = text(row.outcome.note)
     ElementTree.SubElement(case, "system-out").text = text(describe_row(row, options))
     return ElementTree.tostring(case, encoding="unicode").encode()
+
+
+def check_plot(path: str) -> None:
+    if os.path.splitext(path)[1].lower() not in _PLOT_FORMATS:
+        raise Error(f"--plot={path}: the name must end in one of {', '.join(_PLOT_FORMATS)}")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise Error("--plot needs matplotlib; `pip install 'gemmc[plot]'` adds it")
+    check_writable(path)
+
+
+def draw_plot(rows: Sequence[Row], path: str, device: str) -> None:
+    """Draws speed against the size that a sweep varies most, with a line for each of the rest."""
+    """Rows that were not timed have no speed, so a run without any shows arithmetic intensity."""
+    from matplotlib.figure import Figure
+
+    shown = [row for result in results_of(rows) for row in result if row and row.name]
+    is_timed = any(row.gflops for row in shown)
+    shown = [row for row in shown if row.gflops or not is_timed]
+    counts = {axis: len({row.arguments.get(axis) for row in shown}) for axis in _PLOT_AXES}
+    axis = max(_PLOT_AXES, key=counts.__getitem__)
+    others = [name for name in _PLOT_AXES if name != axis and counts[name] > 1]
+    lines: defaultdict[str, dict[int, float]] = defaultdict(dict)
+    for row in shown:
+        fixed = (f"{name}={row.arguments[name]}" for name in others)
+        line = lines[" ".join([row.provider, tensors_of(row), *fixed])]
+        x, y = int(row.arguments[axis]), row.gflops / 1e3 if is_timed else row.intensity
+        line[x] = max(y, line.get(x, 0))
+
+    figure = Figure(figsize=(8, 4.5), layout="constrained")
+    plot = figure.subplots()
+    for label, points in lines.items():
+        plot.plot(*zip(*sorted(points.items()), strict=True), marker="o", markersize=3, label=label)
+    sizes = [x for points in lines.values() for x in points]
+    if max(sizes) > 32 * min(sizes):
+        plot.set_xscale("log", base=2)
+        plot.xaxis.set_major_formatter("{x:g}")
+    plot.set(xlabel=axis, ylabel="TFLOP/s" if is_timed else "FLOPs/Byte", ylim=(0, None))
+    plot.set_title(device if is_timed else "Nothing was timed")
+    plot.grid(alpha=0.3)
+    if len(lines) <= _MAX_LABELS:
+        plot.legend(fontsize="small")
+    image = io.BytesIO()
+    figure.savefig(image, format=path.rpartition(".")[2].lower(), dpi=150)
+    write_atomically(path, image.getvalue())

@@ -12,8 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from gemmc.tools.profile.cli.options import Options
 from gemmc.tools.profile.cli.sweep_flags import GEMM
-from gemmc.tools.profile.report import plot
-from gemmc.tools.profile.report.files import Reports, csv_header, csv_row
+from gemmc.tools.profile.report.files import Reports, check_plot, csv_header, csv_row, draw_plot
 from gemmc.tools.profile.report.screen import RULE, describe_row, summary
 from gemmc.tools.profile.rows import Row
 
@@ -27,7 +26,7 @@ class Output:
         self._options = options
         self._reports = Reports(options, options.operation or [GEMM])
         if options.plot:
-            plot.check_plot(options.plot)
+            check_plot(options.plot)
         self._is_terminal = sys.stdout.isatty()
         width = None if self._is_terminal else _UNBOUNDED_WIDTH
         self._console = Console(markup=False, highlight=False, emoji=False, width=width)
@@ -69,7 +68,7 @@ class Output:
         options = self._options
         has_kernels = any(row.name for row in self.rows)
         if options.plot and has_kernels:
-            plot.draw(self.rows, options.plot, device)
+            draw_plot(self.rows, options.plot, device)
         if not options.output:
             self._print_csv()
         if self._is_terminal and has_kernels:

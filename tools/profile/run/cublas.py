@@ -12,7 +12,7 @@ from gemmc.dialect.plan.workload import Sizes
 from gemmc.runtime.errors import Error
 from gemmc.tools.profile.cli.type_names import COLUMN, TF32, VOID, stored_as
 from gemmc.tools.profile.cli.values import NoKernel
-from gemmc.tools.profile.plan.defaults import FAST_ACCUM, Product
+from gemmc.tools.profile.plan.defaults import FAST_ACCUM, ProductKind
 
 # What NVIDIA recommends for Hopper.
 WORKSPACE_BYTES = 32 * 2**20
@@ -44,7 +44,7 @@ def _library() -> tuple[Any, c_void_p]:
 class Matmul:
     """One product, planned. It needs a current context, and `close`."""
 
-    def __init__(self, product: Product, sizes: Sizes, alpha: float, beta: float) -> None:
+    def __init__(self, product: ProductKind, sizes: Sizes, alpha: float, beta: float) -> None:
         self._objects: list[tuple[str, c_void_p]] = []
         types, layouts = product.types, product.layouts
         addend = types.d if types.c == VOID or not beta else types.c
@@ -85,7 +85,7 @@ class Matmul:
             self._call(f"{kind}Destroy", handle)
 
     def _describe(
-        self, product: Product, transposed: Sequence[bool], alpha: float, beta: float
+        self, product: ProductKind, transposed: Sequence[bool], alpha: float, beta: float
     ) -> c_void_p:
         types = product.types
         if types.accum == "f16":

@@ -1,22 +1,24 @@
-"""The arrays that kernels are checked and timed on."""
+"""The arrays that kernels are checked and timed on, and the files of `--save-workspace`."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gemmc.dialect.analysis.axes import body_of, products_of
 from gemmc.dialect.analysis.operand_chains import operand_chains
+from gemmc.dialect.analysis.signature import signature_of
 from gemmc.dialect.ir.casts import Array
 from gemmc.dialect.plan.workload import DEFAULT_ALIGN, K, Sizes
-from gemmc.runtime.arrays.numpy_arrays import aligned_bytes
 from gemmc.runtime.dtypes import DTYPES, DType
+from gemmc.runtime.views import aligned_bytes
 from gemmc.tools.check.random_arguments import random_arguments
-from gemmc.tools.profile.cli.distributions import Distribution
 from gemmc.tools.profile.cli.options import Options
-from gemmc.tools.profile.cli.type_names import is_float, stored_as
+from gemmc.tools.profile.cli.type_names import COLUMN, is_float, stored_as
+from gemmc.tools.profile.cli.values import Distribution
 from gemmc.tools.profile.plan.problems import Subject, function_of, parameters
 
 _ZEROS = Distribution("uniform", (0, 0))
@@ -134,3 +136,28 @@ def _padded(array: Array) -> Array:
     wide = _empty((*array.shape[:-1], length + -length % DEFAULT_ALIGN), array.dtype)
     wide[..., :length] = array
     return wide[..., :length]
+
+
+def save_workspace(
+    prefix: str, subject: Subject, data: Data, reference: Sequence[Array], suffix: str
+) -> None:
+    signature = signature_of(function_of(subject.mlir))
+    names = [each.name for each in signature.arguments]
+    results = [each.name for each in signature.results] if subject.is_users else ["d"]
+    for start, labels, arrays in (
+        (prefix, names, data.arguments),
+        (prefix, results, data.results),
+        (f"{prefix}_verified_by_host", results, reference),
+    ):
+        for name, array in zip(labels, arrays, strict=True):
+            if isinstance(array, np.ndarray):
+                label, matrix = _as_matrix(subject, name, array)
+                np.savetxt(f"{start}_{label}{suffix}.mat", matrix, "%.17g", ", ")
+
+
+def _as_matrix(subject: Subject, name: str, array: Array) -> tuple[str, Array]:
+    """A, B, C and D as their logical rows, with a batch's matrices one below the other."""
+    if not subject.is_users and (tensor := subject.product.tensors.get(name.upper())):
+        name, array = name.upper(), array.swapaxes(-1, -2) if tensor.layout == COLUMN else array
+    numbers = np.atleast_2d(array.astype(np.float64))
+    return name, numbers.reshape(-1, numbers.shape[-1])

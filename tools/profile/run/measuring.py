@@ -25,12 +25,16 @@ from gemmc.tools.profile.rows import (
     Outcome,
     bytes_moved,
 )
-from gemmc.tools.profile.run.checking import Checker
-from gemmc.tools.profile.run.data import Data, make_data
-from gemmc.tools.profile.run.providers import Contender, Cublas, Ours, OursGrouped
-from gemmc.tools.profile.run.sampling import is_separable, shrunk, work_of
-from gemmc.tools.profile.run.save_workspace import save_workspace
-from gemmc.tools.profile.run.timing import copy_count, seconds_of
+from gemmc.tools.profile.run.checking import Checker, is_separable, shrunk, work_of
+from gemmc.tools.profile.run.data import Data, make_data, save_workspace
+from gemmc.tools.profile.run.providers import (
+    Contender,
+    Cublas,
+    Ours,
+    OursGrouped,
+    copy_count,
+    seconds_of,
+)
 from gemmc.tools.profile.worker import DeviceInfo
 
 # Multiply-adds that take a few seconds: on the simulator, and in a reference that cannot sample.

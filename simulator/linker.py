@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .decoder import Step
+from .decoder import DecodedInstruction
 from .errors import Fault, SimulationError
 from .instructions import decode
 from .lanes import WARP_SIZE, Array
@@ -20,9 +20,11 @@ _UNDEFINED_BITS = 0xCDCDCDCDCDCDCDCD  # Not zero, so that a register read too ea
 
 
 @dataclass(frozen=True)
-class Program:
+class LinkedKernel:
+    """An entry that is ready to run, with the memory that each thread and each CTA needs."""
+
     function: Function
-    steps: list[Step]
+    steps: list[DecodedInstruction]
     registers: list[Array]
     parameters: list[slice]
     local_bytes: int
@@ -65,7 +67,7 @@ def place_variables(source: Source) -> tuple[Array, dict[str, Variable]]:
     return np.array(contents, np.uint8), variables
 
 
-def link(source: Source, entry: Function, variables: dict[str, Variable]) -> Program:
+def link(source: Source, entry: Function, variables: dict[str, Variable]) -> LinkedKernel:
     return _Linker(source).link(entry, variables)
 
 
@@ -78,7 +80,7 @@ class _Linker:
         self._local = _Segment()
         self._shared = _Segment(SHARED_START)
 
-    def link(self, entry: Function, variables: dict[str, Variable]) -> Program:
+    def link(self, entry: Function, variables: dict[str, Variable]) -> LinkedKernel:
         self._module.update(variables)
         self._module[CARRY] = self._new_register(4)
         names = self._module.new_child()
@@ -106,7 +108,7 @@ class _Linker:
         }
         undefined[1] = np.zeros(WARP_SIZE, np.uint8)  # A predicate is 0 or 1.
         registers = [undefined[size] for size in self._register_sizes]
-        return Program(entry, steps, registers, parameters, self._local.end, self._shared.end)
+        return LinkedKernel(entry, steps, registers, parameters, self._local.end, self._shared.end)
 
     def _new_register(self, size: int) -> Register:
         self._register_sizes.append(size)
