@@ -144,6 +144,7 @@ def _kernels() -> Iterator[tuple[str, Sample, str, int, dict[str, Any]]]:
     """Each sample with many rows and with few, for an older GPU, and under each of its configs."""
     older = itertools.cycle(["sm_80", "sm_89"])
     for sample in SAMPLES:
+        settings: list[tuple[str, int, dict[str, Any]]]
         settings = [("sm_90a", 2048, {}), ("sm_90a", 16, {}), (next(older), 2048, {})]
         for target, m, config in [*settings, *(("sm_90a", 2048, c) for c in sample.configs)]:
             yield f"{sample.name} {target} m={m} {config or ''}".strip(), sample, target, m, config
@@ -206,8 +207,8 @@ def main() -> None:
     for name in changed:
         print(f"differs: {name}")
         if options.diff:
-            lines = (ptx[name].splitlines() for ptx in (before, after))
-            print(*difflib.unified_diff(*lines, lineterm=""), sep="\n")
+            old, new = (ptx[name].splitlines() for ptx in (before, after))
+            print(*difflib.unified_diff(old, new, lineterm=""), sep="\n")
     print(f"{len(after) - len(changed)} of {len(after)} kernels are the same")
     raise SystemExit(bool(changed))
 
