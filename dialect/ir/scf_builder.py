@@ -14,6 +14,8 @@ from gemmc.dialect.ir.index_builder import Int
 
 T = TypeVar("T")
 LoopBody = Callable[[Int, list[Value]], Sequence[Value] | None]
+# The unit attribute of an `scf.for` over k-tiles, whose body holds MMAs.
+MAINLOOP = "gemm.mainloop"
 
 
 def walk(op: ir.OpView) -> list[ir.OpView]:
@@ -50,6 +52,13 @@ def loop(start: Int, stop: Int, step: Int, initial: Sequence[Value], body: LoopB
     op = scf.ForOp(start.value, stop.value, step.value, list(initial))
     with ir.InsertionPoint(op.body):
         scf.YieldOp(list(body(Int(op.induction_variable), list(op.inner_iter_args)) or ()))
+    return op
+
+
+def mainloop(k_tiles: Int, sums: Sequence[Value], body: LoopBody) -> Any:
+    """Emits a marked loop that counts from 0, as the passes on mainloops expect."""
+    op = loop(Int(0), k_tiles, Int(1), sums, body)
+    op.attributes[MAINLOOP] = ir.UnitAttr.get()
     return op
 
 

@@ -20,13 +20,12 @@ from gemmc.dialect.ops.pipeline import (
     pipeline_behind,
 )
 from gemmc.dialect.ops.tile import WarpOrigin
-from gemmc.passes.utils.base import Pass
-from gemmc.passes.utils.kernel_queries import mainloop_of
+from gemmc.passes.utils.base import MainloopPass
 from gemmc.passes.utils.rewriting import Cloner, ancestor_in, erase_unused
 
 
 @dataclass(frozen=True)
-class OverlapMma(Pass):
+class OverlapMma(MainloopPass):
     """Starts each asynchronous MMA before the one before it has finished. Optional.
 
     Before:  for step: wait p; acc = mma(...); release p
@@ -39,12 +38,9 @@ class OverlapMma(Pass):
 
     name = "gemm-overlap-mma"
 
-    def run_on_function(self, function: ir.OpView) -> None:
-        mainloop = mainloop_of(function)
-        if mainloop is None or find_all(function, MmaWait):
-            return
+    def run_on_mainloop(self, mainloop: Any, function: ir.OpView) -> None:
         mmas, releases = find_all(mainloop, Mma), find_all(mainloop, Release)
-        if not mmas[0].instruction.asynchronous or not releases:
+        if not mmas[0].instruction.asynchronous or not releases or find_all(mainloop, MmaWait):
             return
         for mma in mmas:
             mma.asynchronous = True

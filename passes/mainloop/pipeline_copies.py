@@ -11,13 +11,13 @@ from gemmc.dialect.ir.scf_builder import loop, terminator_of, when
 from gemmc.dialect.ops.pipeline import GROUPS, Acquire, AsyncCopy, Wait, pipeline_behind
 from gemmc.dialect.ops.pipeline_scales import PRODUCER_OPS
 from gemmc.dialect.plan.config import SCHEDULES
-from gemmc.passes.utils.base import Pass
-from gemmc.passes.utils.kernel_queries import fetches_by_slice, mainloop_of
+from gemmc.passes.utils.base import MainloopPass
+from gemmc.passes.utils.kernel_queries import fetches_by_slice
 from gemmc.passes.utils.rewriting import Cloner, erase_unused
 
 
 @dataclass(frozen=True)
-class PipelineCopies(Pass):
+class PipelineCopies(MainloopPass):
     """Software pipelining: starts each copy `stages - 1` k-tiles before its MMA. Optional.
 
     Before:  for step: copy step; wait step; mma step
@@ -29,9 +29,8 @@ class PipelineCopies(Pass):
 
     name = "gemm-pipeline-copies"
 
-    def run_on_function(self, function: ir.OpView) -> None:
-        mainloop = mainloop_of(function)
-        if mainloop is None or SCHEDULES[config_of(function).schedule].specialized:
+    def run_on_mainloop(self, mainloop: Any, function: ir.OpView) -> None:
+        if SCHEDULES[config_of(function).schedule].specialized:
             return
         body = list(mainloop.body)
         wait = next((op for op in body if isinstance(op, Wait)), None)

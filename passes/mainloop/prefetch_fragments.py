@@ -9,13 +9,13 @@ from mlir import ir
 from gemmc.dialect.ir.scf_builder import find_all
 from gemmc.dialect.ops.pipeline import GROUPS, Commit, MaskStage, Release, Wait, pipeline_behind
 from gemmc.dialect.ops.pipeline_scales import LocalLoadScales
-from gemmc.passes.utils.base import Pass
-from gemmc.passes.utils.kernel_queries import fetches_by_slice, mainloop_of
+from gemmc.passes.utils.base import MainloopPass
+from gemmc.passes.utils.kernel_queries import fetches_by_slice
 from gemmc.passes.utils.rewriting import erase_unused, move_here, rotate
 
 
 @dataclass(frozen=True)
-class PrefetchFragments(Pass):
+class PrefetchFragments(MainloopPass):
     """Loads each slice's registers while the slice before is multiplied, across k-tiles. Optional.
 
     Before:  for step: wait p; f0 = fetch p[0]; mma f0; f1 = fetch p[16]; mma f1
@@ -28,9 +28,8 @@ class PrefetchFragments(Pass):
 
     name = "gemm-prefetch-fragments"
 
-    def run_on_function(self, function: ir.OpView) -> None:
-        mainloop = mainloop_of(function)
-        slices = fetches_by_slice(mainloop) if mainloop else []
+    def run_on_mainloop(self, mainloop: Any, function: ir.OpView) -> None:
+        slices = fetches_by_slice(mainloop)
         if len(slices) < 2 or find_all(mainloop, MaskStage) or not _is_pipelined(mainloop, slices):
             return
         (wait,) = find_all(mainloop, Wait)

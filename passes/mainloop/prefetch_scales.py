@@ -1,14 +1,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from mlir import ir
 
 from gemmc.dialect.ir.scf_builder import find_all, terminator_of, users_of
 from gemmc.dialect.ops.pipeline import Pipeline
 from gemmc.dialect.ops.tile import Load
-from gemmc.passes.utils.base import Pass
-from gemmc.passes.utils.kernel_queries import mainloop_of
+from gemmc.passes.utils.base import MainloopPass
 from gemmc.passes.utils.rewriting import erase_unused, rotate
 
 # All that is carried into the next step is held twice, beside the accumulators.
@@ -16,7 +16,7 @@ MAX_REGISTERS = 12
 
 
 @dataclass(frozen=True)
-class PrefetchScales(Pass):
+class PrefetchScales(MainloopPass):
     """Loads a k-tile's scales and zero points during the step before. Optional.
 
     Before:  for step: s = load scales[step]; acc += mma(...) * s
@@ -29,9 +29,8 @@ class PrefetchScales(Pass):
 
     name = "gemm-prefetch-scales"
 
-    def run_on_function(self, function: ir.OpView) -> None:
-        mainloop = mainloop_of(function)
-        if mainloop is None or not find_all(function, Pipeline):
+    def run_on_mainloop(self, mainloop: Any, function: ir.OpView) -> None:
+        if not find_all(function, Pipeline):
             return
         loads = find_all(mainloop, Load)
         is_rotated = any(terminator_of(mainloop.body) in users_of(load.result) for load in loads)

@@ -12,8 +12,7 @@ from gemmc.dialect.ir.types import layout_of
 from gemmc.dialect.ops.mma import Mma
 from gemmc.dialect.ops.pipeline import AsyncCopy, MmaWait, Wait, pipeline_behind
 from gemmc.dialect.ops.pipeline_scales import LocalLoadScales
-from gemmc.passes.utils.base import Pass
-from gemmc.passes.utils.kernel_queries import mainloop_of
+from gemmc.passes.utils.base import MainloopPass
 from gemmc.passes.utils.rewriting import Cloner, erase_unused, recreate, replace, rotate
 
 # Scales that are fetched a step early are held twice, beside the accumulators.
@@ -21,7 +20,7 @@ MAX_REGISTERS = 8
 
 
 @dataclass(frozen=True)
-class WaitEarly(Pass):
+class WaitEarly(MainloopPass):
     """In a consumer's loop that promotes, waits for a step during the one before. Optional.
 
     Before:  for step: wait p; s = local_load_scales p; mma; mma_wait; acc += sum * s
@@ -34,11 +33,8 @@ class WaitEarly(Pass):
 
     name = "gemm-wait-early"
 
-    def run_on_function(self, function: ir.OpView) -> None:
-        mainloop = mainloop_of(function)
-        wait = (
-            next((op for op in mainloop.body if isinstance(op, Wait)), None) if mainloop else None
-        )
+    def run_on_mainloop(self, mainloop: Any, function: ir.OpView) -> None:
+        wait = next((op for op in mainloop.body if isinstance(op, Wait)), None)
         if wait is None or not _gains(mainloop, wait):
             return
         with ir.InsertionPoint(wait):

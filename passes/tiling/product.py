@@ -12,7 +12,7 @@ from mlir.dialects import arith, math
 from gemmc.dialect.hardware.layouts import Point
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.index_builder import Int
-from gemmc.dialect.ir.scf_builder import loop
+from gemmc.dialect.ir.scf_builder import mainloop
 from gemmc.dialect.ir.types import tile_shape, tile_type
 from gemmc.dialect.ops.mma import Mma
 from gemmc.dialect.plan.workload import BATCH, WHOLE, K, M, N
@@ -60,7 +60,7 @@ class ProductTiler:
         """For each band of rows and of columns, the gates' sums."""
         dtype = self._dtype if self._recipe.promotes else self._recipe.atom.accumulator
         zeros = [tiles.filled(0, dtype, self._shape) for _ in self._pairs]
-        sums = loop(Int(0), self._range.steps, Int(1), zeros, self._step).results
+        sums = mainloop(self._range.steps, zeros, self._step).results
         by_band: dict[Point, list[Value]] = {}
         for total, pair in zip(sums, self._pairs, strict=True):
             lhs, rhs = (self._strips[index] for index in pair)

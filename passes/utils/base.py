@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from mlir import ir
 
 from gemmc.dialect.ir.diagnostics import errors_at
+from gemmc.passes.utils.kernel_queries import mainloops_of
 
 
 @dataclass(frozen=True)
@@ -23,4 +24,16 @@ class Pass:
                     self.run_on_function(op)
 
     def run_on_function(self, function: ir.OpView) -> None:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class MainloopPass(Pass):
+    """A pass that rewrites each mainloop of a function by itself."""
+
+    def run_on_function(self, function: ir.OpView) -> None:
+        for mainloop in mainloops_of(function):
+            self.run_on_mainloop(mainloop, function)
+
+    def run_on_mainloop(self, mainloop: Any, function: ir.OpView) -> None:
         raise NotImplementedError

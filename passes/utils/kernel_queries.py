@@ -9,7 +9,7 @@ from mlir import ir
 from mlir.dialects import scf
 
 from gemmc.dialect.ir.definition import Value
-from gemmc.dialect.ir.scf_builder import find_all
+from gemmc.dialect.ir.scf_builder import MAINLOOP, find_all
 from gemmc.dialect.ops.mma import Extract, Mma, Unpack
 from gemmc.dialect.ops.pipeline import LocalLoad
 from gemmc.dialect.ops.split_k import SplitKReduce
@@ -17,21 +17,24 @@ from gemmc.dialect.ops.tile import Grid, Load
 from gemmc.runtime.errors import Error
 
 
+def mainloops_of(function: ir.OpView) -> list[Any]:
+    """The loops that are marked as mainloops."""
+    return [loop for loop in find_all(function, scf.ForOp) if MAINLOOP in loop.attributes]
+
+
 def mainloop_of(function: ir.OpView) -> Any:
-    """The `scf.for` that holds the MMAs, or None if the function has none."""
-    mmas = find_all(function, Mma)
-    if not mmas:
-        return None
-    if not isinstance(loop := _parent_of(mmas[0]), scf.ForOp):
-        raise Error("'gemm.mma' must lie directly in a loop over K")
-    return loop
+    """The one mainloop, for a pass that cannot take several. None if nothing is multiplied."""
+    loops = mainloops_of(function)
+    if len(loops) != 1 and find_all(function, Mma):
+        raise Error(f"the kernel needs one loop marked '{MAINLOOP}'; it has {len(loops)}")
+    return loops[0] if loops else None
 
 
 def tile_loop_of(function: ir.OpView) -> Any:
-    """The `scf.for` over a block's work items."""
-    loop = _parent_of(mainloop_of(function))
+    """The `scf.for` over a CTA's work tiles."""
+    loop = mainloop_of(function).operation.parent.opview
     if not isinstance(loop, scf.ForOp) or not find_all(function, Grid):
-        raise Error("the kernel has no loop over work items; run gemm-schedule-tiles first")
+        raise Error("the kernel has no loop over work tiles; run gemm-schedule-tiles first")
     return loop
 
 
@@ -66,7 +69,3 @@ def fetches_by_slice(mainloop: Any) -> list[list[Any]]:
     """The fetches of a k-tile, in the groups that its MMAs separate."""
     ops = (op for op in mainloop.body if isinstance(op, (LocalLoad, Mma)))
     return [list(group) for kind, group in groupby(ops, type) if kind is LocalLoad]
-
-
-def _parent_of(op: Any) -> Any:
-    return op.operation.parent.opview

@@ -99,6 +99,8 @@ def carry_more(loop: Any, initial: Sequence[Value]) -> Any:
     count = len(loop.results)
     with ir.InsertionPoint(loop):
         wider = scf.ForOp(loop.lowerBound, loop.upperBound, loop.step, [*loop.initArgs, *initial])
+    for name in loop.attributes:
+        wider.attributes[name] = loop.attributes[name]
     for old, new in zip(loop.body.arguments, wider.body.arguments, strict=False):
         old.replace_all_uses_with(new)
     *ops, terminator = loop.body

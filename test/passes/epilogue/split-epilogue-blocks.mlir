@@ -32,7 +32,7 @@ func.func @f(%a: !tile, %b: !tile, %zero: !sum, %y: !out, %scales: !out, %i: i32
   %sum = scf.for %step = %i to %i step %i iter_args(%acc = %zero) -> !sum : i32 {
     %next = "gemm.mma"(%a, %b, %acc) {atom = "wgmma.m64k16"} : (!tile, !tile, !sum) -> !sum
     scf.yield %next : !sum
-  }
+  } {gemm.mainloop}
   %top = "gemm.tile_reduce"(%sum, %i) {kind = "max", dims = array<i64: 1>} : (!sum, i32) -> !top
   %spread = "gemm.repeat"(%top) : (!top) -> !sum
   %q = arith.divf %sum, %spread : !sum

@@ -35,7 +35,7 @@ func.func @f(%a: !tile, %b: !wide, %zero: !sum, %bias: memref<?xf32>, %y: !out,
   %sum = scf.for %step = %c0 to %steps step %c1 iter_args(%acc = %zero) -> !sum : i32 {
     %next = "gemm.mma"(%a, %b, %acc) {atom = "wgmma.m64k16"} : (!tile, !wide, !sum) -> !sum
     scf.yield %next : !sum
-  }
+  } {gemm.mainloop}
   %v = "gemm.load"(%bias, %column) {dims = array<i64: 1>, via = "plain", width = 16}
       : (memref<?xf32>, i32) -> !sum
   %d = arith.addf %sum, %v : !sum
@@ -57,7 +57,7 @@ func.func @loads_precede_stores(%a: !tile, %b: !wide, %zero: !sum, %y: !out, %z:
   %sum = scf.for %step = %i to %i step %i iter_args(%acc = %zero) -> !sum : i32 {
     %next = "gemm.mma"(%a, %b, %acc) {atom = "wgmma.m64k16"} : (!tile, !wide, !sum) -> !sum
     scf.yield %next : !sum
-  }
+  } {gemm.mainloop}
   "gemm.store"(%sum, %y, %i, %i) {dims = array<i64: 0, 1>, via = "tma", width = 16}
       : (!sum, !out, i32, i32) -> ()
   %input = "gemm.load"(%y, %i, %i) {dims = array<i64: 0, 1>, via = "plain", width = 16}

@@ -31,7 +31,7 @@ func.func @across_steps(%a: !tile, %zero: !sum, %steps: i32) -> !sum {
     %next = "gemm.mma"(%a, %a, %acc) {atom = "wgmma.m64k16"} : (!tile, !tile, !sum) -> !sum
     "gemm.release"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
     scf.yield %next : !sum
-  }
+  } {gemm.mainloop}
   %input = arith.negf %zero : !sum
   %y = arith.addf %sum, %input : !sum
   return %y : !sum
@@ -52,7 +52,7 @@ func.func @one_stage(%a: !tile, %zero: !sum, %steps: i32) -> !sum attributes {ge
     %next = "gemm.mma"(%a, %a, %acc) {atom = "wgmma.m64k16"} : (!tile, !tile, !sum) -> !sum
     "gemm.release"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
     scf.yield %next : !sum
-  }
+  } {gemm.mainloop}
   %input = arith.negf %zero : !sum
   %y = arith.addf %sum, %input : !sum
   return %y : !sum
@@ -77,8 +77,34 @@ func.func @within_a_step(%a: !tile, %zero: !sum, %steps: i32) -> !sum attributes
     %next = arith.addf %acc, %second : !sum
     "gemm.release"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
     scf.yield %next : !sum
-  }
+  } {gemm.mainloop}
   %input = arith.negf %zero : !sum
   %y = arith.addf %sum, %input : !sum
   return %y : !sum
+}
+
+// Each marked loop is rewritten, and no other.
+// CHECK-LABEL:   @two_mainloops
+// CHECK-COUNT-2: "gemm.mma"{{.*}} {asynchronous = true
+// CHECK:         "gemm.mma"({{.*}}) {atom
+func.func @two_mainloops(%a: !tile, %zero: !sum, %steps: i32) -> !sum {
+  %c0 = arith.constant 0 : i32
+  %c1 = arith.constant 1 : i32
+  %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "mbarriers"} : () -> !gemm.pipeline
+  %first = scf.for %k = %c0 to %steps step %c1 iter_args(%acc = %zero) -> !sum : i32 {
+    %next = "gemm.mma"(%a, %a, %acc) {atom = "wgmma.m64k16"} : (!tile, !tile, !sum) -> !sum
+    "gemm.release"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
+    scf.yield %next : !sum
+  } {gemm.mainloop}
+  %second = scf.for %k = %c0 to %steps step %c1 iter_args(%acc = %first) -> !sum : i32 {
+    %next = "gemm.mma"(%a, %a, %acc) {atom = "wgmma.m64k16"} : (!tile, !tile, !sum) -> !sum
+    "gemm.release"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
+    scf.yield %next : !sum
+  } {gemm.mainloop}
+  %third = scf.for %k = %c0 to %steps step %c1 iter_args(%acc = %second) -> !sum : i32 {
+    %next = "gemm.mma"(%a, %a, %acc) {atom = "wgmma.m64k16"} : (!tile, !tile, !sum) -> !sum
+    "gemm.release"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
+    scf.yield %next : !sum
+  }
+  return %third : !sum
 }

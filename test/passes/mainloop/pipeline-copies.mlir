@@ -41,7 +41,7 @@ func.func @groups(%x: !matrix, %zero: !sum, %steps: i32) -> !sum attributes {gem
     %next = "gemm.mma"(%a0, %b0, %acc) {atom = "mma.m16n8k16"} : (!lhs, !rhs, !sum) -> !sum
     "gemm.release"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
     scf.yield %next : !sum
-  }
+  } {gemm.mainloop}
   return %sum : !sum
 }
 
@@ -77,7 +77,7 @@ func.func @mbarriers(%x: !matrix, %zero: !sum, %steps: i32) -> !sum attributes {
     %next = "gemm.mma"(%a0, %b0, %acc) {atom = "mma.m16n8k16"} : (!lhs, !rhs, !sum) -> !sum
     "gemm.release"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
     scf.yield %next : !sum
-  }
+  } {gemm.mainloop}
   return %sum : !sum
 }
 
@@ -104,6 +104,6 @@ func.func @a_producer_runs_ahead_by_itself(%x: !matrix, %zero: !sum, %steps: i32
     %next = "gemm.mma"(%a0, %b0, %acc) {atom = "mma.m16n8k16"} : (!lhs, !rhs, !sum) -> !sum
     "gemm.release"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
     scf.yield %next : !sum
-  }
+  } {gemm.mainloop}
   return %sum : !sum
 }

@@ -37,7 +37,7 @@ func.func @pipelined(%zero: !sum, %steps: i32) -> !sum {
     %next = "gemm.mma"(%a1, %b1, %half) {atom = "mma.m16n8k16"} : (!lhs, !rhs, !sum) -> !sum
     "gemm.release"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
     scf.yield %next : !sum
-  }
+  } {gemm.mainloop}
   return %sum : !sum
 }
 
@@ -61,7 +61,7 @@ func.func @not_pipelined(%zero: !sum, %steps: i32) -> !sum {
     %next = "gemm.mma"(%a1, %b1, %half) {atom = "mma.m16n8k16"} : (!lhs, !rhs, !sum) -> !sum
     "gemm.release"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
     scf.yield %next : !sum
-  }
+  } {gemm.mainloop}
   return %sum : !sum
 }
 
@@ -84,6 +84,6 @@ func.func @mbarriers(%zero: !sum, %steps: i32) -> !sum {
     %next = "gemm.mma"(%a1, %b1, %half) {atom = "mma.m16n8k16"} : (!lhs, !rhs, !sum) -> !sum
     "gemm.release"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
     scf.yield %next : !sum
-  }
+  } {gemm.mainloop}
   return %sum : !sum
 }

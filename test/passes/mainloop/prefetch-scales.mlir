@@ -26,7 +26,7 @@ func.func @per_row(%a: !tile, %scales: !scales, %zero: !sum, %steps: i32) -> !su
     %term = arith.mulf %part, %s : !sum
     %next = arith.addf %acc, %term : !sum
     scf.yield %next : !sum
-  }
+  } {gemm.mainloop}
   return %sum : !sum
 }
 
@@ -47,6 +47,6 @@ func.func @too_many_registers(%a: !tile, %scales: !scales, %zero: !sum, %steps: 
     %term = arith.mulf %part, %s : !sum
     %next = arith.addf %acc, %term : !sum
     scf.yield %next : !sum
-  }
+  } {gemm.mainloop}
   return %sum : !sum
 }

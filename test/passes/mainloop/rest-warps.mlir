@@ -35,7 +35,7 @@ func.func @two_warpgroups(%a: !rows128, %b: !tile, %zero: !sum128, %used: i32, %
         %next = "gemm.mma"(%a, %b, %acc) {atom = "wgmma.m64k16"} : (!rows128, !tile, !sum128) -> !sum128
         "gemm.release"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
         scf.yield %next : !sum128
-      }
+      } {gemm.mainloop}
     }
     gpu.yield
   }) {teams = 1} : () -> ()
@@ -62,7 +62,7 @@ func.func @one_warpgroup(%a: !rows64, %b: !tile, %zero: !sum64, %used: i32, %ite
         %next = "gemm.mma"(%a, %b, %acc) {atom = "wgmma.m64k16"} : (!rows64, !tile, !sum64) -> !sum64
         "gemm.release"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
         scf.yield %next : !sum64
-      }
+      } {gemm.mainloop}
     }
     gpu.yield
   }) {teams = 1} : () -> ()

@@ -67,7 +67,7 @@ func.func @cooperative(%x: !matrix, %zero: !sum, %items: i32, %steps: i32)
       %next = "gemm.mma"(%a, %a, %acc) {atom = "wgmma.m64k16"} : (!tile, !tile, !sum) -> !sum
       "gemm.release"(%pipeline, %p) : (!gemm.pipeline, i32) -> ()
       scf.yield %next : !sum
-    }
+    } {gemm.mainloop}
     %y = arith.truncf %sum : !sum to !result
     "gemm.store"(%y, %x, %row, %c0) {dims = array<i64: 0, 1>} : (!result, !matrix, i32, i32) -> ()
     %last = arith.addi %first, %steps : i32
@@ -116,7 +116,7 @@ func.func @pingpong(%x: !matrix, %zero: !sum, %items: i32, %steps: i32)
       %next = "gemm.mma"(%a, %a, %acc) {atom = "wgmma.m64k16"} : (!tile, !tile, !sum) -> !sum
       "gemm.release"(%pipeline, %p) : (!gemm.pipeline, i32) -> ()
       scf.yield %next : !sum
-    }
+    } {gemm.mainloop}
     %y = arith.truncf %sum : !sum to !result
     "gemm.store"(%y, %x, %row, %c0) {dims = array<i64: 0, 1>} : (!result, !matrix, i32, i32) -> ()
     %last = arith.addi %first, %steps : i32
@@ -151,7 +151,7 @@ func.func @multistage(%x: !matrix, %zero: !sum, %items: i32, %steps: i32)
       %next = "gemm.mma"(%a, %a, %acc) {atom = "wgmma.m64k16"} : (!tile, !tile, !sum) -> !sum
       "gemm.release"(%pipeline, %p) : (!gemm.pipeline, i32) -> ()
       scf.yield %next : !sum
-    }
+    } {gemm.mainloop}
     %y = arith.truncf %sum : !sum to !result
     "gemm.store"(%y, %x, %row, %c0) {dims = array<i64: 0, 1>} : (!result, !matrix, i32, i32) -> ()
     %last = arith.addi %first, %steps : i32
@@ -204,7 +204,7 @@ func.func @crews(%x: !matrix, %s: !floats, %zero: !sum, %items: i32, %steps: i32
       %next = "gemm.mma"(%a, %a, %scaled) {atom = "wgmma.m64k16"} : (!tile, !tile, !sum) -> !sum
       "gemm.release"(%pipeline, %p) : (!gemm.pipeline, i32) -> ()
       scf.yield %next : !sum
-    }
+    } {gemm.mainloop}
     "gemm.store"(%sum, %s, %item, %c0) {dims = array<i64: 0, 1>} : (!sum, !floats, i32, i32) -> ()
     %last = arith.addi %first, %steps : i32
     scf.yield %last : i32
@@ -238,7 +238,7 @@ func.func @wakes_if_short(%x: !matrix, %zero: !sum, %items: i32, %steps: i32)
       %next = "gemm.mma"(%a, %a, %acc) {atom = "wgmma.m64k16"} : (!tile, !tile, !sum) -> !sum
       "gemm.release"(%pipeline, %p) : (!gemm.pipeline, i32) -> ()
       scf.yield %next : !sum
-    }
+    } {gemm.mainloop}
     %y = arith.truncf %sum : !sum to !result
     "gemm.store"(%y, %x, %item, %c0) {dims = array<i64: 0, 1>} : (!result, !matrix, i32, i32) -> ()
     %last = arith.addi %first, %steps : i32
@@ -270,7 +270,7 @@ func.func @multicast_always_wakes(%x: !matrix, %zero: !sum, %items: i32, %steps:
       %next = "gemm.mma"(%a, %a, %acc) {atom = "wgmma.m64k16"} : (!tile, !tile, !sum) -> !sum
       "gemm.release"(%pipeline, %p) : (!gemm.pipeline, i32) -> ()
       scf.yield %next : !sum
-    }
+    } {gemm.mainloop}
     %y = arith.truncf %sum : !sum to !result
     "gemm.store"(%y, %x, %item, %c0) {dims = array<i64: 0, 1>} : (!result, !matrix, i32, i32) -> ()
     %last = arith.addi %first, %steps : i32

@@ -1,7 +1,7 @@
 // RUN: gemm-opt %s --split-input-file --verify-diagnostics --gemm-stage-copies
 
 !tile = tensor<64x64xf16>
-// expected-error @below {{'gemm.mma' must lie directly in a loop over K}}
+// expected-error @below {{the kernel needs one loop marked 'gemm.mainloop'; it has 0}}
 func.func @f(%a: !tile) {
   %c = "gemm.mma"(%a, %a) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !tile
   return
@@ -14,11 +14,11 @@ func.func @f(%a: !tile) {
     schedule = "multistage", stages = 2, cluster = array<i64: 1, 1>, raster = 1, split_k = 1, swap_ab = false}
 #plan = {copies = [], roles = {consumer = {warps = 4, registers = 255}},
     shared = {operands = {offset = 0, bytes = 16384}, epilogue = {offset = 16384, bytes = 8192}}}
-// expected-error @below {{the kernel has no loop over work items; run gemm-schedule-tiles first}}
+// expected-error @below {{the kernel has no loop over work tiles; run gemm-schedule-tiles first}}
 func.func @f(%a: !tile, %i: i32) attributes {gemm.config = #config, gemm.plan = #plan} {
   scf.for %k = %i to %i step %i : i32 {
     %c = "gemm.mma"(%a, %a) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !tile
-  }
+  } {gemm.mainloop}
   return
 }
 
@@ -34,7 +34,7 @@ func.func @f(%a: !tile, %i: i32) attributes {gemm.config = #config, gemm.plan = 
   scf.for %k = %i to %i step %i : i32 {
     %part = "gemm.extract"(%a) {offset = array<i64: 0, 0>} : (!tile) -> !tile
     %c = "gemm.mma"(%part, %part) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !tile
-  }
+  } {gemm.mainloop}
   return
 }
 
@@ -57,7 +57,7 @@ func.func @f(%x: !matrix, %y: !out, %zero: !sum, %i: i32) attributes {gemm.confi
       %part = "gemm.extract"(%t) {offset = array<i64: 0, 0>} : (!tile) -> !tile
       %next = "gemm.mma"(%part, %part, %acc) {atom = "wgmma.m64k16"} : (!tile, !tile, !sum) -> !sum
       scf.yield %next : !sum
-    }
+    } {gemm.mainloop}
     // expected-error @below {{spans several warps; run gemm-split-epilogue first}}
     "gemm.store"(%sum, %y, %i, %i) {dims = array<i64: 0, 1>, via = "tma", width = 16}
         : (!sum, !out, i32, i32) -> ()

@@ -54,7 +54,7 @@ func.func @groups(%a: !matrix, %b: !matrix, %y: !out, %zero: !sum, %items: i32, 
       %rhs = "gemm.extract"(%tb) {offset = array<i64: 16, 0>} : (!b) -> !rhs
       %next = "gemm.mma"(%lhs, %rhs, %acc) {atom = "mma.m16n8k16"} : (!lhs, !rhs, !sum) -> !sum
       scf.yield %next : !sum
-    }
+    } {gemm.mainloop}
     "gemm.store"(%sum, %y, %item, %c0) {dims = array<i64: 0, 1>, via = "plain", width = 16}
         : (!sum, !out, i32, i32) -> ()
     "gemm.store"(%sum, %y, %item, %c1) {dims = array<i64: 0, 1>, via = "plain", width = 16}
@@ -90,7 +90,7 @@ func.func @mbarriers(%a: !matrix, %b: !matrix, %y: !out, %zero: !sum, %items: i3
       %rhs = "gemm.extract"(%tb) {offset = array<i64: 16, 0>} : (!b) -> !rhs
       %next = "gemm.mma"(%lhs, %rhs, %acc) {atom = "mma.m16n8k16"} : (!lhs, !rhs, !sum) -> !sum
       scf.yield %next : !sum
-    }
+    } {gemm.mainloop}
     "gemm.store"(%sum, %y, %item, %c0) {dims = array<i64: 0, 1>, via = "tma", width = 16}
         : (!sum, !out, i32, i32) -> ()
     "gemm.store"(%sum, %y, %item, %c1) {dims = array<i64: 0, 1>, via = "tma", width = 16}
@@ -133,7 +133,7 @@ func.func @scales_and_windows(%a: !matrix, %b: !matrix, %y: !out, %zero: !sum, %
       %term = arith.mulf %part, %scale : !sum
       %next = arith.addf %acc, %term : !sum
       scf.yield %next : !sum
-    }
+    } {gemm.mainloop}
     "gemm.store"(%sum, %y, %item, %c0) {dims = array<i64: 0, 1>, via = "plain", width = 16}
         : (!sum, !out, i32, i32) -> ()
   }

@@ -35,7 +35,7 @@ func.func @early_wait(%a: !tile, %zero: !sum, %steps: i32) -> !sum {
     %term = arith.mulf %part, %s : !sum
     %next = arith.addf %acc, %term : !sum
     scf.yield %next : !sum
-  }
+  } {gemm.mainloop}
   return %sum : !sum
 }
 
@@ -55,6 +55,6 @@ func.func @own_copies(%x: memref<?x?xf16, strided<[?, 1]>>, %a: !tile, %zero: !s
     "gemm.release"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
     %next = arith.addf %acc, %part : !sum
     scf.yield %next : !sum
-  }
+  } {gemm.mainloop}
   return %sum : !sum
 }

@@ -36,7 +36,7 @@ func.func @even(%a: !matrix, %zero: !tile, %m: i32, %steps: i32) attributes {gem
       %x = "gemm.load"(%a, %row, %k) {dims = array<i64: 0, 1>} : (!matrix, i32, i32) -> !tile
       %next = "gemm.mma"(%x, %x, %acc) {atom = "wgmma.m64k16"} : (!tile, !tile, !tile) -> !tile
       scf.yield %next : !tile
-    }
+    } {gemm.mainloop}
     "gemm.store"(%sum, %a, %row, %column) {dims = array<i64: 0, 1>} : (!tile, !matrix, i32, i32) -> ()
     gpu.yield
   }) {tile = array<i64: 64, 64>} : (i32, i32, i32) -> ()
@@ -62,7 +62,7 @@ func.func @stream(%a: !matrix, %zero: !tile, %m: i32, %steps: i32) attributes {g
       %x = "gemm.load"(%a, %row, %k) {dims = array<i64: 0, 1>} : (!matrix, i32, i32) -> !tile
       %next = "gemm.mma"(%x, %x, %acc) {atom = "wgmma.m64k16"} : (!tile, !tile, !tile) -> !tile
       scf.yield %next : !tile
-    }
+    } {gemm.mainloop}
     "gemm.store"(%sum, %a, %row, %column) {dims = array<i64: 0, 1>} : (!tile, !matrix, i32, i32) -> ()
     gpu.yield
   }) {tile = array<i64: 64, 64>} : (i32, i32, i32) -> ()
@@ -82,7 +82,7 @@ func.func @table(%a: !matrix, %zero: !tile, %m: i32, %steps: i32) attributes {ge
       %x = "gemm.load"(%a, %row, %k) {dims = array<i64: 0, 1>} : (!matrix, i32, i32) -> !tile
       %next = "gemm.mma"(%x, %x, %acc) {atom = "wgmma.m64k16"} : (!tile, !tile, !tile) -> !tile
       scf.yield %next : !tile
-    }
+    } {gemm.mainloop}
     "gemm.store"(%sum, %a, %row, %column) {dims = array<i64: 0, 1>} : (!tile, !matrix, i32, i32) -> ()
     gpu.yield
   }) {tile = array<i64: 64, 64>} : (i32, i32, i32) -> ()

@@ -33,7 +33,7 @@ func.func @f(%a: !operand, %b: !operand, %sums: memref<?xf32>, %m: i32, %n: i32,
     %x = scf.for %step = %c0 to %c1 step %c1 iter_args(%acc = %zeros) -> !sum : i32 {
       %next = "gemm.mma"(%a, %b, %acc) {atom = "wgmma.m64k16"} : (!operand, !operand, !sum) -> !sum
       scf.yield %next : !sum
-    }
+    } {gemm.mainloop}
     %own = "gemm.tile_reduce"(%x) {kind = "sum", dims = array<i64>} : (!sum) -> !rows
     %first, %width = "gemm.chunk"(%count) {axis = 2, size = 64} : (i32) -> (i32, i32)
     %index = arith.divui %column, %c64 : i32

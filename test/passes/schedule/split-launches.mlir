@@ -48,7 +48,7 @@ func.func @f(%a: !operand, %b: !operand, %y: !out, %sums: memref<?xf32>, %m: i32
     %x = scf.for %step = %c0 to %c1 step %c1 iter_args(%acc = %zeros) -> !sum : i32 {
       %next = "gemm.mma"(%a, %b, %acc) {atom = "wgmma.m64k16"} : (!operand, !operand, !sum) -> !sum
       scf.yield %next : !sum
-    }
+    } {gemm.mainloop}
     %slot = arith.divui %column, %c64 : i32
     %own = "gemm.tile_reduce"(%x) {kind = "max", dims = array<i64>} : (!sum) -> !rows
     %p = "gemm.partials"(%c1, %slots, %m, %c1) {number = 0} : (i32, i32, i32, i32) -> !partials
