@@ -27,4 +27,8 @@ if "PYTHONPATH" in os.environ:
     entries = os.environ["PYTHONPATH"].split(os.pathsep)
     config.environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, entries))
 
+# A pass's test matches one op to a line, whatever its values are called. Only tests of the printer
+# need the names and line breaks, and they say %readable-opt.
+config.substitutions.append((r"\bgemm-opt\b", "gemm-opt --plain"))
+config.substitutions.append(("%readable-opt", "gemm-opt"))
 config.substitutions.append(("%examples", os.path.join(config.test_source_root, "..", "examples")))

@@ -13,6 +13,7 @@ from mlir import ir
 from gemmc.dialect.context import create_context
 from gemmc.dialect.ir.definition import irdl_text
 from gemmc.dialect.ir.diagnostics import LocatedError, MLIRError, position_of
+from gemmc.dialect.printing import Printer
 from gemmc.dialect.verify.function import verify
 from gemmc.frontend.compile.compiler import compile_for_any_alignment, configure
 from gemmc.frontend.compile.importing import with_callers_shapes
@@ -48,6 +49,7 @@ _SWITCHES = {
     "--split-input-file": f"treat each part between '{SPLIT_MARKER}' lines as its own input",
     "--verify-diagnostics": "check the errors against the input's expected-error comments",
     "--allow-unregistered-dialect": "accept ops of unknown dialects",
+    "--plain": "print values as numbers and each op on one line, as mlir-opt does",
     "--mlir-print-ir-before-all": "print the IR to standard error before each pass",
     "--mlir-print-ir-after-all": "print the IR to standard error after each pass",
     "--mlir-print-op-generic": "print every op in generic form",
@@ -78,7 +80,7 @@ def run(words: list[str]) -> int:
         steps = [pass_pipeline.step_from_flag(flag, context, parser.flags) for flag in pass_flags]
 
     source = decode(read_file(options.input), input_name(options.input))
-    job = _Job(options, source.name, context, steps)
+    job = _Job(options, source, context, steps)
     outputs, failed = [], False
     for part in _split(source) if options.split_input_file else [source]:
         output, diagnostics = job.process(part)
@@ -164,7 +166,7 @@ class _Job:
     def __init__(
         self,
         options: argparse.Namespace,
-        name: str,
+        source: Source,
         context: ir.Context,
         steps: list[pass_pipeline.PassStep],
     ) -> None:
@@ -172,15 +174,15 @@ class _Job:
         self.context = context
         self.steps = steps
         self.reported: list[Diagnostic] = []
-        self.runner = PassRunner(
-            name,
-            self.reported.append,
-            print_before=options.mlir_print_ir_before_all,
-            print_after=options.mlir_print_ir_after_all,
+        printer = Printer(
+            plain=options.plain,
             generic=options.mlir_print_op_generic,
             debug_info=options.mlir_print_debuginfo,
             local_scope=options.mlir_print_local_scope,
+            sources={source.name: source.text.split("\n")},
         )
+        dumps = options.mlir_print_ir_before_all, options.mlir_print_ir_after_all
+        self.runner = PassRunner(source.name, self.reported.append, printer, *dumps)
 
     def process(self, source: Source) -> tuple[bytes, list[Diagnostic]]:
         """The output, which is empty after an error, and everything reported on the way."""
@@ -227,7 +229,7 @@ class _Job:
         with self.runner.timed("Output", f"emitting {options.emit}"):
             if options.emit == "ptx":
                 return emit_ptx(module.operation).encode()
-            return self.runner.text_of(module).encode()
+            return self.runner.printer.text_of(module.operation).encode()
 
     def _kernel(self, module: ir.Module) -> bytes:
         if self.options.emit != "cubin":

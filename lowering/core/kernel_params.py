@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable
 
 from mlir import ir
@@ -75,5 +76,13 @@ class Parameters:
 
     def _add(self, description: Scalar | TensorMap, type_: ir.Type) -> Value:
         if description not in self.values:
-            self.values[description] = self._entry.add_argument(type_, ir.Location.unknown())
+            self.values[description] = self._entry.add_argument(type_, _named(description))
         return self.values[description]
+
+
+def _named(description: Scalar | TensorMap) -> ir.Location:
+    """A location that names a parameter in dumps, after the first variable of its value."""
+    is_map = isinstance(description, TensorMap)
+    value = description.address if isinstance(description, TensorMap) else description.value
+    name = next(iter(re.findall(r"\b[a-z]\w*\b(?!\()", value)), "constant")
+    return ir.Location.name(f"{name.removesuffix('_address')}_map" if is_map else name)

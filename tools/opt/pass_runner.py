@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from mlir import ir
 
-from gemmc.dialect.ir.printing import readable_text
+from gemmc.dialect.printing import Printer
 from gemmc.dialect.verify.function import verify
 from gemmc.frontend.compile.isolation import announce
 from gemmc.frontend.compile.parsing import Diagnostic
@@ -22,11 +22,9 @@ from gemmc.tools.opt.pass_pipeline import PassStep
 class PassRunner:
     input_name: str
     report: Callable[[Diagnostic], None]
+    printer: Printer
     print_before: bool = False
     print_after: bool = False
-    generic: bool = False
-    debug_info: bool = False
-    local_scope: bool = False
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
 
     def run(self, steps: list[PassStep], module: ir.Module) -> None:
@@ -51,9 +49,6 @@ class PassRunner:
         finally:
             self.seconds[row] += time.perf_counter() - start
 
-    def text_of(self, module: ir.Module) -> str:
-        return readable_text(module.operation, self.generic, self.debug_info, self.local_scope)
-
     def timing_report(self) -> str:
         total = sum(self.seconds.values())
         rule = f"==={'-' * 73}==="
@@ -65,4 +60,5 @@ class PassRunner:
         return "\n".join(lines)
 
     def _dump(self, title: str, module: ir.Module) -> None:
-        print(f"// -----// IR Dump {title} //----- //\n{self.text_of(module)}", file=sys.stderr)
+        text = self.printer.text_of(module.operation)
+        print(f"// -----// IR Dump {title} //----- //\n{text}", file=sys.stderr)

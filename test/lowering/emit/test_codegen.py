@@ -26,6 +26,7 @@ from gemmc.dialect.hardware.targets import TARGETS
 from gemmc.dialect.ir.attributes import write
 from gemmc.dialect.ir.definition import irdl_text
 from gemmc.dialect.ir.function_attrs import TABLE, config_of
+from gemmc.dialect.printing import Printer
 from gemmc.dialect.verify.function import verify
 from gemmc.frontend.compile.compiler import configure
 from gemmc.lowering.emit.ptx import emit_ptx
@@ -312,12 +313,15 @@ def test_the_round_trips_reach_every_pass(compiled):
 
 
 @pytest.mark.parametrize("name", [case[0] for case in ROUND_TRIPS])
-def test_the_text_is_all_the_state_between_passes(compiled, name):
+def test_a_dump_has_no_huge_line_and_is_all_the_state_between_passes(compiled, name):
     texts, direct = compiled[name]
     module = parsed(texts[0])
-    for pass_type in PIPELINE:
+    for pass_type, (before, after) in zip(PIPELINE, itertools.pairwise(texts), strict=True):
         pass_type().run(module.operation)
-        module = parsed(str(module))
+        if before != after:
+            text = Printer().text_of(module.operation)
+            assert max(map(len, text.split("\n"))) < 1000, pass_type.name
+            module = parsed(text)
     assert emit_ptx(module.operation) == emit_ptx(direct.operation)
 
 

@@ -1,4 +1,4 @@
-// RUN: gemm-opt %s | gemm-opt | FileCheck %s
+// RUN: %readable-opt %s | %readable-opt | FileCheck %s
 // RUN: gemm-opt %s --mlir-print-local-scope | FileCheck %s --check-prefix=LOCAL
 
 // CHECK:      #regs = #gemm.regs<{lane = "4c2 8r1", register = "2c1 2r8"}>

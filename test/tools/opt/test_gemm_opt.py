@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from support.tools import EXAMPLE, PRODUCT, damaged, error_of, run_tool
 
 from gemmc.dialect.context import create_context
+from gemmc.dialect.printing import WIDTH
 from gemmc.frontend.compile.parsing import Diagnostic, Source
 from gemmc.passes.pipeline import PIPELINE
 from gemmc.runtime.errors import Error
@@ -142,10 +143,18 @@ def test_an_expectation_must_match_in_text_line_and_severity(comment, met):
 @pytest.fixture(scope="module")
 def lower_levels():
     """The IR after each pass that works below the problem level."""
-    run = run_tool("gemm-opt", "--emit=nvvm", "--mlir-print-ir-after-all", stdin=PRODUCT)
+    options = "--emit=nvvm", "--config=tile=128x256x64", "--mlir-print-ir-after-all"
+    run = run_tool("gemm-opt", *options, stdin=PRODUCT)
     assert run.returncode == 0, run.stderr
     dumps = re.split(r"// -----// IR Dump .*\n", run.stderr)[1:]
     return [dump for dump in dict.fromkeys(dumps) if "gemm.matmul" not in dump]
+
+
+def test_only_a_string_makes_a_line_wide_even_with_the_widest_wgmma(lower_levels):
+    assert "m64n256k16" in lower_levels[-1]
+    wide = {line for dump in lower_levels for line in dump.split("\n") if len(line) > WIDTH}
+    assert all(re.fullmatch(r' *"[^"]*",?', line) for line in wide)
+    assert max(map(len, wide)) < 1000
 
 
 @settings(max_examples=5, deadline=None, derandomize=True, database=None)
