@@ -33,7 +33,7 @@ from gemmc.dialect.plan.config import Config, cross
 from gemmc.dialect.plan.workload import Sizes
 from gemmc.frontend.jit.kernels import Job, Kernels, Options
 from gemmc.frontend.specialize.specialization import Specialization
-from gemmc.passes.planning import plan, ranked
+from gemmc.passes.planning import best_candidate, ranked
 from gemmc.runtime.arrays import ArrayView, view_of
 from gemmc.runtime.devices.driver import call
 from gemmc.runtime.support import files
@@ -159,7 +159,7 @@ def _linear(x: Any, w: Any) -> Any:
 def _planned(sizes: Sizes, target: str) -> Shape:
     kernels, linear = _compiler()
     tuning_key = kernels.tuning_key(linear, target).workload, sizes, find_target(target)
-    untuned = plan(*tuning_key, {})
+    untuned = best_candidate(*tuning_key, {}).config
     entries = ranked(*tuning_key, {})
     if all(entry.config != untuned for entry in entries):
         # It is chosen for a whole class of M, so its split may be one that this M is not offered.

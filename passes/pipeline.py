@@ -6,9 +6,7 @@ from mlir import ir
 
 from gemmc.dialect.verify.function import verify
 from gemmc.lowering.emit.program import build_program
-from gemmc.passes.configure.select_atom import SelectAtom
-from gemmc.passes.configure.select_stages import SelectStages
-from gemmc.passes.configure.select_tiling import SelectTiling
+from gemmc.passes.configure.selection import SelectAtom, SelectStages, SelectTiling
 from gemmc.passes.configure.swap_operands import SwapOperands
 from gemmc.passes.convert_to_nvvm import ConvertToNvvm
 from gemmc.passes.epilogue.deal_blocks import DealBlocks

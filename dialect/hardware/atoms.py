@@ -6,6 +6,7 @@ import bisect
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from gemmc.dialect.hardware.layouts import COLUMN, ROW, RegisterLayout
@@ -198,7 +199,7 @@ class TiledAtom:
     def row_repeats(self) -> int:
         return self.rows // (self.atom.m * self._groups)
 
-    @property
+    @cached_property
     def accumulator_layout(self) -> RegisterLayout:
         layout = self.atom.operands[C].register_layout.repeat(self.strip // self.atom.n, COLUMN)
         return self._down_the_rows(layout).spread(self.warps[COLUMN], COLUMN)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from gemmc.dialect.hardware.rates import HOPPER, Rates, ampere
 from gemmc.runtime.errors import Error
 
 KB = 1024
@@ -19,20 +20,14 @@ BASE_PTX_VERSION = 81
 
 @dataclass(frozen=True)
 class Target:
-    """Limits and capabilities, then the rates of a typical card, which only the cost model reads.
-
-    Rates are per SM and clock cycle.
-    """
+    """An architecture's limits and capabilities, and the size and speed of a typical card."""
 
     name: str
     shared_bytes: int
     # Its instructions in the atom table, fastest first, with their multiply-adds per cycle.
     mma_rates: tuple[tuple[str, int], ...]
     sms: int
-    l2_bytes_per_cycle: float
-    dram_bytes_per_cycle: float
-    # L2 merges the reads of one line by this many neighbouring SMs.
-    merged_readers: int = 1
+    rates: Rates
     max_cluster: int = 1
     has_tma: bool = False
     has_stmatrix: bool = False
@@ -43,7 +38,7 @@ class Target:
     has_register_trading: bool = False
 
 
-def _ampere_rates(half: int, double: int, fp8: bool = False) -> tuple[tuple[str, int], ...]:
+def _ampere_mmas(half: int, double: int, fp8: bool = False) -> tuple[tuple[str, int], ...]:
     return (
         ("mma.m16n8k256.xor", 16384),
         ("mma.m16n8k256.and", 16384),
@@ -57,7 +52,7 @@ def _ampere_rates(half: int, double: int, fp8: bool = False) -> tuple[tuple[str,
 
 
 # Hopper only emulates `mma.sync` on fp8 and int4 and with xor, so converting is faster.
-_HOPPER_RATES = (
+_HOPPER_MMAS = (
     ("wgmma.m64k256.and", 32768),
     ("wgmma.m64k32.int8", 4096),
     ("wgmma.m64k32.fp8", 4096),
@@ -73,15 +68,14 @@ _HOPPER_RATES = (
 TARGETS = {
     target.name: target
     for target in (
-        Target("sm_80", 163 * KB, _ampere_rates(1024, 64), 108, 32, 11),
-        Target("sm_86", 99 * KB, _ampere_rates(512, 2), 84, 20, 5),
+        Target("sm_80", 163 * KB, _ampere_mmas(1024, 64), 108, ampere(32, 11)),
+        Target("sm_86", 99 * KB, _ampere_mmas(512, 2), 84, ampere(20, 5)),
         Target(
-            *("sm_89", 99 * KB, _ampere_rates(512, 2, fp8=True), 128, 18, 3),
+            *("sm_89", 99 * KB, _ampere_mmas(512, 2, fp8=True), 128, ampere(18, 3)),
             has_fp8_convert=True,
         ),
         Target(
-            *("sm_90a", 227 * KB, _HOPPER_RATES, 132, 48, 19.3),
-            merged_readers=16,
+            *("sm_90a", 227 * KB, _HOPPER_MMAS, 132, HOPPER),
             max_cluster=8,
             has_tma=True,
             has_stmatrix=True,

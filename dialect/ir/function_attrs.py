@@ -7,7 +7,7 @@ from mlir import ir
 from gemmc.dialect.hardware.targets import DEFAULT_TARGET, Target, find_target
 from gemmc.dialect.ir.attributes import read
 from gemmc.dialect.plan.config import FIELDS, Config, Preset, parse_preset
-from gemmc.dialect.plan.kernel_plan import KernelPlan, parse_plan
+from gemmc.dialect.plan.kernel_plan import KernelPlan, parse
 from gemmc.runtime.errors import Error
 
 TARGET = "gemm.target"
@@ -55,4 +55,5 @@ def config_of(function: ir.OpView) -> Config:
 def plan_of(function: ir.OpView) -> KernelPlan:
     if PLAN not in function.attributes:
         raise Error(f"the kernel has no {PLAN}; gemm-tile writes it")
-    return parse_plan(read(function, PLAN), PLAN)
+    plan: KernelPlan = parse(KernelPlan, read(function, PLAN), PLAN)
+    return plan

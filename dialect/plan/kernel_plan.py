@@ -40,10 +40,6 @@ class Region:
     offset: int
     bytes: int
 
-    @property
-    def end(self) -> int:
-        return self.offset + self.bytes
-
 
 @dataclass(frozen=True)
 class KernelPlan:
@@ -69,28 +65,23 @@ def _planned(entries: dict[Any, T], key: object, what: str) -> T:
     return entries[key]
 
 
-def parse_plan(given: object, name: str) -> KernelPlan:
-    """The inverse of `dataclasses.asdict`. It checks the form, since IR may be written by hand."""
-    plan: KernelPlan = _parse(KernelPlan, given, name)
-    return plan
-
-
 @cache
 def _field_types(kind: Any) -> dict[str, Any]:
     return get_type_hints(kind) if is_dataclass(kind) else {}
 
 
-def _parse(kind: Any, value: Any, path: str) -> Any:
+def parse(kind: Any, value: Any, path: str) -> Any:
+    """The inverse of `dataclasses.asdict`. It checks the form, since IR may be written by hand."""
     if types := _field_types(kind):
         if not isinstance(value, dict) or value.keys() != types.keys():
             raise Error(f"{path} is a dictionary of {', '.join(types)}; got {value!r}")
-        return kind(**{key: _parse(types[key], value[key], f"{path}.{key}") for key in types})
+        return kind(**{key: parse(types[key], value[key], f"{path}.{key}") for key in types})
     if type(value) is not (container := get_origin(kind) or kind):
         raise Error(f"{path} is of type {container.__name__}; got {value!r}")
     if isinstance(value, dict):
-        return {key: _parse(get_args(kind)[1], value[key], f"{path}.{key}") for key in value}
+        return {key: parse(get_args(kind)[1], value[key], f"{path}.{key}") for key in value}
     if isinstance(value, list):
-        return [_parse(get_args(kind)[0], item, path) for item in value]
+        return [parse(get_args(kind)[0], item, path) for item in value]
     if isinstance(value, int) and value < 0:
         raise Error(f"{path} cannot be negative; got {value}")
     return value

@@ -23,7 +23,7 @@ from gemmc.dialect.ir.function_attrs import CONFIG, preset_of, target_of
 from gemmc.dialect.plan.config import Preset, parse_preset
 from gemmc.frontend.compile.isolation import Crash, run_isolated
 from gemmc.frontend.compile.parsing import Source, decode, did_you_mean, parse_module
-from gemmc.passes.planning import plan
+from gemmc.passes.planning import best_candidate
 from gemmc.runtime import Kernel, device_for
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format.description import Program
@@ -170,7 +170,7 @@ def _relax_preset(function: ir.OpView) -> None:
     preset, workload = preset_of(function), describe(function)
     for kept in (preset, {name: value for name, value in preset.items() if name != "cluster"}, {}):
         with contextlib.suppress(Error), function.context:
-            plan(workload, hinted_sizes(function), target_of(function), kept)
+            best_candidate(workload, hinted_sizes(function), target_of(function), kept)
             attributes.write(function, CONFIG, kept)
             return
 

@@ -24,7 +24,7 @@ from gemmc.frontend.specialize.problem import Problem
 from gemmc.frontend.specialize.specialization import Specialization
 from gemmc.lowering.core import workspace
 from gemmc.lowering.emit import ptxas
-from gemmc.passes.planning import plan, row_class
+from gemmc.passes.planning import best_candidate, row_class
 from gemmc.runtime import Kernel
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format import kernel_file
@@ -185,9 +185,8 @@ def _entry_name(source: object) -> str:
 
 def _plan(tuning_key: TuningKey, preset: Preset, batch_invariant: bool = False) -> Config:
     target = find_target(tuning_key.target)
-    return plan(
-        tuning_key.workload, tuning_key.sizes, target, preset, tuning_key.max_sms, batch_invariant
-    )
+    problem = tuning_key.workload, tuning_key.sizes, target
+    return best_candidate(*problem, preset, tuning_key.max_sms, batch_invariant).config
 
 
 def _workload(problem: Problem) -> Workload:

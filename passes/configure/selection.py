@@ -1,4 +1,4 @@
-"""What the three selection passes share: each fills in its own fields of `gemm.config`."""
+"""The three selection passes, each of which fills in its own fields of `gemm.config`."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from gemmc.dialect.ir.attributes import read, write
 from gemmc.dialect.ir.function_attrs import CONFIG, TARGET, open_choices, preset_of, target_of
 from gemmc.dialect.plan.config import Config, Preset
 from gemmc.dialect.plan.workload import Sizes, Workload
-from gemmc.passes.planning import plan
+from gemmc.passes.planning import best_candidate
 from gemmc.passes.utils.base import Pass
 from gemmc.runtime.errors import Error
 
 
 @dataclass(frozen=True)
-class Selection(Pass):
-    """Plans the whole kernel, so that what it writes leaves the later passes a legal choice."""
+class _SelectionPass(Pass):
+    """Chooses a whole config, so that the part it writes leaves later passes a legal choice."""
 
     fills: ClassVar[tuple[str, ...]]
 
@@ -41,17 +41,55 @@ class Selection(Pass):
         preset = preset_of(function)
         # With nothing left to choose, it is for gemm-tile to check the config.
         if open_choices(preset):
-            config = _planned(describe(function), hinted_sizes(function), target, preset)
+            config = _chosen(describe(function), hinted_sizes(function), target, preset)
             preset |= {name: getattr(config, name) for name in self.fills}
         write(function, TARGET, target.name)
         write(function, CONFIG, preset)
 
 
-def _planned(workload: Workload, sizes: Sizes, target: Target, preset: Preset) -> Config:
-    """An atom that would have been chosen anyway changes nothing, so the passes agree with jit."""
+@dataclass(frozen=True)
+class SelectAtom(_SelectionPass):
+    """Chooses the target's fastest tensor-core instruction for the operands' types.
+
+    Before:  func.func @f(...)
+    After:   func.func @f(...) attributes {gemm.config = {atom = "wgmma.m64k16"}, gemm.target = ...}
+    """
+
+    name = "gemm-select-atom"
+    fills = ("atom",)
+
+
+@dataclass(frozen=True)
+class SelectTiling(_SelectionPass):
+    """Chooses the tile, warps, cluster, schedule and orientation of least estimated time.
+
+    Before:  gemm.config = {atom = "wgmma.m64k16"}
+    After:   gemm.config = {atom = "wgmma.m64k16", tile = array<i64: 128, 256, 64>,
+                            warps = array<i64: 8, 1>, schedule = "cooperative", ...}
+    """
+
+    name = "gemm-select-tiling"
+    fills = ("tile", "warps", "cluster", "schedule", "split_k", "swap_ab", "raster")
+
+
+@dataclass(frozen=True)
+class SelectStages(_SelectionPass):
+    """Chooses how many k-tiles of the operands shared memory holds at once.
+
+    Before:  gemm.config = {tile = array<i64: 128, 256, 64>, ...}
+    After:   gemm.config = {tile = array<i64: 128, 256, 64>, stages = 4, ...}
+    """
+
+    name = "gemm-select-stages"
+    fills = ("stages",)
+
+
+def _chosen(workload: Workload, sizes: Sizes, target: Target, preset: Preset) -> Config:
+    """The best config. Presetting the atom that it has anyway changes nothing, as under jit."""
     if "atom" in preset and "tile" not in preset:
         with suppress(Error):
-            free = plan(workload, sizes, target, {k: v for k, v in preset.items() if k != "atom"})
+            others = {name: value for name, value in preset.items() if name != "atom"}
+            free = best_candidate(workload, sizes, target, others).config
             if free.atom == preset["atom"]:
                 return free
-    return plan(workload, sizes, target, preset)
+    return best_candidate(workload, sizes, target, preset).config

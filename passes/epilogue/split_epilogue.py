@@ -26,11 +26,10 @@ from gemmc.passes.epilogue.subtiles import (
     window_in,
     work_in_order,
 )
-from gemmc.passes.layout.accumulator_layout import accumulator_layout
 from gemmc.passes.layout.shared_memory import allocate
 from gemmc.passes.planning import resources
 from gemmc.passes.utils.base import Pass
-from gemmc.passes.utils.kernel_queries import accumulators_of, mainloop_of
+from gemmc.passes.utils.kernel_queries import accumulator_layout, accumulators_of, mainloop_of
 from gemmc.passes.utils.rewriting import erase_unused
 
 # What the arithmetic on one subtile needs, beside the accumulator and the loaded inputs.

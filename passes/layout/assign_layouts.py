@@ -27,9 +27,8 @@ from gemmc.dialect.ir.types import (
 from gemmc.dialect.ops.mma import Extract, Mma, Unpack, UnpackInterleaved
 from gemmc.dialect.ops.tile import FIXED, Load, Splat, Store
 from gemmc.dialect.plan.kernel_plan import OperandCopy
-from gemmc.passes.layout.accumulator_layout import accumulator_layout, tiled_atom
 from gemmc.passes.utils.base import Pass
-from gemmc.passes.utils.kernel_queries import load_behind
+from gemmc.passes.utils.kernel_queries import accumulator_layout, load_behind, tiled_atom
 from gemmc.runtime.dtypes import DTYPES
 
 
@@ -89,8 +88,8 @@ class _OperandLayouts:
                 return
         if not atom.reads(self.side, REGISTERS):
             raise mma.error("needs its right operand straight from a load that it can read")
-        steps = tile_shape(tile)[k_dim] // atom.stored_k
-        self._assign_chain(tile, self.tiled.operand_layout(self.side, steps))
+        count = tile_shape(tile)[k_dim] // atom.stored_k
+        self._assign_chain(tile, self.tiled.operand_layout(self.side, count))
 
     def _assign_chain(self, tile: Value, layout: RegisterLayout) -> None:
         if layout_of(tile) is not None:
@@ -121,15 +120,15 @@ class _OperandLayouts:
 
 
 def _following(layout: RegisterLayout, tile: Value) -> RegisterLayout:
-    """A smaller tile has one element for each block of the accumulator."""
-    block = (layout.shape[0] // tile_shape(tile)[0], layout.shape[1] // tile_shape(tile)[1])
-    if 0 in block or not layout.has_windows(block):
+    """The tile's layout. A smaller one has an element for each window of the accumulator."""
+    window = (layout.shape[0] // tile_shape(tile)[0], layout.shape[1] // tile_shape(tile)[1])
+    if 0 in window or not layout.has_windows(window):
         raise LocatedError(
             tile.location,
             f"a tile of {list(tile_shape(tile))} cannot follow an accumulator of "
-            f"{list(layout.shape)}, whose layout has no blocks that large",
+            f"{list(layout.shape)}, whose layout has no windows that large",
         )
-    return layout.coarsened(block)
+    return layout.coarsened(window)
 
 
 def _assign(value: Value, layout: Layout) -> None:
@@ -137,16 +136,15 @@ def _assign(value: Value, layout: Layout) -> None:
 
 
 def _splat_constants(function: ir.OpView) -> None:
-    """Upstream folds make tensor constants, which one layout might not do for all their users."""
+    """Gives each user of a tensor constant its own splat, as they may need different layouts."""
     for op in find_all(function, arith.ConstantOp):
         if is_tile(op.result):
             scalar = op.attributes["value"].get_splat_value()
             for use in list(op.result.uses):
                 with ir.InsertionPoint(use.owner):
                     value = arith.ConstantOp(scalar.type, scalar).result
-                    use.owner.operands[use.operand_number] = Splat.emit(
-                        [value], [op.result.type]
-                    ).result
+                    splat = Splat.emit([value], [op.result.type])
+                use.owner.operands[use.operand_number] = splat.result
             op.erase()
 
 
@@ -159,6 +157,6 @@ def _choose_register_load(load: Load) -> None:
 
 
 def _width(memory: Value, dims: tuple[int, ...], layout: RegisterLayout) -> int:
-    """Each warp accesses its own elements, which start at multiples of its extent."""
+    """The bytes of one access. A warp's elements start at multiples of its extent."""
     run = layout.warp_extent(dims[-1]) if dims and dims[-1] != FIXED else 1
     return access_width(alignment_of(memory), run * dtype_of_value(memory).bytes)

@@ -11,11 +11,7 @@ from gemmc.dialect.ir.elements import element_of
 from gemmc.dialect.ir.function_attrs import config_of, plan_of
 from gemmc.dialect.ir.index_builder import Int, integer_type
 from gemmc.dialect.ir.scf_builder import find_all, terminator_of
-from gemmc.dialect.ir.types import (
-    register_layout,
-    shared_layout,
-    stages_type,
-)
+from gemmc.dialect.ir.types import register_layout, shared_layout, stages_type
 from gemmc.dialect.ops.mma import Extract, Mma, Unpack
 from gemmc.dialect.ops.pipeline import (
     GROUPS,
@@ -47,11 +43,11 @@ _READERS = (Mma, LocalLoadScales)
 class StageCopies(Pass):
     """Routes the operands and results through the shared memory that the plan gives them.
 
-    Before:  for step: acc = mma(extract(load x[...]), extract(load w[...]), acc)
+    Before:  for k-tile: acc = mma(extract(load x[...]), extract(load w[...]), acc)
              store part, result[...]
-    After:   for step:
-               acquire p; copy x[...] to a[p]; copy w[...] to b[p]; commit p
-               wait p; acc = mma(fetch a[p], fetch b[p], acc); release p
+    After:   for k-tile:
+               acquire p; async_copy x[...] to a[p]; async_copy w[...] to b[p]; commit p
+               wait p; acc = mma(local_load a[p], local_load b[p], acc); release p
              staged_store part, result[...]
 
     The pipeline index `p` runs on from tile to tile. Scales that are marked `staged` take the same
@@ -87,7 +83,9 @@ class StageCopies(Pass):
             ).result
             tile_loop = carry_more(tile_loop, [Int(0).value])
         staged = list(zip(scales, scale_buffers, strict=True))
-        _stage_operands(mainloop, pipeline, _position_in(mainloop, tile_loop), buffers, staged)
+        _stage_operands(
+            mainloop, pipeline, _pipeline_index_in(mainloop, tile_loop), buffers, staged
+        )
         _stage_results(tile_loop, staging, epilogue_stages)
 
 
@@ -101,8 +99,8 @@ def _scales_type(load: Load, stages: int) -> ir.Type:
     return ir.MemRefType.get([stages, 1, entries], element_of(load.result))
 
 
-def _position_in(mainloop: Any, tile_loop: Any) -> Value:
-    """The tile loop's last carried value counts the k-tiles of the tiles before."""
+def _pipeline_index_in(mainloop: Any, tile_loop: Any) -> Value:
+    """The k-tile's pipeline index. The tile loop's last carried value counts those before."""
     first = Int(tile_loop.inner_iter_args[-1])
     terminator = terminator_of(tile_loop.body)
     with ir.InsertionPoint(terminator):
@@ -114,7 +112,7 @@ def _position_in(mainloop: Any, tile_loop: Any) -> Value:
 def _stage_operands(
     mainloop: Any,
     pipeline: Value,
-    position: Value,
+    index: Value,
     buffers: dict[Value, Value],
     scales: list[tuple[Load, Value]],
 ) -> None:
@@ -123,14 +121,14 @@ def _stage_operands(
     ops = list(mainloop.body)
     first = min(map(ops.index, readers))
     with ir.InsertionPoint(ops[first]):
-        # What the copies need may be computed later in the step, beside its first user.
+        # What the copies need may be computed later in the k-tile, beside its first user.
         earlier = {result: result for op in ops[:first] for result in op.results}
         cloner = Cloner(earlier, mainloop.body)
-        Acquire.emit([pipeline, position])
+        Acquire.emit([pipeline, index])
         for tile, extract in {op.source: op for op in extracts}.items():
             load = load_behind(extract)
             AsyncCopy.emit(
-                [pipeline, position, buffers[tile], *map(cloner.value, load.operands)],
+                [pipeline, index, buffers[tile], *map(cloner.value, load.operands)],
                 **{name: load.attributes[name] for name in load.attributes},
                 packed=tile.owner.packed if isinstance(tile.owner, Unpack) else None,
                 # Padding along M or N reaches only sums that are never used. Along K it is added.
@@ -138,33 +136,33 @@ def _stage_operands(
             )
         for load, buffer in scales:
             AsyncCopyScales.emit(
-                [pipeline, position, buffer, *map(cloner.value, load.operands)],
+                [pipeline, index, buffer, *map(cloner.value, load.operands)],
                 dims=load.dims,
                 via=CP_ASYNC,
                 width=load.staged,
                 block=_unless_one(load.block),
                 granule=_unless_one(load.granule),
             )
-        Commit.emit([pipeline, position])
-        Wait.emit([pipeline, position])
+        Commit.emit([pipeline, index])
+        Wait.emit([pipeline, index])
         for tile, op in {op.source: op for op in extracts if op.window}.items():
             MaskStage.emit(
-                [buffers[tile], position, *map(cloner.value, op.window)],
+                [buffers[tile], index, *map(cloner.value, op.window)],
                 dim=1 - side_of(op),
                 per_element=_unless_one(op.per_element),
             )
     for load, buffer in scales:
         with ir.InsertionPoint(load):
             attributes = {"dim": _moving_dim(load), "granule": _unless_one(load.granule)}
-            local = LocalLoadScales.emit([buffer, position], [load.result.type], **attributes)
-        replace(load, [local.result])
+            values = LocalLoadScales.emit([buffer, index], [load.result.type], **attributes)
+        replace(load, [values.result])
     for extract in extracts:
         with ir.InsertionPoint(extract):
-            operands = [buffers[extract.source], position]
-            fetch = LocalLoad.emit(operands, [extract.result.type], offset=extract.offset)
-        replace(extract, [fetch.result])
+            operands = [buffers[extract.source], index]
+            local = LocalLoad.emit(operands, [extract.result.type], offset=extract.offset)
+        replace(extract, [local.result])
     with ir.InsertionPoint.after([op for op in mainloop.body if isinstance(op, _READERS)][-1]):
-        Release.emit([pipeline, position])
+        Release.emit([pipeline, index])
     erase_unused(mainloop)
 
 
@@ -172,26 +170,26 @@ def _unless_one(count: int) -> int | None:
     return count if count > 1 else None
 
 
-def _stage_results(tile_loop: Any, staging: Value, slots: int) -> None:
-    """Stores by TMA take the slots in turn, so that one need not wait for the one before."""
+def _stage_results(tile_loop: Any, staging: Value, stages: int) -> None:
+    """Stores by TMA take the epilogue stages in turn, so that one need not wait for the last."""
     stores = [store for store in find_all(tile_loop, Store) if not store.direct]
     unused = _unused_inputs(tile_loop)
     any_by_tma = any(store.via == TMA for store in stores)
     if not all(store.via == TMA for store in stores):
-        slots = 1
+        stages = 1
     for index, store in enumerate(stores):
         if register_layout(store.tile).warp:
             raise store.error("spans several warps; run gemm-split-epilogue first")
-        # The slot's last user is `slots` stores back, or lies in the tile before.
-        slot = index % slots
-        last_use = index - slots if index >= slots else max(range(slot, len(stores), slots))
+        # The stage's last user is `stages` stores back, or lies in the tile before.
+        stage = index % stages
+        last_use = index - stages if index >= stages else max(range(stage, len(stores), stages))
         with ir.InsertionPoint(store):
             StagedStore.emit(
                 [store.tile, staging, store.destination, *store.indices],
                 dims=store.dims,
                 via=store.via,
                 width=store.width,
-                stage=slot,
+                stage=stage,
                 pending=(index - last_use - 1) % len(stores) if any_by_tma else None,
                 after_loads=(store.via == TMA and (store.dims, store.tile.type) in unused) or None,
             )

@@ -1,6 +1,6 @@
 """Chooses a kernel's config. It needs no MLIR, so a cached kernel is found without loading it."""
 
-from gemmc.passes.planning.choice import Ranked, best_candidate, plan, ranked, row_class, row_octave
+from gemmc.passes.planning.choice import Ranked, best_candidate, ranked, row_class, row_octave
 from gemmc.passes.planning.search import rejected
 
-__all__ = ["Ranked", "best_candidate", "plan", "ranked", "rejected", "row_class", "row_octave"]
+__all__ = ["Ranked", "best_candidate", "ranked", "rejected", "row_class", "row_octave"]

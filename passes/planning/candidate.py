@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import operator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 
-from gemmc.dialect.hardware.atoms import Atom, TiledAtom
-from gemmc.dialect.hardware.copy_kinds import PLAIN, TMA, access_width, pipeline_bytes
+from gemmc.dialect.hardware.atoms import SHARED, Atom, TiledAtom
+from gemmc.dialect.hardware.copy_kinds import CP_ASYNC, PLAIN, TMA, access_width, pipeline_bytes
 from gemmc.dialect.hardware.layouts import (
     BUFFER_ALIGNMENT,
     CHUNK_BYTES,
     COLUMN,
     ROW,
+    WORD_BYTES,
     Point,
     SharedLayout,
 )
@@ -36,20 +38,23 @@ from gemmc.dialect.plan.kernel_plan import (
     Region,
     RoleBudget,
 )
-from gemmc.dialect.plan.workload import K, M, N, Workload
-from gemmc.passes.planning import reshaping, resources
+from gemmc.dialect.plan.workload import WHOLE, K, M, N, Reshape, Workload
+from gemmc.passes.planning import resources
 from gemmc.passes.planning.recipe import Recipe, recipe_for
 from gemmc.passes.planning.resources import ScaleLoad, padded
-from gemmc.passes.planning.splitting import MAX_STREAM_STEPS, Splitting
+from gemmc.passes.planning.splitting import MAX_STREAM_K_TILES, Splitting
 from gemmc.runtime.dtypes import DTYPES
 
 # A warp's columns, when its registers cannot hold a partial sum for all of them.
-_BANDED_STRIP = 256
+_SLICED_STRIP = 256
+# What a thread needs beyond its tiles, for addresses and loop counters.
+_BOOKKEEPING_REGISTERS = 24
+_MAX_EPILOGUE_STAGES = 4
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """`workload` is as the kernel computes it: after the swap, if the config asks for one."""
+    """A config under consideration. `workload` is as the kernel computes it, after any swap."""
 
     workload: Workload
     target: Target
@@ -57,9 +62,9 @@ class Candidate:
     config: Config
 
     def varied(self, stages: int, raster: int, cluster: tuple[int, int]) -> Candidate:
-        """Nothing that is cached depends on these three, so the copy keeps it all."""
+        """A copy with these fields changed. It keeps what is cached, as none depends on them."""
         config = replace(self.config, stages=stages, raster=raster, cluster=cluster)
-        other = replace(self, config=config)
+        other = Candidate(self.workload, self.target, self.atom, config)
         vars(other).update(vars(self) | vars(other))
         return other
 
@@ -86,18 +91,18 @@ class Candidate:
         return self.config.tile[ROW] // down, self.config.tile[COLUMN] // across
 
     @cached_property
-    def bands(self) -> Point:
-        """A tile that promotes is multiplied a band at a time, and all share one partial sum."""
+    def accumulator_slices(self) -> Point:
+        """The slices down and across an accumulator that promotes. They share one partial sum."""
         if not (self.recipe.promotes and self.atom.asynchronous):
             return 1, 1
         whole = TiledAtom(self.atom, *self.footprint, self.config.warps)
-        return whole.row_repeats, 2 if whole.strip == _BANDED_STRIP else 1
+        return whole.row_repeats, 2 if whole.strip == _SLICED_STRIP else 1
 
     @cached_property
     def cuts(self) -> Point:
         """The accumulators down the tile, and across."""
         down, across = self.workload.accumulators
-        return down * self.bands[ROW], across * self.bands[COLUMN]
+        return down * self.accumulator_slices[ROW], across * self.accumulator_slices[COLUMN]
 
     @cached_property
     def parts(self) -> int:
@@ -105,14 +110,34 @@ class Candidate:
 
     @cached_property
     def accumulator_shape(self) -> Point:
-        return self.config.tile[ROW] // self.cuts[ROW], self.config.tile[COLUMN] // self.cuts[
-            COLUMN
-        ]
+        rows, columns, _ = self.config.tile
+        return rows // self.cuts[ROW], columns // self.cuts[COLUMN]
 
     @cached_property
     def tiled(self) -> TiledAtom:
-        """For one accumulator."""
+        """The atom, repeated over one accumulator."""
         return TiledAtom(self.atom, *self.accumulator_shape, self.config.warps)
+
+    @cached_property
+    def reductions(self) -> list[Reshape]:
+        return [reshape for reshape in self.workload.reshapes if reshape.kind == "reduce"]
+
+    def window(self, cover: Point) -> Point:
+        """What one accumulator holds of a window that covers so many rows and columns."""
+        rows, columns = (
+            n if size == WHOLE or size % n == 0 else size
+            for size, n in zip(cover, self.accumulator_shape, strict=True)
+        )
+        return rows, columns
+
+    def spans_tiles(self, reshape: Reshape) -> bool:
+        return any(map(operator.gt, reshape.after, self.accumulator_shape))
+
+    def warps_met(self, reshape: Reshape) -> int:
+        """How many warps have a part in one of its results."""
+        layout = self.tiled.accumulator_layout
+        before, after = map(layout.warps_within, map(self.window, (reshape.before, reshape.after)))
+        return 1 << (after & ~before).bit_count()
 
     @cached_property
     def splitting(self) -> Splitting:
@@ -120,10 +145,10 @@ class Candidate:
 
     @property
     def deepest_k(self) -> int | None:
-        """The kernel's guard refuses a larger K."""
+        """The largest K that the kernel's guard takes."""
         limits = [self.recipe.deepest_k]
         if self.config.split_k == STREAM:
-            limits.append(MAX_STREAM_STEPS * self.config.tile[2])
+            limits.append(MAX_STREAM_K_TILES * self.config.tile[2])
         return min(filter(None, limits), default=None)
 
     @cached_property
@@ -135,8 +160,10 @@ class Candidate:
             depth = self.config.tile[2] // DTYPES[path.staged_dtype].per_byte
             shape = (depth, self.tiled.columns) if side else (self.tiled.rows, depth)
             contiguous = k_dim if path.access.contiguous_axis == K else side
-            size = DTYPES[path.staged_dtype].bytes
-            return resources.stage_layout(self.tiled, side, shape, size, contiguous)
+            # A strip must start on a panel, unless threads address it and it subdivides one.
+            subdivides = not self.atom.reads(side, SHARED) and self.tiled.strip.bit_count() == 1
+            unit = self.tiled.strip if (side, contiguous) == (1, COLUMN) and not subdivides else 0
+            return SharedLayout.widest(shape, DTYPES[path.staged_dtype].bytes, contiguous, unit)
 
         return layout(0), layout(1)
 
@@ -152,7 +179,9 @@ class Candidate:
         copies = []
         for path, layout in zip(self.recipe.paths, self.stage_layouts, strict=True):
             width = access_width(path.access.align)
-            via = PLAIN if path.unpacked_by_copy else resources.load_method(self.target, width)
+            via = TMA if self.target.has_tma and width == CHUNK_BYTES else CP_ASYNC
+            if path.unpacked_by_copy or width < WORD_BYTES:
+                via = PLAIN
             copies.append(OperandCopy(via, width, layout.swizzle))
         return copies
 
@@ -178,7 +207,7 @@ class Candidate:
 
     @property
     def staged_scales(self) -> list[ScaleLoad]:
-        """Those that pass through the pipeline: all that can, or none if they do not all fit."""
+        """The loads that pass through the pipeline: all that can, or none if some do not fit."""
         return self.stageable_scales if self.shared_sizes()[SCALES] else []
 
     @cached_property
@@ -189,19 +218,18 @@ class Candidate:
     def roles(self) -> dict[str, RoleBudget]:
         # A producer needs more registers to gather scales, or to follow groups or K slices. One
         # whose threads copy the operands keeps a batch of addresses and data.
-        is_busy = (
-            self.stageable_scales or self.config.split_k != 1 or not self.workload.tiles.are_uniform
-        )
-        kept = (40 if is_busy else 24) if self.copies_by_tma else 88
-        return resources.plan_roles(
-            self.consumer_warps, kept if self.schedule.specialized else None
-        )
+        is_plain = self.config.split_k == 1 and self.workload.tiles.are_uniform
+        kept = (24 if is_plain and not self.stageable_scales else 40) if self.copies_by_tma else 88
+        return resources.plan_roles(self.consumer_warps, kept * self.schedule.specialized)
 
     def shared_sizes(self, stages: int | None = None) -> dict[str, int]:
         """Each region's bytes. Stores by TMA get as many epilogue stages as fit."""
         stages, teams, target = stages or self.config.stages, self.schedule.teams, self.target
+        if stages in self._sizes_by_stages:
+            return self._sizes_by_stages[stages]
+        needs_scratch = any(self.warps_met(each) > 1 for each in self.reductions)
         epilogue_stage = self.consumer_warps * resources.EPILOGUE_STAGE_BYTES
-        sizes = {
+        sizes = self._sizes_by_stages[stages] = {
             OPERANDS: sum(
                 padded(layout.bytes * stages, BUFFER_ALIGNMENT) * strips
                 for layout, strips in zip(self.stage_layouts, self.cuts, strict=True)
@@ -211,22 +239,22 @@ class Candidate:
                 padded(load.bytes * stages, CHUNK_BYTES) * load.repeats
                 for load in self.stageable_scales
             ),
-            SCRATCH: self._scratch_bytes,
+            SCRATCH: needs_scratch * self.consumer_warps * resources.SCRATCH_BYTES_PER_WARP,
             BARRIERS: pipeline_bytes(stages) * target.has_tma + pipeline_bytes(teams) * (teams > 1),
         }
         if sum(sizes.values()) > target.shared_bytes:
             sizes[SCALES] = 0
         if target.has_tma:
             room = (target.shared_bytes - sum(sizes.values())) // epilogue_stage
-            sizes[EPILOGUE] *= max(1, min(1 + room, resources.MAX_EPILOGUE_STAGES))
+            sizes[EPILOGUE] *= max(1, min(1 + room, _MAX_EPILOGUE_STAGES))
         return sizes
 
     def shared_bytes(self, stages: int | None = None) -> int:
         return sum(self.shared_sizes(stages).values())
 
     @cached_property
-    def _scratch_bytes(self) -> int:
-        return reshaping.scratch_bytes(self)
+    def _sizes_by_stages(self) -> dict[int, dict[str, int]]:
+        return {}
 
     @property
     def kernel_plan(self) -> KernelPlan:
@@ -242,7 +270,7 @@ class Candidate:
 
     @cached_property
     def accumulator_registers(self) -> int:
-        """Those that last from one k-tile to the next."""
+        """The registers that last from one k-tile to the next."""
         dtype = self.workload.product.dtype if self.recipe.promotes else self.atom.accumulator
         return self.elements_per_thread * DTYPES[dtype].bytes // 4
 
@@ -256,7 +284,7 @@ class Candidate:
     @cached_property
     def needed_registers(self) -> int:
         recipe, atom = self.recipe, self.atom
-        needed = self.accumulator_registers + resources.BOOKKEEPING_REGISTERS
+        needed = self.accumulator_registers + _BOOKKEEPING_REGISTERS
         if recipe.promotes:
             needed += self.elements_per_thread // self.parts * DTYPES[atom.accumulator].bytes // 4
         for side, path in enumerate(recipe.paths):
@@ -270,7 +298,7 @@ class Candidate:
 
     @cached_property
     def scale_registers(self) -> int:
-        """A thread holds two of every eight rows or columns, and a scale for each of its blocks."""
+        """A thread's registers for scales. It holds two of every eight rows or columns."""
         extents = (
             self.config.tile[ROW] // self.config.warps[ROW],
             self.tiled.strip * self.cuts[COLUMN],
@@ -285,12 +313,12 @@ class Candidate:
     def available_registers(self) -> int:
         return self.roles[CONSUMER].registers
 
-    def resident_blocks(self, stages: int | None = None) -> int:
-        """How many blocks an SM holds at once."""
+    def resident_ctas(self, stages: int | None = None) -> int:
+        """How many CTAs an SM holds at once."""
         if self.schedule.specialized:
             return 1
-        per_block = self.shared_bytes(stages) + RESERVED_SHARED_BYTES
-        by_shared = (self.target.shared_bytes + RESERVED_SHARED_BYTES) // per_block
+        per_cta = self.shared_bytes(stages) + RESERVED_SHARED_BYTES
+        by_shared = (self.target.shared_bytes + RESERVED_SHARED_BYTES) // per_cta
         # ptxas spends registers freely when nothing bounds it.
         registers = min(2 * self.needed_registers, MAX_THREAD_REGISTERS)
         return min(by_shared, max(1, REGISTERS_PER_SM // (registers * self.tile_warps * WARP_SIZE)))

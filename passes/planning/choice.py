@@ -14,10 +14,9 @@ from gemmc.dialect.hardware.targets import Target
 from gemmc.dialect.plan.config import Config, Preset
 from gemmc.dialect.plan.workload import Sizes, Workload
 from gemmc.passes.planning.candidate import Candidate
-from gemmc.passes.planning.cost import CostModel
+from gemmc.passes.planning.cost import Array, CostModel
 from gemmc.passes.planning.invariance import at_any_pitch, invariant_preset
 from gemmc.passes.planning.search import cost_model
-from gemmc.passes.planning.waves import Array
 
 MAX_KERNELS = 12
 # The last M of each class. Tiles' heights divide them. Beyond these come the powers of two.
@@ -42,7 +41,7 @@ class Ranked(NamedTuple):
 
 
 def row_class(m: int) -> int:
-    """A config depends on M only through this, the largest M that is sure to share it."""
+    """The largest M that is sure to share a config. A config depends on M only through it."""
     if m > _CLASSES[-1]:
         return 1 << (m - 1).bit_length()
     return _CLASSES[bisect.bisect_left(_CLASSES, m)]
@@ -53,18 +52,6 @@ def row_octave(m: int) -> int:
     return 1 << (row_class(m) - 1).bit_length()
 
 
-def plan(
-    workload: Workload,
-    sizes: Sizes,
-    target: Target,
-    preset: Preset,
-    max_sms: int | None = None,
-    batch_invariant: bool = False,
-) -> Config:
-    """The best config that keeps every field of `preset`. Raises if there is none."""
-    return best_candidate(workload, sizes, target, preset, max_sms, batch_invariant).config
-
-
 def best_candidate(
     workload: Workload,
     sizes: Sizes,
@@ -73,6 +60,7 @@ def best_candidate(
     max_sms: int | None = None,
     batch_invariant: bool = False,
 ) -> Candidate:
+    """The best that keeps every field of `preset`. Raises if there is none."""
     if batch_invariant:
         workload = at_any_pitch(workload)
         preset = invariant_preset(workload, replace(sizes, m=0, batch=1), target, preset, max_sms)
@@ -125,7 +113,7 @@ def _layer_kernels(model: CostModel, sizes: Sizes) -> Array:
 
 
 def _typical_rows(model: CostModel, classes: Sequence[int]) -> list[int]:
-    """A few grouped rows bring a weight each, so the first class is judged by its middle."""
+    """The M to judge each class by. Grouped rows bring a weight each, so the first is halved."""
     is_ragged = model.candidates[0].workload.tiles.ragged_axis
     return [classes[0] // 2 if is_ragged else classes[0], *classes[1:]]
 

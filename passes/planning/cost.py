@@ -1,66 +1,239 @@
 """Estimates a kernel's time, in clock cycles, from its waves of tiles, traffic and epilogue.
 
-It works on arrays, for many candidates, splits of K and numbers of rows at once.
+It works on arrays, for many candidates, splits of K and numbers of rows at once. Stream-K
+is a split of 0 ways.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gemmc.dialect.hardware.targets import Target
+from gemmc.dialect.hardware.layouts import LINE_BYTES
+from gemmc.dialect.hardware.rates import Rates
 from gemmc.dialect.plan.config import STREAM
-from gemmc.dialect.plan.workload import Sizes
+from gemmc.dialect.plan.workload import BATCH, WHOLE, Access, K, M, N, Sizes, Workload, operands_on
 from gemmc.passes.planning.candidate import Candidate
+from gemmc.passes.planning.splitting import MAX_STREAM_K_TILES
 from gemmc.passes.planning.tile_cost import AVOIDED, TileCost, tile_cost
-from gemmc.passes.planning.traffic import Traffic, traffic_of
-from gemmc.passes.planning.waves import Array, Tiling, Waves, share_out, tiling_of, worth_trying
+from gemmc.runtime.dtypes import DTYPES
 
-# From the end of the kernel before to the first MMA. Clusters and teams add to it.
-START, CLUSTER_START, TEAMS_START = 3450, 550, 130
-# What a pair of SMs can draw from DRAM. Blocks share a pair once half the SMs are busy.
-PAIR_DRAM_BYTES_PER_CYCLE = 60
-# The power that a byte from L2 takes, in cycles of the tensor cores.
-L2_POWER = 0.0015
-# The share of an epilogue that shows even beside another tile's mainloop.
-UNHIDDEN_EPILOGUE = 0.6
-# Writing a partial sum, counting the arrival and reading the others' are a round trip each.
-COMBINE_LATENCY, PARTIAL_BYTES_PER_CYCLE = 1950, 34
-# Under stream-K, blocks that share an operand are at different K, so L2 keeps less of it.
-STREAM_START, STREAM_SLOWDOWN = 1000, 1.15
+# NumPy's functions give `Any`.
+Array = Any
+
+# K is not cut where the last wave matters little, nor into slices shorter than this.
+MANY_WAVES, FEWEST_K_TILES = 16, 4
+# The share of a tile that `gemm-rest-warps` saves a group, on average.
+RESTING_GAIN = 0.15
+SECTOR_BYTES = 32
+# The most workspace that the partial results of reductions should take.
+MOST_PARTIAL_BYTES = 48 * 2**20
 
 
-def cycles(tile: TileCost, waves: Waves, traffic: Traffic, target: Target) -> Array:
+class Tiling(NamedTuple):
+    """Clusters' tiles: along M and N of one matrix or group, and in all. Then the k-tiles of each,
+    and the clusters that the GPU has SMs for."""
+
+    along_m: Array
+    along_n: Array
+    tiles: Array
+    k_tiles: Array
+    clusters: Array
+
+
+class Waves(NamedTuple):
+    """The busiest SM's work tiles. Then its k-tiles, and the fraction of SMs that are busy, in
+    full waves and in the last. That one cuts a tile into `k_slices`, and may be a stream."""
+
+    work_tiles: Array
+    full_k_tiles: Array
+    full_busy: Array
+    last_k_tiles: Array
+    last_busy: Array
+    k_slices: Array
+    may_stream: Array
+    streams: Array
+
+
+def _tiling_of(tile: TileCost, workload: Workload, sizes: Sizes, m: Array, sms: int) -> Tiling:
+    axis, groups = workload.tiles.grouped_axis, sizes.batch
+
+    def count(name: str, extent: Any, size: Array) -> Array:
+        if name != axis:
+            return _ceildiv(extent, size)
+        # A group ends halfway through a tile, on average, and may start so too.
+        spare = 1 if workload.tiles.spans_groups else 0.5 - RESTING_GAIN * tile.may_rest
+        return np.maximum(extent / size / groups + spare, 1) * _occupied(extent, groups)
+
+    along_m, along_n = count(M, m, tile.m), count(N, sizes.n, tile.n)
+    k_tiles = _ceildiv(sizes.k / groups + tile.k if axis == K else sizes.k, tile.k)
+    tiles, clusters = np.ceil(groups * along_m * along_n), np.maximum(sms // tile.cluster, 1)
+    return Tiling(*np.broadcast_arrays(along_m, along_n, tiles, k_tiles, clusters))
+
+
+def _occupied(extent: Any, groups: int) -> Array:
+    """The most groups that can have a row, as a share of all. An empty one costs nothing."""
+    return np.minimum(extent / groups, 1)
+
+
+def _waves_of(tile: TileCost, tiling: Tiling, ways: Array, sms: int) -> Waves:
+    """Shares the tiles out as the tile schedulers do."""
+    _, _, tiles, k_tiles, clusters = tiling
+    cuts, room = np.maximum(ways, 1), clusters * tile.ctas
+    work_tiles, length = _ceildiv(tiles * cuts, clusters), _ceildiv(k_tiles, cuts)
+    waves = np.floor(tiles / room)
+    left = tiles - waves * room
+    run = np.maximum(_ceildiv(left * k_tiles, room), _ceildiv(k_tiles, tile.most_slices))
+    streams = (ways == 0) & (left > 0) & (run + tile.overhead_k_tiles < k_tiles)
+    ctas = np.minimum(tile.ctas, _ceildiv(tiles * k_tiles, run * clusters))
+    last_k_tiles = np.where(streams, ctas * run, length)
+    whole_in_last = tiles * cuts - (work_tiles - 1) * clusters
+    in_last = np.where(streams, left * k_tiles / last_k_tiles, whole_in_last)
+    return Waves(
+        work_tiles=np.where(streams, ctas * (waves + 1), work_tiles),
+        full_k_tiles=np.where(streams, ctas * waves * k_tiles, (work_tiles - 1) * length),
+        full_busy=clusters * tile.cluster / sms,
+        last_k_tiles=last_k_tiles,
+        last_busy=in_last * tile.cluster / sms,
+        k_slices=np.where(streams, k_tiles / run + 1, cuts),
+        may_stream=ways == 0,
+        streams=streams,
+    )
+
+
+def _worth_trying(tile: TileCost, tiling: Tiling, ways: Array, workload: Workload) -> Array:
+    """Whether to try each of the `ways`, along a further axis. A lone one is a preset."""
+    waves = (tiling.tiles / (tiling.clusters * tile.ctas))[..., None]
+    if len(ways) == 1:
+        return np.ones(waves.shape, bool)
+    k_tiles = tiling.k_tiles[..., None]
+    is_even = (waves * ways <= 1) & (k_tiles >= ways * FEWEST_K_TILES)
+    is_even &= ways <= tile.most_slices[:, None]
+    is_stream = (k_tiles >= 2 * FEWEST_K_TILES) & (k_tiles <= MAX_STREAM_K_TILES)
+    is_stream &= (waves < MANY_WAVES) & workload.tiles.are_uniform
+    return (ways == 1) | ((tile.may_split[:, None] > 0) & np.where(ways == 0, is_stream, is_even))
+
+
+def _ceildiv(numerator: Any, denominator: Any) -> Array:
+    """The quotient rounded up, and at least 1."""
+    return np.maximum(np.ceil(numerator / denominator), 1)
+
+
+class Traffic(NamedTuple):
+    """What one CTA moves in a k-tile. `merged` remains of `l2_bytes` while neighbours are at the
+    same K. `epilogue` is a tile's cycles; with `overflows`, reductions need too much workspace."""
+
+    fill_cycles: Array
+    l2_bytes: Array
+    merged: Array
+    dram_bytes: Array
+    epilogue: Array
+    overflows: Array
+
+
+def _traffic(
+    tile: TileCost, tiling: Tiling, workload: Workload, sizes: Sizes, m: Array, rates: Rates
+) -> Traffic:
+    down, across = _neighbours(tile, tiling, rates)
+    powers = np.float32(rates.merging_in_clusters), np.float32(rates.merging)
+    merging = np.where(tile.cluster > 1, *powers)
+    fill, l2_bytes, merged = 0, 0, 0
+    for access, extent, size, rows, request_bytes, multicast, readers in (
+        (workload.lhs, m, tile.m, tile.m_rows, tile.m_bytes, tile.m_multicast, across),
+        (workload.rhs, sizes.n, tile.n, tile.n_rows, tile.n_bytes, tile.n_multicast, down),
+    ):
+        # Rows past the edge are not copied.
+        rows = rows * np.minimum(extent / size * tile.cluster / multicast, 1)
+        fill = fill + rows * np.maximum(_request_cycles(access, sizes, rates) / multicast, 1)
+        own = request_bytes * extent / (_ceildiv(extent, size) * size) / multicast
+        l2_bytes = l2_bytes + own
+        merged = merged + np.where(multicast > 1, own, own / readers**merging)
+
+    ctas = tiling.tiles * tile.cluster
+    dram_bytes = _tensor_bytes(workload, sizes, m) + 2 * tile.partial_bytes * ctas
+    if ragged := workload.tiles.ragged_axis:
+        readers = tiling.along_m if ragged == M else tiling.along_n
+        dram_bytes = dram_bytes * (1 + rates.rereads * np.maximum(1 - 1 / readers, 0))
+    splits_sectors = any(_pitch(result, sizes) % SECTOR_BYTES for result in workload.results)
+    epilogue = tile.epilogue + splits_sectors * tile.split_stores
+    overflows = tile.partial_bytes * ctas > MOST_PARTIAL_BYTES
+    per_k_tile = dram_bytes / (ctas * tiling.k_tiles)
+    return Traffic(*np.broadcast_arrays(fill, l2_bytes, merged, per_k_tile, epilogue, overflows))
+
+
+def _neighbours(tile: TileCost, tiling: Tiling, rates: Rates) -> tuple[Array, Array]:
+    """How many tiles along M, and along N, have reads that L2 can merge."""
+    counts = tiling.along_m, tiling.along_n
+    rows, columns = np.where(tile.swapped, counts[::-1], counts)
+    room = np.maximum(rates.merged_readers / tile.cluster, 1)
+    raster_group = np.clip(np.floor(columns / 2), 1, np.minimum(tile.raster, room))
+    across = np.clip(room / np.minimum(rows, raster_group), 1, np.maximum(columns, 1))
+    down = np.clip(rows, 1, room / across)
+    along_m, along_n = np.where(tile.swapped, (across, down), (down, across))
+    return along_m, along_n
+
+
+def _tensor_bytes(workload: Workload, sizes: Sizes, m: Array) -> Array:
+    total = np.zeros_like(m)
+    extents: dict[str, Any] = asdict(sizes) | {M: m}
+    if ragged := workload.tiles.ragged_axis:
+        extents[BATCH] = sizes.batch * _occupied(extents[ragged], sizes.batch)
+    operands = (each for side in (0, 1) for each in operands_on(side, workload.contractions))
+    for access in (*operands, *workload.inputs, *workload.results):
+        size: Any = DTYPES[access.dtype].bits / 8
+        for axis, block in zip(access.axes, access.blocks, strict=True):
+            size = size * (1 if block == WHOLE else extents[axis] / block)
+        total += size / access.parts
+    return total
+
+
+def _request_cycles(access: Access, sizes: Sizes, rates: Rates) -> float:
+    pitch = _pitch(access, sizes)
+    if pitch % SECTOR_BYTES:
+        return rates.split_sector_cycles
+    return rates.split_line_cycles if pitch % LINE_BYTES else 1
+
+
+def _pitch(access: Access, sizes: Sizes) -> int:
+    """The bytes between rows. It assumes a dense tensor, and the best of an unknown M."""
+    axis = access.contiguous_axis
+    extent: int = 0 if axis in (M, None) else getattr(sizes, axis)
+    return extent * DTYPES[access.dtype].bits // 8
+
+
+def _cycles(tile: TileCost, waves: Waves, traffic: Traffic, rates: Rates) -> Array:
     """The time of the busiest SM."""
-    alone = np.where(waves.items > 1, tile.step_among_others, tile.step)
+    alone = np.where(waves.work_tiles > 1, tile.k_tile_among_others, tile.k_tile)
 
-    def step(busy: Array, l2_bytes: Array) -> Array:
-        """When that fraction of the SMs share L2, DRAM and the power budget."""
+    def k_tile(busy: Array, l2_bytes: Array) -> Array:
+        """A k-tile's time, when that fraction of the SMs share L2, DRAM and power."""
         return _slowest(
             alone,
             traffic.fill_cycles,
-            np.where(busy > 0.5, 2, 1) * traffic.dram_bytes / PAIR_DRAM_BYTES_PER_CYCLE,
-            busy * traffic.dram_bytes / target.dram_bytes_per_cycle,
-            busy * l2_bytes / target.l2_bytes_per_cycle,
-            busy * (tile.power + L2_POWER * traffic.l2_bytes),
+            np.where(busy > 0.5, 2, 1) * traffic.dram_bytes / rates.pair_dram_bytes_per_cycle,
+            busy * traffic.dram_bytes / rates.dram_bytes_per_cycle,
+            busy * l2_bytes / rates.l2_bytes_per_cycle,
+            busy * (tile.power + rates.l2_power * traffic.l2_bytes),
         )
 
-    last_step = step(waves.last_busy, np.where(waves.streams, traffic.l2_bytes, traffic.merged))
-    mainloops = waves.full_steps * step(waves.full_busy, traffic.merged)
-    mainloops += waves.last_steps * last_step * np.where(waves.streams, STREAM_SLOWDOWN, 1)
+    last = k_tile(waves.last_busy, np.where(waves.streams, traffic.l2_bytes, traffic.merged))
+    mainloops = waves.full_k_tiles * k_tile(waves.full_busy, traffic.merged)
+    mainloops += waves.last_k_tiles * last * np.where(waves.streams, rates.stream_slowdown, 1)
 
     # Tiles that share an SM hide each other's epilogues, all but the last.
-    epilogue, together = traffic.epilogue, np.minimum(waves.items, tile.blocks * tile.teams)
-    hidden = mainloops / waves.items * (together - 1)
-    between = np.maximum(epilogue - hidden, UNHIDDEN_EPILOGUE * epilogue) / together
-    combine = COMBINE_LATENCY + waves.shares * tile.sum_bytes / PARTIAL_BYTES_PER_CYCLE
-    ends = (waves.items - 1) * between + epilogue + (waves.shares > 1) * combine
+    epilogue = traffic.epilogue
+    together = np.minimum(waves.work_tiles, tile.ctas * tile.consumer_groups)
+    hidden = mainloops / waves.work_tiles * (together - 1)
+    between = np.maximum(epilogue - hidden, rates.unhidden_epilogue * epilogue) / together
+    splitk = rates.splitk_latency + waves.k_slices * tile.sum_bytes / rates.partial_bytes_per_cycle
+    ends = (waves.work_tiles - 1) * between + epilogue + (waves.k_slices > 1) * splitk
 
-    start = START + CLUSTER_START * (tile.cluster > 1) + TEAMS_START * (tile.teams > 1)
-    return start + STREAM_START * waves.may_stream + mainloops + ends
+    start = rates.start + rates.cluster_start * (tile.cluster > 1)
+    start = start + rates.pingpong_start * (tile.consumer_groups > 1)
+    return start + rates.stream_start * waves.may_stream + mainloops + ends
 
 
 def _slowest(*limits: Array) -> Array:
@@ -69,14 +242,14 @@ def _slowest(*limits: Array) -> Array:
 
 
 class Estimates(NamedTuple):
-    """Each is indexed by the number of rows and the candidate, and `cycles` by the split too."""
+    """Times and waves, indexed by the number of rows and the candidate; times by the split too."""
 
     cycles: Array
     waves: Array
 
 
 class CostModel:
-    """`splits` are tried with every candidate, where they could put idle SMs to work."""
+    """Estimates candidates' times, each under the `splits` that could put idle SMs to work."""
 
     def __init__(
         self, candidates: Sequence[Candidate], splits: Sequence[int | str], sms: int
@@ -84,31 +257,30 @@ class CostModel:
         self.candidates, self.splits, self._sms = candidates, splits, sms
         first = candidates[0]
         self._workload = first.workload.swapped() if first.config.swap_ab else first.workload
-        self._target = first.target
+        self._rates = first.target.rates
         self._tiles = TileCost(*np.array(list(map(tile_cost, candidates)), np.float32).T)
         self._ways = np.array([0 if split == STREAM else split for split in splits], np.float32)
 
     def narrowed(self, numbers: Sequence[int]) -> CostModel:
-        """For just those of its candidates."""
+        """A model of just those of its candidates."""
         return CostModel([self.candidates[number] for number in numbers], self.splits, self._sms)
 
     def estimate(self, sizes: Sizes, rows: Sequence[int]) -> Estimates:
-        """A split that is not worth trying takes for ever."""
+        """The estimates at each of `rows`. A split that is not worth trying takes for ever."""
         tiles, workload = self._tiles, self._workload
         m = np.maximum(np.array(rows, np.float32), 1)[:, None]
         sizes = replace(sizes, n=max(sizes.n, 1), batch=max(sizes.batch, 1))
-        tiling = tiling_of(tiles, workload, sizes, m, self._sms)
-        traffic = traffic_of(tiles, tiling, workload, sizes, m, self._target)
+        tiling = _tiling_of(tiles, workload, sizes, m, self._sms)
+        traffic = _traffic(tiles, tiling, workload, sizes, m, self._rates)
 
-        tried = worth_trying(tiles, tiling, self._ways, workload)
+        tried = _worth_trying(tiles, tiling, self._ways, workload)
         row, candidate, split = np.nonzero(tried)
         tile = TileCost(*(field[candidate] for field in tiles))
-        waves = share_out(
-            tile, Tiling(*(field[row, candidate] for field in tiling)), self._ways[split], self._sms
-        )
+        chosen = Tiling(*(field[row, candidate] for field in tiling))
+        waves = _waves_of(tile, chosen, self._ways[split], self._sms)
         found = np.full(tried.shape, np.inf, np.float32)
-        found[tried] = cycles(
-            tile, waves, Traffic(*(field[row, candidate] for field in traffic)), self._target
-        )
+        moved = Traffic(*(field[row, candidate] for field in traffic))
+        found[tried] = _cycles(tile, waves, moved, self._rates)
         found[traffic.overflows] *= AVOIDED
-        return Estimates(found, tiling.tiles / (tiling.clusters * tiles.blocks * tiles.teams))
+        at_once = tiling.clusters * tiles.ctas * tiles.consumer_groups
+        return Estimates(found, tiling.tiles / at_once)

@@ -26,7 +26,7 @@ _ROWS = (16, 256, 4096)
 
 
 def at_any_pitch(workload: Workload) -> Workload:
-    """Where M is a pitch it decides the alignment, which then must not decide the config."""
+    """The workload without the alignments that M decides, as they must not decide the config."""
 
     def loosened(access: Access) -> Access:
         is_pitched = access.contiguous_axis == M
@@ -71,7 +71,7 @@ def invariant_preset(
 
 
 def _as_one_row_shows(workload: Workload, layer: Sizes) -> Workload:
-    """Without what a single row cannot show, and so may differ between two calls.
+    """The workload without what one row cannot show, and so may differ between two calls.
 
     A (1, N) input may be a bias or a residual, and one row lies in either stride order.
     """

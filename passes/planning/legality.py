@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 from gemmc.dialect.hardware.copy_kinds import MAX_BOX_EXTENT
 from gemmc.dialect.hardware.layouts import CHUNK_BYTES, COLUMN, ROW, SWIZZLE_ROWS
 from gemmc.dialect.hardware.targets import KB, WARPGROUP_WARPS
 from gemmc.dialect.plan.config import STREAM, cross
 from gemmc.dialect.plan.kernel_plan import OPERANDS
-from gemmc.passes.planning import reshaping
+from gemmc.dialect.plan.workload import WHOLE, M, N
 from gemmc.passes.planning.candidate import Candidate
-from gemmc.passes.planning.splitting import MAX_SPLITS, stream_objection
+from gemmc.passes.planning.splitting import MAX_SPLITS
 from gemmc.runtime.dtypes import DTYPES
 
 MAX_STAGES = 32
@@ -21,17 +20,11 @@ MAX_WARPS = 16
 MAX_CONSUMER_WARPS = 8
 
 
-class Objection(NamedTuple):
-    """`rules_passed` tells how near the candidate came to being legal."""
-
-    rules_passed: int
-    reason: str
-
-
-def objection_to(candidate: Candidate) -> Objection | None:
-    for index, rule in enumerate(_RULES):
+def reason_against(candidate: Candidate) -> tuple[int, str] | None:
+    """How many rules it passes, which tells how near it is to legal, and why it fails the next."""
+    for passed, rule in enumerate(_RULES):
         if reason := rule(candidate):
-            return Objection(index, reason)
+            return passed, reason
     return None
 
 
@@ -106,7 +99,7 @@ def _cluster(candidate: Candidate) -> str | None:
         return None
     if candidate.cluster_size > target.max_cluster:
         return (
-            f"cluster = {cross(cluster)} has {candidate.cluster_size} blocks; "
+            f"cluster = {cross(cluster)} has {candidate.cluster_size} CTAs; "
             f"{target.name} allows {target.max_cluster}"
         )
     if not candidate.copies_by_tma:
@@ -115,11 +108,11 @@ def _cluster(candidate: Candidate) -> str | None:
             f"cluster = {cross(cluster)} shares operands by TMA, which needs them unconverted and "
             f"aligned to 16 bytes; they are aligned to {lhs} and {rhs}"
         )
-    for layout, sharers in zip(candidate.stage_layouts, reversed(cluster), strict=True):
-        if layout.rows % (sharers * SWIZZLE_ROWS):
+    for layout, multicast in zip(candidate.stage_layouts, reversed(cluster), strict=True):
+        if layout.rows % (multicast * SWIZZLE_ROWS):
             return (
                 f"cluster = {cross(cluster)} splits {layout.rows} rows of an operand "
-                f"{sharers} ways; each share must be a multiple of {SWIZZLE_ROWS}"
+                f"{multicast} ways; each part must be a multiple of {SWIZZLE_ROWS}"
             )
     return None
 
@@ -127,12 +120,31 @@ def _cluster(candidate: Candidate) -> str | None:
 def _split(candidate: Candidate) -> str | None:
     split, workload = candidate.config.split_k, candidate.workload
     if split == STREAM:
-        return stream_objection(workload)
+        reason = "stream-K needs tiles of equal depth, which groups lack"
+        return None if workload.tiles.are_uniform else reason
     assert isinstance(split, int)
     if split > MAX_SPLITS:
         return f"split_k = {split} is past the limit of {MAX_SPLITS}"
     if split > 1 and not candidate.splitting.most_tiles(split):
         return f"split_k = {split} needs more workspace for one cluster's tiles than a call has"
+    return None
+
+
+def _windows(candidate: Candidate) -> str | None:
+    workload, config = candidate.workload, candidate.config
+    if not workload.reshapes and all({*a.blocks} <= {1, WHOLE} for a in workload.inputs):
+        return None
+    layout = candidate.tiled.accumulator_layout
+    covers = [cover for reshape in workload.reshapes for cover in (reshape.before, reshape.after)]
+    covers += [(access.block_along(M), access.block_along(N)) for access in workload.inputs]
+    for window in map(candidate.window, covers):
+        if not layout.has_windows(window):
+            return (
+                f"tile = {cross(config.tile)} on {cross(config.warps)} warps multiplies "
+                f"{cross(layout.shape)} elements at a time, of which a warp holds runs of "
+                f"{cross(map(layout.warp_extent, (ROW, COLUMN)))}; the epilogue's windows of "
+                f"{cross(window)} must divide each of those or be a multiple of it"
+            )
     return None
 
 
@@ -167,7 +179,7 @@ _RULES: tuple[Callable[[Candidate], str | None], ...] = (
     _operands,
     _cluster,
     _split,
-    reshaping.objection,
+    _windows,
     _registers,
     _stages,
 )

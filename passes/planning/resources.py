@@ -1,7 +1,4 @@
-"""How a kernel moves its data, and what that takes of shared memory and registers.
-
-`Candidate` makes a `KernelPlan` of these. The passes read that, and do not decide again.
-"""
+"""The units and rules by which a `Candidate` plans its scales, shared memory and registers."""
 
 from __future__ import annotations
 
@@ -9,22 +6,14 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gemmc.dialect.hardware.atoms import SHARED, TiledAtom
-from gemmc.dialect.hardware.copy_kinds import CP_ASYNC, PLAIN, TMA, access_width
-from gemmc.dialect.hardware.layouts import (
-    CHUNK_BYTES,
-    COLUMN,
-    LINE_BYTES,
-    WORD_BYTES,
-    Point,
-    SharedLayout,
-)
+from gemmc.dialect.hardware.atoms import TiledAtom
+from gemmc.dialect.hardware.copy_kinds import access_width
+from gemmc.dialect.hardware.layouts import LINE_BYTES, WORD_BYTES
 from gemmc.dialect.hardware.targets import (
     MAX_THREAD_REGISTERS,
     REGISTERS_PER_SM,
     WARP_SIZE,
     WARPGROUP_WARPS,
-    Target,
 )
 from gemmc.dialect.plan.kernel_plan import (
     CONSUMER,
@@ -40,29 +29,8 @@ from gemmc.runtime.dtypes import DTYPES
 # A warp stores a result in subtiles of at most this size, each through one epilogue stage.
 SUBTILE_ROWS, SUBTILE_COLUMNS = 16, 64
 EPILOGUE_STAGE_BYTES = SUBTILE_ROWS * LINE_BYTES
-MAX_EPILOGUE_STAGES = 4
 # Warps reduce together one subtile's results at a time: a row of 64 words, at most.
 SCRATCH_BYTES_PER_WARP = 256
-# What a thread needs beyond its tiles, for addresses and loop counters.
-BOOKKEEPING_REGISTERS = 24
-
-
-def load_method(target: Target, width: int) -> str:
-    if target.has_tma and width == CHUNK_BYTES:
-        return TMA
-    return CP_ASYNC if width >= WORD_BYTES else PLAIN
-
-
-def stage_layout(
-    tiled: TiledAtom, operand: int, shape: Point, element_bytes: int, contiguous: int
-) -> SharedLayout:
-    """The shared layout of one k-tile of the left (0) or right (1) operand."""
-    unit = 0
-    if (operand, contiguous) == (1, COLUMN):
-        # A strip must start on a panel, unless threads address it and it subdivides one.
-        subdivides = not tiled.atom.reads(operand, SHARED) and tiled.strip.bit_count() == 1
-        unit = 0 if subdivides else tiled.strip
-    return SharedLayout.widest(shape, element_bytes, contiguous, unit)
 
 
 class ScaleLoad(NamedTuple):
@@ -84,7 +52,7 @@ class ScaleLoad(NamedTuple):
 def scale_loads(
     tiled: TiledAtom, side: int, access: Access, depth: int, strips: int, is_ragged: bool
 ) -> Iterator[ScaleLoad]:
-    """Those of an operand that a tile holds `strips` of. A ragged one may start inside a block."""
+    """The loads for an operand's `strips`. A ragged one may start inside a scale block."""
     for index, scaling in enumerate(access.scalings):
         granule, is_uniform = 1, True
         if scaling.outer > 1 and not is_ragged:
@@ -109,7 +77,7 @@ def padded(size: int, alignment: int) -> int:
     return -(-size // alignment) * alignment
 
 
-def plan_roles(consumer_warps: int, producer_registers: int | None) -> dict[str, RoleBudget]:
+def plan_roles(consumer_warps: int, producer_registers: int = 0) -> dict[str, RoleBudget]:
     """Shares out an SM's registers. Where they are short, a producer keeps only so many."""
     warps = consumer_warps + (WARPGROUP_WARPS if producer_registers else 0)
     each = min(REGISTERS_PER_SM // (warps * WARP_SIZE) // 8 * 8, MAX_THREAD_REGISTERS)
@@ -128,4 +96,4 @@ def plan_roles(consumer_warps: int, producer_registers: int | None) -> dict[str,
 def plan_without_mainloop(warps: int) -> KernelPlan:
     """The plan of a launch that only finishes reductions."""
     scratch = Region(0, warps * SCRATCH_BYTES_PER_WARP)
-    return KernelPlan([], plan_roles(warps, None), {SCRATCH: scratch})
+    return KernelPlan([], plan_roles(warps), {SCRATCH: scratch})

@@ -17,9 +17,8 @@ from gemmc.dialect.plan.kernel_plan import EPILOGUE, SCALES
 from gemmc.dialect.plan.workload import Workload
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.planning.cost import CostModel
-from gemmc.passes.planning.legality import MAX_CONSUMER_WARPS, Objection, objection_to
+from gemmc.passes.planning.legality import MAX_CONSUMER_WARPS, reason_against
 from gemmc.passes.planning.recipe import can_compute
-from gemmc.passes.planning.reshaping import blocks_span_tiles
 from gemmc.passes.planning.resources import EPILOGUE_STAGE_BYTES
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
@@ -44,7 +43,7 @@ _DEEPEST = {True: 12, False: 5}
 def cost_model(
     workload: Workload, k: int, target: Target, preset: Preset, max_sms: int | None = None
 ) -> CostModel:
-    """For the configs worth trying that keep every field of `preset`. Raises if there is none."""
+    """A model of the configs worth trying that keep `preset`. Raises if there is none."""
     sms = min(target.sms, max_sms or target.sms)
     fields = tuple(preset.items())
     model = _cost_model(workload, target, fields, sms)
@@ -61,9 +60,9 @@ def rejected(workload: Workload, target: Target, preset: Preset) -> list[tuple[C
     """The configs that the search tries and finds illegal, each with the reason."""
     found = []
     for candidates in _candidate_groups(workload, target, preset):
-        outcomes = [(each.config, objection_to(each)) for each in candidates]
-        found += [(config, objection.reason) for config, objection in outcomes if objection]
-        if not all(objection for _, objection in outcomes):
+        reasons = [(each.config, reason_against(each)) for each in candidates]
+        found += [(config, reason[1]) for config, reason in reasons if reason]
+        if not all(reason for _, reason in reasons):
             break
     return found
 
@@ -72,9 +71,9 @@ def rejected(workload: Workload, target: Target, preset: Preset) -> list[tuple[C
 def _cost_model(
     workload: Workload, target: Target, fields: tuple[tuple[str, Any], ...], sms: int
 ) -> CostModel:
-    """The candidates do not depend on the sizes, so a new size costs only the estimates."""
+    """Searches once for all sizes, so that a new size costs only the estimates."""
     preset = dict(fields)
-    nearest = None
+    nearest = -1, ""
     splits = [preset["split_k"]] if "split_k" in preset else _SPLITS
     last_resort: list[Candidate] = []
     for candidates in _candidate_groups(workload, target, preset):
@@ -82,24 +81,23 @@ def _cost_model(
         for candidate in candidates:
             if candidate.cluster_size > sms and "cluster" not in preset:
                 continue
-            outcome = _completed(candidate, preset, sms)
-            if isinstance(outcome, Candidate):
-                legal.append(outcome)
-            elif nearest is None or outcome.rules_passed > nearest.rules_passed:
-                nearest = outcome
-        if holding := [each for each in legal if not blocks_span_tiles(each)]:
+            if reason := reason_against(candidate):
+                nearest = max(nearest, reason, key=lambda each: each[0])
+            else:
+                legal.append(_completed(candidate, preset, sms))
+        # A window that spans tiles takes further launches, and may repeat the product.
+        if holding := [each for each in legal if not any(map(each.spans_tiles, each.reductions))]:
             return CostModel(holding, splits, sms)
         last_resort = last_resort or legal
     if last_resort:
         return CostModel(last_resort, splits, sms)
-    assert nearest is not None
-    raise Error(f"illegal config: {nearest.reason}")
+    raise Error(f"illegal config: {nearest[1]}")
 
 
 def _candidate_groups(
     workload: Workload, target: Target, preset: Preset
 ) -> Iterator[Iterator[Candidate]]:
-    """From the most promising group. A later one serves a preset that rules out those before."""
+    """Candidates, the most promising first. Later ones serve a preset that rules those out."""
     usual = [name for name, s in SCHEDULES.items() if s.specialized == target.has_register_trading]
     presets = [preset]
     if any(isinstance(preset.get(field), tuple) for field in ("tile", "warps", "cluster")):
@@ -118,7 +116,7 @@ def _candidate_groups(
 def _few_rows(
     workload: Workload, target: Target, preset: Preset, schedule: str
 ) -> Iterator[Candidate]:
-    """A few rows times a weight that is converted, which then is `mma.sync`'s left operand."""
+    """Candidates for a few rows times a converted weight, as `mma.sync`'s left operand."""
     lhs, rhs = (DTYPES[operand.dtype].bits for operand in workload.operands)
     if (
         preset.keys() & {*_SHAPING, "atom"}
@@ -126,9 +124,8 @@ def _few_rows(
         or not lhs == 16 > rhs
     ):
         return
-    for name in [name for name in _atom_names(workload, target, None) if name.startswith("mma")][
-        :1
-    ]:
+    names = [name for name in _atom_names(workload, target, None) if name.startswith("mma")]
+    for name in names[:1]:
         for tile in itertools.product((256, 128), (8, 16, 32), (256, 128)):
             fields = {"swap_ab": True, "tile": tile, "warps": (8, 1), "cluster": (1, 1)} | preset
             yield from _candidates(workload, target, fields, name, [schedule], [])
@@ -182,7 +179,7 @@ def _candidates(
 
 
 def _clusters(target: Target, workload: Workload, tile: tuple[int, ...]) -> list[tuple[int, int]]:
-    """A pair of blocks shares an operand, if that is a fair part of what they read."""
+    """The clusters to try: none, and pairs that share a fair part of what they read."""
     # Over groups of rows or columns, pairs measured slower.
     if target.max_cluster == 1 or workload.tiles.ragged_axis:
         return [(1, 1)]
@@ -191,19 +188,19 @@ def _clusters(target: Target, workload: Workload, tile: tuple[int, ...]) -> list
 
 
 def _tiles(atom: Atom, workload: Workload) -> list[tuple[int, ...]]:
-    """Four instructions' K fills a 128-byte line; that of a narrower operand takes more."""
+    """The tiles to try. Four instructions' K fills a line; a narrower operand takes more."""
     # Depth costs no registers if the instruction reads shared memory itself.
     in_place = atom.reads(B, SHARED)
-    steps = [4, 8] if in_place else [4, 2]
+    counts = [4, 8] if in_place else [4, 2]
     if (atom.lhs, atom.rhs) != (workload.lhs.dtype, workload.rhs.dtype):
         narrowest = min(DTYPES[operand.dtype].bits for operand in workload.operands)
-        steps += [16] if in_place and DTYPES[atom.lhs].bits == 4 * narrowest else [8]
-    depths = [count * atom.k for count in dict.fromkeys(steps)]
+        counts += [16] if in_place and DTYPES[atom.lhs].bits == 4 * narrowest else [8]
+    depths = [count * atom.k for count in dict.fromkeys(counts)]
     extents = [_ROWS[atom.family], _COLUMNS[atom.family]]
     if 3 in workload.accumulators:
         extents[workload.accumulators.index(3)] = (192, 96, 48)
     tiles = itertools.product(*extents, depths)
-    # A deeper step pays only where a shallow one would be over too soon.
+    # A deeper k-tile pays only where a shallow one would be over too soon.
     is_plain = in_place and (atom.lhs, atom.rhs) == (workload.lhs.dtype, workload.rhs.dtype)
     return [
         tile
@@ -216,7 +213,7 @@ def _tiles(atom: Atom, workload: Workload) -> list[tuple[int, ...]]:
 def _is_promising(
     atom: Atom, workload: Workload, schedule: str, tile: tuple[int, ...], warps: tuple[int, int]
 ) -> bool:
-    """Every warpgroup that the rows allow has work, and the code stays quick to compile."""
+    """Whether every warpgroup that the rows allow has work, and the code is quick to compile."""
     if atom.issuer == WARP:
         return True
     rows = tile[ROW] // workload.accumulators[ROW]
@@ -224,7 +221,7 @@ def _is_promising(
     # Taking turns measured slower on tiles that groups leave part empty.
     if workload.tiles.ragged_axis and SCHEDULES[schedule].teams > 1:
         return False
-    # A tile that straddles blocks of scales has more of them to apply.
+    # A tile that straddles scale blocks has more of them to apply.
     columns = tile[COLUMN] // workload.accumulators[COLUMN]
     if any(
         s.outer > 1 and columns > 64 and columns % min(s.outer, 128) for s in workload.rhs.scalings
@@ -236,10 +233,8 @@ def _is_promising(
     return is_short and (warps[ROW], math.prod(warps)) == (down, fullest)
 
 
-def _completed(candidate: Candidate, preset: Preset, sms: int) -> Candidate | Objection:
+def _completed(candidate: Candidate, preset: Preset, sms: int) -> Candidate:
     """Derives the fields that are not searched."""
-    if objection := objection_to(candidate):
-        return objection
     return candidate.varied(
         preset.get("stages") or _stage_count(candidate),
         preset.get("raster") or _raster(candidate.config, sms // candidate.cluster_size),
@@ -248,8 +243,8 @@ def _completed(candidate: Candidate, preset: Preset, sms: int) -> Candidate | Ob
 
 
 def _stage_count(candidate: Candidate) -> int:
-    """As many as fit, short of costing an SM one of the first two blocks that it could hold."""
-    wanted_blocks = min(2, candidate.resident_blocks(3))
+    """The most that fit, short of costing an SM one of the first two CTAs that it could hold."""
+    wanted_ctas = min(2, candidate.resident_ctas(3))
     room = candidate.target.shared_bytes
     most = min(_DEEPEST[candidate.schedule.specialized], room // sum(candidate.operand_bytes))
     for stages in range(most, 1, -1):
@@ -261,14 +256,14 @@ def _stage_count(candidate: Candidate) -> int:
             sum(sizes.values()) <= room
             and (sizes[SCALES] or not candidate.stageable_scales)
             and not is_starved
-            and candidate.resident_blocks(stages) >= wanted_blocks
+            and candidate.resident_ctas(stages) >= wanted_ctas
         ):
             return stages
     return 1
 
 
 def _raster(config: Config, clusters: int) -> int:
-    """Tiles that run together should cover a square, which reads the fewest operand bytes."""
+    """The raster group's height at which tiles in flight cover a square, and so read least."""
     height = config.tile[ROW] * config.cluster[ROW]
     width = config.tile[COLUMN] * config.cluster[COLUMN]
     return 1 << max(0, round(math.log2(max(1, clusters) * width / height) / 2))

@@ -26,12 +26,11 @@ from gemmc.dialect.ops.grid_reduce import (
 from gemmc.dialect.ops.group_table import Clip, Part
 from gemmc.dialect.ops.mma import Mma
 from gemmc.dialect.ops.tile import FIXED, ForEachTile, Load, Store
-from gemmc.passes.layout.accumulator_layout import tiled_atom
 from gemmc.passes.planning.resources import plan_without_mainloop
 from gemmc.passes.schedule.chunks import hoist_bands, visit_bands
 from gemmc.passes.utils import rewriting
 from gemmc.passes.utils.base import Pass
-from gemmc.passes.utils.kernel_queries import mainloop_of
+from gemmc.passes.utils.kernel_queries import mainloop_of, tiled_atom
 from gemmc.runtime.errors import Error
 
 _BATCH_ROW_COLUMN = range(3)

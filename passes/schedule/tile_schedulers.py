@@ -87,15 +87,15 @@ class Stream:
         self._tiles, self._splitting = tiles, splitting
         # A tile without steps still needs its epilogue.
         self._steps = steps.max(1)
-        self.total = (tiles.min(limit) * splitting.most_shares).min(limit)
+        self.total = (tiles.min(limit) * splitting.most_slices).min(limit)
         self.slots = self.total + tiles.min(limit)
 
     def deal(self, grid: Grid) -> Int:
         clusters, steps, splitting = Int(grid.count), self._steps, self._splitting
         left = self._tiles % clusters
         units = left * steps
-        run = ((units + clusters - 1) // clusters).max(steps.ceildiv(splitting.most_shares))
-        self._run = run.where(run + splitting.overhead_steps < steps, steps)
+        run = ((units + clusters - 1) // clusters).max(steps.ceildiv(splitting.most_slices))
+        self._run = run.where(run + splitting.overhead_k_tiles < steps, steps)
         self._cluster, self._clusters, self._whole = Int(grid.index), clusters, self._tiles - left
         self._begin = (self._cluster * self._run).min(units)
         self._end = (self._begin + self._run).min(units)

@@ -47,7 +47,7 @@ class ProductTiler:
         self._strips = [
             _Strip(operand, band, place.moved(axis, band, self._shape[side])._replace(part=part))
             for side, axis in enumerate((M, N))
-            for band in range(plan.bands[side])
+            for band in range(plan.accumulator_slices[side])
             for part, operand in enumerate(operands[side])
         ]
         sides = (

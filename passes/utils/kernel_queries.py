@@ -8,8 +8,14 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import scf
 
+from gemmc.dialect.hardware.atoms import TiledAtom
+from gemmc.dialect.hardware.layouts import RegisterLayout
+from gemmc.dialect.ir.attributes import read
 from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.function_attrs import config_of
 from gemmc.dialect.ir.scf_builder import MAINLOOP, find_all
+from gemmc.dialect.ir.types import tile_shape
+from gemmc.dialect.ops.grid_reduce import FOLLOWS
 from gemmc.dialect.ops.mma import Extract, Mma, Unpack
 from gemmc.dialect.ops.pipeline import LocalLoad
 from gemmc.dialect.ops.split_k import SplitKReduce
@@ -43,6 +49,18 @@ def accumulators_of(function: ir.OpView) -> list[Value]:
     return [op.result for op in find_all(function, SplitKReduce)] or list(
         mainloop_of(function).results
     )
+
+
+def tiled_atom(mma: Mma, function: ir.OpView) -> TiledAtom:
+    return TiledAtom(mma.instruction, *tile_shape(mma.result), config_of(function).warps)
+
+
+def accumulator_layout(function: ir.OpView) -> RegisterLayout | None:
+    """The layout that an epilogue's tiles follow; None unless it is a tile-level launch."""
+    if mmas := find_all(function, Mma):
+        return tiled_atom(mmas[0], function).accumulator_layout
+    digits = read(function, FOLLOWS)
+    return RegisterLayout.parse(**digits) if digits else None
 
 
 def side_of(extract: Extract) -> int:

@@ -14,7 +14,7 @@ from gemmc.dialect.hardware.targets import TARGETS
 from gemmc.dialect.plan.config import Config
 from gemmc.dialect.plan.workload import Access, Contraction, K, M, N, Workload
 from gemmc.passes.planning.candidate import Candidate
-from gemmc.passes.planning.legality import objection_to
+from gemmc.passes.planning.legality import reason_against
 
 TABLE = Path(__file__).with_name("variants.txt")
 
@@ -82,7 +82,7 @@ class Variant(namedtuple("Variant", CHOICES)):
         )
         config = Config(**self.preset | {"atom": atoms[0].name})
         oriented = workload.swapped() if config.swap_ab else workload
-        return objection_to(Candidate(oriented, target, atoms[0], config)) is None
+        return reason_against(Candidate(oriented, target, atoms[0], config)) is None
 
 
 def _access(dtype, axes, order, align):

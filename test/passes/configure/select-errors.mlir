@@ -29,7 +29,7 @@ func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>) -> tensor<?x?xf32> attrib
 
 // -----
 
-// expected-error @below {{cluster = 2x1 has 2 blocks; sm_80 allows 1}}
+// expected-error @below {{cluster = 2x1 has 2 CTAs; sm_80 allows 1}}
 func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>) -> tensor<?x?xf32> attributes {
     gemm.target = "sm_80", gemm.config = {cluster = array<i64: 2, 1>}} {
   %c = "gemm.matmul"(%a, %b) : (tensor<?x?xf16>, tensor<?x?xf16>) -> tensor<?x?xf32>
@@ -38,7 +38,7 @@ func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>) -> tensor<?x?xf32> attrib
 
 // -----
 
-// expected-error @below {{cluster = 4x4 has 16 blocks; sm_90a allows 8}}
+// expected-error @below {{cluster = 4x4 has 16 CTAs; sm_90a allows 8}}
 func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>) -> tensor<?x?xf32> attributes {
     gemm.target = "sm_90a", gemm.config = {cluster = array<i64: 4, 4>}} {
   %c = "gemm.matmul"(%a, %b) : (tensor<?x?xf16>, tensor<?x?xf16>) -> tensor<?x?xf32>

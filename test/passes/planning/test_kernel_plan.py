@@ -118,8 +118,8 @@ def test_a_kernel_has_the_resources_of_its_plan(name, target, preset):
         assert buffer.offset == end, "the plan leaves a gap"
         is_swizzled = buffer.result in (copy.buffer for copy in copies)
         end += padded(buffer.bytes, BUFFER_ALIGNMENT if is_swizzled else CHUNK_BYTES)
-        end = unused.end if unused and end == unused.offset else end
-    total = max(region.end for region in plan.shared.values())
+        end += unused.bytes if unused and end == unused.offset else 0
+    total = sum(region.bytes for region in plan.shared.values())
     assert end == (plan.region(BARRIERS).offset if BARRIERS in plan.shared else total)
 
     PIPELINE[-1]().run(module.operation)

@@ -35,8 +35,8 @@ from gemmc.dialect.plan.workload import (
     Workload,
     WorkTiles,
 )
-from gemmc.passes.planning import best_candidate, plan
-from gemmc.passes.planning.legality import objection_to
+from gemmc.passes.planning import best_candidate
+from gemmc.passes.planning.legality import reason_against
 from gemmc.runtime.dtypes import DTYPES
 
 FP8, INTEGERS, HALVES = ("e4m3", "e5m2"), ("i8", "u8", "i4", "u4"), ("f16", "bf16")
@@ -60,6 +60,10 @@ PLAIN = Workload(
 )
 
 each_target = pytest.mark.parametrize("target", list(TARGETS.values()), ids=list(TARGETS))
+
+
+def best_config(*args, **options):
+    return best_candidate(*args, **options).config
 
 
 def random_workload(rng):
@@ -90,15 +94,15 @@ def random_sizes(rng):
 
 
 def assert_fits(candidate):
-    assert objection_to(candidate) is None
+    assert reason_against(candidate) is None
     plan = candidate.kernel_plan
     regions = list(plan.shared.values())
-    assert all(first.end == second.offset for first, second in itertools.pairwise(regions))
-    assert regions[-1].end <= candidate.target.shared_bytes
+    assert all(a.offset + a.bytes == b.offset for a, b in itertools.pairwise(regions))
+    assert sum(region.bytes for region in regions) <= candidate.target.shared_bytes
     assert candidate.needed_registers <= plan.role(CONSUMER).registers <= MAX_THREAD_REGISTERS
     per_lane = sum(role.warps * role.registers for role in plan.roles.values())
     assert per_lane * WARP_SIZE <= REGISTERS_PER_SM
-    assert candidate.resident_blocks() >= 1
+    assert candidate.resident_ctas() >= 1
 
 
 @each_target
@@ -108,7 +112,9 @@ def test_every_plan_is_legal_and_fits(target):
         for sizes in (random_sizes(rng) for _ in range(10)):
             candidate = best_candidate(workload, sizes, target, {})
             assert_fits(candidate)
-            assert plan(workload, sizes, target, candidate.config.to_dict()) == candidate.config
+            assert (
+                best_config(workload, sizes, target, candidate.config.to_dict()) == candidate.config
+            )
 
 
 @each_target
@@ -133,7 +139,7 @@ def test_any_of_a_plans_fields_can_be_preset_and_are_kept(target):
     rng = random.Random(target.name)
     for _ in range(6):
         workload = random_workload(rng)
-        chosen = plan(workload, random_sizes(rng), target, {}).to_dict()
+        chosen = best_config(workload, random_sizes(rng), target, {}).to_dict()
         fields = rng.sample(FIELDS, rng.randrange(3, len(FIELDS)))
         preset = {field: chosen[field] for field in fields}
         candidate = best_candidate(workload, random_sizes(rng), target, preset)
@@ -143,28 +149,28 @@ def test_any_of_a_plans_fields_can_be_preset_and_are_kept(target):
 
 @each_target
 def test_a_large_product_gets_a_large_pipelined_tile(target):
-    config = plan(PLAIN, Sizes(8192, 8192, 8192), target, {})
+    config = best_config(PLAIN, Sizes(8192, 8192, 8192), target, {})
     assert config.tile[0] * config.tile[1] >= 128 * 128
     assert config.stages >= 2
 
 
 @each_target
 def test_few_rows_get_a_narrow_tile(target):
-    config = plan(PLAIN, Sizes(16, 8192, 8192), target, {})
+    config = best_config(PLAIN, Sizes(16, 8192, 8192), target, {})
     assert config.tile[1 if config.swap_ab else 0] <= 64
 
 
 def test_an_illegal_preset_is_refused_with_the_numbers():
     preset = {"tile": (128, 256, 64), "stages": 5}
     with pytest.raises(Error, match=r"\(240 KB for the operands\); sm_86 has 99 KB"):
-        plan(PLAIN, Sizes(), TARGETS["sm_86"], preset)
+        best_config(PLAIN, Sizes(), TARGETS["sm_86"], preset)
 
 
 @each_target
 def test_a_new_size_is_planned_in_a_few_milliseconds(target):
     def seconds(m):
         start = time.process_time()
-        plan(PLAIN, Sizes(m=m), target, {})
+        best_config(PLAIN, Sizes(m=m), target, {})
         return time.process_time() - start
 
     assert min(map(seconds, range(100, 110))) < 0.005
@@ -184,7 +190,7 @@ def test_planning_imports_no_mlir():
 
 
 def test_a_cluster_is_no_larger_than_max_sms():
-    assert plan(PLAIN, Sizes(), TARGETS["sm_90a"], {}, max_sms=1).cluster == (1, 1)
+    assert best_config(PLAIN, Sizes(), TARGETS["sm_90a"], {}, max_sms=1).cluster == (1, 1)
 
 
 def test_a_batch_invariant_config_ignores_the_alignment_that_m_gives():
@@ -195,7 +201,7 @@ def test_a_batch_invariant_config_ignores_the_alignment_that_m_gives():
             contractions=(Contraction(Access("bf16", (K, M), align), PLAIN.rhs),),
             reshapes=reshapes,
         )
-        return plan(workload, Sizes(8), TARGETS["sm_90a"], {}, batch_invariant=True)
+        return best_config(workload, Sizes(8), TARGETS["sm_90a"], {}, batch_invariant=True)
 
     assert config(16) == config(2)
 
@@ -211,6 +217,22 @@ def test_a_batch_invariant_plan_is_legal_for_any_workload(target):
 def test_groups_without_rows_do_not_count_as_work(target):
     weights = Access("bf16", (BATCH, N, K))
     workload = replace(PLAIN, contractions=(Contraction(PLAIN.lhs, weights),), tiles=WorkTiles(M))
-    config = plan(workload, Sizes(8, 512, 7168, batch=256), target, {})
+    config = best_config(workload, Sizes(8, 512, 7168, batch=256), target, {})
     items = 8 * 512 // config.tile[0 if config.swap_ab else 1] * config.split_k
     assert items > target.sms / 3
+
+
+def test_a_targets_rates_steer_its_choice():
+    hopper, sizes = TARGETS["sm_90a"], Sizes(16, 1024, 16384)
+    slow = replace(hopper, rates=replace(hopper.rates, splitk_latency=10**6, stream_start=10**6))
+    assert best_config(PLAIN, sizes, hopper, {}).split_k != 1
+    assert best_config(PLAIN, sizes, slow, {}).split_k == 1
+
+
+def test_a_batch_invariant_config_ignores_how_the_rows_scales_lie():
+    def config(run):
+        lhs = Access("e4m3", (M, K), scalings=(Blocking("e8m0", 1, 32, scales_run=run),))
+        workload = replace(PLAIN, contractions=(Contraction(lhs, Access("e4m3", (N, K))),))
+        return best_config(workload, Sizes(8), TARGETS["sm_90a"], {}, batch_invariant=True)
+
+    assert config(1) == config(16)

@@ -20,7 +20,7 @@ from gemmc.dialect.plan.workload import (
     Sizes,
     Workload,
 )
-from gemmc.passes.planning import plan
+from gemmc.passes.planning import best_candidate
 from gemmc.runtime.dtypes import DTYPES
 
 _FP8, _BYTES, _NIBBLES = ("e4m3", "e5m2"), ("i8", "u8"), ("i4", "u4")
@@ -119,7 +119,7 @@ def legal_preset(case, target, rng, accumulators=(1, 1), is_split=False, **field
         preset = {name: rng.choice(values) for name, values in _PRESET_CHOICES.items()} | fixed
         preset["tile"] = tuple(map(preset.pop, ("rows", "columns", "depth")))
         try:
-            plan(problem, Sizes(), TARGETS[target], preset)
+            best_candidate(problem, Sizes(), TARGETS[target], preset)
         except Error:
             continue
         return preset

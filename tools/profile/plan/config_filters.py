@@ -15,7 +15,7 @@ from gemmc.dialect.plan.workload import Sizes
 from gemmc.frontend.cache import tuning_store
 from gemmc.frontend.cache.tuning_store import TuningKey
 from gemmc.frontend.jit.problem_lists import typical_sizes
-from gemmc.passes.planning import Ranked, plan, ranked
+from gemmc.passes.planning import Ranked, best_candidate, ranked
 from gemmc.passes.planning.legality import MAX_RASTER
 from gemmc.runtime.errors import Error
 from gemmc.tools.profile.cli.options import Options
@@ -113,7 +113,8 @@ def _typical(shapes: Sequence[Sizes]) -> Sizes:
 def _as_python_would(tuning_key: TuningKey, gpu: str, batch_invariant: bool) -> tuple[Config, str]:
     def planned(preset: Preset) -> Config:
         target, max_sms = TARGETS[tuning_key.target], tuning_key.max_sms
-        return plan(tuning_key.workload, tuning_key.sizes, target, preset, max_sms, batch_invariant)
+        problem = tuning_key.workload, tuning_key.sizes, target
+        return best_candidate(*problem, preset, max_sms, batch_invariant).config
 
     if batch_invariant:
         return planned(tuning_key.preset), "the least cost that batch_invariant allows"
