@@ -110,6 +110,9 @@ def _spare_in_loop(candidate: Candidate) -> float:
             extra += 2 * min(copies, 16)
         if chain_cost(path) and not candidate.atom.asynchronous:
             extra += candidate.operand_elements(side, recipe.slice) * (1 + path.access.has_zeros)
+    if candidate.schedule.specialized and candidate.scale_loads and not candidate.stageable_scales:
+        # The consumers keep the scales' addresses, in the registers that the producer saves.
+        extra += 8
     extra += candidate.scale_registers * (depth // recipe.span - 1)
     return candidate.available_registers - candidate.needed_registers - extra
 
