@@ -1,6 +1,7 @@
-"""The package as it ships, and the direction of its imports."""
+"""The package as it ships, the direction of its imports and the size of its folders."""
 
 import ast
+import graphlib
 import os
 import shutil
 import subprocess
@@ -20,10 +21,12 @@ MAY_IMPORT = {
     "frontend": {"mlir", "runtime", "dialect", "lowering", "passes"},
     "tools": {"mlir", "runtime", "dialect", "lowering", "passes", "frontend"},
 }
+# Beside its `__init__.py`.
+MOST_FILES_IN_A_FOLDER = 20
 
 
-def imports_of(path):
-    """The source folders that a file imports, and `mlir` if it does."""
+def imported_names(path):
+    """All that a file imports, even inside a function or only for its annotations."""
     package = ["gemmc", *path.relative_to(ROOT).parts[:-1]]
     names = []
     for node in ast.walk(ast.parse(path.read_text())):
@@ -33,7 +36,12 @@ def imports_of(path):
             base = package[: len(package) + 1 - node.level] if node.level else []
             module = [*base, node.module] if node.module else base
             names += [".".join([*module, alias.name]) for alias in node.names]
-    return {name.removeprefix("gemmc.").split(".")[0] for name in names} & {"mlir", *MAY_IMPORT}
+    return [name.removeprefix("gemmc.") for name in names]
+
+
+def imports_of(path):
+    """The source folders that a file imports, and `mlir` if it does."""
+    return {name.split(".")[0] for name in imported_names(path)} & {"mlir", *MAY_IMPORT}
 
 
 @pytest.mark.parametrize("folder", MAY_IMPORT)
@@ -42,6 +50,34 @@ def test_imports_point_one_way(folder):
     wrong = {path.name: imports_of(path) - allowed for path in (ROOT / folder).rglob("*.py")}
     assert wrong
     assert {name: folders for name, folders in wrong.items() if folders} == {}
+
+
+def test_no_files_import_each_other_in_a_circle():
+    files = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for folder in MAY_IMPORT
+        for path in (ROOT / folder).rglob("*.py")
+    }
+    graph = {}
+    for module, path in files.items():
+        # An imported name is a file, or something in one.
+        found = {n if n in files else n.rpartition(".")[0] for n in imported_names(path)}
+        graph[module] = found & files.keys() - {module}
+    assert "runtime.kernel" in graph["runtime"]
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        pytest.fail(" imports ".join(reversed(error.args[1])))
+
+
+def test_no_folder_holds_more_than_a_reader_takes_in():
+    crowded = {}
+    for top in (*MAY_IMPORT, "bench", "docs", "examples", "test"):
+        for folder, _, names in os.walk(ROOT / top):
+            count = len([name for name in names if name != "__init__.py"])
+            if count > MOST_FILES_IN_A_FOLDER and "__pycache__" not in folder:
+                crowded[os.path.relpath(folder, ROOT)] = count
+    assert crowded == {}
 
 
 def test_the_runtime_and_the_simulator_load_without_mlir():
