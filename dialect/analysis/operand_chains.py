@@ -19,9 +19,10 @@ from gemmc.dialect.analysis.axes import (
     result_uses,
     uses_in_order,
 )
-from gemmc.dialect.ir.attributes import argument_attributes
+from gemmc.dialect.ir.attributes import argument_attributes, read
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value
+from gemmc.dialect.ir.function_attrs import RAGGED_PARTS
 from gemmc.dialect.ops.problem import Matmul, Scale
 from gemmc.dialect.ops.problem_reshape import Slice
 from gemmc.dialect.plan.workload import Contraction, M
@@ -37,13 +38,11 @@ class Scaling:
 
     `scales` and `zeros` are arguments, with the axis of each of their dimensions; or they are
     scalars or arguments of rank 0, with no axes. `block` goes by axis, and -1 is the whole of one.
-    The scaling of a part of the operand may have a `start`: that part's first row or column.
     """
 
     scales: Use
     zeros: Use | None
     block: dict[str, int]
-    start: Value | None = None
 
 
 @dataclass(frozen=True)
@@ -59,6 +58,8 @@ class OperandChain:
     scalings: tuple[Scaling, ...]
     interleaved: bool = False
     parts: int = 1
+    # A part may start inside a scale block.
+    is_ragged: bool = False
 
 
 def contractions_of(function: ir.OpView) -> list[Contraction[OperandChain]]:
@@ -71,9 +72,11 @@ def contractions_of(function: ir.OpView) -> list[Contraction[OperandChain]]:
         op = use.value.owner
         if isinstance(op, Slice) and op.is_split:
             parts, axis = max(zip(op.divisors, operand_uses(use)[0].axes, strict=True))
+            is_ragged = read(function, RAGGED_PARTS, False)
+            part = replace(lhs if axis == M else rhs, parts=parts, is_ragged=is_ragged)
             if axis == M:
-                return [Contraction(replace(lhs, parts=parts), rhs, (i, 0)) for i in range(parts)]
-            return [Contraction(lhs, replace(rhs, parts=parts), (0, i)) for i in range(parts)]
+                return [Contraction(part, rhs, (i, 0)) for i in range(parts)]
+            return [Contraction(lhs, part, (0, i)) for i in range(parts)]
     return [Contraction(lhs, rhs)]
 
 

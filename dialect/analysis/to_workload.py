@@ -24,7 +24,7 @@ from gemmc.dialect.analysis.operand_chains import OperandChain, Scaling, contrac
 from gemmc.dialect.analysis.signature import alignments
 from gemmc.dialect.ir.attributes import read
 from gemmc.dialect.ir.elements import dtype_of_value
-from gemmc.dialect.ir.function_attrs import RAGGED_PARTS, SWAPPED
+from gemmc.dialect.ir.function_attrs import SWAPPED
 from gemmc.dialect.ops.problem import Broadcast, Matmul, Transpose
 from gemmc.dialect.ops.problem_groups import PerGroup
 from gemmc.dialect.ops.problem_reshape import Reduce, Slice
@@ -52,7 +52,7 @@ _RESHAPE_KINDS = {Slice: "slice", Reduce: "reduce", Broadcast: "spread"}
 
 
 def describe(function: ir.OpView) -> Workload:
-    """In the caller's orientation, also after the operands have been swapped."""
+    """Gives the workload in the caller's orientation, also after the operands have been swapped."""
     product, contractions = products_of(function)[0], contractions_of(function)
     arguments = list(body_of(function).arguments)
     aligns, blocks = alignments(function), granularity(function)
@@ -60,9 +60,6 @@ def describe(function: ir.OpView) -> Workload:
     def access(use: Use, position: int) -> Access:
         dtype = dtype_of_value(use.value).name
         return Access(dtype, use.axes, aligns[position], blocks=blocks[use])
-
-    def argument_access(use: Use) -> Access:
-        return access(use, arguments.index(use.value))
 
     def run_of(factor: Use | None, outer: int) -> int:
         if factor is None or not factor.axes:
@@ -85,7 +82,7 @@ def describe(function: ir.OpView) -> Workload:
         """One kind of copy serves all the operands on a side, so the least aligned decides."""
         align = min(aligns[arguments.index(each.argument.value)] for each in alike)
         chain, scalings = alike[0], tuple(map(blocking_of, *(each.scalings for each in alike)))
-        if chain.parts > 1 and read(function, RAGGED_PARTS):
+        if chain.is_ragged:
             scalings = tuple(replace(each, outer=min(each.outer, 1)) for each in scalings)
         axes = chain.argument.axes
         return Access(chain.dtype, axes, align, scalings, (), chain.interleaved, chain.parts)
@@ -100,12 +97,10 @@ def describe(function: ir.OpView) -> Workload:
     ]
     results = result_uses(function)
     epilogue = [use for use in uses_in_order(results) if use.axes and K not in use.axes]
+    inputs = [use for use in epilogue if isinstance(use.value.owner, ir.Block)]
     workload = Workload(
         tuple(Contraction(lhs, rhs, each.accumulator) for each in contractions),
-        (
-            *late_scales,
-            *(argument_access(u) for u in epilogue if isinstance(u.value.owner, ir.Block)),
-        ),
+        (*late_scales, *(access(use, arguments.index(use.value)) for use in inputs)),
         tuple(access(use, len(arguments) + i) for i, use in enumerate(results)),
         len(late_scales) + math.ceil(sum(_cost(use) * _density(use, blocks) for use in epilogue)),
         Product(

@@ -1,188 +1,190 @@
-"""One tile of each value that the results need, beyond the product."""
+"""Emits a tile's epilogue: one tile of each value that the results need, and their stores."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeGuard
 
 from mlir import ir
 from mlir.dialects import arith
 
-from gemmc.dialect.analysis.axes import Use, depth_first
-from gemmc.dialect.analysis.group_windows import Lead
+from gemmc.dialect.analysis.axes import (
+    Use,
+    depth_first,
+    operand_uses,
+    products_of,
+    result_uses,
+    uses_in_order,
+)
+from gemmc.dialect.analysis.extents import granularity, parts_of
+from gemmc.dialect.analysis.group_windows import Lead, leads_of
+from gemmc.dialect.analysis.operand_chains import OperandChain
 from gemmc.dialect.hardware.layouts import Point
 from gemmc.dialect.ir.definition import Value
-from gemmc.dialect.ir.elements import dtype_of_value, element_of
+from gemmc.dialect.ir.elements import element_of
 from gemmc.dialect.ir.index_builder import Int
-from gemmc.dialect.ir.types import is_tile, tile_shape, tile_type
-from gemmc.dialect.ops.problem import Broadcast, Iota, Transpose
+from gemmc.dialect.ir.types import tile_shape, tile_type
+from gemmc.dialect.ops.problem import Broadcast, Iota, Matmul, Transpose
 from gemmc.dialect.ops.problem_groups import PerGroup
 from gemmc.dialect.ops.problem_reshape import Reduce, Slice
-from gemmc.dialect.ops.tile import Store
-from gemmc.dialect.ops.tile_reduce import Pick, Repeat
-from gemmc.dialect.plan.workload import BATCH, WHOLE, M, N
+from gemmc.dialect.ops.tile_reduce import Pick
+from gemmc.dialect.plan.workload import BATCH, WHOLE, K, M, N
 from gemmc.passes.tiling import tiles
-from gemmc.passes.tiling.groups import Place
+from gemmc.passes.tiling.index_maps import IndexMap, Tensor
 from gemmc.passes.tiling.reduction import BUFFERS_EACH, ReductionTiler
-from gemmc.passes.tiling.sampling import Cover, Sampling, coarser
+from gemmc.passes.tiling.work_tile import Cover, Sampling, WorkTile, coarser
 from gemmc.passes.utils.rewriting import recreate
 
 
 class _Wanted(NamedTuple):
-    """Along an axis that a value lacks, its tile repeats to suit its user's `cover`."""
+    """A value at its user's `cover`, and before a split, at one `part` of that.
+
+    Along an axis that the value lacks, its tile repeats to suit the cover.
+    """
 
     use: Use
     cover: Cover
+    part: int
 
 
-class EpilogueTiler:
-    """`needed` holds each use with its operands. `known` are the tiles that the mainloop gave, and
-    the scalars.
+class Epilogue:
+    """What a function computes from its products. It must be made before arguments become memory.
 
-    `shape` is the accumulator's. `blocks` and `leads` are the function's `granularity` and
-    `leads_of`. `extents` are the whole problem's, where the `place` has a group's ends.
+    `split` is the operand that has the most parts. Up to a split, the epilogue is emitted once for
+    each part of the product, on those parts of its tensors.
     """
 
-    def __init__(
-        self,
-        needed: Mapping[Use, list[Use]],
-        known: Mapping[Use, Value],
-        place: Place,
-        shape: Point,
-        blocks: Mapping[Use, tuple[int, ...]],
-        leads: Mapping[Value, Lead],
-        extents: tiles.Origin,
-    ) -> None:
-        self._needed = needed
-        self._known = known
-        self._blocks = blocks
-        self._leads = leads
-        self._place = place
-        self._sampling = Sampling(place.origin, place.ends, extents, shape)
+    def __init__(self, function: ir.OpView, split: OperandChain) -> None:
+        self.results = result_uses(function)
+        uses = [use for use in uses_in_order(self.results) if K not in use.axes]
+        self._needed = {use: operand_uses(use) for use in uses}
+        self._products, self._leads = products_of(function), leads_of(function)
+        self._blocks, self._parts = granularity(function), parts_of(function)
+        self._split_axis, self._split_parts = M if M in split.argument.axes else N, split.parts
+
+    def emit(self, sums: Sequence[Value], work: WorkTile, destinations: Sequence[Tensor]) -> None:
+        """Computes and stores the results for one slice of each accumulator."""
+        self._sums, self._work = sums, work
         self._tiles: dict[_Wanted, Value] = {}
-
-    def tile(self, root: Use) -> Value:
-        """Emits it and all that it needs, unless that has been done."""
-        wanted = self._as_it_is(root)
-        for each in depth_first([wanted], self._missing):
-            if each.use in self._known:
-                self._tiles[each] = self._known[each.use]
-            elif each not in self._tiles:
-                with each.use.value.location:
-                    self._emit(each)
-        return self._tiles[wanted]
-
-    def store(self, tile: Value, result: Use, destination: Value) -> None:
-        """`tile` stands for `result`."""
-        origin = self._origin(self._as_it_is(result))
-        dims = tuple(tiles.RESULT_DIMS[axis] for axis in result.axes)
-        indices = (origin[axis] for axis in result.axes)
-        Store.emit([self.cleared(tile, result), destination, *indices], dims=dims)
-
-    def cleared(self, tile: Value, use: Use) -> Value:
-        """With zeros past the last group, if the tile spans groups."""
-        axis = self._place.spanned_axis
-        if self._blocks_of(use).get(axis, WHOLE) == WHOLE:
-            return tile
-        sampling, shape = self._sampling_of(use), tile_shape(tile)
-        indices = tiles.counting(sampling.start(axis).value, tiles.RESULT_DIMS[axis], shape)
-        end = tiles.splat(sampling.end(axis).value, shape)
-        zeros = tiles.filled(0, dtype_of_value(tile).name, shape)
-        kept: Value = arith.select(arith.cmpi(arith.CmpIPredicate.slt, indices, end), tile, zeros)
-        return kept
-
-    def sliced(self, tile: Value, use: Use) -> Value:
-        """Only a slice that starts late can lie past the last group, in a window that does not."""
-        divisors = dict(zip(use.axes, cast(Slice, use.value.owner).divisors, strict=True))
-        cuts_groups = divisors.get(self._place.spanned_axis, 1) > 1
-        return self.cleared(tile, use) if cuts_groups and self._lead_of(use) != Lead() else tile
-
-    def _lead_of(self, use: Use) -> Lead:
-        return self._leads.get(use.value, Lead())
-
-    def _sampling_of(self, use: Use) -> Sampling:
-        sampling = self._sampling.at(self._as_it_is(use).cover)
-        return replace(sampling, ends=self._place.ends_from(self._lead_of(use)))
+        stores = [
+            (self._as_it_is(result, part), destination)
+            for result, destination in zip(self.results, destinations, strict=True)
+            for part in range(self._parts_in(result))
+        ]
+        # The parts come first, so that their loads are under way before any is joined to another.
+        roots = [self._as_it_is(use, 0) for use in self._needed if _is_split(use.value.owner)]
+        for wanted in depth_first(roots + [wanted for wanted, _ in stores], self._operands):
+            if wanted not in self._tiles:
+                with wanted.use.value.location:
+                    self._emit(wanted)
+        for wanted, destination in stores:
+            destination, maps = self._own_part(wanted, destination), self._maps(wanted)
+            destination.store(self._zeroed(self._tiles[wanted], wanted), maps)
 
     def _blocks_of(self, use: Use) -> dict[str, int]:
         return dict(zip(use.axes, self._blocks[use], strict=True))
 
-    def _as_it_is(self, use: Use) -> _Wanted:
+    def _as_it_is(self, use: Use, part: int) -> _Wanted:
         blocks = self._blocks_of(use)
-        return _Wanted(use, (blocks.get(M, WHOLE), blocks.get(N, WHOLE)))
+        return _Wanted(use, (blocks.get(M, WHOLE), blocks.get(N, WHOLE)), part)
 
-    def _origin(self, wanted: _Wanted) -> dict[str, Value]:
-        sampling, blocks = self._sampling.at(wanted.cover), self._blocks_of(wanted.use)
-        origin = {a: (Int(0) if blocks[a] == WHOLE else sampling.start(a)).value for a in blocks}
-        if blocks.get(BATCH) == 1:
-            origin[BATCH] = self._place.batch_of(sampling.shape)
-        return origin
+    def _parts_in(self, use: Use) -> int:
+        """All of the split's parts, if the value has an element for each index of its axis."""
+        grains = zip(use.axes, self._blocks[use], self._parts[use], strict=True)
+        return self._split_parts if (self._split_axis, 1, 1) in grains else 1
 
-    def _missing(self, wanted: _Wanted) -> list[_Wanted]:
-        is_done = wanted.use in self._known or wanted in self._tiles
-        return [] if is_done else self._operands(wanted)
+    def _own_part(self, wanted: _Wanted, tensor: Tensor) -> Tensor:
+        return tensor.part(self._split_axis, wanted.part, self._parts_in(wanted.use))
+
+    def _sampling(self, wanted: _Wanted) -> Sampling:
+        work, lead = replace(self._work, part=wanted.part), self._leads.get(wanted.use.value)
+        return Sampling(work, tile_shape(self._sums[0]), lead=lead or Lead()).at(wanted.cover)
+
+    def _maps(self, wanted: _Wanted) -> dict[str, IndexMap]:
+        sampling = self._sampling(wanted)
+
+        def along(axis: str, block: int) -> IndexMap:
+            if block == WHOLE:
+                return IndexMap(Int(0).value, tiles.RESULT_DIMS[axis])
+            if axis == BATCH:
+                return sampling.work.batch(sampling.shape)
+            return sampling.work.maps[axis]._replace(start=sampling.start(axis).value)
+
+        return {axis: along(axis, block) for axis, block in self._blocks_of(wanted.use).items()}
+
+    def _zeroed(self, tile: Value, wanted: _Wanted) -> Value:
+        sampling = self._sampling(wanted)
+        block = self._blocks_of(wanted.use).get(sampling.work.ragged_axis, WHOLE)
+        return tile if block == WHOLE else sampling.work.zeroed(tile, block, sampling.lead)
 
     def _operands(self, wanted: _Wanted) -> list[_Wanted]:
-        op, uses = wanted.use.value.owner, self._needed[wanted.use]
+        (use, cover, part), op = wanted, wanted.use.value.owner
+        if isinstance(op, Matmul) or not isinstance(use.value.type, ir.ShapedType):
+            return []
+        uses = self._needed[use]
+        if _is_split(op):
+            part = max(op.part)
         if isinstance(op, (Slice, Reduce)):
-            return [self._as_it_is(uses[0])]
+            return [self._as_it_is(uses[0], part)]
         if isinstance(op, Broadcast):
-            return [_Wanted(uses[0], coarser(wanted.cover, uses[0].axes, op.blocks))]
-        return [_Wanted(use, wanted.cover) for use in uses]
+            cover = coarser(cover, uses[0].axes, op.blocks)
+        return [_Wanted(each, cover, part) for each in uses]
 
     def _emit(self, wanted: _Wanted) -> None:
-        use, shape = wanted.use, self._sampling.at(wanted.cover).shape
+        use, shape = wanted.use, self._sampling(wanted).shape
         op: Any = use.value.owner
         operands = [self._tiles[operand] for operand in self._operands(wanted)]
         match op:
+            case _ if not isinstance(use.value.type, ir.ShapedType):
+                tile = use.value
+            case Matmul():
+                tile = self._sums[self._products.index(op) + wanted.part]
             case ir.Block():
-                tile = tiles.load(use, self._origin(wanted), shape)
+                tile = self._own_part(wanted, Tensor(*use)).load(self._maps(wanted), shape)
             case Transpose() | Broadcast() | PerGroup():
-                tile = _spread(operands[0], shape)
+                tile = tiles.spread(operands[0], shape)
             case Slice():
-                offsets = dict(zip(use.axes[-2:], op.offset, strict=True))
-                type_ = tile_type(shape, element_of(use.value))
-                tile = Pick.emit(operands, [type_], offset=(offsets[M], offsets[N])).result
-                tile = self.sliced(tile, use)
+                tile = self._sliced(op, wanted, operands[0], shape)
             case Reduce():
-                tile = _spread(self._reduced(op, use, operands[0]), shape)
+                tile = tiles.spread(self._reduced(op, wanted, operands[0]), shape)
             case Iota():
-                tile = _iota(use.axes[op.axis], self._origin(wanted), shape)
+                counted = self._maps(wanted)[axis := use.axes[op.axis]]
+                if axis == self._split_axis and self._parts_in(use) > 1:
+                    counted = counted.shifted(self._work.extents[axis] * wanted.part)
+                tile = counted.indices(shape)
             case arith.ConstantOp():
                 scalar = op.attributes["value"].get_splat_value()
                 tile = tiles.splat(arith.ConstantOp(scalar.type, scalar).result, shape)
             case _:
                 types = [tile_type(shape, element_of(result)) for result in op.results]
                 for result, tile in zip(op.results, recreate(op, operands, types), strict=True):
-                    self._tiles[_Wanted(Use(result, use.axes), wanted.cover)] = tile
+                    self._tiles[wanted._replace(use=Use(result, use.axes))] = tile
                 return
         self._tiles[wanted] = tile
 
-    def _reduced(self, op: Reduce, use: Use, tile: Value) -> Value:
-        """Once, however many shapes its users want."""
-        own, (source,) = self._as_it_is(use), self._needed[use]
+    def _sliced(self, op: Slice, wanted: _Wanted, tile: Value, shape: Point) -> Value:
+        axes = wanted.use.axes
+        if not op.is_split:
+            offsets = dict(zip(axes[-2:], op.offset, strict=True))
+            type_ = tile_type(shape, element_of(tile))
+            tile = Pick.emit([tile], [type_], offset=(offsets[M], offsets[N])).result
+        # One that starts late can lie past the end of a ragged axis, in a window that does not.
+        is_cut = dict(zip(axes, op.divisors, strict=True)).get(self._work.ragged_axis, 1) > 1
+        is_late = is_cut and self._sampling(wanted).lead != Lead()
+        return self._zeroed(tile, wanted) if is_late else tile
+
+    def _reduced(self, op: Reduce, wanted: _Wanted, tile: Value) -> Value:
+        """Emits a reduction once, however many shapes its users want."""
+        own, (source,) = self._as_it_is(wanted.use, wanted.part), self._operands(wanted)
         if own not in self._tiles:
             reductions = [each for each in self._needed if isinstance(each.value.owner, Reduce)]
-            self._tiles[own] = ReductionTiler(
-                op,
-                source.axes,
-                self._blocks_of(source).get(BATCH) == 1,
-                self._sampling_of(source),
-                BUFFERS_EACH * reductions.index(use),
-            ).emit(tile)
+            has_batch = self._blocks_of(source.use).get(BATCH) == 1
+            buffer = BUFFERS_EACH * reductions.index(wanted.use)
+            tiler = ReductionTiler(op, source.use.axes, has_batch, self._sampling(source), buffer)
+            self._tiles[own] = tiler.emit(tile)
         return self._tiles[own]
 
 
-def _spread(source: Value, shape: Point) -> Value:
-    if not is_tile(source):
-        return tiles.splat(source, shape)
-    if tile_shape(source) == shape:
-        return source
-    return Repeat.emit([source], [tile_type(shape, element_of(source))]).result
-
-
-def _iota(axis: str, origin: tiles.Origin, shape: Point) -> Value:
-    if axis == BATCH:
-        return _spread(origin[axis], shape)
-    return tiles.counting(origin[axis], tiles.RESULT_DIMS[axis], shape)
+def _is_split(op: object) -> TypeGuard[Slice]:
+    return isinstance(op, Slice) and op.is_split

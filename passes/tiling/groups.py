@@ -1,184 +1,266 @@
-"""Where a tile lies in its problem, whose rows, columns or K may come in groups."""
+"""The work tiles of a grouped product. No other part of gemm-tile knows about groups.
+
+A launch of its own lists the groups, and the loop over tiles reads that list in one of three ways.
+What is said here of rows holds likewise for groups of columns.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from mlir import ir
 from mlir.dialects import arith
 
-from gemmc.dialect.analysis.axes import Use
 from gemmc.dialect.analysis.group_windows import Lead
 from gemmc.dialect.analysis.operand_chains import OperandChain
 from gemmc.dialect.hardware.layouts import Point
 from gemmc.dialect.ir.definition import Value
-from gemmc.dialect.ir.elements import dtype_of_value
 from gemmc.dialect.ir.index_builder import Int, i32
 from gemmc.dialect.ir.types import global_type, tile_shape
 from gemmc.dialect.ops.group_table import (
     ENTRY_WORDS,
-    Clip,
     CountEntries,
+    FindEntry,
     ListGroups,
-    Part,
+    ReadEntry,
     UsedRows,
 )
-from gemmc.dialect.ops.tile import Extent
-from gemmc.dialect.plan.workload import BATCH, WHOLE, K, M, N
+from gemmc.dialect.ops.problem import Matmul
+from gemmc.dialect.ops.problem_groups import GroupedMatmul
+from gemmc.dialect.plan.workload import BATCH, WHOLE, K, M
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.tiling import tiles
-from gemmc.passes.tiling.operand import Operand
-from gemmc.passes.tiling.sampling import SLOT
-from gemmc.passes.tiling.visits import Entry, GroupList, Visits
-from gemmc.runtime.dtypes import DTYPES
+from gemmc.passes.tiling.index_maps import IndexMap, Tensor
+from gemmc.passes.tiling.operand import least_packed
+from gemmc.passes.tiling.work_tile import Extents, KTile, TileLoop, WorkTile
+
+_ENTRY, _WORD = "entry", "word"
 
 
-class Depth(NamedTuple):
-    """The k-tiles of a tile. Of their values only those in `window` count, if it has one."""
-
-    first_step: Int
-    steps: Int
-    window: tuple[Int, Int] | None = None
-
-
-class Place(NamedTuple):
-    """Along each axis, what lies from `ends` on is padding. Results are written up to `clip`,
-    which is an axis and its end; as zeros, unless the tile `is_in_group`.
-
-    A tile that spans groups has `visits` in place of those two. It lies in the gate `part`.
-    """
-
-    origin: tiles.Origin
-    ends: tiles.Origin
-    depth: Depth
-    clip: tuple[str, Value] | None = None
-    is_in_group: Value | None = None
-    visits: Visits | None = None
-    part: int = 0
-
-    @property
-    def spanned_axis(self) -> str:
-        """Along which the tile spans groups; empty if it does not."""
-        return self.visits.groups.axis if self.visits else ""
-
-    def batch_of(self, shape: Point) -> Value:
-        """For a tile that spans groups, a tile of that shape with each element's group."""
-        if self.visits is None:
-            return self.origin[BATCH]
-        return self.visits.group_of_each(self.origin[self.spanned_axis], self.part, shape)
-
-    def rows_in(self, entry: Entry, shape: Point) -> Value:
-        """Which elements of a tile that spans groups belong to this one."""
-        assert self.visits
-        return self.visits.rows_in(entry, Int(self.origin[self.spanned_axis]), self.part, shape)
-
-    def ends_from(self, lead: Lead) -> tiles.Origin:
-        """The `ends` for a value whose rows count from there."""
-        if self.visits is None:
-            return self.ends
-        groups = self.visits.groups
-        return {**self.ends, groups.axis: groups.end(Lead(lead.part + self.part, lead.rows)).value}
-
-    def moved(self, axis: str, count: int, extent: int) -> Place:
-        """`count` accumulators further on, each of that extent."""
-        origin = {**self.origin, axis: (Int(self.origin[axis]) + count * extent).value}
-        if self.clip and self.clip[0] == axis:
-            origin[SLOT] = (Int(origin[SLOT]) + count).value
-        return self._replace(origin=origin)
-
-    def stored(self, tile: Value, axes: tuple[str, ...], destination: Value) -> tuple[Value, Value]:
-        """What to write for a result that has one element for each index of `axes`, and where."""
-        if self.clip is None or self.clip[0] not in axes:
-            return tile, destination
-        axis, end = self.clip
-        zeros = tiles.filled(0, dtype_of_value(tile).name, tile_shape(tile))
-        clipped = Clip.emit([destination, end], [destination.type], dim=axes.index(axis))
-        return arith.select(self.is_in_group, tile, zeros), clipped.result
+def tile_loop(plan: Candidate, product: Matmul, chains: list[OperandChain], depth: Int) -> TileLoop:
+    """`chains` are the product's operands, and `depth` is its K."""
+    axis = plan.workload.tiles.grouped_axis
+    if axis is None or not isinstance(product, GroupedMatmul):
+        return TileLoop(plan, depth)
+    if axis == K:
+        source, per_element = least_packed(chains)
+        return _GroupsOfK(plan, depth, _list(product.ends, source, K, per_element=per_element))
+    source = next(Tensor(*chain.argument) for chain in chains if axis in chain.argument.axes)
+    kind = _AcrossGroups if plan.workload.tiles.spans_groups else _WithinGroups
+    return kind(plan, depth, ends=product.ends, source=source, axis=axis)
 
 
-class Groups:
-    """`extents` are the problem's. `bounds` are those of the loop over tiles.
-
-    Where K is grouped, `along_k` is its `list_along_k`, which the operands may need before this.
-    """
-
-    def __init__(
-        self,
-        plan: Candidate,
-        extents: tiles.Origin,
-        operands: list[Operand],
-        ends: Value | None,
-        along_k: Value | None,
-    ) -> None:
-        self._plan, self._extents, self._axis = plan, extents, plan.workload.tiles.grouped_axis
-        self._steps = operands[0].depth.ceildiv(plan.config.tile[2])
-        self._depth = operands[0].depth
-        self.bounds = dict(extents)
-        if ends is None:
-            return
-        if along_k is not None:
-            self._list = along_k
-            return
-        assert self._axis is not None
-        self._dim = dim = tiles.RESULT_DIMS[self._axis]
-        # A cluster's blocks share a weight, so they take their groups together.
-        self._height = plan.footprint[dim] * plan.config.cluster[dim]
-        if (workload := plan.workload).tiles.spans_groups:
-            entries = _list(ends, operands[dim].chain.argument, self._axis, compact=True)
-            groups, extent = Int(extents[BATCH]), Int(extents[self._axis])
-            parts = workload.operands[dim].parts
-            self._visited = GroupList(entries, groups, self._axis, extent, parts)
-            self.bounds[BATCH] = Int(1).value
-            return
-        self._list = _list(ends, operands[dim].chain.argument, self._axis, height=self._height)
-        bound = Int(Extent.emit([self._list], [i32()], dim=0).result)
-        self._slots = bound * (self._height // plan.accumulator_shape[dim])
-        # A reduction along the groups reads a partial result from every slot.
-        is_reduced = any(reshape.after[dim] == WHOLE for reshape in plan.workload.reshapes)
-        count = bound if is_reduced else Int(CountEntries.emit([self._list], [i32()]).result)
-        self.bounds |= {BATCH: Int(1).value, self._axis: (count * self._height).value}
-
-    def place(self, batch: Value, row: Value, column: Value) -> Place:
-        origin = {BATCH: batch, M: row, N: column}
-        if self._axis is None:
-            return Place(origin, self._extents, Depth(Int(0), self._steps))
-        if self._axis == K:
-            return Place(origin, self._extents, self._depth_of(Int(batch)))
-        axis, position = self._axis, Int(origin[self._axis])
-        if self._plan.workload.tiles.spans_groups:
-            first = position - position % self._height
-            visits = Visits(self._visited, first, self._height, self._steps)
-            return Place(origin, self._extents, Depth(Int(0), visits.all_steps), visits=visits)
-        group, start, end = Entry.read(self._list, position // self._height)
-        is_in_group = group < Int(self._extents[BATCH])
-        origin |= {
-            BATCH: group.value,
-            axis: (start + position % self._height).value,
-            SLOT: (position // self._plan.accumulator_shape[self._dim]).value,
-        }
-        ends = {**self._extents, axis: end.where(is_in_group, 0).value, SLOT: self._slots.value}
-        depth = Depth(Int(0), self._steps.where(is_in_group, 0))
-        if axis == M:
-            UsedRows.emit([(end - Int(origin[M])).value])
-        return Place(origin, ends, depth, (axis, end.value), is_in_group)
-
-    def _depth_of(self, group: Int) -> Depth:
-        """Steps keep their places, so that copies stay aligned and scale blocks whole."""
-        start, end = (index.min(self._depth) for index in Entry.read(self._list, group)[1:])
-        depth = self._plan.config.tile[2]
-        first = start // depth
-        return Depth(first, (end.ceildiv(depth) - first).where(start < end, 0), (start, end))
-
-
-def list_along_k(ends: Value, chains: list[OperandChain]) -> Value:
-    chain = min(chains, key=lambda chain: DTYPES[chain.dtype].per_byte)
-    count = DTYPES[chain.dtype].per_byte
-    return _list(ends, chain.argument, K, per_element=count if count > 1 else None)
-
-
-def _list(ends: Value, source: Use, axis: str, **attributes: int | None) -> Value:
+def _list(ends: Value, source: Tensor, axis: str, **attributes: int | None) -> Value:
     type_ = global_type([ir.ShapedType.get_dynamic_size(), ENTRY_WORDS], i32())
-    dim, memory = source.axes.index(axis), source.value
-    # The ends count along the whole of a tensor that is split.
-    whole = memory.owner.source if isinstance(memory.owner, Part) else memory
-    return ListGroups.emit([ends, whole], [type_], dim=dim, **attributes).result
+    dim = source.axes.index(axis)
+    return ListGroups.emit([ends, source.memory], [type_], dim=dim, **attributes).result
+
+
+class _Entry(NamedTuple):
+    group: Int
+    start: Int
+    end: Int
+
+
+def _read(entries: Value, index: Int) -> _Entry:
+    return _Entry(*map(Int, ReadEntry.emit([entries, index.value], [i32()] * 3).results))
+
+
+def _count(entries: Value) -> Int:
+    return Int(CountEntries.emit([entries], [i32()]).result)
+
+
+class _GroupsOfK(TileLoop):
+    """Each batch is a group. K-tiles keep their places, so copies and scale blocks stay aligned."""
+
+    @contextmanager
+    def emit(self, extents: Extents) -> Iterator[WorkTile]:
+        assert self.k_ranges is not None
+        with super().emit(extents) as work:
+            entry, size = _read(self.k_ranges, work.start(BATCH)), self.plan.config.tile[2]
+            start, end = entry.start.min(self.depth), entry.end.min(self.depth)
+            first = start // size
+            count = (end.ceildiv(size) - first).where(start < end, 0)
+            yield replace(work, k_tiles=count, first_k_tile=first, k_range=(start, end))
+
+
+@dataclass(kw_only=True)
+class _GroupsOfRows(TileLoop):
+    """The `ends` count along `axis` of the `source`, which is whole even if a split cuts it."""
+
+    ends: Value
+    source: Tensor
+    axis: str
+
+    def __post_init__(self) -> None:
+        self._dim = dim = tiles.RESULT_DIMS[self.axis]
+        # A cluster's CTAs share a weight, so they take their groups together.
+        self._height = self.plan.footprint[dim] * self.plan.config.cluster[dim]
+
+
+class _WithinGroups(_GroupsOfRows):
+    """Tiles start where their group does. The list has an entry for each cluster's rows."""
+
+    @contextmanager
+    def emit(self, extents: Extents) -> Iterator[WorkTile]:
+        axis, height, size = self.axis, self._height, self.plan.accumulator_shape[self._dim]
+        k_tiles, entries = self._k_tiles(), _list(self.ends, self.source, axis, height=height)
+        bound = Tensor(entries, (_ENTRY, _WORD)).extent(_ENTRY)
+        most_tiles = bound * (height // size)
+        # A reduction along the groups reads a partial result from every tile that there could be.
+        is_reduced = any(each.after[self._dim] == WHOLE for each in self.plan.workload.reshapes)
+        rows = (bound if is_reduced else _count(entries)) * height
+        with self._for_each_tile({**extents, BATCH: Int(1), axis: rows}) as maps:
+            position = Int(maps[axis].start)
+            group, start, end = _read(entries, position // height)
+            is_in_group, first = group < extents[BATCH], start + position % height
+            maps[BATCH] = IndexMap(group.value)
+            maps[axis] = IndexMap(first.value, self._dim, end=end.value, is_aligned=False)
+            work = _TileInGroup(
+                maps=maps,
+                extents=extents,
+                ragged_axis=axis,
+                is_in_group=is_in_group,
+                place=(position // size, most_tiles),
+                group_end=end.where(is_in_group, 0),
+                k_tiles=k_tiles.where(is_in_group, 0),
+            )
+            if axis == M:
+                UsedRows.emit([(end - first).value])
+            yield work
+
+
+@dataclass(frozen=True, kw_only=True)
+class _TileInGroup(WorkTile):
+    """A tile of one group. Unless it `is_in_group` it follows the last, and stores zeros.
+
+    Its `place` is its running number along the groups, and a bound on those.
+    """
+
+    is_in_group: Value
+    group_end: Int
+    place: tuple[Int, Int]
+
+    def end(self, axis: str, lead: Lead) -> Int:
+        return self.group_end if axis == self.ragged_axis else super().end(axis, lead)
+
+    def number(self, axis: str, size: int) -> tuple[Int, Int]:
+        return self.place if axis == self.ragged_axis else super().number(axis, size)
+
+    def moved(self, axis: str, count: int, size: int) -> WorkTile:
+        number, bound = self.place
+        work = replace(self, place=(number + count, bound)) if axis == self.ragged_axis else self
+        return WorkTile.moved(work, axis, count, size)
+
+    def zeroed(self, tile: Value, block: int, lead: Lead) -> Value:
+        return tiles.zero_unless(self.is_in_group, tile)
+
+
+class _AcrossGroups(_GroupsOfRows):
+    """Tiles keep their places, because the epilogue combines rows. The mainloop runs through all
+    of K for each of the groups in a tile, and only a group's own rows keep its sum."""
+
+    @contextmanager
+    def emit(self, extents: Extents) -> Iterator[WorkTile]:
+        axis, parts = self.axis, self.plan.workload.operands[self._dim].parts
+        k_tiles, entries = self._k_tiles(), _list(self.ends, self.source, axis, compact=True)
+        listed = _GroupList(entries, extents[BATCH], extents[axis], parts)
+        with self._for_each_tile({**extents, BATCH: Int(1)}) as maps:
+            row = Int(maps[axis].start)
+            own = _GroupsInTile(listed, row - row % self._height, self._height, k_tiles)
+            steps = own.count * k_tiles
+            yield _TileOfGroups(
+                maps=maps, extents=extents, k_tiles=steps, ragged_axis=axis, listed=listed, own=own
+            )
+
+
+class _GroupList:
+    """The groups that are not empty. A split may cut their axis into `parts` of `extent` rows."""
+
+    def __init__(self, entries: Value, groups: Int, extent: Int, parts: int) -> None:
+        self.entries, self.parts, self._extent = entries, parts, extent
+        last = _read(entries, (_count(entries) - 1).max(0))
+        self._end = last.end.where(last.group < groups, last.start)
+
+    def first_row(self, part: int) -> Int:
+        """Accumulators that do not cut this axis all have the same rows."""
+        return self._extent * part if self.parts > 1 else Int(0)
+
+    def end(self, lead: Lead) -> Int:
+        """Where the last group ends, counted from `lead` and within its part."""
+        return (self._end - self.first_row(lead.part)).min(self._extent).max(lead.rows) - lead.rows
+
+    def find(self, row: Value) -> Value:
+        return FindEntry.emit([self.entries, row], [row.type]).result
+
+
+class _GroupsInTile:
+    """The groups among the `height` rows from `first` on, in each part. Each takes `k_tiles`."""
+
+    def __init__(self, listed: _GroupList, first: Int, height: int, k_tiles: Int) -> None:
+        self._entries, self._k_tiles = listed.entries, k_tiles
+        # The group of each element, for the tiles that have asked.
+        self.batches: dict[tuple[Value, int, Point], IndexMap] = {}
+        # For each part: its first turn, and by how much its entries' numbers exceed its turns'.
+        self._runs: list[tuple[Int, Int]] = []
+        self.count = unseen = Int(0)
+        for part in range(listed.parts):
+            stop, shift = (first + height).min(listed.end(Lead(part))), listed.first_row(part)
+            low, high = (Int(listed.find((row + shift).value)) for row in (first, stop - 1))
+            low = low.max(unseen) if part else low
+            count = (high + 1 - low).where(first < stop, 0)
+            self._runs.append((self.count, low - self.count))
+            self.count, unseen = self.count + count, low + count
+
+    def k_tile(self, step: Int) -> KTile:
+        """Copies run ahead of the last step, and then run past K."""
+        turn = (step // self._k_tiles.max(1)).min((self.count - 1).max(0))
+        (_, shift), *later = self._runs
+        for first, own in later:
+            shift = shift.where(turn < first, own)
+        group, start, end = _read(self._entries, turn + shift)
+        return KTile(step - turn * self._k_tiles, IndexMap(group.value), (start, end))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _TileOfGroups(WorkTile):
+    """A tile whose rows lie in several groups: its `own`, of those `listed`."""
+
+    listed: _GroupList
+    own: _GroupsInTile
+
+    def end(self, axis: str, lead: Lead) -> Int:
+        if axis != self.ragged_axis:
+            return super().end(axis, lead)
+        return self.listed.end(Lead(lead.part + self.part, lead.rows))
+
+    def batch(self, shape: Point) -> IndexMap:
+        """Past the last group it is the number of groups."""
+        rows, known = self.maps[self.ragged_axis], self.own.batches
+        if (key := (rows.start, self.part, shape)) not in known:
+            entries = self.listed.find(self._in_whole(rows).indices(shape))
+            maps = {_ENTRY: IndexMap(entries), _WORD: IndexMap(Int(0).value)}
+            known[key] = IndexMap(Tensor(self.listed.entries, tuple(maps)).load(maps, shape))
+        return known[key]
+
+    def k_tile(self, step: Int) -> KTile:
+        return self.own.k_tile(step)
+
+    def mask(self, k_tile: KTile, shape: Point) -> Value | None:
+        assert k_tile.kept
+        (start, end), rows = k_tile.kept, self.maps[self.ragged_axis]
+        rows = self._in_whole(rows._replace(start=(Int(rows.start) - start).value))
+        return tiles.is_below(rows.indices(shape), end - start)
+
+    def zeroed(self, tile: Value, block: int, lead: Lead) -> Value:
+        axis, shape = self.ragged_axis, tile_shape(tile)
+        rows = tiles.counting((self.start(axis) // block).value, self.maps[axis].dim, shape)
+        end = tiles.splat(self.end(axis, lead).ceildiv(block).value, shape)
+        return tiles.zero_unless(arith.cmpi(arith.CmpIPredicate.slt, rows, end), tile)
+
+    def _in_whole(self, rows: IndexMap) -> IndexMap:
+        """Counts them from the start of the first part."""
+        return rows.shifted(self.listed.first_row(self.part))

@@ -1,9 +1,10 @@
-"""The loop over K that computes one tile of the product, and the scales that follow it."""
+"""The mainloop that computes one tile of the product, and the scales that follow it."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from typing import NamedTuple
 
@@ -15,39 +16,38 @@ from gemmc.dialect.ir.index_builder import Int
 from gemmc.dialect.ir.scf_builder import mainloop
 from gemmc.dialect.ir.types import tile_shape, tile_type
 from gemmc.dialect.ops.mma import Mma
-from gemmc.dialect.plan.workload import BATCH, WHOLE, K, M, N
+from gemmc.dialect.plan.workload import BATCH, M, N
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.tiling import tiles
-from gemmc.passes.tiling.groups import Depth, Place
-from gemmc.passes.tiling.operand import Operand, OperandStep, Terms
+from gemmc.passes.tiling.operand import Operand, OperandTile, Terms
+from gemmc.passes.tiling.work_tile import WorkTile
 from gemmc.runtime.dtypes import DTYPES
 
 
 class _Strip(NamedTuple):
-    """One gate's operand, within one band of the tile."""
+    """An operand's rows or columns within the accumulator slice of that `number`."""
 
     operand: Operand
-    band: int
-    place: Place
+    number: int
+    work: WorkTile
 
 
 class ProductTiler:
-    """The loop carries an accumulator for each pair of a left strip and a right one.
+    """Emits a tile's mainloop, which carries a sum for each left strip with each right one.
 
-    `operands` has the left and the right operand of each gate; of a shared one, just the one.
+    `operands` has those of each row of the grid of accumulators, and those of each column.
     """
 
-    def __init__(self, plan: Candidate, operands: Sequence[Sequence[Operand]], place: Place):
+    def __init__(self, plan: Candidate, operands: Sequence[Sequence[Operand]], work: WorkTile):
         self._recipe = plan.recipe
         self._dtype = plan.workload.product.dtype
         self._shape = plan.accumulator_shape
         self._depth = plan.config.tile[2]
-        self._range: Depth = place.depth
-        self._visits = place.visits
+        self._work = work
         self._strips = [
-            _Strip(operand, band, place.moved(axis, band, self._shape[side])._replace(part=part))
+            _Strip(operand, number, replace(work.moved(axis, number, self._shape[side]), part=part))
             for side, axis in enumerate((M, N))
-            for band in range(plan.accumulator_slices[side])
+            for number in range(plan.accumulator_slices[side])
             for part, operand in enumerate(operands[side])
         ]
         sides = (
@@ -57,36 +57,33 @@ class ProductTiler:
         self._spent: Value | None = None
 
     def emit(self) -> dict[Point, list[Value]]:
-        """For each band of rows and of columns, the gates' sums."""
+        """Gives the sums of each accumulator slice, in the order of the grid of accumulators."""
         dtype = self._dtype if self._recipe.promotes else self._recipe.atom.accumulator
         zeros = [tiles.filled(0, dtype, self._shape) for _ in self._pairs]
-        sums = mainloop(self._range.steps, zeros, self._step).results
-        by_band: dict[Point, list[Value]] = {}
+        sums = mainloop(self._work.k_tiles, zeros, self._step).results
+        by_slice: dict[Point, list[Value]] = {}
         for total, pair in zip(sums, self._pairs, strict=True):
             lhs, rhs = (self._strips[index] for index in pair)
-            by_band.setdefault((lhs.band, rhs.band), []).append(self._finish(total, lhs, rhs))
-        return by_band
+            by_slice.setdefault((lhs.number, rhs.number), []).append(self._finish(total, lhs, rhs))
+        return by_slice
 
     def _step(self, step: Int, sums: list[Value]) -> list[Value]:
-        entry, step = self._visits.at(step) if self._visits else (None, step)
-        at = {K: ((step + self._range.first_step) * self._depth).value}
-        if entry:
-            at[BATCH] = entry.group.value
-        steps = [
-            OperandStep(operand, {**place.origin, **at}, self._depth, self._range.window)
-            for operand, _, place in self._strips
+        k_tile, work = self._work.k_tile(step), self._work
+        k, batch = k_tile.number * self._depth, {BATCH: k_tile.batch}
+        loaded = [
+            OperandTile(strip.operand, {**strip.work.maps, **batch}, k, self._depth, work.k_range)
+            for strip in self._strips
         ]
         for index, (left, right) in enumerate(self._pairs):
-            place = _along_groups(self._strips[left], self._strips[right])
-            kept = entry and place.rows_in(entry, self._shape)
+            kept = _along_ragged(self._strips[left], self._strips[right]).mask(k_tile, self._shape)
             for start in range(0, self._depth, self._recipe.span):
-                sums[index] = self._add_span(sums[index], steps[left], steps[right], start, kept)
+                sums[index] = self._add_span(sums[index], loaded[left], loaded[right], start, kept)
         return sums
 
     def _add_span(
-        self, total: Value, lhs: OperandStep, rhs: OperandStep, start: int, kept: Value | None
+        self, total: Value, lhs: OperandTile, rhs: OperandTile, start: int, kept: Value | None
     ) -> Value:
-        """With `kept`, only those elements of the total change."""
+        """Adds one span's products to the total; with `kept`, to only those of its elements."""
         recipe = self._recipe
         partial_sum = None if recipe.promotes else total
         for k in range(start, start + recipe.span, recipe.slice):
@@ -103,12 +100,12 @@ class ProductTiler:
         term = _times(tiles.convert(partial_sum, self._dtype), factors)
         is_float = DTYPES[self._dtype].kind == "float"
         added = tiles.fusable(arith.addf, total, term) if is_float else arith.addi(total, term)
-        # A select, since another group's matrix may hold anything, and NaN times zero is NaN.
+        # A select, since the other elements of the term may be anything, and NaN times zero is NaN.
         result: Value = added if kept is None else arith.select(kept, added, total)
         return result
 
     def _multiply(self, lhs: Terms, rhs: Terms, total: Value | None) -> Value:
-        """The smallest terms go first, while the sum is small enough to keep their bits."""
+        """Multiplies the smallest terms first, while the sum is small enough to keep their bits."""
         atom = self._recipe.atom
         type_ = tile_type(self._shape, tiles.element_named(atom.accumulator))
         packed = [atom.lhs, atom.rhs] if DTYPES[atom.lhs].packed else None
@@ -126,24 +123,19 @@ class ProductTiler:
         return total
 
     def _finish(self, total: Value, lhs: _Strip, rhs: _Strip) -> Value:
-        batch = _along_groups(lhs, rhs).batch_of(self._shape)
-        sides = [(strip.operand, {**strip.place.origin, BATCH: batch}) for strip in (lhs, rhs)]
+        batch = _along_ragged(lhs, rhs).batch(self._shape)
+        maps = {BATCH: batch, M: lhs.work.maps[M], N: rhs.work.maps[N]}
         counts = [
-            tiles.convert(tiles.load(operand.bit_counts, origin, self._shape), self._dtype)
-            for operand, origin in sides
-            if operand.bit_counts
+            tiles.convert(strip.operand.bit_counts.load(maps, self._shape), self._dtype)
+            for strip in (lhs, rhs)
+            if strip.operand.bit_counts
         ]
         if counts:
             total = arith.subi(arith.addi(*counts), arith.addi(total, total))
         total = tiles.convert(total, self._dtype)
         if (headroom := lhs.operand.headroom * rhs.operand.headroom) > 1:
             total = _times(total, [tiles.filled(headroom, self._dtype, self._shape)])
-        scales = [
-            operand.load_factor(scaling.scales, scaling, origin, self._shape)
-            for operand, origin in sides
-            for scaling in operand.chain.scalings
-            if scaling.block[K] == WHOLE
-        ]
+        scales = [each.load(maps, self._shape) for each in lhs.operand.of_sum + rhs.operand.of_sum]
         if self._dtype == "f32" and len(scales) > 1:
             # An extreme scale could take the sum out of range before the last one brings it back.
             moderate, excess = zip(*map(_moderated, scales[:-1]), strict=True)
@@ -151,7 +143,7 @@ class ProductTiler:
         return _times(total, [tiles.convert(scale, self._dtype) for scale in scales])
 
     def _combined(self, scales: list[Value]) -> list[Value]:
-        """Scales repeat over a tile, so multiplying them together first takes fewer products.
+        """Multiplies scales together, which takes fewer products because they repeat over a tile.
 
         A sum of narrow operands is moderate, so two scales leave f32's range only where the term
         nearly does. With any other sum, or more scales, those that would leave it stay apart.
@@ -184,6 +176,6 @@ def _moderated(scale: Value) -> tuple[Value, Value]:
     return moderate, excess
 
 
-def _along_groups(lhs: _Strip, rhs: _Strip) -> Place:
-    """Of the strip whose rows or columns the tile's groups divide."""
-    return rhs.place if rhs.place.spanned_axis == N else lhs.place
+def _along_ragged(lhs: _Strip, rhs: _Strip) -> WorkTile:
+    """The work tile of the strip that runs along the ragged axis."""
+    return rhs.work if rhs.work.ragged_axis == N else lhs.work

@@ -1,18 +1,16 @@
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from mlir import ir
-from mlir.dialects import gpu
 
 from gemmc.dialect.analysis.axes import Use, body_of, product_of
 from gemmc.dialect.analysis.extents import granularity
-from gemmc.dialect.analysis.operand_chains import OperandChain
+from gemmc.dialect.analysis.operand_chains import OperandChain, contractions_of
 from gemmc.dialect.analysis.signature import alignments, hinted_sizes, requirements, signature_of
 from gemmc.dialect.analysis.to_workload import describe, static_depth
-from gemmc.dialect.hardware.layouts import COLUMN, ROW
 from gemmc.dialect.ir.attributes import write
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import element_of, shape_of
@@ -21,15 +19,15 @@ from gemmc.dialect.ir.index_builder import Int, i32, integer_type
 from gemmc.dialect.ir.records import to_record
 from gemmc.dialect.ir.types import global_type, is_tile
 from gemmc.dialect.ops.mma import CountBits
-from gemmc.dialect.ops.problem_groups import GroupedMatmul
-from gemmc.dialect.ops.tile import Extent, ForEachTile
-from gemmc.dialect.plan.workload import BATCH, K, M, N
+from gemmc.dialect.plan.workload import BATCH, K, M, N, operands_on
 from gemmc.passes.planning import best_candidate
 from gemmc.passes.planning.candidate import Candidate
-from gemmc.passes.tiling.gates import GateTiler, viewed
-from gemmc.passes.tiling.groups import Groups, list_along_k
-from gemmc.passes.tiling.operand import Operand
+from gemmc.passes.tiling.epilogue import Epilogue
+from gemmc.passes.tiling.groups import tile_loop
+from gemmc.passes.tiling.index_maps import Tensor
+from gemmc.passes.tiling.operand import Operand, least_packed
 from gemmc.passes.tiling.product import ProductTiler
+from gemmc.passes.tiling.work_tile import Extents, TileLoop
 from gemmc.passes.utils.base import Pass
 from gemmc.passes.utils.rewriting import erase_unused
 from gemmc.runtime.dtypes import DTYPES
@@ -40,7 +38,7 @@ from gemmc.runtime.weights import INTERLEAVED_RUN
 
 @dataclass(frozen=True)
 class Tile(Pass):
-    """Turns the problem into a sequential kernel with a loop over tiles and a loop over K.
+    """Turns the problem into a sequential kernel with a loop over tiles and a mainloop.
 
     Before:  return relu(matmul(scale(x, s), transpose(w)))
     After:   for_each_tile (batch, row, column):
@@ -49,8 +47,8 @@ class Tile(Pass):
 
     Results become trailing arguments, and packed arguments become bytes. Transposes and broadcasts
     disappear into the `dims` of the loads and stores. `planning.recipe` says what each operand's
-    chain holds, and where each scale goes. A gate is one more accumulator of the mainloop, and
-    groups change where a tile lies, or which steps it takes.
+    chain holds, and where each scale goes. The mainloop has an accumulator for each contraction,
+    and groups change where a work tile lies, or which k-tiles it takes.
 
     It writes the config's `gemm.plan` for the later passes, and marks the scales to be staged.
     """
@@ -65,35 +63,31 @@ class Tile(Pass):
         plan, aligns, depth = _checked_plan(function), alignments(function), static_depth(function)
         write(function, PLAN, asdict(plan.kernel_plan))
         write(function, SIGNATURE, to_record(signature_of(function)))
-        gates, batched = GateTiler(function), _batched_argument(function)
-        if guard := (*requirements(function), *_whole_runs(gates.chains)):
+        contractions, batched = contractions_of(function), _batched_argument(function)
+        chains = [chain for each in contractions for chain in (each.lhs, each.rhs)]
+        epilogue = Epilogue(function, max(chains, key=lambda chain: chain.parts))
+        if guard := (*requirements(function), *_whole_runs(chains)):
             write(function, GUARD, to_record(guard))
-        ends = product.ends if isinstance(product, GroupedMatmul) else None
-        block, grouped_axis = body_of(function), plan.workload.tiles.grouped_axis
-        *ops, terminator = block
-        destinations = _turn_into_memory(function, gates.chains, gates.results)
+        *ops, terminator = body_of(function)
+        destinations = _turn_into_memory(function, chains, epilogue.results)
+
+        with ir.InsertionPoint(terminator):
+            source, count = least_packed(chains)
+            limit = plan.deepest_k
+            k = source.extent(K, per_element=count, limit=limit) if depth is None else Int(depth)
+            loop = tile_loop(plan, product, chains, k)
+            operands = [_operands(plan, operands_on(side, contractions), loop) for side in (0, 1)]
+            tensors = [operands[0][0].source, operands[1][0].source, *batched, *destinations]
+            with loop.emit(_extents(tensors)) as work:
+                height, width = plan.accumulator_shape
+                for (down, across), sums in ProductTiler(plan, operands, work).emit().items():
+                    at = work.moved(M, down, height).moved(N, across, width)
+                    epilogue.emit(sums, at, destinations)
+            ir.Operation.create("func.return")
 
         # Work on scalars stays where it is.
-        values = [*block.arguments, *(result for op in ops for result in op.results)]
-        scalars = {v: v for v in values if not isinstance(v.type, ir.ShapedType)}
-        with ir.InsertionPoint(terminator):
-            k = _depth(gates.chains, plan.deepest_k) if depth is None else Int(depth)
-            along_k = list_along_k(ends, gates.chains) if ends and grouped_axis == K else None
-            operands = [_operands(gates, side, plan, k, scalars, along_k) for side in (0, 1)]
-            first = [side[0] for side in operands]
-            extents = _extents(first, [*batched, *destinations])
-            groups = Groups(plan, extents, first, ends, along_k)
-            bounds = [groups.bounds[axis] for axis in (BATCH, M, N)]
-            tiles = ForEachTile.emit(bounds, tile=plan.footprint)
-            ir.Operation.create("func.return")
-        with ir.InsertionPoint(body := tiles.regions[0].blocks.append(i32(), i32(), i32())):
-            place, shape = groups.place(*body.arguments), plan.accumulator_shape
-            for (down, across), sums in ProductTiler(plan, operands, place).emit().items():
-                band = place.moved(M, down, shape[ROW]).moved(N, across, shape[COLUMN])
-                gates.finish(sums, band, extents, shape, scalars, destinations)
-            gpu.YieldOp([])
-
-        for op in [terminator, *(op for op in reversed(ops) if op.results[0] not in scalars)]:
+        shaped = [op for op in ops if isinstance(op.results[0].type, ir.ShapedType)]
+        for op in [terminator, *reversed(shaped)]:
             op.erase()
         erase_unused(function)
         _declare_arguments(function, aligns)
@@ -123,7 +117,7 @@ def _whole_runs(chains: list[OperandChain]) -> Iterator[Assumption]:
 
 def _turn_into_memory(
     function: ir.OpView, chains: list[OperandChain], results: list[Use]
-) -> list[Use]:
+) -> list[Tensor]:
     """Retypes the tensor arguments, and gives the arguments that it adds for the results."""
     block = body_of(function)
     for (argument, axes), dtype in ((chain.argument, DTYPES[chain.dtype]) for chain in chains):
@@ -136,75 +130,41 @@ def _turn_into_memory(
         argument.set_type(global_type(shape_of(argument), element_of(argument)))
     types = (global_type(shape_of(use.value), element_of(use.value)) for use in results)
     return [
-        Use(block.add_argument(type_, function.location), use.axes)
+        Tensor(block.add_argument(type_, function.location), use.axes)
         for type_, use in zip(types, results, strict=True)
     ]
 
 
-def _extent(use: Use, axis: str, **attributes: int | None) -> Int:
-    return Int(Extent.emit([use.value], [i32()], dim=use.axes.index(axis), **attributes).result)
-
-
-def _batched_argument(function: ir.OpView) -> list[Use]:
+def _batched_argument(function: ir.OpView) -> list[Tensor]:
     """Some argument that tells the extent of the batch, if one does."""
     uses = granularity(function).items()
     arguments = ((use, blocks) for use, blocks in uses if isinstance(use.value.owner, ir.Block))
-    return [use for use, blocks in arguments if (use.axes[:1], blocks[:1]) == ((BATCH,), (1,))][:1]
+    batched = [x for x, blocks in arguments if (x.axes[:1], blocks[:1]) == ((BATCH,), (1,))]
+    return [Tensor(*use) for use in batched[:1]]
 
 
-def _extents(operands: list[Operand], others: list[Use]) -> dict[str, Value]:
-    """A result may be smaller than the product, but it alone may have the batch."""
-    uses = [*(operand.chain.argument for operand in operands), *others]
-    sizes = {a: next((_extent(u, a) for u in uses if a in u.axes), Int(1)) for a in (BATCH, M, N)}
-    return {axis: size.value for axis, size in sizes.items()}
+def _extents(tensors: list[Tensor]) -> Extents:
+    """Takes each from the first that has the axis. A result may be smaller than the product."""
+    return {a: next((t.extent(a) for t in tensors if a in t.axes), Int(1)) for a in (BATCH, M, N)}
 
 
-def _operands(
-    gates: GateTiler,
-    side: int,
-    plan: Candidate,
-    depth: Int,
-    scalars: Mapping[Value, Value],
-    groups_along_k: Value | None,
-) -> list[Operand]:
-    axis, tail_bits = (M, N)[side], plan.workload.product.tail_bits
-    wholes = {chain.argument: chain for chain, _ in gates.gates_on(side) if plan.recipe.counts_bits}
-    counts = {use: _count_bits(chain, tail_bits, groups_along_k) for use, chain in wholes.items()}
-    return [
-        Operand(
-            side,
-            viewed(chain, view, axis),
-            plan.recipe.paths[side],
-            plan.accumulator_shape[side],
-            depth,
-            tail_bits,
-            scalars,
-            view(counts[chain.argument]) if counts else None,
-            plan.workload.tiles.unaligned_axis == axis,
-            [load for load in plan.staged_scales if load.side == side],
-        )
-        for chain, view in gates.gates_on(side)
-    ]
+def _operands(plan: Candidate, chains: list[OperandChain], loop: TileLoop) -> list[Operand]:
+    counted = dict.fromkeys(chain.argument for chain in chains if plan.recipe.counts_bits)
+    counts = {x: _count_bits(x, plan.workload.product.tail_bits, loop.k_ranges) for x in counted}
+    return [Operand(plan, x, i, loop.depth, counts.get(x.argument)) for i, x in enumerate(chains)]
 
 
-def _depth(chains: list[OperandChain], limit: int | None) -> Int:
-    """The operand with the fewest elements to a byte knows K best."""
-    chain = min(chains, key=lambda chain: DTYPES[chain.dtype].per_byte)
-    count = DTYPES[chain.dtype].per_byte
-    return _extent(chain.argument, K, per_element=count if count > 1 else None, limit=limit)
-
-
-def _count_bits(chain: OperandChain, tail_bits: int, groups: Value | None) -> Use:
-    source, axes = chain.argument
-    sizes = {BATCH: ir.ShapedType.get_dynamic_size()} if groups else {}
+def _count_bits(operand: Use, tail_bits: int, k_ranges: Value | None) -> Tensor:
+    source, axes = operand
+    sizes = {BATCH: ir.ShapedType.get_dynamic_size()} if k_ranges else {}
     sizes |= {axis: size for axis, size in zip(axes, shape_of(source), strict=True) if axis != K}
     counts = CountBits.emit(
-        [source, groups] if groups else [source],
+        [source, k_ranges] if k_ranges else [source],
         [global_type(list(sizes.values()), i32())],
         dim=axes.index(K),
         tail_bits=tail_bits or None,
     )
-    return Use(counts.result, tuple(sizes))
+    return Tensor(counts.result, tuple(sizes))
 
 
 def _declare_arguments(function: ir.OpView, aligns: list[int]) -> None:

@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mlir import ir
 from mlir.dialects import arith
 
-from gemmc.dialect.analysis.axes import Use
-from gemmc.dialect.analysis.operand_chains import Scaling
 from gemmc.dialect.hardware.layouts import COLUMN, ROW, Point
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value, element_of
 from gemmc.dialect.ir.index_builder import Int, i32
 from gemmc.dialect.ir.types import is_tile, tile_shape, tile_type
 from gemmc.dialect.ops.problem import Convert
-from gemmc.dialect.ops.tile import FIXED, Gather, Load, Range, Splat
-from gemmc.dialect.plan.workload import BATCH, WHOLE, K, M, N
+from gemmc.dialect.ops.tile import FIXED, Range, Splat
+from gemmc.dialect.ops.tile_reduce import Repeat
+from gemmc.dialect.plan.workload import BATCH, M, N
 from gemmc.runtime.dtypes import DTYPES
 
-# Where a tile starts, by problem axis. One that spans groups has a tile of them for its batch.
-Origin = Mapping[str, Value]
 RESULT_DIMS = {BATCH: FIXED, M: ROW, N: COLUMN}
 
 
@@ -57,58 +53,23 @@ def fusable(op: Any, lhs: Value, rhs: Value) -> Value:
     return result
 
 
-def gather(memory: Value, indices: Sequence[Value]) -> Value:
-    """Some of the indices are tiles; a scalar serves every element."""
-    shape = tile_shape(next(filter(is_tile, indices)))
-    spread = [index if is_tile(index) else splat(index, shape) for index in indices]
-    return Gather.emit([memory, *spread], [tile_type(shape, element_of(memory))]).result
+def spread(source: Value, shape: Point) -> Value:
+    """A scalar, or a tile with fewer rows or columns, repeated to fill that shape."""
+    if not is_tile(source):
+        return splat(source, shape)
+    if tile_shape(source) == shape:
+        return source
+    return Repeat.emit([source], [tile_type(shape, element_of(source))]).result
 
 
-def load(use: Use, origin: Origin, shape: Point) -> Value:
-    """The part of an argument that lies under a tile of the result."""
-    indices, dims = [origin[axis] for axis in use.axes], [RESULT_DIMS[axis] for axis in use.axes]
-    return _load(use.value, indices, dims, shape)
+def is_below(indices: Value, end: Int) -> Value:
+    """Which of them lie from 0 to `end`. The comparison is unsigned, so that it tests both."""
+    limit = splat(end.value, tile_shape(indices))
+    inside: Value = arith.cmpi(arith.CmpIPredicate.ult, indices, limit)
+    return inside
 
 
-def load_factor(
-    factor: Use, scaling: Scaling, origin: Origin, shape: Point, **attributes: int
-) -> Value:
-    """Scales or zeros, in f32, for a tile that lies within one block along K."""
-    indices, dims, outer_block = [], [], 1
-    for axis in factor.axes:
-        block = scaling.block.get(axis, 1)
-        if block == WHOLE or axis == K:
-            indices.append(Int(0).value if block == WHOLE else (Int(origin[K]) // block).value)
-            dims.append(FIXED)
-        else:
-            start = Int(scaling.start) if scaling.start and axis != BATCH else Int(0)
-            indices.append((Int(origin[axis]) + start).value)
-            dims.append(RESULT_DIMS[axis])
-            outer_block = max(outer_block, block)
-    return convert(_load(factor.value, indices, dims, shape, outer_block, **attributes), "f32")
-
-
-def _load(
-    memory: Value,
-    indices: list[Value],
-    dims: list[int],
-    shape: Point,
-    block: int = 1,
-    granule: int | None = None,
-    staged: int | None = None,
-) -> Value:
-    def of_each_element(start: Value, dim: int) -> Value:
-        counted = counting(start, dim, shape)
-        return arith.divui(counted, filled(block, "i32", shape)) if block > 1 else counted
-
-    if any(map(is_tile, indices)):
-        pairs = zip(indices, dims, strict=True)
-        return gather(memory, [i if dim == FIXED else of_each_element(i, dim) for i, dim in pairs])
-    return Load.emit(
-        [memory, *indices],
-        [tile_type(shape, element_of(memory))],
-        dims=tuple(dims),
-        block=block if block > 1 else None,
-        granule=granule if block > 1 else None,
-        staged=staged,
-    ).result
+def zero_unless(condition: Value, tile: Value) -> Value:
+    zeros = filled(0, dtype_of_value(tile).name, tile_shape(tile))
+    kept: Value = arith.select(condition, tile, zeros)
+    return kept

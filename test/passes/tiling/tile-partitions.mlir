@@ -21,8 +21,8 @@
 // CHECK:         %[[SUM:.*]] = scf.for
 // CHECK:           "gemm.load"(%arg0, %[[ROW]],
 // CHECK-NEXT:      "gemm.load"(%arg1, %[[ENTRY]]#0,
-// CHECK:         %[[CLIPPED:.*]] = "gemm.clip"(%arg3, %[[ENTRY]]#2) {dim = 0 : i64}
-// CHECK-NEXT:    %[[Y:.*]] = arith.select %[[IS_IN_GROUP]], %[[SUM]],
+// CHECK:         %[[Y:.*]] = arith.select %[[IS_IN_GROUP]], %[[SUM]],
+// CHECK-NEXT:    %[[CLIPPED:.*]] = "gemm.clip"(%arg3, %[[ENTRY]]#2) {dim = 0 : i64}
 // CHECK-NEXT:    "gemm.store"(%[[Y]], %[[CLIPPED]], %[[ROW]],
 func.func @groups_of_rows(%x: !f16, %w: !stack, %ends: !ends) -> !f32 attributes {gemm.config = #config} {
   %y = "gemm.grouped_matmul"(%x, %w, %ends) : (!f16, !stack, !ends) -> !f32
