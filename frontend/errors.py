@@ -3,10 +3,35 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from gemmc.dialect.rules import graph
+from gemmc.dialect.rules.violations import Terms, Violation
 from gemmc.runtime.errors import Error
+
+PYTHON_TERMS = Terms(
+    types={},
+    ops={
+        **dict.fromkeys((graph.MATMUL, graph.GROUPED_MATMUL), "the product"),
+        **dict.fromkeys((graph.REDUCE, graph.POOL), "this reduction"),
+        **dict.fromkeys((graph.SLICE, graph.SPLIT), "this slice"),
+        graph.BROADCAST: "this broadcast",
+        graph.PER_GROUP: "per_group",
+        graph.SCALE: "scale",
+    },
+    other_op="this operation",
+    equals="=",
+    whole="None",
+    operand="an argument under .T, .mT, gemmc.unpack, gemmc.scale or an .astype that loses nothing",
+    line_up="reduce with keepdims=True",
+    repack="only K can be packed, so pack that one or transpose the operand, as in x @ w.T",
+    per_batch="for groups along K, pass a value of shape [G, 1, N] and let it broadcast",
+    per_group="gemmc.per_group",
+)
 
 
 class Site(NamedTuple):
@@ -28,7 +53,7 @@ def current_site() -> Site | None:
         module = frame.f_globals.get("__name__", "")
         if module == "gemmc.frontend.tracing.trace":
             break
-        if module.partition(".")[0] != "gemmc":
+        if module.partition(".")[0] not in ("gemmc", "contextlib"):
             return Site(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
     return None
@@ -41,6 +66,24 @@ def error_at(site: Site | None, message: str) -> Error:
 
 def error_here(message: str) -> Error:
     return error_at(None, message)
+
+
+@contextmanager
+def in_python_terms(
+    nodes: Sequence[Any], sites: Sequence[Site | None] = (), origin: str = ""
+) -> Iterator[None]:
+    """Words a rule's violation for a user of Python, at its node's site or else the current one.
+
+    Each node has an `op`. `origin` is how the user wrote the op that made a refused operand.
+    """
+    try:
+        yield
+    except Violation as violation:
+        terms, node = PYTHON_TERMS, violation.node
+        if origin and "source" in violation.fields:
+            terms = replace(terms, ops={violation.fields["source"]: origin})
+        message = violation.worded(terms, None if node is None else nodes[node].op)
+        raise error_at(sites[node] if sites and node is not None else None, message) from None
 
 
 def missing_attribute(message: str) -> MissingAttributeError:

@@ -10,7 +10,6 @@ import math
 import os
 import sys
 import time
-from dataclasses import replace
 
 from mlir import ir
 
@@ -27,6 +26,7 @@ from gemmc.dialect.analysis.signature import (
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value
 from gemmc.dialect.plan.workload import K, Sizes
+from gemmc.dialect.rules.signature import for_caller
 from gemmc.frontend.compile import compiler
 from gemmc.frontend.compile.importing import import_linalg
 from gemmc.frontend.compile.isolation import announce
@@ -198,7 +198,7 @@ def _compile(module: ir.Module, function: ir.OpView) -> Kernel:
 
 def _with_own_signature(kernel: Kernel, function: ir.OpView) -> Kernel:
     """A traced kernel takes its caller's layouts; the reference takes the function's."""
-    program = replace(kernel.program, signature=signature_of(function))
+    program = for_caller(kernel.program, signature_of(function))
     return Kernel(program, max_sms=kernel.max_sms)
 
 

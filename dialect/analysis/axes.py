@@ -1,26 +1,45 @@
-"""Finds the problem axis (batch, m, n or k) that each dimension of each value runs along.
-
-The product fixes the axes of whatever depends on it. Every other value takes its axes from its
-user, and may be used in several ways: `x @ x.T` reads `x` as (m, k) and as (n, k).
-"""
+"""Applies the table of axes to IR: which problem axis each dimension of each value runs along."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from mlir import ir
 
 from gemmc.dialect.ir.definition import Value
-from gemmc.dialect.ir.diagnostics import LocatedError
-from gemmc.dialect.ir.elements import shape_of
-from gemmc.dialect.ops.problem import Broadcast, Iota, Matmul, Scale, Transpose
-from gemmc.dialect.ops.problem_groups import GroupedMatmul, PerGroup
+from gemmc.dialect.ir.elements import dtype_of_value, shape_of
+from gemmc.dialect.ops.problem import Broadcast, Matmul, Scale
+from gemmc.dialect.ops.problem_groups import PerGroup
 from gemmc.dialect.ops.problem_reshape import Reduce, Slice
-from gemmc.dialect.plan.workload import BATCH, WHOLE, K, M, N, swap_last_two
+from gemmc.dialect.plan.workload import BATCH, WHOLE, M, N
+from gemmc.dialect.rules.axes import (
+    Label,
+    Labels,
+    Uses,
+    axes_of,
+    operand_labels,
+    result_labels,
+    rule_of,
+    uses_of,
+)
+from gemmc.dialect.rules.graph import (
+    ARGUMENT,
+    BROADCAST,
+    MATMUL,
+    PER_GROUP,
+    POOL,
+    REDUCE,
+    SCALE,
+    SLICE,
+    SPLIT,
+    Node,
+    depth_first,
+)
 
 Axes = tuple[str, ...]
-T = TypeVar("T")
+_PRODUCT_LABELS = Label(BATCH), Label(M), Label(N)
 
 
 class Use(NamedTuple):
@@ -45,26 +64,81 @@ def product_of(function: ir.OpView) -> Matmul | None:
     return next((op for block in blocks for op in block if isinstance(op, Matmul)), None)
 
 
+class ProblemGraph:
+    """A problem-level body whose ops and types are legal, as the nodes that the rules take."""
+
+    def __init__(self, body: ir.Block) -> None:
+        self.values: list[Value] = list(body.arguments)
+        self.nodes: list[Node] = []
+        self.numbers = {value: number for number, value in enumerate(self.values)}
+        # Few types recur, and reading one is slow.
+        typed: dict[ir.Type, Node] = {}
+
+        def node_for(value: Value) -> Node:
+            if (type_ := value.type) not in typed:
+                dtype, is_tensor = dtype_of_value(value).name, isinstance(type_, ir.ShapedType)
+                typed[type_] = Node(ARGUMENT, dtype, len(shape_of(value)), is_tensor=is_tensor)
+            return typed[type_]
+
+        self.nodes += [node_for(value)._replace(detail=at) for at, value in enumerate(self.values)]
+        *ops, terminator = body
+        for op in ops:
+            operands = tuple(self.numbers[operand] for operand in op.operands)
+            for result in op.results:
+                self.numbers[result] = len(self.nodes)
+                self.values.append(result)
+                self.nodes.append(node_for(result)._replace(operands=operands, **_fields_of(op)))
+        self.results = [self.numbers[value] for value in terminator.operands]
+
+    @cached_property
+    def known(self) -> dict[int, Labels]:
+        """The labels of every node that takes its elements or its shape from a product."""
+        known: dict[int, Labels] = {}
+        for number, node in enumerate(self.nodes):
+            given = [known.get(operand) for operand in node.operands]
+            if node.op == MATMUL:
+                known[number] = _PRODUCT_LABELS[-node.ndim :]
+            elif (labels := result_labels(self.nodes, number, given)) is not None:
+                known[number] = labels
+        return known
+
+    @cached_property
+    def uses(self) -> Uses:
+        return uses_of(self.nodes, self.results, self.known)
+
+
+def dependent_labels(body: ir.Block) -> dict[Value, Labels]:
+    graph = ProblemGraph(body)
+    return {graph.values[number]: labels for number, labels in graph.known.items()}
+
+
 def dependent_axes(body: ir.Block) -> dict[Value, Axes]:
-    """The axes of every value that takes its elements or its shape from a product."""
-    known: dict[Value, Axes] = {}
-    for op in body:
-        if len(op.results) and (axes := _forward_axes(op, known)) is not None:
-            known.update((result, axes) for result in op.results)
-    return known
+    return {value: axes_of(labels) for value, labels in dependent_labels(body).items()}
+
+
+def labelled_uses(function: ir.OpView) -> dict[Use, Labels]:
+    """Every use that the results need, if only for its shape, with operands first."""
+    graph = ProblemGraph(body_of(function))
+    return {Use(graph.values[number], axes_of(labels)): labels for number, labels in graph.uses}
+
+
+def granularity(function: ir.OpView) -> dict[Use, tuple[int, ...]]:
+    """For each dimension of those uses, how much of its axis one element covers, or WHOLE."""
+    return {use: tuple(x.block for x in labels) for use, labels in labelled_uses(function).items()}
+
+
+def parts_of(function: ir.OpView) -> dict[Use, tuple[int, ...]]:
+    """For each dimension of those uses, how many such parts make up its axis.
+
+    That is above 1 only along the axis of a split, for the values after it and the arguments that
+    join them. A dimension that is reduced whole has 1.
+    """
+    return {use: tuple(x.parts for x in labels) for use, labels in labelled_uses(function).items()}
 
 
 def result_uses(function: ir.OpView) -> list[Use]:
-    """The returned values. Each must depend on the product."""
-    known = dependent_axes(body_of(function))
-    *_, terminator = body_of(function)
-    for position, value in enumerate(terminator.operands):
-        if value not in known:
-            raise LocatedError(
-                terminator.location,
-                f"result {position} does not depend on the product; every result must",
-            )
-    return [Use(value, known[value]) for value in terminator.operands]
+    graph = ProblemGraph(body_of(function))
+    return [Use(graph.values[number], axes_of(graph.known[number])) for number in graph.results]
 
 
 def operand_uses(use: Use, *, shapes: bool = False) -> list[Use]:
@@ -74,31 +148,21 @@ def operand_uses(use: Use, *, shapes: bool = False) -> list[Use]:
     scales and zeros, whose dimensions count blocks of their axes.
     """
     op: Any = use.value.owner
-    axes = use.axes
-    match op:
-        case ir.Block():
-            return []
-        case Matmul():
-            *_, rows, columns = axes
-            operands = [_fit(op.lhs, (BATCH, rows, K)), _fit(op.rhs, (BATCH, K, columns))]
-            has_ends = shapes and isinstance(op, GroupedMatmul)
-            return [*operands, Use(op.operands[2], (BATCH,))] if has_ends else operands
-        case Scale() if not shapes:
-            return [Use(op.source, axes)]
-        case Transpose():
-            return [Use(op.source, swap_last_two(axes))]
-        case Broadcast():
-            source = Use(op.source, tuple(axes[dim] for dim in op.dims))
-            return [source, Use(op.like, axes)] if shapes else [source]
-        case PerGroup():
-            source = Use(op.source, (BATCH, axes[1 - op.axis])[: len(shape_of(op.source))])
-            return [source, Use(op.ends, (BATCH,)), Use(op.like, axes)] if shapes else [source]
-        case Iota():
-            return [Use(op.like, axes)] if shapes else []
-        case Reduce() if len(axes) < len(op.blocks):
-            # The result no longer names the axes that it dropped.
-            return [Use(op.source, dependent_axes(op.operation.block)[op.source])]
-    return [_fit(operand, axes) for operand in op.operands]
+    if isinstance(op, ir.Block):
+        return []
+    if isinstance(op, Slice | Reduce):
+        # A result no longer names the axes that it has dropped.
+        drops = len(use.axes) < len(shape_of(op.source))
+        return [
+            Use(op.source, dependent_axes(op.operation.block)[op.source] if drops else use.axes)
+        ]
+    node = Node(dtype="", ndim=len(use.axes), **_fields_of(op))
+    operands = list(op.operands)
+    ranks = [len(shape_of(operand)) for operand in operands]
+    found = operand_labels(node, tuple(map(Label, use.axes)), ranks)
+    return list(map(Use, operands, map(axes_of, found)))[
+        : None if shapes else rule_of(node.op).reads
+    ]
 
 
 def uses_in_order(roots: list[Use], *, shapes: bool = False) -> Iterator[Use]:
@@ -106,21 +170,8 @@ def uses_in_order(roots: list[Use], *, shapes: bool = False) -> Iterator[Use]:
     return depth_first(roots, lambda use: operand_uses(use, shapes=shapes))
 
 
-def depth_first(roots: list[T], operands_of: Callable[[T], list[T]]) -> Iterator[T]:
-    seen: set[T] = set()
-    pending = [(root, False) for root in reversed(roots)]
-    while pending:
-        use, expanded = pending.pop()
-        if expanded:
-            yield use
-        elif use not in seen:
-            seen.add(use)
-            pending.append((use, True))
-            pending += [(operand, False) for operand in reversed(operands_of(use))]
-
-
 def product_use(product: Matmul) -> Use:
-    return _fit(product.result, (BATCH, M, N))
+    return Use(product.result, (BATCH, M, N)[-len(shape_of(product.result)) :])
 
 
 def argument_behind(use: Use) -> Use:
@@ -139,46 +190,19 @@ def is_reduced_over_batch(use: Use) -> bool:
     )
 
 
-def _forward_axes(op: ir.OpView, known: dict[Value, Axes]) -> Axes | None:
+def _fields_of(op: ir.OpView) -> dict[str, Any]:
+    """Those of an op's node that its name and its attributes give."""
     match op:
         case Matmul():
-            return product_use(op).axes
-        case Iota() | PerGroup():
-            return known.get(op.like)
-        case Slice() | Reduce() if op.source not in known:
-            raise op.error(
-                "takes a value that does not depend on the product; "
-                "broadcast it over the product first, or pass it ready-made as an argument"
-            )
-        case Reduce():
-            return tuple(known[op.source][dim] for dim in op.kept_dims)
-        case Transpose():
-            return swap_last_two(known[op.source]) if op.source in known else None
-        case Broadcast() if op.source in known and op.like not in known:
-            if not {M, N}.issubset(known[op.source]) or set(op.blocks) != {1}:
-                raise op.error(
-                    "spreads a reduced value, so its 'like' must depend on the product too"
-                )
-            return _fit(op.result, (BATCH, *known[op.source][-2:])).axes
+            return {"op": MATMUL}
+        case Scale():
+            return {"op": SCALE, "block": op.block}
         case Broadcast():
-            return known.get(op.like)
-    found = {known[operand] for operand in op.operands if operand in known}
-    if len({frozenset(axes) for axes in found}) > 1:
-        first, second, *_ = (f"({', '.join(axes)})" for axes in sorted(found))
-        raise LocatedError(
-            op.location,
-            f"'{op.name}' combines values along {first} and {second}; "
-            "broadcast them over the same axes first",
-        )
-    if len(found) > 1:
-        raise LocatedError(
-            op.location,
-            f"'{op.name}' combines the product with its own transpose; "
-            "a result element may depend on one element of the product only",
-        )
-    return next(iter(found), None)
-
-
-def _fit(value: Value, axes: Axes) -> Use:
-    """Keeps the trailing axes that the value has: none for a scalar."""
-    return Use(value, axes[len(axes) - len(shape_of(value)) :])
+            return {"op": BROADCAST, "block": op.blocks, "dims": op.dims}
+        case PerGroup():
+            return {"op": PER_GROUP, "detail": op.axis}
+        case Slice():
+            return {"op": SPLIT if op.is_split else SLICE, "block": op.divisors}
+        case Reduce():
+            return {"op": POOL if op.exact else REDUCE, "block": op.blocks}
+    return {"op": op.operation.name}

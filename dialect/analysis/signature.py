@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from numbers import Integral
 
@@ -15,6 +16,7 @@ from mlir import ir
 from gemmc.dialect.analysis.axes import (
     Axes,
     body_of,
+    granularity,
     products_of,
     result_uses,
     uses_in_order,
@@ -23,11 +25,8 @@ from gemmc.dialect.analysis.extents import (
     ALIGN,
     AXES,
     SHAPE_HINT,
-    Blocks,
-    Division,
     Extents,
     extents_of,
-    granularity,
     parameters_of,
 )
 from gemmc.dialect.analysis.group_windows import work_tiles_of
@@ -36,50 +35,41 @@ from gemmc.dialect.ir.attributes import to_attribute
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value, shape_of
 from gemmc.dialect.ir.limits import STEPS
-from gemmc.dialect.ops.problem import count_blocks
-from gemmc.dialect.plan.granularity import FULL, Grain
-from gemmc.dialect.plan.workload import DEFAULT_ALIGN, WHOLE, K, Sizes
+from gemmc.dialect.plan.workload import DEFAULT_ALIGN, K, Sizes
+from gemmc.dialect.rules.axes import Label, count_blocks
+from gemmc.dialect.rules.signature import Division, LabelledParameter, build_signature
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
-from gemmc.runtime.format.description import Assumption, Parameter, Signature
+from gemmc.runtime.format.description import Assumption, Signature
 
 DEFAULT_BATCH = 16
 
 
 def signature_of(function: ir.OpView) -> Signature:
-    """Extents are numbers, or are named batch, m, n and k; an unused argument's have own names.
-
-    Scales, zeros and reduced values count blocks, as in `ceildiv(k, 128)`, and a slice has a share,
-    as in `n // 2`. A packed argument is any integer array, and counts bytes. When both operands are
-    packed, no array has k itself, but each has `k_bytes`.
-    """
+    """Extents are numbers, or are named batch, m, n and k; an unused argument's have own names."""
     extents, packing = extents_of(function), _packing(function)
     arguments = list(body_of(function).arguments)
-    results = [use.value for use in result_uses(function)]
-    per_byte = [DTYPES[chain.dtype].per_byte for chain in _chains(function)]
+    results = [value for value, _ in parameters_of(function)[len(arguments) :]]
 
-    def spell(name: str, grain: Grain) -> str:
-        if name == K and min(per_byte) > 1:
-            name, grain = "k_bytes", Grain(grain.block // min(per_byte))
-        return extents.spell((name,), (grain,))[0]
-
-    def parameter(name: str, value: Value, position: int) -> Parameter:
-        dtype = "u8" if value in packing else dtype_of_value(value).name
+    def parameter(name: str, value: Value, position: int) -> LabelledParameter:
+        dtype = dtype_of_value(value).name
         if not _is_tensor(value):
-            return Parameter(name, dtype, None)
-        dims = range(len(shape_of(value)))
-        names = extents.of_value.get(value) or [f"unused{position}_{dim}" for dim in dims]
-        grains = tuple(map(Grain, packing.get(value, ()))) or extents.grains.get(value)
-        grains = grains or tuple(FULL for _ in dims)
-        sizes = _array_shape(value, extents, packing, extents.static)
-        shape = [str(sizes[d]) if sizes[d] >= 0 else spell(names[d], grains[d]) for d in dims]
-        packed_axis = next(d for d in dims if grains[d] != FULL) if value in packing else None
-        return Parameter(name, dtype, tuple(shape), tuple((dim,) for dim in dims), packed_axis)
+            return LabelledParameter(name, dtype, None)
+        sizes = shape_of(value)
+        unused = [n if n >= 0 else Label(f"unused{position}_{d}") for d, n in enumerate(sizes)]
+        shape: Sequence[Label | int] = extents.of_value.get(value, unused)
+        packed_axis = None
+        if per_byte := packing.get(value):
+            shape = tuple(map(Label.coarser, extents.of_value[value], per_byte))
+            packed_axis = per_byte.index(max(per_byte))
+        return LabelledParameter(name, dtype, shape, tuple(zip(range(len(sizes)))), packed_axis)
 
     result_names = ["result"] if len(results) == 1 else [f"result{i}" for i in range(len(results))]
-    return Signature(
-        tuple(parameter(_name_of(value, i), value, i) for i, value in enumerate(arguments)),
-        tuple(parameter(result_names[i], value, i) for i, value in enumerate(results)),
+    return build_signature(
+        [parameter(_name_of(value, i), value, i) for i, value in enumerate(arguments)],
+        [parameter(result_names[i], value, i) for i, value in enumerate(results)],
+        {Label(name): str(size) for name, size in extents.static.items()},
+        extents.divisions,
         _in_place_pairs(function, extents),
     )
 
@@ -92,9 +82,9 @@ def requirements(function: ir.OpView) -> tuple[Assumption, ...]:
     extents = extents_of(function)
     arguments = list(body_of(function).arguments)
     sizes = {
-        name: f"arg{arguments.index(chain.argument.value)}_size{dim}"
+        label.axis: f"arg{arguments.index(chain.argument.value)}_size{dim}"
         for chain in reversed(_chains(function))
-        for dim, name in enumerate(extents.of_value[chain.argument.value])
+        for dim, label in enumerate(extents.of_value[chain.argument.value])
         if chain.argument.axes[dim] != K
     }
     divisions = list(extents.divisions)
@@ -103,10 +93,10 @@ def requirements(function: ir.OpView) -> tuple[Assumption, ...]:
         start = _part_start(extents, value)
         if start and (elements := align // dtype_of_value(value).bytes) > 1:
             reason = f"starting each part of {{arg{position}}} on {align} bytes"
-            divisions.append(Division(*start, elements, reason))
+            divisions.append(Division(start, elements, reason))
     return tuple(
         Assumption(
-            f"{division.grain.spell(sizes[division.extent])} % {division.divisor} == 0",
+            f"{division.label.spell(sizes[division.extent])} % {division.divisor} == 0",
             division.assumption(),
         )
         for division in divisions
@@ -179,10 +169,9 @@ def alignments(function: ir.OpView, sizes: Sizes | None = None) -> list[int]:
 
     def of_parts(value: Value, align: int) -> int:
         start = _part_start(extents, value)
-        if start is None or start[0] not in known:
+        if start is None or start.axis not in known:
             return align
-        name, grain = start
-        return math.gcd(align, grain.count(known[name]) * dtype_of_value(value).bytes)
+        return math.gcd(align, start.count(known[start.axis]) * dtype_of_value(value).bytes)
 
     unaligned = work_tiles_of(function).unaligned_axis
     ragged = {value for value, axes in granularity(function) if unaligned in axes[-1:]}
@@ -194,13 +183,12 @@ def alignments(function: ir.OpView, sizes: Sizes | None = None) -> list[int]:
     ]
 
 
-def _part_start(extents: Extents, value: Value) -> tuple[str, Grain] | None:
-    """If a split cuts a value's contiguous dimension, the extent and the grain of one part."""
-    if not extents.of_value.get(value) or extents.grains[value][-1].block == WHOLE:
+def _part_start(extents: Extents, value: Value) -> Label | None:
+    """If a split cuts a value's contiguous dimension, the label of one part of that."""
+    if not extents.of_value.get(value) or (label := extents.of_value[value][-1]).is_whole:
         return None
-    name, grain = extents.of_value[value][-1], extents.grains[value][-1]
-    parts = extents.parts_along(name)
-    return (name, Grain(grain.block, parts)) if parts > grain.parts else None
+    parts = extents.parts_along(label.axis)
+    return label._replace(parts=parts) if parts > label.parts else None
 
 
 def _is_tensor(value: Value) -> bool:
@@ -217,7 +205,7 @@ def _chains(function: ir.OpView) -> list[OperandChain]:
     return [chain for product in products_of(function) for chain in operand_chains(product)]
 
 
-def _packing(function: ir.OpView) -> dict[Value, Blocks]:
+def _packing(function: ir.OpView) -> dict[Value, tuple[int, ...]]:
     """For each packed argument, the elements that one byte covers along each dimension."""
     return {
         chain.argument.value: tuple(dtype.per_byte if a == K else 1 for a in chain.argument.axes)
@@ -227,7 +215,7 @@ def _packing(function: ir.OpView) -> dict[Value, Blocks]:
 
 
 def _array_shape(
-    value: Value, extents: Extents, packing: dict[Value, Blocks], sizes: dict[str, int]
+    value: Value, extents: Extents, packing: dict[Value, tuple[int, ...]], sizes: dict[str, int]
 ) -> tuple[int, ...]:
     """The shape of the array that holds a value, negative where `sizes` do not settle it."""
     shape = extents.shape(value, sizes) if value in extents.of_value else shape_of(value)
@@ -255,8 +243,8 @@ def _in_place_pairs(function: ir.OpView, extents: Extents) -> tuple[tuple[int, i
         for j, result in enumerate(results)
         if reads[argument] == {result.axes}
         and dtype_of_value(argument) == dtype_of_value(result.value)
-        and extents.grains[argument] == extents.grains[result.value]
-        and all(grain.block in STEPS for grain in extents.grains[argument])
+        and extents.of_value[argument] == extents.of_value[result.value]
+        and all(label.block in STEPS for label in extents.of_value[argument])
     )
 
 

@@ -12,13 +12,14 @@ from gemmc.dialect.analysis.axes import (
     Use,
     body_of,
     dependent_axes,
+    granularity,
     is_reduced_over_batch,
     operand_uses,
     products_of,
     result_uses,
     uses_in_order,
 )
-from gemmc.dialect.analysis.extents import Blocks, extents_of, granularity
+from gemmc.dialect.analysis.extents import extents_of
 from gemmc.dialect.analysis.group_windows import work_tiles_of
 from gemmc.dialect.analysis.operand_chains import OperandChain, Scaling, contractions_of
 from gemmc.dialect.analysis.signature import alignments
@@ -146,19 +147,19 @@ def _cost(use: Use) -> int:
     return _COSTS.get(name, _MATH_COST if name.startswith("math.") else 1)
 
 
-def _cover(use: Use, blocks: dict[Use, Blocks]) -> tuple[int, int]:
+def _cover(use: Use, blocks: dict[Use, tuple[int, ...]]) -> tuple[int, int]:
     """How many of the product's rows and columns one element stands for."""
     along = dict(zip(use.axes, blocks[use], strict=True))
     return along.get(M, WHOLE), along.get(N, WHOLE)
 
 
-def _density(use: Use, blocks: dict[Use, Blocks]) -> float:
+def _density(use: Use, blocks: dict[Use, tuple[int, ...]]) -> float:
     """Elements that its op handles for each of the product's."""
     cover = _cover(operand_uses(use)[0] if isinstance(use.value.owner, Reduce) else use, blocks)
     return 0 if WHOLE in cover else 1 / math.prod(cover)
 
 
-def _reshapes(function: ir.OpView, blocks: dict[Use, Blocks]) -> Iterator[Reshape]:
+def _reshapes(function: ir.OpView, blocks: dict[Use, tuple[int, ...]]) -> Iterator[Reshape]:
     def has_batch(use: Use) -> bool:
         return use.axes[:1] == (BATCH,) and blocks[use][0] == 1
 

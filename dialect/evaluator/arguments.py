@@ -7,8 +7,9 @@ from numbers import Integral, Real
 
 import numpy as np
 
-from gemmc.dialect.analysis.extents import Division, Extents
+from gemmc.dialect.analysis.extents import Extents
 from gemmc.dialect.ir.casts import Array, narrow
+from gemmc.dialect.rules.signature import Division
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format.description import Parameter

@@ -13,8 +13,7 @@ from functools import partial
 import numpy as np
 from mlir import ir
 
-from gemmc.dialect.analysis.axes import body_of, dependent_axes, products_of
-from gemmc.dialect.analysis.block_sizes import dependent_grains
+from gemmc.dialect.analysis.axes import body_of, dependent_labels, products_of
 from gemmc.dialect.analysis.extents import extents_of
 from gemmc.dialect.analysis.group_windows import Lead, leads_of
 from gemmc.dialect.analysis.operand_chains import is_interleaved, operand_chains, operand_dtype
@@ -29,8 +28,8 @@ from gemmc.dialect.ir.elements import dtype_of_value, shape_of
 from gemmc.dialect.ops.problem import Broadcast, Convert, Iota, Matmul, Scale, Transpose
 from gemmc.dialect.ops.problem_groups import GroupedMatmul, PerGroup
 from gemmc.dialect.ops.problem_reshape import Reduce, Slice
-from gemmc.dialect.plan.granularity import Grain
 from gemmc.dialect.plan.workload import WHOLE, K, M, N
+from gemmc.dialect.rules.axes import count_blocks
 from gemmc.runtime.dtypes import DTYPES, DType
 
 
@@ -88,15 +87,13 @@ class _Padding:
         operand, axes = operand_chains(product)[(M, N).index(axis)].argument
         extent = arguments[operand].shape[axes.index(axis)]
         end = int(arguments[product.ends].max(initial=0))
-        grains, leads = dependent_grains(function), leads_of(function)
-
-        def start(grain: Grain, lead: Lead) -> int:
-            left = end - lead.part * (extent // grain.parts) - lead.rows
-            return -(-max(left, 0) // grain.block)
-
-        for value, axes in dependent_axes(body_of(function)).items():
-            if axis in axes and (grain := grains[value][dim := axes.index(axis)]).block != WHOLE:
-                self._starts[value] = dim, start(grain, leads.get(value, Lead()))
+        leads = leads_of(function)
+        for value, labels in dependent_labels(body_of(function)).items():
+            for dim, label in enumerate(labels):
+                if label.axis == axis and not label.is_whole:
+                    lead = leads.get(value, Lead())
+                    left = end - lead.part * (extent // label.parts) - lead.rows
+                    self._starts[value] = dim, count_blocks(max(left, 0), label.block)
 
     def is_sliced_by(self, op: Slice) -> bool:
         return op.source in self._starts and op.divisors[self._starts[op.source][0]] > 1

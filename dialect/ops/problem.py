@@ -1,6 +1,6 @@
 """Problem-level ops: the product, its scaling, and the epilogue's ops beyond `arith` and `math`.
 
-Each `check` looks at one op. The rules for a whole function are in `verify.py`.
+Each `check` looks at one op. The rules for a whole function are in `dialect/rules`.
 """
 
 from __future__ import annotations
@@ -24,12 +24,12 @@ from gemmc.dialect.ops.problem_checks import (
     tensor,
 )
 from gemmc.dialect.plan.workload import WHOLE
-from gemmc.runtime.dtypes import ARRAY_TYPES, RESULT, SCALE, UNPACKED, ZERO, mlir_names, types_for
+from gemmc.dialect.rules.axes import count_blocks
+from gemmc.runtime.dtypes import ARRAY_TYPES, RESULT, UNPACKED, mlir_names, types_for
 
 MAX_BLOCK = 2**31 - 1
 
 # As MLIR spells them. A packed type counts only if it can be widened.
-SCALE_TYPES, ZERO_TYPES = mlir_names(types_for(SCALE)), mlir_names(types_for(ZERO))
 RESULT_TYPES, VALUE_TYPES = mlir_names(types_for(RESULT)), mlir_names(ARRAY_TYPES)
 TENSOR_TYPES = mlir_names([*ARRAY_TYPES, *UNPACKED])
 
@@ -39,7 +39,7 @@ class Matmul(Op, name="gemm.matmul"):
 
     An operand of rank 3 has a leading batch axis, and so has the result then. An operand of rank 2
     is shared by the batch. Which types and options are legal depends on the ops under each operand,
-    so those rules are in `verify_product.py`.
+    so those rules are in `rules/operands.py`.
 
         %c = "gemm.matmul"(%a, %b) : (tensor<?x?xf16>, tensor<?x?xf16>) -> tensor<?x?xf32>
     """
@@ -101,10 +101,6 @@ class Scale(Op, name="gemm.scale"):
     result = Result(MATRICES)
 
     def check(self) -> None:
-        if element_name(self.source) in ("f64", "i1"):
-            raise self.error(
-                f"cannot scale {element_name(self.source)}; multiply the product's result instead"
-            )
         if element_name(self.result) != "f32":
             raise self.error(f"gives f32, not {element_name(self.result)}")
         check_result_shape(self, self.result, shape_of(self.source))
@@ -115,13 +111,13 @@ class Scale(Op, name="gemm.scale"):
                 f"has block = {list(self.block)}; it must be rows and columns, "
                 "each from 1 to 2^31 - 1, or -1 for the whole axis"
             )
-        self._check_factor("scales", self.scales, SCALE_TYPES)
+        self._check_factor("scales", self.scales)
         if not shape_of(self.scales) and self.block != (WHOLE, WHOLE):
             raise self.error(
                 f"has one scale for block = {list(self.block)}; that needs block = [-1, -1]"
             )
         if self.zeros is not None:
-            self._check_factor("zeros", self.zeros, ZERO_TYPES)
+            self._check_factor("zeros", self.zeros)
             zeros, scales = shape_of(self.zeros), shape_of(self.scales)
             if zeros and not may_equal(zeros, scales):
                 raise self.error(
@@ -129,11 +125,7 @@ class Scale(Op, name="gemm.scale"):
                     f"or have the scales' shape {spell_shape(scales)}"
                 )
 
-    def _check_factor(self, role: str, value: Value, types: Sequence[str]) -> None:
-        if element_name(value) not in types:
-            raise self.error(
-                f"has {role} of {element_name(value)}; the types are {', '.join(types)}"
-            )
+    def _check_factor(self, role: str, value: Value) -> None:
         *batch, rows, columns = shape_of(self.source)
         counts = tuple(map(count_blocks, (rows, columns), self.block))
         shape = shape_of(value)
@@ -257,13 +249,6 @@ class Convert(Op, name="gemm.convert"):
             TENSOR.check(self, self.source, "its source")
             TENSOR.check(self, self.result, "its result")
             check_result_shape(self, self.result, shape_of(self.source))
-
-
-def count_blocks(size: int, block: int) -> int:
-    """How many blocks cover an axis. A dynamic size is negative, and so is its count."""
-    if block == WHOLE:
-        return 1
-    return size if size < 0 else -(-size // block)
 
 
 def spell_shape(shape: Sequence[int]) -> str:

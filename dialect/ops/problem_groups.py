@@ -18,9 +18,8 @@ from gemmc.dialect.ops.problem_checks import (
     may_equal,
     tensor,
 )
-from gemmc.dialect.plan.workload import K, M, N
+from gemmc.dialect.rules.epilogue import GROUPED_AXES
 
-_AXIS_BY_RANKS = {(2, 3): M, (3, 2): N, (2, 2): K}
 _ENDS = Constraint(
     "a vector of i32 or i64",
     IS_TENSOR,
@@ -46,7 +45,7 @@ class GroupedMatmul(Matmul, name="gemm.grouped_matmul"):
 
     @property
     def grouped_axis(self) -> str:
-        return _AXIS_BY_RANKS[len(shape_of(self.lhs)), len(shape_of(self.rhs))]
+        return GROUPED_AXES[len(shape_of(self.lhs)), len(shape_of(self.rhs))]
 
     def _result_batch(self, lhs: list[int], rhs: list[int]) -> list[int]:
         if lhs and rhs:

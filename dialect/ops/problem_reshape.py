@@ -1,7 +1,7 @@
 """Problem-level ops whose result has fewer elements than their source.
 
 The source must depend on the product. That rule, and those on chains of these ops, are in
-`grains.py` and `verify_reshapes.py`.
+`rules/epilogue.py`.
 """
 
 from __future__ import annotations
@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from gemmc.dialect.ir.definition import Attribute, Op, Operand, Result
 from gemmc.dialect.ir.elements import shape_of
 from gemmc.dialect.ir.limits import MAX_GATES, STEPS
-from gemmc.dialect.ops.problem import count_blocks
 from gemmc.dialect.ops.problem_checks import (
     MATRICES,
     TENSOR,
@@ -24,6 +23,7 @@ from gemmc.dialect.ops.problem_checks import (
 )
 from gemmc.dialect.ops.tile_reduce import REDUCIBLE
 from gemmc.dialect.plan.workload import WHOLE
+from gemmc.dialect.rules.axes import count_blocks
 
 REDUCTIONS = ("sum", "max", "min", "mean")
 

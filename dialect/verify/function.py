@@ -5,14 +5,24 @@ It runs after parsing and after every pass, on IR that MLIR's own verifier has a
 
 from __future__ import annotations
 
+from typing import cast
+
 from mlir import ir
 
-from gemmc.dialect.analysis.axes import body_of, products_of
-from gemmc.dialect.analysis.extents import extents_of
+from gemmc.dialect.analysis.axes import (
+    ProblemGraph,
+    Use,
+    body_of,
+    is_reduced_over_batch,
+    products_of,
+    uses_in_order,
+)
+from gemmc.dialect.analysis.extents import PACKED_AXIS, extents_of, location_of, parameters_of
+from gemmc.dialect.analysis.operand_chains import INTERLEAVED, operand_dtype
 from gemmc.dialect.evaluator.elementwise import REFUSED, RULES
 from gemmc.dialect.ir.definition import Op
 from gemmc.dialect.ir.diagnostics import LocatedError
-from gemmc.dialect.ir.elements import NARROW_FLOATS, element_of
+from gemmc.dialect.ir.elements import NARROW_FLOATS, element_of, is_packed
 from gemmc.dialect.ir.limits import MAX_ARGUMENTS, MAX_EPILOGUE_OPS, MAX_RESULTS
 from gemmc.dialect.ops.problem import (
     TENSOR_TYPES,
@@ -26,9 +36,11 @@ from gemmc.dialect.ops.problem import (
 )
 from gemmc.dialect.ops.problem_groups import GroupedMatmul, PerGroup
 from gemmc.dialect.ops.problem_reshape import Reduce, Slice
-from gemmc.dialect.verify.epilogue import check_epilogue
-from gemmc.dialect.verify.matmul import check_products
-from gemmc.dialect.verify.shared_operands import check_gates
+from gemmc.dialect.plan.workload import BATCH
+from gemmc.dialect.rules import epilogue, operands
+from gemmc.dialect.rules.axes import axes_of
+from gemmc.dialect.rules.graph import Packing, ProductOptions
+from gemmc.dialect.rules.violations import DIALECT_TERMS, Violation
 from gemmc.dialect.verify.signature import check_signature, check_value_type
 from gemmc.runtime.dtypes import RESULT
 
@@ -47,7 +59,7 @@ PROBLEM_OPS = (
 
 
 def verify(module: ir.Operation) -> None:
-    """Raises a `LocatedError` for the first fault."""
+    """Raises a `LocatedError` for the first fault. If a rule found it, that is the cause."""
     for unit in _find(module, "func.func", "gemm."):
         if isinstance(unit, PROBLEM_OPS):
             raise unit.error("must be inside a 'func.func'")
@@ -113,10 +125,57 @@ def _check_problem(function: ir.OpView) -> None:
         _check_member(op)
     if not products_of(function):
         raise LocatedError(function.location, "the function has no 'gemm.matmul'; it needs one")
-    check_products(function)
-    check_epilogue(function)
-    check_gates(function)
-    extents_of(function)
+    graph = ProblemGraph(body_of(function))
+    try:
+        _check_rules(function, graph)
+    except Violation as violation:
+        location, name = terminator.location, None
+        if violation.node is not None:
+            owner = (value := graph.values[violation.node]).owner
+            location = location_of(value, function)
+            name = None if isinstance(owner, ir.Block) else owner.operation.name
+        raise LocatedError(location, violation.worded(DIALECT_TERMS, name)) from violation
+    _check_needs(function, graph)
+    extents_of(function, graph)
+
+
+def _check_rules(function: ir.OpView, graph: ProblemGraph) -> None:
+    nodes = list(graph.nodes)
+    for number, (value, given) in enumerate(parameters_of(function)[: -len(graph.results)]):
+        if is_packed(value):
+            rank = nodes[number].ndim
+            dim = cast(int, given.get(PACKED_AXIS, rank - 1))
+            packing = Packing(dim - rank, None, INTERLEAVED in given)
+            nodes[number] = nodes[number]._replace(dtype=operand_dtype(value), packing=packing)
+    products = {
+        graph.numbers[op.result]: ProductOptions(
+            op.op, op.acc, op.precision, op.fast_accum, op.exact
+        )
+        for op in products_of(function)
+    }
+    operands.check_products(nodes, products, range(len(nodes)))
+    epilogue.check_per_group(nodes, min(products), range(len(nodes)))
+    epilogue.check_reshapes(nodes, graph.known)
+    epilogue.check_results(nodes, graph.results)
+    epilogue.check_groups(nodes, min(products), graph.known, graph.uses)
+    epilogue.check_splits(nodes, graph.known)
+    if len(products) > 1:
+        operands.check_gates(nodes, products)
+
+
+def _check_needs(function: ir.OpView, graph: ProblemGraph) -> None:
+    """Checks that a kernel would compute no product in vain, and write no result twice."""
+    results = [Use(graph.values[number], axes_of(graph.known[number])) for number in graph.results]
+    if len(products := products_of(function)) > 1:
+        needed = {use.value for use in uses_in_order(results)}
+        for product in (product for product in products if product.result not in needed):
+            raise product.error("is one of several products, and no result needs its elements")
+    if len(results) > 1 and len({BATCH in x.axes or is_reduced_over_batch(x) for x in results}) > 1:
+        raise LocatedError(
+            function.location,
+            "some results have a batch axis and some do not; all or none must, "
+            "but for those that reduce it",
+        )
 
 
 def _check_member(op: ir.OpView) -> None:

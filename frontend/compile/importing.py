@@ -18,6 +18,7 @@ from mlir import ir
 from gemmc.dialect.analysis.axes import product_of
 from gemmc.dialect.context import create_context
 from gemmc.dialect.ir.attributes import argument_attributes
+from gemmc.dialect.rules.signature import for_caller
 from gemmc.passes.linalg.convert_linalg import NEVER, ConvertLinalg
 from gemmc.passes.linalg.whole import CALLER
 from gemmc.runtime.errors import Error
@@ -41,10 +42,8 @@ def with_callers_shapes(program: Program) -> Program:
     own = program.signature
     arguments = map(_as_called, own.arguments, argument_attributes(function))
     results = map(_as_called, own.results, argument_attributes(function, "res_attrs"))
-    signature = replace(own, arguments=tuple(arguments), results=tuple(results))
-    checks = tuple(_size_checks(own))
-    variants = tuple(replace(each, guard=checks + each.guard) for each in program.variants)
-    return replace(program, signature=signature, variants=variants)
+    caller = Signature(tuple(arguments), tuple(results))
+    return for_caller(program, caller, tuple(_size_checks(own)))
 
 
 def _as_called(parameter: Parameter, attributes: dict[str, Any]) -> Parameter:

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from gemmc.dialect.hardware.targets import find_target
 from gemmc.dialect.plan.config import SCHEDULES, Config, Preset
 from gemmc.dialect.plan.workload import Workload
+from gemmc.dialect.rules.signature import for_caller
 from gemmc.frontend.cache import disk, tuning_store
 from gemmc.frontend.cache.tuning_store import TuningKey
 from gemmc.frontend.errors import error_at
@@ -130,10 +131,7 @@ class Kernels:
                 program = replace(
                     program, variants=tuple(map(workspace.in_one_chunk, program.variants))
                 )
-            callers = replace(signature, in_place=program.signature.in_place)
-            variants = tuple(replace(v, guard=(*guard, *v.guard)) for v in program.variants)
-            program = replace(program, signature=callers, variants=variants)
-            kernel = Kernel(program, max_sms=self.options.max_sms)
+            kernel = Kernel(for_caller(program, signature, guard), max_sms=self.options.max_sms)
             return self._kernels.put((job, signature, guard), kernel)
 
     def build(

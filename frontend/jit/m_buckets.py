@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from gemmc.dialect.plan.workload import M
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.jit.calls import Call
+from gemmc.frontend.specialize.axis_labelling import ROWS
 from gemmc.frontend.specialize.binding import Binding
 from gemmc.frontend.specialize.specialization import Specialization
 from gemmc.frontend.tracing.tracer import as_number
@@ -54,7 +55,7 @@ def row_counts(m: object) -> list[int]:
 def distinct_row_counts(counts: Iterable[int], binding: Binding) -> list[int]:
     """The largest of each set of counts that get one kernel, from the least."""
     extents = _row_extents(binding)
-    if extents.pop(binding.extent_names.get(M, M), None) is None:
+    if extents.pop(binding.extent_names.get(ROWS, M), None) is None:
         return sorted(set(counts))
     leading = math.prod(extents.values())
     # The count is also the pitch of a column-major array, and so decides its alignment.

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from gemmc.dialect.evaluator import evaluate
+from gemmc.dialect.rules.axes import count_blocks
 from gemmc.frontend.specialize.binding import Source
-from gemmc.frontend.specialize.labels import block_count
 from gemmc.frontend.specialize.placement import Placement, bytes_along
 from gemmc.frontend.specialize.specialization import Specialization
 from gemmc.frontend.specialize.to_mlir import emit_module
@@ -74,7 +74,7 @@ def _tensor(array: Any, source: Source, depth: int | None) -> Array:
     data, axis = view_of(array).library.to_numpy(array), placement.packed_axis
     data = np.broadcast_to(data if axis is None else bytes_along(data, axis), placement.shape)
     if axis is not None and depth is not None:
-        data = data.take(np.arange(block_count(depth, DTYPES[source.dtype].per_byte)), axis)
+        data = data.take(np.arange(count_blocks(depth, DTYPES[source.dtype].per_byte)), axis)
     sizes = [math.prod(data.shape[axis] for axis in group) for group in placement.axes]
     data = data.transpose(_memory_order(placement)).reshape(sizes)
     return data.view(np.int8) if data.dtype == np.bool_ else data

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from gemmc.dialect.plan.workload import M
+from gemmc.dialect.rules.axes import Label
 from gemmc.frontend.errors import error_here
+from gemmc.frontend.specialize.axis_labelling import ROWS
 from gemmc.frontend.specialize.binding import Binding
-from gemmc.frontend.specialize.labels import base_and_grain
 from gemmc.frontend.specialize.placement import Placement
 from gemmc.frontend.tracing.arguments import Argument
 from gemmc.runtime.arrays import ArrayView
@@ -20,9 +21,9 @@ def with_rows(
     """`binding` is that of the example, and tells which of its axes run along the rows."""
     names = binding.extent_names
 
-    def new_extent(label: str | None, extent: int) -> int:
-        base, grain = base_and_grain(label or "")
-        return grain.count(rows) if names.get(base, base) == names.get(M, M) else extent
+    def new_extent(label: Label | None, extent: int) -> int:
+        is_rows = label and names.get(label.full, label.axis) == names.get(ROWS, M)
+        return label.count(rows) if label and is_rows else extent
 
     def resized(view: ArrayView, placement: Placement) -> ArrayView:
         labels = placement.labels[len(placement.labels) - len(view.shape) :]
@@ -39,11 +40,11 @@ def with_rows(
 
 def _check_example(binding: Binding) -> None:
     along_rows = [
-        (parameter.name, placement.shape[placement.labels.index(M)])
+        (parameter.name, placement.shape[placement.labels.index(ROWS)])
         for (_, _, placement), parameter in zip(
             binding.sources, binding.signature.arguments, strict=True
         )
-        if placement and M in placement.labels
+        if placement and ROWS in placement.labels
     ]
     if not along_rows:
         raise error_here("m= needs a product with rows, but its left operand is a vector")

@@ -11,21 +11,24 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from gemmc.dialect.plan.granularity import FULL, Grain
-from gemmc.dialect.plan.workload import BATCH, WHOLE, K, M, N, Sizes
+from gemmc.dialect.plan.workload import BATCH, K, M, N, Sizes
+from gemmc.dialect.rules.axes import Label, Labels, Use
+from gemmc.dialect.rules.graph import ARGUMENT, IOTA, REDUCE
 from gemmc.frontend.errors import error_at
-from gemmc.frontend.specialize.axis_labelling import Labelling, Use
-from gemmc.frontend.specialize.labels import GROUP, Labels, base_of, is_whole
-from gemmc.frontend.specialize.operand_placement import place_operand
+from gemmc.frontend.specialize.axis_labelling import COLUMNS, DEPTH, GROUP, ROWS, Labelling
+from gemmc.frontend.specialize.operand_placement import (
+    aligned_for_parts,
+    parts_along,
+    place_operand,
+)
 from gemmc.frontend.specialize.placement import Groups, Placement, groups_at, place, row_major
-from gemmc.frontend.specialize.splits import aligned_for_parts, parts_along
-from gemmc.frontend.tracing.graph import ARGUMENT, IOTA, REDUCE, Graph
+from gemmc.frontend.tracing.graph import Graph
 from gemmc.runtime.arrays import ArrayView
 
 RESULT_DIMS = (BATCH, M, N)
 
-# The grain of each of the product's dimensions.
-Frame = tuple[Grain, ...]
+# The granularity of each of the product's dimensions, as a label along that dimension.
+Frame = Labels
 
 
 @dataclass(frozen=True)
@@ -49,13 +52,13 @@ class Layout:
     def parts(self) -> tuple[int, ...]:
         """Into how many a split cuts each of those dimensions."""
         by_dim = zip(*self.frames.values(), strict=True)
-        return tuple(max(grain.parts for grain in grains) for grains in by_dim)
+        return tuple(max(label.parts for label in labels) for labels in by_dim)
 
     @property
     def placements(self) -> tuple[Placement, ...]:
         return (*self.arguments.values(), *self.results)
 
-    def sizes(self, extents: Mapping[str, int]) -> Sizes:
+    def sizes(self, extents: Mapping[Label, int]) -> Sizes:
         """The sizes to tune for. An empty problem runs whichever kernel suits a tiny one."""
         products = {
             dim: max(1, math.prod(extents[label] for label in group))
@@ -96,14 +99,14 @@ def choose_layout(
 def _foldings(labelling: Labelling) -> Iterator[Groups]:
     """The groups of a grouped product are its batch."""
     leading, (_, _, *ends) = labelling.leading, labelling.uses[labelling.product]
-    rows, columns = (tuple({label} & labelling.extents.keys()) for label in (M, N))
+    rows, columns = (tuple({label} & labelling.extents.keys()) for label in (ROWS, COLUMNS))
     if ends:
         if set(leading).issubset(ends[0].labels):
-            yield {BATCH: ends[0].labels, M: rows, N: columns, K: (K,)}
+            yield {BATCH: ends[0].labels, M: rows, N: columns, K: (DEPTH,)}
         return
     for split in range(len(leading) + 1):
         batch = {BATCH: leading[:split]} if split else {}
-        yield {**batch, M: leading[split:] + rows, N: columns, K: (K,)}
+        yield {**batch, M: leading[split:] + rows, N: columns, K: (DEPTH,)}
 
 
 def _result_dims(groups: Groups) -> tuple[str, ...]:
@@ -124,7 +127,7 @@ def _try_groups(
     groups: Groups,
 ) -> Layout | None:
     def placed(
-        view: ArrayView, use: Use, allowed: Groups, required: Labels = ()
+        view: ArrayView, use: Use, allowed: Groups, required: Sequence[str] = ()
     ) -> Placement | None:
         coarser = groups_at(allowed, use.labels)
         assert coarser is not None, "the frames allow no block that straddles matrices"
@@ -141,7 +144,7 @@ def _try_groups(
         if node.op == ARGUMENT and int(node.detail) in views and use not in arguments:
             view = views[int(node.detail)]
             # Along a reduced dimension it has one element, which the kernel broadcasts.
-            reduced = {base_of(label) for label in use.labels if is_whole(label)}
+            reduced = {label.full for label in use.labels if label.is_whole}
             dims = [
                 dim for dim in RESULT_DIMS if view.shape and reduced.isdisjoint(groups.get(dim, ()))
             ]
@@ -151,10 +154,7 @@ def _try_groups(
 
     results = []
     for view, use in zip(outs, labelling.results, strict=True):
-        grains = dict(zip(_result_dims(groups), frames[use.node], strict=True))
-        allowed = {
-            dim: () if grain.block == WHOLE else groups[dim] for dim, grain in grains.items()
-        }
+        allowed = {x.axis: () if x.is_whole else groups[x.axis] for x in frames[use.node]}
         if (placement := placed(view, use, allowed, RESULT_DIMS)) is None:
             return None
         results.append(placement)
@@ -182,13 +182,14 @@ def _only(groups: Groups, *dims: str) -> Groups:
 def _frames(labelling: Labelling, groups: Groups) -> dict[int, Frame] | None:
     """None unless the axes that fold together are all left alone, or all reduced."""
     frames = {}
-    for node, grains in labelling.grains.items():
+    for node, along in labelling.along.items():
         frame = []
-        for group in (groups[dim] for dim in _result_dims(groups)):
-            grain, *others = {grains.get(label, FULL) for label in group} or {FULL}
-            if others or (len(group) > 1 and grain not in (FULL, Grain(WHOLE))):
+        for dim in _result_dims(groups):
+            folded = {Label(dim, *along.get(label.axis, label)[1:]) for label in groups[dim]}
+            label, *others = folded or {Label(dim)}
+            if others or (len(groups[dim]) > 1 and not (label.is_full or label.is_whole)):
                 return None
-            frame.append(grain)
+            frame.append(label)
         frames[node] = tuple(frame)
     return frames
 
@@ -222,22 +223,22 @@ def _iota_dims(graph: Graph, labelling: Labelling, groups: Groups) -> dict[Use, 
         if (node := graph.nodes[use.node]).op != IOTA:
             continue
         label = use.labels[int(node.detail)]
-        if base_of(label) == GROUP:
+        if label.full == GROUP:
             raise error_at(graph.sites[use.node], "iota cannot count groups; pass an array of them")
-        dim = next((dim for dim, group in groups.items() if group == (base_of(label),)), None)
-        counts = label in _spanned(labelling, use) and not is_whole(label)
+        dim = next((dim for dim, group in groups.items() if group == (label.full,)), None)
+        counts = label in _spanned(labelling, use) and not label.is_whole
         if counts and dim is None:
             return None
         iotas[use] = dim if counts else None
     return iotas
 
 
-def _spanned(labelling: Labelling, use: Use) -> set[str]:
+def _spanned(labelling: Labelling, use: Use) -> set[Label]:
     axes = zip(use.labels, labelling.shapes[use.node], strict=True)
     return {label for label, extent in axes if extent == labelling.extents[label]}
 
 
-def _batch_labels(labelling: Labelling, operand: Use) -> set[str]:
+def _batch_labels(labelling: Labelling, operand: Use) -> set[Label]:
     """The leading axes that an operand varies along; none if the batch shares it."""
     leading = set(labelling.leading)
     labels = _spanned(labelling, operand) & leading

@@ -1,74 +1,63 @@
-"""Labels every axis of every value that the results need with its part in the product.
+"""Labels every axis of a traced graph by the table of axes, and adds what NumPy's meaning needs.
 
-The product fixes the labels of whatever depends on it. Every other value takes its labels from its
-user, and may be used in several ways: `x @ x.T` reads `x` as (m, k) and as (n, k).
+A traced product may have any number of leading axes, `b1, b0, m, n`, or lack its rows or its
+columns. Values broadcast unasked, so an extent of 1 may stand for any.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import chain, count, islice
 
-from gemmc.dialect.plan.granularity import Grain
-from gemmc.dialect.plan.workload import K, M, N, swap_last_two
-from gemmc.frontend.errors import error_at
-from gemmc.frontend.specialize.labels import (
-    GROUP,
+from gemmc.dialect.plan.workload import BATCH, WHOLE, K, M, N
+from gemmc.dialect.rules.axes import (
+    ELEMENTWISE,
+    Given,
+    Label,
     Labels,
-    Shape,
-    base_and_grain,
-    base_of,
-    in_blocks,
-    is_leading,
-    label_of,
+    Use,
+    Uses,
+    axes_of,
+    result_labels,
+    rule_of,
+    uses_of,
 )
-from gemmc.frontend.specialize.product_labels import Labelled, label_dependents
-from gemmc.frontend.specialize.shape_inference import infer_shapes
-from gemmc.frontend.tracing.graph import (
-    IOTA,
+from gemmc.dialect.rules.epilogue import check_groups
+from gemmc.dialect.rules.graph import (
     MATMUL,
-    PER_GROUP,
-    POOL,
     RESHAPES,
-    SCALE,
-    SLICE,
-    SPLIT,
-    SPREAD,
-    TRANSPOSE,
-    Graph,
 )
-from gemmc.runtime.dtypes import DTYPES
+from gemmc.dialect.rules.violations import Violation
+from gemmc.frontend.errors import error_at, in_python_terms
+from gemmc.frontend.specialize.shape_inference import Shape, infer_shapes
+from gemmc.frontend.tracing.graph import Graph
 
-
-class Use(NamedTuple):
-    """A node, with the label of each of its axes."""
-
-    node: int
-    labels: Labels
+# The groups of a product whose rows are grouped are its batch.
+GROUP, ROWS, COLUMNS, DEPTH = map(Label, (BATCH, M, N, K))
 
 
 @dataclass(frozen=True)
 class Labelling:
     """`uses` gives the operands of every use that the results need, operands first.
 
-    `extents` has every label of those uses. `grains` goes by node, for the values that take their
-    shape from the product, and then by the product's axis.
+    `extents` has every label of those uses. `along` goes by node, for the values that take their
+    shape from the product, and then by axis. One that a reduction has dropped counts as whole.
     """
 
     graph: Graph
-    uses: dict[Use, tuple[Use, ...]]
+    uses: Uses
     product: Use
     results: tuple[Use, ...]
     shapes: list[Shape]
-    extents: dict[str, int]
-    grains: dict[int, dict[str, Grain]]
+    extents: dict[Label, int]
+    along: dict[int, dict[str, Label]]
 
     @property
     def leading(self) -> Labels:
         """The labels of the axes before the matrix, outermost first."""
-        labels = {base_of(label) for label in self.extents if is_leading(label)}
-        return tuple(sorted(labels, key=lambda label: -int(label[1:])))
+        labels = {label.full for label in self.extents if label.is_leading} - {GROUP}
+        return tuple(sorted(labels, key=lambda label: -int(label.axis[1:])))
 
     @property
     def products(self) -> list[Use]:
@@ -80,21 +69,10 @@ class Labelling:
         computed = self.computed(self.results)
         return [use for use in self.products if use in computed] or [self.product]
 
-    @property
-    def exact_labels(self) -> set[str]:
-        """Those that only steps, windows and splits lead to, so that no block is short."""
-        exact = {M, N}
-        for use, operands in self.uses.items():
-            if self.graph.nodes[use.node].op in (POOL, SLICE, SPLIT):
-                pairs = zip(operands[0].labels, use.labels, strict=True)
-                exact.update([label for source, label in pairs if source in exact])
-        return exact
-
     def read_by(self, use: Use) -> list[Use]:
         """The operands whose elements a value of the epilogue is computed from."""
         op = self.graph.nodes[use.node].op
-        count = 0 if op in (MATMUL, IOTA) else 1 if op in (SPREAD, PER_GROUP) else None
-        return list(self.uses[use][:count])
+        return [] if op == MATMUL else list(self.uses[use][: rule_of(op).reads])
 
     def computed(self, roots: Iterable[Use], stops: Collection[str] = ()) -> list[Use]:
         """The roots and all that they read, back to the products or `stops`; operands first."""
@@ -118,63 +96,123 @@ class Labelling:
         return argument
 
 
-def scale_labels(labels: Labels, block: tuple[int, ...]) -> Labels:
-    return (*labels[:-2], *map(in_blocks, labels[-2:], block))
-
-
 def label_axes(graph: Graph, arguments: Mapping[int, Shape]) -> Labelling:
     """`arguments` holds the shape of the array at each position."""
-    shapes = infer_shapes(graph, arguments)
-    known = label_dependents(graph, shapes)
-    results = tuple(Use(node, known[node].labels) for node in graph.results)
-    uses = _uses(graph, results, known)
-    grains = {use.node: known[use.node].grains for use in uses if use.node in known}
-    product = Use(graph.product, known[graph.product].labels)
-    labelling = Labelling(
-        graph, uses, product, results, shapes, _extents(uses, product, shapes, known), grains
-    )
+    shapes, labeller = infer_shapes(graph, arguments), _Labeller(graph)
+    known = labeller.known
+    with in_python_terms(graph.nodes, graph.sites):
+        for number, shape in enumerate(shapes):
+            labeller.visit(number, shape)
+        uses = dict(sorted(uses_of(graph.nodes, graph.results, known).items()))
+        check_groups(graph.nodes, graph.product, known, uses)
+    product, *results = (Use(node, known[node]) for node in (graph.product, *graph.results))
+    along = {node: labeller.along(node) for node, _ in uses if node in known}
+    extents = _extents(uses, product, shapes, along)
+    labelling = Labelling(graph, uses, product, tuple(results), shapes, extents, along)
     _check_results(labelling)
     _check_reshapes(labelling)
     return labelling
 
 
+class _Labeller:
+    """Labels the product, and each value that takes its shape from it."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._nodes = nodes = graph.nodes
+        lhs, rhs, *_ = (nodes[x].ndim for x in nodes[graph.product].operands)
+        self._inner_first = (N,) * (rhs > 1) + (M,) * (lhs > 1)
+        self._extents: dict[Label, int] = {}
+        # For each node, the product's axes that a reduction has removed from it.
+        self._dropped: dict[int, set[str]] = {}
+        self.known: dict[int, Labels] = {}
+
+    def along(self, number: int) -> dict[str, Label]:
+        whole = (Label(axis, WHOLE) for axis in self._dropped[number])
+        return {label.axis: label for label in (*whole, *self.known[number])}
+
+    def visit(self, number: int, shape: Shape) -> None:
+        node = self._nodes[number]
+        sources = [operand for operand in node.operands if operand in self.known]
+        if not sources and node.op != MATMUL:
+            return
+        given = [self.known.get(operand) for operand in node.operands]
+        is_elementwise = rule_of(node.op) is ELEMENTWISE
+        labels = result_labels(self._nodes, number, _aligned(given) if is_elementwise else given)
+        dropped = set.intersection(*[self._dropped[x] for x in sources] or [set()])
+        if node.op in RESHAPES:
+            dropped.update(axes_of(self.known[sources[0]]))
+        labels = labels or ()  # A product has none yet, and so gains all its axes.
+        added = self._outside(labels, len(shape) - len(labels))
+        labels = (*(Label(axis, WHOLE if axis in dropped else 1) for axis in added), *labels)
+        pairs = zip(labels, shape, strict=True)
+        self.known[number] = labels = tuple(self._widened(number, *pair) for pair in pairs)
+        self._dropped[number] = dropped.difference(axes_of(labels))
+        for label, extent in zip(labels, shape, strict=True):
+            self._extents.setdefault(label, extent)
+
+    def _outside(self, labels: Labels, added: int) -> tuple[str, ...]:
+        """So many of the axes that come before all of `labels`."""
+        order = chain(self._inner_first, (f"b{axis}" for axis in count()))
+        axes = set(axes_of(labels))
+        while axes:
+            axes.discard(next(order))
+        return tuple(islice(order, added))[::-1]
+
+    def _widened(self, number: int, label: Label, extent: int) -> Label:
+        """An argument may spread a reduced value back along the axis that it came from."""
+        if not label.is_whole or extent == 1:
+            return label
+        along = {x: size for x, size in self._extents.items() if x.axis == label.axis}
+        if extent not in along.values():
+            raise Violation(
+                "a reduced axis is broadcast to {extent} elements; it can only have as many as "
+                "the product had there, {sizes}",
+                number,
+                extent=extent,
+                sizes=" or ".join(map(str, sorted({1, *along.values()}))),
+            )
+        return next(x for x, size in along.items() if size == extent)
+
+
+def _aligned(operands: Given) -> Given:
+    """The operands as NumPy broadcasts them: an axis that is reduced, or missing, fits any."""
+    found = [labels for labels in operands if labels is not None]
+    aligned: list[list[Label]] = [[] for _ in found]
+    for dim in range(-max(map(len, found)), 0):
+        meeting = [labels[dim] for labels in found if len(labels) >= -dim]
+        common = next((label for label in meeting if not label.is_whole), meeting[0])
+        for own, labels in zip(aligned, found, strict=True):
+            own.append(common if len(labels) < -dim or labels[dim].is_whole else labels[dim])
+    return list(map(tuple, aligned))
+
+
 def _extents(
-    uses: Mapping[Use, tuple[Use, ...]],
-    product: Use,
-    shapes: list[Shape],
-    known: Mapping[int, Labelled],
-) -> dict[str, int]:
+    uses: Uses, product: Use, shapes: list[Shape], dependents: Collection[int]
+) -> dict[Label, int]:
     """Broadcasting may give an axis of extent 1 in the product more in the epilogue."""
     lhs, _, *ends = uses[product]
-    extents = {K: shapes[lhs.node][-1]} | {use.labels[0]: shapes[use.node][0] for use in ends}
-    for use in (use for use in uses if use.node in known):
+    extents = {DEPTH: shapes[lhs.node][-1]} | {use.labels[0]: shapes[use.node][0] for use in ends}
+    for use in (use for use in uses if use.node in dependents):
         for label, extent in zip(use.labels, shapes[use.node], strict=True):
-            if label == base_of(label) and extents.get(label, 1) == 1:
+            if label.is_full and extents.get(label, 1) == 1:
                 extents[label] = extent
     for label in {label for use in uses for label in use.labels} - extents.keys():
-        base, grain = base_and_grain(label)
-        extents[label] = grain.count(extents[base])
+        extents[label] = label.count(extents[label.full])
     return extents
 
 
 def _check_results(labelling: Labelling) -> None:
     """Each fills the problem, but for what it has sliced or reduced."""
     extents, shapes = labelling.extents, labelling.shapes
-    axes = {label for label in (*labelling.leading, M, N) if extents.get(label, 1) != 1}
+    axes = {x.axis for x in (*labelling.leading, ROWS, COLUMNS) if extents.get(x, 1) != 1}
     for use in labelling.results:
         wanted = tuple(extents[label] for label in use.labels)
-        if shapes[use.node] != wanted or not axes <= labelling.grains[use.node].keys():
+        if shapes[use.node] != wanted or not axes <= labelling.along[use.node].keys():
             found = " and ".join(str(shapes[result.node]) for result in labelling.results)
             raise error_at(
                 labelling.graph.sites[use.node],
                 f"the results have shapes {found}; they must have the same, "
                 "up to a transpose, a slice or a reduction",
-            )
-        if GROUP in extents and labelling.leading:
-            raise error_at(
-                labelling.graph.sites[use.node],
-                "a product with groups of rows cannot be broadcast along a further axis; "
-                "for a value of each group, use gemmc.per_group",
             )
 
 
@@ -192,74 +230,3 @@ def _check_reshapes(labelling: Labelling) -> None:
                     f"axis {axis} of shape {shape} is cut or reduced here, but broadcast to "
                     f"{labelling.extents[label]} elsewhere; broadcast an operand before the call",
                 )
-
-
-def _uses(
-    graph: Graph, results: tuple[Use, ...], known: Mapping[int, Labelled]
-) -> dict[Use, tuple[Use, ...]]:
-    uses: dict[Use, tuple[Use, ...]] = {}
-    pending = list(results)
-    while pending:
-        use = pending.pop()
-        if use not in uses:
-            uses[use] = tuple(
-                Use(x.node, known[x.node].labels) if x.node in known else x
-                for x in _operand_uses(graph, use, use.node in known)
-            )
-            pending += uses[use]
-    return dict(sorted(uses.items()))
-
-
-def _operand_uses(graph: Graph, use: Use, is_dependent: bool) -> tuple[Use, ...]:
-    """Right for the operands that do not depend on the product."""
-
-    def trailing(operand: int, labels: Labels) -> Use:
-        return Use(operand, labels[len(labels) - graph.nodes[operand].ndim :])
-
-    node = graph.nodes[use.node]
-    if node.op == TRANSPOSE:
-        return (Use(node.operands[0], swap_last_two(use.labels)),)
-    if node.packing:
-        labels = list(use.labels)
-        labels[node.packing.axis] = in_blocks(K, DTYPES[node.dtype].per_byte)
-        return (Use(node.operands[0], tuple(labels)),)
-    if node.op == SCALE:
-        source, *factors = node.operands
-        blocks = scale_labels(use.labels, node.block)
-        return Use(source, use.labels), *(trailing(factor, blocks) for factor in factors)
-    if node.op in RESHAPES and not is_dependent:
-        return (Use(node.operands[0], _uncut(graph, use)),)
-    if node.op == PER_GROUP:
-        if base_of(use.labels[0]) != M:
-            raise error_at(
-                graph.sites[use.node],
-                "the first axis of per_group's value must meet the rows of the product",
-            )
-        value, ends = node.operands
-        return Use(value, (GROUP, use.labels[1])[: graph.nodes[value].ndim]), Use(ends, (GROUP,))
-    if node.op == MATMUL:
-        lhs, rhs, *groups = node.operands
-        leading = tuple(filter(is_leading, use.labels)) or (GROUP,) * len(groups)
-        columns = (N,) if N in use.labels else ()
-        operands = trailing(lhs, (*leading, M, K)), trailing(rhs, (*leading, K, *columns))
-        return *operands, *(Use(ends, leading) for ends in groups)
-    return tuple(trailing(operand, use.labels) for operand in node.operands)
-
-
-def _uncut(graph: Graph, use: Use) -> Labels:
-    """The labels of what a slice, split or pool of an argument was cut from."""
-    node, labels = graph.nodes[use.node], []
-    for axis, (label, size) in enumerate(zip(use.labels, node.block, strict=True)):
-        base, grain = base_and_grain(label)
-        if size > 1 and node.op == SPLIT and grain == Grain(1, size):
-            label = base
-        elif size > 1 and node.op != SPLIT and grain.block % size == 0:
-            label = label_of(base, grain._replace(block=grain.block // size))
-        elif size > 1:
-            raise error_at(
-                graph.sites[use.node],
-                f"axis {axis} of an argument is cut by {size}, but meets an axis of the product "
-                "that is not cut in the same way; cut the argument before the call",
-            )
-        labels.append(label)
-    return tuple(labels)

@@ -1,20 +1,21 @@
-"""Ties a call's arguments to a kernel's parameters, and writes the signature that callers see."""
+"""Ties a call's arguments to a kernel's parameters, and labels the signature that callers see."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from gemmc.dialect.plan.workload import K
+from gemmc.dialect.rules.axes import Label, Use
+from gemmc.dialect.rules.graph import ARGUMENT
+from gemmc.dialect.rules.signature import LabelledParameter, build_signature, divisions_of, merged
 from gemmc.frontend.specialize.axis_folding import Layout
-from gemmc.frontend.specialize.axis_labelling import Labelling, Use
-from gemmc.frontend.specialize.labels import base_and_grain, base_of
+from gemmc.frontend.specialize.axis_labelling import DEPTH, GROUP, Labelling
 from gemmc.frontend.specialize.placement import Placement, place
 from gemmc.frontend.tracing.arguments import Argument, Number, Static
-from gemmc.frontend.tracing.graph import ARGUMENT, Graph
+from gemmc.frontend.tracing.graph import Graph
 from gemmc.runtime.arrays import ArrayView
-from gemmc.runtime.format.description import Parameter, Signature
+from gemmc.runtime.format.description import Signature
 from gemmc.runtime.weights import Encoding
 
 
@@ -35,7 +36,7 @@ class Binding:
     results: tuple[Placement, ...]
     signature: Signature
     # What the signature calls the extent of each labelled axis.
-    extent_names: dict[str, str]
+    extent_names: dict[Label, str]
     # K, if an unpack's count fixes it.
     depth: int | None
 
@@ -60,7 +61,7 @@ def bind_parameters(
     }
     sources: list[Source] = []
     parameter_of: dict[Use, int] = {}
-    ties = [(label, "1") for placement in layout.placements for label in placement.pinned]
+    ties = [(label, Label("1")) for placement in layout.placements for label in placement.pinned]
     for position, argument in enumerate(arguments):
         if isinstance(argument, Number):
             types = {graph.nodes[use.node].dtype for use in uses[position]}
@@ -75,7 +76,7 @@ def bind_parameters(
             for use in uses[position]:
                 placement = layout.arguments[use]
                 # Equal numbers of blocks do not make extents equal, so such uses stay apart.
-                blocks = tuple(x if x and x != base_of(x) else "" for x in placement.labels)
+                blocks = tuple(None if not x or x.is_full else x for x in placement.labels)
                 view = placement.shape, placement.axes, blocks
                 parameter_of[use], first = firsts.setdefault(view, (len(sources), placement))
                 if parameter_of[use] == len(sources):
@@ -91,23 +92,21 @@ def bind_parameters(
 
     packings = [graph.nodes[use.node].packing for use in labelling.uses]
     is_fixed = any(packing and packing.length is not None for packing in packings)
-    depth = labelling.extents[K] if is_fixed else None
-    extent_names = _merge(ties if depth is None else [*ties, (K, str(depth))])
-    if depth is None:
-        extent_names |= _depth_in_bytes(layout)
+    depth = labelling.extents[DEPTH] if is_fixed else None
+    # A number sorts before every name, and so becomes the name of all that equal it.
+    least = merged(ties if depth is None else [*ties, (DEPTH, Label(str(depth)))], tuple)
+    extent_names = {
+        x: "g" if to == GROUP else to.axis for x, to in ({GROUP: GROUP} | least).items()
+    }
 
-    exact = labelling.exact_labels
-
-    def parameter(name: str, dtype: str, placement: Placement | None) -> Parameter:
+    def parameter(name: str, dtype: str, placement: Placement | None) -> LabelledParameter:
         if placement is None:
-            return Parameter(name, dtype, None)
-        shape = [_expression(label, extent_names, exact) for label in placement.labels]
-        if placement.packed_axis is None:
-            return Parameter(name, dtype, tuple(shape), placement.axes)
-        axis = placement.packed_axis % len(shape)
-        if depth is not None:  # Its rows may be longer than K needs.
-            shape[axis] = str(placement.shape[axis])
-        return Parameter(name, "u8", tuple(shape), placement.axes, axis)
+            return LabelledParameter(name, dtype, None)
+        shape: list[Label | int] = [label or 1 for label in placement.labels]
+        axis = None if placement.packed_axis is None else placement.packed_axis % len(shape)
+        if axis is not None and depth is not None:  # Its rows may be longer than K needs.
+            shape[axis] = placement.shape[axis]
+        return LabelledParameter(name, dtype, shape, placement.axes, axis)
 
     # A weight is its encoding, followed by its arrays.
     encodings = {
@@ -116,49 +115,26 @@ def bind_parameters(
         if isinstance(argument, Static) and isinstance(argument.value, Encoding)
     }
     results = zip(graph.results, layout.results, strict=True)
-    signature = Signature(
-        tuple(
-            replace(parameter(names[at], dtype, placement), encoding=encodings.get(at, ""))
+    signature = build_signature(
+        [
+            parameter(names[at], dtype, placement)._replace(encoding=encodings.get(at, ""))
             for at, dtype, placement in sources
-        ),
-        tuple(
+        ],
+        [
             parameter(f"result{index}", graph.nodes[node].dtype, placement)
             for index, (node, placement) in enumerate(results)
-        ),
+        ],
+        extent_names,
+        [division for division, _ in divisions_of(graph.nodes, labelling.uses)],
     )
     return Binding(tuple(sources), parameter_of, layout.results, signature, extent_names, depth)
 
 
-def _expression(label: str | None, names: Mapping[str, str], exact: Collection[str]) -> str:
-    if label is None:
-        return "1"
-    base, grain = base_and_grain(label)
-    return names.get(label) or grain.spell(names.get(base, base), label in exact)
-
-
-def _depth_in_bytes(layout: Layout) -> dict[str, str]:
-    """Where no array has K for an extent, the bytes of a packed one give it."""
-    if any(K in placement.labels for placement in layout.placements):
-        return {}
-    label = next(p.labels[p.packed_axis] for p in layout.placements if p.packed_axis is not None)
-    assert label is not None
-    return {label: "k_bytes", K: f"k_bytes * {base_and_grain(label)[1].block}"}
-
-
 def _place_unused(view: ArrayView, position: int) -> Placement:
     """Nothing reads it, but a compiled kernel takes the same arguments as the function."""
-    labels = tuple(f"unused{position}_{axis}" for axis in range(len(view.shape)))
+    labels = tuple(Label(f"unused{position}_{axis}") for axis in range(len(view.shape)))
     parts = {"leading": labels[:-2], "rows": labels[-2:-1], "columns": labels[-1:]}
     groups = {dim: group for dim, group in parts.items() if group}
     placement = place(view, labels, groups, dict(zip(labels, view.shape, strict=True)))
     assert placement is not None, "a row-major copy folds"
     return placement
-
-
-def _merge(ties: Sequence[tuple[str, str]]) -> dict[str, str]:
-    """One name for labels whose extents are equal, as m and n are in `x @ x.T`. "1" sorts first."""
-    names = {label: label for tie in ties for label in tie}
-    for tie in ties:
-        kept, dropped = sorted(names[label] for label in tie)
-        names = {label: kept if name == dropped else name for label, name in names.items()}
-    return names

@@ -2,22 +2,18 @@
 
 They are written in the product's own orientation, (batch, m, n), whatever transposes the user
 wrote: only arguments and results are transposed. A reduced dimension stays, with extent 1, so a
-value that is computed from the product differs from it only in its *frame*: the grain of each
-dimension. Any other value is computed in the frame of its user, and over just the dimensions that
-its operands have, so a bias is cast before it is broadcast.
+value that is computed from the product differs from it only in its *frame*: the granularity of
+each dimension. Any other value is computed in the frame of its user, and over just the dimensions
+that its operands have, so a bias is cast before it is broadcast.
 """
 
 from __future__ import annotations
 
 import math
 
-from gemmc.dialect.plan.granularity import FULL, Grain
 from gemmc.dialect.plan.workload import BATCH, WHOLE, M
-from gemmc.frontend.specialize.axis_folding import RESULT_DIMS, Frame, Layout
-from gemmc.frontend.specialize.axis_labelling import Labelling, Use
-from gemmc.frontend.specialize.labels import GROUP, base_and_grain, base_of
-from gemmc.frontend.specialize.problem import Built, ProblemSteps, stored_type
-from gemmc.frontend.tracing.graph import (
+from gemmc.dialect.rules.axes import Label, Use, axes_of
+from gemmc.dialect.rules.graph import (
     ARGUMENT,
     CONSTANT,
     GUARD,
@@ -31,8 +27,11 @@ from gemmc.frontend.tracing.graph import (
     SPLIT,
     SPREAD,
     TRANSPOSE,
-    Graph,
 )
+from gemmc.frontend.specialize.axis_folding import RESULT_DIMS, Frame, Layout
+from gemmc.frontend.specialize.axis_labelling import GROUP, Labelling
+from gemmc.frontend.specialize.problem import Built, ProblemSteps, stored_type
+from gemmc.frontend.tracing.graph import Graph
 
 
 class EpilogueBuilder:
@@ -50,7 +49,7 @@ class EpilogueBuilder:
         self._steps = steps
         self._parameters = parameters
         self._dims = layout.result_dims
-        self._full: Frame = (FULL,) * len(self._dims)
+        self._full: Frame = tuple(map(Label, self._dims))
         # What is computed from a product, each in its own frame; and the rest, in each user's.
         self._dependents: dict[Use, Built] = {}
         self._others: dict[tuple[Use, Frame], Built] = {}
@@ -152,7 +151,7 @@ class EpilogueBuilder:
         """It is laid over the product first, so that the two are cut alike."""
         (source,) = self._labelling.uses[use]
         pairs = zip(source.labels, use.labels, strict=True)
-        finer = dict(base_and_grain(before) for before, after in pairs if before != after)
+        finer = {before.axis: before for before, after in pairs if before != after}
         before = tuple(map(finer.get, self._dims, frame))
         (value,) = self._in_frame([source], before)
         return self._reshape(use, self._steps.broadcast(value, self._like(before)), before, frame)
@@ -169,7 +168,7 @@ class EpilogueBuilder:
             return self._reduce(value, str(node.detail), _blocks(before, after), **exact)
 
         def on_matrix(entries: tuple[int, ...], default: int) -> tuple[int, ...]:
-            along = dict(zip(map(base_of, source.labels), entries, strict=True))
+            along = dict(zip(axes_of(source.labels), entries, strict=True))
             return tuple(along.get(dim, default) for dim in self._dims[-2:])
 
         start, size = on_matrix(node.start, 0), on_matrix(node.block, 1)
@@ -197,7 +196,7 @@ class EpilogueBuilder:
         """Where nothing has a frame yet, the product is cut to it. Only the shape is used."""
         if frame not in self._likes:
             like, parts = self._likes[self._full], self._layout.parts
-            finest = tuple(Grain(1, count) for count in parts)
+            finest = tuple(Label(dim, 1, n) for dim, n in zip(self._dims, parts, strict=True))
             # A kernel reduces the parts of a split, never its full width.
             if max(parts) > 1:
                 dtype = self._steps.dtype(like)
@@ -213,7 +212,7 @@ class EpilogueBuilder:
 def _blocks(fine: Frame, coarse: Frame) -> tuple[int, ...]:
     """How many elements of one frame each of the other's covers."""
     return tuple(
-        1 if small == large else WHOLE if large.block == WHOLE else large.block // small.block
+        1 if small == large else WHOLE if large.is_whole else large.block // small.block
         for small, large in zip(fine, coarse, strict=True)
     )
 

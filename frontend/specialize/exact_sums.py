@@ -9,20 +9,16 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gemmc.dialect.plan.workload import longest_i32_sum
-from gemmc.frontend.specialize.problem import AttributeValue, Problem, ProblemStep
-from gemmc.frontend.tracing.graph import (
+from gemmc.dialect.rules.axes import rule_of
+from gemmc.dialect.rules.graph import (
     ARGUMENT,
-    BROADCAST,
     CONVERT,
     GROUPED_MATMUL,
-    IOTA,
     MATMUL,
-    PER_GROUP,
 )
+from gemmc.frontend.specialize.problem import AttributeValue, Problem, ProblemStep
 
 _PRODUCTS = (MATMUL, GROUPED_MATMUL)
-# How many of these ops' first operands the epilogue computes with. Most others only lend a shape.
-_VALUE_COUNTS = {BROADCAST: 1, PER_GROUP: 1, IOTA: 0, MATMUL: 0, GROUPED_MATMUL: 0}
 
 
 def with_exact_sums(problem: Problem, depth: int) -> Problem:
@@ -87,7 +83,8 @@ def _in_i64(problem: Problem, sums: set[int]) -> Problem:
 
 
 def _values(step: ProblemStep) -> tuple[int, ...]:
-    return step.operands[: _VALUE_COUNTS.get(step.op)]
+    """The operands that the epilogue computes with. Most others only lend a shape."""
+    return () if step.op in _PRODUCTS else step.operands[: rule_of(step.op).reads]
 
 
 def _without_exact(product: ProblemStep) -> tuple[tuple[str, AttributeValue], ...]:

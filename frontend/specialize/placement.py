@@ -6,8 +6,9 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from gemmc.dialect.plan.workload import WHOLE, swap_last_two
-from gemmc.frontend.specialize.labels import Labels, Shape, base_and_grain
+from gemmc.dialect.plan.workload import swap_last_two
+from gemmc.dialect.rules.axes import Label, Labels
+from gemmc.frontend.specialize.shape_inference import Shape
 from gemmc.runtime.arrays import ArrayView, Axes, alignment, fold, library_of, view_of
 from gemmc.runtime.arrays.layout import as_bytes, dense_strides
 from gemmc.runtime.dtypes import DTYPES
@@ -24,7 +25,7 @@ class Placement(NamedTuple):
 
     shape: Shape
     # The label of each axis, or None where it has extent 1 and the kernel broadcasts it.
-    labels: tuple[str | None, ...]
+    labels: tuple[Label | None, ...]
     # The kernel's dimension that each of the tensor's dimensions runs along.
     dims: tuple[str, ...]
     axes: Axes
@@ -58,7 +59,7 @@ def place(
     view: ArrayView,
     labels: Labels,
     groups: Groups,
-    extents: Mapping[str, int],
+    extents: Mapping[Label, int],
     required: Collection[str] = (),
 ) -> Placement | None:
     """None if not even a copy folds into `groups`. No `required` dimension is broadcast."""
@@ -110,18 +111,17 @@ def groups_at(groups: Groups, labels: Labels) -> Groups | None:
     """
     coarser = dict(groups)
     for label in labels:
-        base, grain = base_and_grain(label)
         for dim, group in groups.items():
-            if base not in group or label == base:
+            if label.full not in group or label.is_full:
                 continue
-            if grain.block != WHOLE and group != (base,):
+            if not label.is_whole and len(group) > 1:
                 return None
-            coarser[dim] = () if grain.block == WHOLE else (label,)
+            coarser[dim] = () if label.is_whole else (label,)
     return coarser
 
 
 def _expand(
-    view: ArrayView, labels: Labels, extents: Mapping[str, int]
+    view: ArrayView, labels: Labels, extents: Mapping[Label, int]
 ) -> tuple[ArrayView, Labels]:
     """Repeats the array along some labels with stride 0. Those that it lacks go in front."""
     shape = dict(zip(labels, view.shape, strict=True)) | dict(extents)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gemmc.dialect.plan.workload import swap_last_two
+from gemmc.dialect.rules.graph import BROADCAST, CONVERT, TRANSPOSE
 from gemmc.frontend.errors import Site
-from gemmc.frontend.tracing.graph import BROADCAST, CONVERT, TRANSPOSE
 
 AttributeValue = bool | int | str | tuple[int, ...]
 

@@ -5,13 +5,15 @@ from __future__ import annotations
 import re
 
 from gemmc.dialect.plan.workload import K, swap_last_two
+from gemmc.dialect.rules.axes import Use
+from gemmc.dialect.rules.graph import ARGUMENT, CONVERT, GROUPED_MATMUL, MATMUL, SCALE
 from gemmc.frontend.specialize.axis_folding import Layout
-from gemmc.frontend.specialize.axis_labelling import Labelling, Use
+from gemmc.frontend.specialize.axis_labelling import Labelling
 from gemmc.frontend.specialize.binding import Binding
 from gemmc.frontend.specialize.epilogue_builder import EpilogueBuilder
+from gemmc.frontend.specialize.operand_placement import has_ragged_parts
 from gemmc.frontend.specialize.problem import Built, Problem, ProblemSteps, stored_type
-from gemmc.frontend.specialize.splits import has_ragged_parts
-from gemmc.frontend.tracing.graph import ARGUMENT, CONVERT, GROUPED_MATMUL, MATMUL, SCALE, Graph
+from gemmc.frontend.tracing.graph import Graph
 
 
 def build_problem(
@@ -102,7 +104,7 @@ class _ProductBuilder:
             for factor in self._labelling.uses[use][1:]
         ]
         block = self._graph.nodes[use.node].block
-        block = block if use.labels[depth_axis] == K else swap_last_two(block)
+        block = block if use.labels[depth_axis].axis == K else swap_last_two(block)
         self._steps.site = self._graph.sites[use.node] or self._graph.sites[self._graph.product]
         return self._steps.add(SCALE, "f32", source.dims, source, *factors, block=block)
 

@@ -5,49 +5,40 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from gemmc.dialect.plan.workload import WHOLE, swap_last_two
-from gemmc.frontend.errors import error_at
-from gemmc.frontend.specialize.labels import Shape, block_count
-from gemmc.frontend.tracing.graph import (
+from gemmc.dialect.rules.axes import count_blocks
+from gemmc.dialect.rules.graph import (
     ARGUMENT,
     MATMUL,
     PER_GROUP,
-    POOL,
     REDUCE,
     RESHAPES,
     SCALE,
-    SLICE,
-    SPLIT,
     SPREAD,
     TRANSPOSE,
     UNPACK,
-    Graph,
     Node,
+    ancestors,
 )
+from gemmc.dialect.rules.signature import DIVIDERS
+from gemmc.frontend.errors import error_at
+from gemmc.frontend.tracing.graph import Graph
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
 
-_DIVISIONS = {POOL: "a window of", SLICE: "a step of", SPLIT: "a split into"}
+Shape = tuple[int, ...]
 
 
 def infer_shapes(graph: Graph, arguments: Mapping[int, Shape]) -> list[Shape]:
     """`arguments` holds the shape of the array at each position."""
     shapes: dict[int, Shape] = {}
     # `per_group` has the product's rows, even where it was written first.
-    first = _ancestors(graph, graph.product)
+    first = set(ancestors(graph.nodes, [graph.product]))
     for number in sorted(range(len(graph.nodes)), key=lambda number: number not in first):
         try:
             shapes[number] = _shape_of(graph, graph.nodes[number], shapes, arguments)
         except Error as error:
             raise error_at(graph.sites[number], str(error)) from None
     return [shapes[number] for number in range(len(graph.nodes))]
-
-
-def _ancestors(graph: Graph, last: int) -> set[int]:
-    found = {last}
-    for number in reversed(range(last + 1)):
-        if number in found:
-            found.update(graph.nodes[number].operands)
-    return found
 
 
 def _shape_of(
@@ -102,12 +93,12 @@ def _reshaped(node: Node, shape: Shape) -> Shape:
         if node.op != REDUCE and extent % size:
             below = extent - extent % size
             raise Error(
-                f"{_DIVISIONS[node.op]} {size} does not divide axis {axis} of shape {shape}; "
+                f"{DIVIDERS[node.op]} {size} does not divide axis {axis} of shape {shape}; "
                 f"its extent must be a multiple of {size}, such as {below} or {below + size}"
             )
     pairs = zip(shape, node.block, strict=True)
     drops = node.ndim < len(shape)
-    return tuple(block_count(n, size) for n, size in pairs if not (drops and size == WHOLE))
+    return tuple(count_blocks(n, size) for n, size in pairs if not (drops and size == WHOLE))
 
 
 def _product_shape(lhs: Shape, rhs: Shape) -> Shape:
@@ -135,7 +126,7 @@ def _unpacked_shape(node: Node, container: str, shape: Shape) -> Shape:
 
 
 def _scaled_shape(block: tuple[int, ...], x: Shape, scales: Shape, zero: Shape = ()) -> Shape:
-    blocks = tuple(map(block_count, x[-2:], block))
+    blocks = tuple(map(count_blocks, x[-2:], block))
     fits = scales[-2:] == blocks and _broadcast([x[:-2], scales[:-2]]) == x[:-2]
     if not fits and (scales or block != (WHOLE, WHOLE)):
         given = tuple(None if size == WHOLE else size for size in block)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 from mlir import ir
@@ -14,21 +13,15 @@ from gemmc.dialect.ir import attributes
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.diagnostics import LocatedError
 from gemmc.dialect.ir.function_attrs import RAGGED_PARTS
-from gemmc.dialect.verify.function import verify
-from gemmc.frontend.errors import Site, error_at
-from gemmc.frontend.specialize.problem import Problem, ProblemStep
-from gemmc.frontend.tracing.graph import (
-    BROADCAST,
+from gemmc.dialect.rules.graph import (
     CONSTANT,
-    GROUPED_MATMUL,
-    MATMUL,
-    REDUCE,
-    SCALE,
-    SLICE,
 )
+from gemmc.dialect.rules.violations import Violation
+from gemmc.dialect.verify.function import verify
+from gemmc.frontend.errors import Site, error_at, in_python_terms
+from gemmc.frontend.specialize.problem import Problem, ProblemStep
 from gemmc.frontend.tracing.promotion import is_float
 from gemmc.runtime.dtypes import DTYPES
-from gemmc.runtime.errors import Error
 
 
 def emit_module(problem: Problem) -> tuple[ir.Module, ir.OpView]:
@@ -71,18 +64,12 @@ def emit_module(problem: Problem) -> tuple[ir.Module, ir.OpView]:
         try:
             verify(module.operation)
         except LocatedError as error:
-            raise _in_python_terms(error) from None
+            with in_python_terms(problem.steps, problem.sites):
+                if isinstance(error.__cause__, Violation):
+                    raise error.__cause__ from None
+            raise error_at(error.position and Site(*error.position[:2]), error.message) from None
         module.operation.verify()
     return module, function
-
-
-def _in_python_terms(error: LocatedError) -> Error:
-    """The dialect owns the rules for types and options. Its words become those that users wrote."""
-    message = re.sub(
-        r"'?\w+(\.\w+')?", lambda word: _PYTHON_TERMS.get(word[0], word[0]), error.message
-    )
-    message = message.replace(' = "', '="').replace("-1 for the whole", "None for the whole")
-    return error_at(error.position and Site(*error.position[:2]), message)
 
 
 def _create(
@@ -126,15 +113,6 @@ def _attributes_of(step: ProblemStep, type_: ir.Type) -> dict[str, Any]:
     return {"fastmath": ir.Attribute.parse(f"#arith.fastmath<{text}>")} if text else {}
 
 
-_PYTHON_TERMS = {
-    **{dtype.mlir: name for name, dtype in DTYPES.items() if name != "bool"},
-    f"'{MATMUL}'": "the product",
-    f"'{GROUPED_MATMUL}'": "the product",
-    f"'{SCALE}'": "scale",
-    f"'{SLICE}'": "this slice",
-    f"'{REDUCE}'": "this reduction",
-    f"'{BROADCAST}'": "this broadcast",
-}
 # In the order of MLIR's enumerations, which `mlir.dialects.arith` is too slow to import for.
 _PREDICATES = {
     "arith.cmpi": ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge"),

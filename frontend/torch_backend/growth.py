@@ -16,7 +16,7 @@ from gemmc.frontend.torch_backend.casts import HALF_TYPES
 from gemmc.frontend.torch_backend.memory import is_in_memory, works_on_memory
 from gemmc.frontend.torch_backend.nodes import CAST, Refusal, aten, example, type_name
 from gemmc.frontend.torch_backend.steps import AtenStep, Input, frame_of, inputs_of, spanned_axes
-from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.dtypes import DTYPES, OPERAND, types_for
 
 # An epilogue is unrolled, so a longer one is slow to compile and likely to spill.
 _MAX_STEPS = 64
@@ -131,7 +131,7 @@ def _factor(node: Node) -> AtenStep | Input:
     is_transpose = node.target is aten.permute.default and list(node.args[1]) == [1, 0]
     if is_transpose and isinstance(inner := _factor(node.args[0]), AtenStep):
         return AtenStep(node, lambda traced: traced(node.args[0]).mT, {node.args[0]: inner})
-    if node.target is CAST and type_name(source := node.args[0]) in products.OPERAND_TYPES:
+    if node.target is CAST and type_name(source := node.args[0]) in types_for(OPERAND):
         dtype = type_name(node)
         if is_exact(DTYPES[type_name(source)], DTYPES[dtype]):
             return AtenStep(

@@ -8,15 +8,17 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from gemmc.dialect.rules.graph import MATMUL
+from gemmc.dialect.rules.operands import check_operand_types
+from gemmc.dialect.rules.violations import Violation
+from gemmc.frontend.errors import PYTHON_TERMS
 from gemmc.frontend.torch_backend import nodes
 from gemmc.frontend.torch_backend.casts import HALF_TYPES, converter
 from gemmc.frontend.torch_backend.nodes import Refusal, Rule, aten, example, packet, type_name
 from gemmc.frontend.tracing.functions import where
 from gemmc.frontend.tracing.matmul_functions import matmul, scale
 from gemmc.runtime.devices.gpu import target_for
-from gemmc.runtime.dtypes import ARRAY_TYPES, OPERAND, types_for
 
-OPERAND_TYPES = tuple(name for name in types_for(OPERAND) if name in ARRAY_TYPES)
 _SCALE_BLOCK = 128
 
 
@@ -53,9 +55,11 @@ def rule_for(node: Node) -> Rule:
     device = example(node).device
     if device.type != "cpu" and (torch.version.hip or target_of(node) is None):
         raise Refusal(f"it runs on {device}, and kernels need an NVIDIA GPU from sm_80 on")
-    for factor in factors(node):
-        if type_name(factor) not in OPERAND_TYPES:
-            raise Refusal(f"an operand is {type_name(factor)}, not {' or '.join(OPERAND_TYPES)}")
+    lhs, rhs = factors(node)
+    try:
+        check_operand_types(type_name(lhs), type_name(rhs))
+    except Violation as violation:
+        raise Refusal(violation.worded(PYTHON_TERMS, MATMUL)) from None
     if len(nodes.tensors_of(node)) < len(node.all_input_nodes):
         raise Refusal("it takes a symbolic number")
     if not nodes.is_row_major(node):

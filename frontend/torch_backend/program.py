@@ -10,17 +10,10 @@ from typing import Any
 
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from gemmc.dialect.rules.graph import MATMUL, Node, Packing, ProductOptions
 from gemmc.frontend.jit.dispatcher import Dispatcher, parse_options
 from gemmc.frontend.specialize.shape_inference import infer_shapes
-from gemmc.frontend.tracing.graph import (
-    MATMUL,
-    Graph,
-    Node,
-    Packing,
-    ProductOptions,
-    Value,
-    active_recorder,
-)
+from gemmc.frontend.tracing.graph import Graph, Value, active_recorder
 from gemmc.frontend.tracing.tracer import Tracer
 from gemmc.runtime.errors import Error
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from functools import partial
 
+from gemmc.dialect.rules.graph import IOTA
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.tracing import arithmetic
 from gemmc.frontend.tracing.arithmetic import add, float_op, multiply
-from gemmc.frontend.tracing.graph import IOTA, Value, record
+from gemmc.frontend.tracing.graph import Value, record
 from gemmc.frontend.tracing.promotion import Operand, is_float, promote
 from gemmc.frontend.tracing.tracer import Tracer, apply, as_number, operand_of
 

@@ -8,64 +8,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from gemmc.dialect.rules.graph import Node, ProductOptions
 from gemmc.frontend.errors import Site, current_site, error_here
-
-ARGUMENT = "argument"
-BROADCAST = "gemm.broadcast"
-CONSTANT = "arith.constant"
-CONVERT = "gemm.convert"
-GROUPED_MATMUL = "gemm.grouped_matmul"
-GUARD = "guard"
-IOTA = "gemm.iota"
-MATMUL = "gemm.matmul"
-PER_GROUP = "gemm.per_group"
-POOL = "pool"
-REDUCE = "gemm.reduce"
-SCALE = "gemm.scale"
-SLICE = "gemm.slice"
-SPLIT = "split"
-SPREAD = "spread"
-TRANSPOSE = "gemm.transpose"
-UNPACK = "unpack"
-# Each gives fewer elements than it takes. A pool is a reduction whose blocks must divide the shape.
-RESHAPES = (POOL, REDUCE, SLICE, SPLIT)
-
-
-class Packing(NamedTuple):
-    """`axis` is -1 or -2. Without a `length`, every bit of the array is an element's."""
-
-    axis: int
-    length: int | None
-    interleaved: bool = False
-
-
-class ProductOptions(NamedTuple):
-    """The attributes of the product that the function states."""
-
-    op: str | None = None
-    acc: str | None = None
-    precision: str | None = None
-    fast_accum: bool | None = None
-
-
-class Node(NamedTuple):
-    """`op` is an MLIR op's name, or one of the others above. Operands are earlier nodes.
-
-    `detail` is an argument's position, a constant's text, an iota's axis, a comparison's
-    predicate, a reduction's kind, a guard's condition or an op's fast-math flags. Only an unpack
-    has `packing`. A scale has a `block`, and so has each of `RESHAPES`: for every axis of its
-    operand a block, a step or a number of parts. `start` then holds the offsets or the part. A
-    grouped product is a `MATMUL` whose third operand is its ends.
-    """
-
-    op: str
-    dtype: str
-    ndim: int
-    operands: tuple[int, ...] = ()
-    detail: int | str = ""
-    packing: Packing | None = None
-    block: tuple[int, ...] = ()
-    start: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

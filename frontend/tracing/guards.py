@@ -9,7 +9,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-from gemmc.frontend.tracing.graph import GUARD, Node, Value, record
+from gemmc.dialect.rules.graph import GUARD, Node
+from gemmc.frontend.tracing.graph import Value, record
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format.description import Assumption, Expression

@@ -3,18 +3,12 @@
 from __future__ import annotations
 
 from gemmc.dialect.plan.workload import WHOLE
+from gemmc.dialect.rules.graph import ARGUMENT, PER_GROUP, Node, Packing, ProductOptions
+from gemmc.dialect.rules.operands import BIT_OPS
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.tracing import record_matmul
 from gemmc.frontend.tracing.constants import axis_of, constant_in
-from gemmc.frontend.tracing.graph import (
-    ARGUMENT,
-    PER_GROUP,
-    Node,
-    Packing,
-    ProductOptions,
-    Value,
-    active_recorder,
-)
+from gemmc.frontend.tracing.graph import Value, active_recorder
 from gemmc.frontend.tracing.tracer import Tracer, apply, named_type, operand_of, origin_of, product
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.weights import Encoding
@@ -41,7 +35,7 @@ def matmul(
     `ends` holds where each group ends. `[M, K]` by `[G, K, N]` multiplies each group of rows by
     its own matrix, and `[M, K]` by `[K, N]` gives `[G, M, N]`, a product for each group along K.
     """
-    if not isinstance(op, str | None) or op not in (None, "xor_popc", "and_popc"):
+    if not isinstance(op, str | None) or op not in (None, *BIT_OPS):
         raise error_here(f'matmul\'s op= is "xor_popc", "and_popc" or None, found {op!r}')
     if not isinstance(precision, str | None) or precision not in (None, "tf32"):
         raise error_here(f'matmul\'s precision= is "tf32" or None, found {precision!r}')
@@ -57,8 +51,6 @@ def per_group(v: Tracer, ends: Tracer) -> Tracer:
     value = _matrix("per_group", v, min_rank=1)
     if value.ndim > 2:
         raise error_here(f"per_group takes an array [G] or [G, N], found rank {value.ndim}")
-    if record_matmul.depends_on_product(value):
-        raise error_here("per_group takes a value of each group, not one made from the product")
     groups = _group_ends("per_group", ends)
 
     def rule(x: Value) -> Value:
@@ -105,7 +97,7 @@ def scale(
     `ceil(x.shape / block)`, and `zero` has that shape or is a number.
     """
     value = _matrix("scale", x, min_rank=2)
-    if record_matmul.depends_on_product(value):
+    if record_matmul.follows_product(value):
         raise error_here("scale takes an operand of the product; after the product, multiply")
     source = record_matmul.stored_operand(value, "what scale is given", origin_of(x))
     if not isinstance(block, tuple | list) or len(block) != 2:
@@ -118,7 +110,7 @@ def scale(
     zeros = (
         None
         if zero is None
-        else record_matmul.stored_factor(operand_of(zero), "zero", as_float=False)
+        else record_matmul.stored_factor(operand_of(zero), "zeros", as_float=False)
     )
     return Tracer(record_matmul.scaled(source, factors, zeros, sizes), "scale")
 

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from gemmc.dialect.rules.graph import ARGUMENT, CONSTANT, CONVERT
 from gemmc.frontend.errors import error_here
-from gemmc.frontend.tracing.graph import ARGUMENT, CONSTANT, CONVERT, Value, record
+from gemmc.frontend.tracing.graph import Value, record
 from gemmc.frontend.tracing.guards import within
 from gemmc.runtime.dtypes import DTYPES, RESULT, types_for
 from gemmc.runtime.errors import Error

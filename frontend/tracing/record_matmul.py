@@ -1,13 +1,11 @@
-"""Records the matrix products of a traced function. The dialect's verifier checks their types."""
+"""Records products, and the unpacking and scaling before them, in the form that the rules take."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from gemmc.dialect.ir.casts import is_exact
-from gemmc.frontend.errors import error_here
-from gemmc.frontend.tracing.graph import (
+from gemmc.dialect.rules.graph import (
     ARGUMENT,
     CONVERT,
     IOTA,
@@ -18,10 +16,11 @@ from gemmc.frontend.tracing.graph import (
     Node,
     Packing,
     ProductOptions,
-    Value,
-    active_recorder,
-    record,
+    depends_on_product,
 )
+from gemmc.dialect.rules.operands import SIDES, check_alike, check_factor, check_operand, sum_type
+from gemmc.frontend.errors import error_here, in_python_terms
+from gemmc.frontend.tracing.graph import Value, active_recorder, record
 from gemmc.frontend.tracing.promotion import Operand, cast, coerce, common_type, is_float, type_of
 from gemmc.runtime.dtypes import DTYPES, FP8_TYPES
 
@@ -36,19 +35,22 @@ def multiply_matrices(
 ) -> Value:
     """An origin names the operation that made that operand, for errors."""
     integer_type = common_type(lhs, rhs)
-    lhs = _checked_operand(lhs, "left", lhs_origin, depth_axis=-1)
-    rhs = _checked_operand(rhs, "right", rhs_origin, depth_axis=-min(rhs.ndim, 2))
-    types = {lhs.dtype, rhs.dtype}
-    dtype = "f64" if "f64" in types else "f32" if any(map(is_float, types)) else "i32"
+    for role, operand in zip(SIDES, (lhs, rhs), strict=True):
+        if operand.ndim == 0:
+            raise error_here(f"{role} must be a vector or a matrix")
+    lhs, rhs = map(stored_operand, (lhs, rhs), SIDES, (lhs_origin, rhs_origin))
+    dtype = sum_type(lhs.dtype, rhs.dtype)
     if ends is None:
         ndim = max(lhs.ndim, rhs.ndim, 2) - (lhs.ndim == 1) - (rhs.ndim == 1)
         node = Node(MATMUL, dtype, ndim, (lhs.number, rhs.number))
     else:
         node = Node(MATMUL, dtype, _grouped_rank(lhs, rhs), (lhs.number, rhs.number, ends.number))
     recorder = active_recorder()
-    if recorder.products:
-        _check_gate(node, options)
     product = recorder.add(node)
+    if recorder.products:
+        with in_python_terms(recorder.nodes):
+            first = recorder.products[0]
+            check_alike(recorder.nodes, first, product.number, options == recorder.options)
     if product.number not in recorder.products:
         recorder.products.append(product.number)
     recorder.options = options
@@ -63,45 +65,6 @@ def _grouped_rank(lhs: Value, rhs: Value) -> int:
             f"[K, N] for groups along K; found ranks {lhs.ndim} and {rhs.ndim}"
         )
     return 2 if rhs.ndim == 3 else 3
-
-
-def _check_gate(node: Node, options: ProductOptions) -> None:
-    """A further product runs in the mainloop of the first."""
-    recorder = active_recorder()
-    products = [node, *(recorder.nodes[number] for number in recorder.products)]
-    if all(len({product.operands[side] for product in products}) > 1 for side in (0, 1)):
-        raise _second_product("must all have the same left operand, or all the same right one")
-    if options != recorder.options or node.operands[2:] != products[1].operands[2:]:
-        raise _second_product("must all have the same options and the same ends")
-    if node.ndim != products[1].ndim:
-        raise _second_product("must all have the same shape")
-
-
-def _checked_operand(operand: Value, side: str, origin: str, depth_axis: int) -> Value:
-    role = f"the {side} operand of the product"
-    if operand.ndim == 0:
-        raise error_here(f"{role} must be a vector or a matrix")
-    if depends_on_product(operand):
-        raise _second_product("cannot feed one another")
-    link = operand = stored_operand(operand, role, origin)
-    while link.node.op != ARGUMENT:
-        if link.node.op == TRANSPOSE:
-            depth_axis = -3 - depth_axis
-        if link.node.packing and link.node.packing.axis != depth_axis:
-            raise error_here(
-                f"{role} is packed along axis {link.node.packing.axis} of its argument, but K, "
-                f"the summed axis, is axis {depth_axis}; only K can be packed, so pack that one "
-                "or transpose the operand, as in x @ w.T"
-            )
-        link = active_recorder().operand_of(link)
-    return operand
-
-
-def _second_product(rule: str) -> Exception:
-    recorder = active_recorder()
-    first = recorder.sites[recorder.products[0]]
-    after = f" after the one on line {first.line}" if first else ""
-    return error_here(f"found a second product{after}; the products of a jitted function {rule}")
 
 
 class Peeled(NamedTuple):
@@ -131,16 +94,8 @@ def stored_operand(value: Value, role: str, origin: str) -> Value:
     """The operand with at most one widening, and that only if it decides how the product sums."""
     peeled = peel(value)
     core = peeled.core
-    if core.node.op not in (ARGUMENT, UNPACK, SCALE):
-        raise error_here(
-            f"{role} is the result of {origin}; work before a product is not supported, so an "
-            "operand is an argument under .T, .mT, gemmc.unpack, gemmc.scale or an .astype that "
-            "loses nothing"
-        )
-    if core.dtype == "bool":
-        raise error_here(
-            f"{role} is bool; view it as u8, or pack its bits and use gemmc.unpack(x, 'b1')"
-        )
+    with in_python_terms(nodes := active_recorder().nodes, origin=origin):
+        check_operand(nodes, core.number, role)
     is_fp8 = core.dtype in FP8_TYPES
     if value.dtype != core.dtype and (value.dtype == "f64" or is_fp8 or _makes_float(core, value)):
         core = record(CONVERT, value.dtype, core)
@@ -151,19 +106,15 @@ def _makes_float(source: Value, result: Value) -> bool:
     return is_float(result.dtype) and not is_float(source.dtype)
 
 
-def depends_on_product(value: Value) -> bool:
-    return _reaches_product(value, lambda node: True)
+def follows_product(value: Value) -> bool:
+    return depends_on_product(active_recorder().nodes, value.number)
 
 
 def is_integer_sum(value: Value) -> bool:
     """Whether it is an i32 product or arithmetic on one, which a long K may take beyond i32."""
-    return _reaches_product(value, lambda node: node.dtype == "i32" and node.op != IOTA)
-
-
-def _reaches_product(value: Value, through: Callable[[Node], bool]) -> bool:
     nodes, needed = active_recorder().nodes, {value.number}
     for number in reversed(range(value.number + 1)):
-        if number in needed and through(node := nodes[number]):
+        if number in needed and (node := nodes[number]).dtype == "i32" and node.op != IOTA:
             if node.op == MATMUL:
                 return True
             needed.update(node.operands)
@@ -206,12 +157,9 @@ def stored_factor(factor: Operand, role: str, *, as_float: bool) -> Value:
         return coerce(factor, dtype)
     peeled = peel(factor)
     core = peeled.core
-    if factor.ndim == 0 and not depends_on_product(factor):
+    if factor.ndim == 0 and not follows_product(factor):
         is_illegal = core.dtype in (("i32", "u32", "i64") if as_float else ("i64",))
         return cast(core, "f32") if is_illegal else core
-    if core.node.op != ARGUMENT or core.dtype == "bool":
-        raise error_here(
-            f"{role} must be a number or an argument of numbers, transposed or not; "
-            "compute an array of them before the call"
-        )
+    with in_python_terms(nodes := active_recorder().nodes, origin="an operation"):
+        check_factor(nodes, core.number, role)
     return peeled.oriented(core)

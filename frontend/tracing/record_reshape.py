@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 from gemmc.dialect.ir.limits import STEPS
 from gemmc.dialect.plan.workload import WHOLE
+from gemmc.dialect.rules.graph import REDUCE, SLICE, SPREAD, Node
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.tracing.arithmetic import signless, wrapped
 from gemmc.frontend.tracing.constants import axis_of, constant_in, one_of
-from gemmc.frontend.tracing.graph import REDUCE, SLICE, SPREAD, Node, Value, active_recorder, record
+from gemmc.frontend.tracing.graph import Value, active_recorder, record
 from gemmc.frontend.tracing.promotion import Operand, cast, is_float, promote
-from gemmc.frontend.tracing.record_matmul import depends_on_product
+from gemmc.frontend.tracing.record_matmul import follows_product
 
 REDUCTIONS = ("sum", "mean", "max", "min")
 
@@ -25,7 +26,7 @@ def cuttable(what: str, value: Operand, min_rank: int = 0) -> Value:
 
 def reducible(what: str, value: Operand, min_rank: int = 0) -> Value:
     """What an argument is reduced to no longer tells which of the product's axes it ran along."""
-    if not isinstance(value, Value) or not depends_on_product(value):
+    if not isinstance(value, Value) or not follows_product(value):
         raise error_here(
             f"{what} takes a value that depends on the product; for an argument, do this before "
             "the call, or combine it with the product first"

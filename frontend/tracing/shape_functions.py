@@ -6,10 +6,10 @@ from functools import partial
 
 from gemmc.dialect.ir.limits import BLOCK_SIZES, MAX_GATES, STEPS
 from gemmc.dialect.plan.workload import WHOLE
+from gemmc.dialect.rules.graph import POOL, REDUCE, SPLIT
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.tracing import arithmetic, record_reshape
 from gemmc.frontend.tracing.constants import axis_of, constant_in, one_of, pair_of
-from gemmc.frontend.tracing.graph import POOL, REDUCE, SPLIT
 from gemmc.frontend.tracing.promotion import cast, is_float
 from gemmc.frontend.tracing.tracer import Tracer, apply, as_number, named_type, operand_of
 from gemmc.runtime.dtypes import DTYPES, QUANTIZED, types_for

@@ -5,21 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from gemmc.frontend.errors import Site, error_at
+from gemmc.dialect.rules.epilogue import check_per_group, check_results
+from gemmc.dialect.rules.graph import ARGUMENT, MATMUL, Node, ancestors
+from gemmc.dialect.rules.operands import check_products, shared_side
+from gemmc.dialect.rules.violations import Violation
+from gemmc.frontend.errors import PYTHON_TERMS, Site, error_at, in_python_terms
 from gemmc.frontend.tracing.arguments import Argument, Number, Static
 from gemmc.frontend.tracing.closure_guard import Dependencies
-from gemmc.frontend.tracing.graph import (
-    ARGUMENT,
-    MATMUL,
-    PER_GROUP,
-    SCALE,
-    UNPACK,
-    Graph,
-    Node,
-    Recorder,
-    Value,
-    recording,
-)
+from gemmc.frontend.tracing.graph import Graph, Recorder, Value, recording
 from gemmc.frontend.tracing.matmul_functions import scale, unpack_weight
 from gemmc.frontend.tracing.tracer import Tracer, operand_of
 from gemmc.runtime.arrays import ArrayView
@@ -56,6 +49,7 @@ class Trace:
         self._arguments = arguments
         self._keywords = keywords
         self._latest = self._trace()
+        _check(self._latest[1], _definition_site(function))
 
     @property
     def dependencies(self) -> Dependencies:
@@ -68,7 +62,7 @@ class Trace:
             return graph
         dependencies, fresh = self._trace()
         if fresh != graph:
-            graph = fresh
+            _check(graph := fresh, _definition_site(self._function))
         self._latest = dependencies, graph
         return graph
 
@@ -120,12 +114,8 @@ def _finish(recorder: Recorder, returned: Any, site: Site | None) -> Graph:
     if not recorder.products:
         raise error_at(site, "the function has no product; it needs one 'a @ b' or gemmc.matmul")
     returns_tuple = isinstance(returned, (tuple, list))
-    dependent = set(recorder.products)
-    for number, node in enumerate(recorder.nodes):
-        if not dependent.isdisjoint(node.operands):
-            dependent.add(number)
     results = []
-    for position, result in enumerate(returned if returns_tuple and returned else [returned]):
+    for result in returned if returns_tuple and returned else [returned]:
         value = operand_of(result) if isinstance(result, Tracer) else None
         if not isinstance(value, Value):
             raise error_at(
@@ -133,34 +123,24 @@ def _finish(recorder: Recorder, returned: Any, site: Site | None) -> Graph:
                 "the function must return a traced value or a tuple of them, "
                 f"found {type(result).__name__}",
             )
-        if value.number not in dependent:
-            raise error_at(site, f"result {position} does not depend on the product; all must")
         results.append(value.number)
-    needed = _needed_after_products(recorder, results)
-    product = next(number for number in recorder.products if number in needed)
-    for number in sorted(needed):
-        _check_epilogue_node(recorder, number, recorder.nodes[product])
     nodes, sites = tuple(recorder.nodes), tuple(recorder.sites)
+    needed = ancestors(nodes, results)
+    # If no result needs one, `_check` refuses the graph.
+    product = next((number for number in recorder.products if number in needed), -1)
     return Graph(nodes, product, recorder.options, tuple(results), returns_tuple, sites)
 
 
-def _needed_after_products(recorder: Recorder, results: Sequence[int]) -> set[int]:
-    needed = set(results)
-    for number, node in reversed(list(enumerate(recorder.nodes))):
-        if number in needed and node.op != MATMUL:
-            needed.update(node.operands)
-    return needed
-
-
-def _check_epilogue_node(recorder: Recorder, number: int, product: Node) -> None:
-    node, site = recorder.nodes[number], recorder.sites[number]
-    if node.op != MATMUL and any(recorder.nodes[x].op in (SCALE, UNPACK) for x in node.operands):
-        raise error_at(
-            site, "a weight or what is scaled or unpacked can only be an operand of the product"
-        )
-    if node.op == PER_GROUP and (product.ndim != 2 or product.operands[2:] != node.operands[1:]):
-        raise error_at(
-            site,
-            "per_group needs a product whose rows are grouped by the same ends; for groups "
-            "along K, pass a value of shape [G, 1, N] and let it broadcast",
-        )
+def _check(graph: Graph, definition: Site | None) -> None:
+    """Asks the rules what they can tell without the arguments' shapes and strides."""
+    nodes = graph.nodes
+    try:
+        check_results(nodes, graph.results)
+    except Violation as violation:
+        raise error_at(definition, violation.worded(PYTHON_TERMS)) from None
+    needed = ancestors(nodes, graph.results)
+    products = [number for number in needed if nodes[number].op == MATMUL]
+    with in_python_terms(nodes, graph.sites):
+        check_products(nodes, dict.fromkeys(products, graph.options), needed)
+        shared_side(nodes, products)
+        check_per_group(nodes, graph.product, needed)

@@ -8,16 +8,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from gemmc.dialect.rules.graph import TRANSPOSE, ProductOptions
 from gemmc.frontend.errors import error_here, missing_attribute
 from gemmc.frontend.tracing import arithmetic, record_reshape
-from gemmc.frontend.tracing.graph import (
-    TRANSPOSE,
-    ProductOptions,
-    Traced,
-    Value,
-    active_recorder,
-    record,
-)
+from gemmc.frontend.tracing.graph import Traced, Value, active_recorder, record
 from gemmc.frontend.tracing.guards import with_formula
 from gemmc.frontend.tracing.promotion import (
     ELEMENT_TYPES,

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from gemmc.dialect.plan.workload import WHOLE
+from gemmc.dialect.rules.axes import count_blocks
 from gemmc.frontend.errors import error_here
-from gemmc.frontend.specialize.labels import block_count
 from gemmc.frontend.specialize.placement import bytes_along
 from gemmc.frontend.tracing.tracer import as_number
 from gemmc.frontend.weights.checkpoint_tensors import Tensors
@@ -79,7 +79,7 @@ def _gptq(tensors: Tensors) -> Weight:
     scales = tensors.take("scales", _SCALE, {"K/g": None, "N": n})
     groups = scales.shape[-2]
     group = _group_size(tensors, k, groups, "scales", order="g_idx")
-    stored = tensors.take("qzeros", _WORD, {"K/g": groups, "N/8": block_count(n, 8)})
+    stored = tensors.take("qzeros", _WORD, {"K/g": groups, "N/8": count_blocks(n, 8)})
     zeros = _plus_one(tensors, stored, n) if tensors.format == "gptq" else codes_of(stored)[..., :n]
     values = bytes_along(transposed(words), -1)
     return _four_bit(values, transposed(scales), transposed(zeros), group)
@@ -131,14 +131,16 @@ def _compressed_tensors(tensors: Tensors) -> Weight:
     group = _group_size(tensors, k, groups, "weight_scale", order="weight_g_idx")
     zeros: Any = 8
     if "weight_zero_point" in tensors:
-        stored = tensors.take("weight_zero_point", _WORD, {"N/8": block_count(n, 8), "K/g": groups})
+        stored = tensors.take(
+            "weight_zero_point", _WORD, {"N/8": count_blocks(n, 8), "K/g": groups}
+        )
         zeros = transposed(codes_of(transposed(stored))[..., :n])
     return _four_bit(bytes_along(words, -1), scales, zeros, group)
 
 
 def _fp8_block(tensors: Tensors) -> Weight:
     values = tensors.take("weight", ("e4m3",), {"N": None, "K": None})
-    rows, columns = (block_count(extent, 128) for extent in values.shape[-2:])
+    rows, columns = (count_blocks(extent, 128) for extent in values.shape[-2:])
     blocks = {"ceil(N/128)": rows, "ceil(K/128)": columns}
     scales = tensors.take("weight_scale_inv", ("f32", "bf16", "f16", "e8m0"), blocks)
     _check_fixed_group(tensors, 128)
@@ -179,14 +181,14 @@ def _group_size(tensors: Tensors, k: int, groups: int, scales: str, order: str =
         if size not in (None, stated):
             raise tensors.error(f"group_size is {tensors.group_size}, but {source}")
         size, source = stated, f"group_size is {tensors.group_size}"
-    if size and groups != block_count(k, size):
+    if size and groups != count_blocks(k, size):
         raise tensors.error(
-            f"'{scales}' has {groups} groups along K; expected {block_count(k, size)}, "
+            f"'{scales}' has {groups} groups along K; expected {count_blocks(k, size)}, "
             f"as K = {k} and {source}"
         )
     if groups == 1:
         return None
-    legal = [g for g in range(_GROUP_MULTIPLE, k, _GROUP_MULTIPLE) if block_count(k, g) == groups]
+    legal = [g for g in range(_GROUP_MULTIPLE, k, _GROUP_MULTIPLE) if count_blocks(k, g) == groups]
     found = f"'{scales}' has {groups} groups along K = {k}"
     if not legal or size not in (None, *legal):
         raise tensors.error(

@@ -6,7 +6,6 @@ from typing import Any
 
 from mlir import ir
 
-from gemmc.dialect.analysis.axes import depth_first
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import element_of
 from gemmc.dialect.ir.scf_builder import users_of, walk
@@ -15,6 +14,7 @@ from gemmc.dialect.ops.group_table import FindEntry
 from gemmc.dialect.ops.problem import Convert
 from gemmc.dialect.ops.tile import Gather, Load, Range, Splat, Store
 from gemmc.dialect.ops.tile_reduce import CtaReduce, Pick, TileReduce
+from gemmc.dialect.rules.graph import depth_first
 from gemmc.passes.utils.base import Pass
 
 # They give a tile in whichever layout its type names.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -12,21 +12,26 @@ from gemmc.dialect.ir.casts import is_exact
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import element_of
 from gemmc.dialect.ir.index_builder import integer_type
-from gemmc.dialect.ops.problem import SCALE_TYPES, ZERO_TYPES, Scale
+from gemmc.dialect.ops.problem import Scale
 from gemmc.dialect.plan.workload import BATCH, WHOLE, K
-from gemmc.dialect.verify.matmul import K_BLOCK_MULTIPLE
+from gemmc.dialect.rules.operands import check_block_depth, check_factor_type
 from gemmc.passes.linalg.elements import Elements
 from gemmc.passes.linalg.kernel import cast, constant, like
 from gemmc.passes.linalg.labels import Frame, axis_name, blocks_of
 from gemmc.passes.linalg.ops import is_tensor
-from gemmc.passes.linalg.remarks import Declined
+from gemmc.passes.linalg.remarks import Declined, ask
 from gemmc.passes.linalg.scope import Scope
 from gemmc.passes.linalg.size import ONE
 from gemmc.passes.linalg.terms import Apply, Read, Term, axes_in, constant_of
-from gemmc.runtime.dtypes import ARRAY_TYPES, DTYPES, FP8_TYPES, WIDE_FLOATS, DType, mlir_names
+from gemmc.runtime.dtypes import (
+    ARRAY_TYPES,
+    DTYPES,
+    OPERAND,
+    DType,
+    types_for,
+)
 
 _BY_SPELLING = {dtype.mlir: dtype for dtype in ARRAY_TYPES.values()}
-_OPERAND_TYPES = mlir_names((*WIDE_FLOATS, *FP8_TYPES, "i8"))
 _SIGNED_CASTS, _UNSIGNED_CASTS = ("arith.extsi", "arith.sitofp"), ("arith.extui", "arith.uitofp")
 _CASTS = (*_SIGNED_CASTS, *_UNSIGNED_CASTS, "arith.extf", "arith.truncf")
 _OTHER_WORK = "an operand of a product can only be transposed, reshaped, widened and scaled"
@@ -98,7 +103,7 @@ class OperandReader:
         return value
 
     def _tensor(self, copies: bool, term: Read) -> LinalgOperand:
-        if not is_tensor(term.value) or str(element_of(term.value)) not in _OPERAND_TYPES:
+        if not is_tensor(term.value) or _type_name(term.value) not in types_for(OPERAND):
             raise Declined(f"no tensor core multiplies {element_of(term.value)}")
         blocks = blocks_of(term.labels, self._frame)
         if blocks.get(BATCH) == WHOLE:
@@ -115,12 +120,12 @@ class OperandReader:
             raise Declined(_OTHER_WORK)
         if str(element_of(op.result)) not in ("f16", "bf16", "f32", "i32", "i64"):
             raise Declined(f"a zero point cannot be subtracted in {element_of(op.result)}")
-        return replace(operand, zeros=self._factor(term, ZERO_TYPES, operand))
+        return replace(operand, zeros=self._factor(term, "zeros", operand))
 
     def _scaled(self, operand: LinalgOperand, term: Term, op: Apply) -> LinalgOperand:
         if _is_f64(op):
             raise Declined("an operand is scaled in f32, not in f64")
-        scales, zeros = self._factor(term, SCALE_TYPES, operand), operand.zeros
+        scales, zeros = self._factor(term, "scales", operand), operand.zeros
         is_paired = zeros and isinstance(zeros.source, Read) and axes_in(zeros.source)
         if zeros and is_paired and not operand.scales:
             assert isinstance(zeros.source, Read)
@@ -128,13 +133,12 @@ class OperandReader:
                 raise Declined("its scales and its zero points have different blocks")
         return replace(operand, scales=(*operand.scales, scales))
 
-    def _factor(self, term: Term, types: Collection[str], operand: LinalgOperand) -> Factor:
+    def _factor(self, term: Term, role: str, operand: LinalgOperand) -> Factor:
         try:
             scalar = Elements(self._scope, None).emit(term)
         except Declined:
-            return self._loaded_factor(term, partial(self._blocked, types, operand))
-        if str(scalar.type) not in types:
-            raise Declined(f"a scale or a zero point cannot be {scalar.type}")
+            return self._loaded_factor(term, partial(self._blocked, role, operand))
+        ask(check_factor_type, _type_name(scalar), role)
         return Factor(scalar, constant=constant_of(term, self._scope.sizes))
 
     def _loaded_factor(self, term: Term, directly: Callable[[Read], Factor]) -> Factor:
@@ -149,14 +153,14 @@ class OperandReader:
                     return factor
         raise Declined("a scale must be a scalar, or a tensor that is only loaded")
 
-    def _blocked(self, types: Collection[str], operand: LinalgOperand, term: Read) -> Factor:
-        if str(element_of(term.value)) not in types:
-            raise Declined(f"a scale or a zero point cannot be {element_of(term.value)}")
+    def _blocked(self, role: str, operand: LinalgOperand, term: Read) -> Factor:
+        ask(check_factor_type, _type_name(term.value), role)
         frame = {axis: self._frame[axis] for axis in operand.axes}
         found = blocks_of(term.labels, frame)
         blocks = {axis: WHOLE if frame[axis] == ONE else n for axis, n in found.items()}
-        if blocks.get(BATCH, 1) > 1 or (blocks[K] != WHOLE and blocks[K] % K_BLOCK_MULTIPLE):
-            raise Declined(f"a scale must serve a multiple of {K_BLOCK_MULTIPLE} summed elements")
+        if blocks.get(BATCH, 1) > 1:
+            raise Declined("a scale must serve one matrix of the batch, or all of them")
+        ask(check_block_depth, blocks[K])
         self._scope.folding(term, frame, _factor_axes(term, operand))
         return Factor(term, tuple(blocks.values())[-2:])
 
@@ -165,6 +169,12 @@ class OperandReader:
             return factor.source
         axes = _factor_axes(factor.source, operand)
         return self._scope.argument(factor.source, self._frame, axes)
+
+
+def _type_name(value: Value) -> str:
+    """Ours, or MLIR's for a type that no array has."""
+    spelling = str(element_of(value))
+    return _BY_SPELLING[spelling].name if spelling in _BY_SPELLING else f"'{spelling}'"
 
 
 def _factor_axes(term: Read, operand: LinalgOperand) -> tuple[str, ...]:

@@ -10,13 +10,13 @@ from typing import Any
 
 from mlir import ir
 
-from gemmc.dialect.analysis.axes import depth_first
 from gemmc.dialect.ir.attributes import read, write
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.diagnostics import position_of
 from gemmc.dialect.ir.function_attrs import CONFIG, TARGET
 from gemmc.dialect.ir.limits import MAX_GATES
 from gemmc.dialect.ir.scf_builder import values_read
+from gemmc.dialect.rules.graph import depth_first
 from gemmc.passes.linalg import ops
 from gemmc.passes.linalg.call_site import CallSite
 from gemmc.passes.linalg.fusion import Fusion, refusal

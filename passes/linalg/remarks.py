@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from mlir import ir
+
+from gemmc.dialect.rules.violations import Violation
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,14 @@ class Declined(Exception):
     def message(self) -> str:
         subject = "this" if self.op is None else f"'{self.op.operation.name}'"
         return f"{subject} stays out of the kernel: {self.reason}"
+
+
+def ask(rule: Callable[..., None], *proposal: object) -> None:
+    """Declines what one of the dialect's rules refuses."""
+    try:
+        rule(*proposal)
+    except Violation as violation:
+        raise Declined(str(violation)) from None
 
 
 @contextmanager

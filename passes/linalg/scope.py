@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 from mlir import ir
 
-from gemmc.dialect.analysis.axes import depth_first
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import element_of
+from gemmc.dialect.rules.graph import depth_first
 from gemmc.passes.linalg import ops
 from gemmc.passes.linalg.kernel import Fused, Kernel, Port, transposed, without_index
 from gemmc.passes.linalg.labels import Folding, Frame, fold

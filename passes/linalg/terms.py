@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 
 from mlir import ir
 
-from gemmc.dialect.analysis.axes import depth_first
 from gemmc.dialect.ir.attributes import read
 from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.rules.graph import depth_first
 from gemmc.passes.linalg import ops
 from gemmc.passes.linalg.labels import Label, Labels, extent_of, reshaped
 from gemmc.passes.linalg.remarks import Declined

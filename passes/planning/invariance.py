@@ -13,8 +13,8 @@ import numpy as np
 from gemmc.dialect.hardware.layouts import CHUNK_BYTES
 from gemmc.dialect.hardware.targets import Target
 from gemmc.dialect.plan.config import Preset
-from gemmc.dialect.plan.granularity import Grain
 from gemmc.dialect.plan.workload import BATCH, DEFAULT_ALIGN, Access, K, M, N, Sizes, Workload
+from gemmc.dialect.rules.axes import count_blocks
 from gemmc.passes.planning.cost import CostModel
 from gemmc.passes.planning.search import LIGHT_EPILOGUE, cost_model
 from gemmc.runtime.dtypes import DTYPES
@@ -81,7 +81,7 @@ def _as_one_row_shows(workload: Workload, layer: Sizes) -> Workload:
             return access
         axes = tuple(axis for axis in (BATCH, M, N, K) if axis in access.axes)
         blocks = tuple(map(access.block_along, axes))
-        length = 1 if axes[-1] == M else Grain(blocks[-1]).count(getattr(layer, axes[-1]))
+        length = 1 if axes[-1] == M else count_blocks(getattr(layer, axes[-1]), blocks[-1])
         align = math.gcd(DEFAULT_ALIGN, math.ceil(length * DTYPES[access.dtype].bits / 8))
         return replace(access, axes=axes, blocks=blocks, align=align)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, cast
 
 from mlir import ir
 
-from gemmc.dialect.analysis.axes import body_of, depth_first
+from gemmc.dialect.analysis.axes import body_of
 from gemmc.dialect.hardware.layouts import COLUMN, ROW
 from gemmc.dialect.ir import function_attrs
 from gemmc.dialect.ir.attributes import read, write
@@ -26,6 +26,7 @@ from gemmc.dialect.ops.grid_reduce import (
 from gemmc.dialect.ops.group_table import Clip, Part
 from gemmc.dialect.ops.mma import Mma
 from gemmc.dialect.ops.tile import FIXED, ForEachTile, Load, Store
+from gemmc.dialect.rules.graph import depth_first
 from gemmc.passes.planning.resources import plan_without_mainloop
 from gemmc.passes.schedule.chunks import hoist_bands, visit_bands
 from gemmc.passes.utils import rewriting

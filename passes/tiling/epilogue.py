@@ -11,13 +11,13 @@ from mlir.dialects import arith
 
 from gemmc.dialect.analysis.axes import (
     Use,
-    depth_first,
+    granularity,
     operand_uses,
+    parts_of,
     products_of,
     result_uses,
     uses_in_order,
 )
-from gemmc.dialect.analysis.extents import granularity, parts_of
 from gemmc.dialect.analysis.group_windows import Lead, leads_of
 from gemmc.dialect.analysis.operand_chains import OperandChain
 from gemmc.dialect.hardware.layouts import Point
@@ -30,6 +30,7 @@ from gemmc.dialect.ops.problem_groups import PerGroup
 from gemmc.dialect.ops.problem_reshape import Reduce, Slice
 from gemmc.dialect.ops.tile_reduce import Pick
 from gemmc.dialect.plan.workload import BATCH, WHOLE, K, M, N
+from gemmc.dialect.rules.graph import depth_first
 from gemmc.passes.tiling import tiles
 from gemmc.passes.tiling.index_maps import IndexMap, Tensor
 from gemmc.passes.tiling.reduction import BUFFERS_EACH, ReductionTiler

@@ -6,8 +6,7 @@ from typing import Any
 
 from mlir import ir
 
-from gemmc.dialect.analysis.axes import Use, body_of, product_of
-from gemmc.dialect.analysis.extents import granularity
+from gemmc.dialect.analysis.axes import Use, body_of, granularity, product_of
 from gemmc.dialect.analysis.operand_chains import OperandChain, contractions_of
 from gemmc.dialect.analysis.signature import alignments, hinted_sizes, requirements, signature_of
 from gemmc.dialect.analysis.to_workload import describe, static_depth

@@ -44,7 +44,7 @@ func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>) -> tensor<?x?xf32> {
 func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>) -> tensor<?x?xf32> {
   %n = arith.negf %b : tensor<?x?xf16>
   %t = "gemm.transpose"(%n) : (tensor<?x?xf16>) -> tensor<?x?xf16>
-  // expected-error @below {{takes its right operand from 'arith.negf'; an operand must be an argument}}
+  // expected-error @below {{the right operand of the product is the result of 'arith.negf'; work before a product is not supported, so an operand must be an argument}}
   %c = "gemm.matmul"(%a, %t) : (tensor<?x?xf16>, tensor<?x?xf16>) -> tensor<?x?xf32>
   return %c : tensor<?x?xf32>
 }
@@ -133,7 +133,7 @@ func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>) -> (tensor<?x?xf32>, tens
 func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>) -> tensor<?x?xf32> {
   %c = "gemm.matmul"(%a, %b) : (tensor<?x?xf16>, tensor<?x?xf16>) -> tensor<?x?xf32>
   %t = "gemm.transpose"(%c) : (tensor<?x?xf32>) -> tensor<?x?xf32>
-  // expected-error @below {{'arith.addf' combines the product with its own transpose}}
+  // expected-error @below {{'arith.addf' combines values along (m, n) and (n, m), but an axis must meet itself}}
   %y = arith.addf %c, %t : tensor<?x?xf32>
   return %y : tensor<?x?xf32>
 }
@@ -141,9 +141,9 @@ func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>) -> tensor<?x?xf32> {
 // -----
 
 func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>) -> tensor<?x?xf32> {
-  // expected-error @below {{gives (m, n) but is also used as (n, m)}}
   %c = "gemm.matmul"(%a, %b) : (tensor<?x?xf16>, tensor<?x?xf16>) -> tensor<?x?xf32>
   %t = "gemm.transpose"(%c) : (tensor<?x?xf32>) -> tensor<?x?xf32>
+  // expected-error @below {{has a source of shape (m, n); block = [1, 1] over (n, m) needs (n, m)}}
   %y = "gemm.broadcast"(%c, %t) {dims = array<i64: 0, 1>} : (tensor<?x?xf32>, tensor<?x?xf32>) -> tensor<?x?xf32>
   return %y : tensor<?x?xf32>
 }

@@ -26,7 +26,7 @@ func.func @f(%a: !m, %b: !m) -> (!m, !m) {
 !m = tensor<?x?xf32>
 func.func @f(%a: !m, %b: !m, %w: !m) -> (!m, !m) {
   %c = "gemm.matmul"(%a, %b) : (!m, !m) -> !m
-  // expected-error @below {{must have the options, the ends and the type of the first product}}
+  // expected-error @below {{must have the same options, the same ends and the same type as the first product}}
   %d = "gemm.matmul"(%a, %w) {precision = "tf32"} : (!m, !m) -> !m
   return %c, %d : !m, !m
 }

@@ -113,7 +113,7 @@ func.func @f(%a: !m, %b: !m, %e: !e, %v: !v) -> !m {
 !e = tensor<?xi32>
 func.func @f(%a: !m, %b: !b, %e: !e, %other: !e, %v: !v) -> !m {
   %c = "gemm.grouped_matmul"(%a, %b, %e) : (!m, !b, !e) -> !m
-  // expected-error @below {{must take the same ends as the product}}
+  // expected-error @below {{grouped by the same ends}}
   %0 = "gemm.per_group"(%v, %other, %c) : (!v, !e, !m) -> !m
   return %0 : !m
 }
@@ -125,7 +125,7 @@ func.func @f(%a: !m, %b: !b, %e: !e, %other: !e, %v: !v) -> !m {
 !e = tensor<?xi32>
 func.func @f(%a: !m, %b: !b, %e: !e) -> !m {
   %c = "gemm.grouped_matmul"(%a, %b, %e) : (!m, !b, !e) -> !m
-  // expected-error @below {{needs a 'like' that depends on the product, and a source that does not}}
+  // expected-error @below {{takes a value of each group, not one made from the product}}
   %0 = "gemm.per_group"(%c, %e, %c) : (!m, !e, !m) -> !m
   return %0 : !m
 }
@@ -138,7 +138,7 @@ func.func @f(%a: !m, %b: !b, %e: !e) -> !m {
 !e = tensor<?xi32>
 func.func @f(%a: !m, %b: !b, %e: !e, %v: !v) -> !m {
   %c = "gemm.grouped_matmul"(%a, %b, %e) : (!m, !b, !e) -> !m
-  // expected-error @below {{has axis = 1, but the product's groups do not run along that dimension}}
+  // expected-error @below {{lays its groups along (n), but the product's run along (m)}}
   %0 = "gemm.per_group"(%v, %e, %c) {axis = 1} : (!v, !e, !m) -> !m
   return %0 : !m
 }

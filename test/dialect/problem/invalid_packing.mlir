@@ -1,15 +1,15 @@
 // RUN: gemm-opt %s --split-input-file --verify-diagnostics
 
-// expected-error @below {{argument 1 is packed along dimension 1, but K is its dimension 0; pack it along K and give it gemm.packed_axis = 0}}
 func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xi4>) -> tensor<?x?xf32> {
+  // expected-error @below {{the right operand of the product is packed along dimension 1 of its argument, but K, the summed axis, is dimension 0; pack it along K and say so in gemm.packed_axis}}
   %c = "gemm.matmul"(%a, %b) : (tensor<?x?xf16>, tensor<?x?xi4>) -> tensor<?x?xf32>
   return %c : tensor<?x?xf32>
 }
 
 // -----
 
-// expected-error @below {{argument 0 is packed along dimension 0, but K is its dimension 1}}
 func.func @f(%a: tensor<?x?xi4> {gemm.packed_axis = 0}, %b: tensor<?x?xf16>) -> tensor<?x?xf32> {
+  // expected-error @below {{the left operand of the product is packed along dimension 0 of its argument, but K, the summed axis, is dimension 1}}
   %c = "gemm.matmul"(%a, %b) : (tensor<?x?xi4>, tensor<?x?xf16>) -> tensor<?x?xf32>
   return %c : tensor<?x?xf32>
 }
@@ -42,7 +42,7 @@ func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>, %x: i4) -> tensor<?x?xf32
 
 func.func @f(%y: tensor<?x?xi4>, %b: tensor<?x?xf16>) -> tensor<?x?xf32> {
   %c = "gemm.matmul"(%y, %b) : (tensor<?x?xi4>, tensor<?x?xf16>) -> tensor<?x?xf32>
-  // expected-error @below {{'gemm.convert' reads a packed operand; only the product may}}
+  // expected-error @below {{'gemm.convert' reads a packed value}}
   %w = "gemm.convert"(%y) : (tensor<?x?xi4>) -> tensor<?x?xf32>
   return %c : tensor<?x?xf32>
 }

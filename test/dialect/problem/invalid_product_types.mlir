@@ -9,7 +9,7 @@ func.func @f(%a: tensor<?x?xf8E8M0FNU>, %b: tensor<?x?xf16>) -> tensor<?x?xf32> 
 // -----
 
 func.func @f(%a: tensor<?x?xi4>, %b: tensor<?x?xf32>) -> tensor<?x?xf32> {
-  // expected-error @below {{cannot multiply i4 x f32; a packed type goes with types of at most 16 bits}}
+  // expected-error @below {{cannot multiply i4 x f32 in f32; a packed type goes with types of at most 16 bits}}
   %c = "gemm.matmul"(%a, %b) : (tensor<?x?xi4>, tensor<?x?xf32>) -> tensor<?x?xf32>
   return %c : tensor<?x?xf32>
 }
@@ -141,7 +141,7 @@ func.func @f(%x: tensor<?x?xi8>, %b: tensor<?x?xf16>) -> tensor<?x?xf32> {
 func.func @f(%x: tensor<?x?xf8E4M3FN>, %b: tensor<?x?xf16>) -> tensor<?x?xf32> {
   %h = arith.extf %x : tensor<?x?xf8E4M3FN> to tensor<?x?xf16>
   %y = arith.extf %h : tensor<?x?xf16> to tensor<?x?xf32>
-  // expected-error @below {{takes its left operand from 'arith.extf'; an operand must be an argument, then at most one exact widening}}
+  // expected-error @below {{the left operand of the product is the result of 'arith.extf'; work before a product is not supported, so an operand must be an argument, then at most one exact widening}}
   %c = "gemm.matmul"(%y, %b) : (tensor<?x?xf32>, tensor<?x?xf16>) -> tensor<?x?xf32>
   return %c : tensor<?x?xf32>
 }

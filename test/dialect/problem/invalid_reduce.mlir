@@ -73,7 +73,7 @@ func.func @f(%x: tensor<4x6xf32>) {
 !b = tensor<?x?x?xf32>
 func.func @f(%a: !b, %b: !m) -> !b {
   %c = "gemm.matmul"(%a, %b) : (!b, !m) -> !b
-  // expected-error @below {{has a block of 2 along the batch; that takes 1 or -1}}
+  // expected-error @below {{divides dimension 0 by 2, but that is a leading axis of the product}}
   %0 = "gemm.reduce"(%c) {kind = "sum", block = array<i64: 2, 1, 1>} : (!b) -> !b
   return %0 : !b
 }
@@ -97,8 +97,8 @@ func.func @f(%a: !m, %b: !m) -> !v {
 !v = tensor<?xf32>
 func.func @f(%a: !m, %b: !m) -> !m {
   %c = "gemm.matmul"(%a, %b) : (!m, !m) -> !m
-  // expected-error @below {{gives (m) but is also used as (n)}}
   %0 = "gemm.reduce"(%c) {kind = "sum", block = array<i64: 1, -1>} : (!m) -> !v
+  // expected-error @below {{has a source of shape (m); block = [1] over (m, n) needs (n)}}
   %1 = "gemm.broadcast"(%0, %c) {dims = array<i64: 1>} : (!v, !m) -> !m
   return %1 : !m
 }

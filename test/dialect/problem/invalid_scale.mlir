@@ -165,7 +165,7 @@ func.func @f(%x: tensor<?x?xi8>, %s: f32, %z: tensor<?x?xi8>, %b: tensor<?x?xf16
 func.func @f(%x: tensor<?x?xi8>, %s: tensor<?x?xf32>, %b: tensor<?x?xf16>) -> tensor<?x?xf32> {
   %y = "gemm.scale"(%x, %s) {block = array<i64: 1, 128>} : (tensor<?x?xi8>, tensor<?x?xf32>) -> tensor<?x?xf32>
   %c = "gemm.matmul"(%y, %b) : (tensor<?x?xf32>, tensor<?x?xf16>) -> tensor<?x?xf32>
-  // expected-error @below {{'arith.addf' reads a scaled operand; only the product may}}
+  // expected-error @below {{'arith.addf' reads a scaled value}}
   %w = arith.addf %c, %y : tensor<?x?xf32>
   return %c : tensor<?x?xf32>
 }
@@ -184,7 +184,7 @@ func.func @f(%x: tensor<?x?xi8>, %s: tensor<?x?xf32>, %b: tensor<?x?xf16>) -> te
 
 func.func @f(%x: tensor<?x?xi8>, %s: tensor<?x?xf32>, %b: tensor<?x?xf16>) -> tensor<?x?xf32> {
   %e = math.exp %s : tensor<?x?xf32>
-  // expected-error @below {{takes its scales from 'math.exp'; they must be an argument, transposed or not, or a scalar}}
+  // expected-error @below {{the scales are the result of 'math.exp'; they must be a scalar, or an argument, transposed or not}}
   %y = "gemm.scale"(%x, %e) {block = array<i64: 1, 128>} : (tensor<?x?xi8>, tensor<?x?xf32>) -> tensor<?x?xf32>
   %c = "gemm.matmul"(%y, %b) : (tensor<?x?xf32>, tensor<?x?xf16>) -> tensor<?x?xf32>
   return %c : tensor<?x?xf32>
@@ -205,7 +205,7 @@ func.func @f(%x: tensor<?x?xi8>, %s: tensor<?x?xf32>, %t: f32, %b: tensor<?x?xf1
 func.func @f(%x: tensor<?x?xi8>, %s: tensor<?x?xf32>, %b: tensor<?x?xf16>) -> tensor<?x?xf64> {
   %u = "gemm.scale"(%x, %s) {block = array<i64: 1, 128>} : (tensor<?x?xi8>, tensor<?x?xf32>) -> tensor<?x?xf32>
   %y = arith.extf %u : tensor<?x?xf32> to tensor<?x?xf64>
-  // expected-error @below {{takes its left operand from 'gemm.scale'; an operand must be an argument, then at most one exact widening, then any 'gemm.scale'}}
+  // expected-error @below {{the left operand of the product is the result of 'gemm.scale'; work before a product is not supported, so an operand must be an argument, then at most one exact widening, then any 'gemm.scale'}}
   %c = "gemm.matmul"(%y, %b) : (tensor<?x?xf64>, tensor<?x?xf16>) -> tensor<?x?xf64>
   return %c : tensor<?x?xf64>
 }

@@ -315,4 +315,4 @@ def test_a_product_that_no_kernel_takes_is_left_with_the_reason():
     fusion = Fusion(torch.mm, [a, a + 1])
     assert fusion.kept == ["mm"]
     assert "left mm of i64[4, 4] and i64[4, 4]" in str(fusion.kernel)
-    assert fusion.kernel.reason.startswith("an operand is i64")
+    assert fusion.kernel.reason.startswith("the product cannot multiply i64 x i64")

@@ -22,13 +22,14 @@ from gemmc.dialect.analysis.signature import signature_of
 from gemmc.dialect.ir import attributes
 from gemmc.dialect.ir.function_attrs import TARGET, preset_of
 from gemmc.dialect.plan.workload import BATCH, Access, K, M, N, Workload
+from gemmc.dialect.rules.graph import ARGUMENT, MATMUL, SCALE, TRANSPOSE
 from gemmc.frontend.compile import compiler
 from gemmc.frontend.compile.importing import import_linalg
 from gemmc.frontend.compile.isolation import run_isolated
 from gemmc.frontend.compile.parsing import decode, parse_module, read_file
 from gemmc.frontend.jit.function import Jitted, jit
 from gemmc.frontend.tracing.arguments import Static, classify
-from gemmc.frontend.tracing.graph import ARGUMENT, MATMUL, SCALE, TRANSPOSE, Graph
+from gemmc.frontend.tracing.graph import Graph
 from gemmc.frontend.tracing.trace import Placeholder, Trace, traced_form
 from gemmc.runtime.dtypes import ARRAY_TYPES
 from gemmc.runtime.errors import Error

@@ -57,10 +57,7 @@ class Sample:
         values = [value for value, _ in parameters_of(function)]
         # For each dimension of each argument and result, its extent and what one element covers.
         self._dimensions = [
-            [(name, grain.block) for name, grain in zip(names, grains, strict=True)]
-            for names, grains in (
-                (extents.of_value.get(value, ()), extents.grains.get(value, ())) for value in values
-            )
+            [(x.axis, x.block) for x in extents.of_value.get(value, ())] for value in values
         ]
         self._indices: dict[str, Array] = {}
         generator = np.random.default_rng(seed)

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 from mlir import ir
 
-from gemmc.dialect.analysis.axes import result_uses
-from gemmc.dialect.analysis.extents import granularity, parts_of
+from gemmc.dialect.analysis.axes import granularity, parts_of, result_uses
 from gemmc.dialect.analysis.signature import (
     alignments,
     hinted_sizes,

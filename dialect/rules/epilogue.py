@@ -1,0 +1,158 @@
+"""What may follow a product: which results, slices, splits and values of each group."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from gemmc.dialect.ir.limits import BLOCK_SIZES, STEPS
+from gemmc.dialect.plan.workload import K, M, N
+from gemmc.dialect.rules.axes import Label, Labels, Use, axes_of
+from gemmc.dialect.rules.graph import (
+    BROADCAST,
+    MATMUL,
+    PER_GROUP,
+    RESHAPES,
+    SLICE,
+    SPLIT,
+    TRANSPOSE,
+    Nodes,
+    depends_on_product,
+)
+from gemmc.dialect.rules.violations import Violation
+
+# Which axis of a grouped product is grouped, by the ranks of its operands.
+GROUPED_AXES = {(2, 3): M, (3, 2): N, (2, 2): K}
+# The largest block of a gate's alternate columns spans the widest tile.
+_COMPOSED_BLOCKS = (*BLOCK_SIZES, 2 * BLOCK_SIZES[-1])
+
+
+def check_results(nodes: Nodes, results: Sequence[int]) -> None:
+    for position, result in enumerate(results):
+        if not depends_on_product(nodes, result):
+            template = "result {position} does not depend on the product; every result must"
+            raise Violation(template, position=position)
+
+
+def check_per_group(nodes: Nodes, product: int, among: Iterable[int]) -> None:
+    """Checks the operands of each value of each group that is `among` those nodes."""
+    for number in (number for number in among if nodes[number].op == PER_GROUP):
+        source, ends, *like = nodes[number].operands
+        if not _grouped_lines(nodes, product) or ends != nodes[product].operands[2]:
+            raise Violation(
+                "{op} needs a product whose rows or columns are grouped by the same ends; "
+                "{terms.per_batch}",
+                number,
+            )
+        if depends_on_product(nodes, source):
+            raise Violation(
+                "{op} takes a value of each group, not one made from the product", number
+            )
+        if like and not depends_on_product(nodes, like[0]):
+            raise Violation("{op} needs a 'like' that depends on the product", number)
+
+
+def check_groups(
+    nodes: Nodes, product: int, known: Mapping[int, Labels], uses: Iterable[Use]
+) -> None:
+    """Checks that the epilogue keeps to a product's groups of rows or columns, if it has them."""
+    if not (grouped := _grouped_lines(nodes, product)):
+        return
+    for number, labels in uses:
+        if number in known and any(label.is_leading for label in labels):
+            raise Violation(
+                "{op} gives a batch axis to a product whose {lines} are grouped; "
+                "for a value of each group, use {terms.per_group}",
+                number,
+                lines="rows" if grouped == M else "columns",
+            )
+        node = nodes[number]
+        if node.op == PER_GROUP and (found := labels[int(node.detail or 0)]) != Label(grouped):
+            raise Violation(
+                "{op} lays its groups along {found:shape}, but the product's run along ({grouped})",
+                number,
+                found=[found],
+                grouped=grouped,
+            )
+
+
+def check_reshapes(nodes: Nodes, known: Mapping[int, Labels]) -> None:
+    """Checks that a register layout can serve each slice and reduction of a kernel."""
+    for number, node in enumerate(nodes):
+        if node.op in RESHAPES and node.operands[0] not in known:
+            raise Violation(
+                "{op} takes a value that does not depend on the product; "
+                "broadcast it over the product first, or pass it ready-made as an argument",
+                number,
+            )
+        source = known.get(node.operands[0], ()) if node.op in (*RESHAPES, TRANSPOSE) else ()
+        if node.op in (SLICE, SPLIT, TRANSPOSE) and any(x.is_leading for x in source[-2:]):
+            raise Violation(
+                "{op} needs rows and columns, but its source runs along {source:shape}; "
+                "keep the reduced axis, with extent 1",
+                number,
+                source=source,
+            )
+        legal = STEPS if node.op == SLICE else _COMPOSED_BLOCKS
+        for dim, (label, size) in enumerate(zip(source, node.block, strict=False)):
+            if size > 1 and node.op != SPLIT and label.block * size not in legal:
+                raise Violation(
+                    "{op} divides dimension {dim} by {size}, but it is reduced to one element"
+                    if label.is_whole
+                    else "{op} leaves one element in {block} of the product's along dimension "
+                    "{dim}; with the steps and blocks before it, that may be {legal:list}",
+                    number,
+                    dim=dim,
+                    size=size,
+                    block=label.block * size,
+                    legal=legal,
+                )
+
+
+def check_splits(nodes: Nodes, known: Mapping[int, Labels]) -> None:
+    """Checks that the parts of a split can be the gates of one mainloop."""
+    splits = {
+        number: max(zip(node.block, axes_of(known[node.operands[0]]), strict=True))
+        for number, node in enumerate(nodes)
+        if node.op == SPLIT
+    }
+    if not splits:
+        return
+    first = min(splits)
+    if sum(node.op == MATMUL for node in nodes) > 1:
+        raise Violation("{op} splits a function of several products; use one or the other", first)
+    # A value of the full width is computed a part at a time, so only element by element.
+    after_split: set[int] = set()
+    for number, node in enumerate(nodes):
+        follows = not after_split.isdisjoint(node.operands)
+        if splits.get(number, splits[first]) != splits[first]:
+            raise Violation(
+                "{op} splits {own[1]} into {own[0]}, but another splits {first[1]} into "
+                "{first[0]}; all the splits of a function must agree",
+                number,
+                own=splits[number],
+                first=splits[first],
+            )
+        if node.op == SPLIT and follows:
+            raise Violation(
+                "{op} splits what comes of another split; split the product once", number
+            )
+        is_spread = node.op == BROADCAST and follows and node.operands[1] in known
+        if (
+            node.op != SPLIT
+            and (is_spread or node.op in RESHAPES)
+            and node.operands[-1] not in after_split
+        ):
+            raise Violation(
+                "{op} works on the full width of a product that is also split; before a split "
+                "there may only be elementwise work, so do this on the parts",
+                number,
+            )
+        if follows or node.op == SPLIT:
+            after_split.add(number)
+
+
+def _grouped_lines(nodes: Nodes, product: int) -> str | None:
+    """M or N, if the product has groups along that axis."""
+    lhs, rhs, *ends = nodes[product].operands
+    axis = GROUPED_AXES[nodes[lhs].ndim, nodes[rhs].ndim] if ends else K
+    return None if axis == K else axis

@@ -1,0 +1,99 @@
+"""A problem as the rules see it: a list of nodes, which tracing records and IR is read into."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+ARGUMENT = "argument"
+BROADCAST = "gemm.broadcast"
+CONSTANT = "arith.constant"
+CONVERT = "gemm.convert"
+GROUPED_MATMUL = "gemm.grouped_matmul"
+GUARD = "guard"
+IOTA = "gemm.iota"
+MATMUL = "gemm.matmul"
+PER_GROUP = "gemm.per_group"
+POOL = "pool"
+REDUCE = "gemm.reduce"
+SCALE = "gemm.scale"
+SLICE = "gemm.slice"
+SPLIT = "split"
+SPREAD = "spread"
+TRANSPOSE = "gemm.transpose"
+UNPACK = "unpack"
+# Each gives fewer elements than it takes. A pool is a reduction whose blocks must divide the shape.
+RESHAPES = (POOL, REDUCE, SLICE, SPLIT)
+
+T = TypeVar("T")
+
+
+class Packing(NamedTuple):
+    """How elements lie in bytes. `axis` is counted from the end.
+
+    Without a `length`, every bit of the array is an element's.
+    """
+
+    axis: int
+    length: int | None
+    interleaved: bool = False
+
+
+class ProductOptions(NamedTuple):
+    """The attributes of a product."""
+
+    op: str | None = None
+    acc: str | None = None
+    precision: str | None = None
+    fast_accum: bool | None = None
+    exact: bool | None = None
+
+
+class Node(NamedTuple):
+    """One value. `op` is an MLIR op's name, or one of the others above. Operands are earlier nodes.
+
+    `detail` is an argument's position, a constant's text, an axis, a comparison's predicate, a
+    reduction's kind, a guard's condition or an op's fast-math flags. An unpack has `packing`, as
+    has a packed argument of IR. A scale and a broadcast have a `block`, and so has each of
+    `RESHAPES`: for every axis of its operand a block, a step or a number of parts. `start` then
+    holds the offsets or the part. A grouped product is a `MATMUL` whose third operand is its ends.
+
+    Only IR has broadcasts, with their `dims`, and tells a rank 0 that `is_tensor` from a scalar.
+    """
+
+    op: str
+    dtype: str
+    ndim: int
+    operands: tuple[int, ...] = ()
+    detail: int | str = ""
+    packing: Packing | None = None
+    block: tuple[int, ...] = ()
+    start: tuple[int, ...] = ()
+    dims: tuple[int, ...] = ()
+    is_tensor: bool = False
+
+
+Nodes = Sequence[Node]
+
+
+def depth_first(roots: Sequence[T], operands_of: Callable[[T], Sequence[T]]) -> Iterator[T]:
+    """The roots and all that they depend on, once each and operands first."""
+    seen: set[T] = set()
+    pending = [(root, False) for root in reversed(roots)]
+    while pending:
+        item, expanded = pending.pop()
+        if expanded:
+            yield item
+        elif item not in seen:
+            seen.add(item)
+            pending.append((item, True))
+            pending += [(operand, False) for operand in reversed(operands_of(item))]
+
+
+def ancestors(nodes: Nodes, roots: Iterable[int]) -> list[int]:
+    """The roots and all that they depend on, if only for a shape, in the order of the nodes."""
+    return sorted(depth_first(list(roots), lambda number: nodes[number].operands))
+
+
+def depends_on_product(nodes: Nodes, number: int) -> bool:
+    return any(nodes[each].op == MATMUL for each in ancestors(nodes, [number]))
