@@ -10,9 +10,7 @@ from mlir import ir
 
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value, shape_of
-from gemmc.dialect.ops.problem import Broadcast, Matmul, Scale
-from gemmc.dialect.ops.problem_groups import PerGroup
-from gemmc.dialect.ops.problem_reshape import Reduce, Slice
+from gemmc.dialect.ops.problem import Broadcast, Matmul, PerGroup, Reduce, Scale, Slice
 from gemmc.dialect.plan.workload import BATCH, WHOLE, M, N
 from gemmc.dialect.rules.axes import (
     Label,

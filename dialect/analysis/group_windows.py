@@ -17,9 +17,7 @@ from gemmc.dialect.analysis.axes import (
     products_of,
 )
 from gemmc.dialect.ir.definition import Value
-from gemmc.dialect.ops.problem import Broadcast, Iota, Matmul
-from gemmc.dialect.ops.problem_groups import PerGroup
-from gemmc.dialect.ops.problem_reshape import Slice
+from gemmc.dialect.ops.problem import Broadcast, Iota, Matmul, PerGroup, Slice
 from gemmc.dialect.plan.workload import K, M, N, WorkTiles
 
 

@@ -23,8 +23,7 @@ from gemmc.dialect.ir.attributes import argument_attributes, read
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value
 from gemmc.dialect.ir.function_attrs import RAGGED_PARTS
-from gemmc.dialect.ops.problem import Matmul, Scale
-from gemmc.dialect.ops.problem_reshape import Slice
+from gemmc.dialect.ops.problem import Matmul, Scale, Slice
 from gemmc.dialect.plan.workload import Contraction, M
 from gemmc.runtime.dtypes import DTYPES
 

@@ -26,9 +26,7 @@ from gemmc.dialect.analysis.signature import alignments
 from gemmc.dialect.ir.attributes import read
 from gemmc.dialect.ir.elements import dtype_of_value
 from gemmc.dialect.ir.function_attrs import SWAPPED
-from gemmc.dialect.ops.problem import Broadcast, Matmul, Transpose
-from gemmc.dialect.ops.problem_groups import PerGroup
-from gemmc.dialect.ops.problem_reshape import Reduce, Slice
+from gemmc.dialect.ops.problem import Broadcast, Matmul, PerGroup, Reduce, Slice, Transpose
 from gemmc.dialect.plan.workload import (
     BATCH,
     FULL,

@@ -25,9 +25,18 @@ from gemmc.dialect.evaluator.matmul import multiply, scale, unpack
 from gemmc.dialect.ir.casts import Array, as_float, convert, narrow
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value, shape_of
-from gemmc.dialect.ops.problem import Broadcast, Convert, Iota, Matmul, Scale, Transpose
-from gemmc.dialect.ops.problem_groups import GroupedMatmul, PerGroup
-from gemmc.dialect.ops.problem_reshape import Reduce, Slice
+from gemmc.dialect.ops.problem import (
+    Broadcast,
+    Convert,
+    GroupedMatmul,
+    Iota,
+    Matmul,
+    PerGroup,
+    Reduce,
+    Scale,
+    Slice,
+    Transpose,
+)
 from gemmc.dialect.plan.workload import WHOLE, K, M, N
 from gemmc.dialect.rules.axes import count_blocks
 from gemmc.runtime.dtypes import DTYPES, DType

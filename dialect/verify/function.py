@@ -29,13 +29,15 @@ from gemmc.dialect.ops.problem import (
     VALUE_TYPES,
     Broadcast,
     Convert,
+    GroupedMatmul,
     Iota,
     Matmul,
+    PerGroup,
+    Reduce,
     Scale,
+    Slice,
     Transpose,
 )
-from gemmc.dialect.ops.problem_groups import GroupedMatmul, PerGroup
-from gemmc.dialect.ops.problem_reshape import Reduce, Slice
 from gemmc.dialect.plan.workload import BATCH
 from gemmc.dialect.rules import epilogue, operands
 from gemmc.dialect.rules.axes import axes_of

@@ -20,8 +20,7 @@ from gemmc.dialect.ir.attributes import read
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.diagnostics import LocatedError, errors_at
 from gemmc.dialect.ir.elements import dtype_of_value, element_type, is_packed, shape_of
-from gemmc.dialect.ops.problem import RESULT_TYPES, TENSOR_TYPES, VALUE_TYPES
-from gemmc.dialect.ops.problem_checks import MAX_RANK
+from gemmc.dialect.ops.problem import MAX_RANK, RESULT_TYPES, TENSOR_TYPES, VALUE_TYPES
 from gemmc.dialect.plan.config import parse_preset
 from gemmc.runtime.errors import Error
 

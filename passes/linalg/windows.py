@@ -10,7 +10,7 @@ from mlir import ir
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import element_of
 from gemmc.dialect.ir.index_builder import integer_type
-from gemmc.dialect.ops.problem_reshape import Reduce, Slice
+from gemmc.dialect.ops.problem import Reduce, Slice
 from gemmc.dialect.plan.workload import BATCH, WHOLE, M, N
 from gemmc.passes.linalg.elements import Elements
 from gemmc.passes.linalg.kernel import Fused, cast, constant, create

@@ -25,9 +25,7 @@ from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import element_of
 from gemmc.dialect.ir.index_builder import Int
 from gemmc.dialect.ir.types import tile_shape, tile_type
-from gemmc.dialect.ops.problem import Broadcast, Iota, Matmul, Transpose
-from gemmc.dialect.ops.problem_groups import PerGroup
-from gemmc.dialect.ops.problem_reshape import Reduce, Slice
+from gemmc.dialect.ops.problem import Broadcast, Iota, Matmul, PerGroup, Reduce, Slice, Transpose
 from gemmc.dialect.ops.tile_reduce import Pick
 from gemmc.dialect.plan.workload import BATCH, WHOLE, K, M, N
 from gemmc.dialect.rules.graph import depth_first

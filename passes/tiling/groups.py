@@ -28,8 +28,7 @@ from gemmc.dialect.ops.group_table import (
     ReadEntry,
     UsedRows,
 )
-from gemmc.dialect.ops.problem import Matmul
-from gemmc.dialect.ops.problem_groups import GroupedMatmul
+from gemmc.dialect.ops.problem import GroupedMatmul, Matmul
 from gemmc.dialect.plan.workload import BATCH, WHOLE, K, M
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.tiling import tiles

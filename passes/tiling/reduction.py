@@ -15,7 +15,7 @@ from gemmc.dialect.ir.elements import dtype_of_value, element_of
 from gemmc.dialect.ir.index_builder import Int, both, i32
 from gemmc.dialect.ir.types import global_type, tile_type
 from gemmc.dialect.ops.grid_reduce import Accumulate, Chunk, GridReduce, Partials
-from gemmc.dialect.ops.problem_reshape import Reduce
+from gemmc.dialect.ops.problem import Reduce
 from gemmc.dialect.ops.tile_reduce import SUM, TileReduce
 from gemmc.dialect.plan.workload import BATCH, WHOLE, M, N
 from gemmc.passes.tiling import tiles

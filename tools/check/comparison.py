@@ -17,8 +17,7 @@ from gemmc.dialect.analysis.operand_chains import OperandChain, operand_chains
 from gemmc.dialect.evaluator import evaluate
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value
-from gemmc.dialect.ops.problem import Matmul
-from gemmc.dialect.ops.problem_reshape import Reduce
+from gemmc.dialect.ops.problem import Matmul, Reduce
 from gemmc.dialect.plan.workload import WHOLE, K
 from gemmc.runtime.dtypes import DTYPES, FP8_TYPES
 

@@ -18,7 +18,7 @@ from gemmc.dialect.ir.casts import Array
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value
 from gemmc.dialect.ir.function_attrs import SWAPPED
-from gemmc.dialect.ops.problem_groups import GroupedMatmul
+from gemmc.dialect.ops.problem import GroupedMatmul
 from gemmc.dialect.plan.workload import Sizes
 from gemmc.runtime.dtypes import DTYPES, DType
 
