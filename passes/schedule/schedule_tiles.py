@@ -19,7 +19,7 @@ from gemmc.dialect.ops.split_k import Arrive, PartialSums, PutPartial, SplitKRed
 from gemmc.dialect.ops.tile import ForEachTile, Grid
 from gemmc.dialect.plan.config import SCHEDULES, STREAM, Config
 from gemmc.passes.planning.splitting import Splitting
-from gemmc.passes.schedule.tile_schedulers import EvenSplit, Items, Share, Stream, WholeTiles
+from gemmc.passes.schedule.tile_schedulers import EvenSplit, KSlice, StreamK, TileScheduler
 from gemmc.passes.utils.base import Pass
 from gemmc.passes.utils.kernel_queries import load_behind, mainloop_of, side_of
 from gemmc.passes.utils.rewriting import Cloner, erase_unused, move_here, replace_other_uses
@@ -27,26 +27,26 @@ from gemmc.passes.utils.rewriting import Cloner, erase_unused, move_here, replac
 
 @dataclass(frozen=True)
 class ScheduleTiles(Pass):
-    """Numbers the tiles as work items, and deals those out to clusters of blocks.
+    """Numbers the work tiles, and lets a tile scheduler give them to clusters of CTAs.
 
     Before:  for_each_tile (batch, row, column): acc = for step: ...; epilogue(acc)
-    After:   index, count, rank = grid(items)
-             for item = index to items step count:
+    After:   index, clusters, rank = grid(count)
+             for work = index to count step clusters:
                batch, row, column = ...; acc = for step: ...; epilogue(acc)
 
-    An item is one tile for each block of a cluster, and a load that several of them repeat is
-    marked with its `multicast`. Items run down bands of up to `raster` rows, so that those in
-    flight together read few operand bytes.
+    A work tile is one tile for each CTA of a cluster, and a load that several of them repeat is
+    marked with its `multicast`. Work tiles run down raster groups of up to `raster` rows, so that
+    those in flight together read few operand bytes.
 
-    With `split_k`, an item may be a share of a tile's steps, and ends in:
-               put_partial acc; if arrive: epilogue(combine(acc))
+    With `split_k`, a work tile may be a K slice, and ends in:
+               put_partial acc; if arrive: epilogue(splitk_reduce(acc))
     """
 
     name = "gemm-schedule-tiles"
 
     persistent: bool = field(
         default=True,
-        metadata={"help": "false launches a cluster per item under any schedule but stream-K"},
+        metadata={"help": "false launches a cluster per work tile, except under stream-K"},
     )
 
     def run_on_function(self, function: ir.OpView) -> None:
@@ -58,113 +58,115 @@ class ScheduleTiles(Pass):
             persistent &= not read(function, TABLE)
             _mark_shared_loads(tiles, config.cluster)
             with ir.InsertionPoint(tiles):
-                _emit_item_loop(tiles, config, persistent or config.split_k == STREAM)
+                _emit_work_loop(tiles, config, persistent or config.split_k == STREAM)
             tiles.erase()
             erase_unused(function)
 
 
 def _mark_shared_loads(tiles: ForEachTile, cluster: tuple[int, int]) -> None:
-    """Ranks run along M first. An operand that ignores one axis is the same all along it."""
-    sharers = ((cluster[COLUMN], cluster[ROW]), (cluster[ROW], 1))
+    """Marks an operand as the same along the axis that it lacks. Ranks run along M first."""
+    multicasts = ((cluster[COLUMN], cluster[ROW]), (cluster[ROW], 1))
     for extract in find_all(tiles, Extract):
-        count, distance = sharers[side_of(extract)]
+        count, distance = multicasts[side_of(extract)]
         if count > 1:
             load_behind(extract).multicast = (count, distance)
 
 
-def _emit_item_loop(tiles: ForEachTile, config: Config, persistent: bool) -> None:
+def _emit_work_loop(tiles: ForEachTile, config: Config, persistent: bool) -> None:
     height, width = tiles.tile
-    blocks_down, blocks_across = config.cluster
-    blocks = blocks_down * blocks_across
-    rows = Int(tiles.rows).ceildiv(height * blocks_down)
-    columns = Int(tiles.columns).ceildiv(width * blocks_across)
+    ctas_down, ctas_across = config.cluster
+    ctas = ctas_down * ctas_across
+    rows = Int(tiles.rows).ceildiv(height * ctas_down)
+    columns = Int(tiles.columns).ceildiv(width * ctas_across)
     per_matrix = rows * columns
     batches = _folded(tiles.batches)
-    mainloop = mainloop_of(tiles) if config.split_k != 1 else None
-    items = _items(per_matrix * batches, config, mainloop)
-    grid = Grid.emit([items.total.value], [i32()] * 3, cluster=blocks, persistent=persistent)
-    slots = _allocate(items.slots * blocks, mainloop) if mainloop else None
+    mainloop: Any = mainloop_of(tiles) if config.split_k != 1 else None
+    scheduler = _scheduler(per_matrix * batches, config, mainloop)
+    grid = Grid.emit([scheduler.count.value], [i32()] * 3, cluster=ctas, persistent=persistent)
+    if isinstance(scheduler, EvenSplit | StreamK):
+        partials = _allocate(scheduler.partials * ctas, mainloop)
 
-    def run_item(item: Int, _: list[Value]) -> None:
-        tile, rank = items.tile(item), Int(grid.rank) % blocks
+    def run(work: Int, _: list[Value]) -> None:
+        tile, rank = scheduler.tile(work), Int(grid.rank) % ctas
         batch = Int(0) if batches.is_constant(1) else tile // per_matrix
-        row, column = _position(tile - batch * per_matrix, rows, columns, config.raster)
-        row = (row * blocks_down + rank % blocks_down) * height
-        column = (column * blocks_across + rank // blocks_down) * width
+        row, column = _rasterized(tile - batch * per_matrix, rows, columns, config.raster)
+        row = (row * ctas_down + rank % ctas_down) * height
+        column = (column * ctas_across + rank // ctas_down) * width
         for argument, index in zip(tiles.body.arguments, (batch, row, column), strict=True):
             argument.replace_all_uses_with(index.value)
         move_here(list(tiles.body)[:-1])
-        if mainloop and slots is not None:
+        if isinstance(scheduler, EvenSplit | StreamK):
             with ir.InsertionPoint(mainloop):
-                share = items.share(item, Int(mainloop.upperBound))
-                _take_steps(mainloop, share)
-            _combine(mainloop, slots, share, rank, blocks)
+                k_slice = scheduler.k_slice(work, Int(mainloop.upperBound))
+                _take_k_slice(mainloop, k_slice)
+            _reduce_k_slices(mainloop, partials, k_slice, rank, ctas)
 
-    loop(Int(grid.index), items.deal(grid), Int(grid.count), [], run_item)
+    loop(Int(grid.index), scheduler.assign(grid), Int(grid.count), [], run)
 
 
-def _items(tiles: Int, config: Config, mainloop: Any) -> Items:
+def _scheduler(tiles: Int, config: Config, mainloop: Any) -> TileScheduler:
     if config.split_k == 1:
-        return WholeTiles(tiles)
+        return TileScheduler(tiles)
     splitting = Splitting(config, sum(map(tile_bytes, mainloop.results)))
     if isinstance(config.split_k, int):
         return EvenSplit(tiles, config.split_k, splitting)
     steps = Cloner({}, mainloop.operation.block).value(mainloop.upperBound)
-    return Stream(tiles, Int(steps), splitting)
+    return StreamK(tiles, Int(steps), splitting)
 
 
-def _allocate(slots: Int, mainloop: Any) -> Value:
+def _allocate(count: Int, mainloop: Any) -> Value:
     shape = [ir.ShapedType.get_dynamic_size(), sum(map(tile_bytes, mainloop.results))]
-    return PartialSums.emit([slots.value], [global_type(shape, integer_type(8))]).result
+    return PartialSums.emit([count.value], [global_type(shape, integer_type(8))]).result
 
 
-def _take_steps(mainloop: Any, share: Share) -> None:
-    """The loop still counts from 0, as the later passes expect."""
-    mainloop.operands[1] = share.steps.value
+def _take_k_slice(mainloop: Any, k_slice: KSlice) -> None:
+    """Narrows the mainloop. It still counts from 0, as the later passes expect."""
+    mainloop.operands[1] = k_slice.k_tiles.value
     with ir.InsertionPoint.at_block_begin(mainloop.body):
-        step = (Int(mainloop.induction_variable) + share.first_step).value
+        step = (Int(mainloop.induction_variable) + k_slice.first_k_tile).value
     replace_other_uses(mainloop.induction_variable, step)
 
 
-def _combine(mainloop: Any, slots: Value, share: Share, rank: Int, blocks: int) -> None:
-    """A block's slots for one tile are neighbours, and the cluster's blocks take turns."""
+def _reduce_k_slices(mainloop: Any, partials: Value, k_slice: KSlice, rank: Int, ctas: int) -> None:
+    """Runs the epilogue in the last CTA to arrive. One CTA's partials for a tile are neighbours."""
     ops = list(mainloop.operation.block)
     epilogue = ops[ops.index(mainloop) + 1 :]
     sums = list(mainloop.results)
     offsets = list(accumulate(map(tile_bytes, sums[:-1]), initial=0))
     readers = [list(total.uses) for total in sums]
-    first = share.first_slot * blocks + rank * share.ways
+    first = k_slice.first_partial * ctas + rank * k_slice.ways
     flag = integer_type(1)
 
     def arrive() -> list[Value]:
         for total, offset in zip(sums, offsets, strict=True):
-            PutPartial.emit([total, slots, (first + share.number).value], offset=offset)
-        counter = share.counter * blocks + rank
-        return [Arrive.emit([counter.value, share.ways.value], [flag]).result]
+            PutPartial.emit([total, partials, (first + k_slice.number).value], offset=offset)
+        counter = k_slice.counter * ctas + rank
+        return [Arrive.emit([counter.value, k_slice.ways.value], [flag]).result]
 
-    (is_last,) = branch(share.ways > 1, [flag], arrive, lambda: [arith.constant(flag, 1)])
+    (is_last,) = branch(k_slice.ways > 1, [flag], arrive, lambda: [arith.constant(flag, 1)])
     with when(is_last):
-        indices = [first.value, share.number.value, share.ways.value]
+        indices = [first.value, k_slice.number.value, k_slice.ways.value]
         for total, offset, uses in zip(sums, offsets, readers, strict=True):
-            combined = SplitKReduce.emit([total, slots, *indices], [total.type], offset=offset)
+            combined = SplitKReduce.emit([total, partials, *indices], [total.type], offset=offset)
             for use in uses:
                 use.owner.operands[use.operand_number] = combined.result
         move_here(epilogue)
 
 
-def _position(item: Int, rows: Int, columns: Int, raster: int) -> tuple[Int, Int]:
-    """Bands alternate in direction, so each starts on the columns that are still in L2.
+def _rasterized(tile: Int, rows: Int, columns: Int, raster: int) -> tuple[Int, Int]:
+    """Gives a tile's row and column, in raster groups that run down first and then across.
 
-    Few columns get lower bands, so that neighbouring items still share both operands.
+    They alternate in direction, so each starts on the columns that are still in L2. Few columns get
+    lower raster groups, so that neighbouring tiles still share both operands.
     """
     full_height = (columns // 2).max(1).min(raster)
-    per_band = columns * rows.min(full_height)
-    band = item // per_band
-    first_row, within = full_height * band, item - band * per_band
+    per_group = columns * rows.min(full_height)
+    group = tile // per_group
+    first_row, within = full_height * group, tile - group * per_group
     height = (rows - first_row).min(full_height)
     column = within // height
     row = first_row + (within - column * height)
-    return row, column.where((band & 1).equals(0), columns - 1 - column)
+    return row, column.where((group & 1).equals(0), columns - 1 - column)
 
 
 def _folded(value: Value) -> Int:

@@ -19,23 +19,22 @@ from gemmc.dialect.ops.grid_reduce import (
     FOLLOWS,
     LAUNCH_OF,
     Accumulate,
+    Chunk,
     GridReduce,
     Partials,
     formula_of,
 )
-from gemmc.dialect.ops.group_table import Clip, Part
 from gemmc.dialect.ops.mma import Mma
 from gemmc.dialect.ops.tile import FIXED, ForEachTile, Load, Store
 from gemmc.dialect.rules.graph import depth_first
 from gemmc.passes.planning.resources import plan_without_mainloop
-from gemmc.passes.schedule.chunks import hoist_bands, visit_bands
 from gemmc.passes.utils import rewriting
 from gemmc.passes.utils.base import Pass
 from gemmc.passes.utils.kernel_queries import mainloop_of, tiled_atom
 from gemmc.runtime.errors import Error
 
 _BATCH_ROW_COLUMN = range(3)
-_SLOT_DIMS = (FIXED, ROW, COLUMN)
+_PARTIAL_DIMS = (FIXED, ROW, COLUMN)
 _MATRIX_OPERAND = 2
 
 
@@ -43,14 +42,14 @@ _MATRIX_OPERAND = 2
 class SplitLaunches(Pass):
     """Puts each `gemm.grid_reduce` in a later launch than the stores of its partial results.
 
-    Before:  @f:  y = product; store pool(y), p[slot]; store y / total(p), result
-    After:   @f:          y = product; store pool(y), p[slot]
-             @f_launch1:  store total(p), t
+    Before:  @f:  y = product; store tile_reduce(y), p[i]; store y / grid_reduce(p), result
+    After:   @f:          y = product; store tile_reduce(y), p[i]
+             @f_launch1:  store grid_reduce(p), t
              @f_launch2:  y = product; store y / load t, result
 
     Each launch is a copy of the function that keeps some of the stores, and what they need. One
     that does not need the product is small: it visits only the axes along which its stores lie.
-    One that multiplies or fills slots visits a `gemm.chunk` of its tiles, and is repeated for each.
+    One that multiplies or stores partials is repeated for each `gemm.chunk` of its tiles.
     """
 
     name = "gemm-split-launches"
@@ -60,7 +59,7 @@ class SplitLaunches(Pass):
             return
         if len(find_all(function, ForEachTile)) != 1 or mainloop_of(function) is None:
             raise Error(f"{self.name} needs a loop over tiles; run it before gemm-schedule-tiles")
-        hoist_bands(function)
+        _hoist_chunks(function)
         _publish_totals(function)
         launches = _launches(function)
         _forbid_early_overwrites(function, launches)
@@ -77,9 +76,9 @@ class SplitLaunches(Pass):
             is_small = launch != main and not launch.multiplies
             if not is_small:
                 _store_once(copy)
-            # Every product takes the same bands, so that it splits K alike and sums alike.
+            # Every product takes the same chunks, so that it splits K alike and sums alike.
             if launch.multiplies or any(_accumulates(store) for store in stores):
-                visit_bands(copy, launch.axes)
+                _visit_chunks(copy, launch.axes)
             if is_small:
                 _shrink(copy, launch.axes)
             rewriting.erase_unused(copy)
@@ -89,7 +88,7 @@ class SplitLaunches(Pass):
 
 
 class _Launch(NamedTuple):
-    """They run in this order. `level` counts the totals that must be known one after another."""
+    """What orders the launches. `level` counts the totals that must be known one after another."""
 
     level: int
     multiplies: bool
@@ -106,8 +105,8 @@ def _behind(*users: Any) -> list[Any]:
 
 
 def _unviewed(memory: Value) -> Value:
-    is_view = isinstance(memory.owner, (Accumulate, Clip, Part))
-    return _unviewed(memory.owner.operands[0]) if is_view else memory
+    is_view = getattr(memory.owner, "is_view", False)
+    return _unviewed(cast(Any, memory.owner).operands[0]) if is_view else memory
 
 
 def _number_of(memory: Value) -> int | None:
@@ -116,32 +115,32 @@ def _number_of(memory: Value) -> int | None:
 
 
 def _published(total: GridReduce) -> Value:
-    """A buffer of one slot. Its number is negative, and so differs from all that there were."""
+    """The buffer that holds a total. Its number is negative, and so differs from all others."""
     partials = total.partials
     sizes = [partials.batches, Int(1).value, partials.rows, partials.columns]
     return Partials.emit(sizes, [partials.result.type], number=~partials.number).result
 
 
 def _publish_totals(function: ir.OpView) -> None:
-    """Adding up the slots again for every tile of the product would cost more than a launch."""
+    """Stores the totals that the product needs, since adding them up in each tile costs more."""
     mainloop, needs = mainloop_of(function), map(_behind, find_all(function, Store))
     totals = {op for ops in needs if mainloop in ops for op in ops if isinstance(op, GridReduce)}
     for total in (op for op in find_all(function, GridReduce) if op in totals):
         with ir.InsertionPoint.after(total), total.location:
             place = [_published(total), total.batch, total.row, total.column]
-            Store.emit([total.result, *place], dims=_SLOT_DIMS)
+            Store.emit([total.result, *place], dims=_PARTIAL_DIMS)
 
 
 def _load_totals(function: ir.OpView, filled: set[int]) -> None:
     for total in (op for op in find_all(function, GridReduce) if ~op.partials.number in filled):
         with ir.InsertionPoint(total), total.location:
             place = [_published(total), total.batch, total.row, total.column]
-            load = Load.emit(place, [total.result.type], dims=_SLOT_DIMS)
+            load = Load.emit(place, [total.result.type], dims=_PARTIAL_DIMS)
         rewriting.replace(total, [load.result])
 
 
 def _launches(function: ir.OpView) -> dict[_Launch, list[Store]]:
-    """A buffer's stores precede its total, so one sweep finds every level."""
+    """Sorts the stores into launches. A buffer's stores precede its total, so one sweep does."""
     (tiles,), mainloop = find_all(function, ForEachTile), mainloop_of(function)
     launches: dict[_Launch, list[Store]] = defaultdict(list)
     filled: dict[int | None, int] = {}
@@ -158,7 +157,7 @@ def _launches(function: ir.OpView) -> dict[_Launch, list[Store]]:
 
 
 def _forbid_early_overwrites(function: ir.OpView, launches: dict[_Launch, list[Store]]) -> None:
-    """A result may take the place of an argument only if no later launch reads that."""
+    """Lets a result take the place of an argument only if no later launch reads that."""
     if function_attrs.SIGNATURE not in function.attributes:
         return
     signature = from_record(read(function, function_attrs.SIGNATURE))
@@ -184,12 +183,39 @@ def _copy_with(stores: list[Store], function: ir.OpView) -> Any:
     return copy
 
 
+def _hoist_chunks(function: ir.OpView) -> None:
+    """Leaves one for each axis, ahead of the loop. A cluster's tiles then lie in one chunk."""
+    (tiles,) = find_all(function, ForEachTile)
+    cluster = function_attrs.config_of(function).cluster
+    spans = 1, cluster[ROW] * tiles.tile[ROW], cluster[COLUMN] * tiles.tile[COLUMN]
+    hoisted: dict[int, Chunk] = {}
+    for chunk in find_all(tiles, Chunk):
+        if chunk.axis not in hoisted:
+            with ir.InsertionPoint(tiles):
+                hoisted[chunk.axis] = rewriting.Cloner({}, tiles.body).clone(chunk)
+            hoisted[chunk.axis].unit = spans[chunk.axis] // chunk.size
+        rewriting.replace(chunk, list(hoisted[chunk.axis].results))
+
+
+def _visit_chunks(launch: ir.OpView, axes: tuple[int, ...]) -> None:
+    """Narrows the loop over tiles to the current chunk, along those of `axes` that have chunks."""
+    (tiles,) = find_all(launch, ForEachTile)
+    for chunk in (op for op in find_all(launch, Chunk) if op.axis in axes):
+        with ir.InsertionPoint(tiles):
+            start = Int(chunk.first) * chunk.size
+            left = Int(tiles.operands[chunk.axis]) - start
+            tiles.operands[chunk.axis] = (Int(chunk.width) * chunk.size).min(left).value
+        index: Value = tiles.body.arguments[chunk.axis]
+        with ir.InsertionPoint.at_block_begin(tiles.body):
+            rewriting.replace_other_uses(index, (Int(index) + start).value)
+
+
 def _accumulates(store: Store) -> bool:
     return isinstance(store.destination.owner, Accumulate)
 
 
 def _store_once(function: ir.OpView) -> None:
-    """Along an axis that a slot's place ignores, tiles compute the same. Only the first counts."""
+    """Keeps only the first tile's partial along an axis on which all tiles compute the same."""
     (tiles,) = find_all(function, ForEachTile)
     for store in filter(_accumulates, find_all(function, Store)):
         partials = cast(Partials, _unviewed(store.destination).owner)
@@ -204,7 +230,7 @@ def _store_once(function: ir.OpView) -> None:
 
 
 def _shrink(function: ir.OpView, axes: tuple[int, ...]) -> None:
-    """Takes out the product and its shared memory, and gives each remaining tile a block."""
+    """Takes out the product and its shared memory, and gives each remaining tile a CTA."""
     (tiles,), mainloop = find_all(function, ForEachTile), mainloop_of(function)
     layout = tiled_atom(find_all(function, Mma)[0], function).accumulator_layout
     write(function, FOLLOWS, spell_layout(layout))
@@ -224,7 +250,7 @@ def _shrink(function: ir.OpView, axes: tuple[int, ...]) -> None:
 
 
 def _share_buffers(launches: list[ir.OpView]) -> None:
-    """A buffer takes the place of an equal one that no launch from its first on needs."""
+    """Gives a buffer the place of an equal one that no launch from its first on needs."""
     buffers = [find_all(launch, Partials) for launch in launches]
     last_use = {op.number: index for index, ops in enumerate(buffers) for op in ops}
     places: dict[int, int] = {}

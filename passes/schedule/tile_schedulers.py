@@ -1,96 +1,83 @@
-"""The ways in which clusters share out tiles: whole, cut evenly along K, or as one stream."""
+"""The ways in which clusters share out tiles: whole, cut evenly along K, or as one stream.
+
+A scheduler numbers the *work tiles*. Each is one tile for every CTA of a cluster, or a K slice of
+those. The host works out their `count`, which bounds the clusters, and that of the `partials`.
+"""
 
 from __future__ import annotations
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from gemmc.dialect.ir.index_builder import Int
 from gemmc.dialect.ops.tile import Grid
 from gemmc.passes.planning.splitting import Splitting
 
 
-class Share(NamedTuple):
-    """Share `number` of a tile whose K is cut so many `ways`. Its tile has a `counter`, and its
-    tile's partial sums the slots from `first_slot` on."""
+class KSlice(NamedTuple):
+    """Slice `number` of a tile whose K is cut so many `ways`. That tile has a `counter`, and the
+    partial sums from `first_partial` on."""
 
-    first_step: Int
-    steps: Int
+    first_k_tile: Int
+    k_tiles: Int
     number: Int
     ways: Int
     counter: Int
-    first_slot: Int
+    first_partial: Int
 
 
-class Items(Protocol):
-    """The host works out `total`, which bounds the clusters, and the `slots` for partial sums."""
+class TileScheduler:
+    """Makes each tile one work tile. The schedulers that cut K also have a `k_slice`."""
 
-    total: Int
-    slots: Int
-
-    def deal(self, grid: Grid) -> Int:
-        """Settles this cluster's items, for `tile` and `share`, and gives where they end."""
-
-    def tile(self, item: Int) -> Int: ...
-
-    def share(self, item: Int, steps: Int) -> Share: ...
-
-
-class WholeTiles:
     def __init__(self, tiles: Int) -> None:
-        self.total, self.slots = tiles, Int(0)
+        self.count = tiles
 
-    def deal(self, grid: Grid) -> Int:
-        return self.total
+    def assign(self, grid: Grid) -> Int:
+        """Settles this cluster's work tiles, and gives the number at which they end."""
+        return self.count
 
-    def tile(self, item: Int) -> Int:
-        return item
-
-    def share(self, item: Int, steps: Int) -> Share:
-        return Share(Int(0), steps, Int(0), Int(1), Int(0), Int(0))
+    def tile(self, work: Int) -> Int:
+        return work
 
 
-class EvenSplit:
-    """Each tile is `ways` items. If the workspace cannot hold them all, the first stay whole.
+class EvenSplit(TileScheduler):
+    """Cuts each tile into `ways` K slices. If the workspace cannot hold all, the first stay whole.
 
-    Neighbouring items are the same share of neighbouring tiles, so L2 can merge their reads.
+    Neighbours are the same K slice of neighbouring tiles, so L2 can merge their reads.
     """
 
     def __init__(self, tiles: Int, ways: int, splitting: Splitting) -> None:
         cut = tiles.min(splitting.most_tiles(ways))
         self._ways, self._whole, self._cut = ways, tiles - cut, cut.max(1)
-        self.total, self.slots = tiles + cut * (ways - 1), cut * ways
+        self.count, self.partials = tiles + cut * (ways - 1), cut * ways
 
-    def deal(self, grid: Grid) -> Int:
-        return self.total
+    def tile(self, work: Int) -> Int:
+        return work.min(self._whole) + self._past_whole(work) % self._cut
 
-    def tile(self, item: Int) -> Int:
-        return item.min(self._whole) + self._past_whole(item) % self._cut
-
-    def share(self, item: Int, steps: Int) -> Share:
-        is_whole, past = item < self._whole, self._past_whole(item)
+    def k_slice(self, work: Int, steps: Int) -> KSlice:
+        is_whole, past = work < self._whole, self._past_whole(work)
         tile, index = past % self._cut, past // self._cut
         length = steps.where(is_whole, steps.ceildiv(self._ways))
         first = (index * length).min(steps)
         count = Int(1).where(is_whole, self._ways)
-        return Share(first, length.min(steps - first), index, count, tile, tile * self._ways)
+        return KSlice(first, length.min(steps - first), index, count, tile, tile * self._ways)
 
-    def _past_whole(self, item: Int) -> Int:
-        return (item - self._whole).max(0)
+    def _past_whole(self, work: Int) -> Int:
+        return (work - self._whole).max(0)
 
 
-class Stream:
-    """Stream-K: whole waves of tiles, and then an equal run of the last wave's steps for each
-    cluster. A run spans at most two tiles."""
+class StreamK(TileScheduler):
+    """Gives each cluster whole waves of tiles, and then an equal run of the last wave's k-tiles.
+    A run spans at most two tiles."""
 
     def __init__(self, tiles: Int, steps: Int, splitting: Splitting) -> None:
         limit = splitting.most_tiles(2)
         self._tiles, self._splitting = tiles, splitting
-        # A tile without steps still needs its epilogue.
+        # A tile without k-tiles still needs its epilogue.
         self._steps = steps.max(1)
-        self.total = (tiles.min(limit) * splitting.most_slices).min(limit)
-        self.slots = self.total + tiles.min(limit)
+        self.count = (tiles.min(limit) * splitting.most_slices).min(limit)
+        self.partials = self.count + tiles.min(limit)
 
-    def deal(self, grid: Grid) -> Int:
+    def assign(self, grid: Grid) -> Int:
         clusters, steps, splitting = Int(grid.count), self._steps, self._splitting
         left = self._tiles % clusters
         units = left * steps
@@ -103,16 +90,16 @@ class Stream:
         spanned = (self._end + steps - 1) // steps - self._first_tile
         return self._whole + spanned * clusters
 
-    def tile(self, item: Int) -> Int:
-        return item.where(item < self._whole, self._whole + self._left_tile(item))
+    def tile(self, work: Int) -> Int:
+        return work.where(work < self._whole, self._whole + self._left_tile(work))
 
-    def share(self, item: Int, steps: Int) -> Share:
-        is_whole, tile = item < self._whole, self._left_tile(item)
+    def k_slice(self, work: Int, steps: Int) -> KSlice:
+        is_whole, tile = work < self._whole, self._left_tile(work)
         start = tile * self._steps
         first, last = (self._begin - start).max(0), (self._end - start).min(steps)
         first_cluster = start // self._run
         count = (start + self._steps - 1) // self._run - first_cluster + 1
-        return Share(
+        return KSlice(
             Int(0).where(is_whole, first),
             steps.where(is_whole, last - first),
             Int(0).where(is_whole, self._cluster - first_cluster),
@@ -121,5 +108,5 @@ class Stream:
             first_cluster + tile,
         )
 
-    def _left_tile(self, item: Int) -> Int:
-        return self._first_tile + Int(0).where(item < self._whole + self._clusters, 1)
+    def _left_tile(self, work: Int) -> Int:
+        return self._first_tile + Int(0).where(work < self._whole + self._clusters, 1)

@@ -27,7 +27,7 @@ from gemmc.passes.tiling import tiles
 class IndexMap(NamedTuple):
     """Gives position `i` along a tile's dimension `dim` the index `(start + i) // block`.
 
-    If `dim` is FIXED, the index is `start`, which may be a tile that has one for each element.
+    If `dim` is FIXED, `i` is 0, and `start` may be a tile that has each element's own: a gather.
     Nothing is stored from `end` on. A start that `is_aligned` is a multiple of the tile's extent.
     """
 
@@ -41,15 +41,14 @@ class IndexMap(NamedTuple):
         return self._replace(start=(Int(self.start) + offset).value)
 
     def in_blocks(self, block: int) -> IndexMap:
-        if self.dim == FIXED:
+        if self.dim == FIXED and not is_tile(self.start):
             return self._replace(start=(Int(self.start) // block).value)
         return self._replace(block=self.block * block)
 
     def indices(self, shape: Point) -> Value:
         """Each element's index, as a tile."""
-        if self.dim == FIXED:
-            return tiles.spread(self.start, shape)
-        counted = tiles.counting(self.start, self.dim, shape)
+        start, dim = self.start, self.dim
+        counted = tiles.spread(start, shape) if dim == FIXED else tiles.counting(start, dim, shape)
         if self.block > 1:
             counted = arith.divui(counted, tiles.filled(self.block, "i32", shape))
         return counted

@@ -7,7 +7,7 @@ from support.reshapes import operands
 
 import gemmc
 from gemmc.lowering.core import workspace
-from gemmc.runtime.call import tables
+from gemmc.runtime.call import problem_lists
 from gemmc.runtime.call.variants import CompiledVariant
 
 CONFIGS = [
@@ -61,7 +61,7 @@ def test_problems_take_turns_in_the_workspace_and_go_through_chunks(monkeypatch,
     function = gemmc.jit(centred, target=target, config=config)
     check_centred(function, SIZES)
     in_chunks = len(grids)
-    monkeypatch.setattr(tables, "WORKSPACE_MB", 0)
+    monkeypatch.setattr(problem_lists, "WORKSPACE_MB", 0)
     check_centred(function, SIZES)
     assert 5 < in_chunks < len(grids) - in_chunks
 

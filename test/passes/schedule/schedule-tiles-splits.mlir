@@ -9,7 +9,7 @@
 #whole = {atom = "wgmma.m64k16", tile = array<i64: 64, 64, 64>, warps = array<i64: 4, 1>,
     schedule = "cooperative", stages = 3, cluster = array<i64: 1, 1>, raster = 1, split_k = 1, swap_ab = false}
 
-// The mainloop still counts from 0. Only a tile that is shared goes through the slots.
+// The mainloop still counts from 0. Only a tile that is cut goes through the partial sums.
 // CHECK-LABEL: @even
 // CHECK:       %[[GRID:.*]]:3 = "gemm.grid"(%[[ITEMS:.*]]) {cluster = 1 : i64, persistent = true}
 // CHECK:       %[[SLOTS:.*]] = "gemm.partial_sums"{{.*}} -> memref<?x8192xi8

@@ -43,7 +43,7 @@ func.func @single(%a: !matrix, %b: !matrix, %batches: i32, %m: i32, %n: i32, %k:
   return
 }
 
-// An item covers 128x256. Ranks run down first, so those that share rows lie two apart.
+// A work tile covers 128x256. Ranks run down first, so those that share rows lie two apart.
 // CHECK-LABEL: @clustered
 // CHECK:       arith.divui %{{.*}}, %c128_i32
 // CHECK:       arith.divui %{{.*}}, %c256_i32

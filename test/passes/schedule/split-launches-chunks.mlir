@@ -16,7 +16,7 @@
 // CHECK-NEXT:  ^bb0(%{{.*}}: i32, %{{.*}}: i32, %[[OWN:.*]]: i32):
 // CHECK-NEXT:  arith.addi %[[OWN]], %[[START]]
 
-// The total reads as many slots as a chunk is wide, and runs once.
+// The total reads as many partials as a chunk is wide, and runs once.
 // CHECK-LABEL: func.func @f_launch1(
 // CHECK:       %[[CHUNK:.*]]:2 = "gemm.chunk"
 // CHECK-NOT:   %[[CHUNK]]#0

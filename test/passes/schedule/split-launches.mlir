@@ -14,7 +14,7 @@
 // CHECK:       "gemm.partials"{{.*}} {number = 0
 // CHECK-NOT:   "gemm.grid_reduce"
 
-// It visits each band of rows once.
+// It visits each run of rows once.
 // CHECK-LABEL: func.func @f_launch1(
 // CHECK-SAME:  cluster = array<i64: 1, 1>{{.*}} schedule = "multistage"{{.*}} gemm.follows = {lane = "4c2 8r1"
 // CHECK:       "gemm.for_each_tile"(%c1_i32{{.*}}, %arg4, %c1_i32

@@ -120,3 +120,18 @@ func.func @xor_in_groups_of_k(%a: !bits, %b: !bits, %ends: !ends) -> tensor<?x?x
   %y = "gemm.grouped_matmul"(%a, %bt, %ends) {op = "xor_popc"} : (!bits, !bits, !ends) -> tensor<?x?x?xi32>
   return %y : tensor<?x?x?xi32>
 }
+
+// Each part reads its own half of an input, whose one row serves every row of the tile.
+// CHECK-LABEL: @a_row_before_a_split
+// CHECK:       %[[HALF:.*]] = "gemm.part"(%arg2) {dim = 1 : i64, part = 1 : i64, parts = 2 : i64}
+// CHECK:       %[[ROW:.*]] = "gemm.load"(%[[HALF]], %c0_i32{{.*}} -> tensor<1x32xf32>
+// CHECK-NEXT:  "gemm.repeat"(%[[ROW]])
+func.func @a_row_before_a_split(%x: !f16, %w: !f16, %row: tensor<1x?xf32>) -> !f32 attributes {gemm.config = #config} {
+  %p = "gemm.matmul"(%x, %w) : (!f16, !f16) -> !f32
+  %b = "gemm.broadcast"(%row, %p) {dims = array<i64: 0, 1>, block = array<i64: -1, 1>} : (tensor<1x?xf32>, !f32) -> !f32
+  %h = arith.addf %p, %b : !f32
+  %g = "gemm.slice"(%h) {part = array<i64: 0, 0>, parts = array<i64: 1, 2>} : (!f32) -> !f32
+  %u = "gemm.slice"(%h) {part = array<i64: 0, 1>, parts = array<i64: 1, 2>} : (!f32) -> !f32
+  %y = arith.subf %g, %u : !f32
+  return %y : !f32
+}
