@@ -38,7 +38,7 @@ class Terms(NamedTuple):
     low: Value | None = None
 
 
-class Factor(NamedTuple):
+class ScaleFactor(NamedTuple):
     """Scales, or zero points, of which one serves `depth` of K. `op` applies them."""
 
     op: Any
@@ -54,11 +54,11 @@ class Factor(NamedTuple):
         return tiles.convert(self.tensor.load(maps, shape, granule=granule, staged=width), "f32")
 
 
-class Operand:
+class OperandExpression:
     """The left (side 0) or right (side 1) operand of a contraction, at that `part` of its chain.
 
-    Its elements are those of its `source`, under the factors of its `expression` in turn. The plan
-    moves other scales out of that: they multiply partial sums, or the finished sum. `depth` is all
+    Its elements are those of its `source`, under each of its `factors` in turn. The plan
+    moves other scales out of those: they multiply partial sums, or the finished sum. `depth` is all
     of K, and `counts` has the set bits in each row of the chain, if the product needs them.
     """
 
@@ -72,7 +72,7 @@ class Operand:
         self.source = Tensor(*chain.argument).part(axis, part, chain.parts)
         staged = {(x.scaling, x.is_zeros): x for x in plan.staged_scales if x.side == side}
 
-        def factor(op: Any, use: Use, index: int) -> Factor:
+        def factor(op: Any, use: Use, index: int) -> ScaleFactor:
             block = chain.scalings[index].block
             tensor = Tensor(*use, tuple(block.items()))
             if chain.is_ragged and block[axis] > 1:
@@ -80,17 +80,17 @@ class Operand:
                 tensor = tensor._replace(offsets=((axis, (self.source.extent(axis) * part).value),))
             else:
                 tensor = tensor.part(axis, part, chain.parts)
-            return Factor(op, tensor, block[K], staged.get((index, op is arith.subf)))
+            return ScaleFactor(op, tensor, block[K], staged.get((index, op is arith.subf)))
 
-        self.expression: list[Factor] = []
-        self.of_partial_sums: list[Factor] = []
-        self.of_sum: list[Factor] = []
+        self.factors: list[ScaleFactor] = []
+        self.of_partial_sums: list[ScaleFactor] = []
+        self.of_sum: list[ScaleFactor] = []
         for index, scaling in enumerate(chain.scalings):
             scales = factor(arith.mulf, scaling.scales, index)
             if scaling.zeros:
-                self.expression.append(factor(arith.subf, scaling.zeros, index))
+                self.factors.append(factor(arith.subf, scaling.zeros, index))
             if self.path.access.scalings[index] in self.path.scaled_in_place:
-                self.expression.append(scales)
+                self.factors.append(scales)
             else:
                 (self.of_sum if scales.depth == WHOLE else self.of_partial_sums).append(scales)
         self.bit_counts = counts and counts.part(axis, part, chain.parts)
@@ -113,7 +113,12 @@ class OperandTile:
     """An operand in the k-tile of that `depth` from `k` on. Outside a `k_range` it counts as 0."""
 
     def __init__(
-        self, operand: Operand, maps: IndexMaps, k: Int, depth: int, k_range: tuple[Int, Int] | None
+        self,
+        operand: OperandExpression,
+        maps: IndexMaps,
+        k: Int,
+        depth: int,
+        k_range: tuple[Int, Int] | None,
     ) -> None:
         self._operand, self._maps, self._k, self._depth = operand, maps, k, depth
         self._range = k_range
@@ -199,7 +204,7 @@ class OperandTile:
         cleared: Value = arith.select(is_last, kept, bytes_)
         return cleared
 
-    def _factor(self, factor: Factor, start: int, shape: Point) -> Value:
+    def _factor(self, factor: ScaleFactor, start: int, shape: Point) -> Value:
         """Loads it once for the slices that lie in one scale block, whichever the k-tile."""
         run = self._depth if factor.depth == WHOLE else gcd(factor.depth, self._depth)
         start -= start % run
@@ -216,9 +221,9 @@ class OperandTile:
     def _dequantize(self, tile: Value, start: int, bias: int = 0) -> Value:
         """Applies the expression to elements that are each `bias` too large, and converts them."""
         operand, path, shape = self._operand, self._operand.path, tile_shape(tile)
-        factors = list(operand.expression)
+        factors = list(operand.factors)
 
-        def loaded(factor: Factor, dtype: str) -> Value:
+        def loaded(factor: ScaleFactor, dtype: str) -> Value:
             return tiles.convert(self._factor(factor, start, shape), dtype)
 
         # Two at a time in 16 bits, wherever that gives what f32 and one rounding would.

@@ -19,7 +19,7 @@ from gemmc.dialect.ops.mma import Mma
 from gemmc.dialect.plan.workload import BATCH, M, N
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.tiling import tiles
-from gemmc.passes.tiling.operand import Operand, OperandTile, Terms
+from gemmc.passes.tiling.operand import OperandExpression, OperandTile, Terms
 from gemmc.passes.tiling.work_tile import WorkTile
 from gemmc.runtime.dtypes import DTYPES
 
@@ -27,7 +27,7 @@ from gemmc.runtime.dtypes import DTYPES
 class _Strip(NamedTuple):
     """An operand's rows or columns within the accumulator slice of that `number`."""
 
-    operand: Operand
+    operand: OperandExpression
     number: int
     work: WorkTile
 
@@ -38,7 +38,7 @@ class ProductTiler:
     `operands` has those of each row of the grid of accumulators, and those of each column.
     """
 
-    def __init__(self, plan: Candidate, operands: Sequence[Sequence[Operand]], work: WorkTile):
+    def __init__(self, plan: Candidate, operands: list[list[OperandExpression]], work: WorkTile):
         self._recipe = plan.recipe
         self._dtype = plan.workload.product.dtype
         self._shape = plan.accumulator_shape

@@ -24,7 +24,7 @@ from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.tiling.epilogue import Epilogue
 from gemmc.passes.tiling.groups import tile_loop
 from gemmc.passes.tiling.index_maps import Tensor
-from gemmc.passes.tiling.operand import Operand, least_packed
+from gemmc.passes.tiling.operand import OperandExpression, least_packed
 from gemmc.passes.tiling.product import ProductTiler
 from gemmc.passes.tiling.work_tile import Extents, TileLoop
 from gemmc.passes.utils.base import Pass
@@ -147,10 +147,15 @@ def _extents(tensors: list[Tensor]) -> Extents:
     return {a: next((t.extent(a) for t in tensors if a in t.axes), Int(1)) for a in (BATCH, M, N)}
 
 
-def _operands(plan: Candidate, chains: list[OperandChain], loop: TileLoop) -> list[Operand]:
+def _operands(
+    plan: Candidate, chains: list[OperandChain], loop: TileLoop
+) -> list[OperandExpression]:
     counted = dict.fromkeys(chain.argument for chain in chains if plan.recipe.counts_bits)
     counts = {x: _count_bits(x, plan.workload.product.tail_bits, loop.k_ranges) for x in counted}
-    return [Operand(plan, x, i, loop.depth, counts.get(x.argument)) for i, x in enumerate(chains)]
+    return [
+        OperandExpression(plan, x, i, loop.depth, counts.get(x.argument))
+        for i, x in enumerate(chains)
+    ]
 
 
 def _count_bits(operand: Use, tail_bits: int, k_ranges: Value | None) -> Tensor:
