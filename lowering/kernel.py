@@ -31,9 +31,8 @@ from gemmc.dialect.plan.config import STREAM
 from gemmc.lowering.copy.pipelines import MbarrierPipeline, shared_bytes
 from gemmc.lowering.core.kernel_params import Parameters
 from gemmc.lowering.core.memory import SHARED_SPACE, GlobalTensor, pointer_type
-from gemmc.lowering.core.state import LAUNCHES_BEFORE, State, Threads, sync_block, uniform
+from gemmc.lowering.core.state import LAUNCHES_BEFORE, State, Threads, sync_cta, uniform
 from gemmc.lowering.core.workspace import Workspace, repeats_over
-from gemmc.lowering.launch.control import block_threads
 from gemmc.lowering.launch.grid import cta_count, current_chunk, host_expression, repeated_axes
 from gemmc.lowering.launch.problem_table import MAP_FENCE_PTX_VERSION, read_from_table
 from gemmc.lowering.math.elementwise import scalar_type
@@ -55,10 +54,7 @@ def lower_kernel(launches: Sequence[ir.OpView]) -> None:
 
 
 def _add_launches(function: ir.OpView, module: _Module) -> None:
-    target, tile_warps = (
-        function_attrs.target_of(function),
-        function_attrs.config_of(function).tile_warps,
-    )
+    target = function_attrs.target_of(function)
     (grid,) = find_all(function, Grid)
     pipelines = [
         MbarrierPipeline.of(op) for op in find_all(function, Pipeline) if op.sync == MBARRIERS
@@ -75,8 +71,9 @@ def _add_launches(function: ir.OpView, module: _Module) -> None:
         if (formula := formula_of(op.results[0])) not in module.prepared:
             module.prepared.add(formula)
             module.add_kernel(function, f"_{label}{index}", partial(_prepare, op), threads)
-    threads = block_threads(find_all(function, Specialize), tile_warps)
-    body = partial(_visit_tiles, function, grid, pipelines, tile_warps)
+    specialized = (op.warps for op in body_of(function) if isinstance(op, Specialize))
+    threads = next(specialized, function_attrs.config_of(function).tile_warps) * WARP_SIZE
+    body = partial(_visit_tiles, function, grid, pipelines)
     repeats = repeats_over(repeated_axes(grid))
     module.add_kernel(function, "", body, threads, grid.cluster, shared, repeats)
 
@@ -97,17 +94,13 @@ def _prepare(op: ir.OpView, state: State) -> str:
 
 
 def _visit_tiles(
-    function: ir.OpView,
-    grid: Grid,
-    pipelines: list[MbarrierPipeline],
-    tile_warps: int,
-    state: State,
+    function: ir.OpView, grid: Grid, pipelines: list[MbarrierPipeline], state: State
 ) -> str:
-    set_up = _initialize_barriers(function, pipelines, tile_warps, state) if pipelines else None
+    set_up = _initialize_barriers(pipelines, state) if pipelines else None
     _await_kernel_before(state.target, wakes_next=not find_all(function, LaunchDependents))
     state.lower_block(body_of(function))
     if grid.cluster > 1:
-        # A block must outlive the last arrival that another makes on its barriers.
+        # A CTA must outlive the last arrival that another makes on its barriers.
         nvvm.cluster_arrive()
         nvvm.cluster_wait()
     if set_up is not None and not read(function, function_attrs.TABLE):
@@ -117,19 +110,17 @@ def _visit_tiles(
     return cta_count(grid, state)
 
 
-def _initialize_barriers(
-    function: ir.OpView, pipelines: list[MbarrierPipeline], tile_warps: int, state: State
-) -> ir.InsertionPoint:
+def _initialize_barriers(pipelines: list[MbarrierPipeline], state: State) -> ir.InsertionPoint:
     """Gives a place for more work on the one thread that does this."""
     with state.threads.one():
         for pipeline in pipelines:
-            pipeline.initialize(tile_warps, state)
+            pipeline.initialize(state)
         fence = nvvm.fence_mbarrier_init()
     if state.cluster > 1:
         nvvm.cluster_arrive_relaxed()
         nvvm.cluster_wait()
     else:
-        sync_block()
+        sync_cta()
     return ir.InsertionPoint(fence)
 
 
@@ -177,7 +168,7 @@ class _Module:
         shared: int = 0,
         repeats: str = "1",
     ) -> None:
-        """`emit` fills the kernel's body, and gives the number of blocks."""
+        """`emit` fills the kernel's body, and gives the number of CTAs."""
         name = re.sub(r"\W", "_", read(function, "sym_name"), flags=re.ASCII)
         entry = f"gemmc_{name}{suffix}"
         with self._body:

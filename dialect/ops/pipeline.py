@@ -1,7 +1,7 @@
 """Pipelined-level ops: shared buffers, and the pipeline that hands their stages around.
 
-A position counts k-tiles since the kernel began, and position `p` uses stage `p % stages`.
-For each position a producer does acquire, copy, commit, and a consumer wait, fetch, release.
+A position counts a pipeline's hand-overs since the kernel began, and `p` uses stage `p % stages`.
+For each position a producer does acquire, write, commit, and a consumer wait, read, release.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from itertools import takewhile
 from mlir import ir
 
 from gemmc.dialect.hardware.atoms import atoms_of
-from gemmc.dialect.hardware.copy_kinds import CP_ASYNC, MAX_BOX_EXTENT, MBARRIER_BYTES, PLAIN, TMA
+from gemmc.dialect.hardware.copy_kinds import MAX_BOX_EXTENT, MBARRIER_BYTES, PLAIN, TMA
 from gemmc.dialect.hardware.layouts import (
     BUFFER_ALIGNMENT,
     CHUNK_BYTES,
@@ -21,41 +21,52 @@ from gemmc.dialect.hardware.layouts import (
     SWIZZLE_ROWS,
     SharedLayout,
 )
-from gemmc.dialect.ir.definition import Attribute, Op, Operand, Operands, Result, Value
+from gemmc.dialect.ir.definition import (
+    I32,
+    Attribute,
+    Constraint,
+    Op,
+    Operand,
+    Operands,
+    Result,
+    Value,
+)
 from gemmc.dialect.ir.elements import dtype_of_value, element_of, shape_of
 from gemmc.dialect.ir.types import layout_of, shared_layout
 from gemmc.dialect.ops.mma import check_part
 from gemmc.dialect.ops.tile import check_tma_options, check_window
 from gemmc.dialect.ops.tile_checks import (
+    REGISTERS,
     check_between,
     check_has_tma,
-    check_indices,
     check_registers,
     checked_layout,
+    result_of,
     target_around,
 )
+from gemmc.dialect.ops.warp_specialize import WHOLE_CTA, roles_in
 from gemmc.runtime.dtypes import UNPACKED
 
 PIPELINE_TYPE = "!gemm.pipeline"
 MBARRIERS, GROUPS = "mbarriers", "groups"
 # Far more groups of asynchronous work than any kernel keeps in flight.
 MAX_PENDING = 63
-
-
-def check_position(op: Op, pipeline: Value, position: Value) -> None:
-    if not isinstance(pipeline.owner, Pipeline):
-        raise op.error(f"needs the result of a 'gemm.make_pipeline', not {pipeline.type}")
-    check_indices(op, position)
+PIPELINE = result_of("gemm.make_pipeline", ["irdl.base @gemm::@pipeline"])
+BUFFER = result_of("gemm.shared")
 
 
 def check_buffer(op: Op, buffer: Value, *, staged: bool = True) -> None:
     """A buffer holds stages of a tile, or is plain bytes."""
-    if not isinstance(buffer.owner, Shared):
-        raise op.error(f"needs the result of a 'gemm.shared', not {buffer.type}")
+    BUFFER.check(op, buffer, "its buffer")
     if staged != (layout_of(buffer) is not None):
         raise op.error(
             f"needs a buffer {'with' if staged else 'without'} a layout, not {buffer.type}"
         )
+
+
+def check_stages(op: Op, buffer: Value, pipeline: Pipeline) -> None:
+    if (stages := shape_of(buffer)[0]) != pipeline.stages:
+        raise op.error(f"has a buffer of {stages} stages on a pipeline of {pipeline.stages}")
 
 
 def check_matrix_dims(op: Op, dims: tuple[int, ...]) -> None:
@@ -96,32 +107,39 @@ class Shared(Op, name="gemm.shared"):
 
 
 class Pipeline(Op, name="gemm.make_pipeline"):
-    """Orders the producers and consumers of `stages` stages.
+    """Hands `stages` stages from the roles that are its `producers` to its `consumers`, and back.
 
-    %pipeline = "gemm.make_pipeline"() {stages = 4, sync = "mbarriers", offset = 229376} : ...
+    %p = "gemm.make_pipeline"() {stages = 4, sync = "mbarriers", offset = 229376,
+                                 producers = ["producer"], consumers = ["consumer"]} : ...
 
-    With `mbarriers`, which lie at `offset`, warps proceed on their own. With `groups` every warp
-    both copies and reads, and they meet at the block's barrier.
+    One copy of each of those roles takes each position. With `mbarriers`, which lie at `offset`,
+    warps proceed on their own. With `groups` all the CTA's warps both copy and read, and they meet
+    at its barrier. A pipeline that is only acquired and released holds no data, and orders turns.
     """
 
     stages = Attribute(int)
-    sync = Attribute(str)
+    sync = Attribute(str, among=(MBARRIERS, GROUPS))
     offset = Attribute(int, 0)
-    result = Result()
+    producers = Attribute(list, [WHOLE_CTA])
+    consumers = Attribute(list, [WHOLE_CTA])
+    result = Result(
+        Constraint(PIPELINE_TYPE, PIPELINE.irdl, lambda v: str(v.type) == PIPELINE_TYPE)
+    )
 
     def check(self) -> None:
         if self.stages < 1:
             raise self.error(f"has {self.stages} stages; it needs at least one")
-        if self.sync not in (MBARRIERS, GROUPS):
-            raise self.error(f"has sync = '{self.sync}'; it is '{MBARRIERS}' or '{GROUPS}'")
-        if str(self.result.type) != PIPELINE_TYPE:
-            raise self.error(f"gives {PIPELINE_TYPE}, not {self.result.type}")
         if self.offset < 0 or self.offset % MBARRIER_BYTES:
             raise self.error(
                 f"has offset {self.offset}; barriers need a multiple of {MBARRIER_BYTES}"
             )
+        known = [WHOLE_CTA]
         if self.sync == MBARRIERS:
             check_has_tma(self, f"sync = '{MBARRIERS}'")
+            known += [role.label for role in roles_in(self.operation.block)]
+        for side, labels in (("producers", self.producers), ("consumers", self.consumers)):
+            if not labels or sum(label in labels for label in known) != len(labels):
+                raise self.error(f"has {side} = {labels}; it needs one or more of {known}")
 
 
 class Acquire(Op, name="gemm.acquire", pure=False):
@@ -130,11 +148,8 @@ class Acquire(Op, name="gemm.acquire", pure=False):
     "gemm.acquire"(%pipeline, %position) : (!gemm.pipeline, i32) -> ()
     """
 
-    pipeline = Operand()
-    position = Operand()
-
-    def check(self) -> None:
-        check_position(self, self.pipeline, self.position)
+    pipeline = Operand(PIPELINE)
+    position = Operand(I32)
 
 
 class AsyncCopy(Op, name="gemm.async_copy", pure=False):
@@ -146,11 +161,11 @@ class AsyncCopy(Op, name="gemm.async_copy", pure=False):
     source's edge need not be zeroed: they may keep whatever the stage held.
     """
 
-    pipeline = Operand()
-    position = Operand()
-    buffer = Operand()
+    pipeline = Operand(PIPELINE)
+    position = Operand(I32)
+    buffer = Operand(BUFFER)
     source = Operand()
-    indices = Operands()
+    indices = Operands(I32)
     dims = Attribute(tuple)
     via = Attribute(str)
     width = Attribute(int)
@@ -160,7 +175,6 @@ class AsyncCopy(Op, name="gemm.async_copy", pure=False):
     trimmed = Attribute(bool, False)
 
     def check(self) -> None:
-        check_position(self, self.pipeline, self.position)
         check_buffer(self, self.buffer)
         check_window(
             self, element_of(self.source if self.packed else self.buffer), self.source, self.indices
@@ -168,8 +182,7 @@ class AsyncCopy(Op, name="gemm.async_copy", pure=False):
         check_tma_options(self, self.source)
         check_matrix_dims(self, self.dims)
         pipeline, layout = pipeline_behind(self.pipeline), shared_layout(self.buffer)
-        if (stages := shape_of(self.buffer)[0]) != pipeline.stages:
-            raise self.error(f"has a buffer of {stages} stages on a pipeline of {pipeline.stages}")
+        check_stages(self, self.buffer, pipeline)
         if self.dims[-1] != layout.contiguous:
             raise self.error(
                 f"cannot transpose: dimension {self.dims[-1]} is contiguous in its source, "
@@ -206,15 +219,33 @@ class AsyncCopy(Op, name="gemm.async_copy", pure=False):
             raise self.error(f"unpacks in registers, so it needs via = '{PLAIN}'")
 
 
+class LocalStore(Op, name="gemm.local_store", pure=False):
+    """Writes a tile in registers, such as an accumulator, at `offset` of the position's stage.
+
+    "gemm.local_store"(%pipeline, %position, %sums, %acc) {offset = array<i64: 0, 0>} : ...
+    """
+
+    pipeline = Operand(PIPELINE)
+    position = Operand(I32)
+    buffer = Operand(BUFFER)
+    tile = Operand(REGISTERS)
+    offset = Attribute(tuple)
+    via = PLAIN
+
+    def check(self) -> None:
+        check_buffer(self, self.buffer)
+        check_stages(self, self.buffer, pipeline_behind(self.pipeline))
+        check_part(self, self.tile, self.buffer, self.offset)
+
+
 class Commit(Op, name="gemm.commit", pure=False):
-    """Says that all of the position's copies have started; with `via`, all those of that way.
+    """Says that this role has started all of its writes to the position's stage.
 
     "gemm.commit"(%pipeline, %position) : (!gemm.pipeline, i32) -> ()
     """
 
-    pipeline = Operand()
-    position = Operand()
-    via = Attribute(str, None)
+    pipeline = Operand(PIPELINE)
+    position = Operand(I32)
 
     @property
     def copies(self) -> list[AsyncCopy]:
@@ -222,24 +253,18 @@ class Commit(Op, name="gemm.commit", pure=False):
         before = takewhile(lambda op: op != self, self.operation.block)
         return [op for op in before if isinstance(op, AsyncCopy) and op.position == self.position]
 
-    def check(self) -> None:
-        if self.via not in (None, TMA, CP_ASYNC, PLAIN):
-            raise self.error(f"has via = '{self.via}'; the ways are {TMA}, {CP_ASYNC} and {PLAIN}")
-        check_position(self, self.pipeline, self.position)
-
 
 class Wait(Op, name="gemm.wait", pure=False):
-    """Waits for the position's copies. On a `groups` pipeline, `pending` later commits precede it.
+    """Waits for the position's writes. On a `groups` pipeline, `pending` later commits precede it.
 
     "gemm.wait"(%pipeline, %position) {pending = 2} : (!gemm.pipeline, i32) -> ()
     """
 
-    pipeline = Operand()
-    position = Operand()
+    pipeline = Operand(PIPELINE)
+    position = Operand(I32)
     pending = Attribute(int, 0)
 
     def check(self) -> None:
-        check_position(self, self.pipeline, self.position)
         check_between(
             self, "pending", 0, min(pipeline_behind(self.pipeline).stages - 1, MAX_PENDING)
         )
@@ -250,21 +275,18 @@ class MaskStage(Op, name="gemm.mask_stage", pure=False):
 
     "gemm.mask_stage"(%a, %position, %start, %stop) {dim = 1} : (...) -> ()
 
-    Each element holds `per_element` values. The whole team does this together.
+    Each element holds `per_element` values. The whole consumer group does this together.
     """
 
-    buffer = Operand()
-    position = Operand()
-    start = Operand()
-    stop = Operand()
-    dim = Attribute(int)
-    per_element = Attribute(int, 1)
+    buffer = Operand(BUFFER)
+    position = Operand(I32)
+    start = Operand(I32)
+    stop = Operand(I32)
+    dim = Attribute(int, among=range(ROW, COLUMN + 1))
+    per_element = Attribute(int, 1, among=range(1, 9))
 
     def check(self) -> None:
         check_buffer(self, self.buffer)
-        check_indices(self, self.position, self.start, self.stop)
-        check_between(self, "dim", ROW, COLUMN)
-        check_between(self, "per_element", 1, 8)
 
 
 class LocalLoad(Op, name="gemm.local_load"):
@@ -273,14 +295,13 @@ class LocalLoad(Op, name="gemm.local_load"):
     %f = "gemm.local_load"(%a, %position) {offset = array<i64: 0, 16>} : ...
     """
 
-    buffer = Operand()
-    position = Operand()
+    buffer = Operand(BUFFER)
+    position = Operand(I32)
     offset = Attribute(tuple)
     result = Result()
 
     def check(self) -> None:
         check_buffer(self, self.buffer)
-        check_indices(self, self.position)
         check_part(self, self.result, self.buffer, self.offset)
         part, stage = layout_of(self.result), shared_layout(self.buffer)
         if not isinstance(part, SharedLayout):
@@ -295,11 +316,8 @@ class Release(Op, name="gemm.release", pure=False):
     "gemm.release"(%pipeline, %position) : (!gemm.pipeline, i32) -> ()
     """
 
-    pipeline = Operand()
-    position = Operand()
-
-    def check(self) -> None:
-        check_position(self, self.pipeline, self.position)
+    pipeline = Operand(PIPELINE)
+    position = Operand(I32)
 
 
 class MmaWait(Op, name="gemm.mma_wait", pure=False):
@@ -310,18 +328,14 @@ class MmaWait(Op, name="gemm.mma_wait", pure=False):
     Only another `gemm.mma` may use an accumulator before a wait that leaves none pending.
     """
 
-    accumulator = Operand()
-    pending = Attribute(int)
-    result = Result()
+    accumulator = Operand(REGISTERS)
+    pending = Attribute(int, among=range(MAX_PENDING + 1))
+    result = Result(accumulator)
 
     def check(self) -> None:
-        check_registers(self, self.accumulator, "its operand")
-        check_between(self, "pending", 0, MAX_PENDING)
         target = target_around(self)
         if not any(atom.asynchronous for atom in atoms_of(target)):
             raise self.error(f"waits for an asynchronous instruction, which {target.name} lacks")
-        if self.result.type != self.accumulator.type:
-            raise self.error(f"gives {self.accumulator.type}, not {self.result.type}")
 
 
 def pipeline_behind(pipeline: Value) -> Pipeline:

@@ -1,18 +1,37 @@
 """Ops that take a k-tile's scales and zero points through the pipeline, beside its operands.
 
-A vector's buffer is `stages x 1 x entries`. Each entry serves `granule` rows or columns.
+Their buffer is `stages x 1 x entries`. Each entry serves `granule` rows or columns.
 """
 
 from __future__ import annotations
 
 from gemmc.dialect.hardware.copy_kinds import CP_ASYNC
-from gemmc.dialect.hardware.layouts import COLUMN, ROW
-from gemmc.dialect.ir.definition import Attribute, Op, Operand, Operands, OptionalOperand, Result
+from gemmc.dialect.hardware.layouts import COLUMN
+from gemmc.dialect.ir.definition import (
+    I1,
+    I32,
+    Attribute,
+    Op,
+    Operand,
+    Operands,
+    OptionalOperand,
+    Result,
+)
 from gemmc.dialect.ir.elements import dtype_of_value, element_of, shape_of
 from gemmc.dialect.ir.types import register_layout, tile_shape
-from gemmc.dialect.ops.pipeline import Acquire, AsyncCopy, Commit, check_buffer, check_position
+from gemmc.dialect.ops.pipeline import (
+    BUFFER,
+    PIPELINE,
+    Acquire,
+    AsyncCopy,
+    Commit,
+    LocalLoad,
+    LocalStore,
+    MaskStage,
+    check_buffer,
+)
 from gemmc.dialect.ops.tile import FIXED, check_window
-from gemmc.dialect.ops.tile_checks import check_between, check_indices, check_registers
+from gemmc.dialect.ops.tile_checks import REGISTERS, check_between
 
 
 class AsyncCopyScales(Op, name="gemm.async_copy_scales", pure=False):
@@ -21,11 +40,11 @@ class AsyncCopyScales(Op, name="gemm.async_copy_scales", pure=False):
     "gemm.async_copy_scales"(%pipeline, %position, %s, %scales, %row, %block) {...}
     """
 
-    pipeline = Operand()
-    position = Operand()
-    buffer = Operand()
+    pipeline = Operand(PIPELINE)
+    position = Operand(I32)
+    buffer = Operand(BUFFER)
     source = Operand()
-    indices = Operands()
+    indices = Operands(I32)
     dims = Attribute(tuple)
     via = Attribute(str)
     width = Attribute(int)
@@ -33,7 +52,6 @@ class AsyncCopyScales(Op, name="gemm.async_copy_scales", pure=False):
     granule = Attribute(int, 1)
 
     def check(self) -> None:
-        check_position(self, self.pipeline, self.position)
         check_buffer(self, self.buffer, staged=False)
         check_window(self, element_of(self.buffer), self.source, self.indices)
         check_between(self, "block", 1, 2**31 - 1)
@@ -47,19 +65,19 @@ class AsyncCopyScales(Op, name="gemm.async_copy_scales", pure=False):
 
 
 class LocalLoadScales(Op, name="gemm.local_load_scales"):
-    """The position's vector, laid along `dim` of a tile in registers; with -1, its one entry.
+    """The position's scales, laid along `dim` of a tile in registers; with -1, its one entry.
 
     %s = "gemm.local_load_scales"(%buffer, %position) {dim = 0} : (...) -> tensor<128x128xf32, ...>
 
     If it has a `condition` that is false, it reads nothing and gives zeros.
     """
 
-    buffer = Operand()
-    position = Operand()
-    condition = OptionalOperand()
-    dim = Attribute(int)
+    buffer = Operand(BUFFER)
+    position = Operand(I32)
+    condition = OptionalOperand(I1)
+    dim = Attribute(int, among=range(FIXED, COLUMN + 1))
     granule = Attribute(int, 1)
-    result = Result()
+    result = Result(REGISTERS)
 
     def entries(self) -> list[int]:
         """For each of a thread's registers, its entry's distance from the first one's."""
@@ -70,13 +88,7 @@ class LocalLoadScales(Op, name="gemm.local_load_scales"):
         return len(set(self.entries()))
 
     def check(self) -> None:
-        if self.condition is not None and str(self.condition.type) != "i1":
-            raise self.error(f"needs a condition of i1, not {self.condition.type}")
         check_buffer(self, self.buffer, staged=False)
-        check_indices(self, self.position)
-        check_registers(self, self.result, "its result")
-        if self.dim not in (ROW, COLUMN, FIXED):
-            raise self.error(f"has dim = {self.dim}; it is 0, 1 or -1")
         if element_of(self.result) != element_of(self.buffer):
             raise self.error(f"takes {element_of(self.result)} from {self.buffer.type}")
         if self.dim == FIXED:
@@ -91,4 +103,7 @@ class LocalLoadScales(Op, name="gemm.local_load_scales"):
             raise self.error(f"has granule = {self.granule}, which a warp's lanes straddle")
 
 
-PRODUCER_OPS = (Acquire, AsyncCopy, AsyncCopyScales, Commit)
+# What a producer may do between acquire and commit, and a consumer between wait and release.
+STAGE_WRITES = (AsyncCopy, AsyncCopyScales, LocalStore)
+STAGE_READS = (LocalLoad, LocalLoadScales, MaskStage)
+PRODUCER_OPS = (Acquire, *STAGE_WRITES, Commit)

@@ -1,45 +1,110 @@
-"""Ops that give the warps of a block their roles."""
+"""Ops that give the warps of a CTA their roles."""
 
 from __future__ import annotations
 
-from gemmc.dialect.hardware.targets import WARPGROUP_WARPS
+from mlir import ir
+
+from gemmc.dialect.hardware.targets import REGISTERS_PER_SM, WARP_SIZE, WARPGROUP_WARPS
 from gemmc.dialect.ir.definition import Attribute, Body, Op
-from gemmc.dialect.ops.tile_checks import (
-    check_between,
-    check_indices,
-    target_around,
-)
+from gemmc.dialect.ops.tile_checks import target_around
 
-_TRADED_REGISTERS = range(24, 257, 8)
+# The role of all the warps together, which run whatever lies outside a `gemm.role`.
+WHOLE_CTA = "cta"
+_CTA_WARPS = 32
+# Each copy of a role has a named barrier, and the whole CTA keeps one of the 16.
+_MAX_COPIES = 15
 
 
-class Produce(Op, name="gemm.produce", pure=False):
-    """Runs its body on each of the producer's next `crews` crews, of `warps` warps each.
+class Role(Op, name="gemm.role", pure=False):
+    """Runs its body on each of `copies` groups of `warps` warps. Pipelines know it by its `label`.
 
-    "gemm.produce"() ({ ^bb0(%crew: i32): ... }) {crews = 3, warps = 1} : () -> ()
+    "gemm.role"() ({ ^bb0(%copy: i32): ... }) {label = "consumer", warps = 4, copies = 2} : ...
 
-    One crew makes all of a position's copies of one way, and commits them.
+    `registers`, if given, is how many each of its threads keeps.
     """
 
-    crews = Attribute(int)
-    warps = Attribute(int)
-    body = Body()
+    label = Attribute(str)
+    warps = Attribute(int, among=range(1, _CTA_WARPS + 1))
+    copies = Attribute(int, 1, among=range(1, _MAX_COPIES + 1))
+    registers = Attribute(int, None, among=range(24, 257))
+    body = Body("copy")
 
     def check(self) -> None:
-        check_between(self, "warps", 1, WARPGROUP_WARPS)
-        check_between(self, "crews", 1, WARPGROUP_WARPS)
-        parent = self.operation.parent
+        if self.operation.block.owner.operation.name != Specialize.OPERATION_NAME:
+            raise self.error("must lie directly in a 'gemm.specialize'")
+        if self.registers and self.registers % 8:
+            raise self.error(f"has registers = {self.registers}; it needs a multiple of 8")
+        if self.registers and not (target := target_around(self)).has_register_trading:
+            raise self.error(f"trades registers, which {target.name} cannot")
+
+
+class Specialize(Op, name="gemm.specialize", pure=False):
+    """Runs the `gemm.role`s in its body side by side. They take the CTA's warps in their order.
+
+    "gemm.specialize"() ({ "gemm.role"() ...  "gemm.role"() ... }) : () -> ()
+    """
+
+    body = Body()
+
+    @property
+    def roles(self) -> list[Role]:
+        return [op for op in self.body if isinstance(op, Role)]
+
+    @property
+    def sections(self) -> list[list[Role]]:
+        """The roles, as they divide into whole warpgroups, which trade registers together.
+
+        A role shares the warpgroup of those before it, if it fits and keeps as many registers.
+        """
+        sections: list[list[Role]] = []
+        for role in self.roles:
+            last = sections[-1] if sections else None
+            if (
+                last
+                and last[0].registers == role.registers
+                and warps_of([*last, role]) == WARPGROUP_WARPS
+            ):
+                last.append(role)
+            else:
+                sections.append([role])
+        return sections
+
+    @property
+    def warps(self) -> int:
+        return sum(map(warps_of, self.sections))
+
+    @property
+    def even_registers(self) -> int:
+        """How many each thread has before any are traded."""
+        return REGISTERS_PER_SM // (self.warps * WARP_SIZE) // 8 * 8
+
+    def check(self) -> None:
+        roles, block = self.roles, self.operation.block
+        if not roles or len(roles) != len(self.body.operations) - 1 or len(self.body.arguments):
+            raise self.error("needs a body of 'gemm.role' ops, and nothing else")
         if (
-            parent is None
-            or parent.name != Specialize.OPERATION_NAME
-            or len(self.body.arguments) != 1
+            block.owner.operation.name != "func.func"
+            or sum(isinstance(op, Specialize) for op in block) > 1
         ):
-            raise self.error("must lie directly in a 'gemm.specialize', and take its crew's index")
-        check_indices(self, *self.body.arguments)
+            raise self.error("must lie directly in a function, and be its only one")
+        for role in roles:
+            role.check_fields()
+        if len({WHOLE_CTA, *(role.label for role in roles)}) <= len(roles):
+            raise self.error(f"needs a label of its own for each role, other than '{WHOLE_CTA}'")
+        kept = sum((each[0].registers or 0) * warps_of(each) for each in self.sections)
+        if kept and not all(role.registers for role in roles):
+            raise self.error("needs 'registers' on all of its roles, or on none")
+        for count, what, limit in (
+            (self.warps, "warps", _CTA_WARPS),
+            (sum(role.copies for role in roles), "copies of roles", _MAX_COPIES),
+            (kept * WARP_SIZE, "registers", self.even_registers * self.warps * WARP_SIZE),
+        ):
+            if count > limit:
+                raise self.error(f"has {count} {what} in all; the limit is {limit}")
 
 
 class LaunchDependents(Op, name="gemm.launch_dependents", pure=False):
-    """Lets the stream's next kernel set itself up, once every block has done this or has ended.
+    """Lets the stream's next kernel set itself up, once every CTA has done this or has ended.
 
     "gemm.launch_dependents"() : () -> ()
     """
@@ -49,38 +114,20 @@ class LaunchDependents(Op, name="gemm.launch_dependents", pure=False):
             raise self.error(f"needs dependent launch, which {target.name} lacks")
 
 
-class Specialize(Op, name="gemm.specialize", pure=False):
-    """Runs `producer` on a warpgroup of its own, and `consumer` on each of `teams` teams of warps.
+def warps_of(section: list[Role]) -> int:
+    """The warps of the whole warpgroups that these roles take."""
+    used = sum(role.warps * role.copies for role in section)
+    return used + -used % WARPGROUP_WARPS
 
-    "gemm.specialize"() ({ ... }, { ^bb0(%team: i32): ... })
-        {teams = 2, registers = array<i64: 40, 232>} : () -> ()
 
-    `registers`, if given, is how many a thread of each role keeps.
-    """
+def roles_in(block: ir.Block) -> list[Role]:
+    """The roles in a function's body."""
+    return [role for op in block if isinstance(op, Specialize) for role in op.roles]
 
-    teams = Attribute(int)
-    registers = Attribute(tuple, None)
-    producer = Body()
-    consumer = Body()
 
-    def check(self) -> None:
-        parts = [op for op in self.producer if isinstance(op, Produce)]
-        if len(parts) != len(self.producer.operations) - 1:
-            raise self.error("needs a producer that holds only 'gemm.produce' ops")
-        for part in parts:
-            part.check_fields()
-        if (warps := sum(part.crews * part.warps for part in parts)) > WARPGROUP_WARPS:
-            raise self.error(f"has crews of {warps} warps in a producer of {WARPGROUP_WARPS}")
-        if len(self.producer.arguments) != 0 or len(self.consumer.arguments) != 1:
-            raise self.error("needs one block argument: the team's index, for the consumer")
-        check_indices(self, *self.consumer.arguments)
-        check_between(self, "teams", 1, 2)
-        if self.registers is None:
-            return
-        if len(self.registers) != 2 or any(n not in _TRADED_REGISTERS for n in self.registers):
-            raise self.error(
-                f"has registers = {list(self.registers)}; it needs the producer's and the "
-                "consumer's, each a multiple of 8 from 24 to 256"
-            )
-        if not (target := target_around(self)).has_register_trading:
-            raise self.error(f"trades registers, which {target.name} cannot")
+def role_around(op: ir.OpView) -> str:
+    """The label of the role that runs an op."""
+    parent = op.operation.parent
+    if parent is None:
+        return WHOLE_CTA
+    return parent.opview.label if isinstance(parent.opview, Role) else role_around(parent.opview)

@@ -43,6 +43,7 @@ from gemmc.dialect.rules import epilogue, operands
 from gemmc.dialect.rules.axes import axes_of
 from gemmc.dialect.rules.graph import Packing, ProductOptions
 from gemmc.dialect.rules.violations import DIALECT_TERMS, Violation
+from gemmc.dialect.verify.pipelines import check_pipelines
 from gemmc.dialect.verify.signature import check_signature, check_value_type
 from gemmc.runtime.dtypes import RESULT
 
@@ -74,6 +75,8 @@ def verify(module: ir.Operation) -> None:
             op.check()
         if is_problem:
             _check_problem(unit)
+        else:
+            check_pipelines(ops)
 
 
 def _find(root: ir.Operation, *prefixes: str, nested: bool = False) -> list[ir.OpView]:

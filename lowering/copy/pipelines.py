@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mlir import ir
 from mlir.dialects import nvvm
 
 from gemmc.dialect.hardware.copy_kinds import CP_ASYNC, MBARRIER_BYTES, PLAIN, TMA, pipeline_bytes
@@ -27,14 +27,15 @@ from gemmc.dialect.ops.pipeline import (
     Shared,
     Wait,
 )
-from gemmc.dialect.ops.pipeline_scales import AsyncCopyScales
-from gemmc.dialect.ops.warp_specialize import Produce
+from gemmc.dialect.ops.pipeline_scales import STAGE_WRITES, LocalLoadScales
+from gemmc.dialect.ops.warp_specialize import WHOLE_CTA, role_around, roles_in
 from gemmc.lowering.copy.tma import Loader
 from gemmc.lowering.core.memory import CLUSTER_SPACE, SharedTile, advance, pointer_type
-from gemmc.lowering.core.state import State, rule, sync_block, sync_warp
+from gemmc.lowering.core.state import State, rule, sync_cta, sync_warp
 
 # How long one attempt may sleep before the wait tries again, in nanoseconds.
 _SUSPEND_TIME = 10_000_000
+_LOADS = (LocalLoad, LocalLoadScales)
 
 
 def stage_of(buffer: Value, position: Value, state: State) -> SharedTile:
@@ -49,17 +50,17 @@ def fence_async_proxy() -> None:
 
 
 class GroupPipeline:
-    """`cp.async` groups, and the block's barrier."""
+    """`cp.async` groups, and the CTA's barrier."""
 
     def acquire(self, position: Int, state: State) -> None:
-        sync_block()
+        sync_cta()
 
     def commit(self, op: Commit, state: State) -> None:
         nvvm.cp_async_commit_group()
 
     def wait(self, position: Int, pending: int, state: State) -> None:
         nvvm.cp_async_wait_group(pending)
-        sync_block()
+        sync_cta()
 
     def release(self, position: Int, state: State) -> None:
         """The next barrier does it."""
@@ -71,10 +72,13 @@ class MbarrierPipeline:
 
     offset: int
     stages: int
-    # What fills a stage: the ways of its copies, each with its producer's threads if it has one.
-    ways: frozenset[tuple[str, int | None]]
-    tma_bytes: int
-    # Blocks write into each other's stages, so a stage is empty once the whole cluster says so.
+    # For each producer, the ways in which it fills a stage, and how many bytes TMA brings for it.
+    ways: dict[str, set[str]]
+    tma_bytes: Counter[str]
+    consumers: list[str]
+    # The warps in one copy of each role but the whole CTA.
+    warps: dict[str, int]
+    # CTAs write into each other's stages, so a stage is empty once the whole cluster says so.
     multicast: bool
     threads_read: bool
     # Each of these hands data from one proxy to the other, which takes a fence.
@@ -83,22 +87,30 @@ class MbarrierPipeline:
 
     @staticmethod
     def of(pipeline: Pipeline) -> MbarrierPipeline:
-        copies = {op.buffer: op for op in users_of(pipeline.result) if isinstance(op, AsyncCopy)}
-        fetches = [op for buffer in copies for op in users_of(buffer) if isinstance(op, LocalLoad)]
-        # For each fetch, whether TMA filled its buffer and whether `wgmma` reads that in place.
+        users = users_of(pipeline.result)
+        writes = [op for op in users if isinstance(op, STAGE_WRITES)]
+        by_tma = {op.buffer: op.via == TMA for op in writes}
+        loads = [op for buffer in by_tma for op in users_of(buffer) if isinstance(op, _LOADS)]
+        # For each load, whether TMA filled its buffer and whether `wgmma` reads that in place.
         paths = {
-            (copies[op.buffer].via == TMA, isinstance(layout_of(op.result), SharedLayout))
-            for op in fetches
+            (by_tma[op.buffer], isinstance(layout_of(op.result), SharedLayout)) for op in loads
         }
-        vectors = [op for op in users_of(pipeline.result) if isinstance(op, AsyncCopyScales)]
-        fills: list[AsyncCopy | AsyncCopyScales] = [*copies.values(), *vectors]
+        fills = {(role_around(op), op.buffer, op.via) for op in writes}
+        ways = {role_around(op): set[str]() for op in users if isinstance(op, Commit)}
+        tma_bytes = Counter[str]()
+        for role, buffer, via in fills:
+            ways.setdefault(role, set()).add(via)
+            tma_bytes[role] += shared_layout(buffer).bytes if via == TMA else 0
         return MbarrierPipeline(
             pipeline.offset,
             pipeline.stages,
-            frozenset((op.via, _producer_threads(op)) for op in fills),
-            sum(shared_layout(buffer).bytes for buffer, op in copies.items() if op.via == TMA),
-            multicast=any(copy.multicast for copy in copies.values()),
-            threads_read=bool(vectors) or not all(in_place for _, in_place in paths),
+            # The threads of a producer that writes nothing arrive as if they had stored.
+            {role: own or {PLAIN} for role, own in ways.items()},
+            tma_bytes,
+            pipeline.consumers,
+            {role.label: role.warps for role in roles_in(pipeline.operation.block)},
+            multicast=any(op.multicast for op in users if isinstance(op, AsyncCopy)),
+            threads_read=not all(in_place for _, in_place in paths),
             wgmma_reads_after_threads=(False, True) in paths,
             tma_writes_after_threads=(True, False) in paths,
         )
@@ -107,11 +119,15 @@ class MbarrierPipeline:
     def end(self) -> int:
         return self.offset + pipeline_bytes(self.stages)
 
-    def initialize(self, tile_warps: int, state: State) -> None:
+    def initialize(self, state: State) -> None:
+        warps = {WHOLE_CTA: state.threads.count // WARP_SIZE, **self.warps}
         arrivals = sum(
-            1 if way == TMA else threads or state.threads.count for way, threads in self.ways
+            1 if way == TMA else warps[role] * WARP_SIZE
+            for role, ways in self.ways.items()
+            for way in ways
         )
-        releases = tile_warps * (WARP_SIZE * self.threads_read + self._delegates(state))
+        per_warp = WARP_SIZE * self.threads_read + self._delegates(state)
+        releases = per_warp * sum(warps[role] for role in self.consumers)
         for stage in map(Int, range(self.stages)):
             if arrivals:
                 nvvm.mbarrier_init(self.full(stage, state), Int(arrivals).value)
@@ -126,9 +142,9 @@ class MbarrierPipeline:
 
     def commit(self, op: Commit, state: State) -> None:
         full = self.full(state.integer(op.position), state)
-        ways = {way for way, _ in self.ways if op.via in (None, way)}
+        ways = self.ways[role := role_around(op)]
         if TMA in ways:
-            expected = Int(self.tma_bytes)
+            expected = Int(self.tma_bytes[role])
             for copy in op.copies:
                 expected -= Loader(copy, state).skipped_bytes()
             with state.threads.one():
@@ -160,7 +176,7 @@ class MbarrierPipeline:
                 nvvm.mbarrier_arrive(None, empty)
 
     def _delegates(self, state: State) -> int:
-        """How many lanes arrive for their whole warp: one for each block of a cluster."""
+        """How many lanes arrive for their whole warp: one for each CTA of a cluster."""
         return state.cluster if self.multicast else int(not self.threads_read)
 
     def _empty(self, position: Int, state: State) -> Value:
@@ -172,13 +188,6 @@ class MbarrierPipeline:
     @staticmethod
     def _await(barrier: Value, parity: Int) -> None:
         nvvm.mbarrier_try_wait_parity(barrier, parity.value, Int(_SUSPEND_TIME).value)
-
-
-def _producer_threads(op: ir.OpView) -> int | None:
-    if isinstance(op, Produce):
-        return op.warps * WARP_SIZE
-    parent = op.operation.parent
-    return None if parent is None else _producer_threads(parent.opview)
 
 
 def shared_bytes(buffers: Sequence[Shared], pipelines: Sequence[MbarrierPipeline]) -> int:

@@ -11,7 +11,7 @@ from gemmc.dialect.hardware.layouts import SharedLayout
 from gemmc.dialect.hardware.targets import WARP_SIZE
 from gemmc.dialect.ir.elements import dtype_of_value, element_of, shape_of
 from gemmc.dialect.ir.types import layout_of, register_layout, tile_shape
-from gemmc.dialect.ops.pipeline import AsyncCopy, LocalLoad
+from gemmc.dialect.ops.pipeline import AsyncCopy, LocalLoad, LocalStore
 from gemmc.dialect.ops.staged_store import AwaitStores, StagedStore
 from gemmc.lowering.copy import matrix_moves, tma
 from gemmc.lowering.copy.pipelines import fence_async_proxy, stage_of
@@ -48,10 +48,17 @@ def _local_load(op: LocalLoad, state: State) -> list[SharedTile | Fragment]:
     return [matrix_moves.load_fragment(tile, register_layout(op.result), element, state)]
 
 
+@rule(LocalStore.OPERATION_NAME)
+def _local_store(op: LocalStore, state: State) -> None:
+    row, column = op.offset
+    tile = replace(stage_of(op.buffer, op.position, state), origin=(row, column))
+    matrix_moves.store_fragment(tile, state[op.tile], state)
+
+
 @rule(StagedStore.OPERATION_NAME)
 def _staged_store(op: StagedStore, state: State) -> None:
     _, stages, stage_bytes = shape_of(op.staging)
-    offset = (state.threads.storing_warp * stages + op.stage) * stage_bytes + state[op.staging]
+    offset = (state.threads.role_warp * stages + op.stage) * stage_bytes + state[op.staging]
     layout = SharedLayout.widest(tile_shape(op.tile), dtype_of_value(op.tile).bytes, op.dims[-1])
     tile, destination = SharedTile(state.shared, offset, layout), state[op.destination]
     indices = [state.integer(index) for index in op.indices]

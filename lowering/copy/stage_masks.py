@@ -37,7 +37,7 @@ def _mask_stage(op: MaskStage, state: State) -> None:
         rolled_loop(first, Int(layout.bytes), step, [], clear_chunk)
         if state.target.has_tma:
             fence_async_proxy()
-        state.sync_team()
+        state.threads.sync()
 
 
 def _kept_bits(

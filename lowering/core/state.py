@@ -39,7 +39,7 @@ def rule(*names: str) -> Callable[[RuleT], RuleT]:
 
 
 class LaunchBefore(NamedTuple):
-    """How an op's own kernel is made. `emit` fills its body, and gives its number of blocks."""
+    """How an op's own kernel is made. `emit` fills its body, and gives its number of CTAs."""
 
     label: str
     threads: int
@@ -61,15 +61,17 @@ def launch_before(kind: type, label: str, threads: int) -> Callable[[EmitT], Emi
 
 @dataclass(frozen=True)
 class Threads:
-    """The threads that run a piece of code together: a block, a team or the producer.
+    """The threads that run a piece of code together: a whole CTA, or one copy of a role.
 
-    `warp` counts within them, and `storing_warp` within all of the block's warps that store.
+    `warp` counts within them, and `role_warp` within all the copies of their role. Those have a
+    named barrier each, from `first_barrier` on.
     """
 
     count: int
     index: Int
     warp: Int
-    storing_warp: Int
+    role_warp: Int
+    first_barrier: int = 1
 
     @property
     def lane(self) -> Int:
@@ -80,6 +82,16 @@ class Threads:
         lane_row, lane_column = position_of(layout.lane, self.lane)
         warp_row, warp_column = position_of(layout.warp, self.warp)
         return lane_row + warp_row, lane_column + warp_column
+
+    def sync(self) -> None:
+        inline_ptx.barrier(self._barrier(), self.count)
+
+    def sync_any(self, condition: Value) -> Value:
+        """A barrier that also tells whether `condition` holds for any of the threads."""
+        return inline_ptx.barrier_any(self._barrier(), self.count, condition)
+
+    def _barrier(self) -> Value:
+        return (self.role_warp // (self.count // WARP_SIZE) + self.first_barrier).value
 
     @contextmanager
     def one(self) -> Iterator[None]:
@@ -108,7 +120,7 @@ def sync_warp() -> None:
     nvvm.bar_warp_sync(Int(ALL_LANES).value)
 
 
-def sync_block() -> None:
+def sync_cta() -> None:
     nvvm.barrier0()
 
 
@@ -144,7 +156,7 @@ class State:
     target: Target
     parameters: Parameters
     threads: Threads
-    # The address of shared memory, and the block's place in its cluster.
+    # The address of shared memory, and the CTA's place in its cluster.
     shared: Value
     cluster: int
     rank: Int
@@ -156,18 +168,6 @@ class State:
 
     def integer(self, value: Value) -> Int:
         return Int(self.values[value])
-
-    def sync_team(self) -> None:
-        """A barrier for the threads that share a tile."""
-        inline_ptx.barrier(self._team_barrier(), self.threads.count)
-
-    def any_in_team(self, condition: Value) -> Value:
-        """Such a barrier, which also tells whether `condition` holds for any of the threads."""
-        return inline_ptx.barrier_any(self._team_barrier(), self.threads.count, condition)
-
-    def _team_barrier(self) -> Value:
-        # Barrier 0 is the whole block's.
-        return (self.threads.storing_warp // (self.threads.count // WARP_SIZE) + 1).value
 
     def lower_block(self, block: ir.Block) -> list[Any]:
         """Lowers all but the terminator, and gives what its operands have become."""

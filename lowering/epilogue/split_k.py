@@ -67,9 +67,9 @@ def _arrive(op: Arrive, state: State) -> list[Value]:
         counter = advance(counters, state.integer(op.counter) * WORD_BYTES)
         return [inline_ptx.count_arrival(counter, last.value)]
 
-    state.sync_team()
+    state.threads.sync()
     (before,) = branch(state.threads.index.equals(0), [i32()], count, lambda: [Int(-1).value])
-    is_last = state.any_in_team(last.equals(Int(before)))
+    is_last = state.threads.sync_any(last.equals(Int(before)))
     return [uniform(Int(1).where(is_last, 0)) > 0]
 
 

@@ -207,14 +207,14 @@ def _cta_reduce(op: CtaReduce, state: State) -> list[Fragment]:
     places = [(row * layout.shape[COLUMN] + column) * size for row, column in layout.offsets]
 
     # The first barrier lets the readers of the last reduction finish.
-    state.sync_team()
+    state.threads.sync()
     with when((threads.lane & copies_in(layout.lane)).equals(0)):
-        start = advance(state.shared, threads.storing_warp * room + own)
+        start = advance(state.shared, threads.role_warp * room + own)
         for place, element in zip(places, source.elements(), strict=True):
             llvm.store(element, advance(start, place), alignment=size)
-    state.sync_team()
+    state.threads.sync()
 
-    first = advance(state.shared, (threads.storing_warp & ~op.warps) * room + own)
+    first = advance(state.shared, (threads.role_warp & ~op.warps) * room + own)
     peers = [0]
     for bit in bits_in(op.warps):
         peers += [peer + bit for peer in peers]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from mlir.dialects import llvm, nvvm
@@ -12,8 +14,9 @@ from gemmc.dialect.hardware.targets import WARP_SIZE, WARPGROUP_WARPS
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.index_builder import Int, both, i32
 from gemmc.dialect.ir.scf_builder import branch, find_all, when
+from gemmc.dialect.ops.pipeline import AsyncCopy
 from gemmc.dialect.ops.tile import Extent, Grid
-from gemmc.dialect.ops.warp_specialize import LaunchDependents, Produce, Specialize
+from gemmc.dialect.ops.warp_specialize import LaunchDependents, Role, Specialize, warps_of
 from gemmc.lowering.core.fragments import Fragment
 from gemmc.lowering.core.memory import MAX_EXTENT
 from gemmc.lowering.core.state import State, Threads, rolled_loop, rule, uniform
@@ -56,7 +59,7 @@ def _for(op: Any, state: State) -> list[Any]:
 
 
 def _runs_once(loop: Any) -> bool:
-    """Whether it is the loop over work items of a grid that has a cluster for each."""
+    """Whether it is the loop over work tiles of a grid that has a cluster for each."""
     grid = loop.step.owner
     bounds = (loop.lowerBound, loop.upperBound, loop.step)
     is_over_items = isinstance(grid, Grid) and bounds == (grid.index, grid.items, grid.count)
@@ -95,42 +98,44 @@ def _launch_dependents(op: LaunchDependents, state: State) -> None:
     nvvm.griddepcontrol(nvvm.GridDepActionKind.launch_dependents)
 
 
-def block_threads(roles: Sequence[Specialize], tile_warps: int) -> int:
-    warps = WARPGROUP_WARPS + roles[0].teams * tile_warps if roles else tile_warps
-    return warps * WARP_SIZE
-
-
 @rule(Specialize.OPERATION_NAME)
 def _specialize(op: Specialize, state: State) -> None:
-    """The producer is the first warpgroup. ptxas wants the roles as the two arms of one branch."""
-    block = state.threads
-    producer_threads = WARPGROUP_WARPS * WARP_SIZE
-    team_threads = (block.count - producer_threads) // op.teams
+    _lower_sections(op.sections, 0, op.even_registers, state)
 
-    def keep_registers(role: int, action: Any) -> None:
-        if op.registers:
-            nvvm.setmaxregister(op.registers[role], action)
 
-    def produce() -> None:
-        keep_registers(0, nvvm.SetMaxRegisterAction.decrease)
-        # Opaque, or ptxas would read a slow special register for it again in every step.
-        address = uniform(Int(llvm.ptrtoint(i32(), state.shared)))
-        shared, first = llvm.inttoptr(state.shared.type, address.value), 0
-        for part in find_all(op, Produce):
-            offset, count = block.warp - first, part.warps * WARP_SIZE
-            warp, index = offset % part.warps, (block.index - first * WARP_SIZE) % count
-            threads = Threads(count, index, warp, warp)
-            with when(both(offset > -1, offset < part.crews * part.warps)):
-                state.values[part.body.arguments[0]] = (offset // part.warps).value
-                replace(state, threads=threads, shared=shared).lower_block(part.body)
-            first += part.crews * part.warps
+def _lower_sections(sections: list[list[Role]], first: int, registers: int, state: State) -> None:
+    """Gives the warps from `first` on their roles. ptxas wants the sections as arms of branches."""
+    roles, *rest = sections
+    end = first + warps_of(roles)
 
-    def consume() -> None:
-        keep_registers(1, nvvm.SetMaxRegisterAction.increase)
-        warp, tile_warps = block.warp - WARPGROUP_WARPS, team_threads // WARP_SIZE
-        index = (block.index - producer_threads) % team_threads
-        state.values[op.consumer.arguments[0]] = (warp // tile_warps).value
-        threads = Threads(team_threads, index, warp % tile_warps, warp)
-        replace(state, threads=threads).lower_block(op.consumer)
+    def lower_own() -> None:
+        if (kept := roles[0].registers) is not None:
+            actions = nvvm.SetMaxRegisterAction
+            nvvm.setmaxregister(kept, actions.decrease if kept < registers else actions.increase)
+        shared, start = state.shared, first
+        if any(find_all(role, AsyncCopy) for role in roles):
+            # Opaque, or ptxas would read a slow special register for it again in every k-tile.
+            shared = llvm.inttoptr(shared.type, uniform(Int(llvm.ptrtoint(i32(), shared))).value)
+        # Barrier 0 is the whole CTA's. The copies of the last role have the next ones.
+        barrier = 1 + sum(role.copies for section in sections for role in section)
+        for role in roles:
+            barrier -= role.copies
+            _lower_role(role, start, barrier, replace(state, shared=shared))
+            start += role.warps * role.copies
 
-    branch(block.warp < WARPGROUP_WARPS, [], produce, consume)
+    if rest:
+        others = partial(_lower_sections, rest, end, registers, state)
+        branch(state.threads.warp < end, [], lower_own, others)
+    else:
+        lower_own()
+
+
+def _lower_role(role: Role, first: int, barrier: int, state: State) -> None:
+    cta, count, warps = state.threads, role.warps * WARP_SIZE, role.warps * role.copies
+    warp = cta.warp - first
+    index = (cta.index - first * WARP_SIZE) % count
+    threads = Threads(count, index, warp % role.warps, warp, barrier)
+    is_alone_at_end = warps >= WARPGROUP_WARPS and (first + warps) * WARP_SIZE == cta.count
+    with nullcontext() if is_alone_at_end else when(both(warp > -1, warp < warps)):
+        state.values[role.body.arguments[0]] = (warp // role.warps).value
+        replace(state, threads=threads).lower_block(role.body)

@@ -8,39 +8,49 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import gpu, scf
 
-from gemmc.dialect.hardware.copy_kinds import CP_ASYNC, TMA, pipeline_bytes
-from gemmc.dialect.hardware.targets import KB, WARPGROUP_WARPS
-from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.hardware.copy_kinds import TMA, pipeline_bytes
+from gemmc.dialect.hardware.targets import KB
+from gemmc.dialect.ir.definition import OpT, Value
 from gemmc.dialect.ir.function_attrs import config_of, plan_of, target_of
 from gemmc.dialect.ir.index_builder import Int, i32
 from gemmc.dialect.ir.scf_builder import find_all, loop, terminator_of, walk, when
 from gemmc.dialect.ir.types import is_tile, shared_layout
 from gemmc.dialect.ops.group_table import FindEntry, ReadEntry
-from gemmc.dialect.ops.pipeline import MBARRIERS, Acquire, AsyncCopy, Commit, Pipeline, Release
+from gemmc.dialect.ops.pipeline import (
+    MBARRIERS,
+    Acquire,
+    AsyncCopy,
+    Commit,
+    Pipeline,
+    Release,
+    pipeline_behind,
+)
 from gemmc.dialect.ops.pipeline_scales import PRODUCER_OPS, AsyncCopyScales
 from gemmc.dialect.ops.staged_store import AwaitStores
-from gemmc.dialect.ops.warp_specialize import LaunchDependents, Produce, Specialize
+from gemmc.dialect.ops.warp_specialize import LaunchDependents, Role, Specialize
 from gemmc.dialect.plan.config import SCHEDULES
 from gemmc.dialect.plan.kernel_plan import CONSUMER, PRODUCER
 from gemmc.passes.utils.base import Pass
 from gemmc.passes.utils.kernel_queries import mainloop_of, tile_loop_of
 from gemmc.passes.utils.rewriting import Cloner, carry_more, erase_unused, is_in, move_here
 
-# What a block copies in about 8 microseconds.
+# What a CTA copies in about 8 microseconds.
 _SHORT_KERNEL_BYTES = 900 * KB
+_SCALE_PRODUCER = "scale_producer"
 
 
 @dataclass(frozen=True)
 class SpecializeWarps(Pass):
-    """Gives the copies to a producer warpgroup and the rest to consumers. Optional.
+    """Gives the copies to producer roles and the rest to a consumer role. Optional.
 
-    Before:  for item: (for step: acquire; copy; commit; wait; mma; release); epilogue
-    After:   producer:  for item: for step: acquire; copy; commit
-                        launch_dependents
-             consumer:  for item: (for step: wait; mma; release); epilogue
+    Before:  for tile: (for k: acquire; copy; commit; wait; mma; release); epilogue
+    After:   role producer:  for tile: for k: acquire; copy; commit
+                             launch_dependents
+             role consumer:  for tile: (for k: wait; mma; release); epilogue
 
-    Under the ping-pong schedule two teams of consumers take alternate items. A second pipeline lets
-    one team at a time into its mainloop, so each epilogue runs beside the other team's MMAs.
+    Beside TMA, scales get a producer role of their own. Under the ping-pong schedule the consumer
+    has two copies, which take alternate work tiles. A second pipeline lets one at a time into its
+    mainloop, so each epilogue runs beside the other's MMAs.
     """
 
     name = "gemm-specialize-warps"
@@ -49,77 +59,80 @@ class SpecializeWarps(Pass):
         copies = find_all(function, AsyncCopy)
         if not copies or find_all(function, Specialize):
             return
-        config = config_of(function)
-        schedule = SCHEDULES[config.schedule]
+        schedule = SCHEDULES[config_of(function).schedule]
         if not schedule.specialized:
             return
-        (pipeline,) = find_all(function, Pipeline)
+        pipeline, plan = pipeline_behind(copies[0].pipeline), plan_of(function)
         tile_loop, mainloop = tile_loop_of(function), mainloop_of(function)
-        by_tma = all(copy.via == TMA for copy in copies)
-        gathers = bool(find_all(function, AsyncCopyScales))
-        plan = plan_of(function)
-        registers = tuple(plan.role(name).registers for name in (PRODUCER, CONSUMER))
+        giving, taking, groups = plan.role(PRODUCER), plan.role(CONSUMER), schedule.teams
+        trades = giving.registers != taking.registers
+
+        def add_role(label: str, warps: int, count: int = 1) -> Role:
+            registers = (taking if label == CONSUMER else giving).registers if trades else None
+            with ir.InsertionPoint(terminator_of(roles.body)):
+                role = Role.emit([], label=label, warps=warps, copies=count, registers=registers)
+            return _with_body(role, i32())
 
         with ir.InsertionPoint(tile_loop):
-            turns = _turn_pipeline(pipeline, schedule.teams) if schedule.teams > 1 else None
-            roles = Specialize.emit(
-                [],
-                teams=schedule.teams,
-                registers=registers if len(set(registers)) > 1 else None,
-            )
-        with ir.InsertionPoint(roles.regions[0].blocks.append()):
-            if by_tma and gathers:
-                # While `wgmma` has shared memory busy, one warp cannot gather a step in a step.
-                crews = min(WARPGROUP_WARPS - 1, pipeline.stages)
-                part = _produce(tile_loop, (AsyncCopy,), via=TMA)
-                _produce(tile_loop, (AsyncCopyScales,), via=CP_ASYNC, crews=crews)
-            else:
-                crew_warps = 1 if by_tma else WARPGROUP_WARPS
-                part = _produce(tile_loop, (AsyncCopy, AsyncCopyScales), warps=crew_warps)
-            gpu.YieldOp([])
+            turns = _turn_pipeline(pipeline, groups) if groups > 1 else None
+            roles = _with_body(Specialize.emit([]))
+        by_tma = all(copy.via == TMA for copy in copies)
+        producer = add_role(PRODUCER, 1 if by_tma else giving.warps)
+        if by_tma and find_all(function, AsyncCopyScales):
+            # While `wgmma` has shared memory busy, one warp cannot gather a k-tile's in its time.
+            gatherers = add_role(_SCALE_PRODUCER, 1, min(giving.warps - 1, pipeline.stages))
+            _produce(producer, tile_loop, (AsyncCopy,))
+            _produce(gatherers, tile_loop, (AsyncCopyScales,))
+        else:
+            _produce(producer, tile_loop, (AsyncCopy, AsyncCopyScales))
+        pipeline.producers, pipeline.consumers = [role.label for role in roles.roles], [CONSUMER]
         if target_of(function).has_dependent_launch:
-            _launch_dependents(part)
+            _launch_dependents(producer)
         for op in walk(tile_loop):
             if isinstance(op, PRODUCER_OPS):
                 op.erase()
-        with ir.InsertionPoint(roles.regions[1].blocks.append(i32())):
+        consumer = add_role(CONSUMER, taking.warps // groups, groups)
+        with ir.InsertionPoint(terminator_of(consumer.body)):
             move_here([tile_loop, *find_all(function, AwaitStores)])
-            gpu.YieldOp([])
         _delay_coordinates(tile_loop, mainloop)
         if turns is not None:
-            _take_turns(
-                tile_loop, mainloop, turns, Int(roles.consumer.arguments[0]), schedule.teams
-            )
+            _take_turns(tile_loop, mainloop, turns, consumer)
         erase_unused(function)
 
 
-def _produce(
-    tile_loop: Any, copies: tuple[type, ...], via: str | None = None, crews: int = 1, warps: int = 1
-) -> Produce:
-    """Crews take the positions in turn. None can lap another, as there are no more than stages,
-    and a loop with scales releases its stages in order."""
-    part = Produce.emit([], crews=crews, warps=warps)
-    with ir.InsertionPoint(part.regions[0].blocks.append(i32())):
-        _clone_producer(tile_loop, Cloner({}), (Acquire, *copies, Commit))
+def _with_body(op: OpT, *arguments: ir.Type) -> OpT:
+    with ir.InsertionPoint(op.regions[0].blocks.append(*arguments)):
         gpu.YieldOp([])
-    (acquire,), (commit,) = find_all(part, Acquire), find_all(part, Commit)
-    if via:
-        commit.via = via
-    if crews > 1:
+    return op
+
+
+def _produce(role: Role, tile_loop: Any, kinds: tuple[type, ...]) -> None:
+    """Gives a role the copies of those kinds. Its own copies take the positions in turn.
+
+    None laps another: there are no more than stages, and a loop with scales releases in order.
+    """
+    with ir.InsertionPoint(terminator_of(role.body)):
+        _clone_producer(tile_loop, Cloner({}), (Acquire, *kinds, Commit))
+    if role.copies > 1:
+        (acquire,) = find_all(role, Acquire)
         ops = list(acquire.operation.block)
-        crew, position = Int(part.body.arguments[0]), Int(acquire.position)
-        with ir.InsertionPoint(ops[-1]), when((position % crews).equals(crew)):
+        with ir.InsertionPoint(ops[-1]), when(_is_turn_of(role, Int(acquire.position))):
             move_here(ops[ops.index(acquire) : -1])
-    return part
 
 
-def _launch_dependents(part: Produce) -> None:
-    """Blocks that start early land on whichever SMs come free. On an idle GPU, neighbours land
-    together, and L2 then merges their reads. That is worth more, unless the kernel is short or
-    shares its reads by multicast."""
-    copies, tile_loop = find_all(part, AsyncCopy), find_all(part, scf.ForOp)[0]
+def _is_turn_of(role: Role, number: Int) -> Value:
+    return (number % role.copies).equals(Int(role.body.arguments[0]))
+
+
+def _launch_dependents(producer: Role) -> None:
+    """Lets the next kernel start early, if this one is short or shares its reads by multicast.
+
+    CTAs that start early land on whichever SMs come free. On an idle GPU, neighbours land together,
+    and L2 then merges their reads, which is otherwise worth more.
+    """
+    copies, tile_loop = find_all(producer, AsyncCopy), find_all(producer, scf.ForOp)[0]
     stage_bytes = sum(shared_layout(copy.buffer).bytes for copy in copies)
-    with ir.InsertionPoint(terminator_of(part.body)):
+    with ir.InsertionPoint(terminator_of(producer.body)):
         is_short = Int(tile_loop.results[-1]) <= _SHORT_KERNEL_BYTES // stage_bytes
         with nullcontext() if any(copy.multicast for copy in copies) else when(is_short):
             LaunchDependents.emit([])
@@ -168,29 +181,29 @@ def _delay_coordinates(tile_loop: Any, mainloop: Any) -> None:
         move_here(op for op in before if _is_index_arithmetic(op) and op not in needed)
 
 
-def _turn_pipeline(pipeline: Pipeline, teams: int) -> Value:
+def _turn_pipeline(pipeline: Pipeline, groups: int) -> Value:
     offset = pipeline.offset + pipeline_bytes(pipeline.stages)
-    return Pipeline.emit(
-        [], [pipeline.result.type], stages=teams, sync=MBARRIERS, offset=offset
-    ).result
+    turns = Pipeline.emit([], [pipeline.result.type], stages=groups, sync=MBARRIERS, offset=offset)
+    turns.producers = turns.consumers = [CONSUMER]
+    return turns.result
 
 
-def _take_turns(tile_loop: Any, mainloop: Any, turns: Value, team: Int, teams: int) -> None:
-    """Every team counts all the items, which keeps its position right, and runs its own."""
+def _take_turns(tile_loop: Any, mainloop: Any, turns: Value, consumer: Role) -> None:
+    """Every copy counts all the work tiles, which keeps its position right, and runs its own."""
     with ir.InsertionPoint(tile_loop):
         tile_loop = carry_more(tile_loop, [Int(0).value])
     turn = Int(tile_loop.inner_iter_args[-1])
     terminator = terminator_of(tile_loop.body)
     with ir.InsertionPoint(mainloop):
-        # A position is free once the one `teams` before it is released: that is the last turn.
-        Acquire.emit([turns, (turn + (teams - 1)).value])
+        # A position is free once the one a lap before it is released: that is the last turn.
+        Acquire.emit([turns, (turn + (consumer.copies - 1)).value])
     with ir.InsertionPoint.after(mainloop):
         Release.emit([turns, turn.value])
 
     counting = _defining_ops(list(terminator.operands), tile_loop.body)
     work = [op for op in list(tile_loop.body)[:-1] if op not in counting]
     with ir.InsertionPoint(terminator):
-        with when((turn % teams).equals(team)):
+        with when(_is_turn_of(consumer, turn)):
             move_here(work)
         terminator.operands[len(terminator.operands) - 1] = (turn + 1).value
 

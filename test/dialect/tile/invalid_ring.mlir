@@ -42,7 +42,7 @@ func.func @f() {
 // -----
 
 func.func @f() {
-  // expected-error @below {{has sync = 'flags'; it is 'mbarriers' or 'groups'}}
+  // expected-error @below {{has sync = 'flags'; it must be one of mbarriers, groups}}
   %0 = "gemm.make_pipeline"() {stages = 2, sync = "flags"} : () -> !gemm.pipeline
   return
 }
@@ -50,7 +50,7 @@ func.func @f() {
 // -----
 
 func.func @f() {
-  // expected-error @below {{gives !gemm.pipeline, not i32}}
+  // expected-error @below {{needs !gemm.pipeline as its result, not i32}}
   %0 = "gemm.make_pipeline"() {stages = 2, sync = "groups"} : () -> i32
   return
 }
@@ -82,7 +82,7 @@ func.func @f(%pipeline: !gemm.pipeline, %i: i32) {
 // -----
 
 func.func @f(%i: i32) {
-  // expected-error @below {{needs the result of a 'gemm.make_pipeline', not i32}}
+  // expected-error @below {{needs the result of a 'gemm.make_pipeline' as its pipeline, not i32}}
   "gemm.commit"(%i, %i) : (i32, i32) -> ()
   return
 }
@@ -91,7 +91,7 @@ func.func @f(%i: i32) {
 
 func.func @f(%long: i64) {
   %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "mbarriers"} : () -> !gemm.pipeline
-  // expected-error @below {{needs indices and extents of type i32, not i64}}
+  // expected-error @below {{needs i32 as its position, not i64}}
   "gemm.release"(%pipeline, %long) : (!gemm.pipeline, i64) -> ()
   return
 }
@@ -262,7 +262,7 @@ func.func @f(%i: i32) {
 !stages = memref<2x64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
 func.func @f(%long: i64) {
   %stages = "gemm.shared"() {offset = 0} : () -> !stages
-  // expected-error @below {{needs indices and extents of type i32, not i64}}
+  // expected-error @below {{needs i32 as its position, not i64}}
   %0 = "gemm.local_load"(%stages, %long) {offset = array<i64: 0, 0>} : (!stages, i64) -> !held
   return
 }
@@ -426,15 +426,6 @@ func.func @f() attributes {gemm.target = "sm_89"} {
 
 // -----
 
-func.func @f(%i: i32) {
-  %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "groups"} : () -> !gemm.pipeline
-  // expected-error @below {{has via = 'post'; the ways are tma, cp_async and plain}}
-  "gemm.commit"(%pipeline, %i) {via = "post"} : (!gemm.pipeline, i32) -> ()
-  return
-}
-
-// -----
-
 !vectors = memref<2x1x16xf32>
 func.func @f(%i: i32) {
   %buffer = "gemm.shared"() {offset = 0} : () -> !vectors
@@ -494,5 +485,17 @@ func.func @f(%x: !matrix, %i: i32) {
 func.func @f() attributes {gemm.target = "sm_80"} {
   // expected-error @below {{needs dependent launch, which sm_80 lacks}}
   "gemm.launch_dependents"() : () -> ()
+  return
+}
+
+// -----
+
+!sums = memref<3x16x8xf32, #gemm.smem<{contiguous = 1, swizzle = 32}>>
+!sum = tensor<16x8xf32, #gemm.regs<{register = "2c1 2r8", lane = "4c2 8r1"}>>
+func.func @f(%sum: !sum, %i: i32) {
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "groups"} : () -> !gemm.pipeline
+  %sums = "gemm.shared"() {offset = 0} : () -> !sums
+  // expected-error @below {{takes [16, 8] at [8, 0] of a tile of [16, 8]}}
+  "gemm.local_store"(%pipeline, %i, %sums, %sum) {offset = array<i64: 8, 0>} : (!gemm.pipeline, i32, !sums, !sum) -> ()
   return
 }

@@ -74,7 +74,7 @@ func.func @f(%x: !matrix, %i: i32) {
 !vectors = memref<2x1x16xf32>
 func.func @f(%i: i32) {
   %buffer = "gemm.shared"() {offset = 0} : () -> !vectors
-  // expected-error @below {{needs a condition of i1, not i32}}
+  // expected-error @below {{needs i1 as its condition, not i32}}
   %0 = "gemm.local_load_scales"(%buffer, %i, %i) {dim = 0} : (!vectors, i32, i32) -> !sum
   return
 }
@@ -85,7 +85,7 @@ func.func @f(%i: i32) {
 !vectors = memref<2x1x16xf32>
 func.func @f(%i: i32) {
   %buffer = "gemm.shared"() {offset = 0} : () -> !vectors
-  // expected-error @below {{has dim = 2; it is 0, 1 or -1}}
+  // expected-error @below {{has dim = 2; it must be from -1 to 1}}
   %0 = "gemm.local_load_scales"(%buffer, %i) {dim = 2} : (!vectors, i32) -> !sum
   return
 }

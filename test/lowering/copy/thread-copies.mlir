@@ -13,6 +13,7 @@
 // CHECK:         nvvm.barrier0
 // CHECK-COUNT-4: nvvm.cp.async.shared.global %{{.*}}, %{{.*}}, 16, cache = cg, %
 // CHECK-NEXT:    nvvm.cp.async.commit.group
+// CHECK-NEXT:    nvvm.cp.async.commit.group
 // CHECK-NEXT:    nvvm.cp.async.wait.group 1
 // CHECK-NEXT:    nvvm.barrier0
 func.func @whole_chunks(%x: !matrix) attributes {gemm.config = #config, gemm.target = "sm_90a"} {
@@ -25,6 +26,7 @@ func.func @whole_chunks(%x: !matrix) attributes {gemm.config = #config, gemm.tar
   "gemm.async_copy"(%pipeline, %c0, %buffer, %x, %c0, %c0) {dims = array<i64: 0, 1>, via = "cp_async", width = 16}
       : (!gemm.pipeline, i32, !stages, !matrix, i32, i32) -> ()
   "gemm.commit"(%pipeline, %c0) : (!gemm.pipeline, i32) -> ()
+  "gemm.commit"(%pipeline, %c1) : (!gemm.pipeline, i32) -> ()
   "gemm.wait"(%pipeline, %c0) {pending = 1} : (!gemm.pipeline, i32) -> ()
   %a = "gemm.local_load"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
   %c = "gemm.mma"(%a, %a) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !sum

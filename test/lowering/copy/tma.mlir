@@ -90,6 +90,7 @@ func.func @trimmed(%x: !matrix) attributes {gemm.config = #config, gemm.target =
   "gemm.wait"(%pipeline, %c0) : (!gemm.pipeline, i32) -> ()
   %a = "gemm.local_load"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
   %c = "gemm.mma"(%a, %a) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !sum
+  "gemm.release"(%pipeline, %c0) : (!gemm.pipeline, i32) -> ()
   return
 }
 
@@ -106,8 +107,11 @@ func.func @read_into_registers(%x: !matrix) attributes {gemm.config = #config, g
   %grid:3 = "gemm.grid"(%c1) {cluster = 1, persistent = false} : (i32) -> (i32, i32, i32)
   %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "mbarriers", offset = 32768} : () -> !gemm.pipeline
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
+  "gemm.acquire"(%pipeline, %c0) : (!gemm.pipeline, i32) -> ()
   "gemm.async_copy"(%pipeline, %c0, %buffer, %x, %c0, %c0) {dims = array<i64: 0, 1>, via = "tma", width = 16}
       : (!gemm.pipeline, i32, !stages, !matrix, i32, i32) -> ()
+  "gemm.commit"(%pipeline, %c0) : (!gemm.pipeline, i32) -> ()
+  "gemm.wait"(%pipeline, %c0) : (!gemm.pipeline, i32) -> ()
   %a = "gemm.local_load"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !lhs
   %b = "gemm.local_load"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
   %c = "gemm.mma"(%a, %b) {atom = "wgmma.m64k16"} : (!lhs, !tile) -> !sum

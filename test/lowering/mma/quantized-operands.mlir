@@ -29,10 +29,13 @@ func.func @scales(%s: !matrix, %i: i32) attributes {gemm.config = #config} {
   %a = "gemm.local_load"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
   %c = "gemm.mma"(%a, %a) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !sum
   %scales = "gemm.shared"() {offset = 24576} : () -> !scales
-  "gemm.async_copy_scales"(%pipeline, %i, %scales, %s, %c0, %i) {dims = array<i64: 0, -1>, via = "cp_async", width = 4}
+  "gemm.async_copy_scales"(%pipeline, %c0, %scales, %s, %c0, %i) {dims = array<i64: 0, -1>, via = "cp_async", width = 4}
       : (!gemm.pipeline, i32, !scales, !matrix, i32, i32) -> ()
+  "gemm.commit"(%pipeline, %c0) : (!gemm.pipeline, i32) -> ()
+  "gemm.wait"(%pipeline, %c0) : (!gemm.pipeline, i32) -> ()
   %exists = arith.cmpi slt, %i, %c1 : i32
-  %rows = "gemm.local_load_scales"(%scales, %i, %exists) {dim = 0} : (!scales, i32, i1) -> !sum
+  %rows = "gemm.local_load_scales"(%scales, %c0, %exists) {dim = 0} : (!scales, i32, i1) -> !sum
+  "gemm.release"(%pipeline, %c0) : (!gemm.pipeline, i32) -> ()
   return
 }
 

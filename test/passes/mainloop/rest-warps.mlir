@@ -22,23 +22,23 @@
 func.func @two_warpgroups(%a: !rows128, %b: !tile, %zero: !sum128, %used: i32, %items: i32, %steps: i32) {
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
-  %index, %count, %rank = "gemm.grid"(%items) {cluster = 1, persistent = true} : (i32) -> (i32, i32, i32)
   %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "mbarriers"} : () -> !gemm.pipeline
   "gemm.specialize"() ({
+    "gemm.role"() ({
+    ^bb0(%copy: i32):
+      scf.for %item = %c0 to %items step %c1 : i32 {
+        "gemm.used_rows"(%used) : (i32) -> ()
+        %sum = scf.for %k = %c0 to %steps step %c1 iter_args(%acc = %zero) -> !sum128 : i32 {
+          "gemm.wait"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
+          %next = "gemm.mma"(%a, %b, %acc) {atom = "wgmma.m64k16"} : (!rows128, !tile, !sum128) -> !sum128
+          "gemm.release"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
+          scf.yield %next : !sum128
+        } {gemm.mainloop}
+      }
+      gpu.yield
+    }) {label = "consumer", warps = 8} : () -> ()
     gpu.yield
-  }, {
-  ^bb0(%team: i32):
-    scf.for %item = %index to %items step %count : i32 {
-      "gemm.used_rows"(%used) : (i32) -> ()
-      %sum = scf.for %k = %c0 to %steps step %c1 iter_args(%acc = %zero) -> !sum128 : i32 {
-        "gemm.wait"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
-        %next = "gemm.mma"(%a, %b, %acc) {atom = "wgmma.m64k16"} : (!rows128, !tile, !sum128) -> !sum128
-        "gemm.release"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
-        scf.yield %next : !sum128
-      } {gemm.mainloop}
-    }
-    gpu.yield
-  }) {teams = 1} : () -> ()
+  }) : () -> ()
   return
 }
 
@@ -49,22 +49,22 @@ func.func @two_warpgroups(%a: !rows128, %b: !tile, %zero: !sum128, %used: i32, %
 func.func @one_warpgroup(%a: !rows64, %b: !tile, %zero: !sum64, %used: i32, %items: i32, %steps: i32) {
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
-  %index, %count, %rank = "gemm.grid"(%items) {cluster = 1, persistent = true} : (i32) -> (i32, i32, i32)
   %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "mbarriers"} : () -> !gemm.pipeline
   "gemm.specialize"() ({
+    "gemm.role"() ({
+    ^bb0(%copy: i32):
+      scf.for %item = %c0 to %items step %c1 : i32 {
+        "gemm.used_rows"(%used) : (i32) -> ()
+        %sum = scf.for %k = %c0 to %steps step %c1 iter_args(%acc = %zero) -> !sum64 : i32 {
+          "gemm.wait"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
+          %next = "gemm.mma"(%a, %b, %acc) {atom = "wgmma.m64k16"} : (!rows64, !tile, !sum64) -> !sum64
+          "gemm.release"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
+          scf.yield %next : !sum64
+        } {gemm.mainloop}
+      }
+      gpu.yield
+    }) {label = "consumer", warps = 4} : () -> ()
     gpu.yield
-  }, {
-  ^bb0(%team: i32):
-    scf.for %item = %index to %items step %count : i32 {
-      "gemm.used_rows"(%used) : (i32) -> ()
-      %sum = scf.for %k = %c0 to %steps step %c1 iter_args(%acc = %zero) -> !sum64 : i32 {
-        "gemm.wait"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
-        %next = "gemm.mma"(%a, %b, %acc) {atom = "wgmma.m64k16"} : (!rows64, !tile, !sum64) -> !sum64
-        "gemm.release"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
-        scf.yield %next : !sum64
-      } {gemm.mainloop}
-    }
-    gpu.yield
-  }) {teams = 1} : () -> ()
+  }) : () -> ()
   return
 }

@@ -21,7 +21,7 @@
 // Both roles count positions alike. The consumer needs the row only after its mainloop.
 // CHECK-LABEL: @cooperative
 // CHECK:       "gemm.specialize"() ({
-// CHECK-NEXT:  "gemm.produce"() ({
+// CHECK-NEXT:  "gemm.role"() ({
 // CHECK-NEXT:  ^bb0
 // CHECK-NEXT:    scf.for {{.*}} iter_args(%[[FIRST:.*]] = %c0_i32)
 // CHECK-NEXT:      arith.muli
@@ -32,7 +32,7 @@
 // CHECK-NEXT:        "gemm.commit"
 // CHECK-NEXT:      }
 // CHECK-NEXT:      arith.addi %[[FIRST]], %arg3
-// CHECK:       }) {crews = 1 : i64, warps = 4 : i64}
+// CHECK:       }) {copies = 1 : i64, label = "producer", {{.*}}warps = 4 : i64}
 // CHECK:       ^bb0(%{{.*}}: i32):
 // CHECK-NEXT:    scf.for {{.*}} iter_args(%[[FIRST:.*]] = %c0_i32)
 // CHECK-NEXT:      scf.for %[[K:.*]] = %c0_i32
@@ -45,7 +45,7 @@
 // CHECK:           "gemm.store"
 // CHECK:         "gemm.await_stores"
 // CHECK-NEXT:    gpu.yield
-// CHECK-NEXT:  }) {teams = 1 : i64}
+// CHECK-NEXT:  }) {copies = 1 : i64, label = "consumer", warps = 4 : i64}
 func.func @cooperative(%x: !matrix, %zero: !sum, %items: i32, %steps: i32)
     attributes {gemm.config = #cooperative, gemm.plan = #even} {
   %c0 = arith.constant 0 : i32
@@ -77,15 +77,15 @@ func.func @cooperative(%x: !matrix, %zero: !sum, %items: i32, %steps: i32)
   return
 }
 
-// Each team counts every item and runs every other one. Its turn ends before its epilogue.
+// Each copy of the consumer counts every work tile and runs every other one. Its turn ends before its epilogue.
 // CHECK-LABEL: @pingpong
-// CHECK:       %[[TURNS:.*]] = "gemm.make_pipeline"() {offset = 32816 : i64, stages = 2 : i64, sync = "mbarriers"}
-// CHECK:       }) {crews = 1 : i64, warps = 1 : i64}
-// CHECK:       ^bb0(%[[TEAM:.*]]: i32):
+// CHECK:       %[[TURNS:.*]] = "gemm.make_pipeline"() {consumers = ["consumer"], offset = 32816 : i64, producers = ["consumer"], stages = 2 : i64, sync = "mbarriers"}
+// CHECK:       }) {copies = 1 : i64, label = "producer", {{.*}}warps = 1 : i64}
+// CHECK:       ^bb0(%[[COPY:.*]]: i32):
 // CHECK:         scf.for {{.*}} iter_args(%[[FIRST:.*]] = %c0_i32, %[[TURN:.*]] = %c0
 // CHECK:           %[[LAST:.*]] = arith.addi %[[FIRST]], %arg3
 // CHECK:           %[[OWNER:.*]] = arith.remui %[[TURN]], %c2_i32
-// CHECK-NEXT:      %[[IS_OURS:.*]] = arith.cmpi eq, %[[OWNER]], %[[TEAM]]
+// CHECK-NEXT:      %[[IS_OURS:.*]] = arith.cmpi eq, %[[OWNER]], %[[COPY]]
 // CHECK-NEXT:      scf.if %[[IS_OURS]]
 // CHECK:             %[[FOLLOWING:.*]] = arith.addi %[[TURN]], %c1_i32
 // CHECK-NEXT:        "gemm.acquire"(%[[TURNS]], %[[FOLLOWING]])
@@ -94,7 +94,7 @@ func.func @cooperative(%x: !matrix, %zero: !sum, %items: i32, %steps: i32)
 // CHECK:             "gemm.store"{{.*}}
 // CHECK-NEXT:      }
 // CHECK:           scf.yield %[[LAST]],
-// CHECK:       }) {registers = array<i64: 32, 232>, teams = 2 : i64}
+// CHECK:       }) {copies = 2 : i64, label = "consumer", registers = 232 : i64, warps = 4 : i64}
 func.func @pingpong(%x: !matrix, %zero: !sum, %items: i32, %steps: i32)
     attributes {gemm.config = #pingpong, gemm.plan = #traded} {
   %c0 = arith.constant 0 : i32
@@ -162,24 +162,25 @@ func.func @multistage(%x: !matrix, %zero: !sum, %items: i32, %steps: i32)
 }
 
 // One warp drives TMA, and the other three take turns to gather the scales.
-// CHECK-LABEL: @crews
-// CHECK:       "gemm.produce"
+// CHECK-LABEL: @scale_producer
+// CHECK:       "gemm.make_pipeline"() {consumers = ["consumer"], {{.*}} producers = ["producer", "scale_producer"]
+// CHECK:       "gemm.role"
 // CHECK:         "gemm.acquire"
 // CHECK-NEXT:    "gemm.async_copy"
-// CHECK-NEXT:    "gemm.commit"{{.*}} {via = "tma"}
-// CHECK:       }) {crews = 1 : i64, warps = 1 : i64}
-// CHECK-NEXT:  "gemm.produce"
-// CHECK-NEXT:  ^bb0(%[[CREW:.*]]: i32):
+// CHECK-NEXT:    "gemm.commit"
+// CHECK:       }) {copies = 1 : i64, label = "producer", {{.*}}warps = 1 : i64}
+// CHECK-NEXT:  "gemm.role"
+// CHECK-NEXT:  ^bb0(%[[COPY:.*]]: i32):
 // CHECK:         %[[OWNER:.*]] = arith.remui %[[P:.*]], %c3_i32
-// CHECK-NEXT:    %[[IS_OURS:.*]] = arith.cmpi eq, %[[OWNER]], %[[CREW]]
+// CHECK-NEXT:    %[[IS_OURS:.*]] = arith.cmpi eq, %[[OWNER]], %[[COPY]]
 // CHECK-NEXT:    scf.if %[[IS_OURS]]
 // CHECK-NEXT:      "gemm.acquire"(%{{.*}}, %[[P]])
 // CHECK-NEXT:      "gemm.async_copy_scales"
-// CHECK-NEXT:      "gemm.commit"{{.*}} {via = "cp_async"}
-// CHECK:       }) {crews = 3 : i64, warps = 1 : i64}
+// CHECK-NEXT:      "gemm.commit"
+// CHECK:       }) {copies = 3 : i64, label = "scale_producer", {{.*}}warps = 1 : i64}
 // CHECK-NOT:   "gemm.async_copy
 // CHECK:       "gemm.local_load_scales"
-func.func @crews(%x: !matrix, %s: !floats, %zero: !sum, %items: i32, %steps: i32)
+func.func @scale_producer(%x: !matrix, %s: !floats, %zero: !sum, %items: i32, %steps: i32)
     attributes {gemm.config = #cooperative, gemm.plan = #even} {
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32

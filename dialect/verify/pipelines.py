@@ -1,0 +1,346 @@
+"""Verifies that a kernel's roles keep to the protocol of its pipelines.
+
+Once loops are rotated and guarded, no local rule says which release ends which wait. So this
+rehearses the kernel: it runs each role's loops and index arithmetic for a few small trip counts,
+and plays the pipelines' ops against one another. That finds faults, but is no proof for all counts.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+from mlir import ir
+from mlir.dialects import arith, scf
+
+from gemmc.dialect.hardware.layouts import SharedLayout
+from gemmc.dialect.ir.attributes import read
+from gemmc.dialect.ir.definition import Op, Value
+from gemmc.dialect.ir.scf_builder import terminator_of, users_of
+from gemmc.dialect.ir.types import is_tile, layout_of
+from gemmc.dialect.ops.mma import Mma
+from gemmc.dialect.ops.pipeline import GROUPS, Acquire, Commit, MmaWait, Pipeline, Release, Wait
+from gemmc.dialect.ops.pipeline_scales import STAGE_READS, STAGE_WRITES
+from gemmc.dialect.ops.tile import Grid, WarpOrigin
+from gemmc.dialect.ops.warp_specialize import WHOLE_CTA, role_around, roles_in
+
+_PLAYED = (Acquire, Commit, Wait, Release, Mma, MmaWait, *STAGE_READS, *STAGE_WRITES)
+# Enough work tiles for each of two consumer groups to follow the other.
+_WORK_TILES = 3
+# Where constant bounds make a rehearsal longer than this many ops a role, it is cut short.
+_MAX_OPS = 10_000
+_COMPARISONS = (operator.eq, operator.ne, *(operator.lt, operator.le, operator.gt, operator.ge) * 2)
+_ARITHMETIC: dict[type, Any] = {
+    arith.AddIOp: operator.add,
+    arith.SubIOp: operator.sub,
+    arith.MulIOp: operator.mul,
+    arith.DivUIOp: lambda a, b: b and a // b,
+    arith.RemUIOp: lambda a, b: b and a % b,
+    arith.AndIOp: operator.and_,
+    arith.OrIOp: operator.or_,
+    arith.XOrIOp: operator.xor,
+    arith.MinSIOp: min,
+    arith.MaxSIOp: max,
+}
+
+
+def check_pipelines(ops: list[Op]) -> None:
+    """Takes a function's valid ops, in order. Without a grid it is no kernel, and may be a part."""
+    grid = next((op for op in ops if isinstance(op, Grid)), None)
+    pipelines = [op for op in ops if isinstance(op, Pipeline) and users_of(op.result)]
+    if grid is None or not pipelines:
+        return
+    owners = {pipeline.result: pipeline for pipeline in pipelines}
+    for write in (op for op in ops if isinstance(op, STAGE_WRITES)):
+        if owners.setdefault(write.buffer, owners[write.pipeline]) != owners[write.pipeline]:
+            raise write.error("fills a buffer that belongs to another pipeline")
+    for pipeline in pipelines:
+        _check_sides(pipeline)
+    outline, lap = _Outline(ops), max(pipeline.stages for pipeline in pipelines)
+    for trial in (_Trial(lap + 1), _Trial(1), _Trial(0), _Trial(2, WarpOrigin), _Trial(2, object)):
+        _rehearse(grid.operation.block, outline, trial, owners)
+
+
+def _check_sides(pipeline: Pipeline) -> None:
+    """The roles that a pipeline names, and no others, must have each op of their side."""
+    users = users_of(pipeline.result)
+    kinds: tuple[type[Op], ...] = (Acquire, Commit, Wait, Release)
+    if all(isinstance(op, (Acquire, Release)) for op in users):
+        kinds = (Acquire, Release)
+    elif pipeline.sync == GROUPS:
+        kinds = (Commit, Wait, Release)
+    for kind in kinds:
+        is_producing = kind in (Acquire, Commit)
+        side = "producer" if is_producing else "consumer"
+        named = pipeline.producers if is_producing else pipeline.consumers
+        found = {role_around(op): op for op in users if isinstance(op, kind)}
+        for role in found.keys() - named:
+            raise found[role].error(f"is in role '{role}', but its pipeline's {side}s are {named}")
+        for role in (role for role in named if role not in found):
+            raise pipeline.error(f"has a {side} '{role}' that has no '{kind.OPERATION_NAME}'")
+
+
+class _Trial(NamedTuple):
+    """What a rehearsal takes for numbers that are known only at run time.
+
+    A loop's bound is `trips`. A condition holds, unless it derives from an op that is `failing`.
+    """
+
+    trips: int
+    failing: type | tuple[()] = ()
+
+
+class _Outline:
+    """The ops to play in each block, with the control flow around them, and the loops' bounds."""
+
+    def __init__(self, ops: list[Op]) -> None:
+        self.blocks: dict[ir.Block, list[Any]] = defaultdict(list)
+        self.bounds: set[Value] = set()
+        for op in ops:
+            if isinstance(op, _PLAYED):
+                self._add(op)
+
+    def _add(self, op: Any) -> None:
+        block = op.operation.block
+        if op not in self.blocks[block][-1:]:
+            self.blocks[block].append(op)
+            if isinstance(op, scf.ForOp):
+                self._add_bound(op.upperBound)
+            if isinstance(block.owner, (scf.ForOp, scf.IfOp)):
+                self._add(block.owner)
+
+    def _add_bound(self, value: Value) -> None:
+        self.bounds.add(value)
+        for choice in list(value.owner.operands)[1:] if type(value.owner) is arith.SelectOp else ():
+            self._add_bound(choice)
+
+
+class _Runner:
+    """Follows one warp's control flow. An unknown number is the class of the op it derives from."""
+
+    def __init__(self, outline: _Outline, trial: _Trial, arguments: dict[Value, Any]) -> None:
+        self._outline, self._trial, self._given = outline, trial, arguments
+        self._computed: dict[Value, Any] = {}
+
+    def run(self, block: ir.Block) -> Iterator[Any]:
+        for op in self._outline.blocks[block]:
+            if isinstance(op, scf.ForOp):
+                yield from self._loop(op)
+            elif isinstance(op, scf.IfOp):
+                for arm in op.regions[0 if self.holds(op.condition) else 1].blocks:
+                    yield from self.run(arm)
+            else:
+                yield op
+
+    def _loop(self, op: Any) -> Iterator[Any]:
+        start, stop, step, *carried = map(self.value, op.operands)
+        is_counted = all(isinstance(number, int) for number in (start, stop, step)) and step > 0
+        for index in range(start, stop, step) if is_counted else [Grid] * _WORK_TILES:
+            self._bind(op.body.arguments, [index, *carried])
+            yield op
+            yield from self.run(op.body)
+            carried = list(map(self.value, terminator_of(op.body).operands))
+        self._bind(op.results, carried)
+
+    def _bind(self, values: Any, numbers: list[Any]) -> None:
+        self._given.update(zip(values, numbers, strict=True))
+        self._computed = dict(self._given)
+
+    def holds(self, condition: Value) -> bool:
+        return bool(self.value(condition))
+
+    def value(self, value: Value) -> Any:
+        if value not in self._computed:
+            number = self._given[value] if value in self._given else self._compute(value)
+            if isinstance(number, type) and value in self._outline.bounds:
+                number = self._trial.trips
+            elif isinstance(number, type) and str(value.type) == "i1":
+                number = not issubclass(number, self._trial.failing)
+            self._computed[value] = number
+        return self._computed[value]
+
+    def _compute(self, value: Value) -> Any:
+        op: Any = value.owner
+        kind = type(op)
+        if is_tile(value):
+            return kind
+        if kind is arith.ConstantOp:
+            return number if isinstance(number := read(op, "value"), int) else kind
+        if kind is arith.SelectOp:
+            return self.value(op.operands[1 if self.holds(op.condition) else 2])
+        rule = (
+            _COMPARISONS[read(op, "predicate")] if kind is arith.CmpIOp else _ARITHMETIC.get(kind)
+        )
+        if rule is None:
+            return kind
+        unknowns = (number for number in map(self.value, op.operands) if isinstance(number, type))
+        return next(unknowns, None) or rule(*map(self.value, op.operands))
+
+
+# The commits and releases so far, by pipeline, kind of op, role and position.
+_Signals = dict[tuple[Pipeline, type, str, int], Op]
+
+
+class _Stall(NamedTuple):
+    """An op that cannot go on until a role has signalled a position."""
+
+    position: int
+    role: str
+    signal: str
+    op: Op
+
+
+class _View:
+    """The positions of one pipeline that one copy of a role holds."""
+
+    def __init__(self, pipeline: Pipeline, role: str, signals: _Signals) -> None:
+        self._pipeline, self._role, self._signals = pipeline, role, signals
+        self._stages = pipeline.stages
+        self._has_data = any(isinstance(op, Commit) for op in users_of(pipeline.result))
+        self._writable: set[int] = set()
+        self._readable: set[int] = set()
+
+    def stall(self, op: Op, position: int) -> _Stall | None:
+        kind: type
+        if isinstance(op, Wait):
+            kind, roles, verb = Commit, self._pipeline.producers, "commits"
+        elif isinstance(op, Acquire) and position >= self._stages:
+            kind, roles, verb = Release, self._pipeline.consumers, "releases"
+            position -= self._stages
+        else:
+            return None
+        late = (r for r in roles if (self._pipeline, kind, r, position) not in self._signals)
+        return next((_Stall(position, role, verb, op) for role in late), None)
+
+    def play(self, op: Op, position: int) -> None:
+        if isinstance(op, (Acquire, Wait)):
+            (self._readable if isinstance(op, Wait) else self._writable).add(position)
+            return
+        is_producing = isinstance(op, (Commit, *STAGE_WRITES))
+        held = self._writable if is_producing else self._readable
+        if self._has_data and position not in held:
+            ends = (
+                "'gemm.acquire' and 'gemm.commit'"
+                if is_producing
+                else "'gemm.wait' and 'gemm.release'"
+            )
+            raise op.error(f"uses position {position}, but not between its {ends}")
+        if isinstance(op, (Commit, Release)):
+            held.discard(position)
+            self._signal(op, position)
+
+    def _signal(self, op: Op, position: int) -> None:
+        if (key := (self._pipeline, type(op), self._role, position)) in self._signals:
+            raise op.error(f"signals position {position}, as role '{self._role}' already has")
+        self._signals[key] = op
+
+
+class _GroupsView(_View):
+    """A pipeline of `groups`, on which each barrier acquires all the stages that were released.
+
+    Its copies may run on past the last k-tile, to positions that the next work tile fills again.
+    """
+
+    def __init__(self, pipeline: Pipeline, role: str, signals: _Signals) -> None:
+        super().__init__(pipeline, role, signals)
+        self._commits = 0
+        self._group_of: dict[int, int] = {}
+        self._read_since_barrier: set[int] = set()
+
+    def stall(self, op: Op, position: int) -> None:
+        return None
+
+    def play(self, op: Op, position: int) -> None:
+        if isinstance(op, (Commit, *STAGE_WRITES)):
+            for other in self._readable - {position} | self._read_since_barrier:
+                if (other - position) % self._stages == 0:
+                    raise op.error(
+                        f"overwrites position {other}, before its 'gemm.release' and a later "
+                        "'gemm.acquire' or 'gemm.wait'"
+                    )
+            self._readable.discard(position)
+            self._group_of[position] = self._commits
+            self._commits += isinstance(op, Commit)
+            return
+        since = self._commits - self._group_of.get(position, self._commits)
+        if isinstance(op, Wait) and since <= op.pending:
+            raise op.error(f"needs the 'gemm.commit' of position {position}, and {op.pending} more")
+        if isinstance(op, (Acquire, Wait)):
+            self._read_since_barrier.clear()
+        elif not isinstance(op, Release):
+            self._read_since_barrier.add(position)
+        super().play(op, position)
+
+    def _signal(self, op: Op, position: int) -> None:
+        """No other role listens."""
+
+
+def _play(
+    steps: Iterator[Any], runner: _Runner, views: dict[Value, _View]
+) -> Iterator[_Stall | None]:
+    """Gives None for each op that it has played, and a stall for as long as one must wait."""
+    # For each MMA that is under way, the loads that left its operands in their stages.
+    running: list[list[tuple[_View, int]]] = []
+    for op in steps:
+        if isinstance(op, MmaWait):
+            del running[: max(len(running) - op.pending, 0)]
+        elif isinstance(op, Mma):
+            loads = [tile.owner for tile in op.operands if isinstance(tile.owner, STAGE_READS)]
+            reads = [
+                (views[load.buffer], runner.value(load.position))
+                for load in loads
+                if load.buffer in views and isinstance(layout_of(load.results[0]), SharedLayout)
+            ]
+            for view, position in reads:
+                view.play(op, position)
+            running = [*running, reads] if op.asynchronous else []
+        elif op.operands[0] in views:
+            view = views[op.operands[0]]
+            if not isinstance(position := runner.value(op.position), int):
+                raise op.error("needs a position that is counted from a constant, by its loops")
+            if isinstance(op, Release) and any((view, position) in reads for reads in running):
+                raise op.error(
+                    f"frees position {position} before the 'gemm.mma_wait' of its reader"
+                )
+            while stall := view.stall(op, position):
+                yield stall
+            if (condition := getattr(op, "condition", None)) is None or runner.holds(condition):
+                view.play(op, position)
+        yield None
+
+
+def _rehearse(
+    body: ir.Block, outline: _Outline, trial: _Trial, owners: dict[Value, Pipeline]
+) -> None:
+    """`owners` has the pipeline of each buffer, and of its own result."""
+    signals: _Signals = {}
+
+    def player(label: str, block: ir.Block, arguments: dict[Value, Any]) -> Iterator[_Stall | None]:
+        runner = _Runner(outline, trial, arguments)
+        views = {
+            op: (_GroupsView if op.sync == GROUPS else _View)(op, label, signals)
+            for op in set(owners.values())
+        }
+        return _play(runner.run(block), runner, {value: views[op] for value, op in owners.items()})
+
+    players = [player(WHOLE_CTA, body, {})]
+    for role in roles_in(body):
+        players += [
+            player(role.label, role.body, {role.body.arguments[0]: c}) for c in range(role.copies)
+        ]
+    for _ in range(_MAX_OPS):
+        moves = [move for each in players for move in islice(each, 1)]
+        if not moves:
+            break
+        if all(moves):
+            position, label, verb, op = min(filter(None, moves), key=lambda stall: stall.position)
+            raise op.error(f"waits forever, as role '{label}' never {verb} position {position}")
+    else:
+        return
+    for (pipeline, kind, _, position), op in signals.items():
+        for label in pipeline.consumers if kind is Commit else ():
+            if (pipeline, Release, label, position) not in signals:
+                raise op.error(f"fills position {position}, which role '{label}' never releases")

@@ -1,0 +1,142 @@
+"""Real kernels keep to the protocol of their pipelines, and no longer do once they are damaged."""
+
+from contextlib import contextmanager
+from functools import cache
+
+import pytest
+from mlir import ir
+from support.ir.problems import PROBLEMS, STRUCTURED
+
+from gemmc.dialect.context import create_context
+from gemmc.dialect.ir.index_builder import Int
+from gemmc.dialect.ir.scf_builder import find_all, users_of
+from gemmc.dialect.ops.mma import Mma
+from gemmc.dialect.ops.pipeline import (
+    Acquire,
+    AsyncCopy,
+    Commit,
+    LocalLoad,
+    MmaWait,
+    Pipeline,
+    Release,
+    Wait,
+)
+from gemmc.dialect.plan.config import parse_preset
+from gemmc.dialect.verify.function import verify
+from gemmc.frontend.compile.compiler import configure
+from gemmc.passes.pipeline import PIPELINE
+from gemmc.runtime.errors import Error
+
+SMALL = {"tile": (64, 64, 64), "stages": 3, "split_k": 1}
+COOPERATIVE, MULTISTAGE = SMALL | {"schedule": "cooperative"}, SMALL | {"schedule": "multistage"}
+TALL = COOPERATIVE | {"tile": (128, 64, 64), "warps": (8, 1), "swap_ab": False}
+KERNELS = {
+    "rotated_groups": (PROBLEMS["plain"], "sm_80", MULTISTAGE),
+    "one_stage_groups": (PROBLEMS["plain"], "sm_80", MULTISTAGE | {"stages": 1}),
+    "multistage": (PROBLEMS["plain"], "sm_90a", MULTISTAGE),
+    "overlapped": (PROBLEMS["plain"], "sm_90a", COOPERATIVE),
+    "pingpong": (PROBLEMS["plain"], "sm_90a", SMALL | {"schedule": "pingpong"}),
+    "early_waits": (PROBLEMS["fp8_block"], "sm_90a", COOPERATIVE | {"tile": (64, 64, 128)}),
+    "resting": (STRUCTURED["gated_groups"], "sm_90a", TALL),
+}
+
+
+@cache
+def pipelined(name):
+    text, target, preset = KERNELS[name]
+    with create_context():
+        module = ir.Module.parse(text)
+        configure(module, target=target, preset=parse_preset(preset))
+        for each in PIPELINE[:-1]:
+            each().run(module.operation)
+        return str(module)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def context():
+    with create_context(), ir.Location.unknown():
+        yield
+
+
+@contextmanager
+def damaged(name, message):
+    module = ir.Module.parse(pipelined(name))
+    yield module.operation.opview
+    with pytest.raises(Error, match=message):
+        verify(module.operation)
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_every_schedule_passes_and_needs_each_op_that_it_has(name):
+    module = ir.Module.parse(pipelined(name))
+    verify(module.operation)
+    for kind in (Acquire, Commit, Wait, Release):
+        ops = find_all(module.operation.opview, kind)
+        # Where copies run ahead on `groups`, the barriers of the waits acquire.
+        assert ops or (name, kind) == ("rotated_groups", Acquire)
+        if ops:
+            with damaged(name, f"'{kind.OPERATION_NAME}'") as kernel:
+                for op in find_all(kernel, kind):
+                    op.erase()
+        for index in range(len(ops)) if len(ops) > 1 else ():
+            with damaged(name, r"position \d|has no 'gemm|'gemm.commit' must follow") as kernel:
+                find_all(kernel, kind)[index].erase()
+
+
+def test_a_stage_is_written_only_before_its_commit():
+    with damaged("overlapped", "not between its 'gemm.acquire' and 'gemm.commit'") as kernel:
+        find_all(kernel, AsyncCopy)[0].move_before(find_all(kernel, Acquire)[0])
+
+
+def test_a_stage_is_read_only_after_its_wait():
+    with damaged("overlapped", "'gemm.local_load' uses position 0, but not between") as kernel:
+        find_all(kernel, LocalLoad)[0].move_before(find_all(kernel, Wait)[0])
+
+
+def test_an_mma_reads_its_stage_when_it_runs():
+    with damaged("early_waits", "'gemm.mma' uses position 0, but not between") as kernel:
+        find_all(kernel, Release)[0].move_before(find_all(kernel, Mma)[0])
+
+
+def test_an_mma_holds_its_stage_until_it_is_awaited():
+    with damaged("overlapped", "frees position 0 before the 'gemm.mma_wait'") as kernel:
+        find_all(kernel, MmaWait)[0].pending = 2
+
+
+def test_a_wait_leaves_only_later_groups_pending():
+    with damaged("rotated_groups", "needs the 'gemm.commit' of position 0, and 2 more") as kernel:
+        find_all(kernel, Wait)[0].pending = 2
+
+
+def test_resting_warps_release_only_what_they_waited_for():
+    with damaged("resting", "'gemm.release' uses position 1, but not between") as kernel:
+        guard = find_all(kernel, Release)[-1].operation.parent
+        guard.operands[0] = guard.operands[0].owner.operands[0]
+
+
+def test_a_turn_that_never_comes_is_a_deadlock():
+    with damaged(
+        "pingpong", "forever, as role 'consumer' never releases position 0"
+    ) as kernel:
+        (acquire,) = (op for op in find_all(kernel, Acquire) if op.pipeline.owner.stages == 2)
+        with ir.InsertionPoint(acquire):
+            acquire.operands[1] = (Int(acquire.position) + 1).value
+
+
+def test_the_copies_of_a_role_take_turns():
+    with damaged("early_waits", "signals position 0, as role 'scale_producer' already") as kernel:
+        guard = find_all(kernel, Commit)[-1].operation.parent
+        with ir.InsertionPoint(guard):
+            guard.operands[0] = Int(0).equals(0)
+
+
+def test_a_pipeline_names_every_role_that_uses_it():
+    message = r"is in role 'scale_producer', but its pipeline's producers are \['producer'\]"
+    with damaged("early_waits", message) as kernel:
+        find_all(kernel, Pipeline)[0].producers = ["producer"]
+
+
+def test_a_position_must_be_counted():
+    with damaged("overlapped", "needs a position that is counted from a constant") as kernel:
+        (wait,), (copy, _) = find_all(kernel, Wait), find_all(kernel, AsyncCopy)
+        wait.operands[1] = next(op.results[0] for op in users_of(copy.source) if op != copy)
