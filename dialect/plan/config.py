@@ -20,8 +20,8 @@ class Schedule:
     persistent: bool = False
     # A warpgroup of its own copies the operands.
     specialized: bool = False
-    # Teams of warps that each own a tile and take turns on the tensor cores.
-    teams: int = 1
+    # Copies of the consumer role, which each own a tile and take turns on the tensor cores.
+    consumer_groups: int = 1
 
 
 SCHEDULES = {
@@ -29,7 +29,7 @@ SCHEDULES = {
     for schedule in (
         Schedule("multistage"),
         Schedule("cooperative", persistent=True, specialized=True),
-        Schedule("pingpong", persistent=True, specialized=True, teams=2),
+        Schedule("pingpong", persistent=True, specialized=True, consumer_groups=2),
     )
 }
 

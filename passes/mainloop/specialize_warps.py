@@ -64,7 +64,7 @@ class SpecializeWarps(Pass):
             return
         pipeline, plan = pipeline_behind(copies[0].pipeline), plan_of(function)
         tile_loop, mainloop = tile_loop_of(function), mainloop_of(function)
-        giving, taking, groups = plan.role(PRODUCER), plan.role(CONSUMER), schedule.teams
+        giving, taking, groups = plan.role(PRODUCER), plan.role(CONSUMER), schedule.consumer_groups
         trades = giving.registers != taking.registers
 
         def add_role(label: str, warps: int, count: int = 1) -> Role:

@@ -212,7 +212,7 @@ class Candidate:
 
     @cached_property
     def consumer_warps(self) -> int:
-        return self.tile_warps * self.schedule.teams
+        return self.tile_warps * self.schedule.consumer_groups
 
     @cached_property
     def roles(self) -> dict[str, RoleBudget]:
@@ -224,7 +224,8 @@ class Candidate:
 
     def shared_sizes(self, stages: int | None = None) -> dict[str, int]:
         """Each region's bytes. Stores by TMA get as many epilogue stages as fit."""
-        stages, teams, target = stages or self.config.stages, self.schedule.teams, self.target
+        stages, target = stages or self.config.stages, self.target
+        turns = self.schedule.consumer_groups
         if stages in self._sizes_by_stages:
             return self._sizes_by_stages[stages]
         needs_scratch = any(self.warps_met(each) > 1 for each in self.reductions)
@@ -240,7 +241,7 @@ class Candidate:
                 for load in self.stageable_scales
             ),
             SCRATCH: needs_scratch * self.consumer_warps * resources.SCRATCH_BYTES_PER_WARP,
-            BARRIERS: pipeline_bytes(stages) * target.has_tma + pipeline_bytes(teams) * (teams > 1),
+            BARRIERS: pipeline_bytes(stages) * target.has_tma + pipeline_bytes(turns) * (turns > 1),
         }
         if sum(sizes.values()) > target.shared_bytes:
             sizes[SCALES] = 0

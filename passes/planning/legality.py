@@ -50,7 +50,7 @@ def _warps(candidate: Candidate) -> str | None:
         return f"{atom.name} needs a multiple of {atom.warps} warps along M; got {cross(warps)}"
     least, most = 1, MAX_WARPS
     if schedule.specialized:
-        least, most = WARPGROUP_WARPS, MAX_CONSUMER_WARPS // schedule.teams
+        least, most = WARPGROUP_WARPS, MAX_CONSUMER_WARPS // schedule.consumer_groups
     if not least <= candidate.tile_warps <= most:
         allowed = f"{least} to {most}" if least < most else str(most)
         return f"the {schedule.name} schedule takes {allowed} warps a tile; got {cross(warps)}"

@@ -217,9 +217,10 @@ def _is_promising(
     if atom.issuer == WARP:
         return True
     rows = tile[ROW] // workload.accumulators[ROW]
-    fullest = min(MAX_CONSUMER_WARPS // SCHEDULES[schedule].teams, rows // atom.m * atom.warps)
+    groups = SCHEDULES[schedule].consumer_groups
+    fullest = min(MAX_CONSUMER_WARPS // groups, rows // atom.m * atom.warps)
     # Taking turns measured slower on tiles that groups leave part empty.
-    if workload.tiles.ragged_axis and SCHEDULES[schedule].teams > 1:
+    if workload.tiles.ragged_axis and groups > 1:
         return False
     # A tile that straddles scale blocks has more of them to apply.
     columns = tile[COLUMN] // workload.accumulators[COLUMN]

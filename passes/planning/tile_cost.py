@@ -73,7 +73,7 @@ def tile_cost(candidate: Candidate) -> TileCost:
     penalty = AVOIDED if spare < 0 or candidate.stageable_scales != candidate.staged_scales else 1
     k_tile = k_tile_cycles(candidate, 1)
     return TileCost(
-        *(m, n, config.tile[2], candidate.cluster_size, ctas, candidate.schedule.teams),
+        *(m, n, config.tile[2], candidate.cluster_size, ctas, candidate.schedule.consumer_groups),
         *(config.swap_ab, config.raster),
         may_rest=candidate.schedule.specialized
         and candidate.workload.tiles.unaligned_axis == M

@@ -115,9 +115,7 @@ def test_resting_warps_release_only_what_they_waited_for():
 
 
 def test_a_turn_that_never_comes_is_a_deadlock():
-    with damaged(
-        "pingpong", "forever, as role 'consumer' never releases position 0"
-    ) as kernel:
+    with damaged("pingpong", "forever, as role 'consumer' never releases position 0") as kernel:
         (acquire,) = (op for op in find_all(kernel, Acquire) if op.pipeline.owner.stages == 2)
         with ir.InsertionPoint(acquire):
             acquire.operands[1] = (Int(acquire.position) + 1).value

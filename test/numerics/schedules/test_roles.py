@@ -18,7 +18,7 @@ def test_an_accumulator_reaches_another_role_through_a_buffer():
     # One CTA takes all five work tiles, so both pipelines go round more than twice.
     kernel = Kernel(compiled.program, max_sms=1)
     m, n, k = 300, 56, 120
-    a, b = small_integers(1, m, k), small_integers(2, k, n)
+    a, b = small_integers(m, k), small_integers(k, n)
     with Guarded() as arrays:
         out = arrays.output((m, n), "f32")
         kernel(arrays.input(a, "f16"), arrays.input(b, "f16"), out=out)

@@ -127,7 +127,7 @@ def partitioned(draw, rng):
     if axis:
         case = case.but({"batched": False}, {"batched": axis == M})
     if rng.random() < 0.5:
-        # Only these go by TMA, and so reach clusters and the producer's crews.
+        # Only these go by TMA, and so reach clusters and the producer of scales.
         case = case.but({"layout": ROW_MAJOR}, {"layout": ROW_MAJOR})
     gates, is_split = rng.choice([1, 1, 2, 2, 3]), rng.random() < 0.5
     gate_axis = rng.choice([M, N, N]) if gates > 1 else N
