@@ -85,7 +85,7 @@ func.func @f(%x: !matrix, %y: !out, %zero: !sum, %i: i32) attributes {gemm.confi
       %part = "gemm.extract"(%t) {offset = array<i64: 0, 0>} : (!tile) -> !tile
       %next = "gemm.mma"(%part, %part, %acc) {atom = "wgmma.m64k16"} : (!tile, !tile, !sum) -> !sum
       scf.yield %next : !sum
-    }
+    } {gemm.mainloop}
     "gemm.store"(%sum, %y, %i, %i) {dims = array<i64: 0, 1>, via = "tma", width = 16}
         : (!sum, !out, i32, i32) -> ()
   }
