@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from typing import cast
 
 from mlir import ir
 
 from gemmc.dialect.hardware.atoms import REGISTERS, SHARED, Atom, TiledAtom, find_atom
 from gemmc.dialect.hardware.layouts import CHUNK_BYTES, COLUMN, ROW, RegisterLayout, SharedLayout
 from gemmc.dialect.ir.definition import (
+    I32,
     Attribute,
     Op,
     Operand,
@@ -19,12 +21,13 @@ from gemmc.dialect.ir.definition import (
 )
 from gemmc.dialect.ir.elements import dtype_of_value, element_of, shape_of
 from gemmc.dialect.ir.types import layout_of, layout_text, register_layout, tile_shape
-from gemmc.dialect.ops.group_table import ListGroups
+from gemmc.dialect.ops.group_table import GROUP_LIST, ListGroups
 from gemmc.dialect.ops.tile_checks import (
-    check_between,
-    check_global,
-    check_indices,
-    check_registers,
+    DIMS,
+    GLOBAL,
+    REGISTER_TILE,
+    TILE,
+    UNSHARED_TILE,
     check_tile,
 )
 from gemmc.runtime.dtypes import DTYPES, UNPACKED
@@ -56,17 +59,15 @@ class Extract(Op, name="gemm.extract"):
     elements holds `per_element` of them.
     """
 
-    source = Operand()
-    window = Operands()
+    source = Operand(TILE)
+    window = Operands(I32)
     offset = Attribute(tuple)
     per_element = Attribute(int, 1)
-    result = Result()
+    result = Result(TILE)
 
     def check(self) -> None:
         if len(self.window) not in (0, 2):
             raise self.error("takes a start and a stop, or neither")
-        check_indices(self, *self.window)
-        check_tile(self, self.source, "its operand")
         check_part(self, self.result, self.source, self.offset)
 
 
@@ -76,16 +77,12 @@ class Unpack(Op, name="gemm.unpack"):
     %q = "gemm.unpack"(%bytes) {packed = "i4", dim = 1} : (tensor<64x8xi8>) -> tensor<64x16xi8>
     """
 
-    source = Operand()
-    packed = Attribute(str)
-    dim = Attribute(int)
-    result = Result()
+    source = Operand(TILE)
+    packed = Attribute(str, among=tuple(UNPACKED))
+    dim = Attribute(int, among=DIMS)
+    result = Result(TILE)
 
     def check(self) -> None:
-        check_tile(self, self.source, "its operand")
-        check_tile(self, self.result, "its result")
-        if self.packed not in UNPACKED or self.dim not in (ROW, COLUMN):
-            raise self.error(f"unpacks {', '.join(UNPACKED)} along dimension 0 or 1")
         shape = list(tile_shape(self.source))
         shape[self.dim] *= DTYPES[self.packed].per_byte
         found = (dtype_of_value(self.source).name, dtype_of_value(self.result).name)
@@ -108,15 +105,12 @@ class UnpackInterleaved(Op, name="gemm.unpack_interleaved"):
     With that bias, a value is the low bits of its float.
     """
 
-    source = Operand()
-    dim = Attribute(int)
+    source = Operand(UNSHARED_TILE)
+    dim = Attribute(int, among=DIMS)
     first = Attribute(int, 0)
-    result = Result()
+    result = Result(UNSHARED_TILE)
 
     def check(self) -> None:
-        check_registers(self, self.source, "its operand", assigned=False)
-        check_registers(self, self.result, "its result", assigned=False)
-        check_between(self, "dim", ROW, COLUMN)
         held, shape = list(tile_shape(self.source)), list(tile_shape(self.result))
         shape[self.dim] = -(-(self.first + shape[self.dim]) // INTERLEAVED_RUN) * CHUNK_BYTES
         types = dtype_of_value(self.source).name, dtype_of_value(self.result).name
@@ -139,13 +133,12 @@ class RoundToTf32(Op, name="gemm.round_to_tf32"):
     A subnormal number is truncated.
     """
 
-    source = Operand()
-    result = Result()
+    source = Operand(UNSHARED_TILE)
+    result = Result(source)
 
     def check(self) -> None:
-        check_registers(self, self.source, "its operand", assigned=False)
-        if self.result.type != self.source.type or dtype_of_value(self.source).name != "f32":
-            raise self.error(f"takes and gives one type of f32, not {self.result.type}")
+        if dtype_of_value(self.source).name != "f32":
+            raise self.error(f"takes a tile of f32, not {self.source.type}")
 
 
 class Mma(Op, name="gemm.mma"):
@@ -157,14 +150,14 @@ class Mma(Op, name="gemm.mma"):
     started: see `gemm.mma_wait`. One that `overwrites` takes only its accumulator's registers.
     """
 
-    lhs = Operand()
-    rhs = Operand()
-    accumulator = OptionalOperand()
+    lhs = Operand(TILE)
+    rhs = Operand(TILE)
+    accumulator = OptionalOperand(TILE)
     atom = Attribute(str)
     packed = Attribute(list, None)
     asynchronous = Attribute(bool, False)
     overwrites = Attribute(bool, False)
-    result = Result()
+    result = Result(accumulator)
 
     @property
     def accumulates(self) -> bool:
@@ -182,15 +175,11 @@ class Mma(Op, name="gemm.mma"):
         return atom
 
     def check(self) -> None:
-        for tile in (*self.operands, self.result):
-            check_tile(self, tile, "each operand and as its result")
         if self.packed is not None:
             self._check_packed()
         (m, k), (rhs_k, n) = tile_shape(self.lhs), tile_shape(self.rhs)
         if k != rhs_k or (m, n) != tile_shape(self.result):
             raise self.error(f"cannot make {self.result.type} of {m}x{k} @ {rhs_k}x{n}")
-        if self.accumulator is not None and self.result.type != self.accumulator.type:
-            raise self.error(f"gives {self.accumulator.type}, not {self.result.type}")
         if k % (step := self.instruction.stored_k):
             raise self.error(f"has K = {k}; {self.atom} takes multiples of {step}")
         if self.asynchronous and not self.instruction.asynchronous:
@@ -220,7 +209,7 @@ class Mma(Op, name="gemm.mma"):
 
     def _tiled(self) -> TiledAtom:
         """The tiling of the atom that gives the result its layout."""
-        check_registers(self, self.result, "its result")
+        REGISTER_TILE.check(self, self.result, "its result")
         atom, layout = self.instruction, register_layout(self.result)
         down, across = (
             math.prod(digit.extent for digit in layout.warp if digit.dim == dim)
@@ -246,23 +235,20 @@ class CountBits(Op, name="gemm.count_bits"):
     `groups`, a `gemm.list_groups` along those bits, it has a row of counts for each group.
     """
 
-    source = Operand()
-    groups = OptionalOperand()
+    source = Operand(GLOBAL)
+    groups = OptionalOperand(GROUP_LIST)
     dim = Attribute(int)
-    tail_bits = Attribute(int, 0)
-    result = Result()
+    tail_bits = Attribute(int, 0, among=range(8))
+    result = Result(GLOBAL)
 
     def check(self) -> None:
-        check_global(self, self.source)
-        check_global(self, self.result)
-        check_between(self, "tail_bits", 0, 7)
         found = (dtype_of_value(self.source).name, dtype_of_value(self.result).name)
         if found != ("i8", "i32") or not isinstance(self.source.owner, ir.Block):
             raise self.error("counts the bits of an argument of i8, in i32")
         rank = len(shape_of(self.source))
         if self.groups is not None:
-            listed = self.groups.owner
-            if rank != 2 or not isinstance(listed, ListGroups) or listed.height or listed.compact:
+            listed = cast(ListGroups, self.groups.owner)
+            if rank != 2 or listed.height or listed.compact:
                 raise self.error("counts groups in a matrix, by a list that has an entry for each")
         kept = rank - (self.groups is None)
         if not 0 <= rank - 2 <= self.dim < rank or len(shape_of(self.result)) != kept:

@@ -12,6 +12,7 @@ from gemmc.dialect.ir.definition import I32, Attribute, Body, Op, Operand, Opera
 from gemmc.dialect.ir.elements import dtype_of_value, element_of, shape_of
 from gemmc.dialect.ir.types import layout_of, register_layout, tile_shape
 from gemmc.dialect.ops.tile_checks import (
+    DIMS,
     ELEMENT,
     GLOBAL,
     REGISTERS,
@@ -28,7 +29,6 @@ from gemmc.dialect.ops.tile_checks import (
 FIXED = -1
 _WIDTHS = {PLAIN: (1, 2, 4, 8, 16), CP_ASYNC: (4, 8, 16), TMA: (16,)}
 COPY_KINDS = (TMA, CP_ASYNC, PLAIN)
-DIMS = (ROW, COLUMN)
 
 
 def check_window(op: Op, element: ir.Type, memory: Value, indices: list[Value]) -> None:

@@ -18,6 +18,7 @@ from gemmc.runtime.dtypes import DTYPES
 
 # Far more than a thread's registers hold. Lowering emits code for each.
 MAX_THREAD_ELEMENTS = 1024
+DIMS = (ROW, COLUMN)
 _ELEMENTS = {dtype.mlir for dtype in DTYPES.values() if dtype.bits >= 8 or dtype.kind == "bool"}
 
 

@@ -20,7 +20,7 @@ func.func @f(%tile: !tile) {
 // -----
 
 func.func @f(%b: tensor<16x8xi8>) {
-  // expected-error @below {{unpacks i4, u4, e2m1 along dimension 0 or 1}}
+  // expected-error @below {{has packed = 'b1'; it must be one of i4, u4, e2m1}}
   %0 = "gemm.unpack"(%b) {packed = "b1", dim = 1} : (tensor<16x8xi8>) -> tensor<16x64xi8>
   return
 }
@@ -55,7 +55,7 @@ func.func @f(%b: tensor<8x16xi8>) {
 
 !tile = tensor<64x64xf16>
 func.func @f(%tile: !tile) {
-  // expected-error @below {{takes and gives one type of f32}}
+  // expected-error @below {{takes a tile of f32, not tensor<64x64xf16>}}
   %0 = "gemm.round_to_tf32"(%tile) : (!tile) -> !tile
   return
 }
@@ -75,7 +75,7 @@ func.func @f(%tile: !tile, %b: tensor<32x64xf16>) {
 !tile = tensor<64x64xf16>
 !sum = tensor<64x64xf32>
 func.func @f(%tile: !tile) {
-  // expected-error @below {{gives tensor<64x64xf16>, not tensor<64x64xf32>}}
+  // expected-error @below {{needs tensor<64x64xf16> as its result, not tensor<64x64xf32>}}
   %0 = "gemm.mma"(%tile, %tile, %tile) {atom = "mma.m16n8k16"} : (!tile, !tile, !tile) -> !sum
   return
 }
@@ -243,7 +243,7 @@ func.func @f(%wide: !wide) {
 
 !bytes = memref<?x?xi8, strided<[?, 1]>>
 func.func @f(%q: !bytes) {
-  // expected-error @below {{needs a memref of rank 0 to 3 in global memory as its operand, not i32}}
+  // expected-error @below {{needs a memref of rank 0 to 3 in global memory as its result, not i32}}
   %0 = "gemm.count_bits"(%q) {dim = 1} : (!bytes) -> i32
   return
 }
@@ -298,7 +298,7 @@ func.func @f(%x: !tile, %i: i32) {
 // -----
 
 func.func @f(%x: tensor<16x16xi8>) {
-  // expected-error @below {{has dim = 2; it must be from 0 to 1}}
+  // expected-error @below {{has dim = 2; it must be one of 0, 1}}
   %0 = "gemm.unpack_interleaved"(%x) {dim = 2} : (tensor<16x16xi8>) -> tensor<16x32xf16>
   return
 }
