@@ -98,7 +98,7 @@ class _Field:
 class ValueField(_Field):
     """An operand or a result. It has a constraint, or exactly the type of an earlier field."""
 
-    def __init__(self, type_: Constraint | ValueField = ANY) -> None:
+    def __init__(self, type_: Constraint | ValueField) -> None:
         self.same_as = type_ if isinstance(type_, ValueField) else None
         self.constraint: Constraint = type_.constraint if isinstance(type_, ValueField) else type_
 
@@ -159,7 +159,7 @@ class Body(_Field):
 
     def check(self, op: Op) -> None:
         given = [str(argument.type) for argument in getattr(op, self.name).arguments]
-        if self.arguments and given != ["i32"] * len(self.arguments):
+        if given != ["i32"] * len(self.arguments):
             wanted = ", ".join(f"%{name}: i32" for name in self.arguments)
             raise op.error(f"needs the block arguments ({wanted}), not ({', '.join(given)})")
 
@@ -298,7 +298,7 @@ def _irdl_of(op: type[Op], typed: bool) -> str:
     def variable(field: ValueField | Body) -> str:
         if isinstance(field, Body):
             taken = [define(f"{field.name}_{name}", I32.irdl) for name in field.arguments]
-            arguments = f"({', '.join(taken)})" if typed and taken else ""
+            arguments = f"({', '.join(taken)})" if typed else ""
             return define(field.name, [f"irdl.region{arguments} with size 1"])
         # IRDL binds a variable to one type, wherever it is used.
         if typed and field.same_as:

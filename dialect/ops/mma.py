@@ -28,7 +28,6 @@ from gemmc.dialect.ops.tile_checks import (
     REGISTER_TILE,
     TILE,
     UNSHARED_TILE,
-    check_tile,
 )
 from gemmc.runtime.dtypes import DTYPES, UNPACKED
 from gemmc.runtime.weights import INTERLEAVED_RUN
@@ -39,7 +38,6 @@ _MAX_WARP_COLUMNS = 256
 
 
 def check_part(op: Op, part: Value, whole: Value, offset: tuple[int, ...]) -> None:
-    check_tile(op, part, "its result")
     extents, limits = tile_shape(part), tile_shape(whole)
     if len(offset) != 2 or any(
         not 0 <= start <= limit - extent

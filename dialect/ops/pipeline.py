@@ -23,6 +23,7 @@ from gemmc.dialect.hardware.layouts import (
 )
 from gemmc.dialect.ir.definition import (
     I32,
+    IS_MEMREF,
     Attribute,
     Constraint,
     Op,
@@ -34,12 +35,14 @@ from gemmc.dialect.ir.definition import (
 from gemmc.dialect.ir.elements import dtype_of_value, element_of, shape_of
 from gemmc.dialect.ir.types import layout_of, shared_layout
 from gemmc.dialect.ops.mma import check_part
-from gemmc.dialect.ops.tile import check_tma_options, check_window
+from gemmc.dialect.ops.tile import COPY_KINDS, check_access, check_tma_options
 from gemmc.dialect.ops.tile_checks import (
-    REGISTERS,
+    DIMS,
+    GLOBAL,
+    REGISTER_TILE,
+    TILE,
     check_between,
     check_has_tma,
-    check_registers,
     checked_layout,
     result_of,
     target_around,
@@ -52,16 +55,23 @@ MBARRIERS, GROUPS = "mbarriers", "groups"
 # Far more groups of asynchronous work than any kernel keeps in flight.
 MAX_PENDING = 63
 PIPELINE = result_of("gemm.make_pipeline", ["irdl.base @gemm::@pipeline"])
-BUFFER = result_of("gemm.shared")
 
 
-def check_buffer(op: Op, buffer: Value, *, staged: bool = True) -> None:
-    """A buffer holds stages of a tile, or is plain bytes."""
-    BUFFER.check(op, buffer, "its buffer")
-    if staged != (layout_of(buffer) is not None):
-        raise op.error(
-            f"needs a buffer {'with' if staged else 'without'} a layout, not {buffer.type}"
-        )
+def _buffer(*, staged: bool) -> Constraint:
+    """A buffer holds stages of a tile, which have a layout, or is a plain array."""
+    return Constraint(
+        f"the result of a 'gemm.shared' {'with' if staged else 'without'} a layout",
+        IS_MEMREF,
+        lambda value: isinstance(value.owner, Shared) and staged == bool(layout_of(value)),
+    )
+
+
+STAGES, PLAIN_BUFFER = _buffer(staged=True), _buffer(staged=False)
+_STATIC_MEMREF = Constraint(
+    "a static 3-D memref",
+    IS_MEMREF,
+    lambda v: isinstance(v.type, ir.MemRefType) and v.type.rank == 3 and min(v.type.shape) > 0,
+)
 
 
 def check_stages(op: Op, buffer: Value, pipeline: Pipeline) -> None:
@@ -81,7 +91,7 @@ class Shared(Op, name="gemm.shared"):
     """
 
     offset = Attribute(int)
-    result = Result()
+    result = Result(_STATIC_MEMREF)
 
     @property
     def bytes(self) -> int:
@@ -90,8 +100,6 @@ class Shared(Op, name="gemm.shared"):
 
     def check(self) -> None:
         type_ = self.result.type
-        if not isinstance(type_, ir.MemRefType) or type_.rank != 3 or min(type_.shape) < 1:
-            raise self.error(f"gives a three-dimensional memref of static shape, not {type_}")
         layout = checked_layout(self, self.result)
         alignment = BUFFER_ALIGNMENT if layout else CHUNK_BYTES
         if self.offset < 0 or self.offset % alignment:
@@ -163,11 +171,11 @@ class AsyncCopy(Op, name="gemm.async_copy", pure=False):
 
     pipeline = Operand(PIPELINE)
     position = Operand(I32)
-    buffer = Operand(BUFFER)
-    source = Operand()
+    buffer = Operand(STAGES)
+    source = Operand(GLOBAL)
     indices = Operands(I32)
     dims = Attribute(tuple)
-    via = Attribute(str)
+    via = Attribute(str, among=COPY_KINDS)
     width = Attribute(int)
     multicast = Attribute(tuple, None)
     tf32 = Attribute(bool, False)
@@ -175,8 +183,7 @@ class AsyncCopy(Op, name="gemm.async_copy", pure=False):
     trimmed = Attribute(bool, False)
 
     def check(self) -> None:
-        check_buffer(self, self.buffer)
-        check_window(
+        check_access(
             self, element_of(self.source if self.packed else self.buffer), self.source, self.indices
         )
         check_tma_options(self, self.source)
@@ -227,13 +234,12 @@ class LocalStore(Op, name="gemm.local_store", pure=False):
 
     pipeline = Operand(PIPELINE)
     position = Operand(I32)
-    buffer = Operand(BUFFER)
-    tile = Operand(REGISTERS)
+    buffer = Operand(STAGES)
+    tile = Operand(REGISTER_TILE)
     offset = Attribute(tuple)
     via = PLAIN
 
     def check(self) -> None:
-        check_buffer(self, self.buffer)
         check_stages(self, self.buffer, pipeline_behind(self.pipeline))
         check_part(self, self.tile, self.buffer, self.offset)
 
@@ -278,15 +284,12 @@ class MaskStage(Op, name="gemm.mask_stage", pure=False):
     Each element holds `per_element` values. The whole consumer group does this together.
     """
 
-    buffer = Operand(BUFFER)
+    buffer = Operand(STAGES)
     position = Operand(I32)
     start = Operand(I32)
     stop = Operand(I32)
-    dim = Attribute(int, among=range(ROW, COLUMN + 1))
+    dim = Attribute(int, among=DIMS)
     per_element = Attribute(int, 1, among=range(1, 9))
-
-    def check(self) -> None:
-        check_buffer(self, self.buffer)
 
 
 class LocalLoad(Op, name="gemm.local_load"):
@@ -295,17 +298,16 @@ class LocalLoad(Op, name="gemm.local_load"):
     %f = "gemm.local_load"(%a, %position) {offset = array<i64: 0, 16>} : ...
     """
 
-    buffer = Operand(BUFFER)
+    buffer = Operand(STAGES)
     position = Operand(I32)
     offset = Attribute(tuple)
-    result = Result()
+    result = Result(TILE)
 
     def check(self) -> None:
-        check_buffer(self, self.buffer)
         check_part(self, self.result, self.buffer, self.offset)
         part, stage = layout_of(self.result), shared_layout(self.buffer)
         if not isinstance(part, SharedLayout):
-            check_registers(self, self.result, "its result")
+            REGISTER_TILE.check(self, self.result, "its result")
         elif (part.contiguous, part.swizzle) != (stage.contiguous, stage.swizzle):
             raise self.error("leaves its result in place, so that needs the buffer's layout")
 
@@ -328,7 +330,7 @@ class MmaWait(Op, name="gemm.mma_wait", pure=False):
     Only another `gemm.mma` may use an accumulator before a wait that leaves none pending.
     """
 
-    accumulator = Operand(REGISTERS)
+    accumulator = Operand(REGISTER_TILE)
     pending = Attribute(int, among=range(MAX_PENDING + 1))
     result = Result(accumulator)
 

@@ -20,18 +20,17 @@ from gemmc.dialect.ir.definition import (
 from gemmc.dialect.ir.elements import dtype_of_value, element_of, shape_of
 from gemmc.dialect.ir.types import register_layout, tile_shape
 from gemmc.dialect.ops.pipeline import (
-    BUFFER,
     PIPELINE,
+    PLAIN_BUFFER,
     Acquire,
     AsyncCopy,
     Commit,
     LocalLoad,
     LocalStore,
     MaskStage,
-    check_buffer,
 )
-from gemmc.dialect.ops.tile import FIXED, check_window
-from gemmc.dialect.ops.tile_checks import REGISTERS, check_between
+from gemmc.dialect.ops.tile import FIXED, check_access
+from gemmc.dialect.ops.tile_checks import GLOBAL, REGISTER_TILE, check_between
 
 
 class AsyncCopyScales(Op, name="gemm.async_copy_scales", pure=False):
@@ -42,22 +41,20 @@ class AsyncCopyScales(Op, name="gemm.async_copy_scales", pure=False):
 
     pipeline = Operand(PIPELINE)
     position = Operand(I32)
-    buffer = Operand(BUFFER)
-    source = Operand()
+    buffer = Operand(PLAIN_BUFFER)
+    source = Operand(GLOBAL)
     indices = Operands(I32)
     dims = Attribute(tuple)
-    via = Attribute(str)
+    via = Attribute(str, among=(CP_ASYNC,))
     width = Attribute(int)
-    block = Attribute(int, 1)
+    block = Attribute(int, 1, among=range(1, 2**31))
     granule = Attribute(int, 1)
 
     def check(self) -> None:
-        check_buffer(self, self.buffer, staged=False)
-        check_window(self, element_of(self.buffer), self.source, self.indices)
-        check_between(self, "block", 1, 2**31 - 1)
+        check_access(self, element_of(self.buffer), self.source, self.indices)
         check_between(self, "granule", 1, self.block)
-        if self.via != CP_ASYNC or sum(dim != FIXED for dim in self.dims) > 1:
-            raise self.error(f"copies along at most one dimension, and by '{CP_ASYNC}'")
+        if sum(dim != FIXED for dim in self.dims) > 1:
+            raise self.error("copies along at most one dimension")
         size = dtype_of_value(self.buffer).bytes
         is_dense = self.dims[-1:] != (FIXED,) and self.block == 1
         if self.width > size and (not is_dense or shape_of(self.buffer)[-1] * size % self.width):
@@ -72,12 +69,12 @@ class LocalLoadScales(Op, name="gemm.local_load_scales"):
     If it has a `condition` that is false, it reads nothing and gives zeros.
     """
 
-    buffer = Operand(BUFFER)
+    buffer = Operand(PLAIN_BUFFER)
     position = Operand(I32)
     condition = OptionalOperand(I1)
     dim = Attribute(int, among=range(FIXED, COLUMN + 1))
     granule = Attribute(int, 1)
-    result = Result(REGISTERS)
+    result = Result(REGISTER_TILE)
 
     def entries(self) -> list[int]:
         """For each of a thread's registers, its entry's distance from the first one's."""
@@ -88,7 +85,6 @@ class LocalLoadScales(Op, name="gemm.local_load_scales"):
         return len(set(self.entries()))
 
     def check(self) -> None:
-        check_buffer(self, self.buffer, staged=False)
         if element_of(self.result) != element_of(self.buffer):
             raise self.error(f"takes {element_of(self.result)} from {self.buffer.type}")
         if self.dim == FIXED:

@@ -9,13 +9,17 @@ from gemmc.dialect.hardware.layouts import BUFFER_ALIGNMENT
 from gemmc.dialect.ir.definition import I32, Attribute, Op, Operand, Operands
 from gemmc.dialect.ir.elements import dtype_of_value, element_of, shape_of
 from gemmc.dialect.ir.types import register_layout, tile_shape
-from gemmc.dialect.ops.pipeline import MAX_PENDING, Shared, check_buffer, check_matrix_dims
-from gemmc.dialect.ops.tile import check_window
+from gemmc.dialect.ops.pipeline import (
+    MAX_PENDING,
+    PLAIN_BUFFER,
+    Shared,
+    check_matrix_dims,
+)
+from gemmc.dialect.ops.tile import check_access
 from gemmc.dialect.ops.tile_checks import (
     GLOBAL,
-    REGISTERS,
+    REGISTER_TILE,
     check_has_tma,
-    result_of,
 )
 
 
@@ -28,8 +32,8 @@ class StagedStore(Op, name="gemm.staged_store", pure=False):
     With `after_loads`, TMA may overwrite an input that a thread has loaded and not yet used.
     """
 
-    tile = Operand(REGISTERS)
-    staging = Operand(result_of("gemm.shared"))
+    tile = Operand(REGISTER_TILE)
+    staging = Operand(PLAIN_BUFFER)
     destination = Operand(GLOBAL)
     indices = Operands(I32)
     dims = Attribute(tuple)
@@ -40,8 +44,7 @@ class StagedStore(Op, name="gemm.staged_store", pure=False):
     after_loads = Attribute(bool, False)
 
     def check(self) -> None:
-        check_buffer(self, self.staging, staged=False)
-        check_window(self, element_of(self.tile), self.destination, self.indices)
+        check_access(self, element_of(self.tile), self.destination, self.indices)
         check_matrix_dims(self, self.dims)
         if self.pending is not None:
             check_has_tma(self, "'pending'")

@@ -15,13 +15,11 @@ from gemmc.dialect.ops.tile_checks import (
     DIMS,
     ELEMENT,
     GLOBAL,
-    REGISTERS,
+    REGISTER_TILE,
     TILE,
     UNSHARED_TILE,
     check_between,
-    check_global,
     check_has_tma,
-    check_indices,
     target_around,
 )
 
@@ -31,9 +29,8 @@ _WIDTHS = {PLAIN: (1, 2, 4, 8, 16), CP_ASYNC: (4, 8, 16), TMA: (16,)}
 COPY_KINDS = (TMA, CP_ASYNC, PLAIN)
 
 
-def check_window(op: Op, element: ir.Type, memory: Value, indices: list[Value]) -> None:
+def check_access(op: Op, element: ir.Type, memory: Value, indices: list[Value]) -> None:
     """Checks an op that moves a tile from or to `memory`, by its `dims`, `via` and `width`."""
-    check_global(op, memory)
     dims, via, width = (getattr(op, name) for name in ("dims", "via", "width"))
     rank = len(shape_of(memory))
     if not len(indices) == len(dims) == rank:
@@ -47,13 +44,10 @@ def check_window(op: Op, element: ir.Type, memory: Value, indices: list[Value]) 
     # A signless integer may be read as unsigned.
     if str(element).removeprefix("u") != str(element_of(memory)).removeprefix("u"):
         raise op.error(f"moves {element} from or to {memory.type}")
-    check_indices(op, *indices)
     if via is None and width is None:
         return
     if via is None or width is None:
         raise op.error("needs both of 'via' and 'width', or neither")
-    if via not in _WIDTHS:
-        raise op.error(f"has via = '{via}'; the ways are {TMA}, {CP_ASYNC} and {PLAIN}")
     widths = [each for each in _WIDTHS[via] if each >= dtype_of_value(memory).bytes]
     if width not in widths:
         raise op.error(f"has width = {width}; a {via} access to {element} takes {widths} bytes")
@@ -189,7 +183,7 @@ class Load(Op, name="gemm.load"):
         return len(set(self.steps())) * max(1, size // 4)
 
     def check(self) -> None:
-        check_window(self, element_of(self.result), self.source, self.indices)
+        check_access(self, element_of(self.result), self.source, self.indices)
         check_tma_options(self, self.source)
         if self.granule < 1 or self.block % self.granule:
             raise self.error(f"has granule = {self.granule}; it must divide block = {self.block}")
@@ -237,7 +231,7 @@ class Store(Op, name="gemm.store", pure=False):
     direct = Attribute(bool, False)
 
     def check(self) -> None:
-        check_window(self, element_of(self.tile), self.destination, self.indices)
+        check_access(self, element_of(self.tile), self.destination, self.indices)
 
 
 class Splat(Op, name="gemm.splat"):
@@ -275,7 +269,7 @@ class WarpOrigin(Op, name="gemm.warp_origin"):
     %row, %column = "gemm.warp_origin"(%acc) : (tensor<128x256xf32, ...>) -> (i32, i32)
     """
 
-    like = Operand(REGISTERS)
+    like = Operand(REGISTER_TILE)
     row = Result(I32)
     column = Result(I32)
 
@@ -286,9 +280,9 @@ class Subtile(Op, name="gemm.subtile"):
     %part = "gemm.subtile"(%acc) {offset = array<i64: 0, 64>} : (...) -> tensor<16x64xf32, ...>
     """
 
-    source = Operand(REGISTERS)
+    source = Operand(REGISTER_TILE)
     offset = Attribute(tuple)
-    result = Result(REGISTERS)
+    result = Result(REGISTER_TILE)
 
     def registers(self) -> list[int | None]:
         """For each register of the result, the source's register that it is."""

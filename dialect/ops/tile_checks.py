@@ -42,16 +42,6 @@ def check_between(op: Op, name: str, least: int, most: int) -> None:
         raise op.error(f"has {name} = {value}; it must be from {least} to {most}")
 
 
-def check_indices(op: Op, *values: Value) -> None:
-    for value in values:
-        if str(value.type) != "i32":
-            raise op.error(f"needs indices and extents of type i32, not {value.type}")
-
-
-def check_global(op: Op, memory: Value) -> None:
-    GLOBAL.check(op, memory, "its operand")
-
-
 def checked_layout(op: Op, value: Value) -> Layout | None:
     _check_element(op, value)
     with errors_at(op.location):
@@ -61,14 +51,6 @@ def checked_layout(op: Op, value: Value) -> Layout | None:
 def _check_element(op: Op, value: Value) -> None:
     if str(element_of(value)) not in _ELEMENTS:
         raise op.error(f"has elements of {element_of(value)}, which a kernel cannot hold")
-
-
-def check_tile(op: Op, value: Value, role: str) -> None:
-    TILE.check(op, value, role)
-
-
-def check_registers(op: Op, value: Value, role: str, *, assigned: bool = True) -> None:
-    (REGISTERS if assigned else UNSHARED_TILE).check(op, value, role)
 
 
 def result_of(name: str, irdl: Sequence[str] = IS_MEMREF) -> Constraint:
@@ -108,7 +90,7 @@ GLOBAL = Constraint(
     lambda op, memory, _: _check_element(op, memory),
 )
 TILE = _tile("", RegisterLayout, SharedLayout, NoneType)
-REGISTERS = _tile(" in registers", RegisterLayout)
+REGISTER_TILE = _tile(" in registers", RegisterLayout)
 # A tile that is in registers, or will be once it has a layout.
 UNSHARED_TILE = _tile(" outside shared memory", RegisterLayout, NoneType)
 

@@ -80,7 +80,7 @@ class Specialize(Op, name="gemm.specialize", pure=False):
 
     def check(self) -> None:
         roles, block = self.roles, self.operation.block
-        if not roles or len(roles) != len(self.body.operations) - 1 or len(self.body.arguments):
+        if not roles or len(roles) != len(self.body.operations) - 1:
             raise self.error("needs a body of 'gemm.role' ops, and nothing else")
         if (
             block.owner.operation.name != "func.func"

@@ -5,7 +5,7 @@
 func.func @f(%x: !matrix, %i: i32) {
   %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "groups"} : () -> !gemm.pipeline
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
-  // expected-error @below {{needs a buffer without a layout}}
+  // expected-error @below {{needs the result of a 'gemm.shared' without a layout as its buffer, not memref<2x64x64xf16, #gemm.smem<{contiguous = 1 : i64, swizzle = 128 : i64}>>}}
   "gemm.async_copy_scales"(%pipeline, %i, %buffer, %x, %i, %i)
       {dims = array<i64: 0, -1>, via = "cp_async", width = 4}
       : (!gemm.pipeline, i32, !stages, !matrix, i32, i32) -> ()
@@ -47,7 +47,7 @@ func.func @f(%x: !matrix, %i: i32) {
 func.func @f(%x: !matrix, %i: i32) {
   %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "groups"} : () -> !gemm.pipeline
   %buffer = "gemm.shared"() {offset = 0} : () -> !vectors
-  // expected-error @below {{and by 'cp_async'}}
+  // expected-error @below {{has via = 'plain'; it must be one of cp_async}}
   "gemm.async_copy_scales"(%pipeline, %i, %buffer, %x, %i, %i)
       {dims = array<i64: 0, -1>, via = "plain", width = 4}
       : (!gemm.pipeline, i32, !vectors, !matrix, i32, i32) -> ()

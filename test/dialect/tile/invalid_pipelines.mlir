@@ -1,7 +1,7 @@
 // RUN: gemm-opt %s --split-input-file --verify-diagnostics
 
 func.func @f() {
-  // expected-error @below {{gives a three-dimensional memref of static shape}}
+  // expected-error @below {{needs a static 3-D memref as its result, not memref<0x64x64xi8>}}
   %0 = "gemm.shared"() {offset = 0} : () -> memref<0x64x64xi8>
   return
 }
@@ -124,7 +124,7 @@ func.func @f(%i: i32, %stages: !stages, %x: !matrix) {
 func.func @f(%i: i32, %q: !bytes) {
   %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "mbarriers"} : () -> !gemm.pipeline
   %slots = "gemm.shared"() {offset = 0} : () -> !slots
-  // expected-error @below {{needs a buffer with a layout}}
+  // expected-error @below {{needs the result of a 'gemm.shared' with a layout as its buffer, not memref<4x2x2048xi8>}}
   "gemm.async_copy"(%pipeline, %i, %slots, %q, %i, %i) {dims = array<i64: 0, 1>, via = "tma", width = 16}
       : (!gemm.pipeline, i32, !slots, !bytes, i32, i32) -> ()
   return
@@ -251,7 +251,7 @@ func.func @f(%i: i32, %q: !bytes) {
 !slots = memref<4x2x2048xi8>
 func.func @f(%i: i32) {
   %slots = "gemm.shared"() {offset = 0} : () -> !slots
-  // expected-error @below {{needs a buffer with a layout}}
+  // expected-error @below {{needs the result of a 'gemm.shared' with a layout as its buffer, not memref<4x2x2048xi8>}}
   %0 = "gemm.local_load"(%slots, %i) {offset = array<i64: 0, 0>} : (!slots, i32) -> !held
   return
 }
@@ -320,7 +320,7 @@ func.func @f(%tile: !tile, %x: !matrix, %i: i32) {
 !stages = memref<2x64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
 func.func @f(%held: !held, %x: !matrix, %i: i32) {
   %stages = "gemm.shared"() {offset = 0} : () -> !stages
-  // expected-error @below {{needs a buffer without a layout}}
+  // expected-error @below {{needs the result of a 'gemm.shared' without a layout as its staging, not memref<2x64x64xf16, #gemm.smem<{contiguous = 1 : i64, swizzle = 128 : i64}>>}}
   "gemm.staged_store"(%held, %stages, %x, %i, %i) {dims = array<i64: 0, 1>, via = "plain", width = 16, stage = 0}
       : (!held, !stages, !matrix, i32, i32) -> ()
   return
@@ -429,7 +429,7 @@ func.func @f() attributes {gemm.target = "sm_89"} {
 !vectors = memref<2x1x16xf32>
 func.func @f(%i: i32) {
   %buffer = "gemm.shared"() {offset = 0} : () -> !vectors
-  // expected-error @below {{needs a buffer with a layout}}
+  // expected-error @below {{needs the result of a 'gemm.shared' with a layout as its buffer, not memref<2x1x16xf32>}}
   "gemm.mask_stage"(%buffer, %i, %i, %i) {dim = 1} : (!vectors, i32, i32, i32) -> ()
   return
 }
@@ -439,7 +439,7 @@ func.func @f(%i: i32) {
 !stages = memref<2x64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
 func.func @f(%i: i32) {
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
-  // expected-error @below {{has dim = 2; it must be from 0 to 1}}
+  // expected-error @below {{has dim = 2; it must be one of 0, 1}}
   "gemm.mask_stage"(%buffer, %i, %i, %i) {dim = 2} : (!stages, i32, i32, i32) -> ()
   return
 }

@@ -206,7 +206,7 @@ func.func @f(%a: tensor<64x32xi8, #gemm.smem<{contiguous = 1, swizzle = 32}>>, %
 
 !sum = tensor<64x64xf32>
 func.func @f(%sum: !sum) {
-  // expected-error @below {{needs a register layout on its operand}}
+  // expected-error @below {{needs a register layout on its accumulator, not tensor<64x64xf32>}}
   %0 = "gemm.mma_wait"(%sum) {pending = 0} : (!sum) -> !sum
   return
 }
@@ -234,7 +234,7 @@ func.func @f(%wide: !wide) attributes {gemm.target = "sm_80"} {
 !sum = tensor<64x64xf32>
 !wide = tensor<64x64xf32, #gemm.regs<{register = "2c1 2r8 8c8", lane = "4c2 8r1", warp = "4r16"}>>
 func.func @f(%wide: !wide) {
-  // expected-error @below {{gives tensor<64x64xf32, #gemm.regs}}
+  // expected-error @below {{needs tensor<64x64xf32, #gemm.regs<{lane = "4c2 8r1", register = "2c1 2r8 8c8", warp = "4r16"}>> as its result}}
   %0 = "gemm.mma_wait"(%wide) {pending = 0} : (!wide) -> !sum
   return
 }
