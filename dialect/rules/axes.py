@@ -98,8 +98,7 @@ class AxisRule:
         """The result's labels. At least one operand depends on the product."""
         first, *others = (labels for labels in operands if labels is not None)
         other = next((labels for labels in others if labels != first), first)
-        axes = axes_of(first)
-        if axes != axes_of(other) or len(set(axes)) < len(axes):
+        if axes_of(first) != axes_of(other):
             raise Violation(
                 "{op} combines values along {first:shape} and {second:shape}, but an axis must "
                 "meet itself: the product cannot meet its own transpose, nor a reduction that "

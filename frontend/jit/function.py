@@ -13,10 +13,9 @@ from gemmc.frontend.jit.array_copies import require_direct
 from gemmc.frontend.jit.calls import Call, listed, spelled
 from gemmc.frontend.jit.dispatcher import Dispatcher, parse_options
 from gemmc.frontend.jit.kernels import Options
-from gemmc.frontend.jit.m_buckets import distinct_row_counts, row_counts
+from gemmc.frontend.jit.m_buckets import distinct_row_counts, row_counts, with_rows
 from gemmc.frontend.jit.methods import Methods
 from gemmc.frontend.jit.problem_lists import Grouper
-from gemmc.frontend.jit.resizing import with_rows
 from gemmc.frontend.tracing.graph import is_recording
 from gemmc.runtime import Kernel
 from gemmc.runtime.call.problem_lists import for_each_problem, listed_problems

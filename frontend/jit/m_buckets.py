@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
 
 from gemmc.dialect.plan.workload import M
+from gemmc.dialect.rules.axes import Label
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.jit.calls import Call
 from gemmc.frontend.specialize.axis_labelling import ROWS
 from gemmc.frontend.specialize.binding import Binding
+from gemmc.frontend.specialize.placement import Placement
 from gemmc.frontend.specialize.specialization import Specialization
+from gemmc.frontend.tracing.arguments import Argument
 from gemmc.frontend.tracing.tracer import as_number
 from gemmc.passes.planning import row_class
+from gemmc.runtime.arrays import ArrayView
 from gemmc.runtime.call.fast_path_codegen import Family
 from gemmc.runtime.views import MAX_ALIGNMENT
 
@@ -64,3 +69,55 @@ def distinct_row_counts(counts: Iterable[int], binding: Binding) -> list[int]:
         for m in sorted(counts)
     }
     return sorted(largest.values())
+
+
+def with_rows(
+    rows: int, binding: Binding, arguments: Sequence[Argument], outs: Sequence[ArrayView] | None
+) -> tuple[list[Argument], list[ArrayView] | None]:
+    """An example's arrays with another number of rows. Its `binding` tells which axes those are."""
+    names = binding.extent_names
+
+    def new_extent(label: Label | None, extent: int) -> int:
+        is_rows = label and names.get(label.full, label.axis) == names.get(ROWS, M)
+        return label.count(rows) if label and is_rows else extent
+
+    def resized(view: ArrayView, placement: Placement) -> ArrayView:
+        labels = placement.labels[len(placement.labels) - len(view.shape) :]
+        shape = tuple(map(new_extent, labels, view.shape))
+        return view._replace(shape=shape, strides=_strides_for(shape, view))
+
+    _check_example(binding)
+    changed = list(arguments)
+    for position, _, placement in binding.sources:
+        if placement and isinstance(view := arguments[position], ArrayView):
+            changed[position] = resized(view, placement)
+    return changed, None if outs is None else list(map(resized, outs, binding.results))
+
+
+def _check_example(binding: Binding) -> None:
+    along_rows = [
+        (parameter.name, placement.shape[placement.labels.index(ROWS)])
+        for (_, _, placement), parameter in zip(
+            binding.sources, binding.signature.arguments, strict=True
+        )
+        if placement and ROWS in placement.labels
+    ]
+    if not along_rows:
+        raise error_here("m= needs a product with rows, but its left operand is a vector")
+    names = list(dict.fromkeys(name for name, _ in along_rows))
+    if len(names) > 1 and along_rows[0][1] == 1:
+        listed = ", ".join(map(repr, names))
+        raise error_here(
+            f"with one row, the example does not show which of {listed} grow with the rows, or in "
+            "what stride order; m= needs an example of two rows or more, which needs no data"
+        )
+
+
+def _strides_for(shape: tuple[int, ...], view: ArrayView) -> tuple[int, ...]:
+    """An axis that follows the next inner one without a gap still does; other strides stay."""
+    strides = list(view.strides)
+    inner_first = sorted(range(len(shape)), key=lambda axis: (view.strides[axis], -axis))
+    for inner, outer in pairwise(inner_first):
+        if view.strides[outer] == view.strides[inner] * view.shape[inner]:
+            strides[outer] = strides[inner] * shape[inner]
+    return tuple(strides)

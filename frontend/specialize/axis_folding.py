@@ -8,22 +8,24 @@ that copies least wins.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from gemmc.dialect.plan.workload import BATCH, K, M, N, Sizes
-from gemmc.dialect.rules.axes import Label, Labels, Use
+from gemmc.dialect.rules.axes import Label, Labels, Use, count_blocks
 from gemmc.dialect.rules.graph import ARGUMENT, IOTA, REDUCE
 from gemmc.frontend.errors import error_at
 from gemmc.frontend.specialize.axis_labelling import COLUMNS, DEPTH, GROUP, ROWS, Labelling
-from gemmc.frontend.specialize.operand_placement import (
-    aligned_for_parts,
-    parts_along,
-    place_operand,
+from gemmc.frontend.specialize.placement import (
+    Groups,
+    Placement,
+    byte_view,
+    groups_at,
+    place,
+    row_major,
 )
-from gemmc.frontend.specialize.placement import Groups, Placement, groups_at, place, row_major
-from gemmc.frontend.tracing.graph import Graph
 from gemmc.runtime.arrays import ArrayView
+from gemmc.runtime.dtypes import DTYPES
 
 RESULT_DIMS = (BATCH, M, N)
 
@@ -49,12 +51,6 @@ class Layout:
         return _result_dims(self.groups)
 
     @property
-    def parts(self) -> tuple[int, ...]:
-        """Into how many a split cuts each of those dimensions."""
-        by_dim = zip(*self.frames.values(), strict=True)
-        return tuple(max(label.parts for label in labels) for labels in by_dim)
-
-    @property
     def placements(self) -> tuple[Placement, ...]:
         return (*self.arguments.values(), *self.results)
 
@@ -67,29 +63,20 @@ class Layout:
         return Sizes(**products)
 
 
-def choose_layout(
-    graph: Graph,
-    labelling: Labelling,
-    views: Mapping[int, ArrayView],
-    outs: Sequence[ArrayView] | None,
-) -> Layout:
-    """`views` holds the array at each argument position. Without `outs`, results are row-major."""
+def choose_layout(labelling: Labelling, outs: Sequence[ArrayView] | None) -> Layout:
+    """The folding that copies least. Without `outs`, results are row-major."""
     if outs is None:
-        some = next(iter(views.values()))
+        some = next(iter(labelling.views.values()))
         outs = [
-            row_major(some._replace(dtype=graph.nodes[node].dtype, shape=labelling.shapes[node]))
-            for node in graph.results
+            row_major(some._replace(dtype=labelling.node(x).dtype, shape=labelling.shapes[x.node]))
+            for x in labelling.results
         ]
-    layouts = [
-        layout
-        for groups in _foldings(labelling)
-        if (layout := _try_groups(graph, labelling, views, outs, groups))
-    ]
-    if not layouts:
-        causes = (use.node for use in labelling.uses if graph.nodes[use.node].op in (IOTA, REDUCE))
+    tried = (_try_groups(labelling, outs, groups) for groups in _foldings(labelling))
+    if not (layouts := list(filter(None, tried))):
+        causes = (use for use in labelling.uses if labelling.node(use).op in (IOTA, REDUCE))
         shape = tuple(labelling.extents[label] for label in labelling.leading)
         raise error_at(
-            graph.sites[next(causes, graph.product)],
+            labelling.site(next(causes, labelling.product)),
             f"the leading axes {shape} must fold into one batch axis, so none of them can be "
             "counted by iota, reduced or transposed on its own",
         )
@@ -119,60 +106,55 @@ def _cost(layout: Layout) -> tuple[int, int]:
     return sum(placement.copied_elements for placement in placements), limits
 
 
-def _try_groups(
-    graph: Graph,
-    labelling: Labelling,
-    views: Mapping[int, ArrayView],
-    outs: Sequence[ArrayView],
-    groups: Groups,
-) -> Layout | None:
-    def placed(
-        view: ArrayView, use: Use, allowed: Groups, required: Sequence[str] = ()
-    ) -> Placement | None:
-        coarser = groups_at(allowed, use.labels)
-        assert coarser is not None, "the frames allow no block that straddles matrices"
-        return place(view, use.labels, coarser, labelling.extents, required)
-
+def _try_groups(labelling: Labelling, outs: Sequence[ArrayView], groups: Groups) -> Layout | None:
     frames = _frames(labelling, groups)
-    arguments = _place_operands(graph, labelling, views, groups)
-    iotas = _iota_dims(graph, labelling, groups)
+    arguments = _place_operands(labelling, groups)
+    iotas = _iota_dims(labelling, groups)
     if frames is None or arguments is None or iotas is None:
         return None
 
     for use in labelling.uses:
-        node = graph.nodes[use.node]
-        if node.op == ARGUMENT and int(node.detail) in views and use not in arguments:
-            view = views[int(node.detail)]
+        node = labelling.node(use)
+        if node.op == ARGUMENT and int(node.detail) in labelling.views and use not in arguments:
             # Along a reduced dimension it has one element, which the kernel broadcasts.
             reduced = {label.full for label in use.labels if label.is_whole}
-            dims = [
-                dim for dim in RESULT_DIMS if view.shape and reduced.isdisjoint(groups.get(dim, ()))
-            ]
-            if (placement := placed(view, use, _only(groups, *dims))) is None:
+            dims = [x for x in RESULT_DIMS if use.labels and reduced.isdisjoint(groups.get(x, ()))]
+            if (placement := _place(labelling, use, _only(groups, *dims))) is None:
                 return None
             arguments[use] = placement
 
     results = []
     for view, use in zip(outs, labelling.results, strict=True):
         allowed = {x.axis: () if x.is_whole else groups[x.axis] for x in frames[use.node]}
-        if (placement := placed(view, use, allowed, RESULT_DIMS)) is None:
+        if (placement := _place(labelling, use, allowed, RESULT_DIMS, view)) is None:
             return None
         results.append(placement)
+    return Layout(groups, arguments, tuple(results), iotas, frames)
 
-    parts = parts_along(labelling)
-    return Layout(
-        groups,
-        {
-            use: aligned_for_parts(each, graph.nodes[use.node].dtype, parts)
-            for use, each in arguments.items()
-        },
-        tuple(
-            aligned_for_parts(each, view.dtype, parts)
-            for each, view in zip(results, outs, strict=True)
-        ),
-        iotas,
-        frames,
-    )
+
+def _place(
+    labelling: Labelling,
+    use: Use,
+    groups: Groups,
+    required: Collection[str] = (),
+    view: ArrayView | None = None,
+) -> Placement | None:
+    """Places an argument, or the `view` that stands for a use. None if it cannot fold so."""
+    view = view or labelling.views[int(labelling.node(use).detail)]
+    coarser = groups_at(groups, use.labels)
+    # A packed array's rows may be longer than K needs.
+    lengths = {x: n for x, n in zip(use.labels, view.shape, strict=True) if x.axis == K}
+    if coarser is None or not (
+        placement := place(view, use.labels, coarser, labelling.extents | lengths, required)
+    ):
+        return None
+    # A kernel reads each part of a split on its own, and that may start less aligned.
+    for axis in placement.axes[-1] if placement.axes else ():
+        label = placement.labels[axis]
+        if label and label.parts == 1 and (parts := labelling.parts.get(label.axis)):
+            start = count_blocks(placement.shape[axis], parts) * DTYPES[view.dtype].bytes
+            return placement._replace(align=math.gcd(placement.align, start))
+    return placement
 
 
 def _only(groups: Groups, *dims: str) -> Groups:
@@ -194,9 +176,7 @@ def _frames(labelling: Labelling, groups: Groups) -> dict[int, Frame] | None:
     return frames
 
 
-def _place_operands(
-    graph: Graph, labelling: Labelling, views: Mapping[int, ArrayView], groups: Groups
-) -> dict[Use, Placement] | None:
+def _place_operands(labelling: Labelling, groups: Groups) -> dict[Use, Placement] | None:
     arguments: dict[Use, Placement] = {}
     for product in labelling.products:
         lhs, rhs, *ends = labelling.uses[product]
@@ -209,22 +189,47 @@ def _place_operands(
         for operand, dims, carries in ((lhs, (M, K), lhs_carries), (rhs, (K, N), rhs_carries)):
             required = (BATCH, *dims) if carries else dims
             allowed = _only(groups, BATCH, *dims)
-            placements = place_operand(graph, labelling, views, operand, allowed, required)
+            placements = _place_operand(labelling, operand, allowed, required)
             if placements is None:
                 return None
             arguments |= placements
     return arguments
 
 
-def _iota_dims(graph: Graph, labelling: Labelling, groups: Groups) -> dict[Use, str | None] | None:
+def _place_operand(
+    labelling: Labelling, operand: Use, groups: Groups, required: Collection[str]
+) -> dict[Use, Placement] | None:
+    """Places an operand's elements, scales and zero points. None if one of them cannot fold."""
+    stored, *links = labelling.chain(operand)
+    if links and (packing := labelling.node(links[0]).packing):
+        array = labelling.views[int(labelling.node(stored).detail)]
+        view, gathered = byte_view(array, packing.axis)
+        elements = _place(labelling, stored, groups, required, view)
+        elements = elements and elements._replace(packed_axis=packing.axis, gathered=gathered)
+    else:
+        elements = _place(labelling, stored, groups, required)
+    if elements is None:
+        return None
+    placements = {stored: elements}
+    # Scales have the batch only if the operand has.
+    groups = {dim: group for dim, group in groups.items() if dim in elements.dims}
+    for factor in (x for link in links for x in labelling.uses[link][1:] if x.labels):
+        argument = labelling.chain(factor)[0]
+        if (placement := _place(labelling, argument, groups, groups.keys() - {BATCH})) is None:
+            return None
+        placements[argument] = placement
+    return placements
+
+
+def _iota_dims(labelling: Labelling, groups: Groups) -> dict[Use, str | None] | None:
     """None if an iota counts along an axis that folds together with another."""
     iotas: dict[Use, str | None] = {}
     for use in labelling.uses:
-        if (node := graph.nodes[use.node]).op != IOTA:
+        if (node := labelling.node(use)).op != IOTA:
             continue
         label = use.labels[int(node.detail)]
         if label.full == GROUP:
-            raise error_at(graph.sites[use.node], "iota cannot count groups; pass an array of them")
+            raise error_at(labelling.site(use), "iota cannot count groups; pass an array of them")
         dim = next((dim for dim, group in groups.items() if group == (label.full,)), None)
         counts = label in _spanned(labelling, use) and not label.is_whole
         if counts and dim is None:

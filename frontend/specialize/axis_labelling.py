@@ -6,7 +6,7 @@ columns. Values broadcast unasked, so an extent of 1 may stand for any.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, count, islice
 
@@ -27,11 +27,14 @@ from gemmc.dialect.rules.epilogue import check_groups
 from gemmc.dialect.rules.graph import (
     MATMUL,
     RESHAPES,
+    Node,
+    depth_first,
 )
 from gemmc.dialect.rules.violations import Violation
-from gemmc.frontend.errors import error_at, in_python_terms
+from gemmc.frontend.errors import Site, error_at, in_python_terms
 from gemmc.frontend.specialize.shape_inference import Shape, infer_shapes
 from gemmc.frontend.tracing.graph import Graph
+from gemmc.runtime.arrays import ArrayView
 
 # The groups of a product whose rows are grouped are its batch.
 GROUP, ROWS, COLUMNS, DEPTH = map(Label, (BATCH, M, N, K))
@@ -39,19 +42,32 @@ GROUP, ROWS, COLUMNS, DEPTH = map(Label, (BATCH, M, N, K))
 
 @dataclass(frozen=True)
 class Labelling:
-    """`uses` gives the operands of every use that the results need, operands first.
+    """A graph on given arrays, with the operands of every use that its results need.
 
-    `extents` has every label of those uses. `along` goes by node, for the values that take their
+    `extents` has every label of those `uses`. `along` goes by node, for the values that take their
     shape from the product, and then by axis. One that a reduction has dropped counts as whole.
     """
 
     graph: Graph
+    # The array at each argument position.
+    views: Mapping[int, ArrayView]
     uses: Uses
     product: Use
     results: tuple[Use, ...]
     shapes: list[Shape]
     extents: dict[Label, int]
     along: dict[int, dict[str, Label]]
+
+    def node(self, use: Use) -> Node:
+        return self.graph.nodes[use.node]
+
+    def site(self, use: Use) -> Site | None:
+        return self.graph.sites[use.node]
+
+    @property
+    def parts(self) -> dict[str, int]:
+        """The number of parts of each axis that is split."""
+        return {label.axis: label.parts for label in self.extents if label.parts > 1}
 
     @property
     def leading(self) -> Labels:
@@ -61,7 +77,7 @@ class Labelling:
 
     @property
     def products(self) -> list[Use]:
-        return [use for use in self.uses if self.graph.nodes[use.node].op == MATMUL]
+        return [use for use in self.uses if self.node(use).op == MATMUL]
 
     @property
     def computed_products(self) -> list[Use]:
@@ -71,34 +87,23 @@ class Labelling:
 
     def read_by(self, use: Use) -> list[Use]:
         """The operands whose elements a value of the epilogue is computed from."""
-        op = self.graph.nodes[use.node].op
+        op = self.node(use).op
         return [] if op == MATMUL else list(self.uses[use][: rule_of(op).reads])
 
-    def computed(self, roots: Iterable[Use], stops: Collection[str] = ()) -> list[Use]:
+    def computed(self, roots: Sequence[Use], stops: Collection[str] = ()) -> list[Use]:
         """The roots and all that they read, back to the products or `stops`; operands first."""
-        needed: set[Use] = set()
-        pending = list(roots)
-        while pending:
-            if (use := pending.pop()) not in needed:
-                needed.add(use)
-                pending += [] if self.graph.nodes[use.node].op in stops else self.read_by(use)
-        return sorted(needed)
+        return sorted(
+            depth_first(roots, lambda x: [] if self.node(x).op in stops else self.read_by(x))
+        )
 
-    def chain(self, operand: Use) -> Iterator[Use]:
-        """An operand of the product or of a scale, and each use down to its argument."""
-        yield operand
-        while self.uses[operand]:
-            operand = self.uses[operand][0]
-            yield operand
-
-    def argument_behind(self, operand: Use) -> Use:
-        *_, argument = self.chain(operand)
-        return argument
+    def chain(self, operand: Use) -> list[Use]:
+        """An argument, and each use from there up to an operand of the product or of a scale."""
+        return list(depth_first([operand], lambda use: self.uses[use][:1]))
 
 
-def label_axes(graph: Graph, arguments: Mapping[int, Shape]) -> Labelling:
-    """`arguments` holds the shape of the array at each position."""
-    shapes, labeller = infer_shapes(graph, arguments), _Labeller(graph)
+def label_axes(graph: Graph, views: Mapping[int, ArrayView]) -> Labelling:
+    shapes = infer_shapes(graph, {position: view.shape for position, view in views.items()})
+    labeller = _Labeller(graph)
     known = labeller.known
     with in_python_terms(graph.nodes, graph.sites):
         for number, shape in enumerate(shapes):
@@ -108,7 +113,7 @@ def label_axes(graph: Graph, arguments: Mapping[int, Shape]) -> Labelling:
     product, *results = (Use(node, known[node]) for node in (graph.product, *graph.results))
     along = {node: labeller.along(node) for node, _ in uses if node in known}
     extents = _extents(uses, product, shapes, along)
-    labelling = Labelling(graph, uses, product, tuple(results), shapes, extents, along)
+    labelling = Labelling(graph, views, uses, product, tuple(results), shapes, extents, along)
     _check_results(labelling)
     _check_reshapes(labelling)
     return labelling
@@ -183,7 +188,9 @@ def _aligned(operands: Given) -> Given:
         common = next((label for label in meeting if not label.is_whole), meeting[0])
         for own, labels in zip(aligned, found, strict=True):
             own.append(common if len(labels) < -dim or labels[dim].is_whole else labels[dim])
-    return list(map(tuple, aligned))
+    axes, *others = {axes_of(tuple(own)) for own in aligned}
+    # Where axes cross, the rule is to refuse the operands as the user made them.
+    return operands if others or len(set(axes)) < len(axes) else list(map(tuple, aligned))
 
 
 def _extents(
@@ -210,7 +217,7 @@ def _check_results(labelling: Labelling) -> None:
         if shapes[use.node] != wanted or not axes <= labelling.along[use.node].keys():
             found = " and ".join(str(shapes[result.node]) for result in labelling.results)
             raise error_at(
-                labelling.graph.sites[use.node],
+                labelling.site(use),
                 f"the results have shapes {found}; they must have the same, "
                 "up to a transpose, a slice or a reduction",
             )
@@ -219,14 +226,14 @@ def _check_results(labelling: Labelling) -> None:
 def _check_reshapes(labelling: Labelling) -> None:
     """The kernel has one extent for each axis, so it cannot reduce one and then lengthen it."""
     for use, operands in labelling.uses.items():
-        node = labelling.graph.nodes[use.node]
+        node = labelling.node(use)
         if node.op not in RESHAPES:
             continue
         shape = labelling.shapes[operands[0].node]
         for axis, (label, size) in enumerate(zip(operands[0].labels, node.block, strict=True)):
             if size != 1 and shape[axis] != labelling.extents[label]:
                 raise error_at(
-                    labelling.graph.sites[use.node],
+                    labelling.site(use),
                     f"axis {axis} of shape {shape} is cut or reduced here, but broadcast to "
                     f"{labelling.extents[label]} elsewhere; broadcast an operand before the call",
                 )

@@ -13,7 +13,6 @@ from gemmc.frontend.specialize.axis_folding import Layout
 from gemmc.frontend.specialize.axis_labelling import DEPTH, GROUP, Labelling
 from gemmc.frontend.specialize.placement import Placement, place
 from gemmc.frontend.tracing.arguments import Argument, Number, Static
-from gemmc.frontend.tracing.graph import Graph
 from gemmc.runtime.arrays import ArrayView
 from gemmc.runtime.format.description import Signature
 from gemmc.runtime.weights import Encoding
@@ -42,29 +41,26 @@ class Binding:
 
 
 def bind_parameters(
-    graph: Graph,
-    labelling: Labelling,
-    layout: Layout,
-    names: Sequence[str],
-    arguments: Sequence[Argument],
+    labelling: Labelling, layout: Layout, names: Sequence[str], arguments: Sequence[Argument]
 ) -> Binding:
+    graph = labelling.graph
     uses: list[list[Use]] = [[] for _ in arguments]
     for use in labelling.uses:
-        if graph.nodes[use.node].op == ARGUMENT:
-            uses[int(graph.nodes[use.node].detail)].append(use)
+        if labelling.node(use).op == ARGUMENT:
+            uses[int(labelling.node(use).detail)].append(use)
 
     # A packed argument goes by the type of its elements, not that of the array which holds them.
     packed = {
-        operands[0]: graph.nodes[use.node].dtype
+        operands[0]: labelling.node(use).dtype
         for use, operands in labelling.uses.items()
-        if graph.nodes[use.node].packing
+        if labelling.node(use).packing
     }
     sources: list[Source] = []
     parameter_of: dict[Use, int] = {}
     ties = [(label, Label("1")) for placement in layout.placements for label in placement.pinned]
     for position, argument in enumerate(arguments):
         if isinstance(argument, Number):
-            types = {graph.nodes[use.node].dtype for use in uses[position]}
+            types = {labelling.node(use).dtype for use in uses[position]}
             parameter_of.update(dict.fromkeys(uses[position], len(sources)))
             sources.append(
                 Source(position, types.pop() if len(types) == 1 else argument.dtype, None)
@@ -90,7 +86,7 @@ def bind_parameters(
                 pairs = zip(first.labels, placement.labels, strict=True)
                 ties += [(a, b) for a, b in pairs if a and b and a != b]
 
-    packings = [graph.nodes[use.node].packing for use in labelling.uses]
+    packings = [labelling.node(use).packing for use in labelling.uses]
     is_fixed = any(packing and packing.length is not None for packing in packings)
     depth = labelling.extents[DEPTH] if is_fixed else None
     # A number sorts before every name, and so becomes the name of all that equal it.

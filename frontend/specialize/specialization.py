@@ -11,7 +11,6 @@ from gemmc.frontend.specialize.axis_folding import choose_layout
 from gemmc.frontend.specialize.axis_labelling import label_axes
 from gemmc.frontend.specialize.binding import Binding, bind_parameters
 from gemmc.frontend.specialize.exact_sums import with_exact_sums
-from gemmc.frontend.specialize.operand_placement import parts_along
 from gemmc.frontend.specialize.problem import Problem
 from gemmc.frontend.specialize.problem_builder import build_problem
 from gemmc.frontend.specialize.shape_inference import Shape
@@ -39,16 +38,16 @@ def specialize(
     outs: Sequence[ArrayView] | None,
 ) -> Specialization:
     views = {i: view for i, view in enumerate(arguments) if isinstance(view, ArrayView)}
-    labelling = label_axes(graph, {i: view.shape for i, view in views.items()})
+    labelling = label_axes(graph, views)
     if outs is not None:
         _check_outs(outs, [(graph.nodes[r].dtype, labelling.shapes[r]) for r in graph.results])
-    layout = choose_layout(graph, labelling, views, outs)
-    binding = bind_parameters(graph, labelling, layout, names, arguments)
+    layout = choose_layout(labelling, outs)
+    binding = bind_parameters(labelling, layout, names, arguments)
     sizes = layout.sizes(labelling.extents)
-    problem = with_exact_sums(build_problem(name, graph, labelling, layout, binding), sizes.k)
-    needed = (graph.nodes[use.node] for use in labelling.uses)
+    problem = with_exact_sums(build_problem(name, labelling, layout, binding), sizes.k)
+    needed = map(labelling.node, labelling.uses)
     guard = assumptions(needed, [source.position for source in binding.sources])
-    return Specialization(problem, binding, sizes, frozenset(parts_along(labelling)), guard)
+    return Specialization(problem, binding, sizes, frozenset(labelling.parts), guard)
 
 
 def _check_outs(outs: Sequence[ArrayView], results: Sequence[tuple[str, Shape]]) -> None:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import networkx
 from torch.fx import Node
 
-from gemmc.frontend.torch_backend import gates, nodes
+from gemmc.frontend.torch_backend import nodes, products
 from gemmc.frontend.torch_backend.growth import Region, traffic
 from gemmc.frontend.torch_backend.memory import is_in_memory, is_written_anyway
 from gemmc.frontend.torch_backend.steps import AtenStep, inputs_of
@@ -46,7 +46,9 @@ def users_of(node: Node) -> list[Node]:
     return [
         each
         for user in node.users
-        for each in (users_of(user) if nodes.is_reshape(user) or gates.is_split(user) else [user])
+        for each in (
+            users_of(user) if nodes.is_reshape(user) or products.is_split(user) else [user]
+        )
     ]
 
 

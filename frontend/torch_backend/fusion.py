@@ -8,7 +8,7 @@ from contextlib import suppress
 from torch._inductor import config
 from torch.fx import Graph, Node
 
-from gemmc.frontend.torch_backend import gates, nodes, products
+from gemmc.frontend.torch_backend import nodes, products
 from gemmc.frontend.torch_backend.cut import worth_fusing
 from gemmc.frontend.torch_backend.growth import Region
 from gemmc.frontend.torch_backend.nodes import Refusal
@@ -58,7 +58,7 @@ def _best(product: Node, following: Sequence[Node], fence: Node) -> Replacement:
 
 
 def _possible_gates(product: Node, following: Sequence[Node], fence: Node) -> Iterator[Region]:
-    twins = [other for other in following if other < fence and gates.are_twins(product, other)]
+    twins = [other for other in following if other < fence and products.are_twins(product, other)]
     for seeds in (*([product, twin] for twin in twins), [product]):
         try:
             region = Region(seeds, fence)

@@ -11,7 +11,7 @@ from typing import Any
 from torch.fx import Node
 
 from gemmc.dialect.ir.casts import is_exact
-from gemmc.frontend.torch_backend import gates, nodes, pointwise, products
+from gemmc.frontend.torch_backend import nodes, pointwise, products
 from gemmc.frontend.torch_backend.casts import HALF_TYPES
 from gemmc.frontend.torch_backend.memory import is_in_memory, works_on_memory
 from gemmc.frontend.torch_backend.nodes import CAST, Refusal, aten, example, type_name
@@ -75,7 +75,7 @@ class Region:
             self.sizes[node] = node.args[1]
         elif len(self.steps) >= _MAX_STEPS:
             raise Refusal(f"the epilogue has {_MAX_STEPS} ops already")
-        elif with_halves and gates.is_split(node):
+        elif with_halves and products.is_split(node):
             self.sizes[node] = self.sizes[node.args[0]]
         elif with_halves and node.target in (operator.getitem, aten.slice.Tensor):
             self._take_half(node)
@@ -83,7 +83,7 @@ class Region:
             self._take_pointwise(node)
 
     def _take_half(self, node: Node) -> None:
-        whole, rule = gates.half_of(node, example(self.seeds[0]).shape[-1])
+        whole, rule = products.half_of(node, example(self.seeds[0]).shape[-1])
         if whole not in self.sizes or self._step_of(whole).is_half:
             raise Refusal("it is no half of the product")
         sizes = self.sizes[whole]

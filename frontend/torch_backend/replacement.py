@@ -11,6 +11,7 @@ from torch._inductor import config
 from torch.fx import Node, map_arg
 
 from gemmc.dialect.hardware.targets import DEFAULT_TARGET
+from gemmc.dialect.rules.graph import depth_first
 from gemmc.frontend.torch_backend import background, nodes, op, pointwise, products
 from gemmc.frontend.torch_backend.cut import users_of
 from gemmc.frontend.torch_backend.growth import Region
@@ -132,13 +133,9 @@ def _spanning(frame: Sequence[Any], spans: Sequence[bool]) -> Sequence[Any]:
 
 
 def _move_before(node: Node, anchor: Node) -> None:
-    late, pending = set(), [node]
-    while pending:
-        if (node := pending.pop()) > anchor and node not in late:
-            late.add(node)
-            pending += node.all_input_nodes
-    for node in sorted(late):
-        anchor.prepend(node)
+    needed = depth_first([node], lambda x: x.all_input_nodes if x > anchor else [])
+    for late in sorted(x for x in needed if x > anchor):
+        anchor.prepend(late)
 
 
 def _erase_unused(candidates: Iterable[Node]) -> None:

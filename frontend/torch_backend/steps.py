@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
+from gemmc.dialect.rules.graph import depth_first
 from gemmc.frontend.torch_backend.nodes import Rule, Shape, equal, same_shape
 
 
@@ -33,17 +34,9 @@ class AtenStep:
 
 def walk(roots: Iterable[AtenStep | Input]) -> Iterator[AtenStep | Input]:
     """The roots and all that they are computed from, once each and operands first."""
-    seen: set[AtenStep | Input] = set()
-
-    def visit(value: AtenStep | Input) -> Iterator[AtenStep | Input]:
-        if value not in seen:
-            seen.add(value)
-            for operand in value.operands.values() if isinstance(value, AtenStep) else ():
-                yield from visit(operand)
-            yield value
-
-    for root in roots:
-        yield from visit(root)
+    return depth_first(
+        [*roots], lambda x: [*x.operands.values()] if isinstance(x, AtenStep) else []
+    )
 
 
 def inputs_of(roots: Iterable[AtenStep | Input]) -> list[Input]:

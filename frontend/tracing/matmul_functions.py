@@ -7,7 +7,7 @@ from gemmc.dialect.rules.graph import ARGUMENT, PER_GROUP, Node, Packing, Produc
 from gemmc.dialect.rules.operands import BIT_OPS
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.tracing import record_matmul
-from gemmc.frontend.tracing.constants import axis_of, constant_in
+from gemmc.frontend.tracing.constants import axis_of, constant_in, pair_of
 from gemmc.frontend.tracing.graph import Value, active_recorder
 from gemmc.frontend.tracing.tracer import Tracer, apply, named_type, operand_of, origin_of, product
 from gemmc.runtime.dtypes import DTYPES
@@ -100,11 +100,10 @@ def scale(
     if record_matmul.follows_product(value):
         raise error_here("scale takes an operand of the product; after the product, multiply")
     source = record_matmul.stored_operand(value, "what scale is given", origin_of(x))
-    if not isinstance(block, tuple | list) or len(block) != 2:
-        raise error_here(f"scale's block is a pair such as (1, 128) or (1, None), found {block!r}")
     what = "a block's size, unless it is None for the whole axis,"
     sizes = tuple(
-        WHOLE if size is None else constant_in(what, size, 1, _MAX_EXTENT) for size in block
+        WHOLE if size is None else constant_in(what, size, 1, _MAX_EXTENT)
+        for size in pair_of("scale's block", block)
     )
     factors = record_matmul.stored_factor(operand_of(scales), "scales", as_float=True)
     zeros = (

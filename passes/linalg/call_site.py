@@ -10,8 +10,7 @@ from mlir.dialects import linalg
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import element_of
 from gemmc.passes.linalg.kernel import Port, cast, constant, create
-from gemmc.passes.linalg.labels import Folding
-from gemmc.passes.linalg.size import ONE, Shape, Size, tensor_type
+from gemmc.passes.linalg.labels import ONE, Folding, Shape, Size, tensor_type
 from gemmc.passes.linalg.sizes import Sizes
 
 

@@ -23,11 +23,10 @@ from gemmc.passes.linalg.kernel import (
     like,
     without_index,
 )
-from gemmc.passes.linalg.labels import Label, Labels, blocks_of, coarsened
+from gemmc.passes.linalg.labels import ONE, Label, Labels, Size, blocks_of, coarsened
 from gemmc.passes.linalg.ops import integer_of, is_tensor
 from gemmc.passes.linalg.remarks import Declined
 from gemmc.passes.linalg.scope import Scope
-from gemmc.passes.linalg.size import ONE, Size
 from gemmc.passes.linalg.terms import Apply, Constant, Position, Read, Term
 from gemmc.runtime.dtypes import FP8_TYPES
 

@@ -14,11 +14,10 @@ from gemmc.dialect.verify.function import verify
 from gemmc.passes.linalg import ops
 from gemmc.passes.linalg.elements import Elements
 from gemmc.passes.linalg.kernel import Fused, Kernel
-from gemmc.passes.linalg.labels import reshaped
+from gemmc.passes.linalg.labels import Size, product, reshaped
 from gemmc.passes.linalg.products import LinalgProduct, ProductEmitter
 from gemmc.passes.linalg.remarks import Declined, blaming
 from gemmc.passes.linalg.scope import SECOND_PRODUCT, Scope
-from gemmc.passes.linalg.size import Size, product
 from gemmc.passes.linalg.sizes import Sizes
 from gemmc.passes.linalg.structured import Structured
 from gemmc.passes.linalg.terms import Apply, Read, yielded

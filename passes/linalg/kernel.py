@@ -13,10 +13,9 @@ from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import element_of, element_type, shape_of
 from gemmc.dialect.ir.index_builder import integer_type
 from gemmc.dialect.ops.problem import RESULT_TYPES, Transpose
-from gemmc.passes.linalg.labels import Folding, Frame, Labels, fold
+from gemmc.passes.linalg.labels import Folding, Frame, Labels, fold, tensor_type
 from gemmc.passes.linalg.ops import is_tensor
 from gemmc.passes.linalg.remarks import Declined
-from gemmc.passes.linalg.size import tensor_type
 from gemmc.passes.utils.rewriting import erase_unused
 
 

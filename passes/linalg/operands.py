@@ -17,11 +17,10 @@ from gemmc.dialect.plan.workload import BATCH, WHOLE, K
 from gemmc.dialect.rules.operands import check_block_depth, check_factor_type
 from gemmc.passes.linalg.elements import Elements
 from gemmc.passes.linalg.kernel import cast, constant, like
-from gemmc.passes.linalg.labels import Frame, axis_name, blocks_of
+from gemmc.passes.linalg.labels import ONE, Frame, axis_name, blocks_of
 from gemmc.passes.linalg.ops import is_tensor
 from gemmc.passes.linalg.remarks import Declined, ask
 from gemmc.passes.linalg.scope import Scope
-from gemmc.passes.linalg.size import ONE
 from gemmc.passes.linalg.terms import Apply, Read, Term, axes_in, constant_of
 from gemmc.runtime.dtypes import (
     ARRAY_TYPES,

@@ -21,10 +21,10 @@ from gemmc.passes.linalg import ops
 from gemmc.passes.linalg.call_site import CallSite
 from gemmc.passes.linalg.fusion import Fusion, refusal
 from gemmc.passes.linalg.kernel import Port
+from gemmc.passes.linalg.labels import Size
 from gemmc.passes.linalg.products import LinalgProduct, recognise
 from gemmc.passes.linalg.remarks import Declined, Remark
 from gemmc.passes.linalg.scope import Scope
-from gemmc.passes.linalg.size import Size
 from gemmc.passes.linalg.sizes import Sizes
 from gemmc.passes.linalg.structured import Structured
 

@@ -14,11 +14,22 @@ from gemmc.dialect.ops.problem import Matmul
 from gemmc.dialect.plan.workload import BATCH, K, M, N
 from gemmc.passes.linalg.elements import Elements
 from gemmc.passes.linalg.kernel import Fused, cast, create
-from gemmc.passes.linalg.labels import Digit, Frame, Label, Labels, joined, reshaped
+from gemmc.passes.linalg.labels import (
+    ONE,
+    ZERO,
+    Digit,
+    Frame,
+    Label,
+    Labels,
+    Size,
+    joined,
+    product,
+    reshaped,
+    tensor_type,
+)
 from gemmc.passes.linalg.operands import LinalgOperand, OperandReader
 from gemmc.passes.linalg.remarks import Declined
 from gemmc.passes.linalg.scope import Scope
-from gemmc.passes.linalg.size import ONE, ZERO, Size, product, tensor_type
 from gemmc.passes.linalg.sizes import Sizes
 from gemmc.passes.linalg.structured import Structured
 from gemmc.passes.linalg.terms import (

@@ -13,9 +13,8 @@ from gemmc.dialect.ir.elements import element_of
 from gemmc.dialect.rules.graph import depth_first
 from gemmc.passes.linalg import ops
 from gemmc.passes.linalg.kernel import Fused, Kernel, Port, transposed, without_index
-from gemmc.passes.linalg.labels import Folding, Frame, fold
+from gemmc.passes.linalg.labels import Folding, Frame, Size, fold
 from gemmc.passes.linalg.remarks import Declined, blaming
-from gemmc.passes.linalg.size import Size
 from gemmc.passes.linalg.sizes import Sizes
 from gemmc.passes.linalg.structured import Structured
 from gemmc.passes.linalg.terms import Read, Term, opened

@@ -17,7 +17,7 @@ from gemmc.dialect.ir.attributes import read
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import shape_of
 from gemmc.passes.linalg import ops
-from gemmc.passes.linalg.size import ONE, ZERO, Shape, Size, product
+from gemmc.passes.linalg.labels import ONE, ZERO, Shape, Size, product
 from gemmc.passes.linalg.structured import Structured
 
 # In the order of `arith.cmpi`'s predicates, less the unsigned ones.

@@ -10,10 +10,9 @@ from mlir import ir
 from mlir.dialects import linalg
 
 from gemmc.dialect.ir.definition import Value
-from gemmc.passes.linalg.labels import Label, Labels, extent_of, joined, reshaped
+from gemmc.passes.linalg.labels import ONE, Label, Labels, Shape, Size, extent_of, joined, reshaped
 from gemmc.passes.linalg.ops import is_tensor_or_scalar
 from gemmc.passes.linalg.remarks import Declined
-from gemmc.passes.linalg.size import ONE, Shape, Size
 
 # A sum of (coefficient, loop) terms, largest coefficient first. No terms is the constant 0, and
 # None is any other expression.

@@ -11,9 +11,8 @@ from gemmc.dialect.ir.attributes import read
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.rules.graph import depth_first
 from gemmc.passes.linalg import ops
-from gemmc.passes.linalg.labels import Label, Labels, extent_of, reshaped
+from gemmc.passes.linalg.labels import ZERO, Label, Labels, extent_of, reshaped
 from gemmc.passes.linalg.remarks import Declined
-from gemmc.passes.linalg.size import ZERO
 from gemmc.passes.linalg.sizes import Sizes
 from gemmc.passes.linalg.structured import Structured
 

@@ -17,11 +17,10 @@ from gemmc.dialect.ops.problem import MAX_RANK
 from gemmc.passes.linalg import ops
 from gemmc.passes.linalg.fusion import Fusion, refusal
 from gemmc.passes.linalg.kernel import Kernel, Port
-from gemmc.passes.linalg.labels import Folding
+from gemmc.passes.linalg.labels import Folding, Size
 from gemmc.passes.linalg.products import recognise
 from gemmc.passes.linalg.remarks import Declined, blaming
 from gemmc.passes.linalg.scope import Scope
-from gemmc.passes.linalg.size import Size
 from gemmc.passes.linalg.sizes import Sizes
 
 # On an argument or a result: {dtype = "bf16", shape = ["d0", "24", "64"], axes = [[0, 1], [2]]},

@@ -15,19 +15,23 @@ from gemmc.dialect.plan.workload import BATCH, WHOLE, M, N
 from gemmc.passes.linalg.elements import Elements
 from gemmc.passes.linalg.kernel import Fused, cast, constant, create
 from gemmc.passes.linalg.labels import (
+    ONE,
+    ZERO,
     Digit,
     Labels,
+    Size,
     blocks_of,
     coarsened,
     extent_of,
     frame_of,
     joined,
+    product,
     reshaped,
+    tensor_type,
 )
 from gemmc.passes.linalg.ops import mixed_list
 from gemmc.passes.linalg.remarks import Declined
 from gemmc.passes.linalg.scope import Scope
-from gemmc.passes.linalg.size import ONE, ZERO, Size, product, tensor_type
 from gemmc.passes.linalg.structured import Structured
 from gemmc.passes.linalg.terms import Read, Term, constant_of, gathered
 

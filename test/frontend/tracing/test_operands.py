@@ -272,7 +272,7 @@ def test_gemm_rounds_and_saturates_an_integer_result(alpha, beta, dtype):
         (lambda x, q, s: scale(x, 2.0) @ x.T, r"one number.* takes block=\(None, None\)"),
         (lambda x, q, s: scale(x, s, (1, 40)) @ x.T, "block of 40 along K.* 32 or 48, or None"),
         (lambda x, q, s: scale(x, s, (1, -1)) @ x.T, "None for the whole axis.* found -1"),
-        (lambda x, q, s: scale(x, s, 32) @ x.T, "block is a pair .* found 32"),
+        (lambda x, q, s: scale(x, s, 32) @ x.T, "block is a pair.* found 32"),
         (lambda x, q, s: scale(x, s, (0, 32)) @ x.T, "integer from 1 .* found 0"),
         (lambda x, q, s: scale(x, s, (1, s)) @ x.T, "cannot be a run-time argument"),
         (lambda x, q, s: scale(x, s, (1, 32), q) @ x.T, r"zero has shape \(5, 48\); .* \(5, 3\)"),
