@@ -186,7 +186,7 @@ class _Module:
         if read(function, function_attrs.TABLE):
             _check_can_share(function, is_ahead=bool(suffix))
             (grid,) = find_all(function, Grid)
-            items = host_expression(grid.items, grid, state, current_chunk(grid))
+            items = host_expression(grid.work_tiles, grid, state, current_chunk(grid))
             launch = read_from_table(launch, parameters, items, state.cluster_index)
             if any(isinstance(field, TensorMap) for field in launch.table):
                 self._ptx_versions.add(MAP_FENCE_PTX_VERSION)

@@ -53,18 +53,18 @@ class Extract(Op, name="gemm.extract"):
 
     %a0 = "gemm.extract"(%a) {offset = array<i64: 0, 16>} : (...) -> tensor<128x16xf16>
 
-    With a `window`, a start and a stop, the source's other values along K are zero. Each of its
+    With a `k_range`, a start and a stop, the source's other values along K are zero. Each of its
     elements holds `per_element` of them.
     """
 
     source = Operand(TILE)
-    window = Operands(I32)
+    k_range = Operands(I32)
     offset = Attribute(tuple)
     per_element = Attribute(int, 1)
     result = Result(TILE)
 
     def check(self) -> None:
-        if len(self.window) not in (0, 2):
+        if len(self.k_range) not in (0, 2):
             raise self.error("takes a start and a stop, or neither")
         check_part(self, self.result, self.source, self.offset)
 

@@ -113,13 +113,13 @@ class ForEachTile(Op, name="gemm.for_each_tile", pure=False):
 class Grid(Op, name="gemm.grid", pure=False):
     """Launches a cluster per work tile, or if `persistent` at most as many as the GPU holds.
 
-    %index, %count, %rank = "gemm.grid"(%items) {cluster = 2, persistent = true}
+    %index, %count, %rank = "gemm.grid"(%work_tiles) {cluster = 2, persistent = true}
         : (i32) -> (i32, i32, i32)
 
     It gives the cluster's index, the number of clusters, and the CTA's rank in its cluster.
     """
 
-    items = Operand(I32)
+    work_tiles = Operand(I32)
     cluster = Attribute(int)
     persistent = Attribute(bool)
     index = Result(I32)
@@ -165,7 +165,7 @@ class Load(Op, name="gemm.load"):
     def steps(self) -> list[tuple[int, ...]]:
         """For each access of a thread, its distance from the thread's first, by source dimension.
 
-        Distances count the tile's rows and columns. Those that read one block's element are equal.
+        Distances count the tile's rows and columns. Those within one scale block are equal.
         """
         layout = register_layout(self.result)
 

@@ -62,8 +62,8 @@ def _runs_once(loop: Any) -> bool:
     """Whether it is the loop over work tiles of a grid that has a cluster for each."""
     grid = loop.step.owner
     bounds = (loop.lowerBound, loop.upperBound, loop.step)
-    is_over_items = isinstance(grid, Grid) and bounds == (grid.index, grid.items, grid.count)
-    return is_over_items and not grid.persistent and is_known_to_host(grid.items)
+    is_over_tiles = isinstance(grid, Grid) and bounds == (grid.index, grid.work_tiles, grid.count)
+    return is_over_tiles and not grid.persistent and is_known_to_host(grid.work_tiles)
 
 
 @rule("scf.if")

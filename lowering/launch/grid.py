@@ -30,12 +30,12 @@ _OPERATORS = {
 
 
 def cta_count(grid: Grid, state: State) -> str:
-    items = host_expression(grid.items, grid, state)
+    tiles = host_expression(grid.work_tiles, grid, state)
     state.parameters.assume(
-        f"{items} * {grid.cluster} <= {_MAX_CTAS}", "the result has at most 2^30 tiles"
+        f"{tiles} * {grid.cluster} <= {_MAX_CTAS}", "the result has at most 2^30 tiles"
     )
-    items = host_expression(grid.items, grid, state, current_chunk(grid))
-    clusters = f"min({items}, resident_clusters)" if grid.persistent else items
+    tiles = host_expression(grid.work_tiles, grid, state, current_chunk(grid))
+    clusters = f"min({tiles}, resident_clusters)" if grid.persistent else tiles
     return f"{clusters} * {grid.cluster}"
 
 
@@ -80,7 +80,7 @@ def host_expression(
         return str(op.literal_value)
     template = _OPERATORS.get(getattr(op, "name", ""))
     if template is None:
-        raise user.error(f"needs its items computed from extents by {', '.join(_OPERATORS)}")
+        raise user.error(f"needs its count computed from extents by {', '.join(_OPERATORS)}")
     return template.format(*(host_expression(each, user, state, known) for each in op.operands))
 
 

@@ -19,7 +19,7 @@ _FIELD_BYTES = 8
 MAP_FENCE_PTX_VERSION = 83
 
 
-def read_from_table(launch: Launch, parameters: Parameters, items: str, index: Value) -> Launch:
+def read_from_table(launch: Launch, parameters: Parameters, tiles: str, index: Value) -> Launch:
     """Finds the problem that has the cluster's `index`, and reads its record.
 
     The kernel's code then sees that problem's values, and an index that counts from its first tile.
@@ -35,22 +35,22 @@ def read_from_table(launch: Launch, parameters: Parameters, items: str, index: V
     def field(problem: Int, offset: int) -> Value:
         return advance(table, problem.wide() * size + offset)
 
-    def items_through(problem: Int) -> Int:
+    def tiles_through(problem: Int) -> Int:
         return Int(llvm.load(i32(), field(problem, count_at), alignment=_FIELD_BYTES))
 
     def halve(_: Int, bounds: list[Value]) -> list[Value]:
         low, high = map(Int, bounds)
         middle = (low + high) // 2
-        is_past = item < items_through(middle)
+        is_past = work_tile < tiles_through(middle)
         return [low.where(is_past, middle + 1).value, middle.where(is_past, high).value]
 
     with ir.InsertionPoint.after(index.owner):
         last = Int(parameters.scalar("i32", "problems", i32())) - 1
-        item = Int(index) + Int(parameters.scalar("i32", "first_item", i32()))
+        work_tile = Int(index) + Int(parameters.scalar("i32", "first_item", i32()))
         halvings = Int(32) - Int(llvm.intr_ctlz(last.value, False))
         problem = Int(loop(Int(0), halvings, Int(1), [Int(0).value, last.value], halve).results[0])
-        before = items_through((problem - 1).max(0)).where(problem > 0, 0)
-        own_index = (item - before).value
+        before = tiles_through((problem - 1).max(0)).where(problem > 0, 0)
+        own_index = (work_tile - before).value
         for number, key in enumerate(maps):
             address = llvm.addrspacecast(
                 fields[key].type, field(problem, number * TENSOR_MAP_BYTES)
@@ -71,5 +71,5 @@ def read_from_table(launch: Launch, parameters: Parameters, items: str, index: V
         # The table is read at once, and the work before this in the stream may be writing it.
         early=False,
         table=(*maps, *scalars),
-        items=items,
+        items=tiles,
     )

@@ -145,9 +145,9 @@ def _stage_operands(
             )
         Commit.emit([pipeline, index])
         Wait.emit([pipeline, index])
-        for tile, op in {op.source: op for op in extracts if op.window}.items():
+        for tile, op in {op.source: op for op in extracts if op.k_range}.items():
             MaskStage.emit(
-                [buffers[tile], index, *map(cloner.value, op.window)],
+                [buffers[tile], index, *map(cloner.value, op.k_range)],
                 dim=1 - side_of(op),
                 per_element=_unless_one(op.per_element),
             )

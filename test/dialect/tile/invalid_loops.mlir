@@ -93,7 +93,7 @@ func.func @f(%i: i32) {
 // -----
 
 func.func @f(%long: i64) {
-  // expected-error @below {{needs i32 as its items, not i64}}
+  // expected-error @below {{needs i32 as its work_tiles, not i64}}
   %0:3 = "gemm.grid"(%long) {cluster = 1, persistent = true} : (i64) -> (i32, i32, i32)
   return
 }
