@@ -24,15 +24,15 @@ from gemmc.dialect.ir.types import is_tile, layout_of
 from gemmc.dialect.ops.mma import Mma
 from gemmc.dialect.ops.pipeline import GROUPS, Acquire, Commit, MmaWait, Pipeline, Release, Wait
 from gemmc.dialect.ops.pipeline_scales import STAGE_READS, STAGE_WRITES
-from gemmc.dialect.ops.tile import Grid, WarpOrigin
+from gemmc.dialect.ops.tile import Grid
 from gemmc.dialect.ops.warp_specialize import WHOLE_CTA, role_around, roles_in
 
 _PLAYED = (Acquire, Commit, Wait, Release, Mma, MmaWait, *STAGE_READS, *STAGE_WRITES)
-# Enough work tiles for each of two consumer groups to follow the other.
-_WORK_TILES = 3
 # Where constant bounds make a rehearsal longer than this many ops a role, it is cut short.
 _MAX_OPS = 10_000
-_COMPARISONS = (operator.eq, operator.ne, *(operator.lt, operator.le, operator.gt, operator.ge) * 2)
+_ORDERINGS = (operator.lt, operator.le, operator.gt, operator.ge)
+# By the numbers of `arith.cmpi`'s predicates: signed, and then unsigned.
+_COMPARISONS: Any = (operator.eq, operator.ne, *_ORDERINGS, *_ORDERINGS)
 _ARITHMETIC: dict[type, Any] = {
     arith.AddIOp: operator.add,
     arith.SubIOp: operator.sub,
@@ -59,9 +59,14 @@ def check_pipelines(ops: list[Op]) -> None:
             raise write.error("fills a buffer that belongs to another pipeline")
     for pipeline in pipelines:
         _check_sides(pipeline)
+    for op in ops:
+        if isinstance(op, STAGE_READS) and op.buffer not in owners:
+            raise op.error("reads a buffer that no pipeline fills")
     outline, lap = _Outline(ops), max(pipeline.stages for pipeline in pipelines)
-    for trial in (_Trial(lap + 1), _Trial(1), _Trial(0), _Trial(2, WarpOrigin), _Trial(2, object)):
+    for trial in (_Trial(2, lap + 1), _Trial(3, 1), _Trial(2, 0)):
         _rehearse(grid.operation.block, outline, trial, owners)
+    for source in list(outline.conditions):
+        _rehearse(grid.operation.block, outline, _Trial(2, 2, source), owners)
 
 
 def _check_sides(pipeline: Pipeline) -> None:
@@ -86,11 +91,13 @@ def _check_sides(pipeline: Pipeline) -> None:
 class _Trial(NamedTuple):
     """What a rehearsal takes for numbers that are known only at run time.
 
-    A loop's bound is `trips`. A condition holds, unless it derives from an op that is `failing`.
+    A loop whose start is unknown runs `work_tiles` times, and any other's unknown bound is
+    `k_tiles`. A condition holds, unless it derives from an op of the class `failing`.
     """
 
-    trips: int
-    failing: type | tuple[()] = ()
+    work_tiles: int
+    k_tiles: int
+    failing: type | None = None
 
 
 class _Outline:
@@ -99,6 +106,8 @@ class _Outline:
     def __init__(self, ops: list[Op]) -> None:
         self.blocks: dict[ir.Block, list[Any]] = defaultdict(list)
         self.bounds: set[Value] = set()
+        # The classes of op that unknown conditions derive from, as far as rehearsals have met any.
+        self.conditions: dict[type, None] = {}
         for op in ops:
             if isinstance(op, _PLAYED):
                 self._add(op)
@@ -137,12 +146,13 @@ class _Runner:
 
     def _loop(self, op: Any) -> Iterator[Any]:
         start, stop, step, *carried = map(self.value, op.operands)
+        arguments, yielded = list(op.body.arguments), list(terminator_of(op.body).operands)
         is_counted = all(isinstance(number, int) for number in (start, stop, step)) and step > 0
-        for index in range(start, stop, step) if is_counted else [Grid] * _WORK_TILES:
-            self._bind(op.body.arguments, [index, *carried])
+        for index in range(start, stop, step) if is_counted else [Grid] * self._trial.work_tiles:
+            self._bind(arguments, [index, *carried])
             yield op
             yield from self.run(op.body)
-            carried = list(map(self.value, terminator_of(op.body).operands))
+            carried = list(map(self.value, yielded))
         self._bind(op.results, carried)
 
     def _bind(self, values: Any, numbers: list[Any]) -> None:
@@ -156,9 +166,10 @@ class _Runner:
         if value not in self._computed:
             number = self._given[value] if value in self._given else self._compute(value)
             if isinstance(number, type) and value in self._outline.bounds:
-                number = self._trial.trips
+                number = self._trial.k_tiles
             elif isinstance(number, type) and str(value.type) == "i1":
-                number = not issubclass(number, self._trial.failing)
+                self._outline.conditions[number] = None
+                number = number is not self._trial.failing
             self._computed[value] = number
         return self._computed[value]
 
@@ -171,10 +182,9 @@ class _Runner:
             return number if isinstance(number := read(op, "value"), int) else kind
         if kind is arith.SelectOp:
             return self.value(op.operands[1 if self.holds(op.condition) else 2])
-        rule = (
-            _COMPARISONS[read(op, "predicate")] if kind is arith.CmpIOp else _ARITHMETIC.get(kind)
-        )
-        if rule is None:
+        if kind is arith.CmpIOp:
+            rule = _COMPARISONS[read(op, "predicate")]
+        elif (rule := _ARITHMETIC.get(kind)) is None:
             return kind
         unknowns = (number for number in map(self.value, op.operands) if isinstance(number, type))
         return next(unknowns, None) or rule(*map(self.value, op.operands))
@@ -199,6 +209,7 @@ class _View:
     def __init__(self, pipeline: Pipeline, role: str, signals: _Signals) -> None:
         self._pipeline, self._role, self._signals = pipeline, role, signals
         self._stages = pipeline.stages
+        self._producers, self._consumers = pipeline.producers, pipeline.consumers
         self._has_data = any(isinstance(op, Commit) for op in users_of(pipeline.result))
         self._writable: set[int] = set()
         self._readable: set[int] = set()
@@ -206,14 +217,20 @@ class _View:
     def stall(self, op: Op, position: int) -> _Stall | None:
         kind: type
         if isinstance(op, Wait):
-            kind, roles, verb = Commit, self._pipeline.producers, "commits"
+            kind, roles, verb = Commit, self._producers, "commits"
         elif isinstance(op, Acquire) and position >= self._stages:
-            kind, roles, verb = Release, self._pipeline.consumers, "releases"
+            kind, roles, verb = Release, self._consumers, "releases"
             position -= self._stages
         else:
             return None
-        late = (r for r in roles if (self._pipeline, kind, r, position) not in self._signals)
-        return next((_Stall(position, role, verb, op) for role in late), None)
+        for role in roles:
+            key, lap_before = (self._pipeline, kind, role), position - self._stages
+            # A barrier's phase is one bit, so it cannot tell a lap from the one two before it.
+            if lap_before >= 0 and (*key, lap_before) not in self._signals:
+                raise op.error(f"comes a lap early, before '{role}' {verb} position {lap_before}")
+            if (*key, position) not in self._signals:
+                return _Stall(position, role, verb, op)
+        return None
 
     def play(self, op: Op, position: int) -> None:
         if isinstance(op, (Acquire, Wait)):
@@ -222,12 +239,8 @@ class _View:
         is_producing = isinstance(op, (Commit, *STAGE_WRITES))
         held = self._writable if is_producing else self._readable
         if self._has_data and position not in held:
-            ends = (
-                "'gemm.acquire' and 'gemm.commit'"
-                if is_producing
-                else "'gemm.wait' and 'gemm.release'"
-            )
-            raise op.error(f"uses position {position}, but not between its {ends}")
+            first, last = ("acquire", "commit") if is_producing else ("wait", "release")
+            raise op.error(f"uses position {position} outside its 'gemm.{first}' and 'gemm.{last}'")
         if isinstance(op, (Commit, Release)):
             held.discard(position)
             self._signal(op, position)
@@ -278,13 +291,11 @@ class _GroupsView(_View):
         """No other role listens."""
 
 
-def _play(
-    steps: Iterator[Any], runner: _Runner, views: dict[Value, _View]
-) -> Iterator[_Stall | None]:
+def _play(block: ir.Block, runner: _Runner, views: dict[Value, _View]) -> Iterator[_Stall | None]:
     """Gives None for each op that it has played, and a stall for as long as one must wait."""
     # For each MMA that is under way, the loads that left its operands in their stages.
     running: list[list[tuple[_View, int]]] = []
-    for op in steps:
+    for op in runner.run(block):
         if isinstance(op, MmaWait):
             del running[: max(len(running) - op.pending, 0)]
         elif isinstance(op, Mma):
@@ -292,19 +303,17 @@ def _play(
             reads = [
                 (views[load.buffer], runner.value(load.position))
                 for load in loads
-                if load.buffer in views and isinstance(layout_of(load.results[0]), SharedLayout)
+                if isinstance(layout_of(load.results[0]), SharedLayout)
             ]
             for view, position in reads:
                 view.play(op, position)
             running = [*running, reads] if op.asynchronous else []
-        elif op.operands[0] in views:
+        elif not isinstance(op, scf.ForOp):
             view = views[op.operands[0]]
             if not isinstance(position := runner.value(op.position), int):
                 raise op.error("needs a position that is counted from a constant, by its loops")
             if isinstance(op, Release) and any((view, position) in reads for reads in running):
-                raise op.error(
-                    f"frees position {position} before the 'gemm.mma_wait' of its reader"
-                )
+                raise op.error(f"frees position {position} before its reader's 'gemm.mma_wait'")
             while stall := view.stall(op, position):
                 yield stall
             if (condition := getattr(op, "condition", None)) is None or runner.holds(condition):
@@ -324,7 +333,7 @@ def _rehearse(
             op: (_GroupsView if op.sync == GROUPS else _View)(op, label, signals)
             for op in set(owners.values())
         }
-        return _play(runner.run(block), runner, {value: views[op] for value, op in owners.items()})
+        return _play(block, runner, {value: views[op] for value, op in owners.items()})
 
     players = [player(WHOLE_CTA, body, {})]
     for role in roles_in(body):

@@ -28,12 +28,12 @@ from gemmc.passes.utils.rewriting import Cloner, ancestor_in, erase_unused
 class OverlapMma(MainloopPass):
     """Starts each asynchronous MMA before the one before it has finished. Optional.
 
-    Before:  for step: wait p; acc = mma(...); release p
-    After:   for step: wait p; acc = mma(...) {asynchronous}; mma_wait {pending = 1}; release p - 1
+    Before:  for k: wait p; acc = mma(...); release p
+    After:   for k: wait p; acc = mma(...) {asynchronous}; mma_wait {pending = 1}; release p - 1
              ... mma_wait {pending = 0}; release the last p
 
     The last wait comes as late as it can, after the epilogue's first loads. A loop that promotes
-    its sums or refills registers overlaps only the MMAs that follow one another within a step.
+    its sums or refills registers overlaps only the MMAs that follow one another within a k-tile.
     """
 
     name = "gemm-overlap-mma"
@@ -44,8 +44,8 @@ class OverlapMma(MainloopPass):
             return
         for mma in mmas:
             mma.asynchronous = True
-        if _can_span_steps(mainloop, mmas, releases[0]):
-            _span_steps(mainloop, mmas, releases[0])
+        if _can_span_k_tiles(mainloop, mmas, releases[0]):
+            _span_k_tiles(mainloop, mmas, releases[0])
             erase_unused(function)
             return
         for mma in mmas:
@@ -55,13 +55,13 @@ class OverlapMma(MainloopPass):
 
 
 def _first_to_need(mma: Mma) -> Any:
-    """What comes before it, such as fetching the scales, runs while the MMA does."""
+    """What comes before it, such as loading the scales, runs while the MMA does."""
     ops, users = list(mma.operation.block), users_of(mma.result)
     later = ops[ops.index(mma) + 1 :]
     return next(op for op in later if op in users or isinstance(op, (LocalLoad, Mma, Release)))
 
 
-def _can_span_steps(mainloop: Any, mmas: list[Mma], release: Release) -> bool:
+def _can_span_k_tiles(mainloop: Any, mmas: list[Mma], release: Release) -> bool:
     pipeline, ops = pipeline_behind(release.pipeline), walk(mainloop)
     return (
         pipeline.sync == MBARRIERS
@@ -73,18 +73,18 @@ def _can_span_steps(mainloop: Any, mmas: list[Mma], release: Release) -> bool:
     )
 
 
-def _span_steps(mainloop: Any, mmas: list[Mma], release: Release) -> None:
+def _span_k_tiles(mainloop: Any, mmas: list[Mma], release: Release) -> None:
     block, totals = mainloop.operation.block, list(mainloop.results)
     with ir.InsertionPoint(release):
         _await(mmas[-1].result, pending=len(mmas))
-        _release_step_before(Int(mainloop.induction_variable), mainloop, release)
+        _release_k_tile_before(Int(mainloop.induction_variable), mainloop, release)
     users = [user for total in totals for user in users_of(total)]
     readers = [ancestor_in(user, block) for user in users if not isinstance(user, WarpOrigin)]
     *ops, end = block
     with ir.InsertionPoint(next((op for op in ops if op in readers), end)):
         for total in totals:
             _await(total, pending=0)
-        _release_step_before(Int(mainloop.upperBound), mainloop, release)
+        _release_k_tile_before(Int(mainloop.upperBound), mainloop, release)
     release.erase()
 
 
@@ -95,6 +95,6 @@ def _await(accumulator: Value, pending: int) -> None:
             use.owner.operands[use.operand_number] = wait.result
 
 
-def _release_step_before(step: Int, mainloop: Any, release: Release) -> None:
-    with when(step > Int(mainloop.lowerBound)):
-        Cloner({mainloop.induction_variable: (step - 1).value}, mainloop.body).clone(release)
+def _release_k_tile_before(k_tile: Int, mainloop: Any, release: Release) -> None:
+    with when(k_tile > Int(mainloop.lowerBound)):
+        Cloner({mainloop.induction_variable: (k_tile - 1).value}, mainloop.body).clone(release)

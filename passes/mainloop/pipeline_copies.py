@@ -12,7 +12,7 @@ from gemmc.dialect.ops.pipeline import GROUPS, Acquire, AsyncCopy, Wait, pipelin
 from gemmc.dialect.ops.pipeline_scales import PRODUCER_OPS
 from gemmc.dialect.plan.config import SCHEDULES
 from gemmc.passes.utils.base import MainloopPass
-from gemmc.passes.utils.kernel_queries import fetches_by_slice
+from gemmc.passes.utils.kernel_queries import loads_by_slice
 from gemmc.passes.utils.rewriting import Cloner, erase_unused
 
 
@@ -20,9 +20,9 @@ from gemmc.passes.utils.rewriting import Cloner, erase_unused
 class PipelineCopies(MainloopPass):
     """Software pipelining: starts each copy `stages - 1` k-tiles before its MMA. Optional.
 
-    Before:  for step: copy step; wait step; mma step
-    After:   for step in 0 .. stages - 1: copy step
-             for step: wait step; mma step; copy step + stages - 1
+    Before:  for k: copy k; wait k; mma k
+    After:   for k in 0 .. stages - 1: copy k
+             for k: wait k; mma k; copy k + stages - 1
 
     A schedule with a producer warpgroup is left alone, as the producer runs ahead by itself.
     """
@@ -49,47 +49,46 @@ class PipelineCopies(MainloopPass):
         erase_unused(function)
 
 
-def _at_step(step: Int, mainloop: Any) -> Cloner:
-    return Cloner({mainloop.induction_variable: step.value}, mainloop.body)
+def _at_k_tile(k_tile: Int, mainloop: Any) -> Cloner:
+    return Cloner({mainloop.induction_variable: k_tile.value}, mainloop.body)
 
 
-def _produce(ops: list[Any], step: Int, mainloop: Any) -> None:
-    cloner = _at_step(step, mainloop)
+def _produce(ops: list[Any], k_tile: Int, mainloop: Any) -> None:
+    cloner = _at_k_tile(k_tile, mainloop)
     for op in ops:
         cloner.clone(op)
 
 
 def _pipeline_mbarriers(mainloop: Any, producer: list[Any], distance: int) -> None:
     """Every position that is filled must also be consumed, so none past the end is."""
-    steps = Int(mainloop.upperBound)
+    k_tiles = Int(mainloop.upperBound)
     with ir.InsertionPoint(mainloop):
-        loop(Int(0), steps.min(distance), Int(1), [], lambda s, _: _produce(producer, s, mainloop))
+        early = k_tiles.min(distance)
+        loop(Int(0), early, Int(1), [], lambda k, _: _produce(producer, k, mainloop))
     with ir.InsertionPoint(terminator_of(mainloop.body)):
         ahead = Int(mainloop.induction_variable) + distance
-        with when(ahead < steps):
+        with when(ahead < k_tiles):
             _produce(producer, ahead, mainloop)
 
 
 def _pipeline_groups(mainloop: Any, producer: list[Any], wait: Wait, distance: int) -> None:
     """A copy past the end of K reads nothing, so the loop needs no branch.
 
-    The barrier in each wait shows that all warps have left the step before, whose stage the next
+    The barrier in each wait shows that all warps have left the k-tile before, whose stage the next
     copies take: nothing needs acquiring. The wait after the loop does the same for the next tile.
     """
     producer = [op for op in producer if not isinstance(op, Acquire)]
     with ir.InsertionPoint(mainloop):
-        loop(Int(0), Int(distance), Int(1), [], lambda s, _: _produce(producer, s, mainloop))
+        loop(Int(0), Int(distance), Int(1), [], lambda k, _: _produce(producer, k, mainloop))
     with ir.InsertionPoint.after(mainloop):
-        _at_step(Int(mainloop.upperBound), mainloop).clone(wait)
+        _at_k_tile(Int(mainloop.upperBound), mainloop).clone(wait)
     wait.pending = distance - 1
 
     # One copy follows each slice, to spread their cost. None follows the last, which a wait may.
-    ends = [fetches[0] for fetches in fetches_by_slice(mainloop)[1:]] or [
-        terminator_of(mainloop.body)
-    ]
+    ends = [loads[0] for loads in loads_by_slice(mainloop)[1:]] or [terminator_of(mainloop.body)]
     slots = [ir.InsertionPoint(op) for op in ends]
     with slots[0]:
-        cloner = _at_step(Int(mainloop.induction_variable) + distance, mainloop)
+        cloner = _at_k_tile(Int(mainloop.induction_variable) + distance, mainloop)
     copies = 0
     for op in producer:
         copies += isinstance(op, AsyncCopy)

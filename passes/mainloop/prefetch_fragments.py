@@ -10,7 +10,7 @@ from gemmc.dialect.ir.scf_builder import find_all
 from gemmc.dialect.ops.pipeline import GROUPS, Commit, MaskStage, Release, Wait, pipeline_behind
 from gemmc.dialect.ops.pipeline_scales import LocalLoadScales
 from gemmc.passes.utils.base import MainloopPass
-from gemmc.passes.utils.kernel_queries import fetches_by_slice
+from gemmc.passes.utils.kernel_queries import loads_by_slice
 from gemmc.passes.utils.rewriting import erase_unused, move_here, rotate
 
 
@@ -18,18 +18,18 @@ from gemmc.passes.utils.rewriting import erase_unused, move_here, rotate
 class PrefetchFragments(MainloopPass):
     """Loads each slice's registers while the slice before is multiplied, across k-tiles. Optional.
 
-    Before:  for step: wait p; f0 = fetch p[0]; mma f0; f1 = fetch p[16]; mma f1
-    After:   wait first; f0 = fetch first[0]
-             for step: f1 = fetch p[16]; mma f0; wait p + 1; f0 = fetch (p + 1)[0]; mma f1
+    Before:  for k: wait p; f0 = local_load p[0]; mma f0; f1 = local_load p[16]; mma f1
+    After:   wait first; f0 = local_load first[0]
+             for k: f1 = local_load p[16]; mma f0; wait p + 1; f0 = local_load (p + 1)[0]; mma f1
 
-    The last step waits for a stage past the end, so this needs the copies that
+    The last k-tile waits for a stage past the end, so this needs the copies that
     gemm-pipeline-copies starts there.
     """
 
     name = "gemm-prefetch-fragments"
 
     def run_on_mainloop(self, mainloop: Any, function: ir.OpView) -> None:
-        slices = fetches_by_slice(mainloop)
+        slices = loads_by_slice(mainloop)
         if len(slices) < 2 or find_all(mainloop, MaskStage) or not _is_pipelined(mainloop, slices):
             return
         (wait,) = find_all(mainloop, Wait)

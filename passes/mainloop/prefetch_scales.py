@@ -11,20 +11,20 @@ from gemmc.dialect.ops.tile import Load
 from gemmc.passes.utils.base import MainloopPass
 from gemmc.passes.utils.rewriting import erase_unused, rotate
 
-# All that is carried into the next step is held twice, beside the accumulators.
+# All that is carried into the next k-tile is held twice, beside the accumulators.
 MAX_REGISTERS = 12
 
 
 @dataclass(frozen=True)
 class PrefetchScales(MainloopPass):
-    """Loads a k-tile's scales and zero points during the step before. Optional.
+    """Loads a k-tile's scales and zero points during the one before. Optional.
 
-    Before:  for step: s = load scales[step]; acc += mma(...) * s
+    Before:  for k: s = load scales[k]; acc += mma(...) * s
     After:   s = load scales[0]
-             for step: next = load scales[step + 1]; acc += mma(...) * s; s = next
+             for k: next = load scales[k + 1]; acc += mma(...) * s; s = next
 
-    They come straight from global memory, whose latency is about that of a whole step. A load past
-    the last block reads nothing.
+    They come straight from global memory, whose latency is about that of a whole k-tile. A load
+    past the last scale block reads nothing.
     """
 
     name = "gemm-prefetch-scales"

@@ -24,10 +24,10 @@ from gemmc.passes.utils.rewriting import Cloner
 class RestWarps(Pass):
     """Lets a consumer's warps skip their MMAs if none of their rows is used. Optional.
 
-    Before:  used_rows n; for step < steps: wait p; mma; release p
-    After:   own = my first row < n ? steps : 0
-             for step < steps - own: wait p; release p
-             for step < own: wait p; mma; release p
+    Before:  used_rows n; for k < k_tiles: wait p; mma; release p
+    After:   own = my first row < n ? k_tiles : 0
+             for k < k_tiles - own: wait p; release p
+             for k < own: wait p; mma; release p
 
     A group's last tile is half empty on average. The other warps then have the tensor cores to
     themselves.
@@ -53,16 +53,16 @@ def _has_later_rows(mainloop: Any) -> bool:
 def _rest(mainloop: Any, used_rows: Int) -> None:
     wait, height = find_all(mainloop, Wait)[0], find_all(mainloop, Mma)[0].instruction.m
 
-    def pass_on(step: Int, _: list[Value]) -> None:
-        copy = Cloner({mainloop.induction_variable: step.value}, mainloop.body).clone(wait)
+    def pass_on(k_tile: Int, _: list[Value]) -> None:
+        copy = Cloner({mainloop.induction_variable: k_tile.value}, mainloop.body).clone(wait)
         Release.emit(list(copy.operands))
 
     with ir.InsertionPoint(mainloop):
         row = Int(WarpOrigin.emit([mainloop.initArgs[0]], [i32()] * 2).row)
-        is_busy, steps = row - row % height < used_rows, Int(mainloop.upperBound)
-        loop(Int(0), Int(0).where(is_busy, steps), Int(1), [], pass_on)
-        mainloop.operands[1] = steps.where(is_busy, 0).value
-    # Where MMAs overlap, the last stage is released after the loop, if it had any step.
+        is_busy, k_tiles = row - row % height < used_rows, Int(mainloop.upperBound)
+        loop(Int(0), Int(0).where(is_busy, k_tiles), Int(1), [], pass_on)
+        mainloop.operands[1] = k_tiles.where(is_busy, 0).value
+    # Where MMAs overlap, the last stage is released after the loop, if it had any k-tile.
     ops = list(mainloop.operation.block)
     for guard in (op for op in ops[ops.index(mainloop) + 1 :] if find_all(op, Release)):
         with ir.InsertionPoint(guard):

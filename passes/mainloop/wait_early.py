@@ -15,17 +15,17 @@ from gemmc.dialect.ops.pipeline_scales import LocalLoadScales
 from gemmc.passes.utils.base import MainloopPass
 from gemmc.passes.utils.rewriting import Cloner, erase_unused, recreate, replace, rotate
 
-# Scales that are fetched a step early are held twice, beside the accumulators.
+# Scales that are loaded a k-tile early are held twice, beside the accumulators.
 MAX_REGISTERS = 8
 
 
 @dataclass(frozen=True)
 class WaitEarly(MainloopPass):
-    """In a consumer's loop that promotes, waits for a step during the one before. Optional.
+    """In a consumer's loop that promotes, waits for a k-tile during the one before. Optional.
 
-    Before:  for step: wait p; s = local_load_scales p; mma; mma_wait; acc += sum * s
+    Before:  for k: wait p; s = local_load_scales p; mma; mma_wait; acc += sum * s
     After:   wait first; s = local_load_scales first
-             for step: mma; wait p + 1; next = local_load_scales p + 1; mma_wait; acc += sum * s
+             for k: mma; wait p + 1; next = local_load_scales p + 1; mma_wait; acc += sum * s
 
     Between two of a warp's MMAs there is then little but the promotion itself. A loop that makes
     its own copies is left alone, as it would wait for one that it has yet to start.
@@ -43,11 +43,11 @@ class WaitEarly(MainloopPass):
                 Cloner({}).clone(wait)
         wait.erase()
         early: list[Any] = [guarded]
-        fetches = find_all(mainloop, LocalLoadScales)
-        for fetch in fetches if sum(op.registers() for op in fetches) <= MAX_REGISTERS else ():
-            with ir.InsertionPoint(fetch):
-                (value,) = recreate(fetch, [*fetch.operands, exists], [fetch.result.type])
-            replace(fetch, [value])
+        loads = find_all(mainloop, LocalLoadScales)
+        for load in loads if sum(op.registers() for op in loads) <= MAX_REGISTERS else ():
+            with ir.InsertionPoint(load):
+                (value,) = recreate(load, [*load.operands, exists], [load.result.type])
+            replace(load, [value])
             early.append(value.owner)
         rotate(mainloop, early, before=find_all(mainloop, MmaWait)[-1])
         erase_unused(function)

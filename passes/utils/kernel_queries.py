@@ -83,7 +83,7 @@ def load_behind(extract: Extract) -> Load:
     return op
 
 
-def fetches_by_slice(mainloop: Any) -> list[list[Any]]:
-    """The fetches of a k-tile, in the groups that its MMAs separate."""
+def loads_by_slice(mainloop: Any) -> list[list[Any]]:
+    """The local loads of a k-tile, in the groups that its MMAs separate."""
     ops = (op for op in mainloop.body if isinstance(op, (LocalLoad, Mma)))
     return [list(group) for kind, group in groupby(ops, type) if kind is LocalLoad]

@@ -84,22 +84,22 @@ def test_every_schedule_passes_and_needs_each_op_that_it_has(name):
 
 
 def test_a_stage_is_written_only_before_its_commit():
-    with damaged("overlapped", "not between its 'gemm.acquire' and 'gemm.commit'") as kernel:
+    with damaged("overlapped", "outside its 'gemm.acquire' and 'gemm.commit'") as kernel:
         find_all(kernel, AsyncCopy)[0].move_before(find_all(kernel, Acquire)[0])
 
 
 def test_a_stage_is_read_only_after_its_wait():
-    with damaged("overlapped", "'gemm.local_load' uses position 0, but not between") as kernel:
+    with damaged("overlapped", "'gemm.local_load' uses position 0 outside") as kernel:
         find_all(kernel, LocalLoad)[0].move_before(find_all(kernel, Wait)[0])
 
 
 def test_an_mma_reads_its_stage_when_it_runs():
-    with damaged("early_waits", "'gemm.mma' uses position 0, but not between") as kernel:
+    with damaged("early_waits", "'gemm.mma' uses position 0 outside") as kernel:
         find_all(kernel, Release)[0].move_before(find_all(kernel, Mma)[0])
 
 
 def test_an_mma_holds_its_stage_until_it_is_awaited():
-    with damaged("overlapped", "frees position 0 before the 'gemm.mma_wait'") as kernel:
+    with damaged("overlapped", "frees position 0 before its reader's 'gemm.mma_wait'") as kernel:
         find_all(kernel, MmaWait)[0].pending = 2
 
 
@@ -109,7 +109,7 @@ def test_a_wait_leaves_only_later_groups_pending():
 
 
 def test_resting_warps_release_only_what_they_waited_for():
-    with damaged("resting", "'gemm.release' uses position 1, but not between") as kernel:
+    with damaged("resting", "'gemm.release' uses position 1 outside") as kernel:
         guard = find_all(kernel, Release)[-1].operation.parent
         guard.operands[0] = guard.operands[0].owner.operands[0]
 
@@ -119,6 +119,26 @@ def test_a_turn_that_never_comes_is_a_deadlock():
         (acquire,) = (op for op in find_all(kernel, Acquire) if op.pipeline.owner.stages == 2)
         with ir.InsertionPoint(acquire):
             acquire.operands[1] = (Int(acquire.position) + 1).value
+
+
+def test_without_turns_one_consumer_group_runs_a_lap_ahead():
+    with damaged("pingpong", "'gemm.wait' comes a lap early, before 'producer' commits") as kernel:
+        (turns,) = (op for op in find_all(kernel, Pipeline) if op.stages == 2)
+        for op in users_of(turns.result):
+            op.erase()
+
+
+def test_a_buffer_that_is_read_must_be_filled():
+    with damaged("overlapped", "'gemm.local_load' reads a buffer that no pipeline fills") as kernel:
+        find_all(kernel, AsyncCopy)[0].erase()
+
+
+def test_a_buffer_has_one_pipeline():
+    with damaged("multistage", "fills a buffer that belongs to another pipeline") as kernel:
+        (pipeline,) = find_all(kernel, Pipeline)
+        other = pipeline.operation.clone(ip=ir.InsertionPoint(pipeline))
+        for kind in (AsyncCopy, Commit):
+            find_all(kernel, kind)[0].operands[0] = other.results[0]
 
 
 def test_the_copies_of_a_role_take_turns():

@@ -28,7 +28,7 @@
 // CHECK-NEXT:      nvvm.setmaxregister decrease 96
 // CHECK:           %[[FIRST:.*]] = arith.addi %{{.*}}, %c1_i32
 // CHECK-NEXT:      "bar.sync $0, 64;", "{{.*}}" %[[FIRST]]
-func.func @roles() attributes {gemm.config = #config, gemm.target = "sm_90a"} {
+func.func @roles(%x: memref<?x?xf16, strided<[?, 1]>>) attributes {gemm.config = #config, gemm.target = "sm_90a"} {
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
   %grid:3 = "gemm.grid"(%c1) {cluster = 1, persistent = false} : (i32) -> (i32, i32, i32)
@@ -39,6 +39,8 @@ func.func @roles() attributes {gemm.config = #config, gemm.target = "sm_90a"} {
     "gemm.role"() ({
     ^bb0(%copy: i32):
       "gemm.acquire"(%pipeline, %c0) : (!gemm.pipeline, i32) -> ()
+      "gemm.async_copy"(%pipeline, %c0, %buffer, %x, %c0, %c0) {dims = array<i64: 0, 1>, via = "plain", width = 16}
+          : (!gemm.pipeline, i32, !stages, memref<?x?xf16, strided<[?, 1]>>, i32, i32) -> ()
       "gemm.commit"(%pipeline, %c0) : (!gemm.pipeline, i32) -> ()
       gpu.yield
     }) {label = "a", warps = 1, registers = 40} : () -> ()

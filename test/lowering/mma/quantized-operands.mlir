@@ -20,14 +20,14 @@
 // CHECK-NEXT:      scf.yield
 // CHECK-NEXT:    } else {
 // CHECK-NEXT:      llvm.mlir.zero
-func.func @scales(%s: !matrix, %i: i32) attributes {gemm.config = #config} {
+func.func @scales(%x: memref<?x?xf16, strided<[?, 1]>>, %s: !matrix, %i: i32) attributes {gemm.config = #config} {
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
   %grid:3 = "gemm.grid"(%c1) {cluster = 1, persistent = false} : (i32) -> (i32, i32, i32)
   %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "groups"} : () -> !gemm.pipeline
   %buffer = "gemm.shared"() {offset = 0} : () -> !stages
-  %a = "gemm.local_load"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
-  %c = "gemm.mma"(%a, %a) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !sum
+  "gemm.async_copy"(%pipeline, %c0, %buffer, %x, %c0, %c0) {dims = array<i64: 0, 1>, via = "plain", width = 16}
+      : (!gemm.pipeline, i32, !stages, memref<?x?xf16, strided<[?, 1]>>, i32, i32) -> ()
   %scales = "gemm.shared"() {offset = 24576} : () -> !scales
   "gemm.async_copy_scales"(%pipeline, %c0, %scales, %s, %c0, %i) {dims = array<i64: 0, -1>, via = "cp_async", width = 4}
       : (!gemm.pipeline, i32, !scales, !matrix, i32, i32) -> ()
@@ -35,6 +35,8 @@ func.func @scales(%s: !matrix, %i: i32) attributes {gemm.config = #config} {
   "gemm.wait"(%pipeline, %c0) : (!gemm.pipeline, i32) -> ()
   %exists = arith.cmpi slt, %i, %c1 : i32
   %rows = "gemm.local_load_scales"(%scales, %c0, %exists) {dim = 0} : (!scales, i32, i1) -> !sum
+  %a = "gemm.local_load"(%buffer, %c0) {offset = array<i64: 0, 0>} : (!stages, i32) -> !tile
+  %c = "gemm.mma"(%a, %a) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !sum
   "gemm.release"(%pipeline, %c0) : (!gemm.pipeline, i32) -> ()
   return
 }
