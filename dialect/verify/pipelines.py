@@ -131,8 +131,7 @@ class _Runner:
     """Follows one warp's control flow. An unknown number is the class of the op it derives from."""
 
     def __init__(self, outline: _Outline, trial: _Trial, arguments: dict[Value, Any]) -> None:
-        self._outline, self._trial, self._given = outline, trial, arguments
-        self._computed: dict[Value, Any] = {}
+        self._outline, self._trial, self._computed = outline, trial, arguments
 
     def run(self, block: ir.Block) -> Iterator[Any]:
         for op in self._outline.blocks[block]:
@@ -148,23 +147,20 @@ class _Runner:
         start, stop, step, *carried = map(self.value, op.operands)
         arguments, yielded = list(op.body.arguments), list(terminator_of(op.body).operands)
         is_counted = all(isinstance(number, int) for number in (start, stop, step)) and step > 0
+        outer = self._computed
         for index in range(start, stop, step) if is_counted else [Grid] * self._trial.work_tiles:
-            self._bind(arguments, [index, *carried])
+            self._computed = outer | dict(zip(arguments, [index, *carried], strict=True))
             yield op
             yield from self.run(op.body)
             carried = list(map(self.value, yielded))
-        self._bind(op.results, carried)
-
-    def _bind(self, values: Any, numbers: list[Any]) -> None:
-        self._given.update(zip(values, numbers, strict=True))
-        self._computed = dict(self._given)
+        self._computed = outer | dict(zip(op.results, carried, strict=True))
 
     def holds(self, condition: Value) -> bool:
         return bool(self.value(condition))
 
     def value(self, value: Value) -> Any:
         if value not in self._computed:
-            number = self._given[value] if value in self._given else self._compute(value)
+            number = self._compute(value)
             if isinstance(number, type) and value in self._outline.bounds:
                 number = self._trial.k_tiles
             elif isinstance(number, type) and str(value.type) == "i1":
