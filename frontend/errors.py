@@ -40,7 +40,7 @@ class Site(NamedTuple):
 
 
 class MissingAttributeError(Error, AttributeError):
-    """Also an `AttributeError`, so that `hasattr` keeps working."""
+    """An error that is also an `AttributeError`, so that `hasattr` keeps working."""
 
 
 def current_site() -> Site | None:
@@ -60,7 +60,7 @@ def current_site() -> Site | None:
 
 
 def error_at(site: Site | None, message: str) -> Error:
-    """Without a site, names the line that made the call."""
+    """An error that names a site, or else the line that made the call."""
     return Error(_located(site or current_site(), message))
 
 

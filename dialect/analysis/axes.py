@@ -172,13 +172,6 @@ def product_use(product: Matmul) -> Use:
     return Use(product.result, (BATCH, M, N)[-len(shape_of(product.result)) :])
 
 
-def argument_behind(use: Use) -> Use:
-    """The argument that an operand of the product, or a tensor of scales or zeros, comes from."""
-    while not isinstance(use.value.owner, ir.Block):
-        use = operand_uses(use)[0]
-    return use
-
-
 def is_reduced_over_batch(use: Use) -> bool:
     """Whether a value is computed from a reduction over the batch axis."""
     return any(

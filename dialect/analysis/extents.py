@@ -58,7 +58,7 @@ class Extents:
 
 
 def extents_of(function: ir.OpView, graph: ProblemGraph | None = None) -> Extents:
-    """Raises if two types or hints disagree. `graph` spares reading the function again."""
+    """A function's extents. Raises if types or hints disagree; `graph` spares reading it again."""
     graph = graph or ProblemGraph(body_of(function))
     callers = AXIS_AFTER_SWAP if read(function, SWAPPED) else {axis: axis for axis in AXES}
     of_axis = _tie_axes(graph.uses, callers)

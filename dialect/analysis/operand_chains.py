@@ -12,7 +12,6 @@ from mlir import ir
 
 from gemmc.dialect.analysis.axes import (
     Use,
-    argument_behind,
     operand_uses,
     product_use,
     products_of,
@@ -120,7 +119,7 @@ def _scaling(scaled: Use) -> Scaling:
     op = scaled.value.owner
     assert isinstance(op, Scale)
     _, scales, *zeros = (
-        argument_behind(use) if use.axes else use for use in operand_uses(scaled, shapes=True)
+        links_of(use)[-1] if use.axes else use for use in operand_uses(scaled, shapes=True)
     )
     block = dict(zip(scaled.axes[-2:], op.block, strict=True))
     return Scaling(scales, zeros[0] if zeros else None, block)

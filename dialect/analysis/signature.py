@@ -130,12 +130,12 @@ def set_hints(function: ir.OpView, **sizes: int | None) -> None:
 
 
 def argument_shapes(function: ir.OpView, sizes: Sizes) -> list[tuple[int, ...] | None]:
-    """Of the arrays that the kernel takes, None for a scalar. Static extents override `sizes`."""
+    """The shapes of a kernel's arrays, None for a scalar. Static extents override `sizes`."""
     return parameter_shapes(function, sizes)[: len(body_of(function).arguments)]
 
 
 def parameter_shapes(function: ir.OpView, sizes: Sizes) -> list[tuple[int, ...] | None]:
-    """As `argument_shapes`, followed by the results."""
+    """The shapes of the arguments, and then those of the results."""
     extents, packing = extents_of(function), _packing(function)
     known = asdict(sizes) | extents.static
 
@@ -227,7 +227,7 @@ def _known_sizes(extents: Extents) -> dict[str, int]:
 
 
 def _in_place_pairs(function: ir.OpView, extents: Extents) -> tuple[tuple[int, int], ...]:
-    """Safe when the one thread that writes an element is the only one to read it.
+    """The pairs that may share an array: only the thread that writes an element reads it.
 
     An operand of the product is read along k, as are its scales and zeros, so none has a result's
     axes. An element that stands for a large block has readers in several warps.
@@ -275,7 +275,7 @@ def _write_hints(function: ir.OpView, extents: Extents, sizes: dict[str, int]) -
 
 
 def _raw_attributes(function: ir.OpView, key: str, count: int) -> list[dict[str, ir.Attribute]]:
-    """Unconverted, so that other dialects' attributes are written back as they were."""
+    """Each parameter's attributes, unconverted, so that other dialects' are written back intact."""
     if key not in function.attributes:
         return [{} for _ in range(count)]
     dictionaries = map(ir.DictAttr, ir.ArrayAttr(function.attributes[key]))

@@ -84,7 +84,7 @@ class Matmul(Op, name="gemm.matmul"):
 
     @property
     def grouped_axis(self) -> str | None:
-        """Only a `GroupedMatmul` has one."""
+        """The axis that comes in groups. Only a `GroupedMatmul` has one."""
         return None
 
     def check(self) -> None:

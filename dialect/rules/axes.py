@@ -121,7 +121,7 @@ class AxisRule:
 
 
 class _Matmul(AxisRule):
-    """Its own labels are where `forward` starts. The groups of a grouped one are its batch."""
+    """The rule of a product, where labelling starts. The groups of a grouped one are its batch."""
 
     reads = 2
 

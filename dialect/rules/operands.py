@@ -54,7 +54,7 @@ def check_products(
 
 
 def check_operand(nodes: Nodes, operand: int, role: str, user: int | None = None) -> None:
-    """From the product down: scales, then at most one widening, with transposes anywhere."""
+    """Checks an operand's ops: downward, scales and at most one widening, among any transposes."""
     links, widening = [operand], None
     while (node := nodes[links[-1]]).op not in _STORED:
         if node.op != TRANSPOSE and (widening is not None or node.op not in (SCALE, *WIDENINGS)):
@@ -110,7 +110,8 @@ def check_operand_types(lhs: str, rhs: str, product: int | None = None) -> None:
         problem = "{bit:type} goes only with {bit:type}"
     else:
         return
-    raise Violation(_CANNOT_MULTIPLY + problem, product, lhs=lhs, rhs=rhs, legal=legal, bit="b1")
+    template = "{op} cannot multiply {lhs:type} x {rhs:type}; " + problem
+    raise Violation(template, product, lhs=lhs, rhs=rhs, legal=legal, bit="b1")
 
 
 def check_factor(nodes: Nodes, factor: int, role: str, scale: int | None = None) -> None:
@@ -199,9 +200,6 @@ def check_gates(nodes: Nodes, products: Mapping[int, ProductOptions]) -> None:
                     found=found,
                     wanted=wanted[trait],
                 )
-
-
-_CANNOT_MULTIPLY = "{op} cannot multiply {lhs:type} x {rhs:type}; "
 
 
 def _chain(nodes: Nodes, use: Use) -> list[Use]:
@@ -324,54 +322,44 @@ def _check_sums(nodes: Nodes, product: int, lhs: str, rhs: str, options: Product
     if sums == "f32" and (beside_f16 or names <= {"f16", *FP8_TYPES}):
         accs.append("f16")
     op, acc, precision, fast_accum, exact = options
-
-    def refuse(template: str, **fields: object) -> Violation:
-        return Violation(template, product, lhs=lhs, rhs=rhs, result=result, **fields)
-
     if any(dtype.packed for dtype in types) and ("f32" in names or sums == "f64"):
-        raise refuse(
-            "{op} cannot multiply {lhs:type} x {rhs:type} in {result}; "
+        problem = (
+            "cannot multiply {lhs:type} x {rhs:type} in {result}; "
             "a packed type goes with types of at most 16 bits, such as f16 or bf16"
         )
-    if found != result:
-        raise refuse(
-            "{op} gives {result}, not {found:type}; cast the result afterwards", found=found
+    elif found != result:
+        problem = "gives {result}, not {found:type}; cast the result afterwards"
+    elif lhs == "b1" and op not in BIT_OPS:
+        problem = 'of {lhs:type} x {rhs:type} needs op{terms.equals}"xor_popc" or "and_popc"'
+        problem += "" if op is None else ', not "{options.op}"'
+    elif lhs != "b1" and op is not None:
+        problem = (
+            'does not support op{terms.equals}"{options.op}" on {lhs:type} x {rhs:type}; '
+            "only {bit:type} x {bit:type} takes an op, so leave it out"
         )
-    if lhs == "b1" and op not in BIT_OPS:
-        raise refuse(
-            '{op} of {lhs:type} x {rhs:type} needs op{terms.equals}"xor_popc" or "and_popc"'
-            + ("" if op is None else ', not "{given}"'),
-            given=op,
+    elif acc is not None and acc not in accs:
+        problem = 'does not support acc{terms.equals}"{options.acc}"; {lhs:type} x {rhs:type} '
+        problem += "sums in {accs:choice}"
+        if acc == "f16":
+            problem += '; "f16" needs f16 or fp8 on both sides, or f16 beside a narrower type'
+    elif precision not in (None, "tf32"):
+        problem = (
+            'does not support precision{terms.equals}"{options.precision}"; '
+            'it is "tf32", or left out'
         )
-    if lhs != "b1" and op is not None:
-        raise refuse(
-            '{op} does not support op{terms.equals}"{given}" on {lhs:type} x {rhs:type}; '
-            "only {bit:type} x {bit:type} takes an op, so leave it out",
-            given=op,
-            bit="b1",
-        )
-    if acc is not None and acc not in accs:
-        advice = '; "f16" needs f16 or fp8 on both sides, or f16 beside a narrower type'
-        raise refuse(
-            '{op} does not support acc{terms.equals}"{given}"; {lhs:type} x {rhs:type} sums in '
-            "{legal}" + (advice if acc == "f16" else ""),
-            given=acc,
-            legal=" or ".join(f'"{name}"' for name in accs),
-        )
-    if precision not in (None, "tf32"):
-        raise refuse(
-            '{op} does not support precision{terms.equals}"{given}"; it is "tf32", or left out',
-            given=precision,
-        )
-    if precision and (sums == "f64" or "f32" not in names):
-        raise refuse(
-            '{op} does not support precision{terms.equals}"tf32" on {lhs:type} x {rhs:type}; '
+    elif precision and (sums == "f64" or "f32" not in names):
+        problem = (
+            'does not support precision{terms.equals}"tf32" on {lhs:type} x {rhs:type}; '
             "it needs an f32 argument as an operand and no f64, so leave it out"
         )
-    if exact and result != "i32":
-        raise refuse("{op} does not support exact on a result of {result}; only i32 can wrap")
-    if fast_accum and acc != "f16" and not names.issubset(FP8_TYPES):
-        raise refuse(
-            "{op} does not support fast_accum on {lhs:type} x {rhs:type}; only fp8 x fp8 and "
+    elif exact and result != "i32":
+        problem = "does not support exact on a result of {result}; only i32 can wrap"
+    elif fast_accum and acc != "f16" and not names.issubset(FP8_TYPES):
+        problem = (
+            "does not support fast_accum on {lhs:type} x {rhs:type}; only fp8 x fp8 and "
             'acc{terms.equals}"f16" have sums to promote, so leave it out'
         )
+    else:
+        return
+    given = {"lhs": lhs, "rhs": rhs, "found": found, "options": options}
+    raise Violation("{op} " + problem, product, **given, result=result, accs=accs, bit="b1")

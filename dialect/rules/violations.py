@@ -42,6 +42,8 @@ class Terms(Formatter):
             return self.ops.get(value) or self.other_op.format(value)
         if format_spec == "shape":
             return f"({', '.join(label.spell(is_exact=True) for label in value)})"
+        if format_spec == "choice":
+            return " or ".join(f'"{each}"' for each in value)
         if format_spec == "list":
             return ", ".join(map(str, value))
         return format(value, format_spec)

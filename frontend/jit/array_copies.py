@@ -24,7 +24,7 @@ class Caller:
         self._is_direct = all(placement.is_direct for placement in placements if placement)
 
     def call_record(self, values: Sequence[Any], outs: Sequence[Any] | None) -> CallRecord | None:
-        """None if the call needs copies."""
+        """What a shortcut needs to repeat a call; None if the call needs copies."""
         return self._kernel.call_record(self._positions, values, outs) if self._is_direct else None
 
     def __call__(self, seen: Sequence[Any], out_views: Sequence[Any] | None, stream: Any) -> Any:

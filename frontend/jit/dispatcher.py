@@ -51,7 +51,7 @@ class Dispatcher:
         options: Options,
         sibling: Dispatcher | None = None,
     ) -> None:
-        """It shares the kernels of a `sibling`, as the objects that one method is bound to do."""
+        """Makes one that shares any `sibling`'s kernels, as the bound forms of one method do."""
         self._function: Callable[..., Any] = function
         self._name = str(getattr(function, "__name__", "kernel"))
         self._last_binder = Binder(function, self._name)
@@ -88,7 +88,7 @@ class Dispatcher:
         return tuple(results) if call.graph.returns_tuple else results[0]
 
     def specialize(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Specialization:
-        """For tools: the problem that these arguments make, which `Kernels` can compile."""
+        """The problem that these arguments make, which tools can have `Kernels` compile."""
         call = self._trace(*self._binder.bind(args, kwargs), listed(out), needs_data=False)
         return self._specialize(call)
 

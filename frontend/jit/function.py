@@ -72,7 +72,7 @@ class Jitted(Dispatcher):
             self._class = owner
 
     def __get__(self, instance: object, owner: type | None = None) -> Jitted:
-        """In a class it binds as the function would: to the object, to the class or to nothing."""
+        """Binds in a class as the function would: to the object, to the class or to nothing."""
         if self._binds_to == "class":
             instance = type(instance) if owner is None else owner
         elif instance is None or not self._binds_to:
@@ -84,7 +84,7 @@ class Jitted(Dispatcher):
         return self._bound_to(instance)
 
     def _bound_to(self, instance: object) -> Jitted:
-        """With None, the function itself."""
+        """The method of an object, or with None the function itself."""
         return self if instance is None else self._methods.bound(instance, self._bind)
 
     def _bind(self, instance: object) -> Jitted:

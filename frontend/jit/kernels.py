@@ -58,7 +58,7 @@ class Job(NamedTuple):
 
 
 def must_persist(config: Config, max_sms: int | None) -> bool:
-    """Whether blocks must loop over the tiles to be few enough, where the schedule's would not."""
+    """Whether CTAs must loop over the tiles to be few enough, where the schedule's would not."""
     return max_sms is not None and not SCHEDULES[config.schedule].persistent
 
 
@@ -168,7 +168,7 @@ class Kernels:
 
 
 def stored_program(source: object) -> Program | None:
-    """From the disk cache. `source` prints as all that the program is compiled from."""
+    """Reads the disk cache. `source` prints as all that the program is compiled from."""
     stored = disk.read(_entry_name(source))
     return None if stored is None else kernel_file.decode(stored)[0]
 

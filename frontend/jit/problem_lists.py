@@ -57,7 +57,7 @@ class Grouper:
         self._chosen: BoundedCache[dict[Hashable, Kernel]] = BoundedCache(_MAX_CHOICES)
 
     def run_warm(self, problems: Sequence[Bound], stream: Any) -> list[Any] | None:
-        """None unless an earlier list had as many problems, and of the same kinds."""
+        """Runs a list if an earlier one had as many problems, of the same kinds. Else None."""
         for shortcut in self._shortcuts.recent:
             readings, key = _read(shortcut, problems, stream)
             if kernels := self._chosen.get(key):
@@ -132,7 +132,7 @@ class Grouper:
 def _read(
     shortcut: Callable[..., Any], problems: Sequence[Bound], stream: Any
 ) -> tuple[list[Reading], Hashable]:
-    """Also what decides their kernel, or None if the shortcut declines one of them."""
+    """Reads the problems, and what decides their kernel: None if the shortcut declines one."""
     readings: list[Reading] = []
     for values, keywords in problems:
         reading = shortcut(spelled(values, keywords), None, stream)

@@ -35,7 +35,7 @@ Frame = Labels
 
 @dataclass(frozen=True)
 class Layout:
-    """`iotas` gives the dimension that each one counts along, or None where it is always 0.
+    """One way to fold. `iotas` has the dimension that each counts along, or None if it is always 0.
 
     `frames` goes by node, for the values that take their shape from the product.
     """
@@ -162,7 +162,7 @@ def _only(groups: Groups, *dims: str) -> Groups:
 
 
 def _frames(labelling: Labelling, groups: Groups) -> dict[int, Frame] | None:
-    """None unless the axes that fold together are all left alone, or all reduced."""
+    """Each node's frame; None unless axes that fold together are all left alone, or all reduced."""
     frames = {}
     for node, along in labelling.along.items():
         frame = []
@@ -222,7 +222,7 @@ def _place_operand(
 
 
 def _iota_dims(labelling: Labelling, groups: Groups) -> dict[Use, str | None] | None:
-    """None if an iota counts along an axis that folds together with another."""
+    """What each iota counts along; None if one's axis folds together with another."""
     iotas: dict[Use, str | None] = {}
     for use in labelling.uses:
         if (node := labelling.node(use)).op != IOTA:

@@ -209,7 +209,7 @@ def _extents(
 
 
 def _check_results(labelling: Labelling) -> None:
-    """Each fills the problem, but for what it has sliced or reduced."""
+    """Checks that each result fills the problem, but for what it has sliced or reduced."""
     extents, shapes = labelling.extents, labelling.shapes
     axes = {x.axis for x in (*labelling.leading, ROWS, COLUMNS) if extents.get(x, 1) != 1}
     for use in labelling.results:

@@ -127,7 +127,7 @@ def bind_parameters(
 
 
 def _place_unused(view: ArrayView, position: int) -> Placement:
-    """Nothing reads it, but a compiled kernel takes the same arguments as the function."""
+    """Places an array that nothing reads: a kernel takes the same arguments as the function."""
     labels = tuple(Label(f"unused{position}_{axis}") for axis in range(len(view.shape)))
     parts = {"leading": labels[:-2], "rows": labels[-2:-1], "columns": labels[-1:]}
     groups = {dim: group for dim, group in parts.items() if group}

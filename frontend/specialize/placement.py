@@ -62,7 +62,7 @@ def place(
     extents: Mapping[Label, int],
     required: Collection[str] = (),
 ) -> Placement | None:
-    """None if not even a copy folds into `groups`. No `required` dimension is broadcast."""
+    """Folds an array into `groups`, broadcasting no `required` one. None if no copy would fold."""
     # An axis of extent 1 where the product has extent 1 counts as spanning it, so that a kernel
     # compiled for one row also takes the same arrays with more rows.
     own = dict(zip(labels, view.shape, strict=True))

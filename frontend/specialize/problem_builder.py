@@ -146,7 +146,7 @@ class _Builder:
         return value
 
     def _scale(self, use: Use, source: Built, depth_axis: int) -> Built:
-        """`source` is in the product's orientation, which the user's scale may not have been."""
+        """Scales a source in the product's orientation, which the user's may not have been."""
         factors = [
             self._oriented(factor, depth_axis)
             if factor.labels
@@ -219,7 +219,7 @@ class _Builder:
         return steps.add(node.op, node.dtype, like.dims, *operands, detail=node.detail)
 
     def _argument(self, use: Use, frame: Frame) -> Built:
-        """One that has an entry for each group is laid over the rows at once."""
+        """An argument, turned as the product is. One of each group is laid over the rows."""
         value = self._parameters[use]
         if value.dims and value.dims != _in_order(set(value.dims)):
             value = self.steps.transpose(value)
@@ -230,7 +230,7 @@ class _Builder:
         return self.steps.add(PER_GROUP, dtype, self._dims, value, ends, self._like(frame))
 
     def _cut_argument(self, use: Use, frame: Frame) -> Built:
-        """It is laid over the product first, so that the two are cut alike."""
+        """Cuts an argument after laying it over the product, so that the two are cut alike."""
         (source,) = self._labelling.uses[use]
         pairs = zip(source.labels, use.labels, strict=True)
         finer = {before.axis: before for before, after in pairs if before != after}
@@ -275,7 +275,7 @@ class _Builder:
         return steps.add("arith.mulf", dtype, self._dims, total, factor, detail="contract")
 
     def _like(self, frame: Frame) -> Built:
-        """Where nothing has a frame yet, the product is cut to it. Only the shape is used."""
+        """A value that lends a frame's shape. If there is none yet, the product is cut to it."""
         if frame not in self._likes:
             like = self._likes[self._full]
             parts = tuple(self._labelling.parts.get(dim, 1) for dim in self._dims)

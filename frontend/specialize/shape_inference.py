@@ -29,7 +29,7 @@ Shape = tuple[int, ...]
 
 
 def infer_shapes(graph: Graph, arguments: Mapping[int, Shape]) -> list[Shape]:
-    """`arguments` holds the shape of the array at each position."""
+    """Each node's shape, from those of the arrays at each argument position."""
     shapes: dict[int, Shape] = {}
     # `per_group` has the product's rows, even where it was written first.
     first = set(ancestors(graph.nodes, [graph.product]))

@@ -34,7 +34,7 @@ def check(function: Dispatcher, tensors: Sequence[tuple[Any, Sequence[Any]]], ta
 
 
 def specialize(function: Dispatcher, tensors: Sequence[Any]) -> Specialization:
-    """For fake tensors, with their strides and alignment."""
+    """Specialises a function for fake tensors, with their strides and alignment."""
     with _disable_current_modes():
         return function.specialize(*map(_on_meta, tensors))
 
@@ -58,7 +58,7 @@ _started: dict[Dispatcher, dict[Job, threading.Thread]] = {}
 
 
 def start(function: Dispatcher, tensors: Sequence[Any], target: str) -> None:
-    """For fake tensors, at the sizes of the call that is being compiled."""
+    """Starts a compile for fake tensors, at the sizes of the call that is being compiled."""
     kernels = function._kernels
     if kernels.options.tune:
         return

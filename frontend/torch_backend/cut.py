@@ -19,7 +19,7 @@ _KERNEL, _OUTSIDE = "kernel", "outside"
 
 
 def worth_fusing(region: Region) -> list[AtenStep]:
-    """Of cuts that tie, the one that fuses most. An edge without a capacity is never cut."""
+    """The steps before the least cut, the most if cuts tie. Only an edge with a capacity is cut."""
     network = networkx.DiGraph()
     network.add_node(_OUTSIDE)
     network.add_edges_from((_KERNEL, seed) for seed in region.seeds)
@@ -53,7 +53,7 @@ def users_of(node: Node) -> list[Node]:
 
 
 def _staged_bytes(step: AtenStep, region: Region) -> int:
-    """Of the operands that Inductor would have to store for this step alone.
+    """The bytes of the operands that Inductor would have to store for this step alone.
 
     One that has other users, as a residual does, is about as cheap to store as to compute again.
     """

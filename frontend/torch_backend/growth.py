@@ -178,7 +178,7 @@ class SideInputs:
         raise Refusal("an operand would have to be copied to fold its axes")
 
     def _computed(self, read: Input, depth: int) -> AtenStep | None:
-        """None where reading is no dearer. Each element would repeat the work on a vector."""
+        """An input's step; None if reading is no dearer. Elements would redo a vector's work."""
         node = read.node
         if not pointwise.is_constant(node):
             is_whole = all(read.spans or ())

@@ -23,7 +23,7 @@ def is_in_memory(node: Node) -> bool:
 
 
 def works_on_memory(node: Node) -> bool:
-    """False of the ops that Inductor generates loops for, which it fuses with each other."""
+    """Whether an op is not one that Inductor generates loops for, and so fuses with others."""
     if node.op != "call_function" or packet(node) in (None, aten.convolution) or is_product(node):
         return True
     return node.target in fallbacks or node.target not in lowerings

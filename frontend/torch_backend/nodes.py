@@ -43,7 +43,7 @@ def example(node: Node) -> Any:
 
 
 def type_name(node: Node) -> str:
-    """Ours, or PyTorch's for a type that we lack."""
+    """The name of a node's type: ours, or PyTorch's for one that we lack."""
     name = str(example(node).dtype)
     return _TYPE_NAMES.get(name, name.removeprefix("torch."))
 
@@ -58,7 +58,7 @@ def op_name(node: Node) -> str:
 
 
 def arguments(node: Node) -> dict[str, Any]:
-    """By the names in the op's schema, with the defaults filled in."""
+    """A node's arguments by the names in its op's schema, with the defaults filled in."""
     schema = node.target._schema.arguments
     given = {each.name: value for each, value in zip(schema, node.args, strict=False)}
     return {each.name: each.default_value for each in schema} | given | dict(node.kwargs)
@@ -124,7 +124,7 @@ def unshaped(node: Node) -> Node:
 
 
 def same_value(a: Node, b: Node) -> bool:
-    """Each layer reshapes its input anew, and under autocast also casts it."""
+    """Whether two nodes are one tensor, which each layer reshapes anew and autocast also casts."""
     first, second = unshaped(a), unshaped(b)
     if first.target is CAST and second.target is CAST and first.args[1] == second.args[1]:
         first, second = first.args[0], second.args[0]

@@ -52,7 +52,7 @@ def _fake(text: str, tensors: Sequence[Any], numbers: Sequence[Any] | None = Non
 def _differentiated(
     keys: Any, text: str, tensors: Sequence[Any], numbers: Sequence[Any] | None = None
 ) -> Any:
-    """PyTorch's default for an op without a derivative is to drop it."""
+    """Refuses a derivative, which PyTorch by default drops for an op that has none."""
     if (bits := keys.raw_repr()) not in _is_last:
         below = keys & torch._C._after_autograd_keyset
         _is_last[bits] = below.highestPriorityTypeId() in _DEVICE_KEYS

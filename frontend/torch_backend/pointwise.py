@@ -91,7 +91,7 @@ _APPROXIMATIONS: dict[Any, Function] = {
 
 
 def rule_for(node: Node, *, is_coarse: bool) -> Rule:
-    """`is_coarse` says that eager mode rounds the product to 16 bits.
+    """The rule of an elementwise node. If `is_coarse`, eager mode rounds the product to 16 bits.
 
     A rule may leave a 16-bit result in f32, and must take such operands.
     """
@@ -155,7 +155,7 @@ def _function(node: Node, is_coarse: bool) -> Function:
 
 
 def _power(node: Node, exponent: float) -> Function:
-    """Eager mode takes two powers as roots, which differ from `pow` at -0 and -inf."""
+    """A power, or a root where eager mode takes one: those differ from `pow` at -0 and -inf."""
     if abs(exponent) != 0.5:
         return lambda x: x**exponent
     if type_name(node) == "f16" and not nodes.example(node).is_cuda:  # It has none for these.
@@ -191,7 +191,7 @@ def _keeps_digits(node: Node, operand: Any) -> bool:
 
 
 def _operand(traced: Callable[[Node], Any], operand: Any, dtype: str) -> Any:
-    """In the type that the op computes in, so that no rule of jitted functions promotes it."""
+    """An operand in the op's computing type, so that no rule of jitted functions promotes it."""
     if not isinstance(operand, Node):
         return number_in(operand, dtype)
     x = traced(operand)
@@ -206,13 +206,13 @@ def _origin(node: Node) -> Any:
 
 
 def _may_approximate(node: Node) -> bool:
-    """Where the GPU's approximate instructions lose less than rounding to 16 bits does."""
+    """Whether the GPU's approximate instructions lose less than rounding to 16 bits does."""
     is_half_tanh = packet(node) is aten.tanh and type_name(node) in HALF_TYPES
     return is_half_tanh or _is_in_half_activation(node)
 
 
 def _is_in_half_activation(node: Node) -> bool:
-    """Such an op is decomposed into ops in f32, and a last cast to 16 bits."""
+    """Whether a node is one of the f32 ops of an activation that ends in a cast to 16 bits."""
     if _origin(node) not in _ACTIVATIONS:
         return False
     return type_name(node) in HALF_TYPES or any(map(_is_in_half_activation, node.users))

@@ -23,7 +23,7 @@ TENSOR, NUMBER, STATIC = "t", "n", "-"
 
 @dataclass(frozen=True)
 class TracedProgram:
-    """`kinds` has a letter for each argument, and `options` are those of `gemmc.jit`."""
+    """A graph with the `options` of `gemmc.jit`, and in `kinds` a letter for each argument."""
 
     name: str
     kinds: str
@@ -54,7 +54,7 @@ class TracedProgram:
         return [self.graph.nodes[result].dtype for result in self.graph.results]
 
     def result_shapes(self, shapes: Sequence[Sequence[Any]]) -> list[list[Any]]:
-        """From the tensors' shapes, which may be symbolic."""
+        """The results' shapes from those of the tensors, which may be symbolic."""
         positions = [position for position, kind in enumerate(self.kinds) if kind == TENSOR]
         given = {
             at: tuple(map(_hashable, shape)) for at, shape in zip(positions, shapes, strict=True)

@@ -27,7 +27,7 @@ _MAX_INPUTS = 16
 
 
 class Replacement:
-    """Making one changes nothing, and raises a `Refusal` if no kernel can do the steps."""
+    """A call that can replace some steps. Making one changes nothing, and may raise a `Refusal`."""
 
     def __init__(self, region: Region, steps: Sequence[AtenStep]) -> None:
         self.region = region
@@ -62,7 +62,7 @@ class Replacement:
             background.start(op.load(self._text)[1], map_arg(tensors, example), target)
 
     def _trace(self) -> str:
-        """Also checks the program, as an error at its first call would be too late to leave it."""
+        """Traces and checks the program: an error at its first call would come too late."""
         tensors = [(example(read.node).dtype, self._shape(read)) for read in self._inputs]
         forms = [Placeholder(dtype_of(dtype).name, len(shape)) for dtype, shape in tensors]
         graph = Trace(self._evaluate, forms, ()).graph()
@@ -127,7 +127,7 @@ class Replacement:
 
 
 def _spanning(frame: Sequence[Any], spans: Sequence[bool]) -> Sequence[Any]:
-    """Without leading axes of extent 1, so that a bias stays a vector whatever the rows."""
+    """An input's shape, less leading axes of 1, so that a bias stays a vector whatever the rows."""
     shape = [extent if spanned else 1 for extent, spanned in zip(frame, spans, strict=True)]
     return shape[spans.index(True) :] if any(spans) else []
 
@@ -139,7 +139,7 @@ def _move_before(node: Node, anchor: Node) -> None:
 
 
 def _erase_unused(candidates: Iterable[Node]) -> None:
-    """At once, since the next product's choices depend on who still uses a value."""
+    """Erases dead nodes at once, since the next product's choices depend on who uses a value."""
     pending = set(candidates)
     while pending:
         node = max(pending)

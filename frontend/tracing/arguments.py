@@ -104,7 +104,7 @@ def fingerprint(value: object) -> object:
 
 
 def describe(name: str, value: object, needs_data: bool) -> Argument:
-    """Like `classify`, with errors that name the argument."""
+    """Classifies an argument, with errors that name it."""
     try:
         return classify(value) if needs_data else _classify_example(value)
     except Error as error:
@@ -112,7 +112,7 @@ def describe(name: str, value: object, needs_data: bool) -> Argument:
 
 
 def _classify_example(value: Any) -> Argument:
-    """Only the layout counts, so a tensor may need a gradient or be on the meta device."""
+    """Classifies by layout alone, so a tensor may need a gradient or be on the meta device."""
     if not (is_array(value) and hasattr(value, "is_meta")):
         return classify(value)
     if not value.is_meta:

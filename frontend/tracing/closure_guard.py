@@ -160,7 +160,7 @@ class Dependencies(Watch):
         return _is_constant(value)
 
     def _visit_code(self, function: FunctionType, instance: object = _MISSING) -> bool:
-        """`instance` is a method's first argument."""
+        """Watches all that some code reads. `instance` is a method's first argument."""
         # mypy knows `__builtins__` on a first run, and loses it in its cache.
         builtins = function.__builtins__  # type: ignore[attr-defined, unused-ignore]
         code = function.__code__
@@ -191,7 +191,7 @@ class Dependencies(Watch):
         return True
 
     def _follow(self, value: object, attributes: list[str]) -> bool:
-        """Only the value at the end of the path need be constant, as the whole path is watched."""
+        """Watches a whole path, so that only the value at its end need be constant."""
         for index, name in enumerate(attributes):
             if _is_constant(value) or not _is_stored(value, name):
                 self._pending.append(value)
@@ -242,7 +242,7 @@ def _contents(cell: CellType) -> object:
 
 @lru_cache(maxsize=1024)
 def _reads_of(code: CodeType) -> list[_Read] | None:
-    """None if the code uses a name in a way that we do not follow, as an import does."""
+    """What code reads; None if it uses a name in a way that we do not follow, as an import does."""
     reads: list[_Read] = []
     attributes: list[str] | None = None
     for instruction in _instructions(code):

@@ -25,7 +25,7 @@ def one_of(what: str, value: object, legal: Sequence[int]) -> int:
 
 
 def axis_of(function: str, axis: object, ndim: int) -> int:
-    """Counted from the first."""
+    """An axis, counted from the first."""
     return constant_in(f"{function}'s axis", axis, -ndim, ndim - 1) % ndim
 
 

@@ -14,7 +14,7 @@ from gemmc.frontend.errors import Site, current_site, error_here
 
 @dataclass(frozen=True)
 class Graph:
-    """Two graphs that differ only in their lines are equal, and print the same.
+    """A traced function. Two that differ only in their lines are equal, and print the same.
 
     `product` is the first that a result needs. All have the same `options`.
     """

@@ -53,7 +53,7 @@ def with_formula(name: str, value: Value, operands: Sequence[Value | float]) -> 
 
 
 def _term(operand: Value | float) -> Expression:
-    """Empty for a float, and for what is made from one."""
+    """An operand's formula: empty for a float, and for what is made from one."""
     if isinstance(operand, Value):
         return operand.formula
     return str(int(operand)) if isinstance(operand, int) else ""
@@ -76,7 +76,7 @@ def not_negative(count: Expression, result: Value) -> Value:
 
 
 def assumptions(nodes: Iterable[Node], positions: Sequence[int]) -> tuple[Assumption, ...]:
-    """Of a kernel whose parameters are the function's arguments at `positions`."""
+    """The guard of a kernel whose parameters are the function's arguments at `positions`."""
     found = []
     for node in nodes:
         if node.op == GUARD:

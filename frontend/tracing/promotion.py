@@ -47,7 +47,7 @@ def known(operand: Operand) -> float | None:
 
 
 def common_type(*operands: Operand, at_least: str = "i32") -> str:
-    """`at_least` is bool, i32 or f32. It and the weak operands decide only the type's kind."""
+    """The operands' common type. Weak ones and `at_least` (bool, i32, f32) only set its kind."""
     strong = {type_of(operand) for operand in operands if not is_weak(operand)}
     types = {at_least, *map(type_of, operands)}
     kind = "f32" if any(map(is_float, types)) else "bool" if types == {"bool"} else "i32"
@@ -82,7 +82,7 @@ def coerce(operand: Operand, dtype: str) -> Value:
 
 
 def _passed_as(number: Value, dtype: str) -> Value:
-    """If all uses of a number agree on a narrower type, the kernel's parameter has that type."""
+    """A number in a narrower type, which its parameter takes if all its uses agree on that."""
     return record(ARGUMENT, dtype, detail=number.node.detail)
 
 

@@ -171,7 +171,7 @@ class Elements:
         )
 
     def _broadcast(self, source: Value, blocks: Mapping[str, int]) -> Value:
-        """`blocks` has an entry for each of the source's dimensions."""
+        """Broadcasts a source that has an entry in `blocks` for each of its dimensions."""
         shape = self._like.value
         dims = tuple(map(list(self._like.frame).index, blocks))
         block = tuple(blocks.values()) if set(blocks.values()) - {1} else None

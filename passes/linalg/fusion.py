@@ -49,7 +49,7 @@ class Fusion:
         yield from self._row_counts
 
     def attempt(self, rows: Size, barred: Mapping[ir.OpView, str]) -> Scope:
-        """Raises only if the first product does not fit."""
+        """Builds a kernel with so many rows. Raises only if the first product does not fit."""
         scope = Scope(self.sizes, self.whole, self.products.keys())
         products, block = ProductEmitter(scope, rows), self.ops[0].operation.block
         # The ops that read something of the kernel's, and those that only follow from it.

@@ -37,7 +37,7 @@ class Port:
 
     @property
     def type(self) -> ir.Type:
-        """As a parameter. A tensor of `i1` would be packed there, so it takes a byte each."""
+        """The parameter's type. A tensor of `i1` would be packed there, so it takes a byte each."""
         element = without_index(element_of(self.value))
         if self.folding is None:
             return element
@@ -110,7 +110,7 @@ def create(name: str, operands: Sequence[Value], type_: ir.Type, **attributes: A
 
 
 def cast(name: str, value: Value, element: ir.Type) -> Value:
-    """No op, if the value has that element type."""
+    """Casts a value, unless it has that element type already."""
     return value if element_of(value) == element else create(name, [value], like(value, element))
 
 

@@ -51,7 +51,7 @@ class Size:
         return Size(math.gcd(self.factor, other.factor), tuple(shared.elements()))
 
     def __str__(self) -> str:
-        """As an expression in a kernel's signature."""
+        """The size as an expression in a kernel's signature."""
         factor = [] if self.factor == 1 and self.symbols else [str(self.factor)]
         return " * ".join([*factor, *(f"d{symbol}" for symbol in self.symbols)])
 
@@ -214,7 +214,7 @@ class Folding:
 def fold(
     labels: Labels, frame: Frame, axes: Sequence[str], *, as_row: bool = False
 ) -> tuple[Folding, tuple[str, ...]]:
-    """Also gives the axis of each group: `axes`, with the last two in their order in memory.
+    """A folding, and its groups' axes: `axes`, with the last two in their order in memory.
 
     A vector that has to be a matrix is one row `as_row`, which is the faster to load.
     """

@@ -88,7 +88,7 @@ class OperandReader:
         raise Declined(_OTHER_WORK)
 
     def emit(self, operand: LinalgOperand, as_float: bool) -> Value:
-        """`as_float` makes sure that the product is not one of integers."""
+        """Emits an operand. `as_float` makes sure that the product is not one of integers."""
         value = self._scope.argument(operand.source, self._frame, operand.axes)
         if operand.dtype.kind == "unsigned":
             value = cast("arith.extui", value, integer_type(16))
@@ -182,7 +182,7 @@ def _factor_axes(term: Read, operand: LinalgOperand) -> tuple[str, ...]:
 
 
 def _cast(operand: LinalgOperand, op: Apply) -> LinalgOperand:
-    """A cast is dropped if its type holds every value of the source.
+    """Drops a cast whose type holds every value of the source.
 
     That includes the rounding of a scaled operand, which the kernel does in its own way.
     """

@@ -17,12 +17,12 @@ _EQUAL = 0  # Of `arith.cmpi`.
 
 
 def name_of(op: Any) -> str:
-    """Empty for the block that owns an argument."""
+    """An op's name; empty for the block that owns an argument."""
     return "" if isinstance(op, ir.Block) else op.operation.name
 
 
 def is_tensor(value: Value) -> bool:
-    """Of a known rank, and dense."""
+    """Whether a value is a dense tensor of a known rank."""
     return isinstance(value.type, ir.RankedTensorType) and value.type.encoding is None
 
 

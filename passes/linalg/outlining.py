@@ -39,7 +39,7 @@ def outline(function: ir.OpView) -> list[Remark]:
 
 
 def _blocks_in(op: ir.OpView) -> Iterator[ir.Block]:
-    """Those that hold a linalg op and can call a function, innermost first."""
+    """The blocks that hold a linalg op and can call a function, innermost first."""
     for block in (block for region in op.regions for block in region):
         for child in block:
             if ops.name_of(child).startswith(("scf.", "affine.")):

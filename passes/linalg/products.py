@@ -98,7 +98,7 @@ def recognise(op: ir.OpView, sizes: Sizes) -> LinalgProduct | None:
 
 
 def _factors(structured: Structured, loops: Labels, sizes: Sizes) -> tuple[Term, Term, bool]:
-    """Also tells whether the multiplication is in the op's own body, or in that of one before."""
+    """A product's two factors, and whether its own body multiplies them or one before it does."""
     name, element = gathered(yielded(structured, loops, 0, sizes), 0) or ("", None)
     term = element
     while isinstance(term, Read):

@@ -13,7 +13,7 @@ from gemmc.dialect.rules.violations import Violation
 
 @dataclass(frozen=True)
 class Remark:
-    """It holds no IR, so it outlives its op."""
+    """A note on why an op stayed out. It holds no IR, so it outlives the op."""
 
     position: tuple[str, int, int] | None
     message: str

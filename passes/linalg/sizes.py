@@ -25,7 +25,7 @@ _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt,
 
 
 class Sizes:
-    """Unless a size of 1 `stretches`, a broadcast that is decided at run time is taken to be none.
+    """A block's sizes. Unless a 1 `stretches`, a broadcast decided at run time is taken for none.
 
     That is sound for a kernel that takes the function's own arguments, and so checks their sizes.
     """
@@ -45,7 +45,7 @@ class Sizes:
                 self.learn(op)
 
     def shape(self, value: Value) -> Shape:
-        """Empty for anything but a ranked tensor."""
+        """A value's shape: empty for anything but a ranked tensor."""
         if value not in self._shapes:
             sizes = shape_of(value) if ops.is_tensor(value) else ()
             self._shapes[value] = tuple(Size(n) if n >= 0 else self._fresh() for n in sizes)
@@ -77,7 +77,7 @@ class Sizes:
                 self._known[dropped.symbols[0]] = b if dropped is a else a
 
     def forget(self, op: ir.OpView) -> None:
-        """Call it before erasing an op, whose values' identities may be used again."""
+        """Forgets an op that is about to be erased: its values' identities may be used again."""
         for result in op.results:
             self._shapes.pop(result, None)
             self._numbers.pop(result, None)

@@ -22,7 +22,7 @@ ShapeOf = Callable[[Value], Shape]
 
 @dataclass(frozen=True)
 class Structured:
-    """`operands` are the inputs and then one `outs` for each result."""
+    """A structured op, whose `operands` are the inputs and then one `outs` for each result."""
 
     op: ir.OpView
     operands: tuple[Value, ...]
@@ -31,7 +31,7 @@ class Structured:
 
     @staticmethod
     def of(op: Any) -> Structured | None:
-        """None for any other op, and for one on memrefs or sparse tensors."""
+        """Reads a structured op; None for any other, and for one on memrefs or sparse tensors."""
         if isinstance(op, ir.Block) or not op.operation.name.startswith("linalg."):
             return None
         attribute = linalg.get_indexing_maps(op)

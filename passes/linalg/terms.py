@@ -150,7 +150,7 @@ def constant_of(term: Term | None, sizes: Sizes) -> float | None:
 
 
 def axes_in(term: Term) -> set[str]:
-    """Those that a term varies along, as far as it has been opened."""
+    """The axes that a term varies along, as far as it has been opened."""
     axes: set[str] = set()
     for each in depth_first([term], lambda t: list(t.operands) if isinstance(t, Apply) else []):
         if isinstance(each, Read | Position):

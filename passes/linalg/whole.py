@@ -29,7 +29,7 @@ CALLER = "gemmc.caller"
 
 
 def replace_by_kernel(function: ir.OpView) -> None:
-    """Raises a `LocatedError` at what is in the way, and then has changed nothing."""
+    """Replaces a function, or changes nothing and raises a `LocatedError` at what is in the way."""
     problem = f"@{read(function, 'sym_name')} is not one kernel"
     try:
         kernel = _kernel_of(function)
@@ -121,7 +121,7 @@ def _argument(value: Value, used: Sequence[Port], scope: Scope) -> Port:
 
 
 def _attributes(port: Port, given: dict[str, Any], view: dict[str, Any]) -> dict[str, Any]:
-    """A hint is in the caller's shape, so it folds too."""
+    """A parameter's attributes. A hint is in the caller's shape, so it folds too."""
     hint = given.get(SHAPE_HINT)
     if port.folding and isinstance(hint, tuple) and len(hint) == len(port.folding.shape):
         folded = tuple(math.prod(hint[dim] for dim in group) for group in port.folding.groups)

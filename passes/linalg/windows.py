@@ -52,7 +52,7 @@ _NOT_A_WINDOW = "a slice must take every n-th row or column, or one of some equa
 def emit_reduction(
     scope: Scope, structured: Structured, result: int, body: Term, loops: Fused
 ) -> Fused:
-    """`loops` is an input that spans the op's loops, with their labels."""
+    """Emits a reduction. `loops` is an input that spans the op's loops, with their labels."""
     name, term = gathered(body, result) or ("", body)
     if name not in _REDUCTIONS:
         raise Declined("its body is no sum, maximum or minimum of elementwise work")

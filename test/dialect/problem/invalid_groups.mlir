@@ -142,3 +142,12 @@ func.func @f(%a: !m, %b: !b, %e: !e, %v: !v) -> !m {
   %0 = "gemm.per_group"(%v, %e, %c) {axis = 1} : (!v, !e, !m) -> !m
   return %0 : !m
 }
+
+// -----
+
+func.func @like_is_an_argument(%a: tensor<?x?xf16>, %b: tensor<?x?x?xf16>, %ends: tensor<?xi32>, %v: tensor<?xf32>) -> tensor<?x?xf32> {
+  %c = "gemm.grouped_matmul"(%a, %b, %ends) : (tensor<?x?xf16>, tensor<?x?x?xf16>, tensor<?xi32>) -> tensor<?x?xf32>
+  // expected-error @below {{needs a 'like' that depends on the product}}
+  %g = "gemm.per_group"(%v, %ends, %a) : (tensor<?xf32>, tensor<?xi32>, tensor<?x?xf16>) -> tensor<?x?xf32>
+  return %c : tensor<?x?xf32>
+}

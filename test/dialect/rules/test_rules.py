@@ -64,10 +64,10 @@ def test_a_violation_has_fields_that_each_front_end_words():
     with pytest.raises(Violation) as raised:
         check_products(scaled_product((1, 32)), {5: ProductOptions(acc="f64")}, range(6))
     violation = raised.value
-    assert (violation.node, violation.fields["lhs"], violation.fields["given"]) == (
+    assert (violation.node, violation.fields["lhs"], violation.fields["accs"][0]) == (
         5,
         "e4m3",
-        "f64",
+        "f32",
     )
     assert violation.worded(DIALECT_TERMS, MATMUL).startswith(
         "'gemm.matmul' does not support acc = \"f64\"; f8E4M3FN x f8E4M3FN sums in"
