@@ -90,8 +90,8 @@ class Epilogue:
 
     def _parts_in(self, use: Use) -> int:
         """All of the split's parts, if the value has an element for each index of its axis."""
-        grains = zip(use.axes, self._blocks[use], self._parts[use], strict=True)
-        return self._split_parts if (self._split_axis, 1, 1) in grains else 1
+        labels = zip(use.axes, self._blocks[use], self._parts[use], strict=True)
+        return self._split_parts if (self._split_axis, 1, 1) in labels else 1
 
     def _own_part(self, wanted: _Wanted, tensor: Tensor) -> Tensor:
         return tensor.part(self._split_axis, wanted.part, self._parts_in(wanted.use))
