@@ -32,6 +32,7 @@ from gemmc.dialect.rules.graph import (
     SPREAD,
     TRANSPOSE,
 )
+from gemmc.dialect.rules.signature import divisions_of, is_exact
 from gemmc.frontend.specialize.axis_folding import RESULT_DIMS, Frame, Layout
 from gemmc.frontend.specialize.axis_labelling import GROUP, Labelling
 from gemmc.frontend.specialize.binding import Binding
@@ -284,10 +285,23 @@ class _Builder:
             if max(parts) > 1:
                 dtype = self.steps.dtype(like)
                 like = self.steps.add(SLICE, dtype, self._dims, like, part=(0, 0), parts=parts[-2:])
+            like, even = self._cut_evenly(like, finest, frame)
             self._likes[frame] = (
-                like if frame == finest else self._reduce(like, "max", _blocks(finest, frame))
+                like if frame == even else self._reduce(like, "max", _blocks(even, frame))
             )
         return self._likes[frame]
+
+    def _cut_evenly(self, like: Built, fine: Frame, frame: Frame) -> tuple[Built, Frame]:
+        """Takes the frame's steps or windows, so that the kernel asks them to divide its sizes."""
+        nodes = self._labelling.graph.nodes
+        divisions = dict(divisions_of(nodes, self._labelling.uses))
+        even = tuple(x if is_exact(x, divisions) else y for x, y in zip(frame, fine, strict=True))
+        if even == fine:
+            return like, fine
+        if any(nodes[number].op == POOL for number in divisions.values()):
+            return self._reduce(like, "max", _blocks(fine, even), exact=True), even
+        dtype, step = self.steps.dtype(like), _blocks(fine, even)[-2:]
+        return self.steps.add(SLICE, dtype, self._dims, like, offset=(0, 0), step=step), even
 
 
 def _blocks(fine: Frame, coarse: Frame) -> tuple[int, ...]:

@@ -257,3 +257,20 @@ def test_a_kernel_takes_other_sizes_only_if_its_steps_divide_them():
     np.testing.assert_array_equal(kernel(*fewer), f.reference(*fewer))
     with pytest.raises(gemmc.Error, match=r"n is a multiple of 2, as a step of 2 needs .* = 9"):
         kernel(x, w[:9], bias[:9])
+
+
+@pytest.mark.parametrize(
+    ("cut", "reason"),
+    [
+        (lambda y: y[:, ::2], "a step of 2"),
+        (lambda y: y[:, 1::2].sum(0), "a step of 2"),
+        (lambda y: gemmc.pool(y, (1, 2)), "a window of 2"),
+    ],
+)
+def test_a_cut_that_only_lends_its_shape_must_divide_the_sizes_too(cut, reason):
+    f = gemmc.jit(lambda x, w: gemmc.iota(cut(x @ w.T), -1))
+    x, w = array(8, 16), array(16, 16)
+    kernel = f.compile(x, w)
+    np.testing.assert_array_equal(kernel(x, w[:6]), f.reference(x, w[:6]))
+    with pytest.raises(gemmc.Error, match=rf"n is a multiple of 2, as {reason} needs .* = 9"):
+        kernel(x, w[:9])
