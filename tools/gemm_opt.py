@@ -225,7 +225,7 @@ class _Job:
         if options.emit in KERNEL_FORMATS:
             return self._kernel(module)
         if options.emit != "mlir":
-            self.runner.run(pass_pipeline.whole_pipeline(), module)
+            self.runner.run(pass_pipeline.whole_pipeline(), module, implied=True)
         with self.runner.timed("Output", f"emitting {options.emit}"):
             if options.emit == "ptx":
                 return emit_ptx(module.operation).encode()
@@ -244,7 +244,7 @@ class _Job:
 
     def _compile(self, module: ir.Module) -> Program:
         text = str(module)
-        self.runner.run(pass_pipeline.whole_pipeline(), module)
+        self.runner.run(pass_pipeline.whole_pipeline(), module, implied=True)
         with self.runner.timed("Output", "generating code"):
             return build_program(module.operation, text)
 

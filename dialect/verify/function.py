@@ -61,8 +61,11 @@ PROBLEM_OPS = (
 )
 
 
-def verify(module: ir.Operation) -> None:
-    """Raises a `LocatedError` for the first fault. If a rule found it, that is the cause."""
+def verify(module: ir.Operation, *, protocol: bool = True) -> None:
+    """Raises a `LocatedError` for the first fault. If a rule found it, that is the cause.
+
+    The `protocol` of a kernel's pipelines takes longer to check than all else together.
+    """
     for unit in _find(module, "func.func", "gemm."):
         if isinstance(unit, PROBLEM_OPS):
             raise unit.error("must be inside a 'func.func'")
@@ -75,7 +78,7 @@ def verify(module: ir.Operation) -> None:
             op.check()
         if is_problem:
             _check_problem(unit)
-        else:
+        elif protocol:
             check_pipelines(ops)
 
 

@@ -27,7 +27,9 @@ class PassRunner:
     print_after: bool = False
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
 
-    def run(self, steps: list[PassStep], module: ir.Module) -> None:
+    def run(self, steps: list[PassStep], module: ir.Module, *, implied: bool = False) -> None:
+        """`implied` passes are those that `--emit` adds. Only a dump shows what they make."""
+        protocol = not implied or self.print_before or self.print_after
         for step in steps:
             if self.print_before:
                 self._dump(f"Before {step.name}", module)
@@ -36,7 +38,7 @@ class PassRunner:
                     self.report(Diagnostic(remark.position, remark.message, "remark"))
             with self.timed("Verifier", f"verifying the result of pass '{step.name}'"):
                 module.operation.verify()
-                verify(module.operation)
+                verify(module.operation, protocol=protocol)
             if self.print_after:
                 self._dump(f"After {step.name}", module)
 

@@ -22,10 +22,13 @@ from gemmc.dialect.ops.pipeline import (
     Wait,
 )
 from gemmc.dialect.plan.config import parse_preset
+from gemmc.dialect.printing import Printer
 from gemmc.dialect.verify.function import verify
 from gemmc.frontend.compile.compiler import configure
 from gemmc.passes.pipeline import PIPELINE
 from gemmc.runtime.errors import Error
+from gemmc.tools.opt.pass_pipeline import PassStep
+from gemmc.tools.opt.pass_runner import PassRunner
 
 SMALL = {"tile": (64, 64, 64), "stages": 3, "split_k": 1}
 COOPERATIVE, MULTISTAGE = SMALL | {"schedule": "cooperative"}, SMALL | {"schedule": "multistage"}
@@ -158,3 +161,29 @@ def test_a_position_must_be_counted():
     with damaged("overlapped", "needs a position that is counted from a constant") as kernel:
         (wait,), (copy, _) = find_all(kernel, Wait), find_all(kernel, AsyncCopy)
         wait.operands[1] = next(op.results[0] for op in users_of(copy.source) if op != copy)
+
+
+class DropWaits(PassStep):
+    """Stands for a pass with a fault."""
+
+    def run(self, module):
+        for op in find_all(module.opview, Wait):
+            op.erase()
+        return []
+
+
+@pytest.mark.parametrize(
+    ("implied", "dump"), [(False, None), (True, "print_before"), (True, "print_after")]
+)
+def test_gemm_opt_rehearses_after_a_pass_that_is_named_or_dumped(implied, dump):
+    runner = PassRunner("input", print, Printer(plain=True), **{dump: True} if dump else {})
+    module = ir.Module.parse(pipelined("overlapped"))
+    with pytest.raises(Error, match=r"has no 'gemm\.wait'"):
+        runner.run([DropWaits("drop-waits", None)], module, implied=implied)
+
+
+def test_gemm_opt_rehearses_nothing_that_nobody_sees():
+    module = ir.Module.parse(pipelined("overlapped"))
+    runner = PassRunner("input", print, Printer())
+    runner.run([DropWaits("drop-waits", None)], module, implied=True)
+    assert not find_all(module.operation.opview, Wait)
