@@ -73,7 +73,7 @@ def _add_launches(function: ir.OpView, module: _Module) -> None:
             module.add_kernel(function, f"_{label}{index}", partial(_prepare, op), threads)
     specialized = (op.warps for op in body_of(function) if isinstance(op, Specialize))
     threads = next(specialized, function_attrs.config_of(function).tile_warps) * WARP_SIZE
-    body = partial(_visit_tiles, function, grid, pipelines)
+    body = partial(_emit_body, function, grid, pipelines)
     repeats = repeats_over(repeated_axes(grid))
     module.add_kernel(function, "", body, threads, grid.cluster, shared, repeats)
 
@@ -93,11 +93,11 @@ def _prepare(op: ir.OpView, state: State) -> str:
     return LAUNCHES_BEFORE[type(op)].emit(op, state)
 
 
-def _visit_tiles(
+def _emit_body(
     function: ir.OpView, grid: Grid, pipelines: list[MbarrierPipeline], state: State
 ) -> str:
     set_up = _initialize_barriers(pipelines, state) if pipelines else None
-    _await_kernel_before(state.target, wakes_next=not find_all(function, LaunchDependents))
+    _await_kernel_before(state.target, launches_dependents=not find_all(function, LaunchDependents))
     state.lower_block(body_of(function))
     if grid.cluster > 1:
         # A CTA must outlive the last arrival that another makes on its barriers.
@@ -124,11 +124,11 @@ def _initialize_barriers(pipelines: list[MbarrierPipeline], state: State) -> ir.
     return ir.InsertionPoint(fence)
 
 
-def _await_kernel_before(target: Target, wakes_next: bool = True) -> None:
+def _await_kernel_before(target: Target, launches_dependents: bool = True) -> None:
     """Up to here a kernel touches no global memory, so it may overlap the one before it."""
     if target.has_dependent_launch:
         nvvm.griddepcontrol(nvvm.GridDepActionKind.wait)
-        if wakes_next:
+        if launches_dependents:
             nvvm.griddepcontrol(nvvm.GridDepActionKind.launch_dependents)
 
 
@@ -186,8 +186,8 @@ class _Module:
         if read(function, function_attrs.TABLE):
             _check_can_share(function, is_ahead=bool(suffix))
             (grid,) = find_all(function, Grid)
-            items = host_expression(grid.work_tiles, grid, state, current_chunk(grid))
-            launch = read_from_table(launch, parameters, items, state.cluster_index)
+            tiles = host_expression(grid.work_tiles, grid, state, current_chunk(grid))
+            launch = read_from_table(launch, parameters, tiles, state.cluster_index)
             if any(isinstance(field, TensorMap) for field in launch.table):
                 self._ptx_versions.add(MAP_FENCE_PTX_VERSION)
         self._ptx_versions.update(op.instruction.ptx_version for op in find_all(function, Mma))

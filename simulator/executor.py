@@ -31,8 +31,8 @@ class Path:
 class Executor:
     """The path furthest behind runs first, and paths merge wherever they meet.
 
-    That is only a heuristic, since CTAs can lie in any order. What makes it right is that a path
-    stops at a `.sync` or `.aligned` instruction until the lanes that it names have joined it.
+    That is only a heuristic, since basic blocks can lie in any order. What makes it right is that
+    a path stops at a `.sync` or `.aligned` instruction until the lanes that it names join it.
     """
 
     def __init__(self, warp: Warp, steps: list[DecodedInstruction]) -> None:

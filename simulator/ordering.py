@@ -50,18 +50,18 @@ class WarpClock(Clock):
 
 
 class AccessLog:
-    """The epoch in which each warp last touched each chunk through the generic proxy."""
+    """The epoch in which each warp last touched each cell through the generic proxy."""
 
-    def __init__(self, chunks: int) -> None:
-        self._epochs: dict[int, Array] = defaultdict(lambda: np.zeros(chunks, np.int32))
+    def __init__(self, cells: int) -> None:
+        self._epochs: dict[int, Array] = defaultdict(lambda: np.zeros(cells, np.int32))
 
-    def note(self, chunks: Array, clock: WarpClock) -> None:
-        self._epochs[clock.warp][chunks] = clock.epoch
+    def note(self, cells: Array, clock: WarpClock) -> None:
+        self._epochs[clock.warp][cells] = clock.epoch
 
-    def unfenced(self, chunks: Array, clock: WarpClock) -> Array | None:
-        """Flags the chunks with an access that no fence orders before `clock`, if there are any."""
+    def unfenced(self, cells: Array, clock: WarpClock) -> Array | None:
+        """Flags the cells with an access that no fence orders before `clock`, if there are any."""
         for warp, epochs in self._epochs.items():
-            late: Array = epochs.take(chunks) > clock.last_fenced(warp)
+            late: Array = epochs.take(cells) > clock.last_fenced(warp)
             if late.any():
                 return late
         return None

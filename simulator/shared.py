@@ -10,7 +10,7 @@ from .ordering import AccessLog, WarpClock
 
 # As on Hopper, the first kilobyte is not the kernel's. A null pointer is then out of bounds.
 SHARED_START = 1024
-CHUNK = 16  # wgmma and TMA move aligned pieces of this many bytes.
+CELL = 16  # wgmma and TMA move aligned pieces of this many bytes.
 
 _UNDEFINED = 1  # Never written, or written with a value that depends on such a byte.
 _INCOMING = 2  # An asynchronous copy will write it.
@@ -24,7 +24,7 @@ def swizzled(addresses: Array, width: int) -> Array:
     """Applies the swizzle of `width` bytes (0: none), which TMA and wgmma share."""
     if not width:
         return addresses
-    result: Array = addresses ^ (addresses >> 3 & width - CHUNK)
+    result: Array = addresses ^ (addresses >> 3 & width - CELL)
     return result
 
 
@@ -47,7 +47,7 @@ def _rows(address_bytes: bytes, size: int, end: int) -> Array:
 def _require_fence(
     addresses: Array, verb: str, log: AccessLog, access: str, clock: WarpClock
 ) -> None:
-    if (late := log.unfenced(addresses // CHUNK, clock)) is not None:
+    if (late := log.unfenced(addresses // CELL, clock)) is not None:
         at = first_offender(late)
         raise Fault(
             f"shared memory at offset {addresses[at] - SHARED_START} is {verb} through the async "
@@ -65,14 +65,14 @@ class SharedMemory:
         self._data = np.full(padded, 0xCD, np.uint8)
         self._state = np.full(padded, _UNDEFINED, np.uint8)
         self._poison = np.zeros(padded, np.int32)
-        self._readers = np.zeros(padded // CHUNK, np.int32)  # Asynchronous reads in flight.
-        self._async_line = np.zeros(padded // CHUNK, np.int32)  # The latest one, for messages.
-        self._loads = AccessLog(padded // CHUNK)
-        self._stores = AccessLog(padded // CHUNK)
+        self._readers = np.zeros(padded // CELL, np.int32)  # Asynchronous reads in flight.
+        self._async_line = np.zeros(padded // CELL, np.int32)  # The latest one, for messages.
+        self._loads = AccessLog(padded // CELL)
+        self._stores = AccessLog(padded // CELL)
 
     def load(self, addresses: Array, size: int, line: int, clock: WarpClock) -> Loaded:
         loaded = self._read(addresses, size, line)
-        self._loads.note(addresses // CHUNK, clock)
+        self._loads.note(addresses // CELL, clock)
         return loaded
 
     def store(self, addresses: Array, data: Array, poison: Array | None, clock: WarpClock) -> None:
@@ -86,11 +86,11 @@ class SharedMemory:
     def begin_write(self, addresses: Array, size: int, line: int) -> None:
         """Reserves the destination of an asynchronous copy until `finish_write`."""
         self._state.reshape(-1, size)[self._writable_rows(addresses, size)] = _INCOMING
-        self._async_line[addresses // CHUNK] = line
+        self._async_line[addresses // CELL] = line
 
     def begin_bulk_write(self, addresses: Array, line: int, clock: WarpClock) -> None:
-        """Likewise for chunks that are written through the async proxy."""
-        self.begin_write(addresses, CHUNK, line)
+        """Likewise for cells that are written through the async proxy."""
+        self.begin_write(addresses, CELL, line)
         _require_fence(addresses, "overwritten", self._loads, "load", clock)
         _require_fence(addresses, "overwritten", self._stores, "store", clock)
 
@@ -101,19 +101,19 @@ class SharedMemory:
         self._data.reshape(-1, size)[rows] = data
         self._state.reshape(-1, size)[rows] = 0
         if clock:
-            self._stores.note(addresses // CHUNK, clock)
+            self._stores.note(addresses // CELL, clock)
 
     def begin_read(self, addresses: Array, line: int, clock: WarpClock) -> Loaded:
-        """Reads chunks through the async proxy. They may not change until `finish_read`."""
-        loaded = self._read(addresses, CHUNK, line)
+        """Reads cells through the async proxy. They may not change until `finish_read`."""
+        loaded = self._read(addresses, CELL, line)
         _require_fence(addresses, "read", self._stores, "store", clock)
-        chunks = addresses // CHUNK
-        self._readers[chunks] += 1
-        self._async_line[chunks] = line
+        cells = addresses // CELL
+        self._readers[cells] += 1
+        self._async_line[cells] = line
         return loaded
 
     def finish_read(self, addresses: Array) -> None:
-        self._readers[addresses // CHUNK] -= 1
+        self._readers[addresses // CELL] -= 1
 
     def reserve_mbarrier(self, address: int) -> None:
         self._state.reshape(-1, 8)[self._writable_rows(np.array([address]), 8)] = _MBARRIER
@@ -122,8 +122,8 @@ class SharedMemory:
         self._state[address : address + 8] = _UNDEFINED
 
     def line_of_unfinished_read(self) -> int | None:
-        chunks = np.flatnonzero(self._readers)
-        return int(self._async_line[chunks[0]]) if len(chunks) else None
+        cells = np.flatnonzero(self._readers)
+        return int(self._async_line[cells[0]]) if len(cells) else None
 
     def _read(self, addresses: Array, size: int, line: int) -> Loaded:
         rows = _rows(addresses.tobytes(), size, self._end)
@@ -140,12 +140,12 @@ class SharedMemory:
         rows = _rows(addresses.tobytes(), size, self._end)
         state = self._state.reshape(-1, size).take(rows, axis=0)
         self._refuse(addresses, state & (_INCOMING | _MBARRIER), "overwritten")
-        readers = self._readers[addresses // CHUNK]
+        readers = self._readers[addresses // CELL]
         if np.count_nonzero(readers):
             at = first_offender(readers)
             raise Fault(
                 f"shared memory at offset {addresses[at] - SHARED_START} is overwritten while "
-                f"the instruction at line {self._async_line[addresses[at] // CHUNK]} "
+                f"the instruction at line {self._async_line[addresses[at] // CELL]} "
                 "may still read it",
                 at,
             )
@@ -157,7 +157,7 @@ class SharedMemory:
         at = first_offender(state)
         found = np.bitwise_or.reduce(state[at])
         if found & _INCOMING:
-            line = self._async_line[addresses[at] // CHUNK]
+            line = self._async_line[addresses[at] // CELL]
             reason = f"before the wait for the asynchronous copy at line {line}"
         else:
             reason = "but holds an mbarrier"

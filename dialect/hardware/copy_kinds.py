@@ -2,7 +2,7 @@
 
 import math
 
-from gemmc.dialect.hardware.layouts import CHUNK_BYTES
+from gemmc.dialect.hardware.layouts import CELL_BYTES
 
 # The tensor memory accelerator copies a whole box, started by one thread.
 TMA = "tma"
@@ -17,7 +17,7 @@ MBARRIER_BYTES = 8
 
 def access_width(align: int, origin_bytes: int = 0) -> int:
     """The most bytes that one access may take, if tiles start at multiples of `origin_bytes`."""
-    return math.gcd(align, origin_bytes, CHUNK_BYTES)
+    return math.gcd(align, origin_bytes, CELL_BYTES)
 
 
 def pipeline_bytes(stages: int) -> int:

@@ -14,8 +14,9 @@ from gemmc.runtime.errors import Error
 ROW, COLUMN = 0, 1
 Point = tuple[int, int]
 
-# Swizzling permutes 16-byte chunks within a 128-byte line, by the line's number.
-CHUNK_BYTES = 16
+# A *cell* is 16 aligned bytes: a thread's widest access, and what TMA and `wgmma` move whole.
+# Swizzling permutes the cells within a 128-byte line, by the line's number.
+CELL_BYTES = 16
 LINE_BYTES = 128
 SWIZZLE_ROWS = 8
 # The pattern repeats after that many lines, and follows the address.
@@ -228,7 +229,7 @@ class RegisterLayout:
         """The layout of the bytes that hold an operand's interleaved values: a word of each 16."""
         lane = tuple(Digit(4, dim, WORD_BYTES) if d.dim == dim else d for d in self.lane)
         across = tuple(digit for digit in self.register if digit.dim != dim)
-        runs = self._next_digit(-(-self.shape[dim] // (2 * CHUNK_BYTES)), dim, CHUNK_BYTES)
+        runs = self._next_digit(-(-self.shape[dim] // (2 * CELL_BYTES)), dim, CELL_BYTES)
         register = (Digit(WORD_BYTES, dim, 1), *across[:1], *runs, *across[1:])
         return RegisterLayout(register, lane, self.warp)
 
@@ -251,7 +252,7 @@ class RegisterLayout:
 class SharedLayout:
     """A tile cut into panels, each `swizzle` bytes wide along the `contiguous` dimension.
 
-    A panel's rows follow one another, and so do the panels. Its 16-byte chunks are permuted as TMA
+    A panel's rows follow one another, and so do the panels. Its 16-byte cells are permuted as TMA
     and `wgmma` expect, so that any eight neighbouring rows fall into different banks.
     """
 
@@ -287,9 +288,9 @@ class SharedLayout:
         return self.panels * self.panel_bytes
 
     @property
-    def chunk_mask(self) -> int:
+    def cell_mask(self) -> int:
         """The bits of a byte offset that swizzling changes."""
-        return max(self.swizzle - CHUNK_BYTES, 0)
+        return max(self.swizzle - CELL_BYTES, 0)
 
     def unswizzled_offset(self, point: Point) -> int:
         panel, column = divmod(point[self.contiguous], self.panel_width)
@@ -298,4 +299,4 @@ class SharedLayout:
 
     def offset(self, point: Point) -> int:
         offset = self.unswizzled_offset(point)
-        return offset ^ (offset // (LINE_BYTES // CHUNK_BYTES) & self.chunk_mask)
+        return offset ^ (offset // (LINE_BYTES // CELL_BYTES) & self.cell_mask)

@@ -8,7 +8,7 @@ from typing import cast
 from mlir import ir
 
 from gemmc.dialect.hardware.atoms import REGISTERS, SHARED, Atom, TiledAtom, find_atom
-from gemmc.dialect.hardware.layouts import CHUNK_BYTES, COLUMN, ROW, RegisterLayout, SharedLayout
+from gemmc.dialect.hardware.layouts import CELL_BYTES, COLUMN, ROW, RegisterLayout, SharedLayout
 from gemmc.dialect.ir.definition import (
     I32,
     Attribute,
@@ -110,7 +110,7 @@ class UnpackInterleaved(Op, name="gemm.unpack_interleaved"):
 
     def check(self) -> None:
         held, shape = list(tile_shape(self.source)), list(tile_shape(self.result))
-        shape[self.dim] = -(-(self.first + shape[self.dim]) // INTERLEAVED_RUN) * CHUNK_BYTES
+        shape[self.dim] = -(-(self.first + shape[self.dim]) // INTERLEAVED_RUN) * CELL_BYTES
         types = dtype_of_value(self.source).name, dtype_of_value(self.result).name
         if held != shape or types[0] != "i8" or types[1] not in BIASES or self.first not in (0, 16):
             raise self.error(f"makes f16 or bf16 of {shape} i8, from value 0 or 16 on")

@@ -15,7 +15,7 @@ from gemmc.dialect.hardware.atoms import atoms_of
 from gemmc.dialect.hardware.copy_kinds import MAX_BOX_EXTENT, MBARRIER_BYTES, PLAIN, TMA
 from gemmc.dialect.hardware.layouts import (
     BUFFER_ALIGNMENT,
-    CHUNK_BYTES,
+    CELL_BYTES,
     COLUMN,
     ROW,
     SWIZZLE_ROWS,
@@ -101,7 +101,7 @@ class Shared(Op, name="gemm.shared"):
     def check(self) -> None:
         type_ = self.result.type
         layout = checked_layout(self, self.result)
-        alignment = BUFFER_ALIGNMENT if layout else CHUNK_BYTES
+        alignment = BUFFER_ALIGNMENT if layout else CELL_BYTES
         if self.offset < 0 or self.offset % alignment:
             raise self.error(f"has offset {self.offset}; it needs a multiple of {alignment}")
         if not isinstance(layout, SharedLayout):

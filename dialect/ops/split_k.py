@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 
-from gemmc.dialect.hardware.layouts import CHUNK_BYTES
+from gemmc.dialect.hardware.layouts import CELL_BYTES
 from gemmc.dialect.ir.definition import I1, I32, Attribute, Op, Operand, Result, Value
 from gemmc.dialect.ir.elements import dtype_of_value, shape_of
 from gemmc.dialect.ops.tile_checks import (
@@ -23,10 +23,10 @@ def tile_bytes(tile: Value) -> int:
 
 def _check_partial(op: Op, partials: Value, tile: Value, offset: int) -> None:
     room = shape_of(partials)[-1]
-    if offset % CHUNK_BYTES or not 0 <= offset <= room - tile_bytes(tile):
+    if offset % CELL_BYTES or not 0 <= offset <= room - tile_bytes(tile):
         raise op.error(
             f"has {tile_bytes(tile)} bytes at offset {offset}; they must lie in a partial "
-            f"of {room}, at a multiple of {CHUNK_BYTES}"
+            f"of {room}, at a multiple of {CELL_BYTES}"
         )
 
 
@@ -42,7 +42,7 @@ class PartialSums(Op, name="gemm.partial_sums"):
     def check(self) -> None:
         shape = shape_of(self.result)
         is_bytes = dtype_of_value(self.result).name == "i8"
-        if not is_bytes or len(shape) != 2 or shape[1] < 1 or shape[1] % CHUNK_BYTES:
+        if not is_bytes or len(shape) != 2 or shape[1] < 1 or shape[1] % CELL_BYTES:
             raise self.error(f"gives rows of a multiple of 16 i8, not {self.result.type}")
 
 

@@ -48,7 +48,7 @@ def check_reducible(op: Op, tile: Value) -> None:
         raise op.error(f"cannot reduce {element_of(tile)}; the types are {', '.join(REDUCIBLE)}")
 
 
-def _check_accesss(op: Op, fine: Value, coarse: Value) -> None:
+def _check_windows(op: Op, fine: Value, coarse: Value) -> None:
     if element_of(fine) != element_of(coarse):
         raise op.error(f"keeps the element type, but has {fine.type} and {coarse.type}")
     large, small = tile_shape(fine), tile_shape(coarse)
@@ -75,7 +75,7 @@ class Pick(Op, name="gemm.pick"):
     result = Result(UNSHARED_TILE)
 
     def check(self) -> None:
-        _check_accesss(self, self.source, self.result)
+        _check_windows(self, self.source, self.result)
         window = window_between(self.source, self.result)
         if len(self.offset) != 2 or any(not 0 <= self.offset[d] < window[d] for d in (ROW, COLUMN)):
             raise self.error(f"has offset {list(self.offset)}, outside a window of {list(window)}")
@@ -99,7 +99,7 @@ class TileReduce(Op, name="gemm.tile_reduce"):
     result = Result(UNSHARED_TILE)
 
     def check(self) -> None:
-        _check_accesss(self, self.source, self.result)
+        _check_windows(self, self.source, self.result)
         check_reducible(self, self.source)
         if self.dims not in ((), (ROW,), (COLUMN,), (ROW, COLUMN)):
             raise self.error(f"has dims {list(self.dims)}; they are 0, 1, both in order, or none")
@@ -117,7 +117,7 @@ class Repeat(Op, name="gemm.repeat"):
     result = Result(UNSHARED_TILE)
 
     def check(self) -> None:
-        _check_accesss(self, self.result, self.source)
+        _check_windows(self, self.result, self.source)
 
 
 class CtaReduce(Op, name="gemm.cta_reduce", pure=False):

@@ -13,10 +13,10 @@ from gemmc.runtime.errors import Error
 
 @dataclass(frozen=True)
 class Schedule:
-    """How blocks take tiles, and how a block's warps share the work."""
+    """How CTAs take tiles, and how a CTA's warps share the work."""
 
     name: str
-    # One block per SM loops over tiles, instead of one block per tile.
+    # One CTA per SM loops over tiles, instead of one CTA per tile.
     persistent: bool = False
     # A warpgroup of its own copies the operands.
     specialized: bool = False

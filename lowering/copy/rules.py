@@ -79,7 +79,7 @@ def _staged_store(op: StagedStore, state: State) -> None:
         with one_lane():
             tma.store(tile, destination, indices)
 
-    # TMA writes whole 16-byte chunks too, even where a row ends inside one.
+    # TMA writes whole 16-byte cells too, even where a row ends inside one.
     copy.store(op.width, store_by_tma if op.via == TMA else None)
     if op.via == TMA:
         with one_lane():

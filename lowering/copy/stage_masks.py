@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from mlir.dialects import arith, llvm
 
-from gemmc.dialect.hardware.layouts import CHUNK_BYTES, LINE_BYTES, WORD_BYTES, SharedLayout
+from gemmc.dialect.hardware.layouts import CELL_BYTES, LINE_BYTES, WORD_BYTES, SharedLayout
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.index_builder import Int
 from gemmc.dialect.ir.scf_builder import when
@@ -15,26 +15,26 @@ from gemmc.lowering.core.fragments import pack, unpack
 from gemmc.lowering.core.memory import advance
 from gemmc.lowering.core.state import State, rolled_loop, rule
 
-_WORDS = CHUNK_BYTES // WORD_BYTES
+_WORDS = CELL_BYTES // WORD_BYTES
 _EACH_BYTE = 0x01010101
 
 
 @rule(MaskStage.OPERATION_NAME)
 def _mask_stage(op: MaskStage, state: State) -> None:
-    """Only a group's first and last steps have anything to clear."""
+    """Only a group's first and last k-tiles have anything to clear."""
     tile, threads = stage_of(op.buffer, op.position, state), state.threads
     layout, start, stop = tile.layout, state.integer(op.start), state.integer(op.stop)
 
-    def clear_chunk(offset: Int, _: list[Value]) -> None:
+    def clear_cell(offset: Int, _: list[Value]) -> None:
         address = advance(tile.shared, tile.offset + offset)
-        chunk = llvm.load(inline_ptx.access_type(CHUNK_BYTES), address, alignment=CHUNK_BYTES)
+        cell = llvm.load(inline_ptx.access_type(CELL_BYTES), address, alignment=CELL_BYTES)
         masks = _kept_bits(layout, op, offset, start, stop)
-        words = [(Int(w) & m).value for w, m in zip(unpack(chunk, _WORDS), masks, strict=True)]
-        llvm.store(pack(words), address, alignment=CHUNK_BYTES)
+        words = [(Int(w) & m).value for w, m in zip(unpack(cell, _WORDS), masks, strict=True)]
+        llvm.store(pack(words), address, alignment=CELL_BYTES)
 
     with when(arith.ori(start > 0, stop < layout.shape[op.dim] * op.per_element)):
-        first, step = threads.index * CHUNK_BYTES, Int(threads.count * CHUNK_BYTES)
-        rolled_loop(first, Int(layout.bytes), step, [], clear_chunk)
+        first, step = threads.index * CELL_BYTES, Int(threads.count * CELL_BYTES)
+        rolled_loop(first, Int(layout.bytes), step, [], clear_cell)
         if state.target.has_tma:
             fence_async_proxy()
         state.threads.sync()
@@ -43,16 +43,14 @@ def _mask_stage(op: MaskStage, state: State) -> None:
 def _kept_bits(
     layout: SharedLayout, op: MaskStage, offset: Int, start: Int, stop: Int
 ) -> list[Int]:
-    """For each word of the chunk at a swizzled `offset`."""
+    """For each word of the cell at a swizzled `offset`."""
     bits = 8 * layout.element_bytes // op.per_element
     if op.dim != layout.contiguous:
         k = offset % layout.panel_bytes // layout.swizzle * op.per_element
         if op.per_element == 1:
             return [Int(0).where(arith.ori(k < start, stop <= k), -1)] * _WORDS
         return [bits_between((start - k) * bits, (stop - k) * bits, 8) * _EACH_BYTE] * _WORDS
-    in_panel = (
-        offset ^ (offset // (LINE_BYTES // CHUNK_BYTES) & layout.chunk_mask)
-    ) % layout.swizzle
+    in_panel = (offset ^ (offset // (LINE_BYTES // CELL_BYTES) & layout.cell_mask)) % layout.swizzle
     bit = (offset // layout.panel_bytes * layout.swizzle + in_panel) * 8
     low, high = start * bits - bit, stop * bits - bit
     return [bits_between(low - 32 * word, high - 32 * word, 32) for word in range(_WORDS)]

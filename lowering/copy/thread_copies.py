@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from mlir.dialects import llvm, nvvm
 
-from gemmc.dialect.hardware.layouts import CHUNK_BYTES, COLUMN, WORD_BYTES
+from gemmc.dialect.hardware.layouts import CELL_BYTES, COLUMN, WORD_BYTES
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.index_builder import Int, both
 from gemmc.dialect.ir.scf_builder import branch, when
@@ -27,7 +27,7 @@ _BATCH = 16
 
 @dataclass(frozen=True)
 class _Access:
-    """`shared` has an address for each chunk. `remaining` counts the elements left in the row."""
+    """`shared` has an address for each cell. `remaining` counts the elements left in the row."""
 
     shared: list[Value]
     global_: Value
@@ -39,17 +39,17 @@ class _Access:
 
     def store_shared(self, value: Value, size: int) -> None:
         value = reinterpret(value, inline_ptx.access_type(size))
-        chunks = [value]
-        if size > CHUNK_BYTES:
-            words, count = unpack(value, size // WORD_BYTES), CHUNK_BYTES // WORD_BYTES
-            chunks = [pack(words[first : first + count]) for first in range(0, len(words), count)]
-        for chunk, address in zip(chunks, self.shared, strict=True):
-            llvm.store(chunk, address, alignment=min(size, CHUNK_BYTES))
+        cells = [value]
+        if size > CELL_BYTES:
+            words, count = unpack(value, size // WORD_BYTES), CELL_BYTES // WORD_BYTES
+            cells = [pack(words[first : first + count]) for first in range(0, len(words), count)]
+        for cell, address in zip(cells, self.shared, strict=True):
+            llvm.store(cell, address, alignment=min(size, CELL_BYTES))
 
 
 @dataclass(frozen=True)
 class ThreadCopy:
-    """A tile and the window of a tensor at `indices`, shared out among `threads` threads.
+    """A tile and the part of a tensor at `indices`, shared out among `threads` threads.
 
     If the tensor is `packed`, each of its bytes becomes two of the tile's.
     """
@@ -66,7 +66,7 @@ class ThreadCopy:
         size = self.tile.layout.element_bytes
         # Only the widest form can bypass L1.
         kinds = nvvm.LoadCacheModifierKind
-        cache = kinds.CG if width == CHUNK_BYTES else kinds.CA
+        cache = kinds.CG if width == CELL_BYTES else kinds.CA
 
         def start(batch: list[_Access]) -> None:
             for access in batch:
@@ -142,7 +142,7 @@ class ThreadCopy:
         elements = width // layout.element_bytes
         growth = self._growth
         columns = layout.shape[layout.contiguous] // growth
-        chunks = range(0, width * growth, CHUNK_BYTES)
+        cells = range(0, width * growth, CELL_BYTES)
         across = math.gcd(columns // elements, self.threads)
         down = math.gcd(self.threads // across, layout.rows)
         own_row, own_column = self.thread // across, self.thread % across * elements
@@ -165,7 +165,7 @@ class ThreadCopy:
             pitch = self.tensor.stride(len(batch))
             emit([
                 _Access(
-                    [cursor.address(self._in_tile(r, c * growth + chunk)) for chunk in chunks],
+                    [cursor.address(self._in_tile(r, c * growth + cell)) for cell in cells],
                     advance(advance(start, pitch * r), c * layout.element_bytes),
                     rows_left > r,
                     columns_left - c,

@@ -10,7 +10,7 @@ from mlir import ir
 from gemmc.dialect.ir.attributes import to_attribute
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ops.grid_reduce import formula_of
-from gemmc.lowering.core.workspace import Buffer, Cut, Workspace
+from gemmc.lowering.core.workspace import Bounds, Cut, Workspace
 from gemmc.runtime.format.description import Assumption, Expression, Scalar, TensorMap
 
 TENSOR_MAP_BYTES, _TENSOR_MAP_ALIGNMENT = 128, 64
@@ -30,14 +30,14 @@ class Parameters:
         return self._add(description, ir.Type.parse("!llvm.ptr"))
 
     def workspace(
-        self, key: Hashable, size: Expression, range_: Buffer | None = None
+        self, key: Hashable, size: Expression, bounds: Bounds | None = None
     ) -> Expression:
         """The address of `size` bytes, which is the same for one `key` in every launch.
 
         A value is the same key as its copy in another launch's function.
         """
         key = formula_of(key) if isinstance(key, ir.Value) else key
-        return self._workspace.address(key, size, range_)
+        return self._workspace.address(key, size, bounds)
 
     def cut(self, axis: int, cut: Cut) -> None:
         """Has the host divide an axis into chunks, which are the same in every launch."""

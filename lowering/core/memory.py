@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from mlir import ir
 from mlir.dialects import llvm
 
-from gemmc.dialect.hardware.layouts import CHUNK_BYTES, LINE_BYTES, Point, SharedLayout
+from gemmc.dialect.hardware.layouts import CELL_BYTES, LINE_BYTES, Point, SharedLayout
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.index_builder import Int, i32, integer_type
 from gemmc.lowering.core.kernel_params import Parameters
@@ -104,14 +104,14 @@ class GlobalTensor:
         self, layout: SharedLayout, rows: int, tf32: bool = False, rows_used: str = ""
     ) -> Value:
         """A map whose box is `rows` rows of one panel of `layout`, or only `rows_used` of them."""
-        self._assume_aligned(CHUNK_BYTES)
+        self._assume_aligned(CELL_BYTES)
         dims = range(len(self.sizes) - 1, -1, -1)
         strides = tuple(map(self._byte_stride, dims[1:]))
         for stride in strides:
             self._assume(f"{stride} < {_MAX_TMA_STRIDE}", "'s strides are below 2^40 bytes")
         sizes = tuple(map(self._bounded_size, dims))
         box = (layout.panel_width, rows, 1)[: len(dims)]
-        swizzle = layout.swizzle if layout.swizzle > CHUNK_BYTES else 0
+        swizzle = layout.swizzle if layout.swizzle > CELL_BYTES else 0
         return self.parameters.tensor_map(
             TensorMap(self.dtype.bytes, self.base, sizes, strides, box, swizzle, tf32, rows_used)
         )
@@ -155,7 +155,7 @@ class SharedTile:
 
     def cursor(self, position: tuple[Int, Int]) -> SharedCursor:
         offset = self.unswizzled_offset(position)
-        swizzle = offset // (LINE_BYTES // CHUNK_BYTES) & self.layout.chunk_mask
+        swizzle = offset // (LINE_BYTES // CELL_BYTES) & self.layout.cell_mask
         return SharedCursor(self, offset ^ swizzle)
 
 
@@ -174,7 +174,5 @@ class SharedCursor:
         """
         tile = self.tile
         constant = tile.layout.offset((tile.origin[0] + distance[0], tile.origin[1] + distance[1]))
-        chunk = constant & tile.layout.chunk_mask
-        return advance(
-            advance(tile.shared, (self.swizzled ^ chunk) + tile.offset), constant - chunk
-        )
+        cell = constant & tile.layout.cell_mask
+        return advance(advance(tile.shared, (self.swizzled ^ cell) + tile.offset), constant - cell)

@@ -16,7 +16,7 @@ from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import element_type
 from gemmc.lowering.core.fragments import pack, unpack
 
-Operand: TypeAlias = "Scalar | float"
+ScalarLike: TypeAlias = "Scalar | float"
 
 
 class Scalar:
@@ -34,10 +34,10 @@ class Scalar:
     def width(self) -> int:
         return width_of(self.type)
 
-    def like(self, operand: Operand) -> Scalar:
+    def like(self, operand: ScalarLike) -> Scalar:
         return operand if isinstance(operand, Scalar) else constant(operand, self.type)
 
-    def apply(self, name: str, *others: Operand, to: ir.Type | None = None) -> Scalar:
+    def apply(self, name: str, *others: ScalarLike, to: ir.Type | None = None) -> Scalar:
         """Emits the op `name` on this value and `others`. Its result has this type, or `to`."""
         operands = [self.value, *(self.like(other).value for other in others)]
         result = self.type if to is None else to
@@ -50,13 +50,13 @@ class Scalar:
         """The elements of a pair."""
         return [Scalar(half, half.type) for half in unpack(self.value, 2)]
 
-    def intrinsic(self, name: str, *others: Operand, to: ir.Type | None = None) -> Scalar:
+    def intrinsic(self, name: str, *others: ScalarLike, to: ir.Type | None = None) -> Scalar:
         """Calls `llvm.<name>`, which stands for one PTX instruction."""
         operands = [self.value, *(self.like(other).value for other in others)]
         result = self.type if to is None else to
         return Scalar(llvm.call_intrinsic(result, f"llvm.{name}", operands, [], []), result)
 
-    def compare(self, predicate: str, other: Operand) -> Scalar:
+    def compare(self, predicate: str, other: ScalarLike) -> Scalar:
         """`predicate` is spelled as in `arith.cmpf` and `arith.cmpi`."""
         operands = self.value, self.like(other).value
         if self.is_float:
@@ -65,29 +65,29 @@ class Scalar:
             flag = arith.cmpi(arith.CmpIPredicate[predicate], *operands)
         return Scalar(flag, flag.type)
 
-    def where(self, condition: Scalar, otherwise: Operand) -> Scalar:
+    def where(self, condition: Scalar, otherwise: ScalarLike) -> Scalar:
         return condition.apply("arith.select", self, self.like(otherwise), to=self.type)
 
-    def unless(self, condition: Scalar, instead: Operand) -> Scalar:
+    def unless(self, condition: Scalar, instead: ScalarLike) -> Scalar:
         return self.like(instead).where(condition, self)
 
-    def fma(self, factor: Operand, addend: Operand) -> Scalar:
+    def fma(self, factor: ScalarLike, addend: ScalarLike) -> Scalar:
         return self.apply("llvm.intr.fma", factor, addend)
 
     def with_sign_of(self, other: Scalar) -> Scalar:
         # Not `math.copysign`, which would be inlined from libdevice once per element.
         return self.intrinsic("copysign", other)
 
-    def __add__(self, other: Operand) -> Scalar:
+    def __add__(self, other: ScalarLike) -> Scalar:
         return self.apply("arith.addf" if self.is_float else "arith.addi", other)
 
-    def __sub__(self, other: Operand) -> Scalar:
+    def __sub__(self, other: ScalarLike) -> Scalar:
         return self.apply("arith.subf" if self.is_float else "arith.subi", other)
 
     def __rsub__(self, other: float) -> Scalar:
         return self.like(other) - self
 
-    def __mul__(self, other: Operand) -> Scalar:
+    def __mul__(self, other: ScalarLike) -> Scalar:
         return self.apply("arith.mulf" if self.is_float else "arith.muli", other)
 
     def __neg__(self) -> Scalar:
@@ -96,13 +96,13 @@ class Scalar:
     def __abs__(self) -> Scalar:
         return self.intrinsic("fabs")
 
-    def __and__(self, other: Operand) -> Scalar:
+    def __and__(self, other: ScalarLike) -> Scalar:
         return self.apply("arith.andi", other)
 
-    def __or__(self, other: Operand) -> Scalar:
+    def __or__(self, other: ScalarLike) -> Scalar:
         return self.apply("arith.ori", other)
 
-    def __xor__(self, other: Operand) -> Scalar:
+    def __xor__(self, other: ScalarLike) -> Scalar:
         return self.apply("arith.xori", other)
 
     def __lshift__(self, count: int) -> Scalar:

@@ -79,8 +79,8 @@ class Threads:
 
     def origin_in(self, layout: RegisterLayout) -> tuple[Int, Int]:
         """Where in a tile this thread's first register lies."""
-        lane_row, lane_column = position_of(layout.lane, self.lane)
-        warp_row, warp_column = position_of(layout.warp, self.warp)
+        lane_row, lane_column = offset_at(layout.lane, self.lane)
+        warp_row, warp_column = offset_at(layout.warp, self.warp)
         return lane_row + warp_row, lane_column + warp_column
 
     def sync(self) -> None:
@@ -138,7 +138,7 @@ def uniform(value: Int) -> Int:
     return shuffle(value, nvvm.ShflKind.idx, 0)
 
 
-def position_of(digits: Digits, number: Int) -> tuple[Int, Int]:
+def offset_at(digits: Digits, number: Int) -> tuple[Int, Int]:
     """`layouts.offset_of` for a number that is known only at run time."""
     position = [Int(0), Int(0)]
     below = 1

@@ -32,7 +32,7 @@ class Cut(NamedTuple):
         return f"min({self.partials}, {self.unit})"
 
 
-class Buffer(NamedTuple):
+class Bounds(NamedTuple):
     """A buffer's bytes if each axis is one chunk, and if all chunks are their narrowest."""
 
     most: Expression
@@ -55,7 +55,7 @@ def first_of(axis: int, axes: Iterable[int]) -> Expression:
 
 
 def chunk_definitions(
-    cuts: dict[int, Cut], buffers: Sequence[Buffer], limit: int
+    cuts: dict[int, Cut], buffers: Sequence[Bounds], limit: int
 ) -> Iterator[Definition]:
     """Defines the chunks: one for each axis, if all fits.
 
@@ -106,17 +106,17 @@ class Workspace:
 
     def __init__(self) -> None:
         self._sizes: dict[Hashable, Expression] = {}
-        self._ranges: dict[Hashable, Buffer] = {}
+        self._bounds: dict[Hashable, Bounds] = {}
         self.cuts: dict[int, Cut] = {}
 
-    def address(self, key: Hashable, size: Expression, range_: Buffer | None = None) -> Expression:
+    def address(self, key: Hashable, size: Expression, bounds: Bounds | None = None) -> Expression:
         """The address of the `size` bytes that `key` stands for. They are undefined at first.
 
-        A size that depends on the width of chunks comes with its `range_`.
+        A size that depends on the width of chunks comes with its `bounds`.
         """
         self._sizes.setdefault(key, size)
         if "resident_clusters" not in size:
-            self._ranges.setdefault(key, range_ or Buffer(size, size))
+            self._bounds.setdefault(key, bounds or Bounds(size, size))
         return " + ".join(["workspace", *self._padded_sizes()[: list(self._sizes).index(key)]])
 
     @property
@@ -126,7 +126,7 @@ class Workspace:
     @property
     def limit(self) -> Assumption:
         """The limit on the buffers that grow with the problem."""
-        least = " + ".join(buffer.least for buffer in self._ranges.values()) or "0"
+        least = " + ".join(buffer.least for buffer in self._bounds.values()) or "0"
         return Assumption(
             f"{least} <= {self._limit_bytes}",
             f"the totals of its reductions fit in {WORKSPACE_MB} MB of workspace; "
@@ -138,7 +138,7 @@ class Workspace:
         """The host's definitions of the chunks that keep it within the limit."""
         if not self.cuts:
             return ()
-        return tuple(chunk_definitions(self.cuts, list(self._ranges.values()), self._limit_bytes))
+        return tuple(chunk_definitions(self.cuts, list(self._bounds.values()), self._limit_bytes))
 
     @property
     def _limit_bytes(self) -> int:

@@ -16,7 +16,7 @@ from gemmc.dialect.ops.grid_reduce import Accumulate, Chunk, GridReduce, Partial
 from gemmc.lowering.core.fragments import Fragment
 from gemmc.lowering.core.memory import GlobalTensor
 from gemmc.lowering.core.state import State, rule
-from gemmc.lowering.core.workspace import Buffer, Cut, width_of
+from gemmc.lowering.core.workspace import Bounds, Cut, width_of
 from gemmc.lowering.epilogue.tile_reduce import Reducer, bits_in
 from gemmc.lowering.launch.grid import chunks_beside, current_chunk, host_expression
 from gemmc.runtime.format.expressions import names_in
@@ -40,8 +40,8 @@ def _partials(op: Partials, state: State) -> list[GlobalTensor]:
     count = count_if(current_chunk(op))
     least = count_if({chunk.width: _cut(chunk, state).narrowest for chunk in chunks})
     axes = frozenset(chunk.axis for chunk in chunks if width_of(chunk.axis) in names_in(count))
-    range_ = Buffer(bytes_of(most), bytes_of(least), axes)
-    address = state.parameters.workspace((Partials, op.number), bytes_of(count), range_)
+    bounds = Bounds(bytes_of(most), bytes_of(least), axes)
+    address = state.parameters.workspace((Partials, op.number), bytes_of(count), bounds)
     sizes, strides = (
         (f"({batches} * {count})", rows, columns),
         (f"{rows} * {columns}", columns, "1"),

@@ -6,7 +6,7 @@ import math
 
 from mlir.dialects import arith, llvm
 
-from gemmc.dialect.hardware.layouts import CHUNK_BYTES, WORD_BYTES
+from gemmc.dialect.hardware.layouts import CELL_BYTES, WORD_BYTES
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value, shape_of
 from gemmc.dialect.ir.index_builder import Int, i32
@@ -39,7 +39,7 @@ class _Accesses:
         self.dtype = dtype_of_value(op.tile)
         self.fragment: Fragment = state[op.tile]
         self.bytes = len(self.fragment.layout.offsets) * self.dtype.bytes
-        self.width = math.gcd(self.bytes, CHUNK_BYTES)
+        self.width = math.gcd(self.bytes, CELL_BYTES)
         self.run = self.width // self.dtype.bytes
 
     def addresses(self, partial: Int) -> list[Value]:

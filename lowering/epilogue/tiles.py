@@ -17,7 +17,7 @@ from gemmc.dialect.ir.types import is_tile, register_layout
 from gemmc.dialect.ops.problem import Convert
 from gemmc.dialect.ops.tile import Range, Splat, Subtile, WarpOrigin
 from gemmc.lowering.core.fragments import Fragment
-from gemmc.lowering.core.state import State, position_of, rule, uniform
+from gemmc.lowering.core.state import State, offset_at, rule, uniform
 from gemmc.lowering.math.elementwise import elementwise_rule
 from gemmc.lowering.math.narrow_types import is_narrow_float, pair_rule
 from gemmc.lowering.mma.wgmma import pinned
@@ -109,7 +109,7 @@ def _range(op: Range, state: State) -> list[Fragment]:
 
 @rule(WarpOrigin.OPERATION_NAME)
 def _warp_origin(op: WarpOrigin, state: State) -> list[Value]:
-    return [i.value for i in position_of(register_layout(op.like).warp, state.threads.warp)]
+    return [i.value for i in offset_at(register_layout(op.like).warp, state.threads.warp)]
 
 
 @rule(Subtile.OPERATION_NAME)

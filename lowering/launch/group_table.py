@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from mlir.dialects import llvm, math, nvvm
 
-from gemmc.dialect.hardware.layouts import CHUNK_BYTES, WORD_BYTES
+from gemmc.dialect.hardware.layouts import CELL_BYTES, WORD_BYTES
 from gemmc.dialect.hardware.targets import WARP_SIZE
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.index_builder import Int, i32, integer_type
@@ -55,18 +55,18 @@ def entries_of(op: ListGroups, state: State) -> list[GlobalTensor]:
     if op.height:
         extent = f"{state[op.source].sizes[op.dim]} * {op.per_element}"
         bound = f"({bound} + {extent} // {op.height})"
-    address = state.parameters.workspace(op.result, f"({bound} + 1) * {CHUNK_BYTES}")
+    address = state.parameters.workspace(op.result, f"({bound} + 1) * {CELL_BYTES}")
     sizes, strides = (bound, str(ENTRY_WORDS)), (str(ENTRY_WORDS), "1")
-    first = f"{address} + {CHUNK_BYTES}"
+    first = f"{address} + {CELL_BYTES}"
     return [GlobalTensor(state.parameters, DTYPES["i32"], first, sizes, strides)]
 
 
 def _entry(entries: GlobalTensor, index: Int) -> Value:
-    return entries.address([index, Int(0)], CHUNK_BYTES)
+    return entries.address([index, Int(0)], CELL_BYTES)
 
 
 def _count(entries: GlobalTensor) -> Value:
-    return advance(_entry(entries, Int(0)), -CHUNK_BYTES)
+    return advance(_entry(entries, Int(0)), -CELL_BYTES)
 
 
 @rule(CountEntries.OPERATION_NAME)
@@ -82,7 +82,7 @@ def _read_entry(op: ReadEntry, state: State) -> list[Value]:
 def read_entry(entries: GlobalTensor, index: Int) -> list[Int]:
     """Its group, its start and its group's end."""
     address = _entry(entries, index)
-    words = llvm.load(inline_ptx.access_type(CHUNK_BYTES), address, alignment=CHUNK_BYTES)
+    words = llvm.load(inline_ptx.access_type(CELL_BYTES), address, alignment=CELL_BYTES)
     return list(map(Int, unpack(words, _END + 1)))
 
 
@@ -124,7 +124,7 @@ def _write_list(op: ListGroups, state: State) -> str:
 
     def write(index: Int, *fields: Int) -> None:
         words = pack([field.value for field in (*fields, Int(0))])
-        llvm.store(words, _entry(entries, index), alignment=CHUNK_BYTES)
+        llvm.store(words, _entry(entries, index), alignment=CELL_BYTES)
 
     def list_some(first_group: Int, carried: list[Value]) -> list[Value]:
         last_end, listed = map(Int, carried)

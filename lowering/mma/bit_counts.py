@@ -8,7 +8,7 @@ from typing import cast
 from mlir.dialects import llvm, nvvm
 from mlir.dialects import math as math_ops
 
-from gemmc.dialect.hardware.layouts import CHUNK_BYTES
+from gemmc.dialect.hardware.layouts import CELL_BYTES
 from gemmc.dialect.hardware.targets import WARP_SIZE
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import shape_of
@@ -48,7 +48,7 @@ def emit_counting(op: CountBits, state: State) -> str:
     source, (counts,) = state[op.source], _counts(op, state)
     is_contiguous = op.dim == len(shape_of(op.source)) - 1
     lanes = WARP_SIZE if is_contiguous else 1
-    width = math.gcd(alignment_of(op.source), CHUNK_BYTES) if is_contiguous else 1
+    width = math.gcd(alignment_of(op.source), CELL_BYTES) if is_contiguous else 1
     rows_per_cta = THREADS // lanes
     rank = len(counts.sizes)
     rows, length = counts.size(rank - 1), source.size(op.dim)
@@ -57,19 +57,19 @@ def emit_counting(op: CountBits, state: State) -> str:
     batch = [cta // ctas_per_matrix] * (rank - 1)
     row = cta % ctas_per_matrix * rows_per_cta + state.threads.index // lanes
     lane = state.threads.index % lanes
-    matrix, window = batch, None
+    matrix, k_range = batch, None
     if op.groups is not None:
         (entries,) = entries_of(cast(ListGroups, op.groups.owner), state)
-        matrix, window = [], read_entry(entries, batch[0])[1:]
+        matrix, k_range = [], read_entry(entries, batch[0])[1:]
 
     def bits_at(index: Int, size: int) -> list[Int]:
         indices = [*matrix, row, index] if is_contiguous else [*matrix, index, row]
         value = llvm.load(access_type(size), source.address(indices, size), alignment=size)
         words = unpack(value, size // 4) if size > 4 else [value]
         bits = [Int(word if size >= 4 else llvm.zext(i32(), word)) for word in words]
-        if window is None:
+        if k_range is None:
             return bits
-        low, high = (end - index * 8 for end in window)
+        low, high = (end - index * 8 for end in k_range)
         return [x & bits_between(low - 32 * i, high - 32 * i, 32) for i, x in enumerate(bits)]
 
     def add(total: Value, words: list[Int]) -> list[Value]:
@@ -85,8 +85,8 @@ def emit_counting(op: CountBits, state: State) -> str:
     with when(row < rows):
         whole = (length - int(op.tail_bits > 0)) // width * width
         first, stop = Int(0), whole
-        if window is not None:
-            first, stop = window[0] // (8 * width) * width, window[1].ceildiv(8).min(whole)
+        if k_range is not None:
+            first, stop = k_range[0] // (8 * width) * width, k_range[1].ceildiv(8).min(whole)
         first += lane * width
         sums = loop(first, stop, Int(lanes * width), [Int(0).value], add_whole).results
         total = Int(loop(whole + lane, length, Int(lanes), list(sums), add_byte).result)

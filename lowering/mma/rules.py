@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gemmc.dialect.hardware.layouts import CHUNK_BYTES, COLUMN, ROW, WORD_BYTES
+from gemmc.dialect.hardware.layouts import CELL_BYTES, COLUMN, ROW, WORD_BYTES
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import element_of
 from gemmc.dialect.ir.index_builder import i32
@@ -35,7 +35,7 @@ def _unpack_interleaved(op: UnpackInterleaved, state: State) -> list[Fragment]:
     pairs = []
     for offset in layout.offsets[::2]:
         run, k = divmod(op.first + offset[op.dim], INTERLEAVED_RUN)
-        place = (offset[ROW], run * CHUNK_BYTES) if op.dim else (run * CHUNK_BYTES, offset[COLUMN])
+        place = (offset[ROW], run * CELL_BYTES) if op.dim else (run * CELL_BYTES, offset[COLUMN])
         nibble = INTERLEAVED_ORDER.index(k)
         pairs.append(narrow_types.biased_pair(words[place], nibble, element_of(op.result)))
     return [Fragment(layout, pairs, 2)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from mlir.dialects import llvm, nvvm
 
 from gemmc.dialect.hardware.atoms import A, Atom, B, C
-from gemmc.dialect.hardware.layouts import CHUNK_BYTES, COLUMN, ROW, SWIZZLE_ROWS, Point
+from gemmc.dialect.hardware.layouts import CELL_BYTES, COLUMN, ROW, SWIZZLE_ROWS, Point
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import element_of
 from gemmc.dialect.ir.index_builder import Int, i32
@@ -14,7 +14,7 @@ from gemmc.dialect.ops.mma import Mma
 from gemmc.lowering.core import inline_ptx
 from gemmc.lowering.core.fragments import Fragment, Words, reinterpret
 from gemmc.lowering.core.memory import SharedTile
-from gemmc.lowering.core.state import State, position_of
+from gemmc.lowering.core.state import State, offset_at
 
 # A descriptor holds byte counts in units of 16, in fields of 14 bits at these positions.
 _LEADING_OFFSET, _STRIDE_OFFSET, _SWIZZLE_MODE = 16, 32, 62
@@ -32,7 +32,7 @@ def multiply(op: Mma, atom: Atom, state: State) -> Fragment:
         total = Fragment(layout, [llvm.mlir_undef(element_of(op.result))] * len(layout.offsets))
     columns = layout.warp_extent(COLUMN)
     # The warps of a warpgroup address its operands alike, from the first one's origin.
-    row, column = position_of(layout.warp[1:], state.threads.warp // atom.warps)
+    row, column = offset_at(layout.warp[1:], state.threads.warp // atom.warps)
     right = _Descriptor(rhs, (Int(0), column), k_dim=ROW)
     left: _Descriptor | Words
     if isinstance(lhs, SharedTile):
@@ -81,20 +81,20 @@ class _Descriptor:
         self.is_k_major = layout.contiguous == k_dim
         # One offset leads to the next panel, and the other to the next eight rows of this one.
         leading, stride = layout.panel_bytes, SWIZZLE_ROWS * layout.swizzle
-        if layout.swizzle == CHUNK_BYTES and not self.is_k_major:
+        if layout.swizzle == CELL_BYTES and not self.is_k_major:
             leading, stride = stride, leading
         fields = (
-            leading // CHUNK_BYTES << _LEADING_OFFSET
-            | stride // CHUNK_BYTES << _STRIDE_OFFSET
+            leading // CELL_BYTES << _LEADING_OFFSET
+            | stride // CELL_BYTES << _STRIDE_OFFSET
             | _SWIZZLE_MODES[layout.swizzle] << _SWIZZLE_MODE
         )
         # All but the stage is the same in every k-tile, and no sum carries out of its field.
         start = Int(llvm.ptrtoint(i32(), tile.shared)) + tile.unswizzled_offset(position)
         self._high, low = divmod(fields, 1 << 32)
-        self._low = (start // CHUNK_BYTES & _FIELD_MASK | low) + tile.offset // CHUNK_BYTES
+        self._low = (start // CELL_BYTES & _FIELD_MASK | low) + tile.offset // CELL_BYTES
 
     def __getitem__(self, distance: Point) -> Value:
         row, column = self._tile.origin
         point = (row + distance[ROW], column + distance[COLUMN])
-        low = self._low + self._tile.layout.unswizzled_offset(point) // CHUNK_BYTES
+        low = self._low + self._tile.layout.unswizzled_offset(point) // CELL_BYTES
         return (low.wide() | self._high << 32).value

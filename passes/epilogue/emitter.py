@@ -10,7 +10,7 @@ from typing import Any
 from mlir import ir
 
 from gemmc.dialect.hardware.copy_kinds import PLAIN
-from gemmc.dialect.hardware.layouts import CHUNK_BYTES, COLUMN, ROW, Point
+from gemmc.dialect.hardware.layouts import CELL_BYTES, COLUMN, ROW, Point
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value, element_of
 from gemmc.dialect.ir.index_builder import Int, both
@@ -145,12 +145,12 @@ def _indexed_dims(op: Any) -> tuple[int, ...]:
 
 
 def _is_worth_staging(store: Store, piece: Value, window: Point) -> bool:
-    """A row of it must fill a sector of memory, and a thread's run must lie in one chunk."""
+    """A row of it must fill a sector of memory, and a thread's run must lie in one cell."""
     if store.direct or set(store.dims[-2:]) != {ROW, COLUMN}:
         return False
     layout, along, size = register_layout(piece), store.dims[-1], dtype_of_value(piece).bytes
     return window == (1, 1) or (
         len(layout.offsets) > _FEW_REGISTERS
-        and layout.shape[along] * size >= 2 * CHUNK_BYTES
-        and layout.run_length(along) * size <= CHUNK_BYTES
+        and layout.shape[along] * size >= 2 * CELL_BYTES
+        and layout.run_length(along) * size <= CELL_BYTES
     )

@@ -9,7 +9,7 @@ from mlir.dialects import arith, scf
 
 from gemmc.dialect.hardware.atoms import REGISTERS, SHARED, TiledAtom
 from gemmc.dialect.hardware.copy_kinds import PLAIN, TMA, access_width
-from gemmc.dialect.hardware.layouts import CHUNK_BYTES, RegisterLayout, SharedLayout
+from gemmc.dialect.hardware.layouts import CELL_BYTES, RegisterLayout, SharedLayout
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.diagnostics import LocatedError
 from gemmc.dialect.ir.elements import dtype_of_value, element_of
@@ -70,7 +70,7 @@ class AssignLayouts(Pass):
                 _choose_register_load(op)
             elif isinstance(op, Store):
                 op.width = _width(op.destination, op.dims, register_layout(op.tile))
-                op.via = TMA if target.has_tma and op.width == CHUNK_BYTES else PLAIN
+                op.via = TMA if target.has_tma and op.width == CELL_BYTES else PLAIN
 
 
 @dataclass(frozen=True)

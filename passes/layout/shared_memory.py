@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from mlir import ir
 
-from gemmc.dialect.hardware.layouts import BUFFER_ALIGNMENT, CHUNK_BYTES
+from gemmc.dialect.hardware.layouts import BUFFER_ALIGNMENT, CELL_BYTES
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.types import layout_of
 from gemmc.dialect.ops.pipeline import Shared
@@ -19,7 +19,7 @@ def allocate(plan: KernelPlan, name: str, types: list[ir.Type]) -> list[Value]:
     for type_ in types:
         region = plan.region(name)
         buffer = Shared.emit([], [type_], offset=region.offset + used)
-        used += padded(buffer.bytes, BUFFER_ALIGNMENT if layout_of(buffer.result) else CHUNK_BYTES)
+        used += padded(buffer.bytes, BUFFER_ALIGNMENT if layout_of(buffer.result) else CELL_BYTES)
         if used > region.bytes:
             raise Error(f"the kernel's plan has {region.bytes} bytes for {name!r}; it needs {used}")
         buffers.append(buffer.result)

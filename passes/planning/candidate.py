@@ -11,7 +11,7 @@ from gemmc.dialect.hardware.atoms import SHARED, Atom, TiledAtom
 from gemmc.dialect.hardware.copy_kinds import CP_ASYNC, PLAIN, TMA, access_width, pipeline_bytes
 from gemmc.dialect.hardware.layouts import (
     BUFFER_ALIGNMENT,
-    CHUNK_BYTES,
+    CELL_BYTES,
     COLUMN,
     ROW,
     WORD_BYTES,
@@ -179,7 +179,7 @@ class Candidate:
         copies = []
         for path, layout in zip(self.recipe.paths, self.stage_layouts, strict=True):
             width = access_width(path.access.align)
-            via = TMA if self.target.has_tma and width == CHUNK_BYTES else CP_ASYNC
+            via = TMA if self.target.has_tma and width == CELL_BYTES else CP_ASYNC
             if path.unpacked_by_copy or width < WORD_BYTES:
                 via = PLAIN
             copies.append(OperandCopy(via, width, layout.swizzle))
@@ -237,7 +237,7 @@ class Candidate:
             ),
             EPILOGUE: epilogue_stage,
             SCALES: sum(
-                padded(load.bytes * stages, CHUNK_BYTES) * load.repeats
+                padded(load.bytes * stages, CELL_BYTES) * load.repeats
                 for load in self.stageable_scales
             ),
             SCRATCH: needs_scratch * self.consumer_warps * resources.SCRATCH_BYTES_PER_WARP,

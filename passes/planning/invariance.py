@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gemmc.dialect.hardware.layouts import CHUNK_BYTES
+from gemmc.dialect.hardware.layouts import CELL_BYTES
 from gemmc.dialect.hardware.targets import Target
 from gemmc.dialect.plan.config import Preset
 from gemmc.dialect.plan.workload import BATCH, DEFAULT_ALIGN, Access, K, M, N, Sizes, Workload
@@ -34,7 +34,7 @@ def at_any_pitch(workload: Workload) -> Workload:
 
     inputs, results = (tuple(map(loosened, each)) for each in (workload.inputs, workload.results))
     # Scales take the most resources where they can be staged.
-    runs: dict[str, Any] = {"scales_run": CHUNK_BYTES, "zeros_run": CHUNK_BYTES}
+    runs: dict[str, Any] = {"scales_run": CELL_BYTES, "zeros_run": CELL_BYTES}
     scalings = tuple(replace(each, **runs) for each in workload.lhs.scalings)
     lhs = replace(loosened(workload.lhs), scalings=scalings)
     contractions = tuple(replace(each, lhs=lhs) for each in workload.contractions)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from gemmc.dialect.hardware.copy_kinds import MAX_BOX_EXTENT
-from gemmc.dialect.hardware.layouts import CHUNK_BYTES, COLUMN, ROW, SWIZZLE_ROWS
+from gemmc.dialect.hardware.layouts import CELL_BYTES, COLUMN, ROW, SWIZZLE_ROWS
 from gemmc.dialect.hardware.targets import KB, WARPGROUP_WARPS
 from gemmc.dialect.plan.config import STREAM, cross
 from gemmc.dialect.plan.kernel_plan import OPERANDS
@@ -83,10 +83,10 @@ def _operands(candidate: Candidate) -> str | None:
     if reason := candidate.recipe.reason_against(tile[2]):
         return reason
     for path, layout in zip(candidate.recipe.paths, candidate.stage_layouts, strict=True):
-        if layout.swizzle < CHUNK_BYTES or layout.rows % SWIZZLE_ROWS:
+        if layout.swizzle < CELL_BYTES or layout.rows % SWIZZLE_ROWS:
             return (
                 f"tile = {cross(tile)} keeps its {path.access.dtype} tile in {layout.rows} rows "
-                f"of {layout.swizzle} bytes; it needs multiples of {SWIZZLE_ROWS} and {CHUNK_BYTES}"
+                f"of {layout.swizzle} bytes; it needs multiples of {SWIZZLE_ROWS} and {CELL_BYTES}"
             )
     return None
 

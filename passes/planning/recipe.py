@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass
 
 from gemmc.dialect.hardware.atoms import REGISTERS, Atom, B
-from gemmc.dialect.hardware.layouts import CHUNK_BYTES
+from gemmc.dialect.hardware.layouts import CELL_BYTES
 from gemmc.dialect.ir.casts import is_exact
 from gemmc.dialect.plan.workload import (
     FULL,
@@ -182,7 +182,7 @@ def _path(workload: Workload, atom: Atom, side: int, columns: int) -> OperandPat
         and not (split or masked)
         and (dtype == access.dtype or is_widened_integer)
         # Only TMA rounds as it copies.
-        and (not is_full_f32 or access.align >= CHUNK_BYTES)
+        and (not is_full_f32 or access.align >= CELL_BYTES)
     )
     return OperandPath(
         access,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from gemmc.dialect.hardware.layouts import CHUNK_BYTES, COLUMN, LINE_BYTES, ROW
+from gemmc.dialect.hardware.layouts import CELL_BYTES, COLUMN, LINE_BYTES, ROW
 from gemmc.dialect.hardware.targets import WARP_SIZE
 from gemmc.dialect.plan.workload import M, N
 from gemmc.passes.planning.candidate import Candidate
@@ -106,7 +106,7 @@ def _spare_in_loop(candidate: Candidate) -> float:
         path = recipe.paths[side]
         if not candidate.schedule.specialized:
             # Each copy keeps its address.
-            copies = size / min(path.access.align, CHUNK_BYTES) / (candidate.tile_warps * WARP_SIZE)
+            copies = size / min(path.access.align, CELL_BYTES) / (candidate.tile_warps * WARP_SIZE)
             extra += 2 * min(copies, 16)
         if chain_cost(path) and not candidate.atom.asynchronous:
             extra += candidate.operand_elements(side, recipe.slice) * (1 + path.access.has_zeros)

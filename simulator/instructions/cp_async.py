@@ -16,7 +16,7 @@ from .mbarrier import mbarrier_at, mbarrier_places
 from .table import handles
 
 
-def _fetch(memory: GlobalSpace, addresses: Array, lengths: Array, size: int) -> Array:
+def _read_source(memory: GlobalSpace, addresses: Array, lengths: Array, size: int) -> Array:
     """Reads the first `lengths` bytes of each row and fills the rest with zeros."""
     distinct = set(lengths.tolist())
     if distinct == {size}:
@@ -63,14 +63,14 @@ def copy(decoder: Decoder, opcode: str) -> Run:
         sources, lengths = read_source(warp, lanes), select(read_length(warp), lanes)
         if is_ignore_flag:
             lengths = np.where(lengths, 0, size)
-        data, stores = _fetch(memory, sources, lengths, size), memory.count_stores()
+        data, stores = _read_source(memory, sources, lengths, size), memory.count_stores()
         destinations = own_shared(read_destination(warp, lanes), space)
         shared.begin_write(destinations, size, instruction.line)
 
         def land(due: Lanes) -> None:
             which = slice(None) if due == lanes else flags(due)[indices(lanes)]
             if memory.count_stores() != stores:
-                changed = _fetch(memory, sources[which], lengths[which], size) != data[which]
+                changed = _read_source(memory, sources[which], lengths[which], size) != data[which]
                 if changed.any():
                     lane = int(indices(due)[first_offender(changed)])
                     raise warp.error(instruction, lane, "its source is overwritten in flight")

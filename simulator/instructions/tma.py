@@ -16,7 +16,7 @@ from ..lanes import Array, Lanes, indices
 from ..machine import Cta, Run, Warp
 from ..memory import Buffer
 from ..parser import Operand
-from ..shared import CHUNK, swizzled
+from ..shared import CELL, swizzled
 from ..spaces import SHARED_SPACES, locate_shared
 from ..tensor_map import TENSOR_MAP_BYTES, TensorMap, decode_tensor_map
 from .mbarrier import mbarrier_at
@@ -32,15 +32,15 @@ class _Box(NamedTuple):
     inside: Array  # The part of the tensor that the box covers.
     place: tuple[slice, ...]  # Where that part lies in the box.
 
-    def chunks(self, start: int) -> Array:
-        """The shared address of each chunk of the box, in the box's own order."""
+    def cells(self, start: int) -> Array:
+        """The shared address of each cell of the box, in the box's own order."""
         check_alignment(np.array([start]), _SHARED_ALIGNMENT, "shared")
         if self.map.swizzle not in (0, self.map.box[0]):
             raise Fault(
                 f"a box row of {self.map.box[0]} bytes under a {self.map.swizzle}-byte swizzle: "
                 "the ISA does not define that layout"
             )
-        return swizzled(np.arange(start, start + math.prod(self.map.box), CHUNK), self.map.swizzle)
+        return swizzled(np.arange(start, start + math.prod(self.map.box), CELL), self.map.swizzle)
 
 
 def _box(decoder: Decoder, operand: Operand, is_store: bool) -> Callable[[Warp, int], _Box]:
@@ -51,14 +51,14 @@ def _box(decoder: Decoder, operand: Operand, is_store: bool) -> Callable[[Warp, 
     def box(warp: Warp, lane: int) -> _Box:
         address = read_address(warp, 1 << lane)
         check_alignment(address, _MAP_ALIGNMENT, "tensor map")
-        encoded = warp.memory.load(address + np.arange(0, TENSOR_MAP_BYTES, CHUNK), CHUNK)
+        encoded = warp.memory.load(address + np.arange(0, TENSOR_MAP_BYTES, CELL), CELL)
         map_ = decode_tensor_map(encoded.tobytes())
         corner = [int(read(warp)[lane]) for read in coordinates]
         if is_store and min(corner) < 0:
             raise Fault(f"out of bounds: a store's coordinates may not be negative, found {corner}")
         if is_store:
-            # Measured on an H100: a row that ends inside a chunk is written to the chunk's end.
-            map_ = replace(map_, sizes=(-(-map_.sizes[0] // CHUNK) * CHUNK, *map_.sizes[1:]))
+            # Measured on an H100: a row that ends inside a cell is written to the cell's end.
+            map_ = replace(map_, sizes=(-(-map_.sizes[0] // CELL) * CELL, *map_.sizes[1:]))
         buffer = warp.memory.buffer_at(map_.address)
         return _Box(map_, buffer, *map_.clip(buffer, corner))
 
@@ -100,21 +100,21 @@ def _load(decoder: Decoder, space: str) -> Callable[[Warp, int], None]:
         data = np.zeros(box.map.box_shape, np.uint8)
         data[box.place] = box.inside
         stores = box.buffer.stores
-        landing = (_rounded_to_tf32(data) if box.map.tf32 else data).reshape(-1, CHUNK)
+        landing = (_rounded_to_tf32(data) if box.map.tf32 else data).reshape(-1, CELL)
         cta, start = locate_shared(warp, int(read_destination(warp, 1 << lane)[0]), space)
         owner, address = locate_shared(warp, int(read_mbarrier(warp, 1 << lane)[0]), space)
         if owner is not cta:
             raise Fault("the mbarrier and the destination are in different CTAs")
-        chunks = box.chunks(start)
+        cells = box.cells(start)
 
         def send(target: Cta) -> None:
             mbarrier = mbarrier_at(target, address)
-            target.shared.begin_bulk_write(chunks, instruction.line, warp.clock)
+            target.shared.begin_bulk_write(cells, instruction.line, warp.clock)
 
             def land() -> None:
                 if box.buffer.stores != stores and (data[box.place] != box.inside).any():
                     raise warp.error(instruction, lane, "its source is overwritten in flight")
-                target.shared.finish_write(chunks, landing, None)
+                target.shared.finish_write(cells, landing, None)
                 try:
                     mbarrier.expect_bytes(-data.size)
                 except Fault as fault:
@@ -141,8 +141,8 @@ def _store(decoder: Decoder) -> Callable[[Warp, int], None]:
     def issue(warp: Warp, lane: int) -> None:
         box = read_box(warp, lane)
         cta, start = locate_shared(warp, int(read_source(warp, 1 << lane)[0]), space)
-        chunks = box.chunks(start)
-        data, taint = cta.shared.begin_read(chunks, line, warp.clock)
+        cells = box.cells(start)
+        data, taint = cta.shared.begin_read(cells, line, warp.clock)
         if taint is not None:
             poison.refuse(taint.reshape(box.map.box_shape)[box.place], "reaches global memory")
         box.buffer.note_store()
@@ -151,7 +151,7 @@ def _store(decoder: Decoder) -> Callable[[Warp, int], None]:
             box.buffer.note_store()
             box.inside[...] = data.reshape(box.map.box_shape)[box.place]
 
-        warp.bulk_reads.add(1 << lane, lambda lanes: cta.shared.finish_read(chunks))
+        warp.bulk_reads.add(1 << lane, lambda lanes: cta.shared.finish_read(cells))
         warp.bulk_writes.add(1 << lane, land)
 
     return issue

@@ -15,7 +15,7 @@ from ..lanes import Array, Lanes
 from ..machine import WARPGROUP_WARPS, Accumulating, Multiplying, Run, Wait, Warp
 from ..operands import ELEMENT_BITS, Factor, Result, unpacker
 from ..parser import Operand
-from ..shared import CHUNK, swizzled
+from ..shared import CELL, swizzled
 from .matrix_move import require_full_warp
 from .table import handles
 
@@ -51,24 +51,24 @@ _VARIANTS: dict[tuple[str, ...], int] = {
 
 
 @lru_cache(maxsize=4096)
-def _chunks(descriptor: int, first: int, rows: int, mn_major: bool) -> Array:
-    """The addresses of an operand's chunks, by the ISA's canonical layouts.
+def _cells(descriptor: int, first: int, rows: int, mn_major: bool) -> Array:
+    """The addresses of an operand's cells, by the ISA's canonical layouts.
 
-    K-major, they run over (row, chunk of K); MN-major, over (k, chunk of rows).
+    K-major, they run over (row, cell of K); MN-major, over (k, cell of rows).
     """
     start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
     if descriptor >> 49 & 7:
         raise Fault("a matrix descriptor's base offset is not modelled")
     swizzle = _SWIZZLES[descriptor >> 62]
-    width = swizzle or CHUNK  # Of one line of the 8-line atom.
+    width = swizzle or CELL  # Of one line of the 8-line atom.
     if mn_major:
         size = 2  # Only 16-bit types can be transposed.
-        k, offset = np.ogrid[: _K_BYTES // size, first * size : (first + rows) * size : CHUNK]
+        k, offset = np.ogrid[: _K_BYTES // size, first * size : (first + rows) * size : CELL]
         across, down = (leading, stride) if swizzle else (stride, leading)
         offsets = offset // width * across + offset % width + k // 8 * down + k % 8 * width
     else:
-        row, chunk = np.ogrid[first : first + rows, : _K_BYTES // CHUNK]
-        offsets = row // 8 * stride + row % 8 * width + chunk * (CHUNK if swizzle else leading)
+        row, cell = np.ogrid[first : first + rows, : _K_BYTES // CELL]
+        offsets = row // 8 * stride + row % 8 * width + cell * (CELL if swizzle else leading)
     return swizzled((start + offsets).ravel(), swizzle)
 
 
@@ -84,12 +84,12 @@ class _SharedOperand:
 
     def begin_read(self, warp: Warp, lanes: Lanes, first: int) -> tuple[Array, Array | None]:
         """Gives values and poison, each with one row for each row of the operand."""
-        chunks = _chunks(self._descriptor(warp, lanes), first, self._rows, self._mn_major)
+        cells = _cells(self._descriptor(warp, lanes), first, self._rows, self._mn_major)
         try:
-            data, poison = warp.cta.shared.begin_read(chunks, self._line, warp.clock)
+            data, poison = warp.cta.shared.begin_read(cells, self._line, warp.clock)
         except Fault as fault:
-            raise Fault(str(fault)) from None  # Its position counts chunks, not lanes.
-        warp.wgmma_reads[-1].append(chunks)
+            raise Fault(str(fault)) from None  # Its position counts cells, not lanes.
+        warp.wgmma_reads[-1].append(cells)
         if poison is not None:
             poison = self._as_rows(poison.reshape(-1, 2).max(axis=1))
         return self._as_rows(self._unpack(data)), poison

@@ -35,13 +35,13 @@ def numbered(*shape):
 
 @pytest.mark.parametrize("swizzle", [32, 64, 128])
 def test_swizzle(swizzle):
-    chunks = swizzle // 16
-    tensor, image = numbered(16, 8 * chunks), zeros((16, chunks, 8), np.uint16)
+    cells = swizzle // 16
+    tensor, image = numbered(16, 8 * cells), zeros((16, cells, 8), np.uint16)
     tiled = Tiled(tensor, tensor.shape, swizzle)
     run(load_kernel("0, 0", image.nbytes), tiled, image, threads=1, shared=4104)
-    for row, chunk in np.ndindex(16, chunks):
-        stored_at = chunk ^ (row * swizzle // 128) % chunks
-        np.testing.assert_array_equal(image[row, stored_at], tensor[row, 8 * chunk :][:8])
+    for row, cell in np.ndindex(16, cells):
+        stored_at = cell ^ (row * swizzle // 128) % cells
+        np.testing.assert_array_equal(image[row, stored_at], tensor[row, 8 * cell :][:8])
 
 
 @pytest.mark.parametrize("corner", [(1, 3, 8), (0, -2, -8), (0, 0, 16)])
@@ -53,7 +53,7 @@ def test_a_load_fills_with_zeros_outside_the_tensor(corner):
     np.testing.assert_array_equal(image, np.pad(tensor, 16)[z : z + 2, y : y + 4, x : x + 16])
 
 
-def test_a_load_stops_at_a_row_s_end_inside_a_chunk():
+def test_a_load_stops_at_a_row_s_end_inside_a_cell():
     padded, image = numbered(4, 8), zeros((4, 8), np.uint16)
     run(load_kernel("0, 0", 64), Tiled(padded, (4, 8), columns=5), image, threads=1, shared=4104)
     np.testing.assert_array_equal(image, padded * (np.arange(8) < 5))
@@ -97,8 +97,8 @@ STORE = """
 """
 
 
-def test_a_store_writes_whole_chunks():
-    """Rows of 5 elements end inside their first chunk: 3 more are overwritten, and no others."""
+def test_a_store_writes_whole_cells():
+    """Rows of 5 elements end inside their first cell: 3 more are overwritten, and no others."""
     padded = aligned(np.full((5, 16), 99), np.uint16)
     expected = padded.copy()
     expected[2:, :8] = np.arange(24).reshape(3, 8)

@@ -61,7 +61,7 @@ def _tag(layout):
 
 
 @dataclass(frozen=True)
-class Operand:
+class OperandCase:
     """`scalings` start with the innermost."""
 
     dtype: str
@@ -128,8 +128,8 @@ class Operand:
 class Product:
     """`count` fixes K. With a `result` type, the epilogue adds a bias and converts to it."""
 
-    a: Operand
-    b: Operand
+    a: OperandCase
+    b: OperandCase
     options: dict = field(default_factory=dict)
     count: int | None = None
     result: str | None = None
@@ -262,7 +262,7 @@ def product(a, b, on_a=(), on_b=(), *, count=None, result=None, **options):
     on_a, on_b = ((s,) if isinstance(s, Scaling) else tuple(s) for s in (on_a, on_b))
     if a == "b1":
         options.setdefault("op", "xor_popc")
-    return Product(Operand(a, on_a), Operand(b, on_b), options, count, result)
+    return Product(OperandCase(a, on_a), OperandCase(b, on_b), options, count, result)
 
 
 def skewed(align, order="row"):

@@ -4,7 +4,7 @@ import pytest
 
 from gemmc import Error
 from gemmc.dialect.hardware.layouts import (
-    CHUNK_BYTES,
+    CELL_BYTES,
     COLUMN,
     LINE_BYTES,
     ROW,
@@ -95,20 +95,20 @@ def test_swizzling_is_a_bijection(layout):
 
 
 @pytest.mark.parametrize("layout", list(shared_layouts()))
-def test_a_chunk_stays_whole_and_eight_rows_of_it_share_no_bank(layout):
-    per_chunk = CHUNK_BYTES // layout.element_bytes
-    for column in range(0, layout.shape[layout.contiguous], per_chunk):
+def test_a_cell_stays_whole_and_eight_rows_of_it_share_no_bank(layout):
+    per_cell = CELL_BYTES // layout.element_bytes
+    for column in range(0, layout.shape[layout.contiguous], per_cell):
         for first in range(0, layout.rows, 8):
             starts = [offset(layout, first + row, column) for row in range(8)]
-            assert sorted(s % LINE_BYTES for s in starts) == list(range(0, LINE_BYTES, CHUNK_BYTES))
-            chunk = [offset(layout, first + 7, column + i) for i in range(per_chunk)]
-            assert chunk == list(range(starts[7], starts[7] + CHUNK_BYTES, layout.element_bytes))
+            assert sorted(s % LINE_BYTES for s in starts) == list(range(0, LINE_BYTES, CELL_BYTES))
+            cell = [offset(layout, first + 7, column + i) for i in range(per_cell)]
+            assert cell == list(range(starts[7], starts[7] + CELL_BYTES, layout.element_bytes))
 
 
-def test_the_widest_swizzle_xors_a_chunks_number_with_its_rows():
+def test_the_widest_swizzle_xors_a_cells_number_with_its_rows():
     layout = SharedLayout((16, 128), 1, COLUMN, 128)
-    for row, chunk in itertools.product(range(16), range(8)):
-        assert layout.offset((row, 16 * chunk)) == 128 * row + 16 * (chunk ^ row % 8)
+    for row, cell in itertools.product(range(16), range(8)):
+        assert layout.offset((row, 16 * cell)) == 128 * row + 16 * (cell ^ row % 8)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from support.ir.problems import BLOCK, E4M3, GROUP, PROBLEMS, STRUCTURED, factor
 from gemmc.dialect.analysis.signature import hinted_sizes
 from gemmc.dialect.analysis.to_workload import describe
 from gemmc.dialect.context import create_context
-from gemmc.dialect.hardware.layouts import BUFFER_ALIGNMENT, CHUNK_BYTES
+from gemmc.dialect.hardware.layouts import BUFFER_ALIGNMENT, CELL_BYTES
 from gemmc.dialect.hardware.targets import TARGETS, WARP_SIZE
 from gemmc.dialect.ir.attributes import read, write
 from gemmc.dialect.ir.function_attrs import CONFIG, LAUNCHES, plan_of
@@ -117,7 +117,7 @@ def test_a_kernel_has_the_resources_of_its_plan(name, target, preset):
     for buffer in sorted(find_all(function, Shared), key=lambda op: op.offset):
         assert buffer.offset == end, "the plan leaves a gap"
         is_swizzled = buffer.result in (copy.buffer for copy in copies)
-        end += padded(buffer.bytes, BUFFER_ALIGNMENT if is_swizzled else CHUNK_BYTES)
+        end += padded(buffer.bytes, BUFFER_ALIGNMENT if is_swizzled else CELL_BYTES)
         end += unused.bytes if unused and end == unused.offset else 0
     total = sum(region.bytes for region in plan.shared.values())
     assert end == (plan.region(BARRIERS).offset if BARRIERS in plan.shared else total)
@@ -125,7 +125,7 @@ def test_a_kernel_has_the_resources_of_its_plan(name, target, preset):
     PIPELINE[-1]().run(module.operation)
     kernel = module.body.operations[0]
     launch = max(from_record(read(kernel, LAUNCHES)), key=lambda launch: launch.shared_bytes)
-    assert padded(launch.shared_bytes, CHUNK_BYTES) == total
+    assert padded(launch.shared_bytes, CELL_BYTES) == total
     assert launch.threads == sum(role.warps for role in plan.roles.values()) * WARP_SIZE
     budgets = {role.registers for role in plan.roles.values()}
     traded = {read(op, "regCount") for op in find_all(kernel, nvvm.SetMaxRegisterOp)}

@@ -4,7 +4,7 @@ import itertools
 
 from hypothesis import strategies as st
 from support.guarded import ROW_MAJOR, Layout
-from support.products import NUMBER, RANGES, Operand, Product, Scaling
+from support.products import NUMBER, RANGES, OperandCase, Product, Scaling
 
 from gemmc import Error
 from gemmc.dialect.hardware.targets import TARGETS
@@ -72,7 +72,7 @@ def _operands(draw, dtype, other):
     count = 0 if dtype in ("b1", "f64") else draw(st.sampled_from([0, 1, 1, 0, 2]))
     scalings = tuple(draw(_scalings(dtype, takes_zeros and not index)) for index in range(count))
     layout = draw(st.just(ROW_MAJOR) | layouts)
-    return Operand(dtype, scalings, layout, draw(st.sampled_from([False, False, True])))
+    return OperandCase(dtype, scalings, layout, draw(st.sampled_from([False, False, True])))
 
 
 @st.composite
