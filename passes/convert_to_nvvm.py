@@ -20,7 +20,7 @@ class ConvertToNvvm(Pass):
     """Rewrites each op as what one thread does, in the `nvvm`, `llvm`, `arith` and `scf` dialects.
 
     Before:  func.func @f(%x: memref<...>) { ... gemm.wait ... gemm.mma ... }
-    After:   gpu.module @f [#nvvm.target<...>] attributes {gemm.launch = ...} {
+    After:   gpu.module @f [#nvvm.target<...>] attributes {gemm.launches = ...} {
                llvm.func @gemmc_f(%map: !llvm.ptr, %m: i32) { ... nvvm.wgmma.mma_async ... } }
 
     The functions that gemm-split-launches has made of one go into one module, in their order.

@@ -125,15 +125,6 @@ def granularity(function: ir.OpView) -> dict[Use, tuple[int, ...]]:
     return {use: tuple(x.block for x in labels) for use, labels in labelled_uses(function).items()}
 
 
-def parts_of(function: ir.OpView) -> dict[Use, tuple[int, ...]]:
-    """For each dimension of those uses, how many such parts make up its axis.
-
-    That is above 1 only along the axis of a split, for the values after it and the arguments that
-    join them. A dimension that is reduced whole has 1.
-    """
-    return {use: tuple(x.parts for x in labels) for use, labels in labelled_uses(function).items()}
-
-
 def result_uses(function: ir.OpView) -> list[Use]:
     graph = ProblemGraph(body_of(function))
     return [Use(graph.values[number], axes_of(graph.known[number])) for number in graph.results]

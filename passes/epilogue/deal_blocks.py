@@ -23,7 +23,7 @@ _SOURCES = (Pick, TileReduce, Load, Range, Splat)
 
 @dataclass(frozen=True)
 class DealBlocks(Pass):
-    """Deals out the results of windows among the lanes that would each hold them all. Optional.
+    """Spreads the results of windows over the lanes that would each hold them all. Optional.
 
     Before:  %p = tile_reduce %x : #gemm.regs<{lane = "4c1 2r0 4r1", register = "2r4 8c4"}>
     After:   %p = tile_reduce %x : #gemm.regs<{lane = "4c1 2c4 4r1", register = "2r4 4c8"}>

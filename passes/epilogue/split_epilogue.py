@@ -18,6 +18,7 @@ from gemmc.dialect.ir.types import is_tile, register_layout, tile_type
 from gemmc.dialect.ops.tile import Load, Splat, Store, WarpOrigin
 from gemmc.dialect.ops.tile_reduce import TileReduce
 from gemmc.dialect.plan.kernel_plan import CONSUMER, SCRATCH
+from gemmc.dialect.rules.graph import depth_first
 from gemmc.passes.epilogue.emitter import SubtileEmitter
 from gemmc.passes.epilogue.subtiles import (
     SubtileWork,
@@ -96,13 +97,11 @@ def _emit_work(
 
 def _epilogue_of(function: ir.OpView, stores: list[Store], accumulators: list[Value]) -> list[Any]:
     """The stores and the ops on tiles that they need, in order."""
-    found = set()
-    pending: list[Any] = list(stores)
-    while pending:
-        op = pending.pop()
-        if op not in found:
-            found.add(op)
-            pending += [v.owner for v in op.operands if is_tile(v) and v not in accumulators]
+
+    def makers(op: Any) -> list[Any]:
+        return [v.owner for v in op.operands if is_tile(v) and v not in accumulators]
+
+    found = set(depth_first(stores, makers))
     loads = {op for op in found if isinstance(op, Load)}
     # A load waits for its first user, but not for a store, which may overwrite its source.
     ordered: dict[Any, None] = {}

@@ -39,7 +39,7 @@ class AssignLayouts(Pass):
     Before:  %a = load %x[...] : tensor<128x64xf16>
              %c = mma (extract %a), %b, %acc : tensor<128x256xf32>
     After:   %a = load %x[...] {via = "tma"} : tensor<128x64xf16, #smem>
-             %c = mma (extract %a), %b, %acc : tensor<128x256xf32, {register = "2c1 2r8 32c8", ...}>
+             %c = mma (extract %a), %b, %acc : tensor<128x256xf32, #regs>
 
     Operands are copied as the plan says, in the order that they have in global memory. From its
     extract on, an operand's chain takes the layout that the instruction wants, and all else the one

@@ -11,13 +11,13 @@ from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import element_of
 from gemmc.passes.linalg.kernel import Port, cast, constant, create
 from gemmc.passes.linalg.labels import ONE, Folding, Shape, Size, tensor_type
-from gemmc.passes.linalg.sizes import Sizes
+from gemmc.passes.linalg.sizes import SizeFacts
 
 
 class CallSite:
     """Emits at the insertion point, which is in `block`."""
 
-    def __init__(self, block: ir.Block, sizes: Sizes) -> None:
+    def __init__(self, block: ir.Block, sizes: SizeFacts) -> None:
         self._arguments = [(value, sizes.shape(value)) for value in block.arguments]
 
     def can_unfold(self, folding: Folding) -> bool:

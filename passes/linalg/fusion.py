@@ -13,12 +13,12 @@ from gemmc.dialect.plan.workload import BATCH, M
 from gemmc.dialect.verify.function import verify
 from gemmc.passes.linalg import ops
 from gemmc.passes.linalg.elements import Elements
-from gemmc.passes.linalg.kernel import Fused, Kernel
+from gemmc.passes.linalg.kernel import Fused, KernelBuilder
 from gemmc.passes.linalg.labels import Size, product, reshaped
 from gemmc.passes.linalg.products import LinalgProduct, ProductEmitter
 from gemmc.passes.linalg.remarks import Declined, blaming
 from gemmc.passes.linalg.scope import SECOND_PRODUCT, Scope
-from gemmc.passes.linalg.sizes import Sizes
+from gemmc.passes.linalg.sizes import SizeFacts
 from gemmc.passes.linalg.structured import Structured
 from gemmc.passes.linalg.terms import Apply, Read, yielded
 from gemmc.passes.linalg.windows import emit_reduction, emit_slice
@@ -32,7 +32,7 @@ class Fusion:
     # All of the block's products, and those that may be in this kernel.
     products: Mapping[ir.OpView, LinalgProduct]
     members: Sequence[ir.OpView]
-    sizes: Sizes
+    sizes: SizeFacts
     whole: bool
     _row_counts: list[Size] = field(default_factory=list)
 
@@ -164,7 +164,7 @@ def _cause(op: ir.OpView, scope: Scope, own: Declined | None = None) -> Declined
     return own or next(iter(inherited), Declined("it does not read the product element by element"))
 
 
-def refusal(kernel: Kernel) -> LocatedError | None:
+def refusal(kernel: KernelBuilder) -> LocatedError | None:
     """The dialect's verifier has the last word on what one kernel can hold."""
     location = kernel.function.location
     try:

@@ -46,7 +46,7 @@ class Port:
         )
 
 
-class Kernel:
+class KernelBuilder:
     def __init__(self) -> None:
         self.module = ir.Module.create()
         with ir.InsertionPoint(self.module.body):

@@ -10,6 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from itertools import chain
 from typing import NamedTuple
 
@@ -61,10 +62,7 @@ Shape = tuple[Size, ...]
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    total = ONE
-    for size in sizes:
-        total *= size
-    return total
+    return reduce(Size.__mul__, sizes, ONE)
 
 
 def tensor_type(shape: Iterable[Size], element: ir.Type) -> ir.Type:

@@ -25,7 +25,7 @@ from gemmc.passes.linalg.labels import Size
 from gemmc.passes.linalg.products import LinalgProduct, recognise
 from gemmc.passes.linalg.remarks import Declined, Remark
 from gemmc.passes.linalg.scope import Scope
-from gemmc.passes.linalg.sizes import Sizes
+from gemmc.passes.linalg.sizes import SizeFacts
 from gemmc.passes.linalg.structured import Structured
 
 
@@ -53,7 +53,7 @@ class _Outliner:
         self._function = function
         self._block = block
         self._names = names
-        self._sizes = Sizes(block, stretches=True)
+        self._sizes = SizeFacts(block, stretches=True)
         self._site = CallSite(block, self._sizes)
         self._products = {op: found for op in block if (found := recognise(op, self._sizes))}
         # Not a dictionary: an op's hash changes with its operands.

@@ -30,7 +30,7 @@ from gemmc.passes.linalg.labels import (
 from gemmc.passes.linalg.operands import LinalgOperand, OperandReader
 from gemmc.passes.linalg.remarks import Declined
 from gemmc.passes.linalg.scope import Scope
-from gemmc.passes.linalg.sizes import Sizes
+from gemmc.passes.linalg.sizes import SizeFacts
 from gemmc.passes.linalg.structured import Structured
 from gemmc.passes.linalg.terms import (
     Apply,
@@ -62,12 +62,12 @@ class LinalgProduct:
     def op(self) -> ir.OpView:
         return self.structured.op
 
-    def extent(self, axis: str, sizes: Sizes) -> Size:
+    def extent(self, axis: str, sizes: SizeFacts) -> Size:
         extents = self.structured.extents(sizes.shape)
         return product(extents[loop] for loop in self.loops[axis])
 
 
-def recognise(op: ir.OpView, sizes: Sizes) -> LinalgProduct | None:
+def recognise(op: ir.OpView, sizes: SizeFacts) -> LinalgProduct | None:
     structured = Structured.of(op)
     if structured is None or len(op.results) != 1 or not (summed := structured.reduced_loops(0)):
         return None
@@ -97,7 +97,7 @@ def recognise(op: ir.OpView, sizes: Sizes) -> LinalgProduct | None:
     return LinalgProduct(structured, {BATCH: batch, M: rows, N: columns, K: depth}, swapped)
 
 
-def _factors(structured: Structured, loops: Labels, sizes: Sizes) -> tuple[Term, Term, bool]:
+def _factors(structured: Structured, loops: Labels, sizes: SizeFacts) -> tuple[Term, Term, bool]:
     """A product's two factors, and whether its own body multiplies them or one before it does."""
     name, element = gathered(yielded(structured, loops, 0, sizes), 0) or ("", None)
     term = element

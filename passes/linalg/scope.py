@@ -12,10 +12,10 @@ from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import element_of
 from gemmc.dialect.rules.graph import depth_first
 from gemmc.passes.linalg import ops
-from gemmc.passes.linalg.kernel import Fused, Kernel, Port, transposed, without_index
+from gemmc.passes.linalg.kernel import Fused, KernelBuilder, Port, transposed, without_index
 from gemmc.passes.linalg.labels import Folding, Frame, Size, fold
 from gemmc.passes.linalg.remarks import Declined, blaming
-from gemmc.passes.linalg.sizes import Sizes
+from gemmc.passes.linalg.sizes import SizeFacts
 from gemmc.passes.linalg.structured import Structured
 from gemmc.passes.linalg.terms import Read, Term, opened
 from gemmc.runtime.dtypes import ARRAY_TYPES
@@ -32,11 +32,11 @@ _CASTS = ("arith.ext", "arith.sitofp", "arith.uitofp", "linalg.yield")
 class Scope:
     """A kernel that is a `whole` function can take nothing but that function's arguments."""
 
-    sizes: Sizes
+    sizes: SizeFacts
     whole: bool
     # Every product of the block that is still there.
     products: Set[ir.OpView]
-    kernel: Kernel = field(default_factory=Kernel)
+    kernel: KernelBuilder = field(default_factory=KernelBuilder)
     fused: dict[Value, Fused] = field(default_factory=dict)
     # What follows from the product and is not in the kernel, and so cannot be an argument of it.
     left: dict[Value, Declined] = field(default_factory=dict)

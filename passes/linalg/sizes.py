@@ -24,7 +24,7 @@ from gemmc.passes.linalg.structured import Structured
 _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 
 
-class Sizes:
+class SizeFacts:
     """A block's sizes. Unless a 1 `stretches`, a broadcast decided at run time is taken for none.
 
     That is sound for a kernel that takes the function's own arguments, and so checks their sizes.

@@ -13,7 +13,7 @@ from gemmc.dialect.rules.graph import depth_first
 from gemmc.passes.linalg import ops
 from gemmc.passes.linalg.labels import ZERO, Label, Labels, extent_of, reshaped
 from gemmc.passes.linalg.remarks import Declined
-from gemmc.passes.linalg.sizes import Sizes
+from gemmc.passes.linalg.sizes import SizeFacts
 from gemmc.passes.linalg.structured import Structured
 
 
@@ -60,7 +60,7 @@ class Apply:
 Term: TypeAlias = Read | Constant | Position | Partial | Apply
 
 
-def yielded(structured: Structured, loops: Labels, result: int, sizes: Sizes) -> Term:
+def yielded(structured: Structured, loops: Labels, result: int, sizes: SizeFacts) -> Term:
     """What a structured op's body gives for one result, where the loops have these labels."""
     if not ops.is_pure(structured.op):
         raise Declined("its body has side effects")
@@ -81,7 +81,7 @@ def yielded(structured: Structured, loops: Labels, result: int, sizes: Sizes) ->
     return terms.get(value) or Read(value)
 
 
-def _in_body(op: Any, operands: tuple[Term, ...], loops: Labels, sizes: Sizes) -> Term | None:
+def _in_body(op: Any, operands: tuple[Term, ...], loops: Labels, sizes: SizeFacts) -> Term | None:
     match ops.name_of(op):
         case "arith.constant":
             return Constant(op.attributes["value"])
@@ -96,7 +96,7 @@ def _in_body(op: Any, operands: tuple[Term, ...], loops: Labels, sizes: Sizes) -
     return None
 
 
-def _extracted(op: Any, indices: tuple[Term, ...], sizes: Sizes) -> Read | None:
+def _extracted(op: Any, indices: tuple[Term, ...], sizes: SizeFacts) -> Read | None:
     tensor, *values = op.operands
     labels = []
     for value, index, size in zip(values, indices, sizes.shape(tensor), strict=True):
@@ -108,7 +108,7 @@ def _extracted(op: Any, indices: tuple[Term, ...], sizes: Sizes) -> Read | None:
     return Read(tensor, tuple(labels))
 
 
-def opened(term: Read, sizes: Sizes) -> Term | None:
+def opened(term: Read, sizes: SizeFacts) -> Term | None:
     """The same element in terms of what its op reads; None if the op is no elementwise one."""
     op: Any = term.value.owner
     name = ops.name_of(op)
@@ -137,7 +137,7 @@ def opened(term: Read, sizes: Sizes) -> Term | None:
     return yielded(structured, loops, result, sizes)
 
 
-def constant_of(term: Term | None, sizes: Sizes) -> float | None:
+def constant_of(term: Term | None, sizes: SizeFacts) -> float | None:
     """The number that a term is everywhere, if it is one: as in a `linalg.fill`."""
     try:
         while isinstance(term, Read):

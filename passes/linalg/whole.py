@@ -16,12 +16,12 @@ from gemmc.dialect.ir.elements import dtype_of_value
 from gemmc.dialect.ops.problem import MAX_RANK
 from gemmc.passes.linalg import ops
 from gemmc.passes.linalg.fusion import Fusion, refusal
-from gemmc.passes.linalg.kernel import Kernel, Port
+from gemmc.passes.linalg.kernel import KernelBuilder, Port
 from gemmc.passes.linalg.labels import Folding, Size
 from gemmc.passes.linalg.products import recognise
 from gemmc.passes.linalg.remarks import Declined, blaming
 from gemmc.passes.linalg.scope import Scope
-from gemmc.passes.linalg.sizes import Sizes
+from gemmc.passes.linalg.sizes import SizeFacts
 
 # On an argument or a result: {dtype = "bf16", shape = ["d0", "24", "64"], axes = [[0, 1], [2]]},
 # the fields of the runtime's `Parameter`.
@@ -44,11 +44,11 @@ def replace_by_kernel(function: ir.OpView) -> None:
     function.erase()
 
 
-def _kernel_of(function: ir.OpView) -> Kernel:
+def _kernel_of(function: ir.OpView) -> KernelBuilder:
     block, *others = function.regions[0].blocks
     if others:
         raise Declined("it has several blocks")
-    sizes = Sizes(block, stretches=False)
+    sizes = SizeFacts(block, stretches=False)
     *body, _ = block
     for op in body:
         if not ops.is_pure(op) and not sizes.is_proven(op):
@@ -72,7 +72,7 @@ def _kernel_of(function: ir.OpView) -> Kernel:
     raise max(failures, key=lambda failure: failure[0])[1]
 
 
-def _finish(function: ir.OpView, scope: Scope) -> Kernel:
+def _finish(function: ir.OpView, scope: Scope) -> KernelBuilder:
     kernel, block = scope.kernel, function.regions[0].blocks[0]
     *_, terminator = block
     results = [_result(value, scope, terminator) for value in terminator.operands]

@@ -97,4 +97,4 @@ def _await(accumulator: Value, pending: int) -> None:
 
 def _release_k_tile_before(k_tile: Int, mainloop: Any, release: Release) -> None:
     with when(k_tile > Int(mainloop.lowerBound)):
-        Cloner({mainloop.induction_variable: (k_tile - 1).value}, mainloop.body).clone(release)
+        Cloner.at(mainloop, k_tile - 1).clone(release)

@@ -49,18 +49,14 @@ class PipelineCopies(MainloopPass):
         erase_unused(function)
 
 
-def _at_k_tile(k_tile: Int, mainloop: Any) -> Cloner:
-    return Cloner({mainloop.induction_variable: k_tile.value}, mainloop.body)
-
-
 def _produce(ops: list[Any], k_tile: Int, mainloop: Any) -> None:
-    cloner = _at_k_tile(k_tile, mainloop)
+    cloner = Cloner.at(mainloop, k_tile)
     for op in ops:
         cloner.clone(op)
 
 
 def _pipeline_mbarriers(mainloop: Any, producer: list[Any], distance: int) -> None:
-    """Every position that is filled must also be consumed, so none past the end is."""
+    """Every stage that is filled must also be consumed, so none past the end is."""
     k_tiles = Int(mainloop.upperBound)
     with ir.InsertionPoint(mainloop):
         early = k_tiles.min(distance)
@@ -81,16 +77,16 @@ def _pipeline_groups(mainloop: Any, producer: list[Any], wait: Wait, distance: i
     with ir.InsertionPoint(mainloop):
         loop(Int(0), Int(distance), Int(1), [], lambda k, _: _produce(producer, k, mainloop))
     with ir.InsertionPoint.after(mainloop):
-        _at_k_tile(Int(mainloop.upperBound), mainloop).clone(wait)
+        Cloner.at(mainloop, Int(mainloop.upperBound)).clone(wait)
     wait.pending = distance - 1
 
     # One copy follows each slice, to spread their cost. None follows the last, which a wait may.
     ends = [loads[0] for loads in loads_by_slice(mainloop)[1:]] or [terminator_of(mainloop.body)]
-    slots = [ir.InsertionPoint(op) for op in ends]
-    with slots[0]:
-        cloner = _at_k_tile(Int(mainloop.induction_variable) + distance, mainloop)
+    places = [ir.InsertionPoint(op) for op in ends]
+    with places[0]:
+        cloner = Cloner.at(mainloop, Int(mainloop.induction_variable) + distance)
     copies = 0
     for op in producer:
         copies += isinstance(op, AsyncCopy)
-        with slots[min(copies, len(slots)) - 1]:
+        with places[min(copies, len(places)) - 1]:
             cloner.clone(op)

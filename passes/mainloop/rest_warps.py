@@ -54,8 +54,7 @@ def _rest(mainloop: Any, used_rows: Int) -> None:
     wait, height = find_all(mainloop, Wait)[0], find_all(mainloop, Mma)[0].instruction.m
 
     def pass_on(k_tile: Int, _: list[Value]) -> None:
-        copy = Cloner({mainloop.induction_variable: k_tile.value}, mainloop.body).clone(wait)
-        Release.emit(list(copy.operands))
+        Release.emit(list(Cloner.at(mainloop, k_tile).clone(wait).operands))
 
     with ir.InsertionPoint(mainloop):
         row = Int(WarpOrigin.emit([mainloop.initArgs[0]], [i32()] * 2).row)

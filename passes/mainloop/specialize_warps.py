@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import takewhile
@@ -13,7 +14,7 @@ from gemmc.dialect.hardware.targets import KB
 from gemmc.dialect.ir.definition import OpT, Value
 from gemmc.dialect.ir.function_attrs import config_of, plan_of, target_of
 from gemmc.dialect.ir.index_builder import Int, i32
-from gemmc.dialect.ir.scf_builder import find_all, loop, terminator_of, walk, when
+from gemmc.dialect.ir.scf_builder import find_all, loop, terminator_of, values_read, walk, when
 from gemmc.dialect.ir.types import is_tile, shared_layout
 from gemmc.dialect.ops.group_table import FindEntry, ReadEntry
 from gemmc.dialect.ops.pipeline import (
@@ -30,6 +31,7 @@ from gemmc.dialect.ops.staged_store import AwaitStores
 from gemmc.dialect.ops.warp_specialize import LaunchDependents, Role, Specialize
 from gemmc.dialect.plan.config import SCHEDULES
 from gemmc.dialect.plan.kernel_plan import CONSUMER, PRODUCER
+from gemmc.dialect.rules.graph import depth_first
 from gemmc.passes.utils.base import Pass
 from gemmc.passes.utils.kernel_queries import mainloop_of, tile_loop_of
 from gemmc.passes.utils.rewriting import Cloner, carry_more, erase_unused, is_in, move_here
@@ -107,7 +109,7 @@ def _with_body(op: OpT, *arguments: ir.Type) -> OpT:
 
 
 def _produce(role: Role, tile_loop: Any, kinds: tuple[type, ...]) -> None:
-    """Gives a role the copies of those kinds. Its own copies take the positions in turn.
+    """Gives a role the copies of those kinds. Its own copies take the k-tiles in turn.
 
     None laps another: there are no more than stages, and a loop with scales releases in order.
     """
@@ -175,8 +177,7 @@ def _delay_coordinates(tile_loop: Any, mainloop: Any) -> None:
     erase_unused(tile_loop)
     before = list(takewhile(lambda op: op != mainloop, tile_loop.body))
     staying = [mainloop, *(op for op in before if not _is_index_arithmetic(op))]
-    operands = [operand for op in staying for each in (op, *walk(op)) for operand in each.operands]
-    needed = _defining_ops(operands, tile_loop.body)
+    needed = _defining_ops([value for op in staying for value in values_read(op)], tile_loop.body)
     with ir.InsertionPoint.after(mainloop):
         move_here(op for op in before if _is_index_arithmetic(op) and op not in needed)
 
@@ -189,13 +190,13 @@ def _turn_pipeline(pipeline: Pipeline, groups: int) -> Value:
 
 
 def _take_turns(tile_loop: Any, mainloop: Any, turns: Value, consumer: Role) -> None:
-    """Every copy counts all the work tiles, which keeps its position right, and runs its own."""
+    """Every copy counts all the work tiles, to keep its pipeline index right, and runs its own."""
     with ir.InsertionPoint(tile_loop):
         tile_loop = carry_more(tile_loop, [Int(0).value])
     turn = Int(tile_loop.inner_iter_args[-1])
     terminator = terminator_of(tile_loop.body)
     with ir.InsertionPoint(mainloop):
-        # A position is free once the one a lap before it is released: that is the last turn.
+        # An index is free once the one a lap before it is released: that is the last turn.
         Acquire.emit([turns, (turn + (consumer.copies - 1)).value])
     with ir.InsertionPoint.after(mainloop):
         Release.emit([turns, turn.value])
@@ -210,10 +211,8 @@ def _take_turns(tile_loop: Any, mainloop: Any, turns: Value, consumer: Role) -> 
 
 def _defining_ops(values: list[Value], block: ir.Block) -> set[Any]:
     """The ops of `block` that `values` are computed from."""
-    found = set()
-    while values:
-        op = values.pop().owner
-        if is_in(op, block) and op not in found:
-            found.add(op)
-            values += op.operands
-    return found
+
+    def makers(operands: Iterable[Value]) -> list[Any]:
+        return [value.owner for value in operands if is_in(value.owner, block)]
+
+    return set(depth_first(makers(values), lambda op: makers(op.operands)))

@@ -133,7 +133,7 @@ class Candidate:
     def spans_tiles(self, reshape: Reshape) -> bool:
         return any(map(operator.gt, reshape.after, self.accumulator_shape))
 
-    def warps_met(self, reshape: Reshape) -> int:
+    def reducing_warps(self, reshape: Reshape) -> int:
         """How many warps have a part in one of its results."""
         layout = self.tiled.accumulator_layout
         before, after = map(layout.warps_within, map(self.window, (reshape.before, reshape.after)))
@@ -228,7 +228,7 @@ class Candidate:
         turns = self.schedule.consumer_groups
         if stages in self._sizes_by_stages:
             return self._sizes_by_stages[stages]
-        needs_scratch = any(self.warps_met(each) > 1 for each in self.reductions)
+        needs_scratch = any(self.reducing_warps(each) > 1 for each in self.reductions)
         epilogue_stage = self.consumer_warps * resources.EPILOGUE_STAGE_BYTES
         sizes = self._sizes_by_stages[stages] = {
             OPERANDS: sum(

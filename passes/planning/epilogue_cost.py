@@ -70,7 +70,7 @@ def _reshape_cycles(candidate: Candidate, reshape: Reshape) -> float:
     subtile = (layout.warp_extent(ROW), SUBTILE_COLUMNS)
     values = len(layout.offsets) / _registers_within(layout, tuple(map(min, after, subtile)))
     moves, barriers = values * (levels if reshape.kind == "reduce" else min(levels, 1)), 0
-    if (peers := candidate.warps_met(reshape)) > 1:
+    if (peers := candidate.reducing_warps(reshape)) > 1:
         moves += len(layout.offsets) / _registers_within(layout, after) * (peers + 1)
         barriers = math.ceil(layout.warp_extent(COLUMN) / max(after[COLUMN], SUBTILE_COLUMNS))
     return rates.shuffle_cycles * candidate.tile_warps * moves + barriers * rates.cta_reduce_cycles

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from gemmc.dialect.hardware.copy_kinds import MAX_BOX_EXTENT
 from gemmc.dialect.hardware.layouts import CELL_BYTES, COLUMN, ROW, SWIZZLE_ROWS
 from gemmc.dialect.hardware.targets import KB, WARPGROUP_WARPS
@@ -172,14 +170,4 @@ def _stages(candidate: Candidate) -> str | None:
     return None
 
 
-_RULES: tuple[Callable[[Candidate], str | None], ...] = (
-    _schedule,
-    _warps,
-    _tile,
-    _operands,
-    _cluster,
-    _split,
-    _windows,
-    _registers,
-    _stages,
-)
+_RULES = (_schedule, _warps, _tile, _operands, _cluster, _split, _windows, _registers, _stages)

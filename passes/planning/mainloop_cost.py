@@ -41,9 +41,8 @@ def k_tile_cycles(candidate: Candidate, ctas: int) -> float:
 
 def k_tile_power(candidate: Candidate) -> float:
     """The power that a k-tile takes, in cycles of the tensor cores."""
-    return _tensor_cycles(candidate) + candidate.target.rates.shared_power * _shared_bytes(
-        candidate
-    )
+    reading = candidate.target.rates.shared_power * _shared_bytes(candidate)
+    return _tensor_cycles(candidate) + reading
 
 
 def issue_cycles(candidate: Candidate, instructions: float) -> float:

@@ -29,10 +29,10 @@ from gemmc.passes.utils.rewriting import Cloner, erase_unused, move_here, replac
 class ScheduleTiles(Pass):
     """Numbers the work tiles, and lets a tile scheduler give them to clusters of CTAs.
 
-    Before:  for_each_tile (batch, row, column): acc = for step: ...; epilogue(acc)
+    Before:  for_each_tile (batch, row, column): acc = for k: ...; epilogue(acc)
     After:   index, clusters, rank = grid(count)
              for work = index to count step clusters:
-               batch, row, column = ...; acc = for step: ...; epilogue(acc)
+               batch, row, column = ...; acc = for k: ...; epilogue(acc)
 
     A work tile is one tile for each CTA of a cluster, and a load that several of them repeat is
     marked with its `multicast`. Work tiles run down raster groups of up to `raster` rows, so that
@@ -110,8 +110,8 @@ def _scheduler(tiles: Int, config: Config, mainloop: Any) -> TileScheduler:
     splitting = Splitting(config, sum(map(tile_bytes, mainloop.results)))
     if isinstance(config.split_k, int):
         return EvenSplit(tiles, config.split_k, splitting)
-    steps = Cloner({}, mainloop.operation.block).value(mainloop.upperBound)
-    return StreamK(tiles, Int(steps), splitting)
+    k_tiles = Cloner({}, mainloop.operation.block).value(mainloop.upperBound)
+    return StreamK(tiles, Int(k_tiles), splitting)
 
 
 def _allocate(count: Int, mainloop: Any) -> Value:
@@ -123,8 +123,8 @@ def _take_k_slice(mainloop: Any, k_slice: KSlice) -> None:
     """Narrows the mainloop. It still counts from 0, as the later passes expect."""
     mainloop.operands[1] = k_slice.k_tiles.value
     with ir.InsertionPoint.at_block_begin(mainloop.body):
-        step = (Int(mainloop.induction_variable) + k_slice.first_k_tile).value
-    replace_other_uses(mainloop.induction_variable, step)
+        k_tile = (Int(mainloop.induction_variable) + k_slice.first_k_tile).value
+    replace_other_uses(mainloop.induction_variable, k_tile)
 
 
 def _reduce_k_slices(mainloop: Any, partials: Value, k_slice: KSlice, rank: Int, ctas: int) -> None:

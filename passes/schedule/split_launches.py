@@ -48,7 +48,7 @@ class SplitLaunches(Pass):
              @f_launch2:  y = product; store y / load t, result
 
     Each launch is a copy of the function that keeps some of the stores, and what they need. One
-    that does not need the product is small: it visits only the axes along which its stores lie.
+    that does not need the product is small: it covers only the axes along which its stores lie.
     One that multiplies or stores partials is repeated for each `gemm.chunk` of its tiles.
     """
 
@@ -78,7 +78,7 @@ class SplitLaunches(Pass):
                 _store_once(copy)
             # Every product takes the same chunks, so that it splits K alike and sums alike.
             if launch.multiplies or any(_accumulates(store) for store in stores):
-                _visit_chunks(copy, launch.axes)
+                _narrow_to_chunks(copy, launch.axes)
             if is_small:
                 _shrink(copy, launch.axes)
             rewriting.erase_unused(copy)
@@ -197,7 +197,7 @@ def _hoist_chunks(function: ir.OpView) -> None:
         rewriting.replace(chunk, list(hoisted[chunk.axis].results))
 
 
-def _visit_chunks(launch: ir.OpView, axes: tuple[int, ...]) -> None:
+def _narrow_to_chunks(launch: ir.OpView, axes: tuple[int, ...]) -> None:
     """Narrows the loop over tiles to the current chunk, along those of `axes` that have chunks."""
     (tiles,) = find_all(launch, ForEachTile)
     for chunk in (op for op in find_all(launch, Chunk) if op.axis in axes):

@@ -53,13 +53,13 @@ class EvenSplit(TileScheduler):
     def tile(self, work: Int) -> Int:
         return work.min(self._whole) + self._past_whole(work) % self._cut
 
-    def k_slice(self, work: Int, steps: Int) -> KSlice:
+    def k_slice(self, work: Int, k_tiles: Int) -> KSlice:
         is_whole, past = work < self._whole, self._past_whole(work)
         tile, index = past % self._cut, past // self._cut
-        length = steps.where(is_whole, steps.ceildiv(self._ways))
-        first = (index * length).min(steps)
+        length = k_tiles.where(is_whole, k_tiles.ceildiv(self._ways))
+        first = (index * length).min(k_tiles)
         count = Int(1).where(is_whole, self._ways)
-        return KSlice(first, length.min(steps - first), index, count, tile, tile * self._ways)
+        return KSlice(first, length.min(k_tiles - first), index, count, tile, tile * self._ways)
 
     def _past_whole(self, work: Int) -> Int:
         return (work - self._whole).max(0)
@@ -69,39 +69,39 @@ class StreamK(TileScheduler):
     """Gives each cluster whole waves of tiles, and then an equal run of the last wave's k-tiles.
     A run spans at most two tiles."""
 
-    def __init__(self, tiles: Int, steps: Int, splitting: Splitting) -> None:
+    def __init__(self, tiles: Int, k_tiles: Int, splitting: Splitting) -> None:
         limit = splitting.most_tiles(2)
         self._tiles, self._splitting = tiles, splitting
         # A tile without k-tiles still needs its epilogue.
-        self._steps = steps.max(1)
+        self._k_tiles = k_tiles.max(1)
         self.count = (tiles.min(limit) * splitting.most_slices).min(limit)
         self.partials = self.count + tiles.min(limit)
 
     def assign(self, grid: Grid) -> Int:
-        clusters, steps, splitting = Int(grid.count), self._steps, self._splitting
+        clusters, k_tiles, splitting = Int(grid.count), self._k_tiles, self._splitting
         left = self._tiles % clusters
-        units = left * steps
-        run = ((units + clusters - 1) // clusters).max(steps.ceildiv(splitting.most_slices))
-        self._run = run.where(run + splitting.overhead_k_tiles < steps, steps)
+        units = left * k_tiles
+        run = ((units + clusters - 1) // clusters).max(k_tiles.ceildiv(splitting.most_slices))
+        self._run = run.where(run + splitting.overhead_k_tiles < k_tiles, k_tiles)
         self._cluster, self._clusters, self._whole = Int(grid.index), clusters, self._tiles - left
         self._begin = (self._cluster * self._run).min(units)
         self._end = (self._begin + self._run).min(units)
-        self._first_tile = self._begin // steps
-        spanned = (self._end + steps - 1) // steps - self._first_tile
+        self._first_tile = self._begin // k_tiles
+        spanned = (self._end + k_tiles - 1) // k_tiles - self._first_tile
         return self._whole + spanned * clusters
 
     def tile(self, work: Int) -> Int:
         return work.where(work < self._whole, self._whole + self._left_tile(work))
 
-    def k_slice(self, work: Int, steps: Int) -> KSlice:
+    def k_slice(self, work: Int, k_tiles: Int) -> KSlice:
         is_whole, tile = work < self._whole, self._left_tile(work)
-        start = tile * self._steps
-        first, last = (self._begin - start).max(0), (self._end - start).min(steps)
+        start = tile * self._k_tiles
+        first, last = (self._begin - start).max(0), (self._end - start).min(k_tiles)
         first_cluster = start // self._run
-        count = (start + self._steps - 1) // self._run - first_cluster + 1
+        count = (start + self._k_tiles - 1) // self._run - first_cluster + 1
         return KSlice(
             Int(0).where(is_whole, first),
-            steps.where(is_whole, last - first),
+            k_tiles.where(is_whole, last - first),
             Int(0).where(is_whole, self._cluster - first_cluster),
             Int(1).where(is_whole, count),
             tile,

@@ -11,9 +11,8 @@ from mlir.dialects import arith
 
 from gemmc.dialect.analysis.axes import (
     Use,
-    granularity,
+    labelled_uses,
     operand_uses,
-    parts_of,
     products_of,
     result_uses,
     uses_in_order,
@@ -28,6 +27,7 @@ from gemmc.dialect.ir.types import tile_shape, tile_type
 from gemmc.dialect.ops.problem import Broadcast, Iota, Matmul, PerGroup, Reduce, Slice, Transpose
 from gemmc.dialect.ops.tile_reduce import Pick
 from gemmc.dialect.plan.workload import BATCH, WHOLE, K, M, N
+from gemmc.dialect.rules.axes import Label
 from gemmc.dialect.rules.graph import depth_first
 from gemmc.passes.tiling import tiles
 from gemmc.passes.tiling.index_maps import IndexMap, Tensor
@@ -59,7 +59,7 @@ class Epilogue:
         uses = [use for use in uses_in_order(self.results) if K not in use.axes]
         self._needed = {use: operand_uses(use) for use in uses}
         self._products, self._leads = products_of(function), leads_of(function)
-        self._blocks, self._parts = granularity(function), parts_of(function)
+        self._labels = labelled_uses(function)
         self._split_axis, self._split_parts = M if M in split.argument.axes else N, split.parts
 
     def emit(self, sums: Sequence[Value], work: WorkTile, destinations: Sequence[Tensor]) -> None:
@@ -82,7 +82,7 @@ class Epilogue:
             destination.store(self._zeroed(self._tiles[wanted], wanted), maps)
 
     def _blocks_of(self, use: Use) -> dict[str, int]:
-        return dict(zip(use.axes, self._blocks[use], strict=True))
+        return {label.axis: label.block for label in self._labels[use]}
 
     def _as_it_is(self, use: Use, part: int) -> _Wanted:
         blocks = self._blocks_of(use)
@@ -90,8 +90,7 @@ class Epilogue:
 
     def _parts_in(self, use: Use) -> int:
         """All of the split's parts, if the value has an element for each index of its axis."""
-        labels = zip(use.axes, self._blocks[use], self._parts[use], strict=True)
-        return self._split_parts if (self._split_axis, 1, 1) in labels else 1
+        return self._split_parts if Label(self._split_axis) in self._labels[use] else 1
 
     def _own_part(self, wanted: _Wanted, tensor: Tensor) -> Tensor:
         return tensor.part(self._split_axis, wanted.part, self._parts_in(wanted.use))

@@ -39,17 +39,19 @@ from gemmc.passes.tiling.work_tile import Extents, KTile, TileLoop, WorkTile
 _ENTRY, _WORD = "entry", "word"
 
 
-def tile_loop(plan: Candidate, product: Matmul, chains: list[OperandChain], depth: Int) -> TileLoop:
-    """`chains` are the product's operands, and `depth` is its K."""
-    axis = plan.workload.tiles.grouped_axis
+def tile_loop(
+    candidate: Candidate, product: Matmul, chains: list[OperandChain], depth: Int
+) -> TileLoop:
+    """The loop that suits the product's groups. `chains` are its operands, and `depth` its K."""
+    axis = candidate.workload.tiles.grouped_axis
     if axis is None or not isinstance(product, GroupedMatmul):
-        return TileLoop(plan, depth)
+        return TileLoop(candidate, depth)
     if axis == K:
         source, per_element = least_packed(chains)
-        return _GroupsOfK(plan, depth, _list(product.ends, source, K, per_element=per_element))
+        return _GroupsOfK(candidate, depth, _list(product.ends, source, K, per_element=per_element))
     source = next(Tensor(*chain.argument) for chain in chains if axis in chain.argument.axes)
-    kind = _AcrossGroups if plan.workload.tiles.spans_groups else _WithinGroups
-    return kind(plan, depth, ends=product.ends, source=source, axis=axis)
+    kind = _AcrossGroups if candidate.workload.tiles.spans_groups else _WithinGroups
+    return kind(candidate, depth, ends=product.ends, source=source, axis=axis)
 
 
 def _list(ends: Value, source: Tensor, axis: str, **attributes: int | None) -> Value:
@@ -79,7 +81,7 @@ class _GroupsOfK(TileLoop):
     def emit(self, extents: Extents) -> Iterator[WorkTile]:
         assert self.k_ranges is not None
         with super().emit(extents) as work:
-            entry, size = _read(self.k_ranges, work.start(BATCH)), self.plan.config.tile[2]
+            entry, size = _read(self.k_ranges, work.start(BATCH)), self.candidate.config.tile[2]
             start, end = entry.start.min(self.depth), entry.end.min(self.depth)
             first = start // size
             count = (end.ceildiv(size) - first).where(start < end, 0)
@@ -97,7 +99,7 @@ class _GroupsOfRows(TileLoop):
     def __post_init__(self) -> None:
         self._dim = dim = tiles.RESULT_DIMS[self.axis]
         # A cluster's CTAs share a weight, so they take their groups together.
-        self._height = self.plan.footprint[dim] * self.plan.config.cluster[dim]
+        self._height = self.candidate.footprint[dim] * self.candidate.config.cluster[dim]
 
 
 class _WithinGroups(_GroupsOfRows):
@@ -105,17 +107,17 @@ class _WithinGroups(_GroupsOfRows):
 
     @contextmanager
     def emit(self, extents: Extents) -> Iterator[WorkTile]:
-        axis, height, size = self.axis, self._height, self.plan.accumulator_shape[self._dim]
+        axis, height, size = self.axis, self._height, self.candidate.accumulator_shape[self._dim]
         k_tiles, entries = self._k_tiles(), _list(self.ends, self.source, axis, height=height)
         bound = Tensor(entries, (_ENTRY, _WORD)).extent(_ENTRY)
         most_tiles = bound * (height // size)
         # A reduction along the groups reads a partial result from every tile that there could be.
-        is_reduced = any(each.after[self._dim] == WHOLE for each in self.plan.workload.reshapes)
+        is_reduced = any(x.after[self._dim] == WHOLE for x in self.candidate.workload.reshapes)
         rows = (bound if is_reduced else _count(entries)) * height
         with self._for_each_tile({**extents, BATCH: Int(1), axis: rows}) as maps:
-            position = Int(maps[axis].start)
-            group, start, end = _read(entries, position // height)
-            is_in_group, first = group < extents[BATCH], start + position % height
+            listed_row = Int(maps[axis].start)
+            group, start, end = _read(entries, listed_row // height)
+            is_in_group, first = group < extents[BATCH], start + listed_row % height
             maps[BATCH] = IndexMap(group.value)
             maps[axis] = IndexMap(first.value, self._dim, end=end.value, is_aligned=False)
             work = _TileInGroup(
@@ -123,7 +125,7 @@ class _WithinGroups(_GroupsOfRows):
                 extents=extents,
                 ragged_axis=axis,
                 is_in_group=is_in_group,
-                place=(position // size, most_tiles),
+                place=(listed_row // size, most_tiles),
                 group_end=end.where(is_in_group, 0),
                 k_tiles=k_tiles.where(is_in_group, 0),
             )
@@ -164,15 +166,15 @@ class _AcrossGroups(_GroupsOfRows):
 
     @contextmanager
     def emit(self, extents: Extents) -> Iterator[WorkTile]:
-        axis, parts = self.axis, self.plan.workload.operands[self._dim].parts
+        axis, parts = self.axis, self.candidate.workload.operands[self._dim].parts
         k_tiles, entries = self._k_tiles(), _list(self.ends, self.source, axis, compact=True)
         listed = _GroupList(entries, extents[BATCH], extents[axis], parts)
         with self._for_each_tile({**extents, BATCH: Int(1)}) as maps:
             row = Int(maps[axis].start)
             own = _GroupsInTile(listed, row - row % self._height, self._height, k_tiles)
-            steps = own.count * k_tiles
+            in_all = own.count * k_tiles
             yield _TileOfGroups(
-                maps=maps, extents=extents, k_tiles=steps, ragged_axis=axis, listed=listed, own=own
+                maps=maps, extents=extents, k_tiles=in_all, ragged_axis=axis, listed=listed, own=own
             )
 
 
@@ -214,14 +216,14 @@ class _GroupsInTile:
             self._runs.append((self.count, low - self.count))
             self.count, unseen = self.count + count, low + count
 
-    def k_tile(self, step: Int) -> KTile:
-        """Copies run ahead of the last step, and then run past K."""
-        turn = (step // self._k_tiles.max(1)).min((self.count - 1).max(0))
+    def k_tile(self, iteration: Int) -> KTile:
+        """Copies run ahead of the last iteration, and then run past K."""
+        turn = (iteration // self._k_tiles.max(1)).min((self.count - 1).max(0))
         (_, shift), *later = self._runs
         for first, own in later:
             shift = shift.where(turn < first, own)
         group, start, end = _read(self._entries, turn + shift)
-        return KTile(step - turn * self._k_tiles, IndexMap(group.value), (start, end))
+        return KTile(iteration - turn * self._k_tiles, IndexMap(group.value), (start, end))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -245,8 +247,8 @@ class _TileOfGroups(WorkTile):
             known[key] = IndexMap(Tensor(self.listed.entries, tuple(maps)).load(maps, shape))
         return known[key]
 
-    def k_tile(self, step: Int) -> KTile:
-        return self.own.k_tile(step)
+    def k_tile(self, iteration: Int) -> KTile:
+        return self.own.k_tile(iteration)
 
     def mask(self, k_tile: KTile, shape: Point) -> Value | None:
         assert k_tile.kept

@@ -17,11 +17,11 @@ from gemmc.dialect.ir.index_builder import Int, both
 from gemmc.dialect.ir.types import tile_shape, tile_type
 from gemmc.dialect.ops.mma import BIASES, Extract, RoundToTf32, Unpack, UnpackInterleaved
 from gemmc.dialect.plan.workload import WHOLE, K, M, N
-from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.planning.recipe import OperandPath
 from gemmc.passes.planning.resources import ScaleLoad
 from gemmc.passes.tiling import tiles
 from gemmc.passes.tiling.index_maps import IndexMap, IndexMaps, Tensor
+from gemmc.passes.tiling.work_tile import TileLoop
 from gemmc.runtime.dtypes import DTYPES, UNPACKED
 from gemmc.runtime.weights import INTERLEAVED_RUN
 
@@ -29,7 +29,7 @@ from gemmc.runtime.weights import INTERLEAVED_RUN
 _HEADROOM = 2**8
 
 
-class Terms(NamedTuple):
+class SliceTerms(NamedTuple):
     """A slice for the instruction. A split one adds its `low` term, and `high` without its
     infinities and NaNs, which a zero in the other operand's low term would turn into NaN."""
 
@@ -57,20 +57,19 @@ class ScaleFactor(NamedTuple):
 class OperandExpression:
     """The left (side 0) or right (side 1) operand of a contraction, at that `part` of its chain.
 
-    Its elements are those of its `source`, under each of its `factors` in turn. The plan
+    Its elements are those of its `source`, under each of its `factors` in turn. The recipe
     moves other scales out of those: they multiply partial sums, or the finished sum. `depth` is all
     of K, and `counts` has the set bits in each row of the chain, if the product needs them.
     """
 
-    def __init__(
-        self, plan: Candidate, chain: OperandChain, part: int, depth: Int, counts: Tensor | None
-    ) -> None:
+    def __init__(self, loop: TileLoop, chain: OperandChain, part: int, counts: Tensor | None):
+        candidate, self.depth = loop.candidate, loop.depth
         self.side = side = int(N in chain.argument.axes)
-        self.path, self.depth, axis = plan.recipe.paths[side], depth, (M, N)[side]
-        self.extent, self.k_dim = plan.accumulator_shape[side], 1 - side
-        self.tail_bits = plan.workload.product.tail_bits
+        self.path, axis = candidate.recipe.paths[side], (M, N)[side]
+        self.extent, self.k_dim = candidate.accumulator_shape[side], 1 - side
+        self.tail_bits = candidate.workload.product.tail_bits
         self.source = Tensor(*chain.argument).part(axis, part, chain.parts)
-        staged = {(x.scaling, x.is_zeros): x for x in plan.staged_scales if x.side == side}
+        staged = {(x.scaling, x.is_zeros): x for x in candidate.staged_scales if x.side == side}
 
         def factor(op: Any, use: Use, index: int) -> ScaleFactor:
             block = chain.scalings[index].block
@@ -122,7 +121,7 @@ class OperandTile:
     ) -> None:
         self._operand, self._maps, self._k, self._depth = operand, maps, k, depth
         self._range = k_range
-        self._slices: dict[int, Terms] = {}
+        self._slices: dict[int, SliceTerms] = {}
         self._factors: dict[tuple[Tensor, int, Point], Value] = {}
         path, dtype = operand.path, DTYPES[operand.path.access.dtype]
         self._tile = operand.source.load(
@@ -134,7 +133,7 @@ class OperandTile:
         if path.unpacked_by_copy:
             self._tile = self._unpack(self._tile)
 
-    def slice(self, start: int, depth: int) -> Terms:
+    def slice(self, start: int, depth: int) -> SliceTerms:
         if start not in self._slices:
             self._slices[start] = self._emit_slice(start, depth)
         return self._slices[start]
@@ -143,16 +142,16 @@ class OperandTile:
         """The scales that multiply the partial sum of the span from `start` on."""
         return [self._factor(scales, start, shape) for scales in self._operand.of_partial_sums]
 
-    def _emit_slice(self, start: int, depth: int) -> Terms:
+    def _emit_slice(self, start: int, depth: int) -> SliceTerms:
         operand, path = self._operand, self._operand.path
         per_byte = DTYPES[path.staged_dtype].per_byte
         if path.access.interleaved:
             tile = self._unpack_interleaved(start, depth)
             tile = self._dequantize(tile, start, BIASES[path.dtype])
-            return Terms(tile, tile)
+            return SliceTerms(tile, tile)
         tile = self._extract(start // per_byte, depth // per_byte, self._range)
         if not path.in_registers:
-            return Terms(tile, tile)
+            return SliceTerms(tile, tile)
 
         if path.masked and operand.tail_bits:
             tile = self._clear_tail_bits(tile, (self._k + start) // per_byte, per_byte)
@@ -161,13 +160,13 @@ class OperandTile:
         if path.converted or path.access.has_zeros:
             tile = self._dequantize(tile, start)
         if not (path.split or path.rounded):
-            return Terms(tile, tile)
+            return SliceTerms(tile, tile)
         high = RoundToTf32.emit([tile], [tile.type]).result
         if path.rounded:
-            return Terms(high, high)
+            return SliceTerms(high, high)
         finite, zeros = math.isfinite(tile), tiles.filled(0, "f32", tile_shape(tile))
         low = arith.select(finite, arith.subf(tile, high), zeros)
-        return Terms(high, arith.select(finite, high, zeros), low)
+        return SliceTerms(high, arith.select(finite, high, zeros), low)
 
     def _extract(self, start: int, depth: int, k_range: tuple[Int, Int] | None) -> Value:
         """Takes a slice. `start` and `depth` count the elements of the loaded tile."""
@@ -243,9 +242,9 @@ class OperandTile:
             other = loaded(factor, dtype)
             if factor.op is arith.subf and operand.headroom > 1:
                 # Dividing both terms first makes one FMA of it, with the same rounding.
-                share = tiles.filled(1 / operand.headroom, dtype, shape)
-                tile = tiles.fusable(arith.mulf, tile, share)
-                tile = tiles.fusable(arith.subf, tile, arith.mulf(other, share))
+                inverse = tiles.filled(1 / operand.headroom, dtype, shape)
+                tile = tiles.fusable(arith.mulf, tile, inverse)
+                tile = tiles.fusable(arith.subf, tile, arith.mulf(other, inverse))
             else:
                 tile = factor.op(tile, other)
         if path.access.has_zeros and not (is_finite and path.is_silenced):

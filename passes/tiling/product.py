@@ -19,7 +19,7 @@ from gemmc.dialect.ops.mma import Mma
 from gemmc.dialect.plan.workload import BATCH, M, N
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.tiling import tiles
-from gemmc.passes.tiling.operand import OperandExpression, OperandTile, Terms
+from gemmc.passes.tiling.operand import OperandExpression, OperandTile, SliceTerms
 from gemmc.passes.tiling.work_tile import WorkTile
 from gemmc.runtime.dtypes import DTYPES
 
@@ -38,16 +38,18 @@ class ProductTiler:
     `operands` has those of each row of the grid of accumulators, and those of each column.
     """
 
-    def __init__(self, plan: Candidate, operands: list[list[OperandExpression]], work: WorkTile):
-        self._recipe = plan.recipe
-        self._dtype = plan.workload.product.dtype
-        self._shape = plan.accumulator_shape
-        self._depth = plan.config.tile[2]
+    def __init__(
+        self, candidate: Candidate, operands: list[list[OperandExpression]], work: WorkTile
+    ):
+        self._recipe = candidate.recipe
+        self._dtype = candidate.workload.product.dtype
+        self._shape = candidate.accumulator_shape
+        self._depth = candidate.config.tile[2]
         self._work = work
         self._strips = [
             _Strip(operand, number, replace(work.moved(axis, number, self._shape[side]), part=part))
             for side, axis in enumerate((M, N))
-            for number in range(plan.accumulator_slices[side])
+            for number in range(candidate.accumulator_slices[side])
             for part, operand in enumerate(operands[side])
         ]
         sides = (
@@ -60,15 +62,15 @@ class ProductTiler:
         """Gives the sums of each accumulator slice, in the order of the grid of accumulators."""
         dtype = self._dtype if self._recipe.promotes else self._recipe.atom.accumulator
         zeros = [tiles.filled(0, dtype, self._shape) for _ in self._pairs]
-        sums = mainloop(self._work.k_tiles, zeros, self._step).results
+        sums = mainloop(self._work.k_tiles, zeros, self._add_k_tile).results
         by_slice: dict[Point, list[Value]] = {}
         for total, pair in zip(sums, self._pairs, strict=True):
             lhs, rhs = (self._strips[index] for index in pair)
             by_slice.setdefault((lhs.number, rhs.number), []).append(self._finish(total, lhs, rhs))
         return by_slice
 
-    def _step(self, step: Int, sums: list[Value]) -> list[Value]:
-        k_tile, work = self._work.k_tile(step), self._work
+    def _add_k_tile(self, iteration: Int, sums: list[Value]) -> list[Value]:
+        k_tile, work = self._work.k_tile(iteration), self._work
         k, batch = k_tile.number * self._depth, {BATCH: k_tile.batch}
         loaded = [
             OperandTile(strip.operand, {**strip.work.maps, **batch}, k, self._depth, work.k_range)
@@ -104,7 +106,7 @@ class ProductTiler:
         result: Value = added if kept is None else arith.select(kept, added, total)
         return result
 
-    def _multiply(self, lhs: Terms, rhs: Terms, total: Value | None) -> Value:
+    def _multiply(self, lhs: SliceTerms, rhs: SliceTerms, total: Value | None) -> Value:
         """Multiplies the smallest terms first, while the sum is small enough to keep their bits."""
         atom = self._recipe.atom
         type_ = tile_type(self._shape, tiles.element_named(atom.accumulator))

@@ -70,7 +70,7 @@ class ReductionTiler:
 
     @property
     def _crossed_axes(self) -> list[str]:
-        """The axes along which several tiles have a share in one result."""
+        """The axes along which several tiles contribute to one result."""
         spanned = [a for a in (M, N) if a in self._blocks and self.coarse.tiles_spanned(a) > 1]
         return self._whole_axes + spanned
 

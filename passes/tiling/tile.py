@@ -6,12 +6,11 @@ from typing import Any
 
 from mlir import ir
 
-from gemmc.dialect.analysis.axes import Use, body_of, granularity, product_of
+from gemmc.dialect.analysis.axes import Use, body_of, labelled_uses, product_of
 from gemmc.dialect.analysis.operand_chains import OperandChain, contractions_of
 from gemmc.dialect.analysis.signature import alignments, hinted_sizes, requirements, signature_of
 from gemmc.dialect.analysis.to_workload import describe, static_depth
 from gemmc.dialect.ir.attributes import write
-from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import element_of, shape_of
 from gemmc.dialect.ir.function_attrs import GUARD, PLAN, SIGNATURE, SWAPPED, config_of, target_of
 from gemmc.dialect.ir.index_builder import Int, i32, integer_type
@@ -19,6 +18,7 @@ from gemmc.dialect.ir.records import to_record
 from gemmc.dialect.ir.types import global_type, is_tile
 from gemmc.dialect.ops.mma import CountBits
 from gemmc.dialect.plan.workload import BATCH, K, M, N, operands_on
+from gemmc.dialect.rules.axes import Label
 from gemmc.passes.planning import best_candidate
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.tiling.epilogue import Epilogue
@@ -41,7 +41,7 @@ class Tile(Pass):
 
     Before:  return relu(matmul(scale(x, s), transpose(w)))
     After:   for_each_tile (batch, row, column):
-               acc = for step: acc + mma(load x[row, k], load w[column, k]) * load s[row, k / 128]
+               acc = for k: acc + mma(load x[row, k], load w[column, k]) * load s[row, k / 128]
                store relu(acc), result[row, column]
 
     Results become trailing arguments, and packed arguments become bytes. Transposes and broadcasts
@@ -59,8 +59,9 @@ class Tile(Pass):
         if product is None:
             return
         # The analyses read the arguments' types, so they all run before those change.
-        plan, aligns, depth = _checked_plan(function), alignments(function), static_depth(function)
-        write(function, PLAN, asdict(plan.kernel_plan))
+        candidate = _checked_candidate(function)
+        aligns, depth = alignments(function), static_depth(function)
+        write(function, PLAN, asdict(candidate.kernel_plan))
         write(function, SIGNATURE, to_record(signature_of(function)))
         contractions, batched = contractions_of(function), _batched_argument(function)
         chains = [chain for each in contractions for chain in (each.lhs, each.rhs)]
@@ -72,14 +73,14 @@ class Tile(Pass):
 
         with ir.InsertionPoint(terminator):
             source, count = least_packed(chains)
-            limit = plan.deepest_k
+            limit = candidate.deepest_k
             k = source.extent(K, per_element=count, limit=limit) if depth is None else Int(depth)
-            loop = tile_loop(plan, product, chains, k)
-            operands = [_operands(plan, operands_on(side, contractions), loop) for side in (0, 1)]
+            loop = tile_loop(candidate, product, chains, k)
+            operands = [_operands(operands_on(side, contractions), loop) for side in (0, 1)]
             tensors = [operands[0][0].source, operands[1][0].source, *batched, *destinations]
             with loop.emit(_extents(tensors)) as work:
-                height, width = plan.accumulator_shape
-                for (down, across), sums in ProductTiler(plan, operands, work).emit().items():
+                height, width = candidate.accumulator_shape
+                for (down, across), sums in ProductTiler(candidate, operands, work).emit().items():
                     at = work.moved(M, down, height).moved(N, across, width)
                     epilogue.emit(sums, at, destinations)
             ir.Operation.create("func.return")
@@ -92,17 +93,17 @@ class Tile(Pass):
         _declare_arguments(function, aligns)
 
 
-def _checked_plan(function: ir.OpView) -> Candidate:
+def _checked_candidate(function: ir.OpView) -> Candidate:
     config = config_of(function)
     if config.swap_ab and SWAPPED not in function.attributes:
         raise Error("the config has swap_ab = true; run gemm-swap-operands first")
     sizes, target = hinted_sizes(function), target_of(function)
-    plan = best_candidate(describe(function), sizes, target, config.to_dict())
-    if (limit := plan.recipe.deepest_k) and sizes.k > limit:
+    candidate = best_candidate(describe(function), sizes, target, config.to_dict())
+    if (limit := candidate.recipe.deepest_k) and sizes.k > limit:
         raise Error(f"{config.atom} sums in i32, which can wrap above K = {limit}; K is {sizes.k}")
-    if (limit := plan.deepest_k) and sizes.k > limit:
+    if (limit := candidate.deepest_k) and sizes.k > limit:
         raise Error(f"stream-K takes K up to {limit}; K is {sizes.k}")
-    return plan
+    return candidate
 
 
 def _whole_runs(chains: list[OperandChain]) -> Iterator[Assumption]:
@@ -136,10 +137,8 @@ def _turn_into_memory(
 
 def _batched_argument(function: ir.OpView) -> list[Tensor]:
     """Some argument that tells the extent of the batch, if one does."""
-    uses = granularity(function).items()
-    arguments = ((use, blocks) for use, blocks in uses if isinstance(use.value.owner, ir.Block))
-    batched = [x for x, blocks in arguments if (x.axes[:1], blocks[:1]) == ((BATCH,), (1,))]
-    return [Tensor(*use) for use in batched[:1]]
+    batched = (x for x, labels in labelled_uses(function).items() if labels[:1] == (Label(BATCH),))
+    return [Tensor(*use) for use in batched if isinstance(use.value.owner, ir.Block)][:1]
 
 
 def _extents(tensors: list[Tensor]) -> Extents:
@@ -147,26 +146,21 @@ def _extents(tensors: list[Tensor]) -> Extents:
     return {a: next((t.extent(a) for t in tensors if a in t.axes), Int(1)) for a in (BATCH, M, N)}
 
 
-def _operands(
-    plan: Candidate, chains: list[OperandChain], loop: TileLoop
-) -> list[OperandExpression]:
-    counted = dict.fromkeys(chain.argument for chain in chains if plan.recipe.counts_bits)
-    counts = {x: _count_bits(x, plan.workload.product.tail_bits, loop.k_ranges) for x in counted}
-    return [
-        OperandExpression(plan, x, i, loop.depth, counts.get(x.argument))
-        for i, x in enumerate(chains)
-    ]
+def _operands(chains: list[OperandChain], loop: TileLoop) -> list[OperandExpression]:
+    counted = dict.fromkeys(chain.argument for chain in chains if loop.candidate.recipe.counts_bits)
+    counts = {operand: _count_bits(operand, loop) for operand in counted}
+    return [OperandExpression(loop, x, i, counts.get(x.argument)) for i, x in enumerate(chains)]
 
 
-def _count_bits(operand: Use, tail_bits: int, k_ranges: Value | None) -> Tensor:
-    source, axes = operand
+def _count_bits(operand: Use, loop: TileLoop) -> Tensor:
+    (source, axes), k_ranges = operand, loop.k_ranges
     sizes = {BATCH: ir.ShapedType.get_dynamic_size()} if k_ranges else {}
     sizes |= {axis: size for axis, size in zip(axes, shape_of(source), strict=True) if axis != K}
     counts = CountBits.emit(
         [source, k_ranges] if k_ranges else [source],
         [global_type(list(sizes.values()), i32())],
         dim=axes.index(K),
-        tail_bits=tail_bits or None,
+        tail_bits=loop.candidate.workload.product.tail_bits or None,
     )
     return Tensor(counts.result, tuple(sizes))
 

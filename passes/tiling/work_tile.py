@@ -39,7 +39,7 @@ class KTile(NamedTuple):
 class WorkTile:
     """Where a tile of the product lies in a problem of those `extents`, and what it sums.
 
-    Its mainloop has `k_tiles` steps, and if it has a `k_range` only the values there count. Along a
+    Its mainloop takes `k_tiles`, and if it has a `k_range` only the values there count. Along a
     `ragged_axis` the elements may end before the extent. Of several accumulators it is at `part`.
     """
 
@@ -70,8 +70,8 @@ class WorkTile:
         """The batch that each of its elements belongs to."""
         return self.maps[BATCH]
 
-    def k_tile(self, step: Int) -> KTile:
-        return KTile(step + self.first_k_tile, self.maps[BATCH])
+    def k_tile(self, iteration: Int) -> KTile:
+        return KTile(iteration + self.first_k_tile, self.maps[BATCH])
 
     def mask(self, k_tile: KTile, shape: Point) -> Value | None:
         """The elements that a k-tile adds to, unless it is all of them."""
@@ -84,9 +84,9 @@ class WorkTile:
 
 @dataclass
 class TileLoop:
-    """Visits every tile of every batch. Each sums over all of K, which is `depth`."""
+    """The loop over every tile of every batch. Each sums over all of K, which is `depth`."""
 
-    plan: Candidate
+    candidate: Candidate
     depth: Int
     # A list of ranges of K, if each batch sums over one of those.
     k_ranges: Value | None = None
@@ -99,12 +99,12 @@ class TileLoop:
             yield WorkTile(maps=maps, extents=extents, k_tiles=k_tiles)
 
     def _k_tiles(self) -> Int:
-        return self.depth.ceildiv(self.plan.config.tile[2])
+        return self.depth.ceildiv(self.candidate.config.tile[2])
 
     @contextmanager
     def _for_each_tile(self, bounds: Extents) -> Iterator[dict[str, IndexMap]]:
         dims = tiles.RESULT_DIMS
-        op = ForEachTile.emit([bounds[axis].value for axis in dims], tile=self.plan.footprint)
+        op = ForEachTile.emit([bounds[axis].value for axis in dims], tile=self.candidate.footprint)
         with ir.InsertionPoint(body := op.regions[0].blocks.append(i32(), i32(), i32())):
             yield {a: IndexMap(x, dims[a]) for a, x in zip(dims, body.arguments, strict=True)}
             gpu.YieldOp([])

@@ -23,6 +23,11 @@ class Cloner:
         self.mapping = dict(mapping)
         self._scope = scope
 
+    @staticmethod
+    def at(loop: Any, index: Int) -> Cloner:
+        """Copies ops of a loop's body as they are in that iteration."""
+        return Cloner({loop.induction_variable: index.value}, loop.body)
+
     def value(self, value: Value) -> Value:
         owner = value.owner
         if self._scope is not None and value not in self.mapping and is_in(owner, self._scope):
@@ -115,7 +120,7 @@ def rotate(loop: Any, ops: Sequence[Any], before: Any) -> None:
     """Runs `ops` an iteration early: once ahead of the loop, then `before` one of its other ops."""
 
     def run_for(index: Int) -> list[Value]:
-        cloner = Cloner({loop.induction_variable: index.value}, loop.body)
+        cloner = Cloner.at(loop, index)
         return [result for op in ops for result in cloner.clone(op).results]
 
     with ir.InsertionPoint(loop):

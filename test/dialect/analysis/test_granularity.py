@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from mlir import ir
 
-from gemmc.dialect.analysis.axes import granularity, parts_of, result_uses
+from gemmc.dialect.analysis.axes import granularity, labelled_uses, result_uses
 from gemmc.dialect.analysis.signature import (
     alignments,
     hinted_sizes,
@@ -116,7 +116,8 @@ def test_granularity_and_parts(parse):
     function = parse(GATED)
     values, scales = result_uses(function)
     assert (granularity(function)[values], granularity(function)[scales]) == ((1, 1), (1, 32))
-    assert parts_of(function)[values] == parts_of(function)[scales] == (1, 2)
+    for use in (values, scales):
+        assert [label.parts for label in labelled_uses(function)[use]] == [1, 2]
 
 
 def test_requirements(parse):
