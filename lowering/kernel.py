@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
+import pkgutil
 import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
@@ -15,12 +17,10 @@ from gemmc.dialect.analysis.axes import body_of
 from gemmc.dialect.hardware.layouts import BUFFER_ALIGNMENT
 from gemmc.dialect.hardware.targets import BASE_PTX_VERSION, KB, WARP_SIZE, Target
 from gemmc.dialect.ir import function_attrs
-from gemmc.dialect.ir.attributes import read, to_attribute, write
-from gemmc.dialect.ir.constants import shared_constants
+from gemmc.dialect.ir.attributes import from_record, read, to_attribute, to_record, write
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value, shape_of
-from gemmc.dialect.ir.index_builder import Int, i32
-from gemmc.dialect.ir.records import from_record, to_record
+from gemmc.dialect.ir.index_builder import Int, i32, shared_constants
 from gemmc.dialect.ir.scf_builder import find_all
 from gemmc.dialect.ops.grid_reduce import FOLLOWS, formula_of
 from gemmc.dialect.ops.mma import Mma
@@ -36,11 +36,14 @@ from gemmc.lowering.core.workspace import Workspace, repeats_over
 from gemmc.lowering.launch.grid import cta_count, current_chunk, host_expression, repeated_axes
 from gemmc.lowering.launch.problem_table import MAP_FENCE_PTX_VERSION, read_from_table
 from gemmc.lowering.math.elementwise import scalar_type
-from gemmc.lowering.rules import register_rules
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format.description import Assumption, Launch, TensorMap
 
-register_rules()
+# Importing a module of rules registers them.
+for _folder in ("copy", "epilogue", "launch", "mma"):
+    _package = importlib.import_module(f"{__package__}.{_folder}")
+    for _module in pkgutil.iter_modules(_package.__path__):
+        importlib.import_module(f"{_package.__name__}.{_module.name}")
 
 _SHARED_SYMBOL = "shared_memory"
 

@@ -26,8 +26,7 @@ from gemmc.frontend.compile.parsing import (
     parse_module,
     read_file,
 )
-from gemmc.lowering.emit.program import build_program
-from gemmc.lowering.emit.ptx import emit_ptx
+from gemmc.lowering.emit.program import build_program, emit_ptx
 from gemmc.passes.linalg.convert_linalg import has_linalg
 from gemmc.runtime import Kernel
 from gemmc.runtime.c_header import c_header

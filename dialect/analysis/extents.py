@@ -13,7 +13,7 @@ from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.diagnostics import LocatedError, position_of
 from gemmc.dialect.ir.elements import shape_of
 from gemmc.dialect.ir.function_attrs import RAGGED_PARTS, SWAPPED
-from gemmc.dialect.ops.problem import spell_shape
+from gemmc.dialect.ops.problem_checks import spell_shape
 from gemmc.dialect.plan.workload import AXIS_AFTER_SWAP, BATCH, K, M, N
 from gemmc.dialect.rules.axes import Label, Labels, Uses
 from gemmc.dialect.rules.graph import SPLIT

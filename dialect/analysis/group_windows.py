@@ -10,12 +10,7 @@ from typing import Any, NamedTuple
 
 from mlir import ir
 
-from gemmc.dialect.analysis.axes import (
-    body_of,
-    dependent_labels,
-    labelled_uses,
-    products_of,
-)
+from gemmc.dialect.analysis.axes import body_of, dependent_labels, labelled_uses, products_of
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ops.problem import Broadcast, Iota, Matmul, PerGroup, Slice
 from gemmc.dialect.plan.workload import K, M, N, WorkTiles

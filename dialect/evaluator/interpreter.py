@@ -18,10 +18,10 @@ from gemmc.dialect.analysis.extents import extents_of
 from gemmc.dialect.analysis.group_windows import Lead, leads_of
 from gemmc.dialect.analysis.operand_chains import is_interleaved, operand_chains, operand_dtype
 from gemmc.dialect.analysis.signature import signature_of
-from gemmc.dialect.evaluator import groups, reshape
+from gemmc.dialect.evaluator import reshape
 from gemmc.dialect.evaluator.arguments import read_arguments
 from gemmc.dialect.evaluator.elementwise import RULES
-from gemmc.dialect.evaluator.matmul import multiply, scale, unpack
+from gemmc.dialect.evaluator.matmul import multiply, multiply_groups, per_group, scale, unpack
 from gemmc.dialect.ir.casts import Array, as_float, convert, narrow
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value, shape_of
@@ -153,11 +153,11 @@ def _apply(
                 multiply, op=op.op, result=dtype_of_value(op.result), error=product_error
             )
             if isinstance(op, GroupedMatmul):
-                result = groups.multiply_groups(product, op.grouped_axis, *operands)
+                result = multiply_groups(product, op.grouped_axis, *operands)
             else:
                 result = product(*operands)
         case PerGroup():
-            result = groups.per_group(operands[0], operands[1], operands[2].shape, op.axis)
+            result = per_group(operands[0], operands[1], operands[2].shape, op.axis)
         case Slice() if op.is_split:
             result = reshape.take_part(operands[0], op.part, op.parts)
         case Slice():

@@ -1,10 +1,19 @@
-"""Converts between builtin attributes and Python values."""
+"""Converts between builtin attributes and Python values, the runtime's descriptions among them."""
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 from mlir import ir
+
+from gemmc.runtime.format import description
+
+_RECORDS = {
+    kind.__name__: kind
+    for kind in vars(description).values()
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind)
+}
 
 
 def to_attribute(value: Any) -> ir.Attribute:
@@ -61,3 +70,23 @@ def argument_attributes(function: ir.OpView, which: str = "arg_attrs") -> list[d
     count = len(signature.inputs if which == "arg_attrs" else signature.results)
     entries: list[dict[str, Any]] = read(function, which, [{} for _ in range(count)])
     return entries
+
+
+def to_record(value: Any) -> Any:
+    """A description becomes `{Kind = {field = ...}}`. Fields that are None are left out."""
+    if dataclasses.is_dataclass(value):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return {type(value).__name__: {k: to_record(v) for k, v in fields.items() if v is not None}}
+    if isinstance(value, tuple) and not (value and all(type(item) is int for item in value)):
+        return [to_record(item) for item in value]
+    return value
+
+
+def from_record(record: Any) -> Any:
+    if isinstance(record, list):
+        return tuple(map(from_record, record))
+    if not isinstance(record, dict):
+        return record
+    ((name, fields),) = record.items()
+    kind = _RECORDS[name]
+    return kind(**{f.name: from_record(fields.get(f.name)) for f in dataclasses.fields(kind)})

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from mlir import ir
 from mlir.dialects import arith
 
-from gemmc.dialect.ir.constants import emit_constant
 from gemmc.dialect.ir.definition import Value
+
+_POOL: ContextVar[tuple[ir.Block, dict[ir.Attribute, Value]] | None] = ContextVar(
+    "constants", default=None
+)
 
 
 class Int:
@@ -141,3 +146,28 @@ def i32() -> ir.Type:
 def both(first: Value, second: Value) -> Value:
     condition: Value = arith.AndIOp(first, second).result
     return condition
+
+
+@contextmanager
+def shared_constants(entry: ir.Block) -> Iterator[None]:
+    """Emits each constant once, at the start of `entry`. They would be a third of a kernel."""
+    token = _POOL.set((entry, {}))
+    try:
+        yield
+    finally:
+        _POOL.reset(token)
+
+
+def emit_constant(value: ir.Attribute, type_: ir.Type) -> Value:
+    pool = _POOL.get()
+    if pool is None:
+        return _create(value, type_, None)
+    entry, known = pool
+    if (found := known.get(value)) is None:
+        found = known[value] = _create(value, type_, ir.InsertionPoint.at_block_begin(entry))
+    return found
+
+
+def _create(value: ir.Attribute, type_: ir.Type, place: ir.InsertionPoint | None) -> Value:
+    attributes = {"value": value}
+    return ir.Operation.create("arith.constant", [type_], attributes=attributes, ip=place).result

@@ -9,12 +9,7 @@ from mlir import ir
 
 from gemmc.dialect.ir.definition import I1, I32, Attribute, Op, Operand, Result, Value
 from gemmc.dialect.ir.elements import element_of, shape_of
-from gemmc.dialect.ops.tile_checks import (
-    GLOBAL,
-    UNSHARED_TILE,
-    check_between,
-    result_of,
-)
+from gemmc.dialect.ops.tile_checks import GLOBAL, UNSHARED_TILE, check_between, result_of
 from gemmc.dialect.ops.tile_reduce import KINDS, check_reducible
 
 # On a function: the name of the kernel of which it is one launch. Launches run in the IR's order.

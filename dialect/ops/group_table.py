@@ -7,12 +7,7 @@ from mlir import ir
 from gemmc.dialect.ir.definition import ANY, I32, Attribute, Constraint, Op, Operand, Result, Value
 from gemmc.dialect.ir.elements import element_of, shape_of
 from gemmc.dialect.ir.types import is_tile
-from gemmc.dialect.ops.tile_checks import (
-    GLOBAL,
-    UNSHARED_TILE,
-    check_between,
-    result_of,
-)
+from gemmc.dialect.ops.tile_checks import GLOBAL, UNSHARED_TILE, check_between, result_of
 
 # The words of an entry: its group, its start, its end, and one that pads it to 16 bytes.
 ENTRY_WORDS = 4

@@ -22,13 +22,7 @@ from gemmc.dialect.ir.definition import (
 from gemmc.dialect.ir.elements import dtype_of_value, element_of, shape_of
 from gemmc.dialect.ir.types import layout_of, layout_text, register_layout, tile_shape
 from gemmc.dialect.ops.group_table import GROUP_LIST, ListGroups
-from gemmc.dialect.ops.tile_checks import (
-    DIMS,
-    GLOBAL,
-    REGISTER_TILE,
-    TILE,
-    UNSHARED_TILE,
-)
+from gemmc.dialect.ops.tile_checks import DIMS, GLOBAL, REGISTER_TILE, TILE, UNSHARED_TILE
 from gemmc.runtime.dtypes import DTYPES, UNPACKED
 from gemmc.runtime.weights import INTERLEAVED_RUN
 

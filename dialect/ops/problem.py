@@ -9,53 +9,37 @@ from collections.abc import Sequence
 
 from mlir import ir
 
-from gemmc.dialect.ir.definition import (
-    ANY,
-    IS_TENSOR,
-    Attribute,
-    Constraint,
-    Op,
-    Operand,
-    OptionalOperand,
-    Result,
-    Value,
+from gemmc.dialect.ir.definition import Attribute, Op, Operand, OptionalOperand, Result, Value
+from gemmc.dialect.ir.elements import shape_of
+from gemmc.dialect.ir.limits import MAX_GATES, STEPS
+from gemmc.dialect.ops.problem_checks import (
+    ENDS,
+    MATRICES,
+    SCALAR_OR_TENSOR,
+    TENSOR,
+    check_below,
+    check_block,
+    check_divides,
+    check_element_kept,
+    check_ends,
+    check_result_shape,
+    element_name,
+    may_equal,
+    spell_shape,
+    tensor,
 )
-from gemmc.dialect.ir.elements import element_type, shape_of
-from gemmc.dialect.ir.limits import BLOCK_SIZES, MAX_GATES, STEPS
 from gemmc.dialect.ops.tile_reduce import REDUCIBLE
 from gemmc.dialect.plan.workload import WHOLE
 from gemmc.dialect.rules.axes import count_blocks
 from gemmc.dialect.rules.epilogue import GROUPED_AXES
 from gemmc.runtime.dtypes import ARRAY_TYPES, RESULT, UNPACKED, mlir_names, types_for
 
-MAX_RANK = 3
 MAX_BLOCK = 2**31 - 1
 REDUCTIONS = ("sum", "max", "min", "mean")
 
 # As MLIR spells them. A packed type counts only if it can be widened.
 RESULT_TYPES, VALUE_TYPES = mlir_names(types_for(RESULT)), mlir_names(ARRAY_TYPES)
 TENSOR_TYPES = mlir_names([*ARRAY_TYPES, *UNPACKED])
-
-
-def tensor(min_rank: int) -> Constraint:
-    def accepts(value: Value) -> bool:
-        type_ = value.type
-        return isinstance(type_, ir.RankedTensorType) and min_rank <= type_.rank <= MAX_RANK
-
-    return Constraint(f"a tensor of rank {min_rank} to {MAX_RANK}", IS_TENSOR, accepts)
-
-
-TENSOR, MATRICES = tensor(0), tensor(2)
-SCALAR_OR_TENSOR = Constraint(
-    f"a scalar or {TENSOR.words}",
-    ANY.irdl,
-    lambda value: TENSOR.accepts(value) or not isinstance(value.type, ir.ShapedType),
-)
-_ENDS = Constraint(
-    "a vector of i32 or i64",
-    IS_TENSOR,
-    lambda v: TENSOR.accepts(v) and len(shape_of(v)) == 1 and _element_name(v) in ("i32", "i64"),
-)
 
 
 class Matmul(Op, name="gemm.matmul"):
@@ -90,23 +74,56 @@ class Matmul(Op, name="gemm.matmul"):
     def check(self) -> None:
         *lhs_batch, rows, lhs_depth = shape_of(self.lhs)
         *rhs_batch, rhs_depth, columns = shape_of(self.rhs)
-        if not _may_equal([lhs_depth], [rhs_depth]):
+        if not may_equal([lhs_depth], [rhs_depth]):
             raise self.error(
                 f"has {lhs_depth} columns on the left and {rhs_depth} rows on the right; "
                 "they must be equal"
             )
         batch = self._result_batch(lhs_batch, rhs_batch)
-        _check_result_shape(self, self.result, (*batch, rows, columns))
+        check_result_shape(self, self.result, (*batch, rows, columns))
 
     def _result_batch(self, lhs: list[int], rhs: list[int]) -> list[int]:
         """Takes and gives the extents before the matrix: one or none."""
-        if lhs and rhs and not _may_equal(lhs, rhs):
+        if lhs and rhs and not may_equal(lhs, rhs):
             raise self.error(
                 f"has a batch of {lhs[0]} on the left and {rhs[0]} on the right; "
                 "they must be equal, or the shared operand must have rank 2"
             )
         # A dynamic extent is negative, so the larger batch is the static one.
         return max(lhs, rhs)
+
+
+class GroupedMatmul(Matmul, name="gemm.grouped_matmul"):
+    """One product for each group. The operands' ranks tell which axis is grouped:
+
+        [M, K] x [G, K, N] -> [M, N]      rows
+        [G, M, K] x [K, N] -> [M, N]      columns
+        [M, K] x [K, N]    -> [G, M, N]   K; an empty group gives zeros
+
+    `ends` holds where each group ends, and a group starts where the one before it ends. Each end is
+    first clamped to lie from the previous clamped end, or 0, to the extent. So any ends are valid,
+    and one that decreases makes an empty group.
+
+    The group is the problem's batch axis. Rows or columns past the last group are zero in every
+    result of the function, whatever its epilogue. The attributes are those of `gemm.matmul`.
+
+        %c = "gemm.grouped_matmul"(%a, %b, %ends)
+            : (tensor<?x?xf16>, tensor<?x?x?xf16>, tensor<?xi32>) -> tensor<?x?xf32>
+    """
+
+    ends = Operand(ENDS)
+
+    @property
+    def grouped_axis(self) -> str:
+        return GROUPED_AXES[len(shape_of(self.lhs)), len(shape_of(self.rhs))]
+
+    def _result_batch(self, lhs: list[int], rhs: list[int]) -> list[int]:
+        if lhs and rhs:
+            raise self.error(
+                "has two operands of rank 3; at most one may have a matrix for each group"
+            )
+        check_ends(self, self.ends, lhs or rhs)
+        return [] if lhs or rhs else list(shape_of(self.ends))
 
 
 class Scale(Op, name="gemm.scale"):
@@ -125,9 +142,9 @@ class Scale(Op, name="gemm.scale"):
     result = Result(MATRICES)
 
     def check(self) -> None:
-        if _element_name(self.result) != "f32":
-            raise self.error(f"gives f32, not {_element_name(self.result)}")
-        _check_result_shape(self, self.result, shape_of(self.source))
+        if element_name(self.result) != "f32":
+            raise self.error(f"gives f32, not {element_name(self.result)}")
+        check_result_shape(self, self.result, shape_of(self.source))
         if len(self.block) != 2 or not all(
             size == WHOLE or 0 < size <= MAX_BLOCK for size in self.block
         ):
@@ -143,7 +160,7 @@ class Scale(Op, name="gemm.scale"):
         if self.zeros is not None:
             self._check_factor("zeros", self.zeros)
             zeros, scales = shape_of(self.zeros), shape_of(self.scales)
-            if zeros and not _may_equal(zeros, scales):
+            if zeros and not may_equal(zeros, scales):
                 raise self.error(
                     f"has zeros of shape {spell_shape(zeros)}; they must be a scalar, "
                     f"or have the scales' shape {spell_shape(scales)}"
@@ -154,7 +171,7 @@ class Scale(Op, name="gemm.scale"):
         counts = tuple(map(count_blocks, (rows, columns), self.block))
         shape = shape_of(value)
         wanted = counts if len(shape) == 2 else (*batch, *counts)
-        if shape and not _may_equal(shape, wanted):
+        if shape and not may_equal(shape, wanted):
             raise self.error(
                 f"has {role} of shape {spell_shape(shape)}; block = {list(self.block)} "
                 f"over {spell_shape(shape_of(self.source))} needs {spell_shape(wanted)}"
@@ -173,9 +190,9 @@ class Transpose(Op, name="gemm.transpose"):
     result = Result(MATRICES)
 
     def check(self) -> None:
-        _check_element_kept(self, self.source, self.result)
+        check_element_kept(self, self.source, self.result)
         *batch, rows, columns = shape_of(self.source)
-        _check_result_shape(self, self.result, (*batch, columns, rows))
+        check_result_shape(self, self.result, (*batch, columns, rows))
 
 
 class Broadcast(Op, name="gemm.broadcast"):
@@ -201,8 +218,8 @@ class Broadcast(Op, name="gemm.broadcast"):
         return _padded(self.block, len(self.dims))
 
     def check(self) -> None:
-        _check_element_kept(self, self.source, self.result)
-        _check_result_shape(self, self.result, shape_of(self.like))
+        check_element_kept(self, self.source, self.result)
+        check_result_shape(self, self.result, shape_of(self.like))
 
         dims, source, shape = list(self.dims), shape_of(self.source), shape_of(self.like)
         if len(dims) != len(source):
@@ -216,9 +233,9 @@ class Broadcast(Op, name="gemm.broadcast"):
                 f"from 0 and below the result's rank of {len(shape)}"
             )
         if "block" in self.attributes:
-            _check_block(self, self.block, self.source)
+            check_block(self, self.block, self.source)
         for extent, dim, block in zip(source, dims, self.blocks, strict=True):
-            if not _may_equal([extent], [count := count_blocks(shape[dim], block)]):
+            if not may_equal([extent], [count := count_blocks(shape[dim], block)]):
                 unit = "" if block == 1 else " blocks"
                 raise self.error(
                     f"lays {extent} elements along dimension {dim}, which has {count}{unit}; "
@@ -226,117 +243,37 @@ class Broadcast(Op, name="gemm.broadcast"):
                 )
 
 
-class Iota(Op, name="gemm.iota"):
-    """Each element's own index along `axis`, in the shape of `like`, whose elements are not read.
+class PerGroup(Op, name="gemm.per_group"):
+    """Gives each row of `like`, whose elements are not read, its group's entry of the source.
 
-    It counts rows, columns or the batch.
+    The source has one number for each group, `[G]`, or one row, `[G, N]`. With `axis = 1` the
+    groups run along the columns of `like`, and the source is `[G]` or `[G, M]`.
 
-        %i = "gemm.iota"(%c) {axis = 0} : (tensor<?x?xf32>) -> tensor<?x?xi32>
+        %b = "gemm.per_group"(%bias, %ends, %c)
+            : (tensor<?x?xf32>, tensor<?xi32>, tensor<?x?xf32>) -> tensor<?x?xf32>
     """
 
+    source = Operand(tensor(1))
+    ends = Operand(ENDS)
     like = Operand(tensor(1))
-    axis = Attribute(int)
-    result = Result(tensor(1))
+    axis = Attribute(int, 0)
+    result = Result(TENSOR)
 
     def check(self) -> None:
-        shape = shape_of(self.like)
-        if not 0 <= self.axis < len(shape):
-            raise self.error(f"has axis = {self.axis}; the axes are 0 to {len(shape) - 1}")
-        if _element_name(self.result) != "i32":
-            raise self.error(f"gives i32, not {_element_name(self.result)}")
-        _check_result_shape(self, self.result, shape)
-
-
-class Convert(Op, name="gemm.convert"):
-    """A cast of a tensor or a scalar that is defined for every value. `i8` to `i64` are signed.
-
-    To a float it rounds to nearest, and to fp8 it also saturates. To an integer it truncates and
-    saturates, and NaN gives 0. To `i1` it tests for not zero, and `i1` itself counts as 0 or 1.
-
-        %q = "gemm.convert"(%c) : (tensor<?x?xf32>) -> tensor<?x?xui8>
-    """
-
-    source = Operand(SCALAR_OR_TENSOR)
-    result = Result(SCALAR_OR_TENSOR)
-
-    def check(self) -> None:
-        for direction, value, types in (
-            ("from", self.source, TENSOR_TYPES),
-            ("to", self.result, (*RESULT_TYPES, "i1")),
-        ):
-            if _element_name(value) not in types:
-                raise self.error(
-                    f"cannot convert {direction} {_element_name(value)}; "
-                    f"the types are {', '.join(types)}"
-                )
-        if any(isinstance(value.type, ir.ShapedType) for value in (self.source, self.result)):
-            TENSOR.check(self, self.source, "its source")
-            TENSOR.check(self, self.result, "its result")
-            _check_result_shape(self, self.result, shape_of(self.source))
-
-
-def spell_shape(shape: Sequence[int]) -> str:
-    return f"[{', '.join('?' if size < 0 else str(size) for size in shape)}]"
-
-
-class Slice(Op, name="gemm.slice"):
-    """Every `step`-th row and column from `offset`; or one `part` of so many equal `parts`.
-
-    Each attribute has two entries, for the last two axes. A step or a number of parts must divide
-    its extent. A *split* is a slice with `parts`, of which only one entry is above 1.
-
-        %odd = "gemm.slice"(%c) {offset = array<i64: 0, 1>, step = array<i64: 1, 2>}
-            : (tensor<?x8xf32>) -> tensor<?x4xf32>
-        %right = "gemm.slice"(%c) {part = array<i64: 0, 1>, parts = array<i64: 1, 2>}
-            : (tensor<?x8xf32>) -> tensor<?x4xf32>
-    """
-
-    source = Operand(MATRICES)
-    offset = Attribute(tuple, (0, 0))
-    step = Attribute(tuple, (1, 1))
-    part = Attribute(tuple, (0, 0))
-    parts = Attribute(tuple, (1, 1))
-    result = Result(MATRICES)
-
-    @property
-    def is_split(self) -> bool:
-        return "parts" in self.attributes
-
-    @property
-    def divisors(self) -> tuple[int, ...]:
-        """By how much each dimension of the source shrinks."""
-        return _padded(self.parts if self.is_split else self.step, len(shape_of(self.source)))
-
-    def check(self) -> None:
-        _check_element_kept(self, self.source, self.result)
-        if set(self.attributes) not in ({"offset", "step"}, {"part", "parts"}):
-            raise self.error("needs either 'offset' and 'step', or 'part' and 'parts'")
-        if self.is_split:
-            if len(self.parts) != 2 or min(self.parts) != 1 or not 1 < max(self.parts) <= MAX_GATES:
-                raise self.error(
-                    f"has parts = {list(self.parts)}; it must be rows and columns, "
-                    f"one of them 1 and the other from 2 to {MAX_GATES}"
-                )
-            self._check_below("part", self.part, "parts", self.parts)
-        else:
-            if len(self.step) != 2 or not set(self.step).issubset(STEPS):
-                raise self.error(
-                    f"has step = {list(self.step)}; it must be rows and columns, "
-                    f"each one of {', '.join(map(str, STEPS))}"
-                )
-            self._check_below("offset", self.offset, "step", self.step)
-        shape = tuple(map(count_blocks, shape_of(self.source), self.divisors))
-        _check_divides(self, shape_of(self.source), self.divisors)
-        _check_result_shape(self, self.result, shape)
-
-    def _check_below(
-        self, name: str, values: Sequence[int], limit_name: str, limits: Sequence[int]
-    ) -> None:
-        if len(values) != 2 or not all(0 <= v < n for v, n in zip(values, limits, strict=True)):
+        check_element_kept(self, self.source, self.result)
+        source, shape = shape_of(self.source), shape_of(self.like)
+        if len(shape) != 2:
+            raise self.error(f"needs a matrix as its 'like', not {self.like.type}")
+        if self.axis not in (0, 1):
+            raise self.error(f"has axis = {self.axis}; it is 0 for rows or 1 for columns")
+        check_ends(self, self.ends, list(source[:1]))
+        across = shape[1 - self.axis]
+        if source[1:] and not may_equal(source[1:], [across]):
             raise self.error(
-                f"has {name} = {list(values)}; it must be rows and columns, "
-                f"each from 0 and below {limit_name} = {list(limits)}"
+                f"has a source of shape {spell_shape(source)}; "
+                f"it must be {spell_shape(source[:1])} or {spell_shape((source[0], across))}"
             )
+        check_result_shape(self, self.result, shape)
 
 
 class Reduce(Op, name="gemm.reduce"):
@@ -382,142 +319,124 @@ class Reduce(Op, name="gemm.reduce"):
         return tuple(size if self.exact and size != WHOLE else 1 for size in self.blocks)
 
     def check(self) -> None:
-        _check_element_kept(self, self.source, self.result)
-        element = _element_name(self.source)
+        check_element_kept(self, self.source, self.result)
+        element = element_name(self.source)
         if element not in REDUCIBLE:
             raise self.error(
                 f"cannot reduce {element}; the types are {', '.join(REDUCIBLE)}, so widen it first"
             )
-        _check_block(self, self.block, self.source)
+        check_block(self, self.block, self.source)
         if self.kind == "mean" and (element.startswith("i") or max(self.block) > 1):
             raise self.error(
                 f'has kind = "mean" for block = {list(self.block)} of {element}; a mean is of '
                 "floats over whole axes, so take the sum and divide it"
             )
-        _check_divides(self, shape_of(self.source), self.divisors)
+        check_divides(self, shape_of(self.source), self.divisors)
         counts = tuple(map(count_blocks, shape_of(self.source), self.blocks))
-        _check_result_shape(self, self.result, [counts[dim] for dim in self.kept_dims])
+        check_result_shape(self, self.result, [counts[dim] for dim in self.kept_dims])
 
 
-def _check_divides(op: Op, shape: Sequence[int], divisors: Sequence[int]) -> None:
-    for dim, (extent, divisor) in enumerate(zip(shape, divisors, strict=True)):
-        if extent >= 0 and extent % divisor:
-            raise op.error(
-                f"divides dimension {dim} by {divisor}, but it has {extent} elements; "
-                f"it must have a multiple of {divisor}"
-            )
+class Slice(Op, name="gemm.slice"):
+    """Every `step`-th row and column from `offset`; or one `part` of so many equal `parts`.
 
+    Each attribute has two entries, for the last two axes. A step or a number of parts must divide
+    its extent. A *split* is a slice with `parts`, of which only one entry is above 1.
 
-class GroupedMatmul(Matmul, name="gemm.grouped_matmul"):
-    """One product for each group. The operands' ranks tell which axis is grouped:
-
-        [M, K] x [G, K, N] -> [M, N]      rows
-        [G, M, K] x [K, N] -> [M, N]      columns
-        [M, K] x [K, N]    -> [G, M, N]   K; an empty group gives zeros
-
-    `ends` holds where each group ends, and a group starts where the one before it ends. Each end is
-    first clamped to lie from the previous clamped end, or 0, to the extent. So any ends are valid,
-    and one that decreases makes an empty group.
-
-    The group is the problem's batch axis. Rows or columns past the last group are zero in every
-    result of the function, whatever its epilogue. The attributes are those of `gemm.matmul`.
-
-        %c = "gemm.grouped_matmul"(%a, %b, %ends)
-            : (tensor<?x?xf16>, tensor<?x?x?xf16>, tensor<?xi32>) -> tensor<?x?xf32>
+        %odd = "gemm.slice"(%c) {offset = array<i64: 0, 1>, step = array<i64: 1, 2>}
+            : (tensor<?x8xf32>) -> tensor<?x4xf32>
+        %right = "gemm.slice"(%c) {part = array<i64: 0, 1>, parts = array<i64: 1, 2>}
+            : (tensor<?x8xf32>) -> tensor<?x4xf32>
     """
 
-    ends = Operand(_ENDS)
+    source = Operand(MATRICES)
+    offset = Attribute(tuple, (0, 0))
+    step = Attribute(tuple, (1, 1))
+    part = Attribute(tuple, (0, 0))
+    parts = Attribute(tuple, (1, 1))
+    result = Result(MATRICES)
 
     @property
-    def grouped_axis(self) -> str:
-        return GROUPED_AXES[len(shape_of(self.lhs)), len(shape_of(self.rhs))]
+    def is_split(self) -> bool:
+        return "parts" in self.attributes
 
-    def _result_batch(self, lhs: list[int], rhs: list[int]) -> list[int]:
-        if lhs and rhs:
-            raise self.error(
-                "has two operands of rank 3; at most one may have a matrix for each group"
-            )
-        _check_ends(self, self.ends, lhs or rhs)
-        return [] if lhs or rhs else list(shape_of(self.ends))
-
-
-class PerGroup(Op, name="gemm.per_group"):
-    """Gives each row of `like`, whose elements are not read, its group's entry of the source.
-
-    The source has one number for each group, `[G]`, or one row, `[G, N]`. With `axis = 1` the
-    groups run along the columns of `like`, and the source is `[G]` or `[G, M]`.
-
-        %b = "gemm.per_group"(%bias, %ends, %c)
-            : (tensor<?x?xf32>, tensor<?xi32>, tensor<?x?xf32>) -> tensor<?x?xf32>
-    """
-
-    source = Operand(tensor(1))
-    ends = Operand(_ENDS)
-    like = Operand(tensor(1))
-    axis = Attribute(int, 0)
-    result = Result(TENSOR)
+    @property
+    def divisors(self) -> tuple[int, ...]:
+        """By how much each dimension of the source shrinks."""
+        return _padded(self.parts if self.is_split else self.step, len(shape_of(self.source)))
 
     def check(self) -> None:
-        _check_element_kept(self, self.source, self.result)
-        source, shape = shape_of(self.source), shape_of(self.like)
-        if len(shape) != 2:
-            raise self.error(f"needs a matrix as its 'like', not {self.like.type}")
-        if self.axis not in (0, 1):
-            raise self.error(f"has axis = {self.axis}; it is 0 for rows or 1 for columns")
-        _check_ends(self, self.ends, list(source[:1]))
-        across = shape[1 - self.axis]
-        if source[1:] and not _may_equal(source[1:], [across]):
-            raise self.error(
-                f"has a source of shape {spell_shape(source)}; "
-                f"it must be {spell_shape(source[:1])} or {spell_shape((source[0], across))}"
-            )
-        _check_result_shape(self, self.result, shape)
+        check_element_kept(self, self.source, self.result)
+        if set(self.attributes) not in ({"offset", "step"}, {"part", "parts"}):
+            raise self.error("needs either 'offset' and 'step', or 'part' and 'parts'")
+        if self.is_split:
+            if len(self.parts) != 2 or min(self.parts) != 1 or not 1 < max(self.parts) <= MAX_GATES:
+                raise self.error(
+                    f"has parts = {list(self.parts)}; it must be rows and columns, "
+                    f"one of them 1 and the other from 2 to {MAX_GATES}"
+                )
+            check_below(self, "part", "parts")
+        else:
+            if len(self.step) != 2 or not set(self.step).issubset(STEPS):
+                raise self.error(
+                    f"has step = {list(self.step)}; it must be rows and columns, "
+                    f"each one of {', '.join(map(str, STEPS))}"
+                )
+            check_below(self, "offset", "step")
+        shape = tuple(map(count_blocks, shape_of(self.source), self.divisors))
+        check_divides(self, shape_of(self.source), self.divisors)
+        check_result_shape(self, self.result, shape)
 
 
-def _check_ends(op: Op, ends: Value, groups: list[int]) -> None:
-    if groups and not _may_equal(groups, shape_of(ends)):
-        raise op.error(
-            f"has {shape_of(ends)[0]} ends for {groups[0]} groups; it needs one for each group"
-        )
+class Iota(Op, name="gemm.iota"):
+    """Each element's own index along `axis`, in the shape of `like`, whose elements are not read.
+
+    It counts rows, columns or the batch.
+
+        %i = "gemm.iota"(%c) {axis = 0} : (tensor<?x?xf32>) -> tensor<?x?xi32>
+    """
+
+    like = Operand(tensor(1))
+    axis = Attribute(int)
+    result = Result(tensor(1))
+
+    def check(self) -> None:
+        shape = shape_of(self.like)
+        if not 0 <= self.axis < len(shape):
+            raise self.error(f"has axis = {self.axis}; the axes are 0 to {len(shape) - 1}")
+        if element_name(self.result) != "i32":
+            raise self.error(f"gives i32, not {element_name(self.result)}")
+        check_result_shape(self, self.result, shape)
 
 
-def _check_element_kept(op: Op, source: Value, result: Value) -> None:
-    if _element_name(source) != _element_name(result):
-        raise op.error(
-            f"keeps the element type, so gives {_element_name(source)}, not {_element_name(result)}"
-        )
+class Convert(Op, name="gemm.convert"):
+    """A cast of a tensor or a scalar that is defined for every value. `i8` to `i64` are signed.
+
+    To a float it rounds to nearest, and to fp8 it also saturates. To an integer it truncates and
+    saturates, and NaN gives 0. To `i1` it tests for not zero, and `i1` itself counts as 0 or 1.
+
+        %q = "gemm.convert"(%c) : (tensor<?x?xf32>) -> tensor<?x?xui8>
+    """
+
+    source = Operand(SCALAR_OR_TENSOR)
+    result = Result(SCALAR_OR_TENSOR)
+
+    def check(self) -> None:
+        for direction, value, types in (
+            ("from", self.source, TENSOR_TYPES),
+            ("to", self.result, (*RESULT_TYPES, "i1")),
+        ):
+            if element_name(value) not in types:
+                raise self.error(
+                    f"cannot convert {direction} {element_name(value)}; "
+                    f"the types are {', '.join(types)}"
+                )
+        if any(isinstance(value.type, ir.ShapedType) for value in (self.source, self.result)):
+            TENSOR.check(self, self.source, "its source")
+            TENSOR.check(self, self.result, "its result")
+            check_result_shape(self, self.result, shape_of(self.source))
 
 
-def _check_result_shape(op: Op, result: Value, shape: Sequence[int]) -> None:
-    if not _may_equal(shape_of(result), shape):
-        wanted = ir.RankedTensorType.get(list(shape), element_type(result.type), loc=op.location)
-        raise op.error(f"gives {wanted}, not {result.type}")
-
-
-def _check_block(op: Op, block: Sequence[int], source: Value) -> None:
-    rank = len(shape_of(source))
-    if not min(rank, 2) <= len(block) <= rank:
-        counts = "2 or 3" if rank == MAX_RANK else rank
-        raise op.error(
-            f"has block = {list(block)} for a source of rank {rank}; "
-            f"it needs {counts} entries, for the last axes"
-        )
-    if not all(size == WHOLE or size in BLOCK_SIZES for size in block):
-        raise op.error(
-            f"has block = {list(block)}; each entry must be a power of two "
-            f"up to {BLOCK_SIZES[-1]}, or -1 for the whole axis"
-        )
-
-
-def _element_name(value: Value) -> str:
-    return str(element_type(value.type))
-
-
-def _may_equal(first: Sequence[int], second: Sequence[int]) -> bool:
-    """Whether two shapes can be the same at run time."""
-    return len(first) == len(second) and all(
-        a == b or min(a, b) < 0 for a, b in zip(first, second, strict=True)
-    )
+PROBLEM_OPS = tuple(op for op in Op.registry.values() if op.__module__ == __name__)
 
 
 def _padded(block: Sequence[int], rank: int) -> tuple[int, ...]:

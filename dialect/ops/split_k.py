@@ -10,11 +10,7 @@ import math
 from gemmc.dialect.hardware.layouts import CELL_BYTES
 from gemmc.dialect.ir.definition import I1, I32, Attribute, Op, Operand, Result, Value
 from gemmc.dialect.ir.elements import dtype_of_value, shape_of
-from gemmc.dialect.ops.tile_checks import (
-    GLOBAL,
-    UNSHARED_TILE,
-    result_of,
-)
+from gemmc.dialect.ops.tile_checks import GLOBAL, UNSHARED_TILE, result_of
 
 
 def tile_bytes(tile: Value) -> int:

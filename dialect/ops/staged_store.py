@@ -9,18 +9,9 @@ from gemmc.dialect.hardware.layouts import BUFFER_ALIGNMENT
 from gemmc.dialect.ir.definition import I32, Attribute, Op, Operand, Operands
 from gemmc.dialect.ir.elements import dtype_of_value, element_of, shape_of
 from gemmc.dialect.ir.types import register_layout, tile_shape
-from gemmc.dialect.ops.pipeline import (
-    MAX_PENDING,
-    PLAIN_BUFFER,
-    Shared,
-    check_matrix_dims,
-)
+from gemmc.dialect.ops.pipeline import MAX_PENDING, PLAIN_BUFFER, Shared, check_matrix_dims
 from gemmc.dialect.ops.tile import check_access
-from gemmc.dialect.ops.tile_checks import (
-    GLOBAL,
-    REGISTER_TILE,
-    check_has_tma,
-)
+from gemmc.dialect.ops.tile_checks import GLOBAL, REGISTER_TILE, check_has_tma
 
 
 class StagedStore(Op, name="gemm.staged_store", pure=False):

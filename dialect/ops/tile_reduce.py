@@ -13,12 +13,7 @@ from gemmc.dialect.hardware.layouts import COLUMN, ROW, Point, RegisterLayout
 from gemmc.dialect.ir.definition import I32, Attribute, Op, Operand, Operands, Result, Value
 from gemmc.dialect.ir.elements import dtype_of_value, element_of, shape_of
 from gemmc.dialect.ir.types import layout_of, register_layout, tile_shape
-from gemmc.dialect.ops.tile_checks import (
-    REGISTER_TILE,
-    UNSHARED_TILE,
-    check_between,
-    result_of,
-)
+from gemmc.dialect.ops.tile_checks import REGISTER_TILE, UNSHARED_TILE, check_between, result_of
 
 SUM, MAX, MIN = "sum", "max", "min"
 KINDS = (SUM, MAX, MIN)

@@ -1,10 +1,11 @@
 """Verifies what IRDL cannot: each `gemm` op, and a problem-level function as a whole.
 
-It runs after parsing and after every pass, on IR that MLIR's own verifier has accepted.
+It runs after parsing and after each pass of gemm-opt, on IR that MLIR's own verifier has accepted.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from typing import cast
 
 from mlir import ir
@@ -17,48 +18,50 @@ from gemmc.dialect.analysis.axes import (
     products_of,
     uses_in_order,
 )
-from gemmc.dialect.analysis.extents import PACKED_AXIS, extents_of, location_of, parameters_of
+from gemmc.dialect.analysis.extents import (
+    ALIGN,
+    PACKED_AXIS,
+    SHAPE_HINT,
+    extents_of,
+    location_of,
+    parameters_of,
+)
 from gemmc.dialect.analysis.operand_chains import INTERLEAVED, operand_dtype
 from gemmc.dialect.evaluator.elementwise import REFUSED, RULES
-from gemmc.dialect.ir.definition import Op
-from gemmc.dialect.ir.diagnostics import LocatedError
-from gemmc.dialect.ir.elements import NARROW_FLOATS, element_of, is_packed
+from gemmc.dialect.hardware.targets import find_target
+from gemmc.dialect.ir.attributes import read
+from gemmc.dialect.ir.definition import Op, Value
+from gemmc.dialect.ir.diagnostics import LocatedError, errors_at
+from gemmc.dialect.ir.elements import (
+    NARROW_FLOATS,
+    dtype_of_value,
+    element_of,
+    element_type,
+    is_packed,
+    shape_of,
+)
 from gemmc.dialect.ir.limits import MAX_ARGUMENTS, MAX_EPILOGUE_OPS, MAX_RESULTS
 from gemmc.dialect.ops.problem import (
+    PROBLEM_OPS,
+    RESULT_TYPES,
     TENSOR_TYPES,
     VALUE_TYPES,
-    Broadcast,
-    Convert,
-    GroupedMatmul,
-    Iota,
     Matmul,
-    PerGroup,
-    Reduce,
-    Scale,
-    Slice,
     Transpose,
 )
+from gemmc.dialect.ops.problem_checks import MAX_RANK
+from gemmc.dialect.plan.config import parse_preset
 from gemmc.dialect.plan.workload import BATCH
 from gemmc.dialect.rules import epilogue, operands
 from gemmc.dialect.rules.axes import axes_of
 from gemmc.dialect.rules.graph import Packing, ProductOptions
 from gemmc.dialect.rules.violations import DIALECT_TERMS, Violation
 from gemmc.dialect.verify.pipelines import check_pipelines
-from gemmc.dialect.verify.signature import check_signature, check_value_type
 from gemmc.runtime.dtypes import RESULT
+from gemmc.runtime.errors import Error
 
-PROBLEM_OPS = (
-    Matmul,
-    GroupedMatmul,
-    Scale,
-    Transpose,
-    Broadcast,
-    PerGroup,
-    Reduce,
-    Slice,
-    Iota,
-    Convert,
-)
+FLAGS = ("gemm.swapped", "gemm.table", "gemm.persistent", "gemm.ragged_parts")
+FUNCTION_ATTRIBUTES = ("gemm.target", "gemm.config", *FLAGS)
 
 
 def verify(module: ir.Operation, *, protocol: bool = True) -> None:
@@ -128,7 +131,7 @@ def _check_problem(function: ir.OpView) -> None:
         raise LocatedError(
             terminator.location, f"the function ends in '{terminator.name}', not in 'return'"
         )
-    check_signature(function)
+    _check_signature(function)
     for op in ops:
         _check_member(op)
     if not products_of(function):
@@ -200,7 +203,7 @@ def _check_member(op: ir.OpView) -> None:
     for result in op.results:
         # Only an argument is packed to begin with, and a transpose is a view of it.
         legal = TENSOR_TYPES if isinstance(op, Transpose) else VALUE_TYPES
-        check_value_type(op.location, f"the result of '{name}'", result.type, legal)
+        _check_value_type(op.location, f"the result of '{name}'", result.type, legal)
     _check_fp8(op)
     if name == "arith.constant" and isinstance(op.results[0].type, ir.ShapedType):
         value = op.attributes["value"]
@@ -231,3 +234,113 @@ def _check_fp8(op: ir.OpView) -> None:
                 else "compute in f32, with 'gemm.convert' before or after"
             )
             raise LocatedError(op.location, f"'{name}' is not supported on {element}; {advice}")
+
+
+def _check_signature(function: ir.OpView) -> None:
+    with errors_at(function.location):
+        _check_function_attributes(function)
+    parameters = parameters_of(function)
+    count = len(body_of(function).arguments)
+    if len(parameters) == count:
+        raise LocatedError(function.location, "the function has no result; it needs at least one")
+    for position, (value, attributes) in enumerate(parameters):
+        is_tensor = isinstance(value.type, ir.ShapedType)
+        legal: Sequence[str]
+        if position < count:
+            location, what = location_of(value, function), f"argument {position}"
+            legal = TENSOR_TYPES if is_tensor else VALUE_TYPES
+        else:
+            location, what, legal = function.location, f"result {position - count}", RESULT_TYPES
+        if position >= count and is_tensor and str(element_type(value.type)) == "i1":
+            raise LocatedError(
+                location,
+                f"{what} is a tensor of i1, which means packed bits and is not supported; "
+                "a mask of one byte per element is i8",
+            )
+        _check_value_type(location, what, value.type, legal)
+        with errors_at(location):
+            _check_parameter_attributes(what, value, attributes)
+
+
+def _check_value_type(
+    location: ir.Location, what: str, type_: ir.Type, legal: Sequence[str] = VALUE_TYPES
+) -> None:
+    if isinstance(type_, ir.ShapedType) and not (
+        isinstance(type_, ir.RankedTensorType) and type_.rank <= MAX_RANK and type_.encoding is None
+    ):
+        raise LocatedError(
+            location,
+            f"{what} has type {type_}; it must be a scalar, "
+            f"or a tensor of rank 0 to {MAX_RANK} without an encoding",
+        )
+    element = str(element_type(type_))
+    if element not in legal:
+        raise LocatedError(
+            location, f"{what} has element type {element}; the types are {', '.join(legal)}"
+        )
+
+
+def _check_names(owner: str, names: Iterable[str], legal: Sequence[str]) -> None:
+    for name in names:
+        if name.startswith("gemm.") and name not in legal:
+            allowed = ", ".join(legal) or "none, as it is a scalar"
+            raise Error(f"{owner} cannot have '{name}'; its gemm attributes: {allowed}")
+
+
+def _check_function_attributes(function: ir.OpView) -> None:
+    _check_names("the function", map(str, function.attributes), FUNCTION_ATTRIBUTES)
+    if "gemm.target" in function.attributes:
+        find_target(read(function, "gemm.target"))
+    parse_preset(read(function, "gemm.config"))
+    for flag in FLAGS:
+        if read(function, flag, True) is not True:
+            raise Error(f"'{flag}' is {function.attributes[flag]}; it must be true or absent")
+
+
+def _check_parameter_attributes(what: str, value: Value, attributes: dict[str, object]) -> None:
+    is_tensor = isinstance(value.type, ir.ShapedType)
+    legal = (
+        (ALIGN, SHAPE_HINT, PACKED_AXIS, INTERLEAVED) if is_packed(value) else (ALIGN, SHAPE_HINT)
+    )
+    _check_names(what, attributes, legal if is_tensor else ())
+    if PACKED_AXIS in attributes:
+        _check_packed_axis(what, value, attributes[PACKED_AXIS])
+    if INTERLEAVED in attributes and (
+        attributes[INTERLEAVED] is not True
+        or dtype_of_value(value).name != "u4"
+        or PACKED_AXIS in attributes
+    ):
+        raise Error(f"'{INTERLEAVED}' of {what} must be true, and on ui4 without '{PACKED_AXIS}'")
+    if ALIGN in attributes:
+        _check_align(what, value, attributes[ALIGN])
+    if SHAPE_HINT in attributes:
+        _check_shape_hint(what, value, attributes[SHAPE_HINT])
+
+
+def _check_packed_axis(what: str, value: Value, dim: object) -> None:
+    rank = len(shape_of(value))
+    if type(dim) is not int or not 0 <= dim < rank:
+        raise Error(
+            f"'{PACKED_AXIS}' of {what} is {dim}; it must be a dimension, from 0 and below {rank}"
+        )
+
+
+def _check_align(what: str, value: Value, align: object) -> None:
+    least = dtype_of_value(value).bytes
+    if type(align) is not int or align < least or align.bit_count() != 1:
+        raise Error(
+            f"'{ALIGN}' of {what} is {align}; it must be a power of two, in bytes, "
+            f"and at least the element's {least}"
+        )
+
+
+def _check_shape_hint(what: str, value: Value, hint: object) -> None:
+    shape = shape_of(value)
+    shown = list(hint) if isinstance(hint, tuple) else hint
+    found = f"'{SHAPE_HINT}' of {what} is {shown}"
+    if not isinstance(hint, tuple) or len(hint) != len(shape):
+        raise Error(f"{found}; it must be an array<i64: ...> of length {len(shape)}")
+    if any(size < 0 for size in hint):
+        raise Error(f"{found}; a size must be 0 or more")
+    if any(0 <= fixed != size for fixed, size in zip(shape, hint, strict=True)):
+        raise Error(f"{found}; it must agree with the static sizes of {value.type}")

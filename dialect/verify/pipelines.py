@@ -22,8 +22,17 @@ from gemmc.dialect.ir.definition import Op, Value
 from gemmc.dialect.ir.scf_builder import terminator_of, users_of
 from gemmc.dialect.ir.types import is_tile, layout_of
 from gemmc.dialect.ops.mma import Mma
-from gemmc.dialect.ops.pipeline import GROUPS, Acquire, Commit, MmaWait, Pipeline, Release, Wait
-from gemmc.dialect.ops.pipeline_scales import STAGE_READS, STAGE_WRITES
+from gemmc.dialect.ops.pipeline import (
+    GROUPS,
+    STAGE_READS,
+    STAGE_WRITES,
+    Acquire,
+    Commit,
+    MmaWait,
+    Pipeline,
+    Release,
+    Wait,
+)
 from gemmc.dialect.ops.tile import Grid
 from gemmc.dialect.ops.warp_specialize import WHOLE_CTA, role_around, roles_in
 

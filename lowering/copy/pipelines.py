@@ -18,16 +18,17 @@ from gemmc.dialect.ir.scf_builder import users_of, when
 from gemmc.dialect.ir.types import layout_of, shared_layout
 from gemmc.dialect.ops.pipeline import (
     GROUPS,
+    STAGE_WRITES,
     Acquire,
     AsyncCopy,
     Commit,
     LocalLoad,
+    LocalLoadScales,
     Pipeline,
     Release,
     Shared,
     Wait,
 )
-from gemmc.dialect.ops.pipeline_scales import STAGE_WRITES, LocalLoadScales
 from gemmc.dialect.ops.warp_specialize import WHOLE_CTA, role_around, roles_in
 from gemmc.lowering.copy.tma import Loader
 from gemmc.lowering.core.memory import CLUSTER_SPACE, SharedTile, advance, pointer_type

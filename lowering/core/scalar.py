@@ -11,9 +11,9 @@ from typing import TypeAlias
 from mlir import ir
 from mlir.dialects import arith, llvm
 
-from gemmc.dialect.ir.constants import emit_constant
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import element_type
+from gemmc.dialect.ir.index_builder import emit_constant
 from gemmc.lowering.core.fragments import pack, unpack
 
 ScalarLike: TypeAlias = "Scalar | float"

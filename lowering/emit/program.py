@@ -1,10 +1,13 @@
-"""Turns a module at the thread level into the description that the runtime takes."""
+"""Turns thread-level IR into PTX, with upstream passes alone, and into the runtime's `Program`."""
 
 from __future__ import annotations
 
 from mlir import ir
+from mlir.dialects import gpu
+from mlir.passmanager import PassManager
 
-from gemmc.dialect.ir.attributes import read
+from gemmc.dialect.ir.attributes import from_record, read
+from gemmc.dialect.ir.diagnostics import MLIRError
 from gemmc.dialect.ir.function_attrs import (
     DEFINITIONS,
     GUARD,
@@ -14,11 +17,39 @@ from gemmc.dialect.ir.function_attrs import (
     config_of,
     target_of,
 )
-from gemmc.dialect.ir.records import from_record
-from gemmc.lowering.emit.ptx import emit_ptx
 from gemmc.lowering.emit.ptxas import assemble
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format.description import Program, Variant
+
+_PIPELINE = (
+    # Sends the math ops that have no instruction to libdevice. LLVM would abort on them.
+    "gpu.module(convert-gpu-to-nvvm)",
+    "convert-scf-to-cf",
+    "convert-nvvm-to-llvm",
+    "convert-math-to-llvm",
+    "convert-arith-to-llvm",
+    "convert-cf-to-llvm",
+    "reconcile-unrealized-casts",
+    "gpu-module-to-binary{format=isa}",
+)
+
+
+def emit_ptx(module: ir.Operation) -> str:
+    """The PTX of the one `gpu.module` in `module`, which is left as it was."""
+    clone = module.operation.clone(ip=False)
+    pipeline = f"builtin.module({','.join(_PIPELINE)})"
+    try:
+        clone.verify()
+        manager = PassManager.parse(pipeline, clone.context)
+        manager.enable_verifier(False)
+        manager.run(clone.operation)
+    except MLIRError as error:
+        raise Error(f"cannot translate the kernel to PTX: {error}") from None
+    binaries = [op for op in clone.regions[0].blocks[0] if isinstance(op, gpu.BinaryOp)]
+    if len(binaries) != 1:
+        raise Error(f"PTX is made from exactly one gpu.module; found {len(binaries)}")
+    text: bytes = gpu.ObjectAttr(binaries[0].objects[0]).object
+    return text.decode().rstrip("\0")
 
 
 def build_program(module: ir.Operation, source: str = "") -> Program:

@@ -13,7 +13,7 @@ from gemmc.dialect.ir.attributes import argument_attributes, read, write
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.diagnostics import LocatedError
 from gemmc.dialect.ir.elements import dtype_of_value
-from gemmc.dialect.ops.problem import MAX_RANK
+from gemmc.dialect.ops.problem_checks import MAX_RANK
 from gemmc.passes.linalg import ops
 from gemmc.passes.linalg.fusion import Fusion, refusal
 from gemmc.passes.linalg.kernel import KernelBuilder, Port

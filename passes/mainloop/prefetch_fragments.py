@@ -7,8 +7,15 @@ from typing import Any
 from mlir import ir
 
 from gemmc.dialect.ir.scf_builder import find_all
-from gemmc.dialect.ops.pipeline import GROUPS, Commit, MaskStage, Release, Wait, pipeline_behind
-from gemmc.dialect.ops.pipeline_scales import LocalLoadScales
+from gemmc.dialect.ops.pipeline import (
+    GROUPS,
+    Commit,
+    LocalLoadScales,
+    MaskStage,
+    Release,
+    Wait,
+    pipeline_behind,
+)
 from gemmc.passes.utils.base import MainloopPass
 from gemmc.passes.utils.kernel_queries import loads_by_slice
 from gemmc.passes.utils.rewriting import erase_unused, move_here, rotate

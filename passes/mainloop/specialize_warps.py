@@ -19,14 +19,15 @@ from gemmc.dialect.ir.types import is_tile, shared_layout
 from gemmc.dialect.ops.group_table import FindEntry, ReadEntry
 from gemmc.dialect.ops.pipeline import (
     MBARRIERS,
+    PRODUCER_OPS,
     Acquire,
     AsyncCopy,
+    AsyncCopyScales,
     Commit,
     Pipeline,
     Release,
     pipeline_behind,
 )
-from gemmc.dialect.ops.pipeline_scales import PRODUCER_OPS, AsyncCopyScales
 from gemmc.dialect.ops.staged_store import AwaitStores
 from gemmc.dialect.ops.warp_specialize import LaunchDependents, Role, Specialize
 from gemmc.dialect.plan.config import SCHEDULES

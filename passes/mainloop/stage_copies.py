@@ -19,14 +19,15 @@ from gemmc.dialect.ops.pipeline import (
     PIPELINE_TYPE,
     Acquire,
     AsyncCopy,
+    AsyncCopyScales,
     Commit,
     LocalLoad,
+    LocalLoadScales,
     MaskStage,
     Pipeline,
     Release,
     Wait,
 )
-from gemmc.dialect.ops.pipeline_scales import AsyncCopyScales, LocalLoadScales
 from gemmc.dialect.ops.staged_store import AwaitStores, StagedStore
 from gemmc.dialect.ops.tile import FIXED, Load, Store
 from gemmc.dialect.plan.kernel_plan import BARRIERS, CONSUMER, EPILOGUE, OPERANDS, SCALES

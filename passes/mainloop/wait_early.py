@@ -10,8 +10,7 @@ from gemmc.dialect.ir.index_builder import Int
 from gemmc.dialect.ir.scf_builder import find_all, when
 from gemmc.dialect.ir.types import layout_of
 from gemmc.dialect.ops.mma import Mma
-from gemmc.dialect.ops.pipeline import AsyncCopy, MmaWait, Wait, pipeline_behind
-from gemmc.dialect.ops.pipeline_scales import LocalLoadScales
+from gemmc.dialect.ops.pipeline import AsyncCopy, LocalLoadScales, MmaWait, Wait, pipeline_behind
 from gemmc.passes.utils.base import MainloopPass
 from gemmc.passes.utils.rewriting import Cloner, erase_unused, recreate, replace, rotate
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gemmc.dialect.hardware.layouts import LINE_BYTES
-from gemmc.dialect.hardware.rates import Rates
+from gemmc.dialect.hardware.targets import Rates
 from gemmc.dialect.plan.config import STREAM
 from gemmc.dialect.plan.workload import BATCH, WHOLE, Access, K, M, N, Sizes, Workload, operands_on
 from gemmc.passes.planning.candidate import Candidate

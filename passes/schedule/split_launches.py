@@ -9,10 +9,9 @@ from mlir import ir
 from gemmc.dialect.analysis.axes import body_of
 from gemmc.dialect.hardware.layouts import COLUMN, ROW
 from gemmc.dialect.ir import function_attrs
-from gemmc.dialect.ir.attributes import read, write
+from gemmc.dialect.ir.attributes import from_record, read, to_record, write
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.index_builder import Int
-from gemmc.dialect.ir.records import from_record, to_record
 from gemmc.dialect.ir.scf_builder import find_all, users_of, values_read
 from gemmc.dialect.ir.types import spell_layout
 from gemmc.dialect.ops.grid_reduce import (

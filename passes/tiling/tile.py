@@ -10,11 +10,10 @@ from gemmc.dialect.analysis.axes import Use, body_of, labelled_uses, product_of
 from gemmc.dialect.analysis.operand_chains import OperandChain, contractions_of
 from gemmc.dialect.analysis.signature import alignments, hinted_sizes, requirements, signature_of
 from gemmc.dialect.analysis.to_workload import describe, static_depth
-from gemmc.dialect.ir.attributes import write
+from gemmc.dialect.ir.attributes import to_record, write
 from gemmc.dialect.ir.elements import element_of, shape_of
 from gemmc.dialect.ir.function_attrs import GUARD, PLAN, SIGNATURE, SWAPPED, config_of, target_of
 from gemmc.dialect.ir.index_builder import Int, i32, integer_type
-from gemmc.dialect.ir.records import to_record
 from gemmc.dialect.ir.types import global_type, is_tile
 from gemmc.dialect.ops.mma import CountBits
 from gemmc.dialect.plan.workload import BATCH, K, M, N, operands_on

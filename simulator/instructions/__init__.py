@@ -1,23 +1,11 @@
 """The meaning of each instruction, one family a file. Importing a family registers it."""
 
-from . import (  # noqa: F401
-    atomic,
-    barrier,
-    bits,
-    compare,
-    control,
-    convert,
-    cp_async,
-    floating,
-    integer,
-    matrix_move,
-    mbarrier,
-    mma,
-    move,
-    tma,
-    warp,
-    wgmma,
-)
-from .table import decode
+import importlib
+import pkgutil
+
+from ..decoder import decode
 
 __all__ = ["decode"]
+
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

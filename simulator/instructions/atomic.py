@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from .. import poison
-from ..decoder import Decoder
+from ..decoder import Decoder, handles
 from ..errors import Fault
 from ..floats import FORMATS
 from ..lanes import WARP_SIZE, Array, Lanes, indices
@@ -14,7 +14,6 @@ from ..operands import Vector
 from ..spaces import SPACES, space_of
 from ..symbols import TYPES
 from .floating import float_values
-from .table import handles
 
 
 def _compare_and_swap(old: Array, expected: Array, new: Array) -> Array:

@@ -4,13 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..decoder import Decoder
+from ..decoder import Decoder, handles
 from ..errors import Fault
 from ..lanes import WARP_SIZE, Lanes, select
 from ..machine import Rendezvous, Run, Wait, Warp
 from ..ordering import Clock
 from ..parser import Operand
-from .table import handles
 
 _NAMED_BARRIERS = 16
 _TALLIES: dict[str, Callable[[list[bool]], int]] = {"popc": sum, "and": all, "or": any}

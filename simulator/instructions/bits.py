@@ -5,11 +5,10 @@ from collections.abc import Callable
 import numpy as np
 
 from .. import poison
-from ..decoder import Decoder
+from ..decoder import Decoder, handles
 from ..lanes import WARP_SIZE, Array
 from ..machine import Run, Warp
 from ..symbols import INTEGER_TYPES, TYPES, unsigned
-from .table import handles
 
 _LOGIC = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 

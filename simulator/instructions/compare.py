@@ -4,13 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..decoder import Decoder
+from ..decoder import Decoder, handles
 from ..floats import FORMATS
 from ..lanes import Array, Lanes
 from ..machine import Run, Warp
 from ..symbols import INTEGER_TYPES, TYPES
 from .floating import FLOAT_TYPES, float_values
-from .table import handles
 
 _COMPARISONS: dict[str, Callable[[Array, Array], Array]] = {
     "eq": np.equal,

@@ -1,10 +1,9 @@
 """Branches, exits, and the hints that have no effect on a result."""
 
-from ..decoder import Decoder
+from ..decoder import Decoder, handles
 from ..errors import Fault
 from ..lanes import Lanes, lanes_where, select
 from ..machine import Jump, Run, Warp
-from .table import handles
 
 
 @handles("bra")

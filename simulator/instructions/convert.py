@@ -5,13 +5,12 @@ from collections.abc import Callable
 import numpy as np
 
 from .. import poison
-from ..decoder import Decoder
+from ..decoder import Decoder, handles
 from ..floats import FORMATS, TO_INTEGER, Inexact, exact_sum
 from ..lanes import WARP_SIZE, Array
 from ..machine import Run
 from ..symbols import INTEGER_TYPES, TYPES
 from .floating import float_values, relu, saturate
-from .table import handles
 
 Conversion = Callable[[Array], Array]
 

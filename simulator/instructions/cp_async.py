@@ -6,14 +6,13 @@ from functools import partial
 import numpy as np
 
 from ..asynchronous import Mbarrier, Signal, Work
-from ..decoder import Decoder
+from ..decoder import Decoder, handles
 from ..errors import Fault, check_alignment, first_offender
 from ..lanes import Array, Lanes, flags, indices, lowest, select
 from ..machine import Run, Warp
 from ..memory import GlobalSpace
 from ..spaces import own_shared
 from .mbarrier import mbarrier_at, mbarrier_places
-from .table import handles
 
 
 def _read_source(memory: GlobalSpace, addresses: Array, lengths: Array, size: int) -> Array:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from .. import poison
-from ..decoder import Decoder
+from ..decoder import Decoder, handles
 from ..floats import (
     FORMATS,
     Inexact,
@@ -18,7 +18,6 @@ from ..floats import (
 from ..lanes import Array
 from ..machine import Run
 from ..symbols import TYPES, unsigned
-from .table import handles
 
 FLOAT_TYPES = ("f16", "f16x2", "bf16", "bf16x2", "f32", "f64")
 ROUNDINGS = ("rn", "rz", "rm", "rp")

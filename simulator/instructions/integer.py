@@ -5,11 +5,10 @@ from functools import cache
 
 import numpy as np
 
-from ..decoder import Decoder
+from ..decoder import Decoder, handles
 from ..lanes import Array, Lanes
 from ..machine import Run, Warp
 from ..symbols import CARRY, INTEGER_TYPES, TYPES, DType, unsigned
-from .table import handles
 
 
 def _remainder(a: Array, b: Array) -> Array:

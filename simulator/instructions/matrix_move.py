@@ -5,14 +5,13 @@ from functools import cache
 
 import numpy as np
 
-from ..decoder import Decoder
+from ..decoder import Decoder, handles
 from ..errors import Fault
 from ..lanes import ALL, WARP_SIZE, Array, Lanes
 from ..machine import Run, Warp
 from ..operands import Vector
 from ..parser import Operand
 from ..spaces import own_shared
-from .table import handles
 
 _ROW_BYTES = 16
 

@@ -5,14 +5,13 @@ from collections.abc import Callable
 import numpy as np
 
 from ..asynchronous import Mbarrier
-from ..decoder import Decoder
+from ..decoder import Decoder, handles
 from ..errors import Fault
 from ..lanes import Lanes, expand, select
 from ..machine import Cta, Run, Wait, Warp
 from ..parser import Operand
 from ..shared import SHARED_START
 from ..spaces import SHARED_SPACES, locate_shared
-from .table import handles
 
 
 def mbarrier_at(cta: Cta, address: int) -> Mbarrier:

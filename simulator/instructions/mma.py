@@ -5,13 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..decoder import Decoder
+from ..decoder import Decoder, handles
 from ..errors import Fault
 from ..lanes import Array, Lanes
 from ..machine import Run, Warp
 from ..operands import Accumulator, Factor, Result
 from .matrix_move import require_full_warp
-from .table import handles
 
 
 class _Shape(NamedTuple):

@@ -3,14 +3,13 @@
 import numpy as np
 
 from .. import poison
-from ..decoder import Decoder
+from ..decoder import Decoder, handles
 from ..errors import Fault
 from ..lanes import Array, Lanes, expand, indices, select
 from ..machine import Run, Warp
 from ..operands import Vector
 from ..spaces import SPACES, WINDOWS, map_to_rank, space_of
 from ..symbols import TYPES
-from .table import handles
 
 
 @handles("mov")

@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import poison
 from ..asynchronous import Signal
-from ..decoder import Decoder
+from ..decoder import Decoder, handles
 from ..errors import Fault, check_alignment
 from ..floats import FORMATS
 from ..lanes import Array, Lanes, indices
@@ -20,7 +20,6 @@ from ..shared import CELL, swizzled
 from ..spaces import SHARED_SPACES, locate_shared
 from ..tensor_map import TENSOR_MAP_BYTES, TensorMap, decode_tensor_map
 from .mbarrier import mbarrier_at
-from .table import handles
 
 _MAP_ALIGNMENT = 64
 _SHARED_ALIGNMENT = 128

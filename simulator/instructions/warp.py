@@ -4,10 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..decoder import Decoder
+from ..decoder import Decoder, handles
 from ..lanes import LANE_IDS, WARP_SIZE, Array, Lanes, lanes_where, lowest, select
 from ..machine import Run, Warp
-from .table import handles
 
 
 @handles("bar.warp.sync")

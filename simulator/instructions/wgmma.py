@@ -9,7 +9,7 @@ from itertools import product
 
 import numpy as np
 
-from ..decoder import Decoder
+from ..decoder import Decoder, handles
 from ..errors import Fault
 from ..lanes import Array, Lanes
 from ..machine import WARPGROUP_WARPS, Accumulating, Multiplying, Run, Wait, Warp
@@ -17,7 +17,6 @@ from ..operands import ELEMENT_BITS, Factor, Result, unpacker
 from ..parser import Operand
 from ..shared import CELL, swizzled
 from .matrix_move import require_full_warp
-from .table import handles
 
 _K_BYTES = 32  # The same for every element type.
 _WARP_ROWS = 16

@@ -29,7 +29,7 @@ from gemmc.dialect.ir.function_attrs import TABLE, config_of
 from gemmc.dialect.printing import Printer
 from gemmc.dialect.verify.function import verify
 from gemmc.frontend.compile.compiler import configure
-from gemmc.lowering.emit.ptx import emit_ptx
+from gemmc.lowering.emit.program import emit_ptx
 from gemmc.lowering.emit.ptxas import assemble, find_ptxas
 from gemmc.passes.pipeline import PIPELINE
 

@@ -2,7 +2,7 @@ import pytest
 from mlir import ir
 
 from gemmc.dialect.context import create_context
-from gemmc.lowering.emit.ptx import emit_ptx
+from gemmc.lowering.emit.program import emit_ptx
 from gemmc.runtime.errors import Error
 
 KERNEL = """

@@ -11,13 +11,11 @@ from gemmc.dialect.analysis.to_workload import describe
 from gemmc.dialect.context import create_context
 from gemmc.dialect.hardware.layouts import BUFFER_ALIGNMENT, CELL_BYTES
 from gemmc.dialect.hardware.targets import TARGETS, WARP_SIZE
-from gemmc.dialect.ir.attributes import read, write
+from gemmc.dialect.ir.attributes import from_record, read, write
 from gemmc.dialect.ir.function_attrs import CONFIG, LAUNCHES, plan_of
-from gemmc.dialect.ir.records import from_record
 from gemmc.dialect.ir.scf_builder import find_all
 from gemmc.dialect.ir.types import shared_layout
-from gemmc.dialect.ops.pipeline import AsyncCopy, Shared
-from gemmc.dialect.ops.pipeline_scales import AsyncCopyScales
+from gemmc.dialect.ops.pipeline import AsyncCopy, AsyncCopyScales, Shared
 from gemmc.dialect.ops.staged_store import StagedStore
 from gemmc.dialect.plan.config import parse_preset
 from gemmc.dialect.plan.kernel_plan import BARRIERS, CONSUMER, EPILOGUE, SCALES, OperandCopy
