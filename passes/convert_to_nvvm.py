@@ -1,7 +1,5 @@
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from mlir import ir
 
 from gemmc.dialect.analysis.axes import product_of
@@ -15,7 +13,6 @@ from gemmc.passes.utils.base import Pass
 from gemmc.runtime.errors import Error
 
 
-@dataclass(frozen=True)
 class ConvertToNvvm(Pass):
     """Rewrites each op as what one thread does, in the `nvvm`, `llvm`, `arith` and `scf` dialects.
 

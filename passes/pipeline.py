@@ -14,12 +14,10 @@ from gemmc.passes.epilogue.split_epilogue import SplitEpilogue
 from gemmc.passes.layout.assign_layouts import AssignLayouts
 from gemmc.passes.mainloop.overlap_mma import OverlapMma
 from gemmc.passes.mainloop.pipeline_copies import PipelineCopies
-from gemmc.passes.mainloop.prefetch_fragments import PrefetchFragments
-from gemmc.passes.mainloop.prefetch_scales import PrefetchScales
+from gemmc.passes.mainloop.prefetch import PrefetchFragments, PrefetchScales, WaitEarly
 from gemmc.passes.mainloop.rest_warps import RestWarps
 from gemmc.passes.mainloop.specialize_warps import SpecializeWarps
 from gemmc.passes.mainloop.stage_copies import StageCopies
-from gemmc.passes.mainloop.wait_early import WaitEarly
 from gemmc.passes.schedule.schedule_tiles import ScheduleTiles
 from gemmc.passes.schedule.split_launches import SplitLaunches
 from gemmc.passes.tiling.tile import Tile

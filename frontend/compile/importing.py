@@ -19,8 +19,7 @@ from gemmc.dialect.analysis.axes import product_of
 from gemmc.dialect.context import create_context
 from gemmc.dialect.ir.attributes import argument_attributes
 from gemmc.dialect.rules.signature import for_caller
-from gemmc.passes.linalg.convert_linalg import NEVER, ConvertLinalg
-from gemmc.passes.linalg.whole import CALLER
+from gemmc.passes.linalg.convert_linalg import CALLER, NEVER, ConvertLinalg
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format.description import Assumption, Parameter, Program, Signature
 

@@ -47,7 +47,6 @@ class _SelectionPass(Pass):
         write(function, CONFIG, preset)
 
 
-@dataclass(frozen=True)
 class SelectAtom(_SelectionPass):
     """Chooses the target's fastest tensor-core instruction for the operands' types.
 
@@ -59,7 +58,6 @@ class SelectAtom(_SelectionPass):
     fills = ("atom",)
 
 
-@dataclass(frozen=True)
 class SelectTiling(_SelectionPass):
     """Chooses the tile, warps, cluster, schedule and orientation of least estimated time.
 
@@ -72,7 +70,6 @@ class SelectTiling(_SelectionPass):
     fills = ("tile", "warps", "cluster", "schedule", "split_k", "swap_ab", "raster")
 
 
-@dataclass(frozen=True)
 class SelectStages(_SelectionPass):
     """Chooses how many k-tiles of the operands shared memory holds at once.
 

@@ -1,7 +1,5 @@
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from mlir import ir
 
 from gemmc.dialect.analysis.axes import Axes, body_of, dependent_axes, product_of
@@ -15,7 +13,6 @@ from gemmc.passes.utils.base import Pass
 from gemmc.passes.utils.rewriting import erase_unused, recreate
 
 
-@dataclass(frozen=True)
 class SwapOperands(Pass):
     """Computes the transposed product, if the config says `swap_ab`.
 

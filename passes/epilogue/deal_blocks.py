@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from mlir import ir
@@ -21,7 +20,6 @@ from gemmc.passes.utils.base import Pass
 _SOURCES = (Pick, TileReduce, Load, Range, Splat)
 
 
-@dataclass(frozen=True)
 class DealBlocks(Pass):
     """Spreads the results of windows over the lanes that would each hold them all. Optional.
 

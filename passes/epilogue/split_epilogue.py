@@ -2,7 +2,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any, cast
 
 from mlir import ir
@@ -19,8 +18,8 @@ from gemmc.dialect.ops.tile import Load, Splat, Store, WarpOrigin
 from gemmc.dialect.ops.tile_reduce import TileReduce
 from gemmc.dialect.plan.kernel_plan import CONSUMER, SCRATCH
 from gemmc.dialect.rules.graph import depth_first
-from gemmc.passes.epilogue.emitter import SubtileEmitter
 from gemmc.passes.epilogue.subtiles import (
+    SubtileEmitter,
     SubtileWork,
     Subtiling,
     WarpSubtile,
@@ -37,7 +36,6 @@ from gemmc.passes.utils.rewriting import erase_unused
 WORKING_REGISTERS = 64
 
 
-@dataclass(frozen=True)
 class SplitEpilogue(Pass):
     """Repeats the epilogue for each small subtile that a warp holds, and loads inputs early.
 

@@ -1,4 +1,4 @@
-"""The subtiles of the accumulator that one warp holds, and the order of the work on them.
+"""The subtiles of the accumulator that one warp holds, and the epilogue's work on each.
 
 A value has one *piece* for each subtile. Where its windows are larger than a subtile, the subtiles
 within a window share one piece.
@@ -7,14 +7,27 @@ within a window share one piece.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
+from functools import reduce
 from typing import Any, NamedTuple
 
-from gemmc.dialect.hardware.layouts import Point, RegisterLayout
+from mlir import ir
+
+from gemmc.dialect.hardware.copy_kinds import PLAIN
+from gemmc.dialect.hardware.layouts import CELL_BYTES, COLUMN, ROW, Point, RegisterLayout
 from gemmc.dialect.ir.definition import Value
-from gemmc.dialect.ir.types import is_tile, tile_shape
-from gemmc.dialect.ops.tile import Load, Store
-from gemmc.dialect.ops.tile_reduce import TileReduce
+from gemmc.dialect.ir.elements import dtype_of_value, element_of
+from gemmc.dialect.ir.index_builder import Int, both
+from gemmc.dialect.ir.scf_builder import when
+from gemmc.dialect.ir.types import is_tile, register_layout, tile_shape, tile_type
+from gemmc.dialect.ops.grid_reduce import GridReduce
+from gemmc.dialect.ops.tile import FIXED, Load, Range, Store, Subtile, WarpOrigin
+from gemmc.dialect.ops.tile_reduce import CtaReduce, TileReduce, combine
+from gemmc.passes.utils.rewriting import recreate
+
+# Storing this many one by one costs less than a trip through shared memory.
+_FEW_REGISTERS = 4
 
 
 def window_in(layout: RegisterLayout, value: Value) -> Point:
@@ -119,3 +132,133 @@ def _needed_for(goals: list[Any], epilogue: list[Any], finished: set[Any]) -> li
         if op in needed:
             needed.update(v.owner for v in op.operands if is_tile(v) and v.owner not in finished)
     return [op for op in epilogue if op in needed]
+
+
+class SubtileEmitter:
+    """Copies an epilogue's ops, once for each piece. `scratch` serves reductions across warps."""
+
+    def __init__(self, subtiling: Subtiling, origin: WarpOrigin, scratch: Value | None) -> None:
+        self._subtiling = subtiling
+        self._origin = (Int(origin.row), Int(origin.column))
+        self._scratch = scratch
+        self._pieces: dict[Piece, Value] = {}
+        self._vectors: dict[object, Value] = {}
+        self._running: dict[Piece, list[Value]] = {}
+        self._done: set[tuple[Any, Point]] = set()
+
+    def piece(self, value: Value, subtile: WarpSubtile) -> Value:
+        return self._pieces[self._subtiling.piece(value, subtile)]
+
+    def take(self, accumulators: Iterable[Value], subtile: WarpSubtile) -> None:
+        for value in accumulators:
+            if (piece := self._subtiling.piece(value, subtile)) not in self._pieces:
+                part = Subtile.emit([value], [self._type(value, subtile)], offset=subtile.offset)
+                self._pieces[piece] = part.result
+
+    def emit(self, ops: Iterable[Any], subtile: WarpSubtile) -> None:
+        for op in ops:
+            subject = op.operands[0] if isinstance(op, (Store, TileReduce)) else op.results[0]
+            if (task := (op, self._subtiling.piece(subject, subtile).offset)) in self._done:
+                continue
+            self._done.add(task)
+            with op.location:
+                self._emit(op, subtile)
+
+    def _emit(self, op: Any, subtile: WarpSubtile) -> None:
+        if isinstance(op, Store):
+            self._store(op, subtile)
+        elif isinstance(op, TileReduce):
+            self._reduce(op, subtile)
+        else:
+            copies = [self._load(op, subtile)] if isinstance(op, Load) else self._copy(op, subtile)
+            pieces = (self._subtiling.piece(result, subtile) for result in op.results)
+            self._pieces.update(zip(pieces, copies, strict=True))
+
+    def _load(self, load: Load, subtile: WarpSubtile) -> Value:
+        """Subtiles share a vector along the dimension that it does not have."""
+        offset = self._subtiling.piece(load.result, subtile).offset
+        key = (load, subtile.layout, *(offset[dim] for dim in load.dims if dim != FIXED))
+        if key not in self._vectors:
+            (self._vectors[key],) = self._copy(load, subtile)
+        return self._vectors[key]
+
+    def _store(self, store: Store, subtile: WarpSubtile) -> None:
+        """Of the warps that hold an element, the first stores it."""
+        window, layout = self._subtiling.window(store.tile), self._subtiling.layout
+        shared = [dim for dim in (ROW, COLUMN) if window[dim] > layout.warp_extent(dim)]
+        firsts = [(self._origin[dim] % window[dim]).equals(0) for dim in shared]
+        attributes = {name: store.attributes[name] for name in store.attributes}
+        if shared or not _is_worth_staging(store, self.piece(store.tile, subtile), window):
+            attributes |= {"direct": True, "via": PLAIN, "width": dtype_of_value(store.tile).bytes}
+        with when(reduce(both, firsts)) if firsts else nullcontext():
+            Store.emit(self._operands(store, store.tile, subtile), **attributes)
+
+    def _reduce(self, reduction: TileReduce, subtile: WarpSubtile) -> None:
+        """Adds a piece of the source to its windows. The last one completes them."""
+        subtiling = self._subtiling
+        ends = (
+            (Int(end) - self._shifted(Int(0), reduction.source, dim, subtile)).value
+            for end, dim in zip(reduction.ends, reduction.dims, strict=True)
+        )
+        operands = [self.piece(reduction.source, subtile), *ends]
+        (total,) = recreate(reduction, operands, [self._type(reduction.result, subtile)])
+        piece = subtiling.piece(reduction.result, subtile)
+        if earlier := self._running.setdefault(piece, []):
+            total = combine(reduction.kind, earlier[-1], total)
+        earlier.append(total)
+        sources = {
+            subtiling.piece(reduction.source, w)
+            for w in subtiling.sharing(reduction.result, subtile)
+        }
+        if len(earlier) == len(sources):
+            if warps := subtiling.reduced_warps(reduction):
+                assert self._scratch is not None
+                across = CtaReduce.emit(
+                    [total, self._scratch], [total.type], kind=reduction.kind, warps=warps
+                )
+                total = across.result
+            self._pieces[piece] = total
+
+    def _copy(self, op: Any, subtile: WarpSubtile) -> list[Value]:
+        types = [self._type(result, subtile) for result in op.results]
+        return recreate(op, self._operands(op, op.results[0], subtile), types)
+
+    def _operands(self, op: Any, tile: Value, subtile: WarpSubtile) -> list[Value]:
+        """Tiles become their pieces, and the indices that place `tile` those of its piece."""
+        operands = [self.piece(v, subtile) if is_tile(v) else v for v in op.operands]
+        dims = _indexed_dims(op)
+        for place, dim in enumerate(dims, len(operands) - len(dims)):
+            if dim != FIXED:
+                operands[place] = self._shifted(Int(operands[place]), tile, dim, subtile).value
+        return operands
+
+    def _shifted(self, start: Int, value: Value, dim: int, subtile: WarpSubtile) -> Int:
+        size = self._subtiling.window(value)[dim]
+        if size == self._subtiling.layout.shape[dim]:
+            return start
+        return start + self._origin[dim] // size + subtile.offset[dim] // size
+
+    def _type(self, value: Value, subtile: WarpSubtile) -> ir.Type:
+        layout = self._subtiling.piece_layout(value, subtile)
+        return tile_type(layout.shape, element_of(value), layout)
+
+
+def _indexed_dims(op: Any) -> tuple[int, ...]:
+    """The tile dimension along which each of the op's last operands counts."""
+    if isinstance(op, (Load, Store)):
+        return op.dims
+    if isinstance(op, Range):
+        return (op.dim,)
+    return (ROW, COLUMN) if isinstance(op, GridReduce) else ()
+
+
+def _is_worth_staging(store: Store, piece: Value, window: Point) -> bool:
+    """A row of it must fill a sector of memory, and a thread's run must lie in one cell."""
+    if store.direct or set(store.dims[-2:]) != {ROW, COLUMN}:
+        return False
+    layout, along, size = register_layout(piece), store.dims[-1], dtype_of_value(piece).bytes
+    return window == (1, 1) or (
+        len(layout.offsets) > _FEW_REGISTERS
+        and layout.shape[along] * size >= 2 * CELL_BYTES
+        and layout.run_length(along) * size <= CELL_BYTES
+    )

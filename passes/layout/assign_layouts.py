@@ -32,7 +32,6 @@ from gemmc.passes.utils.kernel_queries import accumulator_layout, load_behind, t
 from gemmc.runtime.dtypes import DTYPES
 
 
-@dataclass(frozen=True)
 class AssignLayouts(Pass):
     """Gives each tile its layout, and each load and store the way in which it moves.
 

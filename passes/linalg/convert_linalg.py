@@ -1,19 +1,36 @@
+"""The pass, and how it turns a whole function into one kernel with the same name and parameters."""
+
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from mlir import ir
 
-from gemmc.dialect.ir.attributes import read
+from gemmc.dialect.analysis.extents import SHAPE_HINT
+from gemmc.dialect.ir.attributes import argument_attributes, read, write
+from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.diagnostics import LocatedError
+from gemmc.dialect.ir.elements import dtype_of_value
 from gemmc.dialect.ir.scf_builder import walk
+from gemmc.dialect.ops.problem_checks import MAX_RANK
+from gemmc.passes.linalg import ops
+from gemmc.passes.linalg.fusion import Fusion, refusal
+from gemmc.passes.linalg.kernel import KernelBuilder, Port, Scope
+from gemmc.passes.linalg.labels import Folding, Size
 from gemmc.passes.linalg.outlining import outline
-from gemmc.passes.linalg.remarks import Remark
-from gemmc.passes.linalg.whole import replace_by_kernel
+from gemmc.passes.linalg.products import recognise
+from gemmc.passes.linalg.remarks import Declined, Remark, blaming
+from gemmc.passes.linalg.sizes import SizeFacts
 from gemmc.passes.utils.base import Pass
 from gemmc.runtime.errors import Error
 
 AUTO, ALWAYS, NEVER = "auto", "always", "never"
+# On an argument or a result: {dtype = "bf16", shape = ["d0", "24", "64"], axes = [[0, 1], [2]]},
+# the fields of the runtime's `Parameter`.
+CALLER = "gemmc.caller"
 
 
 @dataclass(frozen=True)
@@ -61,7 +78,7 @@ class ConvertLinalg(Pass):
         # Folding changes a function's type, which those that refer to it would not follow.
         if self.outline == NEVER or (self.outline == AUTO and not _is_referenced(function, module)):
             try:
-                replace_by_kernel(function)
+                _replace_by_kernel(function)
                 return []
             except LocatedError:
                 if self.outline == NEVER:
@@ -88,3 +105,132 @@ def _is_referenced(function: ir.OpView, module: ir.Operation) -> bool:
     return any(
         op.attributes[name] == symbol for op in walk(module.opview) for name in op.attributes
     )
+
+
+def _replace_by_kernel(function: ir.OpView) -> None:
+    """Replaces a function, or changes nothing and raises a `LocatedError` at what is in the way."""
+    problem = f"@{read(function, 'sym_name')} is not one kernel"
+    try:
+        kernel = _kernel_of(function)
+    except Declined as declined:
+        if op := declined.op:
+            problem = f"'{op.operation.name}' does not fit, so {problem}"
+        raise LocatedError((op or function).location, f"{problem}: {declined.reason}") from None
+    except LocatedError as error:
+        place = ir.Location.file(*error.position) if error.position else function.location
+        raise LocatedError(place, f"{problem}: {error.message}") from None
+    kernel.function.move_before(function)
+    function.erase()
+
+
+def _kernel_of(function: ir.OpView) -> KernelBuilder:
+    block, *others = function.regions[0].blocks
+    if others:
+        raise Declined("it has several blocks")
+    sizes = SizeFacts(block, stretches=False)
+    *body, _ = block
+    for op in body:
+        if not ops.is_pure(op) and not sizes.is_proven(op):
+            is_check = ops.name_of(op) == "cf.assert"
+            raise Declined("it could fail" if is_check else "it may have side effects", op)
+    products = {op: found for op in body if (found := recognise(op, sizes))}
+    if not products:
+        raise Declined("none of its linalg ops is a sum of products")
+    members = list(products)
+    fusion = Fusion(body[body.index(members[0]) :], products, members, sizes, whole=True)
+    # What stopped the attempt that got furthest is the most telling.
+    failures: list[tuple[int, Exception]] = []
+    for rows in fusion.row_counts():
+        progress = 0
+        try:
+            scope = fusion.attempt(rows, {})
+            progress = len(scope.fused)
+            return _finish(function, scope)
+        except (Declined, LocatedError) as error:
+            failures.append((progress, error))
+    raise max(failures, key=lambda failure: failure[0])[1]
+
+
+def _finish(function: ir.OpView, scope: Scope) -> KernelBuilder:
+    kernel, block = scope.kernel, function.regions[0].blocks[0]
+    *_, terminator = block
+    results = [_result(value, scope, terminator) for value in terminator.operands]
+    used = kernel.close(results)
+    arguments = [_argument(value, used, scope) for value in block.arguments]
+    kernel.declare(read(function, "sym_name"), arguments, results)
+    for name in function.attributes:
+        if name not in kernel.function.attributes:
+            kernel.function.attributes[name] = function.attributes[name]
+    given = argument_attributes(function) + argument_attributes(function, "res_attrs")
+    views = _callers_views(arguments, results)
+    entries = list(map(_attributes, [*arguments, *results], given, views))
+    for key, part in (
+        ("arg_attrs", entries[: len(arguments)]),
+        ("res_attrs", entries[len(arguments) :]),
+    ):
+        if any(part):
+            write(kernel.function, key, part)
+    if error := refusal(kernel):
+        raise error
+    return kernel
+
+
+def _result(value: Value, scope: Scope, terminator: ir.OpView) -> Port:
+    if value in scope.left:
+        raise scope.left[value]
+    if value not in scope.fused:
+        raise Declined("one of its results does not follow from the product", terminator)
+    op: Any = value.owner
+    with blaming(op):
+        return scope.kernel.give(value, scope.fused[value])
+
+
+def _argument(value: Value, used: Sequence[Port], scope: Scope) -> Port:
+    ports = [port for port in used if port.value == value]
+    if len(ports) > 1:
+        position = ir.BlockArgument(value).arg_number
+        raise Declined(f"it reads argument {position} in two shapes; pass it twice")
+    if ports:
+        return ports[0]
+    scope.check_available(value)
+    shape = scope.sizes.shape(value)
+    dims = tuple(range(len(shape)))
+    groups = (dims[:-1], dims[-1:]) if len(dims) > MAX_RANK else tuple((dim,) for dim in dims)
+    return Port(value, Folding(shape, groups) if ops.is_tensor(value) else None)
+
+
+def _attributes(port: Port, given: dict[str, Any], view: dict[str, Any]) -> dict[str, Any]:
+    """A parameter's attributes. A hint is in the caller's shape, so it folds too."""
+    hint = given.get(SHAPE_HINT)
+    if port.folding and isinstance(hint, tuple) and len(hint) == len(port.folding.shape):
+        folded = tuple(math.prod(hint[dim] for dim in group) for group in port.folding.groups)
+        given = given | {SHAPE_HINT: folded}
+    return given | view
+
+
+def _callers_views(arguments: Sequence[Port], results: Sequence[Port]) -> list[dict[str, Any]]:
+    """Each parameter's attributes: none at all if the kernel's own types are the caller's.
+
+    Otherwise every tensor has them, so that their sizes share names.
+    """
+    ports = [*arguments, *results]
+    tensors = [(port, port.folding) for port in ports if port.folding]
+    if all(f.changes_nothing and dtype_of_value(port.value).name != "bool" for port, f in tensors):
+        return [{} for _ in ports]
+    named = {size.symbols for size in _sizes(arguments) if size.factor == 1}
+    if any((symbol,) not in named for size in _sizes(ports) for symbol in size.symbols):
+        raise Declined("it both folds axes and divides a dynamic size")
+    return [{CALLER: _view(port)} if port.folding else {} for port in ports]
+
+
+def _sizes(ports: Sequence[Port]) -> list[Size]:
+    return [size for port in ports if port.folding for size in port.folding.shape]
+
+
+def _view(port: Port) -> dict[str, Any]:
+    assert port.folding is not None
+    return {
+        "dtype": dtype_of_value(port.value).name,
+        "shape": list(map(str, port.folding.shape)),
+        "axes": list(map(list, port.folding.groups)),
+    }

@@ -17,6 +17,7 @@ from gemmc.dialect.plan.workload import WHOLE
 from gemmc.passes.linalg.kernel import (
     Fused,
     Port,
+    Scope,
     cast,
     constant,
     create,
@@ -26,7 +27,6 @@ from gemmc.passes.linalg.kernel import (
 from gemmc.passes.linalg.labels import ONE, Label, Labels, Size, blocks_of, coarsened
 from gemmc.passes.linalg.ops import integer_of, is_tensor
 from gemmc.passes.linalg.remarks import Declined
-from gemmc.passes.linalg.scope import Scope
 from gemmc.passes.linalg.terms import Apply, Constant, Position, Read, Term
 from gemmc.runtime.dtypes import FP8_TYPES
 
@@ -127,7 +127,7 @@ class Elements:
         frame = self._like.frame
         used = {digit.axis for label in term.labels for digit in label}
         blocks = {axis: n for axis, n in blocks_of(term.labels, frame).items() if axis in used}
-        self._scope.folding(term, frame, list(blocks))
+        self._scope.check_tensor(term, frame, list(blocks))
         value = self._scope.argument(term, frame, list(blocks))
         return value if blocks == dict.fromkeys(frame, 1) else self._broadcast(value, blocks)
 

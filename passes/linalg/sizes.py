@@ -18,7 +18,7 @@ from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import shape_of
 from gemmc.passes.linalg import ops
 from gemmc.passes.linalg.labels import ONE, ZERO, Shape, Size, product
-from gemmc.passes.linalg.structured import Structured
+from gemmc.passes.linalg.ops import Structured
 
 # In the order of `arith.cmpi`'s predicates, less the unsigned ones.
 _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)

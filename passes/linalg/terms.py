@@ -12,9 +12,9 @@ from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.rules.graph import depth_first
 from gemmc.passes.linalg import ops
 from gemmc.passes.linalg.labels import ZERO, Label, Labels, extent_of, reshaped
+from gemmc.passes.linalg.ops import Structured
 from gemmc.passes.linalg.remarks import Declined
 from gemmc.passes.linalg.sizes import SizeFacts
-from gemmc.passes.linalg.structured import Structured
 
 
 @dataclass(frozen=True)

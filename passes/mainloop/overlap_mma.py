@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 from mlir import ir
@@ -24,7 +23,6 @@ from gemmc.passes.utils.base import MainloopPass
 from gemmc.passes.utils.rewriting import Cloner, ancestor_in, erase_unused
 
 
-@dataclass(frozen=True)
 class OverlapMma(MainloopPass):
     """Starts each asynchronous MMA before the one before it has finished. Optional.
 

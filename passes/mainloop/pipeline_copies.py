@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 from mlir import ir
@@ -22,7 +21,6 @@ from gemmc.passes.utils.kernel_queries import loads_by_slice
 from gemmc.passes.utils.rewriting import Cloner, erase_unused
 
 
-@dataclass(frozen=True)
 class PipelineCopies(MainloopPass):
     """Software pipelining: starts each copy `stages - 1` k-tiles before its MMA. Optional.
 

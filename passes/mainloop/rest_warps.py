@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 from mlir import ir
@@ -20,7 +19,6 @@ from gemmc.passes.utils.kernel_queries import mainloop_of
 from gemmc.passes.utils.rewriting import Cloner
 
 
-@dataclass(frozen=True)
 class RestWarps(Pass):
     """Lets a consumer's warps skip their MMAs if none of their rows is used. Optional.
 

@@ -2,7 +2,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import nullcontext
-from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
@@ -39,10 +38,8 @@ from gemmc.passes.utils.rewriting import Cloner, carry_more, erase_unused, is_in
 
 # What a CTA copies in about 8 microseconds.
 _SHORT_KERNEL_BYTES = 900 * KB
-_SCALE_PRODUCER = "scale_producer"
 
 
-@dataclass(frozen=True)
 class SpecializeWarps(Pass):
     """Gives the copies to producer roles and the rest to a consumer role. Optional.
 
@@ -83,7 +80,7 @@ class SpecializeWarps(Pass):
         producer = add_role(PRODUCER, 1 if by_tma else giving.warps)
         if by_tma and find_all(function, AsyncCopyScales):
             # While `wgmma` has shared memory busy, one warp cannot gather a k-tile's in its time.
-            gatherers = add_role(_SCALE_PRODUCER, 1, min(giving.warps - 1, pipeline.stages))
+            gatherers = add_role("scale_producer", 1, min(giving.warps - 1, pipeline.stages))
             _produce(producer, tile_loop, (AsyncCopy,))
             _produce(gatherers, tile_loop, (AsyncCopyScales,))
         else:

@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 from mlir import ir
@@ -40,7 +39,6 @@ from gemmc.passes.utils.rewriting import Cloner, carry_more, erase_unused, repla
 _READERS = (Mma, LocalLoadScales)
 
 
-@dataclass(frozen=True)
 class StageCopies(Pass):
     """Routes the operands and results through the shared memory that the plan gives them.
 

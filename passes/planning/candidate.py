@@ -41,8 +41,7 @@ from gemmc.dialect.plan.kernel_plan import (
 from gemmc.dialect.plan.workload import WHOLE, K, M, N, Reshape, Workload
 from gemmc.passes.planning import resources
 from gemmc.passes.planning.recipe import Recipe, recipe_for
-from gemmc.passes.planning.resources import ScaleLoad, padded
-from gemmc.passes.planning.splitting import MAX_STREAM_K_TILES, Splitting
+from gemmc.passes.planning.resources import MAX_STREAM_K_TILES, ScaleLoad, Splitting, padded
 from gemmc.runtime.dtypes import DTYPES
 
 # A warp's columns, when its registers cannot hold a partial sum for all of them.

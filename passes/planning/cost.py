@@ -17,7 +17,7 @@ from gemmc.dialect.hardware.targets import Rates
 from gemmc.dialect.plan.config import STREAM
 from gemmc.dialect.plan.workload import BATCH, WHOLE, Access, K, M, N, Sizes, Workload, operands_on
 from gemmc.passes.planning.candidate import Candidate
-from gemmc.passes.planning.splitting import MAX_STREAM_K_TILES
+from gemmc.passes.planning.resources import MAX_STREAM_K_TILES
 from gemmc.passes.planning.tile_cost import AVOIDED, TileCost, tile_cost
 from gemmc.runtime.dtypes import DTYPES
 

@@ -9,7 +9,7 @@ from gemmc.dialect.plan.config import STREAM, cross
 from gemmc.dialect.plan.kernel_plan import OPERANDS
 from gemmc.dialect.plan.workload import WHOLE, M, N
 from gemmc.passes.planning.candidate import Candidate
-from gemmc.passes.planning.splitting import MAX_SPLITS
+from gemmc.passes.planning.resources import MAX_SPLITS
 from gemmc.runtime.dtypes import DTYPES
 
 MAX_STAGES = 32

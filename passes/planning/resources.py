@@ -1,20 +1,26 @@
-"""The units and rules by which a `Candidate` plans its scales, shared memory and registers."""
+"""The units and limits of a kernel's resources: scales, shared memory, registers and K slices.
+
+A `Candidate` plans by them, and the passes that emit those resources share them.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from gemmc.dialect.hardware.atoms import TiledAtom
 from gemmc.dialect.hardware.copy_kinds import access_width
-from gemmc.dialect.hardware.layouts import LINE_BYTES, WORD_BYTES
+from gemmc.dialect.hardware.layouts import COLUMN, LINE_BYTES, ROW, WORD_BYTES
 from gemmc.dialect.hardware.targets import (
+    KB,
     MAX_THREAD_REGISTERS,
     REGISTERS_PER_SM,
     WARP_SIZE,
     WARPGROUP_WARPS,
 )
+from gemmc.dialect.plan.config import Config
 from gemmc.dialect.plan.kernel_plan import (
     CONSUMER,
     PRODUCER,
@@ -31,6 +37,15 @@ SUBTILE_ROWS, SUBTILE_COLUMNS = 16, 64
 EPILOGUE_STAGE_BYTES = SUBTILE_ROWS * LINE_BYTES
 # Warps reduce together one subtile's results at a time: a row of 64 words, at most.
 SCRATCH_BYTES_PER_WARP = 256
+MAX_SPLITS = 64
+# Stream-K numbers the k-tiles of a wave of tiles in 32 bits.
+MAX_STREAM_K_TILES = 2**20
+# The launch ABI gives a kernel this many counters. A CTA's tile takes one while it is cut.
+COUNTERS = 1024
+# It leaves room, within a call's 64 MB, for the workspace's other users.
+_WORKSPACE_BYTES = 40 * KB * KB
+# The CTA that arrives last reads all of a tile's partial sums, alone.
+_GATHERED_BYTES = 512 * KB
 
 
 class ScaleLoad(NamedTuple):
@@ -97,3 +112,27 @@ def plan_without_mainloop(warps: int) -> KernelPlan:
     """The plan of a launch that only finishes reductions."""
     scratch = Region(0, warps * SCRATCH_BYTES_PER_WARP)
     return KernelPlan([], plan_roles(warps), {SCRATCH: scratch})
+
+
+@dataclass(frozen=True)
+class Splitting:
+    """The limits of cutting a tile's K. `sum_bytes` is the size of one CTA's accumulators."""
+
+    config: Config
+    sum_bytes: int
+
+    def most_tiles(self, partials: int) -> int:
+        """How many clusters' tiles can be cut, if each leaves that many partial sums."""
+        ctas = min(COUNTERS, _WORKSPACE_BYTES // (partials * self.sum_bytes))
+        return ctas // (self.config.cluster[ROW] * self.config.cluster[COLUMN])
+
+    @property
+    def most_slices(self) -> int:
+        """The most K slices that stream-K makes of a tile's length."""
+        return min(max(_GATHERED_BYTES // self.sum_bytes, 4), 16)
+
+    @property
+    def overhead_k_tiles(self) -> int:
+        """What the reduction costs, in k-tiles. Stream-K cuts no tile to save less."""
+        stage_bytes = (self.config.tile[ROW] + self.config.tile[COLUMN]) * LINE_BYTES
+        return 4 + 3 * self.sum_bytes // stage_bytes

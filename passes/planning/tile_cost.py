@@ -1,26 +1,27 @@
-"""What one tile of a candidate costs, whatever the problem's sizes. Times are in clock cycles."""
+"""What one tile of a candidate costs, whatever the problem's sizes. Times are in clock cycles.
+
+A k-tile's time is that on an SM whose operands arrive as fast as it asks for them.
+"""
 
 from __future__ import annotations
 
 import math
 from typing import Any, NamedTuple
 
-from gemmc.dialect.hardware.layouts import CELL_BYTES, COLUMN, LINE_BYTES, ROW
+from gemmc.dialect.hardware.atoms import SHARED, A, B
+from gemmc.dialect.hardware.copy_kinds import PLAIN
+from gemmc.dialect.hardware.layouts import CELL_BYTES, COLUMN, LINE_BYTES, ROW, RegisterLayout
 from gemmc.dialect.hardware.targets import WARP_SIZE
-from gemmc.dialect.plan.workload import M, N
+from gemmc.dialect.plan.workload import WHOLE, Access, M, N, Reshape
 from gemmc.passes.planning.candidate import Candidate
-from gemmc.passes.planning.epilogue_cost import (
-    density,
-    epilogue_cycles,
-    partial_bytes,
-    split_store_cycles,
-)
-from gemmc.passes.planning.mainloop_cost import chain_cost, k_tile_cycles, k_tile_power
+from gemmc.passes.planning.recipe import OperandPath
+from gemmc.passes.planning.resources import SUBTILE_COLUMNS
 from gemmc.runtime.dtypes import DTYPES
 
 # The factor on the cost of what is only a last resort, such as a kernel that spills.
 AVOIDED = 100
 _SPLIT_REGISTERS = 8
+WARP_SCHEDULERS, WIDEST_MMA = 4, 256
 
 
 class TileCost(NamedTuple):
@@ -71,7 +72,7 @@ def tile_cost(candidate: Candidate) -> TileCost:
     n_multicast, m_multicast = list(config.cluster)[order]
     ctas, spare = candidate.resident_ctas(), _spare_in_loop(candidate)
     penalty = AVOIDED if spare < 0 or candidate.stageable_scales != candidate.staged_scales else 1
-    k_tile = k_tile_cycles(candidate, 1)
+    k_tile = _k_tile_cycles(candidate, 1)
     return TileCost(
         *(m, n, config.tile[2], candidate.cluster_size, ctas, candidate.schedule.consumer_groups),
         *(config.swap_ab, config.raster),
@@ -79,17 +80,17 @@ def tile_cost(candidate: Candidate) -> TileCost:
         and candidate.workload.tiles.unaligned_axis == M
         and config.warps[ROW] > candidate.atom.warps,
         k_tile=k_tile * penalty,
-        k_tile_among_others=(k_tile_cycles(candidate, ctas) if ctas > 1 else k_tile) * penalty,
-        power=k_tile_power(candidate),
+        k_tile_among_others=(_k_tile_cycles(candidate, ctas) if ctas > 1 else k_tile) * penalty,
+        power=_k_tile_power(candidate),
         m_rows=m_rows,
         n_rows=n_rows,
         m_bytes=m_bytes,
         n_bytes=n_bytes,
         m_multicast=m_multicast,
         n_multicast=n_multicast,
-        epilogue=epilogue_cycles(candidate) * (1 if _epilogue_fits(candidate) else AVOIDED),
-        split_stores=split_store_cycles(candidate),
-        partial_bytes=partial_bytes(candidate),
+        epilogue=_epilogue_cycles(candidate) * (1 if _epilogue_fits(candidate) else AVOIDED),
+        split_stores=_split_store_cycles(candidate),
+        partial_bytes=_partial_bytes(candidate),
         may_split=_splitk_fits(candidate, spare),
         sum_bytes=splitting.sum_bytes,
         most_slices=splitting.most_slices,
@@ -108,7 +109,7 @@ def _spare_in_loop(candidate: Candidate) -> float:
             # Each copy keeps its address.
             copies = size / min(path.access.align, CELL_BYTES) / (candidate.tile_warps * WARP_SIZE)
             extra += 2 * min(copies, 16)
-        if chain_cost(path) and not candidate.atom.asynchronous:
+        if _chain_cost(path) and not candidate.atom.asynchronous:
             extra += candidate.operand_elements(side, recipe.slice) * (1 + path.access.has_zeros)
     if candidate.schedule.specialized and candidate.scale_loads and not candidate.stageable_scales:
         # The consumers keep the scales' addresses, in the registers that the producer saves.
@@ -133,7 +134,179 @@ def _epilogue_fits(candidate: Candidate) -> bool:
     needed = (
         32
         + inputs
-        + 16 * max(0, math.ceil(sum(map(density, workload.results))) - 1)
+        + 16 * max(0, math.ceil(sum(map(_density, workload.results))) - 1)
         + 32 * (workload.epilogue_cost > 16 or bool(candidate.reductions))
     )
     return candidate.available_registers - candidate.accumulator_registers >= min(needed, 80)
+
+
+def _k_tile_cycles(candidate: Candidate, ctas: int) -> float:
+    """The time of one CTA's k-tile, when an SM holds that many."""
+    rates = candidate.target.rates
+    stages, is_lone = candidate.config.stages, candidate.tile_warps * ctas <= WARP_SCHEDULERS
+    reading = _shared_bytes(candidate) / rates.shared_bytes_per_cycle
+    busy = max(_mma_cycles(candidate, ctas), reading)
+    if arithmetic := _arithmetic_cycles(candidate):
+        # Only another warp on the same scheduler keeps the tensor cores busy meanwhile.
+        hidden = rates.hidden_arithmetic * min(busy, arithmetic)
+        busy += arithmetic / rates.lone_warp_efficiency if is_lone else arithmetic - hidden
+
+    # A stage is refilled once it has been read, and `wgmma` reads it until the next k-tile.
+    is_held = stages > 1 and candidate.atom.asynchronous
+    latency = (rates.memory_latency + busy * (not is_held)) / (stages - is_held)
+    copying = _plain_copy_cycles(candidate)
+    if candidate.schedule.specialized:
+        scale_bytes = sum(load.bytes * load.repeats for load in candidate.scale_loads)
+        scales = 0 if candidate.recipe.paths[0].converted else scale_bytes / 4
+        busy += rates.first_load_cycles * any(path.in_registers for path in candidate.recipe.paths)
+        return max(busy, latency, copying) + rates.gather_cycles * scales
+    # All warps meet at a barrier each k-tile, and only another CTA can fill the gap.
+    return max(busy, latency / ctas) + (rates.barrier_cycles / ctas + copying) / ctas
+
+
+def _k_tile_power(candidate: Candidate) -> float:
+    """The power that a k-tile takes, in cycles of the tensor cores."""
+    reading = candidate.target.rates.shared_power * _shared_bytes(candidate)
+    return _tensor_cycles(candidate) + reading
+
+
+def _issue_cycles(candidate: Candidate, instructions: float) -> float:
+    """The time for each warp of a tile to run that many."""
+    each = candidate.target.rates.cycles_per_instruction
+    return instructions * max(1, candidate.tile_warps / WARP_SCHEDULERS) * each
+
+
+def _chain_cost(path: OperandPath) -> float:
+    """The instructions that prepare one element of an operand."""
+    if path.access.interleaved:
+        return 1.4 + sum(0.5 if s.dtype == path.dtype else 2.5 for s in path.scaled_in_place)
+    is_gathered = path.access.contiguous_axis in (M, N) and DTYPES[path.access.dtype].bits != 16
+    is_scaled = path.access.has_zeros or bool(path.scaled_in_place)
+    count = 2 * path.converted + 2 * is_scaled + 5 * path.split + path.rounded + 2 * is_gathered
+    return count / DTYPES[path.dtype].per_byte
+
+
+def _tensor_cycles(candidate: Candidate) -> float:
+    rate = dict(candidate.target.mma_rates)[candidate.atom.name]
+    return math.prod(candidate.config.tile) * candidate.recipe.terms / rate
+
+
+def _mma_cycles(candidate: Candidate, ctas: int) -> float:
+    tile, atom, warps = candidate.config.tile, candidate.atom, candidate.tile_warps * ctas
+    rates = candidate.target.rates
+    cycles = _tensor_cycles(candidate) / min(1, warps / WARP_SCHEDULERS)
+    if not atom.asynchronous:
+        return cycles / rates.lone_warp_efficiency if warps <= WARP_SCHEDULERS else cycles
+    strips = candidate.cuts[COLUMN] * candidate.config.warps[COLUMN]
+    count = tile[ROW] // atom.m * strips * tile[2] // atom.k
+    turn = rates.mma_turn_cycles * (1 - candidate.tiled.strip / WIDEST_MMA)
+    return max(cycles, count * rates.mma_cycles) + count * turn * (warps > WARP_SCHEDULERS)
+
+
+def _shared_bytes(candidate: Candidate) -> float:
+    """The bytes read. Registers keep an operand for a strip; `wgmma` reads it each time."""
+    config, atom = candidate.config, candidate.atom
+    lhs, rhs = candidate.operand_bytes
+    lhs_reads = config.warps[COLUMN] * (candidate.cuts[COLUMN] if atom.reads(A, SHARED) else 1)
+    rhs_reads = config.tile[ROW] // atom.m if atom.reads(B, SHARED) else config.warps[ROW]
+    return lhs * lhs_reads + rhs * rhs_reads
+
+
+def _arithmetic_cycles(candidate: Candidate) -> float:
+    """The time to convert operands, and to promote partial sums."""
+    recipe, depth, rates = candidate.recipe, candidate.config.tile[2], candidate.target.rates
+    instructions = sum(
+        candidate.operand_elements(side, depth) * candidate.cuts[side] * _chain_cost(path)
+        for side, path in enumerate(recipe.paths)
+    )
+    if recipe.promotes:
+        per_element = 1 + (candidate.atom.accumulator != "f32")
+        per_element += any(scaling.outer == 1 for scaling in recipe.paths[1].scaled_by_promotion)
+        # Where groups lie along the columns, a thread has too many to keep their predicates.
+        per_element += candidate.workload.tiles.masked_axis == N
+        instructions += candidate.elements_per_thread * per_element * depth // recipe.span
+        if candidate.atom.asynchronous:
+            instructions += rates.promotion_cycles * candidate.parts * depth / recipe.span
+    instructions += candidate.scale_registers * depth // recipe.span
+    return _issue_cycles(candidate, instructions)
+
+
+def _plain_copy_cycles(candidate: Candidate) -> float:
+    loads, rates = 0.0, candidate.target.rates
+    for size, path, copy in zip(
+        candidate.operand_bytes, candidate.recipe.paths, candidate.copies, strict=True
+    ):
+        if copy.via == PLAIN:
+            source_bytes = size / 2 if path.unpacked_by_copy else size
+            loads += source_bytes / copy.width
+    return max(loads / rates.loads_in_flight, 1) * rates.memory_latency + loads / 4 if loads else 0
+
+
+def _epilogue_cycles(candidate: Candidate) -> float:
+    workload, elements = candidate.workload, candidate.elements_per_thread
+    rates, moving = candidate.target.rates, (x for x in workload.reshapes if x.kind != "spread")
+    per_element = workload.epilogue_cost + rates.load_cost * sum(map(_density, workload.inputs))
+    for result in workload.results:
+        per_byte = rates.store_cost + rates.short_run_cost * (result.contiguous_axis != N)
+        per_element += _bytes(result, candidate) * (per_byte + 2 / min(result.align, 8))
+    # A strip that is no multiple of a subtile's width ends in narrow ones.
+    strip = candidate.tiled.strip
+    per_strip = strip // SUBTILE_COLUMNS + (strip % SUBTILE_COLUMNS).bit_count()
+    return (
+        _issue_cycles(candidate, elements * per_element)
+        + candidate.parts * sum(_reshape_cycles(candidate, each) for each in moving)
+        + rates.subtile_cycles * per_strip * elements / (strip / 2)
+        + (0 if candidate.schedule.persistent else rates.memory_latency)
+    )
+
+
+def _split_store_cycles(candidate: Candidate) -> float:
+    results = (result for result in candidate.workload.results if result.contiguous_axis != N)
+    size = candidate.elements_per_thread * sum(_bytes(result, candidate) for result in results)
+    return _issue_cycles(candidate, size * candidate.target.rates.split_run_cost)
+
+
+def _partial_bytes(candidate: Candidate) -> int:
+    """What a tile's reductions across tiles leave in the workspace.
+
+    Those that follow one another, as in a softmax, share their buffer.
+    """
+    covers = {
+        each.after
+        for each in candidate.reductions
+        if WHOLE in each.after or each.across_batch or candidate.spans_tiles(each)
+    }
+    area, size = math.prod(candidate.footprint), DTYPES[candidate.workload.product.dtype].bytes
+    return sum(area // math.prod(candidate.window(cover)) for cover in covers) * size
+
+
+def _density(access: Access) -> float:
+    """How many elements it has for each of the product's; none to speak of, for a vector."""
+    cover = access.block_along(M), access.block_along(N)
+    return 0 if WHOLE in cover else 1 / math.prod(cover)
+
+
+def _bytes(result: Access, candidate: Candidate) -> float:
+    """What is stored of a result for each element of an accumulator."""
+    return (
+        DTYPES[result.dtype].bytes * _density(result) / math.prod(candidate.workload.accumulators)
+    )
+
+
+def _reshape_cycles(candidate: Candidate, reshape: Reshape) -> float:
+    """What its shuffles and barriers add to one accumulator's epilogue."""
+    layout, rates = candidate.tiled.accumulator_layout, candidate.target.rates
+    before, after = candidate.window(reshape.before), candidate.window(reshape.after)
+    levels = (layout.lanes_within(after) & ~layout.lanes_within(before)).bit_count()
+    # Each subtile shuffles its own results, and warps then reduce the finished ones together.
+    subtile = (layout.warp_extent(ROW), SUBTILE_COLUMNS)
+    values = len(layout.offsets) / _registers_within(layout, tuple(map(min, after, subtile)))
+    moves, barriers = values * (levels if reshape.kind == "reduce" else min(levels, 1)), 0
+    if (peers := candidate.reducing_warps(reshape)) > 1:
+        moves += len(layout.offsets) / _registers_within(layout, after) * (peers + 1)
+        barriers = math.ceil(layout.warp_extent(COLUMN) / max(after[COLUMN], SUBTILE_COLUMNS))
+    return rates.shuffle_cycles * candidate.tile_warps * moves + barriers * rates.cta_reduce_cycles
+
+
+def _registers_within(layout: RegisterLayout, window: tuple[int, ...]) -> int:
+    return math.prod(min(size, -(-window[dim] // stride)) for size, dim, stride in layout.register)

@@ -18,7 +18,7 @@ from gemmc.dialect.ops.mma import Extract
 from gemmc.dialect.ops.split_k import Arrive, PartialSums, PutPartial, SplitKReduce, tile_bytes
 from gemmc.dialect.ops.tile import ForEachTile, Grid
 from gemmc.dialect.plan.config import SCHEDULES, STREAM, Config
-from gemmc.passes.planning.splitting import Splitting
+from gemmc.passes.planning.resources import Splitting
 from gemmc.passes.schedule.tile_schedulers import EvenSplit, KSlice, StreamK, TileScheduler
 from gemmc.passes.utils.base import Pass
 from gemmc.passes.utils.kernel_queries import load_behind, mainloop_of, side_of

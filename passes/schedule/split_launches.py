@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple, cast
 
 from mlir import ir
@@ -37,7 +37,6 @@ _PARTIAL_DIMS = (FIXED, ROW, COLUMN)
 _MATRIX_OPERAND = 2
 
 
-@dataclass(frozen=True)
 class SplitLaunches(Pass):
     """Puts each `gemm.grid_reduce` in a later launch than the stores of its partial results.
 
@@ -113,11 +112,12 @@ def _number_of(memory: Value) -> int | None:
     return buffer.number if isinstance(buffer, Partials) else None
 
 
-def _published(total: GridReduce) -> Value:
-    """The buffer that holds a total. Its number is negative, and so differs from all others."""
+def _published(total: GridReduce) -> list[Value]:
+    """A total's buffer, and its place there. The buffer's number is negative, unlike any other."""
     partials = total.partials
     sizes = [partials.batches, Int(1).value, partials.rows, partials.columns]
-    return Partials.emit(sizes, [partials.result.type], number=~partials.number).result
+    buffer = Partials.emit(sizes, [partials.result.type], number=~partials.number)
+    return [buffer.result, total.batch, total.row, total.column]
 
 
 def _publish_totals(function: ir.OpView) -> None:
@@ -126,15 +126,13 @@ def _publish_totals(function: ir.OpView) -> None:
     totals = {op for ops in needs if mainloop in ops for op in ops if isinstance(op, GridReduce)}
     for total in (op for op in find_all(function, GridReduce) if op in totals):
         with ir.InsertionPoint.after(total), total.location:
-            place = [_published(total), total.batch, total.row, total.column]
-            Store.emit([total.result, *place], dims=_PARTIAL_DIMS)
+            Store.emit([total.result, *_published(total)], dims=_PARTIAL_DIMS)
 
 
 def _load_totals(function: ir.OpView, filled: set[int]) -> None:
     for total in (op for op in find_all(function, GridReduce) if ~op.partials.number in filled):
         with ir.InsertionPoint(total), total.location:
-            place = [_published(total), total.batch, total.row, total.column]
-            load = Load.emit(place, [total.result.type], dims=_PARTIAL_DIMS)
+            load = Load.emit(_published(total), [total.result.type], dims=_PARTIAL_DIMS)
         rewriting.replace(total, [load.result])
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gemmc.dialect.ir.index_builder import Int
 from gemmc.dialect.ops.tile import Grid
-from gemmc.passes.planning.splitting import Splitting
+from gemmc.passes.planning.resources import Splitting
 
 
 class KSlice(NamedTuple):

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any
 
 from mlir import ir
@@ -34,7 +34,6 @@ from gemmc.runtime.format.description import Assumption
 from gemmc.runtime.weights import INTERLEAVED_RUN
 
 
-@dataclass(frozen=True)
 class Tile(Pass):
     """Turns the problem into a sequential kernel with a loop over tiles and a mainloop.
 

@@ -1,4 +1,4 @@
-"""What every pass is: a frozen dataclass whose name is its flag and whose fields are options."""
+"""What every pass is. Its name is its flag, and one with options has them as dataclass fields."""
 
 from __future__ import annotations
 
@@ -27,7 +27,6 @@ class Pass:
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
 class MainloopPass(Pass):
     """A pass that rewrites each mainloop of a function by itself."""
 
