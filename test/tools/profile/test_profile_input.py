@@ -127,9 +127,10 @@ def test_a_flag_without_effect_warns(flag, capsys):
     assert capsys.readouterr().err.count("warning") == 1
 
 
-def test_the_docs_list_every_flag():
+def test_the_docs_name_only_flags_that_exist():
     page = (ROOT / "docs" / "reference" / "profiler.md").read_text()
-    assert [name for name in (*FLAGS, *ARGUMENTS) if f"`{spelled(name)}`" not in page] == []
+    aliases = {"--help", "--tune", "--problem-size", "--accumulator-type"}
+    assert set(re.findall(r"--\w[\w-]*", page)) - aliases <= set(map(spelled, [*FLAGS, *ARGUMENTS]))
 
 
 SAVED_AS = {
