@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 from mlir import ir
 from mlir.passmanager import PassManager
-from support import format_table
-from support.tools import ROOT, run_tool
+from support import format_table, op_tables
+from support.tools import ROOT
 
 import gemmc
 from gemmc.dialect.hardware.atoms import ATOMS
@@ -86,6 +86,10 @@ def run_snippets(page, **given):
     for snippet in code_in(page, "python"):
         exec(compile(snippet, str(page), "exec"), names)
     return names
+
+
+def without_names(ir_text):
+    return re.sub(r"%\w+|\s", "", ir_text)
 
 
 def assert_close(found, expected):
@@ -189,12 +193,7 @@ def test_every_other_page_with_python_has_a_test():
 
 @pytest.mark.parametrize(
     "page",
-    [
-        GUIDE / "8-mlir.md",
-        REFERENCE / "tools.md",
-        REFERENCE / "passes.md",
-        pytest.param(REFERENCE / "embedding.md", marks=pytest.mark.thorough),
-    ],
+    [GUIDE / "8-mlir.md", REFERENCE / "tools.md", REFERENCE / "passes.md"],
     ids=lambda page: page.name,
 )
 def test_the_commands_succeed(page):
@@ -215,13 +214,23 @@ def test_the_profilers_commands_are_valid():
         assert Sweep(parse_options(options)).count > 0
 
 
-def test_the_architectures_example_compiles_by_its_command():
-    page = INTERNALS / "architecture.md"
-    ((tool, _, *options),) = commands_in(page)
-    run = run_tool(tool, *options, stdin=code_in(page, "mlir")[0])
-    assert run.returncode == 0, run.stderr
-    shown = set(re.findall(r"\b(?:gemm|nvvm)\.[\w.]+", "".join(code_in(page, "mlir"))))
-    assert sorted(name for name in shown if name not in run.stderr) == []
+def test_the_examples_listings_are_what_its_command_prints(capfd):
+    page = INTERNALS / "example.md"
+    ((_, *options),) = commands_in(page)
+    assert gemm_opt.run(options) == 0
+    dumps = capfd.readouterr().err.split("IR Dump After ")
+    levels = "gemm-tile", "gemm-specialize-warps", "convert-gemm-to-nvvm"
+    for level, listing in zip(levels, code_in(page, "mlir"), strict=True):
+        (dump,) = (without_names(dump) for dump in dumps if dump.startswith(level))
+        for piece in filter(None, map(without_names, re.split(r"\.\.\.|//.*|\n", listing))):
+            _, found, dump = dump.partition(piece)
+            assert found, piece
+
+
+def test_the_files_that_the_docs_name_exist():
+    paths = {path for page in PAGES for path in re.findall(r"`([a-z]+/[\w/.-]*)`", prose_of(page))}
+    assert len(paths) > 30
+    assert sorted(path for path in paths if not (ROOT / path).exists()) == []
 
 
 def test_relative_links_resolve():
@@ -284,6 +293,7 @@ def test_the_formats_of_weights_are_current():
         assert f"`{encoding}`" in prose_of(REFERENCE / "kernel-file.md")
 
 
-def test_the_table_of_types_by_targets_is_current():
-    page = format_table.PAGE.read_text()
-    assert page == format_table.regenerated(page), f"it is stale; run: {format_table.COMMAND}"
+@pytest.mark.parametrize("tables", [format_table, op_tables], ids=["types", "ops"])
+def test_the_generated_tables_are_current(tables):
+    for page, text in tables.regenerated().items():
+        assert page.read_text() == text, f"{page.name} is stale; run: {tables.COMMAND}"

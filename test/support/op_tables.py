@@ -3,54 +3,55 @@
 import inspect
 import re
 
+from support.tools import ROOT, with_table
+
 import gemmc.dialect.context  # noqa: F401 (Importing it declares every op.)
-from gemmc.dialect.ir.definition import OPERAND_FIELDS, REQUIRED, Attribute, Body, Op, Result
+from gemmc.dialect.ir.definition import OPERAND_FIELDS, Attribute, Op
+from gemmc.dialect.verify.function import PROBLEM_OPS
+
+DOCS = ROOT / "docs"
+COMMAND = "PYTHONPATH=test .venv/bin/python -m support.op_tables"
+_MARKS = {"optional ": "?", "variadic ": "..."}
 
 
-def _value(field):
-    words = f"as `{field.same_as.name}`" if field.same_as else field.constraint.words
-    prefix = {"optional ": "optionally ", "variadic ": "any number, each "}
-    return f"`{field.name}`: {prefix.get(field.variadicity, '')}{words}"
+def _name(op):
+    return f"`{op.OPERATION_NAME}`"
 
 
-def _attribute(field):
-    words = field.words.replace("an array<i64: ...>", "an `array<i64: ...>`")
-    if field.default is REQUIRED:
-        return f"`{field.name}`: {words}"
-    default = list(field.default) if isinstance(field.default, tuple) else field.default
-    absent = "optional" if default in (None, []) else f"by default {str(default).lower()}"
-    return f"`{field.name}`: {words}; {absent}"
+def _call(op):
+    fields = op.fields_of(OPERAND_FIELDS)
+    operands = (each.name + _MARKS.get(each.variadicity, "") for each in fields)
+    return f"`{op.OPERATION_NAME}({', '.join(operands)})`"
 
 
-def _region(field):
-    return f"region `{field.name}({', '.join(field.arguments)})`"
+def _attributes(op):
+    return ", ".join(f"`{each.name}`" for each in op.fields_of(Attribute))
 
 
-def _row(op):
+def _meaning(op):
     summary = " ".join(inspect.getdoc(op).split("\n\n")[0].split())
-    cells = [
-        [f"`{op.OPERATION_NAME}`"],
-        [re.sub(r":$", ".", summary)],
-        [*map(_value, op.fields_of(OPERAND_FIELDS)), *map(_region, op.fields_of(Body))],
-        map(_attribute, op.fields_of(Attribute)),
-        map(_value, op.fields_of(Result)),
-    ]
-    return ["<br>".join(cell).replace("|", "\\|") for cell in cells]
+    return re.sub(r":$", ".", summary).replace("|", "\\|")
 
 
-def ops_of(*modules):
-    """The ops that those files of dialect/ops declare, in their order. By default, all ops."""
-    by_module = {}
-    for op in Op.registry.values():
-        by_module.setdefault(op.__module__.rpartition(".")[2], []).append(op)
-    return [op for module in modules or sorted(by_module) for op in by_module[module]]
+def table(ops, **columns):
+    """A Markdown table with a row for each class of `ops`. Those of one file stand together."""
+    ordered = sorted(ops, key=lambda op: op.__module__)
+    cells = ([column(op) for column in columns.values()] for op in ordered)
+    return "\n".join(f"| {' | '.join(row)} |" for row in [columns, ["---"] * len(columns), *cells])
 
 
-def table(ops):
-    """A Markdown table with a row for each class of `ops`."""
-    rows = [["Op", "What it is", "Operands", "Attributes", "Results"], ["---"] * 5, *map(_row, ops)]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+def regenerated():
+    """The text of each page that has such a table, with today's."""
+    internal = [op for op in Op.registry.values() if op not in PROBLEM_OPS]
+    tables = {
+        "reference/dialect.md": table(
+            PROBLEM_OPS, Op=_call, Attributes=_attributes, Meaning=_meaning
+        ),
+        "internals/ops.md": table(internal, Op=_name, Meaning=_meaning),
+    }
+    return {DOCS / name: with_table(DOCS / name, COMMAND, rows) for name, rows in tables.items()}
 
 
 if __name__ == "__main__":
-    print(table(ops_of()))
+    for page, text in regenerated().items():
+        page.write_text(text)

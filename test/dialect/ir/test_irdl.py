@@ -5,7 +5,6 @@ import re
 import pytest
 from mlir import ir
 from mlir.dialects import irdl
-from support import op_tables
 
 from gemmc.dialect.context import IRDL_FILE
 from gemmc.dialect.ir.diagnostics import MLIRError
@@ -58,9 +57,3 @@ def test_the_irdl_alone_refuses_an_ill_typed_op(parse, valid, old, new, message)
     parse(valid)
     with pytest.raises(MLIRError, match=re.escape(message)):
         parse(valid.replace(old, new))
-
-
-def test_the_docs_table_gives_an_ops_declared_fields():
-    rows = op_tables.table(op_tables.ops_of("grid_reduce")).splitlines()
-    (row,) = (row for row in rows if row.startswith("| `gemm.accumulate` | A tensor whose"))
-    assert row.endswith("`condition`: i1 | `kind`: one of sum, max, min | `result`: as `source` |")
