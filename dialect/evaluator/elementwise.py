@@ -7,13 +7,13 @@ division by zero, a shift past the width), a rule gives some value and a kernel 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from mlir import ir
 
-from gemmc.dialect.evaluator.erf import erf, erfc
 from gemmc.dialect.ir.attributes import read
 from gemmc.dialect.ir.casts import (
     Array,
@@ -41,6 +41,11 @@ def _rules(read_as: Callable[[Array], Array], functions: dict[str, Rule]) -> dic
 
 def _same(x: Array) -> Array:
     return x
+
+
+def _of_each(function: Callable[[float], float]) -> Rule:
+    """Applies a function that NumPy lacks. `np.vectorize` would hold an object for each element."""
+    return lambda x: np.fromiter(map(function, x.ravel().data), np.float64, x.size).reshape(x.shape)
 
 
 def _maximum(a: Array, b: Array, pick: Rule = np.maximum) -> Array:
@@ -194,8 +199,8 @@ _ON_FLOATS: dict[str, Rule] = {
     "math.copysign": np.copysign,
     "math.cos": np.cos,
     "math.cosh": np.cosh,
-    "math.erf": erf,
-    "math.erfc": erfc,
+    "math.erf": _of_each(math.erf),
+    "math.erfc": _of_each(math.erfc),
     "math.exp": np.exp,
     "math.exp2": np.exp2,
     "math.expm1": np.expm1,

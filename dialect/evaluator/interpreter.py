@@ -25,18 +25,7 @@ from gemmc.dialect.evaluator.matmul import multiply, multiply_groups, per_group,
 from gemmc.dialect.ir.casts import Array, as_float, convert, narrow
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value, shape_of
-from gemmc.dialect.ops.problem import (
-    Broadcast,
-    Convert,
-    GroupedMatmul,
-    Iota,
-    Matmul,
-    PerGroup,
-    Reduce,
-    Scale,
-    Slice,
-    Transpose,
-)
+from gemmc.dialect.ops import problem
 from gemmc.dialect.plan.workload import WHOLE, K, M, N
 from gemmc.dialect.rules.axes import count_blocks
 from gemmc.runtime.dtypes import DTYPES, DType
@@ -68,10 +57,10 @@ def evaluate(
         padding = _Padding(function, values)
         for op in ops:
             operands = [values[operand] for operand in op.operands]
-            if isinstance(op, Reduce):
+            if isinstance(op, problem.Reduce):
                 operands = [padding.left_out(op, operands[0])]
             computed = _apply(op, operands, product_error, sum_error)
-            if isinstance(op, Slice) and padding.is_sliced_by(op):
+            if isinstance(op, problem.Slice) and padding.is_sliced_by(op):
                 computed = (padding.cleared(op.result, computed[0]),)
             for result, array in zip(op.results, computed, strict=True):
                 values[result] = _round(array, op, dtype_of_value(result), wide)
@@ -91,7 +80,7 @@ class _Padding:
         product = products_of(function)[0]
         # For each value that has such rows: their dimension, and the first of them.
         self._starts: dict[Value, tuple[int, int]] = {}
-        if not isinstance(product, GroupedMatmul) or (axis := product.grouped_axis) == K:
+        if not isinstance(product, problem.GroupedMatmul) or (axis := product.grouped_axis) == K:
             return
         operand, axes = operand_chains(product)[(M, N).index(axis)].argument
         extent = arguments[operand].shape[axes.index(axis)]
@@ -104,10 +93,10 @@ class _Padding:
                     left = end - lead.part * (extent // label.parts) - lead.rows
                     self._starts[value] = dim, count_blocks(max(left, 0), label.block)
 
-    def is_sliced_by(self, op: Slice) -> bool:
+    def is_sliced_by(self, op: problem.Slice) -> bool:
         return op.source in self._starts and op.divisors[self._starts[op.source][0]] > 1
 
-    def left_out(self, op: Reduce, source: Array) -> Array:
+    def left_out(self, op: problem.Reduce, source: Array) -> Array:
         if op.source not in self._starts or (block := op.blocks[self._starts[op.source][0]]) == 1:
             return source
         if block == WHOLE:
@@ -148,34 +137,34 @@ def _apply(
     op: ir.OpView, operands: list[Array], product_error: float, sum_error: float
 ) -> tuple[Array, ...]:
     match op:
-        case Matmul():
+        case problem.Matmul():
             product = partial(
                 multiply, op=op.op, result=dtype_of_value(op.result), error=product_error
             )
-            if isinstance(op, GroupedMatmul):
+            if isinstance(op, problem.GroupedMatmul):
                 result = multiply_groups(product, op.grouped_axis, *operands)
             else:
                 result = product(*operands)
-        case PerGroup():
+        case problem.PerGroup():
             result = per_group(operands[0], operands[1], operands[2].shape, op.axis)
-        case Slice() if op.is_split:
+        case problem.Slice() if op.is_split:
             result = reshape.take_part(operands[0], op.part, op.parts)
-        case Slice():
+        case problem.Slice():
             result = reshape.take_steps(operands[0], op.offset, op.step)
-        case Reduce():
+        case problem.Reduce():
             reduced = reshape.reduce(operands[0], op.kind, op.blocks, sum_error)
             result = reduced.reshape([reduced.shape[dim] for dim in op.kept_dims])
-        case Scale():
+        case problem.Scale():
             result = scale(op.block, *operands)
-        case Transpose():
+        case problem.Transpose():
             result = operands[0].swapaxes(-1, -2)
-        case Broadcast():
+        case problem.Broadcast():
             result = reshape.spread(operands[0], op.dims, op.blocks, operands[1].shape)
-        case Iota():
+        case problem.Iota():
             shape = operands[0].shape
             indices = np.arange(shape[op.axis], dtype=np.int32)
             result = reshape.spread(indices, (op.axis,), (1,), shape)
-        case Convert():
+        case problem.Convert():
             result = convert(operands[0], dtype_of_value(op.result))
         case _:
             result = RULES[op.operation.name](op, *operands)
@@ -187,7 +176,7 @@ def _round(array: Array, op: ir.OpView, dtype: DType, wide: bool) -> Array:
     array = np.atleast_1d(array)
     if wide and dtype.kind == "float":
         return as_float(array)
-    return array if isinstance(op, Scale | Transpose) else narrow(array, dtype)
+    return array if isinstance(op, problem.Scale | problem.Transpose) else narrow(array, dtype)
 
 
 def _unpacked_operands(function: ir.OpView, values: dict[Value, Array]) -> dict[Value, Array]:

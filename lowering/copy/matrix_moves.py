@@ -51,7 +51,7 @@ def _runs(tile: SharedTile, layout: RegisterLayout, state: State) -> tuple[int, 
     """How many of a thread's registers are neighbours in memory, and where each such run lies."""
     run = layout.run_length(tile.layout.contiguous)
     cursor = tile.cursor(state.threads.origin_in(layout))
-    return run, [cursor.address(offset) for offset in layout.offsets[::run]]
+    return run, [cursor(offset) for offset in layout.offsets[::run]]
 
 
 def _matrix_run(layout: RegisterLayout, tile: SharedTile) -> int | None:
@@ -85,7 +85,7 @@ def _matrix_groups(
     cursor = tile.cursor(state.threads.origin_in(replace(layout, lane=(rows, *matrices))))
     count = 1 << len(matrices)
     for offset in layout.offsets[:: count * run]:
-        yield cursor.address(offset), count
+        yield cursor(offset), count
 
 
 def _leading_bits(digits: Digits, most: int) -> Digits:

@@ -94,10 +94,10 @@ class _Reader:
     def _element(self, step: Distances) -> Value:
         source, size = self.source, self.source.dtype.bytes
         indices = [(i + d) // b for i, d, b in zip(self.own, step, self.blocks, strict=True)]
-        exists = reduce(both, (index < source.size(axis) for axis, index in enumerate(indices)))
+        exists = source.contains(indices)
         is_blocked = max(self.blocks) > 1
         address = source.address(indices, size) if is_blocked else self._address(step, size)
-        return reinterpret(inline_ptx.load_global_or_zero(address, exists, size), self.element)
+        return reinterpret(inline_ptx.load_global(address, exists, size), self.element)
 
     def _address(self, step: Distances, width: int) -> Value:
         """A constant distance from the first, which the instruction can add."""
@@ -115,9 +115,9 @@ def _gather(op: Gather, state: State) -> list[Fragment]:
 
     def load(point: tuple[Value, ...]) -> Value:
         indices = list(map(Int, point))
-        exists = reduce(both, (index < source.size(dim) for dim, index in enumerate(indices)))
+        exists = source.contains(indices)
         address = source.address(indices, size)
-        return reinterpret(inline_ptx.load_global_or_zero(address, exists, size), element)
+        return reinterpret(inline_ptx.load_global(address, exists, size), element)
 
     points = list(zip(*(state[index].elements() for index in op.indices), strict=True))
     loaded = {point: load(point) for point in dict.fromkeys(points)}
@@ -149,7 +149,7 @@ def _store(op: Store, state: State) -> None:
                 conditions.append(left[axis] > distance)
             exists = reduce(both, conditions)
             if kind:
-                old = inline_ptx.load_global_or_zero(address, exists, size)
+                old = inline_ptx.load_global(address, exists, size)
                 element = combine(kind, reinterpret(old, element.type), element)
             inline_ptx.store_global_if(address, _bytes(element, size), exists, size)
 

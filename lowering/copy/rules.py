@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import reduce
 
 from mlir.dialects import llvm, nvvm
 
@@ -13,7 +12,7 @@ from gemmc.dialect.hardware.layouts import SharedLayout
 from gemmc.dialect.hardware.targets import WARP_SIZE
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value, element_of, shape_of
-from gemmc.dialect.ir.index_builder import Int, both
+from gemmc.dialect.ir.index_builder import Int
 from gemmc.dialect.ir.scf_builder import branch, when
 from gemmc.dialect.ir.types import layout_of, register_layout, tile_shape
 from gemmc.dialect.ops.pipeline import (
@@ -124,7 +123,7 @@ def _async_copy_scales(op: AsyncCopyScales, state: State) -> None:
             index if dim == FIXED else (index + entry * op.granule) // op.block
             for index, dim in zip(corner, op.dims, strict=True)
         ]
-        exists = reduce(both, (index < source.size(axis) for axis, index in enumerate(indices)))
+        exists = source.contains(indices)
         count = (source.size(len(indices) - 1) - indices[-1]).min(run) if run > 1 else Int(1)
         is_partial = first + state.threads.count * run > entries
         with when(entry < entries) if is_partial else nullcontext():

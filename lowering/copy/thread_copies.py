@@ -112,9 +112,7 @@ class ThreadCopy:
 
     def _load(self, width: int, batch_size: int) -> None:
         def move(batch: list[_Access]) -> None:
-            values = [
-                inline_ptx.load_global_or_zero(a.global_, a.is_inside(), width) for a in batch
-            ]
+            values = [inline_ptx.load_global(a.global_, a.is_inside(), width) for a in batch]
             for access, value in zip(batch, values, strict=True):
                 value = narrow_types.unpack(value, width, self.packed) if self.packed else value
                 access.store_shared(value, width * self._growth)
@@ -165,7 +163,7 @@ class ThreadCopy:
             pitch = self.tensor.stride(len(batch))
             emit([
                 _Access(
-                    [cursor.address(self._in_tile(r, c * growth + cell)) for cell in cells],
+                    [cursor(self._in_tile(r, c * growth + cell)) for cell in cells],
                     advance(advance(start, pitch * r), c * layout.element_bytes),
                     rows_left > r,
                     columns_left - c,

@@ -91,8 +91,7 @@ def unpack(vector: Value, count: int) -> list[Value]:
 
 
 def reinterpret(value: Value, type_: ir.Type) -> Value:
-    result: Value = value if value.type == type_ else llvm.bitcast(type_, value)
-    return result
+    return value if value.type == type_ else llvm.bitcast(type_, value)
 
 
 def struct_type(member: ir.Type, count: int) -> ir.Type:

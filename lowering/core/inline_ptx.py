@@ -109,24 +109,19 @@ def _access_form(width: int) -> tuple[str, ir.Type, int]:
     return f"b{8 * width}", access_type(max(width, 2)), 1
 
 
-def load_global_or_zero(address: Value, condition: Value, width: int) -> Value:
-    """A predicated load. Branches would keep a batch of them from overlapping."""
-    form, type_, length = _access_form(width)
-    zeros = [llvm.mlir_zero(type_)] * length
-    text = f"@${length + 1} ld.global.{form} {_braces(count(), length)}, [${length}];"
-    words = _emit(text, [type_] * length, [address, condition], zeros)
-    value: Value = llvm.trunc(access_type(1), words[0], 0) if width == 1 else pack(words)
-    return value
+def load_global(address: Value, condition: Value | None, width: int, cache: str = "") -> Value:
+    """Gives zeros unless `condition` holds. Branches would keep a batch of loads from overlapping.
 
-
-def load_from_l2(address: Value, width: int, condition: Value | None = None) -> Value:
-    """Past L1, which may hold an older copy. Without the condition it gives zeros."""
+    A `cache` of ".cg" reads past L1, which may hold an older copy.
+    """
     form, type_, length = _access_form(width)
-    text = f"ld.global.cg.{form} {_braces(count(), length)}, [${length}];"
+    text = f"ld.global{cache}.{form} {_braces(count(), length)}, [${length}];"
     if condition is None:
-        return pack(_emit(text, [type_] * length, [address]))
-    zeros = [llvm.mlir_zero(type_)] * length
-    return pack(_emit(f"@${length + 1} {text}", [type_] * length, [address, condition], zeros))
+        words = _emit(text, [type_] * length, [address])
+    else:
+        zeros = [llvm.mlir_zero(type_)] * length
+        words = _emit(f"@${length + 1} {text}", [type_] * length, [address, condition], zeros)
+    return llvm.trunc(access_type(1), words[0], 0) if width == 1 else pack(words)
 
 
 def store_global_if(address: Value, value: Value, condition: Value, width: int) -> None:

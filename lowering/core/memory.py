@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
 from mlir import ir
 from mlir.dialects import llvm
 
 from gemmc.dialect.hardware.layouts import CELL_BYTES, LINE_BYTES, Point, SharedLayout
 from gemmc.dialect.ir.definition import Value
-from gemmc.dialect.ir.index_builder import Int, i32, integer_type
+from gemmc.dialect.ir.index_builder import Int, both, i32, integer_type
 from gemmc.lowering.core.kernel_params import Parameters
 from gemmc.runtime.dtypes import DType
 from gemmc.runtime.format.description import TensorMap
@@ -81,6 +82,10 @@ class GlobalTensor:
         size = self._bounded_size(dim, limit // times)
         term = int(size) if size.isdigit() else self.parameters.scalar("i32", size, i32())
         return Int(term) * times
+
+    def contains(self, indices: Sequence[Int]) -> Value:
+        """Whether an element exists, at indices that are not negative."""
+        return reduce(both, (index < self.size(dim) for dim, index in enumerate(indices)))
 
     def stride(self, dim: int) -> Int:
         """In bytes."""
@@ -153,26 +158,20 @@ class SharedTile:
             column %= layout.panel_width
         return offset + column * layout.element_bytes
 
-    def cursor(self, position: tuple[Int, Int]) -> SharedCursor:
-        offset = self.unswizzled_offset(position)
-        swizzle = offset // (LINE_BYTES // CELL_BYTES) & self.layout.cell_mask
-        return SharedCursor(self, offset ^ swizzle)
+    def cursor(self, position: tuple[Int, Int]) -> Callable[[Point], Value]:
+        """Gives the addresses at constant distances from a thread's own `position`.
 
-
-@dataclass(frozen=True)
-class SharedCursor:
-    """A thread's own place in a tile, from which it reaches others at constant distances."""
-
-    tile: SharedTile
-    swizzled: Int
-
-    def address(self, distance: Point) -> Value:
-        """Within eight rows of a panel, the distance and the place must have no bit in common.
-
+        Within eight rows of a panel, the distance and the position must have no bit in common.
         Their sum is then their exclusive or, over which swizzling distributes. So most of the
         distance goes into the instruction's immediate, and a few registers serve a whole tile.
         """
-        tile = self.tile
-        constant = tile.layout.offset((tile.origin[0] + distance[0], tile.origin[1] + distance[1]))
-        cell = constant & tile.layout.cell_mask
-        return advance(advance(tile.shared, (self.swizzled ^ cell) + tile.offset), constant - cell)
+        offset, mask = self.unswizzled_offset(position), self.layout.cell_mask
+        swizzled = offset ^ (offset // (LINE_BYTES // CELL_BYTES) & mask)
+
+        def address(distance: Point) -> Value:
+            row, column = self.origin
+            constant = self.layout.offset((row + distance[0], column + distance[1]))
+            cell = constant & mask
+            return advance(advance(self.shared, (swizzled ^ cell) + self.offset), constant - cell)
+
+        return address

@@ -19,7 +19,7 @@ from gemmc.dialect.ir.scf_builder import LoopBody, loop, when
 from gemmc.lowering.core import inline_ptx
 from gemmc.lowering.core.kernel_params import Parameters
 
-ALL_LANES = -1
+_ALL_LANES = -1
 
 # A rule emits one op's code, and gives what each of the op's results has become.
 Rule = Callable[[Any, "State"], Sequence[Any] | None]
@@ -117,16 +117,16 @@ def rolled_loop(start: Int, stop: Int, step: Int, initial: Sequence[Value], body
 
 
 def sync_warp() -> None:
-    nvvm.bar_warp_sync(Int(ALL_LANES).value)
+    nvvm.bar_warp_sync(Int(_ALL_LANES).value)
 
 
 def sync_cta() -> None:
     nvvm.barrier0()
 
 
-def shuffle(value: Int, kind: Any, lane: int) -> Int:
+def shuffle(value: Int, kind: Any, lane: Value | int) -> Int:
     bound = 0 if kind == nvvm.ShflKind.up else WARP_SIZE - 1
-    mask, source, clamp = (Int(number).value for number in (ALL_LANES, lane, bound))
+    mask, source, clamp = (Int(number).value for number in (_ALL_LANES, lane, bound))
     return Int(nvvm.shfl_sync(i32(), mask, value.value, source, clamp, kind))
 
 

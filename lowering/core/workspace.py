@@ -126,7 +126,7 @@ class Workspace:
     @property
     def limit(self) -> Assumption:
         """The limit on the buffers that grow with the problem."""
-        least = " + ".join(buffer.least for buffer in self._bounds.values()) or "0"
+        least = _sum(buffer.least for buffer in self._bounds.values())
         return Assumption(
             f"{least} <= {self._limit_bytes}",
             f"the totals of its reductions fit in {WORKSPACE_MB} MB of workspace; "

@@ -32,7 +32,7 @@ from gemmc.dialect.ops.tile_reduce import (
 from gemmc.lowering.core.fragments import Fragment, pack, reinterpret, run_type, unpack
 from gemmc.lowering.core.memory import advance
 from gemmc.lowering.core.scalar import constant, width_of
-from gemmc.lowering.core.state import ALL_LANES, State, rule
+from gemmc.lowering.core.state import State, rule, shuffle
 
 
 @dataclass(frozen=True)
@@ -64,23 +64,17 @@ def bits_in(mask: int) -> list[int]:
 
 def from_partner(value: Value, bit: int) -> Value:
     """From the lane whose number differs in that bit."""
-    return from_lane(value, nvvm.ShflKind.bfly, Int(bit))
+    return from_lane(value, nvvm.ShflKind.bfly, bit)
 
 
-def from_lane(value: Value, kind: nvvm.ShflKind, lane: Int) -> Value:
+def from_lane(value: Value, kind: nvvm.ShflKind, lane: Value | int) -> Value:
     """Another lane's value, of any type."""
-
-    def shuffled(word: Value) -> Value:
-        mask, clamp = Int(ALL_LANES).value, Int(WARP_SIZE - 1).value
-        result: Value = nvvm.shfl_sync(i32(), mask, word, lane.value, clamp, kind)
-        return result
-
     width = width_of(value.type)
     if width == 64:
         words = unpack(reinterpret(value, run_type(i32(), 2)), 2)
-        return reinterpret(pack([shuffled(word) for word in words]), value.type)
+        return reinterpret(pack([shuffle(Int(w), kind, lane).value for w in words]), value.type)
     bits = reinterpret(value, integer_type(width))
-    word = shuffled(bits if width == 32 else llvm.zext(i32(), bits))
+    word = shuffle(Int(bits if width == 32 else llvm.zext(i32(), bits)), kind, lane).value
     return reinterpret(word if width == 32 else llvm.trunc(bits.type, word, 0), value.type)
 
 
@@ -113,7 +107,7 @@ def _pick(op: Pick, state: State) -> list[Fragment]:
     values, lanes = _deal(picked, source.layout, window, layout, exchange, state)
     if lanes:
         lane = state.threads.lane & ~lanes | holder & lanes
-        values = [from_lane(value, nvvm.ShflKind.idx, lane) for value in values]
+        values = [from_lane(value, nvvm.ShflKind.idx, lane.term) for value in values]
     return [Fragment(layout, values)]
 
 

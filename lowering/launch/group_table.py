@@ -157,7 +157,7 @@ def _write_list(op: ListGroups, state: State) -> str:
 def _read_end(ends: GlobalTensor, group: Int, exists: Value) -> Int:
     """An i64 saturates, since it is clamped to the extent in any case."""
     size = ends.dtype.bytes
-    words = inline_ptx.load_global_or_zero(ends.address([group], size), exists, size)
+    words = inline_ptx.load_global(ends.address([group], size), exists, size)
     if size == WORD_BYTES:
         return Int(words)
     return Int(reinterpret(words, integer_type(64)), 64).max(0).min(2**31 - 1).narrow(32)

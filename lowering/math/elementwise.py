@@ -136,12 +136,10 @@ def _format(value: Value, signed: bool | None) -> Format:
 def _float_formula(name: str, fastmath: ir.Attribute, type_: ir.Type) -> Formula:
     if width_of(type_) < 32:
         return _through_f32(name, fastmath, type_)
-    if width_of(type_) == 32:
+    if width_of(type_) == 32 and name in _F32_FORMULAS:
+        accurate, approximate = _F32_FORMULAS[name]
         allowing = {"fast", "afn", "arcp"} if name == "arith.divf" else {"fast", "afn"}
-        if name in _F32_APPROXIMATIONS and allowing & set(re.findall(r"\w+", str(fastmath))):
-            return _F32_APPROXIMATIONS[name]
-        if name in _F32_FORMULAS:
-            return _F32_FORMULAS[name]
+        return approximate if allowing & set(re.findall(r"\w+", str(fastmath))) else accurate
     if name in _FLOAT_FORMULAS:
         return _FLOAT_FORMULAS[name]
 
@@ -246,29 +244,16 @@ _POWERS: dict[float | None, Callable[[Scalar], Scalar]] = {
 
 _FLOAT_FORMULAS: dict[str, Formula] = {"math.clampf": _clamp, "math.fpowi": _integer_power}
 
-_F32_FORMULAS: dict[str, Formula] = {
-    "arith.divf": fast_math.divide,
-    "math.sqrt": fast_math.sqrt,
-    "math.rsqrt": fast_math.rsqrt,
-    "math.exp": fast_math.exp,
-    "math.exp2": fast_math.exp2,
-    "math.log": fast_math.log,
-    "math.log2": fast_math.log2,
-    "math.tanh": fast_math.tanh,
-    "math.erf": fast_math.erf,
-    "math.erfc": fast_math.erfc,
-}
-
-# For ops whose `fastmath` allows it.
-_F32_APPROXIMATIONS: dict[str, Formula] = {
-    "arith.divf": fast_math.approximate_divide,
-    "math.sqrt": fast_math.approximate_sqrt,
-    "math.rsqrt": fast_math.approximate_rsqrt,
-    "math.exp": fast_math.approximate_exp,
-    "math.exp2": fast_math.approximate_exp2,
-    "math.log": fast_math.approximate_log,
-    "math.log2": fast_math.approximate_log2,
-    "math.tanh": fast_math.approximate_tanh,
-    "math.erf": fast_math.approximate_erf,
-    "math.erfc": fast_math.approximate_erfc,
+# Each op's accurate formula, and the one for an op whose `fastmath` allows an approximation.
+_F32_FORMULAS: dict[str, tuple[Formula, Formula]] = {
+    "arith.divf": (fast_math.divide, fast_math.approximate_divide),
+    "math.sqrt": (fast_math.sqrt, fast_math.approximate_sqrt),
+    "math.rsqrt": (fast_math.rsqrt, fast_math.approximate_rsqrt),
+    "math.exp": (fast_math.exp, fast_math.approximate_exp),
+    "math.exp2": (fast_math.exp2, fast_math.approximate_exp2),
+    "math.log": (fast_math.log, fast_math.approximate_log),
+    "math.log2": (fast_math.log2, fast_math.approximate_log2),
+    "math.tanh": (fast_math.tanh, fast_math.approximate_tanh),
+    "math.erf": (fast_math.erf, fast_math.approximate_erf),
+    "math.erfc": (fast_math.erfc, fast_math.approximate_erfc),
 }

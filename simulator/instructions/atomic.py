@@ -14,6 +14,7 @@ from ..operands import Vector
 from ..spaces import SPACES, space_of
 from ..symbols import TYPES
 from .floating import float_values
+from .warp import REDUCTIONS
 
 
 def _compare_and_swap(old: Array, expected: Array, new: Array) -> Array:
@@ -21,12 +22,7 @@ def _compare_and_swap(old: Array, expected: Array, new: Array) -> Array:
 
 
 _OPERATIONS: dict[str, Callable[..., Array]] = {
-    "add": np.add,
-    "min": np.minimum,
-    "max": np.maximum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
+    **REDUCTIONS,
     "exch": lambda old, new: new,
     "cas": _compare_and_swap,
     "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),

@@ -123,16 +123,11 @@ def cluster_wait(decoder: Decoder, opcode: str) -> Run:
     return run
 
 
-@handles("fence", "membar", "fence.mbarrier_init", "fence.proxy.alias")
+@handles("fence", "membar", "fence.mbarrier_init")
+@handles("fence.proxy.alias", "fence.proxy.tensormap::generic")
 def fence(decoder: Decoder, opcode: str) -> Run:
     decoder.ignore_ordering()
     decoder.ignore("gl")
-    return lambda warp, lanes: None
-
-
-@handles("fence.proxy.tensormap::generic")
-def tensor_map_fence(decoder: Decoder, opcode: str) -> Run:
-    decoder.ignore_ordering()
     return lambda warp, lanes: None
 
 

@@ -75,8 +75,7 @@ def extract_field(decoder: Decoder, opcode: str) -> Run:
         start, length = (start & 0xFF).astype(a.dtype), (length & 0xFF).astype(a.dtype)
         shifted, mask = a >> start, _low_bits(length, a)
         if type_[0] == "u":
-            result: Array = shifted & mask
-            return result
+            return shifted & mask
         negative = (length > 0) & (shifted >> length - 1 & 1 != 0)
         return np.where(negative, shifted | ~mask, shifted & mask)
 
@@ -125,8 +124,7 @@ def permute(decoder: Decoder, opcode: str) -> Run:
     def nibbles(selector: Array) -> Array:
         if mode:
             selector = _PERMUTATIONS[mode][selector & 3]
-        result: Array = selector[:, None] >> np.arange(0, 16, 4) & 15
-        return result
+        return selector[:, None] >> np.arange(0, 16, 4) & 15
 
     def apply(a: Array, b: Array, selector: Array) -> Array:
         choice = nibbles(selector)

@@ -4,17 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .. import poison
+from .. import floats, poison
 from ..decoder import Decoder, handles
-from ..floats import (
-    FORMATS,
-    Inexact,
-    exact_fma,
-    exact_product,
-    exact_quotient,
-    exact_root,
-    exact_sum,
-)
+from ..floats import FORMATS, Inexact
 from ..lanes import Array
 from ..machine import Run
 from ..symbols import TYPES, unsigned
@@ -24,12 +16,12 @@ ROUNDINGS = ("rn", "rz", "rm", "rp")
 
 _NATIVE = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide}
 _ROUNDED: dict[str, tuple[int, Callable[..., Inexact]]] = {
-    "add": (2, exact_sum),
-    "sub": (2, lambda a, b: exact_sum(a, -b)),
-    "mul": (2, exact_product),
-    "div": (2, exact_quotient),
-    "rcp": (1, lambda a: exact_quotient(np.ones_like(a), a)),
-    "sqrt": (1, exact_root),
+    "add": (2, floats.exact_sum),
+    "sub": (2, lambda a, b: floats.exact_sum(a, -b)),
+    "mul": (2, floats.exact_product),
+    "div": (2, floats.exact_quotient),
+    "rcp": (1, lambda a: floats.exact_quotient(np.ones_like(a), a)),
+    "sqrt": (1, floats.exact_root),
 }
 _APPROXIMATE: dict[str, Callable[[Array], Array]] = {
     "ex2": np.exp2,
@@ -106,9 +98,9 @@ def arithmetic(decoder: Decoder, opcode: str) -> Run:
 def fused_multiply_add(decoder: Decoder, opcode: str) -> Run:
     type_ = decoder.require(*FLOAT_TYPES)
     if type_ == "f64":
-        return _arithmetic(decoder, type_, 3, exact_fma)
+        return _arithmetic(decoder, type_, 3, floats.exact_fma)
     # The product of two narrower values is exact in f64.
-    return _arithmetic(decoder, type_, 3, lambda a, b, c: exact_sum(a * b, c))
+    return _arithmetic(decoder, type_, 3, lambda a, b, c: floats.exact_sum(a * b, c))
 
 
 @handles("min", "max", types=FLOAT_TYPES)

@@ -73,7 +73,7 @@ def vote(decoder: Decoder, opcode: str) -> Run:
     return run
 
 
-_REDUCTIONS: dict[str, np.ufunc] = {
+REDUCTIONS: dict[str, np.ufunc] = {
     "add": np.add,
     "min": np.minimum,
     "max": np.maximum,
@@ -85,7 +85,7 @@ _REDUCTIONS: dict[str, np.ufunc] = {
 
 @handles("redux.sync")
 def reduce(decoder: Decoder, opcode: str) -> Run:
-    operation = _REDUCTIONS[decoder.require(*_REDUCTIONS)]
+    operation = REDUCTIONS[decoder.require(*REDUCTIONS)]
     result, value, mask = decoder.operands
     decoder.synchronises(mask)
     write = decoder.destination(result)

@@ -16,7 +16,7 @@ from ..machine import WARPGROUP_WARPS, Accumulating, Multiplying, Run, Wait, War
 from ..operands import ELEMENT_BITS, Factor, Result, unpacker
 from ..parser import Operand
 from ..shared import CELL, swizzled
-from .matrix_move import require_full_warp
+from .mma import require_full_warp
 
 _K_BYTES = 32  # The same for every element type.
 _WARP_ROWS = 16

@@ -10,7 +10,6 @@ from mlir.dialects import math as math_dialect
 from gemmc.dialect.context import create_context
 from gemmc.dialect.evaluator import evaluate
 from gemmc.dialect.evaluator.elementwise import REFUSED, RULES
-from gemmc.dialect.evaluator.erf import erf, erfc
 from gemmc.dialect.verify.function import verify
 from gemmc.runtime.dtypes import ARRAY_TYPES
 from gemmc.runtime.errors import Error
@@ -324,7 +323,10 @@ def test_comparisons():
         assert compare(f"cmpf {predicate}", "f32", [0, 1, 2, NAN], [1, 1, 1, 1]) == holds
 
 
-@pytest.mark.parametrize(("ours", "python"), [(erf, math.erf), (erfc, math.erfc)])
-def test_erf_over_its_whole_range(ours, python):
+@pytest.mark.parametrize(("name", "python"), [("math.erf", math.erf), ("math.erfc", math.erfc)])
+def test_erf_over_its_whole_range(name, python):
     x = np.concatenate([np.linspace(-26, 26, 20011), np.logspace(-300, 300, 601), [INF, -INF, NAN]])
-    np.testing.assert_allclose(ours(x), [python(value) for value in x], rtol=1e-14)
+    np.testing.assert_allclose(RULES[name](None, x), [python(value) for value in x], rtol=1e-14)
+    for view in (x[:6].reshape(2, 3).T, np.broadcast_to(x[9999], (2, 3)), np.empty((0, 3))):
+        expected = np.vectorize(python, [float])(view)
+        np.testing.assert_array_equal(RULES[name](None, view), expected)

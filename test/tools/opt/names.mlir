@@ -4,9 +4,10 @@
 
 // Names come from the source, from the ops' fields and from loops, and survive a second parse.
 // CHECK:      func.func @f(%x: memref<{{.*}}, %w: memref<
+// CHECK:      %x_size1 = "gemm.extent"(%x) {dim = 1
 // CHECK:      %index, %count, %rank = "gemm.grid"
 // CHECK:      scf.for %work_tile = %index to %{{.*}} step %count
-// CHECK:      %acc = scf.for %k_tile = {{.*}} iter_args(%acc_1 =
+// CHECK:      %acc = scf.for %k_tile = {{.*}} to %k_tiles step {{.*}} iter_args(%acc_1 =
 // CHECK:      "gemm.load"(%x, %row, %k)
 // CHECK:      "gemm.load"(%w, %k, %column)
 // CHECK:      "gemm.mma"(%lhs, %rhs, %acc_1)
