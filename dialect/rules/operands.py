@@ -42,8 +42,8 @@ def check_products(
     _check_confined(nodes, [chain for pair in chains.values() for chain in pair], among)
     for product, options in products.items():
         for role, chain in zip(SIDES, chains[product], strict=True):
-            _check_scales(nodes, chain)
             _check_packing(nodes, chain[-1], role, product)
+            _check_scales(nodes, chain)
         lhs, rhs = (_stored_type(nodes, [use.node for use in chain]) for chain in chains[product])
         check_operand_types(lhs, rhs, product)
         _check_sums(nodes, product, lhs, rhs, options)

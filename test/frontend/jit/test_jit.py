@@ -184,7 +184,7 @@ def test_max_sms_bounds_every_schedule(monkeypatch, schedule):
     monkeypatch.setattr(simulated, "RESIDENT_CLUSTERS", 132)
     monkeypatch.setattr(simulated._SimulatedCall, "run", lambda _, launches: grids.extend(launches))
     gemmc.jit(linear, config={"schedule": schedule}, max_sms=5)(array(4096, 16), W, BIAS)
-    assert [3 < launch.blocks <= 5 for launch in grids] == [True]
+    assert [3 < launch.ctas <= 5 for launch in grids] == [True]
 
 
 def test_a_jitted_function_is_copied_and_pickled_like_a_plain_one():

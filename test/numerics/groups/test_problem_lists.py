@@ -19,16 +19,16 @@ SIZES = [(70, 72, 24), (1, 8, 16), (9, 136, 0), (0, 40, 8), (33, 104, 72)]
 
 @pytest.fixture
 def grids(monkeypatch):
-    """The blocks of every launch."""
-    blocks, bind = [], CompiledVariant.bind_table
+    """The CTAs of every launch."""
+    ctas, bind = [], CompiledVariant.bind_table
 
     def counted(*arguments):
         bound = list(bind(*arguments))
-        blocks.extend(each.blocks for each in bound)
+        ctas.extend(each.ctas for each in bound)
         return bound
 
     monkeypatch.setattr(CompiledVariant, "bind_table", counted)
-    return blocks
+    return ctas
 
 
 def centred(a, b):
