@@ -60,7 +60,7 @@ class _Transposer:
         return {M, N}.issubset(self._axes[value])
 
     def of(self, value: Value) -> Value:
-        """A value that does not depend on the product is transposed where it stands."""
+        """Its counterpart. One that does not depend on the product is transposed on the spot."""
         if value not in self._counterparts:
             self._counterparts[value] = _transpose(value) if shape_of(value) else value
         return self._counterparts[value]

@@ -111,7 +111,7 @@ def _epilogue_of(function: ir.OpView, stores: list[Store], accumulators: list[Va
 
 
 def _subtile_columns(epilogue: list[Any], layout: RegisterLayout) -> int:
-    """A subtile's row of any matrix must fit a line, and that of a reduction a warp's scratch."""
+    """The widest subtile whose row fits a line in any matrix, and the scratch in a reduction."""
     limits = [resources.SUBTILE_COLUMNS]
     for op in epilogue:
         is_moved = isinstance(op, Load) or (isinstance(op, Store) and not op.direct)
@@ -126,7 +126,7 @@ def _subtile_columns(epilogue: list[Any], layout: RegisterLayout) -> int:
 
 
 def _subtiles(layout: RegisterLayout, columns: int) -> Iterator[WarpSubtile]:
-    """Widths are powers of two, as swizzling needs; a strip of 208 ends in one of 16."""
+    """Cuts a warp's strip. Swizzling needs powers of two, so one of 208 ends in a width of 16."""
     height = math.gcd(resources.SUBTILE_ROWS, layout.warp_extent(ROW))
     rows = sorted({row for row, _ in layout.offsets if row % height == 0})
     start, strip = 0, layout.warp_extent(COLUMN)

@@ -42,7 +42,7 @@ class WarpSubtile(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """`offset` counts the value's own elements, from the first that the warp holds."""
+    """A value's part in a subtile. `offset` counts its own elements, from the warp's first."""
 
     value: Value
     offset: Point
@@ -93,7 +93,7 @@ class _Moment(NamedTuple):
 
 
 def work_in_order(epilogue: list[Any], subtiling: Subtiling) -> list[SubtileWork]:
-    """Each store, and each term of a wide reduction, comes as soon as its operands can be known."""
+    """Orders the stores and the terms of wide reductions, each as soon as its operands allow."""
     wide = {op for op in epilogue if isinstance(op, TileReduce) and _is_wide(op, subtiling)}
     goals: dict[tuple[_Moment, int], list[Any]] = defaultdict(list)
     known: dict[Value, list[_Moment]] = {}
@@ -124,7 +124,7 @@ def _is_wide(reduction: TileReduce, subtiling: Subtiling) -> bool:
 
 
 def _needed_for(goals: list[Any], epilogue: list[Any], finished: set[Any]) -> list[Any]:
-    """A result may overwrite an input, so every load that it could spoil comes first."""
+    """The ops that the goals need, and the loads of any input that they could overwrite."""
     stores = [(op.dims, op.tile.type) for op in goals if isinstance(op, Store)]
     needed = {op for op in epilogue if isinstance(op, Load) and (op.dims, op.result.type) in stores}
     needed.update(goals)
@@ -175,7 +175,7 @@ class SubtileEmitter:
             self._pieces.update(zip(pieces, copies, strict=True))
 
     def _load(self, load: Load, subtile: WarpSubtile) -> Value:
-        """Subtiles share a vector along the dimension that it does not have."""
+        """Loads a piece. Subtiles share a vector along the dimension that it does not have."""
         offset = self._subtiling.piece(load.result, subtile).offset
         key = (load, subtile.layout, *(offset[dim] for dim in load.dims if dim != FIXED))
         if key not in self._vectors:
@@ -183,7 +183,7 @@ class SubtileEmitter:
         return self._vectors[key]
 
     def _store(self, store: Store, subtile: WarpSubtile) -> None:
-        """Of the warps that hold an element, the first stores it."""
+        """Stores a piece. Of the warps that hold an element, the first stores it."""
         window, layout = self._subtiling.window(store.tile), self._subtiling.layout
         shared = [dim for dim in (ROW, COLUMN) if window[dim] > layout.warp_extent(dim)]
         firsts = [(self._origin[dim] % window[dim]).equals(0) for dim in shared]
@@ -224,7 +224,7 @@ class SubtileEmitter:
         return recreate(op, self._operands(op, op.results[0], subtile), types)
 
     def _operands(self, op: Any, tile: Value, subtile: WarpSubtile) -> list[Value]:
-        """Tiles become their pieces, and the indices that place `tile` those of its piece."""
+        """An op's operands, with pieces for tiles, and indices that place the piece of `tile`."""
         operands = [self.piece(v, subtile) if is_tile(v) else v for v in op.operands]
         dims = _indexed_dims(op)
         for place, dim in enumerate(dims, len(operands) - len(dims)):
@@ -253,7 +253,7 @@ def _indexed_dims(op: Any) -> tuple[int, ...]:
 
 
 def _is_worth_staging(store: Store, piece: Value, window: Point) -> bool:
-    """A row of it must fill a sector of memory, and a thread's run must lie in one cell."""
+    """Whether a piece's row fills a sector of memory, and a thread's run lies in one cell."""
     if store.direct or set(store.dims[-2:]) != {ROW, COLUMN}:
         return False
     layout, along, size = register_layout(piece), store.dims[-1], dtype_of_value(piece).bytes

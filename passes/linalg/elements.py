@@ -112,7 +112,7 @@ class Elements:
         return copy.results[ir.OpResult(term.result).result_number]
 
     def _nan_beyond(self, overflow: float, x: Value, element: ir.Type) -> Value:
-        """`gemm.convert` saturates, where upstream's cast gives NaN."""
+        """Converts to NaN beyond the range, as upstream's cast does; `gemm.convert` saturates."""
         limit, nan = (constant(n, element_of(x)) for n in (overflow, math.nan))
         if is_tensor(x):
             limit, nan = self.filled(limit), self.filled(nan)

@@ -201,13 +201,13 @@ def _spanning_input(op: ir.OpView, scope: Scope) -> bool:
 
 
 def _cause(op: ir.OpView, scope: Scope, own: Declined | None = None) -> Declined:
-    """An op that reads what stayed out shares its reason."""
+    """Why an op stays out. One that reads what stayed out shares its reason."""
     inherited = [scope.left[x] for x in values_read(op) if x in scope.left]
     return own or next(iter(inherited), Declined("it does not read the product element by element"))
 
 
 def refusal(kernel: KernelBuilder) -> LocatedError | None:
-    """The dialect's verifier has the last word on what one kernel can hold."""
+    """The error of the dialect's verifier, which has the last word on what a kernel can hold."""
     location = kernel.function.location
     try:
         kernel.module.operation.verify()

@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 SECOND_PRODUCT = "it multiplies the result of a product, which takes a kernel of its own"
 
-_ARRAY_ELEMENTS = {dtype.mlir for dtype in ARRAY_TYPES.values()}
+ARRAY_ELEMENTS = {dtype.mlir: dtype for dtype in ARRAY_TYPES.values()}
 _CASTS = ("arith.ext", "arith.sitofp", "arith.uitofp", "linalg.yield")
 
 
@@ -202,7 +202,7 @@ class Scope:
             advice = "pass the data as an argument" if name == "arith.constant" else None
             raise Declined(advice or "a kernel cannot compute it on the way to its product")
         element = element_of(value) if ops.is_tensor(value) else without_index(value.type)
-        if str(element) not in _ARRAY_ELEMENTS:
+        if str(element) not in ARRAY_ELEMENTS:
             raise Declined(f"no kernel takes an argument of {element}")
 
     def check_tensor(self, term: Read, frame: Frame, axes: list[str], copies: bool = False) -> None:

@@ -360,7 +360,7 @@ def _proper_dims(shape: Shape) -> list[int]:
 
 
 def _reassociation(ends: Sequence[int], rank: int) -> list[list[int]]:
-    """Dimensions of extent 1 join the group after them, or the last."""
+    """The groups of a reshape. Dimensions of extent 1 join the group after them, or the last."""
     starts = [0, *(end + 1 for end in ends[:-1])] if ends else []
     return [list(range(a, b)) for a, b in zip(starts, [*starts[1:], rank], strict=False)]
 

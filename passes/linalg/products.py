@@ -20,7 +20,7 @@ from gemmc.dialect.ops.problem import Matmul, Scale
 from gemmc.dialect.plan.workload import BATCH, WHOLE, K, M, N
 from gemmc.dialect.rules.operands import check_block_depth, check_factor_type
 from gemmc.passes.linalg.elements import Elements
-from gemmc.passes.linalg.kernel import Fused, Scope, cast, constant, create, like
+from gemmc.passes.linalg.kernel import ARRAY_ELEMENTS, Fused, Scope, cast, constant, create, like
 from gemmc.passes.linalg.labels import (
     ONE,
     ZERO,
@@ -49,11 +49,10 @@ from gemmc.passes.linalg.terms import (
     opened,
     yielded,
 )
-from gemmc.runtime.dtypes import ARRAY_TYPES, DTYPES, OPERAND, DType, types_for
+from gemmc.runtime.dtypes import DTYPES, OPERAND, DType, types_for
 
 _MULTIPLICATIONS = {"arith.addf": "arith.mulf", "arith.addi": "arith.muli"}
 _LARGEST_EXACT_ZERO_POINT = 256
-_BY_SPELLING = {dtype.mlir: dtype for dtype in ARRAY_TYPES.values()}
 _SIGNED_CASTS, _UNSIGNED_CASTS = ("arith.extsi", "arith.sitofp"), ("arith.extui", "arith.uitofp")
 _CASTS = (*_SIGNED_CASTS, *_UNSIGNED_CASTS, "arith.extf", "arith.truncf")
 _OTHER_WORK = "an operand of a product can only be transposed, reshaped, widened and scaled"
@@ -300,7 +299,7 @@ class OperandReader:
         if repeated := [axis for axis, block in blocks.items() if block != 1]:
             raise Declined(f"it repeats an operand along the {axis_name(repeated[0])}")
         self._scope.check_tensor(term, self._frame, list(blocks), copies=copies)
-        return LinalgOperand(term, _BY_SPELLING[str(element_of(term.value))], tuple(blocks))
+        return LinalgOperand(term, ARRAY_ELEMENTS[str(element_of(term.value))], tuple(blocks))
 
     def _centred(self, operand: LinalgOperand, term: Term, op: Apply) -> LinalgOperand:
         if constant_of(term, self._scope.sizes) == 0:
@@ -338,7 +337,7 @@ class OperandReader:
             case Apply(operands=(source,)) if term.name in ("arith.extf", *_SIGNED_CASTS):
                 factor = self._loaded_factor(source, directly)
                 assert isinstance(factor.source, Read)
-                if _holds(term, _BY_SPELLING[str(element_of(factor.source.value))]):
+                if _holds(term, ARRAY_ELEMENTS[str(element_of(factor.source.value))]):
                     return factor
         raise Declined("a scale must be a scalar, or a tensor that is only loaded")
 
@@ -363,7 +362,7 @@ class OperandReader:
 def _type_name(value: Value) -> str:
     """Ours, or MLIR's for a type that no array has."""
     spelling = str(element_of(value))
-    return _BY_SPELLING[spelling].name if spelling in _BY_SPELLING else f"'{spelling}'"
+    return ARRAY_ELEMENTS[spelling].name if spelling in ARRAY_ELEMENTS else f"'{spelling}'"
 
 
 def _factor_axes(term: Read, operand: LinalgOperand) -> tuple[str, ...]:
@@ -386,7 +385,7 @@ def _cast(operand: LinalgOperand, op: Apply) -> LinalgOperand:
 
 
 def _holds(op: Apply, dtype: DType) -> bool:
-    result = _BY_SPELLING.get(str(element_of(op.result)))
+    result = ARRAY_ELEMENTS.get(str(element_of(op.result)))
     return result is not None and (result == dtype or is_exact(dtype, result))
 
 

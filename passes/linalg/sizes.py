@@ -105,9 +105,6 @@ class SizeFacts:
     def _learn_shape(self, op: Any, shape: Shape) -> None:
         source = self.shape(op.operands[0]) if len(op.operands) else ()
         match ops.name_of(op):
-            case "tensor.empty":
-                dims = [dim for dim, n in enumerate(shape_of(op.results[0])) if n < 0]
-                self.equate([shape[dim] for dim in dims], map(self._size, op.operands))
             case "tensor.cast":
                 self.equate(shape, source)
             case "tensor.collapse_shape":
@@ -122,8 +119,8 @@ class SizeFacts:
                 if ops.name_of(sizes) == "tensor.from_elements":
                     self.equate(shape, map(self._size, sizes.operands))
                 self.equate([product(source)], [product(shape)])
-            case ops.SLICE:
-                dynamic = [n for n in ops.mixed_list(op, "sizes") if not isinstance(n, int)]
+            case "tensor.empty" | ops.SLICE as name:
+                dynamic = op.sizes if name == ops.SLICE else op.operands
                 dims = [dim for dim, n in enumerate(shape_of(op.results[0])) if n < 0]
                 self.equate([shape[dim] for dim in dims], map(self._size, dynamic))
 

@@ -53,7 +53,7 @@ class OverlapMma(MainloopPass):
 
 
 def _first_to_need(mma: Mma) -> Any:
-    """What comes before it, such as loading the scales, runs while the MMA does."""
+    """The first op that must wait for an MMA. What precedes it, such as loads, runs meanwhile."""
     ops, users = list(mma.operation.block), users_of(mma.result)
     later = ops[ops.index(mma) + 1 :]
     return next(op for op in later if op in users or isinstance(op, (LocalLoad, Mma, Release)))

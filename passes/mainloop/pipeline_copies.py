@@ -60,7 +60,7 @@ def _produce(ops: list[Any], k_tile: Int, mainloop: Any) -> None:
 
 
 def _pipeline_mbarriers(mainloop: Any, producer: list[Any], distance: int) -> None:
-    """Every stage that is filled must also be consumed, so none past the end is."""
+    """Copies ahead, but not past the end: every stage that is filled must also be consumed."""
     k_tiles = Int(mainloop.upperBound)
     with ir.InsertionPoint(mainloop):
         early = k_tiles.min(distance)
@@ -72,7 +72,7 @@ def _pipeline_mbarriers(mainloop: Any, producer: list[Any], distance: int) -> No
 
 
 def _pipeline_groups(mainloop: Any, producer: list[Any], wait: Wait, distance: int) -> None:
-    """A copy past the end of K reads nothing, so the loop needs no branch.
+    """Copies ahead with no branch, since a copy past the end of K reads nothing.
 
     The barrier in each wait shows that all warps have left the k-tile before, whose stage the next
     copies take: nothing needs acquiring. The wait after the loop does the same for the next tile.

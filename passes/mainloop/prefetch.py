@@ -68,7 +68,7 @@ class PrefetchFragments(MainloopPass):
 
 
 def _is_pipelined(mainloop: Any, slices: list[list[Any]]) -> bool:
-    """The loop must go wait, first slice, commit, last slice. A rotated one does not."""
+    """Whether the loop goes wait, first slice, commit, last slice. A rotated one does not."""
     landmarks = (slices[0][0], slices[-1][0])
     ops = [op for op in mainloop.body if isinstance(op, (Wait, Commit)) or op in landmarks]
     kinds = [type(op) for op in ops]
@@ -133,7 +133,7 @@ class WaitEarly(MainloopPass):
 
 
 def _gains(mainloop: Any, wait: Wait) -> bool:
-    """It holds a stage a little longer, which two stages cannot spare."""
+    """Whether waiting early pays. It holds a stage longer, which two stages cannot spare."""
     mma_waits = find_all(mainloop, MmaWait)
     return (
         bool(mma_waits)

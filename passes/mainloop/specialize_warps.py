@@ -171,7 +171,7 @@ def _clone_producer(original: Any, cloner: Cloner, kinds: tuple[type, ...]) -> N
 
 
 def _delay_coordinates(tile_loop: Any, mainloop: Any) -> None:
-    """A consumer needs them only in the epilogue, so it need not divide before its first MMA."""
+    """Moves a tile's coordinates past the mainloop, so that no division delays the first MMA."""
     erase_unused(tile_loop)
     before = list(takewhile(lambda op: op != mainloop, tile_loop.body))
     staying = [mainloop, *(op for op in before if not _is_index_arithmetic(op))]
@@ -188,7 +188,7 @@ def _turn_pipeline(pipeline: Pipeline, groups: int) -> Value:
 
 
 def _take_turns(tile_loop: Any, mainloop: Any, turns: Value, consumer: Role) -> None:
-    """Every copy counts all the work tiles, to keep its pipeline index right, and runs its own."""
+    """Runs each copy's own work tiles. It counts them all, to keep its pipeline index right."""
     with ir.InsertionPoint(tile_loop):
         tile_loop = carry_more(tile_loop, [Int(0).value])
     turn = Int(tile_loop.inner_iter_args[-1])

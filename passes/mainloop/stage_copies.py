@@ -170,7 +170,7 @@ def _unless_one(count: int) -> int | None:
 
 
 def _stage_results(tile_loop: Any, staging: Value, stages: int) -> None:
-    """Stores by TMA take the epilogue stages in turn, so that one need not wait for the last."""
+    """Stages the stores. Those by TMA take the stages in turn, so none need wait for the last."""
     stores = [store for store in find_all(tile_loop, Store) if not store.direct]
     unused = _unused_inputs(tile_loop)
     any_by_tma = any(store.via == TMA for store in stores)

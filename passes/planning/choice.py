@@ -71,7 +71,7 @@ def best_candidate(
     max_sms: int | None = None,
     batch_invariant: bool = False,
 ) -> Candidate:
-    """The best that keeps every field of `preset`. Raises if there is none."""
+    """The best candidate that keeps every field of `preset`. Raises if there is none."""
     if batch_invariant:
         workload = _at_any_pitch(workload)
         preset = _invariant_preset(workload, replace(sizes, m=0, batch=1), target, preset, max_sms)

@@ -199,5 +199,5 @@ def _path(workload: Workload, atom: Atom, side: int, columns: int) -> OperandPat
 
 
 def _clears_tail(product: Product, atom: Atom, side: int) -> bool:
-    """Zeros in the left operand's last byte silence the right one's, except under xor."""
+    """Whether an operand's last byte is cleared. The left silences the right, except under xor."""
     return bool(product.tail_bits) and (side == 0 or atom.op == "xor_popc")

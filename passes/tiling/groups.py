@@ -75,7 +75,7 @@ def _count(entries: Value) -> Int:
 
 
 class _GroupsOfK(TileLoop):
-    """Each batch is a group. K-tiles keep their places, so copies and scale blocks stay aligned."""
+    """A loop whose batches are groups. K-tiles stay put, so copies and scale blocks are aligned."""
 
     @contextmanager
     def emit(self, extents: Extents) -> Iterator[WorkTile]:
@@ -90,7 +90,7 @@ class _GroupsOfK(TileLoop):
 
 @dataclass(kw_only=True)
 class _GroupsOfRows(TileLoop):
-    """The `ends` count along `axis` of the `source`, which is whole even if a split cuts it."""
+    """A loop over groups whose `ends` count along `axis` of the `source`, whole even if split."""
 
     ends: Value
     source: Tensor
@@ -103,7 +103,7 @@ class _GroupsOfRows(TileLoop):
 
 
 class _WithinGroups(_GroupsOfRows):
-    """Tiles start where their group does. The list has an entry for each cluster's rows."""
+    """A loop whose tiles start where their group does, with an entry for each cluster's rows."""
 
     @contextmanager
     def emit(self, extents: Extents) -> Iterator[WorkTile]:
@@ -161,8 +161,8 @@ class _TileInGroup(WorkTile):
 
 
 class _AcrossGroups(_GroupsOfRows):
-    """Tiles keep their places, because the epilogue combines rows. The mainloop runs through all
-    of K for each of the groups in a tile, and only a group's own rows keep its sum."""
+    """A loop whose tiles keep their places, because the epilogue combines rows. The mainloop runs
+    through all of K for each of the groups in a tile, and only a group's own rows keep its sum."""
 
     @contextmanager
     def emit(self, extents: Extents) -> Iterator[WorkTile]:
@@ -187,7 +187,7 @@ class _GroupList:
         self._end = last.end.where(last.group < groups, last.start)
 
     def first_row(self, part: int) -> Int:
-        """Accumulators that do not cut this axis all have the same rows."""
+        """Where a part starts. Accumulators that do not cut this axis all have the same rows."""
         return self._extent * part if self.parts > 1 else Int(0)
 
     def end(self, lead: Lead) -> Int:
@@ -217,7 +217,7 @@ class _GroupsInTile:
             self.count, unseen = self.count + count, low + count
 
     def k_tile(self, iteration: Int) -> KTile:
-        """Copies run ahead of the last iteration, and then run past K."""
+        """That iteration's k-tile. Copies run ahead of the last, and then run past K."""
         turn = (iteration // self._k_tiles.max(1)).min((self.count - 1).max(0))
         (_, shift), *later = self._runs
         for first, own in later:
@@ -239,7 +239,7 @@ class _TileOfGroups(WorkTile):
         return self.listed.end(Lead(lead.part + self.part, lead.rows))
 
     def batch(self, shape: Point) -> IndexMap:
-        """Past the last group it is the number of groups."""
+        """Each element's group. Past the last it is the number of groups."""
         rows, known = self.maps[self.ragged_axis], self.own.batches
         if (key := (rows.start, self.part, shape)) not in known:
             entries = self.listed.find(self._in_whole(rows).indices(shape))

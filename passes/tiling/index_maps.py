@@ -95,7 +95,7 @@ class Tensor(NamedTuple):
         element: ir.Type | None = None,
         **attributes: int | None,
     ) -> Value:
-        """`element` may read a signless integer as unsigned. `attributes` go on the `gemm.load`."""
+        """Loads a tile. `element` may read an integer as unsigned; `attributes` go on the op."""
         own, type_ = self._own(maps), tile_type(shape, element or element_of(self.memory))
         if any(is_tile(each.start) for each in own):
             indices = (each.indices(shape) for each in own)

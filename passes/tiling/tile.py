@@ -140,7 +140,7 @@ def _batched_argument(function: ir.OpView) -> list[Tensor]:
 
 
 def _extents(tensors: list[Tensor]) -> Extents:
-    """Takes each from the first that has the axis. A result may be smaller than the product."""
+    """Each axis's extent, from the first tensor that has it: a result may be smaller."""
     return {a: next((t.extent(a) for t in tensors if a in t.axes), Int(1)) for a in (BATCH, M, N)}
 
 

@@ -75,7 +75,7 @@ def replace(op: Any, values: Sequence[Value]) -> None:
 
 
 def replace_other_uses(old: Value, new: Value) -> None:
-    """In all but the op that computes `new`."""
+    """Replaces `old` in all but the op that computes `new`."""
     for use in list(old.uses):
         if use.owner != new.owner:
             use.owner.operands[use.operand_number] = new
@@ -93,7 +93,7 @@ def is_pure(op: ir.OpView) -> bool:
 
 
 def erase_unused(root: ir.OpView) -> None:
-    """Upstream's passes do not know that our ops are pure, as IRDL has no traits."""
+    """Erases unused pure ops. Upstream's passes leave ours, as IRDL has no traits to say so."""
     for op in reversed(walk(root)):
         if is_pure(op) and not any(any(True for _ in result.uses) for result in op.results):
             op.erase()
