@@ -31,7 +31,7 @@ import gemmc
 from gemmc.dialect.hardware.targets import find_target
 from gemmc.dialect.plan.config import Config, cross
 from gemmc.dialect.plan.workload import Sizes
-from gemmc.frontend.jit.kernels import Job, Kernels, Options
+from gemmc.frontend.jit.kernels import CompileJob, Kernels, Options
 from gemmc.frontend.specialize.specialization import Specialization
 from gemmc.passes.planning import best_candidate, ranked
 from gemmc.runtime.arrays import ArrayView, view_of
@@ -123,7 +123,7 @@ def _run(options: Any, all_sizes: Sequence[Sizes], worker: Worker, losses: list[
     shapes = [_planned(sizes, device.target) for sizes in all_sizes]
     pool = choose_pool(shapes, options.kernels, options.configs)
     kernels, linear = _compiler()
-    failures = kernels.compile_all(Job(linear.problem, device.target, each) for each in pool)
+    failures = kernels.compile_all(CompileJob(linear.problem, device.target, each) for each in pool)
     for job, error in failures.items():
         print(f"did not compile: {job.config}: {error}")
         pool.remove(job.config)

@@ -10,7 +10,7 @@ from typing import Any
 
 from gemmc.runtime.arrays import ArrayView
 from gemmc.runtime.arrays.handover import run_in_order
-from gemmc.runtime.call import allocation, problem_lists
+from gemmc.runtime.call import problem_lists
 from gemmc.runtime.call.argument_checks import CallPlan, checker_for
 from gemmc.runtime.call.fast_path import CallRecord, Shortcuts
 from gemmc.runtime.call.launcher import Launcher
@@ -140,34 +140,18 @@ class Kernel:
         return [each[0] if len(each) == 1 else tuple(each) for each in results]
 
     def _launch(
-        self,
-        plan: CallPlan,
-        numbers: Sequence[int | float],
-        stream: int | None,
-        views: Sequence[ArrayView],
-    ) -> list[Any]:
-        if (ordinal := views[0].device) is None:
-            return self._run_on_host_arrays(plan, views, numbers, stream)
-        return self._run_on_device_arrays(ordinal, plan, views, numbers, stream)
-
-    def _run_on_device_arrays(
-        self,
-        ordinal: int,
-        plan: CallPlan,
-        views: Sequence[ArrayView],
-        numbers: Sequence[int | float],
-        stream: int | None,
+        self, plan: CallPlan, numbers: Sequence[Any], stream: int | None, views: Sequence[ArrayView]
     ) -> list[Any]:
         self._checker.check_overlaps(plan, views)
-        library = views[0].library
+        library, ordinal = views[0].library, views[0].device
+        if ordinal is None:
+            return self._launch_from_host(plan, numbers, stream, views)
         handle = library.current_stream(ordinal) if stream is None else stream
         gpu = gpu_of(ordinal, handle)
-        results, addresses = allocation.on_device(plan, views, stream)
-        launcher = self._launcher(ordinal)
-        if launcher.run((*numbers, *addresses, *plan.geometry.values()), library, stream):
+        results, in_order = plan.on_device(views, numbers, stream)
+        if self._launcher(ordinal).run(in_order, library, stream):
             return results
-
-        values = self._checker.values(plan, addresses, numbers)
+        values = self._checker.named(in_order)
         variant = choose(self._variants, values, gpu)
         workspace = 0
         if size := variant.workspace_bytes(values, gpu):
@@ -177,30 +161,25 @@ class Kernel:
             gpu.launch(variant.bind(values, gpu, workspace, counters), handle)
         return results
 
-    def _launcher(self, ordinal: int) -> Launcher:
-        if ordinal not in self._launchers:
-            self._launchers[ordinal] = Launcher(self._variants, self._checker, ordinal)
-        return self._launchers[ordinal]
-
-    def _run_on_host_arrays(
-        self,
-        plan: CallPlan,
-        views: Sequence[ArrayView],
-        numbers: Sequence[int | float],
-        stream: int | None,
+    def _launch_from_host(
+        self, plan: CallPlan, numbers: Sequence[Any], stream: int | None, views: Sequence[ArrayView]
     ) -> list[Any]:
-        self._checker.check_overlaps(plan, views)
         device = device_for(views, stream)
         with device.host_call(plan.work, stream) as call:
             count = len(self.program.signature.results)
-            results, addresses = allocation.from_host(plan, views, call, count)
-            values = self._checker.values(plan, addresses, numbers)
+            results, in_order = plan.from_host(views, numbers, call, count)
+            values = self._checker.named(in_order)
             variant = choose(self._variants, values, device)
             size = variant.workspace_bytes(values, device)
             workspace = call.workspace(size) if size else 0
             counters = call.counters() if variant.needs_counters else 0
             call.run(variant.bind(values, device, workspace, counters))
         return results
+
+    def _launcher(self, ordinal: int) -> Launcher:
+        if ordinal not in self._launchers:
+            self._launchers[ordinal] = Launcher(self._variants, self._checker, ordinal)
+        return self._launchers[ordinal]
 
 
 def _check_max_sms(max_sms: int | None, program: Program) -> None:

@@ -43,19 +43,21 @@ class ArrayLibrary(Protocol):
 
     def view(self, array: Any) -> ArrayView: ...
 
-    def is_writable(self, array: Any) -> bool: ...
+    def is_writable(self, array: Any) -> bool:
+        return True
 
     def mark_written(self, array: Any) -> None:
-        """Tells the library that a kernel changed the array behind its back."""
+        """Tells a library that keeps a record of writes that a kernel has changed the array."""
+        return
 
     def empty(
         self, dtype: str, shape: Shape, strides: Shape, device: int | None, stream: int | None
     ) -> tuple[Any, int]:
         """A new dense array for work on `stream`, and its address, a multiple of 16."""
 
-    def current_stream(self, device: int) -> int: ...
-
-    def to_numpy(self, array: Any) -> np.ndarray[Any, Any]: ...
+    def current_stream(self, device: int) -> int:
+        """The default stream, for a library that has no current one."""
+        return 0
 
 
 class CopyingLibrary(ArrayLibrary, Protocol):
@@ -66,6 +68,8 @@ class CopyingLibrary(ArrayLibrary, Protocol):
 
     def assign(self, target: Any, source: Any, stream: int | None) -> None:
         """Copies between arrays of one type and shape."""
+
+    def to_numpy(self, array: Any) -> np.ndarray[Any, Any]: ...
 
     def from_numpy(self, values: np.ndarray[Any, Any], device: int | None) -> Any:
         """The values are row-major, and the result may share their memory."""

@@ -24,7 +24,6 @@ from gemmc.dialect.analysis.signature import (
     signature_of,
 )
 from gemmc.dialect.ir.definition import Value
-from gemmc.dialect.ir.elements import dtype_of_value
 from gemmc.dialect.plan.workload import K, Sizes
 from gemmc.dialect.rules.signature import for_caller
 from gemmc.frontend.compile import compiler
@@ -37,15 +36,8 @@ from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format import kernel_file
 from gemmc.tools.check.comparison import Comparison, compare_results
-from gemmc.tools.check.random_arguments import random_arguments
-from gemmc.tools.command_line import (
-    Parser,
-    count,
-    format_field,
-    given_sizes,
-    input_name,
-    run_tool,
-)
+from gemmc.tools.check.random_arguments import dense_alignments, random_arguments, settle_sizes
+from gemmc.tools.command_line import Parser, count, format_field, given_sizes, input_name, run_tool
 
 # Quick on the simulator. They all differ, so that a mix-up of axes shows.
 DEFAULT_SIZES = {"batch": 2, "m": 128, "n": 192, "k": 96}
@@ -67,11 +59,11 @@ def run(words: list[str]) -> int:
         module, target=options.target, sizes=given_sizes(options), preset=options.config
     )
     sizes = _settle_sizes(function, given_sizes(options))
-    _check_memory(function)
+    _check_memory(function, sizes)
     _check_work(function, sizes)
 
     announce(f"{name}: compiling")
-    kernel = _with_own_signature(saved, function) if saved else _compile(module, function)
+    kernel = _with_own_signature(saved, function) if saved else _compile(module, function, sizes)
     _print_choices(kernel, function, sizes)
 
     announce(f"{name}: running")
@@ -128,30 +120,16 @@ def _only_function(module: ir.Module, name: str) -> ir.OpView:
 
 
 def _settle_sizes(function: ir.OpView, given: dict[str, int]) -> Sizes:
-    """Two axes share one extent in `x @ x.T`, so defaults go by extent.
-
-    A default grows until every step, window and split divides it.
-    """
-    extents = extents_of(function)
-    chosen = {extent: DEFAULT_SIZES[axis] for axis, extent in extents.of_axis.items()}
-    for name in chosen:
-        while not all(d.holds(chosen[name]) for d in extents.divisions if d.extent == name):
-            chosen[name] += 1
-    chosen |= extents.static | {extents.of_axis[axis]: size for axis, size in given.items()}
-    for division in extents.divisions:
-        if not division.holds(chosen[division.extent]):
-            raise Error(division.refusal(chosen[division.extent]))
-    depth = extents.of_axis[K]
-    if depth not in extents.static:
+    """A default grows until every step, window and split divides it."""
+    extents, defaults = extents_of(function), dict(DEFAULT_SIZES)
+    for axis, name in extents.of_axis.items():
+        while not all(d.holds(defaults[axis]) for d in extents.divisions if d.extent == name):
+            defaults[axis] += 1
+    sizes = settle_sizes(function, Sizes(**defaults), given)
+    if extents.of_axis[K] not in extents.static:
         # Between two packed operands, K is all that their bytes hold.
-        chosen[depth] += -chosen[depth] % min(_per_byte(function).values())
-    set_hints(function, **{axis: chosen[extent] for axis, extent in extents.of_axis.items()})
+        set_hints(function, k=sizes.k + -sizes.k % min(_per_byte(function).values()))
     return hinted_sizes(function)
-
-
-def _shapes(function: ir.OpView) -> list[tuple[int, ...]]:
-    """Of each argument, then each result, at the hinted sizes."""
-    return [shape or () for shape in parameter_shapes(function, hinted_sizes(function))]
 
 
 def _per_byte(function: ir.OpView) -> dict[Value, int]:
@@ -160,11 +138,11 @@ def _per_byte(function: ir.OpView) -> dict[Value, int]:
     return {chain.argument.value: DTYPES[chain.dtype].per_byte for chain in chains}
 
 
-def _check_memory(function: ir.OpView) -> None:
-    per_byte = _per_byte(function)
+def _check_memory(function: ir.OpView, sizes: Sizes) -> None:
+    per_byte, shapes = _per_byte(function), parameter_shapes(function, sizes)
     elements = sum(
-        per_byte.get(value, 1) * math.prod(max(size, 1) for size in shape)
-        for (value, _), shape in zip(parameters_of(function), _shapes(function), strict=True)
+        per_byte.get(value, 1) * math.prod(max(size, 1) for size in shape or ())
+        for (value, _), shape in zip(parameters_of(function), shapes, strict=True)
     )
     needed = elements * HOST_BYTES_PER_ELEMENT
     present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -183,15 +161,10 @@ def _check_work(function: ir.OpView, sizes: Sizes) -> None:
         pass
 
 
-def _compile(module: ir.Module, function: ir.OpView) -> Kernel:
+def _compile(module: ir.Module, function: ir.OpView, sizes: Sizes) -> Kernel:
     """One variant, for the pitches of dense arrays. It lowers a copy: the reference needs this."""
     compiler.default_target(module, compiler.local_target())
-    values = [value for value, _ in parameters_of(function)]
-    assumed = alignments(function, hinted_sizes(function))
-    real = [
-        math.gcd(align, shape[-1] * dtype_of_value(value).bytes) if len(shape) > 1 else align
-        for align, value, shape in zip(assumed, values, _shapes(function), strict=True)
-    ]
+    real = dense_alignments(function, sizes, alignments(function, sizes))
     compiler.set_alignments(function, real)
     return Kernel(compile_module(compiler.copy_of(module)))
 

@@ -16,16 +16,17 @@ import fcntl
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from gemmc.dialect.hardware.targets import find_target
 from gemmc.dialect.plan.config import FIELDS, Config, Preset, parse_preset
 from gemmc.dialect.plan.workload import Access, Sizes, Workload
 from gemmc.frontend.cache import disk
-from gemmc.passes.planning import row_octave
+from gemmc.passes.planning import Ranked, best_candidate, ranked, row_octave
 from gemmc.runtime.errors import Error
 from gemmc.runtime.support import files
 from gemmc.runtime.support.notices import say_once
@@ -66,6 +67,23 @@ class TuningKey:
     target: str
     preset: Preset
     max_sms: int | None = None
+
+    def planned(self, preset: Preset, batch_invariant: bool = False) -> Config:
+        """The cost model's choice among the configs that have the fields of `preset`."""
+        problem = self.workload, self.sizes, find_target(self.target)
+        return best_candidate(*problem, preset, self.max_sms, batch_invariant).config
+
+    def ranked(self, preset: Preset) -> list[Ranked]:
+        return ranked(self.workload, self.sizes, find_target(self.target), preset, self.max_sms)
+
+    def tuned(self, gpu: Callable[[], str]) -> Config | None:
+        """The remembered winner. Only if any GPU has one is `gpu` asked for its name."""
+        found = winners(self)
+        # A winner from another release, or one that was edited, may not be legal.
+        with contextlib.suppress(Error):
+            if found and (winner := found.get(gpu())):
+                return self.planned(winner.to_dict())
+        return None
 
     def __str__(self) -> str:
         workload, sizes = self.workload, self.sizes

@@ -15,10 +15,9 @@ from typing import Any
 
 from mlir import ir
 
-from gemmc.dialect.analysis.axes import product_of
-from gemmc.dialect.context import create_context
 from gemmc.dialect.ir.attributes import argument_attributes
 from gemmc.dialect.rules.signature import for_caller
+from gemmc.frontend.specialize.to_mlir import parse_printed
 from gemmc.passes.linalg.convert_linalg import CALLER, NEVER, ConvertLinalg
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format.description import Assumption, Parameter, Program, Signature
@@ -36,8 +35,7 @@ def with_callers_shapes(program: Program) -> Program:
     """
     if CALLER not in program.mlir:
         return program
-    module = ir.Module.parse(program.mlir, create_context())
-    (function,) = (op for op in module.body if op.operation.name == "func.func" and product_of(op))
+    _module, function = parse_printed(program.mlir)
     own = program.signature
     arguments = map(_as_called, own.arguments, argument_attributes(function))
     results = map(_as_called, own.results, argument_attributes(function, "res_attrs"))

@@ -8,7 +8,6 @@ import math
 import re
 import sys
 import unicodedata
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -19,6 +18,7 @@ from gemmc.dialect.context import create_context
 from gemmc.dialect.ir.definition import REQUIRED, Attribute, Op, Operand, Operands, Result
 from gemmc.dialect.ir.diagnostics import MLIRError, position_of
 from gemmc.dialect.ir.limits import MAX_FILE_BYTES, MAX_NESTING_DEPTH
+from gemmc.dialect.ir.scf_builder import walk
 from gemmc.dialect.verify.function import verify
 from gemmc.frontend.compile.isolation import Crash, is_isolated, run_isolated
 from gemmc.runtime.errors import Error
@@ -295,17 +295,9 @@ def _name_locations(root: ir.Operation, name: str) -> None:
             return ir.Location.file(name, location.start_line, location.start_col)
         return location
 
-    for op in _walk(root):
+    for op in (root, *(each.operation for each in walk(root.opview))):
         op.location = named(op.location)
         for region in op.regions:
             for block in region:
                 for argument in block.arguments:
                     argument.set_location(named(argument.location))
-
-
-def _walk(op: ir.Operation) -> Iterator[ir.Operation]:
-    yield op
-    for region in op.regions:
-        for block in region:
-            for child in block:
-                yield from _walk(child.operation)

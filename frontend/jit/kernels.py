@@ -9,31 +9,26 @@ from __future__ import annotations
 import json
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from gemmc.dialect.hardware.targets import find_target
 from gemmc.dialect.plan.config import SCHEDULES, Config, Preset
 from gemmc.dialect.plan.workload import Workload
 from gemmc.dialect.rules.signature import for_caller
-from gemmc.frontend.cache import disk, tuning_store
+from gemmc.frontend.cache import disk
 from gemmc.frontend.cache.tuning_store import TuningKey
 from gemmc.frontend.errors import error_at
 from gemmc.frontend.specialize.problem import Problem
 from gemmc.frontend.specialize.specialization import Specialization
 from gemmc.lowering.core import workspace
 from gemmc.lowering.emit import ptxas
-from gemmc.passes.planning import best_candidate, row_class
+from gemmc.passes.planning import row_class
 from gemmc.runtime import Kernel
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format import kernel_file
 from gemmc.runtime.format.description import Program
 from gemmc.runtime.support.bounded_cache import BoundedCache
-
-if TYPE_CHECKING:
-    from mlir import ir
 
 _MAX_KERNELS = 1024
 _MAX_CHOICES = 4096
@@ -47,10 +42,13 @@ class Options:
     tune: bool = False
 
 
-class Job(NamedTuple):
-    """All that a program is compiled from. With `table`, one launch runs many such problems."""
+class CompileJob(NamedTuple):
+    """All that a program is compiled from. With `table`, one launch runs many such problems.
 
-    problem: Problem
+    The problem is a traced one, or MLIR that gemmc has printed.
+    """
+
+    problem: Problem | str
     target: str
     config: Config
     table: bool = False
@@ -62,6 +60,38 @@ def must_persist(config: Config, max_sms: int | None) -> bool:
     return max_sms is not None and not SCHEDULES[config.schedule].persistent
 
 
+class Programs:
+    """Compiled programs, in memory and in the disk cache."""
+
+    def __init__(self) -> None:
+        self._known: BoundedCache[Program] = BoundedCache(_MAX_KERNELS)
+
+    def find(self, job: CompileJob) -> Program | None:
+        if program := self._known.get(job):
+            return program
+        stored = disk.read(_entry_name(job))
+        return None if stored is None else self._known.put(job, kernel_file.decode(stored)[0])
+
+    def keep(self, job: CompileJob, program: Program) -> Program:
+        disk.write(_entry_name(job), kernel_file.encode(program, None))
+        return self._known.put(job, program)
+
+    def build(self, jobs: Iterable[CompileJob]) -> dict[CompileJob, Program | Error]:
+        """Each job's program, or why there is none. Child processes compile those not found."""
+        from gemmc.frontend.compile.workers import run_all
+
+        found: dict[CompileJob, Program | Error | None] = {job: self.find(job) for job in jobs}
+        missing = [job for job, program in found.items() if program is None]
+        outcomes = run_all([partial(_compile, job) for job in missing], "compiling")
+        for job, outcome in zip(missing, outcomes, strict=True):
+            found[job] = outcome if isinstance(outcome, Error) else self.keep(job, outcome)
+        return {job: outcome for job, outcome in found.items() if outcome is not None}
+
+
+def _entry_name(job: CompileJob) -> str:
+    return disk.entry_name("kernel", job, ptxas.identity())
+
+
 class Kernels:
     """The kernels of one jitted function."""
 
@@ -69,7 +99,7 @@ class Kernels:
         self.options = options
         self._workloads: BoundedCache[Workload] = BoundedCache(_MAX_KERNELS)
         self._choices: BoundedCache[Config] = BoundedCache(_MAX_CHOICES)
-        self._programs: BoundedCache[Program] = BoundedCache(_MAX_KERNELS)
+        self._programs = Programs()
         self._kernels: BoundedCache[Kernel] = BoundedCache(_MAX_KERNELS)
         # Threads that miss together compile once.
         self._lock = threading.RLock()
@@ -92,7 +122,7 @@ class Kernels:
         # A table's problems have no counters of their own for split sums to meet at.
         preset = ({"split_k": 1} if table else {}) | tuning_key.preset
         try:
-            config = _plan(tuning_key, preset, self.options.batch_invariant)
+            config = tuning_key.planned(preset, self.options.batch_invariant)
         except Error as error:
             raise error_at(specialization.problem.sites[0], str(error)) from None
         return self._choices.put(key, config)
@@ -100,22 +130,16 @@ class Kernels:
     def tuned(
         self, specialization: Specialization, target: str, gpu: Callable[[], str]
     ) -> Config | None:
-        """The remembered winner. Only if any GPU has one is `gpu` asked for its name."""
+        """The remembered winner, unless every M must sum in one order."""
         if self.options.batch_invariant:
             return None
-        tuning_key = self.tuning_key(specialization, target)
-        winners = tuning_store.winners(tuning_key)
-        # A winner from another release, or one that was edited, may not be legal.
-        with suppress(Error):
-            if winners and (winner := winners.get(gpu())):
-                return _plan(tuning_key, winner.to_dict())
-        return None
+        return self.tuning_key(specialization, target).tuned(gpu)
 
     def job(
         self, specialization: Specialization, target: str, config: Config, table: bool = False
-    ) -> Job:
+    ) -> CompileJob:
         persistent = must_persist(config, self.options.max_sms)
-        return Job(specialization.problem, target, config, table, persistent)
+        return CompileJob(specialization.problem, target, config, table, persistent)
 
     def get(
         self, specialization: Specialization, target: str, config: Config, table: bool = False
@@ -126,7 +150,7 @@ class Kernels:
         with self._lock:
             if kernel := self._kernels.get((job, signature, guard)):
                 return kernel
-            program = self._find(job) or self._keep(job, _compile(job))
+            program = self._programs.find(job) or self._programs.keep(job, _compile(job))
             if self.options.batch_invariant:
                 program = replace(
                     program, variants=tuple(map(workspace.in_one_chunk, program.variants))
@@ -142,49 +166,10 @@ class Kernels:
         failures = self.compile_all(jobs)
         return [failures.get(job) or self.get(specialization, target, job.config) for job in jobs]
 
-    def compile_all(self, jobs: Iterable[Job]) -> dict[Job, Error]:
+    def compile_all(self, jobs: Iterable[CompileJob]) -> dict[CompileJob, Error]:
         """Fills the cache from child processes, and returns the failures."""
-        from gemmc.frontend.compile.workers import run_all
-
-        missing = [job for job in dict.fromkeys(jobs) if self._find(job) is None]
-        outcomes = run_all([partial(_compile, job) for job in missing], "compiling")
-        failures = {}
-        for job, outcome in zip(missing, outcomes, strict=True):
-            if isinstance(outcome, Error):
-                failures[job] = outcome
-            else:
-                self._keep(job, outcome)
-        return failures
-
-    def _find(self, job: Job) -> Program | None:
-        if program := self._programs.get(job):
-            return program
-        stored = stored_program(job)
-        return None if stored is None else self._programs.put(job, stored)
-
-    def _keep(self, job: Job, program: Program) -> Program:
-        store_program(job, program)
-        return self._programs.put(job, program)
-
-
-def stored_program(source: object) -> Program | None:
-    """Reads the disk cache. `source` prints as all that the program is compiled from."""
-    stored = disk.read(_entry_name(source))
-    return None if stored is None else kernel_file.decode(stored)[0]
-
-
-def store_program(source: object, program: Program) -> None:
-    disk.write(_entry_name(source), kernel_file.encode(program, None))
-
-
-def _entry_name(source: object) -> str:
-    return disk.entry_name("kernel", source, ptxas.identity())
-
-
-def _plan(tuning_key: TuningKey, preset: Preset, batch_invariant: bool = False) -> Config:
-    target = find_target(tuning_key.target)
-    problem = tuning_key.workload, tuning_key.sizes, target
-    return best_candidate(*problem, preset, tuning_key.max_sms, batch_invariant).config
+        outcomes = self._programs.build(jobs)
+        return {job: each for job, each in outcomes.items() if isinstance(each, Error)}
 
 
 def _workload(problem: Problem) -> Workload:
@@ -202,30 +187,18 @@ def _workload(problem: Problem) -> Workload:
     return workload
 
 
-def _compile(job: Job) -> Program:
-    from gemmc.frontend.specialize.to_mlir import emit_module
-
-    module, function = emit_module(job.problem)
-    return compile_as(module, function, job.target, job.config, job.table, job.persistent)
-
-
-def compile_as(
-    module: ir.Module,
-    function: ir.OpView,
-    target: str,
-    config: Config,
-    table: bool,
-    persistent: bool,
-) -> Program:
-    """Compiles the module's one function, with every choice made."""
+def _compile(job: CompileJob) -> Program:
     from gemmc.dialect.ir import attributes, function_attrs
+    from gemmc.frontend.specialize.to_mlir import emit_module, parse_printed
     from gemmc.passes.pipeline import compile_module
 
+    problem = job.problem
+    module, function = parse_printed(problem) if isinstance(problem, str) else emit_module(problem)
     with module.context:
-        attributes.write(function, function_attrs.TARGET, target)
-        attributes.write(function, function_attrs.CONFIG, config.to_dict())
-        if table:
+        attributes.write(function, function_attrs.TARGET, job.target)
+        attributes.write(function, function_attrs.CONFIG, job.config.to_dict())
+        if job.table:
             attributes.write(function, function_attrs.TABLE, True)
-        if persistent:
+        if job.persistent:
             attributes.write(function, function_attrs.PERSISTENT, True)
     return compile_module(module)

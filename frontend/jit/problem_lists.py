@@ -63,10 +63,10 @@ class Grouper:
             if kernels := self._chosen.get(key):
                 handle = None if stream is None else stream_handle(stream)
                 library = view_of(next(filter(is_array, problems[0][0]))).library
-                shares: defaultdict[Kernel, list[tuple[Any, ...]]] = defaultdict(list)
+                by_kernel: defaultdict[Kernel, list[tuple[Any, ...]]] = defaultdict(list)
                 for reading in readings:
-                    shares[kernels[reading.kind]].append(reading.values)
-                for kernel, values in shares.items():
+                    by_kernel[kernels[reading.kind]].append(reading.values)
+                for kernel, values in by_kernel.items():
                     kernel.groups.launch(values, library, readings[0].ordinal, handle)
                 return [reading.results for reading in readings]
         return None

@@ -15,6 +15,7 @@ from gemmc.frontend.specialize.placement import Placement, bytes_along
 from gemmc.frontend.specialize.specialization import Specialization
 from gemmc.frontend.specialize.to_mlir import emit_module
 from gemmc.runtime.arrays import library_of, view_of
+from gemmc.runtime.arrays.layout import memory_order
 from gemmc.runtime.call.variants import explain
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
@@ -54,12 +55,6 @@ def _check_guard(specialization: Specialization, tensors: Sequence[Array]) -> No
             raise Error(explain(assumption, numbers, specialization.binding.signature.arguments))
 
 
-def _memory_order(placement: Placement) -> list[int]:
-    """The caller's axes in the kernel's order, after those that the kernel drops."""
-    kept = [axis for group in placement.axes for axis in group]
-    return [axis for axis in range(len(placement.shape)) if axis not in kept] + kept
-
-
 def _scalar(number: Any, parameter: Parameter) -> Array:
     dtype = DTYPES[parameter.dtype]
     try:
@@ -71,17 +66,17 @@ def _scalar(number: Any, parameter: Parameter) -> Array:
 def _tensor(array: Any, source: Source, depth: int | None) -> Array:
     placement = source.placement
     assert placement is not None
-    data, axis = view_of(array).library.to_numpy(array), placement.packed_axis
+    data, axis = library_of(array).to_numpy(array), placement.packed_axis
     data = np.broadcast_to(data if axis is None else bytes_along(data, axis), placement.shape)
     if axis is not None and depth is not None:
         data = data.take(np.arange(count_blocks(depth, DTYPES[source.dtype].per_byte)), axis)
     sizes = [math.prod(data.shape[axis] for axis in group) for group in placement.axes]
-    data = data.transpose(_memory_order(placement)).reshape(sizes)
+    data = data.transpose(memory_order(len(placement.shape), placement.axes)).reshape(sizes)
     return data.view(np.int8) if data.dtype == np.bool_ else data
 
 
 def _result(tensor: Array, placement: Placement, dtype: str, like: Any) -> Any:
-    order = _memory_order(placement)
+    order = memory_order(len(placement.shape), placement.axes)
     unfolded = np.reshape(tensor, [placement.shape[axis] for axis in order])
     result = np.array(unfolded.transpose(np.argsort(order)), DTYPES[dtype].numpy, order="C")
     return library_of(like).from_numpy(result, view_of(like).device)

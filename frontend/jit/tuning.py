@@ -6,13 +6,11 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from gemmc.dialect.hardware.targets import find_target
 from gemmc.dialect.plan.config import Config
 from gemmc.frontend.cache import tuning_store
-from gemmc.frontend.cache.tuning_store import TuningKey
 from gemmc.frontend.jit.kernels import Kernels
 from gemmc.frontend.specialize.specialization import Specialization
-from gemmc.passes.planning import Ranked, ranked
+from gemmc.passes.planning import Ranked
 from gemmc.runtime import Kernel, device_for
 from gemmc.runtime.arrays import ArrayView
 from gemmc.runtime.devices.gpu import Gpu
@@ -60,7 +58,7 @@ class Tuner:
         key = gpu.name, str(tuning_key)
         with self._lock:
             if key not in self._measured:
-                configs = shortlist(planned, _ranking(tuning_key), CANDIDATES)
+                configs = shortlist(planned, tuning_key.ranked(tuning_key.preset), CANDIDATES)
                 config, seconds = self._fastest(specialization, target, configs, example)
                 self._measured[key] = config
                 try:
@@ -91,13 +89,6 @@ def _is_capturing(gpu: Gpu, example: Example) -> bool:
     if stream is None:
         stream = 0 if view.device is None else view.library.current_stream(view.device)
     return gpu.is_capturing(stream)
-
-
-def _ranking(tuning_key: TuningKey) -> list[Ranked]:
-    target = find_target(tuning_key.target)
-    return ranked(
-        tuning_key.workload, tuning_key.sizes, target, tuning_key.preset, tuning_key.max_sms
-    )
 
 
 def shortlist(first: Config, entries: Sequence[Ranked], count: int) -> list[Config]:

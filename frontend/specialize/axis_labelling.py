@@ -24,12 +24,7 @@ from gemmc.dialect.rules.axes import (
     uses_of,
 )
 from gemmc.dialect.rules.epilogue import check_groups
-from gemmc.dialect.rules.graph import (
-    MATMUL,
-    RESHAPES,
-    Node,
-    depth_first,
-)
+from gemmc.dialect.rules.graph import MATMUL, RESHAPES, Node, depth_first
 from gemmc.dialect.rules.violations import Violation
 from gemmc.frontend.errors import Site, error_at, in_python_terms
 from gemmc.frontend.specialize.shape_inference import Shape, infer_shapes

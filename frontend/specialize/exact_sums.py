@@ -10,12 +10,7 @@ from dataclasses import replace
 
 from gemmc.dialect.plan.workload import longest_i32_sum
 from gemmc.dialect.rules.axes import rule_of
-from gemmc.dialect.rules.graph import (
-    ARGUMENT,
-    CONVERT,
-    GROUPED_MATMUL,
-    MATMUL,
-)
+from gemmc.dialect.rules.graph import ARGUMENT, CONVERT, GROUPED_MATMUL, MATMUL
 from gemmc.frontend.specialize.problem import AttributeValue, Problem, ProblemStep
 
 _PRODUCTS = (MATMUL, GROUPED_MATMUL)

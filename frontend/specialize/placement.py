@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from gemmc.dialect.plan.workload import swap_last_two
 from gemmc.dialect.rules.axes import Label, Labels
 from gemmc.frontend.specialize.shape_inference import Shape
-from gemmc.runtime.arrays import ArrayView, Axes, alignment, fold, library_of, view_of
-from gemmc.runtime.arrays.layout import as_bytes, dense_strides
+from gemmc.runtime.arrays import ArrayView, library_of, view_of
+from gemmc.runtime.arrays.layout import Axes, alignment, as_bytes, dense_strides, fold
 from gemmc.runtime.dtypes import DTYPES
 
 # For each of the kernel's dimensions (batch, m, n, k), the labelled axes that fold into it.

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from gemmc.frontend.compile.workers import worker_limit
 from gemmc.frontend.jit.dispatcher import Dispatcher
-from gemmc.frontend.jit.kernels import Job, Kernels
+from gemmc.frontend.jit.kernels import CompileJob, Kernels
 from gemmc.frontend.specialize.specialization import Specialization
 from gemmc.runtime.devices import gpu_of
 from gemmc.runtime.errors import Error
@@ -54,7 +54,7 @@ def _hint(size: Any) -> int:
     return int(expression.subs(dict.fromkeys(expression.free_symbols, _UNKNOWN_SIZE)))
 
 
-_started: dict[Dispatcher, dict[Job, threading.Thread]] = {}
+_started: dict[Dispatcher, dict[CompileJob, threading.Thread]] = {}
 
 
 def start(function: Dispatcher, tensors: Sequence[Any], target: str) -> None:
@@ -79,7 +79,7 @@ def wait_for(function: Dispatcher) -> None:
         thread.join()
 
 
-def _compile(kernels: Kernels, job: Job, workers: threading.Semaphore) -> None:
+def _compile(kernels: Kernels, job: CompileJob, workers: threading.Semaphore) -> None:
     with workers, suppress(Error):
         kernels.compile_all([job])
 

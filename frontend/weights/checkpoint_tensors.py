@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gemmc.frontend.errors import error_here
-from gemmc.runtime.arrays import ArrayView, view_of
+from gemmc.runtime.arrays import ArrayView, library_of, view_of
 from gemmc.runtime.errors import Error
 
 
@@ -72,7 +72,7 @@ class Tensors:
         view = self._view(name)
         if view.dtype not in ("i32", "i64"):
             raise self.error(f"'{name}' is {view.dtype}; expected i32 or i64")
-        return view.library.to_numpy(view.owner)
+        return library_of(view.owner).to_numpy(view.owner)
 
     def _view(self, name: str) -> ArrayView:
         try:

@@ -7,22 +7,11 @@ from typing import cast
 
 import numpy as np
 
-from gemmc.runtime.arrays.layout import Axes, Folded, alignment, fold
 from gemmc.runtime.arrays.numpy_arrays import NumPyArrays
 from gemmc.runtime.errors import Error
 from gemmc.runtime.views import ArrayLibrary, ArrayView, CopyingLibrary
 
-__all__ = [
-    "ArrayLibrary",
-    "ArrayView",
-    "Axes",
-    "Folded",
-    "alignment",
-    "fold",
-    "is_array",
-    "library_of",
-    "view_of",
-]
+__all__ = ["ArrayLibrary", "ArrayView", "is_array", "library_of", "view_of"]
 
 _libraries: dict[type, ArrayLibrary] = {np.ndarray: NumPyArrays()}
 

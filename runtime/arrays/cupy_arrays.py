@@ -14,21 +14,15 @@ import numpy as np
 from gemmc.runtime.arrays.numpy_arrays import element_strides
 from gemmc.runtime.devices.contexts import context_kept
 from gemmc.runtime.dtypes import DTYPES, dtype_of
-from gemmc.runtime.views import ArrayView, Shape
+from gemmc.runtime.views import ArrayView, CopyingLibrary, Shape
 
 
-class CuPyArrays:
+class CuPyArrays(CopyingLibrary):
     def view(self, array: Any) -> ArrayView:
         address = array.data.ptr if array.size else 0
         strides = element_strides(array, address)
         dtype = dtype_of(array.dtype).name
         return ArrayView(dtype, array.shape, strides, address, array.device.id, array, self)
-
-    def is_writable(self, array: Any) -> bool:
-        return True
-
-    def mark_written(self, array: Any) -> None:
-        """CuPy keeps no record of writes."""
 
     def current_stream(self, device: int) -> int:
         return int(cupy.cuda.get_current_stream(device).ptr)

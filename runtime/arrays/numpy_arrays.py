@@ -9,7 +9,7 @@ import numpy as np
 
 from gemmc.runtime.dtypes import DTYPES, dtype_of
 from gemmc.runtime.errors import Error
-from gemmc.runtime.views import ArrayView, Shape, aligned_bytes, elements
+from gemmc.runtime.views import ArrayView, CopyingLibrary, Shape, aligned_bytes, elements
 
 
 def element_strides(array: Any, address: int) -> tuple[int, ...]:
@@ -24,7 +24,7 @@ def element_strides(array: Any, address: int) -> tuple[int, ...]:
     return tuple(step // dtype.bytes for step in array.strides)
 
 
-class NumPyArrays:
+class NumPyArrays(CopyingLibrary):
     def view(self, array: Any) -> ArrayView:
         if hasattr(array, "mask"):
             raise Error("a masked array's mask would be lost; pass array.filled(...)")
@@ -35,9 +35,6 @@ class NumPyArrays:
     def is_writable(self, array: Any) -> bool:
         return bool(array.flags.writeable)
 
-    def mark_written(self, array: Any) -> None:
-        """NumPy keeps no record of writes."""
-
     def empty(
         self, dtype: str, shape: Shape, strides: Shape, device: int | None, stream: int | None
     ) -> tuple[Any, int]:
@@ -46,9 +43,6 @@ class NumPyArrays:
         byte_strides = tuple(stride * element.bytes for stride in strides)
         array = np.ndarray(shape, element.numpy, memory.data, strides=byte_strides)
         return array, memory.ctypes.data if memory.size else 0
-
-    def current_stream(self, device: int) -> int:
-        return 0
 
     def to_numpy(self, array: Any) -> np.ndarray[Any, Any]:
         return np.asarray(array)

@@ -13,7 +13,7 @@ from gemmc.runtime.devices.streams import PER_THREAD_STREAM
 from gemmc.runtime.dtypes import ARRAY_TYPES, dtype_of
 from gemmc.runtime.errors import Error
 from gemmc.runtime.support.eager import is_intercepted, may_have_tangents
-from gemmc.runtime.views import ArrayView, Shape
+from gemmc.runtime.views import ArrayView, CopyingLibrary, Shape
 
 _TORCH_TYPES = {name: t.torch for name, t in ARRAY_TYPES.items() if hasattr(torch, t.library_name)}
 _NAMES = {torch_type: name for name, torch_type in _TORCH_TYPES.items()}
@@ -29,7 +29,7 @@ def refuse_derivatives(tensor: Any) -> None:
         raise Error("the tensor has a tangent, which gemmc does not compute; pass tensor.detach()")
 
 
-class TorchArrays:
+class TorchArrays(CopyingLibrary):
     plain_types = frozenset({torch.Tensor, torch.nn.Parameter})
     is_grad_enabled = staticmethod(torch.is_grad_enabled)
 
@@ -63,9 +63,6 @@ class TorchArrays:
             raise Error(f"the {type(array).__name__}'s values are not in memory as they stand")
         dtype = _NAMES.get(array.dtype) or dtype_of(array.dtype).name
         return ArrayView(dtype, shape, strides, address, device, array, self)
-
-    def is_writable(self, array: Any) -> bool:
-        return True
 
     def mark_written(self, array: Any) -> None:
         # Autograd then notices if a value that it saved for the backward pass was overwritten.

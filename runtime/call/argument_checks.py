@@ -1,4 +1,4 @@
-"""Checks a call against a signature, and works out all that follows from shapes and strides."""
+"""Checks a call against a signature, plans what follows from its shapes, and allocates results."""
 
 from __future__ import annotations
 
@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 
 from gemmc.runtime.arrays import ArrayView, view_of
 from gemmc.runtime.call.conditions import Array, Branch, Check, Conditions
+from gemmc.runtime.devices.interface import HostCall
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
-from gemmc.runtime.format.description import Definition, Parameter, Signature
+from gemmc.runtime.format.description import Definition, Signature
 from gemmc.runtime.format.expressions import Values, evaluate
 from gemmc.runtime.format.scalars import checked_number
 from gemmc.runtime.support.bounded_cache import BoundedCache
-from gemmc.runtime.views import overlaps
+from gemmc.runtime.views import overlaps, span
 from gemmc.runtime.weights import Weight
 
 _MAX_PLANS = 4096
@@ -26,6 +27,13 @@ class Allocation(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+
+
+class Placed(NamedTuple):
+    """The results that a call has allocated, and its values in the order of `value_names`."""
+
+    results: list[Any]
+    values: tuple[Any, ...]
 
 
 @dataclass(eq=False)
@@ -41,6 +49,33 @@ class CallPlan:
     work: int
     """An estimate of the multiply-adds."""
 
+    def on_device(
+        self, views: Sequence[ArrayView], numbers: Sequence[Any], stream: int | None
+    ) -> Placed:
+        library, ordinal = views[0].library, views[0].device
+        results, addresses = [], [view.address for view in views]
+        for dtype, shape, strides in self.allocations:
+            result, address = library.empty(dtype, shape, strides, ordinal, stream)
+            results.append(result)
+            addresses.append(address)
+        return Placed(results, (*numbers, *addresses, *self.geometry.values()))
+
+    def from_host(
+        self, views: Sequence[ArrayView], numbers: Sequence[Any], call: HostCall, result_count: int
+    ) -> Placed:
+        results = [views[0].library.empty(*new, None, None)[0] for new in self.allocations]
+        fresh = [view_of(result) for result in results]
+        for view in fresh:
+            if view.address:
+                # An element that the kernel misses then reads as NaN, never as an old answer.
+                span(view).fill(0xFF)
+        arrays = [*views, *fresh]
+        addresses = [
+            call.place(view, writable=index >= len(arrays) - result_count) if view.address else 0
+            for index, view in enumerate(arrays)
+        ]
+        return Placed(results, (*numbers, *addresses, *self.geometry.values()))
+
 
 class Checker:
     """One signature, prepared for checking calls. Lists of views hold only the arrays."""
@@ -54,14 +89,16 @@ class Checker:
         self._arrays = self.conditions.arrays
 
         numbers = {i: p for i, p in enumerate(self.parameters) if p.shape is None}
-        self._address_names = [array.address for array in self._arrays]
-        self._number_names = [f"arg{i}" for i in numbers]
+        address_names = [array.address for array in self._arrays]
+        number_names = [f"arg{i}" for i in numbers]
         self._geometry_names = [name for a in self._arrays for name in (*a.sizes, *a.strides)]
-        self.float_names = {f"arg{i}" for i, p in numbers.items() if _is_float(p)}
-        self.integer_names = {*self._address_names, *self._number_names, *self._geometry_names}
+        self.float_names = {
+            f"arg{i}" for i, p in numbers.items() if DTYPES[p.dtype].kind == "float"
+        }
+        self.integer_names = {*address_names, *number_names, *self._geometry_names}
         self.integer_names -= self.float_names
         self.number_count = len(numbers)
-        self.value_names = (*self._number_names, *self._address_names, *self._geometry_names)
+        self.value_names = (*number_names, *address_names, *self._geometry_names)
         self._plans: BoundedCache[CallPlan] = BoundedCache(_MAX_PLANS)
         self._layout_checks: dict[tuple[int, ...], list[Check]] = {}
 
@@ -120,12 +157,9 @@ class Checker:
         geometry = {name: values[name] for name in self._geometry_names}
         return CallPlan(geometry, values, allocations, self._work(values))
 
-    def values(self, plan: CallPlan, addresses: Sequence[int], numbers: Sequence[Any]) -> Values:
+    def named(self, values: Sequence[Any]) -> Values:
         """What a variant's expressions may name."""
-        values = plan.geometry.copy()
-        values.update(zip(self._address_names, addresses, strict=True))
-        values.update(zip(self._number_names, numbers, strict=True))
-        return values
+        return dict(zip(self.value_names, values, strict=True))
 
     def check_overlaps(self, plan: CallPlan, views: Sequence[ArrayView]) -> None:
         """Checks what depends on addresses, and so cannot be kept in a plan."""
@@ -205,10 +239,6 @@ def _evaluate(checks: Iterable[Check], values: Values) -> None:
             _evaluate(check.rare if evaluate(check.is_rare, values) else check.usual, values)
         elif not evaluate(check.holds, values):
             raise Error(check.explain(values) if check.explain else check.rule)
-
-
-def _is_float(parameter: Parameter) -> bool:
-    return DTYPES[parameter.dtype].kind == "float"
 
 
 def _place(view: ArrayView) -> str:

@@ -12,8 +12,6 @@ import numpy as np
 
 from gemmc.runtime.arrays import ArrayLibrary, ArrayView, view_of
 from gemmc.runtime.arrays.handover import run_in_order
-from gemmc.runtime.call import allocation
-from gemmc.runtime.call.allocation import Placed
 from gemmc.runtime.call.argument_checks import CallPlan, Checker
 from gemmc.runtime.call.variants import RECORD_ALIGNMENT, SLOT_BYTES, CompiledVariant, Record
 from gemmc.runtime.devices import Device, device_for
@@ -27,7 +25,7 @@ from gemmc.runtime.format.expressions import Values
 from gemmc.runtime.support.bounded_cache import BoundedCache
 from gemmc.runtime.views import aligned_bytes
 
-# A persistent kernel counts past the last item, and that must still fit an i32.
+# A persistent kernel counts past the last work tile, and that must still fit an i32.
 _MAX_ITEMS = 2**30
 
 # One problem's, for each launch and each of its repeats.
@@ -86,7 +84,7 @@ def _table(launch: int, records: Sequence[Record]) -> Table:
     for maps, items, scalars in records:
         total += items
         if items < 0 or total > _MAX_ITEMS:
-            raise Error(f"the problems have {total} work items; a launch takes up to 2^30")
+            raise Error(f"the problems have {total} work tiles; a launch takes up to 2^30")
         parts += [maps, total.to_bytes(SLOT_BYTES, "little"), scalars]
     return Table(launch, b"".join(parts), len(records), total)
 
@@ -177,21 +175,16 @@ class Groups:
     def _run(self, members: Sequence[Member], stream: int | None) -> list[list[Any]]:
         device = device_for((member.views[0] for member in members), stream)
         first = members[0].views[0]
-
-        def values_of(placed: Sequence[Placed]) -> list[tuple[Any, ...]]:
-            return [
-                (*member.numbers, *each.addresses, *member.plan.geometry.values())
-                for member, each in zip(members, placed, strict=True)
-            ]
-
         if first.device is not None:
-            placed = [allocation.on_device(each.plan, each.views, stream) for each in members]
-            self.launch(values_of(placed), first.library, first.device, stream)
+            placed = [plan.on_device(views, numbers, stream) for views, numbers, plan in members]
+            self.launch([each.values for each in placed], first.library, first.device, stream)
             return [each.results for each in placed]
         with device.host_call(sum(member.plan.work for member in members), stream) as host:
             count = len(self._checker.signature.results)
-            placed = [allocation.from_host(each.plan, each.views, host, count) for each in members]
-            chosen = self._choose(values_of(placed), device)
+            placed = [
+                each.plan.from_host(each.views, each.numbers, host, count) for each in members
+            ]
+            chosen = self._choose([each.values for each in placed], device)
             tables = _tables(chosen, host.workspace)
             data = b"".join(table.data for table in tables)
             copy = aligned_bytes(len(data))
@@ -251,7 +244,7 @@ class Groups:
         key: Any = variant, device, values, repr(values[: self._checker.number_count])
         if problem := self._problems.get(key):
             return problem
-        named = dict(zip(self._checker.value_names, values, strict=True))
+        named = self._checker.named(values)
         if reason := variant.refusal(named, device):
             raise Error(reason)
         return self._problems.put(key, _Problem(variant, device, named))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import defaultdict
-from typing import Any, NoReturn
+from typing import Any
 
 from gemmc.runtime.devices.driver import bindings, call
 from gemmc.runtime.devices.gpu import Gpu
@@ -18,7 +18,7 @@ class _Lease:
     """Keeps an allocation from being handed out again."""
 
 
-class PrivateMemory:
+class PrivateMemory(ArrayLibrary):
     """An `ArrayLibrary` whose arrays are views. It needs a current context.
 
     Its memory comes from `lender`'s allocator, or else from the driver, and stays until `close`.
@@ -63,17 +63,8 @@ class PrivateMemory:
     def view(self, array: ArrayView) -> ArrayView:
         return array
 
-    def is_writable(self, array: Any) -> bool:
-        return True
-
-    def mark_written(self, array: Any) -> None:
-        """Nobody else knows of it."""
-
     def current_stream(self, device: int) -> int:
         return self._stream
-
-    def to_numpy(self, array: Any) -> NoReturn:
-        raise Error("a private copy cannot be read")
 
     def close(self) -> None:
         # After a faulting kernel these fail too, and the first error says more.

@@ -132,7 +132,7 @@ class Launch:
     The `matched` ones of a variant all take the least of their `resident_clusters`.
 
     One with a `table` runs many problems. The table lists what each problem's record holds, and
-    `items` is one problem's number of work items. Those and `repeats` go by the problem, which
+    `items` is one problem's number of work tiles. Those and `repeats` go by the problem, which
     has a `workspace` of its own.
     """
 

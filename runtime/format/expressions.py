@@ -68,15 +68,11 @@ class Expressions:
 
 def renamed(text: Expression, names: Mapping[str, str]) -> Expression:
     """Checks an expression, and gives it with other text for each name."""
-    return ast.unparse(_renamed(text, names))
-
-
-def _renamed(text: Expression, names: Mapping[str, str]) -> ast.expr:
     tree = _parse(text, names)
     for node in ast.walk(tree):
         if isinstance(node, ast.Name):
             node.id = names.get(node.id, node.id)
-    return tree
+    return ast.unparse(tree)
 
 
 def evaluate(source: str, values: Values) -> Any:
@@ -101,7 +97,7 @@ def inlined(source: str) -> str:
 
 def python_source(text: Expression, names: Mapping[str, str]) -> str:
     """The checked expression as plain Python in parentheses, with other text for each name."""
-    return f"({ast.unparse(_Inliner().visit(_renamed(text, names)))})"
+    return f"({inlined(renamed(text, names))})"
 
 
 def function_of(parameters: Sequence[str], source: str, **scope: Any) -> Callable[..., Any]:

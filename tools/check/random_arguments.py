@@ -1,9 +1,9 @@
-"""Random arguments for a problem-level function."""
+"""Dense, random arguments for a problem-level function, and their sizes."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,8 +11,14 @@ import numpy as np
 from mlir import ir
 
 from gemmc.dialect.analysis.axes import body_of, products_of
+from gemmc.dialect.analysis.extents import extents_of, parameters_of
 from gemmc.dialect.analysis.operand_chains import OperandChain, operand_chains
-from gemmc.dialect.analysis.signature import argument_shapes
+from gemmc.dialect.analysis.signature import (
+    argument_shapes,
+    hinted_sizes,
+    parameter_shapes,
+    set_hints,
+)
 from gemmc.dialect.ir.attributes import read
 from gemmc.dialect.ir.casts import Array
 from gemmc.dialect.ir.definition import Value
@@ -21,6 +27,7 @@ from gemmc.dialect.ir.function_attrs import SWAPPED
 from gemmc.dialect.ops.problem import GroupedMatmul
 from gemmc.dialect.plan.workload import Sizes
 from gemmc.runtime.dtypes import DTYPES, DType
+from gemmc.runtime.errors import Error
 
 # Floats are multiples of 1 / STEPS. Their products then add up exactly in f32, in any order, so an
 # epilogue that compares or rounds sees the very accumulator that the reference sees.
@@ -29,6 +36,28 @@ STEPS = 64
 Generator = np.random.Generator
 Shape = tuple[int, ...]
 Draw = Callable[[Generator, DType, Shape], Array]
+
+
+def settle_sizes(function: ir.OpView, defaults: Sizes, given: Mapping[str, int]) -> Sizes:
+    """Hints the sizes to run. Two axes share one extent in `x @ x.T`, so defaults go by extent."""
+    extents = extents_of(function)
+    set_hints(function, **given)
+    chosen = {extent: getattr(defaults, axis) for axis, extent in extents.of_axis.items()}
+    chosen |= extents.static | {extents.of_axis[axis]: size for axis, size in given.items()}
+    for division in extents.divisions:
+        if not division.holds(size := chosen[division.extent]):
+            raise Error(division.refusal(size))
+    set_hints(function, **{axis: chosen[extent] for axis, extent in extents.of_axis.items()})
+    return hinted_sizes(function)
+
+
+def dense_alignments(function: ir.OpView, sizes: Sizes, assumed: Sequence[int]) -> list[int]:
+    """Lowers each parameter's `assumed` alignment to what the pitch of a dense array allows."""
+    shapes = parameter_shapes(function, sizes)
+    return [
+        math.gcd(align, shape[-1] * dtype_of_value(value).bytes) if shape and shape[1:] else align
+        for align, (value, _), shape in zip(assumed, parameters_of(function), shapes, strict=True)
+    ]
 
 
 def random_arguments(function: ir.OpView, sizes: Sizes, seed: int) -> list[Any]:

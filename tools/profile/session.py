@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from gemmc.dialect.plan.config import Config
 from gemmc.frontend.cache import tuning_store
 from gemmc.frontend.compile.workers import worker_limit
-from gemmc.frontend.jit.kernels import must_persist
+from gemmc.frontend.jit.kernels import CompileJob, Programs, must_persist
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format.description import Program
 from gemmc.tools.profile.cli.options import CUBLAS, GEMMC, Options
@@ -29,7 +29,6 @@ from gemmc.tools.profile.rows import (
     bytes_of,
     flops_of,
 )
-from gemmc.tools.profile.run.building import Builder, Recipe
 from gemmc.tools.profile.run.measuring import Entry, Task, measure
 from gemmc.tools.profile.worker import DeviceInfo, Worker
 
@@ -45,7 +44,8 @@ class Session:
         self._device = device
         self._worker = worker
         self._output = output
-        self._builder = Builder()
+        self._programs = Programs()
+        self._failures: dict[CompileJob, Error] = {}
         self._contests = 0
         self._done = 0
         self.tally = Tally(options)
@@ -54,37 +54,38 @@ class Session:
         planner = JobPlanner(self._options, self._device)
         steps = ((n, step) for n, each in enumerate(requests) for step in planner.plan(each))
         for wave in self._waves(steps):
-            recipes = [recipe for _, step in wave for recipe in self._recipes(step)]
+            compiles = {each for _, step in wave for each in self._compiles(step)}
             with self._output.working("compiling", self._done):
-                programs = self._builder.build(recipes)
+                programs = self._programs.build(compiles - self._failures.keys()) | self._failures
+            self._failures = {job: x for job, x in programs.items() if isinstance(x, Error)}
             for self._done, step in wave:
                 if isinstance(step, Gap):
                     self._report_gap(step)
                 else:
-                    self._run_job(step, [programs[recipe] for recipe in self._recipes(step)])
+                    self._run_job(step, [programs[each] for each in self._compiles(step)])
 
     def _waves(
         self, steps: Iterator[tuple[int, Job | Gap]]
     ) -> Iterator[list[tuple[int, Job | Gap]]]:
         """Each has a kernel to compile for every core. Nothing is timed beside a compile."""
         wave: list[tuple[int, Job | Gap]] = []
-        missing: set[Recipe] = set()
+        missing: set[CompileJob] = set()
         cores = worker_limit()
         for number, step in steps:
             wave.append((number, step))
-            missing.update(each for each in self._recipes(step) if not self._builder.find(each))
+            missing.update(each for each in self._compiles(step) if not self._programs.find(each))
             if not 0 < len(missing) < cores or len(wave) == _LOOKAHEAD:
                 yield wave
                 wave, missing = [], set()
         yield wave
 
-    def _recipes(self, step: Job | Gap) -> list[Recipe]:
+    def _compiles(self, step: Job | Gap) -> list[CompileJob]:
         if isinstance(step, Gap) or not self._options.runs:
             return []
         mlir, table = step.subject.mlir, step.subject.operation == GROUPED
         max_sms = step.selection.tuning_key.max_sms
         return [
-            Recipe(mlir, step.target.name, config, table, must_persist(config, max_sms))
+            CompileJob(mlir, step.target.name, config, table, must_persist(config, max_sms))
             for config in step.configs
         ]
 

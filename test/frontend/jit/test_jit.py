@@ -168,7 +168,7 @@ def test_a_sweep_of_rows_needs_at_most_twelve_kernels_and_precompile_has_them_al
     (jobs,) = batches
     assert 1 < len(jobs) <= 12
     monkeypatch.setattr(kernels, "_compile", None)
-    monkeypatch.setattr(kernels, "best_candidate", None)
+    monkeypatch.setattr(kernels.TuningKey, "planned", None)
     for m in (
         *range(1, 70),
         *range(70, most, 331),

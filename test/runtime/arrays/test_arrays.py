@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gemmc.runtime import Error
-from gemmc.runtime.arrays import alignment, fold, is_array, view_of
+from gemmc.runtime.arrays import is_array, view_of
+from gemmc.runtime.arrays.layout import alignment, fold
 from gemmc.runtime.dtypes import ARRAY_TYPES, dtype_of
 from gemmc.runtime.views import aligned_bytes, overlaps
 

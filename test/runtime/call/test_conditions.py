@@ -11,7 +11,8 @@ from support.kernels import tiny
 from support.kernels.c_programs import library
 
 from gemmc.runtime import Error, Kernel, arrays
-from gemmc.runtime.arrays import ArrayView, fold, view_of
+from gemmc.runtime.arrays import ArrayView, view_of
+from gemmc.runtime.arrays.layout import fold
 from gemmc.runtime.c_header import c_header
 from gemmc.runtime.call.argument_checks import Checker
 from gemmc.runtime.call.fast_path import CallRecord, Shortcuts

@@ -11,7 +11,7 @@ from gemmc import Error
 from gemmc.dialect.evaluator import evaluate
 from gemmc.dialect.plan.workload import Sizes
 from gemmc.frontend.jit import blas
-from gemmc.frontend.jit.kernels import Kernels, Options
+from gemmc.frontend.jit.kernels import Kernels, Options, _compile
 from gemmc.tools.profile.cli.parse import parse_options
 from gemmc.tools.profile.cli.values import NoKernel
 from gemmc.tools.profile.plan.defaults import products_for, wish_of
@@ -21,7 +21,6 @@ from gemmc.tools.profile.plan.operations import subjects_for
 from gemmc.tools.profile.plan.problems import function_of
 from gemmc.tools.profile.plan.sweep import Sweep, resolve
 from gemmc.tools.profile.rows import Outcome, Row, bytes_of, flops_of
-from gemmc.tools.profile.run.building import _compile
 from gemmc.tools.profile.run.checking import Checker, Sample, compare_as_cutlass, shrunk
 from gemmc.tools.profile.run.data import make_data
 from gemmc.tools.profile.session import Session
@@ -284,8 +283,8 @@ def test_a_result_that_depends_on_its_place_is_never_sampled(result, tmp_path):
 
 def test_sm_count_holds_under_a_schedule_that_is_not_persistent():
     flags = "--m=256 --n=256 --k=32 --target=sm_80 --config=tile=32x32x32,split_k=1 --sm-count=2"
-    (recipe,) = Session(parse_options(flags.split()), None, None, None)._recipes(planned(flags))
-    (launch,) = _compile(recipe).variants[0].launches
+    (job,) = Session(parse_options(flags.split()), None, None, None)._compiles(planned(flags))
+    (launch,) = _compile(job).variants[0].launches
     assert "resident_clusters" in launch.blocks
 
 

@@ -123,7 +123,7 @@ ARGUMENTS = {
         "has no effect",
         parse=_noted(values.boolean, False, "mixed input is never shuffled, so that is not timed"),
     ),
-    "swizzle_size": Argument("the rows of tiles in a band"),
+    "swizzle_size": Argument("the rows of tiles in a raster group"),
     "op_class": Argument("tensorop", ("opcode-class",), list_of(_only("tensorop", "class"))),
     "accum": Argument("the accumulator's type", ("accumulator-type",), list_of(parse_type)),
     **_per_axis("cta_{}", "threadblock-shape::{}", "the tile along {}"),

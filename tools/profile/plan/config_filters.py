@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import astuple, dataclass
 from typing import Any
 
@@ -15,7 +14,7 @@ from gemmc.dialect.plan.workload import Sizes
 from gemmc.frontend.cache import tuning_store
 from gemmc.frontend.cache.tuning_store import TuningKey
 from gemmc.frontend.jit.problem_lists import typical_sizes
-from gemmc.passes.planning import Ranked, best_candidate, ranked
+from gemmc.passes.planning import Ranked
 from gemmc.passes.planning.legality import MAX_RASTER
 from gemmc.runtime.errors import Error
 from gemmc.tools.profile.cli.options import Options
@@ -111,34 +110,27 @@ def _typical(shapes: Sequence[Sizes]) -> Sizes:
 
 
 def _as_python_would(tuning_key: TuningKey, gpu: str, batch_invariant: bool) -> tuple[Config, str]:
-    def planned(preset: Preset) -> Config:
-        target, max_sms = TARGETS[tuning_key.target], tuning_key.max_sms
-        problem = tuning_key.workload, tuning_key.sizes, target
-        return best_candidate(*problem, preset, max_sms, batch_invariant).config
-
+    if not batch_invariant and (winner := tuning_key.tuned(lambda: gpu)):
+        return winner, f"it won a search, says {tuning_store.path()}"
+    planned = tuning_key.planned(tuning_key.preset, batch_invariant)
     if batch_invariant:
-        return planned(tuning_key.preset), "the least cost that batch_invariant allows"
-    with suppress(Error):  # A winner from another release may not be legal.
-        if winner := tuning_store.winners(tuning_key).get(gpu):
-            return planned(winner.to_dict()), f"it won a search, says {tuning_store.path()}"
-    return planned(tuning_key.preset), "the least cost over all M that share a kernel with this one"
+        return planned, "the least cost that batch_invariant allows"
+    return planned, "the least cost over all M that share a kernel with this one"
 
 
 class _Search:
     def __init__(self, tuning_key: TuningKey, point: Point) -> None:
         self._tuning_key = tuning_key
         self._point = point
-        self._objections: list[str] = []
+        self._reasons: list[str] = []
         self._nearest: Config | None = None
         self.seen = 0
 
     def ranked(self, preset: Preset) -> list[Ranked]:
-        tuning_key = self._tuning_key
-        target = TARGETS[tuning_key.target]
         try:
-            return ranked(tuning_key.workload, tuning_key.sizes, target, preset, tuning_key.max_sms)
+            return self._tuning_key.ranked(preset)
         except Error as error:
-            self._objections.append(str(error))
+            self._reasons.append(str(error))
             return []
 
     def satisfying(self, preset: Preset) -> list[Ranked]:
@@ -155,8 +147,8 @@ class _Search:
         ]
 
     def why_not(self) -> str:
-        if self._nearest is None or self._objections:
-            return self._objections[0]
+        if self._nearest is None or self._reasons:
+            return self._reasons[0]
         unmet = self._unmet(self._nearest)
         best = " ".join(f"{name}={value}" for name, value in unmet.items())
         wanted = " ".join(f"{name}={self._point[name]}" for name in unmet)
@@ -184,15 +176,15 @@ def _scalar_fields(point: Point) -> Preset:
     preset = {field: point[field] for field in fields if field in point}
     if family := next((atom.family for atom in ATOMS if atom.m == point.get("inst_m")), None):
         preset.setdefault("atom", family)
-    order, band = point.get("raster_order", "heuristic"), point.get("swizzle_size")
+    order, group = point.get("raster_order", "heuristic"), point.get("swizzle_size")
     if order != "heuristic":
         preset = merged(preset, {"swap_ab": False})
     if order == "along_m":
-        if band not in (None, 1):
+        if group not in (None, 1):
             warn("tiles that run along M take whole columns, so --swizzle_size is not used")
         return merged(preset, {"raster": MAX_RASTER})
-    if order == "along_n" or (band and "raster" not in preset):
-        return merged(preset, {"raster": band or preset.get("raster", 1)})
+    if order == "along_n" or (group and "raster" not in preset):
+        return merged(preset, {"raster": group or preset.get("raster", 1)})
     return preset
 
 

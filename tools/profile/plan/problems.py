@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -11,24 +10,16 @@ from typing import Any
 import numpy as np
 from mlir import ir
 
-from gemmc.dialect.analysis.extents import extents_of
-from gemmc.dialect.analysis.signature import (
-    alignments,
-    hinted_sizes,
-    parameter_shapes,
-    set_hints,
-    signature_of,
-)
+from gemmc.dialect.analysis.signature import alignments, parameter_shapes, signature_of
 from gemmc.dialect.analysis.to_workload import describe
-from gemmc.dialect.context import create_context
 from gemmc.dialect.plan.config import Preset
 from gemmc.dialect.plan.workload import DEFAULT_ALIGN, Sizes, Workload, swap_last_two
 from gemmc.frontend.compile import compiler
 from gemmc.frontend.specialize.specialization import Specialization
-from gemmc.frontend.specialize.to_mlir import emit_module
+from gemmc.frontend.specialize.to_mlir import emit_module, parse_printed
 from gemmc.runtime.dtypes import DTYPES
-from gemmc.runtime.errors import Error
 from gemmc.runtime.format.description import Parameter
+from gemmc.tools.check.random_arguments import dense_alignments
 from gemmc.tools.profile.plan.defaults import ProductKind
 
 DEFAULT_SIZES = Sizes(1024, 1024, 1024)
@@ -72,18 +63,12 @@ class Subject:
         return Sizes(m, n, k, batch)
 
 
-def parse(mlir: str) -> tuple[ir.Module, ir.OpView]:
-    """Of text that we printed. The function lives as long as the module does."""
-    module = ir.Module.parse(mlir, create_context())
-    return module, compiler.problem_functions(module)[0]
-
-
 def function_of(mlir: str) -> ir.OpView:
     """Shared, so no more than its hints may change."""
     return _shared(mlir)[1]
 
 
-_shared = lru_cache(maxsize=256)(parse)
+_shared = lru_cache(maxsize=256)(parse_printed)
 
 
 def printed(module: ir.Module) -> str:
@@ -112,33 +97,17 @@ def parameters(function: ir.OpView, sizes: Sizes) -> list[tuple[Parameter, tuple
     return list(zip((*signature.arguments, *signature.results), shapes, strict=True))
 
 
-def settle_sizes(source: Source, given: Mapping[str, int]) -> Sizes:
-    """Two axes share one extent in `x @ x.T`, so defaults go by extent."""
-    function = function_of(source.mlir)
-    extents = extents_of(function)
-    set_hints(function, **given)
-    chosen = {extent: getattr(source.sizes, axis) for axis, extent in extents.of_axis.items()}
-    chosen |= extents.static | {extents.of_axis[axis]: size for axis, size in given.items()}
-    for division in extents.divisions:
-        if not division.holds(size := chosen[division.extent]):
-            raise Error(division.refusal(size))
-    set_hints(function, **{axis: chosen[extent] for axis, extent in extents.of_axis.items()})
-    return hinted_sizes(function)
-
-
 def fitted(source: Source, shapes: Sequence[Sizes]) -> tuple[str, Workload]:
     """The function with the alignments that dense arrays of all these sizes have."""
     function = function_of(source.mlir)
     found = alignments(function)
     for sizes in set(shapes):
-        for index, (parameter, shape) in enumerate(parameters(function, sizes)):
-            if shape and len(shape) > 1:
-                found[index] = math.gcd(found[index], shape[-1] * DTYPES[parameter.dtype].bytes)
+        found = dense_alignments(function, sizes, found)
     return _aligned(source.mlir, tuple(found))
 
 
 @lru_cache(maxsize=256)
 def _aligned(mlir: str, bytes_each: tuple[int, ...]) -> tuple[str, Workload]:
-    module, function = parse(mlir)
+    module, function = parse_printed(mlir)
     compiler.set_alignments(function, bytes_each)
     return printed(module), describe(function)

@@ -33,6 +33,7 @@ from gemmc.frontend.tracing.graph import Graph
 from gemmc.frontend.tracing.trace import Placeholder, Trace, traced_form
 from gemmc.runtime.dtypes import ARRAY_TYPES
 from gemmc.runtime.errors import Error
+from gemmc.tools.check.random_arguments import settle_sizes
 from gemmc.tools.command_line import input_name
 from gemmc.tools.profile.cli.sweep_flags import GEMM, Point
 from gemmc.tools.profile.cli.type_names import COLUMN, ROW, TF32, VOID, Tensor, stored_as
@@ -48,7 +49,6 @@ from gemmc.tools.profile.plan.problems import (
     fitted,
     function_of,
     printed,
-    settle_sizes,
     traced_mlir,
 )
 
@@ -69,7 +69,7 @@ class UserFunction:
         if point.get("batch_count", 1) > 1 or ("batch_count" in point and _is_batched(source)):
             given[BATCH] = point["batch_count"]
         try:
-            shapes = (settle_sizes(source, given),)
+            shapes = (settle_sizes(function_of(source.mlir), source.sizes, given),)
         except Error as error:
             raise NoKernel(str(error)) from None
         mlir, workload = fitted(source, shapes)
