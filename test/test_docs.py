@@ -22,7 +22,7 @@ from gemmc.passes.pipeline import PIPELINE
 from gemmc.passes.planning import row_class
 from gemmc.runtime.weights import INTERLEAVED_ORDER, Encoding
 from gemmc.tools import gemm_opt, gemm_run
-from gemmc.tools.profile.cli.parse import parse_options
+from gemmc.tools.profile.cli.options import parse_options
 from gemmc.tools.profile.plan.sweep import Sweep
 
 README = ROOT / "README.md"

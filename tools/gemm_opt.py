@@ -36,7 +36,7 @@ from gemmc.runtime.support.files import write_atomically
 from gemmc.tools.command_line import Parser, given_sizes, input_name, run_tool
 from gemmc.tools.opt import pass_pipeline
 from gemmc.tools.opt.expectations import unmet_expectations
-from gemmc.tools.opt.pass_runner import PassRunner
+from gemmc.tools.opt.pass_pipeline import PassRunner
 
 SPLIT_MARKER = "// -----"
 BINARY_FORMATS = ("cubin", "kernel")

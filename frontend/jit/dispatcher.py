@@ -19,8 +19,7 @@ from gemmc.frontend.tracing.arguments import describe, with_views
 from gemmc.frontend.tracing.graph import Graph
 from gemmc.frontend.tracing.trace import Trace, traced_form
 from gemmc.runtime import Kernel, device_for
-from gemmc.runtime.call.fast_path import Shortcuts
-from gemmc.runtime.call.fast_path_codegen import Family
+from gemmc.runtime.call.fast_path import Family, Shortcuts
 from gemmc.runtime.devices import stream_handle
 from gemmc.runtime.errors import Error
 from gemmc.runtime.support.bounded_cache import BoundedCache

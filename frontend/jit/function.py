@@ -6,7 +6,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FunctionType, MethodType
-from typing import Any, cast, overload
+from typing import Any, Generic, TypeVar, cast, overload
 
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.jit.array_copies import require_direct
@@ -14,15 +14,51 @@ from gemmc.frontend.jit.calls import Call, listed, spelled
 from gemmc.frontend.jit.dispatcher import Dispatcher, parse_options
 from gemmc.frontend.jit.kernels import Options
 from gemmc.frontend.jit.m_buckets import distinct_row_counts, row_counts, with_rows
-from gemmc.frontend.jit.methods import Methods
 from gemmc.frontend.jit.problem_lists import Grouper
 from gemmc.frontend.tracing.graph import is_recording
 from gemmc.runtime import Kernel
 from gemmc.runtime.call.problem_lists import for_each_problem, listed_problems
 from gemmc.runtime.errors import Error
+from gemmc.runtime.support.bounded_cache import BoundedCache
 from gemmc.runtime.support.eager import eager, is_intercepted
 
+Bound = TypeVar("Bound")
+
+_ATTRIBUTE = "_gemmc_methods"
+_MAX_HELD_OBJECTS = 256
 _BINDS_TO = {FunctionType: "object", classmethod: "class"}
+
+
+class _Kept:
+    """An attribute that holds an object's bound methods, so that they are freed with it."""
+
+    def __init__(self, instance: object = None) -> None:
+        self.instance = instance
+        self.methods: dict[object, Any] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Kept, ()
+
+
+class Methods(Generic[Bound]):
+    """A jitted method's bound forms. Each object has its own, since `self` steers the trace."""
+
+    def __init__(self) -> None:
+        # For classes and objects with slots, which take no attribute. Each is held, and so its id.
+        self._others: BoundedCache[_Kept] = BoundedCache(_MAX_HELD_OBJECTS)
+
+    def bound(self, instance: object, bind: Callable[[object], Bound]) -> Bound:
+        attributes = getattr(instance, "__dict__", None)
+        if isinstance(attributes, dict):
+            kept = attributes.get(_ATTRIBUTE)
+            if kept is None or kept.instance is not instance:  # A copy has its original's.
+                kept = attributes[_ATTRIBUTE] = _Kept(instance)
+        else:
+            kept = self._others.get(id(instance)) or self._others.put(id(instance), _Kept(instance))
+        method: Bound | None = kept.methods.get(self)
+        if method is None:
+            method = kept.methods[self] = bind(instance)
+        return method
 
 
 def _forwarded(name: str) -> property:

@@ -78,7 +78,7 @@ class Programs:
 
     def build(self, jobs: Iterable[CompileJob]) -> dict[CompileJob, Program | Error]:
         """Each job's program, or why there is none. Child processes compile those not found."""
-        from gemmc.frontend.compile.workers import run_all
+        from gemmc.frontend.compile.isolation import run_all
 
         found: dict[CompileJob, Program | Error | None] = {job: self.find(job) for job in jobs}
         missing = [job for job, program in found.items() if program is None]

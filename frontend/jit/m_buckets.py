@@ -19,7 +19,7 @@ from gemmc.frontend.tracing.arguments import Argument
 from gemmc.frontend.tracing.tracer import as_number
 from gemmc.passes.planning import row_class
 from gemmc.runtime.arrays import ArrayView
-from gemmc.runtime.call.fast_path_codegen import Family
+from gemmc.runtime.call.fast_path import Family
 from gemmc.runtime.views import MAX_ALIGNMENT
 
 _cached_row_class = functools.lru_cache(maxsize=2**16)(row_class)

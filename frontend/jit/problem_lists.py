@@ -15,16 +15,14 @@ from gemmc.frontend.jit.array_copies import require_direct
 from gemmc.frontend.jit.calls import Call, spelled
 from gemmc.frontend.jit.kernels import Kernels
 from gemmc.frontend.jit.m_buckets import family_of
-from gemmc.frontend.specialize.exact_sums import with_exact_sums
-from gemmc.frontend.specialize.problem import Problem
+from gemmc.frontend.specialize.problem import Problem, with_exact_sums
 from gemmc.frontend.specialize.specialization import Specialization
 from gemmc.frontend.tracing.arguments import Argument, Number, Static
 from gemmc.frontend.tracing.trace import traced_form
 from gemmc.runtime import Kernel
 from gemmc.runtime.arrays import is_array, view_of
 from gemmc.runtime.call.argument_checks import checker_for
-from gemmc.runtime.call.fast_path import Shortcuts
-from gemmc.runtime.call.fast_path_codegen import Reading
+from gemmc.runtime.call.fast_path import Reading, Shortcuts
 from gemmc.runtime.call.problem_lists import Member, for_each_problem, in_problem, read_members
 from gemmc.runtime.devices import stream_handle
 from gemmc.runtime.dtypes import DTYPES

@@ -10,8 +10,7 @@ from gemmc.frontend.errors import error_here
 from gemmc.frontend.specialize.axis_folding import choose_layout
 from gemmc.frontend.specialize.axis_labelling import label_axes
 from gemmc.frontend.specialize.binding import Binding, bind_parameters
-from gemmc.frontend.specialize.exact_sums import with_exact_sums
-from gemmc.frontend.specialize.problem import Problem
+from gemmc.frontend.specialize.problem import Problem, with_exact_sums
 from gemmc.frontend.specialize.problem_builder import build_problem
 from gemmc.frontend.specialize.shape_inference import Shape
 from gemmc.frontend.tracing.arguments import Argument

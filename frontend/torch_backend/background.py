@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from gemmc.frontend.compile.workers import worker_limit
+from gemmc.frontend.compile.isolation import worker_limit
 from gemmc.frontend.jit.dispatcher import Dispatcher
 from gemmc.frontend.jit.kernels import CompileJob, Kernels
 from gemmc.frontend.specialize.specialization import Specialization

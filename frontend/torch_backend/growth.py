@@ -1,4 +1,4 @@
-"""Finds all that could join one product, or a pair of them, in a kernel."""
+"""Finds all that could join a product or a pair of them in a kernel, and the bytes it moves."""
 
 from __future__ import annotations
 
@@ -8,13 +8,22 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from torch._inductor.lowering import fallbacks, lowerings
 from torch.fx import Node
 
 from gemmc.dialect.ir.casts import is_exact
 from gemmc.frontend.torch_backend import nodes, pointwise, products
 from gemmc.frontend.torch_backend.casts import HALF_TYPES
-from gemmc.frontend.torch_backend.memory import is_in_memory, works_on_memory
-from gemmc.frontend.torch_backend.nodes import CAST, Refusal, aten, example, type_name
+from gemmc.frontend.torch_backend.nodes import (
+    CAST,
+    Refusal,
+    aten,
+    example,
+    is_view,
+    packet,
+    type_name,
+)
+from gemmc.frontend.torch_backend.products import is_product
 from gemmc.frontend.torch_backend.steps import AtenStep, Input, frame_of, inputs_of, spanned_axes
 from gemmc.runtime.dtypes import DTYPES, OPERAND, types_for
 
@@ -206,3 +215,24 @@ def traffic(read: Input) -> int:
     if not all(read.spans or ()):
         return 0
     return int(example(read.node).element_size()) * (1 if is_in_memory(read.node) else 2)
+
+
+def is_written_anyway(node: Node) -> bool:
+    """Whether some user can only read it from memory."""
+    return any(
+        is_written_anyway(user) if is_view(user) else works_on_memory(user) for user in node.users
+    )
+
+
+def is_in_memory(node: Node) -> bool:
+    """Whether Inductor keeps a value in memory whatever we do, and does not recompute it."""
+    while is_view(node):
+        node = node.args[0]
+    return works_on_memory(node) or is_written_anyway(node)
+
+
+def works_on_memory(node: Node) -> bool:
+    """Whether an op is not one that Inductor generates loops for, and so fuses with others."""
+    if node.op != "call_function" or packet(node) in (None, aten.convolution) or is_product(node):
+        return True
+    return node.target in fallbacks or node.target not in lowerings

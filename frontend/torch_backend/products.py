@@ -201,3 +201,12 @@ def half_of(node: Node, columns: Any) -> tuple[Node, Rule]:
         if step == 1 and start in (0, half, -half):
             return whole, lambda traced: split(traced(whole), 2)[start != 0]
     raise Refusal("it is no half of the product")
+
+
+def users_of(node: Node) -> list[Node]:
+    """Looks through reshapes and splits, which compute nothing."""
+    return [
+        each
+        for user in node.users
+        for each in (users_of(user) if nodes.is_reshape(user) or is_split(user) else [user])
+    ]

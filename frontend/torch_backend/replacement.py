@@ -13,7 +13,6 @@ from torch.fx import Node, map_arg
 from gemmc.dialect.hardware.targets import DEFAULT_TARGET
 from gemmc.dialect.rules.graph import depth_first
 from gemmc.frontend.torch_backend import background, nodes, op, pointwise, products
-from gemmc.frontend.torch_backend.cut import users_of
 from gemmc.frontend.torch_backend.growth import Region
 from gemmc.frontend.torch_backend.nodes import Refusal, aten, example, type_name
 from gemmc.frontend.torch_backend.program import TENSOR, TracedProgram
@@ -33,7 +32,9 @@ class Replacement:
         self.region = region
         self.steps = steps
         fused = {step.node for step in steps}
-        self.results = [step for step in steps if not fused.issuperset(users_of(step.node))]
+        self.results = [
+            step for step in steps if not fused.issuperset(products.users_of(step.node))
+        ]
         self._product = region.seeds[0]
         self._inputs = inputs_of(self.results)
         if len(self.results) > _MAX_RESULTS or len(self._inputs) > _MAX_INPUTS:

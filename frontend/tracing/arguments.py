@@ -13,7 +13,7 @@ from gemmc.frontend.errors import error_here
 from gemmc.frontend.tracing.promotion import type_of
 from gemmc.frontend.tracing.tracer import as_number, scalar_type
 from gemmc.runtime.arrays import ArrayView, is_array, view_of
-from gemmc.runtime.call.fast_path_codegen import equality_is_exact
+from gemmc.runtime.call.fast_path import equality_is_exact
 from gemmc.runtime.dtypes import is_jax_type
 from gemmc.runtime.errors import Error
 from gemmc.runtime.views import MAX_ALIGNMENT

@@ -7,7 +7,8 @@ Every one of these is a copy, so that no later write to a tensor can reach just 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,6 @@ from gemmc.dialect.rules.axes import count_blocks
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.specialize.placement import bytes_along
 from gemmc.frontend.tracing.tracer import as_number
-from gemmc.frontend.weights.checkpoint_tensors import Tensors
 from gemmc.frontend.weights.repacking import (
     codes_of,
     column_major_copy,
@@ -28,8 +28,9 @@ from gemmc.frontend.weights.repacking import (
     transposed,
     with_array_operations,
 )
-from gemmc.runtime.arrays import view_of
+from gemmc.runtime.arrays import ArrayView, library_of, view_of
 from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.errors import Error
 from gemmc.runtime.support.eager import eager
 from gemmc.runtime.weights import INTERLEAVED_RUN, Encoding, Weight
 
@@ -40,6 +41,84 @@ _LARGEST_F16_SCALE = DTYPES["f16"].largest / 16
 _ONE_IN_EACH_NIBBLE = 0x1111_1111
 # For each of eight columns, the nibble of an AWQ word that holds it.
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
+
+
+@dataclass
+class Tensors:
+    """Hands out a checkpoint's tensors by name, each checked against what its format expects.
+
+    The first tensor taken settles the library, the device and any leading axes.
+    `group_size` and `zero_borrows` are what the caller states of them, if anything.
+    """
+
+    format: str
+    tensors: Mapping[str, Any]
+    group_size: int | None
+    zero_borrows: bool | None
+    leading: tuple[int, ...] = ()
+    _first: tuple[str, ArrayView] | None = None
+
+    def __post_init__(self) -> None:
+        self.tensors = {name: each for name, each in self.tensors.items() if each is not None}
+        _, names = _FORMATS[self.format]
+        for name in sorted(self.tensors.keys() - set(names)):
+            hint = "; add a bias in the jitted function" if name == "bias" else ""
+            raise self.error(f"there is no tensor '{name}'; they are {', '.join(names)}{hint}")
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.tensors
+
+    def error(self, message: str) -> Error:
+        return error_here(f"load_weight({self.format!r}): {message}")
+
+    def take(self, name: str, types: Sequence[str], axes: Mapping[str, int | None]) -> Any:
+        """`axes` gives each axis's name in the format, and its extent if that is known by now."""
+        known = [*self.leading, *(axis if size is None else size for axis, size in axes.items())]
+        wanted = f"{' or '.join(types)} of shape {_spell(['...'] * bool(self.leading) + [*axes])}"
+        if self._first is not None:
+            wanted += f" = {_spell(known)}"
+        if name not in self:
+            raise self.error(f"'{name}' is missing; expected {wanted}")
+        view = self._view(name)
+        if self._first is None:
+            self._first, self.leading = (name, view), view.shape[: -len(axes)]
+        sizes = (*self.leading, *axes.values())
+        fits = len(view.shape) == len(sizes) and all(
+            size in (None, extent) for size, extent in zip(sizes, view.shape, strict=True)
+        )
+        if view.dtype not in types or not fits:
+            raise self.error(
+                f"'{name}' is {view.dtype} of shape {_spell(view.shape)}; expected {wanted}"
+            )
+        first_name, first = self._first
+        if _home(view) != _home(first):
+            raise self.error(
+                f"'{name}' is {_home(view)} but '{first_name}' is {_home(first)}; "
+                "they must be of one kind and on one device"
+            )
+        return view.owner
+
+    def numbers(self, name: str) -> Any:
+        """A small integer tensor that describes the others, in NumPy, from wherever it is."""
+        view = self._view(name)
+        if view.dtype not in ("i32", "i64"):
+            raise self.error(f"'{name}' is {view.dtype}; expected i32 or i64")
+        return library_of(view.owner).to_numpy(view.owner)
+
+    def _view(self, name: str) -> ArrayView:
+        try:
+            return view_of(self.tensors[name])
+        except Error as error:
+            raise self.error(f"'{name}': {error}") from None
+
+
+def _spell(shape: Sequence[object]) -> str:
+    return f"[{', '.join(map(str, shape))}]"
+
+
+def _home(view: ArrayView) -> str:
+    library = "a NumPy array" if hasattr(view.owner, "flags") else "a PyTorch tensor"
+    return library if view.device is None else f"{library} on cuda:{view.device}"
 
 
 @eager
@@ -66,10 +145,10 @@ def load_weight(
         raise error_here(f"zero_borrows is True, False or None, found {zero_borrows!r}")
     if zero_borrows is not None and format != "gptq":
         raise error_here(f"only 'gptq' takes zero_borrows; {format!r} subtracts nothing from zeros")
-    read, names = _FORMATS[format]
+    read, _ = _FORMATS[format]
     stated = None if size is None else int(size)
     return with_array_operations(
-        lambda given: read(Tensors(format, names, given, stated, zero_borrows)), tensors
+        lambda given: read(Tensors(format, given, stated, zero_borrows)), tensors
     )
 
 

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import math
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gemmc.runtime.arrays import device_copies, dlpack
+from gemmc.runtime.arrays import dlpack
 from gemmc.runtime.arrays.events import Event, free_with
 from gemmc.runtime.arrays.layout import dense_strides
 from gemmc.runtime.devices import gpu_of
 from gemmc.runtime.devices.contexts import context_kept
-from gemmc.runtime.devices.driver import call
+from gemmc.runtime.devices.driver import bindings, call
 from gemmc.runtime.dtypes import DTYPES, dtype_of
 from gemmc.runtime.views import ArrayView, Shape, aligned_bytes, elements
+
+_MAX_PITCH = 2**31 - 1
 
 
 class DLPackArray:
@@ -151,7 +154,7 @@ class DLPackArrays:
             elements(to)[...] = elements(start)
             return
         with gpu_of(to.device, stream).current():
-            device_copies.copy(to, start, stream or 0)
+            _copy_on_device(to, start, stream or 0)
             call("cuStreamSynchronize", stream or 0)
 
     def to_numpy(self, array: Any) -> np.ndarray[Any, Any]:
@@ -184,3 +187,53 @@ class DLPackArrays:
 
 class _Memory:
     """Frees an allocation of the driver's when it goes."""
+
+
+class Plane(NamedTuple):
+    """`height` rows of `width` bytes: the most that the driver copies in one call."""
+
+    target: int
+    target_pitch: int
+    source: int
+    source_pitch: int
+    width: int
+    height: int
+
+
+class _Axis(NamedTuple):
+    extent: int
+    target_step: int
+    source_step: int
+
+
+def planes(target: ArrayView, source: ArrayView) -> Iterator[Plane]:
+    width = DTYPES[target.dtype].bytes
+    axes = [
+        _Axis(extent, a * width, b * width)
+        for extent, a, b in zip(target.shape, target.strides, source.strides, strict=True)
+        if extent != 1
+    ]
+    while joined := next((x for x in axes if x.target_step == x.source_step == width), None):
+        axes.remove(joined)
+        width *= joined.extent
+    pitched = [x for x in axes if all(width <= step <= _MAX_PITCH for step in x[1:])]
+    rows = max(pitched, default=_Axis(1, width, width))
+    if pitched:
+        axes.remove(rows)
+    for index in itertools.product(*(range(axis.extent) for axis in axes)):
+        steps = list(zip(index, axes, strict=True))
+        to = target.address + sum(i * axis.target_step for i, axis in steps)
+        start = source.address + sum(i * axis.source_step for i, axis in steps)
+        yield Plane(to, rows.target_step, start, rows.source_step, width, rows.extent)
+
+
+def _copy_on_device(target: ArrayView, source: ArrayView, stream: int) -> None:
+    """Copies between views of one shape and type with the driver alone, in the current context."""
+    cuda = bindings()
+    for plane in () if 0 in target.shape else planes(target, source):
+        request = cuda.CUDA_MEMCPY2D()
+        request.srcMemoryType = request.dstMemoryType = cuda.CUmemorytype.CU_MEMORYTYPE_DEVICE
+        request.dstDevice, request.dstPitch = plane.target, plane.target_pitch
+        request.srcDevice, request.srcPitch = plane.source, plane.source_pitch
+        request.WidthInBytes, request.Height = plane.width, plane.height
+        call("cuMemcpy2DAsync", request, stream)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from gemmc.runtime.c_header import syntax
 from gemmc.runtime.c_header.parameters import REALS
+from gemmc.runtime.call.variants import passes, worded
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format.description import (
@@ -17,7 +17,6 @@ from gemmc.runtime.format.description import (
     TensorMap,
     Variant,
 )
-from gemmc.runtime.format.expressions import names_in
 
 # Writes one of a variant's expressions in C.
 InC = Callable[[Expression], str]
@@ -32,8 +31,7 @@ def variant_table(
         stem = f"{prefix}_v{number}"
         yield from _definitions(stem, variant, parameters)
         capability = variant.target.removeprefix("sm_").removesuffix("a")
-        values = (p.value for n in variant.launches for p in n.parameters if isinstance(p, Scalar))
-        needs_counters = any("counters" in names_in(value) for value in values)
+        needs_counters = any(passes(launch, "counters") for launch in variant.launches)
         cubin = f"{stem}_cubin" if variant.cubin else "NULL"
         steps = f"{stem}_steps" if variant.launches else "NULL"
         rows.append(
@@ -50,11 +48,9 @@ def _definitions(stem: str, variant: Variant, parameters: Sequence[Parameter]) -
     if variant.cubin:
         yield f"static const uint64_t {stem}_cubin[] = {{\n{syntax.words(variant.cubin)}\n}};"
 
-    names = {f"arg{index}": parameter.name for index, parameter in enumerate(parameters)}
     tests = []
     for assumption in variant.guard:
-        message = re.sub(r"\{(arg\d+)\}", lambda m: names.get(m[1], m[0]), assumption.message)
-        refusal = syntax.string(f"the kernel assumes that {message}")
+        refusal = syntax.string(worded(assumption, parameters))
         tests.append(f"if (!{syntax.expression(assumption.condition)}) return {refusal};")
     yield _function("const char *", f"{stem}_refusal", [*tests, "return NULL;"])
 

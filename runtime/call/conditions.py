@@ -1,6 +1,6 @@
 """The checks of a call's arrays, as one list of definitions and conditions on integers.
 
-The list follows from the signature. `argument_checks.py` evaluates it, `fast_path_codegen.py`
+The list follows from the signature. `argument_checks.py` evaluates it, `fast_path.py`
 prints it as Python and `c_header/parameters.py` prints it as C. Each of those reads its own kind of
 array, checks the rank and supplies these names, here for parameter 3:
 

@@ -1,23 +1,30 @@
 """From a caller's tensors straight to a `Launcher`, by functions written for kinds of call.
 
-A shortcut that returns None has done nothing. The caller then takes the general way, which serves
-every call and words the errors, and hands the shortcuts a record of it.
+A shortcut has the list of `conditions.py` inline. Where one fails, or a case is rare, it returns
+None and has done nothing. The caller then takes the general way, which serves every call and words
+the errors, and hands the shortcuts a record of it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from types import MethodType
 from typing import Any, NamedTuple, cast
+
+import numpy as np
 
 from gemmc.runtime.arrays import view_of
 from gemmc.runtime.call.argument_checks import Checker
-from gemmc.runtime.call.fast_path_codegen import Family, Writer, equality_is_exact
+from gemmc.runtime.call.conditions import Array, Branch, Check
 from gemmc.runtime.call.launcher import Launcher
 from gemmc.runtime.devices import stream_handle
-from gemmc.runtime.format.expressions import FUNCTIONS
+from gemmc.runtime.dtypes import DTYPES, dtype_of
+from gemmc.runtime.format.description import Definition
+from gemmc.runtime.format.expressions import FUNCTIONS, inlined
 from gemmc.runtime.support.bounded_cache import BoundedCache
 from gemmc.runtime.support.eager import is_intercepted, may_have_tangents
-from gemmc.runtime.views import TensorLibrary
+from gemmc.runtime.views import MAX_ALIGNMENT, TensorLibrary
+from gemmc.runtime.weights import Encoding
 
 _MAX_SHORTCUTS = 256
 _MAX_RECENT = 8
@@ -87,3 +94,201 @@ def _write(record: CallRecord, library: TensorLibrary, family: Family | None) ->
     }
     exec(compile(source, "<gemmc shortcut>", "exec"), scope)
     return _Shortcut(scope["call"], scope["launchers"])
+
+
+class Family(NamedTuple):
+    """How a caller chooses among several kernels of one signature.
+
+    Calls share a kernel if their alignments and their extents agree, except that the `rows` need
+    only multiply to the same `row_class`.
+    """
+
+    rows: tuple[str, ...]
+    row_class: Callable[[int], int]
+    meaning: object
+    current_meaning: Callable[[], object]
+    """The kernels serve for as long as this returns the very object `meaning`."""
+    returns_tuple: bool
+    launches: bool = True
+    """If not, a shortcut returns a `Reading`, for the caller to launch with others."""
+
+
+class Reading(NamedTuple):
+    kind: Hashable
+    """Equal for the calls that would share a kernel."""
+    ordinal: int
+    values: tuple[Any, ...]
+    results: Any
+
+
+def equality_is_exact(value: object) -> bool:
+    """Whether an equal value of its type acts just as it does. A user's `==` may overlook state."""
+    return type(value) in (bool, str, tuple, MethodType, Encoding) or isinstance(value, np.dtype)
+
+
+class Writer:
+    """Writes one function, which holds the tensor of parameter `i` as `p{i}`."""
+
+    def __init__(self, checker: Checker, library: TensorLibrary, family: Family | None) -> None:
+        self._library = library
+        self._checker = checker
+        self._family = family
+        self._launches = family is None or family.launches
+        self._lines: list[str] = []
+        self._conditions = checker.conditions
+        self.constants: dict[str, Any] = {}
+
+    def write(
+        self, positions: Sequence[int], args: Sequence[Any], outs: Sequence[Any] | None
+    ) -> str:
+        """`call(args, outs, stream)`. Given `to_file`, it runs nothing, but keeps that launcher."""
+        arrays = {array.position: array for array in self._conditions.arrays}
+        results = [array.position for array in self._conditions.results]
+        self._refuse(f"len(args) != {len(args)}")
+        self._refuse(
+            "outs is not None" if outs is None else f"not outs or len(outs) != {len(outs)}"
+        )
+        for position in sorted(set(range(len(args))) - set(positions)):
+            self._check_constant(f"args[{position}]", args[position])
+        given = [(f"args[{at}]", args[at]) for at in positions]
+        given += [(f"outs[{at}]", out) for at, out in enumerate(outs or ())]
+        widths = {}
+        for index, (source, example) in enumerate(given):
+            if index in arrays:
+                self._read_tensor(arrays[index], source, example)
+                widths[arrays[index]] = dtype_of(example.dtype).bytes
+            else:
+                self._read_number(index, source, example)
+        checks = [*self._conditions.of_layouts(widths)]
+        checks += self._conditions.of_overlaps() if outs else ()
+        lines = (f"    {line}" for line in _statements(checks))
+        self._add("try:", *lines, "except ZeroDivisionError: return None")
+        allocated = [] if outs else self._conditions.results
+        self._find_launcher(allocated)
+        self._add("if stream is not None: stream = stream_handle(stream)")
+        for result in allocated:
+            self._allocate(result)
+        values = "".join(f"{name}, " for name in self._checker.value_names)
+        as_tuple = len(results) > 1 or (self._family is not None and self._family.returns_tuple)
+        returned = ", ".join(f"p{index}" for index in results) + "," * as_tuple
+        if self._launches:
+            self._refuse(f"not launcher.run(({values}), library, stream)")
+            self._add(*(f"library.mark_written(p{index})" for index in results if outs))
+            self._add(f"return {returned}")
+        else:
+            reading = self._constant(Reading)
+            self._add(f"return {reading}(key, launcher.ordinal, ({values}), ({returned}))")
+        return "def call(args, outs, stream, to_file=None):\n" + "".join(
+            f"    {line}\n" for line in self._lines
+        )
+
+    def _add(self, *lines: str) -> None:
+        self._lines += lines
+
+    def _refuse(self, *conditions: str) -> None:
+        if conditions:
+            self._add(f"if {' or '.join(conditions)}: return None")
+
+    def _constant(self, value: object) -> str:
+        name = f"constant{len(self.constants)}"
+        self.constants[name] = value
+        return name
+
+    def _check_constant(self, source: str, example: object) -> None:
+        kind, value = self._constant(type(example)), self._constant(example)
+        # Equal tuples may still differ as 1 does from 1.0.
+        same = (
+            f"repr({source}) == repr({value})" if type(example) is tuple else f"{source} == {value}"
+        )
+        unequal = f" and not (type({source}) is {kind} and {same})"
+        self._refuse(f"{source} is not {value}" + unequal * equality_is_exact(example))
+
+    def _read_number(self, index: int, source: str, example: object) -> None:
+        low, high = DTYPES[self._checker.parameters[index].dtype].finite_range
+        self._add(f"arg{index} = {source}")
+        self._refuse(
+            f"type(arg{index}) is not {self._constant(type(example))}",
+            f"not {low} <= arg{index} <= {high}",
+        )
+
+    def _read_tensor(self, array: Array, source: str, example: Any) -> None:
+        tensor, is_first = f"p{array.position}", array is self._conditions.arrays[0]
+        self._add(f"{tensor} = {source}")
+        self._refuse(
+            f"type({tensor}) not in tensors",
+            f"{tensor}.dtype is not {self._constant(example.dtype)}",
+            f"{tensor}.requires_grad and is_grad_enabled()",
+            f"{tensor}.is_neg()",
+            *([] if is_first else [f"{tensor}.device != device"]),
+        )
+        if is_first:
+            self._add(f"device = {tensor}.device")
+        self._add(
+            "try:",
+            f"    [{', '.join(array.extents)}] = {tensor}.shape",
+            f"    [{', '.join(array.steps)}] = {tensor}.stride()",
+            f"    {array.address} = {tensor}.data_ptr()",
+            "except (ValueError, RuntimeError): return None",
+        )
+        self._refuse(f"not {array.address}")
+
+    def _find_launcher(self, allocated: Sequence[Array]) -> None:
+        # The caller of a list's shortcut asks once for the whole list.
+        self._refuse("may_have_tangents()", *["is_intercepted()"] * self._launches)
+        key = ["device"]
+        if family := self._family:
+            meaning, current = map(self._constant, (family.meaning, family.current_meaning))
+            self._refuse(f"{current}() is not {meaning}")
+            key += self._extent_classes(family)
+            for array in self._conditions.arrays:
+                key += _stride_classes(array, is_new=array in allocated)
+        filed_under = "key" if self._launches else "device"
+        self._add(
+            f"key = {', '.join(key)}",
+            "if to_file is not None:",
+            f"    launchers[{filed_under}] = to_file",
+            "    return None",
+            f"launcher = launchers.get({filed_under})",
+        )
+        self._refuse("launcher is None")
+
+    def _extent_classes(self, family: Family) -> list[str]:
+        rows = [self._conditions.extents[name] for name in family.rows]
+        key = [extent for extent in self._conditions.extents.values() if extent not in rows]
+        key.append(f"{self._constant(family.row_class)}({' * '.join(rows) or 1})")
+        # An extent of 1 may broadcast, or fit another stride order.
+        return key + [f"{extent} == 1" for extent in rows]
+
+    def _allocate(self, result: Array) -> None:
+        tensor, dtype = f"p{result.position}", result.parameter.dtype
+        shape, steps = (
+            "".join(f"{n}, " for n in names) for names in (result.extents, result.steps)
+        )
+        layout = f"({shape}), ({steps}), launcher.ordinal"
+        allocate = self._constant(self._library.allocator(dtype))
+        self._add(
+            f"if stream is None: {tensor} = {allocate}({layout})",
+            f"else: {tensor} = library.empty({dtype!r}, {layout}, stream)[0]",
+            f"{result.address} = {tensor}.data_ptr()",
+        )
+
+
+def _statements(checks: Iterable[Check]) -> Iterator[str]:
+    for check in checks:
+        if isinstance(check, Definition):
+            yield f"{check.name} = {inlined(check.value)}"
+        elif isinstance(check, Branch):
+            yield f"if {inlined(check.is_rare)}: return None"
+            yield from _statements(check.usual)
+        else:
+            yield f"if not ({inlined(check.holds)}): return None"
+
+
+def _stride_classes(array: Array, is_new: bool) -> list[str]:
+    """The array's alignment, and whether its batches follow on as more rows would."""
+    sizes, strides, width = array.sizes, array.strides, DTYPES[array.parameter.dtype].bytes
+    pitches = [f"{stride} * {width}" for stride in strides[:-1]]
+    # A new result's address will be aligned.
+    offsets = " | ".join(pitches if is_new else [array.address, *pitches])
+    key = [f"({offsets or 0}) % {MAX_ALIGNMENT}"]
+    return [*key, f"{strides[0]} == {sizes[1]} * {strides[1]}"] if len(sizes) > 2 else key

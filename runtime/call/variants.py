@@ -172,7 +172,7 @@ class CompiledVariant:
         self._launches = [
             _CompiledLaunch(launch, integers, checker.float_names) for launch in variant.launches
         ]
-        self.needs_counters = any(_names(launch, "counters") for launch in variant.launches)
+        self.needs_counters = any(passes(launch, "counters") for launch in variant.launches)
         self._refusals: dict[Device, str | None] = {}
         self._loaded: dict[Device, tuple[list[Entry], list[int]]] = {}
 
@@ -219,7 +219,7 @@ class CompiledVariant:
         """It has a cluster for each item, and so keeps to `max_sms` by taking a wave at a time."""
         entries, residents = self.load(device)
         entry, resident, total = entries[position], residents[position], values["total_items"]
-        in_waves = self._max_sms is not None and _names(entry.launch, "first_item")
+        in_waves = self._max_sms is not None and passes(entry.launch, "first_item")
         step = resident if in_waves else max(total, 1)
         values = values | {"resident_clusters": resident}
         waves = (
@@ -251,7 +251,8 @@ class CompiledVariant:
         return min(entry.resident_clusters, self._max_sms // entry.launch.cluster)
 
 
-def _names(launch: Launch, name: str) -> bool:
+def passes(launch: Launch, name: str) -> bool:
+    """Whether a launch hands the value of this name to its code."""
     scalars = (parameter for parameter in launch.parameters if isinstance(parameter, Scalar))
     return any(name in names_in(scalar.value) for scalar in scalars)
 
@@ -269,14 +270,19 @@ def choose(variants: Sequence[CompiledVariant], values: Values, device: Device) 
     raise Error(f"no variant takes these arguments:{listed}")
 
 
-def explain(assumption: Assumption, values: Values, parameters: Sequence[Parameter]) -> str:
-    """The message and the values that broke it, under the caller's names."""
+def worded(assumption: Assumption, parameters: Sequence[Parameter]) -> str:
+    """An assumption's message, under the caller's names."""
     names = {f"arg{index}": parameter.name for index, parameter in enumerate(parameters)}
     # Not `str.format`, which would let a file's text read attributes.
     message = re.sub(r"\{(arg\d+)\}", lambda m: names.get(m[1], m[0]), assumption.message)
+    return f"the kernel assumes that {message}"
+
+
+def explain(assumption: Assumption, values: Values, parameters: Sequence[Parameter]) -> str:
+    """The same, with the values that broke it."""
     found = _found(assumption.condition, values)
-    found = re.sub(r"(arg\d+)(_?)", lambda m: names[m[1]] + "'s " * len(m[2]), found)
-    return f"the kernel assumes that {message}{found}"
+    found = re.sub(r"arg(\d+)(_?)", lambda m: parameters[int(m[1])].name + "'s " * len(m[2]), found)
+    return worded(assumption, parameters) + found
 
 
 def _found(expression: str, values: Values) -> str:

@@ -11,11 +11,10 @@ from typing import Any
 
 from gemmc.runtime.devices import contexts, modules, tensor_maps
 from gemmc.runtime.devices.contexts import Context, context_of, primary_context
-from gemmc.runtime.devices.counters import Counters
 from gemmc.runtime.devices.driver import bindings, call, gpu_unavailable_reason
 from gemmc.runtime.devices.frames import early_attribute
 from gemmc.runtime.devices.interface import BoundLaunch, Entry, HostCall, TiledTensor
-from gemmc.runtime.devices.streams import capture_id
+from gemmc.runtime.devices.streams import Counters, capture_id
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format.description import Launch, Variant
 from gemmc.runtime.support.bounded_cache import BoundedCache

@@ -1,16 +1,20 @@
-"""What the driver knows of a stream."""
+"""What the driver knows of a stream, and the counters that each stream has."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager
 from ctypes import byref, c_float, c_int, c_uint64, c_void_p
 from typing import SupportsInt
 
 from gemmc.runtime.devices.driver import bindings, call, raw_driver, raw_failure
+from gemmc.runtime.devices.interface import COUNTER_BYTES
 
 LEGACY_STREAM = 1
 PER_THREAD_STREAM = 2
+_SETS_PER_ALLOCATION = 64
 
 
 def capture_id(stream: int) -> int | None:
@@ -41,3 +45,41 @@ def private_stream() -> Iterator[int]:
         call("cuStreamSynchronize", stream)
     finally:
         bindings().cuStreamDestroy(stream)
+
+
+class Counters:
+    """Zeroed words for kernels that count arrivals, shared only by launches that run in turn.
+
+    There is a set for each stream of a GPU, and for each stream of each graph that is captured. A
+    kernel leaves its set zero, so it is cleared once. None is ever given back: a graph may be
+    replayed at any time.
+    """
+
+    def __init__(self, setting_up: Callable[[], AbstractContextManager[None]]) -> None:
+        self._setting_up = setting_up
+        self._taken: dict[Hashable, int] = {}
+        self._free: list[int] = []
+        self._thread = threading.local()
+
+    def address(self, stream: int) -> int:
+        """Needs a current context."""
+        key: Hashable = stream, capture_id(stream)
+        if stream == PER_THREAD_STREAM:
+            # This handle names another stream on each thread. A thread's number is used again.
+            key = key, vars(self._thread).setdefault("token", object())
+        return self._taken.get(key) or self._take(key)
+
+    def _take(self, key: Hashable) -> int:
+        with self._setting_up():
+            if key not in self._taken:
+                self._free = self._free or _allocate()
+                self._taken[key] = self._free.pop()
+        return self._taken[key]
+
+
+def _allocate() -> list[int]:
+    size = _SETS_PER_ALLOCATION * COUNTER_BYTES
+    start = int(call("cuMemAlloc", size))
+    with private_stream() as stream:
+        call("cuMemsetD8Async", start, 0, size, stream)
+    return list(range(start, start + size, COUNTER_BYTES))

@@ -1,12 +1,16 @@
-"""Turns pass flags and `--pass-pipeline` text into steps: our passes and upstream ones alike."""
+"""Reads pass flags and `--pass-pipeline` text, and runs our passes and upstream ones alike."""
 
 from __future__ import annotations
 
 import dataclasses
 import inspect
 import re
+import sys
 import textwrap
-from collections.abc import Iterator
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +18,10 @@ from mlir import ir
 from mlir.passmanager import PassManager
 
 from gemmc.dialect.ir.limits import MAX_NESTING_DEPTH
-from gemmc.frontend.compile.parsing import did_you_mean
+from gemmc.dialect.printing import Printer
+from gemmc.dialect.verify.function import verify
+from gemmc.frontend.compile.isolation import announce
+from gemmc.frontend.compile.parsing import Diagnostic, did_you_mean
 from gemmc.passes.linalg.convert_linalg import AUTO, NEVER, ConvertLinalg
 from gemmc.passes.linalg.remarks import Remark
 from gemmc.passes.pipeline import PIPELINE
@@ -209,3 +216,53 @@ def describe_passes() -> str:
 
 def _help_row(usage: str, summary: str) -> str:
     return textwrap.fill(summary, 100, initial_indent=f"{usage:<33} ", subsequent_indent=" " * 34)
+
+
+@dataclass
+class PassRunner:
+    """Runs passes one at a time: verifies after each, and prints the IR and times on request."""
+
+    input_name: str
+    report: Callable[[Diagnostic], None]
+    printer: Printer
+    print_before: bool = False
+    print_after: bool = False
+    seconds: defaultdict[str, float] = dataclasses.field(default_factory=lambda: defaultdict(float))
+
+    def run(self, steps: list[PassStep], module: ir.Module, *, implied: bool = False) -> None:
+        """`implied` passes are those that `--emit` adds. Only a dump shows what they make."""
+        protocol = not implied or self.print_before or self.print_after
+        for step in steps:
+            if self.print_before:
+                self._dump(f"Before {step.name}", module)
+            with self.timed(step.name, f"pass '{step.name}'"):
+                for remark in step.run(module.operation):
+                    self.report(Diagnostic(remark.position, remark.message, "remark"))
+            with self.timed("Verifier", f"verifying the result of pass '{step.name}'"):
+                module.operation.verify()
+                verify(module.operation, protocol=protocol)
+            if self.print_after:
+                self._dump(f"After {step.name}", module)
+
+    @contextmanager
+    def timed(self, row: str, activity: str) -> Iterator[None]:
+        announce(f"{self.input_name}: {activity}")
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds[row] += time.perf_counter() - start
+
+    def timing_report(self) -> str:
+        total = sum(self.seconds.values())
+        rule = f"==={'-' * 73}==="
+        lines = [rule, "... Execution time report ...".center(79).rstrip(), rule]
+        lines += [f"  Total Execution Time: {total:.4f} seconds", ""]
+        lines.append("  ----Wall Time----  ----Name----")
+        for row, seconds in [*self.seconds.items(), ("Total", total)]:
+            lines.append(f"  {seconds:8.4f} ({100 * seconds / total:5.1f}%)  {row}")
+        return "\n".join(lines)
+
+    def _dump(self, title: str, module: ir.Module) -> None:
+        text = self.printer.text_of(module.operation)
+        print(f"// -----// IR Dump {title} //----- //\n{text}", file=sys.stderr)

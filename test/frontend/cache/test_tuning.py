@@ -21,7 +21,7 @@ from gemmc.dialect.plan.workload import (
 )
 from gemmc.frontend.cache import tuning_store
 from gemmc.frontend.cache.tuning_store import TuningKey
-from gemmc.frontend.compile import workers
+from gemmc.frontend.compile import isolation
 from gemmc.frontend.jit import kernels
 from gemmc.runtime.support.notices import say_once
 
@@ -121,7 +121,7 @@ def test_a_file_that_cannot_be_read_is_reported_and_kept(file, capsys, damage, m
 def test_processes_that_record_at_once_lose_nothing(file):
     names = [f"gpu {index}" for index in range(40)]
     jobs = [partial(tuning_store.record, KEY, name, CONFIG, 1) for name in names]
-    assert workers.run_all(jobs, "recording") == [None] * 40
+    assert isolation.run_all(jobs, "recording") == [None] * 40
     assert tuning_store.winners(KEY).keys() == set(names)
 
 
@@ -148,9 +148,9 @@ def test_without_a_gpu_the_models_choice_stands(monkeypatch, capsys):
 
 
 def test_a_job_that_fails_or_crashes_takes_no_other_with_it(monkeypatch):
-    monkeypatch.setattr(workers, "worker_limit", lambda: 1)
+    monkeypatch.setattr(isolation, "worker_limit", lambda: 1)
     jobs = [partial(abs, -1), os.abort, partial(gemmc.runtime.load, "/nowhere")]
-    one, crash, error = workers.run_all(jobs, "trying")
+    one, crash, error = isolation.run_all(jobs, "trying")
     assert (one, str(crash)) == (1, "trying failed: Aborted")
     assert "/nowhere: cannot read it" in str(error)
 
@@ -158,5 +158,5 @@ def test_a_job_that_fails_or_crashes_takes_no_other_with_it(monkeypatch):
 @pytest.mark.parametrize(("free", "limit"), [(0, 1), (2**31, 2), (2**40, 8)])
 def test_workers_are_bounded_by_cores_and_memory(monkeypatch, free, limit):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
-    monkeypatch.setattr(workers, "_free_bytes", lambda: [2**41, free])
-    assert workers.worker_limit() == limit
+    monkeypatch.setattr(isolation, "_free_bytes", lambda: [2**41, free])
+    assert isolation.worker_limit() == limit

@@ -116,10 +116,10 @@ def test_a_signal_ends_the_caller_and_every_process_below_it(ending, tmp_path):
     deaf = "import signal, time; signal.signal(15, signal.SIG_IGN); open('b', 'w'); time.sleep(100)"
     script = f"""if True:
         import functools, signal
-        from gemmc.frontend.compile import workers
+        from gemmc.frontend.compile import isolation
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        workers.worker_limit = lambda: 2
-        workers.run_all([functools.partial(exec, code) for code in {[waits, deaf] * 9}], "waiting")
+        isolation.worker_limit = lambda: 2
+        isolation.run_all([functools.partial(exec, code) for code in {[waits, deaf] * 9}], "waiting")
     """
     paths = os.pathsep.join(map(os.path.abspath, sys.path))
     with subprocess.Popen(

@@ -14,7 +14,7 @@ from support.traced import array, assert_like_numpy
 
 import gemmc
 from gemmc.dialect.plan.config import SCHEDULES
-from gemmc.frontend.compile import workers
+from gemmc.frontend.compile import isolation
 from gemmc.frontend.jit import kernels
 from gemmc.passes import pipeline
 from gemmc.runtime.devices import simulated
@@ -155,7 +155,7 @@ def test_a_sweep_of_rows_needs_at_most_twelve_kernels_and_precompile_has_them_al
     monkeypatch.setenv("GEMMC_CACHE_DIR", str(tmp_path))
     batches = []
     monkeypatch.setattr(
-        workers, "run_all", lambda jobs, _: batches.append(jobs) or [program] * len(jobs)
+        isolation, "run_all", lambda jobs, _: batches.append(jobs) or [program] * len(jobs)
     )
     w, bias = np.empty((1024, 2048), np.float16), np.empty(1024, np.float16)
     x, f = np.empty((3 * 16384, 2048), np.float16), gemmc.jit(linear)

@@ -14,7 +14,7 @@ from support.tools import ROOT
 import gemmc
 from gemmc.runtime import Error, Kernel
 from gemmc.runtime.arrays import is_array, library_of, view_of
-from gemmc.runtime.arrays.device_copies import planes
+from gemmc.runtime.arrays.dlpack_arrays import planes
 from gemmc.runtime.dtypes import ARRAY_TYPES
 
 X = np.arange(96, dtype=np.float32).reshape(12, 8)

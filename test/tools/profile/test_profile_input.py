@@ -9,7 +9,7 @@ from support.tools import ROOT
 from gemmc import Error
 from gemmc.dialect.plan.workload import Sizes
 from gemmc.runtime.dtypes import DTYPES
-from gemmc.tools.profile.cli.parse import FLAGS, parse_options, spelled
+from gemmc.tools.profile.cli.options import FLAGS, parse_options, spelled
 from gemmc.tools.profile.cli.sweep_flags import ARGUMENTS
 from gemmc.tools.profile.cli.type_names import Tensor
 from gemmc.tools.profile.cli.values import parse_distribution, warn

@@ -12,8 +12,9 @@ from gemmc.dialect.evaluator import evaluate
 from gemmc.dialect.plan.workload import Sizes
 from gemmc.frontend.jit import blas
 from gemmc.frontend.jit.kernels import Kernels, Options, _compile
-from gemmc.tools.profile.cli.parse import parse_options
+from gemmc.tools.profile.cli.options import parse_options
 from gemmc.tools.profile.cli.values import NoKernel
+from gemmc.tools.profile.main import Session
 from gemmc.tools.profile.plan.defaults import products_for, wish_of
 from gemmc.tools.profile.plan.jobs import Gap, JobPlanner
 from gemmc.tools.profile.plan.kernel_names import matches
@@ -23,7 +24,6 @@ from gemmc.tools.profile.plan.sweep import Sweep, resolve
 from gemmc.tools.profile.rows import Outcome, Row, bytes_of, flops_of
 from gemmc.tools.profile.run.checking import Checker, Sample, compare_as_cutlass, shrunk
 from gemmc.tools.profile.run.data import make_data
-from gemmc.tools.profile.session import Session
 from gemmc.tools.profile.worker import DeviceInfo
 
 STREAM_K = (

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 
 from gemmc import Error
-from gemmc.tools.profile.cli.parse import parse_options
+from gemmc.tools.profile.cli.options import parse_options
 from gemmc.tools.profile.report.files import Reports
 from gemmc.tools.profile.rows import Outcome, Row
 

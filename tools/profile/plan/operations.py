@@ -10,7 +10,7 @@ from typing import Any
 from gemmc.dialect.plan.workload import Sizes
 from gemmc.frontend.jit.blas import linear_combination
 from gemmc.frontend.jit.function import jit
-from gemmc.frontend.specialize.exact_sums import with_exact_sums
+from gemmc.frontend.specialize.problem import with_exact_sums
 from gemmc.frontend.tracing.matmul_functions import matmul, scale, unpack
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.tools.profile.cli.sweep_flags import BLOCK, BLOCKWISE, GROUPED, Point
