@@ -63,7 +63,6 @@ _PRELOADED = (
 _reports: socket.socket | None = None
 # A socket's closing is a signal, so a copy in a forked process must not hold it open.
 _not_inherited: WeakSet[socket.socket] = WeakSet()
-T = TypeVar("T")
 
 # MLIR, LLVM and ptxas on a large kernel, with room to spare.
 _BYTES_PER_WORKER = 768 * 2**20

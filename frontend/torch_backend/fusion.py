@@ -10,11 +10,18 @@ from torch._inductor import config
 from torch.fx import Graph, Node
 
 from gemmc.frontend.torch_backend import nodes, products
-from gemmc.frontend.torch_backend.growth import Region, is_in_memory, is_written_anyway, traffic
+from gemmc.frontend.torch_backend.growth import (
+    AtenStep,
+    Region,
+    inputs_of,
+    is_in_memory,
+    is_written_anyway,
+    traffic,
+    walk,
+)
 from gemmc.frontend.torch_backend.nodes import Refusal
 from gemmc.frontend.torch_backend.replacement import Replacement
 from gemmc.frontend.torch_backend.report import Fused, Left
-from gemmc.frontend.torch_backend.steps import AtenStep, inputs_of, walk
 
 # How many of the following products may be the other half of a gate.
 _TWIN_DISTANCE = 3

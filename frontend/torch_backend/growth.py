@@ -1,35 +1,95 @@
-"""Finds all that could join a product or a pair of them in a kernel, and the bytes it moves."""
+"""Finds all that could join a product or a pair of them in a kernel: a DAG of ATen's steps.
+
+A model reshapes between a product and its activation, and a kernel cannot. So every step works in
+a frame: the product's own shape, or that with half the columns after the split of a gate.
+"""
 
 from __future__ import annotations
 
 import heapq
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from torch._inductor.lowering import fallbacks, lowerings
 from torch.fx import Node
 
 from gemmc.dialect.ir.casts import is_exact
+from gemmc.dialect.rules.graph import depth_first
 from gemmc.frontend.torch_backend import nodes, pointwise, products
 from gemmc.frontend.torch_backend.casts import HALF_TYPES
 from gemmc.frontend.torch_backend.nodes import (
     CAST,
     Refusal,
+    Rule,
+    Shape,
     aten,
+    equal,
     example,
     is_view,
     packet,
+    same_shape,
     type_name,
 )
 from gemmc.frontend.torch_backend.products import is_product
-from gemmc.frontend.torch_backend.steps import AtenStep, Input, frame_of, inputs_of, spanned_axes
 from gemmc.runtime.dtypes import DTYPES, OPERAND, types_for
 
 # An epilogue is unrolled, so a longer one is slow to compile and likely to spill.
 _MAX_STEPS = 64
 _MAX_DEPTH = 16
+
+
+class Input(NamedTuple):
+    """A tensor that the kernel reads, reshaped to span these axes of the frame or else as it is."""
+
+    node: Node
+    spans: tuple[bool, ...] | None = None
+    is_half: bool = False
+
+
+@dataclass(eq=False)
+class AtenStep:
+    node: Node
+    rule: Rule
+    operands: dict[Node, AtenStep | Input] = field(repr=False)
+    is_half: bool = False
+
+
+def walk(roots: Iterable[AtenStep | Input]) -> Iterator[AtenStep | Input]:
+    """The roots and all that they are computed from, once each and operands first."""
+    return depth_first(
+        [*roots], lambda x: [*x.operands.values()] if isinstance(x, AtenStep) else []
+    )
+
+
+def inputs_of(roots: Iterable[AtenStep | Input]) -> list[Input]:
+    return [value for value in walk(roots) if isinstance(value, Input)]
+
+
+def frame_of(product: Shape, is_half: bool) -> Shape:
+    return (*product[:-1], product[-1] // 2) if is_half else tuple(product)
+
+
+def spanned_axes(shape: Shape, user: Shape, frame: Shape) -> tuple[bool, ...] | None:
+    """The axes of the frame along which an operand varies, if its user is reshaped to the frame.
+
+    None if it varies along part of one: `(B, 1, N)` is no vector once `(B, S, N)` is `(B * S, N)`.
+    """
+    padded = [1] * (len(user) - len(shape)) + list(shape)
+    if same_shape(padded, user):
+        return (True,) * len(frame)
+    axes, spans = list(zip(padded, user, strict=True)), []
+    for extent in reversed(frame):
+        own, whole = 1, 1
+        while axes and not equal(whole, extent):
+            mine, users = axes.pop()
+            own, whole = own * mine, whole * users
+        if not equal(own, 1) and not (equal(own, whole) and equal(whole, extent)):
+            return None
+        spans.append(not equal(own, 1))
+    return tuple(reversed(spans))
 
 
 class Region:

@@ -1,17 +1,22 @@
-"""`torch.ops.gemmc.run`, the op that stands for a kernel in PyTorch's graphs."""
+"""`torch.ops.gemmc.run`, which stands for a kernel in a graph, and compiles before it runs."""
 
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
+from gemmc.frontend.compile.isolation import worker_limit
 from gemmc.frontend.jit.dispatcher import Dispatcher
-from gemmc.frontend.torch_backend import background
+from gemmc.frontend.jit.kernels import CompileJob, Kernels
 from gemmc.frontend.torch_backend.program import TracedProgram
 from gemmc.runtime.arrays.torch_arrays import refuse_derivatives
+from gemmc.runtime.devices import gpu_of
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
 
@@ -26,6 +31,8 @@ TAGS = (torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag)
 # The numbers are optional because `torch.export` cannot save an empty list of them.
 _library.define("run(str program, Tensor[] tensors, Scalar[]? numbers=None) -> Tensor[]", tags=TAGS)
 RUN = torch.ops.gemmc.run.default
+# Stands in for a size that depends on data. Every block of scales divides it.
+_UNKNOWN_SIZE = 128
 
 
 @functools.cache
@@ -36,7 +43,8 @@ def load(text: str) -> tuple[TracedProgram, Dispatcher]:
 
 def _run(text: str, tensors: Sequence[Any], numbers: Sequence[Any] | None = None) -> list[Any]:
     program, function = load(text)
-    background.wait_for(function)
+    for thread in _started.pop(function, {}).values():
+        thread.join()
     return list(function(*program.arguments(tensors, numbers or ())))
 
 
@@ -72,3 +80,60 @@ _library.impl("run", _run, "CompositeExplicitAutograd")
 _library.impl("run", _differentiated, "Autograd", with_keyset=True)
 torch.library.register_fake(RUN, _fake, lib=_library)
 torch.library.register_vmap(RUN, _mapped, lib=_library)
+
+
+def check(function: Dispatcher, tensors: Sequence[tuple[Any, Sequence[Any]]], target: str) -> None:
+    """Raises what a call would, on dense tensors of these types and shapes, short of compiling."""
+    with _disable_current_modes():
+        dense = [torch.empty([*map(_hint, shape)], dtype=t, device="meta") for t, shape in tensors]
+        function._kernels.planned(function.specialize(*dense), target)
+
+
+def _on_meta(tensor: Any) -> Any:
+    """A fake tensor's strides and alignment, at the sizes of the call that is being compiled."""
+    shape, strides = ([*map(_hint, numbers)] for numbers in (tensor.shape, tensor.stride()))
+    empty = torch.empty(0, dtype=tensor.dtype, device="meta")
+    return empty.as_strided(shape, strides, _hint(tensor.storage_offset()))
+
+
+def _hint(size: Any) -> int:
+    if isinstance(size, int):
+        return size
+    if size.node.hint is not None:
+        return int(size.node.hint)
+    expression = size.node.expr
+    return int(expression.subs(dict.fromkeys(expression.free_symbols, _UNKNOWN_SIZE)))
+
+
+_started: dict[Dispatcher, dict[CompileJob, threading.Thread]] = {}
+
+
+def compile_ahead(function: Dispatcher, tensors: Sequence[Any], target: str) -> None:
+    """Starts a compile for fake tensors, in a child, while Inductor works on the rest of the model.
+
+    That only saves time: a kernel that it misses, or fails at, is compiled by its first call.
+    """
+    kernels = function._kernels
+    if kernels.options.tune:
+        return
+    with suppress(Error):
+        with _disable_current_modes():
+            specialization = function.specialize(*map(_on_meta, tensors))
+        tuned = kernels.tuned(specialization, target, lambda: gpu_of(tensors[0].device.index).name)
+        job = kernels.job(specialization, target, tuned or kernels.planned(specialization, target))
+        started = _started.setdefault(function, {})
+        if job not in started:
+            # A daemon, or an interrupted program would wait for every kernel before it exits.
+            arguments = kernels, job, _workers()
+            started[job] = threading.Thread(target=_compile, args=arguments, daemon=True)
+            started[job].start()
+
+
+def _compile(kernels: Kernels, job: CompileJob, workers: threading.Semaphore) -> None:
+    with workers, suppress(Error):
+        kernels.compile_all([job])
+
+
+@functools.cache
+def _workers() -> threading.Semaphore:
+    return threading.Semaphore(worker_limit())

@@ -12,11 +12,10 @@ from torch.fx import Node, map_arg
 
 from gemmc.dialect.hardware.targets import DEFAULT_TARGET
 from gemmc.dialect.rules.graph import depth_first
-from gemmc.frontend.torch_backend import background, nodes, op, pointwise, products
-from gemmc.frontend.torch_backend.growth import Region
+from gemmc.frontend.torch_backend import nodes, op, pointwise, products
+from gemmc.frontend.torch_backend.growth import AtenStep, Input, Region, frame_of, inputs_of, walk
 from gemmc.frontend.torch_backend.nodes import Refusal, aten, example, type_name
 from gemmc.frontend.torch_backend.program import TENSOR, TracedProgram
-from gemmc.frontend.torch_backend.steps import AtenStep, Input, frame_of, inputs_of, walk
 from gemmc.frontend.tracing.trace import Placeholder, Trace
 from gemmc.runtime.dtypes import dtype_of
 from gemmc.runtime.errors import Error
@@ -60,7 +59,7 @@ class Replacement:
             step.node.replace_all_uses_with(result)
         _erase_unused(self.region.sizes)
         if target := products.target_of(product):
-            background.start(op.load(self._text)[1], map_arg(tensors, example), target)
+            op.compile_ahead(op.load(self._text)[1], map_arg(tensors, example), target)
 
     def _trace(self) -> str:
         """Traces and checks the program: an error at its first call would come too late."""
@@ -71,7 +70,7 @@ class Replacement:
         text = str(TracedProgram(nodes.op_name(self._product), TENSOR * len(forms), graph, options))
         program, function = op.load(text)
         program.result_shapes([shape for _, shape in tensors])
-        background.check(function, tensors, products.target_of(self._product) or DEFAULT_TARGET)
+        op.check(function, tensors, products.target_of(self._product) or DEFAULT_TARGET)
         return text
 
     def _evaluate(self, *arguments: Any) -> tuple[Any, ...]:

@@ -119,7 +119,8 @@ def test_a_signal_ends_the_caller_and_every_process_below_it(ending, tmp_path):
         from gemmc.frontend.compile import isolation
         signal.signal(signal.SIGINT, signal.default_int_handler)
         isolation.worker_limit = lambda: 2
-        isolation.run_all([functools.partial(exec, code) for code in {[waits, deaf] * 9}], "waiting")
+        jobs = [functools.partial(exec, code) for code in {[waits, deaf] * 9}]
+        isolation.run_all(jobs, "waiting")
     """
     paths = os.pathsep.join(map(os.path.abspath, sys.path))
     with subprocess.Popen(
