@@ -27,8 +27,7 @@ from gemmc.dialect.verify.function import verify
 from gemmc.frontend.compile.compiler import configure
 from gemmc.passes.pipeline import PIPELINE
 from gemmc.runtime.errors import Error
-from gemmc.tools.opt.pass_pipeline import PassStep
-from gemmc.tools.opt.pass_runner import PassRunner
+from gemmc.tools.opt.pass_pipeline import PassRunner, PassStep
 
 SMALL = {"tile": (64, 64, 64), "stages": 3, "split_k": 1}
 COOPERATIVE, MULTISTAGE = SMALL | {"schedule": "cooperative"}, SMALL | {"schedule": "multistage"}

@@ -16,7 +16,7 @@ torch = pytest.importorskip("torch")
 from torch._inductor.decomposition import select_decomp_table  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
-from gemmc.frontend.torch_backend import background, growth, op, replacement, reporting  # noqa: E402
+from gemmc.frontend.torch_backend import growth, op, replacement, reporting  # noqa: E402
 from gemmc.frontend.torch_backend.fusion import fuse_products  # noqa: E402
 
 F16, BF16, F32, F64 = FLOATS = torch.half, torch.bfloat16, torch.float, torch.double
@@ -117,8 +117,8 @@ def unlimited(monkeypatch):
     """An epilogue may be of any length, and NumPy evaluates its IR."""
     real = op.load
     monkeypatch.setattr(op, "load", lambda text: (real(text)[0], real(text)[1].reference))
-    monkeypatch.setattr(background, "check", lambda *_: None)
-    monkeypatch.setattr(background, "start", lambda *_: None)
+    monkeypatch.setattr(op, "check", lambda *_: None)
+    monkeypatch.setattr(op, "compile_ahead", lambda *_: None)
     monkeypatch.setattr("gemmc.dialect.verify.function.MAX_RESULTS", math.inf)
     monkeypatch.setattr(growth, "_MAX_STEPS", math.inf)
     monkeypatch.setattr(replacement, "_MAX_RESULTS", math.inf)
