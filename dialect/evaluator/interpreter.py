@@ -18,10 +18,9 @@ from gemmc.dialect.analysis.extents import extents_of
 from gemmc.dialect.analysis.group_windows import Lead, leads_of
 from gemmc.dialect.analysis.operand_chains import is_interleaved, operand_chains, operand_dtype
 from gemmc.dialect.analysis.signature import signature_of
-from gemmc.dialect.evaluator import reshape
+from gemmc.dialect.evaluator import gemm_ops
 from gemmc.dialect.evaluator.arguments import read_arguments
 from gemmc.dialect.evaluator.elementwise import RULES
-from gemmc.dialect.evaluator.matmul import multiply, multiply_groups, per_group, scale, unpack
 from gemmc.dialect.ir.casts import Array, as_float, convert, narrow
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value, shape_of
@@ -101,7 +100,7 @@ class _Padding:
             return source
         if block == WHOLE:
             return source[self._before(op.source)]
-        return self._filled(op.source, source, reshape.identity_of(op.kind, source))
+        return self._filled(op.source, source, gemm_ops.identity_of(op.kind, source))
 
     def cleared(self, value: Value, array: Array) -> Array:
         return self._filled(value, array if shape_of(value) else array.reshape(()))
@@ -139,31 +138,31 @@ def _apply(
     match op:
         case problem.Matmul():
             product = partial(
-                multiply, op=op.op, result=dtype_of_value(op.result), error=product_error
+                gemm_ops.multiply, op=op.op, result=dtype_of_value(op.result), error=product_error
             )
             if isinstance(op, problem.GroupedMatmul):
-                result = multiply_groups(product, op.grouped_axis, *operands)
+                result = gemm_ops.multiply_groups(product, op.grouped_axis, *operands)
             else:
                 result = product(*operands)
         case problem.PerGroup():
-            result = per_group(operands[0], operands[1], operands[2].shape, op.axis)
+            result = gemm_ops.per_group(operands[0], operands[1], operands[2].shape, op.axis)
         case problem.Slice() if op.is_split:
-            result = reshape.take_part(operands[0], op.part, op.parts)
+            result = gemm_ops.take_part(operands[0], op.part, op.parts)
         case problem.Slice():
-            result = reshape.take_steps(operands[0], op.offset, op.step)
+            result = gemm_ops.take_steps(operands[0], op.offset, op.step)
         case problem.Reduce():
-            reduced = reshape.reduce(operands[0], op.kind, op.blocks, sum_error)
+            reduced = gemm_ops.reduce(operands[0], op.kind, op.blocks, sum_error)
             result = reduced.reshape([reduced.shape[dim] for dim in op.kept_dims])
         case problem.Scale():
-            result = scale(op.block, *operands)
+            result = gemm_ops.scale(op.block, *operands)
         case problem.Transpose():
             result = operands[0].swapaxes(-1, -2)
         case problem.Broadcast():
-            result = reshape.spread(operands[0], op.dims, op.blocks, operands[1].shape)
+            result = gemm_ops.spread(operands[0], op.dims, op.blocks, operands[1].shape)
         case problem.Iota():
             shape = operands[0].shape
             indices = np.arange(shape[op.axis], dtype=np.int32)
-            result = reshape.spread(indices, (op.axis,), (1,), shape)
+            result = gemm_ops.spread(indices, (op.axis,), (1,), shape)
         case problem.Convert():
             result = convert(operands[0], dtype_of_value(op.result))
         case _:
@@ -190,7 +189,7 @@ def _unpacked_operands(function: ir.OpView, values: dict[Value, Array]) -> dict[
     held = min(values[value].shape[dim] * dtypes[value].per_byte for value, dim in dims.items())
     depth = extents.static.get(extents.of_axis[K], held)
     return {
-        value: unpack(values[value], dtypes[value], dim, depth, is_interleaved(value))
+        value: gemm_ops.unpack(values[value], dtypes[value], dim, depth, is_interleaved(value))
         for value, dim in dims.items()
         if dtypes[value].packed
     }

@@ -17,7 +17,7 @@ from gemmc.lowering.core import inline_ptx
 from gemmc.lowering.core.fragments import pack, reinterpret, unpack
 from gemmc.lowering.core.memory import GlobalTensor, SharedTile, advance
 from gemmc.lowering.core.state import rolled_loop
-from gemmc.lowering.math import narrow_types
+from gemmc.lowering.math import conversions
 from gemmc.runtime.dtypes import DTYPES
 
 T = TypeVar("T")
@@ -114,7 +114,7 @@ class ThreadCopy:
         def move(batch: list[_Access]) -> None:
             values = [inline_ptx.load_global(a.global_, a.is_inside(), width) for a in batch]
             for access, value in zip(batch, values, strict=True):
-                value = narrow_types.unpack(value, width, self.packed) if self.packed else value
+                value = conversions.unpack(value, width, self.packed) if self.packed else value
                 access.store_shared(value, width * self._growth)
 
         self._sweep(width, move, batch_size)

@@ -18,8 +18,8 @@ from gemmc.dialect.ops.problem import Convert
 from gemmc.dialect.ops.tile import Range, Splat, Subtile, WarpOrigin
 from gemmc.lowering.core.fragments import Fragment
 from gemmc.lowering.core.state import State, offset_at, rule, uniform
+from gemmc.lowering.math.conversions import is_narrow_float, pair_rule
 from gemmc.lowering.math.elementwise import elementwise_rule
-from gemmc.lowering.math.narrow_types import is_narrow_float, pair_rule
 from gemmc.lowering.mma.wgmma import pinned
 
 

@@ -1,20 +1,52 @@
-"""Casts between element types.
+"""Casts between element types: one element at a time, or several of 16 bits or fewer.
 
 A float result is rounded once, to nearest. An integer result is truncated and saturated, and NaN
 gives 0.
+
+LLVM lacks 8-bit floats, so a thread holds their codes as `i8`. The instructions convert two at a
+time, and a target without them gets bit operations that give the same values, with no branch.
+4-bit values are widened a whole register at a time.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from mlir import ir
+from mlir.dialects import llvm
 
-from gemmc.dialect.ir.index_builder import integer_type
-from gemmc.lowering.core.scalar import Scalar, constant, width_of
-from gemmc.runtime.dtypes import DTYPES
+from gemmc.dialect.hardware.targets import Target
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.elements import NARROW_FLOATS, element_of
+from gemmc.dialect.ir.index_builder import Int, i32, integer_type
+from gemmc.lowering.core import fragments, inline_ptx
+from gemmc.lowering.core.scalar import Scalar, constant, pair_of, pair_type, width_of
+from gemmc.runtime.dtypes import DTYPES, FP8_TYPES, DType
 
 _F32_BITS_OF_2_TO_23 = 0x4B00_0000
+
+# Multiplying a 16-bit pattern by this repeats it in both halves of a word.
+_BOTH_HALVES = 0x0001_0001
+
+_F32 = DTYPES["f32"]
+_F32_EXPONENT = 0x7F80_0000
+_F32_QUIET = 0x0040_0000
+_NAN_CODE = 0x7F
+
+# The 8-bit floats that have a sign and a mantissa, by MLIR's names.
+FLOAT8 = {DTYPES[name].mlir: DTYPES[name] for name in FP8_TYPES}
+_CASTS = ("gemm.convert", "arith.truncf", "arith.extf")
+_ARITHMETIC = ("arith.addf", "arith.subf", "arith.mulf")
+_HALVES = ("f16", "bf16")
+
+# The `BIASES` of `gemm.unpack_interleaved`, encoded.
+_BIAS_BITS = {"f16": 0x6400, "bf16": 0x4300}
+_LOW_NIBBLES, _SIGNS = 0x0F0F0F0F, 0x08080808
+# Times a nibble's sign bit, this fills the nibble above it.
+_SIGN_FILL = 0x1E
+# Selectors that interleave the lower, and the upper, halves of two registers.
+_INTERLEAVE = (0x5140, 0x7362)
 
 
 @dataclass(frozen=True)
@@ -47,7 +79,7 @@ def convert(x: Scalar, source: Format, result: Format) -> Scalar:
     return _to_integer(x, result) if source.is_float else _saturate(x, source, result)
 
 
-def to_f32_for_rounding(x: Scalar, source: Format) -> Scalar:
+def _to_f32_for_rounding(x: Scalar, source: Format) -> Scalar:
     """An f32 that rounds to an 8-bit float as `x` does. Integers that f32 rounds all saturate."""
     f32 = ir.F32Type.get()
     if not isinstance(source.type, ir.F64Type):
@@ -131,3 +163,189 @@ def _intrinsic_name(format_: Format) -> str:
     if format_.is_float:
         return {32: "f", 64: "d"}[format_.width]
     return ("" if format_.signed else "u") + {32: "i", 64: "ll"}[format_.width]
+
+
+def is_narrow_float(element: ir.Type) -> bool:
+    return isinstance(element, ir.FloatType) and str(element) in NARROW_FLOATS
+
+
+def _decode_pair(codes: Scalar, source: DType, result: ir.Type, target: Target) -> Scalar:
+    """Two codes as f16, bf16 or f32, each of which holds them exactly."""
+    f16, f32 = ir.F16Type.get(), ir.F32Type.get()
+    if target.has_fp8_convert:
+        both = codes.bitcast(integer_type(16))
+        pair = both.intrinsic(f"nvvm.{source.ptx}x2.to.f16x2.rn", to=pair_type(f16))
+    elif source.exponent == DTYPES["f16"].exponent:
+        pair = _in_upper_bytes(codes).bitcast(pair_type(f16))  # It is the upper byte of an f16.
+    else:
+        pair = _decode_e4m3_pair(codes, f16 if result == f32 else result)
+    if pair.type != pair_type(result):
+        pair = pair.apply("arith.extf", to=pair_type(f32))
+    if pair.type != pair_type(result):
+        pair = pair.apply("arith.truncf", to=pair_type(result))
+    return pair
+
+
+def decode(code: Scalar, source: str, target: Target) -> Scalar:
+    """The value of a code of the type that MLIR spells `source`, as an f16 or an f32."""
+    if source not in FLOAT8:
+        return _decode_e8m0(code)
+    codes = code.apply("arith.extui", to=integer_type(16)).bitcast(pair_type(code.type))
+    return _decode_pair(codes, FLOAT8[source], ir.F16Type.get(), target).halves()[0]
+
+
+def _encode_pair(pair: Scalar, result: DType, target: Target) -> Scalar:
+    """Rounds two f32 to nearest even. All beyond the range saturates, and NaN stays NaN."""
+    low, high = pair.halves()
+    if target.has_fp8_convert:
+        both = high.intrinsic(f"nvvm.ff.to.{result.ptx}x2.rn", low, to=integer_type(16))
+        return both.bitcast(pair_type(integer_type(8)))
+    return pair_of(_encode_by_bits(low, result), _encode_by_bits(high, result))
+
+
+def encode(x: Scalar, source: Format, result: DType, target: Target) -> Scalar:
+    x = _to_f32_for_rounding(x, source)
+    if target.has_fp8_convert:
+        return _encode_pair(pair_of(x, x), result, target).halves()[0]
+    return _encode_by_bits(x, result)
+
+
+def _permute_bytes(pair: Scalar, filler: int, selector: int) -> Scalar:
+    """A word of the bytes that `selector`'s digits name: 0 and 1 are `pair`'s, 4 is `filler`."""
+    word = pair.bitcast(integer_type(16)).apply("arith.extui", to=i32())
+    return word.intrinsic("nvvm.prmt", filler, selector)
+
+
+def _in_upper_bytes(codes: Scalar) -> Scalar:
+    return _permute_bytes(codes, 0, 0x1404)
+
+
+def _decode_e4m3_pair(codes: Scalar, result: ir.Type) -> Scalar:
+    """Moves the fields into place, and corrects the bias by a product, which also normalises."""
+    spare_bits = 1 if isinstance(result, ir.F16Type) else 4  # Of the wider exponent.
+    word = _in_upper_bytes(codes)
+    magnitude = (word >> spare_bits) & (0x7F00 >> spare_bits) * _BOTH_HALVES
+    # Adding one carries out of NaN's code alone. That carry then fills the exponent.
+    ones, tops = (0x100 >> spare_bits) * _BOTH_HALVES, (0x8000 >> spare_bits) * _BOTH_HALVES
+    carry = (magnitude + ones) & tops
+    bits = (magnitude + carry * ((1 << spare_bits) - 1)) | (word & 0x8000 * _BOTH_HALVES)
+    result_bias = (8 << spare_bits) - 1
+    return bits.bitcast(pair_type(result)) * 2.0 ** (result_bias - DTYPES["e4m3"].bias)
+
+
+def _decode_e8m0(code: Scalar) -> Scalar:
+    """The code is an f32's exponent. At both ends one more bit is set: for 2^-127, and for NaN."""
+    bits = code.apply("arith.extui", to=i32()) << _F32.mantissa
+    at_an_end = (code + 1).compare("ult", 2)
+    return (bits | _F32_QUIET).where(at_an_end, bits).bitcast(ir.F32Type.get())
+
+
+def _encode_by_bits(x: Scalar, result: DType) -> Scalar:
+    dropped = _F32.mantissa - result.mantissa
+    lowest_exponent = (_F32.bias + 1 - result.bias) << _F32.mantissa
+    magnitude = abs(x).apply("arith.minnumf", result.largest)
+    exponent = (magnitude.bitcast(i32()) & _F32_EXPONENT).apply("arith.maxui", lowest_exponent)
+    # The adder rounds: this power of two has the result's spacing, so the sum's last bits count
+    # the result's steps. That count includes the leading one, and so carries into the exponent.
+    power = (exponent + (dropped << _F32.mantissa)).bitcast(x.type)
+    code = (magnitude + power).bitcast(i32()) + ((exponent - lowest_exponent) >> dropped)
+    code = constant(_NAN_CODE, i32()).where(x.compare("uno", x), code)
+    sign = (x.bitcast(i32()) >> 24) & 0x80
+    return (code | sign).apply("arith.trunci", to=integer_type(8))
+
+
+def pair_rule(op: ir.OpView, target: Target) -> Callable[..., Value] | None:
+    """A cheaper form of `op` on vectors of two elements, with the same values, if it has one."""
+    name = op.operation.name
+    if name in _ARITHMETIC and str(element_of(op.results[0])) in _HALVES:
+        return lambda lhs, rhs: Scalar(lhs, lhs.type).apply(name, Scalar(rhs, rhs.type)).value
+    formula = _formula(op, target) if name in _CASTS else None
+    if formula is None:
+        return None
+    return lambda pair: formula(Scalar(pair, pair.type)).value
+
+
+def _formula(op: ir.OpView, target: Target) -> Callable[[Scalar], Scalar] | None:
+    element = element_of(op.results[0])
+    source, result = str(element_of(op.operands[0])), str(element)
+    if source == "f32" and result in _HALVES:
+        # ptxas can pair these itself, but then serialises `wgmma`.
+        return lambda pair: pair.apply("arith.truncf", to=pair_type(element))
+    if source == "f32" and result in FLOAT8 and op.operation.name == "gemm.convert":
+        return lambda pair: _encode_pair(pair, FLOAT8[result], target)
+    if source in FLOAT8 and result in (*_HALVES, "f32"):
+        return lambda pair: _decode_pair(pair, FLOAT8[source], element, target)
+    if source in ("i8", "ui8") and result in _HALVES:
+        widen = _bytes_to_f16 if result == "f16" else _bytes_to_bf16
+        return lambda pair: widen(pair, source == "i8")
+    return None
+
+
+def _bytes_to_f16(pair: Scalar, signed: bool) -> Scalar:
+    """Under the upper byte 0x64, a byte reads as 1024 plus itself."""
+    offset = 128 * signed
+    word = _permute_bytes(pair, 0x64, 0x4140) ^ offset * _BOTH_HALVES
+    return word.bitcast(pair_type(ir.F16Type.get())) - (1024 + offset)
+
+
+def _bytes_to_bf16(pair: Scalar, signed: bool) -> Scalar:
+    """Under the upper byte 0x43, seven bits read as 128 plus themselves.
+
+    The eighth falls in the exponent, where alone it reads as 256 rather than 128: the very
+    number to subtract for two's complement.
+    """
+    type_ = pair_type(ir.BF16Type.get())
+    word = _permute_bytes(pair, 0x43, 0x4140)
+    if not signed:
+        word ^= 128 * _BOTH_HALVES
+    low, top = ((word & mask * _BOTH_HALVES).bitcast(type_) for mask in (0x437F, 0x4380))
+    return low - top if signed else low - top + 128
+
+
+def unpack(bytes_: Value, count: int, packed: str) -> Value:
+    """Widens a scalar or vector of `count` bytes to a vector of twice as many elements."""
+    word_bytes = min(count, 4)
+    words = fragments.reinterpret(
+        bytes_, fragments.run_type(integer_type(8 * word_bytes), count // word_bytes)
+    )
+    widened = []
+    for word in fragments.unpack(words, count // 4) if count > 4 else [words]:
+        value = Int(word if word_bytes == 4 else llvm.zext(i32(), word))
+        widened += (
+            _to_halves(value, word_bytes)
+            if packed == "e2m1"
+            else _to_bytes(value, word_bytes, packed)
+        )
+    element = ir.F16Type.get() if packed == "e2m1" else integer_type(8)
+    return fragments.reinterpret(fragments.pack(widened), ir.VectorType.get([2 * count], element))
+
+
+def biased_pair(word: Value, pair: int, element: ir.Type) -> Value:
+    """Nibbles `pair` and `pair + 4` of a word, as the low bits of two 16-bit floats."""
+    bias = _BIAS_BITS[str(element)] * _BOTH_HALVES
+    shifted = Int(fragments.reinterpret(word, i32())) // (1 << 4 * pair)
+    bits = inline_ptx.masked_or(shifted.value, 0xF * _BOTH_HALVES, bias)
+    return fragments.reinterpret(bits, ir.VectorType.get([2], element))
+
+
+def _to_bytes(word: Int, count: int, packed: str) -> list[Value]:
+    even, odd = word & _LOW_NIBBLES, word // 16 & _LOW_NIBBLES
+    results = []
+    for selector in _INTERLEAVE[: -(-count // 2)]:
+        operands = [even.value, odd.value, Int(selector).value]
+        four = Int(llvm.call_intrinsic(i32(), "llvm.nvvm.prmt", operands, [], []))
+        results.append(four + (four & _SIGNS) * _SIGN_FILL if packed == "i4" else four)
+    return [(four.narrow(16) if count == 1 else four).value for four in results]
+
+
+def _to_halves(word: Int, count: int) -> list[Value]:
+    """Moves e2m1's fields into an f16's, and corrects the bias by a product."""
+    rescale = 2.0 ** (DTYPES["f16"].bias - DTYPES["e2m1"].bias)
+    results = []
+    for index in range(count):
+        byte = word // (1 << 8 * index) & 0xFF
+        # One nibble at the foot of each half.
+        spread = byte | byte << 12
+        bits = Scalar(((spread & 0x70007) << 9 | (spread & 0x80008) << 12).value, i32())
+        results.append((bits.bitcast(pair_type(ir.F16Type.get())) * rescale).bitcast(i32()).value)
+    return results

@@ -18,15 +18,8 @@ from gemmc.dialect.ir.diagnostics import LocatedError
 from gemmc.dialect.ir.elements import NARROW_FLOATS, element_type
 from gemmc.dialect.ops.tile import Splat, Subtile
 from gemmc.lowering.core.scalar import Scalar, width_of
-from gemmc.lowering.math import fast_math, integer_math, narrow_types
-from gemmc.lowering.math.conversions import (
-    Format,
-    convert,
-    is_nonzero,
-    resize_float,
-    to_f32_for_rounding,
-)
-from gemmc.lowering.math.narrow_types import FLOAT8, is_narrow_float
+from gemmc.lowering.math import conversions, fast_math, integer_math
+from gemmc.lowering.math.conversions import FLOAT8, Format, is_narrow_float, resize_float
 from gemmc.runtime.dtypes import DTYPES, WIDE_FLOATS
 
 Rule = Callable[[Sequence[Value]], list[Value]]
@@ -114,11 +107,11 @@ def _cast(op: ir.OpView, target: Target) -> Formula:
 
     def cast(x: Scalar, source: Format) -> Scalar:
         if float8:
-            return narrow_types.encode(to_f32_for_rounding(x, source), float8, target)
-        return is_nonzero(x) if to_bool else convert(x, source, result)
+            return conversions.encode(x, source, float8, target)
+        return conversions.is_nonzero(x) if to_bool else conversions.convert(x, source, result)
 
     def decode_and_cast(code: Scalar) -> Scalar:
-        x = narrow_types.decode(code, str(source_element), target)
+        x = conversions.decode(code, str(source_element), target)
         return cast(x, Format(x.type))
 
     return decode_and_cast if is_narrow_float(source_element) else lambda x: cast(x, source)

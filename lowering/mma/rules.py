@@ -12,7 +12,7 @@ from gemmc.dialect.ops.pipeline import MmaWait
 from gemmc.lowering.core.fragments import Fragment
 from gemmc.lowering.core.scalar import Scalar
 from gemmc.lowering.core.state import State, rule
-from gemmc.lowering.math import narrow_types
+from gemmc.lowering.math import conversions
 from gemmc.lowering.mma import mma_sync, wgmma
 from gemmc.runtime.weights import INTERLEAVED_ORDER, INTERLEAVED_RUN
 
@@ -24,7 +24,7 @@ _HALF_A_TF32_STEP = 2.0**-11
 @rule(Unpack.OPERATION_NAME)
 def _unpack(op: Unpack, state: State) -> list[Fragment]:
     source = state[op.source]
-    values = [narrow_types.unpack(group, source.run, op.packed) for group in source.groups]
+    values = [conversions.unpack(group, source.run, op.packed) for group in source.groups]
     return [Fragment(register_layout(op.result), values, 2 * source.run)]
 
 
@@ -37,7 +37,7 @@ def _unpack_interleaved(op: UnpackInterleaved, state: State) -> list[Fragment]:
         run, k = divmod(op.first + offset[op.dim], INTERLEAVED_RUN)
         place = (offset[ROW], run * CELL_BYTES) if op.dim else (run * CELL_BYTES, offset[COLUMN])
         nibble = INTERLEAVED_ORDER.index(k)
-        pairs.append(narrow_types.biased_pair(words[place], nibble, element_of(op.result)))
+        pairs.append(conversions.biased_pair(words[place], nibble, element_of(op.result)))
     return [Fragment(layout, pairs, 2)]
 
 

@@ -6,7 +6,7 @@ import pytest
 from support.ir.operand_text import Scaled, product_function, verified
 
 from gemmc.dialect.evaluator import evaluate
-from gemmc.dialect.evaluator.matmul import unpack
+from gemmc.dialect.evaluator.gemm_ops import unpack
 from gemmc.dialect.ir.casts import is_exact
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error

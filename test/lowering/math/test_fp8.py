@@ -11,7 +11,7 @@ from support.kernels.elementwise import NUMPY, Case, PairCase, first_op, kernel_
 from gemmc.dialect.context import create_context
 from gemmc.dialect.hardware.targets import TARGETS
 from gemmc.lowering.emit import ptxas
-from gemmc.lowering.math.narrow_types import pair_rule
+from gemmc.lowering.math.conversions import pair_rule
 from gemmc.runtime.errors import Error
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -13,8 +13,8 @@ from gemmc.dialect.hardware.targets import BASE_PTX_VERSION, TARGETS
 from gemmc.dialect.ir.casts import convert, narrow
 from gemmc.dialect.ir.elements import dtype_of_value
 from gemmc.lowering.emit.program import emit_ptx
+from gemmc.lowering.math.conversions import pair_rule
 from gemmc.lowering.math.elementwise import elementwise_rule, scalar_type
-from gemmc.lowering.math.narrow_types import pair_rule
 from gemmc.runtime import Kernel
 from gemmc.runtime.dtypes import ARRAY_TYPES
 from gemmc.runtime.format.description import Launch, Parameter, Program, Scalar, Signature, Variant

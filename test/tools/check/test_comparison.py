@@ -6,7 +6,7 @@ import pytest
 from support.ir.operand_text import Scaled, product_function
 
 from gemmc.dialect.evaluator import evaluate
-from gemmc.dialect.evaluator.matmul import scale, unpack
+from gemmc.dialect.evaluator.gemm_ops import scale, unpack
 from gemmc.dialect.plan.workload import Sizes
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.tools.check.comparison import compare_results
