@@ -196,7 +196,7 @@ def _is_split(op: object) -> TypeGuard[Slice]:
 
 
 class _Run(NamedTuple):
-    """`width` tiles from the `first` on, with `room` for their partials. A last block is short."""
+    """`width` tiles from the `first` on, with `room` for their partials. The last may be short."""
 
     first: Int
     width: Int
@@ -225,12 +225,12 @@ class _ReductionTiler:
 
     @property
     def _blocks(self) -> dict[str, int]:
-        """Its block along each axis where something is left to reduce."""
+        """Its window along each axis where something is left to reduce."""
         pairs = zip(self.axes, self.op.blocks, strict=True)
         return {
             axis: block
             for axis, block in pairs
-            if block != 1 and (self.has_batch if axis == BATCH else self.fine.block(axis) != WHOLE)
+            if block != 1 and (self.has_batch if axis == BATCH else self.fine.window(axis) != WHOLE)
         }
 
     @property
@@ -254,7 +254,7 @@ class _ReductionTiler:
         return self._across_tiles(own.result, kind, buffer) if self._crossed_axes else own.result
 
     def _is_padded(self, axis: str) -> bool:
-        # A block that divides the extent lies wholly inside it or wholly in the padding.
+        # A window that divides the extent lies wholly inside it or wholly in the padding.
         is_exact = self.op.exact and axis != self.fine.work.ragged_axis
         return not is_exact or axis in self._crossed_axes
 
@@ -262,10 +262,10 @@ class _ReductionTiler:
         """How many of the tile's elements count. One that several tiles hold is the first's."""
         fine = self.fine
         left = fine.end(axis) - fine.start(axis)
-        return left.where(fine.starts_block(axis), 0) if fine.tiles_spanned(axis) > 1 else left
+        return left.where(fine.starts_window(axis), 0) if fine.tiles_spanned(axis) > 1 else left
 
     def _run_along(self, axis: str, index: Int, count: Int) -> _Run:
-        """The chunk or the block that holds tile `index`, of `count`."""
+        """The chunk or the window that holds tile `index`, of `count`."""
         if axis in self._whole_axes:
             place = {"axis": (BATCH, M, N).index(axis), "size": self.coarse.tile_size(axis)}
             first, width = map(Int, Chunk.emit([count.value], [i32(), i32()], **place).results)
@@ -293,13 +293,13 @@ class _ReductionTiler:
         conditions = [index < count for index, count in numbers]
         # Tiles that hold the same elements would each add them to an earlier chunk's.
         shared_axes = [a for a in (M, N) if a not in self._blocks and coarse.tiles_spanned(a) > 1]
-        conditions += map(coarse.starts_block, shared_axes)
+        conditions += map(coarse.starts_window, shared_axes)
         matrix = (batch * partials + partial).where(reduce(both, conditions), batches * partials)
         maps = {BATCH: IndexMap(matrix.value)}
         maps |= {a: IndexMap(coarse.start(a).value, tiles.RESULT_DIMS[a]) for a in (M, N)}
         target = Tensor(buffer, tuple(maps))
         for axis in (M, N):
-            if coarse.work.maps[axis].end is not None and coarse.block(axis) != WHOLE:
+            if coarse.work.maps[axis].end is not None and coarse.window(axis) != WHOLE:
                 # What lies past the end is another tile's to store.
                 target = target.clipped(axis, self.fine.end(axis).value)
         shared = Accumulate.emit([target.memory, earlier > 0], [type_], kind=kind).result

@@ -113,7 +113,7 @@ class TileLoop:
 class Sampling(NamedTuple):
     """A work tile of `product_shape`, counted in elements that each have that `cover`.
 
-    Where a block spans several tiles, each of them holds its one element.
+    Where a window spans several tiles, each of them holds its one element.
     """
 
     work: WorkTile
@@ -137,12 +137,12 @@ class Sampling(NamedTuple):
         )
         return rows, columns
 
-    def block(self, axis: str) -> int:
+    def window(self, axis: str) -> int:
         return self.cover[tiles.RESULT_DIMS[axis]] if axis in (M, N) else 1
 
     def start(self, axis: str) -> Int:
-        block = self.block(axis)
-        return Int(0) if block == WHOLE else self.work.start(axis) // block
+        window = self.window(axis)
+        return Int(0) if window == WHOLE else self.work.start(axis) // window
 
     def end(self, axis: str) -> Int:
         """Where padding begins. Along a ragged axis only the device knows it."""
@@ -155,16 +155,16 @@ class Sampling(NamedTuple):
         return self.product_shape[tiles.RESULT_DIMS[axis]] if axis in (M, N) else 1
 
     def tiles_spanned(self, axis: str) -> int:
-        """How many tiles one block spans. A whole axis counts as one."""
-        return max(self.block(axis) // self.tile_size(axis), 1)
+        """How many tiles one window spans. A whole axis counts as one."""
+        return max(self.window(axis) // self.tile_size(axis), 1)
 
-    def starts_block(self, axis: str) -> Value:
-        """Whether this is the first of the tiles that a block spans."""
-        return (self.work.start(axis) % self.block(axis)).equals(0)
+    def starts_window(self, axis: str) -> Value:
+        """Whether this is the first of the tiles that a window spans."""
+        return (self.work.start(axis) % self.window(axis)).equals(0)
 
     def _count(self, size: Int, axis: str) -> Int:
-        block = self.block(axis)
-        return Int(1) if block == WHOLE else size.ceildiv(block)
+        window = self.window(axis)
+        return Int(1) if window == WHOLE else size.ceildiv(window)
 
 
 def coarser(cover: Cover, axes: tuple[str, ...], blocks: tuple[int, ...]) -> Cover:
