@@ -1,7 +1,7 @@
 """Pipelined-level ops: shared buffers, and the pipeline that hands their stages around.
 
-A position counts a pipeline's hand-overs since the kernel began, and `p` uses stage `p % stages`.
-For each position a producer does acquire, write, commit, and a consumer wait, read, release.
+An index counts a pipeline's hand-overs since the kernel began, and `p` uses stage `p % stages`.
+For each index a producer does acquire, write, commit, and a consumer wait, read, release.
 """
 
 from __future__ import annotations
@@ -122,7 +122,7 @@ class Pipeline(Op, name="gemm.make_pipeline"):
     %p = "gemm.make_pipeline"() {stages = 4, sync = "mbarriers", offset = 229376,
                                  producers = ["producer"], consumers = ["consumer"]} : ...
 
-    One copy of each of those roles takes each position. With `mbarriers`, which lie at `offset`,
+    One copy of each of those roles takes each index. With `mbarriers`, which lie at `offset`,
     warps proceed on their own. With `groups` all the CTA's warps both copy and read, and they meet
     at its barrier. A pipeline that is only acquired and released holds no data, and orders turns.
     """
@@ -153,26 +153,26 @@ class Pipeline(Op, name="gemm.make_pipeline"):
 
 
 class Acquire(Op, name="gemm.acquire", pure=False):
-    """Waits until the position's stage has been released and may be overwritten.
+    """Waits until the indexed stage has been released and may be overwritten.
 
-    "gemm.acquire"(%pipeline, %position) : (!gemm.pipeline, i32) -> ()
+    "gemm.acquire"(%pipeline, %index) : (!gemm.pipeline, i32) -> ()
     """
 
     pipeline = Operand(PIPELINE)
-    position = Operand(I32)
+    pipeline_index = Operand(I32)
 
 
 class AsyncCopy(Op, name="gemm.async_copy", pure=False):
-    """Starts a `gemm.load` into the position's stage of a buffer.
+    """Starts a `gemm.load` into the indexed stage of a buffer.
 
-    "gemm.async_copy"(%pipeline, %position, %a, %x, %row, %k) {via = "tma", ...}
+    "gemm.async_copy"(%pipeline, %index, %a, %x, %row, %k) {via = "tma", ...}
 
     With `packed`, it does a `gemm.unpack` of that type on the way. If `trimmed`, rows past the
     source's edge need not be zeroed: they may keep whatever the stage held.
     """
 
     pipeline = Operand(PIPELINE)
-    position = Operand(I32)
+    pipeline_index = Operand(I32)
     buffer = Operand(STAGES)
     source = Operand(GLOBAL)
     indices = Operands(I32)
@@ -229,13 +229,13 @@ class AsyncCopy(Op, name="gemm.async_copy", pure=False):
 
 
 class LocalStore(Op, name="gemm.local_store", pure=False):
-    """Writes a tile in registers, such as an accumulator, at `offset` of the position's stage.
+    """Writes a tile in registers, such as an accumulator, at `offset` of the indexed stage.
 
-    "gemm.local_store"(%pipeline, %position, %sums, %acc) {offset = array<i64: 0, 0>} : ...
+    "gemm.local_store"(%pipeline, %index, %sums, %acc) {offset = array<i64: 0, 0>} : ...
     """
 
     pipeline = Operand(PIPELINE)
-    position = Operand(I32)
+    pipeline_index = Operand(I32)
     buffer = Operand(STAGES)
     tile = Operand(REGISTER_TILE)
     offset = Attribute(tuple)
@@ -247,29 +247,33 @@ class LocalStore(Op, name="gemm.local_store", pure=False):
 
 
 class Commit(Op, name="gemm.commit", pure=False):
-    """Says that this role has started all of its writes to the position's stage.
+    """Says that this role has started all of its writes to the indexed stage.
 
-    "gemm.commit"(%pipeline, %position) : (!gemm.pipeline, i32) -> ()
+    "gemm.commit"(%pipeline, %index) : (!gemm.pipeline, i32) -> ()
     """
 
     pipeline = Operand(PIPELINE)
-    position = Operand(I32)
+    pipeline_index = Operand(I32)
 
     @property
     def copies(self) -> list[AsyncCopy]:
-        """Those of its position that come before it in its block."""
+        """Those of its index that come before it in its block."""
         before = takewhile(lambda op: op != self, self.operation.block)
-        return [op for op in before if isinstance(op, AsyncCopy) and op.position == self.position]
+        return [
+            op
+            for op in before
+            if isinstance(op, AsyncCopy) and op.pipeline_index == self.pipeline_index
+        ]
 
 
 class Wait(Op, name="gemm.wait", pure=False):
-    """Waits for the position's writes. On a `groups` pipeline, `pending` later commits precede it.
+    """Waits for the index's writes. On a `groups` pipeline, `pending` later commits precede it.
 
-    "gemm.wait"(%pipeline, %position) {pending = 2} : (!gemm.pipeline, i32) -> ()
+    "gemm.wait"(%pipeline, %index) {pending = 2} : (!gemm.pipeline, i32) -> ()
     """
 
     pipeline = Operand(PIPELINE)
-    position = Operand(I32)
+    pipeline_index = Operand(I32)
     pending = Attribute(int, 0)
 
     def check(self) -> None:
@@ -279,15 +283,15 @@ class Wait(Op, name="gemm.wait", pure=False):
 
 
 class MaskStage(Op, name="gemm.mask_stage", pure=False):
-    """Zeroes all of the position's stage but its values from `start` to `stop` along `dim`.
+    """Zeroes all of the indexed stage but its values from `start` to `stop` along `dim`.
 
-    "gemm.mask_stage"(%a, %position, %start, %stop) {dim = 1} : (...) -> ()
+    "gemm.mask_stage"(%a, %index, %start, %stop) {dim = 1} : (...) -> ()
 
     Each element holds `per_element` values. The whole consumer group does this together.
     """
 
     buffer = Operand(STAGES)
-    position = Operand(I32)
+    pipeline_index = Operand(I32)
     start = Operand(I32)
     stop = Operand(I32)
     dim = Attribute(int, among=DIMS)
@@ -295,13 +299,13 @@ class MaskStage(Op, name="gemm.mask_stage", pure=False):
 
 
 class LocalLoad(Op, name="gemm.local_load"):
-    """The part at `offset` of the position's stage: loaded, if its layout is one of registers.
+    """The part at `offset` of the indexed stage: loaded, if its layout is one of registers.
 
-    %f = "gemm.local_load"(%a, %position) {offset = array<i64: 0, 16>} : ...
+    %f = "gemm.local_load"(%a, %index) {offset = array<i64: 0, 16>} : ...
     """
 
     buffer = Operand(STAGES)
-    position = Operand(I32)
+    pipeline_index = Operand(I32)
     offset = Attribute(tuple)
     result = Result(TILE)
 
@@ -315,13 +319,13 @@ class LocalLoad(Op, name="gemm.local_load"):
 
 
 class Release(Op, name="gemm.release", pure=False):
-    """Says that this warp has finished with the position's stage.
+    """Says that this warp has finished with the indexed stage.
 
-    "gemm.release"(%pipeline, %position) : (!gemm.pipeline, i32) -> ()
+    "gemm.release"(%pipeline, %index) : (!gemm.pipeline, i32) -> ()
     """
 
     pipeline = Operand(PIPELINE)
-    position = Operand(I32)
+    pipeline_index = Operand(I32)
 
 
 class MmaWait(Op, name="gemm.mma_wait", pure=False):
@@ -349,15 +353,15 @@ def pipeline_behind(pipeline: Value) -> Pipeline:
 
 
 class AsyncCopyScales(Op, name="gemm.async_copy_scales", pure=False):
-    """Starts a `gemm.load` that runs along at most one dimension, into the position's stage.
+    """Starts a `gemm.load` that runs along at most one dimension, into the indexed stage.
 
-    "gemm.async_copy_scales"(%pipeline, %position, %s, %scales, %row, %block) {...}
+    "gemm.async_copy_scales"(%pipeline, %index, %s, %scales, %row, %block) {...}
 
     The buffer is `stages x 1 x entries`. Each entry serves `granule` rows or columns.
     """
 
     pipeline = Operand(PIPELINE)
-    position = Operand(I32)
+    pipeline_index = Operand(I32)
     buffer = Operand(PLAIN_BUFFER)
     source = Operand(GLOBAL)
     indices = Operands(I32)
@@ -379,15 +383,15 @@ class AsyncCopyScales(Op, name="gemm.async_copy_scales", pure=False):
 
 
 class LocalLoadScales(Op, name="gemm.local_load_scales"):
-    """The position's scales, laid along `dim` of a tile in registers; with -1, its one entry.
+    """The index's scales, laid along `dim` of a tile in registers; with -1, its one entry.
 
-    %s = "gemm.local_load_scales"(%buffer, %position) {dim = 0} : (...) -> tensor<128x128xf32, ...>
+    %s = "gemm.local_load_scales"(%buffer, %index) {dim = 0} : (...) -> tensor<128x128xf32, ...>
 
     If it has a `condition` that is false, it reads nothing and gives zeros.
     """
 
     buffer = Operand(PLAIN_BUFFER)
-    position = Operand(I32)
+    pipeline_index = Operand(I32)
     condition = OptionalOperand(I1)
     dim = Attribute(int, among=range(FIXED, COLUMN + 1))
     granule = Attribute(int, 1)

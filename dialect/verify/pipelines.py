@@ -195,21 +195,21 @@ class _Runner:
         return next(unknowns, None) or rule(*map(self.value, op.operands))
 
 
-# The commits and releases so far, by pipeline, kind of op, role and position.
+# The commits and releases so far, by pipeline, kind of op, role and index.
 _Signals = dict[tuple[Pipeline, type, str, int], Op]
 
 
 class _Stall(NamedTuple):
-    """An op that cannot go on until a role has signalled a position."""
+    """An op that cannot go on until a role has signalled an index."""
 
-    position: int
+    index: int
     role: str
     signal: str
     op: Op
 
 
 class _View:
-    """The positions of one pipeline that one copy of a role holds."""
+    """The indices of one pipeline that one copy of a role holds."""
 
     def __init__(self, pipeline: Pipeline, role: str, signals: _Signals) -> None:
         self._pipeline, self._role, self._signals = pipeline, role, signals
@@ -219,47 +219,47 @@ class _View:
         self._writable: set[int] = set()
         self._readable: set[int] = set()
 
-    def stall(self, op: Op, position: int) -> _Stall | None:
+    def stall(self, op: Op, index: int) -> _Stall | None:
         kind: type
         if isinstance(op, Wait):
             kind, roles, verb = Commit, self._producers, "commits"
-        elif isinstance(op, Acquire) and position >= self._stages:
+        elif isinstance(op, Acquire) and index >= self._stages:
             kind, roles, verb = Release, self._consumers, "releases"
-            position -= self._stages
+            index -= self._stages
         else:
             return None
         for role in roles:
-            key, lap_before = (self._pipeline, kind, role), position - self._stages
+            key, lap_before = (self._pipeline, kind, role), index - self._stages
             # A barrier's phase is one bit, so it cannot tell a lap from the one two before it.
             if lap_before >= 0 and (*key, lap_before) not in self._signals:
-                raise op.error(f"comes a lap early, before '{role}' {verb} position {lap_before}")
-            if (*key, position) not in self._signals:
-                return _Stall(position, role, verb, op)
+                raise op.error(f"comes a lap early, before '{role}' {verb} index {lap_before}")
+            if (*key, index) not in self._signals:
+                return _Stall(index, role, verb, op)
         return None
 
-    def play(self, op: Op, position: int) -> None:
+    def play(self, op: Op, index: int) -> None:
         if isinstance(op, (Acquire, Wait)):
-            (self._readable if isinstance(op, Wait) else self._writable).add(position)
+            (self._readable if isinstance(op, Wait) else self._writable).add(index)
             return
         is_producing = isinstance(op, (Commit, *STAGE_WRITES))
         held = self._writable if is_producing else self._readable
-        if self._has_data and position not in held:
+        if self._has_data and index not in held:
             first, last = ("acquire", "commit") if is_producing else ("wait", "release")
-            raise op.error(f"uses position {position} outside its 'gemm.{first}' and 'gemm.{last}'")
+            raise op.error(f"uses index {index} outside its 'gemm.{first}' and 'gemm.{last}'")
         if isinstance(op, (Commit, Release)):
-            held.discard(position)
-            self._signal(op, position)
+            held.discard(index)
+            self._signal(op, index)
 
-    def _signal(self, op: Op, position: int) -> None:
-        if (key := (self._pipeline, type(op), self._role, position)) in self._signals:
-            raise op.error(f"signals position {position}, as role '{self._role}' already has")
+    def _signal(self, op: Op, index: int) -> None:
+        if (key := (self._pipeline, type(op), self._role, index)) in self._signals:
+            raise op.error(f"signals index {index}, as role '{self._role}' already has")
         self._signals[key] = op
 
 
 class _GroupsView(_View):
     """A pipeline of `groups`, on which each barrier acquires all the stages that were released.
 
-    Its copies may run on past the last k-tile, to positions that the next work tile fills again.
+    Its copies may run on past the last k-tile, to indices that the next work tile fills again.
     """
 
     def __init__(self, pipeline: Pipeline, role: str, signals: _Signals) -> None:
@@ -268,31 +268,31 @@ class _GroupsView(_View):
         self._group_of: dict[int, int] = {}
         self._read_since_barrier: set[int] = set()
 
-    def stall(self, op: Op, position: int) -> None:
+    def stall(self, op: Op, index: int) -> None:
         return None
 
-    def play(self, op: Op, position: int) -> None:
+    def play(self, op: Op, index: int) -> None:
         if isinstance(op, (Commit, *STAGE_WRITES)):
-            for other in self._readable - {position} | self._read_since_barrier:
-                if (other - position) % self._stages == 0:
+            for other in self._readable - {index} | self._read_since_barrier:
+                if (other - index) % self._stages == 0:
                     raise op.error(
-                        f"overwrites position {other}, before its 'gemm.release' and a later "
+                        f"overwrites index {other}, before its 'gemm.release' and a later "
                         "'gemm.acquire' or 'gemm.wait'"
                     )
-            self._readable.discard(position)
-            self._group_of[position] = self._commits
+            self._readable.discard(index)
+            self._group_of[index] = self._commits
             self._commits += isinstance(op, Commit)
             return
-        since = self._commits - self._group_of.get(position, self._commits)
+        since = self._commits - self._group_of.get(index, self._commits)
         if isinstance(op, Wait) and since <= op.pending:
-            raise op.error(f"needs the 'gemm.commit' of position {position}, and {op.pending} more")
+            raise op.error(f"needs the 'gemm.commit' of index {index}, and {op.pending} more")
         if isinstance(op, (Acquire, Wait)):
             self._read_since_barrier.clear()
         elif not isinstance(op, Release):
-            self._read_since_barrier.add(position)
-        super().play(op, position)
+            self._read_since_barrier.add(index)
+        super().play(op, index)
 
-    def _signal(self, op: Op, position: int) -> None:
+    def _signal(self, op: Op, index: int) -> None:
         """No other role listens."""
 
 
@@ -306,23 +306,23 @@ def _play(block: ir.Block, runner: _Runner, views: dict[Value, _View]) -> Iterat
         elif isinstance(op, Mma):
             loads = [tile.owner for tile in op.operands if isinstance(tile.owner, STAGE_READS)]
             reads = [
-                (views[load.buffer], runner.value(load.position))
+                (views[load.buffer], runner.value(load.pipeline_index))
                 for load in loads
                 if isinstance(layout_of(load.results[0]), SharedLayout)
             ]
-            for view, position in reads:
-                view.play(op, position)
+            for view, index in reads:
+                view.play(op, index)
             running = [*running, reads] if op.asynchronous else []
         elif not isinstance(op, scf.ForOp):
             view = views[op.operands[0]]
-            if not isinstance(position := runner.value(op.position), int):
-                raise op.error("needs a position that is counted from a constant, by its loops")
-            if isinstance(op, Release) and any((view, position) in reads for reads in running):
-                raise op.error(f"frees position {position} before its reader's 'gemm.mma_wait'")
-            while stall := view.stall(op, position):
+            if not isinstance(index := runner.value(op.pipeline_index), int):
+                raise op.error("needs an index that is counted from a constant, by its loops")
+            if isinstance(op, Release) and any((view, index) in reads for reads in running):
+                raise op.error(f"frees index {index} before its reader's 'gemm.mma_wait'")
+            while stall := view.stall(op, index):
                 yield stall
             if (condition := getattr(op, "condition", None)) is None or runner.holds(condition):
-                view.play(op, position)
+                view.play(op, index)
         yield None
 
 
@@ -350,11 +350,11 @@ def _rehearse(
         if not moves:
             break
         if all(moves):
-            position, label, verb, op = min(filter(None, moves), key=lambda stall: stall.position)
-            raise op.error(f"waits forever, as role '{label}' never {verb} position {position}")
+            index, label, verb, op = min(filter(None, moves), key=lambda stall: stall.index)
+            raise op.error(f"waits forever, as role '{label}' never {verb} index {index}")
     else:
         return
-    for (pipeline, kind, _, position), op in signals.items():
+    for (pipeline, kind, _, index), op in signals.items():
         for label in pipeline.consumers if kind is Commit else ():
-            if (pipeline, Release, label, position) not in signals:
-                raise op.error(f"fills position {position}, which role '{label}' never releases")
+            if (pipeline, Release, label, index) not in signals:
+                raise op.error(f"fills index {index}, which role '{label}' never releases")

@@ -39,9 +39,9 @@ _SUSPEND_TIME = 10_000_000
 _LOADS = (LocalLoad, LocalLoadScales)
 
 
-def stage_of(buffer: Value, position: Value, state: State) -> SharedTile:
+def stage_of(buffer: Value, index: Value, state: State) -> SharedTile:
     layout = shared_layout(buffer)
-    stage = state.integer(position) % shape_of(buffer)[0]
+    stage = state.integer(index) % shape_of(buffer)[0]
     return SharedTile(state.shared, stage * layout.bytes + state[buffer], layout)
 
 
@@ -53,17 +53,17 @@ def fence_async_proxy() -> None:
 class GroupPipeline:
     """`cp.async` groups, and the CTA's barrier."""
 
-    def acquire(self, position: Int, state: State) -> None:
+    def acquire(self, index: Int, state: State) -> None:
         sync_cta()
 
     def commit(self, op: Commit, state: State) -> None:
         nvvm.cp_async_commit_group()
 
-    def wait(self, position: Int, pending: int, state: State) -> None:
+    def wait(self, index: Int, pending: int, state: State) -> None:
         nvvm.cp_async_wait_group(pending)
         sync_cta()
 
-    def release(self, position: Int, state: State) -> None:
+    def release(self, index: Int, state: State) -> None:
         """The next barrier does it."""
 
 
@@ -134,15 +134,15 @@ class MbarrierPipeline:
                 nvvm.mbarrier_init(self.full(stage, state), Int(arrivals).value)
             nvvm.mbarrier_init(self._empty(stage, state), Int(releases).value)
 
-    def full(self, position: Int, state: State) -> Value:
-        return advance(state.shared, position % self.stages * MBARRIER_BYTES + self.offset)
+    def full(self, index: Int, state: State) -> Value:
+        return advance(state.shared, index % self.stages * MBARRIER_BYTES + self.offset)
 
-    def acquire(self, position: Int, state: State) -> None:
+    def acquire(self, index: Int, state: State) -> None:
         # A new barrier counts as having just finished the phase before its first.
-        self._await(self._empty(position, state), self._lap(position) ^ 1)
+        self._await(self._empty(index, state), self._lap(index) ^ 1)
 
     def commit(self, op: Commit, state: State) -> None:
-        full = self.full(state.integer(op.position), state)
+        full = self.full(state.integer(op.pipeline_index), state)
         ways = self.ways[role := role_around(op)]
         if TMA in ways:
             expected = Int(self.tma_bytes[role])
@@ -155,17 +155,17 @@ class MbarrierPipeline:
         if PLAIN in ways:
             nvvm.mbarrier_arrive(None, full)
 
-    def wait(self, position: Int, pending: int, state: State) -> None:
-        self._await(self.full(position, state), self._lap(position))
+    def wait(self, index: Int, pending: int, state: State) -> None:
+        self._await(self.full(index, state), self._lap(index))
         if self.wgmma_reads_after_threads:
             fence_async_proxy()
 
-    def release(self, position: Int, state: State) -> None:
+    def release(self, index: Int, state: State) -> None:
         """A thread that reads the stage releases it itself. An arrival can overtake the thread's
         loads, and so can TMA, unless a fence holds it back."""
         if self.tma_writes_after_threads:
             fence_async_proxy()
-        empty, lane = self._empty(position, state), state.threads.lane
+        empty, lane = self._empty(index, state), state.threads.lane
         if self.threads_read:
             nvvm.mbarrier_arrive(None, empty)
         if delegates := self._delegates(state):
@@ -180,11 +180,11 @@ class MbarrierPipeline:
         """How many lanes arrive for their whole warp: one for each CTA of a cluster."""
         return state.cluster if self.multicast else int(not self.threads_read)
 
-    def _empty(self, position: Int, state: State) -> Value:
-        return advance(self.full(position, state), self.stages * MBARRIER_BYTES)
+    def _empty(self, index: Int, state: State) -> Value:
+        return advance(self.full(index, state), self.stages * MBARRIER_BYTES)
 
-    def _lap(self, position: Int) -> Int:
-        return position // self.stages & 1
+    def _lap(self, index: Int) -> Int:
+        return index // self.stages & 1
 
     @staticmethod
     def _await(barrier: Value, parity: Int) -> None:
@@ -210,7 +210,7 @@ def _pipeline(op: Pipeline, state: State) -> list[GroupPipeline | MbarrierPipeli
 
 @rule(Acquire.OPERATION_NAME)
 def _acquire(op: Acquire, state: State) -> None:
-    state[op.pipeline].acquire(state.integer(op.position), state)
+    state[op.pipeline].acquire(state.integer(op.pipeline_index), state)
 
 
 @rule(Commit.OPERATION_NAME)
@@ -220,9 +220,9 @@ def _commit(op: Commit, state: State) -> None:
 
 @rule(Wait.OPERATION_NAME)
 def _wait(op: Wait, state: State) -> None:
-    state[op.pipeline].wait(state.integer(op.position), op.pending, state)
+    state[op.pipeline].wait(state.integer(op.pipeline_index), op.pending, state)
 
 
 @rule(Release.OPERATION_NAME)
 def _release(op: Release, state: State) -> None:
-    state[op.pipeline].release(state.integer(op.position), state)
+    state[op.pipeline].release(state.integer(op.pipeline_index), state)

@@ -35,9 +35,9 @@ from gemmc.lowering.math.elementwise import scalar_type
 
 @rule(AsyncCopy.OPERATION_NAME)
 def _async_copy(op: AsyncCopy, state: State) -> None:
-    tile = stage_of(op.buffer, op.position, state)
+    tile = stage_of(op.buffer, op.pipeline_index, state)
     if op.via == TMA:
-        full = state[op.pipeline].full(state.integer(op.position), state)
+        full = state[op.pipeline].full(state.integer(op.pipeline_index), state)
         with state.threads.one():
             tma.Loader(op, state).start(tile, full)
         return
@@ -52,7 +52,7 @@ def _async_copy(op: AsyncCopy, state: State) -> None:
 @rule(LocalLoad.OPERATION_NAME)
 def _local_load(op: LocalLoad, state: State) -> list[SharedTile | Fragment]:
     row, column = op.offset
-    tile = replace(stage_of(op.buffer, op.position, state), origin=(row, column))
+    tile = replace(stage_of(op.buffer, op.pipeline_index, state), origin=(row, column))
     if isinstance(layout_of(op.result), SharedLayout):
         return [tile]
     element = scalar_type(element_of(op.result))
@@ -62,7 +62,7 @@ def _local_load(op: LocalLoad, state: State) -> list[SharedTile | Fragment]:
 @rule(LocalStore.OPERATION_NAME)
 def _local_store(op: LocalStore, state: State) -> None:
     row, column = op.offset
-    tile = replace(stage_of(op.buffer, op.position, state), origin=(row, column))
+    tile = replace(stage_of(op.buffer, op.pipeline_index, state), origin=(row, column))
     matrix_moves.store_fragment(tile, state[op.tile], state)
 
 
@@ -103,10 +103,10 @@ def _await_stores(op: AwaitStores, state: State) -> None:
         tma.await_stores(0)
 
 
-def _entry(buffer: Value, position: Value, entry: Int, state: State) -> Value:
+def _entry(buffer: Value, index: Value, entry: Int, state: State) -> Value:
     stages, _, entries = shape_of(buffer)
-    index = state.integer(position) % stages * entries + entry
-    return advance(state.shared, index * dtype_of_value(buffer).bytes + state[buffer])
+    number = state.integer(index) % stages * entries + entry
+    return advance(state.shared, number * dtype_of_value(buffer).bytes + state[buffer])
 
 
 @rule(AsyncCopyScales.OPERATION_NAME)
@@ -128,7 +128,7 @@ def _async_copy_scales(op: AsyncCopyScales, state: State) -> None:
         is_partial = first + state.threads.count * run > entries
         with when(entry < entries) if is_partial else nullcontext():
             nvvm.cp_async_shared_global(
-                advance(_entry(op.buffer, op.position, own, state), first * size),
+                advance(_entry(op.buffer, op.pipeline_index, own, state), first * size),
                 source.address(indices, op.width),
                 op.width,
                 nvvm.LoadCacheModifierKind.CA,
@@ -150,7 +150,7 @@ def _local_load_scales(op: LocalLoadScales, state: State) -> list[Fragment]:
     type_ = run_type(scalar_type(element_of(op.result)), run)
 
     def load() -> list[Value]:
-        first = _entry(op.buffer, op.position, own, state)
+        first = _entry(op.buffer, op.pipeline_index, own, state)
         addresses = (advance(first, entry * size) for entry in distinct)
         return [llvm.load(type_, address, alignment=run * size) for address in addresses]
 

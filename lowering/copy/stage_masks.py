@@ -22,7 +22,7 @@ _EACH_BYTE = 0x01010101
 @rule(MaskStage.OPERATION_NAME)
 def _mask_stage(op: MaskStage, state: State) -> None:
     """Only a group's first and last k-tiles have anything to clear."""
-    tile, threads = stage_of(op.buffer, op.position, state), state.threads
+    tile, threads = stage_of(op.buffer, op.pipeline_index, state), state.threads
     layout, start, stop = tile.layout, state.integer(op.start), state.integer(op.stop)
 
     def clear_cell(offset: Int, _: list[Value]) -> None:

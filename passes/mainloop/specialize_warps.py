@@ -116,7 +116,7 @@ def _produce(role: Role, tile_loop: Any, kinds: tuple[type, ...]) -> None:
     if role.copies > 1:
         (acquire,) = find_all(role, Acquire)
         ops = list(acquire.operation.block)
-        with ir.InsertionPoint(ops[-1]), when(_is_turn_of(role, Int(acquire.position))):
+        with ir.InsertionPoint(ops[-1]), when(_is_turn_of(role, Int(acquire.pipeline_index))):
             move_here(ops[ops.index(acquire) : -1])
 
 

@@ -81,7 +81,7 @@ def test_every_schedule_passes_and_needs_each_op_that_it_has(name):
                 for op in find_all(kernel, kind):
                     op.erase()
         for index in range(len(ops)) if len(ops) > 1 else ():
-            with damaged(name, r"position \d|has no 'gemm|'gemm.commit' must follow") as kernel:
+            with damaged(name, r"index \d|has no 'gemm|'gemm.commit' must follow") as kernel:
                 find_all(kernel, kind)[index].erase()
 
 
@@ -91,36 +91,36 @@ def test_a_stage_is_written_only_before_its_commit():
 
 
 def test_a_stage_is_read_only_after_its_wait():
-    with damaged("overlapped", "'gemm.local_load' uses position 0 outside") as kernel:
+    with damaged("overlapped", "'gemm.local_load' uses index 0 outside") as kernel:
         find_all(kernel, LocalLoad)[0].move_before(find_all(kernel, Wait)[0])
 
 
 def test_an_mma_reads_its_stage_when_it_runs():
-    with damaged("early_waits", "'gemm.mma' uses position 0 outside") as kernel:
+    with damaged("early_waits", "'gemm.mma' uses index 0 outside") as kernel:
         find_all(kernel, Release)[0].move_before(find_all(kernel, Mma)[0])
 
 
 def test_an_mma_holds_its_stage_until_it_is_awaited():
-    with damaged("overlapped", "frees position 0 before its reader's 'gemm.mma_wait'") as kernel:
+    with damaged("overlapped", "frees index 0 before its reader's 'gemm.mma_wait'") as kernel:
         find_all(kernel, MmaWait)[0].pending = 2
 
 
 def test_a_wait_leaves_only_later_groups_pending():
-    with damaged("rotated_groups", "needs the 'gemm.commit' of position 0, and 2 more") as kernel:
+    with damaged("rotated_groups", "needs the 'gemm.commit' of index 0, and 2 more") as kernel:
         find_all(kernel, Wait)[0].pending = 2
 
 
 def test_resting_warps_release_only_what_they_waited_for():
-    with damaged("resting", "'gemm.release' uses position 1 outside") as kernel:
+    with damaged("resting", "'gemm.release' uses index 1 outside") as kernel:
         guard = find_all(kernel, Release)[-1].operation.parent
         guard.operands[0] = guard.operands[0].owner.operands[0]
 
 
 def test_a_turn_that_never_comes_is_a_deadlock():
-    with damaged("pingpong", "forever, as role 'consumer' never releases position 0") as kernel:
+    with damaged("pingpong", "forever, as role 'consumer' never releases index 0") as kernel:
         (acquire,) = (op for op in find_all(kernel, Acquire) if op.pipeline.owner.stages == 2)
         with ir.InsertionPoint(acquire):
-            acquire.operands[1] = (Int(acquire.position) + 1).value
+            acquire.operands[1] = (Int(acquire.pipeline_index) + 1).value
 
 
 def test_without_turns_one_consumer_group_runs_a_lap_ahead():
@@ -144,7 +144,7 @@ def test_a_buffer_has_one_pipeline():
 
 
 def test_the_copies_of_a_role_take_turns():
-    with damaged("early_waits", "signals position 0, as role 'scale_producer' already") as kernel:
+    with damaged("early_waits", "signals index 0, as role 'scale_producer' already") as kernel:
         guard = find_all(kernel, Commit)[-1].operation.parent
         with ir.InsertionPoint(guard):
             guard.operands[0] = Int(0).equals(0)
@@ -157,7 +157,7 @@ def test_a_pipeline_names_every_role_that_uses_it():
 
 
 def test_a_position_must_be_counted():
-    with damaged("overlapped", "needs a position that is counted from a constant") as kernel:
+    with damaged("overlapped", "needs an index that is counted from a constant") as kernel:
         (wait,), (copy, _) = find_all(kernel, Wait), find_all(kernel, AsyncCopy)
         wait.operands[1] = next(op.results[0] for op in users_of(copy.source) if op != copy)
 
