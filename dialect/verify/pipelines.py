@@ -202,7 +202,7 @@ _Signals = dict[tuple[Pipeline, type, str, int], Op]
 class _Stall(NamedTuple):
     """An op that cannot go on until a role has signalled an index."""
 
-    index: int
+    pipeline_index: int
     role: str
     signal: str
     op: Op
@@ -350,7 +350,9 @@ def _rehearse(
         if not moves:
             break
         if all(moves):
-            index, label, verb, op = min(filter(None, moves), key=lambda stall: stall.index)
+            index, label, verb, op = min(
+                filter(None, moves), key=lambda stall: stall.pipeline_index
+            )
             raise op.error(f"waits forever, as role '{label}' never {verb} index {index}")
     else:
         return

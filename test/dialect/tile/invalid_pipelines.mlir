@@ -91,7 +91,7 @@ func.func @f(%i: i32) {
 
 func.func @f(%long: i64) {
   %pipeline = "gemm.make_pipeline"() {stages = 2, sync = "mbarriers"} : () -> !gemm.pipeline
-  // expected-error @below {{needs i32 as its index, not i64}}
+  // expected-error @below {{needs i32 as its pipeline_index, not i64}}
   "gemm.release"(%pipeline, %long) : (!gemm.pipeline, i64) -> ()
   return
 }
@@ -262,7 +262,7 @@ func.func @f(%i: i32) {
 !stages = memref<2x64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
 func.func @f(%long: i64) {
   %stages = "gemm.shared"() {offset = 0} : () -> !stages
-  // expected-error @below {{needs i32 as its index, not i64}}
+  // expected-error @below {{needs i32 as its pipeline_index, not i64}}
   %0 = "gemm.local_load"(%stages, %long) {offset = array<i64: 0, 0>} : (!stages, i64) -> !held
   return
 }
