@@ -83,7 +83,7 @@ def _replaying(graph: Graph, name: str) -> Callable[..., tuple[Tracer, ...]]:
     def replay(*argument: object) -> tuple[Tracer, ...]:
         recorder = active_recorder()
         if [recorder.add(node).number for node in graph.nodes] != list(range(len(graph.nodes))):
-            raise Error(f"{name} was traced for arguments of other types or ranks")
+            raise Error(f"{name} was traced for arguments of other types or ranks; export it again")
         recorder.products = [number for number, node in enumerate(graph.nodes) if node.op == MATMUL]
         recorder.options = graph.options
         return tuple(Tracer(Value(result, graph.nodes[result]), "") for result in graph.results)
