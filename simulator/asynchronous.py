@@ -66,7 +66,7 @@ class Signal(NamedTuple):
     """An operation that reports its completion to an mbarrier."""
 
     line: int
-    is_bulk_copy: bool
+    noun: str | None  # What to call it, if its CTA may not exit before it lands.
     complete: Callable[[], None]
 
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from . import poison
 from .errors import Fault, SimulationError
-from .lanes import ALL, WARP_SIZE, Array, Lanes, flags, lanes_where, lowest, select
-from .machine import Run, Warp
+from .lanes import ALL, WARP_SIZE, Array, Lanes, flags, indices, lanes_where, lowest, select
+from .machine import Jump, Run, Wait, Warp
 from .parser import Address, Instruction, Operand
 from .poison import Flow, Register
 from .symbols import SPECIAL_REGISTERS, TYPES, DType, Names, Target, Variable, literal, unsigned
@@ -48,6 +48,7 @@ class Decoder:
         self.flow: Flow = poison.any_input
         self.members: Callable[[Warp, Lanes], Lanes] | None = None
         self.is_copy = False
+        self.forms: list[str] = []  # Those of `Module.forms` that no operand decides.
         # Unless a handler says, an instruction is private if it has a result and joins no lanes.
         self.is_private: bool | None = None
         self.targets: list[int] = []
@@ -149,6 +150,12 @@ class Decoder:
 
         return read_uniform
 
+    def scalar(self, operand: Operand, type_: str) -> Callable[[Warp, int], int]:
+        """Reads one lane's control value, or its address if the operand is in brackets."""
+        base, offset, _ = operand if isinstance(operand, Address) else (operand, 0, None)
+        read = self.control(base, type_)
+        return lambda warp, lane: int(read(warp)[lane]) + offset
+
     def address(self, operand: Operand, in_table: bool = False) -> Callable[[Warp, Lanes], Array]:
         """Reads the addresses of the executing lanes. Any value may index a table."""
         read = self.reader if in_table else self.control
@@ -191,7 +198,7 @@ class Decoder:
         computes = bool(self._outputs) and self.members is None
         return DecodedInstruction(
             self.instruction,
-            run,
+            _noting(self.forms, run) if self.forms else run,
             guard,
             self.members,
             self._inputs,
@@ -222,9 +229,33 @@ class Decoder:
             return lambda warp: np.broadcast_to(special(warp), WARP_SIZE).astype(dtype)
         name, _, offset = text.partition("+")
         if variable := self.variable(name):
-            text = str(variable.address + self.integer(offset or "0"))
+            address = variable.address + self.integer(offset or "0")
+            if variable.space == "shared":
+                return lambda warp: _constant(str(warp.cta.shared_base + address), dtype)
+            text = str(address)
         value = _constant(text, dtype)
         return lambda warp: value
+
+
+def _noting(forms: list[str], run: Run) -> Run:
+    def note_and_run(warp: Warp, lanes: Lanes) -> Jump | Wait | None:
+        warp.forms.update(forms)
+        return run(warp, lanes)
+
+    return note_and_run
+
+
+def each_lane(issue: Callable[[Warp, int], None]) -> Run:
+    """Runs an instruction of which each executing thread issues its own."""
+
+    def run(warp: Warp, lanes: Lanes) -> None:
+        for position, lane in enumerate(indices(lanes).tolist()):
+            try:
+                issue(warp, lane)
+            except Fault as fault:
+                raise Fault(str(fault), position) from None
+
+    return run
 
 
 def whole_warp(warp: Warp, lanes: Lanes) -> Lanes:

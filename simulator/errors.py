@@ -1,5 +1,7 @@
 """How the simulator reports a failed check."""
 
+from enum import Flag, auto
+
 import numpy as np
 
 from .lanes import Array
@@ -7,6 +9,16 @@ from .lanes import Array
 
 class SimulationError(Exception):
     """A failed check or an unknown instruction. Names the PTX line and the thread."""
+
+
+class Check(Flag):
+    """Rules of the ISA that other compilers' kernels break, and that a launch may waive."""
+
+    NONE = 0
+    TCGEN05_FENCE = auto()  # A pair of fences surrounds each handover of tensor memory.
+    COPY_AFTER_MMA = auto()  # A tcgen05.cp waits for the products that read its destination.
+    FENCE_BEFORE_LOAD = auto()  # A proxy fence parts a thread's access from a TMA load over it.
+    STORE_AT_EXIT = auto()  # A CTA waits for its TMA stores to read their source.
 
 
 class Fault(Exception):

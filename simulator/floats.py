@@ -86,6 +86,8 @@ FORMATS = {
         Format("f16", 11, -14, 65504.0),
         Format("e5m2", 3, -14, 57344.0),
         Format("e4m3", 4, -6, 448.0),
+        Format("e2m1", 2, 0, 6.0),
+        Format("ue8m0", 1, -127, 2.0**127),
     )
 }
 
@@ -101,6 +103,11 @@ def _values(name: str) -> Array:
             return codes.astype(np.uint16).view(np.float16).astype(np.float64)
     if name == "e5m2":
         return _values("f16")[::256].copy()
+    if name == "e2m1":
+        positives = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+        return np.concatenate([positives, -positives])
+    if name == "ue8m0":
+        return np.append(np.ldexp(1.0, np.arange(-127, 128)), np.nan)
     exponent, fraction = np.divmod(np.arange(128), 8)
     positives = np.ldexp(fraction + 8.0 * (exponent > 0), np.maximum(exponent, 1) - 10)
     positives[-1] = np.nan

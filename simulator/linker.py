@@ -9,7 +9,7 @@ from .decoder import DecodedInstruction
 from .errors import Fault, SimulationError
 from .instructions import decode
 from .lanes import WARP_SIZE, Array
-from .memory import PARAMETERS_ADDRESS, VARIABLES_ADDRESS
+from .memory import VARIABLES_ADDRESS
 from .parser import Declaration, Function, Instruction, Label, Scope, Source
 from .poison import Register
 from .shared import SHARED_START
@@ -87,7 +87,7 @@ class _Linker:
         segment = _Segment()
         parameters = [segment.place(parameter) for parameter in entry.parameters]
         for parameter, place in zip(entry.parameters, parameters, strict=True):
-            names[parameter.names[0]] = Variable("param", PARAMETERS_ADDRESS + place.start)
+            names[parameter.names[0]] = Variable("param", place.start)
         self._lay_out(entry.body, names, (entry.name,))
         last_line = self._instructions[-1][0].line if self._instructions else 1
         self._instructions.append((Instruction(last_line, "exit", None, "exit", []), names))

@@ -2,17 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from .asynchronous import CommitGroups, Mbarrier
-from .errors import Fault, SimulationError
+from .errors import Check, Fault, SimulationError
 from .lanes import ALL, WARP_SIZE, Array, Lanes
 from .memory import GlobalSpace
 from .ordering import Clock, WarpClock
 from .parser import Instruction
-from .shared import SharedMemory
+from .shared import RANK_SHIFT, SharedMemory
+from .tcgen05.pipeline import Pipeline
+from .tcgen05.tensor_memory import TensorMemory
 
 WARPGROUP_WARPS = 4
 
@@ -29,6 +32,8 @@ class Launch:
     local_bytes: int
     registers: list[Array]
     memory: GlobalSpace
+    waived: Check
+    forms: set[str]  # See `Module.forms`.
 
     @property
     def cta_warps(self) -> int:
@@ -69,6 +74,7 @@ class Cluster:
     def __init__(self, launch: Launch, index: int) -> None:
         self.launch = launch
         self.index = index
+        self.pipelines: list[Pipeline] = []
         self.ctas = [Cta(self, rank) for rank in range(launch.cluster_size)]
         self.barrier = Rendezvous(Clock(launch.cluster_warps))
 
@@ -95,6 +101,8 @@ class Cta:
         self.rank = rank
         self.index = cluster.index * launch.cluster_size + rank
         self.shared = SharedMemory(launch.shared_end)
+        self.shared_base = rank << RANK_SHIFT
+        self.pair_arrivals = 0  # At the instructions that a warp of each CTA of a pair executes.
         self.mbarriers: dict[int, Mbarrier] = {}
         self.barriers: dict[int, Rendezvous] = {}
         self.warps = [Warp(self, index) for index in range(launch.cta_warps)]
@@ -102,6 +110,10 @@ class Cta:
     @property
     def exited(self) -> bool:
         return not any(warp.live for warp in self.warps)
+
+    @cached_property
+    def tensor_memory(self) -> TensorMemory:
+        return TensorMemory(self.cluster.launch.waived)
 
     def release_barriers(self) -> None:
         everyone = WARP_SIZE * sum(1 for warp in self.warps if warp.live)
@@ -112,13 +124,20 @@ class Cta:
 
     def finish(self) -> None:
         """Ends the CTA. Its shared memory may go to another, so nothing may still use it."""
+        if Check.STORE_AT_EXIT in self.cluster.launch.waived:
+            for warp in self.warps:
+                warp.bulk_reads.wait_all(ALL)
         line = self.shared.line_of_unfinished_read()
         if line is not None:
             raise Fault(f"the CTA exits while line {line} may still read its shared memory")
         for mbarrier in self.mbarriers.values():
             for signal in mbarrier.signals:
-                if signal.is_bulk_copy:
-                    raise Fault(f"the CTA exits before the copy at line {signal.line} lands")
+                if signal.noun:
+                    what = f"the {signal.noun} at line {signal.line}"
+                    raise Fault(f"the CTA exits before {what} lands")
+        if "tensor_memory" in vars(self):
+            for line in self.tensor_memory.allocations.values():
+                raise Fault(f"the CTA exits with the tensor memory that line {line} allocated")
         for warp in self.warps:
             warp.bulk_writes.wait_all(ALL)
 
@@ -129,6 +148,7 @@ class Warp:
         self.cta = cta
         self.index = index
         self.memory = launch.memory
+        self.forms = launch.forms
         self.clock = WarpClock(launch.cluster_warps, cta.rank * launch.cta_warps + index)
         self.live: Lanes = (1 << min(WARP_SIZE, launch.threads - index * WARP_SIZE)) - 1
         # A register holds an array that never changes, so a copy or a snapshot is a reference.
@@ -145,6 +165,8 @@ class Warp:
         self.wgmma_retired = 0  # How many of those groups are complete.
         self.accumulating: dict[int, Accumulating] = {}
         self.multiplying: dict[int, Multiplying] = {}
+        self.pipeline = Pipeline(self.clock, cta.cluster.pipelines)
+        cta.cluster.pipelines.append(self.pipeline)
 
     @property
     def warpgroup(self) -> list["Warp"]:

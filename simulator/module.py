@@ -6,7 +6,7 @@ from random import Random
 
 import numpy as np
 
-from .errors import SimulationError
+from .errors import Check, SimulationError
 from .lanes import Array
 from .linker import LinkedKernel, link, place_variables
 from .machine import Cluster, Launch
@@ -19,10 +19,14 @@ _MAX_CLUSTER = 16
 
 
 class Module:
-    """Decoded PTX. Its `.global` variables keep their values from launch to launch."""
+    """Decoded PTX. Its `.global` variables keep their values from launch to launch.
+
+    `forms` gathers the forms and layouts of Blackwell's instructions that its launches execute.
+    """
 
     def __init__(self, ptx: str) -> None:
         source = parse(ptx)
+        self.forms: set[str] = set()
         self._variables, addresses = place_variables(source)
         self._kernels = {
             name: link(source, function, addresses)
@@ -42,6 +46,7 @@ class Module:
         memory: Memory,
         seed: int = 0,
         progress: Callable[[int, int], None] | None = None,
+        waived: Check = Check.NONE,
     ) -> None:
         """Runs a kernel to its end, a cluster at a time, in an order that `seed` decides.
 
@@ -61,6 +66,8 @@ class Module:
             local_bytes=kernel.local_bytes,
             registers=kernel.registers,
             memory=GlobalSpace(memory, _pack(kernel, parameters), self._variables),
+            waived=waived,
+            forms=self.forms,
         )
         random = Random(seed)
         order = list(range(blocks // cluster))

@@ -24,10 +24,10 @@ ELEMENT_BITS = {
     "tf32": 32,
     **dict.fromkeys(("f16", "bf16"), 16),
     **dict.fromkeys(("e4m3", "e5m2", "s8", "u8"), 8),
-    **dict.fromkeys(("s4", "u4"), 4),
+    **dict.fromkeys(("e2m1", "s4", "u4"), 4),
     "b1": 1,
 }
-_SUMS = {"f16": np.float16, "f32": np.float32, "f64": np.float64, "s32": np.int32}
+SUM_TYPES = {"f16": np.float16, "f32": np.float32, "f64": np.float64, "s32": np.int32}
 
 
 class Vector:
@@ -120,6 +120,31 @@ def unpacker(type_: str) -> Callable[[Array], Array]:
     return lambda rows: by_byte.take(rows.view(np.uint8), axis=0).reshape(len(rows), -1)
 
 
+def rounded_sums(sums: Array, type_: str, saturates: bool) -> Array:
+    """A float rounds to nearest. An integer wraps, unless it saturates."""
+    if saturates:
+        sums = sums.clip(-(2**31), 2**31 - 1)
+    elif type_ == "s32":
+        sums = sums.astype(np.int64)
+    return sums.astype(SUM_TYPES[type_])
+
+
+def scale_values(codes: Array, type_: str, poison: Array | None) -> Array:
+    """Decodes rows of block scales. A row with poison may hold anything."""
+    if type_ == "ue8m0":
+        return FORMATS[type_].decode(codes)
+    defined = codes if poison is None else codes[~poison.any(axis=1)]
+    if (defined >= 0x80).any():
+        raise Fault(f"a ue4m3 scale has no sign, found {defined.max():#x}")
+    return FORMATS["e4m3"].decode(codes)
+
+
+def block_scaled(values: Array, scales: Array) -> Array:
+    """Cuts each row into as many blocks as it has scales, and multiplies each by its own."""
+    scaled: Array = values.reshape(*scales.shape, -1) * scales[:, :, None]
+    return scaled.reshape(values.shape)
+
+
 @cache
 def _fragment_order(rows: int, columns: int, run: int, per_register: int) -> Array:
     """For each element of a matrix, its place in a `Fragment`.
@@ -162,7 +187,7 @@ class Accumulator:
     """C or D. A lane's run is two elements, which share a register if they are f16."""
 
     def __init__(self, decoder: Decoder, operand: Operand, type_: str, rows: int, n: int) -> None:
-        self._dtype = np.dtype(_SUMS[type_])
+        self._dtype = np.dtype(SUM_TYPES[type_])
         size = max(self._dtype.itemsize, 4)
         packed = size // self._dtype.itemsize
         self.fragment = Fragment(decoder, operand, rows * n // (packed * WARP_SIZE), size)
@@ -177,7 +202,7 @@ class Accumulator:
 
 
 class Result(Accumulator):
-    """D, the first operand. A float rounds to nearest; an integer wraps, but for .satfinite."""
+    """D, the first operand."""
 
     def __init__(self, decoder: Decoder, type_: str, rows: int, n: int, saturates: bool) -> None:
         super().__init__(decoder, decoder.operands[0], type_, rows, n)
@@ -185,14 +210,11 @@ class Result(Accumulator):
             raise Fault("the result must go to registers")
         if saturates and type_ != "s32":
             raise Fault("unknown instruction: .satfinite is for integer sums")
-        self._is_integer, self._saturates = type_ == "s32", saturates
+        self._type, self._saturates = type_, saturates
 
     def write(self, warp: Warp, matrix: Array) -> None:
-        if self._saturates:
-            matrix = matrix.clip(-(2**31), 2**31 - 1)
-        elif self._is_integer:
-            matrix = matrix.astype(np.int64)
-        self.fragment.write(warp, matrix.astype(self._dtype).take(self._inverse))
+        sums = rounded_sums(matrix, self._type, self._saturates)
+        self.fragment.write(warp, sums.take(self._inverse))
 
     def write_poison(self, warp: Warp, a: Array, b: Array, c: Array | int) -> None:
         """A poisoned element spoils its row of A, its column of B or its own place in C."""

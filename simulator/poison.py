@@ -1,4 +1,4 @@
-"""Follows values read from uninitialised shared memory, to see whether they reach a result.
+"""Follows values read from uninitialised memory, to see whether they reach a result.
 
 A value's poison has one integer for each lane and byte: 0, or the PTX line of the offending read.
 A warp keeps poison only for the registers that have some, so a clean kernel pays nothing.
@@ -12,6 +12,7 @@ import numpy as np
 from .errors import Fault, first_offender
 from .lanes import ALL, WARP_SIZE, Array, Lanes, flags, select
 from .machine import Warp
+from .tcgen05.tensor_memory import IN_TENSOR_MEMORY
 
 
 class Register(NamedTuple):
@@ -89,7 +90,9 @@ def propagate(
 def refuse(poison: Array | None, use: str) -> None:
     if poison is not None and poison.any():
         at = first_offender(poison)
-        raise Fault(f"uninitialised shared memory, read at line {poison[at].max()}, {use}", at)
+        is_tensor, line = divmod(int(poison[at].max()), IN_TENSOR_MEMORY)
+        memory = "tensor" if is_tensor else "shared"
+        raise Fault(f"uninitialised {memory} memory, read at line {line}, {use}", at)
 
 
 def refuse_in_control(warp: Warp, lanes: Lanes, registers: Sequence[Register]) -> None:

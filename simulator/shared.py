@@ -10,6 +10,7 @@ from .ordering import AccessLog, WarpClock
 
 # As on Hopper, the first kilobyte is not the kernel's. A null pointer is then out of bounds.
 SHARED_START = 1024
+RANK_SHIFT = 24  # From this bit, a shared address holds the rank of its CTA, as on a GPU.
 CELL = 16  # wgmma and TMA move aligned pieces of this many bytes.
 
 _UNDEFINED = 1  # Never written, or written with a value that depends on such a byte.
@@ -88,11 +89,12 @@ class SharedMemory:
         self._state.reshape(-1, size)[self._writable_rows(addresses, size)] = _INCOMING
         self._async_line[addresses // CELL] = line
 
-    def begin_bulk_write(self, addresses: Array, line: int, clock: WarpClock) -> None:
-        """Likewise for cells that are written through the async proxy."""
-        self.begin_write(addresses, CELL, line)
+    def require_fence_before_bulk_write(self, addresses: Array, clock: WarpClock) -> None:
         _require_fence(addresses, "overwritten", self._loads, "load", clock)
         _require_fence(addresses, "overwritten", self._stores, "store", clock)
+
+    def forget_stores(self, addresses: Array) -> None:
+        self._stores.forget(addresses // CELL)
 
     def finish_write(self, addresses: Array, data: Array, clock: WarpClock | None) -> None:
         """`clock` is the writing warp's, or None for the async proxy."""

@@ -10,26 +10,28 @@ from .decoder import Decoder
 from .errors import Fault, check_alignment, first_offender
 from .lanes import Array
 from .machine import Cta, Warp
+from .memory import PARAMETERS_ADDRESS
 from .parser import Operand
-from .shared import Loaded
+from .shared import RANK_SHIFT, Loaded
 
-# Where each space starts among generic addresses. Parameters and constants are global here.
+_PARAMETER_SPACES = ("param", "param::entry", "param::func")
+
+# Where each space starts among generic addresses. Parameters and constants are in buffers.
 _WINDOW_BITS = 60
 WINDOWS = {
-    **dict.fromkeys(("global", "const", "param", "param::entry", "param::func"), 0),
+    **dict.fromkeys(("global", "const"), 0),
+    **dict.fromkeys(_PARAMETER_SPACES, PARAMETERS_ADDRESS),
     **dict.fromkeys(("shared", "shared::cta", "shared::cluster"), 1 << _WINDOW_BITS),
     "local": 2 << _WINDOW_BITS,
 }
 SHARED_SPACES = ("shared", "shared::cta", "shared::cluster")
 
-# Above these bits a shared address holds 0 for the executing CTA, or 1 + a rank after mapa.
-_RANK_SHIFT = 24
-_OFFSET_MASK = (1 << _RANK_SHIFT) - 1
+_OFFSET_MASK = (1 << RANK_SHIFT) - 1
 _SHARED_MASK = (1 << 32) - 1
 
 
 def map_to_rank(addresses: Array, ranks: Array) -> Array:
-    result: Array = addresses & ~(_SHARED_MASK ^ _OFFSET_MASK) | (ranks + 1) << _RANK_SHIFT
+    result: Array = addresses & ~(_SHARED_MASK ^ _OFFSET_MASK) | ranks << RANK_SHIFT
     return result
 
 
@@ -37,17 +39,18 @@ def locate_shared(warp: Warp, address: int, space: str | None) -> tuple[Cta, int
     """The CTA that a shared address names, and the address within it."""
     if space is None and address >> _WINDOW_BITS != 1:
         raise Fault(f"generic address {address:#x} is not in shared memory")
-    tag = (address & _SHARED_MASK) >> _RANK_SHIFT
-    if not tag:
+    rank = (address & _SHARED_MASK) >> RANK_SHIFT
+    if rank == warp.cta.rank:
         return warp.cta, address & _OFFSET_MASK
-    if space not in (None, "shared::cluster") and tag - 1 != warp.cta.rank:
+    if space not in (None, "shared::cluster"):
         raise Fault(f"out of bounds: {address:#x} is not in this CTA's shared memory")
-    return warp.cta.cluster.cta(tag - 1), address & _OFFSET_MASK
+    return warp.cta.cluster.cta(rank), address & _OFFSET_MASK
 
 
-def own_shared(addresses: Array, space: str | None) -> Array:
+def own_shared(warp: Warp, addresses: Array, space: str | None) -> Array:
     """Addresses in the executing CTA's shared memory. Others come out out of bounds."""
-    return addresses & _SHARED_MASK if space else addresses - WINDOWS["shared"]
+    own: Array = addresses - warp.cta.shared_base
+    return own & _SHARED_MASK if space else own - WINDOWS["shared"]
 
 
 def space_of(decoder: Decoder, operand: Operand) -> str | None:
@@ -77,13 +80,13 @@ def _store_global(
 
 
 def _load_shared(warp: Warp, lanes: Array, addresses: Array, size: int, line: int) -> Loaded:
-    return warp.cta.shared.load(addresses & _SHARED_MASK, size, line, warp.clock)
+    return warp.cta.shared.load(own_shared(warp, addresses, "shared"), size, line, warp.clock)
 
 
 def _store_shared(
     warp: Warp, lanes: Array, addresses: Array, data: Array, taint: Array | None
 ) -> None:
-    warp.cta.shared.store(addresses & _SHARED_MASK, data, taint, warp.clock)
+    warp.cta.shared.store(own_shared(warp, addresses, "shared"), data, taint, warp.clock)
 
 
 def _local_bytes(warp: Warp, lanes: Array, addresses: Array, size: int) -> tuple[Array, Array]:
@@ -121,7 +124,7 @@ def _shared_of(cta: Cta) -> Space:
 def _split(warp: Warp, addresses: Array) -> Iterator[tuple[Space, Array, Array]]:
     """Groups generic addresses by where they lead: the space, the positions, the addresses."""
     windows = addresses >> _WINDOW_BITS
-    keys = np.where(windows == 1, addresses >> _RANK_SHIFT, windows)
+    keys = np.where(windows == 1, addresses >> RANK_SHIFT, windows)
     for key in set(keys.tolist()):
         which = np.flatnonzero(keys == key)
         some = addresses[which]
@@ -153,9 +156,14 @@ def _generic(base: int) -> Space:
 
 
 _GLOBAL = Space(_load_global, _store_global)
+_PARAMETERS = Space(
+    lambda warp, lanes, at, size, line: (warp.memory.load(at + PARAMETERS_ADDRESS, size), None),
+    lambda warp, lanes, at, data, taint: warp.memory.store(at + PARAMETERS_ADDRESS, data),
+)
 _LOCAL = Space(_load_local, _store_local)
 SPACES: dict[str | None, Space] = {
-    **{name: _GLOBAL for name, window in WINDOWS.items() if window == 0},
+    **dict.fromkeys(("global", "const"), _GLOBAL),
+    **dict.fromkeys(_PARAMETER_SPACES, _PARAMETERS),
     **dict.fromkeys(("shared", "shared::cta"), Space(_load_shared, _store_shared)),
     "shared::cluster": _generic(WINDOWS["shared"]),
     "local": _LOCAL,

@@ -63,7 +63,7 @@ def copy(decoder: Decoder, opcode: str) -> Run:
         if is_ignore_flag:
             lengths = np.where(lengths, 0, size)
         data, stores = _read_source(memory, sources, lengths, size), memory.count_stores()
-        destinations = own_shared(read_destination(warp, lanes), space)
+        destinations = own_shared(warp, read_destination(warp, lanes), space)
         shared.begin_write(destinations, size, instruction.line)
 
         def land(due: Lanes) -> None:
@@ -121,6 +121,6 @@ def arrive_when_copied(decoder: Decoder, opcode: str) -> Run:
             if is_extra_arrival:
                 mbarrier.pending += some.bit_count()
             action = partial(complete, warp, some, copies, mbarrier)
-            mbarrier.signals.append(Signal(instruction.line, False, action))
+            mbarrier.signals.append(Signal(instruction.line, None, action))
 
     return run

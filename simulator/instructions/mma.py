@@ -11,10 +11,11 @@ import numpy as np
 
 from ..decoder import Decoder, handles
 from ..errors import Fault
-from ..lanes import ALL, WARP_SIZE, Array, Lanes
+from ..lanes import ALL, LANE_IDS, WARP_SIZE, Array, Lanes
 from ..machine import Run, Warp
-from ..operands import Accumulator, Factor, Result, Vector
+from ..operands import Accumulator, Factor, Result, Vector, block_scaled, scale_values
 from ..parser import Operand
+from ..shared import Loaded
 from ..spaces import own_shared
 
 _ROW_BYTES = 16
@@ -34,6 +35,13 @@ _VARIANTS: dict[tuple[str, ...], tuple[int, int, int]] = {
     (f"m{m}n8k{k}", sum_, a, b, sum_): (m, 8, k)
     for factors, sums, shapes in _FAMILIES
     for a, b, sum_, (m, k) in product(factors, factors, sums, shapes)
+}
+
+# For each kind with block scales: K, the types of A and B, and the scales' number and type.
+_SCALED_KINDS = {
+    "kind::mxf8f6f4": (32, ["e4m3", "e5m2"], [(1, "ue8m0")]),
+    "kind::mxf4": (64, ["e2m1"], [(2, "ue8m0")]),
+    "kind::mxf4nvf4": (64, ["e2m1"], [(2, "ue8m0"), (4, "ue8m0"), (4, "ue4m3")]),
 }
 
 
@@ -68,7 +76,7 @@ def _decode_move(
     def rows(warp: Warp, lanes: Lanes) -> Array:
         """Lane i gives row i % 8 of matrix i // 8."""
         require_full_warp(lanes)
-        return own_shared(read(warp, lanes)[: 8 * count], space)
+        return own_shared(warp, read(warp, lanes)[: 8 * count], space)
 
     return vector, rows, _byte_order(count, bool(decoder.take("trans")))
 
@@ -108,6 +116,8 @@ def multiply_accumulate(decoder: Decoder, opcode: str) -> Run:
     decoder.aligned()
     decoder.require("row")
     decoder.require("col")
+    if decoder.take("block_scale"):
+        return _block_scaled_product(decoder)
     saturates = "b1" not in decoder.modifiers and bool(decoder.take("satfinite"))
     if "f64" in decoder.modifiers:
         decoder.ignore("rn")
@@ -131,5 +141,63 @@ def multiply_accumulate(decoder: Decoder, opcode: str) -> Run:
         if warp.poison and not warp.poison.keys().isdisjoint(touched):
             d.write_poison(warp, a.read_poison(warp), b.read_poison(warp).T, c.read_poison(warp))
         d.write(warp, multiply(a.read(warp), b.read(warp).T) + c.read(warp))
+
+    return run
+
+
+class _Scales:
+    """The scales of A's 16 rows or B's 8 columns: some bytes of one register, in some lanes."""
+
+    def __init__(
+        self, decoder: Decoder, operands: list[Operand], matrix: str, count: int, type_: str
+    ) -> None:
+        register, selectors = operands
+        self._vector = Vector(decoder, register, "b32")
+        self._byte, self._thread = (decoder.uniform(at, "u16") for at in decoder.items(selectors))
+        self._matrix, self._count, self._type = matrix, count, type_
+
+    def read(self, warp: Warp) -> Loaded:
+        byte, thread, count = self._byte(warp, ALL), self._thread(warp, ALL), self._count
+        threads = 2 if self._matrix == "A" else 1  # Of each four, that hold scales.
+        if byte > 3 or byte % count or thread >= 4 // threads:
+            raise Fault(f"illegal selectors {{{byte}, {thread}}} for {count} scales a row")
+        warp.forms.add(f"mma.sync scales of {self._matrix}, {count} from byte {byte}")
+        warp.forms.add(f"mma.sync scales of {self._matrix}, thread {thread}")
+        row = LANE_IDS[: 8 * threads]
+        where = row % 8 * 4 + thread * threads + row // 8, slice(byte, byte + count)
+        data, poison = self._vector.read(warp)
+        poison = None if poison is None else poison[where]
+        return scale_values(data[where], self._type, poison), poison
+
+
+def _block_scaled_product(decoder: Decoder) -> Run:
+    kind = decoder.require(*_SCALED_KINDS)
+    k, factors, scalings = _SCALED_KINDS[kind]
+    decoder.require(f"m16n8k{k}")
+    size = decoder.take("scale_vec::1X", "scale_vec::2X", "scale_vec::4X")
+    count, scale = int(size[-2]) if size else k // 32, decoder.require("ue8m0", "ue4m3")
+    if (count, scale) not in scalings:
+        raise Fault(f"unknown instruction: .{kind} does not take {count} scales in {scale}")
+    _, a_type, b_type, _ = (decoder.require(*of) for of in (["f32"], factors, factors, ["f32"]))
+    decoder.forms.append(f"mma.sync {kind} {a_type} x {b_type}, {count} scales in {scale}")
+    _, a_operand, b_operand, c_operand, *scales = decoder.operands
+    a, b = Factor(decoder, a_operand, a_type, 16, k), Factor(decoder, b_operand, b_type, 8, k)
+    c, d = Accumulator(decoder, c_operand, "f32", 16, 8), Result(decoder, "f32", 16, 8, False)
+    a_scales = _Scales(decoder, scales[:2], "A", count, scale)
+    b_scales = _Scales(decoder, scales[2:], "B", count, scale)
+    touched = frozenset(decoder.touched)
+
+    def poison_of(warp: Warp, factor: Factor, of_scales: Array | None) -> Array:
+        own = factor.read_poison(warp)
+        return own if of_scales is None else np.hstack([own, of_scales])
+
+    def run(warp: Warp, lanes: Lanes) -> None:
+        require_full_warp(lanes)
+        (of_a, a_poison), (of_b, b_poison) = a_scales.read(warp), b_scales.read(warp)
+        if warp.poison and not warp.poison.keys().isdisjoint(touched):
+            rows, columns = poison_of(warp, a, a_poison), poison_of(warp, b, b_poison)
+            d.write_poison(warp, rows, columns.T, c.read_poison(warp))
+        product = block_scaled(a.read(warp), of_a).dot(block_scaled(b.read(warp), of_b).T)
+        d.write(warp, product + c.read(warp))
 
     return run

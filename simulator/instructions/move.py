@@ -59,7 +59,7 @@ def map_address(decoder: Decoder, opcode: str) -> Run:
 
     def apply(address: Array, rank: Array) -> Array:
         # A rank outside the cluster is an error only if the address is used.
-        return map_to_rank(address.astype(np.int64), np.minimum(rank, 254).astype(np.int64))
+        return map_to_rank(address.astype(np.int64), np.minimum(rank, 255).astype(np.int64))
 
     return decoder.elementwise(apply, decoder.require("u32", "u64"), "u32")
 

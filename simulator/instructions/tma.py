@@ -9,8 +9,8 @@ import numpy as np
 
 from .. import poison
 from ..asynchronous import Signal
-from ..decoder import Decoder, handles
-from ..errors import Fault, check_alignment
+from ..decoder import Decoder, each_lane, handles
+from ..errors import Check, Fault, check_alignment
 from ..floats import FORMATS
 from ..lanes import Array, Lanes, indices
 from ..machine import Cta, Run, Warp
@@ -34,12 +34,14 @@ class _Box(NamedTuple):
     def cells(self, start: int) -> Array:
         """The shared address of each cell of the box, in the box's own order."""
         check_alignment(np.array([start]), _SHARED_ALIGNMENT, "shared")
-        if self.map.swizzle not in (0, self.map.box[0]):
+        row = self.map.box[0] * (2 if self.map.fp4 == "padded" else 1)
+        if self.map.swizzle not in (0, row):
             raise Fault(
-                f"a box row of {self.map.box[0]} bytes under a {self.map.swizzle}-byte swizzle: "
+                f"a box row of {row} bytes under a {self.map.swizzle}-byte swizzle: "
                 "the ISA does not define that layout"
             )
-        return swizzled(np.arange(start, start + math.prod(self.map.box), CELL), self.map.swizzle)
+        size = row * math.prod(self.map.box[1:])
+        return swizzled(np.arange(start, start + size, CELL), self.map.swizzle)
 
 
 def _box(decoder: Decoder, operand: Operand, is_store: bool) -> Callable[[Warp, int], _Box]:
@@ -53,6 +55,10 @@ def _box(decoder: Decoder, operand: Operand, is_store: bool) -> Callable[[Warp, 
         encoded = warp.memory.load(address + np.arange(0, TENSOR_MAP_BYTES, CELL), CELL)
         map_ = decode_tensor_map(encoded.tobytes())
         corner = [int(read(warp)[lane]) for read in coordinates]
+        if map_.fp4:
+            warp.forms.add(f"tensor map of {map_.fp4} fp4, {'stored' if is_store else 'loaded'}")
+        if is_store and map_.fp4 == "padded":
+            raise Fault("a tensor map of padded 4-bit elements is only for loads")
         if is_store and min(corner) < 0:
             raise Fault(f"out of bounds: a store's coordinates may not be negative, found {corner}")
         if is_store:
@@ -69,20 +75,15 @@ def copy(decoder: Decoder, opcode: str) -> Run:
     decoder.ignore("tile")
     decoder.ignore_cache_hints()
     space = decoder.require("global", *SHARED_SPACES)
-    issue = _store(decoder) if space == "global" else _load(decoder, space)
-
-    def run(warp: Warp, lanes: Lanes) -> None:
-        for position, lane in enumerate(indices(lanes).tolist()):
-            try:
-                issue(warp, lane)
-            except Fault as fault:
-                raise Fault(str(fault), position) from None
-
-    return run
+    return each_lane(_store(decoder) if space == "global" else _load(decoder, space))
 
 
-def _rounded_to_tf32(data: Array) -> Array:
-    return FORMATS["tf32"].encode(FORMATS["f32"].decode(data.view(np.float32))).view(np.uint8)
+def _as_cells(data: Array, map_: TensorMap) -> Array:
+    if map_.tf32:
+        data = FORMATS["tf32"].encode(FORMATS["f32"].decode(data.view(np.float32))).view(np.uint8)
+    if map_.fp4 == "padded":
+        return np.pad(data.reshape(-1, CELL // 2), ((0, 0), (0, CELL // 2)), constant_values=0xCD)
+    return data.reshape(-1, CELL)
 
 
 def _load(decoder: Decoder, space: str) -> Callable[[Warp, int], None]:
@@ -92,6 +93,9 @@ def _load(decoder: Decoder, space: str) -> Callable[[Warp, int], None]:
     read_box = _box(decoder, source, is_store=False)
     read_destination, read_mbarrier = decoder.address(destination), decoder.address(signal)
     read_mask = decoder.control(rest[0], "u16") if decoder.take("multicast::cluster") else None
+    is_paired = decoder.take("cta_group::1", "cta_group::2") == "cta_group::2"
+    if is_paired:
+        decoder.forms.append("cp.async.bulk.tensor cta_group::2" + " multicast" * bool(read_mask))
     instruction = decoder.instruction
 
     def issue(warp: Warp, lane: int) -> None:
@@ -99,27 +103,35 @@ def _load(decoder: Decoder, space: str) -> Callable[[Warp, int], None]:
         data = np.zeros(box.map.box_shape, np.uint8)
         data[box.place] = box.inside
         stores = box.buffer.stores
-        landing = (_rounded_to_tf32(data) if box.map.tf32 else data).reshape(-1, CELL)
+        landing = _as_cells(data, box.map)
         cta, start = locate_shared(warp, int(read_destination(warp, 1 << lane)[0]), space)
         owner, address = locate_shared(warp, int(read_mbarrier(warp, 1 << lane)[0]), space)
-        if owner is not cta:
+        if owner is not cta and not (is_paired and owner.rank == cta.rank ^ 1):
             raise Fault("the mbarrier and the destination are in different CTAs")
         cells = box.cells(start)
 
         def send(target: Cta) -> None:
-            mbarrier = mbarrier_at(target, address)
-            target.shared.begin_bulk_write(cells, instruction.line, warp.clock)
+            # In a pair, each signal goes to the CTA of the same parity as the mbarrier's.
+            rank = target.rank & ~1 | owner.rank & 1 if is_paired else target.rank
+            mbarrier = mbarrier_at(cta.cluster.cta(rank), address)
+            target.shared.begin_write(cells, CELL, instruction.line)
+            if Check.FENCE_BEFORE_LOAD in cta.cluster.launch.waived:
+                target.shared.forget_stores(cells)
+            else:
+                target.shared.require_fence_before_bulk_write(cells, warp.clock)
 
             def land() -> None:
                 if box.buffer.stores != stores and (data[box.place] != box.inside).any():
                     raise warp.error(instruction, lane, "its source is overwritten in flight")
+                if target.exited:
+                    raise warp.error(instruction, lane, f"CTA {target.index} exits before it lands")
                 target.shared.finish_write(cells, landing, None)
                 try:
                     mbarrier.expect_bytes(-data.size)
                 except Fault as fault:
                     raise warp.error(instruction, lane, fault) from None
 
-            mbarrier.signals.append(Signal(instruction.line, True, land))
+            mbarrier.signals.append(Signal(instruction.line, "copy", land))
 
         if read_mask is None:
             send(cta)

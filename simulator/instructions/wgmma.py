@@ -4,7 +4,6 @@ Each warp computes its 16 rows as it issues the instruction. That is as good as 
 later, because until the wait nothing may touch either the operands or the accumulator.
 """
 
-from functools import lru_cache
 from itertools import product
 
 import numpy as np
@@ -13,14 +12,12 @@ from ..decoder import Decoder, handles
 from ..errors import Fault
 from ..lanes import Array, Lanes
 from ..machine import WARPGROUP_WARPS, Accumulating, Multiplying, Run, Wait, Warp
+from ..matrix_descriptor import K_BYTES, as_rows, k_major_cells, mn_major_cells, wgmma_descriptor
 from ..operands import ELEMENT_BITS, Factor, Result, unpacker
 from ..parser import Operand
-from ..shared import CELL, swizzled
 from .mma import require_full_warp
 
-_K_BYTES = 32  # The same for every element type.
 _WARP_ROWS = 16
-_SWIZZLES = (0, 128, 64, 32)
 _FP8 = ["e4m3", "e5m2"]
 _FP8_SUM_BITS = 14
 
@@ -38,7 +35,7 @@ _FAMILIES = [
 
 
 def _depth(type_: str) -> int:
-    return 8 * _K_BYTES // ELEMENT_BITS[type_]
+    return 8 * K_BYTES // ELEMENT_BITS[type_]
 
 
 _VARIANTS: dict[tuple[str, ...], int] = {
@@ -47,28 +44,6 @@ _VARIANTS: dict[tuple[str, ...], int] = {
     for a, b, d in product(factors, factors, sums)
     for n in (_INTEGER_WIDTHS if d == "s32" else _FLOAT_WIDTHS)
 }
-
-
-@lru_cache(maxsize=4096)
-def _cells(descriptor: int, first: int, rows: int, mn_major: bool) -> Array:
-    """The addresses of an operand's cells, by the ISA's canonical layouts.
-
-    K-major, they run over (row, cell of K); MN-major, over (k, cell of rows).
-    """
-    start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
-    if descriptor >> 49 & 7:
-        raise Fault("a matrix descriptor's base offset is not modelled")
-    swizzle = _SWIZZLES[descriptor >> 62]
-    width = swizzle or CELL  # Of one line of the 8-line atom.
-    if mn_major:
-        size = 2  # Only 16-bit types can be transposed.
-        k, offset = np.ogrid[: _K_BYTES // size, first * size : (first + rows) * size : CELL]
-        across, down = (leading, stride) if swizzle else (stride, leading)
-        offsets = offset // width * across + offset % width + k // 8 * down + k % 8 * width
-    else:
-        row, cell = np.ogrid[first : first + rows, : _K_BYTES // CELL]
-        offsets = row // 8 * stride + row % 8 * width + cell * (CELL if swizzle else leading)
-    return swizzled((start + offsets).ravel(), swizzle)
 
 
 class _SharedOperand:
@@ -83,20 +58,19 @@ class _SharedOperand:
 
     def begin_read(self, warp: Warp, lanes: Lanes, first: int) -> tuple[Array, Array | None]:
         """Gives values and poison, each with one row for each row of the operand."""
-        cells = _cells(self._descriptor(warp, lanes), first, self._rows, self._mn_major)
+        matrix = wgmma_descriptor(self._descriptor(warp, lanes))
+        if self._mn_major:
+            cells = mn_major_cells(matrix, first, self._rows, 2)  # Only 16-bit types can be.
+        else:
+            cells = k_major_cells(matrix, first, self._rows)
         try:
             data, poison = warp.cta.shared.begin_read(cells, self._line, warp.clock)
         except Fault as fault:
             raise Fault(str(fault)) from None  # Its position counts cells, not lanes.
         warp.wgmma_reads[-1].append(cells)
         if poison is not None:
-            poison = self._as_rows(poison.reshape(-1, 2).max(axis=1))
-        return self._as_rows(self._unpack(data)), poison
-
-    def _as_rows(self, elements: Array) -> Array:
-        if self._mn_major:
-            return elements.reshape(-1, self._rows).T
-        return elements.reshape(self._rows, -1)
+            poison = as_rows(poison.reshape(-1, 2).max(axis=1), self._rows, self._mn_major)
+        return as_rows(self._unpack(data), self._rows, self._mn_major), poison
 
 
 class _RegisterOperand:
