@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from mlir import ir
 
 from gemmc.dialect.verify.function import verify
@@ -47,10 +49,12 @@ PIPELINE: tuple[type[Pass], ...] = (
 )
 
 
-def compile_module(module: ir.Module) -> Program:
+def compile_module(
+    module: ir.Module, build: Callable[[ir.Operation, str], Program] = build_program
+) -> Program:
     """Runs every pass on `module`, in place, and assembles its one kernel."""
     source = str(module)
     verify(module.operation)
     for pass_type in PIPELINE:
         pass_type().run(module.operation)
-    return build_program(module.operation, source)
+    return build(module.operation, source)

@@ -46,6 +46,7 @@ def _session_environment(pytestconfig, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         if not os.environ.get("GEMMC_CACHE_DIR"):
             patch.setenv("GEMMC_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("GEMMC_COMPILE_AHEAD", "0")
         patch.setenv("GEMMC_DEVICE", "cuda" if pytestconfig.getoption("--gpu") else "simulator")
         yield
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from gemmc.runtime.card import Card
 from gemmc.runtime.errors import Error
 
 KB = 1024
+MB = KB * KB
 WARP_SIZE = 32
 WARPGROUP_WARPS = 4
 REGISTERS_PER_SM = 65536
@@ -25,7 +27,8 @@ class Rates:
     """
 
     l2_bytes_per_cycle: float = 48
-    dram_bytes_per_cycle: float = 19.3
+    # The share of DRAM's peak that a kernel gets, in cycles of a clock that load has lowered.
+    dram_efficiency: float = 1.05
     shared_bytes_per_cycle: float = 128
     # What a pair of SMs can draw from DRAM. CTAs share a pair once half the SMs are busy.
     pair_dram_bytes_per_cycle: float = 60
@@ -88,20 +91,27 @@ class Rates:
 HOPPER = Rates()
 
 
-def ampere(l2_bytes_per_cycle: float, dram_bytes_per_cycle: float) -> Rates:
-    """The rates of Ampere and Ada, whose cards differ in their bandwidths."""
-    return Rates(l2_bytes_per_cycle, dram_bytes_per_cycle, merged_readers=1)
+def ampere(l2_bytes_per_cycle: float) -> Rates:
+    """The rates of Ampere and Ada, which differ in L2's bandwidth."""
+    return Rates(l2_bytes_per_cycle, merged_readers=1)
+
+
+def typical(
+    name: str, sms: int, l2_mb: int, mhz: int, gb_per_second: int, clusters: tuple[int, ...] = ()
+) -> Card:
+    """A card by its published figures, to plan for where the real one is not known."""
+    return Card(f"a typical {name}", sms, l2_mb * MB, mhz * 10**6, gb_per_second * 10**9, clusters)
 
 
 @dataclass(frozen=True)
 class Target:
-    """An architecture's limits and capabilities, and the size and speed of a typical card."""
+    """An architecture's limits and capabilities, and the card to plan for."""
 
     name: str
     shared_bytes: int
     # Its instructions in the atom table, fastest first, with their multiply-adds per cycle.
     mma_rates: tuple[tuple[str, int], ...]
-    sms: int
+    card: Card
     rates: Rates
     max_cluster: int = 1
     has_tma: bool = False
@@ -111,6 +121,17 @@ class Target:
     has_dependent_launch: bool = False
     # Warpgroups can trade registers, which is what makes a producer warpgroup affordable.
     has_register_trading: bool = False
+
+    def on(self, card: Card | None) -> Target:
+        """The target on a real card. A rate that the driver does not state stays typical."""
+        if card is None:
+            return self
+        hertz = card.hertz or self.card.hertz
+        bandwidth = card.dram_bytes_per_second or self.card.dram_bytes_per_second
+        return replace(self, card=replace(card, hertz=hertz, dram_bytes_per_second=bandwidth))
+
+    def limited_to(self, sms: int | None) -> Target:
+        return self.on(self.card.limited_to(sms))
 
 
 def _ampere_mmas(half: int, double: int, fp8: bool = False) -> tuple[tuple[str, int], ...]:
@@ -140,17 +161,22 @@ _HOPPER_MMAS = (
     ("mma.m16n8k8.f64", 128),
 )
 
+_A100 = typical("A100", 108, 40, 1410, 1555)
+_A40 = typical("A40", 84, 6, 1740, 696)
+_RTX_4090 = typical("RTX 4090", 128, 72, 2520, 1008)
+_H100 = typical("H100", 132, 50, 1980, 3352, clusters=(66, 39, 30, 22, 17, 15, 15))
+
 TARGETS = {
     target.name: target
     for target in (
-        Target("sm_80", 163 * KB, _ampere_mmas(1024, 64), 108, ampere(32, 11)),
-        Target("sm_86", 99 * KB, _ampere_mmas(512, 2), 84, ampere(20, 5)),
+        Target("sm_80", 163 * KB, _ampere_mmas(1024, 64), _A100, ampere(32)),
+        Target("sm_86", 99 * KB, _ampere_mmas(512, 2), _A40, ampere(20)),
         Target(
-            *("sm_89", 99 * KB, _ampere_mmas(512, 2, fp8=True), 128, ampere(18, 3)),
+            *("sm_89", 99 * KB, _ampere_mmas(512, 2, fp8=True), _RTX_4090, ampere(18)),
             has_fp8_convert=True,
         ),
         Target(
-            *("sm_90a", 227 * KB, _HOPPER_MMAS, 132, HOPPER),
+            *("sm_90a", 227 * KB, _HOPPER_MMAS, _H100, HOPPER),
             max_cluster=8,
             has_tma=True,
             has_stmatrix=True,

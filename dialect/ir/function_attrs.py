@@ -8,9 +8,12 @@ from gemmc.dialect.hardware.targets import DEFAULT_TARGET, Target, find_target
 from gemmc.dialect.ir.attributes import read
 from gemmc.dialect.plan.config import FIELDS, Config, Preset, parse_preset
 from gemmc.dialect.plan.kernel_plan import KernelPlan, parse
+from gemmc.runtime.card import Card
 from gemmc.runtime.errors import Error
 
 TARGET = "gemm.target"
+# The GPU to plan for, if not a typical one of the target.
+CARD = "gemm.card"
 CONFIG = "gemm.config"
 PLAN = "gemm.plan"
 SWAPPED = "gemm.swapped"
@@ -28,7 +31,16 @@ RAGGED_PARTS = "gemm.ragged_parts"
 
 
 def target_of(function: ir.OpView) -> Target:
-    return find_target(read(function, TARGET, DEFAULT_TARGET))
+    return find_target(read(function, TARGET, DEFAULT_TARGET)).on(card_of(function))
+
+
+def card_of(function: ir.OpView) -> Card | None:
+    if CARD not in function.attributes:
+        return None
+    card: Card = parse(Card, read(function, CARD), CARD)
+    if not (card.sms and card.l2_bytes):
+        raise Error(f"{CARD} needs at least one SM, and some L2")
+    return card
 
 
 def preset_of(function: ir.OpView) -> Preset:

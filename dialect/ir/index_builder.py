@@ -84,7 +84,7 @@ class Int:
     def equals(self, other: Int | int) -> Value:
         return self._compare(other, arith.CmpIPredicate.eq)
 
-    def ceildiv(self, divisor: int) -> Int:
+    def ceildiv(self, divisor: Int | int) -> Int:
         return (self + (divisor - 1)) // divisor
 
     def min(self, other: Int | int) -> Int:

@@ -22,6 +22,7 @@ from gemmc.dialect.ops.tile_checks import (
     check_has_tma,
     target_around,
 )
+from gemmc.dialect.plan.config import LAUNCH_PARAMETERS
 
 # In `dims`: the tile stays at one index of this dimension, as it does in a batch.
 FIXED = -1
@@ -128,6 +129,22 @@ class Grid(Op, name="gemm.grid", pure=False):
 
     def check(self) -> None:
         check_between(self, "cluster", 1, target_around(self).max_cluster)
+
+
+class LaunchParameter(Op, name="gemm.launch_parameter"):
+    """A field of the config that the host passes at launch, so one kernel serves all its values.
+
+    %raster = "gemm.launch_parameter"() {field = "raster"} : () -> i32
+    """
+
+    field = Attribute(str)
+    result = Result(I32)
+
+    def check(self) -> None:
+        if self.field not in LAUNCH_PARAMETERS:
+            raise self.error(
+                f"takes {' or '.join(LAUNCH_PARAMETERS)} as its field, not '{self.field}'"
+            )
 
 
 class Load(Op, name="gemm.load"):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from numbers import Integral
 from typing import Any
 
@@ -36,6 +36,9 @@ SCHEDULES = {
 
 # As `split_k`: stream-K, which cuts only the tiles of the last wave, and wherever suits it.
 STREAM = "stream"
+# The fields that the host passes at launch, each with the least value that it passes. A kernel
+# that cuts no K, or cuts it as a stream, has other code than those that cut it evenly.
+LAUNCH_PARAMETERS = {"raster": 1, "split_k": 2}
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,17 @@ class Config:
     def tile_warps(self) -> int:
         """The warps that share one tile."""
         return math.prod(self.warps)
+
+    @property
+    def launch_parameters(self) -> dict[str, int]:
+        values = ((name, getattr(self, name), least) for name, least in LAUNCH_PARAMETERS.items())
+        return {name: value for name, value, least in values if value != STREAM and value >= least}
+
+    @property
+    def as_compiled(self) -> Config:
+        """One config that stands for all that have this one's code."""
+        least: dict[str, Any] = {name: LAUNCH_PARAMETERS[name] for name in self.launch_parameters}
+        return replace(self, **least)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -80,8 +80,8 @@ def parse(kind: Any, value: Any, path: str) -> Any:
         raise Error(f"{path} is of type {container.__name__}; got {value!r}")
     if isinstance(value, dict):
         return {key: parse(get_args(kind)[1], value[key], f"{path}.{key}") for key in value}
-    if isinstance(value, list):
-        return [parse(get_args(kind)[0], item, path) for item in value]
+    if isinstance(value, list | tuple):
+        return container(parse(get_args(kind)[0], item, path) for item in value)
     if isinstance(value, int) and value < 0:
         raise Error(f"{path} cannot be negative; got {value}")
     return value

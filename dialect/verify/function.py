@@ -28,7 +28,6 @@ from gemmc.dialect.analysis.extents import (
 )
 from gemmc.dialect.analysis.operand_chains import INTERLEAVED, operand_dtype
 from gemmc.dialect.evaluator.elementwise import REFUSED, RULES
-from gemmc.dialect.hardware.targets import find_target
 from gemmc.dialect.ir.attributes import read
 from gemmc.dialect.ir.definition import Op, Value
 from gemmc.dialect.ir.diagnostics import LocatedError, errors_at
@@ -40,6 +39,7 @@ from gemmc.dialect.ir.elements import (
     is_packed,
     shape_of,
 )
+from gemmc.dialect.ir.function_attrs import target_of
 from gemmc.dialect.ir.limits import MAX_ARGUMENTS, MAX_EPILOGUE_OPS, MAX_RESULTS
 from gemmc.dialect.ops.problem import (
     PROBLEM_OPS,
@@ -61,7 +61,7 @@ from gemmc.runtime.dtypes import RESULT
 from gemmc.runtime.errors import Error
 
 FLAGS = ("gemm.swapped", "gemm.table", "gemm.persistent", "gemm.ragged_parts")
-FUNCTION_ATTRIBUTES = ("gemm.target", "gemm.config", *FLAGS)
+FUNCTION_ATTRIBUTES = ("gemm.target", "gemm.card", "gemm.config", *FLAGS)
 
 
 def verify(module: ir.Operation, *, protocol: bool = True) -> None:
@@ -289,8 +289,7 @@ def _check_names(owner: str, names: Iterable[str], legal: Sequence[str]) -> None
 
 def _check_function_attributes(function: ir.OpView) -> None:
     _check_names("the function", map(str, function.attributes), FUNCTION_ATTRIBUTES)
-    if "gemm.target" in function.attributes:
-        find_target(read(function, "gemm.target"))
+    target_of(function)
     parse_preset(read(function, "gemm.config"))
     for flag in FLAGS:
         if read(function, flag, True) is not True:

@@ -22,11 +22,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from gemmc.dialect.hardware.targets import find_target
+from gemmc.dialect.hardware.targets import Target, find_target
 from gemmc.dialect.plan.config import FIELDS, Config, Preset, parse_preset
 from gemmc.dialect.plan.workload import Access, Sizes, Workload
 from gemmc.frontend.cache import disk
-from gemmc.passes.planning import Ranked, best_candidate, ranked, row_octave
+from gemmc.passes.planning import Ranked, best_candidate, layer_configs, ranked, row_octave
+from gemmc.runtime.card import Card
 from gemmc.runtime.errors import Error
 from gemmc.runtime.support import files
 from gemmc.runtime.support.notices import say_once
@@ -67,14 +68,23 @@ class TuningKey:
     target: str
     preset: Preset
     max_sms: int | None = None
+    # What the cost model plans for, if not a typical card. It is no part of a winner's key.
+    card: Card | None = None
 
     def planned(self, preset: Preset, batch_invariant: bool = False) -> Config:
         """The cost model's choice among the configs that have the fields of `preset`."""
-        problem = self.workload, self.sizes, find_target(self.target)
-        return best_candidate(*problem, preset, self.max_sms, batch_invariant).config
+        return best_candidate(*self._problem, preset, batch_invariant).config
+
+    def planned_for_every_m(self, batch_invariant: bool = False) -> list[Config]:
+        return layer_configs(*self._problem, self.preset, batch_invariant)
 
     def ranked(self, preset: Preset) -> list[Ranked]:
-        return ranked(self.workload, self.sizes, find_target(self.target), preset, self.max_sms)
+        return ranked(*self._problem, preset)
+
+    @property
+    def _problem(self) -> tuple[Workload, Sizes, Target]:
+        target = find_target(self.target).on(self.card).limited_to(self.max_sms)
+        return self.workload, self.sizes, target
 
     def tuned(self, gpu: Callable[[], str]) -> Config | None:
         """The remembered winner. Only if any GPU has one is `gpu` asked for its name."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -15,11 +15,11 @@ from gemmc.dialect.analysis.axes import product_of
 from gemmc.dialect.analysis.extents import ALIGN, parameters_of
 from gemmc.dialect.analysis.signature import alignments, hinted_sizes, set_hints
 from gemmc.dialect.analysis.to_workload import describe
-from gemmc.dialect.hardware.targets import DEFAULT_TARGET, TARGETS, find_target
+from gemmc.dialect.hardware.targets import TARGETS, Target, find_target
 from gemmc.dialect.ir import attributes
 from gemmc.dialect.ir.diagnostics import LocatedError, errors_at
 from gemmc.dialect.ir.elements import dtype_of_value
-from gemmc.dialect.ir.function_attrs import CONFIG, preset_of, target_of
+from gemmc.dialect.ir.function_attrs import CARD, CONFIG, TARGET, preset_of, target_of
 from gemmc.dialect.plan.config import Preset, parse_preset
 from gemmc.frontend.compile.isolation import Crash, run_isolated
 from gemmc.frontend.compile.parsing import Source, decode, did_you_mean, parse_module
@@ -44,7 +44,9 @@ def compile(
     if target is not None:
         check_target(target)
     preset = parse_preset(config)
-    job = partial(_compile_source, source, target, preset, target or local_target())
+    job = partial(
+        _compile_source, source, target, preset, find_target(target) if target else local_target()
+    )
     try:
         return Kernel(run_isolated(job, "compiling"))
     except Crash as crash:
@@ -61,7 +63,9 @@ def _source_of(mlir: object) -> Source:
     return decode(mlir, "<mlir>")
 
 
-def _compile_source(source: Source, target: str | None, preset: Preset, fallback: str) -> Program:
+def _compile_source(
+    source: Source, target: str | None, preset: Preset, fallback: Target
+) -> Program:
     # Only the child needs the passes.
     from gemmc.frontend.compile.importing import import_linalg, with_callers_shapes
     from gemmc.passes.pipeline import compile_module
@@ -85,18 +89,22 @@ def check_target(name: object) -> None:
         raise Error(f"{error}{did_you_mean(str(name), list(TARGETS))}") from None
 
 
-def local_target() -> str:
-    return device_for([]).target or DEFAULT_TARGET
+def local_target() -> Target:
+    device = device_for([])
+    return find_target(device.target).on(device.card)
 
 
 def problem_functions(module: ir.Module) -> list[ir.OpView]:
     return [op for op in module.body if op.operation.name == "func.func" and product_of(op)]
 
 
-def default_target(module: ir.Module, target: str) -> None:
+def default_target(module: ir.Module, target: Target) -> None:
     for function in problem_functions(module):
-        if "gemm.target" not in function.attributes:
-            function.attributes["gemm.target"] = ir.StringAttr.get(target, module.context)
+        if TARGET not in function.attributes:
+            with module.context:
+                attributes.write(function, TARGET, target.name)
+                if target != find_target(target.name) and CARD not in function.attributes:
+                    attributes.write(function, CARD, asdict(target.card))
 
 
 def configure(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from gemmc.dialect.hardware.targets import DEFAULT_TARGET, find_target
@@ -18,8 +19,10 @@ from gemmc.frontend.specialize.specialization import Specialization, specialize
 from gemmc.frontend.tracing.arguments import describe, with_views
 from gemmc.frontend.tracing.graph import Graph
 from gemmc.frontend.tracing.trace import Trace, traced_form
+from gemmc.passes.planning import row_class
 from gemmc.runtime import Kernel, device_for
 from gemmc.runtime.call.fast_path import Family, Shortcuts
+from gemmc.runtime.card import Card
 from gemmc.runtime.devices import stream_handle
 from gemmc.runtime.errors import Error
 from gemmc.runtime.support.bounded_cache import BoundedCache
@@ -59,6 +62,7 @@ class Dispatcher:
         self._kernels: Kernels = sibling._kernels if sibling else Kernels(options)
         self._tuner: Tuner = sibling._tuner if sibling else Tuner(self._kernels)
         self._traces: BoundedCache[Trace] = BoundedCache(_MAX_TRACES)
+        self._first_rows: BoundedCache[int] = BoundedCache(_MAX_TRACES)
         self._shortcuts = Shortcuts()
         self._warm: BoundedCache[_WarmCall] = BoundedCache(_MAX_WARM_CALLS)
 
@@ -133,6 +137,7 @@ class Dispatcher:
 
     def _prepare(self, call: Call, stream: Any) -> _WarmCall:
         specialization = self._specialize(call)
+        self._foresee_rows(call, specialization)
         kernel = self._kernel_for(call, specialization, None, stream)
         family = family_of(call, specialization)
         return _WarmCall(call.trace, call.graph, Caller(kernel, specialization.binding), family)
@@ -140,19 +145,34 @@ class Dispatcher:
     def _kernel_for(
         self, call: Call, specialization: Specialization, target: str | None, stream: Any
     ) -> Kernel:
-        target = self._target_for(call, target)
         config = self._config_for(call, specialization, target, stream)
-        return self._kernels.get(specialization, target, config)
+        return self._kernels.get(specialization, self._target_for(call, target), config)
 
     def _config_for(
-        self, call: Call, specialization: Specialization, target: str, stream: Any
+        self, call: Call, specialization: Specialization, target: str | None, stream: Any
     ) -> Config:
         example = Example(
             call.views,
             None if stream is None else stream_handle(stream),
             functools.partial(kernel_arguments, specialization.binding, call.seen, call.outs),
         )
-        return self._tuner.config(specialization, target, example)
+        card = self._card_for(call, target)
+        return self._tuner.config(specialization, self._target_for(call, target), card, example)
+
+    def _foresee_rows(self, call: Call, specialization: Specialization) -> None:
+        """A layer that has met two classes of M on a GPU is likely to meet the others."""
+        sizes = specialization.sizes
+        layer, rows = (specialization.problem, replace(sizes, m=0)), row_class(sizes.m)
+        first = self._first_rows.get(layer) or self._first_rows.put(layer, rows)
+        if rows != first and not self.options.tune and (card := self._card_for(call, None)):
+            self._kernels.start_layer(specialization, self._target_for(call, None), card)
+
+    def _card_for(self, call: Call, target: str | None) -> Card | None:
+        """The GPU at hand, unless a target was named and nothing ties the code to that GPU."""
+        if (target or self.target) and all(view.device is None for view in call.views):
+            return None
+        device = device_for(call.views)
+        return device.card if device.target == self._target_for(call, target) else None
 
     def _target_for(self, call: Call, target: str | None) -> str:
         if target is not None:

@@ -189,7 +189,7 @@ class Jitted(Dispatcher):
         jobs = []
         for each in [call] if counts is None else map(resized, counts):
             specialization = self._specialize(each)
-            config = self._config_for(each, specialization, chosen, None)
+            config = self._config_for(each, specialization, target, None)
             jobs.append(self._kernels.job(specialization, chosen, config))
         for failure in self._kernels.compile_all(jobs).values():
             raise failure
@@ -210,7 +210,8 @@ class Jitted(Dispatcher):
         if (results := self._grouper.run_warm(bound, stream)) is not None:
             return results
         calls = for_each_problem(lambda each: self._trace(*each, None), bound)
-        return self._grouper.run(calls, self._specialize, self._target_for(calls[0], None), stream)
+        target, card = self._target_for(calls[0], None), self._card_for(calls[0], None)
+        return self._grouper.run(calls, self._specialize, target, card, stream)
 
 
 @overload

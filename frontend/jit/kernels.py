@@ -23,12 +23,15 @@ from gemmc.frontend.specialize.problem import Problem
 from gemmc.frontend.specialize.specialization import Specialization
 from gemmc.lowering.core import workspace
 from gemmc.lowering.emit import ptxas
+from gemmc.lowering.emit.templates import instantiate
 from gemmc.passes.planning import row_class
 from gemmc.runtime import Kernel
+from gemmc.runtime.card import Card
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format import kernel_file
 from gemmc.runtime.format.description import Program
 from gemmc.runtime.support.bounded_cache import BoundedCache
+from gemmc.runtime.support.environment import whole_number
 
 _MAX_KERNELS = 1024
 _MAX_CHOICES = 4096
@@ -54,6 +57,10 @@ class CompileJob(NamedTuple):
     table: bool = False
     persistent: bool = False
 
+    @property
+    def as_compiled(self) -> CompileJob:
+        return self._replace(config=self.config.as_compiled)
+
 
 def must_persist(config: Config, max_sms: int | None) -> bool:
     """Whether CTAs must loop over the tiles to be few enough, where the schedule's would not."""
@@ -61,31 +68,70 @@ def must_persist(config: Config, max_sms: int | None) -> bool:
 
 
 class Programs:
-    """Compiled programs, in memory and in the disk cache."""
+    """Compiled programs, in memory and in the disk cache.
+
+    Those hold templates, so that jobs which differ only in launch parameters compile once.
+    """
 
     def __init__(self) -> None:
         self._known: BoundedCache[Program] = BoundedCache(_MAX_KERNELS)
 
-    def find(self, job: CompileJob) -> Program | None:
-        if program := self._known.get(job):
-            return program
-        stored = disk.read(_entry_name(job))
-        return None if stored is None else self._known.put(job, kernel_file.decode(stored)[0])
+    def has(self, job: CompileJob) -> bool:
+        return self._find(job.as_compiled) is not None
 
-    def keep(self, job: CompileJob, program: Program) -> Program:
-        disk.write(_entry_name(job), kernel_file.encode(program, None))
-        return self._known.put(job, program)
+    def get(self, job: CompileJob) -> Program:
+        """If need be, this process compiles it."""
+        code = job.as_compiled
+        template = self._awaited(code) or self._keep(code, _compile(code))
+        return instantiate(template, job.config)
 
     def build(self, jobs: Iterable[CompileJob]) -> dict[CompileJob, Program | Error]:
         """Each job's program, or why there is none. Child processes compile those not found."""
+        codes = {job: job.as_compiled for job in jobs}
+        found = {code: self._awaited(code) for code in dict.fromkeys(codes.values())}
+        built = self._build([code for code, template in found.items() if template is None])
+        outcomes = {job: found[code] or built[code] for job, code in codes.items()}
+        return {
+            job: each if isinstance(each, Error) else instantiate(each, job.config)
+            for job, each in outcomes.items()
+        }
+
+    def start(self, jobs: Iterable[CompileJob], is_urgent: bool = False) -> None:
+        """Has them compiled in the background."""
+        from gemmc.frontend.compile.background import BACKGROUND
+
+        def build(code: CompileJob) -> object:
+            return self._find(code) or self._build([code])
+
+        codes = (job.as_compiled for job in jobs)
+        BACKGROUND.submit({code: partial(build, code) for code in codes}, is_urgent)
+
+    def _awaited(self, code: CompileJob) -> Program | None:
+        if template := self._find(code):
+            return template
+        from gemmc.frontend.compile.background import BACKGROUND
+
+        BACKGROUND.take_over(code)
+        return self._find(code)
+
+    def _find(self, code: CompileJob) -> Program | None:
+        if template := self._known.get(code):
+            return template
+        stored = disk.read(_entry_name(code))
+        return None if stored is None else self._known.put(code, kernel_file.decode(stored)[0])
+
+    def _build(self, codes: Sequence[CompileJob]) -> dict[CompileJob, Program | Error]:
         from gemmc.frontend.compile.isolation import run_all
 
-        found: dict[CompileJob, Program | Error | None] = {job: self.find(job) for job in jobs}
-        missing = [job for job, program in found.items() if program is None]
-        outcomes = run_all([partial(_compile, job) for job in missing], "compiling")
-        for job, outcome in zip(missing, outcomes, strict=True):
-            found[job] = outcome if isinstance(outcome, Error) else self.keep(job, outcome)
-        return {job: outcome for job, outcome in found.items() if outcome is not None}
+        outcomes = run_all([partial(_compile, code) for code in codes], "compiling")
+        return {
+            code: outcome if isinstance(outcome, Error) else self._keep(code, outcome)
+            for code, outcome in zip(codes, outcomes, strict=True)
+        }
+
+    def _keep(self, code: CompileJob, template: Program) -> Program:
+        disk.write(_entry_name(code), kernel_file.encode(template, None))
+        return self._known.put(code, template)
 
 
 def _entry_name(job: CompileJob) -> str:
@@ -99,26 +145,37 @@ class Kernels:
         self.options = options
         self._workloads: BoundedCache[Workload] = BoundedCache(_MAX_KERNELS)
         self._choices: BoundedCache[Config] = BoundedCache(_MAX_CHOICES)
+        self._started: BoundedCache[bool] = BoundedCache(_MAX_KERNELS)
         self._programs = Programs()
         self._kernels: BoundedCache[Kernel] = BoundedCache(_MAX_KERNELS)
         # Threads that miss together compile once.
         self._lock = threading.RLock()
 
-    def tuning_key(self, specialization: Specialization, target: str) -> TuningKey:
+    def tuning_key(
+        self, specialization: Specialization, target: str, card: Card | None = None
+    ) -> TuningKey:
         """What the planner is asked, and what `tuning_store.record` files a winner under."""
         problem, options = specialization.problem, self.options
         with self._lock:
             workload = self._workloads.get(problem)
             workload = workload or self._workloads.put(problem, _workload(problem))
-        return TuningKey(workload, specialization.sizes, target, options.preset, options.max_sms)
+        return TuningKey(
+            workload, specialization.sizes, target, options.preset, options.max_sms, card
+        )
 
-    def planned(self, specialization: Specialization, target: str, table: bool = False) -> Config:
-        """The cost model's choice."""
+    def planned(
+        self,
+        specialization: Specialization,
+        target: str,
+        card: Card | None = None,
+        table: bool = False,
+    ) -> Config:
+        """The cost model's choice, for a typical card if none is given."""
         sizes = specialization.sizes
-        key = specialization.problem, replace(sizes, m=row_class(sizes.m)), target, table
+        key = specialization.problem, replace(sizes, m=row_class(sizes.m)), target, card, table
         if config := self._choices.get(key):
             return config
-        tuning_key = self.tuning_key(specialization, target)
+        tuning_key = self.tuning_key(specialization, target, card)
         # A table's problems have no counters of their own for split sums to meet at.
         preset = ({"split_k": 1} if table else {}) | tuning_key.preset
         try:
@@ -150,7 +207,7 @@ class Kernels:
         with self._lock:
             if kernel := self._kernels.get((job, signature, guard)):
                 return kernel
-            program = self._programs.find(job) or self._programs.keep(job, _compile(job))
+            program = self._programs.get(job)
             if self.options.batch_invariant:
                 program = replace(
                     program, variants=tuple(map(workspace.in_one_chunk, program.variants))
@@ -165,6 +222,20 @@ class Kernels:
         jobs = [self.job(specialization, target, config) for config in configs]
         failures = self.compile_all(jobs)
         return [failures.get(job) or self.get(specialization, target, job.config) for job in jobs]
+
+    def start(self, specialization: Specialization, target: str, config: Config) -> None:
+        """Compiles in the background a kernel that a call is about to need."""
+        self._programs.start([self.job(specialization, target, config)], is_urgent=True)
+
+    def start_layer(self, specialization: Specialization, target: str, card: Card | None) -> None:
+        """Compiles in the background the kernels for other numbers of rows."""
+        layer = specialization.problem, replace(specialization.sizes, m=0), target, card
+        if self._started.get(layer) or not whole_number("GEMMC_COMPILE_AHEAD", 1):
+            return
+        self._started.put(layer, True)
+        tuning_key = self.tuning_key(specialization, target, card)
+        configs = tuning_key.planned_for_every_m(self.options.batch_invariant)
+        self._programs.start(self.job(specialization, target, config) for config in configs)
 
     def compile_all(self, jobs: Iterable[CompileJob]) -> dict[CompileJob, Error]:
         """Fills the cache from child processes, and returns the failures."""
@@ -190,6 +261,7 @@ def _workload(problem: Problem) -> Workload:
 def _compile(job: CompileJob) -> Program:
     from gemmc.dialect.ir import attributes, function_attrs
     from gemmc.frontend.specialize.to_mlir import emit_module, parse_printed
+    from gemmc.lowering.emit.program import build_template
     from gemmc.passes.pipeline import compile_module
 
     problem = job.problem
@@ -201,4 +273,4 @@ def _compile(job: CompileJob) -> Program:
             attributes.write(function, function_attrs.TABLE, True)
         if job.persistent:
             attributes.write(function, function_attrs.PERSISTENT, True)
-    return compile_module(module)
+    return compile_module(module, build_template)

@@ -24,6 +24,7 @@ from gemmc.runtime.arrays import is_array, view_of
 from gemmc.runtime.call.argument_checks import checker_for
 from gemmc.runtime.call.fast_path import Reading, Shortcuts
 from gemmc.runtime.call.problem_lists import Member, for_each_problem, in_problem, read_members
+from gemmc.runtime.card import Card
 from gemmc.runtime.devices import stream_handle
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
@@ -70,12 +71,17 @@ class Grouper:
         return None
 
     def run(
-        self, calls: Sequence[Call], specialize: Specialize, target: str, stream: Any
+        self,
+        calls: Sequence[Call],
+        specialize: Specialize,
+        target: str,
+        card: Card | None,
+        stream: Any,
     ) -> list[Any]:
         _check_alike(calls[0].names, [call.arguments for call in calls])
         if self._kernels.options.tune:
             say_once("tune=True does not measure .grouped calls, so the cost model's choice stands")
-        served = self._serve(calls, specialize, target, stream)
+        served = self._serve(calls, specialize, target, card, stream)
         shortcut = served[0].shortcut
         if shortcut and all(each.shortcut is shortcut for each in served):
             readings, key = _read(shortcut, [(x.values, x.keywords) for x in calls], stream)
@@ -85,7 +91,12 @@ class Grouper:
         return [each.results for each in served]
 
     def _serve(
-        self, calls: Sequence[Call], specialize: Specialize, target: str, stream: Any
+        self,
+        calls: Sequence[Call],
+        specialize: Specialize,
+        target: str,
+        card: Card | None,
+        stream: Any,
     ) -> list[_Served]:
         # An extent of 0 or 1 fits any stride order, so such a problem says little of the others.
         number, example = min(enumerate(calls), key=lambda pair: _ambiguity(pair[1]))
@@ -104,7 +115,7 @@ class Grouper:
         own = for_each_problem(specialize, calls) if general.split_axes or is_invariant else []
         if is_invariant and len(layers := _by_layer(own)) > 1:
             lists = ([calls[index] for index in layer] for layer in layers)
-            parts = [self._serve(each, specialize, target, stream) for each in lists]
+            parts = [self._serve(each, specialize, target, card, stream) for each in lists]
             found = dict(zip(itertools.chain(*layers), itertools.chain(*parts), strict=True))
             return [found[index] for index in range(len(calls))]
         problem = replace(general.problem, alignments=_weakest_alignments(general, members))
@@ -116,7 +127,7 @@ class Grouper:
             lambda index: specialize(calls[index]).sizes,
         )
         whole = replace(general, problem=with_exact_sums(problem, sizes.k), sizes=sizes)
-        config = self._kernels.planned(whole, target, table=True)
+        config = self._kernels.planned(whole, target, card, table=True)
         kernel = self._kernels.get(whole, target, config, table=True)
         results = kernel.grouped(arguments, stream=stream)
 

@@ -13,6 +13,7 @@ from gemmc.frontend.specialize.specialization import Specialization
 from gemmc.passes.planning import Ranked
 from gemmc.runtime import Kernel, device_for
 from gemmc.runtime.arrays import ArrayView
+from gemmc.runtime.card import Card
 from gemmc.runtime.devices.gpu import Gpu
 from gemmc.runtime.errors import Error
 from gemmc.runtime.support.notices import say_once
@@ -37,11 +38,13 @@ class Tuner:
         self._measured: dict[tuple[str, str], Config] = {}
         self._lock = threading.Lock()
 
-    def config(self, specialization: Specialization, target: str, example: Example) -> Config:
+    def config(
+        self, specialization: Specialization, target: str, card: Card | None, example: Example
+    ) -> Config:
         kernels = self._kernels
         if winner := kernels.tuned(specialization, target, lambda: device_for(example.views).name):
             return winner
-        planned = kernels.planned(specialization, target)
+        planned = kernels.planned(specialization, target, card)
         if not kernels.options.tune:
             return planned
         gpu = device_for(example.views)
@@ -54,7 +57,7 @@ class Tuner:
                 "stands; call the function or its precompile before capturing"
             )
             return planned
-        tuning_key = kernels.tuning_key(specialization, target)
+        tuning_key = kernels.tuning_key(specialization, target, card)
         key = gpu.name, str(tuning_key)
         with self._lock:
             if key not in self._measured:

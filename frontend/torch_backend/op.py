@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
@@ -11,9 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from gemmc.frontend.compile.isolation import worker_limit
 from gemmc.frontend.jit.dispatcher import Dispatcher
-from gemmc.frontend.jit.kernels import CompileJob, Kernels
 from gemmc.frontend.torch_backend.program import TracedProgram
 from gemmc.runtime.arrays.torch_arrays import refuse_derivatives
 from gemmc.runtime.devices import gpu_of
@@ -43,8 +40,6 @@ def load(text: str) -> tuple[TracedProgram, Dispatcher]:
 
 def _run(text: str, tensors: Sequence[Any], numbers: Sequence[Any] | None = None) -> list[Any]:
     program, function = load(text)
-    for thread in _started.pop(function, {}).values():
-        thread.join()
     return list(function(*program.arguments(tensors, numbers or ())))
 
 
@@ -105,11 +100,8 @@ def _hint(size: Any) -> int:
     return int(expression.subs(dict.fromkeys(expression.free_symbols, _UNKNOWN_SIZE)))
 
 
-_started: dict[Dispatcher, dict[CompileJob, threading.Thread]] = {}
-
-
-def compile_ahead(function: Dispatcher, tensors: Sequence[Any], target: str) -> None:
-    """Starts a compile for fake tensors, in a child, while Inductor works on the rest of the model.
+def compile_ahead(function: Dispatcher, tensors: Sequence[Any]) -> None:
+    """Starts the compiles for fake tensors on a GPU, while Inductor works on the rest of the model.
 
     That only saves time: a kernel that it misses, or fails at, is compiled by its first call.
     """
@@ -119,21 +111,9 @@ def compile_ahead(function: Dispatcher, tensors: Sequence[Any], target: str) -> 
     with suppress(Error):
         with _disable_current_modes():
             specialization = function.specialize(*map(_on_meta, tensors))
-        tuned = kernels.tuned(specialization, target, lambda: gpu_of(tensors[0].device.index).name)
-        job = kernels.job(specialization, target, tuned or kernels.planned(specialization, target))
-        started = _started.setdefault(function, {})
-        if job not in started:
-            # A daemon, or an interrupted program would wait for every kernel before it exits.
-            arguments = kernels, job, _workers()
-            started[job] = threading.Thread(target=_compile, args=arguments, daemon=True)
-            started[job].start()
-
-
-def _compile(kernels: Kernels, job: CompileJob, workers: threading.Semaphore) -> None:
-    with workers, suppress(Error):
-        kernels.compile_all([job])
-
-
-@functools.cache
-def _workers() -> threading.Semaphore:
-    return threading.Semaphore(worker_limit())
+        gpu = gpu_of(tensors[0].device.index)
+        tuned = kernels.tuned(specialization, gpu.target, lambda: gpu.name)
+        config = tuned or kernels.planned(specialization, gpu.target, gpu.card)
+        kernels.start(specialization, gpu.target, config)
+        if any(not isinstance(size, int) for tensor in tensors for size in tensor.shape):
+            kernels.start_layer(specialization, gpu.target, gpu.card)

@@ -58,8 +58,8 @@ class Replacement:
                     result = self._call(aten.reshape.default, result, list(sizes))
             step.node.replace_all_uses_with(result)
         _erase_unused(self.region.sizes)
-        if target := products.target_of(product):
-            op.compile_ahead(op.load(self._text)[1], map_arg(tensors, example), target)
+        if products.target_of(product):
+            op.compile_ahead(op.load(self._text)[1], map_arg(tensors, example))
 
     def _trace(self) -> str:
         """Traces and checks the program: an error at its first call would come too late."""

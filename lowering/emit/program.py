@@ -17,7 +17,9 @@ from gemmc.dialect.ir.function_attrs import (
     config_of,
     target_of,
 )
+from gemmc.dialect.plan.config import Config
 from gemmc.lowering.emit.ptxas import assemble
+from gemmc.lowering.emit.templates import instantiate
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format.description import Program, Variant
 
@@ -54,6 +56,11 @@ def emit_ptx(module: ir.Operation) -> str:
 
 def build_program(module: ir.Operation, source: str = "") -> Program:
     """`source` is the problem-level text that the kernel keeps for its user."""
+    template = build_template(module, source)
+    return instantiate(template, Config(**template.variants[0].config))
+
+
+def build_template(module: ir.Operation, source: str) -> Program:
     kernels = [op for op in module.regions[0].blocks[0] if LAUNCHES in op.attributes]
     if len(kernels) != 1:
         raise Error(

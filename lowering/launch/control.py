@@ -15,7 +15,7 @@ from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.index_builder import Int, both, i32
 from gemmc.dialect.ir.scf_builder import branch, find_all, when
 from gemmc.dialect.ops.pipeline import AsyncCopy
-from gemmc.dialect.ops.tile import Extent, Grid
+from gemmc.dialect.ops.tile import Extent, Grid, LaunchParameter
 from gemmc.dialect.ops.warp_specialize import LaunchDependents, Role, Specialize, warps_of
 from gemmc.lowering.core.fragments import Fragment
 from gemmc.lowering.core.memory import MAX_EXTENT
@@ -91,6 +91,11 @@ def _extent(op: Extent, state: State) -> list[Value]:
 def _grid(op: Grid, state: State) -> list[Value]:
     read = nvvm.read_ptx_sreg_nclusterid_x if op.cluster > 1 else nvvm.read_ptx_sreg_nctaid_x
     return [state.cluster_index, read(i32()), state.rank.value]
+
+
+@rule(LaunchParameter.OPERATION_NAME)
+def _launch_parameter(op: LaunchParameter, state: State) -> list[Value]:
+    return [state.parameters.scalar("i32", op.field, i32())]
 
 
 @rule(LaunchDependents.OPERATION_NAME)

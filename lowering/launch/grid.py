@@ -13,7 +13,7 @@ from gemmc.dialect.ir.definition import Op, Value
 from gemmc.dialect.ir.scf_builder import users_of
 from gemmc.dialect.ops.grid_reduce import Chunk
 from gemmc.dialect.ops.group_table import CountEntries
-from gemmc.dialect.ops.tile import Extent, Grid
+from gemmc.dialect.ops.tile import Extent, Grid, LaunchParameter
 from gemmc.lowering.core import workspace
 from gemmc.lowering.core.state import State
 
@@ -76,6 +76,8 @@ def host_expression(
     if isinstance(op, (Extent, CountEntries)):
         size: str = state[op.operands[0]].sizes[op.dim if isinstance(op, Extent) else 0]
         return size
+    if isinstance(op, LaunchParameter):
+        return str(op.field)
     if isinstance(op, arith.ConstantOp):
         return str(op.literal_value)
     template = _OPERATORS.get(getattr(op, "name", ""))

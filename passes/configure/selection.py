@@ -13,7 +13,14 @@ from gemmc.dialect.analysis.signature import hinted_sizes
 from gemmc.dialect.analysis.to_workload import describe
 from gemmc.dialect.hardware.targets import Target, find_target
 from gemmc.dialect.ir.attributes import read, write
-from gemmc.dialect.ir.function_attrs import CONFIG, TARGET, open_choices, preset_of, target_of
+from gemmc.dialect.ir.function_attrs import (
+    CONFIG,
+    TARGET,
+    card_of,
+    open_choices,
+    preset_of,
+    target_of,
+)
 from gemmc.dialect.plan.config import Config, Preset
 from gemmc.dialect.plan.workload import Sizes, Workload
 from gemmc.passes.planning import best_candidate
@@ -35,7 +42,9 @@ class _SelectionPass(Pass):
     def run_on_function(self, function: ir.OpView) -> None:
         if product_of(function) is None:
             return
-        target = find_target(self.target) if self.target else target_of(function)
+        target = (
+            find_target(self.target).on(card_of(function)) if self.target else target_of(function)
+        )
         if (stated := read(function, TARGET, target.name)) != target.name:
             raise Error(f"{self.name} was given target {target.name}, but {TARGET} is {stated}")
         preset = preset_of(function)

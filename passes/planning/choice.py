@@ -68,26 +68,32 @@ def best_candidate(
     sizes: Sizes,
     target: Target,
     preset: Preset,
-    max_sms: int | None = None,
     batch_invariant: bool = False,
 ) -> Candidate:
     """The best candidate that keeps every field of `preset`. Raises if there is none."""
-    if batch_invariant:
-        workload = _at_any_pitch(workload)
-        preset = _invariant_preset(workload, replace(sizes, m=0, batch=1), target, preset, max_sms)
-    model = cost_model(workload, sizes.k, target, preset, max_sms)
-    # A batch's other sizes tend to change with M, so choosing for every M would be wasted.
-    if sizes.m > _CLASSES[-1] or (sizes.batch > 1 and workload.tiles.are_uniform):
+    model = _model(workload, sizes, target, preset, batch_invariant)
+    if sizes.m > _CLASSES[-1] or not _is_layer(workload, sizes):
         return _candidate(model, model.estimate(sizes, [row_octave(sizes.m)]).cycles.argmin())
     choices = _for_every_class(model, replace(sizes, m=0))
     return _candidate(model, choices[_CLASSES.index(row_class(sizes.m))])
 
 
-def ranked(
-    workload: Workload, sizes: Sizes, target: Target, preset: Preset, max_sms: int | None = None
-) -> list[Ranked]:
+def layer_configs(
+    workload: Workload, sizes: Sizes, target: Target, preset: Preset, batch_invariant: bool = False
+) -> list[Config]:
+    """What `best_candidate` gives for the other classes of M, from the nearest to this one."""
+    if not _is_layer(workload, sizes):
+        return []
+    model = _model(workload, sizes, target, preset, batch_invariant)
+    choices = _for_every_class(model, replace(sizes, m=0))
+    distances = np.abs(np.log(np.divide(_CLASSES, row_class(sizes.m))))
+    nearest = dict.fromkeys(choices[distances.argsort(kind="stable")])
+    return [_candidate(model, index).config for index in nearest]
+
+
+def ranked(workload: Workload, sizes: Sizes, target: Target, preset: Preset) -> list[Ranked]:
     """Every config that the search finds legal, from the best for exactly these sizes."""
-    model = cost_model(workload, sizes.k, target, preset, max_sms)
+    model = cost_model(workload, sizes.k, target, preset)
     estimates = model.estimate(sizes, [sizes.m])
     cycles, entries = estimates.cycles.ravel(), []
     for index in cycles.argsort(kind="stable")[: np.isfinite(cycles).sum()]:
@@ -99,6 +105,20 @@ def ranked(
             Ranked(config, float(cycles[index]), *needs, float(estimates.waves[0, number]))
         )
     return entries
+
+
+def _model(
+    workload: Workload, sizes: Sizes, target: Target, preset: Preset, batch_invariant: bool
+) -> CostModel:
+    if batch_invariant:
+        workload = _at_any_pitch(workload)
+        preset = _invariant_preset(workload, replace(sizes, m=0, batch=1), target, preset)
+    return cost_model(workload, sizes.k, target, preset)
+
+
+def _is_layer(workload: Workload, sizes: Sizes) -> bool:
+    """A batch's other sizes tend to change with M, so choosing for every M would be wasted."""
+    return sizes.batch <= 1 or not workload.tiles.are_uniform
 
 
 @lru_cache(maxsize=1024)
@@ -153,9 +173,7 @@ def _at_any_pitch(workload: Workload) -> Workload:
     return replace(workload, contractions=contractions, inputs=inputs, results=results)
 
 
-def _invariant_preset(
-    workload: Workload, layer: Sizes, target: Target, preset: Preset, max_sms: int | None
-) -> Preset:
+def _invariant_preset(workload: Workload, layer: Sizes, target: Target, preset: Preset) -> Preset:
     """`preset`, and what else must stay the same whatever the number of rows."""
     # Where K is cut depends on the number of tiles, and so on M.
     if (split := preset.get("split_k", 1)) != 1:
@@ -163,7 +181,7 @@ def _invariant_preset(
     preset = preset | {"split_k": 1}
 
     def model_of(each: Workload, fields: Preset) -> CostModel:
-        return cost_model(each, layer.k, target, fields, max_sms)
+        return cost_model(each, layer.k, target, fields)
 
     own = model_of(workload, preset)
     # A preset may be legal only for the layout at hand.

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gemmc.dialect.hardware.layouts import LINE_BYTES
-from gemmc.dialect.hardware.targets import Rates
+from gemmc.dialect.hardware.targets import Rates, Target
 from gemmc.dialect.plan.config import STREAM
 from gemmc.dialect.plan.workload import BATCH, WHOLE, Access, K, M, N, Sizes, Workload, operands_on
 from gemmc.passes.planning.candidate import Candidate
@@ -58,7 +58,7 @@ class Waves(NamedTuple):
     streams: Array
 
 
-def _tiling_of(tile: TileCost, workload: Workload, sizes: Sizes, m: Array, sms: int) -> Tiling:
+def _tiling_of(tile: TileCost, workload: Workload, sizes: Sizes, m: Array) -> Tiling:
     axis, groups = workload.tiles.grouped_axis, sizes.batch
 
     def count(name: str, extent: Any, size: Array) -> Array:
@@ -70,8 +70,8 @@ def _tiling_of(tile: TileCost, workload: Workload, sizes: Sizes, m: Array, sms: 
 
     along_m, along_n = count(M, m, tile.m), count(N, sizes.n, tile.n)
     k_tiles = _ceildiv(sizes.k / groups + tile.k if axis == K else sizes.k, tile.k)
-    tiles, clusters = np.ceil(groups * along_m * along_n), np.maximum(sms // tile.cluster, 1)
-    return Tiling(*np.broadcast_arrays(along_m, along_n, tiles, k_tiles, clusters))
+    tiles = np.ceil(groups * along_m * along_n)
+    return Tiling(*np.broadcast_arrays(along_m, along_n, tiles, k_tiles, tile.clusters))
 
 
 def _occupied(extent: Any, groups: int) -> Array:
@@ -204,8 +204,10 @@ def _pitch(access: Access, sizes: Sizes) -> int:
     return extent * DTYPES[access.dtype].bits // 8
 
 
-def _cycles(tile: TileCost, waves: Waves, traffic: Traffic, rates: Rates) -> Array:
+def _cycles(tile: TileCost, waves: Waves, traffic: Traffic, target: Target) -> Array:
     """The time of the busiest SM."""
+    rates, card = target.rates, target.card
+    dram_per_cycle = rates.dram_efficiency * card.dram_bytes_per_second / card.hertz / card.sms
     alone = np.where(waves.work_tiles > 1, tile.k_tile_among_others, tile.k_tile)
 
     def k_tile(busy: Array, l2_bytes: Array) -> Array:
@@ -214,7 +216,7 @@ def _cycles(tile: TileCost, waves: Waves, traffic: Traffic, rates: Rates) -> Arr
             alone,
             traffic.fill_cycles,
             np.where(busy > 0.5, 2, 1) * traffic.dram_bytes / rates.pair_dram_bytes_per_cycle,
-            busy * traffic.dram_bytes / rates.dram_bytes_per_cycle,
+            busy * traffic.dram_bytes / dram_per_cycle,
             busy * l2_bytes / rates.l2_bytes_per_cycle,
             busy * (tile.power + rates.l2_power * traffic.l2_bytes),
         )
@@ -251,36 +253,34 @@ class Estimates(NamedTuple):
 class CostModel:
     """Estimates candidates' times, each under the `splits` that could put idle SMs to work."""
 
-    def __init__(
-        self, candidates: Sequence[Candidate], splits: Sequence[int | str], sms: int
-    ) -> None:
-        self.candidates, self.splits, self._sms = candidates, splits, sms
+    def __init__(self, candidates: Sequence[Candidate], splits: Sequence[int | str]) -> None:
+        self.candidates, self.splits = candidates, splits
         first = candidates[0]
         self._workload = first.workload.swapped() if first.config.swap_ab else first.workload
-        self._rates = first.target.rates
+        self._target = first.target
         self._tiles = TileCost(*np.array(list(map(tile_cost, candidates)), np.float32).T)
         self._ways = np.array([0 if split == STREAM else split for split in splits], np.float32)
 
     def narrowed(self, numbers: Sequence[int]) -> CostModel:
         """A model of just those of its candidates."""
-        return CostModel([self.candidates[number] for number in numbers], self.splits, self._sms)
+        return CostModel([self.candidates[number] for number in numbers], self.splits)
 
     def estimate(self, sizes: Sizes, rows: Sequence[int]) -> Estimates:
         """The estimates at each of `rows`. A split that is not worth trying takes for ever."""
         tiles, workload = self._tiles, self._workload
         m = np.maximum(np.array(rows, np.float32), 1)[:, None]
         sizes = replace(sizes, n=max(sizes.n, 1), batch=max(sizes.batch, 1))
-        tiling = _tiling_of(tiles, workload, sizes, m, self._sms)
-        traffic = _traffic(tiles, tiling, workload, sizes, m, self._rates)
+        tiling = _tiling_of(tiles, workload, sizes, m)
+        traffic = _traffic(tiles, tiling, workload, sizes, m, self._target.rates)
 
         tried = _worth_trying(tiles, tiling, self._ways, workload)
         row, candidate, split = np.nonzero(tried)
         tile = TileCost(*(field[candidate] for field in tiles))
         chosen = Tiling(*(field[row, candidate] for field in tiling))
-        waves = _waves_of(tile, chosen, self._ways[split], self._sms)
+        waves = _waves_of(tile, chosen, self._ways[split], self._target.card.sms)
         found = np.full(tried.shape, np.inf, np.float32)
         moved = Traffic(*(field[row, candidate] for field in traffic))
-        found[tried] = _cycles(tile, waves, moved, self._rates)
+        found[tried] = _cycles(tile, waves, moved, self._target)
         found[traffic.overflows] *= AVOIDED
         at_once = tiling.clusters * tiles.ctas * tiles.consumer_groups
         return Estimates(found, tiling.tiles / at_once)

@@ -123,8 +123,17 @@ class Splitting:
 
     def most_tiles(self, partials: int) -> int:
         """How many clusters' tiles can be cut, if each leaves that many partial sums."""
-        ctas = min(COUNTERS, _WORKSPACE_BYTES // (partials * self.sum_bytes))
-        return ctas // (self.config.cluster[ROW] * self.config.cluster[COLUMN])
+        return min(self.most_counted, self.most_partials // partials)
+
+    @property
+    def most_counted(self) -> int:
+        """The clusters' tiles that there are counters for."""
+        return COUNTERS // math.prod(self.config.cluster)
+
+    @property
+    def most_partials(self) -> int:
+        """The clusters' partial sums that the workspace holds."""
+        return _WORKSPACE_BYTES // (self.sum_bytes * math.prod(self.config.cluster))
 
     @property
     def most_slices(self) -> int:

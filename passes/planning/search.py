@@ -40,19 +40,16 @@ LIGHT_EPILOGUE, _FEW_ELEMENTS = 8, 128
 _DEEPEST = {True: 12, False: 5}
 
 
-def cost_model(
-    workload: Workload, k: int, target: Target, preset: Preset, max_sms: int | None = None
-) -> CostModel:
+def cost_model(workload: Workload, k: int, target: Target, preset: Preset) -> CostModel:
     """A model of the configs worth trying that keep `preset`. Raises if there is none."""
-    sms = min(target.sms, max_sms or target.sms)
     fields = tuple(preset.items())
-    model = _cost_model(workload, target, fields, sms)
+    model = _cost_model(workload, target, fields)
     limit = model.candidates[0].recipe.deepest_k
     if limit and k > limit and "atom" not in preset and workload.product.dtype == "f32":
         in_floats = replace(
             workload, product=replace(workload.product, acc=workload.product.acc or "f32")
         )
-        return _cost_model(in_floats, target, fields, sms)
+        return _cost_model(in_floats, target, fields)
     return model
 
 
@@ -69,7 +66,7 @@ def rejected(workload: Workload, target: Target, preset: Preset) -> list[tuple[C
 
 @lru_cache(maxsize=64)
 def _cost_model(
-    workload: Workload, target: Target, fields: tuple[tuple[str, Any], ...], sms: int
+    workload: Workload, target: Target, fields: tuple[tuple[str, Any], ...]
 ) -> CostModel:
     """Searches once for all sizes, so that a new size costs only the estimates."""
     preset = dict(fields)
@@ -79,18 +76,21 @@ def _cost_model(
     for candidates in _candidate_groups(workload, target, preset):
         legal = []
         for candidate in candidates:
-            if candidate.cluster_size > sms and "cluster" not in preset:
+            if (
+                not target.card.resident_clusters(candidate.cluster_size)
+                and "cluster" not in preset
+            ):
                 continue
             if reason := reason_against(candidate):
                 nearest = max(nearest, reason, key=lambda each: each[0])
             else:
-                legal.append(_completed(candidate, preset, sms))
+                legal.append(_completed(candidate, preset))
         # A window that spans tiles takes further launches, and may repeat the product.
         if holding := [each for each in legal if not any(map(each.spans_tiles, each.reductions))]:
-            return CostModel(holding, splits, sms)
+            return CostModel(holding, splits)
         last_resort = last_resort or legal
     if last_resort:
-        return CostModel(last_resort, splits, sms)
+        return CostModel(last_resort, splits)
     raise Error(f"illegal config: {nearest[1]}")
 
 
@@ -234,11 +234,12 @@ def _is_promising(
     return is_short and (warps[ROW], math.prod(warps)) == (down, fullest)
 
 
-def _completed(candidate: Candidate, preset: Preset, sms: int) -> Candidate:
+def _completed(candidate: Candidate, preset: Preset) -> Candidate:
     """Derives the fields that are not searched."""
+    clusters = candidate.target.card.resident_clusters(candidate.cluster_size)
     return candidate.varied(
         preset.get("stages") or _stage_count(candidate),
-        preset.get("raster") or _raster(candidate.config, sms // candidate.cluster_size),
+        preset.get("raster") or _raster(candidate.config, clusters),
         candidate.config.cluster,
     )
 

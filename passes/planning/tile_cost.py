@@ -34,6 +34,8 @@ class TileCost(NamedTuple):
     cluster: Any
     ctas: Any
     consumer_groups: Any
+    # The clusters that the card has SMs for.
+    clusters: Any
     swapped: Any
     raster: Any
     # Whether warps skip the rows past a group's end.
@@ -75,7 +77,9 @@ def tile_cost(candidate: Candidate) -> TileCost:
     k_tile = _k_tile_cycles(candidate, 1)
     return TileCost(
         *(m, n, config.tile[2], candidate.cluster_size, ctas, candidate.schedule.consumer_groups),
-        *(config.swap_ab, config.raster),
+        clusters=max(candidate.target.card.resident_clusters(candidate.cluster_size), 1),
+        swapped=config.swap_ab,
+        raster=config.raster,
         may_rest=candidate.schedule.specialized
         and candidate.workload.tiles.unaligned_axis == M
         and config.warps[ROW] > candidate.atom.warps,

@@ -16,7 +16,7 @@ from gemmc.dialect.ir.scf_builder import branch, find_all, loop, when
 from gemmc.dialect.ir.types import global_type
 from gemmc.dialect.ops.mma import Extract
 from gemmc.dialect.ops.split_k import Arrive, PartialSums, PutPartial, SplitKReduce, tile_bytes
-from gemmc.dialect.ops.tile import ForEachTile, Grid
+from gemmc.dialect.ops.tile import ForEachTile, Grid, LaunchParameter
 from gemmc.dialect.plan.config import SCHEDULES, STREAM, Config
 from gemmc.passes.planning.resources import Splitting
 from gemmc.passes.schedule.tile_schedulers import EvenSplit, KSlice, StreamK, TileScheduler
@@ -36,7 +36,8 @@ class ScheduleTiles(Pass):
 
     A work tile is one tile for each CTA of a cluster, and a load that several of them repeat is
     marked with its `multicast`. Work tiles run down raster groups of up to `raster` rows, so that
-    those in flight together read few operand bytes.
+    those in flight together read few operand bytes. That height and the number of K slices are
+    launch parameters.
 
     With `split_k`, a work tile may be a K slice, and ends in:
                put_partial acc; if arrive: epilogue(splitk_reduce(acc))
@@ -74,6 +75,7 @@ def _mark_shared_loads(tiles: ForEachTile, cluster: tuple[int, int]) -> None:
 
 def _emit_work_loop(tiles: ForEachTile, config: Config, persistent: bool) -> None:
     height, width = tiles.tile
+    raster = _launch_parameter("raster")
     ctas_down, ctas_across = config.cluster
     ctas = ctas_down * ctas_across
     rows = Int(tiles.rows).ceildiv(height * ctas_down)
@@ -89,7 +91,7 @@ def _emit_work_loop(tiles: ForEachTile, config: Config, persistent: bool) -> Non
     def run(work: Int, _: list[Value]) -> None:
         tile, rank = scheduler.tile(work), Int(grid.rank) % ctas
         batch = Int(0) if batches.is_constant(1) else tile // per_matrix
-        row, column = _rasterized(tile - batch * per_matrix, rows, columns, config.raster)
+        row, column = _rasterized(tile - batch * per_matrix, rows, columns, raster)
         row = (row * ctas_down + rank % ctas_down) * height
         column = (column * ctas_across + rank // ctas_down) * width
         for argument, index in zip(tiles.body.arguments, (batch, row, column), strict=True):
@@ -109,9 +111,13 @@ def _scheduler(tiles: Int, config: Config, mainloop: Any) -> TileScheduler:
         return TileScheduler(tiles)
     splitting = Splitting(config, sum(map(tile_bytes, mainloop.results)))
     if isinstance(config.split_k, int):
-        return EvenSplit(tiles, config.split_k, splitting)
+        return EvenSplit(tiles, _launch_parameter("split_k"), splitting)
     k_tiles = Cloner({}, mainloop.operation.block).value(mainloop.upperBound)
     return StreamK(tiles, Int(k_tiles), splitting)
+
+
+def _launch_parameter(field: str) -> Int:
+    return Int(LaunchParameter.emit([], [i32()], field=field).result)
 
 
 def _allocate(count: Int, mainloop: Any) -> Value:
@@ -153,7 +159,7 @@ def _reduce_k_slices(mainloop: Any, partials: Value, k_slice: KSlice, rank: Int,
         move_here(epilogue)
 
 
-def _rasterized(tile: Int, rows: Int, columns: Int, raster: int) -> tuple[Int, Int]:
+def _rasterized(tile: Int, rows: Int, columns: Int, raster: Int) -> tuple[Int, Int]:
     """Gives a tile's row and column, in raster groups that run down first and then across.
 
     They alternate in direction, so each starts on the columns that are still in L2. Few columns get

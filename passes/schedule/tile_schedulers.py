@@ -45,8 +45,8 @@ class EvenSplit(TileScheduler):
     Neighbours are the same K slice of neighbouring tiles, so L2 can merge their reads.
     """
 
-    def __init__(self, tiles: Int, ways: int, splitting: Splitting) -> None:
-        cut = tiles.min(splitting.most_tiles(ways))
+    def __init__(self, tiles: Int, ways: Int, splitting: Splitting) -> None:
+        cut = tiles.min(Int(splitting.most_partials) // ways).min(splitting.most_counted)
         self._ways, self._whole, self._cut = ways, tiles - cut, cut.max(1)
         self.count, self.partials = tiles + cut * (ways - 1), cut * ways
 

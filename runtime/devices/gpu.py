@@ -7,8 +7,10 @@ import itertools
 import threading
 from array import array
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from typing import Any
 
+from gemmc.runtime.card import Card
 from gemmc.runtime.devices import contexts, modules, tensor_maps
 from gemmc.runtime.devices.contexts import Context, context_of, primary_context
 from gemmc.runtime.devices.driver import bindings, call, gpu_unavailable_reason
@@ -119,12 +121,8 @@ def _launch(bound: BoundLaunch, stream: int) -> None:
 class Gpu:
     def __init__(self, ordinal: int, context: int) -> None:
         self._cuda = bindings()
-        device = call("cuDeviceGet", ordinal)
-
-        def attribute(name: str) -> int:
-            key = getattr(self._cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-            return int(call("cuDeviceGetAttribute", key, device))
-
+        self._device = device = call("cuDeviceGet", ordinal)
+        attribute = self._attribute
         major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
         model = call("cuDeviceGetName", 128, device).partition(b"\0")[0].decode(errors="replace")
         self.ordinal = ordinal
@@ -152,6 +150,21 @@ class Gpu:
         self._tensor_maps: BoundedCache[bytes] = BoundedCache(_MAX_TENSOR_MAPS)
         self._dummy_address = 0
         self.counters = Counters(self.setting_up)
+
+    @cached_property
+    def card(self) -> Card:
+        clusters: tuple[int, ...] = ()
+        if self._attribute("CLUSTER_LAUNCH"):
+            with self.setting_up():
+                clusters = modules.cluster_counts(self._shared_bytes, self._sm_count)
+        # Clocks are in kHz, and memory transfers twice a cycle.
+        hertz, transfers = (1000 * self._attribute(f"{of}CLOCK_RATE") for of in ("", "MEMORY_"))
+        bandwidth = 2 * transfers * self._attribute("GLOBAL_MEMORY_BUS_WIDTH") // 8
+        return Card(self.name, self._sm_count, self.l2_bytes, hertz, bandwidth, clusters)
+
+    def _attribute(self, name: str) -> int:
+        key = getattr(self._cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(call("cuDeviceGetAttribute", key, self._device))
 
     def refusal(self, variant: Variant) -> str | None:
         wanted = modules.capability_of(variant.target)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
+from gemmc.runtime.card import Card
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format.description import Launch, Variant
 from gemmc.runtime.views import ArrayView
@@ -70,6 +71,10 @@ class Device(Protocol):
     name: str
     target: str
     """What to compile for."""
+
+    @property
+    def card(self) -> Card | None:
+        """What to plan for, if it is a real GPU."""
 
     def refusal(self, variant: Variant) -> str | None:
         """Why the device cannot run `variant`, if it cannot."""

@@ -13,6 +13,8 @@ Capability = tuple[int, int]
 
 _LOG_BYTES = 4096
 _PORTABLE_CLUSTER = 8
+# A kernel that does nothing, to ask the driver about.
+_PROBE = b".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry probe()\n{\nret;\n}\n\0"
 _VERSION = r"version \d+\.\d+"
 
 
@@ -86,14 +88,32 @@ def resident_clusters(function: Any, launch: Launch, sm_count: int) -> int:
             *(function, launch.threads, launch.shared_bytes),
         )
         return int(per_sm) * sm_count
+    return _active_clusters(function, launch.cluster, launch.threads, launch.shared_bytes, sm_count)
+
+
+def cluster_counts(shared_bytes: int, sm_count: int) -> tuple[int, ...]:
+    """How many clusters of 2 to 8 CTAs run at once, if each CTA takes that much shared memory."""
+    cuda = bindings()
+    status, module = cuda.cuModuleLoadDataEx(_PROBE, 0, [], [])
+    if status:
+        # A driver without its PTX compiler still runs cubins, and SMs always come in pairs.
+        return (sm_count // 2, *[0] * (_PORTABLE_CLUSTER - 2))
+    function = call("cuModuleGetFunction", module, b"probe")
+    limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    call("cuFuncSetAttribute", function, limit, shared_bytes)
+    sizes = range(2, _PORTABLE_CLUSTER + 1)
+    return tuple(_active_clusters(function, size, 128, shared_bytes, sm_count) for size in sizes)
+
+
+def _active_clusters(function: Any, ctas: int, threads: int, shared_bytes: int, sms: int) -> int:
     cuda = bindings()
     cluster = cuda.CUlaunchAttribute()
     cluster.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
     size = cluster.value.clusterDim
-    size.x, size.y, size.z = launch.cluster, 1, 1
+    size.x, size.y, size.z = ctas, 1, 1
     config = cuda.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = launch.cluster * sm_count, 1, 1
-    config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
-    config.sharedMemBytes = launch.shared_bytes
+    config.gridDimX, config.gridDimY, config.gridDimZ = ctas * sms, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes = shared_bytes
     config.attrs, config.numAttrs = [cluster], 1
     return int(call("cuOccupancyMaxActiveClusters", function, config))

@@ -12,7 +12,9 @@ import gemmc
 from gemmc.frontend.cache import tuning_store
 from gemmc.frontend.jit import tuning
 from gemmc.frontend.jit.function import Jitted
+from gemmc.frontend.jit.kernels import Kernels, Programs
 from gemmc.runtime.call.problem_lists import Groups
+from gemmc.runtime.card import Card
 
 X, W = array(40, 16), array(8, 16)
 PRODUCT = X.astype(np.float32) @ W.astype(np.float32).T
@@ -141,6 +143,8 @@ def test_tuning_finds_the_fastest_leaves_the_arrays_and_is_remembered(
     x, w, c = on_gpu(X[:3]), on_gpu(W), on_gpu(PRODUCT[:3])
     options = {"target": "sm_80", "config": {"split_k": 1}}
     planned = gemmc.jit(add, **options).compile(x, w, c)
+    elsewhere = [on_gpu(each.values, "ampere") for each in (x, w, c)]
+    untuned = gemmc.jit(add, **options).compile(*elsewhere)
     monkeypatch.setattr(driver, "milliseconds", lambda ptx: 2.0 if ptx == planned.ptx else 1.0)
     monkeypatch.setattr("gemmc.runtime.timing._WARM_UP_ROUNDS", 0)
     with driver.capturing(DeviceArrays.stream):
@@ -157,5 +161,35 @@ def test_tuning_finds_the_fastest_leaves_the_arrays_and_is_remembered(
         assert later.config != planned.config
         assert json.loads(json.dumps(later.config)) == entry["config"]
     assert not logged("launch")
-    elsewhere = (on_gpu(each.values, "ampere") for each in (x, w, c))
-    assert gemmc.jit(add, **options).compile(*elsewhere).config == planned.config
+    assert gemmc.jit(add, **options).compile(*elsewhere).config == untuned.config
+
+
+def test_a_call_is_planned_for_its_card_and_a_named_target_for_a_typical_one(monkeypatch):
+    cards, plan = [], tuning_store.best_candidate
+
+    def best_candidate(workload, sizes, target, *others):
+        cards.append(target.card)
+        return plan(workload, sizes, target, *others)
+
+    monkeypatch.setattr(tuning_store, "best_candidate", best_candidate)
+    monkeypatch.setattr(Kernels, "get", lambda *_: None)
+    gemmc.jit(lambda x, w: x @ w.T).compile(on_gpu(X), on_gpu(W))
+    gemmc.jit(lambda x, w: x @ w.T, max_sms=3).compile(X, W)
+    gemmc.jit(lambda x, w: x @ w.T).compile(X, W, target="sm_90a")
+    assert cards[0] == Card("hopper (sm_90)", 4, 1024, 10**9, 10**9, (2, 1, 1, 0, 0, 0, 0))
+    assert (cards[1].sms, cards[1].clusters[:3]) == (3, (1, 1, 0))
+    assert cards[2].name == "a typical H100"
+
+
+def test_a_second_class_of_m_starts_the_layers_other_kernels(monkeypatch):
+    started = []
+    monkeypatch.delenv("GEMMC_COMPILE_AHEAD")
+    monkeypatch.setattr(Programs, "start", lambda _, jobs: started.extend(jobs))
+    f, w = gemmc.jit(lambda x, w: x @ w.T), on_gpu(W)
+    for rows in (2, 3):
+        f(on_gpu(X[:rows]), w)
+    assert not started
+    f(on_gpu(np.resize(X, (9, X.shape[1]))), w)
+    monkeypatch.setattr(Kernels, "get", lambda self, specialization, target, config: config)
+    needed = {f.compile(np.resize(X, (m, X.shape[1])), W) for m in (2, 77, 1000, 16384)}
+    assert needed <= {job.config for job in started}

@@ -80,11 +80,11 @@ def run(words: list[str]) -> None:
 
 
 def _describe(device: DeviceInfo) -> str:
-    if not device.is_gpu:
+    if (card := device.card) is None:
         return f"There is no GPU. Kernels are checked on {device.name}, for {device.target}."
     return (
-        f"{device.name}: target {device.target}, {device.sms} SMs at {device.hertz / 1e6:.0f} MHz, "
-        f"{device.l2_bytes / 2**20:.0f} MiB of L2, {device.memory_bytes_per_second / 1e9:.0f} GB/s"
+        f"{device.name}: target {device.target}, {card.sms} SMs at {card.hertz / 1e6:.0f} MHz, "
+        f"{card.l2_bytes / 2**20:.0f} MiB of L2, {card.dram_bytes_per_second / 1e9:.0f} GB/s"
     )
 
 
@@ -131,7 +131,8 @@ class Session:
         cores = worker_limit()
         for number, step in steps:
             wave.append((number, step))
-            missing.update(each for each in self._compiles(step) if not self._programs.find(each))
+            jobs = self._compiles(step)
+            missing.update(each.as_compiled for each in jobs if not self._programs.has(each))
             if not 0 < len(missing) < cores or len(wave) == _LOOKAHEAD:
                 yield wave
                 wave, missing = [], set()

@@ -18,50 +18,39 @@ from typing import NamedTuple, NoReturn, TypeVar
 from gemmc.dialect.hardware.targets import Target
 from gemmc.frontend.compile.isolation import Child
 from gemmc.runtime import device_for
-from gemmc.runtime.devices.driver import bindings, call
-from gemmc.runtime.devices.gpu import Gpu
+from gemmc.runtime.card import Card
 from gemmc.runtime.errors import Error
 
 T = TypeVar("T")
 
 
 class DeviceInfo(NamedTuple):
-    """The simulator has only a name and a target."""
+    """The simulator has no card."""
 
     name: str
     target: str
-    sms: int = 0
-    hertz: float = 0
-    memory_bytes_per_second: float = 0
-    l2_bytes: int = 0
+    card: Card | None = None
 
     @property
     def is_gpu(self) -> bool:
-        return self.sms > 0
+        return self.card is not None
+
+    def card_for(self, target: Target) -> Card | None:
+        """Code for another architecture is planned for a typical card of that one."""
+        return self.card if target.name == self.target else None
 
     def roofline_seconds(self, target: Target, atom: str, flops: int, moved: int) -> float | None:
         """The least time that the instruction's peak rate and the memory's allow."""
-        if not (self.hertz and self.memory_bytes_per_second):
+        card = self.card
+        if not (card and card.hertz and card.dram_bytes_per_second):
             return None
-        peak = 2 * dict(target.mma_rates)[atom] * self.sms * self.hertz
-        return max(flops / peak, moved / self.memory_bytes_per_second)
+        peak = 2 * dict(target.mma_rates)[atom] * card.sms * card.hertz
+        return max(flops / peak, moved / card.dram_bytes_per_second)
 
 
 def describe_device() -> DeviceInfo:
     device = device_for([])
-    if not isinstance(device, Gpu):
-        return DeviceInfo(device.name, device.target)
-
-    def attribute(name: str) -> int:
-        """0 if the driver does not say."""
-        key = getattr(bindings().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        status, value = bindings().cuDeviceGetAttribute(key, call("cuDeviceGet", device.ordinal))
-        return 0 if status else int(value)
-
-    # Clocks are in kHz, and memory transfers twice a cycle.
-    bandwidth = 2e3 * attribute("MEMORY_CLOCK_RATE") * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
-    sms, hertz = attribute("MULTIPROCESSOR_COUNT"), 1e3 * attribute("CLOCK_RATE")
-    return DeviceInfo(device.name, device.target, sms, hertz, bandwidth, device.l2_bytes)
+    return DeviceInfo(device.name, device.target, device.card)
 
 
 def use_device(number: int) -> None:

@@ -190,7 +190,7 @@ def test_planning_imports_no_mlir():
 
 
 def test_a_cluster_is_no_larger_than_max_sms():
-    assert best_config(PLAIN, Sizes(), TARGETS["sm_90a"], {}, max_sms=1).cluster == (1, 1)
+    assert best_config(PLAIN, Sizes(), TARGETS["sm_90a"].limited_to(1), {}).cluster == (1, 1)
 
 
 def test_a_batch_invariant_config_ignores_the_alignment_that_m_gives():
@@ -219,7 +219,7 @@ def test_groups_without_rows_do_not_count_as_work(target):
     workload = replace(PLAIN, contractions=(Contraction(PLAIN.lhs, weights),), tiles=WorkTiles(M))
     config = best_config(workload, Sizes(8, 512, 7168, batch=256), target, {})
     items = 8 * 512 // config.tile[0 if config.swap_ab else 1] * config.split_k
-    assert items > target.sms / 3
+    assert items > target.card.sms / 3
 
 
 def test_a_targets_rates_steer_its_choice():

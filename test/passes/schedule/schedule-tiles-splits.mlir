@@ -11,10 +11,11 @@
 
 // The mainloop still counts from 0. Only a tile that is cut goes through the partial sums.
 // CHECK-LABEL: @even
+// CHECK:       %[[WAYS:.*]] = "gemm.launch_parameter"() {field = "split_k"}
 // CHECK:       %[[GRID:.*]]:3 = "gemm.grid"(%[[ITEMS:.*]]) {cluster = 1 : i64, persistent = true}
 // CHECK:       %[[SLOTS:.*]] = "gemm.partial_sums"{{.*}} -> memref<?x8192xi8
 // CHECK:       scf.for %{{.*}} = %[[GRID]]#0 to %[[ITEMS]] step %[[GRID]]#1
-// CHECK:         %[[COUNT:.*]] = arith.select %{{.*}}, %c1_i32{{.*}}, %c3_i32
+// CHECK:         %[[COUNT:.*]] = arith.select %{{.*}}, %c1_i32{{.*}}, %[[WAYS]]
 // CHECK:         %[[SUM:.*]] = scf.for %[[K:.*]] = %c0_i32 to %{{[0-9]+}} step
 // CHECK-NEXT:      %[[STEP:.*]] = arith.addi %[[K]],
 // CHECK-NEXT:      "gemm.load"(%arg0, %{{.*}}, %[[STEP]])

@@ -9,6 +9,7 @@
     schedule = "cooperative", stages = 2, cluster = array<i64: 2, 4>, raster = 1, split_k = 1, swap_ab = false}
 
 // CHECK-LABEL: @single
+// CHECK:       %[[RASTER:.*]] = "gemm.launch_parameter"() {field = "raster"}
 // CHECK:       %[[DOWN:.*]] = arith.divui %{{.*}}, %c64_i32
 // CHECK:       %[[ACROSS:.*]] = arith.divui %{{.*}}, %c64_i32
 // CHECK-NEXT:  %[[EACH:.*]] = arith.muli %[[DOWN]], %[[ACROSS]]
@@ -18,7 +19,7 @@
 // CHECK-NEXT:    arith.divui %[[ITEM]], %[[EACH]]
 // CHECK:         %[[HALF:.*]] = arith.divui %[[ACROSS]], %c2_i32
 // CHECK:         %[[SOME:.*]] = arith.maxsi %[[HALF]], %c1_i32
-// CHECK:         %[[HEIGHT:.*]] = arith.minsi %[[SOME]], %c5_i32
+// CHECK:         %[[HEIGHT:.*]] = arith.minsi %[[SOME]], %[[RASTER]]
 // CHECK-NEXT:    %[[BAND:.*]] = arith.minsi %[[DOWN]], %[[HEIGHT]]
 // CHECK-NEXT:    arith.muli %[[ACROSS]], %[[BAND]]
 // CHECK:         %[[ROW:.*]] = arith.muli %{{.*}}, %c64_i32

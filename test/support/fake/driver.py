@@ -26,6 +26,8 @@ UNSUPPORTED_PTX_VERSION, CAPTURE_UNSUPPORTED, UNKNOWN = 222, 900, 999
 SM_COUNT = 4
 BLOCKS_PER_SM = 2
 L2_BYTES = 1024
+# The attributes of a clock at 1 GHz, and of memory at 1 GB/s.
+RATES = {13: 10**6, 36: 10**3, 37: 4000}
 LAZY_MODULE = 2**40
 
 
@@ -181,7 +183,8 @@ def cuDeviceGetName(name, size, device):
 @export(pointer, c_int, c_int, needs_context=False)
 def cuDeviceGetAttribute(value, attribute, device):
     major, minor, shared_bytes = list(MODELS.values())[device]
-    store(value, {16: SM_COUNT, 38: L2_BYTES, 75: major, 76: minor, 97: shared_bytes}[attribute])
+    known = {16: SM_COUNT, 38: L2_BYTES, 75: major, 76: minor, 97: shared_bytes, 120: major >= 9}
+    store(value, (known | RATES)[attribute])
 
 
 @export(pointer, c_int, needs_context=False)
@@ -279,7 +282,8 @@ def cuModuleGetFunction(handle, module, name):
     if module == LAZY_MODULE:
         return INVALID_IMAGE
     ptx, code, context = modules[module]
-    declared = re.search(rf"\.entry {name.decode()}\((.*?)\)", ptx, re.DOTALL)[1].split(",")
+    declared = re.search(rf"\.entry {name.decode()}\((.*?)\)", ptx, re.DOTALL)[1]
+    declared = declared.split(",") if declared else []
     cluster = re.search(r"\.reqnctapercluster (\d+)", ptx)
     entries.append(
         {
@@ -316,8 +320,9 @@ def cuOccupancyMaxActiveClusters(count, function, config):
     (attributes,), (attribute_count,) = read(config + 40, c_uint64, 1), read(config + 48, c_uint, 1)
     assert min(dimensions) >= 1 and dimensions[0] % entry["cluster"] == 0
     assert attribute_count == 1 and read(attributes, c_int, 1) == (4,)
-    assert read(attributes + 8, c_uint, 3) == (entry["cluster"], 1, 1)
-    store(count, current().sms // entry["cluster"] * (shared_bytes <= entry[8]))
+    size, *others = read(attributes + 8, c_uint, 3)
+    assert entry["cluster"] in (1, size) and others == [1, 1]
+    store(count, current().sms // size * (shared_bytes <= entry[8]))
 
 
 @export(pointer, c_int, c_uint, *[pointer] * 5, *[c_int] * 4)

@@ -17,16 +17,6 @@ from gemmc.tools.profile import main
 from gemmc.tools.profile.run import cublas
 
 TYPES = {0: np.float32, 2: np.float16, 14: ml_dtypes.bfloat16}
-# 1 GHz, and memory at 1 GB/s.
-ATTRIBUTES = {13: 10**6, 36: 10**3, 37: 4000}
-get_attribute = driver.functions[b"cuDeviceGetAttribute"]
-
-
-@driver.export(driver.pointer, ctypes.c_int, ctypes.c_int, needs_context=False)
-def cuDeviceGetAttribute(value, attribute, device):
-    if attribute not in ATTRIBUTES:
-        return get_attribute(value, attribute, device)
-    return driver.store(value, ATTRIBUTES[attribute])
 
 
 def milliseconds(ptx):

@@ -23,6 +23,7 @@ from gemmc.tools.profile.cli.values import NoKernel, warn
 from gemmc.tools.profile.plan.kernel_names import capability, kernel_name, matches, oriented
 from gemmc.tools.profile.plan.problems import Subject
 from gemmc.tools.profile.plan.sweep import merged
+from gemmc.tools.profile.worker import DeviceInfo
 
 # Each config field that is a shape, and the arguments that give its extents.
 _SHAPES = {
@@ -79,13 +80,14 @@ def kernel_arguments(config: Config) -> dict[str, int]:
 
 
 def select(
-    subject: Subject, target: Target, point: Point, options: Options, gpu: str
+    subject: Subject, target: Target, point: Point, options: Options, device: DeviceInfo
 ) -> FilteredConfigs:
     own = subject.source.preset | (options.config or {})
     max_sms = options.sm_count or subject.source.max_sms
     if subject.operation == GROUPED:
         own = merged(own, {"split_k": 1})  # Its problems have no counters for split sums.
-    tuning_key = TuningKey(subject.workload, _typical(subject.shapes), target.name, own, max_sms)
+    sizes, card = _typical(subject.shapes), device.card_for(target)
+    tuning_key = TuningKey(subject.workload, sizes, target.name, own, max_sms, card)
     search = _Search(tuning_key, point)
     presets = list(_presets(point, merged(own, _scalar_fields(point))))
     entries = [entry for preset in presets for entry in search.satisfying(preset)]
@@ -97,7 +99,7 @@ def select(
         return FilteredConfigs(
             tuning_key, entries, presets, True, "the least cost within the filters"
         )
-    first, reason = _as_python_would(tuning_key, gpu, subject.source.batch_invariant)
+    first, reason = _as_python_would(tuning_key, device.name, subject.source.batch_invariant)
     entries = [e for e in entries if e.config == first] or search.ranked(first.to_dict())
     entries += [entry for entry in search.ranked(own) if entry.config != first]
     return FilteredConfigs(tuning_key, entries, presets, False, reason)

@@ -130,7 +130,7 @@ class JobPlanner:
             raise subject
         options, device = self._options, self._device
         target = choose_target(point, self._target or subject.source.target, device.target)
-        selection = select(subject, target, point, options, device.name)
+        selection = select(subject, target, point, options, device)
         count = options.candidates if options.searches else 1
         configs = shortlist(selection.entries[0].config, selection.entries, count)
         return Job(request, point, subject, target, selection, configs)

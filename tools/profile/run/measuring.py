@@ -90,7 +90,7 @@ def measure(task: Task, device: DeviceInfo, options: Options) -> list[Outcome]:
             if outcomes[index].disposition != INCORRECT:
                 sound[index] = contender
         if options.times and watch and sound:
-            copies = copy_count(bytes_moved(subject), device.l2_bytes, options)
+            copies = copy_count(bytes_moved(subject), watch.gpu.l2_bytes, options)
             timings = seconds_of(list(sound.values()), problems, copies, watch, options)
             for index, seconds in zip(sound, timings, strict=True):
                 outcomes[index] = outcomes[index]._replace(seconds=seconds)
