@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 STAMP := $(VENV)/.installed
 
-.PHONY: demo test test-gpu lint format setup clean
+.PHONY: demo test test-gpu test-cutlass lint format setup clean
 
 demo: setup
 	@mkdir -p build
@@ -18,6 +18,12 @@ test: setup
 
 test-gpu: setup
 	$(BIN)/pytest --gpu
+
+# Only the headers of these packages are needed.
+test-cutlass: setup
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps \
+		nvidia-cutlass==4.2.0.0 'nvidia-cuda-cccl>=13,<14'
+	$(BIN)/pytest -m cutlass test/simulator/foreign/test_cutlass.py
 
 lint: setup
 	$(BIN)/ruff check .

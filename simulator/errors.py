@@ -16,6 +16,7 @@ class Check(Flag):
 
     NONE = 0
     TCGEN05_FENCE = auto()  # A pair of fences surrounds each handover of tensor memory.
+    WAIT_AFTER_LOAD = auto()  # A tcgen05.ld lasts until its wait, though its result is used.
     COPY_AFTER_MMA = auto()  # A tcgen05.cp waits for the products that read its destination.
     FENCE_BEFORE_LOAD = auto()  # A proxy fence parts a thread's access from a TMA load over it.
     STORE_AT_EXIT = auto()  # A CTA waits for its TMA stores to read their source.

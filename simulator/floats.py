@@ -56,9 +56,11 @@ class Format:
         elif self.name == "bf16":
             bits = (value.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
         else:
-            positives = _values(self.name)[:128]
-            codes = np.searchsorted(positives, np.abs(value)) | np.signbit(value) << 7
-            bits = codes.astype(np.uint8)
+            half = len(_values(self.name)) // 2
+            codes = np.searchsorted(_values(self.name)[:half], np.abs(value))
+            # NaN becomes the last positive code, which in e2m1 is the largest number.
+            signed = np.where(np.isnan(value), half - 1, codes | np.signbit(value) * half)
+            return signed.astype(np.uint8)
         bits[np.isnan(value)] = np.iinfo(bits.dtype).max >> 1
         return bits
 

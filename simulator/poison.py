@@ -46,9 +46,10 @@ def same_bytes(warp: Warp, inputs: list[Array]) -> Array:
 
 
 def same_halves(warp: Warp, inputs: list[Array]) -> Array:
-    """Each 16-bit half depends on that half of each input."""
-    halves: Array = same_bytes(warp, inputs).reshape(WARP_SIZE, 2, 2).max(axis=2)
-    return halves.repeat(2, axis=1)
+    """Each half depends on that half of each input."""
+    halves = same_bytes(warp, inputs).reshape(WARP_SIZE, 2, -1)
+    result: Array = halves.max(axis=2).repeat(halves.shape[2], axis=1)
+    return result
 
 
 def side_by_side(warp: Warp, inputs: list[Array]) -> Array:

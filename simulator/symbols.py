@@ -27,6 +27,8 @@ TYPES: dict[str, DType] = {
     "f64": np.dtype("f8"),
     **dict.fromkeys(("f16", "bf16", "e4m3x2", "e5m2x2"), np.dtype("u2")),
     **dict.fromkeys(("f16x2", "bf16x2", "tf32"), np.dtype("u4")),
+    "e2m1x2": np.dtype("u1"),
+    "f32x2": np.dtype("u8"),
 }
 INTEGER_TYPES = tuple(name for name in TYPES if name[0] in "bus" and name[1].isdigit())
 

@@ -19,15 +19,16 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and is skipped without one")
     config.addinivalue_line("markers", "thorough: runs only under --gpu, or when -m names it")
+    config.addinivalue_line("markers", "cutlass: runs only when -m names it")
     if config.getoption("--gpu") and (reason := _gpu_unavailable_reason()):
         raise pytest.UsageError(f"--gpu needs a GPU: {reason}")
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--gpu") or "thorough" in config.getoption("markexpr"):
-        return
-    config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("thorough")])
-    items[:] = [item for item in items if not item.get_closest_marker("thorough")]
+    for marker in ("cutlass",) if config.getoption("--gpu") else ("cutlass", "thorough"):
+        if marker not in config.getoption("markexpr"):
+            config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker(marker)])
+            items[:] = [item for item in items if not item.get_closest_marker(marker)]
 
 
 def pytest_runtest_setup(item):
@@ -57,6 +58,21 @@ def _gpu_tests_use_the_gpu(request):
         if request.node.get_closest_marker("gpu"):
             patch.setenv("GEMMC_DEVICE", "cuda")
         yield
+
+
+@pytest.fixture(autouse=True)
+def _kernels_keep_to_proven_forms(monkeypatch):
+    from support.foreign.proven import require_proven
+
+    from gemmc.simulator import Module
+
+    launch = Module.launch
+
+    def launch_and_check(module, *arguments, **options):
+        launch(module, *arguments, **options)
+        require_proven(module.forms)
+
+    monkeypatch.setattr(Module, "launch", launch_and_check)
 
 
 @pytest.fixture

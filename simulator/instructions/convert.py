@@ -24,6 +24,8 @@ def convert(decoder: Decoder, opcode: str) -> Run:
         make = _integer_to_integer if source in INTEGER_TYPES else _float_to_integer
         return decoder.elementwise(make(decoder, to, source), source)
     conversion = _to_float(decoder, to.removesuffix("x2"), source)
+    if "e2m1x2" in (to, source):
+        return _convert_fp4(decoder, conversion, to, source)
     half = TYPES[to].itemsize // 2
     if source.endswith("x2"):
         decoder.flow = lambda warp, inputs: (
@@ -41,6 +43,14 @@ def convert(decoder: Decoder, opcode: str) -> Run:
         [poison.worst(value).repeat(half, axis=1) for value in reversed(inputs)]
     )
     return decoder.elementwise(pack, source, source)
+
+
+def _convert_fp4(decoder: Decoder, conversion: Conversion, to: str, source: str) -> Run:
+    """Two elements share a byte, and so their poison."""
+    decoder.forms.append(f"cvt {source} to {to}")
+    if source == "e2m1x2":
+        return decoder.elementwise(lambda a: conversion(a).view(TYPES[to]), source)
+    return decoder.elementwise(lambda a, b: conversion(a) << 4 | conversion(b), source, source)
 
 
 def _integer_to_integer(decoder: Decoder, to: str, source: str) -> Conversion:

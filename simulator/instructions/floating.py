@@ -9,9 +9,9 @@ from ..decoder import Decoder, handles
 from ..floats import FORMATS, Inexact
 from ..lanes import Array
 from ..machine import Run
-from ..symbols import TYPES, unsigned
+from ..symbols import TYPES
 
-FLOAT_TYPES = ("f16", "f16x2", "bf16", "bf16x2", "f32", "f64")
+FLOAT_TYPES = ("f16", "f16x2", "bf16", "bf16x2", "f32", "f32x2", "f64")
 ROUNDINGS = ("rn", "rz", "rm", "rp")
 
 _NATIVE = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide}
@@ -38,7 +38,9 @@ _APPROXIMATE: dict[str, Callable[[Array], Array]] = {
 def float_values(type_: str, flush: bool) -> Callable[[Array], Array]:
     """From a register to its values in f64: two for each lane if the type is a pair."""
     format_ = FORMATS[type_.removesuffix("x2")]
-    element = unsigned(TYPES[type_].itemsize // 2) if type_.endswith("x2") else TYPES[type_]
+    if type_ == "e2m1x2":
+        return lambda carried: format_.decode(np.stack([carried & 15, carried >> 4], 1).ravel())
+    element = TYPES.get(format_.name, TYPES["u8"])  # An fp8 has no type of its own.
     if flush:
         return lambda carried: format_.flush(format_.decode(carried.view(element)))
     return lambda carried: format_.decode(carried.view(element))
@@ -119,6 +121,8 @@ def extremum(decoder: Decoder, opcode: str) -> Run:
         # Multiplying by one quiets a signalling NaN, which C's fmin would not pass over.
         return np.where(a == b, tied, choose(a * 1.0, b * 1.0)), None
 
+    if len(decoder.operands) == 4:
+        return _arithmetic(decoder, type_, 3, lambda a, b, c: apply(apply(a, b)[0], c))
     return _arithmetic(decoder, type_, 2, apply)
 
 

@@ -179,7 +179,8 @@ def _block_scaled_product(decoder: Decoder) -> Run:
     if (count, scale) not in scalings:
         raise Fault(f"unknown instruction: .{kind} does not take {count} scales in {scale}")
     _, a_type, b_type, _ = (decoder.require(*of) for of in (["f32"], factors, factors, ["f32"]))
-    decoder.forms.append(f"mma.sync {kind} {a_type} x {b_type}, {count} scales in {scale}")
+    fields = f"A {a_type}", f"B {b_type}", f"{count} scales in {scale}"
+    decoder.forms += [f"mma.sync {kind} {field}" for field in fields]
     _, a_operand, b_operand, c_operand, *scales = decoder.operands
     a, b = Factor(decoder, a_operand, a_type, 16, k), Factor(decoder, b_operand, b_type, 8, k)
     c, d = Accumulator(decoder, c_operand, "f32", 16, 8), Result(decoder, "f32", 16, 8, False)

@@ -67,7 +67,7 @@ def map_address(decoder: Decoder, opcode: str) -> Run:
 def _element_type(decoder: Decoder) -> str:
     decoder.ignore_ordering()
     decoder.ignore_cache_hints()
-    decoder.ignore("nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "v2", "v4")
+    decoder.ignore("nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "v2", "v4", "v8")
     return decoder.require(*TYPES)
 
 

@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 
 from ..decoder import Decoder, each_lane, handles
-from ..errors import Fault
+from ..errors import Check, Fault
 from ..lanes import WARP_SIZE, Array, Lanes, indices
 from ..machine import WARPGROUP_WARPS, Cta, Run, Wait, Warp
 from ..matrix_descriptor import k_major_cells, tcgen05_descriptor
@@ -26,7 +26,7 @@ _SHAPES = {
     "16x256b": (16, 8),
 }
 # The rows of each shape of a copy, and their bytes.
-_COPY_SHAPES = {"128x256b": (128, 32), "128x128b": (128, 16), "32x128b": (32, 16)}
+_COPY_SHAPES = {"128x256b": (128, 32), "32x128b": (32, 16)}
 
 
 def cta_group(decoder: Decoder) -> tuple[int, Callable[[Warp], list[Cta]]]:
@@ -171,6 +171,8 @@ def load(decoder: Decoder, opcode: str) -> Run:
             parts = [np.zeros(words.shape, np.int32) if of is None else of for words, of in blocks]
             taint = np.concatenate(parts).take(order).repeat(4, axis=1)
         vector.write(warp, lanes, data, taint)
+        if Check.WAIT_AFTER_LOAD in warp.cta.cluster.launch.waived:
+            warp.pipeline.wait(Use.LOAD)
 
     return run
 

@@ -159,14 +159,13 @@ def _scale_count(decoder: Decoder, kind: str) -> int:
 
 
 def _forms(kind: str, size: int, scales: int, shape: InstructionDescriptor) -> list[str]:
-    types = f"{shape.a.type} x {shape.b.type} -> {shape.sum_type}"
-    scaling = f", {scales} scales in {shape.scale_type}" if scales else ""
-    options = ", negated" * shape.negates + ", saturated" * shape.saturates
-    forms = [
-        f"tcgen05.mma kind::{kind} cta_group::{size} M={shape.m}",
-        f"tcgen05.mma kind::{kind} {types}{scaling}{options}",
-    ]
-    return forms + ["tcgen05.mma cta_group::2 B MN-major"] * (size == 2 and shape.b.mn_major)
+    """One for each field of the descriptor, or for each few that act together."""
+    fields = [f"cta_group::{size} M={shape.m}", f"A {shape.a.type}", f"B {shape.b.type}"]
+    fields.append(f"{scales} scales in {shape.scale_type}" if scales else f"D {shape.sum_type}")
+    fields += ["negated"] * shape.negates + ["saturated"] * shape.saturates
+    if size == 2 and shape.b.mn_major:
+        fields.append("cta_group::2 B MN-major")
+    return [f"tcgen05.mma kind::{kind} {field}" for field in fields]
 
 
 @handles("tcgen05.mma")

@@ -139,7 +139,7 @@ class TensorMemory:
             raise Fault(f"out of bounds: column {column} of tensor memory is not allocated")
         for (lane_bits, column_bits, *_), earlier in self._latest.items():
             overlaps = column_bits & where.column_bits and lane_bits & where.lane_bits
-            if overlaps and (access.use.writes or earlier.use.writes):
+            if overlaps and earlier is not access and (access.use.writes or earlier.use.writes):
                 self._require_order(earlier, access, (lane_bits, column_bits) == where[2:])
         self._latest[where.lane_bits, where.column_bits, access.use, access.clock] = access
 

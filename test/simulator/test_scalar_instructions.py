@@ -179,3 +179,17 @@ def test_f64_fma_rounds_once():
         float(Fraction(x) * Fraction(y) + Fraction(z)) for x, y, z in zip(a, b, c, strict=True)
     ]
     np.testing.assert_array_equal(evaluate("fma.rn.f64 out, x, y, z;", f64, a, b, c), exact)
+
+
+def test_blackwell_computes_on_pairs_of_f32():
+    x, y, z = np.random.default_rng(0).integers(-99, 99, (3, 64)).astype(np.float32)
+    code = "fma.rn.f32x2 out, x, y, z; mul.f32x2 out, out, y; sub.rn.f32x2 out, out, x;"
+    pairs = (values.view(np.uint64) for values in (x, y, z))
+    result = evaluate(code, np.uint64, *pairs, target="sm_100a").view(np.float32)
+    np.testing.assert_array_equal(result, (x * y + z) * y - x)
+
+
+def test_blackwell_finds_the_greatest_of_three():
+    x, y, z = np.random.default_rng(0).standard_normal((3, 32), np.float32)
+    result = evaluate("max.f32 out, x, y, z;", np.float32, x, y, z, target="sm_100a")
+    np.testing.assert_array_equal(result, np.max([x, y, z], axis=0))

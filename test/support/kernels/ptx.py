@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import struct
 import subprocess
 from typing import NamedTuple
@@ -22,7 +23,7 @@ class Tiled(NamedTuple):
     columns: int | None = None  # If the map's rows are shorter than the array's.
 
 
-def kernel(body, arguments=(), header=""):
+def kernel(body, arguments=(), header="", target="sm_90a"):
     """Wraps `body`, which may use these registers:
 
     %arg0...  the arguments: global addresses, or generic addresses of tensor maps
@@ -38,8 +39,8 @@ def kernel(body, arguments=(), header=""):
             parameters.append(f".param .u64 param{i}")
             loads.append(f"ld.param.u64 %arg{i}, [param{i}];")
     return f"""
-.version 8.7
-.target sm_90a
+.version {8.7 if target == "sm_90a" else 8.8}
+.target {target}
 .address_size 64
 .extern .shared .align 1024 .b8 dynamic[];
 {header}
@@ -57,7 +58,8 @@ def kernel(body, arguments=(), header=""):
 def assembled(ptx):
     """Loads `ptx`, having checked that it is real PTX wherever there is a ptxas to ask."""
     if ptxas := find_nvidia_binary_utility("ptxas"):
-        command = [ptxas, "-arch=sm_90a", "-O0", "-o", os.devnull, "--input-as-string", ptx]
+        target = re.search(r"\.target (\w+)", ptx)[1]
+        command = [ptxas, f"-arch={target}", "-O0", "-o", os.devnull, "--input-as-string", ptx]
         result = subprocess.run(command, capture_output=True, text=True)
         assert result.returncode == 0, result.stderr
     return load_module(ptx)
@@ -67,9 +69,19 @@ class Scratch(np.ndarray):
     """A view of this type is mapped as a workspace is."""
 
 
-def run(body, *arguments, threads=32, blocks=1, cluster=1, shared=1024, header="", **options):
+def run(
+    body,
+    *arguments,
+    threads=32,
+    blocks=1,
+    cluster=1,
+    shared=1024,
+    header="",
+    target="sm_90a",
+    **options,
+):
     memory = Memory()
-    assembled(kernel(body, arguments, header)).launch(
+    assembled(kernel(body, arguments, header, target)).launch(
         "test",
         blocks=blocks,
         threads=threads,
@@ -107,7 +119,7 @@ def zeros(shape, dtype=np.uint32):
     return aligned(np.zeros(shape, dtype))
 
 
-def evaluate(code, dtype, *inputs, header=""):
+def evaluate(code, dtype, *inputs, **options):
     """Runs `code` in one thread for each element: from x, y and z it computes out."""
     out = zeros(len(inputs[0]), dtype)
     arrays = [out, *map(aligned, inputs)]
@@ -117,7 +129,7 @@ def evaluate(code, dtype, *inputs, header=""):
         lines.append(f".reg .b{bits} {name}; mad.wide.u32 %arg{i}, %t, {bits // 8}, %arg{i};")
         lines.append(f"ld.global.b{bits} {name}, [%arg{i}];")
     lines += [code, f"st.global.b{8 * out.itemsize} [%arg0], out;"]
-    run("\n".join(lines), *arrays, threads=len(out), header=header)
+    run("\n".join(lines), *arrays, threads=len(out), **options)
     return out
 
 
