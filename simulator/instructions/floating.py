@@ -93,6 +93,11 @@ def arithmetic(decoder: Decoder, opcode: str) -> Run:
     decoder.ignore("rn", "full")
     if opcode in _NATIVE and type_ in ("f32", "f64") and not decoder.modifiers:
         return decoder.elementwise(_NATIVE[opcode], type_, type_)
+    if opcode in _NATIVE and type_ == "f32x2" and not decoder.modifiers:
+        native, decoder.flow = _NATIVE[opcode], poison.same_halves
+        return decoder.elementwise(
+            lambda a, b: native(a.view(np.float32), b.view(np.float32)).view(a.dtype), type_, type_
+        )
     return _arithmetic(decoder, type_, *_ROUNDED[opcode])
 
 

@@ -16,7 +16,6 @@ from support.foreign.problem import Problem, blocked
 
 from gemmc.simulator import Check, encode_tensor_map, load_module
 
-_SOURCE = Path(__file__).with_name("cutlass_gemm.cu")
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gemmc-tests"
 _TYPES = {
     "bf16": "bfloat16_t",
@@ -41,6 +40,8 @@ _int, _pointer = ctypes.c_int, ctypes.c_void_p
 # CUTLASS emits no tcgen05.fence, copies scales over those that a product may still be reading,
 # and waits neither for its last tcgen05.ld nor for its last TMA store.
 WAIVED = Check.TCGEN05_FENCE | Check.WAIT_AFTER_LOAD | Check.COPY_AFTER_MMA | Check.STORE_AT_EXIT
+# On sm_120 it has TMA refill a stage that ldmatrix has read, with no proxy fence.
+_WAIVED_ON_SM120 = Check.FENCE_BEFORE_LOAD | Check.STORE_AT_EXIT
 
 
 class Case(NamedTuple):
@@ -62,7 +63,7 @@ def run(case, waived=WAIVED):
     if case.scale:
         arrays += [blocked(problem.a.scales), blocked(problem.b.scales)]
     addresses = (_pointer * 5)(*map(problem.place, arrays))
-    folder = _compiled(case)
+    folder = compiled("cutlass_gemm.cu", case.arch, _macros(case))
     parameter, launch = ctypes.create_string_buffer(4096), (ctypes.c_uint * 5)()
     prepare = ctypes.CDLL(folder / "host.so").prepare
     size = prepare(addresses, m, n, k, case.ctas, _encode, parameter, launch)
@@ -78,7 +79,7 @@ def run(case, waived=WAIVED):
         shared_bytes=shared_bytes,
         parameters=[parameter.raw[:size]],
         memory=problem.memory,
-        waived=waived,
+        waived=_WAIVED_ON_SM120 if case.arch == 120 else waived,
     )
     problem.check()
     return module.forms
@@ -105,21 +106,21 @@ def _macros(case):
     return [f"-D{name}={value}" for name, value in macros.items()]
 
 
-def _compiled(case):
-    """The folder with the kernel's PTX and its host code. Making it takes about a minute."""
+def compiled(name, arch, macros=()):
+    """The folder with a file's PTX and its host code. For a product, that takes a minute."""
     cutlass = importlib.metadata.distribution("nvidia-cutlass")
     root, nvcc = cutlass.locate_file("cutlass_library/source"), find_nvidia_binary_utility("nvcc")
-    arch = f"compute_{case.arch}a"
+    source, arch = Path(__file__).with_name(name), f"compute_{arch}a"
     flags = ["-std=c++17", "--expt-relaxed-constexpr", "-w", f"-gencode=arch={arch},code={arch}"]
-    flags += ["-DNDEBUG", "-DCUTLASS_ENABLE_DIRECT_CUDA_DRIVER_CALL", *_macros(case)]
-    inputs = flags, _SOURCE.read_text(), cutlass.version, importlib.metadata.version("nvidia-nvvm")
+    flags += ["-DNDEBUG", "-DCUTLASS_ENABLE_DIRECT_CUDA_DRIVER_CALL", *macros]
+    inputs = flags, source.read_text(), cutlass.version, importlib.metadata.version("nvidia-nvvm")
     folder = _CACHE / hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
     if not (folder / "kernel.ptx").exists():
         folder.mkdir(parents=True, exist_ok=True)
         flags += [f"-I{root}/include", f"-I{root}/tools/util/include"]
         flags += ["-shared", "-Xcompiler=-fPIC", f"-L{Path(nvcc).parents[1]}/lib"]
         with tempfile.TemporaryDirectory() as scratch:
-            command = [nvcc, *flags, "--keep", _SOURCE, "-o", folder / "host.so"]
+            command = [nvcc, *flags, "--keep", source, "-o", folder / "host.so"]
             subprocess.run(command, cwd=scratch, check=True)
-            shutil.copy(Path(scratch, _SOURCE.name).with_suffix(".ptx"), folder / "kernel.ptx")
+            shutil.copy(Path(scratch, source.name).with_suffix(".ptx"), folder / "kernel.ptx")
     return folder
