@@ -27,7 +27,7 @@ WIDTH = 160
 
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _ALIASED = re.compile(
-    rf"{_STRING}|#gemm\.(?P<layout>regs|smem)<\{{[^{{}}<>]*\}}>"
+    rf"{_STRING}|#gemm\.(?P<layout>regs|smem|tmem)<\{{[^{{}}<>]*\}}>"
     r"|!llvm\.struct<\((?P<element>\w+)(?:, (?P=element)){7,}\)>"
 )
 # MLIR names an op's results as one, so `%a$b:2` and `%a$b#1` stand for `%a, %b` and `%b`.

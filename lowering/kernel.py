@@ -15,7 +15,7 @@ from mlir.dialects import llvm, nvvm
 
 from gemmc.dialect.analysis.axes import body_of
 from gemmc.dialect.hardware.layouts import BUFFER_ALIGNMENT
-from gemmc.dialect.hardware.targets import BASE_PTX_VERSION, KB, WARP_SIZE, Target
+from gemmc.dialect.hardware.targets import KB, WARP_SIZE, Target
 from gemmc.dialect.ir import function_attrs
 from gemmc.dialect.ir.attributes import from_record, read, to_attribute, to_record, write
 from gemmc.dialect.ir.definition import Value
@@ -25,6 +25,7 @@ from gemmc.dialect.ir.scf_builder import find_all
 from gemmc.dialect.ops.grid_reduce import FOLLOWS, formula_of
 from gemmc.dialect.ops.mma import Mma
 from gemmc.dialect.ops.pipeline import MBARRIERS, Pipeline, Shared
+from gemmc.dialect.ops.tensor_memory import TensorAlloc
 from gemmc.dialect.ops.tile import Grid
 from gemmc.dialect.ops.warp_specialize import LaunchDependents, Specialize
 from gemmc.dialect.plan.config import STREAM
@@ -148,7 +149,8 @@ class _Module:
         self._workspace = Workspace()
         # What launches ahead of a product have left in the workspace.
         self.prepared: set[Hashable] = set()
-        self._ptx_versions = {BASE_PTX_VERSION}
+        self._uses_tensor_memory = bool(find_all(function, TensorAlloc))
+        self._ptx_versions = {self._target.ptx_version}
         attributes = {"sym_name": function.attributes["sym_name"]}
         self._op: Any = ir.Operation.create("gpu.module", attributes=attributes, regions=1)
         self._body = ir.InsertionPoint(self._op.regions[0].blocks.append())
@@ -200,7 +202,9 @@ class _Module:
 
     def describe(self, limits_workspace: bool) -> None:
         name, version = self._target.name, max(self._ptx_versions)
-        chip = f'#nvvm.target<chip = "{name}", features = "+ptx{version}", O = 3>'
+        # MLIR's own check refuses tcgen05 for sm_103a, which has it.
+        checks = ", verifyTarget = false" * self._uses_tensor_memory
+        chip = f'#nvvm.target<chip = "{name}", features = "+ptx{version}", O = 3{checks}>'
         self._op.attributes["targets"] = to_attribute([ir.Attribute.parse(chip)])
         if limits_workspace:
             self._guard[self._workspace.limit] = None

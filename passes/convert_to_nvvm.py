@@ -8,6 +8,7 @@ from gemmc.dialect.ir.scf_builder import find_all
 from gemmc.dialect.ops.grid_reduce import LAUNCH_OF
 from gemmc.dialect.ops.mma import Mma
 from gemmc.dialect.ops.pipeline import Pipeline
+from gemmc.dialect.ops.tensor_memory import MmaInto
 from gemmc.lowering.kernel import lower_kernel
 from gemmc.passes.utils.base import Pass
 from gemmc.runtime.errors import Error
@@ -44,4 +45,7 @@ def _launches_with(function: ir.OpView) -> list[ir.OpView]:
 
 
 def _multiplies(function: ir.OpView) -> bool:
-    return bool(find_all(function, Mma)) or product_of(function) is not None
+    return (
+        bool(find_all(function, Mma) or find_all(function, MmaInto))
+        or product_of(function) is not None
+    )

@@ -20,6 +20,7 @@ from gemmc.passes.mainloop.prefetch import PrefetchFragments, PrefetchScales, Wa
 from gemmc.passes.mainloop.rest_warps import RestWarps
 from gemmc.passes.mainloop.specialize_warps import SpecializeWarps
 from gemmc.passes.mainloop.stage_copies import StageCopies
+from gemmc.passes.mainloop.stage_sums import StageSums
 from gemmc.passes.schedule.schedule_tiles import ScheduleTiles
 from gemmc.passes.schedule.split_launches import SplitLaunches
 from gemmc.passes.tiling.tile import Tile
@@ -38,6 +39,7 @@ PIPELINE: tuple[type[Pass], ...] = (
     SplitEpilogue,
     DealBlocks,
     StageCopies,
+    StageSums,
     OverlapMma,
     PipelineCopies,
     PrefetchFragments,

@@ -1,6 +1,7 @@
 """Decides where kernels run and how many, and keeps the tests out of the user's cache."""
 
 import os
+import re
 
 import pytest
 
@@ -73,6 +74,16 @@ def _kernels_keep_to_proven_forms(monkeypatch):
         require_proven(module.forms)
 
     monkeypatch.setattr(Module, "launch", launch_and_check)
+
+
+@pytest.fixture(autouse=True)
+def _blackwell_targets_need_their_own_gpu(request):
+    target = getattr(request.node, "callspec", None) and request.node.callspec.params.get("target")
+    if request.config.getoption("--gpu") and re.fullmatch(r"sm_\d{3}a", str(target)):
+        from gemmc.runtime.devices import device_for
+
+        if f"({target.removesuffix('a')})" not in device_for([]).name:
+            pytest.skip(f"this GPU does not run {target}")
 
 
 @pytest.fixture

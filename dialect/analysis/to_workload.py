@@ -67,6 +67,11 @@ def describe(function: ir.OpView) -> Workload:
             return 1
         return aligns[arguments.index(factor.value)] // dtype_of_value(factor.value).bytes
 
+    def depth_run_of(scales: Use, outer: int) -> int:
+        if outer != 1 or scales.axes[-2:] not in ((M, K), (N, K)):
+            return 0
+        return aligns[arguments.index(scales.value)] // dtype_of_value(scales.value).bytes
+
     def blocking_of(scaling: Scaling, *alike: Scaling) -> Blocking:
         outer = scaling.block.get(M) or scaling.block[N]
         return Blocking(
@@ -75,6 +80,7 @@ def describe(function: ir.OpView) -> Workload:
             scales_run=min(run_of(each.scales, outer) for each in (scaling, *alike)),
             zeros_run=min(run_of(each.zeros, outer) for each in (scaling, *alike)),
             zeros_dtype=dtype_of_value((scaling.zeros or scaling.scales).value).name,
+            depth_run=min(depth_run_of(each.scales, outer) for each in (scaling, *alike)),
         )
 
     def operand_access(alike: list[OperandChain]) -> Access:

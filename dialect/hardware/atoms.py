@@ -4,21 +4,27 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from gemmc.dialect.hardware.layouts import COLUMN, ROW, RegisterLayout
-from gemmc.dialect.hardware.targets import BASE_PTX_VERSION, WARP_SIZE, WARPGROUP_WARPS, Target
+from gemmc.dialect.hardware.layouts import COLUMN, ROW, TENSOR_LANES, RegisterLayout, count_of
+from gemmc.dialect.hardware.targets import (
+    BASE_PTX_VERSION,
+    PAIR,
+    WARP_SIZE,
+    WARPGROUP_WARPS,
+    Target,
+)
 from gemmc.runtime.dtypes import DTYPES
 
-# The rows of `Atom.operands`, for C += A @ B. Scales and metadata would follow them.
-A, B, C = range(3)
+# The rows of `Atom.operands`, for C += A @ B. The block scales of A and B may follow.
+A, B, C, A_SCALES, B_SCALES = range(5)
 # The memory spaces of an operand.
-REGISTERS, SHARED = "registers", "shared"
+REGISTERS, SHARED, TENSOR = "registers", "shared", "tensor"
 # The issuers of an instruction, as numbers of threads.
-WARP, WARPGROUP = WARP_SIZE, WARPGROUP_WARPS * WARP_SIZE
+THREAD, WARP, WARPGROUP = 1, WARP_SIZE, WARPGROUP_WARPS * WARP_SIZE
 
 
 @dataclass(frozen=True)
@@ -26,7 +32,8 @@ class AtomOperand:
     """One operand of an instruction: its type, and where and how it may lie."""
 
     dtype: str
-    # In registers, for the instruction's narrowest form. A packed type's is that of its bytes.
+    # In registers, for 8 columns. A packed type's is that of its bytes, and a sum's in tensor
+    # memory is that in which it is loaded.
     layout: RegisterLayout | None
     spaces: tuple[str, ...] = (REGISTERS,)
     # In shared memory, K need not be its contiguous axis.
@@ -60,6 +67,10 @@ class Atom:
     # It only starts, and holds its operands until it is waited for.
     asynchronous: bool = False
     op: str | None = None
+    # How much of K one of its block scales serves, if it takes any.
+    scale_block: int | None = None
+    # The target has no such instruction for bits. This one takes a bit of each byte at a time.
+    by_planes: Atom | None = None
     ptx_version: int = BASE_PTX_VERSION
 
     @property
@@ -88,14 +99,31 @@ class Atom:
 
     @property
     def warps(self) -> int:
-        """How many warps issue it together. They lie along M."""
-        return -(-self.issuer // WARP_SIZE)
+        """How many warps share its result. They lie along M."""
+        return count_of(self.operands[C].register_layout.warp)
+
+    @property
+    def uses_tensor_memory(self) -> bool:
+        """Whether it sums there, and so runs apart from the warps that take its result."""
+        return self.reads(C, TENSOR)
 
     @property
     def ptx_types(self) -> tuple[str, str, str]:
         """How the instruction spells its operands' types and its sum's."""
         lhs, rhs = ("tf32" if t == "f32" else DTYPES[t].ptx for t in (self.lhs, self.rhs))
         return lhs, rhs, DTYPES[self.accumulator].ptx
+
+    @property
+    def scales_per_row(self) -> int:
+        return self.k // self.scale_block if self.scale_block else 0
+
+    @property
+    def scaled_kind(self) -> str:
+        """How an instruction that takes block scales spells their kind."""
+        count = self.scales_per_row
+        is_mxf4 = count == 2 and self.uses_tensor_memory
+        kind = "mxf8f6f4" if count == 1 else "mxf4" if is_mxf4 else "mxf4nvf4"
+        return f"{kind}.block_scale.scale_vec::{count}X"
 
     def reads(self, operand: int, space: str) -> bool:
         return space in self.operands[operand].spaces
@@ -127,7 +155,7 @@ def _wgmma(name: str, types: str, sums: str, **fields: Any) -> Iterator[Atom]:
     """Four warps, each with the rows that it would have in `mma.sync`."""
     for atom in _mma(name, types, sums, issuer=WARPGROUP, asynchronous=True, **fields):
         a, b, c = atom.operands
-        left, total = (each.register_layout.spread(atom.warps, ROW) for each in (a, c))
+        left, total = (each.register_layout.spread(WARPGROUP_WARPS, ROW) for each in (a, c))
         transposes = DTYPES[a.dtype].bits == 16
         operands = (
             AtomOperand(a.dtype, left, (REGISTERS, SHARED), transposes),
@@ -135,13 +163,59 @@ def _wgmma(name: str, types: str, sums: str, **fields: Any) -> Iterator[Atom]:
             AtomOperand(c.dtype, total),
         )
         widths = (8, 16, 24, *range(32, 257, 16 if c.dtype == "i32" else 8))
-        yield replace(atom, m=atom.m * atom.warps, widths=widths, operands=operands)
+        yield replace(atom, m=atom.m * WARPGROUP_WARPS, widths=widths, operands=operands)
+
+
+def _tcgen05(name: str, types: str, sums: str, **fields: Any) -> Iterator[Atom]:
+    """One thread starts it, for one CTA or a pair. A warp can load 32 of the rows."""
+    held = RegisterLayout.parse("2c1 2r8 2r16", _LANES, "4r32")
+    for atom, ctas in itertools.product(_mma(name, types, sums, **fields), (1, 2)):
+        a, b, c = atom.operands
+        transposes = DTYPES[a.dtype].bits in (8, 16)
+        # No other compiler's kernel has shown where the scales of any other width lie.
+        widths = [
+            n
+            for n in range(16 * ctas, 257, 16 * ctas)
+            if not atom.scale_block or n.bit_count() == 1
+        ]
+        operands = (
+            *(AtomOperand(x.dtype, None, (SHARED,), transposes) for x in (a, b)),
+            AtomOperand(c.dtype, held, (TENSOR,)),
+        )
+        yield replace(
+            atom,
+            name=name + PAIR * (ctas > 1),
+            m=TENSOR_LANES,
+            widths=tuple(widths),
+            operands=operands,
+            issuer=THREAD,
+            ctas=ctas,
+            asynchronous=True,
+        )
+
+
+def _block_scaled(family: Callable[..., Iterator[Atom]], shape: str) -> Iterator[Atom]:
+    """A family's forms for MXFP8, MXFP4 and NVFP4. `shape` is their name up to the K."""
+    for name, types, dtype, block in (
+        ("k32.mxfp8", "e4m3 e5m2", "e8m0", 32),
+        ("k64.mxfp4", "e2m1", "e8m0", 32),
+        ("k64.nvfp4", "e2m1", "e4m3", 16),
+    ):
+        for atom in family(shape + name, types, "f32", scale_block=block):
+            count, scales = atom.scales_per_row, [AtomOperand(dtype, None, (TENSOR,))] * 2
+            if not atom.uses_tensor_memory:
+                scales = [
+                    AtomOperand(dtype, RegisterLayout.parse(f"{count}c1", "2r8 2r0 8r1")),
+                    AtomOperand(dtype, RegisterLayout.parse(f"{count}r1", "4c0 8c1")),
+                ]
+            yield replace(atom, operands=(*atom.operands, *scales))
 
 
 _F64_OPERANDS = tuple(
     AtomOperand("f64", RegisterLayout.parse(*digits))
     for digits in (("", "4c1 8r1"), ("", "4r1 8c1"), ("2c1", _LANES))
 )
+(_BYTES,) = _mma("mma.m16n8k32.int8", "u8", "i32")
 ATOMS = (
     *_mma("mma.m16n8k16", "f16", "f32 f16"),
     *_mma("mma.m16n8k16", "bf16", "f32"),
@@ -152,6 +226,7 @@ ATOMS = (
     *_mma("mma.m16n8k32.int8", "i8 u8", "i32"),
     *_mma("mma.m16n8k64.int4", "i4 u4", "i32"),
     *_mma("mma.m16n8k256.and", "b1", "i32", op="and_popc"),
+    *_mma("mma.m16n8k256.and.int8", "b1", "i32", op="and_popc", by_planes=_BYTES),
     *_mma("mma.m16n8k256.xor", "b1", "i32", op="xor_popc"),
     Atom("mma.m8n8k4.f64", 8, (8,), 4, _F64_OPERANDS, DTYPES["f64"].digits),
     *_wgmma("wgmma.m64k16", "f16", "f32 f16"),
@@ -165,6 +240,13 @@ ATOMS = (
         for atom in _wgmma("wgmma.m64k32.int8", "i8 u8", "i32")
     ),
     *_wgmma("wgmma.m64k256.and", "b1", "i32", op="and_popc"),
+    *_block_scaled(_mma, "mma.m16n8"),
+    *_tcgen05("tcgen05.m128k16", "f16", "f32"),
+    *_tcgen05("tcgen05.m128k16", "bf16", "f32"),
+    *_tcgen05("tcgen05.m128k8.tf32", "f32", "f32"),
+    *_tcgen05("tcgen05.m128k32.fp8", "e4m3 e5m2", "f32"),
+    *_tcgen05("tcgen05.m128k32.int8", "i8 u8", "i32"),
+    *_block_scaled(_tcgen05, "tcgen05.m128"),
 )
 
 
@@ -196,18 +278,24 @@ class TiledAtom:
         return self.columns // self.warps[COLUMN]
 
     @property
+    def width(self) -> int:
+        """The columns that one issuer multiplies."""
+        return self.columns if self.atom.uses_tensor_memory else self.strip
+
+    @property
     def row_repeats(self) -> int:
         return self.rows // (self.atom.m * self._groups)
 
     @cached_property
     def accumulator_layout(self) -> RegisterLayout:
-        layout = self.atom.operands[C].register_layout.repeat(self.strip // self.atom.n, COLUMN)
+        layout = self.atom.operands[C].register_layout
+        layout = layout.repeat(self.strip // layout.shape[COLUMN], COLUMN)
         return self._down_the_rows(layout).spread(self.warps[COLUMN], COLUMN)
 
     def operand_layout(self, operand: int, steps: int) -> RegisterLayout:
-        """The registers of A or B, for `steps` instructions along K."""
+        """The registers of A or B or of their scales, for `steps` instructions along K."""
         layout = self.atom.operands[operand].register_layout
-        if operand == A:
+        if operand in (A, A_SCALES):
             return self._down_the_rows(layout.repeat(steps, COLUMN)).replicate(self.warps[COLUMN])
         strip = layout.repeat(steps, ROW).repeat(self.strip // self.atom.n, COLUMN)
         return strip.replicate(self.warps[ROW]).spread(self.warps[COLUMN], COLUMN)

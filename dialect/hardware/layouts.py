@@ -1,4 +1,4 @@
-"""Where the elements of a tile live: in which register of which thread, or at which shared byte."""
+"""Where a tile's elements live: in a thread's registers, in shared memory or in tensor memory."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gemmc.runtime.errors import Error
 
@@ -22,6 +22,10 @@ SWIZZLE_ROWS = 8
 # The pattern repeats after that many lines, and follows the address.
 BUFFER_ALIGNMENT = SWIZZLE_ROWS * LINE_BYTES
 WORD_BYTES = 4
+# Tensor memory is a matrix of words.
+TENSOR_LANES, TENSOR_COLUMNS = 128, 512
+# Tensor cores take block scales in *bricks*: a word from each of 128 rows or columns.
+BRICK_ROWS, BRICK_BYTES = 128, 512
 
 
 class Digit(NamedTuple):
@@ -300,3 +304,51 @@ class SharedLayout:
     def offset(self, point: Point) -> int:
         offset = self.unswizzled_offset(point)
         return offset ^ (offset // (LINE_BYTES // CELL_BYTES) & self.cell_mask)
+
+
+def brick_offset(row: Any, scale: Any, bricks_along_k: Any) -> Any:
+    """The byte of one of a row's block scales. It takes numbers, or the IR's integers.
+
+    Bricks run along K first. A brick's cell has a word from each of four rows that lie 32 apart.
+    """
+    brick = row // BRICK_ROWS * bricks_along_k + scale // WORD_BYTES
+    cell, word = row % 32, row // 32 % 4
+    return brick * BRICK_BYTES + cell * CELL_BYTES + word * WORD_BYTES + scale % WORD_BYTES
+
+
+@dataclass(frozen=True)
+class ScaleLayout(SharedLayout):
+    """Block scales in whole bricks. K is `contiguous`, and `swizzle` is the width of a word."""
+
+    @property
+    def panel_bytes(self) -> int:
+        return -(-self.rows // BRICK_ROWS) * BRICK_BYTES
+
+    def unswizzled_offset(self, point: Point) -> int:
+        return int(brick_offset(point[1 - self.contiguous], point[self.contiguous], self.panels))
+
+
+def layout_in_shared(shape: Point, size: int, contiguous: int, swizzle: int) -> SharedLayout:
+    """The layout of elements of that `size`. Only block scales have panels as narrow as a word."""
+    return (ScaleLayout if swizzle == WORD_BYTES else SharedLayout)(
+        shape, size, contiguous, swizzle
+    )
+
+
+@dataclass(frozen=True)
+class TensorLayout:
+    """A tile in tensor memory. Its dimension `lanes` runs down the lanes, and wraps around.
+
+    A sum takes one word. A brick of block scales takes four columns, where it lies four times.
+    """
+
+    shape: Point
+    lanes: int
+
+    @property
+    def wraps(self) -> int:
+        return -(-self.shape[self.lanes] // TENSOR_LANES)
+
+    @property
+    def columns(self) -> int:
+        return self.wraps * self.shape[1 - self.lanes]

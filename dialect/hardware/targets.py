@@ -17,6 +17,8 @@ MAX_THREAD_REGISTERS = 255
 RESERVED_SHARED_BYTES = KB
 # A driver refuses PTX of a later version than its own, so a kernel states more only if it must.
 BASE_PTX_VERSION = 81
+# What ends the name of an instruction's form that two CTAs run together.
+PAIR = ".pair"
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,8 @@ class Rates:
     gather_cycles: float = 0.9
     # The loads that a copying warpgroup has in flight.
     loads_in_flight: int = 16 * 128
+    # What a mainloop must leave spare, for ptxas not to spill where K is split.
+    split_registers: int = 8
 
     # Writing a byte of a result, in instructions. A warp holds few neighbouring rows, so it writes
     # a column-major result in short runs. That takes more, and far more if they straddle sectors.
@@ -92,7 +96,7 @@ HOPPER = Rates()
 
 
 def ampere(l2_bytes_per_cycle: float) -> Rates:
-    """The rates of Ampere and Ada, which differ in L2's bandwidth."""
+    """The rates of Ampere, Ada and the smaller Blackwells, which differ in L2's bandwidth."""
     return Rates(l2_bytes_per_cycle, merged_readers=1)
 
 
@@ -121,6 +125,8 @@ class Target:
     has_dependent_launch: bool = False
     # Warpgroups can trade registers, which is what makes a producer warpgroup affordable.
     has_register_trading: bool = False
+    # The first version of PTX that has all its instructions.
+    ptx_version: int = BASE_PTX_VERSION
 
     def on(self, card: Card | None) -> Target:
         """The target on a real card. A rate that the driver does not state stays typical."""
@@ -147,6 +153,10 @@ def _ampere_mmas(half: int, double: int, fp8: bool = False) -> tuple[tuple[str, 
     )
 
 
+def _alone_and_paired(name: str, rate: int) -> tuple[tuple[str, int], ...]:
+    return (name, rate), (name + PAIR, rate)
+
+
 # Hopper only emulates `mma.sync` on fp8 and int4 and with xor, so converting is faster.
 _HOPPER_MMAS = (
     ("wgmma.m64k256.and", 32768),
@@ -161,10 +171,67 @@ _HOPPER_MMAS = (
     ("mma.m16n8k8.f64", 128),
 )
 
+# Blackwell's rates follow from NVIDIA's peak figures for the B200, the B300 and the RTX PRO 6000.
+# All three emulate `mma.sync` on int4 and on bits, and the first two on fp8 as well.
+_TCGEN05_FLOATS = (
+    *_alone_and_paired("tcgen05.m128k64.nvfp4", 16384),
+    *_alone_and_paired("tcgen05.m128k64.mxfp4", 16384),
+    *_alone_and_paired("tcgen05.m128k32.mxfp8", 8192),
+    *_alone_and_paired("tcgen05.m128k32.fp8", 8192),
+    *_alone_and_paired("tcgen05.m128k16", 4096),
+    *_alone_and_paired("tcgen05.m128k8.tf32", 2048),
+)
+_B200_MMAS = (
+    *_alone_and_paired("tcgen05.m128k32.int8", 8192),
+    *_TCGEN05_FLOATS,
+    ("mma.m16n8k256.and.int8", 2048),
+    ("mma.m16n8k32.int8", 2048),
+    ("mma.m16n8k16", 1024),
+    ("mma.m16n8k8.tf32", 512),
+    ("mma.m8n8k4.f64", 64),
+)
+_B300_MMAS = (
+    *_TCGEN05_FLOATS,
+    ("mma.m16n8k16", 1024),
+    ("mma.m16n8k8.tf32", 512),
+    ("mma.m16n8k256.and.int8", 256),
+    ("mma.m16n8k32.int8", 256),
+    ("mma.m8n8k4.f64", 2),
+)
+_RTX_MMAS = (
+    ("mma.m16n8k64.nvfp4", 2048),
+    ("mma.m16n8k64.mxfp4", 2048),
+    ("mma.m16n8k32.mxfp8", 1024),
+    ("mma.m16n8k256.and.int8", 1024),
+    ("mma.m16n8k32.int8", 1024),
+    ("mma.m16n8k32.fp8", 1024),
+    ("mma.m16n8k16", 512),
+    ("mma.m16n8k8.tf32", 256),
+    ("mma.m8n8k4.f64", 2),
+)
+
 _A100 = typical("A100", 108, 40, 1410, 1555)
 _A40 = typical("A40", 84, 6, 1740, 696)
 _RTX_4090 = typical("RTX 4090", 128, 72, 2520, 1008)
 _H100 = typical("H100", 132, 50, 1980, 3352, clusters=(66, 39, 30, 22, 17, 15, 15))
+_B200 = typical("B200", 148, 126, 1965, 7700)
+_RTX_5090 = typical("RTX 5090", 170, 96, 2407, 1792)
+_SPARK = typical("DGX Spark", 48, 24, 2418, 273)
+
+_HOPPER = Target(
+    *("sm_90a", 227 * KB, _HOPPER_MMAS, _H100, HOPPER),
+    max_cluster=8,
+    has_tma=True,
+    has_stmatrix=True,
+    has_fp8_convert=True,
+    has_dependent_launch=True,
+    has_register_trading=True,
+)
+# Published measurements give L2 about 17 TB/s. None shows that it merges reads.
+_DATACENTRE = replace(_HOPPER, card=_B200, rates=Rates(58, merged_readers=1, split_registers=40))
+_RTX_RATES = replace(ampere(18), split_registers=40)
+# These cards have clusters, but no multicast in the hardware.
+_RTX = replace(_HOPPER, shared_bytes=99 * KB, mma_rates=_RTX_MMAS, rates=_RTX_RATES, max_cluster=1)
 
 TARGETS = {
     target.name: target
@@ -175,15 +242,11 @@ TARGETS = {
             *("sm_89", 99 * KB, _ampere_mmas(512, 2, fp8=True), _RTX_4090, ampere(18)),
             has_fp8_convert=True,
         ),
-        Target(
-            *("sm_90a", 227 * KB, _HOPPER_MMAS, _H100, HOPPER),
-            max_cluster=8,
-            has_tma=True,
-            has_stmatrix=True,
-            has_fp8_convert=True,
-            has_dependent_launch=True,
-            has_register_trading=True,
-        ),
+        _HOPPER,
+        replace(_DATACENTRE, name="sm_100a", mma_rates=_B200_MMAS, ptx_version=87),
+        replace(_DATACENTRE, name="sm_103a", mma_rates=_B300_MMAS, ptx_version=88),
+        replace(_RTX, name="sm_120a", card=_RTX_5090, ptx_version=87),
+        replace(_RTX, name="sm_121a", card=_SPARK, ptx_version=88),
     )
 }
 DEFAULT_TARGET = "sm_90a"

@@ -272,6 +272,10 @@ _TYPES_AND_ATTRIBUTES = """\
     %panels = irdl.base "#builtin.dictionary"
     irdl.parameters(panels: %panels)
   }
+  irdl.attribute @tmem {
+    %lanes = irdl.base "#builtin.dictionary"
+    irdl.parameters(lanes: %lanes)
+  }
 """
 
 

@@ -2,10 +2,12 @@
 
 #regs = #gemm.regs<{lane = "4c2 8r1", register = "2c1 2r8 8c8"}>
 #smem = #gemm.smem<{contiguous = 1, swizzle = 128}>
+#tmem = #gemm.tmem<{lanes = 0}>
 
 tensor<16x64xf32, #regs>             a tile in registers
 tensor<128x64xbf16, #smem>           a tile in shared memory
 memref<4x128x64xbf16, #smem>         four stages of it
+memref<2x128x256xf32, #tmem>         two stages of a tile in tensor memory
 memref<?x?xbf16, strided<[?, 1]>>    a matrix in global memory
 """
 
@@ -18,14 +20,20 @@ from typing import Any
 
 from mlir import ir
 
-from gemmc.dialect.hardware.layouts import Point, RegisterLayout, SharedLayout
+from gemmc.dialect.hardware.layouts import (
+    Point,
+    RegisterLayout,
+    SharedLayout,
+    TensorLayout,
+    layout_in_shared,
+)
 from gemmc.dialect.ir.attributes import argument_attributes
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value, shape_of
 from gemmc.dialect.plan.workload import DEFAULT_ALIGN
 from gemmc.runtime.errors import Error
 
-Layout = RegisterLayout | SharedLayout
+Layout = RegisterLayout | SharedLayout | TensorLayout
 
 # MLIR prints a dictionary's entries in the order of their names.
 _REGS = re.compile(
@@ -34,15 +42,16 @@ _REGS = re.compile(
 )
 _SMEM = re.compile(
     r"#gemm\.smem<\{contiguous = (?P<contiguous>[01]) : i64, "
-    r"swizzle = (?P<swizzle>16|32|64|128) : i64\}>"
+    r"swizzle = (?P<swizzle>4|16|32|64|128) : i64\}>"
 )
+_TMEM = re.compile(r"#gemm\.tmem<\{lanes = (?P<lanes>[01]) : i64\}>")
 
 
 def tile_type(shape: Point, element: ir.Type, layout: Layout | None = None) -> ir.Type:
     return ir.RankedTensorType.get(list(shape), element, _encode(layout) if layout else None)
 
 
-def stages_type(stages: int, element: ir.Type, layout: SharedLayout) -> ir.Type:
+def stages_type(stages: int, element: ir.Type, layout: SharedLayout | TensorLayout) -> ir.Type:
     return ir.MemRefType.get([stages, *layout.shape], element, memory_space=_encode(layout))
 
 
@@ -73,7 +82,7 @@ def tile_shape(value: Value) -> Point:
 
 
 def layout_of(value: Value) -> Layout | None:
-    """The layout of a tile, or of each stage of a shared buffer."""
+    """The layout of a tile, or of each stage of a buffer."""
     type_: Any = value.type
     encoding = type_.encoding if is_tile(value) else type_.memory_space
     if encoding is None:
@@ -81,7 +90,9 @@ def layout_of(value: Value) -> Layout | None:
     layout = _decode(str(encoding))
     if isinstance(layout, RegisterLayout):
         return layout
-    return SharedLayout(tile_shape(value), dtype_of_value(value).bytes, *layout)
+    if isinstance(layout, int):
+        return TensorLayout(tile_shape(value), layout)
+    return layout_in_shared(tile_shape(value), dtype_of_value(value).bytes, *layout)
 
 
 def register_layout(value: Value) -> RegisterLayout:
@@ -98,8 +109,15 @@ def shared_layout(value: Value) -> SharedLayout:
     return layout
 
 
+def tensor_layout(value: Value) -> TensorLayout:
+    layout = layout_of(value)
+    if not isinstance(layout, TensorLayout):
+        raise Error(f"{value.type} does not lie in tensor memory")
+    return layout
+
+
 @lru_cache(maxsize=256)
-def _decode(text: str) -> RegisterLayout | tuple[int, int]:
+def _decode(text: str) -> RegisterLayout | tuple[int, int] | int:
     """Reads a layout from its text, as Python cannot reach an IRDL attribute's parameters.
 
     The cache also shares each register layout's table of offsets among its tiles.
@@ -108,6 +126,8 @@ def _decode(text: str) -> RegisterLayout | tuple[int, int]:
         return RegisterLayout.parse(**found.groupdict(default=""))
     if found := _SMEM.fullmatch(text):
         return int(found["contiguous"]), int(found["swizzle"])
+    if found := _TMEM.fullmatch(text):
+        return int(found["lanes"])
     raise Error(f"{text} is neither a register layout nor a shared layout")
 
 
@@ -115,6 +135,8 @@ def layout_text(layout: Layout) -> str:
     """The layout as an attribute of the dialect."""
     if isinstance(layout, SharedLayout):
         return f"#gemm.smem<{{contiguous = {layout.contiguous}, swizzle = {layout.swizzle}}}>"
+    if isinstance(layout, TensorLayout):
+        return f"#gemm.tmem<{{lanes = {layout.lanes}}}>"
     parts = (f'{name} = "{digits}"' for name, digits in spell_layout(layout).items() if digits)
     return f"#gemm.regs<{{{', '.join(parts)}}}>"
 

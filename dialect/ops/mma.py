@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 import math
-from typing import cast
+from typing import Any, cast
 
 from mlir import ir
 
-from gemmc.dialect.hardware.atoms import REGISTERS, SHARED, Atom, TiledAtom, find_atom
-from gemmc.dialect.hardware.layouts import CELL_BYTES, COLUMN, ROW, RegisterLayout, SharedLayout
+from gemmc.dialect.hardware.atoms import A_SCALES, REGISTERS, SHARED, Atom, TiledAtom, find_atom
+from gemmc.dialect.hardware.layouts import (
+    CELL_BYTES,
+    COLUMN,
+    ROW,
+    Point,
+    RegisterLayout,
+    SharedLayout,
+)
 from gemmc.dialect.ir.definition import (
     I32,
     Attribute,
@@ -22,13 +29,21 @@ from gemmc.dialect.ir.definition import (
 from gemmc.dialect.ir.elements import dtype_of_value, element_of, shape_of
 from gemmc.dialect.ir.types import layout_of, layout_text, register_layout, tile_shape
 from gemmc.dialect.ops.group_table import GROUP_LIST, ListGroups
-from gemmc.dialect.ops.tile_checks import DIMS, GLOBAL, REGISTER_TILE, TILE, UNSHARED_TILE
+from gemmc.dialect.ops.tile_checks import (
+    DIMS,
+    GLOBAL,
+    REGISTER_TILE,
+    SCALES_TILE,
+    TILE,
+    UNSHARED_TILE,
+)
 from gemmc.runtime.dtypes import DTYPES, UNPACKED
 from gemmc.runtime.weights import INTERLEAVED_RUN
 
 # The least numbers whose last bit is worth 1.
 BIASES = {name: 1 << DTYPES[name].mantissa for name in ("f16", "bf16")}
 _MAX_WARP_COLUMNS = 256
+_SIDES = ("left", "right")
 
 
 def check_part(op: Op, part: Value, whole: Value, offset: tuple[int, ...]) -> None:
@@ -133,6 +148,17 @@ class RoundToTf32(Op, name="gemm.round_to_tf32"):
             raise self.error(f"takes a tile of f32, not {self.source.type}")
 
 
+class Scaled(Op, name="gemm.scaled"):
+    """An operand with its block scales, for an MMA that applies those itself.
+
+    %as = "gemm.scaled"(%a, %s) : (tensor<128x128xi8>, tensor<128x16xf8E4M3FN>) -> tensor<...>
+    """
+
+    tile = Operand(TILE)
+    scales = Operand(SCALES_TILE)
+    result = Result(tile)
+
+
 class Mma(Op, name="gemm.mma"):
     """`lhs @ rhs`, plus `accumulator` if there is one.
 
@@ -140,6 +166,7 @@ class Mma(Op, name="gemm.mma"):
 
     `packed` names the operands' types if they are tiles of bytes. An `asynchronous` one is only
     started: see `gemm.mma_wait`. One that `overwrites` takes only its accumulator's registers.
+    If two CTAs run the atom together, each comes to hold only its half of the right operand.
     """
 
     lhs = Operand(TILE)
@@ -157,65 +184,101 @@ class Mma(Op, name="gemm.mma"):
 
     @property
     def instruction(self) -> Atom:
-        types = self.packed or [dtype_of_value(tile).name for tile in (self.lhs, self.rhs)]
-        lhs, rhs, total = types[0], types[-1], dtype_of_value(self.result).name
-        atom = find_atom(self.atom, lhs, rhs, total)
-        if atom is None:
-            raise self.error(
-                f"has atom '{self.atom}', which does not take {lhs} x {rhs} to {total}"
-            )
-        return atom
+        return atom_of(self, self.result)
 
     def check(self) -> None:
-        if self.packed is not None:
-            self._check_packed()
-        (m, k), (rhs_k, n) = tile_shape(self.lhs), tile_shape(self.rhs)
-        if k != rhs_k or (m, n) != tile_shape(self.result):
-            raise self.error(f"cannot make {self.result.type} of {m}x{k} @ {rhs_k}x{n}")
-        if k % (step := self.instruction.stored_k):
-            raise self.error(f"has K = {k}; {self.atom} takes multiples of {step}")
+        is_placed = any(map(layout_of, (*self.operands, self.result)))
+        check_product(self, self.result, is_placed)
         if self.asynchronous and not self.instruction.asynchronous:
             raise self.error(f"is asynchronous, which {self.atom} cannot be")
-        if any(map(layout_of, (*self.operands, self.result))):
+        if is_placed:
             self._check_layouts()
-
-    def _check_packed(self) -> None:
-        names = [dtype.name for dtype in DTYPES.values() if dtype.packed]
-        if len(self.packed) != 2 or any(name not in names for name in self.packed):
-            raise self.error(f"needs two of {', '.join(names)} for 'packed'")
-        if any(dtype_of_value(tile).name != "i8" for tile in (self.lhs, self.rhs)):
-            raise self.error("takes packed operands as tiles of i8")
 
     def _check_layouts(self) -> None:
         tiled = self._tiled()
         atom, steps = tiled.atom, tile_shape(self.lhs)[COLUMN] // tiled.atom.stored_k
-        for side, (name, tile) in enumerate((("left", self.lhs), ("right", self.rhs))):
-            layout = layout_of(tile)
-            if atom.reads(side, SHARED) and isinstance(layout, SharedLayout):
-                if not atom.operands[side].is_read_in_place(layout.contiguous == 1 - side):
-                    raise self.error(f"needs K contiguous in its {name} operand for {atom.name}")
-            elif not atom.reads(side, REGISTERS):
-                raise self.error(f"needs its {name} operand in shared memory for {atom.name}")
-            elif layout != (wanted := tiled.operand_layout(side, steps)):
-                raise self.error(f"needs the layout {layout_text(wanted)} on its {name} operand")
+        for side, tile in enumerate((self.lhs, self.rhs)):
+            is_shared = atom.reads(side, SHARED) and isinstance(layout_of(tile), SharedLayout)
+            if is_shared or not atom.reads(side, REGISTERS):
+                check_in_place(self, atom, side, tile)
+                continue
+            held = [(side, tile, "operand")]
+            if isinstance(tile.owner, Scaled):
+                held.append((A_SCALES + side, tile.owner.scales, "scales"))
+            for operand, value, role in held:
+                if layout_of(value) != (wanted := tiled.operand_layout(operand, steps)):
+                    raise self.error(
+                        f"needs the layout {layout_text(wanted)} on its {_SIDES[side]} {role}"
+                    )
 
     def _tiled(self) -> TiledAtom:
         """The tiling of the atom that gives the result its layout."""
         REGISTER_TILE.check(self, self.result, "its result")
         atom, layout = self.instruction, register_layout(self.result)
-        down, across = (
-            math.prod(digit.extent for digit in layout.warp if digit.dim == dim)
-            for dim in (ROW, COLUMN)
-        )
-        tiled = TiledAtom(atom, *layout.shape, (down, across))
-        if down % atom.warps or layout != tiled.accumulator_layout:
+        tiled = TiledAtom(atom, *layout.shape, warps_in(layout))
+        if tiled.warps[ROW] % atom.warps or layout != tiled.accumulator_layout:
             raise self.error(f"has a layout on its result that no tiling of {atom.name} gives")
-        if tiled.strip % (unit := atom.column_unit(tiled.strip)) or tiled.strip > _MAX_WARP_COLUMNS:
+        if tiled.width % (unit := atom.column_unit(tiled.width)) or tiled.width > _MAX_WARP_COLUMNS:
             raise self.error(
-                f"gives each warp {tiled.strip} columns; "
+                f"gives each warp {tiled.width} columns; "
                 f"{atom.name} takes multiples of {unit}, up to {_MAX_WARP_COLUMNS}"
             )
         return tiled
+
+
+def warps_in(layout: RegisterLayout) -> Point:
+    """How many lie down a tile, and across."""
+    down, across = (math.prod(d.extent for d in layout.warp if d.dim == dim) for dim in DIMS)
+    return down, across
+
+
+def atom_of(mma: Any, sums: Value) -> Atom:
+    """The instruction of an MMA whose result is, or lies in, `sums`."""
+    types = mma.packed or [dtype_of_value(tile).name for tile in (mma.lhs, mma.rhs)]
+    lhs, rhs, total = types[0], types[-1], dtype_of_value(sums).name
+    atom = find_atom(mma.atom, lhs, rhs, total)
+    if atom is None:
+        raise mma.error(f"has atom '{mma.atom}', which does not take {lhs} x {rhs} to {total}")
+    return atom
+
+
+def check_product(mma: Any, sums: Value, is_placed: bool) -> None:
+    """Checks an MMA's types and shapes. Once it `is_placed`, a pair has shared out its operand."""
+    if mma.packed is not None:
+        _check_packed(mma)
+    (m, k), (rhs_k, n), atom = tile_shape(mma.lhs), tile_shape(mma.rhs), atom_of(mma, sums)
+    shapes = [(m, n * atom.ctas)] + [(m, n)] * (not is_placed)
+    if k != rhs_k or tile_shape(sums) not in shapes:
+        raise mma.error(f"cannot make {sums.type} of {m}x{k} @ {rhs_k}x{n}")
+    if k % atom.stored_k:
+        raise mma.error(f"has K = {k}; {atom.name} takes multiples of {atom.stored_k}")
+    for side, tile in enumerate((mma.lhs, mma.rhs)):
+        found = wanted = "no scales"
+        if isinstance(tile.owner, Scaled):
+            scales = tile.owner.scales
+            found = f"{list(tile_shape(scales))} scales of {dtype_of_value(scales)}"
+        if atom.scale_block:
+            shape = [k // atom.stored_k * atom.scales_per_row] * 2
+            shape[side] = tile_shape(sums)[side]
+            wanted = f"{shape} scales of {atom.operands[A_SCALES + side].dtype}"
+        if found != wanted:
+            raise mma.error(f"has {found} on its {_SIDES[side]}; {atom.name} takes {wanted}")
+
+
+def _check_packed(mma: Any) -> None:
+    names = [dtype.name for dtype in DTYPES.values() if dtype.packed]
+    if len(mma.packed) != 2 or any(name not in names for name in mma.packed):
+        raise mma.error(f"needs two of {', '.join(names)} for 'packed'")
+    if any(dtype_of_value(tile).name != "i8" for tile in (mma.lhs, mma.rhs)):
+        raise mma.error("takes packed operands as tiles of i8")
+
+
+def check_in_place(mma: Op, atom: Atom, side: int, tile: Value) -> None:
+    """Checks that the instruction can read an operand from shared memory."""
+    if not isinstance(layout := layout_of(tile), SharedLayout):
+        raise mma.error(f"needs its {_SIDES[side]} operand in shared memory for {atom.name}")
+    if not atom.operands[side].is_read_in_place(layout.contiguous == 1 - side):
+        raise mma.error(f"needs K contiguous in its {_SIDES[side]} operand for {atom.name}")
 
 
 class CountBits(Op, name="gemm.count_bits"):

@@ -11,7 +11,7 @@ from itertools import takewhile
 
 from mlir import ir
 
-from gemmc.dialect.hardware.atoms import atoms_of
+from gemmc.dialect.hardware.atoms import REGISTERS, C, atoms_of
 from gemmc.dialect.hardware.copy_kinds import CP_ASYNC, MAX_BOX_EXTENT, MBARRIER_BYTES, PLAIN, TMA
 from gemmc.dialect.hardware.layouts import (
     BUFFER_ALIGNMENT,
@@ -19,6 +19,7 @@ from gemmc.dialect.hardware.layouts import (
     COLUMN,
     ROW,
     SWIZZLE_ROWS,
+    ScaleLayout,
     SharedLayout,
 )
 from gemmc.dialect.ir.definition import (
@@ -69,7 +70,7 @@ def _buffer(*, staged: bool) -> Constraint:
 
 
 STAGES, PLAIN_BUFFER = _buffer(staged=True), _buffer(staged=False)
-_STATIC_MEMREF = Constraint(
+STATIC_MEMREF = Constraint(
     "a static 3-D memref",
     IS_MEMREF,
     lambda v: isinstance(v.type, ir.MemRefType) and v.type.rank == 3 and min(v.type.shape) > 0,
@@ -93,11 +94,12 @@ class Shared(Op, name="gemm.shared"):
     """
 
     offset = Attribute(int)
-    result = Result(_STATIC_MEMREF)
+    result = Result(STATIC_MEMREF)
 
     @property
     def bytes(self) -> int:
-        """A stage with a layout fills its panels, so both kinds are dense."""
+        if isinstance(layout := layout_of(self.result), SharedLayout):
+            return shape_of(self.result)[0] * layout.bytes
         return math.prod(shape_of(self.result)) * dtype_of_value(self.result).bytes
 
     def check(self) -> None:
@@ -207,6 +209,8 @@ class AsyncCopy(Op, name="gemm.async_copy", pure=False):
     def _check_boxes(self, pipeline: Pipeline, layout: SharedLayout) -> None:
         if pipeline.sync != MBARRIERS:
             raise self.error(f"needs a pipeline of '{MBARRIERS}' for via = '{TMA}'")
+        if isinstance(layout, ScaleLayout) and (self.multicast or self.trimmed):
+            raise self.error("copies block scales, which are neither multicast nor trimmed")
         count = self.multicast[0] if self.multicast else 1
         if layout.rows % (count * SWIZZLE_ROWS) or layout.rows > count * MAX_BOX_EXTENT:
             raise self.error(
@@ -342,7 +346,7 @@ class MmaWait(Op, name="gemm.mma_wait", pure=False):
 
     def check(self) -> None:
         target = target_around(self)
-        if not any(atom.asynchronous for atom in atoms_of(target)):
+        if not any(atom.asynchronous and atom.reads(C, REGISTERS) for atom in atoms_of(target)):
             raise self.error(f"waits for an asynchronous instruction, which {target.name} lacks")
 
 
@@ -418,9 +422,3 @@ class LocalLoadScales(Op, name="gemm.local_load_scales"):
             or layout.warp_extent(self.dim) % self.granule
         ):
             raise self.error(f"has granule = {self.granule}, which a warp's lanes straddle")
-
-
-# What a producer may do between acquire and commit, and a consumer between wait and release.
-STAGE_WRITES = (AsyncCopy, AsyncCopyScales, LocalStore)
-STAGE_READS = (LocalLoad, LocalLoadScales, MaskStage)
-PRODUCER_OPS = (Acquire, *STAGE_WRITES, Commit)

@@ -7,7 +7,14 @@ from types import NoneType
 
 from mlir import ir
 
-from gemmc.dialect.hardware.layouts import COLUMN, ROW, RegisterLayout, SharedLayout, count_of
+from gemmc.dialect.hardware.layouts import (
+    COLUMN,
+    ROW,
+    RegisterLayout,
+    SharedLayout,
+    TensorLayout,
+    count_of,
+)
 from gemmc.dialect.hardware.targets import DEFAULT_TARGET, TARGETS, WARP_SIZE, Target
 from gemmc.dialect.ir.definition import IS_MEMREF, IS_TENSOR, Constraint, Op, Value, one_of_types
 from gemmc.dialect.ir.diagnostics import errors_at
@@ -90,6 +97,7 @@ GLOBAL = Constraint(
     lambda op, memory, _: _check_element(op, memory),
 )
 TILE = _tile("", RegisterLayout, SharedLayout, NoneType)
+SCALES_TILE = _tile("", RegisterLayout, SharedLayout, TensorLayout, NoneType)
 REGISTER_TILE = _tile(" in registers", RegisterLayout)
 # A tile that is in registers, or will be once it has a layout.
 UNSHARED_TILE = _tile(" outside shared memory", RegisterLayout, NoneType)

@@ -20,13 +20,15 @@ class Role(Op, name="gemm.role", pure=False):
 
     "gemm.role"() ({ ^bb0(%copy: i32): ... }) {label = "consumer", warps = 4, copies = 2} : ...
 
-    `registers`, if given, is how many each of its threads keeps.
+    `registers`, if given, is how many each of its threads keeps. One that `leads` runs only in the
+    first CTA of each pair, and acts for both.
     """
 
     label = Attribute(str)
     warps = Attribute(int, among=range(1, _CTA_WARPS + 1))
     copies = Attribute(int, 1, among=range(1, _MAX_COPIES + 1))
     registers = Attribute(int, None, among=range(24, 257))
+    leads = Attribute(bool, False)
     body = Body("copy")
 
     def check(self) -> None:

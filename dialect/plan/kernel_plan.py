@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, is_dataclass
+from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
 from functools import cache
 from typing import Any, get_args, get_origin, get_type_hints
 
@@ -14,6 +14,8 @@ PRODUCER, CONSUMER = "producer", "consumer"
 # stages, the pipeline's stages of the scales, where warps reduce together, and the mbarriers.
 OPERANDS, EPILOGUE, SCALES, SCRATCH = "operands", "epilogue", "scales", "scratch"
 BARRIERS = "barriers"
+# Tensor memory has regions for `SUMS` and `SCALES`. Its address takes one in shared memory.
+SUMS, TENSOR_ADDRESS = "sums", "tensor_address"
 
 
 @dataclass(frozen=True)
@@ -43,11 +45,18 @@ class Region:
 
 @dataclass(frozen=True)
 class KernelPlan:
-    """A copy for each operand of the MMA, the roles by name, and the regions that are not empty."""
+    """A copy for each operand of the MMA, the roles by name, and the regions that are not empty.
+
+    The copies of block scales follow those of the operands. `tensor` has each region's columns.
+    """
 
     copies: list[OperandCopy]
     roles: dict[str, RoleBudget]
     shared: dict[str, Region]
+    tensor: dict[str, int] = field(default_factory=dict)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: part for name, part in asdict(self).items() if part or name != "tensor"}
 
     def copy(self, side: int) -> OperandCopy:
         return _planned(dict(enumerate(self.copies)), side, "copy for operand")
@@ -57,6 +66,9 @@ class KernelPlan:
 
     def region(self, name: str) -> Region:
         return _planned(self.shared, name, "shared memory for")
+
+    def columns(self, name: str) -> int:
+        return _planned(self.tensor, name, "tensor memory for")
 
 
 def _planned(entries: dict[Any, T], key: object, what: str) -> T:
@@ -73,9 +85,10 @@ def _field_types(kind: Any) -> dict[str, Any]:
 def parse(kind: Any, value: Any, path: str) -> Any:
     """The inverse of `dataclasses.asdict`. It checks the form, since IR may be written by hand."""
     if types := _field_types(kind):
-        if not isinstance(value, dict) or value.keys() != types.keys():
-            raise Error(f"{path} is a dictionary of {', '.join(types)}; got {value!r}")
-        return kind(**{key: parse(types[key], value[key], f"{path}.{key}") for key in types})
+        required = [each.name for each in fields(kind) if each.default_factory is MISSING]
+        if not isinstance(value, dict) or not {*required} <= value.keys() <= types.keys():
+            raise Error(f"{path} is a dictionary of {', '.join(required)}; got {value!r}")
+        return kind(**{key: parse(types[key], value[key], f"{path}.{key}") for key in value})
     if type(value) is not (container := get_origin(kind) or kind):
         raise Error(f"{path} is of type {container.__name__}; got {value!r}")
     if isinstance(value, dict):

@@ -51,7 +51,8 @@ class Blocking:
     """One scaling of an operand. A scale block is `outer` rows or columns by `depth` of K.
 
     A *run* is how many neighbouring rows' or columns' values one aligned access can read; it is 0
-    for a lone number.
+    for a lone number. `depth_run` is how many of one row's scales along K it can, or 0 if rows
+    share them or they do not lie along K.
     """
 
     dtype: str
@@ -61,6 +62,9 @@ class Blocking:
     scales_run: int = 1
     zeros_run: int = 1
     zeros_dtype: str = "f32"
+    depth_run: int = 0
+    # The scales lie in bricks, as tensor cores take them.
+    swizzled: bool = False
 
 
 @dataclass(frozen=True)

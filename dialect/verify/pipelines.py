@@ -16,16 +16,13 @@ from typing import Any, NamedTuple
 from mlir import ir
 from mlir.dialects import arith, scf
 
-from gemmc.dialect.hardware.layouts import SharedLayout
 from gemmc.dialect.ir.attributes import read
 from gemmc.dialect.ir.definition import Op, Value
 from gemmc.dialect.ir.scf_builder import terminator_of, users_of
-from gemmc.dialect.ir.types import is_tile, layout_of
+from gemmc.dialect.ir.types import is_tile
 from gemmc.dialect.ops.mma import Mma
 from gemmc.dialect.ops.pipeline import (
     GROUPS,
-    STAGE_READS,
-    STAGE_WRITES,
     Acquire,
     Commit,
     MmaWait,
@@ -33,6 +30,8 @@ from gemmc.dialect.ops.pipeline import (
     Release,
     Wait,
 )
+from gemmc.dialect.ops.stage_access import STAGE_READS, STAGE_WRITES, loads_in_place
+from gemmc.dialect.ops.tensor_memory import MmaInto
 from gemmc.dialect.ops.tile import Grid
 from gemmc.dialect.ops.warp_specialize import WHOLE_CTA, role_around, roles_in
 
@@ -237,11 +236,12 @@ class _View:
                 return _Stall(index, role, verb, op)
         return None
 
-    def play(self, op: Op, index: int) -> None:
+    def play(self, op: Op, index: int, reads: bool = False) -> None:
+        """An op that writes one pipeline's stage is also played on those that it `reads`."""
         if isinstance(op, (Acquire, Wait)):
             (self._readable if isinstance(op, Wait) else self._writable).add(index)
             return
-        is_producing = isinstance(op, (Commit, *STAGE_WRITES))
+        is_producing = isinstance(op, (Commit, *STAGE_WRITES)) and not reads
         held = self._writable if is_producing else self._readable
         if self._has_data and index not in held:
             first, last = ("acquire", "commit") if is_producing else ("wait", "release")
@@ -271,7 +271,7 @@ class _GroupsView(_View):
     def stall(self, op: Op, index: int) -> None:
         return None
 
-    def play(self, op: Op, index: int) -> None:
+    def play(self, op: Op, index: int, reads: bool = False) -> None:
         if isinstance(op, (Commit, *STAGE_WRITES)):
             for other in self._readable - {index} | self._read_since_barrier:
                 if (other - index) % self._stages == 0:
@@ -300,18 +300,21 @@ def _play(block: ir.Block, runner: _Runner, views: dict[Value, _View]) -> Iterat
     """Gives None for each op that it has played, and a stall for as long as one must wait."""
     # For each MMA that is under way, the loads that left its operands in their stages.
     running: list[list[tuple[_View, int]]] = []
+
+    def read_operands(mma: Op) -> list[tuple[_View, int]]:
+        reads = [(views[x.buffer], runner.value(x.pipeline_index)) for x in loads_in_place(mma)]
+        for view, index in reads:
+            view.play(mma, index, reads=True)
+        return reads
+
     for op in runner.run(block):
+        if isinstance(op, MmaInto):
+            # A release waits for it by itself.
+            read_operands(op)
         if isinstance(op, MmaWait):
             del running[: max(len(running) - op.pending, 0)]
         elif isinstance(op, Mma):
-            loads = [tile.owner for tile in op.operands if isinstance(tile.owner, STAGE_READS)]
-            reads = [
-                (views[load.buffer], runner.value(load.pipeline_index))
-                for load in loads
-                if isinstance(layout_of(load.results[0]), SharedLayout)
-            ]
-            for view, index in reads:
-                view.play(op, index)
+            reads = read_operands(op)
             running = [*running, reads] if op.asynchronous else []
         elif not isinstance(op, scf.ForOp):
             view = views[op.operands[0]]

@@ -1,24 +1,24 @@
-"""Shared buffers, and the two ways in which a pipeline hands their stages around."""
+"""Shared buffers, and the ways in which a pipeline hands their stages around."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
-from mlir.dialects import nvvm
+from mlir.dialects import llvm, nvvm
 
 from gemmc.dialect.hardware.copy_kinds import CP_ASYNC, MBARRIER_BYTES, PLAIN, TMA, pipeline_bytes
 from gemmc.dialect.hardware.layouts import SharedLayout
 from gemmc.dialect.hardware.targets import WARP_SIZE
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import shape_of
-from gemmc.dialect.ir.index_builder import Int
-from gemmc.dialect.ir.scf_builder import users_of, when
+from gemmc.dialect.ir.index_builder import Int, i32
+from gemmc.dialect.ir.scf_builder import find_all, users_of, when
 from gemmc.dialect.ir.types import layout_of, shared_layout
 from gemmc.dialect.ops.pipeline import (
     GROUPS,
-    STAGE_WRITES,
     Acquire,
     AsyncCopy,
     Commit,
@@ -29,10 +29,19 @@ from gemmc.dialect.ops.pipeline import (
     Shared,
     Wait,
 )
+from gemmc.dialect.ops.stage_access import STAGE_WRITES, loads_in_place
+from gemmc.dialect.ops.tensor_memory import TENSOR_CORES, MmaInto
 from gemmc.dialect.ops.warp_specialize import WHOLE_CTA, role_around, roles_in
 from gemmc.lowering.copy.tma import Loader
-from gemmc.lowering.core.memory import CLUSTER_SPACE, SharedTile, advance, pointer_type
-from gemmc.lowering.core.state import State, rule, sync_cta, sync_warp
+from gemmc.lowering.core.memory import (
+    CLUSTER_SPACE,
+    SHARED_SPACE,
+    SharedTile,
+    advance,
+    pointer_type,
+)
+from gemmc.lowering.core.state import State, one_lane, rule, sync_cta, sync_warp
+from gemmc.lowering.core.tensor_memory import arrive_after_mmas, fence_after_sync, fence_before_sync
 
 # How long one attempt may sleep before the wait tries again, in nanoseconds.
 _SUSPEND_TIME = 10_000_000
@@ -59,11 +68,11 @@ class GroupPipeline:
     def commit(self, op: Commit, state: State) -> None:
         nvvm.cp_async_commit_group()
 
-    def wait(self, index: Int, pending: int, state: State) -> None:
-        nvvm.cp_async_wait_group(pending)
+    def wait(self, op: Wait, state: State) -> None:
+        nvvm.cp_async_wait_group(op.pending)
         sync_cta()
 
-    def release(self, index: Int, state: State) -> None:
+    def release(self, op: Release, state: State) -> None:
         """The next barrier does it."""
 
 
@@ -85,6 +94,10 @@ class MbarrierPipeline:
     # Each of these hands data from one proxy to the other, which takes a fence.
     wgmma_reads_after_threads: bool
     tma_writes_after_threads: bool
+    # The consumer whose `tcgen05` reads the stages, and for how many CTAs it does that. The first
+    # of those has the `full` barriers of all.
+    issuer: str | None
+    ctas: int
 
     @staticmethod
     def of(pipeline: Pipeline) -> MbarrierPipeline:
@@ -102,7 +115,13 @@ class MbarrierPipeline:
         for role, buffer, via in fills:
             ways.setdefault(role, set()).add(via)
             tma_bytes[role] += shared_layout(buffer).bytes if via == TMA else 0
-        return MbarrierPipeline(
+        mmas = [
+            op
+            for op in find_all(pipeline.operation.block.owner, MmaInto)
+            if op in writes or any(load.buffer in by_tma for load in loads_in_place(op))
+        ]
+        holds_sums = any(op in writes for op in mmas)
+        return (SumsPipeline if holds_sums else MbarrierPipeline)(
             pipeline.offset,
             pipeline.stages,
             # The threads of a producer that writes nothing arrive as if they had stored.
@@ -114,6 +133,8 @@ class MbarrierPipeline:
             threads_read=not all(in_place for _, in_place in paths),
             wgmma_reads_after_threads=(False, True) in paths,
             tma_writes_after_threads=(True, False) in paths,
+            issuer=role_around(mmas[0]) if mmas and not holds_sums else None,
+            ctas=mmas[0].instruction.ctas if mmas else 1,
         )
 
     @property
@@ -123,12 +144,12 @@ class MbarrierPipeline:
     def initialize(self, state: State) -> None:
         warps = {WHOLE_CTA: state.threads.count // WARP_SIZE, **self.warps}
         arrivals = sum(
-            1 if way == TMA else warps[role] * WARP_SIZE
+            1 if way in (TMA, TENSOR_CORES) else warps[role] * WARP_SIZE
             for role, ways in self.ways.items()
             for way in ways
         )
         per_warp = WARP_SIZE * self.threads_read + self._delegates(state)
-        releases = per_warp * sum(warps[role] for role in self.consumers)
+        releases = sum(1 if x == self.issuer else per_warp * warps[x] for x in self.consumers)
         for stage in map(Int, range(self.stages)):
             if arrivals:
                 nvvm.mbarrier_init(self.full(stage, state), Int(arrivals).value)
@@ -136,6 +157,15 @@ class MbarrierPipeline:
 
     def full(self, index: Int, state: State) -> Value:
         return advance(state.shared, index % self.stages * MBARRIER_BYTES + self.offset)
+
+    def awaiting_copies(self, index: Int, state: State) -> Value:
+        """The barrier that TMA reports to."""
+        full = self.full(index, state)
+        if self.ctas == 1:
+            return full
+        address = llvm.ptrtoint(i32(), _in_leader(full, state))
+        barrier: Value = llvm.inttoptr(pointer_type(SHARED_SPACE), address)
+        return barrier
 
     def acquire(self, index: Int, state: State) -> None:
         # A new barrier counts as having just finished the phase before its first.
@@ -145,24 +175,31 @@ class MbarrierPipeline:
         full = self.full(state.integer(op.pipeline_index), state)
         ways = self.ways[role := role_around(op)]
         if TMA in ways:
-            expected = Int(self.tma_bytes[role])
+            expected = Int(self.tma_bytes[role] * self.ctas)
             for copy in op.copies:
                 expected -= Loader(copy, state).skipped_bytes()
-            with state.threads.one():
+            with when(state.is_leader()) if self.ctas > 1 else nullcontext(), state.threads.one():
                 nvvm.mbarrier_arrive_expect_tx(None, full, expected.value)
         if CP_ASYNC in ways:
             nvvm.cp_async_mbarrier_arrive(full, noinc=True)
         if PLAIN in ways:
             nvvm.mbarrier_arrive(None, full)
 
-    def wait(self, index: Int, pending: int, state: State) -> None:
+    def wait(self, op: Wait, state: State) -> None:
+        index = state.integer(op.pipeline_index)
         self._await(self.full(index, state), self._lap(index))
         if self.wgmma_reads_after_threads:
             fence_async_proxy()
+        if role_around(op) == self.issuer:
+            fence_after_sync()
 
-    def release(self, index: Int, state: State) -> None:
+    def release(self, op: Release, state: State) -> None:
         """A thread that reads the stage releases it itself. An arrival can overtake the thread's
         loads, and so can TMA, unless a fence holds it back."""
+        index = state.integer(op.pipeline_index)
+        if role_around(op) == self.issuer:
+            arrive_after_mmas(self._empty(index, state), self.ctas)
+            return
         if self.tma_writes_after_threads:
             fence_async_proxy()
         empty, lane = self._empty(index, state), state.threads.lane
@@ -177,7 +214,7 @@ class MbarrierPipeline:
                 nvvm.mbarrier_arrive(None, empty)
 
     def _delegates(self, state: State) -> int:
-        """How many lanes arrive for their whole warp: one for each CTA of a cluster."""
+        """How many arrivals stand for a whole warp: one for each CTA of a cluster."""
         return state.cluster if self.multicast else int(not self.threads_read)
 
     def _empty(self, index: Int, state: State) -> Value:
@@ -189,6 +226,39 @@ class MbarrierPipeline:
     @staticmethod
     def _await(barrier: Value, parity: Int) -> None:
         nvvm.mbarrier_try_wait_parity(barrier, parity.value, Int(_SUSPEND_TIME).value)
+
+
+class SumsPipeline(MbarrierPipeline):
+    """Hands tensor memory from the tensor cores to the warps that load it, in one CTA or a pair.
+
+    The first CTA's issuer fills the stages of all, and so has the `empty` barriers of all.
+    """
+
+    def acquire(self, index: Int, state: State) -> None:
+        super().acquire(index, state)
+        fence_after_sync()
+
+    def commit(self, op: Commit, state: State) -> None:
+        arrive_after_mmas(self.full(state.integer(op.pipeline_index), state), self.ctas)
+
+    def wait(self, op: Wait, state: State) -> None:
+        super().wait(op, state)
+        fence_after_sync()
+
+    def release(self, op: Release, state: State) -> None:
+        fence_before_sync()
+        sync_warp()
+        empty = self._empty(state.integer(op.pipeline_index), state)
+        with one_lane():
+            nvvm.mbarrier_arrive(None, _in_leader(empty, state) if self.ctas > 1 else empty)
+
+    def _delegates(self, state: State) -> int:
+        return self.ctas
+
+
+def _in_leader(barrier: Value, state: State) -> Value:
+    remote: Value = nvvm.mapa(pointer_type(CLUSTER_SPACE), barrier, (state.rank & ~1).value)
+    return remote
 
 
 def shared_bytes(buffers: Sequence[Shared], pipelines: Sequence[MbarrierPipeline]) -> int:
@@ -220,9 +290,9 @@ def _commit(op: Commit, state: State) -> None:
 
 @rule(Wait.OPERATION_NAME)
 def _wait(op: Wait, state: State) -> None:
-    state[op.pipeline].wait(state.integer(op.pipeline_index), op.pending, state)
+    state[op.pipeline].wait(op, state)
 
 
 @rule(Release.OPERATION_NAME)
 def _release(op: Release, state: State) -> None:
-    state[op.pipeline].release(state.integer(op.pipeline_index), state)
+    state[op.pipeline].release(op, state)

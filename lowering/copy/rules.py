@@ -37,7 +37,7 @@ from gemmc.lowering.math.elementwise import scalar_type
 def _async_copy(op: AsyncCopy, state: State) -> None:
     tile = stage_of(op.buffer, op.pipeline_index, state)
     if op.via == TMA:
-        full = state[op.pipeline].full(state.integer(op.pipeline_index), state)
+        full = state[op.pipeline].awaiting_copies(state.integer(op.pipeline_index), state)
         with state.threads.one():
             tma.Loader(op, state).start(tile, full)
         return

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from mlir.dialects import llvm, nvvm
 
-from gemmc.dialect.hardware.layouts import CELL_BYTES, COLUMN, WORD_BYTES
+from gemmc.dialect.hardware.layouts import CELL_BYTES, COLUMN, WORD_BYTES, ScaleLayout
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.index_builder import Int, both
 from gemmc.dialect.ir.scf_builder import branch, when
@@ -21,8 +21,9 @@ from gemmc.lowering.math import conversions
 from gemmc.runtime.dtypes import DTYPES
 
 T = TypeVar("T")
-# A thread makes up to this many accesses in a row; more become a loop.
-_BATCH = 16
+# A thread makes up to this many accesses in a row; more become a loop. One that copies block scales
+# beside TMA has few registers for their addresses.
+_BATCH, _SCALES_BATCH = 16, 4
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,8 @@ class ThreadCopy:
                     access.shared[0], access.global_, width, cache, cp_size=count
                 )
 
-        self._sweep(width, start)
+        is_scales = isinstance(self.tile.layout, ScaleLayout)
+        self._sweep(width, start, _SCALES_BATCH if is_scales else _BATCH)
 
     def load(self, width: int) -> None:
         """Through registers: to unpack, or for a tensor too unaligned for anything else."""

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from functools import reduce
+from typing import Any
 
 from mlir.dialects import llvm, nvvm
 
@@ -22,6 +23,7 @@ from gemmc.lowering.core.memory import (
     pointer_type,
 )
 from gemmc.lowering.core.state import State
+from gemmc.lowering.core.tensor_memory import cta_group
 
 
 class Loader:
@@ -33,6 +35,8 @@ class Loader:
 
     def __init__(self, op: AsyncCopy, state: State) -> None:
         self._op, self._rank = op, state.rank
+        self._has_clusters = state.target.max_cluster > 1
+        self._group = cta_group(2) if state[op.pipeline].ctas > 1 else None
         self._source: GlobalTensor = state[op.source]
         self._indices = [state.integer(index) for index in op.indices]
         self._layout = shared_layout(op.buffer)
@@ -57,11 +61,25 @@ class Loader:
         tensor_map = self._map("") if rows is None else self._map_of(rows)
         with nullcontext() if rows is None else when(rows > 0):
             for address, coordinates in _boxes(tile, self._indices, first_row):
-                # A CTA's own addresses hold in its cluster. A cast would go by a generic one.
-                place = llvm.inttoptr(pointer_type(CLUSTER_SPACE), llvm.ptrtoint(i32(), address))
-                nvvm.cp_async_bulk_tensor_shared_cluster_global(
-                    place, tensor_map, coordinates, barrier, [], multicast_mask=mask
-                )
+                self._load_box(address, tensor_map, coordinates, barrier, mask)
+
+    def _load_box(
+        self,
+        place: Value,
+        map_: Value,
+        coordinates: list[Value],
+        barrier: Value,
+        mask: Value | None,
+    ) -> None:
+        """Without multicast in the hardware, a copy to the cluster's memory calls a routine."""
+        options: dict[str, Any] = {"is_cta_only": True}
+        if self._has_clusters:
+            # A CTA's own addresses hold in its cluster. A cast would go by a generic one.
+            place = llvm.inttoptr(pointer_type(CLUSTER_SPACE), llvm.ptrtoint(i32(), place))
+            options = {"multicast_mask": mask, "group": self._group}
+        nvvm.cp_async_bulk_tensor_shared_cluster_global(
+            place, map_, coordinates, barrier, [], **options
+        )
 
     def _rows_copied(self, first_row: Int) -> Int:
         """The rows of the box. It may still pass the edge, as a group's tiles start anywhere."""

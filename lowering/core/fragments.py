@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from mlir import ir
 from mlir.dialects import llvm
@@ -39,6 +40,18 @@ class Fragment:
         runs = [tuple(elements[i : i + run]) for i in range(0, len(elements), run)]
         vectors = {members: pack(members) for members in dict.fromkeys(runs)}
         return [vectors[members] for members in runs]
+
+
+class ScaledOperand(NamedTuple):
+    """What a `gemm.scaled` becomes."""
+
+    tile: Any
+    scales: Any
+
+
+def with_scales(operand: Any) -> ScaledOperand:
+    """An MMA's operand, and its block scales or None."""
+    return operand if isinstance(operand, ScaledOperand) else ScaledOperand(operand, None)
 
 
 class Words:

@@ -72,14 +72,19 @@ def masked_or(bits: Value, mask: int, ones: int) -> Value:
 
 
 def mma_sync(
-    form: str, lhs: Sequence[Value], rhs: Sequence[Value], sums: Sequence[Value]
+    form: str,
+    lhs: Sequence[Value],
+    rhs: Sequence[Value],
+    sums: Sequence[Value],
+    scales: Sequence[Value] = (),
 ) -> list[Value]:
+    """Each word of `scales` counts from its lowest byte, in the first lanes of each quad."""
     numbers = count()
     total = _braces(numbers, len(sums))
     operands = f"{total}, {_braces(numbers, len(lhs))}, {_braces(numbers, len(rhs))}, {total}"
-    return _emit(
-        f"mma.sync.aligned.{form} {operands};", [sums[0].type] * len(sums), [*lhs, *rhs], sums
-    )
+    operands += "".join(f", ${next(numbers)}, {{0, 0}}" for _ in scales)
+    text = f"mma.sync.aligned.{form} {operands};"
+    return _emit(text, [sums[0].type] * len(sums), [*lhs, *rhs, *scales], sums)
 
 
 def wgmma(
@@ -93,6 +98,15 @@ def wgmma(
     operands = ", ".join((total, left, f"${next(numbers)}", *map(str, flags)))
     text = f"wgmma.mma_async.sync.aligned.{form} {operands};"
     return _emit(text, [sums[0].type] * len(sums), inputs, sums)
+
+
+def tcgen05_mma(
+    form: str, sums: Value, descriptors: Sequence[Value], scales: Sequence[Value], adds: Value
+) -> None:
+    """The descriptors are A's, B's and the instruction's. LLVM refuses some kinds for sm_103a."""
+    inputs, last = [sums, *descriptors, *scales, adds], 4 + len(scales)
+    addresses = "".join(f"[${number}], " for number in range(4, last))
+    _emit(f"tcgen05.mma.{form} [$0], $1, $2, $3, {addresses}${last};", [], inputs)
 
 
 def access_type(width: int) -> ir.Type:

@@ -5,11 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
+from typing import cast
 
 from mlir import ir
 from mlir.dialects import llvm
 
-from gemmc.dialect.hardware.layouts import CELL_BYTES, LINE_BYTES, Point, SharedLayout
+from gemmc.dialect.hardware.layouts import (
+    CELL_BYTES,
+    LINE_BYTES,
+    Point,
+    ScaleLayout,
+    SharedLayout,
+    brick_offset,
+)
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.index_builder import Int, both, i32, integer_type
 from gemmc.lowering.core.kernel_params import Parameters
@@ -152,6 +160,8 @@ class SharedTile:
         """`SharedLayout.unswizzled_offset` for a position that is known only at run time."""
         layout = self.layout
         row, column = position[1 - layout.contiguous], position[layout.contiguous]
+        if isinstance(layout, ScaleLayout):
+            return cast(Int, brick_offset(row, column, layout.panels))
         offset = row * layout.swizzle
         if layout.panels > 1:
             offset += column // layout.panel_width * layout.panel_bytes

@@ -169,6 +169,10 @@ class State:
     def integer(self, value: Value) -> Int:
         return Int(self.values[value])
 
+    def is_leader(self) -> Value:
+        """Whether this is the first CTA of its pair."""
+        return (self.rank & 1).equals(0)
+
     def lower_block(self, block: ir.Block) -> list[Any]:
         """Lowers all but the terminator, and gives what its operands have become."""
         *ops, terminator = block

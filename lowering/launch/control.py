@@ -141,6 +141,9 @@ def _lower_role(role: Role, first: int, barrier: int, state: State) -> None:
     index = (cta.index - first * WARP_SIZE) % count
     threads = Threads(count, index, warp % role.warps, warp, barrier)
     is_alone_at_end = warps >= WARPGROUP_WARPS and (first + warps) * WARP_SIZE == cta.count
-    with nullcontext() if is_alone_at_end else when(both(warp > -1, warp < warps)):
+    with (
+        nullcontext() if is_alone_at_end else when(both(warp > -1, warp < warps)),
+        when(state.is_leader()) if role.leads else nullcontext(),
+    ):
         state.values[role.body.arguments[0]] = (warp // role.warps).value
         replace(state, threads=threads).lower_block(role.body)

@@ -2,24 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 
 from mlir import ir
 from mlir.dialects import llvm, nvvm
 
-from gemmc.dialect.hardware.atoms import Atom
-from gemmc.dialect.hardware.layouts import COLUMN
+from gemmc.dialect.hardware.atoms import A_SCALES, Atom
+from gemmc.dialect.hardware.layouts import COLUMN, WORD_BYTES, Point
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import element_of
-from gemmc.dialect.ir.index_builder import integer_type
+from gemmc.dialect.ir.index_builder import Int, integer_type
 from gemmc.dialect.ir.types import register_layout, tile_shape
 from gemmc.dialect.ops.mma import Mma
 from gemmc.lowering.core import inline_ptx
-from gemmc.lowering.core.fragments import Fragment, Words, from_struct, struct_type
+from gemmc.lowering.core.fragments import (
+    Fragment,
+    Words,
+    from_struct,
+    reinterpret,
+    struct_type,
+    with_scales,
+)
 from gemmc.lowering.core.state import State
 from gemmc.runtime.dtypes import FP8_TYPES
 
-Instruction = Callable[[Sequence[Value], Sequence[Value], Sequence[Value]], list[Value]]
+# It takes the registers of A, of B and of the sums, and then any scales.
+Instruction = Callable[..., list[Value]]
+_LOWEST_BITS = 0x01010101
 
 
 def multiply(op: Mma, atom: Atom, state: State) -> Fragment:
@@ -28,23 +38,49 @@ def multiply(op: Mma, atom: Atom, state: State) -> Fragment:
     else:
         layout = register_layout(op.result)
         total = Fragment(layout, [llvm.mlir_zero(element_of(op.result))] * len(layout.offsets))
+    left, right = with_scales(state[op.lhs]), with_scales(state[op.rhs])
     lhs_words, rhs_words, sums = (
         Words(tile, operand.register_layout)
-        for tile, operand in zip((state[op.lhs], state[op.rhs], total), atom.operands, strict=True)
+        for tile, operand in zip((left.tile, right.tile, total), atom.operands, strict=False)
     )
-    instruction = _instruction(atom)
-    for k in range(0, tile_shape(op.lhs)[COLUMN], atom.stored_k):
-        for row, column in sums.origins:
-            a, b = lhs_words[row, k], rhs_words[k, column]
-            sums[row, column] = instruction(a, b, sums[row, column])
+    count = atom.scales_per_row
+    scales = [_scale_words(each.scales, count) for each in (left, right) if count]
+    instruction = _instruction(atom.by_planes or atom)
+    terms = _planes(lhs_words, rhs_words) if atom.by_planes else [[lhs_words, rhs_words]]
+    for lhs, rhs in terms:
+        for k in range(0, tile_shape(op.lhs)[COLUMN], atom.stored_k):
+            for row, column in sums.origins:
+                first = k // atom.stored_k * count
+                own = [scales[0][row, first], scales[1][first, column]] if scales else []
+                at = row, column
+                sums[at] = instruction(lhs[row, k], rhs[k, column], sums[at], *own)
     return sums.fragment()
+
+
+def _scale_words(scales: Fragment, count: int) -> dict[Point, Value]:
+    """Each instruction's `count` scales as a register, by the offset of the first."""
+    runs = (reinterpret(run, integer_type(8 * count)) for run in scales.packed(count))
+    words = (run if count == WORD_BYTES else llvm.zext(integer_type(32), run) for run in runs)
+    return dict(zip(scales.layout.offsets[::count], words, strict=True))
+
+
+def _planes(*operands: Words) -> Iterator[list[Words]]:
+    """The operands with one bit of each byte in its lowest place, for each of the eight in turn."""
+    for bit in range(8):
+        planes = list(map(copy, operands))
+        for plane in planes:
+            plane.all = [(Int(word) // (1 << bit) & _LOWEST_BITS).value for word in plane.all]
+        yield planes
 
 
 def _instruction(atom: Atom) -> Instruction:
     lhs, rhs, total = atom.ptx_types
-    if atom.lhs in FP8_TYPES or (lhs == "f64" and atom.m > 8):
-        form = f"m{atom.m}n{atom.n}k{atom.k}.row.col.{total}.{lhs}.{rhs}.{total}"
-        return lambda a, b, c: inline_ptx.mma_sync(form, a, b, c)
+    if atom.scale_block or atom.lhs in FP8_TYPES or (lhs == "f64" and atom.m > 8):
+        types = f"{total}.{lhs}.{rhs}.{total}"
+        if atom.scale_block:
+            types = f"kind::{atom.scaled_kind}.{types}.u{atom.operands[A_SCALES].dtype}"
+        form = f"m{atom.m}n{atom.n}k{atom.k}.row.col.{types}"
+        return lambda a, b, c, *scales: inline_ptx.mma_sync(form, a, b, c, scales)
 
     shape = ir.Attribute.parse(f"#nvvm.shape<m = {atom.m}, n = {atom.n}, k = {atom.k}>")
     options = {

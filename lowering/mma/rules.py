@@ -7,9 +7,9 @@ from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import element_of
 from gemmc.dialect.ir.index_builder import i32
 from gemmc.dialect.ir.types import register_layout
-from gemmc.dialect.ops.mma import Mma, RoundToTf32, Unpack, UnpackInterleaved
+from gemmc.dialect.ops.mma import Mma, RoundToTf32, Scaled, Unpack, UnpackInterleaved
 from gemmc.dialect.ops.pipeline import MmaWait
-from gemmc.lowering.core.fragments import Fragment
+from gemmc.lowering.core.fragments import Fragment, ScaledOperand
 from gemmc.lowering.core.scalar import Scalar
 from gemmc.lowering.core.state import State, rule
 from gemmc.lowering.math import conversions
@@ -55,11 +55,18 @@ def _round_to_tf32(op: RoundToTf32, state: State) -> list[Fragment]:
     return [Fragment(register_layout(op.result), list(map(rounded, state[op.source].elements())))]
 
 
+@rule(Scaled.OPERATION_NAME)
+def _scaled(op: Scaled, state: State) -> list[ScaledOperand]:
+    return [ScaledOperand(state[op.tile], state[op.scales])]
+
+
 @rule(Mma.OPERATION_NAME)
 def _mma(op: Mma, state: State) -> list[Fragment]:
     atom = op.instruction
     if atom.name not in dict(state.target.mma_rates):
         raise op.error(f"uses {atom.name}, which {state.target.name} lacks")
+    if atom.uses_tensor_memory:
+        raise op.error("sums in tensor memory; run gemm-stage-sums first")
     return [_FAMILIES[atom.family](op, atom, state)]
 
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 from mlir.dialects import llvm, nvvm
 
 from gemmc.dialect.hardware.atoms import A, Atom, B, C
-from gemmc.dialect.hardware.layouts import CELL_BYTES, COLUMN, ROW, SWIZZLE_ROWS, Point
-from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.hardware.layouts import COLUMN, ROW
 from gemmc.dialect.ir.elements import element_of
 from gemmc.dialect.ir.index_builder import Int, i32
 from gemmc.dialect.ir.types import register_layout, tile_shape
@@ -15,11 +14,7 @@ from gemmc.lowering.core import inline_ptx
 from gemmc.lowering.core.fragments import Fragment, Words, reinterpret
 from gemmc.lowering.core.memory import SharedTile
 from gemmc.lowering.core.state import State, offset_at
-
-# A descriptor holds byte counts in units of 16, in fields of 14 bits at these positions.
-_LEADING_OFFSET, _STRIDE_OFFSET, _SWIZZLE_MODE = 16, 32, 62
-_FIELD_MASK = 0x3FFF
-_SWIZZLE_MODES = {128: 1, 64: 2, 32: 3, 16: 0}
+from gemmc.lowering.mma.descriptors import Descriptor
 
 
 def multiply(op: Mma, atom: Atom, state: State) -> Fragment:
@@ -33,10 +28,10 @@ def multiply(op: Mma, atom: Atom, state: State) -> Fragment:
     columns = layout.warp_extent(COLUMN)
     # The warps of a warpgroup address its operands alike, from the first one's origin.
     row, column = offset_at(layout.warp[1:], state.threads.warp // atom.warps)
-    right = _Descriptor(rhs, (Int(0), column), k_dim=ROW)
-    left: _Descriptor | Words
+    right = Descriptor(rhs, (Int(0), column), k_dim=ROW)
+    left: Descriptor | Words
     if isinstance(lhs, SharedTile):
-        left = _Descriptor(lhs, (row, Int(0)), k_dim=COLUMN)
+        left = Descriptor(lhs, (row, Int(0)), k_dim=COLUMN)
     else:
         left = Words(lhs, atom.operands[A].register_layout)
         # They must be ready before the fence.
@@ -47,7 +42,7 @@ def multiply(op: Mma, atom: Atom, state: State) -> Fragment:
     form = f"m{atom.m}n{columns}k{atom.k}.{sum_type}.{lhs_type}.{rhs_type}"
     form += ".and.popc" if atom.op else ""
     signs = [] if atom.accumulator == "i32" else [1, 1]
-    in_shared = [operand for operand in (left, right) if isinstance(operand, _Descriptor)]
+    in_shared = [operand for operand in (left, right) if isinstance(operand, Descriptor)]
     transposes = [int(not tile.is_k_major) for tile in in_shared if atom.operands[B].transposes]
 
     nvvm.wgmma_fence_aligned()
@@ -70,31 +65,3 @@ def pinned(fragment: Fragment) -> Fragment:
     words = Words(fragment, fragment.layout)
     words.all = list(map(inline_ptx.pin, words.all))
     return words.fragment()
-
-
-class _Descriptor:
-    """Describes the part of a shared tile from `position` on. The hardware does the swizzling."""
-
-    def __init__(self, tile: SharedTile, position: tuple[Int, Int], k_dim: int) -> None:
-        layout = tile.layout
-        self._tile = tile
-        self.is_k_major = layout.contiguous == k_dim
-        # One offset leads to the next panel, and the other to the next eight rows of this one.
-        leading, stride = layout.panel_bytes, SWIZZLE_ROWS * layout.swizzle
-        if layout.swizzle == CELL_BYTES and not self.is_k_major:
-            leading, stride = stride, leading
-        fields = (
-            leading // CELL_BYTES << _LEADING_OFFSET
-            | stride // CELL_BYTES << _STRIDE_OFFSET
-            | _SWIZZLE_MODES[layout.swizzle] << _SWIZZLE_MODE
-        )
-        # All but the stage is the same in every k-tile, and no sum carries out of its field.
-        start = Int(llvm.ptrtoint(i32(), tile.shared)) + tile.unswizzled_offset(position)
-        self._high, low = divmod(fields, 1 << 32)
-        self._low = (start // CELL_BYTES & _FIELD_MASK | low) + tile.offset // CELL_BYTES
-
-    def __getitem__(self, distance: Point) -> Value:
-        row, column = self._tile.origin
-        point = (row + distance[ROW], column + distance[COLUMN])
-        low = self._low + self._tile.layout.unswizzled_offset(point) // CELL_BYTES
-        return (low.wide() | self._high << 32).value

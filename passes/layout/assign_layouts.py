@@ -1,15 +1,21 @@
 from __future__ import annotations
 
+import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mlir import ir
 from mlir.dialects import arith, scf
 
-from gemmc.dialect.hardware.atoms import REGISTERS, SHARED, TiledAtom
+from gemmc.dialect.hardware.atoms import A_SCALES, REGISTERS, SHARED, TiledAtom
 from gemmc.dialect.hardware.copy_kinds import PLAIN, TMA, access_width
-from gemmc.dialect.hardware.layouts import CELL_BYTES, RegisterLayout, SharedLayout
+from gemmc.dialect.hardware.layouts import (
+    CELL_BYTES,
+    RegisterLayout,
+    SharedLayout,
+    layout_in_shared,
+)
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.diagnostics import LocatedError
 from gemmc.dialect.ir.elements import dtype_of_value, element_of
@@ -24,11 +30,15 @@ from gemmc.dialect.ir.types import (
     tile_shape,
     tile_type,
 )
-from gemmc.dialect.ops.mma import Extract, Mma, Unpack, UnpackInterleaved
+from gemmc.dialect.ops.mma import Extract, Mma, Scaled, Unpack, UnpackInterleaved
 from gemmc.dialect.ops.tile import FIXED, Load, Splat, Store
 from gemmc.dialect.plan.kernel_plan import OperandCopy
 from gemmc.passes.utils.base import Pass
-from gemmc.passes.utils.kernel_queries import accumulator_layout, load_behind, tiled_atom
+from gemmc.passes.utils.kernel_queries import (
+    accumulator_layout,
+    load_behind,
+    tiled_atom,
+)
 from gemmc.runtime.dtypes import DTYPES
 
 
@@ -55,10 +65,12 @@ class AssignLayouts(Pass):
             return
         target = target_of(function)
         _splat_constants(function)
-        for side, copy in enumerate(map(plan_of(function).copy, (0, 1)) if mmas else ()):
-            for mma in mmas:
-                layouts = _OperandLayouts(tiled_atom(mma, function), side, copy)
-                layouts.assign_operand((mma.lhs, mma.rhs)[side], mma)
+        for side, mma in itertools.product((0, 1), mmas):
+            plan, tile = plan_of(function), (mma.lhs, mma.rhs)[side]
+            layouts = _OperandLayouts(tiled_atom(mma, function), side, plan.copy(side))
+            layouts.assign_operand(tile, mma)
+            if isinstance(tile.owner, Scaled):
+                layouts.assign_scales(tile.owner.scales, plan.copy(2 + side), mma)
 
         for op in walk(function):
             carried = op.inner_iter_args if isinstance(op, scf.ForOp) else ()
@@ -80,15 +92,30 @@ class _OperandLayouts:
 
     def assign_operand(self, tile: Value, mma: Mma) -> None:
         atom, k_dim, op = self.tiled.atom, 1 - self.side, tile.owner
+        if isinstance(op, Scaled):
+            self.assign_operand(op.tile, mma)
+            tile.set_type(op.tile.type)
+            return
         if atom.reads(self.side, SHARED) and isinstance(op, Extract):
             stage = self._stage(op)
             if atom.operands[self.side].is_read_in_place(stage.contiguous == k_dim):
                 _assign(tile, stage)
                 return
         if not atom.reads(self.side, REGISTERS):
-            raise mma.error("needs its right operand straight from a load that it can read")
+            name = ("left", "right")[self.side]
+            raise mma.error(f"needs its {name} operand straight from a load that it can read")
         count = tile_shape(tile)[k_dim] // atom.stored_k
         self._assign_chain(tile, self.tiled.operand_layout(self.side, count))
+
+    def assign_scales(self, scales: Value, copy: OperandCopy, mma: Mma) -> None:
+        """Those that go on to tensor memory stay in their stage for now."""
+        if not isinstance(scales.owner, Extract):
+            raise mma.error("needs its block scales straight from a load")
+        layout: Layout = replace(self, copy=copy)._stage(scales.owner)
+        if (atom := self.tiled.atom).reads(A_SCALES + self.side, REGISTERS):
+            count = tile_shape(scales)[1 - self.side] // atom.scales_per_row
+            layout = self.tiled.operand_layout(A_SCALES + self.side, count)
+        _assign(scales, layout)
 
     def _assign_chain(self, tile: Value, layout: RegisterLayout) -> None:
         if layout_of(tile) is not None:
@@ -108,10 +135,10 @@ class _OperandLayouts:
     def _stage(self, extract: Extract) -> SharedLayout:
         """Puts the tile that is being sliced into shared memory."""
         tile, load = extract.source, load_behind(extract)
-        size = dtype_of_value(tile).bytes
-        layout = SharedLayout(tile_shape(tile), size, load.dims[-1], self.copy.swizzle)
+        size, copy = dtype_of_value(tile).bytes, self.copy
+        layout = layout_in_shared(tile_shape(tile), size, load.dims[-1], copy.swizzle)
         _assign(tile, layout)
-        load.via, load.width = self.copy.via, self.copy.width
+        load.via, load.width = copy.via, copy.width
         if tile != load.result:
             # The bytes pass through the copying threads' registers, and only mark the order here.
             _assign(load.result, SharedLayout.widest(tile_shape(load.result), 1, load.dims[-1]))

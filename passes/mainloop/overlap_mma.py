@@ -38,7 +38,9 @@ class OverlapMma(MainloopPass):
 
     def run_on_mainloop(self, mainloop: Any, function: ir.OpView) -> None:
         mmas, releases = find_all(mainloop, Mma), find_all(mainloop, Release)
-        if not mmas[0].instruction.asynchronous or not releases or find_all(mainloop, MmaWait):
+        if not mmas or not releases or find_all(mainloop, MmaWait):
+            return
+        if not mmas[0].instruction.asynchronous or mmas[0].instruction.uses_tensor_memory:
             return
         for mma in mmas:
             mma.asynchronous = True

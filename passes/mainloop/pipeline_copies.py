@@ -9,12 +9,12 @@ from gemmc.dialect.ir.index_builder import Int
 from gemmc.dialect.ir.scf_builder import loop, terminator_of, when
 from gemmc.dialect.ops.pipeline import (
     GROUPS,
-    PRODUCER_OPS,
     Acquire,
     AsyncCopy,
     Wait,
     pipeline_behind,
 )
+from gemmc.dialect.ops.stage_access import PRODUCER_OPS
 from gemmc.dialect.plan.config import SCHEDULES
 from gemmc.passes.utils.base import MainloopPass
 from gemmc.passes.utils.kernel_queries import loads_by_slice

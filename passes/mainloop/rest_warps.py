@@ -36,7 +36,8 @@ class RestWarps(Pass):
     def run_on_function(self, function: ir.OpView) -> None:
         for used in find_all(function, UsedRows):
             mainloop = mainloop_of(function)
-            if mainloop and find_all(function, Specialize) and _has_later_rows(mainloop):
+            is_consumers = mainloop and find_all(function, Specialize) and find_all(mainloop, Mma)
+            if is_consumers and _has_later_rows(mainloop):
                 _rest(mainloop, Int(used.count))
             used.erase()
 

@@ -33,7 +33,13 @@ from gemmc.dialect.plan.kernel_plan import BARRIERS, CONSUMER, EPILOGUE, OPERAND
 from gemmc.passes.layout.shared_memory import allocate
 from gemmc.passes.planning.resources import EPILOGUE_STAGE_BYTES
 from gemmc.passes.utils.base import Pass
-from gemmc.passes.utils.kernel_queries import load_behind, mainloop_of, side_of, tile_loop_of
+from gemmc.passes.utils.kernel_queries import (
+    load_behind,
+    mainloop_of,
+    side_of,
+    takes_scales,
+    tile_loop_of,
+)
 from gemmc.passes.utils.rewriting import Cloner, carry_more, erase_unused, replace
 
 _READERS = (Mma, LocalLoadScales)
@@ -119,6 +125,8 @@ def _stage_operands(
     readers = [*extracts, *(load for load, _ in scales)]
     ops = list(mainloop.body)
     first = min(map(ops.index, readers))
+    # One CTA of a pair expects the bytes of both, and knows only its own edge.
+    is_alone = all(mma.instruction.ctas == 1 for mma in find_all(mainloop, Mma))
     with ir.InsertionPoint(ops[first]):
         # What the copies need may be computed later in the k-tile, beside its first user.
         earlier = {result: result for op in ops[:first] for result in op.results}
@@ -126,12 +134,13 @@ def _stage_operands(
         Acquire.emit([pipeline, index])
         for tile, extract in {op.source: op for op in extracts}.items():
             load = load_behind(extract)
+            # Padding along M or N reaches only sums that are never used. Along K it is added.
+            is_unused = load.dims[-2] == side_of(extract) and not takes_scales(extract)
             AsyncCopy.emit(
                 [pipeline, index, buffers[tile], *map(cloner.value, load.operands)],
                 **{name: load.attributes[name] for name in load.attributes},
                 packed=tile.owner.packed if isinstance(tile.owner, Unpack) else None,
-                # Padding along M or N reaches only sums that are never used. Along K it is added.
-                trimmed=(load.via == TMA and load.dims[-2] == side_of(extract)) or None,
+                trimmed=(load.via == TMA and is_unused and is_alone) or None,
             )
         for load, buffer in scales:
             AsyncCopyScales.emit(

@@ -10,19 +10,24 @@ from itertools import accumulate
 from gemmc.dialect.hardware.atoms import SHARED, Atom, TiledAtom
 from gemmc.dialect.hardware.copy_kinds import CP_ASYNC, PLAIN, TMA, access_width, pipeline_bytes
 from gemmc.dialect.hardware.layouts import (
+    BRICK_ROWS,
     BUFFER_ALIGNMENT,
     CELL_BYTES,
     COLUMN,
     ROW,
+    TENSOR_COLUMNS,
     WORD_BYTES,
     Point,
+    ScaleLayout,
     SharedLayout,
+    TensorLayout,
 )
 from gemmc.dialect.hardware.targets import (
     MAX_THREAD_REGISTERS,
     REGISTERS_PER_SM,
     RESERVED_SHARED_BYTES,
     WARP_SIZE,
+    WARPGROUP_WARPS,
     Target,
 )
 from gemmc.dialect.plan.config import SCHEDULES, STREAM, Config, Schedule
@@ -33,6 +38,8 @@ from gemmc.dialect.plan.kernel_plan import (
     OPERANDS,
     SCALES,
     SCRATCH,
+    SUMS,
+    TENSOR_ADDRESS,
     KernelPlan,
     OperandCopy,
     Region,
@@ -49,6 +56,8 @@ _SLICED_STRIP = 256
 # What a thread needs beyond its tiles, for addresses and loop counters.
 _BOOKKEEPING_REGISTERS = 24
 _MAX_EPILOGUE_STAGES = 4
+# One stage of the sums in tensor memory is filled while the other is read.
+_MAX_SUM_STAGES = 2
 
 
 @dataclass(frozen=True)
@@ -157,14 +166,25 @@ class Candidate:
         def layout(side: int) -> SharedLayout:
             path, k_dim = self.recipe.paths[side], 1 - side
             depth = self.config.tile[2] // DTYPES[path.staged_dtype].per_byte
-            shape = (depth, self.tiled.columns) if side else (self.tiled.rows, depth)
+            shape = (
+                (depth, self.tiled.columns // self.atom.ctas) if side else (self.tiled.rows, depth)
+            )
             contiguous = k_dim if path.access.contiguous_axis == K else side
             # A strip must start on a panel, unless threads address it and it subdivides one.
             subdivides = not self.atom.reads(side, SHARED) and self.tiled.strip.bit_count() == 1
-            unit = self.tiled.strip if (side, contiguous) == (1, COLUMN) and not subdivides else 0
+            unit = self.tiled.width if (side, contiguous) == (1, COLUMN) and not subdivides else 0
             return SharedLayout.widest(shape, DTYPES[path.staged_dtype].bytes, contiguous, unit)
 
         return layout(0), layout(1)
+
+    @cached_property
+    def scale_layouts(self) -> list[ScaleLayout]:
+        """Those of one accumulator's block scales, if the instruction takes any."""
+        if not self.atom.scale_block:
+            return []
+        count = self.config.tile[2] // self.atom.scale_block
+        shapes = (self.tiled.rows, count), (count, self.tiled.columns)
+        return [ScaleLayout(shape, 1, 1 - side, WORD_BYTES) for side, shape in enumerate(shapes)]
 
     @cached_property
     def operand_bytes(self) -> list[int]:
@@ -185,6 +205,26 @@ class Candidate:
         return copies
 
     @cached_property
+    def scale_copies(self) -> list[OperandCopy]:
+        """TMA copies only scales that lie in bricks already, and only whole bricks."""
+        copies, ragged_axis = [], self.workload.tiles.unaligned_axis
+        for path, layout, axis in zip(self.recipe.paths, self.scale_layouts, (M, N), strict=False):
+            assert path.scaled_by_atom
+            width = access_width(path.scaled_by_atom.depth_run)
+            is_whole = layout.rows % BRICK_ROWS == 0 and axis != ragged_axis
+            is_whole &= path.scaled_by_atom.swizzled and path.access.parts == 1
+            if is_whole and width == CELL_BYTES and self.copies_by_tma:
+                copies.append(OperandCopy(TMA, width, layout.swizzle))
+            else:
+                via = CP_ASYNC if width >= WORD_BYTES else PLAIN
+                copies.append(OperandCopy(via, min(width, WORD_BYTES), layout.swizzle))
+        return copies
+
+    @property
+    def threads_copy_scales(self) -> bool:
+        return bool(self.stageable_scales) or any(copy.via != TMA for copy in self.scale_copies)
+
+    @cached_property
     def copies_by_tma(self) -> bool:
         return all(copy.via == TMA for copy in self.copies)
 
@@ -198,6 +238,7 @@ class Candidate:
             for load in resources.scale_loads(
                 self.tiled, side, access, depth, self.cuts[side], axis == ragged_axis
             )
+            if access.scalings[load.scaling] != self.recipe.paths[side].scaled_by_atom
         ]
 
     @cached_property
@@ -218,8 +259,30 @@ class Candidate:
         # A producer needs more registers to gather scales, or to follow groups or K slices. One
         # whose threads copy the operands keeps a batch of addresses and data.
         is_plain = self.config.split_k == 1 and self.workload.tiles.are_uniform
-        kept = (24 if is_plain and not self.stageable_scales else 40) if self.copies_by_tma else 88
-        return resources.plan_roles(self.consumer_warps, kept * self.schedule.specialized)
+        is_plain &= not (self.threads_copy_scales or self.atom.uses_tensor_memory)
+        holds_data = not self.copies_by_tma or any(x.via == PLAIN for x in self.scale_copies)
+        kept = 88 if holds_data else 24 if is_plain else 40
+        # The warp that issues MMAs for tensor memory counts as a producer, of sums.
+        is_crowded = self.atom.uses_tensor_memory and not self.copies_by_tma
+        warps = WARPGROUP_WARPS * (1 + is_crowded)
+        return resources.plan_roles(self.consumer_warps, kept * self.schedule.specialized, warps)
+
+    @cached_property
+    def _sum_columns(self) -> int:
+        """What one stage takes of tensor memory: all the accumulators, or one partial sum."""
+        columns = TensorLayout(self.accumulator_shape, ROW).columns
+        return columns if self.recipe.promotes else columns * self.parts
+
+    def tensor_columns(self, stages: int | None = None) -> dict[str, int]:
+        """Each region of tensor memory. Block scales have the operands' stages there too."""
+        if not self.atom.uses_tensor_memory:
+            return {}
+        scales = (stages or self.config.stages) * sum(
+            TensorLayout(layout.shape, side).columns * self.cuts[side]
+            for side, layout in enumerate(self.scale_layouts)
+        )
+        sum_stages = max(1, min((TENSOR_COLUMNS - scales) // self._sum_columns, _MAX_SUM_STAGES))
+        return {SUMS: sum_stages * self._sum_columns} | ({SCALES: scales} if scales else {})
 
     def shared_sizes(self, stages: int | None = None) -> dict[str, int]:
         """Each region's bytes. Stores by TMA get as many epilogue stages as fit."""
@@ -229,10 +292,12 @@ class Candidate:
             return self._sizes_by_stages[stages]
         needs_scratch = any(self.reducing_warps(each) > 1 for each in self.reductions)
         epilogue_stage = self.consumer_warps * resources.EPILOGUE_STAGE_BYTES
+        sum_stages = self.tensor_columns(stages).get(SUMS, 0) // self._sum_columns
         sizes = self._sizes_by_stages[stages] = {
             OPERANDS: sum(
                 padded(layout.bytes * stages, BUFFER_ALIGNMENT) * strips
-                for layout, strips in zip(self.stage_layouts, self.cuts, strict=True)
+                for layouts in (self.stage_layouts, self.scale_layouts)
+                for layout, strips in zip(layouts, self.cuts, strict=False)
             ),
             EPILOGUE: epilogue_stage,
             SCALES: sum(
@@ -240,7 +305,8 @@ class Candidate:
                 for load in self.stageable_scales
             ),
             SCRATCH: needs_scratch * self.consumer_warps * resources.SCRATCH_BYTES_PER_WARP,
-            BARRIERS: pipeline_bytes(stages) * target.has_tma + pipeline_bytes(turns) * (turns > 1),
+            TENSOR_ADDRESS: CELL_BYTES * self.atom.uses_tensor_memory,
+            BARRIERS: pipeline_bytes(stages * target.has_tma + turns * (turns > 1) + sum_stages),
         }
         if sum(sizes.values()) > target.shared_bytes:
             sizes[SCALES] = 0
@@ -261,7 +327,9 @@ class Candidate:
         sizes = self.shared_sizes()
         starts = zip(sizes.items(), accumulate(sizes.values(), initial=0), strict=False)
         regions = {name: Region(start, size) for (name, size), start in starts if size}
-        return KernelPlan(self.copies, self.roles, regions)
+        return KernelPlan(
+            self.copies + self.scale_copies, self.roles, regions, self.tensor_columns()
+        )
 
     @cached_property
     def elements_per_thread(self) -> int:
@@ -294,6 +362,8 @@ class Candidate:
             depth = recipe.span if atom.asynchronous else slices * recipe.slice
             elements = self.operand_elements(side, depth) * (3 if path.split else 1)
             needed += elements * DTYPES[path.dtype].bytes // DTYPES[path.dtype].per_byte // 4
+        if atom.scale_block and not atom.uses_tensor_memory:
+            needed += self.tiled.row_repeats + self.tiled.strip // atom.n
         return needed + self.scale_registers
 
     @cached_property

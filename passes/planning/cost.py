@@ -230,6 +230,9 @@ def _cycles(tile: TileCost, waves: Waves, traffic: Traffic, target: Target) -> A
     together = np.minimum(waves.work_tiles, tile.ctas * tile.consumer_groups)
     hidden = mainloops / waves.work_tiles * (together - 1)
     between = np.maximum(epilogue - hidden, rates.unhidden_epilogue * epilogue) / together
+    between = np.where(
+        tile.overlaps, np.maximum(epilogue - mainloops / waves.work_tiles, 0), between
+    )
     splitk = rates.splitk_latency + waves.k_slices * tile.sum_bytes / rates.partial_bytes_per_cycle
     ends = (waves.work_tiles - 1) * between + epilogue + (waves.k_slices > 1) * splitk
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from gemmc.dialect.hardware.copy_kinds import MAX_BOX_EXTENT
-from gemmc.dialect.hardware.layouts import CELL_BYTES, COLUMN, ROW, SWIZZLE_ROWS
+from gemmc.dialect.hardware.layouts import CELL_BYTES, COLUMN, ROW, SWIZZLE_ROWS, TENSOR_COLUMNS
 from gemmc.dialect.hardware.targets import KB, WARPGROUP_WARPS
 from gemmc.dialect.plan.config import STREAM, cross
 from gemmc.dialect.plan.kernel_plan import OPERANDS
-from gemmc.dialect.plan.workload import WHOLE, M, N
+from gemmc.dialect.plan.workload import WHOLE, K, M, N
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.planning.resources import MAX_SPLITS
 from gemmc.runtime.dtypes import DTYPES
@@ -37,6 +37,11 @@ def _schedule(candidate: Candidate) -> str | None:
             f"the {config.schedule} schedule needs a producer warpgroup, which {target.name} "
             "cannot run; it takes the multistage schedule"
         )
+    schedule = candidate.schedule
+    if candidate.atom.uses_tensor_memory and (
+        not schedule.specialized or schedule.consumer_groups > 1
+    ):
+        return f"{config.atom} takes the cooperative schedule; got {config.schedule}"
     return None
 
 
@@ -58,6 +63,8 @@ def _warps(candidate: Candidate) -> str | None:
 def _tile(candidate: Candidate) -> str | None:
     tile, warps, atom = candidate.config.tile, candidate.config.warps, candidate.atom
     columns = atom.column_unit(candidate.footprint[COLUMN] // warps[COLUMN]) * warps[COLUMN]
+    if atom.uses_tensor_memory:
+        columns = atom.column_unit(candidate.footprint[COLUMN])
     down, across = candidate.workload.accumulators
     unit = (atom.m * warps[ROW] // atom.warps * down, columns * across, atom.k)
     if any(extent % step for extent, step in zip(tile, unit, strict=True)):
@@ -80,12 +87,17 @@ def _operands(candidate: Candidate) -> str | None:
     tile = candidate.config.tile
     if reason := candidate.recipe.reason_against(tile[2]):
         return reason
+    # No other compiler's kernel has shown how `tcgen05` reads a tile that is not swizzled.
+    least = CELL_BYTES * (2 if candidate.atom.uses_tensor_memory else 1)
     for path, layout in zip(candidate.recipe.paths, candidate.stage_layouts, strict=True):
-        if layout.swizzle < CELL_BYTES or layout.rows % SWIZZLE_ROWS:
+        if layout.swizzle < least or layout.rows % SWIZZLE_ROWS:
             return (
                 f"tile = {cross(tile)} keeps its {path.access.dtype} tile in {layout.rows} rows "
-                f"of {layout.swizzle} bytes; it needs multiples of {SWIZZLE_ROWS} and {CELL_BYTES}"
+                f"of {layout.swizzle} bytes; it needs multiples of {SWIZZLE_ROWS} and {least}"
             )
+    tiled = candidate.tiled
+    if candidate.scale_layouts and tiled.width < tiled.columns and tiled.width.bit_count() > 1:
+        return f"warps that load block scales need a power of two of columns; got {tiled.width}"
     return None
 
 
@@ -95,6 +107,8 @@ def _cluster(candidate: Candidate) -> str | None:
         return f"{atom.name} needs a multiple of {atom.ctas} CTAs along M; got {cross(cluster)}"
     if candidate.cluster_size == 1:
         return None
+    if atom.uses_tensor_memory:
+        return _pair(candidate)
     if candidate.cluster_size > target.max_cluster:
         return (
             f"cluster = {cross(cluster)} has {candidate.cluster_size} CTAs; "
@@ -112,6 +126,21 @@ def _cluster(candidate: Candidate) -> str | None:
                 f"cluster = {cross(cluster)} splits {layout.rows} rows of an operand "
                 f"{multicast} ways; each part must be a multiple of {SWIZZLE_ROWS}"
             )
+    return None
+
+
+def _pair(candidate: Candidate) -> str | None:
+    """Only the first CTA of a pair learns that a stage is full, and only from TMA."""
+    cluster, atom = candidate.config.cluster, candidate.atom
+    if cluster != (atom.ctas, 1):
+        return f"{atom.name} takes a cluster of {atom.ctas}x1; got {cross(cluster)}"
+    if not candidate.copies_by_tma or candidate.threads_copy_scales:
+        return (
+            f"{atom.name} needs TMA for all its copies: operands that are unconverted and aligned "
+            "to 16 bytes, and along K no scales but swizzled ones, for multiples of 128 columns"
+        )
+    if candidate.workload.tiles.grouped_axis == K:
+        return f"{atom.name} takes no groups along K"
     return None
 
 
@@ -166,6 +195,11 @@ def _stages(candidate: Candidate) -> str | None:
             f"tile = {cross(config.tile)} with stages = {config.stages} needs "
             f"{-(-total // KB)} KB of shared memory ({operands // KB} KB for the "
             f"operands); {target.name} has {target.shared_bytes // KB} KB"
+        )
+    if (columns := sum(candidate.tensor_columns().values())) > TENSOR_COLUMNS:
+        return (
+            f"tile = {cross(config.tile)} with stages = {config.stages} needs {columns} columns "
+            f"of tensor memory; {target.name} has {TENSOR_COLUMNS}"
         )
     return None
 

@@ -1,7 +1,8 @@
 """How a product's operands reach an instruction, and where each of their scales is applied.
 
 A scale that is constant along K moves into the epilogue. One that is not multiplies a partial sum,
-once per scale block; but beside a 16-bit operand, the narrow one is scaled as it is converted.
+once per scale block; but beside a 16-bit operand, the narrow one is scaled as it is converted, and
+an instruction that takes block scales applies them itself.
 """
 
 from __future__ import annotations
@@ -9,8 +10,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from gemmc.dialect.hardware.atoms import REGISTERS, Atom, B
-from gemmc.dialect.hardware.layouts import CELL_BYTES
+from gemmc.dialect.hardware.atoms import A_SCALES, REGISTERS, Atom
+from gemmc.dialect.hardware.layouts import CELL_BYTES, WORD_BYTES
 from gemmc.dialect.ir.casts import is_exact
 from gemmc.dialect.plan.workload import (
     FULL,
@@ -37,11 +38,23 @@ def can_compute(atom: Atom, workload: Workload) -> bool:
     types = zip(workload.operands, (atom.lhs, atom.rhs), strict=True)
     return (
         all(_can_hold(dtype, operand) for operand, dtype in types)
+        and (not atom.scale_block or _takes_scales(atom, workload))
         and atom.op in (product.op, "and_popc" if product.op else None)
         and (atom.accumulator == product.acc if product.acc else atom.accumulator != "f16")
         and not (product.precision == FULL and _has_short_sums(atom))
         and (atom.accumulator == "f64") == (product.dtype == "f64")
         and (atom.accumulator == "i32" or DTYPES[product.dtype].kind == "float")
+    )
+
+
+def _takes_scales(atom: Atom, workload: Workload) -> bool:
+    """Whether all that varies along K is one scaling on each side, of the instruction's kind."""
+    wanted = [(atom.operands[A_SCALES].dtype, atom.scale_block, True)]
+    # The scales beside a group along K may be NaN, and zeroing the operand would not silence them.
+    return workload.tiles.grouped_axis != K and all(
+        [(s.dtype, s.depth, s.depth_run > 0) for s in operand.scalings if s.depth != WHOLE]
+        == wanted
+        for operand in workload.operands
     )
 
 
@@ -65,6 +78,7 @@ class OperandPath:
     # The scalings that multiply it in registers, and those that multiply partial sums.
     scaled_in_place: tuple[Blocking, ...]
     scaled_by_promotion: tuple[Blocking, ...]
+    scaled_by_atom: Blocking | None
     # It needs all of f32's bits, as a high and a low tf32 term; or it may be rounded to one.
     split: bool
     rounded: bool
@@ -111,13 +125,17 @@ class Recipe:
 
     def reason_against(self, depth: int) -> str | None:
         atom = self.atom
-        if self.paths[B].in_registers and not atom.reads(B, REGISTERS):
-            rhs = self.paths[1].access
-            order = "K-contiguous" if rhs.contiguous_axis == K else "strided along K"
-            return (
-                f"{atom.name} reads its right operand from shared memory, and cannot take this one "
-                f"({rhs.dtype}, {order}, aligned to {rhs.align}) as it is; try swap_ab, or mma"
-            )
+        for side, (name, path) in enumerate(zip(("left", "right"), self.paths, strict=True)):
+            if path.in_registers and not atom.reads(side, REGISTERS):
+                access, other = path.access, "swap_ab, or " * atom.reads(1 - side, REGISTERS)
+                order = "K-contiguous" if access.contiguous_axis == K else "strided along K"
+                return (
+                    f"{atom.name} reads its {name} operand from shared memory, and cannot take "
+                    f"this one ({access.dtype}, {order}, aligned to {access.align}) as it is; "
+                    f"try {other}mma"
+                )
+        if atom.scale_block and depth % (word := WORD_BYTES * atom.scale_block):
+            return f"{atom.name} takes scales four at a time, so a tile's K is a multiple of {word}"
         if depth % INTERLEAVED_RUN and any(path.access.interleaved for path in self.paths):
             return f"an interleaved weight needs a tile's K of a multiple of {INTERLEAVED_RUN}"
         if self.slice % atom.k or self.span % atom.k:
@@ -164,6 +182,7 @@ def _path(workload: Workload, atom: Atom, side: int, columns: int) -> OperandPat
     access, other = workload.operands[side], workload.operands[1 - side]
     dtype = (atom.lhs, atom.rhs)[side]
     varying = [scaling for scaling in access.scalings if scaling.depth != WHOLE]
+    by_atom = varying.pop() if atom.scale_block else None
     is_mixed = other.dtype == dtype and DTYPES[dtype].bits == 16 and access.dtype != dtype
     # A scaled element may not fit in f16. A loaded weight has f16 scales only if all of its do.
     fits = [s for s in varying if dtype == "bf16" or (access.interleaved and s.dtype == "f16")]
@@ -175,8 +194,9 @@ def _path(workload: Workload, atom: Atom, side: int, columns: int) -> OperandPat
     split = is_full_f32 and workload.product.precision != "tf32"
     masked = access.has_zeros or _clears_tail(workload.product, atom, side)
 
-    # The right operand cannot pass through the consumers' registers, so the producer widens it.
-    is_widened_integer = side == B and DTYPES[dtype].bits == 8 and DTYPES[access.dtype].packed
+    # If it cannot pass through the consumers' registers, the producer widens it.
+    is_widened_integer = DTYPES[dtype].bits == 8 and DTYPES[access.dtype].packed
+    is_widened_integer &= access.contiguous_axis == K and not atom.reads(side, REGISTERS)
     shared_as_it_is = (
         atom.operands[side].is_read_in_place(access.contiguous_axis == K)
         and not (split or masked)
@@ -189,6 +209,7 @@ def _path(workload: Workload, atom: Atom, side: int, columns: int) -> OperandPat
         dtype,
         tuple(in_place),
         tuple(scaling for scaling in varying if scaling not in in_place),
+        by_atom,
         split,
         is_full_f32 and not split,
         masked,

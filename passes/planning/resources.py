@@ -92,18 +92,21 @@ def padded(size: int, alignment: int) -> int:
     return -(-size // alignment) * alignment
 
 
-def plan_roles(consumer_warps: int, producer_registers: int = 0) -> dict[str, RoleBudget]:
+def plan_roles(
+    consumer_warps: int, producer_registers: int = 0, producer_warps: int = WARPGROUP_WARPS
+) -> dict[str, RoleBudget]:
     """Shares out an SM's registers. Where they are short, a producer keeps only so many."""
-    warps = consumer_warps + (WARPGROUP_WARPS if producer_registers else 0)
+    warps = consumer_warps + (producer_warps if producer_registers else 0)
     each = min(REGISTERS_PER_SM // (warps * WARP_SIZE) // 8 * 8, MAX_THREAD_REGISTERS)
     if not producer_registers:
         return {CONSUMER: RoleBudget(warps, each)}
     producer = consumer = each
     if each < MAX_THREAD_REGISTERS:
         producer = producer_registers
-        consumer = (each * warps - producer * WARPGROUP_WARPS) // consumer_warps // 8 * 8
+        spare = (each * warps - producer * producer_warps) // consumer_warps
+        consumer = min(spare, MAX_THREAD_REGISTERS) // 8 * 8
     return {
-        PRODUCER: RoleBudget(WARPGROUP_WARPS, producer),
+        PRODUCER: RoleBudget(producer_warps, producer),
         CONSUMER: RoleBudget(consumer_warps, consumer),
     }
 

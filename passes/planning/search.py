@@ -10,8 +10,8 @@ from functools import lru_cache
 from typing import Any
 
 from gemmc.dialect.hardware.atoms import SHARED, WARP, Atom, B, atoms_of
-from gemmc.dialect.hardware.layouts import COLUMN, ROW
-from gemmc.dialect.hardware.targets import WARP_SIZE, Target
+from gemmc.dialect.hardware.layouts import COLUMN, ROW, TENSOR_COLUMNS
+from gemmc.dialect.hardware.targets import PAIR, WARP_SIZE, Target
 from gemmc.dialect.plan.config import SCHEDULES, STREAM, Config, Preset
 from gemmc.dialect.plan.kernel_plan import EPILOGUE, SCALES
 from gemmc.dialect.plan.workload import Workload
@@ -24,13 +24,15 @@ from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
 
 # The shapes worth trying, by family of atom. A preset may name any other.
-_ROWS = {"wgmma": (128, 64, 256, 192), "mma": (128, 256, 64, 32, 16)}
+_ROWS = {"wgmma": (128, 64, 256, 192), "mma": (128, 256, 64, 32, 16), "tcgen05": (128, 256)}
 _COLUMNS = {"wgmma": (*range(256, 0, -16), 8), "mma": (256, 128, 64, 32)}
+_COLUMNS["tcgen05"] = (*range(256, 64, -32), 64, 48, 32, 16)
 # A larger accumulator leaves an epilogue too few registers, and the pipeline too few stages.
-_LARGEST_AREA = {"wgmma": 256 * 160, "mma": 128 * 256}
+_LARGEST_AREA = {"wgmma": 256 * 160, "mma": 128 * 256, "tcgen05": 128 * 256}
 # As rows plus columns.
 _SMALL_TILE = 192
 _WARPS = {"wgmma": [(8, 1), (4, 1), (4, 2)], "mma": [(2, 4), (4, 2), (2, 2), (1, 4)]}
+_WARPS["tcgen05"] = _WARPS["wgmma"]
 _ALL_WARPS = list(itertools.product((8, 4, 2, 1, 16), (1, 2, 4, 8, 16)))
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, STREAM)
 _SHAPING = {"tile", "warps", "schedule"}
@@ -103,14 +105,15 @@ def _candidate_groups(
     if any(isinstance(preset.get(field), tuple) for field in ("tile", "warps", "cluster")):
         # Whoever gives a shape means the product as they wrote it, unless that cannot be built.
         presets.insert(0, {"swap_ab": False} | preset)
-    for name, fields in itertools.product(
-        _atom_names(workload, target, preset.get("atom")), presets
-    ):
-        family = name.partition(".")[0]
-        candidates = _candidates(workload, target, fields, name, usual, _WARPS[family])
+    # An instruction's forms for one CTA and for a pair compete.
+    atoms = _atom_names(workload, target, preset.get("atom"))
+    forms = [list(names) for _, names in itertools.groupby(atoms, lambda x: x.removesuffix(PAIR))]
+    for names, fields in itertools.product(forms, presets):
+        family = names[0].partition(".")[0]
+        candidates = _candidates(workload, target, fields, names, usual, _WARPS[family])
         yield itertools.chain(candidates, _few_rows(workload, target, fields, usual[0]))
         if preset.keys() & _SHAPING:
-            yield _candidates(workload, target, fields, name, [*usual, *SCHEDULES], _ALL_WARPS)
+            yield _candidates(workload, target, fields, names, [*usual, *SCHEDULES], _ALL_WARPS)
 
 
 def _few_rows(
@@ -125,10 +128,9 @@ def _few_rows(
     ):
         return
     names = [name for name in _atom_names(workload, target, None) if name.startswith("mma")]
-    for name in names[:1]:
-        for tile in itertools.product((256, 128), (8, 16, 32), (256, 128)):
-            fields = {"swap_ab": True, "tile": tile, "warps": (8, 1), "cluster": (1, 1)} | preset
-            yield from _candidates(workload, target, fields, name, [schedule], [])
+    for tile in itertools.product((256, 128), (8, 16, 32), (256, 128)):
+        fields = {"swap_ab": True, "tile": tile, "warps": (8, 1), "cluster": (1, 1)} | preset
+        yield from _candidates(workload, target, fields, names[:1], [schedule], [])
 
 
 def _atom_names(workload: Workload, target: Target, wanted: str | None) -> list[str]:
@@ -151,7 +153,7 @@ def _candidates(
     workload: Workload,
     target: Target,
     preset: Preset,
-    name: str,
+    names: Sequence[str],
     schedules: Sequence[str],
     arrangements: Sequence[tuple[int, int]],
 ) -> Iterator[Candidate]:
@@ -162,7 +164,7 @@ def _candidates(
     if isinstance(total := preset.get("warps"), int):
         warp_choices = [w for w in _ALL_WARPS if math.prod(w) == total] or [(total, 1)]
     stages, split_k, raster = (preset.get(field, 1) for field in ("stages", "split_k", "raster"))
-    for swap in choices("swap_ab", [False, True]):
+    for name, swap in itertools.product(names, choices("swap_ab", [False, True])):
         oriented = workload.swapped() if swap else workload
         atom = next(a for a in atoms_of(target) if a.name == name and can_compute(a, oriented))
         for schedule, tile, warps in itertools.product(
@@ -172,14 +174,18 @@ def _candidates(
                 preset.keys() & _SHAPING or _is_promising(atom, oriented, schedule, tile, warps)
             ):
                 continue
-            first, *others = choices("cluster", _clusters(target, oriented, tile))
+            first, *others = choices("cluster", _clusters(target, oriented, atom, tile))
             config = Config(name, tile, warps, stages, first, schedule, split_k, swap, raster)
             yield (candidate := Candidate(oriented, target, atom, config))
             yield from (candidate.varied(stages, raster, cluster) for cluster in others)
 
 
-def _clusters(target: Target, workload: Workload, tile: tuple[int, ...]) -> list[tuple[int, int]]:
+def _clusters(
+    target: Target, workload: Workload, atom: Atom, tile: tuple[int, ...]
+) -> list[tuple[int, int]]:
     """The clusters to try: none, and pairs that share a fair part of what they read."""
+    if atom.uses_tensor_memory:
+        return [(atom.ctas, 1)]
     # Over groups of rows or columns, pairs measured slower.
     if target.max_cluster == 1 or workload.tiles.ragged_axis:
         return [(1, 1)]
@@ -216,6 +222,8 @@ def _is_promising(
     """Whether every warpgroup that the rows allow has work, and the code is quick to compile."""
     if atom.issuer == WARP:
         return True
+    if atom.uses_tensor_memory:
+        return SCHEDULES[schedule].consumer_groups == 1
     rows = tile[ROW] // workload.accumulators[ROW]
     groups = SCHEDULES[schedule].consumer_groups
     fullest = min(MAX_CONSUMER_WARPS // groups, rows // atom.m * atom.warps)
@@ -257,6 +265,7 @@ def _stage_count(candidate: Candidate) -> int:
         if (
             sum(sizes.values()) <= room
             and (sizes[SCALES] or not candidate.stageable_scales)
+            and sum(candidate.tensor_columns(stages).values()) <= TENSOR_COLUMNS
             and not is_starved
             and candidate.resident_ctas(stages) >= wanted_ctas
         ):

@@ -20,7 +20,6 @@ from gemmc.runtime.dtypes import DTYPES
 
 # The factor on the cost of what is only a last resort, such as a kernel that spills.
 AVOIDED = 100
-_SPLIT_REGISTERS = 8
 WARP_SCHEDULERS, WIDEST_MMA = 4, 256
 
 
@@ -51,6 +50,8 @@ class TileCost(NamedTuple):
     n_bytes: Any
     m_multicast: Any
     n_multicast: Any
+    # Whether the MMAs go on during an epilogue, on the same consumer group's next tile.
+    overlaps: Any
     # The epilogue, what rows that start inside sectors add to it, and its reductions' bytes.
     epilogue: Any
     split_stores: Any
@@ -67,7 +68,9 @@ def tile_cost(candidate: Candidate) -> TileCost:
     order = slice(None, None, -1 if config.swap_ab else 1)
     covered = [candidate.footprint[dim] * candidate.workload.operands[dim].parts for dim in (0, 1)]
     m, n = [covered[dim] * config.cluster[dim] for dim in (ROW, COLUMN)][order]
-    operands = list(zip(candidate.operand_bytes, candidate.stage_layouts, strict=True))[order]
+    # To L2, the halves that a pair loads of its right operand are one multicast of the whole.
+    sizes = candidate.operand_bytes[A], candidate.operand_bytes[B] * candidate.atom.ctas
+    operands = list(zip(sizes, candidate.stage_layouts, strict=True))[order]
     # Each row of a panel is a request, and a narrow one wastes part of it.
     m_rows, n_rows = (size / layout.swizzle for size, layout in operands)
     m_bytes, n_bytes = (size * (LINE_BYTES / layout.swizzle) ** 0.5 for size, layout in operands)
@@ -82,7 +85,8 @@ def tile_cost(candidate: Candidate) -> TileCost:
         raster=config.raster,
         may_rest=candidate.schedule.specialized
         and candidate.workload.tiles.unaligned_axis == M
-        and config.warps[ROW] > candidate.atom.warps,
+        and config.warps[ROW] > candidate.atom.warps
+        and not candidate.atom.uses_tensor_memory,
         k_tile=k_tile * penalty,
         k_tile_among_others=(_k_tile_cycles(candidate, ctas) if ctas > 1 else k_tile) * penalty,
         power=_k_tile_power(candidate),
@@ -92,6 +96,7 @@ def tile_cost(candidate: Candidate) -> TileCost:
         n_bytes=n_bytes,
         m_multicast=m_multicast,
         n_multicast=n_multicast,
+        overlaps=candidate.atom.uses_tensor_memory and not candidate.recipe.promotes,
         epilogue=_epilogue_cycles(candidate) * (1 if _epilogue_fits(candidate) else AVOIDED),
         split_stores=_split_store_cycles(candidate),
         partial_bytes=_partial_bytes(candidate),
@@ -125,7 +130,9 @@ def _spare_in_loop(candidate: Candidate) -> float:
 def _splitk_fits(candidate: Candidate, spare: float) -> bool:
     """Whether the reduction has room beside the accumulators, scales and copies' addresses."""
     most = 128 if candidate.schedule.specialized and not candidate.scale_loads else 64
-    return spare >= _SPLIT_REGISTERS and candidate.accumulator_registers <= most
+    return (
+        spare >= candidate.target.rates.split_registers and candidate.accumulator_registers <= most
+    )
 
 
 def _epilogue_fits(candidate: Candidate) -> bool:
@@ -201,8 +208,10 @@ def _mma_cycles(candidate: Candidate, ctas: int) -> float:
     cycles = _tensor_cycles(candidate) / min(1, warps / WARP_SCHEDULERS)
     if not atom.asynchronous:
         return cycles / rates.lone_warp_efficiency if warps <= WARP_SCHEDULERS else cycles
-    strips = candidate.cuts[COLUMN] * candidate.config.warps[COLUMN]
+    strips = tile[COLUMN] // candidate.tiled.width
     count = tile[ROW] // atom.m * strips * tile[2] // atom.k
+    if atom.uses_tensor_memory:
+        return max(cycles, count * rates.mma_cycles)
     turn = rates.mma_turn_cycles * (1 - candidate.tiled.strip / WIDEST_MMA)
     return max(cycles, count * rates.mma_cycles) + count * turn * (warps > WARP_SCHEDULERS)
 
@@ -211,7 +220,8 @@ def _shared_bytes(candidate: Candidate) -> float:
     """The bytes read. Registers keep an operand for a strip; `wgmma` reads it each time."""
     config, atom = candidate.config, candidate.atom
     lhs, rhs = candidate.operand_bytes
-    lhs_reads = config.warps[COLUMN] * (candidate.cuts[COLUMN] if atom.reads(A, SHARED) else 1)
+    strips = candidate.tiled.columns // candidate.tiled.width
+    lhs_reads = strips * (candidate.cuts[COLUMN] if atom.reads(A, SHARED) else 1)
     rhs_reads = config.tile[ROW] // atom.m if atom.reads(B, SHARED) else config.warps[ROW]
     return lhs * lhs_reads + rhs * rhs_reads
 
@@ -243,6 +253,8 @@ def _plain_copy_cycles(candidate: Candidate) -> float:
         if copy.via == PLAIN:
             source_bytes = size / 2 if path.unpacked_by_copy else size
             loads += source_bytes / copy.width
+    for layout, copy in zip(candidate.scale_layouts, candidate.scale_copies, strict=True):
+        loads += (copy.via == PLAIN) * math.prod(layout.shape) / copy.width
     return max(loads / rates.loads_in_flight, 1) * rates.memory_latency + loads / 4 if loads else 0
 
 

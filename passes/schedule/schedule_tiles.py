@@ -10,18 +10,19 @@ from mlir.dialects import arith
 from gemmc.dialect.hardware.layouts import COLUMN, ROW
 from gemmc.dialect.ir.attributes import read
 from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.elements import element_of
 from gemmc.dialect.ir.function_attrs import PERSISTENT, TABLE, config_of
 from gemmc.dialect.ir.index_builder import Int, i32, integer_type
-from gemmc.dialect.ir.scf_builder import branch, find_all, loop, when
-from gemmc.dialect.ir.types import global_type
-from gemmc.dialect.ops.mma import Extract
+from gemmc.dialect.ir.scf_builder import branch, find_all, loop, users_of, when
+from gemmc.dialect.ir.types import global_type, tile_shape, tile_type
+from gemmc.dialect.ops.mma import Extract, Mma, Scaled
 from gemmc.dialect.ops.split_k import Arrive, PartialSums, PutPartial, SplitKReduce, tile_bytes
 from gemmc.dialect.ops.tile import ForEachTile, Grid, LaunchParameter
 from gemmc.dialect.plan.config import SCHEDULES, STREAM, Config
 from gemmc.passes.planning.resources import Splitting
 from gemmc.passes.schedule.tile_schedulers import EvenSplit, KSlice, StreamK, TileScheduler
 from gemmc.passes.utils.base import Pass
-from gemmc.passes.utils.kernel_queries import load_behind, mainloop_of, side_of
+from gemmc.passes.utils.kernel_queries import load_behind, mainloop_of, side_of, takes_scales
 from gemmc.passes.utils.rewriting import Cloner, erase_unused, move_here, replace_other_uses
 
 
@@ -37,7 +38,8 @@ class ScheduleTiles(Pass):
     A work tile is one tile for each CTA of a cluster, and a load that several of them repeat is
     marked with its `multicast`. Work tiles run down raster groups of up to `raster` rows, so that
     those in flight together read few operand bytes. That height and the number of K slices are
-    launch parameters.
+    launch parameters. CTAs that run an MMA as a pair multicast nothing: each loads half of the
+    right operand.
 
     With `split_k`, a work tile may be a K slice, and ends in:
                put_partial acc; if arrive: epilogue(splitk_reduce(acc))
@@ -57,7 +59,8 @@ class ScheduleTiles(Pass):
             persistent |= read(function, PERSISTENT, False)
             # A cluster reads one problem's arguments from a table, and keeps to those.
             persistent &= not read(function, TABLE)
-            _mark_shared_loads(tiles, config.cluster)
+            if not _is_paired(tiles):
+                _mark_shared_loads(tiles, config.cluster)
             with ir.InsertionPoint(tiles):
                 _emit_work_loop(tiles, config, persistent or config.split_k == STREAM)
             tiles.erase()
@@ -71,6 +74,24 @@ def _mark_shared_loads(tiles: ForEachTile, cluster: tuple[int, int]) -> None:
         count, distance = multicasts[side_of(extract)]
         if count > 1:
             load_behind(extract).multicast = (count, distance)
+
+
+def _is_paired(tiles: ForEachTile) -> bool:
+    return any(mma.instruction.ctas > 1 for mma in find_all(tiles, Mma))
+
+
+def _take_own_half(tiles: ForEachTile, rank: Int) -> None:
+    """Narrows the right operand to this CTA's half of its columns. Its block scales stay whole."""
+    extracts = [op for op in find_all(tiles, Extract) if side_of(op) == 1 and not takes_scales(op)]
+    loads = dict.fromkeys(map(load_behind, extracts))
+    scaled = [user for op in extracts for user in users_of(op.result) if isinstance(user, Scaled)]
+    for tile in (op.results[0] for op in (*loads, *extracts, *scaled)):
+        depth, columns = tile_shape(tile)
+        tile.set_type(tile_type((depth, columns // 2), element_of(tile)))
+    for load in loads:
+        place, half = 1 + load.dims.index(COLUMN), tile_shape(load.result)[COLUMN]
+        with ir.InsertionPoint(load):
+            load.operands[place] = (Int(load.operands[place]) + rank % 2 * half).value
 
 
 def _emit_work_loop(tiles: ForEachTile, config: Config, persistent: bool) -> None:
@@ -96,6 +117,8 @@ def _emit_work_loop(tiles: ForEachTile, config: Config, persistent: bool) -> Non
         column = (column * ctas_across + rank // ctas_down) * width
         for argument, index in zip(tiles.body.arguments, (batch, row, column), strict=True):
             argument.replace_all_uses_with(index.value)
+        if _is_paired(tiles):
+            _take_own_half(tiles, rank)
         move_here(list(tiles.body)[:-1])
         if isinstance(scheduler, EvenSplit | StreamK):
             with ir.InsertionPoint(mainloop):

@@ -15,7 +15,7 @@ from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value, element_of
 from gemmc.dialect.ir.index_builder import Int, both
 from gemmc.dialect.ir.types import tile_shape, tile_type
-from gemmc.dialect.ops.mma import BIASES, Extract, RoundToTf32, Unpack, UnpackInterleaved
+from gemmc.dialect.ops.mma import BIASES, Extract, RoundToTf32, Scaled, Unpack, UnpackInterleaved
 from gemmc.dialect.plan.workload import WHOLE, K, M, N
 from gemmc.passes.planning.recipe import OperandPath
 from gemmc.passes.planning.resources import ScaleLoad
@@ -58,8 +58,9 @@ class OperandExpression:
     """The left (side 0) or right (side 1) operand of a contraction, at that `part` of its chain.
 
     Its elements are those of its `source`, under each of its `factors` in turn. The recipe
-    moves other scales out of those: they multiply partial sums, or the finished sum. `depth` is all
-    of K, and `counts` has the set bits in each row of the chain, if the product needs them.
+    moves other scales out of those: the instruction takes them, or they multiply partial sums or
+    the finished sum. `depth` is all of K, and `counts` has the set bits in each row of the chain,
+    if the product needs them.
     """
 
     def __init__(self, loop: TileLoop, chain: OperandChain, part: int, counts: Tensor | None):
@@ -84,12 +85,15 @@ class OperandExpression:
         self.factors: list[ScaleFactor] = []
         self.of_partial_sums: list[ScaleFactor] = []
         self.of_sum: list[ScaleFactor] = []
+        self.of_atom: ScaleFactor | None = None
         for index, scaling in enumerate(chain.scalings):
             scales = factor(arith.mulf, scaling.scales, index)
             if scaling.zeros:
                 self.factors.append(factor(arith.subf, scaling.zeros, index))
             if self.path.access.scalings[index] in self.path.scaled_in_place:
                 self.factors.append(scales)
+            elif self.path.access.scalings[index] == self.path.scaled_by_atom:
+                self.of_atom = scales
             else:
                 (self.of_sum if scales.depth == WHOLE else self.of_partial_sums).append(scales)
         self.bit_counts = counts and counts.part(axis, part, chain.parts)
@@ -132,15 +136,32 @@ class OperandTile:
         )
         if path.unpacked_by_copy:
             self._tile = self._unpack(self._tile)
+        if scales := operand.of_atom:
+            # This tile has an element for each scale block, so its map counts those.
+            self._block_scales = scales.tensor._replace(blocks=()).load(
+                {**maps, K: IndexMap((k // scales.depth).value, operand.k_dim)},
+                operand.along_k(operand.extent, depth // scales.depth),
+            )
 
     def slice(self, start: int, depth: int) -> SliceTerms:
         if start not in self._slices:
-            self._slices[start] = self._emit_slice(start, depth)
+            terms = self._emit_slice(start, depth)
+            if scales := self._operand.of_atom:
+                terms = self._scaled(terms.whole, start // scales.depth, depth // scales.depth)
+            self._slices[start] = terms
         return self._slices[start]
 
     def promoted_scales(self, start: int, shape: Point) -> list[Value]:
         """The scales that multiply the partial sum of the span from `start` on."""
         return [self._factor(scales, start, shape) for scales in self._operand.of_partial_sums]
+
+    def _scaled(self, tile: Value, first: int, count: int) -> SliceTerms:
+        """The slice beside `count` of each row's block scales."""
+        operand, whole = self._operand, self._block_scales
+        type_ = tile_type(operand.along_k(operand.extent, count), element_of(whole))
+        scales = Extract.emit([whole], [type_], offset=operand.along_k(0, first)).result
+        scaled = Scaled.emit([tile, scales], [tile.type]).result
+        return SliceTerms(scaled, scaled)
 
     def _emit_slice(self, start: int, depth: int) -> SliceTerms:
         operand, path = self._operand, self._operand.path

@@ -111,11 +111,12 @@ class ProductTiler:
         atom = self._recipe.atom
         type_ = tile_type(self._shape, tiles.element_named(atom.accumulator))
         packed = [atom.lhs, atom.rhs] if DTYPES[atom.lhs].packed else None
+        may_reuse = atom.asynchronous and not atom.uses_tensor_memory
         for a, b in ((lhs.low, rhs.high), (lhs.high, rhs.low), (lhs.whole, rhs.whole)):
             if a is not None and b is not None:
                 # Unless it is given the last partial sum's registers, ptxas starts an asynchronous
                 # instruction in others while that sum is still being added, and spills.
-                reused = self._spent if total is None and atom.asynchronous else None
+                reused = self._spent if total is None and may_reuse else None
                 operands = [tile for tile in (a, b, total, reused) if tile is not None]
                 overwrites = reused is not None or None
                 total = Mma.emit(

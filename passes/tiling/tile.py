@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import asdict
 from typing import Any
 
 from mlir import ir
@@ -59,7 +58,7 @@ class Tile(Pass):
         # The analyses read the arguments' types, so they all run before those change.
         candidate = _checked_candidate(function)
         aligns, depth = alignments(function), static_depth(function)
-        write(function, PLAN, asdict(candidate.kernel_plan))
+        write(function, PLAN, candidate.kernel_plan.to_dict())
         write(function, SIGNATURE, to_record(signature_of(function)))
         contractions, batched = contractions_of(function), _batched_argument(function)
         chains = [chain for each in contractions for chain in (each.lhs, each.rhs)]

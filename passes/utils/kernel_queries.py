@@ -13,10 +13,10 @@ from gemmc.dialect.hardware.layouts import RegisterLayout
 from gemmc.dialect.ir.attributes import read
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.function_attrs import config_of
-from gemmc.dialect.ir.scf_builder import MAINLOOP, find_all
+from gemmc.dialect.ir.scf_builder import MAINLOOP, find_all, users_of
 from gemmc.dialect.ir.types import tile_shape
 from gemmc.dialect.ops.grid_reduce import FOLLOWS
-from gemmc.dialect.ops.mma import Extract, Mma, Unpack
+from gemmc.dialect.ops.mma import Extract, Mma, Scaled, Unpack
 from gemmc.dialect.ops.pipeline import LocalLoad
 from gemmc.dialect.ops.split_k import SplitKReduce
 from gemmc.dialect.ops.tile import Grid, Load
@@ -72,6 +72,13 @@ def side_of(extract: Extract) -> int:
         raise extract.error("must lead to a 'gemm.mma'")
     side: int = use.operand_number
     return side
+
+
+def takes_scales(extract: Extract) -> bool:
+    """Whether it is a slice of an operand's block scales, and not of the operand."""
+    return any(
+        isinstance(op, Scaled) and op.scales == extract.result for op in users_of(extract.result)
+    )
 
 
 def load_behind(extract: Extract) -> Load:

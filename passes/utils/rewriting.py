@@ -116,6 +116,22 @@ def carry_more(loop: Any, initial: Sequence[Value]) -> Any:
     return wider
 
 
+def carry_nothing(loop: Any) -> None:
+    """Replaces an `scf.for` whose results are unused by one that keeps to its initial values."""
+    with ir.InsertionPoint(loop):
+        bare = scf.ForOp(loop.lowerBound, loop.upperBound, loop.step)
+    for name in loop.attributes:
+        bare.attributes[name] = loop.attributes[name]
+    for old, new in zip(
+        loop.body.arguments, [bare.induction_variable, *loop.initArgs], strict=True
+    ):
+        old.replace_all_uses_with(new)
+    with ir.InsertionPoint(bare.body):
+        move_here(list(loop.body)[:-1])
+        scf.YieldOp([])
+    loop.erase()
+
+
 def rotate(loop: Any, ops: Sequence[Any], before: Any) -> None:
     """Runs `ops` an iteration early: once ahead of the loop, then `before` one of its other ops."""
 

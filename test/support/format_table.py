@@ -10,7 +10,7 @@ PAGE = ROOT / "docs" / "reference" / "formats.md"
 COMMAND = "PYTHONPATH=test .venv/bin/python -m support.format_table"
 
 # These fields have no say in the instruction, and presetting them saves most of the search.
-NARROW_SEARCH = {"warps": 4, "stages": 2, "cluster": (1, 1), "split_k": 1, "schedule": "multistage"}
+NARROW_SEARCH = {"warps": 4, "stages": 2, "cluster": (1, 1), "split_k": 1}
 
 ROWS = [
     ("f16", "f16", Product()),
@@ -44,7 +44,8 @@ def _cell(lhs, rhs, product, target):
     result = Access(product.dtype, (M, N))
     contraction = Contraction(Access(lhs, (M, K)), Access(rhs, (N, K)))
     workload = Workload((contraction,), (), (result,), product=product)
-    candidate = best_candidate(workload, Sizes(), target, NARROW_SEARCH)
+    schedule = {"schedule": "cooperative" if target.has_register_trading else "multistage"}
+    candidate = best_candidate(workload, Sizes(), target, NARROW_SEARCH | schedule)
     recipe = candidate.recipe
     paths = recipe.paths[::-1] if candidate.config.swap_ab else recipe.paths
     types = dict.fromkeys("tf32" if p.dtype == "f32" else p.dtype for p in paths if p.converted)
@@ -54,6 +55,8 @@ def _cell(lhs, rhs, product, target):
         how = "from `and`"
     else:
         how = f"to {' x '.join(types)}" if types else "native"
+    if candidate.atom.by_planes:
+        how = "to u8" if how == "native" else f"{how}, to u8"
     return how if candidate.atom.family == "mma" else f"{how}, `{candidate.atom.family}`"
 
 

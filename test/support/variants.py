@@ -19,7 +19,7 @@ from gemmc.passes.planning.legality import reason_against
 TABLE = Path(__file__).with_name("variants.txt")
 
 CHOICES = {
-    "target": tuple(TARGETS),
+    "target": ("sm_80", "sm_86", "sm_89", "sm_90a"),
     "atom": ("mma", "wgmma"),
     "schedule": ("multistage", "cooperative", "pingpong"),
     "cluster": ("1x1", "2x1", "1x2", "2x2"),
@@ -70,6 +70,7 @@ class Variant(namedtuple("Variant", CHOICES)):
     def is_legal(self):
         target, dtype = TARGETS[self.target], self.operands
         atoms = [a for a in atoms_of(target) if (a.family, a.lhs) == (self.atom, dtype)]
+        atoms = [a for a in atoms if a.ctas == self.preset["cluster"][0]] or atoms
         if not atoms or (self.result == "f32" and self.out_align < 4):
             return False
         a_order, b_order = self.orders.split(",")

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from gemmc.dialect.hardware.atoms import ATOMS, REGISTERS, A, B, TiledAtom, atoms_of, find_atom
+from gemmc.dialect.hardware.atoms import ATOMS, REGISTERS, A, B, C, TiledAtom, atoms_of, find_atom
 from gemmc.dialect.hardware.layouts import COLUMN, ROW, count_of, offset_of
 from gemmc.dialect.hardware.targets import TARGETS, WARP_SIZE
 
@@ -34,16 +34,19 @@ def assert_covers(layout, shape, warps, times=1):
 
 @each_atom
 def test_each_layout_covers_its_tile_exactly_once(atom):
-    shapes = (atom.m, atom.stored_k), (atom.stored_k, atom.n), (atom.m, atom.n)
-    for operand, shape in zip(atom.operands, shapes, strict=True):
-        assert (operand.layout is not None) == (REGISTERS in operand.spaces)
-        if operand.layout is not None:
-            assert_covers(operand.layout, shape, atom.warps)
+    shapes = (atom.m, atom.stored_k), (atom.stored_k, 8), (atom.m, 8)
+    shapes += (atom.m, atom.scales_per_row), (atom.scales_per_row, 8)
+    # Only some lanes of a quad give scales, and the others hold copies.
+    for operand, shape, times in zip(atom.operands, shapes, (1, 1, 1, 2, 4), strict=False):
+        is_held = REGISTERS in operand.spaces or operand is atom.operands[C]
+        assert (operand.layout is not None) == is_held
+        if is_held:
+            assert_covers(operand.layout, shape, atom.warps, times)
 
 
 @each_atom
 def test_the_name_gives_the_shape_and_finds_the_atom(atom):
-    m, n, k = re.search(r"\.m(\d+)(?:n(\d+))?k(\d+)", atom.name).groups(default="8")
+    m, n, k = re.search(r"\.m(\d+)(?:n(\d+))?k(\d+)", atom.name).groups(default=atom.n)
     assert (atom.m, atom.n, atom.k) == (int(m), int(n), int(k))
     assert find_atom(atom.name, atom.lhs, atom.rhs, atom.accumulator) is atom
 
@@ -81,7 +84,7 @@ def test_in_a_tiling_each_warp_holds_the_operands_of_its_own_sums(atom, warps):
     rows, columns, depth = 2 * atom.m * warps[ROW] // atom.warps, 24 * warps[COLUMN], atom.stored_k
     tiled, count = TiledAtom(atom, rows, columns, warps), warps[ROW] * warps[COLUMN]
     assert_covers(tiled.accumulator_layout, (rows, columns), count)
-    for side in (A, B) if atom.reads(B, REGISTERS) else (A,):
+    for side in (side for side in (A, B) if atom.reads(side, REGISTERS)):
         layout = tiled.operand_layout(side, steps=2)
         shape = (2 * depth, columns) if side else (rows, 2 * depth)
         assert_covers(layout, shape, count, times=warps[1 - side])

@@ -44,6 +44,8 @@ HEADLINES = [
     ("b1_xor", "sm_90a", LARGE),
     ("f16_x_int4_zero_points", "sm_90a", SMALL),
     ("plain", "sm_80", LARGE),
+    ("bias_gelu", "sm_100a", LARGE),
+    ("fp8_block", "sm_100a", LARGE),
 ]
 # Between them, these give every pass something to do.
 ROUND_TRIPS = [
@@ -54,6 +56,7 @@ ROUND_TRIPS = [
     ("column_maxima", "sm_90a", {"tile": (64, 16, 64), "split_k": "stream"}),
     ("gated_groups", "sm_90a", {"tile": (64, 16, 64), "schedule": "cooperative", "split_k": 2}),
     ("straddled_groups", "sm_90a", {"tile": (64, 16, 64), "schedule": "pingpong"}),
+    ("plain", "sm_100a", {"tile": (128, 32, 64), "cluster": (2, 1)}),
 ]
 TEXTS = PROBLEMS | STRUCTURED
 # Epilogues that change the shape, with their operands' type.
@@ -165,7 +168,7 @@ def test_cuda_12_2_assembles_every_kernel_that_does_not_ask_for_more(name, targe
     ptx = ptx_of(name, target)
     if ".version 8.1\n" in ptx:
         assert_the_oldest_driver_takes(ptx, target)
-    else:
+    elif TARGETS[target].ptx_version == 81:
         assert re.search(r"\bmma\.sync\S*\.e[45]m|wgmma\S*\.(u8\.s8|s8\.u8)", ptx)
 
 

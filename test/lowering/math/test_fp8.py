@@ -103,7 +103,8 @@ def test_the_reference_is_ml_dtypes_after_a_clamp(name):
     np.testing.assert_array_equal(converted(x, name).astype("f4"), expected.astype("f4"))
 
 
-@pytest.mark.parametrize("target", TARGETS)
+# Later targets convert as Hopper does.
+@pytest.mark.parametrize("target", ["sm_80", "sm_86", "sm_89", "sm_90a"])
 class TestOnEveryTarget:
     def test_every_code_converts_to_every_type(self, target):
         check(DECODING, every_code, target)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support.fuzzing.epilogues import TYPES, Epilogue, epilogues
 from support.fuzzing.partitions import partitioned
 from support.fuzzing.products import layouts, legal_preset, products
-from support.fuzzing.searching import search, shards
+from support.fuzzing.searching import has_tensor_memory, search, shards
 from support.guarded import (
     Blank,
     Guarded,
@@ -26,6 +26,7 @@ from support.reshapes import reshapings
 from support.variants import legal_variants
 
 import gemmc
+from gemmc.dialect.hardware.targets import TARGETS
 
 # An input's axes, of which "1" is broadcast. None is a Python number.
 MATRIX_INPUTS = ("n", "m1", "mn", "1n", "11", "", None)
@@ -86,7 +87,9 @@ def endings(draw, batch, input_counts):
 
 @st.composite
 def examples(draw, target):
-    variant = next(legal_variants(random.Random(draw(st.integers(0, 2**32))), target=target))
+    fixed = {"atom": "tcgen05", "schedule": "cooperative"} if has_tensor_memory(target) else {}
+    rng = random.Random(draw(st.integers(0, 2**32)))
+    variant = next(legal_variants(rng, target=target, **fixed))
     # Without a preset, the compiler chooses for the sizes.
     config = draw(st.sampled_from([variant.preset] * 4 + [{}, {"swap_ab": True}]))
     batched = draw(st.sampled_from([("", ""), ("", ""), ("b", "b"), ("b", ""), ("", "b")]))
@@ -215,13 +218,16 @@ def check_partitioned(target, example):
 def reshaping_examples(draw, target):
     """The blocks that `reshapings` draws divide any of these tiles, or span several."""
     batch = draw(st.sampled_from([(), (), (2,)]))
-    schedules = ["multistage", *["pingpong", "cooperative"] * (target == "sm_90a")]
+    schedules = ["multistage", *["pingpong", "cooperative"] * TARGETS[target].has_register_trading]
     config = {
         "tile": (*draw(st.sampled_from([(64, 64), *by_device([], [(128, 64), (64, 128)])])), 64),
         "schedule": draw(st.sampled_from(schedules)),
         "swap_ab": draw(st.booleans()),
         "split_k": draw(st.sampled_from([1, 1, 2, "stream"])),
     }
+    if has_tensor_memory(target):
+        cluster = draw(st.sampled_from([(1, 1), (2, 1)]))
+        config |= {"tile": (128, 64, 64), "schedule": "cooperative", "cluster": cluster}
     sizes = [8 * draw(st.integers(1, by_device(12, 90))) for _ in "mnk"]
     dtype = draw(st.sampled_from(["f16", "i8", "bf16"]))
     return draw(reshapings(len(batch) + 2)), config, (*sizes, batch), dtype, draw(layouts)

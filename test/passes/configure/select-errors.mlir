@@ -128,7 +128,7 @@ func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>) -> tensor<?x?xf32> attrib
 
 // -----
 
-// expected-error @below {{unknown target 'sm_70'; the targets are sm_80, sm_86, sm_89, sm_90a}}
+// expected-error @below {{unknown target 'sm_70'; the targets are sm_80, sm_86, sm_89, sm_90a, sm_100a,}}
 func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>) -> tensor<?x?xf32> attributes {
     gemm.target = "sm_70", gemm.config = {}} {
   %c = "gemm.matmul"(%a, %b) : (tensor<?x?xf16>, tensor<?x?xf16>) -> tensor<?x?xf32>

@@ -3,10 +3,7 @@
 from dataclasses import replace
 
 from gemmc.dialect.hardware.atoms import REGISTERS, SHARED, find_atom
-from gemmc.dialect.hardware.targets import TARGETS
-from gemmc.dialect.plan.workload import Access, Contraction, K, M, N, Sizes, Workload
-from gemmc.passes.planning import best_candidate
-from gemmc.passes.planning.legality import reason_against
+from gemmc.dialect.plan.workload import Access, Contraction, K, M, N, Workload
 from gemmc.passes.planning.recipe import recipe_for
 
 BF16 = find_atom("wgmma.m64k16", "bf16", "bf16", "f32")
@@ -36,12 +33,3 @@ def test_an_operand_passes_through_registers_if_it_may_lie_nowhere_else():
 
 def test_only_an_asynchronous_instruction_takes_a_span_at_once():
     assert (recipe(BF16).slice, recipe(BF16, asynchronous=False).slice) == (256, 16)
-
-
-def test_an_instruction_for_two_ctas_needs_a_cluster_of_them():
-    def reason(cluster):
-        found = best_candidate(workload("bf16"), Sizes(), TARGETS["sm_90a"], {"cluster": cluster})
-        return reason_against(replace(found, atom=replace(found.atom, ctas=2)))
-
-    assert reason((2, 1)) is None
-    assert "needs a multiple of 2 CTAs along M; got 1x2" in str(reason((1, 2)))

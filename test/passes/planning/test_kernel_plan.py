@@ -78,6 +78,9 @@ CASES = [
     ("gated_groups", "sm_90a", PINGPONG),
     ("grouped_blocks", "sm_90a", TRADING),
     ("straddled_groups", "sm_90a", PINGPONG),
+    ("plain", "sm_100a", {"tile": (128, 256, 64), "cluster": (2, 1)}),
+    ("aligned_to_8", "sm_100a", {"tile": (128, 32, 64)}),
+    ("fp8_block", "sm_100a", {"tile": (128, 32, 128)}),
 ]
 
 

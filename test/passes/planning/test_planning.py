@@ -123,7 +123,7 @@ def test_no_target_refuses_a_pair_of_types_in_any_order(target):
     without wgmma share the pairs out."""
     turn = list(TARGETS).index(target.name)
     cases = [(types, ORDERS[(turn + i) % len(ORDERS)]) for i, types in enumerate(TYPES)]
-    cases = cases if target.has_tma else cases[turn % 3 :: 3]
+    cases = cases if target.name == "sm_90a" else cases[turn % 3 :: 3]
     if os.environ.get("GEMMC_TEST_ALL_KERNELS"):
         cases = itertools.product(TYPES, ORDERS)
     for (a, b, product), (a_axes, b_axes) in cases:

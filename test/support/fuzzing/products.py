@@ -1,8 +1,10 @@
 """Random products of any types, layouts and scalings for hypothesis, and presets that suit them."""
 
 import itertools
+from dataclasses import replace
 
 from hypothesis import strategies as st
+from support.fuzzing.searching import has_tensor_memory
 from support.guarded import ROW_MAJOR, Layout
 from support.products import NUMBER, RANGES, OperandCase, Product, Scaling
 
@@ -31,7 +33,10 @@ _FAMILIES = [
     *((types, types) for types in (_FP8, _BYTES, _NIBBLES, ("b1",), _UNPACKED, _UP_TO_16_BITS)),
     (("f16", "bf16"), _UP_TO_16_BITS[2:]),
     (("f32",), ("f32",)),
+    (("e2m1",), ("e2m1",)),
 ]
+# The scales that tensor cores can apply.
+_BLOCK_SCALES = dict.fromkeys(_FP8, ((32, "e8m0"),)) | {"e2m1": ((32, "e8m0"), (16, "e4m3"))}
 _PRESET_CHOICES = {
     "rows": (16, 48, 64, 64, 128, 128, 192, 256),
     "columns": (8, 16, 24, 48, 64, 128, 192, 208, 256),
@@ -79,6 +84,9 @@ def _operands(draw, dtype, other):
 def products(draw):
     lhs, rhs = (draw(st.sampled_from(types)) for types in draw(st.sampled_from(_FAMILIES)))
     a, b = draw(_operands(lhs, rhs)), draw(_operands(rhs, lhs))
+    kinds = _BLOCK_SCALES.get(lhs, ()) if _BLOCK_SCALES.get(lhs) == _BLOCK_SCALES.get(rhs) else ()
+    if scales := draw(st.sampled_from([*kinds, None])):
+        a, b = (replace(x, scalings=(Scaling(1, *scales, layout=draw(layouts)),)) for x in (a, b))
     types, options = {a.dtype, b.dtype}, [{}, {}]
     # Zero points and nested scales need more bits than f16 sums have.
     suits_f16 = all(len(x.scalings) < 2 and not any(s.zero for s in x.scalings) for x in (a, b))
@@ -113,8 +121,12 @@ def legal_preset(case, target, rng, accumulators=(1, 1), is_split=False, **field
         **fields,
     )
     fixed = {"atom": rng.choice(["wgmma", "wgmma", "wgmma", "mma"])}
-    if target != "sm_90a":
-        fixed = {"schedule": "multistage", "cluster": (1, 1)}
+    if has_tensor_memory(target) and fixed["atom"] == "wgmma":
+        fixed = {"atom": "tcgen05", "schedule": "cooperative", "rows": rng.choice([128, 128, 256])}
+    elif TARGETS[target].max_cluster == 1:
+        fixed = {"cluster": (1, 1)} | (
+            {} if TARGETS[target].has_tma else {"schedule": "multistage"}
+        )
     for _ in range(_ATTEMPTS * (rng.random() < 0.85)):
         preset = {name: rng.choice(values) for name, values in _PRESET_CHOICES.items()} | fixed
         preset["tile"] = tuple(map(preset.pop, ("rows", "columns", "depth")))
@@ -129,7 +141,9 @@ def legal_preset(case, target, rng, accumulators=(1, 1), is_split=False, **field
 def _access(operand, axis, parts):
     blockings = tuple(
         Blocking(
-            "f32" if s.dtype == NUMBER else s.dtype, s.rows or WHOLE, s.depth or WHOLE, bool(s.zero)
+            *("f32" if s.dtype == NUMBER else s.dtype, s.rows or WHOLE, s.depth or WHOLE),
+            has_zeros=bool(s.zero),
+            depth_run=s.layout.align * (s.rows == 1 and s.layout.order == "row"),
         )
         for s in operand.scalings
     )

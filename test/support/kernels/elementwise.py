@@ -9,7 +9,7 @@ from mlir.dialects import llvm
 
 from gemmc.dialect.context import create_context
 from gemmc.dialect.evaluator.elementwise import RULES
-from gemmc.dialect.hardware.targets import BASE_PTX_VERSION, TARGETS
+from gemmc.dialect.hardware.targets import TARGETS
 from gemmc.dialect.ir.casts import convert, narrow
 from gemmc.dialect.ir.elements import dtype_of_value
 from gemmc.lowering.emit.program import emit_ptx
@@ -76,7 +76,7 @@ def kernel_ptx(cases, target, row_length=THREADS):
     with create_context(), ir.Location.unknown():
         module = ir.Module.parse(f"""
           gpu.module @m [#nvvm.target<chip = "{target}", O = 3,
-                                      features = "+ptx{BASE_PTX_VERSION}">] {{
+                                      features = "+ptx{TARGETS[target].ptx_version}">] {{
             llvm.func @elementwise(%in: !llvm.ptr, %out: !llvm.ptr) attributes {{nvvm.kernel}} {{
               %thread = nvvm.read.ptx.sreg.tid.x : i32
               %block = nvvm.read.ptx.sreg.ctaid.x : i32
