@@ -101,8 +101,10 @@ class Case(ABC):
         filler = math.nan if dtype.is_floating_point else torch.iinfo(dtype).min
         return torch.full(self.result_shape, filler, dtype=dtype, device=device)
 
-    def compile(self, target: str, config: dict[str, Any] | None = None) -> gemmc.runtime.Kernel:
-        """Our kernel, for the case's own target if it has one. This needs no GPU."""
+    def compile(
+        self, target: str | None = None, config: dict[str, Any] | None = None
+    ) -> gemmc.runtime.Kernel:
+        """Our kernel, for the case's own target if it has one. A named target needs no GPU."""
         function = self.jitted(target, config)
         arguments = self.arguments(*self.data("meta"))
         kernel: gemmc.runtime.Kernel = function.compile(*arguments, out=self.output("meta"))

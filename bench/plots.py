@@ -42,7 +42,8 @@ def main() -> None:
         try:
             for row in json.loads(path.read_bytes()):
                 if row["suite"] == "layers":
-                    ratios[row["n"], row["k"]][row["m"]] = row["peer_us"] / row["ours_us"]
+                    times = row["sustained"]
+                    ratios[row["n"], row["k"]][row["m"]] = times["peer_us"] / times["ours_us"]
         except (OSError, ValueError, LookupError, TypeError, ZeroDivisionError) as error:
             raise SystemExit(f"error: {path} is not what `--json` writes: {error!r}") from None
     draw(ratios, options.output)

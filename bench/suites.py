@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from bench import epilogues
 from bench.case import Case
@@ -13,6 +14,7 @@ from bench.groups import Grouped, GroupedFp8
 from bench.integers import Bits, Int8
 from bench.scaled import Fp8Block, Fp8Row, Int4Row, Int8Block
 from bench.weights import W4A16, W8A16
+from gemmc.tools.calibrate.layers import DENSE
 
 
 def _random_cases(count: int) -> list[Case]:
@@ -22,6 +24,13 @@ def _random_cases(count: int) -> list[Case]:
         return 8 * round(math.pow(2, draw.uniform(7, 10.6)))
 
     return [Dense(extent(), extent(), extent()) for _ in range(count)]
+
+
+def _held_out(name: str, case: Callable[[int, int, int], Case], k_unit: int = 16) -> list[Case]:
+    """Points on layers that the cost model was not fitted to. M is log-uniform up to 16384."""
+    draw = random.Random(name)
+    layers = [layer for layer in DENSE if layer.is_held_out and layer.k % k_unit == 0]
+    return [case(round(2 ** draw.uniform(0, 14)), n, k) for n, k, _ in draw.choices(layers, k=150)]
 
 
 _CUBE = (4096, 4096, 4096)
@@ -61,6 +70,10 @@ LAYERS = {
 }
 
 SUITES: dict[str, Sequence[Case]] = {
+    "held_out": _held_out("bf16", Dense),
+    "held_out_nn": _held_out("nn", partial(Dense, order="nn")),
+    "held_out_gelu": _held_out("gelu", Gelu),
+    "held_out_fp8_block": _held_out("fp8", Fp8Block, k_unit=128),
     "dense": [
         Dense(2048, 2048, 2048),
         Dense(*_CUBE),

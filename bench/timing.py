@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,6 +18,9 @@ Call = Callable[[], Any]
 # Long enough to hide a replay's own cost, and short enough for the candidates to alternate often.
 _GRAPH_SECONDS = 2e-3
 _MAX_CALLS = 128
+# A burst follows a rest, and is over before the power limit lowers the clock as load does.
+_REST_SECONDS, _BURST_ROUNDS, _LOAD_SECONDS = 0.15, 3, 0.35
+REGIMES = ("burst", "sustained")
 
 
 class WrongResultError(Exception):
@@ -57,8 +61,10 @@ class Buffers:
             _compare(name, self._out, expected, case.tolerance)
 
 
-def time_side_by_side(case: Case, kernels: Sequence[Callable[..., Any]], rounds: int) -> Times:
-    """Checks the result of each of the case's peers and of each kernel, then times them."""
+def time_side_by_side(
+    case: Case, kernels: Sequence[Callable[..., Any]], rounds: int
+) -> dict[str, Times]:
+    """Checks the result of each of the case's peers and of each kernel, then times both regimes."""
     first = Buffers(case, kernels, "cuda")
     first.check()
     # More than three times L2, so that no call finds its inputs cached.
@@ -68,9 +74,18 @@ def time_side_by_side(case: Case, kernels: Sequence[Callable[..., Any]], rounds:
     repeats = math.ceil(min(_MAX_CALLS, _GRAPH_SECONDS / case.rough_seconds) / len(buffers))
     candidates = zip(*(each.calls for each in buffers), strict=True)
     graphs = [_capture(calls, repeats) for calls in candidates]
-    seconds = [total / (repeats * len(buffers)) for total in _median_seconds(graphs, rounds)]
-    peers = len(graphs) - len(kernels)
-    return Times(min(seconds[:peers]), seconds[peers:])
+    calls, peers = repeats * len(buffers), len(graphs) - len(kernels)
+
+    def times(warm_up: int, timed: int) -> Times:
+        seconds = [total / calls for total in _median_seconds(graphs, warm_up, timed)]
+        return Times(min(seconds[:peers]), seconds[peers:])
+
+    one_round = sum(_median_seconds(graphs, 1, 1))
+    time.sleep(_REST_SECONDS)
+    burst = times(1, _BURST_ROUNDS)
+    return dict(
+        zip(REGIMES, (burst, times(math.ceil(_LOAD_SECONDS / one_round), rounds)), strict=True)
+    )
 
 
 def _compare(name: str, result: Any, expected: Any, tolerance: float) -> None:
@@ -94,10 +109,10 @@ def _capture(calls: Sequence[Call], repeats: int) -> Any:
     return graph
 
 
-def _median_seconds(graphs: Sequence[Any], rounds: int) -> list[float]:
+def _median_seconds(graphs: Sequence[Any], warm_up: int, rounds: int) -> list[float]:
     events: list[list[tuple[Any, Any]]] = [[] for _ in graphs]
     order = list(range(len(graphs)))
-    for _ in range(rounds + 2):
+    for _ in range(warm_up + rounds):
         for index in order:
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             start.record()
@@ -107,6 +122,6 @@ def _median_seconds(graphs: Sequence[Any], rounds: int) -> list[float]:
         order.reverse()
     torch.cuda.synchronize()
     return [
-        statistics.median(start.elapsed_time(end) for start, end in pairs[2:]) / 1e3
+        statistics.median(start.elapsed_time(end) for start, end in pairs[warm_up:]) / 1e3
         for pairs in events
     ]

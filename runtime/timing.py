@@ -102,17 +102,18 @@ class Stopwatch:
         """The median seconds of one call of each candidate, which has a call for each copy."""
         for calls in candidates:
             calls[0]()  # Loading code is no part of the time.
-        once = self._median_seconds([calls[:1] for calls in candidates], 1, warm_up=0)
+        once = self.median_seconds([calls[:1] for calls in candidates], 1, warm_up=0)
         sequences = []
         for calls, rough in zip(candidates, once, strict=True):
             wanted = min(_MAX_CALLS, _GRAPH_SECONDS / max(rough, 1e-6))
             sequences.append(list(calls) * math.ceil(wanted / len(calls)))
-        totals = self._median_seconds(sequences, rounds, _WARM_UP_ROUNDS)
+        totals = self.median_seconds(sequences, rounds, _WARM_UP_ROUNDS)
         return [total / len(calls) for total, calls in zip(totals, sequences, strict=True)]
 
-    def _median_seconds(
+    def median_seconds(
         self, sequences: Sequence[Sequence[Call]], rounds: int, warm_up: int
     ) -> list[float]:
+        """The median seconds of each whole sequence. Its code must have been loaded."""
         with contextlib.ExitStack() as cleanup:
             graphs = [self._capture(calls, cleanup) for calls in sequences]
             spans: list[list[tuple[Any, Any]]] = [[] for _ in graphs]

@@ -18,7 +18,7 @@ from pathlib import Path
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format import kernel_file
 from gemmc.runtime.support import files
-from gemmc.runtime.support.environment import whole_number
+from gemmc.runtime.support.environment import cache_folder, make_cache_folder, whole_number
 
 _COMPILER_FOLDERS = ("dialect", "frontend", "lowering", "passes", "runtime")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -33,7 +33,7 @@ def entry_name(kind: str, *parts: object) -> str:
 
 def read(name: str) -> bytes | None:
     try:
-        path = folder() / name
+        path = cache_folder() / name
         data = files.read_at_most(path, kernel_file.MAX_BYTES)
     except Error:
         return None
@@ -46,14 +46,8 @@ def read(name: str) -> bytes | None:
 def write(name: str, contents: bytes) -> None:
     limit = _limit_bytes()
     with suppress(OSError, Error):
-        files.write_atomically(make_folder() / name, _checksum(name, contents) + contents)
+        files.write_atomically(make_cache_folder() / name, _checksum(name, contents) + contents)
         _evict(limit)
-
-
-def make_folder() -> Path:
-    # Entries are code that runs, so a folder that we create is the user's alone.
-    folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-    return folder()
 
 
 def _limit_bytes() -> int:
@@ -63,7 +57,7 @@ def _limit_bytes() -> int:
 def _evict(limit: int) -> None:
     """Drops the entries that were used longest ago. Other files in the folder are not ours."""
     entries = []
-    for entry in os.scandir(folder()):
+    for entry in os.scandir(cache_folder()):
         with suppress(OSError):  # Another process is evicting too.
             if _ENTRY_NAME.fullmatch(entry.name):
                 status = entry.stat()
@@ -79,16 +73,6 @@ def _evict(limit: int) -> None:
 
 def _checksum(name: str, contents: bytes) -> bytes:
     return hashlib.sha256(name.encode() + contents).digest()
-
-
-def folder() -> Path:
-    if chosen := os.environ.get("GEMMC_CACHE_DIR"):
-        return Path(os.path.expanduser(chosen))
-    default = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-    base = os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or default)
-    if not os.path.isabs(base):
-        raise Error("the user has no cache folder")
-    return Path(base, "gemmc")
 
 
 @functools.cache

@@ -25,11 +25,11 @@ from typing import Any
 from gemmc.dialect.hardware.targets import Target, find_target
 from gemmc.dialect.plan.config import FIELDS, Config, Preset, parse_preset
 from gemmc.dialect.plan.workload import Access, Sizes, Workload
-from gemmc.frontend.cache import disk
 from gemmc.passes.planning import Ranked, best_candidate, layer_configs, ranked, row_octave
 from gemmc.runtime.card import Card
 from gemmc.runtime.errors import Error
 from gemmc.runtime.support import files
+from gemmc.runtime.support.environment import cache_folder, make_cache_folder
 from gemmc.runtime.support.notices import say_once
 
 VERSION = 1
@@ -136,7 +136,7 @@ def _listed(items: Iterator[str]) -> str:
 
 
 def path() -> Path:
-    return disk.folder() / FILE_NAME
+    return cache_folder() / FILE_NAME
 
 
 def winners(tuning_key: TuningKey) -> dict[str, Config]:
@@ -173,7 +173,7 @@ def record(tuning_key: TuningKey, gpu: str, config: Config, seconds: float) -> N
 def _locked(file: Path) -> Iterator[None]:
     """Writers take turns, so that none drops another's entry. Readers need no lock."""
     try:
-        disk.make_folder()
+        make_cache_folder()
         with open(file.with_suffix(".lock"), "ab") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield

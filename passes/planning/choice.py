@@ -20,27 +20,32 @@ from gemmc.dialect.hardware.targets import Target
 from gemmc.dialect.plan.config import Config, Preset
 from gemmc.dialect.plan.workload import BATCH, DEFAULT_ALIGN, Access, K, M, N, Sizes, Workload
 from gemmc.dialect.rules.axes import count_blocks
+from gemmc.passes.planning.analytic import Array
 from gemmc.passes.planning.candidate import Candidate
-from gemmc.passes.planning.cost import Array, CostModel
-from gemmc.passes.planning.search import LIGHT_EPILOGUE, cost_model
+from gemmc.passes.planning.cost import CostModel
+from gemmc.passes.planning.search import cost_model
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
 
-MAX_KERNELS = 12
-# The last M of each class. Tiles' heights divide them. Beyond these come the powers of two.
+MAX_KERNELS = 32
+# The last M of each class. Tiles' heights divide them. Any larger M is in the last.
 _CLASSES = (8, *range(16, 128, 16), *range(128, 512, 32), *range(512, 4096, 64))
-_CLASSES += (*range(4096, 16384, 128), 16384)
+_CLASSES += (*range(4096, 16384, 128), *(2**power for power in range(14, 21)))
 # A layer's kernels are chosen for up to eight classes of each octave. Batches tend to be powers of
 # two, and those count for more.
 _SAMPLE = [m for m in _CLASSES if m % (1 << m.bit_length() - 4) == 0]
-_WEIGHTS = np.array([4 if m.bit_count() == 1 else 1 for m in _SAMPLE], np.float32)
+_WEIGHTS = np.array([4 if m.bit_count() == 1 and m <= 2**14 else 1 for m in _SAMPLE], np.float32)
 # Losses count to this power, so that no class falls far behind.
 _FAIRNESS = 8
-# The kernels for a layer are chosen among this many of the best for each class.
-_FINALISTS = 12
+# A layer's kernels are chosen among those that come this near to the best for some class.
+_FINALISTS = 1.03
+# A further kernel must take this much off the losses, which is what 2% is for one class.
+_LEAST_GAIN = 1.02**_FAIRNESS - 1
 _ORDERING_FIELDS = ("atom", "tile", "warps", "schedule", "swap_ab")
 # Where one tile must serve every M, it is chosen for these.
 _INVARIANT_ROWS = (16, 256, 4096)
+# And for an epilogue of this cost, which keeps the tile's registers for a heavy one.
+_ANY_EPILOGUE = 20
 
 
 class Ranked(NamedTuple):
@@ -72,10 +77,12 @@ def best_candidate(
 ) -> Candidate:
     """The best candidate that keeps every field of `preset`. Raises if there is none."""
     model = _model(workload, sizes, target, preset, batch_invariant)
-    if sizes.m > _CLASSES[-1] or not _is_layer(workload, sizes):
+    if len(model.candidates) == len(model.splits) == 1:
+        return model.candidates[0]
+    if not _is_layer(workload, sizes):
         return _candidate(model, model.estimate(sizes, [row_octave(sizes.m)]).cycles.argmin())
     choices = _for_every_class(model, replace(sizes, m=0))
-    return _candidate(model, choices[_CLASSES.index(row_class(sizes.m))])
+    return _candidate(model, choices[bisect.bisect_left(_CLASSES[:-1], sizes.m)])
 
 
 def layer_configs(
@@ -123,23 +130,36 @@ def _is_layer(workload: Workload, sizes: Sizes) -> bool:
 
 @lru_cache(maxsize=1024)
 def _for_every_class(model: CostModel, sizes: Sizes) -> Array:
-    kernels = _layer_kernels(model, sizes)
-    numbers, splits = np.divmod(kernels, len(model.splits))
+    """For each class, the best that the layer's kernels can do under any of their splits."""
+    numbers, codes = np.divmod(_layer_kernels(model, sizes), len(model.codes))
     cycles = model.narrowed(numbers).estimate(sizes, _typical_rows(model, _CLASSES)).cycles
-    return kernels[cycles[:, np.arange(len(kernels)), splits].argmin(axis=1)]
+    cycles[:, ~model.codes[codes]] = np.inf
+    kernels, splits = np.divmod(cycles.reshape(len(cycles), -1).argmin(axis=1), len(model.splits))
+    return numbers[kernels] * len(model.splits) + splits
 
 
 def _layer_kernels(model: CostModel, sizes: Sizes) -> Array:
-    """Picks the kernel that helps most until there are enough, and then picks each anew."""
-    cycles = model.estimate(sizes, _typical_rows(model, _SAMPLE)).cycles.reshape(len(_SAMPLE), -1)
-    count = min(_FINALISTS, cycles.shape[1])
-    finalists = np.unique(cycles.argpartition(count - 1, axis=1)[:, :count])
-    losses = np.minimum(cycles[:, finalists] / cycles.min(axis=1, keepdims=True), 100) ** _FAIRNESS
-    chosen: list[int] = []
-    for _ in range(3 * MAX_KERNELS):
-        chosen = chosen[1 - MAX_KERNELS :]
-        best = losses[:, chosen].min(axis=1, keepdims=True, initial=np.inf)
-        chosen.append((_WEIGHTS @ np.minimum(losses, best)).argmin())
+    """Picks the kernel that helps most until none helps enough, and then picks each anew."""
+    cycles = model.estimate(sizes, _typical_rows(model, _SAMPLE)).cycles
+    by_code = np.stack([cycles[..., splits].min(axis=-1) for splits in model.codes], axis=-1)
+    ratios = by_code.reshape(len(_SAMPLE), -1) / by_code.min(axis=(1, 2))[:, None]
+    finalists = np.flatnonzero(ratios.min(axis=0) <= _FINALISTS)
+    losses = np.minimum(ratios[:, finalists], 100) ** _FAIRNESS
+
+    def beside(others: list[int]) -> Array:
+        """The sum of the losses with each finalist added to those."""
+        return _WEIGHTS @ np.minimum(
+            losses, losses[:, others].min(axis=1, keepdims=True, initial=np.inf)
+        )
+
+    chosen = [beside([]).argmin()]
+    while len(chosen) < MAX_KERNELS:
+        totals = beside(chosen)
+        if totals[chosen[0]] - totals.min() < _LEAST_GAIN:
+            break
+        chosen.append(totals.argmin())
+    for _ in range(2 * len(chosen)):
+        chosen = [*chosen[1:], beside(chosen[1:]).argmin()]
     return finalists[chosen]
 
 
@@ -227,7 +247,7 @@ def _as_one_row_shows(workload: Workload, layer: Sizes) -> Workload:
         ),
         inputs=(),
         results=tuple(dense(unbatched(result)) for result in workload.results),
-        epilogue_cost=LIGHT_EPILOGUE + 1,
+        epilogue_cost=_ANY_EPILOGUE,
     )
 
 

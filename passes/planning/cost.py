@@ -1,249 +1,29 @@
-"""Estimates a kernel's time, in clock cycles, from its waves of tiles, traffic and epilogue.
+"""The cost model: the analytic time of each candidate, times a factor that was learned.
 
-It works on arrays, for many candidates, splits of K and numbers of rows at once. Stream-K
-is a split of 0 ways.
+It works on arrays, for many candidates, splits of K and numbers of rows at once.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
-from typing import Any, NamedTuple
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from gemmc.dialect.hardware.layouts import LINE_BYTES
-from gemmc.dialect.hardware.targets import Rates, Target
 from gemmc.dialect.plan.config import STREAM
-from gemmc.dialect.plan.workload import BATCH, WHOLE, Access, K, M, N, Sizes, Workload, operands_on
+from gemmc.dialect.plan.workload import Sizes
+from gemmc.passes.planning import analytic, features
+from gemmc.passes.planning.analytic import Array, Tiling, Traffic
 from gemmc.passes.planning.candidate import Candidate
-from gemmc.passes.planning.resources import MAX_STREAM_K_TILES
+from gemmc.passes.planning.correction import correction_for, mainloop_kind
 from gemmc.passes.planning.tile_cost import AVOIDED, TileCost, tile_cost
-from gemmc.runtime.dtypes import DTYPES
 
-# NumPy's functions give `Any`.
-Array = Any
+Record = TypeVar("Record", TileCost, Tiling, Traffic)
 
-# K is not cut where the last wave matters little, nor into slices shorter than this.
-MANY_WAVES, FEWEST_K_TILES = 16, 4
-# The share of a tile that `gemm-rest-warps` saves a group, on average.
-RESTING_GAIN = 0.15
-SECTOR_BYTES = 32
-# The most workspace that the partial results of reductions should take.
-MOST_PARTIAL_BYTES = 48 * 2**20
-
-
-class Tiling(NamedTuple):
-    """Clusters' tiles: along M and N of one matrix or group, and in all. Then the k-tiles of each,
-    and the clusters that the GPU has SMs for."""
-
-    along_m: Array
-    along_n: Array
-    tiles: Array
-    k_tiles: Array
-    clusters: Array
-
-
-class Waves(NamedTuple):
-    """The busiest SM's work tiles. Then its k-tiles, and the fraction of SMs that are busy, in
-    full waves and in the last. That one cuts a tile into `k_slices`, and may be a stream."""
-
-    work_tiles: Array
-    full_k_tiles: Array
-    full_busy: Array
-    last_k_tiles: Array
-    last_busy: Array
-    k_slices: Array
-    may_stream: Array
-    streams: Array
-
-
-def _tiling_of(tile: TileCost, workload: Workload, sizes: Sizes, m: Array) -> Tiling:
-    axis, groups = workload.tiles.grouped_axis, sizes.batch
-
-    def count(name: str, extent: Any, size: Array) -> Array:
-        if name != axis:
-            return _ceildiv(extent, size)
-        # A group ends halfway through a tile, on average, and may start so too.
-        spare = 1 if workload.tiles.spans_groups else 0.5 - RESTING_GAIN * tile.may_rest
-        return np.maximum(extent / size / groups + spare, 1) * _occupied(extent, groups)
-
-    along_m, along_n = count(M, m, tile.m), count(N, sizes.n, tile.n)
-    k_tiles = _ceildiv(sizes.k / groups + tile.k if axis == K else sizes.k, tile.k)
-    tiles = np.ceil(groups * along_m * along_n)
-    return Tiling(*np.broadcast_arrays(along_m, along_n, tiles, k_tiles, tile.clusters))
-
-
-def _occupied(extent: Any, groups: int) -> Array:
-    """The most groups that can have a row, as a share of all. An empty one costs nothing."""
-    return np.minimum(extent / groups, 1)
-
-
-def _waves_of(tile: TileCost, tiling: Tiling, ways: Array, sms: int) -> Waves:
-    """Shares the tiles out as the tile schedulers do."""
-    _, _, tiles, k_tiles, clusters = tiling
-    cuts, room = np.maximum(ways, 1), clusters * tile.ctas
-    work_tiles, length = _ceildiv(tiles * cuts, clusters), _ceildiv(k_tiles, cuts)
-    waves = np.floor(tiles / room)
-    left = tiles - waves * room
-    run = np.maximum(_ceildiv(left * k_tiles, room), _ceildiv(k_tiles, tile.most_slices))
-    streams = (ways == 0) & (left > 0) & (run + tile.overhead_k_tiles < k_tiles)
-    ctas = np.minimum(tile.ctas, _ceildiv(tiles * k_tiles, run * clusters))
-    last_k_tiles = np.where(streams, ctas * run, length)
-    whole_in_last = tiles * cuts - (work_tiles - 1) * clusters
-    in_last = np.where(streams, left * k_tiles / last_k_tiles, whole_in_last)
-    return Waves(
-        work_tiles=np.where(streams, ctas * (waves + 1), work_tiles),
-        full_k_tiles=np.where(streams, ctas * waves * k_tiles, (work_tiles - 1) * length),
-        full_busy=clusters * tile.cluster / sms,
-        last_k_tiles=last_k_tiles,
-        last_busy=in_last * tile.cluster / sms,
-        k_slices=np.where(streams, k_tiles / run + 1, cuts),
-        may_stream=ways == 0,
-        streams=streams,
-    )
-
-
-def _worth_trying(tile: TileCost, tiling: Tiling, ways: Array, workload: Workload) -> Array:
-    """Whether to try each of the `ways`, along a further axis. A lone one is a preset."""
-    waves = (tiling.tiles / (tiling.clusters * tile.ctas))[..., None]
-    if len(ways) == 1:
-        return np.ones(waves.shape, bool)
-    k_tiles = tiling.k_tiles[..., None]
-    is_even = (waves * ways <= 1) & (k_tiles >= ways * FEWEST_K_TILES)
-    is_even &= ways <= tile.most_slices[:, None]
-    is_stream = (k_tiles >= 2 * FEWEST_K_TILES) & (k_tiles <= MAX_STREAM_K_TILES)
-    is_stream &= (waves < MANY_WAVES) & workload.tiles.are_uniform
-    return (ways == 1) | ((tile.may_split[:, None] > 0) & np.where(ways == 0, is_stream, is_even))
-
-
-def _ceildiv(numerator: Any, denominator: Any) -> Array:
-    """The quotient rounded up, and at least 1."""
-    return np.maximum(np.ceil(numerator / denominator), 1)
-
-
-class Traffic(NamedTuple):
-    """What one CTA moves in a k-tile. `merged` remains of `l2_bytes` while neighbours are at the
-    same K. `epilogue` is a tile's cycles; with `overflows`, reductions need too much workspace."""
-
-    fill_cycles: Array
-    l2_bytes: Array
-    merged: Array
-    dram_bytes: Array
-    epilogue: Array
-    overflows: Array
-
-
-def _traffic(
-    tile: TileCost, tiling: Tiling, workload: Workload, sizes: Sizes, m: Array, rates: Rates
-) -> Traffic:
-    down, across = _neighbours(tile, tiling, rates)
-    powers = np.float32(rates.merging_in_clusters), np.float32(rates.merging)
-    merging = np.where(tile.cluster > 1, *powers)
-    fill, l2_bytes, merged = 0, 0, 0
-    for access, extent, size, rows, request_bytes, multicast, readers in (
-        (workload.lhs, m, tile.m, tile.m_rows, tile.m_bytes, tile.m_multicast, across),
-        (workload.rhs, sizes.n, tile.n, tile.n_rows, tile.n_bytes, tile.n_multicast, down),
-    ):
-        # Rows past the edge are not copied.
-        rows = rows * np.minimum(extent / size * tile.cluster / multicast, 1)
-        fill = fill + rows * np.maximum(_request_cycles(access, sizes, rates) / multicast, 1)
-        own = request_bytes * extent / (_ceildiv(extent, size) * size) / multicast
-        l2_bytes = l2_bytes + own
-        merged = merged + np.where(multicast > 1, own, own / readers**merging)
-
-    ctas = tiling.tiles * tile.cluster
-    dram_bytes = _tensor_bytes(workload, sizes, m) + 2 * tile.partial_bytes * ctas
-    if ragged := workload.tiles.ragged_axis:
-        readers = tiling.along_m if ragged == M else tiling.along_n
-        dram_bytes = dram_bytes * (1 + rates.rereads * np.maximum(1 - 1 / readers, 0))
-    splits_sectors = any(_pitch(result, sizes) % SECTOR_BYTES for result in workload.results)
-    epilogue = tile.epilogue + splits_sectors * tile.split_stores
-    overflows = tile.partial_bytes * ctas > MOST_PARTIAL_BYTES
-    per_k_tile = dram_bytes / (ctas * tiling.k_tiles)
-    return Traffic(*np.broadcast_arrays(fill, l2_bytes, merged, per_k_tile, epilogue, overflows))
-
-
-def _neighbours(tile: TileCost, tiling: Tiling, rates: Rates) -> tuple[Array, Array]:
-    """How many tiles along M, and along N, have reads that L2 can merge."""
-    counts = tiling.along_m, tiling.along_n
-    rows, columns = np.where(tile.swapped, counts[::-1], counts)
-    room = np.maximum(rates.merged_readers / tile.cluster, 1)
-    raster_group = np.clip(np.floor(columns / 2), 1, np.minimum(tile.raster, room))
-    across = np.clip(room / np.minimum(rows, raster_group), 1, np.maximum(columns, 1))
-    down = np.clip(rows, 1, room / across)
-    along_m, along_n = np.where(tile.swapped, (across, down), (down, across))
-    return along_m, along_n
-
-
-def _tensor_bytes(workload: Workload, sizes: Sizes, m: Array) -> Array:
-    total = np.zeros_like(m)
-    extents: dict[str, Any] = asdict(sizes) | {M: m}
-    if ragged := workload.tiles.ragged_axis:
-        extents[BATCH] = sizes.batch * _occupied(extents[ragged], sizes.batch)
-    operands = (each for side in (0, 1) for each in operands_on(side, workload.contractions))
-    for access in (*operands, *workload.inputs, *workload.results):
-        size: Any = DTYPES[access.dtype].bits / 8
-        for axis, block in zip(access.axes, access.blocks, strict=True):
-            size = size * (1 if block == WHOLE else extents[axis] / block)
-        total += size / access.parts
-    return total
-
-
-def _request_cycles(access: Access, sizes: Sizes, rates: Rates) -> float:
-    pitch = _pitch(access, sizes)
-    if pitch % SECTOR_BYTES:
-        return rates.split_sector_cycles
-    return rates.split_line_cycles if pitch % LINE_BYTES else 1
-
-
-def _pitch(access: Access, sizes: Sizes) -> int:
-    """The bytes between rows. It assumes a dense tensor, and the best of an unknown M."""
-    axis = access.contiguous_axis
-    extent: int = 0 if axis in (M, None) else getattr(sizes, axis)
-    return extent * DTYPES[access.dtype].bits // 8
-
-
-def _cycles(tile: TileCost, waves: Waves, traffic: Traffic, target: Target) -> Array:
-    """The time of the busiest SM."""
-    rates, card = target.rates, target.card
-    dram_per_cycle = rates.dram_efficiency * card.dram_bytes_per_second / card.hertz / card.sms
-    alone = np.where(waves.work_tiles > 1, tile.k_tile_among_others, tile.k_tile)
-
-    def k_tile(busy: Array, l2_bytes: Array) -> Array:
-        """A k-tile's time, when that fraction of the SMs share L2, DRAM and power."""
-        return _slowest(
-            alone,
-            traffic.fill_cycles,
-            np.where(busy > 0.5, 2, 1) * traffic.dram_bytes / rates.pair_dram_bytes_per_cycle,
-            busy * traffic.dram_bytes / dram_per_cycle,
-            busy * l2_bytes / rates.l2_bytes_per_cycle,
-            busy * (tile.power + rates.l2_power * traffic.l2_bytes),
-        )
-
-    last = k_tile(waves.last_busy, np.where(waves.streams, traffic.l2_bytes, traffic.merged))
-    mainloops = waves.full_k_tiles * k_tile(waves.full_busy, traffic.merged)
-    mainloops += waves.last_k_tiles * last * np.where(waves.streams, rates.stream_slowdown, 1)
-
-    # Tiles that share an SM hide each other's epilogues, all but the last.
-    epilogue = traffic.epilogue
-    together = np.minimum(waves.work_tiles, tile.ctas * tile.consumer_groups)
-    hidden = mainloops / waves.work_tiles * (together - 1)
-    between = np.maximum(epilogue - hidden, rates.unhidden_epilogue * epilogue) / together
-    between = np.where(
-        tile.overlaps, np.maximum(epilogue - mainloops / waves.work_tiles, 0), between
-    )
-    splitk = rates.splitk_latency + waves.k_slices * tile.sum_bytes / rates.partial_bytes_per_cycle
-    ends = (waves.work_tiles - 1) * between + epilogue + (waves.k_slices > 1) * splitk
-
-    start = rates.start + rates.cluster_start * (tile.cluster > 1)
-    start = start + rates.pingpong_start * (tile.consumer_groups > 1)
-    return start + rates.stream_start * waves.may_stream + mainloops + ends
-
-
-def _slowest(*limits: Array) -> Array:
-    """Their 4-norm: limits that are close get in each other's way, and the leaner kernel wins."""
-    return np.sqrt(np.sqrt(sum(np.square(np.square(limit)) for limit in limits)))
+# What the analysis finds this many times slower than its best has hardly ever measured fastest.
+_CONTENDING = 1.3
 
 
 class Estimates(NamedTuple):
@@ -262,7 +42,16 @@ class CostModel:
         self._workload = first.workload.swapped() if first.config.swap_ab else first.workload
         self._target = first.target
         self._tiles = TileCost(*np.array(list(map(tile_cost, candidates)), np.float32).T)
-        self._ways = np.array([0 if split == STREAM else split for split in splits], np.float32)
+        self._ways = ways_of(splits)
+        self._mainloops = set(map(mainloop_kind, candidates))
+        self._traits: dict[int, features.Traits] = {}
+
+    @cached_property
+    def codes(self) -> Array:
+        """For each kernel that a candidate gives, which of the splits it runs."""
+        config = self.candidates[0].config
+        compiled = [replace(config, split_k=split).as_compiled for split in self.splits]
+        return np.array([[each == code for each in compiled] for code in dict.fromkeys(compiled)])
 
     def narrowed(self, numbers: Sequence[int]) -> CostModel:
         """A model of just those of its candidates."""
@@ -270,20 +59,68 @@ class CostModel:
 
     def estimate(self, sizes: Sizes, rows: Sequence[int]) -> Estimates:
         """The estimates at each of `rows`. A split that is not worth trying takes for ever."""
-        tiles, workload = self._tiles, self._workload
-        m = np.maximum(np.array(rows, np.float32), 1)[:, None]
-        sizes = replace(sizes, n=max(sizes.n, 1), batch=max(sizes.batch, 1))
-        tiling = _tiling_of(tiles, workload, sizes, m)
-        traffic = _traffic(tiles, tiling, workload, sizes, m, self._target.rates)
+        tiles, sizes = self._tiles, _nonempty(sizes)
+        m = np.maximum(np.array(rows, np.float32), 1)
+        tiling, traffic = self._tiled(tiles, sizes, m[:, None])
 
-        tried = _worth_trying(tiles, tiling, self._ways, workload)
-        row, candidate, split = np.nonzero(tried)
-        tile = TileCost(*(field[candidate] for field in tiles))
-        chosen = Tiling(*(field[row, candidate] for field in tiling))
-        waves = _waves_of(tile, chosen, self._ways[split], self._target.card.sms)
-        found = np.full(tried.shape, np.inf, np.float32)
-        moved = Traffic(*(field[row, candidate] for field in traffic))
-        found[tried] = _cycles(tile, waves, moved, self._target)
-        found[traffic.overflows] *= AVOIDED
+        def at(row: Array, number: Array, split: Array) -> analytic.Estimate:
+            parts = _taken(tiles, number), _taken(tiling, row, number), _taken(traffic, row, number)
+            return analytic.estimate(*parts, self._ways[split], self._target)
+
+        shape = (len(m), len(self.candidates), len(self.splits))
+        found = np.full(shape, np.inf, np.float32)
+        penalties = np.where(traffic.overflows, np.float32(AVOIDED), np.float32(1))
+        # The first split is none, or a preset. The others are tried where they might beat it.
+        first = analytic.estimate(tiles, tiling, traffic, self._ways[0], self._target)
+        found[..., 0] = first.cycles * penalties
+        bound = _CONTENDING * found[..., 0].min(axis=1, keepdims=True)
+        row, number = np.nonzero(analytic.least_cycles(tiles, tiling, self._target) < bound)
+        parts = _taken(tiles, number), _taken(tiling, row, number)
+        pair, split = np.nonzero(analytic.worth_trying(*parts, self._ways[1:], self._workload))
+        row, number, split = row[pair], number[pair], split + 1
+        found[row, number, split] = at(row, number, split).cycles * penalties[row, number]
+
+        correction = correction_for(self._target)
+        if correction and correction.covers(self._mainloops):
+            bound = _CONTENDING * found.min(axis=(1, 2), keepdims=True)
+            row, number, _ = contenders = np.unravel_index(np.flatnonzero(found <= bound), shape)
+            factors = correction(self._features(at(*contenders), number, sizes, m[row]))
+            corrected = found[contenders] * factors
+            # The others get their row's largest factor, and so stay behind.
+            found *= np.maximum.reduceat(factors, row.searchsorted(range(len(m))))[:, None, None]
+            found[contenders] = corrected
         at_once = tiling.clusters * tiles.ctas * tiles.consumer_groups
         return Estimates(found, tiling.tiles / at_once)
+
+    def uncorrected(self, sizes: Sizes, numbers: Array, ways: Array) -> tuple[Array, Array]:
+        """The analytic cycles of these candidates under these splits, and their features."""
+        tile, sizes = _taken(self._tiles, numbers), _nonempty(sizes)
+        m = np.full(len(numbers), sizes.m, np.float32)
+        found = analytic.estimate(tile, *self._tiled(tile, sizes, m), ways, self._target)
+        return found.cycles, self._features(found, numbers, sizes, m)
+
+    def _tiled(self, tiles: TileCost, sizes: Sizes, m: Array) -> tuple[Tiling, Traffic]:
+        workload, rates = self._workload, self._target.rates
+        tiling = analytic.tiling_of(tiles, workload, sizes, m)
+        return tiling, analytic.traffic_of(tiles, tiling, workload, sizes, m, rates)
+
+    def _features(self, found: analytic.Estimate, numbers: Array, sizes: Sizes, m: Array) -> Array:
+        distinct, positions = np.unique(numbers, return_inverse=True)
+        for number in set(distinct.tolist()) - self._traits.keys():
+            self._traits[number] = features.traits_of(self.candidates[number])
+        traits = np.array([self._traits[number] for number in distinct.tolist()], np.float32)
+        setting = features.setting_of(found, self._workload, sizes, m, self._target)
+        return np.hstack([traits[positions], setting])
+
+
+def ways_of(splits: Sequence[int | str]) -> Array:
+    """Stream-K is a split of 0 ways."""
+    return np.array([0 if split == STREAM else split for split in splits], np.float32)
+
+
+def _nonempty(sizes: Sizes) -> Sizes:
+    return replace(sizes, n=max(sizes.n, 1), k=max(sizes.k, 1), batch=max(sizes.batch, 1))
+
+
+def _taken(record: Record, *index: Array) -> Record:
+    return type(record)(*(field[index] for field in record))

@@ -11,7 +11,7 @@ from typing import Any
 
 from gemmc.dialect.hardware.atoms import SHARED, WARP, Atom, B, atoms_of
 from gemmc.dialect.hardware.layouts import COLUMN, ROW, TENSOR_COLUMNS
-from gemmc.dialect.hardware.targets import PAIR, WARP_SIZE, Target
+from gemmc.dialect.hardware.targets import PAIR, Target
 from gemmc.dialect.plan.config import SCHEDULES, STREAM, Config, Preset
 from gemmc.dialect.plan.kernel_plan import EPILOGUE, SCALES
 from gemmc.dialect.plan.workload import Workload
@@ -25,7 +25,7 @@ from gemmc.runtime.errors import Error
 
 # The shapes worth trying, by family of atom. A preset may name any other.
 _ROWS = {"wgmma": (128, 64, 256, 192), "mma": (128, 256, 64, 32, 16), "tcgen05": (128, 256)}
-_COLUMNS = {"wgmma": (*range(256, 0, -16), 8), "mma": (256, 128, 64, 32)}
+_COLUMNS = {"wgmma": tuple(range(256, 0, -8)), "mma": (256, 128, 64, 32)}
 _COLUMNS["tcgen05"] = (*range(256, 64, -32), 64, 48, 32, 16)
 # A larger accumulator leaves an epilogue too few registers, and the pipeline too few stages.
 _LARGEST_AREA = {"wgmma": 256 * 160, "mma": 128 * 256, "tcgen05": 128 * 256}
@@ -34,10 +34,8 @@ _SMALL_TILE = 192
 _WARPS = {"wgmma": [(8, 1), (4, 1), (4, 2)], "mma": [(2, 4), (4, 2), (2, 2), (1, 4)]}
 _WARPS["tcgen05"] = _WARPS["wgmma"]
 _ALL_WARPS = list(itertools.product((8, 4, 2, 1, 16), (1, 2, 4, 8, 16)))
-_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, STREAM)
+_SPLITS = (*range(1, 9), 10, 12, 16, STREAM)
 _SHAPING = {"tile", "warps", "schedule"}
-# An epilogue is unrolled over a thread's elements, so a heavier one gets no more than these.
-LIGHT_EPILOGUE, _FEW_ELEMENTS = 8, 128
 # More stages hide no more latency, with a producer warpgroup and without.
 _DEEPEST = {True: 12, False: 5}
 
@@ -219,7 +217,7 @@ def _tiles(atom: Atom, workload: Workload) -> list[tuple[int, ...]]:
 def _is_promising(
     atom: Atom, workload: Workload, schedule: str, tile: tuple[int, ...], warps: tuple[int, int]
 ) -> bool:
-    """Whether every warpgroup that the rows allow has work, and the code is quick to compile."""
+    """Whether every warpgroup that the rows allow has work, and scales are few."""
     if atom.issuer == WARP:
         return True
     if atom.uses_tensor_memory:
@@ -230,16 +228,14 @@ def _is_promising(
     # Taking turns measured slower on tiles that groups leave part empty.
     if workload.tiles.ragged_axis and groups > 1:
         return False
-    # A tile that straddles scale blocks has more of them to apply.
+    # A wide tile whose edges fall anywhere in a scale block has a scale for every few columns.
     columns = tile[COLUMN] // workload.accumulators[COLUMN]
     if any(
-        s.outer > 1 and columns > 64 and columns % min(s.outer, 128) for s in workload.rhs.scalings
+        s.outer > 1 and columns > 64 and columns % 16 for s in workload.rhs.scalings
     ):
         return False
-    elements = tile[ROW] * tile[COLUMN] // (math.prod(warps) * WARP_SIZE)
-    is_short = elements <= _FEW_ELEMENTS or workload.epilogue_cost <= LIGHT_EPILOGUE
     down = math.gcd(fullest, rows // atom.m * atom.warps)
-    return is_short and (warps[ROW], math.prod(warps)) == (down, fullest)
+    return (warps[ROW], math.prod(warps)) == (down, fullest)
 
 
 def _completed(candidate: Candidate, preset: Preset) -> Candidate:

@@ -14,6 +14,7 @@ from gemmc.frontend.compile.isolation import worker_limit
 from gemmc.frontend.jit.kernels import CompileJob, Programs, must_persist
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format.description import Program
+from gemmc.tools.calibrate.main import calibrate
 from gemmc.tools.launch import INTERRUPTED
 from gemmc.tools.profile.cli.options import CUBLAS, GEMMC, Options, parse_options
 from gemmc.tools.profile.cli.sweep_flags import GROUPED, as_text
@@ -69,6 +70,9 @@ def run(words: list[str]) -> None:
             raise Error(f"--devices={options.devices}: there is no such GPU")
         if options.device_info:
             output.say(_describe(device))
+            return
+        if options.calibrate:
+            calibrate(device, worker, options.calibration_seconds, options.seed)
             return
         _warn_of_limits(options, device)
         session = Session(options, device, worker, output)

@@ -140,6 +140,8 @@ class Options:
         Sequence[str], Flag(list_of(_operation), ", ".join(_OPERATIONS), ("function",))
     ] = ()
     device_info: Annotated[bool, _switch("describe the device, and stop")] = False
+    calibrate: Annotated[bool, _switch("fit the cost model to this GPU, and stop")] = False
+    calibration_seconds: Annotated[int, Flag(positive, "about how long that times kernels")] = 180
 
     kernels: Annotated[Sequence[str], Flag(items, "names or patterns", ("operation_names",))] = ()
     kernels_file: Annotated[Sequence[str], Flag(list_files.read_patterns, "a file of those")] = ()
@@ -249,6 +251,7 @@ _SWITCHES = {
     *("use_pdl", "enable_sm90_mixed_dtype_shuffle_test"),
     *(name for name, flag in FLAGS.items() if flag.parse is boolean),
 }
+_CALIBRATION_FLAGS = {"calibrate", "calibration_seconds", "devices", "seed"}
 # The flags of cutlass_profiler's other operations.
 _LACKING_FLAGS = {
     r"[hwrspqgtz]|groups|(pad|stride|dilation)_[dhw]|(input|filter|output)_[a-z]|activation|filter"
@@ -329,6 +332,11 @@ def _check_together(options: Options, given: set[str]) -> None:
         warn("a run in which nothing matches or nothing runs is always an error")
     if "candidates" in given and not options.searches:
         raise Error("--candidates sizes a search; add --enable-kernel-performance-search")
+    if "calibration_seconds" in given and not options.calibrate:
+        raise Error("--calibration-seconds sizes a calibration; add --calibrate")
+    if options.calibrate and (others := sorted(given - _CALIBRATION_FLAGS)):
+        found = "an input" if others[0] == "input" else spelled(others[0])
+        raise Error(f"--calibrate chooses its own problems, and cannot take {found}")
     if options.append and not options.output:
         warn("--append has no effect without --output")
 

@@ -1,0 +1,35 @@
+"""Fits the shipped corrections of the cost model to `bench/timings/`. It needs no GPU."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from gemmc.passes.planning.correction import shipped, shipped_path
+from gemmc.runtime.support import files
+from gemmc.tools.calibrate import timings
+from gemmc.tools.calibrate.fitting import examples_of, fit
+
+FOLDER = Path(__file__).with_name("timings")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.fit_model", description=__doc__)
+    parser.add_argument("--score", action="store_true", help="only score what ships")
+    options = parser.parse_args()
+    stored = [timings.read(path) for path in sorted(FOLDER.glob("*.xz"))]
+    for target in dict.fromkeys(each.target for each in stored):
+        examples = examples_of(each for each in stored if each.target == target)
+        if not options.score:
+            fitted = fit(examples.where(~examples.is_held_out))
+            files.write_atomically(shipped_path(target), fitted.encoded())
+        held_out, correction = examples.where(examples.is_held_out), shipped(target)
+        print(f"{target}: {examples.is_real.sum()} timings. On held-out layers:")
+        print(f"  {'analysis alone':16} {held_out.score(None)}")
+        print(f"  {'corrected':16} {held_out.score(correction)}")
+        for kind in dict.fromkeys(held_out.kinds):
+            print(f"  {kind:16} {held_out.where(held_out.kinds == kind).score(correction)}")
+
+
+if __name__ == "__main__":
+    main()

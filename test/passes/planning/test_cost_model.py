@@ -1,0 +1,89 @@
+"""The choice of config, judged by timings from real cards, and for cards of other sizes."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support.tools import ROOT
+
+from gemmc.dialect.hardware.targets import TARGETS
+from gemmc.dialect.plan.workload import Sizes
+from gemmc.passes.planning import best_candidate, correction, layer_configs, ranked
+from gemmc.passes.planning.choice import MAX_KERNELS
+from gemmc.passes.planning.search import cost_model
+from gemmc.tools.calibrate import timings
+from gemmc.tools.calibrate.fitting import examples_of
+from gemmc.tools.calibrate.kinds import KINDS
+
+HOPPER = TARGETS["sm_90a"]
+FILES = sorted((ROOT / "bench" / "timings").glob("*.xz"))
+
+
+@pytest.fixture(scope="module")
+def held_out():
+    stored = map(timings.read, FILES)
+    return [replace(each, points=[p for p in each.points if p.is_held_out]) for each in stored]
+
+
+def test_the_timings_are_small_and_cover_every_kind_on_both_cards(held_out):
+    assert sum(path.stat().st_size for path in FILES) < 2_000_000
+    for card in ("H100", "H200"):
+        points = [p for each in held_out if card in each.card.name for p in each.points]
+        assert {point.kind for point in points} == set(KINDS)
+
+
+def test_the_choice_on_held_out_layers_is_near_the_best(held_out):
+    examples = examples_of(held_out)
+    score = examples.score(correction.shipped("sm_90a"))
+    assert score.points > 500
+    assert score.mean < 1.015 and score.percentile_95 < 1.09
+    assert score.mean < examples.score(None).mean - 0.01
+
+
+def test_the_planner_estimates_as_the_fit_does(held_out):
+    """The one works on all candidates and rows at once, and the other on a list of configs."""
+    each, shipped = held_out[0], correction.shipped("sm_90a")
+    target, compared = HOPPER.on(each.card), 0
+    for point in [point for point in each.points if point.kind == "linear"][:8]:
+        examples = examples_of([replace(each, points=[point])])
+        fitted = np.exp(examples.analytic[0]) * shipped(examples.features[0])
+        entries = ranked(KINDS["linear"].workload, point.sizes, target, {})
+        planned = {entry.config: entry.cycles for entry in entries[:100]}
+        for config, cycles in zip(point.seconds, fitted, strict=True):
+            if config in planned:
+                compared += 1
+                assert planned[config] == pytest.approx(cycles, rel=1e-3)
+    assert compared > 20
+
+
+@pytest.mark.parametrize("kind", ["linear", "gelu", "fp8 by blocks", "4-bit weights", "experts"])
+def test_the_correction_covers_the_usual_search_and_no_other_mainloop(kind):
+    def is_covered(preset):
+        model = cost_model(KINDS[kind].workload, 4096, HOPPER, preset)
+        mainloops = set(map(correction.mainloop_kind, model.candidates))
+        return correction.shipped("sm_90a").covers(mainloops)
+
+    assert is_covered({})
+    assert not is_covered({"schedule": "multistage"})
+
+
+@pytest.mark.parametrize("sms", [132, 114, 78])
+@pytest.mark.parametrize("sizes", [Sizes(512, 4096, 8192), Sizes(1024, 2048, 8192)])
+def test_the_last_wave_fills_the_card_at_hand(sms, sizes):
+    target = HOPPER.on(replace(HOPPER.card, sms=sms, clusters=()))
+    config = best_candidate(KINDS["linear"].workload, sizes, target, {"split_k": 1}).config
+    extents = (sizes.n, sizes.m) if config.swap_ab else (sizes.m, sizes.n)
+    tiles = math.prod(-(-n // size) for n, size in zip(extents, config.tile, strict=False))
+    assert tiles / sms / math.ceil(tiles / sms) > 0.8
+
+
+@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (1280, 8192), (28672, 512)])
+def test_few_kernels_serve_every_m_and_all_are_foreseen(n, k):
+    workload = KINDS["linear"].workload
+    rows = [*range(1, 600, 7), *range(600, 20000, 61), 10**5, 10**7]
+    chosen = {best_candidate(workload, Sizes(m, n, k), HOPPER, {}).config for m in rows}
+    foreseen = layer_configs(workload, Sizes(300, n, k), HOPPER, {})
+    assert chosen <= set(foreseen)
+    assert foreseen[0] == best_candidate(workload, Sizes(300, n, k), HOPPER, {}).config
+    assert len({config.as_compiled for config in foreseen}) <= MAX_KERNELS == 32

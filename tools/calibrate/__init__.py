@@ -1,0 +1,1 @@
+"""Times many kernels on a GPU, and fits the cost model's correction to them."""

@@ -1,0 +1,60 @@
+"""`gemm-profile --calibrate`: fits the cost model to the GPU at hand, and stores the result."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from gemmc.dialect.hardware.targets import Target, find_target
+from gemmc.passes.planning.correction import calibration_path, correction_for
+from gemmc.runtime.errors import Error
+from gemmc.runtime.support import files
+from gemmc.runtime.support.environment import make_cache_folder
+from gemmc.tools.calibrate import timings
+from gemmc.tools.calibrate.collecting import collect
+from gemmc.tools.calibrate.fitting import examples_of, fit
+from gemmc.tools.calibrate.timings import Timings
+from gemmc.tools.profile.worker import DeviceInfo, Worker
+
+# Fewer held-out points cannot tell a better model from a lucky one.
+_FEWEST_POINTS = 30
+# The compiles must not keep the worker from feeding the GPU.
+_NICENESS = 5
+
+
+def calibrate(device: DeviceInfo, worker: Worker, seconds: float, seed: int) -> None:
+    """Adds to the timings that the card has already, so that a further run improves the fit."""
+    if device.card is None:
+        raise Error("--calibrate times kernels, so it needs a GPU")
+    make_cache_folder()
+    target = find_target(device.target).on(device.card)
+    path = timings_path(target)
+    found = Timings(target.name, target.card, timings.read(path).points if path.exists() else [])
+    print(f"Timing kernels on {device.name} for about {seconds:.0f} s. Keep other work off it.")
+    os.nice(_NICENESS)
+    for points in collect(target, worker, seconds, seed + len(found.points)):
+        found.points.extend(points)
+        files.write_atomically(path, found.encoded())
+        count = sum(len(point.seconds) for point in points)
+        print(f"  {points[0].kind}: {count} timings of {len(points)} problems", flush=True)
+    print(f"The timings are in '{path}'.")
+    store_if_better(found, target)
+
+
+def timings_path(target: Target) -> Path:
+    return calibration_path(target.card.name, target.name).with_suffix(".timings.xz")
+
+
+def store_if_better(found: Timings, target: Target) -> None:
+    if sum(point.is_held_out for point in found.points) < _FEWEST_POINTS:
+        raise Error("these timings are too few to fit to; run it again, which adds to them")
+    examples, current = examples_of([found]), correction_for(target)
+    fitted = fit(examples.where(~examples.is_held_out), current)
+    before, after = map(examples.where(examples.is_held_out).score, (current, fitted))
+    print(f"On layers that were left out of the fit, the choice was {before}.")
+    if after.mean >= before.mean:
+        print("The new fit is no better, so the model stays as it is.")
+        return
+    path = calibration_path(target.card.name, target.name)
+    files.write_atomically(path, fitted.encoded())
+    print(f"It is now {after}.\nLater processes plan by '{path}'.")

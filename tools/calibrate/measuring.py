@@ -1,0 +1,116 @@
+"""Times trials, in the process that has the GPU. One takes some tens of milliseconds."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import time
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
+
+import numpy as np
+
+from gemmc.dialect.analysis.signature import parameter_shapes
+from gemmc.dialect.plan.config import Config
+from gemmc.dialect.plan.workload import DEFAULT_ALIGN, Sizes
+from gemmc.frontend.specialize.to_mlir import emit_module
+from gemmc.runtime import Kernel
+from gemmc.runtime.arrays import ArrayView, view_of
+from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.format.description import Program
+from gemmc.runtime.timing import Stopwatch, stopwatch_for
+from gemmc.tools.calibrate.kinds import KINDS
+from gemmc.tools.calibrate.sampling import Trial
+from gemmc.tools.calibrate.timings import Point
+
+Shape = tuple[int, ...]
+
+# A graph of this length hides most of its launch.
+_GRAPH_SECONDS, _MOST_CALLS = 1.2e-4, 12
+_ROUNDS = 3
+_L2_MULTIPLE = 4
+# Large arrays repeat so many draws. A prime keeps their rows distinct.
+_DRAWS = 262_139
+_ARRAY_ALIGNMENT = 1024
+# The type of groups' ends, which are the one argument that cannot be random.
+_ENDS = "i32"
+
+
+def measure(
+    kind: str, trials: Sequence[Trial], programs: Mapping[Config, Program], seconds: float
+) -> list[Point]:
+    """Times as many of the trials as there is time for."""
+    deadline = time.monotonic() + seconds
+    module, function = emit_module(KINDS[kind].problem)
+    with module.context:
+        shapes = [[x or () for x in parameter_shapes(function, each.sizes)] for each in trials]
+    signature = next(iter(programs.values())).signature
+    dtypes = [each.dtype for each in (*signature.arguments, *signature.results)]
+    split, points = len(signature.arguments), []
+    kernel = cache(lambda config: Kernel(programs[config]))
+    loaded: set[Config] = set()
+    with stopwatch_for([]) as watch:
+        arenas = [
+            _Arena(watch, *each) for each in zip(dtypes, zip(*shapes, strict=True), strict=True)
+        ]
+        for trial, own in zip(trials, shapes, strict=True):
+            ends = watch.copy([_ends(trial.sizes)])[0] if _ENDS in dtypes else None
+
+            def call(
+                config: Config, own: Sequence[Shape] = own, ends: object = ends
+            ) -> partial[object]:
+                arrays = [
+                    ends if arena.dtype == _ENDS else arena.take(shape)
+                    for arena, shape in zip(arenas, own, strict=True)
+                ]
+                return partial(kernel(config).run, arrays[:split], arrays[split:], watch.stream)
+
+            for config in set(trial.configs) - loaded:
+                call(config)()
+            loaded.update(trial.configs)
+            count = min(math.ceil(_GRAPH_SECONDS / trial.rough_seconds), _MOST_CALLS)
+            graphs = [[call(config) for _ in range(count)] for config in trial.configs]
+            each = (total / count for total in watch.median_seconds(graphs, _ROUNDS, warm_up=1))
+            points.append(Point(kind, trial.sizes, dict(zip(trial.configs, each, strict=True))))
+            if time.monotonic() > deadline:
+                break
+    return points
+
+
+class _Arena:
+    """Random values, from which each call takes the next array, so that none is found in L2."""
+
+    def __init__(self, watch: Stopwatch, dtype: str, shapes: Sequence[Shape]) -> None:
+        self.dtype, self._bytes, self._used = dtype, DTYPES[dtype].bytes, 0
+        largest = max(self._strides(shape)[0] for shape in shapes)
+        self._size = largest + _L2_MULTIPLE * watch.gpu.l2_bytes // self._bytes
+        (self._whole,) = watch.copy([view_of(_draws(dtype))._replace(shape=(self._size,))])
+
+    def take(self, shape: Shape) -> ArrayView:
+        size, *strides = self._strides(shape)
+        start = self._used if self._used + size <= self._size else 0
+        self._used = start + size + -size % _ARRAY_ALIGNMENT
+        address = self._whole.address + start * self._bytes
+        view: ArrayView = self._whole._replace(shape=shape, strides=tuple(strides), address=address)
+        return view
+
+    def _strides(self, shape: Shape) -> list[int]:
+        """The array's size, and then its strides. Rows are as aligned as the example's were."""
+        unit = DEFAULT_ALIGN // self._bytes if shape[-1] > 1 else 1
+        padded = (*shape[:-1], shape[-1] + -shape[-1] % unit)
+        return list(itertools.accumulate(reversed(padded), int.__mul__, initial=1))[::-1]
+
+
+def _draws(dtype: str) -> object:
+    """As in a model, since a GPU's power depends on its data. Bytes take any value."""
+    generator = np.random.default_rng(0)
+    if DTYPES[dtype].kind == "float":
+        return generator.standard_normal(_DRAWS, np.float32).astype(DTYPES[dtype].numpy)
+    return generator.integers(0, 256, _DRAWS).astype(DTYPES[dtype].numpy)
+
+
+def _ends(sizes: Sizes) -> object:
+    """Each row goes to a random group, some of which are three times as likely as others."""
+    generator = np.random.default_rng(sizes.m)
+    odds = generator.uniform(0.5, 1.5, sizes.batch)
+    return generator.multinomial(sizes.m, odds / odds.sum()).cumsum().astype(np.int32)
