@@ -119,7 +119,11 @@ def read(path: Path) -> Correction:
         low, high = np.array(list(contents["features"].values()), np.float32).T
         layers = [np.array(layer, np.float32, ndmin=2) for layer in contents["layers"]]
         correction = Correction(frozenset(contents["mainloops"]), low, high, layers)
-        if not (layers and layers[-1].shape[1] == 1 and np.isfinite(correction(np.array([low, high]))).all()):
+        if not (
+            layers
+            and layers[-1].shape[1] == 1
+            and np.isfinite(correction(np.array([low, high]))).all()
+        ):
             raise ValueError("it gives no number")
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise Error(f"{path}: it is damaged ({error!r}); {again}") from None

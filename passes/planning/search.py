@@ -230,9 +230,7 @@ def _is_promising(
         return False
     # A wide tile whose edges fall anywhere in a scale block has a scale for every few columns.
     columns = tile[COLUMN] // workload.accumulators[COLUMN]
-    if any(
-        s.outer > 1 and columns > 64 and columns % 16 for s in workload.rhs.scalings
-    ):
+    if any(s.outer > 1 and columns > 64 and columns % 16 for s in workload.rhs.scalings):
         return False
     down = math.gcd(fullest, rows // atom.m * atom.warps)
     return (warps[ROW], math.prod(warps)) == (down, fullest)

@@ -41,11 +41,11 @@ def profile(flags, module="gemmc.tools.profile.main"):
 
 
 def made_up(count):
-    """Timings of a card on which a swapped product takes half as long again."""
+    """Timings of a card on which a product takes half as long again unless it is swapped."""
     generator, points = random.Random(0), []
     for sizes in (LINEAR.draw(generator) for _ in range(count)):
         entries = ranked(LINEAR.workload, sizes, ADA, {})[:12]
-        slowed = {e.config: e.cycles * (1 + e.config.swap_ab / 2) / 2e9 for e in entries}
+        slowed = {e.config: e.cycles * (1.5 - e.config.swap_ab / 2) / 2e9 for e in entries}
         points.append(timings.Point("linear", sizes, slowed))
     return timings.Timings("sm_89", ADA.card, points)
 
@@ -62,7 +62,7 @@ def test_a_calibration_changes_the_choice_on_its_card_alone(monkeypatch, capsys)
     main.store_if_better(made_up(200), ADA)
     assert "It is now" in capsys.readouterr().out
     correction._correction_for.cache_clear()
-    assert swaps(ADA) == 0 < before == swaps(other)
+    assert swaps(ADA) == 6 > before == swaps(other)
 
 
 def test_a_fit_that_is_no_better_or_has_too_little_to_go_by_is_not_stored(monkeypatch, capsys):
