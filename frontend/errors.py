@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -26,7 +25,7 @@ PYTHON_TERMS = Terms(
     other_op="this operation",
     equals="=",
     whole="None",
-    operand="an argument under .T, .mT, gemmc.unpack, gemmc.scale or an .astype that loses nothing",
+    widen="broadcast one of them to that shape before the call",
     line_up="reduce with keepdims=True",
     repack="only K can be packed, so pack that one or transpose the operand, as in x @ w.T",
     per_batch="for groups along K, pass a value of shape [G, 1, N] and let it broadcast",
@@ -69,21 +68,17 @@ def error_here(message: str) -> Error:
 
 
 @contextmanager
-def in_python_terms(
-    nodes: Sequence[Any], sites: Sequence[Site | None] = (), origin: str = ""
-) -> Iterator[None]:
+def in_python_terms(nodes: Sequence[Any], sites: Sequence[Site | None]) -> Iterator[None]:
     """Words a rule's violation for a user of Python, at its node's site or else the current one.
 
-    Each node has an `op`. `origin` is how the user wrote the op that made a refused operand.
+    Each node has an `op`.
     """
     try:
         yield
     except Violation as violation:
-        terms, node = PYTHON_TERMS, violation.node
-        if origin and "source" in violation.fields:
-            terms = replace(terms, ops={violation.fields["source"]: origin})
-        message = violation.worded(terms, None if node is None else nodes[node].op)
-        raise error_at(sites[node] if sites and node is not None else None, message) from None
+        node = violation.node
+        message = violation.worded(PYTHON_TERMS, None if node is None else nodes[node].op)
+        raise error_at(None if node is None else sites[node], message) from None
 
 
 def missing_attribute(message: str) -> MissingAttributeError:

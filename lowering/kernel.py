@@ -22,7 +22,7 @@ from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value, shape_of
 from gemmc.dialect.ir.index_builder import Int, i32, shared_constants
 from gemmc.dialect.ir.scf_builder import find_all
-from gemmc.dialect.ops.grid_reduce import FOLLOWS, formula_of
+from gemmc.dialect.ops.grid_reduce import LAUNCH_OF, formula_of
 from gemmc.dialect.ops.mma import Mma
 from gemmc.dialect.ops.pipeline import MBARRIERS, Pipeline, Shared
 from gemmc.dialect.ops.tensor_memory import TensorAlloc
@@ -51,7 +51,8 @@ _SHARED_SYMBOL = "shared_memory"
 
 def lower_kernel(launches: Sequence[ir.OpView]) -> None:
     """Emits the `gpu.module` at the insertion point. The functions have the same arguments."""
-    module = _Module(next(each for each in launches if FOLLOWS not in each.attributes))
+    named = (each for each in launches if read(each, LAUNCH_OF) in (None, read(each, "sym_name")))
+    module = _Module(next(named, launches[0]))
     for function in launches:
         _add_launches(function, module)
     module.describe(limits_workspace=len(launches) > 1)

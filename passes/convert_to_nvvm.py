@@ -2,13 +2,14 @@ from __future__ import annotations
 
 from mlir import ir
 
-from gemmc.dialect.analysis.axes import product_of
+from gemmc.dialect.analysis.axes import product_of, sweep_of
 from gemmc.dialect.ir.attributes import read
 from gemmc.dialect.ir.scf_builder import find_all
-from gemmc.dialect.ops.grid_reduce import LAUNCH_OF
+from gemmc.dialect.ops.grid_reduce import FOLLOWS, LAUNCH_OF
 from gemmc.dialect.ops.mma import Mma
 from gemmc.dialect.ops.pipeline import Pipeline
 from gemmc.dialect.ops.tensor_memory import MmaInto
+from gemmc.dialect.ops.tile import WarpOrigin
 from gemmc.lowering.kernel import lower_kernel
 from gemmc.passes.utils.base import Pass
 from gemmc.runtime.errors import Error
@@ -28,10 +29,13 @@ class ConvertToNvvm(Pass):
 
     def run_on_function(self, function: ir.OpView) -> None:
         launches = _launches_with(function)
-        if function != launches[-1] or not any(map(_multiplies, launches)):
+        is_sweep = FOLLOWS in function.attributes or sweep_of(function)
+        if function != launches[-1] or not (is_sweep or any(map(_multiplies, launches))):
             return
         if any(_multiplies(launch) and not find_all(launch, Pipeline) for launch in launches):
             raise Error(f"{self.name} needs staged copies; run the passes up to gemm-stage-copies")
+        if is_sweep and not find_all(function, WarpOrigin):
+            raise Error(f"{self.name} needs subtiles; run the passes up to gemm-split-epilogue")
         with ir.InsertionPoint(function):
             lower_kernel(launches)
         for launch in launches:

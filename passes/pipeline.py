@@ -8,6 +8,7 @@ from mlir import ir
 
 from gemmc.dialect.verify.function import verify
 from gemmc.lowering.emit.program import build_program
+from gemmc.passes.configure.cut_kernels import CutKernels
 from gemmc.passes.configure.selection import SelectAtom, SelectStages, SelectTiling
 from gemmc.passes.configure.swap_operands import SwapOperands
 from gemmc.passes.convert_to_nvvm import ConvertToNvvm
@@ -23,16 +24,19 @@ from gemmc.passes.mainloop.stage_copies import StageCopies
 from gemmc.passes.mainloop.stage_sums import StageSums
 from gemmc.passes.schedule.schedule_tiles import ScheduleTiles
 from gemmc.passes.schedule.split_launches import SplitLaunches
+from gemmc.passes.tiling.sweep import TileSweep
 from gemmc.passes.tiling.tile import Tile
 from gemmc.passes.utils.base import Pass
 from gemmc.runtime.format.description import Program
 
 PIPELINE: tuple[type[Pass], ...] = (
+    CutKernels,
     SelectAtom,
     SelectTiling,
     SelectStages,
     SwapOperands,
     Tile,
+    TileSweep,
     SplitLaunches,
     ScheduleTiles,
     AssignLayouts,
@@ -54,7 +58,7 @@ PIPELINE: tuple[type[Pass], ...] = (
 def compile_module(
     module: ir.Module, build: Callable[[ir.Operation, str], Program] = build_program
 ) -> Program:
-    """Runs every pass on `module`, in place, and assembles its one kernel."""
+    """Runs every pass on `module`, in place, and assembles its one function's program."""
     source = str(module)
     verify(module.operation)
     for pass_type in PIPELINE:

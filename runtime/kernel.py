@@ -165,7 +165,8 @@ class Kernel:
         self, plan: CallPlan, numbers: Sequence[Any], stream: int | None, views: Sequence[ArrayView]
     ) -> list[Any]:
         device = device_for(views, stream)
-        with device.host_call(plan.work, stream) as call:
+        is_linked = any(variant.further for variant in self.program.variants)
+        with device.host_call(plan.chained_work if is_linked else plan.work, stream) as call:
             count = len(self.program.signature.results)
             results, in_order = plan.from_host(views, numbers, call, count)
             values = self._checker.named(in_order)

@@ -236,7 +236,10 @@ class _Job:
             if self.options.emit == "c":
                 return c_header(kernel, name=self.options.name).encode()
             return kernel.to_bytes()
-        cubin = self._compile(module).variants[0].cubin
+        variant = self._compile(module).variants[0]
+        cubin = variant.cubin
+        if variant.further:
+            raise Error("--emit=cubin writes one kernel, and this is several; use --emit=kernel")
         if cubin is None:
             raise Error("--emit=cubin needs ptxas: pip install nvidia-cuda-nvcc")
         return cubin

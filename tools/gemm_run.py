@@ -15,6 +15,7 @@ from mlir import ir
 
 from gemmc.dialect.analysis.axes import products_of
 from gemmc.dialect.analysis.extents import extents_of, parameters_of
+from gemmc.dialect.analysis.kernels import needs_cutting
 from gemmc.dialect.analysis.operand_chains import operand_chains
 from gemmc.dialect.analysis.signature import (
     alignments,
@@ -116,6 +117,13 @@ def _only_function(module: ir.Module, name: str) -> ir.OpView:
             f"{name}: error: found {len(functions)} functions that hold a product; "
             "gemm-run needs exactly one, as that is what the reference evaluates"
         )
+    if needs_cutting(functions[0]):
+        raise Error(
+            f"{name}: error: the function is several kernels, and gemm-run checks one; "
+            "gemm-opt --gemm-cut-kernels prints each as a function"
+        )
+    if not products_of(functions[0]):
+        raise Error(f"{name}: error: the function is a sweep, and gemm-run checks a product")
     return functions[0]
 
 

@@ -10,7 +10,7 @@ from mlir import ir
 
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value, shape_of
-from gemmc.dialect.ops.problem import Broadcast, Matmul, PerGroup, Reduce, Scale, Slice
+from gemmc.dialect.ops.problem import Broadcast, Matmul, PerGroup, Reduce, Scale, Slice, Sweep
 from gemmc.dialect.plan.workload import BATCH, WHOLE, M, N
 from gemmc.dialect.rules.axes import (
     Label,
@@ -29,6 +29,7 @@ from gemmc.dialect.rules.graph import (
     PER_GROUP,
     POOL,
     REDUCE,
+    ROOTS,
     SCALE,
     SLICE,
     SPLIT,
@@ -57,9 +58,23 @@ def products_of(function: ir.OpView) -> list[Matmul]:
 
 
 def product_of(function: ir.OpView) -> Matmul | None:
-    """The first product. Any others have its types, its options and one of its operands."""
+    """The first product. A kernel's others have its types, its options and one of its operands."""
     blocks = function.regions[0].blocks
     return next((op for block in blocks for op in block if isinstance(op, Matmul)), None)
+
+
+def sweep_of(function: ir.OpView) -> Sweep | None:
+    blocks = function.regions[0].blocks
+    return next((op for block in blocks for op in block if isinstance(op, Sweep)), None)
+
+
+def is_problem(op: ir.OpView) -> bool:
+    """Whether an op is a function at the problem level."""
+    return op.operation.name == "func.func" and bool(product_of(op) or sweep_of(op))
+
+
+def grouped_axis_of(function: ir.OpView) -> str | None:
+    return product.grouped_axis if (product := product_of(function)) else None
 
 
 class ProblemGraph:
@@ -94,7 +109,7 @@ class ProblemGraph:
         known: dict[int, Labels] = {}
         for number, node in enumerate(self.nodes):
             given = [known.get(operand) for operand in node.operands]
-            if node.op == MATMUL:
+            if node.op in ROOTS:
                 known[number] = _PRODUCT_LABELS[-node.ndim :]
             elif (labels := result_labels(self.nodes, number, given)) is not None:
                 known[number] = labels
@@ -159,8 +174,12 @@ def uses_in_order(roots: list[Use], *, shapes: bool = False) -> Iterator[Use]:
     return depth_first(roots, lambda use: operand_uses(use, shapes=shapes))
 
 
-def product_use(product: Matmul) -> Use:
+def product_use(product: Matmul | Sweep) -> Use:
     return Use(product.result, (BATCH, M, N)[-len(shape_of(product.result)) :])
+
+
+def swept_argument(sweep: Sweep) -> Use:
+    return next(uses_in_order([product_use(sweep)]))
 
 
 def is_reduced_over_batch(use: Use) -> bool:

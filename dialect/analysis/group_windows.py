@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from mlir import ir
 
-from gemmc.dialect.analysis.axes import body_of, dependent_labels, labelled_uses, products_of
+from gemmc.dialect.analysis.axes import body_of, dependent_labels, grouped_axis_of, labelled_uses
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ops.problem import Broadcast, Iota, Matmul, PerGroup, Slice
 from gemmc.dialect.plan.workload import K, M, N, WorkTiles
@@ -25,7 +25,7 @@ class Lead(NamedTuple):
 
 def work_tiles_of(function: ir.OpView) -> WorkTiles:
     """Tiles span groups if the epilogue has a step, a split or a window along their axis."""
-    axis = products_of(function)[0].grouped_axis
+    axis = grouped_axis_of(function)
     spans_groups = axis in (M, N) and any(
         label.axis == axis and not (label.is_full or label.is_whole)
         for use, labels in labelled_uses(function).items()
@@ -37,7 +37,7 @@ def work_tiles_of(function: ir.OpView) -> WorkTiles:
 
 def leads_of(function: ir.OpView) -> dict[Value, Lead]:
     """A value that takes only its shape from the product has none, and counts as `Lead()`."""
-    axis, known = products_of(function)[0].grouped_axis, dependent_labels(body_of(function))
+    axis, known = grouped_axis_of(function), dependent_labels(body_of(function))
     along = {value: x for value, labels in known.items() for x in labels if x.axis == axis}
     leads: dict[Value, Lead] = {}
 

@@ -19,6 +19,8 @@ from gemmc.dialect.analysis.axes import (
     granularity,
     products_of,
     result_uses,
+    sweep_of,
+    swept_argument,
     uses_in_order,
 )
 from gemmc.dialect.analysis.extents import (
@@ -64,14 +66,20 @@ def signature_of(function: ir.OpView) -> Signature:
             packed_axis = per_byte.index(max(per_byte))
         return LabelledParameter(name, dtype, shape, tuple(zip(range(len(sizes)))), packed_axis)
 
-    result_names = ["result"] if len(results) == 1 else [f"result{i}" for i in range(len(results))]
+    names = parameter_names(arguments, len(results))
     return build_signature(
-        [parameter(_name_of(value, i), value, i) for i, value in enumerate(arguments)],
-        [parameter(result_names[i], value, i) for i, value in enumerate(results)],
+        [parameter(names[i], value, i) for i, value in enumerate(arguments)],
+        [parameter(names[len(arguments) + i], value, i) for i, value in enumerate(results)],
         {Label(name): str(size) for name, size in extents.static.items()},
         extents.divisions,
         _in_place_pairs(function, extents),
     )
+
+
+def parameter_names(arguments: Sequence[Value], results: int) -> list[str]:
+    given = (x.location.name_str if x.location.is_a_name() else "" for x in arguments)
+    names = [name or f"arg{position}" for position, name in enumerate(given)]
+    return names + (["result"] if results == 1 else [f"result{i}" for i in range(results)])
 
 
 def requirements(function: ir.OpView) -> tuple[Assumption, ...]:
@@ -81,11 +89,13 @@ def requirements(function: ir.OpView) -> tuple[Assumption, ...]:
     """
     extents = extents_of(function)
     arguments = list(body_of(function).arguments)
+    sweep = sweep_of(function)
+    sources = [swept_argument(sweep)] if sweep else [x.argument for x in _chains(function)]
     sizes = {
-        label.axis: f"arg{arguments.index(chain.argument.value)}_size{dim}"
-        for chain in reversed(_chains(function))
-        for dim, label in enumerate(extents.of_value[chain.argument.value])
-        if chain.argument.axes[dim] != K
+        label.axis: f"arg{arguments.index(source.value)}_size{dim}"
+        for source in reversed(sources)
+        for dim, label in enumerate(extents.of_value[source.value])
+        if source.axes[dim] != K
     }
     divisions = list(extents.divisions)
     aligned = zip(parameters_of(function), alignments(function), strict=True)
@@ -193,12 +203,6 @@ def _part_start(extents: Extents, value: Value) -> Label | None:
 
 def _is_tensor(value: Value) -> bool:
     return isinstance(value.type, ir.RankedTensorType)
-
-
-def _name_of(argument: Value, position: int) -> str:
-    location = argument.location
-    name = location.name_str if location.is_a_name() else ""
-    return name or f"arg{position}"
 
 
 def _chains(function: ir.OpView) -> list[OperandChain]:

@@ -17,6 +17,8 @@ from gemmc.dialect.analysis.axes import (
     operand_uses,
     products_of,
     result_uses,
+    sweep_of,
+    swept_argument,
     uses_in_order,
 )
 from gemmc.dialect.analysis.extents import extents_of
@@ -51,8 +53,10 @@ _RESHAPE_KINDS = {Slice: "slice", Reduce: "reduce", Broadcast: "spread"}
 
 
 def describe(function: ir.OpView) -> Workload:
-    """Gives the workload in the caller's orientation, also after the operands have been swapped."""
-    product, contractions = products_of(function)[0], contractions_of(function)
+    """Gives the workload in the caller's orientation, also after the operands have been swapped.
+
+    A sweep's has no contraction, and its first input is the array that it runs over.
+    """
     arguments = list(body_of(function).arguments)
     aligns, blocks = alignments(function), granularity(function)
 
@@ -92,6 +96,19 @@ def describe(function: ir.OpView) -> Workload:
         axes = chain.argument.axes
         return Access(chain.dtype, axes, align, scalings, (), chain.interleaved, chain.parts)
 
+    results = result_uses(function)
+    epilogue = [use for use in uses_in_order(results) if use.axes and K not in use.axes]
+    loaded = [use for use in epilogue if isinstance(use.value.owner, ir.Block)]
+    if sweep := sweep_of(function):
+        loaded = list(dict.fromkeys([swept_argument(sweep), *loaded]))
+    inputs = tuple(access(use, arguments.index(use.value)) for use in loaded)
+    outputs = tuple(access(use, len(arguments) + i) for i, use in enumerate(results))
+    cost = math.ceil(sum(_cost(use) * _density(use, blocks) for use in epilogue))
+    reshapes = tuple(_reshapes(function, blocks))
+    if sweep:
+        return Workload((), inputs, outputs, cost, reshapes=reshapes)
+
+    product, contractions = products_of(function)[0], contractions_of(function)
     chains = contractions[0].lhs, contractions[0].rhs
     lhs, rhs = (operand_access(operands_on(side, contractions)) for side in (0, 1))
     late_scales = [
@@ -100,14 +117,11 @@ def describe(function: ir.OpView) -> Workload:
         for blocking in operand.scalings
         if (blocking.outer, blocking.depth) == (1, WHOLE)
     ]
-    results = result_uses(function)
-    epilogue = [use for use in uses_in_order(results) if use.axes and K not in use.axes]
-    inputs = [use for use in epilogue if isinstance(use.value.owner, ir.Block)]
     workload = Workload(
         tuple(Contraction(lhs, rhs, each.accumulator) for each in contractions),
-        (*late_scales, *(access(use, arguments.index(use.value)) for use in inputs)),
-        tuple(access(use, len(arguments) + i) for i, use in enumerate(results)),
-        len(late_scales) + math.ceil(sum(_cost(use) * _density(use, blocks) for use in epilogue)),
+        (*late_scales, *inputs),
+        outputs,
+        len(late_scales) + cost,
         Product(
             dtype_of_value(product.result).name,
             product.op,
@@ -117,7 +131,7 @@ def describe(function: ir.OpView) -> Workload:
             _tail_bits(function, chains),
             product.exact,
         ),
-        tuple(_reshapes(function, blocks)),
+        reshapes,
         work_tiles_of(function),
     )
     return workload.swapped() if read(function, SWAPPED, False) else workload

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from numbers import Integral, Real
 
 import numpy as np
@@ -17,8 +17,12 @@ from gemmc.runtime.format.expressions import Expressions, names_in
 
 
 def read_arguments(
-    parameters: Sequence[Parameter], arguments: Sequence[object], extents: Extents
+    parameters: Sequence[Parameter],
+    arguments: Sequence[object],
+    any_type: Collection[int],
+    extents: Extents,
 ) -> list[Array]:
+    """The arrays at the positions in `any_type` are checked only for their shapes."""
     if len(arguments) != len(parameters):
         names = ", ".join(parameter.name for parameter in parameters)
         raise Error(
@@ -27,8 +31,8 @@ def read_arguments(
     arrays = [
         _read_scalar(parameter, given)
         if parameter.shape is None
-        else _read_tensor(parameter, given)
-        for parameter, given in zip(parameters, arguments, strict=True)
+        else (np.asarray(given) if at in any_type else _read_tensor(parameter, given))
+        for at, (parameter, given) in enumerate(zip(parameters, arguments, strict=True))
     ]
     _check_shapes(
         [

@@ -7,15 +7,16 @@ type.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 
 import numpy as np
 from mlir import ir
 
-from gemmc.dialect.analysis.axes import body_of, dependent_labels, products_of
+from gemmc.dialect.analysis.axes import body_of, dependent_labels, product_of, products_of
 from gemmc.dialect.analysis.extents import extents_of
 from gemmc.dialect.analysis.group_windows import Lead, leads_of
+from gemmc.dialect.analysis.kernels import needs_cutting, outline_kernels
 from gemmc.dialect.analysis.operand_chains import is_interleaved, operand_chains, operand_dtype
 from gemmc.dialect.analysis.signature import signature_of
 from gemmc.dialect.evaluator import gemm_ops
@@ -24,10 +25,12 @@ from gemmc.dialect.evaluator.elementwise import RULES
 from gemmc.dialect.ir.casts import Array, as_float, convert, narrow
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value, shape_of
+from gemmc.dialect.ir.scf_builder import terminator_of
 from gemmc.dialect.ops import problem
 from gemmc.dialect.plan.workload import WHOLE, K, M, N
 from gemmc.dialect.rules.axes import count_blocks
 from gemmc.runtime.dtypes import DTYPES, DType
+from gemmc.runtime.errors import Error
 
 
 def evaluate(
@@ -46,11 +49,37 @@ def evaluate(
     `product_error` makes the product wrong by that share, to show what becomes of such an error.
     `sum_error` does the same for each sum or mean of floats.
     """
+    run = partial(_evaluate_kernel, wide=wide, product_error=product_error, sum_error=sum_error)
+    if not needs_cutting(function):
+        return run(function, arguments, ())
+    parameters = list(body_of(function).arguments)
+    if len(arguments) != len(parameters):
+        raise Error(f"the function takes {len(parameters)} arguments; got {len(arguments)}")
+    values = dict(zip(parameters, arguments, strict=True))
+    with function.context, function.location:
+        scratch = ir.Module.create()
+        for kernel, inputs, outputs in outline_kernels(function, scratch):
+            computed = [at for at, value in enumerate(inputs) if value not in parameters]
+            results = run(kernel, [values[value] for value in inputs], computed)
+            values.update(zip(outputs, results, strict=True))
+    return [np.array(values[value]) for value in terminator_of(body_of(function)).operands]
+
+
+def _evaluate_kernel(
+    function: ir.OpView,
+    arguments: Sequence[Array | float],
+    handed_on: Collection[int],
+    wide: bool,
+    product_error: float,
+    sum_error: float,
+) -> list[Array]:
+    """The arguments at the positions in `handed_on` come from earlier kernels, and may be wide."""
     body = body_of(function)
     ops, returned = _live_ops(body)
     readers = Counter([*returned, *(operand for op in ops for operand in op.operands)])
     with np.errstate(all="ignore"):
-        arrays = read_arguments(signature_of(function).arguments, arguments, extents_of(function))
+        parameters = signature_of(function).arguments
+        arrays = read_arguments(parameters, arguments, handed_on, extents_of(function))
         values = dict(zip(body.arguments, arrays, strict=True))
         values |= _unpacked_operands(function, values)
         padding = _Padding(function, values)
@@ -76,7 +105,7 @@ class _Padding:
     every slice of the rows."""
 
     def __init__(self, function: ir.OpView, arguments: dict[Value, Array]) -> None:
-        product = products_of(function)[0]
+        product = product_of(function)
         # For each value that has such rows: their dimension, and the first of them.
         self._starts: dict[Value, tuple[int, int]] = {}
         if not isinstance(product, problem.GroupedMatmul) or (axis := product.grouped_axis) == K:
@@ -155,6 +184,8 @@ def _apply(
             result = reduced.reshape([reduced.shape[dim] for dim in op.kept_dims])
         case problem.Scale():
             result = gemm_ops.scale(op.block, *operands)
+        case problem.Sweep():
+            result = operands[0]
         case problem.Transpose():
             result = operands[0].swapaxes(-1, -2)
         case problem.Broadcast():

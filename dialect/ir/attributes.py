@@ -89,4 +89,5 @@ def from_record(record: Any) -> Any:
         return record
     ((name, fields),) = record.items()
     kind = _RECORDS[name]
-    return kind(**{f.name: from_record(fields.get(f.name)) for f in dataclasses.fields(kind)})
+    absent = (f.name for f in dataclasses.fields(kind) if f.default is dataclasses.MISSING)
+    return kind(**dict.fromkeys(absent) | {key: from_record(v) for key, v in fields.items()})

@@ -7,6 +7,8 @@ MAX_NESTING_DEPTH = 100
 MAX_EPILOGUE_OPS = 1000
 MAX_ARGUMENTS = 64
 MAX_RESULTS = 16
+# That one function is cut into.
+MAX_KERNELS = 32
 
 # What a register layout can serve: the steps of a slice, and the windows of a reduction.
 STEPS = (1, 2, 4, 8)

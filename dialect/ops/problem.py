@@ -126,6 +126,26 @@ class GroupedMatmul(Matmul, name="gemm.grouped_matmul"):
         return [] if lhs or rhs else list(shape_of(self.ends))
 
 
+class Sweep(Op, name="gemm.sweep"):
+    """An argument as it is, in the place of the product of a kernel that has none.
+
+    Its rows and columns are the kernel's m and n, and all that may follow a product may follow it.
+    gemm-cut-kernels writes it where a function has work that fits no epilogue.
+
+        %y = "gemm.sweep"(%x) : (tensor<?x?xbf16>) -> tensor<?x?xbf16>
+    """
+
+    source = Operand(MATRICES)
+    result = Result(source)
+
+    def check(self) -> None:
+        source = self.source
+        while isinstance(source.owner, Transpose):
+            source = source.owner.source
+        if not isinstance(source.owner, ir.Block):
+            raise self.error("needs an argument, transposed or not; compute on its result instead")
+
+
 class Scale(Op, name="gemm.scale"):
     """`(x - zero) * scale`, with one scale and one zero for each block of the last two axes.
 

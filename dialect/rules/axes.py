@@ -246,6 +246,7 @@ class _Broadcast(_Like):
 ELEMENTWISE = AxisRule()
 _RULES: dict[str, AxisRule] = {
     graph.MATMUL: _Matmul(),
+    graph.SWEEP: AxisRule(),
     graph.TRANSPOSE: _Transpose(),
     graph.UNPACK: _Unpack(),
     graph.SCALE: _Scale(),

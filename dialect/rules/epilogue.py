@@ -8,6 +8,7 @@ from gemmc.dialect.ir.limits import BLOCK_SIZES, STEPS
 from gemmc.dialect.plan.workload import K, M, N
 from gemmc.dialect.rules.axes import Label, Labels, Use, axes_of
 from gemmc.dialect.rules.graph import (
+    ARGUMENT,
     BROADCAST,
     MATMUL,
     PER_GROUP,
@@ -16,6 +17,7 @@ from gemmc.dialect.rules.graph import (
     SPLIT,
     TRANSPOSE,
     Nodes,
+    ancestors,
     depends_on_product,
 )
 from gemmc.dialect.rules.violations import Violation
@@ -26,18 +28,29 @@ GROUPED_AXES = {(2, 3): M, (3, 2): N, (2, 2): K}
 _COMPOSED_BLOCKS = (*BLOCK_SIZES, 2 * BLOCK_SIZES[-1])
 
 
-def check_results(nodes: Nodes, results: Sequence[int]) -> None:
+def check_computed(nodes: Nodes, results: Sequence[int]) -> None:
+    """Checks that a function's results need a product, and that none is just an argument."""
+    if not any(depends_on_product(nodes, result) for result in results):
+        raise Violation("no result depends on a product; at least one must")
     for position, result in enumerate(results):
-        if not depends_on_product(nodes, result):
-            template = "result {position} does not depend on the product; every result must"
+        if nodes[result].op == ARGUMENT:
+            template = "result {position} is an argument as it is; leave it out, and use that"
             raise Violation(template, position=position)
 
 
-def check_per_group(nodes: Nodes, product: int, among: Iterable[int]) -> None:
+def check_results(nodes: Nodes, results: Sequence[int]) -> None:
+    """Checks that each result of a kernel lies over its tiles."""
+    for position, result in enumerate(results):
+        if not depends_on_product(nodes, result):
+            template = "result {position} does not depend on the kernel's product or sweep"
+            raise Violation(template, position=position)
+
+
+def check_per_group(nodes: Nodes, among: Iterable[int]) -> None:
     """Checks the operands of each value of each group that is `among` those nodes."""
     for number in (number for number in among if nodes[number].op == PER_GROUP):
-        source, ends, *like = nodes[number].operands
-        if not _grouped_lines(nodes, product) or ends != nodes[product].operands[2]:
+        source, _, *like = nodes[number].operands
+        if product_for(nodes, number) is None:
             raise Violation(
                 "{op} needs a product whose rows or columns are grouped by the same ends; "
                 "{terms.per_batch}",
@@ -55,7 +68,7 @@ def check_groups(
     nodes: Nodes, product: int, known: Mapping[int, Labels], uses: Iterable[Use]
 ) -> None:
     """Checks that the epilogue keeps to a product's groups of rows or columns, if it has them."""
-    if not (grouped := _grouped_lines(nodes, product)):
+    if not (grouped := grouped_lines(nodes, product)):
         return
     for number, labels in uses:
         if number in known and any(label.is_leading for label in labels):
@@ -118,8 +131,6 @@ def check_splits(nodes: Nodes, known: Mapping[int, Labels]) -> None:
     if not splits:
         return
     first = min(splits)
-    if sum(node.op == MATMUL for node in nodes) > 1:
-        raise Violation("{op} splits a function of several products; use one or the other", first)
     # A value of the full width is computed a part at a time, so only element by element.
     after_split: set[int] = set()
     for number, node in enumerate(nodes):
@@ -151,8 +162,23 @@ def check_splits(nodes: Nodes, known: Mapping[int, Labels]) -> None:
             after_split.add(number)
 
 
-def _grouped_lines(nodes: Nodes, product: int) -> str | None:
+def grouped_lines(nodes: Nodes, product: int) -> str | None:
     """M or N, if the product has groups along that axis."""
+    if nodes[product].op != MATMUL:
+        return None
     lhs, rhs, *ends = nodes[product].operands
     axis = GROUPED_AXES[nodes[lhs].ndim, nodes[rhs].ndim] if ends else K
     return None if axis == K else axis
+
+
+def product_for(nodes: Nodes, per_group: int) -> int | None:
+    """A product that has the rows over which a value of each group is laid."""
+    for number, node in enumerate(nodes):
+        is_alike = node.operands[2:] == nodes[per_group].operands[1:2]
+        if (
+            is_alike
+            and grouped_lines(nodes, number)
+            and per_group not in ancestors(nodes, [number])
+        ):
+            return number
+    return None

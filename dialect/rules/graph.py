@@ -20,10 +20,13 @@ SCALE = "gemm.scale"
 SLICE = "gemm.slice"
 SPLIT = "split"
 SPREAD = "spread"
+SWEEP = "gemm.sweep"
 TRANSPOSE = "gemm.transpose"
 UNPACK = "unpack"
 # Each gives fewer elements than it takes. A pool is a reduction whose blocks must divide the shape.
 RESHAPES = (POOL, REDUCE, SLICE, SPLIT)
+# What a kernel's epilogue starts from. To the rules, a sweep is a product that sums nothing.
+ROOTS = (MATMUL, SWEEP)
 
 T = TypeVar("T")
 
@@ -56,7 +59,7 @@ class Node(NamedTuple):
     reduction's kind, a guard's condition or an op's fast-math flags. An unpack has `packing`, as
     has a packed argument of IR. A scale and a broadcast have a `block`, and so has each of
     `RESHAPES`: for every axis of its operand a block, a step or a number of parts. `start` then
-    holds the offsets or the part. A grouped product is a `MATMUL` whose third operand is its ends.
+    holds the offsets or the part. A product has `options`, and any ends as a third operand.
 
     Only IR has broadcasts, with their `dims`, and tells a rank 0 that `is_tensor` from a scalar.
     """
@@ -71,6 +74,7 @@ class Node(NamedTuple):
     start: tuple[int, ...] = ()
     dims: tuple[int, ...] = ()
     is_tensor: bool = False
+    options: ProductOptions = ProductOptions()
 
 
 Nodes = Sequence[Node]
@@ -96,4 +100,4 @@ def ancestors(nodes: Nodes, roots: Iterable[int]) -> list[int]:
 
 
 def depends_on_product(nodes: Nodes, number: int) -> bool:
-    return any(nodes[each].op == MATMUL for each in ancestors(nodes, [number]))
+    return any(nodes[each].op in ROOTS for each in ancestors(nodes, [number]))

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 
 from gemmc.dialect.ir.casts import is_exact
 from gemmc.dialect.ir.limits import MAX_GATES
-from gemmc.dialect.plan.workload import K
+from gemmc.dialect.plan.workload import K, swap_last_two
 from gemmc.dialect.rules.axes import Use, axes_of, operands_of
 from gemmc.dialect.rules.graph import (
     ARGUMENT,
@@ -16,8 +16,6 @@ from gemmc.dialect.rules.graph import (
     TRANSPOSE,
     UNPACK,
     Nodes,
-    ProductOptions,
-    depends_on_product,
 )
 from gemmc.dialect.rules.violations import Violation
 from gemmc.runtime import dtypes
@@ -31,47 +29,34 @@ SIDES = ("the left operand of the product", "the right operand of the product")
 _STORED = (ARGUMENT, UNPACK)
 
 
-def check_products(
-    nodes: Nodes, products: Mapping[int, ProductOptions], among: Iterable[int]
-) -> None:
-    """Checks each product alone, and that no other node `among` those reads its operands."""
+def check_products(nodes: Nodes, among: Sequence[int]) -> None:
+    """Checks each product `among` those nodes alone, and that no other one reads its operands.
+
+    The arrays that the products load must be arguments, as they are in a kernel.
+    """
+    products = [number for number in among if nodes[number].op == MATMUL]
     for product in products:
         for role, operand in zip(SIDES, nodes[product].operands, strict=False):
-            check_operand(nodes, operand, role, product)
+            _check_operand(nodes, operand, role, product)
     chains = {product: _chains(nodes, product) for product in products}
     _check_confined(nodes, [chain for pair in chains.values() for chain in pair], among)
-    for product, options in products.items():
+    for product in products:
         for role, chain in zip(SIDES, chains[product], strict=True):
             _check_packing(nodes, chain[-1], role, product)
             _check_scales(nodes, chain)
         lhs, rhs = (_stored_type(nodes, [use.node for use in chain]) for chain in chains[product])
         check_operand_types(lhs, rhs, product)
-        _check_sums(nodes, product, lhs, rhs, options)
+        _check_sums(nodes, product, lhs, rhs)
         if any(nodes[ends].op != ARGUMENT for ends in nodes[product].operands[2:]):
             raise Violation(
                 "{op} needs an argument as its ends; compute them before the call", product
             )
 
 
-def check_operand(nodes: Nodes, operand: int, role: str, user: int | None = None) -> None:
-    """Checks an operand's ops: downward, scales and at most one widening, among any transposes."""
+def _check_operand(nodes: Nodes, operand: int, role: str, user: int) -> None:
+    """Checks an operand's type, and its widening if it has one."""
     links, widening = [operand], None
     while (node := nodes[links[-1]]).op not in _STORED:
-        if node.op != TRANSPOSE and (widening is not None or node.op not in (SCALE, *WIDENINGS)):
-            if depends_on_product(nodes, operand):
-                raise Violation(
-                    "{role} comes from a product, so this is a second product; "
-                    "the products of a function cannot feed one another",
-                    user,
-                    role=role,
-                )
-            raise Violation(
-                "{role} is the result of {source:op}; work before a product is not supported, "
-                "so an operand must be {terms.operand}",
-                user,
-                role=role,
-                source=node.op,
-            )
         widening = links[-1] if node.op in WIDENINGS else widening
         links.append(node.operands[0])
     if node.dtype == "bool":
@@ -114,20 +99,6 @@ def check_operand_types(lhs: str, rhs: str, product: int | None = None) -> None:
     raise Violation(template, product, lhs=lhs, rhs=rhs, legal=legal, bit="b1")
 
 
-def check_factor(nodes: Nodes, factor: int, role: str, scale: int | None = None) -> None:
-    """Checks where a tensor of "scales" or of "zeros" comes from."""
-    while nodes[factor].op == TRANSPOSE:
-        factor = nodes[factor].operands[0]
-    if nodes[factor].op != ARGUMENT:
-        raise Violation(
-            "the {role} are the result of {source:op}; they must be a scalar, or an argument, "
-            "transposed or not, so compute an array of them before the call",
-            scale,
-            role=role,
-            source=nodes[factor].op,
-        )
-
-
 def check_factor_type(dtype: str, role: str, scale: int | None = None) -> None:
     legal = types_for(dtypes.SCALE if role == "scales" else dtypes.ZERO)
     if dtype not in legal:
@@ -156,50 +127,20 @@ def sum_type(lhs: str, rhs: str) -> str:
     return "f32" if "float" in (DTYPES[lhs].kind, DTYPES[rhs].kind) else "i32"
 
 
-def shared_side(nodes: Nodes, products: Sequence[int]) -> int:
-    """Which operand several products have in common, as they must to run in one mainloop."""
-    if len(products) > MAX_GATES:
-        template = "the function has {count} products; the limit is {limit}"
-        raise Violation(template, products[MAX_GATES], count=len(products), limit=MAX_GATES)
-    first, *others = ([_arrays(nodes, chain) for chain in _chains(nodes, p)] for p in products)
-    sides = [0, 1]
-    for product, operands in zip(products[1:], others, strict=True):
-        if not (sides := [side for side in sides if operands[side] == first[side]]):
-            raise Violation(
-                "{op} is a second product, and shares no operand with the others; the products of "
-                "a function must all have the same left operand, or all the same right one",
-                product,
-            )
-    return sides[0]
+def are_gates(nodes: Nodes, products: Sequence[int], column_major: Collection[int] = ()) -> bool:
+    """Whether products can run in one mainloop: they share an operand, and are otherwise alike.
 
-
-def check_alike(nodes: Nodes, first: int, other: int, same_options: bool) -> None:
-    """Checks that a further product is computed as the first is."""
-    a, b = ((nodes[each].dtype, nodes[each].operands[2:]) for each in (first, other))
-    if a != b or not same_options:
-        raise Violation(
-            "{op} must have the same options, the same ends and the same type as the first product",
-            other,
-        )
-
-
-def check_gates(nodes: Nodes, products: Mapping[int, ProductOptions]) -> None:
-    """Checks that several products can be the gates of one mainloop, given their stride orders."""
-    first, *others = products
-    own = 1 - shared_side(nodes, list(products))
-    wanted = _traits(nodes, _chains(nodes, first)[own])
-    for product in others:
-        check_alike(nodes, first, product, products[product] == products[first])
-        for trait, found in _traits(nodes, _chains(nodes, product)[own]).items():
-            if found != wanted[trait]:
-                raise Violation(
-                    "{op} has an operand whose {trait} is {found:type}, where the first product's "
-                    "is {wanted:type}; they must agree in type, stride order and scaling",
-                    product,
-                    trait=trait,
-                    found=found,
-                    wanted=wanted[trait],
-                )
+    `column_major` has the arguments that lie so, where a transpose does not say it.
+    """
+    kinds = {(nodes[x].dtype, nodes[x].options, nodes[x].operands[2:]) for x in products}
+    if len(products) > MAX_GATES or len(kinds) > 1:
+        return False
+    left, right = zip(*(_chains(nodes, product) for product in products), strict=True)
+    return any(
+        len({_arrays(nodes, chain) for chain in shared}) == 1
+        and len({_traits(nodes, chain, column_major) for chain in own}) == 1
+        for shared, own in ((left, right), (right, left))
+    )
 
 
 def _chain(nodes: Nodes, use: Use) -> list[Use]:
@@ -221,28 +162,27 @@ def _stored_type(nodes: Nodes, links: Sequence[int]) -> str:
     return twin if is_unsigned and (twin := f"u{dtype.bits}") in DTYPES else dtype.name
 
 
-def _arrays(nodes: Nodes, chain: Sequence[Use]) -> list[tuple[str, Use]]:
+def _arrays(nodes: Nodes, chain: Sequence[Use]) -> tuple[tuple[str, Use], ...]:
     """All that an operand is made of: its stored elements and their type, then each factor."""
-    return [(_stored_type(nodes, [use.node for use in chain]), chain[-1])] + [
+    factors = (
         (role, _chain(nodes, factor)[-1])
         for use in reversed(chain)
         if nodes[use.node].op == SCALE
         for role, factor in zip(("scales", "zeros"), operands_of(nodes, use, {})[1:], strict=False)
-    ]
+    )
+    return (_stored_type(nodes, [use.node for use in chain]), chain[-1]), *factors
 
 
-def _traits(nodes: Nodes, chain: Sequence[Use]) -> dict[str, str]:
-    def spell(use: Use) -> str:
-        return f"({', '.join(label.spell() for label in use.labels)})"
+def _traits(nodes: Nodes, chain: Sequence[Use], column_major: Collection[int]) -> Hashable:
+    """The type, the stride order and the blocks of each of an operand's arrays."""
 
-    (dtype, stored), *factors = _arrays(nodes, chain)
-    packing = nodes[stored.node].packing
-    scalings = [f"{role} of {nodes[use.node].dtype} {spell(use)}" for role, use in factors]
-    return {
-        "type": f"interleaved {dtype}" if packing and packing.interleaved else dtype,
-        "stride order": spell(stored),
-        "scaling": " and ".join(scalings) or "none",
-    }
+    def traits(role: str, use: Use) -> Hashable:
+        node = nodes[use.node]
+        is_turned = (node.operands[0] if node.op == UNPACK else use.node) in column_major
+        labels = swap_last_two(use.labels) if is_turned else use.labels
+        return role, node.dtype, labels, bool(node.packing and node.packing.interleaved)
+
+    return tuple(traits(*array) for array in _arrays(nodes, chain))
 
 
 def _check_confined(nodes: Nodes, chains: Sequence[Sequence[Use]], among: Iterable[int]) -> None:
@@ -288,13 +228,21 @@ def _check_scales(nodes: Nodes, chain: Sequence[Use]) -> None:
             raise Violation(template, number, dtype=dtype)
         for role, factor in zip(("scales", "zeros"), factors, strict=False):
             check_factor_type(nodes[factor].dtype, role, number)
-            if nodes[factor].ndim or nodes[factor].is_tensor:
-                check_factor(nodes, factor, role, number)
+            if nodes[factor].is_tensor:
+                _check_factor(nodes, factor, role, number)
         check_block_depth(nodes[number].block[axes_of(labels[-2:]).index(K)], number)
         if factors[1:] and number != scales[-1].node:
             raise Violation(
                 "{op} has zeros, but its source is scaled; only the innermost may have them", number
             )
+
+
+def _check_factor(nodes: Nodes, factor: int, role: str, scale: int) -> None:
+    while nodes[factor].op == TRANSPOSE:
+        factor = nodes[factor].operands[0]
+    if nodes[factor].op != ARGUMENT:
+        template = "the {role} are a tensor of rank 0 that {source:op} computes; compute a scalar"
+        raise Violation(template, scale, role=role, source=nodes[factor].op)
 
 
 def _check_packing(nodes: Nodes, stored: Use, role: str, product: int) -> None:
@@ -310,7 +258,7 @@ def _check_packing(nodes: Nodes, stored: Use, role: str, product: int) -> None:
         )
 
 
-def _check_sums(nodes: Nodes, product: int, lhs: str, rhs: str, options: ProductOptions) -> None:
+def _check_sums(nodes: Nodes, product: int, lhs: str, rhs: str) -> None:
     """Checks a product's type and its options against the stored types of its operands."""
     found, names, types = nodes[product].dtype, {lhs, rhs}, (DTYPES[lhs], DTYPES[rhs])
     sums = sum_type(*(nodes[operand].dtype for operand in nodes[product].operands[:2]))
@@ -321,7 +269,7 @@ def _check_sums(nodes: Nodes, product: int, lhs: str, rhs: str, options: Product
     beside_f16 = "f16" in names and min(dtype.bits for dtype in types) <= 8
     if sums == "f32" and (beside_f16 or names <= {"f16", *FP8_TYPES}):
         accs.append("f16")
-    op, acc, precision, fast_accum, exact = options
+    op, acc, precision, fast_accum, exact = options = nodes[product].options
     if any(dtype.packed for dtype in types) and ("f32" in names or sums == "f64"):
         problem = (
             "cannot multiply {lhs:type} x {rhs:type} in {result}; "

@@ -24,11 +24,8 @@ class Terms(Formatter):
     # Between an option and its value, and as the size of a block that is a whole axis.
     equals: str = " = "
     whole: str = "-1"
-    # What an operand may be, and then what to write instead of each mistake.
-    operand: str = (
-        "an argument, then at most one exact widening, then any 'gemm.scale', "
-        "with transposes anywhere"
-    )
+    # What to write instead of each mistake.
+    widen: str = "pass one of them as a matrix of that shape"
     line_up: str = "broadcast them over the same axes first"
     repack: str = "pack it along K and say so in gemm.packed_axis, or store it transposed"
     per_batch: str = "a value of each batch, or of each group along K, takes 'gemm.broadcast'"

@@ -6,7 +6,6 @@ It runs after parsing and after each pass of gemm-opt, on IR that MLIR's own ver
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import cast
 
 from mlir import ir
 
@@ -26,7 +25,8 @@ from gemmc.dialect.analysis.extents import (
     location_of,
     parameters_of,
 )
-from gemmc.dialect.analysis.operand_chains import INTERLEAVED, operand_dtype
+from gemmc.dialect.analysis.kernels import dataflow_of, outline_kernels
+from gemmc.dialect.analysis.operand_chains import INTERLEAVED
 from gemmc.dialect.evaluator.elementwise import REFUSED, RULES
 from gemmc.dialect.ir.attributes import read
 from gemmc.dialect.ir.definition import Op, Value
@@ -39,7 +39,7 @@ from gemmc.dialect.ir.elements import (
     is_packed,
     shape_of,
 )
-from gemmc.dialect.ir.function_attrs import target_of
+from gemmc.dialect.ir.function_attrs import SWAPPED, TABLE, target_of
 from gemmc.dialect.ir.limits import MAX_ARGUMENTS, MAX_EPILOGUE_OPS, MAX_RESULTS
 from gemmc.dialect.ops.problem import (
     PROBLEM_OPS,
@@ -47,6 +47,7 @@ from gemmc.dialect.ops.problem import (
     TENSOR_TYPES,
     VALUE_TYPES,
     Matmul,
+    Sweep,
     Transpose,
 )
 from gemmc.dialect.ops.problem_checks import MAX_RANK
@@ -54,7 +55,9 @@ from gemmc.dialect.plan.config import parse_preset
 from gemmc.dialect.plan.workload import BATCH
 from gemmc.dialect.rules import epilogue, operands
 from gemmc.dialect.rules.axes import axes_of
-from gemmc.dialect.rules.graph import Packing, ProductOptions
+from gemmc.dialect.rules.cuts import is_one_kernel
+from gemmc.dialect.rules.graph import MATMUL, ancestors
+from gemmc.dialect.rules.stored_arrays import as_if_stored
 from gemmc.dialect.rules.violations import DIALECT_TERMS, Violation
 from gemmc.dialect.verify.pipelines import check_pipelines
 from gemmc.runtime.dtypes import RESULT
@@ -104,7 +107,7 @@ def _find(root: ir.Operation, *prefixes: str, nested: bool = False) -> list[ir.O
 
 def _is_problem(ops: list[Op]) -> bool:
     """Tiling replaces the product by tile ops, but may keep an op such as `gemm.convert`."""
-    if any(isinstance(op, Matmul) for op in ops):
+    if any(isinstance(op, Matmul | Sweep) for op in ops):
         return True
     return bool(ops) and all(isinstance(op, PROBLEM_OPS) for op in ops)
 
@@ -134,8 +137,7 @@ def _check_problem(function: ir.OpView) -> None:
     _check_signature(function)
     for op in ops:
         _check_member(op)
-    if not products_of(function):
-        raise LocatedError(function.location, "the function has no 'gemm.matmul'; it needs one")
+    _check_roots(function, [op for op in ops if isinstance(op, Matmul | Sweep)])
     graph = ProblemGraph(body_of(function))
     try:
         _check_rules(function, graph)
@@ -146,32 +148,43 @@ def _check_problem(function: ir.OpView) -> None:
             location = location_of(value, function)
             name = None if isinstance(owner, ir.Block) else owner.operation.name
         raise LocatedError(location, violation.worded(DIALECT_TERMS, name)) from violation
+
+
+def _check_roots(function: ir.OpView, roots: Sequence[Op]) -> None:
+    if not roots:
+        raise LocatedError(function.location, "the function has no 'gemm.matmul'; it needs one")
+    for sweep in (op for op in roots if isinstance(op, Sweep) and len(roots) > 1):
+        raise sweep.error("stands in for a kernel's product, so leave it out beside another")
+
+
+def _check_rules(function: ir.OpView, graph: ProblemGraph) -> None:
+    flow = dataflow_of(function, graph)
+    nodes, everything = flow.nodes, range(len(flow.nodes))
+    products = [number for number in everything if nodes[number].op == MATMUL]
+    operands.check_products(as_if_stored(nodes, products), everything)
+    epilogue.check_per_group(nodes, everything)
+    epilogue.check_computed(nodes, graph.results)
+    for number in sorted(set(products).difference(ancestors(nodes, graph.results))):
+        raise Violation("{op} is one of several products, and no result needs its elements", number)
+    if not is_one_kernel(flow):
+        _check_kernels(function)
+        return
+    epilogue.check_reshapes(nodes, graph.known)
+    epilogue.check_results(nodes, graph.results)
+    epilogue.check_groups(nodes, min(graph.known), graph.known, graph.uses)
+    epilogue.check_splits(nodes, graph.known)
     _check_needs(function, graph)
     extents_of(function, graph)
 
 
-def _check_rules(function: ir.OpView, graph: ProblemGraph) -> None:
-    nodes = list(graph.nodes)
-    for number, (value, given) in enumerate(parameters_of(function)[: -len(graph.results)]):
-        if is_packed(value):
-            rank = nodes[number].ndim
-            dim = cast(int, given.get(PACKED_AXIS, rank - 1))
-            packing = Packing(dim - rank, None, INTERLEAVED in given)
-            nodes[number] = nodes[number]._replace(dtype=operand_dtype(value), packing=packing)
-    products = {
-        graph.numbers[op.result]: ProductOptions(
-            op.op, op.acc, op.precision, op.fast_accum, op.exact
-        )
-        for op in products_of(function)
-    }
-    operands.check_products(nodes, products, range(len(nodes)))
-    epilogue.check_per_group(nodes, min(products), range(len(nodes)))
-    epilogue.check_reshapes(nodes, graph.known)
-    epilogue.check_results(nodes, graph.results)
-    epilogue.check_groups(nodes, min(products), graph.known, graph.uses)
-    epilogue.check_splits(nodes, graph.known)
-    if len(products) > 1:
-        operands.check_gates(nodes, products)
+def _check_kernels(function: ir.OpView) -> None:
+    """A function that will be cut is legal if each of its kernels is."""
+    for flag in (flag for flag in (SWAPPED, TABLE) if flag in function.attributes):
+        raise LocatedError(function.location, f"'{flag}' is for one kernel, and this is several")
+    with function.context, function.location:
+        scratch = ir.Module.create()
+        for kernel in outline_kernels(function, scratch):
+            _check_problem(kernel.function)
 
 
 def _check_needs(function: ir.OpView, graph: ProblemGraph) -> None:

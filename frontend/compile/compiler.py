@@ -11,8 +11,8 @@ from typing import Any
 
 from mlir import ir
 
-from gemmc.dialect.analysis.axes import product_of
-from gemmc.dialect.analysis.extents import ALIGN, parameters_of
+from gemmc.dialect.analysis.axes import is_problem, product_of
+from gemmc.dialect.analysis.extents import ALIGN, SHAPE_HINT, parameters_of
 from gemmc.dialect.analysis.signature import alignments, hinted_sizes, set_hints
 from gemmc.dialect.analysis.to_workload import describe
 from gemmc.dialect.hardware.targets import TARGETS, Target, find_target
@@ -20,9 +20,12 @@ from gemmc.dialect.ir import attributes
 from gemmc.dialect.ir.diagnostics import LocatedError, errors_at
 from gemmc.dialect.ir.elements import dtype_of_value
 from gemmc.dialect.ir.function_attrs import CARD, CONFIG, TARGET, preset_of, target_of
+from gemmc.dialect.ops.call import caller_in
 from gemmc.dialect.plan.config import Preset, parse_preset
+from gemmc.dialect.plan.workload import K, N
 from gemmc.frontend.compile.isolation import Crash, run_isolated
 from gemmc.frontend.compile.parsing import Source, decode, did_you_mean, parse_module
+from gemmc.passes.configure.cut_kernels import CutKernels
 from gemmc.passes.planning import best_candidate
 from gemmc.runtime import Kernel, device_for
 from gemmc.runtime.errors import Error
@@ -95,7 +98,7 @@ def local_target() -> Target:
 
 
 def problem_functions(module: ir.Module) -> list[ir.OpView]:
-    return [op for op in module.body if op.operation.name == "func.func" and product_of(op)]
+    return [op for op in module.body if is_problem(op)]
 
 
 def default_target(module: ir.Module, target: Target) -> None:
@@ -115,6 +118,13 @@ def configure(
     preset: Preset | None = None,
 ) -> None:
     """Writes a user's choices on each function. Past the problem level they can only agree."""
+    if sizes:
+        CutKernels().run(module.operation)
+    if caller_in(module.operation) and (each_own := {N, K}.intersection(sizes or ())):
+        raise Error(
+            f"the function is several kernels, each with an {min(each_own)} of its own; "
+            f"give its arguments a '{SHAPE_HINT}' instead"
+        )
     problems = problem_functions(module)
     for op in module.body:
         with module.context, errors_at(op.location):
@@ -131,7 +141,7 @@ def _configure_problem(
         attributes.write(function, "gemm.target", target)
     if sizes:
         set_hints(function, **sizes)
-    if preset:
+    if preset and product_of(function):
         merged = attributes.read(function, "gemm.config", {}) | preset
         attributes.write(function, "gemm.config", merged)
 
@@ -164,11 +174,13 @@ def compile_for_any_alignment(
     module: ir.Module, compile_one: Callable[[ir.Module], Program]
 ) -> Program:
     """A variant that assumes `gemm.align`'s default, then one for all other arrays."""
+    CutKernels().run(module.operation)
     unaligned = _without_default_alignment(module)
     program = compile_one(module)
     if unaligned is None:
         return program
-    _relax_preset(*problem_functions(unaligned))
+    for function in filter(product_of, problem_functions(unaligned)):
+        _relax_preset(function)
     second = compile_one(unaligned)
     return replace(program, variants=program.variants + second.variants)
 
@@ -185,17 +197,18 @@ def _relax_preset(function: ir.OpView) -> None:
 
 def _without_default_alignment(module: ir.Module) -> ir.Module | None:
     """A copy that assumes only the alignments that are stated; None if that changes nothing."""
-    if len(problem_functions(module)) != 1:
+    if len(problem_functions(module)) != 1 and caller_in(module.operation) is None:
         return None
-    copy = copy_of(module)
-    (function,) = problem_functions(copy)
-    assumed = alignments(function)
-    stated = [
-        align if not align or ALIGN in given else dtype_of_value(value).bytes
-        for align, (value, given) in zip(assumed, parameters_of(function), strict=True)
-    ]
-    set_alignments(function, stated)
-    return None if stated == assumed else copy
+    copy, is_changed = copy_of(module), False
+    for function in problem_functions(copy):
+        assumed = alignments(function)
+        stated = [
+            align if not align or ALIGN in given else dtype_of_value(value).bytes
+            for align, (value, given) in zip(assumed, parameters_of(function), strict=True)
+        ]
+        set_alignments(function, stated)
+        is_changed |= stated != assumed
+    return copy if is_changed else None
 
 
 def set_alignments(function: ir.OpView, bytes_each: Sequence[int]) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.specialize.binding import Binding
 from gemmc.frontend.specialize.placement import Placement, bytes_along, row_major
+from gemmc.frontend.specialize.sequence import Form, KernelSequence, kernels_of
 from gemmc.runtime import Kernel
 from gemmc.runtime.arrays import ArrayView, library_of, view_of
 from gemmc.runtime.call.fast_path import CallRecord
@@ -47,9 +48,15 @@ class Caller:
 
 
 def kernel_arguments(
-    binding: Binding, seen: Sequence[Any], outs: Sequence[ArrayView] | None
+    form: Form, index: int, seen: Sequence[Any], outs: Sequence[ArrayView] | None
 ) -> tuple[list[Any], list[Any] | None]:
-    """What the kernel would get of these views, to measure with. Nothing is written."""
+    """What a function's kernel would get of these views, to measure with. Nothing is written."""
+    binding = kernels_of(form)[index].binding
+    if isinstance(form, KernelSequence):
+        _, inputs, outputs = form.kernels[index]
+        stand_ins = {at: _stand_in(form.arrays[at]) for at in inputs + outputs if at in form.stored}
+        seen = [stand_ins[at] if at in stand_ins else seen[at] for at in inputs]
+        outs = [stand_ins[at] for at in outputs]
 
     def staged(value: Any, placement: Placement | None) -> Any:
         if placement is None or placement.is_direct:
@@ -62,6 +69,11 @@ def kernel_arguments(
 
     arguments = [staged(seen[source.position], source.placement) for source in binding.sources]
     return arguments, None if outs is None else list(map(staged, outs, binding.results))
+
+
+def _stand_in(view: ArrayView) -> ArrayView:
+    """A new array that lies as an intermediate will."""
+    return view_of(view.library.empty(view.dtype, view.shape, view.strides, view.device, None)[0])
 
 
 def require_direct(binding: Binding, taker: str = "a compiled kernel") -> None:

@@ -12,10 +12,11 @@ from gemmc.dialect.plan.config import Config, parse_preset
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.jit.array_copies import Caller, kernel_arguments
 from gemmc.frontend.jit.calls import Binder, Call, describe_out, listed, spelled, warm_key
-from gemmc.frontend.jit.kernels import Kernels, Options
+from gemmc.frontend.jit.kernels import CompileJob, Kernels, Options
 from gemmc.frontend.jit.m_buckets import family_of
 from gemmc.frontend.jit.tuning import Example, Tuner
-from gemmc.frontend.specialize.specialization import Specialization, specialize
+from gemmc.frontend.specialize.sequence import Form, KernelSequence, kernels_of, specialize_function
+from gemmc.frontend.specialize.specialization import Specialization
 from gemmc.frontend.tracing.arguments import describe, with_views
 from gemmc.frontend.tracing.graph import Graph
 from gemmc.frontend.tracing.trace import Trace, traced_form
@@ -90,8 +91,8 @@ class Dispatcher:
         results = evaluate_reference(self._specialize(call), values)
         return tuple(results) if call.graph.returns_tuple else results[0]
 
-    def specialize(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Specialization:
-        """The problem that these arguments make, which tools can have `Kernels` compile."""
+    def specialize(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Form:
+        """The problems that these arguments make, which tools can have `Kernels` compile."""
         call = self._trace(*self._binder.bind(args, kwargs), listed(out), needs_data=False)
         return self._specialize(call)
 
@@ -132,32 +133,39 @@ class Dispatcher:
         trace = self._traces.get(key) or self._traces.put(key, Trace(self._function, *key))
         return Call(names, values, keywords, arguments, views, trace, trace.graph())
 
-    def _specialize(self, call: Call) -> Specialization:
-        return specialize(self._name, call.graph, call.names, call.arguments, call.outs)
+    def _specialize(self, call: Call) -> Form:
+        return specialize_function(self._name, call.graph, call.names, call.arguments, call.outs)
 
     def _prepare(self, call: Call, stream: Any) -> _WarmCall:
-        specialization = self._specialize(call)
-        self._foresee_rows(call, specialization)
-        kernel = self._kernel_for(call, specialization, None, stream)
-        family = family_of(call, specialization)
-        return _WarmCall(call.trace, call.graph, Caller(kernel, specialization.binding), family)
+        form = self._specialize(call)
+        for specialization in kernels_of(form):
+            self._foresee_rows(call, specialization)
+        caller = Caller(self._kernel_for(call, form, None, stream), form.binding)
+        return _WarmCall(call.trace, call.graph, caller, family_of(call, form.rows))
 
-    def _kernel_for(
-        self, call: Call, specialization: Specialization, target: str | None, stream: Any
-    ) -> Kernel:
-        config = self._config_for(call, specialization, target, stream)
-        return self._kernels.get(specialization, self._target_for(call, target), config)
+    def _kernel_for(self, call: Call, form: Form, target: str | None, stream: Any) -> Kernel:
+        configs = self._configs_for(call, form, target, stream)
+        if isinstance(form, KernelSequence):
+            return self._kernels.link(form, self._target_for(call, target), configs)
+        return self._kernels.get(form, self._target_for(call, target), configs[0])
 
-    def _config_for(
-        self, call: Call, specialization: Specialization, target: str | None, stream: Any
-    ) -> Config:
-        example = Example(
-            call.views,
-            None if stream is None else stream_handle(stream),
-            functools.partial(kernel_arguments, specialization.binding, call.seen, call.outs),
-        )
-        card = self._card_for(call, target)
-        return self._tuner.config(specialization, self._target_for(call, target), card, example)
+    def _configs_for(self, call: Call, form: Form, target: str | None, stream: Any) -> list[Config]:
+        """A config for each of the function's kernels."""
+        handle = None if stream is None else stream_handle(stream)
+        chosen, card = self._target_for(call, target), self._card_for(call, target)
+        configs = []
+        for index, specialization in enumerate(kernels_of(form)):
+            arguments = functools.partial(kernel_arguments, form, index, call.seen, call.outs)
+            example = Example(call.views, handle, arguments)
+            configs.append(self._tuner.config(specialization, chosen, card, example))
+        return configs
+
+    def _jobs_for(self, call: Call, form: Form, target: str | None) -> list[CompileJob]:
+        pairs = zip(kernels_of(form), self._configs_for(call, form, target, None), strict=True)
+        chosen = self._target_for(call, target)
+        return [
+            self._kernels.job(specialization, chosen, config) for specialization, config in pairs
+        ]
 
     def _foresee_rows(self, call: Call, specialization: Specialization) -> None:
         """A layer that has met two classes of M on a GPU is likely to meet the others."""

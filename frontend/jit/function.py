@@ -12,9 +12,12 @@ from gemmc.frontend.errors import error_here
 from gemmc.frontend.jit.array_copies import require_direct
 from gemmc.frontend.jit.calls import Call, listed, spelled
 from gemmc.frontend.jit.dispatcher import Dispatcher, parse_options
+from gemmc.frontend.jit.explanation import explain
 from gemmc.frontend.jit.kernels import Options
 from gemmc.frontend.jit.m_buckets import distinct_row_counts, row_counts, with_rows
 from gemmc.frontend.jit.problem_lists import Grouper
+from gemmc.frontend.specialize.sequence import KernelSequence, kernels_of
+from gemmc.frontend.specialize.specialization import Specialization
 from gemmc.frontend.tracing.graph import is_recording
 from gemmc.runtime import Kernel
 from gemmc.runtime.call.problem_lists import for_each_problem, listed_problems
@@ -162,9 +165,20 @@ class Jitted(Dispatcher):
     ) -> Kernel:
         """The kernel for arguments like these, tuned for their sizes. It reads no data."""
         call = self._trace(*self._binder.bind(args, kwargs), listed(out), needs_data=False)
-        specialization = self._specialize(call)
-        require_direct(specialization.binding)
-        return self._kernel_for(call, specialization, target, None)
+        form = self._specialize(call)
+        require_direct(form.binding)
+        return self._kernel_for(call, form, target, None)
+
+    @eager
+    def explain(
+        self, /, *args: Any, target: str | None = None, out: Any = None, **kwargs: Any
+    ) -> None:
+        """Prints the kernels and launches for arguments like these, and why the cuts lie there."""
+        call = self._trace(*self._binder.bind(args, kwargs), listed(out), needs_data=False)
+        form = self._specialize(call)
+        self._kernel_for(call, form, target, None)
+        programs = map(self._kernels.program, self._jobs_for(call, form, target), kernels_of(form))
+        print(explain(self._name, call.graph, form, [each.variants[0] for each in programs]))
 
     @eager
     def precompile(
@@ -185,12 +199,10 @@ class Jitted(Dispatcher):
             return call._replace(arguments=arguments, outs=outs)
 
         counts = None if m is None else distinct_row_counts(row_counts(m), example.binding)
-        chosen = self._target_for(call, target)
-        jobs = []
-        for each in [call] if counts is None else map(resized, counts):
-            specialization = self._specialize(each)
-            config = self._config_for(each, specialization, target, None)
-            jobs.append(self._kernels.job(specialization, chosen, config))
+        calls = [call] if counts is None else map(resized, counts)
+        jobs = [
+            job for each in calls for job in self._jobs_for(each, self._specialize(each), target)
+        ]
         for failure in self._kernels.compile_all(jobs).values():
             raise failure
 
@@ -211,7 +223,15 @@ class Jitted(Dispatcher):
             return results
         calls = for_each_problem(lambda each: self._trace(*each, None), bound)
         target, card = self._target_for(calls[0], None), self._card_for(calls[0], None)
-        return self._grouper.run(calls, self._specialize, target, card, stream)
+        return self._grouper.run(calls, self._specialize_one, target, card, stream)
+
+    def _specialize_one(self, call: Call) -> Specialization:
+        if isinstance(form := self._specialize(call), KernelSequence):
+            raise error_here(
+                f"{self._name} is {len(form.kernels)} kernels, and .grouped runs one; call it on "
+                "each problem, or group a function for each kernel"
+            )
+        return form
 
 
 @overload
@@ -246,7 +266,7 @@ def jit(
     batch_invariant: bool = False,
     max_sms: int | None = None,
 ) -> Jitted | Callable[[Callable[..., Any]], Jitted]:
-    """Makes one kernel of a function that holds a matrix product and elementwise work after it.
+    """Makes kernels of a function that holds matrix products, and other work around them.
 
     `target` defaults to the arrays' GPU, else sm_90a. `config` presets any of the compiler's
     choices, and `tune` measures the rest. `batch_invariant` keeps each row's sum in one order

@@ -20,11 +20,13 @@ from gemmc.frontend.cache import disk
 from gemmc.frontend.cache.tuning_store import TuningKey
 from gemmc.frontend.errors import error_at
 from gemmc.frontend.specialize.problem import Problem
+from gemmc.frontend.specialize.sequence import KernelSequence, kernels_of
 from gemmc.frontend.specialize.specialization import Specialization
 from gemmc.lowering.core import workspace
 from gemmc.lowering.emit import ptxas
 from gemmc.lowering.emit.templates import instantiate
 from gemmc.passes.planning import row_class
+from gemmc.passes.planning.sweeps import sweep_config
 from gemmc.runtime import Kernel
 from gemmc.runtime.card import Card
 from gemmc.runtime.errors import Error
@@ -176,6 +178,8 @@ class Kernels:
         if config := self._choices.get(key):
             return config
         tuning_key = self.tuning_key(specialization, target, card)
+        if specialization.problem.is_sweep:
+            return self._choices.put(key, sweep_config(tuning_key.workload, sizes, True))
         # A table's problems have no counters of their own for split sums to meet at.
         preset = ({"split_k": 1} if table else {}) | tuning_key.preset
         try:
@@ -187,8 +191,8 @@ class Kernels:
     def tuned(
         self, specialization: Specialization, target: str, gpu: Callable[[], str]
     ) -> Config | None:
-        """The remembered winner, unless every M must sum in one order."""
-        if self.options.batch_invariant:
+        """The remembered winner, unless every M must sum in one order. A sweep has none."""
+        if self.options.batch_invariant or specialization.problem.is_sweep:
             return None
         return self.tuning_key(specialization, target).tuned(gpu)
 
@@ -207,13 +211,34 @@ class Kernels:
         with self._lock:
             if kernel := self._kernels.get((job, signature, guard)):
                 return kernel
-            program = self._programs.get(job)
-            if self.options.batch_invariant:
-                program = replace(
-                    program, variants=tuple(map(workspace.in_one_chunk, program.variants))
-                )
-            kernel = Kernel(for_caller(program, signature, guard), max_sms=self.options.max_sms)
+            kernel = Kernel(self.program(job, specialization), max_sms=self.options.max_sms)
             return self._kernels.put((job, signature, guard), kernel)
+
+    def link(self, sequence: KernelSequence, target: str, configs: Sequence[Config]) -> Kernel:
+        """The same for a function of several kernels. The missing ones compile in parallel."""
+        kernels, linkage = kernels_of(sequence), sequence.linkage
+        jobs = [
+            self.job(each, target, config) for each, config in zip(kernels, configs, strict=True)
+        ]
+        guards = (each.guard for each in kernels)
+        key = *jobs, *guards, *linkage.calls, *linkage.intermediates.values(), linkage.signature
+        with self._lock:
+            if kernel := self._kernels.get(key):
+                return kernel
+            if len(missing := {job for job in jobs if not self._programs.has(job)}) > 1:
+                self.compile_all(missing)  # One that fails is compiled again below, for its error.
+            programs = list(map(self.program, jobs, kernels))
+            mlir = "// -----\n".join(each.mlir for each in programs)
+            program = linkage.link(programs[0].name, mlir, programs)
+            return self._kernels.put(key, Kernel(program, max_sms=self.options.max_sms))
+
+    def program(self, job: CompileJob, specialization: Specialization) -> Program:
+        """A job's program, for the arrays of that call."""
+        program = self._programs.get(job)
+        if self.options.batch_invariant:
+            variants = tuple(map(workspace.in_one_chunk, program.variants))
+            program = replace(program, variants=variants)
+        return for_caller(program, specialization.binding.signature, specialization.guard)
 
     def build(
         self, specialization: Specialization, target: str, configs: Sequence[Config]
@@ -230,7 +255,8 @@ class Kernels:
     def start_layer(self, specialization: Specialization, target: str, card: Card | None) -> None:
         """Compiles in the background the kernels for other numbers of rows."""
         layer = specialization.problem, replace(specialization.sizes, m=0), target, card
-        if self._started.get(layer) or not whole_number("GEMMC_COMPILE_AHEAD", 1):
+        is_done = self._started.get(layer) or specialization.problem.is_sweep
+        if is_done or not whole_number("GEMMC_COMPILE_AHEAD", 1):
             return
         self._started.put(layer, True)
         tuning_key = self.tuning_key(specialization, target, card)

@@ -132,7 +132,7 @@ class Grouper:
         results = kernel.grouped(arguments, stream=stream)
 
         record = kernel.call_record(positions, spelled(example.values, example.keywords), None)
-        family = family_of(example, general)._replace(launches=False)
+        family = family_of(example, general.rows)._replace(launches=False)
         shortcut = self._shortcuts.learn(record, family)
         wrap = example.graph.returns_tuple and type(results[0]) is not tuple
         return [_Served((each,) if wrap else each, kernel, shortcut) for each in results]

@@ -12,6 +12,7 @@ from gemmc.dialect.evaluator import evaluate
 from gemmc.dialect.rules.axes import count_blocks
 from gemmc.frontend.specialize.binding import Source
 from gemmc.frontend.specialize.placement import Placement, bytes_along
+from gemmc.frontend.specialize.sequence import Form
 from gemmc.frontend.specialize.specialization import Specialization
 from gemmc.frontend.specialize.to_mlir import emit_module
 from gemmc.runtime.arrays import library_of, view_of
@@ -26,8 +27,18 @@ from gemmc.runtime.format.scalars import checked_number
 Array = np.ndarray[Any, Any]
 
 
-def evaluate_reference(specialization: Specialization, values: Sequence[Any]) -> list[Any]:
+def evaluate_reference(form: Form, values: Sequence[Any]) -> list[Any]:
     """The results are of the same kind as the first array, and on its device."""
+    if isinstance(form, Specialization):
+        return _evaluate_kernel(form, values)
+    known = dict(enumerate(values))
+    for kernel in form.kernels:
+        results = _evaluate_kernel(kernel.specialization, [known[at] for at in kernel.inputs])
+        known.update(zip(kernel.outputs, results, strict=True))
+    return [known[at] for at in range(len(values), len(values) + len(form.binding.results))]
+
+
+def _evaluate_kernel(specialization: Specialization, values: Sequence[Any]) -> list[Any]:
     binding = specialization.binding
     tensors = [
         _tensor(values[source.position], source, binding.depth)

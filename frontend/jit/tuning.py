@@ -45,7 +45,7 @@ class Tuner:
         if winner := kernels.tuned(specialization, target, lambda: device_for(example.views).name):
             return winner
         planned = kernels.planned(specialization, target, card)
-        if not kernels.options.tune:
+        if not kernels.options.tune or specialization.problem.is_sweep:
             return planned
         gpu = device_for(example.views)
         if not isinstance(gpu, Gpu):

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from gemmc.dialect.plan.workload import BATCH, K, M, N, Sizes
 from gemmc.dialect.rules.axes import Label, Labels, Use, count_blocks
-from gemmc.dialect.rules.graph import ARGUMENT, IOTA, REDUCE
+from gemmc.dialect.rules.graph import ARGUMENT, IOTA, REDUCE, SWEEP
 from gemmc.frontend.errors import error_at
 from gemmc.frontend.specialize.axis_labelling import COLUMNS, DEPTH, GROUP, ROWS, Labelling
 from gemmc.frontend.specialize.placement import (
@@ -85,7 +85,7 @@ def choose_layout(labelling: Labelling, outs: Sequence[ArrayView] | None) -> Lay
 
 def _foldings(labelling: Labelling) -> Iterator[Groups]:
     """The groups of a grouped product are its batch."""
-    leading, (_, _, *ends) = labelling.leading, labelling.uses[labelling.product]
+    leading, ends = labelling.leading, labelling.uses[labelling.product][2:]
     rows, columns = (tuple({label} & labelling.extents.keys()) for label in (ROWS, COLUMNS))
     if ends:
         if set(leading).issubset(ends[0].labels):
@@ -177,6 +177,9 @@ def _frames(labelling: Labelling, groups: Groups) -> dict[int, Frame] | None:
 
 
 def _place_operands(labelling: Labelling, groups: Groups) -> dict[Use, Placement] | None:
+    if labelling.node(labelling.product).op == SWEEP:
+        (array,) = labelling.uses[labelling.product]
+        return _place_operand(labelling, array, _only(groups, *RESULT_DIMS), RESULT_DIMS)
     arguments: dict[Use, Placement] = {}
     for product in labelling.products:
         lhs, rhs, *ends = labelling.uses[product]

@@ -24,7 +24,7 @@ from gemmc.dialect.rules.axes import (
     uses_of,
 )
 from gemmc.dialect.rules.epilogue import check_groups
-from gemmc.dialect.rules.graph import MATMUL, RESHAPES, Node, depth_first
+from gemmc.dialect.rules.graph import MATMUL, RESHAPES, ROOTS, Node, ancestors, depth_first
 from gemmc.dialect.rules.violations import Violation
 from gemmc.frontend.errors import Site, error_at, in_python_terms
 from gemmc.frontend.specialize.shape_inference import Shape, infer_shapes
@@ -38,6 +38,8 @@ GROUP, ROWS, COLUMNS, DEPTH = map(Label, (BATCH, M, N, K))
 @dataclass(frozen=True)
 class Labelling:
     """A graph on given arrays, with the operands of every use that its results need.
+
+    It is one kernel's, and a sweep takes the place of its `product` if it has none.
 
     `extents` has every label of those `uses`. `along` goes by node, for the values that take their
     shape from the product, and then by axis. One that a reduction has dropped counts as whole.
@@ -72,7 +74,7 @@ class Labelling:
 
     @property
     def products(self) -> list[Use]:
-        return [use for use in self.uses if self.node(use).op == MATMUL]
+        return [use for use in self.uses if self.node(use).op in ROOTS]
 
     @property
     def computed_products(self) -> list[Use]:
@@ -83,7 +85,7 @@ class Labelling:
     def read_by(self, use: Use) -> list[Use]:
         """The operands whose elements a value of the epilogue is computed from."""
         op = self.node(use).op
-        return [] if op == MATMUL else list(self.uses[use][: rule_of(op).reads])
+        return [] if op in ROOTS else list(self.uses[use][: rule_of(op).reads])
 
     def computed(self, roots: Sequence[Use], stops: Collection[str] = ()) -> list[Use]:
         """The roots and all that they read, back to the products or `stops`; operands first."""
@@ -98,14 +100,16 @@ class Labelling:
 
 def label_axes(graph: Graph, views: Mapping[int, ArrayView]) -> Labelling:
     shapes = infer_shapes(graph, {position: view.shape for position, view in views.items()})
-    labeller = _Labeller(graph)
+    needed = ancestors(graph.nodes, graph.results)
+    root = next(number for number in needed if graph.nodes[number].op in ROOTS)
+    labeller = _Labeller(graph, root)
     known = labeller.known
     with in_python_terms(graph.nodes, graph.sites):
-        for number, shape in enumerate(shapes):
-            labeller.visit(number, shape)
+        for number in needed:
+            labeller.visit(number, shapes[number])
         uses = dict(sorted(uses_of(graph.nodes, graph.results, known).items()))
-        check_groups(graph.nodes, graph.product, known, uses)
-    product, *results = (Use(node, known[node]) for node in (graph.product, *graph.results))
+        check_groups(graph.nodes, root, known, uses)
+    product, *results = (Use(node, known[node]) for node in (root, *graph.results))
     along = {node: labeller.along(node) for node, _ in uses if node in known}
     extents = _extents(uses, product, shapes, along)
     labelling = Labelling(graph, views, uses, product, tuple(results), shapes, extents, along)
@@ -117,10 +121,11 @@ def label_axes(graph: Graph, views: Mapping[int, ArrayView]) -> Labelling:
 class _Labeller:
     """Labels the product, and each value that takes its shape from it."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, root: int) -> None:
         self._nodes = nodes = graph.nodes
-        lhs, rhs, *_ = (nodes[x].ndim for x in nodes[graph.product].operands)
-        self._inner_first = (N,) * (rhs > 1) + (M,) * (lhs > 1)
+        lhs, *others = (nodes[x].ndim for x in nodes[root].operands)
+        has_columns = nodes[root].op != MATMUL or others[0] > 1
+        self._inner_first = (N,) * has_columns + (M,) * (lhs > 1)
         self._extents: dict[Label, int] = {}
         # For each node, the product's axes that a reduction has removed from it.
         self._dropped: dict[int, set[str]] = {}
@@ -133,7 +138,7 @@ class _Labeller:
     def visit(self, number: int, shape: Shape) -> None:
         node = self._nodes[number]
         sources = [operand for operand in node.operands if operand in self.known]
-        if not sources and node.op != MATMUL:
+        if not sources and node.op not in ROOTS:
             return
         given = [self.known.get(operand) for operand in node.operands]
         is_elementwise = rule_of(node.op) is ELEMENTWISE
@@ -192,8 +197,9 @@ def _extents(
     uses: Uses, product: Use, shapes: list[Shape], dependents: Collection[int]
 ) -> dict[Label, int]:
     """Broadcasting may give an axis of extent 1 in the product more in the epilogue."""
-    lhs, _, *ends = uses[product]
-    extents = {DEPTH: shapes[lhs.node][-1]} | {use.labels[0]: shapes[use.node][0] for use in ends}
+    lhs, *others = uses[product]
+    extents = {DEPTH: shapes[lhs.node][-1] if others else 1}
+    extents |= {ends.labels[0]: shapes[ends.node][0] for ends in others[1:]}
     for use in (use for use in uses if use.node in dependents):
         for label, extent in zip(use.labels, shapes[use.node], strict=True):
             if label.is_full and extents.get(label, 1) == 1:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gemmc.dialect.plan.workload import M
 from gemmc.dialect.rules.axes import Label, Use
 from gemmc.dialect.rules.graph import ARGUMENT
 from gemmc.dialect.rules.signature import LabelledParameter, build_signature, divisions_of, merged
@@ -38,6 +39,19 @@ class Binding:
     extent_names: dict[Label, str]
     # K, if an unpack's count fixes it.
     depth: int | None
+
+    def row_extents(self) -> dict[str, int]:
+        """The signature's extents that fold into the product's rows and into nothing else."""
+        along: dict[bool, dict[str, int]] = {True: {}, False: {}}
+        for source, parameter in zip(self.sources, self.signature.arguments, strict=True):
+            if (placement := source.placement) and (shape := parameter.shape):
+                for dim, axes in zip(placement.dims, placement.axes, strict=True):
+                    along[dim == M] |= {shape[axis]: placement.shape[axis] for axis in axes}
+        return {
+            name: extent
+            for name, extent in along[True].items()
+            if name.isidentifier() and name not in along[False]
+        }
 
 
 def bind_parameters(
@@ -104,12 +118,7 @@ def bind_parameters(
             shape[axis] = placement.shape[axis]
         return LabelledParameter(name, dtype, shape, placement.axes, axis)
 
-    # A weight is its encoding, followed by its arrays.
-    encodings = {
-        position + 1: str(argument.value)
-        for position, argument in enumerate(arguments)
-        if isinstance(argument, Static) and isinstance(argument.value, Encoding)
-    }
+    encodings = encodings_of(arguments)
     results = zip(graph.results, layout.results, strict=True)
     signature = build_signature(
         [
@@ -124,6 +133,15 @@ def bind_parameters(
         [division for division, _ in divisions_of(graph.nodes, labelling.uses)],
     )
     return Binding(tuple(sources), parameter_of, layout.results, signature, extent_names, depth)
+
+
+def encodings_of(arguments: Sequence[Argument]) -> dict[int, str]:
+    """By the position of a weight's values. A weight is its encoding, followed by its arrays."""
+    return {
+        position + 1: str(argument.value)
+        for position, argument in enumerate(arguments)
+        if isinstance(argument, Static) and isinstance(argument.value, Encoding)
+    }
 
 
 def _place_unused(view: ArrayView, position: int) -> Placement:

@@ -13,6 +13,7 @@ from gemmc.dialect.rules.graph import (
     CONVERT,
     GROUPED_MATMUL,
     MATMUL,
+    SWEEP,
     TRANSPOSE,
 )
 from gemmc.frontend.errors import Site
@@ -54,6 +55,10 @@ class Problem:
     ragged_parts: bool
     argument_names: tuple[str, ...] = field(compare=False, repr=False)
     sites: tuple[Site | None, ...] = field(compare=False, repr=False)
+
+    @property
+    def is_sweep(self) -> bool:
+        return any(step.op == SWEEP for step in self.steps)
 
 
 Dims = tuple[str, ...]

@@ -26,10 +26,12 @@ from gemmc.dialect.rules.graph import (
     POOL,
     REDUCE,
     RESHAPES,
+    ROOTS,
     SCALE,
     SLICE,
     SPLIT,
     SPREAD,
+    SWEEP,
     TRANSPOSE,
 )
 from gemmc.dialect.rules.signature import divisions_of, is_exact
@@ -112,7 +114,7 @@ class _Builder:
             if node.op in RESHAPES and use.node in self._layout.frames:
                 before, after = (self._layout.frames[x.node] for x in (*operands, use))
                 self._keep(use, self._reshape(use, self._filling(*operands), before, after))
-            elif node.op != MATMUL and any(operand in self._dependents for operand in operands):
+            elif node.op not in ROOTS and any(operand in self._dependents for operand in operands):
                 frame = self._layout.frames[use.node]
                 self._keep(use, self._apply(use, self._in_frame(operands, frame), frame))
 
@@ -124,16 +126,18 @@ class _Builder:
         return results
 
     def _product(self, product: Use) -> Built:
+        node = self._labelling.node(product)
+        if node.op == SWEEP:
+            array = self._argument(self._labelling.uses[product][0], self._full)
+            swept = self.steps.add(SWEEP, self.steps.dtype(array), self._dims, array)
+            return self.steps.cast(swept, node.dtype)
         lhs, rhs, *ends = self._labelling.uses[product]
         operands = [self._operand(lhs, depth_axis=-1), self._operand(rhs, depth_axis=-2)]
         operands += [self._parameters[use] for use in ends]
         self.steps.site = self._labelling.site(product)
-        dtype = self._labelling.node(product).dtype
-        options = {
-            name: value for name, value in self._labelling.graph.options._asdict().items() if value
-        }
+        options = {name: value for name, value in node.options._asdict().items() if value}
         return self.steps.add(
-            GROUPED_MATMUL if ends else MATMUL, dtype, self._dims, *operands, **options
+            GROUPED_MATMUL if ends else MATMUL, node.dtype, self._dims, *operands, **options
         )
 
     def _operand(self, use: Use, depth_axis: int) -> Built:

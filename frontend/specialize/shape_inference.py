@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from gemmc.dialect.plan.workload import WHOLE, swap_last_two
 from gemmc.dialect.rules.axes import count_blocks
+from gemmc.dialect.rules.epilogue import product_for
 from gemmc.dialect.rules.graph import (
     ARGUMENT,
     MATMUL,
@@ -17,7 +18,7 @@ from gemmc.dialect.rules.graph import (
     TRANSPOSE,
     UNPACK,
     Node,
-    ancestors,
+    depth_first,
 )
 from gemmc.dialect.rules.signature import DIVIDERS
 from gemmc.frontend.errors import error_at
@@ -30,46 +31,43 @@ Shape = tuple[int, ...]
 
 def infer_shapes(graph: Graph, arguments: Mapping[int, Shape]) -> list[Shape]:
     """Each node's shape, from those of the arrays at each argument position."""
+    nodes, numbers = graph.nodes, range(len(graph.nodes))
+
+    def shaped_by(number: int) -> tuple[int, ...]:
+        """`per_group` has its product's rows, even where it was written first."""
+        product = product_for(nodes, number) if nodes[number].op == PER_GROUP else None
+        return nodes[number].operands + (() if product is None else (product,))
+
     shapes: dict[int, Shape] = {}
-    # `per_group` has the product's rows, even where it was written first.
-    first = set(ancestors(graph.nodes, [graph.product]))
-    for number in sorted(range(len(graph.nodes)), key=lambda number: number not in first):
+    for number in depth_first(numbers, shaped_by):
         try:
-            shapes[number] = _shape_of(graph, graph.nodes[number], shapes, arguments)
+            operands = [shapes[operand] for operand in shaped_by(number)]
+            shapes[number] = _shape_of(graph, nodes[number], operands, arguments)
         except Error as error:
             raise error_at(graph.sites[number], str(error)) from None
-    return [shapes[number] for number in range(len(graph.nodes))]
+    return [shapes[number] for number in numbers]
 
 
 def _shape_of(
-    graph: Graph, node: Node, shapes: Mapping[int, Shape], arguments: Mapping[int, Shape]
+    graph: Graph, node: Node, operands: list[Shape], arguments: Mapping[int, Shape]
 ) -> Shape:
-    operands = [shapes[operand] for operand in node.operands]
     if node.op == ARGUMENT:
         return arguments.get(int(node.detail), ())
     if node.op == TRANSPOSE:
         return swap_last_two(operands[0])
     if node.op == MATMUL:
-        _check_gate(operands, [shapes[operand] for operand in graph.nodes[graph.product].operands])
         return _grouped_shape(*operands) if operands[2:] else _product_shape(*operands)
     if node.op == UNPACK:
         return _unpacked_shape(node, graph.nodes[node.operands[0]].dtype, operands[0])
     if node.op == SCALE:
         return _scaled_shape(node.block, *operands)
     if node.op == PER_GROUP:
-        _check_groups("per_group's value", *operands)
-        return (*shapes[graph.product][:1], *(operands[0][1:] or (1,)))
+        value, ends, *product = operands
+        _check_groups("per_group's value", value, ends)
+        return (product[0][0] if product else 1, *(value[1:] or (1,)))
     if node.op in RESHAPES:
         return _reshaped(node, operands[0])
     return operands[1] if node.op == SPREAD else _elementwise_shape(operands)
-
-
-def _check_gate(operands: list[Shape], first: list[Shape]) -> None:
-    if operands != first:
-        raise Error(
-            f"this product is of shapes {operands[0]} and {operands[1]}, and another of "
-            f"{first[0]} and {first[1]}; the products of a function must have the same shapes"
-        )
 
 
 def _grouped_shape(lhs: Shape, rhs: Shape, ends: Shape) -> Shape:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gemmc.dialect.plan.workload import Sizes
+from gemmc.dialect.plan.workload import M, Sizes
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.specialize.axis_folding import choose_layout
 from gemmc.frontend.specialize.axis_labelling import label_axes
@@ -22,11 +23,21 @@ from gemmc.runtime.format.description import Assumption
 
 @dataclass(frozen=True)
 class Specialization:
+    """One kernel for a call."""
+
     problem: Problem
     binding: Binding
     sizes: Sizes
     split_axes: frozenset[str]
     guard: tuple[Assumption, ...]
+
+    @property
+    def rows(self) -> tuple[str, ...]:
+        """The signature's extents that steer the choice of kernel only by their product's class."""
+        extents = self.binding.row_extents()
+        # Where the parts of a split start decides the kernel too.
+        is_free = M not in self.split_axes and math.prod(extents.values()) == self.sizes.m
+        return tuple(extents) if is_free else ()
 
 
 def specialize(
@@ -39,7 +50,7 @@ def specialize(
     views = {i: view for i, view in enumerate(arguments) if isinstance(view, ArrayView)}
     labelling = label_axes(graph, views)
     if outs is not None:
-        _check_outs(outs, [(graph.nodes[r].dtype, labelling.shapes[r]) for r in graph.results])
+        check_outs(outs, [(graph.nodes[r].dtype, labelling.shapes[r]) for r in graph.results])
     layout = choose_layout(labelling, outs)
     binding = bind_parameters(labelling, layout, names, arguments)
     sizes = layout.sizes(labelling.extents)
@@ -49,7 +60,7 @@ def specialize(
     return Specialization(problem, binding, sizes, frozenset(labelling.parts), guard)
 
 
-def _check_outs(outs: Sequence[ArrayView], results: Sequence[tuple[str, Shape]]) -> None:
+def check_outs(outs: Sequence[ArrayView], results: Sequence[tuple[str, Shape]]) -> None:
     if len(outs) != len(results):
         raise error_here(
             f"out= needs {len(results)} arrays, one for each result, found {len(outs)}"

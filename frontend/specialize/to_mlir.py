@@ -6,7 +6,7 @@ from typing import Any
 
 from mlir import ir
 
-from gemmc.dialect.analysis.axes import product_of
+from gemmc.dialect.analysis.axes import is_problem
 from gemmc.dialect.analysis.extents import ALIGN, PACKED_AXIS
 from gemmc.dialect.analysis.operand_chains import INTERLEAVED
 from gemmc.dialect.context import create_context
@@ -14,6 +14,7 @@ from gemmc.dialect.ir import attributes
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.diagnostics import LocatedError
 from gemmc.dialect.ir.function_attrs import RAGGED_PARTS
+from gemmc.dialect.ops.call import caller_in
 from gemmc.dialect.rules.graph import CONSTANT
 from gemmc.dialect.rules.violations import Violation
 from gemmc.dialect.verify.function import verify
@@ -72,10 +73,9 @@ def emit_module(problem: Problem) -> tuple[ir.Module, ir.OpView]:
 
 
 def parse_printed(text: str) -> tuple[ir.Module, ir.OpView]:
-    """A module that gemmc has printed, and its problem, which lives as long as the module does."""
+    """A module that gemmc has printed, and its function, which lives as long as the module does."""
     module = ir.Module.parse(text, create_context())
-    functions = (op for op in module.body if op.operation.name == "func.func")
-    return module, next(filter(product_of, functions))
+    return module, caller_in(module.operation) or next(filter(is_problem, module.body))
 
 
 def _create(

@@ -11,6 +11,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from gemmc.frontend.jit.dispatcher import Dispatcher
+from gemmc.frontend.specialize.sequence import kernels_of
 from gemmc.frontend.torch_backend.program import TracedProgram
 from gemmc.runtime.arrays.torch_arrays import refuse_derivatives
 from gemmc.runtime.devices import gpu_of
@@ -81,7 +82,8 @@ def check(function: Dispatcher, tensors: Sequence[tuple[Any, Sequence[Any]]], ta
     """Raises what a call would, on dense tensors of these types and shapes, short of compiling."""
     with _disable_current_modes():
         dense = [torch.empty([*map(_hint, shape)], dtype=t, device="meta") for t, shape in tensors]
-        function._kernels.planned(function.specialize(*dense), target)
+        for specialization in kernels_of(function.specialize(*dense)):
+            function._kernels.planned(specialization, target)
 
 
 def _on_meta(tensor: Any) -> Any:
@@ -110,10 +112,11 @@ def compile_ahead(function: Dispatcher, tensors: Sequence[Any]) -> None:
         return
     with suppress(Error):
         with _disable_current_modes():
-            specialization = function.specialize(*map(_on_meta, tensors))
+            form = function.specialize(*map(_on_meta, tensors))
         gpu = gpu_of(tensors[0].device.index)
-        tuned = kernels.tuned(specialization, gpu.target, lambda: gpu.name)
-        config = tuned or kernels.planned(specialization, gpu.target, gpu.card)
-        kernels.start(specialization, gpu.target, config)
-        if any(not isinstance(size, int) for tensor in tensors for size in tensor.shape):
-            kernels.start_layer(specialization, gpu.target, gpu.card)
+        for specialization in kernels_of(form):
+            tuned = kernels.tuned(specialization, gpu.target, lambda: gpu.name)
+            config = tuned or kernels.planned(specialization, gpu.target, gpu.card)
+            kernels.start(specialization, gpu.target, config)
+            if any(not isinstance(size, int) for tensor in tensors for size in tensor.shape):
+                kernels.start_layer(specialization, gpu.target, gpu.card)

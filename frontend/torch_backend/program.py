@@ -10,14 +10,14 @@ from typing import Any
 
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from gemmc.dialect.rules.graph import MATMUL, Node, Packing, ProductOptions
+from gemmc.dialect.rules.graph import Node, Packing, ProductOptions
 from gemmc.frontend.jit.dispatcher import Dispatcher, parse_options
 from gemmc.frontend.specialize.shape_inference import infer_shapes
 from gemmc.frontend.tracing.graph import Graph, Value, active_recorder
 from gemmc.frontend.tracing.tracer import Tracer
 from gemmc.runtime.errors import Error
 
-VERSION = 1
+VERSION = 2
 TENSOR, NUMBER, STATIC = "t", "n", "-"
 
 
@@ -70,8 +70,10 @@ class TracedProgram:
 def _graph(fields: dict[str, Any]) -> Graph:
     graph = {name: _tuples(value) for name, value in fields.items()}
     nodes = [Node(*node) for node in graph["nodes"]]
-    graph["nodes"] = tuple(n._replace(packing=n.packing and Packing(*n.packing)) for n in nodes)
-    graph["options"] = ProductOptions(*graph["options"])
+    graph["nodes"] = tuple(
+        n._replace(packing=n.packing and Packing(*n.packing), options=ProductOptions(*n.options))
+        for n in nodes
+    )
     return Graph(**graph, sites=(None,) * len(nodes))
 
 
@@ -84,8 +86,6 @@ def _replaying(graph: Graph, name: str) -> Callable[..., tuple[Tracer, ...]]:
         recorder = active_recorder()
         if [recorder.add(node).number for node in graph.nodes] != list(range(len(graph.nodes))):
             raise Error(f"{name} was traced for arguments of other types or ranks; export it again")
-        recorder.products = [number for number, node in enumerate(graph.nodes) if node.op == MATMUL]
-        recorder.options = graph.options
         return tuple(Tracer(Value(result, graph.nodes[result]), "") for result in graph.results)
 
     replay.__name__ = name

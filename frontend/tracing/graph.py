@@ -8,20 +8,15 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gemmc.dialect.rules.graph import Node, ProductOptions
+from gemmc.dialect.rules.graph import Node
 from gemmc.frontend.errors import Site, current_site, error_here
 
 
 @dataclass(frozen=True)
 class Graph:
-    """A traced function. Two that differ only in their lines are equal, and print the same.
-
-    `product` is the first that a result needs. All have the same `options`.
-    """
+    """A traced function. Two that differ only in their lines are equal, and print the same."""
 
     nodes: tuple[Node, ...]
-    product: int
-    options: ProductOptions
     results: tuple[int, ...]
     returns_tuple: bool
     sites: tuple[Site | None, ...] = field(compare=False, repr=False)
@@ -65,8 +60,6 @@ class Recorder:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.sites: list[Site | None] = []
-        self.products: list[int] = []
-        self.options = ProductOptions()
         self._numbers: dict[Node, int] = {}
 
     def add(self, node: Node) -> Value:

@@ -97,20 +97,14 @@ def scale(
     `ceil(x.shape / block)`, and `zero` has that shape or is a number.
     """
     value = _matrix("scale", x, min_rank=2)
-    if record_matmul.follows_product(value):
-        raise error_here("scale takes an operand of the product; after the product, multiply")
-    source = record_matmul.stored_operand(value, "what scale is given", origin_of(x))
+    source = record_matmul.stored_operand(value)
     what = "a block's size, unless it is None for the whole axis,"
     sizes = tuple(
         WHOLE if size is None else constant_in(what, size, 1, _MAX_EXTENT)
         for size in pair_of("scale's block", block)
     )
-    factors = record_matmul.stored_factor(operand_of(scales), "scales", as_float=True)
-    zeros = (
-        None
-        if zero is None
-        else record_matmul.stored_factor(operand_of(zero), "zeros", as_float=False)
-    )
+    factors = record_matmul.stored_factor(operand_of(scales), as_float=True)
+    zeros = None if zero is None else record_matmul.stored_factor(operand_of(zero), as_float=False)
     return Tracer(record_matmul.scaled(source, factors, zeros, sizes), "scale")
 
 

@@ -16,44 +16,27 @@ from gemmc.dialect.rules.graph import (
     Node,
     Packing,
     ProductOptions,
-    depends_on_product,
 )
-from gemmc.dialect.rules.operands import SIDES, check_alike, check_factor, check_operand, sum_type
-from gemmc.frontend.errors import error_here, in_python_terms
+from gemmc.dialect.rules.operands import SIDES, sum_type
+from gemmc.frontend.errors import error_here
 from gemmc.frontend.tracing.graph import Value, active_recorder, record
 from gemmc.frontend.tracing.promotion import Operand, cast, coerce, common_type, is_float, type_of
-from gemmc.runtime.dtypes import DTYPES, FP8_TYPES
+from gemmc.runtime.dtypes import DTYPES, FP8_TYPES, OPERAND
 
 
-def multiply_matrices(
-    lhs: Value,
-    rhs: Value,
-    lhs_origin: str,
-    rhs_origin: str,
-    options: ProductOptions,
-    ends: Value | None,
-) -> Value:
-    """An origin names the operation that made that operand, for errors."""
+def multiply_matrices(lhs: Value, rhs: Value, options: ProductOptions, ends: Value | None) -> Value:
     integer_type = common_type(lhs, rhs)
     for role, operand in zip(SIDES, (lhs, rhs), strict=True):
         if operand.ndim == 0:
             raise error_here(f"{role} must be a vector or a matrix")
-    lhs, rhs = map(stored_operand, (lhs, rhs), SIDES, (lhs_origin, rhs_origin))
+    lhs, rhs = stored_operand(lhs), stored_operand(rhs)
     dtype = sum_type(lhs.dtype, rhs.dtype)
     if ends is None:
         ndim = max(lhs.ndim, rhs.ndim, 2) - (lhs.ndim == 1) - (rhs.ndim == 1)
         node = Node(MATMUL, dtype, ndim, (lhs.number, rhs.number))
     else:
         node = Node(MATMUL, dtype, _grouped_rank(lhs, rhs), (lhs.number, rhs.number, ends.number))
-    recorder = active_recorder()
-    product = recorder.add(node)
-    if recorder.products:
-        with in_python_terms(recorder.nodes):
-            first = recorder.products[0]
-            check_alike(recorder.nodes, first, product.number, options == recorder.options)
-    if product.number not in recorder.products:
-        recorder.products.append(product.number)
-    recorder.options = options
+    product = active_recorder().add(node._replace(options=options))
     # Operands that were widened to i64 or u32 ask for a product of that type.
     return cast(product, integer_type) if dtype == "i32" else product
 
@@ -90,13 +73,13 @@ def peel(value: Value) -> Peeled:
     return Peeled(value, transposed)
 
 
-def stored_operand(value: Value, role: str, origin: str) -> Value:
+def stored_operand(value: Value) -> Value:
     """The operand with at most one widening, and that only if it decides how the product sums."""
     peeled = peel(value)
     core = peeled.core
-    with in_python_terms(nodes := active_recorder().nodes, origin=origin):
-        check_operand(nodes, core.number, role)
     is_fp8 = core.dtype in FP8_TYPES
+    if core.node.op != ARGUMENT and OPERAND not in DTYPES[core.dtype].serves_as:
+        return value  # The kernel that computes it widens it too.
     if value.dtype != core.dtype and (value.dtype == "f64" or is_fp8 or _makes_float(core, value)):
         core = record(CONVERT, value.dtype, core)
     return peeled.oriented(core)
@@ -104,10 +87,6 @@ def stored_operand(value: Value, role: str, origin: str) -> Value:
 
 def _makes_float(source: Value, result: Value) -> bool:
     return is_float(result.dtype) and not is_float(source.dtype)
-
-
-def follows_product(value: Value) -> bool:
-    return depends_on_product(active_recorder().nodes, value.number)
 
 
 def is_integer_sum(value: Value) -> bool:
@@ -150,16 +129,14 @@ def scaled(source: Value, scales: Value, zero: Value | None, block: tuple[int, .
     return active_recorder().add(Node(SCALE, "f32", source.ndim, numbers, block=block))
 
 
-def stored_factor(factor: Operand, role: str, *, as_float: bool) -> Value:
-    """Scales or zero points: an argument, transposed or not, or any scalar."""
+def stored_factor(factor: Operand, *, as_float: bool) -> Value:
+    """Scales or zero points, without the widenings that the kernel makes by itself."""
     dtype = "f32" if as_float or is_float(type_of(factor)) else "i32"
     if not isinstance(factor, Value) or factor.weak:
         return coerce(factor, dtype)
     peeled = peel(factor)
     core = peeled.core
-    if factor.ndim == 0 and not follows_product(factor):
+    if factor.ndim == 0:
         is_illegal = core.dtype in (("i32", "u32", "i64") if as_float else ("i64",))
         return cast(core, "f32") if is_illegal else core
-    with in_python_terms(nodes := active_recorder().nodes, origin="an operation"):
-        check_factor(nodes, core.number, role)
     return peeled.oriented(core)

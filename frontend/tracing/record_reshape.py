@@ -1,4 +1,4 @@
-"""Records slices and reductions of the product, with NumPy's meaning."""
+"""Records slices and reductions, with NumPy's meaning."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from gemmc.frontend.tracing.arithmetic import signless, wrapped
 from gemmc.frontend.tracing.constants import axis_of, constant_in, one_of
 from gemmc.frontend.tracing.graph import Value, active_recorder, record
 from gemmc.frontend.tracing.promotion import Operand, cast, is_float, promote
-from gemmc.frontend.tracing.record_matmul import follows_product
 
 REDUCTIONS = ("sum", "mean", "max", "min")
 
@@ -22,16 +21,6 @@ def cuttable(what: str, value: Operand, min_rank: int = 0) -> Value:
         found = f"rank {value.ndim}" if isinstance(value, Value) else "a number"
         raise error_here(f"{what} takes a value of rank {min_rank} or more, found {found}")
     return value
-
-
-def reducible(what: str, value: Operand, min_rank: int = 0) -> Value:
-    """What an argument is reduced to no longer tells which of the product's axes it ran along."""
-    if not isinstance(value, Value) or not follows_product(value):
-        raise error_here(
-            f"{what} takes a value that depends on the product; for an argument, do this before "
-            "the call, or combine it with the product first"
-        )
-    return cuttable(what, value, min_rank)
 
 
 def indexed(value: Operand, index: object) -> Value:
@@ -61,7 +50,7 @@ def sliced(op: str, value: Value, start: tuple[int, ...], block: tuple[int, ...]
 
 def over_axes(kind: str, value: Operand, axis: object, keepdims: object) -> Value:
     """`value.sum(axis, keepdims)` and the like."""
-    value = reducible(f".{kind}", value)
+    value = cuttable(f".{kind}", value)
     if not isinstance(keepdims, bool):
         raise error_here(f".{kind}'s keepdims= is True or False, found {keepdims!r}")
     given = range(value.ndim) if axis is None else axis if isinstance(axis, Sequence) else [axis]

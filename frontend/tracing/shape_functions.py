@@ -52,7 +52,7 @@ def quantize(
     `block` is over the last two axes; None is a whole axis, and the last block may be short. Each
     block's largest magnitude becomes `max`, by default the largest that the type holds.
     """
-    value = cast(record_reshape.reducible("quantize", operand_of(x), min_rank=2), "f32")
+    value = cast(record_reshape.cuttable("quantize", operand_of(x), min_rank=2), "f32")
     name = named_type(dtype)
     if name not in _LARGEST:
         raise error_here(f"quantize's type is one of {', '.join(_LARGEST)}; found {name}")

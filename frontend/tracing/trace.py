@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from gemmc.dialect.rules.epilogue import check_per_group, check_results
+from gemmc.dialect.rules.epilogue import check_computed, check_per_group
 from gemmc.dialect.rules.graph import ARGUMENT, MATMUL, Node, ancestors
-from gemmc.dialect.rules.operands import check_products, shared_side
+from gemmc.dialect.rules.operands import check_products
+from gemmc.dialect.rules.stored_arrays import as_if_stored
 from gemmc.dialect.rules.violations import Violation
 from gemmc.frontend.errors import PYTHON_TERMS, Site, error_at, in_python_terms
 from gemmc.frontend.tracing.arguments import Argument, Number, Static
@@ -111,7 +112,7 @@ def _definition_site(function: object) -> Site | None:
 
 
 def _finish(recorder: Recorder, returned: Any, site: Site | None) -> Graph:
-    if not recorder.products:
+    if not any(node.op == MATMUL for node in recorder.nodes):
         raise error_at(site, "the function has no product; it needs one 'a @ b' or gemmc.matmul")
     returns_tuple = isinstance(returned, (tuple, list))
     results = []
@@ -124,23 +125,17 @@ def _finish(recorder: Recorder, returned: Any, site: Site | None) -> Graph:
                 f"found {type(result).__name__}",
             )
         results.append(value.number)
-    nodes, sites = tuple(recorder.nodes), tuple(recorder.sites)
-    needed = ancestors(nodes, results)
-    # If no result needs one, `_check` refuses the graph.
-    product = next((number for number in recorder.products if number in needed), -1)
-    return Graph(nodes, product, recorder.options, tuple(results), returns_tuple, sites)
+    return Graph(tuple(recorder.nodes), tuple(results), returns_tuple, tuple(recorder.sites))
 
 
 def _check(graph: Graph, definition: Site | None) -> None:
     """Asks the rules what they can tell without the arguments' shapes and strides."""
-    nodes = graph.nodes
+    nodes, needed = graph.nodes, ancestors(graph.nodes, graph.results)
+    products = [number for number in needed if nodes[number].op == MATMUL]
     try:
-        check_results(nodes, graph.results)
+        check_computed(nodes, graph.results)
     except Violation as violation:
         raise error_at(definition, violation.worded(PYTHON_TERMS)) from None
-    needed = ancestors(nodes, graph.results)
-    products = [number for number in needed if nodes[number].op == MATMUL]
     with in_python_terms(nodes, graph.sites):
-        check_products(nodes, dict.fromkeys(products, graph.options), needed)
-        shared_side(nodes, products)
-        check_per_group(nodes, graph.product, needed)
+        check_products(as_if_stored(nodes, products), needed)
+        check_per_group(nodes, needed)

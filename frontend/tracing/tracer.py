@@ -92,7 +92,7 @@ def product(lhs: object, rhs: object, options: ProductOptions, ends: Value | Non
     a, b = operand_of(lhs), operand_of(rhs)
     if not (isinstance(a, Value) and isinstance(b, Value)):
         raise error_here("an operand of a product must be a vector or a matrix, found a number")
-    return Tracer(multiply_matrices(a, b, origin_of(lhs), origin_of(rhs), options, ends), "'@'")
+    return Tracer(multiply_matrices(a, b, options, ends), "'@'")
 
 
 def _captured_array() -> Error:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from functools import reduce
 
 from mlir import ir
 from mlir.dialects import llvm
 
-from gemmc.dialect.hardware.layouts import copies_in
+from gemmc.dialect.hardware.layouts import COLUMN, ROW, Point, RegisterLayout, copies_in
 from gemmc.dialect.ir.definition import Value
-from gemmc.dialect.ir.elements import element_of
+from gemmc.dialect.ir.elements import dtype_of_value, element_of
 from gemmc.dialect.ir.index_builder import Int, both
 from gemmc.dialect.ir.scf_builder import branch
 from gemmc.dialect.ir.types import register_layout
@@ -153,11 +154,38 @@ def _store(op: Store, state: State) -> None:
                 element = combine(kind, reinterpret(old, element.type), element)
             inline_ptx.store_global_if(address, _bytes(element, size), exists, size)
 
-    if destination.accumulates is None:
-        store()
-    else:
+    def store_runs() -> None:
+        elements = dict(zip(fragment.layout.offsets, fragment.elements(), strict=True))
+        along, first = op.dims[-1], destination.address(own, run * size)
+        for offset in (offset for offset in elements if offset[along] % run == 0):
+            address = first
+            for axis, dim in moving:
+                address = advance(address, destination.stride(axis) * offset[dim])
+            points = (_moved(offset, along, step) for step in range(run))
+            llvm.store(pack([elements[point] for point in points]), address, alignment=run * size)
+
+    moving = [(axis, dim) for axis, dim in enumerate(op.dims) if dim != FIXED]
+    if destination.accumulates is not None:
         kind, condition = destination.accumulates
         branch(condition, [], lambda: store(kind), store)
+    elif (run := _run_of(op, fragment.layout)) > 1:
+        last = fragment.layout.offsets[-1]
+        fits = (left[axis] > (0 if dim == FIXED else last[dim]) for axis, dim in enumerate(op.dims))
+        branch(reduce(both, fits, is_first), [], store_runs, store)
+    else:
+        store()
+
+
+def _run_of(op: Store, layout: RegisterLayout) -> int:
+    """How many neighbouring elements a thread holds, as far as one access can take them."""
+    if not op.dims or op.dims[-1] == FIXED:
+        return 1
+    most = (op.width or 0) // dtype_of_value(op.tile).bytes
+    return math.gcd(RegisterLayout(layout.register, ()).warp_extent(op.dims[-1]), max(most, 1))
+
+
+def _moved(offset: Point, dim: int, distance: int) -> Point:
+    return offset[ROW] + distance * (dim == ROW), offset[COLUMN] + distance * (dim == COLUMN)
 
 
 def _bytes(element: Value, size: int) -> Value:

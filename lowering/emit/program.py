@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import replace
+
 from mlir import ir
 from mlir.dialects import gpu
 from mlir.passmanager import PassManager
 
+from gemmc.dialect.analysis.axes import body_of
+from gemmc.dialect.analysis.signature import parameter_names
 from gemmc.dialect.ir.attributes import from_record, read
-from gemmc.dialect.ir.diagnostics import MLIRError
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.diagnostics import LocatedError, MLIRError
+from gemmc.dialect.ir.elements import shape_of
 from gemmc.dialect.ir.function_attrs import (
     DEFINITIONS,
     GUARD,
@@ -17,11 +24,13 @@ from gemmc.dialect.ir.function_attrs import (
     config_of,
     target_of,
 )
+from gemmc.dialect.ops.call import Kernel, caller_in, calls_in
 from gemmc.dialect.plan.config import Config
 from gemmc.lowering.emit.ptxas import assemble
 from gemmc.lowering.emit.templates import instantiate
 from gemmc.runtime.errors import Error
-from gemmc.runtime.format.description import Program, Variant
+from gemmc.runtime.format.description import Parameter, Program, Signature, Variant
+from gemmc.runtime.format.linking import Intermediate, KernelCall, Linkage
 
 _PIPELINE = (
     # Sends the math ops that have no instruction to libdevice. LLVM would abort on them.
@@ -37,7 +46,12 @@ _PIPELINE = (
 
 
 def emit_ptx(module: ir.Operation) -> str:
-    """The PTX of the one `gpu.module` in `module`, which is left as it was."""
+    """The PTX of a function's kernels, one after another. `module` is left as it was."""
+    return "\n".join(_translate(module).values())
+
+
+def _translate(module: ir.Operation) -> dict[str, str]:
+    """The PTX of each `gpu.module`, by its name."""
     clone = module.operation.clone(ip=False)
     pipeline = f"builtin.module({','.join(_PIPELINE)})"
     try:
@@ -48,29 +62,42 @@ def emit_ptx(module: ir.Operation) -> str:
     except MLIRError as error:
         raise Error(f"cannot translate the kernel to PTX: {error}") from None
     binaries = [op for op in clone.regions[0].blocks[0] if isinstance(op, gpu.BinaryOp)]
-    if len(binaries) != 1:
+    if len(binaries) != 1 and caller_in(module) is None:
         raise Error(f"PTX is made from exactly one gpu.module; found {len(binaries)}")
-    text: bytes = gpu.ObjectAttr(binaries[0].objects[0]).object
-    return text.decode().rstrip("\0")
+    texts = {read(op, "sym_name"): gpu.ObjectAttr(op.objects[0]).object for op in binaries}
+    return {name: text.decode().rstrip("\0") for name, text in texts.items()}
 
 
 def build_program(module: ir.Operation, source: str = "") -> Program:
-    """`source` is the problem-level text that the kernel keeps for its user."""
-    template = build_template(module, source)
-    return instantiate(template, Config(**template.variants[0].config))
+    """`source` is the problem-level text that the program keeps for its user."""
+    if (caller := caller_in(module)) is None:
+        return _instance(build_template(module, source))
+    ptx = _translate(module)
+    programs = {name: _instance(_template(op, ptx[name], "")) for name, op in _kernels_in(module)}
+    return _linked(caller, programs, source)
 
 
 def build_template(module: ir.Operation, source: str) -> Program:
-    kernels = [op for op in module.regions[0].blocks[0] if LAUNCHES in op.attributes]
-    if len(kernels) != 1:
+    if len(kernels := _kernels_in(module)) != 1:
         raise Error(
             f"a kernel is made from exactly one function with a product; found {len(kernels)}"
         )
-    (kernel,) = kernels
+    return _template(kernels[0][1], emit_ptx(module), source)
+
+
+def _kernels_in(module: ir.Operation) -> list[tuple[str, ir.OpView]]:
+    ops = module.regions[0].blocks[0]
+    return [(read(op, "sym_name"), op) for op in ops if LAUNCHES in op.attributes]
+
+
+def _instance(template: Program) -> Program:
+    return instantiate(template, Config(**template.variants[0].config))
+
+
+def _template(kernel: ir.OpView, ptx: str, source: str) -> Program:
     if SIGNATURE not in kernel.attributes:
         raise Error(f"the kernel has no {SIGNATURE}, which gemm-tile writes")
     target = target_of(kernel).name
-    ptx = emit_ptx(module)
     assembly = assemble(ptx, target)
     variant = Variant(
         target=target,
@@ -84,4 +111,54 @@ def build_template(module: ir.Operation, source: str) -> Program:
     )
     return Program(
         read(kernel, "sym_name"), source, from_record(read(kernel, SIGNATURE)), (variant,)
+    )
+
+
+def _linked(caller: ir.OpView, programs: Mapping[str, Program], source: str) -> Program:
+    """The program of a function that only calls kernels."""
+    body, calls = body_of(caller), calls_in(caller)
+    *ops, terminator = body
+    arguments, results = list(body.arguments), list(terminator.operands)
+    computed = [value for call in calls for value in call.results]
+    used = {value for call in calls for value in call.arguments}
+    is_returned_once = len(set(results).intersection(computed)) == len(results)
+    if (
+        sum(not isinstance(op, Kernel) for op in ops) != len(calls)
+        or not is_returned_once
+        or not used.issuperset(arguments)
+    ):
+        raise LocatedError(
+            caller.location,
+            "a function that calls kernels has no other op, passes each of its arguments to one, "
+            "and returns their results, each at most once",
+        )
+    between = [value for value in computed if value not in results]
+    values = [*arguments, *results, *between]
+    parameters: dict[Value, Parameter] = {}
+    for call in calls:
+        if (symbol := call.kernel.symbol) not in programs:
+            raise call.kernel.error(f"names '{symbol}', which is no lowered kernel")
+        own = programs[symbol].signature
+        if (len(call.arguments), len(call.results)) != (len(own.arguments), len(own.results)):
+            raise call.kernel.error(f"does not have the arguments and results of '{symbol}'")
+        pairs = zip([*call.arguments, *call.results], own.arguments + own.results, strict=True)
+        for value, parameter in pairs:
+            first = parameters.setdefault(value, parameter)
+            if (first.dtype, first.axes) != (parameter.dtype, parameter.axes):
+                raise call.kernel.error(f"has {value.type} where '{symbol}' takes another type")
+    names = parameter_names(arguments, len(results))
+    named = [replace(parameters[x], name=name) for x, name in zip(values, names, strict=False)]
+    linkage = Linkage(
+        Signature(tuple(named[: len(arguments)]), tuple(named[len(arguments) :])),
+        [
+            KernelCall(
+                programs[call.kernel.symbol].signature,
+                tuple(map(values.index, [*call.arguments, *call.results])),
+            )
+            for call in calls
+        ],
+        [Intermediate(tuple(range(len(shape_of(x)))), len(shape_of(x)) > 1) for x in between],
+    )
+    return linkage.link(
+        read(caller, "sym_name"), source, [programs[x.kernel.symbol] for x in calls]
     )

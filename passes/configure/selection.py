@@ -8,7 +8,9 @@ from typing import ClassVar
 
 from mlir import ir
 
-from gemmc.dialect.analysis.axes import product_of
+from gemmc.dialect.analysis.axes import is_problem, sweep_of
+from gemmc.dialect.analysis.extents import extents_of
+from gemmc.dialect.analysis.kernels import require_one_kernel
 from gemmc.dialect.analysis.signature import hinted_sizes
 from gemmc.dialect.analysis.to_workload import describe
 from gemmc.dialect.hardware.targets import Target, find_target
@@ -22,8 +24,9 @@ from gemmc.dialect.ir.function_attrs import (
     target_of,
 )
 from gemmc.dialect.plan.config import Config, Preset
-from gemmc.dialect.plan.workload import Sizes, Workload
+from gemmc.dialect.plan.workload import N, Sizes, Workload
 from gemmc.passes.planning import best_candidate
+from gemmc.passes.planning.sweeps import sweep_config
 from gemmc.passes.utils.base import Pass
 from gemmc.runtime.errors import Error
 
@@ -40,7 +43,7 @@ class _SelectionPass(Pass):
     )
 
     def run_on_function(self, function: ir.OpView) -> None:
-        if product_of(function) is None:
+        if not is_problem(function):
             return
         target = (
             find_target(self.target).on(card_of(function)) if self.target else target_of(function)
@@ -50,7 +53,12 @@ class _SelectionPass(Pass):
         preset = preset_of(function)
         # With nothing left to choose, it is for gemm-tile to check the config.
         if open_choices(preset):
-            config = _chosen(describe(function), hinted_sizes(function), target, preset)
+            require_one_kernel(function)
+            workload, sizes = describe(function), hinted_sizes(function)
+            if sweep_of(function):
+                config = sweep_config(workload, sizes, N in extents_of(function).static)
+            else:
+                config = _chosen(workload, sizes, target, preset)
             preset |= {name: getattr(config, name) for name in self.fills}
         write(function, TARGET, target.name)
         write(function, CONFIG, preset)

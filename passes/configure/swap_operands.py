@@ -3,6 +3,7 @@ from __future__ import annotations
 from mlir import ir
 
 from gemmc.dialect.analysis.axes import Axes, body_of, dependent_axes, product_of
+from gemmc.dialect.analysis.kernels import require_one_kernel
 from gemmc.dialect.ir.attributes import read, write
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import element_of, shape_of
@@ -29,6 +30,7 @@ class SwapOperands(Pass):
         product = product_of(function)
         if product is None or not preset_of(function).get("swap_ab") or read(function, SWAPPED):
             return
+        require_one_kernel(function)
         *ops, terminator = body_of(function)
         axes = dependent_axes(body_of(function))
         transposer = _Transposer(axes)

@@ -10,12 +10,13 @@ from gemmc.dialect.analysis.axes import body_of
 from gemmc.dialect.hardware.layouts import COLUMN, LINE_BYTES, ROW, RegisterLayout
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value
-from gemmc.dialect.ir.function_attrs import plan_of
+from gemmc.dialect.ir.function_attrs import plan_of, preset_of
 from gemmc.dialect.ir.index_builder import Int, i32, integer_type
 from gemmc.dialect.ir.scf_builder import find_all, terminator_of, walk
 from gemmc.dialect.ir.types import is_tile, register_layout, tile_type
 from gemmc.dialect.ops.tile import Load, Splat, Store, WarpOrigin
 from gemmc.dialect.ops.tile_reduce import TileReduce
+from gemmc.dialect.plan.config import SWEEPS
 from gemmc.dialect.plan.kernel_plan import CONSUMER, SCRATCH
 from gemmc.dialect.rules.graph import depth_first
 from gemmc.passes.epilogue.subtiles import (
@@ -34,6 +35,8 @@ from gemmc.passes.utils.rewriting import erase_unused
 
 # What the arithmetic on one subtile needs, beside the accumulator and the loaded inputs.
 WORKING_REGISTERS = 64
+# A lone subtile's loads have no second set of registers, so this allows half as many.
+SWEEP_LOAD_REGISTERS = 128
 
 
 class SplitEpilogue(Pass):
@@ -65,12 +68,19 @@ class SplitEpilogue(Pass):
         if layout is None:
             return
         epilogue = _epilogue_of(function, stores, accumulators)
-        subtiling = Subtiling(layout, list(_subtiles(layout, _subtile_columns(epilogue, layout))))
+        if is_sweep := preset_of(function).get("atom") in SWEEPS:
+            # A sweep's warp holds so little that all its loads can be in flight at once.
+            subtiles = [WarpSubtile((0, 0), RegisterLayout(layout.register, layout.lane))]
+        else:
+            subtiles = list(_subtiles(layout, _subtile_columns(epilogue, layout)))
+        subtiling = Subtiling(layout, subtiles)
         order = work_in_order(epilogue, subtiling)
         held = sum(len(layout.offsets) * dtype_of_value(tile).bytes // 4 for tile in accumulators)
         spare = 0
         if mainloop:
             spare = plan_of(function).role(CONSUMER).registers - held - WORKING_REGISTERS
+        elif is_sweep:
+            spare = SWEEP_LOAD_REGISTERS
         scratch = _scratch(function, epilogue, subtiling)
 
         with ir.InsertionPoint(terminator_of(stores[0].operation.block)):

@@ -18,6 +18,7 @@ from gemmc.dialect.ir.scf_builder import walk
 from gemmc.dialect.ops.problem_checks import MAX_RANK
 from gemmc.passes.linalg import ops
 from gemmc.passes.linalg.fusion import Fusion, refusal
+from gemmc.passes.linalg.joining import join
 from gemmc.passes.linalg.kernel import KernelBuilder, Port, Scope
 from gemmc.passes.linalg.labels import Folding, Size
 from gemmc.passes.linalg.outlining import outline
@@ -37,7 +38,8 @@ CALLER = "gemmc.caller"
 class ConvertLinalg(Pass):
     """Rewrites each product of `linalg`, with the ops around it, as a problem-level function.
 
-    A function that is one kernel is replaced. Any other keeps what does not fit and calls the rest.
+    A function that is one kernel is replaced. Any other keeps what does not fit and calls the rest;
+    or, if nothing may be outlined, becomes one function for gemm-cut-kernels.
 
     Before:  %c = linalg.matmul ins(%x, %w) outs(%zeros)
              %y = linalg.generic ins(%c, %bias) { arith.addf }
@@ -51,7 +53,7 @@ class ConvertLinalg(Pass):
     outline: str = field(
         default=AUTO,
         metadata={
-            "help": "'always' keeps every function's type; 'never' fails unless it is one kernel"
+            "help": "'always' keeps every function's type; 'never' fails unless all of it fits"
         },
     )
 
@@ -78,7 +80,7 @@ class ConvertLinalg(Pass):
         # Folding changes a function's type, which those that refer to it would not follow.
         if self.outline == NEVER or (self.outline == AUTO and not _is_referenced(function, module)):
             try:
-                _replace_by_kernel(function)
+                _replace(function, may_cut=self.outline == NEVER)
                 return []
             except LocatedError:
                 if self.outline == NEVER:
@@ -107,11 +109,12 @@ def _is_referenced(function: ir.OpView, module: ir.Operation) -> bool:
     )
 
 
-def _replace_by_kernel(function: ir.OpView) -> None:
+def _replace(function: ir.OpView, may_cut: bool) -> None:
     """Replaces a function, or changes nothing and raises a `LocatedError` at what is in the way."""
-    problem = f"@{read(function, 'sym_name')} is not one kernel"
+    problem = f"@{read(function, 'sym_name')} cannot be compiled whole"
+    scratch = ir.Module.create()
     try:
-        kernel = _kernel_of(function)
+        kernel = _whole(function, scratch, may_cut)
     except Declined as declined:
         if op := declined.op:
             problem = f"'{op.operation.name}' does not fit, so {problem}"
@@ -123,12 +126,12 @@ def _replace_by_kernel(function: ir.OpView) -> None:
     function.erase()
 
 
-def _kernel_of(function: ir.OpView) -> KernelBuilder:
+def _whole(function: ir.OpView, scratch: ir.Module, may_cut: bool) -> KernelBuilder:
     block, *others = function.regions[0].blocks
     if others:
         raise Declined("it has several blocks")
     sizes = SizeFacts(block, stretches=False)
-    *body, _ = block
+    *body, terminator = block
     for op in body:
         if not ops.is_pure(op) and not sizes.is_proven(op):
             is_check = ops.name_of(op) == "cf.assert"
@@ -145,16 +148,25 @@ def _kernel_of(function: ir.OpView) -> KernelBuilder:
         try:
             scope = fusion.attempt(rows, {})
             progress = len(scope.fused)
-            return _finish(function, scope)
+            results = [_result(value, scope, terminator) for value in terminator.operands]
+            return _finish(function, scope, results, may_cut=False)
         except (Declined, LocatedError) as error:
             failures.append((progress, error))
+    if may_cut:
+        copy: Any = function.operation.clone(ip=ir.InsertionPoint(scratch.body))
+        try:
+            return _finish(copy, *join(copy), may_cut=True)
+        except (Declined, LocatedError):
+            # Of a lone product, the first attempts tell best what is in its way.
+            if len(products) > 1:
+                raise
     raise max(failures, key=lambda failure: failure[0])[1]
 
 
-def _finish(function: ir.OpView, scope: Scope) -> KernelBuilder:
+def _finish(
+    function: ir.OpView, scope: Scope, results: Sequence[Port], may_cut: bool
+) -> KernelBuilder:
     kernel, block = scope.kernel, function.regions[0].blocks[0]
-    *_, terminator = block
-    results = [_result(value, scope, terminator) for value in terminator.operands]
     used = kernel.close(results)
     arguments = [_argument(value, used, scope) for value in block.arguments]
     kernel.declare(read(function, "sym_name"), arguments, results)
@@ -170,7 +182,7 @@ def _finish(function: ir.OpView, scope: Scope) -> KernelBuilder:
     ):
         if any(part):
             write(kernel.function, key, part)
-    if error := refusal(kernel):
+    if error := refusal(kernel, may_cut):
         raise error
     return kernel
 

@@ -61,7 +61,7 @@ class Elements:
             raise Declined("it combines elements from different places of the product")
         if source.frame == self._like.frame:
             return source.value
-        if WHOLE in blocks.values() and not self._scope.whole:
+        if WHOLE in blocks.values() and not self._scope.spreads:
             raise Declined("it needs a whole axis reduced first, so the product would run again")
         return self._broadcast(source.value, blocks)
 

@@ -12,12 +12,13 @@ from typing import Any
 
 from mlir import ir
 
+from gemmc.dialect.analysis.kernels import needs_cutting
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.diagnostics import LocatedError, MLIRError, errors_at
 from gemmc.dialect.ir.elements import element_of
 from gemmc.dialect.ir.index_builder import integer_type
 from gemmc.dialect.ir.scf_builder import values_read
-from gemmc.dialect.ops.problem import Reduce, Slice
+from gemmc.dialect.ops.problem import Reduce, Slice, Sweep
 from gemmc.dialect.plan.workload import BATCH, WHOLE, M, N
 from gemmc.dialect.verify.function import verify
 from gemmc.passes.linalg import ops
@@ -76,6 +77,7 @@ class Fusion:
     members: Sequence[ir.OpView]
     sizes: SizeFacts
     whole: bool
+    spreads: bool = True
     _row_counts: list[Size] = field(default_factory=list)
 
     def row_counts(self) -> Iterator[Size]:
@@ -92,10 +94,11 @@ class Fusion:
 
     def attempt(self, rows: Size, barred: Mapping[ir.OpView, str]) -> Scope:
         """Builds a kernel with so many rows. Raises only if the first product does not fit."""
-        scope = Scope(self.sizes, self.whole, self.products.keys())
+        scope = self._start(rows)
         products, block = ProductEmitter(scope, rows), self.ops[0].operation.block
         # The ops that read something of the kernel's, and those that only follow from it.
         awaited: set[ir.OpView | None] = set(self.members)
+        awaited.update(user for value in scope.fused for user in ops.users_in(block, value))
         following: set[ir.OpView | None] = set()
         for op in self.ops:
             if not awaited - {None} and not self.whole:
@@ -116,6 +119,9 @@ class Fusion:
             raise scope.left[first]
         self._note_row_counts(scope, rows)
         return scope
+
+    def _start(self, rows: Size) -> Scope:
+        return Scope(self.sizes, self.whole, self.products.keys(), self.spreads)
 
     def _visit(
         self, op: ir.OpView, scope: Scope, products: ProductEmitter, bar: str | None
@@ -141,6 +147,36 @@ class Fusion:
                     count = digit.span * rows if digit.axis == BATCH else digit.span
                     if count not in self._row_counts:
                         self._row_counts.append(count)
+
+
+class SweepFusion(Fusion):
+    """Makes attempts at a kernel without a product. It runs over an input of its one member."""
+
+    @property
+    def swept(self) -> Value | None:
+        """A matrix that has a dimension for each of the member's loops."""
+        op = self.members[0]
+        structured = Structured.of(op)
+        inputs = structured.operands[: structured.input_count] if structured else op.operands
+        rank = structured.loop_count if structured else len(self.sizes.shape(op.results[0]))
+        return next((x for x in inputs if len(self.sizes.shape(x)) == rank > 1), None)
+
+    def row_counts(self) -> Iterator[Size]:
+        if self.swept is not None:
+            yield product(self.sizes.shape(self.swept)[:-1])
+
+    def _start(self, rows: Size) -> Scope:
+        scope, swept = super()._start(rows), self.swept
+        assert swept is not None
+        shape = self.sizes.shape(swept)
+        frame = {M: rows, N: shape[-1]}
+        whole = tuple(joined([[Digit(axis, ONE, size)]]) for axis, size in frame.items())
+        read = Read(swept, reshaped(whole, shape))
+        scope.check_tensor(read, frame, list(frame))
+        with ir.InsertionPoint(scope.kernel.body), self.members[0].location:
+            array = scope.argument(read, frame, list(frame))
+            scope.fused[swept] = Fused(Sweep.emit([array], [array.type]).result, read.labels, frame)
+        return scope
 
 
 def _emit(op: ir.OpView, result: int, scope: Scope) -> Fused:
@@ -206,7 +242,7 @@ def _cause(op: ir.OpView, scope: Scope, own: Declined | None = None) -> Declined
     return own or next(iter(inherited), Declined("it does not read the product element by element"))
 
 
-def refusal(kernel: KernelBuilder) -> LocatedError | None:
+def refusal(kernel: KernelBuilder, may_cut: bool = False) -> LocatedError | None:
     """The error of the dialect's verifier, which has the last word on what a kernel can hold."""
     location = kernel.function.location
     try:
@@ -218,6 +254,8 @@ def refusal(kernel: KernelBuilder) -> LocatedError | None:
         return LocatedError(location, next(messages, error.message))
     except LocatedError as error:
         return error
+    if not may_cut and needs_cutting(kernel.function):
+        return LocatedError(location, "its products are not the gates of one kernel")
     return None
 
 

@@ -69,10 +69,17 @@ class KernelBuilder:
         self._arguments: dict[Port, Value] = {}
         self._results: dict[Port, Value] = {}
 
-    def take(self, port: Port) -> Value:
+    def argument(self, port: Port) -> Value:
         if port not in self._arguments:
             self._arguments[port] = self.body.add_argument(port.type, port.value.location)
-        argument = self._arguments[port]
+        return self._arguments[port]
+
+    def result(self, port: Port, value: Value) -> Port:
+        self._results[port] = value
+        return port
+
+    def take(self, port: Port) -> Value:
+        argument = self.argument(port)
         if element_of(port.value) == integer_type(1) and ops.is_tensor(argument):
             return cast("gemm.convert", argument, integer_type(1))
         return argument
@@ -87,8 +94,7 @@ class KernelBuilder:
                 result = cast("arith.extui", result, integer_type(8))
             if axes != tuple(fused.frame):
                 result = transposed(result)
-        self._results[port := Port(value, folding)] = result
-        return port
+        return self.result(Port(value, folding), result)
 
     def close(self, results: Sequence[Port]) -> list[Port]:
         """Ends the body. Gives what is left of the arguments without the code that is unused."""
@@ -144,12 +150,16 @@ def transposed(value: Value) -> Value:
 
 @dataclass
 class Scope:
-    """One attempt at a kernel. A `whole` function's can take only that function's arguments."""
+    """One attempt at a kernel. A `whole` function's can take only that function's arguments.
+
+    One that `spreads` totals back is a whole function's, or will be joined to others and cut anew.
+    """
 
     sizes: SizeFacts
     whole: bool
     # Every product of the block that is still there.
     products: Set[ir.OpView]
+    spreads: bool = True
     kernel: KernelBuilder = field(default_factory=KernelBuilder)
     fused: dict[Value, Fused] = field(default_factory=dict)
     # What follows from the product and is not in the kernel, and so cannot be an argument of it.

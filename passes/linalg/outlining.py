@@ -20,7 +20,7 @@ from gemmc.dialect.ir.limits import MAX_GATES
 from gemmc.dialect.ir.scf_builder import values_read
 from gemmc.dialect.rules.graph import depth_first
 from gemmc.passes.linalg import ops
-from gemmc.passes.linalg.fusion import Fusion, refusal
+from gemmc.passes.linalg.fusion import Fusion, SweepFusion, refusal
 from gemmc.passes.linalg.kernel import Port, Scope, cast, constant, create
 from gemmc.passes.linalg.labels import ONE, Folding, Shape, Size, tensor_type
 from gemmc.passes.linalg.ops import Structured
@@ -31,11 +31,12 @@ from gemmc.passes.linalg.sizes import SizeFacts
 
 def outline(function: ir.OpView) -> list[Remark]:
     """Gives a remark for each op next to a product that is still there afterwards."""
-    taken = {read(op, "sym_name") for op in function.operation.block}
-    stem = read(function, "sym_name")
-    names = (name for number in count() if (name := f"{stem}_gemm{number}") not in taken)
-    blocks = list(_blocks_in(function))
-    return [remark for block in blocks for remark in _Outliner(function, block, names).run()]
+    return [
+        Remark(position_of(declined.op.location), declined.message)
+        for block in list(_blocks_in(function))
+        for declined in Outliner(function, block, joins=False).run()
+        if declined.op
+    ]
 
 
 def _blocks_in(op: ir.OpView) -> Iterator[ir.Block]:
@@ -48,35 +49,54 @@ def _blocks_in(op: ir.OpView) -> Iterator[ir.Block]:
             yield block
 
 
-class _Outliner:
-    def __init__(self, function: ir.OpView, block: ir.Block, names: Iterator[str]) -> None:
+class Outliner:
+    """Outlines one block. If the caller `joins` the kernels, also the work between them."""
+
+    def __init__(self, function: ir.OpView, block: ir.Block, joins: bool) -> None:
         self._function = function
         self._block = block
-        self._names = names
-        self._sizes = SizeFacts(block, stretches=True)
-        self._site = CallSite(block, self._sizes)
-        self._products = {op: found for op in block if (found := recognise(op, self._sizes))}
+        self._joins = joins
+        self.sizes = SizeFacts(block, stretches=not joins)
+        self._site = CallSite(block, self.sizes)
+        self._products = {op: found for op in block if (found := recognise(op, self.sizes))}
         # Not a dictionary: an op's hash changes with its operands.
-        self._remarks: list[tuple[ir.OpView, Remark]] = []
+        self._remarks: list[Declined] = []
 
-    def run(self) -> list[Remark]:
+    def run(self) -> list[Declined]:
+        """Gives the first reason for each op that stays."""
         while self._products:
-            first, body = next(iter(self._products)), list(self._block)
-            members = [first, *self._partners(first)][:MAX_GATES]
-            rest = body[body.index(first) :]
-            fusion = Fusion(rest, self._products, members, self._sizes, whole=False)
-            try:
-                selection = _select(fusion, self._site)
-            except Declined as declined:
-                self._note([Declined(declined.reason, first)])
+            first = next(iter(self._products))
+            if not self._outline(Fusion, [first, *self._partners(first)][:MAX_GATES]):
                 del self._products[first]
-                continue
-            before = (selection.scope.passed_over.get(port.value) for port in selection.arguments)
-            self._note([*filter(None, before), *selection.reasons])
-            with first.location:
-                self._replace(selection, body)
-        remarks = dict(reversed(self._remarks))
+        passed: list[ir.OpView] = []
+        while self._joins and (left := self._first_left(passed)):
+            if not self._outline(SweepFusion, [left]):
+                passed.append(left)
+        remarks = {declined.op: declined for declined in reversed(self._remarks)}
         return [remarks[op] for op in self._block if op in remarks]
+
+    def _outline(self, kind: type[Fusion], members: list[ir.OpView]) -> bool:
+        first, body = members[0], list(self._block)
+        rest = body[body.index(first) :]
+        fusion = kind(rest, self._products, members, self.sizes, False, self._joins)
+        try:
+            selection = _select(fusion, self._site)
+        except Declined as declined:
+            self._note([Declined(declined.reason, first)])
+            return False
+        before = (selection.scope.passed_over.get(port.value) for port in selection.arguments)
+        self._note([*filter(None, before), *selection.reasons])
+        with first.location:
+            self._replace(selection, body)
+        return True
+
+    def _first_left(self, passed: Sequence[ir.OpView]) -> ir.OpView | None:
+        """The first op that computes on tensors, and is in no kernel."""
+        for op in self._block:
+            is_work = ops.name_of(op).startswith(("linalg.", "arith.", "math."))
+            if is_work and op not in passed and ops.is_pure(op) and ops.is_tensor(op.results[0]):
+                return op
+        return None
 
     def _partners(self, first: ir.OpView) -> list[ir.OpView]:
         """The later products that share an operand with one, and whose results meet its own."""
@@ -98,12 +118,12 @@ class _Outliner:
         return [op for op in sharing if (reach(op) & reach(first)) - (self._products.keys() - {op})]
 
     def _note(self, reasons: Iterable[Declined]) -> None:
-        for declined in reasons:
-            if op := declined.op:
-                self._remarks.append((op, Remark(position_of(op.location), declined.message)))
+        self._remarks += (declined for declined in reasons if declined.op)
 
     def _replace(self, selection: KernelSelection, body: list[ir.OpView]) -> None:
-        kernel, name = selection.scope.kernel.function, next(self._names)
+        kernel, stem = selection.scope.kernel.function, read(self._function, "sym_name")
+        taken = {read(op, "sym_name") for op in self._function.operation.block}
+        name = next(name for number in count() if (name := f"{stem}_gemm{number}") not in taken)
         write(kernel, "sym_name", name)
         write(kernel, "sym_visibility", "private")
         write(kernel, "no_inline", ir.UnitAttr.get())
@@ -118,12 +138,12 @@ class _Outliner:
         with ir.InsertionPoint(body[place]):
             values = self._site.call(name, selection.arguments, selection.results)
         for op in list(self._block)[place : place - len(body)]:
-            self._sizes.learn(op)
+            self.sizes.learn(op)
         for op in selection.staying:
             if op.is_before_in_block(body[place]):
                 op.move_before(body[place])
         for port, value in zip(selection.results, values, strict=True):
-            self._sizes.equate(self._sizes.shape(value), self._sizes.shape(port.value))
+            self.sizes.equate(self.sizes.shape(value), self.sizes.shape(port.value))
             port.value.replace_all_uses_with(value)
         self._products = {op: self._reread(found) for op, found in self._products.items()}
         self._erase_unused(set(selection.scope.visited).difference(selection.staying), body)
@@ -141,9 +161,9 @@ class _Outliner:
                 doomed.update(own.intersection(value.owner for value in values_read(op)))
                 doomed.remove(op)
                 own.remove(op)
-                self._sizes.forget(op)
+                self.sizes.forget(op)
                 self._products.pop(op, None)
-                self._remarks = [entry for entry in self._remarks if entry[0] != op]
+                self._remarks = [entry for entry in self._remarks if entry.op != op]
                 op.erase()
 
 
@@ -178,7 +198,7 @@ class KernelSelection:
 
 def _select(fusion: Fusion, site: CallSite) -> KernelSelection:
     """The largest kernel. Raises if there is none, even of the product alone."""
-    found, declined = [], None
+    found, declined = [], Declined("it reads no matrix of its own shape")
     for rows in fusion.row_counts():
         try:
             found.append(_legal_selection(fusion, rows, site))
@@ -188,7 +208,6 @@ def _select(fusion: Fusion, site: CallSite) -> KernelSelection:
         if not found[-1].reasons:
             break
     if not found:
-        assert declined is not None
         raise declined
     return max(found, key=lambda selection: selection.size)
 

@@ -13,7 +13,7 @@ from gemmc.dialect.ir.attributes import from_record, read, to_record, write
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.index_builder import Int
 from gemmc.dialect.ir.scf_builder import find_all, users_of, values_read
-from gemmc.dialect.ir.types import spell_layout
+from gemmc.dialect.ir.types import spell_layout, tile_shape
 from gemmc.dialect.ops.grid_reduce import (
     FOLLOWS,
     LAUNCH_OF,
@@ -47,7 +47,8 @@ class SplitLaunches(Pass):
 
     Each launch is a copy of the function that keeps some of the stores, and what they need. One
     that does not need the product is small: it covers only the axes along which its stores lie.
-    One that multiplies or stores partials is repeated for each `gemm.chunk` of its tiles.
+    One that multiplies or stores partials is repeated for each `gemm.chunk` of its tiles. In a
+    sweep, to load a whole tile counts as multiplying.
     """
 
     name = "gemm-split-launches"
@@ -55,7 +56,7 @@ class SplitLaunches(Pass):
     def run_on_function(self, function: ir.OpView) -> None:
         if LAUNCH_OF in function.attributes or not find_all(function, GridReduce):
             return
-        if len(find_all(function, ForEachTile)) != 1 or mainloop_of(function) is None:
+        if len(find_all(function, ForEachTile)) != 1 or not _heavy_ops(function):
             raise Error(f"{self.name} needs a loop over tiles; run it before gemm-schedule-tiles")
         _hoist_chunks(function)
         _publish_totals(function)
@@ -93,6 +94,16 @@ class _Launch(NamedTuple):
     axes: tuple[int, ...]
 
 
+def _heavy_ops(function: ir.OpView) -> set[Any]:
+    """What costs a launch its time: the mainloop, or else the loads of whole tiles."""
+    if mainloop := mainloop_of(function):
+        return {mainloop}
+    (tiles,), loads = find_all(function, ForEachTile), find_all(function, Load)
+    return {
+        op for op in loads if {ROW, COLUMN} <= {*op.dims} and tile_shape(op.result) == tiles.tile
+    }
+
+
 def _makers(values: list[Value]) -> list[Any]:
     return [value.owner for value in values if not isinstance(value.owner, ir.Block)]
 
@@ -122,8 +133,8 @@ def _published(total: GridReduce) -> list[Value]:
 
 def _publish_totals(function: ir.OpView) -> None:
     """Stores the totals that the product needs, since adding them up in each tile costs more."""
-    mainloop, needs = mainloop_of(function), map(_behind, find_all(function, Store))
-    totals = {op for ops in needs if mainloop in ops for op in ops if isinstance(op, GridReduce)}
+    heavy, needs = _heavy_ops(function), map(_behind, find_all(function, Store))
+    totals = {op for ops in needs if heavy & {*ops} for op in ops if isinstance(op, GridReduce)}
     for total in (op for op in find_all(function, GridReduce) if op in totals):
         with ir.InsertionPoint.after(total), total.location:
             Store.emit([total.result, *_published(total)], dims=_PARTIAL_DIMS)
@@ -138,7 +149,7 @@ def _load_totals(function: ir.OpView, filled: set[int]) -> None:
 
 def _launches(function: ir.OpView) -> dict[_Launch, list[Store]]:
     """Sorts the stores into launches. A buffer's stores precede its total, so one sweep does."""
-    (tiles,), mainloop = find_all(function, ForEachTile), mainloop_of(function)
+    (tiles,), heavy = find_all(function, ForEachTile), _heavy_ops(function)
     launches: dict[_Launch, list[Store]] = defaultdict(list)
     filled: dict[int | None, int] = {}
     for store in find_all(function, Store):
@@ -148,8 +159,9 @@ def _launches(function: ir.OpView) -> dict[_Launch, list[Store]]:
         )
         level = filled[_number_of(store.destination)] = max(levels, default=0)
         used = {value for op in ops for value in op.operands}
-        axes = [a for a in _BATCH_ROW_COLUMN if mainloop in ops or tiles.body.arguments[a] in used]
-        launches[_Launch(level, mainloop in ops, tuple(axes))].append(store)
+        multiplies = not heavy.isdisjoint(ops)
+        axes = [a for a in _BATCH_ROW_COLUMN if multiplies or tiles.body.arguments[a] in used]
+        launches[_Launch(level, multiplies, tuple(axes))].append(store)
     return dict(sorted(launches.items()))
 
 
@@ -227,8 +239,18 @@ def _store_once(function: ir.OpView) -> None:
 
 
 def _shrink(function: ir.OpView, axes: tuple[int, ...]) -> None:
-    """Takes out the product and its shared memory, and gives each remaining tile a CTA."""
-    (tiles,), mainloop = find_all(function, ForEachTile), mainloop_of(function)
+    """Takes out any product, and gives each remaining tile a CTA."""
+    (tiles,) = find_all(function, ForEachTile)
+    if mainloop := mainloop_of(function):
+        _remove(mainloop, function)
+    with ir.InsertionPoint(tiles):
+        for axis in _BATCH_ROW_COLUMN:
+            if axis not in axes:
+                tiles.operands[axis] = Int(1).value
+
+
+def _remove(mainloop: Any, function: ir.OpView) -> None:
+    """Takes out a product and its shared memory."""
     layout = tiled_atom(find_all(function, Mma)[0], function).accumulator_layout
     write(function, FOLLOWS, spell_layout(layout))
     plain = {"schedule": "multistage", "cluster": (1, 1), "split_k": 1}
@@ -240,10 +262,6 @@ def _shrink(function: ir.OpView, axes: tuple[int, ...]) -> None:
     mainloop.erase()
     for store in find_all(function, Store):
         store.direct = True
-    with ir.InsertionPoint(tiles):
-        for axis in _BATCH_ROW_COLUMN:
-            if axis not in axes:
-                tiles.operands[axis] = Int(1).value
 
 
 def _share_buffers(launches: list[ir.OpView]) -> None:

@@ -22,14 +22,22 @@ from gemmc.dialect.analysis.axes import (
     uses_in_order,
 )
 from gemmc.dialect.analysis.group_windows import Lead, leads_of
-from gemmc.dialect.analysis.operand_chains import OperandChain
 from gemmc.dialect.hardware.layouts import Point
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value, element_of
 from gemmc.dialect.ir.index_builder import Int, both, i32
 from gemmc.dialect.ir.types import global_type, tile_shape, tile_type
 from gemmc.dialect.ops.grid_reduce import Accumulate, Chunk, GridReduce, Partials
-from gemmc.dialect.ops.problem import Broadcast, Iota, Matmul, PerGroup, Reduce, Slice, Transpose
+from gemmc.dialect.ops.problem import (
+    Broadcast,
+    Iota,
+    Matmul,
+    PerGroup,
+    Reduce,
+    Slice,
+    Sweep,
+    Transpose,
+)
 from gemmc.dialect.ops.tile_reduce import SUM, Pick, TileReduce
 from gemmc.dialect.plan.workload import BATCH, WHOLE, K, M, N
 from gemmc.dialect.rules.axes import Label
@@ -57,21 +65,27 @@ class _Wanted(NamedTuple):
 class Epilogue:
     """What a function computes from its products. It must be made before arguments become memory.
 
-    `split` is the operand that has the most parts. Up to a split, the epilogue is emitted once for
-    each part of the product, on those parts of its tensors.
+    `split` labels a part of the product. Up to a split, the epilogue is emitted once for each part,
+    on those parts of its tensors.
     """
 
-    def __init__(self, function: ir.OpView, split: OperandChain) -> None:
+    def __init__(self, function: ir.OpView) -> None:
         self.results = result_uses(function)
         uses = [use for use in uses_in_order(self.results) if K not in use.axes]
         self._needed = {use: operand_uses(use) for use in uses}
         self._products, self._leads = products_of(function), leads_of(function)
         self._labels = labelled_uses(function)
-        self._split_axis, self._split_parts = M if M in split.argument.axes else N, split.parts
+        labels = (label for each in self._labels.values() for label in each)
+        self.split = next((label for label in labels if label.parts > 1), Label(N))
 
     def emit(self, sums: Sequence[Value], work: WorkTile, destinations: Sequence[Tensor]) -> None:
         """Computes and stores the results for one slice of each accumulator."""
-        self._sums, self._work = sums, work
+        self._sums = sums
+        self.emit_sweep(tile_shape(sums[0]), work, destinations)
+
+    def emit_sweep(self, shape: Point, work: WorkTile, destinations: Sequence[Tensor]) -> None:
+        """Computes and stores the results for a tile of that shape."""
+        self._shape, self._work = shape, work
         self._tiles: dict[_Wanted, Value] = {}
         stores = [
             (self._as_it_is(result, part), destination)
@@ -97,14 +111,14 @@ class Epilogue:
 
     def _parts_in(self, use: Use) -> int:
         """All of the split's parts, if the value has an element for each index of its axis."""
-        return self._split_parts if Label(self._split_axis) in self._labels[use] else 1
+        return self.split.parts if Label(self.split.axis) in self._labels[use] else 1
 
     def _own_part(self, wanted: _Wanted, tensor: Tensor) -> Tensor:
-        return tensor.part(self._split_axis, wanted.part, self._parts_in(wanted.use))
+        return tensor.part(self.split.axis, wanted.part, self._parts_in(wanted.use))
 
     def _sampling(self, wanted: _Wanted) -> Sampling:
         work, lead = replace(self._work, part=wanted.part), self._leads.get(wanted.use.value)
-        return Sampling(work, tile_shape(self._sums[0]), lead=lead or Lead()).at(wanted.cover)
+        return Sampling(work, self._shape, lead=lead or Lead()).at(wanted.cover)
 
     def _maps(self, wanted: _Wanted) -> dict[str, IndexMap]:
         sampling = self._sampling(wanted)
@@ -147,7 +161,7 @@ class Epilogue:
                 tile = self._sums[self._products.index(op) + wanted.part]
             case ir.Block():
                 tile = self._own_part(wanted, Tensor(*use)).load(self._maps(wanted), shape)
-            case Transpose() | Broadcast() | PerGroup():
+            case Transpose() | Broadcast() | PerGroup() | Sweep():
                 tile = tiles.spread(operands[0], shape)
             case Slice():
                 tile = self._sliced(op, wanted, operands[0], shape)
@@ -155,7 +169,7 @@ class Epilogue:
                 tile = tiles.spread(self._reduced(op, wanted, operands[0]), shape)
             case Iota():
                 counted = self._maps(wanted)[axis := use.axes[op.axis]]
-                if axis == self._split_axis and self._parts_in(use) > 1:
+                if axis == self.split.axis and self._parts_in(use) > 1:
                     counted = counted.shifted(self._work.extents[axis] * wanted.part)
                 tile = counted.indices(shape)
             case arith.ConstantOp():
@@ -241,7 +255,8 @@ class _ReductionTiler:
     def _crossed_axes(self) -> list[str]:
         """The axes along which several tiles contribute to one result."""
         spanned = [a for a in (M, N) if a in self._blocks and self.coarse.tiles_spanned(a) > 1]
-        return self._whole_axes + spanned
+        held = (N,) if self.fine.work.holds_rows else ()
+        return [axis for axis in self._whole_axes if axis not in held] + spanned
 
     def _reduced(self, source: Value, kind: str, buffer: int) -> Value:
         padded = [axis for axis in (M, N) if axis in self._blocks and self._is_padded(axis)]

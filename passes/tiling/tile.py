@@ -6,6 +6,7 @@ from typing import Any
 from mlir import ir
 
 from gemmc.dialect.analysis.axes import Use, body_of, labelled_uses, product_of
+from gemmc.dialect.analysis.kernels import require_one_kernel
 from gemmc.dialect.analysis.operand_chains import OperandChain, contractions_of
 from gemmc.dialect.analysis.signature import alignments, hinted_sizes, requirements, signature_of
 from gemmc.dialect.analysis.to_workload import describe, static_depth
@@ -56,17 +57,18 @@ class Tile(Pass):
         if product is None:
             return
         # The analyses read the arguments' types, so they all run before those change.
+        require_one_kernel(function)
         candidate = _checked_candidate(function)
         aligns, depth = alignments(function), static_depth(function)
         write(function, PLAN, candidate.kernel_plan.to_dict())
         write(function, SIGNATURE, to_record(signature_of(function)))
-        contractions, batched = contractions_of(function), _batched_argument(function)
+        contractions, batched = contractions_of(function), batched_argument(function)
         chains = [chain for each in contractions for chain in (each.lhs, each.rhs)]
-        epilogue = Epilogue(function, max(chains, key=lambda chain: chain.parts))
+        epilogue = Epilogue(function)
         if guard := (*requirements(function), *_whole_runs(chains)):
             write(function, GUARD, to_record(guard))
         *ops, terminator = body_of(function)
-        destinations = _turn_into_memory(function, chains, epilogue.results)
+        destinations = turn_into_memory(function, chains, epilogue.results)
 
         with ir.InsertionPoint(terminator):
             source, count = least_packed(chains)
@@ -80,14 +82,7 @@ class Tile(Pass):
                 for (down, across), sums in ProductTiler(candidate, operands, work).emit().items():
                     at = work.moved(M, down, height).moved(N, across, width)
                     epilogue.emit(sums, at, destinations)
-            ir.Operation.create("func.return")
-
-        # Work on scalars stays where it is.
-        shaped = [op for op in ops if isinstance(op.results[0].type, ir.ShapedType)]
-        for op in [terminator, *reversed(shaped)]:
-            op.erase()
-        erase_unused(function)
-        _declare_arguments(function, aligns)
+        finish_tiling(function, [*ops, terminator], aligns)
 
 
 def _checked_candidate(function: ir.OpView) -> Candidate:
@@ -112,7 +107,7 @@ def _whole_runs(chains: list[OperandChain]) -> Iterator[Assumption]:
         )
 
 
-def _turn_into_memory(
+def turn_into_memory(
     function: ir.OpView, chains: list[OperandChain], results: list[Use]
 ) -> list[Tensor]:
     """Retypes the tensor arguments, and gives the arguments that it adds for the results."""
@@ -132,7 +127,7 @@ def _turn_into_memory(
     ]
 
 
-def _batched_argument(function: ir.OpView) -> list[Tensor]:
+def batched_argument(function: ir.OpView) -> list[Tensor]:
     """Some argument that tells the extent of the batch, if one does."""
     batched = (x for x, labels in labelled_uses(function).items() if labels[:1] == (Label(BATCH),))
     return [Tensor(*use) for use in batched if isinstance(use.value.owner, ir.Block)][:1]
@@ -162,7 +157,14 @@ def _count_bits(operand: Use, loop: TileLoop) -> Tensor:
     return Tensor(counts.result, tuple(sizes))
 
 
-def _declare_arguments(function: ir.OpView, aligns: list[int]) -> None:
+def finish_tiling(function: ir.OpView, problem: list[Any], aligns: list[int]) -> None:
+    """Takes out the ops of the `problem`, but for work on scalars, and declares the arguments."""
+    *ops, terminator = problem
+    ir.Operation.create("func.return", ip=ir.InsertionPoint(terminator))
+    shaped = [op for op in ops if isinstance(op.results[0].type, ir.ShapedType)]
+    for op in [terminator, *reversed(shaped)]:
+        op.erase()
+    erase_unused(function)
     types: list[Any] = [argument.type for argument in body_of(function).arguments]
     function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(types, []))
     write(function, "arg_attrs", [{"gemm.align": align} if align else {} for align in aligns])

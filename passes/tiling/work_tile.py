@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -41,6 +41,7 @@ class WorkTile:
 
     Its mainloop takes `k_tiles`, and if it has a `k_range` only the values there count. Along a
     `ragged_axis` the elements may end before the extent. Of several accumulators it is at `part`.
+    One that `holds_rows` is the only tile of its rows.
     """
 
     maps: IndexMaps
@@ -50,6 +51,7 @@ class WorkTile:
     k_range: tuple[Int, Int] | None = None
     ragged_axis: str = ""
     part: int = 0
+    holds_rows: bool = False
 
     def start(self, axis: str) -> Int:
         return Int(self.maps[axis].start)
@@ -101,13 +103,17 @@ class TileLoop:
     def _k_tiles(self) -> Int:
         return self.depth.ceildiv(self.candidate.config.tile[2])
 
-    @contextmanager
-    def _for_each_tile(self, bounds: Extents) -> Iterator[dict[str, IndexMap]]:
-        dims = tiles.RESULT_DIMS
-        op = ForEachTile.emit([bounds[axis].value for axis in dims], tile=self.candidate.footprint)
-        with ir.InsertionPoint(body := op.regions[0].blocks.append(i32(), i32(), i32())):
-            yield {a: IndexMap(x, dims[a]) for a, x in zip(dims, body.arguments, strict=True)}
-            gpu.YieldOp([])
+    def _for_each_tile(self, bounds: Extents) -> AbstractContextManager[dict[str, IndexMap]]:
+        return for_each_tile(bounds, self.candidate.footprint)
+
+
+@contextmanager
+def for_each_tile(bounds: Extents, tile: Point) -> Iterator[dict[str, IndexMap]]:
+    dims = tiles.RESULT_DIMS
+    op = ForEachTile.emit([bounds[axis].value for axis in dims], tile=tile)
+    with ir.InsertionPoint(body := op.regions[0].blocks.append(i32(), i32(), i32())):
+        yield {a: IndexMap(x, dims[a]) for a, x in zip(dims, body.arguments, strict=True)}
+        gpu.YieldOp([])
 
 
 class Sampling(NamedTuple):

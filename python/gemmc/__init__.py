@@ -1,4 +1,4 @@
-"""gemmc compiles a matrix product and whatever follows it into one GPU kernel.
+"""gemmc compiles matrix products, and the work around them, into GPU kernels.
 
 Names load on first use, so that `import gemmc.runtime` brings in none of the compiler.
 """

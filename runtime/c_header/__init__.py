@@ -22,7 +22,7 @@ from gemmc.runtime.kernel import Kernel
 __all__ = ["c_header"]
 
 # As in support.h.in.
-_MAX_RANK = _MAX_VARIANTS = _MAX_LAUNCHES = 8
+_MAX_RANK, _MAX_VARIANTS, _MAX_LAUNCHES = 8, 8, 64
 
 
 def c_header(kernel: Kernel, *, name: str | None = None) -> str:

@@ -12,6 +12,7 @@ from gemmc.runtime.errors import Error
 from gemmc.runtime.format.description import (
     Expression,
     Launch,
+    Module,
     Parameter,
     Scalar,
     TensorMap,
@@ -32,21 +33,26 @@ def variant_table(
         yield from _definitions(stem, variant, parameters)
         capability = variant.target.removeprefix("sm_").removesuffix("a")
         needs_counters = any(passes(launch, "counters") for launch in variant.launches)
-        cubin = f"{stem}_cubin" if variant.cubin else "NULL"
-        steps = f"{stem}_steps" if variant.launches else "NULL"
         rows.append(
             f"{{{int(capability)}, {int(variant.target.endswith('a'))}, {int(needs_counters)}, "
-            f"{len(variant.launches)}, {stem}_ptx, {cubin}, {steps}, "
+            f"{len(variant.launches)}, {stem}_steps, "
             f"{stem}_refusal, {stem}_define, {stem}_workspace}},"
         )
     yield _braced(f"static const gemmc_variant {prefix}_variants[] =", rows) + ";"
 
 
-def _definitions(stem: str, variant: Variant, parameters: Sequence[Parameter]) -> Iterator[str]:
-    lines = (f"  {syntax.string(line)}" for line in variant.ptx.splitlines(keepends=True) or [""])
+def _code(stem: str, module: Module) -> Iterator[str]:
+    lines = (f"  {syntax.string(line)}" for line in module.ptx.splitlines(keepends=True) or [""])
     yield f"static const char {stem}_ptx[] =\n" + "\n".join(lines) + ";"
-    if variant.cubin:
-        yield f"static const uint64_t {stem}_cubin[] = {{\n{syntax.words(variant.cubin)}\n}};"
+    if module.cubin:
+        yield f"static const uint64_t {stem}_cubin[] = {{\n{syntax.words(module.cubin)}\n}};"
+    cubin = f"{stem}_cubin" if module.cubin else "NULL"
+    yield f"static const gemmc_code {stem} = {{{stem}_ptx, {cubin}}};"
+
+
+def _definitions(stem: str, variant: Variant, parameters: Sequence[Parameter]) -> Iterator[str]:
+    for number, module in enumerate(variant.modules):
+        yield from _code(f"{stem}_code{number}", module)
 
     tests = []
     for assumption in variant.guard:
@@ -70,13 +76,13 @@ def _definitions(stem: str, variant: Variant, parameters: Sequence[Parameter]) -
         statements = _binding(launch, parameters, in_c)
         yield _function("void ", f"{stem}_bind{number}", statements, ", gemmc_slot *slots")
         steps.append(
-            f"{{{syntax.string(launch.entry)}, {launch.threads}, {launch.cluster}, "
+            f"{{&{stem}_code{launch.module}, {syntax.string(launch.entry)}, "
+            f"{launch.threads}, {launch.cluster}, "
             f"{launch.shared_bytes}, {int(launch.early)}, {int(launch.matched)}, "
             f"{len(launch.parameters)}, "
             f"{stem}_repeats{number}, {stem}_ctas{number}, {stem}_bind{number}}},"
         )
-    if steps:
-        yield _braced(f"static const gemmc_step {stem}_steps[] =", steps) + ";"
+    yield _braced(f"static const gemmc_step {stem}_steps[] =", steps) + ";"
 
 
 def _binding(launch: Launch, parameters: Sequence[Parameter], in_c: InC) -> Iterator[str]:

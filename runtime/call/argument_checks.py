@@ -47,7 +47,9 @@ class CallPlan:
     allocations: list[Allocation]
     """The results, for a call without `out=`."""
     work: int
-    """An estimate of the multiply-adds."""
+    """An estimate of one product's multiply-adds."""
+    chained_work: int
+    """The same for several products, whose rows each meet all the other arguments once."""
 
     def on_device(
         self, views: Sequence[ArrayView], numbers: Sequence[Any], stream: int | None
@@ -155,7 +157,9 @@ class Checker:
             for result in self._arrays[len(views) :]
         ]
         geometry = {name: values[name] for name in self._geometry_names}
-        return CallPlan(geometry, values, allocations, self._work(values))
+        shapes = [array.found_shape(values) for array in self.conditions.inputs]
+        chained = math.prod(shapes[0][:-1]) * sum(map(math.prod, shapes[1:]))
+        return CallPlan(geometry, values, allocations, self._work(values), chained)
 
     def named(self, values: Sequence[Any]) -> Values:
         """What a variant's expressions may name."""

@@ -231,9 +231,9 @@ class CompiledVariant:
     def load(self, device: Device) -> tuple[list[Entry], list[int]]:
         """Each launch's entry, and the clusters that it may keep resident."""
         if device not in self._loaded:
-            entries = [device.load(self.variant, launch) for launch in self.variant.launches]
-            matched = [entry for entry in entries if entry.launch.matched]
-            peers = (matched if entry.launch.matched else [entry] for entry in entries)
+            variant = self.variant
+            entries = [device.load(variant.of_module(x.module), x) for x in variant.launches]
+            peers = ([x for x in entries if x is own or _match(x, own)] for own in entries)
             resident = [min(map(self._resident_clusters, each)) for each in peers]
             self._loaded[device] = entries, resident
         return self._loaded[device]
@@ -249,6 +249,10 @@ class CompiledVariant:
             return entry.resident_clusters
         # The hardware spreads CTAs over idle SMs first, so each CTA may take an SM of its own.
         return min(entry.resident_clusters, self._max_sms // entry.launch.cluster)
+
+
+def _match(a: Entry, b: Entry) -> bool:
+    return a.launch.matched and b.launch.matched and a.launch.module == b.launch.module
 
 
 def passes(launch: Launch, name: str) -> bool:

@@ -25,12 +25,12 @@ The `blocks` and `parameters` of a launch with a `table` name no argument, but t
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 Expression = str
 
-# A call takes at most this much workspace, which starts on so many bytes.
+# A kernel takes at most this much workspace, which starts on so many bytes.
 WORKSPACE_MB, WORKSPACE_ALIGNMENT = 64, 256
 
 
@@ -129,7 +129,8 @@ class Launch:
     An `early` one may start before the kernel ahead of it in the stream has finished, since its
     code waits for that one before it touches global memory.
 
-    The `matched` ones of a variant all take the least of their `resident_clusters`.
+    Its `entry` is in that `module` of its variant. The `matched` ones of a module all take the
+    least of their `resident_clusters`.
 
     One with a `table` runs many problems. The table lists what each problem's record holds, and
     `items` is one problem's number of work tiles. Those and `repeats` go by the problem, which
@@ -147,11 +148,21 @@ class Launch:
     items: Expression = "0"
     repeats: Expression = "1"
     matched: bool = False
+    module: int = 0
+
+
+@dataclass(frozen=True)
+class Module:
+    """The code that one config gave. Without a cubin the driver compiles the PTX."""
+
+    config: dict[str, Any]
+    ptx: str
+    cubin: bytes | None
 
 
 @dataclass(frozen=True)
 class Variant:
-    """One compiled form of a kernel. Without a cubin the driver compiles the PTX."""
+    """One compiled form of a program. It holds its first module, and any `further` ones."""
 
     target: str
     config: dict[str, Any]
@@ -161,11 +172,21 @@ class Variant:
     ptx: str
     cubin: bytes | None
     definitions: tuple[Definition, ...] = ()
+    further: tuple[Module, ...] = ()
+
+    @property
+    def modules(self) -> tuple[Module, ...]:
+        return Module(self.config, self.ptx, self.cubin), *self.further
+
+    def of_module(self, number: int) -> Variant:
+        """One module's code and launches, as a device loads them."""
+        launches = tuple(launch for launch in self.launches if launch.module == number)
+        return replace(self, **vars(self.modules[number]), launches=launches, further=())
 
 
 @dataclass(frozen=True)
 class Program:
-    """A whole kernel. A call runs the first variant whose guard holds."""
+    """A function of one kernel or several. A call runs the first variant whose guard holds."""
 
     name: str
     mlir: str

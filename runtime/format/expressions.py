@@ -39,6 +39,7 @@ FUNCTIONS: Mapping[str, Any] = {
 
 _GLOBALS = {"__builtins__": {}, **FUNCTIONS}
 _PREFERS: Mapping[str, ast.cmpop] = {"min": ast.Lt(), "max": ast.Gt()}
+_NAME = re.compile(r"\b[A-Za-z_]\w*")
 _CHARACTERS = re.compile(r"[\w +\-*/%&|^<>=!(),]*", re.ASCII)
 _SYNTAX = (
     *(ast.BinOp, ast.Add, ast.Sub, ast.Mult, ast.FloorDiv, ast.Mod),
@@ -73,6 +74,12 @@ def renamed(text: Expression, names: Mapping[str, str]) -> Expression:
         if isinstance(node, ast.Name):
             node.id = names.get(node.id, node.id)
     return ast.unparse(tree)
+
+
+def substituted(text: Expression, values: Mapping[str, Expression]) -> Expression:
+    """An expression of our own, with others in place of some of its names."""
+    spliced = _NAME.sub(lambda name: f"({values[name[0]]})" if name[0] in values else name[0], text)
+    return ast.unparse(ast.parse(spliced, mode="eval"))
 
 
 def evaluate(source: str, values: Values) -> Any:
@@ -127,7 +134,7 @@ class _Inliner(ast.NodeTransformer):
 
 def names_in(text: Expression) -> list[str]:
     """The words of a checked expression, in order of first use."""
-    return list(dict.fromkeys(re.findall(r"\b[A-Za-z_]\w*", text)))
+    return list(dict.fromkeys(_NAME.findall(text)))
 
 
 def _parse(text: Expression, known: Collection[str]) -> ast.expr:

@@ -19,13 +19,15 @@ from gemmc.runtime.errors import Error
 from gemmc.runtime.format.description import Program, Scalar, TensorMap
 
 MAGIC = b"\x89GEMMC\r\n"
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 256 * 2**20
 
 # The magic, the version, the sizes of the JSON and of the blobs, and the SHA-256 of those two.
 HEADER = struct.Struct("<8sIIQ32s")
 
 _BLOB_FIELDS = ("mlir", "ptx", "cubin")
+# A file without these is written as version 1, which every release reads.
+_FIELDS_OF_VERSION_2 = ("module", "further")
 _KINDS = {"scalar": Scalar, "tensor_map": TensorMap}
 _MAX_NESTING = 32
 
@@ -43,7 +45,8 @@ def encode(program: Program, max_sms: int | None) -> bytes:
     if size > MAX_BYTES:
         raise Error(f"{program.name} takes {size} bytes; a kernel file holds {MAX_BYTES}")
     body = text + blobs
-    return HEADER.pack(MAGIC, VERSION, len(text), len(blobs), hashlib.sha256(body).digest()) + body
+    version = VERSION if any(variant.further for variant in program.variants) else 1
+    return HEADER.pack(MAGIC, version, len(text), len(blobs), hashlib.sha256(body).digest()) + body
 
 
 def is_kernel_file(data: bytes) -> bool:
@@ -79,10 +82,10 @@ def _split(data: bytes) -> tuple[bytes, bytes]:
     if len(data) < HEADER.size:
         raise Error(f"the kernel file is truncated: its header alone needs {HEADER.size} bytes")
     _, version, text_size, blob_size, checksum = HEADER.unpack_from(data)
-    if version != VERSION:
+    if not 1 <= version <= VERSION:
         raise Error(
-            f"the kernel file has format version {version}, and this gemmc reads version "
-            f"{VERSION}; upgrade gemmc or compile the kernel again"
+            f"the kernel file has format version {version}, and this gemmc reads versions "
+            f"1 to {VERSION}; upgrade gemmc or compile the kernel again"
         )
     size = HEADER.size + text_size + blob_size
     if len(data) != size:
@@ -107,7 +110,7 @@ def _to_json(value: Any, blobs: bytearray) -> Any:
             blob = item.encode() if isinstance(item, str) else item
             record[field.name] = [len(blobs), len(blob)]
             blobs += blob
-        else:
+        elif item or field.name not in _FIELDS_OF_VERSION_2:
             record[field.name] = _to_json(item, blobs)
     return record
 

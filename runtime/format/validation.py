@@ -20,7 +20,7 @@ from gemmc.runtime.format.description import (
 from gemmc.runtime.format.expressions import FUNCTIONS
 from gemmc.runtime.format.scalars import SCALAR_TYPES
 
-MAX_RANK = MAX_DEFINITIONS = 32
+MAX_RANK, MAX_DEFINITIONS = 32, 256
 
 _TARGET = re.compile(r"sm_[0-9]{2,3}a?")
 _ENTRY = re.compile(r"[A-Za-z_$%][A-Za-z0-9_$]*")
@@ -36,6 +36,8 @@ def validate(program: Program) -> None:
         _require(bool(variant.launches), "a variant has no launch")
         for launch in variant.launches:
             _validate_launch(launch)
+        used = {launch.module for launch in variant.launches}
+        _require(used == set(range(len(variant.modules))), "its launches and modules do not match")
         _validate_definitions(variant.definitions)
         if has_table(program):
             tables = (launch.table for launch in variant.launches)

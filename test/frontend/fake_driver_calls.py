@@ -39,6 +39,15 @@ def test_new_rows_and_addresses_take_a_shortcut_within_their_class(general_calls
         f(x[:9, :8], w)
 
 
+def test_several_kernels_take_one_shortcut(general_calls):
+    f = gemmc.jit(lambda x, w: ((x * 2).astype("f16") @ w.T).astype("f16") @ w, target="sm_80")
+    x, w = on_gpu(X), on_gpu(W)
+    wanted = (2 * PRODUCT).astype(np.float16).astype(np.float32) @ W.astype(np.float32)
+    for rows in (slice(0, 9), slice(3, 17), slice(20, 30)):
+        np.testing.assert_array_equal(f(x[rows], w).values, wanted[rows])
+    assert len(general_calls) == 1
+
+
 def test_rows_that_misalign_a_result_get_a_kernel_of_their_own(general_calls):
     f = gemmc.jit(lambda x, w: (x @ w.T).T, target="sm_80", config=SMALL)
     x, w = on_gpu(X), on_gpu(W)

@@ -56,6 +56,7 @@ PROGRAMS = {
     "counted": tiny.last_arrival(),
     "copy": tiny.tma_copy(),
     "trimmed": tiny.trimmed_tma_copy("arg0_size0"),
+    "linked": tiny.linked_axpys(),
 }
 FUNCTIONS = ("load", "workspace_bytes", "launch")
 
@@ -110,7 +111,7 @@ def _context():
 class Loaded:
     def __init__(self, c, name, max_sms=0):
         self.c, self.name = c, name
-        self.kernel = (c_uint64 * 1024)()
+        self.kernel = (c_uint64 * 2048)()
         self.status = self._call("load", c_int(max_sms))
 
     def _call(self, function, *arguments):
@@ -159,6 +160,14 @@ def test_launches_meet_in_a_workspace_of_the_headers_or_the_callers(c):
         assert kernel.launch(*arguments[:3], result, scratch=scratch) is None
         np.testing.assert_array_equal(downloaded(result), 2 * (2 * x + x + 1) + x + 1)
     assert "too small" in kernel.launch(*arguments, scratch=Scratch(workspace, x.nbytes - 1, 0))
+
+
+def test_linked_kernels_load_their_own_modules_and_meet_in_the_workspace(c):
+    kernel, x = Loaded(c, "linked"), ramp(5, 7)
+    arguments = c_float(2), uploaded(x), uploaded(x + 1), uploaded(x * 0)
+    assert kernel.launch(*arguments) is None
+    np.testing.assert_array_equal(downloaded(arguments[-1]), tiny.linked_result(2, x, x + 1))
+    c.unload(kernel.kernel)
 
 
 def test_a_launch_is_repeated_with_its_own_parameters(c):

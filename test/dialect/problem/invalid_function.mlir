@@ -42,16 +42,6 @@ func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>) -> tensor<?x?xf32> {
 // -----
 
 func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>) -> tensor<?x?xf32> {
-  %n = arith.negf %b : tensor<?x?xf16>
-  %t = "gemm.transpose"(%n) : (tensor<?x?xf16>) -> tensor<?x?xf16>
-  // expected-error @below {{the right operand of the product is the result of 'arith.negf'; work before a product is not supported, so an operand must be an argument}}
-  %c = "gemm.matmul"(%a, %t) : (tensor<?x?xf16>, tensor<?x?xf16>) -> tensor<?x?xf32>
-  return %c : tensor<?x?xf32>
-}
-
-// -----
-
-func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>) -> tensor<?x?xf32> {
   %c = "gemm.matmul"(%a, %b) : (tensor<?x?xf16>, tensor<?x?xf16>) -> tensor<?x?xf32>
   // expected-error @below {{'tensor.cast' is not allowed beside a product}}
   %y = tensor.cast %c : tensor<?x?xf32> to tensor<4x4xf32>
@@ -124,7 +114,7 @@ func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>) {
 
 func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>) -> (tensor<?x?xf32>, tensor<?x?xf16>) {
   %c = "gemm.matmul"(%a, %b) : (tensor<?x?xf16>, tensor<?x?xf16>) -> tensor<?x?xf32>
-  // expected-error @below {{result 1 does not depend on the product}}
+  // expected-error @below {{result 1 is an argument as it is}}
   return %c, %a : tensor<?x?xf32>, tensor<?x?xf16>
 }
 

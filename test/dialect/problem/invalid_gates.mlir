@@ -1,60 +1,6 @@
 // RUN: gemm-opt %s --split-input-file --verify-diagnostics
 
 !m = tensor<?x?xf32>
-func.func @f(%a: !m, %b: !m) -> !m {
-  %0 = "gemm.matmul"(%a, %b) : (!m, !m) -> !m
-  %1 = "gemm.matmul"(%a, %b) : (!m, !m) -> !m
-  %2 = "gemm.matmul"(%a, %b) : (!m, !m) -> !m
-  %3 = "gemm.matmul"(%a, %b) : (!m, !m) -> !m
-  // expected-error @below {{the function has 5 products; the limit is 4}}
-  %4 = "gemm.matmul"(%a, %b) : (!m, !m) -> !m
-  return %0 : !m
-}
-
-// -----
-
-!m = tensor<?x?xf32>
-func.func @f(%a: !m, %b: !m) -> (!m, !m) {
-  %c = "gemm.matmul"(%a, %b) : (!m, !m) -> !m
-  // expected-error @below {{shares no operand with the others}}
-  %d = "gemm.matmul"(%b, %a) : (!m, !m) -> !m
-  return %c, %d : !m, !m
-}
-
-// -----
-
-!m = tensor<?x?xf32>
-func.func @f(%a: !m, %b: !m, %w: !m) -> (!m, !m) {
-  %c = "gemm.matmul"(%a, %b) : (!m, !m) -> !m
-  // expected-error @below {{must have the same options, the same ends and the same type as the first product}}
-  %d = "gemm.matmul"(%a, %w) {precision = "tf32"} : (!m, !m) -> !m
-  return %c, %d : !m, !m
-}
-
-// -----
-
-!m = tensor<?x?xf32>
-func.func @f(%a: !m, %b: !m, %w: tensor<?x?xf16>) -> (!m, !m) {
-  %c = "gemm.matmul"(%a, %b) : (!m, !m) -> !m
-  // expected-error @below {{has an operand whose type is f16, where the first product's is f32}}
-  %d = "gemm.matmul"(%a, %w) : (!m, tensor<?x?xf16>) -> !m
-  return %c, %d : !m, !m
-}
-
-// -----
-
-!m = tensor<?x?xf32>
-func.func @f(%a: !m, %b: !m, %w: !m) -> (!m, !m) {
-  %c = "gemm.matmul"(%a, %b) : (!m, !m) -> !m
-  %d = "gemm.matmul"(%a, %w) : (!m, !m) -> !m
-  // expected-error @below {{splits a function of several products}}
-  %0 = "gemm.slice"(%c) {part = array<i64: 0, 0>, parts = array<i64: 1, 2>} : (!m) -> !m
-  return %0, %d : !m, !m
-}
-
-// -----
-
-!m = tensor<?x?xf32>
 func.func @f(%a: !m, %b: !m) -> (!m, !m) {
   %c = "gemm.matmul"(%a, %b) : (!m, !m) -> !m
   %0 = "gemm.slice"(%c) {part = array<i64: 0, 0>, parts = array<i64: 1, 2>} : (!m) -> !m

@@ -120,34 +120,6 @@ func.func @f(%a: tensor<?x?xi8>, %b: tensor<?x?xi8>) -> tensor<?x?xi32> {
 
 // -----
 
-func.func @f(%x: tensor<?x?xf16>, %b: tensor<?x?xf16>) -> tensor<?x?xf32> {
-  // expected-error @below {{from f16 to bf16, which is not an exact widening; it widens exactly to f32, f64}}
-  %y = "gemm.convert"(%x) : (tensor<?x?xf16>) -> tensor<?x?xbf16>
-  %c = "gemm.matmul"(%y, %b) : (tensor<?x?xbf16>, tensor<?x?xf16>) -> tensor<?x?xf32>
-  return %c : tensor<?x?xf32>
-}
-
-// -----
-
-func.func @f(%x: tensor<?x?xi8>, %b: tensor<?x?xf16>) -> tensor<?x?xf32> {
-  // expected-error @below {{from i8 to ui16, which is not an exact widening}}
-  %y = "gemm.convert"(%x) : (tensor<?x?xi8>) -> tensor<?x?xui16>
-  %c = "gemm.matmul"(%y, %b) : (tensor<?x?xui16>, tensor<?x?xf16>) -> tensor<?x?xf32>
-  return %c : tensor<?x?xf32>
-}
-
-// -----
-
-func.func @f(%x: tensor<?x?xf8E4M3FN>, %b: tensor<?x?xf16>) -> tensor<?x?xf32> {
-  %h = arith.extf %x : tensor<?x?xf8E4M3FN> to tensor<?x?xf16>
-  %y = arith.extf %h : tensor<?x?xf16> to tensor<?x?xf32>
-  // expected-error @below {{the left operand of the product is the result of 'arith.extf'; work before a product is not supported, so an operand must be an argument, then at most one exact widening}}
-  %c = "gemm.matmul"(%y, %b) : (tensor<?x?xf32>, tensor<?x?xf16>) -> tensor<?x?xf32>
-  return %c : tensor<?x?xf32>
-}
-
-// -----
-
 func.func @f(%x: tensor<?x?xi1>, %b: tensor<?x?xf16>) -> tensor<?x?xf32> {
   // expected-error @below {{from i1; packed bits are multiplied as they are}}
   %y = arith.extui %x : tensor<?x?xi1> to tensor<?x?xi8>

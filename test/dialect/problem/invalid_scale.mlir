@@ -182,32 +182,12 @@ func.func @f(%x: tensor<?x?xi8>, %s: tensor<?x?xf32>, %b: tensor<?x?xf16>) -> te
 
 // -----
 
-func.func @f(%x: tensor<?x?xi8>, %s: tensor<?x?xf32>, %b: tensor<?x?xf16>) -> tensor<?x?xf32> {
-  %e = math.exp %s : tensor<?x?xf32>
-  // expected-error @below {{the scales are the result of 'math.exp'; they must be a scalar, or an argument, transposed or not}}
-  %y = "gemm.scale"(%x, %e) {block = array<i64: 1, 128>} : (tensor<?x?xi8>, tensor<?x?xf32>) -> tensor<?x?xf32>
-  %c = "gemm.matmul"(%y, %b) : (tensor<?x?xf32>, tensor<?x?xf16>) -> tensor<?x?xf32>
-  return %c : tensor<?x?xf32>
-}
-
-// -----
-
 func.func @f(%x: tensor<?x?xi8>, %s: tensor<?x?xf32>, %t: f32, %b: tensor<?x?xf16>) -> tensor<?x?xf32> {
   %u = "gemm.scale"(%x, %s) {block = array<i64: 1, 128>} : (tensor<?x?xi8>, tensor<?x?xf32>) -> tensor<?x?xf32>
   // expected-error @below {{has zeros, but its source is scaled; only the innermost may have them}}
   %y = "gemm.scale"(%u, %t, %t) {block = array<i64: -1, -1>} : (tensor<?x?xf32>, f32, f32) -> tensor<?x?xf32>
   %c = "gemm.matmul"(%y, %b) : (tensor<?x?xf32>, tensor<?x?xf16>) -> tensor<?x?xf32>
   return %c : tensor<?x?xf32>
-}
-
-// -----
-
-func.func @f(%x: tensor<?x?xi8>, %s: tensor<?x?xf32>, %b: tensor<?x?xf16>) -> tensor<?x?xf64> {
-  %u = "gemm.scale"(%x, %s) {block = array<i64: 1, 128>} : (tensor<?x?xi8>, tensor<?x?xf32>) -> tensor<?x?xf32>
-  %y = arith.extf %u : tensor<?x?xf32> to tensor<?x?xf64>
-  // expected-error @below {{the left operand of the product is the result of 'gemm.scale'; work before a product is not supported, so an operand must be an argument, then at most one exact widening, then any 'gemm.scale'}}
-  %c = "gemm.matmul"(%y, %b) : (tensor<?x?xf64>, tensor<?x?xf16>) -> tensor<?x?xf64>
-  return %c : tensor<?x?xf64>
 }
 
 // -----

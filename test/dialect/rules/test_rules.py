@@ -61,8 +61,9 @@ def test_labels_go_back_to_the_arguments():
 
 
 def test_a_violation_has_fields_that_each_front_end_words():
+    *operands, product = scaled_product((1, 32))
     with pytest.raises(Violation) as raised:
-        check_products(scaled_product((1, 32)), {5: ProductOptions(acc="f64")}, range(6))
+        check_products([*operands, product._replace(options=ProductOptions(acc="f64"))], range(6))
     violation = raised.value
     assert (violation.node, violation.fields["lhs"], violation.fields["accs"][0]) == (
         5,

@@ -66,6 +66,28 @@ def test_dynamic_axes_masks_and_powers_under_any_name():
     assert "lg2" not in kernel.ptx, "small constant powers are multiplied out"
 
 
+def normed_mlp():
+    f = Function()
+    x = f.argument((2, 6, 32), "f32", hidden=(0,))
+    rows = f.collapse(x, [[0, 1], [2]])
+    centred = f.map("arith.subf a, b : f32", rows, f.reduce("pq->p0", rows, "maximumf"))
+    h = f.cast("extf", f.cast("truncf", centred, "f16"), "f32")
+    h = f.product("mk,nk->mn", h, f.cast("extf", f.argument((24, 32), "f16"), "f32"))
+    h = f.map("math.absf a : f32", h)
+    h = f.cast("extf", f.cast("truncf", h, "f16"), "f32")
+    y = f.product("mk,nk->mn", h, f.cast("extf", f.argument((32, 24), "f16"), "f32"))
+    return f, f.text(f.map("arith.addf a, b : f32", f.expand(y, 0, (2, 6)), x))
+
+
+def test_a_function_of_several_kernels_is_compiled_whole():
+    f, text = normed_mlp()
+    kernel = Kernel.from_bytes(compiled(text).to_bytes())
+    assert_keeps_meaning(kernel, f, text)
+    atoms = [module.config["atom"] for module in kernel.program.variants[0].modules]
+    assert atoms[0] == "row_sweep" and len(atoms) == 3
+    assert "tf32" not in "".join(each.ptx for each in kernel.program.variants[0].modules)
+
+
 def test_a_callers_view_that_is_wrong_is_refused():
     def text(view):
         return PRODUCT.replace("%b: tensor<?x?xf16>", f"%b: tensor<?x?xf16> {{{view}}}")

@@ -61,6 +61,31 @@ def test_a_warm_call_in_a_graph_and_in_inference_mode():
         assert torch.equal(f(*args), expected(*args))
 
 
+def test_several_kernels_warm_in_a_graph_and_tuned(monkeypatch, tmp_path):
+    def chain(x, v, w):
+        h = gemmc.clip((x - x.max(-1, keepdims=True)).astype("f16") @ v.T, -8, 8)
+        return x + h.astype("f16") @ w.T
+
+    def wanted(x, v, w):
+        h = ((x - x.amax(-1, keepdim=True)).double() @ v.double().T).clamp(-8, 8)
+        return (x + h @ w.double().T).float()
+
+    f, args = gemmc.jit(chain), (numbers(16, 4096), numbers(1024, 4096), numbers(4096, 1024))
+    assert torch.equal(f(*args), wanted(*args))
+    graph = torch.cuda.CUDAGraph()
+    with monkeypatch.context() as patch, torch.cuda.graph(graph):
+        patch.setattr(Jitted, "_call_in_general", None)
+        result = f(*args)
+    for _ in range(20):
+        args[0].copy_(numbers(16, 4096))
+        graph.replay()
+        assert torch.equal(result, wanted(*args))
+    monkeypatch.setenv("GEMMC_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(tuning, "CANDIDATES", 2)
+    assert torch.equal(gemmc.jit(chain, tune=True)(*args), wanted(*args))
+    assert len(json.loads(tuning_store.path().read_text())["winners"]) == 2
+
+
 def test_tuning_in_place(monkeypatch, tmp_path):
     monkeypatch.setenv("GEMMC_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(tuning, "CANDIDATES", 4)

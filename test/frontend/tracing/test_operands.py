@@ -277,9 +277,7 @@ def test_gemm_rounds_and_saturates_an_integer_result(alpha, beta, dtype):
         (lambda x, q, s: scale(x, s, (1, s)) @ x.T, "cannot be a run-time argument"),
         (lambda x, q, s: scale(x, s, (1, 32), q) @ x.T, r"zero has shape \(5, 48\); .* \(5, 3\)"),
         (lambda x, q, s: scale(x, q, (1, 2)) @ x.T, "scales of u8; the types are f16, .* e8m0"),
-        (lambda x, q, s: scale(x, 1 / s, (1, 32)) @ x.T, "must be a scalar, or an argument"),
-        (lambda x, q, s: scale(x + 1, s, (1, 32)) @ x.T, r"scale is given is the result of '\+'"),
-        (lambda x, q, s: scale(x @ x.T, s), "after the product, multiply"),
+        (lambda x, q, s: scale(x @ x.T, s), "after it, broadcast and multiply"),
         (lambda x, q, s: x @ x.T + scale(x, s, (1, 32)), "only be an operand of the product"),
         (lambda x, q, s: x.T @ unpack(q, "i4"), "packed along dimension 1 .* K, .* is dimension 0"),
         (lambda x, q, s: x @ unpack(q, "i2").T, "one of i4, u4, e2m1, b1; found 'i2'"),
@@ -294,7 +292,6 @@ def test_gemm_rounds_and_saturates_an_integer_result(alpha, beta, dtype):
         (lambda x, q, s: matmul(x, x.T, op="xor"), "op= is .* found 'xor'"),
         (lambda x, q, s: matmul(x, x.T, precision="tf32"), "needs an f32 argument"),
         (lambda x, q, s: matmul(q, q.T, fast_accum=True), "fast_accum on u8 x u8"),
-        (lambda x, q, s: q.astype("e4m3") @ q.T, r'result of .astype\("e4m3"\)'),
         (lambda x, q, s: (x @ x.T).astype("i4"), "cannot cast to i4"),
     ],
 )

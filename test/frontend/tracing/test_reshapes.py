@@ -209,9 +209,7 @@ def test_a_part_that_starts_unaligned_lowers_its_arrays_alignment():
         (lambda x, w: (x @ w)[:, :, ::2], "3 indices for a value of rank 2"),
         (lambda x, w: (x @ w)[::2] + (x @ w)[:, ::2], r"\(3, 12\) and \(6, 6\) do not broadcast"),
         (lambda x, w: (x @ w)[:, ::2] + gemmc.split(x @ w, 2)[0], "cut .* in the same way"),
-        (lambda x, w: x @ w[:, ::2], "result of a slice; work before a product"),
         (lambda x, w: w.T @ w + gemmc.split(w, 4, 0)[0].T[:, ::4], "not cut in the same way"),
-        (lambda x, w: x @ w + x.sum(), "depends on the product"),
         (lambda x, w: gemmc.split(x @ w, 4, axis=0), "split into 4 does not divide"),
         (lambda x, w: gemmc.split(x @ w, 6), "from 1 to 4, found 6"),
         (lambda x, w: gemmc.split((x @ w)[::2], 2), "before a split .* only be elementwise"),
@@ -222,9 +220,8 @@ def test_a_part_that_starts_unaligned_lowers_its_arrays_alignment():
         (lambda x, w: gemmc.quantize(x @ w, "f16"), "e4m3, e5m2, i8; found f16"),
         (lambda x, w: gemmc.quantize(x @ w, "i8", (1, 48)), "64, 128; found 48"),
         (lambda x, w: gemmc.quantize(x @ w, "i8", max=200), "at most 127"),
+        (lambda x, w: (x.sum(1, keepdims=True) * w.sum(0)) @ w.T, "broadcast one of them"),
         (lambda x, w: list(x @ w), "gemmc.split"),
-        (lambda x, w: x @ w + x @ x.T, "must have the same shapes"),
-        (lambda x, w: x @ w + gemmc.matmul(x, w, acc="f16"), "same options"),
     ],
 )
 def test_errors_name_the_line(function, message):
@@ -238,10 +235,9 @@ def test_errors_about_the_arguments():
         with pytest.raises(gemmc.Error, match=message):
             gemmc.jit(function).reference(*args)
 
-    x, w = array(4, 16), array(16, 12)
+    w = array(16, 12)
     refused("leading axis", lambda x, w: (x @ w)[::2], array(2, 4, 16), w)
     refused("reduced or transposed on its own", lambda x, w: (x @ w).sum(1), array(2, 3, 4, 16), w)
-    refused("stride order", lambda x, a, b: (x @ a) * (x @ b), x, w, array(12, 16).T)
     refused(
         "broadcast to 4 elsewhere",
         lambda x, w, c: (x @ w).sum(0) + x @ w + c,

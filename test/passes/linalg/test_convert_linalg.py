@@ -1,5 +1,6 @@
 """The importer keeps a program's meaning, whether it takes all of it, a part or nothing."""
 
+import contextlib
 import re
 
 import numpy as np
@@ -9,6 +10,7 @@ from support.fuzzing.linalg import random_program
 from support.ir.linalg_interpreter import interpret
 from support.ir.linalg_text import Function
 
+from gemmc.dialect.analysis.kernels import needs_cutting
 from gemmc.dialect.analysis.to_workload import describe
 from gemmc.dialect.context import create_context
 from gemmc.dialect.verify.function import verify
@@ -19,6 +21,8 @@ from gemmc.runtime.errors import Error
 CONTEXT = create_context()
 M, N, K = 8, 16, 32
 WHOLE, OUTLINED = {}, {}
+# Of the outlined programs, those that can be imported whole, as several kernels.
+JOINED = ("an_operand_that_is_rounded", "two_layers_and_a_residual")
 
 
 def whole(operands):
@@ -339,9 +343,12 @@ def test_what_does_not_fit_stays_and_is_explained(name):
     assert [remark in each.message for each in remarks] == ([True] if remark else [])
     if not kernels:
         assert str(module) == str(ir.Module.parse(text, CONTEXT))
-    with pytest.raises(
-        Error, match=rf"^-:\d+:\d+: error: .*@main is not one kernel.*{re.escape(remark or '')}"
-    ):
+    if name in JOINED:
+        (whole,) = converted(function, text, outline="never")[0].body
+        assert needs_cutting(whole)
+        return
+    error = rf"^-:\d+:\d+: error: .*@main cannot be compiled whole.*{re.escape(remark or '')}"
+    with pytest.raises(Error, match=error):
         import_linalg(ir.Module.parse(text, CONTEXT))
 
 
@@ -364,6 +371,16 @@ def test_a_whole_axis_is_not_reduced_and_spread_again_in_a_larger_function():
     assert converted(*program(centred))[1] == []
     (remark,) = converted(*program(centred), outline="always")[1]
     assert "the product would run again" in remark.message
+
+
+def test_random_programs_of_several_kernels_are_imported_whole():
+    several = 0
+    for seed in range(100, 160):
+        with contextlib.suppress(Error):
+            module, _ = converted(*random_program(seed), outline="never")
+            (function,) = module.body
+            several += needs_cutting(function)
+    assert several >= 3
 
 
 def test_random_programs_keep_their_meaning():

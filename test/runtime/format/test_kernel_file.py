@@ -58,7 +58,7 @@ def test_a_version_1_file_still_runs():
         (FILE[:-1], f"truncated: it has {len(FILE) - 1} bytes and should have {len(FILE)}"),
         (FILE + b"\n", "damaged"),
         (FILE[:-1] + b"?", "checksum does not match"),
-        (FILE[:8] + b"\2" + FILE[9:], "format version 2, and this gemmc reads version 1"),
+        (FILE[:8] + b"\3" + FILE[9:], "format version 3, and this gemmc reads versions 1 to 2"),
         (sealed(b"[" * 100_000), "damaged"),
         (sealed(b'{"max_sms": null}'), "missing or unknown field 'program'"),
     ],

@@ -2,6 +2,7 @@
 
 import subprocess
 from dataclasses import replace
+from itertools import pairwise
 
 from gemmc.runtime.format.description import (
     Assumption,
@@ -14,6 +15,7 @@ from gemmc.runtime.format.description import (
     TensorMap,
     Variant,
 )
+from gemmc.runtime.format.linking import Intermediate, KernelCall, Linkage
 
 ROW_MAJOR = ((0,), (1,))
 COLUMN_MAJOR = ((1,), (0,))
@@ -240,6 +242,21 @@ def axpy_twice():
     workspace = ("workspace", "4 * arg3_size1")
     launches = (axpy_launch(out=workspace), axpy_launch(x=workspace))
     return axpy(axpy_variant(launches=launches, workspace_bytes="4 * arg3_size0 * arg3_size1"))
+
+
+def linked_axpys():
+    """Four kernels of two modules. Each takes the result of the one before as its x."""
+    own, renamed = axpy(), AXPY_PTX.replace("axpy", "again")
+    other = axpy(axpy_variant(ptx=renamed, launches=(replace(axpy_launch(), entry="again"),)))
+    calls = [KernelCall(own.signature, (0, x, 2, y)) for x, y in pairwise((1, 4, 5, 6, 3))]
+    linkage = Linkage(own.signature, calls, [Intermediate((0, 1), is_padded=True)] * 3)
+    return linkage.link("axpys", "", [own, other, own, other])
+
+
+def linked_result(alpha, x, y):
+    for _ in range(4):
+        x = alpha * x + y
+    return x
 
 
 def axpy_by_rows(rows_at_once=1):

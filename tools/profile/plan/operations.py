@@ -11,6 +11,7 @@ from gemmc.dialect.plan.workload import Sizes
 from gemmc.frontend.jit.blas import linear_combination
 from gemmc.frontend.jit.function import jit
 from gemmc.frontend.specialize.problem import with_exact_sums
+from gemmc.frontend.specialize.sequence import kernels_of
 from gemmc.frontend.tracing.matmul_functions import matmul, scale, unpack
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.tools.profile.cli.sweep_flags import BLOCK, BLOCKWISE, GROUPED, Point
@@ -146,5 +147,6 @@ def _mlir(
     }
     arrays = array("A", m, depths[0]), array("B", depths[1], n), *scales
     c = array("C", m, n) if factors["beta"] else None
-    traced = jit(gemm).specialize(*arrays, c, **factors, out=array("D", m, n))
+    form = jit(gemm).specialize(*arrays, c, **factors, out=array("D", m, n))
+    (traced,) = kernels_of(form)
     return traced_mlir(replace(traced, problem=with_exact_sums(traced.problem, deepest)))

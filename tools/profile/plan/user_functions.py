@@ -17,7 +17,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from gemmc.dialect.analysis.axes import product_of
 from gemmc.dialect.analysis.extents import extents_of
+from gemmc.dialect.analysis.kernels import needs_cutting
 from gemmc.dialect.analysis.signature import signature_of
 from gemmc.dialect.ir import attributes
 from gemmc.dialect.ir.function_attrs import TARGET, preset_of
@@ -28,6 +30,7 @@ from gemmc.frontend.compile.importing import import_linalg
 from gemmc.frontend.compile.isolation import run_isolated
 from gemmc.frontend.compile.parsing import decode, parse_module, read_file
 from gemmc.frontend.jit.function import Jitted, jit
+from gemmc.frontend.specialize.sequence import KernelSequence
 from gemmc.frontend.tracing.arguments import Static, classify
 from gemmc.frontend.tracing.graph import Graph
 from gemmc.frontend.tracing.trace import Placeholder, Trace, traced_form
@@ -101,6 +104,8 @@ def _read_mlir(path: str) -> Source:
     if len(functions) != 1:
         raise Error(f"{name}: found {len(functions)} functions that hold a product; one is needed")
     (function,) = functions
+    if needs_cutting(function) or not product_of(function):
+        raise Error(f"{name}: a profile is of one product's kernel; write a function for each")
     extents = extents_of(function)
     hinted = {
         a: extents.hinted[name] for a, name in extents.of_axis.items() if name in extents.hinted
@@ -165,6 +170,11 @@ def trace_function(path: str, name: str, operands: Sequence[Tensor]) -> Source:
         raise Error(
             f"{error}. The arguments {origin} the module's variables called {', '.join(needed)}"
         ) from None
+    if isinstance(specialization, KernelSequence):
+        raise Error(
+            f"{name} is {len(specialization.kernels)} kernels, and a profile is of one product's "
+            "configs; profile a function for each, or pass tune=True to gemmc.jit"
+        )
     values = {each.name: each.default for each in parameters.values()} | values
     options = jitted.options
     return Source(

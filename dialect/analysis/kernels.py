@@ -1,0 +1,139 @@
+"""Applies the rule of cuts to IR: each kernel of a function, as a function of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
+
+from mlir import ir
+
+from gemmc.dialect.analysis.axes import ProblemGraph, body_of
+from gemmc.dialect.analysis.extents import ALIGN, PACKED_AXIS, parameters_of
+from gemmc.dialect.analysis.operand_chains import INTERLEAVED, operand_dtype
+from gemmc.dialect.ir.attributes import read, write
+from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.elements import element_of, is_packed, shape_of
+from gemmc.dialect.ir.function_attrs import CARD, CONFIG, PERSISTENT, RAGGED_PARTS, TARGET
+from gemmc.dialect.ops.problem import Matmul, Sweep, Transpose
+from gemmc.dialect.plan.workload import DEFAULT_ALIGN, swap_last_two
+from gemmc.dialect.rules.cuts import Dataflow, Segment, cut, is_one_kernel
+from gemmc.dialect.rules.graph import MATMUL, Packing, ProductOptions
+from gemmc.runtime.errors import Error
+
+
+class OutlinedKernel(NamedTuple):
+    """A kernel, and the value of the whole function that each of its arguments and results holds.
+
+    It holds an intermediate transposed if that suits the product that loads it.
+    """
+
+    function: Any
+    inputs: list[Value]
+    outputs: list[Value]
+
+
+def dataflow_of(function: ir.OpView, graph: ProblemGraph | None = None) -> Dataflow:
+    """The function's nodes, with what its attributes and those of its products add."""
+    graph = graph or ProblemGraph(body_of(function))
+    nodes = list(graph.nodes)
+    for number, (value, given) in enumerate(parameters_of(function)[: -len(graph.results)]):
+        if is_packed(value):
+            rank = nodes[number].ndim
+            dim = cast(int, given.get(PACKED_AXIS, rank - 1))
+            packing = Packing(dim - rank, None, INTERLEAVED in given)
+            nodes[number] = nodes[number]._replace(dtype=operand_dtype(value), packing=packing)
+    for number in (number for number, node in enumerate(nodes) if node.op == MATMUL):
+        op = cast(Matmul, graph.values[number].owner)
+        options = ProductOptions(op.op, op.acc, op.precision, op.fast_accum, op.exact)
+        nodes[number] = nodes[number]._replace(options=options)
+    return Dataflow(nodes, graph.results, list(map(shape_of, graph.values)))
+
+
+def needs_cutting(function: ir.OpView) -> bool:
+    return not is_one_kernel(dataflow_of(function))
+
+
+def require_one_kernel(function: ir.OpView) -> None:
+    if needs_cutting(function):
+        raise Error("the function is several kernels; run gemm-cut-kernels first")
+
+
+def outline_kernels(function: ir.OpView, module: ir.Module) -> list[OutlinedKernel]:
+    """Adds the kernels of a function that needs cutting to another `module`, in their order."""
+    graph = ProblemGraph(body_of(function))
+    cuts = cut(dataflow_of(function, graph))
+    parameters = parameters_of(function)
+    returned = parameters[len(body_of(function).arguments) :]
+    turned = {graph.values[number] for number in cuts.loaded if cuts.is_column_major(number)}
+    turned -= {value for value, _ in parameters}
+    attributes: dict[Value, dict[str, object]] = dict(reversed(parameters))
+
+    kernels = []
+    for index, segment in enumerate(cuts.segments):
+        inputs = [graph.values[number] for number in segment.inputs]
+        if not index:  # A function takes all its arguments, even those that no kernel reads.
+            read_by_any = {number for each in cuts.segments for number in each.inputs}
+            inputs += [x for n, x in enumerate(body_of(function).arguments) if n not in read_by_any]
+        outputs = [
+            pair
+            for value in (graph.values[number] for number in segment.outputs)
+            for pair in [x for x in returned if x[0] == value] or [(value, {ALIGN: DEFAULT_ALIGN})]
+        ]
+        attributes = dict(outputs) | attributes
+        with ir.InsertionPoint(module.body), function.location:
+            kernel = ir.Operation.create("func.func", regions=1).opview
+            _fill(kernel, graph, segment, inputs, [value for value, _ in outputs], turned)
+            write(kernel, "sym_name", f"{read(function, 'sym_name')}_kernel{index}")
+            write(kernel, "sym_visibility", "private")
+            write(kernel, "arg_attrs", [_ours(attributes[value]) for value in inputs])
+            write(kernel, "res_attrs", [_ours(given) for _, given in outputs])
+        # A config is a product's.
+        for name in (TARGET, CARD, PERSISTENT, RAGGED_PARTS, *[CONFIG] * (segment.swept is None)):
+            if name in function.attributes:
+                kernel.attributes[name] = function.attributes[name]
+        kernels.append(OutlinedKernel(kernel, inputs, [value for value, _ in outputs]))
+    return kernels
+
+
+def _fill(
+    kernel: Any,
+    graph: ProblemGraph,
+    segment: Segment,
+    inputs: Sequence[Value],
+    outputs: Sequence[Value],
+    turned: set[Value],
+) -> None:
+    types = [_transposed_type(value) if value in turned else value.type for value in inputs]
+    body = ir.Block.create_at_start(kernel.regions[0], types, [value.location for value in inputs])
+
+    def as_stored(original: Value, value: Value) -> Value:
+        return (
+            Transpose.emit([value], [_transposed_type(value)]).result
+            if original in turned
+            else value
+        )
+
+    with ir.InsertionPoint(body):
+        copies = {x: as_stored(x, own) for x, own in zip(inputs, body.arguments, strict=True)}
+        if segment.swept is not None:
+            swept = graph.values[segment.swept]
+            copies[swept] = Sweep.emit([copies[swept]], [swept.type]).result
+        for value in (graph.values[number] for number in segment.nodes):
+            if value not in copies:
+                op: Any = value.owner
+                copy = op.operation.clone(ip=ir.InsertionPoint.current)
+                for position, operand in enumerate(op.operands):
+                    copy.operands[position] = copies[operand]
+                copies = dict(zip(op.results, copy.results, strict=True)) | copies
+        results = [as_stored(value, copies[value]) for value in outputs]
+        ir.Operation.create("func.return", operands=results)
+    signature = ir.FunctionType.get(types, [value.type for value in results])
+    write(kernel, "function_type", ir.TypeAttr.get(signature))
+
+
+def _transposed_type(value: Value) -> ir.Type:
+    return ir.RankedTensorType.get(list(swap_last_two(shape_of(value))), element_of(value))
+
+
+def _ours(attributes: dict[str, object]) -> dict[str, object]:
+    return {name: value for name, value in attributes.items() if name.startswith("gemm.")}

@@ -1,0 +1,380 @@
+"""Cuts a function into kernels, for Python, the dialect and linalg alike.
+
+A kernel is a product with its gates and an epilogue, or a *sweep*: an epilogue over an array in
+memory. Kernels are taken one at a time. Each first grows over all the work that it could hold, and
+then keeps the part whose results take the fewest bytes. Later kernels redo any elementwise work
+that it leaves. Bytes are counted for each element of the product, so no size moves a cut.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gemmc.dialect.ir.limits import MAX_KERNELS
+from gemmc.dialect.plan.workload import WHOLE
+from gemmc.dialect.rules.epilogue import grouped_lines
+from gemmc.dialect.rules.graph import (
+    ARGUMENT,
+    BROADCAST,
+    IOTA,
+    MATMUL,
+    PER_GROUP,
+    REDUCE,
+    RESHAPES,
+    SPLIT,
+    SPREAD,
+    SWEEP,
+    TRANSPOSE,
+    Node,
+    Nodes,
+    ancestors,
+    depth_first,
+)
+from gemmc.dialect.rules.min_cut import min_cut
+from gemmc.dialect.rules.operands import are_gates
+from gemmc.dialect.rules.stored_arrays import StoredArray, as_if_stored, stored_arrays
+from gemmc.dialect.rules.violations import Violation
+from gemmc.runtime.dtypes import DTYPES, RESULT
+
+Shape = tuple[int, ...]
+
+# Each takes its shape from its last operand.
+_LIKES = (BROADCAST, IOTA, PER_GROUP, SPREAD)
+# The cost of a byte for each element of a product. A whole axis counts as the longest window.
+_FULL, _WHOLE_AXIS = 3 << 24, 256
+# What is stored only if there is no other way counts as so many bytes.
+_RELUCTANT = 1 << 10
+
+OF_ARGUMENTS = "no product comes before this work, so it has no epilogue to join"
+SPREAD_BACK = "it spreads a whole axis's total back, for which an epilogue would multiply again"
+LEFT_OVER = "this work does not have the shape of the product before it, or came too late for it"
+
+
+@dataclass(frozen=True)
+class Dataflow:
+    """A function to cut. A size in `shapes` is negative if it is not known.
+
+    `column_major` has the arguments that lie so, where a transpose does not say it.
+    """
+
+    nodes: Nodes
+    results: Sequence[int]
+    shapes: Sequence[Shape]
+    column_major: Collection[int] = ()
+
+
+class Segment(NamedTuple):
+    """What one kernel does: from the `inputs` it computes the `nodes`, and stores the `outputs`.
+
+    A sweep has the input that it runs over as `swept`, and the `reason` why it is no epilogue.
+    """
+
+    inputs: tuple[int, ...]
+    nodes: tuple[int, ...]
+    outputs: tuple[int, ...]
+    swept: int | None = None
+    reason: str = ""
+
+
+class Cuts(NamedTuple):
+    """The kernels in their order. Each of `loaded` is an array of a product, for the first such."""
+
+    segments: list[Segment]
+    loaded: dict[int, StoredArray]
+
+    def is_column_major(self, number: int) -> bool:
+        """How an intermediate is best stored."""
+        return number in self.loaded and bool(self.loaded[number].column_major)
+
+
+class _Division(NamedTuple):
+    """The axes, counted from the last, that a slice or a window divides, and by what."""
+
+    sizes: tuple[tuple[int, int], ...]
+    is_split: bool
+
+
+_UNDIVIDED: frozenset[_Division] = frozenset()
+
+
+def is_one_kernel(flow: Dataflow) -> bool:
+    """Whether a function has the form of one. It is then not cut, and the other rules judge it."""
+    nodes, needed = flow.nodes, ancestors(flow.nodes, flow.results)
+    products = [number for number in needed if nodes[number].op == MATMUL]
+    if not products or any(nodes[number].op == SWEEP for number in needed):
+        return True
+    following = _following(nodes, products, needed)
+    apart = [nodes[number] for number in needed if number not in following]
+    arrays = (array.node for product in products for array in stored_arrays(nodes, product))
+    return (
+        all(nodes[number].op == ARGUMENT for number in arrays)
+        and following.issuperset(flow.results)
+        and all(node.op not in RESHAPES or _is_cut_in_passing(node) for node in apart)
+        and (len(products) == 1 or _are_gates(flow, nodes, products, needed))
+    )
+
+
+def cut(flow: Dataflow) -> Cuts:
+    """Cuts a function that is not one kernel."""
+    cutter = _Cutter(flow)
+    segments: list[Segment] = []
+    while seed := cutter.next_seed():
+        if len(segments) == MAX_KERNELS:
+            template = "{op} would start kernel {count}; the limit for a function is {limit}"
+            raise Violation(template, seed[0], count=MAX_KERNELS + 1, limit=MAX_KERNELS)
+        segments.append(cutter.take(seed))
+    return Cuts(segments, cutter.loaded)
+
+
+def _following(nodes: Nodes, roots: Collection[int], among: Sequence[int]) -> set[int]:
+    """The roots, and the nodes that depend on one."""
+    found = set(roots)
+    for number in among:
+        if not found.isdisjoint(nodes[number].operands):
+            found.add(number)
+    return found
+
+
+def _is_cut_in_passing(node: Node) -> bool:
+    """Whether an epilogue can do this to an input. Python's can, if the product is cut alike."""
+    return node.op != REDUCE and not node.is_tensor
+
+
+def _division(node: Node) -> _Division:
+    sizes = enumerate(node.block, -len(node.block))
+    return _Division(tuple((axis, size) for axis, size in sizes if size != 1), node.op == SPLIT)
+
+
+def _may_follow(own: _Division, done: frozenset[_Division], first: _Division | None) -> bool:
+    """A kernel that splits does so first, in one way. `done` is how the source is divided."""
+    if own.is_split:
+        return not done and first in (None, own)
+    return first is None or not first.is_split or first in done
+
+
+def _are_gates(flow: Dataflow, nodes: Nodes, products: Sequence[int], work: Sequence[int]) -> bool:
+    """Whether one mainloop can compute these products, and one epilogue the `work`."""
+    first, *others = ([flow.shapes[x] for x in nodes[each].operands] for each in products)
+    pairs = [pair for other in others for pair in zip(first, other, strict=False)]
+    is_split = any(nodes[number].op == SPLIT for number in work)
+    fit = not is_split and all(map(_may_equal, pairs))
+    return fit and are_gates(nodes, products, flow.column_major)
+
+
+def _may_equal(shapes: tuple[Shape, Shape]) -> bool:
+    sizes = zip(*shapes, strict=False)
+    return len(shapes[0]) == len(shapes[1]) and all(a == b or min(a, b) < 0 for a, b in sizes)
+
+
+class _Cutter:
+    """Knows what is in memory after the kernels so far."""
+
+    def __init__(self, flow: Dataflow) -> None:
+        self._flow = flow
+        self._nodes = nodes = flow.nodes
+        needed = ancestors(nodes, flow.results)
+        self._arrays = {n: stored_arrays(nodes, n) for n in needed if nodes[n].op == MATMUL}
+        arrays = [array for each in self._arrays.values() for array in each]
+        self.loaded = {array.node: array for array in reversed(arrays)}
+        self._links = {link for array in arrays for link in array.links}
+        # What must reach memory, and what has.
+        self._wanted = {*flow.results, *self.loaded}
+        self._stored = {number for number in needed if nodes[number].op == ARGUMENT}
+        self._put_off: set[int] = set()
+        self._live: list[int] = []
+        # For each value that any epilogue could compute from memory, how it is cut on the way.
+        self._at_hand: dict[int, frozenset[_Division]] = {}
+
+    def next_seed(self) -> list[int]:
+        """The products of the next kernel, or the first value of a sweep. None are left at last.
+
+        Sweeps come first, so that an epilogue finds their results. But a slice waits, since an
+        epilogue may take it in passing.
+        """
+        self._survey()
+        ready = [number for number in self._live if self._is_seed(number)]
+        products = [number for number in ready if number in self._arrays]
+        sweeps = [n for n in ready if n not in products and not self._at_hand.get(n)]
+        if sweeps or not products:
+            return (sweeps or ready)[:1]
+        gates = products[:1]
+        for other in products[1:]:
+            gates += [other] * self._gains_by_sharing(gates, other)
+        return gates
+
+    def take(self, seed: Sequence[int]) -> Segment:
+        if seed[0] in self._arrays:
+            swept, reason, region = None, "", self._epilogue_of(seed)
+        else:
+            swept = self._array_behind(seed[0])
+            reason, region = self._reason_for(seed[0], swept), self._grow([swept])
+        outputs = sorted((self._cheapest(region) | (self._wanted & region.keys())) - self._stored)
+        segment = self._segment(outputs)._replace(swept=swept, reason=reason)
+        self._stored.update(outputs)
+        return segment
+
+    def _survey(self) -> None:
+        nodes, stored = self._nodes, self._stored
+        self._live = sorted(
+            depth_first(self._flow.results, lambda n: () if n in stored else nodes[n].operands)
+        )
+        at_hand = self._at_hand = dict.fromkeys(stored, _UNDIVIDED)
+        for number in (number for number in self._live if number not in stored):
+            node = nodes[number]
+            if node.op in (MATMUL, SPREAD) or not all(x in at_hand for x in node.operands):
+                continue
+            if node.op not in RESHAPES or _is_cut_in_passing(node):
+                own = [_division(node)] if node.op in RESHAPES else []
+                at_hand[number] = frozenset(own).union(*(at_hand[x] for x in node.operands))
+
+    def _is_seed(self, number: int) -> bool:
+        """Whether a value needs a kernel, and nothing that it is made from does."""
+        node = self._nodes[number]
+        if number in self._stored or any(self._at_hand.get(x) != _UNDIVIDED for x in node.operands):
+            return False
+        if node.op == MATMUL:
+            return all(array.node in self._stored for array in self._arrays[number])
+        return number in self._wanted or node.op in (*RESHAPES, SPREAD)
+
+    def _gains_by_sharing(self, gates: Sequence[int], other: int) -> bool:
+        """Whether a product can be one more gate, and meets the others so that less is stored."""
+        region, nodes = list(self._grow([*gates, other])), self._nodes
+        meeting = _following(nodes, gates, region) & _following(nodes, [other], region)
+        before = set(ancestors(nodes, meeting)).intersection(region) - meeting
+        if not meeting or any(nodes[number].op == TRANSPOSE for number in before):
+            return False
+        turned = {n for n, array in self.loaded.items() if array.column_major and nodes[n].operands}
+        turned = turned.difference(self._flow.results).union(self._flow.column_major)
+        flow = Dataflow(nodes, (), self._flow.shapes, turned)
+        return _are_gates(flow, as_if_stored(nodes, [*gates, other]), [*gates, other], region)
+
+    def _grow(self, roots: Sequence[int], barred: Collection[int] = ()) -> dict[int, int]:
+        """All that a kernel could compute from its roots, each with its share of their elements."""
+        shares = dict.fromkeys(roots, _FULL)
+        divisions = dict.fromkeys(roots, _UNDIVIDED)
+        first: _Division | None = None
+        for number in self._live:
+            node = self._nodes[number]
+            inside = [x for x in node.operands if x in shares]
+            if not inside or node.op == MATMUL or number in self._stored or number in barred:
+                continue
+            done = frozenset().union(*(divisions[x] for x in inside))
+            others = (self._at_hand.get(x) for x in node.operands if x not in shares)
+            fit = all(each is not None and each <= done for each in others)
+            if not fit or set(inside).isdisjoint(self._shaped_by(number)):
+                continue
+            share = max(shares[x] for x in inside)
+            if node.op in RESHAPES:
+                if not _may_follow(own := _division(node), done, first):
+                    continue
+                sizes = (_WHOLE_AXIS if size == WHOLE else size for size in node.block)
+                share, done, first = max(share // math.prod(sizes), 1), done | {own}, first or own
+            shares[number], divisions[number] = share, done
+        return dict(sorted(shares.items()))
+
+    def _shaped_by(self, number: int) -> Sequence[int]:
+        """The operands that a value has its shape from: it is no broadcast of them."""
+        node, shapes = self._nodes[number], self._flow.shapes
+        if node.op in _LIKES:
+            return node.operands[-1:]
+        if node.op in (*RESHAPES, TRANSPOSE):
+            return node.operands
+        own = shapes[number]
+        return [x for x in node.operands if (1,) * (len(own) - len(shapes[x])) + shapes[x] == own]
+
+    def _epilogue_of(self, products: Sequence[int]) -> dict[int, int]:
+        region = self._grow(products)
+        if self._has_ragged_end(products[0]):
+            return region
+        spread = self._totals_spread_back(region)
+        self._put_off |= spread
+        return self._grow(products, spread) if spread else region
+
+    def _has_ragged_end(self, number: int) -> bool:
+        """Whether rows lie past a product's last group. Only its own kernel knows which."""
+        return grouped_lines(self._nodes, number) is not None
+
+    def _totals_spread_back(self, region: Collection[int]) -> set[int]:
+        """The reductions of a whole axis whose results meet a value that is not so reduced."""
+        totals: dict[int, set[int]] = {}
+        spread: set[int] = set()
+        for number in region:
+            node = self._nodes[number]
+            inside = [x for x in node.operands if x in region]
+            behind = set().union(*(totals.get(x, ()) for x in inside))
+            if node.op == REDUCE and WHOLE in node.block:
+                totals[number] = behind | {number}
+            elif behind and all(x in totals for x in inside):
+                totals[number] = behind
+            else:
+                spread |= behind
+        return spread
+
+    def _array_behind(self, seed: int) -> int:
+        """An array in memory whose shape a sweep can start from, to arrive at the seed's."""
+
+        def shaped_by(number: int) -> Sequence[int]:
+            return () if number in self._stored else self._shaped_by(number)
+
+        for number in filter(self._stored.__contains__, depth_first([seed], shaped_by)):
+            if self._nodes[number].ndim > self._nodes[number].is_tensor:
+                return number
+        raise Violation(
+            "{op} needs a kernel of its own, which runs over an array of its shape, but it is "
+            "made only of smaller ones; {terms.widen}",
+            seed,
+        )
+
+    def _reason_for(self, seed: int, swept: int) -> str:
+        if seed in self._put_off:
+            return SPREAD_BACK
+        return OF_ARGUMENTS if self._nodes[swept].op == ARGUMENT else LEFT_OVER
+
+    def _cheapest(self, region: dict[int, int]) -> set[int]:
+        """What to store of a region, for the kernels after it."""
+        nodes = self._nodes
+        outside = (n for n in self._live if n not in region and n not in self._stored)
+        read_later = {x for number in outside for x in nodes[number].operands if x in region}
+        keeps_all = any(map(self._has_ragged_end, region))
+
+        def is_bound(number: int) -> bool:
+            """Whether no later kernel could compute it in passing."""
+            node = nodes[number]
+            is_cut = any(self._at_hand.get(x) for x in node.operands if x not in region)
+            is_own = node.op in (MATMUL, *RESHAPES, SPREAD, PER_GROUP) or number in self._wanted
+            return is_own or is_cut or (keeps_all and number not in self._links)
+
+        return min_cut(
+            {number: self._bytes(number) * share for number, share in region.items()},
+            [(x, number) for number in region for x in nodes[number].operands if x in region],
+            filter(is_bound, region),
+            read_later,
+        )
+
+    def _bytes(self, number: int) -> int:
+        """What storing an element adds. A sum in i32 may wrap there, and not in the epilogue."""
+        node = self._nodes[number]
+        if number in self._wanted or number in self._stored:
+            return 0
+        dtype = DTYPES[node.dtype]
+        can_store = RESULT in dtype.serves_as or (node.dtype == "bool" and not node.is_tensor)
+        if not can_store or node.packing or number in self._links:
+            return _RELUCTANT**2
+        return _RELUCTANT if node.dtype == "i32" else dtype.bytes
+
+    def _segment(self, outputs: Sequence[int]) -> Segment:
+        """A product computes the links to its arrays itself, even those that are in memory."""
+        loaded, nodes = set(self._stored), self._nodes
+
+        def operands_of(number: int) -> Sequence[int]:
+            return () if number in loaded else nodes[number].operands
+
+        for product in filter(self._arrays.__contains__, list(depth_first(outputs, operands_of))):
+            if product not in self._stored:
+                loaded.difference_update(*(array.links for array in self._arrays[product]))
+        needed = sorted(depth_first(outputs, operands_of))
+        inputs = tuple(number for number in needed if number in loaded)
+        return Segment(inputs, tuple(n for n in needed if n not in loaded), tuple(outputs))

@@ -1,0 +1,100 @@
+"""The arrays that products read from memory, and how one that a kernel writes should lie there."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from gemmc.dialect.ir.casts import is_exact
+from gemmc.dialect.plan.workload import WHOLE
+from gemmc.dialect.rules.graph import (
+    ARGUMENT,
+    MATMUL,
+    RESHAPES,
+    SCALE,
+    TRANSPOSE,
+    UNPACK,
+    Node,
+    Nodes,
+    ancestors,
+)
+from gemmc.dialect.rules.operands import WIDENINGS
+from gemmc.runtime.dtypes import DTYPES, OPERAND
+
+# The tensor cores read these in either stride order.
+_EITHER_ORDER = ("f16", "bf16")
+
+
+class StoredArray(NamedTuple):
+    """A value that a product loads, as its "operand", "scales" or "zeros".
+
+    `links` lie between the two, and are the product's to compute. The kernel is fastest if the
+    array is `column_major`, or else if it is not; None leaves that open.
+    """
+
+    node: int
+    role: str
+    links: tuple[int, ...]
+    column_major: bool | None
+
+
+def stored_arrays(nodes: Nodes, product: int) -> list[StoredArray]:
+    lhs, rhs, *_ = nodes[product].operands
+    return [*_behind_operand(nodes, lhs, True), *_behind_operand(nodes, rhs, False)]
+
+
+def as_if_stored(nodes: Nodes, products: Iterable[int]) -> list[Node]:
+    """The nodes as a kernel has them, in which all that these products load is an argument."""
+    loaded = {array.node for product in products for array in stored_arrays(nodes, product)}
+    return [
+        node._replace(op=ARGUMENT, operands=())
+        if number in loaded and node.op != ARGUMENT
+        else node
+        for number, node in enumerate(nodes)
+    ]
+
+
+def _behind_operand(nodes: Nodes, number: int, is_k_last: bool) -> Iterator[StoredArray]:
+    """Follows scales, then one exact widening, among any transposes."""
+    links: list[int] = []
+    is_widened = False
+    while True:
+        node = nodes[number]
+        if node.op == TRANSPOSE:
+            is_k_last = not is_k_last
+        elif node.op == SCALE and not is_widened:
+            varies = node.block[-1 if is_k_last else -2] != WHOLE
+            for role, factor in zip(("scales", "zeros"), node.operands[1:], strict=False):
+                yield from _behind_factor(nodes, factor, role, is_k_last if varies else None)
+        elif not is_widened and _is_widening(nodes, number):
+            is_widened = True
+        elif node.op != UNPACK:
+            is_open = node.dtype in _EITHER_ORDER or node.ndim < 2
+            yield StoredArray(number, "operand", tuple(links), None if is_open else not is_k_last)
+            return
+        links.append(number)
+        number = node.operands[0]
+
+
+def _is_widening(nodes: Nodes, number: int) -> bool:
+    if nodes[number].op not in WIDENINGS:
+        return False
+    source = DTYPES[nodes[nodes[number].operands[0]].dtype]
+    is_operand = OPERAND in source.serves_as
+    return source.packed or (is_operand and is_exact(source, DTYPES[nodes[number].dtype]))
+
+
+def _behind_factor(
+    nodes: Nodes, number: int, role: str, is_k_last: bool | None
+) -> Iterator[StoredArray]:
+    """A mainloop copies the scales of neighbouring rows together, so K should not be contiguous."""
+    links = []
+    while nodes[number].op == TRANSPOSE:
+        links.append(number)
+        number, is_k_last = nodes[number].operands[0], None if is_k_last is None else not is_k_last
+    # Each thread can work out a lone number, unless that takes a sum.
+    sums = (nodes[each].op in (MATMUL, *RESHAPES) for each in ancestors(nodes, [number]))
+    if nodes[number].ndim or any(sums):
+        yield StoredArray(
+            number, role, tuple(links), is_k_last if nodes[number].ndim == 2 else None
+        )

@@ -1,0 +1,98 @@
+"""What `f.explain` prints: each kernel of a call, its launches, and why it ends where it does."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+from gemmc.dialect.plan.config import SWEEPS, cross
+from gemmc.dialect.rules.graph import (
+    ARGUMENT,
+    MATMUL,
+    POOL,
+    REDUCE,
+    SLICE,
+    SPLIT,
+    TRANSPOSE,
+    ancestors,
+)
+from gemmc.frontend.specialize.sequence import Form, KernelSequence, kernels_of
+from gemmc.frontend.tracing.graph import Graph
+from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.format.description import Variant
+
+_NAMED_OPS = {MATMUL: "product", REDUCE: "reduction", POOL: "pool", SLICE: "slice", SPLIT: "part"}
+
+
+def explain(name: str, graph: Graph, form: Form, variants: Sequence[Variant]) -> str:
+    """`variants` has the code of each kernel."""
+    launches = sum(len(variant.launches) for variant in variants)
+    counts = f"{_counted(len(variants), 'kernel')} in {_counted(launches, 'launch', 'es')}"
+    lines = [f"{name}: {counts}, for {variants[0].target}"]
+    for index, (kernel, variant) in enumerate(zip(kernels_of(form), variants, strict=True)):
+        sizes = kernel.sizes
+        shape = [sizes.batch] * (sizes.batch > 1) + [sizes.m, sizes.n]
+        if variant.config["atom"] in SWEEPS:
+            lines.append(f"kernel {index + 1}: a sweep of {cross(shape)}")
+        else:
+            lines.append(f"kernel {index + 1}: a product of {cross([*shape, sizes.k])}")
+        if isinstance(form, KernelSequence):
+            rows = list(_rows_of(graph, form, index))
+        else:
+            rows = [("holds", _work(graph, ancestors(graph.nodes, graph.results)))]
+        lines += [f"  {label:<7} {text}" for label, text in (*rows, *_launches(variant))]
+    return "\n".join(lines)
+
+
+def _rows_of(graph: Graph, sequence: KernelSequence, index: int) -> Iterator[tuple[str, str]]:
+    kernel, segment = sequence.kernels[index], sequence.cuts.segments[index]
+    if segment.reason:
+        yield "why", segment.reason
+    yield "holds", _work(graph, segment.nodes)
+    yield "reads", ", ".join(sequence.names[place] for place in kernel.inputs)
+    for place in kernel.outputs:
+        array, number = sequence.arrays[place], sequence.stored[place]
+        size = math.prod(array.shape) * DTYPES[array.dtype].bytes
+        text = f"{sequence.names[place]}: {array.dtype} {array.shape}, {size:,} bytes"
+        readers = [n for n, later in enumerate(sequence.kernels, 1) if place in later.inputs]
+        if number not in graph.results:
+            where = f"from {_lines(graph, [number])}"
+            if loaded := sequence.cuts.loaded.get(number):
+                why = f"kernel {readers[0]} takes its {loaded.role} from memory"
+            else:
+                why = f"the fewest bytes from which kernel {readers[0]} can go on"
+            text += f", {where}; {why}"
+        yield "writes", text
+
+
+def _work(graph: Graph, numbers: Sequence[int]) -> str:
+    nodes = graph.nodes
+    work = [n for n in numbers if nodes[n].op not in (ARGUMENT, TRANSPOSE) and nodes[n].operands]
+    kinds = Counter(_NAMED_OPS.get(nodes[number].op, "other op") for number in work)
+    listed = (_counted(kinds[kind], kind) for kind in sorted(kinds, key="other op".__eq__))
+    return f"{', '.join(listed) or 'a copy'}, from {_lines(graph, work or numbers)}"
+
+
+def _lines(graph: Graph, numbers: Iterable[int]) -> str:
+    lines: dict[str, list[int]] = {}
+    for file, line in sorted(set(filter(None, (graph.sites[number] for number in numbers)))):
+        lines.setdefault(os.path.basename(file), []).append(line)
+    places = (f"{file}:{','.join(map(str, own))}" for file, own in lines.items())
+    return " and ".join(places) or "the function"
+
+
+def _launches(variant: Variant) -> Iterator[tuple[str, str]]:
+    config = variant.config
+    if config["atom"] in SWEEPS:
+        yield "tile", cross(config["tile"][:2])
+    else:
+        yield "tile", f"{cross(config['tile'])}, {config['atom']}, {config['schedule']}"
+    for launch in variant.launches:
+        early = ", dependent" * launch.early
+        yield "launch", f"{launch.entry}: CTAs of {launch.threads} threads{early}"
+
+
+def _counted(count: int, noun: str, plural: str = "s") -> str:
+    return f"{count} {noun}{plural * (count != 1)}"

@@ -1,0 +1,312 @@
+"""Specialises a function that may be several kernels: each of them, and how they are linked.
+
+Each kernel is a traced function of its own, whose arguments include what earlier ones stored. So
+it folds its axes, gets its config and is cached as if it were called alone.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from gemmc.dialect.plan.workload import M, N, swap_last_two
+from gemmc.dialect.rules.axes import Label
+from gemmc.dialect.rules.cuts import Cuts, Dataflow, Segment, cut, is_one_kernel
+from gemmc.dialect.rules.epilogue import check_per_group
+from gemmc.dialect.rules.graph import ARGUMENT, GUARD, SWEEP, Node
+from gemmc.dialect.rules.operands import check_products
+from gemmc.frontend.errors import error_at, in_python_terms
+from gemmc.frontend.specialize.axis_labelling import ROWS
+from gemmc.frontend.specialize.binding import Binding, Source, encodings_of
+from gemmc.frontend.specialize.placement import Placement, row_major
+from gemmc.frontend.specialize.shape_inference import Shape, infer_shapes
+from gemmc.frontend.specialize.specialization import Specialization, check_outs, specialize
+from gemmc.frontend.tracing.arguments import Argument, Number, Static
+from gemmc.frontend.tracing.graph import Graph
+from gemmc.runtime.arrays import ArrayView
+from gemmc.runtime.format.description import Parameter, Signature
+from gemmc.runtime.format.expressions import names_in
+from gemmc.runtime.format.linking import Intermediate, KernelCall, Linkage
+
+
+class SequencedKernel(NamedTuple):
+    """A kernel, and the *places* of its arguments and results.
+
+    Places are numbered through the call's arguments, its results and the intermediates.
+    """
+
+    specialization: Specialization
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class KernelSequence:
+    """The kernels of one call. `binding` and `rows` are to the whole what they are to one kernel.
+
+    `names` and `arrays` go by place, and `stored` has the node of each place after the arguments.
+    """
+
+    name: str
+    kernels: tuple[SequencedKernel, ...]
+    linkage: Linkage
+    binding: Binding
+    rows: tuple[str, ...]
+    cuts: Cuts
+    names: tuple[str, ...]
+    arrays: dict[int, ArrayView]
+    stored: dict[int, int]
+
+
+# What a call compiles to.
+Form = Specialization | KernelSequence
+
+
+def specialize_function(
+    name: str,
+    graph: Graph,
+    names: Sequence[str],
+    arguments: Sequence[Argument],
+    outs: Sequence[ArrayView] | None,
+) -> Form:
+    views = {i: view for i, view in enumerate(arguments) if isinstance(view, ArrayView)}
+    shapes = infer_shapes(graph, {position: view.shape for position, view in views.items()})
+    column_major = {
+        number
+        for number, node in enumerate(graph.nodes)
+        if node.op == ARGUMENT and node.ndim > 1 and _is_column_major(views[int(node.detail)])
+    }
+    flow = Dataflow(graph.nodes, graph.results, shapes, column_major)
+    if is_one_kernel(flow):
+        return specialize(name, graph, names, arguments, outs)
+    if outs is not None:
+        check_outs(outs, [(graph.nodes[result].dtype, shapes[result]) for result in graph.results])
+    with in_python_terms(graph.nodes, graph.sites):
+        cuts = cut(flow)
+    return _Sequencer(name, graph, names, arguments, shapes, cuts).run(outs)
+
+
+def kernels_of(form: Form) -> list[Specialization]:
+    return [form] if isinstance(form, Specialization) else [x.specialization for x in form.kernels]
+
+
+def _is_column_major(view: ArrayView) -> bool:
+    return view.strides[-2] == 1 and view.strides[-1] != 1 and view.shape[-1] > 1
+
+
+class _Sequencer:
+    def __init__(
+        self,
+        name: str,
+        graph: Graph,
+        names: Sequence[str],
+        arguments: Sequence[Argument],
+        shapes: Sequence[Shape],
+        cuts: Cuts,
+    ) -> None:
+        self._name, self._graph, self._shapes, self._cuts = name, graph, shapes, cuts
+        self._arguments = arguments
+        outputs = (number for segment in cuts.segments for number in segment.outputs)
+        between = [number for number in outputs if number not in graph.results]
+        self._stored = dict(enumerate([*graph.results, *between], len(arguments)))
+        self._intermediates = {number: self._layout(number) for number in between}
+        self._names = (
+            *names,
+            *(f"result{index}" for index in range(len(graph.results))),
+            *(f"intermediate{index}" for index in range(len(between))),
+        )
+        self._arrays = {i: x for i, x in enumerate(arguments) if isinstance(x, ArrayView)}
+        self._arrays |= {place: self._new_array(number) for place, number in self._stored.items()}
+
+    def run(self, outs: Sequence[ArrayView] | None) -> KernelSequence:
+        self._arrays.update(enumerate(outs or (), len(self._arguments)))
+        inputs = [list(map(self._place_of, segment.inputs)) for segment in self._cuts.segments]
+        # A function takes all its arguments, so the first kernel gets those that none reads.
+        given = (at for at, each in enumerate(self._arguments) if not isinstance(each, Static))
+        inputs[0] += [at for at in given if not any(at in each for each in inputs)]
+        places = (tuple(sorted(set(each))) for each in inputs)
+        kernels = tuple(map(self._kernel, self._cuts.segments, places))
+
+        sources, linkage = self._link(kernels)
+        first = next(at for at, each in enumerate(self._cuts.segments) if each.swept is None)
+        rows = _free_rows(kernels, linkage, first)
+        own = kernels[first].specialization.binding.extent_names.get(ROWS, M)
+        binding = self._binding(
+            kernels, sources, linkage, linkage.extents[first].get(own, ""), rows
+        )
+        return KernelSequence(
+            *(self._name, kernels, linkage, binding, rows),
+            *(self._cuts, self._names, self._arrays, self._stored),
+        )
+
+    def _layout(self, number: int) -> Intermediate:
+        """Only what a product loads is padded: any other array may have to fold into a vector."""
+        shape = self._shapes[number]
+        order = tuple(range(len(shape)))
+        order = swap_last_two(order) if self._cuts.is_column_major(number) else order
+        is_matrix = number in self._cuts.loaded and len(shape) > 1
+        return Intermediate(order, is_matrix and shape[order[-1]] > 1)
+
+    def _new_array(self, number: int) -> ArrayView:
+        dtype, shape = self._graph.nodes[number].dtype, self._shapes[number]
+        view = next(iter(self._arrays.values()))._replace(dtype=dtype, shape=shape, owner=None)
+        if (layout := self._intermediates.get(number)) is None or not shape:
+            return row_major(view)
+        unit, stored = layout.row_unit(dtype), [shape[axis] for axis in layout.order]
+        stored[-1] += -stored[-1] % unit
+        strides = (math.prod(stored[layout.order.index(a) + 1 :]) for a in range(len(shape)))
+        return view._replace(strides=tuple(strides), address=0)
+
+    def _place_of(self, number: int) -> int:
+        node = self._graph.nodes[number]
+        return int(node.detail) if node.op == ARGUMENT else self._places_of(number)[0]
+
+    def _places_of(self, number: int) -> list[int]:
+        """A function may return one value twice."""
+        return [place for place, stored in self._stored.items() if stored == number]
+
+    def _kernel(self, segment: Segment, inputs: tuple[int, ...]) -> SequencedKernel:
+        outputs = tuple(place for number in segment.outputs for place in self._places_of(number))
+        graph = self._graph_of(segment, inputs, outputs)
+        with in_python_terms(graph.nodes, graph.sites):
+            check_products(graph.nodes, range(len(graph.nodes)))
+            check_per_group(graph.nodes, range(len(graph.nodes)))
+        arguments = [self._arrays.get(place) or self._arguments[place] for place in inputs]
+        names, outs = [self._names[at] for at in inputs], [self._arrays[at] for at in outputs]
+        found = specialize(self._name, graph, names, arguments, outs)
+
+        placed = [(inputs[each.position], each.placement) for each in found.binding.sources]
+        for place, placement in zip(outputs, found.binding.results, strict=True):
+            if placement.copied and self._stored[place] in self._graph.results:
+                self._arrays[place] = row_major(self._arrays[place])  # It stands in for `out=`.
+            else:
+                placed.append((place, placement))
+        for place, own in placed:
+            if place in self._stored and own and not own.is_direct:
+                raise error_at(
+                    self._graph.sites[self._stored[place]],
+                    f"this value of shape {self._arrays[place].shape} passes from one kernel to "
+                    "another, which would have to copy it to fold its leading axes; give the "
+                    "arrays the same leading axes, or only one",
+                )
+        return SequencedKernel(found, inputs, outputs)
+
+    def _graph_of(self, segment: Segment, inputs: Sequence[int], outputs: Sequence[int]) -> Graph:
+        whole, sites = self._graph, []
+        nodes: list[Node] = []
+        numbers: dict[int, int] = {}
+
+        def add(node: Node, number: int, origin: int) -> None:
+            numbers[number] = len(nodes)
+            nodes.append(node)
+            sites.append(whole.sites[origin])
+
+        for number in segment.inputs:
+            node, position = whole.nodes[number], inputs.index(self._place_of(number))
+            add(Node(ARGUMENT, node.dtype, node.ndim, detail=position), number, number)
+        if (swept := segment.swept) is not None:
+            node = whole.nodes[swept]
+            add(Node(SWEEP, node.dtype, node.ndim, (numbers[swept],)), swept, segment.outputs[0])
+        for number in segment.nodes:
+            node = whole.nodes[number]
+            if node.op == GUARD:
+                text = re.sub(
+                    r"(?<=arg)\d+", lambda m: str(inputs.index(int(m[0]))), f"{node.detail}"
+                )
+                node = node._replace(detail=text)
+            add(node._replace(operands=tuple(numbers[x] for x in node.operands)), number, number)
+        results = tuple(numbers[self._stored[place]] for place in outputs)
+        return Graph(tuple(nodes), results, True, tuple(sites))
+
+    def _link(self, kernels: Sequence[SequencedKernel]) -> tuple[list[Source], Linkage]:
+        """An argument is one parameter of the whole, unless kernels need it copied differently."""
+        uses: dict[tuple[int, Hashable], list[tuple[Source, Parameter]]] = {}
+        keys = []
+        for kernel in kernels:
+            binding = kernel.specialization.binding
+            keys.append([(kernel.inputs[x.position], _staging(x)) for x in binding.sources])
+            own = zip(binding.sources, binding.signature.arguments, strict=True)
+            for key, use in zip(keys[-1], own, strict=True):
+                uses.setdefault(key, []).append(use)
+        given = sorted((key for key in uses if key[0] not in self._stored), key=lambda key: key[0])
+        values = {place: at for at, place in enumerate(self._stored, len(given))}
+
+        sources, parameters, encodings = [], [], encodings_of(self._arguments)
+        for place, staging in given:
+            (source, parameter), *others = uses[place, staging]
+            number = self._arguments[place]
+            if isinstance(number, Number) and any(x.dtype != source.dtype for x, _ in others):
+                source = source._replace(dtype=number.dtype)
+                parameter = replace(parameter, dtype=number.dtype)
+            sources.append(source._replace(position=place))
+            parameters.append(replace(parameter, encoding=encodings.get(place, "")))
+        results = [
+            Parameter(self._names[place], self._arrays[place].dtype, ())
+            for place in list(self._stored)[: len(self._graph.results)]
+        ]
+        calls = [
+            KernelCall(
+                kernel.specialization.binding.signature,
+                tuple(values[key[0]] if key[0] in values else given.index(key) for key in read)
+                + tuple(values[place] for place in kernel.outputs),
+            )
+            for kernel, read in zip(kernels, keys, strict=True)
+        ]
+        outline = Signature(tuple(parameters), tuple(results))
+        return sources, Linkage(outline, calls, list(self._intermediates.values()))
+
+    def _binding(
+        self,
+        kernels: Sequence[SequencedKernel],
+        sources: Sequence[Source],
+        linkage: Linkage,
+        row_name: str,
+        rows: Sequence[str],
+    ) -> Binding:
+        """The whole's arrays are unfolded, and only their rows have labels."""
+
+        def unfolded(placement: Placement, parameter: Parameter) -> Placement:
+            shape = parameter.shape or ()
+            labels = tuple(
+                Label(M, *label[1:]) if label and row_name in names_in(text) else None
+                for label, text in zip(placement.labels, shape, strict=True)
+            )
+            dims = (M if group and shape[group[0]] in rows else N for group in parameter.axes)
+            return placement._replace(labels=labels, dims=tuple(dims), axes=parameter.axes)
+
+        signature = linkage.signature
+        written = {
+            place: placement
+            for kernel in kernels
+            for place, placement in zip(
+                kernel.outputs, kernel.specialization.binding.results, strict=True
+            )
+        }
+        arguments = (
+            source._replace(placement=source.placement and unfolded(source.placement, parameter))
+            for source, parameter in zip(sources, signature.arguments, strict=True)
+        )
+        results = map(unfolded, map(written.__getitem__, self._stored), signature.results)
+        return Binding(tuple(arguments), {}, tuple(results), signature, {ROWS: row_name}, None)
+
+
+def _staging(source: Source) -> Hashable:
+    """What a call does to an array before a kernel gets it."""
+    if (own := source.placement) is None:
+        return None
+    packed_axis = None if own.packed_axis is None else own.packed_axis % len(own.shape)
+    return own.shape, packed_axis, own.expanded, own.copied, own.gathered
+
+
+def _free_rows(kernels: Sequence[SequencedKernel], linkage: Linkage, first: int) -> tuple[str, ...]:
+    """The rows of the `first` product, if to each other kernel they are its rows or nothing."""
+    rows = tuple(linkage.extents[first][name] for name in kernels[first].specialization.rows)
+    for kernel, extents in zip(kernels, linkage.extents, strict=True):
+        using = {own: text for own, text in extents.items() if set(names_in(text)) & set(rows)}
+        is_rows = using.keys() == set(kernel.specialization.rows)
+        if using and not (is_rows and sorted(using.values()) == sorted(rows)):
+            return ()
+    return rows if all(map(str.isidentifier, rows)) else ()

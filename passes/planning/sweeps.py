@@ -1,0 +1,84 @@
+"""Chooses how a sweep lays its threads over an array. Memory bounds it, so a rule does.
+
+Neighbouring lanes take neighbouring 16 bytes of the swept array. A sweep is *flat*, with a warp on
+one row or a few, unless it combines rows or transposes them: then each warp takes a square.
+"""
+
+from __future__ import annotations
+
+from gemmc.dialect.hardware.layouts import CELL_BYTES, COLUMN, ROW, Digit, RegisterLayout
+from gemmc.dialect.hardware.targets import WARP_SIZE
+from gemmc.dialect.plan.config import ROW_SWEEP, SWEEP, Config
+from gemmc.dialect.plan.workload import WHOLE, Access, M, N, Sizes, Workload
+from gemmc.passes.planning.choice import row_class
+from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.errors import Error
+
+# The longest row that one CTA reduces by itself: 32 elements in each of 512 threads.
+LONGEST_ROW = 16384
+_WARPS, _ELEMENTS_PER_WARP = 8, 512
+# Wider tiles would leave more threads idle at the end of a row.
+_USUAL_WIDTH = 1024
+# A side of a warp's square. A row or a column of it in f64 fills the warp's scratch.
+_SQUARE, _SQUARES_PER_SIDE = 32, 4
+_LONGEST_RUN = 8
+
+
+def sweep_config(workload: Workload, sizes: Sizes, may_limit_rows: bool) -> Config:
+    """With `may_limit_rows`, the kernel need not take rows much longer than those of `sizes`."""
+    along, atom = _contiguous_dim(workload), SWEEP
+    if _is_square(workload):
+        warps = _SQUARES_PER_SIDE, _SQUARES_PER_SIDE
+        tile = _SQUARE * warps[0], _SQUARE * warps[1]
+    else:
+        length = sizes.n if along == COLUMN else row_class(sizes.m)
+        windows = [each.after[along] for each in workload.reshapes]
+        if may_limit_rows and along == COLUMN and WHOLE in windows and length <= LONGEST_ROW:
+            atom = ROW_SWEEP
+        width = 1 << (max(length, 1) - 1).bit_length()
+        width = max(width if atom == ROW_SWEEP else min(width, _USUAL_WIDTH), WARP_SIZE, *windows)
+        strip = min(width, _ELEMENTS_PER_WARP * (1 + (width > _WARPS * _ELEMENTS_PER_WARP)))
+        warps = max(_WARPS * strip // width, 1), width // strip
+        tile = warps[0] * max(_ELEMENTS_PER_WARP // strip, 1), width
+    if along == ROW:
+        tile, warps = tile[::-1], warps[::-1]
+    return Config(atom, (*tile, 1), warps, 1, (1, 1), "multistage", 1, False, 1)
+
+
+def check_sweep_config(workload: Workload, config: Config) -> None:
+    """A sweep's config is no choice of the user's: it must be one that the rule gives."""
+    sizes = Sizes(m=config.tile[ROW], n=config.tile[COLUMN])
+    if config != (wanted := sweep_config(workload, sizes, config.atom == ROW_SWEEP)):
+        raise Error(f"a sweep takes no presets; leave its config out, or write {wanted.to_dict()}")
+
+
+def sweep_layout(workload: Workload, config: Config) -> RegisterLayout:
+    """A thread holds a run of each of some neighbouring rows, so that it can store either way."""
+    along = _contiguous_dim(workload)
+    across = 1 - along
+    length, height = (config.tile[dim] // config.warps[dim] for dim in (along, across))
+    widest = max(DTYPES[each.dtype].bytes for each in _matrices(workload))
+    run = min(CELL_BYTES // widest, _LONGEST_RUN)
+    lanes = min(length // run, WARP_SIZE)
+    rows = height * lanes // WARP_SIZE
+    own = RegisterLayout((), ()).repeat(run, along).repeat(rows, across)
+    lane = Digit(lanes, along, run), Digit(WARP_SIZE // lanes, across, rows)
+    warp = RegisterLayout(own.register, tuple(digit for digit in lane if digit.extent > 1))
+    warp = warp.repeat(length // (lanes * run), along)
+    return warp.spread(config.warps[along], along).spread(config.warps[across], across)
+
+
+def _contiguous_dim(workload: Workload) -> int:
+    return COLUMN if workload.inputs[0].contiguous_axis == N else ROW
+
+
+def _matrices(workload: Workload) -> list[Access]:
+    """The tensors that have rows and columns, from the swept one."""
+    tensors = (*workload.inputs, *workload.results)
+    return [each for each in tensors if WHOLE not in (each.block_along(M), each.block_along(N))]
+
+
+def _is_square(workload: Workload) -> bool:
+    across = 1 - _contiguous_dim(workload)
+    orders = {x.contiguous_axis for x in _matrices(workload) if max(x.blocks) == 1}
+    return len(orders) > 1 or any(each.after[across] != 1 for each in workload.reshapes)

@@ -1,0 +1,72 @@
+// RUN: gemm-opt %s --split-input-file --verify-diagnostics --gemm-select-atom
+
+!m = tensor<?x?xf32>
+// expected-error @below {{the function is several kernels; run gemm-cut-kernels first}}
+func.func @f(%a: !m, %b: !m) -> !m {
+  %0 = "gemm.matmul"(%a, %b) : (!m, !m) -> !m
+  %1 = "gemm.matmul"(%0, %b) : (!m, !m) -> !m
+  return %1 : !m
+}
+
+// -----
+
+// Each kernel is checked, and an error names the op as it was written.
+!m = tensor<?x?xf32>
+func.func @f(%a: !m, %b: !m) -> !m {
+  %0 = "gemm.matmul"(%a, %b) : (!m, !m) -> !m
+  %1 = "gemm.matmul"(%0, %b) : (!m, !m) -> !m
+  %2 = "gemm.transpose"(%1) : (!m) -> !m
+  // expected-error @below {{the product cannot meet its own transpose}}
+  %3 = arith.addf %1, %2 : !m
+  return %3 : !m
+}
+
+// -----
+
+!m = tensor<?x?xf32>
+func.func @f(%a: !m, %b: !m, %v: tensor<?xf32>) -> (!m, tensor<?xf32>) {
+  %0 = "gemm.matmul"(%a, %b) : (!m, !m) -> !m
+  // expected-error @below {{needs a kernel of its own, which runs over an array of its shape}}
+  %1 = math.exp %v : tensor<?xf32>
+  return %0, %1 : !m, tensor<?xf32>
+}
+
+// -----
+
+!m = tensor<?x?xf32>
+// expected-error @below {{'gemm.table' is for one kernel, and this is several}}
+func.func @f(%a: !m, %b: !m) -> !m attributes {gemm.table = true} {
+  %0 = math.exp %a : !m
+  %1 = "gemm.matmul"(%0, %b) : (!m, !m) -> !m
+  return %1 : !m
+}
+
+// -----
+
+!m = tensor<?x?xf32>
+func.func @f(%a: !m, %b: !m) -> !m {
+  // expected-error @below {{stands in for a kernel's product, so leave it out beside another}}
+  %0 = "gemm.sweep"(%a) : (!m) -> !m
+  %1 = "gemm.matmul"(%0, %b) : (!m, !m) -> !m
+  return %1 : !m
+}
+
+// -----
+
+!m = tensor<?x?xf32>
+func.func @f(%a: !m) -> !m {
+  %0 = math.exp %a : !m
+  // expected-error @below {{needs an argument, transposed or not}}
+  %1 = "gemm.sweep"(%0) : (!m) -> !m
+  return %1 : !m
+}
+
+// -----
+
+!m = tensor<?x?xf32>
+func.func @f(%a: !m) -> !m {
+  // expected-error @below {{names the kernel 'g', which the module does not have}}
+  %g = "gemm.kernel"() {symbol = "g"} : () -> ((!m) -> !m)
+  %0 = call_indirect %g(%a) : (!m) -> !m
+  return %0 : !m
+}

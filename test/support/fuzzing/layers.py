@@ -1,0 +1,165 @@
+"""Random functions of several products, with work before, between and after them.
+
+Every value is a small whole number, so each type holds it and NumPy's result is exact.
+"""
+
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import ml_dtypes
+import numpy as np
+
+import gemmc
+
+OPERANDS = {
+    "f16": np.float16,
+    "bf16": ml_dtypes.bfloat16,
+    "e4m3": ml_dtypes.float8_e4m3fn,
+    "i8": np.int8,
+    "f32": np.float32,
+}
+WIDTHS = (8, 16, 20, 24, 40, 72)
+LEADING = ((), (), (), (2,), (2, 3))
+
+
+def _pool(x, window, kind):
+    *leading, rows, columns = x.shape
+    blocks = x.reshape(*leading, rows // window[0], window[0], columns // window[1], window[1])
+    return getattr(blocks, kind)((-3, -1))
+
+
+NUMPY = SimpleNamespace(
+    cast=lambda x, dtype: x,
+    clip=np.clip,
+    where=np.where,
+    split=np.split,
+    pool=_pool,
+    iota=lambda x, axis: np.indices(x.shape)[axis],
+    mT=lambda x: x.swapaxes(-1, -2),
+)
+GEMMC = SimpleNamespace(
+    cast=lambda x, dtype: x.astype(dtype),
+    clip=gemmc.clip,
+    where=gemmc.where,
+    split=gemmc.split,
+    pool=gemmc.pool,
+    iota=gemmc.iota,
+    mT=lambda x: x.mT,
+)
+
+
+@dataclass
+class Layer:
+    """Each step is the text of an expression in `v`, the values so far, and `a`, the arguments."""
+
+    arguments: list
+    steps: list[str]
+    results: list[int]
+
+    def run(self, library, arguments):
+        values = []
+        for step in self.steps:
+            values.append(eval(step, vars(library) | {"v": values, "a": arguments}))
+        return values
+
+    def jitted(self, **options):
+        def layer(*arguments):
+            values = self.run(GEMMC, arguments)
+            return tuple(values[result] for result in self.results)
+
+        return gemmc.jit(layer, **options)
+
+    def expected(self):
+        return self.run(NUMPY, [each.astype(np.float64) for each in self.arguments])
+
+    def check(self, found):
+        values = self.expected()
+        for result, array in zip(self.results, found, strict=True):
+            np.testing.assert_array_equal(
+                array.astype(float), values[result], str(self), strict=True
+            )
+
+    def __str__(self):
+        shapes = [f"a[{i}]: {x.dtype} {x.shape} {x.strides}" for i, x in enumerate(self.arguments)]
+        steps = [f"v[{i}] = {step}" for i, step in enumerate(self.steps)]
+        return "\n".join([*shapes, *steps, f"return {self.results}"])
+
+
+def random_layer(seed, products=2):
+    random = np.random.default_rng(seed)
+    layer = Layer([], [], [])
+
+    def pick(choices):
+        return choices[random.integers(len(choices))]
+
+    def argument(shape, dtype=None):
+        array = random.integers(-2, 3, shape).astype(
+            OPERANDS[dtype or pick(("f16", "bf16", "f32"))]
+        )
+        if len(shape) == 2 and random.random() < 0.2:
+            array = np.asfortranarray(array)
+        layer.arguments.append(array)
+        return f"a[{len(layer.arguments) - 1}]"
+
+    def operand(name, dtype):
+        return f"cast(clip({name}, -3, 3), '{dtype}')"
+
+    def product(y, shape):
+        dtype, (rows, columns) = pick(tuple(OPERANDS)), shape[-2:]
+        alike = [f"v[{i}]" for i, x in enumerate(layer.expected()) if x.shape == shape]
+        lhs, width = operand(y, dtype), pick(WIDTHS)
+        match pick(("plain", "plain", "plain", "left", "gate", "both")):
+            case "left":
+                return f"{argument((width, rows), dtype)} @ {lhs}"
+            case "gate":
+                first, second = (argument((columns, width), dtype) for _ in range(2))
+                return f"clip({lhs} @ {first}, 0, 4) * ({lhs} @ {second})"
+            case "both":
+                return f"{lhs} @ mT({operand(pick(alike), dtype)})"
+        return f"{lhs} @ mT({argument((width, columns), dtype)})"
+
+    def work(y, shape):
+        (rows, columns), axis = shape[-2:], pick((-1, -1, -2))
+        alike = [f"v[{i}]" for i, x in enumerate(layer.expected()) if x.shape == shape]
+        kinds = ["bias", "join", "join", "spread", "mask", "turn"]
+        kinds += ["halves", "steps", "pool"] * (not rows % 2 and not columns % 2 and y not in cut)
+        match kind := pick(kinds):
+            case "bias":
+                return f"{y} + {argument(pick((shape, (columns,), (rows, 1))))}"
+            case "join":
+                return f"clip({y}, -4, 4) * clip({pick(alike)}, -4, 4) + {pick(alike)}"
+            case "spread":
+                reduction = pick(("max", "min", "sum"))
+                return f"{y} - clip({y}, -9, 9).{reduction}({axis}, keepdims=True)"
+            case "mask":
+                return f"where(iota({y}, -1) < iota({y}, -2) + 3, {y}, 1.0)"
+            case "turn" if len(layer.arguments) > 1:
+                return f"{operand(f'mT({y})', 'f16')} @ {argument((rows, 16), 'f16')}"
+            case "halves":
+                return f"split({y}, 2, {axis})[0] - split({y}, 2, {axis})[1]"
+            case "steps":
+                return f"{y}[..., 1::2] - {y}[..., ::2]"
+        return f"pool({y}, {pick(((1, 2), (2, 2)))}, 'max')" if kind == "pool" else f"-{y}"
+
+    cut = set()
+    layer.steps.append(
+        f"cast({argument((*pick(LEADING), pick((1, 6, 20, 36)), pick(WIDTHS)))}, 'f32')"
+    )
+    makers = [product] * products + [work] * int(random.integers(1, 5))
+    for maker in (makers[at] for at in random.permutation(len(makers))):
+        values = layer.expected()
+        source = len(values) - 1 if random.random() < 0.8 else int(random.integers(len(values)))
+        layer.steps.append(f"cast({maker(f'v[{source}]', values[source].shape)}, 'f32')")
+        if "@" not in layer.steps[-1] and (f"v[{source}]" in cut or _cuts(layer.steps[-1])):
+            cut.add(f"v[{len(values)}]")
+    text = "".join(layer.steps)
+    layer.results += [i for i in range(1, len(layer.steps)) if f"v[{i}]" not in text]
+    if random.random() < 0.4:
+        layer.steps.append(f"clip(v[{pick(layer.results)}], -9, 9).sum({pick((-1, -2, None))})")
+        layer.results += [len(layer.steps) - 1]
+    layer.results += [int(random.integers(1, len(layer.steps)))] * (random.random() < 0.3)
+    return layer
+
+
+def _cuts(step):
+    return "split" in step or "::" in step or "pool" in step
