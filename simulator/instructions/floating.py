@@ -55,17 +55,21 @@ def relu(value: Array) -> Array:
 
 
 def _arithmetic(decoder: Decoder, type_: str, arity: int, operation: Callable[..., Inexact]) -> Run:
-    """Applies the modifiers that all arithmetic shares: rounding, .ftz, .sat and .relu."""
+    """Applies the modifiers that all arithmetic shares: rounding, .ftz, .sat and .relu.
+
+    A second, narrower type is that of every operand but the last.
+    """
     format_ = FORMATS[type_.removesuffix("x2")]
     mode = decoder.take(*ROUNDINGS) or "rn"
     flush = bool(decoder.take("ftz"))
     clamp = saturate if decoder.take("sat") else relu if decoder.take("relu") else None
-    values = float_values(type_, flush)
+    types = [decoder.take("f16", "bf16") or type_] * (arity - 1) + [type_]
+    decoders = [float_values(each, flush) for each in types]
     if type_.endswith("x2"):
         decoder.flow = poison.same_halves
 
     def apply(*carried: Array) -> Array:
-        value, error = operation(*map(values, carried))
+        value, error = operation(*[values(x) for values, x in zip(decoders, carried, strict=True)])
         result = format_.encode(value, mode, error)
         if flush:
             result = format_.encode(format_.flush(format_.decode(result)))
@@ -73,7 +77,7 @@ def _arithmetic(decoder: Decoder, type_: str, arity: int, operation: Callable[..
             result = format_.encode(clamp(format_.decode(result)))
         return result.view(TYPES[type_])
 
-    return decoder.elementwise(apply, *[type_] * arity)
+    return decoder.elementwise(apply, *types)
 
 
 def _approximate_quotient(a: Array, b: Array) -> Inexact:

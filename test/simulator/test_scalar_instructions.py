@@ -193,3 +193,13 @@ def test_blackwell_finds_the_greatest_of_three():
     x, y, z = np.random.default_rng(0).standard_normal((3, 32), np.float32)
     result = evaluate("max.f32 out, x, y, z;", np.float32, x, y, z, target="sm_100a")
     np.testing.assert_array_equal(result, np.max([x, y, z], axis=0))
+
+
+@pytest.mark.parametrize(("type_", "dtype"), [("f16", np.float16), ("bf16", ml_dtypes.bfloat16)])
+def test_blackwell_adds_narrow_floats_to_f32(type_, dtype):
+    x, y, z = np.random.default_rng(0).integers(-99, 99, (3, 32))
+    code = f"fma.rn.f32.{type_} out, x, y, z; sub.f32.{type_} out, x, out;"
+    code += f"add.rn.f32.{type_} out, y, out;"
+    inputs = x.astype(dtype), y.astype(dtype), z.astype(np.float32)
+    result = evaluate(code, np.float32, *inputs, target="sm_100a")
+    np.testing.assert_array_equal(result, y + x - (x * y + z))
