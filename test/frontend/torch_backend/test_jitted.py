@@ -61,8 +61,8 @@ def test_the_op_is_sound_and_keeps_the_options(traced, x, w):
     (text,) = programs_in(*traced.graphs)
     assert TracedProgram.parse(text).options == {"config": {"tile": [64, 64, 64]}}
     torch.library.opcheck(op.RUN, (text, [x, w], [2.0]))
-    with pytest.raises(gemmc.Error, match="has version 2, not 1"):
-        op.RUN(text.replace('"version":1', '"version":2'), [x, w], [2.0])
+    with pytest.raises(gemmc.Error, match="has version 1, not 2"):
+        op.RUN(text.replace('"version":2', '"version":1'), [x, w], [2.0])
     with pytest.raises(gemmc.Error, match="traced for arguments of other types"):
         op.RUN(text, [x.half(), w], [2.0])
 
