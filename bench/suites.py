@@ -30,7 +30,9 @@ def _held_out(name: str, case: Callable[[int, int, int], Case], k_unit: int = 16
     """Points on layers that the cost model was not fitted to. M is log-uniform up to 16384."""
     draw = random.Random(name)
     layers = [layer for layer in DENSE if layer.is_held_out and layer.k % k_unit == 0]
-    return [case(round(2 ** draw.uniform(0, 14)), n, k) for n, k, _ in draw.choices(layers, k=150)]
+    points = ((round(2 ** draw.uniform(0, 14)), n, k) for n, k, _ in draw.choices(layers, k=150))
+    # The check holds several copies of a result in f64.
+    return [case(min(m, 2**29 // n), n, k) for m, n, k in points]
 
 
 _CUBE = (4096, 4096, 4096)
