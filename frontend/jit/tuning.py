@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from gemmc.dialect.plan.config import Config
+from gemmc.dialect.plan.config import STREAM, Config
 from gemmc.frontend.cache import tuning_store
 from gemmc.frontend.jit.kernels import Kernels
 from gemmc.frontend.specialize.specialization import Specialization
@@ -21,6 +22,8 @@ from gemmc.runtime.support.notices import say_once
 CANDIDATES = 24
 # The cost model is seldom further off than this.
 _PLAUSIBLE_RATIO = 1.5
+# A config counts as this much slower for each trait that it shares with one on the shortlist.
+_SAMENESS = 1.005
 
 
 class Example(NamedTuple):
@@ -95,11 +98,25 @@ def _is_capturing(gpu: Gpu, example: Example) -> bool:
 
 
 def shortlist(first: Config, entries: Sequence[Ranked], count: int) -> list[Config]:
-    """What to measure. The model ranks only like configs well, so the best of each kind lead."""
+    """What to measure. The model errs alike on configs that are alike, so those make way."""
     plausible = _PLAUSIBLE_RATIO * min(entry.cycles for entry in entries)
-    leaders: dict[object, Config] = {}
-    for config in (entry.config for entry in entries if entry.cycles <= plausible):
-        kind = config.schedule, config.swap_ab, config.split_k, config.cluster
-        leaders.setdefault(kind, config)
-    configs = [first, *list(leaders.values())[: count // 2], *(entry.config for entry in entries)]
-    return list(dict.fromkeys(configs))[:count]
+    left = {e.config: e.cycles for n, e in enumerate(entries) if e.cycles <= plausible or n < count}
+    left.pop(first, None)
+    chosen, seen = [first], Counter(_traits(first))
+    while left and len(chosen) < count:
+        best = min(left, key=lambda x: left[x] * _SAMENESS ** sum(seen[t] for t in _traits(x)))
+        del left[best]
+        chosen.append(best)
+        seen.update(_traits(best))
+    return chosen
+
+
+def _traits(config: Config) -> list[object]:
+    rows, columns, _ = config.tile
+    return [
+        ("schedule", config.schedule, config.swap_ab),
+        ("rows", rows, config.swap_ab),
+        ("tile", rows, columns // 32),
+        ("cluster", config.cluster),
+        ("split", config.split_k if config.split_k in (1, STREAM) else "even"),
+    ]

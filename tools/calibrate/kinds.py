@@ -41,7 +41,9 @@ class Kind:
 
     @cached_property
     def _specialization(self) -> Specialization:
-        return gemmc.jit(self.function).specialize(*self.example())
+        found = gemmc.jit(self.function).specialize(*self.example())
+        assert isinstance(found, Specialization), "each kind is one kernel"
+        return found
 
     @property
     def problem(self) -> Problem:

@@ -38,7 +38,7 @@ def compilations(monkeypatch, tmp_path):
     modules, compile_module = [], pipeline.compile_module
     monkeypatch.setenv("GEMMC_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(
-        pipeline, "compile_module", lambda m: modules.append(m) or compile_module(m)
+        pipeline, "compile_module", lambda m, *how: modules.append(m) or compile_module(m, *how)
     )
     return modules
 
@@ -147,7 +147,7 @@ def test_precompile_refuses_one_row_where_it_leaves_a_choice(compilations):
 
 
 @pytest.mark.parametrize("leading", [(), (3,)])
-def test_a_sweep_of_rows_needs_at_most_twelve_kernels_and_precompile_has_them_all(
+def test_a_sweep_of_rows_needs_at_most_32_kernels_and_precompile_has_them_all(
     monkeypatch, tmp_path, leading
 ):
     """Only the jobs count, so one program stands in for all."""
@@ -166,7 +166,7 @@ def test_a_sweep_of_rows_needs_at_most_twelve_kernels_and_precompile_has_them_al
     most = 16384 // math.prod(leading)
     f.precompile(rows(7), w, bias, m=range(1, most + 1))
     (jobs,) = batches
-    assert 1 < len(jobs) <= 12
+    assert 1 < len(jobs) <= 32
     monkeypatch.setattr(kernels, "_compile", None)
     monkeypatch.setattr(kernels.TuningKey, "planned", None)
     for m in (

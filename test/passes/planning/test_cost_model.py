@@ -9,6 +9,7 @@ from support.tools import ROOT
 
 from gemmc.dialect.hardware.targets import TARGETS
 from gemmc.dialect.plan.workload import Sizes
+from gemmc.frontend.jit.tuning import shortlist
 from gemmc.passes.planning import best_candidate, correction, layer_configs, ranked
 from gemmc.passes.planning.choice import MAX_KERNELS
 from gemmc.passes.planning.search import cost_model
@@ -87,3 +88,14 @@ def test_few_kernels_serve_every_m_and_all_are_foreseen(n, k):
     assert chosen <= set(foreseen)
     assert foreseen[0] == best_candidate(workload, Sizes(300, n, k), HOPPER, {}).config
     assert len({config.as_compiled for config in foreseen}) <= MAX_KERNELS == 32
+
+
+def test_tuning_tries_more_kinds_of_config_than_the_favourites_have():
+    def kinds(configs):
+        return {(c.schedule, c.swap_ab, c.tile[0], c.cluster, c.split_k) for c in configs}
+
+    entries = ranked(KINDS["linear"].workload, Sizes(16, 8192, 4096), HOPPER, {})
+    favourites = [entry.config for entry in entries[:24]]
+    tried = shortlist(favourites[3], entries, 24)
+    assert tried[0] == favourites[3] and len(set(tried)) == 24
+    assert len(kinds(tried)) > 1.5 * len(kinds(favourites))
