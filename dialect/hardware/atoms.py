@@ -136,6 +136,8 @@ class Atom:
 
 
 _LANES = "4c2 8r1"
+# No other compiler's kernel has shown where `tcgen05` takes the block scales of any other N.
+_SCALED_WIDTHS = (16, 32, 64, 128, 192, 256)
 
 
 def _mma(name: str, types: str, sums: str, **fields: Any) -> Iterator[Atom]:
@@ -172,12 +174,7 @@ def _tcgen05(name: str, types: str, sums: str, **fields: Any) -> Iterator[Atom]:
     for atom, ctas in itertools.product(_mma(name, types, sums, **fields), (1, 2)):
         a, b, c = atom.operands
         transposes = DTYPES[a.dtype].bits in (8, 16)
-        # No other compiler's kernel has shown where the scales of any other width lie.
-        widths = [
-            n
-            for n in range(16 * ctas, 257, 16 * ctas)
-            if not atom.scale_block or n.bit_count() == 1
-        ]
+        widths = _SCALED_WIDTHS[ctas - 1 :] if atom.scale_block else range(16 * ctas, 257, 16 * ctas)
         operands = (
             *(AtomOperand(x.dtype, None, (SHARED,), transposes) for x in (a, b)),
             AtomOperand(c.dtype, held, (TENSOR,)),

@@ -44,6 +44,7 @@ from gemmc.lowering.mma.descriptors import Descriptor
 # An address is a column, plus this for each lane.
 _LANE = 1 << 16
 _BRICK_COLUMNS = 4
+_BRICK_SHAPE, _TO_EACH_WARP = nvvm.Tcgen05CpShape.SHAPE_32x128b, nvvm.Tcgen05CpMulticast.WARPX4
 # One load takes 16 rows, and up to 64 columns in runs of 8.
 _LOAD_ROWS, _LOAD_RUN, _WIDEST_LOAD = 16, 8, 64
 _KINDS = {"f16": "f16", "bf16": "f16", "f32": "tf32", "e4m3": "f8f6f4", "e5m2": "f8f6f4"}
@@ -103,16 +104,12 @@ def _copy(op: TensorCopy, state: State) -> list[Int]:
     cells = SharedLayout((tile.layout.bytes // CELL_BYTES, CELL_BYTES), 1, COLUMN, CELL_BYTES)
     source = Descriptor(SharedTile(tile.shared, tile.offset, cells), (Int(0), Int(0)), COLUMN, 1)
     bricks = itertools.product(range(tile.layout.panels), range(layout.wraps))
-    with one_lane():
-        for number, (word, wrap) in enumerate(bricks):
-            brick = wrap * tile.layout.panels + word
-            nvvm.tcgen05_cp(
-                nvvm.Tcgen05CpShape.SHAPE_32x128b,
-                _pointer(start + number * _BRICK_COLUMNS),
-                source[brick * BRICK_BYTES // CELL_BYTES, 0],
-                group=cta_group(allocation_of(op.buffer).ctas),
-                multicast=nvvm.Tcgen05CpMulticast.WARPX4,
-            )
+    group = cta_group(allocation_of(op.buffer).ctas)
+    for number, (word, wrap) in enumerate(bricks):
+        place = _pointer(start + number * _BRICK_COLUMNS)
+        brick = source[(wrap * tile.layout.panels + word) * BRICK_BYTES // CELL_BYTES, 0]
+        with one_lane():
+            nvvm.tcgen05_cp(_BRICK_SHAPE, place, brick, group=group, multicast=_TO_EACH_WARP)
     return [start]
 
 
@@ -128,24 +125,21 @@ def _mma_into(op: MmaInto, state: State) -> None:
     fields = _shape_and_types(atom, columns, left.is_k_major, right.is_k_major)
     sums, adds = _stage(op.buffer, op.pipeline_index, state), state[op.adds]
     count = atom.scales_per_row
-    kind = atom.scaled_kind if count else _KINDS[atom.lhs]
+    form = f"cta_group::{atom.ctas}.kind::{atom.scaled_kind if count else _KINDS[atom.lhs]}"
     steps = range(tile_shape(op.lhs)[COLUMN] // atom.stored_k)
-    with one_lane():
-        for step, row in itertools.product(steps, range(0, rows, atom.m)):
-            k, (word, byte) = step * atom.stored_k, divmod(step * count, WORD_BYTES)
-            scales = []
-            if count:
-                scales = [
-                    lhs_scales + _brick_column(word, row, rows),
-                    rhs_scales + _brick_column(word, 0, columns),
-                ]
-            inline_ptx.tcgen05_mma(
-                f"cta_group::{atom.ctas}.kind::{kind}",
-                (sums + row // atom.m * columns).value,
-                (left[row, k], right[k, 0], Int(fields | byte << 4 | byte << 29).value),
-                [address.value for address in scales],
-                Int(1, 1).value if step else adds,
-            )
+    for step, row in itertools.product(steps, range(0, rows, atom.m)):
+        k, (word, byte) = step * atom.stored_k, divmod(step * count, WORD_BYTES)
+        place = (sums + row // atom.m * columns).value
+        descriptors = left[row, k], right[k, 0], Int(fields | byte << 4 | byte << 29).value
+        scales = []
+        if count:
+            scales = [
+                (lhs_scales + _brick_column(word, row, rows)).value,
+                (rhs_scales + _brick_column(word, 0, columns)).value,
+            ]
+        # ptxas drops the choice of a lane around one instruction, but branches around several.
+        with one_lane():
+            inline_ptx.tcgen05_mma(form, place, descriptors, scales, Int(1, 1).value if step else adds)
 
 
 def _brick_column(word: int, row: int, rows: int) -> int:
