@@ -69,3 +69,31 @@ func.func @clustered(%a: !matrix, %b: !matrix, %batches: i32, %m: i32, %n: i32, 
   }) {tile = array<i64: 64, 64>} : (i32, i32, i32) -> ()
   return
 }
+
+#pair = {atom = "tcgen05.m128k16.pair", tile = array<i64: 128, 64, 64>, warps = array<i64: 4, 1>,
+    schedule = "cooperative", stages = 2, cluster = array<i64: 2, 1>, raster = 1, split_k = 1, swap_ab = false}
+!tall = tensor<128x64xf16>
+
+// Each CTA loads its half of the right operand's columns, and still sums all of them.
+// CHECK-LABEL: @pair
+// CHECK-NOT:   multicast
+// CHECK:       "gemm.load"(%arg0, {{.*}} {dims = array<i64: 0, 1>} : {{.*}} -> tensor<128x64xf16>
+// CHECK:       %[[SKIPPED:.*]] = arith.muli %{{.*}}, %c32_i32
+// CHECK-NEXT:  %[[COLUMN:.*]] = arith.addi %{{.*}}, %[[SKIPPED]]
+// CHECK-NEXT:  "gemm.load"(%arg1, %arg5, %[[COLUMN]]) {dims = array<i64: 0, 1>} : {{.*}} -> tensor<64x32xf16>
+// CHECK:       "gemm.mma"{{.*}} (tensor<128x64xf16>, tensor<64x32xf16>) -> tensor<128x64xf32>
+func.func @pair(%a: !matrix, %b: !matrix, %batches: i32, %m: i32, %n: i32, %k: i32)
+    attributes {gemm.config = #pair, gemm.target = "sm_100a"} {
+  "gemm.for_each_tile"(%batches, %m, %n) ({
+  ^bb0(%batch: i32, %row: i32, %column: i32):
+    %ta = "gemm.load"(%a, %row, %k) {dims = array<i64: 0, 1>} : (!matrix, i32, i32) -> !tall
+    %tb = "gemm.load"(%b, %k, %column) {dims = array<i64: 0, 1>} : (!matrix, i32, i32) -> !tile
+    %lhs = "gemm.extract"(%ta) {offset = array<i64: 0, 0>} : (!tall) -> !tall
+    %rhs = "gemm.extract"(%tb) {offset = array<i64: 0, 0>} : (!tile) -> !tile
+    %c = "gemm.mma"(%lhs, %rhs) {atom = "tcgen05.m128k16.pair"} : (!tall, !tile) -> tensor<128x64xf32>
+    %y = arith.truncf %c : tensor<128x64xf32> to !tall
+    "gemm.store"(%y, %a, %row, %column) {dims = array<i64: 0, 1>} : (!tall, !matrix, i32, i32) -> ()
+    gpu.yield
+  }) {tile = array<i64: 128, 64>} : (i32, i32, i32) -> ()
+  return
+}
