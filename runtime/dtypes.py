@@ -158,7 +158,16 @@ DTYPES: dict[str, DType] = {
         DType("bool", 8, "bool", (), "i1", "bool", 6, "?"),
         DType("i4", 4, "signed", (OPERAND,), "i4", unpacked="i8"),
         DType("u4", 4, "unsigned", (OPERAND,), "ui4", unpacked="u8"),
-        DType("e2m1", 4, "float", (OPERAND,), "f4E2M1FN", exponent=2, mantissa=1, unpacked="f16"),
+        DType(
+            "e2m1",
+            4,
+            "float",
+            (OPERAND, QUANTIZED),
+            "f4E2M1FN",
+            exponent=2,
+            mantissa=1,
+            unpacked="f16",
+        ),
         DType("b1", 1, "unsigned", (OPERAND,), "i1"),
     )
 }

@@ -33,6 +33,7 @@ from gemmc.dialect.rules.graph import (
     SCALE,
     SLICE,
     SPLIT,
+    SWIZZLED,
     Node,
     depth_first,
 )
@@ -197,7 +198,7 @@ def _fields_of(op: ir.OpView) -> dict[str, Any]:
         case Matmul():
             return {"op": MATMUL}
         case Scale():
-            return {"op": SCALE, "block": op.block}
+            return {"op": SCALE, "block": op.block, "detail": SWIZZLED * op.swizzled}
         case Broadcast():
             return {"op": BROADCAST, "block": op.blocks, "dims": op.dims}
         case PerGroup():

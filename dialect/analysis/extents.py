@@ -50,7 +50,10 @@ class Extents:
 
     def counts_blocks(self, value: Value) -> bool:
         """Whether a value has an element for each block, of which the last may be short."""
-        return not all(is_exact(label, self.divisions) for label in self.of_value.get(value, ()))
+        labels = self.of_value.get(value, ())
+        return all(x.each == 1 for x in labels) and not all(
+            is_exact(x, self.divisions) for x in labels
+        )
 
     def parts_along(self, name: str) -> int:
         """How many parts a split makes of an extent; 1 if there is none."""
@@ -64,7 +67,7 @@ def extents_of(function: ir.OpView, graph: ProblemGraph | None = None) -> Extent
     of_axis = _tie_axes(graph.uses, callers)
 
     def named(label: Label) -> Label:
-        return Label(of_axis[callers[label.axis]], label.block, label.parts)
+        return label._replace(axis=of_axis[callers[label.axis]])
 
     divisions = {
         division._replace(label=named(division.label)): graph.values[number]
@@ -176,7 +179,7 @@ def _add_hint(function: ir.OpView, extents: Extents, value: Value, hint: tuple[i
         elif label.axis in extents.static:
             known, source = label.count(extents.static[label.axis]), "a type"
         else:
-            largest = min(size * label.block * label.parts, 2**63 - 1)
+            largest = min(size // label.each * label.block * label.parts, 2**63 - 1)
             known, source = (
                 label.count(extents.hinted.setdefault(label.axis, largest)),
                 "another hint",

@@ -41,6 +41,7 @@ class Scaling:
     scales: Use
     zeros: Use | None
     block: dict[str, int]
+    swizzled: bool = False
 
 
 @dataclass(frozen=True)
@@ -122,4 +123,4 @@ def _scaling(scaled: Use) -> Scaling:
         links_of(use)[-1] if use.axes else use for use in operand_uses(scaled, shapes=True)
     )
     block = dict(zip(scaled.axes[-2:], op.block, strict=True))
-    return Scaling(scales, zeros[0] if zeros else None, block)
+    return Scaling(scales, zeros[0] if zeros else None, block, op.swizzled)

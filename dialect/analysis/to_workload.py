@@ -85,6 +85,7 @@ def describe(function: ir.OpView) -> Workload:
             zeros_run=min(run_of(each.zeros, outer) for each in (scaling, *alike)),
             zeros_dtype=dtype_of_value((scaling.zeros or scaling.scales).value).name,
             depth_run=min(depth_run_of(each.scales, outer) for each in (scaling, *alike)),
+            swizzled=scaling.swizzled,
         )
 
     def operand_access(alike: list[OperandChain]) -> Access:
@@ -92,7 +93,8 @@ def describe(function: ir.OpView) -> Workload:
         align = min(aligns[arguments.index(each.argument.value)] for each in alike)
         chain, scalings = alike[0], tuple(map(blocking_of, *(each.scalings for each in alike)))
         if chain.is_ragged:
-            scalings = tuple(replace(each, outer=min(each.outer, 1)) for each in scalings)
+            # No part need start on a brick either.
+            scalings = tuple(replace(x, outer=min(x.outer, 1), swizzled=False) for x in scalings)
         axes = chain.argument.axes
         return Access(chain.dtype, axes, align, scalings, (), chain.interleaved, chain.parts)
 

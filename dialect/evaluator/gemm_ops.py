@@ -39,11 +39,21 @@ def unpack(data: Array, dtype: DType, dim: int, count: int, interleaved: bool = 
     return np.moveaxis(elements[..., :count], -1, dim)
 
 
+def unswizzle(scales: Array, block: tuple[int, ...]) -> Array:
+    """The scales that lie in bricks, with their padding, in the orientation that they have."""
+    if block[0] > 1:
+        return unswizzle(scales.swapaxes(-1, -2), block[::-1]).swapaxes(-1, -2)
+    *batch, down, length = scales.shape
+    # A brick's bytes run through 32 rows, four runs of those, and four scales of a row.
+    bricks = scales.reshape(*batch, down, length // 512, 32, 4, 4)
+    return bricks.swapaxes(-4, -2).reshape(*batch, down * 128, length // 128)
+
+
 def scale(block: tuple[int, ...], x: Array, scales: Array, zeros: Array | None = None) -> Array:
     def per_element(factor: Array) -> Array:
         factor = as_float(factor)
         for dim, size in zip((-2, -1), block, strict=True):
-            if factor.ndim >= 2 and size not in (1, WHOLE):
+            if factor.ndim >= 2 and size != WHOLE:
                 factor = factor.take(np.arange(x.shape[dim]) // size, dim)
         return factor
 

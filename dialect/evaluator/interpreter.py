@@ -182,6 +182,10 @@ def _apply(
         case problem.Reduce():
             reduced = gemm_ops.reduce(operands[0], op.kind, op.blocks, sum_error)
             result = reduced.reshape([reduced.shape[dim] for dim in op.kept_dims])
+        case problem.Scale() if op.swizzled:
+            result = gemm_ops.scale(
+                op.block, operands[0], gemm_ops.unswizzle(operands[1], op.block)
+            )
         case problem.Scale():
             result = gemm_ops.scale(op.block, *operands)
         case problem.Sweep():

@@ -174,7 +174,9 @@ def _tcgen05(name: str, types: str, sums: str, **fields: Any) -> Iterator[Atom]:
     for atom, ctas in itertools.product(_mma(name, types, sums, **fields), (1, 2)):
         a, b, c = atom.operands
         transposes = DTYPES[a.dtype].bits in (8, 16)
-        widths = _SCALED_WIDTHS[ctas - 1 :] if atom.scale_block else range(16 * ctas, 257, 16 * ctas)
+        widths = (
+            _SCALED_WIDTHS[ctas - 1 :] if atom.scale_block else range(16 * ctas, 257, 16 * ctas)
+        )
         operands = (
             *(AtomOperand(x.dtype, None, (SHARED,), transposes) for x in (a, b)),
             AtomOperand(c.dtype, held, (TENSOR,)),

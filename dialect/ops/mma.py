@@ -148,6 +148,24 @@ class RoundToTf32(Op, name="gemm.round_to_tf32"):
             raise self.error(f"takes a tile of f32, not {self.source.type}")
 
 
+class Bricks(Op, name="gemm.bricks"):
+    """Swizzled scales, seen with a row for each of the operand's and a column for each scale block.
+
+    %s = "gemm.bricks"(%swizzled) : (memref<?x?xf8E8M0FNU, ...>) -> memref<?x?xf8E8M0FNU, ...>
+
+    No data moves. The view includes the padding of the last bricks.
+    """
+
+    source = Operand(GLOBAL)
+    result = Result(GLOBAL)
+    is_view = True
+
+    def check(self) -> None:
+        source, result = ((len(shape_of(x)), element_of(x)) for x in (self.source, self.result))
+        if source != result or source[0] < 2 or dtype_of_value(self.source).bits != 8:
+            raise self.error(f"cannot see {self.source.type} as bricks of {self.result.type}")
+
+
 class Scaled(Op, name="gemm.scaled"):
     """An operand with its block scales, for an MMA that applies those itself.
 

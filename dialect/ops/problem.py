@@ -30,7 +30,7 @@ from gemmc.dialect.ops.problem_checks import (
 )
 from gemmc.dialect.ops.tile_reduce import REDUCIBLE
 from gemmc.dialect.plan.workload import WHOLE
-from gemmc.dialect.rules.axes import count_blocks
+from gemmc.dialect.rules.axes import brick_counts, count_blocks
 from gemmc.dialect.rules.epilogue import GROUPED_AXES
 from gemmc.runtime.dtypes import ARRAY_TYPES, RESULT, UNPACKED, mlir_names, types_for
 
@@ -149,7 +149,8 @@ class Sweep(Op, name="gemm.sweep"):
 class Scale(Op, name="gemm.scale"):
     """`(x - zero) * scale`, with one scale and one zero for each block of the last two axes.
 
-    A block of -1 is the whole axis. It is legal only on the way into the product.
+    A block of -1 is the whole axis. It is legal only on the way into the product. `swizzled`
+    scales have a block of 1 by some of K, and lie in bricks: 512 along K for each 128 by 4 of them.
 
         %y = "gemm.scale"(%x, %s) {block = array<i64: 1, 128>}
             : (tensor<?x512xf8E4M3FN>, tensor<?x4xf32>) -> tensor<?x512xf32>
@@ -159,6 +160,7 @@ class Scale(Op, name="gemm.scale"):
     scales = Operand(SCALAR_OR_TENSOR)
     zeros = OptionalOperand(SCALAR_OR_TENSOR)
     block = Attribute(tuple)
+    swizzled = Attribute(bool, False)
     result = Result(MATRICES)
 
     def check(self) -> None:
@@ -171,6 +173,11 @@ class Scale(Op, name="gemm.scale"):
             raise self.error(
                 f"has block = {list(self.block)}; it must be rows and columns, "
                 "each from 1 to 2^31 - 1, or -1 for the whole axis"
+            )
+        if self.swizzled and not min(self.block) == 1 < max(self.block):
+            raise self.error(
+                f"has block = {list(self.block)}; swizzled scales serve one row or column each, "
+                "and some of K"
             )
         self._check_factor("scales", self.scales)
         if not shape_of(self.scales) and self.block != (WHOLE, WHOLE):
@@ -189,6 +196,7 @@ class Scale(Op, name="gemm.scale"):
     def _check_factor(self, role: str, value: Value) -> None:
         *batch, rows, columns = shape_of(self.source)
         counts = tuple(map(count_blocks, (rows, columns), self.block))
+        counts = brick_counts((rows, columns), self.block) if self.swizzled else counts
         shape = shape_of(value)
         wanted = counts if len(shape) == 2 else (*batch, *counts)
         if shape and not may_equal(shape, wanted):

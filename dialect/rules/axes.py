@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from gemmc.dialect.hardware.layouts import BRICK_BYTES, BRICK_ROWS, WORD_BYTES
 from gemmc.dialect.plan.workload import BATCH, WHOLE, K, M, N, swap_last_two
 from gemmc.dialect.rules import graph
 from gemmc.dialect.rules.graph import Node, Nodes, depth_first
@@ -25,16 +26,30 @@ def count_blocks(size: int, block: int) -> int:
     return size if size < 0 else -(-size // block)
 
 
+def brick_counts(shape: Sequence[int], block: Sequence[int]) -> tuple[int, ...]:
+    """The shape of a matrix's swizzled scales, in the matrix's own orientation."""
+    return tuple(_in_bricks(Label(K), size).count(n) for n, size in zip(shape, block, strict=True))
+
+
+def _in_bricks(label: Label, block: int) -> Label:
+    """A brick covers 128 rows, and four scale blocks along K. Its bytes lie along K."""
+    if block == 1:
+        return label.coarser(BRICK_ROWS)
+    return label.coarser(WORD_BYTES * block)._replace(each=BRICK_BYTES)
+
+
 class Label(NamedTuple):
     """A dimension that spans one of an axis's equal `parts`, with an element for each `block`.
 
     Those two are its granularity. Scales of 128 columns each run along `Label(K, 128)`, every
-    second column along `Label(N, 2)`, and a half of the columns along `Label(N, 1, 2)`.
+    second column along `Label(N, 2)`, and a half of the columns along `Label(N, 1, 2)`. Only
+    swizzled scales have more than one element for `each` block.
     """
 
     axis: str
     block: int = 1
     parts: int = 1
+    each: int = 1
 
     @property
     def full(self) -> Label:
@@ -61,7 +76,8 @@ class Label(NamedTuple):
 
     def count(self, extent: int) -> int:
         """The dimension's size, negative if the axis's extent is."""
-        return count_blocks(extent if extent < 0 else extent // self.parts, self.block)
+        count = count_blocks(extent if extent < 0 else extent // self.parts, self.block)
+        return count if count < 0 else count * self.each
 
     def spell(self, extent: str = "", is_exact: bool = False) -> str:
         """`count` as an expression, by default of the axis's name. If exact, no block is short."""
@@ -69,7 +85,8 @@ class Label(NamedTuple):
             return "1"
         divisor, extent = self.parts * (self.block if is_exact else 1), extent or self.axis
         divided = extent if divisor == 1 else f"{extent} // {divisor}"
-        return divided if is_exact or self.block == 1 else f"ceildiv({divided}, {self.block})"
+        count = divided if is_exact or self.block == 1 else f"ceildiv({divided}, {self.block})"
+        return count if self.each == 1 else f"{count} * {self.each}"
 
 
 Labels = tuple[Label, ...]
@@ -153,7 +170,8 @@ class _Scale(AxisRule):
     reads = 1
 
     def backward(self, node: Node, labels: Labels, ranks: Sequence[int]) -> Sequence[Labels]:
-        blocks = (*labels[:-2], *map(Label.coarser, labels[-2:], node.block))
+        coarser = _in_bricks if node.detail == graph.SWIZZLED else Label.coarser
+        blocks = (*labels[:-2], *map(coarser, labels[-2:], node.block))
         return labels, blocks, blocks
 
 

@@ -23,6 +23,8 @@ SPREAD = "spread"
 SWEEP = "gemm.sweep"
 TRANSPOSE = "gemm.transpose"
 UNPACK = "unpack"
+# As the `detail` of a scale: its scales lie in bricks, as tensor cores take them.
+SWIZZLED = "swizzled"
 # Each gives fewer elements than it takes. A pool is a reduction whose blocks must divide the shape.
 RESHAPES = (POOL, REDUCE, SLICE, SPLIT)
 # What a kernel's epilogue starts from. To the rules, a sweep is a product that sums nothing.

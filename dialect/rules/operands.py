@@ -13,6 +13,7 @@ from gemmc.dialect.rules.graph import (
     CONVERT,
     MATMUL,
     SCALE,
+    SWIZZLED,
     TRANSPOSE,
     UNPACK,
     Nodes,
@@ -231,6 +232,8 @@ def _check_scales(nodes: Nodes, chain: Sequence[Use]) -> None:
             if nodes[factor].is_tensor:
                 _check_factor(nodes, factor, role, number)
         check_block_depth(nodes[number].block[axes_of(labels[-2:]).index(K)], number)
+        if nodes[number].detail == SWIZZLED:
+            _check_swizzled(nodes, Use(number, labels))
         if factors[1:] and number != scales[-1].node:
             raise Violation(
                 "{op} has zeros, but its source is scaled; only the innermost may have them", number
@@ -243,6 +246,18 @@ def _check_factor(nodes: Nodes, factor: int, role: str, scale: int) -> None:
     if nodes[factor].op != ARGUMENT:
         template = "the {role} are a tensor of rank 0 that {source:op} computes; compute a scalar"
         raise Violation(template, scale, role=role, source=nodes[factor].op)
+
+
+def _check_swizzled(nodes: Nodes, scale: Use) -> None:
+    _, scales, *zeros = operands_of(nodes, scale, {})
+    stored = _chain(nodes, scales)[-1]
+    if zeros or DTYPES[nodes[stored.node].dtype].bits != 8 or axes_of(stored.labels)[-1:] != (K,):
+        raise Violation(
+            "{op} has swizzled scales, which must be a row-major array of {legal:type} with a row "
+            "for every 128 of the operand's, and without zero points",
+            scale.node,
+            legal=[name for name in types_for(dtypes.SCALE) if DTYPES[name].bits == 8],
+        )
 
 
 def _check_packing(nodes: Nodes, stored: Use, role: str, product: int) -> None:

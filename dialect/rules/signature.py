@@ -105,7 +105,7 @@ def build_signature(
         if (extent := names.get(size.full, size.axis)).isdigit():
             return str(size.count(int(extent)))
         if size.axis == K and not has_depth and isinstance(byte := packed[0], Label):
-            return Label("k_bytes", size.block // byte.block).spell()
+            return size._replace(axis="k_bytes", block=size.block // byte.block).spell()
         return names.get(size) or size.spell(extent, is_exact(size, divisions))
 
     def parameter(given: LabelledParameter) -> Parameter:

@@ -87,8 +87,13 @@ def _is_widening(nodes: Nodes, number: int) -> bool:
 def _behind_factor(
     nodes: Nodes, number: int, role: str, is_k_last: bool | None
 ) -> Iterator[StoredArray]:
-    """A mainloop copies the scales of neighbouring rows together, so K should not be contiguous."""
+    """A mainloop copies the scales of neighbouring rows together, so K should not be contiguous.
+
+    Scales of 8 bits are the exception: tensor cores that apply them take four along K at a time.
+    """
     links = []
+    if role == "scales" and is_k_last is not None and DTYPES[nodes[number].dtype].bits == 8:
+        is_k_last = not is_k_last
     while nodes[number].op == TRANSPOSE:
         links.append(number)
         number, is_k_last = nodes[number].operands[0], None if is_k_last is None else not is_k_last

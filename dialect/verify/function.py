@@ -60,10 +60,12 @@ from gemmc.dialect.rules.graph import MATMUL, ancestors
 from gemmc.dialect.rules.stored_arrays import as_if_stored
 from gemmc.dialect.rules.violations import DIALECT_TERMS, Violation
 from gemmc.dialect.verify.pipelines import check_pipelines
-from gemmc.runtime.dtypes import RESULT
+from gemmc.runtime.dtypes import DTYPES, RESULT
 from gemmc.runtime.errors import Error
 
 FLAGS = ("gemm.swapped", "gemm.table", "gemm.persistent", "gemm.ragged_parts")
+# Nothing converts to e8m0, but `arith.bitcast` can make scales of it.
+_STORED_TYPES = (*RESULT_TYPES, DTYPES["e8m0"].mlir)
 FUNCTION_ATTRIBUTES = ("gemm.target", "gemm.card", "gemm.config", *FLAGS)
 
 
@@ -263,7 +265,7 @@ def _check_signature(function: ir.OpView) -> None:
             location, what = location_of(value, function), f"argument {position}"
             legal = TENSOR_TYPES if is_tensor else VALUE_TYPES
         else:
-            location, what, legal = function.location, f"result {position - count}", RESULT_TYPES
+            location, what, legal = function.location, f"result {position - count}", _STORED_TYPES
         if position >= count and is_tensor and str(element_type(value.type)) == "i1":
             raise LocatedError(
                 location,

@@ -32,6 +32,7 @@ from gemmc.dialect.rules.graph import (
     SPLIT,
     SPREAD,
     SWEEP,
+    SWIZZLED,
     TRANSPOSE,
 )
 from gemmc.dialect.rules.signature import divisions_of, is_exact
@@ -72,10 +73,11 @@ def _has_ragged_parts(labelling: Labelling) -> bool:
     """Whether a part starts inside a block of scales."""
     parts = labelling.parts
     return any(
-        label.axis in parts and block > 1 and labelling.extents[label] // parts[label.axis] % block
-        for use in labelling.uses
-        if (node := labelling.node(use)).op == SCALE
-        for label, block in zip(use.labels[-2:], node.block, strict=True)
+        label.block > 1 and labelling.extents[label.full] // parts[label.axis] % label.block
+        for use, operands in labelling.uses.items()
+        if labelling.node(use).op == SCALE
+        for label in operands[1].labels
+        if label.axis in parts
     )
 
 
@@ -158,10 +160,11 @@ class _Builder:
             else self._in_frame([factor], self._full)[0]
             for factor in self._labelling.uses[use][1:]
         ]
-        block = self._labelling.node(use).block
+        node = self._labelling.node(use)
+        block, swizzled = node.block, {SWIZZLED: True} if node.detail == SWIZZLED else {}
         block = block if use.labels[depth_axis].axis == K else swap_last_two(block)
         self.steps.site = self._labelling.site(use) or self._labelling.site(self._labelling.product)
-        return self.steps.add(SCALE, "f32", source.dims, source, *factors, block=block)
+        return self.steps.add(SCALE, "f32", source.dims, source, *factors, block=block, **swizzled)
 
     def _oriented(self, use: Use, depth_axis: int) -> Built:
         """The argument behind a use, with K as its `depth_axis`."""

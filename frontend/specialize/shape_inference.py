@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from gemmc.dialect.plan.workload import WHOLE, swap_last_two
-from gemmc.dialect.rules.axes import count_blocks
+from gemmc.dialect.rules.axes import brick_counts, count_blocks
 from gemmc.dialect.rules.epilogue import product_for
 from gemmc.dialect.rules.graph import (
     ARGUMENT,
@@ -15,6 +15,7 @@ from gemmc.dialect.rules.graph import (
     RESHAPES,
     SCALE,
     SPREAD,
+    SWIZZLED,
     TRANSPOSE,
     UNPACK,
     Node,
@@ -59,6 +60,8 @@ def _shape_of(
         return _grouped_shape(*operands) if operands[2:] else _product_shape(*operands)
     if node.op == UNPACK:
         return _unpacked_shape(node, graph.nodes[node.operands[0]].dtype, operands[0])
+    if node.op == SCALE and node.detail == SWIZZLED:
+        return _swizzled_shape(node.block, *operands[:2])
     if node.op == SCALE:
         return _scaled_shape(node.block, *operands)
     if node.op == PER_GROUP:
@@ -138,6 +141,16 @@ def _scaled_shape(block: tuple[int, ...], x: Shape, scales: Shape, zero: Shape =
         )
     if zero not in ((), scales):
         raise Error(f"zero has shape {zero}; it must be a number, or of the scales' shape {scales}")
+    return x
+
+
+def _swizzled_shape(block: tuple[int, ...], x: Shape, scales: Shape) -> Shape:
+    bricks = brick_counts(x[-2:], block)
+    if scales[-2:] != bricks or _broadcast([x[:-2], scales[:-2]]) != x[:-2]:
+        raise Error(
+            f"the swizzled scales have shape {scales}, but an operand of shape {x} in blocks of "
+            f"{block} needs {x[:-2] + bricks}; reshape them to a row for every 128 of the operand's"
+        )
     return x
 
 

@@ -90,11 +90,13 @@ def scale(
     scales: Tracer | float,
     block: tuple[int | None, int | None] = (1, 128),
     zero: Tracer | float | None = None,
+    swizzled: bool = False,
 ) -> Tracer:
     """`(x - zero) * scales` on the way into the product, with one scale for each block.
 
     `block` is over the last two axes of `x`; None is a whole axis. `scales` has the shape
-    `ceil(x.shape / block)`, and `zero` has that shape or is a number.
+    `ceil(x.shape / block)`, and `zero` has that shape or is a number. `swizzled` scales lie as
+    `torch._scaled_mm` takes them, and are viewed with a row for every 128 rows of `x`.
     """
     value = _matrix("scale", x, min_rank=2)
     source = record_matmul.stored_operand(value)
@@ -103,9 +105,13 @@ def scale(
         WHOLE if size is None else constant_in(what, size, 1, _MAX_EXTENT)
         for size in pair_of("scale's block", block)
     )
+    if not isinstance(swizzled, bool):
+        raise error_here(f"scale's swizzled= is True or False, found {swizzled!r}")
+    if swizzled and not sizes[0] == 1 < sizes[1]:
+        raise error_here(f"swizzled scales have a block of one row, such as (1, 32); found {block}")
     factors = record_matmul.stored_factor(operand_of(scales), as_float=True)
     zeros = None if zero is None else record_matmul.stored_factor(operand_of(zero), as_float=False)
-    return Tracer(record_matmul.scaled(source, factors, zeros, sizes), "scale")
+    return Tracer(record_matmul.scaled(source, factors, zeros, sizes, swizzled), "scale")
 
 
 def _matrix(function: str, x: object, min_rank: int) -> Value:

@@ -11,6 +11,7 @@ from gemmc.dialect.rules.graph import (
     IOTA,
     MATMUL,
     SCALE,
+    SWIZZLED,
     TRANSPOSE,
     UNPACK,
     Node,
@@ -101,12 +102,13 @@ def is_integer_sum(value: Value) -> bool:
 
 
 def unpacked(value: Value, dtype: str, packing: Packing, origin: str) -> Value:
-    """Transposes move outside, so that an unpack's operand is always an argument."""
+    """Transposes move outside, so that an unpack's operand is always an array in memory."""
     peeled, recorder = peel(value), active_recorder()
     core = peeled.core
-    if core.node.op != ARGUMENT or core.dtype != value.dtype:
+    is_stored = core.node.op == ARGUMENT or core.dtype == "u8"
+    if not is_stored or core.dtype != value.dtype:
         raise error_here(
-            f"unpack takes an argument, transposed or not; found the result of {origin}"
+            f"unpack takes an argument or u8, transposed or not; found the result of {origin}"
         )
     if DTYPES[core.dtype].kind not in ("signed", "unsigned"):
         raise error_here(
@@ -123,10 +125,13 @@ def unpacked(value: Value, dtype: str, packing: Packing, origin: str) -> Value:
     return peeled.oriented(recorder.add(node))
 
 
-def scaled(source: Value, scales: Value, zero: Value | None, block: tuple[int, ...]) -> Value:
+def scaled(
+    source: Value, scales: Value, zero: Value | None, block: tuple[int, ...], swizzled: bool
+) -> Value:
     operands = (source, scales) if zero is None else (source, scales, zero)
     numbers = tuple(operand.number for operand in operands)
-    return active_recorder().add(Node(SCALE, "f32", source.ndim, numbers, block=block))
+    node = Node(SCALE, "f32", source.ndim, numbers, SWIZZLED * swizzled, block=block)
+    return active_recorder().add(node)
 
 
 def stored_factor(factor: Operand, *, as_float: bool) -> Value:

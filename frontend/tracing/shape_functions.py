@@ -6,17 +6,16 @@ from functools import partial
 
 from gemmc.dialect.ir.limits import BLOCK_SIZES, MAX_GATES, STEPS
 from gemmc.dialect.plan.workload import WHOLE
-from gemmc.dialect.rules.graph import POOL, REDUCE, SPLIT
+from gemmc.dialect.rules.graph import POOL, SPLIT
 from gemmc.frontend.errors import error_here
-from gemmc.frontend.tracing import arithmetic, record_reshape
+from gemmc.frontend.tracing import record_reshape
 from gemmc.frontend.tracing.constants import axis_of, constant_in, one_of, pair_of
-from gemmc.frontend.tracing.promotion import cast, is_float
+from gemmc.frontend.tracing.promotion import cast
+from gemmc.frontend.tracing.quantizing import SCALE_TYPES, quantized
 from gemmc.frontend.tracing.tracer import Tracer, apply, as_number, named_type, operand_of
 from gemmc.runtime.dtypes import DTYPES, QUANTIZED, types_for
 
 _LARGEST = {name: float(DTYPES[name].largest) for name in types_for(QUANTIZED)}
-# The least normal f32, whose reciprocal is finite too.
-_LEAST_SCALE = 2.0**-126
 
 
 def split(x: Tracer, parts: int, axis: int = -1) -> tuple[Tracer, ...]:
@@ -46,14 +45,16 @@ def quantize(
     dtype: object,
     block: tuple[int | None, int | None] = (1, 128),
     max: float | None = None,
+    scale_dtype: str = "f32",
 ) -> tuple[Tracer, Tracer]:
-    """Values of "e4m3", "e5m2" or "i8", and f32 scales, such that `scale` gives back about `x`.
+    """Values of "e4m3", "e5m2", "i8" or "e2m1", and scales, of which `scale` makes about `x`.
 
     `block` is over the last two axes; None is a whole axis, and the last block may be short. Each
-    block's largest magnitude becomes `max`, by default the largest that the type holds.
+    block's largest magnitude becomes `max`, by default the largest that the type holds. Scales are
+    "f32", "e8m0" or "e4m3". e2m1 comes as u8, packed along the last axis.
     """
     value = cast(record_reshape.cuttable("quantize", operand_of(x), min_rank=2), "f32")
-    name = named_type(dtype)
+    name = dtype if isinstance(dtype, str) and dtype in _LARGEST else named_type(dtype)
     if name not in _LARGEST:
         raise error_here(f"quantize's type is one of {', '.join(_LARGEST)}; found {name}")
     what = "a block's size, unless it is None for the whole axis,"
@@ -61,12 +62,12 @@ def quantize(
         WHOLE if size is None else one_of(what, size, BLOCK_SIZES)
         for size in pair_of("quantize's block", block)
     ]
-    largest = record_reshape.reduced(REDUCE, arithmetic.absolute(value), "max", sizes)
-    scales = arithmetic.maximum(arithmetic.divide(largest, _limit(max, name)), _LEAST_SCALE)
-    # One division for each block, and a multiplication for each element.
-    scaled = arithmetic.multiply(value, record_reshape.spread(arithmetic.divide(1, scales), value))
-    rounded = scaled if is_float(name) else arithmetic.round_to_even(scaled)
-    return Tracer(cast(rounded, name), "quantize"), Tracer(scales, "quantize")
+    if not isinstance(scale_dtype, str) or scale_dtype not in SCALE_TYPES:
+        raise error_here(
+            f"quantize's scale_dtype= is one of {', '.join(SCALE_TYPES)}; found {scale_dtype!r}"
+        )
+    values, scales = quantized(value, name, sizes, _limit(max, name), scale_dtype)
+    return Tracer(values, "quantize"), Tracer(scales, "quantize")
 
 
 def _limit(given: object, dtype: str) -> float:

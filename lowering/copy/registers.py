@@ -102,10 +102,7 @@ class _Reader:
 
     def _address(self, step: Distances, width: int) -> Value:
         """A constant distance from the first, which the instruction can add."""
-        address = self.source.address(self.own, width)
-        for axis, distance in enumerate(step):
-            address = advance(address, self.source.stride(axis) * distance)
-        return address
+        return self.source.nearby(self.source.address(self.own, width), self.own, step)
 
 
 @rule(Gather.OPERATION_NAME)

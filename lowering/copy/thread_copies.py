@@ -15,7 +15,7 @@ from gemmc.dialect.ir.index_builder import Int, both
 from gemmc.dialect.ir.scf_builder import branch, when
 from gemmc.lowering.core import inline_ptx
 from gemmc.lowering.core.fragments import pack, reinterpret, unpack
-from gemmc.lowering.core.memory import GlobalTensor, SharedTile, advance
+from gemmc.lowering.core.memory import GlobalTensor, SharedTile
 from gemmc.lowering.core.state import rolled_loop
 from gemmc.lowering.math import conversions
 from gemmc.runtime.dtypes import DTYPES
@@ -156,17 +156,16 @@ class ThreadCopy:
             *batch, row, column = self.indices
             row, column = row + first_row + own_row, column + own_column
             cursor = self.tile.cursor(self._in_tile(first_row + own_row, own_column * growth))
-            start = self.tensor.address([*batch, row, column], width)
+            start = self.tensor.address(own := [*batch, row, column], width)
             rows_left = self.tensor.size(len(batch)) - row
             for index in batch:
                 # The rows past the last group have no matrix, and a pipeline copies ahead anyway.
                 rows_left = rows_left.where(index < self.tensor.size(0), 0)
             columns_left = self.tensor.size(len(batch) + 1) - column
-            pitch = self.tensor.stride(len(batch))
             emit([
                 _Access(
                     [cursor(self._in_tile(r, c * growth + cell)) for cell in cells],
-                    advance(advance(start, pitch * r), c * layout.element_bytes),
+                    self.tensor.nearby(start, own, [*[0] * len(batch), r, c]),
                     rows_left > r,
                     columns_left - c,
                 )

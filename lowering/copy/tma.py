@@ -10,6 +10,7 @@ from typing import Any
 
 from mlir.dialects import llvm, nvvm
 
+from gemmc.dialect.hardware.layouts import BRICK_ROWS, WORD_BYTES, ScaleLayout
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.index_builder import Int, i32
 from gemmc.dialect.ir.scf_builder import when
@@ -17,6 +18,7 @@ from gemmc.dialect.ir.types import shared_layout
 from gemmc.dialect.ops.pipeline import AsyncCopy
 from gemmc.lowering.core.memory import (
     CLUSTER_SPACE,
+    BrickTensor,
     GlobalTensor,
     SharedTile,
     advance,
@@ -52,6 +54,9 @@ class Loader:
         return rows * (self._layout.bytes // self._layout.rows)
 
     def start(self, tile: SharedTile, barrier: Value) -> None:
+        if isinstance(self._layout, ScaleLayout):
+            self._start_bricks(tile, self._layout, barrier)
+            return
         part = self._rank // self._distance % self._ctas
         first_row, mask = part * self._rows, None
         if self._ctas > 1:
@@ -62,6 +67,14 @@ class Loader:
         with nullcontext() if rows is None else when(rows > 0):
             for address, coordinates in _boxes(tile, self._indices, first_row):
                 self._load_box(address, tensor_map, coordinates, barrier, mask)
+
+    def _start_bricks(self, tile: SharedTile, layout: ScaleLayout, barrier: Value) -> None:
+        if not isinstance(self._source, BrickTensor) or layout.rows % BRICK_ROWS:
+            raise self._op.error("copies block scales by TMA, which takes only whole 'gemm.bricks'")
+        *batch, row, scale = self._indices
+        corner = [x.value for x in (Int(0), scale // WORD_BYTES, row // BRICK_ROWS, *batch)]
+        place = advance(tile.shared, tile.offset)
+        self._load_box(place, self._source.brick_map(layout), corner, barrier, None)
 
     def _load_box(
         self,

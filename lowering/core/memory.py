@@ -11,8 +11,11 @@ from mlir import ir
 from mlir.dialects import llvm
 
 from gemmc.dialect.hardware.layouts import (
+    BRICK_BYTES,
+    BRICK_ROWS,
     CELL_BYTES,
     LINE_BYTES,
+    WORD_BYTES,
     Point,
     ScaleLayout,
     SharedLayout,
@@ -95,6 +98,12 @@ class GlobalTensor:
         """Whether an element exists, at indices that are not negative."""
         return reduce(both, (index < self.size(dim) for dim, index in enumerate(indices)))
 
+    def nearby(self, address: Value, indices: Sequence[Int], steps: Sequence[int]) -> Value:
+        """The address of the element that lies `steps` from that at `address`, with `indices`."""
+        for dim, step in enumerate(steps):
+            address = advance(address, self.stride(dim) * step)
+        return address
+
     def stride(self, dim: int) -> Int:
         """In bytes."""
         if dim == len(self.sizes) - 1:
@@ -145,6 +154,35 @@ class GlobalTensor:
     def _assume(self, condition: str, predicate: str) -> None:
         if self.name:
             self.parameters.assume(condition, self.name + predicate)
+
+
+@dataclass(frozen=True)
+class BrickTensor(GlobalTensor):
+    """Swizzled scales. Its sizes count rows and scale blocks, but its strides are as stored."""
+
+    @staticmethod
+    def of(stored: GlobalTensor) -> BrickTensor:
+        *batch, rows, length = stored.sizes
+        sizes = (*batch, f"({rows} * {BRICK_ROWS})", f"({length} // {BRICK_ROWS})")
+        return replace(BrickTensor(**vars(stored)), sizes=sizes)
+
+    def address(self, indices: Sequence[Int], width: int) -> Value:
+        *batch, row, scale = indices
+        byte = brick_offset(row % BRICK_ROWS, scale, 0)
+        return advance(super().address([*batch, row // BRICK_ROWS], width), byte.wide())
+
+    def nearby(self, address: Value, indices: Sequence[Int], steps: Sequence[int]) -> Value:
+        return self.address([index + step for index, step in zip(indices, steps, strict=True)], 1)
+
+    def brick_map(self, layout: ScaleLayout) -> Value:
+        """A map of words, with an axis for those of a brick. Its box is a tile of that layout."""
+        self._assume_aligned(CELL_BYTES)
+        *batch, rows, scales = map(self._bounded_size, range(len(self.sizes)))
+        words = BRICK_BYTES // WORD_BYTES
+        sizes = (str(words), f"{scales} // {WORD_BYTES}", f"{rows} // {BRICK_ROWS}", *batch)
+        strides = (str(BRICK_BYTES), *map(self._byte_stride, range(len(batch), -1, -1)))
+        box = (words, layout.panels, layout.rows // BRICK_ROWS, *[1] * len(batch))
+        return self.parameters.tensor_map(TensorMap(WORD_BYTES, self.base, sizes, strides, box, 0))
 
 
 @dataclass(frozen=True)

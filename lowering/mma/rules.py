@@ -7,9 +7,10 @@ from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import element_of
 from gemmc.dialect.ir.index_builder import i32
 from gemmc.dialect.ir.types import register_layout
-from gemmc.dialect.ops.mma import Mma, RoundToTf32, Scaled, Unpack, UnpackInterleaved
+from gemmc.dialect.ops.mma import Bricks, Mma, RoundToTf32, Scaled, Unpack, UnpackInterleaved
 from gemmc.dialect.ops.pipeline import MmaWait
 from gemmc.lowering.core.fragments import Fragment, ScaledOperand
+from gemmc.lowering.core.memory import BrickTensor
 from gemmc.lowering.core.scalar import Scalar
 from gemmc.lowering.core.state import State, rule
 from gemmc.lowering.math import conversions
@@ -53,6 +54,11 @@ def _round_to_tf32(op: RoundToTf32, state: State) -> list[Fragment]:
         return (raised.bitcast(i32()) & _TF32_BITS).bitcast(x.type).value
 
     return [Fragment(register_layout(op.result), list(map(rounded, state[op.source].elements())))]
+
+
+@rule(Bricks.OPERATION_NAME)
+def _bricks(op: Bricks, state: State) -> list[BrickTensor]:
+    return [BrickTensor.of(state[op.source])]
 
 
 @rule(Scaled.OPERATION_NAME)

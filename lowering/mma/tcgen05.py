@@ -139,7 +139,9 @@ def _mma_into(op: MmaInto, state: State) -> None:
             ]
         # ptxas drops the choice of a lane around one instruction, but branches around several.
         with one_lane():
-            inline_ptx.tcgen05_mma(form, place, descriptors, scales, Int(1, 1).value if step else adds)
+            inline_ptx.tcgen05_mma(
+                form, place, descriptors, scales, Int(1, 1).value if step else adds
+            )
 
 
 def _brick_column(word: int, row: int, rows: int) -> int:

@@ -212,7 +212,7 @@ class Candidate:
             assert path.scaled_by_atom
             width = access_width(path.scaled_by_atom.depth_run)
             is_whole = layout.rows % BRICK_ROWS == 0 and axis != ragged_axis
-            is_whole &= path.scaled_by_atom.swizzled and path.access.parts == 1
+            is_whole &= path.scaled_by_atom.swizzled
             if is_whole and width == CELL_BYTES and self.copies_by_tma:
                 copies.append(OperandCopy(TMA, width, layout.swizzle))
             else:

@@ -195,7 +195,7 @@ def _tiles(atom: Atom, workload: Workload) -> list[tuple[int, ...]]:
     """The tiles to try. Four instructions' K fills a line; a narrower operand takes more."""
     # Depth costs no registers if the instruction reads shared memory itself.
     in_place = atom.reads(B, SHARED)
-    counts = [4, 8] if in_place else [4, 2]
+    counts = [4, 8] if in_place and not atom.scale_block else [4, 2]
     if (atom.lhs, atom.rhs) != (workload.lhs.dtype, workload.rhs.dtype):
         narrowest = min(DTYPES[operand.dtype].bits for operand in workload.operands)
         counts += [16] if in_place and DTYPES[atom.lhs].bits == 4 * narrowest else [8]

@@ -19,6 +19,7 @@ from gemmc.dialect.ir.elements import element_of, shape_of
 from gemmc.dialect.ir.index_builder import Int, i32
 from gemmc.dialect.ir.types import global_type, is_tile, tile_type
 from gemmc.dialect.ops.group_table import Clip, Part
+from gemmc.dialect.ops.mma import Bricks
 from gemmc.dialect.ops.tile import FIXED, Extent, Gather, Load, Store
 from gemmc.dialect.plan.workload import WHOLE
 from gemmc.passes.tiling import tiles
@@ -83,6 +84,12 @@ class Tensor(NamedTuple):
         type_ = global_type(shape, element_of(self.memory))
         view = Part.emit([self.memory], [type_], dim=dim, part=part, parts=parts)
         return self._replace(memory=view.result)
+
+    def unswizzled(self) -> Tensor:
+        """Its swizzled scales, each in the place that a plain one has."""
+        dynamic = [ir.ShapedType.get_dynamic_size()] * 2
+        type_ = global_type([*shape_of(self.memory)[:-2], *dynamic], element_of(self.memory))
+        return self._replace(memory=Bricks.emit([self.memory], [type_]).result)
 
     def clipped(self, axis: str, end: Value) -> Tensor:
         view = Clip.emit([self.memory, end], [self.memory.type], dim=self.axes.index(axis))

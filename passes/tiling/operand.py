@@ -73,13 +73,14 @@ class OperandExpression:
         staged = {(x.scaling, x.is_zeros): x for x in candidate.staged_scales if x.side == side}
 
         def factor(op: Any, use: Use, index: int) -> ScaleFactor:
-            block = chain.scalings[index].block
+            block, is_swizzled = chain.scalings[index].block, chain.scalings[index].swizzled
             tensor = Tensor(*use, tuple(block.items()))
-            if chain.is_ragged and block[axis] > 1:
+            if chain.is_ragged and (block[axis] > 1 or is_swizzled):
                 # No view of the scales can start inside one of their elements.
                 tensor = tensor._replace(offsets=((axis, (self.source.extent(axis) * part).value),))
             else:
                 tensor = tensor.part(axis, part, chain.parts)
+            tensor = tensor.unswizzled() if is_swizzled else tensor
             return ScaleFactor(op, tensor, block[K], staged.get((index, op is arith.subf)))
 
         self.factors: list[ScaleFactor] = []

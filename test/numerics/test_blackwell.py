@@ -1,5 +1,7 @@
 """Blackwell's kernels: `tcgen05` alone and in pairs, block scales, and what `mma.sync` serves."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from support.guarded import Guarded, Layout, assert_equal, small_integers, to_numpy
@@ -72,6 +74,31 @@ def test_the_instruction_applies_block_scales(case, target, config):
 @cases(on("100a (120a)", with_layout(MXFP8, order="column"), tile=(128, 32, 128)))
 def test_scales_that_do_not_lie_along_k_multiply_partial_sums(case, target, config):
     assert "mxfp8" not in case.check_on(target, config).config["atom"]
+
+
+SWIZZLED_MXFP8, SWIZZLED_MXFP4, SWIZZLED_NVFP4 = (
+    product(dtype, dtype, *[replace(scaling, swizzled=True)] * 2)
+    for dtype, scaling in (("e4m3", MX), ("e2m1", MX), ("e2m1", NV))
+)
+
+
+@cases(
+    on("100a 120a", SWIZZLED_NVFP4),
+    on("103a (121a)", SWIZZLED_MXFP8.but(BATCHED), tile=(128, 128, 128)),
+    on("100a", SWIZZLED_MXFP4, tile=(128, 256, 256), cluster=(2, 1), split_k=2),
+    on("100a (120a)", SWIZZLED_MXFP4, tile=(128, 32, 256), swap_ab=True),
+    on("(100a)", SWIZZLED_MXFP8, tile=(128, 192, 128)),
+)
+def test_the_instruction_applies_swizzled_scales(case, target, config):
+    check(case, target, config, "fp8" if case.a.dtype == "e4m3" else "fp4")
+
+
+@cases(
+    on("90a (89)", SWIZZLED_MXFP8, tile=(64, 64, 128)),
+    on("80 (90a)", SWIZZLED_NVFP4.but({"dtype": "bf16", "scalings": ()}), tile=(32, 64, 64)),
+)
+def test_swizzled_scales_serve_other_instructions_too(case, target, config):
+    case.check_on(target, config)
 
 
 def experts(x, w, ends):

@@ -12,7 +12,7 @@ from zlib import crc32
 
 import numpy as np
 import pytest
-from support.arrays.quantized import E2M1, dequantized, integers, pack
+from support.arrays.quantized import E2M1, dequantized, integers, pack, swizzled
 from support.guarded import (
     COLUMN_MAJOR,
     ROW_MAJOR,
@@ -45,10 +45,20 @@ class Scaling:
     dtype: str = "f32"
     zero: str | None = None
     layout: Layout = ROW_MAJOR
+    swizzled: bool = False
 
     def __str__(self):
-        zero = f"_z{self.zero}" if self.zero else ""
+        zero = f"_z{self.zero}" if self.zero else "_swizzled" * self.swizzled
         return f"{self.rows or 'all'}x{self.depth or 'all'}{self.dtype}{zero}{_tag(self.layout)}"
+
+    def stored(self, scales):
+        if not self.swizzled:
+            return scales
+        return swizzled(converted(scales, self.dtype))
+
+    def stored_shape(self, shape):
+        *batch, rows, count = shape = self.shape(shape)
+        return (*batch, -(-rows // 128), -(-count // 4) * 512) if self.swizzled else shape
 
     def shape(self, shape):
         *batch, rows, k = shape
@@ -79,7 +89,7 @@ class OperandCase:
             x = gemmc.unpack(x, self.dtype, count=count)
         for scaling in self.scalings:
             scales, zero = next(arguments), next(arguments) if scaling.zero else None
-            x = gemmc.scale(x, scales, (scaling.rows, scaling.depth), zero)
+            x = gemmc.scale(x, scales, (scaling.rows, scaling.depth), zero, scaling.swizzled)
         return x
 
     def blank(self, shape):
@@ -87,7 +97,8 @@ class OperandCase:
         yield arrays.output((*shape[:-1], -(-shape[-1] // per_byte)), self._stored, self.layout)
         for s in self.scalings:
             for dtype, number in [(s.dtype, 1.0), (s.zero, 1)][: 1 + bool(s.zero)]:
-                yield number if dtype == NUMBER else arrays.output(s.shape(shape), dtype, s.layout)
+                stored = s.stored_shape(shape)
+                yield number if dtype == NUMBER else arrays.output(stored, dtype, s.layout)
 
     def filled(self, arrays, shape, seed, small):
         """Its arguments, and the matrix that they stand for."""
@@ -105,7 +116,7 @@ class OperandCase:
             zero = {None: 0, NUMBER: 2}.get(s.zero)
             if zero is None:
                 zero = converted(self._elements(blocks, salt + 100, small), s.zero)
-            for values, dtype in [(scales, s.dtype), (zero, s.zero)][: 1 + bool(s.zero)]:
+            for values, dtype in [(s.stored(scales), s.dtype), (zero, s.zero)][: 1 + bool(s.zero)]:
                 is_number = dtype == NUMBER
                 arguments.append(values if is_number else arrays.input(values, dtype, s.layout))
             value = dequantized(value, scales, (s.rows, s.depth), zero)

@@ -199,3 +199,23 @@ func.func @f(%x: tensor<?x?xi8>, %s: tensor<?x?xf32>, %b: tensor<?x?xf16>) -> te
   %c = arith.addf %p, %s : tensor<?x?xf32>
   return %c : tensor<?x?xf32>
 }
+
+// -----
+
+!x = tensor<256x256xf8E4M3FN>
+!s = tensor<256x8xf8E8M0FNU>
+func.func @f(%x: !x, %s: !s) {
+  // expected-error @below {{needs [2, 1024]}}
+  %0 = "gemm.scale"(%x, %s) {block = array<i64: 1, 32>, swizzled = true} : (!x, !s) -> tensor<256x256xf32>
+  return
+}
+
+// -----
+
+!x = tensor<256x256xf8E4M3FN>
+!s = tensor<2x1024xf8E8M0FNU>
+func.func @f(%x: !x, %s: !s) {
+  // expected-error @below {{swizzled scales serve one row or column each, and some of K}}
+  %0 = "gemm.scale"(%x, %s) {block = array<i64: 32, 32>, swizzled = true} : (!x, !s) -> tensor<256x256xf32>
+  return
+}

@@ -129,3 +129,12 @@ func.func @f(%q: !q, %s: !s, %r: !r) attributes {gemm.target = "sm_120a"} {
   %c = "gemm.mma"(%a, %r) {atom = "mma.m16n8k64.nvfp4", packed = ["e2m1", "e2m1"]} : (!q, !r) -> tensor<16x8xf32>
   return
 }
+
+// -----
+
+!s = memref<?x?xf16, strided<[?, 1]>>
+func.func @f(%s: !s) {
+  // expected-error @below {{as bricks of}}
+  %0 = "gemm.bricks"(%s) : (!s) -> !s
+  return
+}

@@ -217,7 +217,7 @@ def test_a_part_that_starts_unaligned_lowers_its_arrays_alignment():
         (lambda x, w: (x @ w).sum((0, -2)), "must all differ"),
         (lambda x, w: x @ x.T - (x @ x.T).max(1), "keepdims=True"),
         (lambda x, w: (x @ w).sum(1, keepdims=True) * x, "broadcast to 16 .* 1 or 12"),
-        (lambda x, w: gemmc.quantize(x @ w, "f16"), "e4m3, e5m2, i8; found f16"),
+        (lambda x, w: gemmc.quantize(x @ w, "f16"), "e4m3, e5m2, i8, e2m1; found f16"),
         (lambda x, w: gemmc.quantize(x @ w, "i8", (1, 48)), "64, 128; found 48"),
         (lambda x, w: gemmc.quantize(x @ w, "i8", max=200), "at most 127"),
         (lambda x, w: (x.sum(1, keepdims=True) * w.sum(0)) @ w.T, "broadcast one of them"),

@@ -42,7 +42,7 @@
 // CHECK-NEXT:    nvvm.cluster.wait
 // CHECK-NEXT:    nvvm.tcgen05.fence <after>
 // CHECK:         nvvm.tcgen05.dealloc {{.*}}<cta_2>
-func.func @pair(%x: !matrix {gemm.align = 16}, %y: memref<?x?xf32, strided<[?, 1]>>)
+func.func @pair(%x: !matrix {gemm.align = 16})
     attributes {gemm.config = #config, gemm.target = "sm_100a"} {
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
@@ -85,7 +85,6 @@ func.func @pair(%x: !matrix {gemm.align = 16}, %y: memref<?x?xf32, strided<[?, 1
       "gemm.wait"(%pipeline, %c0) : (!gemm.pipeline, i32) -> ()
       %sum = "gemm.tensor_load"(%sums, %c0) : (!sums, i32) -> !sum
       "gemm.release"(%pipeline, %c0) : (!gemm.pipeline, i32) -> ()
-      "gemm.store"(%sum, %y, %c0, %c0) {dims = array<i64: 0, 1>} : (!sum, memref<?x?xf32, strided<[?, 1]>>, i32, i32) -> ()
       gpu.yield
     }) {label = "consumer", warps = 4} : () -> ()
     gpu.yield

@@ -102,7 +102,7 @@ func.func @partial_sums(%y: !floats, %a: !lhs, %b: !rhs, %zero: !sum, %n: i32)
   %c1 = arith.constant 1 : i32
   %index, %count, %rank = "gemm.grid"(%n) {cluster = 1, persistent = true} : (i32) -> (i32, i32, i32)
   %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "mbarriers", offset = 16400} : () -> !gemm.pipeline
-  scf.for %item = %index to %n step %count : i32 {
+  scf.for %item = %c0 to %c1 step %c1 : i32 {
     %sum = scf.for %k = %c0 to %n step %c1 iter_args(%acc = %zero) -> !sum : i32 {
       "gemm.acquire"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
       "gemm.commit"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
@@ -140,7 +140,7 @@ func.func @block_scales(%y: !floats, %q: !q, %s: !s, %r: !r, %t: !t, %zero: !sum
   %c1 = arith.constant 1 : i32
   %index, %count, %rank = "gemm.grid"(%n) {cluster = 1, persistent = true} : (i32) -> (i32, i32, i32)
   %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "mbarriers", offset = 16400} : () -> !gemm.pipeline
-  scf.for %item = %index to %n step %count : i32 {
+  scf.for %item = %c0 to %c1 step %c1 : i32 {
     %sum = scf.for %k = %c0 to %n step %c1 iter_args(%acc = %zero) -> !sum : i32 {
       "gemm.acquire"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
       "gemm.commit"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()

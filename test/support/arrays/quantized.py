@@ -37,6 +37,15 @@ def dequantized(x, scales, block, zero=0):
     return (x.astype(np.float64) - spread(zero)) * spread(scales)
 
 
+def swizzled(scales):
+    """Each at the offset that cuBLAS's manual gives, with a row for every 128, among zeros."""
+    *batch, rows, count = scales.shape
+    r, c = np.indices((rows, count))
+    bricks = np.zeros((*batch, -(-rows // 128), -(-count // 4) * 512), scales.dtype)
+    bricks[..., r // 128, c // 4 * 512 + r % 32 * 16 + r % 128 // 32 * 4 + c % 4] = scales
+    return bricks
+
+
 def as_torch(array, device="cpu"):
     """With the same strides, whatever the type."""
     torch = pytest.importorskip("torch")

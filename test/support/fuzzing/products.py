@@ -80,13 +80,18 @@ def _operands(draw, dtype, other):
     return OperandCase(dtype, scalings, layout, draw(st.sampled_from([False, False, True])))
 
 
+def _block_scalings(depth, dtype):
+    plain = st.builds(lambda layout: Scaling(1, depth, dtype, layout=layout), layouts)
+    return plain | st.just(Scaling(1, depth, dtype, swizzled=True))
+
+
 @st.composite
 def products(draw):
     lhs, rhs = (draw(st.sampled_from(types)) for types in draw(st.sampled_from(_FAMILIES)))
     a, b = draw(_operands(lhs, rhs)), draw(_operands(rhs, lhs))
     kinds = _BLOCK_SCALES.get(lhs, ()) if _BLOCK_SCALES.get(lhs) == _BLOCK_SCALES.get(rhs) else ()
     if scales := draw(st.sampled_from([*kinds, None])):
-        a, b = (replace(x, scalings=(Scaling(1, *scales, layout=draw(layouts)),)) for x in (a, b))
+        a, b = (replace(x, scalings=(draw(_block_scalings(*scales)),)) for x in (a, b))
     types, options = {a.dtype, b.dtype}, [{}, {}]
     # Zero points and nested scales need more bits than f16 sums have.
     suits_f16 = all(len(x.scalings) < 2 and not any(s.zero for s in x.scalings) for x in (a, b))
