@@ -1,7 +1,7 @@
 """Draws our ratio to cuBLAS against M for the real layers, with a panel for each model.
 
 python -m bench layers --json layers.json
-python -m bench.plots layers.json docs/reference/layers.svg
+python -m bench.plots layers.json layers.svg
 """
 
 from __future__ import annotations

@@ -111,7 +111,7 @@ def shipped(target: str) -> Correction | None:
 
 
 def read(path: Path) -> Correction:
-    again = "run gemm-profile --calibrate again"
+    again = "run gemm-profile --calibrate again, or delete it"
     try:
         contents = json.loads(files.read_at_most(path, _MAX_BYTES))
         if contents["version"] != VERSION or tuple(contents["features"]) != features.NAMES:
