@@ -41,6 +41,8 @@ from gemmc.runtime.dtypes import DTYPES, RESULT
 
 Shape = tuple[int, ...]
 
+# A copy of an operand, which is column-major if its `detail` is 1. No kernel has such a node.
+REPACK = "repack"
 # Each takes its shape from its last operand.
 _LIKES = (BROADCAST, IOTA, PER_GROUP, SPREAD)
 # The cost of a byte for each element of a product. A whole axis counts as the longest window.
@@ -50,6 +52,7 @@ _RELUCTANT = 1 << 10
 
 OF_ARGUMENTS = "no product comes before this work, so it has no epilogue to join"
 SPREAD_BACK = "it spreads a whole axis's total back, for which an epilogue would multiply again"
+REPACKED = "the product would load this operand slowly as it lies, and loads it many times"
 LEFT_OVER = "this work does not have the shape of the product before it, or came too late for it"
 
 
@@ -179,6 +182,9 @@ class _Cutter:
         self._arrays = {n: stored_arrays(nodes, n) for n in needed if nodes[n].op == MATMUL}
         arrays = [array for each in self._arrays.values() for array in each]
         self.loaded = {array.node: array for array in reversed(arrays)}
+        for number in (number for number in self.loaded if nodes[number].op == REPACK):
+            order = bool(nodes[number].detail)
+            self.loaded[number] = self.loaded[number]._replace(column_major=order)
         self._links = {link for array in arrays for link in array.links}
         # What must reach memory, and what has.
         self._wanted = {*flow.results, *self.loaded}
@@ -331,6 +337,8 @@ class _Cutter:
     def _reason_for(self, seed: int, swept: int) -> str:
         if seed in self._put_off:
             return SPREAD_BACK
+        if self._nodes[seed].op == REPACK:
+            return REPACKED
         return OF_ARGUMENTS if self._nodes[swept].op == ARGUMENT else LEFT_OVER
 
     def _cheapest(self, region: dict[int, int]) -> set[int]:

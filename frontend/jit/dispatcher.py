@@ -88,13 +88,13 @@ class Dispatcher:
 
         values, keywords = self._binder.bind(args, kwargs)
         call = self._trace(values, keywords, None)
-        results = evaluate_reference(self._specialize(call), values)
+        results = evaluate_reference(self._specialize(call, False), values)
         return tuple(results) if call.graph.returns_tuple else results[0]
 
     def specialize(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Form:
-        """The problems that these arguments make, which tools can have `Kernels` compile."""
+        """The fewest problems that these arguments make, which tools can have `Kernels` compile."""
         call = self._trace(*self._binder.bind(args, kwargs), listed(out), needs_data=False)
-        return self._specialize(call)
+        return self._specialize(call, False)
 
     def _call_in_general(
         self,
@@ -133,8 +133,11 @@ class Dispatcher:
         trace = self._traces.get(key) or self._traces.put(key, Trace(self._function, *key))
         return Call(names, values, keywords, arguments, views, trace, trace.graph())
 
-    def _specialize(self, call: Call) -> Form:
-        return specialize_function(self._name, call.graph, call.names, call.arguments, call.outs)
+    def _specialize(self, call: Call, may_add_kernels: bool = True) -> Form:
+        """A preset is for the kernel as written, and an invariant one may not change with M."""
+        may_add_kernels &= not (self.options.preset or self.options.batch_invariant)
+        given = call.graph, call.names, call.arguments, call.outs
+        return specialize_function(self._name, *given, may_add_kernels)
 
     def _prepare(self, call: Call, stream: Any) -> _WarmCall:
         form = self._specialize(call)

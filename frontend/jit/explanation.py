@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from gemmc.dialect.plan.config import SWEEPS, cross
+from gemmc.dialect.rules.cuts import REPACK
 from gemmc.dialect.rules.graph import (
-    ARGUMENT,
     MATMUL,
     POOL,
     REDUCE,
@@ -39,15 +39,15 @@ def explain(name: str, graph: Graph, form: Form, variants: Sequence[Variant]) ->
         else:
             lines.append(f"kernel {index + 1}: a product of {cross([*shape, sizes.k])}")
         if isinstance(form, KernelSequence):
-            rows = list(_rows_of(graph, form, index))
+            rows = list(_rows_of(form, index))
         else:
             rows = [("holds", _work(graph, ancestors(graph.nodes, graph.results)))]
         lines += [f"  {label:<7} {text}" for label, text in (*rows, *_launches(variant))]
     return "\n".join(lines)
 
 
-def _rows_of(graph: Graph, sequence: KernelSequence, index: int) -> Iterator[tuple[str, str]]:
-    kernel, segment = sequence.kernels[index], sequence.cuts.segments[index]
+def _rows_of(sequence: KernelSequence, index: int) -> Iterator[tuple[str, str]]:
+    graph, kernel, segment = sequence.graph, sequence.kernels[index], sequence.cuts.segments[index]
     if segment.reason:
         yield "why", segment.reason
     yield "holds", _work(graph, segment.nodes)
@@ -69,7 +69,7 @@ def _rows_of(graph: Graph, sequence: KernelSequence, index: int) -> Iterator[tup
 
 def _work(graph: Graph, numbers: Sequence[int]) -> str:
     nodes = graph.nodes
-    work = [n for n in numbers if nodes[n].op not in (ARGUMENT, TRANSPOSE) and nodes[n].operands]
+    work = [n for n in numbers if nodes[n].op not in (REPACK, TRANSPOSE) and nodes[n].operands]
     kinds = Counter(_NAMED_OPS.get(nodes[number].op, "other op") for number in work)
     listed = (_counted(kinds[kind], kind) for kind in sorted(kinds, key="other op".__eq__))
     return f"{', '.join(listed) or 'a copy'}, from {_lines(graph, work or numbers)}"

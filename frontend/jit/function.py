@@ -226,7 +226,7 @@ class Jitted(Dispatcher):
         return self._grouper.run(calls, self._specialize_one, target, card, stream)
 
     def _specialize_one(self, call: Call) -> Specialization:
-        if isinstance(form := self._specialize(call), KernelSequence):
+        if isinstance(form := self._specialize(call, False), KernelSequence):
             raise error_here(
                 f"{self._name} is {len(form.kernels)} kernels, and .grouped runs one; call it on "
                 "each problem, or group a function for each kernel"

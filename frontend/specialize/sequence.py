@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gemmc.dialect.plan.workload import M, N, swap_last_two
 from gemmc.dialect.rules.axes import Label
-from gemmc.dialect.rules.cuts import Cuts, Dataflow, Segment, cut, is_one_kernel
+from gemmc.dialect.rules.cuts import REPACK, Cuts, Dataflow, Segment, cut, is_one_kernel
 from gemmc.dialect.rules.epilogue import check_per_group
 from gemmc.dialect.rules.graph import ARGUMENT, GUARD, SWEEP, Node
 from gemmc.dialect.rules.operands import check_products
@@ -22,11 +23,13 @@ from gemmc.frontend.errors import error_at, in_python_terms
 from gemmc.frontend.specialize.axis_labelling import ROWS
 from gemmc.frontend.specialize.binding import Binding, Source, encodings_of
 from gemmc.frontend.specialize.placement import Placement, row_major
+from gemmc.frontend.specialize.savings import gains_by_storing, is_column_major, with_repacks
 from gemmc.frontend.specialize.shape_inference import Shape, infer_shapes
 from gemmc.frontend.specialize.specialization import Specialization, check_outs, specialize
 from gemmc.frontend.tracing.arguments import Argument, Number, Static
 from gemmc.frontend.tracing.graph import Graph
 from gemmc.runtime.arrays import ArrayView
+from gemmc.runtime.errors import Error
 from gemmc.runtime.format.description import Parameter, Signature
 from gemmc.runtime.format.expressions import names_in
 from gemmc.runtime.format.linking import Intermediate, KernelCall, Linkage
@@ -51,6 +54,7 @@ class KernelSequence:
     """
 
     name: str
+    graph: Graph
     kernels: tuple[SequencedKernel, ...]
     linkage: Linkage
     binding: Binding
@@ -71,30 +75,41 @@ def specialize_function(
     names: Sequence[str],
     arguments: Sequence[Argument],
     outs: Sequence[ArrayView] | None,
+    may_add_kernels: bool,
 ) -> Form:
+    """Unless it `may_add_kernels` that save time, it has only those that it needs."""
     views = {i: view for i, view in enumerate(arguments) if isinstance(view, ArrayView)}
-    shapes = infer_shapes(graph, {position: view.shape for position, view in views.items()})
-    column_major = {
-        number
-        for number, node in enumerate(graph.nodes)
-        if node.op == ARGUMENT and node.ndim > 1 and _is_column_major(views[int(node.detail)])
-    }
-    flow = Dataflow(graph.nodes, graph.results, shapes, column_major)
-    if is_one_kernel(flow):
-        return specialize(name, graph, names, arguments, outs)
-    if outs is not None:
-        check_outs(outs, [(graph.nodes[result].dtype, shapes[result]) for result in graph.results])
-    with in_python_terms(graph.nodes, graph.sites):
-        cuts = cut(flow)
-    return _Sequencer(name, graph, names, arguments, shapes, cuts).run(outs)
+
+    def sequence(graph: Graph, flow: Dataflow) -> KernelSequence:
+        if outs is not None:
+            check_outs(outs, [(graph.nodes[r].dtype, flow.shapes[r]) for r in graph.results])
+        with in_python_terms(graph.nodes, graph.sites):
+            cuts = cut(flow)
+        return _Sequencer(name, graph, names, arguments, flow.shapes, cuts).run(outs)
+
+    is_one = is_one_kernel(flow := _dataflow(graph, views))
+    needed = specialize(name, graph, names, arguments, outs) if is_one else sequence(graph, flow)
+    if may_add_kernels:
+        repacked = with_repacks(graph, flow.shapes, views)
+        if repacked is not graph or (is_one and gains_by_storing(graph, flow.shapes)):
+            with suppress(Error):  # Such as too many kernels.
+                longer = sequence(repacked, _dataflow(repacked, views))
+                return longer if longer.kernels[1:] else needed
+    return needed
 
 
 def kernels_of(form: Form) -> list[Specialization]:
     return [form] if isinstance(form, Specialization) else [x.specialization for x in form.kernels]
 
 
-def _is_column_major(view: ArrayView) -> bool:
-    return view.strides[-2] == 1 and view.strides[-1] != 1 and view.shape[-1] > 1
+def _dataflow(graph: Graph, views: Mapping[int, ArrayView]) -> Dataflow:
+    shapes = infer_shapes(graph, {position: view.shape for position, view in views.items()})
+    column_major = {
+        number
+        for number, node in enumerate(graph.nodes)
+        if node.op == ARGUMENT and node.ndim > 1 and is_column_major(views[int(node.detail)])
+    }
+    return Dataflow(graph.nodes, graph.results, shapes, column_major)
 
 
 class _Sequencer:
@@ -138,7 +153,7 @@ class _Sequencer:
             kernels, sources, linkage, linkage.extents[first].get(own, ""), rows
         )
         return KernelSequence(
-            *(self._name, kernels, linkage, binding, rows),
+            *(self._name, self._graph, kernels, linkage, binding, rows),
             *(self._cuts, self._names, self._arrays, self._stored),
         )
 
@@ -212,6 +227,9 @@ class _Sequencer:
             add(Node(SWEEP, node.dtype, node.ndim, (numbers[swept],)), swept, segment.outputs[0])
         for number in segment.nodes:
             node = whole.nodes[number]
+            if node.op == REPACK:
+                numbers[number] = numbers[node.operands[0]]
+                continue
             if node.op == GUARD:
                 text = re.sub(
                     r"(?<=arg)\d+", lambda m: str(inputs.index(int(m[0]))), f"{node.detail}"

@@ -112,7 +112,8 @@ def compile_ahead(function: Dispatcher, tensors: Sequence[Any]) -> None:
         return
     with suppress(Error):
         with _disable_current_modes():
-            form = function.specialize(*map(_on_meta, tensors))
+            call = function._trace(list(map(_on_meta, tensors)), (), None, needs_data=False)
+            form = function._specialize(call)
         gpu = gpu_of(tensors[0].device.index)
         for specialization in kernels_of(form):
             tuned = kernels.tuned(specialization, gpu.target, lambda: gpu.name)

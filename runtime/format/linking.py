@@ -7,6 +7,7 @@ linked program needs nothing of its runtime but code from several modules.
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -155,13 +156,19 @@ class Linkage:
             extents.update({own: substituted(text, names) for own, text in extents.items()})
 
     def _in_place(self, programs: Sequence[Program]) -> Iterator[tuple[int, int]]:
-        """A result may replace an argument that its own kernel lets it, and no later one reads."""
+        """A result may replace an argument that no later kernel reads, if its own lets it."""
         for index, (call, program) in enumerate(zip(self.calls, programs, strict=True)):
             later = [value for each in self.calls[index + 1 :] for value in each.inputs]
             for argument, result in program.signature.in_place:
                 read, written = call.inputs[argument], call.outputs[result]
                 is_last = [*call.inputs, *later].count(read) == 1
                 if is_last and read < self._argument_count and written not in self.intermediates:
+                    yield read, written - self._argument_count
+            done = set(range(self._argument_count)).difference(call.inputs, later)
+            for read, written in itertools.product(sorted(done), call.outputs):
+                own, other = self._values[read], self._values[written]
+                is_alike = (own.dtype, own.shape) == (other.dtype, other.shape)
+                if is_alike and written not in self.intermediates:
                     yield read, written - self._argument_count
 
     def _variant(self, variants: Sequence[Variant]) -> Variant:

@@ -26,8 +26,8 @@ def test_intermediates_share_memory_once_their_readers_have_ended():
     assert [launch.module for launch in variant.launches] == [0, 1, 0, 1]
 
 
-def test_only_the_last_reader_of_an_argument_may_replace_it():
-    assert tiny.linked_axpys().signature.in_place == ((2, 0),)
+def test_a_result_may_replace_an_argument_that_its_kernel_reads_last_or_not_at_all():
+    assert tiny.linked_axpys().signature.in_place == ((2, 0), (1, 0))
     y = X + 1
     Kernel(tiny.linked_axpys())(2, X, y, out=y)
     np.testing.assert_array_equal(y, tiny.linked_result(2, X, X + 1))

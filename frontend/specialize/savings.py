@@ -1,0 +1,128 @@
+"""Finds the kernels that a call could do without, but that save it time at its sizes.
+
+A sweep may *repack* an operand that a product would load slowly, or read a stored product that an
+epilogue would have to compute again. Rows count as the next power of two, so that a class of M has
+one answer.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from gemmc.dialect.plan.workload import WHOLE
+from gemmc.dialect.rules.cuts import REPACK
+from gemmc.dialect.rules.graph import ARGUMENT, MATMUL, REDUCE, UNPACK, Node, ancestors
+from gemmc.dialect.rules.stored_arrays import StoredArray, stored_arrays
+from gemmc.frontend.specialize.shape_inference import Shape
+from gemmc.frontend.tracing.graph import Graph
+from gemmc.runtime.arrays import ArrayView
+from gemmc.runtime.dtypes import DTYPES, RESULT
+
+# A product of fewer multiplications ends too soon to repay one more launch.
+_LEAST_WORK = 1 << 28
+# A copy of an element takes about as long as a thousand multiplications on tensor cores.
+_COPY_COST = 1024
+# What a product's time grows by if plain loads copy an operand, and if threads gather it.
+_PLAIN_LOADS, _GATHERS = 8, 1
+# With fewer rows, a product takes as long as reading its other operand does.
+_LEAST_ROWS = 128
+
+
+class _Product(NamedTuple):
+    """Its sizes. The `rows` include any leading axes."""
+
+    rows: int
+    columns: int
+    depth: int
+
+
+def is_column_major(view: ArrayView) -> bool:
+    return view.strides[-2] == 1 and view.strides[-1] != 1 and view.shape[-1] > 1
+
+
+def gains_by_storing(graph: Graph, shapes: Sequence[Shape]) -> bool:
+    """Whether a function of one kernel had better store its product than compute it twice.
+
+    A product that is larger than every result is not stored: its size would come as a surprise.
+    """
+    nodes, needed = graph.nodes, ancestors(graph.nodes, graph.results)
+    if not any(nodes[n].op == REDUCE and WHOLE in nodes[n].block for n in needed):
+        return False
+    number = next(number for number in needed if nodes[number].op == MATMUL)
+    rows, columns, depth = _sizes(nodes[number], shapes[number], shapes)
+    return (
+        max(math.prod(shapes[result]) for result in graph.results) >= math.prod(shapes[number])
+        and max(rows, _LEAST_ROWS) * columns * depth >= _LEAST_WORK
+        and depth >= min(_COPY_COST, 4 * rows)
+    )
+
+
+def with_repacks(graph: Graph, shapes: Sequence[Shape], views: Mapping[int, ArrayView]) -> Graph:
+    """The graph with a repack before each operand that gains by one; itself if none does."""
+    repacks = dict(_repacks(graph, shapes, views))
+    if not repacks:
+        return graph
+    nodes: list[Node] = []
+    numbers: list[int] = []
+    sites = []
+    added: dict[Node, int] = {}
+    for number, (node, site) in enumerate(zip(graph.nodes, graph.sites, strict=True)):
+        operands = [numbers[x] for x in node.operands]
+        for at, operand in enumerate(operands):
+            if (detail := repacks.get((number, at))) is not None:
+                repack = nodes[operand]._replace(op=REPACK, operands=(operand,), detail=detail)
+                if repack not in added:
+                    added[repack] = len(nodes)
+                    nodes.append(repack)
+                    sites.append(site)
+                operands[at] = added[repack]
+        numbers.append(len(nodes))
+        nodes.append(node._replace(operands=tuple(operands)))
+        sites.append(site)
+    results = tuple(numbers[result] for result in graph.results)
+    return Graph(tuple(nodes), results, graph.returns_tuple, tuple(sites))
+
+
+def _sizes(node: Node, shape: Shape, shapes: Sequence[Shape]) -> _Product:
+    lhs, rhs, *_ = (shapes[x] for x in node.operands)
+    columns = rhs[-1] if len(rhs) > 1 else 1
+    rows = math.prod(shape) // max(columns, 1)
+    return _Product(rows and 1 << (rows - 1).bit_length(), columns, lhs[-1])
+
+
+def _repacks(
+    graph: Graph, shapes: Sequence[Shape], views: Mapping[int, ArrayView]
+) -> Iterator[tuple[tuple[int, int], int]]:
+    """Each is a node and the place of an operand in it, with whether the copy is column-major."""
+    nodes = graph.nodes
+    for number in ancestors(nodes, graph.results):
+        if nodes[number].op != MATMUL:
+            continue
+        _, rhs, *ends = (shapes[x] for x in nodes[number].operands)
+        rows, columns, depth = _sizes(nodes[number], shapes[number], shapes)
+        # A group along K starts anywhere, however its array lies.
+        if rows * columns * depth < _LEAST_WORK or (ends and len(rhs) == 2):
+            continue
+        operands = (each for each in stored_arrays(nodes, number) if each.role == "operand")
+        reuses = columns, rows // math.prod(rhs[:-2])
+        for side, (array, reuse) in enumerate(zip(operands, reuses, strict=True)):
+            node = nodes[array.node]
+            is_packed = any(nodes[link].op == UNPACK for link in array.links)
+            if node.op != ARGUMENT or node.ndim < 2 or is_packed:
+                continue
+            if reuse * _delay(view := views[int(node.detail)], array) >= _COPY_COST:
+                order = is_column_major(view) if array.column_major is None else array.column_major
+                yield (array.links[-1], 0) if array.links else (number, side), int(order)
+
+
+def _delay(view: ArrayView, array: StoredArray) -> int:
+    """What a repack would save. It is 0 for an array that is broadcast, or copied in any case."""
+    dtype, inner = DTYPES[view.dtype], len(view.shape) - 1 - is_column_major(view)
+    pitches = [s for at, s in enumerate(view.strides) if at != inner and view.shape[at] > 1]
+    if RESULT not in dtype.serves_as or view.strides[inner] != 1 or 0 in pitches:
+        return 0
+    if math.gcd(view.address, *(pitch * dtype.bytes for pitch in pitches)) % 4:
+        return _PLAIN_LOADS
+    return _GATHERS * (dtype.bytes == 1 and is_column_major(view) != array.column_major)

@@ -1,0 +1,102 @@
+"""Kernels that only save time: repacked operands, and products that are stored."""
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16, float8_e4m3fn
+from support.fuzzing.layers import random_layer
+from support.traced import array, specialization_of, widened
+
+import gemmc
+from gemmc.dialect.rules.cuts import REPACKED, SPREAD_BACK
+from gemmc.frontend.specialize import savings
+from gemmc.frontend.specialize.sequence import KernelSequence
+from gemmc.runtime.views import aligned_bytes
+
+
+def linear(x, w):
+    return x @ w.T
+
+
+def centred(x, w, c):
+    y = x @ w.T + c
+    return y - y.max(-1, keepdims=True)
+
+
+def empty(rows, columns, dtype=bfloat16):
+    return aligned_bytes(rows * columns * np.dtype(dtype).itemsize).view(dtype).reshape(rows, -1)
+
+
+def sweeps(function, *arrays):
+    """The reason for each, and its argument or None."""
+    form = specialization_of(function, *arrays)
+    segments = form.cuts.segments if isinstance(form, KernelSequence) else []
+    found = [(x.reason, form.graph.nodes[x.swept]) for x in segments if x.swept is not None]
+    return {(reason, None if node.operands else node.detail) for reason, node in found}
+
+
+@pytest.fixture
+def at_any_size(monkeypatch):
+    monkeypatch.setattr(savings, "_LEAST_WORK", 1)
+    monkeypatch.setattr(savings, "_COPY_COST", 1)
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "repacked"),
+    [
+        (empty(1024, 1023), empty(1024, 1023), [0, 1]),
+        (empty(1024, 1022), empty(1024, 1022), []),
+        (empty(1024, 1023).T, empty(1024, 1024), [0]),
+        (empty(64, 2047), empty(4096, 2047), [0]),
+        (empty(65, 2047), empty(4096, 2047), [0, 1]),
+        (empty(256, 255), empty(256, 255), []),
+        (empty(1024, 1024, np.int8).T, empty(1024, 1024, np.int8).T, [0, 1]),
+        (empty(512, 1024), empty(1024, 1024, np.int8).T, []),
+        (np.broadcast_to(empty(1, 1023), (1024, 1023)), empty(1024, 1024)[:, :-1], []),
+    ],
+)
+def test_an_operand_is_repacked_if_it_is_slow_and_read_often(x, w, repacked):
+    assert sweeps(linear, x, w) == {(REPACKED, position) for position in repacked}
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "is_stored"), [(2048, 1024, True), (2048, 512, False), (16, 512, True)]
+)
+def test_a_product_is_stored_if_that_is_faster_than_computing_it_again(rows, depth, is_stored):
+    arrays = empty(rows, depth), empty(4096, depth), empty(1, 4096)
+    assert sweeps(centred, *arrays) == ({(SPREAD_BACK, None)} if is_stored else set())
+    assert not sweeps(lambda x, w, c: centred(x, w, c).sum(-1), *arrays)
+
+
+@pytest.mark.parametrize("options", [{"config": {"stages": 3}}, {"batch_invariant": True}])
+def test_options_that_fix_the_kernel_keep_it(options, at_any_size):
+    f, x = gemmc.jit(linear, **options), array(8, 15)
+    assert sweeps(linear, x, x)
+    assert not isinstance(f._specialize(f._trace((x, x), (), None)), KernelSequence)
+
+
+@pytest.mark.parametrize(
+    ("target", "x", "w"),
+    [
+        ("sm_80", array(9, 37), array(37, 24).T),
+        ("sm_90a", array(32, 48, dtype=float8_e4m3fn), array(48, 16, dtype=float8_e4m3fn).T),
+    ],
+)
+def test_repacked_operands(target, x, w, at_any_size):
+    f = gemmc.jit(linear, target=target)
+    np.testing.assert_array_equal(f(x, w), widened(x) @ widened(w).T)
+    assert len(f.compile(x, w).program.variants[0].launches) == 2
+
+
+def test_a_stored_product_still_works_in_place(at_any_size):
+    x, w, c = array(6, 16), array(24, 16), array(6, 24, dtype=np.float32)
+    wanted = centred(*map(widened, (x, w, c)))
+    assert sweeps(centred, x, w, c)
+    np.testing.assert_array_equal(gemmc.jit(centred)(x, w, c, out=c), wanted)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("seed", range(8))
+def test_random_layers_of_unaligned_arrays(seed, at_any_size):
+    layer = random_layer(seed, products=1 + seed % 2)
+    layer.arguments = [np.pad(x, 1)[(slice(1, -1),) * x.ndim] for x in layer.arguments]
+    layer.check(layer.jitted(target="sm_90a")(*layer.arguments))
