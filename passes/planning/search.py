@@ -109,7 +109,9 @@ def _candidate_groups(
     for names, fields in itertools.product(forms, presets):
         family = names[0].partition(".")[0]
         candidates = _candidates(workload, target, fields, names, usual, _WARPS[family])
-        yield itertools.chain(candidates, _few_rows(workload, target, fields, usual[0]))
+        if family != "tcgen05":  # That converts no operand, so these would have no rival.
+            candidates = itertools.chain(candidates, _few_rows(workload, target, fields, usual[0]))
+        yield candidates
         if preset.keys() & _SHAPING:
             yield _candidates(workload, target, fields, names, [*usual, *SCHEDULES], _ALL_WARPS)
 
@@ -200,16 +202,20 @@ def _tiles(atom: Atom, workload: Workload) -> list[tuple[int, ...]]:
         narrowest = min(DTYPES[operand.dtype].bits for operand in workload.operands)
         counts += [16] if in_place and DTYPES[atom.lhs].bits == 4 * narrowest else [8]
     depths = [count * atom.k for count in dict.fromkeys(counts)]
+    largest = _LARGEST_AREA[atom.family]
+    if is_scaled_in_registers := bool(atom.scale_block) and not in_place:
+        depths, largest = [128, 256], 128 * 128
     extents = [_ROWS[atom.family], _COLUMNS[atom.family]]
     if 3 in workload.accumulators:
         extents[workload.accumulators.index(3)] = (192, 96, 48)
     tiles = itertools.product(*extents, depths)
     # A deeper k-tile pays only where a shallow one would be over too soon.
     is_plain = in_place and (atom.lhs, atom.rhs) == (workload.lhs.dtype, workload.rhs.dtype)
+    is_plain |= is_scaled_in_registers
     return [
         tile
         for tile in tiles
-        if tile[ROW] * tile[COLUMN] <= _LARGEST_AREA[atom.family]
+        if tile[ROW] * tile[COLUMN] <= largest
         and not (is_plain and tile[2] > depths[0] and tile[ROW] + tile[COLUMN] > _SMALL_TILE)
     ]
 

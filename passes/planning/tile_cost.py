@@ -148,7 +148,11 @@ def _epilogue_fits(candidate: Candidate) -> bool:
         + 16 * max(0, math.ceil(sum(map(_density, workload.results))) - 1)
         + 32 * (workload.epilogue_cost > 16 or bool(candidate.reductions))
     )
-    return candidate.available_registers - candidate.accumulator_registers >= min(needed, 80)
+    spare = candidate.available_registers - candidate.accumulator_registers
+    if candidate.atom.uses_tensor_memory and any(x.dtype == "i64" for x in workload.results):
+        # With less room than this, ptxas spilled as it widened and summed rows.
+        return spare >= candidate.accumulator_registers
+    return spare >= min(needed, 80)
 
 
 def _k_tile_cycles(candidate: Candidate, ctas: int) -> float:

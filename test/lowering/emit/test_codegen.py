@@ -19,6 +19,7 @@ from mlir import ir
 from support.arrays.checkpoints import checkpoint
 from support.guarded import Blank
 from support.ir.problems import PROBLEMS, STRUCTURED
+from support.products import Scaling, product
 
 import gemmc
 from gemmc.dialect.context import create_context
@@ -293,16 +294,71 @@ def test_splits_groups_gates_and_quantised_weights_assemble_cleanly(kind):
     assert (assembly.spill_bytes, assembly.warnings) == (0, ()), config
 
 
+def sass_of(assembly, folder):
+    if not (nvdisasm := find_nvidia_binary_utility("nvdisasm") or shutil.which("nvdisasm")):
+        pytest.skip("nvdisasm is not installed")
+    (cubin := folder / "kernel.cubin").write_bytes(assembly.cubin)
+    return subprocess.check_output([nvdisasm, "--print-code", cubin], text=True, timeout=120)
+
+
 @pytest.mark.parametrize("kind", ["stream_k", "groups_of_rows"])
 def test_the_mainloop_keeps_its_descriptors_in_uniform_registers(kind, tmp_path):
     """If ptxas cannot prove a loop's bounds uniform, it moves each one there before its wgmma."""
-    if not (nvdisasm := find_nvidia_binary_utility("nvdisasm") or shutil.which("nvdisasm")):
-        pytest.skip("nvdisasm is not installed")
-    (cubin := tmp_path / "kernel.cubin").write_bytes(assembled(kind)[0].cubin)
-    sass = subprocess.check_output([nvdisasm, "--print-code", cubin], text=True, timeout=120)
+    sass = sass_of(assembled(kind)[0], tmp_path)
     opcodes = " ".join(re.findall(r"\b(?:HGMMA|R2UR)\b", sass))
     assert "HGMMA HGMMA" in opcodes
     assert not re.search(r"HGMMA (R2UR )+HGMMA", opcodes)
+
+
+def block_scaled(dtype, block, scale_dtype, swizzled):
+    return product(dtype, dtype, *[Scaling(1, block, scale_dtype, swizzled=swizzled)] * 2)
+
+
+NVFP4 = block_scaled("e2m1", 16, "e4m3", swizzled=True)
+
+
+@pytest.mark.parametrize(
+    ("case", "target", "tile", "stages", "mmas", "instructions"),
+    [
+        (product("bf16", "bf16"), "sm_100a", (128, 256, 64), 6, 4, 44),
+        (NVFP4, "sm_100a", (128, 256, 256), 5, 4, 85),
+        (NVFP4, "sm_120a", (128, 128, 128), 4, 32, 85),
+    ],
+    ids=str,
+)
+def test_blackwell_s_mainloops_are_like_cutlass_s(
+    case, target, tile, stages, mmas, instructions, tmp_path
+):
+    """The counts are from the SASS of the CUTLASS kernels that test the simulator.
+
+    Those have these tiles, and no more stages.
+    """
+    kernel = case.compile(target, {"split_k": 1})
+    assert (kernel.config["tile"], kernel.config["stages"]) == (tile, stages)
+    assembly = assemble(kernel.ptx, target)
+    assert (assembly.spill_bytes, assembly.warnings) == (0, ())
+    loop = min((x for x in loops_of(sass_of(assembly, tmp_path)) if "MMA" in x), key=len)
+    assert loop.count("MMA") == mmas and loop.count(";") <= 1.1 * instructions
+
+
+def loops_of(sass):
+    for branch in re.finditer(r"BRA.*`\((\S+)\) ;", sass):
+        yield sass[sass.index(f"{branch[1]}:") : branch.end()]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("target", ["sm_100a", "sm_120a"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        block_scaled("e4m3", 32, "e8m0", swizzled=True),
+        block_scaled("e2m1", 16, "e4m3", swizzled=False),
+    ],
+    ids=str,
+)
+def test_block_scales_assemble_cleanly(case, target):
+    assembly = assemble(case.compile(target).ptx, target)
+    assert (assembly.spill_bytes, assembly.warnings) == (0, ())
 
 
 @pytest.fixture(scope="module")
