@@ -41,7 +41,8 @@ def test_sums_in_tensor_memory(case, target, config):
 
 @cases(
     on("120a", BF16, product("e4m3", "e5m2")),
-    on("(100a) 121a", product("b1", "b1", count=1029), product("i4", "u4")),
+    on("(100a) 121a", product("b1", "b1", count=1029)),
+    on("(103a) 121a", product("i4", "u4")),
     on("100a (120a)", product("bf16", "i4", (), Scaling(1, 128, "bf16", "i8"))),
     on("103a", product("i8", "i8"), tile=(64, 64, 64)),
     on("(100a) (120a)", product("f32", "f32"), product("f64", "f64"), product("e2m1", "e2m1")),
@@ -141,6 +142,14 @@ def test_groups_gates_and_reductions(function, target, config):
         w = arrays.input(small_integers(3, 48, 72, seed=1), "bf16")
         arguments = x, w, arrays.input(np.array([5, 5, 270]), "i32")
         assert_equal(jitted(*arguments), to_numpy(jitted.reference(*arguments)))
+
+
+def test_pairs_take_a_list_of_problems():
+    function = gemmc.jit(lambda a, b: a @ b.T, target="sm_100a", config=PAIR)
+    sizes = [(130, 40, 72), (5, 72, 0)]
+    problems = [[small_integers(x, k).astype(np.float16) for x in (m, n)] for m, n, k in sizes]
+    for (a, b), found in zip(problems, function.grouped(problems), strict=True):
+        assert_equal(found, a.astype(np.float32) @ b.T)
 
 
 @pytest.mark.parametrize("target", ["sm_100a", "sm_120a"])
