@@ -49,6 +49,8 @@ def _session_environment(pytestconfig, tmp_path_factory):
         if not os.environ.get("GEMMC_CACHE_DIR"):
             patch.setenv("GEMMC_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("GEMMC_COMPILE_AHEAD", "0")
+        # The tests are for a GPU's own target, also where that would fail its check.
+        patch.setenv("GEMMC_NATIVE", os.environ.get("GEMMC_NATIVE") or "1")
         patch.setenv("GEMMC_DEVICE", "cuda" if pytestconfig.getoption("--gpu") else "simulator")
         yield
 
@@ -77,9 +79,9 @@ def _kernels_keep_to_proven_forms(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _blackwell_targets_need_their_own_gpu(request):
+def _exact_targets_need_their_own_gpu(request):
     target = getattr(request.node, "callspec", None) and request.node.callspec.params.get("target")
-    if request.config.getoption("--gpu") and re.fullmatch(r"sm_\d{3}a", str(target)):
+    if request.config.getoption("--gpu") and re.fullmatch(r"sm_\d+a", str(target)):
         from gemmc.runtime.devices import device_for
 
         if f"({target.removesuffix('a')})" not in device_for([]).name:

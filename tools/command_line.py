@@ -9,7 +9,6 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from importlib import metadata
 from typing import Any, NoReturn
 
 from gemmc.dialect.hardware.targets import TARGETS
@@ -18,6 +17,7 @@ from gemmc.frontend.compile.compiler import check_target
 from gemmc.frontend.compile.isolation import Crash, run_isolated
 from gemmc.frontend.compile.parsing import did_you_mean
 from gemmc.runtime.errors import Error
+from gemmc.runtime.support.release import version
 from gemmc.tools.launch import INTERRUPTED
 
 AXES = ("m", "n", "k", "batch")
@@ -76,11 +76,7 @@ class Parser(argparse.ArgumentParser):
 
 class _Version(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
-        try:
-            version = metadata.version("gemmc")
-        except metadata.PackageNotFoundError:
-            version = "source tree"
-        print(f"{parser.prog} (gemmc {version})")
+        print(f"{parser.prog} (gemmc {version()})")
         parser.exit()
 
 

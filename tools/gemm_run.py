@@ -25,6 +25,7 @@ from gemmc.dialect.analysis.signature import (
     signature_of,
 )
 from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.function_attrs import TARGET
 from gemmc.dialect.plan.workload import K, Sizes
 from gemmc.dialect.rules.signature import for_caller
 from gemmc.frontend.compile import compiler
@@ -171,7 +172,8 @@ def _check_work(function: ir.OpView, sizes: Sizes) -> None:
 
 def _compile(module: ir.Module, function: ir.OpView, sizes: Sizes) -> Kernel:
     """One variant, for the pitches of dense arrays. It lowers a copy: the reference needs this."""
-    compiler.default_target(module, compiler.local_target())
+    if TARGET not in function.attributes:
+        compiler.default_target(module, compiler.local_target())
     real = dense_alignments(function, sizes, alignments(function, sizes))
     compiler.set_alignments(function, real)
     return Kernel(compile_module(compiler.copy_of(module)))

@@ -11,7 +11,6 @@ import hashlib
 import importlib.util
 import os
 import re
-import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,8 +18,8 @@ from gemmc.runtime.errors import Error
 from gemmc.runtime.format import kernel_file
 from gemmc.runtime.support import files
 from gemmc.runtime.support.environment import cache_folder, make_cache_folder, whole_number
+from gemmc.runtime.support.release import source_digest
 
-_COMPILER_FOLDERS = ("dialect", "frontend", "lowering", "passes", "runtime")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.(kernel|workload)")
 _DEFAULT_MIB = 1024
@@ -77,21 +76,7 @@ def _checksum(name: str, contents: bytes) -> bytes:
 
 @functools.cache
 def _compiler_identity() -> str:
-    digest = hashlib.sha256(repr(_mlir_identity()).encode())
-    package = os.path.dirname(str(sys.modules["gemmc"].__file__))
-    # Not `pathlib`, which would take longer than the hash.
-    sources = [
-        os.path.join(parent, name)
-        for part in _COMPILER_FOLDERS
-        for parent, _, names in os.walk(os.path.join(package, part))
-        for name in names
-        if name.endswith(".py")
-    ]
-    for path in sorted(sources):
-        with open(path, "rb", buffering=0) as source:
-            digest.update(f"\0{path.removeprefix(package)}\0".encode())
-            digest.update(source.read())
-    return digest.hexdigest()
+    return repr((_mlir_identity(), source_digest()))
 
 
 def _mlir_identity() -> list[object]:

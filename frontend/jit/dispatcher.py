@@ -183,7 +183,7 @@ class Dispatcher:
         if (target or self.target) and all(view.device is None for view in call.views):
             return None
         device = device_for(call.views)
-        return device.card if device.target == self._target_for(call, target) else None
+        return device.card if self._target_for(call, target) in device.targets else None
 
     def _target_for(self, call: Call, target: str | None) -> str:
         if target is not None:

@@ -19,7 +19,8 @@ from gemmc.frontend.torch_backend.nodes import Refusal, Rule, aten, example, pac
 from gemmc.frontend.tracing.functions import where
 from gemmc.frontend.tracing.matmul_functions import matmul, scale
 from gemmc.frontend.tracing.shape_functions import split
-from gemmc.runtime.devices.gpu import target_for
+from gemmc.runtime.devices.architectures import model_of
+from gemmc.runtime.devices.default_target import target_for
 
 _SCALE_BLOCK = 128
 
@@ -50,7 +51,8 @@ def describe(node: Node) -> str:
 def target_of(node: Node) -> str | None:
     """What a product on a GPU compiles for."""
     device = example(node).device
-    return target_for(torch.cuda.get_device_capability(device)) if device.type == "cuda" else None
+    is_served = device.type == "cuda" and model_of(device.index).targets
+    return target_for(device.index) if is_served else None
 
 
 def rule_for(node: Node) -> Rule:

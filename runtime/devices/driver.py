@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -37,12 +38,35 @@ def gpu_unavailable_reason() -> str | None:
     return None if count else "the NVIDIA driver offers no GPU"
 
 
+def require_gpus(ordinal: int) -> None:
+    if reason := gpu_unavailable_reason():
+        raise Error(f"cannot use cuda:{ordinal}: {reason}")
+
+
+def use_device(number: int) -> None:
+    """Makes this GPU the first, for every process that starts CUDA from here on."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None and number >= len(visible.split(",")):
+        raise Error(f"there is no GPU {number}: CUDA_VISIBLE_DEVICES is '{visible}'")
+    os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[number] if visible else str(number)
+
+
 def call(function: str, *args: Any) -> Any:
     """Calls the driver and returns its result, if it has one."""
     status, *results = getattr(bindings(), function)(*args)
     if status:
         raise failure(function, status)
     return results[0] if results else None
+
+
+def device_attribute(device: Any, name: str) -> int:
+    key = getattr(bindings().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(call("cuDeviceGetAttribute", key, device))
+
+
+def cuda_version() -> str:
+    """The latest CUDA that the driver serves."""
+    return "{}.{}".format(*divmod(call("cuDriverGetVersion") // 10, 100))
 
 
 def failure(function: str, status: Any) -> Error:

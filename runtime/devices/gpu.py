@@ -7,13 +7,15 @@ import itertools
 import threading
 from array import array
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from gemmc.runtime.card import Card
 from gemmc.runtime.devices import contexts, modules, tensor_maps
+from gemmc.runtime.devices.architectures import capability_of, model_of
 from gemmc.runtime.devices.contexts import Context, context_of, primary_context
-from gemmc.runtime.devices.driver import bindings, call, gpu_unavailable_reason
+from gemmc.runtime.devices.default_target import target_for
+from gemmc.runtime.devices.driver import bindings, call, device_attribute, require_gpus
 from gemmc.runtime.devices.frames import early_attribute
 from gemmc.runtime.devices.interface import BoundLaunch, Entry, HostCall, TiledTensor
 from gemmc.runtime.devices.streams import Counters, capture_id
@@ -74,8 +76,7 @@ class StagedCall:
 
 def open_gpu(ordinal: int, stream: int = 0) -> Gpu:
     """In the stream's context, or in the primary one if the stream has none on this GPU."""
-    if reason := gpu_unavailable_reason():
-        raise Error(f"cannot use cuda:{ordinal}: {reason}")
+    require_gpus(ordinal)
     context = context_of(stream)
     return _gpus.get((ordinal, context)) or _open(ordinal, context)
 
@@ -92,14 +93,6 @@ def _open(ordinal: int, context: Context | None) -> Gpu:
             else:
                 _gpus[ordinal, context] = _open(ordinal, primary_context(ordinal))
         return _gpus[ordinal, context]
-
-
-def target_for(capability: modules.Capability) -> str | None:
-    """A newer GPU gets sm_89, the latest target whose PTX runs on whatever comes after it."""
-    if capability == (9, 0):
-        return "sm_90a"
-    portable = ("sm_89", "sm_86", "sm_80")
-    return next((t for t in portable if modules.capability_of(t) <= capability), None)
 
 
 def _launch(bound: BoundLaunch, stream: int) -> None:
@@ -121,20 +114,13 @@ def _launch(bound: BoundLaunch, stream: int) -> None:
 class Gpu:
     def __init__(self, ordinal: int, context: int) -> None:
         self._cuda = bindings()
-        self._device = device = call("cuDeviceGet", ordinal)
-        attribute = self._attribute
-        major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
-        model = call("cuDeviceGetName", 128, device).partition(b"\0")[0].decode(errors="replace")
+        self._attribute = attribute = partial(device_attribute, call("cuDeviceGet", ordinal))
+        model = model_of(ordinal)
+        model.check_supported(ordinal)
         self.ordinal = ordinal
-        self.name = f"{model} (sm_{major}{minor})"
-        self._capability = (major, minor)
-        target = target_for(self._capability)
-        if target is None:
-            raise Error(
-                f"cuda:{ordinal} is {self.name}, and gemmc needs sm_80 or newer; "
-                "GEMMC_DEVICE=simulator runs host arrays on the CPU"
-            )
-        self.target = target
+        self.name = str(model)
+        self.targets = model.targets
+        self._capability = model.capability
         self.l2_bytes = attribute("L2_CACHE_SIZE")
         self._shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.context = context
@@ -152,6 +138,10 @@ class Gpu:
         self.counters = Counters(self.setting_up)
 
     @cached_property
+    def target(self) -> str:
+        return target_for(self.ordinal)
+
+    @cached_property
     def card(self) -> Card:
         clusters: tuple[int, ...] = ()
         if self._attribute("CLUSTER_LAUNCH"):
@@ -162,24 +152,20 @@ class Gpu:
         bandwidth = 2 * transfers * self._attribute("GLOBAL_MEMORY_BUS_WIDTH") // 8
         return Card(self.name, self._sm_count, self.l2_bytes, hertz, bandwidth, clusters)
 
-    def _attribute(self, name: str) -> int:
-        key = getattr(self._cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(call("cuDeviceGetAttribute", key, self._device))
-
     def refusal(self, variant: Variant) -> str | None:
-        wanted = modules.capability_of(variant.target)
+        wanted = capability_of(variant.target)
         exact = variant.target.endswith("a")
         if self._capability < wanted or (exact and self._capability != wanted):
             scope = "that architecture only" if exact else "that architecture and newer ones"
             return (
                 f"code for {variant.target} runs on {scope}, and this GPU is {self.name}; "
-                f"compile for {self.target}"
+                f"compile for {self.targets[0]}"
             )
         needed = max((launch.shared_bytes for launch in variant.launches), default=0)
         if needed > self._shared_bytes:
             return (
                 f"the code for {variant.target} needs {needed} bytes of shared memory a CTA, "
-                f"and {self.name} has {self._shared_bytes}; compile for {self.target}"
+                f"and {self.name} has {self._shared_bytes}; compile for {self.targets[0]}"
             )
         return None
 

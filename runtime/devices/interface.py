@@ -69,8 +69,12 @@ class HostCall(Protocol):
 
 class Device(Protocol):
     name: str
-    target: str
-    """What to compile for."""
+    targets: tuple[str, ...]
+    """Those that `target` may be, the best first."""
+
+    @property
+    def target(self) -> str:
+        """What to compile for. The first to ask may wait for a check of the GPU."""
 
     @property
     def card(self) -> Card | None:

@@ -5,22 +5,16 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from gemmc.runtime.devices.driver import bindings, call, failure
+from gemmc.runtime.devices.architectures import Capability, capability_of
+from gemmc.runtime.devices.driver import bindings, call, cuda_version, failure
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format.description import Launch, Variant
-
-Capability = tuple[int, int]
 
 _LOG_BYTES = 4096
 _PORTABLE_CLUSTER = 8
 # A kernel that does nothing, to ask the driver about.
 _PROBE = b".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry probe()\n{\nret;\n}\n\0"
 _VERSION = r"version \d+\.\d+"
-
-
-def capability_of(target: str) -> Capability:
-    """(8, 6) for `sm_86`."""
-    return divmod(int(target.removeprefix("sm_").removesuffix("a")), 10)
 
 
 def load_module(variant: Variant, capability: Capability) -> Any:
@@ -42,9 +36,8 @@ def load_module(variant: Variant, capability: Capability) -> Any:
     image = variant.ptx.encode() + b"\0"
     status, module = cuda.cuModuleLoadDataEx(image, len(options), options, [log, len(log)])
     if status == cuda.CUresult.CUDA_ERROR_UNSUPPORTED_PTX_VERSION:
-        major, minor = divmod(call("cuDriverGetVersion") // 10, 100)
         raise Error(
-            f"the driver, for CUDA {major}.{minor}, is too old for this kernel's PTX "
+            f"the driver, for CUDA {cuda_version()}, is too old for this kernel's PTX "
             f"({', '.join(re.findall(_VERSION, variant.ptx))}); update it, or compile for sm_86 "
             "or sm_80, whose kernels need only CUDA 12.2"
         )

@@ -32,6 +32,7 @@ class SimulatorError(Error):
 class SimulatedDevice:
     name = "the simulator"
     target = "sm_90a"
+    targets: tuple[str, ...] = (target,)
     card = None
 
     def refusal(self, variant: Variant) -> str | None:

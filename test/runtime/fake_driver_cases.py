@@ -25,7 +25,9 @@ def new_ptx(request):
         ("ampere", "sm_80"),
         ("orin", "sm_86"),
         ("ada", "sm_89"),
-        ("blackwell", "sm_89"),
+        ("blackwell", "sm_120a"),
+        ("b200", "sm_100a"),
+        ("thor", "sm_89"),
     ],
 )
 def test_each_gpu_has_a_target_and_runs_sm_80_code(gpu, target):
@@ -76,7 +78,7 @@ def test_arrays_on_two_devices_are_named():
 @pytest.mark.parametrize(
     ("target", "gpu", "message"),
     [
-        ("sm_90a", "blackwell", "sm_90a runs on that architecture only.*compile for sm_89"),
+        ("sm_90a", "blackwell", "sm_90a runs on that architecture only.*compile for sm_120a"),
         ("sm_89", "ampere", "sm_89 runs on that architecture and newer.*compile for sm_80"),
         ("sm_80", "ada", r"needs 147456 bytes of shared memory a CTA, and ada \S+ has 101376"),
     ],

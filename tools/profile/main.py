@@ -12,6 +12,8 @@ from gemmc.dialect.plan.config import Config
 from gemmc.frontend.cache import tuning_store
 from gemmc.frontend.compile.isolation import worker_limit
 from gemmc.frontend.jit.kernels import CompileJob, Programs, must_persist
+from gemmc.runtime.devices.check_verdicts import check_again
+from gemmc.runtime.devices.driver import use_device
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format.description import Program
 from gemmc.tools.calibrate.main import calibrate
@@ -19,7 +21,7 @@ from gemmc.tools.launch import INTERRUPTED
 from gemmc.tools.profile.cli.options import CUBLAS, GEMMC, Options, parse_options
 from gemmc.tools.profile.cli.sweep_flags import GROUPED, as_text
 from gemmc.tools.profile.cli.values import warn
-from gemmc.tools.profile.plan.jobs import Gap, Job, JobPlanner
+from gemmc.tools.profile.plan.jobs import Gap, Job, JobPlanner, named_target
 from gemmc.tools.profile.plan.kernel_names import layout_letters, problem_name
 from gemmc.tools.profile.plan.sweep import Request, Sweep
 from gemmc.tools.profile.report.output import Output
@@ -36,7 +38,7 @@ from gemmc.tools.profile.rows import (
     flops_of,
 )
 from gemmc.tools.profile.run.measuring import Entry, Task, measure
-from gemmc.tools.profile.worker import DeviceInfo, Worker, describe_device, use_device
+from gemmc.tools.profile.worker import DeviceInfo, Worker, describe_device
 
 # Planning takes time too, so rows do not wait for more jobs than these.
 _LOOKAHEAD = 64
@@ -65,7 +67,15 @@ def run(words: list[str]) -> None:
     if options.devices is not None:
         use_device(options.devices)
     with closing(Worker()) as worker:
-        device = worker.run(describe_device)
+        if options.check_gpu:
+            has_passed, verdict = worker.run(check_again, 0)
+            if not has_passed:
+                raise Error(verdict)
+            output.say(verdict)
+            return
+        device = worker.run(describe_device, named_target(options))
+        if device.notice:
+            warn(device.notice)
         if options.devices and not device.is_gpu:
             raise Error(f"--devices={options.devices}: there is no such GPU")
         if options.device_info:

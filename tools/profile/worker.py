@@ -19,17 +19,18 @@ from gemmc.dialect.hardware.targets import Target
 from gemmc.frontend.compile.isolation import Child
 from gemmc.runtime import device_for
 from gemmc.runtime.card import Card
-from gemmc.runtime.errors import Error
+from gemmc.runtime.devices.default_target import Choice, default_for
 
 T = TypeVar("T")
 
 
 class DeviceInfo(NamedTuple):
-    """The simulator has no card."""
+    """The simulator has no card. `notice` says why the target is not the GPU's own."""
 
     name: str
     target: str
     card: Card | None = None
+    notice: str = ""
 
     @property
     def is_gpu(self) -> bool:
@@ -48,17 +49,14 @@ class DeviceInfo(NamedTuple):
         return max(flops / peak, moved / card.dram_bytes_per_second)
 
 
-def describe_device() -> DeviceInfo:
+def describe_device(named: str = "") -> DeviceInfo:
+    """A user who has `named` a target does not wait for a check of the GPU."""
     device = device_for([])
-    return DeviceInfo(device.name, device.target, device.card)
-
-
-def use_device(number: int) -> None:
-    """Makes this GPU the first, for every process that starts from here on."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is not None and number >= len(visible.split(",")):
-        raise Error(f"there is no GPU {number}: CUDA_VISIBLE_DEVICES is '{visible}'")
-    os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[number] if visible else str(number)
+    if named or device.card is None:
+        choice = Choice(named if named in device.targets else device.targets[0])
+    else:
+        choice = default_for(0)
+    return DeviceInfo(device.name, choice.target, device.card, choice.notice)
 
 
 class Worker:

@@ -7,6 +7,7 @@ import pytest
 from support.kernels import tiny
 
 from gemmc.runtime import Kernel, device_for, timing
+from gemmc.runtime.devices.architectures import capability_of
 
 torch = pytest.importorskip("torch")
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cuda_build_of_pytorch")]
@@ -121,7 +122,7 @@ def test_a_call_from_backward(request):
 
 def test_the_cubin_runs_in_preference_to_the_ptx(tmp_path):
     target = device_for([]).target
-    if torch.cuda.get_device_capability()[0] > 9:
+    if capability_of(target)[0] != torch.cuda.get_device_capability()[0]:
         pytest.skip("this GPU has no target of its own")
     # The PTX that goes with this cubin stores y, so a fallback would show.
     variant = tiny.axpy_variant(

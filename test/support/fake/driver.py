@@ -9,6 +9,7 @@ import contextlib
 import ctypes
 import functools
 import itertools
+import os
 import re
 import threading
 import traceback
@@ -22,7 +23,7 @@ from gemmc import simulator
 from gemmc.runtime.views import aligned_bytes
 
 INVALID_VALUE, INVALID_IMAGE, INVALID_CONTEXT, INVALID_PTX, ILLEGAL_ADDRESS = 1, 200, 201, 218, 700
-UNSUPPORTED_PTX_VERSION, CAPTURE_UNSUPPORTED, UNKNOWN = 222, 900, 999
+OUT_OF_MEMORY, UNSUPPORTED_PTX_VERSION, CAPTURE_UNSUPPORTED, UNKNOWN = 2, 222, 900, 999
 SM_COUNT = 4
 BLOCKS_PER_SM = 2
 L2_BYTES = 1024
@@ -45,6 +46,8 @@ MODELS = {
     "ada": Model(8, 9, 99 * 1024),
     "blackwell": Model(12, 0, 99 * 1024),
     "turing": Model(7, 5, 64 * 1024),
+    "b200": Model(10, 0, 227 * 1024),
+    "thor": Model(11, 0, 227 * 1024),
 }
 
 
@@ -161,6 +164,12 @@ def host_address(address, size):
 
 @export(c_uint, needs_context=False)
 def cuInit(flags):
+    if first := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        name, model = list(MODELS.items())[int(first)]
+        MODELS.clear()
+        MODELS[name] = model
+        contexts.clear()
+        contexts[100] = Context(0, 0)
     return INVALID_VALUE if flags else 0
 
 

@@ -140,6 +140,7 @@ class Options:
         Sequence[str], Flag(list_of(_operation), ", ".join(_OPERATIONS), ("function",))
     ] = ()
     device_info: Annotated[bool, _switch("describe the device, and stop")] = False
+    check_gpu: Annotated[bool, _switch("check the GPU's native kernels, and stop")] = False
     calibrate: Annotated[bool, _switch("fit the cost model to this GPU, and stop")] = False
     calibration_seconds: Annotated[int, Flag(positive, "about how long that times kernels")] = 180
 
@@ -337,6 +338,8 @@ def _check_together(options: Options, given: set[str]) -> None:
     if options.calibrate and (others := sorted(given - _CALIBRATION_FLAGS)):
         found = "an input" if others[0] == "input" else spelled(others[0])
         raise Error(f"--calibrate chooses its own problems, and cannot take {found}")
+    if options.check_gpu and given - {"check_gpu", "devices"}:
+        raise Error("--check-gpu chooses its own kernels, and takes only --devices")
     if options.append and not options.output:
         warn("--append has no effect without --output")
 

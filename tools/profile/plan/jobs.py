@@ -94,13 +94,17 @@ class Gap(NamedTuple):
     reason: NoKernel
 
 
+def named_target(options: Options) -> str:
+    number = options.compute_capability
+    return target_numbered(number) if number else options.target
+
+
 class JobPlanner:
     def __init__(self, options: Options, device: DeviceInfo) -> None:
         self._options = options
         self._device = device
         self._function = UserFunction(options.input) if options.input else None
-        number = options.compute_capability
-        self._target = target_numbered(number) if number else options.target
+        self._target = named_target(options)
 
     def plan(self, request: Request) -> Iterator[Job | Gap]:
         operation = request.operation or GEMM
