@@ -162,7 +162,7 @@ func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>) -> tensor<?x?xf32> attrib
 
 // -----
 
-// expected-error @below {{the function cannot have 'gemm.stages'; its gemm attributes: gemm.target, gemm.config, gemm.swapped}}
+// expected-error @below {{the function cannot have 'gemm.stages'; its gemm attributes: gemm.target, gemm.card, gemm.config, gemm.swapped}}
 func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>) -> tensor<?x?xf32> attributes {gemm.stages = 3} {
   %c = "gemm.matmul"(%a, %b) : (tensor<?x?xf16>, tensor<?x?xf16>) -> tensor<?x?xf32>
   return %c : tensor<?x?xf32>
