@@ -43,6 +43,8 @@ class DType:
     beyond: Literal["inf", "nan"] | None = None
     # The type that a kernel widens a packed one to, if it can.
     unpacked: str | None = None
+    # The value of each code, for a float that has no fields.
+    table: tuple[float, ...] = ()
 
     @property
     def packed(self) -> bool:
@@ -88,6 +90,8 @@ class DType:
         """Its greatest finite value, which for an integer type is an `int`."""
         if self.kind != "float":
             return 1 if self.kind == "bool" else (1 << self.digits) - 1
+        if self.table:
+            return max(self.table)
         special = 1 << self.mantissa if self.beyond == "inf" else self.beyond == "nan"
         return self.magnitude((1 << self.exponent + self.mantissa) - 1 - special)
 
@@ -138,6 +142,14 @@ class DType:
 
 _ANY_USE, _FP8_USES = (OPERAND, SCALE, ZERO, RESULT), (OPERAND, RESULT, QUANTIZED)
 _E4M3_USES = (*_FP8_USES, SCALE)
+# QLoRA's quantiles of a normal distribution, in f32. A kernel rounds them to the other operand's
+# type, so the record claims bf16's mantissa: either 16-bit float then counts as holding them.
+_NF4 = (
+    *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
+    *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
+    *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
+    *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+)
 DTYPES: dict[str, DType] = {
     row.name: row
     for row in (
@@ -168,6 +180,7 @@ DTYPES: dict[str, DType] = {
             mantissa=1,
             unpacked="f16",
         ),
+        DType("nf4", 4, "float", (OPERAND,), "!gemm.nf4", mantissa=7, unpacked="f16", table=_NF4),
         DType("b1", 1, "unsigned", (OPERAND,), "i1"),
     )
 }

@@ -19,6 +19,8 @@ _COMBINERS: dict[str, Any] = {"sum": np.add, "max": np.maximum, "min": np.minimu
 
 def _value_of_each_code(dtype: DType) -> Array:
     half = 1 << dtype.bits - 1
+    if dtype.table:
+        return np.array(dtype.table, np.float32)
     if dtype.kind == "float":
         magnitudes = np.array([dtype.magnitude(code) for code in range(half)], np.float32)
         return np.concatenate([magnitudes, -magnitudes])

@@ -94,6 +94,9 @@ def check_operand_types(lhs: str, rhs: str, product: int | None = None) -> None:
         problem = "the operand types are {legal:type}"
     elif "b1" in (lhs, rhs) and lhs != rhs:
         problem = "{bit:type} goes only with {bit:type}"
+    elif any(DTYPES[a].table and DTYPES[b].bits != 16 for a, b in ((lhs, rhs), (rhs, lhs))):
+        # Its code 0 is not zero, so the other operand must be zero past the end of K.
+        problem = "a table's values go only with f16 or bf16"
     else:
         return
     template = "{op} cannot multiply {lhs:type} x {rhs:type}; " + problem

@@ -15,7 +15,7 @@ from gemmc.frontend.tracing.graph import Graph
 from gemmc.frontend.tracing.trace import Trace
 from gemmc.runtime.arrays import ArrayView
 from gemmc.runtime.support.bounded_cache import BoundedCache
-from gemmc.runtime.weights import PARTS, Encoding, Weight
+from gemmc.runtime.weights import Encoding, Weight
 
 _MAX_SPELLINGS = 64
 
@@ -117,11 +117,12 @@ class Binder:
         )
 
     def names(self, values: Sequence[Any], keywords: tuple[str, ...]) -> tuple[str, ...]:
-        weights = {at: v.array_count for at, v in enumerate(values) if isinstance(v, Encoding)}
-        extra = range(len(values) - sum(weights.values()) - len(keywords) - len(self._positional))
+        weights = {at: v.parts for at, v in enumerate(values) if isinstance(v, Encoding)}
+        arrays = sum(map(len, weights.values()))
+        extra = range(len(values) - arrays - len(keywords) - len(self._positional))
         names: list[str] = []
         for name in (*self._positional, *(f"{self._variadic}{i}" for i in extra), *keywords):
-            names += [name, *(f"{name}_{part}" for part in PARTS[: weights.get(len(names), 0)])]
+            names += [name, *(f"{name}_{part}" for part in weights.get(len(names), ()))]
         return tuple(names)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from gemmc.dialect.plan.workload import WHOLE
 from gemmc.dialect.rules.graph import ARGUMENT, PER_GROUP, Node, Packing, ProductOptions
 from gemmc.dialect.rules.operands import BIT_OPS
@@ -62,7 +64,7 @@ def per_group(v: Tracer, ends: Tracer) -> Tracer:
 def unpack(x: Tracer, dtype: str, axis: int = -1, count: int | None = None) -> Tracer:
     """The elements that an integer array's bits hold along `axis`, lowest bits first.
 
-    `dtype` is "i4", "u4", "e2m1" or "b1". `count` keeps only the first so many.
+    `dtype` is "i4", "u4", "e2m1", "nf4" or "b1". `count` keeps only the first so many.
     """
     value = _matrix("unpack", x, min_rank=1)
     if not isinstance(dtype, str) or dtype not in _PACKED_TYPES:
@@ -77,12 +79,17 @@ def unpack(x: Tracer, dtype: str, axis: int = -1, count: int | None = None) -> T
     return Tracer(record_matmul.unpacked(value, dtype, packing, origin_of(x)), "unpack")
 
 
-def unpack_weight(values: Tracer, encoding: Encoding) -> Tracer:
-    packing = Packing(-1, None, encoding.interleaved)
-    value = _matrix("unpack", values, min_rank=2)
-    return Tracer(
-        record_matmul.unpacked(value, encoding.element, packing, origin_of(values)), "unpack"
-    )
+def decoded(encoding: Encoding, arrays: Iterator[Tracer]) -> Tracer:
+    """The matrix that a weight stands for. It takes as many of the `arrays` as the weight has."""
+    values, scales = next(arrays), next(arrays)
+    if DTYPES[encoding.element].packed:
+        packing = Packing(-1, None, encoding.interleaved)
+        value = _matrix("unpack", values, min_rank=2)
+        codes = record_matmul.unpacked(value, encoding.element, packing, origin_of(values))
+        values = Tracer(codes, "unpack")
+    zero = next(arrays) if encoding.zero is None else encoding.zero or None
+    matrix = scale(values, scales, encoding.block, zero)
+    return scale(matrix, next(arrays), (None, None)) if encoding.has_global_scale else matrix
 
 
 def scale(

@@ -14,10 +14,9 @@ from gemmc.frontend.errors import PYTHON_TERMS, Site, error_at, in_python_terms
 from gemmc.frontend.tracing.arguments import Argument, Number, Static
 from gemmc.frontend.tracing.closure_guard import Dependencies
 from gemmc.frontend.tracing.graph import Graph, Recorder, Value, recording
-from gemmc.frontend.tracing.matmul_functions import scale, unpack_weight
+from gemmc.frontend.tracing.matmul_functions import decoded
 from gemmc.frontend.tracing.tracer import Tracer, operand_of
 from gemmc.runtime.arrays import ArrayView
-from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.weights import Encoding
 
 
@@ -96,14 +95,7 @@ def _stand_in(recorder: Recorder, argument: Placeholder, position: int) -> Trace
 def _with_weights(values: Iterator[Any]) -> Iterator[Any]:
     """Makes each encoding, and the arrays that follow it, the one matrix that they stand for."""
     for value in values:
-        if not isinstance(value, Encoding):
-            yield value
-            continue
-        elements, scales = next(values), next(values)
-        if DTYPES[value.element].packed:
-            elements = unpack_weight(elements, value)
-        zero = next(values) if value.zero is None else value.zero or None
-        yield scale(elements, scales, value.block, zero)
+        yield decoded(value, values) if isinstance(value, Encoding) else value
 
 
 def _definition_site(function: object) -> Site | None:

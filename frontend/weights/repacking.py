@@ -1,4 +1,4 @@
-"""Rearranges 4-bit codes and scales, in an array's own library and on its own device."""
+"""Rearranges codes and scales, in an array's own library and on its own device."""
 
 from __future__ import annotations
 
@@ -31,7 +31,8 @@ def with_array_operations(
 
     on_host = {name: library_of(array).to_numpy(array) for name, array in arrays.items()}
     weight = repack({**tensors, **on_host})
-    return replace(weight, arrays=tuple(map(returned, weight.arrays)))
+    order = None if weight.order is None else returned(weight.order)
+    return replace(weight, arrays=tuple(map(returned, weight.arrays)), order=order)
 
 
 def transposed(array: Any) -> Any:
@@ -52,9 +53,17 @@ def column_major_copy(array: Any, dtype: str | None = None) -> Any:
     return transposed(row_major_copy(transposed(array), dtype))
 
 
-def codes_of(words: Any) -> Any:
-    """One u8 for each nibble along the last axis, lowest first."""
+def broadcast_copy(array: Any, shape: tuple[int, ...]) -> Any:
+    copy = _empty(array, shape)
+    copy[...] = array
+    return copy
+
+
+def codes_of(words: Any, bits: int = 4) -> Any:
+    """One u8 for each nibble or byte along the last axis, lowest first."""
     pairs = bytes_along(words, -1)
+    if bits == 8:
+        return pairs
     codes = _empty(pairs, (*pairs.shape[:-1], 2 * pairs.shape[-1]))
     codes[..., 0::2], codes[..., 1::2] = pairs & 15, pairs >> 4
     return codes
@@ -77,6 +86,26 @@ def interleaved(values: Any) -> Any:
         )
         result[..., byte] = low | high << 4
     return result.reshape(values.shape)
+
+
+def plain_bytes(weight: Weight) -> Any:
+    """A weight's values as bytes, `[..., N, K * bits / 8]`, with K in the checkpoint's order."""
+    values, bits = weight.arrays[0], DTYPES[weight.encoding.element].bits
+    codes = codes_of(reinterpreted(values, "u8"), bits)
+    if weight.encoding.interleaved:
+        runs = codes.reshape(*codes.shape[:-1], -1, INTERLEAVED_RUN)
+        codes = runs[..., np.argsort(INTERLEAVED_ORDER)].reshape(codes.shape)
+    if weight.order is not None:
+        codes = columns_at(codes, library_of(weight.order).to_numpy(weight.order).argsort(-1))
+    return packed(codes) if bits == 4 else row_major_copy(codes)
+
+
+def columns_at(codes: Any, order: np.ndarray[Any, Any]) -> Any:
+    """The columns of each matrix of a stack that its row of `order` names."""
+    result = _empty(codes, tuple(codes.shape))
+    for matrix in np.ndindex(order.shape[:-1]):
+        result[matrix] = codes[matrix][:, order[matrix]]
+    return result
 
 
 def _empty(like: Any, shape: tuple[int, ...], dtype: str | None = None) -> Any:

@@ -10,7 +10,8 @@ time, and a target without them gets bit operations that give the same values, w
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import struct
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from mlir import ir
@@ -304,19 +305,20 @@ def _bytes_to_bf16(pair: Scalar, signed: bool) -> Scalar:
 
 def unpack(bytes_: Value, count: int, packed: str) -> Value:
     """Widens a scalar or vector of `count` bytes to a vector of twice as many elements."""
-    word_bytes = min(count, 4)
+    dtype, word_bytes = DTYPES[packed], min(count, 4)
     words = fragments.reinterpret(
         bytes_, fragments.run_type(integer_type(8 * word_bytes), count // word_bytes)
     )
     widened = []
     for word in fragments.unpack(words, count // 4) if count > 4 else [words]:
         value = Int(word if word_bytes == 4 else llvm.zext(i32(), word))
-        widened += (
-            _to_halves(value, word_bytes)
-            if packed == "e2m1"
-            else _to_bytes(value, word_bytes, packed)
-        )
-    element = ir.F16Type.get() if packed == "e2m1" else integer_type(8)
+        if dtype.table:
+            widened += _looked_up(value, word_bytes, dtype.table)
+        elif dtype.kind == "float":
+            widened += _to_halves(value, word_bytes)
+        else:
+            widened += _to_bytes(value, word_bytes, packed)
+    element = ir.F16Type.get() if dtype.kind == "float" else integer_type(8)
     return fragments.reinterpret(fragments.pack(widened), ir.VectorType.get([2 * count], element))
 
 
@@ -336,6 +338,29 @@ def _to_bytes(word: Int, count: int, packed: str) -> list[Value]:
         four = Int(llvm.call_intrinsic(i32(), "llvm.nvvm.prmt", operands, [], []))
         results.append(four + (four & _SIGNS) * _SIGN_FILL if packed == "i4" else four)
     return [(four.narrow(16) if count == 1 else four).value for four in results]
+
+
+def _looked_up(word: Int, count: int, table: Sequence[float]) -> list[Value]:
+    """The f16 of each code. `prmt` picks four of eight bytes, so a table is four such look-ups."""
+    halves = struct.pack("<16e", *table)
+    planes = [
+        [constant(entries, i32()) for entries in struct.unpack("<4i", halves[byte::2])]
+        for byte in range(2)
+    ]
+
+    def permute(a: Scalar, b: Scalar, selector: Scalar | int) -> Scalar:
+        return a.intrinsic("nvvm.prmt", b, selector)
+
+    results = []
+    for first in range(0, count, 2):
+        codes = Scalar(word.value, i32()) >> 8 * first
+        # A code's lower three bits pick an entry of each half of the table, and its fourth a half.
+        entry, half = codes & 0x7777, (codes >> 1) & 0x4444 | 0x3210
+        low, high = (
+            permute(permute(a, b, entry), permute(c, d, entry), half) for a, b, c, d in planes
+        )
+        results += [permute(low, high, selector).value for selector in _INTERLEAVE[: count - first]]
+    return results
 
 
 def _to_halves(word: Int, count: int) -> list[Value]:

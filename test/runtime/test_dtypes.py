@@ -8,7 +8,7 @@ import pytest
 
 from gemmc.runtime.dtypes import ARRAY_TYPES, DTYPES, OPERAND, QUANTIZED, RESULT, SCALE, ZERO
 
-FLOATS = [dtype for dtype in DTYPES.values() if dtype.kind == "float"]
+FLOATS = [dtype for dtype in DTYPES.values() if dtype.kind == "float" and not dtype.table]
 
 
 def library_type(dtype):

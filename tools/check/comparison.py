@@ -102,7 +102,8 @@ def product_error(product: Matmul, k: int) -> float:
     elif names & {*FP8_TYPES} and all(DTYPES[name].bits <= 8 for name in names):
         error += FP8_SUM_ERROR * growth
     for wide, narrow in (chains, chains[::-1]):
-        if DTYPES[wide.dtype].bits == 16 > DTYPES[narrow.dtype].bits and _scaled_early(narrow):
+        is_rounded = _scaled_early(narrow) or DTYPES[narrow.dtype].table
+        if DTYPES[wide.dtype].bits == 16 > DTYPES[narrow.dtype].bits and is_rounded:
             error += SCALED_OPERAND_ULPS * 2.0 ** -DTYPES[wide.dtype].mantissa
     return error
 

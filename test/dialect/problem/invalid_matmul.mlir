@@ -25,7 +25,7 @@ func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>) -> tensor<*xf32> {
 // -----
 
 func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xi32>) -> tensor<?x?xf32> {
-  // expected-error @below {{cannot multiply f16 x i32; the operand types are f16, bf16, f32, f64, f8E4M3FN, f8E5M2, i8, ui8, i4, ui4, f4E2M1FN, i1}}
+  // expected-error @below {{cannot multiply f16 x i32; the operand types are f16, bf16, f32, f64, f8E4M3FN, f8E5M2, i8, ui8, i4, ui4, f4E2M1FN, !gemm.nf4, i1}}
   %c = "gemm.matmul"(%a, %b) : (tensor<?x?xf16>, tensor<?x?xi32>) -> tensor<?x?xf32>
   return %c : tensor<?x?xf32>
 }

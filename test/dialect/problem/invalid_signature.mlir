@@ -24,7 +24,7 @@ func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>, %x: tensor<?xf32, "sparse
 
 // -----
 
-// expected-error @below {{argument 2 has element type ui64; the types are f16, bf16, f32, f64, f8E4M3FN, f8E5M2, f8E8M0FNU, i8, ui8, i16, ui16, i32, ui32, i64, i1, i4, ui4, f4E2M1FN}}
+// expected-error @below {{argument 2 has element type ui64; the types are f16, bf16, f32, f64, f8E4M3FN, f8E5M2, f8E8M0FNU, i8, ui8, i16, ui16, i32, ui32, i64, i1, i4, ui4, f4E2M1FN, !gemm.nf4}}
 func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>, %x: tensor<?xui64>) -> tensor<?x?xf32> {
   %c = "gemm.matmul"(%a, %b) : (tensor<?x?xf16>, tensor<?x?xf16>) -> tensor<?x?xf32>
   return %c : tensor<?x?xf32>

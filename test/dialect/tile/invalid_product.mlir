@@ -20,7 +20,7 @@ func.func @f(%tile: !tile) {
 // -----
 
 func.func @f(%b: tensor<16x8xi8>) {
-  // expected-error @below {{has packed = 'b1'; it must be one of i4, u4, e2m1}}
+  // expected-error @below {{has packed = 'b1'; it must be one of i4, u4, e2m1, nf4}}
   %0 = "gemm.unpack"(%b) {packed = "b1", dim = 1} : (tensor<16x8xi8>) -> tensor<16x64xi8>
   return
 }
@@ -102,7 +102,7 @@ func.func @f(%a: tensor<64x8xf16>, %b: tensor<8x64xf16>) {
 // -----
 
 func.func @f(%a: tensor<64x64xi8>) {
-  // expected-error @below {{needs two of i4, u4, e2m1, b1 for 'packed'}}
+  // expected-error @below {{needs two of i4, u4, e2m1, nf4, b1 for 'packed'}}
   %0 = "gemm.mma"(%a, %a) {atom = "mma.m16n8k64.int4", packed = ["i4"]}
       : (tensor<64x64xi8>, tensor<64x64xi8>) -> tensor<64x64xi32>
   return

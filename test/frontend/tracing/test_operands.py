@@ -280,7 +280,7 @@ def test_gemm_rounds_and_saturates_an_integer_result(alpha, beta, dtype):
         (lambda x, q, s: scale(x @ x.T, s), "after it, broadcast and multiply"),
         (lambda x, q, s: x @ x.T + scale(x, s, (1, 32)), "only be an operand of the product"),
         (lambda x, q, s: x.T @ unpack(q, "i4"), "packed along dimension 1 .* K, .* is dimension 0"),
-        (lambda x, q, s: x @ unpack(q, "i2").T, "one of i4, u4, e2m1, b1; found 'i2'"),
+        (lambda x, q, s: x @ unpack(q, "i2").T, "one of i4, u4, e2m1, nf4, b1; found 'i2'"),
         (lambda x, q, s: x @ unpack(x, "i4").T, "array of integers.* found bf16"),
         (lambda x, q, s: x @ unpack(q + 1, "i4").T, r"takes an argument.* result of '\+'"),
         (lambda x, q, s: x @ unpack(q, "i4", axis=2).T, "from -2 to 1, found 2"),

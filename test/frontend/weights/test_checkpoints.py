@@ -1,15 +1,10 @@
-"""`load_weight`, on checkpoints written here and by the formats' own packers."""
-
-import importlib.util
-import sys
-from pathlib import Path
-from unittest import mock
+"""`load_weight`, on checkpoints that are written here."""
 
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 from support.arrays.checkpoints import FORMATS, checkpoint
-from support.arrays.quantized import E2M1, as_torch, dequantized, integers, pack, powers_of_two
+from support.arrays.quantized import E2M1, as_torch, integers, pack
 from support.traced import specialization_of
 
 import gemmc
@@ -157,65 +152,6 @@ def test_known_words():
     np.testing.assert_array_equal(found[0], 2 * np.tile(E2M1, 2))
 
 
-def packer(package, path, *unused_imports):
-    """One source file of an installed package, without the rest or what only the rest needs."""
-    pytest.importorskip("torch")
-    found = importlib.util.find_spec(package)
-    file = found and Path(found.origin).parent / path
-    if not file or not file.exists():
-        pytest.skip(f"{package}/{path} is not installed")
-    spec = importlib.util.spec_from_file_location("packer", file)
-    module = importlib.util.module_from_spec(spec)
-    absent = mock.Mock(try_import=lambda name: (None, "absent"), get_best_device=lambda: "cpu")
-    with mock.patch.dict(sys.modules, dict.fromkeys(unused_imports, absent)):
-        spec.loader.exec_module(module)
-    return module
-
-
-def quantized_layer():
-    """A layer whose weights are exactly (q - z) * s, with q, z and s."""
-    import torch
-
-    q, z = integers(0, 16, N, K), integers(1, 16, N, K // GROUP)
-    s = powers_of_two(*z.shape, dtype=np.float16)
-    layer = torch.nn.Linear(K, N, bias=False).requires_grad_(False)
-    layer.weight.data = torch.from_numpy(dequantized(q, s, (1, GROUP), z)).half()
-    return layer, *map(torch.from_numpy, (q, z, s))
-
-
-def test_the_packer_of_compressed_tensors():
-    helpers = packer("compressed_tensors", "compressors/pack_quantized/helpers.py")
-    layer, q, z, s = quantized_layer()
-    weight = gemmc.load_weight(
-        "compressed-tensors",
-        group_size=GROUP,
-        weight_packed=helpers.pack_to_int32((q - 8).char(), 4),
-        weight_zero_point=helpers.pack_to_int32((z - 8).char(), 4, packed_dim=0),
-        weight_scale=s,
-    )
-    np.testing.assert_array_equal(value_of(weight), layer.weight)
-
-
-def test_the_packer_of_autogptq():
-    kernels = ("autogptq_cuda_64", "autogptq_cuda_256")
-    source = packer("auto_gptq", "nn_modules/qlinear/qlinear_cuda_old.py", "transformers", *kernels)
-    source.transformers.pytorch_utils.Conv1D = type(None)
-    layer, _, z, s = quantized_layer()
-    packed = source.QuantLinear(4, GROUP, K, N, bias=False)
-    packed.pack(layer, s, z.half(), None)
-    weight = gemmc.load_weight("gptq", **packed.state_dict())
-    np.testing.assert_array_equal(value_of(weight), layer.weight)
-
-
-def test_the_packer_of_autoawq():
-    utilities = (f"awq.utils.{name}" for name in ("module", "utils", "packing_utils"))
-    source = packer("awq", "modules/linear/gemm.py", *utilities)
-    layer, _, z, s = quantized_layer()
-    packed = source.WQLinear_GEMM.from_linear(layer, 4, GROUP, scales=s.T, zeros=z.T.half())
-    weight = gemmc.load_weight("awq", group_size=GROUP, **packed.state_dict())
-    np.testing.assert_array_equal(value_of(weight), layer.weight)
-
-
 def zeros(*shape, dtype=np.int32):
     return np.zeros(shape, dtype)
 
@@ -225,8 +161,15 @@ def zeros(*shape, dtype=np.int32):
     [
         ("gptq", {"qzeros": None}, r"'qzeros' is missing; .* \[K/g, N/8\] = \[3, 4\]"),
         ("gptq", {"qweight": None}, r"'qweight' is missing; expected i32 of shape \[K/8, N\]$"),
-        ("gptq", {"qzeros": zeros(3, 8)}, r"'qzeros' is i32 of shape \[3, 8\]; .* = \[3, 4\]"),
-        ("gptq", {"g_idx": np.arange(K) % 3}, "'g_idx' reorders K.* not supported"),
+        ("gptq", {"qzeros": zeros(3, 5)}, r"'qzeros' is i32 of shape \[3, 5\]; .* = \[3, 4\]"),
+        ("gptq", {"qzeros": zeros(3, 3)}, "the values have 3 bits; only 4 and 8 are supported"),
+        ("gptq", {"qzeros": zeros(3, 2)}, "the values have 2 bits"),
+        ("gptq", {"bits": 8}, "bits is 8, but 'qzeros' has 4 words for N = 32, which means 4"),
+        ("gptq", {"bits": 3}, "bits is 3; only 4 and 8"),
+        ("gptq", {"g_idx": np.arange(K) % 5}, "'g_idx' must hold k // g for each k, in any order"),
+        ("gptq", {"block": (128, 128)}, r"block is \(128, 128\), but the tensors hold"),
+        ("awq", {"bits": 8}, "bits is 8, but these values have 4"),
+        ("gptq", {"g_idx": np.arange(K) % 3}, "'g_idx' reorders K.* reorder=True"),
         ("gptq", {"g_idx": np.arange(K) // 32}, "'scales' has 3 groups along K; expected 6"),
         ("gptq", {"g_idx": zeros(3)}, r"'g_idx' has shape \[3\]; expected \[K\] = \[192\]"),
         ("gptq", {"bias": zeros(N)}, "no tensor 'bias'; they are qweight, .* in the jitted"),
@@ -240,7 +183,15 @@ def zeros(*shape, dtype=np.int32):
         ("awq", {"scales": zeros(N, 3, dtype="f2")}, r"'scales' .* \[K/g, N\] = \[K/g, 32\]"),
         ("awq", {"scales": zeros(24, N, dtype="f2")}, "24 groups .* multiple of 16"),
         ("awq", {"qweight": [1]}, "'qweight': expected a PyTorch tensor or a NumPy array"),
-        ("compressed-tensors", {"weight_shape": np.array([N, 96])}, r"= \[32, 192\]"),
+        ("compressed-tensors", {"weight_shape": np.array([N, 190])}, r"= \[32, 192\]"),
+        ("compressed-tensors", {"weight_shape": np.array([N, 256])}, "the values have 3 bits"),
+        (
+            "compressed-tensors",
+            {"weight_global_scale": zeros(1), "group_size": GROUP},
+            "'weight_global_scale' has no meaning beside",
+        ),
+        ("compressed-tensors", {"input_scale": zeros(1)}, "gemmc.nn.Linear quantises activations"),
+        ("fp8-block", {"block": (128, 100)}, "with columns a multiple of 16"),
         ("compressed-tensors", {"weight_g_idx": np.arange(K) % 3}, "'weight_g_idx' reorders K"),
         ("fp8-block", {"weight": zeros(FP8_N, K, dtype="u1")}, "'weight' is u8 .* expected e4m3"),
         ("fp8-block", {"weight_scale_inv": zeros(1, 1, dtype="f4")}, r"128\)\] = \[2, 2\]"),

@@ -19,7 +19,9 @@ ROW, COLUMN = "row", "column"
 
 # In the order in which a default is sought.
 _USUAL = ("bf16", "f16", *FP8_TYPES, "i8", "u8", "f32", TF32)
-OPERAND_TYPES = tuple(dict.fromkeys((*_USUAL, *types_for(OPERAND))))
+# CUTLASS has no type whose values are a table.
+_STORED = [name for name in types_for(OPERAND) if not DTYPES[name].table]
+OPERAND_TYPES = tuple(dict.fromkeys((*_USUAL, *_STORED)))
 RESULT_TYPES = ("bf16", "f16", "f32", "f64", "i32", "u32", "i16", "u16", "i8", "u8", *FP8_TYPES)
 
 _LAYOUTS = {ROW: ROW, "t": ROW, COLUMN: COLUMN, "col": COLUMN, "n": COLUMN, ANY: ANY}

@@ -1,0 +1,55 @@
+"""nf4, whose values are a table. Its code 0 is -1, so a tile's padding is not zero."""
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+from support.arrays.quantized import dequantized, integers, pack, powers_of_two
+from support.guarded import Guarded, small_integers, to_numpy
+
+import gemmc
+from gemmc.runtime.dtypes import DTYPES
+
+TABLE = np.array(DTYPES["nf4"].table)
+ROUNDED = {"f16": TABLE.astype(np.float16), "bf16": TABLE.astype(bfloat16)}
+THOROUGH = pytest.mark.thorough
+
+
+def run(function, *arguments):
+    with Guarded() as arrays:
+        return to_numpy(function(*(arrays.input(*each) for each in arguments)))
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "rows"),
+    [
+        ("sm_90a", "bf16", 9),
+        ("sm_80", "f16", 70),
+        pytest.param("sm_90a", "f16", 200, marks=THOROUGH),
+        pytest.param("sm_90a", "bf16", 200, marks=THOROUGH),
+        pytest.param("sm_80", "bf16", 9, marks=THOROUGH),
+    ],
+)
+def test_each_code_is_its_value_in_the_other_operands_type(target, dtype, rows):
+    x, codes, scales = small_integers(rows, 176), integers(0, 16, 40, 176), powers_of_two(40, 3)
+    layer = gemmc.jit(
+        lambda x, q, s: x @ gemmc.scale(gemmc.unpack(q, "nf4"), s, (1, 64)).T, target=target
+    )
+    found = run(layer, (x, dtype), (pack(codes), "u8"), (scales, "f32"))
+    np.testing.assert_array_equal(found, x @ dequantized(ROUNDED[dtype][codes], scales, (1, 64)).T)
+
+
+def test_on_the_left_in_groups_along_k():
+    codes, x, ends = integers(0, 16, 24, 78), small_integers(77, 16), np.array([13, 13, 70])
+    function = gemmc.jit(
+        lambda q, x, ends: gemmc.matmul(gemmc.unpack(q, "nf4", count=77), x, ends=ends)
+    )
+    found = run(function, (pack(codes), "u8"), (x, "f16"), (ends, "i32"))
+    w = ROUNDED["f16"][codes].astype(np.float64)
+    wanted = [w[:, a:b] @ x[a:b] for a, b in zip([0, *ends], ends, strict=False)]
+    np.testing.assert_array_equal(found, wanted)
+
+
+def test_it_goes_only_with_16_bits():
+    q = pack(integers(0, 16, 8, 32))
+    with pytest.raises(gemmc.Error, match=r"nf4 x nf4; .* only with f16 or bf16"):
+        gemmc.jit(lambda a, b: gemmc.unpack(a, "nf4") @ gemmc.unpack(b, "nf4").T)(q, q)
