@@ -276,3 +276,16 @@ def test_the_example(c, sizes):
     words = [b"linear_gelu", *sizes.encode().split()]
     assert c.example(len(words), (ctypes.c_char_p * 4)(*words)) == 0
     call("cuCtxPopCurrent")
+
+
+@needs_fake
+@pytest.mark.parametrize(
+    ("gpu", "flags"),
+    [("b200", "--target=sm_100a --config=cluster=2x1"), ("blackwell", "--target=sm_120a")],
+)
+def test_the_example_on_blackwell(c, gpu, flags, tmp_path, monkeypatch):
+    words = [EXAMPLE, "--m=140", "--n=48", "--k=40", "--emit=c", "-o", tmp_path / "linear_gelu.h"]
+    assert gemm_opt.run([*map(str, words), *flags.split()]) == 0
+    program = library(tmp_path, "int unused;\n", EXAMPLE.with_suffix(".c"), "-Dmain=example")
+    monkeypatch.setitem(fake.MODELS, "hopper", fake.MODELS[gpu])
+    test_the_example(program, "140 48 40")

@@ -109,7 +109,7 @@ def _cutlass_bytes(subject: Subject, sizes: Sizes) -> int:
     types, block, m, n, k = subject.product.types, subject.product.block, sizes.m, sizes.n, sizes.k
     passes = 2 if "beta" in subject.source.numbers else 1
     total = (bits(types.a) * m * k + bits(types.b) * n * k + passes * bits(types.c) * m * n) // 8
-    if block:
+    if block and not subject.product.is_block_scaled:
         rows, columns, depth = (
             -(-size // each) for size, each in zip((m, n, k), block, strict=True)
         )

@@ -191,3 +191,13 @@ def test_rows_are_verified_and_timed_on_a_gpu(flags, peers):
     assert all(float(row["GFLOPs"]) > 0 for row in rows)
     if "not installed" not in run.stderr:
         assert sum(row["Provider"] == "cuBLAS" for row in rows) >= peers
+
+
+def test_a_block_scaled_pair_is_verified(monkeypatch):
+    monkeypatch.setenv("GEMMC_DEVICE", "simulator")
+    # So many rows that the check takes a sample, with its bricks of scales.
+    run = profile("--kernels=*sm100*ue4m3xe2m1*256x128x256*2sm* --m=1100 --n=40 --k=96")
+    (row,) = printed_rows(run)
+    found = [row[x] for x in ("OperationKind", "Disposition", "cta_m", "inst_m", "Bytes")]
+    assert found == ["block_scaled_gemm", "passed", "256", "256", str(1140 * 48 + 1100 * 40 * 2)]
+    assert "on a sample of m=" in run.stdout

@@ -30,13 +30,18 @@ STREAM_K = (
     "cutlass3x_sm90_tensorop_s64x128x32gemm_e5m2_e4m3_f32_f32_f32_128x128x128_2x1x1_0_tnn_align16"
     "_stream_k_warpspecialized_cooperative_epi_nosmem"
 )
+PAIRS = "cutlass3x_sm100_tensorop_gemm_bf16_bf16_f32_void_f32_256x128x64_2x1x1_0_tnt_align8_2sm"
+NVFP4 = (
+    "cutlass3x_sm100_bstensorop_gemm_ue4m3xf4_ue4m3xf4_f32_void_bf16_256x256x256_0x0x1_0_tnt"
+    "_align32_o_vs16_2sm_epi_tma"
+)
 # A whole preset spares the search.
 QUICK = "--config=tile=64x64x64,warps=4x1,schedule=cooperative,swap_ab=false"
 
 
-def planned(flags):
+def planned(flags, local="sm_90a"):
     options = parse_options(flags.split())
-    planner = JobPlanner(options, DeviceInfo("the simulator", "sm_90a"))
+    planner = JobPlanner(options, DeviceInfo("the simulator", local))
     (step,) = [step for request in Sweep(options) for step in planner.plan(request)]
     if isinstance(step, Gap):
         raise step.reason
@@ -118,6 +123,61 @@ def test_a_cutlass_name_is_decoded_and_our_name_for_it_gives_the_same_kernel():
 
 
 @pytest.mark.parametrize(
+    ("name", "atom", "tile", "ours"),
+    [
+        (PAIRS, "tcgen05.m128k16.pair", (128, 128, 64), "sm100_tensorop*256x128x64_2x1x1*_2sm_"),
+        (
+            PAIRS.replace("2x1x1", "1x1x1").replace("2sm", "1sm"),
+            *("tcgen05.m128k16", (256, 128, 64), "256x128x64_1x1x1*_1sm_"),
+        ),
+        (NVFP4, "tcgen05.m128k64.nvfp4.pair", (128, 256, 256), "ue4m3xe2m1_ue4m3xe2m1*vs16_2sm"),
+        (
+            "cutlass3x_sm103_bstensorop_gemm_ue8m0xe2m1_ue8m0xe2m1_f32_void_f16_128x128x768_1x1x1_0"
+            "_tnt_align32_o_vs32_ultra_1sm_nopf_epi_nosmem",
+            *("tcgen05.m128k64.mxfp4", (128, 128, 256), "sm103_bstensorop*vs32_1sm"),
+        ),
+        (
+            "cutlass3x_sm120_bstensorop_gemm_grouped_ue8m0xe4m3_ue8m0xe5m2_f32_void_f32_64x128x128"
+            "_1x1x1_0_tnt_align16_pingpong_q",
+            *("mma.m16n8k32.mxfp8", (64, 128, 128), "sm120*grouped_ue8m0xe4m3*pingpong_mma"),
+        ),
+    ],
+)
+def test_blackwells_names_are_read_and_written(name, atom, tile, ours):
+    job = planned(f"--kernels={name} --config=swap_ab=false")
+    (config,) = job.configs
+    assert (config.atom, config.tile) == (atom, tile)
+    assert job.arguments(config)["cta_m"] == re.search(r"_(\d+)x\d+x\d+_", name)[1]
+    assert matches(ours, job.name(config))
+    again = planned(f"--kernels={job.name(config)}")
+    assert (again.configs, again.subject.product) == (job.configs, job.subject.product)
+
+
+def test_a_gpu_gets_only_targets_that_it_runs():
+    assert planned(f"--kernels={PAIRS}", local="sm_103a").target.name == "sm_103a"
+    assert (
+        planned("--max_cc=100 --cta_m=64 --cta_n=64 --cta_k=32", "sm_120a").target.name == "sm_89"
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--operation=blockScaledGemm", ("e2m1", "e4m3", 16)),
+        ("--operation=block_scaled_gemm --A=fe5m2", ("e5m2", "e8m0", 32)),
+        ("--kernels=*vs32*", ("e2m1", "e8m0", 32)),
+        ("--kernels=*ue8m0xe4m3*", ("e4m3", "e8m0", 32)),
+        ("--kernels=cutlass*gemm_ue8m0xf8* --runtime_input_datatype_a=e5m2", ("e5m2", "e8m0", 32)),
+    ],
+)
+def test_block_scales_suit_the_operands_unless_a_name_says_otherwise(flags, expected):
+    operation, point = resolved(flags)
+    (product,) = products_for(wish_of(point))
+    assert operation == "block_scaled_gemm"
+    assert (product.types.b, product.scales, product.block[2]) == expected
+
+
+@pytest.mark.parametrize(
     "flags",
     [
         "--cta_m=16 --cta_n=128 --cta_k=64 --stages=3",
@@ -149,7 +209,11 @@ def test_a_row_has_the_values_that_its_filters_ask_for(flags):
         ("--min_cc=100", "outside min_cc and max_cc"),
         (f"--A=f16 --kernels={STREAM_K}", "both f16 and e5m2"),
         ("--kernels=cutlass_simt_sgemm_128x128_8x2_nn_align1", "tensorop"),
-        ("--kernels=cutlass3x_sm100_tensorop_gemm", "Blackwell"),
+        (f"--kernels={PAIRS.replace('2x1x1', '4x2x1')}", "pair takes a cluster of 2x1; got 4x2"),
+        (f"--kernels={NVFP4}_epiVs16t", "gemmc.quantize"),
+        ("--kernels=cutlass3x_sm120_bstensorop_gemm_ue8m0xe3m2", "no 6-bit floats"),
+        (f"--kernels={NVFP4} --operation=gemm", "both gemm and block_scaled_gemm"),
+        ("--operation=block_scaled_gemm --A=f16", "A cannot be f16; it may be e2m1, e4m3, e5m2"),
         ("--kernels=cutlass3x_sm90_magic", "'magic' is no word"),
         ("--operation=gemm --num_groups=2", "gemm does not take --num_groups"),
         ("--problem-sizes=[8x8x8] --m=8", "in one way"),

@@ -15,6 +15,7 @@ from gemmc.tools.profile.cli import list_files
 from gemmc.tools.profile.cli.sweep_flags import (
     ARGUMENT_NAMED,
     ARGUMENTS,
+    BLOCK_SCALED,
     BLOCKWISE,
     GEMM,
     GROUPED,
@@ -39,11 +40,10 @@ from gemmc.tools.profile.cli.values import (
 
 GEMMC, CUBLAS = "gemmc", "cuBLAS"
 
-_OPERATIONS = {name: name for name in (GEMM, GROUPED, BLOCKWISE)}
+_OPERATIONS = {name: name for name in (GEMM, GROUPED, BLOCKWISE, BLOCK_SCALED)}
 _LACKING = {
     "conv": "convolution",
     "sp": "sparse products",
-    "blockscaled": "Blackwell's block-scaled instructions",
     **dict.fromkeys(("rank", "trmm", "symm"), "symmetric or triangular products"),
     **dict.fromkeys(("planar", "complex"), "complex products"),
 }

@@ -14,6 +14,7 @@ from gemmc.tools.profile.cli.type_names import parse_tensor, parse_type
 from gemmc.tools.profile.cli.values import integers, list_of, one_of, warn
 
 GEMM, GROUPED, BLOCKWISE = "gemm", "grouped_gemm", "blockwise_gemm"
+BLOCK_SCALED = "block_scaled_gemm"
 _UNIVERSAL = ("gemm", "batched", "array")
 # One value for each argument that was given, and for what a kernel's name says besides.
 Point = dict[str, Any]
@@ -155,6 +156,11 @@ COLUMNS = {
     GEMM: _NAMES[: _NAMES.index("max_cc") + 1],
     BLOCKWISE: [
         *("gemm_kind", *"mnk", *BLOCK, *"ABCD", "alpha", "beta"),
+        *("split_k_mode", "split_k_slices", "batch_count", *_ENCODINGS),
+        *("raster_order", "swizzle_size", "use_pdl", *_KERNEL),
+    ],
+    BLOCK_SCALED: [
+        *("gemm_kind", *"mnk", *"ABCD", "alpha", "beta"),
         *("split_k_mode", "split_k_slices", "batch_count", *_ENCODINGS),
         *("raster_order", "swizzle_size", "use_pdl", *_KERNEL),
     ],

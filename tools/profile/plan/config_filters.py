@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass
 from typing import Any
 
-from gemmc.dialect.hardware.atoms import ATOMS
+from gemmc.dialect.hardware.atoms import ATOMS, atoms_of
 from gemmc.dialect.hardware.targets import TARGETS, Target
 from gemmc.dialect.plan.config import Config, Preset
 from gemmc.dialect.plan.workload import Sizes
@@ -16,11 +17,19 @@ from gemmc.frontend.cache.tuning_store import TuningKey
 from gemmc.frontend.jit.problem_lists import typical_sizes
 from gemmc.passes.planning import Ranked
 from gemmc.passes.planning.legality import MAX_RASTER
+from gemmc.passes.planning.recipe import can_compute
 from gemmc.runtime.errors import Error
 from gemmc.tools.profile.cli.options import Options
 from gemmc.tools.profile.cli.sweep_flags import GROUPED, Point
 from gemmc.tools.profile.cli.values import NoKernel, warn
-from gemmc.tools.profile.plan.kernel_names import capability, kernel_name, matches, oriented
+from gemmc.tools.profile.plan.kernel_names import (
+    atom_of,
+    capability,
+    joint_tile,
+    kernel_name,
+    matches,
+    oriented,
+)
 from gemmc.tools.profile.plan.problems import Subject
 from gemmc.tools.profile.plan.sweep import merged
 from gemmc.tools.profile.worker import DeviceInfo
@@ -51,15 +60,21 @@ class FilteredConfigs:
 
 def choose_target(point: Point, stated: str, local: str) -> Target:
     """The device's own target, unless a flag, the function or a kernel's name has another."""
-    wanted = stated or (target_numbered(point["cc"]) if "cc" in point else "")
-    # A name's capability is the least that the kernel needs.
+    wanted = stated or (_target_named(point, local) if "cc" in point else "")
     newest = capability(TARGETS[wanted or local])
     low, high = point.get("min_cc", 0), point.get("max_cc", newest)
-    usable = [TARGETS[wanted]] if wanted else reversed(TARGETS.values())
-    for target in usable:
+    portable = [name for name in reversed(TARGETS) if not name.endswith("a")]
+    for target in map(TARGETS.__getitem__, [wanted] if wanted else [local, *portable]):
         if low <= capability(target) <= min(high, newest):
             return target
     raise NoKernel(f"the target is {wanted or f'at most {local}'}, outside min_cc and max_cc")
+
+
+def _target_named(point: Point, local: str) -> str:
+    """A whole name for sm_100 serves sm_103 too, as CUTLASS's kernel does; so for sm_120."""
+    named, own = point["cc"], capability(TARGETS[local])
+    is_kin = local.endswith("a") and named == own - own % 10 and "pattern" not in point
+    return local if is_kin else target_numbered(named)
 
 
 def target_numbered(number: int) -> str:
@@ -71,12 +86,15 @@ def target_numbered(number: int) -> str:
 
 def kernel_arguments(config: Config) -> dict[str, int]:
     """A config as the report's columns. All but the instruction lie as the caller's M and N do."""
-    atom = next(each for each in ATOMS if each.name == config.atom)
-    columns = min(config.tile[1] // config.warps[1], atom.widths[-1])
-    found = {"cluster_k": 1, "warps_k": 1, "stages": config.stages}
+    atom = atom_of(config)
+    # An instruction that sums in tensor memory spans the tile, whichever warps finish it.
+    columns = config.tile[1] // (1 if atom.uses_tensor_memory else config.warps[1])
+    found = {"cluster_k": 1, "warps_k": 1, "stages": config.stages, "ctas": atom.ctas}
     for field, names in _SHAPES.items():
-        found |= zip(names, oriented(getattr(config, field), config.swap_ab), strict=True)
-    return found | {"inst_m": atom.m, "inst_n": columns, "inst_k": atom.k}
+        shape = joint_tile(config) if field == "tile" else getattr(config, field)
+        found |= zip(names, oriented(shape, config.swap_ab), strict=True)
+    shape = atom.m * atom.ctas, min(columns, atom.widths[-1]), atom.k
+    return found | dict(zip(("inst_m", "inst_n", "inst_k"), shape, strict=True))
 
 
 def select(
@@ -89,7 +107,8 @@ def select(
     sizes, card = _typical(subject.shapes), device.card_for(target)
     tuning_key = TuningKey(subject.workload, sizes, target.name, own, max_sms, card)
     search = _Search(tuning_key, point)
-    presets = list(_presets(point, merged(own, _scalar_fields(point))))
+    bases = _with_atoms(merged(own, _scalar_fields(point)), point, subject, target)
+    presets = [preset for base in bases for preset in _presets(point, base, target)]
     entries = [entry for preset in presets for entry in search.satisfying(preset)]
     if not entries:
         raise NoKernel(search.why_not())
@@ -167,16 +186,23 @@ class _Search:
         """The shapes that are given in part, with the rest of their extents from `config`."""
         has = kernel_arguments(config) | self._point
         return {
-            field: oriented([has[name] for name in names], config.swap_ab)
+            field: _shape(field, has, config.swap_ab, atom_of(config).ctas)
             for field, names in _SHAPES.items()
             if 0 < len(self._point.keys() & names) < len(names)
         }
 
 
+def _shape(field: str, point: Point, swapped: bool, ctas: int) -> tuple[int, ...]:
+    """A config's field. Its tile is one CTA's part of that which `ctas` multiply together."""
+    rows, *others = oriented([point[name] for name in _SHAPES[field]], swapped)
+    return (max(rows // ctas, 1) if field == "tile" else rows, *others)
+
+
 def _scalar_fields(point: Point) -> Preset:
     fields = ("atom", "stages", "schedule", "split_k", "swap_ab", "raster")
     preset = {field: point[field] for field in fields if field in point}
-    if family := next((atom.family for atom in ATOMS if atom.m == point.get("inst_m")), None):
+    families = {atom.m * atom.ctas: atom.family for atom in ATOMS}
+    if family := families.get(point.get("inst_m", 0)):
         preset.setdefault("atom", family)
     order, group = point.get("raster_order", "heuristic"), point.get("swizzle_size")
     if order != "heuristic":
@@ -190,14 +216,30 @@ def _scalar_fields(point: Point) -> Preset:
     return preset
 
 
-def _presets(point: Point, base: Preset) -> Iterator[Preset]:
+def _with_atoms(base: Preset, point: Point, subject: Subject, target: Target) -> list[Preset]:
+    """`1sm` and `2sm` narrow a family, so that a refusal speaks of the instruction meant."""
+    names = dict.fromkeys(
+        atom.name
+        for atom in atoms_of(target)
+        if (atom.family, atom.ctas) == (base.get("atom"), point.get("ctas"))
+        and can_compute(atom, subject.workload)
+    )
+    return [base | {"atom": name} for name in names] or [base]
+
+
+def _presets(point: Point, base: Preset, target: Target) -> Iterator[Preset]:
     """A filter is about the caller's M and N, which either orientation of a kernel may serve."""
     if not any(point.keys() & names for names in _SHAPES.values()):
         yield base
         return
-    for swapped in [base["swap_ab"]] if "swap_ab" in base else [False, True]:
+    has_tile = point.keys() >= set(_SHAPES["tile"])
+    counts = sorted({atom.ctas for atom in atoms_of(target)})
+    for ctas, swapped in itertools.product(
+        [point["ctas"]] if "ctas" in point else counts if has_tile else [1],
+        [base["swap_ab"]] if "swap_ab" in base else [False, True],
+    ):
         shapes = {
-            field: oriented([point[name] for name in names], swapped)
+            field: _shape(field, point, swapped, ctas)
             for field, names in _SHAPES.items()
             if point.keys() >= set(names)
         }

@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from gemmc.runtime.dtypes import FP8_TYPES
-from gemmc.tools.profile.cli.sweep_flags import Point
+from gemmc.tools.profile.cli.sweep_flags import BLOCK, Point
 from gemmc.tools.profile.cli.type_names import (
     ANY,
     COLUMN,
@@ -31,6 +31,10 @@ from gemmc.tools.profile.cli.values import NoKernel
 FAST_ACCUM, AND, XOR = "fastaccum", "and", "xor"
 # Those of a linear layer, in which both operands are K-major.
 _USUAL_LAYOUTS = (ROW, COLUMN, ROW, ROW)
+# The types of scales: a blockwise product's, and a block-scaled one's.
+F32_SCALES, MX_SCALES, NV_SCALES = "f32", "e8m0", "e4m3"
+_BLOCKWISE_BLOCK = (1, 128, 128)
+_BLOCK_SCALED_TYPES = ("e2m1", *FP8_TYPES)
 
 
 class Types(NamedTuple):
@@ -45,12 +49,21 @@ class Types(NamedTuple):
 
 @dataclass(frozen=True)
 class ProductKind:
-    """A product's types, the layouts of A, B, C and D, and its scale block along M, N and K."""
+    """A product's types, the layouts of A, B, C and D, and any scales' block and type.
+
+    The block lies along M, N and K.
+    """
 
     types: Types
     layouts: tuple[str, ...]
     math: str = ""
     block: tuple[int, ...] = ()
+    scales: str = ""
+
+    @property
+    def is_block_scaled(self) -> bool:
+        """Whether its scales are as Blackwell's instructions take them: narrow, and swizzled."""
+        return self.scales in (MX_SCALES, NV_SCALES)
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -60,12 +73,16 @@ class ProductKind:
 
 @dataclass(frozen=True)
 class Wish:
-    """`runs` are stretches of `Types` that a pattern holds, in order, at no known place."""
+    """`runs` are stretches of `Types` that a pattern holds, in order, at no known place.
+
+    `scales` is their type, or `ANY` for the block-scaled one that suits the operands.
+    """
 
     tensors: tuple[Tensor, ...]
     accum: str | None = None
     math: str = ""
-    block: tuple[int, ...] = ()
+    scales: str = ""
+    block: tuple[int | None, ...] = ()
     runs: tuple[tuple[str, ...], ...] = ()
 
     @property
@@ -82,21 +99,37 @@ class Wish:
         )
 
 
-def wish_of(point: Point, block: tuple[int, ...] = ()) -> Wish:
-    tensors = tuple(point.get(name, Tensor()) for name in "ABCD")
-    return Wish(tensors, point.get("accum"), point.get("math", ""), block, point.get("runs", ()))
+def wish_of(point: Point) -> Wish:
+    return Wish(
+        tuple(point.get(name, Tensor()) for name in "ABCD"),
+        *(point.get("accum"), point.get("math", ""), point.get("scales", "")),
+        *(tuple(map(point.get, BLOCK)), point.get("runs", ())),
+    )
 
 
 @lru_cache(maxsize=256)
 def products_for(wish: Wish) -> list[ProductKind]:
     products = [
-        ProductKind(types, layouts, wish.math or (AND if types.a == "b1" else ""), wish.block)
+        ProductKind(types, layouts, wish.math or AND * (types.a == "b1"), *_scaling(wish, types))
         for types in _chosen_types(wish)
         for layouts in _layouts(wish, types)
     ]
     if not products:
         raise NoKernel("a type of under 8 bits is packed along K, so A must be row and B column")
     return products
+
+
+def _scaling(wish: Wish, types: Types) -> tuple[tuple[int, ...], str]:
+    """The block and the scales' type. Two fp4 operands are NVFP4 unless a name says otherwise."""
+    if not wish.scales:
+        return (), ""
+    if wish.scales == F32_SCALES:
+        pairs = zip(wish.block, _BLOCKWISE_BLOCK, strict=True)
+        return tuple(given or usual for given, usual in pairs), F32_SCALES
+    depth, scales = wish.block[2], wish.scales
+    if scales == ANY:
+        scales = NV_SCALES if types.a == types.b == "e2m1" and depth != 32 else MX_SCALES
+    return (1, 1, depth or (16 if scales == NV_SCALES else 32)), scales
 
 
 def _chosen_types(wish: Wish) -> list[Types]:
@@ -125,7 +158,9 @@ def _chosen_types(wish: Wish) -> list[Types]:
 
 def _all_types(wish: Wish) -> Iterator[Types]:
     a, b, accum, c, d = wish.types
-    usual = ("e4m3", *OPERAND_TYPES) if wish.block or wish.math == FAST_ACCUM else OPERAND_TYPES
+    usual = ("e4m3", *OPERAND_TYPES) if wish.scales or wish.math == FAST_ACCUM else OPERAND_TYPES
+    if wish.scales not in ("", F32_SCALES):
+        usual = _BLOCK_SCALED_TYPES
     pairs = [
         pair
         for pair in itertools.product(_among(usual, a, "A"), _among(usual, b, "B"))
@@ -134,11 +169,11 @@ def _all_types(wish: Wish) -> Iterator[Types]:
     ]
     if not pairs:
         raise NoKernel(
-            f"no {wish.math or 'blockwise' * bool(wish.block) or 'gemm'} kernel multiplies "
+            f"no {wish.math or 'scaled' * bool(wish.scales) or 'gemm'} kernel multiplies "
             f"{a or 'anything'} by {b or 'anything'}: b1 takes b1, with xor or and; 4-bit types do "
             "not take f32 or f64; f64 and b1 have no scales; and fastaccum needs fp8"
         )
-    sums = [(*pair, each) for pair in pairs for each in _accumulators(*pair, bool(wish.block))]
+    sums = [(*pair, each) for pair in pairs for each in _accumulators(*pair, bool(wish.scales))]
     if not any(admits(accum, each) for *_, each in sums):
         have = " or ".join(dict.fromkeys(in_name(each) for *_, each in sums))
         raise NoKernel(f"these operands accumulate in {have}, not in {in_name(str(accum))}")
@@ -166,11 +201,11 @@ def _among(types: Sequence[str], wanted: str | None, tensor: str) -> list[str]:
 def _can_multiply(a: str, b: str, wish: Wish) -> bool:
     pair, widths = {a, b}, sorted((bits(a), bits(b)))
     if "b1" in pair or wish.math in (AND, XOR):
-        return pair == {"b1"} and wish.math != FAST_ACCUM and not wish.block
+        return pair == {"b1"} and wish.math != FAST_ACCUM and not wish.scales
     return not (
         (widths[0] < 8 and widths[1] >= 32)
         or (TF32 in pair and not pair.isdisjoint(("f32", "f64")))
-        or (wish.block and "f64" in pair)
+        or (wish.scales and "f64" in pair)
         or (wish.math == FAST_ACCUM and not pair <= {*FP8_TYPES})
     )
 

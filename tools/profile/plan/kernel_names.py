@@ -10,10 +10,12 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import TypeVar
 
+from gemmc.dialect.hardware.atoms import ATOMS, Atom
 from gemmc.dialect.hardware.targets import Target
 from gemmc.dialect.plan.config import SCHEDULES, STREAM, Config, cross
-from gemmc.tools.profile.cli.sweep_flags import BLOCK, BLOCKWISE, GROUPED, Point
+from gemmc.tools.profile.cli.sweep_flags import BLOCK, GROUPED, Point
 from gemmc.tools.profile.cli.type_names import (
+    ANY,
     COLUMN,
     F8,
     ROW,
@@ -24,7 +26,7 @@ from gemmc.tools.profile.cli.type_names import (
     in_name,
 )
 from gemmc.tools.profile.cli.values import NoKernel
-from gemmc.tools.profile.plan.defaults import AND, FAST_ACCUM, XOR
+from gemmc.tools.profile.plan.defaults import AND, F32_SCALES, FAST_ACCUM, XOR
 from gemmc.tools.profile.plan.problems import Subject
 
 T = TypeVar("T")
@@ -35,7 +37,8 @@ _CORE = re.compile(
     rf"(?P<math>{TF32}|{XOR}|{AND}|{FAST_ACCUM})?(?P<gemm>gemm)?"
 )
 _SUMS = {"s": "f32", "h": "f16", "d": "f64", "i": "i32"}
-_SCALED_TYPE = re.compile(r"(\d{1,9})x(\d{1,9})f32x(\w+)")
+_BLOCKWISE_TYPE = re.compile(r"(\d{1,9})x(\d{1,9})f32x(\w+)")
+_BLOCK_SCALED_TYPE = re.compile(r"u(e8m0|e4m3)(?:x(\w+))?")
 _LARGEST_CLUSTER = 16
 _LACKING = {
     r"simt|wmma|wmmatensorop": "every gemmc kernel is a tensorop",
@@ -43,18 +46,24 @@ _LACKING = {
     r"sptensorop|\w*spgemm": "gemmc has no sparse products",
     r"planar|complex|c(b?f|tf)\d+|(c|g?z)\d*\w?gemm": "gemmc has no complex products",
     r"\w*(syr2?k|her2?k|trmm|symm|hemm)": "gemmc has no symmetric or triangular products",
-    r"bstensorop|sm1\d\d[af]?|[12]sm": "gemmc has no Blackwell kernels",
+    r"(\w+x)?(e2m3|e3m2|f6)": "gemmc has no 6-bit floats",
+    r"epivs\d+[tn]?": "a block-scaled result needs a function of your own, with gemmc.quantize",
 }
 # Choices that gemmc makes for itself, and words that all names have.
-_CUTLASS_ONLY = re.compile(r"cutlass([23]x)?|epi|tma|nosmem|cpasync|cvt|shfl|ptr|array")
-_NEUTRAL = re.compile(r"gemmc|tensorop|align\d*|fp8")
+_CUTLASS_ONLY = re.compile(
+    r"cutlass([23]x)?|epi|tma|nosmem|cpasync|cvt|shfl|ptr|array|[qo]|(no|tma)pf|ultra"
+)
+_BLOCK_SCALED_WORDS = ("bstensorop", "vs16", "vs32")
+_NEUTRAL = re.compile(r"gemmc|(bs)?tensorop|align\d*|fp8")
 _WORDS: dict[str, Point] = {
     "streamk": {"split_k": STREAM},
     "swapped": {"swap_ab": True},
     "grouped": {"operation": GROUPED},
     "unspecialized": {"schedule": "multistage"},
     **{name: {"schedule": name} for name in SCHEDULES},
-    **{family: {"atom": family} for family in ("mma", "wgmma")},
+    **{atom.family: {"atom": atom.family} for atom in ATOMS},
+    **{f"{ctas}sm": {"atom": "tcgen05", "ctas": ctas} for ctas in (1, 2)},
+    **{f"vs{depth}": {BLOCK[2]: depth} for depth in (16, 32)},
     **{math: {"math": math} for math in (FAST_ACCUM, XOR, AND)},
 }
 
@@ -64,14 +73,26 @@ def oriented(extents: Sequence[T], swapped: bool) -> tuple[T, ...]:
     return (extents[1], extents[0], *extents[2:]) if swapped else tuple(extents)
 
 
+def atom_of(config: Config) -> Atom:
+    return next(atom for atom in ATOMS if atom.name == config.atom)
+
+
+def joint_tile(config: Config) -> tuple[int, ...]:
+    """The tile as CUTLASS counts it: that of both CTAs of a pair."""
+    return (config.tile[0] * atom_of(config).ctas, *config.tile[1:])
+
+
 def capability(target: Target) -> int:
     return int(target.name.removeprefix("sm_").removesuffix("a"))
 
 
 def problem_name(subject: Subject) -> str:
     """The function and its types."""
-    words, block = [in_name(dtype) for dtype in subject.product.types], subject.product.block
-    if block:
+    product = subject.product
+    words, block = list(map(in_name, product.types)), product.block
+    if product.is_block_scaled:
+        words[:2] = (f"u{product.scales}x{word}" for word in words[:2])
+    elif block:
         words[:2] = (f"{block[side]}x{block[2]}f32x{words[side]}" for side in (0, 1))
     return "_".join([subject.name, *words])
 
@@ -86,19 +107,22 @@ def kernel_name(subject: Subject, target: Target, config: Config) -> str:
         return cross(oriented(extents, config.swap_ab))
 
     product, operands = subject.product, subject.workload.operands
+    atom = atom_of(config)
     words = [
-        f"gemmc_sm{capability(target)}_tensorop",
+        f"gemmc_sm{capability(target)}_{'bs' * product.is_block_scaled}tensorop",
         problem_name(subject),
-        spelt(config.tile),
+        spelt(joint_tile(config)),
         spelt((*config.cluster, 1)),
         str(config.stages),
         layout_letters(subject),
         f"align{max(8 * operand.align // bits(operand.dtype) for operand in operands)}",
         {1: "", STREAM: "stream_k"}.get(config.split_k, f"splitk{config.split_k}"),
+        f"vs{product.block[2]}" if product.is_block_scaled else "",
+        f"{atom.ctas}sm" * atom.uses_tensor_memory,
         "warpspecialized" * SCHEDULES[config.schedule].specialized,
         config.schedule,
         f"fp8_{FAST_ACCUM}" if product.math == FAST_ACCUM else product.math,
-        config.atom.partition(".")[0],
+        atom.family,
         f"warps{spelt(config.warps)}",
         f"raster{config.raster}",
         "swapped" * config.swap_ab,
@@ -126,13 +150,17 @@ def decode(pattern: str) -> Point:
     if text in ("all", "*"):
         return {}
     # A star for the instruction, as in `s*gemm`, stays inside its word.
-    instruction = "0x0x0" if re.search("3x|sm9", text) else "000"
+    instruction = "0x0x0" if re.search("3x|sm9|sm1", text) else "000"
     words = re.sub(r"(?<![a-z0-9])([shdi])\*gemm", rf"\g<1>{instruction}gemm", text)
     reader = _Reader()
     for piece in words.replace("stream_k", "streamk").split("*"):
         reader.read([word for word in piece.split("_") if word])
     point = reader.finish()
-    is_whole = "*" not in text and "cta_k" in point and "layouts" in reader.seen
+    is_whole = (
+        "*" not in text
+        and ("cta_k" in point or "ultra" in reader.seen)
+        and "layouts" in reader.seen
+    )
     if is_whole and (reader.is_foreign or text.startswith("gemmc")) and not reader.unknown:
         return {"split_k": 1} | ({} if reader.is_foreign else {"swap_ab": False}) | point
     if not reader.is_foreign:
@@ -167,6 +195,11 @@ class _Reader:
         point, types = self._point, self._types
         if "warpspecialized" in self.seen and self.is_foreign:
             point.setdefault("schedule", "cooperative")
+        if not self.seen.isdisjoint(_BLOCK_SCALED_WORDS):
+            point.setdefault("scales", ANY)
+        if "ultra" in self.seen:
+            # Its tile is a multiple of sm_103's K of 96, which gemmc does not use.
+            point.pop("cta_k", None)
         if self._core and self._core["math"] == TF32:
             types |= {"A": TF32, "B": TF32}
         if "A" in types and self._core and self._core["mma"]:
@@ -180,18 +213,25 @@ class _Reader:
 
     def _read_word(self, word: str) -> str:
         """Returns the word's kind."""
+        word = re.sub(r"^(sm\d+)[af]$", r"\1", word)
         for lacking, reason in _LACKING.items():
             if re.fullmatch(lacking, word):
                 raise NoKernel(reason)
-        scaled, core = _SCALED_TYPE.fullmatch(word), _CORE.fullmatch(word)
+        blockwise, core = _BLOCKWISE_TYPE.fullmatch(word), _CORE.fullmatch(word)
+        scaled = _BLOCK_SCALED_TYPE.fullmatch(word)
         if word in _WORDS:
             self._point |= _WORDS[word]
-        elif word in SPELLINGS and word != F8:
+        elif word in SPELLINGS and (word != F8 or self._has_place):
             return self._read_type(SPELLINGS[word])
-        elif scaled and scaled[3] in SPELLINGS:
+        elif blockwise and blockwise[3] in SPELLINGS:
             outer = BLOCK[BLOCK[0] in self._point]
-            self._point |= {"operation": BLOCKWISE, outer: int(scaled[1]), BLOCK[2]: int(scaled[2])}
-            return self._read_type(SPELLINGS[scaled[3]])
+            block = {outer: int(blockwise[1]), BLOCK[2]: int(blockwise[2])}
+            self._point |= {"scales": F32_SCALES, **block}
+            return self._read_type(SPELLINGS[blockwise[3]])
+        elif scaled and scaled[2] in (None, *SPELLINGS):
+            self._point.setdefault("scales", scaled[1])
+            if scaled[2]:
+                return self._read_word(scaled[2])
         elif core and (core["gemm"] or (core["sum"] and (core["mma"] or core["wgmma"]))):
             return self._read_core(core)
         elif re.fullmatch(r"[tn]{2,4}", word):
@@ -204,8 +244,13 @@ class _Reader:
             self.unknown.append(word)
         return "core" if word == "grouped" and self._previous == "core" else word
 
+    @property
+    def _has_place(self) -> bool:
+        """Whether a type that comes next is known to be that of a certain tensor."""
+        return self._previous in ("core", "placed type") and bool(self._places)
+
     def _read_type(self, dtype: str) -> str:
-        if self._previous in ("core", "placed type") and self._places:
+        if self._has_place:
             self._types[self._places.pop(0)] = dtype
             return "placed type"
         if self._previous != "type":

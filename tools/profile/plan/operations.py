@@ -8,13 +8,14 @@ from functools import lru_cache
 from typing import Any
 
 from gemmc.dialect.plan.workload import Sizes
+from gemmc.dialect.rules.axes import brick_counts, count_blocks
 from gemmc.frontend.jit.blas import linear_combination
 from gemmc.frontend.jit.function import jit
 from gemmc.frontend.specialize.problem import with_exact_sums
 from gemmc.frontend.specialize.sequence import kernels_of
 from gemmc.frontend.tracing.matmul_functions import matmul, scale, unpack
 from gemmc.runtime.dtypes import DTYPES
-from gemmc.tools.profile.cli.sweep_flags import BLOCK, BLOCKWISE, GROUPED, Point
+from gemmc.tools.profile.cli.sweep_flags import GROUPED, Point
 from gemmc.tools.profile.cli.type_names import COLUMN, TF32, VOID, is_float, stored_as
 from gemmc.tools.profile.cli.values import NoKernel
 from gemmc.tools.profile.plan.defaults import (
@@ -35,20 +36,25 @@ from gemmc.tools.profile.plan.problems import (
     traced_mlir,
 )
 
-DEFAULT_BLOCK = (1, 128, 128)
 DEFAULT_GROUPS = 8
 
 
 def subjects_for(operation: str, point: Point) -> Iterator[Subject | NoKernel]:
     """One for each product that the point's filters sweep."""
-    block = tuple(map(point.get, BLOCK, DEFAULT_BLOCK)) if operation == BLOCKWISE else ()
     shapes = _groups(point) if operation == GROUPED else (_sizes(point),)
-    for product in products_for(wish_of(point, block)):
+    for product in products_for(wish_of(point)):
         try:
             source = _source(operation, product, point, shapes)
             yield Subject(operation, source, product, *fitted(source, shapes), shapes, False)
         except NoKernel as refusal:
             yield refusal
+
+
+def _scales_shape(product: ProductKind, side: int, shape: tuple[int, int]) -> tuple[int, ...]:
+    block = product.block[side], product.block[2]
+    if product.is_block_scaled:
+        return brick_counts(shape, block)
+    return tuple(map(count_blocks, shape, block))
 
 
 def _sizes(point: Point) -> Sizes:
@@ -122,7 +128,9 @@ def _mlir(
         """As [M or N, K]."""
         if DTYPES[stored_as(types[side])].packed:
             x = unpack(x, types[side], count=count)
-        return scale(x, scales, block=(block[side], block[2])) if block else x
+        if not block:
+            return x
+        return scale(x, scales, block=(block[side], block[2]), swizzled=product.is_block_scaled)
 
     def gemm(a: Any, b: Any, a_scales: Any, b_scales: Any, c: Any, alpha: Any, beta: Any) -> Any:
         d = matmul(
@@ -139,8 +147,8 @@ def _mlir(
 
     depths = [-(-k // DTYPES[stored_as(dtype)].per_byte) for dtype in types[:2]]
     scales = [
-        example("f32", (*batch, -(-extent // block[side]), -(-k // block[2]))) if block else None
-        for side, extent in enumerate((m, n))
+        example(product.scales, batch + _scales_shape(product, side, (rows, k))) if block else None
+        for side, rows in enumerate((m, n))
     ]
     factors = {"alpha": None, "beta": None} | {
         name: 1 if is_int else 1.0 for name, is_int in numbers

@@ -14,6 +14,7 @@ from gemmc.tools.profile.cli.sweep_flags import (
     ARGUMENT_NAMED,
     ARGUMENTS,
     BLOCK,
+    BLOCK_SCALED,
     BLOCKWISE,
     COLUMNS,
     GEMM,
@@ -26,6 +27,7 @@ from gemmc.tools.profile.cli.sweep_flags import (
 )
 from gemmc.tools.profile.cli.type_names import ANY, Tensor, admits
 from gemmc.tools.profile.cli.values import NoKernel, check_count, suggestion, warn
+from gemmc.tools.profile.plan.defaults import F32_SCALES
 from gemmc.tools.profile.plan.kernel_names import decode
 from gemmc.tools.profile.rows import FIRST_COLUMNS, LAST_COLUMNS
 
@@ -97,6 +99,8 @@ def resolve(request: Request) -> tuple[str, Point]:
     point = merged(point, named)
     point = merged(point, {"operation": request.operation or _implied_operation(point)})
     operation = point["operation"]
+    if operation != GROUPED:
+        point = _with_scales(point, operation)
     for name, value in request.arguments.items():
         if name not in COLUMNS[operation] and value != _NEUTRAL.get(name, False):
             raise NoKernel(f"{operation} does not take --{name}")
@@ -124,7 +128,17 @@ def _implied_operation(point: Point) -> str:
         return str(point["operation"])
     if point.keys() & GROUPING or point.get("gemm_kind") == "grouped":
         return GROUPED
-    return BLOCKWISE if point.keys() & BLOCK else GEMM
+    return _operation_for(point.get("scales", F32_SCALES if point.keys() & BLOCK else ""))
+
+
+def _operation_for(scales: str) -> str:
+    return {"": GEMM, F32_SCALES: BLOCKWISE}.get(scales, BLOCK_SCALED)
+
+
+def _with_scales(point: Point, operation: str) -> Point:
+    """Only a group may have any kind of scales. Otherwise the operation says which."""
+    scales = point.get("scales", {GEMM: "", BLOCKWISE: F32_SCALES}.get(operation, ANY))
+    return merged(point, {"operation": _operation_for(scales), "scales": scales})
 
 
 def _read_test_list(options: Options) -> list[_Space]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from gemmc.dialect.ir.casts import Array
 from gemmc.dialect.plan.workload import DEFAULT_ALIGN, K, Sizes
 from gemmc.runtime.dtypes import DTYPES, DType
 from gemmc.runtime.views import aligned_bytes
+from gemmc.tools.check.bricks import swizzled
 from gemmc.tools.check.random_arguments import random_arguments
 from gemmc.tools.profile.cli.options import Options
 from gemmc.tools.profile.cli.type_names import COLUMN, is_float, stored_as
@@ -23,6 +25,7 @@ from gemmc.tools.profile.plan.problems import Subject, function_of, parameters
 
 _ZEROS = Distribution("uniform", (0, 0))
 _SCALES = Distribution("uniform", (0.5, 1.5))
+_SCALE_ROWS = {"a_scales": attrgetter("m"), "b_scales": attrgetter("n")}
 
 
 class Data(NamedTuple):
@@ -70,6 +73,14 @@ def make_data(subject: Subject, sizes: Sizes, options: Options, index: int = 0) 
             draw = given or _operand_distribution(subject, side, sizes.k)
             axis = chain.argument.axes.index(K)
             arguments[position] = _operand(draw, generator, DTYPES[chain.dtype], shape, axis)
+        elif parameter.name in _SCALE_ROWS and subject.product.is_block_scaled:
+            rows, count = (
+                _SCALE_ROWS[parameter.name](sizes),
+                -(-sizes.k // subject.product.block[2]),
+            )
+            arguments[position] = swizzled(
+                _SCALES.fill(generator, dtype, (*shape[:-2], rows, count))
+            )
         elif not subject.is_users:
             draw = (given or _spread(dtype, 1)) if parameter.name == "c" else _SCALES
             arguments[position] = draw.fill(generator, dtype, shape)
