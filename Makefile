@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 STAMP := $(VENV)/.installed
 
-.PHONY: demo test test-gpu test-cutlass lint format setup clean
+.PHONY: demo test test-gpu test-cutlass report lint format setup clean
 
 demo: setup
 	@mkdir -p build
@@ -24,6 +24,9 @@ test-cutlass: setup
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps \
 		nvidia-cutlass==4.2.0.0 'nvidia-cuda-cccl>=13,<14'
 	$(BIN)/pytest -m cutlass test/simulator/foreign/test_cutlass.py
+
+report: setup
+	$(BIN)/python -m bench.report
 
 lint: setup
 	$(BIN)/ruff check .
