@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from gemmc.dialect.rules import graph
 from gemmc.dialect.rules.violations import Terms, Violation
 from gemmc.runtime.errors import Error
+from gemmc.runtime.format import aliases
 
 PYTHON_TERMS = Terms(
     types={},
@@ -21,6 +22,9 @@ PYTHON_TERMS = Terms(
         graph.BROADCAST: "this broadcast",
         graph.PER_GROUP: "per_group",
         graph.SCALE: "scale",
+        aliases.RANGE: "this slice",
+        aliases.REFOLD: "this reshape",
+        aliases.CONCAT: "concatenate",
     },
     other_op="this operation",
     equals="=",

@@ -10,7 +10,16 @@ from mlir import ir
 
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value, shape_of
-from gemmc.dialect.ops.problem import Broadcast, Matmul, PerGroup, Reduce, Scale, Slice, Sweep
+from gemmc.dialect.ops.problem import (
+    Broadcast,
+    Matmul,
+    PerGroup,
+    Reduce,
+    Scale,
+    Slice,
+    Sweep,
+    ViewOp,
+)
 from gemmc.dialect.plan.workload import BATCH, WHOLE, M, N
 from gemmc.dialect.rules.axes import (
     Label,
@@ -101,7 +110,7 @@ class ProblemGraph:
             for result in op.results:
                 self.numbers[result] = len(self.nodes)
                 self.values.append(result)
-                self.nodes.append(node_for(result)._replace(operands=operands, **_fields_of(op)))
+                self.nodes.append(node_for(result)._replace(operands=operands, **fields_of(op)))
         self.results = [self.numbers[value] for value in terminator.operands]
 
     @cached_property
@@ -161,7 +170,7 @@ def operand_uses(use: Use, *, shapes: bool = False) -> list[Use]:
         return [
             Use(op.source, dependent_axes(op.operation.block)[op.source] if drops else use.axes)
         ]
-    node = Node(dtype="", ndim=len(use.axes), **_fields_of(op))
+    node = Node(dtype="", ndim=len(use.axes), **fields_of(op))
     operands = list(op.operands)
     ranks = [len(shape_of(operand)) for operand in operands]
     found = operand_labels(node, tuple(map(Label, use.axes)), ranks)
@@ -192,7 +201,7 @@ def is_reduced_over_batch(use: Use) -> bool:
     )
 
 
-def _fields_of(op: ir.OpView) -> dict[str, Any]:
+def fields_of(op: ir.OpView) -> dict[str, Any]:
     """Those of an op's node that its name and its attributes give."""
     match op:
         case Matmul():
@@ -207,4 +216,7 @@ def _fields_of(op: ir.OpView) -> dict[str, Any]:
             return {"op": SPLIT if op.is_split else SLICE, "block": op.divisors}
         case Reduce():
             return {"op": POOL if op.exact else REDUCE, "block": op.blocks}
+        case _ if isinstance(op, ViewOp):
+            name, axis, sizes, axes = op.view
+            return {"op": name, "detail": axis, "block": sizes, "start": (axes,)}
     return {"op": op.operation.name}

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 from mlir import ir
 
-from gemmc.dialect.analysis.axes import ProblemGraph, body_of
+from gemmc.dialect.analysis.axes import ProblemGraph, body_of, fields_of
 from gemmc.dialect.analysis.extents import ALIGN, PACKED_AXIS, parameters_of
 from gemmc.dialect.analysis.operand_chains import INTERLEAVED, operand_dtype
 from gemmc.dialect.ir.attributes import read, write
 from gemmc.dialect.ir.definition import Value
-from gemmc.dialect.ir.elements import element_of, is_packed, shape_of
+from gemmc.dialect.ir.elements import dtype_of_value, element_of, is_packed, shape_of
 from gemmc.dialect.ir.function_attrs import CARD, CONFIG, PERSISTENT, RAGGED_PARTS, TARGET
-from gemmc.dialect.ops.problem import Matmul, Sweep, Transpose
+from gemmc.dialect.ops.problem import Matmul, Sweep, Transpose, ViewOp
 from gemmc.dialect.plan.workload import DEFAULT_ALIGN, swap_last_two
 from gemmc.dialect.rules.cuts import Dataflow, Segment, cut, is_one_kernel
-from gemmc.dialect.rules.graph import MATMUL, Packing, ProductOptions
+from gemmc.dialect.rules.graph import ARGUMENT, MATMUL, Node, Packing, ProductOptions
+from gemmc.dialect.rules.views import Copy, share_memory, sharing
 from gemmc.runtime.errors import Error
+from gemmc.runtime.format.aliases import CONCAT, RANGE, Aliases
 
 
 class OutlinedKernel(NamedTuple):
@@ -67,6 +70,7 @@ def outline_kernels(function: ir.OpView, module: ir.Module) -> list[OutlinedKern
     turned = {graph.values[number] for number in cuts.loaded if cuts.is_column_major(number)}
     turned -= {value for value, _ in parameters}
     attributes: dict[Value, dict[str, object]] = dict(reversed(parameters))
+    attributes = _alignments(graph, cuts.aliases, attributes) | attributes
 
     kernels = []
     for index, segment in enumerate(cuts.segments):
@@ -77,7 +81,8 @@ def outline_kernels(function: ir.OpView, module: ir.Module) -> list[OutlinedKern
         outputs = [
             pair
             for value in (graph.values[number] for number in segment.outputs)
-            for pair in [x for x in returned if x[0] == value] or [(value, {ALIGN: DEFAULT_ALIGN})]
+            for pair in [x for x in returned if x[0] == value]
+            or [(value, attributes.get(value, {ALIGN: DEFAULT_ALIGN}))]
         ]
         attributes = dict(outputs) | attributes
         with ir.InsertionPoint(module.body), function.location:
@@ -93,6 +98,45 @@ def outline_kernels(function: ir.OpView, module: ir.Module) -> list[OutlinedKern
                 kernel.attributes[name] = function.attributes[name]
         kernels.append(OutlinedKernel(kernel, inputs, [value for value, _ in outputs]))
     return kernels
+
+
+def _alignments(
+    graph: ProblemGraph, aliases: Aliases, attributes: Mapping[Value, Mapping[str, object]]
+) -> dict[Value, dict[str, object]]:
+    """Arrays that share memory are as aligned as all the static sizes and starts among them let."""
+    elements: dict[int, int] = {}
+    members = sharing(aliases)
+    for number in members:
+        node, value, root = graph.nodes[number], graph.values[number], aliases.root(number)
+        align = cast(int, attributes.get(value, {}).get(ALIGN, DEFAULT_ALIGN))
+        sizes = [align // dtype_of_value(value).bytes, *(x for x in shape_of(value)[-1:] if x > 1)]
+        sizes += node.block[:1] * (node.op == RANGE and node.detail == node.ndim - 1)
+        elements[root] = math.gcd(elements.get(root, 0), *sizes)
+    # Parts of one element put those after them anywhere.
+    singles = {n for n in members if shape_of(graph.values[n])[-1] == 1}
+    for alias in aliases.all:
+        if alias.view.op == CONCAT and not singles.isdisjoint(alias.sources):
+            elements[aliases.root(alias.value)] = 1
+    return {
+        (value := graph.values[n]): {
+            ALIGN: dtype_of_value(value).bytes * (1 if n in singles else elements[aliases.root(n)])
+        }
+        for n in members
+    }
+
+
+def aliases_in(caller: ir.OpView, values: Sequence[Value]) -> tuple[Aliases, list[Copy]]:
+    """Among the `values` of a function that calls kernels, which come operands first."""
+    nodes = [
+        Node(dtype="", ndim=0, operands=tuple(map(values.index, op.operands)), **fields_of(op))
+        if isinstance(op := value.owner, ViewOp)
+        else Node(ARGUMENT if isinstance(op, ir.Block) else MATMUL, "", 0)
+        for value in values
+    ]
+    read_values = (x for op in body_of(caller) if not isinstance(op, ViewOp) for x in op.operands)
+    *_, terminator = body_of(caller)
+    results = list(map(values.index, terminator.operands))
+    return share_memory(nodes, results, [values.index(x) for x in read_values if x in values])
 
 
 def _fill(

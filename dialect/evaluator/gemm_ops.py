@@ -14,7 +14,12 @@ from gemmc.dialect.plan.workload import WHOLE, K, M
 from gemmc.runtime.dtypes import DType, dtype_of
 from gemmc.runtime.weights import INTERLEAVED_ORDER, INTERLEAVED_RUN
 
-_COMBINERS: dict[str, Any] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
+_COMBINERS: dict[str, Any] = {
+    "sum": np.add,
+    "max": np.maximum,
+    "min": np.minimum,
+    "logsumexp": np.logaddexp,
+}
 
 
 def _value_of_each_code(dtype: DType) -> Array:
@@ -125,12 +130,14 @@ def reduce(x: Array, kind: str, blocks: Sequence[int], error: float = 0) -> Arra
     """In 64 bits. An axis that is reduced whole stays, with extent 1.
 
     `error` moves each sum of floats by that share of itself or, where its terms cancel, of their
-    2-norm.
+    2-norm. It moves a logsumexp by that share of itself or of 1.
     """
     result = _combine(x, "sum" if kind == "mean" else kind, blocks)
     if error and kind in ("sum", "mean") and result.dtype.kind == "f":
         norm = np.sqrt(_combine(np.square(as_float(x)), "sum", blocks))
         result = result + error * np.maximum(np.abs(result), norm)
+    if error and kind == "logsumexp":
+        result = result + error * np.maximum(np.abs(result), 1)
     if kind == "mean":
         return result / math.prod(n for n, b in zip(x.shape, blocks, strict=True) if b == WHOLE)
     return result
@@ -147,7 +154,7 @@ def spread(x: Array, dims: Sequence[int], blocks: Sequence[int], shape: Sequence
 def identity_of(kind: str, x: Array) -> float:
     """What a reduction of none of its elements gives."""
     least, greatest = dtype_of(x.dtype).finite_range if x.dtype.kind == "i" else (-np.inf, np.inf)
-    return {"max": least, "min": greatest}.get(kind, 0)
+    return {"max": least, "min": greatest, "logsumexp": least}.get(kind, 0)
 
 
 def _combine(x: Array, kind: str, blocks: Sequence[int]) -> Array:

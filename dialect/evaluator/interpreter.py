@@ -22,6 +22,7 @@ from gemmc.dialect.analysis.signature import signature_of
 from gemmc.dialect.evaluator import gemm_ops
 from gemmc.dialect.evaluator.arguments import read_arguments
 from gemmc.dialect.evaluator.elementwise import RULES
+from gemmc.dialect.evaluator.views import apply_view
 from gemmc.dialect.ir.casts import Array, as_float, convert, narrow
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value, shape_of
@@ -55,14 +56,23 @@ def evaluate(
     parameters = list(body_of(function).arguments)
     if len(arguments) != len(parameters):
         raise Error(f"the function takes {len(parameters)} arguments; got {len(arguments)}")
-    values = dict(zip(parameters, arguments, strict=True))
+    values: dict[Value, Array | float] = dict(zip(parameters, arguments, strict=True))
+
+    def known(value: Value) -> Array | float:
+        if value not in values and isinstance(op := value.owner, problem.ViewOp):
+            sources = [np.asarray(known(x)) for x in op.operands]
+            if {x.ndim for x in sources} != {rank := len(shape_of(op.operands[0]))}:
+                raise Error(f"'{op.OPERATION_NAME}' needs arrays of rank {rank}")
+            values[value] = apply_view(op.view, sources)
+        return values[value]
+
     with function.context, function.location:
         scratch = ir.Module.create()
         for kernel, inputs, outputs in outline_kernels(function, scratch):
             computed = [at for at, value in enumerate(inputs) if value not in parameters]
-            results = run(kernel, [values[value] for value in inputs], computed)
+            results = run(kernel, list(map(known, inputs)), computed)
             values.update(zip(outputs, results, strict=True))
-    return [np.array(values[value]) for value in terminator_of(body_of(function)).operands]
+    return [np.array(known(value)) for value in terminator_of(body_of(function)).operands]
 
 
 def _evaluate_kernel(

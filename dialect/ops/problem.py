@@ -9,12 +9,21 @@ from collections.abc import Sequence
 
 from mlir import ir
 
-from gemmc.dialect.ir.definition import Attribute, Op, Operand, OptionalOperand, Result, Value
-from gemmc.dialect.ir.elements import shape_of
+from gemmc.dialect.ir.definition import (
+    Attribute,
+    Op,
+    Operand,
+    Operands,
+    OptionalOperand,
+    Result,
+    Value,
+)
+from gemmc.dialect.ir.elements import is_packed, shape_of
 from gemmc.dialect.ir.limits import MAX_GATES, STEPS
 from gemmc.dialect.ops.problem_checks import (
     ENDS,
     MATRICES,
+    MAX_RANK,
     SCALAR_OR_TENSOR,
     TENSOR,
     check_below,
@@ -32,10 +41,13 @@ from gemmc.dialect.ops.tile_reduce import REDUCIBLE
 from gemmc.dialect.plan.workload import WHOLE
 from gemmc.dialect.rules.axes import brick_counts, count_blocks
 from gemmc.dialect.rules.epilogue import GROUPED_AXES
+from gemmc.dialect.rules.views import view_shape
 from gemmc.runtime.dtypes import ARRAY_TYPES, RESULT, UNPACKED, mlir_names, types_for
+from gemmc.runtime.errors import Error
+from gemmc.runtime.format.aliases import CONCAT, RANGE, REFOLD, View
 
 MAX_BLOCK = 2**31 - 1
-REDUCTIONS = ("sum", "max", "min", "mean")
+REDUCTIONS = ("sum", "max", "min", "mean", "logsumexp")
 
 # As MLIR spells them. A packed type counts only if it can be widened.
 RESULT_TYPES, VALUE_TYPES = mlir_names(types_for(RESULT)), mlir_names(ARRAY_TYPES)
@@ -305,7 +317,7 @@ class PerGroup(Op, name="gemm.per_group"):
 
 
 class Reduce(Op, name="gemm.reduce"):
-    """The "sum", "max", "min" or "mean" of each block, in f32, f64, or signed i32 or i64.
+    """The "sum", "max", "min", "mean" or "logsumexp" of each block, in f32, f64, i32 or i64.
 
     `block` covers the last axes: rows and columns, the only axis of a vector, or with three entries
     the batch too. An entry is a power of two up to 128, or -1 for the whole axis; the batch takes
@@ -359,6 +371,8 @@ class Reduce(Op, name="gemm.reduce"):
                 f'has kind = "mean" for block = {list(self.block)} of {element}; a mean is of '
                 "floats over whole axes, so take the sum and divide it"
             )
+        if self.kind == "logsumexp" and element.startswith("i"):
+            raise self.error(f'has kind = "logsumexp" for {element}; convert it to a float first')
         check_divides(self, shape_of(self.source), self.divisors)
         counts = tuple(map(count_blocks, shape_of(self.source), self.blocks))
         check_result_shape(self, self.result, [counts[dim] for dim in self.kept_dims])
@@ -464,9 +478,102 @@ class Convert(Op, name="gemm.convert"):
             check_result_shape(self, self.result, shape_of(self.source))
 
 
+class Span(Op, name="gemm.span"):
+    """The elements along `axis` from the first of `ends` to any second, or else to the last.
+
+    A negative end counts from the axis's own. Both must lie in the axis, in order.
+
+        %k = "gemm.span"(%c) {axis = 1, ends = array<i64: 64, 96>}
+            : (tensor<?x?xf16>) -> tensor<?x32xf16>
+    """
+
+    source = Operand(tensor(1))
+    axis = Attribute(int)
+    ends = Attribute(tuple)
+    result = Result(tensor(1))
+
+    @property
+    def view(self) -> View:
+        return View(RANGE, self.axis, self.ends)
+
+    def check(self) -> None:
+        if len(self.ends) not in (1, 2) or max(map(abs, self.ends)) > MAX_BLOCK:
+            raise self.error(f"has ends = {list(self.ends)}; it takes one or two, below 2^31")
+        _check_view(self)
+
+
+class Reshape(Op, name="gemm.reshape"):
+    """The same elements, with `sizes` in place of `count` axes from `axis` on.
+
+    One size may be -1, for what the others leave. A count of 0 adds axes of one element.
+
+        %heads = "gemm.reshape"(%q) {axis = 1, count = 1, sizes = array<i64: -1, 16>}
+            : (tensor<?x64xf16>) -> tensor<?x4x16xf16>
+    """
+
+    source = Operand(tensor(1))
+    axis = Attribute(int)
+    count = Attribute(int, among=range(MAX_RANK + 1))
+    sizes = Attribute(tuple)
+    result = Result(tensor(1))
+
+    @property
+    def view(self) -> View:
+        return View(REFOLD, self.axis, self.sizes, self.count)
+
+    def check(self) -> None:
+        given = [size for size in self.sizes if size != -1]
+        is_valid = all(0 < size <= MAX_BLOCK for size in given) and self.sizes.count(-1) < 2
+        if not is_valid or not 0 < len(self.sizes) <= MAX_RANK:
+            raise self.error(
+                f"has sizes = {list(self.sizes)}; it takes 1 to {MAX_RANK}, each above 0 and "
+                "below 2^31, or -1 for at most one"
+            )
+        _check_view(self)
+
+
+class Concat(Op, name="gemm.concat"):
+    """The sources one after another along `axis`.
+
+    %both = "gemm.concat"(%low, %high) {axis = 1}
+        : (tensor<?x8xf16>, tensor<?x8xf16>) -> tensor<?x16xf16>
+    """
+
+    sources = Operands(tensor(1))
+    axis = Attribute(int)
+    result = Result(tensor(1))
+
+    @property
+    def view(self) -> View:
+        return View(CONCAT, self.axis)
+
+    def check(self) -> None:
+        _check_view(self)
+
+
+# No kernel computes one: its result shares memory with its operands.
+ViewOp = Span | Reshape | Concat
 PROBLEM_OPS = tuple(op for op in Op.registry.values() if op.__module__ == __name__)
 
 
 def _padded(block: Sequence[int], rank: int) -> tuple[int, ...]:
     """An attribute that covers the last axes, with a 1 for each axis before them."""
     return (*(1,) * (rank - len(block)), *block)
+
+
+def _check_view(op: ViewOp) -> None:
+    view, sources, (result,) = op.view, list(op.operands), op.results
+    if len(ranks := {len(shape_of(source)) for source in sources}) != 1:
+        raise op.error("needs one operand or more, all of one rank")
+    if not 0 <= view.axis <= (rank := ranks.pop()) - view.axes:
+        raise op.error(f"has axis = {view.axis}, which leaves the source's {rank} axes")
+    for source in sources:
+        check_element_kept(op, source, result)
+        if is_packed(source):
+            raise op.error("takes no packed argument; pass the part as an argument")
+    try:
+        shape = view_shape(view, list(map(shape_of, sources)))
+    except Error as error:
+        raise op.error(str(error)) from None
+    dynamic = ir.ShapedType.get_dynamic_size()
+    check_result_shape(op, result, [dynamic if size < 0 else size for size in shape])

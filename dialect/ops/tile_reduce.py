@@ -7,6 +7,9 @@ take the `dealt` form of that, in which only one lane does.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from functools import partial
+
 from mlir import ir
 
 from gemmc.dialect.hardware.layouts import COLUMN, ROW, Point, RegisterLayout
@@ -15,8 +18,8 @@ from gemmc.dialect.ir.elements import dtype_of_value, element_of, shape_of
 from gemmc.dialect.ir.types import layout_of, register_layout, tile_shape
 from gemmc.dialect.ops.tile_checks import REGISTER_TILE, UNSHARED_TILE, check_between, result_of
 
-SUM, MAX, MIN = "sum", "max", "min"
-KINDS = (SUM, MAX, MIN)
+SUM, MAX, MIN, LOG_SUM_EXP = "sum", "max", "min", "logsumexp"
+KINDS = (SUM, MAX, MIN, LOG_SUM_EXP)
 # For floats, and for integers. A NaN wins a maximum or a minimum.
 _COMBINERS = {
     SUM: ("arith.addf", "arith.addi"),
@@ -28,8 +31,32 @@ REDUCIBLE = ("f32", "f64", "i32", "i64")
 
 def combine(kind: str, first: Value, second: Value) -> Value:
     """One step of a reduction, on tiles or on scalars."""
-    name = _COMBINERS[kind][isinstance(element_of(first), ir.IntegerType)]
-    return ir.Operation.create(name, [first.type], [first, second]).result
+    if kind == LOG_SUM_EXP:
+        return log_sum_exp(
+            [first, second], partial(_apply, "math.exp"), partial(_apply, "math.log")
+        )
+    return _apply(_COMBINERS[kind][isinstance(element_of(first), ir.IntegerType)], first, second)
+
+
+def fold(kind: str, values: Sequence[Value]) -> Value:
+    """As a tree, whose steps overlap and whose rounding errors grow slowly."""
+    if len(values) == 1:
+        return values[0]
+    half = len(values) // 2
+    return combine(kind, fold(kind, values[:half]), fold(kind, values[half:]))
+
+
+def log_sum_exp(
+    values: Sequence[Value], exp: Callable[[Value], Value], log: Callable[[Value], Value]
+) -> Value:
+    top = fold(MAX, values)
+    total = fold(SUM, [exp(_apply("arith.subf", value, top)) for value in values])
+    # An infinite top makes the total NaN, and is itself the answer.
+    return _apply("arith.maxnumf", _apply("arith.addf", top, log(total)), top)
+
+
+def _apply(name: str, *operands: Value) -> Value:
+    return ir.Operation.create(name, [operands[0].type], list(operands)).result
 
 
 def window_between(fine: Value, coarse: Value) -> Point:
@@ -79,7 +106,7 @@ class Pick(Op, name="gemm.pick"):
 
 
 class TileReduce(Op, name="gemm.tile_reduce"):
-    """The sum, maximum or minimum of each window. The two shapes give the window's.
+    """The sum, maximum, minimum or logsumexp of each window. The two shapes give the window's.
 
     %top = "gemm.tile_reduce"(%x, %columns) {kind = "max", dims = array<i64: 1>}
         : (tensor<128x256xf32>, i32) -> tensor<128x2xf32>

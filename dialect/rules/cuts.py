@@ -36,13 +36,15 @@ from gemmc.dialect.rules.graph import (
 from gemmc.dialect.rules.min_cut import min_cut
 from gemmc.dialect.rules.operands import are_gates
 from gemmc.dialect.rules.stored_arrays import StoredArray, as_if_stored, stored_arrays
+from gemmc.dialect.rules.views import share_memory, sharing
 from gemmc.dialect.rules.violations import Violation
 from gemmc.runtime.dtypes import DTYPES, RESULT
+from gemmc.runtime.format.aliases import VIEWS, Aliases
 
 Shape = tuple[int, ...]
 
-# A copy of an operand, which is column-major if its `detail` is 1. No kernel has such a node.
-REPACK = "repack"
+# A copy in memory, which is column-major if its `detail` is 1. No kernel has such a node.
+COPY = "copy"
 # Each takes its shape from its last operand.
 _LIKES = (BROADCAST, IOTA, PER_GROUP, SPREAD)
 # The cost of a byte for each element of a product. A whole axis counts as the longest window.
@@ -52,6 +54,10 @@ _RELUCTANT = 1 << 10
 
 OF_ARGUMENTS = "no product comes before this work, so it has no epilogue to join"
 SPREAD_BACK = "it spreads a whole axis's total back, for which an epilogue would multiply again"
+BEHIND_VIEW = (
+    "this work follows a range, a reshape or a concatenation, which are of arrays in memory"
+)
+COPIED = "a view cannot share the memory of this value, so it gets a copy"
 REPACKED = "the product would load this operand slowly as it lies, and loads it many times"
 LEFT_OVER = "this work does not have the shape of the product before it, or came too late for it"
 
@@ -83,14 +89,21 @@ class Segment(NamedTuple):
 
 
 class Cuts(NamedTuple):
-    """The kernels in their order. Each of `loaded` is an array of a product, for the first such."""
+    """The kernels in their order. Each of `loaded` is an array of a product, for the first such.
+
+    An intermediate that shares its memory with a view is dense and row-major, whatever loads it.
+    """
 
     segments: list[Segment]
     loaded: dict[int, StoredArray]
+    aliases: Aliases
 
     def is_column_major(self, number: int) -> bool:
         """How an intermediate is best stored."""
-        return number in self.loaded and bool(self.loaded[number].column_major)
+        return self.suits_product(number) and bool(self.loaded[number].column_major)
+
+    def suits_product(self, number: int) -> bool:
+        return number in self.loaded and number not in sharing(self.aliases)
 
 
 class _Division(NamedTuple):
@@ -109,6 +122,8 @@ def is_one_kernel(flow: Dataflow) -> bool:
     products = [number for number in needed if nodes[number].op == MATMUL]
     if not products or any(nodes[number].op == SWEEP for number in needed):
         return True
+    if any(nodes[number].op in VIEWS for number in needed):
+        return False
     following = _following(nodes, products, needed)
     apart = [nodes[number] for number in needed if number not in following]
     arrays = (array.node for product in products for array in stored_arrays(nodes, product))
@@ -122,14 +137,19 @@ def is_one_kernel(flow: Dataflow) -> bool:
 
 def cut(flow: Dataflow) -> Cuts:
     """Cuts a function that is not one kernel."""
-    cutter = _Cutter(flow)
+    aliases, copies = share_memory(flow.nodes, flow.results)
+    for user, position, reason in copies:
+        what = f"result {position}" if user is None else f"operand {position} of {{op}}"
+        advice = "copy it first, with a 'gemm.convert' to the same type"
+        raise Violation(f"{what} {reason}; {advice}", user)
+    cutter = _Cutter(flow, aliases)
     segments: list[Segment] = []
     while seed := cutter.next_seed():
         if len(segments) == MAX_KERNELS:
             template = "{op} would start kernel {count}; the limit for a function is {limit}"
             raise Violation(template, seed[0], count=MAX_KERNELS + 1, limit=MAX_KERNELS)
         segments.append(cutter.take(seed))
-    return Cuts(segments, cutter.loaded)
+    return Cuts(segments, cutter.loaded, aliases)
 
 
 def _following(nodes: Nodes, roots: Collection[int], among: Sequence[int]) -> set[int]:
@@ -175,19 +195,19 @@ def _may_equal(shapes: tuple[Shape, Shape]) -> bool:
 class _Cutter:
     """Knows what is in memory after the kernels so far."""
 
-    def __init__(self, flow: Dataflow) -> None:
-        self._flow = flow
+    def __init__(self, flow: Dataflow, aliases: Aliases) -> None:
+        self._flow, self._aliases = flow, aliases
         self._nodes = nodes = flow.nodes
         needed = ancestors(nodes, flow.results)
         self._arrays = {n: stored_arrays(nodes, n) for n in needed if nodes[n].op == MATMUL}
         arrays = [array for each in self._arrays.values() for array in each]
         self.loaded = {array.node: array for array in reversed(arrays)}
-        for number in (number for number in self.loaded if nodes[number].op == REPACK):
+        for number in (number for number in self.loaded if nodes[number].op == COPY):
             order = bool(nodes[number].detail)
             self.loaded[number] = self.loaded[number]._replace(column_major=order)
         self._links = {link for array in arrays for link in array.links}
         # What must reach memory, and what has.
-        self._wanted = {*flow.results, *self.loaded}
+        self._wanted = {*flow.results, *self.loaded, *sharing(aliases)}
         self._stored = {number for number in needed if nodes[number].op == ARGUMENT}
         self._put_off: set[int] = set()
         self._live: list[int] = []
@@ -224,13 +244,15 @@ class _Cutter:
 
     def _survey(self) -> None:
         nodes, stored = self._nodes, self._stored
+        for alias in self._aliases.all:
+            stored.update([alias.value] * stored.issuperset(alias.sources))
         self._live = sorted(
             depth_first(self._flow.results, lambda n: () if n in stored else nodes[n].operands)
         )
         at_hand = self._at_hand = dict.fromkeys(stored, _UNDIVIDED)
         for number in (number for number in self._live if number not in stored):
             node = nodes[number]
-            if node.op in (MATMUL, SPREAD) or not all(x in at_hand for x in node.operands):
+            if node.op in (MATMUL, SPREAD, *VIEWS) or not all(x in at_hand for x in node.operands):
                 continue
             if node.op not in RESHAPES or _is_cut_in_passing(node):
                 own = [_division(node)] if node.op in RESHAPES else []
@@ -243,7 +265,7 @@ class _Cutter:
             return False
         if node.op == MATMUL:
             return all(array.node in self._stored for array in self._arrays[number])
-        return number in self._wanted or node.op in (*RESHAPES, SPREAD)
+        return node.op not in VIEWS and (number in self._wanted or node.op in (*RESHAPES, SPREAD))
 
     def _gains_by_sharing(self, gates: Sequence[int], other: int) -> bool:
         """Whether a product can be one more gate, and meets the others so that less is stored."""
@@ -253,7 +275,9 @@ class _Cutter:
         if not meeting or any(nodes[number].op == TRANSPOSE for number in before):
             return False
         turned = {n for n, array in self.loaded.items() if array.column_major and nodes[n].operands}
-        turned = turned.difference(self._flow.results).union(self._flow.column_major)
+        turned = turned.difference(self._flow.results, sharing(self._aliases))
+        turned.update(self._flow.column_major)
+        turned.update([n for n in self._aliases.guests if self._aliases.root(n) in turned])
         flow = Dataflow(nodes, (), self._flow.shapes, turned)
         return _are_gates(flow, as_if_stored(nodes, [*gates, other]), [*gates, other], region)
 
@@ -265,7 +289,8 @@ class _Cutter:
         for number in self._live:
             node = self._nodes[number]
             inside = [x for x in node.operands if x in shares]
-            if not inside or node.op == MATMUL or number in self._stored or number in barred:
+            is_apart = node.op in (MATMUL, *VIEWS) or number in self._stored or number in barred
+            if not inside or is_apart:
                 continue
             done = frozenset().union(*(divisions[x] for x in inside))
             others = (self._at_hand.get(x) for x in node.operands if x not in shares)
@@ -337,8 +362,10 @@ class _Cutter:
     def _reason_for(self, seed: int, swept: int) -> str:
         if seed in self._put_off:
             return SPREAD_BACK
-        if self._nodes[seed].op == REPACK:
-            return REPACKED
+        if self._nodes[seed].op == COPY:
+            return REPACKED if self._nodes[swept].op == ARGUMENT and seed in self.loaded else COPIED
+        if self._nodes[swept].op in VIEWS:
+            return BEHIND_VIEW
         return OF_ARGUMENTS if self._nodes[swept].op == ARGUMENT else LEFT_OVER
 
     def _cheapest(self, region: dict[int, int]) -> set[int]:

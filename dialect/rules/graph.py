@@ -12,6 +12,8 @@ CONVERT = "gemm.convert"
 GROUPED_MATMUL = "gemm.grouped_matmul"
 GUARD = "guard"
 IOTA = "gemm.iota"
+# Its operand, which must have extent 1 along the axis in `detail`.
+LONE = "lone"
 MATMUL = "gemm.matmul"
 PER_GROUP = "gemm.per_group"
 POOL = "pool"

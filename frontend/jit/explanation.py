@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from gemmc.dialect.plan.config import SWEEPS, cross
-from gemmc.dialect.rules.cuts import REPACK
+from gemmc.dialect.rules.cuts import COPY
 from gemmc.dialect.rules.graph import (
     MATMUL,
     POOL,
@@ -18,6 +18,7 @@ from gemmc.dialect.rules.graph import (
     TRANSPOSE,
     ancestors,
 )
+from gemmc.dialect.rules.views import sharing
 from gemmc.frontend.specialize.sequence import Form, KernelSequence, kernels_of
 from gemmc.frontend.tracing.graph import Graph
 from gemmc.runtime.dtypes import DTYPES
@@ -51,15 +52,17 @@ def _rows_of(sequence: KernelSequence, index: int) -> Iterator[tuple[str, str]]:
     if segment.reason:
         yield "why", segment.reason
     yield "holds", _work(graph, segment.nodes)
-    yield "reads", ", ".join(sequence.names[place] for place in kernel.inputs)
+    yield "reads", ", ".join(dict.fromkeys(_name(sequence, place) for place in kernel.inputs))
     for place in kernel.outputs:
         array, number = sequence.arrays[place], sequence.stored[place]
         size = math.prod(array.shape) * DTYPES[array.dtype].bytes
-        text = f"{sequence.names[place]}: {array.dtype} {array.shape}, {size:,} bytes"
+        text = f"{_name(sequence, place)}: {array.dtype} {array.shape}, {size:,} bytes"
         readers = [n for n, later in enumerate(sequence.kernels, 1) if place in later.inputs]
         if number not in graph.results:
             where = f"from {_lines(graph, [number])}"
-            if loaded := sequence.cuts.loaded.get(number):
+            if number in sharing(sequence.cuts.aliases):
+                why = "a view is of an array in memory"
+            elif loaded := sequence.cuts.loaded.get(number):
                 why = f"kernel {readers[0]} takes its {loaded.role} from memory"
             else:
                 why = f"the fewest bytes from which kernel {readers[0]} can go on"
@@ -67,9 +70,16 @@ def _rows_of(sequence: KernelSequence, index: int) -> Iterator[tuple[str, str]]:
         yield "writes", text
 
 
+def _name(sequence: KernelSequence, place: int) -> str:
+    aliases = sequence.cuts.aliases
+    if (number := sequence.stored.get(place)) not in aliases.guests:
+        return sequence.names[place]
+    return f"a view of {sequence.names[sequence.place_of(aliases.root(number or 0))]}"
+
+
 def _work(graph: Graph, numbers: Sequence[int]) -> str:
     nodes = graph.nodes
-    work = [n for n in numbers if nodes[n].op not in (REPACK, TRANSPOSE) and nodes[n].operands]
+    work = [n for n in numbers if nodes[n].op not in (COPY, TRANSPOSE) and nodes[n].operands]
     kinds = Counter(_NAMED_OPS.get(nodes[number].op, "other op") for number in work)
     listed = (_counted(kinds[kind], kind) for kind in sorted(kinds, key="other op".__eq__))
     return f"{', '.join(listed) or 'a copy'}, from {_lines(graph, work or numbers)}"

@@ -227,8 +227,9 @@ class Jitted(Dispatcher):
 
     def _specialize_one(self, call: Call) -> Specialization:
         if isinstance(form := self._specialize(call, False), KernelSequence):
+            what = f"is {len(form.kernels)} kernels" if form.kernels[1:] else "takes views"
             raise error_here(
-                f"{self._name} is {len(form.kernels)} kernels, and .grouped runs one; call it on "
+                f"{self._name} {what}, and .grouped runs one kernel on whole arrays; call it on "
                 "each problem, or group a function for each kernel"
             )
         return form

@@ -221,7 +221,8 @@ class Kernels:
             self.job(each, target, config) for each, config in zip(kernels, configs, strict=True)
         ]
         guards = (each.guard for each in kernels)
-        key = *jobs, *guards, *linkage.calls, *linkage.intermediates.values(), linkage.signature
+        layouts = *linkage.intermediates.values(), *linkage.aliases.all
+        key = *jobs, *guards, *linkage.calls, *layouts, linkage.signature
         with self._lock:
             if kernel := self._kernels.get(key):
                 return kernel

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from gemmc.dialect.evaluator import evaluate
+from gemmc.dialect.evaluator.views import apply_view
 from gemmc.dialect.rules.axes import count_blocks
+from gemmc.dialect.rules.views import view_in
 from gemmc.frontend.specialize.binding import Source
 from gemmc.frontend.specialize.placement import Placement, bytes_along
 from gemmc.frontend.specialize.sequence import Form
@@ -32,10 +34,20 @@ def evaluate_reference(form: Form, values: Sequence[Any]) -> list[Any]:
     if isinstance(form, Specialization):
         return _evaluate_kernel(form, values)
     known = dict(enumerate(values))
+    like = next(values[source.position] for source in form.binding.sources if source.placement)
+
+    def at(place: int) -> Any:
+        if place not in known:
+            node = form.graph.nodes[form.stored[place]]
+            sources = [at(form.place_of(source)) for source in node.operands]
+            view = apply_view(view_in(node), [library_of(x).to_numpy(x) for x in sources])
+            known[place] = library_of(like).from_numpy(view.copy(), view_of(like).device)
+        return known[place]
+
     for kernel in form.kernels:
-        results = _evaluate_kernel(kernel.specialization, [known[at] for at in kernel.inputs])
+        results = _evaluate_kernel(kernel.specialization, list(map(at, kernel.inputs)))
         known.update(zip(kernel.outputs, results, strict=True))
-    return [known[at] for at in range(len(values), len(values) + len(form.binding.results))]
+    return [at(len(values) + index) for index in range(len(form.binding.results))]
 
 
 def _evaluate_kernel(specialization: Specialization, values: Sequence[Any]) -> list[Any]:

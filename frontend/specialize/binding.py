@@ -81,7 +81,7 @@ def bind_parameters(
             )
         elif isinstance(argument, ArrayView):
             if not uses[position]:
-                sources.append(Source(position, argument.dtype, _place_unused(argument, position)))
+                sources.append(Source(position, argument.dtype, place_alone(argument, position)))
             firsts: dict[object, tuple[int, Placement]] = {}
             for use in uses[position]:
                 placement = layout.arguments[use]
@@ -144,8 +144,8 @@ def encodings_of(arguments: Sequence[Argument]) -> dict[int, str]:
     }
 
 
-def _place_unused(view: ArrayView, position: int) -> Placement:
-    """Places an array that nothing reads: a kernel takes the same arguments as the function."""
+def place_alone(view: ArrayView, position: int) -> Placement:
+    """Places an array that a function takes or gives, but no kernel reads or writes as such."""
     labels = tuple(Label(f"unused{position}_{axis}") for axis in range(len(view.shape)))
     parts = {"leading": labels[:-2], "rows": labels[-2:-1], "columns": labels[-1:]}
     groups = {dim: group for dim, group in parts.items() if group}

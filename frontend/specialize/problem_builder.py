@@ -21,6 +21,7 @@ from gemmc.dialect.rules.graph import (
     GROUPED_MATMUL,
     GUARD,
     IOTA,
+    LONE,
     MATMUL,
     PER_GROUP,
     POOL,
@@ -212,7 +213,7 @@ class _Builder:
                 return steps.add(CONSTANT, "i32", None, detail="0")
             like = self._like(frame)
             return steps.add(IOTA, "i32", self._dims, like, axis=self._dims.index(dim))
-        if node.op in (TRANSPOSE, SPREAD, PER_GROUP, GUARD):
+        if node.op in (TRANSPOSE, SPREAD, PER_GROUP, GUARD, LONE):
             return operands[0]
         tensors = [operand for operand in operands if operand.dims is not None]
         if not tensors:

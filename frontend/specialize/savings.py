@@ -12,9 +12,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from gemmc.dialect.plan.workload import WHOLE
-from gemmc.dialect.rules.cuts import REPACK
 from gemmc.dialect.rules.graph import ARGUMENT, MATMUL, REDUCE, UNPACK, Node, ancestors
 from gemmc.dialect.rules.stored_arrays import StoredArray, stored_arrays
+from gemmc.frontend.specialize.rewriting import Edge, with_copies
 from gemmc.frontend.specialize.shape_inference import Shape
 from gemmc.frontend.tracing.graph import Graph
 from gemmc.runtime.arrays import ArrayView
@@ -61,28 +61,8 @@ def gains_by_storing(graph: Graph, shapes: Sequence[Shape]) -> bool:
 
 def with_repacks(graph: Graph, shapes: Sequence[Shape], views: Mapping[int, ArrayView]) -> Graph:
     """The graph with a repack before each operand that gains by one; itself if none does."""
-    repacks = dict(_repacks(graph, shapes, views))
-    if not repacks:
-        return graph
-    nodes: list[Node] = []
-    numbers: list[int] = []
-    sites = []
-    added: dict[Node, int] = {}
-    for number, (node, site) in enumerate(zip(graph.nodes, graph.sites, strict=True)):
-        operands = [numbers[x] for x in node.operands]
-        for at, operand in enumerate(operands):
-            if (detail := repacks.get((number, at))) is not None:
-                repack = nodes[operand]._replace(op=REPACK, operands=(operand,), detail=detail)
-                if repack not in added:
-                    added[repack] = len(nodes)
-                    nodes.append(repack)
-                    sites.append(site)
-                operands[at] = added[repack]
-        numbers.append(len(nodes))
-        nodes.append(node._replace(operands=tuple(operands)))
-        sites.append(site)
-    results = tuple(numbers[result] for result in graph.results)
-    return Graph(tuple(nodes), results, graph.returns_tuple, tuple(sites))
+    repacks = {edge: (order, ()) for edge, order in _repacks(graph, shapes, views)}
+    return with_copies(graph, repacks) if repacks else graph
 
 
 def _sizes(node: Node, shape: Shape, shapes: Sequence[Shape]) -> _Product:
@@ -94,8 +74,8 @@ def _sizes(node: Node, shape: Shape, shapes: Sequence[Shape]) -> _Product:
 
 def _repacks(
     graph: Graph, shapes: Sequence[Shape], views: Mapping[int, ArrayView]
-) -> Iterator[tuple[tuple[int, int], int]]:
-    """Each is a node and the place of an operand in it, with whether the copy is column-major."""
+) -> Iterator[tuple[Edge, int]]:
+    """Each comes with whether the copy is column-major."""
     nodes = graph.nodes
     for number in ancestors(nodes, graph.results):
         if nodes[number].op != MATMUL:

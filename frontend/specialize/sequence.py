@@ -15,21 +15,24 @@ from typing import NamedTuple
 
 from gemmc.dialect.plan.workload import M, N, swap_last_two
 from gemmc.dialect.rules.axes import Label
-from gemmc.dialect.rules.cuts import REPACK, Cuts, Dataflow, Segment, cut, is_one_kernel
+from gemmc.dialect.rules.cuts import COPY, Cuts, Dataflow, Segment, cut, is_one_kernel
 from gemmc.dialect.rules.epilogue import check_per_group
 from gemmc.dialect.rules.graph import ARGUMENT, GUARD, SWEEP, Node
 from gemmc.dialect.rules.operands import check_products
 from gemmc.frontend.errors import error_at, in_python_terms
 from gemmc.frontend.specialize.axis_labelling import ROWS
-from gemmc.frontend.specialize.binding import Binding, Source, encodings_of
+from gemmc.frontend.specialize.binding import Binding, Source, encodings_of, place_alone
 from gemmc.frontend.specialize.placement import Placement, row_major
+from gemmc.frontend.specialize.rewriting import with_views_settled
 from gemmc.frontend.specialize.savings import gains_by_storing, is_column_major, with_repacks
 from gemmc.frontend.specialize.shape_inference import Shape, infer_shapes
 from gemmc.frontend.specialize.specialization import Specialization, check_outs, specialize
 from gemmc.frontend.tracing.arguments import Argument, Number, Static
 from gemmc.frontend.tracing.graph import Graph
 from gemmc.runtime.arrays import ArrayView
+from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
+from gemmc.runtime.format.aliases import Strided
 from gemmc.runtime.format.description import Parameter, Signature
 from gemmc.runtime.format.expressions import names_in
 from gemmc.runtime.format.linking import Intermediate, KernelCall, Linkage
@@ -38,7 +41,8 @@ from gemmc.runtime.format.linking import Intermediate, KernelCall, Linkage
 class SequencedKernel(NamedTuple):
     """A kernel, and the *places* of its arguments and results.
 
-    Places are numbered through the call's arguments, its results and the intermediates.
+    Places are numbered through the call's arguments, its results, the intermediates, and the values
+    that lie in another's memory.
     """
 
     specialization: Specialization
@@ -64,6 +68,9 @@ class KernelSequence:
     arrays: dict[int, ArrayView]
     stored: dict[int, int]
 
+    def place_of(self, number: int) -> int:
+        return _place_of(self.graph, self.stored, number)
+
 
 # What a call compiles to.
 Form = Specialization | KernelSequence
@@ -87,7 +94,10 @@ def specialize_function(
             cuts = cut(flow)
         return _Sequencer(name, graph, names, arguments, flow.shapes, cuts).run(outs)
 
-    is_one = is_one_kernel(flow := _dataflow(graph, views))
+    flow = _dataflow(graph, views)
+    if (settled := with_views_settled(graph, flow.shapes)) is not graph:
+        graph, flow = settled, _dataflow(settled, views)
+    is_one = is_one_kernel(flow)
     needed = specialize(name, graph, names, arguments, outs) if is_one else sequence(graph, flow)
     if may_add_kernels:
         repacked = with_repacks(graph, flow.shapes, views)
@@ -124,24 +134,30 @@ class _Sequencer:
     ) -> None:
         self._name, self._graph, self._shapes, self._cuts = name, graph, shapes, cuts
         self._arguments = arguments
-        outputs = (number for segment in cuts.segments for number in segment.outputs)
-        between = [number for number in outputs if number not in graph.results]
-        self._stored = dict(enumerate([*graph.results, *between], len(arguments)))
+        made = [number for segment in cuts.segments for number in segment.outputs]
+        made += [alias.value for alias in cuts.aliases.all]
+        guests = cuts.aliases.guests
+        between = [n for n in made if n not in graph.results and n not in guests]
+        self._stored = dict(enumerate([*graph.results, *between, *guests], len(arguments)))
         self._intermediates = {number: self._layout(number) for number in between}
         self._names = (
             *names,
             *(f"result{index}" for index in range(len(graph.results))),
             *(f"intermediate{index}" for index in range(len(between))),
+            *(f"view{index}" for index in range(len(guests))),
         )
         self._arrays = {i: x for i, x in enumerate(arguments) if isinstance(x, ArrayView)}
         self._arrays |= {place: self._new_array(number) for place, number in self._stored.items()}
+        # For the places of the arguments and results that share their memory with a view.
+        self._shared: dict[int, Placement] = {}
 
     def run(self, outs: Sequence[ArrayView] | None) -> KernelSequence:
         self._arrays.update(enumerate(outs or (), len(self._arguments)))
+        self._lay_views()
         inputs = [list(map(self._place_of, segment.inputs)) for segment in self._cuts.segments]
         # A function takes all its arguments, so the first kernel gets those that none reads.
         given = (at for at, each in enumerate(self._arguments) if not isinstance(each, Static))
-        inputs[0] += [at for at in given if not any(at in each for each in inputs)]
+        inputs[0] += [at for at in given if not any(at in each for each in (*inputs, self._shared))]
         places = (tuple(sorted(set(each))) for each in inputs)
         kernels = tuple(map(self._kernel, self._cuts.segments, places))
 
@@ -162,7 +178,7 @@ class _Sequencer:
         shape = self._shapes[number]
         order = tuple(range(len(shape)))
         order = swap_last_two(order) if self._cuts.is_column_major(number) else order
-        is_matrix = number in self._cuts.loaded and len(shape) > 1
+        is_matrix = self._cuts.suits_product(number) and len(shape) > 1
         return Intermediate(order, is_matrix and shape[order[-1]] > 1)
 
     def _new_array(self, number: int) -> ArrayView:
@@ -175,9 +191,42 @@ class _Sequencer:
         strides = (math.prod(stored[layout.order.index(a) + 1 :]) for a in range(len(shape)))
         return view._replace(strides=tuple(strides), address=0)
 
+    def _lay_views(self) -> None:
+        """An array of the caller's is copied if its strides do not allow its views."""
+        aliases = self._cuts.aliases
+        for root in sorted(set(map(aliases.root, aliases.guests))):
+            guests = [number for number in aliases.guests if aliases.root(number) == root]
+            array = self._arrays[place := self._place_of(root)]
+            if root not in self._intermediates:
+                placement = place_alone(array, place)
+                if placement.copied or not all(self._allows(array, guest) for guest in guests):
+                    array = row_major(array)
+                    placement = place_alone(array, place)._replace(copied=True)
+                self._shared[place] = placement
+            if place in self._stored:
+                self._arrays[place] = array
+            for guest in guests:
+                _, steps, address = self._strided(guest, array)
+                self._arrays[self._place_of(guest)] = array._replace(
+                    shape=self._shapes[guest], strides=tuple(map(int, steps)), address=int(address)
+                )
+
+    def _allows(self, root: ArrayView, guest: int) -> bool:
+        alias = self._cuts.aliases.guests[guest]
+        last_steps = set(self._strided(guest, root).steps[-2:])
+        is_usable = "1" in last_steps or last_steps == {"0"} or root.strides[-1] == 1
+        return is_usable and alias.joins(self._strided(alias.host, root)) == "1"
+
+    def _strided(self, number: int, root: ArrayView) -> Strided:
+        steps = [str(step * (n > 1)) for n, step in zip(root.shape, root.strides, strict=True)]
+        whole = Strided(list(map(str, root.shape)), steps, str(root.address))
+        width = DTYPES[root.dtype].bytes
+        return self._cuts.aliases.array(
+            number, whole, width, lambda n: [*map(str, self._shapes[n])]
+        )
+
     def _place_of(self, number: int) -> int:
-        node = self._graph.nodes[number]
-        return int(node.detail) if node.op == ARGUMENT else self._places_of(number)[0]
+        return _place_of(self._graph, self._stored, number)
 
     def _places_of(self, number: int) -> list[int]:
         """A function may return one value twice."""
@@ -202,10 +251,7 @@ class _Sequencer:
         for place, own in placed:
             if place in self._stored and own and not own.is_direct:
                 raise error_at(
-                    self._graph.sites[self._stored[place]],
-                    f"this value of shape {self._arrays[place].shape} passes from one kernel to "
-                    "another, which would have to copy it to fold its leading axes; give the "
-                    "arrays the same leading axes, or only one",
+                    self._graph.sites[self._stored[place]], _needs_copy(self._arrays[place])
                 )
         return SequencedKernel(found, inputs, outputs)
 
@@ -227,7 +273,7 @@ class _Sequencer:
             add(Node(SWEEP, node.dtype, node.ndim, (numbers[swept],)), swept, segment.outputs[0])
         for number in segment.nodes:
             node = whole.nodes[number]
-            if node.op == REPACK:
+            if node.op == COPY:
                 numbers[number] = numbers[node.operands[0]]
                 continue
             if node.op == GUARD:
@@ -242,7 +288,12 @@ class _Sequencer:
     def _link(self, kernels: Sequence[SequencedKernel]) -> tuple[list[Source], Linkage]:
         """An argument is one parameter of the whole, unless kernels need it copied differently."""
         uses: dict[tuple[int, Hashable], list[tuple[Source, Parameter]]] = {}
-        keys = []
+        keys, viewed = [], {}
+        for place, placement in self._shared.items():
+            if place not in self._stored:
+                source = Source(place, self._arrays[place].dtype, placement)
+                viewed[place] = place, _staging(source)
+                uses[viewed[place]] = [(source, self._outline(place))]
         for kernel in kernels:
             binding = kernel.specialization.binding
             keys.append([(kernel.inputs[x.position], _staging(x)) for x in binding.sources])
@@ -261,10 +312,7 @@ class _Sequencer:
                 parameter = replace(parameter, dtype=number.dtype)
             sources.append(source._replace(position=place))
             parameters.append(replace(parameter, encoding=encodings.get(place, "")))
-        results = [
-            Parameter(self._names[place], self._arrays[place].dtype, ())
-            for place in list(self._stored)[: len(self._graph.results)]
-        ]
+        results = map(self._outline, list(self._stored)[: len(self._graph.results)])
         calls = [
             KernelCall(
                 kernel.specialization.binding.signature,
@@ -274,7 +322,17 @@ class _Sequencer:
             for kernel, read in zip(kernels, keys, strict=True)
         ]
         outline = Signature(tuple(parameters), tuple(results))
-        return sources, Linkage(outline, calls, list(self._intermediates.values()))
+
+        def value_of(number: int) -> int:
+            place = self._place_of(number)
+            return given.index(viewed[place]) if place in viewed else values[place]
+
+        aliases = (alias.renumbered(value_of) for alias in self._cuts.aliases.all)
+        return sources, Linkage(outline, calls, list(self._intermediates.values()), aliases)
+
+    def _outline(self, place: int) -> Parameter:
+        array, axes = self._arrays[place], self._shared[place].axes if place in self._shared else ()
+        return Parameter(self._names[place], array.dtype, ("",) * len(array.shape), axes)
 
     def _binding(
         self,
@@ -303,12 +361,34 @@ class _Sequencer:
                 kernel.outputs, kernel.specialization.binding.results, strict=True
             )
         }
+        for place, own in self._shared.items():
+            written[place] = written.get(place, own)._replace(copied=own.copied)
         arguments = (
             source._replace(placement=source.placement and unfolded(source.placement, parameter))
             for source, parameter in zip(sources, signature.arguments, strict=True)
         )
-        results = map(unfolded, map(written.__getitem__, self._stored), signature.results)
+        returned = enumerate(signature.results, len(self._arguments))
+        results = (unfolded(written[place], parameter) for place, parameter in returned)
         return Binding(tuple(arguments), {}, tuple(results), signature, {ROWS: row_name}, None)
+
+
+def _place_of(graph: Graph, stored: Mapping[int, int], number: int) -> int:
+    if (node := graph.nodes[number]).op == ARGUMENT:
+        return int(node.detail)
+    return next(place for place, own in stored.items() if own == number)
+
+
+def _needs_copy(array: ArrayView) -> str:
+    if 1 not in array.strides[-2:]:
+        return (
+            f"this view of shape {array.shape} has strides {array.strides}, but a kernel needs "
+            "neighbours along one of its last two axes; make its last axis the contiguous one"
+        )
+    return (
+        f"this value of shape {array.shape} is a view or passes between kernels, and one would "
+        "have to copy it to fold its leading axes; give the arrays the same leading axes, or "
+        "only one"
+    )
 
 
 def _staging(source: Source) -> Hashable:

@@ -9,6 +9,7 @@ from gemmc.dialect.rules.axes import brick_counts, count_blocks
 from gemmc.dialect.rules.epilogue import product_for
 from gemmc.dialect.rules.graph import (
     ARGUMENT,
+    LONE,
     MATMUL,
     PER_GROUP,
     REDUCE,
@@ -22,10 +23,12 @@ from gemmc.dialect.rules.graph import (
     depth_first,
 )
 from gemmc.dialect.rules.signature import DIVIDERS
-from gemmc.frontend.errors import error_at
+from gemmc.dialect.rules.views import view_in, view_shape
+from gemmc.frontend.errors import PYTHON_TERMS, error_at
 from gemmc.frontend.tracing.graph import Graph
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
+from gemmc.runtime.format.aliases import VIEWS
 
 Shape = tuple[int, ...]
 
@@ -68,6 +71,16 @@ def _shape_of(
         value, ends, *product = operands
         _check_groups("per_group's value", value, ends)
         return (product[0][0] if product else 1, *(value[1:] or (1,)))
+    if node.op in VIEWS:
+        try:
+            return view_shape(view_in(node), operands)
+        except Error as error:
+            raise Error(f"{PYTHON_TERMS.ops[node.op]} {error}") from None
+    if node.op == LONE and operands[0][int(node.detail)] != 1:
+        raise Error(
+            f"take_along_axis takes one element of each line, but the indices have shape "
+            f"{operands[0]}; give axis {node.detail} extent 1, and call it for each such index"
+        )
     if node.op in RESHAPES:
         return _reshaped(node, operands[0])
     return operands[1] if node.op == SPREAD else _elementwise_shape(operands)

@@ -9,9 +9,10 @@ from gemmc.dialect.plan.workload import WHOLE
 from gemmc.dialect.rules.graph import REDUCE, SLICE, SPREAD, Node
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.tracing.arithmetic import signless, wrapped
-from gemmc.frontend.tracing.constants import axis_of, constant_in, one_of
+from gemmc.frontend.tracing.constants import axis_of, one_of
 from gemmc.frontend.tracing.graph import Value, active_recorder, record
 from gemmc.frontend.tracing.promotion import Operand, cast, is_float, promote
+from gemmc.frontend.tracing.record_views import end_of_range, ranged, refolded
 
 REDUCTIONS = ("sum", "mean", "max", "min")
 
@@ -24,23 +25,33 @@ def cuttable(what: str, value: Operand, min_rank: int = 0) -> Value:
 
 
 def indexed(value: Operand, index: object) -> Value:
-    """`value[i::p, j::q]`."""
+    """`value[a:b:p, None, ..., c:d:q]`."""
     entries = list(index) if isinstance(index, tuple) else [index]
-    if any(entry is None for entry in entries):
-        raise error_here(
-            "a traced value cannot gain an axis; index the array in the call instead, "
-            "as in f(x, w, v[:, None]), or reduce with keepdims=True"
-        )
-    value = cuttable("slicing", value)
+    value = cuttable("slicing", value, min_rank=int(any(entry is None for entry in entries)))
     gap = next((at for at, entry in enumerate(entries) if entry is Ellipsis), len(entries))
     before, after = entries[:gap], entries[gap + 1 :]
-    if (missing := value.ndim - len(before) - len(after)) < 0:
+    if (missing := value.ndim - sum(entry is not None for entry in before + after)) < 0:
         raise error_here(f"found {value.ndim - missing} indices for a value of rank {value.ndim}")
-    pairs = [_start_and_step(entry) for entry in (*before, *[slice(None)] * missing, *after)]
-    if all(step == 1 for _, step in pairs):
-        return value
-    starts, steps = zip(*pairs, strict=True)
-    return sliced(SLICE, value, starts, steps)
+    entries = [*before, *[slice(None)] * missing, *after]
+    starts, steps = [], []
+    for axis, entry in enumerate(entry for entry in entries if entry is not None):
+        if not isinstance(entry, slice):
+            raise error_here(
+                f"an index of a traced value is a slice, None or one '...', found {entry!r}; "
+                "for one line, write a range such as 0:1"
+            )
+        step = 1 if entry.step is None else one_of("a slice's step", entry.step, STEPS)
+        steps.append(step)
+        # A kernel takes steps in passing, from a start below the step.
+        is_stepped = entry.stop is None and step > 1
+        start = 0 if entry.start is None else end_of_range(entry.start)
+        starts.append(start if is_stepped and 0 <= start < step else 0)
+        value = ranged(value, axis, start - starts[-1], entry.stop)
+    if max(steps, default=1) > 1:
+        value = sliced(SLICE, value, tuple(starts), tuple(steps))
+    for axis in (axis for axis, entry in enumerate(entries) if entry is None):
+        value = refolded("a new axis", value, axis, 0, 1)
+    return value
 
 
 def sliced(op: str, value: Value, start: tuple[int, ...], block: tuple[int, ...]) -> Value:
@@ -48,20 +59,21 @@ def sliced(op: str, value: Value, start: tuple[int, ...], block: tuple[int, ...]
     return active_recorder().add(node)
 
 
-def over_axes(kind: str, value: Operand, axis: object, keepdims: object) -> Value:
-    """`value.sum(axis, keepdims)` and the like."""
-    value = cuttable(f".{kind}", value)
+def over_axes(kind: str, value: Operand, axis: object, keepdims: object, name: str = "") -> Value:
+    """`value.sum(axis, keepdims)` and the like. Errors call it `name`, or else a method."""
+    name = name or f".{kind}"
+    value = cuttable(name, value)
     if not isinstance(keepdims, bool):
-        raise error_here(f".{kind}'s keepdims= is True or False, found {keepdims!r}")
+        raise error_here(f"{name}'s keepdims= is True or False, found {keepdims!r}")
     given = range(value.ndim) if axis is None else axis if isinstance(axis, Sequence) else [axis]
     if given and not value.ndim:
-        raise error_here(f".{kind} of a value of rank 0 takes no axis, found {axis!r}")
-    axes = {axis_of(f".{kind}", each, value.ndim) for each in given}
+        raise error_here(f"{name} of a value of rank 0 takes no axis, found {axis!r}")
+    axes = {axis_of(name, each, value.ndim) for each in given}
     if len(axes) < len(given):
-        raise error_here(f".{kind}'s axes must all differ, found {axis!r}")
+        raise error_here(f"{name}'s axes must all differ, found {axis!r}")
     # One axis is too short for a count of bools to wrap, so only its total needs to be wide.
     is_count = value.dtype == "bool" and len(axes) == 1
-    (value,) = promote(value, at_least="f32" if kind == "mean" else "i32")
+    (value,) = promote(value, at_least="f32" if kind in ("mean", "logsumexp") else "i32")
     dtype = "i64" if kind == "sum" and not is_float(value.dtype) else value.dtype
     block = tuple(WHOLE if dim in axes else 1 for dim in range(value.ndim))
     ndim = value.ndim if keepdims else value.ndim - len(axes)
@@ -85,14 +97,3 @@ def _reduction(op: str, value: Value, kind: str, block: tuple[int, ...], ndim: i
 def spread(value: Value, like: Value) -> Value:
     """Gives each element of `like` the value of its block."""
     return record(SPREAD, value.dtype, value, like)
-
-
-def _start_and_step(entry: object) -> tuple[int, int]:
-    if not isinstance(entry, slice) or entry.stop is not None:
-        raise error_here(
-            f"an index of a traced value is ':', 'i::p' or one '...', found {entry!r}; "
-            "for a half, use gemmc.split"
-        )
-    step = 1 if entry.step is None else one_of("a slice's step", entry.step, STEPS)
-    what = f"the start of a slice with step {step}"
-    return 0 if entry.start is None else constant_in(what, entry.start, 0, step - 1), step

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 
 from gemmc.dialect.ir.limits import BLOCK_SIZES, MAX_GATES, STEPS
 from gemmc.dialect.plan.workload import WHOLE
@@ -12,23 +14,35 @@ from gemmc.frontend.tracing import record_reshape
 from gemmc.frontend.tracing.constants import axis_of, constant_in, one_of, pair_of
 from gemmc.frontend.tracing.promotion import cast
 from gemmc.frontend.tracing.quantizing import SCALE_TYPES, quantized
-from gemmc.frontend.tracing.tracer import Tracer, apply, as_number, named_type, operand_of
+from gemmc.frontend.tracing.record_views import concatenated, end_of_range, ranged
+from gemmc.frontend.tracing.searching import taken
+from gemmc.frontend.tracing.tracer import Axis, Tracer, apply, as_number, named_type, operand_of
 from gemmc.runtime.dtypes import DTYPES, QUANTIZED, types_for
 
 _LARGEST = {name: float(DTYPES[name].largest) for name in types_for(QUANTIZED)}
 
 
-def split(x: Tracer, parts: int, axis: int = -1) -> tuple[Tracer, ...]:
-    """`x` cut into equal parts along its rows or columns, as by `numpy.split`."""
+def split(x: Tracer, parts: int | Sequence[int], axis: int = -1) -> tuple[Tracer, ...]:
+    """`x` cut into so many equal parts, or at these indices, as by `numpy.split`."""
     value = record_reshape.cuttable("split", operand_of(x), min_rank=1)
-    count = constant_in("split's number of parts", parts, 1, MAX_GATES)
     position = axis_of("split", axis, value.ndim)
+    if isinstance(parts, list | tuple):
+        ends = pairwise([0, *map(end_of_range, parts), None])
+        return tuple(Tracer(ranged(value, position, a or 0, b), "split") for a, b in ends)
+    count = constant_in("split's number of parts", parts, 1, MAX_GATES)
     if count == 1:
         return (x,)
     counts = tuple(count if dim == position else 1 for dim in range(value.ndim))
     starts = (tuple(part % size for size in counts) for part in range(count))
     rules = (partial(record_reshape.sliced, SPLIT, start=at, block=counts) for at in starts)
     return tuple(apply("split", rule, x) for rule in rules)
+
+
+def concatenate(arrays: Sequence[Tracer], axis: int = 0) -> Tracer:
+    if not isinstance(arrays, list | tuple) or not arrays:
+        raise error_here(f"concatenate takes a list or a tuple of traced values, found {arrays!r}")
+    values = [record_reshape.cuttable("concatenate", operand_of(x), min_rank=1) for x in arrays]
+    return Tracer(concatenated(values, axis_of("concatenate", axis, values[0].ndim)), "concatenate")
 
 
 def pool(x: Tracer, window: tuple[int, int], kind: str = "sum") -> Tracer:
@@ -38,6 +52,17 @@ def pool(x: Tracer, window: tuple[int, int], kind: str = "sum") -> Tracer:
     if not isinstance(kind, str) or kind not in record_reshape.REDUCTIONS:
         raise error_here(f'pool\'s kind is "sum", "mean", "max" or "min", found {kind!r}')
     return apply("pool", lambda value: record_reshape.reduced(POOL, value, kind, sides), x)
+
+
+def logsumexp(x: Tracer, axis: Axis = None, keepdims: bool = False) -> Tracer:
+    """`log(exp(x).sum(axis, keepdims))`, in one pass and without overflow."""
+    rule = partial(record_reshape.over_axes, "logsumexp", axis=axis, keepdims=keepdims)
+    return apply("logsumexp", lambda value: rule(value, name="logsumexp"), x)
+
+
+def take_along_axis(x: Tracer, indices: Tracer, axis: int = -1) -> Tracer:
+    """One element of each line, as by NumPy's; but 0 for an index that is negative or too large."""
+    return apply("take_along_axis", partial(taken, axis=axis), x, indices)
 
 
 def quantize(

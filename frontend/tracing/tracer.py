@@ -10,7 +10,8 @@ import numpy as np
 
 from gemmc.dialect.rules.graph import TRANSPOSE, ProductOptions
 from gemmc.frontend.errors import error_here, missing_attribute
-from gemmc.frontend.tracing import arithmetic, record_reshape
+from gemmc.frontend.tracing import arithmetic, record_reshape, record_views, searching
+from gemmc.frontend.tracing.constants import axis_of
 from gemmc.frontend.tracing.graph import Traced, Value, active_recorder, record
 from gemmc.frontend.tracing.guards import with_formula
 from gemmc.frontend.tracing.promotion import (
@@ -109,6 +110,7 @@ def _operator(symbol: str, rule: Rule) -> tuple[BinaryMethod, BinaryMethod]:
 
 def _reduction(kind: str) -> Callable[..., Tracer]:
     """The method, which takes PyTorch's names for its parameters too."""
+    over = searching.position_of if kind.startswith("arg") else record_reshape.over_axes
 
     def reduce(x: Tracer, axis: Axis = None, keepdims: bool = False, **others: Any) -> Tracer:
         axis = others.pop("dim", None) if axis is None else axis
@@ -118,7 +120,7 @@ def _reduction(kind: str) -> Callable[..., Tracer]:
                 f".{kind} takes axis= or dim=, and keepdims= or keepdim=; "
                 f"found {next(iter(others))}= too"
             )
-        return apply(f".{kind}", lambda v: record_reshape.over_axes(kind, v, axis, keepdims), x)
+        return apply(f".{kind}", lambda v: over(kind.removeprefix("arg"), v, axis, keepdims), x)
 
     return reduce
 
@@ -167,7 +169,7 @@ class Tracer(Traced):
         name = element_type(dtype)
         value = operand_of(self)
         assert isinstance(value, Value)
-        return Tracer(cast(value, name).strong(), f'.astype("{name}")')
+        return Tracer(record_views.cast_early(value, name).strong(), f'.astype("{name}")')
 
     __add__, __radd__ = _operator("+", arithmetic.add)
     __sub__, __rsub__ = _operator("-", arithmetic.subtract)
@@ -219,13 +221,32 @@ class Tracer(Traced):
         return rounded
 
     def __getitem__(self, index: object) -> Tracer:
-        """Every p-th row and q-th column, as in `x[i::p, j::q]`."""
+        """Ranges, steps and new axes, as in `x[a:b, None, j::q]`."""
         return apply("a slice", lambda value: record_reshape.indexed(value, index), self)
+
+    def reshape(self, *shape: int | Sequence[int]) -> Tracer:
+        return self._refolded(".reshape", 0, -1, shape[0] if len(shape) == 1 else shape)
+
+    def unflatten(self, dim: int, sizes: Sequence[int]) -> Tracer:
+        """PyTorch's: it splits one axis, and needs no size of the others."""
+        return self._refolded(".unflatten", dim, dim, sizes)
+
+    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Tracer:
+        return self._refolded(".flatten", start_dim, end_dim, -1)
+
+    def _refolded(self, name: str, first: int, last: int, shape: object) -> Tracer:
+        value = record_reshape.cuttable(name, operand_of(self), min_rank=1)
+        start, end = (axis_of(name, axis, value.ndim) for axis in (first, last))
+        if end < start:
+            raise error_here(f"{name}'s first axis, {first}, lies after its last, {last}")
+        return Tracer(record_views.refolded(name, value, start, end - start + 1, shape), name)
 
     sum = _reduction("sum")
     mean = _reduction("mean")
     max = amax = _reduction("max")
     min = amin = _reduction("min")
+    argmax = _reduction("argmax")
+    argmin = _reduction("argmin")
 
     def __repr__(self) -> str:
         return f"<traced {self.dtype} value of rank {self.ndim}>"
@@ -271,7 +292,8 @@ class Tracer(Traced):
             raise missing_attribute(_NO_SIZES)
         raise missing_attribute(
             f"a traced value has no attribute '{name}'; it has .T, .mT, .astype, .sum, .mean, "
-            ".max, .min, .amax, .amin, .dtype and .ndim"
+            ".max, .min, .amax, .amin, .argmax, .argmin, .reshape, .unflatten, .flatten, .dtype "
+            "and .ndim"
         )
 
 

@@ -10,6 +10,7 @@ from mlir.dialects import gpu
 from mlir.passmanager import PassManager
 
 from gemmc.dialect.analysis.axes import body_of
+from gemmc.dialect.analysis.kernels import aliases_in
 from gemmc.dialect.analysis.signature import parameter_names
 from gemmc.dialect.ir.attributes import from_record, read
 from gemmc.dialect.ir.definition import Value
@@ -25,6 +26,7 @@ from gemmc.dialect.ir.function_attrs import (
     target_of,
 )
 from gemmc.dialect.ops.call import Kernel, caller_in, calls_in
+from gemmc.dialect.ops.problem import ViewOp
 from gemmc.dialect.plan.config import Config
 from gemmc.lowering.emit.ptxas import assemble
 from gemmc.lowering.emit.templates import instantiate
@@ -119,21 +121,26 @@ def _linked(caller: ir.OpView, programs: Mapping[str, Program], source: str) -> 
     body, calls = body_of(caller), calls_in(caller)
     *ops, terminator = body
     arguments, results = list(body.arguments), list(terminator.operands)
-    computed = [value for call in calls for value in call.results]
+    views = [op for op in ops if isinstance(op, ViewOp)]
+    made = [value for op in ops if not isinstance(op, Kernel) for value in op.results]
     used = {value for call in calls for value in call.arguments}
-    is_returned_once = len(set(results).intersection(computed)) == len(results)
+    in_order = [*arguments, *made]
+    aliases, copies = aliases_in(caller, in_order)
     if (
-        sum(not isinstance(op, Kernel) for op in ops) != len(calls)
-        or not is_returned_once
+        sum(not isinstance(op, Kernel) for op in ops) != len(calls) + len(aliases.all)
+        or len(set(results).intersection(made)) != len(results)
         or not used.issuperset(arguments)
+        or copies
     ):
         raise LocatedError(
             caller.location,
-            "a function that calls kernels has no other op, passes each of its arguments to one, "
-            "and returns their results, each at most once",
+            "a function that calls kernels has no other op but views that need no copy, passes "
+            "each of its arguments to one, and returns their results, each at most once",
         )
-    between = [value for value in computed if value not in results]
-    values = [*arguments, *results, *between]
+    guests = [in_order[number] for number in aliases.guests]
+    between = [value for value in made if value not in (*results, *guests)]
+    values = [*arguments, *results, *between, *guests]
+    shared = {value for op in views for value in (*op.operands, *op.results)}
     parameters: dict[Value, Parameter] = {}
     for call in calls:
         if (symbol := call.kernel.symbol) not in programs:
@@ -146,6 +153,10 @@ def _linked(caller: ir.OpView, programs: Mapping[str, Program], source: str) -> 
             first = parameters.setdefault(value, parameter)
             if (first.dtype, first.axes) != (parameter.dtype, parameter.axes):
                 raise call.kernel.error(f"has {value.type} where '{symbol}' takes another type")
+    for op in views:
+        axes = tuple(zip(range(len(shape_of(op.results[0])))))
+        parameters[op.results[0]] = replace(parameters[op.operands[0]], axes=axes)
+    numbers = list(map(values.index, in_order))
     names = parameter_names(arguments, len(results))
     named = [replace(parameters[x], name=name) for x, name in zip(values, names, strict=False)]
     linkage = Linkage(
@@ -157,7 +168,11 @@ def _linked(caller: ir.OpView, programs: Mapping[str, Program], source: str) -> 
             )
             for call in calls
         ],
-        [Intermediate(tuple(range(len(shape_of(x)))), len(shape_of(x)) > 1) for x in between],
+        [
+            Intermediate(tuple(range(len(shape_of(x)))), len(shape_of(x)) > 1 and x not in shared)
+            for x in between
+        ],
+        [alias.renumbered(numbers.__getitem__) for alias in aliases.all],
     )
     return linkage.link(
         read(caller, "sym_name"), source, [programs[x.kernel.symbol] for x in calls]

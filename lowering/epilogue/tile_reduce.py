@@ -19,20 +19,22 @@ from gemmc.dialect.ir.index_builder import Int, both, i32, integer_type
 from gemmc.dialect.ir.scf_builder import branch, when
 from gemmc.dialect.ir.types import register_layout
 from gemmc.dialect.ops.tile_reduce import (
-    MAX,
+    LOG_SUM_EXP,
     MIN,
     SUM,
     CtaReduce,
     Pick,
     Repeat,
     TileReduce,
-    combine,
+    fold,
+    log_sum_exp,
     window_between,
 )
 from gemmc.lowering.core.fragments import Fragment, pack, reinterpret, run_type, unpack
 from gemmc.lowering.core.memory import advance
-from gemmc.lowering.core.scalar import constant, width_of
+from gemmc.lowering.core.scalar import Scalar, constant, width_of
 from gemmc.lowering.core.state import State, rule, shuffle
+from gemmc.lowering.math import fast_math
 
 
 @dataclass(frozen=True)
@@ -42,19 +44,22 @@ class Reducer:
 
     def neutral(self) -> Value:
         limit = 2 ** (self.type.width - 1) if isinstance(self.type, ir.IntegerType) else math.inf
-        return constant({SUM: 0, MAX: -limit, MIN: limit - 1}[self.kind], self.type).value
+        return constant({SUM: 0, MIN: limit - 1}.get(self.kind, -limit), self.type).value
 
     def fold(self, values: Sequence[Value]) -> Value:
-        """As a tree, whose steps overlap and whose rounding errors grow slowly."""
-        if len(values) == 1:
-            return values[0]
-        half = len(values) // 2
-        return combine(self.kind, self.fold(values[:half]), self.fold(values[half:]))
+        if self.kind != LOG_SUM_EXP or len(values) == 1 or width_of(self.type) > 32:
+            return fold(self.kind, values)
+        # The sum is at least 1, and where a term's relative error grows, its size falls faster.
+        return log_sum_exp(
+            values,
+            lambda x: fast_math.approximate_exp(Scalar(x, self.type)).value,
+            lambda x: fast_math.log(Scalar(x, self.type)).value,
+        )
 
     def across_lanes(self, value: Value, lanes: int) -> Value:
         """Over the lanes that differ in the bits of `lanes`. Each of them gets the same bits."""
         for bit in bits_in(lanes):
-            value = combine(self.kind, value, from_partner(value, bit))
+            value = self.fold([value, from_partner(value, bit)])
         return value
 
 

@@ -9,8 +9,8 @@ from __future__ import annotations
 from gemmc.dialect.hardware.layouts import CELL_BYTES, COLUMN, ROW, Digit, RegisterLayout
 from gemmc.dialect.hardware.targets import WARP_SIZE
 from gemmc.dialect.plan.config import ROW_SWEEP, SWEEP, Config
-from gemmc.dialect.plan.workload import WHOLE, Access, M, N, Sizes, Workload
-from gemmc.passes.planning.choice import row_class
+from gemmc.dialect.plan.workload import BATCH, WHOLE, Access, M, N, Sizes, Workload
+from gemmc.passes.planning.choice import row_class, row_octave
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
 
@@ -38,8 +38,11 @@ def sweep_config(workload: Workload, sizes: Sizes, may_limit_rows: bool) -> Conf
         width = 1 << (max(length, 1) - 1).bit_length()
         width = max(width if atom == ROW_SWEEP else min(width, _USUAL_WIDTH), WARP_SIZE, *windows)
         strip = min(width, _ELEMENTS_PER_WARP * (1 + (width > _WARPS * _ELEMENTS_PER_WARP)))
-        warps = max(_WARPS * strip // width, 1), width // strip
-        tile = warps[0] * max(_ELEMENTS_PER_WARP // strip, 1), width
+        height, down = max(_ELEMENTS_PER_WARP // strip, 1), max(_WARPS * strip // width, 1)
+        if along == COLUMN and workload.inputs[0].block_along(BATCH) != WHOLE:
+            # A batch of short matrices, such as each token's heads, would leave warps idle.
+            down = min(down, max(row_octave(sizes.m) // height, 1))
+        warps, tile = (down, width // strip), (down * height, width)
     if along == ROW:
         tile, warps = tile[::-1], warps[::-1]
     return Config(atom, (*tile, 1), warps, 1, (1, 1), "multistage", 1, False, 1)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from gemmc.frontend.tracing.functions import (
         abs,
         clip,
+        cos,
         erf,
         exp,
         gelu,
@@ -26,12 +27,20 @@ if TYPE_CHECKING:
         rsqrt,
         sigmoid,
         silu,
+        sin,
         sqrt,
         tanh,
         where,
     )
     from gemmc.frontend.tracing.matmul_functions import matmul, per_group, scale, unpack
-    from gemmc.frontend.tracing.shape_functions import pool, quantize, split
+    from gemmc.frontend.tracing.shape_functions import (
+        concatenate,
+        logsumexp,
+        pool,
+        quantize,
+        split,
+        take_along_axis,
+    )
     from gemmc.frontend.weights.checkpoints import load_weight
     from gemmc.runtime.errors import Error
 
@@ -40,6 +49,8 @@ __all__ = [
     "abs",
     "clip",
     "compile",
+    "concatenate",
+    "cos",
     "erf",
     "exp",
     "gelu",
@@ -48,6 +59,7 @@ __all__ = [
     "jit",
     "load_weight",
     "log",
+    "logsumexp",
     "matmul",
     "maximum",
     "minimum",
@@ -61,8 +73,10 @@ __all__ = [
     "scale",
     "sigmoid",
     "silu",
+    "sin",
     "split",
     "sqrt",
+    "take_along_axis",
     "tanh",
     "unpack",
     "where",
@@ -78,7 +92,10 @@ _HOMES = {
     **dict.fromkeys(
         ("matmul", "per_group", "scale", "unpack"), "frontend.tracing.matmul_functions"
     ),
-    **dict.fromkeys(("pool", "quantize", "split"), "frontend.tracing.shape_functions"),
+    **dict.fromkeys(
+        ("concatenate", "logsumexp", "pool", "quantize", "split", "take_along_axis"),
+        "frontend.tracing.shape_functions",
+    ),
 }
 
 if not TYPE_CHECKING:  # A visible __getattr__ would make type checkers accept any misspelling.

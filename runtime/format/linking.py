@@ -14,6 +14,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.format.aliases import Alias, Aliases, Strided, folded, product
 from gemmc.runtime.format.description import (
     WORKSPACE_ALIGNMENT,
     Assumption,
@@ -28,7 +29,7 @@ from gemmc.runtime.format.description import (
     TensorMap,
     Variant,
 )
-from gemmc.runtime.format.expressions import FUNCTIONS, evaluate, names_in, substituted
+from gemmc.runtime.format.expressions import substituted
 from gemmc.runtime.views import MAX_ALIGNMENT
 
 _KERNELS_OFFSET = "kernels_offset"
@@ -56,7 +57,8 @@ class Intermediate(NamedTuple):
 class KernelCall(NamedTuple):
     """A kernel's signature, and the value that each of its arguments and then results is.
 
-    Values are numbered through the linked program's arguments, its results and the intermediates.
+    Values are numbered through the linked program's arguments, its results, the intermediates and
+    the values that lie in another's memory.
     """
 
     signature: Signature
@@ -76,18 +78,11 @@ class KernelCall(NamedTuple):
         return list(zip(self.values, own, strict=True))
 
 
-class _Array(NamedTuple):
-    """An array in a variant's terms. A step is 0 where the extent is at most 1."""
-
-    extents: list[Expression]
-    steps: list[Expression]
-    address: Expression
-
-
 class Linkage:
     """How `calls` make up a function, whose parameters get their names and types from `outline`.
 
-    Each parameter is some kernel's. Shapes and axes follow from those, whatever `outline` says.
+    Shapes and axes follow from the kernels'. But `outline` has the rank and the axes of an argument
+    that one of the `aliases` views, and of a result that is such a view.
     """
 
     def __init__(
@@ -95,20 +90,29 @@ class Linkage:
         outline: Signature,
         calls: Sequence[KernelCall],
         intermediates: Sequence[Intermediate],
+        aliases: Iterable[Alias] = (),
     ) -> None:
-        self.calls = calls
+        self.calls, self.aliases = calls, Aliases(aliases)
         named = outline.arguments + outline.results
         self.intermediates = dict(enumerate(intermediates, len(named)))
-        self._argument_count = len(outline.arguments)
+        self._argument_count, self._named_count = len(outline.arguments), len(named)
         # Each value as the first kernel that has it sees it, with the linked program's names.
         self._values: dict[int, Parameter] = {}
         self.extents: list[dict[str, Expression]] = []
         """For each kernel, what each of its extents is in the linked signature."""
+        sources = {source for alias in self.aliases.all for source in alias.sources}
+        for value in sources.intersection(range(self._argument_count)):
+            shape = tuple(f"size{value}_{axis}" for axis, _ in enumerate(named[value].shape or ()))
+            self._values[value] = replace(named[value], shape=shape)
+        self._add_views()
         for call in calls:
             self._add(call)
+            self._add_views()
+        views = {alias.value for alias in self.aliases.all}
         for value, given in enumerate(named):
             own = self._values[value]
-            axes = tuple(part for group in own.axes for part in (zip(group) if group else [()]))
+            groups = (given if value in views else own).axes
+            axes = tuple(part for group in groups for part in (zip(group) if group else [()]))
             self._values[value] = replace(
                 own, name=given.name, dtype=given.dtype, encoding=given.encoding, axes=axes
             )
@@ -149,6 +153,13 @@ class Linkage:
                 if wanted != known and wanted.isidentifier() and known.isidentifier():
                     self._equate(*sorted((wanted, known), key=lambda name: (len(name), name)))
 
+    def _add_views(self) -> None:
+        """Gives a shape to each whose sources have one."""
+        for view, sources, value, _ in self.aliases.all:
+            if value not in self._values and all(source in self._values for source in sources):
+                shape = view.shape([self._values[source].shape or () for source in sources])
+                self._values[value] = replace(self._values[sources[0]], shape=shape)
+
     def _equate(self, kept: str, dropped: str) -> None:
         names = {dropped: kept}
         self._values = {value: _renamed(own, names) for value, own in self._values.items()}
@@ -157,23 +168,27 @@ class Linkage:
 
     def _in_place(self, programs: Sequence[Program]) -> Iterator[tuple[int, int]]:
         """A result may replace an argument that no later kernel reads, if its own lets it."""
+        results = range(self._argument_count, self._named_count)
         for index, (call, program) in enumerate(zip(self.calls, programs, strict=True)):
-            later = [value for each in self.calls[index + 1 :] for value in each.inputs]
+            remaining = [self.aliases.root(x) for each in self.calls[index:] for x in each.inputs]
             for argument, result in program.signature.in_place:
                 read, written = call.inputs[argument], call.outputs[result]
-                is_last = [*call.inputs, *later].count(read) == 1
-                if is_last and read < self._argument_count and written not in self.intermediates:
+                if (
+                    remaining.count(read) == 1
+                    and read < self._argument_count
+                    and written in results
+                ):
                     yield read, written - self._argument_count
-            done = set(range(self._argument_count)).difference(call.inputs, later)
+            done = set(range(self._argument_count)).difference(remaining)
             for read, written in itertools.product(sorted(done), call.outputs):
                 own, other = self._values[read], self._values[written]
                 is_alike = (own.dtype, own.shape) == (other.dtype, other.shape)
-                if is_alike and written not in self.intermediates:
+                if is_alike and written in results:
                     yield read, written - self._argument_count
 
     def _variant(self, variants: Sequence[Variant]) -> Variant:
         definitions, launches, workspaces = list(self._offsets()), [], []
-        guard: list[Assumption] = []
+        guard = list(self._checks_of_views())
         modules: list[Module] = []
         for index, variant in enumerate(variants):
             call, (module,) = self.calls[index], variant.modules
@@ -193,7 +208,7 @@ class Linkage:
         return Variant(
             target=variants[0].target,
             config=first.config,
-            guard=tuple({each.condition: each for each in guard if _may_fail(each)}.values()),
+            guard=tuple({x.condition: x for x in guard if folded(x.condition) != "1"}.values()),
             launches=tuple(launches),
             workspace_bytes=f"{_KERNELS_OFFSET} + {_largest(workspaces)}",
             ptx=first.ptx,
@@ -204,14 +219,18 @@ class Linkage:
 
     def _slots(self) -> list[list[int]]:
         """The intermediates that share memory. One takes a slot whose readers have all ended."""
-        last_use = {value: at for at, call in enumerate(self.calls) for value in call.values}
-        slots: list[list[int]] = []
+        uses: dict[int, list[int]] = {}
         for at, call in enumerate(self.calls):
-            for value in filter(self.intermediates.__contains__, call.outputs):
-                if free := next((slot for slot in slots if last_use[slot[-1]] < at), None):
-                    free.append(value)
-                else:
-                    slots.append([value])
+            for value in filter(
+                self.intermediates.__contains__, map(self.aliases.root, call.values)
+            ):
+                uses.setdefault(value, []).append(at)
+        slots: list[list[int]] = []
+        for value, (first, *_) in uses.items():
+            if free := next((slot for slot in slots if uses[slot[-1]][-1] < first), None):
+                free.append(value)
+            else:
+                slots.append([value])
         return slots
 
     def _offsets(self) -> Iterator[Definition]:
@@ -232,30 +251,33 @@ class Linkage:
         return stored
 
     def _bytes(self, value: int) -> Expression:
-        return _product(
-            [*self._stored_extents(value), str(DTYPES[self._values[value].dtype].bytes)]
-        )
+        return product([*self._stored_extents(value), str(DTYPES[self._values[value].dtype].bytes)])
 
-    def _array(self, value: int) -> _Array:
+    def _array(self, value: int) -> Strided:
         parameter = self._values[value]
         axes = range(len(parameter.shape or ()))
+        if (root := self.aliases.root(value)) != value:
+            width = DTYPES[parameter.dtype].bytes
+            return self.aliases.array(value, self._array(root), width, self._extents)
         if value not in self.intermediates:
             dims = {group[0]: dim for dim, group in enumerate(parameter.axes) if group}
-            return _Array(
+            return Strided(
                 [f"arg{value}_size{dims[axis]}" if axis in dims else "1" for axis in axes],
                 [f"arg{value}_stride{dims[axis]}" if axis in dims else "0" for axis in axes],
                 f"arg{value}_address",
             )
-        extents = list(map(self._in_variant, parameter.shape or ()))
         steps = [self._dense_stride(value, [axis]) for axis in axes]
         slot = next(number for number, slot in enumerate(self._slots()) if value in slot)
-        return _Array(extents, steps, f"workspace + slot{slot}")
+        return Strided(self._extents(value), steps, f"workspace + slot{slot}")
+
+    def _extents(self, value: int) -> list[Expression]:
+        return list(map(self._in_variant, self._values[value].shape or ()))
 
     def _dense_stride(self, value: int, group: Sequence[int]) -> Expression:
         """The stride of axes that follow one another in an intermediate."""
         order, stored = self.intermediates[value].order, self._stored_extents(value)
-        size = _product(self._in_variant((self._values[value].shape or ())[a]) for a in group)
-        return _product([f"{size} > 1", *stored[order.index(group[-1]) + 1 :]]) if group else "0"
+        size = product(self._in_variant((self._values[value].shape or ())[a]) for a in group)
+        return product([f"{size} > 1", *stored[order.index(group[-1]) + 1 :]]) if group else "0"
 
     def _always_folds(self, value: int, own: Parameter) -> bool:
         layout = self.intermediates.get(value)
@@ -276,11 +298,19 @@ class Linkage:
             name, array = f"arg{position}", self._array(value)
             names |= {name: f"arg{value}", f"{name}_address": array.address}
             for dim, group in enumerate(own.axes):
-                names[f"{name}_size{dim}"] = _product(array.extents[axis] for axis in group)
+                names[f"{name}_size{dim}"] = product(array.extents[axis] for axis in group)
                 is_dense = self._always_folds(value, own)
-                stride = self._dense_stride(value, group) if is_dense else _stride(array, group)
+                stride = self._dense_stride(value, group) if is_dense else array.stride(group)
                 names[f"{name}_stride{dim}"] = stride
         return names
+
+    def _checks_of_views(self) -> Iterator[Assumption]:
+        for alias in self.aliases.all:
+            label = self._label(self.aliases.root(alias.value))
+            for need in alias.view.needs(list(map(self._extents, alias.sources))):
+                yield replace(need, message=f"in a view of {label}, {need.message}")
+            joins = alias.joins(self._array(alias.host))
+            yield Assumption(joins, f"the strides of {label} let a reshape join its axes")
 
     def _checks(self, call: KernelCall, extents: Mapping[str, Expression]) -> Iterator[Assumption]:
         """What a kernel's signature asks, and the linked one does not."""
@@ -290,7 +320,7 @@ class Linkage:
                 if (wanted := substituted(text, extents)) != (known.shape or ())[axis]:
                     condition = f"({array.extents[axis]}) == ({self._in_variant(wanted)})"
                     yield Assumption(condition, f"axis {axis} of {label} is {wanted}")
-            is_checked = value not in self.intermediates and own.axes == known.axes
+            is_checked = value < self._named_count and own.axes == known.axes
             if not is_checked and not self._always_folds(value, own):
                 has_elements = " and ".join(f"({extent})" for extent in array.extents) or "1"
                 folds = " and ".join(f"({each})" for each in _fold_conditions(array, own)) or "1"
@@ -303,13 +333,15 @@ class Linkage:
         self, guard: Iterable[Assumption], call: KernelCall, names: Mapping[str, Expression]
     ) -> Iterator[Assumption]:
         """A guard cannot know where an intermediate lies. It is as aligned as address 0."""
-        places = (at for at, value in enumerate(call.values) if value in self.intermediates)
-        names = {**names, **{f"arg{at}_address": "0" for at in places}}
+        origins = {"workspace": "0"} | {f"slot{at}": "0" for at in range(len(self.intermediates))}
+        names = {name: substituted(text, origins) for name, text in names.items()}
         for condition, message in ((each.condition, each.message) for each in guard):
             worded = re.sub(r"\{arg(\d+)\}", lambda m: self._label(call.values[int(m[1])]), message)
             yield Assumption(substituted(condition, names), worded)
 
     def _label(self, value: int) -> str:
+        if (root := self.aliases.root(value)) != value:
+            return f"a view of {self._label(root)}"
         return "an intermediate" if value in self.intermediates else f"{{arg{value}}}"
 
 
@@ -338,34 +370,15 @@ def _moved(launch: Launch, names: Mapping[str, Expression], module: int) -> Laun
     )
 
 
-def _stride(array: _Array, group: Sequence[int]) -> Expression:
-    """The step of the innermost of these axes that has more than one element."""
-    if len(group) < 2:
-        return array.steps[group[0]] if group else "0"
-    *outer, inner = group
-    return f"({array.steps[inner]}) + ({array.extents[inner]} <= 1) * ({_stride(array, outer)})"
-
-
-def _fold_conditions(array: _Array, parameter: Parameter) -> Iterator[Expression]:
+def _fold_conditions(array: Strided, parameter: Parameter) -> Iterator[Expression]:
     for axis, extent in enumerate(array.extents):
         if not any(axis in group for group in parameter.axes):
             yield f"{extent} == 1"
     for group in parameter.axes:
-        for at, axis in enumerate(group[:-1]):
-            inner = _product([_stride(array, group), *(array.extents[a] for a in group[at + 1 :])])
-            yield f"{array.extents[axis]} == 1 or {array.steps[axis]} == {inner}"
+        yield from array.joins(group)
     for group in filter(None, parameter.axes[-1:]):
-        size = _product(array.extents[axis] for axis in group)
-        yield f"{size} == 1 or {_stride(array, group)} == 1"
-
-
-def _may_fail(assumption: Assumption) -> bool:
-    is_constant = set(names_in(assumption.condition)) <= {"and", "or", "not", *FUNCTIONS}
-    return not (is_constant and evaluate(assumption.condition, {}))
-
-
-def _product(factors: Iterable[Expression]) -> Expression:
-    return substituted(" * ".join(f"({each})" for each in factors) or "1", {})
+        size = product(array.extents[axis] for axis in group)
+        yield f"{size} == 1 or ({array.stride(group)}) == 1"
 
 
 def _largest(sizes: Iterable[Expression]) -> Expression:

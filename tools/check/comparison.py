@@ -173,7 +173,7 @@ def _sum_error(function: ir.OpView) -> float:
     errors = [
         _epsilon(use) + SUM_ULPS * _rounding_of(use.value)
         for use in uses_in_order(result_uses(function))
-        if isinstance(op := use.value.owner, Reduce) and op.kind in ("sum", "mean")
+        if isinstance(op := use.value.owner, Reduce) and op.kind not in ("max", "min")
     ]
     return max(errors, default=0.0)
 

@@ -70,3 +70,40 @@ func.func @f(%a: !m) -> !m {
   %0 = call_indirect %g(%a) : (!m) -> !m
   return %0 : !m
 }
+
+// -----
+
+!m = tensor<?x?xf32>
+func.func @f(%a: !m) -> !m {
+  %0 = "gemm.matmul"(%a, %a) : (!m, !m) -> !m
+  %1 = "gemm.span"(%0) {axis = 1, ends = array<i64: 4>} : (!m) -> !m
+  // expected-error @below {{result 0 is part of an array, or returned twice; copy it first}}
+  return %1 : !m
+}
+
+// -----
+
+!m = tensor<?x?xf32>
+func.func @f(%a: !m) -> !m {
+  %0 = "gemm.matmul"(%a, %a) : (!m, !m) -> !m
+  // expected-error @below {{operand 1 of 'gemm.concat' cannot be written into it; copy it first}}
+  %1 = "gemm.concat"(%0, %a) {axis = 0} : (!m, !m) -> !m
+  return %1 : !m
+}
+
+// -----
+
+func.func @f(%a: tensor<?x8xf32>) {
+  // expected-error @below {{needs that the range 4:9 lies in axis 1, which is not so for [?, 8]}}
+  %0 = "gemm.span"(%a) {axis = 1, ends = array<i64: 4, 9>} : (tensor<?x8xf32>) -> tensor<?x5xf32>
+  return
+}
+
+// -----
+
+func.func @f(%a: tensor<?x8xf32>) {
+  // expected-error @below {{gives tensor<?x4x2xf32>, not tensor<?x2x4xf32>}}
+  %0 = "gemm.reshape"(%a) {axis = 1, count = 1, sizes = array<i64: -1, 2>}
+      : (tensor<?x8xf32>) -> tensor<?x2x4xf32>
+  return
+}

@@ -10,7 +10,7 @@ func.func @f(%x: tensor<?x?xf16>) {
 
 !m = tensor<?x?xf32>
 func.func @f(%x: !m) {
-  // expected-error @below {{has kind = 'prod'; it must be one of sum, max, min, mean}}
+  // expected-error @below {{has kind = 'prod'; it must be one of sum, max, min, mean, logsumexp}}
   %0 = "gemm.reduce"(%x) {kind = "prod", block = array<i64: 2, 2>} : (!m) -> !m
   return
 }
@@ -124,4 +124,13 @@ func.func @f(%a: !m, %b: !m) -> !m {
   // expected-error @below {{spreads a reduced value, so its 'like' must depend on the product too}}
   %1 = "gemm.broadcast"(%0, %a) {dims = array<i64: 0>} : (!v, !m) -> !m
   return %1 : !m
+}
+
+// -----
+
+!m = tensor<?x?xi32>
+func.func @f(%x: !m) {
+  // expected-error @below {{convert it to a float first}}
+  %0 = "gemm.reduce"(%x) {kind = "logsumexp", block = array<i64: 2, 2>} : (!m) -> !m
+  return
 }

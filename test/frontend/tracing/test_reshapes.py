@@ -203,8 +203,7 @@ def test_a_part_that_starts_unaligned_lowers_its_arrays_alignment():
         (lambda x, w: gemmc.pool(x @ w, (2, 2), "avg"), "found 'avg'"),
         (lambda x, w: (x @ w)[::4], "step of 4 does not divide axis 0"),
         (lambda x, w: (x @ w)[::3], "one of 1, 2, 4, 8; found 3"),
-        (lambda x, w: (x @ w)[2::2], "from 0 to 1, found 2"),
-        (lambda x, w: (x @ w)[:, :6], "use gemmc.split"),
+        (lambda x, w: (x @ w)[:, :0.5], "the end of a range is an integer"),
         (lambda x, w: (x @ w)[0], "found 0"),
         (lambda x, w: (x @ w)[:, :, ::2], "3 indices for a value of rank 2"),
         (lambda x, w: (x @ w)[::2] + (x @ w)[:, ::2], r"\(3, 12\) and \(6, 6\) do not broadcast"),
@@ -267,6 +266,6 @@ def test_a_cut_that_only_lends_its_shape_must_divide_the_sizes_too(cut, reason):
     f = gemmc.jit(lambda x, w: gemmc.iota(cut(x @ w.T), -1))
     x, w = array(8, 16), array(16, 16)
     kernel = f.compile(x, w)
-    np.testing.assert_array_equal(kernel(x, w[:6]), f.reference(x, w[:6]))
+    np.testing.assert_array_equal(kernel(x, w[:8]), f.reference(x, w[:8]))
     with pytest.raises(gemmc.Error, match=rf"n is a multiple of 2, as {reason} needs .* = 9"):
         kernel(x, w[:9])

@@ -89,3 +89,27 @@ func.func @gated(%x: !h, %v: !h, %w: !h) -> !f {
   %2 = arith.mulf %0, %1 : !f
   return %2 : !f
 }
+
+// -----
+
+!h = tensor<?x?xf16>
+!f = tensor<?x?xf32>
+
+// Views stay in the caller. They hand on hints, and their starts lower the alignment.
+// CHECK-LABEL: func.func private @views_kernel1(
+// CHECK-SAME:  gemm.align = 8 : i64, gemm.shape_hint = array<i64: 16, 4094>
+// CHECK:       kind = "logsumexp"
+// CHECK-LABEL: func.func @views(
+// CHECK:       %[[Y:.*]] = call_indirect
+// CHECK-NEXT:  %[[TAIL:.*]] = "gemm.span"(%[[Y]])
+// CHECK:       %[[Z:.*]] = call_indirect %{{.*}}(%[[TAIL]])
+// CHECK-NEXT:  %[[FLAT:.*]] = "gemm.reshape"(%[[Z]])
+// CHECK-NEXT:  return %[[FLAT]]
+func.func @views(%x: !h {gemm.shape_hint = array<i64: 16, 64>},
+                 %w: !h {gemm.shape_hint = array<i64: 64, 4096>}) -> tensor<?xf32> {
+  %0 = "gemm.matmul"(%x, %w) : (!h, !h) -> !f
+  %1 = "gemm.span"(%0) {axis = 1, ends = array<i64: 2>} : (!f) -> !f
+  %2 = "gemm.reduce"(%1) {kind = "logsumexp", block = array<i64: 1, 2>} : (!f) -> !f
+  %3 = "gemm.reshape"(%2) {axis = 0, count = 2, sizes = array<i64: -1>} : (!f) -> tensor<?xf32>
+  return %3 : tensor<?xf32>
+}

@@ -36,6 +36,10 @@ NUMPY = SimpleNamespace(
     pool=_pool,
     iota=lambda x, axis: np.indices(x.shape)[axis],
     mT=lambda x: x.swapaxes(-1, -2),
+    concatenate=np.concatenate,
+    unflatten=lambda x, sizes: x.reshape(*x.shape[:-1], *sizes),
+    flatten=lambda x: x.reshape(*x.shape[:-2], -1),
+    take=np.take_along_axis,
 )
 GEMMC = SimpleNamespace(
     cast=lambda x, dtype: x.astype(dtype),
@@ -45,6 +49,10 @@ GEMMC = SimpleNamespace(
     pool=gemmc.pool,
     iota=gemmc.iota,
     mT=lambda x: x.mT,
+    concatenate=gemmc.concatenate,
+    unflatten=lambda x, sizes: x.unflatten(-1, sizes),
+    flatten=lambda x: x.flatten(-2),
+    take=gemmc.take_along_axis,
 )
 
 
@@ -121,7 +129,8 @@ def random_layer(seed, products=2):
     def work(y, shape):
         (rows, columns), axis = shape[-2:], pick((-1, -1, -2))
         alike = [f"v[{i}]" for i, x in enumerate(layer.expected()) if x.shape == shape]
-        kinds = ["bias", "join", "join", "spread", "mask", "turn"]
+        kinds = ["bias", "join", "join", "spread", "mask", "turn", "best", "concat"]
+        kinds += ["range", "rotate"] * (shape[axis] > 2) + ["heads"] * (not columns % 4)
         kinds += ["halves", "steps", "pool"] * (not rows % 2 and not columns % 2 and y not in cut)
         match kind := pick(kinds):
             case "bias":
@@ -131,6 +140,19 @@ def random_layer(seed, products=2):
             case "spread":
                 reduction = pick(("max", "min", "sum"))
                 return f"{y} - clip({y}, -9, 9).{reduction}({axis}, keepdims=True)"
+            case "best":
+                best = f"{y}.{pick(('argmax', 'argmin'))}({axis}, keepdims=True)"
+                return f"{y} + {pick((best, f'take({pick(alike)}, {best}, {axis})'))}"
+            case "range":
+                return f"{y}[..., {pick(('1:', ':-1', '1:3', '-2:'))}{', :' * (axis == -2)}]"
+            case "concat":
+                return f"concatenate([{y}, {pick(('', '-'))}{pick(alike)}], {axis})"
+            case "rotate":
+                return f"{y} + 2 * concatenate(split({y}, [2], {axis})[::-1], {axis})"
+            case "heads":
+                heads = f"unflatten({y}, {pick(((-1, 4), (2, -1)))})"
+                top = pick(("max(-1)[..., None]", "max(-1, keepdims=True)"))
+                return f"flatten({heads} - {heads}.{top})"
             case "mask":
                 return f"where(iota({y}, -1) < iota({y}, -2) + 3, {y}, 1.0)"
             case "turn" if len(layer.arguments) > 1:

@@ -1,0 +1,156 @@
+"""Rewrites a traced graph for a call's sizes, so that its views need few copies and kernels."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from gemmc.dialect.rules.cuts import COPY
+from gemmc.dialect.rules.graph import (
+    ARGUMENT,
+    CONVERT,
+    MATMUL,
+    SCALE,
+    Node,
+    ancestors,
+    depth_first,
+)
+from gemmc.dialect.rules.views import share_memory
+from gemmc.frontend.errors import Site
+from gemmc.frontend.specialize.shape_inference import Shape
+from gemmc.frontend.tracing.graph import Graph
+from gemmc.runtime.format.aliases import CONCAT, RANGE, REFOLD, VIEWS
+
+# A node and the position of one of its operands; with None, that of a result.
+Edge = tuple[int | None, int]
+
+
+class _Parts(NamedTuple):
+    """Those of a concatenation, along an `axis` that is counted from the end."""
+
+    axis: int
+    widths: tuple[int, ...]
+
+
+class _Builder:
+    """Makes a graph anew. `numbers` has the new node for each old one so far."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.numbers: list[int] = []
+        self._added: dict[Node, tuple[int, Site | None]] = {}
+
+    def add(self, node: Node, operands: Sequence[int], origin: int) -> int:
+        entry = len(self._added), self.graph.sites[origin]
+        return self._added.setdefault(node._replace(operands=tuple(operands)), entry)[0]
+
+    def finish(self, results: Sequence[int]) -> Graph:
+        sites = tuple(site for _, site in self._added.values())
+        return Graph(tuple(self._added), tuple(results), self.graph.returns_tuple, sites)
+
+
+def with_views_settled(graph: Graph, shapes: Sequence[Shape]) -> Graph:
+    """The graph itself, if it has no view."""
+    if not any(node.op in VIEWS for node in graph.nodes):
+        return graph
+    nodes = (_keeping_rows(node, shapes) for node in graph.nodes)
+    graph = _by_parts(replace(graph, nodes=tuple(nodes)), shapes)
+    _, copies = share_memory(graph.nodes, graph.results)
+    # Each goes to a place of its own, so no two are one.
+    return with_copies(graph, {copy[:2]: (0, (at,)) for at, copy in enumerate(copies)})
+
+
+def with_copies(graph: Graph, copies: Mapping[Edge, tuple[int, tuple[int, ...]]]) -> Graph:
+    """Puts a copy on each edge, with that `detail` and `start`."""
+    builder = _Builder(graph)
+
+    def across(user: int | None, operands: Sequence[int]) -> list[int]:
+        numbers = [builder.numbers[x] for x in operands]
+        for at, operand in enumerate(operands):
+            if (fields := copies.get((user, at))) is not None:
+                source = graph.nodes[operand]
+                copy = Node(COPY, source.dtype, source.ndim, detail=fields[0], start=fields[1])
+                numbers[at] = builder.add(copy, [numbers[at]], operand if user is None else user)
+        return numbers
+
+    for number, node in enumerate(graph.nodes):
+        builder.numbers.append(builder.add(node, across(number, node.operands), number))
+    return builder.finish(across(None, graph.results))
+
+
+def _keeping_rows(node: Node, shapes: Sequence[Shape]) -> Node:
+    """A reshape to `(-1, ...)` that leaves the first axis as it is need not join it to the rest."""
+    if node.op != REFOLD or node.detail or node.block[0] != -1 or min(node.start) < 2:
+        return node
+    rest = shapes[node.operands[0]][1 : node.start[0]]
+    is_kept = node.block[1:] and math.prod(node.block[1:]) == math.prod(rest)
+    return node._replace(detail=1, block=node.block[1:], start=(len(rest),)) if is_kept else node
+
+
+def _by_parts(graph: Graph, shapes: Sequence[Shape]) -> Graph:
+    """Moves the elementwise work after a concatenation before it, where no kernel is then left."""
+    nodes, builder = graph.nodes, _Builder(graph)
+    parts_of: dict[int, _Parts] = {}
+    for number in (n for n in ancestors(nodes, graph.results) if nodes[n].op == CONCAT):
+        axis = int(nodes[number].detail) - nodes[number].ndim
+        parts = _Parts(axis, tuple(shapes[x][axis] for x in nodes[number].operands))
+        parts_of = dict.fromkeys([number, *_work_after(graph, shapes, number)], parts) | parts_of
+
+    @functools.cache
+    def part(number: int, parts: _Parts, index: int) -> int:
+        node, own = nodes[number], parts_of.get(number)
+        if not _spans(shapes[number], parts.axis):
+            return builder.numbers[number]
+        if node.op == CONCAT and own == parts:
+            return builder.numbers[node.operands[index]]
+        if own == parts or (_is_elementwise(node) and number not in _in_memory(graph)):
+            return builder.add(node, [part(x, parts, index) for x in node.operands], number)
+        ends = [0, *itertools.accumulate(parts.widths[:-1])][index : index + 2]
+        view = Node(RANGE, node.dtype, node.ndim, (), node.ndim + parts.axis, block=tuple(ends))
+        return builder.add(view, [builder.numbers[number]], number)
+
+    for number, node in enumerate(nodes):
+        operands = [builder.numbers[x] for x in node.operands]
+        if node.op != CONCAT and (own := parts_of.get(number)):
+            operands = [part(number, own, index) for index in range(len(own.widths))]
+            node = Node(CONCAT, node.dtype, node.ndim, detail=node.ndim + own.axis)
+        builder.numbers.append(builder.add(node, operands, number))
+    return builder.finish([builder.numbers[result] for result in graph.results])
+
+
+def _work_after(graph: Graph, shapes: Sequence[Shape], concat: int) -> set[int]:
+    """Its elementwise work, if that reads only what is in memory, and only stores follow."""
+    nodes, shape, stored = graph.nodes, shapes[concat], _in_memory(graph)
+    axis, work = int(nodes[concat].detail) - len(shape), {concat}
+    for number in ancestors(nodes, graph.results):
+        if work.isdisjoint(nodes[number].operands) or nodes[number].op in (*VIEWS, MATMUL, SCALE):
+            continue
+        if not _is_elementwise(nodes[number]) or shapes[number] != shape:
+            return set()
+        work.add(number)
+
+    def read_by(number: int) -> list[int]:
+        is_read = number in stored and (number == concat or number not in work)
+        return [] if is_read else [x for x in nodes[number].operands if _spans(shapes[x], axis)]
+
+    read = depth_first(sorted(work), read_by)
+    is_local = _spans(shape, axis) and all(n in stored or _is_elementwise(nodes[n]) for n in read)
+    return work if is_local else set()
+
+
+def _in_memory(graph: Graph) -> set[int]:
+    views = [n for n in ancestors(graph.nodes, graph.results) if graph.nodes[n].op in VIEWS]
+    arguments = (number for number, node in enumerate(graph.nodes) if node.op == ARGUMENT)
+    return {*arguments, *views, *(x for view in views for x in graph.nodes[view].operands)}
+
+
+def _is_elementwise(node: Node) -> bool:
+    return node.op == CONVERT or node.op.startswith(("arith.", "math."))
+
+
+def _spans(shape: Shape, axis: int) -> bool:
+    return len(shape) >= -axis and shape[axis] != 1

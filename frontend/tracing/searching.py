@@ -1,0 +1,77 @@
+"""Records what NumPy would find in two passes over an axis as one reduction."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from gemmc.dialect.plan.workload import WHOLE
+from gemmc.dialect.rules.graph import IOTA, LONE, REDUCE
+from gemmc.frontend.errors import error_here
+from gemmc.frontend.tracing.arithmetic import add, bitwise, compare, invert, shift, subtract, where
+from gemmc.frontend.tracing.constants import axis_of
+from gemmc.frontend.tracing.graph import Value, active_recorder, record
+from gemmc.frontend.tracing.promotion import Operand, cast, is_float, promote
+from gemmc.frontend.tracing.record_reshape import cuttable, over_axes
+from gemmc.runtime.dtypes import DTYPES
+
+_LEAST_I32, _GREATEST_I32 = -(2**31), 2**31 - 1
+
+
+def position_of(kind: str, x: Operand, axis: object, keepdims: object) -> Value:
+    """The index of the first "max" or "min": the least key of a value's rank above its index."""
+    name = f".arg{kind}"
+    (value,) = promote(cuttable(name, x, min_rank=1))
+    if axis is None and value.ndim > 1:
+        raise error_here(f"{name} of a value of rank {value.ndim} needs an axis, such as -1")
+    dim = axis_of(name, -1 if axis is None else axis, value.ndim)
+    index = cast(record(IOTA, "i32", value, detail=dim), "i64")
+    if DTYPES[value.dtype].bits == 64:  # It leaves a key no room.
+        is_best = compare("==", value, over_axes(kind, value, dim, True))
+        rank = invert(bitwise("|", is_best, compare("!=", value, value)))
+    else:
+        rank = _rank(value, kind)
+    key = bitwise("|", shift("<<", cast(rank, "i64"), 32), index)
+    return shift(">>", shift("<<", over_axes("min", key, dim, keepdims, name), 32), 32)
+
+
+def _rank(value: Value, kind: str) -> Value:
+    """What fits an i32, and is the less the better. NaN is best, and the two zeros are equal."""
+    if value.dtype == "u32":
+        return _rank(cast(add(cast(value, "i64"), _LEAST_I32), "i32"), kind)
+    if not is_float(value.dtype):
+        return invert(value) if kind == "max" else value
+    bits = record("arith.bitcast", "i32", subtract(0, value) if kind == "max" else add(value, 0))
+    ordered = bitwise("^", bits, bitwise("&", shift(">>", bits, 31), _GREATEST_I32))
+    return where(compare("!=", value, value), _LEAST_I32, ordered)
+
+
+def taken(x: Operand, indices: Operand, axis: object) -> Value:
+    """`take_along_axis`, as the sum of a line in which all other elements are zero."""
+    value = cuttable("take_along_axis", x, min_rank=1)
+    dim = axis_of("take_along_axis", axis, value.ndim)
+    chosen = cuttable("take_along_axis", indices)
+    if is_float(chosen.dtype) or chosen.dtype == "bool" or chosen.ndim != value.ndim:
+        raise error_here(
+            f"take_along_axis takes indices that are integers of rank {value.ndim}, with extent 1 "
+            f"along the axis; found {chosen.dtype} of rank {chosen.ndim}"
+        )
+    chosen = record(LONE, chosen.dtype, chosen, detail=dim)
+    line = where(compare("==", record(IOTA, "i32", value, detail=dim), chosen), value, 0)
+    return cast(over_axes("sum", line, dim, True), line.dtype)
+
+
+def log_of_shifted_sum(x: Operand) -> Value | None:
+    """`log(x)`, if `x` is `exp(y - y.max(axes, keepdims=True)).sum(axes)`."""
+    if not isinstance(x, Value) or (x.node.op, x.node.detail) != (REDUCE, "sum"):
+        return None
+    recorder, block = active_recorder(), x.node.block
+    power = recorder.operand_of(x)
+    if power.node.op != "math.exp" or WHOLE not in block:
+        return None
+    if (shifted := recorder.operand_of(power)).node.op != "arith.subf":
+        return None
+    y, top = recorder.operand_of(shifted), recorder.nodes[shifted.node.operands[1]]
+    if top != x.node._replace(ndim=y.ndim, operands=(y.number,), detail="max"):
+        return None
+    reduction = partial(x.node._replace, operands=(y.number,))
+    return subtract(*(recorder.add(reduction(detail=kind)) for kind in ("logsumexp", "max")))
