@@ -97,14 +97,14 @@ def test_only_their_adapters_import_the_optional_libraries():
             try:
                 importlib.import_module(name.removesuffix(".__init__"))
             except ImportError:
-                print(name.partition(".torch_backend.")[1] or name)
+                print(name.partition(".torch_backend.")[1] or name.partition(".nn.")[1] or name)
     """
     run = subprocess.run(
         [sys.executable, "-c", script, *MAY_IMPORT], capture_output=True, text=True
     )
     assert run.returncode == 0, run.stderr
     adapters = {f"gemmc.runtime.arrays.{name}_arrays" for name in ("torch", "jax", "cupy")}
-    assert set(run.stdout.split()) == {".torch_backend.", *adapters}
+    assert set(run.stdout.split()) == {".torch_backend.", ".nn.", *adapters}
 
 
 def test_a_wheel_built_from_the_sdist_works_outside_the_checkout(tmp_path):

@@ -102,7 +102,7 @@ def _hint(size: Any) -> int:
     return int(expression.subs(dict.fromkeys(expression.free_symbols, _UNKNOWN_SIZE)))
 
 
-def compile_ahead(function: Dispatcher, tensors: Sequence[Any]) -> None:
+def compile_ahead(function: Dispatcher, tensors: Sequence[Any], every_m: bool = False) -> None:
     """Starts the compiles for fake tensors on a GPU, while Inductor works on the rest of the model.
 
     That only saves time: a kernel that it misses, or fails at, is compiled by its first call.
@@ -119,5 +119,5 @@ def compile_ahead(function: Dispatcher, tensors: Sequence[Any]) -> None:
             tuned = kernels.tuned(specialization, gpu.target, lambda: gpu.name)
             config = tuned or kernels.planned(specialization, gpu.target, gpu.card)
             kernels.start(specialization, gpu.target, config)
-            if any(not isinstance(size, int) for tensor in tensors for size in tensor.shape):
+            if every_m or any(not isinstance(size, int) for x in tensors for size in x.shape):
                 kernels.start_layer(specialization, gpu.target, gpu.card)

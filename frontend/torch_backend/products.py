@@ -15,10 +15,12 @@ from gemmc.dialect.rules.violations import Violation
 from gemmc.frontend.errors import PYTHON_TERMS
 from gemmc.frontend.torch_backend import nodes
 from gemmc.frontend.torch_backend.casts import HALF_TYPES, converter
+from gemmc.frontend.torch_backend.linear_op import LINEAR
 from gemmc.frontend.torch_backend.nodes import Refusal, Rule, aten, example, packet, type_name
 from gemmc.frontend.tracing.functions import where
 from gemmc.frontend.tracing.matmul_functions import matmul, scale
 from gemmc.frontend.tracing.shape_functions import split
+from gemmc.frontend.weights.layer import Form, layer
 from gemmc.runtime.devices.architectures import model_of
 from gemmc.runtime.devices.default_target import target_for
 
@@ -40,11 +42,15 @@ def factors(node: Node) -> tuple[Node, Node]:
 
 
 def is_grouped(node: Node) -> bool:
+    if node.target is LINEAR:
+        return bool(example(factors(node)[1]).ndim == 3)
     return packet(node) is aten._grouped_mm
 
 
 def describe(node: Node) -> str:
     lhs, rhs = (f"{type_name(x)}{list(example(x).shape)}" for x in factors(node))
+    if node.target is LINEAR:
+        rhs = str(Form.parse(node.args[3]).encoding)
     return f"{nodes.op_name(node)} of {lhs} and {rhs}"
 
 
@@ -151,6 +157,11 @@ def _grouped(node: Node, arguments: dict[str, Any]) -> Rule:
     )
 
 
+def _quantized(node: Node, arguments: dict[str, Any]) -> Rule:
+    form, operands = Form.parse(arguments["form"]), [*factors(node), *arguments["others"]]
+    return lambda traced: layer(form, *map(traced, operands))
+
+
 def _unsupported(node: Node, arguments: dict[str, Any]) -> Rule:
     raise Refusal("it is not among the products that a kernel takes")
 
@@ -159,6 +170,7 @@ _RULES: dict[Any, Callable[[Node, dict[str, Any]], Rule]] = {
     **dict.fromkeys((aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten._int_mm), _plain),
     aten._scaled_mm: _scaled,
     aten._grouped_mm: _grouped,
+    LINEAR.overloadpacket: _quantized,
     **{
         getattr(aten, name): _unsupported
         for name in ("_scaled_mm_v2", "_scaled_grouped_mm", "_scaled_grouped_mm_v2")
@@ -169,7 +181,10 @@ _RULES: dict[Any, Callable[[Node, dict[str, Any]], Rule]] = {
 
 def are_twins(first: Node, second: Node) -> bool:
     """Whether two products multiply one operand by weights of one type and shape."""
-    if {nodes.packet(first), nodes.packet(second)} - {aten.mm, aten.addmm}:
+    if first.target is LINEAR and second.target is LINEAR:
+        if not _share_their_input(first, second):
+            return False
+    elif {nodes.packet(first), nodes.packet(second)} - {aten.mm, aten.addmm}:
         return False
     (lhs, weight), (other_lhs, other_weight) = map(factors, (first, second))
     a, b = example(weight), example(other_weight)
@@ -177,6 +192,14 @@ def are_twins(first: Node, second: Node) -> bool:
         (*a.shape, *a.stride()), (*b.shape, *b.stride())
     )
     return is_alike and nodes.same_value(lhs, other_lhs)
+
+
+def _share_their_input(first: Node, second: Node) -> bool:
+    """Whether two quantised layers would quantise one input alike, and cut it into like groups."""
+    (_, _, arrays, text), (_, _, other_arrays, other_text) = first.args, second.args
+    activations = Form.parse(text).activations
+    has_own_ends = is_grouped(first) and arrays[-1] is not other_arrays[-1]
+    return text == other_text and not has_own_ends and not (activations and activations.static)
 
 
 def is_split(node: Node) -> bool:

@@ -1,6 +1,7 @@
 """With --gpu, tensors are on the GPU and Inductor generates its kernels as it does for a user."""
 
 import logging
+import sys
 from functools import partial
 
 import pytest
@@ -51,3 +52,14 @@ def evaluated(device, monkeypatch):
     real = op.load
     if device == "cpu":
         monkeypatch.setattr(op, "load", load)
+
+
+@pytest.fixture
+def evaluated_layers(device, monkeypatch):
+    """The same for `gemmc.nn.Linear`, outside a graph or under another backend."""
+    from gemmc.frontend.nn import linear
+    from gemmc.frontend.weights.layer import jitted_layer
+
+    for module in (linear, sys.modules.get("gemmc.frontend.torch_backend.linear_op")):
+        if module and device == "cpu":
+            monkeypatch.setattr(module, "jitted_layer", lambda form: jitted_layer(form).reference)

@@ -1,0 +1,68 @@
+"""A mixture's quantised experts, in the place of those of transformers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from gemmc.frontend.nn.linear import Linear
+
+
+class Experts(torch.nn.Module):  # type: ignore[misc]
+    """Sorts tokens by expert, and runs each projection as one grouped product.
+
+    `projections` are stacks under their checkpoint names, with the down projection last. `dense` is
+    the module that this replaces, which knows the activation. If the checkpoint `is_stacked`, its
+    names are like `down_proj_blocks`, and otherwise like `0.down_proj.qweight`.
+    """
+
+    def __init__(self, dense: Any, projections: Mapping[str, Linear], is_stacked: bool) -> None:
+        super().__init__()
+        for name, projection in projections.items():
+            self.add_module(name, projection)
+        self.num_experts = dense.num_experts
+        self._names, self._is_stacked = tuple(projections), is_stacked
+        # The usual gate would only part its halves again, so they need not be joined.
+        is_usual = dense._apply_gate.__name__ == "_default_apply_gate" and len(projections) == 3
+        self._gate = dense._apply_gate if dense.has_gate and not is_usual else None
+        self.act_fn: Any = None if self._gate else dense.act_fn
+        self.register_state_dict_post_hook(Experts._name_as_stored)
+        self.register_load_state_dict_pre_hook(Experts._name_as_stacked)
+
+    def forward(self, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
+        tokens, top_k = top_k_index.shape
+        chosen, order = top_k_index.reshape(-1).sort()
+        experts = torch.arange(self.num_experts, device=chosen.device, dtype=chosen.dtype)
+        ends = torch.searchsorted(chosen, experts, right=True, out_int32=True)
+        x = hidden_states[order // top_k]
+        *first, down = [getattr(self, name) for name in self._names]
+        halves = [projection(x, ends) for projection in first]
+        if self._gate:
+            hidden = self._gate(torch.cat(halves, -1) if len(halves) > 1 else halves[0])
+        else:
+            hidden = self.act_fn(halves[0]) * halves[1] if halves[1:] else self.act_fn(halves[0])
+        y = down(hidden, ends) * top_k_weights.reshape(-1, 1)[order]
+        return y[order.argsort()].view(tokens, top_k, y.shape[-1]).sum(1).to(hidden_states.dtype)
+
+    def _stored_names(self, name: str) -> list[str]:
+        if self._is_stacked:
+            return [name.replace(".", "_", 1)]
+        return [f"{expert}.{name}" for expert in range(self.num_experts)]
+
+    def _name_as_stored(self, state: dict[str, Any], prefix: str, metadata: object) -> None:
+        own = tuple(f"{prefix}{name}." for name in self._names)
+        for key in [key for key in state if key.startswith(own)]:
+            stack, names = state.pop(key), self._stored_names(key.removeprefix(prefix))
+            for name, tensor in zip(names, [stack] if self._is_stacked else stack, strict=True):
+                state[prefix + name] = tensor.clone()
+
+    def _name_as_stacked(self, state: dict[str, Any], prefix: str, *_: object) -> None:
+        for name in self._names:
+            for tensor in (*getattr(self, name)._stored.tensors, "bias"):
+                keys = [prefix + each for each in self._stored_names(f"{name}.{tensor}")]
+                if all(key in state for key in keys):
+                    found = [state.pop(key) for key in keys]
+                    stack = found[0] if self._is_stacked else torch.stack(found)
+                    state[f"{prefix}{name}.{tensor}"] = stack

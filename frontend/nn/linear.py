@@ -1,0 +1,246 @@
+"""`gemmc.nn.Linear`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from gemmc.dialect.ir.limits import BLOCK_SIZES
+from gemmc.dialect.rules.operands import K_BLOCK_MULTIPLE
+from gemmc.frontend.errors import error_here
+from gemmc.frontend.nn.stored import Stored
+from gemmc.frontend.weights.checkpoints import INPUT_NAMES, checked_options, read
+from gemmc.frontend.weights.layer import Activations, Form, jitted_layer
+from gemmc.frontend.weights.tensors import Options
+from gemmc.runtime.errors import Error
+from gemmc.runtime.weights import Weight
+
+_GROUP_SIZES = tuple(size for size in BLOCK_SIZES if size % K_BLOCK_MULTIPLE == 0)
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class Linear(torch.nn.Module):  # type: ignore[misc]
+    """`x @ w.T + bias`, from a layer's tensors under their checkpoint names.
+
+    The format and its options are `load_weight`'s. `activations` says how to quantise `x`, if at
+    all. Tensors with a leading axis make a stack of experts, which is called with `ends`.
+    """
+
+    def __init__(
+        self,
+        format: str,
+        *,
+        bias: Any = None,
+        activations: Activations | None = None,
+        bits: int | None = None,
+        group_size: int | None = None,
+        block: tuple[int, int] | None = None,
+        zero_borrows: bool | None = None,
+        **tensors: Any,
+    ) -> None:
+        super().__init__()
+        options = checked_options(format, Options(group_size, zero_borrows, bits, block, True))
+        self.activations = _checked(activations)
+        self._load(format, options, tensors | {"bias": bias})
+
+    def _load(self, format: str, options: Options, given: Mapping[str, Any]) -> None:
+        for name, value in given.items():
+            if not isinstance(value, torch.Tensor | None):
+                raise error_here(f"'{name}' is a {type(value).__name__}; expected a torch.Tensor")
+        tensors = {name: value.detach() for name, value in given.items() if value is not None}
+        bias = tensors.pop("bias", None)
+        own = {name: value for name, value in tensors.items() if name not in INPUT_NAMES}
+        weight, axes = read(format, own, options)
+        if len(weight.shape) > 3:
+            raise error_here(f"a layer is a matrix or one stack of them, not {list(weight.shape)}")
+        if bias is not None:
+            if bias.shape != weight.shape[:-1] or not bias.is_floating_point():
+                raise error_here(
+                    f"'bias' is {bias.dtype} of shape {list(bias.shape)}; "
+                    f"expected floats of shape {list(weight.shape[:-1])}"
+                )
+            bias = torch.nn.Parameter(bias.to(weight.arrays[0].device, copy=True), False)
+        arrays = dict(zip(weight.encoding.parts, weight.arrays, strict=True))
+        arrays |= _for_activations(self.activations, weight, tensors)
+
+        self._buffers.clear()
+        for name, array in {**arrays, "order": weight.order}.items():
+            self.register_buffer(name, array, persistent=False)
+        self.register_parameter("bias", bias)
+        self.out_features, self.in_features = weight.shape[-2:]
+        self._shape, self._encoding = weight.shape, weight.encoding
+        self._stored = Stored.of(format, options, tensors, axes)
+        form = Form(weight.encoding, self.activations, bias is not None)
+        self._form, self._parts = str(form), form.parts
+
+    @property
+    def weight(self) -> Weight:
+        """An argument for a jitted function, which shares this layer's memory."""
+        arrays = tuple(self._buffers[name] for name in self._encoding.parts)
+        return Weight(self._shape, self._encoding, arrays, self.order)
+
+    def forward(self, x: Any, ends: Any = None) -> Any:
+        """Takes `[..., K]` to `[..., N]`. For a stack, `ends` holds where each one's rows end."""
+        if x.shape[-1:] != (self.in_features,) or not x.is_floating_point():
+            raise error_here(
+                f"the layer takes floats of shape [..., {self.in_features}]; "
+                f"found {x.dtype} of shape {list(x.shape)}"
+            )
+        if (ends is None) != (len(self._shape) == 2):
+            raise error_here("a stack of experts is called with ends, and one matrix without")
+        if torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
+        rows = self._in_order(x.reshape(-1, self.in_features), ends)
+        values, *others = [getattr(self, name) for name in self._parts]
+        others += [] if ends is None else [ends]
+        # The jitted function is what refuses a gradient.
+        needs_gradient = rows.requires_grad and torch.is_grad_enabled()
+        if torch.compiler.is_dynamo_compiling() and not needs_gradient:
+            from gemmc.frontend.torch_backend.linear_op import LINEAR
+
+            y = LINEAR(rows, values, others, self._form)
+        else:
+            y = jitted_layer(self._form)(rows, values, *others)
+        return y.reshape(*x.shape[:-1], self.out_features)
+
+    def _in_order(self, rows: Any, ends: Any) -> Any:
+        """A kernel cannot gather its operand, so PyTorch does."""
+        if self.order is None:
+            return rows
+        if ends is None:
+            return rows.index_select(1, self.order)
+        numbers = torch.arange(rows.shape[0], device=ends.device, dtype=ends.dtype)
+        experts = torch.searchsorted(ends, numbers, right=True).clamp(max=self._shape[0] - 1)
+        return rows.gather(1, self.order[experts])
+
+    def shard(self, dim: int, index: int, count: int) -> Linear:
+        """One of `count` equal parts of the outputs (`dim=0`) or of the inputs (`dim=1`).
+
+        The results of parts of the inputs add up to the whole, as only the first has the bias.
+        """
+        if (
+            {type(dim), type(index), type(count)} != {int}
+            or dim not in (0, 1)
+            or not 0 <= index < count
+        ):
+            raise error_here(
+                "shard takes a dim of 0 or 1, and an index from 0 to count - 1; "
+                f"found {dim!r}, {index!r} and {count!r}"
+            )
+        options, tensors = self._stored.cut(self.weight, dim, index, count)
+        if self.bias is not None and (dim == 0 or index == 0):
+            tensors["bias"] = self.bias.chunk(count, -1)[index] if dim == 0 else self.bias
+        stated = {name: value for name, value in options._asdict().items() if name != "reorder"}
+        moved = {name: tensor.to(self.values.device) for name, tensor in tensors.items()}
+        return Linear(self._stored.format, activations=self.activations, **stated, **moved)
+
+    def compile_ahead(self, dtype: Any) -> None:
+        """On a GPU, starts to compile in the background for any number of rows of this type."""
+        if self.values.is_cuda:
+            from gemmc.frontend.torch_backend.op import compile_ahead
+
+            x = self.values.new_empty((1, self.in_features), dtype=dtype)
+            ends = [x.new_empty(count, dtype=torch.int32) for count in self._shape[:-2]]
+            arrays = [x, *(getattr(self, name) for name in self._parts), *ends]
+            compile_ahead(jitted_layer(self._form), arrays, every_m=True)
+
+    def extra_repr(self) -> str:
+        quantised = f", activations={self.activations}" if self.activations else ""
+        return (
+            f"{self._stored.format!r}, {list(self._shape)} of {self._encoding}, "
+            f"bias={self.bias is not None}{quantised}"
+        )
+
+    def _apply(self, fn: Callable[[Any], Any], recurse: bool = True) -> Any:
+        """`.to(dtype)` casts every float, so the quantised arrays pass through it as integers."""
+
+        def moved(tensor: Any) -> Any:
+            if isinstance(tensor, torch.nn.Parameter):
+                return fn(tensor)
+            return fn(tensor.view(_INTEGERS[tensor.element_size()])).view(tensor.dtype)
+
+        return super()._apply(moved, recurse)
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        for name, tensor in self._stored.restored(self.weight).items():
+            destination[prefix + name] = tensor
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self,
+        state: Mapping[str, Any],
+        prefix: str,
+        metadata: Mapping[str, Any],
+        strict: bool,
+        missing: list[str],
+        unexpected: list[str],
+        errors: list[str],
+    ) -> None:
+        """Repacks the tensors. They must have the names and shapes of those that were loaded."""
+        given = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
+        names = {*self._stored.tensors, *(["bias"] if self.bias is not None else [])}
+        missing += sorted(prefix + name for name in names - given.keys())
+        unexpected += sorted(prefix + name for name in given.keys() - names)
+        if names.isdisjoint(given):
+            return
+        tensors = (self.state_dict() if names - given.keys() else {}) | given
+        for name, like in self._stored.tensors.items():
+            # The text of NF4's state varies in length.
+            if self._stored.axes.get(name) and tensors[name].shape != like.shape:
+                found, wanted = (list(tensor.shape) for tensor in (tensors[name], like))
+                errors.append(f"'{prefix}{name}' has shape {found}; expected {wanted}")
+                return
+        moved = {name: tensors[name].to(self.values.device) for name in sorted(names)}
+        if self.bias is not None:
+            moved["bias"] = moved["bias"].to(self.bias.dtype)
+        try:
+            self._load(self._stored.format, self._stored.options, moved)
+        except Error as error:
+            errors.append(f"in '{prefix.removesuffix('.')}': {error}")
+
+
+def _checked(scheme: Activations | None) -> Activations | None:
+    if scheme is None:
+        return None
+    if not isinstance(scheme, Activations):
+        problem = "is a gemmc.nn.Activations or None"
+    elif scheme.dtype not in ("e4m3", "i8"):
+        problem = 'are quantised to "e4m3" or "i8"'
+    elif scheme.group_size not in (None, *_GROUP_SIZES):
+        problem = f"have a group_size of {', '.join(map(str, _GROUP_SIZES))} or None"
+    elif scheme.group_size and (scheme.static or not scheme.symmetric):
+        problem = "in groups are symmetric, and not static"
+    elif not scheme.symmetric and scheme.dtype != "i8":
+        problem = 'have a zero point only in "i8"'
+    else:
+        return scheme
+    raise error_here(f"activations {problem}; found {scheme!r}")
+
+
+def _for_activations(
+    scheme: Activations | None, weight: Weight, tensors: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The arrays that quantising the input needs."""
+    arrays: dict[str, Any] = {}
+    if scheme is None:
+        return arrays
+    values, scales = weight.arrays[:2]
+    if scheme.static and len(weight.shape) > 2:
+        raise error_here("a stack of experts takes no static activations; scale each token")
+    for name in ("input_scale", "input_zero_point")[: scheme.static * (2 - scheme.symmetric)]:
+        if name not in tensors or tensors[name].numel() != 1:
+            found = f"has shape {list(tensors[name].shape)}" if name in tensors else "is missing"
+            raise error_here(f"'{name}' {found}; static activations need one number")
+        arrays[name] = tensors[name].reshape(()).to(values.device, torch.float32, copy=True)
+    if not scheme.symmetric:
+        if weight.encoding[:3] != ("i8", (1, None), 0):
+            raise error_here(
+                "activations with a zero point need a symmetric i8 weight with a scale for each "
+                f"channel or tensor; found {weight.encoding}"
+            )
+        arrays["row_sums"] = values.sum(-1, dtype=torch.int32) * scales[..., 0].float()
+    return arrays

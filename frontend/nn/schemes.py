@@ -1,0 +1,256 @@
+"""Reads a `quantization_config`: the scheme that it gives each layer."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple, NoReturn
+
+from gemmc.frontend.errors import error_here
+from gemmc.frontend.weights.checkpoints import checked_options
+from gemmc.frontend.weights.layer import Activations
+from gemmc.frontend.weights.tensors import Options
+from gemmc.runtime.errors import Error
+from gemmc.runtime.support.notices import say_once
+
+Config = Mapping[str, Any]
+
+
+class Scheme(NamedTuple):
+    """`required` names the tensors without which the format would read another scheme."""
+
+    format: str
+    options: Options = Options()
+    activations: Activations | None = None
+    required: tuple[str, ...] = ()
+
+
+# Takes a layer's name in the checkpoint. None is a layer that the config leaves alone.
+Schemes = Callable[[str], Scheme | None]
+
+_COMPRESSED_FORMATS = (
+    *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"),
+    *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
+)
+# Each of ModelOpt's algorithms, with its bits and its activations.
+_ALGORITHMS: dict[str, tuple[int, Activations | str | None]] = {
+    "FP8": (8, Activations("e4m3", static=True)),
+    "FP8_PER_CHANNEL_PER_TOKEN": (8, Activations("e4m3")),
+    "NVFP4": (4, "NVFP4"),
+    "W4A16_NVFP4": (4, None),
+    "MXFP8": (8, "MXFP8"),
+}
+
+
+def read_config(config: Config) -> Schemes:
+    """Refuses at once whatever scheme it names that we lack."""
+    try:
+        is_early_bitsandbytes = config.get("load_in_4bit") or config.get("load_in_8bit")
+        method = "bitsandbytes" if is_early_bitsandbytes else config["quant_method"]
+        if (read := _METHODS.get(method.lower())) is None:
+            _refuse(f"quant_method {method!r}", _METHODS)
+        return read(config)
+    except Error:
+        raise
+    except KeyError as error:
+        raise error_here(f"the quantization_config lacks {error}") from None
+    except (AttributeError, TypeError, ValueError, re.error) as error:
+        raise error_here(f"the quantization_config is malformed: {error}") from None
+
+
+def _refuse(what: str, supported: Iterable[object] = ()) -> NoReturn:
+    others = ", ".join(map(str, supported))
+    raise error_here(
+        f"the quantization_config has {what}, which is not supported"
+        + (f"; these are: {others}" if others else "")
+    )
+
+
+def _check(config: Config, key: str, *supported: object) -> Any:
+    """The first that is `supported` is also the default."""
+    value = supported[0] if config.get(key) is None else config[key]
+    if (value := value.lower() if isinstance(value, str) else value) not in supported:
+        _refuse(f"{key} = {config[key]!r}", filter(None, supported))
+    return value
+
+
+def _scheme(format: str, *rest: Any, **options: Any) -> Scheme:
+    return Scheme(format, checked_options(format, Options(**options)), *rest)
+
+
+def _left_in_16_bits(what: str) -> None:
+    say_once(f"this checkpoint's {what} activations stay in 16 bits")
+
+
+def _unless_listed(scheme: Schemes | Scheme, config: Config, *keys: str) -> Schemes:
+    """An entry of such a list is any run of a name's parts, and may have wildcards."""
+    patterns = [f"*.{entry}.*" for key in keys for entry in _names(config, key)]
+
+    def find(name: str) -> Scheme | None:
+        if any(fnmatchcase(f".{name}.", pattern) for pattern in patterns):
+            return None
+        return scheme if isinstance(scheme, Scheme) else scheme(name)
+
+    return find
+
+
+def _names(config: Config, key: str) -> list[str]:
+    names = config.get(key) or []
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"{key} must be a list of names, and is {names!r}")
+    return names
+
+
+def _gptq(config: Config) -> Schemes:
+    """In GPTQModel's `dynamic`, the first pattern that matches overrides a layer or leaves it."""
+
+    def scheme(settings: Config) -> Scheme:
+        key = "checkpoint_format" if settings.get("checkpoint_format") else "format"
+        _check(settings, "pack_dtype", "int32")
+        for lacking in ("is_marlin_format", "adapter", "rotation"):
+            _check(settings, lacking, False)
+        required = ("g_idx",) if _check(settings, "desc_act", False, True) else ()
+        options = {"bits": settings["bits"], "group_size": settings.get("group_size")}
+        return _scheme(_check(settings, key, "gptq", "gptq_v2"), None, required, **options)
+
+    rules = [
+        (re.compile(key.removeprefix("+:")), scheme({**config, **changes}))
+        if not key.startswith("-:")
+        else (re.compile(key.removeprefix("-:")), None)
+        for key, changes in (config.get("dynamic") or {}).items()
+    ]
+    usual = scheme(config)
+    return lambda name: next((found for pattern, found in rules if pattern.match(name)), usual)
+
+
+def _awq(config: Config) -> Schemes:
+    for key in ("version", "format"):
+        _check(config, key, "gemm")
+    _check(config, "zero_point", True)
+    _check(config, "bits", 4)
+    scheme = _scheme("awq", group_size=config.get("group_size"))
+    return _unless_listed(scheme, config, "modules_to_not_convert")
+
+
+def _bitsandbytes(config: Config) -> Schemes:
+    _check(config, "load_in_8bit", False)
+    # Where it is left out, bitsandbytes means its own fp4.
+    _check({"bnb_4bit_quant_type": "fp4", **config}, "bnb_4bit_quant_type", "nf4")
+    return _unless_listed(Scheme("nf4"), config, "llm_int8_skip_modules")
+
+
+def _fp8(config: Config) -> Schemes:
+    _check(config, "fmt", "e4m3")
+    is_static = _check(config, "activation_scheme", "dynamic", "static") == "static"
+    block = config.get("weight_block_size")
+    scheme = _scheme("fp8-block" if block else "compressed-tensors", block=block)
+    group = block[1] if block and not is_static else None
+    scheme = scheme._replace(activations=Activations("e4m3", is_static, group))
+    return _unless_listed(scheme, config, "modules_to_not_convert", "ignored_layers")
+
+
+def _mxfp4(config: Config) -> Schemes:
+    return _unless_listed(Scheme("mxfp4"), config, "modules_to_not_convert")
+
+
+def _modelopt(config: Config) -> Schemes:
+    def scheme(settings: Config) -> Scheme:
+        if (algorithm := settings["quant_algo"]) not in _ALGORITHMS:
+            _refuse(f"quant_algo = {algorithm!r}", _ALGORITHMS)
+        bits, activations = _ALGORITHMS[algorithm]
+        if isinstance(activations, str):
+            _left_in_16_bits(activations)
+            activations = None
+        return _scheme("modelopt", activations, bits=bits)
+
+    ignored = "ignore", "exclude_modules"
+    if config["quant_algo"] != "MIXED_PRECISION":
+        return _unless_listed(scheme(config), config, *ignored)
+    layers = {name: scheme(settings) for name, settings in config["quantized_layers"].items()}
+
+    def find(name: str) -> Scheme | None:
+        """A block of experts may be listed as one."""
+        return (layers.get(name) or find(name.rpartition(".")[0])) if name else None
+
+    return _unless_listed(find, config, *ignored)
+
+
+def _compressed_tensors(config: Config) -> Schemes:
+    """A target that is a layer's name comes before a pattern, and that before its class."""
+    _check(config.get("sparsity_config") or {}, "format", "dense")
+    if (config.get("transform_config") or {}).get("config_groups"):
+        _refuse("a transform_config, with rotations of the activations")
+    targets: dict[str, Scheme | None] = {}
+    for group in (config.get("config_groups") or {}).values():
+        settings = {**group, "format": group.get("format") or config["format"]}
+        targets |= dict.fromkeys(_names(group, "targets"), _compressed_scheme(settings))
+    ranked = sorted(targets, key=lambda target: (target == "Linear", "re:" in target, target))
+    patterns = {each: _target(each) for each in (*ranked, *_names(config, "ignore"))}
+    ignored = [patterns[each] for each in _names(config, "ignore")]
+
+    def find(name: str) -> Scheme | None:
+        if any(pattern.match(name) for pattern in ignored):
+            return None
+        return next((targets[each] for each in ranked if patterns[each].match(name)), None)
+
+    return find
+
+
+def _target(text: str) -> re.Pattern[str]:
+    if text.startswith("re:"):
+        return re.compile(text.removeprefix("re:"))
+    return re.compile("" if text == "Linear" else f"{re.escape(text)}$")
+
+
+def _compressed_scheme(group: Config) -> Scheme | None:
+    if not (weights := group["weights"]):
+        return None
+    format = _check(group, "format", *_COMPRESSED_FORMATS)
+    if group.get("output_activations"):
+        _refuse("output_activations")
+    _check(weights, "type", "int", "float")
+    bits = _check(weights, "num_bits", 8, 4)
+    required = {
+        "weight_zero_point": not _check(weights, "symmetric", True, False),
+        "weight_g_idx": weights.get("actorder") in (True, "group", "dynamic"),
+    }
+    return _scheme(
+        "compressed-tensors",
+        _compressed_activations(group.get("input_activations")),
+        tuple(name for name, is_needed in required.items() if is_needed),
+        # Only packing makes values narrower than a byte.
+        bits=bits if "pack" in format else None,
+        group_size=weights.get("group_size"),
+        block=_block(weights.get("block_structure")),
+    )
+
+
+def _block(structure: Any) -> Any:
+    return [*map(int, structure.split("x"))] if isinstance(structure, str) else structure
+
+
+def _compressed_activations(inputs: Config | None) -> Activations | None:
+    if not inputs:
+        return None
+    kind, bits = _check(inputs, "type", "int", "float"), inputs.get("num_bits", 8)
+    if bits != 8 or "uint8" in str(inputs.get("scale_dtype")):
+        _left_in_16_bits("MXFP8" if bits == 8 else f"{bits}-bit")
+        return None
+    # A scale that is found for the whole tensor would tie a token's result to its batch.
+    is_static = not _check(inputs, "dynamic", False, True)
+    _check(inputs, "strategy", "tensor", *(() if is_static else ("token", "group")))
+    group = inputs.get("group_size") if inputs.get("strategy") == "group" else None
+    is_symmetric = _check(inputs, "symmetric", True, False)
+    return Activations("i8" if kind == "int" else "e4m3", is_static, group, is_symmetric)
+
+
+_METHODS: dict[str, Callable[[Config], Schemes]] = {
+    "gptq": _gptq,
+    "awq": _awq,
+    "compressed-tensors": _compressed_tensors,
+    "modelopt": _modelopt,
+    "bitsandbytes": _bitsandbytes,
+    "fp8": _fp8,
+    "mxfp4": _mxfp4,
+}

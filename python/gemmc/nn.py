@@ -1,0 +1,20 @@
+"""Quantised layers as PyTorch's modules, and whole checkpoints of them."""
+
+from typing import TYPE_CHECKING
+
+from gemmc.frontend.nn.linear import Linear
+from gemmc.frontend.weights.layer import Activations
+
+if TYPE_CHECKING:
+    from gemmc.frontend.nn.pretrained import from_pretrained
+
+__all__ = ["Activations", "Linear", "from_pretrained"]
+
+if not TYPE_CHECKING:  # Only this name needs transformers.
+
+    def __getattr__(name):
+        if name != "from_pretrained":
+            raise AttributeError(f"module 'gemmc.nn' has no attribute '{name}'")
+        from gemmc.frontend.nn.pretrained import from_pretrained
+
+        return from_pretrained

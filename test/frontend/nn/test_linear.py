@@ -1,0 +1,189 @@
+"""`gemmc.nn.Linear`, on layers that are written here, so that no maker's package is needed."""
+
+import copy
+import io
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from support.arrays.checkpoints import checkpoint  # noqa: E402
+from support.arrays.layers import LAYERS, written  # noqa: E402
+from support.arrays.quantized import as_torch  # noqa: E402
+from support.arrays.tensors import assert_close, error, randn  # noqa: E402
+
+import gemmc  # noqa: E402
+from gemmc.frontend.weights.layer import jitted_layer  # noqa: E402
+from gemmc.nn import Activations, Linear  # noqa: E402
+
+N, K = 64, 128
+FP8 = torch.float8_e4m3fn
+
+
+def dense(x, w, bias=0):
+    return (x.float() @ w.to(x.device).mT + bias).to(x.dtype)
+
+
+def gptq(*shape):
+    tensors, value = checkpoint("gptq", shape, 32)
+    return {name: as_torch(t) for name, t in tensors.items()}, torch.from_numpy(value).float()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        name
+        if name in ("gptq-8-reordered", "nvfp4")
+        else pytest.param(name, marks=pytest.mark.thorough)
+        for name in LAYERS
+    ],
+)
+def test_a_layer_runs_on_a_kernel(name, device):
+    (format, tensors, w), bias, x = written(name, N, K), randn(N), randn(2, 3, K, device=device)
+    layer = Linear(format, bias=bias, **tensors).to(device)
+    assert (layer.out_features, layer.in_features) == (N, K)
+    assert_close(layer(x), dense(x, w, bias.to(device)))
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.usefixtures("evaluated_layers")
+def test_a_layer_moves_and_copies_and_keeps_its_weights_type(name, device):
+    (format, tensors, w), x = written(name, N, K), randn(3, K, dtype=torch.float16, device=device)
+    layer = Linear(format, bias=torch.zeros(N), **{k: t.to(device) for k, t in tensors.items()})
+    before = [(t.dtype, t.stride()) for t in layer.buffers()]
+    torch.save(layer, file := io.BytesIO())
+    saved = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    copies = copy.deepcopy(layer).to(torch.float16), saved.half()
+    layer.values.view(torch.uint8).zero_()
+    for each in copies:
+        assert [(t.dtype, t.stride()) for t in each.buffers()] == before
+        assert each.bias.dtype == torch.float16
+        assert_close(each(x), dense(x, w), 2e-3)
+        for key, tensor in tensors.items():
+            assert torch.equal(each.state_dict()[key].float(), tensor.float())
+    assert all(t.is_meta for t in layer.to("meta").buffers())
+
+
+@pytest.mark.usefixtures("evaluated_layers")
+def test_a_state_dict_loads_into_another_layer(device):
+    (tensors, w), x = gptq(N, K), randn(3, K, device=device)
+    blank = {name: t if name == "g_idx" else t * 0 for name, t in tensors.items()}
+    model = torch.nn.Sequential(Linear("gptq", bias=torch.zeros(N), **blank)).to(device)
+    state = torch.nn.Sequential(Linear("gptq", bias=torch.ones(N), **tensors)).state_dict()
+    model.load_state_dict(state)
+    assert_close(model(x), dense(x, w, 1))
+    found = model.load_state_dict({"0.bias": torch.zeros(N), "0.other": x}, strict=False)
+    assert (len(found.missing_keys), found.unexpected_keys) == (4, ["0.other"])
+    assert_close(model(x), dense(x, w))
+    with pytest.raises(RuntimeError, match=r"'0.scales' has shape \[2, 64\]; expected \[4, 64\]"):
+        model.load_state_dict(state | {"0.scales": tensors["scales"][:2]})
+
+
+def quantised(x, scheme, step, zero):
+    """`x` as the scheme rounds it, in plain PyTorch."""
+    groups = x.float().unflatten(-1, (-1, scheme.group_size or K))
+    low, high = (-128, 127) if scheme.dtype == "i8" else (-448, 448)
+    if not scheme.static and scheme.symmetric:
+        step = groups.abs().amax(-1, keepdim=True) / high
+    elif not scheme.static:
+        least = groups.amin(-1, keepdim=True).clamp(max=0)
+        step = (groups.amax(-1, keepdim=True).clamp(min=0) - least) / 255
+        zero = (low - least / step).round()
+    zero = 0 if scheme.symmetric else zero
+    codes = (groups / step + zero).clamp(low, high)
+    codes = codes.round() if scheme.dtype == "i8" else codes.to(FP8).float()
+    return ((codes - zero) * step).flatten(-2)
+
+
+SCHEMES = [
+    ("int8", Activations("i8")),
+    ("int8", Activations("i8", static=True)),
+    ("int8", Activations("i8", symmetric=False)),
+    ("int8", Activations("i8", static=True, symmetric=False)),
+    ("fp8", Activations("e4m3")),
+    ("fp8", Activations("e4m3", static=True)),
+    ("fp8-block", Activations("e4m3", group_size=64)),
+    ("gptq", Activations("e4m3")),
+    ("gptq", Activations("i8")),
+]
+
+
+@pytest.mark.parametrize(("name", "scheme"), SCHEMES, ids=str)
+def test_activations_are_quantised(name, scheme, device, request):
+    if scheme != Activations("i8", symmetric=False):
+        request.getfixturevalue("evaluated_layers")
+    (format, tensors, w), x = written(name, N, K), torch.randn(5, K, device=device) / 3 + 0.4
+    inputs = {
+        "input_scale": torch.tensor([2.0**-7]),
+        "input_zero_point": torch.tensor([-20]).char(),
+    }
+    layer = Linear(format, activations=scheme, **tensors, **inputs).to(device)
+    wanted = dense(quantised(x, scheme, 2.0**-7, -20), w)
+    assert error(layer(x), wanted) < error(dense(x, w), wanted) / 10
+
+
+def test_int8_with_zero_points_runs_on_the_int8_instruction():
+    format, tensors, _ = written("int8", N, K)
+    layer = Linear(format, activations=Activations("i8", symmetric=False), **tensors)
+    arrays = [getattr(layer, name) for name in layer._parts]
+    kernel = jitted_layer(layer._form).compile(torch.randn(5, K), *arrays, target="sm_90a")
+    assert ".s32.s8.s8" in kernel.program.variants[0].modules[-1].ptx
+
+
+@pytest.mark.parametrize(
+    ("name", "scheme"),
+    [
+        ("gptq-8-reordered", None),
+        ("nvfp4", None),
+        ("fp8", Activations("e4m3")),
+        ("int8", Activations("i8", symmetric=False)),
+    ],
+    ids=str,
+)
+@pytest.mark.usefixtures("evaluated_layers")
+def test_a_stack_gives_each_group_of_rows_its_expert(name, scheme, device):
+    experts = [written(name, N, K, seed) for seed in range(3)]
+    stacked = {key: torch.stack([each[1][key] for each in experts]) for key in experts[0][1]}
+    bias, x = torch.randn(3, N), randn(7, K, device=device)
+    layer = Linear(experts[0][0], bias=bias, activations=scheme, **stacked).to(device)
+    found = layer(x, torch.tensor([3, 3, 7], device=device))
+    seen = quantised(x, scheme, None, None) if scheme else x
+    parts = [
+        dense(seen[rows], experts[i][2], bias[i].to(device))
+        for i, rows in ((0, slice(3)), (2, slice(3, 7)))
+    ]
+    assert_close(found, torch.cat(parts).to(x.dtype))
+
+
+@pytest.mark.usefixtures("evaluated_layers")
+def test_autocast_and_no_rows(device):
+    tensors, w = gptq(N, K)
+    layer, x = Linear("gptq", **tensors).to(device), torch.randn(3, K, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        found = layer(x)
+    assert_close(found, dense(x.bfloat16(), w))
+    assert layer(x[:0].bfloat16()).shape == (0, N)
+
+
+@pytest.mark.parametrize(
+    ("act", "message"),
+    [
+        (lambda t: Linear("gptq", **t | {"scales": t["scales"].numpy()}), "'scales' is a ndarray"),
+        (lambda t: Linear("gptq", bias=torch.ones(3), **t), r"expected floats of shape \[64\]"),
+        (lambda t: Linear("gptq", activations="i8", **t), "is a gemmc.nn.Activations"),
+        (lambda t: Linear("gptq", activations=Activations("i4"), **t), 'to "e4m3" or "i8"'),
+        (lambda t: Linear("gptq", activations=Activations("i8", True), **t), "_scale' is missing"),
+        (
+            lambda t: Linear("gptq", activations=Activations("i8", symmetric=False), **t),
+            "need a symmetric i8 weight",
+        ),
+        (lambda t: Linear("gptq", **t)(randn(2, 64)), r"takes floats of shape \[..., 128\]"),
+        (lambda t: Linear("gptq", **t)(randn(2, K), torch.tensor([2])), "one matrix without"),
+        (lambda t: Linear("gptq", **t)(randn(2, K).requires_grad_()), "torch.no_grad"),
+        (lambda t: Linear("gptq", **t).shard(1, 0, 8), "8 parts that are multiples of 32"),
+        (lambda t: Linear("gptq", **t).shard(0, 2, 2), "an index from 0 to count - 1"),
+    ],
+)
+def test_misuse(act, message):
+    with pytest.raises(gemmc.Error, match=message):
+        act(gptq(N, K)[0])

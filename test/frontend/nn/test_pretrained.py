@@ -1,0 +1,269 @@
+"""`from_pretrained` gives the logits of the dense model with the makers' dequantised weights."""
+
+import copy
+import json
+import shutil
+from functools import partial
+
+import pytest
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+from support.arrays import makers, models  # noqa: E402
+from support.arrays.layers import written  # noqa: E402
+from support.arrays.models import configure, quantized_checkpoint, save, tensors_in  # noqa: E402
+from support.arrays.tensors import assert_close  # noqa: E402
+
+import gemmc  # noqa: E402
+from gemmc.frontend.torch_backend import reporting  # noqa: E402
+from gemmc.nn import Activations, Linear, from_pretrained  # noqa: E402
+
+TOKENS = torch.tensor([[1, 5, 9, 60, 33], [7, 7, 2, 41, 18]])
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
+NF4 = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head", "*gate"]}
+LAYER = "model.layers.0.mlp.up_proj"
+
+
+def by(maker, **options):
+    return lambda name, w: maker(w.contiguous(), **options)[1:3]
+
+
+def written_gptq(name, w):
+    _, tensors, value = written("gptq", *w.shape)
+    return tensors | {"scales": tensors["scales"] / 128}, value / 128
+
+
+def assert_same_logits(model, oracle, tolerance=5e-3):
+    found = model(TOKENS.to(next(model.parameters()).device)).logits
+    assert_close(found.float().cpu(), oracle(TOKENS).logits, tolerance)
+
+
+def layers_of(model):
+    return {name: each for name, each in model.named_modules() if isinstance(each, Linear)}
+
+
+def assert_saves_as_it_was(model, folder):
+    model.save_pretrained(again := folder / "again")
+    before, after = tensors_in(folder), tensors_in(again)
+    assert before.keys() == after.keys()
+    assert all(torch.equal(before[key].float(), after[key].float()) for key in before)
+    configs = [json.loads((each / "config.json").read_text()) for each in (folder, again)]
+    assert configs[0]["quantization_config"] == configs[1]["quantization_config"]
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    return folder, quantized_checkpoint(folder, "Llama", GPTQ, written_gptq)
+
+
+@pytest.fixture
+def folder(llama, tmp_path):
+    return shutil.copytree(llama[0], tmp_path / "copy")
+
+
+def test_a_model_runs_on_kernels(llama, device):
+    model = from_pretrained(llama[0], device_map=device)
+    assert len(layers_of(model)) == 7
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert_same_logits(model, llama[1])
+
+
+@pytest.mark.usefixtures("evaluated_layers")
+def test_a_model_generates_and_copies(llama, device):
+    model = copy.deepcopy(from_pretrained(str(llama[0]), attn_implementation="eager").to(device))
+    assert model.config._attn_implementation == "eager"
+    found, wanted = (m.generate(TOKENS.to(m.device), max_new_tokens=2) for m in (model, llama[1]))
+    assert found.tolist() == wanted.tolist()
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "quantize"),
+    [
+        ("Qwen2", GPTQ | {"desc_act": True}, by(makers.autogptq, desc_act=True)),
+        ("GPT2", GPTQ | {"bits": 8}, by(makers.autogptq, bits=8)),
+        ("Llama", GPTQ | {"quant_method": "awq", "version": "GEMM"}, by(makers.autoawq)),
+        ("Llama", NF4, by(makers.bitsandbytes, compress_statistics=True)),
+        ("Mixtral", GPTQ | {"desc_act": True}, by(makers.autogptq, desc_act=True)),
+        ("Qwen3Moe", NVFP4, by(makers.modelopt, algorithm="NVFP4")),
+    ],
+    ids=["gptq", "conv1d", "awq", "nf4", "gptq-experts", "nvfp4-experts"],
+)
+@pytest.mark.usefixtures("evaluated_layers")
+def test_each_makers_checkpoint_loads_and_saves(family, config, quantize, tmp_path, device):
+    # In Qwen3Moe's second layer, all stays dense.
+    which = rf"(?!.*layers\.1\.){models.LINEAR}"
+    oracle = quantized_checkpoint(tmp_path, family, config, quantize, which)
+    model = from_pretrained(tmp_path, device_map=device)
+    model.load_state_dict(model.state_dict())
+    assert_same_logits(model, oracle)
+    assert_saves_as_it_was(model, tmp_path)
+
+
+@pytest.mark.usefixtures("evaluated_layers")
+def test_the_stacked_experts_of_gpt_oss(tmp_path, device):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    oracle = models.dense_model("GptOss")
+    oracle.save_pretrained(tmp_path)
+    tensors = {key: tensor.half() for key, tensor in tensors_in(tmp_path).items()}
+    for key in [key for key in tensors if key.endswith("_proj")]:
+        count, k, n = tensors.pop(key).shape
+        blocks = torch.randint(256, (count, n, k // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(121, 124, (count, n, k // 32), dtype=torch.uint8)
+        tensors |= {f"{key}_blocks": blocks, f"{key}_scales": scales}
+        oracle.get_parameter(key).copy_(convert_moe_packed_tensors(blocks, scales))
+    save(tmp_path, tensors)
+    config = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]}
+    configure(tmp_path, quantization_config=config)
+    model = from_pretrained(tmp_path, dtype="float16", device_map=device)
+    model.load_state_dict(model.state_dict())
+    assert_same_logits(model, oracle)
+    assert_saves_as_it_was(model, tmp_path)
+
+
+@pytest.mark.usefixtures("evaluated")
+def test_experts_compile_whole_with_their_gate_in_one_kernel(compiled, tmp_path, device):
+    oracle = quantized_checkpoint(tmp_path, "Mixtral", GPTQ, written_gptq)
+    block = from_pretrained(tmp_path, device_map=device).model.layers[0].mlp
+    x = torch.randn(2, 5, 64).half()
+    with reporting() as report:
+        found = compiled(block)(x.to(device))
+    assert_close(found.float().cpu(), oracle.model.layers[0].mlp(x.float()), 5e-3)
+    grouped = [kernel for kernel in report.fused if kernel.products[0].startswith("linear")]
+    assert [len(kernel.products) for kernel in grouped] == [2, 1]
+
+
+@pytest.mark.usefixtures("evaluated_layers")
+def test_compressed_tensors_writes_a_mixed_model_and_reads_it_as_we_do(tmp_path, device):
+    """Its own code fits the scales, writes the config, and then runs under plain transformers."""
+    ct = pytest.importorskip("compressed_tensors")
+    scheme = ct.quantization.preset_name_to_scheme
+    groups = {
+        "class": scheme("W4A16_ASYM", ["Linear"]),
+        "pattern": scheme("FP8", ["re:.*mlp.*"]),
+        "name": scheme("FP8_DYNAMIC", [LAYER]),
+    }
+    groups["class"].weights.group_size = 32
+    ignored = ["lm_head", "re:.*k_proj"]
+    model = models.dense_model("Qwen2")
+    config = ct.QuantizationConfig(config_groups=groups, ignore=ignored)
+    ct.quantization.apply_quantization_config(model, config)
+    for layer in model.modules():
+        if hasattr(layer, "quantization_scheme"):
+            makers.calibrate(layer)
+    compressor = ct.ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(tmp_path)
+    compressor.update_config(tmp_path)
+
+    ours = from_pretrained(tmp_path, dtype=torch.float16, device_map=device)
+    assert {name.rpartition(".")[2]: x.activations for name, x in layers_of(ours).items()} == {
+        **dict.fromkeys(("q_proj", "v_proj", "o_proj")),
+        **dict.fromkeys(("gate_proj", "down_proj"), Activations("e4m3", static=True)),
+        "up_proj": Activations("e4m3"),
+    }
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert not layers_of(theirs)
+    with torch.no_grad():
+        # A rounding to 16 bits tips a few activations over to the next e4m3.
+        assert_same_logits(ours, theirs, 2e-2)
+        x = torch.randn(5, 64).half()
+        for name in (LAYER, LAYER.replace("up", "gate")):
+            found = ours.get_submodule(name)(x.to(device))
+            assert_close(found.float().cpu(), theirs.get_submodule(name)(x.float()), 2e-3)
+    plain = from_pretrained(tmp_path, quantize_activations=False)
+    assert plain.dtype == torch.bfloat16
+    assert {layer.activations for layer in layers_of(plain).values()} == {None}
+
+
+@pytest.mark.usefixtures("evaluated_layers")
+def test_modelopts_file_of_its_own_and_a_caches_scales(tmp_path, capsys):
+    def quantize(name, w):
+        tensors, value = by(makers.modelopt, algorithm="FP8")(name, w)
+        cache = {"k_scale": torch.tensor(1.0)} if name.endswith("k_proj") else {}
+        return tensors | cache | {"input_scale": torch.tensor(1 / 64)}, value
+
+    oracle = quantized_checkpoint(tmp_path, "Llama", None, quantize)
+    with pytest.raises(gemmc.Error, match="has no quantization_config"):
+        from_pretrained(tmp_path)
+    config = {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8", "exclude_modules": ["lm_head"]}
+    text = json.dumps({"quantization": config})
+    (tmp_path / "hf_quant_config.json").write_text(text, encoding="utf-8-sig")
+    assert from_pretrained(tmp_path).get_submodule(LAYER).activations.static
+    assert_same_logits(from_pretrained(tmp_path, quantize_activations=False), oracle)
+    assert "key-value cache stays in 16 bits" in capsys.readouterr().err
+
+
+def without(name, tensors):
+    return {key: tensor for key, tensor in tensors.items() if not key.startswith(name)}
+
+
+def halved(name, tensors):
+    return tensors | {key: t[..., : t.shape[-1] // 2] for key, t in tensors.items() if name in key}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (partial(without, f"{LAYER}.qzeros"), f"^layer '{LAYER}': .*'qzeros' is missing"),
+        (partial(without, f"{LAYER}.qweight"), f"'{LAYER}': .*'qweight' is missing"),
+        (partial(without, LAYER), f"'{LAYER}': 'weight' is missing"),
+        (partial(without, "model.norm"), "'model.norm': 'weight' is missing"),
+        (partial(halved, f"{LAYER}.scales"), rf"'{LAYER}': .*'scales' is f16 of shape \[2, 64\]"),
+        (partial(halved, "model.norm"), r"'model.norm': 'weight' has shape \[32\]; expected \[64"),
+        (lambda t: t | {f"{LAYER}.other": torch.ones(1)}, f"'{LAYER}': .*no tensor 'other'"),
+        (lambda t: t | {f"{LAYER}.bias": torch.ones(128)}, f"'{LAYER}': it has a 'bias'"),
+        (lambda t: t | {"model.norm.other": torch.ones(1)}, "'model.norm': 'other' has no place"),
+        (
+            lambda t: t | {k.replace("down_", "up_"): x for k, x in t.items() if "down_" in k},
+            rf"'{LAYER}': .* of shape \[64, 128\]; the model needs \[128, 64\]",
+        ),
+        (
+            lambda t: t | {"model.embed_tokens.weight_scale": torch.ones(1)},
+            "'model.embed_tokens': a quantised Embedding is not supported",
+        ),
+    ],
+)
+def test_a_bad_tensor_is_named_with_its_layer(folder, change, message):
+    save(folder, change(tensors_in(folder)))
+    with pytest.raises(gemmc.Error, match=message):
+        from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"bits": 8}, "bits is 8, but 'qzeros'"),
+        ({"dynamic": {r"-:.*\.up_proj": {}}}, f"'{LAYER}': the quantization_config leaves it"),
+        ({"dynamic": {r"+:.*\.up_proj": {"group_size": 64}}}, f"'{LAYER}': .*group_size is 64"),
+    ],
+)
+def test_the_config_must_agree_with_the_tensors(folder, changes, message):
+    configure(folder, quantization_config=GPTQ | changes)
+    with pytest.raises(gemmc.Error, match=message):
+        from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("1.w3", "'1.w3' has no quantised tensors; there are 3 experts"),
+        ("2.w2.scales", r"experts.2.w2': 'scales' is missing, but in '.*experts.0.w2' it is F16"),
+    ],
+)
+def test_a_missing_expert_is_named(name, message, tmp_path):
+    quantized_checkpoint(tmp_path, "Mixtral", GPTQ, written_gptq)
+    save(tmp_path, without(f"model.layers.0.block_sparse_moe.experts.{name}", tensors_in(tmp_path)))
+    with pytest.raises(gemmc.Error, match=message):
+        from_pretrained(tmp_path)
+
+
+def test_misuse(folder):
+    with pytest.raises(gemmc.Error, match="dtype is float16 or bfloat16"):
+        from_pretrained(folder, dtype=torch.float32)
+    (folder / "model-0.safetensors").write_bytes(b"version https://git-lfs")
+    with pytest.raises(gemmc.Error, match=r"model-0\.safetensors is no readable"):
+        from_pretrained(folder)

@@ -1,0 +1,70 @@
+"""What follows a `gemmc.nn.Linear` fuses as it does after a dense layer."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from support.arrays.layers import written  # noqa: E402
+from support.arrays.tensors import assert_close, randn  # noqa: E402
+from torch.nn.functional import gelu, silu  # noqa: E402
+
+from gemmc.frontend.torch_backend import reporting  # noqa: E402
+from gemmc.frontend.torch_backend.linear_op import LINEAR  # noqa: E402
+from gemmc.nn import Activations, Linear  # noqa: E402
+
+D = 64
+
+
+def layer_of(name, device, seed=0, **options):
+    format, tensors, w = written(name, D, D, seed)
+    return Linear(format, **tensors, **options).to(device), w.to(device)
+
+
+def test_a_gate_and_a_residual_are_two_kernels(compiled, device):
+    (gate, g), (up, u), (down, d) = (layer_of("nvfp4", device, seed) for seed in range(3))
+    x = randn(2, 4, D, device=device)
+    with reporting() as report:
+        found = compiled(lambda x: x + down(silu(gate(x)) * up(x)))(x)
+    wide = x.float()
+    assert_close(found, (wide + (silu(wide @ g.T) * (wide @ u.T)) @ d.T).to(x.dtype))
+    assert [(len(k.products), k.epilogue[-1]) for k in report.fused] == [(2, "mul"), (1, "add")]
+    assert report.fused[1].products[0].startswith("linear of bf16[8, 64] and e2m1 in blocks")
+    assert report.left == []
+
+
+@pytest.mark.parametrize(
+    ("name", "activations", "products"),
+    [
+        ("gptq-8-reordered", None, [1, 1]),
+        ("fp8", Activations("e4m3"), [2]),
+        ("fp8", Activations("e4m3", static=True), [1, 1]),
+    ],
+    ids=str,
+)
+@pytest.mark.usefixtures("evaluated", "evaluated_layers")
+def test_layers_are_a_gate_only_if_they_read_the_same(
+    compiled, device, name, activations, products
+):
+    def scaled(seed):
+        inputs = {"bias": randn(D), "input_scale": torch.tensor(0.01 * (1 + seed))}
+        return layer_of(name, device, seed, activations=activations, **inputs)[0]
+
+    def block(x):
+        return gelu(gate(x)) * up(x)
+
+    gate, up = scaled(0), scaled(1)
+    function = compiled(block, dynamic=True)
+    with reporting() as report:
+        for rows in (3, 5):
+            assert_close(function(x := randn(2, rows, D, device=device)), block(x))
+    assert [len(kernel.products) for kernel in report.fused] == products
+    assert "erf" in report.fused[0].epilogue
+
+
+@pytest.mark.usefixtures("evaluated_layers")
+def test_the_op_serves_other_backends(device):
+    (layer, w), x = layer_of("gptq", device), randn(3, D, device=device)
+    arguments = x, layer.values, [layer.scales, layer.zeros], layer._form
+    torch.library.opcheck(LINEAR, arguments, test_utils=("test_schema", "test_faketensor"))
+    found = torch.compile(layer, backend="aot_eager", fullgraph=True)(x)
+    assert_close(found, (x.float() @ w.T).to(x.dtype))
