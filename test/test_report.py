@@ -8,6 +8,7 @@ import pytest
 from support.fake.processes import on_the_fake_driver
 from support.tools import ROOT
 
+QUICK = "--config=tile=16x32x32,atom=mma,schedule=multistage,split_k=1"
 TESTS = """
 import getpass, os, socket, time
 import pytest
@@ -23,7 +24,9 @@ def test_tells():
 
 
 def report(*words, **settings):
-    command = [sys.executable, "-m", "bench.report", *map(str, words)]
+    """Its children do without a fake driver, which would only slow their start."""
+    start = "import os; os.environ.pop('PYTHONPATH', ''); from bench.report import main; main()"
+    command = [sys.executable, "-c", start, *map(str, words)]
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, **settings)
 
 
@@ -87,7 +90,7 @@ def test_paths_and_names_are_taken_out(script, monkeypatch):
 
 
 def test_a_sweep_gives_a_line_for_each_row(script, tmp_path):
-    *_, line = script.profiled(["--m=8", "--n=16", "--k=32", "--mode=dry_run"], tmp_path)
+    *_, line = script.profiled(["--m=8", "--n=16", "--k=32", "--mode=dry_run", QUICK], tmp_path)
     assert line.startswith("8x16x32 not_run, ? ms: gemmc_sm")
 
 

@@ -281,7 +281,10 @@ def test_the_example(c, sizes):
 @needs_fake
 @pytest.mark.parametrize(
     ("gpu", "flags"),
-    [("b200", "--target=sm_100a --config=cluster=2x1"), ("blackwell", "--target=sm_120a")],
+    [
+        ("b200", "--target=sm_100a --config=cluster=2x1"),
+        ("blackwell", "--target=sm_120a --config=tile=64x64x32"),
+    ],
 )
 def test_the_example_on_blackwell(c, gpu, flags, tmp_path, monkeypatch):
     words = [EXAMPLE, "--m=140", "--n=48", "--k=40", "--emit=c", "-o", tmp_path / "linear_gelu.h"]

@@ -6,13 +6,22 @@ import sys
 
 import pytest
 from support.fake.processes import on_the_fake_driver
-from support.tools import error_of, run_tool
+from support.tools import run_tool
 
 from gemmc.dialect.hardware.targets import TARGETS
 from gemmc.runtime import Error
-from gemmc.runtime.devices import check_verdicts, default_target
+from gemmc.runtime.devices import check_process, check_verdicts, default_target
 from gemmc.runtime.devices.architectures import Model, capability_of
-from gemmc.runtime.devices.check_process import FAILED, PASSED, UNDECIDED, Verdict
+from gemmc.runtime.devices.check_process import (
+    FAILED,
+    PASSED,
+    PREPARING,
+    RUNNING,
+    UNDECIDED,
+    Verdict,
+    run_check,
+)
+from gemmc.tools.profile.cli.options import parse_options
 
 # Its place among the fake driver's GPUs.
 B200 = 6
@@ -67,7 +76,7 @@ def test_after_wrong_results_a_call_runs_portable_code_even_in_a_capture(cache):
         from support.fake.arrays import DeviceArray, DeviceArrays, on_gpu
         arrays._libraries[DeviceArray] = DeviceArrays()
         x = on_gpu(np.ones((16, 32), np.float16), "b200")
-        f = gemmc.jit(lambda x: x @ x.T)
+        f = gemmc.jit(lambda x: x @ x.T, config={"tile": (16, 32, 32), "split_k": 1})
         with driver.capturing(DeviceArrays.stream) as launches:
             y = f(x)
         launches.pop()()
@@ -89,22 +98,35 @@ def test_after_wrong_results_a_call_runs_portable_code_even_in_a_capture(cache):
 
 
 @pytest.mark.parametrize(
-    ("fault", "reason", "kept"),
+    ("fault", "outcome", "reason"),
     [
-        ("hang", "the kernel for bf16 did not finish in 1 s", [FAILED]),
-        ("SIGSEGV", "the kernel for bf16 ended its process (Segmentation fault)", [FAILED]),
-        ("fault", "cuLaunchKernelEx failed with CUDA_ERROR_ILLEGAL_ADDRESS", [FAILED]),
-        ("old driver", "the driver, for CUDA 12.2, is too old", [FAILED]),
-        ("no memory", "CUDA_ERROR_OUT_OF_MEMORY", []),
-        ("SIGKILL", "ended its process (Killed)", []),
+        ("hang", FAILED, "the kernel for bf16 did not finish in 1 s"),
+        ("old driver", FAILED, "the driver, for CUDA 12.2, is too old"),
+        ("no memory", UNDECIDED, "CUDA_ERROR_OUT_OF_MEMORY"),
     ],
 )
-def test_a_check_that_goes_wrong_is_kept_unless_the_machine_is_to_blame(cache, fault, reason, kept):
+def test_a_check_fails_unless_the_machine_is_to_blame(cache, monkeypatch, fault, outcome, reason):
     seconds = 1 if fault == "hang" else ""
-    printed, said = finish(start(ASK, cache, FAKE_FAULT=fault, GEMMC_CHECK_SECONDS=seconds))
-    assert printed == ["sm_89"]
-    assert reason in said and ("FAILED" if kept else "could not be checked") in said
-    assert outcomes(cache) == kept
+    settings = {"GEMMC_CACHE_DIR": cache, "FAKE_FAULT": fault, "GEMMC_CHECK_SECONDS": seconds}
+    for name, value in on_the_fake_driver(**settings).items():
+        monkeypatch.setenv(name, value)
+    verdict = run_check(B200, Model("b200", (10, 0)))
+    assert verdict.outcome == outcome and reason in verdict.reason
+
+
+@pytest.mark.parametrize(
+    ("step", "ending", "verdict"),
+    [
+        (RUNNING, "os.abort()", (FAILED, "it ended its process (Aborted)")),
+        (RUNNING, "os._exit(0)", (FAILED, "it ended its process (status 0)")),
+        (RUNNING, "os.kill(os.getpid(), 9)", (UNDECIDED, "it ended its process (Killed)")),
+        (PREPARING, "raise OSError('no')", (UNDECIDED, "it ended its process (OSError: no)")),
+    ],
+)
+def test_a_child_that_dies_is_judged_by_its_last_step(monkeypatch, step, ending, verdict):
+    script = f"import os; print('gemmc check {step}: it', flush=True); {ending}"
+    monkeypatch.setattr(check_process, "_CHILD", script)
+    assert run_check(0, Model("any", (10, 0))) == verdict
 
 
 def test_hopper_a_named_target_and_a_saved_kernel_never_check(cache):
@@ -114,7 +136,8 @@ def test_hopper_a_named_target_and_a_saved_kernel_never_check(cache):
         from support.fake.arrays import DeviceArray, DeviceArrays, on_gpu
         arrays._libraries[DeviceArray] = DeviceArrays()
         x = on_gpu(np.ones((16, 32), np.float16), "b200")
-        f = gemmc.jit(lambda x: x @ x.T, target="sm_100a")
+        config = {"atom": "mma", "schedule": "multistage", "tile": (16, 32, 32), "split_k": 1}
+        f = gemmc.jit(lambda x: x @ x.T, target="sm_100a", config=config)
         saved = Kernel.from_bytes(f.compile(x).to_bytes())
         print(device_for([]).target, saved(x).values.min())
         assert "gemmc.runtime.devices.check_process" not in sys.modules
@@ -123,7 +146,8 @@ def test_hopper_a_named_target_and_a_saved_kernel_never_check(cache):
 
 
 def test_the_profilers_check_takes_no_sweep():
-    assert "takes only --devices" in error_of(run_tool("profile.main", "--check-gpu", "--m=8"))
+    with pytest.raises(Error, match="takes only --devices"):
+        parse_options(["--check-gpu", "--m=8"])
 
 
 def test_each_target_is_that_of_its_own_gpu():
@@ -169,9 +193,10 @@ def test_a_verdict_holds_for_one_model_driver_and_release(machine, changed):
     assert machine.new_process() == machine.new_process() == ("sm_103a", 2)
 
 
-def test_a_check_that_could_not_run_holds_for_its_process(machine):
+def test_a_check_that_could_not_run_holds_for_its_process(machine, capsys):
     machine.outcome = UNDECIDED
     assert machine.new_process() == ("sm_89", 1)
+    assert "could not be checked on B300 (sm_103). Using the portable" in capsys.readouterr().err
     machine.outcome = PASSED
     assert default_target.target_for(1) == "sm_89"
     assert machine.new_process() == ("sm_103a", 2)

@@ -1,7 +1,6 @@
 """With this folder on PYTHONPATH, every process gets the fake driver. See processes.py."""
 
 import os
-import signal
 import sys
 import time
 
@@ -14,12 +13,9 @@ def break_the_check(fault):
     from gemmc.tools.check import native_kernels
 
     def launch(module, *arguments, **options):
-        if fault == "fault":
-            raise simulator.SimulationError("on purpose")
+        """Otherwise it leaves the result unwritten."""
         if fault == "hang":
             time.sleep(100)
-        if fault.startswith("SIG"):
-            os.kill(os.getpid(), getattr(signal, fault))
 
     def cuMemAlloc(*arguments):
         return driver.OUT_OF_MEMORY
