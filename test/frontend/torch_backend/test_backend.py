@@ -165,13 +165,15 @@ def test_ops_for_the_cpp_wrapper_have_no_quotes_and_no_list_of_one(evaluated, ar
 def test_a_gpus_kernels_compile_in_the_background(compiled, arguments, monkeypatch, tmp_path):
     from gemmc.dialect.hardware.targets import DEFAULT_TARGET
     from gemmc.frontend.torch_backend import products
+    from gemmc.runtime import device_for
 
-    def in_this_process(module):
+    def in_this_process(*_):
         raise AssertionError("the first call compiled its kernel")
 
     monkeypatch.setenv("GEMMC_CACHE_DIR", str(tmp_path))
     target_of = products.target_of
     monkeypatch.setattr(products, "target_of", lambda node: target_of(node) or DEFAULT_TARGET)
+    monkeypatch.setattr(op, "gpu_of", lambda _: device_for([]))
     monkeypatch.setattr("gemmc.passes.pipeline.compile_module", in_this_process)
     op.load.cache_clear()
     with reporting():
