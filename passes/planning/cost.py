@@ -18,7 +18,7 @@ from gemmc.passes.planning import analytic, features
 from gemmc.passes.planning.analytic import Array, Tiling, Traffic
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.planning.correction import correction_for, mainloop_kind
-from gemmc.passes.planning.tile_cost import AVOIDED, TileCost, tile_cost
+from gemmc.passes.planning.tile_cost import AVOIDED, TileCost, tile_costs
 
 Record = TypeVar("Record", TileCost, Tiling, Traffic)
 
@@ -41,7 +41,7 @@ class CostModel:
         first = candidates[0]
         self._workload = first.workload.swapped() if first.config.swap_ab else first.workload
         self._target = first.target
-        self._tiles = TileCost(*np.array(list(map(tile_cost, candidates)), np.float32).T)
+        self._tiles = TileCost(*np.array(list(tile_costs(candidates)), np.float32).T)
         self._ways = ways_of(splits)
         self._mainloops = set(map(mainloop_kind, candidates))
         self._traits: dict[int, features.Traits] = {}

@@ -5,7 +5,10 @@ A k-tile's time is that on an SM whose operands arrive as fast as it asks for th
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Iterable, Iterator
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from gemmc.dialect.hardware.atoms import SHARED, A, B
@@ -21,6 +24,7 @@ from gemmc.runtime.dtypes import DTYPES
 # The factor on the cost of what is only a last resort, such as a kernel that spills.
 AVOIDED = 100
 WARP_SCHEDULERS, WIDEST_MMA = 4, 256
+_OF_A_CTA = attrgetter("atom", "tile", "warps", "stages", "schedule", "split_k", "swap_ab")
 
 
 class TileCost(NamedTuple):
@@ -63,48 +67,67 @@ class TileCost(NamedTuple):
     overhead_k_tiles: Any
 
 
-def tile_cost(candidate: Candidate) -> TileCost:
-    config, splitting = candidate.config, candidate.splitting
+def tile_costs(candidates: Iterable[Candidate]) -> Iterator[TileCost]:
+    """Neighbours often differ only in their clusters, and then share most of the work."""
+    for _, (first, *others) in itertools.groupby(candidates, lambda each: _OF_A_CTA(each.config)):
+        own = _cta_cost(first)
+        yield from (TileCost(**own, **_cluster_cost(each)) for each in (first, *others))
+
+
+def _cluster_cost(candidate: Candidate) -> dict[str, Any]:
+    config, size = candidate.config, candidate.cluster_size
     order = slice(None, None, -1 if config.swap_ab else 1)
     covered = [candidate.footprint[dim] * candidate.workload.operands[dim].parts for dim in (0, 1)]
     m, n = [covered[dim] * config.cluster[dim] for dim in (ROW, COLUMN)][order]
+    n_multicast, m_multicast = config.cluster[order]
+    return {
+        "m": m,
+        "n": n,
+        "cluster": size,
+        "clusters": max(candidate.target.card.resident_clusters(size), 1),
+        "raster": config.raster,
+        "m_multicast": m_multicast,
+        "n_multicast": n_multicast,
+    }
+
+
+def _cta_cost(candidate: Candidate) -> dict[str, Any]:
+    config, splitting = candidate.config, candidate.splitting
+    order = slice(None, None, -1 if config.swap_ab else 1)
     # To L2, the halves that a pair loads of its right operand are one multicast of the whole.
     sizes = candidate.operand_bytes[A], candidate.operand_bytes[B] * candidate.atom.ctas
     operands = list(zip(sizes, candidate.stage_layouts, strict=True))[order]
     # Each row of a panel is a request, and a narrow one wastes part of it.
     m_rows, n_rows = (size / layout.swizzle for size, layout in operands)
     m_bytes, n_bytes = (size * (LINE_BYTES / layout.swizzle) ** 0.5 for size, layout in operands)
-    n_multicast, m_multicast = list(config.cluster)[order]
     ctas, spare = candidate.resident_ctas(), _spare_in_loop(candidate)
     penalty = AVOIDED if spare < 0 or candidate.stageable_scales != candidate.staged_scales else 1
     k_tile = _k_tile_cycles(candidate, 1)
-    return TileCost(
-        *(m, n, config.tile[2], candidate.cluster_size, ctas, candidate.schedule.consumer_groups),
-        clusters=max(candidate.target.card.resident_clusters(candidate.cluster_size), 1),
-        swapped=config.swap_ab,
-        raster=config.raster,
-        may_rest=candidate.schedule.specialized
+    return {
+        "k": config.tile[2],
+        "ctas": ctas,
+        "consumer_groups": candidate.schedule.consumer_groups,
+        "swapped": config.swap_ab,
+        "may_rest": candidate.schedule.specialized
         and candidate.workload.tiles.unaligned_axis == M
         and config.warps[ROW] > candidate.atom.warps
         and not candidate.atom.uses_tensor_memory,
-        k_tile=k_tile * penalty,
-        k_tile_among_others=(_k_tile_cycles(candidate, ctas) if ctas > 1 else k_tile) * penalty,
-        power=_k_tile_power(candidate),
-        m_rows=m_rows,
-        n_rows=n_rows,
-        m_bytes=m_bytes,
-        n_bytes=n_bytes,
-        m_multicast=m_multicast,
-        n_multicast=n_multicast,
-        overlaps=candidate.atom.uses_tensor_memory and not candidate.recipe.promotes,
-        epilogue=_epilogue_cycles(candidate) * (1 if _epilogue_fits(candidate) else AVOIDED),
-        split_stores=_split_store_cycles(candidate),
-        partial_bytes=_partial_bytes(candidate),
-        may_split=_splitk_fits(candidate, spare),
-        sum_bytes=splitting.sum_bytes,
-        most_slices=splitting.most_slices,
-        overhead_k_tiles=splitting.overhead_k_tiles,
-    )
+        "k_tile": k_tile * penalty,
+        "k_tile_among_others": (_k_tile_cycles(candidate, ctas) if ctas > 1 else k_tile) * penalty,
+        "power": _k_tile_power(candidate),
+        "m_rows": m_rows,
+        "n_rows": n_rows,
+        "m_bytes": m_bytes,
+        "n_bytes": n_bytes,
+        "overlaps": candidate.atom.uses_tensor_memory and not candidate.recipe.promotes,
+        "epilogue": _epilogue_cycles(candidate) * (1 if _epilogue_fits(candidate) else AVOIDED),
+        "split_stores": _split_store_cycles(candidate),
+        "partial_bytes": _partial_bytes(candidate),
+        "may_split": _splitk_fits(candidate, spare),
+        "sum_bytes": splitting.sum_bytes,
+        "most_slices": splitting.most_slices,
+        "overhead_k_tiles": splitting.overhead_k_tiles,
+    }
 
 
 def _spare_in_loop(candidate: Candidate) -> float:
