@@ -221,7 +221,7 @@ def test_the_examples_listings_are_what_its_command_prints(capfd):
     dumps = capfd.readouterr().err.split("IR Dump After ")
     levels = "gemm-tile", "gemm-specialize-warps", "convert-gemm-to-nvvm"
     for level, listing in zip(levels, code_in(page, "mlir"), strict=True):
-        (dump,) = (without_names(dump) for dump in dumps if dump.startswith(level))
+        (dump,) = (without_names(dump) for dump in dumps if dump.split()[:1] == [level])
         for piece in filter(None, map(without_names, re.split(r"\.\.\.|//.*|\n", listing))):
             _, found, dump = dump.partition(piece)
             assert found, piece
@@ -264,7 +264,7 @@ def test_the_public_names_are_those_that_the_modules_export():
         module = first or module
         listed.setdefault(module, set()).update(re.findall(r"`(\w+)`", names))
     listed["gemmc"].add("runtime")
-    del listed["gemmc.frontend.torch_backend"]  # It needs PyTorch.
+    del listed["gemmc.frontend.torch_backend"], listed["gemmc.nn"]  # They need PyTorch.
     for module, names in listed.items():
         assert [name for name in names if not hasattr(importlib.import_module(module), name)] == []
     for module in ("gemmc", "gemmc.runtime", "gemmc.runtime.c_header", "gemmc.simulator"):

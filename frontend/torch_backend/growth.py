@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import heapq
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from torch.fx import Node
 
 from gemmc.dialect.ir.casts import is_exact
 from gemmc.dialect.rules.graph import depth_first
-from gemmc.frontend.torch_backend import nodes, pointwise, products
+from gemmc.frontend.torch_backend import dequantized, nodes, pointwise, products
 from gemmc.frontend.torch_backend.casts import HALF_TYPES
 from gemmc.frontend.torch_backend.nodes import (
     CAST,
@@ -135,7 +135,16 @@ class Region:
         lhs, rhs = products.factors(node)
         # The two products of a gate read their common operand through one argument.
         operands[lhs], operands[rhs] = _factor(products.factors(self.seeds[0])[0]), _factor(rhs)
-        return AtenStep(node, rule, operands)
+        if (weight := dequantized.weight_of(node)) is None:
+            return AtenStep(node, rule, operands)
+        # A scaled value exists only inside the product, so it is no step of its own.
+        del operands[rhs]
+        operands |= {x: Input(x) for x in weight.tensors}
+
+        def decoding(traced: Callable[[Node], Any]) -> Any:
+            return rule(lambda x: weight.operand(traced) if x is rhs else traced(x))
+
+        return AtenStep(node, decoding, operands)
 
     def _take(self, node: Node, with_halves: bool) -> None:
         if node >= self._fence:

@@ -7,6 +7,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from gemmc import nn as nn
     from gemmc import runtime
     from gemmc.frontend.compile.compiler import compile
     from gemmc.frontend.jit.blas import gemm
@@ -101,8 +102,8 @@ _HOMES = {
 if not TYPE_CHECKING:  # A visible __getattr__ would make type checkers accept any misspelling.
 
     def __getattr__(name):
-        if name == "runtime":
-            return _import_module("gemmc.runtime")
+        if name in ("nn", "runtime"):  # `__all__` lacks the first, which needs PyTorch.
+            return _import_module(f"gemmc.{name}")
         if name not in __all__:
             raise AttributeError(f"module 'gemmc' has no attribute '{name}'")
         home = _import_module(f"gemmc.{_HOMES.get(name, 'frontend.tracing.functions')}")
