@@ -161,6 +161,18 @@ def _following(nodes: Nodes, roots: Collection[int], among: Sequence[int]) -> se
     return found
 
 
+def _chains(nodes: Nodes, needed: Sequence[int]) -> dict[int, int]:
+    """For each node, the most products on one path through it."""
+    before, after = dict.fromkeys(needed, 0), dict.fromkeys(needed, 0)
+    for number in needed:
+        node = nodes[number]
+        before[number] = max((before[x] for x in node.operands), default=0) + (node.op == MATMUL)
+    for number in reversed(needed):
+        for x in nodes[number].operands:
+            after[x] = max(after[x], after[number] + (nodes[number].op == MATMUL))
+    return {number: before[number] + after[number] for number in needed}
+
+
 def _is_cut_in_passing(node: Node) -> bool:
     """Whether an epilogue can do this to an input. Python's can, if the product is cut alike."""
     return node.op != REDUCE and not node.is_tensor
@@ -206,6 +218,7 @@ class _Cutter:
             order = bool(nodes[number].detail)
             self.loaded[number] = self.loaded[number]._replace(column_major=order)
         self._links = {link for array in arrays for link in array.links}
+        self._chains = _chains(nodes, needed)
         # What must reach memory, and what has.
         self._wanted = {*flow.results, *self.loaded, *sharing(aliases)}
         self._stored = {number for number in needed if nodes[number].op == ARGUMENT}
@@ -218,7 +231,8 @@ class _Cutter:
         """The products of the next kernel, or the first value of a sweep. None are left at last.
 
         Sweeps come first, so that an epilogue finds their results. But a slice waits, since an
-        epilogue may take it in passing.
+        epilogue may take it in passing. The longest chain of products goes first, so that the
+        product beside an adapter is the one that adds the other's result.
         """
         self._survey()
         ready = [number for number in self._live if self._is_seed(number)]
@@ -226,6 +240,7 @@ class _Cutter:
         sweeps = [n for n in ready if n not in products and not self._at_hand.get(n)]
         if sweeps or not products:
             return (sweeps or ready)[:1]
+        products.sort(key=lambda number: -self._chains[number])
         gates = products[:1]
         for other in products[1:]:
             gates += [other] * self._gains_by_sharing(gates, other)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from gemmc.dialect.rules.graph import ARGUMENT, Node, Nodes, ancestors
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format.aliases import CONCAT, RANGE, REFOLD, VIEWS, Alias, Aliases, View
+from gemmc.runtime.format.expressions import evaluate
 
 Shape = tuple[int, ...]
 
@@ -30,12 +31,23 @@ def view_in(node: Node) -> View:
 
 
 def view_shape(view: View, sources: Sequence[Shape]) -> Shape:
-    """A size is negative if it is not known."""
-    texts = [[str(size) if size >= 0 else "unknown" for size in source] for source in sources]
+    """A size is negative if it is not known. It may also be a framework's symbol."""
+    symbols: dict[str, int] = {}
+
+    def spelt(size: int) -> str:
+        if isinstance(size, int):
+            return str(size) if size >= 0 else "unknown"
+        symbols[name := f"symbol{len(symbols)}"] = size
+        return name
+
+    def size_of(text: str) -> int:
+        return -1 if "unknown" in text else int(text) if text.isdigit() else evaluate(text, symbols)
+
+    texts = [list(map(spelt, source)) for source in sources]
     for need in (need for need in view.needs(texts) if need.condition == "0"):
         shapes = " and ".join(f"[{', '.join(text)}]".replace("unknown", "?") for text in texts)
         raise Error(f"needs that {need.message}, which is not so for {shapes}")
-    return tuple(int(text) if text.isdigit() else -1 for text in view.shape(texts))
+    return tuple(map(size_of, view.shape(texts)))
 
 
 def share_memory(

@@ -40,13 +40,13 @@ class Binding:
     # K, if an unpack's count fixes it.
     depth: int | None
 
-    def row_extents(self) -> dict[str, int]:
-        """The signature's extents that fold into the product's rows and into nothing else."""
+    def row_extents(self, rows: str = M) -> dict[str, int]:
+        """The signature's extents that fold into the kernel's `rows` and into nothing else."""
         along: dict[bool, dict[str, int]] = {True: {}, False: {}}
         for source, parameter in zip(self.sources, self.signature.arguments, strict=True):
             if (placement := source.placement) and (shape := parameter.shape):
                 for dim, axes in zip(placement.dims, placement.axes, strict=True):
-                    along[dim == M] |= {shape[axis]: placement.shape[axis] for axis in axes}
+                    along[dim == rows] |= {shape[axis]: placement.shape[axis] for axis in axes}
         return {
             name: extent
             for name, extent in along[True].items()

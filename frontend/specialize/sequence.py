@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from gemmc.dialect.plan.workload import M, N, swap_last_two
+from gemmc.dialect.plan.workload import BATCH, M, N, swap_last_two
 from gemmc.dialect.rules.axes import Label
 from gemmc.dialect.rules.cuts import COPY, Cuts, Dataflow, Segment, cut, is_one_kernel
 from gemmc.dialect.rules.epilogue import check_per_group
@@ -400,11 +400,16 @@ def _staging(source: Source) -> Hashable:
 
 
 def _free_rows(kernels: Sequence[SequencedKernel], linkage: Linkage, first: int) -> tuple[str, ...]:
-    """The rows of the `first` product, if to each other kernel they are its rows or nothing."""
+    """The rows of the `first` product, if to each other kernel they are its rows or nothing.
+
+    They may also be a sweep's batch, which has no say in its config.
+    """
     rows = tuple(linkage.extents[first][name] for name in kernels[first].specialization.rows)
     for kernel, extents in zip(kernels, linkage.extents, strict=True):
-        using = {own: text for own, text in extents.items() if set(names_in(text)) & set(rows)}
-        is_rows = using.keys() == set(kernel.specialization.rows)
+        using = {name: text for name, text in extents.items() if set(names_in(text)) & set(rows)}
+        own = kernel.specialization
+        batch = own.binding.row_extents(BATCH) if own.problem.is_sweep else ()
+        is_rows = using.keys() in (set(own.rows), set(batch))
         if using and not (is_rows and sorted(using.values()) == sorted(rows)):
             return ()
     return rows if all(map(str.isidentifier, rows)) else ()

@@ -90,3 +90,8 @@ def test_a_minimum_cut_is_the_cheapest_and_then_the_latest():
     edges = [(0, 1), (0, 2), (1, 3), (2, 3), (3, 4)]
     assert min_cut({0: 4, 1: 1, 2: 2, 3: 4, 4: 4}, edges, [0], [4]) == {1, 2}
     assert min_cut({0: 4, 1: 2, 2: 2, 3: 4, 4: 4}, edges, [0], [4]) == {4}
+
+
+def test_an_adapter_is_stored_and_not_the_product_beside_it():
+    found = kernels(lambda x, v, w: x @ w + half(half(x @ v) @ v))
+    assert found == [(1, "f16"), (1, "f16"), (1, "f32")]

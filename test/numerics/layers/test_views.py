@@ -42,6 +42,7 @@ def assert_rotates(kernel, arrays, **options):
 
 def test_rotary_heads_take_one_sweep_each_for_any_number_of_rows():
     f, arrays = gemmc.jit(attention_inputs(gemmc), target="sm_90a"), attention_arrays(6)
+    assert f.specialize(*arrays).rows == ("m",)
     assert_rotates(f.reference, arrays)
     assert_rotates(f, arrays)
     kernel = Kernel.from_bytes(f.compile(*arrays).to_bytes())
@@ -141,3 +142,18 @@ def test_the_dialect_has_them_too():
     module = ir.Module.parse(SWAPPED_HALVES, create_context())
     np.testing.assert_array_equal(evaluate(module.body.operations[0], [x, w])[0], wanted)
     np.testing.assert_array_equal(gemmc.compile(SWAPPED_HALVES, target="sm_80")(x, w), wanted)
+
+
+@pytest.mark.thorough
+def test_a_compiled_model_learns_the_shapes_for_any_rows():
+    f = gemmc.jit(lambda x: gemmc.concatenate([y := (x @ x.T)[1:].reshape(-1), -y]))
+    shapes = []
+
+    def backend(module, _):
+        (result,) = module.graph.output_node().args[0]
+        shapes.append(result.meta["example_value"].shape)
+        return lambda *_: [torch.empty(0)]
+
+    torch.compile(lambda x: f(x), backend=backend, dynamic=True, fullgraph=True)(torch.ones(5, 8))
+    ((size,),) = shapes
+    assert isinstance(size, torch.SymInt) and size.node.hint == 40
