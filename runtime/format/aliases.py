@@ -37,6 +37,13 @@ class Strided(NamedTuple):
             inner = product([self.stride(group), *(self.extents[a] for a in group[at + 1 :])])
             yield f"{self.extents[axis]} == 1 or ({self.steps[axis]}) == ({inner})"
 
+    def unless_empty(self, conditions: Iterable[Expression]) -> Expression:
+        """That they all hold, or the array has no elements."""
+        if not (kept := [f"({each})" for each in map(folded, conditions) if each != "1"]):
+            return "1"
+        empty = (folded(f"{extent} == 0") for extent in self.extents)
+        return folded(" or ".join([*(each for each in empty if each != "0"), " and ".join(kept)]))
+
 
 class View(NamedTuple):
     """What one of `VIEWS` does from `axis` on, as the dialect's op of that name describes.
@@ -117,9 +124,7 @@ class Alias(NamedTuple):
 
     def joins(self, host: Strided) -> Expression:
         """What it asks of its host's strides."""
-        joined = " and ".join(f"({each})" for each in host.joins(self.run))
-        is_asked = joined and self.view.op == REFOLD
-        return folded(f"not ({product(host.extents)}) or {joined}") if is_asked else "1"
+        return host.unless_empty(host.joins(self.run) if self.view.op == REFOLD else ())
 
     def renumbered(self, number: Callable[[int], int]) -> Alias:
         return self._replace(sources=tuple(map(number, self.sources)), value=number(self.value))

@@ -322,10 +322,8 @@ class Linkage:
                     yield Assumption(condition, f"axis {axis} of {label} is {wanted}")
             is_checked = value < self._named_count and own.axes == known.axes
             if not is_checked and not self._always_folds(value, own):
-                has_elements = " and ".join(f"({extent})" for extent in array.extents) or "1"
-                folds = " and ".join(f"({each})" for each in _fold_conditions(array, own)) or "1"
                 yield Assumption(
-                    f"not ({has_elements}) or {folds}",
+                    array.unless_empty(_fold_conditions(array, own)),
                     f"the strides of {label} let its axes fold to {own.axes}",
                 )
 
