@@ -175,7 +175,9 @@ def _compile_all(pattern: str) -> dict[str, str]:
         if re.search(pattern, name):
             function = gemmc.jit(sample.function, target=target, config=config)
             kernel = function.compile(*(_array(text, m) for text in sample.arguments.split()))
-            found[name] = _without_names(kernel.ptx)
+            variant = kernel.program.variants[0]
+            modules = getattr(variant, "modules", [variant])  # An older tree has only one.
+            found[name] = _without_names("\n".join(module.ptx for module in modules))
     return found
 
 

@@ -103,5 +103,9 @@ def ancestors(nodes: Nodes, roots: Iterable[int]) -> list[int]:
     return sorted(depth_first(list(roots), lambda number: nodes[number].operands))
 
 
+def is_elementwise(node: Node) -> bool:
+    return node.op == CONVERT or node.op.startswith(("arith.", "math."))
+
+
 def depends_on_product(nodes: Nodes, number: int) -> bool:
     return any(nodes[each].op in ROOTS for each in ancestors(nodes, [number]))

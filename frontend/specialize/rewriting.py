@@ -12,12 +12,12 @@ from typing import NamedTuple
 from gemmc.dialect.rules.cuts import COPY
 from gemmc.dialect.rules.graph import (
     ARGUMENT,
-    CONVERT,
     MATMUL,
     SCALE,
     Node,
     ancestors,
     depth_first,
+    is_elementwise,
 )
 from gemmc.dialect.rules.views import share_memory
 from gemmc.frontend.errors import Site
@@ -107,7 +107,7 @@ def _by_parts(graph: Graph, shapes: Sequence[Shape]) -> Graph:
             return builder.numbers[number]
         if node.op == CONCAT and own == parts:
             return builder.numbers[node.operands[index]]
-        if own == parts or (_is_elementwise(node) and number not in _in_memory(graph)):
+        if own == parts or (is_elementwise(node) and number not in _in_memory(graph)):
             return builder.add(node, [part(x, parts, index) for x in node.operands], number)
         ends = [0, *itertools.accumulate(parts.widths[:-1])][index : index + 2]
         view = Node(RANGE, node.dtype, node.ndim, (), node.ndim + parts.axis, block=tuple(ends))
@@ -129,7 +129,7 @@ def _work_after(graph: Graph, shapes: Sequence[Shape], concat: int) -> set[int]:
     for number in ancestors(nodes, graph.results):
         if work.isdisjoint(nodes[number].operands) or nodes[number].op in (*VIEWS, MATMUL, SCALE):
             continue
-        if not _is_elementwise(nodes[number]) or shapes[number] != shape:
+        if not is_elementwise(nodes[number]) or shapes[number] != shape:
             return set()
         work.add(number)
 
@@ -138,7 +138,7 @@ def _work_after(graph: Graph, shapes: Sequence[Shape], concat: int) -> set[int]:
         return [] if is_read else [x for x in nodes[number].operands if _spans(shapes[x], axis)]
 
     read = depth_first(sorted(work), read_by)
-    is_local = _spans(shape, axis) and all(n in stored or _is_elementwise(nodes[n]) for n in read)
+    is_local = _spans(shape, axis) and all(n in stored or is_elementwise(nodes[n]) for n in read)
     return work if is_local else set()
 
 
@@ -146,10 +146,6 @@ def _in_memory(graph: Graph) -> set[int]:
     views = [n for n in ancestors(graph.nodes, graph.results) if graph.nodes[n].op in VIEWS]
     arguments = (number for number, node in enumerate(graph.nodes) if node.op == ARGUMENT)
     return {*arguments, *views, *(x for view in views for x in graph.nodes[view].operands)}
-
-
-def _is_elementwise(node: Node) -> bool:
-    return node.op == CONVERT or node.op.startswith(("arith.", "math."))
 
 
 def _spans(shape: Shape, axis: int) -> bool:

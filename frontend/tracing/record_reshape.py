@@ -12,7 +12,7 @@ from gemmc.frontend.tracing.arithmetic import signless, wrapped
 from gemmc.frontend.tracing.constants import axis_of, one_of
 from gemmc.frontend.tracing.graph import Value, active_recorder, record
 from gemmc.frontend.tracing.promotion import Operand, cast, is_float, promote
-from gemmc.frontend.tracing.record_views import end_of_range, ranged, refolded
+from gemmc.frontend.tracing.record_views import end_of_range, ranged, with_new_axis
 
 REDUCTIONS = ("sum", "mean", "max", "min")
 
@@ -50,7 +50,7 @@ def indexed(value: Operand, index: object) -> Value:
     if max(steps, default=1) > 1:
         value = sliced(SLICE, value, tuple(starts), tuple(steps))
     for axis in (axis for axis, entry in enumerate(entries) if entry is None):
-        value = refolded("a new axis", value, axis, 0, 1)
+        value = with_new_axis(value, axis)
     return value
 
 

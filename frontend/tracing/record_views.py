@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gemmc.dialect.rules.graph import ARGUMENT, TRANSPOSE, Node
+from gemmc.dialect.plan.workload import WHOLE
+from gemmc.dialect.rules.graph import ARGUMENT, REDUCE, TRANSPOSE, Node, depth_first, is_elementwise
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.tracing.constants import constant_in
 from gemmc.frontend.tracing.graph import Value, active_recorder, record
@@ -41,6 +42,28 @@ def refolded(what: str, value: Value, axis: int, axes: int, shape: object) -> Va
     ndim = value.ndim - axes + len(sizes)
     node = Node(REFOLD, value.dtype, ndim, (value.number,), axis, block=sizes, start=(axes,))
     return active_recorder().add(node)
+
+
+def with_new_axis(value: Value, axis: int) -> Value:
+    """Totals that dropped just that axis keep it instead, and so need no view."""
+    recorder = active_recorder()
+    nodes = recorder.nodes
+
+    def made_of(number: int) -> list[int]:
+        operands = nodes[number].operands if is_elementwise(nodes[number]) else ()
+        return [x for x in operands if nodes[x].ndim]
+
+    block = tuple(WHOLE if dim == axis else 1 for dim in range(value.ndim + 1))
+    work = list(depth_first([value.number], made_of))
+    leaves = (nodes[number] for number in work if not is_elementwise(nodes[number]))
+    if any((x.op, x.block, x.ndim) != (REDUCE, block, value.ndim) for x in leaves):
+        return refolded("a new axis", value, axis, 0, 1)
+    kept: dict[int, Value] = {}
+    for number in work:
+        node, own = nodes[number], made_of(number)
+        operands = tuple(kept[x].number if x in own else x for x in node.operands)
+        kept[number] = recorder.add(node._replace(ndim=value.ndim + 1, operands=operands))
+    return kept[value.number]
 
 
 def concatenated(values: Sequence[Value], axis: int) -> Value:

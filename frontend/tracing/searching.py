@@ -5,19 +5,28 @@ from __future__ import annotations
 from functools import partial
 
 from gemmc.dialect.plan.workload import WHOLE
-from gemmc.dialect.rules.graph import IOTA, LONE, REDUCE
+from gemmc.dialect.rules.graph import IOTA, LONE, REDUCE, Node
 from gemmc.frontend.errors import error_here
-from gemmc.frontend.tracing.arithmetic import add, bitwise, compare, invert, shift, subtract, where
+from gemmc.frontend.tracing.arithmetic import (
+    add,
+    bitwise,
+    compare,
+    invert,
+    minimum,
+    shift,
+    subtract,
+    where,
+)
 from gemmc.frontend.tracing.constants import axis_of
 from gemmc.frontend.tracing.graph import Value, active_recorder, record
-from gemmc.frontend.tracing.promotion import Operand, cast, is_float, promote
+from gemmc.frontend.tracing.promotion import Operand, cast, is_float, known, promote
 from gemmc.frontend.tracing.record_reshape import cuttable, over_axes
 from gemmc.runtime.dtypes import DTYPES
 
 _LEAST_I32, _GREATEST_I32 = -(2**31), 2**31 - 1
 
 
-def position_of(kind: str, x: Operand, axis: object, keepdims: object) -> Value:
+def _position_of(kind: str, x: Operand, axis: object, keepdims: object) -> Value:
     """The index of the first "max" or "min": the least key of a value's rank above its index."""
     name = f".arg{kind}"
     (value,) = promote(cuttable(name, x, min_rank=1))
@@ -58,6 +67,29 @@ def taken(x: Operand, indices: Operand, axis: object) -> Value:
     chosen = record(LONE, chosen.dtype, chosen, detail=dim)
     line = where(compare("==", record(IOTA, "i32", value, detail=dim), chosen), value, 0)
     return cast(over_axes("sum", line, dim, True), line.dtype)
+
+
+def reduce_axes(kind: str, x: Operand, axis: object, keepdims: object) -> Value:
+    """A reduction. It knows `where(y == y.max(axis, True), iota(y, axis), n).min(axis)`."""
+    if kind.startswith("arg"):
+        return _position_of(kind.removeprefix("arg"), x, axis, keepdims)
+    plain, recorder = over_axes(kind, x, axis, keepdims), active_recorder()
+    if kind != "min" or not isinstance(x, Value) or (x.node.op, x.dtype) != ("arith.select", "i32"):
+        return plain
+    test, index, other = (Value(number, recorder.nodes[number]) for number in x.node.operands)
+    limit, is_equality = known(other), test.node.detail in ("oeq", "eq")
+    if not is_equality or index.node.op != IOTA or limit is None or limit < 0:
+        return plain
+    y, best = (Value(number, recorder.nodes[number]) for number in test.node.operands)
+    block = tuple(WHOLE if dim == index.node.detail else 1 for dim in range(x.ndim))
+    is_search = index.node.operands == (y.number,) and plain.node.block == block
+    total = Node(REDUCE, y.dtype, y.ndim, (y.number,), best.node.detail, block=block)
+    if not is_search or best.node != total or total.detail not in ("max", "min"):
+        return plain
+    first = cast(_position_of(str(total.detail), y, axis, keepdims), "i32")
+    top = over_axes(str(total.detail), y, axis, keepdims)
+    found = where(compare("==", top, top), minimum(first, other), other)
+    return where(compare("<", first, 0), _GREATEST_I32, found)
 
 
 def log_of_shifted_sum(x: Operand) -> Value | None:

@@ -110,7 +110,6 @@ def _operator(symbol: str, rule: Rule) -> tuple[BinaryMethod, BinaryMethod]:
 
 def _reduction(kind: str) -> Callable[..., Tracer]:
     """The method, which takes PyTorch's names for its parameters too."""
-    over = searching.position_of if kind.startswith("arg") else record_reshape.over_axes
 
     def reduce(x: Tracer, axis: Axis = None, keepdims: bool = False, **others: Any) -> Tracer:
         axis = others.pop("dim", None) if axis is None else axis
@@ -120,7 +119,7 @@ def _reduction(kind: str) -> Callable[..., Tracer]:
                 f".{kind} takes axis= or dim=, and keepdims= or keepdim=; "
                 f"found {next(iter(others))}= too"
             )
-        return apply(f".{kind}", lambda v: over(kind.removeprefix("arg"), v, axis, keepdims), x)
+        return apply(f".{kind}", lambda v: searching.reduce_axes(kind, v, axis, keepdims), x)
 
     return reduce
 

@@ -48,14 +48,28 @@ def test_positions_of_every_type(dtype):
 def test_logsumexp_by_hand_takes_one_pass_too():
     def by_hand(library):
         def function(x, w):
-            top = (y := x @ w).max(0, keepdims=True)
-            return library.log(library.exp(y - top).sum(0, keepdims=True)) + top
+            top = (y := x @ w).max(0)
+            return library.log(library.exp(y - top[None]).sum(0)) + top
 
         return function
 
     x, w = array(20, 8), array(8, 6)
     assert_like_numpy(by_hand(gemmc), x, w, expected=by_hand(np))
     assert "math.exp" not in mlir_of(by_hand(gemmc), x, w)
+
+
+@pytest.mark.parametrize("other", [3, 99])
+def test_an_argmax_by_hand_too(other):
+    def by_hand(x, w):
+        y = gemmc.log(x @ w + 4)
+        return gemmc.where(y == y.max(-1, keepdims=True), gemmc.iota(y, -1), other).min(-1)
+
+    def expected(x, w):
+        y = np.log(x @ w + 4)
+        return np.where(y == y.max(-1, keepdims=True), np.arange(6), other).min(-1)
+
+    assert_like_numpy(by_hand, array(20, 8), array(8, 6), expected=expected)
+    assert "arith.bitcast" in mlir_of(by_hand, array(20, 8), array(8, 6))
 
 
 @pytest.mark.thorough

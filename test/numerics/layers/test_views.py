@@ -9,6 +9,7 @@ from support.traced import array, assert_like_numpy, specialization_of, widened
 import gemmc
 from gemmc.dialect.context import create_context
 from gemmc.dialect.evaluator import evaluate
+from gemmc.frontend.specialize.specialization import Specialization
 from gemmc.runtime import Kernel
 
 HEADS, GROUPS, WIDTH = 4, 2, 16
@@ -85,6 +86,14 @@ def test_products_read_and_write_views_without_a_copy():
 )
 def test_views_mean_what_numpys_do(function):
     assert_like_numpy(function, array(6, 16), array(16, 16), array(6))
+
+
+def test_a_new_axis_of_totals_is_no_view():
+    def normed(x, w):
+        return (y := x @ w) / ((y * y).sum(-1) + y.max(-1) ** 2 + 1)[:, None]
+
+    assert_like_numpy(normed, array(6, 16), array(16, 8))
+    assert isinstance(specialization_of(normed, array(6, 16), array(16, 8)), Specialization)
 
 
 def test_a_narrowing_cast_goes_before_a_reshape():
