@@ -83,6 +83,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
             model.set_submodule(name, module)
         # What is saved is the checkpoint again.
         model.config.quantization_config = request.to_dict()
+        # The model keeps its quantiser, and the builder's closures would not pickle.
         request.builder = None
 
 

@@ -86,7 +86,10 @@ def quantized_modules(
     renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
     converters = [each for each in conversions if isinstance(each, WeightConverter)]
     modules: dict[str, dict[str, Projection]] = {}
-    for layer in (layer for layer in layers if not layer.is_dense):
+    for layer in layers:
+        if layer.is_dense:
+            _refuse_fp8(layer)
+            continue
         key = layer.name if layer.is_stacked else f"{layer.name}.weight"
         target, pattern = rename_source_key(
             key,
@@ -103,6 +106,16 @@ def quantized_modules(
             expert, name, projection = _of_expert(layer, parameter, pattern, converters)
         modules.setdefault(module, {}).setdefault(name, projection).experts[expert] = layer
     return modules
+
+
+def _refuse_fp8(layer: StoredLayer) -> None:
+    """transformers would widen it without its scales."""
+    for name, tensor in layer.tensors.items():
+        if tensor.get_dtype().startswith("F8"):
+            raise Error(
+                f"layer '{layer.name}': '{name}' is {tensor.get_dtype()}, and fp8 is supported "
+                "only as the weight of a linear layer or of one expert"
+            )
 
 
 def _of_expert(

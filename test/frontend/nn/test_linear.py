@@ -112,6 +112,7 @@ SCHEMES = [
 def test_activations_are_quantised(name, scheme, device, request):
     if scheme != Activations("i8", symmetric=False):
         request.getfixturevalue("evaluated_layers")
+    torch.manual_seed(0)  # A value that lies on a tie between two codes may round either way.
     (format, tensors, w), x = written(name, N, K), torch.randn(5, K, device=device) / 3 + 0.4
     inputs = {
         "input_scale": torch.tensor([2.0**-7]),
@@ -153,6 +154,14 @@ def test_a_stack_gives_each_group_of_rows_its_expert(name, scheme, device):
         for i, rows in ((0, slice(3)), (2, slice(3, 7)))
     ]
     assert_close(found, torch.cat(parts).to(x.dtype))
+
+
+def test_pytorchs_type_for_pairs_of_e2m1_is_kept():
+    format, tensors, _ = written("nvfp4", N, K)
+    pairs = tensors["weight"].view(torch.float4_e2m1fn_x2)
+    found = Linear(format, **tensors | {"weight": pairs}).state_dict()["weight"]
+    assert found.dtype == pairs.dtype
+    assert torch.equal(found.view(torch.uint8), tensors["weight"])
 
 
 @pytest.mark.usefixtures("evaluated_layers")

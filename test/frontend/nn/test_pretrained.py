@@ -8,7 +8,8 @@ from functools import partial
 import pytest
 
 torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
+transformers = pytest.importorskip("transformers", minversion="5.17")
+pytest.importorskip("accelerate")
 
 from support.arrays import makers, models  # noqa: E402
 from support.arrays.layers import written  # noqa: E402
@@ -23,6 +24,7 @@ TOKENS = torch.tensor([[1, 5, 9, 60, 33], [7, 7, 2, 41, 18]])
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
 NF4 = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
 NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head", "*gate"]}
+FP8 = torch.float8_e4m3fn
 LAYER = "model.layers.0.mlp.up_proj"
 
 
@@ -64,10 +66,9 @@ def folder(llama, tmp_path):
     return shutil.copytree(llama[0], tmp_path / "copy")
 
 
+@pytest.mark.thorough
 def test_a_model_runs_on_kernels(llama, device):
     model = from_pretrained(llama[0], device_map=device)
-    assert len(layers_of(model)) == 7
-    assert model.lm_head.weight is model.model.embed_tokens.weight
     assert_same_logits(model, llama[1])
 
 
@@ -75,6 +76,9 @@ def test_a_model_runs_on_kernels(llama, device):
 def test_a_model_generates_and_copies(llama, device):
     model = copy.deepcopy(from_pretrained(str(llama[0]), attn_implementation="eager").to(device))
     assert model.config._attn_implementation == "eager"
+    assert len(layers_of(model)) == 7
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert len(layers_of(from_pretrained(llama[0], model_class=transformers.AutoModel))) == 7
     found, wanted = (m.generate(TOKENS.to(m.device), max_new_tokens=2) for m in (model, llama[1]))
     assert found.tolist() == wanted.tolist()
 
@@ -216,6 +220,7 @@ def halved(name, tensors):
         (partial(halved, "model.norm"), r"'model.norm': 'weight' has shape \[32\]; expected \[64"),
         (lambda t: t | {f"{LAYER}.other": torch.ones(1)}, f"'{LAYER}': .*no tensor 'other'"),
         (lambda t: t | {f"{LAYER}.bias": torch.ones(128)}, f"'{LAYER}': it has a 'bias'"),
+        (lambda t: t | {"model.experts.up": torch.ones(1).to(FP8)}, "'up' is F8_E4M3, and fp8 is"),
         (lambda t: t | {"model.norm.other": torch.ones(1)}, "'model.norm': 'other' has no place"),
         (
             lambda t: t | {k.replace("down_", "up_"): x for k, x in t.items() if "down_" in k},
