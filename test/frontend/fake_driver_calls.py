@@ -40,9 +40,13 @@ def test_new_rows_and_addresses_take_a_shortcut_within_their_class(general_calls
 
 
 def test_several_kernels_take_one_shortcut(general_calls):
-    f = gemmc.jit(lambda x, w: ((x * 2).astype("f16") @ w.T).astype("f16") @ w, target="sm_80")
+    @gemmc.jit(target="sm_80")
+    def f(x, w):
+        return (((x * 2).astype("f16") @ w.T).astype("f16") @ w[:, 8:]).reshape(-1, 2, 4)
+
     x, w = on_gpu(X), on_gpu(W)
-    wanted = (2 * PRODUCT).astype(np.float16).astype(np.float32) @ W.astype(np.float32)
+    wanted = (2 * PRODUCT).astype(np.float16).astype(np.float32) @ W[:, 8:].astype(np.float32)
+    wanted = wanted.reshape(-1, 2, 4)
     for rows in (slice(0, 9), slice(3, 17), slice(20, 30)):
         np.testing.assert_array_equal(f(x[rows], w).values, wanted[rows])
     assert len(general_calls) == 1

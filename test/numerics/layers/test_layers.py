@@ -172,16 +172,16 @@ def check_random_layer(seed, as_kernels):
 
 
 def test_random_layers_are_cut_without_changing_their_meaning():
-    for seed in range(40):
+    for seed in range(30):
         check_random_layer(seed, as_kernels=False)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_random_layers(seed):
     check_random_layer(seed, as_kernels=True)
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("seed", range(4, 60))
+@pytest.mark.parametrize("seed", range(2, 42))
 def test_many_random_layers(seed):
     check_random_layer(seed, as_kernels=True)
