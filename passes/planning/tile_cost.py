@@ -79,7 +79,7 @@ def _cluster_cost(candidate: Candidate) -> dict[str, Any]:
     order = slice(None, None, -1 if config.swap_ab else 1)
     covered = [candidate.footprint[dim] * candidate.workload.operands[dim].parts for dim in (0, 1)]
     m, n = [covered[dim] * config.cluster[dim] for dim in (ROW, COLUMN)][order]
-    n_multicast, m_multicast = config.cluster[order]
+    n_multicast, m_multicast = list(config.cluster)[order]
     return {
         "m": m,
         "n": n,
