@@ -14,8 +14,9 @@ from .memory import Buffer
 TENSOR_MAP_BYTES = 128
 _MAX_RANK = 5
 _MAGIC = b"TMAP"
-# The real encoding is opaque, so this one is the simulator's own.
-_ENCODING = struct.Struct("<4s3B?Q5Q5Q5HB21x")
+# The real encoding is opaque, so this one is the simulator's own. It leaves the second word free,
+# because on Blackwell a caller clears a bit there.
+_ENCODING = struct.Struct("<4s3B?8xQ5Q5Q5HB13x")
 _FP4 = (None, "packed", "padded")
 _PADDED_ROW = 128
 

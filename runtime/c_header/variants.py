@@ -127,7 +127,8 @@ def _tensor_map(tensor_map: TensorMap, number: int, in_c: InC) -> Iterator[str]:
     yield f"const int64_t fields{number}[] = {{{', '.join(fields)}}};"
     yield (
         f"gemmc_encode(call, &slots[{number}].map, CU_TENSOR_MAP_DATA_TYPE_{element}, "
-        f"{len(tensor_map.box)}, fields{number}, CU_TENSOR_MAP_SWIZZLE_{swizzle});"
+        f"{tensor_map.element_bytes}, {len(tensor_map.box)}, fields{number}, "
+        f"CU_TENSOR_MAP_SWIZZLE_{swizzle});"
     )
 
 

@@ -18,6 +18,7 @@ from gemmc.runtime.call.variants import MAX_CTAS, CompiledVariant
 from gemmc.runtime.devices.driver import raw_driver, raw_failure
 from gemmc.runtime.devices.frames import Frame, FrameLayout
 from gemmc.runtime.devices.gpu import Gpu, open_gpu
+from gemmc.runtime.devices.tensor_maps import mend
 from gemmc.runtime.format.description import Expression, Launch, Scalar, TensorMap
 from gemmc.runtime.format.expressions import function_of, python_source
 from gemmc.runtime.format.scalars import STRUCT_CODES
@@ -125,9 +126,12 @@ class _Packer:
         except (struct.error, OverflowError, ZeroDivisionError):
             return False
         encode = self._encode
-        for rows, arguments in frame.encodings:  # noqa: SIM110 (all() is slower)
+        for rows, arguments in frame.encodings:
             if rows and encode(*arguments):
                 return False
+        if self._gpu.mends_maps:
+            for each in frame.maps:
+                mend(*each)
         return True
 
     @cached_property

@@ -84,7 +84,7 @@ class Frame:
     The driver has copied what it needs when a launch returns. One thread uses a frame at a time.
     """
 
-    __slots__ = ("context", "context_pointer", "encodings", "launches", "memory")
+    __slots__ = ("context", "context_pointer", "encodings", "launches", "maps", "memory")
 
     def __init__(self, layout: FrameLayout) -> None:
         size = struct.calcsize(layout.format)
@@ -95,6 +95,8 @@ class Frame:
         self.context_pointer = ctypes.byref(self.context)
         self.encodings: list[tuple[ctypes.c_uint, tuple[Any, ...]]] = []
         """Each map's rows, which are 0 if it is unused, and its `cuTensorMapEncodeTiled` call."""
+        self.maps: list[tuple[memoryview, int, memoryview, memoryview]] = []
+        """Each map's arguments of `tensor_maps.mend`."""
         self.launches: list[tuple[ctypes.c_uint, tuple[Any, ...]]] = []
         """Each launch's number of CTAs, and its arguments of `cuLaunchKernelEx`."""
         for entry, (config, *offsets) in zip(layout.entries, layout.offsets, strict=True):
@@ -102,6 +104,7 @@ class Frame:
                 if isinstance(parameter, TensorMap):
                     address = layout.tensors[_tensor_of(parameter)]
                     self.encodings.append(self._encoding(parameter, offset, address))
+                    self.maps.append(self._map(parameter, offset, address))
             pointers = (ctypes.c_void_p * len(offsets))(*map(self._address, offsets))
             function = ctypes.c_void_p.from_param(int(entry.code))
             arguments = self._pointer(config), function, ctypes.byref(pointers), None
@@ -123,6 +126,13 @@ class Frame:
             *(self._pointer(sides), ctypes.byref((ctypes.c_uint * rank)(*[1] * rank))),
             *(mode.value for mode in modes),
         )
+
+    def _map(
+        self, tensor_map: TensorMap, offset: int, address: int
+    ) -> tuple[memoryview, int, memoryview, memoryview]:
+        rank = len(tensor_map.sizes)
+        fields = self.memory[address + 8 : address + 16 * rank].cast("Q")
+        return self.memory[offset:], tensor_map.element_bytes, fields[:rank], fields[rank:]
 
     def _address(self, offset: int) -> int:
         return ctypes.addressof(ctypes.c_char.from_buffer(self.memory, offset))

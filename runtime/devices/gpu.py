@@ -121,6 +121,7 @@ class Gpu:
         self.name = str(model)
         self.targets = model.targets
         self._capability = model.capability
+        self.mends_maps = model.capability[0] in tensor_maps.MAJORS_TO_MEND
         self.l2_bytes = attribute("L2_CACHE_SIZE")
         self._shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.context = context
@@ -187,7 +188,7 @@ class Gpu:
         encoded = self._tensor_maps.get(tensor)
         if encoded is None:
             with self.current():
-                encoded = self._tensor_maps.put(tensor, tensor_maps.encode(tensor))
+                encoded = self._tensor_maps.put(tensor, tensor_maps.encode(tensor, self.mends_maps))
         return encoded
 
     def dummy_address(self) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from gemmc.runtime.devices.driver import bindings, call
@@ -11,8 +12,12 @@ from gemmc.runtime.devices.interface import TiledTensor
 
 MAP_BYTES = 128
 
+# The major versions of Blackwell. Other GPUs may mean something else by bit 85.
+MAJORS_TO_MEND = (10, 11, 12)
+_LARGE_BYTE, _LARGE_MASK, _LARGE_TENSOR = 85 // 8, 1 << 85 % 8, 128 * 1024
 
-def encode(tensor: TiledTensor) -> bytes:
+
+def encode(tensor: TiledTensor, mends: bool) -> bytes:
     """Needs a current context."""
     tensor.check()
     wide = bindings().cuuint64_t
@@ -29,7 +34,23 @@ def encode(tensor: TiledTensor) -> bytes:
         [wide(stride) for stride in tensor.strides or (0,)],
         *tiling,
     )
-    return ctypes.string_at(tensor_map.getPtr(), MAP_BYTES)
+    encoded = memoryview(bytearray(ctypes.string_at(tensor_map.getPtr(), MAP_BYTES)))
+    if mends:
+        mend(encoded, tensor.element_bytes, tensor.sizes, tensor.strides)
+    return encoded.tobytes()
+
+
+def mend(
+    encoded: memoryview, element_bytes: int, sizes: Sequence[int], strides: Sequence[int]
+) -> None:
+    """Works around a known issue in the release notes of NVIDIA's R595, which R580 has too.
+
+    On Blackwell, bit 85 lets TMA touch 128 KB from a tensor's start. Drivers set it for some
+    smaller tensors that are not dense, whose copies then fault where that memory is not mapped.
+    """
+    steps = zip(sizes, (element_bytes, *strides), strict=True)
+    if element_bytes + sum((size - 1) * stride for size, stride in steps) < _LARGE_TENSOR:
+        encoded[_LARGE_BYTE] &= ~_LARGE_MASK
 
 
 def modes(element_bytes: int, swizzle: int, tf32: bool) -> tuple[Any, ...]:

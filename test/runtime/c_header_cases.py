@@ -7,11 +7,14 @@ from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_uint64, c_void_p
 
 import numpy as np
 import pytest
+from ml_dtypes import float8_e4m3fn
+from support.arrays.quantized import E2M1, dequantized, integers, pack, powers_of_two, swizzled
 from support.fake import libcuda
 from support.kernels import tiny
 from support.kernels.c_programs import library
 from support.tools import EXAMPLE
 
+import gemmc
 from gemmc.runtime import Kernel
 from gemmc.runtime.c_header import c_header
 from gemmc.runtime.devices.driver import call
@@ -81,18 +84,21 @@ def link_fake_driver(folder):
     ctypes.CDLL(str(folder / "driver.so"), ctypes.RTLD_GLOBAL).connect_to(libcuda.lookup)
 
 
+def exports(name):
+    return "".join(
+        f"void (*{name}_{f})(void) = (void (*)(void))gemmc_{name}_{f};\n" for f in FUNCTIONS
+    )
+
+
 @pytest.fixture(scope="module")
 def c(tmp_path_factory):
     """One library of all the headers, and of the example."""
     folder = tmp_path_factory.mktemp("headers")
     link_fake_driver(folder) if fake else ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)
-    source = "typedef void (*any_function)(void);\n"
+    source = ""
     for name, program in PROGRAMS.items():
         (folder / f"{name}.h").write_text(c_header(Kernel(program), name=name))
-        source += f'#include "{name}.h"\n' * 2
-        source += "".join(
-            f"any_function {name}_{f} = (any_function)gemmc_{name}_{f};\n" for f in FUNCTIONS
-        )
+        source += f'#include "{name}.h"\n' * 2 + exports(name)
     source += "void unload(gemmc_kernel *kernel) { gemmc_unload(kernel); }\n"
     words = [EXAMPLE, "--m=70", "--n=48", "--k=40", "--emit=c", "-o", folder / "linear_gelu.h"]
     assert gemm_opt.run([*map(str, words), "--name=named"]) == 0
@@ -292,3 +298,29 @@ def test_the_example_on_blackwell(c, gpu, flags, tmp_path, monkeypatch):
     program = library(tmp_path, "int unused;\n", EXAMPLE.with_suffix(".c"), "-Dmain=example")
     monkeypatch.setitem(fake.MODELS, "hopper", fake.MODELS[gpu])
     test_the_example(program, "140 48 40")
+
+
+@needs_fake
+def test_nvfp4_with_swizzled_scales_in_pairs(c, tmp_path, monkeypatch):
+    def product(p, s, q, t):
+        a, b = (
+            gemmc.scale(gemmc.unpack(codes, "e2m1"), scales, (1, 16), swizzled=True)
+            for codes, scales in ((p, s), (q, t))
+        )
+        return a @ b.T
+
+    arrays, values = [], []
+    for rows in (140, 40):
+        codes, scales = integers(0, 16, rows, 96), powers_of_two(rows, 6, dtype=float8_e4m3fn)
+        arrays += [pack(codes), swizzled(scales)]
+        values.append(dequantized(E2M1[codes], scales, (1, 16)))
+    kernel = gemmc.jit(product, target="sm_100a", config={"cluster": (2, 1)}).compile(*arrays)
+    assert kernel.config["atom"].endswith("nvfp4.pair")
+    monkeypatch.setitem(fake.MODELS, "hopper", fake.MODELS["b200"])
+    loaded = Loaded(library(tmp_path, c_header(kernel) + exports("product")), "product")
+    tensors = [*map(uploaded, arrays), uploaded(ramp(140, 40))]
+    assert loaded.launch(*tensors) is None
+    np.testing.assert_array_equal(downloaded(tensors[-1]), values[0] @ values[1].T)
+    assert set(fake.large_tensor_bits()) == {0}
+    tensors[1].shape[1] = 512
+    assert "s must have the shape" in loaded.launch(*tensors)

@@ -10,6 +10,7 @@ from support.fake.arrays import DeviceArrays, clean_driver, full, logged  # noqa
 from support.kernels import tiny
 
 from gemmc.runtime import Error, Kernel, arrays, device_for, timing
+from gemmc.runtime.devices.interface import TiledTensor
 from gemmc.runtime.format.description import Scalar
 
 
@@ -208,6 +209,18 @@ def test_a_warm_call_encodes_maps_only_for_new_addresses():
     assert logged("tensor map") == [128] * 3
     assert (kernel(full(2), spare, out=out).values == 2).all()
     assert len(logged("tensor map")) == 6
+
+
+def test_on_blackwell_only_a_tensor_of_128_kb_keeps_bit_85_of_its_map():
+    (variant,) = (program := tiny.tma_copy()).variants
+    kernel = Kernel(replace(program, variants=(replace(variant, target="sm_100a"),)))
+    x, wide = full(1, (2, 8), "b200"), full(0, (2, 2**14 + 4), "b200")
+    for columns, bit in ((2**14 - 8, 0), (2**14 - 4, 1), (2**14 - 8, 0)):
+        assert (kernel(x, wide[:, :columns]).values == 1).all()
+        assert driver.large_tensor_bits() == [0, bit, 0]
+    for size, bit in ((2**15 - 1, 0), (2**15, 1)):
+        tensor = TiledTensor(4, wide.address, (size,), (), (32,), 0)
+        assert device_for([arrays.view_of(x)]).tensor_map(tensor)[10] >> 5 == bit
 
 
 def test_a_warm_call_sees_new_numbers_and_new_aliasing():

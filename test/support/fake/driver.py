@@ -348,7 +348,17 @@ def cuTensorMapEncodeTiled(out, dtype, rank, address, sizes, strides, box, steps
         *(read(strides, c_uint64, rank - 1), box, (0, 32, 64, 128)[swizzle]),
         tf32=dtype == 11,
     )
-    ctypes.memmove(out, encoded, 128)
+    # Real drivers set this bit on Blackwell for some tensors that are too small for it.
+    is_blackwell = list(MODELS.values())[current().device].major >= 10
+    ctypes.memmove(
+        out, (int.from_bytes(encoded, "little") | is_blackwell << 85).to_bytes(128, "little"), 128
+    )
+
+
+def large_tensor_bits():
+    """Bit 85 of each tensor map of the last launch."""
+    parameters = next(details for name, details in log[::-1] if name == "launch")["parameters"]
+    return [int.from_bytes(each, "little") >> 85 & 1 for each in parameters if len(each) == 128]
 
 
 @export(pointer, pointer, pointer, pointer)
