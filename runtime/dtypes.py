@@ -142,6 +142,8 @@ class DType:
 
 _ANY_USE, _FP8_USES = (OPERAND, SCALE, ZERO, RESULT), (OPERAND, RESULT, QUANTIZED)
 _E4M3_USES = (*_FP8_USES, SCALE)
+# A scale of this type counts without its sign, as in cuBLAS: Blackwell's instructions have none.
+SIGNLESS_SCALES = "e4m3"
 # QLoRA's quantiles of a normal distribution, in f32. A kernel rounds them to the other operand's
 # type, so the record claims bf16's mantissa: either 16-bit float then counts as holding them.
 _NF4 = (

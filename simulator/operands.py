@@ -129,14 +129,11 @@ def rounded_sums(sums: Array, type_: str, saturates: bool) -> Array:
     return sums.astype(SUM_TYPES[type_])
 
 
-def scale_values(codes: Array, type_: str, poison: Array | None) -> Array:
-    """Decodes rows of block scales. A row with poison may hold anything."""
+def scale_values(codes: Array, type_: str) -> Array:
+    """Decodes block scales. cuBLAS's manual says that the top bit of ue4m3 is ignored."""
     if type_ == "ue8m0":
         return FORMATS[type_].decode(codes)
-    defined = codes if poison is None else codes[~poison.any(axis=1)]
-    if (defined >= 0x80).any():
-        raise Fault(f"a ue4m3 scale has no sign, found {defined.max():#x}")
-    return FORMATS["e4m3"].decode(codes)
+    return FORMATS["e4m3"].decode(codes & 0x7F)
 
 
 def block_scaled(values: Array, scales: Array) -> Array:

@@ -30,7 +30,7 @@ from gemmc.dialect.ir.scf_builder import terminator_of
 from gemmc.dialect.ops import problem
 from gemmc.dialect.plan.workload import WHOLE, K, M, N
 from gemmc.dialect.rules.axes import count_blocks
-from gemmc.runtime.dtypes import DTYPES, DType
+from gemmc.runtime.dtypes import DTYPES, SIGNLESS_SCALES, DType
 from gemmc.runtime.errors import Error
 
 
@@ -192,12 +192,12 @@ def _apply(
         case problem.Reduce():
             reduced = gemm_ops.reduce(operands[0], op.kind, op.blocks, sum_error)
             result = reduced.reshape([reduced.shape[dim] for dim in op.kept_dims])
-        case problem.Scale() if op.swizzled:
-            result = gemm_ops.scale(
-                op.block, operands[0], gemm_ops.unswizzle(operands[1], op.block)
-            )
         case problem.Scale():
-            result = gemm_ops.scale(op.block, *operands)
+            source, scales, *zeros = operands
+            if dtype_of_value(op.scales).name == SIGNLESS_SCALES:
+                scales = np.abs(as_float(scales))
+            scales = gemm_ops.unswizzle(scales, op.block) if op.swizzled else scales
+            result = gemm_ops.scale(op.block, source, scales, *zeros)
         case problem.Sweep():
             result = operands[0]
         case problem.Transpose():

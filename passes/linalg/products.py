@@ -49,7 +49,7 @@ from gemmc.passes.linalg.terms import (
     opened,
     yielded,
 )
-from gemmc.runtime.dtypes import DTYPES, OPERAND, DType, types_for
+from gemmc.runtime.dtypes import DTYPES, OPERAND, SIGNLESS_SCALES, DType, types_for
 
 _MULTIPLICATIONS = {"arith.addf": "arith.mulf", "arith.addi": "arith.muli"}
 _LARGEST_EXACT_ZERO_POINT = 256
@@ -326,7 +326,7 @@ class OperandReader:
             scalar = Elements(self._scope, None).emit(term)
         except Declined:
             return self._loaded_factor(term, partial(self._blocked, role, operand))
-        ask(check_factor_type, _type_name(scalar), role)
+        _check_type(scalar, role)
         return Factor(scalar, constant=constant_of(term, self._scope.sizes))
 
     def _loaded_factor(self, term: Term, directly: Callable[[Read], Factor]) -> Factor:
@@ -342,7 +342,7 @@ class OperandReader:
         raise Declined("a scale must be a scalar, or a tensor that is only loaded")
 
     def _blocked(self, role: str, operand: LinalgOperand, term: Read) -> Factor:
-        ask(check_factor_type, _type_name(term.value), role)
+        _check_type(term.value, role)
         frame = {axis: self._frame[axis] for axis in operand.axes}
         found = blocks_of(term.labels, frame)
         blocks = {axis: WHOLE if frame[axis] == ONE else n for axis, n in found.items()}
@@ -357,6 +357,12 @@ class OperandReader:
             return factor.source
         axes = _factor_axes(factor.source, operand)
         return self._scope.argument(factor.source, self._frame, axes)
+
+
+def _check_type(factor: Value, role: str) -> None:
+    ask(check_factor_type, _type_name(factor), role)
+    if _type_name(factor) == SIGNLESS_SCALES:
+        raise Declined(f"a kernel would ignore the signs of its {SIGNLESS_SCALES} scales")
 
 
 def _type_name(value: Value) -> str:

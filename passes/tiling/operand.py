@@ -22,7 +22,7 @@ from gemmc.passes.planning.resources import ScaleLoad
 from gemmc.passes.tiling import tiles
 from gemmc.passes.tiling.index_maps import IndexMap, IndexMaps, Tensor
 from gemmc.passes.tiling.work_tile import TileLoop
-from gemmc.runtime.dtypes import DTYPES, UNPACKED
+from gemmc.runtime.dtypes import DTYPES, SIGNLESS_SCALES, UNPACKED
 from gemmc.runtime.weights import INTERLEAVED_RUN
 
 # f16 still holds every 8-bit value over this exactly, and then has room for zero points up to 2^24.
@@ -48,10 +48,13 @@ class ScaleFactor(NamedTuple):
 
     def load(self, maps: IndexMaps, shape: Point) -> Value:
         """Gives them in f32, for a tile that lies within one scale block along K."""
-        if not isinstance((source := self.tensor.memory).type, ir.ShapedType):
-            return tiles.convert(tiles.splat(source, shape), "f32")
         granule, width = (self.staged.granule, self.staged.width) if self.staged else (None, None)
-        return tiles.convert(self.tensor.load(maps, shape, granule=granule, staged=width), "f32")
+        if isinstance((source := self.tensor.memory).type, ir.ShapedType):
+            stored = self.tensor.load(maps, shape, granule=granule, staged=width)
+        else:
+            stored = tiles.splat(source, shape)
+        wide = tiles.convert(stored, "f32")
+        return math.absf(wide) if dtype_of_value(source).name == SIGNLESS_SCALES else wide
 
 
 class OperandExpression:

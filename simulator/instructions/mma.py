@@ -167,7 +167,7 @@ class _Scales:
         where = row % 8 * 4 + thread * threads + row // 8, slice(byte, byte + count)
         data, poison = self._vector.read(warp)
         poison = None if poison is None else poison[where]
-        return scale_values(data[where], self._type, poison), poison
+        return scale_values(data[where], self._type), poison
 
 
 def _block_scaled_product(decoder: Decoder) -> Run:

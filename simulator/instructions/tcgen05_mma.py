@@ -104,7 +104,7 @@ class _Product:
         defined = copies if poison is None else copies[:, ~poison.any(axis=1)]
         if (defined != defined[0]).any():
             raise Fault(f"the scales of {name} differ between the quarters of tensor memory")
-        return _Matrix.of(scale_values(copies[0], str(self._shape.scale_type), poison), poison)
+        return _Matrix.of(scale_values(copies[0], str(self._shape.scale_type)), poison)
 
     def add(self, cta: Cta, address: int, a: _Matrix, b: _Matrix, accumulates: bool) -> None:
         shape, rows = self._shape, len(a.values)

@@ -65,7 +65,7 @@ def test_selectors_choose_the_lanes_and_the_bytes_of_scales():
     np.testing.assert_array_equal(result, 32 * 2.0**a @ 2.0**b.T)
 
 
-def test_a_ue4m3_scale_with_a_sign_is_refused():
+def test_the_top_bit_of_a_ue4m3_scale_is_ignored():
     kind = "kind::mxf4nvf4.block_scale.scale_vec::4X"
-    with pytest.raises(SimulationError, match="a ue4m3 scale has no sign, found 0xb8"):
-        scaled_ones(kind, "ue4m3", np.full((32, 4), 0xB8), "0, 0", "0, 0")
+    ones = np.random.default_rng(0).choice([0x38, 0xB8], (32, 4))
+    np.testing.assert_array_equal(scaled_ones(kind, "ue4m3", ones, "0, 0", "0, 0"), 64)

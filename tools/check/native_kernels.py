@@ -34,7 +34,7 @@ from gemmc.runtime.devices.check_process import (
 )
 from gemmc.runtime.devices.driver import use_device
 from gemmc.runtime.devices.gpu import open_gpu
-from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.dtypes import DTYPES, SIGNLESS_SCALES
 from gemmc.runtime.errors import Error
 from gemmc.tools.check.bricks import swizzled
 
@@ -76,6 +76,9 @@ class Operand:
         (rows, k), (height, depth) = shape, self.block
         factors = random.integers(1, 3, (-(-rows // height), k // depth)).astype(np.float32)
         spread = factors.repeat(height, 0)[:rows].repeat(depth, 1)
+        if self.scales == SIGNLESS_SCALES:
+            # The PTX ISA does not promise that a GPU ignores these signs.
+            factors *= random.choice([-1, 1], factors.shape)
         scales = factors.astype(DTYPES[self.scales].numpy)
         return stored, swizzled(scales) if self.is_swizzled else scales, values * spread
 

@@ -60,6 +60,21 @@ def test_both_operands():
     assert_is_product(run(function, *left, *right), a, b.T)
 
 
+@pytest.mark.parametrize(
+    "target",
+    ["sm_100a", *(pytest.param(x, marks=pytest.mark.thorough) for x in ("sm_90a", "sm_120a"))],
+)
+def test_every_target_ignores_the_sign_of_an_e4m3_scale(target):
+    (left, a), (right, b) = nvfp4(9, 64, -0.5), nvfp4(24, 64, 0.25)
+    for _, (scales, _), _ in (left, right):
+        scales *= 1 - 2 * integers(0, 2, *scales.shape)
+    function = gemmc.jit(
+        lambda p, r, f, q, s, g: decoded(p, r, f) @ decoded(q, s, g).T, target=target
+    )
+    for way in (function, function.reference):
+        assert_is_product(run(way, *left, *right), a, b.T)
+
+
 TEXT = """
 !x = tensor<?x?xbf16>
 !q = tensor<?x?xf4E2M1FN>
@@ -81,5 +96,5 @@ def test_from_mlir_at_every_code_of_a_scale():
     scales = np.arange(256, dtype=np.uint8).view(float8_e4m3fn).astype(np.float64)[:, None]
     kernel = gemmc.compile(TEXT, target="sm_80", config=CONFIG)
     found = run(kernel, (np.eye(BLOCK), "bf16"), (pack(codes), "u8"), (scales, "e4m3"), 0.25)
-    wanted = codes.view(float4_e2m1fn).astype(np.float64) * scales * 0.25
+    wanted = codes.view(float4_e2m1fn).astype(np.float64) * np.abs(scales) * 0.25
     np.testing.assert_array_equal(found, wanted.T)

@@ -22,7 +22,7 @@ CONTEXT = create_context()
 M, N, K = 8, 16, 32
 WHOLE, OUTLINED = {}, {}
 # Of the outlined programs, those that can be imported whole, as several kernels.
-JOINED = ("an_operand_that_is_rounded", "two_layers_and_a_residual")
+JOINED = ("an_operand_that_is_rounded", "scales_that_may_be_negative", "two_layers_and_a_residual")
 
 
 def whole(operands):
@@ -267,6 +267,13 @@ def a_slice_that_is_no_window(f):
 @outlined(1, "rounds an operand of a product to bf16")
 def an_operand_that_is_rounded(f):
     return linear(f, f.cast("truncf", f.argument((M, K)), "bf16"))
+
+
+@outlined(1, "would ignore the signs of its e4m3 scales")
+def scales_that_may_be_negative(f):
+    x, scales = f.argument((M, K)), f.argument((M,), "f8E4M3FN")
+    body = "arith.extf b : f8E4M3FN to f32; arith.mulf a, t0 : f32"
+    return linear(f, f.einsum("mk,m->mk", [x, scales], body))
 
 
 @outlined(1, "no sum, maximum or minimum")
