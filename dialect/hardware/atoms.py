@@ -123,7 +123,7 @@ class Atom:
         count = self.scales_per_row
         is_mxf4 = count == 2 and self.uses_tensor_memory
         kind = "mxf8f6f4" if count == 1 else "mxf4" if is_mxf4 else "mxf4nvf4"
-        return f"{kind}.block_scale.scale_vec::{count}X"
+        return f"{kind}.block_scale"
 
     def reads(self, operand: int, space: str) -> bool:
         return space in self.operands[operand].spaces

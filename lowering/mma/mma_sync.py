@@ -78,7 +78,8 @@ def _instruction(atom: Atom) -> Instruction:
     if atom.scale_block or atom.lhs in FP8_TYPES or (lhs == "f64" and atom.m > 8):
         types = f"{total}.{lhs}.{rhs}.{total}"
         if atom.scale_block:
-            types = f"kind::{atom.scaled_kind}.{types}.u{atom.operands[A_SCALES].dtype}"
+            kind = f"{atom.scaled_kind}.scale_vec::{atom.scales_per_row}X"
+            types = f"kind::{kind}.{types}.u{atom.operands[A_SCALES].dtype}"
         form = f"m{atom.m}n{atom.n}k{atom.k}.row.col.{types}"
         return lambda a, b, c, *scales: inline_ptx.mma_sync(form, a, b, c, scales)
 

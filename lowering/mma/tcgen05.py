@@ -19,7 +19,7 @@ from gemmc.dialect.hardware.layouts import (
     Point,
     SharedLayout,
 )
-from gemmc.dialect.hardware.targets import WARP_SIZE
+from gemmc.dialect.hardware.targets import WARP_SIZE, Target
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import element_of, shape_of
 from gemmc.dialect.ir.index_builder import Int, i32
@@ -52,6 +52,8 @@ _KINDS |= {"u8": "i8", "i8": "i8"}
 # In an instruction's descriptor. Each kind numbers its own types.
 _TYPE_CODES = {"f16": 0, "bf16": 1, "f32": 2, "e4m3": 0, "e5m2": 1, "u8": 0, "i8": 1, "e2m1": 1}
 _SUM_CODES = {"f32": 1, "i32": 2}
+# From this version on, an MMA may name the size of its scale blocks, and on sm_103a it must.
+_BLOCK_SIZE_PTX_VERSION = 88
 
 
 def _pointer(address: Int) -> Value:
@@ -125,7 +127,7 @@ def _mma_into(op: MmaInto, state: State) -> None:
     fields = _shape_and_types(atom, columns, left.is_k_major, right.is_k_major)
     sums, adds = _stage(op.buffer, op.pipeline_index, state), state[op.adds]
     count = atom.scales_per_row
-    form = f"cta_group::{atom.ctas}.kind::{atom.scaled_kind if count else _KINDS[atom.lhs]}"
+    form = f"cta_group::{atom.ctas}.kind::{_kind(atom, state.target)}"
     steps = range(tile_shape(op.lhs)[COLUMN] // atom.stored_k)
     for step, row in itertools.product(steps, range(0, rows, atom.m)):
         k, (word, byte) = step * atom.stored_k, divmod(step * count, WORD_BYTES)
@@ -142,6 +144,14 @@ def _mma_into(op: MmaInto, state: State) -> None:
             inline_ptx.tcgen05_mma(
                 form, place, descriptors, scales, Int(1, 1).value if step else adds
             )
+
+
+def _kind(atom: Atom, target: Target) -> str:
+    if not atom.scale_block:
+        return _KINDS[atom.lhs]
+    if target.ptx_version >= _BLOCK_SIZE_PTX_VERSION:
+        return f"{atom.scaled_kind}.block{atom.scale_block}"
+    return f"{atom.scaled_kind}.scale_vec::{atom.scales_per_row}X"
 
 
 def _brick_column(word: int, row: int, rows: int) -> int:

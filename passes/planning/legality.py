@@ -108,7 +108,8 @@ def _cluster(candidate: Candidate) -> str | None:
     if candidate.cluster_size == 1:
         return None
     if atom.uses_tensor_memory:
-        return _pair(candidate)
+        reason = f"{atom.name} takes a cluster of {atom.ctas}x1; got {cross(cluster)}"
+        return None if cluster == (atom.ctas, 1) else reason
     if candidate.cluster_size > target.max_cluster:
         return (
             f"cluster = {cross(cluster)} has {candidate.cluster_size} CTAs; "
@@ -131,9 +132,8 @@ def _cluster(candidate: Candidate) -> str | None:
 
 def _pair(candidate: Candidate) -> str | None:
     """Only the first CTA of a pair learns that a stage is full, and only from TMA."""
-    cluster, atom = candidate.config.cluster, candidate.atom
-    if cluster != (atom.ctas, 1):
-        return f"{atom.name} takes a cluster of {atom.ctas}x1; got {cross(cluster)}"
+    if (atom := candidate.atom).ctas == 1:
+        return None
     if not candidate.copies_by_tma or candidate.threads_copy_scales:
         return (
             f"{atom.name} needs TMA for all its copies: operands that are unconverted and aligned "
@@ -204,4 +204,15 @@ def _stages(candidate: Candidate) -> str | None:
     return None
 
 
-_RULES = (_schedule, _warps, _tile, _operands, _cluster, _split, _windows, _registers, _stages)
+_RULES = (
+    _schedule,
+    _warps,
+    _tile,
+    _operands,
+    _cluster,
+    _pair,
+    _split,
+    _windows,
+    _registers,
+    _stages,
+)

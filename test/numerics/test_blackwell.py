@@ -72,6 +72,12 @@ def test_the_instruction_applies_block_scales(case, target, config):
     check(case, target, config, "fp8" if case.a.dtype == "e4m3" else "fp4")
 
 
+def test_sm_103a_names_the_size_of_a_scale_block():
+    """`ptxas` takes `scale_vec` there too, but the ISA has that for sm_100a alone."""
+    kernel = NVFP4.check_on("sm_103a", {"tile": (128, 32, 128)})
+    assert "mxf4nvf4.block_scale.block16 " in kernel.ptx
+
+
 @cases(on("100a (120a)", with_layout(MXFP8, order="column"), tile=(128, 32, 128)))
 def test_scales_that_do_not_lie_along_k_multiply_partial_sums(case, target, config):
     assert "mxfp8" not in case.check_on(target, config).config["atom"]
@@ -92,6 +98,11 @@ SWIZZLED_MXFP8, SWIZZLED_MXFP4, SWIZZLED_NVFP4 = (
 )
 def test_the_instruction_applies_swizzled_scales(case, target, config):
     check(case, target, config, "fp8" if case.a.dtype == "e4m3" else "fp4")
+
+
+def test_a_pair_that_is_refused_gives_its_own_reason():
+    with pytest.raises(gemmc.Error, match=r"nvfp4\.pair needs TMA for all its copies"):
+        NVFP4.compile("sm_100a", BYTES | {"atom": "tcgen05"})
 
 
 @cases(
