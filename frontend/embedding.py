@@ -11,7 +11,6 @@ from mlir.passmanager import PassManager
 
 from gemmc.dialect.analysis.axes import product_of
 from gemmc.dialect.context import IRDL_FILE, create_context, load_dialect
-from gemmc.dialect.hardware.targets import find_target
 from gemmc.dialect.ir.attributes import read, write
 from gemmc.dialect.ir.diagnostics import LocatedError
 from gemmc.dialect.plan.config import parse_preset
@@ -79,8 +78,8 @@ class Backend:
         text = function.operation.get_asm(enable_debug_info=True, use_local_scope=True)
         module = ir.Module.parse(str(text), create_context())
         compiler.configure(module, target=self._target, preset=self._preset)
-        target = find_target(self._target) if self._target else compiler.local_target()
-        compiler.default_target(module, target)
+        if compiler.lacks_target(module):
+            compiler.default_target(module, compiler.local_target())
         return with_callers_shapes(compiler.compile_for_any_alignment(module, compile_module))
 
 

@@ -47,11 +47,14 @@ def compile(
     if target is not None:
         check_target(target)
     preset = parse_preset(config)
-    job = partial(
-        _compile_source, source, target, preset, find_target(target) if target else local_target()
-    )
+    job = partial(_compile_source, source, target, preset)
     try:
-        return Kernel(run_isolated(job, "compiling"))
+        # Asking the GPU for its target may start a long check, which a named target does not need.
+        may_be_named = target is not None or TARGET in source.text
+        program = run_isolated(partial(job, None), "compiling") if may_be_named else None
+        program = program or run_isolated(partial(job, local_target()), "compiling")
+        assert program is not None
+        return Kernel(program)
     except Crash as crash:
         raise Error(f"{source.name}: error: {crash}") from None
 
@@ -67,8 +70,9 @@ def _source_of(mlir: object) -> Source:
 
 
 def _compile_source(
-    source: Source, target: str | None, preset: Preset, fallback: Target
-) -> Program:
+    source: Source, target: str | None, preset: Preset, fallback: Target | None
+) -> Program | None:
+    """None if a function names no target, and there is no `fallback`."""
     # Only the child needs the passes.
     from gemmc.frontend.compile.importing import import_linalg, with_callers_shapes
     from gemmc.passes.pipeline import compile_module
@@ -81,7 +85,10 @@ def _compile_source(
             "a kernel needs one"
         )
     configure(module, target=target, preset=preset)
-    default_target(module, fallback)
+    if fallback is not None:
+        default_target(module, fallback)
+    elif lacks_target(module):
+        return None
     return with_callers_shapes(compile_for_any_alignment(module, compile_module))
 
 
@@ -99,6 +106,10 @@ def local_target() -> Target:
 
 def problem_functions(module: ir.Module) -> list[ir.OpView]:
     return [op for op in module.body if is_problem(op)]
+
+
+def lacks_target(module: ir.Module) -> bool:
+    return any(TARGET not in function.attributes for function in problem_functions(module))
 
 
 def default_target(module: ir.Module, target: Target) -> None:

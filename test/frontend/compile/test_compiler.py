@@ -7,6 +7,8 @@ from support.traced import mlir_of
 
 import gemmc
 from gemmc.dialect.context import create_context
+from gemmc.dialect.hardware.targets import TARGETS
+from gemmc.frontend.compile import compiler
 
 
 def test_a_module_compiles_unchanged_to_a_kernel_for_any_shape():
@@ -22,6 +24,12 @@ def test_a_module_compiles_unchanged_to_a_kernel_for_any_shape():
         np.testing.assert_array_equal(kernel(a, b), a.astype(np.float32) @ b)
 
 
+def test_text_that_only_mentions_a_target_gets_the_default(monkeypatch):
+    monkeypatch.setattr(compiler, "local_target", lambda: TARGETS["sm_86"])
+    with pytest.raises(gemmc.Error, match="which sm_86 cannot run"):
+        gemmc.compile(f"// It has no gemm.target.\n{PRODUCT}", config={"schedule": "pingpong"})
+
+
 def test_a_packed_argument_is_any_integer_array():
     a, b = integers(-8, 8, 5, 64), integers(-8, 8, 8, 64)
     text = mlir_of(lambda a, b: gemmc.unpack(a, "i4") @ gemmc.unpack(b, "i4").T, pack(a), pack(b))
@@ -29,7 +37,9 @@ def test_a_packed_argument_is_any_integer_array():
     np.testing.assert_array_equal(found, a @ b.T)
 
 
-def test_the_function_names_its_target_and_stated_alignments_need_one_variant():
+def test_the_function_names_its_target_and_stated_alignments_need_one_variant(monkeypatch):
+    """Asking for a GPU's target could start its check."""
+    monkeypatch.delattr(compiler, "local_target")
     text = PRODUCT.replace(
         "(%a: tensor<?x?xf16>, %b: tensor<?x?xf16>) -> tensor<?x?xf32> {",
         "(%a: tensor<?x?xf16> {gemm.align = 16}, %b: tensor<?x?xf16> {gemm.align = 16})"
