@@ -23,6 +23,9 @@ Rule = Callable[[Callable[[Node], Any]], Any]
 
 _RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
 _TYPE_NAMES = {f"torch.{row.library_name}": name for name, row in ARRAY_TYPES.items()}
+# Its shape counts bytes, and a kernel takes it as those.
+PACKED_FP4 = torch.float4_e2m1fn_x2
+_TYPE_NAMES[str(PACKED_FP4)] = "e2m1"
 
 
 class Refusal(Exception):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from gemmc.dialect.hardware.layouts import BRICK_BYTES, WORD_BYTES
 from gemmc.dialect.rules.graph import MATMUL
 from gemmc.dialect.rules.operands import check_operand_types
 from gemmc.dialect.rules.violations import Violation
@@ -18,13 +19,16 @@ from gemmc.frontend.torch_backend.casts import HALF_TYPES, converter
 from gemmc.frontend.torch_backend.linear_op import LINEAR
 from gemmc.frontend.torch_backend.nodes import Refusal, Rule, aten, example, packet, type_name
 from gemmc.frontend.tracing.functions import where
-from gemmc.frontend.tracing.matmul_functions import matmul, scale
+from gemmc.frontend.tracing.matmul_functions import matmul, scale, unpack
 from gemmc.frontend.tracing.shape_functions import split
 from gemmc.frontend.weights.layer import Form, layer
 from gemmc.runtime.devices.architectures import model_of
 from gemmc.runtime.devices.default_target import target_for
+from gemmc.runtime.dtypes import DTYPES
 
 _SCALE_BLOCK = 128
+# The MX formats and NVFP4, by the type of their scales.
+_SWIZZLED_BLOCKS = {"e8m0": 32, "e4m3": 16}
 
 
 def is_product(node: Node) -> bool:
@@ -113,6 +117,8 @@ def _scaled(node: Node, arguments: dict[str, Any]) -> Rule:
         raise Refusal("what scale_result does differs between PyTorch's versions")
     (lhs, rhs), bias = factors(node), arguments["bias"]
     lhs_scales, rhs_scales = arguments["scale_a"], arguments["scale_b"]
+    if type_name(lhs_scales) in _SWIZZLED_BLOCKS:
+        return _block_scaled(node, arguments)
     size = _SCALE_BLOCK
     lhs_block = _block(lhs, lhs_scales, (1, None), (1, size), (size, size))
     rhs_block = _block(rhs, rhs_scales, (None, 1), (size, 1), (size, size))
@@ -131,11 +137,31 @@ def _scaled(node: Node, arguments: dict[str, Any]) -> Rule:
     return evaluate
 
 
+def _block_scaled(node: Node, arguments: dict[str, Any]) -> Rule:
+    (lhs, rhs), bias = factors(node), arguments["bias"]
+    length, size = example(lhs).shape[-1], _SWIZZLED_BLOCKS[type_name(arguments["scale_a"])]
+    if not isinstance(length, int) or not length:
+        raise Refusal("the order of its scales depends on K, which is symbolic or 0")
+    bricks = -(-length * DTYPES[type_name(lhs)].per_byte // (size * WORD_BYTES))
+
+    def evaluate(traced: Callable[[Node], Any]) -> Any:
+        def scaled(x: Node, rows: Any, scales: Node) -> Any:
+            values = unpack(rows, "e2m1") if type_name(x) == "e2m1" else rows
+            stored = traced(scales).reshape(-1, bricks * BRICK_BYTES)
+            return scale(values, stored, (1, size), swizzled=True)
+
+        a = scaled(lhs, traced(lhs), arguments["scale_a"])
+        result = matmul(a, scaled(rhs, traced(rhs).T, arguments["scale_b"]).T)
+        return result if bias is None else result + traced(bias)
+
+    return evaluate
+
+
 def _block(operand: Node, scales: Node, *blocks: tuple[Any, Any]) -> tuple[Any, Any] | None:
     """The block that each scale covers, or None if there is one scale."""
     shape, found = example(operand).shape, example(scales).shape
-    if type_name(scales) != "f32":
-        raise Refusal(f"its scales are {type_name(scales)} in cuBLAS's own order, not f32")
+    if type_name(operand) == "e2m1" or type_name(scales) != "f32":
+        raise Refusal(f"it has {type_name(scales)} scales on {type_name(operand)}")
     if len(found) <= 2 and all(nodes.equal(extent, 1) for extent in found):
         return None
     for block in blocks:

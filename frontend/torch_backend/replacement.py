@@ -7,6 +7,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
 from torch._inductor import config
 from torch.fx import Node, map_arg
 
@@ -63,7 +64,7 @@ class Replacement:
 
     def _trace(self) -> str:
         """Traces and checks the program: an error at its first call would come too late."""
-        tensors = [(example(read.node).dtype, self._shape(read)) for read in self._inputs]
+        tensors = [(_stored_type(read.node), self._shape(read)) for read in self._inputs]
         forms = [Placeholder(dtype_of(dtype).name, len(shape)) for dtype, shape in tensors]
         graph = Trace(self._evaluate, forms, ()).graph()
         options = {"tune": True} if config.max_autotune or config.max_autotune_gemm else {}
@@ -102,6 +103,8 @@ class Replacement:
 
     def _argument(self, read: Input) -> Node:
         _move_before(read.node, self._product)
+        if (dtype := _stored_type(read.node)) != example(read.node).dtype:
+            return self._call(aten.view.dtype, read.node, dtype)
         shape = self._shape(read)
         if read.spans is None or nodes.same_shape(example(read.node).shape, shape):
             return read.node
@@ -124,6 +127,10 @@ class Replacement:
             node.meta["val"] = target(*map_arg(args, example))
         node.meta["stack_trace"] = self._product.meta.get("stack_trace")
         return node
+
+
+def _stored_type(node: Node) -> Any:
+    return torch.uint8 if example(node).dtype == nodes.PACKED_FP4 else example(node).dtype
 
 
 def _spanning(frame: Sequence[Any], spans: Sequence[bool]) -> Sequence[Any]:

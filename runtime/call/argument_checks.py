@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -220,7 +221,11 @@ class Checker:
         largest_result = max(elements[len(inputs) :])
         if largest_result == 0:
             return 0
-        work = math.prod(max(values[name], 1) for name in self.conditions.extents.values())
+        # An array that is only read reshaped has extents of its own, which are not the product's.
+        uses = Counter(extent for array in self._arrays for extent in array.shape)
+        apart = {e for x in inputs if all(uses[e] == 1 for e in x.shape) for e in x.shape}
+        extents = self.conditions.extents.items()
+        work = math.prod(max(values[value], 1) for name, value in extents if name not in apart)
         if any(extent.isdigit() and extent != "1" for array in inputs for extent in array.shape):
             # Fixed extents have no name to count once, but MK * KN * MN is the square of MNK.
             operands = sorted(elements[: len(inputs)])[-2:]

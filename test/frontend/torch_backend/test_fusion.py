@@ -6,6 +6,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from support.arrays.quantized import E2M1, dequantized, integers, pack, powers_of_two  # noqa: E402
 from support.arrays.tensors import assert_close, randn  # noqa: E402
 from torch._inductor.decomposition import select_decomp_table  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
@@ -308,6 +309,26 @@ def test_a_product_with_scales_in_blocks(fuse):
         return torch._scaled_mm(a, b.T, s.T, t.T, out_dtype=torch.bfloat16)
 
     assert fuse(function, a, b, s, t, expected=expected).kept == []
+
+
+@pytest.mark.parametrize("name", ["mxfp8", "mxfp4", "nvfp4"])
+def test_block_scales_in_pytorchs_own_order(fuse, name):
+    to_blocked = pytest.importorskip("torchao.prototype.mx_formats.utils").to_blocked
+    size, scale_type = (16, FP8) if name == "nvfp4" else (32, torch.float8_e8m0fnu)
+    arguments, values = [], []
+    for rows in (150, 272):
+        codes, scales = integers(0, 16, rows, 160), powers_of_two(rows, 160 // size)
+        values.append(torch.tensor(dequantized(E2M1[codes], scales, (1, size))))
+        packed = torch.tensor(pack(codes)).view(torch.float4_e2m1fn_x2)
+        stored = torch.tensor(E2M1[codes]).to(FP8) if name == "mxfp8" else packed
+        arguments += [stored, to_blocked(torch.tensor(scales).to(scale_type))]
+    bias = randn(272)
+    expected = (values[0] @ values[1].T + bias).relu().bfloat16()
+
+    def function(a, s, b, t, bias):
+        return torch._scaled_mm(a, b.T, s, t, bias, out_dtype=torch.bfloat16).relu()
+
+    assert fuse(function, *arguments, bias, expected=expected).kept == []
 
 
 def test_a_product_that_no_kernel_takes_is_left_with_the_reason():

@@ -127,6 +127,30 @@ def test_parts_and_groups_need_not_start_on_a_brick(function, shape, target):
         assert_equal(jitted.reference(*arguments), wanted)
 
 
+def test_flat_scales_that_torchao_has_swizzled():
+    """The simulator must not take their lengths for sizes of the product, either."""
+    torch = pytest.importorskip("torch")
+    to_blocked = pytest.importorskip("torchao.prototype.mx_formats.utils").to_blocked
+
+    def function(x, s, w, t):
+        x, w = (
+            gemmc.scale(each, flat.reshape(-1, 1024), (1, 32), swizzled=True)
+            for each, flat in ((x, s), (w, t))
+        )
+        return x @ w.T
+
+    arguments, values = [], []
+    for rows in (150, 136):
+        elements, scales = small_integers(rows, 160), powers_of_two(rows, 5)
+        values.append(dequantized(elements, scales, (1, 32)))
+        codes = scales.astype(float8_e8m0fnu).view(np.uint8)
+        flat = to_blocked(torch.tensor(codes)).numpy()
+        np.testing.assert_array_equal(swizzled(codes).ravel(), flat)
+        arguments += [converted(elements, "e4m3"), flat.view(float8_e8m0fnu)]
+    jitted = gemmc.jit(function, target="sm_100a", config={"tile": (128, 128, 128)})
+    assert_equal(jitted(*arguments), values[0] @ values[1].T)
+
+
 @pytest.mark.parametrize(
     ("shape", "dtype", "options", "message"),
     [
