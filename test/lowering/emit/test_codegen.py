@@ -295,7 +295,11 @@ def test_splits_groups_gates_and_quantised_weights_assemble_cleanly(kind):
 
 
 def sass_of(assembly, folder):
-    if not (nvdisasm := find_nvidia_binary_utility("nvdisasm") or shutil.which("nvdisasm")):
+    """Triton's wheel has an `nvdisasm` too."""
+    triton = importlib.util.find_spec("triton")
+    tools = triton and Path(triton.origin).parent / "backends/nvidia/bin"
+    nvdisasm = find_nvidia_binary_utility("nvdisasm") or shutil.which("nvdisasm", path=tools)
+    if not nvdisasm:
         pytest.skip("nvdisasm is not installed")
     (cubin := folder / "kernel.cubin").write_bytes(assembly.cubin)
     return subprocess.check_output([nvdisasm, "--print-code", cubin], text=True, timeout=120)

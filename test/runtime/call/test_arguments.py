@@ -139,7 +139,7 @@ def test_a_bad_launch_is_refused_when_the_kernel_is_made(change, message):
         *(([(name, "1")], "cannot be defined") for name in ("arg0", "min", "if", "repeat", "a b")),
         ([("a", "1"), ("a", "2")], "'a' cannot be defined"),
         ([("a", "b"), ("b", "2")], "b is not an integer that it may name"),
-        ([(f"a{i}", "1") for i in range(33)], "over 32 definitions"),
+        ([(f"a{i}", "1") for i in range(257)], "over 256 definitions"),
     ],
 )
 def test_a_bad_definition_is_refused_when_the_kernel_is_made(definitions, message):
