@@ -96,15 +96,15 @@ class Decoder:
         self.members = lambda warp, lanes: int(read(warp)[lowest(lanes)])
 
     def register(self, operand: Operand) -> Register | None:
-        found = self.names.get(operand) if isinstance(operand, str) else None
+        found = self.names.find(operand) if isinstance(operand, str) else None
         return found if isinstance(found, Register) else None
 
     def variable(self, name: str) -> Variable | None:
-        found = self.names.get(name)
+        found = self.names.find(name)
         return found if isinstance(found, Variable) else None
 
     def target(self, operand: Operand) -> Target:
-        found = self.names.get(self.text(operand))
+        found = self.names.find(self.text(operand))
         if not isinstance(found, Target):
             raise Fault(f"unknown label `{operand}`")
         return found

@@ -1,6 +1,5 @@
 """Lays a kernel out as one list of steps, with its calls inlined and its variables placed."""
 
-from collections import ChainMap
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -74,7 +73,7 @@ def link(source: Source, entry: Function, variables: dict[str, Variable]) -> Lin
 class _Linker:
     def __init__(self, source: Source) -> None:
         self._source = source
-        self._module: Names = ChainMap()
+        self._module = Names()
         self._instructions: list[tuple[Instruction, Names]] = []
         self._register_sizes: list[int] = []
         self._local = _Segment()
@@ -83,7 +82,7 @@ class _Linker:
     def link(self, entry: Function, variables: dict[str, Variable]) -> LinkedKernel:
         self._module.update(variables)
         self._module[CARRY] = self._new_register(4)
-        names = self._module.new_child()
+        names = Names(self._module)
         segment = _Segment()
         parameters = [segment.place(parameter) for parameter in entry.parameters]
         for parameter, place in zip(entry.parameters, parameters, strict=True):
@@ -126,7 +125,7 @@ class _Linker:
                 raise SimulationError(f"`{name}` is .{declaration.space} inside a function")
 
     def _lay_out(self, scope: Scope, outer: Names, callers: tuple[str, ...]) -> None:
-        names = outer.new_child()
+        names = Names(outer)
         for statement in scope.statements:
             if isinstance(statement, Declaration):
                 self._declare(statement, names)
@@ -150,14 +149,15 @@ class _Linker:
             raise SimulationError(f"{call}: `{name}` is recursive or not defined in this module")
         formals = [formal.names[0] for formal in callee.results + callee.parameters]
         actuals = [item for items in call.operands if isinstance(items, list) for item in items]
-        if len(formals) != len(actuals) or not all(actual in names for actual in actuals):
+        declared = [found for actual in actuals if (found := names.find(actual)) is not None]
+        if not len(formals) == len(actuals) == len(declared):
             raise SimulationError(f"{call}: expected {len(formals)} declared parameters")
         end = Target()
-        inner = self._module.new_child({_RETURN: end})
-        inner.update(zip(formals, (names[actual] for actual in actuals), strict=True))
+        inner = Names(self._module, {_RETURN: end})
+        inner.update(zip(formals, declared, strict=True))
         if call.guard:
             opposite = call.guard[1:] if call.guard[0] == "!" else f"!{call.guard}"
             skip = replace(call, guard=opposite, opcode="bra", operands=[_RETURN])
-            self._instructions.append((skip, names.new_child({_RETURN: end})))
+            self._instructions.append((skip, Names(names, {_RETURN: end})))
         self._lay_out(callee.body, inner, (*callers, name))
         end.index = len(self._instructions)

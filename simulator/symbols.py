@@ -1,7 +1,6 @@
 """What the names in a kernel stand for, and the types and literals of PTX."""
 
 import struct
-from collections import ChainMap
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -50,7 +49,17 @@ class Target:
     table: list[str] = field(default_factory=list)  # Of a `.branchtargets` list.
 
 
-Names = ChainMap[str, Register | Variable | Target]
+class Names(dict[str, Register | Variable | Target]):
+    """A scope. It is several times faster than a `ChainMap`, and every operand asks it."""
+
+    def __init__(self, outer: "Names | None" = None, own: dict[str, Target] | None = None) -> None:
+        super().__init__(own or {})
+        self._outer = outer
+
+    def find(self, name: str) -> Register | Variable | Target | None:
+        found = self.get(name)
+        return self._outer.find(name) if found is None and self._outer is not None else found
+
 
 CARRY = "%carry"  # The implicit flag of add.cc and its kin, kept as a register.
 

@@ -1,5 +1,6 @@
 """Decides where kernels run and how many, and keeps the tests out of the user's cache."""
 
+import gc
 import os
 import re
 
@@ -30,6 +31,12 @@ def pytest_collection_modifyitems(config, items):
         if marker not in config.getoption("markexpr"):
             config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker(marker)])
             items[:] = [item for item in items if not item.get_closest_marker(marker)]
+
+
+def pytest_collection_finish():
+    # A simulated kernel is 100,000 closures, and each full collection would walk PyTorch too.
+    gc.freeze()
+    gc.set_threshold(200_000, 5, 5)
 
 
 def pytest_runtest_setup(item):
