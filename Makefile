@@ -14,7 +14,7 @@ demo: setup
 
 test: setup
 	$(BIN)/lit --succinct --verbose test
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto --dist worksteal
 
 test-gpu: setup
 	$(BIN)/pytest --gpu

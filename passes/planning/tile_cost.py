@@ -13,7 +13,14 @@ from typing import Any, NamedTuple
 
 from gemmc.dialect.hardware.atoms import SHARED, A, B
 from gemmc.dialect.hardware.copy_kinds import PLAIN
-from gemmc.dialect.hardware.layouts import CELL_BYTES, COLUMN, LINE_BYTES, ROW, RegisterLayout
+from gemmc.dialect.hardware.layouts import (
+    CELL_BYTES,
+    COLUMN,
+    LINE_BYTES,
+    ROW,
+    WORD_BYTES,
+    RegisterLayout,
+)
 from gemmc.dialect.hardware.targets import WARP_SIZE
 from gemmc.dialect.plan.workload import WHOLE, Access, M, N, Reshape
 from gemmc.passes.planning.candidate import Candidate
@@ -24,6 +31,8 @@ from gemmc.runtime.dtypes import DTYPES
 # The factor on the cost of what is only a last resort, such as a kernel that spills.
 AVOIDED = 100
 WARP_SCHEDULERS, WIDEST_MMA = 4, 256
+# With more scales to gather for a k-tile, one at a time, ptxas spilled.
+_MOST_GATHERED = 288
 _OF_A_CTA = attrgetter("atom", "tile", "warps", "stages", "schedule", "split_k", "swap_ab")
 
 
@@ -101,7 +110,7 @@ def _cta_cost(candidate: Candidate) -> dict[str, Any]:
     m_rows, n_rows = (size / layout.swizzle for size, layout in operands)
     m_bytes, n_bytes = (size * (LINE_BYTES / layout.swizzle) ** 0.5 for size, layout in operands)
     ctas, spare = candidate.resident_ctas(), _spare_in_loop(candidate)
-    penalty = AVOIDED if spare < 0 or candidate.stageable_scales != candidate.staged_scales else 1
+    penalty = AVOIDED if spare < 0 or not _scales_fit(candidate) else 1
     k_tile = _k_tile_cycles(candidate, 1)
     return {
         "k": config.tile[2],
@@ -145,9 +154,16 @@ def _spare_in_loop(candidate: Candidate) -> float:
             extra += candidate.operand_elements(side, recipe.slice) * (1 + path.access.has_zeros)
     if candidate.schedule.specialized and candidate.scale_loads and not candidate.stageable_scales:
         # The consumers keep the scales' addresses, in the registers that the producer saves.
-        extra += 8
+        extra += 8 + sum(load.repeats for load in candidate.scale_loads if load.is_zeros)
     extra += candidate.scale_registers * (depth // recipe.span - 1)
     return candidate.available_registers - candidate.needed_registers - extra
+
+
+def _scales_fit(candidate: Candidate) -> bool:
+    """Whether they pass through the pipeline, and the producer has registers to gather them."""
+    gathered = (load for load in candidate.staged_scales if load.width == WORD_BYTES)
+    words = sum(load.bytes * load.repeats for load in gathered) // WORD_BYTES
+    return candidate.stageable_scales == candidate.staged_scales and words <= _MOST_GATHERED
 
 
 def _splitk_fits(candidate: Candidate, spare: float) -> bool:

@@ -21,6 +21,8 @@ from gemmc.tools.calibrate import fitting, main, timings
 from gemmc.tools.calibrate.kinds import KINDS
 from gemmc.tools.calibrate.layers import DENSE, Layer
 from gemmc.tools.calibrate.sampling import plan_trials
+from gemmc.tools.profile.cli.options import parse_options
+from gemmc.tools.profile.worker import DeviceInfo
 
 LINEAR = KINDS["linear"]
 ADA = TARGETS["sm_89"].on(replace(TARGETS["sm_89"].card, name="L40S (sm_89)", sms=142))
@@ -34,7 +36,7 @@ def own_folder(tmp_path, monkeypatch):
     correction._correction_for.cache_clear()
 
 
-def profile(flags, module="gemmc.tools.profile.main"):
+def profile(flags, module):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT / "test"), *sys.path])}
     command = [sys.executable, "-m", module, *flags.split()]
     return subprocess.run(command, capture_output=True, text=True, timeout=300, env=environment)
@@ -131,23 +133,25 @@ def test_a_layer_is_held_out_in_both_orientations():
 
 
 def test_it_needs_a_gpu_and_takes_no_sweep():
-    assert "needs a GPU" in error_of(profile("--calibrate")) or not gpu_unavailable_reason()
-    assert "cannot take --m" in error_of(profile("--calibrate --m=16"))
-    assert "add --calibrate" in error_of(profile("--calibration-seconds=5"))
+    with pytest.raises(Error, match="needs a GPU"):
+        main.calibrate(DeviceInfo("the simulator", "sm_90a"), None, 1, 0)
+    with pytest.raises(Error, match="cannot take --m"):
+        parse_options(["--calibrate", "--m=16"])
+    with pytest.raises(Error, match="add --calibrate"):
+        parse_options(["--calibration-seconds=5"])
 
 
-def test_runs_on_a_fake_gpu_add_up(tmp_path, monkeypatch):
+def test_a_run_on_a_fake_gpu_adds_to_the_timings(monkeypatch):
     if not gpu_unavailable_reason():
         pytest.skip("the real driver is here")
     monkeypatch.setenv("GEMMC_DEVICE", "cuda")
-    counts = []
-    for _ in range(2):
-        run = profile("--calibrate --calibration-seconds=1", "support.fake.calibration_gpu")
-        assert "too few" in error_of(run) and "warning" not in run.stderr
-        (path,) = tmp_path.glob("calibration-hopper-*.timings.xz")
-        points = timings.read(path).points
-        counts.append(len(points))
-    assert 0 < counts[0] < counts[1]
+    earlier = timings.Timings("sm_90a", ADA.card, [made_up(1).points[0]._replace(kind="experts")])
+    path = correction.calibration_path("hopper (sm_90)", "sm_90a").with_suffix(".timings.xz")
+    path.write_bytes(earlier.encoded())
+    run = profile("--calibrate --calibration-seconds=1", "support.fake.calibration_gpu")
+    assert "too few" in error_of(run) and "warning" not in run.stderr
+    kept, *points = timings.read(path).points
+    assert kept.sizes == earlier.points[0].sizes
     # The fake takes 2 ms for a launch, and groups have one ahead of the product.
     found = {(p.kind, round(seconds, 6)) for p in points for seconds in p.seconds.values()}
     assert found == {("4-bit weights", 0.002), ("experts", 0.004)}
