@@ -32,7 +32,7 @@ from gemmc.runtime.dtypes import DTYPES
 AVOIDED = 100
 WARP_SCHEDULERS, WIDEST_MMA = 4, 256
 # With more scales to gather for a k-tile, one at a time, ptxas spilled.
-_MOST_GATHERED = 288
+_MOST_GATHERED = 264
 _OF_A_CTA = attrgetter("atom", "tile", "warps", "stages", "schedule", "split_k", "swap_ab")
 
 
@@ -154,7 +154,7 @@ def _spare_in_loop(candidate: Candidate) -> float:
             extra += candidate.operand_elements(side, recipe.slice) * (1 + path.access.has_zeros)
     if candidate.schedule.specialized and candidate.scale_loads and not candidate.stageable_scales:
         # The consumers keep the scales' addresses, in the registers that the producer saves.
-        extra += 8 + sum(load.repeats for load in candidate.scale_loads if load.is_zeros)
+        extra += 8 + sum(4 * load.repeats for load in candidate.scale_loads if load.is_zeros)
     extra += candidate.scale_registers * (depth // recipe.span - 1)
     return candidate.available_registers - candidate.needed_registers - extra
 

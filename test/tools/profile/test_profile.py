@@ -143,28 +143,33 @@ def test_a_group_keeps_to_sm_count_by_a_launch_for_each_wave():
 @pytest.mark.usefixtures("fake_gpu")
 def test_a_search_survives_a_crash_times_cublas_and_is_remembered(tmp_path, monkeypatch):
     pytest.importorskip("matplotlib")
-    monkeypatch.setenv("CRASHING_WIDTH", "16")
     problem = f"{SMALL} --A=f16:column --beta=2 --batch_count=2"
     problem += " --config=schedule=cooperative,swap_ab=false,warps=4x1,cluster=1x1,split_k=1"
+    search = f"{problem} --enable-kernel-performance-search --candidates=4"
+    planned = profile(f"{search} --mode=dry_run", module="support.fake.profiler_gpu")
+    widths = [int(row["cta_n"]) for row in printed_rows(planned)]
+    fastest, crashing = min(widths), max(widths)
+    assert fastest < crashing
+    monkeypatch.setenv("CRASHING_WIDTH", str(crashing))
     run = profile(
-        f"{problem} --enable-kernel-performance-search --candidates=3 --providers=cublas "
+        f"{search} --providers=cublas "
         "--warmup-iterations=0 --profiling-iterations=1 --output=o --plot=p.png",
         module="support.fake.profiler_gpu",
     )
-    assert "1 of 3 rows did not pass" in error_of(run)
+    assert f"{widths.count(crashing)} of 4 rows did not pass" in error_of(run)
     found = {
         (x["Provider"], x["cta_n"], x["Disposition"], x["Runtime"]) for x in rows_in("o.gemm.csv")
     }
     assert found == {
-        ("gemmc", "8", "passed", "8"),
-        ("gemmc", "16", "failed", ""),
+        *(("gemmc", str(width), "passed", str(width)) for width in widths if width != crashing),
+        ("gemmc", str(crashing), "failed", ""),
         ("cuBLAS", "", "passed", "32"),
     }
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
 
     store = json.loads((tmp_path / "tuning.json").read_text())
     (winner,) = store["winners"]
-    assert winner["config"]["tile"][1] == 8
+    assert winner["config"]["tile"][1] == fastest
     winner["config"]["stages"] = 3
     (tmp_path / "tuning.json").write_text(json.dumps(store))
     later = profile(f"{problem} --mode=dry_run --explain", module="support.fake.profiler_gpu")
