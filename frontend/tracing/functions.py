@@ -11,7 +11,6 @@ from gemmc.frontend.tracing import arithmetic
 from gemmc.frontend.tracing.arithmetic import add, float_op, multiply
 from gemmc.frontend.tracing.graph import Value, record
 from gemmc.frontend.tracing.promotion import Operand, is_float, promote
-from gemmc.frontend.tracing.searching import log_of_shifted_sum
 from gemmc.frontend.tracing.tracer import Tracer, apply, as_number, operand_of
 
 Input = Tracer | float
@@ -66,7 +65,7 @@ def exp(x: Input) -> Tracer:
 
 
 def log(x: Input) -> Tracer:
-    return apply("log", lambda v: log_of_shifted_sum(v) or float_op("math.log", v), x)
+    return _math("log", x)
 
 
 def sin(x: Input) -> Tracer:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 from gemmc.dialect.plan.workload import WHOLE
 from gemmc.dialect.rules.graph import IOTA, LONE, REDUCE, Node
 from gemmc.frontend.errors import error_here
@@ -92,18 +90,25 @@ def reduce_axes(kind: str, x: Operand, axis: object, keepdims: object) -> Value:
     return where(compare("<", first, 0), _GREATEST_I32, found)
 
 
-def log_of_shifted_sum(x: Operand) -> Value | None:
-    """`log(x)`, if `x` is `exp(y - y.max(axes, keepdims=True)).sum(axes)`."""
-    if not isinstance(x, Value) or (x.node.op, x.node.detail) != (REDUCE, "sum"):
+def added(a: Operand, b: Operand) -> Value:
+    """A sum. It knows `top + log(exp(y - top).sum(axes))`, where `top` is `y.max(axes)`."""
+    return add(_shifted_logsumexp(a, b) or a, _shifted_logsumexp(b, a) or b)
+
+
+def _shifted_logsumexp(x: Operand, other: Operand) -> Value | None:
+    """`x` from one pass. That rounds at the maximum's size, so the `other` term must be it."""
+    if not isinstance(x, Value) or not isinstance(other, Value) or x.node.op != "math.log":
         return None
-    recorder, block = active_recorder(), x.node.block
-    power = recorder.operand_of(x)
-    if power.node.op != "math.exp" or WHOLE not in block:
+    recorder = active_recorder()
+    total = recorder.operand_of(x)
+    if (total.node.op, total.node.detail) != (REDUCE, "sum") or WHOLE not in total.node.block:
+        return None
+    if (power := recorder.operand_of(total)).node.op != "math.exp":
         return None
     if (shifted := recorder.operand_of(power)).node.op != "arith.subf":
         return None
     y, top = recorder.operand_of(shifted), recorder.nodes[shifted.node.operands[1]]
-    if top != x.node._replace(ndim=y.ndim, operands=(y.number,), detail="max"):
+    maximum = total.node._replace(operands=(y.number,), detail="max")
+    if other.node != maximum or top != maximum._replace(ndim=y.ndim):
         return None
-    reduction = partial(x.node._replace, operands=(y.number,))
-    return subtract(*(recorder.add(reduction(detail=kind)) for kind in ("logsumexp", "max")))
+    return subtract(recorder.add(maximum._replace(detail="logsumexp")), other)

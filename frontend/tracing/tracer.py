@@ -170,7 +170,7 @@ class Tracer(Traced):
         assert isinstance(value, Value)
         return Tracer(record_views.cast_early(value, name).strong(), f'.astype("{name}")')
 
-    __add__, __radd__ = _operator("+", arithmetic.add)
+    __add__, __radd__ = _operator("+", searching.added)
     __sub__, __rsub__ = _operator("-", arithmetic.subtract)
     __mul__, __rmul__ = _operator("*", arithmetic.multiply)
     __truediv__, __rtruediv__ = _operator("/", arithmetic.divide)

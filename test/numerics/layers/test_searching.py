@@ -58,6 +58,16 @@ def test_logsumexp_by_hand_takes_one_pass_too():
     assert "math.exp" not in mlir_of(by_hand(gemmc), x, w)
 
 
+def test_a_log_softmax_by_hand_is_exact_on_a_masked_row():
+    def log_softmax(x, w, mask):
+        shifted = (y := x @ w + mask) - y.max(-1, keepdims=True)
+        return shifted - gemmc.log(gemmc.exp(shifted).sum(-1, keepdims=True))
+
+    mask = np.full((4, 1), -1e30, np.float32)
+    found = gemmc.jit(log_softmax).reference(array(4, 8), array(8, 6), mask)
+    np.testing.assert_allclose(found, -np.log(6), rtol=1e-6)
+
+
 @pytest.mark.parametrize("other", [3, 99])
 def test_an_argmax_by_hand_too(other):
     def by_hand(x, w):
