@@ -182,8 +182,9 @@ class Linkage:
             done = set(range(self._argument_count)).difference(remaining)
             for read, written in itertools.product(sorted(done), call.outputs):
                 own, other = self._values[read], self._values[written]
-                is_alike = (own.dtype, own.shape) == (other.dtype, other.shape)
-                if is_alike and written in results:
+                # Extents of different names may be equal, so a call compares those.
+                is_alike = own.shape is not None and len(own.shape) == len(other.shape or ())
+                if is_alike and own.dtype == other.dtype and written in results:
                     yield read, written - self._argument_count
 
     def _variant(self, variants: Sequence[Variant]) -> Variant:

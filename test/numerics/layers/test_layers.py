@@ -121,6 +121,13 @@ def test_numbers_copies_and_results_in_place():
         f(x, w, residual, 0.5, -1, array(3), out=(strided, residual))
 
 
+def test_a_result_may_replace_the_first_operand():
+    f = gemmc.jit(lambda x, v, w: ((x @ v).astype("f16") @ w).astype("f16"), target="sm_80")
+    x, w = array(6, 16), np.eye(16, dtype=np.float16)[::-1].copy()
+    wanted = 2 * x
+    np.testing.assert_array_equal(f(x, w, 2 * w, out=x), wanted)
+
+
 def test_a_result_may_not_replace_what_a_later_kernel_reads():
     @gemmc.jit(target="sm_80")
     def f(x, w, c):
