@@ -18,7 +18,7 @@ from cuda.pathfinder import find_nvidia_binary_utility
 from mlir import ir
 from support.arrays.checkpoints import checkpoint
 from support.guarded import Blank
-from support.ir.problems import PROBLEMS, STRUCTURED
+from support.ir.problems import PROBLEMS, SQUARED_OPERAND, STRUCTURED
 from support.products import Scaling, product
 
 import gemmc
@@ -58,8 +58,9 @@ ROUND_TRIPS = [
     ("gated_groups", "sm_90a", {"tile": (64, 16, 64), "schedule": "cooperative", "split_k": 2}),
     ("straddled_groups", "sm_90a", {"tile": (64, 16, 64), "schedule": "pingpong"}),
     ("plain", "sm_100a", {"tile": (128, 32, 64), "cluster": (2, 1)}),
+    ("squared_operand", "sm_80", {"tile": (16, 32, 32), "stages": 2}),
 ]
-TEXTS = PROBLEMS | STRUCTURED
+TEXTS = PROBLEMS | STRUCTURED | {"squared_operand": SQUARED_OPERAND}
 # Epilogues that change the shape, with their operands' type.
 RESHAPING = {
     "window": ("i8", lambda x: gemmc.maximum(x[0::2, 0::2] + x[1::2, 1::2], x[0::2, 1::2])),
@@ -87,13 +88,14 @@ def parsed(text):
 
 def configured(name, target, m=LARGE, preset=None):
     module = parsed(TEXTS[name])
-    configure(module, target=target, sizes={"m": m}, preset=preset)
+    configure(module, target=target, sizes=m and {"m": m}, preset=preset)
     return module
 
 
 def levels(name, target, preset):
     """The text before any pass and after each, and the module after the last."""
-    module = configured(name, target, preset=preset)
+    # Giving sizes cuts a function into its kernels, ahead of the pass.
+    module = configured(name, target, None if name == "squared_operand" else LARGE, preset)
     texts = [str(module)]
     for pass_type in PIPELINE:
         pass_type().run(module.operation)

@@ -111,6 +111,14 @@ func.func @f(%a: !h, %b: !h) -> tensor<?xf32> {
   return %y : tensor<?xf32>
 }
 """
+SQUARED_OPERAND = """
+!h = tensor<?x?xf16>
+func.func @f(%a: !h, %b: !h) -> tensor<?x?xf32> {
+  %squares = arith.mulf %a, %a : !h
+  %x = "gemm.matmul"(%squares, %b) : (!h, !h) -> tensor<?x?xf32>
+  return %x : tensor<?x?xf32>
+}
+"""
 GATED_GROUPS = """
 !f = tensor<?x?xf32>
 func.func @f(%x: tensor<?x?xf16>, %w: tensor<?x?x?xf16>, %ends: tensor<?xi32>) -> !f {
