@@ -220,7 +220,8 @@ class _Cutter:
         self._links = {link for array in arrays for link in array.links}
         self._chains = _chains(nodes, needed)
         # What must reach memory, and what has.
-        self._wanted = {*flow.results, *self.loaded, *sharing(aliases)}
+        copies = (number for number in needed if nodes[number].op == COPY)
+        self._wanted = {*flow.results, *self.loaded, *sharing(aliases), *copies}
         self._stored = {number for number in needed if nodes[number].op == ARGUMENT}
         self._put_off: set[int] = set()
         self._live: list[int] = []

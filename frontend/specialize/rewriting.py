@@ -21,7 +21,7 @@ from gemmc.dialect.rules.graph import (
 )
 from gemmc.dialect.rules.views import share_memory
 from gemmc.frontend.errors import Site
-from gemmc.frontend.specialize.shape_inference import Shape
+from gemmc.frontend.specialize.shape_inference import Shape, infer_shapes
 from gemmc.frontend.tracing.graph import Graph
 from gemmc.runtime.format.aliases import CONCAT, RANGE, REFOLD, VIEWS
 
@@ -58,7 +58,13 @@ def with_views_settled(graph: Graph, shapes: Sequence[Shape]) -> Graph:
     if not any(node.op in VIEWS for node in graph.nodes):
         return graph
     nodes = (_keeping_rows(node, shapes) for node in graph.nodes)
+    arguments = {
+        int(node.detail): shape
+        for node, shape in zip(graph.nodes, shapes, strict=True)
+        if node.op == ARGUMENT
+    }
     graph = _by_parts(replace(graph, nodes=tuple(nodes)), shapes)
+    graph = _with_dense_columns(graph, infer_shapes(graph, arguments))
     _, copies = share_memory(graph.nodes, graph.results)
     # Each goes to a place of its own, so no two are one.
     return with_copies(graph, {copy[:2]: (0, (at,)) for at, copy in enumerate(copies)})
@@ -80,6 +86,22 @@ def with_copies(graph: Graph, copies: Mapping[Edge, tuple[int, tuple[int, ...]]]
     for number, node in enumerate(graph.nodes):
         builder.numbers.append(builder.add(node, across(number, node.operands), number))
     return builder.finish(across(None, graph.results))
+
+
+def _with_dense_columns(graph: Graph, shapes: Sequence[Shape]) -> Graph:
+    """Copies a range of one column, since a kernel that broadcasts it takes it as a vector."""
+    nodes = graph.nodes
+
+    def is_column(number: int) -> bool:
+        node, shape = nodes[number], shapes[number]
+        is_last = node.op == RANGE and node.detail == node.ndim - 1
+        return is_last and shape[-1] == 1 and node.ndim > 1
+
+    users = (user for user, node in enumerate(nodes) if node.op != CONCAT)
+    edges = (
+        (user, at) for user in users for at, x in enumerate(nodes[user].operands) if is_column(x)
+    )
+    return with_copies(graph, dict.fromkeys(edges, (0, ())))
 
 
 def _keeping_rows(node: Node, shapes: Sequence[Shape]) -> Node:

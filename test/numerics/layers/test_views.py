@@ -96,6 +96,13 @@ def test_a_new_axis_of_totals_is_no_view():
     assert isinstance(specialization_of(normed, array(6, 16), array(16, 8)), Specialization)
 
 
+def test_one_column_is_broadcast():
+    def mixed(x, w, weights):
+        return (y := x @ w) * weights[:, 2:3] + y[:, -1:]
+
+    assert_like_numpy(mixed, array(6, 16), array(16, 8), array(6, 4))
+
+
 def test_a_narrowing_cast_goes_before_a_reshape():
     form = specialization_of(lambda x: (x @ x).unflatten(1, (2, -1)).astype("f16"), array(8, 8))
     assert len(form.kernels) == 1
