@@ -165,7 +165,8 @@ class Jitted(Dispatcher):
     ) -> Kernel:
         """The kernel for arguments like these, tuned for their sizes. It reads no data."""
         call = self._trace(*self._binder.bind(args, kwargs), listed(out), needs_data=False)
-        form = self._specialize(call)
+        # It may meet other sizes, at which a kernel that saves time here costs it or is refused.
+        form = self._specialize(call, False)
         require_direct(form.binding)
         return self._kernel_for(call, form, target, None)
 

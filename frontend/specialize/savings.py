@@ -11,7 +11,9 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from gemmc.dialect.plan.workload import WHOLE
+from gemmc.dialect.plan.workload import WHOLE, longest_i32_sum
+from gemmc.dialect.rules.cuts import REPACKED, Cuts
+from gemmc.dialect.rules.epilogue import grouped_lines
 from gemmc.dialect.rules.graph import ARGUMENT, MATMUL, REDUCE, UNPACK, Node, ancestors
 from gemmc.dialect.rules.stored_arrays import StoredArray, stored_arrays
 from gemmc.frontend.specialize.rewriting import Edge, with_copies
@@ -28,6 +30,8 @@ _COPY_COST = 1024
 _PLAIN_LOADS, _GATHERS = 8, 1
 # With fewer rows, a product takes as long as reading its other operand does.
 _LEAST_ROWS = 128
+# A larger array is not copied or stored, as the call may have no memory to spare for it.
+_MOST_BYTES = 1 << 30
 
 
 class _Product(NamedTuple):
@@ -42,21 +46,42 @@ def is_column_major(view: ArrayView) -> bool:
     return view.strides[-2] == 1 and view.strides[-1] != 1 and view.shape[-1] > 1
 
 
-def gains_by_storing(graph: Graph, shapes: Sequence[Shape]) -> bool:
-    """Whether a function of one kernel had better store its product than compute it twice.
+def may_cut(graph: Graph, shapes: Sequence[Shape], cuts: Cuts) -> bool:
+    """Whether a function of one kernel may run as these, which a repack alone can bring about.
 
-    A product that is larger than every result is not stored: its size would come as a surprise.
+    Gates stay together, since a result may replace an array that they all read.
     """
+    others = [each for each in cuts.segments if each.reason != REPACKED]
+    products = [each for each in others if each.swept is None]
+    return len(products) == 1 and (others == products or _may_store(graph, shapes))
+
+
+def _may_store(graph: Graph, shapes: Sequence[Shape]) -> bool:
+    """Whether a function of one kernel keeps its meaning and its scale if its product is stored.
+
+    One that is larger than every result would come as a surprise, an i32 in memory may wrap, and
+    no other kernel knows which rows lie past the last group.
+    """
+    nodes = graph.nodes
+    number = next(n for n in ancestors(nodes, graph.results) if nodes[n].op == MATMUL)
+    rows, columns, depth = _sizes(nodes[number], shapes[number], shapes)
+    return (
+        max(math.prod(shapes[result]) for result in graph.results) >= math.prod(shapes[number])
+        and rows * columns * DTYPES[nodes[number].dtype].bytes <= _MOST_BYTES
+        and (nodes[number].dtype != "i32" or depth <= longest_i32_sum("u8", "u8"))
+        and grouped_lines(nodes, number) is None
+    )
+
+
+def gains_by_storing(graph: Graph, shapes: Sequence[Shape]) -> bool:
+    """Whether a function of one kernel had better store its product than compute it twice."""
     nodes, needed = graph.nodes, ancestors(graph.nodes, graph.results)
     if not any(nodes[n].op == REDUCE and WHOLE in nodes[n].block for n in needed):
         return False
     number = next(number for number in needed if nodes[number].op == MATMUL)
     rows, columns, depth = _sizes(nodes[number], shapes[number], shapes)
-    return (
-        max(math.prod(shapes[result]) for result in graph.results) >= math.prod(shapes[number])
-        and max(rows, _LEAST_ROWS) * columns * depth >= _LEAST_WORK
-        and depth >= min(_COPY_COST, 4 * rows)
-    )
+    is_large = max(rows, _LEAST_ROWS) * columns * depth >= _LEAST_WORK
+    return is_large and depth >= min(_COPY_COST, 4 * rows)
 
 
 def with_repacks(graph: Graph, shapes: Sequence[Shape], views: Mapping[int, ArrayView]) -> Graph:
@@ -87,10 +112,13 @@ def _repacks(
             continue
         operands = (each for each in stored_arrays(nodes, number) if each.role == "operand")
         reuses = columns, rows // math.prod(rhs[:-2])
+        counts = rows * depth, math.prod(rhs)
         for side, (array, reuse) in enumerate(zip(operands, reuses, strict=True)):
             node = nodes[array.node]
             is_packed = any(nodes[link].op == UNPACK for link in array.links)
             if node.op != ARGUMENT or node.ndim < 2 or is_packed:
+                continue
+            if counts[side] * DTYPES[node.dtype].bytes > _MOST_BYTES:
                 continue
             if reuse * _delay(view := views[int(node.detail)], array) >= _COPY_COST:
                 order = is_column_major(view) if array.column_major is None else array.column_major

@@ -24,7 +24,12 @@ from gemmc.frontend.specialize.axis_labelling import ROWS
 from gemmc.frontend.specialize.binding import Binding, Source, encodings_of, place_alone
 from gemmc.frontend.specialize.placement import Placement, row_major
 from gemmc.frontend.specialize.rewriting import with_views_settled
-from gemmc.frontend.specialize.savings import gains_by_storing, is_column_major, with_repacks
+from gemmc.frontend.specialize.savings import (
+    gains_by_storing,
+    is_column_major,
+    may_cut,
+    with_repacks,
+)
 from gemmc.frontend.specialize.shape_inference import Shape, infer_shapes
 from gemmc.frontend.specialize.specialization import Specialization, check_outs, specialize
 from gemmc.frontend.tracing.arguments import Argument, Number, Static
@@ -104,7 +109,8 @@ def specialize_function(
         if repacked is not graph or (is_one and gains_by_storing(graph, flow.shapes)):
             with suppress(Error):  # Such as too many kernels.
                 longer = sequence(repacked, _dataflow(repacked, views))
-                return longer if longer.kernels[1:] else needed
+                if longer.kernels[1:] and (not is_one or may_cut(graph, flow.shapes, longer.cuts)):
+                    return longer
     return needed
 
 

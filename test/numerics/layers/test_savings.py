@@ -81,10 +81,46 @@ def test_options_that_fix_the_kernel_keep_it(options, at_any_size):
         ("sm_90a", array(32, 48, dtype=float8_e4m3fn), array(48, 16, dtype=float8_e4m3fn).T),
     ],
 )
-def test_repacked_operands(target, x, w, at_any_size):
+def test_repacked_operands(target, x, w, at_any_size, capsys):
     f = gemmc.jit(linear, target=target)
     np.testing.assert_array_equal(f(x, w), widened(x) @ widened(w).T)
-    assert len(f.compile(x, w).program.variants[0].launches) == 2
+    f.explain(x, w)
+    assert "2 kernels" in capsys.readouterr().out
+
+
+def test_a_compiled_kernel_takes_longer_rows_than_its_example(at_any_size):
+    kernel = gemmc.jit(centred).compile(array(6, 16), array(24, 16), array(6, 24))
+    arrays = array(6, 16), array(72, 16), array(6, 72)
+    np.testing.assert_array_equal(kernel(*arrays), centred(*map(widened, arrays)))
+
+
+def test_no_saving_takes_vast_memory():
+    x, w, c = empty(16384, 1024), empty(32768, 1024), empty(1, 32768)
+    assert sweeps(centred, x[:8192], w, c) and not sweeps(centred, x, w, c)
+    assert sweeps(linear, empty(1024, 32767), empty(32768, 32767)) == {(REPACKED, 0)}
+    # A repack must not have the logits stored.
+    arrays = empty(2048, 1023), empty(4096, 1023), empty(1, 4096)
+    assert not sweeps(lambda x, w, c: centred(x, w, c).sum(-1), *arrays)
+
+
+def test_a_repack_does_not_part_gates():
+    x, w, c = empty(1024, 1023), empty(1024, 1023), empty(1024, 1024)
+    assert sweeps(lambda x, v, w, c: (x @ v.T + c) * (x @ w.T), x, w, w, c)
+    assert not sweeps(lambda x, v, w, c: (x @ v.T + c, x @ w.T * c), x, w, w, c)
+
+
+def test_a_product_over_groups_is_not_stored():
+    def shifted(x, w, ends, c):
+        return gemmc.matmul(x, w, ends=ends).sum(0) + c
+
+    w, ends = empty(2048, 1024).reshape(2, 1024, 1024), np.array([2, 5], np.int32)
+    assert not sweeps(shifted, empty(1024, 1024), w, ends, empty(1024, 1024))
+
+
+@pytest.mark.parametrize("depth", [1024, 40000, 40001])
+def test_an_integer_product_that_could_wrap_is_not_stored(depth):
+    x = empty(512, depth, np.uint8)
+    assert bool(sweeps(lambda x: (y := x @ x.T) / y.max(-1, keepdims=True), x)) == (depth == 1024)
 
 
 def test_a_stored_product_still_works_in_place(at_any_size):
