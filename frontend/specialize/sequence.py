@@ -32,6 +32,7 @@ from gemmc.frontend.specialize.savings import (
 )
 from gemmc.frontend.specialize.shape_inference import Shape, infer_shapes
 from gemmc.frontend.specialize.specialization import Specialization, check_outs, specialize
+from gemmc.frontend.specialize.stored_sums import with_stored_sums_checked
 from gemmc.frontend.tracing.arguments import Argument, Number, Static
 from gemmc.frontend.tracing.graph import Graph
 from gemmc.runtime.arrays import ArrayView
@@ -97,6 +98,7 @@ def specialize_function(
             check_outs(outs, [(graph.nodes[r].dtype, flow.shapes[r]) for r in graph.results])
         with in_python_terms(graph.nodes, graph.sites):
             cuts = cut(flow)
+        graph = with_stored_sums_checked(graph, flow.shapes, cuts)
         return _Sequencer(name, graph, names, arguments, flow.shapes, cuts).run(outs)
 
     flow = _dataflow(graph, views)

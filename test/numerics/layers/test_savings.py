@@ -136,3 +136,18 @@ def test_random_layers_of_unaligned_arrays(seed, at_any_size):
     layer = random_layer(seed, products=1 + seed % 2)
     layer.arguments = [np.pad(x, 1)[(slice(1, -1),) * x.ndim] for x in layer.arguments]
     layer.check(layer.jitted(target="sm_90a")(*layer.arguments))
+
+
+def test_integer_sums_that_pass_between_kernels_never_wrap_unseen():
+    def centred_twice(x, w, v, dtype):
+        y = (x @ w.T).astype(dtype)
+        return ((y - y.max(-1, keepdims=True) // 2) / 2**32).astype("f16") @ v
+
+    function, v = gemmc.jit(centred_twice), np.eye(8, dtype=np.float16)
+    short, long = (np.full((8, k), 255, np.uint8) for k in (64, 40000))
+    with pytest.raises(gemmc.Error, match=r'above K = 33025, and K is 40000; write .*"i64"'):
+        function.reference(long, long, v, "i32")
+    with pytest.raises(gemmc.Error, match="33025"):
+        function.compile(short, short, v, "i32")(long, long, v)
+    wanted = np.float16(255 * 255 * 20000 / 2**32)
+    assert (function.reference(long, long, v, "i64") == wanted).all()
