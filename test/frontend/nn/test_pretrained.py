@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import shutil
 from functools import partial
 
@@ -15,6 +16,7 @@ from support.arrays import makers, models  # noqa: E402
 from support.arrays.layers import written  # noqa: E402
 from support.arrays.models import configure, quantized_checkpoint, save, tensors_in  # noqa: E402
 from support.arrays.tensors import assert_close  # noqa: E402
+from support.tools import ROOT  # noqa: E402
 
 import gemmc  # noqa: E402
 from gemmc.frontend.torch_backend import reporting  # noqa: E402
@@ -70,6 +72,16 @@ def folder(llama, tmp_path):
 def test_a_model_runs_on_kernels(llama, device):
     model = from_pretrained(llama[0], device_map=device)
     assert_same_logits(model, llama[1])
+
+
+@pytest.mark.usefixtures("evaluated_layers")
+def test_the_manuals_example_generates(llama, device):
+    page = (ROOT / "docs" / "reference" / "models.md").read_text()
+    (example,) = re.findall(r"(?ms)^```python\n(.*?)^```$", page)
+    prompt = {"input_ids": TOKENS.to(device), "max_new_tokens": 1}
+    names = {"gemmc": gemmc, "path_or_name": llama[0], "prompt": prompt}
+    exec(example.replace('"cuda"', repr(str(device))), names)
+    assert names["tokens"].tolist() == llama[1].generate(TOKENS, max_new_tokens=1).tolist()
 
 
 @pytest.mark.usefixtures("evaluated_layers")
