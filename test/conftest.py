@@ -39,6 +39,10 @@ def pytest_collection_finish():
     gc.set_threshold(200_000, 5, 5)
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Or bindings report what was frozen as leaks.
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (reason := _gpu_unavailable_reason()):
         pytest.skip(f"no GPU: {reason}")
