@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import difflib
 import math
-import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +12,7 @@ from typing import Any, Literal, TypeGuard
 import numpy as np
 
 from gemmc.runtime.errors import Error
+from gemmc.runtime.support.eager import torch_if_imported
 
 # What a type may serve as. `quantize` gives those that are `QUANTIZED`.
 OPERAND, SCALE, ZERO, RESULT, QUANTIZED = "operand", "scale", "zero", "result", "quantized"
@@ -227,7 +227,7 @@ def _name_of(value: object) -> str:
         return value
     if isinstance(value, np.dtype):
         return value.name if value.isnative else value.str
-    torch = sys.modules.get("torch")
+    torch = torch_if_imported()
     if torch is not None and isinstance(value, torch.dtype):
         return str(value).removeprefix("torch.")
     if value is bool or value is int or value is float:

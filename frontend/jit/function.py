@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FunctionType, MethodType
 from typing import Any, Generic, TypeVar, cast, overload
@@ -23,7 +22,7 @@ from gemmc.runtime import Kernel
 from gemmc.runtime.call.problem_lists import for_each_problem, listed_problems
 from gemmc.runtime.errors import Error
 from gemmc.runtime.support.bounded_cache import BoundedCache
-from gemmc.runtime.support.eager import eager, is_intercepted
+from gemmc.runtime.support.eager import eager, is_intercepted, torch_if_imported
 
 Bound = TypeVar("Bound")
 
@@ -116,7 +115,7 @@ class Jitted(Dispatcher):
             instance = type(instance) if owner is None else owner
         elif instance is None or not self._binds_to:
             return self
-        if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
+        if (torch := torch_if_imported()) and torch.compiler.is_dynamo_compiling():
             from gemmc.frontend.torch_backend.jitted import MethodInGraph
 
             return cast(Jitted, MethodInGraph(self, instance))
@@ -132,7 +131,7 @@ class Jitted(Dispatcher):
     def __call__(self, /, *args: Any, out: Any = None, stream: Any = None, **kwargs: Any) -> Any:
         if self._class and args and isinstance(args[0], self._class):  # As in `Base.f(self, x)`.
             return self.__get__(args[0])(*args[1:], out=out, stream=stream, **kwargs)
-        if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
+        if (torch := torch_if_imported()) and torch.compiler.is_dynamo_compiling():
             from gemmc.frontend.torch_backend.jitted import call_in_graph
 
             return call_in_graph(self, args, kwargs, out, stream)

@@ -93,8 +93,8 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
         if torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         rows = self._in_order(x.reshape(-1, self.in_features), ends)
-        values, *others = [getattr(self, name) for name in self._parts]
-        others += [] if ends is None else [ends]
+        values, *arrays = [getattr(self, name) for name in self._parts]
+        others = [*arrays] if ends is None else [*arrays, ends]
         # The jitted function is what refuses a gradient.
         needs_gradient = rows.requires_grad and torch.is_grad_enabled()
         if torch.compiler.is_dynamo_compiling() and not needs_gradient:

@@ -16,6 +16,7 @@ from gemmc.runtime.arrays import ArrayView, is_array, view_of
 from gemmc.runtime.call.fast_path import equality_is_exact
 from gemmc.runtime.dtypes import is_jax_type
 from gemmc.runtime.errors import Error
+from gemmc.runtime.support.eager import torch_if_imported
 from gemmc.runtime.views import MAX_ALIGNMENT
 from gemmc.runtime.weights import Encoding
 
@@ -51,7 +52,7 @@ Argument = ArrayView | Number | Static
 
 
 def is_dtype(value: object) -> bool:
-    torch = sys.modules.get("torch")
+    torch = torch_if_imported()
     return (
         isinstance(value, np.dtype)
         or (isinstance(value, type) and issubclass(value, np.generic))

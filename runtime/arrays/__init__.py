@@ -17,7 +17,9 @@ _libraries: dict[type, ArrayLibrary] = {np.ndarray: NumPyArrays()}
 
 
 def is_array(value: object) -> bool:
-    return type(value) in _libraries or _find_library(value) is not None
+    """It makes no adapter, which `torch.compile` could not trace."""
+    kind = type(value)
+    return kind in _libraries or (hasattr(kind, "__dlpack__") and not isinstance(value, np.generic))
 
 
 def view_of(array: object) -> ArrayView:
@@ -37,10 +39,7 @@ def library_of(array: object) -> CopyingLibrary:
 
 
 def _find_library(value: object) -> ArrayLibrary | None:
-    kind = type(value)
-    if not hasattr(kind, "__dlpack__") or isinstance(value, np.generic):
-        return None
-    return _libraries.setdefault(kind, _new_library(value))
+    return _libraries.setdefault(type(value), _new_library(value)) if is_array(value) else None
 
 
 def _new_library(array: object) -> ArrayLibrary:

@@ -10,12 +10,30 @@ from typing import Any, TypeVar, cast
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+def _has_torch() -> bool:
+    return sys.modules.get("torch") is not None
+
+
+# As `torch.compiler.assume_constant_result` marks it. Dynamo would otherwise walk `sys.modules`,
+# and fail when an import changes that meanwhile.
+_has_torch._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def torch_if_imported() -> Any:
+    """The module, or None. Dynamo can trace this."""
+    if not _has_torch():
+        return None
+    import torch
+
+    return torch
+
+
 def eager(function: F) -> F:
     """Inside a compiled model, a call breaks the graph and runs as it does outside."""
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
+        if (torch := torch_if_imported()) and torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(function)(*args, **kwargs)
         return function(*args, **kwargs)
 
@@ -27,7 +45,7 @@ def is_intercepted() -> bool:
 
     That is a dispatch mode, such as `make_fx`'s, a transform of `torch.func`, or `torch.jit.trace`.
     """
-    if not (torch := sys.modules.get("torch")):
+    if not (torch := torch_if_imported()):
         return False
     state = torch._C
     if state._are_functorch_transforms_active() or state._is_tracing():

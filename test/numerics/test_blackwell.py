@@ -155,8 +155,9 @@ def test_groups_gates_and_reductions(function, target, config):
         assert_equal(jitted(*arguments), to_numpy(jitted.reference(*arguments)))
 
 
-def test_pairs_take_a_list_of_problems():
-    function = gemmc.jit(lambda a, b: a @ b.T, target="sm_100a", config=PAIR)
+@pytest.mark.parametrize("target", ["sm_100a"])
+def test_pairs_take_a_list_of_problems(target):
+    function = gemmc.jit(lambda a, b: a @ b.T, target=target, config=PAIR)
     sizes = [(130, 40, 72), (5, 72, 0)]
     problems = [[small_integers(x, k).astype(np.float16) for x in (m, n)] for m, n, k in sizes]
     for (a, b), found in zip(problems, function.grouped(problems), strict=True):

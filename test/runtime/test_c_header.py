@@ -149,7 +149,7 @@ def test_headers_and_the_example_on_a_driver(options):
 def test_the_example_runs_as_a_program_of_its_own(tmp_path):
     from gemmc.frontend.compile.compiler import local_target
 
-    options = [f"--target={local_target()}", "--emit=c", "-o", tmp_path / "linear_gelu.h"]
+    options = [f"--target={local_target().name}", "--emit=c", "-o", tmp_path / "linear_gelu.h"]
     assert run_tool("gemm-opt", EXAMPLE, *options).returncode == 0
     driver = Path(re.search(r"/\S*libcuda\.so\S*", Path("/proc/self/maps").read_text())[0])
     compile_c(

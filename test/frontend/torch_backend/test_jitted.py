@@ -1,5 +1,7 @@
 """A jitted function inside a compiled model. `fullgraph=True` makes any graph break an error."""
 
+import sys
+
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -192,3 +194,14 @@ def test_what_the_compiled_code_assigns_reaches_the_function(traced, x, w, monke
 
     assert_close(traced(by_attribute, fullgraph=False)(x, w), 2 * once, 0)
     assert_close(traced(by_global, fullgraph=False)(x, w), 4 * once, 0)
+
+
+def test_tracing_a_call_never_walks_the_imported_modules(monkeypatch):
+    """Dynamo fails if an import changes them meanwhile, as one on another thread may."""
+    from torch._dynamo.variables.builder import VariableBuilder
+
+    wrapped, wrap = [], VariableBuilder._wrap
+    monkeypatch.setattr(VariableBuilder, "_wrap", lambda b, x: wrapped.append(x) or wrap(b, x))
+    x = torch.ones(8, 16, dtype=torch.float16)
+    torch._dynamo.export(lambda x: gemmc.gemm(x, x.T))(x)
+    assert wrapped and not any(each is sys.modules for each in wrapped)

@@ -70,7 +70,8 @@ def test_a_block_that_is_not_finite_has_nan_for_its_e8m0_scale(value):
         assert_equal(scales, [[0.25, 0.25], [0.25, np.nan]])
 
 
-def test_a_function_quantizes_its_own_operand(capsys):
+@pytest.mark.parametrize("target", ["sm_100a"])
+def test_a_function_quantizes_its_own_operand(target, capsys):
     def decoded(codes, scales):
         return gemmc.scale(gemmc.unpack(codes, "e2m1"), scales, (1, 32))
 
@@ -81,7 +82,7 @@ def test_a_function_quantizes_its_own_operand(capsys):
     codes, scales = quantized(w, *FORMATS["mxfp4"])
     with Guarded() as arrays:
         arguments = arrays.input(x, "bf16"), arrays.input(codes, "u8"), arrays.input(scales, "e8m0")
-        jitted = gemmc.jit(function, target="sm_100a")
+        jitted = gemmc.jit(function, target=target)
         assert_equal(jitted(*arguments), x @ w.T)
         assert_equal(jitted.reference(*arguments), x @ w.T)
         jitted.explain(*arguments)
@@ -127,7 +128,8 @@ def test_parts_and_groups_need_not_start_on_a_brick(function, shape, target):
         assert_equal(jitted.reference(*arguments), wanted)
 
 
-def test_flat_scales_that_torchao_has_swizzled():
+@pytest.mark.parametrize("target", ["sm_100a"])
+def test_flat_scales_that_torchao_has_swizzled(target):
     """The simulator must not take their lengths for sizes of the product, either."""
     torch = pytest.importorskip("torch")
     to_blocked = pytest.importorskip("torchao.prototype.mx_formats.utils").to_blocked
@@ -147,7 +149,7 @@ def test_flat_scales_that_torchao_has_swizzled():
         flat = to_blocked(torch.tensor(codes)).numpy()
         np.testing.assert_array_equal(swizzled(codes).ravel(), flat)
         arguments += [converted(elements, "e4m3"), flat.view(float8_e8m0fnu)]
-    jitted = gemmc.jit(function, target="sm_100a", config={"tile": (128, 128, 128)})
+    jitted = gemmc.jit(function, target=target, config={"tile": (128, 128, 128)})
     assert_equal(jitted(*arguments), values[0] @ values[1].T)
 
 
