@@ -85,7 +85,7 @@ def gemm(
     if beta is None and c is not None:
         raise error_here("c needs a beta; pass beta=1 to add it, or beta=0 to ignore it")
     alpha, beta = _factor("alpha", alpha), 0.0 if beta is None else _factor("beta", beta)
-    if not is_array(c) and (c is not None or beta != 0):
+    if (c is not None or beta != 0) and not is_array(c):
         raise error_here(f"with beta={beta:g}, c must be an array; found {type(c).__name__}")
     for name, operand in (("a", a), ("b", b)):
         if not is_array(operand):
