@@ -70,7 +70,7 @@ class Correction:
         contents = {
             "version": VERSION,
             "mainloops": sorted(self.mainloops),
-            "features": {name: [low, high] for name, low, high in ranges},
+            "features": list(ranges),
             "layers": list(map(rounded, self.layers)),
         }
         lines = (f' "{key}": {json.dumps(value)}' for key, value in contents.items())
@@ -114,9 +114,12 @@ def read(path: Path) -> Correction:
     again = "run gemm-profile --calibrate again, or delete it"
     try:
         contents = json.loads(files.read_at_most(path, _MAX_BYTES))
-        if contents["version"] != VERSION or tuple(contents["features"]) != features.NAMES:
+        if (
+            contents["version"] != VERSION
+            or tuple(x[0] for x in contents["features"]) != features.NAMES
+        ):
             raise Error(f"{path}: it was fitted by another release of gemmc; {again}")
-        low, high = np.array(list(contents["features"].values()), np.float32).T
+        low, high = np.array([each[1:] for each in contents["features"]], np.float32).T
         layers = [np.array(layer, np.float32, ndmin=2) for layer in contents["layers"]]
         correction = Correction(frozenset(contents["mainloops"]), low, high, layers)
         if not (

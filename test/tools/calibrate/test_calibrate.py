@@ -80,7 +80,7 @@ def test_a_fit_that_is_no_better_or_has_too_little_to_go_by_is_not_stored(monkey
     ("change", "message"),
     [
         (lambda x: x | {"version": 2}, "another release"),
-        (lambda x: x | {"features": {"gone": [0, 1]}}, "another release"),
+        (lambda x: x | {"features": [["gone", 0, 1]]}, "another release"),
         (lambda x: x | {"layers": x["layers"][1:]}, "damaged"),
         (lambda x: x | {"layers": x["layers"][:1]}, "damaged"),
         (lambda x: x | {"layers": []}, "damaged"),
