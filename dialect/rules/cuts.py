@@ -36,12 +36,10 @@ from gemmc.dialect.rules.graph import (
 from gemmc.dialect.rules.min_cut import min_cut
 from gemmc.dialect.rules.operands import are_gates
 from gemmc.dialect.rules.stored_arrays import StoredArray, as_if_stored, stored_arrays
-from gemmc.dialect.rules.views import share_memory, sharing
+from gemmc.dialect.rules.views import Shape, share_memory, sharing
 from gemmc.dialect.rules.violations import Violation
 from gemmc.runtime.dtypes import DTYPES, RESULT
 from gemmc.runtime.format.aliases import VIEWS, Aliases
-
-Shape = tuple[int, ...]
 
 # A copy in memory, which is column-major if its `detail` is 1. No kernel has such a node.
 COPY = "copy"

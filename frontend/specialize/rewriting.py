@@ -115,12 +115,13 @@ def _keeping_rows(node: Node, shapes: Sequence[Shape]) -> Node:
 
 def _by_parts(graph: Graph, shapes: Sequence[Shape]) -> Graph:
     """Moves the elementwise work after a concatenation before it, where no kernel is then left."""
-    nodes, builder = graph.nodes, _Builder(graph)
+    nodes, builder, stored = graph.nodes, _Builder(graph), _in_memory(graph)
     parts_of: dict[int, _Parts] = {}
     for number in (n for n in ancestors(nodes, graph.results) if nodes[n].op == CONCAT):
         axis = int(nodes[number].detail) - nodes[number].ndim
         parts = _Parts(axis, tuple(shapes[x][axis] for x in nodes[number].operands))
-        parts_of = dict.fromkeys([number, *_work_after(graph, shapes, number)], parts) | parts_of
+        work = _work_after(graph, shapes, stored, number)
+        parts_of = dict.fromkeys([number, *work], parts) | parts_of
 
     @functools.cache
     def part(number: int, parts: _Parts, index: int) -> int:
@@ -129,7 +130,7 @@ def _by_parts(graph: Graph, shapes: Sequence[Shape]) -> Graph:
             return builder.numbers[number]
         if node.op == CONCAT and own == parts:
             return builder.numbers[node.operands[index]]
-        if own == parts or (is_elementwise(node) and number not in _in_memory(graph)):
+        if own == parts or (is_elementwise(node) and number not in stored):
             return builder.add(node, [part(x, parts, index) for x in node.operands], number)
         ends = [0, *itertools.accumulate(parts.widths[:-1])][index : index + 2]
         view = Node(RANGE, node.dtype, node.ndim, (), node.ndim + parts.axis, block=tuple(ends))
@@ -144,9 +145,9 @@ def _by_parts(graph: Graph, shapes: Sequence[Shape]) -> Graph:
     return builder.finish([builder.numbers[result] for result in graph.results])
 
 
-def _work_after(graph: Graph, shapes: Sequence[Shape], concat: int) -> set[int]:
+def _work_after(graph: Graph, shapes: Sequence[Shape], stored: set[int], concat: int) -> set[int]:
     """Its elementwise work, if that reads only what is in memory, and only stores follow."""
-    nodes, shape, stored = graph.nodes, shapes[concat], _in_memory(graph)
+    nodes, shape = graph.nodes, shapes[concat]
     axis, work = int(nodes[concat].detail) - len(shape), {concat}
     for number in ancestors(nodes, graph.results):
         if work.isdisjoint(nodes[number].operands) or nodes[number].op in (*VIEWS, MATMUL, SCALE):

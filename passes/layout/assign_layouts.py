@@ -65,12 +65,8 @@ class AssignLayouts(Pass):
             return
         target = target_of(function)
         _splat_constants(function)
-        for side, mma in itertools.product((0, 1), mmas):
-            plan, tile = plan_of(function), (mma.lhs, mma.rhs)[side]
-            layouts = _OperandLayouts(tiled_atom(mma, function), side, plan.copy(side))
-            layouts.assign_operand(tile, mma)
-            if isinstance(tile.owner, Scaled):
-                layouts.assign_scales(tile.owner.scales, plan.copy(2 + side), mma)
+        if mmas:
+            _assign_operands(mmas, function)
 
         for op in walk(function):
             carried = op.inner_iter_args if isinstance(op, scf.ForOp) else ()
@@ -82,6 +78,16 @@ class AssignLayouts(Pass):
             elif isinstance(op, Store):
                 op.width = _width(op.destination, op.dims, register_layout(op.tile))
                 op.via = TMA if target.has_tma and op.width == CELL_BYTES else PLAIN
+
+
+def _assign_operands(mmas: list[Mma], function: ir.OpView) -> None:
+    plan = plan_of(function)
+    for side, mma in itertools.product((0, 1), mmas):
+        tile = (mma.lhs, mma.rhs)[side]
+        layouts = _OperandLayouts(tiled_atom(mma, function), side, plan.copy(side))
+        layouts.assign_operand(tile, mma)
+        if isinstance(tile.owner, Scaled):
+            layouts.assign_scales(tile.owner.scales, plan.copy(2 + side), mma)
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ from gemmc.passes.layout.shared_memory import allocate
 from gemmc.passes.planning.resources import EPILOGUE_STAGE_BYTES
 from gemmc.passes.utils.base import Pass
 from gemmc.passes.utils.kernel_queries import (
+    is_paired,
     load_behind,
     mainloop_of,
     side_of,
@@ -126,7 +127,7 @@ def _stage_operands(
     ops = list(mainloop.body)
     first = min(map(ops.index, readers))
     # One CTA of a pair expects the bytes of both, and knows only its own edge.
-    is_alone = all(mma.instruction.ctas == 1 for mma in find_all(mainloop, Mma))
+    is_alone = not is_paired(mainloop)
     with ir.InsertionPoint(ops[first]):
         # What the copies need may be computed later in the k-tile, beside its first user.
         earlier = {result: result for op in ops[:first] for result in op.results}

@@ -15,14 +15,20 @@ from gemmc.dialect.ir.function_attrs import PERSISTENT, TABLE, config_of
 from gemmc.dialect.ir.index_builder import Int, i32, integer_type
 from gemmc.dialect.ir.scf_builder import branch, find_all, loop, users_of, when
 from gemmc.dialect.ir.types import global_type, tile_shape, tile_type
-from gemmc.dialect.ops.mma import Extract, Mma, Scaled
+from gemmc.dialect.ops.mma import Extract, Scaled
 from gemmc.dialect.ops.split_k import Arrive, PartialSums, PutPartial, SplitKReduce, tile_bytes
 from gemmc.dialect.ops.tile import ForEachTile, Grid, LaunchParameter
 from gemmc.dialect.plan.config import SCHEDULES, STREAM, Config
 from gemmc.passes.planning.resources import Splitting
 from gemmc.passes.schedule.tile_schedulers import EvenSplit, KSlice, StreamK, TileScheduler
 from gemmc.passes.utils.base import Pass
-from gemmc.passes.utils.kernel_queries import load_behind, mainloop_of, side_of, takes_scales
+from gemmc.passes.utils.kernel_queries import (
+    is_paired,
+    load_behind,
+    mainloop_of,
+    side_of,
+    takes_scales,
+)
 from gemmc.passes.utils.rewriting import Cloner, erase_unused, move_here, replace_other_uses
 
 
@@ -59,7 +65,7 @@ class ScheduleTiles(Pass):
             persistent |= read(function, PERSISTENT, False)
             # A cluster reads one problem's arguments from a table, and keeps to those.
             persistent &= not read(function, TABLE)
-            if not _is_paired(tiles):
+            if not is_paired(tiles):
                 _mark_shared_loads(tiles, config.cluster)
             with ir.InsertionPoint(tiles):
                 _emit_work_loop(tiles, config, persistent or config.split_k == STREAM)
@@ -74,10 +80,6 @@ def _mark_shared_loads(tiles: ForEachTile, cluster: tuple[int, int]) -> None:
         count, distance = multicasts[side_of(extract)]
         if count > 1:
             load_behind(extract).multicast = (count, distance)
-
-
-def _is_paired(tiles: ForEachTile) -> bool:
-    return any(mma.instruction.ctas > 1 for mma in find_all(tiles, Mma))
 
 
 def _take_own_half(tiles: ForEachTile, rank: Int) -> None:
@@ -117,7 +119,7 @@ def _emit_work_loop(tiles: ForEachTile, config: Config, persistent: bool) -> Non
         column = (column * ctas_across + rank // ctas_down) * width
         for argument, index in zip(tiles.body.arguments, (batch, row, column), strict=True):
             argument.replace_all_uses_with(index.value)
-        if _is_paired(tiles):
+        if is_paired(tiles):
             _take_own_half(tiles, rank)
         move_here(list(tiles.body)[:-1])
         if isinstance(scheduler, EvenSplit | StreamK):

@@ -81,6 +81,11 @@ def takes_scales(extract: Extract) -> bool:
     )
 
 
+def is_paired(root: ir.OpView) -> bool:
+    """Whether two CTAs run an MMA inside it together."""
+    return any(mma.instruction.ctas > 1 for mma in find_all(root, Mma))
+
+
 def load_behind(extract: Extract) -> Load:
     """The load of the operand that is being sliced."""
     op = extract.source.owner

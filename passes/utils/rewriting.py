@@ -102,10 +102,7 @@ def erase_unused(root: ir.OpView) -> None:
 def carry_more(loop: Any, initial: Sequence[Value]) -> Any:
     """Replaces an `scf.for` by one that also carries `initial`, and yields those unchanged."""
     count = len(loop.results)
-    with ir.InsertionPoint(loop):
-        wider = scf.ForOp(loop.lowerBound, loop.upperBound, loop.step, [*loop.initArgs, *initial])
-    for name in loop.attributes:
-        wider.attributes[name] = loop.attributes[name]
+    wider = _empty_twin(loop, [*loop.initArgs, *initial])
     for old, new in zip(loop.body.arguments, wider.body.arguments, strict=False):
         old.replace_all_uses_with(new)
     *ops, terminator = loop.body
@@ -118,10 +115,7 @@ def carry_more(loop: Any, initial: Sequence[Value]) -> Any:
 
 def carry_nothing(loop: Any) -> None:
     """Replaces an `scf.for` whose results are unused by one that keeps to its initial values."""
-    with ir.InsertionPoint(loop):
-        bare = scf.ForOp(loop.lowerBound, loop.upperBound, loop.step)
-    for name in loop.attributes:
-        bare.attributes[name] = loop.attributes[name]
+    bare = _empty_twin(loop, [])
     for old, new in zip(
         loop.body.arguments, [bare.induction_variable, *loop.initArgs], strict=True
     ):
@@ -130,6 +124,15 @@ def carry_nothing(loop: Any) -> None:
         move_here(list(loop.body)[:-1])
         scf.YieldOp([])
     loop.erase()
+
+
+def _empty_twin(loop: Any, initial: list[Value]) -> Any:
+    """A loop ahead of this one, with its bounds and attributes, that carries `initial`."""
+    with ir.InsertionPoint(loop):
+        twin = scf.ForOp(loop.lowerBound, loop.upperBound, loop.step, initial)
+    for name in loop.attributes:
+        twin.attributes[name] = loop.attributes[name]
+    return twin
 
 
 def rotate(loop: Any, ops: Sequence[Any], before: Any) -> None:

@@ -11,6 +11,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 from gemmc.runtime.dtypes import DTYPES
@@ -218,6 +219,7 @@ class Linkage:
             further=tuple(further),
         )
 
+    @cached_property
     def _slots(self) -> list[list[int]]:
         """The intermediates that share memory. One takes a slot whose readers have all ended."""
         uses: dict[int, list[int]] = {}
@@ -237,7 +239,7 @@ class Linkage:
     def _offsets(self) -> Iterator[Definition]:
         """Where each slot starts, and then the workspace that the kernels take turns to use."""
         end, step = "0", WORKSPACE_ALIGNMENT
-        for number, slot in enumerate(self._slots()):
+        for number, slot in enumerate(self._slots):
             yield Definition(f"slot{number}", end)
             size = _largest(map(self._bytes, slot))
             end = f"slot{number} + ceildiv({size}, {step}) * {step}"
@@ -268,7 +270,7 @@ class Linkage:
                 f"arg{value}_address",
             )
         steps = [self._dense_stride(value, [axis]) for axis in axes]
-        slot = next(number for number, slot in enumerate(self._slots()) if value in slot)
+        slot = next(number for number, slot in enumerate(self._slots) if value in slot)
         return Strided(self._extents(value), steps, f"workspace + slot{slot}")
 
     def _extents(self, value: int) -> list[Expression]:
@@ -286,11 +288,15 @@ class Linkage:
 
     def _in_variant(self, extent: Expression) -> Expression:
         """An expression of the signature, in the sizes of the arguments that give its names."""
+        return substituted(extent, self._argument_sizes)
+
+    @cached_property
+    def _argument_sizes(self) -> dict[str, Expression]:
         sizes: dict[str, Expression] = {}
         for value, parameter in enumerate(self.signature.arguments):
             for text, size in zip(parameter.shape or (), self._array(value).extents, strict=True):
                 sizes.setdefault(text, size)
-        return substituted(extent, sizes)
+        return sizes
 
     def _names_of(self, call: KernelCall) -> dict[str, Expression]:
         """What each name for a kernel's parameters stands for."""
