@@ -38,11 +38,10 @@ def read_bytes(tensors: Tensors, types: tuple[str, ...]) -> Weight:
     scales = tensors.take_rows(name, SCALE_TYPES, n)
     group = tensors.group_size(k, scales.shape[-1], name)
     arrays = [row_major_copy(values), column_major_copy(scales)]
-    element = str(tensors.type_of("weight"))
-    if has_zeros := element == "i8" and "weight_zero_point" in tensors:
+    encoding = _byte_encoding(tensors, (1, group))
+    if encoding.zero is None:
         zeros = tensors.take_rows("weight_zero_point", ("i8",), n, scales.shape[-1])
         arrays.append(column_major_copy(zeros))
-    encoding = Encoding(element, (1, group), None if has_zeros else 0)
     return Weight(tuple(values.shape), encoding, tuple(arrays))
 
 
@@ -55,11 +54,16 @@ def _in_blocks(tensors: Tensors, values: Any, name: str, block: tuple[int, int])
         for axis, extent, size in sides
     }
     arrays = [row_major_copy(values), _scales(tensors, name, (*SCALE_TYPES, *_EXPONENTS), axes)]
-    element = str(tensors.type_of("weight"))
-    if has_zeros := element == "i8" and "weight_zero_point" in tensors:
+    encoding = _byte_encoding(tensors, block)
+    if encoding.zero is None:
         arrays.append(column_major_copy(tensors.take("weight_zero_point", ("i8",), axes)))
-    encoding = Encoding(element, block, None if has_zeros else 0)
     return Weight(tuple(values.shape), encoding, tuple(arrays))
+
+
+def _byte_encoding(tensors: Tensors, block: tuple[int, int | None]) -> Encoding:
+    element = str(tensors.type_of("weight"))
+    has_zeros = element == "i8" and "weight_zero_point" in tensors
+    return Encoding(element, block, None if has_zeros else 0)
 
 
 def read_mxfp4(tensors: Tensors) -> Weight:

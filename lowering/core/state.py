@@ -16,6 +16,8 @@ from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.diagnostics import LocatedError, errors_at
 from gemmc.dialect.ir.index_builder import Int, i32, integer_type
 from gemmc.dialect.ir.scf_builder import LoopBody, loop, when
+from gemmc.dialect.ops.mma import Mma
+from gemmc.dialect.ops.tensor_memory import MmaInto
 from gemmc.lowering.core import inline_ptx
 from gemmc.lowering.core.kernel_params import Parameters
 
@@ -168,6 +170,10 @@ class State:
 
     def integer(self, value: Value) -> Int:
         return Int(self.values[value])
+
+    def require_instruction(self, op: Mma | MmaInto) -> None:
+        if (name := op.instruction.name) not in dict(self.target.mma_rates):
+            raise op.error(f"uses {name}, which {self.target.name} lacks")
 
     def is_leader(self) -> Value:
         """Whether this is the first CTA of its pair."""

@@ -69,8 +69,7 @@ def _scaled(op: Scaled, state: State) -> list[ScaledOperand]:
 @rule(Mma.OPERATION_NAME)
 def _mma(op: Mma, state: State) -> list[Fragment]:
     atom = op.instruction
-    if atom.name not in dict(state.target.mma_rates):
-        raise op.error(f"uses {atom.name}, which {state.target.name} lacks")
+    state.require_instruction(op)
     if atom.uses_tensor_memory:
         raise op.error("sums in tensor memory; run gemm-stage-sums first")
     return [_FAMILIES[atom.family](op, atom, state)]

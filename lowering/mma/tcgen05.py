@@ -118,8 +118,7 @@ def _copy(op: TensorCopy, state: State) -> list[Int]:
 @rule(MmaInto.OPERATION_NAME)
 def _mma_into(op: MmaInto, state: State) -> None:
     atom, (rows, columns) = op.instruction, tile_shape(op.buffer)
-    if atom.name not in dict(state.target.mma_rates):
-        raise op.error(f"uses {atom.name}, which {state.target.name} lacks")
+    state.require_instruction(op)
     if state.threads.count > WARP_SIZE:
         raise op.error("needs a role of one warp; run gemm-specialize-warps first")
     (lhs, lhs_scales), (rhs, rhs_scales) = map(with_scales, (state[op.lhs], state[op.rhs]))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from gemmc.runtime.c_header import syntax
 from gemmc.runtime.c_header.parameters import REALS
 from gemmc.runtime.call.variants import passes, worded
+from gemmc.runtime.devices.architectures import sm_number
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format.description import (
@@ -31,10 +32,10 @@ def variant_table(
     for number, variant in enumerate(variants):
         stem = f"{prefix}_v{number}"
         yield from _definitions(stem, variant, parameters)
-        capability = variant.target.removeprefix("sm_").removesuffix("a")
+        capability = sm_number(variant.target)
         needs_counters = any(passes(launch, "counters") for launch in variant.launches)
         rows.append(
-            f"{{{int(capability)}, {int(variant.target.endswith('a'))}, {int(needs_counters)}, "
+            f"{{{capability}, {int(variant.target.endswith('a'))}, {int(needs_counters)}, "
             f"{len(variant.launches)}, {stem}_steps, "
             f"{stem}_refusal, {stem}_define, {stem}_workspace}},"
         )

@@ -21,9 +21,14 @@ _UNTRIED = ("sm_100a", "sm_103a", "sm_120a", "sm_121a")
 _DRIVER_FILE = Path("/proc/driver/nvidia/version")
 
 
+def sm_number(target: str) -> int:
+    """90 for `sm_90a`."""
+    return int(target.removeprefix("sm_").removesuffix("a"))
+
+
 def capability_of(target: str) -> Capability:
     """(8, 6) for `sm_86`."""
-    return divmod(int(target.removeprefix("sm_").removesuffix("a")), 10)
+    return divmod(sm_number(target), 10)
 
 
 class Model(NamedTuple):

@@ -13,6 +13,7 @@ from typing import TypeVar
 from gemmc.dialect.hardware.atoms import ATOMS, Atom
 from gemmc.dialect.hardware.targets import Target
 from gemmc.dialect.plan.config import SCHEDULES, STREAM, Config, cross
+from gemmc.runtime.devices.architectures import sm_number
 from gemmc.tools.profile.cli.sweep_flags import BLOCK, GROUPED, Point
 from gemmc.tools.profile.cli.type_names import (
     ANY,
@@ -83,7 +84,7 @@ def joint_tile(config: Config) -> tuple[int, ...]:
 
 
 def capability(target: Target) -> int:
-    return int(target.name.removeprefix("sm_").removesuffix("a"))
+    return sm_number(target.name)
 
 
 def problem_name(subject: Subject) -> str:
