@@ -75,6 +75,19 @@ class CopyingLibrary(ArrayLibrary, Protocol):
         """The values are row-major, and the result may share their memory."""
 
 
+class Accessors(NamedTuple):
+    """How a shortcut reads an array: Python expressions of the array, `{0}`, and its `library`."""
+
+    device: str
+    strides: str
+    address: str
+    """It is 0 for an empty array."""
+    is_unusual: str = ""
+    """Whether the array is one for the general way, though its type is plain."""
+    counts_bytes: bool = False
+    """Whether the strides do."""
+
+
 class TensorLibrary(ArrayLibrary, Protocol):
     """A library whose arrays a `Shortcut` may read, through the attributes of a PyTorch tensor."""
 
