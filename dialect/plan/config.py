@@ -36,8 +36,9 @@ SCHEDULES = {
 
 # As `split_k`: stream-K, which cuts only the tiles of the last wave, and wherever suits it.
 STREAM = "stream"
-# As the `atom` of a kernel without a product. A tile of a row sweep holds whole rows.
-SWEEP, ROW_SWEEP = SWEEPS = "sweep", "row_sweep"
+# As the `atom` of a kernel without a product. A tile of a row sweep holds whole rows, and one of a
+# column sweep whole columns.
+SWEEP, ROW_SWEEP, COLUMN_SWEEP = SWEEPS = "sweep", "row_sweep", "column_sweep"
 # The fields that the host passes at launch, each with the least value that it passes. A kernel
 # that cuts no K, or cuts it as a stream, has other code than those that cut it evenly.
 LAUNCH_PARAMETERS = {"raster": 1, "split_k": 2}

@@ -72,7 +72,8 @@ class Access:
     """A tensor that a kernel reads or writes. `axes` names each dimension's problem axis.
 
     `blocks` says how much of that axis one element covers: 1 unless given, or WHOLE. An operand
-    may be one of several equal `parts` of its tensor, which a split cuts along M or N.
+    may be one of several equal `parts` of its tensor, which a split cuts along M or N. One that is
+    `gathered` has its rows picked by an index.
     """
 
     dtype: str
@@ -82,6 +83,7 @@ class Access:
     blocks: tuple[int, ...] = ()
     interleaved: bool = False
     parts: int = 1
+    gathered: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "blocks", self.blocks or (1,) * len(self.axes))
@@ -90,6 +92,11 @@ class Access:
     def contiguous_axis(self) -> str:
         """Empty for a result of rank 0."""
         return self.axes[-1] if self.axes else ""
+
+    @property
+    def suits_tma(self) -> bool:
+        """Whether its tiles are boxes of one array, whose rows start on 16 bytes."""
+        return self.align >= DEFAULT_ALIGN and not self.gathered
 
     def block_along(self, axis: str) -> int:
         """WHOLE along an axis that it lacks."""

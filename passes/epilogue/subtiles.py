@@ -188,7 +188,8 @@ class SubtileEmitter:
         shared = [dim for dim in (ROW, COLUMN) if window[dim] > layout.warp_extent(dim)]
         firsts = [(self._origin[dim] % window[dim]).equals(0) for dim in shared]
         attributes = {name: store.attributes[name] for name in store.attributes}
-        if store.direct and window == (1, 1) and len(self._subtiling.all) == 1:
+        has_runs = not shared and store.dims[-1:] != () and window[store.dims[-1]] == 1
+        if store.direct and has_runs and len(self._subtiling.all) == 1:
             attributes["via"] = PLAIN  # A sweep's threads hold runs, and store them whole.
         elif shared or not _is_worth_staging(store, self.piece(store.tile, subtile), window):
             attributes |= {"direct": True, "via": PLAIN, "width": dtype_of_value(store.tile).bytes}

@@ -255,8 +255,7 @@ class _ReductionTiler:
     def _crossed_axes(self) -> list[str]:
         """The axes along which several tiles contribute to one result."""
         spanned = [a for a in (M, N) if a in self._blocks and self.coarse.tiles_spanned(a) > 1]
-        held = (N,) if self.fine.work.holds_rows else ()
-        return [axis for axis in self._whole_axes if axis not in held] + spanned
+        return [axis for axis in self._whole_axes if axis != self.fine.work.held_axis] + spanned
 
     def _reduced(self, source: Value, kind: str, buffer: int) -> Value:
         padded = [axis for axis in (M, N) if axis in self._blocks and self._is_padded(axis)]

@@ -13,7 +13,7 @@ from gemmc.dialect.ir.scf_builder import find_all
 from gemmc.dialect.ir.types import spell_layout
 from gemmc.dialect.ops.grid_reduce import FOLLOWS
 from gemmc.dialect.ops.tile import Store
-from gemmc.dialect.plan.config import ROW_SWEEP
+from gemmc.dialect.plan.config import COLUMN_SWEEP, ROW_SWEEP
 from gemmc.dialect.plan.workload import BATCH, M, N
 from gemmc.passes.planning.resources import plan_without_mainloop
 from gemmc.passes.planning.sweeps import check_sweep_config, sweep_layout
@@ -22,6 +22,8 @@ from gemmc.passes.tiling.index_maps import Tensor
 from gemmc.passes.tiling.tile import batched_argument, finish_tiling, turn_into_memory
 from gemmc.passes.tiling.work_tile import WorkTile, for_each_tile
 from gemmc.passes.utils.base import Pass
+
+_HELD_AXES = {ROW_SWEEP: N, COLUMN_SWEEP: M}
 
 
 class TileSweep(Pass):
@@ -32,7 +34,8 @@ class TileSweep(Pass):
                y = load x[row, column]; store y * rsqrt(tile_reduce(y * y) / n), result[row, column]
 
     Its tiles follow a layout that suits memory, so they are stored straight from registers. A tile
-    of a row sweep holds whole rows, and their totals need no further launch.
+    of a row sweep holds whole rows, and one of a column sweep whole columns, so their totals need
+    no further launch.
     """
 
     name = "gemm-tile-sweep"
@@ -52,16 +55,16 @@ class TileSweep(Pass):
         *ops, terminator = body_of(function)
         destinations = turn_into_memory(function, [], epilogue.results)
 
-        shape, holds_rows = (config.tile[ROW], config.tile[COLUMN]), config.atom == ROW_SWEEP
+        shape, held = (config.tile[ROW], config.tile[COLUMN]), _HELD_AXES.get(config.atom, "")
         with ir.InsertionPoint(terminator):
             part = swept.part(epilogue.split.axis, 0, epilogue.split.parts)
             extents = {
                 BATCH: batched[0].extent(BATCH) if batched else Int(1),
-                M: part.extent(M),
-                N: part.extent(N, limit=shape[COLUMN] if holds_rows else None),
+                M: part.extent(M, limit=shape[ROW] if held == M else None),
+                N: part.extent(N, limit=shape[COLUMN] if held == N else None),
             }
             with for_each_tile(extents, shape) as maps:
-                work = WorkTile(maps=maps, extents=extents, k_tiles=Int(0), holds_rows=holds_rows)
+                work = WorkTile(maps=maps, extents=extents, k_tiles=Int(0), held_axis=held)
                 epilogue.emit_sweep(shape, work, destinations)
         finish_tiling(function, [*ops, terminator], aligns)
         for store in find_all(function, Store):

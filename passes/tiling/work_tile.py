@@ -41,7 +41,7 @@ class WorkTile:
 
     Its mainloop takes `k_tiles`, and if it has a `k_range` only the values there count. Along a
     `ragged_axis` the elements may end before the extent. Of several accumulators it is at `part`.
-    One that `holds_rows` is the only tile of its rows.
+    Along a `held_axis` it is the only tile.
     """
 
     maps: IndexMaps
@@ -51,7 +51,7 @@ class WorkTile:
     k_range: tuple[Int, Int] | None = None
     ragged_axis: str = ""
     part: int = 0
-    holds_rows: bool = False
+    held_axis: str = ""
 
     def start(self, axis: str) -> Int:
         return Int(self.maps[axis].start)
