@@ -13,7 +13,7 @@ from gemmc.runtime.devices.streams import PER_THREAD_STREAM
 from gemmc.runtime.dtypes import ARRAY_TYPES, dtype_of
 from gemmc.runtime.errors import Error
 from gemmc.runtime.support.eager import is_intercepted, may_have_tangents
-from gemmc.runtime.views import ArrayView, CopyingLibrary, Shape
+from gemmc.runtime.views import Accessors, ArrayView, CopyingLibrary, Shape
 
 _TORCH_TYPES = {name: t.torch for name, t in ARRAY_TYPES.items() if hasattr(torch, t.library_name)}
 _NAMES = {torch_type: name for name, torch_type in _TORCH_TYPES.items()}
@@ -32,6 +32,12 @@ def refuse_derivatives(tensor: Any) -> None:
 class TorchArrays(CopyingLibrary):
     plain_types = frozenset({torch.Tensor, torch.nn.Parameter})
     is_grad_enabled = staticmethod(torch.is_grad_enabled)
+    accessors = Accessors(
+        device="{0}.device",
+        strides="{0}.stride()",
+        address="{0}.data_ptr()",
+        is_unusual="{0}.requires_grad and library.is_grad_enabled() or {0}.is_neg()",
+    )
 
     def view(self, array: Any) -> ArrayView:
         refuse_derivatives(array)
