@@ -53,12 +53,12 @@ class Buffers:
         expected = case.expected(*self._data)
         for peer in self._peers:
             own = peer.expected() if peer.expected else expected
-            _compare(peer.name, peer.run(), own, case.tolerance)
+            compare(peer.name, peer.run(), own, case.tolerance)
         for index, call in enumerate(self._ours):
             self._out.copy_(case.output(self._out.device))
             call()
             name = f"our kernel {index}" if len(self._ours) > 1 else "our kernel"
-            _compare(name, self._out, expected, case.tolerance)
+            compare(name, self._out, expected, case.tolerance)
 
 
 def time_side_by_side(
@@ -67,18 +67,32 @@ def time_side_by_side(
     """Checks the result of each of the case's peers and of each kernel, then times both regimes."""
     first = Buffers(case, kernels, "cuda")
     first.check()
-    # More than three times L2, so that no call finds its inputs cached.
-    cache = torch.cuda.get_device_properties("cuda").L2_cache_size
-    more = max(1, 3 * cache // first.fewest_bytes)
+    more = copies_needed(first.fewest_bytes) - 1
     buffers = [first, *(Buffers(case, kernels, "cuda") for _ in range(more))]
-    repeats = math.ceil(min(_MAX_CALLS, _GRAPH_SECONDS / case.rough_seconds) / len(buffers))
-    candidates = zip(*(each.calls for each in buffers), strict=True)
-    graphs = [_capture(calls, repeats) for calls in candidates]
-    calls, peers = repeats * len(buffers), len(graphs) - len(kernels)
+    candidates = list(zip(*(each.calls for each in buffers), strict=True))
+    peers = len(candidates) - len(kernels)
+    return {
+        regime: Times(min(seconds[:peers]), seconds[peers:])
+        for regime, seconds in time_in_turns(candidates, case.rough_seconds, rounds).items()
+    }
 
-    def times(warm_up: int, timed: int) -> Times:
-        seconds = [total / calls for total in _median_seconds(graphs, warm_up, timed)]
-        return Times(min(seconds[:peers]), seconds[peers:])
+
+def copies_needed(size: int) -> int:
+    """Of data of so many bytes, to pass three times L2, so that no call finds its inputs cached."""
+    cache: int = torch.cuda.get_device_properties("cuda").L2_cache_size
+    return 1 + max(1, 3 * cache // size)
+
+
+def time_in_turns(
+    candidates: Sequence[Sequence[Call]], rough_seconds: float, rounds: int
+) -> dict[str, list[float]]:
+    """Each candidate's seconds in each regime. It has a call for each copy of the data."""
+    copies = len(candidates[0])
+    repeats = math.ceil(min(_MAX_CALLS, _GRAPH_SECONDS / rough_seconds) / copies)
+    graphs = [_capture(calls, repeats) for calls in candidates]
+
+    def times(warm_up: int, timed: int) -> list[float]:
+        return [total / (repeats * copies) for total in _median_seconds(graphs, warm_up, timed)]
 
     one_round = sum(_median_seconds(graphs, 1, 1))
     time.sleep(_REST_SECONDS)
@@ -88,7 +102,7 @@ def time_side_by_side(
     )
 
 
-def _compare(name: str, result: Any, expected: Any, tolerance: float) -> None:
+def compare(name: str, result: Any, expected: Any, tolerance: float) -> None:
     difference = result.double() - expected
     if result.is_floating_point():
         error = float(difference.norm() / expected.norm())

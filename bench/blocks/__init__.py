@@ -1,0 +1,1 @@
+"""Work of several kernels, beside its bare products and Inductor."""
