@@ -14,7 +14,7 @@ from functools import partial
 from typing import NamedTuple
 
 from gemmc.dialect.plan.config import SCHEDULES, Config, Preset
-from gemmc.dialect.plan.workload import Workload
+from gemmc.dialect.plan.workload import M, N, Workload
 from gemmc.dialect.rules.signature import for_caller
 from gemmc.frontend.cache import disk
 from gemmc.frontend.cache.tuning_store import TuningKey
@@ -179,7 +179,7 @@ class Kernels:
             return config
         tuning_key = self.tuning_key(specialization, target, card)
         if specialization.problem.is_sweep:
-            return self._choices.put(key, sweep_config(tuning_key.workload, sizes, True))
+            return self._choices.put(key, sweep_config(tuning_key.workload, sizes, (M, N)))
         # A table's problems have no counters of their own for split sums to meet at.
         preset = ({"split_k": 1} if table else {}) | tuning_key.preset
         try:

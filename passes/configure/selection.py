@@ -24,7 +24,7 @@ from gemmc.dialect.ir.function_attrs import (
     target_of,
 )
 from gemmc.dialect.plan.config import Config, Preset
-from gemmc.dialect.plan.workload import N, Sizes, Workload
+from gemmc.dialect.plan.workload import Sizes, Workload
 from gemmc.passes.planning import best_candidate
 from gemmc.passes.planning.sweeps import sweep_config
 from gemmc.passes.utils.base import Pass
@@ -56,7 +56,7 @@ class _SelectionPass(Pass):
             require_one_kernel(function)
             workload, sizes = describe(function), hinted_sizes(function)
             if sweep_of(function):
-                config = sweep_config(workload, sizes, N in extents_of(function).static)
+                config = sweep_config(workload, sizes, extents_of(function).static)
             else:
                 config = _chosen(workload, sizes, target, preset)
             preset |= {name: getattr(config, name) for name in self.fills}

@@ -198,7 +198,7 @@ class Candidate:
         copies = []
         for path, layout in zip(self.recipe.paths, self.stage_layouts, strict=True):
             width = access_width(path.access.align)
-            via = TMA if self.target.has_tma and width == CELL_BYTES else CP_ASYNC
+            via = TMA if self.target.has_tma and path.access.suits_tma else CP_ASYNC
             if path.unpacked_by_copy or width < WORD_BYTES:
                 via = PLAIN
             copies.append(OperandCopy(via, width, layout.swizzle))
@@ -257,11 +257,15 @@ class Candidate:
     @cached_property
     def roles(self) -> dict[str, RoleBudget]:
         # A producer needs more registers to gather scales, or to follow groups or K slices. One
-        # whose threads copy the operands keeps a batch of addresses and data.
+        # whose threads copy the operands keeps a batch of addresses and data; but if they copy
+        # only gathered rows, in whole cells, it keeps little more than where those start.
         is_plain = self.config.split_k == 1 and self.workload.tiles.are_uniform
         is_plain &= not (self.threads_copy_scales or self.atom.uses_tensor_memory)
         holds_data = not self.copies_by_tma or any(x.via == PLAIN for x in self.scale_copies)
         kept = 88 if holds_data else 24 if is_plain else 40
+        by_threads = [copy for copy in self.copies + self.scale_copies if copy.via != TMA]
+        if [(copy.via, copy.width) for copy in by_threads] == [(CP_ASYNC, CELL_BYTES)]:
+            kept = 56
         # The warp that issues MMAs for tensor memory counts as a producer, of sums.
         is_crowded = self.atom.uses_tensor_memory and not self.copies_by_tma
         warps = WARPGROUP_WARPS * (1 + is_crowded)

@@ -115,6 +115,8 @@ def _cluster(candidate: Candidate) -> str | None:
             f"cluster = {cross(cluster)} has {candidate.cluster_size} CTAs; "
             f"{target.name} allows {target.max_cluster}"
         )
+    if any(operand.gathered for operand in candidate.workload.operands):
+        return f"cluster = {cross(cluster)} shares operands by TMA, which copies no gathered rows"
     if not candidate.copies_by_tma:
         lhs, rhs = candidate.workload.lhs.align, candidate.workload.rhs.align
         return (
@@ -137,7 +139,8 @@ def _pair(candidate: Candidate) -> str | None:
     if not candidate.copies_by_tma or candidate.threads_copy_scales:
         return (
             f"{atom.name} needs TMA for all its copies: operands that are unconverted and aligned "
-            "to 16 bytes, and along K no scales but swizzled ones, for multiples of 128 columns"
+            "to 16 bytes, no gathered rows, and along K no scales but swizzled ones, for multiples "
+            "of 128 columns"
         )
     if candidate.workload.tiles.grouped_axis == K:
         return f"{atom.name} takes no groups along K"

@@ -11,7 +11,7 @@ import math
 from dataclasses import dataclass
 
 from gemmc.dialect.hardware.atoms import A_SCALES, REGISTERS, Atom
-from gemmc.dialect.hardware.layouts import CELL_BYTES, WORD_BYTES
+from gemmc.dialect.hardware.layouts import WORD_BYTES
 from gemmc.dialect.ir.casts import is_exact
 from gemmc.dialect.plan.workload import (
     FULL,
@@ -202,7 +202,7 @@ def _path(workload: Workload, atom: Atom, side: int, columns: int) -> OperandPat
         and not (split or masked)
         and (dtype == access.dtype or is_widened_integer)
         # Only TMA rounds as it copies.
-        and (not is_full_f32 or access.align >= CELL_BYTES)
+        and (not is_full_f32 or access.suits_tma)
     )
     return OperandPath(
         access,

@@ -1,14 +1,17 @@
 """Chooses how a sweep lays its threads over an array. Memory bounds it, so a rule does.
 
 Neighbouring lanes take neighbouring 16 bytes of the swept array. A sweep is *flat*, with a warp on
-one row or a few, unless it combines rows or transposes them: then each warp takes a square.
+one row or a few, unless it combines rows or transposes them: then each warp takes a square. But
+in a batch of short matrices that it reduces down their columns, a thread takes whole columns.
 """
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from gemmc.dialect.hardware.layouts import CELL_BYTES, COLUMN, ROW, Digit, RegisterLayout
 from gemmc.dialect.hardware.targets import WARP_SIZE
-from gemmc.dialect.plan.config import ROW_SWEEP, SWEEP, Config
+from gemmc.dialect.plan.config import COLUMN_SWEEP, ROW_SWEEP, SWEEP, Config
 from gemmc.dialect.plan.workload import BATCH, WHOLE, Access, M, N, Sizes, Workload
 from gemmc.passes.planning.choice import row_class, row_octave
 from gemmc.runtime.dtypes import DTYPES
@@ -22,18 +25,24 @@ _USUAL_WIDTH = 1024
 # A side of a warp's square. A row or a column of it in f64 fills the warp's scratch.
 _SQUARE, _SQUARES_PER_SIDE = 32, 4
 _LONGEST_RUN = 8
+# The longest column that a thread reduces by itself.
+LONGEST_COLUMN = 16
 
 
-def sweep_config(workload: Workload, sizes: Sizes, may_limit_rows: bool) -> Config:
-    """With `may_limit_rows`, the kernel need not take rows much longer than those of `sizes`."""
+def sweep_config(workload: Workload, sizes: Sizes, bounded: Collection[str]) -> Config:
+    """Along the `bounded` axes, the kernel need not take much more than `sizes`."""
     along, atom = _contiguous_dim(workload), SWEEP
-    if _is_square(workload):
+    if M in bounded and sizes.m <= LONGEST_COLUMN and _reduces_only_columns(workload):
+        strip = WARP_SIZE * _LONGEST_RUN
+        width = min(1 << (max(sizes.n, strip) - 1).bit_length(), _USUAL_WIDTH)
+        atom, warps, tile = COLUMN_SWEEP, (1, width // strip), (row_octave(sizes.m), width)
+    elif _is_square(workload):
         warps = _SQUARES_PER_SIDE, _SQUARES_PER_SIDE
         tile = _SQUARE * warps[0], _SQUARE * warps[1]
     else:
         length = sizes.n if along == COLUMN else row_class(sizes.m)
         windows = [each.after[along] for each in workload.reshapes]
-        if may_limit_rows and along == COLUMN and WHOLE in windows and length <= LONGEST_ROW:
+        if N in bounded and along == COLUMN and WHOLE in windows and length <= LONGEST_ROW:
             atom = ROW_SWEEP
         width = 1 << (max(length, 1) - 1).bit_length()
         width = max(width if atom == ROW_SWEEP else min(width, _USUAL_WIDTH), WARP_SIZE, *windows)
@@ -51,7 +60,8 @@ def sweep_config(workload: Workload, sizes: Sizes, may_limit_rows: bool) -> Conf
 def check_sweep_config(workload: Workload, config: Config) -> None:
     """A sweep's config is no choice of the user's: it must be one that the rule gives."""
     sizes = Sizes(m=config.tile[ROW], n=config.tile[COLUMN])
-    if config != (wanted := sweep_config(workload, sizes, config.atom == ROW_SWEEP)):
+    bounded = {ROW_SWEEP: [N], COLUMN_SWEEP: [M]}.get(config.atom, [])
+    if config != (wanted := sweep_config(workload, sizes, bounded)):
         raise Error(f"a sweep takes no presets; leave its config out, or write {wanted.to_dict()}")
 
 
@@ -79,6 +89,15 @@ def _matrices(workload: Workload) -> list[Access]:
     """The tensors that have rows and columns, from the swept one."""
     tensors = (*workload.inputs, *workload.results)
     return [each for each in tensors if WHOLE not in (each.block_along(M), each.block_along(N))]
+
+
+def _reduces_only_columns(workload: Workload) -> bool:
+    """Whether a batch of row-major matrices has no windows but whole columns, and has those."""
+    covers = {cover for each in workload.reshapes for cover in (each.before, each.after)}
+    is_plain = all(x.contiguous_axis == N and max(x.blocks) == 1 for x in _matrices(workload))
+    has_batch = workload.inputs[0].block_along(BATCH) != WHOLE
+    is_within = not any(each.across_batch for each in workload.reshapes)
+    return has_batch and is_plain and is_within and covers == {(1, 1), (WHOLE, 1)}
 
 
 def _is_square(workload: Workload) -> bool:
