@@ -89,12 +89,11 @@ class Accessors(NamedTuple):
 
 
 class TensorLibrary(ArrayLibrary, Protocol):
-    """A library whose arrays a `Shortcut` may read, through the attributes of a PyTorch tensor."""
+    """A library whose arrays a `Shortcut` may read. They have a `dtype` and a `shape`."""
 
     plain_types: frozenset[type]
     """The types whose attributes tell the truth about memory, as a subclass's may not."""
-
-    def is_grad_enabled(self) -> bool: ...
+    accessors: Accessors
 
     def allocator(self, dtype: str) -> Callable[[Shape, Shape, int], Any]:
         """A cheaper `empty` for the current stream: from shape, strides and GPU to the array."""
@@ -108,6 +107,12 @@ def aligned_bytes(count: int, remainder: int = 0) -> Bytes:
         raise Error(f"cannot allocate {count:,} bytes of host memory") from None
     start = (remainder - padded.ctypes.data) % _HOST_ALIGNMENT
     return padded[start : start + count]
+
+
+def broadcast(view: ArrayView, shape: Shape) -> ArrayView:
+    """The same memory, repeated with stride 0 as NumPy would."""
+    own = [0 if n == 1 else stride for n, stride in zip(view.shape, view.strides, strict=True)]
+    return view._replace(shape=shape, strides=(0,) * (len(shape) - len(own)) + tuple(own))
 
 
 def span_size(view: ArrayView) -> int:

@@ -8,6 +8,9 @@ import pytest
 
 # Parallel workers that each start a pool of BLAS threads spend their time spinning.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# JAX reads these once: `shard_map` needs two devices, and other libraries need the GPU's memory.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def pytest_addoption(parser):

@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable
 from typing import cast
 
 import numpy as np
 
 from gemmc.runtime.arrays.numpy_arrays import NumPyArrays
 from gemmc.runtime.errors import Error
-from gemmc.runtime.views import ArrayLibrary, ArrayView, CopyingLibrary
+from gemmc.runtime.views import ArrayLibrary, ArrayView, CopyingLibrary, TensorLibrary
 
-__all__ = ["ArrayLibrary", "ArrayView", "is_array", "library_of", "view_of"]
+__all__ = [
+    "ArrayLibrary",
+    "ArrayView",
+    "is_array",
+    "is_traced_by_jax",
+    "library_of",
+    "tensor_library_of",
+    "view_of",
+]
 
 _libraries: dict[type, ArrayLibrary] = {np.ndarray: NumPyArrays()}
 
@@ -36,6 +45,18 @@ def view_of(array: object) -> ArrayView:
 def library_of(array: object) -> CopyingLibrary:
     """Of a caller's array, or of one that its library made."""
     return cast(CopyingLibrary, view_of(array).library)
+
+
+def tensor_library_of(value: object) -> TensorLibrary | None:
+    """The library of an array that has been read before, if a shortcut can read it too."""
+    library = _libraries.get(type(value))
+    return cast(TensorLibrary, library) if hasattr(library, "accessors") else None
+
+
+def is_traced_by_jax(values: Iterable[object]) -> bool:
+    """Whether any of them stands for an array under `jax.jit` or another of JAX's transforms."""
+    tracer = getattr(sys.modules.get("jax.core"), "Tracer", None)
+    return tracer is not None and any(isinstance(value, tracer) for value in values)
 
 
 def _find_library(value: object) -> ArrayLibrary | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -14,10 +14,18 @@ import numpy as np
 from gemmc.runtime.arrays.numpy_arrays import element_strides
 from gemmc.runtime.devices.contexts import context_kept
 from gemmc.runtime.dtypes import DTYPES, dtype_of
-from gemmc.runtime.views import ArrayView, CopyingLibrary, Shape
+from gemmc.runtime.views import Accessors, ArrayView, CopyingLibrary, Shape
 
 
 class CuPyArrays(CopyingLibrary):
+    plain_types = frozenset({cupy.ndarray})
+    accessors = Accessors(
+        device="{0}.data.device_id",
+        strides="{0}.strides",
+        address="{0}.size and {0}.data.ptr",
+        counts_bytes=True,
+    )
+
     def view(self, array: Any) -> ArrayView:
         address = array.data.ptr if array.size else 0
         strides = element_strides(array, address)
@@ -31,9 +39,20 @@ class CuPyArrays(CopyingLibrary):
         self, dtype: str, shape: Shape, strides: Shape, device: int | None, stream: int | None
     ) -> tuple[Any, int]:
         # The pool hands freed memory on in the order of the stream that it was taken on.
-        with _working_on(device, stream):
+        with _on(device) if stream is None else _working_on(device, stream):
             memory = cupy.cuda.alloc(math.prod(shape) * DTYPES[dtype].bytes)
             return _array(memory, dtype, shape, strides), 0 if 0 in shape else memory.ptr
+
+    def allocator(self, dtype: str) -> Callable[[Shape, Shape, int], Any]:
+        element, width = DTYPES[dtype].numpy, DTYPES[dtype].bytes
+
+        def allocate(shape: Shape, strides: Shape, device: int) -> Any:
+            if device != cupy.cuda.runtime.getDevice():
+                return self.empty(dtype, shape, strides, device, None)[0]
+            memory = cupy.cuda.alloc(math.prod(shape) * width)
+            return cupy.ndarray(shape, element, memory, tuple([s * width for s in strides]))
+
+        return allocate
 
     def restrided(self, view: ArrayView) -> Any:
         with _on(view.owner.device.id):

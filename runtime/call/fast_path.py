@@ -9,11 +9,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from types import MethodType
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gemmc.runtime.arrays import view_of
+from gemmc.runtime.arrays import is_array, tensor_library_of
 from gemmc.runtime.call.argument_checks import Checker
 from gemmc.runtime.call.conditions import Array, Branch, Check
 from gemmc.runtime.call.launcher import Launcher
@@ -56,14 +56,11 @@ class Shortcuts:
         """The shortcut, if any, that calls which would choose as this one did now take."""
         args, outs = record.args, record.outs
         passed = [*(args[at] for at in record.positions), *(outs or ())]
-        tensors = [value for value in passed if hasattr(value, "data_ptr")]
-        if not tensors:
+        first = next(filter(is_array, passed), None)
+        library = tensor_library_of(first)
+        if library is None or not {*map(type, passed)} <= {int, float, *library.plain_types}:
             return None
-        first = view_of(tensors[0])
-        library = cast(TensorLibrary, first.library)
-        if first.device is None or not hasattr(library, "plain_types"):
-            return None
-        if not {*map(type, passed)} <= {int, float, *library.plain_types}:
+        if (ordinal := library.view(first).device) is None:
             return None
         kinds = tuple(getattr(value, "dtype", type(value)) for value in passed)
         constants = (x for at, x in enumerate(args) if at not in record.positions)
@@ -73,7 +70,7 @@ class Shortcuts:
         shortcut = self._known.get(form) or self._known.put(form, _write(record, library, family))
         if len(shortcut.launchers) >= _MAX_LAUNCHERS:
             shortcut.launchers.clear()
-        shortcut.call(args, outs, None, record.launcher(first.device))
+        shortcut.call(args, outs, None, record.launcher(ordinal))
         rest = [call for call in self.recent if call is not shortcut.call]
         self.recent = (shortcut.call, *rest[: _MAX_RECENT - 1])
         return shortcut.call
@@ -87,7 +84,6 @@ def _write(record: CallRecord, library: TensorLibrary, family: Family | None) ->
         "launchers": {},
         "library": library,
         "tensors": library.plain_types,
-        "is_grad_enabled": library.is_grad_enabled,
         "is_intercepted": is_intercepted,
         "may_have_tangents": may_have_tangents,
         "stream_handle": stream_handle,
@@ -213,24 +209,28 @@ class Writer:
 
     def _read_tensor(self, array: Array, source: str, example: Any) -> None:
         tensor, is_first = f"p{array.position}", array is self._conditions.arrays[0]
+        accessors, width = self._library.accessors, dtype_of(example.dtype).bytes
+        device = accessors.device.format(tensor)
         self._add(f"{tensor} = {source}")
         self._refuse(
             f"type({tensor}) not in tensors",
             f"{tensor}.dtype is not {self._constant(example.dtype)}",
-            f"{tensor}.requires_grad and is_grad_enabled()",
-            f"{tensor}.is_neg()",
-            *([] if is_first else [f"{tensor}.device != device"]),
+            *filter(None, [accessors.is_unusual.format(tensor)]),
+            *([] if is_first else [f"{device} != device"]),
         )
         if is_first:
-            self._add(f"device = {tensor}.device")
+            self._add(f"device = {device}")
         self._add(
             "try:",
             f"    [{', '.join(array.extents)}] = {tensor}.shape",
-            f"    [{', '.join(array.steps)}] = {tensor}.stride()",
-            f"    {array.address} = {tensor}.data_ptr()",
+            f"    [{', '.join(array.steps)}] = {accessors.strides.format(tensor)}",
+            f"    {array.address} = {accessors.address.format(tensor)}",
             "except (ValueError, RuntimeError): return None",
         )
         self._refuse(f"not {array.address}")
+        if accessors.counts_bytes and width > 1:
+            self._refuse(f"({' | '.join([array.address, *array.steps])}) % {width}")
+            self._add(*(f"{step} //= {width}" for step in array.steps))
 
     def _find_launcher(self, allocated: Sequence[Array]) -> None:
         # The caller of a list's shortcut asks once for the whole list.
@@ -269,7 +269,7 @@ class Writer:
         self._add(
             f"if stream is None: {tensor} = {allocate}({layout})",
             f"else: {tensor} = library.empty({dtype!r}, {layout}, stream)[0]",
-            f"{result.address} = {tensor}.data_ptr()",
+            f"{result.address} = {self._library.accessors.address.format(tensor)}",
         )
 
 

@@ -1,10 +1,11 @@
 """Jitted calls on a fake GPU. test_fake_driver.py runs this in a process of its own."""
 
 import json
+import sys
 
 import numpy as np
 import pytest
-from support.fake import driver
+from support.fake import cupy, driver
 from support.fake.arrays import DeviceArrays, clean_driver, logged, on_gpu  # noqa: F401 (a fixture)
 from support.traced import array
 
@@ -37,6 +38,19 @@ def test_new_rows_and_addresses_take_a_shortcut_within_their_class(general_calls
     assert counts == [1, 1, 2, 2, 2, 3]
     with pytest.raises(gemmc.Error, match="16"):
         f(x[:9, :8], w)
+
+
+def test_cupys_arrays_take_a_shortcut_too(general_calls, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    f = gemmc.jit(lambda x, w: x @ w.T, target="sm_80", config=SMALL)
+    x, w = cupy.asarray(X), cupy.asarray(W)
+    for rows in (slice(0, 9), slice(3, 17), slice(0, 30, 3)):
+        np.testing.assert_array_equal(f(x[rows], w).values, PRODUCT[rows])
+    assert len(general_calls) == 1
+    assert {launch["stream"] for launch in logged("launch")} == {cupy.STREAM}
+    assert f(x[:0], w).shape == (0, 8)
+    with pytest.raises(gemmc.Error, match="multiples of its 2-byte elements"):
+        f(cupy.ndarray((9, 16), x.dtype, x.data, (33, 2)), w)
 
 
 def test_several_kernels_take_one_shortcut(general_calls):

@@ -1,7 +1,6 @@
 """CuPy, JAX and DLPack on a GPU. A slow producer comes first, so that a missing wait shows."""
 
 import contextlib
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -44,7 +43,6 @@ def torch():
 
 @pytest.fixture
 def jax():
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     jax = pytest.importorskip("jax")
     if jax.default_backend() != "gpu":
         pytest.skip("this JAX has no GPU")
@@ -71,6 +69,19 @@ def test_cupy_runs_on_its_current_stream_or_on_a_given_one(cupy, torch):
     result = product(a, b, stream=stream)
     stream.synchronize()
     np.testing.assert_array_equal(result.get(), PRODUCT)
+
+
+def test_cupys_warm_calls_take_the_fast_path(cupy, monkeypatch):
+    f, a, b = gemmc.jit(product), cupy.asarray(A), cupy.asarray(B)
+    f(a, b)
+    monkeypatch.setattr(f, "_call_in_general", None)
+    stream = cupy.cuda.Stream(non_blocking=True)
+    cupy.cuda.Device().synchronize()
+    with stream:
+        np.testing.assert_array_equal(f(a[2:], b).get(), PRODUCT[2:])
+    result = f(b, a, stream=stream)
+    stream.synchronize()
+    np.testing.assert_array_equal(result.get(), PRODUCT.T)
 
 
 def test_cupys_strided_arrays_and_reference(cupy):

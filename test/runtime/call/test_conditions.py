@@ -17,6 +17,7 @@ from gemmc.runtime.c_header import c_header
 from gemmc.runtime.call.argument_checks import Checker
 from gemmc.runtime.call.fast_path import CallRecord, Shortcuts
 from gemmc.runtime.format.description import Launch
+from gemmc.runtime.views import Accessors
 
 AXES = [
     *(((0,), (1,)), ((1,), (0,)), ((0,), (1,), (2,)), ((0, 1), (2,)), ((0, 1, 2), (3,))),
@@ -60,7 +61,7 @@ class Tensor:
     shape: tuple
     strides: tuple
     address: int
-    dtype, device, requires_grad = "f32", 0, False
+    dtype, device = "f32", 0
 
     def stride(self):
         return self.strides
@@ -68,12 +69,10 @@ class Tensor:
     def data_ptr(self):
         return self.address
 
-    def is_neg(self):
-        return False
-
 
 class Tensors:
     plain_types = frozenset({Tensor})
+    accessors = Accessors("{0}.device", "{0}.stride()", "{0}.data_ptr()")
 
     def view(self, x):
         return ArrayView("f32", x.shape, x.strides, 0 if 0 in x.shape else x.address, 0, x, self)
@@ -83,9 +82,6 @@ class Tensors:
 
     def mark_written(self, x):
         pass
-
-    def is_grad_enabled(self):
-        return False
 
 
 class FastPath:

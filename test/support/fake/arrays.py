@@ -9,6 +9,7 @@ from support.fake import driver
 
 from gemmc.runtime import arrays
 from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.views import Accessors
 
 
 @dataclass
@@ -16,7 +17,6 @@ class DeviceArray:
     values: np.ndarray
     address: int
     device: int
-    requires_grad = False
 
     @property
     def dtype(self):
@@ -32,9 +32,6 @@ class DeviceArray:
     def data_ptr(self):
         return self.address
 
-    def is_neg(self):
-        return False
-
     def __getitem__(self, index):
         part = self.values[index]
         offset = part.ctypes.data - self.values.ctypes.data
@@ -43,6 +40,7 @@ class DeviceArray:
 
 class DeviceArrays:
     plain_types = frozenset({DeviceArray})
+    accessors = Accessors("{0}.device", "{0}.stride()", "{0}.data_ptr()")
     stream = 0x70
 
     def view(self, array):
@@ -69,9 +67,6 @@ class DeviceArrays:
 
     def to_numpy(self, array):
         return array.values
-
-    def is_grad_enabled(self):
-        return True
 
 
 @pytest.fixture(autouse=True)
