@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from gemmc.runtime.arrays import ArrayView
+from gemmc.runtime.arrays import ArrayLibrary, ArrayView
 from gemmc.runtime.arrays.handover import run_in_order
 from gemmc.runtime.call import problem_lists
 from gemmc.runtime.call.argument_checks import CallPlan, checker_for
 from gemmc.runtime.call.fast_path import CallRecord, Shortcuts
 from gemmc.runtime.call.launcher import Launcher
 from gemmc.runtime.call.variants import CompiledVariant, choose
-from gemmc.runtime.devices import device_for, gpu_of, stream_handle
+from gemmc.runtime.devices import Device, device_for, gpu_of, stream_handle
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format import kernel_file
 from gemmc.runtime.format.description import Program
@@ -146,11 +146,25 @@ class Kernel:
         library, ordinal = views[0].library, views[0].device
         if ordinal is None:
             return self._launch_from_host(plan, numbers, stream, views)
+        # A GPU that cannot be used is refused before anything is allocated on it.
+        gpu_of(ordinal, library.current_stream(ordinal) if stream is None else stream)
+        results, in_order = plan.on_device(views, numbers, stream)
+        self.queue(in_order, library, ordinal, stream)
+        return results
+
+    def workspace_bytes(self, in_order: tuple[Any, ...], device: Device) -> int:
+        """What `queue` would ask its library for."""
+        values = self._checker.named(in_order)
+        return choose(self._variants, values, device).workspace_bytes(values, device)
+
+    def queue(
+        self, in_order: tuple[Any, ...], library: ArrayLibrary, ordinal: int, stream: int | None
+    ) -> None:
+        """Launches a call that has been checked. Its values follow the checker's `value_names`."""
+        if self._launcher(ordinal).run(in_order, library, stream):
+            return
         handle = library.current_stream(ordinal) if stream is None else stream
         gpu = gpu_of(ordinal, handle)
-        results, in_order = plan.on_device(views, numbers, stream)
-        if self._launcher(ordinal).run(in_order, library, stream):
-            return results
         values = self._checker.named(in_order)
         variant = choose(self._variants, values, gpu)
         workspace = 0
@@ -159,7 +173,6 @@ class Kernel:
         with gpu.current():
             counters = gpu.counters.address(handle) if variant.needs_counters else 0
             gpu.launch(variant.bind(values, gpu, workspace, counters), handle)
-        return results
 
     def _launch_from_host(
         self, plan: CallPlan, numbers: Sequence[Any], stream: int | None, views: Sequence[ArrayView]

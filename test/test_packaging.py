@@ -91,20 +91,21 @@ def test_only_their_adapters_import_the_optional_libraries():
         import importlib, pathlib, sys
         import gemmc
         sys.modules.update(dict.fromkeys(["torch", "jax", "cupy", "transformers", "networkx"]))
+        optional = ".torch_backend.", ".jax_backend.", ".nn."
         package = pathlib.Path(gemmc.__file__).parent
         for path in [path for folder in sys.argv[1:] for path in (package / folder).rglob("*.py")]:
             name = ".".join(path.relative_to(package.parent).with_suffix("").parts)
             try:
                 importlib.import_module(name.removesuffix(".__init__"))
             except ImportError:
-                print(name.partition(".torch_backend.")[1] or name.partition(".nn.")[1] or name)
+                print(next((folder for folder in optional if folder in name), name))
     """
     run = subprocess.run(
         [sys.executable, "-c", script, *MAY_IMPORT], capture_output=True, text=True
     )
     assert run.returncode == 0, run.stderr
     adapters = {f"gemmc.runtime.arrays.{name}_arrays" for name in ("torch", "jax", "cupy")}
-    assert set(run.stdout.split()) == {".torch_backend.", ".nn.", *adapters}
+    assert set(run.stdout.split()) == {".torch_backend.", ".jax_backend.", ".nn.", *adapters}
 
 
 def test_a_wheel_built_from_the_sdist_works_outside_the_checkout(tmp_path):

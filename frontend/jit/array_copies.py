@@ -13,6 +13,7 @@ from gemmc.runtime import Kernel
 from gemmc.runtime.arrays import ArrayView, library_of, view_of
 from gemmc.runtime.call.fast_path import CallRecord
 from gemmc.runtime.devices import stream_handle
+from gemmc.runtime.views import broadcast
 
 
 class Caller:
@@ -103,19 +104,12 @@ def _stage(array: Any, placement: Placement | None, stream: int | None) -> Any:
     if placement.packed_axis is not None:
         array = bytes_along(array, placement.packed_axis, stream)
     if placement.expanded:
-        array = _broadcast(array, placement.shape)
+        array = library_of(array).restrided(broadcast(view_of(array), placement.shape))
     if not placement.copied:
         return array
     copy = _empty_like(array, stream)
     library_of(array).assign(copy, array, stream)
     return copy
-
-
-def _broadcast(array: Any, shape: tuple[int, ...]) -> Any:
-    view = view_of(array)
-    own = [0 if n == 1 else stride for n, stride in zip(view.shape, view.strides, strict=True)]
-    strides = (0,) * (len(shape) - len(own)) + tuple(own)
-    return library_of(array).restrided(view._replace(shape=shape, strides=strides))
 
 
 def _temporary(out: Any, stream: int | None) -> Any:

@@ -96,6 +96,13 @@ def take(array: Any, library: ArrayLibrary, stream: int = 0) -> Import:
     return Import(view, not flags & _READ_ONLY, capsule)
 
 
+def address_of(array: Any) -> int:
+    """Of a producer's array whose layout is known, and which needs no ordering."""
+    capsule = array.__dlpack__()
+    tensor, _ = _open(capsule)
+    return int((tensor.data or 0) + tensor.byte_offset)
+
+
 def give(view: ArrayView, max_version: tuple[int, int] | None) -> object:
     """A capsule that keeps the view's owner alive.
 

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
 
 from gemmc.runtime.arrays import dlpack
 from gemmc.runtime.arrays.dlpack_arrays import DLPackArray, DLPackArrays
+from gemmc.runtime.arrays.layout import dense_strides
 from gemmc.runtime.devices.contexts import context_kept
 from gemmc.runtime.errors import Error
+from gemmc.runtime.weights import Weight
+
+_as_jax: WeakKeyDictionary[DLPackArray, Any] = WeakKeyDictionary()
 
 
 class JaxArrays(DLPackArrays):
@@ -21,8 +26,8 @@ class JaxArrays(DLPackArrays):
     def take(self, array: Any, stream: int) -> dlpack.Import:
         if isinstance(array, jax.core.Tracer):
             raise Error(
-                "the array is being traced by JAX and has no memory; call outside jax.jit, "
-                "jax.grad and jax.vmap, or through jax.pure_callback"
+                "the array is being traced by JAX and has no memory; under jax.jit and the other "
+                "transforms, only a call of a jitted function takes it"
             )
         return super().take(array, stream)
 
@@ -38,3 +43,25 @@ def _adopt(array: DLPackArray) -> Any:
     if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
         raise Error(f"JAX would narrow the {array.dtype} result; set jax_enable_x64")
     return jax.dlpack.from_dlpack(array)
+
+
+def as_jax(array: Any) -> Any:
+    """One of a weight's arrays as JAX's own. One that is not row-major is copied, once."""
+    if not isinstance(array, DLPackArray):
+        return array
+    if array not in _as_jax:
+        view, library = array.view(), JaxArrays()
+        with context_kept(), jax.ensure_compile_time_eval():
+            if view.strides == dense_strides(view.shape, ()):
+                _as_jax[array] = library.adopt(array)
+            else:
+                _as_jax[array] = library.from_numpy(library.to_numpy(array), view.device)
+    return _as_jax[array]
+
+
+# A weight passes through `jax.jit` as its arrays do.
+jax.tree_util.register_pytree_node(
+    Weight,
+    lambda w: ((tuple(map(as_jax, w.arrays)), as_jax(w.order)), (w.shape, w.encoding)),
+    lambda fixed, arrays: Weight(*fixed, *arrays),
+)

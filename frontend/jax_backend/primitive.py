@@ -1,0 +1,97 @@
+"""`gemmc.run`, the primitive that stands for a program in a jaxpr, and its rules."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+from jax.sharding import PartitionSpec
+
+from gemmc.frontend.errors import error_here
+from gemmc.frontend.jax_backend import custom_call
+from gemmc.frontend.jax_backend.batching import batched
+from gemmc.frontend.jax_backend.program import Program
+from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.errors import Error
+
+RUN = Primitive("gemmc.run")
+RUN.multiple_results = True
+
+
+def run(program: Program, arrays: Sequence[Any]) -> list[Any]:
+    return list(RUN.bind(*placed_alike(arrays), program=program))
+
+
+def placed_alike(arrays: Sequence[Any]) -> list[Any]:
+    """A kernel reads whole arrays; under `shard_map`, all differ by device if any does.
+
+    JAX is told so by casts, whose own derivatives sum the gradient of what devices share.
+    """
+    axes = frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in arrays))
+
+    def placed(array: Any) -> Any:
+        type_ = jax.typeof(array)
+        if any(type_.sharding.spec):
+            array = jax.sharding.reshard(array, type_.sharding.update(spec=PartitionSpec()))
+        missing = tuple(sorted(axes - type_.manual_axis_type.varying, key=str))
+        return jax.lax.pcast(array, missing, to="varying") if missing else array
+
+    return list(map(placed, arrays))
+
+
+def _result_types(*types: Any, program: Program) -> list[Any]:
+    # An array that a function closes over has no mesh.
+    like = max(types, key=lambda each: not each.sharding.mesh.empty)
+    whole = like.sharding.update(spec=PartitionSpec())
+    results = []
+    for dtype, shape in program.results(types):
+        element = DTYPES[dtype].numpy
+        if (narrow := jax.dtypes.canonicalize_dtype(element)) != element:
+            raise error_here(
+                f"JAX would narrow the {element} result; set jax_enable_x64, or cast it with "
+                f'.astype("{narrow}")'
+            )
+        results.append(like.update(shape=shape, dtype=element, weak_type=False, sharding=whole))
+    return results
+
+
+@functools.partial(jax.jit, static_argnames="program")
+def _compiled(*arrays: Any, program: Program) -> Any:
+    return RUN.bind(*arrays, program=program)
+
+
+def _run_now(*arrays: Any, program: Program) -> Any:
+    with jax.disable_jit(False):
+        return _compiled(*arrays, program=program)
+
+
+def _run_batch(
+    arrays: Sequence[Any], axes: Sequence[int | None], *, program: Program
+) -> tuple[list[Any], list[int | None]]:
+    """The same kernels take the whole batch if the rules allow that, and else each member."""
+    mapped = {at: jnp.moveaxis(arrays[at], x, 0) for at, x in enumerate(axes) if x is not None}
+
+    def with_others(own: dict[int, Any]) -> list[Any]:
+        return [own.get(at, array) for at, array in enumerate(arrays)]
+
+    try:
+        graph, has_axis = batched(program.graph, {program.positions[at] for at in mapped})
+        whole = replace(program, graph=graph)
+        whole.check(with_others(mapped))
+    except Error:
+        results = jax.lax.map(lambda member: run(program, with_others(member)), mapped)
+        return results, [0] * len(results)
+    return run(whole, with_others(mapped)), [0 if each else None for each in has_axis]
+
+
+RUN.def_abstract_eval(_result_types)
+RUN.def_impl(_run_now)
+batching.primitive_batchers[RUN] = _run_batch
+mlir.register_lowering(RUN, mlir.lower_fun(custom_call.on_the_host), platform="cpu")
+mlir.register_lowering(RUN, mlir.lower_fun(custom_call.on_gpus), platform="cuda")

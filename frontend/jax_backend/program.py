@@ -1,0 +1,115 @@
+"""A traced function as the parameter of a JAX primitive, which must be hashable."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, cast
+
+from gemmc.dialect.rules.graph import Node
+from gemmc.frontend.jit.calls import Call
+from gemmc.frontend.jit.dispatcher import Dispatcher
+from gemmc.frontend.specialize.sequence import Form
+from gemmc.frontend.specialize.shape_inference import Shape, infer_shapes
+from gemmc.frontend.tracing.arguments import classify
+from gemmc.frontend.tracing.graph import Graph, Value, active_recorder, recording
+from gemmc.frontend.tracing.trace import _check
+from gemmc.runtime import Kernel
+from gemmc.runtime.arrays import ArrayView
+from gemmc.runtime.dtypes import dtype_of
+from gemmc.runtime.fixed_call import dense_view
+from gemmc.runtime.support.notices import say_once
+
+_MAX_TUNED_FUNCTIONS = 256
+
+
+class Constant(NamedTuple):
+    """An argument that is no array. What tracing has seen is in the graph, and is None here."""
+
+    value: Any
+    text: str
+    """It tells 0.0 from -0.0, and 1 from 1.0."""
+
+    @classmethod
+    def of(cls, value: Any) -> Constant:
+        return cls(value, f"{type(value).__name__} {value}")
+
+
+@dataclass(frozen=True, repr=False)
+class Program:
+    """A `function` that has been traced. `constants` has None at the position of each array.
+
+    The methods take those arrays, or anything else with their `shape` and `dtype`.
+    """
+
+    function: Dispatcher
+    graph: Graph
+    names: tuple[str, ...]
+    constants: tuple[Constant | None, ...]
+
+    def __repr__(self) -> str:
+        return self.function._name
+
+    @property
+    def positions(self) -> list[int]:
+        """Of the arrays."""
+        return [at for at, constant in enumerate(self.constants) if constant is None]
+
+    def arguments(self, arrays: Sequence[Any]) -> list[Any]:
+        remaining = iter(arrays)
+        return [next(remaining) if each is None else each.value for each in self.constants]
+
+    def results(self, arrays: Sequence[Any]) -> list[tuple[str, Shape]]:
+        """The type and the shape of each."""
+        given = {at: x.shape for at, x in zip(self.positions, arrays, strict=True)}
+        shapes = infer_shapes(self.graph, given)
+        return [(self.graph.nodes[number].dtype, shapes[number]) for number in self.graph.results]
+
+    def specialize(self, arrays: Sequence[Any]) -> Form:
+        return self.function._specialize(self._call(arrays, None))
+
+    def check(self, arrays: Sequence[Any]) -> None:
+        """Raises what the rules object to in a graph that no tracing has checked."""
+        _check(self.graph, None)
+        self.specialize(arrays)
+
+    def compile(self, arrays: Sequence[Any], form: Form, device: int | None) -> Kernel:
+        function = self.function
+        if function.options.tune:
+            function = _without_measuring(function)
+        return function._kernel_for(self._call(arrays, device), form, None, None)
+
+    def _call(self, arrays: Sequence[Any], device: int | None) -> Call:
+        values = self.arguments(
+            [dense_view(dtype_of(x.dtype).name, x.shape, device) for x in arrays]
+        )
+        arguments = [x if isinstance(x, ArrayView) else classify(x) for x in values]
+        # The graph stands as JAX traced it, so nothing asks for its trace again.
+        return Call(self.names, values, (), arguments, None, cast(Any, None), self.graph)
+
+
+@functools.lru_cache(maxsize=_MAX_TUNED_FUNCTIONS)
+def _without_measuring(function: Dispatcher) -> Dispatcher:
+    say_once(
+        "tune=True has no data to measure on while JAX traces, so only remembered winners count; "
+        "call the function or its precompile on real arrays first"
+    )
+    return Dispatcher(function._function, function.target, replace(function.options, tune=False))
+
+
+def rewritten(graph: Graph, rule: Callable[[Node, list[Value]], Value]) -> Graph:
+    """Records the graph anew. `rule` gets each node with its new operands, and keeps its line."""
+    values: list[Value] = []
+    with recording() as recorder:
+        for node, site in zip(graph.nodes, graph.sites, strict=True):
+            first = len(recorder.nodes)
+            values.append(rule(node, [values[number] for number in node.operands]))
+            recorder.sites[first:] = [site] * (len(recorder.nodes) - first)
+    results = tuple(values[number].number for number in graph.results)
+    return Graph(tuple(recorder.nodes), results, graph.returns_tuple, tuple(recorder.sites))
+
+
+def record_like(node: Node, operands: Sequence[Value], **fields: Any) -> Value:
+    numbers = tuple(operand.number for operand in operands)
+    return active_recorder().add(node._replace(operands=numbers, **fields))
