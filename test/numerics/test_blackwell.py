@@ -72,9 +72,10 @@ def test_the_instruction_applies_block_scales(case, target, config):
     check(case, target, config, "fp8" if case.a.dtype == "e4m3" else "fp4")
 
 
-def test_sm_103a_names_the_size_of_a_scale_block():
+@pytest.mark.parametrize("target", ["sm_103a"])
+def test_sm_103a_names_the_size_of_a_scale_block(target):
     """`ptxas` takes `scale_vec` there too, but the ISA has that for sm_100a alone."""
-    kernel = NVFP4.check_on("sm_103a", {"tile": (128, 32, 128)})
+    kernel = NVFP4.check_on(target, {"tile": (128, 32, 128)})
     assert "mxf4nvf4.block_scale.block16 " in kernel.ptx
 
 

@@ -168,6 +168,17 @@ def test_a_split_of_the_rows(target, config):
         check(jitted, *values, types=["f16", "f16", "i32"])
 
 
+def test_a_total_over_no_live_row_is_that_of_nothing():
+    @gemmc.jit(target="sm_80", config=SMALL)
+    def function(x, w, ends):
+        y = gemmc.matmul(x, w, ends=ends)
+        return y.max(), gemmc.quantize(y, "e5m2", (None, None))[1]
+
+    x, w = np.ones((4, 16), np.float16), np.ones((1, 16, 8), np.float16)
+    largest, scale = function(x, w, np.zeros(1, np.int32))
+    assert (largest, scale) == (-np.inf, 2.0**-126)
+
+
 def test_no_rows_no_groups_and_no_depth():
     def function(x, w, ends, bias):
         return (gemmc.pool(grouped(x, w, ends) + gemmc.per_group(bias, ends), (2, 2)),)

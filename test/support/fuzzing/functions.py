@@ -81,7 +81,9 @@ class Case:
                 is_near = np.abs(found - wanted) <= term.error * np.abs(wanted) + term.slack
             is_right = is_near | (found == wanted) | (np.isnan(found) & np.isnan(wanted))
             assert is_right.all(), f"{found[~is_right]} for {wanted[~is_right]} in {context}"
-            if not term.error and not np.any(term.slack) and "imum" not in term.text:
+            # Which of two zeros NumPy finds the greater depends on its vector instructions.
+            picks_a_zero = "max" in term.text or "min" in term.text
+            if not (term.error or np.any(term.slack) or picks_a_zero):
                 zeros = wanted == 0
                 assert (np.signbit(found) == np.signbit(wanted))[zeros].all(), context
 
