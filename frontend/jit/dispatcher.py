@@ -17,9 +17,9 @@ from gemmc.frontend.jit.m_buckets import family_of
 from gemmc.frontend.jit.tuning import Example, Tuner
 from gemmc.frontend.specialize.sequence import Form, KernelSequence, kernels_of, specialize_function
 from gemmc.frontend.specialize.specialization import Specialization
-from gemmc.frontend.tracing.arguments import describe, with_views
+from gemmc.frontend.tracing.arguments import Static, describe, with_views
 from gemmc.frontend.tracing.graph import Graph
-from gemmc.frontend.tracing.trace import Trace, traced_form
+from gemmc.frontend.tracing.trace import Placeholder, Trace, traced_form
 from gemmc.passes.planning import row_class
 from gemmc.runtime import Kernel, device_for
 from gemmc.runtime.call.fast_path import Family, Shortcuts
@@ -33,7 +33,7 @@ _MAX_TRACES = 256
 _MAX_WARM_CALLS = 4096
 
 
-class _WarmCall(NamedTuple):
+class WarmCall(NamedTuple):
     trace: Trace
     graph: Graph
     caller: Caller
@@ -63,9 +63,11 @@ class Dispatcher:
         self._kernels: Kernels = sibling._kernels if sibling else Kernels(options)
         self._tuner: Tuner = sibling._tuner if sibling else Tuner(self._kernels)
         self._traces: BoundedCache[Trace] = BoundedCache(_MAX_TRACES)
+        # For a framework's op, which takes a trace as text.
+        self._texts: BoundedCache[Any] = BoundedCache(_MAX_TRACES)
         self._first_rows: BoundedCache[int] = BoundedCache(_MAX_TRACES)
         self._shortcuts = Shortcuts()
-        self._warm: BoundedCache[_WarmCall] = BoundedCache(_MAX_WARM_CALLS)
+        self._warm: BoundedCache[WarmCall] = BoundedCache(_MAX_WARM_CALLS)
 
     @property
     def _binder(self) -> Binder:
@@ -130,8 +132,11 @@ class Dispatcher:
         views = None if outs is None else [describe_out(out, needs_data) for out in outs]
         forms = tuple(map(traced_form, arguments))
         key = forms, keywords
-        trace = self._traces.get(key) or self._traces.put(key, Trace(self._function, *key))
+        trace = self._traces.get(key) or self._traces.put(key, self._new_trace(*key))
         return Call(names, values, keywords, arguments, views, trace, trace.graph())
+
+    def _new_trace(self, forms: Sequence[Placeholder | Static], keywords: Sequence[str]) -> Trace:
+        return Trace(self._function, forms, keywords)
 
     def _specialize(self, call: Call, may_add_kernels: bool = True) -> Form:
         """A preset is for the kernel as written, and an invariant one may not change with M."""
@@ -139,12 +144,12 @@ class Dispatcher:
         given = call.graph, call.names, call.arguments, call.outs
         return specialize_function(self._name, *given, may_add_kernels)
 
-    def _prepare(self, call: Call, stream: Any) -> _WarmCall:
+    def _prepare(self, call: Call, stream: Any) -> WarmCall:
         form = self._specialize(call)
         for specialization in kernels_of(form):
             self._foresee_rows(call, specialization)
         caller = Caller(self._kernel_for(call, form, None, stream), form.binding)
-        return _WarmCall(call.trace, call.graph, caller, family_of(call, form.rows))
+        return WarmCall(call.trace, call.graph, caller, family_of(call, form.rows))
 
     def _kernel_for(self, call: Call, form: Form, target: str | None, stream: Any) -> Kernel:
         configs = self._configs_for(call, form, target, stream)

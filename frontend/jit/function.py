@@ -9,8 +9,9 @@ from typing import Any, Generic, TypeVar, cast, overload
 
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.jit.array_copies import require_direct
+from gemmc.frontend.jit.autocast import follows_autocast
 from gemmc.frontend.jit.calls import Call, listed, spelled
-from gemmc.frontend.jit.dispatcher import Dispatcher, parse_options
+from gemmc.frontend.jit.dispatcher import Dispatcher, WarmCall, parse_options
 from gemmc.frontend.jit.explanation import explain
 from gemmc.frontend.jit.kernels import Options
 from gemmc.frontend.jit.m_buckets import distinct_row_counts, row_counts, with_rows
@@ -19,6 +20,7 @@ from gemmc.frontend.specialize.sequence import KernelSequence, kernels_of
 from gemmc.frontend.specialize.specialization import Specialization
 from gemmc.frontend.tracing.graph import is_recording
 from gemmc.runtime import Kernel
+from gemmc.runtime.arrays import is_traced_by_jax
 from gemmc.runtime.call.problem_lists import for_each_problem, listed_problems
 from gemmc.runtime.errors import Error
 from gemmc.runtime.support.bounded_cache import BoundedCache
@@ -71,6 +73,17 @@ def _forwarded(name: str) -> property:
     )
 
 
+def _is_autocasting(torch: Any) -> bool:
+    return bool(torch._C._is_any_autocast_enabled())
+
+
+def _is_training(torch: Any, values: Sequence[Any]) -> bool:
+    """Whether autograd or autocast may have a say in a call."""
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    return needs_gradient or (bool(tensors) and _is_autocasting(torch))
+
+
 class Jitted(Dispatcher):
     """Takes the function's arguments, and `out=` and `stream=`."""
 
@@ -95,6 +108,8 @@ class Jitted(Dispatcher):
         self._methods: Methods[Jitted] = Methods()
         self._class: type | None = None
         self._grouper = Grouper(self._kernels)
+        # Whether a shortcut may be wrong under autocast. Other functions need never ask about it.
+        self._follows_autocast = False
 
     def __repr__(self) -> str:
         return f"<gemmc.jit function {self._name}>"
@@ -140,23 +155,39 @@ class Jitted(Dispatcher):
                 raise error_here("out= and stream= belong to the outermost jitted call")
             return self._function(*args, **kwargs)
         outs = None if out is None else listed(out)
+        shortcuts = self._shortcuts.recent
+        if self._follows_autocast and torch and out is None and _is_autocasting(torch):
+            shortcuts = ()
         if not kwargs:
             # Most calls spell their arguments as binding would, so they need not wait for it.
-            for shortcut in self._shortcuts.recent:
+            for shortcut in shortcuts:
                 if (results := shortcut(args, outs, stream)) is not None:
                     return results
         values, keywords = self._binder.bind(args, kwargs)
         bound = spelled(values, keywords)
         if bound is not args:
-            for shortcut in self._shortcuts.recent:
+            for shortcut in shortcuts:
                 if (results := shortcut(bound, outs, stream)) is not None:
                     return results
+        if is_traced_by_jax(values):
+            from gemmc.frontend.jax_backend import call_traced
+
+            return call_traced(self, values, keywords, out, stream)
         if stream is None and is_intercepted():
             from gemmc.frontend.torch_backend.jitted import call_as_op, takes
 
             if takes(values):
                 return call_as_op(self, values, keywords, outs)
+        elif torch and out is None and stream is None and _is_training(torch, values):
+            from gemmc.frontend.torch_backend.jitted import call_in_training, takes
+
+            if takes(values):
+                return call_in_training(self, values, keywords)
         return self._call_in_general(values, keywords, outs, stream)
+
+    def _prepare(self, call: Call, stream: Any) -> WarmCall:
+        self._follows_autocast |= follows_autocast(call.graph)
+        return super()._prepare(call, stream)
 
     @eager
     def compile(
@@ -216,7 +247,8 @@ class Jitted(Dispatcher):
                 return []
         except Error as error:
             raise error_here(str(error)) from None
-        if is_intercepted():  # PyTorch's op is one problem.
+        # A framework's op is one problem.
+        if is_intercepted() or is_traced_by_jax(value for args in problems for value in args):
             return for_each_problem(lambda args: self(*args, stream=stream), problems)
         bound = for_each_problem(lambda args: self._binder.bind(tuple(args), {}), problems)
         if (results := self._grouper.run_warm(bound, stream)) is not None:

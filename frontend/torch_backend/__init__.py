@@ -1,6 +1,6 @@
 """The `torch.compile` backend. Products and their epilogues become kernels; Inductor does the rest.
 
-Nothing else in gemmc imports this package unless PyTorch is compiling or tracing.
+Nothing else in gemmc imports this package until PyTorch compiles, traces or trains.
 """
 
 from gemmc.frontend.torch_backend.backend import compile_graph

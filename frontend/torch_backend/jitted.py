@@ -17,10 +17,11 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew
 
 from gemmc.frontend.errors import error_here
+from gemmc.frontend.jit.autocast import follows_autocast, with_narrow_operands
 from gemmc.frontend.jit.dispatcher import Dispatcher
-from gemmc.frontend.torch_backend.op import RUN
+from gemmc.frontend.torch_backend.op import RUN, call, records_gradient, text_of
 from gemmc.frontend.torch_backend.program import NUMBER, STATIC, TENSOR, TracedProgram
-from gemmc.frontend.tracing.arguments import Static, classify, describe
+from gemmc.frontend.tracing.arguments import Static, classify, describe, fingerprint
 from gemmc.frontend.tracing.graph import Graph
 from gemmc.frontend.tracing.trace import Placeholder, Trace, traced_form
 from gemmc.runtime.arrays import is_array
@@ -62,15 +63,16 @@ def call_in_graph(
     key = None
     # Dynamo may have given up on this frame, which then runs as it is.
     is_compiling = torch.compiler.is_dynamo_compiling()
-    if is_compiling and stream is None and not any(_is_for_eager_mode(value) for value in values):
+    if is_compiling and stream is None and not any(_is_for_eager_mode(x, out) for x in values):
         kinds = "".join([_kind(value) for value in values])
         forms = [_form(value) for value in values]  # noqa: F841 (the next line reads it)
         comptime(_note_statics)
-        key = _register(kinds, [*kwargs])
+        key = _register(kinds, [*kwargs], _autocast_type(values) if out is None else None)
     if key is None:
         return _call_outside_graph(jitted, instance, args, kwargs, out, stream)
     text, returns_tuple = getattr(_programs, key)
-    results = _run(text, values)
+    tensors, numbers = _sorted(values)
+    results = RUN(text, tensors, numbers or None)
     if out is not None:
         outs = out if isinstance(out, (tuple, list)) else (out,)
         if _layouts(outs) != _layouts(results):
@@ -95,8 +97,8 @@ def call_as_op(
             describe(name, value, needs_data=False)  # Its errors name the argument.
     kinds = "".join(map(_kind, values))
     graph = _trace(jitted._function, kinds, [*map(_form, values)], keywords).graph()
-    text = str(TracedProgram(jitted._name, kinds, graph, _options(jitted)))
-    results = _run(text, values)
+    text = _text(jitted, kinds, graph, _autocast_type(values) if outs is None else None)
+    results = call(text, *_sorted(values))
     if outs is not None:
         if _layouts(outs) != _layouts(results):
             raise error_here(f"out= must be {_layouts(results)}, found {_layouts(outs)}")
@@ -104,10 +106,59 @@ def call_as_op(
     return tuple(results) if graph.returns_tuple else results[0]
 
 
-def _run(text: str, values: Sequence[Any]) -> Any:
-    tensors = [value for value in values if _kind(value) == TENSOR]
-    numbers = [value for value in values if _kind(value) == NUMBER]
-    return RUN(text, tensors, numbers or None)
+class _Traced(NamedTuple):
+    trace: Trace
+    graph: Graph
+    text: str
+    follows_autocast: bool
+
+
+def call_in_training(jitted: Dispatcher, values: Sequence[Any], keywords: tuple[str, ...]) -> Any:
+    """An eager call with bound arguments, which may record a gradient or follow autocast."""
+    kinds = "".join([NUMBER if _is_number(value) else _kind(value) for value in values])
+    dtype, pairs = _autocast_type(values), zip(values, kinds, strict=True)
+    try:
+        forms = [(x.dtype, x.ndim) if kind == TENSOR else fingerprint(x) for x, kind in pairs]
+        key = (*forms, keywords, dtype)
+    except Error:
+        key = None  # Never stored: tracing raises the error again, with the argument's name.
+    known = jitted._texts.get(key)
+    if known is None or known.trace.graph() is not known.graph:
+        *_, trace, graph = jitted._trace(values, keywords, None, needs_data=False)
+        text = _text(jitted, kinds, graph, dtype)
+        known = jitted._texts.put(key, _Traced(trace, graph, text, follows_autocast(graph)))
+    tensors, numbers = _sorted(values, kinds)
+    if not records_gradient(tensors) and not (dtype and known.follows_autocast):
+        return jitted._call_in_general(values, keywords, None, None)
+    results = call(known.text, tensors, numbers)
+    return tuple(results) if known.graph.returns_tuple else results[0]
+
+
+def _autocast_type(values: Sequence[Any]) -> Any:
+    """PyTorch's type for products on these values' device, or None. Dynamo can trace this."""
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            device = value.device.type
+            is_on = device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
+            return torch.get_autocast_dtype(device) if is_on else None
+    return None
+
+
+def _is_number(value: object) -> bool:
+    """Outside the op, a NumPy scalar keeps its type, and so need not be a constant."""
+    return isinstance(value, np.generic) and not isinstance(value, np.bool_)
+
+
+def _text(jitted: Dispatcher, kinds: str, graph: Graph, autocast: Any) -> str:
+    if autocast in (torch.float16, torch.bfloat16):
+        graph = with_narrow_operands(graph, dtype_of(autocast).name)
+    return text_of(TracedProgram(jitted._name, kinds, graph, _options(jitted)))
+
+
+def _sorted(values: Sequence[Any], kinds: Sequence[str] = ()) -> tuple[list[Any], list[Any]]:
+    """The tensors and the numbers."""
+    pairs = list(zip(values, kinds or [_kind(value) for value in values], strict=True))
+    return [x for x, kind in pairs if kind == TENSOR], [x for x, kind in pairs if kind == NUMBER]
 
 
 def _layouts(arrays: Sequence[Any]) -> list[Any]:
@@ -166,9 +217,9 @@ def _options(jitted: Dispatcher) -> dict[str, Any]:
     return {name: value for name, value in given.items() if value}
 
 
-def _is_for_eager_mode(value: object) -> bool:
+def _is_for_eager_mode(value: object, out: Any) -> bool:
     if isinstance(value, torch.Tensor):
-        return bool(value.requires_grad and torch.is_grad_enabled())
+        return bool(out is not None and value.requires_grad and torch.is_grad_enabled())
     return isinstance(value, np.ndarray)
 
 
@@ -212,7 +263,7 @@ def _note_statics(context: Any) -> None:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _register(kinds: str, keywords: Sequence[str]) -> str | None:
+def _register(kinds: str, keywords: Sequence[str], autocast: Any) -> str | None:
     """The attribute of `_programs` for the call just noted, or None if it cannot be traced now."""
     if (statics := _noted.pop()) is None:
         return None
@@ -229,7 +280,7 @@ def _register(kinds: str, keywords: Sequence[str]) -> str | None:
         nonlocal latest
         graph = trace.graph()
         if latest is None or latest[0] is not graph:
-            latest = graph, str(TracedProgram(jitted._name, kinds, graph, _options(jitted)))
+            latest = graph, _text(jitted, kinds, graph, autocast)
         return latest[1], graph.returns_tuple
 
     key = f"program{len(_programs.readers)}"

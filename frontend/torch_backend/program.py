@@ -12,13 +12,15 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from gemmc.dialect.rules.graph import Node, Packing, ProductOptions
 from gemmc.frontend.jit.dispatcher import Dispatcher, parse_options
+from gemmc.frontend.jit.replay import GraphFunction
 from gemmc.frontend.specialize.shape_inference import infer_shapes
-from gemmc.frontend.tracing.graph import Graph, Value, active_recorder
-from gemmc.frontend.tracing.tracer import Tracer
+from gemmc.frontend.tracing.graph import Graph
 from gemmc.runtime.errors import Error
 
 VERSION = 2
 TENSOR, NUMBER, STATIC = "t", "n", "-"
+# Stands in for a size that depends on data. Every block of scales divides it.
+_UNKNOWN_SIZE = 128
 
 
 @dataclass(frozen=True)
@@ -53,18 +55,20 @@ class TracedProgram:
     def result_types(self) -> list[str]:
         return [self.graph.nodes[result].dtype for result in self.graph.results]
 
+    def argument_shapes(self, shapes: Sequence[Sequence[Any]]) -> dict[int, tuple[Any, ...]]:
+        """The tensors' shapes by position, as the shape rules take them."""
+        positions = [position for position, kind in enumerate(self.kinds) if kind == TENSOR]
+        pairs = zip(positions, shapes, strict=True)
+        return {position: tuple(map(_hashable, shape)) for position, shape in pairs}
+
     def result_shapes(self, shapes: Sequence[Sequence[Any]]) -> list[list[Any]]:
         """The results' shapes from those of the tensors, which may be symbolic."""
-        positions = [position for position, kind in enumerate(self.kinds) if kind == TENSOR]
-        given = {
-            at: tuple(map(_hashable, shape)) for at, shape in zip(positions, shapes, strict=True)
-        }
-        found = infer_shapes(self.graph, given)
-        return [list(map(_plain, found[result])) for result in self.graph.results]
+        found = infer_shapes(self.graph, self.argument_shapes(shapes))
+        return [list(map(plain_size, found[result])) for result in self.graph.results]
 
     def dispatcher(self) -> Dispatcher:
         """A function that always returns a tuple."""
-        return Dispatcher(_replaying(self.graph, self.name), *parse_options(**self.options))
+        return GraphFunction(self.name, self.graph, *parse_options(**self.options))
 
 
 def _graph(fields: dict[str, Any]) -> Graph:
@@ -81,27 +85,16 @@ def _tuples(value: Any) -> Any:
     return tuple(map(_tuples, value)) if isinstance(value, list) else value
 
 
-def _replaying(graph: Graph, name: str) -> Callable[..., tuple[Tracer, ...]]:
-    def replay(*argument: object) -> tuple[Tracer, ...]:
-        recorder = active_recorder()
-        if [recorder.add(node).number for node in graph.nodes] != list(range(len(graph.nodes))):
-            raise Error(f"{name} was traced for arguments of other types or ranks; export it again")
-        return tuple(Tracer(Value(result, graph.nodes[result]), "") for result in graph.results)
-
-    replay.__name__ = name
-    return replay
-
-
 def _arithmetic(function: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
     """An operator's method and its reflection."""
     return (
-        lambda a, b: _hashable(function(a.size, _plain(b))),
-        lambda a, b: _hashable(function(_plain(b), a.size)),
+        lambda a, b: _hashable(function(a.size, plain_size(b))),
+        lambda a, b: _hashable(function(plain_size(b), a.size)),
     )
 
 
 def _comparison(function: Callable[[Any, Any], Any]) -> Any:
-    return lambda a, b: guard_or_false(function(a.size, _plain(b)))
+    return lambda a, b: guard_or_false(function(a.size, plain_size(b)))
 
 
 class _Extent:
@@ -119,6 +112,14 @@ class _Extent:
 
     def __repr__(self) -> str:
         return str(self.size)
+
+    def __index__(self) -> int:
+        """Fixes the size, so that another compiles anew."""
+        return int(self.size)
+
+    def __float__(self) -> float:
+        """An estimate, which fixes nothing."""
+        return float(size_hint(self.size))
 
     def __neg__(self) -> Any:
         return _hashable(-self.size)
@@ -140,5 +141,15 @@ def _hashable(size: Any) -> Any:
     return size if isinstance(size, int) else _Extent(size)
 
 
-def _plain(extent: Any) -> Any:
+def plain_size(extent: Any) -> Any:
     return extent.size if isinstance(extent, _Extent) else extent
+
+
+def size_hint(size: Any) -> int:
+    """A size in the call that is being compiled."""
+    if isinstance(size, int):
+        return size
+    if size.node.hint is not None:
+        return int(size.node.hint)
+    expression = size.node.expr
+    return int(expression.subs(dict.fromkeys(expression.free_symbols, _UNKNOWN_SIZE)))

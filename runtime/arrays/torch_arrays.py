@@ -22,9 +22,14 @@ _NAMES = {torch_type: name for name, torch_type in _TORCH_TYPES.items()}
 def refuse_derivatives(tensor: Any) -> None:
     if tensor.requires_grad and torch.is_grad_enabled():
         raise Error(
-            "the tensor requires a gradient, which gemmc does not compute; "
+            "the tensor requires a gradient, which gemmc does not compute here: it does for a "
+            "call of a jitted function on tensors, without out=, stream= or torch.func; "
             "call under torch.no_grad() or pass tensor.detach()"
         )
+    refuse_tangent(tensor)
+
+
+def refuse_tangent(tensor: Any) -> None:
     if may_have_tangents() and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
         raise Error("the tensor has a tangent, which gemmc does not compute; pass tensor.detach()")
 

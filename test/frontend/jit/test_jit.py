@@ -58,7 +58,7 @@ def test_torch_tensors_come_back_as_tensors():
     for y in (f(*args), f.reference(*args)):
         torch.testing.assert_close(y, torch.from_numpy(EXPECTED).bfloat16(), rtol=0, atol=0)
     with pytest.raises(gemmc.Error, match=r"argument 'w': .* requires a gradient"):
-        f(args[0], args[1].requires_grad_(), args[2])
+        f(args[0], args[1].requires_grad_(), args[2], out=y)
     with pytest.raises(gemmc.Error, match="not one of its arguments"):
         gemmc.jit(lambda x: args[0] @ x)(args[0].T)
     assert f.compile(*(a.to("meta") for a in args)).ptx

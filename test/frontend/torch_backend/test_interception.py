@@ -125,7 +125,7 @@ def test_what_is_no_op_is_refused_while_pytorch_traces(x, w):
     with pytest.raises(gemmc.Error, match="out= must be"):
         make_fx(lambda x: linear(x, w, out=x))(x)
     with pytest.raises(gemmc.Error, match="the tensor requires a gradient"):
-        make_fx(lambda x: linear(x, w))(x.requires_grad_())
+        make_fx(lambda x: linear(x, w, stream=0))(x.requires_grad_())
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")

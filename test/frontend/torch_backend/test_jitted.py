@@ -129,7 +129,7 @@ def test_other_calls_break_the_graph_and_are_not_traced(traced, x, w):
 def test_a_wrong_call_raises_what_it_does_in_eager_mode(traced, x, w):
     model = traced(lambda x, w, **options: linear(x, w, **options), fullgraph=False)
     with pytest.raises(gemmc.Error, match="requires a gradient"):
-        model(x, w.clone().requires_grad_())
+        model(x, w.clone().requires_grad_(), out=linear(x, w))
     with pytest.raises(gemmc.Error, match="unknown element type 'f17'"):
         model(x, w, dtype="f17")
     with pytest.raises(gemmc.Error, match=r"out is bf16 of shape \(2, 8, 32\)"):

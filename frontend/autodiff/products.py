@@ -1,0 +1,100 @@
+"""The derivatives of products and of values of each group, which are products themselves."""
+
+from __future__ import annotations
+
+from gemmc.dialect.rules.graph import CONVERT, SCALE, TRANSPOSE, UNPACK, Nodes
+from gemmc.dialect.rules.stored_arrays import stored_arrays
+from gemmc.frontend.autodiff.cotangents import Shares, Term
+from gemmc.frontend.autodiff.shapes import summed_to
+from gemmc.frontend.autodiff.tape import Tape, number_of
+from gemmc.frontend.tracing.functions import iota
+from gemmc.frontend.tracing.matmul_functions import matmul
+from gemmc.frontend.tracing.tracer import Tracer
+
+
+def cotangent_type(nodes: Nodes, product: int) -> str:
+    """What a product's cotangent is rounded to, so that it multiplies as fast as the operands."""
+    operands = (array for array in stored_arrays(nodes, product) if array.role == "operand")
+    types = {nodes[array.node].dtype for array in operands}
+    if nodes[product].dtype == "f64":
+        return "f64"
+    return next((dtype for dtype in ("f32", "bf16", "f16") if dtype in types), "bf16")
+
+
+def of_product(tape: Tape, y: Tracer, g: Tracer) -> Shares:
+    dtype = cotangent_type(tape.nodes, number_of(y))
+    lhs, rhs, *ends = tape.operands(y)
+    g = tape.filled(g, tape.shape(y)).astype(dtype)
+    a, b = (_decoded(tape, x, dtype, x is lhs) for x in (lhs, rhs))
+    precision = tape.node(y).options.precision
+    if ends:
+        return _of_grouped(tape, (lhs, rhs), (a, b), g, ends[0], precision)
+
+    # A vector is a matrix of one line.
+    if b.ndim == 1:
+        b, g = tape.with_new_axis(b, 1), _with_axis(tape, g, g.ndim)
+    if a.ndim == 1:
+        a, g = tape.with_new_axis(a, 0), tape.with_new_axis(g, g.ndim - 1)
+    # The leading axes are more rows to a matrix that they share.
+    shares_b = b.ndim == 2 < a.ndim
+    rows, cotangents = (x.flatten(0, -2) if shares_b else x for x in (a, g))
+    shares: Shares = []
+    for x, matrix, left, right in ((lhs, a, g, b.mT), (rhs, b, rows.mT, cotangents)):
+        shape = tape.shape(matrix)
+        if tape.node(x).op == TRANSPOSE:  # The other way round, no kernel transposes its result.
+            (x,), left, right, shape = tape.operands(x), right.mT, left.mT, tape.shape(matrix.mT)
+        total = summed_to(tape, matmul(left, right, precision=precision), shape)
+        shares.append((x, Term(total.flatten() if x.ndim == 1 else total)))
+    return shares
+
+
+def _of_grouped(
+    tape: Tape,
+    operands: tuple[Tracer, Tracer],
+    matrices: tuple[Tracer, Tracer],
+    g: Tracer,
+    ends: Tracer,
+    precision: str | None,
+) -> Shares:
+    """Groups of rows and groups along K are each other's adjoints."""
+    (lhs, rhs), (a, b) = operands, matrices
+
+    def product(left: Tracer, right: Tracer) -> Tracer:
+        return matmul(left, right, ends=ends, precision=precision)
+
+    if b.ndim == 2:
+        return [(lhs, Term(product(b, g.mT).mT)), (rhs, Term(product(a.mT, g)))]
+    if tape.node(rhs).op == TRANSPOSE:
+        return [(lhs, Term(product(g, b.mT))), (tape.operands(rhs)[0], Term(product(g.mT, a)))]
+    return [(lhs, Term(product(g, b.mT))), (rhs, Term(product(a.mT, g)))]
+
+
+def of_per_group(tape: Tape, y: Tracer, g: Tracer) -> Shares:
+    """A row of ones sums each group's rows."""
+    source, ends = tape.operands(y)
+    g = tape.filled(g, tape.shape(y))
+    g = g.astype("bf16") if source.dtype == "bf16" else g
+    ones = (tape.zeros((1, tape.shape(y)[0])) + 1).astype(g.dtype)
+    sums = matmul(ones, g, ends=ends)
+    return [(source, Term(sums.flatten(0, -source.ndim)))]
+
+
+def _with_axis(tape: Tape, x: Tracer, axis: int) -> Tracer:
+    return tape.with_new_axis(x, axis) if x.ndim else (x + tape.zeros((1,))).astype(x.dtype)
+
+
+def _decoded(tape: Tape, operand: Tracer, dtype: str, is_left: bool) -> Tracer:
+    """An operand that can be summed along its other axis.
+
+    Packing and blocks of scales lie along K, and only a product undoes them. So a quantised operand
+    is multiplied by the identity.
+    """
+    stored = operand
+    while tape.node(stored).op in (TRANSPOSE, CONVERT):
+        (stored,) = tape.operands(stored)
+    if tape.node(stored).op not in (SCALE, UNPACK):
+        return operand
+    depth = tape.shape(operand)[-1 if is_left else -min(operand.ndim, 2)]
+    square = tape.zeros((depth, depth))
+    identity = (iota(square, 0) == iota(square, 1)).astype(dtype)
+    return (operand @ identity if is_left else identity @ operand).astype(dtype)
