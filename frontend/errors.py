@@ -22,6 +22,7 @@ PYTHON_TERMS = Terms(
         graph.BROADCAST: "this broadcast",
         graph.PER_GROUP: "per_group",
         graph.SCALE: "scale",
+        graph.TAKE: "this index",
         aliases.RANGE: "this slice",
         aliases.REFOLD: "this reshape",
         aliases.CONCAT: "concatenate",

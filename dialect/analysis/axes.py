@@ -18,6 +18,7 @@ from gemmc.dialect.ops.problem import (
     Scale,
     Slice,
     Sweep,
+    Take,
     ViewOp,
 )
 from gemmc.dialect.plan.workload import BATCH, WHOLE, M, N
@@ -43,6 +44,7 @@ from gemmc.dialect.rules.graph import (
     SLICE,
     SPLIT,
     SWIZZLED,
+    TAKE,
     Node,
     depth_first,
 )
@@ -155,14 +157,38 @@ def result_uses(function: ir.OpView) -> list[Use]:
     return [Use(graph.values[number], axes_of(graph.known[number])) for number in graph.results]
 
 
+def is_loaded(value: Value) -> bool:
+    """Whether a kernel reads it from memory: an argument, or rows that it takes of one."""
+    return isinstance(value.owner, ir.Block | Take)
+
+
+def argument_behind(loaded: Value) -> Value:
+    """The argument that holds a loaded value's elements."""
+    return loaded.owner.source if isinstance(loaded.owner, Take) else loaded
+
+
+def sized_by(loaded: Value, dim: int) -> tuple[Value, int]:
+    """The argument, and its dimension, that has the size of one dimension of a loaded value."""
+    op = loaded.owner
+    if not isinstance(op, Take):
+        return loaded, dim
+    if dim in op.dims:
+        return op.index, dim - op.axis
+    return op.source, dim if dim < op.axis else dim - len(op.dims) + 1
+
+
+def takes_of(function: ir.OpView) -> list[Take]:
+    return [op for op in body_of(function) if isinstance(op, Take)]
+
+
 def operand_uses(use: Use, *, shapes: bool = False) -> list[Use]:
-    """What a value is computed from.
+    """What a value is computed from; nothing if it is loaded.
 
     `shapes` adds the operands that only lend their shape, the ends of groups, and a `gemm.scale`'s
     scales and zeros, whose dimensions count blocks of their axes.
     """
     op: Any = use.value.owner
-    if isinstance(op, ir.Block):
+    if is_loaded(use.value):
         return []
     if isinstance(op, Slice | Reduce):
         # A result no longer names the axes that it has dropped.
@@ -212,6 +238,8 @@ def fields_of(op: ir.OpView) -> dict[str, Any]:
             return {"op": BROADCAST, "block": op.blocks, "dims": op.dims}
         case PerGroup():
             return {"op": PER_GROUP, "detail": op.axis}
+        case Take():
+            return {"op": TAKE, "detail": op.axis}
         case Slice():
             return {"op": SPLIT if op.is_split else SLICE, "block": op.divisors}
         case Reduce():

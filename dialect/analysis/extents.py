@@ -28,7 +28,7 @@ class Extents:
     """Extents go by the caller's names: m and n are those from before any operand swap.
 
     Axes that an argument ties together, as m and n in `x @ x.T`, are one extent, which takes the
-    name of the first.
+    name of the first. An axis that an index picks from is an extent too, unless it is so tied.
     """
 
     # For each of the caller's axes that the problem has, its extent.
@@ -43,6 +43,11 @@ class Extents:
     def shape(self, value: Value, sizes: Mapping[str, int]) -> tuple[int, ...]:
         """A value's shape when the extents have `sizes`; -1 where they do not settle it."""
         return tuple(label.count(sizes.get(label.axis, -1)) for label in self.of_value[value])
+
+    def indexed_sizes(self, rows: int) -> dict[str, int]:
+        """The extents that only indices pick from: `rows`, unless a type or a hint says."""
+        names = {x.axis for labels in self.of_value.values() for x in labels if x.is_indexed}
+        return {name: (self.hinted | self.static).get(name, rows) for name in names}
 
     def spell(self, labels: Labels) -> str:
         """Sizes as a signature writes them."""
@@ -64,10 +69,11 @@ def extents_of(function: ir.OpView, graph: ProblemGraph | None = None) -> Extent
     """A function's extents. Raises if types or hints disagree; `graph` spares reading it again."""
     graph = graph or ProblemGraph(body_of(function))
     callers = AXIS_AFTER_SWAP if read(function, SWAPPED) else {axis: axis for axis in AXES}
-    of_axis = _tie_axes(graph.uses, callers)
+    tied = _tie_axes(graph.uses, callers)
+    of_axis = {axis: name for axis, name in tied.items() if axis in AXES}
 
     def named(label: Label) -> Label:
-        return label._replace(axis=of_axis[callers[label.axis]])
+        return label._replace(axis=tied[callers.get(label.axis, label.axis)])
 
     divisions = {
         division._replace(label=named(division.label)): graph.values[number]
@@ -121,9 +127,9 @@ def _tie_axes(uses: Uses, callers: Mapping[str, str]) -> dict[str, str]:
     ties = set()
     for number, labels in uses:
         for dim, label in enumerate(labels):
-            axis = callers[label.axis]
+            axis = callers.get(label.axis, label.axis)
             ties.add((axis, first_axis.setdefault((number, dim), axis) if label.is_full else axis))
-    return merged(ties, AXES.index)
+    return merged(ties, lambda axis: ((*AXES, axis).index(axis), axis))
 
 
 def _divisions(graph: ProblemGraph, is_ragged: bool) -> list[tuple[Division, int]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 from mlir import ir
@@ -18,7 +18,7 @@ from gemmc.dialect.ir.function_attrs import CARD, CONFIG, PERSISTENT, RAGGED_PAR
 from gemmc.dialect.ops.problem import Matmul, Sweep, Transpose, ViewOp
 from gemmc.dialect.plan.workload import DEFAULT_ALIGN, swap_last_two
 from gemmc.dialect.rules.cuts import Dataflow, Segment, cut, is_one_kernel
-from gemmc.dialect.rules.graph import ARGUMENT, MATMUL, Node, Packing, ProductOptions
+from gemmc.dialect.rules.graph import ARGUMENT, MATMUL, TAKE, Node, Packing, ProductOptions
 from gemmc.dialect.rules.views import Copy, share_memory, sharing
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format.aliases import CONCAT, RANGE, Aliases
@@ -159,16 +159,22 @@ def _fill(
 
     with ir.InsertionPoint(body):
         copies = {x: as_stored(x, own) for x, own in zip(inputs, body.arguments, strict=True)}
-        if segment.swept is not None:
-            swept = graph.values[segment.swept]
-            copies[swept] = Sweep.emit([copies[swept]], [swept.type]).result
-        for value in (graph.values[number] for number in segment.nodes):
-            if value not in copies:
+
+        def clone(numbers: Iterable[int]) -> None:
+            for value in (graph.values[n] for n in numbers if graph.values[n] not in copies):
                 op: Any = value.owner
                 copy = op.operation.clone(ip=ir.InsertionPoint.current)
                 for position, operand in enumerate(op.operands):
                     copy.operands[position] = copies[operand]
-                copies = dict(zip(op.results, copy.results, strict=True)) | copies
+                for original, own in zip(op.results, copy.results, strict=True):
+                    copies.setdefault(original, own)
+
+        # A take reads its arrays in memory, even one that the kernel also sweeps.
+        clone(number for number in segment.nodes if graph.nodes[number].op == TAKE)
+        if segment.swept is not None:
+            swept = graph.values[segment.swept]
+            copies[swept] = Sweep.emit([copies[swept]], [swept.type]).result
+        clone(segment.nodes)
         results = [as_stored(value, copies[value]) for value in outputs]
         ir.Operation.create("func.return", operands=results)
     signature = ir.FunctionType.get(types, [value.type for value in results])

@@ -12,6 +12,8 @@ from mlir import ir
 
 from gemmc.dialect.analysis.axes import (
     Use,
+    argument_behind,
+    is_loaded,
     operand_uses,
     product_use,
     products_of,
@@ -49,7 +51,7 @@ class OperandChain:
     """An operand: an argument, or one of its equal `parts`, under `scalings` from the innermost.
 
     `dtype` says how the argument's bits are read, which its MLIR type alone does not: `i1` is "b1"
-    here, and `i8` under an `arith.extui` is "u8".
+    here, and `i8` under an `arith.extui` is "u8". A `gemm.take` of an argument counts as one.
     """
 
     argument: Use
@@ -88,7 +90,7 @@ def operand_chains(product: Matmul) -> tuple[OperandChain, OperandChain]:
 def links_of(operand: Use) -> list[Use]:
     """Every value from an operand down to its argument, in that order."""
     links = [operand]
-    while not isinstance(links[-1].value.owner, ir.Block):
+    while not is_loaded(links[-1].value):
         links.append(operand_uses(links[-1])[0])
     return links
 
@@ -112,7 +114,7 @@ def _chain(operand: Use) -> OperandChain:
 
 
 def is_interleaved(argument: Value) -> bool:
-    parameter: Any = ir.BlockArgument(argument)
+    parameter: Any = ir.BlockArgument(argument_behind(argument))
     return INTERLEAVED in argument_attributes(parameter.owner.owner)[parameter.arg_number]
 
 

@@ -19,8 +19,10 @@ from gemmc.dialect.analysis.axes import (
     granularity,
     products_of,
     result_uses,
+    sized_by,
     sweep_of,
     swept_argument,
+    takes_of,
     uses_in_order,
 )
 from gemmc.dialect.analysis.extents import (
@@ -37,7 +39,7 @@ from gemmc.dialect.ir.attributes import to_attribute
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value, shape_of
 from gemmc.dialect.ir.limits import STEPS
-from gemmc.dialect.plan.workload import DEFAULT_ALIGN, K, Sizes
+from gemmc.dialect.plan.workload import DEFAULT_ALIGN, K, M, Sizes
 from gemmc.dialect.rules.axes import Label, count_blocks
 from gemmc.dialect.rules.signature import Division, LabelledParameter, build_signature
 from gemmc.runtime.dtypes import DTYPES
@@ -91,8 +93,12 @@ def requirements(function: ir.OpView) -> tuple[Assumption, ...]:
     arguments = list(body_of(function).arguments)
     sweep = sweep_of(function)
     sources = [swept_argument(sweep)] if sweep else [x.argument for x in _chains(function)]
+
+    def size_of(argument: Value, dim: int) -> str:
+        return f"arg{arguments.index(argument)}_size{dim}"
+
     sizes = {
-        label.axis: f"arg{arguments.index(source.value)}_size{dim}"
+        label.axis: size_of(*sized_by(source.value, dim))
         for source in reversed(sources)
         for dim, label in enumerate(extents.of_value[source.value])
         if source.axes[dim] != K
@@ -147,7 +153,7 @@ def argument_shapes(function: ir.OpView, sizes: Sizes) -> list[tuple[int, ...] |
 def parameter_shapes(function: ir.OpView, sizes: Sizes) -> list[tuple[int, ...] | None]:
     """The shapes of the arguments, and then those of the results."""
     extents, packing = extents_of(function), _packing(function)
-    known = asdict(sizes) | extents.static
+    known = asdict(sizes) | extents.indexed_sizes(sizes.m) | extents.static
 
     def shape(value: Value) -> tuple[int, ...]:
         return tuple(n if n >= 0 else 1 for n in _array_shape(value, extents, packing, known))
@@ -185,6 +191,10 @@ def alignments(function: ir.OpView, sizes: Sizes | None = None) -> list[int]:
 
     unaligned = work_tiles_of(function).unaligned_axis
     ragged = {value for value, axes in granularity(function) if unaligned in axes[-1:]}
+    # Indices are read one at a time, and so is whatever they pick from within a row.
+    for take in takes_of(function):
+        is_within_rows = take.result in ragged or take.axis == len(shape_of(take.source)) - 1
+        ragged.update([take.index, take.source][: 1 + is_within_rows])
     return [
         dtype_of_value(value).bytes
         if value in ragged
@@ -211,11 +221,12 @@ def _chains(function: ir.OpView) -> list[OperandChain]:
 
 def _packing(function: ir.OpView) -> dict[Value, tuple[int, ...]]:
     """For each packed argument, the elements that one byte covers along each dimension."""
-    return {
-        chain.argument.value: tuple(dtype.per_byte if a == K else 1 for a in chain.argument.axes)
-        for chain in _chains(function)
-        if (dtype := DTYPES[chain.dtype]).packed
-    }
+    packing = {}
+    for chain in (chain for chain in _chains(function) if DTYPES[chain.dtype].packed):
+        argument, dim = sized_by(chain.argument.value, chain.argument.axes.index(K))
+        dims = range(len(shape_of(argument)))
+        packing[argument] = tuple(DTYPES[chain.dtype].per_byte if d == dim else 1 for d in dims)
+    return packing
 
 
 def _array_shape(
@@ -241,6 +252,8 @@ def _in_place_pairs(function: ir.OpView, extents: Extents) -> tuple[tuple[int, i
     reads: dict[Value, set[Axes]] = defaultdict(set)
     for value, axes in uses_in_order(results):
         reads[value].add(axes)
+    # Any thread may read any element of these.
+    reads |= {operand: set() for take in takes_of(function) for operand in take.operands}
     return tuple(
         (i, j)
         for i, argument in enumerate(body_of(function).arguments)
@@ -267,7 +280,7 @@ def _check_hint(extents: Extents, axis: str, size: object) -> None:
 def _write_hints(function: ir.OpView, extents: Extents, sizes: dict[str, int]) -> None:
     """Hints every tensor argument in use, and updates the results that have a hint."""
     values = [value for value, _ in parameters_of(function)]
-    count = len(body_of(function).arguments)
+    count, sizes = len(body_of(function).arguments), sizes | extents.indexed_sizes(sizes[M])
     with function.context:
         for key, group in (("arg_attrs", values[:count]), ("res_attrs", values[count:])):
             entries = _raw_attributes(function, key, len(group))

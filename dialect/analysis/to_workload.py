@@ -10,9 +10,11 @@ from mlir import ir
 
 from gemmc.dialect.analysis.axes import (
     Use,
+    argument_behind,
     body_of,
     dependent_axes,
     granularity,
+    is_loaded,
     is_reduced_over_batch,
     operand_uses,
     products_of,
@@ -28,7 +30,7 @@ from gemmc.dialect.analysis.signature import alignments
 from gemmc.dialect.ir.attributes import read
 from gemmc.dialect.ir.elements import dtype_of_value
 from gemmc.dialect.ir.function_attrs import SWAPPED
-from gemmc.dialect.ops.problem import Broadcast, Matmul, PerGroup, Reduce, Slice, Transpose
+from gemmc.dialect.ops.problem import Broadcast, Matmul, PerGroup, Reduce, Slice, Take, Transpose
 from gemmc.dialect.plan.workload import (
     BATCH,
     FULL,
@@ -60,21 +62,24 @@ def describe(function: ir.OpView) -> Workload:
     arguments = list(body_of(function).arguments)
     aligns, blocks = alignments(function), granularity(function)
 
-    def access(use: Use, position: int) -> Access:
+    def align_of(loaded: Use) -> int:
+        return aligns[arguments.index(argument_behind(loaded.value))]
+
+    def access(use: Use, align: int) -> Access:
         dtype = dtype_of_value(use.value).name
-        return Access(dtype, use.axes, aligns[position], blocks=blocks[use])
+        return Access(dtype, use.axes, align, blocks=blocks[use], gathered=_is_gathered(use))
 
     def run_of(factor: Use | None, outer: int) -> int:
         if factor is None or not factor.axes:
             return 0
         if outer != 1 or factor.axes[-1] not in (M, N):
             return 1
-        return aligns[arguments.index(factor.value)] // dtype_of_value(factor.value).bytes
+        return align_of(factor) // dtype_of_value(factor.value).bytes
 
     def depth_run_of(scales: Use, outer: int) -> int:
         if outer != 1 or scales.axes[-2:] not in ((M, K), (N, K)):
             return 0
-        return aligns[arguments.index(scales.value)] // dtype_of_value(scales.value).bytes
+        return align_of(scales) // dtype_of_value(scales.value).bytes
 
     def blocking_of(scaling: Scaling, *alike: Scaling) -> Blocking:
         outer = scaling.block.get(M) or scaling.block[N]
@@ -90,21 +95,21 @@ def describe(function: ir.OpView) -> Workload:
 
     def operand_access(alike: list[OperandChain]) -> Access:
         """One kind of copy serves all the operands on a side, so the least aligned decides."""
-        align = min(aligns[arguments.index(each.argument.value)] for each in alike)
+        align = min(align_of(each.argument) for each in alike)
         chain, scalings = alike[0], tuple(map(blocking_of, *(each.scalings for each in alike)))
         if chain.is_ragged:
             # No part need start on a brick either.
             scalings = tuple(replace(x, outer=min(x.outer, 1), swizzled=False) for x in scalings)
-        axes = chain.argument.axes
-        return Access(chain.dtype, axes, align, scalings, (), chain.interleaved, chain.parts)
+        axes, traits = chain.argument.axes, (chain.interleaved, chain.parts)
+        return Access(chain.dtype, axes, align, scalings, (), *traits, _is_gathered(chain.argument))
 
     results = result_uses(function)
     epilogue = [use for use in uses_in_order(results) if use.axes and K not in use.axes]
-    loaded = [use for use in epilogue if isinstance(use.value.owner, ir.Block)]
+    loaded = [use for use in epilogue if is_loaded(use.value)]
     if sweep := sweep_of(function):
         loaded = list(dict.fromkeys([swept_argument(sweep), *loaded]))
-    inputs = tuple(access(use, arguments.index(use.value)) for use in loaded)
-    outputs = tuple(access(use, len(arguments) + i) for i, use in enumerate(results))
+    inputs = tuple(access(use, align_of(use)) for use in loaded)
+    outputs = tuple(access(use, aligns[len(arguments) + i]) for i, use in enumerate(results))
     cost = math.ceil(sum(_cost(use) * _density(use, blocks) for use in epilogue))
     reshapes = tuple(_reshapes(function, blocks))
     if sweep:
@@ -145,6 +150,10 @@ def static_depth(function: ir.OpView) -> int | None:
     return extents.static.get(extents.of_axis[K])
 
 
+def _is_gathered(use: Use) -> bool:
+    return isinstance(use.value.owner, Take)
+
+
 def _widens_fp8(product: Matmul, chains: tuple[OperandChain, OperandChain]) -> bool:
     fp8 = set(FP8_TYPES)
     if product.fast_accum or product.acc == "f16" or not {chain.dtype for chain in chains} <= fp8:
@@ -161,7 +170,7 @@ def _tail_bits(function: ir.OpView, chains: tuple[OperandChain, OperandChain]) -
 
 def _cost(use: Use) -> int:
     op = use.value.owner
-    if isinstance(op, (ir.Block, Broadcast, PerGroup, Slice, Transpose)):
+    if isinstance(op, (ir.Block, Broadcast, PerGroup, Slice, Take, Transpose)):
         return 0
     name = op.operation.name
     return _COSTS.get(name, _MATH_COST if name.startswith("math.") else 1)

@@ -116,6 +116,13 @@ def per_group(x: Array, ends: Array, shape: Sequence[int], axis: int) -> Array:
     return result
 
 
+def take(x: Array, index: Array, axis: int) -> Array:
+    """An index that the axis lacks picks an element whose bits are all zero."""
+    extent, zeros = x.shape[axis], np.zeros((*x.shape[:axis], 1, *x.shape[axis + 1 :]), x.dtype)
+    is_inside = (index >= 0) & (index < extent)
+    return np.concatenate([x, zeros], axis).take(np.where(is_inside, index, extent), axis)
+
+
 def take_steps(x: Array, offset: Sequence[int], step: Sequence[int]) -> Array:
     return x[..., offset[0] :: step[0], offset[1] :: step[1]]
 

@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 from mlir import ir
 
-from gemmc.dialect.analysis.axes import body_of, dependent_labels, product_of, products_of
+from gemmc.dialect.analysis.axes import body_of, dependent_labels, product_of, products_of, sized_by
 from gemmc.dialect.analysis.extents import extents_of
 from gemmc.dialect.analysis.group_windows import Lead, leads_of
 from gemmc.dialect.analysis.kernels import needs_cutting, outline_kernels
@@ -121,7 +121,8 @@ class _Padding:
         if not isinstance(product, problem.GroupedMatmul) or (axis := product.grouped_axis) == K:
             return
         operand, axes = operand_chains(product)[(M, N).index(axis)].argument
-        extent = arguments[operand].shape[axes.index(axis)]
+        argument, dim = sized_by(operand, axes.index(axis))
+        extent = arguments[argument].shape[dim]
         end = int(arguments[product.ends].max(initial=0))
         leads = leads_of(function)
         for value, labels in dependent_labels(body_of(function)).items():
@@ -200,6 +201,8 @@ def _apply(
             result = gemm_ops.scale(op.block, source, scales, *zeros)
         case problem.Sweep():
             result = operands[0]
+        case problem.Take():
+            result = gemm_ops.take(operands[0], operands[1], op.axis)
         case problem.Transpose():
             result = operands[0].swapaxes(-1, -2)
         case problem.Broadcast():
@@ -220,13 +223,14 @@ def _round(array: Array, op: ir.OpView, dtype: DType, wide: bool) -> Array:
     array = np.atleast_1d(array)
     if wide and dtype.kind == "float":
         return as_float(array)
-    return array if isinstance(op, problem.Scale | problem.Transpose) else narrow(array, dtype)
+    is_kept = isinstance(op, problem.Scale | problem.Take | problem.Transpose)
+    return array if is_kept else narrow(array, dtype)
 
 
 def _unpacked_operands(function: ir.OpView, values: dict[Value, Array]) -> dict[Value, Array]:
     """K is what a type or an operand that is not packed says, else all that the bytes hold."""
     chains = [chain for product in products_of(function) for chain in operand_chains(product)]
-    dims = {chain.argument.value: chain.argument.axes.index(K) for chain in chains}
+    dims = dict(sized_by(chain.argument.value, chain.argument.axes.index(K)) for chain in chains)
     dtypes = {value: DTYPES[operand_dtype(value)] for value in dims}
     if not any(dtype.packed for dtype in dtypes.values()):
         return {}

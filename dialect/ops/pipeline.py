@@ -36,8 +36,11 @@ from gemmc.dialect.ir.definition import (
     Value,
 )
 from gemmc.dialect.ir.elements import dtype_of_value, element_of, shape_of
+from gemmc.dialect.ir.scf_builder import users_of
 from gemmc.dialect.ir.types import layout_of, register_layout, shared_layout, tile_shape
+from gemmc.dialect.ops.group_table import Part
 from gemmc.dialect.ops.mma import check_part
+from gemmc.dialect.ops.problem import Take
 from gemmc.dialect.ops.tile import COPY_KINDS, FIXED, check_access, check_tma_options
 from gemmc.dialect.ops.tile_checks import (
     DIMS,
@@ -164,6 +167,43 @@ class Acquire(Op, name="gemm.acquire", pure=False):
     pipeline_index = Operand(I32)
 
 
+def take_behind(memory: Value) -> Take | None:
+    """The take that a memref is, or is a part of."""
+    op = memory.owner
+    while isinstance(op, Part | LookUp):
+        op = op.source.owner
+    return op if isinstance(op, Take) else None
+
+
+class LookUp(Op, name="gemm.look_up"):
+    """A take, with the rows that one tile has of it read from its index ahead of their copies.
+
+    %rows = "gemm.look_up"(%taken, %a, %row) {width = 16} : (...) -> memref<?x?xf16, ...>
+
+    It has an index for each of the index's dimensions. Only a `gemm.async_copy` from there, with
+    this buffer and this width, may use the result.
+    """
+
+    source = Operand(GLOBAL)
+    buffer = Operand(STAGES)
+    indices = Operands(I32)
+    width = Attribute(int)
+    result = Result(source)
+
+    def check(self) -> None:
+        take = take_behind(self.source)
+        if take is None or take.dims.stop == len(shape_of(self.source)):
+            raise self.error("needs a 'gemm.take' of whole rows as its source")
+        for user in users_of(self.result):
+            is_alike = (
+                isinstance(user, AsyncCopy)
+                and (user.via, user.buffer, user.width) == (CP_ASYNC, self.buffer, self.width)
+                and user.indices[take.axis : take.dims.stop] == self.indices
+            )
+            if not is_alike:
+                raise self.error(f"serves only a {CP_ASYNC} copy with its buffer, rows and width")
+
+
 class AsyncCopy(Op, name="gemm.async_copy", pure=False):
     """Starts a `gemm.load` into the indexed stage of a buffer.
 
@@ -209,6 +249,8 @@ class AsyncCopy(Op, name="gemm.async_copy", pure=False):
     def _check_boxes(self, pipeline: Pipeline, layout: SharedLayout) -> None:
         if pipeline.sync != MBARRIERS:
             raise self.error(f"needs a pipeline of '{MBARRIERS}' for via = '{TMA}'")
+        if take_behind(self.source):
+            raise self.error(f"copies from a 'gemm.take', which {TMA} cannot")
         if isinstance(layout, ScaleLayout) and (self.multicast or self.trimmed):
             raise self.error("copies block scales, which are neither multicast nor trimmed")
         count = self.multicast[0] if self.multicast else 1

@@ -21,7 +21,9 @@ from gemmc.dialect.ir.definition import (
 from gemmc.dialect.ir.elements import is_packed, shape_of
 from gemmc.dialect.ir.limits import MAX_GATES, STEPS
 from gemmc.dialect.ops.problem_checks import (
+    ARRAY,
     ENDS,
+    INDEX,
     MATRICES,
     MAX_RANK,
     SCALAR_OR_TENSOR,
@@ -139,7 +141,7 @@ class GroupedMatmul(Matmul, name="gemm.grouped_matmul"):
 
 
 class Sweep(Op, name="gemm.sweep"):
-    """An argument as it is, in the place of the product of a kernel that has none.
+    """An argument or a take of one, in the place of the product of a kernel that has none.
 
     Its rows and columns are the kernel's m and n, and all that may follow a product may follow it.
     gemm-cut-kernels writes it where a function has work that fits no epilogue.
@@ -154,8 +156,40 @@ class Sweep(Op, name="gemm.sweep"):
         source = self.source
         while isinstance(source.owner, Transpose):
             source = source.owner.source
-        if not isinstance(source.owner, ir.Block):
+        if not isinstance(source.owner, ir.Block | Take):
             raise self.error("needs an argument, transposed or not; compute on its result instead")
+
+
+class Take(Op, name="gemm.take"):
+    """The source at each of the indices along `axis`, or zeros where it has no such index.
+
+    The index's dimensions stand in the place of that axis. A kernel stores no copy: it reads the
+    source through the index, so both are in memory. In a tiled kernel the op is a view of memrefs.
+
+        %rows = "gemm.take"(%x, %token) {axis = 0}
+            : (tensor<?x64xbf16>, tensor<?xi32>) -> tensor<?x64xbf16>
+    """
+
+    source = Operand(ARRAY)
+    index = Operand(INDEX)
+    axis = Attribute(int)
+    result = Result(ARRAY)
+    is_view = True
+
+    @property
+    def dims(self) -> range:
+        """The result's dimensions that are the index's."""
+        return range(self.axis, self.axis + len(shape_of(self.index)))
+
+    def check(self) -> None:
+        check_element_kept(self, self.source, self.result)
+        shape = list(shape_of(self.source))
+        if not 0 <= self.axis < len(shape):
+            raise self.error(f"has axis = {self.axis}; the axes are 0 to {len(shape) - 1}")
+        if len({type(value.type) for value in (self.source, self.index, self.result)}) > 1:
+            raise self.error("takes and gives only tensors, or else only memrefs")
+        shape[self.axis : self.axis + 1] = shape_of(self.index)
+        check_result_shape(self, self.result, shape)
 
 
 class Scale(Op, name="gemm.scale"):

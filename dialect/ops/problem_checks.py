@@ -33,6 +33,19 @@ ENDS = Constraint(
     IS_TENSOR,
     lambda v: TENSOR.accepts(v) and len(shape_of(v)) == 1 and element_name(v) in ("i32", "i64"),
 )
+ARRAY = Constraint(
+    f"a tensor or a memref of rank 1 to {MAX_RANK}",
+    ANY.irdl,
+    lambda value: (
+        isinstance(value.type, ir.RankedTensorType | ir.MemRefType)
+        and 1 <= value.type.rank <= MAX_RANK
+    ),
+)
+INDEX = Constraint(
+    f"i32 or i64 of rank 1 to {MAX_RANK}",
+    ANY.irdl,
+    lambda value: ARRAY.accepts(value) and element_name(value) in ("i32", "i64"),
+)
 
 
 def spell_shape(shape: Sequence[int]) -> str:

@@ -18,6 +18,9 @@ from gemmc.dialect.rules.graph import Node, Nodes, depth_first
 from gemmc.dialect.rules.violations import Violation
 from gemmc.runtime.dtypes import DTYPES
 
+# How the name of an axis starts if an index picks from it. It is none of the problem's own.
+_INDEXED = "rows"
+
 
 def count_blocks(size: int, block: int) -> int:
     """How many blocks cover an axis. A dynamic size is negative, and so is its count."""
@@ -67,7 +70,11 @@ class Label(NamedTuple):
 
     @property
     def is_leading(self) -> bool:
-        return self.axis not in (M, N, K)
+        return self.axis not in (M, N, K) and not self.is_indexed
+
+    @property
+    def is_indexed(self) -> bool:
+        return self.axis.startswith(_INDEXED)
 
     def coarser(self, block: int) -> Label:
         if WHOLE in (block, self.block):
@@ -162,6 +169,20 @@ class _Unpack(AxisRule):
         stored = list(labels)
         stored[node.packing.axis] = Label(K, DTYPES[node.dtype].per_byte)
         return [tuple(stored)]
+
+
+class _Take(AxisRule):
+    """The index runs along the result's axes, and its source along one of any extent instead.
+
+    A kernel loads the result as it does an argument, so the op itself reads neither operand.
+    """
+
+    reads = 0
+
+    def backward(self, node: Node, labels: Labels, ranks: Sequence[int]) -> Sequence[Labels]:
+        first, last = int(node.detail), int(node.detail) + ranks[1]
+        own = Label(f"{_INDEXED}{node.operands[0]}" + f"_{first}" * (first > 0))
+        return (*labels[:first], own, *labels[last:]), labels[first:last]
 
 
 class _Scale(AxisRule):
@@ -267,6 +288,7 @@ _RULES: dict[str, AxisRule] = {
     graph.SWEEP: AxisRule(),
     graph.TRANSPOSE: _Transpose(),
     graph.UNPACK: _Unpack(),
+    graph.TAKE: _Take(),
     graph.SCALE: _Scale(),
     graph.BROADCAST: _Broadcast(reads=1),
     graph.SPREAD: _Like(reads=1),

@@ -27,6 +27,7 @@ from gemmc.dialect.rules.graph import (
     SPLIT,
     SPREAD,
     SWEEP,
+    TAKE,
     TRANSPOSE,
     Node,
     Nodes,
@@ -35,7 +36,12 @@ from gemmc.dialect.rules.graph import (
 )
 from gemmc.dialect.rules.min_cut import min_cut
 from gemmc.dialect.rules.operands import are_gates
-from gemmc.dialect.rules.stored_arrays import StoredArray, as_if_stored, stored_arrays
+from gemmc.dialect.rules.stored_arrays import (
+    StoredArray,
+    as_if_stored,
+    indexed_arrays,
+    stored_arrays,
+)
 from gemmc.dialect.rules.views import Shape, share_memory, sharing
 from gemmc.dialect.rules.violations import Violation
 from gemmc.runtime.dtypes import DTYPES, RESULT
@@ -55,6 +61,7 @@ SPREAD_BACK = "it spreads a whole axis's total back, for which an epilogue would
 BEHIND_VIEW = (
     "this work follows a range, a reshape or a concatenation, which are of arrays in memory"
 )
+GATHERED = "an index picks rows of an array in memory, and no product's epilogue has their shape"
 COPIED = "a view cannot share the memory of this value, so it gets a copy"
 REPACKED = "the product would load this operand slowly as it lies, and loads it many times"
 LEFT_OVER = "this work does not have the shape of the product before it, or came too late for it"
@@ -76,7 +83,8 @@ class Dataflow:
 class Segment(NamedTuple):
     """What one kernel does: from the `inputs` it computes the `nodes`, and stores the `outputs`.
 
-    A sweep has the input that it runs over as `swept`, and the `reason` why it is no epilogue.
+    A sweep has the input or the take that it runs over as `swept`, and the `reason` why it is no
+    epilogue.
     """
 
     inputs: tuple[int, ...]
@@ -121,6 +129,8 @@ def is_one_kernel(flow: Dataflow) -> bool:
     if not products or any(nodes[number].op == SWEEP for number in needed):
         return True
     if any(nodes[number].op in VIEWS for number in needed):
+        return False
+    if any(nodes[number].op != ARGUMENT for number in indexed_arrays(nodes, needed)):
         return False
     following = _following(nodes, products, needed)
     apart = [nodes[number] for number in needed if number not in following]
@@ -215,11 +225,15 @@ class _Cutter:
         for number in (number for number in self.loaded if nodes[number].op == COPY):
             order = bool(nodes[number].detail)
             self.loaded[number] = self.loaded[number]._replace(column_major=order)
+        # A take wants whole rows, whatever else loads its source.
+        indexed = indexed_arrays(nodes, needed)
+        for number in indexed.intersection(self.loaded):
+            self.loaded[number] = self.loaded[number]._replace(column_major=None)
         self._links = {link for array in arrays for link in array.links}
         self._chains = _chains(nodes, needed)
         # What must reach memory, and what has.
         copies = (number for number in needed if nodes[number].op == COPY)
-        self._wanted = {*flow.results, *self.loaded, *sharing(aliases), *copies}
+        self._wanted = {*flow.results, *self.loaded, *sharing(aliases), *copies, *indexed}
         self._stored = {number for number in needed if nodes[number].op == ARGUMENT}
         self._put_off: set[int] = set()
         self._live: list[int] = []
@@ -266,16 +280,23 @@ class _Cutter:
         at_hand = self._at_hand = dict.fromkeys(stored, _UNDIVIDED)
         for number in (number for number in self._live if number not in stored):
             node = nodes[number]
-            if node.op in (MATMUL, SPREAD, *VIEWS) or not all(x in at_hand for x in node.operands):
+            if node.op in (MATMUL, SPREAD, *VIEWS) or not self._has_operands_at_hand(node):
                 continue
             if node.op not in RESHAPES or _is_cut_in_passing(node):
                 own = [_division(node)] if node.op in RESHAPES else []
                 at_hand[number] = frozenset(own).union(*(at_hand[x] for x in node.operands))
 
+    def _has_operands_at_hand(self, node: Node) -> bool:
+        """A take needs them in memory."""
+        known = self._stored if node.op == TAKE else self._at_hand
+        return all(x in known for x in node.operands)
+
     def _is_seed(self, number: int) -> bool:
         """Whether a value needs a kernel, and nothing that it is made from does."""
         node = self._nodes[number]
         if number in self._stored or any(self._at_hand.get(x) != _UNDIVIDED for x in node.operands):
+            return False
+        if not self._has_operands_at_hand(node):
             return False
         if node.op == MATMUL:
             return all(array.node in self._stored for array in self._arrays[number])
@@ -303,8 +324,8 @@ class _Cutter:
         for number in self._live:
             node = self._nodes[number]
             inside = [x for x in node.operands if x in shares]
-            is_apart = node.op in (MATMUL, *VIEWS) or number in self._stored or number in barred
-            if not inside or is_apart:
+            is_apart = node.op in (MATMUL, TAKE, *VIEWS) or number in self._stored
+            if not inside or is_apart or number in barred:
                 continue
             done = frozenset().union(*(divisions[x] for x in inside))
             others = (self._at_hand.get(x) for x in node.operands if x not in shares)
@@ -359,12 +380,15 @@ class _Cutter:
         return spread
 
     def _array_behind(self, seed: int) -> int:
-        """An array in memory whose shape a sweep can start from, to arrive at the seed's."""
+        """What a sweep can load and start from, to arrive at the seed's shape."""
+
+        def is_loaded(number: int) -> bool:
+            return number in self._stored or self._nodes[number].op == TAKE
 
         def shaped_by(number: int) -> Sequence[int]:
-            return () if number in self._stored else self._shaped_by(number)
+            return () if is_loaded(number) else self._shaped_by(number)
 
-        for number in filter(self._stored.__contains__, depth_first([seed], shaped_by)):
+        for number in filter(is_loaded, depth_first([seed], shaped_by)):
             if self._nodes[number].ndim > self._nodes[number].is_tensor:
                 return number
         raise Violation(
@@ -378,6 +402,8 @@ class _Cutter:
             return SPREAD_BACK
         if self._nodes[seed].op == COPY:
             return REPACKED if self._nodes[swept].op == ARGUMENT and seed in self.loaded else COPIED
+        if swept not in self._stored:
+            return GATHERED
         if self._nodes[swept].op in VIEWS:
             return BEHIND_VIEW
         return OF_ARGUMENTS if self._nodes[swept].op == ARGUMENT else LEFT_OVER

@@ -23,6 +23,8 @@ SLICE = "gemm.slice"
 SPLIT = "split"
 SPREAD = "spread"
 SWEEP = "gemm.sweep"
+# Its first operand at the indices that its second holds, along the axis in `detail`.
+TAKE = "gemm.take"
 TRANSPOSE = "gemm.transpose"
 UNPACK = "unpack"
 # As the `detail` of a scale: its scales lie in bricks, as tensor cores take them.
@@ -101,6 +103,12 @@ def depth_first(roots: Sequence[T], operands_of: Callable[[T], Sequence[T]]) -> 
 def ancestors(nodes: Nodes, roots: Iterable[int]) -> list[int]:
     """The roots and all that they depend on, if only for a shape, in the order of the nodes."""
     return sorted(depth_first(list(roots), lambda number: nodes[number].operands))
+
+
+def array_under(nodes: Nodes, unpack: Node) -> int:
+    """The array whose bits an unpack reads, directly or through a take."""
+    source = nodes[unpack.operands[0]]
+    return (source if source.op == TAKE else unpack).operands[0]
 
 
 def is_elementwise(node: Node) -> bool:

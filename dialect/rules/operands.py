@@ -14,9 +14,11 @@ from gemmc.dialect.rules.graph import (
     MATMUL,
     SCALE,
     SWIZZLED,
+    TAKE,
     TRANSPOSE,
     UNPACK,
     Nodes,
+    depth_first,
 )
 from gemmc.dialect.rules.violations import Violation
 from gemmc.runtime import dtypes
@@ -43,6 +45,7 @@ def check_products(nodes: Nodes, among: Sequence[int]) -> None:
     _check_confined(nodes, [chain for pair in chains.values() for chain in pair], among)
     for product in products:
         for role, chain in zip(SIDES, chains[product], strict=True):
+            _check_takes(nodes, chain)
             _check_packing(nodes, chain[-1], role, product)
             _check_scales(nodes, chain)
         lhs, rhs = (_stored_type(nodes, [use.node for use in chain]) for chain in chains[product])
@@ -141,7 +144,8 @@ def are_gates(nodes: Nodes, products: Sequence[int], column_major: Collection[in
         return False
     left, right = zip(*(_chains(nodes, product) for product in products), strict=True)
     return any(
-        len({_arrays(nodes, chain) for chain in shared}) == 1
+        len({(_arrays(nodes, chain), _takes(nodes, chain)) for chain in shared}) == 1
+        and not any(_takes(nodes, chain) for chain in own)
         and len({_traits(nodes, chain, column_major) for chain in own}) == 1
         for shared, own in ((left, right), (right, left))
     )
@@ -175,6 +179,12 @@ def _arrays(nodes: Nodes, chain: Sequence[Use]) -> tuple[tuple[str, Use], ...]:
         for role, factor in zip(("scales", "zeros"), operands_of(nodes, use, {})[1:], strict=False)
     )
     return (_stored_type(nodes, [use.node for use in chain]), chain[-1]), *factors
+
+
+def _takes(nodes: Nodes, chain: Sequence[Use]) -> tuple[int, ...]:
+    """The takes under an operand and under its factors."""
+    behind = depth_first([chain[0].node], lambda number: nodes[number].operands)
+    return tuple(number for number in behind if nodes[number].op == TAKE)
 
 
 def _traits(nodes: Nodes, chain: Sequence[Use], column_major: Collection[int]) -> Hashable:
@@ -246,14 +256,20 @@ def _check_scales(nodes: Nodes, chain: Sequence[Use]) -> None:
 def _check_factor(nodes: Nodes, factor: int, role: str, scale: int) -> None:
     while nodes[factor].op == TRANSPOSE:
         factor = nodes[factor].operands[0]
-    if nodes[factor].op != ARGUMENT:
+    if nodes[factor].op not in (ARGUMENT, TAKE):
         template = "the {role} are a tensor of rank 0 that {source:op} computes; compute a scalar"
         raise Violation(template, scale, role=role, source=nodes[factor].op)
 
 
 def _check_swizzled(nodes: Nodes, scale: Use) -> None:
     _, scales, *zeros = operands_of(nodes, scale, {})
-    stored = _chain(nodes, scales)[-1]
+    *links, stored = _chain(nodes, scales)
+    if any(nodes[link.node].op == TAKE for link in links):
+        raise Violation(
+            "{op} has swizzled scales that an index picks, but a row of those serves 128 of the "
+            "operand's; pass plain scales",
+            scale.node,
+        )
     if zeros or DTYPES[nodes[stored.node].dtype].bits != 8 or axes_of(stored.labels)[-1:] != (K,):
         raise Violation(
             "{op} has swizzled scales, which must be a row-major array of {legal:type} with a row "
@@ -261,6 +277,27 @@ def _check_swizzled(nodes: Nodes, scale: Use) -> None:
             scale.node,
             legal=[name for name in types_for(dtypes.SCALE) if DTYPES[name].bits == 8],
         )
+
+
+def _check_takes(nodes: Nodes, chain: Sequence[Use]) -> None:
+    """Checks what an index picks of a packed operand."""
+    stored = nodes[chain[-1].node]
+    if not stored.packing:
+        return
+    # Python unpacks what it has taken, and IR takes from a packed argument.
+    for number in (*(use.node for use in chain), *stored.operands):
+        if (take := nodes[number]).op != TAKE:
+            continue
+        if stored.dtype == "b1" or DTYPES[stored.dtype].table:
+            template = "{op} cannot pick from {dtype:type}; index the array before the call"
+            raise Violation(template, number, dtype=stored.dtype)
+        after = nodes[take.operands[0]].ndim - int(take.detail)
+        if after <= -stored.packing.axis < after + nodes[take.operands[1]].ndim:
+            raise Violation(
+                "{op} picks along the axis that is packed, where an element has no address; "
+                "index the other operand instead",
+                number,
+            )
 
 
 def _check_packing(nodes: Nodes, stored: Use, role: str, product: int) -> None:

@@ -12,6 +12,7 @@ from gemmc.dialect.rules.graph import (
     MATMUL,
     RESHAPES,
     SCALE,
+    TAKE,
     TRANSPOSE,
     UNPACK,
     Node,
@@ -26,7 +27,7 @@ _EITHER_ORDER = ("f16", "bf16")
 
 
 class StoredArray(NamedTuple):
-    """A value that a product loads, as its "operand", "scales" or "zeros".
+    """A value that a product loads, as its "operand", "scales" or "zeros", or takes rows of.
 
     `links` lie between the two, and are the product's to compute. The kernel is fastest if the
     array is `column_major`, or else if it is not; None leaves that open.
@@ -41,6 +42,11 @@ class StoredArray(NamedTuple):
 def stored_arrays(nodes: Nodes, product: int) -> list[StoredArray]:
     lhs, rhs, *_ = nodes[product].operands
     return [*_behind_operand(nodes, lhs, True), *_behind_operand(nodes, rhs, False)]
+
+
+def indexed_arrays(nodes: Nodes, among: Iterable[int]) -> set[int]:
+    """The source and the index of each take `among` those nodes. Both are read from memory."""
+    return {x for number in among if nodes[number].op == TAKE for x in nodes[number].operands}
 
 
 def as_if_stored(nodes: Nodes, products: Iterable[int]) -> list[Node]:
@@ -68,6 +74,9 @@ def _behind_operand(nodes: Nodes, number: int, is_k_last: bool) -> Iterator[Stor
                 yield from _behind_factor(nodes, factor, role, is_k_last if varies else None)
         elif not is_widened and _is_widening(nodes, number):
             is_widened = True
+        elif node.op == TAKE:
+            yield StoredArray(node.operands[0], "operand", (*links, number), None)
+            return
         elif node.op != UNPACK:
             is_open = node.dtype in _EITHER_ORDER or node.ndim < 2
             yield StoredArray(number, "operand", tuple(links), None if is_open else not is_k_last)
@@ -97,6 +106,9 @@ def _behind_factor(
     while nodes[number].op == TRANSPOSE:
         links.append(number)
         number, is_k_last = nodes[number].operands[0], None if is_k_last is None else not is_k_last
+    if nodes[number].op == TAKE:
+        yield StoredArray(nodes[number].operands[0], role, (*links, number), None)
+        return
     # Each thread can work out a lone number, unless that takes a sum.
     sums = (nodes[each].op in (MATMUL, *RESHAPES) for each in ancestors(nodes, [number]))
     if nodes[number].ndim or any(sums):

@@ -48,6 +48,7 @@ from gemmc.dialect.ops.problem import (
     VALUE_TYPES,
     Matmul,
     Sweep,
+    Take,
     Transpose,
 )
 from gemmc.dialect.ops.problem_checks import MAX_RANK
@@ -157,6 +158,9 @@ def _check_roots(function: ir.OpView, roots: Sequence[Op]) -> None:
         raise LocatedError(function.location, "the function has no 'gemm.matmul'; it needs one")
     for sweep in (op for op in roots if isinstance(op, Sweep) and len(roots) > 1):
         raise sweep.error("stands in for a kernel's product, so leave it out beside another")
+    for op in body_of(function) if isinstance(roots[0], Sweep) else ():
+        if isinstance(op, Take) and not all(isinstance(x.owner, ir.Block) for x in op.operands):
+            raise op.error("needs arguments as its source and its index, beside a 'gemm.sweep'")
 
 
 def _check_rules(function: ir.OpView, graph: ProblemGraph) -> None:
@@ -216,8 +220,8 @@ def _check_member(op: ir.OpView) -> None:
             "and the elementwise ops of arith and math",
         )
     for result in op.results:
-        # Only an argument is packed to begin with, and a transpose is a view of it.
-        legal = TENSOR_TYPES if isinstance(op, Transpose) else VALUE_TYPES
+        # Only an argument is packed to begin with, and these two only pick among its elements.
+        legal = TENSOR_TYPES if isinstance(op, Transpose | Take) else VALUE_TYPES
         _check_value_type(op.location, f"the result of '{name}'", result.type, legal)
     _check_fp8(op)
     if name == "arith.constant" and isinstance(op.results[0].type, ir.ShapedType):

@@ -12,8 +12,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from gemmc.dialect.plan.workload import BATCH, K, M, N, Sizes
-from gemmc.dialect.rules.axes import Label, Labels, Use, count_blocks
-from gemmc.dialect.rules.graph import ARGUMENT, IOTA, REDUCE, SWEEP
+from gemmc.dialect.rules.axes import Label, Labels, Use, axes_of, count_blocks
+from gemmc.dialect.rules.graph import ARGUMENT, IOTA, REDUCE, SWEEP, TAKE
 from gemmc.frontend.errors import error_at
 from gemmc.frontend.specialize.axis_labelling import COLUMNS, DEPTH, GROUP, ROWS, Labelling
 from gemmc.frontend.specialize.placement import (
@@ -24,10 +24,13 @@ from gemmc.frontend.specialize.placement import (
     place,
     row_major,
 )
+from gemmc.frontend.specialize.problem import Dims
 from gemmc.runtime.arrays import ArrayView
 from gemmc.runtime.dtypes import DTYPES
 
 RESULT_DIMS = (BATCH, M, N)
+# The dimension of a take's source that its index picks from.
+INDEXED = "indexed"
 
 # The granularity of each of the product's dimensions, as a label along that dimension.
 Frame = Labels
@@ -73,12 +76,12 @@ def choose_layout(labelling: Labelling, outs: Sequence[ArrayView] | None) -> Lay
         ]
     tried = (_try_groups(labelling, outs, groups) for groups in _foldings(labelling))
     if not (layouts := list(filter(None, tried))):
-        causes = (use for use in labelling.uses if labelling.node(use).op in (IOTA, REDUCE))
+        causes = (use for use in labelling.uses if labelling.node(use).op in (IOTA, REDUCE, TAKE))
         shape = tuple(labelling.extents[label] for label in labelling.leading)
         raise error_at(
             labelling.site(next(causes, labelling.product)),
             f"the leading axes {shape} must fold into one batch axis, so none of them can be "
-            "counted by iota, reduced or transposed on its own",
+            "indexed, counted by iota, reduced or transposed on its own",
         )
     return min(layouts, key=_cost)
 
@@ -113,15 +116,18 @@ def _try_groups(labelling: Labelling, outs: Sequence[ArrayView], groups: Groups)
     if frames is None or arguments is None or iotas is None:
         return None
 
-    for use in labelling.uses:
+    # Takes come first, since they decide how their arrays lie.
+    for use in sorted(labelling.uses, key=lambda use: labelling.node(use).op != TAKE):
         node = labelling.node(use)
-        if node.op == ARGUMENT and int(node.detail) in labelling.views and use not in arguments:
+        is_array = node.op == ARGUMENT and int(node.detail) in labelling.views
+        is_take = node.op == TAKE and K not in axes_of(use.labels)
+        if is_take or (is_array and use not in arguments):
             # Along a reduced dimension it has one element, which the kernel broadcasts.
             reduced = {label.full for label in use.labels if label.is_whole}
             dims = [x for x in RESULT_DIMS if use.labels and reduced.isdisjoint(groups.get(x, ()))]
-            if (placement := _place(labelling, use, _only(groups, *dims))) is None:
+            if (placements := _place_loaded(labelling, use, _only(groups, *dims))) is None:
                 return None
-            arguments[use] = placement
+            arguments = placements | arguments
 
     results = []
     for view, use in zip(outs, labelling.results, strict=True):
@@ -138,14 +144,16 @@ def _place(
     groups: Groups,
     required: Collection[str] = (),
     view: ArrayView | None = None,
+    may_turn: bool = True,
 ) -> Placement | None:
     """Places an argument, or the `view` that stands for a use. None if it cannot fold so."""
     view = view or labelling.views[int(labelling.node(use).detail)]
     coarser = groups_at(groups, use.labels)
     # A packed array's rows may be longer than K needs.
     lengths = {x: n for x, n in zip(use.labels, view.shape, strict=True) if x.axis == K}
+    extents = labelling.extents | lengths
     if coarser is None or not (
-        placement := place(view, use.labels, coarser, labelling.extents | lengths, required)
+        placement := place(view, use.labels, coarser, extents, required, may_turn)
     ):
         return None
     # A kernel reads each part of a split on its own, and that may start less aligned.
@@ -155,6 +163,51 @@ def _place(
             start = count_blocks(placement.shape[axis], parts) * DTYPES[view.dtype].bytes
             return placement._replace(align=math.gcd(placement.align, start))
     return placement
+
+
+def _place_loaded(
+    labelling: Labelling,
+    use: Use,
+    groups: Groups,
+    required: Collection[str] = (),
+    packed_axis: int | None = None,
+) -> dict[Use, Placement] | None:
+    """Places an argument, or the index and the source of a take. None if they cannot fold so."""
+    placements: dict[Use, Placement] = {}
+    may_turn = True
+    if labelling.node(use).op == TAKE:
+        take, (use, index) = use, labelling.uses[use]
+        if any(label.is_whole for label in index.labels):
+            raise error_at(
+                labelling.site(take),
+                "this index stands where an axis is reduced, or has one scale; "
+                "index the array before the call",
+            )
+        picked, others = ({label.full for label in each.labels} for each in (index, use))
+        dims = [dim for dim, group in groups.items() if not picked.isdisjoint(group)]
+        placed = _place(labelling, index, _only(groups, *dims), dims, may_turn=False)
+        if placed is None or not dims or any(others.intersection(groups[dim]) for dim in dims):
+            return None
+        placements[index], may_turn = placed, len(dims) == 1
+        indexed = tuple(label for label in use.labels if label.is_indexed)
+        pairs = ((INDEXED, indexed) if dim in dims else (dim, groups[dim]) for dim in groups)
+        groups, required = dict(pairs), (*required, INDEXED)
+        if packed_axis is not None:
+            packed_axis = axes_of(use.labels).index(K) - len(use.labels)
+    view, is_gathered = labelling.views[int(labelling.node(use).detail)], False
+    if packed_axis is not None:
+        view, is_gathered = byte_view(view, packed_axis)
+    if (placement := _place(labelling, use, groups, required, view, may_turn)) is None:
+        return None
+    return placements | {use: placement._replace(packed_axis=packed_axis, gathered=is_gathered)}
+
+
+def loaded_dims(labelling: Labelling, placements: Mapping[Use, Placement], use: Use) -> Dims:
+    """The kernel's dimensions of an argument, or of a take."""
+    if labelling.node(use).op != TAKE:
+        return placements[use].dims
+    source, index = (placements[operand].dims for operand in labelling.uses[use])
+    return tuple(dim for own in source for dim in (index if own == INDEXED else [own]))
 
 
 def _only(groups: Groups, *dims: str) -> Groups:
@@ -204,23 +257,18 @@ def _place_operand(
 ) -> dict[Use, Placement] | None:
     """Places an operand's elements, scales and zero points. None if one of them cannot fold."""
     stored, *links = labelling.chain(operand)
-    if links and (packing := labelling.node(links[0]).packing):
-        array = labelling.views[int(labelling.node(stored).detail)]
-        view, gathered = byte_view(array, packing.axis)
-        elements = _place(labelling, stored, groups, required, view)
-        elements = elements and elements._replace(packed_axis=packing.axis, gathered=gathered)
-    else:
-        elements = _place(labelling, stored, groups, required)
-    if elements is None:
+    packing = labelling.node(links[0]).packing if links else None
+    placements = _place_loaded(labelling, stored, groups, required, packing and packing.axis)
+    if placements is None:
         return None
-    placements = {stored: elements}
     # Scales have the batch only if the operand has.
-    groups = {dim: group for dim, group in groups.items() if dim in elements.dims}
+    dims = loaded_dims(labelling, placements, stored)
+    groups = {dim: group for dim, group in groups.items() if dim in dims}
     for factor in (x for link in links for x in labelling.uses[link][1:] if x.labels):
-        argument = labelling.chain(factor)[0]
-        if (placement := _place(labelling, argument, groups, groups.keys() - {BATCH})) is None:
+        loaded = labelling.chain(factor)[0]
+        if (own := _place_loaded(labelling, loaded, groups, groups.keys() - {BATCH})) is None:
             return None
-        placements[argument] = placement
+        placements |= own
     return placements
 
 

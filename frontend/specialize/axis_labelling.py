@@ -24,7 +24,7 @@ from gemmc.dialect.rules.axes import (
     uses_of,
 )
 from gemmc.dialect.rules.epilogue import check_groups
-from gemmc.dialect.rules.graph import MATMUL, RESHAPES, ROOTS, Node, ancestors, depth_first
+from gemmc.dialect.rules.graph import MATMUL, RESHAPES, ROOTS, TAKE, Node, ancestors, depth_first
 from gemmc.dialect.rules.violations import Violation
 from gemmc.frontend.errors import Site, error_at, in_python_terms
 from gemmc.frontend.specialize.shape_inference import Shape, infer_shapes
@@ -94,8 +94,9 @@ class Labelling:
         )
 
     def chain(self, operand: Use) -> list[Use]:
-        """An argument, and each use from there up to an operand of the product or of a scale."""
-        return list(depth_first([operand], lambda use: self.uses[use][:1]))
+        """An argument or a take, and each use from there up to an operand of the product or of a
+        scale."""
+        return list(depth_first([operand], lambda x: self.uses[x][: self.node(x).op != TAKE]))
 
 
 def label_axes(graph: Graph, views: Mapping[int, ArrayView]) -> Labelling:
@@ -204,6 +205,8 @@ def _extents(
         for label, extent in zip(use.labels, shapes[use.node], strict=True):
             if label.is_full and extents.get(label, 1) == 1:
                 extents[label] = extent
+    for use in uses:
+        extents |= {x: n for x, n in zip(use.labels, shapes[use.node], strict=True) if x.is_indexed}
     for label in {label for use in uses for label in use.labels} - extents.keys():
         extents[label] = label.count(extents[label.full])
     return extents

@@ -64,8 +64,9 @@ def bind_parameters(
             uses[int(labelling.node(use).detail)].append(use)
 
     # A packed argument goes by the type of its elements, not that of the array which holds them.
+    # It lies under its unpack, or under a take there.
     packed = {
-        operands[0]: labelling.node(use).dtype
+        (labelling.uses[operands[0]] or operands)[0]: labelling.node(use).dtype
         for use, operands in labelling.uses.items()
         if labelling.node(use).packing
     }

@@ -61,8 +61,12 @@ def place(
     groups: Groups,
     extents: Mapping[Label, int],
     required: Collection[str] = (),
+    may_turn: bool = True,
 ) -> Placement | None:
-    """Folds an array into `groups`, broadcasting no `required` one. None if no copy would fold."""
+    """Folds an array into `groups`, broadcasting no `required` one. None if no copy would fold.
+
+    Unless it `may_turn`, its dimensions keep the order of the groups.
+    """
     # An axis of extent 1 where the product has extent 1 counts as spanning it, so that a kernel
     # compiled for one row also takes the same arrays with more rows.
     own = dict(zip(labels, view.shape, strict=True))
@@ -90,7 +94,7 @@ def place(
 
     # Where extents of 1 let both orders fit, the one that the strides name is the likelier at
     # other sizes, and then the caller's own.
-    orders = [dims] if len(dims) < 2 else [dims, swap_last_two(dims)]
+    orders = [dims] if len(dims) < 2 or not may_turn else [dims, swap_last_two(dims)]
     orders.sort(key=likelihood, reverse=True)
     for copied in (False, True):
         source = row_major(view) if copied else view

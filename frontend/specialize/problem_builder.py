@@ -34,10 +34,12 @@ from gemmc.dialect.rules.graph import (
     SPREAD,
     SWEEP,
     SWIZZLED,
+    TAKE,
     TRANSPOSE,
+    array_under,
 )
 from gemmc.dialect.rules.signature import divisions_of, is_exact
-from gemmc.frontend.specialize.axis_folding import RESULT_DIMS, Frame, Layout
+from gemmc.frontend.specialize.axis_folding import INDEXED, RESULT_DIMS, Frame, Layout, loaded_dims
 from gemmc.frontend.specialize.axis_labelling import GROUP, Labelling
 from gemmc.frontend.specialize.binding import Binding
 from gemmc.frontend.specialize.problem import Built, Problem, ProblemSteps, stored_type
@@ -48,7 +50,7 @@ def build_problem(name: str, labelling: Labelling, layout: Layout, binding: Bind
     results, steps = builder.build(), builder.steps
     placements = (*(source.placement for source in binding.sources), *layout.results)
     interleaved = {
-        graph.nodes[node.operands[0]].detail
+        graph.nodes[array_under(graph.nodes, node)].detail
         for node in graph.nodes
         if node.packing and node.packing.interleaved
     }
@@ -100,6 +102,9 @@ class _Builder:
             use: Built(number, layout.arguments[use].dims if use in layout.arguments else None)
             for use, number in binding.parameter_of.items()
         }
+        # To all that follows, a take is one more parameter.
+        takes = (use for use in labelling.uses if labelling.node(use).op == TAKE)
+        self._parameters |= {use: self._take(use) for use in takes}
         self._dims = layout.result_dims
         self._full: Frame = tuple(map(Label, self._dims))
         # What is computed from a product, each in its own frame; and the rest, in each user's.
@@ -127,6 +132,12 @@ class _Builder:
             value = self.steps.cast(value, stored_type(self.steps.dtype(value)))
             results.append(value if placement.dims == value.dims else self.steps.transpose(value))
         return results
+
+    def _take(self, use: Use) -> Built:
+        source, index = (self._parameters[operand] for operand in self._labelling.uses[use])
+        dims, steps = loaded_dims(self._labelling, self._layout.arguments, use), self.steps
+        steps.site, axis = self._labelling.site(use), (source.dims or ()).index(INDEXED)
+        return steps.add(TAKE, steps.dtype(source), dims, source, index, axis=axis)
 
     def _product(self, product: Use) -> Built:
         node = self._labelling.node(product)
@@ -206,7 +217,7 @@ class _Builder:
     def _apply(self, use: Use, operands: list[Built], frame: Frame) -> Built:
         node, steps = self._labelling.node(use), self.steps
         steps.site = self._labelling.site(use) or steps.site
-        if node.op == ARGUMENT:
+        if node.op in (ARGUMENT, TAKE):
             return steps.cast(self._argument(use, frame), node.dtype)
         if node.op == IOTA:
             if (dim := self._layout.iotas[use]) is None:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from gemmc.dialect.plan.workload import WHOLE, longest_i32_sum
 from gemmc.dialect.rules.cuts import REPACKED, Cuts
 from gemmc.dialect.rules.epilogue import grouped_lines
-from gemmc.dialect.rules.graph import ARGUMENT, MATMUL, REDUCE, UNPACK, Node, ancestors
+from gemmc.dialect.rules.graph import ARGUMENT, MATMUL, REDUCE, TAKE, UNPACK, Node, ancestors
 from gemmc.dialect.rules.stored_arrays import StoredArray, stored_arrays
 from gemmc.frontend.specialize.rewriting import Edge, with_copies
 from gemmc.frontend.specialize.shape_inference import Shape
@@ -115,8 +115,8 @@ def _repacks(
         counts = rows * depth, math.prod(rhs)
         for side, (array, reuse) in enumerate(zip(operands, reuses, strict=True)):
             node = nodes[array.node]
-            is_packed = any(nodes[link].op == UNPACK for link in array.links)
-            if node.op != ARGUMENT or node.ndim < 2 or is_packed:
+            is_indirect = any(nodes[link].op in (TAKE, UNPACK) for link in array.links)
+            if node.op != ARGUMENT or node.ndim < 2 or is_indirect:
                 continue
             if counts[side] * DTYPES[node.dtype].bytes > _MOST_BYTES:
                 continue

@@ -17,7 +17,7 @@ from gemmc.dialect.plan.workload import BATCH, M, N, swap_last_two
 from gemmc.dialect.rules.axes import Label
 from gemmc.dialect.rules.cuts import COPY, Cuts, Dataflow, Segment, cut, is_one_kernel
 from gemmc.dialect.rules.epilogue import check_per_group
-from gemmc.dialect.rules.graph import ARGUMENT, GUARD, SWEEP, Node
+from gemmc.dialect.rules.graph import ARGUMENT, GUARD, SWEEP, TAKE, Node, depends_on_product
 from gemmc.dialect.rules.operands import check_products
 from gemmc.frontend.errors import error_at, in_python_terms
 from gemmc.frontend.specialize.axis_labelling import ROWS
@@ -104,7 +104,9 @@ def specialize_function(
     flow = _dataflow(graph, views)
     if (settled := with_views_settled(graph, flow.shapes)) is not graph:
         graph, flow = settled, _dataflow(settled, views)
-    is_one = is_one_kernel(flow)
+    # A backward program may have no product, and is then all sweeps.
+    multiplies = any(depends_on_product(graph.nodes, result) for result in graph.results)
+    is_one = multiplies and is_one_kernel(flow)
     needed = specialize(name, graph, names, arguments, outs) if is_one else sequence(graph, flow)
     if may_add_kernels:
         repacked = with_repacks(graph, flow.shapes, views)
@@ -170,7 +172,7 @@ class _Sequencer:
         kernels = tuple(map(self._kernel, self._cuts.segments, places))
 
         sources, linkage = self._link(kernels)
-        first = next(at for at, each in enumerate(self._cuts.segments) if each.swept is None)
+        first = next((at for at, each in enumerate(self._cuts.segments) if each.swept is None), 0)
         rows = _free_rows(kernels, linkage, first)
         own = kernels[first].specialization.binding.extent_names.get(ROWS, M)
         binding = self._binding(
@@ -276,10 +278,14 @@ class _Sequencer:
         for number in segment.inputs:
             node, position = whole.nodes[number], inputs.index(self._place_of(number))
             add(Node(ARGUMENT, node.dtype, node.ndim, detail=position), number, number)
+        # A take reads its arrays in memory, even one that the kernel also sweeps.
+        takes = [number for number in segment.nodes if whole.nodes[number].op == TAKE]
+        for number, node in ((number, whole.nodes[number]) for number in takes):
+            add(node._replace(operands=tuple(numbers[x] for x in node.operands)), number, number)
         if (swept := segment.swept) is not None:
             node = whole.nodes[swept]
             add(Node(SWEEP, node.dtype, node.ndim, (numbers[swept],)), swept, segment.outputs[0])
-        for number in segment.nodes:
+        for number in (number for number in segment.nodes if number not in takes):
             node = whole.nodes[number]
             if node.op == COPY:
                 numbers[number] = numbers[node.operands[0]]

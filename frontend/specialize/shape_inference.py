@@ -9,6 +9,7 @@ from gemmc.dialect.rules.axes import brick_counts, count_blocks
 from gemmc.dialect.rules.epilogue import product_for
 from gemmc.dialect.rules.graph import (
     ARGUMENT,
+    CONVERT,
     LONE,
     MATMUL,
     PER_GROUP,
@@ -17,9 +18,11 @@ from gemmc.dialect.rules.graph import (
     SCALE,
     SPREAD,
     SWIZZLED,
+    TAKE,
     TRANSPOSE,
     UNPACK,
     Node,
+    Nodes,
     depth_first,
 )
 from gemmc.dialect.rules.signature import DIVIDERS
@@ -47,6 +50,8 @@ def infer_shapes(graph: Graph, arguments: Mapping[int, Shape]) -> list[Shape]:
         try:
             operands = [shapes[operand] for operand in shaped_by(number)]
             shapes[number] = _shape_of(graph, nodes[number], operands, arguments)
+            if nodes[number].op == SCALE:
+                _check_taken_alike(nodes, nodes[number], shapes)
         except Error as error:
             raise error_at(graph.sites[number], str(error)) from None
     return [shapes[number] for number in numbers]
@@ -59,6 +64,9 @@ def _shape_of(
         return arguments.get(int(node.detail), ())
     if node.op == TRANSPOSE:
         return swap_last_two(operands[0])
+    if node.op == TAKE:
+        (source, index), axis = operands, int(node.detail)
+        return (*source[:axis], *index, *source[axis + 1 :])
     if node.op == MATMUL:
         return _grouped_shape(*operands) if operands[2:] else _product_shape(*operands)
     if node.op == UNPACK:
@@ -155,6 +163,21 @@ def _scaled_shape(block: tuple[int, ...], x: Shape, scales: Shape, zero: Shape =
     if zero not in ((), scales):
         raise Error(f"zero has shape {zero}; it must be a number, or of the scales' shape {scales}")
     return x
+
+
+def _check_taken_alike(nodes: Nodes, scale: Node, shapes: Mapping[int, Shape]) -> None:
+    """Scales that broadcast along an axis would be missing for all of its indices but the first."""
+    extents: dict[int, int] = {}
+    for operand in scale.operands:
+        while (node := nodes[operand]).op in (CONVERT, SCALE, TRANSPOSE, UNPACK):
+            operand = node.operands[0]
+        if node.op == TAKE:
+            source, index = node.operands
+            if extents.setdefault(index, own := shapes[source][int(node.detail)]) != own:
+                raise Error(
+                    f"one index picks among {extents[index]} of an operand's lines or matrices, "
+                    f"and among {own} of their scales or zero points; each needs its own"
+                )
 
 
 def _swizzled_shape(block: tuple[int, ...], x: Shape, scales: Shape) -> Shape:

@@ -12,11 +12,13 @@ from gemmc.dialect.rules.graph import (
     MATMUL,
     SCALE,
     SWIZZLED,
+    TAKE,
     TRANSPOSE,
     UNPACK,
     Node,
     Packing,
     ProductOptions,
+    array_under,
 )
 from gemmc.dialect.rules.operands import SIDES, sum_type
 from gemmc.frontend.errors import error_here
@@ -105,7 +107,8 @@ def unpacked(value: Value, dtype: str, packing: Packing, origin: str) -> Value:
     """Transposes move outside, so that an unpack's operand is always an array in memory."""
     peeled, recorder = peel(value), active_recorder()
     core = peeled.core
-    is_stored = core.node.op == ARGUMENT or core.dtype == "u8"
+    array = recorder.operand_of(core) if core.node.op == TAKE else core
+    is_stored = array.node.op == ARGUMENT or core.dtype == "u8"
     if not is_stored or core.dtype != value.dtype:
         raise error_here(
             f"unpack takes an argument or u8, transposed or not; found the result of {origin}"
@@ -115,7 +118,8 @@ def unpacked(value: Value, dtype: str, packing: Packing, origin: str) -> Value:
             f"unpack takes an array of integers, such as u8 or i32; found {core.dtype}"
         )
     for node in recorder.nodes:
-        if node.op == UNPACK and node.operands == (core.number,) and node.dtype != dtype:
+        is_same = node.op == UNPACK and array_under(recorder.nodes, node) == array.number
+        if is_same and node.dtype != dtype:
             raise error_here(
                 f"this argument is unpacked as {node.dtype} already, so not as {dtype}"
             )

@@ -12,6 +12,7 @@ from gemmc.frontend.tracing.arithmetic import signless, wrapped
 from gemmc.frontend.tracing.constants import axis_of, one_of
 from gemmc.frontend.tracing.graph import Value, active_recorder, record
 from gemmc.frontend.tracing.promotion import Operand, cast, is_float, promote
+from gemmc.frontend.tracing.record_gather import gathered
 from gemmc.frontend.tracing.record_views import end_of_range, ranged, with_new_axis
 
 REDUCTIONS = ("sum", "mean", "max", "min")
@@ -24,20 +25,26 @@ def cuttable(what: str, value: Operand, min_rank: int = 0) -> Value:
     return value
 
 
-def indexed(value: Operand, index: object) -> Value:
-    """`value[a:b:p, None, ..., c:d:q]`."""
-    entries = list(index) if isinstance(index, tuple) else [index]
+def indexed(value: Operand, entries: list[object]) -> Value:
+    """`value[a:b:p, None, ..., c:d:q]`, in which one entry may be an array of indices."""
     value = cuttable("slicing", value, min_rank=int(any(entry is None for entry in entries)))
     gap = next((at for at, entry in enumerate(entries) if entry is Ellipsis), len(entries))
     before, after = entries[:gap], entries[gap + 1 :]
     if (missing := value.ndim - sum(entry is not None for entry in before + after)) < 0:
         raise error_here(f"found {value.ndim - missing} indices for a value of rank {value.ndim}")
     entries = [*before, *[slice(None)] * missing, *after]
+    arrays = {axis: entry for axis, entry in enumerate(entries) if isinstance(entry, Value)}
+    if len(arrays) > 1:
+        raise error_here("a subscript takes one array of indices; for two axes, write x[i][:, j]")
+    for axis, index in arrays.items():
+        entries[axis] = slice(None)
+        return gathered(indexed(value, entries), index, axis)
     starts, steps = [], []
     for axis, entry in enumerate(entry for entry in entries if entry is not None):
         if not isinstance(entry, slice):
             raise error_here(
-                f"an index of a traced value is a slice, None or one '...', found {entry!r}; "
+                "an index of a traced value is a slice, None, one '...' or an array of integers "
+                f"that the function takes or computes, found {entry!r}; "
                 "for one line, write a range such as 0:1"
             )
         step = 1 if entry.step is None else one_of("a slice's step", entry.step, STEPS)

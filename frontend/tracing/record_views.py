@@ -5,7 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gemmc.dialect.plan.workload import WHOLE
-from gemmc.dialect.rules.graph import ARGUMENT, REDUCE, TRANSPOSE, Node, depth_first, is_elementwise
+from gemmc.dialect.rules.graph import (
+    ARGUMENT,
+    REDUCE,
+    TAKE,
+    TRANSPOSE,
+    Node,
+    depth_first,
+    is_elementwise,
+)
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.tracing.constants import constant_in
 from gemmc.frontend.tracing.graph import Value, active_recorder, record
@@ -45,9 +53,23 @@ def refolded(what: str, value: Value, axis: int, axes: int, shape: object) -> Va
 
 
 def with_new_axis(value: Value, axis: int) -> Value:
-    """Totals that dropped just that axis keep it instead, and so need no view."""
+    """Totals that dropped just that axis keep it instead, and so need no view.
+
+    A take gives the axis to its source or to its index, which are in memory in any case.
+    """
     recorder = active_recorder()
     nodes = recorder.nodes
+    if value.node.op == TAKE:
+        source, index = (Value(number, nodes[number]) for number in value.node.operands)
+        first = int(value.node.detail)
+        if axis <= first:
+            source, first = with_new_axis(source, axis), first + 1
+        elif axis < first + index.ndim:
+            index = with_new_axis(index, axis - first)
+        else:
+            source = with_new_axis(source, axis - index.ndim + 1)
+        arrays = source.number, index.number
+        return recorder.add(Node(TAKE, value.dtype, value.ndim + 1, arrays, first))
 
     def made_of(number: int) -> list[int]:
         operands = nodes[number].operands if is_elementwise(nodes[number]) else ()

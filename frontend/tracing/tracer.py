@@ -220,8 +220,12 @@ class Tracer(Traced):
         return rounded
 
     def __getitem__(self, index: object) -> Tracer:
-        """Ranges, steps and new axes, as in `x[a:b, None, j::q]`."""
-        return apply("a slice", lambda value: record_reshape.indexed(value, index), self)
+        """Ranges, steps and new axes, as in `x[a:b, None, j::q]`; and rows, as in `x[index]`."""
+        given = index if isinstance(index, tuple) else [index]
+        is_gather = any(isinstance(x, Tracer) or is_array(x) for x in given)
+        entries = [operand_of(x) if isinstance(x, Tracer) or is_array(x) else x for x in given]
+        origin = "an index" if is_gather else "a slice"
+        return apply(origin, lambda value: record_reshape.indexed(value, entries), self)
 
     def reshape(self, *shape: int | Sequence[int]) -> Tracer:
         return self._refolded(".reshape", 0, -1, shape[0] if len(shape) == 1 else shape)

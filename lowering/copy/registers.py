@@ -17,6 +17,7 @@ from gemmc.dialect.ir.scf_builder import branch
 from gemmc.dialect.ir.types import register_layout
 from gemmc.dialect.ops.tile import FIXED, Gather, Load, Store
 from gemmc.dialect.ops.tile_reduce import combine
+from gemmc.lowering.copy.gathers import GatheredTensor, located
 from gemmc.lowering.core import inline_ptx
 from gemmc.lowering.core.fragments import Fragment, pack, reinterpret, run_type
 from gemmc.lowering.core.memory import GlobalTensor, advance
@@ -36,9 +37,8 @@ def _load(op: Load, state: State) -> list[Fragment]:
     corner = [state.integer(index) for index in op.indices]
     own = [_own_index(op, index, dim, state) for index, dim in zip(corner, op.dims, strict=True)]
     blocks = [1 if dim == FIXED else op.block for dim in op.dims]
-    reader = _Reader(source, own, blocks, scalar_type(element_of(op.result)), run)
-    steps = op.steps()
-    distinct = list(dict.fromkeys(steps))
+    element, steps = scalar_type(element_of(op.result)), op.steps()
+    reader, distinct = _Reader(source, own, blocks, element, run), list(dict.fromkeys(steps))
 
     def inside() -> list[Value]:
         return list(map(reader.whole, distinct))
@@ -46,7 +46,9 @@ def _load(op: Load, state: State) -> list[Fragment]:
     def at_edge() -> list[Value]:
         return list(map(reader.tested, distinct))
 
-    if not op.dims:
+    if isinstance(source, GatheredTensor):
+        values = _load_gathered(source, source.resolved(own, distinct, blocks), element, run)
+    elif not op.dims:
         values = inside()
     elif op.block > 1 or len(distinct) * run <= _FEW:
         values = at_edge()
@@ -59,6 +61,28 @@ def _load(op: Load, state: State) -> list[Fragment]:
         values = branch(fits, [run_type(reader.element, run)] * len(distinct), inside, at_edge)
     loaded = dict(zip(distinct, values, strict=True))
     return [Fragment(layout, [loaded[step] for step in steps], run)]
+
+
+def _load_gathered(
+    source: GatheredTensor, starts: list[list[Int]], element: ir.Type, run: int
+) -> list[Value]:
+    """Loads a run from each of the resolved `starts`. Any row may be missing, so all are tested."""
+
+    def load(indices: list[Int], count: int) -> Value:
+        width, exists = count * source.dtype.bytes, source.stored.contains(indices)
+        words = inline_ptx.load_global(source.address(indices, width), exists, width)
+        return reinterpret(words, run_type(element, count))
+
+    def whole() -> list[Value]:
+        return [load(start, run) for start in starts]
+
+    def by_element() -> list[Value]:
+        return [pack([load([*row, last + i], 1) for i in range(run)]) for *row, last in starts]
+
+    if run == 1:
+        return whole()
+    has_whole_runs = (source.size(len(source.sizes) - 1) % run).equals(0)
+    return branch(has_whole_runs, [run_type(element, run)] * len(starts), whole, by_element)
 
 
 def _own_index(op: Load, corner: Int, dim: int, state: State) -> Int:
@@ -108,11 +132,10 @@ class _Reader:
 @rule(Gather.OPERATION_NAME)
 def _gather(op: Gather, state: State) -> list[Fragment]:
     """Registers with the same indices share one load."""
-    source: GlobalTensor = state[op.source]
-    size, element = source.dtype.bytes, scalar_type(element_of(op.result))
+    size, element = state[op.source].dtype.bytes, scalar_type(element_of(op.result))
 
     def load(point: tuple[Value, ...]) -> Value:
-        indices = list(map(Int, point))
+        source, indices = located(state[op.source], list(map(Int, point)))
         exists = source.contains(indices)
         address = source.address(indices, size)
         return reinterpret(inline_ptx.load_global(address, exists, size), element)

@@ -14,21 +14,23 @@ from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value, element_of, shape_of
 from gemmc.dialect.ir.index_builder import Int
 from gemmc.dialect.ir.scf_builder import branch, when
-from gemmc.dialect.ir.types import layout_of, register_layout, tile_shape
+from gemmc.dialect.ir.types import layout_of, register_layout, shared_layout, tile_shape
 from gemmc.dialect.ops.pipeline import (
     AsyncCopy,
     AsyncCopyScales,
     LocalLoad,
     LocalLoadScales,
     LocalStore,
+    LookUp,
 )
 from gemmc.dialect.ops.staged_store import AwaitStores, StagedStore
 from gemmc.dialect.ops.tile import FIXED
 from gemmc.lowering.copy import matrix_moves, tma
+from gemmc.lowering.copy.gathers import GatheredTensor, located
 from gemmc.lowering.copy.pipelines import fence_async_proxy, stage_of
 from gemmc.lowering.copy.thread_copies import ThreadCopy
 from gemmc.lowering.core.fragments import Fragment, run_type
-from gemmc.lowering.core.memory import GlobalTensor, SharedTile, advance
+from gemmc.lowering.core.memory import SharedTile, advance
 from gemmc.lowering.core.state import State, one_lane, rule, sync_warp
 from gemmc.lowering.math.elementwise import scalar_type
 
@@ -47,6 +49,15 @@ def _async_copy(op: AsyncCopy, state: State) -> None:
         copy.load_async(op.width)
     else:
         replace(copy, packed=op.packed).load(op.width)
+
+
+@rule(LookUp.OPERATION_NAME)
+def _look_up(op: LookUp, state: State) -> list[GatheredTensor]:
+    source, threads = state[op.source], state.threads
+    given = dict(zip(source.dims, map(state.integer, op.indices), strict=True))
+    indices = [given.get(dim, Int(0)) for dim in range(len(source.sizes))]
+    tile = SharedTile(state.shared, Int(0), shared_layout(op.buffer))
+    return [ThreadCopy(tile, source, indices, threads.count, threads.index).looked_up(op.width)]
 
 
 @rule(LocalLoad.OPERATION_NAME)
@@ -112,17 +123,17 @@ def _entry(buffer: Value, index: Value, entry: Int, state: State) -> Value:
 @rule(AsyncCopyScales.OPERATION_NAME)
 def _async_copy_scales(op: AsyncCopyScales, state: State) -> None:
     """The copies go through L1, since a strided vector's sectors serve the next k-tiles too."""
-    source: GlobalTensor = state[op.source]
-    size, entries = source.dtype.bytes, shape_of(op.buffer)[-1]
+    size, entries = state[op.source].dtype.bytes, shape_of(op.buffer)[-1]
     run = op.width // size
     corner = [state.integer(index) for index in op.indices]
     own = state.threads.index * run
     for first in range(0, entries, state.threads.count * run):
         entry = own + first
-        indices = [
+        position = [
             index if dim == FIXED else (index + entry * op.granule) // op.block
             for index, dim in zip(corner, op.dims, strict=True)
         ]
+        source, indices = located(state[op.source], position)
         exists = source.contains(indices)
         count = (source.size(len(indices) - 1) - indices[-1]).min(run) if run > 1 else Int(1)
         is_partial = first + state.threads.count * run > entries

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from mlir.dialects import llvm, nvvm
 
@@ -13,6 +14,7 @@ from gemmc.dialect.hardware.layouts import CELL_BYTES, COLUMN, WORD_BYTES, Scale
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.index_builder import Int, both
 from gemmc.dialect.ir.scf_builder import branch, when
+from gemmc.lowering.copy.gathers import GatheredTensor, Step
 from gemmc.lowering.core import inline_ptx
 from gemmc.lowering.core.fragments import pack, reinterpret, unpack
 from gemmc.lowering.core.memory import GlobalTensor, SharedTile
@@ -24,6 +26,22 @@ T = TypeVar("T")
 # A thread makes up to this many accesses in a row; more become a loop. One that copies block scales
 # beside TMA has few registers for their addresses.
 _BATCH, _SCALES_BATCH = 16, 4
+# Gives the addresses in shared memory of the access at a step.
+_Cells = Callable[[Step], list[Value]]
+
+
+class _Share(NamedTuple):
+    """A thread's accesses to a batch of `rows`, at `steps` from its own `row` and `column`.
+
+    The threads cover `down` rows at a time.
+    """
+
+    row: Int
+    column: Int
+    steps: list[Step]
+    rows: int
+    down: int
+    has_idle_threads: bool
 
 
 @dataclass(frozen=True)
@@ -56,7 +74,7 @@ class ThreadCopy:
     """
 
     tile: SharedTile
-    tensor: GlobalTensor
+    tensor: GlobalTensor | GatheredTensor
     indices: Sequence[Int]
     threads: int
     thread: Int
@@ -77,8 +95,15 @@ class ThreadCopy:
                     access.shared[0], access.global_, width, cache, cp_size=count
                 )
 
-        is_scales = isinstance(self.tile.layout, ScaleLayout)
-        self._sweep(width, start, _SCALES_BATCH if is_scales else _BATCH)
+        self._sweep(width, start, self._async_batch)
+
+    def looked_up(self, width: int) -> GatheredTensor:
+        """The tensor with this thread's rows for `load_async`, if they make one batch."""
+        assert isinstance(self.tensor, GatheredTensor)
+        share, (*batch, row, column) = self._share(width, self._async_batch), self.indices
+        if share.rows < self.tile.layout.rows:
+            return self.tensor
+        return self.tensor.looked_up([*batch, row + share.row, column], share.steps)
 
     def load(self, width: int) -> None:
         """Through registers: to unpack, or for a tensor too unaligned for anything else."""
@@ -88,6 +113,7 @@ class ThreadCopy:
         """`store_whole` is a faster way to write accesses of `width` bytes, but cannot clip."""
 
         def whole() -> None:
+            assert isinstance(self.tensor, GlobalTensor)
             if store_whole is None:
                 self._store(width, _BATCH)
             elif self.tensor.clip is None:
@@ -134,56 +160,77 @@ class ThreadCopy:
     def _growth(self) -> int:
         return DTYPES[self.packed].per_byte if self.packed else 1
 
-    def _sweep(
-        self, width: int, emit: Callable[[list[_Access]], None], batch_size: int = _BATCH
-    ) -> None:
-        """Covers the tile once. Here rows and columns are the tensor's, not the tile's."""
+    @property
+    def _async_batch(self) -> int:
+        return _SCALES_BATCH if isinstance(self.tile.layout, ScaleLayout) else _BATCH
+
+    def _share(self, width: int, batch_size: int) -> _Share:
         layout = self.tile.layout
         elements = width // layout.element_bytes
-        growth = self._growth
-        columns = layout.shape[layout.contiguous] // growth
-        cells = range(0, width * growth, CELL_BYTES)
+        columns = layout.shape[layout.contiguous] // self._growth
         across = math.gcd(columns // elements, self.threads)
         down = math.gcd(self.threads // across, layout.rows)
         own_row, own_column = self.thread // across, self.thread % across * elements
         column_steps = range(0, columns, across * elements)
-        batch_rows = down * max(1, batch_size // len(column_steps))
-        if batch_rows < layout.rows:
-            batch_rows = max(down, math.gcd(1 << batch_rows.bit_length() - 1, layout.rows))
-        batch_rows = min(batch_rows, layout.rows)
+        rows = down * max(1, batch_size // len(column_steps))
+        if rows < layout.rows:
+            rows = max(down, math.gcd(1 << rows.bit_length() - 1, layout.rows))
+        rows, batch = min(rows, layout.rows), (0,) * (len(self.indices) - 2)
+        steps = [(*batch, r, c) for r in range(0, rows, down) for c in column_steps]
+        return _Share(own_row, own_column, steps, rows, down, across * down < self.threads)
+
+    def _sweep(
+        self, width: int, emit: Callable[[list[_Access]], None], batch_size: int = _BATCH
+    ) -> None:
+        """Covers the tile once. Here rows and columns are the tensor's, not the tile's."""
+        share, rows, growth = self._share(width, batch_size), self.tile.layout.rows, self._growth
+        cells = range(0, width * growth, CELL_BYTES)
 
         def run_batch(first_row: Int, _: object = None) -> None:
             *batch, row, column = self.indices
-            row, column = row + first_row + own_row, column + own_column
-            cursor = self.tile.cursor(self._in_tile(first_row + own_row, own_column * growth))
-            start = self.tensor.address(own := [*batch, row, column], width)
-            rows_left = self.tensor.size(len(batch)) - row
-            for index in batch:
-                # The rows past the last group have no matrix, and a pipeline copies ahead anyway.
-                rows_left = rows_left.where(index < self.tensor.size(0), 0)
-            columns_left = self.tensor.size(len(batch) + 1) - column
-            emit([
-                _Access(
-                    [cursor(self._in_tile(r, c * growth + cell)) for cell in cells],
-                    self.tensor.nearby(start, own, [*[0] * len(batch), r, c]),
-                    rows_left > r,
-                    columns_left - c,
-                )
-                for r in range(0, batch_rows, down)
-                for c in column_steps
-            ])  # fmt: skip
+            own = [*batch, row + first_row + share.row, column + share.column]
+            cursor = self.tile.cursor(self._in_tile(first_row + share.row, share.column * growth))
 
-        def run() -> None:
-            if batch_rows == layout.rows:
+            def cells_at(step: Step) -> list[Value]:
+                return [cursor(self._in_tile(step[-2], step[-1] * growth + x)) for x in cells]
+
+            if isinstance(self.tensor, GatheredTensor):
+                emit(_gathered(self.tensor, own, share.steps, width, cells_at))
+            else:
+                emit(_dense(self.tensor, own, share.steps, width, cells_at))
+
+        with when(share.row < share.down) if share.has_idle_threads else nullcontext():
+            if share.rows == rows:
                 run_batch(Int(0))
             else:
-                rolled_loop(Int(0), Int(layout.rows), Int(batch_rows), [], run_batch)
-
-        if across * down < self.threads:
-            with when(own_row < down):
-                run()
-        else:
-            run()
+                rolled_loop(Int(0), Int(rows), Int(share.rows), [], run_batch)
 
     def _in_tile(self, row: T, column: T) -> tuple[T, T]:
         return (row, column) if self.tile.layout.contiguous == COLUMN else (column, row)
+
+
+def _dense(
+    tensor: GlobalTensor, own: list[Int], steps: list[Step], width: int, cells_at: _Cells
+) -> list[_Access]:
+    """The accesses at `steps` from a thread's `own` element."""
+    *batch, row, column = own
+    start, rows_left = tensor.address(own, width), tensor.size(len(batch)) - row
+    for index in batch:
+        # The rows past the last group have no matrix, and a pipeline copies ahead anyway.
+        rows_left = rows_left.where(index < tensor.size(0), 0)
+    left = tensor.size(len(batch) + 1) - column
+    return [
+        _Access(cells_at(at), tensor.nearby(start, own, at), rows_left > at[-2], left - at[-1])
+        for at in steps
+    ]
+
+
+def _gathered(
+    tensor: GatheredTensor, own: list[Int], steps: list[Step], width: int, cells_at: _Cells
+) -> list[_Access]:
+    """The same, where each row may lie anywhere."""
+    stored, length = tensor.stored, tensor.stored.size(len(tensor.stored.sizes) - 1)
+    return [
+        _Access(cells_at(step), tensor.address(at, width), stored.contains(at), length - at[-1])
+        for step, at in zip(steps, tensor.resolved(own, steps), strict=True)
+    ]

@@ -26,6 +26,7 @@ from gemmc.dialect.ops.pipeline import (
     Commit,
     LocalLoad,
     LocalLoadScales,
+    LookUp,
     MaskStage,
     Pipeline,
     Release,
@@ -202,7 +203,8 @@ def _launch_dependents(producer: Role) -> None:
 
 
 def _is_index_arithmetic(op: Any) -> bool:
-    is_arithmetic = op.operation.name.startswith("arith.") or isinstance(op, (FindEntry, ReadEntry))
+    reads_table = isinstance(op, (FindEntry, LookUp, ReadEntry))
+    is_arithmetic = op.operation.name.startswith("arith.") or reads_table
     return is_arithmetic and not any(map(is_tile, op.results))
 
 

@@ -1,12 +1,13 @@
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import Any
 
 from mlir import ir
 
 from gemmc.dialect.hardware.copy_kinds import CP_ASYNC, TMA
 from gemmc.dialect.ir.definition import Value
-from gemmc.dialect.ir.elements import element_of
+from gemmc.dialect.ir.elements import element_of, shape_of
 from gemmc.dialect.ir.function_attrs import config_of, plan_of
 from gemmc.dialect.ir.index_builder import Int, integer_type
 from gemmc.dialect.ir.scf_builder import find_all, terminator_of
@@ -22,10 +23,12 @@ from gemmc.dialect.ops.pipeline import (
     Commit,
     LocalLoad,
     LocalLoadScales,
+    LookUp,
     MaskStage,
     Pipeline,
     Release,
     Wait,
+    take_behind,
 )
 from gemmc.dialect.ops.staged_store import AwaitStores, StagedStore
 from gemmc.dialect.ops.tile import FIXED, Load, Store
@@ -41,7 +44,7 @@ from gemmc.passes.utils.kernel_queries import (
     takes_scales,
     tile_loop_of,
 )
-from gemmc.passes.utils.rewriting import Cloner, carry_more, erase_unused, replace
+from gemmc.passes.utils.rewriting import Cloner, carry_more, erase_unused, is_in, replace
 
 _READERS = (Mma, LocalLoadScales)
 
@@ -59,6 +62,9 @@ class StageCopies(Pass):
     The pipeline index `p` runs on from tile to tile. Scales that are marked `staged` take the same
     way, since loading them from global memory would put address arithmetic between the MMAs. Each
     buffer lies in the region that the plan has for its kind.
+
+    The rows of a gathered operand are looked up once, ahead of the mainloop. If they lie along K,
+    that is ahead of each acquire, so that the index arrives while the stage is awaited.
     """
 
     name = "gemm-stage-copies"
@@ -132,13 +138,18 @@ def _stage_operands(
         # What the copies need may be computed later in the k-tile, beside its first user.
         earlier = {result: result for op in ops[:first] for result in op.results}
         cloner = Cloner(earlier, mainloop.body)
+        sliced = {op.source: op for op in extracts}
+        sources = {
+            tile: _looked_up(load_behind(extract), buffers[tile], cloner, mainloop)
+            for tile, extract in sliced.items()
+        }
         Acquire.emit([pipeline, index])
-        for tile, extract in {op.source: op for op in extracts}.items():
+        for tile, extract in sliced.items():
             load = load_behind(extract)
             # Padding along M or N reaches only sums that are never used. Along K it is added.
             is_unused = load.dims[-2] == side_of(extract) and not takes_scales(extract)
             AsyncCopy.emit(
-                [pipeline, index, buffers[tile], *map(cloner.value, load.operands)],
+                [pipeline, index, buffers[tile], sources[tile], *map(cloner.value, load.indices)],
                 **{name: load.attributes[name] for name in load.attributes},
                 packed=tile.owner.packed if isinstance(tile.owner, Unpack) else None,
                 trimmed=(load.via == TMA and is_unused and is_alone) or None,
@@ -173,6 +184,17 @@ def _stage_operands(
     with ir.InsertionPoint.after([op for op in mainloop.body if isinstance(op, _READERS)][-1]):
         Release.emit([pipeline, index])
     erase_unused(mainloop)
+
+
+def _looked_up(load: Load, buffer: Value, cloner: Cloner, mainloop: Any) -> Value:
+    """The source for an operand's copy."""
+    source, take = cloner.value(load.source), take_behind(load.source)
+    if take is None or load.via != CP_ASYNC or take.dims.stop == len(shape_of(source)):
+        return source
+    rows = [cloner.value(load.indices[dim]) for dim in take.dims]
+    varies = any(x.owner == mainloop.body or is_in(x.owner, mainloop.body) for x in (source, *rows))
+    with nullcontext() if varies else ir.InsertionPoint(mainloop):
+        return LookUp.emit([source, buffer, *rows], [source.type], width=load.width).result
 
 
 def _unless_one(count: int) -> int | None:

@@ -36,6 +36,7 @@ from gemmc.dialect.ops.problem import (
     Reduce,
     Slice,
     Sweep,
+    Take,
     Transpose,
 )
 from gemmc.dialect.ops.tile_reduce import SUM, Pick, TileReduce
@@ -159,7 +160,7 @@ class Epilogue:
                 tile = use.value
             case Matmul():
                 tile = self._sums[self._products.index(op) + wanted.part]
-            case ir.Block():
+            case ir.Block() | Take():
                 tile = self._own_part(wanted, Tensor(*use)).load(self._maps(wanted), shape)
             case Transpose() | Broadcast() | PerGroup() | Sweep():
                 tile = tiles.spread(operands[0], shape)

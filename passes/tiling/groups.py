@@ -14,6 +14,7 @@ from typing import NamedTuple
 from mlir import ir
 from mlir.dialects import arith
 
+from gemmc.dialect.analysis.axes import sized_by
 from gemmc.dialect.analysis.group_windows import Lead
 from gemmc.dialect.analysis.operand_chains import OperandChain
 from gemmc.dialect.hardware.layouts import Point
@@ -56,8 +57,8 @@ def tile_loop(
 
 def _list(ends: Value, source: Tensor, axis: str, **attributes: int | None) -> Value:
     type_ = global_type([ir.ShapedType.get_dynamic_size(), ENTRY_WORDS], i32())
-    dim = source.axes.index(axis)
-    return ListGroups.emit([ends, source.memory], [type_], dim=dim, **attributes).result
+    argument, dim = sized_by(source.memory, source.axes.index(axis))
+    return ListGroups.emit([ends, argument], [type_], dim=dim, **attributes).result
 
 
 class _Entry(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any
 
 from mlir import ir
 
-from gemmc.dialect.analysis.axes import Use, body_of, labelled_uses, product_of
+from gemmc.dialect.analysis.axes import Use, body_of, labelled_uses, product_of, sized_by, takes_of
 from gemmc.dialect.analysis.kernels import require_one_kernel
 from gemmc.dialect.analysis.operand_chains import OperandChain, contractions_of
 from gemmc.dialect.analysis.signature import alignments, hinted_sizes, requirements, signature_of
@@ -43,9 +43,9 @@ class Tile(Pass):
                store relu(acc), result[row, column]
 
     Results become trailing arguments, and packed arguments become bytes. Transposes and broadcasts
-    disappear into the `dims` of the loads and stores. `planning.recipe` says what each operand's
-    chain holds, and where each scale goes. The mainloop has an accumulator for each contraction,
-    and groups change where a work tile lies, or which k-tiles it takes.
+    disappear into the `dims` of the loads and stores, and a take becomes a view. `planning.recipe`
+    says what each operand's chain holds, and where each scale goes. The mainloop has an accumulator
+    for each contraction, and groups change where a work tile lies, or which k-tiles it takes.
 
     It writes the config's `gemm.plan` for the later passes, and marks the scales to be staged.
     """
@@ -99,10 +99,11 @@ def _checked_candidate(function: ir.OpView) -> Candidate:
 
 
 def _whole_runs(chains: list[OperandChain]) -> Iterator[Assumption]:
-    for argument, axes in (chain.argument for chain in chains if chain.interleaved):
+    for operand, axes in (chain.argument for chain in chains if chain.interleaved):
+        argument, dim = sized_by(operand, axes.index(K))
         name = f"arg{ir.BlockArgument(argument).arg_number}"
         yield Assumption(
-            f"{name}_size{axes.index(K)} % {INTERLEAVED_RUN // 2} == 0",
+            f"{name}_size{dim} % {INTERLEAVED_RUN // 2} == 0",
             f"{{{name}}} holds whole runs of {INTERLEAVED_RUN} interleaved values",
         )
 
@@ -110,16 +111,18 @@ def _whole_runs(chains: list[OperandChain]) -> Iterator[Assumption]:
 def turn_into_memory(
     function: ir.OpView, chains: list[OperandChain], results: list[Use]
 ) -> list[Tensor]:
-    """Retypes the tensor arguments, and gives the arguments that it adds for the results."""
+    """Retypes the tensor arguments and their takes, and gives the results' new arguments."""
     block = body_of(function)
-    for (argument, axes), dtype in ((chain.argument, DTYPES[chain.dtype]) for chain in chains):
-        if dtype.packed and is_tile(argument):
-            shape = list(shape_of(argument))
-            if shape[dim := axes.index(K)] > 0:
-                shape[dim] = -(-shape[dim] // dtype.per_byte)
-            argument.set_type(global_type(shape, integer_type(8)))
-    for argument in filter(is_tile, block.arguments):
-        argument.set_type(global_type(shape_of(argument), element_of(argument)))
+    for (operand, axes), dtype in ((chain.argument, DTYPES[chain.dtype]) for chain in chains):
+        for value, dim in ((operand, axes.index(K)), sized_by(operand, axes.index(K))):
+            if dtype.packed and is_tile(value):
+                shape = list(shape_of(value))
+                if shape[dim] > 0:
+                    shape[dim] = -(-shape[dim] // dtype.per_byte)
+                value.set_type(global_type(shape, integer_type(8)))
+    takes = (op for op in takes_of(function) if {*op.operands} <= {*block.arguments})
+    for value in filter(is_tile, [*block.arguments, *(op.result for op in takes)]):
+        value.set_type(global_type(shape_of(value), element_of(value)))
     types = (global_type(shape_of(use.value), element_of(use.value)) for use in results)
     return [
         Tensor(block.add_argument(type_, function.location), use.axes)
@@ -158,11 +161,10 @@ def _count_bits(operand: Use, loop: TileLoop) -> Tensor:
 
 
 def finish_tiling(function: ir.OpView, problem: list[Any], aligns: list[int]) -> None:
-    """Takes out the ops of the `problem`, but for work on scalars, and declares the arguments."""
+    """Takes out the ops of the `problem`, but for scalars and views, and declares the arguments."""
     *ops, terminator = problem
     ir.Operation.create("func.return", ip=ir.InsertionPoint(terminator))
-    shaped = [op for op in ops if isinstance(op.results[0].type, ir.ShapedType)]
-    for op in [terminator, *reversed(shaped)]:
+    for op in [terminator, *reversed([op for op in ops if is_tile(op.results[0])])]:
         op.erase()
     erase_unused(function)
     types: list[Any] = [argument.type for argument in body_of(function).arguments]
