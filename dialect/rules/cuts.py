@@ -257,7 +257,7 @@ class _Cutter:
         gates = products[:1]
         for other in products[1:]:
             gates += [other] * self._gains_by_sharing(gates, other)
-        return gates
+        return gates if gates[1:] else gates + self._partner(*products)
 
     def take(self, seed: Sequence[int]) -> Segment:
         if seed[0] in self._arrays:
@@ -309,12 +309,29 @@ class _Cutter:
         before = set(ancestors(nodes, meeting)).intersection(region) - meeting
         if not meeting or any(nodes[number].op == TRANSPOSE for number in before):
             return False
+        return self._can_share([*gates, other], region)
+
+    def _partner(self, first: int, *others: int) -> list[int]:
+        """A product that can share the first one's launch though they never meet, as K's can V's.
+
+        There is at most one, since three make tiles of an awkward width.
+        """
+        for other in (n for n in others if self._chains[n] == self._chains[first]):
+            region = list(self._grow([first, other]))
+            is_plain = not any(self._nodes[n].op in (*RESHAPES, TRANSPOSE) for n in region)
+            is_gate = (self._gains_by_sharing([other], n) for n in others if n != other)
+            if is_plain and self._can_share([first, other], region) and not any(is_gate):
+                return [other]
+        return []
+
+    def _can_share(self, products: Sequence[int], region: Sequence[int]) -> bool:
+        nodes = self._nodes
         turned = {n for n, array in self.loaded.items() if array.column_major and nodes[n].operands}
         turned = turned.difference(self._flow.results, sharing(self._aliases))
         turned.update(self._flow.column_major)
         turned.update([n for n in self._aliases.guests if self._aliases.root(n) in turned])
         flow = Dataflow(nodes, (), self._flow.shapes, turned)
-        return _are_gates(flow, as_if_stored(nodes, [*gates, other]), [*gates, other], region)
+        return _are_gates(flow, as_if_stored(nodes, products), products, region)
 
     def _grow(self, roots: Sequence[int], barred: Collection[int] = ()) -> dict[int, int]:
         """All that a kernel could compute from its roots, each with its share of their elements."""

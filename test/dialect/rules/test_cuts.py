@@ -41,9 +41,11 @@ def normed(y):
         (lambda x, v, w: half(gemmc.relu(x @ v)) @ w, [(1, "f16"), (1, "f32")]),
         (lambda x, v, w: normed(x) @ w, [(0, "f16"), (1, "f32")]),
         (lambda x, v, w: x @ w * (x * x).sum(-1, keepdims=True), [(0, "f32"), (1, "f32")]),
-        # Gates that meet share a mainloop, and others do not.
+        # Gates share a mainloop, and other products do not.
         (lambda x, v, w: half(gemmc.relu(x @ v) * (x @ w)) @ w, [(2, "f16"), (1, "f32")]),
         (lambda x, v, w: (x @ v) * (x @ w.T), [(1, "f32"), (1, "f32")]),
+        # Two that never meet share a launch too.
+        (lambda x, v, w: ((y := normed(x)) @ v, half(y @ w)), [(0, "f16"), (2, "f32", "f16")]),
         # The narrow value is stored, and widened again by the kernel that adds it.
         (lambda x, v, w: half(x @ v) * 2 + x @ w.T, [(1, "f16"), (1, "f32")]),
         (lambda x, v, w: gemmc.where(x @ v > 0, x @ w.T, 0), [(1, "bool"), (1, "f32")]),
@@ -59,6 +61,13 @@ def normed(y):
 )
 def test_cuts(function, expected):
     assert kernels(function) == expected
+
+
+def test_a_product_does_not_part_a_gate_to_share_a_launch():
+    def f(x, u, v, w):
+        return (y := normed(x)) @ u, half(y @ v * (y @ w))
+
+    assert kernels(f, X, W, W.copy(), W.copy()) == [(0, "f16"), (1, "f32"), (2, "f16")]
 
 
 def test_an_integer_sum_is_not_stored_where_it_could_wrap():

@@ -106,7 +106,7 @@ def test_no_saving_takes_vast_memory():
 def test_a_repack_does_not_part_gates():
     x, w, c = empty(1024, 1023), empty(1024, 1023), empty(1024, 1024)
     assert sweeps(lambda x, v, w, c: (x @ v.T + c) * (x @ w.T), x, w, w, c)
-    assert not sweeps(lambda x, v, w, c: (x @ v.T + c, x @ w.T * c), x, w, w, c)
+    assert not sweeps(lambda x, u, v, w, c: (x @ u.T, x @ v.T + c, x @ w.T * c), x, w, w, w, c)
 
 
 def test_a_product_over_groups_is_not_stored():
