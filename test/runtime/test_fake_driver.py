@@ -22,6 +22,7 @@ def test_the_gpu_path_on_a_fake_driver():
     files = [
         *(HERE / f"{name}.py" for name in names),
         HERE.parent / "frontend/fake_driver_calls.py",
+        HERE.parent / "frontend/jax_backend/fake_driver_cases.py",
     ]
     command = [sys.executable, "-m", "pytest", "-q", "-p", "support.fake.driver", "--gpu", *files]
     paths = filter(None, [str(HERE.parent), os.environ.get("PYTHONPATH")])
