@@ -91,6 +91,7 @@ def test_only_their_adapters_import_the_optional_libraries():
         import importlib, pathlib, sys
         import gemmc
         sys.modules.update(dict.fromkeys(["torch", "jax", "cupy", "transformers", "networkx"]))
+        sys.modules["jaxlib"] = None
         optional = ".torch_backend.", ".jax_backend.", ".nn."
         package = pathlib.Path(gemmc.__file__).parent
         for path in [path for folder in sys.argv[1:] for path in (package / folder).rglob("*.py")]:
@@ -105,6 +106,7 @@ def test_only_their_adapters_import_the_optional_libraries():
     )
     assert run.returncode == 0, run.stderr
     adapters = {f"gemmc.runtime.arrays.{name}_arrays" for name in ("torch", "jax", "cupy")}
+    adapters.add("gemmc.frontend.compile.stablehlo")
     assert set(run.stdout.split()) == {".torch_backend.", ".jax_backend.", ".nn.", *adapters}
 
 

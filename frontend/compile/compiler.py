@@ -38,7 +38,7 @@ def compile(
     target: str | None = None,
     config: Mapping[str, Any] | None = None,
 ) -> Kernel:
-    """Compiles the one function in `mlir`, in the gemm dialect or linalg, which is left as it is.
+    """Compiles the one function in `mlir`, in gemm, linalg or StableHLO, which is left as it is.
 
     `target` defaults to the function's `gemm.target`, else the local GPU's, else sm_90a.
     `config` presets any of the choices that the selection passes make.
@@ -60,8 +60,9 @@ def compile(
 
 
 def _source_of(mlir: object) -> Source:
-    if isinstance(mlir, ir.Module):
-        mlir = mlir.operation.get_asm(enable_debug_info=True)
+    # jaxlib's modules, and those of any other build of MLIR, are of classes of their own.
+    if type(mlir).__name__ == "Module" and (operation := getattr(mlir, "operation", None)):
+        mlir = operation.get_asm(enable_debug_info=True)
     if not isinstance(mlir, (str, bytes)):
         raise Error(f"gemmc.compile takes MLIR text or an ir.Module; got {type(mlir).__name__}")
     if isinstance(mlir, str) and re.fullmatch(r"[^\n{]{1,4096}\.mlir", mlir):

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from mlir import ir
@@ -21,6 +20,9 @@ from gemmc.frontend.specialize.to_mlir import parse_printed
 from gemmc.passes.linalg.convert_linalg import CALLER, NEVER, ConvertLinalg
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format.description import Assumption, Parameter, Program, Signature
+
+# A kernel's type, and another that its caller may have for the same bits.
+_SAME_BITS = (("i8", "bool"), ("i8", "u8"), ("i16", "u16"), ("i32", "u32"))
 
 
 def import_linalg(module: ir.Module) -> None:
@@ -48,13 +50,16 @@ def _as_called(parameter: Parameter, attributes: dict[str, Any]) -> Parameter:
         case None:
             return parameter
         case {"dtype": dtype, "shape": [*shape], "axes": [*axes]} if (
-            (parameter.dtype, dtype) in ((parameter.dtype, parameter.dtype), ("i8", "bool"))
+            (dtype == parameter.dtype or (parameter.dtype, dtype) in _SAME_BITS)
             and all(isinstance(extent, str) for extent in shape)
             and all(type(g) is list and all(type(axis) is int for axis in g) for g in axes)
             and parameter.shape is not None
             and len(axes) == len(parameter.shape)
         ):
-            return replace(parameter, dtype=dtype, shape=tuple(shape), axes=tuple(map(tuple, axes)))
+            packed_axis = None if parameter.packed_axis is None else len(shape) - 1
+            return Parameter(
+                parameter.name, dtype, tuple(shape), tuple(map(tuple, axes)), packed_axis
+            )
     raise Error(
         f"error: '{CALLER}' of {parameter.name} is {attributes[CALLER]}; it needs the tensor's "
         "dtype, a shape of strings, and axes with a list for each of the tensor's dimensions"

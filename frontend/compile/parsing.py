@@ -34,6 +34,7 @@ _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1f]")
 _STRING_OR_COMMENT = r'"(?:\\.|[^"\\\n])*"?|//.*'
 _BRACKET = re.compile(rf"{_STRING_OR_COMMENT}|->|<=|(?P<open>[(\[{{<])|(?P<close>[)\]}}>])")
 _ESCAPE = re.compile(rb"\\(?:([0-9A-Fa-f]{2})|.)")
+_STABLEHLO_OP = re.compile(rf'(?P<op>=\s*"?(?:stablehlo|chlo)\.\w)|{_STRING_OR_COMMENT}')
 _CUSTOM_FORM = re.compile(rf"{_STRING_OR_COMMENT}|(?<![\w.%@#!$-])(gemm\.\w+)(?![\w.]|\s*[=,}}])")
 
 
@@ -120,10 +121,16 @@ def decode(data: str | bytes, name: str) -> Source:
 
 
 def parse_module(source: Source, context: ir.Context | None = None) -> ir.Module:
-    """Parses and verifies. Whatever the text holds, the worst outcome is an `Error`."""
+    """Parses and verifies. Whatever the text holds, the worst outcome is an `Error`.
+
+    StableHLO comes out as linalg.
+    """
     context = context or create_context()
     unclosed = _scan_brackets(source)
     _check_escapes(source)
+    name = source.name
+    if not context.allow_unregistered_dialects and _is_stablehlo(source):
+        source = _as_linalg(source)
     _try_in_child(source, context)
     try:
         module = ir.Module.parse(source.text, context)
@@ -133,7 +140,7 @@ def parse_module(source: Source, context: ir.Context | None = None) -> ir.Module
         # The parser adds an error for each construct that it was in the middle of.
         notes = (replace(diagnostic, severity="note") for diagnostic in rest)
         raise DiagnosedError(_clarify(first, source, unclosed), *notes) from None
-    _name_and_verify(module, source.name)
+    _name_and_verify(module, name)
     return module
 
 
@@ -187,6 +194,33 @@ def _check_escapes(source: Source) -> None:
             byte = error.object[error.start]
             message = f"this string is not UTF-8: it escapes the stray byte \\{byte:02X}"
             raise DiagnosedError(Diagnostic(source.position(token.start()), message)) from None
+
+
+def _is_stablehlo(source: Source) -> bool:
+    return "hlo." in source.text and any(x["op"] for x in _STABLEHLO_OP.finditer(source.text))
+
+
+def _as_linalg(source: Source) -> Source:
+    """In a child process, since jaxlib's MLIR may abort as ours does."""
+    job = partial(_convert, source.text)
+    converted = run_isolated(job, "converting StableHLO", fork=is_isolated())
+    if isinstance(converted, Diagnostic):
+        file, line, column = converted.position or (_UNNAMED, 1, 1)
+        position = source.name if file == _UNNAMED else file, line, column
+        raise DiagnosedError(replace(converted, position=position))
+    return Source(f"{source.name} (as linalg)", converted)
+
+
+def _convert(text: str) -> str | Diagnostic:
+    try:
+        from gemmc.frontend.compile.stablehlo import ConversionError, to_linalg
+    except ImportError:
+        advice = "pip install --upgrade jaxlib"
+        return Diagnostic(None, f"reading StableHLO needs jaxlib 0.10 or later: {advice}")
+    try:
+        return to_linalg(text)
+    except ConversionError as error:
+        return Diagnostic(error.position, error.message)
 
 
 def _try_in_child(source: Source, context: ir.Context) -> None:

@@ -14,10 +14,10 @@ from gemmc.dialect.ir.attributes import argument_attributes, read, write
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.diagnostics import LocatedError
 from gemmc.dialect.ir.elements import dtype_of_value
-from gemmc.dialect.ir.scf_builder import walk
 from gemmc.dialect.ops.problem_checks import MAX_RANK
 from gemmc.passes.linalg import ops
 from gemmc.passes.linalg.fusion import Fusion, refusal
+from gemmc.passes.linalg.inlining import inline_calls, is_referenced
 from gemmc.passes.linalg.joining import join
 from gemmc.passes.linalg.kernel import KernelBuilder, Port, Scope
 from gemmc.passes.linalg.labels import Folding, Size
@@ -26,12 +26,15 @@ from gemmc.passes.linalg.products import recognise
 from gemmc.passes.linalg.remarks import Declined, Remark, blaming
 from gemmc.passes.linalg.sizes import SizeFacts
 from gemmc.passes.utils.base import Pass
+from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
 
 AUTO, ALWAYS, NEVER = "auto", "always", "never"
 # On an argument or a result: {dtype = "bf16", shape = ["d0", "24", "64"], axes = [[0, 1], [2]]},
 # the fields of the runtime's `Parameter`.
 CALLER = "gemmc.caller"
+# On an argument or a result of linalg, whose integers have no sign: the caller's are unsigned.
+UNSIGNED = "gemmc.unsigned"
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,9 @@ class ConvertLinalg(Pass):
     def convert(self, module: ir.Operation) -> list[Remark]:
         """Runs the pass, and tells why ops stayed out."""
         remarks = []
+        if has_linalg(module):
+            with module.context:
+                inline_calls(module, with_products=self.outline == NEVER)
         for op in list(module.regions[0].blocks[0]):
             if op.operation.name == "func.func" and has_linalg(op.operation):
                 with op.context, op.location:
@@ -78,7 +84,7 @@ class ConvertLinalg(Pass):
 
     def _convert(self, function: ir.OpView, module: ir.Operation) -> list[Remark]:
         # Folding changes a function's type, which those that refer to it would not follow.
-        if self.outline == NEVER or (self.outline == AUTO and not _is_referenced(function, module)):
+        if self.outline == NEVER or (self.outline == AUTO and not is_referenced(function, module)):
             try:
                 _replace(function, may_cut=self.outline == NEVER)
                 return []
@@ -100,13 +106,6 @@ def has_linalg(root: ir.Operation) -> bool:
 
     root.walk(visit, ir.WalkOrder.PRE_ORDER)
     return found
-
-
-def _is_referenced(function: ir.OpView, module: ir.Operation) -> bool:
-    symbol = ir.FlatSymbolRefAttr.get(read(function, "sym_name"))
-    return any(
-        op.attributes[name] == symbol for op in walk(module.opview) for name in op.attributes
-    )
 
 
 def _replace(function: ir.OpView, may_cut: bool) -> None:
@@ -174,7 +173,7 @@ def _finish(
         if name not in kernel.function.attributes:
             kernel.function.attributes[name] = function.attributes[name]
     given = argument_attributes(function) + argument_attributes(function, "res_attrs")
-    views = _callers_views(arguments, results)
+    views = _callers_views(arguments, results, given)
     entries = list(map(_attributes, [*arguments, *results], given, views))
     for key, part in (
         ("arg_attrs", entries[: len(arguments)]),
@@ -220,29 +219,42 @@ def _attributes(port: Port, given: dict[str, Any], view: dict[str, Any]) -> dict
     return given | view
 
 
-def _callers_views(arguments: Sequence[Port], results: Sequence[Port]) -> list[dict[str, Any]]:
+def _callers_views(
+    arguments: Sequence[Port], results: Sequence[Port], given: Sequence[dict[str, Any]]
+) -> list[dict[str, Any]]:
     """Each parameter's attributes: none at all if the kernel's own types are the caller's.
 
     Otherwise every tensor has them, so that their sizes share names.
     """
     ports = [*arguments, *results]
     tensors = [(port, port.folding) for port in ports if port.folding]
-    if all(f.changes_nothing and dtype_of_value(port.value).name != "bool" for port, f in tensors):
+    is_plain = (f.changes_nothing and dtype_of_value(x.value).name != "bool" for x, f in tensors)
+    if all(is_plain) and not any(UNSIGNED in each for each in given):
         return [{} for _ in ports]
     named = {size.symbols for size in _sizes(arguments) if size.factor == 1}
     if any((symbol,) not in named for size in _sizes(ports) for symbol in size.symbols):
         raise Declined("it both folds axes and divides a dynamic size")
-    return [{CALLER: _view(port)} if port.folding else {} for port in ports]
+    pairs = zip(ports, given, strict=True)
+    return [{CALLER: _view(port, UNSIGNED in own)} if port.folding else {} for port, own in pairs]
 
 
 def _sizes(ports: Sequence[Port]) -> list[Size]:
     return [size for port in ports if port.folding for size in port.folding.shape]
 
 
-def _view(port: Port) -> dict[str, Any]:
+def _view(port: Port, is_unsigned: bool) -> dict[str, Any]:
+    """A packed array counts bytes along its last axis."""
     assert port.folding is not None
+    dtype, shape = dtype_of_value(port.value), list(port.folding.shape)
+    name = f"u{dtype.bits}" if is_unsigned and dtype.kind == "signed" else dtype.name
+    if name not in DTYPES:
+        raise Declined(f"no array of a kernel's has type {name}")
+    if dtype.packed:
+        if (size := shape[-1].over(Size(dtype.per_byte))) is None:
+            raise Declined(f"the last dimension of a tensor of {dtype.mlir} must fill whole bytes")
+        name, shape[-1] = "u8", size
     return {
-        "dtype": dtype_of_value(port.value).name,
-        "shape": list(map(str, port.folding.shape)),
+        "dtype": name,
+        "shape": list(map(str, shape)),
         "axes": list(map(list, port.folding.groups)),
     }

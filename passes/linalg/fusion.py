@@ -132,7 +132,8 @@ class Fusion:
                 with blaming(op):
                     if bar is not None:
                         raise Declined(bar)
-                    if op in self.members and not _spanning_input(op, scope):
+                    is_product = op in self.members and op in self.products
+                    if is_product and not _spanning_input(op, scope):
                         scope.fused[result] = products.emit(self.products[op])
                     else:
                         scope.fused[result] = _emit(op, number, scope)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Container, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -13,6 +13,7 @@ from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import element_of, element_type, shape_of
 from gemmc.dialect.ir.index_builder import integer_type
 from gemmc.dialect.ops.problem import RESULT_TYPES, Transpose
+from gemmc.dialect.plan.workload import K
 from gemmc.dialect.rules.graph import depth_first
 from gemmc.passes.linalg import ops
 from gemmc.passes.linalg.labels import Folding, Frame, Labels, Size, fold, tensor_type
@@ -21,13 +22,15 @@ from gemmc.passes.linalg.remarks import Declined, blaming
 from gemmc.passes.linalg.sizes import SizeFacts
 from gemmc.passes.linalg.terms import Read, Term, opened
 from gemmc.passes.utils.rewriting import erase_unused
-from gemmc.runtime.dtypes import ARRAY_TYPES
+from gemmc.runtime.dtypes import ARRAY_TYPES, DTYPES
 
 T = TypeVar("T")
 
 SECOND_PRODUCT = "it multiplies the result of a product, which takes a kernel of its own"
 
 ARRAY_ELEMENTS = {dtype.mlir: dtype for dtype in ARRAY_TYPES.values()}
+# An operand may also be packed, two to a byte.
+OPERAND_ELEMENTS = ARRAY_ELEMENTS | {DTYPES["e2m1"].mlir: DTYPES["e2m1"]}
 _CASTS = ("arith.ext", "arith.sitofp", "arith.uitofp", "linalg.yield")
 
 
@@ -205,14 +208,14 @@ class Scope:
         is_cast = all(ops.name_of(each).startswith(_CASTS) for each in structured.body)
         return is_cast or not structured.input_count or len({u.owner for u in value.uses}) == 1
 
-    def check_available(self, value: Value) -> None:
+    def check_available(self, value: Value, elements: Container[str] = ARRAY_ELEMENTS) -> None:
         if value in self.left:
             raise self.left[value]
         if self.whole and (name := ops.name_of(value.owner)):
             advice = "pass the data as an argument" if name == "arith.constant" else None
             raise Declined(advice or "a kernel cannot compute it on the way to its product")
         element = element_of(value) if ops.is_tensor(value) else without_index(value.type)
-        if str(element) not in ARRAY_ELEMENTS:
+        if str(element) not in elements:
             raise Declined(f"no kernel takes an argument of {element}")
 
     def check_tensor(self, term: Read, frame: Frame, axes: list[str], copies: bool = False) -> None:
@@ -221,6 +224,13 @@ class Scope:
         folding, _ = fold(term.labels, frame, axes, as_row=True)
         if not folding.is_view and (self.whole or not copies):
             raise Declined("it reads a tensor in an order that would take a copy")
+
+    def check_packed(self, term: Read, frame: Frame, axes: list[str]) -> None:
+        """The same for a packed operand, whose bytes a kernel takes only as they lie."""
+        self.check_available(term.value, OPERAND_ELEMENTS)
+        folding, order = fold(term.labels, frame, axes, as_row=True)
+        if not folding.is_view or order[-1] != K or not term.labels[-1]:
+            raise Declined(f"a tensor of {element_of(term.value)} must have its summed axis last")
 
     def argument(self, term: Read, frame: Frame, axes: Sequence[str]) -> Value:
         """A tensor that `check_tensor` has accepted, with its dimensions along `axes`."""

@@ -20,7 +20,16 @@ from gemmc.dialect.ops.problem import Matmul, Scale
 from gemmc.dialect.plan.workload import BATCH, WHOLE, K, M, N
 from gemmc.dialect.rules.operands import check_block_depth, check_factor_type
 from gemmc.passes.linalg.elements import Elements
-from gemmc.passes.linalg.kernel import ARRAY_ELEMENTS, Fused, Scope, cast, constant, create, like
+from gemmc.passes.linalg.kernel import (
+    ARRAY_ELEMENTS,
+    OPERAND_ELEMENTS,
+    Fused,
+    Scope,
+    cast,
+    constant,
+    create,
+    like,
+)
 from gemmc.passes.linalg.labels import (
     ONE,
     ZERO,
@@ -266,6 +275,8 @@ class OperandReader:
                 return _cast(self.read(source, is_outermost), term)
             case Apply(operands=(source, zeros)) if term.name in ("arith.subf", "arith.subi"):
                 return self._centred(self.read(source, False), zeros, term)
+            case Apply(operands=(source, scales)) if term.name == "arith.scaling_extf":
+                return self._block_scaled(_cast(self.read(source, False), term), scales, term)
             case Apply(operands=(a, b)) if term.name == "arith.mulf":
                 try:
                     return self._scaled(self.read(a, False), b, term)
@@ -298,8 +309,11 @@ class OperandReader:
             del blocks[BATCH]
         if repeated := [axis for axis, block in blocks.items() if block != 1]:
             raise Declined(f"it repeats an operand along the {axis_name(repeated[0])}")
-        self._scope.check_tensor(term, self._frame, list(blocks), copies=copies)
-        return LinalgOperand(term, ARRAY_ELEMENTS[str(element_of(term.value))], tuple(blocks))
+        if (dtype := OPERAND_ELEMENTS[str(element_of(term.value))]).packed:
+            self._scope.check_packed(term, self._frame, list(blocks))
+        else:
+            self._scope.check_tensor(term, self._frame, list(blocks), copies=copies)
+        return LinalgOperand(term, dtype, tuple(blocks))
 
     def _centred(self, operand: LinalgOperand, term: Term, op: Apply) -> LinalgOperand:
         if constant_of(term, self._scope.sizes) == 0:
@@ -320,6 +334,13 @@ class OperandReader:
             if not isinstance(scales.source, Read) or scales.blocks != zeros.blocks:
                 raise Declined("its scales and its zero points have different blocks")
         return replace(operand, scales=(*operand.scales, scales))
+
+    def _block_scaled(self, operand: LinalgOperand, term: Term, op: Apply) -> LinalgOperand:
+        """`arith.scaling_extf`, which would first round a scale of any other type to e8m0."""
+        owner: Any = op.result.owner
+        if _type_name(owner.operands[1]) != "e8m0":
+            raise Declined(f"the scales of '{op.name}' must be {DTYPES['e8m0'].mlir}")
+        return self._scaled(operand, term, op)
 
     def _factor(self, term: Term, role: str, operand: LinalgOperand) -> Factor:
         try:
@@ -368,7 +389,7 @@ def _check_type(factor: Value, role: str) -> None:
 def _type_name(value: Value) -> str:
     """Ours, or MLIR's for a type that no array has."""
     spelling = str(element_of(value))
-    return ARRAY_ELEMENTS[spelling].name if spelling in ARRAY_ELEMENTS else f"'{spelling}'"
+    return OPERAND_ELEMENTS[spelling].name if spelling in OPERAND_ELEMENTS else f"'{spelling}'"
 
 
 def _factor_axes(term: Read, operand: LinalgOperand) -> tuple[str, ...]:

@@ -126,3 +126,65 @@ def test_random_programs_that_are_one_kernel(seed):
         if "gemm.reduce" in str(module) or "gemm.slice" in str(module):
             return assert_keeps_meaning(compiled(text, compile_for_any_alignment), function, text)
     pytest.fail("no program has a window")
+
+
+SCALED = """
+!a = tensor<8x{blocks}x32x{a}>
+!b = tensor<16x{blocks}x32x{b}>
+!a_scales = tensor<8x{blocks}x{scale}>
+!b_scales = tensor<16x{blocks}x{scale}>
+!c = tensor<8x16xf32>
+func.func @scaled(%a: !a, %b: !b, %a_scales: !a_scales, %b_scales: !b_scales, %c: !c) -> !c {{
+  %y = linalg.generic {{
+    indexing_maps = [
+      affine_map<(m, n, i, j) -> (m, i, j)>, affine_map<(m, n, i, j) -> (n, i, j)>,
+      affine_map<(m, n, i, j) -> (m, i)>, affine_map<(m, n, i, j) -> (n, i)>,
+      affine_map<(m, n, i, j) -> (m, n)>],
+    iterator_types = ["parallel", "parallel", "reduction", "reduction"]
+  }} ins(%a, %b, %a_scales, %b_scales : !a, !b, !a_scales, !b_scales) outs(%c : !c) {{
+  ^bb0(%x: {a}, %w: {b}, %s: {scale}, %t: {scale}, %sum: f32):
+    %0 = arith.scaling_extf %x, %s : {a}, {scale} to f32
+    %1 = arith.scaling_extf %w, %t : {b}, {scale} to f32
+    %2 = arith.mulf %0, %1 : f32
+    %3 = arith.addf %sum, %2 : f32
+    linalg.yield %3 : f32
+  }} -> !c
+  return %y : !c
+}}
+"""
+FP4, FP8 = "f4E2M1FN", "f8E4M3FN"
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "blocks", "target"),
+    [
+        (FP4, FP4, "?", "sm_90a"),
+        pytest.param(FP8, FP4, 3, "sm_90a", marks=pytest.mark.thorough),
+        pytest.param(FP8, FP8, 3, "sm_100a", marks=pytest.mark.thorough),
+        pytest.param(FP4, FP4, 3, "sm_120a", marks=pytest.mark.thorough),
+    ],
+)
+def test_scaled_contractions_as_iree_writes_them(a, b, blocks, target):
+    random = np.random.default_rng(0)
+
+    def operand(rows, element):
+        """As it is passed, its scales, and what they stand for."""
+        values = random.integers(0, 16, (rows, 3, 32), np.uint8).view(ml_dtypes.float4_e2m1fn)
+        codes, scales = values.view(np.uint8), 2.0 ** random.integers(-2, 3, (rows, 3))
+        packed = codes[..., ::2] | codes[..., 1::2] << 4
+        passed = packed if element == FP4 else values.astype("f").astype(ml_dtypes.float8_e4m3fn)
+        meant = (values.astype(float) * scales[..., None]).reshape(rows, -1)
+        return passed, scales.astype(ml_dtypes.float8_e8m0fnu), meant
+
+    (x, x_scales, lhs), (w, w_scales, rhs) = operand(8, a), operand(16, b)
+    c = random.integers(-3, 4, (8, 16)).astype(np.float32)
+    text = SCALED.format(a=a, b=b, blocks=blocks, scale="f8E8M0FNU")
+    kernel = gemmc.compile(text, target=target)
+    np.testing.assert_array_equal(kernel(x, w, x_scales, w_scales, c), lhs @ rhs.T + c)
+    with pytest.raises(gemmc.Error, match="axis 1"):
+        kernel(x, w, x_scales[:, :2], w_scales, c)
+
+
+def test_scales_that_a_scaling_cast_would_round_are_refused():
+    with pytest.raises(gemmc.Error, match=r"scales of 'arith.scaling_extf' must be f8E8M0FNU"):
+        compiled(SCALED.format(a=FP4, b=FP4, blocks=3, scale="f32"))
