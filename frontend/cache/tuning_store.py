@@ -127,7 +127,8 @@ def _describe(access: Access) -> str:
 
 
 def _access(access: Access) -> str:
-    return _ACCESS.format(access, _listed(map(_SCALING.format, access.scalings)))
+    text = _ACCESS.format(access, _listed(map(_SCALING.format, access.scalings)))
+    return text + " gathered" * access.gathered
 
 
 def _listed(items: Iterator[str]) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from mlir import ir
 
-from gemmc.dialect.analysis.axes import body_of, products_of
+from gemmc.dialect.analysis.axes import argument_behind, body_of, products_of, takes_of
 from gemmc.dialect.analysis.extents import extents_of, parameters_of
 from gemmc.dialect.analysis.operand_chains import OperandChain, operand_chains
 from gemmc.dialect.analysis.signature import (
@@ -69,6 +69,10 @@ def random_arguments(function: ir.OpView, sizes: Sizes, seed: int) -> list[Any]:
         if isinstance(product, GroupedMatmul):
             own = sizes.swapped() if read(function, SWAPPED) else sizes
             draws[product.ends] = partial(_ends, extent=getattr(own, product.grouped_axis))
+    shapes = dict(zip(body_of(function).arguments, argument_shapes(function, sizes), strict=True))
+    draws = {argument_behind(value): draw for value, draw in draws.items()}
+    for take in takes_of(function):
+        draws[take.index] = partial(_indices, extent=(shapes[take.source] or ())[take.axis])
 
     def argument(value: Value, shape: Shape | None) -> Any:
         dtype = dtype_of_value(value)
@@ -76,7 +80,7 @@ def random_arguments(function: ir.OpView, sizes: Sizes, seed: int) -> list[Any]:
         array = draw(generator, dtype, shape or ())
         return array.item() if shape is None else array
 
-    return list(map(argument, body_of(function).arguments, argument_shapes(function, sizes)))
+    return list(map(argument, shapes, shapes.values()))
 
 
 def _draws_for_product(chains: tuple[OperandChain, OperandChain], k: int) -> dict[Value, Draw]:
@@ -148,6 +152,12 @@ def _ends(generator: Generator, dtype: DType, shape: Shape, extent: int) -> Arra
     ends = np.sort(generator.integers(0, last, shape, dtype.numpy, endpoint=True))
     ends[-1:] = last
     return ends
+
+
+def _indices(generator: Generator, dtype: DType, shape: Shape, extent: int) -> Array:
+    """A few are negative or past the end, so that their zeros are checked too."""
+    margin = extent // 32 + 1
+    return generator.integers(-margin, extent + margin, shape, dtype.numpy)
 
 
 def _number(generator: Generator, dtype: DType, shape: Shape) -> Array:
