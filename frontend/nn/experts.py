@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
+from gemmc.frontend.nn.experts_interface import fused_gate
 from gemmc.frontend.nn.linear import Linear
+from gemmc.frontend.nn.mixture import experts
+from gemmc.frontend.nn.routing import around, route
 
 
 class Experts(torch.nn.Module):  # type: ignore[misc]
-    """Sorts tokens by expert, and runs each projection as one grouped product.
+    """Runs its layer as `gemmc.nn.experts`, or else each projection as one grouped product.
 
     `projections` are stacks under their checkpoint names, with the down projection last. `dense` is
     the module that this replaces, which knows the activation. If the checkpoint `is_stacked`, its
@@ -28,23 +31,36 @@ class Experts(torch.nn.Module):  # type: ignore[misc]
         is_usual = dense._apply_gate.__name__ == "_default_apply_gate" and len(projections) == 3
         self._gate = dense._apply_gate if dense.has_gate and not is_usual else None
         self.act_fn: Any = None if self._gate else dense.act_fn
+        self._options = _fused_options(dense, [*projections.values()])
         self.register_state_dict_post_hook(Experts._name_as_stored)
         self.register_load_state_dict_pre_hook(Experts._name_as_stacked)
 
+    @property
+    def is_fused(self) -> bool:
+        """Whether it runs as `gemmc.nn.experts`, and not a projection at a time."""
+        return bool(self._options)
+
     def forward(self, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
-        tokens, top_k = top_k_index.shape
-        chosen, order = top_k_index.reshape(-1).sort()
-        experts = torch.arange(self.num_experts, device=chosen.device, dtype=chosen.dtype)
-        ends = torch.searchsorted(chosen, experts, right=True, out_int32=True)
-        x = hidden_states[order // top_k]
+        if not self.is_fused:
+            routing = route(top_k_index, self.num_experts)
+            return around(self._products, hidden_states, top_k_weights, routing)
         *first, down = [getattr(self, name) for name in self._names]
-        halves = [projection(x, ends) for projection in first]
+        up, bias = [each.weight for each in first], [each.bias for each in first]
+        return experts(
+            *(hidden_states, up if up[1:] else up[0], down.weight, top_k_index, top_k_weights),
+            up_bias=bias if up[1:] and bias[0] is not None else bias[0],
+            down_bias=down.bias,
+            **self._options,
+        )
+
+    def _products(self, rows: Any, ends: Any) -> Any:
+        *first, down = [getattr(self, name) for name in self._names]
+        halves = [projection(rows, ends) for projection in first]
         if self._gate:
             hidden = self._gate(torch.cat(halves, -1) if len(halves) > 1 else halves[0])
         else:
             hidden = self.act_fn(halves[0]) * halves[1] if halves[1:] else self.act_fn(halves[0])
-        y = down(hidden, ends) * top_k_weights.reshape(-1, 1)[order]
-        return y[order.argsort()].view(tokens, top_k, y.shape[-1]).sum(1).to(hidden_states.dtype)
+        return down(hidden, ends)
 
     def _stored_names(self, name: str) -> list[str]:
         if self._is_stacked:
@@ -66,3 +82,14 @@ class Experts(torch.nn.Module):  # type: ignore[misc]
                     found = [state.pop(key) for key in keys]
                     stack = found[0] if self._is_stacked else torch.stack(found)
                     state[f"{prefix}{name}.{tensor}"] = stack
+
+
+def _fused_options(dense: Any, projections: Sequence[Linear]) -> dict[str, Any]:
+    """Those with which `gemmc.nn.experts` computes the layer; none if it cannot."""
+    (scheme, *others), gate = {each.activations for each in projections}, fused_gate(dense)
+    is_plain = not others and (scheme is None or scheme.symmetric)
+    is_plain &= all(each.order is None for each in projections)
+    if projections[2:]:
+        biases = {each.bias is None for each in projections[:2]}
+        is_plain &= len(biases) == 1 and "interleaved" not in gate
+    return gate | {"quantize": scheme} if gate and is_plain else {}

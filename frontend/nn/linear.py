@@ -42,7 +42,7 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         options = checked_options(format, Options(group_size, zero_borrows, bits, block, True))
-        self.activations = _checked(activations)
+        self.activations = checked_activations(activations)
         self._load(format, options, tensors | {"bias": bias})
 
     def _load(self, format: str, options: Options, given: Mapping[str, Any]) -> None:
@@ -95,7 +95,7 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
         rows = self._in_order(x.reshape(-1, self.in_features), ends)
         values, *arrays = [getattr(self, name) for name in self._parts]
         others = [*arrays] if ends is None else [*arrays, ends]
-        # The jitted function is what refuses a gradient.
+        # Only the jitted function has a gradient.
         needs_gradient = rows.requires_grad and torch.is_grad_enabled()
         if torch.compiler.is_dynamo_compiling() and not needs_gradient:
             from gemmc.frontend.torch_backend.linear_op import LINEAR
@@ -106,7 +106,7 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
         return y.reshape(*x.shape[:-1], self.out_features)
 
     def _in_order(self, rows: Any, ends: Any) -> Any:
-        """A kernel cannot gather its operand, so PyTorch does."""
+        """PyTorch gathers the columns: a product would be slow, and has one index for all rows."""
         if self.order is None:
             return rows
         if ends is None:
@@ -203,7 +203,7 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
             errors.append(f"in '{prefix.removesuffix('.')}': {error}")
 
 
-def _checked(scheme: Activations | None) -> Activations | None:
+def checked_activations(scheme: Activations | None) -> Activations | None:
     if scheme is None:
         return None
     if not isinstance(scheme, Activations):

@@ -14,6 +14,7 @@ import transformers
 from transformers.utils import cached_file
 
 from gemmc.frontend.errors import error_here
+from gemmc.frontend.nn.experts import Experts
 from gemmc.frontend.nn.linear import Linear
 from gemmc.frontend.nn.quantizer import Request
 from gemmc.frontend.nn.replacing import Builder
@@ -67,8 +68,10 @@ def from_pretrained(
     )
     _check_dense_tensors(model, report)
     model.requires_grad_(False).eval()
+    fused = (each for each in model.modules() if isinstance(each, Experts) and each.is_fused)
+    uncalled = {stack for each in fused for stack in each.children()}
+    layers = [each for each in model.modules() if isinstance(each, Linear) and each not in uncalled]
     # A model's layers repeat, and those that print alike share their kernels.
-    layers = [each for each in model.modules() if isinstance(each, Linear)]
     for layer in {(repr(each), each.values.device): each for each in layers}.values():
         layer.compile_ahead(model.dtype)
     return (model, report) if wants_report else model

@@ -188,7 +188,6 @@ def test_autocast_and_no_rows(device):
         ),
         (lambda t: Linear("gptq", **t)(randn(2, 64)), r"takes floats of shape \[..., 128\]"),
         (lambda t: Linear("gptq", **t)(randn(2, K), torch.tensor([2])), "one matrix without"),
-        (lambda t: Linear("gptq", **t)(randn(2, K).requires_grad_()), "torch.no_grad"),
         (lambda t: Linear("gptq", **t).shard(1, 0, 8), "8 parts that are multiples of 32"),
         (lambda t: Linear("gptq", **t).shard(0, 2, 2), "an index from 0 to count - 1"),
     ],
