@@ -9,17 +9,8 @@ import torch
 
 from gemmc.frontend.autodiff.derivative import Derivative
 from gemmc.frontend.torch_backend.program import plain_size
+from gemmc.runtime.arrays.torch_arrays import refuse_second_derivative
 from gemmc.runtime.dtypes import DTYPES
-from gemmc.runtime.errors import Error
-
-
-def refuse_second_derivative() -> None:
-    """For a backward pass to call. `once_differentiable` would let some come out as zero."""
-    if torch.is_grad_enabled():
-        raise Error(
-            "gemmc computes no second derivative, so its backward pass cannot run under "
-            "create_graph=True; write this layer with PyTorch's ops"
-        )
 
 
 class JittedFunction(torch.autograd.Function):  # type: ignore[misc]

@@ -1,14 +1,15 @@
-"""Quantised layers as PyTorch's modules, and whole checkpoints of them."""
+"""Layers for PyTorch: quantised ones, whole checkpoints of them, and a fused loss."""
 
 from typing import TYPE_CHECKING
 
+from gemmc.frontend.nn.cross_entropy import linear_cross_entropy
 from gemmc.frontend.nn.linear import Linear
 from gemmc.frontend.weights.layer import Activations
 
 if TYPE_CHECKING:
     from gemmc.frontend.nn.pretrained import from_pretrained
 
-__all__ = ["Activations", "Linear", "from_pretrained"]
+__all__ = ["Activations", "Linear", "from_pretrained", "linear_cross_entropy"]
 
 if not TYPE_CHECKING:  # Only this name needs transformers.
 

@@ -34,6 +34,15 @@ def refuse_tangent(tensor: Any) -> None:
         raise Error("the tensor has a tangent, which gemmc does not compute; pass tensor.detach()")
 
 
+def refuse_second_derivative() -> None:
+    """For a backward pass to call. `once_differentiable` would let some come out as zero."""
+    if torch.is_grad_enabled():
+        raise Error(
+            "gemmc computes no second derivative, so its backward pass cannot run under "
+            "create_graph=True; write this layer with PyTorch's ops"
+        )
+
+
 class TorchArrays(CopyingLibrary):
     plain_types = frozenset({torch.Tensor, torch.nn.Parameter})
     is_grad_enabled = staticmethod(torch.is_grad_enabled)
