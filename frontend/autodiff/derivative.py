@@ -57,7 +57,7 @@ class Derivative:
             for result in graph.results
         ]
         every = tuple(at for at, flag in enumerate(self.differentiable) if flag)
-        with taping(graph.nodes, graph.sites, self._shapes) as tape:
+        with taping(graph.nodes, graph.sites, self._shapes, self._varying) as tape:
             gradients = self._reverse(tape, every)
             saved = choose_saved(tape, graph, list(gradients.values()), self._ragged)
         self._tape, self._saved = tape, saved
@@ -83,8 +83,9 @@ class Derivative:
         given = tuple(at for at, (cotangent, counts) in pairs if counts and cotangent is not None)
         if given not in self._backward:
             # Its nodes are found again on the same tape, and with them the saved ones.
-            with taping(self._tape.nodes, self._tape.sites, self._tape.shapes()) as tape:
-                tape.supplied.update(self._tape.supplied)
+            first = self._tape
+            with taping(first.nodes, first.sites, first.shapes(), first.varying) as tape:
+                tape.supplied.update(first.supplied)
                 self._backward[given] = self._backward_of(tape, self._reverse(tape, given), given)
         run, supplied, computed, passed = self._backward[given]
 
@@ -106,7 +107,7 @@ class Derivative:
             for at, result in enumerate(self._graph.results)
             if at in given
         ]
-        gradients = ReversePass(tape, self._varying, self._ragged).run(seeds)
+        gradients = ReversePass(tape, self._ragged).run(seeds)
         return {position: number_of(gradient) for position, gradient in sorted(gradients.items())}
 
     def _backward_of(

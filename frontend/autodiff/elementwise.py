@@ -8,7 +8,6 @@ kink, the rules choose as PyTorch does.
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 
 from gemmc.dialect.rules.graph import CONSTANT, CONVERT, GUARD
@@ -28,14 +27,13 @@ def _power(d: Tracer, y: Tracer, a: Tracer, b: Tracer) -> Partials:
     return d * by_base, d * where((a == 0) & (b >= 0), 0, y * log(a))
 
 
-def _extremum(
-    d: Tracer, a: Tracer, b: Tracer, loses: Callable[[Tracer, Tracer], Tracer]
-) -> Partials:
+def _extremum(d: Tracer, y: Tracer, a: Tracer, b: Tracer) -> Partials:
     """Equal operands share the derivative, but a constant takes it all, so that relu' is 0 at 0."""
+    is_maximum = value_of(y).node.op == "arith.maximumf"
 
     def by(own: Tracer, other: Tracer) -> Tracer:
-        at_tie = 0 if value_of(other).node.op == CONSTANT else d * 0.5
-        return where(loses(own, other), 0, where(own == other, at_tie, d))
+        at_tie = 0 if value_of(other).node.op == CONSTANT else where(own == other, d * 0.5, 0)
+        return where(own <= other if is_maximum else own >= other, at_tie, d)
 
     return by(a, b), by(b, a)
 
@@ -55,8 +53,8 @@ DERIVATIVES: dict[str, Callable[..., Partials]] = {
     "arith.divf": lambda d, y, a, b: (d / b, -d * y / b),
     "arith.remf": lambda d, y, a, b: (d, d * round((y - a) / b)),
     "arith.negf": lambda d, y, x: (-d,),
-    "arith.maximumf": lambda d, y, a, b: _extremum(d, a, b, operator.lt),
-    "arith.minimumf": lambda d, y, a, b: _extremum(d, a, b, operator.gt),
+    "arith.maximumf": _extremum,
+    "arith.minimumf": _extremum,
     "arith.select": lambda d, y, test, a, b: (None, where(test, d, 0), where(test, 0, d)),
     "math.absf": lambda d, y, x: (where(x > 0, d, where(x < 0, -d, 0)),),
     "math.copysign": lambda d, y, a, b: (where((a < 0) == (y < 0), d, -d), None),

@@ -1,10 +1,11 @@
-"""The derivatives of products and of values of each group, which are products themselves."""
+"""The derivatives of products, values of each group and gathers, all of which are products."""
 
 from __future__ import annotations
 
-from gemmc.dialect.rules.graph import CONVERT, SCALE, TRANSPOSE, UNPACK, Nodes
+from gemmc.dialect.rules.graph import TRANSPOSE, Nodes
 from gemmc.dialect.rules.stored_arrays import stored_arrays
 from gemmc.frontend.autodiff.cotangents import Shares, Term
+from gemmc.frontend.autodiff.quantized import decoded
 from gemmc.frontend.autodiff.shapes import summed_to
 from gemmc.frontend.autodiff.tape import Tape, number_of
 from gemmc.frontend.tracing.functions import iota
@@ -25,7 +26,7 @@ def of_product(tape: Tape, y: Tracer, g: Tracer) -> Shares:
     dtype = cotangent_type(tape.nodes, number_of(y))
     lhs, rhs, *ends = tape.operands(y)
     g = tape.filled(g, tape.shape(y)).astype(dtype)
-    a, b = (_decoded(tape, x, dtype, x is lhs) for x in (lhs, rhs))
+    a, b = (decoded(tape, x, dtype, x is lhs) for x in (lhs, rhs))
     precision = tape.node(y).options.precision
     if ends:
         return _of_grouped(tape, (lhs, rhs), (a, b), g, ends[0], precision)
@@ -72,29 +73,32 @@ def _of_grouped(
 def of_per_group(tape: Tape, y: Tracer, g: Tracer) -> Shares:
     """A row of ones sums each group's rows."""
     source, ends = tape.operands(y)
-    g = tape.filled(g, tape.shape(y))
-    g = g.astype("bf16") if source.dtype == "bf16" else g
+    g = tape.filled(g, tape.shape(y)).astype(_summed_in(source))
     ones = (tape.zeros((1, tape.shape(y)[0])) + 1).astype(g.dtype)
     sums = matmul(ones, g, ends=ends)
     return [(source, Term(sums.flatten(0, -source.ndim)))]
 
 
+def of_take(tape: Tape, y: Tracer, g: Tracer) -> Shares:
+    """A matrix of flags sums the lines that each index took, in a fixed order."""
+    (source, index), axis = tape.operands(y), int(tape.node(y).detail)
+    shape, dtype = tape.shape(source), _summed_in(source)
+    g = tape.filled(g, tape.shape(y)).astype(dtype)
+    if index.ndim > 1:
+        g, index = g.flatten(axis, axis + index.ndim - 1), index.flatten()
+    places = iota(tape.zeros((shape[axis], *tape.shape(index))), 0)
+    flags = (places == index).astype(dtype)
+    if not (inner := shape[axis + 1 :]):
+        return [(source, Term(g @ flags.mT))]
+    if not inner[1:]:
+        return [(source, Term(flags @ g))]
+    return [(source, Term(tape.refolded(flags @ g.flatten(axis + 1), axis + 1, 1, inner)))]
+
+
+def _summed_in(source: Tracer) -> str:
+    """The operands' type in a product that only adds cotangents up."""
+    return source.dtype if source.dtype in ("f64", "f32", "f16") else "bf16"
+
+
 def _with_axis(tape: Tape, x: Tracer, axis: int) -> Tracer:
     return tape.with_new_axis(x, axis) if x.ndim else (x + tape.zeros((1,))).astype(x.dtype)
-
-
-def _decoded(tape: Tape, operand: Tracer, dtype: str, is_left: bool) -> Tracer:
-    """An operand that can be summed along its other axis.
-
-    Packing and blocks of scales lie along K, and only a product undoes them. So a quantised operand
-    is multiplied by the identity.
-    """
-    stored = operand
-    while tape.node(stored).op in (TRANSPOSE, CONVERT):
-        (stored,) = tape.operands(stored)
-    if tape.node(stored).op not in (SCALE, UNPACK):
-        return operand
-    depth = tape.shape(operand)[-1 if is_left else -min(operand.ndim, 2)]
-    square = tape.zeros((depth, depth))
-    identity = (iota(square, 0) == iota(square, 1)).astype(dtype)
-    return (operand @ identity if is_left else identity @ operand).astype(dtype)

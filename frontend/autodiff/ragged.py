@@ -12,6 +12,7 @@ from gemmc.dialect.rules.graph import (
     MATMUL,
     PER_GROUP,
     REDUCE,
+    TAKE,
     TRANSPOSE,
     Nodes,
     ancestors,
@@ -59,7 +60,7 @@ def ragged_among(nodes: Nodes, work: Sequence[int]) -> dict[int, Rows]:
         rows = next((found[x] for x in node.operands if x in found), None)
         if grouped_lines(nodes, number):
             found[number] = Rows(node.operands[2], -2)
-        elif rows is None or node.op in (MATMUL, *VIEWS):
+        elif rows is None or node.op in (MATMUL, TAKE, *VIEWS):
             continue
         elif node.op == TRANSPOSE:
             found[number] = rows._replace(axis=-3 - rows.axis)

@@ -20,6 +20,7 @@ from gemmc.dialect.rules.graph import (
     SLICE,
     SPLIT,
     SPREAD,
+    TAKE,
     TRANSPOSE,
     UNPACK,
     Node,
@@ -28,7 +29,7 @@ from gemmc.dialect.rules.graph import (
     depends_on_product,
     depth_first,
 )
-from gemmc.frontend.autodiff import products, shapes
+from gemmc.frontend.autodiff import products, quantized, shapes
 from gemmc.frontend.autodiff.cotangents import Piece, Shares, Term
 from gemmc.frontend.autodiff.elementwise import DERIVATIVES, SELECTIONS, partials
 from gemmc.frontend.autodiff.ragged import Rows, is_per_group, ragged_among
@@ -42,6 +43,8 @@ from gemmc.runtime.format.aliases import CONCAT, RANGE, REFOLD
 RULES: dict[str, Callable[[Tape, Tracer, Tracer], Shares]] = {
     MATMUL: products.of_product,
     PER_GROUP: products.of_per_group,
+    TAKE: products.of_take,
+    SCALE: quantized.of_scale,
     TRANSPOSE: shapes.of_transpose,
     REFOLD: shapes.of_refold,
     CONCAT: shapes.of_concatenation,
@@ -51,11 +54,7 @@ RULES: dict[str, Callable[[Tape, Tracer, Tracer], Shares]] = {
     POOL: shapes.of_pool,
     REDUCE: shapes.of_reduction,
 }
-_CONSTANT_OPERAND = (
-    "a scaled or packed operand is a constant, but this one is made from an argument that needs a "
-    "gradient; detach that, or multiply by the scales outside gemmc.scale"
-)
-_REFUSALS = {SCALE: _CONSTANT_OPERAND, UNPACK: _CONSTANT_OPERAND, SPREAD: shapes.QUANTIZE}
+_REFUSALS = {UNPACK: quantized.CONSTANT_OPERAND, SPREAD: quantized.QUANTIZE}
 _INTEGER = "a cast to an integer has no derivative, and a result that needs one is made from this"
 
 
@@ -74,19 +73,22 @@ def varying_values(nodes: Nodes, needed: Collection[int]) -> set[int]:
         if node.op == ARGUMENT:
             found.update([number] * (node.detail in needed))
         elif node.dtype != "bool" and node.op not in (IOTA, "arith.bitcast"):
-            found.update([number] * (not found.isdisjoint(node.operands)))
+            operands = node.operands[:1] if node.op == TAKE else node.operands
+            found.update([number] * (not found.isdisjoint(operands)))
     return found
 
 
 class ReversePass:
     """One walk. A cotangent is f32, or f64 for an f64, until a product or an argument rounds it."""
 
-    def __init__(self, tape: Tape, varying: Collection[int], ragged: Mapping[int, Rows]) -> None:
-        self._tape, self._varying, self._ragged = tape, varying, ragged
+    def __init__(self, tape: Tape, ragged: Mapping[int, Rows]) -> None:
+        self._tape, self._varying, self._ragged = tape, tape.varying, ragged
         # A value's terms go by where their bases were made, so that the factors of one base add up.
         self._terms: defaultdict[int, dict[Hashable, Term]] = defaultdict(dict)
         self._pieces: defaultdict[int, list[Piece]] = defaultdict(list)
-        floats = (n for n in varying if tape.nodes[n].op == MATMUL and tape.nodes[n].dtype != "i32")
+        floats = (
+            n for n in tape.varying if tape.nodes[n].op == MATMUL and tape.nodes[n].dtype != "i32"
+        )
         self._is_bf16 = {products.cotangent_type(tape.nodes, n) for n in floats} == {"bf16"}
 
     def run(self, seeds: Collection[tuple[int, Tracer]]) -> dict[int, Tracer]:

@@ -11,14 +11,13 @@ from collections.abc import Callable, Sequence
 
 from gemmc.dialect.plan.workload import WHOLE
 from gemmc.frontend.autodiff.cotangents import Piece, Shares, Term
+from gemmc.frontend.autodiff.quantized import QUANTIZE
 from gemmc.frontend.autodiff.tape import Tape, value_of
 from gemmc.frontend.specialize.shape_inference import Shape
 from gemmc.frontend.tracing.functions import exp, iota, where
 from gemmc.frontend.tracing.record_views import ranged
 from gemmc.frontend.tracing.shape_functions import concatenate, pool
 from gemmc.frontend.tracing.tracer import Tracer
-
-QUANTIZE = "quantize has no derivative; compute it in a function whose arguments need no gradient"
 
 
 def summed_to(tape: Tape, g: Tracer, shape: Shape) -> Tracer:

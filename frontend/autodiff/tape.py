@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -39,9 +39,12 @@ class Tape:
     pass runs, as a number or as the shape of an array of zeros, and the program serves all sizes.
     """
 
-    def __init__(self, recorder: Recorder, shapes: Sequence[Shape]) -> None:
+    def __init__(
+        self, recorder: Recorder, shapes: Sequence[Shape], varying: Collection[int]
+    ) -> None:
         self._recorder = recorder
         self._shapes = list(shapes)
+        self.varying = varying
         self.nodes, self.sites = recorder.nodes, recorder.sites
         self.supplied: dict[int, Supplied] = {}
         self.pinned: set[int] = set()
@@ -54,6 +57,9 @@ class Tape:
 
     def operands(self, x: Tracer) -> list[Tracer]:
         return [self[number] for number in self.node(x).operands]
+
+    def varies(self, x: Tracer) -> bool:
+        return number_of(x) in self.varying
 
     def shape(self, x: Tracer) -> Shape:
         return self.shapes()[number_of(x)]
@@ -124,14 +130,17 @@ class Tape:
 
 @contextmanager
 def taping(
-    nodes: Sequence[Node], sites: Sequence[Site | None], shapes: Sequence[Shape]
+    nodes: Sequence[Node],
+    sites: Sequence[Site | None],
+    shapes: Sequence[Shape],
+    varying: Collection[int],
 ) -> Iterator[Tape]:
     """A tape that starts with these nodes, under their own numbers."""
     with recording() as recorder:
         for node in nodes:
             recorder.add(node)
         recorder.sites[:] = sites
-        yield Tape(recorder, shapes)
+        yield Tape(recorder, shapes, varying)
 
 
 def value_of(x: Tracer) -> Value:

@@ -17,6 +17,7 @@ from gemmc.dialect.rules.graph import MATMUL, ancestors
 from gemmc.frontend.autodiff.derivative import Derivative, Run
 from gemmc.frontend.errors import Site
 from gemmc.frontend.jit.dispatcher import Dispatcher
+from gemmc.frontend.jit.replay import GraphFunction
 from gemmc.frontend.specialize.sequence import kernels_of
 from gemmc.frontend.specialize.shape_inference import infer_shapes
 from gemmc.frontend.torch_backend.autograd import JittedFunction
@@ -65,7 +66,7 @@ def _parse(text: str) -> TracedProgram:
 
 
 @functools.cache
-def load(text: str) -> tuple[TracedProgram, Dispatcher]:
+def load(text: str) -> tuple[TracedProgram, GraphFunction]:
     program = _parse(text)
     return program, program.dispatcher()
 

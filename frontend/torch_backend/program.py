@@ -11,7 +11,7 @@ from typing import Any
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from gemmc.dialect.rules.graph import Node, Packing, ProductOptions
-from gemmc.frontend.jit.dispatcher import Dispatcher, parse_options
+from gemmc.frontend.jit.dispatcher import parse_options
 from gemmc.frontend.jit.replay import GraphFunction
 from gemmc.frontend.specialize.shape_inference import infer_shapes
 from gemmc.frontend.tracing.graph import Graph
@@ -66,7 +66,7 @@ class TracedProgram:
         found = infer_shapes(self.graph, self.argument_shapes(shapes))
         return [list(map(plain_size, found[result])) for result in self.graph.results]
 
-    def dispatcher(self) -> Dispatcher:
+    def dispatcher(self) -> GraphFunction:
         """A function that always returns a tuple."""
         return GraphFunction(self.name, self.graph, *parse_options(**self.options))
 
