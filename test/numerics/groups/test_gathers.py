@@ -1,9 +1,13 @@
 """`x[index]` in operands, scales, epilogues and sweeps, against NumPy."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from ml_dtypes import float8_e4m3fn, float8_e8m0fnu
+from support import gathers
 from support.arrays.quantized import E2M1, dequantized, integers, pack, powers_of_two
+from support.gathers import take
 from support.guarded import by_device
 from support.traced import array, widened
 
@@ -14,22 +18,7 @@ TARGETS = ("sm_80", "sm_90a", "sm_100a", "sm_120a")
 # The rows to pick from, and the product's sizes.
 S, M, N, K = by_device((11, 20, 24, 80), (700, 1100, 520, 400))
 ENDS = np.array([M // 4, M // 4, M - 3], np.int32)
-
-
-def picks(*shape, among=S, dtype=np.int32):
-    """Indices of which some are missing: negative, just past the end, and far off either way."""
-    index = np.random.default_rng([among, *shape]).integers(0, among, shape).astype(dtype)
-    limits = np.iinfo(dtype)
-    missing = [-1, among, limits.min, limits.max, 2**32 + 1 if dtype is np.int64 else -among]
-    index.flat[1:15:3] = missing[: len(range(1, min(index.size, 15), 3))]
-    return index
-
-
-def take(x, index, axis=0):
-    exists = (index >= 0) & (index < x.shape[axis])
-    rows = np.moveaxis(x, axis, 0)[np.where(exists, index, 0)]
-    rows[~exists] = 0
-    return np.moveaxis(rows, range(index.ndim), range(axis, axis + index.ndim))
+picks = partial(gathers.picks, among=S)
 
 
 def spans(ends):

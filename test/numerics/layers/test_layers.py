@@ -173,7 +173,7 @@ def test_what_takes_one_kernel_refuses_several():
 
 
 def check_random_layer(seed, as_kernels):
-    layer = random_layer(seed, products=1 + seed % 3)
+    layer = random_layer(seed, products=1 + seed % 3, gathers=seed % 4 == 1)
     f = layer.jitted(target=TARGETS[seed % 2])
     layer.check(f(*layer.arguments) if as_kernels else f.reference(*layer.arguments))
 

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
+from support.gathers import picks, take
 
 import gemmc
 
@@ -40,6 +41,7 @@ NUMPY = SimpleNamespace(
     unflatten=lambda x, sizes: x.reshape(*x.shape[:-1], *sizes),
     flatten=lambda x: x.reshape(*x.shape[:-2], -1),
     take=np.take_along_axis,
+    gather=take,
 )
 GEMMC = SimpleNamespace(
     cast=lambda x, dtype: x.astype(dtype),
@@ -53,6 +55,7 @@ GEMMC = SimpleNamespace(
     unflatten=lambda x, sizes: x.unflatten(-1, sizes),
     flatten=lambda x: x.flatten(-2),
     take=gemmc.take_along_axis,
+    gather=lambda x, index, axis: x[(..., index, *[slice(None)] * (-1 - axis))],
 )
 
 
@@ -93,7 +96,7 @@ class Layer:
         return "\n".join([*shapes, *steps, f"return {self.results}"])
 
 
-def random_layer(seed, products=2):
+def random_layer(seed, products=2, gathers=False):
     random = np.random.default_rng(seed)
     layer = Layer([], [], [])
 
@@ -108,6 +111,27 @@ def random_layer(seed, products=2):
             array = np.asfortranarray(array)
         layer.arguments.append(array)
         return f"a[{len(layer.arguments) - 1}]"
+
+    def index(*shape, among):
+        layer.arguments.append(picks(*shape, among=among, dtype=pick((np.int32, np.int64))))
+        return f"a[{len(layer.arguments) - 1}]"
+
+    def gather(y, shape):
+        axis, count = pick((-2, -2, -1)), pick((1, 6, 20))
+        match pick(("own", "own", "input", "vector", "combine", "operand")):
+            case "input":
+                table = argument((count, shape[-1]) if axis == -2 else (shape[-2], count))
+                return f"{y} + gather({table}, {index(shape[axis], among=count)}, {axis})"
+            case "vector":
+                line = f"gather({argument((count,))}, {index(shape[axis], among=count)}, -1)"
+                return f"{y} + {line}{'[:, None]' * (axis == -2)}"
+            case "combine" if len(shape) == 2:
+                rows = f"gather({y}, {index(count, pick((1, 2, 8)), among=shape[0])}, -2)"
+                return f"clip({rows}, -9, 9).{pick(('sum', 'max'))}(1)"
+            case "operand":
+                table, rows = argument((count, shape[-1])), index(pick(WIDTHS), among=count)
+                return f"{operand(y, 'f16')} @ mT(gather({table}, {rows}, -2))"
+        return f"gather({y}, {index(count, among=shape[axis])}, {axis})"
 
     def operand(name, dtype):
         return f"cast(clip({name}, -3, 3), '{dtype}')"
@@ -167,7 +191,7 @@ def random_layer(seed, products=2):
     layer.steps.append(
         f"cast({argument((*pick(LEADING), pick((1, 6, 20, 36)), pick(WIDTHS)))}, 'f32')"
     )
-    makers = [product] * products + [work] * int(random.integers(1, 5))
+    makers = [product] * products + [work] * int(random.integers(1, 5)) + [gather] * 2 * gathers
     for maker in (makers[at] for at in random.permutation(len(makers))):
         values = layer.expected()
         source = len(values) - 1 if random.random() < 0.8 else int(random.integers(len(values)))
@@ -184,4 +208,5 @@ def random_layer(seed, products=2):
 
 
 def _cuts(step):
-    return "split" in step or "::" in step or "pool" in step
+    """A combine's rows are a leading axis, which nothing may divide."""
+    return any(word in step for word in ("split", "::", "pool", "clip(gather"))

@@ -7,18 +7,21 @@ from itertools import pairwise
 import numpy as np
 from hypothesis import strategies as st
 from support.fuzzing.products import products
+from support.gathers import picks, take
 from support.guarded import ROW_MAJOR
 from support.products import Product
 
 import gemmc
 from gemmc.dialect.plan.workload import K, M, N, WorkTiles
+from gemmc.runtime.dtypes import DTYPES
 
 
 @dataclass(frozen=True)
 class Partitioned:
     """Each of the `gates` has its own operand along `gate_axis`, or if `is_split` a part of one.
 
-    With a `window`, further results combine that many rows.
+    With a `window`, further results combine that many rows. Along a `gathered_axis`, an index picks
+    from the left operand if that is M, and else from the right one.
     """
 
     case: Product
@@ -27,6 +30,7 @@ class Partitioned:
     is_split: bool
     gate_axis: str
     window: int | None
+    gathered_axis: str | None = None
 
     @property
     def structure(self):
@@ -35,16 +39,31 @@ class Partitioned:
         return {
             "accumulators": (self.gates, 1) if self.gate_axis == M else (1, self.gates),
             "is_split": is_split,
+            "gathered": self.gathered_axis and self._gathered_side,
             "tiles": WorkTiles(self.grouped_axis, self.grouped_axis == M and combines_rows),
         }
 
     @property
     def planned_case(self):
-        """Where tiles start with their groups, a column-major left operand loses its alignment."""
-        layout = self.case.a.layout
-        if self.structure["tiles"].unaligned_axis != M or layout.order == "row":
-            return self.case
-        return self.case.but({"layout": replace(layout, align=1)})
+        """An operand loses its alignment if groups or an index cut its contiguous axis."""
+        cut = [{self.structure["tiles"].unaligned_axis} - {K}, set()]
+        cut[self._gathered_side].add(self.gathered_axis)
+        changes = [
+            {"layout": replace(x.layout, align=1)}
+            if (K if x.layout.order == "row" else axis) in own
+            else {}
+            for x, axis, own in zip((self.case.a, self.case.b), (M, N), cut, strict=True)
+        ]
+        return self.case.but(*changes)
+
+    @property
+    def can_gather(self):
+        """Whether one kernel takes the index: lines share no scales, and gates share the lines."""
+        (operand, *others), is_depth = self._operands[self._gathered_side], self.gathered_axis == K
+        blocks = [(s.depth if is_depth else s.rows, s) for s in operand.scalings]
+        is_plain = all((n == 1 and not s.swizzled) or not (n or s.zero) for n, s in blocks)
+        is_packed = operand.dtype == "b1" or (is_depth and DTYPES[operand.dtype].packed)
+        return is_plain and not (others or is_packed)
 
     @property
     def is_batched(self):
@@ -57,6 +76,9 @@ class Partitioned:
         case = self.case
         lhs, rhs = ([x.traced(arguments, case.count) for x in side] for side in self._operands)
         ends = next(arguments) if self.grouped_axis else None
+        if self.gathered_axis:
+            side, index = (lhs, rhs)[self._gathered_side], next(arguments)
+            side[0] = side[0][..., index] if self.gathered_axis == K else side[0][..., index, :]
         parts = [gemmc.matmul(a, w.mT, ends=ends, **case.options) for a in lhs for w in rhs]
         return self._combined(parts, gemmc.split)
 
@@ -87,6 +109,11 @@ class Partitioned:
             ends = sorted(round(cut * sizes[self.grouped_axis]) for cut in cuts[: sizes["b"]])
             arguments.append(arrays.input(ends, "i32"))
         lefts = len(self._operands[0])
+        if self.gathered_axis:
+            at, axis = lefts * self._gathered_side, -1 if self.gathered_axis == K else -2
+            index = picks(count := matrices[at].shape[axis], among=count)
+            arguments.append(arrays.input(index, "i32"))
+            matrices[at] = take(matrices[at], index, axis)
         parts = [self._multiplied(a, w, ends) for a in matrices[:lefts] for w in matrices[lefts:]]
         return arguments, self._combined(parts, np.split)
 
@@ -108,6 +135,10 @@ class Partitioned:
         if len(parts) < self.gates:
             parts = split(parts[0], self.gates, axis=-2 if self.gate_axis == M else -1)
         return sum((-index * part for index, part in enumerate(parts[1:], 1)), parts[0])
+
+    @property
+    def _gathered_side(self):
+        return int(self.gathered_axis != M)
 
     @property
     def _copies(self):
@@ -132,4 +163,6 @@ def partitioned(draw, rng):
     gates, is_split = rng.choice([1, 1, 2, 2, 3]), rng.random() < 0.5
     gate_axis = rng.choice([M, N, N]) if gates > 1 else N
     window = rng.choice([None, None, 2, 8]) if axis == M else None
-    return Partitioned(case, axis, gates, is_split, gate_axis, window)
+    problem = Partitioned(case, axis, gates, is_split, gate_axis, window)
+    gathered = replace(problem, gathered_axis=rng.choice([M, M, N, K]))
+    return gathered if gathered.can_gather and rng.random() < 0.6 else problem

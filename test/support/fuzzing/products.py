@@ -109,15 +109,17 @@ def products(draw):
     return case.mirrored() if draw(st.booleans()) else case
 
 
-def legal_preset(case, target, rng, accumulators=(1, 1), is_split=False, **fields):
+def legal_preset(case, target, rng, accumulators=(1, 1), is_split=False, gathered=None, **fields):
     """Empty at times, and whenever none is found: then the compiler chooses.
 
-    `fields` are further ones of the workload.
+    An index picks from the operand on the side that is `gathered`. `fields` are further ones of
+    the workload.
     """
     per_byte = max(DTYPES[operand.dtype].per_byte for operand in (case.a, case.b))
     tail_bits = (case.count or 0) % per_byte * 8 // per_byte
     parts = accumulators if is_split else (1, 1)
     operands = _access(case.a, M, parts[0]), _access(case.b, N, parts[1])
+    operands = [replace(x, gathered=side == gathered) for side, x in enumerate(operands)]
     problem = Workload(
         tuple(Contraction(*operands, at) for at in itertools.product(*map(range, accumulators))),
         (),
