@@ -30,8 +30,11 @@ _HEADROOM = 2**8
 
 
 class SliceTerms(NamedTuple):
-    """A slice for the instruction. A split one adds its `low` term, and `high` without its
-    infinities and NaNs, which a zero in the other operand's low term would turn into NaN."""
+    """A slice for the instruction, to which a split one adds its `low` term.
+
+    `high` meets the other operand's low term. It lacks the infinities of `whole`, which a low term
+    of zero, or of the other sign, would turn into NaN.
+    """
 
     whole: Value
     high: Value
@@ -70,6 +73,7 @@ class OperandExpression:
         candidate, self.depth = loop.candidate, loop.depth
         self.side = side = int(N in chain.argument.axes)
         self.path, axis = candidate.recipe.paths[side], (M, N)[side]
+        self.meets_low_term = candidate.recipe.paths[1 - side].split
         self.extent, self.k_dim = candidate.accumulator_shape[side], 1 - side
         self.tail_bits = candidate.workload.product.tail_bits
         self.source = Tensor(*chain.argument).part(axis, part, chain.parts)
@@ -184,14 +188,13 @@ class OperandTile:
             tile = self._unpack(tile)
         if path.converted or path.access.has_zeros:
             tile = self._dequantize(tile, start)
-        if not (path.split or path.rounded):
-            return SliceTerms(tile, tile)
-        high = RoundToTf32.emit([tile], [tile.type]).result
-        if path.rounded:
-            return SliceTerms(high, high)
+        whole = RoundToTf32.emit([tile], [tile.type]).result if path.split or path.rounded else tile
+        has_infinities = DTYPES[path.access.dtype].beyond == "inf"
+        if not (path.split or (operand.meets_low_term and has_infinities)):
+            return SliceTerms(whole, whole)
         finite, zeros = math.isfinite(tile), tiles.filled(0, "f32", tile_shape(tile))
-        low = arith.select(finite, arith.subf(tile, high), zeros)
-        return SliceTerms(high, arith.select(finite, high, zeros), low)
+        low = arith.select(finite, arith.subf(tile, whole), zeros) if path.split else None
+        return SliceTerms(whole, arith.select(finite, whole, zeros), low)
 
     def _extract(self, start: int, depth: int, k_range: tuple[Int, Int] | None) -> Value:
         """Takes a slice. `start` and `depth` count the elements of the loaded tile."""

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16, float8_e5m2
 from support.arrays.quantized import as_torch, dequantized
 from support.guarded import (
     COLUMN_MAJOR,
@@ -62,6 +63,22 @@ def test_f32_keeps_infinities_and_its_largest_numbers(target, side):
     with np.errstate(invalid="ignore"):
         wanted = (a[:, None, :] * b).sum(-1)
     np.testing.assert_allclose(multiplied(target, a, b, "f32"), wanted, rtol=2.0**-20)
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "side"),
+    [("sm_80", np.float16, 0), ("sm_90a", bfloat16, 1), ("sm_90a", float8_e5m2, 0)],
+)
+def test_a_narrow_operand_keeps_its_infinities_beside_f32(target, dtype, side):
+    narrow, wide = np.ones((3, 16)), np.ones((4, 16))
+    narrow[:, 3] = np.inf, -np.inf, 2
+    # The low terms are zero, or of either sign.
+    wide[:, 3] = 1, 1 + 2.0**-20, 1 - 2.0**-20, 0
+    with np.errstate(invalid="ignore"):
+        wanted = (narrow[:, None, :] * wide).sum(-1)
+    function = gemmc.jit(lambda x, y: y @ x.T if side else x @ y.T, target=target)
+    found = function(narrow.astype(dtype), wide.astype(np.float32))
+    np.testing.assert_allclose(found, wanted.T if side else wanted, rtol=2.0**-22)
 
 
 @pytest.mark.parametrize(
