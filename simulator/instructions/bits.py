@@ -42,6 +42,20 @@ def lookup(decoder: Decoder, opcode: str) -> Run:
 def shift(decoder: Decoder, opcode: str) -> Run:
     type_ = decoder.require(*INTEGER_TYPES)
     function = np.left_shift if opcode == "shl" else np.right_shift
+    size, distance = TYPES[type_].itemsize, decoder.reader(decoder.operands[2], "u32")
+
+    def flow(warp: Warp, inputs: list[Array]) -> Array:
+        """A byte comes from the two that hold its first and its last bit."""
+        step = distance(warp).astype(np.int64)[:, None] * (-1 if opcode == "shl" else 1)
+        result = poison.worst(inputs[1])
+        for bit in (0, 7):
+            wanted = (8 * np.arange(size) + bit + step) // 8
+            source = wanted.clip(0, size - 1)
+            is_copied = (source == wanted) | (opcode == "shr" and type_[0] == "s")
+            result = np.maximum(result, np.take_along_axis(inputs[0], source, axis=1) * is_copied)
+        return result
+
+    decoder.flow = flow
     if type_[1:] == "32":
         return decoder.elementwise(function, type_, type_)
     return decoder.elementwise(
