@@ -80,8 +80,28 @@ class Gelu(Dense):
 
 
 @dataclass(frozen=True)
-class Tf32(Dense):
+class F32(Dense):
     dtype: str = "float32"
+
+    # PyTorch's setting for the peer, which every case of f32 makes anew.
+    precision: ClassVar[str] = "highest"
+
+    @property
+    def rough_seconds(self) -> float:
+        return max(self.flops / 1e14, self.n * self.k / 1e12)
+
+    @property
+    def tolerance(self) -> float:
+        return 2**-18
+
+    def peers(self, *data: Any) -> list[Peer]:
+        torch.set_float32_matmul_precision(self.precision)
+        return super().peers(*data)
+
+
+@dataclass(frozen=True)
+class Tf32(F32):
+    precision = "high"
 
     @property
     def tolerance(self) -> float:
@@ -90,11 +110,6 @@ class Tf32(Dense):
     def ours(self, *arguments: Any) -> Any:
         a, b = arguments
         return gemmc.matmul(a, b, precision="tf32")
-
-    def peers(self, *data: Any) -> list[Peer]:
-        # No other case multiplies f32 in PyTorch, so the setting can stay.
-        torch.set_float32_matmul_precision("high")
-        return super().peers(*data)
 
 
 @dataclass(frozen=True)

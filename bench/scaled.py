@@ -57,6 +57,18 @@ class Fp8Row(Case):
 
 
 @dataclass(frozen=True)
+class Fp8Gradient(Fp8Row):
+    """Neither operand is K-major, as in `dy.T @ x`. The peer is our kernel on copies that are."""
+
+    def operand(self, rows: int, device: str) -> Any:
+        return normal_fp8(self.k, rows, device).T
+
+    def peers(self, *data: Any) -> list[Peer]:
+        arguments, out = [each.contiguous() for each in data], self.output(data[0].device)
+        return [Peer("K-major", functools.partial(self.jitted(), *arguments, out=out))]
+
+
+@dataclass(frozen=True)
 class Int4Row(Fp8Row):
     """The peer gets a byte for each element."""
 

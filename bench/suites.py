@@ -9,10 +9,10 @@ from functools import partial
 
 from bench import epilogues
 from bench.case import Case
-from bench.floats import F64, BatchInvariant, Dense, Gelu, Tf32
+from bench.floats import F32, F64, BatchInvariant, Dense, Gelu, Tf32
 from bench.groups import Grouped, GroupedFp8
 from bench.integers import Bits, Int8
-from bench.scaled import Fp8Block, Fp8Row, Int4Row, Int8Block
+from bench.scaled import Fp8Block, Fp8Gradient, Fp8Row, Int4Row, Int8Block
 from bench.weights import W4A16, W8A16
 from gemmc.tools.calibrate.layers import DENSE
 
@@ -40,6 +40,7 @@ _LARGE_CUBE = (8192, 8192, 8192)
 _SKINNY_WEIGHTS = ((4096, 4096), (28672, 4096), (4096, 14336))
 # Few tiles and a long K, where cutting K helps most.
 _DEEP_WEIGHTS = ((1280, 8192), (768, 3072), (4096, 14336))
+_GRADIENTS = ((768, 768, 65536), (3072, 768, 16384), (1024, 1024, 32768), (256, 2048, 16384))
 _DECODING = ((1, 28672, 4096), (16, 28672, 4096), (16, 8192, 8192))
 _BLOCKWISE = (
     (4096, 7168, 16384),
@@ -90,7 +91,9 @@ SUITES: dict[str, Sequence[Case]] = {
         Dense(1024, 1024, 1024, batch=64),
     ],
     "gelu": [Gelu(4096, 14336, 4096), Gelu(8192, 3072, 768)],
-    "unaligned": [Dense(4096, 50257, 768)],
+    "unaligned": [Dense(4096, 50257, 768), Dense(4096, 4096, 4095)],
+    "gradient": [Dense(*shape, order="tn") for shape in _GRADIENTS],
+    "fp8_gradient": [Fp8Gradient(4096, 4096, 8192)],
     "ampere": [Dense(*_CUBE, target="sm_80")],
     "skinny": [Dense(m, n, k) for n, k in _SKINNY_WEIGHTS for m in (1, 16, 128, 512)],
     "batch_invariant": [BatchInvariant(m, n, k) for n, k in _DEEP_WEIGHTS for m in (16, 128, 512)],
@@ -107,6 +110,12 @@ SUITES: dict[str, Sequence[Case]] = {
     "int8": [Int8(*_CUBE), Int8(*_LARGE_CUBE)],
     "int4": [Int4Row(*_LARGE_CUBE)],
     "b1": [Bits(8192, 8192, 32768, op) for op in ("and_popc", "xor_popc")],
+    "f32": [
+        F32(*_CUBE),
+        F32(*_CUBE, order="nn"),
+        *(F32(m, 4096, 4096) for m in (16, 256, 512)),
+        *(F32(side, side, side) for side in (512, 1024)),
+    ],
     "tf32": [Tf32(*_CUBE)],
     "f64": [F64(*_CUBE)],
     "ampere_int8": [Int8(*_CUBE, target="sm_80")],

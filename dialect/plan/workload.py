@@ -17,6 +17,8 @@ DEFAULT_ALIGN = 16
 WHOLE = -1
 # As a product's precision: its fp8 operands were widened, so their sums keep all of f32's bits.
 FULL = "full"
+# As a product's precision: short partial sums are added in f32, which rounds where MMAs truncate.
+PROMOTED = "promoted"
 
 T = TypeVar("T")
 

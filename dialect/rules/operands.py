@@ -6,7 +6,7 @@ from collections.abc import Collection, Hashable, Iterable, Sequence
 
 from gemmc.dialect.ir.casts import is_exact
 from gemmc.dialect.ir.limits import MAX_GATES
-from gemmc.dialect.plan.workload import K, swap_last_two
+from gemmc.dialect.plan.workload import PROMOTED, K, swap_last_two
 from gemmc.dialect.rules.axes import Use, axes_of, operands_of
 from gemmc.dialect.rules.graph import (
     ARGUMENT,
@@ -345,12 +345,17 @@ def _check_sums(nodes: Nodes, product: int, lhs: str, rhs: str) -> None:
         problem += "sums in {accs:choice}"
         if acc == "f16":
             problem += '; "f16" needs f16 or fp8 on both sides, or f16 beside a narrower type'
-    elif precision not in (None, "tf32"):
+    elif precision not in (None, "tf32", PROMOTED):
         problem = (
             'does not support precision{terms.equals}"{options.precision}"; '
-            'it is "tf32", or left out'
+            'it is "tf32" or "promoted", or left out'
         )
-    elif precision and (sums == "f64" or "f32" not in names):
+    elif precision == PROMOTED and (names not in ({"f16"}, {"bf16"}) or sums == "f64" or acc):
+        problem = (
+            'does not support precision{terms.equals}"promoted" here; '
+            "it needs f16 or bf16 on both sides, a result of f32 and no acc"
+        )
+    elif precision == "tf32" and (sums == "f64" or "f32" not in names):
         problem = (
             'does not support precision{terms.equals}"tf32" on {lhs:type} x {rhs:type}; '
             "it needs an f32 argument as an operand and no f64, so leave it out"

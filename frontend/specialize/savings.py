@@ -1,8 +1,8 @@
 """Finds the kernels that a call could do without, but that save it time at its sizes.
 
-A sweep may *repack* an operand that a product would load slowly, or read a stored product that an
-epilogue would have to compute again. Rows count as the next power of two, so that a class of M has
-one answer.
+A sweep may *repack* an operand that a product would load slowly, split f32 operands into terms, or
+read a stored product that an epilogue would have to compute again. Rows count as the next power of
+two, so that a class of M has one answer.
 """
 
 from __future__ import annotations
@@ -12,10 +12,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from gemmc.dialect.plan.workload import WHOLE, longest_i32_sum
-from gemmc.dialect.rules.cuts import REPACKED, Cuts
+from gemmc.dialect.rules.cuts import Cuts, Segment
 from gemmc.dialect.rules.epilogue import grouped_lines
-from gemmc.dialect.rules.graph import ARGUMENT, MATMUL, REDUCE, TAKE, UNPACK, Node, ancestors
+from gemmc.dialect.rules.graph import (
+    ARGUMENT,
+    MATMUL,
+    REDUCE,
+    TAKE,
+    TRANSPOSE,
+    UNPACK,
+    Node,
+    ancestors,
+)
 from gemmc.dialect.rules.stored_arrays import StoredArray, stored_arrays
+from gemmc.frontend.specialize.bf16_terms import PAIRS, with_bf16_terms
 from gemmc.frontend.specialize.rewriting import Edge, with_copies
 from gemmc.frontend.specialize.shape_inference import Shape
 from gemmc.frontend.tracing.graph import Graph
@@ -28,6 +38,8 @@ _LEAST_WORK = 1 << 28
 _COPY_COST = 1024
 # What a product's time grows by if plain loads copy an operand, and if threads gather it.
 _PLAIN_LOADS, _GATHERS = 8, 1
+# Splitting an f32 element into terms takes as long as they save on so many multiplications.
+_TERMS_COST = 320
 # With fewer rows, a product takes as long as reading its other operand does.
 _LEAST_ROWS = 128
 # A larger array is not copied or stored, as the call may have no memory to spare for it.
@@ -47,11 +59,16 @@ def is_column_major(view: ArrayView) -> bool:
 
 
 def may_cut(graph: Graph, shapes: Sequence[Shape], cuts: Cuts) -> bool:
-    """Whether a function of one kernel may run as these, which a repack alone can bring about.
+    """Whether a function of one kernel may run as these, which a sweep of an operand can cause.
 
     Gates stay together, since a result may replace an array that they all read.
     """
-    others = [each for each in cuts.segments if each.reason != REPACKED]
+
+    def prepares_operand(segment: Segment) -> bool:
+        written = set(map(cuts.aliases.root, segment.outputs))
+        return segment.swept is not None and written <= cuts.loaded.keys()
+
+    others = [each for each in cuts.segments if not prepares_operand(each)]
     products = [each for each in others if each.swept is None]
     return len(products) == 1 and (others == products or _may_store(graph, shapes))
 
@@ -88,6 +105,27 @@ def with_repacks(graph: Graph, shapes: Sequence[Shape], views: Mapping[int, Arra
     """The graph with a repack before each operand that gains by one; itself if none does."""
     repacks = {edge: (order, ()) for edge, order in _repacks(graph, shapes, views)}
     return with_copies(graph, repacks) if repacks else graph
+
+
+def with_terms(graph: Graph, shapes: Sequence[Shape]) -> Graph:
+    """The graph with bf16 terms for each f32 product that gains by them; itself if none does."""
+    nodes = graph.nodes
+
+    def gains(number: int) -> bool:
+        _, rhs, *ends = (shapes[x] for x in nodes[number].operands)
+        arrays = stored_arrays(nodes, number)
+        is_plain = all(nodes[link].op == TRANSPOSE for array in arrays for link in array.links)
+        is_plain &= all(nodes[x.node].dtype == "f32" and nodes[x.node].ndim > 1 for x in arrays)
+        # A group along K would have to start in each term.
+        if not is_plain or nodes[number].options.precision or (ends and len(rhs) == 2):
+            return False
+        rows, columns, depth = _sizes(nodes[number], shapes[number], shapes)
+        counts = rows * depth, math.prod(rhs)
+        is_large = rows * columns * depth >= _LEAST_WORK + _TERMS_COST * sum(counts)
+        return is_large and max(counts) * len(PAIRS) * DTYPES["bf16"].bytes <= _MOST_BYTES
+
+    products = [n for n in ancestors(nodes, graph.results) if nodes[n].op == MATMUL and gains(n)]
+    return with_bf16_terms(graph, products) if products else graph
 
 
 def _sizes(node: Node, shape: Shape, shapes: Sequence[Shape]) -> _Product:

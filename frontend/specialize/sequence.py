@@ -29,6 +29,7 @@ from gemmc.frontend.specialize.savings import (
     is_column_major,
     may_cut,
     with_repacks,
+    with_terms,
 )
 from gemmc.frontend.specialize.shape_inference import Shape, infer_shapes
 from gemmc.frontend.specialize.specialization import Specialization, check_outs, specialize
@@ -101,18 +102,24 @@ def specialize_function(
         graph = with_stored_sums_checked(graph, flow.shapes, cuts)
         return _Sequencer(name, graph, names, arguments, flow.shapes, cuts).run(outs)
 
-    flow = _dataflow(graph, views)
-    if (settled := with_views_settled(graph, flow.shapes)) is not graph:
-        graph, flow = settled, _dataflow(settled, views)
+    def settled(graph: Graph, flow: Dataflow) -> tuple[Graph, Dataflow]:
+        found = with_views_settled(graph, flow.shapes)
+        return found, flow if found is graph else _dataflow(found, views)
+
+    written, written_flow = graph, _dataflow(graph, views)
+    graph, flow = settled(written, written_flow)
     # A backward program may have no product, and is then all sweeps.
     multiplies = any(depends_on_product(graph.nodes, result) for result in graph.results)
     is_one = multiplies and is_one_kernel(flow)
     needed = specialize(name, graph, names, arguments, outs) if is_one else sequence(graph, flow)
     if may_add_kernels:
-        repacked = with_repacks(graph, flow.shapes, views)
-        if repacked is not graph or (is_one and gains_by_storing(graph, flow.shapes)):
+        faster, own = graph, flow
+        if (in_terms := with_terms(written, written_flow.shapes)) is not written:
+            faster, own = settled(in_terms, _dataflow(in_terms, views))
+        faster = with_repacks(faster, own.shapes, views)
+        if faster is not graph or (is_one and gains_by_storing(graph, flow.shapes)):
             with suppress(Error):  # Such as too many kernels.
-                longer = sequence(repacked, _dataflow(repacked, views))
+                longer = sequence(faster, _dataflow(faster, views))
                 if longer.kernels[1:] and (not is_one or may_cut(graph, flow.shapes, longer.cuts)):
                     return longer
     return needed

@@ -15,6 +15,7 @@ from gemmc.dialect.hardware.layouts import WORD_BYTES
 from gemmc.dialect.ir.casts import is_exact
 from gemmc.dialect.plan.workload import (
     FULL,
+    PROMOTED,
     WHOLE,
     Access,
     Blocking,
@@ -152,7 +153,7 @@ def recipe_for(workload: Workload, atom: Atom, columns: int, depth: int) -> Reci
     lhs, rhs = paths = (_path(workload, atom, 0, columns), _path(workload, atom, 1, columns))
     product = workload.product
     blocks = [scaling.depth for path in paths for scaling in path.scaled_by_promotion]
-    if _has_short_sums(atom) and not product.fast_accum:
+    if product.precision == PROMOTED or (_has_short_sums(atom) and not product.fast_accum):
         blocks.append(PROMOTION_DEPTH)
     # The tensor cores truncate as they add, which over a long K would undo the split.
     promotes = bool(blocks) or lhs.split or rhs.split

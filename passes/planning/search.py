@@ -14,7 +14,7 @@ from gemmc.dialect.hardware.layouts import COLUMN, ROW, TENSOR_COLUMNS
 from gemmc.dialect.hardware.targets import PAIR, Target
 from gemmc.dialect.plan.config import SCHEDULES, STREAM, Config, Preset
 from gemmc.dialect.plan.kernel_plan import EPILOGUE, SCALES
-from gemmc.dialect.plan.workload import Workload
+from gemmc.dialect.plan.workload import PROMOTED, Workload
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.planning.cost import CostModel
 from gemmc.passes.planning.legality import MAX_CONSUMER_WARPS, reason_against
@@ -211,7 +211,8 @@ def _tiles(atom: Atom, workload: Workload) -> list[tuple[int, ...]]:
     tiles = itertools.product(*extents, depths)
     # A deeper k-tile pays only where a shallow one would be over too soon.
     is_plain = in_place and (atom.lhs, atom.rhs) == (workload.lhs.dtype, workload.rhs.dtype)
-    is_plain |= is_scaled_in_registers
+    # Each promotion waits for the MMAs, and a k-tile ends with one.
+    is_plain = (is_plain and workload.product.precision != PROMOTED) or is_scaled_in_registers
     return [
         tile
         for tile in tiles

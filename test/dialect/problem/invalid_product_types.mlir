@@ -97,8 +97,16 @@ func.func @f(%a: tensor<?x?xf16>, %b: tensor<?x?xi8>) -> tensor<?x?xf32> {
 // -----
 
 func.func @f(%a: tensor<?x?xf32>, %b: tensor<?x?xf32>) -> tensor<?x?xf32> {
-  // expected-error @below {{does not support precision = "bf16"; it is "tf32", or left out}}
+  // expected-error @below {{does not support precision = "bf16"; it is "tf32" or "promoted", or left out}}
   %c = "gemm.matmul"(%a, %b) {precision = "bf16"} : (tensor<?x?xf32>, tensor<?x?xf32>) -> tensor<?x?xf32>
+  return %c : tensor<?x?xf32>
+}
+
+// -----
+
+func.func @f(%a: tensor<?x?xf32>, %b: tensor<?x?xf32>) -> tensor<?x?xf32> {
+  // expected-error @below {{does not support precision = "promoted" here; it needs f16 or bf16}}
+  %c = "gemm.matmul"(%a, %b) {precision = "promoted"} : (tensor<?x?xf32>, tensor<?x?xf32>) -> tensor<?x?xf32>
   return %c : tensor<?x?xf32>
 }
 
