@@ -7,7 +7,8 @@ torch = pytest.importorskip("torch")
 import numpy as np  # noqa: E402
 from support.arrays.layers import LAYERS, written  # noqa: E402
 from support.fuzzing.gradients import check, jitted, random_function, tensors  # noqa: E402
-from torch.nn.functional import silu  # noqa: E402
+from support.tools import ROOT  # noqa: E402
+from torch.nn.functional import cross_entropy, silu  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
@@ -64,6 +65,17 @@ def test_kernels_of_random_functions(seed, device):
     )[seed % 2]
     text, shapes = random_function(seed, dtype)
     check(text, tensors(shapes, device, library_type), tolerance)
+
+
+@pytest.mark.thorough
+def test_the_guides_page():
+    page, names = (ROOT / "docs" / "guide" / "9-training.md").read_text(), {}
+    exec(page.partition("```python\n")[2].partition("```")[0], names)
+    x, gate, up, head = leaves = [names[name] for name in ("x", "gate", "up", "head")]
+    hidden = silu(x.double() @ gate.double().T) * (x.double() @ up.double().T)
+    loss = cross_entropy(hidden @ head.double().T, names["labels"])
+    for leaf, wanted in zip(leaves, torch.autograd.grad(loss, leaves), strict=True):
+        assert (leaf.grad - wanted).norm() < 2**-6 * wanted.norm()
 
 
 @pytest.mark.gpu
