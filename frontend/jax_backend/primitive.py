@@ -10,12 +10,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec
 
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.jax_backend import custom_call
 from gemmc.frontend.jax_backend.batching import batched
+from gemmc.frontend.jax_backend.gradients import with_gradient
+from gemmc.frontend.jax_backend.placing import placed_alike
 from gemmc.frontend.jax_backend.program import Program
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
@@ -26,23 +28,6 @@ RUN.multiple_results = True
 
 def run(program: Program, arrays: Sequence[Any]) -> list[Any]:
     return list(RUN.bind(*placed_alike(arrays), program=program))
-
-
-def placed_alike(arrays: Sequence[Any]) -> list[Any]:
-    """A kernel reads whole arrays; under `shard_map`, all differ by device if any does.
-
-    JAX is told so by casts, whose own derivatives sum the gradient of what devices share.
-    """
-    axes = frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in arrays))
-
-    def placed(array: Any) -> Any:
-        type_ = jax.typeof(array)
-        if any(type_.sharding.spec):
-            array = jax.sharding.reshard(array, type_.sharding.update(spec=PartitionSpec()))
-        missing = tuple(sorted(axes - type_.manual_axis_type.varying, key=str))
-        return jax.lax.pcast(array, missing, to="varying") if missing else array
-
-    return list(map(placed, arrays))
 
 
 def _result_types(*types: Any, program: Program) -> list[Any]:
@@ -90,8 +75,31 @@ def _run_batch(
     return run(whole, with_others(mapped)), [0 if each else None for each in has_axis]
 
 
+def _run_with_tangents(
+    arrays: Sequence[Any], tangents: Sequence[Any], *, program: Program
+) -> tuple[list[Any], list[Any]]:
+    """Only now does the program become a `custom_vjp`, so an inner `vmap` has batched it.
+
+    JAX would batch a `custom_vjp`'s backward pass, and make a weight's gradient for each member.
+    """
+    moving = [at for at, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+
+    def of_moving(*own: Any) -> Any:
+        given = dict(enumerate(arrays)) | dict(zip(moving, own, strict=True))
+        return with_gradient(run, program, *given.values())
+
+    results, moved = jax.jvp(
+        of_moving, *([each[at] for at in moving] for each in (arrays, tangents))
+    )
+    return results, [
+        ad.Zero(jax.typeof(result).to_tangent_aval()) if x.dtype == jax.dtypes.float0 else x
+        for result, x in zip(results, moved, strict=True)
+    ]
+
+
 RUN.def_abstract_eval(_result_types)
 RUN.def_impl(_run_now)
+ad.primitive_jvps[RUN] = _run_with_tangents
 batching.primitive_batchers[RUN] = _run_batch
 mlir.register_lowering(RUN, mlir.lower_fun(custom_call.on_the_host), platform="cpu")
 mlir.register_lowering(RUN, mlir.lower_fun(custom_call.on_gpus), platform="cuda")

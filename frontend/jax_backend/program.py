@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
+import jax
+
 from gemmc.dialect.rules.graph import Node
 from gemmc.frontend.jit.calls import Call
 from gemmc.frontend.jit.dispatcher import Dispatcher
@@ -36,6 +38,17 @@ class Constant(NamedTuple):
         return cls(value, f"{type(value).__name__} {value}")
 
 
+def separated(values: Sequence[Any]) -> tuple[list[Any], tuple[Constant | None, ...]]:
+    """JAX's arrays, and the other values with None at the place of each array."""
+    constants = tuple(None if isinstance(x, jax.Array) else Constant.of(x) for x in values)
+    return [x for x in values if isinstance(x, jax.Array)], constants
+
+
+def joined(arrays: Sequence[Any], constants: Sequence[Constant | None]) -> list[Any]:
+    remaining = iter(arrays)
+    return [next(remaining) if each is None else each.value for each in constants]
+
+
 @dataclass(frozen=True, repr=False)
 class Program:
     """A `function` that has been traced. `constants` has None at the position of each array.
@@ -57,8 +70,7 @@ class Program:
         return [at for at, constant in enumerate(self.constants) if constant is None]
 
     def arguments(self, arrays: Sequence[Any]) -> list[Any]:
-        remaining = iter(arrays)
-        return [next(remaining) if each is None else each.value for each in self.constants]
+        return joined(arrays, self.constants)
 
     def results(self, arrays: Sequence[Any]) -> list[tuple[str, Shape]]:
         """The type and the shape of each."""

@@ -8,26 +8,10 @@ from support.fuzzing.layers import random_layer
 from support.traced import array
 
 import gemmc
-from gemmc.frontend.jit.reference import evaluate_reference
 
 jax = pytest.importorskip("jax")
 
-from gemmc.frontend.jax_backend.primitive import RUN  # noqa: E402
-
 BATCH = 3
-
-
-@pytest.fixture
-def evaluated(monkeypatch):
-    """The primitive runs on the NumPy evaluator, so that many programs cost no compile."""
-
-    def impl(*arrays, program):
-        values = program.arguments(list(map(np.array, arrays)))
-        return list(map(jax.numpy.asarray, evaluate_reference(program.specialize(arrays), values)))
-
-    monkeypatch.setattr(RUN, "impl", impl)
-    with jax.disable_jit(), jax.enable_x64():
-        yield
 
 
 def batch_of(x, axis):
