@@ -29,14 +29,14 @@ from gemmc.runtime.format.aliases import VIEWS
 _ALONG_AN_AXIS = (IOTA, LONE, *VIEWS)
 
 
-def batched(graph: Graph, positions: Collection[int]) -> tuple[Graph, list[bool]]:
+def batched(graph: Graph, positions: Collection[int]) -> tuple[Graph, tuple[bool, ...]]:
     """The graph for a batch of the arguments at `positions`, and which results have its axis.
 
     It raises an `Error` at an op that takes no batch.
     """
     batcher = _Batcher(positions)
     mapped = rewritten(graph, batcher.rule)
-    return mapped, [result in batcher.mapped for result in mapped.results]
+    return mapped, tuple(result in batcher.mapped for result in mapped.results)
 
 
 def _broadcasts(node: Node) -> bool:

@@ -9,14 +9,15 @@ from typing import Any, NamedTuple, cast
 
 import jax
 
-from gemmc.dialect.rules.graph import Node
+from gemmc.dialect.rules.graph import MATMUL, Node, ancestors
+from gemmc.dialect.rules.operands import check_products
+from gemmc.dialect.rules.stored_arrays import as_if_stored
 from gemmc.frontend.jit.calls import Call
 from gemmc.frontend.jit.dispatcher import Dispatcher
 from gemmc.frontend.specialize.sequence import Form
 from gemmc.frontend.specialize.shape_inference import Shape, infer_shapes
 from gemmc.frontend.tracing.arguments import classify
 from gemmc.frontend.tracing.graph import Graph, Value, active_recorder, recording
-from gemmc.frontend.tracing.trace import _check
 from gemmc.runtime import Kernel
 from gemmc.runtime.arrays import ArrayView
 from gemmc.runtime.dtypes import dtype_of
@@ -49,6 +50,14 @@ def joined(arrays: Sequence[Any], constants: Sequence[Constant | None]) -> list[
     return [next(remaining) if each is None else each.value for each in constants]
 
 
+class Batch(NamedTuple):
+    """The program that `vmap` began with, and which of its arrays and results gained an axis."""
+
+    member: Program
+    mapped: tuple[int, ...]
+    has_axis: tuple[bool, ...]
+
+
 @dataclass(frozen=True, repr=False)
 class Program:
     """A `function` that has been traced. `constants` has None at the position of each array.
@@ -60,6 +69,7 @@ class Program:
     graph: Graph
     names: tuple[str, ...]
     constants: tuple[Constant | None, ...]
+    batch: Batch | None = None
 
     def __repr__(self) -> str:
         return self.function._name
@@ -83,7 +93,10 @@ class Program:
 
     def check(self, arrays: Sequence[Any]) -> None:
         """Raises what the rules object to in a graph that no tracing has checked."""
-        _check(self.graph, None)
+        nodes = self.graph.nodes
+        needed = ancestors(nodes, self.graph.results)
+        products = [number for number in needed if nodes[number].op == MATMUL]
+        check_products(as_if_stored(nodes, products), needed)
         self.specialize(arrays)
 
     def compile(self, arrays: Sequence[Any], form: Form, device: int | None) -> Kernel:

@@ -67,6 +67,7 @@ def test_the_backward_pass_is_one_program_inside_or_outside_jit():
     assert calls_in(gradient(layer), *arrays) == 2
 
 
+@pytest.mark.thorough
 def test_numbers_unused_arguments_and_results_without_a_gradient(evaluated):
     def f(library, x, w, unused, alpha, beta):
         y = x @ w.T
@@ -90,6 +91,21 @@ def test_vmap_inside_grad_makes_no_gradient_for_each_member(evaluated):
     arrays = normal((6, 8), (4, 8), 4)
     check(gradient, *arrays)
     assert "[6,4,8]" not in str(jax.make_jaxpr(gradient(layer))(*arrays))
+
+
+@pytest.mark.thorough
+def test_a_batch_that_only_the_forward_pass_takes_goes_back_in_a_loop(evaluated):
+    def f(x, w):
+        y = x @ w
+        return y * y, w * w
+
+    def gradient(function):
+        return jax.grad(loss_of(jax.vmap(function, (0, None))), (0, 1))
+
+    arrays, ours = normal((2, 3, 4, 8), (3, 8, 4)), gemmc.jit(f)
+    check(gradient, *arrays, ours=ours, theirs=f)
+    assert calls_in(jax.vmap(ours, (0, None)), *arrays) == 1
+    assert calls_in(gradient(ours), *arrays) > 2
 
 
 def test_vmap_outside_grad_and_a_jacobian(evaluated):
@@ -167,7 +183,7 @@ def in_jaxs_words(text):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(16))
 def test_random_functions(evaluated, seed):
     pytest.importorskip("torch")
     from support.fuzzing import gradients

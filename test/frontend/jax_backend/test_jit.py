@@ -70,7 +70,7 @@ def test_several_kernels_and_results_and_an_empty_one():
     assert jax.jit(layer)(X[:0], W, BIAS).shape == (0, 24)
 
 
-@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize("x64", [False, pytest.param(True, marks=pytest.mark.thorough)])
 def test_a_number_means_the_same_as_a_constant_and_as_an_argument_of_jit(x64):
     @gemmc.jit
     def f(x, w, alpha, shift, negate):
@@ -86,6 +86,7 @@ def test_a_number_means_the_same_as_a_constant_and_as_an_argument_of_jit(x64):
                 assert_same(np.signbit(found[0]), np.signbit(expected[0]))
 
 
+@pytest.mark.thorough
 def test_xla_makes_the_copies_that_a_kernel_needs():
     masked = gemmc.jit(lambda q, k, mask: q @ k.mT + mask)
     check_against_eager(masked, array(2, 2, 4, 8), array(2, 2, 8, 8), array(2, 1, 4, 8))
@@ -131,7 +132,9 @@ def mesh_of(devices, kind):
     return Mesh(np.array(devices), ("i",), axis_types=(kind,))
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(
+    "kind", [pytest.param(AxisType.Auto, marks=pytest.mark.thorough), AxisType.Explicit]
+)
 def test_shard_map_runs_each_shard_on_its_own_device(devices, kind):
     x, mesh = np.concatenate([X, -X][: len(devices)]), mesh_of(devices, kind)
     specs = P("i"), P(), P()

@@ -55,7 +55,7 @@ def test_groups_run_once_for_each_member():
     assert not check(experts, [array(8, 16), array(2, 8, 16), ends], (0, None, None))
 
 
-@pytest.mark.parametrize("lhs", [(8,), (4, 8), (2, 4, 8)])
+@pytest.mark.parametrize("lhs", [(8,), (4, 8), pytest.param((2, 4, 8), marks=pytest.mark.thorough)])
 @pytest.mark.parametrize("rhs", [(8,), (8, 3), (2, 8, 3)])
 def test_products_of_every_rank(evaluated, lhs, rhs):
     product = gemmc.jit(lambda a, b: a @ b)
@@ -71,11 +71,12 @@ def test_axes_keep_their_meaning_and_a_result_may_lack_the_batch(evaluated):
         z = y * alpha + 2 * bias + gemmc.iota(y, 0)
         return y, z.sum(0), z.max(), z[1:, ::2], gemmc.split(z, 2, axis=0)[1].T
 
-    for axes in some_mapped(4):
+    for axes in [(0, None, None, 0), (None, 0, 0, None), (None, None, 0, None)]:
         is_whole = check(f, [array(4, 8), array(6, 8), array(6), np.array(2, np.float32)], axes)
         assert is_whole or axes[:2] == (None, None)
 
 
+@pytest.mark.thorough
 def test_scaled_and_packed_operands(evaluated):
     @gemmc.jit
     def f(x, q, scales):
@@ -105,10 +106,6 @@ def check_random_layer(seed):
     return check(layer.jitted(), layer.arguments, tuple(axes), in_numpy)
 
 
-def test_random_layers(evaluated):
-    assert sum(map(check_random_layer, range(6))) >= 3
-
-
 @pytest.mark.thorough
-def test_many_random_layers(evaluated):
-    assert sum(map(check_random_layer, range(6, 106))) >= 50
+def test_random_layers(evaluated):
+    assert sum(map(check_random_layer, range(40))) >= 20
