@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import itertools
+import os
 import random
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -42,13 +45,15 @@ def theirs(a: Any, b: Any) -> Any:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.host_cost", description=__doc__)
     parser.add_argument("--rounds", type=int, default=30, help=f"each times {CALLS} calls")
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--libraries", action="store_true", help="on CuPy's and JAX's arrays")
+    options = parser.parse_args()
+    rounds = options.rounds
     if not 1 <= rounds <= MOST_ROWS // CALLS:
         parser.error(f"--rounds must be 1 to {MOST_ROWS // CALLS}, found {rounds}")
     if not torch.cuda.is_available():
         raise SystemExit("error: the benchmarks need a GPU and a CUDA build of PyTorch")
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}", flush=True)
-    report(rounds, "cuda")
+    (report_libraries if options.libraries else report)(rounds, "cuda")
 
 
 def report(rounds: int, device: str) -> None:
@@ -77,6 +82,43 @@ def report(rounds: int, device: str) -> None:
             f"{case.name:<28}{ours:>8.1f}{peer:>9.1f}{ours / peer:>7.2f}{ours / first:>14.2f}",
             flush=True,
         )
+
+
+def report_libraries(rounds: int, device: str) -> None:
+    """One product that has been seen before, on the arrays of each library that is installed."""
+    a, b = (torch.randn(rows, K, device=device).half() for rows in (512, N))
+    linear = gemmc.jit(lambda x, w: (x @ w.T).astype("f16"))
+    calls = {"PyTorch's own": partial(theirs, a, b.T), "PyTorch": partial(linear, a, b)}
+    if importlib.util.find_spec("cupy"):
+        import cupy
+
+        calls["CuPy"] = partial(linear, *map(cupy.from_dlpack, (a, b)))
+    if importlib.util.find_spec("jax"):
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        import jax
+
+        arrays = [jax.numpy.asarray(x.cpu().numpy()) for x in (a, b)]
+        calls["JAX"] = partial(linear, *arrays)
+        calls["JAX, under jax.jit"] = partial(jax.jit(linear), *arrays)
+        calls["JAX's own, under jax.jit"] = partial(jax.jit(lambda x, w: x @ w.T), *arrays)
+    expected = theirs(a.float(), b.T.float())
+    for name, call in [*calls.items()] * 2:
+        error = float((torch.from_dlpack(call()) - expected).norm() / expected.norm())
+        if not error < 1e-2:
+            raise SystemExit(f"error: the product on arrays of {name} is off by {error:.2g}")
+
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for name, call in [*calls.items()] * rounds:
+        start = time.perf_counter()
+        for _ in range(CALLS):
+            result = call()
+        times[name].append((time.perf_counter() - start) / CALLS * 1e6)
+        torch.from_dlpack(result).cpu()  # It waits, whichever stream the library has used.
+    medians = {name: statistics.median(each) for name, each in times.items()}
+    first = medians["PyTorch's own"]
+    print(f"{'arrays':<28}{'us':>8}{'to the first':>14}")
+    for name, median in medians.items():
+        print(f"{name:<28}{median:>8.1f}{median / first:>14.2f}")
 
 
 def _warm_up(examples: Sequence[tuple[Any, Any]]) -> None:

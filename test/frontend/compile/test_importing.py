@@ -188,3 +188,21 @@ def test_scaled_contractions_as_iree_writes_them(a, b, blocks, target):
 def test_scales_that_a_scaling_cast_would_round_are_refused():
     with pytest.raises(gemmc.Error, match=r"scales of 'arith.scaling_extf' must be f8E8M0FNU"):
         compiled(SCALED.format(a=FP4, b=FP4, blocks=3, scale="f32"))
+
+
+def test_a_column_that_is_only_repeated_is_refused_and_not_taken_for_a_product():
+    text = """
+    !T = tensor<8x8xf32>
+    func.func @f(%x: !T, %column: tensor<8x1xf32>) -> (!T, !T) {
+      %y = linalg.matmul ins(%x, %x : !T, !T) outs(%x : !T) -> !T
+      %z = linalg.generic {
+        indexing_maps = [affine_map<(i, j) -> (i, 0)>, affine_map<(i, j) -> (i, j)>],
+        iterator_types = ["parallel", "parallel"]
+      } ins(%column : tensor<8x1xf32>) outs(%x : !T) {
+      ^bb0(%a: f32, %b: f32):
+        linalg.yield %a : f32
+      } -> !T
+      return %y, %z : !T, !T
+    }"""
+    with pytest.raises(gemmc.Error, match="does not follow from the product"):
+        compiled(text)

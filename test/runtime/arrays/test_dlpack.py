@@ -185,4 +185,4 @@ def test_the_manuals_example(jax):
     (example,) = re.findall(r"(?ms)^```python\n(.*?)^```$", page)
     exec(example, names := {})
     assert isinstance(names["y"], jax.Array)
-    assert (names["y"] == 64).all()
+    assert (names["y"] == 64).all() and (names["dw"] == 16).all()
