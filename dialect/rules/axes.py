@@ -17,9 +17,7 @@ from gemmc.dialect.rules import graph
 from gemmc.dialect.rules.graph import Node, Nodes, depth_first
 from gemmc.dialect.rules.violations import Violation
 from gemmc.runtime.dtypes import DTYPES
-
-# How the name of an axis starts if an index picks from it. It is none of the problem's own.
-_INDEXED = "rows"
+from gemmc.runtime.format.description import INDEXED_EXTENT
 
 
 def count_blocks(size: int, block: int) -> int:
@@ -74,7 +72,7 @@ class Label(NamedTuple):
 
     @property
     def is_indexed(self) -> bool:
-        return self.axis.startswith(_INDEXED)
+        return self.axis.startswith(INDEXED_EXTENT)
 
     def coarser(self, block: int) -> Label:
         if WHOLE in (block, self.block):
@@ -181,7 +179,7 @@ class _Take(AxisRule):
 
     def backward(self, node: Node, labels: Labels, ranks: Sequence[int]) -> Sequence[Labels]:
         first, last = int(node.detail), int(node.detail) + ranks[1]
-        own = Label(f"{_INDEXED}{node.operands[0]}" + f"_{first}" * (first > 0))
+        own = Label(f"{INDEXED_EXTENT}{node.operands[0]}" + f"_{first}" * (first > 0))
         return (*labels[:first], own, *labels[last:]), labels[first:last]
 
 

@@ -14,7 +14,7 @@ from gemmc.runtime.call.conditions import Array, Branch, Check, Conditions
 from gemmc.runtime.devices.interface import HostCall
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
-from gemmc.runtime.format.description import Definition, Signature
+from gemmc.runtime.format.description import INDEXED_EXTENT, Definition, Signature
 from gemmc.runtime.format.expressions import Values, evaluate
 from gemmc.runtime.format.scalars import checked_number
 from gemmc.runtime.support.bounded_cache import BoundedCache
@@ -224,6 +224,7 @@ class Checker:
         # An array that is only read reshaped has extents of its own, which are not the product's.
         uses = Counter(extent for array in self._arrays for extent in array.shape)
         apart = {e for x in inputs if all(uses[e] == 1 for e in x.shape) for e in x.shape}
+        apart |= {extent for extent in uses if extent.startswith(INDEXED_EXTENT)}
         extents = self.conditions.extents.items()
         work = math.prod(max(values[value], 1) for name, value in extents if name not in apart)
         if any(extent.isdigit() and extent != "1" for array in inputs for extent in array.shape):

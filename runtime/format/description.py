@@ -32,6 +32,8 @@ Expression = str
 
 # A kernel takes at most this much workspace, which starts on so many bytes.
 WORKSPACE_MB, WORKSPACE_ALIGNMENT = 64, 256
+# How the name of an extent starts if an index picks from it. It is none of a product's own.
+INDEXED_EXTENT = "rows"
 
 
 @dataclass(frozen=True)

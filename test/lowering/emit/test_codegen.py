@@ -211,6 +211,11 @@ def experts_of_two_inputs(z, x, w, ends):
     return (gemmc.matmul(z, w.mT, ends=ends) * gemmc.matmul(x, w.mT, ends=ends)).astype("bf16")
 
 
+def gathered_experts(x, w, ends, token):
+    gate, up = gemmc.split(gemmc.matmul(x[token], w.mT, ends=ends), 2)
+    return (gemmc.silu(gate) * up).astype("bf16")
+
+
 def gradients(x, dy, ends):
     return gemmc.matmul(x.T, dy, ends=ends).astype("bf16")
 
@@ -256,6 +261,17 @@ KINDS = {
     "groups_of_rows": (experts, blank_experts, {}),
     "groups_of_k": (gradients, lambda: (blank("bf16"), blank("bf16"), blank("i32", 2)), {}),
     "groups_of_fp8_blocks": (blockwise(experts), lambda: (*blank_blocks(2), blank("i32", 2)), {}),
+    "gathered_rows": (gathered_experts, lambda: (*blank_experts(), blank("i64", LARGE)), {}),
+    "gathered_fp8_blocks": (
+        blockwise(gathered_experts),
+        lambda: (*blank_blocks(2), blank("i32", 2), blank("i32", LARGE)),
+        {},
+    ),
+    "gathered_along_k": (
+        lambda x, dy, ends, token: gradients(x[token], dy, ends),
+        lambda: (blank("bf16"), blank("bf16"), blank("i32", 2), blank("i32", LARGE)),
+        {},
+    ),
     "windows_over_groups": (
         pooled_experts,
         lambda: (*blank_experts(), blank("f32", 2, LARGE)),

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from ml_dtypes import float8_e4m3fn, float8_e8m0fnu
+from ml_dtypes import bfloat16, float8_e4m3fn, float8_e8m0fnu
 from support import gathers
 from support.arrays.quantized import E2M1, dequantized, integers, pack, powers_of_two
 from support.gathers import take
@@ -183,3 +183,84 @@ def check(name, **options):
 @pytest.mark.parametrize(("name", "target"), list(on_targets()))
 def test_a_gather(name, target):
     check(name, target=target)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"schedule": "multistage", "swap_ab": False},
+        {"schedule": "pingpong", "swap_ab": False, "split_k": 2},
+        # Too many rows for each thread to keep, so it looks them up as it copies.
+        pytest.param({"tile": (256, 16, 128), "warps": (8, 1)}, marks=pytest.mark.thorough),
+        pytest.param({"split_k": "stream"}, marks=pytest.mark.thorough),
+    ],
+    ids=str,
+)
+def test_gathered_rows_under_a_preset(config):
+    check("rows", target="sm_90a", config=config)
+
+
+@gemmc.jit(target="sm_90a")
+def layer(x, up, down, token, ends, p, place):
+    gate, value = gemmc.split(gemmc.matmul(x[token], up.mT, ends=ends), 2)
+    y = gemmc.matmul((gemmc.silu(gate) * value).astype("bf16"), down.mT, ends=ends)
+    return (y * p[:, None])[place].sum(1).astype("bf16")
+
+
+def test_a_layer_of_experts_is_two_products_and_a_sweep_of_one_launch():
+    x, up, down = (array(*s, dtype=bfloat16) for s in [(S, K), (3, 2 * N, K), (3, K, N)])
+    token, p, place = picks(M), array(M, dtype=np.float32), picks(S, 2, among=M)
+    arguments = x, up, down, token, ENDS, p, place
+    gate, value = np.split(grouped(take(widened(x), token), widened(up), ENDS), 2, -1)
+    y = grouped(gate * (1 + np.tanh(gate / 2)) / 2 * value, widened(down), ENDS)
+    expected = take(y * p[:, None], place).sum(1)
+    error = np.linalg.norm(widened(layer(*arguments)) - expected) / np.linalg.norm(expected)
+    assert error < 2**-7
+
+    (variant,) = layer.compile(*arguments).program.variants
+    first, _, combine = variant.modules
+    # Each product has a launch ahead of it, which lists the groups.
+    assert len(variant.launches) == 5 and combine.config["atom"] == "column_sweep"
+    assert "cp.async.cg" in first.ptx and "cp.async.bulk.tensor.3d.shared" in first.ptx
+    assert "ld.global.v4" in combine.ptx
+
+
+def test_one_kernel_takes_any_number_of_rows_to_pick_from():
+    kernel = gemmc.jit(CASES["rows"][0]).compile(array(S, K), picks(M), w := array(N, K))
+    assert kernel.program.signature.arguments[0].shape == ("rows0", "k")
+    for rows, count in [(0, M), (1, M), (3 * S, 1), (S, 0)]:
+        x, index = array(rows, K), picks(count, among=rows)
+        np.testing.assert_array_equal(kernel(x, index, w), take(widened(x), index) @ widened(w).T)
+
+
+def test_a_result_cannot_replace_an_array_that_is_gathered():
+    f = gemmc.jit(lambda x, w, r, index: x @ w.T + r + r[index])
+    r = array(M, N, dtype=np.float32)
+    with pytest.raises(gemmc.Error, match="overlap"):
+        f(array(M, K), array(N, K), r, picks(M, among=M), out=r)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x, q, i: x[i > 0] @ x.T, "a mask would make the size depend on the data"),
+        (lambda x, q, i: x[i * 0.5] @ x.T, r'found f32 of rank 1; cast it with .astype\("i32"\)'),
+        (lambda x, q, i: x[i.sum()] @ x.T, "for one line, pass an array of one index"),
+        (lambda x, q, i: x[i, i] @ x.T, "takes one array of indices"),
+        (lambda x, q, i: x[ENDS] @ x.T, "pass the array as an argument"),
+        (lambda x, q, i: gemmc.scale(x, x, (2, 16))[i] @ x.T, "shared in blocks"),
+        (lambda x, q, i: gemmc.scale(q, 2.0, (None, None), 8)[i] @ x.T, "would not be zeros"),
+        (lambda x, q, i: gemmc.unpack(q, "i4")[:, i] @ x.T, "the axis that is packed"),
+        (lambda x, q, i: gemmc.unpack(q, "nf4")[i] @ x.T, "cannot pick from nf4"),
+        (lambda x, q, i: gemmc.scale(q[i], x[:1, :2][i], (1, 16)) @ x.T, "each needs its own"),
+    ],
+)
+def test_what_is_refused(function, message):
+    with pytest.raises(gemmc.Error, match=message):
+        gemmc.jit(function).reference(array(4, 32), array(4, 32, dtype=np.uint8), picks(3))
+
+
+def test_a_gathered_operand_takes_no_cluster():
+    f = gemmc.jit(CASES["rows"][0], target="sm_90a", config={"cluster": (2, 1)})
+    with pytest.raises(gemmc.Error, match="TMA, which copies no gathered rows"):
+        f.compile(*CASES["rows"][2]())

@@ -31,9 +31,13 @@ BY_THREADS = {
     "cp_async": (BF16.but(skewed(8)), None, {}),
     "cp_async_ldmatrix": (BF16.but(skewed(8)), None, {"atom": "mma"}),
     "plain_loads": (BF16.but(b=skewed(2)), None, {}),
+    "indexed_rows": (BF16.but(b={"batched": True}), M, {}),
+    "indexed_scales": (BLOCKWISE, None, {}),
+    "indexed_depth": (BF16.but(STRIDED, STRIDED), K, {}),
     "widening_producer": (product("i4", "i4"), None, {}),
 }
 PATHS = BY_TMA | BY_THREADS
+GATHERED_AXES = {"indexed_rows": M, "indexed_scales": M, "indexed_depth": K}
 SCHEDULES = {
     "multistage": ("sm_90a", {"schedule": "multistage"}),
     "cooperative": ("sm_90a", {"schedule": "cooperative", "cluster": (1, 1)}),
@@ -50,7 +54,7 @@ CASES = [(p, s) for p in PATHS for s in SCHEDULES if p in BY_TMA or s != "cluste
 def test_every_call_is_right(path, schedule):
     """The epilogue's scattered loads hold up those of the warps that are in their mainloops."""
     (case, grouped_axis, presets), (target, config) = PATHS[path], SCHEDULES[schedule]
-    problem = Partitioned(case, grouped_axis, 1, False, N, None)
+    problem = Partitioned(case, grouped_axis, 1, False, N, None, GATHERED_AXES.get(path))
     sizes = dict(zip("bmnk", by_device((2, 70, 40, 640), (2, 2300, 2560, 640)), strict=True))
 
     @gemmc.jit(target=target, config=config | presets)
