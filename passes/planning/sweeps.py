@@ -2,7 +2,7 @@
 
 Neighbouring lanes take neighbouring 16 bytes of the swept array. A sweep is *flat*, with a warp on
 one row or a few, unless it combines rows or transposes them: then each warp takes a square. But
-in a batch of short matrices that it reduces down their columns, a thread takes whole columns.
+where it combines a few gathered rows at a time, a thread takes whole columns.
 """
 
 from __future__ import annotations
@@ -92,10 +92,13 @@ def _matrices(workload: Workload) -> list[Access]:
 
 
 def _reduces_only_columns(workload: Workload) -> bool:
-    """Whether a batch of row-major matrices has no windows but whole columns, and has those."""
+    """Whether a batch of gathered rows has no windows but whole columns, and has those.
+
+    The number of rows that are combined is seldom changed, so a kernel may limit it.
+    """
     covers = {cover for each in workload.reshapes for cover in (each.before, each.after)}
     is_plain = all(x.contiguous_axis == N and max(x.blocks) == 1 for x in _matrices(workload))
-    has_batch = workload.inputs[0].block_along(BATCH) != WHOLE
+    has_batch = any(x.gathered and BATCH in x.axes for x in workload.inputs)
     is_within = not any(each.across_batch for each in workload.reshapes)
     return has_batch and is_plain and is_within and covers == {(1, 1), (WHOLE, 1)}
 
