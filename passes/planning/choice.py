@@ -28,12 +28,15 @@ from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
 
 MAX_KERNELS = 32
-# The last M of each class. Tiles' heights divide them. Any larger M is in the last.
-_CLASSES = (8, *range(16, 128, 16), *range(128, 512, 32), *range(512, 4096, 64))
+# The last M of each class. Any larger M is in the last. While there are few tiles, one step of
+# their width costs several percent, so classes are as fine as widths.
+_CLASSES: tuple[int, ...] = (*range(8, 1024, 8), *range(1024, 2048, 16), *range(2048, 4096, 32))
 _CLASSES += (*range(4096, 16384, 128), *(2**power for power in range(14, 21)))
-# A layer's kernels are chosen for up to eight classes of each octave. Batches tend to be powers of
-# two, and those count for more.
-_SAMPLE = [m for m in _CLASSES if m % (1 << m.bit_length() - 4) == 0]
+# A layer's kernels are chosen for these classes: 20 of each octave, then 6, then 1. They are evenly
+# spaced in their logarithm, as round numbers would favour the tiles that divide them.
+_POWERS = (*np.arange(12 * 20) / 20, *np.arange(12 * 6, 14 * 6) / 6, *range(14, 21))
+_SAMPLE = sorted({_CLASSES[bisect.bisect_left(_CLASSES, round(2**power))] for power in _POWERS})
+# Batches tend to be powers of two, so those count for more.
 _WEIGHTS = np.array([4 if m.bit_count() == 1 and m <= 2**14 else 1 for m in _SAMPLE], np.float32)
 # Losses count to this power, so that no class falls far behind.
 _FAIRNESS = 8
