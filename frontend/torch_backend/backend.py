@@ -10,7 +10,7 @@ from torch._inductor import config, custom_graph_pass, list_mode_options, list_o
 from torch._inductor.compile_fx import compile_fx
 
 from gemmc.frontend.cache import disk
-from gemmc.frontend.torch_backend import cpp_wrapper, op, report
+from gemmc.frontend.torch_backend import cpp_wrapper, in_place, op, report
 from gemmc.frontend.torch_backend.fusion import fuse_products
 from gemmc.runtime.errors import Error
 
@@ -67,6 +67,8 @@ class FuseProducts(_Pass):  # type: ignore[misc]
         if config.cpp_wrapper:
             for call in graph.find_nodes(op="call_function", target=op.RUN):
                 cpp_wrapper.rewrite(call)
+        else:
+            in_place.remove_copies(graph)
 
     def uuid(self) -> str | None:
         """Part of the key of Inductor's caches. None bypasses them: a hit would skip the pass."""

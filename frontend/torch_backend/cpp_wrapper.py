@@ -18,7 +18,7 @@ from torch._inductor.fx_passes.post_grad import pass_patterns
 from torch._inductor.pattern_matcher import MULTIPLE, CallFunctionVarArgs, register_graph_pattern
 from torch.fx import Node
 
-from gemmc.frontend.torch_backend.nodes import arguments
+from gemmc.frontend.torch_backend.aten.nodes import arguments
 from gemmc.frontend.torch_backend.op import RUN, TAGS
 
 _library = torch.library.Library("gemmc", "FRAGMENT")

@@ -1,202 +1,260 @@
-"""Finds all that could join a product or a pair of them in a kernel: a DAG of ATen's steps.
+"""Finds all that could join a product in one call: a DAG of steps, with further products.
 
-A model reshapes between a product and its activation, and a kernel cannot. So every step works in
-a frame: the product's own shape, or that with half the columns after the split of a gate.
+It only translates. Where the kernels of a call begin and end is for `dialect/rules/cuts.py` to say.
 """
 
 from __future__ import annotations
 
 import heapq
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from torch._inductor.lowering import fallbacks, lowerings
 from torch.fx import Node
 
 from gemmc.dialect.ir.casts import is_exact
-from gemmc.dialect.rules.graph import depth_first
-from gemmc.frontend.torch_backend import dequantized, nodes, pointwise, products
-from gemmc.frontend.torch_backend.casts import HALF_TYPES
-from gemmc.frontend.torch_backend.nodes import (
-    CAST,
-    Refusal,
-    Rule,
-    Shape,
-    aten,
-    equal,
-    example,
-    is_view,
-    packet,
-    same_shape,
-    type_name,
+from gemmc.frontend.torch_backend.aten import dequantized, nodes, pointwise, products, reductions
+from gemmc.frontend.torch_backend.aten.casts import HALF_TYPES
+from gemmc.frontend.torch_backend.aten.nodes import CAST, Refusal, aten, example, type_name
+from gemmc.frontend.torch_backend.aten.tails import tail_of
+from gemmc.frontend.torch_backend.side_inputs import Reader, SideInputs
+from gemmc.frontend.torch_backend.steps import (
+    AtenStep,
+    Frame,
+    Input,
+    Kind,
+    inputs_of,
+    is_staged,
+    spanned_axes,
+    walk,
+    works_on_memory,
 )
-from gemmc.frontend.torch_backend.products import is_product
+from gemmc.passes.planning.sweeps import LONGEST_ROW
 from gemmc.runtime.dtypes import DTYPES, OPERAND, types_for
 
 # An epilogue is unrolled, so a longer one is slow to compile and likely to spill.
 _MAX_STEPS = 64
-_MAX_DEPTH = 16
-
-
-class Input(NamedTuple):
-    """A tensor that the kernel reads, reshaped to span these axes of the frame or else as it is."""
-
-    node: Node
-    spans: tuple[bool, ...] | None = None
-    is_half: bool = False
-
-
-@dataclass(eq=False)
-class AtenStep:
-    node: Node
-    rule: Rule
-    operands: dict[Node, AtenStep | Input] = field(repr=False)
-    is_half: bool = False
-
-
-def walk(roots: Iterable[AtenStep | Input]) -> Iterator[AtenStep | Input]:
-    """The roots and all that they are computed from, once each and operands first."""
-    return depth_first(
-        [*roots], lambda x: [*x.operands.values()] if isinstance(x, AtenStep) else []
-    )
-
-
-def inputs_of(roots: Iterable[AtenStep | Input]) -> list[Input]:
-    return [value for value in walk(roots) if isinstance(value, Input)]
-
-
-def frame_of(product: Shape, is_half: bool) -> Shape:
-    return (*product[:-1], product[-1] // 2) if is_half else tuple(product)
-
-
-def spanned_axes(shape: Shape, user: Shape, frame: Shape) -> tuple[bool, ...] | None:
-    """The axes of the frame along which an operand varies, if its user is reshaped to the frame.
-
-    None if it varies along part of one: `(B, 1, N)` is no vector once `(B, S, N)` is `(B * S, N)`.
-    """
-    padded = [1] * (len(user) - len(shape)) + list(shape)
-    if same_shape(padded, user):
-        return (True,) * len(frame)
-    axes, spans = list(zip(padded, user, strict=True)), []
-    for extent in reversed(frame):
-        own, whole = 1, 1
-        while axes and not equal(whole, extent):
-            mine, users = axes.pop()
-            own, whole = own * mine, whole * users
-        if not equal(own, 1) and not (equal(own, whole) and equal(whole, extent)):
-            return None
-        spans.append(not equal(own, 1))
-    return tuple(reversed(spans))
 
 
 class Region:
-    """The kernel will stand where the first seed does, and takes nothing past `fence`."""
+    """The call will stand where the first of the `candidates` does, and takes nothing past `fence`.
 
-    def __init__(self, seeds: Sequence[Node], fence: Node) -> None:
-        self.seeds = seeds
-        # Of the seeds and of what depends on them, in the graph's order and without reshapes.
+    It takes those products in their order, and ends at the first that it cannot. A later one would
+    move far, and hold its result's memory meanwhile. `barred` has reasons to leave some nodes.
+    """
+
+    def __init__(self, candidates: Sequence[Node], fence: Node, barred: Mapping[Node, str]) -> None:
+        self.seed = seed = candidates[0]
+        self.products: list[AtenStep] = []
+        # Of the products and of what depends on them, in the graph's order.
         self.steps: dict[Node, AtenStep] = {}
-        # The arguments of a reshape from the frame to each node's shape, if that is another.
-        self.sizes: dict[Node, Sequence[Any] | None] = {}
+        # Those nodes, and the reshapes and tuples between them.
+        self.members: set[Node] = set()
         self.stops: dict[Node, str] = {}
-        self._fence = fence
-        self._side_inputs = SideInputs(seeds[0])
-        for seed in seeds:
-            self._add(self._product(seed), None)
+        self._candidates, self._fence, self._barred = candidates, fence, barred
+        self._rows, self._ends = example(seed).shape[:-1], products.ends_of(seed)
+        self._frames: list[Frame] = []
+        self._side_inputs = SideInputs(example(seed).device)
+        self._is_coarse = False
+        self._epilogue_length = 0
+        self._take_product(seed)
 
-    def grow(self, *, with_halves: bool) -> None:
-        pending = sorted({user for seed in self.seeds for user in seed.users})
-        seen = set(pending)
-        while pending:
-            node = heapq.heappop(pending)
-            try:
-                self._take(node, with_halves)
-            except Refusal as refusal:
-                if not works_on_memory(node) and not nodes.is_view(node):
-                    self.stops[node] = str(refusal)
-                continue
-            for user in node.users.keys() - seen:
+    def grow(self) -> None:
+        pending: list[Node] = []
+        seen: set[Node] = set()
+
+        def queue_after(node: Node) -> None:
+            following = self._candidates[len(self.products) :][:1]
+            for user in {*node.users, *following} - seen:
                 seen.add(user)
                 heapq.heappush(pending, user)
 
-    def _add(self, step: AtenStep, sizes: Sequence[Any] | None) -> None:
-        for read in inputs_of([step]):
-            self._check_is_ready(read.node)
-        self.steps[step.node], self.sizes[step.node] = step, sizes
+        queue_after(self.seed)
+        while pending:
+            node = heapq.heappop(pending)
+            try:
+                self._take(node)
+            except Refusal as refusal:
+                if not works_on_memory(node) and not nodes.is_view(node):
+                    self.stops[node] = str(refusal)
+            else:
+                queue_after(node)
 
-    def _product(self, node: Node) -> AtenStep:
-        rule = products.rule_for(node)
-        operands: dict[Node, AtenStep | Input] = {x: Input(x) for x in nodes.tensors_of(node)}
-        if addend := products.addend(node):
-            operands[addend] = self._side_inputs.get(addend, node, is_half=False)
-        lhs, rhs = products.factors(node)
-        # The two products of a gate read their common operand through one argument.
-        operands[lhs], operands[rhs] = _factor(products.factors(self.seeds[0])[0]), _factor(rhs)
-        if (weight := dequantized.weight_of(node)) is None:
-            return AtenStep(node, rule, operands)
-        # A scaled value exists only inside the product, so it is no step of its own.
-        del operands[rhs]
-        operands |= {x: Input(x) for x in weight.tensors}
+    def holds(self, value: AtenStep | Input) -> bool:
+        """Whether it is one of the region's steps, and no side input."""
+        return self.steps.get(value.node) is value
 
-        def decoding(traced: Callable[[Node], Any]) -> Any:
-            return rule(lambda x: weight.operand(traced) if x is rhs else traced(x))
+    def side_inputs_of(self, step: AtenStep) -> list[Input]:
+        return inputs_of(x for x in step.operands.values() if not self.holds(x))
 
-        return AtenStep(node, decoding, operands)
+    def is_used_outside(self, step: AtenStep) -> bool:
+        return any(user not in self.steps for user in nodes.users_of(step.node))
 
-    def _take(self, node: Node, with_halves: bool) -> None:
+    def live_steps(self) -> list[AtenStep]:
+        """All but those that a later step's rule goes round, as a logsumexp's does."""
+        live = set(walk([*self.products, *filter(self.is_used_outside, self.steps.values())]))
+        return [step for step in self.steps.values() if step in live]
+
+    def _take(self, node: Node) -> None:
         if node >= self._fence:
             raise Refusal("a tensor is changed in place before it")
-        if nodes.is_reshape(node) and node.args[0] in self.sizes:
-            self.sizes[node] = node.args[1]
-        elif len(self.steps) >= _MAX_STEPS:
+        if node in self._barred:
+            raise Refusal(self._barred[node])
+        if products.is_product(node):
+            self._check_may_join(node)
+            self._take_product(node)
+        elif (nodes.is_reshape(node) or nodes.is_tuple(node)) and node.args[0] in self.members:
+            self.members.add(node)
+        elif self._epilogue_length >= _MAX_STEPS:
             raise Refusal(f"the epilogue has {_MAX_STEPS} ops already")
-        elif with_halves and products.is_split(node):
-            self.sizes[node] = self.sizes[node.args[0]]
-        elif with_halves and node.target in (operator.getitem, aten.slice.Tensor):
+        elif (reduction := reductions.match(node)) and self._has_rows_of(reduction.source):
+            self._take_reduction(node, reduction)
+        elif node.target is aten.slice.Tensor or _is_part(node):
             self._take_half(node)
         else:
             self._take_pointwise(node)
 
+    def _add(self, step: AtenStep) -> None:
+        for read in self.side_inputs_of(step):
+            self._check_is_ready(read.node)
+        self.steps[step.node] = step
+        self.members.add(step.node)
+        self._epilogue_length += 1
+
+    def _take_product(self, node: Node) -> None:
+        rule, frame = products.rule_for(node), self._frame(example(node).shape[-1])
+        is_coarse = self._is_coarse or type_name(node) in HALF_TYPES
+        operands: dict[Node, AtenStep | Input] = {x: Input(x) for x in nodes.tensors_of(node)}
+        if (addend := products.addend(node)) and addend not in self.members:
+            operands[addend] = self._side_inputs.get(addend, node, Reader(frame, is_coarse))
+        lhs, rhs = products.factors(node)
+        operands[rhs], operands[lhs] = _factor(rhs), self._left_factor(lhs)
+        operands |= {x: self._step_of(x) for x in operands if x in self.members}
+        step = AtenStep(node, rule, operands, frame, Kind.PRODUCT)
+        if weight := dequantized.weight_of(node):
+            # A scaled value exists only inside the product, so it is no step of its own.
+            del operands[rhs]
+            operands |= {x: Input(x) for x in weight.tensors}
+
+            def decoding(traced: Callable[[Node], Any]) -> Any:
+                return rule(lambda x: weight.operand(traced) if x is rhs else traced(x))
+
+            step.rule = decoding
+        self._add(step)
+        self.products.append(step)
+        self._is_coarse, self._epilogue_length = is_coarse, 1
+
+    def _left_factor(self, node: Node) -> AtenStep | Input:
+        """Products of one input read it through one argument, so that they can share a launch."""
+        source = _unwidened(node)
+        if example(node).ndim != 2 or len(self._rows) != 1 or not nodes.is_row_major(source):
+            return _factor(node)
+        earlier = (_unwidened(products.factors(x.node)[0]) for x in self.products)
+        source = next((x for x in earlier if nodes.same_value(x, source)), source)
+        read = Input(source, frame := self._frame(example(node).shape[-1]), (True, True))
+        return read if type_name(source) == type_name(node) else _widened(node, read, frame)
+
+    def _check_may_join(self, node: Node) -> None:
+        """A product joins if it takes what the region computes, or shares its left factor."""
+        lhs, rhs = products.factors(node)
+        is_next = node in self._candidates[len(self.products) :][:1]
+        is_alike = products.ends_of(node) is self._ends and example(node).ndim == 2
+        if not is_next or not is_alike or not nodes.same_shape(example(node).shape[:1], self._rows):
+            raise Refusal("it does not follow the region's products, or has other rows")
+        computed = [x for x in nodes.tensors_of(node) if x in self.members]
+        if not computed:
+            shared = (_unwidened(products.factors(x.node)[0]) for x in self.products)
+            if not any(nodes.same_value(_unwidened(lhs), x) for x in shared):
+                raise Refusal("it shares nothing with the region")
+        elif self._ends or rhs in computed or not all(map(self._is_in_frame, computed)):
+            raise Refusal("it takes groups, or a reshaped value, from the region")
+        for step in walk(map(self._step_of, computed), past_products=False):
+            self._check_suits_sweep(step)
+
+    def _check_suits_sweep(self, step: AtenStep) -> None:
+        """Inductor does a norm in one launch, so a sweep must."""
+        widths = [x.frame.width for x in step.sources if step.kind in (Kind.REDUCTION, Kind.SPREAD)]
+        if not all(nodes.at_most(width, LONGEST_ROW) for width in widths):
+            raise Refusal("a sweep may not hold a whole row")
+        if step.is_swept and any(map(is_staged, self.side_inputs_of(step))):
+            raise Refusal("an operand would take a launch of its own")
+
+    def _take_reduction(self, node: Node, reduction: reductions.Reduction) -> None:
+        source, frame = self._step_of(reduction.source), self._frame(1)
+        if self._ends or not self.members.issuperset(reduction.totals):
+            raise Refusal("it reduces a product of groups, or needs a total that is left")
+        operands: dict[Node, AtenStep | Input] = {
+            x: self._step_of(x) for x in (reduction.source, *reduction.totals)
+        }
+        if index := reduction.indices:
+            operands[index] = Input(index, frame, (True,) * len(frame.shape), of=node)
+        kind = Kind.SPREAD if reduction.name == "var" else Kind.REDUCTION
+        step = AtenStep(node, reduction.rule, operands, frame, kind, source.is_swept)
+        step.idiom = reduction.name
+        self._add(step)
+
     def _take_half(self, node: Node) -> None:
-        whole, rule = products.half_of(node, example(self.seeds[0]).shape[-1])
-        if whole not in self.sizes or self._step_of(whole).is_half:
+        whole, rule = products.half_of(node)
+        if not self._has_rows_of(whole):
             raise Refusal("it is no half of the product")
-        sizes = self.sizes[whole]
-        step = AtenStep(node, rule, {whole: self._step_of(whole)}, is_half=True)
-        self._add(step, sizes and [*sizes[:-1], int(example(node).shape[-1])])
+        source, frame = self._step_of(whole), self._frame(example(node).shape[-1])
+        self._add(
+            AtenStep(node, rule, {whole: source}, frame, Kind.HALF, source.is_swept, source.tail)
+        )
 
     def _take_pointwise(self, node: Node) -> None:
-        rule = pointwise.rule_for(node, is_coarse=self._side_inputs.is_coarse)
-        inside = [operand for operand in nodes.tensors_of(node) if operand in self.sizes]
-        if not inside or not all(
-            nodes.same_shape(example(x).shape, example(node).shape) for x in inside
-        ):
+        rule, shape = pointwise.rule_for(node, is_coarse=self._is_coarse), example(node).shape
+        inside = {x: self._step_of(x) for x in nodes.tensors_of(node) if x in self.members}
+        whole = [step for x, step in inside.items() if nodes.same_shape(example(x).shape, shape)]
+        totals = [x for x, step in inside.items() if not nodes.same_shape(example(x).shape, shape)]
+        if not whole or not all(self._is_column(x, node, whole[0].frame) for x in totals):
             raise Refusal("it broadcasts the product")
         if not nodes.is_row_major(node):
             raise Refusal("its result is not row-major")
-        if products.is_grouped(self.seeds[0]) and nodes.packet(node) is aten.where:
-            raise Refusal("a kernel zeroes the rows past the last group, which it may fill")
-        is_half = self._step_of(inside[0]).is_half
+        is_swept = bool(totals) or all(step.is_swept for step in whole)
+        reader = Reader(whole[0].frame, self._is_coarse, is_swept)
         operands = {
-            x: self._step_of(x) if x in inside else self._side_inputs.get(x, node, is_half)
+            x: inside.get(x) or self._side_inputs.get(x, node, reader)
             for x in nodes.tensors_of(node)
         }
-        self._add(AtenStep(node, rule, operands, is_half), self.sizes[inside[0]])
+        kind = Kind.SPREAD if totals else Kind.POINTWISE
+        step = AtenStep(node, rule, operands, reader.frame, kind, is_swept)
+        if self._ends:
+            step.tail = tail_of(node, {x: source.tail for x, source in inside.items()})
+        self._add(step)
+
+    def _frame(self, width: Any) -> Frame:
+        if not any(nodes.equal(frame.width, width) for frame in self._frames):
+            self._frames.append(Frame((*self._rows, width)))
+        return next(frame for frame in self._frames if nodes.equal(frame.width, width))
 
     def _step_of(self, node: Node) -> AtenStep:
         return self.steps[nodes.unshaped(node)]
 
+    def _is_in_frame(self, node: Node) -> bool:
+        return nodes.same_shape(example(node).shape, self._step_of(node).frame.shape)
+
+    def _has_rows_of(self, node: Node) -> bool:
+        """Whether a node is the region's, and its last axis is its frame's, of several columns."""
+        if node not in self.members or not example(node).ndim:
+            return False
+        width = self._step_of(node).frame.width
+        is_short = nodes.equal(width, 0) or nodes.equal(width, 1)
+        return nodes.equal(example(node).shape[-1], width) and not is_short
+
+    def _is_column(self, operand: Node, user: Node, frame: Frame) -> bool:
+        """Whether an operand has one element for each row of its user's frame, in their order."""
+        spans = spanned_axes(example(operand).shape, example(user).shape, frame.shape)
+        return bool(spans and not spans[-1] and nodes.equal(self._step_of(operand).frame.width, 1))
+
     def _check_is_ready(self, node: Node) -> None:
-        """An input must be there before the first seed, or be free to move there."""
+        """An input must be there before the seed, or be free to move there."""
         pending, seen = [node], set()
         while pending:
             node = pending.pop()
-            if node < self.seeds[0] or node in seen:
+            if node < self.seed or node in seen:
                 continue
-            if node in self.seeds:
+            if node in self.members:
                 raise Refusal("an operand needs the whole product first")
             if products.is_product(node) or not nodes.is_pure(node):
                 raise Refusal(f"an operand comes from a later {nodes.op_name(node)}")
@@ -204,104 +262,31 @@ class Region:
             pending += node.all_input_nodes
 
 
+def _is_part(node: Node) -> bool:
+    return node.target is operator.getitem and node.args[0].target in nodes.SPLITS
+
+
+def _is_widening(node: Node) -> bool:
+    """Whether it is a cast that loses nothing, of a type that a product takes."""
+    if node.target is not CAST or (source := type_name(node.args[0])) not in types_for(OPERAND):
+        return False
+    return is_exact(DTYPES[source], DTYPES[type_name(node)])
+
+
+def _unwidened(node: Node) -> Node:
+    node = nodes.unshaped(node)
+    return nodes.unshaped(node.args[0]) if _is_widening(node) else node
+
+
 def _factor(node: Node) -> AtenStep | Input:
     """Looks through a cast that loses nothing, so that an int8 weight is read as it is stored."""
+    source, frame = node.args and node.args[0], Frame(example(node).shape)
     is_transpose = node.target is aten.permute.default and list(node.args[1]) == [1, 0]
-    if is_transpose and isinstance(inner := _factor(node.args[0]), AtenStep):
-        return AtenStep(node, lambda traced: traced(node.args[0]).mT, {node.args[0]: inner})
-    if node.target is CAST and type_name(source := node.args[0]) in types_for(OPERAND):
-        dtype = type_name(node)
-        if is_exact(DTYPES[type_name(source)], DTYPES[dtype]):
-            return AtenStep(
-                node, lambda traced: traced(source).astype(dtype), {source: Input(source)}
-            )
-    return Input(node)
+    if is_transpose and isinstance(inner := _factor(source), AtenStep):
+        return AtenStep(node, lambda traced: traced(source).mT, {source: inner}, frame)
+    return _widened(node, Input(source), frame) if _is_widening(node) else Input(node)
 
 
-class SideInputs:
-    """The operands of an epilogue that do not come from the product.
-
-    A kernel may read one, or compute it from what it is made of. The backward of GELU multiplies by
-    a derivative in f32 that Inductor would never store; computing it reads only the saved input.
-    """
-
-    def __init__(self, product: Node) -> None:
-        self._product = example(product)
-        self.is_coarse = nodes.type_name(product) in HALF_TYPES
-        self._known: dict[Input, AtenStep | Input] = {}
-
-    def get(self, operand: Node, user: Node, is_half: bool, depth: int = 0) -> AtenStep | Input:
-        while operand.target is aten.expand.default:
-            operand = operand.args[0]
-        frame = frame_of(self._product.shape, is_half)
-        tensor, shape = example(operand), example(user).shape
-        spans = spanned_axes(tensor.shape, shape, frame)
-        if spans is None:
-            raise Refusal(
-                f"an operand of shape {list(tensor.shape)} is neither a vector nor a matrix once "
-                f"{list(shape)} is folded to {list(frame)}"
-            )
-        read = Input(nodes.unshaped(operand), spans, is_half)
-        if read not in self._known:
-            self._known[read] = self._computed(read, depth) or self._read(read, operand, user)
-        return self._known[read]
-
-    def _read(self, read: Input, operand: Node, user: Node) -> Input:
-        if example(operand).device != self._product.device:
-            raise Refusal(f"an operand is on {example(operand).device}")
-        if nodes.is_row_major(read.node) or sum(read.spans or ()) < 2:
-            return read
-        if nodes.same_shape(example(user).shape, frame_of(self._product.shape, read.is_half)):
-            return read._replace(node=operand)
-        raise Refusal("an operand would have to be copied to fold its axes")
-
-    def _computed(self, read: Input, depth: int) -> AtenStep | None:
-        """An input's step; None if reading is no dearer. Elements would redo a vector's work."""
-        node = read.node
-        if not pointwise.is_constant(node):
-            is_whole = all(read.spans or ())
-            if depth == _MAX_DEPTH or is_in_memory(node) or not (is_whole or node.target is CAST):
-                return None
-        with suppress(Refusal):
-            rule = pointwise.rule_for(node, is_coarse=self.is_coarse)
-            operands = {
-                operand: self._operand(operand, read, depth + 1)
-                for operand in nodes.tensors_of(node)
-            }
-            step = AtenStep(node, rule, operands, read.is_half)
-            if sum(map(traffic, inputs_of([step]))) <= traffic(read):
-                return step
-        return None
-
-    def _operand(self, operand: Node, user: Input, depth: int) -> AtenStep | Input:
-        if all(user.spans or ()):
-            return self.get(operand, user.node, user.is_half, depth)
-        return self._read(user._replace(node=operand), operand, user.node)
-
-
-def traffic(read: Input) -> int:
-    """The bytes moved for each element of the frame: a read, and a write if there was none."""
-    if not all(read.spans or ()):
-        return 0
-    return int(example(read.node).element_size()) * (1 if is_in_memory(read.node) else 2)
-
-
-def is_written_anyway(node: Node) -> bool:
-    """Whether some user can only read it from memory."""
-    return any(
-        is_written_anyway(user) if is_view(user) else works_on_memory(user) for user in node.users
-    )
-
-
-def is_in_memory(node: Node) -> bool:
-    """Whether Inductor keeps a value in memory whatever we do, and does not recompute it."""
-    while is_view(node):
-        node = node.args[0]
-    return works_on_memory(node) or is_written_anyway(node)
-
-
-def works_on_memory(node: Node) -> bool:
-    """Whether an op is not one that Inductor generates loops for, and so fuses with others."""
-    if node.op != "call_function" or packet(node) in (None, aten.convolution) or is_product(node):
-        return True
-    return node.target in fallbacks or node.target not in lowerings
+def _widened(node: Node, read: Input, frame: Frame) -> AtenStep:
+    dtype = type_name(node)
+    return AtenStep(node, lambda traced: traced(read.node).astype(dtype), {read.node: read}, frame)

@@ -4,153 +4,246 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch._inductor import config
 from torch.fx import Node, map_arg
 
 from gemmc.dialect.hardware.targets import DEFAULT_TARGET
-from gemmc.dialect.rules.graph import depth_first
-from gemmc.frontend.torch_backend import nodes, op, pointwise, products
-from gemmc.frontend.torch_backend.growth import AtenStep, Input, Region, frame_of, inputs_of, walk
-from gemmc.frontend.torch_backend.nodes import Refusal, aten, example, type_name
-from gemmc.frontend.torch_backend.program import TENSOR, TracedProgram
+from gemmc.dialect.ir.limits import MAX_ARGUMENTS, MAX_RESULTS
+from gemmc.dialect.rules.cuts import Dataflow, Segment, cut, is_one_kernel
+from gemmc.dialect.rules.graph import ARGUMENT, REDUCE, depth_first
+from gemmc.frontend.errors import in_python_terms
+from gemmc.frontend.specialize.shape_inference import infer_shapes
+from gemmc.frontend.torch_backend import op
+from gemmc.frontend.torch_backend.aten import nodes, pointwise, products
+from gemmc.frontend.torch_backend.aten.nodes import Refusal, aten, example, type_name
+from gemmc.frontend.torch_backend.growth import Region
+from gemmc.frontend.torch_backend.program import TENSOR, TracedProgram, size_hint
+from gemmc.frontend.torch_backend.steps import AtenStep, Input, Kind, inputs_of, walk
+from gemmc.frontend.tracing.graph import Graph, Value
 from gemmc.frontend.tracing.trace import Placeholder, Trace
+from gemmc.frontend.tracing.tracer import operand_of
 from gemmc.runtime.dtypes import dtype_of
 from gemmc.runtime.errors import Error
 
-_MAX_RESULTS = 4
-_MAX_INPUTS = 16
+# Of one product's kernel. With more it would spill, or have tiles of an awkward width.
+_MAX_RESULTS, _MAX_INPUTS, _MAX_PRODUCTS = 4, 16, 2
+
+
+class ProductKernel(NamedTuple):
+    """The steps of a product's kernel, and those of the sweeps just before it."""
+
+    prologue: list[AtenStep]
+    steps: list[AtenStep]
+    results: int
+
+
+class _Traced(NamedTuple):
+    """A function, its kernels, and the node of each step."""
+
+    graph: Graph
+    segments: Sequence[Segment]
+    numbers: dict[AtenStep, int]
 
 
 class Replacement:
-    """A call that can replace some steps. Making one changes nothing, and may raise a `Refusal`."""
+    """A call that can replace some steps. Making one changes nothing, and may raise a `Refusal`.
 
-    def __init__(self, region: Region, steps: Sequence[AtenStep]) -> None:
-        self.region = region
-        self.steps = steps
-        fused = {step.node for step in steps}
-        self.results = [
-            step for step in steps if not fused.issuperset(products.users_of(step.node))
-        ]
-        self._product = region.seeds[0]
-        self._inputs = inputs_of(self.results)
-        if len(self.results) > _MAX_RESULTS or len(self._inputs) > _MAX_INPUTS:
-            raise Refusal(
-                f"the kernel would have more than {_MAX_INPUTS} inputs or {_MAX_RESULTS} results"
-            )
+    The region's other live steps are `left` to Inductor.
+    """
+
+    def __init__(
+        self, region: Region, steps: Sequence[AtenStep], left: Collection[AtenStep]
+    ) -> None:
+        self.region, self.steps, self.left = region, steps, left
+        read_later = {source for step in left for source in step.sources}
+        self._results = [x for x in steps if x in read_later or region.is_used_outside(x)]
+        self._seed, self._inputs = region.seed, inputs_of(self._results)
+        is_several = len(region.products) > 1
+        if is_several and (self._results[MAX_RESULTS:] or self._inputs[MAX_ARGUMENTS:]):
+            raise Refusal("the call would have too many inputs or results")
         try:
-            self._text = self._trace()
+            traced = self._trace(self._rounded())
+            self.kernels = self._kernels_of(traced)
+            self._text = self._checked(traced.graph)
         except Error as error:
             raise Refusal(str(error)) from None
 
     def apply(self) -> None:
-        graph, product = self._product.graph, self._product
-        with graph.inserting_before(product):
+        graph = self._seed.graph
+        with graph.inserting_before(self._seed):
             tensors = [self._argument(read) for read in self._inputs]
             call = self._call(op.RUN, self._text, tensors)
-            results = [self._call(operator.getitem, call, i) for i in range(len(self.results))]
-        for step, result in zip(self.results, results, strict=True):
-            if sizes := self.region.sizes[step.node]:
-                # The sizes may be computed after the product, but not after this node.
-                with graph.inserting_before(step.node):
-                    result = self._call(aten.reshape.default, result, list(sizes))
-            step.node.replace_all_uses_with(result)
-        _erase_unused(self.region.sizes)
-        if products.target_of(product):
+            results = [self._call(operator.getitem, call, i) for i in range(len(self._results))]
+        for step, result in zip(self._results, results, strict=True):
+            # The sizes may be computed after the seed, but not after this node.
+            with graph.inserting_before(step.node):
+                step.node.replace_all_uses_with(self._shaped_like(result, step.node))
+        nodes.erase_unused(self.region.members)
+        if products.target_of(self._seed):
             op.compile_ahead(op.load(self._text)[1], map_arg(tensors, example))
 
-    def _trace(self) -> str:
-        """Traces and checks the program: an error at its first call would come too late."""
-        tensors = [(_stored_type(read.node), self._shape(read)) for read in self._inputs]
-        forms = [Placeholder(dtype_of(dtype).name, len(shape)) for dtype, shape in tensors]
-        graph = Trace(self._evaluate, forms, ()).graph()
+    def _rounded(self) -> set[AtenStep]:
+        """The steps that round to 16 bits. As under Inductor, the rest stay in f32."""
+        steps = set(walk(self._results))
+        if config.emulate_precision_casts:
+            return steps
+        telling = [step for step in steps if pointwise.shows_rounding(step.node)]
+        operands = [source for step in self.region.products for source in step.sources]
+        # Later steps see the very value that is stored, which a backward pass may read.
+        rounded = {*self._results, *operands, *walk(telling, past_products=False)}
+        if self.region.products[1:]:
+            # What passes between kernels rounds too, so the cuts are found in eager mode's types.
+            _, segments, numbers = self._trace(steps)
+            stored = {number for segment in segments for number in segment.outputs}
+            rounded.update(step for step in steps if numbers[step] in stored)
+        return rounded
+
+    def _trace(self, rounded: Collection[AtenStep]) -> _Traced:
+        numbers: dict[AtenStep, int] = {}
+
+        def evaluate(*arguments: Any) -> tuple[Any, ...]:
+            given = dict(zip(self._inputs, arguments, strict=True))
+
+            @functools.cache
+            def traced(value: AtenStep | Input) -> Any:
+                if isinstance(value, Input):
+                    return given[value]
+                result = value.rule(lambda operand: traced(value.operands[operand]))
+                result = result.astype(type_name(value.node)) if value in rounded else result
+                recorded = operand_of(result)
+                numbers[value] = recorded.number if isinstance(recorded, Value) else -1
+                return result
+
+            # Operands come first, so that a long chain of steps is no deep recursion.
+            for step in walk(self._results):
+                traced(step)
+            return tuple(map(traced, self._results))
+
+        forms = [
+            Placeholder(dtype_of(_stored_type(x.node)).name, len(x.shape)) for x in self._inputs
+        ]
+        graph = Trace(evaluate, forms, ()).graph()
+        return _Traced(graph, self._cut(graph), numbers)
+
+    def _cut(self, graph: Graph) -> Sequence[Segment]:
+        """The kernels of the call that is being compiled."""
+        shapes = {at: tuple(map(size_hint, read.shape)) for at, read in enumerate(self._inputs)}
+        numbers = range(len(graph.nodes))
+        arguments = tuple(n for n in numbers if graph.nodes[n].op == ARGUMENT)
+        turned = {
+            n for n in arguments if _is_column_major(self._inputs[int(graph.nodes[n].detail)])
+        }
+        flow = Dataflow(graph.nodes, graph.results, infer_shapes(graph, shapes), turned)
+        if is_one_kernel(flow):
+            return [Segment(arguments, tuple(numbers), tuple(set(graph.results)))]
+        with in_python_terms(graph.nodes, graph.sites):
+            return cut(flow).segments
+
+    def _kernels_of(self, traced: _Traced) -> list[ProductKernel]:
+        """Refuses a sweep that Inductor would not have launched, and a kernel that is too large."""
+        graph, pending = traced.graph, list(self.steps)
+        kernels: list[ProductKernel] = []
+        prologue: list[AtenStep] = []
+        for segment in traced.segments:
+            own = [step for step in pending if traced.numbers[step] in segment.nodes]
+            pending = [step for step in pending if step not in own]
+            count = sum(step.kind is Kind.PRODUCT for step in own)
+            results = sum(max(graph.results.count(number), 1) for number in segment.outputs)
+            if own and not count and all(graph.nodes[n].op != REDUCE for n in segment.nodes):
+                raise Refusal("it would take a launch of its own")
+            if count > _MAX_PRODUCTS or results > _MAX_RESULTS or len(segment.inputs) > _MAX_INPUTS:
+                raise Refusal(
+                    f"the kernel would have over {_MAX_INPUTS} inputs or {_MAX_RESULTS} results"
+                )
+            if count:
+                kernels.append(ProductKernel(prologue, own, results))
+            prologue = [] if count else prologue + own
+        if prologue:
+            raise Refusal("it would take a launch of its own")
+        return kernels
+
+    def _checked(self, graph: Graph) -> str:
+        """The program's text. An error at its first call would come too late."""
+        tensors = [(_stored_type(read.node), read.shape) for read in self._inputs]
         options = {"tune": True} if config.max_autotune or config.max_autotune_gemm else {}
-        text = str(TracedProgram(nodes.op_name(self._product), TENSOR * len(forms), graph, options))
+        text = str(TracedProgram(nodes.op_name(self._seed), TENSOR * len(tensors), graph, options))
         program, function = op.load(text)
         program.result_shapes([shape for _, shape in tensors])
-        op.check(function, tensors, products.target_of(self._product) or DEFAULT_TARGET)
+        op.check(function, tensors, products.target_of(self._seed) or DEFAULT_TARGET)
         return text
 
-    def _evaluate(self, *arguments: Any) -> tuple[Any, ...]:
-        given = dict(zip(self._inputs, arguments, strict=True))
-        rounded = self._rounded()
-
-        @functools.cache
-        def traced(value: AtenStep | Input) -> Any:
-            if isinstance(value, Input):
-                return given[value]
-            result = value.rule(lambda operand: traced(value.operands[operand]))
-            return result.astype(type_name(value.node)) if value in rounded else result
-
-        return tuple(map(traced, self.results))
-
-    def _rounded(self) -> set[AtenStep | Input]:
-        """The steps that round to 16 bits. As under Inductor, the rest stay in f32."""
-        steps = [step for step in walk(self.results) if isinstance(step, AtenStep)]
-        if config.emulate_precision_casts:
-            return {*steps}
-        telling = [step for step in steps if pointwise.shows_rounding(step.node)]
-        # Later steps see the very value that is stored, which a backward pass may read.
-        return {*self.results, *walk(telling)}
-
-    def _shape(self, read: Input) -> Sequence[Any]:
-        if read.spans is None:
-            return tuple(example(read.node).shape)
-        return _spanning(frame_of(example(self._product).shape, read.is_half), read.spans)
-
     def _argument(self, read: Input) -> Node:
-        _move_before(read.node, self._product)
-        if (dtype := _stored_type(read.node)) != example(read.node).dtype:
-            return self._call(aten.view.dtype, read.node, dtype)
-        shape = self._shape(read)
-        if read.spans is None or nodes.same_shape(example(read.node).shape, shape):
-            return read.node
-        sizes = [self._size(extent, axis) for axis, extent in enumerate(shape, -len(shape))]
-        return self._call(aten.reshape.default, read.node, sizes)
+        _move_before(node := read.node, self._seed)
+        if read.of:
+            node = self._bounded(node, read.of)
+        if not nodes.same_shape(example(node).shape, read.shape):
+            node = self._call(aten.reshape.default, node, [*map(self._size, read.shape)])
+        if (dtype := _stored_type(node)) != example(node).dtype:
+            node = self._call(aten.view.dtype, node, dtype)
+        return node
 
-    def _size(self, extent: Any, axis: int) -> int | Node:
-        """A symbolic extent of the frame is one of a factor's."""
+    def _bounded(self, index: Node, user: Node) -> Node:
+        """What the user's op picks from 0, 1, 2 and so on. So Inductor still checks each index."""
+        is_gather = user.target is aten.gather.default
+        count = self._size(example(user.args[0]).shape[-1 if is_gather else 0])
+        options = {"start": 0, "step": 1, "requires_grad": False}
+        options |= {"dtype": example(index).dtype, "device": example(index).device}
+        every = self._call(torch.ops.prims.iota.default, count, **options)
+        flat = self._call(aten.reshape.default, index, [-1])
+        return self._call(user.target, every, *((0, flat) if is_gather else ([flat],)))
+
+    def _size(self, extent: Any) -> int | Node:
+        """A symbolic extent of a frame is one of a factor's, or the number of groups."""
         if isinstance(extent, int):
             return extent
-        lhs, rhs = products.factors(self._product)
-        source = rhs if axis == -1 else lhs
-        if example(source).ndim < -axis:  # Groups along K make a leading axis of their own.
-            source, axis = nodes.arguments(self._product)["offs"], 0
-        return self._call(aten.sym_size.int, source, axis % example(source).ndim)
+        sources = [products.factors(self._seed)[0], products.ends_of(self._seed)]
+        sources += [products.factors(step.node)[1] for step in self.region.products]
+        source, axis = next(_axes_of(extent, filter(None, sources)))
+        _move_before(source, self._seed)
+        return self._call(aten.sym_size.int, source, axis)
 
-    def _call(self, target: Any, *args: Any) -> Node:
-        node = self._product.graph.call_function(target, args)
-        with example(self._product).fake_mode:
-            node.meta["val"] = target(*map_arg(args, example))
-        node.meta["stack_trace"] = self._product.meta.get("stack_trace")
-        return node
+    def _shaped_like(self, result: Node, node: Node) -> Node:
+        """A symbolic extent is the result's own, or one that a reshape on the way was given."""
+        if nodes.same_shape(example(result).shape, shape := example(node).shape):
+            return result
+        given = [x for member in self.region.members for x in member.all_input_nodes if x < node]
+        numbers = sorted(x for x in given if isinstance(x.meta.get("val"), torch.SymInt))
+
+        def size(extent: Any) -> int | Node:
+            if isinstance(extent, int):
+                return extent
+            if own := next(_axes_of(extent, [result]), None):
+                return self._call(aten.sym_size.int, *own)
+            return next((x for x in numbers if nodes.equal(example(x), extent)), -1)
+
+        return self._call(aten.reshape.default, result, [*map(size, shape)])
+
+    def _call(self, target: Any, *args: Any, **kwargs: Any) -> Node:
+        return nodes.insert_call(self._seed, target, *args, **kwargs)
+
+
+def _axes_of(extent: Any, tensors: Iterable[Node]) -> Iterator[tuple[Node, int]]:
+    """Each tensor and axis that has this extent."""
+    for tensor in tensors:
+        shape = example(tensor).shape
+        yield from ((tensor, axis) for axis, own in enumerate(shape) if nodes.equal(own, extent))
+
+
+def _is_column_major(read: Input) -> bool:
+    strides = example(read.node).stride()[-2:]
+    is_matrix = len(read.shape) > 1 and nodes.same_shape(example(read.node).shape, read.shape)
+    return is_matrix and [nodes.equal(stride, 1) for stride in strides] == [True, False]
 
 
 def _stored_type(node: Node) -> Any:
     return torch.uint8 if example(node).dtype == nodes.PACKED_FP4 else example(node).dtype
 
 
-def _spanning(frame: Sequence[Any], spans: Sequence[bool]) -> Sequence[Any]:
-    """An input's shape, less leading axes of 1, so that a bias stays a vector whatever the rows."""
-    shape = [extent if spanned else 1 for extent, spanned in zip(frame, spans, strict=True)]
-    return shape[spans.index(True) :] if any(spans) else []
-
-
 def _move_before(node: Node, anchor: Node) -> None:
     needed = depth_first([node], lambda x: x.all_input_nodes if x > anchor else [])
     for late in sorted(x for x in needed if x > anchor):
         anchor.prepend(late)
-
-
-def _erase_unused(candidates: Iterable[Node]) -> None:
-    """Erases dead nodes at once, since the next product's choices depend on who uses a value."""
-    pending = set(candidates)
-    while pending:
-        node = max(pending)
-        pending.remove(node)
-        if not node.users and nodes.is_pure(node):
-            pending.update(node.all_input_nodes)
-            node.graph.erase_node(node)

@@ -10,16 +10,22 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Fused:
-    """One kernel. `stops` names the ops after it that Inductor keeps, each with the reason."""
+    """One product's kernel. `stops` names the ops after it that Inductor keeps, with the reasons.
+
+    `prologue` has the ops of any sweep before it.
+    """
 
     site: str
     products: tuple[str, ...]
     epilogue: tuple[str, ...]
     results: int
     stops: tuple[str, ...]
+    prologue: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         lines = [f"fused {' and '.join(self.products)}", f"  at {self.site}"]
+        if self.prologue:
+            lines.append(f"  after a sweep of {', '.join(self.prologue)}")
         if self.epilogue:
             results = f" ({self.results} results)" if self.results > 1 else ""
             lines.append(f"  with {', '.join(self.epilogue)}{results}")

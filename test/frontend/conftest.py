@@ -55,6 +55,23 @@ def evaluated(device, monkeypatch):
 
 
 @pytest.fixture
+def fuse(device, evaluated):
+    """Each argument is a tensor, or the shape of one in bf16."""
+    import torch
+    from support.arrays.tensors import randn
+    from support.fusion import Fusion
+
+    def run(function, *arguments, expected=None, **options):
+        tensors = [(randn(*x) if type(x) is tuple else x).to(device) for x in arguments]
+        return Fusion(
+            function, tensors, None if expected is None else expected.to(device), **options
+        )
+
+    torch.manual_seed(0)
+    return run
+
+
+@pytest.fixture
 def evaluated_layers(device, monkeypatch):
     """The same for `gemmc.nn.Linear`, outside a graph or under another backend."""
     from gemmc.frontend.nn import linear

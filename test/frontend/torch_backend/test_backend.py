@@ -164,7 +164,7 @@ def test_ops_for_the_cpp_wrapper_have_no_quotes_and_no_list_of_one(evaluated, ar
 
 def test_a_gpus_kernels_compile_in_the_background(compiled, arguments, monkeypatch, tmp_path):
     from gemmc.dialect.hardware.targets import DEFAULT_TARGET
-    from gemmc.frontend.torch_backend import products
+    from gemmc.frontend.torch_backend.aten import products
     from gemmc.runtime import device_for
 
     def in_this_process(*_):

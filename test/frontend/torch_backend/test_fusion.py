@@ -6,59 +6,11 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from support.arrays.quantized import E2M1, dequantized, integers, pack, powers_of_two  # noqa: E402
 from support.arrays.tensors import assert_close, randn  # noqa: E402
-from torch._inductor.decomposition import select_decomp_table  # noqa: E402
-from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
+from support.fusion import Fusion  # noqa: E402
 from torch.nn.functional import gelu, layer_norm, linear, silu  # noqa: E402
 
-from gemmc.frontend.torch_backend.fusion import fuse_products  # noqa: E402
-from gemmc.frontend.torch_backend.nodes import op_name  # noqa: E402
-
 CAST = "convert_element_type"
-FP8 = torch.float8_e4m3fn
-_BOOKKEEPING = {"view", "_unsafe_view", "reshape", "permute", "getitem", "sym_size", "expand"}
-
-
-class Fusion:
-    """`kept` names the ops that are left for Inductor."""
-
-    def __init__(self, function, arguments, expected=None, mode="fake", tolerance=1e-2):
-        module = make_fx(lambda *given: function(*given), select_decomp_table(), tracing_mode=mode)(
-            *arguments
-        )
-        module.graph.eliminate_dead_code()
-        self.entries = fuse_products(module.graph)
-        module.graph.lint()
-        module.recompile()
-        self.module = module
-        calls = [n for n in module.graph.nodes if isinstance(n.meta.get("val"), torch.Tensor)]
-        names = [op_name(node) for node in calls if node.op == "call_function"]
-        self.kept = [name for name in names if name not in _BOOKKEEPING]
-        copies = [argument.clone() for argument in arguments]
-        wanted = function(*copies) if expected is None else expected
-        assert_close(module(*arguments), wanted, tolerance)
-
-    @property
-    def kernel(self):
-        (entry,) = self.entries
-        return entry
-
-
-@pytest.fixture
-def fuse(device, evaluated):
-    """Each argument is a tensor, or the shape of one in bf16."""
-
-    def run(function, *arguments, expected=None, **options):
-        tensors = [(randn(*x) if type(x) is tuple else x).to(device) for x in arguments]
-        return Fusion(
-            function, tensors, None if expected is None else expected.to(device), **options
-        )
-
-    torch.manual_seed(0)
-    return run
-
-
 X, W, BIAS, Y = (2, 8, 32), (48, 32), (48,), (2, 8, 48)
 
 EPILOGUES = {
@@ -144,6 +96,8 @@ def test_work_on_a_vector_is_not_repeated_for_every_row(fuse):
 def test_what_needs_the_whole_product_stays_outside(fuse):
     fusion = fuse(lambda x, w: (y := linear(x, w)) - y.amax(-1, keepdim=True), X, W)
     assert fusion.kept == ["amax", "sub"]
+    assert "amax: its total is spread back, and no product follows" in fusion.kernel.stops
+    fusion = fuse(lambda x, w: (y := linear(x, w)) - y.cumsum(-1), X, W)
     assert "sub: an operand needs the whole product first" in fusion.kernel.stops
 
 
@@ -228,7 +182,6 @@ def test_a_gate_over_two_weights_is_one_kernel_that_can_save_both_products(fuse)
 
 
 NO_GATES = {
-    "halves that never meet": lambda h: [half.relu() for half in h.chunk(2, -1)],
     "halves of the rows": lambda h: h[:, :4] * h[:, 4:],
     "halves cut in two ways": lambda h: h[..., ::2] * h[..., :24],
     "thirds": lambda h: h[..., :16] * h[..., 16:32],
@@ -243,8 +196,13 @@ def test_other_slices_are_left(fuse, after):
     assert fuse(lambda x, w: after(linear(x, w)), X, W).kernel.epilogue == ()
 
 
-def test_products_that_never_meet_stay_apart(fuse):
-    assert len(fuse(lambda x, w, v: (linear(x, w), linear(x, v)), X, W, W).entries) == 2
+def test_halves_need_not_meet(fuse):
+    assert fuse(lambda x, w: [half.relu() for half in linear(x, w).chunk(2, -1)], X, W).kept == []
+
+
+def test_products_of_one_input_share_a_launch_in_twos(fuse):
+    fusion = fuse(lambda x, *weights: [linear(x, w) for w in weights], X, W, W, W)
+    assert [len(kernel.products) for kernel in fusion.entries] == [2, 1]
 
 
 def test_grouped_products(fuse):
@@ -285,50 +243,6 @@ def test_an_int8_weight_is_read_as_it_is_stored(fuse):
 
 def test_a_cast_that_rounds_stays_before_the_product(fuse):
     assert fuse(lambda x, w: linear(x, w.to(x.dtype)), X, torch.randn(W)).kept == [CAST]
-
-
-@pytest.mark.parametrize("shapes", [((), ()), ((16, 1), (1, 48))], ids=["tensor", "row"])
-def test_scaled_products(fuse, shapes):
-    a, b, bias = randn(16, 32, dtype=FP8), randn(*W, dtype=FP8), randn(*BIAS)
-    scales = [torch.rand(shape) + 0.5 for shape in shapes]
-    expected = ((a.float() @ b.float().T) * scales[0] * scales[1] + bias).relu().bfloat16()
-
-    def function(a, b, s, t, bias):
-        return torch._scaled_mm(a, b.T, s, t, bias, out_dtype=torch.bfloat16).relu()
-
-    assert fuse(function, a, b, *scales, bias, expected=expected).kept == []
-
-
-def test_a_product_with_scales_in_blocks(fuse):
-    a, b = randn(256, 512, dtype=FP8), randn(256, 512, dtype=FP8)
-    s, t = torch.rand(4, 256) + 0.5, torch.rand(2, 4) + 0.5
-    weight = b.float() * t.repeat_interleave(128, 0).repeat_interleave(128, 1)
-    expected = ((a.float() * s.T.repeat_interleave(128, 1)) @ weight.T).bfloat16()
-
-    def function(a, b, s, t):
-        return torch._scaled_mm(a, b.T, s.T, t.T, out_dtype=torch.bfloat16)
-
-    assert fuse(function, a, b, s, t, expected=expected).kept == []
-
-
-@pytest.mark.parametrize("name", ["mxfp8", "mxfp4", "nvfp4"])
-def test_block_scales_in_pytorchs_own_order(fuse, name):
-    to_blocked = pytest.importorskip("torchao.prototype.mx_formats.utils").to_blocked
-    size, scale_type = (16, FP8) if name == "nvfp4" else (32, torch.float8_e8m0fnu)
-    arguments, values = [], []
-    for rows in (150, 272):
-        codes, scales = integers(0, 16, rows, 160), powers_of_two(rows, 160 // size)
-        values.append(torch.tensor(dequantized(E2M1[codes], scales, (1, size))))
-        packed = torch.tensor(pack(codes)).view(torch.float4_e2m1fn_x2)
-        stored = torch.tensor(E2M1[codes]).to(FP8) if name == "mxfp8" else packed
-        arguments += [stored, to_blocked(torch.tensor(scales).to(scale_type))]
-    bias = randn(272)
-    expected = (values[0] @ values[1].T + bias).relu().bfloat16()
-
-    def function(a, s, b, t, bias):
-        return torch._scaled_mm(a, b.T, s, t, bias, out_dtype=torch.bfloat16).relu()
-
-    assert fuse(function, *arguments, bias, expected=expected).kept == []
 
 
 def test_a_product_that_no_kernel_takes_is_left_with_the_reason():

@@ -49,10 +49,99 @@ def test_a_training_step_is_as_close_to_f32_as_eager_modes(compiled, device, nam
         ours = training_step(compiled(model), model, tokens, spare_compiles)
     eager, expected = training_step(model, model, tokens), training_step(exact, exact, tokens)
     assert products_in(report) >= 3 * layers
-    assert any(len(kernel.products) == 2 for kernel in report.fused) == (name == "llama")
+    assert any(len(kernel.products) == 2 for kernel in report.fused) == (name != "gpt2")
     # Softmax ignores the keys' bias, so its gradient is rounding noise.
     for found, peer, truth in zip(ours, eager, expected, strict=True):
         assert truth.norm() < 1e-7 or error(found, truth) <= 2 * error(peer, truth) + 2**-8
+
+
+DECODER = SIZES | MLP | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "experts_implementation": "grouped_mm"}
+
+
+def thorough(*values):
+    return pytest.param(*values, marks=pytest.mark.thorough)
+
+
+def decoder(family, device, **settings):
+    config = getattr(transformers, f"{family}Config")(**DECODER | settings, pad_token_id=0)
+    model = getattr(transformers, f"{family}ForCausalLM")(config).requires_grad_(False)
+    # A norm's gain starts at 1, which would hide its loss.
+    for parameter in model.parameters():
+        parameter.add_(torch.randn_like(parameter) / 16)
+    return model.to(device, torch.bfloat16).eval()
+
+
+@pytest.mark.parametrize("family", ["Llama", *map(thorough, ["Qwen2", "Qwen3", "Gemma2", "Phi3"])])
+@pytest.mark.usefixtures("evaluated")
+def test_a_decoders_norms_and_its_loss_join_its_products(compiled, device, family):
+    model, tokens = decoder(family, device), torch.randint(64, (2, 8), device=device)
+    labels = tokens.where(tokens > 9, -100)
+
+    def loss(tokens, labels):
+        return model(tokens, labels=labels, use_cache=False).loss
+
+    with reporting() as report:
+        assert_close(compiled(loss)(tokens, labels), loss(tokens, labels), 2e-3)
+    *attention, _, gate, _, head = report.fused
+    assert [len(kernel.products) for kernel in attention] == ([1] if family == "Phi3" else [1, 2])
+    assert ("rsqrt" in gate.prologue, "rsqrt" in head.prologue) == (True, True)
+    assert ("log_softmax" in head.epilogue, head.results, report.left) == (True, 1, [])
+
+
+@pytest.mark.thorough
+@pytest.mark.usefixtures("evaluated")
+def test_greedy_decoding_stores_no_logits(compiled, device):
+    model = decoder("Llama", device, num_hidden_layers=2)
+
+    def scores(tokens):
+        return model(tokens, use_cache=False, logits_to_keep=1).logits[:, -1].float()
+
+    choose = compiled(lambda tokens: scores(tokens).argmax(-1, keepdim=True), dynamic=True)
+    with reporting() as report:
+        for shape in [(2, 8), (3, 5)]:
+            eager = scores(tokens := torch.randint(64, shape, device=device))
+            # Eager mode may prefer another by a rounding.
+            assert_close(eager.gather(-1, choose(tokens)), eager.amax(-1, keepdim=True))
+    assert (report.fused[-1].epilogue[-1], report.fused[-1].results) == ("argmax", 1)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("in_f32", [True, False])
+@pytest.mark.usefixtures("evaluated")
+def test_pefts_adapters_are_added_by_the_layers_beside_them(compiled, device, in_f32):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=8, target_modules="all-linear", init_lora_weights=False)
+    model = peft.get_peft_model(decoder("Llama", device), config, autocast_adapter_dtype=in_f32)
+    exact, tokens = copy.deepcopy(model).float(), torch.randint(64, (2, 8), device=device)
+
+    def step(forward, model):
+        result = forward(input_ids=tokens, labels=tokens, use_cache=False)
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        return result.logits, *torch.autograd.grad(result.loss, trained)
+
+    with reporting() as report:
+        ours = step(compiled(model), model)
+    for found, peer, truth in zip(ours, step(model, model), step(exact, exact), strict=True):
+        assert error(found, truth) <= 2 * error(peer, truth) + 2**-8
+    assert report.left == []
+    assert any(len(kernel.products) == 2 and "exp" in kernel.epilogue for kernel in report.fused)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("family", ["Mixtral", "GptOss"])
+@pytest.mark.usefixtures("evaluated")
+def test_stock_experts_keep_their_gate(compiled, device, family):
+    layer = decoder(family, device, **EXPERTS).model.layers[0].mlp
+    x = torch.randn(2, 8, 32, device=device, dtype=torch.bfloat16)
+    with reporting() as report:
+        assert_close(compiled(layer)(x), layer(x), 2e-2)
+    _, up, _ = report.fused
+    assert (up.products[0].startswith("_grouped_mm"), up.epilogue[-1], up.stops) == (
+        True,
+        "mul",
+        (),
+    )
 
 
 def test_a_real_layer_of_distilgpt2(compiled, device):

@@ -1,15 +1,16 @@
-"""Questions about the nodes of an ATen graph. None of them adds a guard on a symbolic size."""
+"""Questions about the nodes of an ATen graph. Only `at_most` adds a guard on a symbolic size."""
 
 from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx import Node, map_arg
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from gemmc.runtime.dtypes import ARRAY_TYPES
 
@@ -22,6 +23,10 @@ Shape = Sequence[Any]
 Rule = Callable[[Callable[[Node], Any]], Any]
 
 _RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
+SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
+_TUPLES = (*SPLITS, aten.max.dim, aten.min.dim, aten.var_mean.correction)
+# Each is a reshape if it only adds or drops axes of extent 1.
+_INDEXINGS = (aten.alias, aten.expand, aten.select, aten.slice, aten.squeeze, aten.unsqueeze)
 _TYPE_NAMES = {f"torch.{row.library_name}": name for name, row in ARRAY_TYPES.items()}
 # Its shape counts bytes, and a kernel takes it as those.
 PACKED_FP4 = torch.float4_e2m1fn_x2
@@ -79,6 +84,18 @@ def equal(a: Any, b: Any) -> bool:
     return bool(statically_known_true(a == b))
 
 
+def at_most(extent: Any, limit: int) -> bool:
+    """Whether it is in this call and, by a guard if need be, in every other that the graph serves.
+
+    A size that has a range already gets no guard, as PyTorch refuses one inside a user's range.
+    """
+    if (is_known := statically_known_true(extent <= limit)) or isinstance(extent, int):
+        return bool(is_known)
+    symbols, ranges = extent.node.expr.free_symbols, extent.node.shape_env.var_to_range
+    has_range = len(symbols) == 1 and all(ranges[x].upper <= sys.maxsize // 2 for x in symbols)
+    return not has_range and bool(guard_or_false(extent <= limit))
+
+
 def same_shape(a: Shape, b: Shape) -> bool:
     return len(a) == len(b) and all(map(equal, a, b))
 
@@ -96,11 +113,28 @@ def is_row_major(node: Node) -> bool:
 
 
 def is_reshape(node: Node) -> bool:
-    return node.target in _RESHAPES
+    if packet(node) not in _INDEXINGS:
+        return node.target in _RESHAPES
+    before, after = ([n for n in example(x).shape if not equal(n, 1)] for x in (node.args[0], node))
+    return same_shape(before, after)
 
 
 def is_view(node: Node) -> bool:
     return node.target is operator.getitem or getattr(node.target, "is_view", False)
+
+
+def users_of(node: Node) -> list[Node]:
+    """Looks through reshapes, and through an op of several results to each of those."""
+    return [
+        each
+        for user in node.users
+        for each in (users_of(user) if is_reshape(user) or is_tuple(user) else [user])
+    ]
+
+
+def is_tuple(node: Node) -> bool:
+    """Whether it is an op of several results, each of which a kernel may take by itself."""
+    return node.target in _TUPLES
 
 
 def is_pure(node: Node) -> bool:
@@ -127,8 +161,28 @@ def unshaped(node: Node) -> Node:
 
 
 def same_value(a: Node, b: Node) -> bool:
-    """Whether two nodes are one tensor, which each layer reshapes anew and autocast also casts."""
+    """Whether two nodes have the same elements, as do the casts that autocast makes anew."""
     first, second = unshaped(a), unshaped(b)
     if first.target is CAST and second.target is CAST and first.args[1] == second.args[1]:
         first, second = first.args[0], second.args[0]
-    return first is second and same_shape(example(a).shape, example(b).shape)
+    return first is second
+
+
+def insert_call(origin: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
+    """Adds a node at the graph's insertion point, for the same line of the model as `origin`."""
+    node = origin.graph.call_function(target, args, kwargs)
+    with example(origin).fake_mode:
+        node.meta["val"] = target(*map_arg(args, example), **map_arg(kwargs, example))
+    node.meta["stack_trace"] = origin.meta.get("stack_trace")
+    return node
+
+
+def erase_unused(candidates: Iterable[Node]) -> None:
+    """Erases dead nodes at once, since the next product's choices depend on who uses a value."""
+    pending = set(candidates)
+    while pending:
+        node = max(pending)
+        pending.remove(node)
+        if not node.users and is_pure(node):
+            pending.update(node.all_input_nodes)
+            node.graph.erase_node(node)

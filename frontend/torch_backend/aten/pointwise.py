@@ -12,15 +12,15 @@ import torch
 from torch._inductor import config
 from torch.fx import Node, map_arg
 
-from gemmc.frontend.torch_backend import nodes
-from gemmc.frontend.torch_backend.casts import (
+from gemmc.frontend.torch_backend.aten import nodes
+from gemmc.frontend.torch_backend.aten.casts import (
     HALF_TYPES,
     computing_type,
     converter,
     held_in,
     number_in,
 )
-from gemmc.frontend.torch_backend.nodes import CAST, Refusal, Rule, aten, packet, type_name
+from gemmc.frontend.torch_backend.aten.nodes import CAST, Refusal, Rule, aten, packet, type_name
 from gemmc.frontend.tracing import arithmetic, functions
 from gemmc.frontend.tracing.promotion import is_float
 from gemmc.frontend.tracing.tracer import apply
@@ -134,7 +134,9 @@ def shows_rounding(node: Node) -> bool:
     if node.target is CAST and type_name(node) in WIDE_FLOATS:
         # The casts inside an op such as GELU are not the user's.
         return type_name(node.args[0]) in HALF_TYPES and _origin(node) in (None, aten._to_copy)
-    return node.target is CAST or packet(node) in (aten.round, *_COMPARISONS, *_CONNECTIVES)
+    is_telling = packet(node) in (aten.round, *_COMPARISONS, *_CONNECTIVES)
+    # Of floats that round alike, a search finds the first.
+    return is_telling or node.target is CAST or type_name(node) == "i64"
 
 
 def _function(node: Node, is_coarse: bool) -> Function:

@@ -10,9 +10,9 @@ from torch.fx import Node
 
 from gemmc.dialect.ir.casts import is_exact
 from gemmc.dialect.rules.operands import K_BLOCK_MULTIPLE
-from gemmc.frontend.torch_backend import nodes, products
-from gemmc.frontend.torch_backend.casts import HALF_TYPES
-from gemmc.frontend.torch_backend.nodes import CAST, aten, example, type_name
+from gemmc.frontend.torch_backend.aten import nodes, products
+from gemmc.frontend.torch_backend.aten.casts import HALF_TYPES
+from gemmc.frontend.torch_backend.aten.nodes import CAST, aten, example, type_name
 from gemmc.frontend.tracing.matmul_functions import scale
 from gemmc.runtime.dtypes import DTYPES, FP8_TYPES, WIDE_FLOATS
 

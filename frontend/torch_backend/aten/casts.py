@@ -17,7 +17,7 @@ from torch.fx import Node
 from torch.utils._python_dispatch import _disable_current_modes
 
 from gemmc.dialect.ir.casts import is_exact
-from gemmc.frontend.torch_backend.nodes import CAST, Refusal, aten, example, packet, type_name
+from gemmc.frontend.torch_backend.aten.nodes import CAST, Refusal, aten, example, packet, type_name
 from gemmc.frontend.tracing import functions
 from gemmc.frontend.tracing.graph import Value, record
 from gemmc.frontend.tracing.promotion import cast, constant, is_float

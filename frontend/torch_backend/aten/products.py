@@ -9,26 +9,20 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from gemmc.dialect.hardware.layouts import BRICK_BYTES, WORD_BYTES
 from gemmc.dialect.rules.graph import MATMUL
 from gemmc.dialect.rules.operands import check_operand_types
 from gemmc.dialect.rules.violations import Violation
 from gemmc.frontend.errors import PYTHON_TERMS
-from gemmc.frontend.torch_backend import nodes
-from gemmc.frontend.torch_backend.casts import HALF_TYPES, converter
+from gemmc.frontend.torch_backend.aten import nodes, scaled
+from gemmc.frontend.torch_backend.aten.casts import HALF_TYPES, converter
+from gemmc.frontend.torch_backend.aten.nodes import Refusal, Rule, aten, example, packet, type_name
 from gemmc.frontend.torch_backend.linear_op import LINEAR
-from gemmc.frontend.torch_backend.nodes import Refusal, Rule, aten, example, packet, type_name
 from gemmc.frontend.tracing.functions import where
-from gemmc.frontend.tracing.matmul_functions import matmul, scale, unpack
+from gemmc.frontend.tracing.matmul_functions import matmul
 from gemmc.frontend.tracing.shape_functions import split
 from gemmc.frontend.weights.layer import Form, layer
 from gemmc.runtime.devices.architectures import model_of
 from gemmc.runtime.devices.default_target import target_for
-from gemmc.runtime.dtypes import DTYPES
-
-_SCALE_BLOCK = 128
-# The MX formats and NVFP4, by the type of their scales.
-_SWIZZLED_BLOCKS = {"e8m0": 32, "e4m3": 16}
 
 
 def is_product(node: Node) -> bool:
@@ -45,10 +39,11 @@ def factors(node: Node) -> tuple[Node, Node]:
     return lhs, rhs
 
 
-def is_grouped(node: Node) -> bool:
+def ends_of(node: Node) -> Node | None:
+    """Where a product's groups end, if it has any."""
     if node.target is LINEAR:
-        return bool(example(factors(node)[1]).ndim == 3)
-    return packet(node) is aten._grouped_mm
+        return node.args[2][-1] if example(factors(node)[1]).ndim == 3 else None
+    return nodes.arguments(node).get("offs")
 
 
 def describe(node: Node) -> str:
@@ -112,67 +107,6 @@ def _plain(node: Node, arguments: dict[str, Any]) -> Rule:
     return evaluate
 
 
-def _scaled(node: Node, arguments: dict[str, Any]) -> Rule:
-    if arguments["scale_result"] is not None:
-        raise Refusal("what scale_result does differs between PyTorch's versions")
-    (lhs, rhs), bias = factors(node), arguments["bias"]
-    lhs_scales, rhs_scales = arguments["scale_a"], arguments["scale_b"]
-    if type_name(lhs_scales) in _SWIZZLED_BLOCKS:
-        return _block_scaled(node, arguments)
-    size = _SCALE_BLOCK
-    lhs_block = _block(lhs, lhs_scales, (1, None), (1, size), (size, size))
-    rhs_block = _block(rhs, rhs_scales, (None, 1), (size, 1), (size, size))
-
-    def evaluate(traced: Callable[[Node], Any]) -> Any:
-        scaled = [(lhs, lhs_scales, lhs_block), (rhs, rhs_scales, rhs_block)]
-        a, b = (
-            scale(traced(x), traced(s), block) if block else traced(x) for x, s, block in scaled
-        )
-        result = matmul(a, b, fast_accum=arguments["use_fast_accum"])
-        for _, scales, block in scaled:
-            if block is None:
-                result = result * traced(scales)
-        return result if bias is None else result + traced(bias)
-
-    return evaluate
-
-
-def _block_scaled(node: Node, arguments: dict[str, Any]) -> Rule:
-    (lhs, rhs), bias = factors(node), arguments["bias"]
-    length, size = example(lhs).shape[-1], _SWIZZLED_BLOCKS[type_name(arguments["scale_a"])]
-    if not isinstance(length, int) or not length:
-        raise Refusal("the order of its scales depends on K, which is symbolic or 0")
-    bricks = -(-length * DTYPES[type_name(lhs)].per_byte // (size * WORD_BYTES))
-
-    def evaluate(traced: Callable[[Node], Any]) -> Any:
-        def scaled(x: Node, rows: Any, scales: Node) -> Any:
-            values = unpack(rows, "e2m1") if type_name(x) == "e2m1" else rows
-            stored = traced(scales).reshape(-1, bricks * BRICK_BYTES)
-            return scale(values, stored, (1, size), swizzled=True)
-
-        a = scaled(lhs, traced(lhs), arguments["scale_a"])
-        result = matmul(a, scaled(rhs, traced(rhs).T, arguments["scale_b"]).T)
-        return result if bias is None else result + traced(bias)
-
-    return evaluate
-
-
-def _block(operand: Node, scales: Node, *blocks: tuple[Any, Any]) -> tuple[Any, Any] | None:
-    """The block that each scale covers, or None if there is one scale."""
-    shape, found = example(operand).shape, example(scales).shape
-    if type_name(operand) == "e2m1" or type_name(scales) != "f32":
-        raise Refusal(f"it has {type_name(scales)} scales on {type_name(operand)}")
-    if len(found) <= 2 and all(nodes.equal(extent, 1) for extent in found):
-        return None
-    for block in blocks:
-        counts = [
-            (n + size - 1) // size if size else 1 for n, size in zip(shape, block, strict=True)
-        ]
-        if nodes.same_shape(found, counts):
-            return block
-    raise Refusal(f"scales of shape {list(found)} are in no known blocks of {list(shape)}")
-
-
 def _grouped(node: Node, arguments: dict[str, Any]) -> Rule:
     ranks = tuple(example(factor).ndim for factor in factors(node))
     if ranks == (3, 2) or arguments["bias"] is not None:
@@ -188,51 +122,18 @@ def _quantized(node: Node, arguments: dict[str, Any]) -> Rule:
     return lambda traced: layer(form, *map(traced, operands))
 
 
-def _unsupported(node: Node, arguments: dict[str, Any]) -> Rule:
-    raise Refusal("it is not among the products that a kernel takes")
-
-
 _RULES: dict[Any, Callable[[Node, dict[str, Any]], Rule]] = {
     **dict.fromkeys((aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten._int_mm), _plain),
-    aten._scaled_mm: _scaled,
     aten._grouped_mm: _grouped,
+    aten._scaled_mm: scaled.by_shapes,
+    aten._scaled_mm_v2: scaled.by_recipes,
+    aten._scaled_grouped_mm: scaled.grouped,
+    aten._scaled_grouped_mm_v2: scaled.grouped,
     LINEAR.overloadpacket: _quantized,
-    **{
-        getattr(aten, name): _unsupported
-        for name in ("_scaled_mm_v2", "_scaled_grouped_mm", "_scaled_grouped_mm_v2")
-        if hasattr(aten, name)
-    },
 }
 
 
-def are_twins(first: Node, second: Node) -> bool:
-    """Whether two products multiply one operand by weights of one type and shape."""
-    if first.target is LINEAR and second.target is LINEAR:
-        if not _share_their_input(first, second):
-            return False
-    elif {nodes.packet(first), nodes.packet(second)} - {aten.mm, aten.addmm}:
-        return False
-    (lhs, weight), (other_lhs, other_weight) = map(factors, (first, second))
-    a, b = example(weight), example(other_weight)
-    is_alike = a.dtype == b.dtype and nodes.same_shape(
-        (*a.shape, *a.stride()), (*b.shape, *b.stride())
-    )
-    return is_alike and nodes.same_value(lhs, other_lhs)
-
-
-def _share_their_input(first: Node, second: Node) -> bool:
-    """Whether two quantised layers would quantise one input alike, and cut it into like groups."""
-    (_, _, arrays, text), (_, _, other_arrays, other_text) = first.args, second.args
-    activations = Form.parse(text).activations
-    has_own_ends = is_grouped(first) and arrays[-1] is not other_arrays[-1]
-    return text == other_text and not has_own_ends and not (activations and activations.static)
-
-
-def is_split(node: Node) -> bool:
-    return node.target in (aten.split.Tensor, aten.split_with_sizes.default)
-
-
-def half_of(node: Node, columns: Any) -> tuple[Node, Rule]:
+def half_of(node: Node) -> tuple[Node, Rule]:
     """The value that a slice or a part of a split is half of, and the rule that takes it."""
     if node.target is operator.getitem:
         parts, part = node.args
@@ -242,22 +143,13 @@ def half_of(node: Node, columns: Any) -> tuple[Node, Rule]:
     else:
         arguments = nodes.arguments(node)
         whole, start, step = node.args[0], arguments["start"] or 0, arguments["step"]
-    shape = example(whole).shape
+    *rows, columns = example(whole).shape
     if not all(isinstance(number, int) for number in (columns, start, step)) or columns % 2:
         raise Refusal("its columns do not halve")
     half = columns // 2
-    if nodes.same_shape((*example(node).shape, shape[-1]), (*shape[:-1], half, columns)):
+    if nodes.same_shape(example(node).shape, (*rows, half)):
         if step == 2 and start in (0, 1):
             return whole, lambda traced: traced(whole)[..., start::2]
         if step == 1 and start in (0, half, -half):
             return whole, lambda traced: split(traced(whole), 2)[start != 0]
     raise Refusal("it is no half of the product")
-
-
-def users_of(node: Node) -> list[Node]:
-    """Looks through reshapes and splits, which compute nothing."""
-    return [
-        each
-        for user in node.users
-        for each in (users_of(user) if nodes.is_reshape(user) or is_split(user) else [user])
-    ]

@@ -1,0 +1,1 @@
+"""ATen's ops, as operations on traced values."""
