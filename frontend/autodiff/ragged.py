@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from gemmc.dialect.plan.workload import WHOLE
@@ -17,9 +17,10 @@ from gemmc.dialect.rules.graph import (
     Nodes,
     ancestors,
     depends_on_product,
+    is_elementwise,
 )
 from gemmc.dialect.rules.views import share_memory
-from gemmc.frontend.errors import in_python_terms
+from gemmc.frontend.errors import error_at, in_python_terms
 from gemmc.frontend.specialize.rewriting import with_copies
 from gemmc.frontend.specialize.shape_inference import Shape
 from gemmc.frontend.tracing.graph import Graph
@@ -44,12 +45,27 @@ def ragged_values(graph: Graph, shapes: Sequence[Shape]) -> dict[int, Rows]:
     sources = (n if n in original else node.operands[0] for n, node in enumerate(whole.nodes))
     flow = Dataflow(whole.nodes, whole.results, [shapes[original[n]] for n in sources])
     if is_one_kernel(flow):
-        return ragged_among(graph.nodes, ancestors(graph.nodes, graph.results))
+        found = ragged_among(graph.nodes, ancestors(graph.nodes, graph.results))
+        _refuse_spread_totals(graph, shapes, found)
+        return found
     with in_python_terms(whole.nodes, whole.sites):
         kernels = [
             [original[n] for n in each.nodes if n in original] for each in cut(flow).segments
         ]
     return {n: rows for kernel in kernels for n, rows in ragged_among(graph.nodes, kernel).items()}
+
+
+def _refuse_spread_totals(graph: Graph, shapes: Sequence[Shape], ragged: Collection[int]) -> None:
+    """One kernel zeroes the rows that an argument gives back to a total, and several would not."""
+    nodes = graph.nodes
+    for number in set(ancestors(nodes, graph.results)).difference(ragged):
+        totals = [shapes[x] for x in nodes[number].operands if depends_on_product(nodes, x)]
+        if is_elementwise(nodes[number]) and totals and shapes[number] not in totals:
+            raise error_at(
+                graph.sites[number],
+                "a total of grouped rows has no derivative where it is broadcast over an argument; "
+                "return the total, and broadcast it outside the function",
+            )
 
 
 def ragged_among(nodes: Nodes, work: Sequence[int]) -> dict[int, Rows]:
