@@ -186,7 +186,7 @@ def test_the_python_in_the_internals_is_quoted_from_the_source():
 def test_every_other_page_with_python_has_a_test():
     here = {"README", "1-first-kernel", "2-epilogues", "3-quantisation", "4-experts", "6-speed"}
     here |= {"7-shipping", "embedding", "simulator"}
-    beside_their_libraries = {"5-pytorch", "9-training", "arrays", "models"}
+    beside_their_libraries = {"5-pytorch", "9-training", "arrays", "linalg", "models"}
     found = {page.stem for page in PAGES if page.parent != INTERNALS and code_in(page, "python")}
     assert found == here | beside_their_libraries
 

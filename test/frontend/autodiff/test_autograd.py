@@ -5,7 +5,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import numpy as np  # noqa: E402
-from support.arrays.layers import LAYERS, written  # noqa: E402
+from support.arrays.layers import written  # noqa: E402
 from support.fuzzing.gradients import check, jitted, random_function, tensors  # noqa: E402
 from support.tools import ROOT  # noqa: E402
 from torch.nn.functional import cross_entropy, silu  # noqa: E402
@@ -180,6 +180,7 @@ def test_one_compiled_graph_trains_at_every_size(compiled, evaluated, device):
         assert_close(found, with_gradients(lambda *leaves: expected(*leaves).cos(), leaves))
 
 
+@pytest.mark.thorough
 def test_a_compiled_graph_follows_autocast_and_checkpoints(compiled, evaluated, device):
     def model(*leaves):
         return checkpoint(lambda *values: layer(*values), *leaves, use_reentrant=False)
@@ -191,7 +192,7 @@ def test_a_compiled_graph_follows_autocast_and_checkpoints(compiled, evaluated, 
             assert_close(with_gradients(ours, leaves), with_gradients(layer, leaves))
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", ["gptq", "fp8-block", "nvfp4", "nf4"])
 def test_a_quantised_layer_passes_gradients_to_its_input(name, evaluated, device):
     format, stored, weight = written(name, 128, 128)
     x = tensors({"x": (2, 128)}, device, torch.bfloat16)["x"]

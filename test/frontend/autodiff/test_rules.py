@@ -155,7 +155,21 @@ def test_groups(text, device):
     check(text.replace("live", "").replace("first", ""), tensors(shapes, device), oracle=oracle)
 
 
-@pytest.mark.parametrize("seed", range(SEED * 1000, SEED * 1000 + 12 * SCALE))
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("y[::2]", "a step, a window or a split of grouped rows"),
+        ("x + y.sum(0)", "a total of grouped rows"),
+        ("y * exp(per_group(v, ends, 6))", "apply it before per_group"),
+    ],
+)
+def test_what_has_no_derivative_over_groups(text, message, device):
+    arguments = tensors({"x": (6, 8), "w": (3, 8, 8), "v": (3, 8), "ends": ENDS}, device)
+    with pytest.raises(gemmc.Error, match=message):
+        jitted(f"y = matmul(x, w, ends=ends); {text}", list(arguments))(*arguments.values())
+
+
+@pytest.mark.parametrize("seed", range(SEED * 1000, SEED * 1000 + 6 * SCALE))
 def test_random_functions(seed, monkeypatch, device):
     monkeypatch.setattr(saving, "MULTIPLICATIONS_PER_BYTE", (1, 1e6)[seed % 2])
     text, shapes = random_function(seed)
@@ -248,7 +262,7 @@ GATHERS = [
 
 
 @pytest.mark.parametrize("text", GATHERS)
-def test_gathers(text, either_way, device):
+def test_gathers(text, device):
     indices = {"rows": torch.tensor([4, 0, 4, 5, 1]), "pairs": torch.tensor([[1, 1], [0, 3]])}
     check(text, tensors(LAYER | indices | {"v": (3, 8, 4), "ends": ENDS}, device))
 

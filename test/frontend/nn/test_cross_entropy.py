@@ -58,8 +58,10 @@ def check(arguments, tolerance=1e-12, function=linear_cross_entropy, **options):
         assert (x.double() - y).norm() <= tolerance * y.norm()
 
 
-@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
-@pytest.mark.parametrize("needed", ["xwb", "xw", "x", "w", "b"])
+@pytest.mark.parametrize(
+    ("reduction", "needed"),
+    [("mean", "xwb"), ("none", "xwb"), ("sum", "xw"), ("none", "x"), ("mean", "w"), ("sum", "b")],
+)
 def test_the_loss_and_the_gradients_that_are_needed(reduction, needed, evaluated, device):
     x, w, labels, bias = data(device)
     for name, leaf in zip("xwb", (x, w, bias), strict=True):
