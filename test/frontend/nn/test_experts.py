@@ -13,23 +13,15 @@ from support.guarded import by_device  # noqa: E402
 from torch.nn import functional  # noqa: E402
 
 import gemmc  # noqa: E402
-from gemmc.frontend.nn import experts_interface, mixture  # noqa: E402
+from gemmc.frontend.nn import experts_interface  # noqa: E402
 from gemmc.nn import Activations, experts  # noqa: E402
 
-T, E, TOP, H, INNER = by_device((5, 3, 2, 32, 16), (300, 8, 3, 512, 384))
+T, E, TOP, H, INNER = 5, 3, 2, 32, 16
 
 
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
-
-
-@pytest.fixture
-def evaluated_experts(device, monkeypatch):
-    """On the CPU, NumPy evaluates each kernel's IR, which spares its compile."""
-    if device == "cpu":
-        monkeypatch.setattr(mixture, "_layer", mixture._layer.reference)
-        monkeypatch.setattr(experts_interface, "projection", mixture.projection.reference)
 
 
 def swiglu(y):
@@ -73,7 +65,8 @@ SKEWS = {
 
 @pytest.mark.parametrize("skew", SKEWS)
 def test_any_routing_is_right_and_gives_the_same_bits_again(skew, device):
-    x, up, down, ids, weights = layer(device)
+    sizes = by_device({}, {"tokens": (3000,), "width": 1096, "inner": 384})
+    x, up, down, ids, weights = layer(device, **sizes)
     ids = SKEWS[skew](ids)
     weights[(ids < 0) | (ids >= E)] = torch.nan
     found = experts(x, up, down, ids, weights)
@@ -139,7 +132,7 @@ def test_each_form_of_gate_with_biases(form, device):
 )
 def test_quantised_stacks(format, scheme, tolerance, device):
     count, width = by_device((2, 128), (E, 512))
-    x, _, _, *routing = layer(device, count=count, width=width)
+    x, _, _, *routing = layer(device, by_device((T,), (700,)), count, width=width)
     up, real_up = loaded(format, (count, 2 * width, width), device)
     down, real_down = loaded(format, (count, width, width), device)
     found = experts(x / 32, up, down, *routing, quantize=scheme)

@@ -106,7 +106,7 @@ def test_a_model_generates_and_copies(llama, device):
     ],
     ids=["gptq", "conv1d", "awq", "nf4", "gptq-experts", "nvfp4-experts"],
 )
-@pytest.mark.usefixtures("evaluated_layers")
+@pytest.mark.usefixtures("evaluated_layers", "evaluated_experts")
 def test_each_makers_checkpoint_loads_and_saves(family, config, quantize, tmp_path, device):
     # In Qwen3Moe's second layer, all stays dense.
     which = rf"(?!.*layers\.1\.){models.LINEAR}"
@@ -117,7 +117,7 @@ def test_each_makers_checkpoint_loads_and_saves(family, config, quantize, tmp_pa
     assert_saves_as_it_was(model, tmp_path)
 
 
-@pytest.mark.usefixtures("evaluated_layers")
+@pytest.mark.usefixtures("evaluated_layers", "evaluated_experts")
 def test_the_stacked_experts_of_gpt_oss(tmp_path, device):
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 

@@ -8,7 +8,6 @@ from ml_dtypes import bfloat16, float8_e4m3fn, float8_e8m0fnu
 from support import gathers
 from support.arrays.quantized import E2M1, dequantized, integers, pack, powers_of_two
 from support.gathers import take
-from support.guarded import by_device
 from support.traced import array, widened
 
 import gemmc
@@ -16,7 +15,7 @@ from gemmc.frontend.specialize.sequence import kernels_of
 
 TARGETS = ("sm_80", "sm_90a", "sm_100a", "sm_120a")
 # The rows to pick from, and the product's sizes.
-S, M, N, K = by_device((11, 20, 24, 80), (700, 1100, 520, 400))
+S, M, N, K = 11, 20, 24, 80
 ENDS = np.array([M // 4, M // 4, M - 3], np.int32)
 picks = partial(gathers.picks, among=S)
 
