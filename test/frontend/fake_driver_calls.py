@@ -32,7 +32,7 @@ def general_calls(monkeypatch):
 def test_new_rows_and_addresses_take_a_shortcut_within_their_class(general_calls):
     f, x, w = gemmc.jit(lambda x, w: x @ w.T, target="sm_80", config=SMALL), on_gpu(X), on_gpu(W)
     counts = []
-    for rows in (slice(0, 9), slice(3, 17), slice(0, 17), slice(5, 30), slice(0, 16), slice(0, 1)):
+    for rows in (slice(0, 9), slice(3, 17), slice(0, 17), slice(5, 28), slice(0, 16), slice(0, 1)):
         np.testing.assert_array_equal(f(x[rows], w).values, PRODUCT[rows])
         counts.append(len(general_calls))
     assert counts == [1, 1, 2, 2, 2, 3]
@@ -123,7 +123,7 @@ def test_a_shortcut_sees_new_defaults_attributes_and_arguments_that_only_seem_eq
 def test_a_warm_group_takes_a_shortcut(monkeypatch):
     f = gemmc.jit(lambda x, w, alpha: x @ w.T * alpha, target="sm_80", config=SMALL)
     x, w = on_gpu(X), on_gpu(W)
-    f.grouped([(x[:3], w, 1.0), (x[:20], w[:4], 1.0)])
+    f.grouped([(x[:3], w, 1.0), (x[:26], w[:4], 1.0)])
     monkeypatch.setattr(f, "_trace", None)
     for alpha in (0.0, -0.0, 2.0):
         first, second = f.grouped([(x[9:], w[4:], 3.0), (x[:5], w, alpha)], stream=8)
@@ -135,7 +135,7 @@ def test_a_warm_group_takes_a_shortcut(monkeypatch):
 def test_a_warm_group_with_further_launches_takes_a_shortcut(monkeypatch):
     f = gemmc.jit(lambda x, w: (x @ w.T).max(axis=1), target="sm_80", config=SMALL)
     x, w = on_gpu(X), on_gpu(W)
-    f.grouped([(x[:3], w), (x[:20], w[:4])])
+    f.grouped([(x[:3], w), (x[:26], w[:4])])
     monkeypatch.setattr(f, "_trace", None)
     for start in (9, 12):
         first, second = f.grouped([(x[start:], w[4:]), (x[:5], w)])
@@ -149,7 +149,7 @@ def test_a_warm_batch_invariant_group_gives_each_layer_its_own_kernel(monkeypatc
     x, w = on_gpu(X), on_gpu(W)
     used, launch = [], Groups.launch
     monkeypatch.setattr(Groups, "launch", lambda *a: used.append(a[0]) or launch(*a))
-    f.grouped([(x[:3], w), (x[:20], w[:3]), (x[:4], w)])
+    f.grouped([(x[:3], w), (x[:26], w[:3]), (x[:4], w)])
     monkeypatch.setattr(f, "_trace", None)
     first, second, third = f.grouped([(x[9:], w[5:]), (x[:5], w), (x[7:9], w)])
     np.testing.assert_array_equal(first.values, PRODUCT[9:, 5:])
