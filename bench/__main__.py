@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 import gemmc
-from bench.case import Case
+from bench.cases.case import Case
 from bench.processes import JobError, Worker, fill_caches
 from bench.suites import SUITES
 from bench.timing import REGIMES, Times, time_side_by_side

@@ -7,13 +7,13 @@ import random
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from bench import epilogues
-from bench.case import Case
-from bench.floats import F32, F64, BatchInvariant, Dense, Gelu, Tf32
-from bench.groups import Grouped, GroupedFp8
-from bench.integers import Bits, Int8
-from bench.scaled import Fp8Block, Fp8Gradient, Fp8Row, Int4Row, Int8Block
-from bench.weights import W4A16, W8A16
+from bench.cases import epilogues
+from bench.cases.case import Case
+from bench.cases.floats import F32, F64, BatchInvariant, Dense, Gelu, Tf32
+from bench.cases.groups import Grouped, GroupedFp8
+from bench.cases.integers import Bits, Int8
+from bench.cases.scaled import Fp8Block, Fp8Gradient, Fp8Row, Int4Row, Int8Block
+from bench.cases.weights import W4A16, W8A16
 from gemmc.tools.calibrate.layers import DENSE
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from bench.case import Case
+from bench.cases.case import Case
 
 Call = Callable[[], Any]
 

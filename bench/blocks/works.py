@@ -10,7 +10,7 @@ import torch
 from torch.nn.functional import cross_entropy, linear, silu
 
 import gemmc
-from bench.case import normal_fp8, normal_integers
+from bench.cases.case import normal_fp8, normal_integers
 
 _EPSILON = 1e-6
 

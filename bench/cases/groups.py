@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import gemmc
-from bench.case import Case, Peer, column_major, normal_fp8, scaled, scales_for
+from bench.cases.case import Case, Peer, column_major, normal_fp8, scaled, scales_for
 
 _A_BLOCK, _B_BLOCK = (1, 128), (128, 128)
 # DeepGEMM's contiguous kernel needs each group padded to this many rows.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import gemmc
-from bench.case import Case, Peer, normal_fp8, normal_integers, packed, scaled, scales_for
+from bench.cases.case import Case, Peer, normal_fp8, normal_integers, packed, scaled, scales_for
 
 _GROUP = 128
 

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 import gemmc
-from bench.case import Case, Peer, scaled
-from bench.floats import Dense
-from bench.integers import Int8, plain_product
+from bench.cases.case import Case, Peer, scaled
+from bench.cases.floats import Dense
+from bench.cases.integers import Int8, plain_product
 
 _SCALE_BLOCK = 128
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import gemmc
-from bench.case import Case, Peer, normal_integers, packed
+from bench.cases.case import Case, Peer, normal_integers, packed
 
 
 def plain_product(a: Any, b: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import gemmc
-from bench.case import (
+from bench.cases.case import (
     Case,
     Peer,
     column_major,
@@ -20,7 +20,7 @@ from bench.case import (
     scaled,
     scales_for,
 )
-from bench.integers import int_mm, plain_product
+from bench.cases.integers import int_mm, plain_product
 
 _A_BLOCK, _B_BLOCK = (1, 128), (128, 128)
 

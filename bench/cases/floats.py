@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 
 import gemmc
-from bench.case import Case, Peer
+from bench.cases.case import Case, Peer
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""The kinds of work that the suites are made of."""
