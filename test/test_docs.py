@@ -152,6 +152,7 @@ def test_the_guides_experts(after_the_first_page):
     page = after_the_first_page("4-experts.md")
     assert_close(page.y[5:14], page.x[5:14].astype(float) @ page.stacked[2].T + page.biases[2])
     assert not page.y[14:].any()
+    assert_is_the_reference(page.mixed, page.layer, page.x, page.stacked, page.down, *page.routing)
     for result, problem in zip(page.results, page.problems, strict=True):
         assert_is_the_reference(result, page.linear, *problem)
 

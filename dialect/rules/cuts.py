@@ -361,6 +361,8 @@ class _Cutter:
     def _shaped_by(self, number: int) -> Sequence[int]:
         """The operands that a value has its shape from: it is no broadcast of them."""
         node, shapes = self._nodes[number], self._flow.shapes
+        if node.op == PER_GROUP and not node.operands[2:]:
+            return ()  # Python's has the rows of its product, and a sweep of its ends has none.
         if node.op in _LIKES:
             return node.operands[-1:]
         if node.op in (*RESHAPES, TRANSPOSE):

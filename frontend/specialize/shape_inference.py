@@ -202,8 +202,9 @@ def _elementwise_shape(operands: list[Shape]) -> Shape:
 def _broadcast(shapes: list[Shape]) -> Shape | None:
     result = []
     for axis in range(-max(map(len, shapes), default=0), 0):
-        extents = {shape[axis] for shape in shapes if len(shape) >= -axis} - {1}
-        if len(extents) > 1:
+        # A framework's symbol may equal a number, which a set would not notice.
+        extents = [shape[axis] for shape in shapes if len(shape) >= -axis and shape[axis] != 1]
+        if any(extent != extents[0] for extent in extents[1:]):
             return None
-        result.append(extents.pop() if extents else 1)
+        result.append(extents[0] if extents else 1)
     return tuple(result)
