@@ -21,6 +21,7 @@ from gemmc.frontend.torch_backend import op
 from gemmc.frontend.torch_backend.aten import nodes
 from gemmc.frontend.torch_backend.aten.nodes import aten, example
 from gemmc.frontend.torch_backend.program import TENSOR, TracedProgram
+from gemmc.runtime.errors import Error
 
 _MAX_SHAPES = 4096
 
@@ -41,7 +42,13 @@ def _run_into(
     views = [
         x if x.shape == shape else x.view(shape) for x, shape in zip(outs, shapes, strict=True)
     ]
-    function(*program.arguments(tensors, numbers or ()), out=views)
+    values = program.arguments(tensors, numbers or ())
+    try:
+        function(*values, out=views)
+    except Error:
+        # No guard keeps a later call's inputs from overlapping. Any other error comes again.
+        for view, result in zip(views, function(*values), strict=True):
+            view.copy_(result)
 
 
 @functools.lru_cache(maxsize=_MAX_SHAPES)

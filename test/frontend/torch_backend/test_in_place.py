@@ -63,3 +63,11 @@ def test_an_update_is_eager_modes(compiled, device, name):
             word in code.partition("def call")[2].partition("def ")[0]
             for word in ("fused", "copy_(", "clone")
         )
+
+
+def test_a_later_call_may_update_a_view_of_its_operand(compiled, device):
+    ours = compiled(lambda acc, a, b: acc.add_(a @ b))
+    acc, a, b = (randn(16, 16, device=device) for _ in range(3))
+    ours(acc, a, b)
+    expected = a + a @ b
+    assert_close(ours(a.view(16, 16), a, b), expected)
