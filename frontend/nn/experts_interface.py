@@ -49,12 +49,12 @@ def forward(self: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any)
 
 def fused_gate(module: Any) -> dict[str, Any]:
     """The options with which `experts` does what a module does between its products, if any do."""
-    if not module.has_gate or _is_gate(module, "_default_apply_gate"):
+    if not module.has_gate or _has_gate_of(module, "transformers.integrations.moe"):
         kind = type(module.act_fn)
         is_stock = kind.__module__.startswith(("torch.nn.", "transformers.activations"))
         is_known = is_stock and kind.__name__ in _ACTIVATIONS
         return {"activation": _ACTIVATIONS[kind.__name__]} if is_known else {}
-    is_gpt_oss = _is_gate(module, "GptOssExperts._apply_gate")
+    is_gpt_oss = _has_gate_of(module, "transformers.models.gpt_oss.modeling_gpt_oss")
     if is_gpt_oss and (module.alpha, module.limit) == (_GPT_OSS_ALPHA, _GPT_OSS_LIMIT):
         return {"activation": clamped_swiglu, "interleaved": True}
     return {}
@@ -67,8 +67,6 @@ def clamped_swiglu(gate: Tracer, value: Tracer) -> Tracer:
     return gate * functions.sigmoid(gate * _GPT_OSS_ALPHA) * (value + 1)
 
 
-def _is_gate(module: Any, name: str) -> bool:
-    """Whether a module's gate is the function of that name in transformers."""
-    gate = type(module)._apply_gate
-    is_stock = gate.__module__.startswith("transformers.") and "_apply_gate" not in module.__dict__
-    return is_stock and gate.__qualname__ == name
+def _has_gate_of(module: Any, source: str) -> bool:
+    """Whether its gate is the one that a file defines. Dynamo cannot compare `__qualname__`."""
+    return type(module)._apply_gate.__module__ == source and "_apply_gate" not in module.__dict__

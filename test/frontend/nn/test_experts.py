@@ -217,3 +217,23 @@ def test_a_transformers_model_gives_its_own_logits(family, activation, device, t
         with torch.no_grad():
             logits.append(model(tokens).logits)
     assert_close(*logits, 1e-4)
+
+
+@pytest.mark.parametrize("family", ["Mixtral", "GptOss"])
+def test_a_compiled_models_experts_are_one_op(family):
+    pytest.importorskip("transformers", minversion="5.17")
+    from support.arrays.models import dense_model
+
+    model = dense_model(family)
+    model.set_experts_implementation("gemmc")
+    x, _, _, ids, weights = layer("cpu", width=64)
+    targets = []
+
+    def backend(graph, _):
+        targets.extend(str(node.target) for node in graph.graph.nodes)
+        return lambda *arguments: (x,)
+
+    torch.compiler.reset()
+    block = model.model.layers[0].mlp.experts
+    torch.compile(block, backend=backend, fullgraph=True)(x.float(), ids, weights)
+    assert targets.count("gemmc.run.default") == 1
