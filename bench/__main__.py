@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import argparse
 import importlib
-import importlib.util
 import json
+import os
 import statistics
-from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
-import gemmc
 from bench.cases.case import Case
-from bench.processes import JobError, Worker, fill_caches
+from bench.measuring import measure, rehearse
+from bench.peers.peer import is_installed
+from bench.processes import JobError, Worker, share_out
 from bench.suites import SUITES
-from bench.timing import REGIMES, Times, time_side_by_side
-from gemmc.dialect.plan.config import cross
+from bench.timing import REGIMES
 
-# Few enough that a long suite's cases share their process's plans and kernels.
-_JOBS = 15
+# While they compile, the workers share most of the GPU's memory. Their contexts take the rest.
+_BYTES_PER_WORKER, _SHARED_MEMORY = 5 * 2**30, 0.8
+_MESSAGE_LENGTH = 200
 # A ratio under this is more than noise.
 _LEVEL = 0.97
 
@@ -44,18 +46,19 @@ def main() -> None:
     suites = _select(
         list(SUITES) if "all" in options.suites else options.suites, options.min_m, options.first
     )
-    with closing(Worker()) as worker:
-        device = worker.run(torch.cuda.get_device_name)
-        print(f"{device}, PyTorch {torch.__version__}", flush=True)
-        _compile_ahead([case for cases in suites.values() for case in cases], worker)
-        rows: list[dict[str, object]] = []
-        for name, cases in suites.items():
-            for row in _report(name, cases, options.rounds, worker):
+    cases = [case for cases in suites.values() for case in cases]
+    rows: list[dict[str, Any]] = []
+    with ExitStack() as stack:
+        owners = _rehearse(list(dict.fromkeys(cases)), stack)
+        for name, chosen in suites.items():
+            for row in _report(name, chosen, options.rounds, owners):
                 rows.append(row)
                 if options.json:
                     options.json.write_text(json.dumps(rows, indent=1))
-    if failures := sum(map(len, suites.values())) - len(rows):
+    if failures := len(cases) - len(rows):
         raise SystemExit(f"error: {failures} of the cases failed")
+    if failures := sum(bool(row["failed_peers"]) for row in rows):
+        raise SystemExit(f"error: a peer failed in {failures} of the cases")
 
 
 def _select(names: Sequence[str], min_m: int, first: int | None) -> dict[str, list[Case]]:
@@ -63,7 +66,7 @@ def _select(names: Sequence[str], min_m: int, first: int | None) -> dict[str, li
     for name in names:
         cases = [case for case in SUITES[name] if case.m >= min_m][:first]
         needed = {case.requires for case in cases if case.requires}
-        if missing := [each for each in needed if not importlib.util.find_spec(each)]:
+        if missing := [each for each in needed if not is_installed(each)]:
             print(f"skipping {name}: its peer needs {', '.join(missing)}, which is not installed")
         elif not cases:
             print(f"skipping {name}: no case has {min_m} rows")
@@ -72,71 +75,62 @@ def _select(names: Sequence[str], min_m: int, first: int | None) -> dict[str, li
     return suites
 
 
-def _compile_ahead(cases: Sequence[Case], worker: Worker) -> None:
-    """Ours and the peers, all at once. Nothing is timed until they have finished."""
-    worker.submit(partial(_call_peers, *(case for case in cases if case.peer_cache == "process")))
-    peers = [partial(_call_peers, case) for case in cases if case.peer_cache == "disk"]
+def _rehearse(cases: Sequence[Case], stack: ExitStack) -> dict[Case, Worker]:
+    """Plans and compiles on all cores. The worker that did so for a case will also time it."""
     importlib.import_module("gemmc.passes.pipeline")  # Once, rather than in every child.
-    fill_caches([*peers, *(partial(_compile, cases[i::_JOBS]) for i in range(_JOBS))])
-    with suppress(JobError):
-        worker.result()
+    first = stack.enter_context(closing(Worker()))
+    device, memory = first.run(_device)
+    print(f"{device}, PyTorch {torch.__version__}", flush=True)
+    count = min(len(cases), len(os.sched_getaffinity(0)) - 1, memory // _BYTES_PER_WORKER)
+    workers = [first, *(stack.enter_context(closing(Worker())) for _ in range(count - 1))]
+    jobs = (partial(rehearse, case, _SHARED_MEMORY / len(workers)) for case in cases)
+    return dict(zip(cases, share_out(jobs, workers), strict=True))
 
 
-def _compile(cases: Sequence[Case]) -> None:
-    for case in cases:
-        with suppress(gemmc.Error):
-            case.compile()
-
-
-def _call_peers(*cases: Case) -> None:
-    for case in cases:
-        for peer in case.peers(*case.data("cuda")):
-            peer.run()
-    torch.cuda.synchronize()
+def _device() -> tuple[str, int]:
+    properties = torch.cuda.get_device_properties("cuda")
+    return properties.name, properties.total_memory
 
 
 def _report(
-    name: str, cases: Sequence[Case], rounds: int, worker: Worker
-) -> Iterator[dict[str, object]]:
+    name: str, cases: Sequence[Case], rounds: int, owners: Mapping[Case, Worker]
+) -> Iterator[dict[str, Any]]:
     """Gives a row for each case that did not fail. The times printed are those under load."""
-    print(f"\n{name:28} {'peer us':>9} {'ours us':>9} {'TFLOP/s':>8}  burst loaded  config")
+    print(f"\n{name:32} {'peer us':>9} {'ours us':>9} {'TFLOP/s':>8}  burst loaded  peer | config")
     ratios: dict[str, list[float]] = {regime: [] for regime in REGIMES}
     for case in cases:
         try:
-            times, config = worker.run(partial(_measure, case, rounds))
+            times, config, failures = owners[case].run(partial(measure, case, rounds))
         except JobError as error:
-            print(f"{case!s:28} failed: {error}", flush=True)
+            print(f"{case!s:32} failed: {error}", flush=True)
             continue
         row = {"suite": name, "name": str(case), "m": case.m, "n": case.n, "k": case.k}
-        for regime, (peer, [ours]) in times.items():
-            ratios[regime].append(peer / ours)
-            row[regime] = {"ours_us": ours * 1e6, "peer_us": peer * 1e6}
+        winners = []
+        for regime, (ours, peers) in times.items():
+            winners.append(winner := min(peers, key=peers.__getitem__))
+            ratios[regime].append(peers[winner] / ours)
+            row[regime] = {
+                "ours_us": ours * 1e6,
+                "peer_us": peers[winner] * 1e6,
+                "peer": winner,
+                "finalists_us": {peer: seconds * 1e6 for peer, seconds in peers.items()},
+            }
         columns = " ".join(f"{each[-1]:6.3f}" for each in ratios.values())
         print(
-            f"{case!s:28} {peer * 1e6:9.1f} {ours * 1e6:9.1f} "
-            f"{case.flops / ours / 1e12:8.0f} {columns}  {config}",
+            f"{case!s:32} {peers[winner] * 1e6:9.1f} {ours * 1e6:9.1f} "
+            f"{case.flops / ours / 1e12:8.0f} {columns}  "
+            f"{', then '.join(dict.fromkeys(winners))} | {config}",
             flush=True,
         )
-        yield row | {"config": config}
+        for peer, failure in failures.items():
+            print(f"    {peer} is left out: {failure[:_MESSAGE_LENGTH]}", flush=True)
+        yield row | {"config": config, "failed_peers": failures}
     for regime, found in ratios.items():
         if found:
             print(
                 f"{regime}: geometric mean {statistics.geometric_mean(found):.3f}, lowest "
                 f"{min(found):.3f}, {sum(x < _LEVEL for x in found)} of {len(found)} under {_LEVEL}"
             )
-
-
-def _measure(case: Case, rounds: int) -> tuple[dict[str, Times], str]:
-    """The times in each regime, and the config that the compiler chose."""
-    function = case.jitted()
-    config = function.compile(*case.arguments(*case.data("cuda")), out=case.output("cuda")).config
-    times = time_side_by_side(case, [function], rounds)
-    summary = f"{config['schedule']} {cross(config['tile'])} in {cross(config['cluster'])}"
-    if config["swap_ab"]:
-        summary += " swapped"
-    if config["split_k"] != 1:
-        summary += f" split {config['split_k']}"
-    return times, summary
 
 
 if __name__ == "__main__":

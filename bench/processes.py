@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import multiprocessing
-import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
@@ -48,6 +47,10 @@ class Worker:
             raise JobError(value)
         return value
 
+    def fileno(self) -> int:
+        """It is readable once the job has ended."""
+        return self._pipe.fileno()
+
     def close(self) -> None:
         self._child.kill()
         self._child.join()
@@ -79,25 +82,25 @@ def _cuda_works() -> bool:
     return True
 
 
-def fill_caches(jobs: Iterable[Callable[[], object]]) -> None:
-    """Runs each job in a process of its own. Errors come again when the case is measured."""
-    running: dict[Any, Any] = {}
+def share_out(jobs: Iterable[Callable[[], object]], workers: Sequence[Worker]) -> list[Worker]:
+    """Gives each job to a worker that is idle, and returns who had which. Errors are dropped."""
+    idle, owners = list(workers), []
+    busy: list[Any] = []
 
-    def wait_until(count: int) -> None:
-        while len(running) > count:
-            for sentinel in wait(list(running), _TIMEOUT_SECONDS) or list(running):
-                child = running.pop(sentinel)
-                child.kill()
-                child.join()
+    def collect() -> None:
+        done: list[Any] = wait(busy, _TIMEOUT_SECONDS) or busy[:1]
+        for worker in done:
+            with suppress(JobError):
+                worker.result()
+            busy.remove(worker)
+            idle.append(worker)
 
     for job in jobs:
-        wait_until(len(os.sched_getaffinity(0)) - 1)
-        child = _FORK.Process(target=_attempt, args=(job,), daemon=True)
-        child.start()
-        running[child.sentinel] = child
-    wait_until(0)
-
-
-def _attempt(job: Callable[[], object]) -> None:
-    with suppress(Exception):
-        job()
+        if not idle:
+            collect()
+        owners.append(worker := idle.pop())
+        worker.submit(job)
+        busy.append(worker)
+    while busy:
+        collect()
+    return owners

@@ -9,11 +9,11 @@ from functools import partial
 
 from bench.cases import epilogues
 from bench.cases.case import Case
-from bench.cases.floats import F32, F64, BatchInvariant, Dense, Gelu, Tf32
+from bench.cases.floats import F32, F64, BatchInvariant, Dense, DenseBesideQuack, Gelu, Tf32
 from bench.cases.groups import Grouped, GroupedFp8
 from bench.cases.integers import Bits, Int8
-from bench.cases.scaled import Fp8Block, Fp8Gradient, Fp8Row, Int4Row, Int8Block
-from bench.cases.weights import W4A16, W8A16
+from bench.cases.scaled import W8A8, Fp8Block, Fp8Gradient, Fp8Row, Int4Row, Int8Block
+from bench.cases.weights import Fp8Activations, Weighted, ZeroPoints
 from gemmc.tools.calibrate.layers import DENSE
 
 
@@ -31,7 +31,7 @@ def _held_out(name: str, case: Callable[[int, int, int], Case], k_unit: int = 16
     draw = random.Random(name)
     layers = [layer for layer in DENSE if layer.is_held_out and layer.k % k_unit == 0]
     points = ((round(2 ** draw.uniform(0, 14)), n, k) for n, k, _ in draw.choices(layers, k=150))
-    # The check holds several copies of a result in f64.
+    # No result is larger than 1 GiB.
     return [case(min(m, 2**29 // n), n, k) for m, n, k in points]
 
 
@@ -71,6 +71,28 @@ LAYERS = {
     ),
     "GPT-2": ((2304, 768), (3072, 768), (768, 3072), (50257, 768)),
 }
+_LLAMA = LAYERS["Llama-3-8B"][:4]
+_BESIDE_QUACK = (
+    (2048, 2048, 2048),
+    (512, 4096, 4096),
+    _CUBE,
+    _LARGE_CUBE,
+    (4096, 14336, 4096),
+    (4096, 4096, 14336),
+    (8192, 8192, 1024),
+    (5000, 6144, 4096),
+)
+_GATED_BESIDE_QUACK = (
+    (512, 28672, 4096),
+    (4096, 28672, 4096),
+    (8192, 1536, 2048),
+    (16384, 6144, 1024),
+)
+_FORMATS = ("gptq4-reordered", "gptq8", "int8", "fp8", "fp8-block", "mxfp8", "nvfp4")
+# Each three in turn have every M, so that the first few are a fair sample.
+_FEW_ROWS = [
+    (m, *_LLAMA[(turn + i + 1) % 4]) for turn in range(4) for i, m in enumerate((1, 16, 64))
+]
 
 SUITES: dict[str, Sequence[Case]] = {
     "held_out": _held_out("bf16", Dense),
@@ -120,10 +142,29 @@ SUITES: dict[str, Sequence[Case]] = {
     "f64": [F64(*_CUBE)],
     "ampere_int8": [Int8(*_CUBE, target="sm_80")],
     "ampere_int8_block": [Int8Block(*_CUBE, target="sm_80")],
-    "w4a16": [W4A16(*shape) for shape in _DECODING],
-    "w4a16_int4pack": [W4A16(*shape, int4pack=True) for shape in _DECODING],
-    "w4a16_prefill": [W4A16(128, 28672, 4096), W4A16(4096, 28672, 4096)],
-    "w8a16": [W8A16(*shape) for shape in _DECODING],
+    "w4a16": [Weighted(*shape) for shape in _DECODING],
+    "w4a16_int4pack": [Weighted(*shape, against="int4pack") for shape in _DECODING],
+    "w4a16_prefill": [Weighted(128, 28672, 4096), Weighted(4096, 28672, 4096)],
+    "w8a16": [Weighted(*shape, "fp8-block") for shape in _DECODING],
+    "strongest_dense": [
+        *(DenseBesideQuack(*shape) for shape in _BESIDE_QUACK),
+        *(epilogues.SwigluBesideQuack(*shape) for shape in _GATED_BESIDE_QUACK),
+    ],
+    "strongest_w8a8": [
+        W8A8(m, n, k, element)
+        for n, k in _LLAMA[1:]
+        for m in (16, 256, 4096)
+        for element in ("int8", "fp8")
+    ],
+    "strongest_w4a16": [
+        Weighted(m, n, k, against="strongest") for n, k in _LLAMA for m in (1, 16, 64, 256, 4096)
+    ],
+    "formats": [Weighted(*shape, name, "strongest") for shape in _FEW_ROWS for name in _FORMATS],
+    "nf4": [Weighted(m, n, k, "nf4") for n, k in _LLAMA[1:] for m in (1, 16)],
+    "w4a8": [Fp8Activations(2048, 4096, 14336), Fp8Activations(4096, 28672, 4096)],
+    "zero_points": [
+        ZeroPoints(m, 6144, 4096, static) for static in (False, True) for m in (16, 256, 4096)
+    ],
     "grouped": [Grouped(*shape) for shape in _EXPERTS],
     "grouped_fp8": [GroupedFp8(*shape) for shape in _EXPERTS],
     "grouped_fp8_columns": [GroupedFp8(*shape, column_scales=True) for shape in _EXPERTS],

@@ -6,20 +6,18 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-
-from bench.cases.case import Case
 
 Call = Callable[[], Any]
 
 # Long enough to hide a replay's own cost, and short enough for the candidates to alternate often.
-_GRAPH_SECONDS = 2e-3
+GRAPH_SECONDS = 2e-3
 _MAX_CALLS = 128
 # A burst follows a rest, and is over before the power limit lowers the clock as load does.
 _REST_SECONDS, _BURST_ROUNDS, _LOAD_SECONDS = 0.15, 3, 0.35
+_HEAT_ROUNDS = 4
 REGIMES = ("burst", "sustained")
 
 
@@ -27,79 +25,33 @@ class WrongResultError(Exception):
     pass
 
 
-class Times(NamedTuple):
-    """Median seconds for a call: of the fastest peer, and of each of our kernels."""
-
-    peer: float
-    ours: list[float]
-
-
-class Buffers:
-    """One draw of a case's data, with every candidate's own arrays and its call on them."""
-
-    def __init__(self, case: Case, kernels: Sequence[Callable[..., Any]], device: str) -> None:
-        self._case = case
-        self._data = case.data(device)
-        self._peers = case.peers(*self._data)
-        arguments, self._out = case.arguments(*self._data), case.output(device)
-        self._ours = [partial(kernel, *arguments, out=self._out) for kernel in kernels]
-        self.calls: list[Call] = [*(peer.run for peer in self._peers), *self._ours]
-        # No peer's arrays are smaller than ours. A weight holds several.
-        arrays = [array for each in arguments for array in getattr(each, "arrays", [each])]
-        self.fewest_bytes: int = sum(array.nbytes for array in (*arrays, self._out))
-
-    def check(self) -> None:
-        case = self._case
-        expected = case.expected(*self._data)
-        for peer in self._peers:
-            own = peer.expected() if peer.expected else expected
-            compare(peer.name, peer.run(), own, case.tolerance)
-        for index, call in enumerate(self._ours):
-            self._out.copy_(case.output(self._out.device))
-            call()
-            name = f"our kernel {index}" if len(self._ours) > 1 else "our kernel"
-            compare(name, self._out, expected, case.tolerance)
-
-
-def time_side_by_side(
-    case: Case, kernels: Sequence[Callable[..., Any]], rounds: int
-) -> dict[str, Times]:
-    """Checks the result of each of the case's peers and of each kernel, then times both regimes."""
-    first = Buffers(case, kernels, "cuda")
-    first.check()
-    more = copies_needed(first.fewest_bytes) - 1
-    buffers = [first, *(Buffers(case, kernels, "cuda") for _ in range(more))]
-    candidates = list(zip(*(each.calls for each in buffers), strict=True))
-    peers = len(candidates) - len(kernels)
-    return {
-        regime: Times(min(seconds[:peers]), seconds[peers:])
-        for regime, seconds in time_in_turns(candidates, case.rough_seconds, rounds).items()
-    }
-
-
-def copies_needed(size: int) -> int:
+def copies_needed(size: int, least: int = 2) -> int:
     """Of data of so many bytes, to pass three times L2, so that no call finds its inputs cached."""
     cache: int = torch.cuda.get_device_properties("cuda").L2_cache_size
-    return 1 + max(1, 3 * cache // size)
+    return max(least, 1 + 3 * cache // size)
 
 
 def time_in_turns(
     candidates: Sequence[Sequence[Call]], rough_seconds: float, rounds: int
 ) -> dict[str, list[float]]:
     """Each candidate's seconds in each regime. It has a call for each copy of the data."""
-    copies = len(candidates[0])
-    repeats = math.ceil(min(_MAX_CALLS, _GRAPH_SECONDS / rough_seconds) / copies)
-    graphs = [_capture(calls, repeats) for calls in candidates]
+    torch.cuda.synchronize()
+    # A capture runs nothing, so it is part of the rest.
+    rested = time.monotonic() + _REST_SECONDS
+    graphs, calls = _graphs(candidates, rough_seconds)
+    time.sleep(max(0, rested - time.monotonic()))
+    burst = _median_seconds(graphs, 1, _BURST_ROUNDS)
+    sustained = _median_seconds(graphs, math.ceil(_LOAD_SECONDS / sum(burst)), rounds)
+    return {
+        regime: [total / calls for total in totals]
+        for regime, totals in zip(REGIMES, (burst, sustained), strict=True)
+    }
 
-    def times(warm_up: int, timed: int) -> list[float]:
-        return [total / (repeats * copies) for total in _median_seconds(graphs, warm_up, timed)]
 
-    one_round = sum(_median_seconds(graphs, 1, 1))
-    time.sleep(_REST_SECONDS)
-    burst = times(1, _BURST_ROUNDS)
-    return dict(
-        zip(REGIMES, (burst, times(math.ceil(_LOAD_SECONDS / one_round), rounds)), strict=True)
-    )
+def fastest_first(candidates: Sequence[Sequence[Call]], rough_seconds: float) -> list[int]:
+    """The candidates' indices, by a heat that is too short for its times to be reported."""
+    seconds = _median_seconds(_graphs(candidates, rough_seconds)[0], 1, _HEAT_ROUNDS)
+    return sorted(range(len(candidates)), key=seconds.__getitem__)
 
 
 def compare(name: str, result: Any, expected: Any, tolerance: float) -> None:
@@ -110,6 +62,13 @@ def compare(name: str, result: Any, expected: Any, tolerance: float) -> None:
             raise WrongResultError(f"{name} is wrong, with relative error {error:.2g}")
     elif count := int(difference.count_nonzero()):
         raise WrongResultError(f"{name} is wrong in {count} of {result.numel()} elements")
+
+
+def _graphs(candidates: Sequence[Sequence[Call]], rough_seconds: float) -> tuple[list[Any], int]:
+    """A graph for each candidate, and the number of calls in one."""
+    copies = len(candidates[0])
+    repeats = math.ceil(min(_MAX_CALLS, GRAPH_SECONDS / rough_seconds) / copies)
+    return [_capture(calls, repeats) for calls in candidates], repeats * copies
 
 
 def _capture(calls: Sequence[Call], repeats: int) -> Any:

@@ -5,23 +5,17 @@ The data is random and normal in each type, as a GPU's power, and so its speed, 
 
 from __future__ import annotations
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 
 import gemmc
-
-
-class Peer(NamedTuple):
-    """`run` returns its result. `expected` gives the answer of a peer that does other work."""
-
-    name: str
-    run: Callable[[], Any]
-    expected: Callable[[], Any] | None = None
+from bench.peers.peer import Peer
 
 
 @dataclass(frozen=True)
@@ -37,8 +31,8 @@ class Case(ABC):
     options: ClassVar[dict[str, Any]] = {}
     # A package that the peer needs, besides PyTorch.
     requires: ClassVar[str | None] = None
-    # Where a peer that compiles on its first call keeps its kernel.
-    peer_cache: ClassVar[Literal["disk", "process"] | None] = None
+    # Which of the data have a row for each row of the result. With these, a sample is checked.
+    row_arrays: ClassVar[tuple[int, ...]] = ()
 
     def __str__(self) -> str:
         """The shape, and each further field that is not as usual."""
@@ -95,20 +89,21 @@ class Case(ABC):
         """The data as our function takes it."""
         return list(data)
 
+    def call(self, kernel: Callable[..., Any], *arguments: Any, out: Any) -> Any:
+        """All of ours that is timed."""
+        return kernel(*arguments, out=out)
+
     def output(self, device: Any, dtype: Any = None) -> Any:
         """An array for the result, holding nothing that could pass for it."""
         dtype = dtype or self.result_type
         filler = math.nan if dtype.is_floating_point else torch.iinfo(dtype).min
         return torch.full(self.result_shape, filler, dtype=dtype, device=device)
 
-    def compile(
-        self, target: str | None = None, config: dict[str, Any] | None = None
-    ) -> gemmc.runtime.Kernel:
-        """Our kernel, for the case's own target if it has one. A named target needs no GPU."""
-        function = self.jitted(target, config)
-        arguments = self.arguments(*self.data("meta"))
-        kernel: gemmc.runtime.Kernel = function.compile(*arguments, out=self.output("meta"))
-        return kernel
+
+@functools.cache
+def shared_function(case: Case) -> Any:
+    """One for the process, so that it chooses a config once."""
+    return case.jitted()
 
 
 def normal_fp8(rows: int, columns: int, device: str) -> Any:
@@ -132,16 +127,6 @@ def scaled(x: Any, scales: Any, block: tuple[int, int]) -> Any:
     """In f64."""
     spread = scales.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
     return x.double() * spread[: x.shape[0], : x.shape[1]]
-
-
-def packed(x: Any, bits: int) -> Any:
-    """The low `bits` of each int8, as bytes along the last axis, lowest bits first."""
-    count = 8 // bits
-    fields = x.view(torch.uint8) & (2**bits - 1)
-    result = fields[:, ::count].contiguous()
-    for index in range(1, count):
-        result |= fields[:, index::count] << index * bits
-    return result
 
 
 def column_major(scales: Any) -> Any:

@@ -11,9 +11,11 @@ from typing import Any
 import torch
 
 import gemmc
-from bench.cases.case import Case, Peer, scaled
+from bench.cases.case import Case, scaled, shared_function
 from bench.cases.floats import Dense
 from bench.cases.integers import Int8, plain_product
+from bench.peers import quack
+from bench.peers.peer import Peer
 
 _SCALE_BLOCK = 128
 
@@ -31,8 +33,6 @@ def _torch_pool(a: Any, b: Any, c: Any) -> Any:
 @dataclass(frozen=True)
 class Pool(Int8):
     """The sum of each 2x2 window, plus C."""
-
-    peer_cache = "process"
 
     @property
     def result_shape(self) -> tuple[int, ...]:
@@ -70,8 +70,6 @@ class Swiglu(Dense):
 
     split: bool = False
 
-    peer_cache = "process"
-
     @property
     def tolerance(self) -> float:
         """The peer rounds both factors to bf16."""
@@ -93,6 +91,15 @@ class Swiglu(Dense):
 
     def expected(self, *data: Any) -> Any:
         return (_gated_halves if self.split else _gated_pairs)(*(x.double() for x in data))
+
+
+@dataclass(frozen=True)
+class SwigluBesideQuack(Swiglu):
+    def __str__(self) -> str:
+        return f"{super().__str__()} SwiGLU"
+
+    def peers(self, *data: Any) -> list[Peer]:
+        return quack.swiglu(*data) or super().peers(*data)
 
 
 class _Results(tuple[Any, ...]):
@@ -123,20 +130,17 @@ class _Results(tuple[Any, ...]):
 class _BesideThePlainProduct(Dense):
     """The peer is our own product to bf16, so a ratio of 0.97 means 3% more time."""
 
+    row_arrays = ()
+
     def peers(self, *data: Any) -> list[Peer]:
         plain = Dense(self.m, self.n, self.k)
-        function, out = _jitted(plain), plain.output(data[0].device)
+        function, out = shared_function(plain), plain.output(data[0].device)
         return [Peer("plain", lambda: function(*data, out=out), lambda: plain.expected(*data))]
 
     def _outputs(self, join: Callable[..., Any], first: Any, shape: tuple[int, ...]) -> _Results:
         results = _Results([first, torch.full(shape, math.nan, device=first.device)])
         results.join = join
         return results
-
-
-@functools.cache
-def _jitted(case: Case) -> Any:
-    return gemmc.jit(case.ours)
 
 
 def _over_its_norms(product: Any, squares: Any) -> Any:

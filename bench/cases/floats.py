@@ -8,7 +8,9 @@ from typing import Any, ClassVar
 import torch
 
 import gemmc
-from bench.cases.case import Case, Peer
+from bench.cases.case import Case
+from bench.peers import quack
+from bench.peers.peer import Peer
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,8 @@ class Dense(Case):
     batch: int | None = field(default=None, repr=False)
     order: str = "nt"
     dtype: str = "bfloat16"
+
+    row_arrays: ClassVar[tuple[int, ...]] = (0,)
 
     def __str__(self) -> str:
         return (f"{self.batch} of " if self.batch else "") + super().__str__()
@@ -56,6 +60,12 @@ class Dense(Case):
     def expected(self, *data: Any) -> Any:
         a, b = data
         return a.double() @ b.double()
+
+
+@dataclass(frozen=True)
+class DenseBesideQuack(Dense):
+    def peers(self, *data: Any) -> list[Peer]:
+        return [*super().peers(*data), *quack.dense(*data)]
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 import gemmc
-from bench.cases.case import Case, Peer, column_major, normal_fp8, scaled, scales_for
+from bench.cases.case import Case, column_major, normal_fp8, scaled, scales_for
+from bench.peers.peer import Peer
 
 _A_BLOCK, _B_BLOCK = (1, 128), (128, 128)
 # DeepGEMM's contiguous kernel needs each group padded to this many rows.
@@ -63,7 +64,6 @@ class GroupedFp8(Grouped):
     column_scales: bool = False
 
     requires = "deep_gemm"
-    peer_cache = "disk"
 
     def data(self, device: str) -> list[Any]:
         x, w = normal_fp8(self.m, self.k, device), normal_fp8(self.groups * self.n, self.k, device)

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 
 import gemmc
-from bench.cases.case import Case, Peer, normal_integers, packed
+from bench.cases.case import Case, normal_integers
+from bench.peers.peer import Peer
+from bench.peers.quantised import packed
 
 
 def plain_product(a: Any, b: Any) -> Any:

@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import functools
 import importlib
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 import gemmc
 from bench.cases.case import (
     Case,
-    Peer,
     column_major,
     normal_fp8,
     normal_integers,
-    packed,
     scaled,
     scales_for,
+    shared_function,
 )
 from bench.cases.integers import int_mm, plain_product
+from bench.peers import humming, vllm
+from bench.peers.peer import Peer
+from bench.peers.quantised import Quantised, packed
 
 _A_BLOCK, _B_BLOCK = (1, 128), (128, 128)
 
@@ -28,6 +31,8 @@ _A_BLOCK, _B_BLOCK = (1, 128), (128, 128)
 @dataclass(frozen=True)
 class Fp8Row(Case):
     """A scale for each row and each column of the result."""
+
+    row_arrays = (0, 2)
 
     def operand(self, rows: int, device: str) -> Any:
         return normal_fp8(rows, self.k, device)
@@ -42,18 +47,49 @@ class Fp8Row(Case):
         return (a @ b.T).astype("bf16")
 
     def peers(self, *data: Any) -> list[Peer]:
-        a, b, a_scales, b_scales = data
-        operands = a, b.T, a_scales, b_scales.view(1, self.n)
-        out = self.output(a.device)
-
-        def run() -> Any:
-            return torch._scaled_mm(*operands, out_dtype=out.dtype, use_fast_accum=False, out=out)
-
-        return [Peer("torch._scaled_mm", run)]
+        return [_scaled_mm(self, data, fast_accum=False)]
 
     def expected(self, *data: Any) -> Any:
         a, b, a_scales, b_scales = data
         return plain_product(a, b) * a_scales * b_scales.T
+
+
+def _scaled_mm(case: Case, data: Sequence[Any], *, fast_accum: bool) -> Peer:
+    a, b, a_scales, b_scales = data
+    operands, out = (a, b.T, a_scales, b_scales.view(1, case.n)), case.output(a.device)
+
+    def run() -> Any:
+        return torch._scaled_mm(*operands, out_dtype=out.dtype, use_fast_accum=fast_accum, out=out)
+
+    return Peer("torch._scaled_mm", run)
+
+
+@dataclass(frozen=True)
+class W8A8(Fp8Row):
+    """Beside the strongest peers. vLLM's sums of fp8 are narrow, so ours and PyTorch's are too."""
+
+    element: Literal["int8", "fp8"]
+
+    @property
+    def tolerance(self) -> float:
+        return 2**-6 if self.element == "fp8" else super().tolerance
+
+    def operand(self, rows: int, device: str) -> Any:
+        return (normal_fp8 if self.element == "fp8" else normal_integers)(rows, self.k, device)
+
+    def ours(self, *arguments: Any) -> Any:
+        a, b, a_scales, b_scales = arguments
+        product = gemmc.matmul(a, b.T, fast_accum=self.element == "fp8")
+        return (product * a_scales * b_scales.T).astype("bf16")
+
+    def peers(self, *data: Any) -> list[Peer]:
+        a, b, a_scales, b_scales = data
+        is_float, codes = self.element == "fp8", b.view(torch.uint8)
+        weight = Quantised(*(("e4m3", codes) if is_float else ("u8", codes ^ 128)), b_scales)
+        found = [*vllm.cutlass(*data), *humming.humming(a, weight, a_scales)]
+        if is_float:
+            return [*found, _scaled_mm(self, data, fast_accum=True)]
+        return found or [Peer("torch.compile", lambda: _compiled_scaled_int_mm()(*data))]
 
 
 @dataclass(frozen=True)
@@ -65,14 +101,12 @@ class Fp8Gradient(Fp8Row):
 
     def peers(self, *data: Any) -> list[Peer]:
         arguments, out = [each.contiguous() for each in data], self.output(data[0].device)
-        return [Peer("K-major", functools.partial(self.jitted(), *arguments, out=out))]
+        return [Peer("K-major", functools.partial(shared_function(self), *arguments, out=out))]
 
 
 @dataclass(frozen=True)
 class Int4Row(Fp8Row):
     """The peer gets a byte for each element."""
-
-    peer_cache = "process"
 
     def operand(self, rows: int, device: str) -> Any:
         return normal_integers(rows, self.k, device, bits=4)
@@ -104,6 +138,8 @@ def _compiled_scaled_int_mm() -> Any:
 class Blockwise(Case):
     """A scale for each 1x128 of A and each 128x128 of B."""
 
+    row_arrays = (0, 2)
+
     def ours(self, *arguments: Any) -> Any:
         a, b, a_scales, b_scales = arguments
         a, b = gemmc.scale(a, a_scales, block=_A_BLOCK), gemmc.scale(b, b_scales, block=_B_BLOCK)
@@ -124,7 +160,6 @@ class Fp8Block(Blockwise):
     column_scales: bool = False
 
     requires = "deep_gemm"
-    peer_cache = "disk"
 
     def data(self, device: str) -> list[Any]:
         return _with_block_scales(*(normal_fp8(rows, self.k, device) for rows in (self.m, self.n)))

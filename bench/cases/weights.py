@@ -2,89 +2,131 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 import torch
 
 import gemmc
-from bench.cases.case import Case, Peer, normal_fp8, normal_integers, packed, scaled, scales_for
-
-_GROUP = 128
+from bench.cases.case import Case, shared_function
+from bench.cases.formats import FORMATS, GROUP
+from bench.peers import humming, quack, vllm
+from bench.peers.peer import Peer
+from bench.peers.quantised import Quantised
+from gemmc.frontend.nn.linear import Linear
+from gemmc.frontend.weights.layer import Activations, Form, layer
+from gemmc.runtime.weights import Encoding
 
 
 @dataclass(frozen=True)
-class W4A16(Case):
-    """Symmetric 4-bit weights in groups of 128, which all store as the value plus 8."""
+class Weighted(Case):
+    """The peer is cuBLAS on a bf16 copy of the weight, unless one that it is `against` is there.
 
-    # Whether PyTorch's 4-bit kernel is a peer too. Its time grows in step with M.
-    int4pack: bool = False
+    "int4pack" is PyTorch's 4-bit kernel, whose time grows in step with M, beside cuBLAS.
+    """
+
+    format: str = "int4"
+    against: Literal["cuBLAS", "int4pack", "strongest"] = field(default="cuBLAS", repr=False)
+
+    row_arrays = (0,)
 
     def data(self, device: str) -> list[Any]:
         x = torch.randn(self.m, self.k, dtype=torch.bfloat16, device=device)
-        values = normal_integers(self.n, self.k, device, bits=4)
-        return [x, values, scales_for(values, (1, _GROUP)).bfloat16()]
+        return [x, FORMATS[self.format].draw(self.n, self.k, device)]
 
     def arguments(self, *data: Any) -> list[Any]:
-        x, values, scales = data
-        words = packed(values + 8, 4).view(torch.int32)
-        return [x, _loaded("compressed-tensors", weight_packed=words, weight_scale=scales)]
+        (x, weight), format = data, FORMATS[self.format]
+        return [x, gemmc.load_weight(format.name, **format.tensors(weight))]
+
+    def call(self, kernel: Callable[..., Any], *arguments: Any, out: Any) -> Any:
+        """Under activation reordering PyTorch gathers first, as it does in `gemmc.nn.Linear`."""
+        x, weight = arguments
+        x = x if weight.order is None else x.index_select(1, weight.order)
+        return kernel(x, weight, out=out)
 
     def ours(self, *arguments: Any) -> Any:
         x, weight = arguments
         return (x @ weight.T).astype("bf16")
 
     def peers(self, *data: Any) -> list[Peer]:
-        x, values, scales = data
-        cublas = _cublas(self, x, scaled(values, scales, (1, _GROUP)))
-        return [cublas, _int4pack(*data)] if self.int4pack else [cublas]
+        x, weight = data
+        if self.against == "strongest" and (found := self._strongest(x, weight)):
+            return found
+        widened, out = weight.double().bfloat16().T, self.output(x.device)
+        cublas = Peer("cuBLAS", lambda: torch.matmul(x, widened, out=out))
+        return [cublas, _int4pack(x, weight)] if self.against == "int4pack" else [cublas]
+
+    def _strongest(self, x: Any, weight: Quantised) -> list[Peer]:
+        found = [*vllm.marlin(x, weight), *humming.humming(x, weight)]
+        if self.format == "int4":
+            found += [*vllm.machete(x, weight), *quack.w4a16(x, weight)]
+        return found
 
     def expected(self, *data: Any) -> Any:
-        x, values, scales = data
-        return x.double() @ scaled(values, scales, (1, _GROUP)).T
+        x, weight = data
+        return x.double() @ weight.double().T
 
 
-def _int4pack(x: Any, values: Any, scales: Any) -> Peer:
+def _int4pack(x: Any, weight: Quantised) -> Peer:
     """It computes `(code - 8) * scale + offset`, and takes the even k in the upper nibble."""
-    codes = (values + 8).view(torch.uint8)
-    weight = torch._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], 8)
-    scales_and_offsets = torch.stack([scales.T, torch.zeros_like(scales.T)], dim=2).contiguous()
-    return Peer(
-        "torch._weight_int4pack_mm",
-        lambda: torch._weight_int4pack_mm(x, weight, _GROUP, scales_and_offsets),
-    )
+    codes, scales = weight.codes, weight.scales.T
+    tiles = torch._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], 8)
+    scales_and_offsets = torch.stack([scales, torch.zeros_like(scales)], dim=2).contiguous()
+    return Peer("int4pack", lambda: torch._weight_int4pack_mm(x, tiles, GROUP, scales_and_offsets))
 
 
 @dataclass(frozen=True)
-class W8A16(Case):
-    """An fp8 weight with a scale for each 128x128."""
+class Fp8Activations(Weighted):
+    """Each token is quantised to e4m3 first, and that is timed too."""
+
+    @property
+    def tolerance(self) -> float:
+        return 2**-4
+
+    def ours(self, *arguments: Any) -> Any:
+        (x, weight), token = arguments, (1, None)
+        return super().ours(gemmc.scale(*gemmc.quantize(x, "e4m3", token), token), weight)
+
+
+@dataclass(frozen=True)
+class ZeroPoints(Case):
+    """What `gemmc.nn.Linear` runs for int8 activations, beside the same without zero points."""
+
+    static: bool = False
+    symmetric: bool = False
+
+    row_arrays = (0,)
+
+    @property
+    def tolerance(self) -> float:
+        return 2**-5
+
+    @property
+    def _form(self) -> Form:
+        activations = Activations("i8", self.static, symmetric=self.symmetric)
+        return Form(Encoding("i8", (1, None), 0), activations, has_bias=False)
 
     def data(self, device: str) -> list[Any]:
-        x = torch.randn(self.m, self.k, dtype=torch.bfloat16, device=device)
-        values = normal_fp8(self.n, self.k, device)
-        return [x, values, scales_for(values, (_GROUP, _GROUP))]
+        """The activations are off centre, so that a lost zero point fails the check."""
+        x = torch.randn(self.m, self.k, dtype=torch.bfloat16, device=device) + 1
+        return [x, FORMATS["int8"].draw(self.n, self.k, device)]
 
     def arguments(self, *data: Any) -> list[Any]:
-        x, values, scales = data
-        return [x, _loaded("fp8-block", weight=values, weight_scale_inv=scales)]
+        (x, weight), format, form = data, FORMATS["int8"], self._form
+        # A static range reaches four deviations or more to either side of the mean.
+        static = {"input_scale": 0.04, "input_zero_point": -25.0}
+        tensors = {name: torch.tensor(static[name]) for name in static.keys() & form.parts}
+        tensors |= format.tensors(weight)
+        linear = Linear(format.name, activations=form.activations, **tensors)
+        return [x, *(getattr(linear, name) for name in form.parts)]
 
-    ours = W4A16.ours
+    def ours(self, *arguments: Any) -> Any:
+        return layer(self._form, *arguments).astype("bf16")
 
     def peers(self, *data: Any) -> list[Peer]:
-        x, values, scales = data
-        return [_cublas(self, x, scaled(values, scales, (_GROUP, _GROUP)))]
+        peer = replace(self, symmetric=True)
+        arguments, out = peer.arguments(*data), self.output(data[0].device)
+        return [Peer("symmetric", lambda: shared_function(peer)(*arguments, out=out))]
 
-    def expected(self, *data: Any) -> Any:
-        x, values, scales = data
-        return x.double() @ scaled(values, scales, (_GROUP, _GROUP)).T
-
-
-def _loaded(format: str, **tensors: Any) -> Any:
-    """A loader may read its tensors, so those without data become zeros."""
-    real = {n: torch.zeros_like(t, device="cpu") if t.is_meta else t for n, t in tensors.items()}
-    return gemmc.load_weight(format, group_size=_GROUP, **real)
-
-
-def _cublas(case: Case, x: Any, weight: Any) -> Peer:
-    widened, out = weight.bfloat16().T, case.output(x.device)
-    return Peer("cuBLAS", lambda: torch.matmul(x, widened, out=out))
+    expected = Weighted.expected

@@ -1,0 +1,67 @@
+"""The benchmarks' cases and their check, at small sizes."""
+
+import sys
+from dataclasses import dataclass
+
+import pytest
+from support.tools import ROOT
+
+pytest.importorskip("torch")
+sys.path.append(str(ROOT))
+
+from bench.cases.floats import Dense
+from bench.cases.formats import FORMATS
+from bench.cases.scaled import W8A8
+from bench.cases.weights import Fp8Activations, Weighted, ZeroPoints
+from bench.measuring import Buffers
+from bench.peers.peer import optional
+from bench.timing import WrongResultError
+
+CASES = [
+    *(Weighted(2, 64, 256, name) for name in FORMATS),
+    Fp8Activations(4, 64, 256),
+    ZeroPoints(4, 64, 256),
+    ZeroPoints(4, 64, 256, static=True),
+    W8A8(16, 32, 64, "fp8"),
+]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{type(case).__name__} {case}")
+def test_our_kernel_and_the_peer_give_the_expected_result(case):
+    buffers = Buffers(case, "cpu")
+    assert buffers.check() == {}
+    assert "sweep" not in buffers.config().split(" + ")[-1]
+
+
+@dataclass(frozen=True)
+class Spoiled(Dense):
+    """Stands in for a kernel that gets some rows wrong."""
+
+    rows: range = range(0)
+    value: float = 0
+
+    def call(self, kernel, a, b, out):
+        out.copy_(a.float() @ b.float())
+        out[self.rows] = self.value
+
+    def peers(self, a, b):
+        wrong, broken = optional("wrong", lambda: lambda: -a @ b), optional("broken", lambda: 1 / 0)
+        return [*super().peers(a, b), wrong, broken]
+
+
+def test_an_optional_peer_that_fails_is_named_and_the_others_go_on():
+    failures = Buffers(Spoiled(1000, 8, 8), "cpu").check()
+    assert {index: why.split(":")[0] for index, why in failures.items()} == {
+        1: "WrongResultError",
+        2: "ZeroDivisionError",
+    }
+
+
+@pytest.mark.parametrize(
+    ("rows", "value"),
+    [*((range(at, at + 8), 0) for at in (0, 496, 992)), (range(998, 999), float("nan"))],
+)
+def test_a_sample_of_rows_finds_a_wrong_tile_and_an_unwritten_row(rows, value):
+    with pytest.raises(WrongResultError, match="our kernel"):
+        Buffers(Spoiled(1000, 8, 8, rows=rows, value=value), "cpu").check()
