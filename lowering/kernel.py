@@ -27,7 +27,7 @@ from gemmc.dialect.ops.mma import Mma
 from gemmc.dialect.ops.pipeline import MBARRIERS, Pipeline, Shared
 from gemmc.dialect.ops.tensor_memory import TensorAlloc
 from gemmc.dialect.ops.tile import Grid
-from gemmc.dialect.ops.warp_specialize import LaunchDependents, Specialize
+from gemmc.dialect.ops.warp_specialize import AwaitPriorKernel, LaunchDependents, Specialize
 from gemmc.dialect.plan.config import STREAM
 from gemmc.lowering.copy.pipelines import MbarrierPipeline, shared_bytes
 from gemmc.lowering.core.kernel_params import Parameters
@@ -94,7 +94,7 @@ def _check_can_share(function: ir.OpView, is_ahead: bool) -> None:
 
 
 def _prepare(op: ir.OpView, state: State) -> str:
-    _await_kernel_before(state.target)
+    _join_stream(op, state.target)
     return LAUNCHES_BEFORE[type(op)].emit(op, state)
 
 
@@ -102,7 +102,7 @@ def _emit_body(
     function: ir.OpView, grid: Grid, pipelines: list[MbarrierPipeline], state: State
 ) -> str:
     set_up = _initialize_barriers(pipelines, state) if pipelines else None
-    _await_kernel_before(state.target, launches_dependents=not find_all(function, LaunchDependents))
+    _join_stream(function, state.target)
     state.lower_block(body_of(function))
     if grid.cluster > 1:
         # A CTA must outlive the last arrival that another makes on its barriers.
@@ -129,12 +129,15 @@ def _initialize_barriers(pipelines: list[MbarrierPipeline], state: State) -> ir.
     return ir.InsertionPoint(fence)
 
 
-def _await_kernel_before(target: Target, launches_dependents: bool = True) -> None:
-    """Up to here a kernel touches no global memory, so it may overlap the one before it."""
+def _join_stream(body: ir.OpView, target: Target) -> None:
+    """Waits for the kernel before and lets the next one start, unless `body` says when to."""
+    actions = nvvm.GridDepActionKind
     if target.has_dependent_launch:
-        nvvm.griddepcontrol(nvvm.GridDepActionKind.wait)
-        if launches_dependents:
-            nvvm.griddepcontrol(nvvm.GridDepActionKind.launch_dependents)
+        # A kernel with a table never starts early.
+        if not (find_all(body, AwaitPriorKernel) or read(body, function_attrs.TABLE)):
+            nvvm.griddepcontrol(actions.wait)
+        if not find_all(body, LaunchDependents):
+            nvvm.griddepcontrol(actions.launch_dependents)
 
 
 class _Module:

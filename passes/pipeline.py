@@ -15,6 +15,7 @@ from gemmc.passes.convert_to_nvvm import ConvertToNvvm
 from gemmc.passes.epilogue.deal_blocks import DealBlocks
 from gemmc.passes.epilogue.split_epilogue import SplitEpilogue
 from gemmc.passes.layout.assign_layouts import AssignLayouts
+from gemmc.passes.mainloop.delay_await import DelayAwait
 from gemmc.passes.mainloop.overlap_mma import OverlapMma
 from gemmc.passes.mainloop.pipeline_copies import PipelineCopies
 from gemmc.passes.mainloop.prefetch import PrefetchFragments, PrefetchScales, WaitEarly
@@ -51,6 +52,7 @@ PIPELINE: tuple[type[Pass], ...] = (
     SpecializeWarps,
     RestWarps,
     WaitEarly,
+    DelayAwait,
     ConvertToNvvm,
 )
 

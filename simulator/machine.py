@@ -106,6 +106,8 @@ class Cta:
         self.mbarriers: dict[int, Mbarrier] = {}
         self.barriers: dict[int, Rendezvous] = {}
         self.warps = [Warp(self, index) for index in range(launch.cta_warps)]
+        # Whether a warp has reached global memory without waiting for the kernel before.
+        self.was_early = False
 
     @property
     def exited(self) -> bool:
@@ -124,6 +126,8 @@ class Cta:
 
     def finish(self) -> None:
         """Ends the CTA. Its shared memory may go to another, so nothing may still use it."""
+        if self.was_early and any(warp.has_awaited_prior for warp in self.warps):
+            raise Fault("a warp reaches global memory ahead of its own `griddepcontrol.wait`")
         if Check.STORE_AT_EXIT in self.cluster.launch.waived:
             for warp in self.warps:
                 warp.bulk_reads.wait_all(ALL)
@@ -148,6 +152,7 @@ class Warp:
         self.cta = cta
         self.index = index
         self.memory = launch.memory
+        self.has_awaited_prior = False
         self.forms = launch.forms
         self.clock = WarpClock(launch.cluster_warps, cta.rank * launch.cta_warps + index)
         self.live: Lanes = (1 << min(WARP_SIZE, launch.threads - index * WARP_SIZE)) - 1
@@ -167,6 +172,11 @@ class Warp:
         self.multiplying: dict[int, Multiplying] = {}
         self.pipeline = Pipeline(self.clock, cta.cluster.pipelines)
         cta.cluster.pipelines.append(self.pipeline)
+
+    def global_memory(self) -> GlobalSpace:
+        """`memory`, for an access to more than the parameters."""
+        self.cta.was_early |= not self.has_awaited_prior
+        return self.memory
 
     @property
     def warpgroup(self) -> list["Warp"]:

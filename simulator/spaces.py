@@ -68,13 +68,13 @@ class Space(NamedTuple):
 
 
 def _load_global(warp: Warp, lanes: Array, addresses: Array, size: int, line: int) -> Loaded:
-    return warp.memory.load(addresses, size), warp.memory.load_poison(addresses, size)
+    return warp.global_memory().load(addresses, size), warp.memory.load_poison(addresses, size)
 
 
 def _store_global(
     warp: Warp, lanes: Array, addresses: Array, data: Array, taint: Array | None
 ) -> None:
-    warp.memory.store(addresses, data)
+    warp.global_memory().store(addresses, data)
     if not warp.memory.store_poison(addresses, data.shape[1], taint):
         poison.refuse(taint, "reaches global memory")
 

@@ -6,6 +6,7 @@ from mlir import ir
 
 from gemmc.dialect.hardware.targets import REGISTERS_PER_SM, WARP_SIZE, WARPGROUP_WARPS
 from gemmc.dialect.ir.definition import Attribute, Body, Op
+from gemmc.dialect.ir.scf_builder import find_all
 from gemmc.dialect.ops.tile_checks import target_around
 
 # The role of all the warps together, which run whatever lies outside a `gemm.role`.
@@ -93,6 +94,8 @@ class Specialize(Op, name="gemm.specialize", pure=False):
             role.check_fields()
         if len({WHOLE_CTA, *(role.label for role in roles)}) <= len(roles):
             raise self.error(f"needs a label of its own for each role, other than '{WHOLE_CTA}'")
+        if len({bool(find_all(role, AwaitPriorKernel)) for role in roles}) > 1:
+            raise self.error("needs 'gemm.await_prior_kernel' in all of its roles, or in none")
         kept = sum((each[0].registers or 0) * warps_of(each) for each in self.sections)
         if kept and not all(role.registers for role in roles):
             raise self.error("needs 'registers' on all of its roles, or on none")
@@ -109,6 +112,19 @@ class LaunchDependents(Op, name="gemm.launch_dependents", pure=False):
     """Lets the stream's next kernel set itself up, once every CTA has done this or has ended.
 
     "gemm.launch_dependents"() : () -> ()
+    """
+
+    def check(self) -> None:
+        if not (target := target_around(self)).has_dependent_launch:
+            raise self.error(f"needs dependent launch, which {target.name} lacks")
+
+
+class AwaitPriorKernel(Op, name="gemm.await_prior_kernel", pure=False):
+    """Waits until the stream's kernel before has ended, ahead of any access to global memory.
+
+    "gemm.await_prior_kernel"() : () -> ()
+
+    A function that has none waits before its first op. One that has any needs one in each role.
     """
 
     def check(self) -> None:

@@ -16,7 +16,13 @@ from gemmc.dialect.ir.index_builder import Int, both, i32
 from gemmc.dialect.ir.scf_builder import branch, find_all, when
 from gemmc.dialect.ops.pipeline import AsyncCopy
 from gemmc.dialect.ops.tile import Extent, Grid, LaunchParameter
-from gemmc.dialect.ops.warp_specialize import LaunchDependents, Role, Specialize, warps_of
+from gemmc.dialect.ops.warp_specialize import (
+    AwaitPriorKernel,
+    LaunchDependents,
+    Role,
+    Specialize,
+    warps_of,
+)
 from gemmc.lowering.core.fragments import Fragment
 from gemmc.lowering.core.memory import MAX_EXTENT
 from gemmc.lowering.core.state import State, Threads, rolled_loop, rule, uniform
@@ -101,6 +107,11 @@ def _launch_parameter(op: LaunchParameter, state: State) -> list[Value]:
 @rule(LaunchDependents.OPERATION_NAME)
 def _launch_dependents(op: LaunchDependents, state: State) -> None:
     nvvm.griddepcontrol(nvvm.GridDepActionKind.launch_dependents)
+
+
+@rule(AwaitPriorKernel.OPERATION_NAME)
+def _await_prior_kernel(op: AwaitPriorKernel, state: State) -> None:
+    nvvm.griddepcontrol(nvvm.GridDepActionKind.wait)
 
 
 @rule(Specialize.OPERATION_NAME)

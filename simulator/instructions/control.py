@@ -51,7 +51,17 @@ def trap(decoder: Decoder, opcode: str) -> Run:
     return run
 
 
-@handles("griddepcontrol", "nanosleep", "prefetch", "prefetchu", "cp.async.bulk.prefetch")
+@handles("griddepcontrol")
+def dependent_launch(decoder: Decoder, opcode: str) -> Run:
+    waits = decoder.require("wait", "launch_dependents") == "wait"
+
+    def run(warp: Warp, lanes: Lanes) -> None:
+        warp.has_awaited_prior |= waits
+
+    return run
+
+
+@handles("nanosleep", "prefetch", "prefetchu", "cp.async.bulk.prefetch")
 def hint(decoder: Decoder, opcode: str) -> Run:
     decoder.modifiers.clear()
     return lambda warp, lanes: None

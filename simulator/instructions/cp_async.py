@@ -58,7 +58,7 @@ def copy(decoder: Decoder, opcode: str) -> Run:
     instruction = decoder.instruction
 
     def run(warp: Warp, lanes: Lanes) -> None:
-        memory, shared = warp.memory, warp.cta.shared
+        memory, shared = warp.global_memory(), warp.cta.shared
         sources, lengths = read_source(warp, lanes), select(read_length(warp), lanes)
         if is_ignore_flag:
             lengths = np.where(lengths, 0, size)

@@ -64,7 +64,7 @@ def _box(decoder: Decoder, operand: Operand, is_store: bool) -> Callable[[Warp, 
         if is_store:
             # Measured on an H100: a row that ends inside a cell is written to the cell's end.
             map_ = replace(map_, sizes=(-(-map_.sizes[0] // CELL) * CELL, *map_.sizes[1:]))
-        buffer = warp.memory.buffer_at(map_.address)
+        buffer = warp.global_memory().buffer_at(map_.address)
         return _Box(map_, buffer, *map_.clip(buffer, corner))
 
     return box

@@ -132,3 +132,11 @@ def test_the_simulator_imports_nothing_of_the_compiler():
         "print(*{name.split('.')[1] for name in set(sys.modules) - before if 'gemmc.' in name})"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "simulator\n"
+
+
+def test_each_warp_waits_for_the_kernel_before_it_reaches_global_memory():
+    wait, store = "griddepcontrol.wait;", "st.global.u32 [%arg0], 1;"
+    run(wait + store, zeros(1), threads=64)
+    for body in (store + wait, f"setp.lt.u32 %p0, %t, 32; @%p0 {wait} {store}"):
+        with pytest.raises(SimulationError, match="ahead of its own `griddepcontrol"):
+            run(body, zeros(1), threads=64)
