@@ -153,22 +153,29 @@ def _repacks(
         counts = rows * depth, math.prod(rhs)
         for side, (array, reuse) in enumerate(zip(operands, reuses, strict=True)):
             node = nodes[array.node]
-            is_indirect = any(nodes[link].op in (TAKE, UNPACK) for link in array.links)
-            if node.op != ARGUMENT or node.ndim < 2 or is_indirect:
+            is_packed = any(nodes[link].op == UNPACK for link in array.links)
+            if node.op != ARGUMENT or node.ndim < 2 or is_packed:
                 continue
             if counts[side] * DTYPES[node.dtype].bytes > _MOST_BYTES:
                 continue
-            if reuse * _delay(view := views[int(node.detail)], array) >= _COPY_COST:
+            view, links = views[int(node.detail)], array.links
+            take = nodes[links[-1]] if links and nodes[links[-1]].op == TAKE else None
+            if reuse * _delay(view, array, take) >= _COPY_COST:
                 order = is_column_major(view) if array.column_major is None else array.column_major
-                yield (array.links[-1], 0) if array.links else (number, side), int(order)
+                # It is the gathered rows that are copied, and not all that they are picked from.
+                links = links[:-1] if take else links
+                yield (links[-1], 0) if links else (number, side), int(order)
 
 
-def _delay(view: ArrayView, array: StoredArray) -> int:
+def _delay(view: ArrayView, array: StoredArray, take: Node | None) -> int:
     """What a repack would save. It is 0 for an array that is broadcast, or copied in any case."""
     dtype, inner = DTYPES[view.dtype], len(view.shape) - 1 - is_column_major(view)
     pitches = [s for at, s in enumerate(view.strides) if at != inner and view.shape[at] > 1]
     if RESULT not in dtype.serves_as or view.strides[inner] != 1 or 0 in pitches:
         return 0
-    if math.gcd(view.address, *(pitch * dtype.bytes for pitch in pitches)) % 4:
+    is_within_rows = take is not None and take.detail == inner
+    if is_within_rows or math.gcd(view.address, *(pitch * dtype.bytes for pitch in pitches)) % 4:
         return _PLAIN_LOADS
+    if take:
+        return 0
     return _GATHERS * (dtype.bytes == 1 and is_column_major(view) != array.column_major)

@@ -8,9 +8,10 @@ from ml_dtypes import bfloat16, float8_e4m3fn, float8_e8m0fnu
 from support import gathers
 from support.arrays.quantized import E2M1, dequantized, integers, pack, powers_of_two
 from support.gathers import take
-from support.traced import array, widened
+from support.traced import array, specialization_of, widened
 
 import gemmc
+from gemmc.frontend.specialize import savings
 from gemmc.frontend.specialize.sequence import kernels_of
 
 TARGETS = ("sm_80", "sm_90a", "sm_100a", "sm_120a")
@@ -263,3 +264,14 @@ def test_a_gathered_operand_takes_no_cluster():
     f = gemmc.jit(CASES["rows"][0], target="sm_90a", config={"cluster": (2, 1)})
     with pytest.raises(gemmc.Error, match="TMA, which copies no gathered rows"):
         f.compile(*CASES["rows"][2]())
+
+
+def test_only_an_operand_that_is_gathered_within_its_rows_is_stored_first(monkeypatch):
+    monkeypatch.setattr(savings, "_LEAST_WORK", 1)
+    monkeypatch.setattr(savings, "_COPY_COST", 1)
+    for name, kernels in {"rows": 1, "within rows": 2, "column-major": 2}.items():
+        function, meaning, arguments, _ = CASES[name]
+        jitted, arrays = gemmc.jit(function), arguments()
+        assert len(kernels_of(specialization_of(function, *arrays))) == kernels
+        if name == "within rows":
+            np.testing.assert_array_equal(jitted(*arrays), meaning(*map(widened, arrays)))
