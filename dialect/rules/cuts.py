@@ -420,7 +420,8 @@ class _Cutter:
         if seed in self._put_off:
             return SPREAD_BACK
         if self._nodes[seed].op == COPY:
-            return REPACKED if self._nodes[swept].op == ARGUMENT and seed in self.loaded else COPIED
+            is_repack = self._nodes[swept].op in (ARGUMENT, TAKE) and seed in self.loaded
+            return REPACKED if is_repack else COPIED
         if swept not in self._stored:
             return GATHERED
         if self._nodes[swept].op in VIEWS:
