@@ -6,7 +6,7 @@ from gemmc.dialect.rules.graph import TRANSPOSE, Nodes
 from gemmc.dialect.rules.stored_arrays import stored_arrays
 from gemmc.frontend.autodiff.cotangents import Shares, Term
 from gemmc.frontend.autodiff.quantized import decoded
-from gemmc.frontend.autodiff.shapes import summed_to
+from gemmc.frontend.autodiff.shapes import rounded, summed_to
 from gemmc.frontend.autodiff.tape import Tape, number_of
 from gemmc.frontend.tracing.functions import iota
 from gemmc.frontend.tracing.matmul_functions import matmul
@@ -25,7 +25,7 @@ def cotangent_type(nodes: Nodes, product: int) -> str:
 def of_product(tape: Tape, y: Tracer, g: Tracer) -> Shares:
     dtype = cotangent_type(tape.nodes, number_of(y))
     lhs, rhs, *ends = tape.operands(y)
-    g = tape.filled(g, tape.shape(y)).astype(dtype)
+    g = rounded(tape, tape.filled(g, tape.shape(y)), dtype)
     a, b = (decoded(tape, x, dtype, x is lhs) for x in (lhs, rhs))
     precision = tape.node(y).options.precision
     if ends:
@@ -73,7 +73,7 @@ def _of_grouped(
 def of_per_group(tape: Tape, y: Tracer, g: Tracer) -> Shares:
     """A row of ones sums each group's rows."""
     source, ends = tape.operands(y)
-    g = tape.filled(g, tape.shape(y)).astype(_summed_in(source))
+    g = rounded(tape, tape.filled(g, tape.shape(y)), _summed_in(source))
     ones = (tape.zeros((1, tape.shape(y)[0])) + 1).astype(g.dtype)
     sums = matmul(ones, g, ends=ends)
     return [(source, Term(sums.flatten(0, -source.ndim)))]
@@ -83,7 +83,7 @@ def of_take(tape: Tape, y: Tracer, g: Tracer) -> Shares:
     """A matrix of flags sums the lines that each index took, in a fixed order."""
     (source, index), axis = tape.operands(y), int(tape.node(y).detail)
     shape, dtype = tape.shape(source), _summed_in(source)
-    g = tape.filled(g, tape.shape(y)).astype(dtype)
+    g = rounded(tape, tape.filled(g, tape.shape(y)), dtype)
     if index.ndim > 1:
         g, index = g.flatten(axis, axis + index.ndim - 1), index.flatten()
     places = iota(tape.zeros((shape[axis], *tape.shape(index))), 0)

@@ -15,9 +15,18 @@ from gemmc.frontend.autodiff.quantized import QUANTIZE
 from gemmc.frontend.autodiff.tape import Tape, value_of
 from gemmc.frontend.specialize.shape_inference import Shape
 from gemmc.frontend.tracing.functions import exp, iota, where
+from gemmc.frontend.tracing.record_gather import gathered
 from gemmc.frontend.tracing.record_views import ranged
 from gemmc.frontend.tracing.shape_functions import concatenate, pool
 from gemmc.frontend.tracing.tracer import Tracer
+from gemmc.runtime.format.aliases import CONCAT
+
+
+def rounded(tape: Tape, g: Tracer, dtype: str) -> Tracer:
+    """A cast. A concatenation's parts are cast, so that their kernels store nothing wider."""
+    if tape.node(g).op != CONCAT:
+        return g.astype(dtype)
+    return concatenate([x.astype(dtype) for x in tape.operands(g)], int(tape.node(g).detail))
 
 
 def summed_to(tape: Tape, g: Tracer, shape: Shape) -> Tracer:
@@ -25,10 +34,16 @@ def summed_to(tape: Tape, g: Tracer, shape: Shape) -> Tracer:
     own = tape.shape(g)
     added = len(own) - len(shape)
     widened = [at for at, n in enumerate(shape, added) if n == 1 and own[at] != 1]
-    if not widened:
-        return g.sum(tuple(range(added))) if added else g
-    totals = g.sum((*range(added), *widened), keepdims=True)
-    return totals.flatten(0, added) if added else totals
+    if widened:
+        totals = g.sum((*range(added), *widened), keepdims=True)
+        return totals.flatten(0, added) if added else totals
+    if not added:
+        return g
+    # The kernels of a concatenation's parts can sum them in passing.
+    if (node := tape.node(g)).op == CONCAT and int(node.detail) >= added:
+        sums = [x.sum(tuple(range(added))) for x in tape.operands(g)]
+        return concatenate(sums, int(node.detail) - added)
+    return g.sum(tuple(range(added)))
 
 
 def of_transpose(tape: Tape, y: Tracer, g: Tracer) -> Shares:
@@ -111,14 +126,14 @@ def of_pool(tape: Tape, y: Tracer, g: Tracer) -> Shares:
 
 def _repeated(tape: Tape, g: Tracer, y: Tracer, only: Sequence[int] = ()) -> Tracer:
     """Lays each element over its window or step of `y`, or `only` at these offsets in it."""
-    shape = tape.shape(y)
-    for axis, size in enumerate(tape.node(y).block):
+    g, cut = tape.filled(g, tape.shape(y)), []
+    for axis, (extent, size) in enumerate(zip(tape.shape(y), tape.node(y).block, strict=True)):
         if size > 1:
-            g = tape.with_new_axis(tape.filled(g, shape), axis + 1)
-            zeros = tape.zeros((*shape[: axis + 1], size, *shape[axis + 1 :]))
-            g = where(iota(zeros, axis + 1) == only[axis], g, 0) if only else g + zeros
-            g = g.flatten(axis, axis + 1)
-            shape = tape.shape(g)
+            index = iota(tape.zeros((extent * size,)), 0) // size
+            g = Tracer(gathered(value_of(g), value_of(index), axis), "")
+            cut += [(axis, size)]
+    for axis, size in cut if only else ():
+        g = where(iota(g, axis) % size == only[axis], g, 0)
     return g
 
 
