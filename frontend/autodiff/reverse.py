@@ -179,7 +179,10 @@ class ReversePass:
                 continue
             if len(terms) == 1 and self._may_round(factor, destination):
                 factor = factor.astype("bf16").astype("f32")
-            addends.append(where(factor == 0, 0, base * factor) if is_selected else base * factor)
+            product = base * factor
+            if is_selected:  # Only a NaN is replaced, so that a second derivative loses nothing.
+                product = where((factor == 0) & (product != product), 0, product)
+            addends.append(product)
         return functools.reduce(operator.add, self._apart(addends))
 
     def _apart(self, addends: list[Tracer]) -> list[Tracer]:

@@ -181,6 +181,15 @@ def test_one_compiled_graph_trains_at_every_size(compiled, evaluated, device):
 
 
 @pytest.mark.thorough
+def test_views_have_gradients_at_symbolic_sizes(compiled, evaluated, device):
+    text = "y = x @ w; p, q = split(y, 2); y[1:, ::2].mean(), concatenate([p * q, x], 1)"
+    function = jitted(text, "xw")
+    ours = compiled(lambda x, w: function(x, w), backend="aot_eager", dynamic=True)
+    for rows in (6, 9):
+        check(text, tensors({"x": (rows, 8), "w": (8, 12)}, device), function=ours)
+
+
+@pytest.mark.thorough
 def test_a_compiled_graph_follows_autocast_and_checkpoints(compiled, evaluated, device):
     def model(*leaves):
         return checkpoint(lambda *values: layer(*values), *leaves, use_reentrant=False)

@@ -143,7 +143,8 @@ GROUPED = {
     "dense_after": "live(cos(matmul(x, w, ends=ends))) @ v.T",
     "dense_beside": "live(matmul(x, w, ends=ends) + x), sin(x @ v.T)",
     "view_after": "live(exp(matmul(x, w, ends=ends)))[:, :4] + b[:4]",
-    "totals": "y = first(matmul(x, w, ends=ends) + b); y.mean(0), (-y * y).amax(0)",
+    "totals": "y = first(matmul(x, w, ends=ends) + per_group(v, ends, 7) + b); "
+    "y.mean(0), (-y * y).amax(0)",
     "depth": "sin(matmul(x.T, sin(x), ends=ends)) * w",
 }
 
