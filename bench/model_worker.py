@@ -13,9 +13,11 @@ import traceback
 from collections.abc import Callable
 from functools import partial
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+
+from bench.decoding import llama_decoding
 
 # Takes what compiles a module, and gives a step that returns the tensors to check.
 ModelStep = Callable[[], list[Any]]
@@ -29,6 +31,14 @@ _TOLERANCE = 0.05
 # A graph is long enough to hide the cost of a replay, and a turn to let the clock settle.
 _GRAPH_SECONDS, _TURN_SECONDS = 2e-3, 25e-3
 _LISTED_KERNELS = 12
+
+
+class Entry(NamedTuple):
+    """`layers` is for a model whose depth is an option."""
+
+    row: str
+    backend: str
+    layers: int
 
 
 def llama_mlp(tokens: int, *, training: bool = False) -> Stepper:
@@ -62,23 +72,24 @@ def _forward(model: Any, x: Any) -> list[Any]:
     return [result if isinstance(result, torch.Tensor) else result[0]]
 
 
-ROWS: dict[str, Callable[[], Stepper]] = {
-    "mlp-16": partial(llama_mlp, 16),
-    "mlp-4096": partial(llama_mlp, 4096),
-    "gpt2": partial(transformer, "GPT2Model"),
-    "bert": partial(transformer, "BertModel"),
-    "mlp-training": partial(llama_mlp, 4096, training=True),
+ROWS: dict[str, Callable[[Entry], Stepper]] = {
+    "mlp-16": lambda _: llama_mlp(16),
+    "mlp-4096": lambda _: llama_mlp(4096),
+    "gpt2": lambda _: transformer("GPT2Model"),
+    "bert": lambda _: transformer("BertModel"),
+    "mlp-training": lambda _: llama_mlp(4096, training=True),
+    "decoding": lambda entry: llama_decoding(entry.layers, is_quantised=entry.backend == "gemmc"),
 }
 
 
-def serve(pipe: Connection, row: str, backend: str, folder: str, threads: int) -> None:
+def serve(pipe: Connection, entry: Entry, folder: str, threads: int) -> None:
     """Answers with the compile's seconds, and then each "time" or "kernels" with its figure."""
     os.setsid()  # So that the parent can end Inductor's workers too.
     for cache in ("TORCHINDUCTOR", "TRITON", "GEMMC"):
         os.environ[f"{cache}_CACHE_DIR"] = os.path.join(folder, cache)
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(threads)
     try:
-        subject = Subject(row, backend)
+        subject = Subject(entry)
         pipe.send(subject.compile_seconds)
         while True:
             pipe.send(subject.seconds() if pipe.recv() == "time" else subject.kernels())
@@ -87,19 +98,19 @@ def serve(pipe: Connection, row: str, backend: str, folder: str, threads: int) -
 
 
 class Subject:
-    def __init__(self, row: str, backend: str) -> None:
+    def __init__(self, entry: Entry) -> None:
         # Before the clock starts, as every backend needs it.
         importlib.import_module("torch._inductor.compile_fx")
         torch.manual_seed(0)
         # The default stream cannot be captured, and a backward pass uses its forward pass's stream.
         torch.cuda.set_stream(stream := torch.cuda.Stream())
         with torch.device("cuda"):
-            stepper = ROWS[row]()
+            stepper = ROWS[entry.row](entry)
         expected = stepper(lambda model: model)()
         torch.cuda.synchronize()
 
         start = time.perf_counter()
-        step = stepper(partial(torch.compile, **_options(backend)))
+        step = stepper(partial(torch.compile, **_options(entry.backend)))
         step()
         torch.cuda.synchronize()
         self.compile_seconds = time.perf_counter() - start

@@ -18,7 +18,8 @@ from contextlib import ExitStack, closing, suppress
 from multiprocessing.connection import wait
 from typing import Any
 
-from bench.model_worker import BACKENDS, ROWS, serve
+from bench.decoding import LAYERS
+from bench.model_worker import BACKENDS, ROWS, Entry, serve
 
 _SPAWN = multiprocessing.get_context("spawn")
 _ANSWER_SECONDS = 20
@@ -26,11 +27,11 @@ _LEAST_TURNS = 3
 
 
 class Competitor:
-    def __init__(self, row: str, backend: str, folder: str, threads: int) -> None:
-        self.row, self.backend = row, backend
+    def __init__(self, entry: Entry, folder: str, threads: int) -> None:
+        self.row, self.backend = entry.row, entry.backend
         self.pipe, far_end = _SPAWN.Pipe()
-        caches = os.path.join(folder, f"{row}-{backend}")
-        self._child = _SPAWN.Process(target=serve, args=(far_end, row, backend, caches, threads))
+        caches = os.path.join(folder, f"{self.row}-{self.backend}")
+        self._child = _SPAWN.Process(target=serve, args=(far_end, entry, caches, threads))
         self._child.start()
         far_end.close()
 
@@ -62,11 +63,13 @@ class Competitor:
 
 def main() -> None:
     options = _parse_options()
-    pairs = [(row, backend) for row in options.rows for backend in options.backends]
-    threads = max(1, len(os.sched_getaffinity(0)) // len(pairs))
-    print(f"{len(pairs)} processes; Inductor's compile threads in each: {threads}", flush=True)
+    entries = [
+        Entry(row, backend, options.layers) for row in options.rows for backend in options.backends
+    ]
+    threads = max(1, len(os.sched_getaffinity(0)) // len(entries))
+    print(f"{len(entries)} processes; Inductor's compile threads in each: {threads}", flush=True)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ExitStack() as stack:
-        started = [stack.enter_context(closing(Competitor(*x, folder, threads))) for x in pairs]
+        started = [stack.enter_context(closing(Competitor(x, folder, threads))) for x in entries]
         ready = _await_compiles(started, options.compile_seconds)
         for row in options.rows:
             _time([each for each in ready if each.row == row], options.seconds)
@@ -75,17 +78,20 @@ def main() -> None:
                 if not each.pipe.closed and (kernels := each.ask("kernels")):
                     print(f"{each}\n{kernels}", flush=True)
         if failures := sum(each.pipe.closed for each in started):
-            raise SystemExit(f"error: {failures} of the {len(pairs)} did not finish")
+            raise SystemExit(f"error: {failures} of the {len(entries)} did not finish")
 
 
 def _parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench.models", description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
     parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
+    parser.add_argument("--layers", type=int, default=LAYERS, help="of the model that decodes")
     parser.add_argument("--seconds", type=float, default=3, help="for timing each row")
     parser.add_argument("--compile-seconds", type=float, default=600, help="for all the compiles")
     parser.add_argument("--kernels", action="store_true", help="list each one's slowest kernels")
     options = parser.parse_args()
+    if options.layers < 1:
+        parser.error(f"--layers must be at least 1, found {options.layers}")
     options.rows, options.backends = (
         list(dict.fromkeys(names)) for names in (options.rows, options.backends)
     )
