@@ -71,6 +71,9 @@ def _best(candidates: Sequence[Node], fence: Node) -> Replacement:
         region = Region(candidates, fence, barred)
         if config.epilogue_fusion:
             region.grow()
+        if region.better_apart:
+            barred[region.better_apart[0]] = "it fuses more in a call of its own"
+            continue
         live = region.live_steps()
         steps = worth_fusing(region, live)
         left = set(live).difference(steps)
@@ -179,14 +182,16 @@ def _takes_sweep(step: AtenStep, region: Region, live: Collection[AtenStep]) -> 
         for user in set(nodes.users_of(pending.pop())) - seen:
             seen.add(user)
             is_skipped = user in region.steps and region.steps[user] not in live
-            is_pointwise = torch.Tag.pointwise in getattr(user.target, "tags", ())
-            if not is_skipped and (
-                is_pointwise or user.target in (nodes.CAST, aten.expand.default)
-            ):
+            if not is_skipped and _is_elementwise(user):
                 if not nodes.equal(example(user).numel(), count):
                     return True
                 pending.append(user)
     return False
+
+
+def _is_elementwise(node: Node) -> bool:
+    is_tagged = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return is_tagged or node.target in (nodes.CAST, aten.expand.default)
 
 
 def _staged_bytes(step: AtenStep, region: Region) -> int:

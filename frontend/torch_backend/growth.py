@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import heapq
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch.fx import Node
@@ -51,6 +51,8 @@ class Region:
         # Those nodes, and the reshapes and tuples between them.
         self.members: set[Node] = set()
         self.stops: dict[Node, str] = {}
+        # Products whose epilogue could read from memory what it cannot have in this call.
+        self.better_apart: list[Node] = []
         self._candidates, self._fence, self._barred = candidates, fence, barred
         self._rows, self._ends = example(seed).shape[:-1], products.ends_of(seed)
         self._frames: list[Frame] = []
@@ -115,8 +117,7 @@ class Region:
             self._take_pointwise(node)
 
     def _add(self, step: AtenStep) -> None:
-        for read in self.side_inputs_of(step):
-            self._check_is_ready(read.node)
+        self._check_is_ready(step)
         self.steps[step.node] = step
         self.members.add(step.node)
         self._epilogue_length += 1
@@ -209,6 +210,9 @@ class Region:
         totals = [x for x, step in inside.items() if not nodes.same_shape(example(x).shape, shape)]
         if not whole or not all(self._is_column(x, node, whole[0].frame) for x in totals):
             raise Refusal("it broadcasts the product")
+        if totals and _latest_product(inside[x] for x in totals) < _latest_product(whole):
+            self.better_apart.append(_latest_product(whole))
+            raise Refusal("it spreads an earlier product's column")
         if not nodes.is_row_major(node):
             raise Refusal("its result is not row-major")
         is_swept = bool(totals) or all(step.is_swept for step in whole)
@@ -247,19 +251,35 @@ class Region:
         spans = spanned_axes(example(operand).shape, example(user).shape, frame.shape)
         return bool(spans and not spans[-1] and nodes.equal(self._step_of(operand).frame.width, 1))
 
-    def _check_is_ready(self, node: Node) -> None:
+    def _check_is_ready(self, step: AtenStep) -> None:
         """An input must be there before the seed, or be free to move there."""
-        pending, seen = [node], set()
-        while pending:
-            node = pending.pop()
-            if node < self.seed or node in seen:
-                continue
-            if node in self.members:
-                raise Refusal("an operand needs the whole product first")
-            if products.is_product(node) or not nodes.is_pure(node):
-                raise Refusal(f"an operand comes from a later {nodes.op_name(node)}")
-            seen.add(node)
-            pending += node.all_input_nodes
+        inputs = [read.node for read in self.side_inputs_of(step)]
+        if (obstacle := _obstacle(inputs, self.seed)) is None:
+            return
+        latest = _latest_product([step])
+        if step.kind is not Kind.PRODUCT and not _obstacle(inputs, latest):
+            self.better_apart.append(latest)
+        if obstacle in self.members:
+            raise Refusal("an operand needs the whole product first")
+        raise Refusal(f"an operand comes from a later {nodes.op_name(obstacle)}")
+
+
+def _obstacle(inputs: Sequence[Node], anchor: Node) -> Node | None:
+    """What keeps these nodes from moving before the anchor."""
+    pending, seen = [*inputs], set()
+    while pending:
+        node = pending.pop()
+        if node < anchor or node in seen:
+            continue
+        if products.is_product(node) or not nodes.is_pure(node):
+            return node
+        seen.add(node)
+        pending += node.all_input_nodes
+    return None
+
+
+def _latest_product(steps: Iterable[AtenStep]) -> Node:
+    return max(x.node for x in walk(steps, past_products=False) if x.kind is Kind.PRODUCT)
 
 
 def _is_part(node: Node) -> bool:

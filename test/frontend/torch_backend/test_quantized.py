@@ -6,9 +6,11 @@ torch = pytest.importorskip("torch")
 
 from support.arrays.layers import written  # noqa: E402
 from support.arrays.tensors import assert_close, randn  # noqa: E402
-from torch.nn.functional import gelu, silu  # noqa: E402
+from torch.nn.functional import gelu, rms_norm, silu  # noqa: E402
+from torch.utils._python_dispatch import _disable_current_modes  # noqa: E402
 
-from gemmc.frontend.torch_backend import reporting  # noqa: E402
+from gemmc.frontend.specialize.sequence import kernels_of  # noqa: E402
+from gemmc.frontend.torch_backend import op, reporting  # noqa: E402
 from gemmc.frontend.torch_backend.linear_op import LINEAR  # noqa: E402
 from gemmc.nn import Activations, Linear  # noqa: E402
 
@@ -68,3 +70,30 @@ def test_the_op_serves_other_backends(device):
     torch.library.opcheck(LINEAR, arguments, test_utils=("test_schema", "test_faketensor"))
     found = torch.compile(layer, backend="aot_eager", fullgraph=True)(x)
     assert_close(found, (x.float() @ w.T).to(x.dtype))
+
+
+@pytest.mark.parametrize("group_size", [None, 32])
+@pytest.mark.usefixtures("evaluated", "evaluated_layers")
+def test_layers_quantise_their_input_once_in_the_sweep_of_its_norm(
+    compiled, device, monkeypatch, group_size
+):
+    def block(x):
+        h = rms_norm(x + first(x), [D])
+        return [layer(h) for layer in others]
+
+    first, _ = layer_of("fp8", device)
+    activations = Activations("e4m3", group_size=group_size)
+    others = [layer_of("fp8", device, seed, activations=activations)[0] for seed in range(3)]
+    forms, check = [], op.check
+
+    def noting(function, tensors, target):
+        check(function, tensors, target)
+        with _disable_current_modes():
+            dense = (torch.empty(shape, dtype=dtype, device="meta") for dtype, shape in tensors)
+            forms.append(function.specialize(*dense))
+
+    monkeypatch.setattr(op, "check", noting)
+    with reporting():
+        assert_close(compiled(block)(x := randn(8, D, device=device)), block(x), 3e-2)
+    (form,) = forms
+    assert [kernel.problem.is_sweep for kernel in kernels_of(form)] == [False, True, False, False]

@@ -122,6 +122,18 @@ def test_a_product_does_not_move_before_another_that_is_left_behind(fuse):
     assert len(fusion.calls) == 3
 
 
+READ_FROM_MEMORY = {
+    "Inductor's work": lambda y: y.cumsum(-1),
+    "a norm's factor": lambda y: y.pow(2).mean(-1, keepdim=True).rsqrt(),
+}
+
+
+@pytest.mark.parametrize("other", READ_FROM_MEMORY.values(), ids=READ_FROM_MEMORY)
+def test_a_product_stays_apart_where_its_epilogue_gains_by_that(fuse, other):
+    fusion = fuse(lambda x, w: other(y := linear(x, w)) * linear(y, w), X, SQUARE)
+    assert (len(fusion.calls), fusion.entries[1].epilogue) == (2, ("mul",))
+
+
 def test_a_long_chain_is_several_calls(fuse):
     def chain(x, w):
         results = [x := linear(x, w).relu() for _ in range(18)]
