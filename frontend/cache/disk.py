@@ -21,7 +21,7 @@ from gemmc.runtime.support.environment import cache_folder, make_cache_folder, w
 from gemmc.runtime.support.release import source_digest
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
-_ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.(kernel|workload)")
+_ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.(kernel|plan|workload)")
 _DEFAULT_MIB = 1024
 
 

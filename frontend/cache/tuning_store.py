@@ -25,7 +25,7 @@ from typing import Any
 from gemmc.dialect.hardware.targets import Target, find_target
 from gemmc.dialect.plan.config import FIELDS, Config, Preset, parse_preset
 from gemmc.dialect.plan.workload import Access, Sizes, Workload
-from gemmc.passes.planning import Ranked, best_candidate, layer_configs, ranked, row_octave
+from gemmc.passes.planning import Ranked, best_candidate, ranked, row_octave
 from gemmc.runtime.card import Card
 from gemmc.runtime.errors import Error
 from gemmc.runtime.support import files
@@ -73,16 +73,13 @@ class TuningKey:
 
     def planned(self, preset: Preset, batch_invariant: bool = False) -> Config:
         """The cost model's choice among the configs that have the fields of `preset`."""
-        return best_candidate(*self._problem, preset, batch_invariant).config
-
-    def planned_for_every_m(self, batch_invariant: bool = False) -> list[Config]:
-        return layer_configs(*self._problem, self.preset, batch_invariant)
+        return best_candidate(*self.problem, preset, batch_invariant).config
 
     def ranked(self, preset: Preset) -> list[Ranked]:
-        return ranked(*self._problem, preset)
+        return ranked(*self.problem, preset)
 
     @property
-    def _problem(self) -> tuple[Workload, Sizes, Target]:
+    def problem(self) -> tuple[Workload, Sizes, Target]:
         target = find_target(self.target).on(self.card).limited_to(self.max_sms)
         return self.workload, self.sizes, target
 

@@ -1,7 +1,8 @@
 """Finds a problem's kernel: in memory, else on disk, else by compiling it.
 
 The config is part of a kernel's key, and choosing one needs the problem's workload, which comes
-from its MLIR. So the workload has a cache entry of its own, and a hit imports no MLIR.
+from its MLIR. So the workload has a cache entry of its own, as has a layer's plan, and a hit
+imports no MLIR and searches nothing.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from gemmc.dialect.plan.config import SCHEDULES, Config, Preset
 from gemmc.dialect.plan.workload import M, N, Workload
 from gemmc.dialect.rules.signature import for_caller
 from gemmc.frontend.cache import disk
+from gemmc.frontend.cache.layer_plans import layer_plan
 from gemmc.frontend.cache.tuning_store import TuningKey
 from gemmc.frontend.errors import error_at
 from gemmc.frontend.specialize.problem import Problem
@@ -25,7 +27,7 @@ from gemmc.frontend.specialize.specialization import Specialization
 from gemmc.lowering.core import workspace
 from gemmc.lowering.emit import ptxas
 from gemmc.lowering.emit.templates import instantiate
-from gemmc.passes.planning import row_class
+from gemmc.passes.planning import is_layer, row_class
 from gemmc.passes.planning.sweeps import sweep_config
 from gemmc.runtime import Kernel
 from gemmc.runtime.card import Card
@@ -182,8 +184,12 @@ class Kernels:
             return self._choices.put(key, sweep_config(tuning_key.workload, sizes, (M, N)))
         # A table's problems have no counters of their own for split sums to meet at.
         preset = ({"split_k": 1} if table else {}) | tuning_key.preset
+        is_invariant = self.options.batch_invariant
         try:
-            config = tuning_key.planned(preset, self.options.batch_invariant)
+            if is_layer(tuning_key.workload, sizes):
+                config = layer_plan(tuning_key, preset, is_invariant).at(sizes.m)
+            else:
+                config = tuning_key.planned(preset, is_invariant)
         except Error as error:
             raise error_at(specialization.problem.sites[0], str(error)) from None
         return self._choices.put(key, config)
@@ -261,8 +267,10 @@ class Kernels:
             return
         self._started.put(layer, True)
         tuning_key = self.tuning_key(specialization, target, card)
-        configs = tuning_key.planned_for_every_m(self.options.batch_invariant)
-        self._programs.start(self.job(specialization, target, config) for config in configs)
+        if is_layer(tuning_key.workload, tuning_key.sizes):
+            plan = layer_plan(tuning_key, tuning_key.preset, self.options.batch_invariant)
+            configs = plan.nearest_first(tuning_key.sizes.m)
+            self._programs.start(self.job(specialization, target, config) for config in configs)
 
     def compile_all(self, jobs: Iterable[CompileJob]) -> dict[CompileJob, Error]:
         """Fills the cache from child processes, and returns the failures."""

@@ -1,9 +1,11 @@
 """Chooses a kernel's config. It needs no MLIR, so a cached kernel is found without loading it."""
 
 from gemmc.passes.planning.choice import (
+    LayerPlan,
     Ranked,
     best_candidate,
-    layer_configs,
+    is_layer,
+    plan_layer,
     ranked,
     row_class,
     row_octave,
@@ -11,9 +13,11 @@ from gemmc.passes.planning.choice import (
 from gemmc.passes.planning.search import rejected
 
 __all__ = [
+    "LayerPlan",
     "Ranked",
     "best_candidate",
-    "layer_configs",
+    "is_layer",
+    "plan_layer",
     "ranked",
     "rejected",
     "row_class",

@@ -59,11 +59,30 @@ class Ranked(NamedTuple):
     waves: float
 
 
+class LayerPlan(NamedTuple):
+    """A layer's configs, and the number of the one that each class of M takes."""
+
+    configs: list[Config]
+    choices: list[int]
+
+    def at(self, m: int) -> Config:
+        return self.configs[self.choices[_class_number(m)]]
+
+    def nearest_first(self, m: int) -> list[Config]:
+        distances = np.abs(np.log(np.divide(_CLASSES, row_class(m))))
+        numbers = dict.fromkeys(self.choices[at] for at in distances.argsort(kind="stable"))
+        return [self.configs[number] for number in numbers]
+
+
+def _class_number(m: int) -> int:
+    return bisect.bisect_left(_CLASSES, m, hi=len(_CLASSES) - 1)
+
+
 def row_class(m: int) -> int:
     """The largest M that is sure to share a config. A config depends on M only through it."""
     if m > _CLASSES[-1]:
         return 1 << (m - 1).bit_length()
-    return _CLASSES[bisect.bisect_left(_CLASSES, m)]
+    return _CLASSES[_class_number(m)]
 
 
 def row_octave(m: int) -> int:
@@ -82,23 +101,19 @@ def best_candidate(
     model = _model(workload, sizes, target, preset, batch_invariant)
     if len(model.candidates) == len(model.splits) == 1:
         return model.candidates[0]
-    if not _is_layer(workload, sizes):
+    if not is_layer(workload, sizes):
         return _candidate(model, model.estimate(sizes, [row_octave(sizes.m)]).cycles.argmin())
     choices = _for_every_class(model, replace(sizes, m=0))
-    return _candidate(model, choices[bisect.bisect_left(_CLASSES[:-1], sizes.m)])
+    return _candidate(model, choices[_class_number(sizes.m)])
 
 
-def layer_configs(
+def plan_layer(
     workload: Workload, sizes: Sizes, target: Target, preset: Preset, batch_invariant: bool = False
-) -> list[Config]:
-    """What `best_candidate` gives for the other classes of M, from the nearest to this one."""
-    if not _is_layer(workload, sizes):
-        return []
+) -> LayerPlan:
+    """What `best_candidate` gives for each class of M, if the problem `is_layer`."""
     model = _model(workload, sizes, target, preset, batch_invariant)
-    choices = _for_every_class(model, replace(sizes, m=0))
-    distances = np.abs(np.log(np.divide(_CLASSES, row_class(sizes.m))))
-    nearest = dict.fromkeys(choices[distances.argsort(kind="stable")])
-    return [_candidate(model, index).config for index in nearest]
+    indices, choices = np.unique(_for_every_class(model, replace(sizes, m=0)), return_inverse=True)
+    return LayerPlan([_candidate(model, index).config for index in indices], choices.tolist())
 
 
 def ranked(workload: Workload, sizes: Sizes, target: Target, preset: Preset) -> list[Ranked]:
@@ -126,7 +141,7 @@ def _model(
     return cost_model(workload, sizes.k, target, preset)
 
 
-def _is_layer(workload: Workload, sizes: Sizes) -> bool:
+def is_layer(workload: Workload, sizes: Sizes) -> bool:
     """A batch's other sizes tend to change with M, so choosing for every M would be wasted."""
     return sizes.batch <= 1 or not workload.tiles.are_uniform
 

@@ -9,7 +9,7 @@ import pytest
 from support.traced import array
 
 import gemmc
-from gemmc.frontend.cache import disk
+from gemmc.frontend.cache import disk, layer_plans
 from gemmc.frontend.jit import kernels
 from gemmc.lowering.emit import ptxas
 
@@ -37,13 +37,14 @@ def run_processes(count):
 
 def assert_right():
     """A new jitted function remembers nothing, so it goes to the disk."""
+    layer_plans._plan.cache_clear()
     f = gemmc.jit(lambda x, w: x @ w, target="sm_80")
     np.testing.assert_array_equal(f(X, W), X.astype(np.float32) @ W.astype(np.float32))
 
 
 def test_eight_processes_fill_one_cache_and_a_ninth_needs_no_mlir(folder):
     assert [result for result, _ in run_processes(8)] == ["17.0"] * 8
-    assert sorted(path.suffix for path in folder.iterdir()) == [".kernel", ".workload"]
+    assert sorted(path.suffix for path in folder.iterdir()) == [".kernel", ".plan", ".workload"]
     assert run_processes(1) == [("17.0", "False")]
 
 
@@ -103,6 +104,23 @@ def test_the_key_holds_all_that_changes_the_code(monkeypatch, folder):
     assert misses()
     monkeypatch.setattr(disk, "_compiler_identity", lambda: "another compiler")
     assert misses()
+
+
+def test_a_layer_is_planned_once_for_each_card_model_and_preset(monkeypatch, folder):
+    def planned(w=W, **options):
+        layer_plans._plan.cache_clear()
+        f = gemmc.jit(lambda x, w: x @ w, **options)
+        return f._kernels.planned(f.specialize(X, w), "sm_90a")
+
+    first = planned()
+    with monkeypatch.context() as patch:
+        patch.setattr(layer_plans, "plan_layer", None)
+        assert planned() == first
+    planned(array(16, 24)), planned(max_sms=8), planned(config={"stages": 2})
+    planned(batch_invariant=True)
+    monkeypatch.setattr(layer_plans, "correction_for", lambda target: None)
+    planned()
+    assert len(list(folder.glob("*.plan"))) == 6
 
 
 def test_the_compilers_identity_holds_its_source_and_mlirs_version(monkeypatch, tmp_path):

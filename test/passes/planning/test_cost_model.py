@@ -10,7 +10,7 @@ from support.tools import ROOT
 from gemmc.dialect.hardware.targets import TARGETS
 from gemmc.dialect.plan.workload import Sizes
 from gemmc.frontend.jit.tuning import shortlist
-from gemmc.passes.planning import best_candidate, correction, layer_configs, ranked
+from gemmc.passes.planning import best_candidate, correction, plan_layer, ranked
 from gemmc.passes.planning.choice import MAX_KERNELS
 from gemmc.passes.planning.search import cost_model
 from gemmc.tools.calibrate import timings
@@ -83,11 +83,22 @@ def test_the_last_wave_fills_the_card_at_hand(sms, sizes):
 def test_few_kernels_serve_every_m_and_all_are_foreseen(n, k):
     workload = KINDS["linear"].workload
     rows = [*range(1, 600, 7), *range(600, 20000, 61), 10**5, 10**7]
-    chosen = {best_candidate(workload, Sizes(m, n, k), HOPPER, {}).config for m in rows}
-    foreseen = layer_configs(workload, Sizes(300, n, k), HOPPER, {})
-    assert chosen <= set(foreseen)
+    chosen = [best_candidate(workload, Sizes(m, n, k), HOPPER, {}).config for m in rows]
+    plan = plan_layer(workload, Sizes(300, n, k), HOPPER, {})
+    foreseen = plan.nearest_first(300)
+    assert chosen == list(map(plan.at, rows)) and set(chosen) <= set(foreseen)
     assert foreseen[0] == best_candidate(workload, Sizes(300, n, k), HOPPER, {}).config
     assert len({config.as_compiled for config in foreseen}) <= MAX_KERNELS == 32
+
+
+def test_a_layers_kernels_serve_rows_that_are_not_round():
+    workload, losses = KINDS["linear"].workload, []
+    for n, k in ((11008, 4096), (4096, 6144)):
+        plan = plan_layer(workload, Sizes(0, n, k), HOPPER, {})
+        for m in (198, 387, 589, 675, 714, 1065, 1401):
+            cycles = {x.config: x.cycles for x in ranked(workload, Sizes(m, n, k), HOPPER, {})}
+            losses.append(cycles[plan.at(m)] / min(cycles.values()))
+    assert max(losses) < 1.05 and sum(losses) / len(losses) < 1.01
 
 
 def test_tuning_tries_more_kinds_of_config_than_the_favourites_have():
