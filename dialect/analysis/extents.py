@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from gemmc.dialect.analysis.axes import ProblemGraph, body_of
+from gemmc.dialect.analysis.axes import ProblemGraph, body_of, products_of
 from gemmc.dialect.ir.attributes import argument_attributes, read
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.diagnostics import LocatedError, position_of
@@ -69,7 +69,8 @@ def extents_of(function: ir.OpView, graph: ProblemGraph | None = None) -> Extent
     """A function's extents. Raises if types or hints disagree; `graph` spares reading it again."""
     graph = graph or ProblemGraph(body_of(function))
     callers = AXIS_AFTER_SWAP if read(function, SWAPPED) else {axis: axis for axis in AXES}
-    tied = _tie_axes(graph.uses, callers)
+    is_square = any(op.symmetric or op.symmetric_sums for op in products_of(function))
+    tied = _tie_axes(graph.uses, callers, is_square)
     of_axis = {axis: name for axis, name in tied.items() if axis in AXES}
 
     def named(label: Label) -> Label:
@@ -121,10 +122,10 @@ def _hints(function: ir.OpView) -> Iterator[tuple[Value, tuple[int, ...]]]:
             yield value, hint
 
 
-def _tie_axes(uses: Uses, callers: Mapping[str, str]) -> dict[str, str]:
+def _tie_axes(uses: Uses, callers: Mapping[str, str], is_square: bool) -> dict[str, str]:
     """Two axes have one extent when one dimension of a value runs along both, one to one."""
     first_axis: dict[tuple[int, int], str] = {}
-    ties = set()
+    ties = {(M, N)} if is_square else set()
     for number, labels in uses:
         for dim, label in enumerate(labels):
             axis = callers.get(label.axis, label.axis)

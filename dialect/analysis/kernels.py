@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 
 from mlir import ir
 
-from gemmc.dialect.analysis.axes import ProblemGraph, body_of, fields_of
+from gemmc.dialect.analysis.axes import ProblemGraph, body_of, fields_of, products_of
 from gemmc.dialect.analysis.extents import ALIGN, PACKED_AXIS, parameters_of
 from gemmc.dialect.analysis.operand_chains import INTERLEAVED, operand_dtype
 from gemmc.dialect.ir.attributes import read, write
@@ -47,7 +47,7 @@ def dataflow_of(function: ir.OpView, graph: ProblemGraph | None = None) -> Dataf
             nodes[number] = nodes[number]._replace(dtype=operand_dtype(value), packing=packing)
     for number in (number for number, node in enumerate(nodes) if node.op == MATMUL):
         op = cast(Matmul, graph.values[number].owner)
-        options = ProductOptions(op.op, op.acc, op.precision, op.fast_accum, op.exact)
+        options = ProductOptions(*(getattr(op, name) for name in ProductOptions._fields))
         nodes[number] = nodes[number]._replace(options=options)
     return Dataflow(nodes, graph.results, list(map(shape_of, graph.values)))
 
@@ -92,6 +92,10 @@ def outline_kernels(function: ir.OpView, module: ir.Module) -> list[OutlinedKern
             write(kernel, "sym_visibility", "private")
             write(kernel, "arg_attrs", [_ours(attributes[value]) for value in inputs])
             write(kernel, "res_attrs", [_ours(given) for _, given in outputs])
+        if cuts.stops_midway(segment, graph.results):
+            for product in (op for op in products_of(kernel) if op.symmetric):
+                del product.attributes["symmetric"]
+                product.symmetric_sums = True
         # A config is a product's.
         for name in (TARGET, CARD, PERSISTENT, RAGGED_PARTS, *[CONFIG] * (segment.swept is None)):
             if name in function.attributes:

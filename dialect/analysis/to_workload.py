@@ -27,6 +27,7 @@ from gemmc.dialect.analysis.extents import extents_of
 from gemmc.dialect.analysis.group_windows import work_tiles_of
 from gemmc.dialect.analysis.operand_chains import OperandChain, Scaling, contractions_of
 from gemmc.dialect.analysis.signature import alignments
+from gemmc.dialect.analysis.symmetry import symmetry_of
 from gemmc.dialect.ir.attributes import read
 from gemmc.dialect.ir.elements import dtype_of_value
 from gemmc.dialect.ir.function_attrs import SWAPPED
@@ -140,6 +141,7 @@ def describe(function: ir.OpView) -> Workload:
         ),
         reshapes,
         work_tiles_of(function),
+        symmetry_of(function),
     )
     return workload.swapped() if read(function, SWAPPED, False) else workload
 

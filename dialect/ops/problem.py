@@ -78,6 +78,10 @@ class Matmul(Op, name="gemm.matmul"):
     fast_accum = Attribute(bool, False)
     # Refuses a K at which an i32 result could wrap.
     exact = Attribute(bool, False)
+    # Vouches that it is symmetric, and so is each result that is made of it element by element.
+    symmetric = Attribute(bool, False)
+    # Vouches for the product alone. The compiler still has to prove the epilogue symmetric.
+    symmetric_sums = Attribute(bool, False)
     result = Result(MATRICES)
 
     @property
@@ -93,8 +97,18 @@ class Matmul(Op, name="gemm.matmul"):
                 f"has {lhs_depth} columns on the left and {rhs_depth} rows on the right; "
                 "they must be equal"
             )
+        if self.symmetric or self.symmetric_sums:
+            self._check_square(rows, columns)
         batch = self._result_batch(lhs_batch, rhs_batch)
         check_result_shape(self, self.result, (*batch, rows, columns))
+
+    def _check_square(self, rows: int, columns: int) -> None:
+        if self.grouped_axis:
+            raise self.error("cannot be symmetric; only a 'gemm.matmul' can")
+        if not may_equal([rows], [columns]):
+            raise self.error(
+                f"is symmetric, but has {rows} rows and {columns} columns; they must be equal"
+            )
 
     def _result_batch(self, lhs: list[int], rhs: list[int]) -> list[int]:
         """Takes and gives the extents before the matrix: one or none."""

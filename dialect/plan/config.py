@@ -57,6 +57,8 @@ class Config:
     split_k: int | str
     swap_ab: bool
     raster: int
+    # Whether only one triangle's tiles are computed. It is None unless the results are symmetric.
+    triangle: bool | None = None
 
     @property
     def tile_warps(self) -> int:
@@ -75,10 +77,12 @@ class Config:
         return replace(self, **least)
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return {name: value for name, value in asdict(self).items() if value is not None}
 
 
-FIELDS = tuple(field.name for field in fields(Config))
+_ALL_FIELDS = tuple(field.name for field in fields(Config))
+# The fields that every kernel has.
+FIELDS = tuple(field.name for field in fields(Config) if field.default is not None)
 # Some of a config's fields, as `parse_preset` returns them.
 Preset = dict[str, Any]
 
@@ -94,18 +98,20 @@ def parse_preset(given: object) -> Preset:
     """Checks the form of a user's fields. Whether they are legal depends on the problem."""
     if given is None:
         return {}
+    listed = ", ".join(_ALL_FIELDS)
     if not isinstance(given, Mapping):
-        raise Error(f"a config is a dictionary with any of {', '.join(FIELDS)}; got {given!r}")
+        raise Error(f"a config is a dictionary with any of {listed}; got {given!r}")
     for name in given:
-        if name not in FIELDS:
-            raise Error(f"a config has no field '{name}'; its fields are {', '.join(FIELDS)}")
-    return {name: _parse_field(name, given[name]) for name in FIELDS if given.get(name) is not None}
+        if name not in _ALL_FIELDS:
+            raise Error(f"a config has no field '{name}'; its fields are {listed}")
+    names = (name for name in _ALL_FIELDS if given.get(name) is not None)
+    return {name: _parse_field(name, given[name]) for name in names}
 
 
 def _parse_field(name: str, value: Any) -> Any:
     if name in _AXES:
         return _parse_extents(name, value)
-    if name == "swap_ab":
+    if name in ("swap_ab", "triangle"):
         valid, wanted = isinstance(value, bool), "true or false"
     elif name == "atom":
         valid, wanted = isinstance(value, str), "the name of an MMA atom"

@@ -19,6 +19,9 @@ WHOLE = -1
 FULL = "full"
 # As a product's precision: short partial sums are added in f32, which rounds where MMAs truncate.
 PROMOTED = "promoted"
+# As a workload's symmetry: mirrored elements have the same bits if both sum K in one order, or they
+# have the same value, and are rounded alike only if one is stored for both.
+IN_BITS, IN_VALUE = "bits", "value"
 
 T = TypeVar("T")
 
@@ -211,6 +214,8 @@ class Workload:
     product: Product = Product()
     reshapes: tuple[Reshape, ...] = ()
     tiles: WorkTiles = WorkTiles()
+    # Set if all the results are symmetric matrices.
+    symmetry: str | None = None
 
     @property
     def lhs(self) -> Access:

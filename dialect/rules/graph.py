@@ -56,6 +56,16 @@ class ProductOptions(NamedTuple):
     precision: str | None = None
     fast_accum: bool | None = None
     exact: bool | None = None
+    symmetric: bool | None = None
+    symmetric_sums: bool | None = None
+
+    @property
+    def is_square(self) -> bool:
+        return bool(self.symmetric or self.symmetric_sums)
+
+    def for_sums_alone(self) -> ProductOptions:
+        """Those for a kernel that stores values which `symmetric` does not vouch for."""
+        return self._replace(symmetric=None, symmetric_sums=True) if self.symmetric else self
 
 
 class Node(NamedTuple):

@@ -324,7 +324,7 @@ def _check_sums(nodes: Nodes, product: int, lhs: str, rhs: str) -> None:
     beside_f16 = "f16" in names and min(dtype.bits for dtype in types) <= 8
     if sums == "f32" and (beside_f16 or names <= {"f16", *FP8_TYPES}):
         accs.append("f16")
-    op, acc, precision, fast_accum, exact = options = nodes[product].options
+    op, acc, precision, fast_accum, exact, *_ = options = nodes[product].options
     if any(dtype.packed for dtype in types) and ("f32" in names or sums == "f64"):
         problem = (
             "cannot multiply {lhs:type} x {rhs:type} in {result}; "

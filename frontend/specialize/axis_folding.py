@@ -94,7 +94,9 @@ def _foldings(labelling: Labelling) -> Iterator[Groups]:
         if set(leading).issubset(ends[0].labels):
             yield {BATCH: ends[0].labels, M: rows, N: columns, K: (DEPTH,)}
         return
-    for split in range(len(leading) + 1):
+    # A symmetric product must stay square, so its rows take no leading axis.
+    is_square = labelling.node(labelling.product).options.is_square
+    for split in range(len(leading) * is_square, len(leading) + 1):
         batch = {BATCH: leading[:split]} if split else {}
         yield {**batch, M: leading[split:] + rows, N: columns, K: (DEPTH,)}
 

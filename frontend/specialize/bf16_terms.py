@@ -12,7 +12,8 @@ from collections.abc import Collection
 from gemmc.dialect.plan.workload import PROMOTED
 from gemmc.dialect.rules.graph import Node
 from gemmc.frontend.tracing import functions
-from gemmc.frontend.tracing.graph import Graph, Value, recording
+from gemmc.frontend.tracing.graph import Graph, Value, active_recorder, recording
+from gemmc.frontend.tracing.record_matmul import peel
 from gemmc.frontend.tracing.shape_functions import concatenate
 from gemmc.frontend.tracing.tracer import Tracer, operand_of
 from gemmc.runtime.dtypes import DTYPES
@@ -50,11 +51,18 @@ def with_bf16_terms(graph: Graph, products: Collection[int]) -> Graph:
 
 def _of_terms(product: Node, lhs: Tracer, rhs: Tracer) -> Node:
     """K is contiguous in both new operands, so their pitch does not depend on M or N."""
-    left, right = _terms(lhs), _terms(rhs.mT)
+    nodes = active_recorder().nodes
+    first, second = (peel(Value(x, nodes[x])) for x in product.operands[:2])
+    is_gram = first.core == second.core and first.transposed != second.transposed
+    left = _terms(lhs)
+    right = left if is_gram else _terms(rhs.mT)
     a = operand_of(concatenate([left[term] for term, _ in PAIRS], -1))
     b = operand_of(concatenate([right[term] for _, term in PAIRS], -1).mT)
     assert isinstance(a, Value) and isinstance(b, Value)
     options = product.options._replace(acc=None, precision=PROMOTED)
+    if is_gram and not product.operands[2:]:
+        # The terms lie in two orders, which hides that the operands are one array.
+        options = options._replace(symmetric_sums=True)
     return product._replace(operands=(a.number, b.number, *product.operands[2:]), options=options)
 
 

@@ -11,7 +11,7 @@ from gemmc.dialect.rules.axes import Label, Use
 from gemmc.dialect.rules.graph import ARGUMENT
 from gemmc.dialect.rules.signature import LabelledParameter, build_signature, divisions_of, merged
 from gemmc.frontend.specialize.axis_folding import Layout
-from gemmc.frontend.specialize.axis_labelling import DEPTH, GROUP, Labelling
+from gemmc.frontend.specialize.axis_labelling import COLUMNS, DEPTH, GROUP, ROWS, Labelling
 from gemmc.frontend.specialize.placement import Placement, place
 from gemmc.frontend.tracing.arguments import Argument, Number, Static
 from gemmc.runtime.arrays import ArrayView
@@ -73,6 +73,8 @@ def bind_parameters(
     sources: list[Source] = []
     parameter_of: dict[Use, int] = {}
     ties = [(label, Label("1")) for placement in layout.placements for label in placement.pinned]
+    if labelling.node(labelling.product).options.is_square:
+        ties.append((ROWS, COLUMNS))
     for position, argument in enumerate(arguments):
         if isinstance(argument, Number):
             types = {labelling.node(use).dtype for use in uses[position]}

@@ -302,6 +302,8 @@ class _Sequencer:
                     r"(?<=arg)\d+", lambda m: str(inputs.index(int(m[0]))), f"{node.detail}"
                 )
                 node = node._replace(detail=text)
+            if node.options.symmetric and self._cuts.stops_midway(segment, whole.results):
+                node = node._replace(options=node.options.for_sums_alone())
             add(node._replace(operands=tuple(numbers[x] for x in node.operands)), number, number)
         results = tuple(numbers[self._stored[place]] for place in outputs)
         return Graph(tuple(nodes), results, True, tuple(sites))

@@ -67,6 +67,8 @@ def _shape_of(
     if node.op == TAKE:
         (source, index), axis = operands, int(node.detail)
         return (*source[:axis], *index, *source[axis + 1 :])
+    if node.op == MATMUL and node.options.symmetric:
+        return _square_shape(*operands)
     if node.op == MATMUL:
         return _grouped_shape(*operands) if operands[2:] else _product_shape(*operands)
     if node.op == UNPACK:
@@ -131,6 +133,12 @@ def _product_shape(lhs: Shape, rhs: Shape) -> Shape:
     if (batch := _broadcast([lhs[:-2], rhs[:-2]])) is None:
         raise Error(f"{problem}: their leading axes do not broadcast")
     return batch + lhs[-2:-1] + (rhs[-1:] if len(rhs) > 1 else ())
+
+
+def _square_shape(lhs: Shape, rhs: Shape) -> Shape:
+    if (shape := _product_shape(lhs, rhs))[-2] != shape[-1]:
+        raise Error(f"symmetric=True needs a square product, but {lhs} by {rhs} gives {shape}")
+    return shape
 
 
 def _unpacked_shape(node: Node, container: str, shape: Shape) -> Shape:

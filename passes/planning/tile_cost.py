@@ -33,7 +33,9 @@ AVOIDED = 100
 WARP_SCHEDULERS, WIDEST_MMA = 4, 256
 # With more scales to gather for a k-tile, one at a time, ptxas spilled.
 _MOST_GATHERED = 264
-_OF_A_CTA = attrgetter("atom", "tile", "warps", "stages", "schedule", "split_k", "swap_ab")
+_OF_A_CTA = attrgetter(
+    "atom", "tile", "warps", "stages", "schedule", "split_k", "swap_ab", "triangle"
+)
 
 
 class TileCost(NamedTuple):
@@ -50,6 +52,7 @@ class TileCost(NamedTuple):
     clusters: Any
     swapped: Any
     raster: Any
+    triangle: Any
     # Whether warps skip the rows past a group's end.
     may_rest: Any
     # One k-tile: its time alone on an SM and among other tiles, and the power that it takes there.
@@ -117,6 +120,7 @@ def _cta_cost(candidate: Candidate) -> dict[str, Any]:
         "ctas": ctas,
         "consumer_groups": candidate.schedule.consumer_groups,
         "swapped": config.swap_ab,
+        "triangle": bool(config.triangle),
         "may_rest": candidate.schedule.specialized
         and candidate.workload.tiles.unaligned_axis == M
         and config.warps[ROW] > candidate.atom.warps
@@ -305,7 +309,8 @@ def _epilogue_cycles(candidate: Candidate) -> float:
     workload, elements = candidate.workload, candidate.elements_per_thread
     rates, moving = candidate.target.rates, (x for x in workload.reshapes if x.kind != "spread")
     per_element = workload.epilogue_cost + rates.load_cost * sum(map(_density, workload.inputs))
-    for result in workload.results:
+    mirrors = [result.swapped() for result in workload.results if candidate.config.triangle]
+    for result in (*workload.results, *mirrors):
         per_byte = rates.store_cost + rates.short_run_cost * (result.contiguous_axis != N)
         per_element += _bytes(result, candidate) * (per_byte + 2 / min(result.align, 8))
     # A strip that is no multiple of a subtile's width ends in narrow ones.
