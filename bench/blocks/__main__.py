@@ -20,7 +20,6 @@ import gemmc
 from bench.blocks.works import WORKS, Work
 from bench.processes import JobError, Worker
 from bench.timing import REGIMES, Call, compare, copies_needed, time_in_turns
-from gemmc.frontend.torch_backend import compile_graph
 
 _BARE, _INDUCTOR, _OURS = "bare", "inductor", ("jitted", "backend")
 # On a GPU, `torch._int_mm` refuses fewer rows.
@@ -96,6 +95,9 @@ class Row:
     """A work at one number of rows. Each contender has a call for each draw of the data."""
 
     def __init__(self, work: Work, m: int, device: str) -> None:
+        # Importing Inductor may start CUDA, after which the parent could not fork.
+        from gemmc.frontend.torch_backend import compile_graph
+
         self._work = work
         with torch.device(device):
             self._draws = [work.data(m)]

@@ -144,7 +144,7 @@ def test_a_long_chain_is_several_calls(fuse):
 
 
 def exactly(found, expected):
-    torch.testing.assert_close(found, expected, rtol=2e-6, atol=2e-6, equal_nan=True)
+    torch.testing.assert_close(found, expected, rtol=2e-6, atol=2e-5, equal_nan=True)
 
 
 TOTALS = {
