@@ -112,6 +112,7 @@ class TuningKey:
             preset=sorted(self.preset.items()),
             max_sms=self.max_sms,
         )
+        details += workload.symmetry or ""
         return (
             f"{_describe(workload.lhs)} x {_describe(workload.rhs)} -> {results} "
             f"m~{row_octave(sizes.m)} n={sizes.n} k={sizes.k} batch={sizes.batch} "

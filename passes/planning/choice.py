@@ -102,7 +102,8 @@ def best_candidate(
     if len(model.candidates) == len(model.splits) == 1:
         return model.candidates[0]
     if not is_layer(workload, sizes):
-        return _candidate(model, model.estimate(sizes, [row_octave(sizes.m)]).cycles.argmin())
+        rows = sizes.n if workload.symmetry else row_octave(sizes.m)
+        return _candidate(model, model.estimate(sizes, [rows]).cycles.argmin())
     choices = _for_every_class(model, replace(sizes, m=0))
     return _candidate(model, choices[_class_number(sizes.m)])
 
@@ -142,8 +143,11 @@ def _model(
 
 
 def is_layer(workload: Workload, sizes: Sizes) -> bool:
-    """A batch's other sizes tend to change with M, so choosing for every M would be wasted."""
-    return sizes.batch <= 1 or not workload.tiles.are_uniform
+    """A batch's other sizes tend to change with M, so choosing for every M would be wasted.
+
+    A square's N always does.
+    """
+    return not workload.symmetry and (sizes.batch <= 1 or not workload.tiles.are_uniform)
 
 
 @lru_cache(maxsize=1024)
