@@ -1,4 +1,4 @@
-"""What autocast means to a jitted function: its products round their f32 operands."""
+"""What autocast means to a call that records a gradient: its products round their f32 operands."""
 
 from __future__ import annotations
 
@@ -30,7 +30,3 @@ def with_narrow_operands(graph: Graph, dtype: str) -> Graph:
             sites += [site] * (len(recorder.nodes) - len(sites))
     results = tuple(values[result].number for result in graph.results)
     return replace(graph, nodes=tuple(recorder.nodes), results=results, sites=tuple(sites))
-
-
-def follows_autocast(graph: Graph) -> bool:
-    return with_narrow_operands(graph, "bf16") != graph

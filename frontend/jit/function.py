@@ -9,9 +9,8 @@ from typing import Any, Generic, TypeVar, cast, overload
 
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.jit.array_copies import require_direct
-from gemmc.frontend.jit.autocast import follows_autocast
 from gemmc.frontend.jit.calls import Call, listed, spelled
-from gemmc.frontend.jit.dispatcher import Dispatcher, WarmCall, parse_options
+from gemmc.frontend.jit.dispatcher import Dispatcher, parse_options
 from gemmc.frontend.jit.explanation import explain
 from gemmc.frontend.jit.kernels import Options
 from gemmc.frontend.jit.m_buckets import distinct_row_counts, row_counts, with_rows
@@ -73,15 +72,9 @@ def _forwarded(name: str) -> property:
     )
 
 
-def _is_autocasting(torch: Any) -> bool:
-    return bool(torch._C._is_any_autocast_enabled())
-
-
-def _is_training(torch: Any, values: Sequence[Any]) -> bool:
-    """Whether autograd or autocast may have a say in a call."""
-    tensors = [value for value in values if isinstance(value, torch.Tensor)]
-    needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-    return needs_gradient or (bool(tensors) and _is_autocasting(torch))
+def _records_gradient(torch: Any, values: Sequence[Any]) -> bool:
+    tensors = (value for value in values if isinstance(value, torch.Tensor))
+    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
 
 
 class Jitted(Dispatcher):
@@ -108,8 +101,6 @@ class Jitted(Dispatcher):
         self._methods: Methods[Jitted] = Methods()
         self._class: type | None = None
         self._grouper = Grouper(self._kernels)
-        # Whether a shortcut may be wrong under autocast. Other functions need never ask about it.
-        self._follows_autocast = False
 
     def __repr__(self) -> str:
         return f"<gemmc.jit function {self._name}>"
@@ -156,8 +147,6 @@ class Jitted(Dispatcher):
             return self._function(*args, **kwargs)
         outs = None if out is None else listed(out)
         shortcuts = self._shortcuts.recent
-        if self._follows_autocast and torch and out is None and _is_autocasting(torch):
-            shortcuts = ()
         if not kwargs:
             # Most calls spell their arguments as binding would, so they need not wait for it.
             for shortcut in shortcuts:
@@ -178,16 +167,12 @@ class Jitted(Dispatcher):
 
             if takes(values):
                 return call_as_op(self, values, keywords, outs)
-        elif torch and out is None and stream is None and _is_training(torch, values):
+        elif torch and out is None and stream is None and _records_gradient(torch, values):
             from gemmc.frontend.torch_backend.jitted import call_in_training, takes
 
             if takes(values):
                 return call_in_training(self, values, keywords)
         return self._call_in_general(values, keywords, outs, stream)
-
-    def _prepare(self, call: Call, stream: Any) -> WarmCall:
-        self._follows_autocast |= follows_autocast(call.graph)
-        return super()._prepare(call, stream)
 
     @eager
     def compile(

@@ -17,9 +17,9 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew
 
 from gemmc.frontend.errors import error_here
-from gemmc.frontend.jit.autocast import follows_autocast, with_narrow_operands
+from gemmc.frontend.jit.autocast import with_narrow_operands
 from gemmc.frontend.jit.dispatcher import Dispatcher
-from gemmc.frontend.torch_backend.op import RUN, call, records_gradient, text_of
+from gemmc.frontend.torch_backend.op import RUN, call, text_of
 from gemmc.frontend.torch_backend.program import NUMBER, STATIC, TENSOR, TracedProgram
 from gemmc.frontend.tracing.arguments import Static, classify, describe, fingerprint
 from gemmc.frontend.tracing.graph import Graph
@@ -67,7 +67,7 @@ def call_in_graph(
         kinds = "".join([_kind(value) for value in values])
         forms = [_form(value) for value in values]  # noqa: F841 (the next line reads it)
         comptime(_note_statics)
-        key = _register(kinds, [*kwargs], _autocast_type(values) if out is None else None)
+        key = _register(kinds, [*kwargs], _autocast_type(values))
     if key is None:
         return _call_outside_graph(jitted, instance, args, kwargs, out, stream)
     text, returns_tuple = getattr(_programs, key)
@@ -97,7 +97,7 @@ def call_as_op(
             describe(name, value, needs_data=False)  # Its errors name the argument.
     kinds = "".join(map(_kind, values))
     graph = _trace(jitted._function, kinds, [*map(_form, values)], keywords).graph()
-    text = _text(jitted, kinds, graph, _autocast_type(values) if outs is None else None)
+    text = _text(jitted, kinds, graph, _autocast_type(values))
     results = call(text, *_sorted(values))
     if outs is not None:
         if _layouts(outs) != _layouts(results):
@@ -110,11 +110,10 @@ class _Traced(NamedTuple):
     trace: Trace
     graph: Graph
     text: str
-    follows_autocast: bool
 
 
 def call_in_training(jitted: Dispatcher, values: Sequence[Any], keywords: tuple[str, ...]) -> Any:
-    """An eager call with bound arguments, which may record a gradient or follow autocast."""
+    """An eager call with bound arguments, which records a gradient."""
     kinds = "".join([NUMBER if _is_number(value) else _kind(value) for value in values])
     dtype, pairs = _autocast_type(values), zip(values, kinds, strict=True)
     try:
@@ -126,18 +125,15 @@ def call_in_training(jitted: Dispatcher, values: Sequence[Any], keywords: tuple[
     if known is None or known.trace.graph() is not known.graph:
         *_, trace, graph = jitted._trace(values, keywords, None, needs_data=False)
         text = _text(jitted, kinds, graph, dtype)
-        known = jitted._texts.put(key, _Traced(trace, graph, text, follows_autocast(graph)))
-    tensors, numbers = _sorted(values, kinds)
-    if not records_gradient(tensors) and not (dtype and known.follows_autocast):
-        return jitted._call_in_general(values, keywords, None, None)
-    results = call(known.text, tensors, numbers)
+        known = jitted._texts.put(key, _Traced(trace, graph, text))
+    results = call(known.text, *_sorted(values, kinds))
     return tuple(results) if known.graph.returns_tuple else results[0]
 
 
 def _autocast_type(values: Sequence[Any]) -> Any:
-    """PyTorch's type for products on these values' device, or None. Dynamo can trace this."""
+    """PyTorch's type for the products of a call that records a gradient. Dynamo can trace this."""
     for value in values:
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled():
             device = value.device.type
             is_on = device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
             return torch.get_autocast_dtype(device) if is_on else None

@@ -130,7 +130,7 @@ def test_checkpointing(use_reentrant, evaluated, device):
     assert_close([x.grad for x in ours], [x.grad for x in theirs])
 
 
-def test_autocast_rounds_the_operands_with_or_without_gradients(evaluated, device):
+def test_autocast_rounds_the_operands_only_where_it_records_a_gradient(evaluated, device):
     x, w, bias = leaves = data(device, dtype=torch.float32)
     with torch.no_grad():
         exact = layer.reference(*leaves)
@@ -138,19 +138,17 @@ def test_autocast_rounds_the_operands_with_or_without_gradients(evaluated, devic
     with torch.autocast(device, torch.bfloat16):
         y, *gradients = with_gradients(layer, leaves)
         with torch.no_grad():
-            assert_close(layer(*leaves), rounded)
+            assert_close(layer(*leaves), exact)
     assert_close(y, rounded)
     assert not torch.allclose(y, exact)
     assert_close(gradients, list(with_gradients(expected, leaves)[1:]), rtol=0, atol=2e-2)
 
 
 @pytest.mark.gpu
-def test_a_warm_call_notices_autocast_and_gradients(cuda_build_of_pytorch):
+def test_a_warm_call_notices_gradients(cuda_build_of_pytorch):
     leaves = data("cuda", dtype=torch.float32)
     with torch.no_grad():
-        exact = [layer(*leaves) for _ in range(2)][1]
-        with torch.autocast("cuda", torch.bfloat16):
-            assert not torch.allclose(layer(*leaves), exact)
+        assert not any(layer(*leaves).requires_grad for _ in range(2))
     assert layer(*leaves).requires_grad
 
 
@@ -199,6 +197,9 @@ def test_a_compiled_graph_follows_autocast_and_checkpoints(compiled, evaluated, 
     for is_on in (True, False):
         with torch.autocast(device, torch.bfloat16, enabled=is_on):
             assert_close(with_gradients(ours, leaves), with_gradients(layer, leaves))
+    with torch.autocast(device, torch.bfloat16), torch.no_grad():
+        y = ours(*leaves)
+    assert_close(y, expected(*leaves))
 
 
 @pytest.mark.parametrize("name", ["gptq", "fp8-block", "nvfp4", "nf4"])
