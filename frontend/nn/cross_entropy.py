@@ -15,9 +15,14 @@ from torch.utils.flop_counter import register_flop_formula
 
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.jit.function import jit
-from gemmc.frontend.tracing.functions import exp, iota
+from gemmc.frontend.tracing.arithmetic import float_op
+from gemmc.frontend.tracing.functions import iota, where
+from gemmc.frontend.tracing.graph import Value
 from gemmc.frontend.tracing.shape_functions import logsumexp, take_along_axis
+from gemmc.frontend.tracing.trace import without_product
+from gemmc.frontend.tracing.tracer import apply
 from gemmc.runtime.arrays.torch_arrays import refuse_second_derivative
+from gemmc.runtime.errors import Error
 from gemmc.runtime.support.eager import is_intercepted
 
 _TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -80,35 +85,58 @@ def _check(x: Any, w: Any, labels: Any, bias: Any, ignore_index: object, reducti
         raise error_here(f'reduction is "mean", "sum" or "none", found {reduction!r}')
 
 
-def _check_classes(classes: Any, count: int) -> None:
-    """As in PyTorch, a GPU stops with an assertion, since to ask it would be to wait for it."""
+def _checked_classes(classes: Any, count: int) -> Any:
+    """As i32. A GPU stops with an assertion, as in PyTorch, since to ask it is to wait for it."""
     problem = f"a label is neither ignore_index nor a class from 0 to {count - 1}"
     are_valid = ((classes >= 0) & (classes < count)).all()
     if classes.is_cuda:
         torch._assert_async(are_valid, problem)
     elif not are_valid:
-        raise error_here(problem)
+        raise Error(problem)
+    return classes.int()
 
 
 def _loss_type(x: Any) -> Any:
     return torch.promote_types(x.dtype, torch.float32)
 
 
-@jit
-def cross_entropy(x: Any, w: Any, bias: Any, classes: Any, keeps_logits: bool) -> Any:
-    # The loss is that of the rounded logits, so that the stored ones' probabilities sum to 1.
+def _logits(x: Any, w: Any, bias: Any) -> tuple[Any, Any]:
+    """With their normaliser. That is of the rounded logits, so their probabilities sum to 1."""
     logits = (x @ w.T if bias is None else x @ w.T + bias).astype(x.dtype)
-    normaliser = logsumexp(logits, -1, keepdims=True)
-    losses = normaliser - take_along_axis(logits, classes)
-    return (losses, normaliser, logits) if keeps_logits else losses
+    return logits, logsumexp(logits, -1, keepdims=True)
+
+
+def _probability(logarithm: Value) -> Value:
+    """The exact `exp` would bound the sweep. This one's error grows only as its result vanishes."""
+    return float_op("math.exp", logarithm, flags="afn" if logarithm.dtype == "f32" else "")
 
 
 @jit
+def cross_entropy(x: Any, w: Any, bias: Any, classes: Any) -> Any:
+    logits, normaliser = _logits(x, w, bias)
+    return normaliser - take_along_axis(logits, classes)
+
+
+@jit
+def cross_entropy_logits(x: Any, w: Any, bias: Any) -> Any:
+    return _logits(x, w, bias)
+
+
+@jit
+@without_product
+def cross_entropy_scale(gradient: Any, scale: Any) -> Any:
+    """PyTorch's own product of two types is several times slower, and rounds the scale first."""
+    return (gradient * scale).astype(gradient.dtype)
+
+
+@jit
+@without_product
 def cross_entropy_backward(
     logits: Any, normaliser: Any, classes: Any, weights: Any, x: Any, w: Any, dw: Any, sums: bool
 ) -> Any:
     """The logits' gradient; x's given `w`; w's given `x`, on top of any `dw`; the bias's `sums`."""
-    wide = (exp(logits - normaliser) - (iota(logits, -1) == classes)) * weights
+    p = apply("exp", _probability, logits - normaliser)
+    wide = where(iota(logits, -1) == classes, p - 1, p) * weights
     d = wide.astype(logits.dtype)
     results = [d] if w is None else [d, (d @ w).astype(d.dtype)]
     if x is not None:
@@ -136,19 +164,18 @@ def _empty_results(x: Any, w: Any, bias: Any, needed: Sequence[bool]) -> list[An
 )
 def _total(x: Any, w: Any, bias: Any, classes: Any, weights: Any, needed: Sequence[bool]) -> Any:
     """The weighted sum of the rows' losses, and its gradients for x, w and the bias."""
-    _check_classes(classes, len(w))
+    classes = _checked_classes(classes, len(w))
     if not (chunks := _chunks(len(x))):
         return tuple(each.zero_() for each in _fake_total(x, w, bias, classes, weights, needed))
-    # The bias's gradient alone would be a function without a product.
-    needs_x, needs_w, needs_bias = needed[0] or not needed[1], needed[1], needed[2]
-    dx, dw, dbias = _empty_results(x, w, bias, (needs_x, needs_w, needs_bias))
-    losses, normaliser = weights.new_empty(len(x), 1), weights.new_empty(len(x), 1)
+    needs_x, needs_w, needs_bias = needed
+    dx, dw, dbias = _empty_results(x, w, bias, needed)
+    picked, normaliser = x.new_empty(len(x), 1), weights.new_empty(len(x), 1)
     column_sums = weights.new_empty(len(chunks), len(dbias))
     buffer = x.new_empty(chunks[0].stop, len(w) + -len(w) % _ROW_ALIGNMENT)
     for rows, sums in zip(chunks, column_sums, strict=True):
         logits = buffer[: len(x[rows]), : len(w)]
-        stored = losses[rows], normaliser[rows], logits
-        cross_entropy(x[rows], w, bias, classes[rows], keeps_logits=True, out=stored)
+        cross_entropy_logits(x[rows], w, bias, out=(logits, normaliser[rows]))
+        torch.gather(logits, 1, classes[rows].long(), out=picked[rows])
         cross_entropy_backward(
             *(logits, normaliser[rows], classes[rows], weights[rows]),
             x=x[rows] if needs_w else None,
@@ -157,8 +184,8 @@ def _total(x: Any, w: Any, bias: Any, classes: Any, weights: Any, needed: Sequen
             sums=needs_bias,
             out=(logits, *[dx[rows]] * needs_x, *[dw] * needs_w, *[sums] * needs_bias),
         )
-    total = torch.where(weights == 0, 0, losses * weights).sum()
-    return total, dx if needed[0] else x.new_empty(0), dw, dbias.copy_(column_sums.sum(0))
+    total = torch.where(weights == 0, 0, (normaliser - picked) * weights).sum()
+    return total, dx, dw, dbias.copy_(column_sums.sum(0))
 
 
 def _fake_total(x: Any, w: Any, bias: Any, _: Any, weights: Any, needed: Sequence[bool]) -> Any:
@@ -174,11 +201,16 @@ def _save_gradients(ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> N
 
 def _scale_gradients(ctx: Any, scale: Any, *_: Any) -> tuple[Any, ...]:
     refuse_second_derivative()
-    # A copy of the weight's gradient may be larger than a chunk of logits.
-    is_last_use = not (torch._C._autograd._get_current_graph_task_keep_graph() or is_intercepted())
-    multiply = torch.Tensor.mul_ if is_last_use else torch.Tensor.mul
     pairs = zip(ctx.saved_tensors[:3], ctx.needs_input_grad[:3], strict=True)
-    return *(multiply(each, scale) if flag else None for each, flag in pairs), None, None, None
+    return *(_scaled(each, scale) if flag else None for each, flag in pairs), None, None, None
+
+
+def _scaled(gradient: Any, scale: Any) -> Any:
+    """In place if it may be, as a copy of the weight's gradient can outweigh a chunk of logits."""
+    if is_intercepted():  # A compiler finds that out by itself.
+        return gradient * scale
+    is_kept = torch._C._autograd._get_current_graph_task_keep_graph()
+    return cross_entropy_scale(gradient, scale, out=None if is_kept else gradient)
 
 
 @torch.library.custom_op(  # type: ignore[untyped-decorator]
@@ -188,8 +220,7 @@ def _scale_gradients(ctx: Any, scale: Any, *_: Any) -> tuple[Any, ...]:
 )
 def _losses(x: Any, w: Any, bias: Any, classes: Any) -> Any:
     """Each row's loss, for which no logit is stored."""
-    _check_classes(classes, len(w))
-    return cross_entropy(x, w, bias, classes, keeps_logits=False, out=_fake_losses(x))
+    return cross_entropy(x, w, bias, _checked_classes(classes, len(w)))
 
 
 def _fake_losses(x: Any, *_: Any) -> Any:

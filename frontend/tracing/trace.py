@@ -19,6 +19,8 @@ from gemmc.frontend.tracing.tracer import Tracer, operand_of
 from gemmc.runtime.arrays import ArrayView
 from gemmc.runtime.weights import Encoding
 
+_WITHOUT_PRODUCT = "_gemmc_without_product"
+
 
 class Placeholder(NamedTuple):
     """All that tracing knows of an array or a number."""
@@ -36,6 +38,12 @@ def traced_form(argument: Argument) -> Placeholder | Static:
     return argument
 
 
+def without_product(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Marks a function of ours that may be all sweeps. In a user's function, that is a mistake."""
+    setattr(function, _WITHOUT_PRODUCT, True)
+    return function
+
+
 class Trace:
     """A function's graph for one kind of arguments, kept true to the function."""
 
@@ -49,7 +57,7 @@ class Trace:
         self._arguments = arguments
         self._keywords = keywords
         self._latest = self._trace()
-        _check(self._latest[1], _definition_site(function))
+        _check(self._latest[1], function)
 
     @property
     def dependencies(self) -> Dependencies:
@@ -62,7 +70,7 @@ class Trace:
             return graph
         dependencies, fresh = self._trace()
         if fresh != graph:
-            _check(graph := fresh, _definition_site(self._function))
+            _check(graph := fresh, self._function)
         self._latest = dependencies, graph
         return graph
 
@@ -82,7 +90,7 @@ class Trace:
             split = len(values) - len(self._keywords)
             keywords = dict(zip(self._keywords, values[split:], strict=True))
             returned = self._function(*values[:split], **keywords)
-            return dependencies, _finish(recorder, returned, _definition_site(self._function))
+            return dependencies, _finish(recorder, returned, self._function)
 
 
 def _stand_in(recorder: Recorder, argument: Placeholder, position: int) -> Tracer:
@@ -103,8 +111,9 @@ def _definition_site(function: object) -> Site | None:
     return code and Site(code.co_filename, code.co_firstlineno)
 
 
-def _finish(recorder: Recorder, returned: Any, site: Site | None) -> Graph:
-    if not any(node.op == MATMUL for node in recorder.nodes):
+def _finish(recorder: Recorder, returned: Any, function: object) -> Graph:
+    site, multiplies = _definition_site(function), any(x.op == MATMUL for x in recorder.nodes)
+    if not multiplies and not hasattr(function, _WITHOUT_PRODUCT):
         raise error_at(site, "the function has no product; it needs one 'a @ b' or gemmc.matmul")
     returns_tuple = isinstance(returned, (tuple, list))
     results = []
@@ -120,14 +129,16 @@ def _finish(recorder: Recorder, returned: Any, site: Site | None) -> Graph:
     return Graph(tuple(recorder.nodes), tuple(results), returns_tuple, tuple(recorder.sites))
 
 
-def _check(graph: Graph, definition: Site | None) -> None:
+def _check(graph: Graph, function: object) -> None:
     """Asks the rules what they can tell without the arguments' shapes and strides."""
+    if hasattr(function, _WITHOUT_PRODUCT):
+        return
     nodes, needed = graph.nodes, ancestors(graph.nodes, graph.results)
     products = [number for number in needed if nodes[number].op == MATMUL]
     try:
         check_computed(nodes, graph.results)
     except Violation as violation:
-        raise error_at(definition, violation.worded(PYTHON_TERMS)) from None
+        raise error_at(_definition_site(function), violation.worded(PYTHON_TERMS)) from None
     with in_python_terms(nodes, graph.sites):
         check_products(as_if_stored(nodes, products), needed)
         check_per_group(nodes, needed)

@@ -19,15 +19,18 @@ def evaluated(device, monkeypatch):
     """On the CPU, NumPy evaluates the kernels' IR."""
 
     def evaluating(function):
-        def call(*arguments, out, **keywords):
+        def call(*arguments, out=None, **keywords):
             results = function.reference(*arguments, **keywords)
+            if out is None:
+                return results
             if torch.is_tensor(out):
                 return out.copy_(results)
             return [each.copy_(result) for each, result in zip(out, results, strict=True)]
 
         return call
 
-    for name in ("cross_entropy", "cross_entropy_backward") if device == "cpu" else ():
+    for kind in ("", "_logits", "_backward", "_scale") if device == "cpu" else ():
+        name = f"cross_entropy{kind}"
         monkeypatch.setattr(cross_entropy, name, evaluating(getattr(cross_entropy, name)))
 
 
@@ -72,6 +75,16 @@ def test_the_loss_and_the_gradients_that_are_needed(reduction, needed, evaluated
 def test_kernels_overwrite_a_chunk_and_add_to_the_gradients(device):
     x, w, labels, bias = data(device, torch.bfloat16)
     check((x, w, labels, bias), 2**-6)
+
+
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+def test_logits_may_be_far_apart_or_masked(reduction, device):
+    """Small integers times a power of two, so that bf16 holds each logit."""
+    x, w, labels, bias = data(device, torch.bfloat16)
+    x, w = x.detach().sign() * 2**9, w.detach().sign()
+    bias = torch.full_like(bias, -torch.inf).index_fill(0, labels.flatten().clamp(min=0), 0)
+    x, w, bias = (each.requires_grad_() for each in (x, w, bias))
+    check((x, w, labels, bias), 2**-7, reduction=reduction)
 
 
 def test_an_ignored_label_may_be_a_class_or_all_there_is(evaluated, device):
@@ -134,7 +147,8 @@ def test_chunks_cover_the_rows_and_none_holds_all(rows):
         (lambda x, w, y, b: linear_cross_entropy(x, w.T, y), r"\[..., K\] and \[N, K\]"),
         (lambda x, w, y, b: linear_cross_entropy(x, w, y[0]), r"shape \[3, 3\], a class for"),
         (lambda x, w, y, b: linear_cross_entropy(x, w, y.float()), "must be i32 or i64"),
-        (lambda x, w, y, b: linear_cross_entropy(x, w, y.abs()), "a class from 0 to 20"),
+        (lambda x, w, y, b: linear_cross_entropy(x, w, y.abs()), "^a label is .* 0 to 20"),
+        (lambda x, w, y, b: linear_cross_entropy(x, w, y * 0 + 2**32), "^a label is .* 0 to 20"),
         (lambda x, w, y, b: linear_cross_entropy(x, w, y, b[1:]), r"bias must have shape \[21\]"),
         (lambda x, w, y, b: linear_cross_entropy(x.float(), w, y), "cast one"),
         (lambda x, w, y, b: linear_cross_entropy(x, w, y.numpy()), "must be a PyTorch tensor"),
