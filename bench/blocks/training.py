@@ -15,12 +15,14 @@ import torch
 from torch.nn.functional import cross_entropy, gelu, linear, silu
 
 import gemmc
+from bench.experts import MODELS
 from bench.timing import Call, compare
+from gemmc.frontend.nn.routing import route
 
 _TOLERANCE = 2**-5
 # A turn is long enough for the clock to settle, and for the host to run ahead.
 _TURN_SECONDS = 0.1
-_LISTED_KERNELS = 24
+_LISTED_KERNELS = 32
 
 
 class Layer(NamedTuple):
@@ -67,6 +69,22 @@ def _head_data(tokens: int, shrink: int) -> list[Any]:
     return [_normal(tokens, width), _weight(classes, width), torch.randint(classes, (tokens,))]
 
 
+def _experts_data(tokens: int, shrink: int) -> list[Any]:
+    count, top, width, inner = MODELS["qwen3-30b"]
+    width, inner = width // shrink, inner // shrink
+    up = _normal(count, 2 * inner, width, scale=width**-0.5)
+    down = _normal(count, width, inner, scale=inner**-0.5)
+    scores, ids = torch.randn(tokens, count).topk(top)
+    return [_normal(tokens, width), up, down, ids, scores.softmax(-1).requires_grad_()]
+
+
+def _experts(x: Any, up: Any, down: Any, ids: Any, weights: Any) -> Any:
+    ends, _, token, place = route(ids, down.shape[0])
+    gate, value = torch._grouped_mm(x[token], up.mT, offs=ends).chunk(2, -1)
+    y = torch._grouped_mm(silu(gate) * value, down.mT, offs=ends)
+    return (y[place] * weights[..., None]).sum(1).to(x.dtype)
+
+
 LAYERS = {
     "swiglu": Layer(
         _swiglu_data,
@@ -83,6 +101,7 @@ LAYERS = {
         lambda x, w, labels: cross_entropy(linear(x, w).float(), labels),
         gemmc.nn.linear_cross_entropy,
     ),
+    "experts": Layer(_experts_data, _experts, gemmc.nn.experts),
 }
 
 

@@ -69,7 +69,10 @@ def choose_saved(
     cut = min_cut(costs | twins, edges, [*bound, *pinned, *twins], read | pinned)
     saved = sorted(number for number in cut if number >= 0 and nodes[number].op != ARGUMENT)
     for number in (number for number in saved if is_per_group(nodes, number)):
-        problem = "this function of per_group's value has no derivative; apply it before per_group"
+        problem = (
+            "this function of per_group's value has no derivative; apply it before per_group, "
+            "or after the value has met the product"
+        )
         raise tape.refusal(tape[number], problem)
     return saved
 

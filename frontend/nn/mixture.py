@@ -11,7 +11,8 @@ import torch
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.jit.function import jit
 from gemmc.frontend.nn.linear import checked_activations
-from gemmc.frontend.nn.routing import around, route
+from gemmc.frontend.nn.routed_rows import combined, dispatched
+from gemmc.frontend.nn.routing import route
 from gemmc.frontend.tracing import functions
 from gemmc.frontend.tracing.matmul_functions import matmul, per_group, scale
 from gemmc.frontend.tracing.shape_functions import quantize, split
@@ -76,8 +77,11 @@ def experts(
     routing = route(expert_ids.reshape(tokens, top), down.shape[0])
     tensors = (each for each in (x, weights, *stacks) if isinstance(each, torch.Tensor))
     if torch.is_grad_enabled() and any([each.requires_grad for each in tensors]):  # noqa: C419
-        # A gather's gradient sums by index, which no kernel of ours does.
-        y = around(lambda rows, ends: _networks(rows, ends, *network), rows, weights, routing)
+        # A scatter's gradient is a gather.
+        shares = weights.new_empty(tokens * top).scatter(
+            0, routing.place.flatten(), weights.flatten()
+        )
+        y = combined(_networks(dispatched(rows, routing), shares, routing.ends, *network), routing)
     else:
         y = _layer(rows, weights.reshape(-1), *routing, *network)
     return y.reshape(x.shape)
@@ -87,14 +91,14 @@ def experts(
 def _layer(x: Tracer, weights: Tracer, *others: Any) -> Tracer:
     """Two products and a sweep. The first gathers its rows, and the second weights them."""
     ends, choice, token, place, *network = others
-    y = _network(x, token, ends, *network) * weights[choice, None]
-    combined: Tracer = y.astype(x.dtype)[place].sum(1)
-    return combined.astype(x.dtype)
+    y = _network(x, token, weights[choice, None], ends, *network)
+    total: Tracer = y.astype(x.dtype)[place].sum(1)
+    return total.astype(x.dtype)
 
 
 @jit
-def _networks(x: Tracer, ends: Tracer, *network: Any) -> Tracer:
-    return _network(x, None, ends, *network).astype(x.dtype)
+def _networks(x: Tracer, weights: Tracer, ends: Tracer, *network: Any) -> Tracer:
+    return _network(x, None, weights[:, None], ends, *network).astype(x.dtype)
 
 
 @jit
@@ -111,6 +115,7 @@ def _projected(x: Tracer, ends: Tracer, stack: Tracer, bias: Tracer | None) -> T
 def _network(
     x: Tracer,
     token: Tracer | None,
+    weights: Tracer,
     ends: Tracer,
     gate: Tracer,
     value: Tracer | None,
@@ -123,7 +128,7 @@ def _network(
     narrow: str | None,
     block: tuple[int, int | None],
 ) -> Tracer:
-    """Each row through its expert. The rows are `x[token]`, or with no tokens `x` itself."""
+    """Each row through its expert, weighted. The rows are `x[token]`, or in training `x` itself."""
 
     def operand(y: Tracer) -> Tracer:
         return scale(*quantize(y, narrow, block), block) if narrow else y.astype(x.dtype)
@@ -143,7 +148,10 @@ def _network(
         hidden = hidden * parts[1] if parts[1:] else hidden
     if not isinstance(hidden, Tracer):
         raise error_here(f"activation must return a traced value, found {type(hidden).__name__}")
-    return _projected(operand(hidden), ends, down, down_bias)
+    if token is None and down_bias is None:
+        # The weights' gradient then needs no result of the second product.
+        return _projected(operand(hidden * weights), ends, down, None)
+    return _projected(operand(hidden), ends, down, down_bias) * weights
 
 
 def _pair(name: str, given: Any) -> tuple[Any, Any]:

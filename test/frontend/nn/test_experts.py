@@ -139,14 +139,36 @@ def test_quantised_stacks(format, scheme, tolerance, device):
     assert_close(found, looped(x / 32, real_up, real_down, *routing), tolerance)
 
 
+def check_gradients(function, arrays, **biases):
+    """Some choices are of no expert, and their weights are NaN."""
+    x, up, down, ids, weights = arrays
+    ids[::3, 0], weights[::3, 0] = -1, torch.nan
+    leaves = [each.requires_grad_() for each in (x, up, down, weights, *biases.values())]
+    seed = randn(*x.shape, device=x.device)
+    results = [f(*arrays, **biases) for f in (function, looped)]
+    assert_close(*([y, *torch.autograd.grad(y, leaves, seed)] for y in results), 2e-2)
+
+
 @pytest.mark.thorough
-def test_gradients(device):
-    x, up, down, ids, weights = arrays = layer(device)
-    ids[0, 0] = -1
-    leaves = [each.requires_grad_() for each in (x, up, down, weights)]
-    seed = randn(T, H, device=device)
-    found, expected = (torch.autograd.grad(f(*arrays), leaves, seed) for f in (experts, looped))
-    assert_close(found, expected, 2e-2)
+@pytest.mark.parametrize("top", [1, 2])
+def test_gradients(top, device):
+    sizes = by_device({}, {"tokens": (3000,), "width": 1096, "inner": 384})
+    check_gradients(experts, layer(device, top=top, **sizes))
+
+
+@pytest.mark.usefixtures("evaluated")
+def test_gradients_with_biases(device):
+    up_bias, down_bias = randn(E, 2 * INNER, device=device), randn(E, H, device=device)
+    check_gradients(experts, layer(device), up_bias=up_bias, down_bias=down_bias)
+
+
+@pytest.mark.thorough
+@pytest.mark.usefixtures("evaluated")
+def test_one_compiled_graph_trains_at_every_size(compiled, device):
+    function = compiled(experts, backend="aot_eager", dynamic=True)
+    check_gradients(function, layer(device))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        check_gradients(function, layer(device, (7,)))
 
 
 @pytest.mark.thorough
