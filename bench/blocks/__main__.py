@@ -95,7 +95,7 @@ class Row:
     """A work at one number of rows. Each contender has a call for each draw of the data."""
 
     def __init__(self, work: Work, m: int, device: str) -> None:
-        # Importing Inductor may start CUDA, after which the parent could not fork.
+        # The parent must fork, so it imports nothing that could start CUDA.
         from gemmc.frontend.torch_backend import compile_graph
 
         self._work = work

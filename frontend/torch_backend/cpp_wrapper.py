@@ -13,13 +13,10 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 import torch
-from torch._inductor import config
-from torch._inductor.fx_passes.post_grad import pass_patterns
-from torch._inductor.pattern_matcher import MULTIPLE, CallFunctionVarArgs, register_graph_pattern
 from torch.fx import Node
 
 from gemmc.frontend.torch_backend.aten.nodes import arguments
-from gemmc.frontend.torch_backend.op import RUN, TAGS
+from gemmc.frontend.torch_backend.op import RUN, TAGS, before_tracing
 
 _library = torch.library.Library("gemmc", "FRAGMENT")
 _decoded = functools.cache(unquote)
@@ -53,9 +50,16 @@ def rewrite(call: Node) -> None:
             call.graph.erase_node(item)
 
 
-# Our backend rewrites its graphs itself. This reaches a jitted call under the others.
-register_graph_pattern(
-    CallFunctionVarArgs(RUN, users=MULTIPLE),
-    extra_check=lambda match: config.cpp_wrapper,
-    pass_dict=pass_patterns[0],
-)(lambda match, *args, **kwargs: rewrite(match.output_node()))
+def _register_pattern() -> None:
+    """Our backend rewrites its graphs itself. This reaches a jitted call under the others."""
+    from torch._inductor import config, pattern_matcher
+    from torch._inductor.fx_passes.post_grad import pass_patterns
+
+    pattern_matcher.register_graph_pattern(
+        pattern_matcher.CallFunctionVarArgs(RUN, users=pattern_matcher.MULTIPLE),
+        extra_check=lambda match: config.cpp_wrapper,
+        pass_dict=pass_patterns[0],
+    )(lambda match, *args, **kwargs: rewrite(match.output_node()))
+
+
+before_tracing.append(_register_pattern)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -48,6 +48,8 @@ TAGS = (torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag)
 # The numbers are optional because `torch.export` cannot save an empty list of them.
 _library.define("run(str program, Tensor[] tensors, Scalar[]? numbers=None) -> Tensor[]", tags=TAGS)
 RUN = torch.ops.gemmc.run.default
+# Each runs once, when the op first meets fake tensors. Until then nothing needs Inductor.
+before_tracing: list[Callable[[], None]] = []
 _MAX_DERIVATIVES = 4096
 # The lines of the programs that were traced in this process, for their errors to name.
 _sites: dict[str, tuple[Site | None, ...]] = {}
@@ -77,6 +79,9 @@ def _run(text: str, tensors: Sequence[Any], numbers: Sequence[Any] | None = None
 
 
 def _fake(text: str, tensors: Sequence[Any], numbers: Sequence[Any] | None = None) -> list[Any]:
+    while before_tracing:
+        with _disable_current_modes():
+            before_tracing.pop()()
     program, _ = load(text)
     shapes = program.result_shapes([tensor.shape for tensor in tensors])
     return [

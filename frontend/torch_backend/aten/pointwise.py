@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._inductor import config
+from torch._inductor import config, inductor_prims
 from torch.fx import Node, map_arg
 
 from gemmc.frontend.torch_backend.aten import nodes
@@ -56,7 +56,7 @@ _ARITHMETIC: dict[Any, Function] = {
     aten.clamp_max: functions.minimum,
     aten.relu: functions.relu,
     aten.sigmoid: functions.sigmoid,
-    torch.ops.prims.fma: lambda a, b, c: a * b + c,
+    inductor_prims.fma.overloadpacket: lambda a, b, c: a * b + c,
     **{
         getattr(aten, name): _float_op(f"math.{name}")
         for name in ("erf", "erfc", "exp", "exp2", "log", "log2", "rsqrt", "sqrt", "tanh")
@@ -174,7 +174,7 @@ def _operand_types(node: Node) -> list[str]:
         return ["f32" if common == "i64" else common] * 2
     if op is aten.where:
         return ["bool", dtype, dtype]
-    if op is torch.ops.prims.fma:
+    if op is inductor_prims.fma.overloadpacket:
         return [dtype] * 3
     if op is aten.pow and not isinstance(node.args[1], Node):
         return [dtype]

@@ -2,6 +2,8 @@
 
 import importlib.metadata
 import re
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -15,7 +17,7 @@ from torch.nn.functional import gelu, linear  # noqa: E402
 
 import gemmc  # noqa: E402
 from gemmc.frontend.torch_backend import compile_graph, op, reporting  # noqa: E402
-from gemmc.frontend.torch_backend.backend import FuseProducts  # noqa: E402
+from gemmc.frontend.torch_backend.graph_pass import FuseProducts  # noqa: E402
 
 
 def layer(x, w, bias):
@@ -152,7 +154,7 @@ def test_ops_for_the_cpp_wrapper_have_no_quotes_and_no_list_of_one(evaluated, ar
     from torch.fx.experimental.proxy_tensor import make_fx
 
     one, two = gemmc.jit(lambda x, w: x @ w), gemmc.jit(lambda x, w: (x @ w, -(x @ w)))
-    module = make_fx(lambda x, w: (one(x, w), *two(x, w)))(*arguments[:2])
+    module = make_fx(lambda x, w: (one(x, w), *two(x, w)), tracing_mode="fake")(*arguments[:2])
     expected = module(*arguments[:2])
     with torch._inductor.config.patch(cpp_wrapper=True):
         (FuseProducts(None) if backend == "gemmc" else pass_patterns[0].apply)(module.graph)
@@ -178,6 +180,17 @@ def test_a_gpus_kernels_compile_in_the_background(compiled, arguments, monkeypat
     op.load.cache_clear()
     with reporting():
         assert_close(compiled(layer, dynamic=True)(*arguments), layer(*arguments))
+
+
+def test_a_process_can_still_fork_for_cuda_after_the_import():
+    script = """if True:
+        import torch
+        torch.cuda.is_available = torch.cuda.init = None
+        import gemmc.frontend.torch_backend.jitted
+        assert torch.ops.gemmc.run and torch.ops.gemmc.linear and torch.ops.gemmc.run_one
+    """
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
 
 
 def test_an_unknown_option_is_refused():
