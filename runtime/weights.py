@@ -14,6 +14,15 @@ INTERLEAVED_ORDER = tuple(
 )
 INTERLEAVED_RUN = len(INTERLEAVED_ORDER)
 
+# A 2:4 sparse matrix keeps two of each four elements along K, and a nibble of metadata has their
+# positions. A block of it covers 16 rows by 64 of K, with a word for each lane of a warp: word
+# `4 * r + c` has the four nibbles from `16 * c` on of row `r`, and then those of row `r + 8`.
+SPARSE_TYPES = ("f16", "bf16", "e4m3", "e5m2", "i8", "u8")
+SPARSE_KEPT, SPARSE_RUN = 2, 4
+METADATA_ROWS, METADATA_DEPTH, METADATA_WORDS = 16, 64, 32
+# A nibble is stored xor this, so that the zeros past an array's edge name positions 0 and 1.
+METADATA_FLIP = 0b0100
+
 
 class Encoding(NamedTuple):
     """How a weight's arrays make its value: `(element - zero) * scale`."""
@@ -27,17 +36,27 @@ class Encoding(NamedTuple):
     """Its 4-bit values lie in `INTERLEAVED_ORDER`."""
     has_global_scale: bool = False
     """One more scale multiplies the whole matrix."""
+    sparse: bool = False
+    """Its values are two of each four along K, and its metadata says which."""
+    has_scales: bool = True
 
     @property
     def parts(self) -> tuple[str, ...]:
         """The names of a weight's arrays, in their order."""
-        optional = {"zeros": self.zero is None, "global_scale": self.has_global_scale}
-        return "values", "scales", *(name for name, is_there in optional.items() if is_there)
+        optional = {
+            "scales": self.has_scales,
+            "zeros": self.zero is None,
+            "global_scale": self.has_global_scale,
+            "metadata": self.sparse,
+        }
+        return "values", *(name for name, is_there in optional.items() if is_there)
 
     def __str__(self) -> str:
         rows, columns = self.block
         zero = "zero points" if self.zero is None else f"zero point {self.zero}"
-        element = "interleaved " * self.interleaved + self.element
+        element = "interleaved " * self.interleaved + "2:4 sparse " * self.sparse + self.element
+        if not self.has_scales:
+            return element
         outer = " and a global scale" * self.has_global_scale
         return f"{element} in blocks of {rows}x{columns or 'K'} with {zero}{outer}"
 

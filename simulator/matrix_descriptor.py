@@ -58,10 +58,12 @@ def k_major_cells(matrix: MatrixDescriptor, first: int, rows: int, depth: int = 
 
 
 @lru_cache(maxsize=4096)
-def mn_major_cells(matrix: MatrixDescriptor, first: int, rows: int, size: int) -> Array:
+def mn_major_cells(
+    matrix: MatrixDescriptor, first: int, rows: int, size: int, depth: int = K_BYTES
+) -> Array:
     """The addresses of rows of `size`-byte elements, over (k, cell of rows)."""
     width = matrix.swizzle or CELL
-    k, offset = np.ogrid[: K_BYTES // size, first * size : (first + rows) * size : CELL]
+    k, offset = np.ogrid[: depth // size, first * size : (first + rows) * size : CELL]
     across, down = matrix.leading, matrix.stride
     if not matrix.swizzle:
         across, down = down, across

@@ -21,6 +21,8 @@ from gemmc.runtime.dtypes import DTYPES
 
 # The rows of `Atom.operands`, for C += A @ B. The block scales of A and B may follow.
 A, B, C, A_SCALES, B_SCALES = range(5)
+# Or else the metadata of a sparse A does.
+METADATA = A_SCALES
 # The memory spaces of an operand.
 REGISTERS, SHARED, TENSOR = "registers", "shared", "tensor"
 # The issuers of an instruction, as numbers of threads.
@@ -69,6 +71,8 @@ class Atom:
     op: str | None = None
     # How much of K one of its block scales serves, if it takes any.
     scale_block: int | None = None
+    # It takes two of each four of A's elements along K, and metadata that says which.
+    sparse: bool = False
     # The target has no such instruction for bits. This one takes a bit of each byte at a time.
     by_planes: Atom | None = None
     ptx_version: int = BASE_PTX_VERSION
@@ -96,6 +100,10 @@ class Atom:
     @property
     def stored_k(self) -> int:
         return self.k // DTYPES[self.lhs].per_byte
+
+    def sparsity(self, side: int) -> int:
+        """How many of that operand's elements along K each that it takes stands for."""
+        return 2 if self.sparse and side == A else 1
 
     @property
     def warps(self) -> int:
@@ -210,6 +218,20 @@ def _block_scaled(family: Callable[..., Iterator[Atom]], shape: str) -> Iterator
             yield replace(atom, operands=(*atom.operands, *scales))
 
 
+def _sparse(family: Callable[..., Iterator[Atom]], *row: str, **fields: Any) -> Iterator[Atom]:
+    """A family's forms for 2:4 sparsity. A lies as the dense form's does, and B is twice as deep.
+
+    The metadata's layout is that of one block's words. A lane of an 8-bit form needs half of each
+    of two.
+    """
+    for atom in family(*row, sparse=True, **fields):
+        a, b, c = atom.operands
+        digits = ("", "32c1") if DTYPES[a.dtype].bits == 16 else ("2c1", "2r0 16c2")
+        metadata = AtomOperand("i32", RegisterLayout.parse(*digits).spread(atom.warps, ROW))
+        deep = replace(b, layout=b.layout and b.layout.repeat(2, ROW))
+        yield replace(atom, k=2 * atom.k, operands=(a, deep, c, metadata))
+
+
 _F64_OPERANDS = tuple(
     AtomOperand("f64", RegisterLayout.parse(*digits))
     for digits in (("", "4c1 8r1"), ("", "4r1 8c1"), ("2c1", _LANES))
@@ -239,6 +261,15 @@ ATOMS = (
         for atom in _wgmma("wgmma.m64k32.int8", "i8 u8", "i32")
     ),
     *_wgmma("wgmma.m64k256.and", "b1", "i32", op="and_popc"),
+    *_sparse(_mma, "mma.sp.m16n8k32", "f16", "f32 f16", ptx_version=85),
+    *_sparse(_mma, "mma.sp.m16n8k32", "bf16", "f32", ptx_version=85),
+    *_sparse(_mma, "mma.sp.m16n8k64.fp8", "e4m3 e5m2", "f32", sum_bits=14, ptx_version=85),
+    *_sparse(_mma, "mma.sp.m16n8k64.int8", "i8 u8", "i32", ptx_version=85),
+    *_sparse(_wgmma, "wgmma.sp.m64k32", "f16", "f32 f16", ptx_version=82),
+    *_sparse(_wgmma, "wgmma.sp.m64k32", "bf16", "f32", ptx_version=82),
+    *_sparse(_wgmma, "wgmma.sp.m64k64.fp8", "e4m3 e5m2", "f32", sum_bits=14, ptx_version=82),
+    *_sparse(_wgmma, "wgmma.sp.m64k64.fp8", "e4m3 e5m2", "f16", ptx_version=82),
+    *_sparse(_wgmma, "wgmma.sp.m64k64.int8", "i8 u8", "i32", ptx_version=84),
     *_block_scaled(_mma, "mma.m16n8"),
     *_tcgen05("tcgen05.m128k16", "f16", "f32"),
     *_tcgen05("tcgen05.m128k16", "bf16", "f32"),
@@ -292,7 +323,7 @@ class TiledAtom:
         return self._down_the_rows(layout).spread(self.warps[COLUMN], COLUMN)
 
     def operand_layout(self, operand: int, steps: int) -> RegisterLayout:
-        """The registers of A or B or of their scales, for `steps` instructions along K."""
+        """The registers of an operand for `steps` instructions along K, or blocks of metadata."""
         layout = self.atom.operands[operand].register_layout
         if operand in (A, A_SCALES):
             return self._down_the_rows(layout.repeat(steps, COLUMN)).replicate(self.warps[COLUMN])

@@ -292,9 +292,19 @@ class SharedLayout:
         return self.panels * self.panel_bytes
 
     @property
+    def mode(self) -> int:
+        """What a type and a plan give as its swizzle."""
+        return self.swizzle
+
+    @property
     def cell_mask(self) -> int:
         """The bits of a byte offset that swizzling changes."""
         return max(self.swizzle - CELL_BYTES, 0)
+
+    @property
+    def row_unit(self) -> int:
+        """What the rows of one copy by TMA must be a multiple of."""
+        return SWIZZLE_ROWS
 
     def unswizzled_offset(self, point: Point) -> int:
         panel, column = divmod(point[self.contiguous], self.panel_width)
@@ -328,11 +338,30 @@ class ScaleLayout(SharedLayout):
         return int(brick_offset(point[1 - self.contiguous], point[self.contiguous], self.panels))
 
 
-def layout_in_shared(shape: Point, size: int, contiguous: int, swizzle: int) -> SharedLayout:
+@dataclass(frozen=True)
+class LineLayout(SharedLayout):
+    """Panels one line wide, whose cells stay in place. It suits what a warp reads by the line."""
+
+    swizzle: int = LINE_BYTES
+
+    @property
+    def mode(self) -> int:
+        return 0
+
+    @property
+    def cell_mask(self) -> int:
+        return 0
+
+    @property
+    def row_unit(self) -> int:
+        return 1
+
+
+def layout_in_shared(shape: Point, size: int, contiguous: int, mode: int) -> SharedLayout:
     """The layout of elements of that `size`. Only block scales have panels as narrow as a word."""
-    return (ScaleLayout if swizzle == WORD_BYTES else SharedLayout)(
-        shape, size, contiguous, swizzle
-    )
+    if not mode:
+        return LineLayout(shape, size, contiguous)
+    return (ScaleLayout if mode == WORD_BYTES else SharedLayout)(shape, size, contiguous, mode)
 
 
 @dataclass(frozen=True)

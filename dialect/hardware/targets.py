@@ -140,6 +140,12 @@ class Target:
         return self.on(self.card.limited_to(sms))
 
 
+def _sparse_mmas(half: int, int8: int, fp8: int = 0) -> tuple[tuple[str, int], ...]:
+    """The forms of `mma.sp`, from the dense rates. Counting the zeros, they are twice as fast."""
+    dense = {"m16n8k64.int8": int8, "m16n8k64.fp8": fp8, "m16n8k32": half}
+    return tuple((f"mma.sp.{shape}", 2 * rate) for shape, rate in dense.items() if rate)
+
+
 def _ampere_mmas(half: int, double: int, fp8: bool = False) -> tuple[tuple[str, int], ...]:
     return (
         ("mma.m16n8k256.xor", 16384),
@@ -150,6 +156,7 @@ def _ampere_mmas(half: int, double: int, fp8: bool = False) -> tuple[tuple[str, 
         ("mma.m16n8k16", half),
         ("mma.m16n8k8.tf32", half // 2),
         ("mma.m8n8k4.f64", double),
+        *_sparse_mmas(half, 2048, 2 * half * fp8),
     )
 
 
@@ -169,6 +176,10 @@ _HOPPER_MMAS = (
     ("wgmma.m64k8.tf32", 1024),
     ("mma.m16n8k8.tf32", 512),
     ("mma.m16n8k8.f64", 128),
+    ("wgmma.sp.m64k64.int8", 8192),
+    ("wgmma.sp.m64k64.fp8", 8192),
+    ("wgmma.sp.m64k32", 4096),
+    *_sparse_mmas(1024, 2048),
 )
 
 # Blackwell's rates follow from NVIDIA's peak figures for the B200, the B300 and the RTX PRO 6000.
@@ -189,6 +200,7 @@ _B200_MMAS = (
     ("mma.m16n8k16", 1024),
     ("mma.m16n8k8.tf32", 512),
     ("mma.m8n8k4.f64", 64),
+    *_sparse_mmas(1024, 2048),
 )
 _B300_MMAS = (
     *_TCGEN05_FLOATS,
@@ -197,6 +209,7 @@ _B300_MMAS = (
     ("mma.m16n8k256.and.int8", 256),
     ("mma.m16n8k32.int8", 256),
     ("mma.m8n8k4.f64", 2),
+    *_sparse_mmas(1024, 256),
 )
 _RTX_MMAS = (
     ("mma.m16n8k64.nvfp4", 2048),
@@ -208,6 +221,7 @@ _RTX_MMAS = (
     ("mma.m16n8k16", 512),
     ("mma.m16n8k8.tf32", 256),
     ("mma.m8n8k4.f64", 2),
+    *_sparse_mmas(512, 1024, 1024),
 )
 
 _A100 = typical("A100", 108, 40, 1410, 1555)

@@ -42,7 +42,7 @@ _REGS = re.compile(
 )
 _SMEM = re.compile(
     r"#gemm\.smem<\{contiguous = (?P<contiguous>[01]) : i64, "
-    r"swizzle = (?P<swizzle>4|16|32|64|128) : i64\}>"
+    r"swizzle = (?P<swizzle>0|4|16|32|64|128) : i64\}>"
 )
 _TMEM = re.compile(r"#gemm\.tmem<\{lanes = (?P<lanes>[01]) : i64\}>")
 
@@ -134,7 +134,7 @@ def _decode(text: str) -> RegisterLayout | tuple[int, int] | int:
 def layout_text(layout: Layout) -> str:
     """The layout as an attribute of the dialect."""
     if isinstance(layout, SharedLayout):
-        return f"#gemm.smem<{{contiguous = {layout.contiguous}, swizzle = {layout.swizzle}}}>"
+        return f"#gemm.smem<{{contiguous = {layout.contiguous}, swizzle = {layout.mode}}}>"
     if isinstance(layout, TensorLayout):
         return f"#gemm.tmem<{{lanes = {layout.lanes}}}>"
     parts = (f'{name} = "{digits}"' for name, digits in spell_layout(layout).items() if digits)

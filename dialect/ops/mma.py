@@ -7,7 +7,16 @@ from typing import Any, cast
 
 from mlir import ir
 
-from gemmc.dialect.hardware.atoms import A_SCALES, REGISTERS, SHARED, Atom, TiledAtom, find_atom
+from gemmc.dialect.hardware.atoms import (
+    A_SCALES,
+    METADATA,
+    REGISTERS,
+    SHARED,
+    A,
+    Atom,
+    TiledAtom,
+    find_atom,
+)
 from gemmc.dialect.hardware.layouts import (
     CELL_BYTES,
     COLUMN,
@@ -38,7 +47,7 @@ from gemmc.dialect.ops.tile_checks import (
     UNSHARED_TILE,
 )
 from gemmc.runtime.dtypes import DTYPES, UNPACKED
-from gemmc.runtime.weights import INTERLEAVED_RUN
+from gemmc.runtime.weights import INTERLEAVED_RUN, METADATA_DEPTH, METADATA_ROWS, METADATA_WORDS
 
 # The least numbers whose last bit is worth 1.
 BIASES = {name: 1 << DTYPES[name].mantissa for name in ("f16", "bf16")}
@@ -177,6 +186,35 @@ class Scaled(Op, name="gemm.scaled"):
     result = Result(tile)
 
 
+class Sparse(Op, name="gemm.sparse"):
+    """The kept half of a left operand with its metadata, for a sparse MMA.
+
+    %as = "gemm.sparse"(%a, %words) : (tensor<128x32xf16>, tensor<8x32xi32>) -> tensor<128x32xf16>
+
+    The metadata is in whole blocks, as `gemm.decompress` has them. The operand starts `first` of K
+    into those.
+    """
+
+    tile = Operand(TILE)
+    metadata = Operand(UNSHARED_TILE)
+    first = Attribute(int, 0)
+    result = Result(tile)
+
+    def check(self) -> None:
+        rows, kept = tile_shape(self.tile)
+        wanted = metadata_shape(rows, self.first + 2 * kept)
+        found = tile_shape(self.metadata), dtype_of_value(self.metadata).name
+        if found != (wanted, "i32") or self.first not in (0, METADATA_DEPTH // 2):
+            raise self.error(
+                f"takes {list(wanted)} words of i32 as its metadata, from K = 0 or 32 on"
+            )
+
+
+def metadata_shape(rows: int, depth: int) -> Point:
+    """That of the blocks that cover so much of a sparse operand."""
+    return -(-rows // METADATA_ROWS), -(-depth // METADATA_DEPTH) * METADATA_WORDS
+
+
 class Mma(Op, name="gemm.mma"):
     """`lhs @ rhs`, plus `accumulator` if there is one.
 
@@ -214,7 +252,11 @@ class Mma(Op, name="gemm.mma"):
 
     def _check_layouts(self) -> None:
         tiled = self._tiled()
-        atom, steps = tiled.atom, tile_shape(self.lhs)[COLUMN] // tiled.atom.stored_k
+        atom, steps = tiled.atom, tile_shape(self.rhs)[ROW] // tiled.atom.stored_k
+        if isinstance(sparse := self.lhs.owner, Sparse):
+            blocks = tile_shape(sparse.metadata)[COLUMN] // METADATA_WORDS
+            if layout_of(sparse.metadata) != (wanted := tiled.operand_layout(METADATA, blocks)):
+                raise self.error(f"needs the layout {layout_text(wanted)} on its metadata")
         for side, tile in enumerate((self.lhs, self.rhs)):
             is_shared = atom.reads(side, SHARED) and isinstance(layout_of(tile), SharedLayout)
             if is_shared or not atom.reads(side, REGISTERS):
@@ -265,6 +307,12 @@ def check_product(mma: Any, sums: Value, is_placed: bool) -> None:
     if mma.packed is not None:
         _check_packed(mma)
     (m, k), (rhs_k, n), atom = tile_shape(mma.lhs), tile_shape(mma.rhs), atom_of(mma, sums)
+    if [isinstance(tile.owner, Sparse) for tile in (mma.lhs, mma.rhs)] != [atom.sparse, False]:
+        wanted = "a 'gemm.sparse' on its left only" if atom.sparse else "no 'gemm.sparse'"
+        raise mma.error(f"has atom {atom.name}, which takes {wanted}")
+    if atom.sparse and mma.lhs.owner.first % atom.k:
+        raise mma.error(f"starts inside the metadata of one {atom.name}")
+    k *= atom.sparsity(A)
     shapes = [(m, n * atom.ctas)] + [(m, n)] * (not is_placed)
     if k != rhs_k or tile_shape(sums) not in shapes:
         raise mma.error(f"cannot make {sums.type} of {m}x{k} @ {rhs_k}x{n}")

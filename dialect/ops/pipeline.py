@@ -254,10 +254,10 @@ class AsyncCopy(Op, name="gemm.async_copy", pure=False):
         if isinstance(layout, ScaleLayout) and (self.multicast or self.trimmed):
             raise self.error("copies block scales, which are neither multicast nor trimmed")
         count = self.multicast[0] if self.multicast else 1
-        if layout.rows % (count * SWIZZLE_ROWS) or layout.rows > count * MAX_BOX_EXTENT:
+        if layout.rows % (count * layout.row_unit) or layout.rows > count * MAX_BOX_EXTENT:
             raise self.error(
                 f"copies {layout.rows} rows in {count} shares; "
-                f"each must be a multiple of {SWIZZLE_ROWS}, up to {MAX_BOX_EXTENT}"
+                f"each must be a multiple of {layout.row_unit}, up to {MAX_BOX_EXTENT}"
             )
 
     def _check_trimming(self) -> None:

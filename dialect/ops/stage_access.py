@@ -6,7 +6,7 @@ from typing import Any
 
 from gemmc.dialect.hardware.layouts import SharedLayout
 from gemmc.dialect.ir.types import layout_of
-from gemmc.dialect.ops.mma import Scaled
+from gemmc.dialect.ops.mma import Scaled, Sparse
 from gemmc.dialect.ops.pipeline import (
     Acquire,
     AsyncCopy,
@@ -29,7 +29,7 @@ def loads_in_place(mma: Any) -> list[LocalLoad]:
     """The loads that leave an MMA's operands and scales in their stages, for it to read."""
     loads = []
     for tile in mma.operands:
-        if isinstance(op := tile.owner, (Scaled, TensorCopy)):
+        if isinstance(op := tile.owner, (Scaled, Sparse, TensorCopy)):
             loads += loads_in_place(op)
         elif isinstance(op, LocalLoad) and isinstance(layout_of(tile), SharedLayout):
             loads.append(op)

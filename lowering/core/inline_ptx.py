@@ -87,16 +87,41 @@ def mma_sync(
     return _emit(text, [sums[0].type] * len(sums), [*lhs, *rhs, *scales], sums)
 
 
-def wgmma(
-    form: str, lhs: Value | Sequence[Value], rhs: Value, sums: Sequence[Value], flags: Sequence[int]
+def mma_sparse(
+    form: str,
+    lhs: Sequence[Value],
+    rhs: Sequence[Value],
+    sums: Sequence[Value],
+    metadata: Value,
+    selector: int,
 ) -> list[Value]:
-    """The dialect's op takes no left operand in registers, and no 1-bit operands."""
+    """The dialect's op takes no fp8."""
+    numbers = count()
+    total = _braces(numbers, len(sums))
+    operands = f"{total}, {_braces(numbers, len(lhs))}, {_braces(numbers, len(rhs))}, {total}"
+    text = f"mma.sp::ordered_metadata.sync.aligned.{form} {operands}, ${next(numbers)}, {selector};"
+    return _emit(text, [sums[0].type] * len(sums), [*lhs, *rhs, metadata], sums)
+
+
+def wgmma(
+    form: str,
+    lhs: Value | Sequence[Value],
+    rhs: Value,
+    sums: Sequence[Value],
+    flags: Sequence[int],
+    metadata: tuple[Value, int] | None = None,
+) -> list[Value]:
+    """The dialect's op takes no left operand in registers, no 1-bit operands and no metadata."""
     numbers = count()
     total = _braces(numbers, len(sums))
     inputs = [lhs, rhs] if isinstance(lhs, ir.Value) else [*lhs, rhs]
     left = f"${next(numbers)}" if isinstance(lhs, ir.Value) else _braces(numbers, len(lhs))
-    operands = ", ".join((total, left, f"${next(numbers)}", *map(str, flags)))
-    text = f"wgmma.mma_async.sync.aligned.{form} {operands};"
+    operands = [total, left, f"${next(numbers)}"]
+    if metadata:
+        inputs.append(metadata[0])
+        operands += f"${next(numbers)}", str(metadata[1])
+    name = "wgmma.mma_async.sp" if metadata else "wgmma.mma_async"
+    text = f"{name}.sync.aligned.{form} {', '.join((*operands, *map(str, flags)))};"
     return _emit(text, [sums[0].type] * len(sums), inputs, sums)
 
 

@@ -133,7 +133,7 @@ class GlobalTensor:
             self._assume(f"{stride} < {_MAX_TMA_STRIDE}", "'s strides are below 2^40 bytes")
         sizes = tuple(map(self._bounded_size, dims))
         box = (layout.panel_width, rows, 1)[: len(dims)]
-        swizzle = layout.swizzle if layout.swizzle > CELL_BYTES else 0
+        swizzle = layout.swizzle if layout.cell_mask else 0
         return self.parameters.tensor_map(
             TensorMap(self.dtype.bytes, self.base, sizes, strides, box, swizzle, tf32, rows_used)
         )

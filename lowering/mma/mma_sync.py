@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
+from functools import partial
 
 from mlir import ir
 from mlir.dialects import llvm, nvvm
 
-from gemmc.dialect.hardware.atoms import A_SCALES, Atom
-from gemmc.dialect.hardware.layouts import COLUMN, WORD_BYTES, Point
+from gemmc.dialect.hardware.atoms import A_SCALES, A, Atom
+from gemmc.dialect.hardware.layouts import ROW, WORD_BYTES, Point
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import element_of
 from gemmc.dialect.ir.index_builder import Int, integer_type
@@ -25,9 +26,10 @@ from gemmc.lowering.core.fragments import (
     with_scales,
 )
 from gemmc.lowering.core.state import State
+from gemmc.lowering.mma.metadata import with_metadata
 from gemmc.runtime.dtypes import FP8_TYPES
 
-# It takes the registers of A, of B and of the sums, and then any scales.
+# It takes the registers of A, of B and of the sums, and then any scales or metadata.
 Instruction = Callable[..., list[Value]]
 _LOWEST_BITS = 0x01010101
 
@@ -38,7 +40,8 @@ def multiply(op: Mma, atom: Atom, state: State) -> Fragment:
     else:
         layout = register_layout(op.result)
         total = Fragment(layout, [llvm.mlir_zero(element_of(op.result))] * len(layout.offsets))
-    left, right = with_scales(state[op.lhs]), with_scales(state[op.rhs])
+    kept, metadata = with_metadata(state[op.lhs], atom, state.threads.lane)
+    left, right = with_scales(kept), with_scales(state[op.rhs])
     lhs_words, rhs_words, sums = (
         Words(tile, operand.register_layout)
         for tile, operand in zip((left.tile, right.tile, total), atom.operands, strict=False)
@@ -48,12 +51,13 @@ def multiply(op: Mma, atom: Atom, state: State) -> Fragment:
     instruction = _instruction(atom.by_planes or atom)
     terms = _planes(lhs_words, rhs_words) if atom.by_planes else [[lhs_words, rhs_words]]
     for lhs, rhs in terms:
-        for k in range(0, tile_shape(op.lhs)[COLUMN], atom.stored_k):
+        for k in range(0, tile_shape(op.rhs)[ROW], atom.stored_k):
             for row, column in sums.origins:
                 first = k // atom.stored_k * count
                 own = [scales[0][row, first], scales[1][first, column]] if scales else []
-                at = row, column
-                sums[at] = instruction(lhs[row, k], rhs[k, column], sums[at], *own)
+                a, at = lhs[row, k // atom.sparsity(A)], (row, column)
+                further = metadata[row, k] if metadata else own
+                sums[at] = instruction(a, rhs[k, column], sums[at], *further)
     return sums.fragment()
 
 
@@ -75,12 +79,14 @@ def _planes(*operands: Words) -> Iterator[list[Words]]:
 
 def _instruction(atom: Atom) -> Instruction:
     lhs, rhs, total = atom.ptx_types
-    if atom.scale_block or atom.lhs in FP8_TYPES or (lhs == "f64" and atom.m > 8):
+    if atom.scale_block or atom.sparse or atom.lhs in FP8_TYPES or (lhs == "f64" and atom.m > 8):
         types = f"{total}.{lhs}.{rhs}.{total}"
         if atom.scale_block:
             kind = f"{atom.scaled_kind}.scale_vec::{atom.scales_per_row}X"
             types = f"kind::{kind}.{types}.u{atom.operands[A_SCALES].dtype}"
         form = f"m{atom.m}n{atom.n}k{atom.k}.row.col.{types}"
+        if atom.sparse:
+            return partial(inline_ptx.mma_sparse, form)
         return lambda a, b, c, *scales: inline_ptx.mma_sync(form, a, b, c, scales)
 
     shape = ir.Attribute.parse(f"#nvvm.shape<m = {atom.m}, n = {atom.n}, k = {atom.k}>")

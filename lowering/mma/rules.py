@@ -7,7 +7,15 @@ from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import element_of
 from gemmc.dialect.ir.index_builder import i32
 from gemmc.dialect.ir.types import register_layout
-from gemmc.dialect.ops.mma import Bricks, Mma, RoundToTf32, Scaled, Unpack, UnpackInterleaved
+from gemmc.dialect.ops.mma import (
+    Bricks,
+    Mma,
+    RoundToTf32,
+    Scaled,
+    Sparse,
+    Unpack,
+    UnpackInterleaved,
+)
 from gemmc.dialect.ops.pipeline import MmaWait
 from gemmc.lowering.core.fragments import Fragment, ScaledOperand
 from gemmc.lowering.core.memory import BrickTensor
@@ -15,6 +23,7 @@ from gemmc.lowering.core.scalar import Scalar
 from gemmc.lowering.core.state import State, rule
 from gemmc.lowering.math import conversions
 from gemmc.lowering.mma import mma_sync, wgmma
+from gemmc.lowering.mma.metadata import SparseOperand
 from gemmc.runtime.weights import INTERLEAVED_ORDER, INTERLEAVED_RUN
 
 _FAMILIES = {"mma": mma_sync.multiply, "wgmma": wgmma.multiply}
@@ -64,6 +73,11 @@ def _bricks(op: Bricks, state: State) -> list[BrickTensor]:
 @rule(Scaled.OPERATION_NAME)
 def _scaled(op: Scaled, state: State) -> list[ScaledOperand]:
     return [ScaledOperand(state[op.tile], state[op.scales])]
+
+
+@rule(Sparse.OPERATION_NAME)
+def _sparse(op: Sparse, state: State) -> list[SparseOperand]:
+    return [SparseOperand(state[op.tile], state[op.metadata], op.first)]
 
 
 @rule(Mma.OPERATION_NAME)

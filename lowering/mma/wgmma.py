@@ -15,11 +15,13 @@ from gemmc.lowering.core.fragments import Fragment, Words, reinterpret
 from gemmc.lowering.core.memory import SharedTile
 from gemmc.lowering.core.state import State, offset_at
 from gemmc.lowering.mma.descriptors import Descriptor
+from gemmc.lowering.mma.metadata import with_metadata
 
 
 def multiply(op: Mma, atom: Atom, state: State) -> Fragment:
     """Commits one group of instructions, and waits for it unless the op is asynchronous."""
-    lhs, rhs, layout = state[op.lhs], state[op.rhs], register_layout(op.result)
+    lhs, metadata = with_metadata(state[op.lhs], atom, state.threads.lane)
+    rhs, layout = state[op.rhs], register_layout(op.result)
     if op.accumulator is not None:
         total = state[op.accumulator]
     else:
@@ -46,11 +48,12 @@ def multiply(op: Mma, atom: Atom, state: State) -> Fragment:
     transposes = [int(not tile.is_k_major) for tile in in_shared if atom.operands[B].transposes]
 
     nvvm.wgmma_fence_aligned()
-    for k in range(0, tile_shape(op.lhs)[COLUMN], atom.stored_k):
+    for k in range(0, tile_shape(op.rhs)[ROW], atom.stored_k):
         flags = [int(op.accumulates or k > 0), *signs, *transposes]
         for origin in sums.origins:
-            a, b = left[origin[ROW], k], right[k, 0]
-            sums[origin] = inline_ptx.wgmma(form, a, b, sums[origin], flags)
+            a, b = left[origin[ROW], k // atom.sparsity(A)], right[k, 0]
+            own = metadata[origin[ROW], k] if metadata else None
+            sums[origin] = inline_ptx.wgmma(form, a, b, sums[origin], flags, own)
     nvvm.wgmma_commit_group_sync_aligned()
     return sums.fragment() if op.asynchronous else wait(sums.fragment(), 0)
 

@@ -8,7 +8,7 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import arith, scf
 
-from gemmc.dialect.hardware.atoms import A_SCALES, REGISTERS, SHARED, TiledAtom
+from gemmc.dialect.hardware.atoms import A_SCALES, METADATA, REGISTERS, SHARED, TiledAtom
 from gemmc.dialect.hardware.copy_kinds import PLAIN, TMA, access_width
 from gemmc.dialect.hardware.layouts import (
     CELL_BYTES,
@@ -30,7 +30,7 @@ from gemmc.dialect.ir.types import (
     tile_shape,
     tile_type,
 )
-from gemmc.dialect.ops.mma import Extract, Mma, Scaled, Unpack, UnpackInterleaved
+from gemmc.dialect.ops.mma import Extract, Mma, Scaled, Sparse, Unpack, UnpackInterleaved
 from gemmc.dialect.ops.tile import FIXED, Load, Splat, Store
 from gemmc.dialect.plan.kernel_plan import OperandCopy
 from gemmc.passes.utils.base import Pass
@@ -40,6 +40,7 @@ from gemmc.passes.utils.kernel_queries import (
     tiled_atom,
 )
 from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.weights import METADATA_WORDS
 
 
 class AssignLayouts(Pass):
@@ -88,6 +89,8 @@ def _assign_operands(mmas: list[Mma], function: ir.OpView) -> None:
         layouts.assign_operand(tile, mma)
         if isinstance(tile.owner, Scaled):
             layouts.assign_scales(tile.owner.scales, plan.copy(2 + side), mma)
+        elif isinstance(tile.owner, Sparse):
+            layouts.assign_metadata(tile.owner.metadata, plan.copy(2))
 
 
 @dataclass(frozen=True)
@@ -98,7 +101,7 @@ class _OperandLayouts:
 
     def assign_operand(self, tile: Value, mma: Mma) -> None:
         atom, k_dim, op = self.tiled.atom, 1 - self.side, tile.owner
-        if isinstance(op, Scaled):
+        if isinstance(op, Scaled | Sparse):
             self.assign_operand(op.tile, mma)
             tile.set_type(op.tile.type)
             return
@@ -110,7 +113,7 @@ class _OperandLayouts:
         if not atom.reads(self.side, REGISTERS):
             name = ("left", "right")[self.side]
             raise mma.error(f"needs its {name} operand straight from a load that it can read")
-        count = tile_shape(tile)[k_dim] // atom.stored_k
+        count = tile_shape(tile)[k_dim] * atom.sparsity(self.side) // atom.stored_k
         self._assign_chain(tile, self.tiled.operand_layout(self.side, count))
 
     def assign_scales(self, scales: Value, copy: OperandCopy, mma: Mma) -> None:
@@ -122,6 +125,10 @@ class _OperandLayouts:
             count = tile_shape(scales)[1 - self.side] // atom.scales_per_row
             layout = self.tiled.operand_layout(A_SCALES + self.side, count)
         _assign(scales, layout)
+
+    def assign_metadata(self, words: Value, copy: OperandCopy) -> None:
+        layout = self.tiled.operand_layout(METADATA, tile_shape(words)[1] // METADATA_WORDS)
+        replace(self, copy=copy)._assign_chain(words, layout)
 
     def _assign_chain(self, tile: Value, layout: RegisterLayout) -> None:
         if layout_of(tile) is not None:

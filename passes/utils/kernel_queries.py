@@ -16,7 +16,7 @@ from gemmc.dialect.ir.function_attrs import config_of
 from gemmc.dialect.ir.scf_builder import MAINLOOP, find_all, users_of
 from gemmc.dialect.ir.types import tile_shape
 from gemmc.dialect.ops.grid_reduce import FOLLOWS
-from gemmc.dialect.ops.mma import Extract, Mma, Scaled, Unpack
+from gemmc.dialect.ops.mma import Extract, Mma, Scaled, Sparse, Unpack
 from gemmc.dialect.ops.pipeline import LocalLoad
 from gemmc.dialect.ops.split_k import SplitKReduce
 from gemmc.dialect.ops.tile import Grid, Load
@@ -79,6 +79,12 @@ def takes_scales(extract: Extract) -> bool:
     return any(
         isinstance(op, Scaled) and op.scales == extract.result for op in users_of(extract.result)
     )
+
+
+def takes_metadata(extract: Extract) -> bool:
+    """Whether it is a slice of a sparse operand's metadata."""
+    users = users_of(extract.result)
+    return any(isinstance(op, Sparse) and op.metadata == extract.result for op in users)
 
 
 def is_paired(root: ir.OpView) -> bool:

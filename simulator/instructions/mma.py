@@ -13,10 +13,11 @@ from ..decoder import Decoder, handles
 from ..errors import Fault
 from ..lanes import ALL, LANE_IDS, WARP_SIZE, Array, Lanes
 from ..machine import Run, Warp
-from ..operands import Accumulator, Factor, Result, Vector, block_scaled, scale_values
+from ..operands import ELEMENT_BITS, Accumulator, Factor, Result, Vector, block_scaled, scale_values
 from ..parser import Operand
 from ..shared import Loaded
 from ..spaces import own_shared
+from .sparsity import Metadata
 
 _ROW_BYTES = 16
 
@@ -35,6 +36,12 @@ _VARIANTS: dict[tuple[str, ...], tuple[int, int, int]] = {
     (f"m{m}n8k{k}", sum_, a, b, sum_): (m, 8, k)
     for factors, sums, shapes in _FAMILIES
     for a, b, sum_, (m, k) in product(factors, factors, sums, shapes)
+}
+# Of mma.sp, only the deeper shape of each 16-bit and 8-bit type is modelled.
+_SPARSE_VARIANTS: dict[tuple[str, ...], tuple[int, int, int]] = {
+    (f"m16n8k{2 * k}", sum_, a, b, sum_): (16, 8, 2 * k)
+    for (_, sum_, a, b, _), (m, _, k) in _VARIANTS.items()
+    if ELEMENT_BITS[a] in (8, 16) and (m, k * ELEMENT_BITS[a]) == (16, 256)
 }
 
 # For each kind with block scales: K, the types of A and B, and the scales' number and type.
@@ -118,6 +125,8 @@ def multiply_accumulate(decoder: Decoder, opcode: str) -> Run:
     decoder.require("col")
     if decoder.take("block_scale"):
         return _block_scaled_product(decoder)
+    is_sparse = bool(decoder.take("sp", "sp::ordered_metadata"))
+    variants = _SPARSE_VARIANTS if is_sparse else _VARIANTS
     saturates = "b1" not in decoder.modifiers and bool(decoder.take("satfinite"))
     if "f64" in decoder.modifiers:
         decoder.ignore("rn")
@@ -127,12 +136,16 @@ def multiply_accumulate(decoder: Decoder, opcode: str) -> Run:
         is_xor = decoder.require("and", "xor") == "xor"
     multiply = _count_differences if is_xor else np.ndarray.dot
     variant = tuple(decoder.modifiers)
-    if variant not in _VARIANTS:
+    if variant not in variants:
         raise Fault(f"unknown instruction: no mma is known for .{'.'.join(variant)}")
     decoder.modifiers.clear()
-    (m, n, k), (_, d_type, a_type, b_type, c_type) = _VARIANTS[variant], variant
-    _, a_operand, b_operand, c_operand = decoder.operands
-    a, b = Factor(decoder, a_operand, a_type, m, k), Factor(decoder, b_operand, b_type, n, k)
+    (m, n, k), (_, d_type, a_type, b_type, c_type) = variants[variant], variant
+    if len(decoder.operands) != (expected := 6 if is_sparse else 4):
+        raise Fault(f"expected {expected} operands, found {len(decoder.operands)}")
+    _, a_operand, b_operand, c_operand, *further = decoder.operands
+    metadata = Metadata(decoder, further[0], further[1], k) if is_sparse else None
+    a = Factor(decoder, a_operand, a_type, m, k // 2 if is_sparse else k)
+    b = Factor(decoder, b_operand, b_type, n, k)
     c, d = Accumulator(decoder, c_operand, c_type, m, n), Result(decoder, d_type, m, n, saturates)
     touched = frozenset(decoder.touched)
 
@@ -140,7 +153,9 @@ def multiply_accumulate(decoder: Decoder, opcode: str) -> Run:
         require_full_warp(lanes)
         if warp.poison and not warp.poison.keys().isdisjoint(touched):
             d.write_poison(warp, a.read_poison(warp), b.read_poison(warp).T, c.read_poison(warp))
-        d.write(warp, multiply(a.read(warp), b.read(warp).T) + c.read(warp))
+        factors = a.read(warp), b.read(warp).T
+        sums = metadata.multiply(warp, *factors) if metadata else multiply(*factors)
+        d.write(warp, sums + c.read(warp))
 
     return run
 

@@ -13,9 +13,10 @@ from ..errors import Fault
 from ..lanes import Array, Lanes
 from ..machine import WARPGROUP_WARPS, Accumulating, Multiplying, Run, Wait, Warp
 from ..matrix_descriptor import K_BYTES, as_rows, k_major_cells, mn_major_cells, wgmma_descriptor
-from ..operands import ELEMENT_BITS, Factor, Result, unpacker
+from ..operands import ELEMENT_BITS, Factor, Fragment, Result, unpacker
 from ..parser import Operand
 from .mma import require_full_warp
+from .sparsity import Metadata
 
 _WARP_ROWS = 16
 _FP8 = ["e4m3", "e5m2"]
@@ -44,14 +45,27 @@ _VARIANTS: dict[tuple[str, ...], int] = {
     for a, b, d in product(factors, factors, sums)
     for n in (_INTEGER_WIDTHS if d == "s32" else _FLOAT_WIDTHS)
 }
+# Of wgmma.sp, tf32 is not modelled.
+_SPARSE_VARIANTS: dict[tuple[str, ...], int] = {
+    (f"m64n{n}k{2 * _depth(a)}", d, a, b): n
+    for (_, d, a, b), n in _VARIANTS.items()
+    if ELEMENT_BITS[a] in (8, 16)
+}
 
 
 class _SharedOperand:
-    """A, or the transpose of B."""
+    """A, or the transpose of B, with `depth` bytes of each row."""
 
     def __init__(
-        self, decoder: Decoder, descriptor: Operand, type_: str, rows: int, mn_major: bool
+        self,
+        decoder: Decoder,
+        descriptor: Operand,
+        type_: str,
+        rows: int,
+        mn_major: bool,
+        depth: int = K_BYTES,
     ) -> None:
+        self._depth = depth
         self._descriptor = decoder.uniform(descriptor, "u64")
         self._unpack = unpacker(type_)
         self._rows, self._mn_major, self._line = rows, mn_major, decoder.line
@@ -60,9 +74,10 @@ class _SharedOperand:
         """Gives values and poison, each with one row for each row of the operand."""
         matrix = wgmma_descriptor(self._descriptor(warp, lanes))
         if self._mn_major:
-            cells = mn_major_cells(matrix, first, self._rows, 2)  # Only 16-bit types can be.
+            # Only 16-bit types can be.
+            cells = mn_major_cells(matrix, first, self._rows, 2, self._depth)
         else:
-            cells = k_major_cells(matrix, first, self._rows)
+            cells = k_major_cells(matrix, first, self._rows, self._depth)
         try:
             data, poison = warp.cta.shared.begin_read(cells, self._line, warp.clock)
         except Fault as fault:
@@ -78,27 +93,31 @@ class _RegisterOperand:
 
     def __init__(self, decoder: Decoder, operand: Operand, type_: str) -> None:
         self._factor = Factor(decoder, operand, type_, _WARP_ROWS, _depth(type_))
-        self._numbers = [number for number in self._factor.fragment.numbers if number >= 0]
         self._line = decoder.line
 
     def begin_read(self, warp: Warp, lanes: Lanes, first: int) -> tuple[Array, Array | None]:
-        group = len(warp.wgmma_reads) - 1
-        for number in self._numbers:
-            warp.multiplying[number] = Multiplying(group, self._line, warp.registers[number])
+        _hold(warp, self._factor.fragment, self._line)
         return self._factor.read(warp), self._factor.read_poison(warp) if warp.poison else None
 
 
-def _immediates(decoder: Decoder, d_type: str, a_type: str) -> tuple[bool, bool, bool]:
-    """Whether to negate the product, and whether A and B are transposed.
+def _hold(warp: Warp, fragment: Fragment, line: int) -> None:
+    """Keeps registers from being written until the open group has been waited for."""
+    group = len(warp.wgmma_reads) - 1
+    for number in (number for number in fragment.numbers if number >= 0):
+        warp.multiplying[number] = Multiplying(group, line, warp.registers[number])
+
+
+def _immediates(decoder: Decoder, d_type: str, a_type: str, first: int) -> tuple[bool, bool, bool]:
+    """Whether to negate the product, and whether A and B are transposed, from operand `first` on.
 
     Only floats have signs. Only 16-bit floats have transpositions, and only in shared memory.
     """
     signs = 0 if d_type == "s32" else 2
     in_shared = 1 if isinstance(decoder.operands[1], list) else 2
-    expected = 4 + signs + (in_shared if ELEMENT_BITS[a_type] == 16 else 0)
+    expected = first + signs + (in_shared if ELEMENT_BITS[a_type] == 16 else 0)
     if len(decoder.operands) != expected:
         raise Fault(f"expected {expected} operands, found {len(decoder.operands)}")
-    values = [decoder.integer(operand) for operand in decoder.operands[4:]]
+    values = [decoder.integer(operand) for operand in decoder.operands[first:]]
     *_, transpose_a, transpose_b = 0, 0, *values[signs:]
     return values[:signs].count(-1) == 1, bool(transpose_a), bool(transpose_b)
 
@@ -111,17 +130,20 @@ def _truncated(sums: Array) -> Array:
 @handles("wgmma.mma_async")
 def multiply_accumulate(decoder: Decoder, opcode: str) -> Run:
     decoder.aligned()
+    is_sparse = bool(decoder.take("sp"))
+    variants, sparsity = (_SPARSE_VARIANTS, 2) if is_sparse else (_VARIANTS, 1)
     saturates = "b1" not in decoder.modifiers and bool(decoder.take("satfinite"))
     if "b1" in decoder.modifiers:
         decoder.require("and")
         decoder.require("popc")
     variant = tuple(decoder.modifiers)
-    if variant not in _VARIANTS:
+    if variant not in variants:
         raise Fault(f"unknown instruction: no wgmma is known for .{'.'.join(variant)}")
     decoder.modifiers.clear()
-    n, (_, d_type, a_type, b_type) = _VARIANTS[variant], variant
-    negates, transpose_a, transpose_b = _immediates(decoder, d_type, a_type)
-    a_operand, b_operand, scale_d = decoder.operands[1:4]
+    n, (_, d_type, a_type, b_type) = variants[variant], variant
+    count = 6 if is_sparse else 4
+    negates, transpose_a, transpose_b = _immediates(decoder, d_type, a_type, count)
+    a_operand, b_operand, *further, scale_d = decoder.operands[1:count]
     d = Result(decoder, d_type, _WARP_ROWS, n, saturates)
     decoder.touched.clear()  # Successive wgmmas may share an accumulator without a wait.
     a = (
@@ -129,7 +151,8 @@ def multiply_accumulate(decoder: Decoder, opcode: str) -> Run:
         if isinstance(a_operand, list)
         else _SharedOperand(decoder, a_operand, a_type, _WARP_ROWS, transpose_a)
     )
-    b = _SharedOperand(decoder, b_operand, b_type, n, transpose_b)
+    b = _SharedOperand(decoder, b_operand, b_type, n, transpose_b, sparsity * K_BYTES)
+    metadata = Metadata(decoder, further[0], further[1], 2 * _depth(a_type)) if further else None
     read_accumulates = decoder.uniform(scale_d, "pred")
     numbers, line, truncates = d.fragment.numbers, decoder.line, a_type in _FP8
 
@@ -149,7 +172,11 @@ def multiply_accumulate(decoder: Decoder, opcode: str) -> Run:
                 np.zeros((1, n), np.int32) if b_poison is None else b_poison.T,
                 d.read_poison(warp) if accumulates else 0,
             )
-        sums = (-a_values if negates else a_values).dot(b_values.T)
+        factors = -a_values if negates else a_values, b_values.T
+        sums = metadata.multiply(warp, *factors) if metadata else np.dot(*factors)
+        if metadata:
+            # The ISA does not say when it is read, and CUTLASS keeps it until the wait.
+            _hold(warp, metadata.fragment, line)
         if accumulates:
             sums += d.read(warp)
         d.write(warp, _truncated(sums) if truncates else sums)

@@ -34,10 +34,13 @@ def assert_covers(layout, shape, warps, times=1):
 
 @each_atom
 def test_each_layout_covers_its_tile_exactly_once(atom):
-    shapes = (atom.m, atom.stored_k), (atom.stored_k, 8), (atom.m, 8)
-    shapes += (atom.m, atom.scales_per_row), (atom.scales_per_row, 8)
+    shapes = (atom.m, atom.stored_k // atom.sparsity(A)), (atom.stored_k, 8), (atom.m, 8)
     # Only some lanes of a quad give scales, and the others hold copies.
-    for operand, shape, times in zip(atom.operands, shapes, (1, 1, 1, 2, 4), strict=False):
+    further, copies = ((atom.m, atom.scales_per_row), (atom.scales_per_row, 8)), (2, 4)
+    if atom.sparse:
+        further, copies = ((atom.m // 16, 32),), (atom.k // 32,)
+    counts = 1, 1, 1, *copies
+    for operand, shape, times in zip(atom.operands, shapes + further, counts, strict=False):
         is_held = REGISTERS in operand.spaces or operand is atom.operands[C]
         assert (operand.layout is not None) == is_held
         if is_held:
@@ -86,7 +89,7 @@ def test_in_a_tiling_each_warp_holds_the_operands_of_its_own_sums(atom, warps):
     assert_covers(tiled.accumulator_layout, (rows, columns), count)
     for side in (side for side in (A, B) if atom.reads(side, REGISTERS)):
         layout = tiled.operand_layout(side, steps=2)
-        shape = (2 * depth, columns) if side else (rows, 2 * depth)
+        shape = (2 * depth, columns) if side else (rows, 2 * depth // atom.sparsity(A))
         assert_covers(layout, shape, count, times=warps[1 - side])
         for warp in range(count):
             needed = {point[side] for point in held(tiled.accumulator_layout, warp)}
