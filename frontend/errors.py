@@ -20,6 +20,7 @@ PYTHON_TERMS = Terms(
         **dict.fromkeys((graph.REDUCE, graph.POOL), "this reduction"),
         **dict.fromkeys((graph.SLICE, graph.SPLIT), "this slice"),
         graph.BROADCAST: "this broadcast",
+        graph.DECOMPRESS: "a 2:4 sparse weight",
         graph.PER_GROUP: "per_group",
         graph.SCALE: "scale",
         graph.TAKE: "this index",

@@ -16,7 +16,7 @@ from gemmc.dialect.ir.function_attrs import RAGGED_PARTS, SWAPPED
 from gemmc.dialect.ops.problem_checks import spell_shape
 from gemmc.dialect.plan.workload import AXIS_AFTER_SWAP, BATCH, K, M, N
 from gemmc.dialect.rules.axes import Label, Labels, Uses
-from gemmc.dialect.rules.graph import SPLIT
+from gemmc.dialect.rules.graph import DECOMPRESS, SPLIT
 from gemmc.dialect.rules.signature import Division, divisions_of, is_exact, merged
 
 AXES = (BATCH, M, N, K)
@@ -135,13 +135,22 @@ def _tie_axes(uses: Uses, callers: Mapping[str, str], is_square: bool) -> dict[s
 
 def _divisions(graph: ProblemGraph, is_ragged: bool) -> list[tuple[Division, int]]:
     found = list(divisions_of(graph.nodes, graph.uses))
-    splits = [pair for pair in found if graph.nodes[pair[1]].op == SPLIT and not is_ragged]
+    splits = [pair for pair in found if graph.nodes[pair[1]].op == SPLIT]
+    metadata = {node.operands[1] for node in graph.nodes if node.op == DECOMPRESS}
     # A kernel counts a part's blocks from the part's own start.
-    reason = "starting each part on a whole block of scales"
+
+    def reason(array: int) -> str:
+        kind = "metadata" if array in metadata else "scales"
+        return f"starting each part on a whole block of {kind}"
+
     return found + [
-        (Division(Label(label.axis, 1, split.divisor), label.block, reason), number)
+        (
+            Division(Label(label.axis, 1, split.divisor), label.block, reason(array)),
+            number,
+        )
         for split, number in splits[-1:]
-        for _, labels in graph.uses
+        for array, labels in graph.uses
+        if array in metadata or not is_ragged
         for label in labels
         if label.axis == split.extent and label.parts == 1 and label.block > 1
     ]

@@ -24,7 +24,7 @@ from gemmc.dialect.ir.attributes import argument_attributes, read
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value
 from gemmc.dialect.ir.function_attrs import RAGGED_PARTS
-from gemmc.dialect.ops.problem import Matmul, Scale, Slice
+from gemmc.dialect.ops.problem import Decompress, Matmul, Scale, Slice
 from gemmc.dialect.plan.workload import Contraction, M
 from gemmc.runtime.dtypes import DTYPES
 
@@ -61,6 +61,8 @@ class OperandChain:
     parts: int = 1
     # A part may start inside a scale block.
     is_ragged: bool = False
+    # If it is 2:4 sparse. The argument then has only half of K.
+    metadata: Use | None = None
 
 
 def contractions_of(function: ir.OpView) -> list[Contraction[OperandChain]]:
@@ -110,7 +112,11 @@ def _chain(operand: Use) -> OperandChain:
     unsigned = any(op.operation.name == "arith.extui" for op in ops)
     scalings = [_scaling(link) for link in reversed(links) if isinstance(link.value.owner, Scale)]
     dtype = operand_dtype(argument.value, unsigned)
-    return OperandChain(argument, dtype, tuple(scalings), is_interleaved(argument.value))
+    metadata = next(
+        (Use(x.metadata, argument.axes) for x in ops if isinstance(x, Decompress)), None
+    )
+    interleaved = is_interleaved(argument.value)
+    return OperandChain(argument, dtype, tuple(scalings), interleaved, metadata=metadata)
 
 
 def is_interleaved(argument: Value) -> bool:

@@ -101,7 +101,7 @@ def requirements(function: ir.OpView) -> tuple[Assumption, ...]:
         label.axis: size_of(*sized_by(source.value, dim))
         for source in reversed(sources)
         for dim, label in enumerate(extents.of_value[source.value])
-        if source.axes[dim] != K
+        if source.axes[dim] != K or label.is_full
     }
     divisions = list(extents.divisions)
     aligned = zip(parameters_of(function), alignments(function), strict=True)

@@ -96,13 +96,14 @@ def describe(function: ir.OpView) -> Workload:
 
     def operand_access(alike: list[OperandChain]) -> Access:
         """One kind of copy serves all the operands on a side, so the least aligned decides."""
-        align = min(align_of(each.argument) for each in alike)
+        align = min(align_of(x) for each in alike for x in (each.argument, each.metadata) if x)
         chain, scalings = alike[0], tuple(map(blocking_of, *(each.scalings for each in alike)))
         if chain.is_ragged:
             # No part need start on a brick either.
             scalings = tuple(replace(x, outer=min(x.outer, 1), swizzled=False) for x in scalings)
         axes, traits = chain.argument.axes, (chain.interleaved, chain.parts)
-        return Access(chain.dtype, axes, align, scalings, (), *traits, _is_gathered(chain.argument))
+        kinds = _is_gathered(chain.argument), chain.metadata is not None
+        return Access(chain.dtype, axes, align, scalings, (), *traits, *kinds)
 
     results = result_uses(function)
     epilogue = [use for use in uses_in_order(results) if use.axes and K not in use.axes]

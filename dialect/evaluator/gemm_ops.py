@@ -12,7 +12,8 @@ import numpy as np
 from gemmc.dialect.ir.casts import Array, as_float, as_signed
 from gemmc.dialect.plan.workload import WHOLE, K, M
 from gemmc.runtime.dtypes import DType, dtype_of
-from gemmc.runtime.weights import INTERLEAVED_ORDER, INTERLEAVED_RUN
+from gemmc.runtime.errors import Error
+from gemmc.runtime.weights import INTERLEAVED_ORDER, INTERLEAVED_RUN, METADATA_FLIP
 
 _COMBINERS: dict[str, Any] = {
     "sum": np.add,
@@ -54,6 +55,21 @@ def unswizzle(scales: Array, block: tuple[int, ...]) -> Array:
     # A brick's bytes run through 32 rows, four runs of those, and four scales of a row.
     bricks = scales.reshape(*batch, down, length // 512, 32, 4, 4)
     return bricks.swapaxes(-4, -2).reshape(*batch, down * 128, length // 128)
+
+
+def decompress(kept: Array, metadata: Array) -> Array:
+    """A 2:4 sparse matrix, with its zeros."""
+    *batch, rows, length = kept.shape
+    row, run = np.ogrid[:rows, : length // 2]
+    words = metadata[..., row // 16, run // 16 * 32 + row % 8 * 4 + run // 4 % 4]
+    nibbles = (words >> (row // 8 % 2 * 16 + run % 4 * 4).astype(np.int32) ^ METADATA_FLIP) & 15
+    positions = np.stack([nibbles & 3, nibbles >> 2], -1)
+    if len(wrong := np.argwhere(positions[..., 0] >= positions[..., 1])):
+        *outer, first = wrong[0].tolist()
+        raise Error(f"the metadata's two positions do not ascend at {[*outer, 4 * first]}")
+    dense = np.zeros((*nibbles.shape, 4), kept.dtype)
+    np.put_along_axis(dense, positions, kept.reshape(positions.shape), -1)
+    return dense.reshape(*batch, rows, 2 * length)
 
 
 def scale(block: tuple[int, ...], x: Array, scales: Array, zeros: Array | None = None) -> Array:

@@ -199,6 +199,8 @@ def _apply(
                 scales = np.abs(as_float(scales))
             scales = gemm_ops.unswizzle(scales, op.block) if op.swizzled else scales
             result = gemm_ops.scale(op.block, source, scales, *zeros)
+        case problem.Decompress():
+            result = gemm_ops.decompress(*operands)
         case problem.Sweep():
             result = operands[0]
         case problem.Take():

@@ -41,12 +41,13 @@ from gemmc.dialect.ops.problem_checks import (
 )
 from gemmc.dialect.ops.tile_reduce import REDUCIBLE
 from gemmc.dialect.plan.workload import WHOLE
-from gemmc.dialect.rules.axes import brick_counts, count_blocks
+from gemmc.dialect.rules.axes import brick_counts, count_blocks, metadata_counts
 from gemmc.dialect.rules.epilogue import GROUPED_AXES
 from gemmc.dialect.rules.views import view_shape
 from gemmc.runtime.dtypes import ARRAY_TYPES, RESULT, UNPACKED, mlir_names, types_for
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format.aliases import CONCAT, RANGE, REFOLD, View
+from gemmc.runtime.weights import SPARSE_KEPT, SPARSE_TYPES
 
 MAX_BLOCK = 2**31 - 1
 REDUCTIONS = ("sum", "max", "min", "mean", "logsumexp")
@@ -263,6 +264,35 @@ class Scale(Op, name="gemm.scale"):
             raise self.error(
                 f"has {role} of shape {spell_shape(shape)}; block = {list(self.block)} "
                 f"over {spell_shape(shape_of(self.source))} needs {spell_shape(wanted)}"
+            )
+
+
+class Decompress(Op, name="gemm.decompress"):
+    """A 2:4 sparse matrix, from two of each four elements along its rows and their positions.
+
+    The metadata has 32 words for each 16 rows by 64 columns, as `runtime/weights.py` lays them out.
+    It is legal only on the way into the product, where its rows must run along K.
+
+        %w = "gemm.decompress"(%kept, %metadata)
+            : (tensor<?x256xbf16>, tensor<?x256xi32>) -> tensor<?x512xbf16>
+    """
+
+    source = Operand(MATRICES)
+    metadata = Operand(MATRICES)
+    result = Result(MATRICES)
+
+    def check(self) -> None:
+        check_element_kept(self, self.source, self.result)
+        types = mlir_names(SPARSE_TYPES)
+        if element_name(self.source) not in types or element_name(self.metadata) != "i32":
+            raise self.error(f"takes values of {', '.join(types)}, and metadata of i32")
+        *outer, kept = shape_of(self.source)
+        shape = *outer, kept if kept < 0 else kept * SPARSE_KEPT
+        check_result_shape(self, self.result, shape)
+        if not may_equal(shape_of(self.metadata), wanted := metadata_counts(shape)):
+            raise self.error(
+                f"has metadata of shape {spell_shape(shape_of(self.metadata))}; "
+                f"a matrix of {spell_shape(shape)} needs {spell_shape(wanted)}"
             )
 
 

@@ -78,7 +78,8 @@ class Access:
 
     `blocks` says how much of that axis one element covers: 1 unless given, or WHOLE. An operand
     may be one of several equal `parts` of its tensor, which a split cuts along M or N. One that is
-    `gathered` has its rows picked by an index.
+    `gathered` has its rows picked by an index. One that is `sparse` keeps two of each four
+    elements along K, beside its metadata.
     """
 
     dtype: str
@@ -89,6 +90,7 @@ class Access:
     interleaved: bool = False
     parts: int = 1
     gathered: bool = False
+    sparse: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "blocks", self.blocks or (1,) * len(self.axes))

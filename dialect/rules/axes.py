@@ -18,6 +18,7 @@ from gemmc.dialect.rules.graph import Node, Nodes, depth_first
 from gemmc.dialect.rules.violations import Violation
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.format.description import INDEXED_EXTENT
+from gemmc.runtime.weights import METADATA_DEPTH, METADATA_ROWS, METADATA_WORDS, SPARSE_KEPT
 
 
 def count_blocks(size: int, block: int) -> int:
@@ -32,6 +33,18 @@ def brick_counts(shape: Sequence[int], block: Sequence[int]) -> tuple[int, ...]:
     return tuple(_in_bricks(Label(K), size).count(n) for n, size in zip(shape, block, strict=True))
 
 
+def metadata_counts(shape: Sequence[int]) -> tuple[int, ...]:
+    """The shape of the metadata of a 2:4 sparse matrix, or of a stack of them."""
+    labels = _in_metadata((Label(M), Label(K)))
+    return *shape[:-2], *map(Label.count, labels, shape[-2:])
+
+
+def _in_metadata(labels: Labels) -> Labels:
+    *leading, rows, depth = labels
+    words = depth.coarser(METADATA_DEPTH)._replace(each=METADATA_WORDS)
+    return *leading, rows.coarser(METADATA_ROWS), words
+
+
 def _in_bricks(label: Label, block: int) -> Label:
     """A brick covers 128 rows, and four scale blocks along K. Its bytes lie along K."""
     if block == 1:
@@ -44,7 +57,7 @@ class Label(NamedTuple):
 
     Those two are its granularity. Scales of 128 columns each run along `Label(K, 128)`, every
     second column along `Label(N, 2)`, and a half of the columns along `Label(N, 1, 2)`. Only
-    swizzled scales have more than one element for `each` block.
+    swizzled scales and metadata have more than one element for `each` block.
     """
 
     axis: str
@@ -194,6 +207,15 @@ class _Scale(AxisRule):
         return labels, blocks, blocks
 
 
+class _Decompress(AxisRule):
+    """The product's instruction takes the metadata, so the op itself reads only its source."""
+
+    reads = 1
+
+    def backward(self, node: Node, labels: Labels, ranks: Sequence[int]) -> Sequence[Labels]:
+        return (*labels[:-1], labels[-1].coarser(SPARSE_KEPT)), _in_metadata(labels)
+
+
 class _Reshape(AxisRule):
     def forward(self, node: Node, operands: Given) -> Labels | None:
         labels = []
@@ -288,6 +310,7 @@ _RULES: dict[str, AxisRule] = {
     graph.UNPACK: _Unpack(),
     graph.TAKE: _Take(),
     graph.SCALE: _Scale(),
+    graph.DECOMPRESS: _Decompress(),
     graph.BROADCAST: _Broadcast(reads=1),
     graph.SPREAD: _Like(reads=1),
     graph.IOTA: _Like(reads=0),

@@ -11,6 +11,7 @@ from gemmc.dialect.rules.axes import Use, axes_of, operands_of
 from gemmc.dialect.rules.graph import (
     ARGUMENT,
     CONVERT,
+    DECOMPRESS,
     MATMUL,
     SCALE,
     SWIZZLED,
@@ -29,6 +30,8 @@ BIT_OPS = ("xor_popc", "and_popc")
 # The shortest step that an instruction on scaled types takes along K.
 K_BLOCK_MULTIPLE = 16
 SIDES = ("the left operand of the product", "the right operand of the product")
+# What each further operand is to the ops that decode an operand of the product.
+FACTOR_ROLES = {SCALE: ("scales", "zeros"), DECOMPRESS: ("metadata",)}
 _STORED = (ARGUMENT, UNPACK)
 
 
@@ -48,6 +51,8 @@ def check_products(nodes: Nodes, among: Sequence[int]) -> None:
             _check_takes(nodes, chain)
             _check_packing(nodes, chain[-1], role, product)
             _check_scales(nodes, chain)
+        for chain, other in (chains[product], chains[product][::-1]):
+            _check_sparsity(nodes, chain, other, product)
         lhs, rhs = (_stored_type(nodes, [use.node for use in chain]) for chain in chains[product])
         check_operand_types(lhs, rhs, product)
         _check_sums(nodes, product, lhs, rhs)
@@ -175,8 +180,8 @@ def _arrays(nodes: Nodes, chain: Sequence[Use]) -> tuple[tuple[str, Use], ...]:
     factors = (
         (role, _chain(nodes, factor)[-1])
         for use in reversed(chain)
-        if nodes[use.node].op == SCALE
-        for role, factor in zip(("scales", "zeros"), operands_of(nodes, use, {})[1:], strict=False)
+        if (roles := FACTOR_ROLES.get(nodes[use.node].op))
+        for role, factor in zip(roles, operands_of(nodes, use, {})[1:], strict=False)
     )
     return (_stored_type(nodes, [use.node for use in chain]), chain[-1]), *factors
 
@@ -215,8 +220,8 @@ def _check_confined(nodes: Nodes, chains: Sequence[Sequence[Use]], among: Iterab
                 position=node.detail,
                 dtype=node.dtype,
             )
-        if node.op == SCALE or node.packing:
-            kinds[number] = "packed" if node.packing else "scaled"
+        if node.op in FACTOR_ROLES or node.packing:
+            kinds[number] = "packed" if node.packing else "scaled" if node.op == SCALE else "sparse"
         elif read and number in inside:
             kinds[number] = read
         elif read and node.op != MATMUL:
@@ -277,6 +282,27 @@ def _check_swizzled(nodes: Nodes, scale: Use) -> None:
             scale.node,
             legal=[name for name in types_for(dtypes.SCALE) if DTYPES[name].bits == 8],
         )
+
+
+def _check_sparsity(nodes: Nodes, chain: Sequence[Use], other: Sequence[Use], product: int) -> None:
+    """Checks a 2:4 sparse operand, and the `other` one that it meets."""
+    links, others = ([nodes[use.node] for use in each] for each in (chain, other))
+    for use, node in zip(chain, links, strict=True):
+        if node.op != DECOMPRESS:
+            continue
+        if any(nodes[operand].op != ARGUMENT for operand in node.operands):
+            problem = "needs row-major arguments as its values and its metadata"
+        elif use.labels[-1].axis != K:
+            problem = "is 2:4 along its rows, so those must be summed over, as in x @ w.T"
+        elif any(link.op == DECOMPRESS or link.packing for link in others):
+            problem = "goes only with an operand that is dense, and not packed"
+        elif any(link.op == SCALE and link.operands[2:] for link in links):
+            problem = "takes no zero points, as its pruned elements would no longer be zero"
+        elif nodes[product].operands[2:] and node.ndim == 2:
+            problem = "cannot be cut into groups; with ends, it needs a matrix for each group"
+        else:
+            continue
+        raise Violation("{op} " + problem, use.node)
 
 
 def _check_takes(nodes: Nodes, chain: Sequence[Use]) -> None:

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from gemmc.dialect.plan.workload import K
 from gemmc.dialect.rules.axes import Label, Uses
-from gemmc.dialect.rules.graph import POOL, SLICE, SPLIT, Nodes
+from gemmc.dialect.rules.graph import DECOMPRESS, POOL, SLICE, SPLIT, Nodes
 from gemmc.runtime.format.description import Assumption, Parameter, Program, Signature
+from gemmc.runtime.weights import SPARSE_RUN
 
 # How an error names each op whose blocks must divide its source.
 DIVIDERS = {POOL: "a window of", SLICE: "a step of", SPLIT: "a split into"}
@@ -54,12 +55,14 @@ class LabelledParameter(NamedTuple):
 
 
 def divisions_of(nodes: Nodes, uses: Uses) -> Iterator[tuple[Division, int]]:
-    """What steps, windows and splits ask of the sizes, each with the node that asks."""
+    """What steps, windows, splits and sparsity ask of the sizes, each with the node that asks."""
     for (number, _), operands in uses.items():
         if (node := nodes[number]).op in DIVIDERS:
             for label, size in zip(operands[0].labels, node.block, strict=True):
                 if size > 1:
                     yield Division(label, size, f"{DIVIDERS[node.op]} {size}"), number
+        elif node.op == DECOMPRESS:
+            yield Division(Label(K), SPARSE_RUN, "2:4 sparsity"), number
 
 
 def is_exact(label: Label, divisions: Collection[Division]) -> bool:

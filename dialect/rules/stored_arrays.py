@@ -9,6 +9,7 @@ from gemmc.dialect.ir.casts import is_exact
 from gemmc.dialect.plan.workload import WHOLE
 from gemmc.dialect.rules.graph import (
     ARGUMENT,
+    DECOMPRESS,
     MATMUL,
     RESHAPES,
     SCALE,
@@ -27,7 +28,7 @@ _EITHER_ORDER = ("f16", "bf16")
 
 
 class StoredArray(NamedTuple):
-    """A value that a product loads, as its "operand", "scales" or "zeros", or takes rows of.
+    """A value that a product loads, as its "operand" or a factor's role, or takes rows of.
 
     `links` lie between the two, and are the product's to compute. The kernel is fastest if the
     array is `column_major`, or else if it is not; None leaves that open.
@@ -72,6 +73,10 @@ def _behind_operand(nodes: Nodes, number: int, is_k_last: bool) -> Iterator[Stor
             varies = node.block[-1 if is_k_last else -2] != WHOLE
             for role, factor in zip(("scales", "zeros"), node.operands[1:], strict=False):
                 yield from _behind_factor(nodes, factor, role, is_k_last if varies else None)
+        elif node.op == DECOMPRESS:
+            for role, array in zip(("operand", "metadata"), node.operands, strict=True):
+                yield StoredArray(array, role, (*links, number), False)
+            return
         elif not is_widened and _is_widening(nodes, number):
             is_widened = True
         elif node.op == TAKE:

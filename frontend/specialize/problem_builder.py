@@ -18,6 +18,7 @@ from gemmc.dialect.rules.graph import (
     ARGUMENT,
     CONSTANT,
     CONVERT,
+    DECOMPRESS,
     GROUPED_MATMUL,
     GUARD,
     IOTA,
@@ -155,14 +156,23 @@ class _Builder:
         )
 
     def _operand(self, use: Use, depth_axis: int) -> Built:
-        value = self._oriented(use, depth_axis)
-        for link in self._labelling.chain(use):
+        links = self._labelling.chain(use)
+        is_sparse = any(self._labelling.node(link).op == DECOMPRESS for link in links)
+        value = self._oriented(use, -1 if is_sparse else depth_axis)
+        for link in links:
             node = self._labelling.node(link)
             if node.op == CONVERT:
                 value = self.steps.add(CONVERT, node.dtype, value.dims, value)
             elif node.op == SCALE:
                 value = self._scale(link, value, depth_axis)
+            elif node.op == DECOMPRESS:
+                value = self._decompress(link, depth_axis)
         return value
+
+    def _decompress(self, use: Use, depth_axis: int) -> Built:
+        kept, metadata = (self._oriented(array, -1) for array in self._labelling.uses[use])
+        value = self.steps.add(DECOMPRESS, self.steps.dtype(kept), kept.dims, kept, metadata)
+        return value if depth_axis == -1 else self.steps.transpose(value)
 
     def _scale(self, use: Use, source: Built, depth_axis: int) -> Built:
         """Scales a source in the product's orientation, which the user's may not have been."""

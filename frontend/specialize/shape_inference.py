@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from gemmc.dialect.plan.workload import WHOLE, swap_last_two
-from gemmc.dialect.rules.axes import brick_counts, count_blocks
+from gemmc.dialect.rules.axes import brick_counts, count_blocks, metadata_counts
 from gemmc.dialect.rules.epilogue import product_for
 from gemmc.dialect.rules.graph import (
     ARGUMENT,
     CONVERT,
+    DECOMPRESS,
     LONE,
     MATMUL,
     PER_GROUP,
@@ -32,6 +33,7 @@ from gemmc.frontend.tracing.graph import Graph
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format.aliases import VIEWS
+from gemmc.runtime.weights import SPARSE_KEPT
 
 Shape = tuple[int, ...]
 
@@ -77,6 +79,8 @@ def _shape_of(
         return _swizzled_shape(node.block, *operands[:2])
     if node.op == SCALE:
         return _scaled_shape(node.block, *operands)
+    if node.op == DECOMPRESS:
+        return _decompressed_shape(*operands)
     if node.op == PER_GROUP:
         value, ends, *product = operands
         _check_groups("per_group's value", value, ends)
@@ -153,6 +157,13 @@ def _unpacked_shape(node: Node, container: str, shape: Shape) -> Shape:
     unpacked = list(shape)
     unpacked[axis] = held if length is None else length
     return tuple(unpacked)
+
+
+def _decompressed_shape(kept: Shape, metadata: Shape) -> Shape:
+    shape = *kept[:-1], kept[-1] * SPARSE_KEPT
+    if metadata != (wanted := metadata_counts(shape)):
+        raise Error(f"the metadata has shape {metadata}, but a weight of {shape} needs {wanted}")
+    return shape
 
 
 def _scaled_shape(block: tuple[int, ...], x: Shape, scales: Shape, zero: Shape = ()) -> Shape:

@@ -4,7 +4,16 @@ from __future__ import annotations
 
 from gemmc.dialect.ir.casts import is_exact
 from gemmc.dialect.plan.workload import WHOLE
-from gemmc.dialect.rules.graph import CONVERT, SCALE, SWIZZLED, TAKE, TRANSPOSE, UNPACK, Node
+from gemmc.dialect.rules.graph import (
+    CONVERT,
+    DECOMPRESS,
+    SCALE,
+    SWIZZLED,
+    TAKE,
+    TRANSPOSE,
+    UNPACK,
+    Node,
+)
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.tracing.graph import Value, active_recorder
 from gemmc.runtime.dtypes import DTYPES
@@ -40,6 +49,10 @@ def _taken(value: Value, index: Value, axis: int) -> Value:
         return with_operands(_taken(operands[0], index, axis))
     if node.op in (UNPACK, SCALE) and not (keeps_matrix or from_end == -2):
         raise error_here("the columns of a scaled or packed value take a vector of indices")
+    if node.op == DECOMPRESS:
+        raise error_here(
+            "an index cannot pick from a 2:4 sparse weight; index the other operand or the result"
+        )
     if node.op == UNPACK:
         return with_operands(_taken(operands[0], index, axis))
     if node.op == SCALE:

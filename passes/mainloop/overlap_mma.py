@@ -67,6 +67,8 @@ def _can_span_k_tiles(mainloop: Any, mmas: list[Mma], release: Release) -> bool:
         pipeline.sync == MBARRIERS
         and pipeline.stages > 1
         and all(isinstance(layout_of(mma.lhs), SharedLayout) for mma in mmas)
+        # Metadata lies in registers, which the next k-tile refills.
+        and not mmas[0].instruction.sparse
         and all(users_of(mma.result) == [terminator_of(mainloop.body)] for mma in mmas)
         # A loop that copies ahead refills the stage that a later release would still hold.
         and not any(isinstance(op, AsyncCopy) for op in ops[ops.index(mmas[0]) :])

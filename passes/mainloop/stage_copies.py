@@ -41,6 +41,7 @@ from gemmc.passes.utils.kernel_queries import (
     load_behind,
     mainloop_of,
     side_of,
+    takes_metadata,
     takes_scales,
     tile_loop_of,
 )
@@ -148,6 +149,8 @@ def _stage_operands(
             load = load_behind(extract)
             # Padding along M or N reaches only sums that are never used. Along K it is added.
             is_unused = load.dims[-2] == side_of(extract) and not takes_scales(extract)
+            # Metadata must be valid even there.
+            is_unused &= not takes_metadata(extract)
             AsyncCopy.emit(
                 [pipeline, index, buffers[tile], sources[tile], *map(cloner.value, load.indices)],
                 **{name: load.attributes[name] for name in load.attributes},

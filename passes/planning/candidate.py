@@ -17,6 +17,7 @@ from gemmc.dialect.hardware.layouts import (
     ROW,
     TENSOR_COLUMNS,
     WORD_BYTES,
+    LineLayout,
     Point,
     ScaleLayout,
     SharedLayout,
@@ -50,6 +51,7 @@ from gemmc.passes.planning import resources
 from gemmc.passes.planning.recipe import Recipe, recipe_for
 from gemmc.passes.planning.resources import MAX_STREAM_K_TILES, ScaleLoad, Splitting, padded
 from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.weights import METADATA_DEPTH, METADATA_ROWS, METADATA_WORDS
 
 # A warp's columns, when its registers cannot hold a partial sum for all of them.
 _SLICED_STRIP = 256
@@ -166,6 +168,7 @@ class Candidate:
         def layout(side: int) -> SharedLayout:
             path, k_dim = self.recipe.paths[side], 1 - side
             depth = self.config.tile[2] // DTYPES[path.staged_dtype].per_byte
+            depth //= self.atom.sparsity(side)
             shape = (
                 (depth, self.tiled.columns // self.atom.ctas) if side else (self.tiled.rows, depth)
             )
@@ -185,6 +188,13 @@ class Candidate:
         count = self.config.tile[2] // self.atom.scale_block
         shapes = (self.tiled.rows, count), (count, self.tiled.columns)
         return [ScaleLayout(shape, 1, 1 - side, WORD_BYTES) for side, shape in enumerate(shapes)]
+
+    @cached_property
+    def metadata_layouts(self) -> list[LineLayout]:
+        """That of one accumulator's metadata, if its left operand is sparse."""
+        words = self.config.tile[2] // METADATA_DEPTH * METADATA_WORDS
+        shape = self.tiled.rows // METADATA_ROWS, words
+        return [LineLayout(shape, WORD_BYTES, COLUMN)] if self.atom.sparse else []
 
     @cached_property
     def operand_bytes(self) -> list[int]:
@@ -219,6 +229,13 @@ class Candidate:
                 via = CP_ASYNC if width >= WORD_BYTES else PLAIN
                 copies.append(OperandCopy(via, min(width, WORD_BYTES), layout.swizzle))
         return copies
+
+    @cached_property
+    def all_copies(self) -> list[OperandCopy]:
+        """In the plan's order. Metadata goes the way of its values, but at least by the word."""
+        via, width = self.copies[0].via, max(self.copies[0].width, WORD_BYTES)
+        metadata = (OperandCopy(via, width, layout.mode) for layout in self.metadata_layouts)
+        return [*self.copies, *self.scale_copies, *metadata]
 
     @property
     def threads_copy_scales(self) -> bool:
@@ -263,7 +280,7 @@ class Candidate:
         is_plain &= not (self.threads_copy_scales or self.atom.uses_tensor_memory)
         holds_data = not self.copies_by_tma or any(x.via == PLAIN for x in self.scale_copies)
         kept = 88 if holds_data else 24 if is_plain else 40
-        by_threads = [copy for copy in self.copies + self.scale_copies if copy.via != TMA]
+        by_threads = [copy for copy in self.all_copies if copy.via != TMA]
         if [(copy.via, copy.width) for copy in by_threads] == [(CP_ASYNC, CELL_BYTES)]:
             kept = 56
         # The warp that issues MMAs for tensor memory counts as a producer, of sums.
@@ -300,7 +317,7 @@ class Candidate:
         sizes = self._sizes_by_stages[stages] = {
             OPERANDS: sum(
                 padded(layout.bytes * stages, BUFFER_ALIGNMENT) * strips
-                for layouts in (self.stage_layouts, self.scale_layouts)
+                for layouts in (self.stage_layouts, self.scale_layouts, self.metadata_layouts)
                 for layout, strips in zip(layouts, self.cuts, strict=False)
             ),
             EPILOGUE: epilogue_stage,
@@ -331,9 +348,7 @@ class Candidate:
         sizes = self.shared_sizes()
         starts = zip(sizes.items(), accumulate(sizes.values(), initial=0), strict=False)
         regions = {name: Region(start, size) for (name, size), start in starts if size}
-        return KernelPlan(
-            self.copies + self.scale_copies, self.roles, regions, self.tensor_columns()
-        )
+        return KernelPlan(self.all_copies, self.roles, regions, self.tensor_columns())
 
     @cached_property
     def elements_per_thread(self) -> int:
@@ -351,7 +366,7 @@ class Candidate:
         if not self.recipe.paths[side].in_registers:
             return 0
         extent = self.tiled.strip if side else self.tiled.rows // self.config.warps[ROW]
-        return extent * depth // WARP_SIZE
+        return extent * depth // self.atom.sparsity(side) // WARP_SIZE
 
     @cached_property
     def needed_registers(self) -> int:
@@ -368,6 +383,8 @@ class Candidate:
             needed += elements * DTYPES[path.dtype].bytes // DTYPES[path.dtype].per_byte // 4
         if atom.scale_block and not atom.uses_tensor_memory:
             needed += self.tiled.row_repeats + self.tiled.strip // atom.n
+        if atom.sparse:
+            needed += self.tiled.row_repeats * -(-recipe.span // METADATA_DEPTH)
         return needed + self.scale_registers
 
     @cached_property

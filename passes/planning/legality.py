@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 from gemmc.dialect.hardware.copy_kinds import MAX_BOX_EXTENT
 from gemmc.dialect.hardware.layouts import CELL_BYTES, COLUMN, ROW, SWIZZLE_ROWS, TENSOR_COLUMNS
 from gemmc.dialect.hardware.targets import KB, WARPGROUP_WARPS
@@ -123,11 +125,12 @@ def _cluster(candidate: Candidate) -> str | None:
             f"cluster = {cross(cluster)} shares operands by TMA, which needs them unconverted and "
             f"aligned to 16 bytes; they are aligned to {lhs} and {rhs}"
         )
-    for layout, multicast in zip(candidate.stage_layouts, reversed(cluster), strict=True):
-        if layout.rows % (multicast * SWIZZLE_ROWS):
+    layouts = *candidate.stage_layouts, *candidate.metadata_layouts
+    for layout, multicast in zip(layouts, itertools.cycle(reversed(cluster))):
+        if layout.rows % (multicast * layout.row_unit):
             return (
                 f"cluster = {cross(cluster)} splits {layout.rows} rows of an operand "
-                f"{multicast} ways; each part must be a multiple of {SWIZZLE_ROWS}"
+                f"{multicast} ways; each part must be a multiple of {layout.row_unit}"
             )
     return None
 

@@ -25,7 +25,7 @@ from gemmc.dialect.plan.workload import (
     longest_i32_sum,
 )
 from gemmc.runtime.dtypes import DTYPES, WIDE_FLOATS
-from gemmc.runtime.weights import INTERLEAVED_RUN
+from gemmc.runtime.weights import INTERLEAVED_RUN, METADATA_DEPTH
 
 # An instruction's sums that keep fewer bits than f32 are moved to f32 this often.
 PROMOTION_DEPTH = 128
@@ -40,6 +40,7 @@ def can_compute(atom: Atom, workload: Workload) -> bool:
     return (
         all(_can_hold(dtype, operand) for operand, dtype in types)
         and (not atom.scale_block or _takes_scales(atom, workload))
+        and atom.sparse == any(operand.sparse for operand in workload.operands)
         and atom.op in (product.op, "and_popc" if product.op else None)
         and (atom.accumulator == product.acc if product.acc else atom.accumulator != "f16")
         and not (product.precision == FULL and _has_short_sums(atom))
@@ -126,6 +127,10 @@ class Recipe:
 
     def reason_against(self, depth: int) -> str | None:
         atom = self.atom
+        if self.paths[1].access.sparse:
+            return f"{atom.name} takes the sparse operand on its left; try the other swap_ab"
+        if atom.sparse and depth % METADATA_DEPTH:
+            return f"a sparse weight needs a tile's K of a multiple of {METADATA_DEPTH}"
         for side, (name, path) in enumerate(zip(("left", "right"), self.paths, strict=True)):
             if path.in_registers and not atom.reads(side, REGISTERS):
                 access, other = path.access, "swap_ab, or " * atom.reads(1 - side, REGISTERS)
@@ -168,6 +173,9 @@ def recipe_for(workload: Workload, atom: Atom, columns: int, depth: int) -> Reci
     is_interleaved = lhs.access.interleaved or rhs.access.interleaved
     if not atom.asynchronous or (is_interleaved and slice_ % INTERLEAVED_RUN):
         slice_ = math.gcd(slice_, INTERLEAVED_RUN if is_interleaved else atom.k)
+    if atom.sparse and slice_ % METADATA_DEPTH:
+        # A slice's metadata is whole blocks, or lies within one.
+        slice_ = math.gcd(slice_, atom.k)
     must_fit = (
         product.exact if product.dtype == "i32" else atom.accumulator == "i32" and not promotes
     )

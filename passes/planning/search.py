@@ -108,7 +108,10 @@ def _candidate_groups(
     forms = [list(names) for _, names in itertools.groupby(atoms, lambda x: x.removesuffix(PAIR))]
     for names, fields in itertools.product(forms, presets):
         family = names[0].partition(".")[0]
-        candidates = _candidates(workload, target, fields, names, usual, _WARPS[family])
+        warps = _WARPS[family]
+        if family == "mma" and any(operand.sparse for operand in workload.operands):
+            warps = [*warps, (4, 1), (8, 1)]
+        candidates = _candidates(workload, target, fields, names, usual, warps)
         if family != "tcgen05":  # That converts no operand, so these would have no rival.
             candidates = itertools.chain(candidates, _few_rows(workload, target, fields, usual[0]))
         yield candidates
@@ -166,6 +169,8 @@ def _candidates(
     stages, split_k, raster = (preset.get(field, 1) for field in ("stages", "split_k", "raster"))
     for name, swap in itertools.product(names, choices("swap_ab", [False, True])):
         oriented = workload.swapped() if swap else workload
+        if oriented.rhs.sparse and "swap_ab" not in preset:
+            continue
         atom = next(a for a in atoms_of(target) if a.name == name and can_compute(a, oriented))
         for schedule, tile, warps in itertools.product(
             choices("schedule", schedules), choices("tile", _tiles(atom, oriented)), warp_choices
@@ -198,7 +203,9 @@ def _tiles(atom: Atom, workload: Workload) -> list[tuple[int, ...]]:
     # Depth costs no registers if the instruction reads shared memory itself.
     in_place = atom.reads(B, SHARED)
     counts = [4, 8] if in_place and not atom.scale_block else [4, 2]
-    if (atom.lhs, atom.rhs) != (workload.lhs.dtype, workload.rhs.dtype):
+    if atom.sparse:
+        counts = [2, 4, 8] if in_place else [2, 4]
+    elif (atom.lhs, atom.rhs) != (workload.lhs.dtype, workload.rhs.dtype):
         narrowest = min(DTYPES[operand.dtype].bits for operand in workload.operands)
         counts += [16] if in_place and DTYPES[atom.lhs].bits == 4 * narrowest else [8]
     depths = [count * atom.k for count in dict.fromkeys(counts)]
@@ -206,6 +213,9 @@ def _tiles(atom: Atom, workload: Workload) -> list[tuple[int, ...]]:
     if is_scaled_in_registers := bool(atom.scale_block) and not in_place:
         depths, largest = [128, 256], 128 * 128
     extents = [_ROWS[atom.family], _COLUMNS[atom.family]]
+    if atom.sparse and not in_place:
+        # The weight must be on the left, so a few rows of activations are the tile's columns.
+        extents[COLUMN] += (16, 8)
     if 3 in workload.accumulators:
         extents[workload.accumulators.index(3)] = (192, 96, 48)
     tiles = itertools.product(*extents, depths)
@@ -213,11 +223,13 @@ def _tiles(atom: Atom, workload: Workload) -> list[tuple[int, ...]]:
     is_plain = in_place and (atom.lhs, atom.rhs) == (workload.lhs.dtype, workload.rhs.dtype)
     # Each promotion waits for the MMAs, and a k-tile ends with one.
     is_plain = (is_plain and workload.product.precision != PROMOTED) or is_scaled_in_registers
+    # Four sparse instructions fill a line of their left operand, and two a line of their right.
+    usual = depths[atom.sparse]
     return [
         tile
         for tile in tiles
         if tile[ROW] * tile[COLUMN] <= largest
-        and not (is_plain and tile[2] > depths[0] and tile[ROW] + tile[COLUMN] > _SMALL_TILE)
+        and not (is_plain and tile[2] > usual and tile[ROW] + tile[COLUMN] > _SMALL_TILE)
     ]
 
 

@@ -15,7 +15,16 @@ from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value, element_of
 from gemmc.dialect.ir.index_builder import Int, both
 from gemmc.dialect.ir.types import tile_shape, tile_type
-from gemmc.dialect.ops.mma import BIASES, Extract, RoundToTf32, Scaled, Unpack, UnpackInterleaved
+from gemmc.dialect.ops.mma import (
+    BIASES,
+    Extract,
+    RoundToTf32,
+    Scaled,
+    Sparse,
+    Unpack,
+    UnpackInterleaved,
+    metadata_shape,
+)
 from gemmc.dialect.plan.workload import WHOLE, K, M, N
 from gemmc.passes.planning.recipe import OperandPath
 from gemmc.passes.planning.resources import ScaleLoad
@@ -23,7 +32,7 @@ from gemmc.passes.tiling import tiles
 from gemmc.passes.tiling.index_maps import IndexMap, IndexMaps, Tensor
 from gemmc.passes.tiling.work_tile import TileLoop
 from gemmc.runtime.dtypes import DTYPES, SIGNLESS_SCALES, UNPACKED
-from gemmc.runtime.weights import INTERLEAVED_RUN
+from gemmc.runtime.weights import INTERLEAVED_RUN, METADATA_DEPTH, METADATA_ROWS, METADATA_WORDS
 
 # f16 still holds every 8-bit value over this exactly, and then has room for zero points up to 2^24.
 _HEADROOM = 2**8
@@ -66,7 +75,7 @@ class OperandExpression:
     Its elements are those of its `source`, under each of its `factors` in turn. The recipe
     moves other scales out of those: the instruction takes them, or they multiply partial sums or
     the finished sum. `depth` is all of K, and `counts` has the set bits in each row of the chain,
-    if the product needs them.
+    if the product needs them. A source with `metadata` has one element for each `sparsity` of K.
     """
 
     def __init__(self, loop: TileLoop, chain: OperandChain, part: int, counts: Tensor | None):
@@ -77,6 +86,8 @@ class OperandExpression:
         self.extent, self.k_dim = candidate.accumulator_shape[side], 1 - side
         self.tail_bits = candidate.workload.product.tail_bits
         self.source = Tensor(*chain.argument).part(axis, part, chain.parts)
+        self.sparsity = candidate.atom.sparsity(side)
+        self.metadata = chain.metadata and Tensor(*chain.metadata).part(axis, part, chain.parts)
         staged = {(x.scaling, x.is_zeros): x for x in candidate.staged_scales if x.side == side}
 
         def factor(op: Any, use: Use, index: int) -> ScaleFactor:
@@ -115,7 +126,8 @@ class OperandExpression:
 
 def least_packed(chains: list[OperandChain]) -> tuple[Tensor, int | None]:
     """The operand that knows K best, and its elements to a byte if it has several."""
-    chain = min(chains, key=lambda chain: DTYPES[chain.dtype].per_byte)
+    dense = (chain for chain in chains if not chain.metadata)
+    chain = min(dense, key=lambda chain: DTYPES[chain.dtype].per_byte)
     count = DTYPES[chain.dtype].per_byte
     return Tensor(*chain.argument), count if count > 1 else None
 
@@ -136,9 +148,10 @@ class OperandTile:
         self._slices: dict[int, SliceTerms] = {}
         self._factors: dict[tuple[Tensor, int, Point], Value] = {}
         path, dtype = operand.path, DTYPES[operand.path.access.dtype]
+        covered = dtype.per_byte * operand.sparsity
         self._tile = operand.source.load(
-            {**maps, K: IndexMap((k // dtype.per_byte).value, operand.k_dim)},
-            operand.along_k(operand.extent, depth // dtype.per_byte),
+            {**maps, K: IndexMap((k // covered).value, operand.k_dim)},
+            operand.along_k(operand.extent, depth // covered),
             tiles.element_named("i8" if dtype.packed else dtype.name),
             tf32=(path.rounded and not path.in_registers) or None,
         )
@@ -150,12 +163,21 @@ class OperandTile:
                 {**maps, K: IndexMap((k // scales.depth).value, operand.k_dim)},
                 operand.along_k(operand.extent, depth // scales.depth),
             )
+        if operand.metadata:
+            # Its maps count blocks of rows, and words.
+            rows = maps[M]._replace(start=(Int(maps[M].start) // METADATA_ROWS).value)
+            words = IndexMap((k // (METADATA_DEPTH // METADATA_WORDS)).value, operand.k_dim)
+            shape = metadata_shape(operand.extent, depth)
+            self._metadata = operand.metadata.load({**maps, M: rows, K: words}, shape)
+            self._blocks: dict[int, Value] = {}
 
     def slice(self, start: int, depth: int) -> SliceTerms:
         if start not in self._slices:
             terms = self._emit_slice(start, depth)
             if scales := self._operand.of_atom:
                 terms = self._scaled(terms.whole, start // scales.depth, depth // scales.depth)
+            if self._operand.metadata:
+                terms = self._sparse(terms.whole, start, depth)
             self._slices[start] = terms
         return self._slices[start]
 
@@ -171,6 +193,16 @@ class OperandTile:
         scaled = Scaled.emit([tile, scales], [tile.type]).result
         return SliceTerms(scaled, scaled)
 
+    def _sparse(self, tile: Value, start: int, depth: int) -> SliceTerms:
+        """The slice beside its metadata. Those within one block share a load of it."""
+        block, first = divmod(start, METADATA_DEPTH)
+        if block not in self._blocks:
+            whole, offset = self._metadata, (0, block * METADATA_WORDS)
+            type_ = tile_type(metadata_shape(self._operand.extent, depth), element_of(whole))
+            self._blocks[block] = Extract.emit([whole], [type_], offset=offset).result
+        sparse = Sparse.emit([tile, self._blocks[block]], [tile.type], first=first or None).result
+        return SliceTerms(sparse, sparse)
+
     def _emit_slice(self, start: int, depth: int) -> SliceTerms:
         operand, path = self._operand, self._operand.path
         per_byte = DTYPES[path.staged_dtype].per_byte
@@ -178,7 +210,8 @@ class OperandTile:
             tile = self._unpack_interleaved(start, depth)
             tile = self._dequantize(tile, start, BIASES[path.dtype])
             return SliceTerms(tile, tile)
-        tile = self._extract(start // per_byte, depth // per_byte, self._range)
+        covered = per_byte * operand.sparsity
+        tile = self._extract(start // covered, depth // covered, self._range)
         if not path.in_registers:
             return SliceTerms(tile, tile)
 
