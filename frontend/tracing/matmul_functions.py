@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gemmc.dialect.plan.workload import WHOLE
-from gemmc.dialect.rules.graph import ARGUMENT, PER_GROUP, Node, Packing, ProductOptions
+from gemmc.dialect.rules.graph import ARGUMENT, DECOMPRESS, PER_GROUP, Node, Packing, ProductOptions
 from gemmc.dialect.rules.operands import BIT_OPS
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.tracing import record_matmul
 from gemmc.frontend.tracing.constants import axis_of, constant_in, pair_of
-from gemmc.frontend.tracing.graph import Value, active_recorder
+from gemmc.frontend.tracing.graph import Value, active_recorder, record
 from gemmc.frontend.tracing.tracer import Tracer, apply, named_type, operand_of, origin_of, product
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.weights import Encoding
@@ -81,15 +81,21 @@ def unpack(x: Tracer, dtype: str, axis: int = -1, count: int | None = None) -> T
 
 def decoded(encoding: Encoding, arrays: Iterator[Tracer]) -> Tracer:
     """The matrix that a weight stands for. It takes as many of the `arrays` as the weight has."""
-    values, scales = next(arrays), next(arrays)
+    given = dict(zip(encoding.parts, arrays, strict=False))
+    values = given["values"]
+    if encoding.sparse:
+        kept, metadata = (_matrix("a weight", given[x], 2) for x in ("values", "metadata"))
+        values = Tracer(record(DECOMPRESS, kept.dtype, kept, metadata), "a sparse weight")
     if DTYPES[encoding.element].packed:
         packing = Packing(-1, None, encoding.interleaved)
         value = _matrix("unpack", values, min_rank=2)
         codes = record_matmul.unpacked(value, encoding.element, packing, origin_of(values))
         values = Tracer(codes, "unpack")
-    zero = next(arrays) if encoding.zero is None else encoding.zero or None
-    matrix = scale(values, scales, encoding.block, zero)
-    return scale(matrix, next(arrays), (None, None)) if encoding.has_global_scale else matrix
+    if encoding.has_scales:
+        values = scale(
+            values, given["scales"], encoding.block, given.get("zeros", encoding.zero or None)
+        )
+    return scale(values, given["global_scale"], (None, None)) if "global_scale" in given else values
 
 
 def scale(

@@ -185,7 +185,9 @@ def _tensor_bytes(workload: Workload, sizes: Sizes, m: Array) -> Array:
         extents[BATCH] = sizes.batch * _occupied(extents[ragged], sizes.batch)
     operands = (each for side in (0, 1) for each in operands_on(side, workload.contractions))
     for access in (*operands, *workload.inputs, *workload.results):
-        size: Any = DTYPES[access.dtype].bits / 8
+        # Of each four, a sparse operand has two elements and a nibble.
+        bits = DTYPES[access.dtype].bits
+        size: Any = (bits / 2 + 1 if access.sparse else bits) / 8
         for axis, block in zip(access.axes, access.blocks, strict=True):
             size = size * (1 if block == WHOLE else extents[axis] / block)
         total += size / access.parts
