@@ -5,6 +5,7 @@ from __future__ import annotations
 from gemmc.dialect.plan.workload import WHOLE
 from gemmc.dialect.rules.graph import (
     CONVERT,
+    DECOMPRESS,
     REDUCE,
     SCALE,
     SPREAD,
@@ -35,8 +36,8 @@ QUANTIZE = (
 def decoded(tape: Tape, operand: Tracer, dtype: str, is_left: bool) -> Tracer:
     """An operand that can be summed along its other axis.
 
-    Packing and most blocks of scales lie along K, and only a product undoes them. So such an
-    operand is multiplied by the identity.
+    Packing, sparsity and most blocks of scales lie along K, and only a product undoes them. So
+    such an operand is multiplied by the identity.
     """
     nodes = tape.nodes
 
@@ -46,7 +47,7 @@ def decoded(tape: Tape, operand: Tracer, dtype: str, is_left: bool) -> Tracer:
     links = [nodes[number] for number in depth_first([number_of(operand)], inner)]
     blocks = (size for link in links if link.op == SCALE for size in link.block)
     is_coarse = all(size == WHOLE or not size % K_BLOCK_MULTIPLE for size in blocks)
-    if is_coarse and all(link.op != UNPACK for link in links):
+    if is_coarse and all(link.op not in (UNPACK, DECOMPRESS) for link in links):
         return operand
     depth = tape.shape(operand)[-1 if is_left else -min(operand.ndim, 2)]
     square = tape.zeros((depth, depth))

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from gemmc.dialect.rules.graph import (
     ARGUMENT,
     CONVERT,
+    DECOMPRESS,
     IOTA,
     MATMUL,
     PER_GROUP,
@@ -54,7 +55,10 @@ RULES: dict[str, Callable[[Tape, Tracer, Tracer], Shares]] = {
     POOL: shapes.of_pool,
     REDUCE: shapes.of_reduction,
 }
-_REFUSALS = {UNPACK: quantized.CONSTANT_OPERAND, SPREAD: quantized.QUANTIZE}
+_REFUSALS = {
+    **dict.fromkeys((UNPACK, DECOMPRESS), quantized.CONSTANT_OPERAND),
+    SPREAD: quantized.QUANTIZE,
+}
 _INTEGER = "a cast to an integer has no derivative, and a result that needs one is made from this"
 
 

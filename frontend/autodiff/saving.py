@@ -12,6 +12,7 @@ from collections.abc import Collection, Sequence
 
 from gemmc.dialect.rules.graph import (
     ARGUMENT,
+    DECOMPRESS,
     MATMUL,
     PER_GROUP,
     POOL,
@@ -86,7 +87,7 @@ def _bytes(tape: Tape, number: int) -> int:
     node = tape.nodes[number]
     if node.op == ARGUMENT:
         return 0
-    if node.op in (SCALE, UNPACK, *_LOOKS) or not tape.can_store(number):
+    if node.op in (SCALE, UNPACK, DECOMPRESS, *_LOOKS) or not tape.can_store(number):
         return _NEVER
     return max(_elements(tape, number), 1) * DTYPES[node.dtype].bytes
 
