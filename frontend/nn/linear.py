@@ -228,7 +228,7 @@ def _for_activations(
     arrays: dict[str, Any] = {}
     if scheme is None:
         return arrays
-    values, scales = weight.arrays[:2]
+    values = weight.arrays[0]
     if scheme.static and len(weight.shape) > 2:
         raise error_here("a stack of experts takes no static activations; scale each token")
     for name in ("input_scale", "input_zero_point")[: scheme.static * (2 - scheme.symmetric)]:
@@ -242,5 +242,6 @@ def _for_activations(
                 "activations with a zero point need a symmetric i8 weight with a scale for each "
                 f"channel or tensor; found {weight.encoding}"
             )
-        arrays["row_sums"] = values.sum(-1, dtype=torch.int32) * scales[..., 0].float()
+        scales = weight.arrays[1][..., 0].float() if weight.encoding.has_scales else 1.0
+        arrays["row_sums"] = values.sum(-1, dtype=torch.int32) * scales
     return arrays

@@ -13,7 +13,6 @@ from gemmc.dialect.plan.workload import WHOLE
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.weights import nf4
 from gemmc.frontend.weights.checkpoints import stored_values
-from gemmc.frontend.weights.repacking import plain_bytes
 from gemmc.frontend.weights.tensors import Options
 from gemmc.runtime.weights import Weight
 
@@ -55,7 +54,7 @@ class Stored:
         """Copies on the host of the tensors that were loaded, bit for bit."""
         tensors = {name: tensor.clone() for name, tensor in self.tensors.items()}
         like = tensors[name := next(iter(self.axes))]
-        bits = stored_values(self.format, name, plain_bytes(weight), weight.encoding)
+        bits = stored_values(self.format, name, weight)
         return tensors | {name: bits.reshape(-1).cpu().view(like.dtype).reshape(like.shape)}
 
     def cut(

@@ -14,11 +14,11 @@ from gemmc.dialect.plan.workload import WHOLE
 from gemmc.dialect.rules.operands import K_BLOCK_MULTIPLE
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.tracing.tracer import as_number
-from gemmc.frontend.weights import floats, integers, nf4
-from gemmc.frontend.weights.repacking import reinterpreted, with_array_operations
+from gemmc.frontend.weights import floats, integers, nf4, sparse
+from gemmc.frontend.weights.repacking import plain_bytes, reinterpreted, with_array_operations
 from gemmc.frontend.weights.tensors import Options, Tensors
 from gemmc.runtime.support.eager import eager
-from gemmc.runtime.weights import Encoding, Weight
+from gemmc.runtime.weights import Weight
 
 # What the checkpoints store of a layer's activations.
 INPUT_NAMES = ("input_scale", "input_zero_point", "input_global_scale")
@@ -59,6 +59,7 @@ FORMATS = {
     "fp8-block": Format(("weight", "weight_scale_inv"), floats.read_fp8_block),
     "mxfp4": Format(("blocks", "scales"), floats.read_mxfp4),
     "nf4": Format(nf4.NAMES, nf4.read_nf4),
+    sparse.FORMAT: Format(sparse.NAMES, sparse.read_sparse),
 }
 
 
@@ -77,6 +78,7 @@ def load_weight(
 
     It is an argument for a jitted function, as `w` in `x @ w.T`. The formats are "gptq",
     "gptq_v2", "awq", "compressed-tensors", "modelopt", "fp8-block", "mxfp4" and "nf4".
+    "2:4" compresses a `weight` that is pruned to two of each four elements along K.
 
     `bits` is the values' width. `group_size` is how much of K shares a scale, or -1 for all of it,
     and `block` the rows and columns that do. `zero_borrows` says whether a "gptq" packer took one
@@ -139,8 +141,11 @@ def _as_bytes(tensor: Any) -> Any:
     return reinterpreted(tensor, "u8") if is_fp4 else tensor
 
 
-def stored_values(format: str, name: str, rows: Any, encoding: Encoding) -> Any:
-    """The bits of the tensor that held a weight's values, from its `plain_bytes`."""
+def stored_values(format: str, name: str, weight: Weight) -> Any:
+    """The bits of the tensor that held a weight's values."""
+    if (encoding := weight.encoding).sparse:
+        return sparse.dense_bytes(weight)
+    rows = plain_bytes(weight)
     if name == "qweight":
         return (integers.awq_words if format == "awq" else integers.gptq_words)(rows, encoding)
     if name == "weight_packed":

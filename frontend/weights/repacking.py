@@ -59,6 +59,13 @@ def broadcast_copy(array: Any, shape: tuple[int, ...]) -> Any:
     return copy
 
 
+def zeros_for(like: Any, shape: tuple[int, ...], dtype: str | None = None) -> Any:
+    """A row-major array in the library of `like`, on its device and by default of its type."""
+    zeros = _empty(like, shape, dtype)
+    zeros[...] = 0
+    return zeros
+
+
 def codes_of(words: Any, bits: int = 4) -> Any:
     """One u8 for each nibble or byte along the last axis, lowest first."""
     pairs = bytes_along(words, -1)
