@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -28,6 +29,7 @@ from gemmc.dialect.ops.problem import GroupedMatmul
 from gemmc.dialect.plan.workload import Sizes
 from gemmc.runtime.dtypes import DTYPES, DType
 from gemmc.runtime.errors import Error
+from gemmc.runtime.weights import METADATA_FLIP, SPARSE_RUN
 
 # Floats are multiples of 1 / STEPS. Their products then add up exactly in f32, in any order, so an
 # epilogue that compares or rounds sees the very accumulator that the reference sees.
@@ -96,6 +98,8 @@ def _draws_for_product(chains: tuple[OperandChain, OperandChain], k: int) -> dic
         operand = DTYPES[chain.dtype]
         size = target if chain.scalings else target * gain
         draws[chain.argument.value] = _bytes if operand.packed else partial(_operand, size=size)
+        if chain.metadata:
+            draws[chain.metadata.value] = random_metadata
         for scaling in chain.scalings:
             draws[scaling.scales.value] = partial(_scales, size=gain)
             gain = 1.0
@@ -117,6 +121,14 @@ def _steps(generator: Generator, low: int, high: int, shape: Shape, size: float)
 
 def _bytes(generator: Generator, dtype: DType, shape: Shape) -> Array:
     return generator.integers(0, 255, shape, np.uint8, endpoint=True)
+
+
+def random_metadata(generator: Generator, dtype: DType, shape: Shape) -> Array:
+    """Any two positions of each four, in ascending order."""
+    pairs = itertools.combinations(range(SPARSE_RUN), 2)
+    nibbles = np.array([(low | high << 2) ^ METADATA_FLIP for low, high in pairs], np.uint8)
+    choices = (nibbles[:, None] << 4 | nibbles).ravel()
+    return generator.choice(choices, (*shape[:-1], shape[-1] * dtype.bytes)).view(dtype.numpy)
 
 
 def _operand(generator: Generator, dtype: DType, shape: Shape, size: float) -> Array:

@@ -108,7 +108,9 @@ def bytes_moved(subject: Subject) -> int:
 def _cutlass_bytes(subject: Subject, sizes: Sizes) -> int:
     types, block, m, n, k = subject.product.types, subject.product.block, sizes.m, sizes.n, sizes.k
     passes = 2 if "beta" in subject.source.numbers else 1
-    total = (bits(types.a) * m * k + bits(types.b) * n * k + passes * bits(types.c) * m * n) // 8
+    # Of each four, a sparse A has two elements and a nibble.
+    a_bits = bits(types.a) // 2 + 1 if subject.product.sparse else bits(types.a)
+    total = (a_bits * m * k + bits(types.b) * n * k + passes * bits(types.c) * m * n) // 8
     if block and not subject.product.is_block_scaled:
         rows, columns, depth = (
             -(-size // each) for size, each in zip((m, n, k), block, strict=True)

@@ -19,6 +19,7 @@ from gemmc.tools.profile.cli.sweep_flags import (
     BLOCKWISE,
     GEMM,
     GROUPED,
+    SPARSE,
     normal,
     parse_argument,
 )
@@ -40,10 +41,9 @@ from gemmc.tools.profile.cli.values import (
 
 GEMMC, CUBLAS = "gemmc", "cuBLAS"
 
-_OPERATIONS = {name: name for name in (GEMM, GROUPED, BLOCKWISE, BLOCK_SCALED)}
+_OPERATIONS = {name: name for name in (GEMM, GROUPED, BLOCKWISE, BLOCK_SCALED, SPARSE)}
 _LACKING = {
     "conv": "convolution",
-    "sp": "sparse products",
     **dict.fromkeys(("rank", "trmm", "symm"), "symmetric or triangular products"),
     **dict.fromkeys(("planar", "complex"), "complex products"),
 }
@@ -61,7 +61,7 @@ def _operation(text: str) -> str:
     for start, what in _LACKING.items():
         if word.startswith(start):
             raise Error(f"gemmc has no {what}; the operations are {', '.join(_OPERATIONS)}")
-    known = {name.replace("_", ""): name for name in _OPERATIONS}
+    known = {name.replace("_", ""): name for name in _OPERATIONS} | {"sparsegemm": SPARSE}
     return known.get(word) or lookup(text, _OPERATIONS, "operation")
 
 
@@ -258,7 +258,7 @@ _LACKING_FLAGS = {
     r"[hwrspqgtz]|groups|(pad|stride|dilation)_[dhw]|(input|filter|output)_[a-z]|activation|filter"
     r"|conv_(kind|mode)|iterator_algorithm|eq_gemm_provider": "convolution",
     r"(rank_k|trmm|symm)_kind|(blas|fill|side)_mode|diag_type": "symmetric or triangular products",
-    r"e": "sparse products",
+    r"e": "a choice of the metadata's type",
 }
 _FLAG = re.compile(r"--?([A-Za-z][^=]*)(?:=(.*))?", re.DOTALL)
 

@@ -14,7 +14,7 @@ from gemmc.tools.profile.cli.type_names import parse_tensor, parse_type
 from gemmc.tools.profile.cli.values import integers, list_of, one_of, warn
 
 GEMM, GROUPED, BLOCKWISE = "gemm", "grouped_gemm", "blockwise_gemm"
-BLOCK_SCALED = "block_scaled_gemm"
+BLOCK_SCALED, SPARSE = "block_scaled_gemm", "spgemm"
 _UNIVERSAL = ("gemm", "batched", "array")
 # One value for each argument that was given, and for what a kernel's name says besides.
 Point = dict[str, Any]
@@ -50,9 +50,10 @@ def _only(supported: str, what: str) -> Callable[[str], str]:
 
 def _kind(text: str) -> str:
     """One kind of kernel serves single products and batches alike."""
-    if re.match("sp|planar", text, re.IGNORECASE):
-        raise Error("gemmc has no sparse or complex products")
-    return one_of("universal", "grouped", **dict.fromkeys(_UNIVERSAL, "universal"))(text)
+    if re.match("planar", text, re.IGNORECASE):
+        raise Error("gemmc has no complex products")
+    aliases = dict.fromkeys(_UNIVERSAL, "universal") | {"sparse": SPARSE}
+    return one_of("universal", "grouped", SPARSE, **aliases)(text)
 
 
 def _noted(parse: Callable[[str], Any], usual: object, note: str) -> Callable[[str], list[Any]]:
@@ -87,7 +88,7 @@ _SCALARS = list_of(values.real)
 _FALLBACK = _noted(values.integer, 0, "a cluster's shape is fixed, so its fallback is not used")
 
 ARGUMENTS = {
-    "gemm_kind": Argument("universal or grouped", (), list_of(_kind)),
+    "gemm_kind": Argument("universal, grouped or spgemm", (), list_of(_kind)),
     **_per_axis("{}", "problem-size::{}", "the size of {} (1024)"),
     **{
         name: Argument(f"type[:layout] of {what}", (), list_of(parse_tensor))
@@ -154,6 +155,7 @@ GROUPING = ["num_groups", "problem-sizes", "problem-sizes-file"]
 
 COLUMNS = {
     GEMM: _NAMES[: _NAMES.index("max_cc") + 1],
+    SPARSE: _NAMES[: _NAMES.index("max_cc") + 1],
     BLOCKWISE: [
         *("gemm_kind", *"mnk", *BLOCK, *"ABCD", "alpha", "beta"),
         *("split_k_mode", "split_k_slices", "batch_count", *_ENCODINGS),

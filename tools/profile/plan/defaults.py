@@ -51,7 +51,7 @@ class Types(NamedTuple):
 class ProductKind:
     """A product's types, the layouts of A, B, C and D, and any scales' block and type.
 
-    The block lies along M, N and K.
+    The block lies along M, N and K. If it is `sparse`, A keeps two of each four elements along K.
     """
 
     types: Types
@@ -59,6 +59,7 @@ class ProductKind:
     math: str = ""
     block: tuple[int, ...] = ()
     scales: str = ""
+    sparse: bool = False
 
     @property
     def is_block_scaled(self) -> bool:

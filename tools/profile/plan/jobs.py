@@ -11,7 +11,7 @@ from gemmc.dialect.plan.config import Config
 from gemmc.frontend.jit.tuning import shortlist
 from gemmc.runtime.errors import Error
 from gemmc.tools.profile.cli.options import Options
-from gemmc.tools.profile.cli.sweep_flags import BLOCK, GEMM, GROUPED, Point, as_text
+from gemmc.tools.profile.cli.sweep_flags import BLOCK, GEMM, GROUPED, SPARSE, Point, as_text
 from gemmc.tools.profile.cli.type_names import in_report
 from gemmc.tools.profile.cli.values import NoKernel
 from gemmc.tools.profile.plan import operations
@@ -57,7 +57,7 @@ class Job:
         found: Point = self.point | subject.product.tensors
         found |= dict(zip(BLOCK, subject.product.block, strict=False))
         found |= {
-            "gemm_kind": "grouped" if subject.operation == GROUPED else "universal",
+            "gemm_kind": {GROUPED: "grouped", SPARSE: SPARSE}.get(subject.operation, "universal"),
             **{"m": sizes.m, "n": sizes.n, "k": sizes.k, "batch_count": sizes.batch},
             "num_groups": len(subject.shapes),
             "alpha": subject.source.numbers.get("alpha", 1),

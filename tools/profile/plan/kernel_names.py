@@ -14,7 +14,7 @@ from gemmc.dialect.hardware.atoms import ATOMS, Atom
 from gemmc.dialect.hardware.targets import Target
 from gemmc.dialect.plan.config import SCHEDULES, STREAM, Config, cross
 from gemmc.runtime.devices.architectures import sm_number
-from gemmc.tools.profile.cli.sweep_flags import BLOCK, GROUPED, Point
+from gemmc.tools.profile.cli.sweep_flags import BLOCK, GROUPED, SPARSE, Point
 from gemmc.tools.profile.cli.type_names import (
     ANY,
     COLUMN,
@@ -35,7 +35,7 @@ T = TypeVar("T")
 # The accumulator, the instruction and the arithmetic, as in `s16816gemm` or `s64x128x8tf32gemm`.
 _CORE = re.compile(
     r"(?P<sum>[shdi])?(?:(?P<mma>\d{3,6})|(?P<wgmma>\d+x\d+x\d+))?"
-    rf"(?P<math>{TF32}|{XOR}|{AND}|{FAST_ACCUM})?(?P<gemm>gemm)?"
+    rf"(?P<math>{TF32}|{XOR}|{AND}|{FAST_ACCUM})?(?P<gemm>gemm|{SPARSE})?"
 )
 _SUMS = {"s": "f32", "h": "f16", "d": "f64", "i": "i32"}
 _BLOCKWISE_TYPE = re.compile(r"(\d{1,9})x(\d{1,9})f32x(\w+)")
@@ -44,7 +44,6 @@ _LARGEST_CLUSTER = 16
 _LACKING = {
     r"simt|wmma|wmmatensorop": "every gemmc kernel is a tensorop",
     r"\w*(fprop|dgrad|wgrad|conv)\w*": "gemmc has no convolution",
-    r"sptensorop|\w*spgemm": "gemmc has no sparse products",
     r"planar|complex|c(b?f|tf)\d+|(c|g?z)\d*\w?gemm": "gemmc has no complex products",
     r"\w*(syr2?k|her2?k|trmm|symm|hemm)": "gemmc has no symmetric or triangular products",
     r"(\w+x)?(e2m3|e3m2|f6)": "gemmc has no 6-bit floats",
@@ -60,6 +59,7 @@ _WORDS: dict[str, Point] = {
     "streamk": {"split_k": STREAM},
     "swapped": {"swap_ab": True},
     "grouped": {"operation": GROUPED},
+    "sptensorop": {"operation": SPARSE},
     "unspecialized": {"schedule": "multistage"},
     **{name: {"schedule": name} for name in SCHEDULES},
     **{atom.family: {"atom": atom.family} for atom in ATOMS},
@@ -152,7 +152,7 @@ def decode(pattern: str) -> Point:
         return {}
     # A star for the instruction, as in `s*gemm`, stays inside its word.
     instruction = "0x0x0" if re.search("3x|sm9|sm1", text) else "000"
-    words = re.sub(r"(?<![a-z0-9])([shdi])\*gemm", rf"\g<1>{instruction}gemm", text)
+    words = re.sub(r"(?<![a-z0-9])([shdi])\*((sp)?gemm)", rf"\g<1>{instruction}\g<2>", text)
     reader = _Reader()
     for piece in words.replace("stream_k", "streamk").split("*"):
         reader.read([word for word in piece.split("_") if word])
@@ -262,6 +262,8 @@ class _Reader:
     def _read_core(self, core: re.Match[str]) -> str:
         """CUTLASS 2 writes C's type before the core and the operands' after, if not the sum's."""
         self._core, self._places = core, ["A", "B", "accum", "C", "D"]
+        if core["gemm"] == SPARSE:
+            self._point["operation"] = SPARSE
         if core["math"] and core["math"] != TF32:
             self._point["math"] = core["math"]
         if core["sum"]:

@@ -8,15 +8,24 @@ from functools import lru_cache
 from typing import Any
 
 from gemmc.dialect.plan.workload import Sizes
-from gemmc.dialect.rules.axes import brick_counts, count_blocks
+from gemmc.dialect.rules.axes import brick_counts, count_blocks, metadata_counts
 from gemmc.frontend.jit.blas import linear_combination
 from gemmc.frontend.jit.function import jit
 from gemmc.frontend.specialize.problem import with_exact_sums
 from gemmc.frontend.specialize.sequence import kernels_of
-from gemmc.frontend.tracing.matmul_functions import matmul, scale, unpack
+from gemmc.frontend.tracing.matmul_functions import decoded, matmul, scale, unpack
 from gemmc.runtime.dtypes import DTYPES
-from gemmc.tools.profile.cli.sweep_flags import GROUPED, Point
-from gemmc.tools.profile.cli.type_names import COLUMN, TF32, VOID, is_float, stored_as
+from gemmc.runtime.weights import SPARSE_KEPT, SPARSE_RUN, SPARSE_TYPES, Encoding
+from gemmc.tools.profile.cli.sweep_flags import GROUPED, SPARSE, Point
+from gemmc.tools.profile.cli.type_names import (
+    COLUMN,
+    TF32,
+    VOID,
+    bits,
+    in_name,
+    is_float,
+    stored_as,
+)
 from gemmc.tools.profile.cli.values import NoKernel
 from gemmc.tools.profile.plan.defaults import (
     AND,
@@ -44,10 +53,19 @@ def subjects_for(operation: str, point: Point) -> Iterator[Subject | NoKernel]:
     shapes = _groups(point) if operation == GROUPED else (_sizes(point),)
     for product in products_for(wish_of(point)):
         try:
+            product = _sparse(product, shapes[0]) if operation == SPARSE else product
             source = _source(operation, product, point, shapes)
             yield Subject(operation, source, product, *fitted(source, shapes), shapes, False)
         except NoKernel as refusal:
             yield refusal
+
+
+def _sparse(product: ProductKind, sizes: Sizes) -> ProductKind:
+    if product.types.a not in SPARSE_TYPES or bits(product.types.b) not in (8, 16):
+        raise NoKernel(f"spgemm takes operands of {', '.join(map(in_name, SPARSE_TYPES))}")
+    if product.layouts[0] == COLUMN or sizes.k % SPARSE_RUN:
+        raise NoKernel("a sparse A is row-major, and its K is a multiple of 4")
+    return replace(product, sparse=True)
 
 
 def _scales_shape(product: ProductKind, side: int, shape: tuple[int, int]) -> tuple[int, ...]:
@@ -101,7 +119,8 @@ def _source(
     kinds = tuple((name, isinstance(value, int)) for name, value in numbers.items())
     deepest = max(depths) if types.accum == "i32" else 0
     mlir = _mlir(product, shapes[0].batch > 1, kinds, count, deepest)
-    return Source("gemm_grouped" if operation == GROUPED else "gemm", mlir, numbers=numbers)
+    name = {GROUPED: "gemm_grouped", SPARSE: SPARSE}.get(operation, "gemm")
+    return Source(name, mlir, numbers=numbers)
 
 
 @lru_cache(maxsize=256)
@@ -132,7 +151,12 @@ def _mlir(
             return x
         return scale(x, scales, block=(block[side], block[2]), swizzled=product.is_block_scaled)
 
-    def gemm(a: Any, b: Any, a_scales: Any, b_scales: Any, c: Any, alpha: Any, beta: Any) -> Any:
+    def gemm(
+        a: Any, b: Any, a_scales: Any, b_scales: Any, e: Any, c: Any, alpha: Any, beta: Any
+    ) -> Any:
+        if product.sparse:
+            encoding = Encoding(types.a, (1, None), 0, sparse=True, has_scales=False)
+            a = decoded(encoding, iter([a, e]))
         d = matmul(
             operand(0, a, a_scales),
             operand(1, b.mT, b_scales).mT,
@@ -153,7 +177,9 @@ def _mlir(
     factors = {"alpha": None, "beta": None} | {
         name: 1 if is_int else 1.0 for name, is_int in numbers
     }
-    arrays = array("A", m, depths[0]), array("B", depths[1], n), *scales
+    kept = depths[0] // SPARSE_KEPT if product.sparse else depths[0]
+    metadata = example("i32", metadata_counts((*batch, m, k))) if product.sparse else None
+    arrays = array("A", m, kept), array("B", depths[1], n), *scales, metadata
     c = array("C", m, n) if factors["beta"] else None
     form = jit(gemm).specialize(*arrays, c, **factors, out=array("D", m, n))
     (traced,) = kernels_of(form)

@@ -20,6 +20,7 @@ from gemmc.tools.profile.cli.sweep_flags import (
     GEMM,
     GROUPED,
     GROUPING,
+    SPARSE,
     Point,
     as_text,
     normal,
@@ -99,7 +100,9 @@ def resolve(request: Request) -> tuple[str, Point]:
     point = merged(point, named)
     point = merged(point, {"operation": request.operation or _implied_operation(point)})
     operation = point["operation"]
-    if operation != GROUPED:
+    if operation == SPARSE:
+        point = merged(point, {"scales": ""})
+    elif operation != GROUPED:
         point = _with_scales(point, operation)
     for name, value in request.arguments.items():
         if name not in COLUMNS[operation] and value != _NEUTRAL.get(name, False):
@@ -128,6 +131,8 @@ def _implied_operation(point: Point) -> str:
         return str(point["operation"])
     if point.keys() & GROUPING or point.get("gemm_kind") == "grouped":
         return GROUPED
+    if point.get("gemm_kind") == SPARSE:
+        return SPARSE
     return _operation_for(point.get("scales", F32_SCALES if point.keys() & BLOCK else ""))
 
 

@@ -18,7 +18,7 @@ from gemmc.dialect.analysis.axes import body_of
 from gemmc.dialect.analysis.extents import extents_of, parameters_of
 from gemmc.dialect.evaluator import evaluate
 from gemmc.dialect.ir.casts import Array
-from gemmc.dialect.ops.problem import Broadcast, Convert, Matmul, Scale, Transpose
+from gemmc.dialect.ops.problem import Broadcast, Convert, Decompress, Matmul, Scale, Transpose
 from gemmc.dialect.plan.workload import BATCH, K, M, N, Sizes
 from gemmc.tools.check.comparison import Comparison, compare_results
 from gemmc.tools.profile.cli.options import Options
@@ -43,7 +43,7 @@ _TRUNCATION_DEPTH = 16
 def is_separable(function: ir.OpView) -> bool:
     """Whether a result's element depends only on its own row and column, not on their place."""
     return all(
-        type(op) in (Matmul, Scale, Transpose, Broadcast, Convert)
+        type(op) in (Matmul, Scale, Decompress, Transpose, Broadcast, Convert)
         or not op.operation.name.startswith("gemm.")
         for op in body_of(function)
     )

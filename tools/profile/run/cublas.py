@@ -50,6 +50,8 @@ class Matmul:
         addend = types.d if types.c == VOID or not beta else types.c
         if product.block or not {*map(stored_as, types[:2]), addend, types.d} <= _DATA.keys():
             raise NoKernel("it has no such types, or no such scales")
+        if product.sparse:
+            raise NoKernel("it has no sparse products")
         if beta and layouts[2] != layouts[3]:
             raise NoKernel("its C must lie as its D does")
         self._library, self._handle = _library()

@@ -17,7 +17,7 @@ from gemmc.dialect.plan.workload import DEFAULT_ALIGN, K, Sizes
 from gemmc.runtime.dtypes import DTYPES, DType
 from gemmc.runtime.views import aligned_bytes
 from gemmc.tools.check.bricks import swizzled
-from gemmc.tools.check.random_arguments import random_arguments
+from gemmc.tools.check.random_arguments import random_arguments, random_metadata
 from gemmc.tools.profile.cli.options import Options
 from gemmc.tools.profile.cli.type_names import COLUMN, is_float, stored_as
 from gemmc.tools.profile.cli.values import Distribution
@@ -73,6 +73,8 @@ def make_data(subject: Subject, sizes: Sizes, options: Options, index: int = 0) 
             draw = given or _operand_distribution(subject, side, sizes.k)
             axis = chain.argument.axes.index(K)
             arguments[position] = _operand(draw, generator, DTYPES[chain.dtype], shape, axis)
+        elif parameter.name == "e" and subject.product.sparse:
+            arguments[position] = random_metadata(generator, dtype, shape)
         elif parameter.name in _SCALE_ROWS and subject.product.is_block_scaled:
             rows, count = (
                 _SCALE_ROWS[parameter.name](sizes),
