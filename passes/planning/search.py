@@ -102,7 +102,7 @@ def _candidate_groups(
     presets = [preset]
     if any(isinstance(preset.get(field), tuple) for field in ("tile", "warps", "cluster")):
         # Whoever gives a shape means the product as they wrote it, unless that cannot be built.
-        presets.insert(0, {"swap_ab": False} | preset)
+        presets.insert(0, {"swap_ab": workload.rhs.sparse} | preset)
     # An instruction's forms for one CTA and for a pair compete.
     atoms = _atom_names(workload, target, preset.get("atom"))
     forms = [list(names) for _, names in itertools.groupby(atoms, lambda x: x.removesuffix(PAIR))]
