@@ -14,7 +14,7 @@ from gemmc.dialect.hardware.layouts import COLUMN, ROW, TENSOR_COLUMNS
 from gemmc.dialect.hardware.targets import PAIR, Target
 from gemmc.dialect.plan.config import SCHEDULES, STREAM, Config, Preset
 from gemmc.dialect.plan.kernel_plan import EPILOGUE, SCALES
-from gemmc.dialect.plan.workload import PROMOTED, Workload
+from gemmc.dialect.plan.workload import IN_BITS, IN_VALUE, PROMOTED, Workload
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.planning.cost import CostModel
 from gemmc.passes.planning.legality import MAX_CONSUMER_WARPS, reason_against
@@ -35,6 +35,8 @@ _WARPS = {"wgmma": [(8, 1), (4, 1), (4, 2)], "mma": [(2, 4), (4, 2), (2, 2), (1,
 _WARPS["tcgen05"] = _WARPS["wgmma"]
 _ALL_WARPS = list(itertools.product((8, 4, 2, 1, 16), (1, 2, 4, 8, 16)))
 _SPLITS = (*range(1, 9), 10, 12, 16, STREAM)
+# The whole square competes only where its result is exactly symmetric too.
+_TRIANGLES = {IN_BITS: (False, True), IN_VALUE: (True,)}
 _SHAPING = {"tile", "warps", "schedule"}
 # More stages hide no more latency, with a producer warpgroup and without.
 _DEEPEST = {True: 12, False: 5}
@@ -167,7 +169,10 @@ def _candidates(
     if isinstance(total := preset.get("warps"), int):
         warp_choices = [w for w in _ALL_WARPS if math.prod(w) == total] or [(total, 1)]
     stages, split_k, raster = (preset.get(field, 1) for field in ("stages", "split_k", "raster"))
-    for name, swap in itertools.product(names, choices("swap_ab", [False, True])):
+    triangles = choices("triangle", _TRIANGLES[workload.symmetry]) if workload.symmetry else [None]
+    for name, swap, triangle in itertools.product(
+        names, choices("swap_ab", [False, True]), triangles
+    ):
         oriented = workload.swapped() if swap else workload
         if oriented.rhs.sparse and "swap_ab" not in preset:
             continue
@@ -180,7 +185,9 @@ def _candidates(
             ):
                 continue
             first, *others = choices("cluster", _clusters(target, oriented, atom, tile))
-            config = Config(name, tile, warps, stages, first, schedule, split_k, swap, raster)
+            config = Config(
+                name, tile, warps, stages, first, schedule, split_k, swap, raster, triangle
+            )
             yield (candidate := Candidate(oriented, target, atom, config))
             yield from (candidate.varied(stages, raster, cluster) for cluster in others)
 
