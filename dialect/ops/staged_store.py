@@ -10,7 +10,7 @@ from gemmc.dialect.ir.definition import I32, Attribute, Op, Operand, Operands
 from gemmc.dialect.ir.elements import dtype_of_value, element_of, shape_of
 from gemmc.dialect.ir.types import register_layout, tile_shape
 from gemmc.dialect.ops.pipeline import MAX_PENDING, PLAIN_BUFFER, Shared, check_matrix_dims
-from gemmc.dialect.ops.tile import check_access
+from gemmc.dialect.ops.tile import TRIANGLES, check_access
 from gemmc.dialect.ops.tile_checks import GLOBAL, REGISTER_TILE, check_has_tma
 
 
@@ -33,6 +33,7 @@ class StagedStore(Op, name="gemm.staged_store", pure=False):
     stage = Attribute(int)
     pending = Attribute(int, None, among=range(MAX_PENDING + 1))
     after_loads = Attribute(bool, False)
+    triangle = Attribute(str, None, among=TRIANGLES)
 
     def check(self) -> None:
         check_access(self, element_of(self.tile), self.destination, self.indices)

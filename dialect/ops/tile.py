@@ -28,6 +28,8 @@ from gemmc.dialect.plan.config import LAUNCH_PARAMETERS
 FIXED = -1
 _WIDTHS = {PLAIN: (1, 2, 4, 8, 16), CP_ASYNC: (4, 8, 16), TMA: (16,)}
 COPY_KINDS = (TMA, CP_ASYNC, PLAIN)
+# As a `triangle`: the diagonal of a matrix, and what lies below it or above it.
+LOWER, UPPER = TRIANGLES = "lower", "upper"
 
 
 def check_access(op: Op, element: ir.Type, memory: Value, indices: list[Value]) -> None:
@@ -98,12 +100,15 @@ class ForEachTile(Op, name="gemm.for_each_tile", pure=False):
 
     "gemm.for_each_tile"(%batches, %m, %n) ({ ^bb0(%batch: i32, %row: i32, %column: i32): ... })
         {tile = array<i64: 128, 256>} : (i32, i32, i32) -> ()
+
+    With a `triangle` the matrices are square, and it may skip the tiles that lie outside that.
     """
 
     batches = Operand(I32)
     rows = Operand(I32)
     columns = Operand(I32)
     tile = Attribute(tuple)
+    triangle = Attribute(str, None, among=TRIANGLES)
     body = Body("batch", "row", "column")
 
     def check(self) -> None:
@@ -236,7 +241,8 @@ class Store(Op, name="gemm.store", pure=False):
 
     "gemm.store"(%tile, %y, %row, %column) {dims = array<i64: 0, 1>} : (...) -> ()
 
-    A `direct` one goes straight from registers, and not through shared memory.
+    A `direct` one goes straight from registers, and not through shared memory. With a `triangle`,
+    it writes only within that part of the destination's matrix.
     """
 
     tile = Operand(UNSHARED_TILE)
@@ -246,9 +252,12 @@ class Store(Op, name="gemm.store", pure=False):
     via = Attribute(str, None, among=COPY_KINDS)
     width = Attribute(int, None)
     direct = Attribute(bool, False)
+    triangle = Attribute(str, None, among=TRIANGLES)
 
     def check(self) -> None:
         check_access(self, element_of(self.tile), self.destination, self.indices)
+        if self.triangle and (self.direct or {*self.dims[-2:]} != {ROW, COLUMN}):
+            raise self.error("has a 'triangle', so it must store a matrix, and not be direct")
 
 
 class Splat(Op, name="gemm.splat"):

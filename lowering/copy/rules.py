@@ -95,7 +95,9 @@ def _staged_store(op: StagedStore, state: State) -> None:
     if op.after_loads:
         nvvm.fence_proxy(nvvm.ProxyKind.async_global)
     sync_warp()
-    copy = ThreadCopy(tile, destination, indices, WARP_SIZE, state.threads.lane)
+    copy = ThreadCopy(
+        tile, destination, indices, WARP_SIZE, state.threads.lane, triangle=op.triangle
+    )
 
     def store_by_tma() -> None:
         with one_lane():

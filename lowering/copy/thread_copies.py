@@ -5,15 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
-from mlir.dialects import llvm, nvvm
+from mlir.dialects import arith, llvm, nvvm
 
 from gemmc.dialect.hardware.layouts import CELL_BYTES, COLUMN, WORD_BYTES, ScaleLayout
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.index_builder import Int, both
 from gemmc.dialect.ir.scf_builder import branch, when
+from gemmc.dialect.ops.tile import LOWER
 from gemmc.lowering.copy.gathers import GatheredTensor, Step
 from gemmc.lowering.core import inline_ptx
 from gemmc.lowering.core.fragments import pack, reinterpret, unpack
@@ -26,6 +27,8 @@ T = TypeVar("T")
 # A thread makes up to this many accesses in a row; more become a loop. One that copies block scales
 # beside TMA has few registers for their addresses.
 _BATCH, _SCALES_BATCH = 16, 4
+# Every row of tiles crosses the diagonal, so unlike a ragged edge it repays some unrolling.
+_DIAGONAL_BATCH = 4
 # Gives the addresses in shared memory of the access at a step.
 _Cells = Callable[[Step], list[Value]]
 
@@ -56,6 +59,9 @@ class _Access:
     def is_inside(self) -> Value:
         return both(self.row_exists, self.remaining > 0)
 
+    def only_if(self, condition: Value) -> _Access:
+        return replace(self, row_exists=both(self.row_exists, condition))
+
     def store_shared(self, value: Value, size: int) -> None:
         value = reinterpret(value, inline_ptx.access_type(size))
         cells = [value]
@@ -70,7 +76,8 @@ class _Access:
 class ThreadCopy:
     """A tile and the part of a tensor at `indices`, shared out among `threads` threads.
 
-    If the tensor is `packed`, each of its bytes becomes two of the tile's.
+    If the tensor is `packed`, each of its bytes becomes two of the tile's. A store with a
+    `triangle` leaves the rest of the tensor alone.
     """
 
     tile: SharedTile
@@ -79,6 +86,7 @@ class ThreadCopy:
     threads: int
     thread: Int
     packed: str | None = None
+    triangle: str | None = None
 
     def load_async(self, width: int) -> None:
         """`cp.async` fills whatever it does not read with zeros."""
@@ -123,12 +131,31 @@ class ThreadCopy:
                 crosses = end - self.indices[dim] < self.tile.layout.rows
                 branch(crosses, [], lambda: self._store(width, 1), store_whole)
 
-        self._unless_ragged(width, whole, self._store)
+        if self.triangle is None:
+            self._unless_ragged(width, whole, self._store)
+            return
+        with when(self._margins[1] > -1):
+            self._unless_ragged(width, whole, self._store)
+
+    @property
+    def _margins(self) -> tuple[Int, Int]:
+        """How far within the triangle the tile's outermost corner lies, and its innermost."""
+        layout, (*_, row, column) = self.tile.layout, self.indices
+        corners = (
+            (row, column + (layout.shape[layout.contiguous] - 1)),
+            (row + (layout.rows - 1), column),
+        )
+        outer, inner = corners if self.triangle == LOWER else corners[::-1]
+        return self._margin(*outer), self._margin(*inner)
+
+    def _margin(self, row: Int, column: Int) -> Int:
+        """How far within the triangle an element lies. Outside it, that is negative."""
+        return row - column if self.triangle == LOWER else column - row
 
     def _unless_ragged(
         self, width: int, whole: Callable[[], None], by_width: Callable[[int, int], None]
     ) -> None:
-        """Goes element by element instead, if the tensor's rows end inside one of the accesses."""
+        """Goes element by element instead, if a row or the triangle ends inside an access."""
         layout = self.tile.layout
         if width == layout.element_bytes:
             whole()
@@ -136,7 +163,10 @@ class ThreadCopy:
         length = self.tensor.size(len(self.indices) - 1)
         ends_here = length - self.indices[-1] < layout.shape[layout.contiguous] // self._growth
         ragged = both(ends_here, length % (width // layout.element_bytes) > 0)
-        branch(ragged, [], lambda: by_width(layout.element_bytes, 1), whole)
+        batch_size = 1
+        if self.triangle:
+            ragged, batch_size = arith.ori(ragged, self._margins[0] < 0), _DIAGONAL_BATCH
+        branch(ragged, [], lambda: by_width(layout.element_bytes, batch_size), whole)
 
     def _load(self, width: int, batch_size: int) -> None:
         def move(batch: list[_Access]) -> None:
@@ -196,8 +226,13 @@ class ThreadCopy:
 
             if isinstance(self.tensor, GatheredTensor):
                 emit(_gathered(self.tensor, own, share.steps, width, cells_at))
-            else:
-                emit(_dense(self.tensor, own, share.steps, width, cells_at))
+                return
+            accesses = _dense(self.tensor, own, share.steps, width, cells_at)
+            # Wider accesses are made only where the whole tile lies within the triangle.
+            if self.triangle and width == self.tile.layout.element_bytes:
+                margins = (self._margin(own[-2] + r, own[-1] + c) for *_, r, c in share.steps)
+                accesses = [x.only_if(m > -1) for x, m in zip(accesses, margins, strict=True)]
+            emit(accesses)
 
         with when(share.row < share.down) if share.has_idle_threads else nullcontext():
             if share.rows == rows:

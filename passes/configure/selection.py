@@ -59,7 +59,9 @@ class _SelectionPass(Pass):
                 config = sweep_config(workload, sizes, extents_of(function).static)
             else:
                 config = _chosen(workload, sizes, target, preset)
-            preset |= {name: getattr(config, name) for name in self.fills}
+            preset |= {
+                name: value for name, value in config.to_dict().items() if name in self.fills
+            }
         write(function, TARGET, target.name)
         write(function, CONFIG, preset)
 
@@ -84,7 +86,7 @@ class SelectTiling(_SelectionPass):
     """
 
     name = "gemm-select-tiling"
-    fills = ("tile", "warps", "cluster", "schedule", "split_k", "swap_ab", "raster")
+    fills = ("tile", "warps", "cluster", "schedule", "split_k", "swap_ab", "raster", "triangle")
 
 
 class SelectStages(_SelectionPass):

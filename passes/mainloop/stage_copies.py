@@ -223,6 +223,7 @@ def _stage_results(tile_loop: Any, staging: Value, stages: int) -> None:
                 dims=store.dims,
                 via=store.via,
                 width=store.width,
+                triangle=store.triangle,
                 stage=stage,
                 pending=(index - last_use - 1) % len(stores) if any_by_tma else None,
                 after_loads=(store.via == TMA and (store.dims, store.tile.type) in unused) or None,

@@ -25,6 +25,8 @@ Array = Any
 MANY_WAVES, FEWEST_K_TILES = 16, 4
 # The share of a tile that `gemm-rest-warps` saves a group, on average.
 RESTING_GAIN = 0.15
+# An estimate of what a warp takes to store a subtile on the diagonal, element by element and twice.
+DIAGONAL_CYCLES = 1500
 SECTOR_BYTES = 32
 # The most workspace that the partial results of reductions should take.
 MOST_PARTIAL_BYTES = 48 * 2**20
@@ -68,7 +70,16 @@ def tiling_of(tile: TileCost, workload: Workload, sizes: Sizes, m: Array) -> Til
     along_m, along_n = count(M, m, tile.m), count(N, sizes.n, tile.n)
     k_tiles = _ceildiv(sizes.k / groups + tile.k if axis == K else sizes.k, tile.k)
     tiles = np.ceil(groups * along_m * along_n)
+    if workload.symmetry:
+        tiles = np.where(tile.triangle, groups * _in_triangle(tile, along_m, along_n), tiles)
     return Tiling(*np.broadcast_arrays(along_m, along_n, tiles, k_tiles, tile.clusters))
+
+
+def _in_triangle(tile: TileCost, rows: Array, columns: Array) -> Array:
+    """The tiles of the staircase that `schedule.tile_orders.Triangle` numbers."""
+    rise, run = np.maximum(np.floor(tile.n / tile.m), 1), _ceildiv(tile.m, tile.n)
+    steps = np.minimum(np.floor(rows / rise), np.floor(columns / run))
+    return rise * run * steps * (steps + 1) / 2 + (rows - rise * steps) * columns
 
 
 def _occupied(extent: Any, groups: int) -> Array:
@@ -109,6 +120,9 @@ def worth_trying(tile: TileCost, tiling: Tiling, ways: Array, workload: Workload
     is_even &= ways <= 2 * tile.most_slices[:, None]
     is_stream = (k_tiles >= 2 * FEWEST_K_TILES) & (k_tiles <= MAX_STREAM_K_TILES)
     is_stream &= (waves < MANY_WAVES) & workload.tiles.are_uniform
+    if workload.symmetry:
+        # A stream cuts mirrored tiles at different places, so they would round differently.
+        is_stream &= tile.triangle[:, None] > 0
     return (tile.may_split[:, None] > 0) & np.where(ways == 0, is_stream, is_even)
 
 
@@ -161,6 +175,11 @@ def traffic_of(
         dram_bytes = dram_bytes * (1 + rates.rereads * np.maximum(1 - 1 / readers, 0))
     splits_sectors = any(pitch_of(result, sizes) % SECTOR_BYTES for result in workload.results)
     epilogue = tile.epilogue + splits_sectors * tile.split_stores
+    if workload.symmetry:
+        # With one wave, a tile on the diagonal is the last to end.
+        crossing = np.maximum(tiling.along_m, tiling.along_n) * sizes.batch
+        share = np.minimum(np.maximum(crossing, tiling.clusters) / tiling.tiles, 1)
+        epilogue = epilogue + tile.triangle * share * DIAGONAL_CYCLES * len(workload.results)
     overflows = tile.partial_bytes * ctas > MOST_PARTIAL_BYTES
     per_k_tile = dram_bytes / (ctas * tiling.k_tiles)
     return Traffic(*np.broadcast_arrays(fill, l2_bytes, merged, per_k_tile, epilogue, overflows))

@@ -20,6 +20,7 @@ from gemmc.dialect.ops.split_k import Arrive, PartialSums, PutPartial, SplitKRed
 from gemmc.dialect.ops.tile import ForEachTile, Grid, LaunchParameter
 from gemmc.dialect.plan.config import SCHEDULES, STREAM, Config
 from gemmc.passes.planning.resources import Splitting
+from gemmc.passes.schedule.tile_orders import Rectangle, Triangle
 from gemmc.passes.schedule.tile_schedulers import EvenSplit, KSlice, StreamK, TileScheduler
 from gemmc.passes.utils.base import Pass
 from gemmc.passes.utils.kernel_queries import (
@@ -45,7 +46,7 @@ class ScheduleTiles(Pass):
     marked with its `multicast`. Work tiles run down raster groups of up to `raster` rows, so that
     those in flight together read few operand bytes. That height and the number of K slices are
     launch parameters. CTAs that run an MMA as a pair multicast nothing: each loads half of the
-    right operand.
+    right operand. Under a `triangle`, only its tiles get a number.
 
     With `split_k`, a work tile may be a K slice, and ends in:
                put_partial acc; if arrive: epilogue(splitk_reduce(acc))
@@ -103,7 +104,12 @@ def _emit_work_loop(tiles: ForEachTile, config: Config, persistent: bool) -> Non
     ctas = ctas_down * ctas_across
     rows = Int(tiles.rows).ceildiv(height * ctas_down)
     columns = Int(tiles.columns).ceildiv(width * ctas_across)
-    per_matrix = rows * columns
+    order: Rectangle | Triangle
+    if tiles.triangle:
+        order = Triangle(rows, columns, (height * ctas_down, width * ctas_across), tiles.triangle)
+    else:
+        order = Rectangle(rows, columns)
+    per_matrix = order.count
     batches = _folded(tiles.batches)
     mainloop: Any = mainloop_of(tiles) if config.split_k != 1 else None
     scheduler = _scheduler(per_matrix * batches, config, mainloop)
@@ -114,7 +120,7 @@ def _emit_work_loop(tiles: ForEachTile, config: Config, persistent: bool) -> Non
     def run(work: Int, _: list[Value]) -> None:
         tile, rank = scheduler.tile(work), Int(grid.rank) % ctas
         batch = Int(0) if batches.is_constant(1) else tile // per_matrix
-        row, column = _rasterized(tile - batch * per_matrix, rows, columns, raster)
+        row, column = order.place(tile - batch * per_matrix, raster)
         row = (row * ctas_down + rank % ctas_down) * height
         column = (column * ctas_across + rank // ctas_down) * width
         for argument, index in zip(tiles.body.arguments, (batch, row, column), strict=True):
@@ -182,22 +188,6 @@ def _reduce_k_slices(mainloop: Any, partials: Value, k_slice: KSlice, rank: Int,
             for use in uses:
                 use.owner.operands[use.operand_number] = combined.result
         move_here(epilogue)
-
-
-def _rasterized(tile: Int, rows: Int, columns: Int, raster: Int) -> tuple[Int, Int]:
-    """Gives a tile's row and column, in raster groups that run down first and then across.
-
-    They alternate in direction, so each starts on the columns that are still in L2. Few columns get
-    lower raster groups, so that neighbouring tiles still share both operands.
-    """
-    full_height = (columns // 2).max(1).min(raster)
-    per_group = columns * rows.min(full_height)
-    group = tile // per_group
-    first_row, within = full_height * group, tile - group * per_group
-    height = (rows - first_row).min(full_height)
-    column = within // height
-    row = first_row + (within - column * height)
-    return row, column.where((group & 1).equals(0), columns - 1 - column)
 
 
 def _folded(value: Value) -> Int:

@@ -39,12 +39,13 @@ from gemmc.dialect.ops.problem import (
     Take,
     Transpose,
 )
+from gemmc.dialect.ops.tile import LOWER, UPPER, Store
 from gemmc.dialect.ops.tile_reduce import SUM, Pick, TileReduce
-from gemmc.dialect.plan.workload import BATCH, WHOLE, K, M, N
+from gemmc.dialect.plan.workload import BATCH, WHOLE, K, M, N, swap_last_two
 from gemmc.dialect.rules.axes import Label
 from gemmc.dialect.rules.graph import depth_first
 from gemmc.passes.tiling import tiles
-from gemmc.passes.tiling.index_maps import IndexMap, Tensor
+from gemmc.passes.tiling.index_maps import IndexMap, IndexMaps, Tensor
 from gemmc.passes.tiling.work_tile import Cover, Sampling, WorkTile, coarser
 from gemmc.passes.utils.rewriting import recreate
 
@@ -101,7 +102,11 @@ class Epilogue:
                     self._emit(wanted)
         for wanted, destination in stores:
             destination, maps = self._own_part(wanted, destination), self._maps(wanted)
-            destination.store(self._zeroed(self._tiles[wanted], wanted), maps)
+            tile = self._zeroed(self._tiles[wanted], wanted)
+            if work.triangle:
+                _store_mirrored(tile, destination, maps, work.triangle)
+            else:
+                destination.store(tile, maps)
 
     def _blocks_of(self, use: Use) -> dict[str, int]:
         return {label.axis: label.block for label in self._labels[use]}
@@ -204,6 +209,19 @@ class Epilogue:
             tiler = _ReductionTiler(op, source.use.axes, has_batch, self._sampling(source), buffer)
             self._tiles[own] = tiler.emit(tile)
         return self._tiles[own]
+
+
+def _store_mirrored(tile: Value, destination: Tensor, maps: IndexMaps, triangle: str) -> None:
+    """Stores the elements within a triangle of the product, and again across the diagonal.
+
+    No other tile has them, so nothing else writes either place. An input that the result replaces
+    may thus change early only outside the triangle, where no element that counts reads it.
+    """
+    other = UPPER if triangle == LOWER else LOWER
+    for axes in (destination.axes, swap_last_two(destination.axes)):
+        starts, dims = [maps[a].start for a in axes], tuple(maps[a].dim for a in axes)
+        side = triangle if axes[-1] == N else other
+        Store.emit([tile, destination.memory, *starts], dims=dims, triangle=side)
 
 
 def _is_split(op: object) -> TypeGuard[Slice]:

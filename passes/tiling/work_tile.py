@@ -14,7 +14,7 @@ from gemmc.dialect.analysis.group_windows import Lead
 from gemmc.dialect.hardware.layouts import Point
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.index_builder import Int, i32
-from gemmc.dialect.ops.tile import ForEachTile
+from gemmc.dialect.ops.tile import LOWER, UPPER, ForEachTile
 from gemmc.dialect.plan.workload import BATCH, WHOLE, M, N
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.tiling import tiles
@@ -41,7 +41,8 @@ class WorkTile:
 
     Its mainloop takes `k_tiles`, and if it has a `k_range` only the values there count. Along a
     `ragged_axis` the elements may end before the extent. Of several accumulators it is at `part`.
-    Along a `held_axis` it is the only tile.
+    Along a `held_axis` it is the only tile. With a `triangle`, only its elements within that count,
+    and each stands for its mirror image too.
     """
 
     maps: IndexMaps
@@ -52,6 +53,7 @@ class WorkTile:
     ragged_axis: str = ""
     part: int = 0
     held_axis: str = ""
+    triangle: str | None = None
 
     def start(self, axis: str) -> Int:
         return Int(self.maps[axis].start)
@@ -98,19 +100,27 @@ class TileLoop:
         """Emits the loop. The context is its body."""
         k_tiles = self._k_tiles()
         with self._for_each_tile(extents) as maps:
-            yield WorkTile(maps=maps, extents=extents, k_tiles=k_tiles)
+            yield WorkTile(maps=maps, extents=extents, k_tiles=k_tiles, triangle=self._triangle)
+
+    @property
+    def _triangle(self) -> str | None:
+        """It is the caller's lower one, so that a swap does not change which elements count."""
+        config = self.candidate.config
+        return (UPPER if config.swap_ab else LOWER) if config.triangle else None
 
     def _k_tiles(self) -> Int:
         return self.depth.ceildiv(self.candidate.config.tile[2])
 
     def _for_each_tile(self, bounds: Extents) -> AbstractContextManager[dict[str, IndexMap]]:
-        return for_each_tile(bounds, self.candidate.footprint)
+        return for_each_tile(bounds, self.candidate.footprint, self._triangle)
 
 
 @contextmanager
-def for_each_tile(bounds: Extents, tile: Point) -> Iterator[dict[str, IndexMap]]:
+def for_each_tile(
+    bounds: Extents, tile: Point, triangle: str | None = None
+) -> Iterator[dict[str, IndexMap]]:
     dims = tiles.RESULT_DIMS
-    op = ForEachTile.emit([bounds[axis].value for axis in dims], tile=tile)
+    op = ForEachTile.emit([bounds[axis].value for axis in dims], tile=tile, triangle=triangle)
     with ir.InsertionPoint(body := op.regions[0].blocks.append(i32(), i32(), i32())):
         yield {a: IndexMap(x, dims[a]) for a, x in zip(dims, body.arguments, strict=True)}
         gpu.YieldOp([])

@@ -97,3 +97,28 @@ func.func @pair(%a: !matrix, %b: !matrix, %batches: i32, %m: i32, %n: i32, %k: i
   }) {tile = array<i64: 128, 64>} : (i32, i32, i32) -> ()
   return
 }
+
+// Each step of the staircase is two tiles high. Tiles past the folded ones lie in the last rows.
+// CHECK-LABEL: @triangle
+// CHECK:       %[[DOWN:.*]] = arith.divui %{{.*}}, %c64_i32
+// CHECK:       %[[ACROSS:.*]] = arith.divui %{{.*}}, %c128_i32
+// CHECK:       %[[PAIRS:.*]] = arith.divui %[[DOWN]], %c2_i32
+// CHECK-NEXT:  %[[STEPS:.*]] = arith.minsi %[[PAIRS]], %[[ACROSS]]
+// CHECK:       %[[STAIR:.*]] = arith.muli %[[STEPS]], %c2_i32
+// CHECK:       %[[LEFT:.*]] = arith.subi %[[DOWN]], %[[STAIR]]
+// CHECK-NEXT:  %[[LAST:.*]] = arith.muli %[[LEFT]], %[[ACROSS]]
+// CHECK-NEXT:  %[[COUNT:.*]] = arith.addi %[[FOLDED:.*]], %[[LAST]]
+// CHECK-NEXT:  "gemm.grid"(%[[COUNT]])
+// CHECK-NEXT:  scf.for %[[TILE:.*]] = %{{.*}} to %[[COUNT]]
+// CHECK-NEXT:    arith.cmpi slt, %[[TILE]], %[[FOLDED]]
+func.func @triangle(%c: !matrix, %m: i32, %value: f16) attributes {gemm.config = #single} {
+  %one = arith.constant 1 : i32
+  "gemm.for_each_tile"(%one, %m, %m) ({
+  ^bb0(%batch: i32, %row: i32, %column: i32):
+    %t = "gemm.splat"(%value) : (f16) -> tensor<64x128xf16>
+    "gemm.store"(%t, %c, %row, %column) {dims = array<i64: 0, 1>, triangle = "lower"}
+        : (tensor<64x128xf16>, !matrix, i32, i32) -> ()
+    gpu.yield
+  }) {tile = array<i64: 64, 128>, triangle = "lower"} : (i32, i32, i32) -> ()
+  return
+}
