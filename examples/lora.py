@@ -10,9 +10,8 @@ TOKENS, WIDTH, RANK = 6, 64, 8
 
 @gemmc.jit
 def lora(x, w, down, up, alpha):
-    # The layer's own product adds this in its epilogue. The cast halves what is stored for it.
-    change = ((x @ down.T).astype("bf16") @ up.T * alpha).astype("bf16")
-    return (x @ w.T + change).astype("bf16")
+    # Two kernels: a small one for `x @ down.T`, and one whose accumulator takes both terms.
+    return (x @ w.T + (x @ down.T).astype("bf16") @ up.T * alpha).astype("bf16")
 
 
 random = np.random.default_rng(0)

@@ -9,6 +9,7 @@ from mlir import ir
 from gemmc.dialect.verify.function import verify
 from gemmc.lowering.emit.program import build_program
 from gemmc.passes.configure.cut_kernels import CutKernels
+from gemmc.passes.configure.fold_sums import FoldSums
 from gemmc.passes.configure.selection import SelectAtom, SelectStages, SelectTiling
 from gemmc.passes.configure.swap_operands import SwapOperands
 from gemmc.passes.convert_to_nvvm import ConvertToNvvm
@@ -31,6 +32,7 @@ from gemmc.passes.utils.base import Pass
 from gemmc.runtime.format.description import Program
 
 PIPELINE: tuple[type[Pass], ...] = (
+    FoldSums,
     CutKernels,
     SelectAtom,
     SelectTiling,

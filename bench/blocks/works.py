@@ -138,8 +138,7 @@ class Lora(_Layer):
 
     def jitted(self, *data: Any) -> tuple[Any, ...]:
         x, w, down, up = data
-        change = ((x @ down.T).astype("bf16") @ up.T * 2).astype("bf16")
-        return ((x @ w.T + change).astype("bf16"),)
+        return ((x @ w.T + (x @ down.T).astype("bf16") @ up.T * 2).astype("bf16"),)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from mlir import ir
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value, shape_of
 from gemmc.dialect.ops.problem import (
+    Append,
     Broadcast,
     Matmul,
     PerGroup,
@@ -33,6 +34,7 @@ from gemmc.dialect.rules.axes import (
     uses_of,
 )
 from gemmc.dialect.rules.graph import (
+    APPEND,
     ARGUMENT,
     BROADCAST,
     MATMUL,
@@ -184,8 +186,8 @@ def takes_of(function: ir.OpView) -> list[Take]:
 def operand_uses(use: Use, *, shapes: bool = False) -> list[Use]:
     """What a value is computed from; nothing if it is loaded.
 
-    `shapes` adds the operands that only lend their shape, the ends of groups, and a `gemm.scale`'s
-    scales and zeros, whose dimensions count blocks of their axes.
+    `shapes` adds the operands that only lend their shape, the ends of groups, appended arrays,
+    and a `gemm.scale`'s scales and zeros, whose dimensions count blocks of their axes.
     """
     op: Any = use.value.owner
     if is_loaded(use.value):
@@ -240,6 +242,8 @@ def fields_of(op: ir.OpView) -> dict[str, Any]:
             return {"op": PER_GROUP, "detail": op.axis}
         case Take():
             return {"op": TAKE, "detail": op.axis}
+        case Append():
+            return {"op": APPEND, "detail": op.axis, "start": (op.earlier,)}
         case Slice():
             return {"op": SPLIT if op.is_split else SLICE, "block": op.divisors}
         case Reduce():

@@ -21,6 +21,7 @@ from gemmc.dialect.rules.signature import Division, divisions_of, is_exact, merg
 
 AXES = (BATCH, M, N, K)
 ALIGN, SHAPE_HINT, PACKED_AXIS = "gemm.align", "gemm.shape_hint", "gemm.packed_axis"
+_APPENDED_DEPTH = 64
 
 
 @dataclass(frozen=True)
@@ -44,10 +45,15 @@ class Extents:
         """A value's shape when the extents have `sizes`; -1 where they do not settle it."""
         return tuple(label.count(sizes.get(label.axis, -1)) for label in self.of_value[value])
 
-    def indexed_sizes(self, rows: int) -> dict[str, int]:
-        """The extents that only indices pick from: `rows`, unless a type or a hint says."""
-        names = {x.axis for labels in self.of_value.values() for x in labels if x.is_indexed}
-        return {name: (self.hinted | self.static).get(name, rows) for name in names}
+    def further_sizes(self, rows: int) -> dict[str, int]:
+        """The extents that are no axis of the problem, as a type or a hint has them.
+
+        Failing those, an index picks from as many as there are `rows`, and an appended K is short.
+        """
+        labels = {label for each in self.of_value.values() for label in each}
+        sizes = {x.axis: rows for x in labels if x.is_indexed}
+        sizes |= {x.axis: _APPENDED_DEPTH for x in labels if x.is_appended}
+        return {name: (self.hinted | self.static).get(name, size) for name, size in sizes.items()}
 
     def spell(self, labels: Labels) -> str:
         """Sizes as a signature writes them."""

@@ -24,7 +24,7 @@ from gemmc.dialect.ir.attributes import argument_attributes, read
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value
 from gemmc.dialect.ir.function_attrs import RAGGED_PARTS
-from gemmc.dialect.ops.problem import Decompress, Matmul, Scale, Slice
+from gemmc.dialect.ops.problem import Append, Decompress, Matmul, Scale, Slice
 from gemmc.dialect.plan.workload import Contraction, M
 from gemmc.runtime.dtypes import DTYPES
 
@@ -52,6 +52,7 @@ class OperandChain:
 
     `dtype` says how the argument's bits are read, which its MLIR type alone does not: `i1` is "b1"
     here, and `i8` under an `arith.extui` is "u8". A `gemm.take` of an argument counts as one.
+    The `appended` arguments follow it along K, and have its axes.
     """
 
     argument: Use
@@ -63,6 +64,7 @@ class OperandChain:
     is_ragged: bool = False
     # If it is 2:4 sparse. The argument then has only half of K.
     metadata: Use | None = None
+    appended: tuple[Value, ...] = ()
 
 
 def contractions_of(function: ir.OpView) -> list[Contraction[OperandChain]]:
@@ -115,8 +117,13 @@ def _chain(operand: Use) -> OperandChain:
     metadata = next(
         (Use(x.metadata, argument.axes) for x in ops if isinstance(x, Decompress)), None
     )
-    interleaved = is_interleaved(argument.value)
-    return OperandChain(argument, dtype, tuple(scalings), interleaved, metadata=metadata)
+    appends = (link for link in reversed(links) if isinstance(link.value.owner, Append))
+    tails = (operand_uses(link, shapes=True)[1] for link in appends)
+    return OperandChain(
+        *(argument, dtype, tuple(scalings), is_interleaved(argument.value)),
+        metadata=metadata,
+        appended=tuple(links_of(tail)[-1].value for tail in tails),
+    )
 
 
 def is_interleaved(argument: Value) -> bool:

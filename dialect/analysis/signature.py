@@ -153,7 +153,7 @@ def argument_shapes(function: ir.OpView, sizes: Sizes) -> list[tuple[int, ...] |
 def parameter_shapes(function: ir.OpView, sizes: Sizes) -> list[tuple[int, ...] | None]:
     """The shapes of the arguments, and then those of the results."""
     extents, packing = extents_of(function), _packing(function)
-    known = asdict(sizes) | extents.indexed_sizes(sizes.m) | extents.static
+    known = asdict(sizes) | extents.further_sizes(sizes.m) | extents.static
 
     def shape(value: Value) -> tuple[int, ...]:
         return tuple(n if n >= 0 else 1 for n in _array_shape(value, extents, packing, known))
@@ -254,6 +254,7 @@ def _in_place_pairs(function: ir.OpView, extents: Extents) -> tuple[tuple[int, i
         reads[value].add(axes)
     # Any thread may read any element of these.
     reads |= {operand: set() for take in takes_of(function) for operand in take.operands}
+    reads |= {tail: set() for chain in _chains(function) for tail in chain.appended}
     return tuple(
         (i, j)
         for i, argument in enumerate(body_of(function).arguments)
@@ -280,7 +281,7 @@ def _check_hint(extents: Extents, axis: str, size: object) -> None:
 def _write_hints(function: ir.OpView, extents: Extents, sizes: dict[str, int]) -> None:
     """Hints every tensor argument in use, and updates the results that have a hint."""
     values = [value for value, _ in parameters_of(function)]
-    count, sizes = len(body_of(function).arguments), sizes | extents.indexed_sizes(sizes[M])
+    count, sizes = len(body_of(function).arguments), sizes | extents.further_sizes(sizes[M])
     with function.context:
         for key, group in (("arg_attrs", values[:count]), ("res_attrs", values[count:])):
             entries = _raw_attributes(function, key, len(group))

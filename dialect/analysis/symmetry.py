@@ -21,7 +21,16 @@ from gemmc.dialect.analysis.axes import (
     uses_in_order,
 )
 from gemmc.dialect.analysis.operand_chains import operand_chains
-from gemmc.dialect.ops.problem import Broadcast, Iota, Matmul, Reduce, Scale, Slice, Transpose
+from gemmc.dialect.ops.problem import (
+    Append,
+    Broadcast,
+    Iota,
+    Matmul,
+    Reduce,
+    Scale,
+    Slice,
+    Transpose,
+)
 from gemmc.dialect.plan.workload import AXIS_AFTER_SWAP, IN_BITS, IN_VALUE
 
 _COMMUTATIVE = {
@@ -73,7 +82,7 @@ def _terms(
     terms: dict[Use, int] = {}
     for use in uses:
         op: Any = use.value.owner
-        along = tuple(axes[axis] for axis in use.axes)
+        along = tuple(axes.get(axis, axis) for axis in use.axes)
         operands = [terms[operand] for operand in operand_uses(use, shapes=True)]
         if isinstance(op, Transpose) or (isinstance(op, Broadcast) and {*op.blocks} <= {1}):
             terms[use] = operands[0]
@@ -95,6 +104,8 @@ def _term(use: Use, along: tuple[str, ...], operands: list[int]) -> Hashable:
         case Broadcast():
             blocks = zip((along[dim] for dim in op.dims), op.blocks, strict=True)
             return name, frozenset(blocks), operands[0]
+        case Append():
+            return name, *operands
         case Scale():
             return name, frozenset(zip(along[-2:], op.block, strict=True)), op.swizzled, *operands
     if name == "arith.constant" and use.axes:

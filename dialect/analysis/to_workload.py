@@ -96,7 +96,9 @@ def describe(function: ir.OpView) -> Workload:
 
     def operand_access(alike: list[OperandChain]) -> Access:
         """One kind of copy serves all the operands on a side, so the least aligned decides."""
-        align = min(align_of(x) for each in alike for x in (each.argument, each.metadata) if x)
+        arrays = (x for each in alike for x in (each.argument, each.metadata) if x)
+        tails = (aligns[arguments.index(tail)] for each in alike for tail in each.appended)
+        align = min([*map(align_of, arrays), *tails])
         chain, scalings = alike[0], tuple(map(blocking_of, *(each.scalings for each in alike)))
         if chain.is_ragged:
             # No part need start on a brick either.

@@ -205,6 +205,8 @@ def _apply(
             result = operands[0]
         case problem.Take():
             result = gemm_ops.take(operands[0], operands[1], op.axis)
+        case problem.Append():
+            result = np.concatenate(operands, op.axis)
         case problem.Transpose():
             result = operands[0].swapaxes(-1, -2)
         case problem.Broadcast():

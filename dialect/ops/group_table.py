@@ -1,10 +1,20 @@
-"""Tile-level ops for products whose tensors are cut up: into groups, or into a gate's parts."""
+"""Tile-level ops for tensors that are cut up: into groups, a gate's parts or pieces of K."""
 
 from __future__ import annotations
 
 from mlir import ir
 
-from gemmc.dialect.ir.definition import ANY, I32, Attribute, Constraint, Op, Operand, Result, Value
+from gemmc.dialect.ir.definition import (
+    ANY,
+    I1,
+    I32,
+    Attribute,
+    Constraint,
+    Op,
+    Operand,
+    Result,
+    Value,
+)
 from gemmc.dialect.ir.elements import element_of, shape_of
 from gemmc.dialect.ir.types import is_tile
 from gemmc.dialect.ops.tile_checks import GLOBAL, UNSHARED_TILE, check_between, result_of
@@ -62,6 +72,24 @@ class Clip(Op, name="gemm.clip"):
 
     def check(self) -> None:
         _check_view(self, self.source, self.result, self.dim)
+
+
+class Either(Op, name="gemm.either"):
+    """The first tensor if the condition holds, and else the second, for an operand's load.
+
+    %piece = "gemm.either"(%is_early, %x, %t) : (i1, memref<...>, memref<...>) -> memref<...>
+
+    They differ only in their extents along K, and in where they lie.
+    """
+
+    condition = Operand(I1)
+    first = Operand(GLOBAL)
+    second = Operand(GLOBAL)
+    result = Result(GLOBAL)
+
+    def check(self) -> None:
+        for source in (self.first, self.second):
+            _check_view(self, source, self.result, 0)
 
 
 class UsedRows(Op, name="gemm.used_rows", pure=False):

@@ -19,7 +19,7 @@ from gemmc.dialect.ir.definition import (
     Value,
 )
 from gemmc.dialect.ir.elements import is_packed, shape_of
-from gemmc.dialect.ir.limits import MAX_GATES, STEPS
+from gemmc.dialect.ir.limits import MAX_GATES, MAX_TERMS, STEPS
 from gemmc.dialect.ops.problem_checks import (
     ARRAY,
     ENDS,
@@ -43,6 +43,7 @@ from gemmc.dialect.ops.tile_reduce import REDUCIBLE
 from gemmc.dialect.plan.workload import WHOLE
 from gemmc.dialect.rules.axes import brick_counts, count_blocks, metadata_counts
 from gemmc.dialect.rules.epilogue import GROUPED_AXES
+from gemmc.dialect.rules.operands import APPENDABLE
 from gemmc.dialect.rules.views import view_shape
 from gemmc.runtime.dtypes import ARRAY_TYPES, RESULT, UNPACKED, mlir_names, types_for
 from gemmc.runtime.errors import Error
@@ -205,6 +206,60 @@ class Take(Op, name="gemm.take"):
             raise self.error("takes and gives only tensors, or else only memrefs")
         shape[self.axis : self.axis + 1] = shape_of(self.index)
         check_result_shape(self, self.result, shape)
+
+
+class Append(Op, name="gemm.append"):
+    """An operand whose K, the `axis`, runs on through a second array. No data moves.
+
+    A product of two such operands is the sum of their pieces' products, in one accumulator. The
+    pieces agree in type and in stride order. gemm-fold-sums writes it for a sum of products.
+
+        %both = "gemm.append"(%x, %t) {axis = 1}
+            : (tensor<?x512xbf16>, tensor<?x16xbf16>) -> tensor<?x?xbf16>
+    """
+
+    source = Operand(MATRICES)
+    tail = Operand(MATRICES)
+    axis = Attribute(int)
+    result = Result(MATRICES)
+
+    @property
+    def earlier(self) -> int:
+        """How many arrays its source has had appended."""
+        return len(_piece_orders(self.source)) - 1
+
+    def check(self) -> None:
+        if element_name(self.result) not in (legal := mlir_names(APPENDABLE)):
+            raise self.error(
+                f"takes {' or '.join(legal)}, not {element_name(self.result)}; "
+                "add the results of two products instead"
+            )
+        shape = shape_of(self.result)
+        if not 0 <= self.axis < len(shape) or shape[self.axis] >= 0:
+            raise self.error(f"has axis = {self.axis}; it must be a dynamic axis of the result")
+        for piece in (self.source, self.tail):
+            check_element_kept(self, piece, self.result)
+            if not may_equal(shape_of(piece), shape):
+                raise self.error(
+                    f"has a piece of shape {spell_shape(shape_of(piece))}; "
+                    f"but for its axis, it must have the result's {spell_shape(shape)}"
+                )
+        if len(_piece_orders(self.tail)) > 1:
+            raise self.error("needs one array as its tail; append each to the result in turn")
+        if len(orders := _piece_orders(self.result)) > MAX_TERMS:
+            raise self.error(f"makes an operand of {len(orders)} arrays; the limit is {MAX_TERMS}")
+        if len(set(orders)) > 1:
+            raise self.error("needs its pieces in one stride order; transpose all of them or none")
+
+
+def _piece_orders(operand: Value) -> list[bool]:
+    """For each array that an operand runs through, whether it is transposed."""
+    match op := operand.owner:
+        case Append():
+            return _piece_orders(op.source) + _piece_orders(op.tail)
+        case Transpose():
+            return [not each for each in _piece_orders(op.source)]
+    return [False]
 
 
 class Scale(Op, name="gemm.scale"):

@@ -17,7 +17,7 @@ from gemmc.dialect.rules import graph
 from gemmc.dialect.rules.graph import Node, Nodes, depth_first
 from gemmc.dialect.rules.violations import Violation
 from gemmc.runtime.dtypes import DTYPES
-from gemmc.runtime.format.description import INDEXED_EXTENT
+from gemmc.runtime.format.description import APPENDED_EXTENTS, INDEXED_EXTENT
 from gemmc.runtime.weights import METADATA_DEPTH, METADATA_ROWS, METADATA_WORDS, SPARSE_KEPT
 
 
@@ -81,7 +81,11 @@ class Label(NamedTuple):
 
     @property
     def is_leading(self) -> bool:
-        return self.axis not in (M, N, K) and not self.is_indexed
+        return self.axis not in (M, N, K) and not (self.is_indexed or self.is_appended)
+
+    @property
+    def is_appended(self) -> bool:
+        return self.axis in APPENDED_EXTENTS
 
     @property
     def is_indexed(self) -> bool:
@@ -194,6 +198,16 @@ class _Take(AxisRule):
         first, last = int(node.detail), int(node.detail) + ranks[1]
         own = Label(f"{INDEXED_EXTENT}{node.operands[0]}" + f"_{first}" * (first > 0))
         return (*labels[:first], own, *labels[last:]), labels[first:last]
+
+
+class _Append(AxisRule):
+    """The result has its source's labels, and the tail has a K of its own."""
+
+    reads = 1
+
+    def backward(self, node: Node, labels: Labels, ranks: Sequence[int]) -> Sequence[Labels]:
+        depth = Label(APPENDED_EXTENTS[node.start[0]])
+        return labels, tuple(depth if label.axis == K else label for label in labels)
 
 
 class _Scale(AxisRule):
@@ -309,6 +323,7 @@ _RULES: dict[str, AxisRule] = {
     graph.TRANSPOSE: _Transpose(),
     graph.UNPACK: _Unpack(),
     graph.TAKE: _Take(),
+    graph.APPEND: _Append(),
     graph.SCALE: _Scale(),
     graph.DECOMPRESS: _Decompress(),
     graph.BROADCAST: _Broadcast(reads=1),

@@ -17,6 +17,7 @@ from gemmc.dialect.ir.limits import MAX_KERNELS
 from gemmc.dialect.plan.workload import WHOLE
 from gemmc.dialect.rules.epilogue import grouped_lines
 from gemmc.dialect.rules.graph import (
+    APPEND,
     ARGUMENT,
     BROADCAST,
     IOTA,
@@ -38,6 +39,7 @@ from gemmc.dialect.rules.min_cut import min_cut
 from gemmc.dialect.rules.operands import are_gates
 from gemmc.dialect.rules.stored_arrays import (
     StoredArray,
+    appended_arrays,
     as_if_stored,
     indexed_arrays,
     stored_arrays,
@@ -229,9 +231,9 @@ class _Cutter:
         for number in (number for number in self.loaded if nodes[number].op == COPY):
             order = bool(nodes[number].detail)
             self.loaded[number] = self.loaded[number]._replace(column_major=order)
-        # A take wants whole rows, whatever else loads its source.
+        # Whatever else loads it, a take wants whole rows, and a piece must lie as the others do.
         indexed = indexed_arrays(nodes, needed)
-        for number in indexed.intersection(self.loaded):
+        for number in indexed.intersection(self.loaded) | appended_arrays(nodes, arrays):
             self.loaded[number] = self.loaded[number]._replace(column_major=None)
         self._links = {link for array in arrays for link in array.links}
         self._chains = _chains(nodes, needed)
@@ -345,7 +347,7 @@ class _Cutter:
         for number in self._live:
             node = self._nodes[number]
             inside = [x for x in node.operands if x in shares]
-            is_apart = node.op in (MATMUL, TAKE, *VIEWS) or number in self._stored
+            is_apart = node.op in (APPEND, MATMUL, TAKE, *VIEWS) or number in self._stored
             if not inside or is_apart or number in barred:
                 continue
             done = frozenset().union(*(divisions[x] for x in inside))

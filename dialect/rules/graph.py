@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
+# An operand of a product, and an array that follows it along K, the axis in `detail`. Its `start`
+# counts the arrays that the operand has had appended before.
+APPEND = "gemm.append"
 ARGUMENT = "argument"
 BROADCAST = "gemm.broadcast"
 CONSTANT = "arith.constant"

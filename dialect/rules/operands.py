@@ -9,6 +9,7 @@ from gemmc.dialect.ir.limits import MAX_GATES
 from gemmc.dialect.plan.workload import PROMOTED, K, swap_last_two
 from gemmc.dialect.rules.axes import Use, axes_of, operands_of
 from gemmc.dialect.rules.graph import (
+    APPEND,
     ARGUMENT,
     CONVERT,
     DECOMPRESS,
@@ -26,6 +27,8 @@ from gemmc.runtime import dtypes
 from gemmc.runtime.dtypes import DTYPES, FP8_TYPES, types_for
 
 WIDENINGS = ("arith.extf", "arith.extsi", "arith.extui", CONVERT)
+# The types that may be appended. Any other needs scales or terms, or has sums that K can wrap.
+APPENDABLE = ("f16", "bf16")
 BIT_OPS = ("xor_popc", "and_popc")
 # The shortest step that an instruction on scaled types takes along K.
 K_BLOCK_MULTIPLE = 16
@@ -47,6 +50,7 @@ def check_products(nodes: Nodes, among: Sequence[int]) -> None:
     chains = {product: _chains(nodes, product) for product in products}
     _check_confined(nodes, [chain for pair in chains.values() for chain in pair], among)
     for product in products:
+        _check_appended(nodes, chains[product], product)
         for role, chain in zip(SIDES, chains[product], strict=True):
             _check_takes(nodes, chain)
             _check_packing(nodes, chain[-1], role, product)
@@ -176,14 +180,19 @@ def _stored_type(nodes: Nodes, links: Sequence[int]) -> str:
 
 
 def _arrays(nodes: Nodes, chain: Sequence[Use]) -> tuple[tuple[str, Use], ...]:
-    """All that an operand is made of: its stored elements and their type, then each factor."""
+    """All that an operand is made of: its stored elements and their type, then each other array."""
     factors = (
         (role, _chain(nodes, factor)[-1])
         for use in reversed(chain)
         if (roles := FACTOR_ROLES.get(nodes[use.node].op))
         for role, factor in zip(roles, operands_of(nodes, use, {})[1:], strict=False)
     )
-    return (_stored_type(nodes, [use.node for use in chain]), chain[-1]), *factors
+    appended = (("appended", _chain(nodes, use)[-1]) for use in _appended(nodes, chain))
+    return (_stored_type(nodes, [use.node for use in chain]), chain[-1]), *factors, *appended
+
+
+def _appended(nodes: Nodes, chain: Sequence[Use]) -> list[Use]:
+    return [operands_of(nodes, use, {})[1] for use in chain if nodes[use.node].op == APPEND]
 
 
 def _takes(nodes: Nodes, chain: Sequence[Use]) -> tuple[int, ...]:
@@ -205,7 +214,7 @@ def _traits(nodes: Nodes, chain: Sequence[Use], column_major: Collection[int]) -
 
 
 def _check_confined(nodes: Nodes, chains: Sequence[Sequence[Use]], among: Iterable[int]) -> None:
-    """Scaled and packed values exist only inside the product, so nothing else may read them."""
+    """Scaled, packed and appended values exist only inside the product, which alone reads them."""
     inside = {use.node for chain in chains for use in chain}
     kinds: dict[int, str] = {}
     for number in among:
@@ -220,7 +229,11 @@ def _check_confined(nodes: Nodes, chains: Sequence[Sequence[Use]], among: Iterab
                 position=node.detail,
                 dtype=node.dtype,
             )
-        if node.op in FACTOR_ROLES or node.packing:
+        if node.op == APPEND and number not in inside:
+            raise Violation("{op} is legal only as an operand of a product; concatenate", number)
+        if node.op == APPEND:
+            kinds[number] = "lengthened"
+        elif node.op in FACTOR_ROLES or node.packing:
             kinds[number] = "packed" if node.packing else "scaled" if node.op == SCALE else "sparse"
         elif read and number in inside:
             kinds[number] = read
@@ -236,6 +249,31 @@ def _check_confined(nodes: Nodes, chains: Sequence[Sequence[Use]], among: Iterab
             "{op} is legal only on the way into the product; after it, broadcast and multiply",
             number,
         )
+
+
+def _check_appended(nodes: Nodes, chains: Sequence[Sequence[Use]], product: int) -> None:
+    """Checks that each appended array meets one on the other side, and needs no work on its way."""
+    counts = [len(_appended(nodes, chain)) for chain in chains]
+    if counts[0] != counts[1]:
+        raise Violation(
+            "{op} has {counts[0]} arrays appended on the left and {counts[1]} on the right; "
+            "each needs one to meet",
+            product,
+            counts=counts,
+        )
+    for number, labels in (use for chain in chains for use in chain):
+        node = nodes[number]
+        if node.op == APPEND and labels[int(node.detail) - node.ndim].axis != K:
+            template = "{op} has axis = {axis}, but that is not K, the summed axis; concatenate"
+            raise Violation(template, number, axis=node.detail)
+    for chain in chains if counts[0] else ():
+        has_work = any(nodes[use.node].op not in (APPEND, TRANSPOSE) for use in chain[:-1])
+        if has_work or nodes[product].operands[2:]:
+            raise Violation(
+                "{op} has appended arrays, so it takes no groups, scales or widening; "
+                "add the results of two products instead",
+                product,
+            )
 
 
 def _check_scales(nodes: Nodes, chain: Sequence[Use]) -> None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from gemmc.dialect.ir.casts import is_exact
 from gemmc.dialect.plan.workload import WHOLE
 from gemmc.dialect.rules.graph import (
+    APPEND,
     ARGUMENT,
     DECOMPRESS,
     MATMUL,
@@ -50,6 +51,11 @@ def indexed_arrays(nodes: Nodes, among: Iterable[int]) -> set[int]:
     return {x for number in among if nodes[number].op == TAKE for x in nodes[number].operands}
 
 
+def appended_arrays(nodes: Nodes, arrays: Iterable[StoredArray]) -> set[int]:
+    """Those of the arrays that are one piece of an operand's K."""
+    return {x.node for x in arrays if any(nodes[link].op == APPEND for link in x.links)}
+
+
 def as_if_stored(nodes: Nodes, products: Iterable[int]) -> list[Node]:
     """The nodes as a kernel has them, in which all that these products load is an argument."""
     loaded = {array.node for product in products for array in stored_arrays(nodes, product)}
@@ -79,6 +85,9 @@ def _behind_operand(nodes: Nodes, number: int, is_k_last: bool) -> Iterator[Stor
             return
         elif not is_widened and _is_widening(nodes, number):
             is_widened = True
+        elif node.op == APPEND:
+            yield from _behind_pieces(nodes, number, tuple(links))
+            return
         elif node.op == TAKE:
             yield StoredArray(node.operands[0], "operand", (*links, number), None)
             return
@@ -88,6 +97,15 @@ def _behind_operand(nodes: Nodes, number: int, is_k_last: bool) -> Iterator[Stor
             return
         links.append(number)
         number = node.operands[0]
+
+
+def _behind_pieces(nodes: Nodes, number: int, links: tuple[int, ...]) -> Iterator[StoredArray]:
+    """All of an operand's pieces are copied alike, so none has work of its own on the way."""
+    if nodes[number].op not in (APPEND, TRANSPOSE):
+        yield StoredArray(number, "operand", links, None)
+        return
+    for operand in nodes[number].operands:
+        yield from _behind_pieces(nodes, operand, (*links, number))
 
 
 def _is_widening(nodes: Nodes, number: int) -> bool:

@@ -26,6 +26,7 @@ from gemmc.dialect.plan.workload import K, N
 from gemmc.frontend.compile.isolation import Crash, run_isolated
 from gemmc.frontend.compile.parsing import Source, decode, did_you_mean, parse_module
 from gemmc.passes.configure.cut_kernels import CutKernels
+from gemmc.passes.configure.fold_sums import FoldSums
 from gemmc.passes.planning import best_candidate
 from gemmc.runtime import Kernel, device_for
 from gemmc.runtime.errors import Error
@@ -131,7 +132,7 @@ def configure(
 ) -> None:
     """Writes a user's choices on each function. Past the problem level they can only agree."""
     if sizes:
-        CutKernels().run(module.operation)
+        _cut_kernels(module)
     if caller_in(module.operation) and (each_own := {N, K}.intersection(sizes or ())):
         raise Error(
             f"the function is several kernels, each with an {min(each_own)} of its own; "
@@ -144,6 +145,11 @@ def configure(
                 _configure_problem(op, target, sizes or {}, preset or {})
             elif lowered_for := _lowered_target(op):
                 _check_agreement(op, lowered_for, target, sizes or {}, preset or {})
+
+
+def _cut_kernels(module: ir.Module) -> None:
+    for pass_type in (FoldSums, CutKernels):
+        pass_type().run(module.operation)
 
 
 def _configure_problem(
@@ -186,7 +192,7 @@ def compile_for_any_alignment(
     module: ir.Module, compile_one: Callable[[ir.Module], Program]
 ) -> Program:
     """A variant that assumes `gemm.align`'s default, then one for all other arrays."""
-    CutKernels().run(module.operation)
+    _cut_kernels(module)
     unaligned = _without_default_alignment(module)
     program = compile_one(module)
     if unaligned is None:

@@ -15,7 +15,8 @@ from gemmc.frontend.jit.calls import Binder, Call, describe_out, listed, spelled
 from gemmc.frontend.jit.kernels import CompileJob, Kernels, Options
 from gemmc.frontend.jit.m_buckets import family_of
 from gemmc.frontend.jit.tuning import Example, Tuner
-from gemmc.frontend.specialize.sequence import Form, KernelSequence, kernels_of, specialize_function
+from gemmc.frontend.specialize.forms import specialize_function
+from gemmc.frontend.specialize.sequence import Form, KernelSequence, kernels_of
 from gemmc.frontend.specialize.specialization import Specialization
 from gemmc.frontend.tracing.arguments import Static, describe, with_views
 from gemmc.frontend.tracing.graph import Graph

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from gemmc.dialect.plan.workload import BATCH, K, M, N, Sizes
 from gemmc.dialect.rules.axes import Label, Labels, Use, axes_of, count_blocks
-from gemmc.dialect.rules.graph import ARGUMENT, IOTA, REDUCE, SWEEP, TAKE
+from gemmc.dialect.rules.graph import APPEND, ARGUMENT, IOTA, REDUCE, SWEEP, TAKE
 from gemmc.frontend.errors import error_at
 from gemmc.frontend.specialize.axis_labelling import COLUMNS, DEPTH, GROUP, ROWS, Labelling
 from gemmc.frontend.specialize.placement import (
@@ -257,7 +257,7 @@ def _place_operands(labelling: Labelling, groups: Groups) -> dict[Use, Placement
 def _place_operand(
     labelling: Labelling, operand: Use, groups: Groups, required: Collection[str]
 ) -> dict[Use, Placement] | None:
-    """Places an operand's elements, scales and zero points. None if one of them cannot fold."""
+    """Places all the arrays that an operand is made of. None if one of them cannot fold."""
     stored, *links = labelling.chain(operand)
     packing = labelling.node(links[0]).packing if links else None
     placements = _place_loaded(labelling, stored, groups, required, packing and packing.axis)
@@ -266,12 +266,24 @@ def _place_operand(
     # Scales have the batch only if the operand has.
     dims = loaded_dims(labelling, placements, stored)
     groups = {dim: group for dim, group in groups.items() if dim in dims}
-    for factor in (x for link in links for x in labelling.uses[link][1:] if x.labels):
-        loaded = labelling.chain(factor)[0]
-        if (own := _place_loaded(labelling, loaded, groups, groups.keys() - {BATCH})) is None:
+    others = ((link, x) for link in links for x in labelling.uses[link][1:] if x.labels)
+    for link, other in others:
+        loaded = labelling.chain(other)[0]
+        if labelling.node(link).op == APPEND:
+            own = _place_appended(labelling, loaded, _only(groups, *dims))
+        else:
+            own = _place_loaded(labelling, loaded, groups, groups.keys() - {BATCH})
+        if own is None:
             return None
         placements |= own
     return placements
+
+
+def _place_appended(labelling: Labelling, use: Use, groups: Groups) -> dict[Use, Placement] | None:
+    """It lies as the array before it does, whose `groups` come in their stored order."""
+    own = {**groups, K: tuple(label for label in use.labels if label.is_appended)}
+    placement = _place(labelling, use, own, own, may_turn=False)
+    return {use: placement} if placement else None
 
 
 def _iota_dims(labelling: Labelling, groups: Groups) -> dict[Use, str | None] | None:

@@ -206,7 +206,8 @@ def _extents(
             if label.is_full and extents.get(label, 1) == 1:
                 extents[label] = extent
     for use in uses:
-        extents |= {x: n for x, n in zip(use.labels, shapes[use.node], strict=True) if x.is_indexed}
+        sizes = zip(use.labels, shapes[use.node], strict=True)
+        extents |= {x: n for x, n in sizes if x.is_indexed or x.is_appended}
     for label in {label for use in uses for label in use.labels} - extents.keys():
         extents[label] = label.count(extents[label.full])
     return extents

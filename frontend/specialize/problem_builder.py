@@ -15,6 +15,7 @@ import re
 from gemmc.dialect.plan.workload import BATCH, WHOLE, K, M, swap_last_two
 from gemmc.dialect.rules.axes import Label, Use, axes_of
 from gemmc.dialect.rules.graph import (
+    APPEND,
     ARGUMENT,
     CONSTANT,
     CONVERT,
@@ -167,6 +168,10 @@ class _Builder:
                 value = self._scale(link, value, depth_axis)
             elif node.op == DECOMPRESS:
                 value = self._decompress(link, depth_axis)
+            elif node.op == APPEND:
+                tail = self._oriented(self._labelling.uses[link][1], depth_axis)
+                axis = (value.dims or ()).index(K)
+                value = self.steps.add(APPEND, node.dtype, value.dims, value, tail, axis=axis)
         return value
 
     def _decompress(self, use: Use, depth_axis: int) -> Built:

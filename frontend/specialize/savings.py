@@ -15,6 +15,7 @@ from gemmc.dialect.plan.workload import WHOLE, longest_i32_sum
 from gemmc.dialect.rules.cuts import Cuts, Segment
 from gemmc.dialect.rules.epilogue import grouped_lines
 from gemmc.dialect.rules.graph import (
+    APPEND,
     ARGUMENT,
     MATMUL,
     REDUCE,
@@ -27,7 +28,7 @@ from gemmc.dialect.rules.graph import (
 from gemmc.dialect.rules.stored_arrays import StoredArray, stored_arrays
 from gemmc.frontend.specialize.bf16_terms import PAIRS, with_bf16_terms
 from gemmc.frontend.specialize.rewriting import Edge, with_copies
-from gemmc.frontend.specialize.shape_inference import Shape
+from gemmc.frontend.specialize.shape_inference import Shape, is_column_major
 from gemmc.frontend.tracing.graph import Graph
 from gemmc.runtime.arrays import ArrayView
 from gemmc.runtime.dtypes import DTYPES, RESULT
@@ -52,10 +53,6 @@ class _Product(NamedTuple):
     rows: int
     columns: int
     depth: int
-
-
-def is_column_major(view: ArrayView) -> bool:
-    return view.strides[-2] == 1 and view.strides[-1] != 1 and view.shape[-1] > 1
 
 
 def may_cut(graph: Graph, shapes: Sequence[Shape], cuts: Cuts) -> bool:
@@ -141,7 +138,8 @@ def _repacks(
     """Each comes with whether the copy is column-major."""
     nodes = graph.nodes
     for number in ancestors(nodes, graph.results):
-        if nodes[number].op != MATMUL:
+        # Only aligned arrays are appended.
+        if nodes[number].op != MATMUL or nodes[nodes[number].operands[0]].op == APPEND:
             continue
         _, rhs, *ends = (shapes[x] for x in nodes[number].operands)
         rows, columns, depth = _sizes(nodes[number], shapes[number], shapes)

@@ -6,8 +6,10 @@ from collections.abc import Mapping
 
 from gemmc.dialect.plan.workload import WHOLE, swap_last_two
 from gemmc.dialect.rules.axes import brick_counts, count_blocks, metadata_counts
+from gemmc.dialect.rules.cuts import Dataflow
 from gemmc.dialect.rules.epilogue import product_for
 from gemmc.dialect.rules.graph import (
+    APPEND,
     ARGUMENT,
     CONVERT,
     DECOMPRESS,
@@ -30,6 +32,7 @@ from gemmc.dialect.rules.signature import DIVIDERS
 from gemmc.dialect.rules.views import view_in, view_shape
 from gemmc.frontend.errors import PYTHON_TERMS, error_at
 from gemmc.frontend.tracing.graph import Graph
+from gemmc.runtime.arrays import ArrayView
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format.aliases import VIEWS
@@ -59,6 +62,21 @@ def infer_shapes(graph: Graph, arguments: Mapping[int, Shape]) -> list[Shape]:
     return [shapes[number] for number in numbers]
 
 
+def dataflow_of(graph: Graph, views: Mapping[int, ArrayView]) -> Dataflow:
+    """A graph as the rules of sums and of cuts take it, on the arrays at each argument position."""
+    shapes = infer_shapes(graph, {position: view.shape for position, view in views.items()})
+    column_major = {
+        number
+        for number, node in enumerate(graph.nodes)
+        if node.op == ARGUMENT and node.ndim > 1 and is_column_major(views[int(node.detail)])
+    }
+    return Dataflow(graph.nodes, graph.results, shapes, column_major)
+
+
+def is_column_major(view: ArrayView) -> bool:
+    return view.strides[-2] == 1 and view.strides[-1] != 1 and view.shape[-1] > 1
+
+
 def _shape_of(
     graph: Graph, node: Node, operands: list[Shape], arguments: Mapping[int, Shape]
 ) -> Shape:
@@ -66,6 +84,8 @@ def _shape_of(
         return arguments.get(int(node.detail), ())
     if node.op == TRANSPOSE:
         return swap_last_two(operands[0])
+    if node.op == APPEND:  # The tail's K is an extent of its own.
+        return operands[0]
     if node.op == TAKE:
         (source, index), axis = operands, int(node.detail)
         return (*source[:axis], *index, *source[axis + 1 :])

@@ -16,7 +16,7 @@ from gemmc.dialect.ir.function_attrs import config_of, plan_of, target_of
 from gemmc.dialect.ir.index_builder import Int, i32
 from gemmc.dialect.ir.scf_builder import find_all, loop, terminator_of, values_read, walk, when
 from gemmc.dialect.ir.types import is_tile, shared_layout
-from gemmc.dialect.ops.group_table import FindEntry, ReadEntry
+from gemmc.dialect.ops.group_table import Either, FindEntry, ReadEntry
 from gemmc.dialect.ops.mma import Scaled
 from gemmc.dialect.ops.pipeline import (
     MBARRIERS,
@@ -204,8 +204,8 @@ def _launch_dependents(producer: Role) -> None:
 
 def _is_index_arithmetic(op: Any) -> bool:
     reads_table = isinstance(op, (FindEntry, LookUp, ReadEntry))
-    is_arithmetic = op.operation.name.startswith("arith.") or reads_table
-    return is_arithmetic and not any(map(is_tile, op.results))
+    is_arithmetic = op.operation.name.startswith("arith.") or isinstance(op, Either)
+    return (is_arithmetic or reads_table) and not any(map(is_tile, op.results))
 
 
 def _clone_part(original: Any, cloner: Cloner, is_own: Callable[[Any], bool]) -> None:

@@ -6,7 +6,7 @@ index. A tensor refines them, if it has an element for each block or is a part o
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from mlir import ir
@@ -18,10 +18,10 @@ from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import element_of, shape_of
 from gemmc.dialect.ir.index_builder import Int, i32
 from gemmc.dialect.ir.types import global_type, is_tile, tile_type
-from gemmc.dialect.ops.group_table import Clip, Part
+from gemmc.dialect.ops.group_table import Clip, Either, Part
 from gemmc.dialect.ops.mma import Bricks
 from gemmc.dialect.ops.tile import FIXED, Extent, Gather, Load, Store
-from gemmc.dialect.plan.workload import WHOLE
+from gemmc.dialect.plan.workload import WHOLE, K
 from gemmc.passes.tiling import tiles
 
 
@@ -62,13 +62,15 @@ class Tensor(NamedTuple):
     """A tensor in global memory, with the axis that each of its dimensions runs along.
 
     One element covers its `blocks` entry of an axis, if it has one. Along an axis with an entry in
-    `offsets`, index 0 lies that far into the tensor, counted before any blocks.
+    `offsets`, index 0 lies that far into the tensor, counted before any blocks. Each `appended`
+    memory takes over along K, from the index that comes with it.
     """
 
     memory: Value
     axes: Axes
     blocks: tuple[tuple[str, int], ...] = ()
     offsets: tuple[tuple[str, Value], ...] = ()
+    appended: tuple[tuple[Value, Value], ...] = ()
 
     def extent(self, axis: str, **attributes: int | None) -> Int:
         dim = self.axes.index(axis)
@@ -84,6 +86,10 @@ class Tensor(NamedTuple):
         type_ = global_type(shape, element_of(self.memory))
         view = Part.emit([self.memory], [type_], dim=dim, part=part, parts=parts)
         return self._replace(memory=view.result)
+
+    def followed_by(self, others: Sequence[Tensor], starts: Sequence[Int]) -> Tensor:
+        pairs = zip(starts, others, strict=True)
+        return self._replace(appended=tuple((start.value, x.memory) for start, x in pairs))
 
     def unswizzled(self) -> Tensor:
         """Its swizzled scales, each in the place that a plain one has."""
@@ -103,6 +109,10 @@ class Tensor(NamedTuple):
         **attributes: int | None,
     ) -> Value:
         """Loads a tile. `element` may read an integer as unsigned; `attributes` go on the op."""
+        if self.appended:
+            piece, k = self._piece_at(Int(maps[K].start))
+            maps = {**maps, K: maps[K]._replace(start=k.value)}
+            return piece.load(maps, shape, element, **attributes)
         own, type_ = self._own(maps), tile_type(shape, element or element_of(self.memory))
         if any(is_tile(each.start) for each in own):
             indices = (each.indices(shape) for each in own)
@@ -120,6 +130,16 @@ class Tensor(NamedTuple):
             target = target if each.end is None else target.clipped(axis, each.end)
         starts, dims = [each.start for each in own], tuple(each.dim for each in own)
         Store.emit([tile, target.memory, *starts], dims=dims, direct=direct)
+
+    def _piece_at(self, k: Int) -> tuple[Tensor, Int]:
+        """The memory that has an index along K, and its own index for that."""
+        memory, first = self.memory, Int(0)
+        type_ = global_type([ir.ShapedType.get_dynamic_size()] * len(self.axes), element_of(memory))
+        for start, following in self.appended:
+            is_before = k < Int(start)
+            memory = Either.emit([is_before, memory, following], [type_]).result
+            first = first.where(is_before, Int(start))
+        return self._replace(memory=memory, appended=()), k - first
 
     def _own(self, maps: IndexMaps) -> list[IndexMap]:
         """The map of each dimension."""

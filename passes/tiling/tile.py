@@ -18,6 +18,7 @@ from gemmc.dialect.ir.types import global_type, is_tile
 from gemmc.dialect.ops.mma import CountBits
 from gemmc.dialect.plan.workload import BATCH, K, M, N, operands_on
 from gemmc.dialect.rules.axes import Label
+from gemmc.lowering.core.memory import MAX_EXTENT
 from gemmc.passes.planning import best_candidate
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.tiling.epilogue import Epilogue
@@ -45,7 +46,8 @@ class Tile(Pass):
     Results become trailing arguments, and packed arguments become bytes. Transposes and broadcasts
     disappear into the `dims` of the loads and stores, and a take becomes a view. `planning.recipe`
     says what each operand's chain holds, and where each scale goes. The mainloop has an accumulator
-    for each contraction, and groups change where a work tile lies, or which k-tiles it takes.
+    for each contraction, and groups change where a work tile lies, or which k-tiles it takes. The
+    k-tiles of appended arrays follow the first array's, so only a load's source differs for them.
 
     It writes the config's `gemm.plan` for the later passes, and marks the scales to be staged.
     """
@@ -71,11 +73,9 @@ class Tile(Pass):
         destinations = turn_into_memory(function, chains, epilogue.results)
 
         with ir.InsertionPoint(terminator):
-            source, count = least_packed(chains)
-            limit = candidate.deepest_k
-            k = source.extent(K, per_element=count, limit=limit) if depth is None else Int(depth)
+            *starts, k = _ends_along_k(chains, candidate, depth)
             loop = tile_loop(candidate, product, chains, k)
-            operands = [_operands(operands_on(side, contractions), loop) for side in (0, 1)]
+            operands = [_operands(operands_on(side, contractions), loop, starts) for side in (0, 1)]
             tensors = [operands[0][0].source, operands[1][0].source, *batched, *destinations]
             with loop.emit(_extents(tensors)) as work:
                 height, width = candidate.accumulator_shape
@@ -141,10 +141,32 @@ def _extents(tensors: list[Tensor]) -> Extents:
     return {a: next((t.extent(a) for t in tensors if a in t.axes), Int(1)) for a in (BATCH, M, N)}
 
 
-def _operands(chains: list[OperandChain], loop: TileLoop) -> list[OperandExpression]:
+def _ends_along_k(chains: list[OperandChain], candidate: Candidate, depth: int | None) -> list[Int]:
+    """Where each piece of the operands ends. Each but the last is padded to whole k-tiles."""
+    source, count = least_packed(chains)
+    limit, step = candidate.deepest_k, candidate.config.tile[2]
+    tails = [Tensor(tail, chains[0].argument.axes) for tail in chains[0].appended]
+    if tails:
+        limit = (limit or MAX_EXTENT) // (1 + len(tails)) // step * step
+    is_known = depth is not None and not tails
+    ends = [Int(depth or 0) if is_known else source.extent(K, per_element=count, limit=limit)]
+    for tail in tails:
+        ends[-1] = ends[-1].ceildiv(step) * step
+        ends.append(ends[-1] + tail.extent(K, limit=limit))
+    return ends
+
+
+def _operands(
+    chains: list[OperandChain], loop: TileLoop, starts: list[Int]
+) -> list[OperandExpression]:
     counted = dict.fromkeys(chain.argument for chain in chains if loop.candidate.recipe.counts_bits)
     counts = {operand: _count_bits(operand, loop) for operand in counted}
-    return [OperandExpression(loop, x, i, counts.get(x.argument)) for i, x in enumerate(chains)]
+    operands = [OperandExpression(loop, x, i, counts.get(x.argument)) for i, x in enumerate(chains)]
+    for part, (chain, operand) in enumerate(zip(chains, operands, strict=True)):
+        tails = (Tensor(tail, chain.argument.axes) for tail in chain.appended)
+        parts = [tail.part((M, N)[operand.side], part, chain.parts) for tail in tails]
+        operand.source = operand.source.followed_by(parts, starts)
+    return operands
 
 
 def _count_bits(operand: Use, loop: TileLoop) -> Tensor:

@@ -14,7 +14,7 @@ from gemmc.runtime.call.conditions import Array, Branch, Check, Conditions
 from gemmc.runtime.devices.interface import HostCall
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
-from gemmc.runtime.format.description import INDEXED_EXTENT, Definition, Signature
+from gemmc.runtime.format.description import APPENDED_EXTENTS, INDEXED_EXTENT, Definition, Signature
 from gemmc.runtime.format.expressions import Values, evaluate
 from gemmc.runtime.format.scalars import checked_number
 from gemmc.runtime.support.bounded_cache import BoundedCache
@@ -225,8 +225,11 @@ class Checker:
         uses = Counter(extent for array in self._arrays for extent in array.shape)
         apart = {e for x in inputs if all(uses[e] == 1 for e in x.shape) for e in x.shape}
         apart |= {extent for extent in uses if extent.startswith(INDEXED_EXTENT)}
-        extents = self.conditions.extents.items()
-        work = math.prod(max(values[value], 1) for name, value in extents if name not in apart)
+        sizes = {
+            name: values[x] for name, x in self.conditions.extents.items() if name not in apart
+        }
+        sizes["k"] = sizes.get("k", 0) + sum(sizes.pop(name, 0) for name in APPENDED_EXTENTS)
+        work = math.prod(max(size, 1) for size in sizes.values())
         if any(extent.isdigit() and extent != "1" for array in inputs for extent in array.shape):
             # Fixed extents have no name to count once, but MK * KN * MN is the square of MNK.
             operands = sorted(elements[: len(inputs)])[-2:]

@@ -96,7 +96,7 @@ class Layer:
         return "\n".join([*shapes, *steps, f"return {self.results}"])
 
 
-def random_layer(seed, products=2, gathers=False):
+def random_layer(seed, products=2, gathers=False, sums=False):
     random = np.random.default_rng(seed)
     layer = Layer([], [], [])
 
@@ -150,6 +150,30 @@ def random_layer(seed, products=2, gathers=False):
                 return f"{lhs} @ mT({operand(pick(alike), dtype)})"
         return f"{lhs} @ mT({argument((width, columns), dtype)})"
 
+    def sum_of_products(y, shape):
+        dtype, columns, width = pick(("bf16", "bf16", "f16")), shape[-1], pick(WIDTHS)
+        is_turned = random.random() < 0.7
+
+        def times(lhs, depth):
+            if is_turned:
+                return f"{lhs} @ mT({argument((width, depth), dtype)})"
+            return f"{lhs} @ {argument((depth, width), dtype)}"
+
+        terms = [times(operand(y, dtype), columns)]
+        for depth in (pick((8, 16, 72, 136)) for _ in range(pick((1, 1, 2, 4)))):
+            match pick(("adapter", "adapter", "argument", "bias")):
+                case "adapter":
+                    # Only two columns count, so that 16 bits hold the product and its multiples.
+                    down = argument((depth, columns), dtype)
+                    layer.arguments[-1][:, 1:-1] = 0
+                    low = f"cast({operand(y, dtype)} @ mT({down}), '{dtype}')"
+                    terms.append(times(low, depth) + pick(("", " * 3", " * -2")))
+                case "argument":
+                    terms.append(times(argument((*shape[:-1], depth), dtype), depth))
+                case "bias":
+                    terms.append(argument((width,)))
+        return " + ".join(terms[at] for at in random.permutation(len(terms)))
+
     def work(y, shape):
         (rows, columns), axis = shape[-2:], pick((-1, -1, -2))
         alike = [f"v[{i}]" for i, x in enumerate(layer.expected()) if x.shape == shape]
@@ -192,6 +216,7 @@ def random_layer(seed, products=2, gathers=False):
         f"cast({argument((*pick(LEADING), pick((1, 6, 20, 36)), pick(WIDTHS)))}, 'f32')"
     )
     makers = [product] * products + [work] * int(random.integers(1, 5)) + [gather] * 2 * gathers
+    makers += [sum_of_products] * sums
     for maker in (makers[at] for at in random.permutation(len(makers))):
         values = layer.expected()
         source = len(values) - 1 if random.random() < 0.8 else int(random.integers(len(values)))

@@ -22,6 +22,19 @@ func.func @f(%x: !h, %w: !h, %residual: !h) -> (!h, !h) {
   return %before, %after : !h, !h
 }
 """
+SUM_OF_PRODUCTS = """
+!h = tensor<?x?xbf16>
+!f = tensor<?x?xf32>
+func.func @f(%x: !h, %w: !h, %t: !h, %b: !h) -> !h {
+  %wt = "gemm.transpose"(%w) : (!h) -> !h
+  %bt = "gemm.transpose"(%b) : (!h) -> !h
+  %lhs = "gemm.append"(%x, %t) {axis = 1} : (!h, !h) -> !h
+  %rhs = "gemm.append"(%wt, %bt) {axis = 0} : (!h, !h) -> !h
+  %sum = "gemm.matmul"(%lhs, %rhs) : (!h, !h) -> !f
+  %y = arith.truncf %sum : !f to !h
+  return %y : !h
+}
+"""
 
 
 def stored(element, result="f32", out=None, *, flip="", shape="?x?", align=16):
@@ -100,6 +113,7 @@ PROBLEMS = {
     "bf16_x_fp8_block": weight_only("bf16", E4M3, BLOCK),
     "f16_x_int4_zero_points": weight_only("f16", "ui4", factors((1, 128), "f16", "ui8")),
     "bf16_x_mxfp4": weight_only("bf16", "f4E2M1FN", factors((1, 32), "f8E8M0FNU")),
+    "sum_of_products": SUM_OF_PRODUCTS,
 }
 
 COLUMN_MAXIMA = """

@@ -1,0 +1,66 @@
+"""Decides what a call compiles to: which rewrites its graph gets, and whether it is one kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from gemmc.dialect.rules.cuts import Dataflow, is_one_kernel
+from gemmc.dialect.rules.graph import depends_on_product
+from gemmc.frontend.specialize.folded_sums import with_sums_folded
+from gemmc.frontend.specialize.rewriting import with_views_settled
+from gemmc.frontend.specialize.savings import gains_by_storing, may_cut, with_repacks, with_terms
+from gemmc.frontend.specialize.sequence import Form, KernelSequence
+from gemmc.frontend.specialize.sequencer import sequence_kernels
+from gemmc.frontend.specialize.shape_inference import dataflow_of
+from gemmc.frontend.specialize.specialization import specialize
+from gemmc.frontend.tracing.arguments import Argument
+from gemmc.frontend.tracing.graph import Graph
+from gemmc.runtime.arrays import ArrayView
+from gemmc.runtime.errors import Error
+
+
+def specialize_function(
+    name: str,
+    graph: Graph,
+    names: Sequence[str],
+    arguments: Sequence[Argument],
+    outs: Sequence[ArrayView] | None,
+    may_add_kernels: bool,
+) -> Form:
+    """Unless it `may_add_kernels` that save time, it has only those that it needs."""
+    views = {i: view for i, view in enumerate(arguments) if isinstance(view, ArrayView)}
+
+    def sequence(graph: Graph, flow: Dataflow) -> KernelSequence:
+        return sequence_kernels(name, graph, flow, names, arguments, outs)
+
+    def settled(graph: Graph, flow: Dataflow) -> tuple[Graph, Dataflow]:
+        found = with_views_settled(graph, flow.shapes)
+        return found, flow if found is graph else dataflow_of(found, views)
+
+    def form_of(written: Graph) -> Form:
+        written_flow = dataflow_of(written, views)
+        graph, flow = settled(written, written_flow)
+        # A backward program may have no product, and is then all sweeps.
+        multiplies = any(depends_on_product(graph.nodes, result) for result in graph.results)
+        is_one = multiplies and is_one_kernel(flow)
+        needed = (
+            specialize(name, graph, names, arguments, outs) if is_one else sequence(graph, flow)
+        )
+        if not may_add_kernels:
+            return needed
+        faster, own = graph, flow
+        if (in_terms := with_terms(written, written_flow.shapes)) is not written:
+            faster, own = settled(in_terms, dataflow_of(in_terms, views))
+        faster = with_repacks(faster, own.shapes, views)
+        if faster is not graph or (is_one and gains_by_storing(graph, flow.shapes)):
+            with suppress(Error):  # Such as too many kernels.
+                longer = sequence(faster, dataflow_of(faster, views))
+                if longer.kernels[1:] and (not is_one or may_cut(graph, flow.shapes, longer.cuts)):
+                    return longer
+        return needed
+
+    if (folded := with_sums_folded(graph, views)) is not graph:
+        with suppress(Error):  # Such as a view that does not lie as the other pieces do.
+            return form_of(folded)
+    return form_of(graph)
