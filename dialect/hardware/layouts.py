@@ -303,7 +303,7 @@ class SharedLayout:
 
     @property
     def row_unit(self) -> int:
-        """What the rows of one copy by TMA must be a multiple of."""
+        """What the rows of a buffer, and of one copy by TMA, must be a multiple of."""
         return SWIZZLE_ROWS
 
     def unswizzled_offset(self, point: Point) -> int:

@@ -18,7 +18,6 @@ from gemmc.dialect.hardware.layouts import (
     CELL_BYTES,
     COLUMN,
     ROW,
-    SWIZZLE_ROWS,
     ScaleLayout,
     SharedLayout,
 )
@@ -114,10 +113,10 @@ class Shared(Op, name="gemm.shared"):
         if not isinstance(layout, SharedLayout):
             if layout is not None:
                 raise self.error(f"gives stages with a shared layout, or with none, not {type_}")
-        elif layout.rows % SWIZZLE_ROWS or layout.shape[layout.contiguous] % layout.panel_width:
+        elif layout.rows % layout.row_unit or layout.shape[layout.contiguous] % layout.panel_width:
             raise self.error(
                 f"has {layout.rows} rows of {layout.shape[layout.contiguous]} elements; "
-                f"its swizzle needs multiples of {SWIZZLE_ROWS} and {layout.panel_width}"
+                f"its swizzle needs multiples of {layout.row_unit} and {layout.panel_width}"
             )
 
 

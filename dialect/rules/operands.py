@@ -245,6 +245,8 @@ def _check_confined(nodes: Nodes, chains: Sequence[Sequence[Use]], among: Iterab
                 kind=read,
             )
     for number in kinds.keys() - inside:
+        if kinds[number] == "sparse":
+            raise Violation("{op} can only be an operand of the product, and only whole", number)
         raise Violation(
             "{op} is legal only on the way into the product; after it, broadcast and multiply",
             number,
@@ -328,9 +330,7 @@ def _check_sparsity(nodes: Nodes, chain: Sequence[Use], other: Sequence[Use], pr
     for use, node in zip(chain, links, strict=True):
         if node.op != DECOMPRESS:
             continue
-        if any(nodes[operand].op != ARGUMENT for operand in node.operands):
-            problem = "needs row-major arguments as its values and its metadata"
-        elif use.labels[-1].axis != K:
+        if use.labels[-1].axis != K:
             problem = "is 2:4 along its rows, so those must be summed over, as in x @ w.T"
         elif any(link.op == DECOMPRESS or link.packing for link in others):
             problem = "goes only with an operand that is dense, and not packed"

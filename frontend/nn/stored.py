@@ -89,6 +89,8 @@ class Stored:
                 # The groups are in order, and each part numbers its own from 0.
                 tensors[name] = tensors[name][..., : extent // count]
         # A part's shapes may leave a doubt that the whole's did not.
+        if not weight.encoding.has_scales:
+            return self.options, tensors
         if rows > 1 and group:
             return self.options._replace(block=(rows, group)), tensors
         return self.options._replace(group_size=group or WHOLE), tensors

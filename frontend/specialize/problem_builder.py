@@ -41,6 +41,7 @@ from gemmc.dialect.rules.graph import (
     array_under,
 )
 from gemmc.dialect.rules.signature import divisions_of, is_exact
+from gemmc.frontend.errors import error_at
 from gemmc.frontend.specialize.axis_folding import INDEXED, RESULT_DIMS, Frame, Layout, loaded_dims
 from gemmc.frontend.specialize.axis_labelling import GROUP, Labelling
 from gemmc.frontend.specialize.binding import Binding
@@ -176,6 +177,10 @@ class _Builder:
 
     def _decompress(self, use: Use, depth_axis: int) -> Built:
         kept, metadata = (self._oriented(array, -1) for array in self._labelling.uses[use])
+        if TRANSPOSE in (self.steps.steps[array.step].op for array in (kept, metadata)):
+            raise error_at(
+                self.steps.site, "a sparse weight's arrays must stay row-major; load it again"
+            )
         value = self.steps.add(DECOMPRESS, self.steps.dtype(kept), kept.dims, kept, metadata)
         return value if depth_axis == -1 else self.steps.transpose(value)
 

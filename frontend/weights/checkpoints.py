@@ -123,7 +123,7 @@ def read(
     format: str, given: Mapping[str, Any], options: Options
 ) -> tuple[Weight, dict[str, tuple[str, ...]]]:
     """The weight, and the names of each tensor's last axes. The first tensor has the values."""
-    present = {name: _as_bytes(each) for name, each in given.items() if each is not None}
+    present = {name: _as_data(each) for name, each in given.items() if each is not None}
     tensors, names = Tensors(format, present, options), FORMATS[format].names
     for name in sorted(present.keys() - set(names)):
         hint = "; add a bias in the jitted function" if name == "bias" else ""
@@ -136,7 +136,9 @@ def read(
     return weight, tensors.axes
 
 
-def _as_bytes(tensor: Any) -> Any:
+def _as_data(tensor: Any) -> Any:
+    """A weight is a constant, so a model's parameter serves as it is. Pairs of fp4 are bytes."""
+    tensor = tensor.detach() if getattr(tensor, "requires_grad", False) else tensor
     is_fp4 = str(getattr(tensor, "dtype", "")) == "torch.float4_e2m1fn_x2"
     return reinterpreted(tensor, "u8") if is_fp4 else tensor
 

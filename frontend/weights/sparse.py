@@ -35,6 +35,10 @@ def read_sparse(tensors: Tensors) -> Weight:
         values = tensors.take("weight", SPARSE_TYPES, {"N": None, "K": None})
         encoding = Encoding(str(tensors.type_of("weight")), (1, None), 0, has_scales=False)
         tensors.check_bits(DTYPES[encoding.element].bits)
+        if tensors.options.group_size or tensors.options.block:
+            raise tensors.error(
+                "group_size and block describe scales, and there is no 'weight_scale'"
+            )
         dense = Weight(tuple(values.shape), encoding, (values,))
     values, *scales = dense.arrays
     if dense.shape[-1] % SPARSE_RUN:

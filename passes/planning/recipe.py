@@ -159,7 +159,8 @@ def recipe_for(workload: Workload, atom: Atom, columns: int, depth: int) -> Reci
     product = workload.product
     blocks = [scaling.depth for path in paths for scaling in path.scaled_by_promotion]
     if product.precision == PROMOTED or (_has_short_sums(atom) and not product.fast_accum):
-        blocks.append(PROMOTION_DEPTH)
+        # A sparse sum has as many terms in twice the K.
+        blocks.append(PROMOTION_DEPTH * atom.sparsity(0))
     # The tensor cores truncate as they add, which over a long K would undo the split.
     promotes = bool(blocks) or lhs.split or rhs.split
     # No instruction sums in i64, and no k-tile is long enough to wrap i32.

@@ -144,7 +144,10 @@ def _atom_names(workload: Workload, target: Target, wanted: str | None) -> list[
     if not atoms:
         has_zeros = any(operand.has_zeros for operand in workload.operands)
         hint = "; beside a 4-bit operand, a zero point needs an operand of at most 8 bits"
-        raise Error(f"no instruction of {target.name} can hold {types}{hint * has_zeros}")
+        hint *= has_zeros
+        if any(operand.sparse for operand in workload.operands):
+            hint = "; beside a sparse weight, give the other operand its type, or else 8 bits"
+        raise Error(f"no instruction of {target.name} can hold {types}{hint}")
     matching = [name for name, atom in atoms.items() if wanted in (None, name, atom.family)]
     if not matching:
         raise Error(

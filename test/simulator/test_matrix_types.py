@@ -300,3 +300,57 @@ FOUR = "{%r0, %r1, %r2, %r3}"
 def test_what_the_isa_lacks_is_refused(instruction, message):
     with pytest.raises(SimulationError, match=message):
         load_module(kernel(f"{instruction};"))
+
+
+# CUTLASS's layouts of wgmma.sp's metadata, which mma.sp shares.
+# As CuTe's (extent, stride), the thread's modes and then the value's, into a column-major 16 x K.
+METADATA_MODES = {
+    32: [(2, 16 * 16), (2, 0), (8, 1), (16, 16), (2, 8)],
+    64: [(2, 8), (2, 32 * 16), (8, 1), (32, 16)],
+}
+
+
+def words_of(positions, k):
+    """Each lane's register, from the two positions in each four. An element has one bit of it."""
+    nibbles = positions[..., 0] | positions[..., 1] << 2
+    bits = (nibbles[..., None] >> np.arange(4) & 1).reshape(16, k)
+    shape, strides = zip(*METADATA_MODES[k], strict=True)
+    index = np.dot(strides, np.unravel_index(np.arange(32 * 32), shape, order="F"))
+    return (bits.ravel("F")[index].reshape(32, 32).T << np.arange(32)).sum(1).astype(np.uint32)
+
+
+def sparse_mma(type_, sums, kept, b, words, selector):
+    k = b.shape[1]
+    x, y = Registers("a", 0, type_, kept), Registers("b", 1, type_, b)
+    z = Registers("c", 2, sums, np.zeros((16, 8), int), 2)
+    body = f"""{x.load} {y.load} {z.load}
+      .reg .b64 e_at; .reg .b32 e;
+      mad.wide.u32 e_at, %t, 4, %arg3; ld.global.b32 e, [e_at];
+      mma.sp::ordered_metadata.sync.aligned.m16n8k{k}.row.col.{sums}.{type_}.{type_}.{sums}
+        {z.list}, {x.list}, {y.list}, {z.list}, e, {selector};
+      {z.store}"""
+    run(body, x.data, y.data, z.data, aligned(words))
+    return z
+
+
+@pytest.mark.parametrize(
+    ("type_", "sums", "k", "selector"),
+    [("f16", "f32", 32, 0), ("bf16", "f32", 32, 1), ("s8", "s32", 64, 0)],
+)
+def test_the_metadata_places_the_kept_elements(type_, sums, k, selector):
+    ranks = np.random.default_rng(0).random((16, k // 4, 4)).argsort(-1)
+    positions, kept, b = np.sort(ranks[..., :2]), sample(type_, 16, k // 2), sample(type_, 8, k)
+    dense = np.zeros(ranks.shape)
+    np.put_along_axis(dense, positions, kept.reshape(positions.shape), -1)
+    words = words_of(positions, k)
+    if k == 32:
+        words[np.arange(32) // 2 % 2 != selector] = 0
+    found = sparse_mma(type_, sums, kept, b, words, selector)
+    found.assert_holds(sums, dense.reshape(16, k) @ b.T)
+
+
+def test_positions_that_do_not_ascend_are_a_fault():
+    words = np.full(32, 0x4444_4444, np.uint32)
+    words[5] = 0x4444_4414
+    with pytest.raises(SimulationError, match="illegal metadata 0b0001 for row 1, from k = 20"):
+        sparse_mma("f16", "f32", sample("f16", 16, 16), sample("f16", 8, 32), words, 0)

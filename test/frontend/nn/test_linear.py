@@ -9,6 +9,7 @@ torch = pytest.importorskip("torch")
 
 from support.arrays.checkpoints import checkpoint  # noqa: E402
 from support.arrays.layers import LAYERS, written  # noqa: E402
+from support.arrays.pruned import pruned  # noqa: E402
 from support.arrays.quantized import as_torch  # noqa: E402
 from support.arrays.tensors import assert_close, error, randn  # noqa: E402
 
@@ -195,3 +196,13 @@ def test_autocast_and_no_rows(device):
 def test_misuse(act, message):
     with pytest.raises(gemmc.Error, match=message):
         act(gptq(N, K)[0])
+
+
+@pytest.mark.usefixtures("evaluated_layers")
+def test_a_pruned_layer_gives_its_weight_back_and_cuts_into_shards(device):
+    w = torch.tensor(pruned(N, K) + 0.0, dtype=torch.bfloat16)
+    layer, x = Linear("2:4", weight=w).to(device), randn(3, K, dtype=w.dtype, device=device)
+    assert sum(each.nbytes for each in layer.buffers()) == w.nbytes * 9 // 16
+    assert torch.equal(layer.state_dict()["weight"], w)
+    assert_close(layer.shard(0, 1, 2)(x), dense(x, w[N // 2 :].float()))
+    assert_close(layer.shard(1, 1, 2)(x[:, 64:]), dense(x[:, 64:], w[:, 64:].float()))

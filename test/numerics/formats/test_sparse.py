@@ -243,10 +243,11 @@ def test_the_evaluator_decompresses():
         (lambda x, w, i: x @ w, {}, "must be summed over, as in x @ w.T"),
         (lambda x, w, i: w @ w.T, {}, "only with an operand that is dense"),
         (lambda x, w, i: x @ w.T + w, {}, "reads a sparse value"),
+        (lambda x, w, i: x @ w[:16].T, {}, "only whole"),
         (lambda x, w, i: x @ w[i].T, {}, "cannot pick from a 2:4 sparse weight"),
         (lambda x, w, i: gemmc.matmul(x, w.T, ends=i), {}, "a matrix for each group"),
         (lambda x, w, i: x @ gemmc.scale(w, 2, (None, None), 1).T, {}, "takes no zero points"),
-        (lambda x, w, i: x.astype("f64") @ w.T, {}, "no instruction of sm_90a can hold"),
+        (lambda x, w, i: x.astype("f64") @ w.T, {}, "give the other operand its type"),
         (lambda x, w, i: gemmc.split(x @ w.T, 2)[0] * gemmc.split(x @ w.T, 2)[1], {}, "of 16"),
         (lambda x, w, i: x @ w.T, {"swap_ab": False}, "sparse operand on its left"),
         (lambda x, w, i: x @ w.T, tile(64, 16, 96), "a tile's K of a multiple of 64"),
@@ -256,3 +257,17 @@ def test_what_cannot_be_built_is_refused(function, options, message):
     arrays = placed(small_integers(48, 48), "f16"), sparse_weight(pruned(48, 48), "f16")
     with pytest.raises(gemmc.Error, match=message):
         gemmc.jit(function, target=HOPPER, config=options)(*arrays, placed([48], "i32"))
+
+
+def test_arrays_that_were_laid_out_anew_are_refused():
+    x, weight = np.ones((8, 64), "f2"), gemmc.load_weight("2:4", weight=np.zeros((32, 64), "f2"))
+    turned = replace(weight, arrays=tuple(map(np.asfortranarray, weight.arrays)))
+    with pytest.raises(gemmc.Error, match="must stay row-major"):
+        gemmc.jit(linear).compile(x, turned)
+
+
+def test_a_kernel_refuses_activations_that_are_one_longer():
+    weight = sparse_weight(pruned(16, 48), "f16")
+    kernel = gemmc.jit(linear).compile(placed(small_integers(1, 48), "f16"), weight)
+    with Guarded() as arrays, pytest.raises(gemmc.Error, match="k is a multiple of 4"):
+        kernel(arrays.input(small_integers(1, 49), "f16"), weight)

@@ -6,11 +6,13 @@ import numpy as np
 import torch
 from ml_dtypes import float8_e4m3fn
 from support.arrays.checkpoints import checkpoint
+from support.arrays.pruned import pruned
 from support.arrays.quantized import E2M1, as_torch, dequantized, integers, pack, powers_of_two
 
 from gemmc.runtime.dtypes import DTYPES
 
 LAYERS = ("gptq", "gptq-8-reordered", "awq", "int8", "fp8", "fp8-block", "nvfp4", "mxfp8", "nf4")
+LAYERS += ("2:4",)
 
 
 def written(name, n, k, seed=0):
@@ -31,6 +33,9 @@ def _in_numpy(name, n, k, seed):
         w = (bytes_ - 128).astype(np.int8) if name == "int8" else (q - 8).astype(float8_e4m3fn)
         s = powers_of_two(n, 1, seed=seed) / 64
         return "compressed-tensors", {"weight": w, "weight_scale": s}, w.astype(float) * s
+    if name == "2:4":
+        w, s = pruned(n, k, seed=seed).astype(np.int8), powers_of_two(n, 1, seed=seed) / 64
+        return name, {"weight": w, "weight_scale": s}, w * s.astype(float)
     if name == "nvfp4":
         s, outer = powers_of_two(n, k // 16, dtype=float8_e4m3fn), np.array(0.1 + seed, "f4")
         tensors = {"weight": pack(q), "weight_scale": s, "weight_scale_2": outer}

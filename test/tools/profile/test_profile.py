@@ -206,3 +206,12 @@ def test_a_block_scaled_pair_is_verified(monkeypatch):
     found = [row[x] for x in ("OperationKind", "Disposition", "cta_m", "inst_m", "Bytes")]
     assert found == ["block_scaled_gemm", "passed", "256", "256", str(1140 * 48 + 1100 * 40 * 2)]
     assert "on a sample of m=" in run.stdout
+
+
+def test_a_sparse_product_is_verified_and_its_name_runs_it_again():
+    (row,) = printed_rows(profile(f"--operation=spgemm --A=e4m3 {SMALL}"))
+    assert (row["Disposition"], row["gemm_kind"], row["inst_k"]) == ("passed", "spgemm", "64")
+    # Each element of A takes half of its own bits, and one of metadata.
+    assert int(row["Bytes"]) == 16 * 64 * 5 // 8 + 24 * 64 + 16 * 24 * 2
+    (again,) = printed_rows(profile(f"--mode=dry_run --kernels={row['Operation']} {SMALL}"))
+    assert (again["OperationKind"], again["Operation"]) == ("spgemm", row["Operation"])
