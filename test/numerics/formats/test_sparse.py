@@ -230,6 +230,15 @@ def test_two_layers_quantise_their_activations():
     assert_equal(out, (x @ up.T).clip(0, 127) @ down.T)
 
 
+@pytest.mark.parametrize("is_sparse", [False, slow(True)])
+def test_a_second_product_is_added(is_sparse):
+    x, w, h, v = small_integers(9, 128), pruned(48, 128), small_integers(9, 16), pruned(48, 16)
+    other = (sparse_weight if is_sparse else placed)(v, "f16")
+    function = gemmc.jit(lambda x, w, h, v: x @ w.T + h @ v.T)
+    out = function(placed(x, "f16"), sparse_weight(w, "f16"), placed(h, "f16"), other)
+    assert_equal(out, x @ w.T + h @ v.T)
+
+
 def test_the_evaluator_decompresses():
     x, w = small_integers(2, 5, 132), pruned(2, 21, 132)
     weight = gemmc.load_weight("2:4", weight=converted(w, "e4m3"))
