@@ -9,6 +9,7 @@ from gemmc.dialect.rules.graph import ARGUMENT, Node, ancestors, depth_first
 from gemmc.frontend.autodiff.ragged import ragged_values
 from gemmc.frontend.autodiff.reverse import ReversePass, varying_values
 from gemmc.frontend.autodiff.saving import choose_saved
+from gemmc.frontend.autodiff.symmetric import still_vouched_for
 from gemmc.frontend.autodiff.tape import Cotangent, Size, Supplied, Tape, Zeros, number_of, taping
 from gemmc.frontend.specialize.shape_inference import Shape, infer_shapes
 from gemmc.frontend.tracing.graph import Graph
@@ -62,7 +63,8 @@ class Derivative:
             saved = choose_saved(tape, graph, list(gradients.values()), self._ragged)
         self._tape, self._saved = tape, saved
         results = [*graph.results, *(number for number in saved if number not in graph.results)]
-        self._forward = prepare(_program(tape, results, {}), False)
+        vouched = still_vouched_for(graph, tape.nodes, saved)
+        self._forward = prepare(_program(tape, results, {}, vouched), False)
         read = (tape.nodes[number] for number in _read_by(tape, gradients.values(), saved))
         positions = {int(node.detail) for node in read if node.op == ARGUMENT}
         self._kept = sorted(position for position in positions if position >= 0)
@@ -132,15 +134,21 @@ def _read_by(tape: Tape, results: Collection[int], inputs: Collection[int]) -> l
     return sorted(depth_first([*results], lambda n: () if n in inputs else tape.nodes[n].operands))
 
 
-def _program(tape: Tape, results: Sequence[int], positions: Mapping[int, int]) -> Graph:
-    """Part of a tape, in which some nodes are the arguments at these `positions`."""
+def _program(
+    tape: Tape, results: Sequence[int], positions: Mapping[int, int], vouched: Collection[int] = ()
+) -> Graph:
+    """Part of a tape, in which some nodes are the arguments at these `positions`.
+
+    Only the products that are `vouched` for may still mirror whatever follows them.
+    """
     numbers = {old: new for new, old in enumerate(_read_by(tape, results, positions))}
 
     def renumbered(number: int) -> Node:
         node = tape.nodes[number]
         if number in positions:
             return Node(ARGUMENT, node.dtype, node.ndim, detail=positions[number])
-        return node._replace(operands=tuple(numbers[x] for x in node.operands))
+        options = node.options if number in vouched else node.options.for_sums_alone()
+        return node._replace(operands=tuple(numbers[x] for x in node.operands), options=options)
 
     sites = tuple(tape.sites[number] for number in numbers)
     return Graph(tuple(map(renumbered, numbers)), tuple(numbers[n] for n in results), True, sites)

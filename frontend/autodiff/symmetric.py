@@ -1,0 +1,23 @@
+"""Keeps `symmetric=True` from mirroring the values that a derivative adds to a function."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gemmc.dialect.rules.graph import MATMUL, Nodes, ancestors, depth_first
+from gemmc.dialect.rules.stored_arrays import stored_arrays
+from gemmc.frontend.tracing.graph import Graph
+
+
+def still_vouched_for(graph: Graph, nodes: Nodes, saved: Sequence[int]) -> set[int]:
+    """The graph's products that lead to no `saved` value but those that their promise covers.
+
+    The `nodes` start with the graph's. A saved factor such as `d[:, None] * p` is not symmetric,
+    although the result that it is a part of may be.
+    """
+    products = [n for n in ancestors(nodes, graph.results) if nodes[n].op == MATMUL]
+    multiplied = (array.node for product in products for array in stored_arrays(nodes, product))
+    covered = {*graph.results, *products, *multiplied}
+    others = [number for number in saved if number not in covered]
+    behind = depth_first(others, lambda n: () if nodes[n].op == MATMUL else nodes[n].operands)
+    return set(products).difference(behind)
