@@ -28,11 +28,15 @@ def matmul(
     ends: Tracer | None = None,
     precision: str | None = None,
     fast_accum: bool = False,
+    symmetric: bool = False,
 ) -> Tracer:
     """`a @ b`: f64 if an operand is, i32 for unscaled integers, else f32.
 
     `acc="f16"` narrows the instruction's partial sums. `op` is "xor_popc" or "and_popc", for bits.
     `precision="tf32"` lets f32 operands be rounded. `fast_accum` never promotes partial sums.
+
+    `symmetric` vouches that the product is symmetric, and so are the matrices made of it element by
+    element that the function returns or multiplies. Their lower triangles are then mirrored.
 
     `ends` holds where each group ends. `[M, K]` by `[G, K, N]` multiplies each group of rows by
     its own matrix, and `[M, K]` by `[K, N]` gives `[G, M, N]`, a product for each group along K.
@@ -41,10 +45,18 @@ def matmul(
         raise error_here(f'matmul\'s op= is "xor_popc", "and_popc" or None, found {op!r}')
     if not isinstance(precision, str | None) or precision not in (None, "tf32"):
         raise error_here(f'matmul\'s precision= is "tf32" or None, found {precision!r}')
-    if not isinstance(fast_accum, bool):
-        raise error_here(f"matmul's fast_accum= is True or False, found {fast_accum!r}")
+    for name, flag in (("fast_accum", fast_accum), ("symmetric", symmetric)):
+        if not isinstance(flag, bool):
+            raise error_here(f"matmul's {name}= is True or False, found {flag!r}")
+    if symmetric:
+        if ends is not None:
+            raise error_here("matmul takes no symmetric=True with ends=; leave it out")
+        for operand in (a, b):
+            _matrix("matmul with symmetric=True", operand, min_rank=2)
     partial_sum = None if acc is None else named_type(acc)
-    options = ProductOptions(op, partial_sum, precision, fast_accum or None)
+    options = ProductOptions(
+        op, partial_sum, precision, fast_accum or None, symmetric=symmetric or None
+    )
     return product(a, b, options, None if ends is None else _group_ends("matmul", ends))
 
 
