@@ -98,7 +98,8 @@ def _launches(variant: Variant) -> Iterator[tuple[str, str]]:
     if config["atom"] in SWEEPS:
         yield "tile", cross(config["tile"][:2])
     else:
-        yield "tile", f"{cross(config['tile'])}, {config['atom']}, {config['schedule']}"
+        triangle = ", one triangle" * bool(config.get("triangle"))
+        yield "tile", f"{cross(config['tile'])}, {config['atom']}, {config['schedule']}{triangle}"
     for launch in variant.launches:
         early = ", dependent" * launch.early
         yield "launch", f"{launch.entry}: CTAs of {launch.threads} threads{early}"
