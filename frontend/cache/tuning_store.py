@@ -126,7 +126,7 @@ def _describe(access: Access) -> str:
 
 def _access(access: Access) -> str:
     text = _ACCESS.format(access, _listed(map(_SCALING.format, access.scalings)))
-    return text + " gathered" * access.gathered
+    return text + " gathered" * access.gathered + " sparse" * access.sparse
 
 
 def _listed(items: Iterator[str]) -> str:
