@@ -70,7 +70,7 @@ class Rates:
     # What a k-tile's start takes, where warps meet at a barrier or load an operand into registers.
     barrier_cycles: float = 100
     first_load_cycles: float = 100
-    # From the end of a warpgroup's sparse MMAs to its next, as it loads their metadata between.
+    # From the end of a sparse MMA to the start of the next that takes its metadata's register.
     # It is estimated from the instructions there, and not measured.
     metadata_cycles: float = 250
     # What a promotion waits for its MMA, and what gathering one scale takes.

@@ -9,7 +9,7 @@ from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.index_builder import Int
 from gemmc.dialect.ir.scf_builder import find_all, terminator_of, users_of, walk, when
 from gemmc.dialect.ir.types import layout_of
-from gemmc.dialect.ops.mma import Mma
+from gemmc.dialect.ops.mma import Mma, Sparse
 from gemmc.dialect.ops.pipeline import (
     MBARRIERS,
     AsyncCopy,
@@ -32,6 +32,8 @@ class OverlapMma(MainloopPass):
 
     The last wait comes as late as it can, after the epilogue's first loads. A loop that promotes
     its sums or refills registers overlaps only the MMAs that follow one another within a k-tile.
+    Sparse MMAs refill only their metadata. If each of several has its own, each waits just for its
+    own run in the k-tile before.
     """
 
     name = "gemm-overlap-mma"
@@ -63,13 +65,14 @@ def _first_to_need(mma: Mma) -> Any:
 
 def _can_span_k_tiles(mainloop: Any, mmas: list[Mma], release: Release) -> bool:
     pipeline, ops = pipeline_behind(release.pipeline), walk(mainloop)
+    metadata = {mma.lhs.owner.metadata for mma in mmas if isinstance(mma.lhs.owner, Sparse)}
+    followers = [[op] for op in (terminator_of(mainloop.body), *(mmas if metadata else ()))]
     return (
         pipeline.sync == MBARRIERS
         and pipeline.stages > 1
         and all(isinstance(layout_of(mma.lhs), SharedLayout) for mma in mmas)
-        # Metadata lies in registers, which the next k-tile refills.
-        and not mmas[0].instruction.sparse
-        and all(users_of(mma.result) == [terminator_of(mainloop.body)] for mma in mmas)
+        and all(users_of(mma.result) in followers for mma in mmas)
+        and (len(metadata) == len(mmas) > 1 or not metadata)
         # A loop that copies ahead refills the stage that a later release would still hold.
         and not any(isinstance(op, AsyncCopy) for op in ops[ops.index(mmas[0]) :])
     )
@@ -77,9 +80,17 @@ def _can_span_k_tiles(mainloop: Any, mmas: list[Mma], release: Release) -> bool:
 
 def _span_k_tiles(mainloop: Any, mmas: list[Mma], release: Release) -> None:
     block, totals = mainloop.operation.block, list(mainloop.results)
-    with ir.InsertionPoint(release):
-        _await(mmas[-1].result, pending=len(mmas))
-        _release_k_tile_before(Int(mainloop.induction_variable), mainloop, release)
+    k_tile = Int(mainloop.induction_variable)
+    if mmas[0].instruction.sparse:
+        for mma in mmas:
+            with ir.InsertionPoint.after(mma):
+                if mma == mmas[-1]:
+                    _release_k_tile_before(k_tile, mainloop, release)
+                _await(mma.result, pending=len(mmas) - 1)
+    else:
+        with ir.InsertionPoint(release):
+            _await(mmas[-1].result, pending=len(mmas))
+            _release_k_tile_before(k_tile, mainloop, release)
     users = [user for total in totals for user in users_of(total)]
     readers = [ancestor_in(user, block) for user in users if not isinstance(user, WarpOrigin)]
     *ops, end = block

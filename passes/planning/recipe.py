@@ -177,6 +177,9 @@ def recipe_for(workload: Workload, atom: Atom, columns: int, depth: int) -> Reci
     if atom.sparse and slice_ % METADATA_DEPTH:
         # A slice's metadata is whole blocks, or lies within one.
         slice_ = math.gcd(slice_, atom.k)
+    if atom.sparse and not (promotes or lhs.in_registers or slice_ % (2 * METADATA_DEPTH)):
+        # One half of the k-tile runs while the other's metadata is replaced.
+        slice_ //= 2
     must_fit = (
         product.exact if product.dtype == "i32" else atom.accumulator == "i32" and not promotes
     )

@@ -209,9 +209,10 @@ def _k_tile_cycles(candidate: Candidate, ctas: int) -> float:
         hidden = rates.hidden_arithmetic * min(busy, arithmetic)
         busy += arithmetic / rates.lone_warp_efficiency if is_lone else arithmetic - hidden
     if candidate.atom.sparse and candidate.atom.asynchronous:
-        # A warpgroup pauses between k-tiles, and only others can use the tensor cores meanwhile.
-        warpgroups = candidate.tile_warps * ctas // candidate.atom.warps
-        busy = max(busy, busy / warpgroups + rates.metadata_cycles)
+        # While a slice's metadata is replaced, only other slices and warpgroups can multiply.
+        recipe, warpgroups = candidate.recipe, candidate.tile_warps * ctas // candidate.atom.warps
+        slices = 1 if recipe.paths[A].in_registers else recipe.span // recipe.slice
+        busy = max(busy, busy / (warpgroups * slices) + rates.metadata_cycles)
 
     # A stage is refilled once it has been read, and `wgmma` reads it until the next k-tile.
     is_held = stages > 1 and candidate.atom.asynchronous

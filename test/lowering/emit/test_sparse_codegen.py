@@ -1,5 +1,7 @@
 """Sparse kernels for large layers: their IR at each level, and what `ptxas` makes of them."""
 
+import re
+
 import pytest
 from mlir import ir
 
@@ -50,5 +52,8 @@ def test_each_level_reparses_and_the_kernel_assembles_cleanly(target, element, m
     assert instruction in ptx
     # Where there is TMA, the metadata comes by it too.
     assert ("cp.async.cg" in ptx) == (target in ("sm_80", "sm_89"))
+    # A loop that does not promote keeps half of a k-tile in flight.
+    if (target, element) == ("sm_90a", "bf16"):
+        assert re.findall(r"wgmma.wait_group\S*\s+(\d)", ptx) == ["1", "1", "0"]
     assembly = assemble(ptx, target)
     assert (assembly.spill_bytes, assembly.warnings) == (0, ())

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.arrays.pruned import placed, pruned, sparse_weight
+from support.busy import assert_repeats
 from support.guarded import (
     COLUMN_MAJOR,
     ROW_MAJOR,
@@ -164,6 +165,25 @@ def test_a_weight_has_scales(target, activations, dtype, block, config):
     weight = sparse_weight(w, dtype, scales, block=block if block[1] else None)
     out = gemmc.jit(linear, target=target, config=config)(placed(x, activations), weight)
     assert_equal(out, x @ (w * scales.repeat(rows, 0)[:n].repeat(depth, 1)[:, :k]).T)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "config"),
+    [
+        ("bf16", tile(64, 16, 128, schedule="pingpong", stages=2)),
+        slow("bf16", tile(128, 128, 128, schedule="pingpong", cluster=(2, 1))),
+        slow("bf16", tile(256, 128, 64, warps=(8, 1), cluster=(1, 2))),
+        slow("i8", tile(256, 128, 128, warps=(8, 1))),
+        slow("i8", tile(64, 16, 256, split_k=3)),
+    ],
+)
+def test_metadata_is_not_replaced_while_an_instruction_holds_it(dtype, config):
+    m, n, k = by_device((20, 136, 640), (2300, 2560, 1280))
+    x, w = small_integers(m, k), pruned(n, k)
+    arguments = placed(x, dtype), sparse_weight(w, dtype)
+    function = gemmc.jit(linear, target=HOPPER, config=config)
+    assert_equal(first := function(*arguments), x @ w.T)
+    assert_repeats(lambda: function(*arguments), first, 0.3)
 
 
 def test_gates_are_parts_of_one_weight_or_several_weights():
