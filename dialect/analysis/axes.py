@@ -45,9 +45,11 @@ from gemmc.dialect.rules.graph import (
     SCALE,
     SLICE,
     SPLIT,
+    SWEEP,
     SWIZZLED,
     TAKE,
     Node,
+    ancestors,
     depth_first,
 )
 
@@ -78,6 +80,7 @@ def product_of(function: ir.OpView) -> Matmul | None:
 
 
 def sweep_of(function: ir.OpView) -> Sweep | None:
+    """The first sweep. A kernel's others take its config."""
     blocks = function.regions[0].blocks
     return next((op for block in blocks for op in block if isinstance(op, Sweep)), None)
 
@@ -132,6 +135,13 @@ class ProblemGraph:
     @cached_property
     def uses(self) -> Uses:
         return uses_of(self.nodes, self.results, self.known)
+
+    @cached_property
+    def results_by_sweep(self) -> list[list[int]]:
+        """For each sweep, the positions of the results that depend on it."""
+        sweeps = [number for number, node in enumerate(self.nodes) if node.op == SWEEP]
+        behind = [set(ancestors(self.nodes, [result])) for result in self.results if sweeps]
+        return [[at for at, each in enumerate(behind) if sweep in each] for sweep in sweeps]
 
 
 def dependent_labels(body: ir.Block) -> dict[Value, Labels]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from mlir import ir
@@ -15,9 +15,9 @@ from gemmc.dialect.ir.elements import shape_of
 from gemmc.dialect.ir.function_attrs import RAGGED_PARTS, SWAPPED
 from gemmc.dialect.ops.problem_checks import spell_shape
 from gemmc.dialect.plan.workload import AXIS_AFTER_SWAP, BATCH, K, M, N
-from gemmc.dialect.rules.axes import Label, Labels, Uses
+from gemmc.dialect.rules.axes import Label, Labels, Use, uses_of
 from gemmc.dialect.rules.graph import DECOMPRESS, SPLIT
-from gemmc.dialect.rules.signature import Division, divisions_of, is_exact, merged
+from gemmc.dialect.rules.signature import Division, divisions_of, extent_of_sweep, is_exact, merged
 
 AXES = (BATCH, M, N, K)
 ALIGN, SHAPE_HINT, PACKED_AXIS = "gemm.align", "gemm.shape_hint", "gemm.packed_axis"
@@ -48,12 +48,12 @@ class Extents:
     def further_sizes(self, rows: int) -> dict[str, int]:
         """The extents that are no axis of the problem, as a type or a hint has them.
 
-        Failing those, an index picks from as many as there are `rows`, and an appended K is short.
+        Failing those, an appended K is short, and any other is as long as the `rows`.
         """
         labels = {label for each in self.of_value.values() for label in each}
-        sizes = {x.axis: rows for x in labels if x.is_indexed}
-        sizes |= {x.axis: _APPENDED_DEPTH for x in labels if x.is_appended}
-        return {name: (self.hinted | self.static).get(name, size) for name, size in sizes.items()}
+        sizes = {x.axis: _APPENDED_DEPTH if x.is_appended else rows for x in labels}
+        sizes |= self.hinted | self.static
+        return {name: size for name, size in sizes.items() if name not in AXES}
 
     def spell(self, labels: Labels) -> str:
         """Sizes as a signature writes them."""
@@ -76,7 +76,8 @@ def extents_of(function: ir.OpView, graph: ProblemGraph | None = None) -> Extent
     graph = graph or ProblemGraph(body_of(function))
     callers = AXIS_AFTER_SWAP if read(function, SWAPPED) else {axis: axis for axis in AXES}
     is_square = any(op.symmetric or op.symmetric_sums for op in products_of(function))
-    tied = _tie_axes(graph.uses, callers, is_square)
+    uses = _with_own_extents(graph)
+    tied = _tie_axes(uses, callers, is_square)
     of_axis = {axis: name for axis, name in tied.items() if axis in AXES}
 
     def named(label: Label) -> Label:
@@ -87,7 +88,7 @@ def extents_of(function: ir.OpView, graph: ProblemGraph | None = None) -> Extent
         for division, number in _divisions(graph, read(function, RAGGED_PARTS, False))
     }
     extents = Extents(of_axis, {}, divisions, {}, {})
-    for number, labels in graph.uses:
+    for number, labels in uses:
         _add_value(function, extents, graph.values[number], tuple(map(named, labels)))
     for value in extents.of_value:
         _add_static_sizes(function, extents, value)
@@ -128,7 +129,18 @@ def _hints(function: ir.OpView) -> Iterator[tuple[Value, tuple[int, ...]]]:
             yield value, hint
 
 
-def _tie_axes(uses: Uses, callers: Mapping[str, str], is_square: bool) -> dict[str, str]:
+def _with_own_extents(graph: ProblemGraph) -> list[Use]:
+    """The graph's uses. Those of each sweep after the first run along axes of its own."""
+    if len(graph.results_by_sweep) < 2:
+        return list(graph.uses)
+    return [
+        Use(number, tuple(x._replace(axis=extent_of_sweep(x.axis, sweep)) for x in labels))
+        for sweep, own in enumerate(graph.results_by_sweep)
+        for number, labels in uses_of(graph.nodes, [graph.results[at] for at in own], graph.known)
+    ]
+
+
+def _tie_axes(uses: Iterable[Use], callers: Mapping[str, str], is_square: bool) -> dict[str, str]:
     """Two axes have one extent when one dimension of a value runs along both, one to one."""
     first_axis: dict[tuple[int, int], str] = {}
     ties = {(M, N)} if is_square else set()

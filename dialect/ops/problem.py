@@ -160,7 +160,8 @@ class Sweep(Op, name="gemm.sweep"):
     """An argument or a take of one, in the place of the product of a kernel that has none.
 
     Its rows and columns are the kernel's m and n, and all that may follow a product may follow it.
-    gemm-cut-kernels writes it where a function has work that fits no epilogue.
+    gemm-cut-kernels writes it where a function has work that fits no epilogue. Several in one
+    function are independent: each has its own extents and results, and they share a launch.
 
         %y = "gemm.sweep"(%x) : (tensor<?x?xbf16>) -> tensor<?x?xbf16>
     """

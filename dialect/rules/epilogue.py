@@ -5,16 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 
 from gemmc.dialect.ir.limits import BLOCK_SIZES, STEPS
-from gemmc.dialect.plan.workload import K, M, N
+from gemmc.dialect.plan.workload import WHOLE, K, M, N
 from gemmc.dialect.rules.axes import Label, Labels, Use, axes_of
 from gemmc.dialect.rules.graph import (
     ARGUMENT,
     BROADCAST,
     MATMUL,
     PER_GROUP,
+    REDUCE,
     RESHAPES,
     SLICE,
     SPLIT,
+    SWEEP,
+    TAKE,
     TRANSPOSE,
     Nodes,
     ancestors,
@@ -44,6 +47,27 @@ def check_results(nodes: Nodes, results: Sequence[int]) -> None:
         if not depends_on_product(nodes, result):
             template = "result {position} does not depend on the kernel's product or sweep"
             raise Violation(template, position=position)
+
+
+def check_sweeps(nodes: Nodes, results: Sequence[int]) -> None:
+    """Checks that the sweeps of one kernel are independent, and that one config can serve them."""
+    sweeps = {number for number, node in enumerate(nodes) if node.op == SWEEP}
+    if len(sweeps) < 2:
+        return
+    for position, result in enumerate(results):
+        if len(sweeps.intersection(ancestors(nodes, [result]))) > 1:
+            template = "result {position} depends on two sweeps; read the second argument as it is"
+            raise Violation(template, position=position)
+    for number in sweeps.difference(ancestors(nodes, results)):
+        raise Violation("{op} is one of several sweeps, and no result needs it", number)
+    for number, node in enumerate(nodes):
+        is_row_total = node.op == REDUCE and node.block in ((1, WHOLE), (1, 1, WHOLE))
+        if node.op in (TAKE, TRANSPOSE, *RESHAPES) and not is_row_total:
+            raise Violation(
+                "{op} needs a kernel of its own; sweeps that share one take row-major arguments, "
+                "and reduce only whole rows",
+                number,
+            )
 
 
 def check_per_group(nodes: Nodes, among: Iterable[int]) -> None:

@@ -76,6 +76,11 @@ def is_exact(label: Label, divisions: Collection[Division]) -> bool:
     )
 
 
+def extent_of_sweep(name: str, sweep: int) -> str:
+    """What a kernel of several sweeps calls an extent of the one with that number."""
+    return f"{name}_{sweep}" if sweep else name
+
+
 def merged(ties: Collection[tuple[T, T]], key: Callable[[T], Any]) -> dict[T, T]:
     """For each extent in the ties, the least of those that equal it, as m does n in `x @ x.T`."""
     least = {extent: extent for tie in ties for extent in tie}

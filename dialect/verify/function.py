@@ -156,7 +156,7 @@ def _check_problem(function: ir.OpView) -> None:
 def _check_roots(function: ir.OpView, roots: Sequence[Op]) -> None:
     if not roots:
         raise LocatedError(function.location, "the function has no 'gemm.matmul'; it needs one")
-    for sweep in (op for op in roots if isinstance(op, Sweep) and len(roots) > 1):
+    for sweep in (op for op in roots if isinstance(op, Sweep) and products_of(function)):
         raise sweep.error("stands in for a kernel's product, so leave it out beside another")
     for op in body_of(function) if isinstance(roots[0], Sweep) else ():
         if isinstance(op, Take) and not all(isinstance(x.owner, ir.Block) for x in op.operands):
@@ -175,6 +175,7 @@ def _check_rules(function: ir.OpView, graph: ProblemGraph) -> None:
     if not is_one_kernel(flow):
         _check_kernels(function)
         return
+    epilogue.check_sweeps(nodes, graph.results)
     epilogue.check_reshapes(nodes, graph.known)
     epilogue.check_results(nodes, graph.results)
     epilogue.check_groups(nodes, min(graph.known), graph.known, graph.uses)
@@ -200,12 +201,14 @@ def _check_needs(function: ir.OpView, graph: ProblemGraph) -> None:
         needed = {use.value for use in uses_in_order(results)}
         for product in (product for product in products if product.result not in needed):
             raise product.error("is one of several products, and no result needs its elements")
-    if len(results) > 1 and len({BATCH in x.axes or is_reduced_over_batch(x) for x in results}) > 1:
-        raise LocatedError(
-            function.location,
-            "some results have a batch axis and some do not; all or none must, "
-            "but for those that reduce it",
-        )
+    for own in graph.results_by_sweep or [list(range(len(results)))]:
+        has_batch = (BATCH in results[at].axes or is_reduced_over_batch(results[at]) for at in own)
+        if own[1:] and len(set(has_batch)) > 1:
+            raise LocatedError(
+                function.location,
+                "some results have a batch axis and some do not; all or none must, "
+                "but for those that reduce it",
+            )
 
 
 def _check_member(op: ir.OpView) -> None:

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from gemmc.dialect.plan.config import SWEEPS, cross
+from gemmc.dialect.plan.workload import Sizes
 from gemmc.dialect.rules.cuts import COPY
 from gemmc.dialect.rules.graph import (
     MATMUL,
@@ -34,17 +35,21 @@ def explain(name: str, graph: Graph, form: Form, variants: Sequence[Variant]) ->
     lines = [f"{name}: {counts}, for {variants[0].target}"]
     for index, (kernel, variant) in enumerate(zip(kernels_of(form), variants, strict=True)):
         sizes = kernel.sizes
-        shape = [sizes.batch] * (sizes.batch > 1) + [sizes.m, sizes.n]
         if variant.config["atom"] in SWEEPS:
-            lines.append(f"kernel {index + 1}: a sweep of {cross(shape)}")
+            shapes = (cross(_shape(each.sizes)) for each in kernel.members or [kernel])
+            lines.append(f"kernel {index + 1}: a sweep of {', and one of '.join(shapes)}")
         else:
-            lines.append(f"kernel {index + 1}: a product of {cross([*shape, sizes.k])}")
+            lines.append(f"kernel {index + 1}: a product of {cross([*_shape(sizes), sizes.k])}")
         if isinstance(form, KernelSequence):
             rows = list(_rows_of(form, index))
         else:
             rows = [("holds", _work(graph, ancestors(graph.nodes, graph.results)))]
         lines += [f"  {label:<7} {text}" for label, text in (*rows, *_launches(variant))]
     return "\n".join(lines)
+
+
+def _shape(sizes: Sizes) -> list[int]:
+    return [sizes.batch] * (sizes.batch > 1) + [sizes.m, sizes.n]
 
 
 def _rows_of(sequence: KernelSequence, index: int) -> Iterator[tuple[str, str]]:

@@ -28,11 +28,11 @@ def specialize_function(
     outs: Sequence[ArrayView] | None,
     may_add_kernels: bool,
 ) -> Form:
-    """Unless it `may_add_kernels` that save time, it has only those that it needs."""
+    """Unless it `may_add_kernels` that save time, it has those that it needs, and no bundles."""
     views = {i: view for i, view in enumerate(arguments) if isinstance(view, ArrayView)}
 
     def sequence(graph: Graph, flow: Dataflow) -> KernelSequence:
-        return sequence_kernels(name, graph, flow, names, arguments, outs)
+        return sequence_kernels(name, graph, flow, names, arguments, outs, may_add_kernels)
 
     def settled(graph: Graph, flow: Dataflow) -> tuple[Graph, Dataflow]:
         found = with_views_settled(graph, flow.shapes)

@@ -5,16 +5,21 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from gemmc.dialect.plan.workload import WHOLE
 from gemmc.dialect.rules.cuts import COPY
 from gemmc.dialect.rules.graph import (
     ARGUMENT,
+    CONSTANT,
     MATMUL,
+    REDUCE,
     SCALE,
+    SPREAD,
     Node,
+    Nodes,
     ancestors,
     depth_first,
     is_elementwise,
@@ -23,6 +28,7 @@ from gemmc.dialect.rules.views import share_memory
 from gemmc.frontend.errors import Site
 from gemmc.frontend.specialize.shape_inference import Shape, infer_shapes
 from gemmc.frontend.tracing.graph import Graph
+from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.format.aliases import CONCAT, RANGE, REFOLD, VIEWS
 
 # A node and the position of one of its operands; with None, that of a result.
@@ -48,6 +54,9 @@ class _Builder:
         entry = len(self._added), self.graph.sites[origin]
         return self._added.setdefault(node._replace(operands=tuple(operands)), entry)[0]
 
+    def node(self, number: int) -> Node:
+        return next(itertools.islice(self._added, number, None))
+
     def finish(self, results: Sequence[int]) -> Graph:
         sites = tuple(site for _, site in self._added.values())
         return Graph(tuple(self._added), tuple(results), self.graph.returns_tuple, sites)
@@ -64,6 +73,7 @@ def with_views_settled(graph: Graph, shapes: Sequence[Shape]) -> Graph:
         if node.op == ARGUMENT
     }
     graph = _by_parts(replace(graph, nodes=tuple(nodes)), shapes)
+    graph = _by_halves(graph, infer_shapes(graph, arguments))
     graph = _with_dense_columns(graph, infer_shapes(graph, arguments))
     _, copies = share_memory(graph.nodes, graph.results)
     # Each goes to a place of its own, so no two are one.
@@ -163,6 +173,94 @@ def _work_after(graph: Graph, shapes: Sequence[Shape], stored: set[int], concat:
     read = depth_first(sorted(work), read_by)
     is_local = _spans(shape, axis) and all(n in stored or is_elementwise(nodes[n]) for n in read)
     return work if is_local else set()
+
+
+def _by_halves(graph: Graph, shapes: Sequence[Shape]) -> Graph:
+    """Computes each half of a value by itself, where only those are read: it is then not stored.
+
+    A row's sum becomes that of its halves' sum, so a head's norm joins its rotation's sweep.
+    """
+    nodes, builder = graph.nodes, _Builder(graph)
+    if not (halved := {n for n in _read_by_halves(graph, shapes) if _is_local(nodes, shapes, n)}):
+        return graph
+    # For each new value that is made of a total, what that total is of.
+    summed: dict[int, int] = {}
+
+    @functools.cache
+    def half(number: int, ends: tuple[int, ...]) -> int:
+        node = nodes[number]
+        if node.op == REDUCE:
+            return total(number)
+        if is_elementwise(node):
+            operands = [half(x, ends) for x in node.operands]
+            if _spans(shapes[number], -1):
+                return builder.add(node, [spread(x, number) for x in operands], number)
+            return noted(builder.add(node, operands, number), *map(summed.get, operands))
+        if not _spans(shapes[number], -1):
+            return builder.numbers[number]
+        view = Node(RANGE, node.dtype, node.ndim, (), node.ndim - 1, block=ends)
+        return builder.add(view, [builder.numbers[number]], number)
+
+    def total(number: int) -> int:
+        node, (source,) = nodes[number], nodes[number].operands
+        halves = [half(source, ends) for ends in _ends_of_halves(shapes[source])]
+        both = builder.add(Node("arith.addf", node.dtype, node.ndim), halves, number)
+        found = builder.add(node, [both], number)
+        if node.detail == "mean":
+            share = builder.add(Node(CONSTANT, node.dtype, 0, detail="0.5"), [], number)
+            found = builder.add(Node("arith.mulf", node.dtype, node.ndim), [found, share], number)
+        return noted(found, both)
+
+    def noted(value: int, *sources: int | None) -> int:
+        summed.update((value, source) for source in sources if source is not None)
+        return value
+
+    def spread(value: int, origin: int) -> int:
+        """A total takes its source's shape, or only the half that is swept could meet it."""
+        if value not in summed:
+            return value
+        dtype, ndim = builder.node(value).dtype, builder.node(summed[value]).ndim
+        return builder.add(Node(SPREAD, dtype, ndim), [value, summed[value]], origin)
+
+    for number, node in enumerate(nodes):
+        if node.op == RANGE and node.operands[0] in halved:
+            builder.numbers.append(half(node.operands[0], node.block))
+        else:
+            operands = [builder.numbers[x] for x in node.operands]
+            builder.numbers.append(builder.add(node, operands, number))
+    return builder.finish([builder.numbers[result] for result in graph.results])
+
+
+def _ends_of_halves(shape: Shape) -> tuple[tuple[int, ...], ...]:
+    return (0, shape[-1] // 2), (shape[-1] // 2,)
+
+
+def _read_by_halves(graph: Graph, shapes: Sequence[Shape]) -> Iterator[int]:
+    """The values of which only the two halves of each row are read, by work in which they meet."""
+    nodes, needed = graph.nodes, ancestors(graph.nodes, graph.results)
+    parts = [set(ancestors(nodes, nodes[n].operands[:1])) for n in needed if nodes[n].op == CONCAT]
+    for source in {nodes[n].operands[0] for n in needed if nodes[n].op == RANGE} - {*graph.results}:
+        shape, readers = shapes[source], {n for n in needed if source in nodes[n].operands}
+        wanted = {(RANGE, len(shape) - 1, ends) for ends in _ends_of_halves(shape)}
+        is_halved = {(nodes[n].op, nodes[n].detail, nodes[n].block) for n in readers} == wanted
+        if is_halved and shape[-1] % 2 == 0 and shape[-1] > 2 and any(map(readers.issubset, parts)):
+            yield source
+
+
+def _is_local(nodes: Nodes, shapes: Sequence[Shape], value: int) -> bool:
+    """Whether a value is made of arguments and views, by elementwise work and sums of its rows."""
+
+    def is_work(number: int) -> bool:
+        node = nodes[number]
+        if node.op != REDUCE:
+            return is_elementwise(node)
+        is_of_rows = node.block == (*[1] * (node.ndim - 1), WHOLE)
+        is_as_wide = shapes[node.operands[0]] == shapes[value]
+        is_sum = node.detail in ("sum", "mean") and DTYPES[node.dtype].kind == "float"
+        return is_of_rows and is_as_wide and is_sum
+
+    behind = depth_first([value], lambda number: nodes[number].operands * is_work(number))
+    return is_work(value) and all(is_work(n) or nodes[n].op in (ARGUMENT, *VIEWS) for n in behind)
 
 
 def _in_memory(graph: Graph) -> set[int]:

@@ -6,6 +6,7 @@ it folds its axes, gets its config and is cached as if it were called alone.
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Hashable, Sequence
@@ -20,6 +21,7 @@ from gemmc.dialect.rules.operands import check_products
 from gemmc.frontend.errors import error_at, in_python_terms
 from gemmc.frontend.specialize.axis_labelling import ROWS
 from gemmc.frontend.specialize.binding import Binding, Source, encodings_of, place_alone
+from gemmc.frontend.specialize.bundles import bundled, members_of
 from gemmc.frontend.specialize.placement import Placement, row_major
 from gemmc.frontend.specialize.sequence import KernelSequence, SequencedKernel, place_of
 from gemmc.frontend.specialize.shape_inference import Shape
@@ -42,13 +44,14 @@ def sequence_kernels(
     names: Sequence[str],
     arguments: Sequence[Argument],
     outs: Sequence[ArrayView] | None,
+    may_bundle: bool,
 ) -> KernelSequence:
     if outs is not None:
         check_outs(outs, [(graph.nodes[r].dtype, flow.shapes[r]) for r in graph.results])
     with in_python_terms(graph.nodes, graph.sites):
         cuts = cut(flow)
     graph = with_stored_sums_checked(graph, flow.shapes, cuts)
-    return _Sequencer(name, graph, names, arguments, flow.shapes, cuts).run(outs)
+    return _Sequencer(name, graph, names, arguments, flow.shapes, cuts).run(outs, may_bundle)
 
 
 class _Sequencer:
@@ -80,7 +83,7 @@ class _Sequencer:
         # For the places of the arguments and results that share their memory with a view.
         self._shared: dict[int, Placement] = {}
 
-    def run(self, outs: Sequence[ArrayView] | None) -> KernelSequence:
+    def run(self, outs: Sequence[ArrayView] | None, may_bundle: bool) -> KernelSequence:
         self._arrays.update(enumerate(outs or (), len(self._arguments)))
         self._lay_views()
         inputs = [list(map(self._place_of, segment.inputs)) for segment in self._cuts.segments]
@@ -89,6 +92,8 @@ class _Sequencer:
         inputs[0] += [at for at in given if not any(at in each for each in (*inputs, self._shared))]
         places = (tuple(sorted(set(each))) for each in inputs)
         kernels = tuple(map(self._kernel, self._cuts.segments, places))
+        if may_bundle:
+            kernels, self._cuts = bundled(kernels, self._cuts)
 
         sources, linkage = self._link(kernels)
         first = next((at for at, each in enumerate(self._cuts.segments) if each.swept is None), 0)
@@ -334,9 +339,9 @@ def _free_rows(kernels: Sequence[SequencedKernel], linkage: Linkage, first: int)
     They may also be a sweep's batch, which has no say in its config.
     """
     rows = tuple(linkage.extents[first][name] for name in kernels[first].specialization.rows)
-    for kernel, extents in zip(kernels, linkage.extents, strict=True):
+    members = map(members_of, (kernel.specialization for kernel in kernels), linkage.extents)
+    for own, extents in itertools.chain.from_iterable(members):
         using = {name: text for name, text in extents.items() if set(names_in(text)) & set(rows)}
-        own = kernel.specialization
         batch = own.binding.row_extents(BATCH) if own.problem.is_sweep else ()
         is_rows = using.keys() in (set(own.rows), set(batch))
         if using and not (is_rows and sorted(using.values()) == sorted(rows)):

@@ -23,13 +23,14 @@ from gemmc.runtime.format.description import Assumption
 
 @dataclass(frozen=True)
 class Specialization:
-    """One kernel for a call."""
+    """One kernel for a call. A bundle has its sweeps as `members`, and the first one's sizes."""
 
     problem: Problem
     binding: Binding
     sizes: Sizes
     split_axes: frozenset[str]
     guard: tuple[Assumption, ...]
+    members: tuple[Specialization, ...] = ()
 
     @property
     def rows(self) -> tuple[str, ...]:

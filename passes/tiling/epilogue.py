@@ -71,8 +71,9 @@ class Epilogue:
     on those parts of its tensors.
     """
 
-    def __init__(self, function: ir.OpView) -> None:
-        self.results = result_uses(function)
+    def __init__(self, function: ir.OpView, results: Sequence[Use] = ()) -> None:
+        """It computes those `results`, by default all of the function's."""
+        self.results = list(results or result_uses(function))
         uses = [use for use in uses_in_order(self.results) if K not in use.axes]
         self._needed = {use: operand_uses(use) for use in uses}
         self._products, self._leads = products_of(function), leads_of(function)

@@ -5,7 +5,15 @@ from typing import Any
 
 from mlir import ir
 
-from gemmc.dialect.analysis.axes import Use, body_of, labelled_uses, product_of, sized_by, takes_of
+from gemmc.dialect.analysis.axes import (
+    Use,
+    body_of,
+    labelled_uses,
+    product_of,
+    sized_by,
+    takes_of,
+    uses_in_order,
+)
 from gemmc.dialect.analysis.kernels import require_one_kernel
 from gemmc.dialect.analysis.operand_chains import OperandChain, contractions_of
 from gemmc.dialect.analysis.signature import alignments, hinted_sizes, requirements, signature_of
@@ -64,9 +72,10 @@ class Tile(Pass):
         aligns, depth = alignments(function), static_depth(function)
         write(function, PLAN, candidate.kernel_plan.to_dict())
         write(function, SIGNATURE, to_record(signature_of(function)))
-        contractions, batched = contractions_of(function), batched_argument(function)
+        contractions = contractions_of(function)
         chains = [chain for each in contractions for chain in (each.lhs, each.rhs)]
         epilogue = Epilogue(function)
+        batched = batched_argument(function, epilogue.results)
         if guard := (*requirements(function), *_whole_runs(chains)):
             write(function, GUARD, to_record(guard))
         *ops, terminator = body_of(function)
@@ -130,9 +139,10 @@ def turn_into_memory(
     ]
 
 
-def batched_argument(function: ir.OpView) -> list[Tensor]:
-    """Some argument that tells the extent of the batch, if one does."""
-    batched = (x for x, labels in labelled_uses(function).items() if labels[:1] == (Label(BATCH),))
+def batched_argument(function: ir.OpView, results: list[Use]) -> list[Tensor]:
+    """Some argument that tells the extent of those results' batch, if one does."""
+    labels, needed = labelled_uses(function), uses_in_order(results, shapes=True)
+    batched = (use for use in needed if labels[use][:1] == (Label(BATCH),))
     return [Tensor(*use) for use in batched if isinstance(use.value.owner, ir.Block)][:1]
 
 

@@ -107,3 +107,25 @@ func.func @f(%a: tensor<?x8xf32>) {
       : (tensor<?x8xf32>) -> tensor<?x2x4xf32>
   return
 }
+
+// -----
+
+!m = tensor<?x?xf32>
+func.func @f(%a: !m, %b: !m) -> !m {
+  %0 = "gemm.sweep"(%a) : (!m) -> !m
+  %1 = "gemm.sweep"(%b) : (!m) -> !m
+  %2 = arith.addf %0, %1 : !m
+  // expected-error @below {{result 0 depends on two sweeps; read the second argument as it is}}
+  return %2 : !m
+}
+
+// -----
+
+!m = tensor<?x?xf32>
+func.func @f(%a: !m, %b: !m) -> (!m, !m) {
+  %0 = "gemm.sweep"(%a) : (!m) -> !m
+  %1 = "gemm.sweep"(%b) : (!m) -> !m
+  // expected-error @below {{'gemm.transpose' needs a kernel of its own}}
+  %2 = "gemm.transpose"(%1) : (!m) -> !m
+  return %0, %2 : !m, !m
+}

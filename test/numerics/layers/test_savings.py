@@ -30,7 +30,9 @@ def sweeps(function, *arrays):
     """The reason for each, and its argument or None."""
     form = specialization_of(function, *arrays)
     segments = form.cuts.segments if isinstance(form, KernelSequence) else []
-    found = [(x.reason, form.graph.nodes[x.swept]) for x in segments if x.swept is not None]
+    # A bundle of repacks sweeps each of its inputs.
+    swept = ((x, x.inputs if x.reason == REPACKED else [x.swept]) for x in segments if x.reason)
+    found = [(x.reason, form.graph.nodes[number]) for x, numbers in swept for number in numbers]
     return {(reason, None if node.operands else node.detail) for reason, node in found}
 
 

@@ -96,7 +96,7 @@ class Layer:
         return "\n".join([*shapes, *steps, f"return {self.results}"])
 
 
-def random_layer(seed, products=2, gathers=False, sums=False):
+def random_layer(seed, products=2, gathers=False, sums=False, ranges=0):
     random = np.random.default_rng(seed)
     layer = Layer([], [], [])
 
@@ -223,6 +223,15 @@ def random_layer(seed, products=2, gathers=False, sums=False):
         layer.steps.append(f"cast({maker(f'v[{source}]', values[source].shape)}, 'f32')")
         if "@" not in layer.steps[-1] and (f"v[{source}]" in cut or _cuts(layer.steps[-1])):
             cut.add(f"v[{len(values)}]")
+    whole = len(layer.steps) - 1
+    for _ in range(ranges):
+        layer.steps.append(f"v[{whole}][..., {pick(('1:', ':-1', '2:', ':1'))}]")
+        part, shape = f"v[{len(layer.steps) - 1}]", layer.expected()[-1].shape
+        if 0 in shape:
+            layer.steps.pop()
+        elif random.random() < 0.8:
+            cut.add(part)
+            layer.steps.append(f"cast({work(part, shape)}, 'f32')")
     text = "".join(layer.steps)
     layer.results += [i for i in range(1, len(layer.steps)) if f"v[{i}]" not in text]
     if random.random() < 0.4:
