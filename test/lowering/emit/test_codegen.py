@@ -18,7 +18,7 @@ from cuda.pathfinder import find_nvidia_binary_utility
 from mlir import ir
 from support.arrays.checkpoints import checkpoint
 from support.guarded import Blank
-from support.ir.problems import PROBLEMS, SQUARED_OPERAND, STRUCTURED
+from support.ir.problems import ADDED_PRODUCTS, PROBLEMS, SQUARED_OPERAND, STRUCTURED
 from support.products import Scaling, product
 
 import gemmc
@@ -60,8 +60,10 @@ ROUND_TRIPS = [
     ("plain", "sm_100a", {"tile": (128, 32, 64), "cluster": (2, 1)}),
     ("squared_operand", "sm_80", {"tile": (16, 32, 32), "stages": 2}),
     ("two_results", "sm_90a", {"tile": (64, 144, 64), "warps": (4, 1), "split_k": 1}),
+    ("added_products", "sm_80", {"tile": (16, 32, 32), "stages": 2}),
 ]
-TEXTS = PROBLEMS | STRUCTURED | {"squared_operand": SQUARED_OPERAND}
+UNCUT = {"squared_operand": SQUARED_OPERAND, "added_products": ADDED_PRODUCTS}
+TEXTS = PROBLEMS | STRUCTURED | UNCUT
 # Epilogues that change the shape, with their operands' type.
 RESHAPING = {
     "window": ("i8", lambda x: gemmc.maximum(x[0::2, 0::2] + x[1::2, 1::2], x[0::2, 1::2])),
@@ -96,7 +98,7 @@ def configured(name, target, m=LARGE, preset=None):
 def levels(name, target, preset):
     """The text before any pass and after each, and the module after the last."""
     # Giving sizes cuts a function into its kernels, ahead of the pass.
-    module = configured(name, target, None if name == "squared_operand" else LARGE, preset)
+    module = configured(name, target, None if name in UNCUT else LARGE, preset)
     texts = [str(module)]
     for pass_type in PIPELINE:
         pass_type().run(module.operation)

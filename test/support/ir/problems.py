@@ -133,6 +133,16 @@ func.func @f(%a: !h, %b: !h) -> tensor<?x?xf32> {
   return %x : tensor<?x?xf32>
 }
 """
+ADDED_PRODUCTS = """
+!h = tensor<?x?xf16>
+!f = tensor<?x?xf32>
+func.func @f(%a: !h, %b: !h, %c: !h, %d: !h) -> !f {
+  %x = "gemm.matmul"(%a, %b) : (!h, !h) -> !f
+  %y = "gemm.matmul"(%c, %d) : (!h, !h) -> !f
+  %sum = arith.addf %x, %y : !f
+  return %sum : !f
+}
+"""
 GATED_GROUPS = """
 !f = tensor<?x?xf32>
 func.func @f(%x: tensor<?x?xf16>, %w: tensor<?x?x?xf16>, %ends: tensor<?xi32>) -> !f {
