@@ -83,9 +83,19 @@ def partials(
     if node.op == "arith.divf" and (exponent := _logistic_exponent(tape, operands[1])) is not None:
         # Op by op, an exponential that overflows would give zero times infinity.
         share = Tracer(float_op(node.op, 1, value_of(operands[1]), flags=str(node.detail)), "")
-        return [(operands[0], d * share), (exponent, d * (y * (share - 1) * _LN_2))]
+        x, slope = _without_constant_factor(tape, exponent)
+        return [(operands[0], d * share), (x, d * (y * ((share - 1) * (slope * _LN_2))))]
     pairs = zip(operands, DERIVATIVES[node.op](d, y, *map(read, operands)), strict=True)
     return [(x, partial) for x, partial in pairs if partial is not None]
+
+
+def _without_constant_factor(tape: Tape, x: Tracer) -> tuple[Tracer, float]:
+    """Floats do not associate, so no later pass could join that factor with another constant."""
+    if tape.node(x).op == "arith.mulf":
+        rest, factor = tape.operands(x)
+        if (number := known(value_of(factor))) is not None:
+            return rest, number
+    return x, 1
 
 
 def _logistic_exponent(tape: Tape, denominator: Tracer) -> Tracer | None:
