@@ -1,8 +1,7 @@
-"""Traces the chosen steps as one function, and puts its call in their place."""
+"""Checks the function of the chosen steps, and puts its call in their place."""
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,20 +12,15 @@ from torch.fx import Node, map_arg
 
 from gemmc.dialect.hardware.targets import DEFAULT_TARGET
 from gemmc.dialect.ir.limits import MAX_ARGUMENTS, MAX_RESULTS
-from gemmc.dialect.rules.cuts import Dataflow, Segment, cut, is_one_kernel
-from gemmc.dialect.rules.graph import ARGUMENT, REDUCE, depth_first
-from gemmc.frontend.errors import in_python_terms
-from gemmc.frontend.specialize.shape_inference import infer_shapes
+from gemmc.dialect.rules.graph import depth_first
 from gemmc.frontend.torch_backend import op
-from gemmc.frontend.torch_backend.aten import nodes, pointwise, products
-from gemmc.frontend.torch_backend.aten.nodes import Refusal, aten, example, type_name
+from gemmc.frontend.torch_backend.aten import nodes, products
+from gemmc.frontend.torch_backend.aten.nodes import Refusal, aten, example
 from gemmc.frontend.torch_backend.growth import Region
-from gemmc.frontend.torch_backend.program import TENSOR, TracedProgram, size_hint
-from gemmc.frontend.torch_backend.steps import AtenStep, Input, Kind, inputs_of, walk
-from gemmc.frontend.tracing.graph import Graph, Value
-from gemmc.frontend.tracing.trace import Placeholder, Trace
-from gemmc.frontend.tracing.tracer import operand_of
-from gemmc.runtime.dtypes import dtype_of
+from gemmc.frontend.torch_backend.program import TENSOR, TracedProgram
+from gemmc.frontend.torch_backend.steps import AtenStep, Input, Kind, inputs_of
+from gemmc.frontend.torch_backend.traced_steps import TracedSteps, traced_as_eager
+from gemmc.frontend.tracing.graph import Graph
 from gemmc.runtime.errors import Error
 
 # Of one product's kernel. With more it would spill, or have tiles of an awkward width.
@@ -39,14 +33,6 @@ class ProductKernel(NamedTuple):
     prologue: list[AtenStep]
     steps: list[AtenStep]
     results: int
-
-
-class _Traced(NamedTuple):
-    """A function, its kernels, and the node of each step."""
-
-    graph: Graph
-    segments: Sequence[Segment]
-    numbers: dict[AtenStep, int]
 
 
 class Replacement:
@@ -66,7 +52,7 @@ class Replacement:
         if is_several and (self._results[MAX_RESULTS:] or self._inputs[MAX_ARGUMENTS:]):
             raise Refusal("the call would have too many inputs or results")
         try:
-            traced = self._trace(self._rounded())
+            traced = traced_as_eager(self._results)
             self.kernels = self._kernels_of(traced)
             self._text = self._checked(traced.graph)
         except Error as error:
@@ -86,89 +72,29 @@ class Replacement:
         if products.target_of(self._seed):
             op.compile_ahead(op.load(self._text)[1], map_arg(tensors, example))
 
-    def _rounded(self) -> set[AtenStep]:
-        """The steps that round to 16 bits. As under Inductor, the rest stay in f32."""
-        steps = set(walk(self._results))
-        if config.emulate_precision_casts:
-            return steps
-        telling = [step for step in steps if pointwise.shows_rounding(step.node)]
-        operands = [source for step in self.region.products for source in step.sources]
-        # Later steps see the very value that is stored, which a backward pass may read.
-        rounded = {*self._results, *operands, *walk(telling, past_products=False)}
-        if self.region.products[1:]:
-            # What passes between kernels rounds too, so the cuts are found in eager mode's types.
-            _, segments, numbers = self._trace(steps)
-            stored = {number for segment in segments for number in segment.outputs}
-            rounded.update(step for step in steps if numbers[step] in stored)
-        return rounded
-
-    def _trace(self, rounded: Collection[AtenStep]) -> _Traced:
-        numbers: dict[AtenStep, int] = {}
-
-        def evaluate(*arguments: Any) -> tuple[Any, ...]:
-            given = dict(zip(self._inputs, arguments, strict=True))
-
-            @functools.cache
-            def traced(value: AtenStep | Input) -> Any:
-                if isinstance(value, Input):
-                    return given[value]
-                result = value.rule(lambda operand: traced(value.operands[operand]))
-                result = result.astype(type_name(value.node)) if value in rounded else result
-                recorded = operand_of(result)
-                numbers[value] = recorded.number if isinstance(recorded, Value) else -1
-                return result
-
-            # Operands come first, so that a long chain of steps is no deep recursion.
-            for step in walk(self._results):
-                traced(step)
-            return tuple(map(traced, self._results))
-
-        forms = [
-            Placeholder(dtype_of(_stored_type(x.node)).name, len(x.shape)) for x in self._inputs
-        ]
-        graph = Trace(evaluate, forms, ()).graph()
-        return _Traced(graph, self._cut(graph), numbers)
-
-    def _cut(self, graph: Graph) -> Sequence[Segment]:
-        """The kernels of the call that is being compiled."""
-        shapes = {at: tuple(map(size_hint, read.shape)) for at, read in enumerate(self._inputs)}
-        numbers = range(len(graph.nodes))
-        arguments = tuple(n for n in numbers if graph.nodes[n].op == ARGUMENT)
-        turned = {
-            n for n in arguments if _is_column_major(self._inputs[int(graph.nodes[n].detail)])
-        }
-        flow = Dataflow(graph.nodes, graph.results, infer_shapes(graph, shapes), turned)
-        if is_one_kernel(flow):
-            return [Segment(arguments, tuple(numbers), tuple(set(graph.results)))]
-        with in_python_terms(graph.nodes, graph.sites):
-            return cut(flow).segments
-
-    def _kernels_of(self, traced: _Traced) -> list[ProductKernel]:
+    def _kernels_of(self, traced: TracedSteps) -> list[ProductKernel]:
         """Refuses a sweep that Inductor would not have launched, and a kernel that is too large."""
-        graph, pending = traced.graph, list(self.steps)
         kernels: list[ProductKernel] = []
         prologue: list[AtenStep] = []
-        for segment in traced.segments:
-            own = [step for step in pending if traced.numbers[step] in segment.nodes]
-            pending = [step for step in pending if step not in own]
-            count = sum(step.kind is Kind.PRODUCT for step in own)
-            results = sum(max(graph.results.count(number), 1) for number in segment.outputs)
-            if own and not count and all(graph.nodes[n].op != REDUCE for n in segment.nodes):
+        for steps, count, inputs, results, reduces in traced.kernels:
+            own = sorted(filter(self.region.holds, steps), key=lambda step: step.node)
+            multiplies = any(step.kind is Kind.PRODUCT for step in own)
+            if own and not count and not reduces:
                 raise Refusal("it would take a launch of its own")
-            if count > _MAX_PRODUCTS or results > _MAX_RESULTS or len(segment.inputs) > _MAX_INPUTS:
+            if count > _MAX_PRODUCTS or results > _MAX_RESULTS or inputs > _MAX_INPUTS:
                 raise Refusal(
                     f"the kernel would have over {_MAX_INPUTS} inputs or {_MAX_RESULTS} results"
                 )
-            if count:
+            if multiplies:
                 kernels.append(ProductKernel(prologue, own, results))
-            prologue = [] if count else prologue + own
+            prologue = [] if multiplies else prologue + own
         if prologue:
             raise Refusal("it would take a launch of its own")
         return kernels
 
     def _checked(self, graph: Graph) -> str:
         """The program's text. An error at its first call would come too late."""
-        tensors = [(_stored_type(read.node), read.shape) for read in self._inputs]
+        tensors = [(read.dtype, read.shape) for read in self._inputs]
         options = {"tune": True} if config.max_autotune or config.max_autotune_gemm else {}
         text = str(TracedProgram(nodes.op_name(self._seed), TENSOR * len(tensors), graph, options))
         program, function = op.load(text)
@@ -182,8 +108,8 @@ class Replacement:
             node = self._bounded(node, read.of)
         if not nodes.same_shape(example(node).shape, read.shape):
             node = self._call(aten.reshape.default, node, [*map(self._size, read.shape)])
-        if (dtype := _stored_type(node)) != example(node).dtype:
-            node = self._call(aten.view.dtype, node, dtype)
+        if read.dtype != example(node).dtype:
+            node = self._call(aten.view.dtype, node, read.dtype)
         return node
 
     def _bounded(self, index: Node, user: Node) -> Node:
@@ -231,16 +157,6 @@ def _axes_of(extent: Any, tensors: Iterable[Node]) -> Iterator[tuple[Node, int]]
     for tensor in tensors:
         shape = example(tensor).shape
         yield from ((tensor, axis) for axis, own in enumerate(shape) if nodes.equal(own, extent))
-
-
-def _is_column_major(read: Input) -> bool:
-    strides = example(read.node).stride()[-2:]
-    is_matrix = len(read.shape) > 1 and nodes.same_shape(example(read.node).shape, read.shape)
-    return is_matrix and [nodes.equal(stride, 1) for stride in strides] == [True, False]
-
-
-def _stored_type(node: Node) -> Any:
-    return torch.uint8 if example(node).dtype == nodes.PACKED_FP4 else example(node).dtype
 
 
 def _move_before(node: Node, anchor: Node) -> None:

@@ -11,11 +11,13 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+import torch
 from torch._inductor.lowering import fallbacks, lowerings
 from torch.fx import Node
 
 from gemmc.dialect.rules.graph import depth_first
 from gemmc.frontend.torch_backend.aten.nodes import (
+    PACKED_FP4,
     Rule,
     Shape,
     aten,
@@ -52,6 +54,11 @@ class Input(NamedTuple):
     frame: Frame | None = None
     spans: tuple[bool, ...] = ()
     of: Node | None = None
+
+    @property
+    def dtype(self) -> Any:
+        """PyTorch's type, but bytes for those that hold two values."""
+        return torch.uint8 if (own := example(self.node).dtype) == PACKED_FP4 else own
 
     @property
     def shape(self) -> Shape:

@@ -7,9 +7,10 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from support.arrays.tensors import assert_close, randn  # noqa: E402
-from torch.nn.functional import cross_entropy, layer_norm, linear, silu  # noqa: E402
+from torch.nn.functional import cross_entropy, layer_norm, linear  # noqa: E402
 
-from gemmc.frontend.torch_backend import growth, reporting  # noqa: E402
+from gemmc.frontend.specialize.sequence import kernels_of  # noqa: E402
+from gemmc.frontend.torch_backend import growth, op, reporting  # noqa: E402
 
 X, W, SQUARE, GAIN = (2, 8, 32), (48, 32), (32, 32), (32,)
 FP8 = torch.float8_e4m3fn
@@ -89,18 +90,38 @@ def test_an_input_is_quantised_in_the_sweep_of_its_norm(fuse):
     assert (fusion.kept, {"mean", "max"} - {*fusion.entries[1].prologue}) == ([], set())
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_a_gate_adds_its_adapters(fuse, dtype):
-    def adapted(x, w, down, up):
-        """As `peft` spells it."""
-        return (linear(x, w) + linear(linear(x.to(dtype), down), up) * 2).to(x.dtype)
+def adapted(x, w, down, up, bias=None):
+    """As `peft` spells it."""
+    return (linear(x, w, bias) + linear(linear(x.to(down.dtype), down), up) * 0.3).to(x.dtype)
 
+
+def test_an_adapter_shares_its_layers_accumulator_before_a_norm(fuse):
+    def block(x, gain, v, *weights):
+        return linear(rms_norm(x + adapted(x, *weights), gain), v)
+
+    fusion = fuse(block, X, GAIN, W, SQUARE, (8, 32), (32, 8), GAIN)
+    assert (fusion.kept, [len(kernel.products) for kernel in fusion.entries]) == ([], [1, 2, 1])
+    text, tensors = fusion.calls[0].args
+    form = op.load(text)[1].specialize(*(op._on_meta(x.meta["val"]) for x in tensors))
+    assert [kernel.problem.is_sweep for kernel in kernels_of(form)] == [False, False, True, False]
+    assert {form.arrays[place].dtype for each in form.kernels for place in each.outputs} == {"bf16"}
+
+
+def test_an_adapter_shares_its_layers_accumulator(fuse):
+    fusion = fuse(adapted, X, W, (8, 32), (48, 8))
+    assert (fusion.kept, [len(kernel.products) for kernel in fusion.entries]) == ([], [1, 2])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "products"), [(torch.bfloat16, [2, 2, 2]), (torch.float32, [2, 1, 1, 2])], ids=str
+)
+def test_a_gate_adds_its_adapters(fuse, dtype, products):
     def block(x, *weights):
-        return silu(adapted(x, *weights[:3])) * adapted(x, *weights[3:])
+        return adapted(x, *weights[:3]).relu() * adapted(x, *weights[3:])
 
     weights = [x for _ in "ab" for x in (W, randn(8, 32, dtype=dtype), randn(48, 8, dtype=dtype))]
     fusion = fuse(block, X, *weights)
-    assert (fusion.kept, [len(kernel.products) for kernel in fusion.entries]) == ([], [2, 1, 1, 2])
+    assert (fusion.kept, [len(kernel.products) for kernel in fusion.entries]) == ([], products)
 
 
 def test_what_passes_between_kernels_is_rounded_as_in_eager_mode(fuse):
