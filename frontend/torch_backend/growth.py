@@ -141,6 +141,10 @@ class Region:
                 return rule(lambda x: weight.operand(traced) if x is rhs else traced(x))
 
             step.rule = decoding
+        elif products.is_gram(node) and self.members.isdisjoint((lhs, rhs)):
+            # The compiler finds a symmetric product only if both factors are one argument.
+            del operands[rhs]
+            step.rule = lambda traced: rule(lambda x: traced(lhs).mT if x is rhs else traced(x))
         self._add(step)
         self.products.append(step)
         self._is_coarse, self._epilogue_length = is_coarse, 1

@@ -39,6 +39,21 @@ def factors(node: Node) -> tuple[Node, Node]:
     return lhs, rhs
 
 
+def is_gram(node: Node) -> bool:
+    """Whether it is a plain product whose right factor views the left one, transposed."""
+    lhs, rhs = factors(node)
+    if _RULES[packet(node)] is not _plain or lhs is rhs or _viewed(lhs) is not _viewed(rhs):
+        return False
+    a, b = example(lhs), example(rhs)
+    layouts = ([*x.shape, *x.stride(), x.storage_offset()] for x in (a.mT, b))
+    # A reshape may copy, and then the strides say nothing.
+    return a.dtype == b.dtype and torch._C._is_alias_of(a, b) and nodes.same_shape(*layouts)
+
+
+def _viewed(node: Node) -> Node:
+    return _viewed(node.args[0]) if nodes.is_view(node) else node
+
+
 def ends_of(node: Node) -> Node | None:
     """Where a product's groups end, if it has any."""
     if node.target is LINEAR:
