@@ -1,7 +1,8 @@
 """Times a forward and a backward pass beside Inductor's, and measures their memory.
 
 "Inductor/" is Inductor's time over ours. The memory is the most that a step holds beside its inputs
-and the gradients that it returns.
+and the gradients that it returns. Under --kernels, a launch that starts early includes its wait for
+the one before.
 """
 
 from __future__ import annotations
