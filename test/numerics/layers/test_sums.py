@@ -1,16 +1,26 @@
 """Sums of products in one accumulator, against NumPy."""
 
+import re
+
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
+from mlir import ir
 from support.fuzzing.layers import random_layer
+from support.fuzzing.linalg import random_sum
+from support.ir.linalg_interpreter import interpret
 from support.ir.linalg_text import Function
 from support.ir.problems import SUM_OF_PRODUCTS
 from support.traced import array, specialization_of, widened
 
 import gemmc
+from gemmc.dialect.context import create_context
+from gemmc.dialect.evaluator import evaluate
 from gemmc.dialect.rules.graph import APPEND
+from gemmc.dialect.verify.function import verify
+from gemmc.frontend.compile.importing import import_linalg
 from gemmc.frontend.specialize.sequence import kernels_of
+from gemmc.passes.configure.fold_sums import FoldSums
 from gemmc.runtime import Kernel
 
 TARGETS = ("sm_90a", "sm_80", "sm_100a", "sm_120a")
@@ -214,6 +224,21 @@ def test_a_product_that_starts_from_another_in_linalg_is_one_launch():
     assert [len(variant.launches) for variant in kernel.program.variants] == [1, 1]
     x, w, t, b = arrays = [array(*each.shape) for each in (x, w, t, b)]
     np.testing.assert_array_equal(kernel(*arrays), two(*map(widened, (x, w.T, t, b.T))))
+
+
+def test_random_sums_in_linalg_keep_their_meaning():
+    folded = scaled = 0
+    for seed in range(16):
+        function, text = random_sum(seed)
+        module, arrays = ir.Module.parse(text, create_context()), function.arrays()
+        wanted = interpret(module, function.name, arrays)
+        import_linalg(module)
+        FoldSums().run(module.operation)
+        verify(module.operation)
+        np.testing.assert_array_equal(evaluate(module.body.operations[0], arrays), wanted, text)
+        folded += APPEND in str(module)
+        scaled += bool(re.search(r"(%\w+) = arith.mulf .*\n.* \1\b.* to .*bf16", str(module)))
+    assert folded >= 6 and scaled >= 2
 
 
 @pytest.mark.gpu

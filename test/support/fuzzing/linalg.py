@@ -148,3 +148,32 @@ class _Writer:
 
 def _merging(rank, dim):
     return [[d, d + 1] if d == dim else [d] for d in range(rank) if d != dim + 1]
+
+
+def random_sum(seed):
+    """A function that adds products of f16 or bf16, adapters and biases in some order."""
+    choices, f = random.Random(seed), Function()
+    element, rows, columns = choices.choice(["bf16", "bf16", "f16"]), choices.choice([2, 4]), 8
+
+    def product(lhs, width):
+        rhs = f.argument((lhs.shape[1], width), element)
+        if choices.random() < 0.15:
+            rhs = f.transpose(f.argument(rhs.shape[::-1], element), (1, 0))
+        return f.named("matmul", [lhs, rhs], (rows, width))
+
+    def term(kind):
+        x = f.argument((rows, choices.choice([8, 16, 24, 4])), element)
+        if kind == "bias":
+            return f.argument((rows, columns))
+        if kind == "plain":
+            return product(x, columns)
+        # A power of two, so that it rounds alike on either side of the cast.
+        change = product(f.cast("truncf", product(x, 8), element), columns)
+        return f.map("arith.constant 2.0 : f32; arith.mulf a, t0 : f32", change)
+
+    kinds = choices.choices(["plain", "adapter", "bias"], k=choices.randrange(1, 5))
+    terms = [term(kind) for kind in ("plain", *kinds)]
+    while terms[1:]:
+        choices.shuffle(terms)
+        terms.append(f.map("arith.addf a, b : f32", terms.pop(), terms.pop()))
+    return f, f.text(terms[0])
