@@ -6,13 +6,12 @@ from typing import Any
 from mlir import ir
 
 from gemmc.dialect.analysis.axes import (
+    ProblemGraph,
     Use,
     body_of,
-    labelled_uses,
     product_of,
     sized_by,
     takes_of,
-    uses_in_order,
 )
 from gemmc.dialect.analysis.kernels import require_one_kernel
 from gemmc.dialect.analysis.operand_chains import OperandChain, contractions_of
@@ -25,7 +24,7 @@ from gemmc.dialect.ir.index_builder import Int, i32, integer_type
 from gemmc.dialect.ir.types import global_type, is_tile
 from gemmc.dialect.ops.mma import CountBits
 from gemmc.dialect.plan.workload import BATCH, K, M, N, operands_on
-from gemmc.dialect.rules.axes import Label
+from gemmc.dialect.rules.axes import Label, axes_of, uses_of
 from gemmc.lowering.core.memory import MAX_EXTENT
 from gemmc.passes.planning import best_candidate
 from gemmc.passes.planning.candidate import Candidate
@@ -141,8 +140,13 @@ def turn_into_memory(
 
 def batched_argument(function: ir.OpView, results: list[Use]) -> list[Tensor]:
     """Some argument that tells the extent of those results' batch, if one does."""
-    labels, needed = labelled_uses(function), uses_in_order(results, shapes=True)
-    batched = (use for use in needed if labels[use][:1] == (Label(BATCH),))
+    graph = ProblemGraph(body_of(function))
+    uses = uses_of(graph.nodes, [graph.numbers[use.value] for use in results], graph.known)
+    batched = (
+        Use(graph.values[number], axes_of(labels))
+        for number, labels in uses
+        if labels[:1] == (Label(BATCH),)
+    )
     return [Tensor(*use) for use in batched if isinstance(use.value.owner, ir.Block)][:1]
 
 
