@@ -40,8 +40,8 @@ def sizes():
     ("target", "atom", "dtype"),
     [
         (HOPPER, "wgmma", "bf16"),
-        (HOPPER, "wgmma", "i8"),
-        (AMPERE, "mma", "f16"),
+        slow(HOPPER, "wgmma", "i8"),
+        slow(AMPERE, "mma", "f16"),
         (AMPERE, "mma", "i8"),
         slow(HOPPER, "wgmma", "e4m3"),
         slow(HOPPER, "mma", "bf16"),
@@ -250,7 +250,8 @@ def test_two_layers_quantise_their_activations():
     assert_equal(out, (x @ up.T).clip(0, 127) @ down.T)
 
 
-@pytest.mark.parametrize("is_sparse", [False, slow(True)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("is_sparse", [False, True])
 def test_a_second_product_is_added(is_sparse):
     x, w, h, v = small_integers(9, 128), pruned(48, 128), small_integers(9, 16), pruned(48, 16)
     other = (sparse_weight if is_sparse else placed)(v, "f16")
