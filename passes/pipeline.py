@@ -14,7 +14,6 @@ from gemmc.passes.configure.selection import SelectAtom, SelectStages, SelectTil
 from gemmc.passes.configure.swap_operands import SwapOperands
 from gemmc.passes.convert_to_nvvm import ConvertToNvvm
 from gemmc.passes.epilogue.deal_blocks import DealBlocks
-from gemmc.passes.epilogue.prefetch_inputs import PrefetchInputs
 from gemmc.passes.epilogue.split_epilogue import SplitEpilogue
 from gemmc.passes.layout.assign_layouts import AssignLayouts
 from gemmc.passes.mainloop.delay_await import DelayAwait
@@ -44,7 +43,6 @@ PIPELINE: tuple[type[Pass], ...] = (
     SplitLaunches,
     ScheduleTiles,
     AssignLayouts,
-    PrefetchInputs,
     SplitEpilogue,
     DealBlocks,
     StageCopies,

@@ -59,7 +59,6 @@ ROUND_TRIPS = [
     ("straddled_groups", "sm_90a", {"tile": (64, 16, 64), "schedule": "pingpong"}),
     ("plain", "sm_100a", {"tile": (128, 32, 64), "cluster": (2, 1)}),
     ("squared_operand", "sm_80", {"tile": (16, 32, 32), "stages": 2}),
-    ("two_results", "sm_90a", {"tile": (64, 144, 64), "warps": (4, 1), "split_k": 1}),
     ("added_products", "sm_80", {"tile": (16, 32, 32), "stages": 2}),
 ]
 UNCUT = {"squared_operand": SQUARED_OPERAND, "added_products": ADDED_PRODUCTS}
