@@ -156,7 +156,10 @@ def _cost_of_storing(step: AtenStep) -> dict[str, int]:
     # The half of a gate is a view, whose users outside count on its strides.
     if step.kind is Kind.HALF or not may_be_zero(step.tail):
         return {}
-    is_free = is_written_anyway(step.node) or in_place.destination(step.node)
+    # A product would read what lies under a widening.
+    users = nodes.users_of(step.node)
+    is_skipped = products.is_widening(step.node) and all(map(products.is_product, users))
+    is_free = (is_written_anyway(step.node) and not is_skipped) or in_place.destination(step.node)
     return {"capacity": 0 if is_free else 2 * example(step.node).element_size() * _width(step)}
 
 

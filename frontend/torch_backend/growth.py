@@ -12,11 +12,11 @@ from typing import Any
 
 from torch.fx import Node
 
-from gemmc.dialect.ir.casts import is_exact
 from gemmc.frontend.torch_backend.aten import dequantized, nodes, pointwise, products, reductions
 from gemmc.frontend.torch_backend.aten.casts import HALF_TYPES
-from gemmc.frontend.torch_backend.aten.nodes import CAST, Refusal, aten, example, type_name
+from gemmc.frontend.torch_backend.aten.nodes import Refusal, aten, example, type_name
 from gemmc.frontend.torch_backend.aten.tails import tail_of
+from gemmc.frontend.torch_backend.program import size_hint
 from gemmc.frontend.torch_backend.side_inputs import Reader, SideInputs
 from gemmc.frontend.torch_backend.steps import (
     AtenStep,
@@ -30,10 +30,11 @@ from gemmc.frontend.torch_backend.steps import (
     works_on_memory,
 )
 from gemmc.passes.planning.sweeps import LONGEST_ROW
-from gemmc.runtime.dtypes import DTYPES, OPERAND, types_for
 
 # An epilogue is unrolled, so a longer one is slow to compile and likely to spill.
 _MAX_STEPS = 64
+# From so many rows on, an input of a large product's epilogue costs more than a launch does.
+_MANY_ROWS = 512
 
 
 class Region:
@@ -51,7 +52,7 @@ class Region:
         # Those nodes, and the reshapes and tuples between them.
         self.members: set[Node] = set()
         self.stops: dict[Node, str] = {}
-        # Products whose epilogue could read from memory what it cannot have in this call.
+        # Products whose epilogue would do better in a call of their own. One ends the growth.
         self.better_apart: list[Node] = []
         self._candidates, self._fence, self._barred = candidates, fence, barred
         self._rows, self._ends = example(seed).shape[:-1], products.ends_of(seed)
@@ -72,7 +73,7 @@ class Region:
                 heapq.heappush(pending, user)
 
         queue_after(self.seed)
-        while pending:
+        while pending and not self.better_apart:
             node = heapq.heappop(pending)
             try:
                 self._take(node)
@@ -217,6 +218,8 @@ class Region:
         if totals and _latest_product(inside[x] for x in totals) < _latest_product(whole):
             self.better_apart.append(_latest_product(whole))
             raise Refusal("it spreads an earlier product's column")
+        if adapter := self._adapter_to_leave(whole):
+            self.better_apart.append(adapter)
         if not nodes.is_row_major(node):
             raise Refusal("its result is not row-major")
         is_swept = bool(totals) or all(step.is_swept for step in whole)
@@ -230,6 +233,19 @@ class Region:
         if self._ends:
             step.tail = tail_of(node, {x: source.tail for x, source in inside.items()})
         self._add(step)
+
+    def _adapter_to_leave(self, terms: Sequence[AtenStep]) -> Node | None:
+        """An adapter's second product, if that had better add its layer's result than be stored.
+
+        In one call the layer goes last. That saves launches, and all bytes only if the two fold.
+        """
+        if not terms[1:] or size_hint(self._rows[-1]) < _MANY_ROWS:
+            return None
+        layer, *_, adapter = sorted(_latest_product([term]) for term in terms)
+        chain = [x.node for x in walk([self.steps[adapter]]) if x.kind is Kind.PRODUCT]
+        is_beside = layer not in chain and any(layer < x < adapter for x in chain)
+        types = {type_name(x) for each in (layer, adapter) for x in products.factors(each)}
+        return adapter if is_beside and types != {"bf16"} else None
 
     def _frame(self, width: Any) -> Frame:
         if not any(nodes.equal(frame.width, width) for frame in self._frames):
@@ -290,16 +306,9 @@ def _is_part(node: Node) -> bool:
     return node.target is operator.getitem and node.args[0].target in nodes.SPLITS
 
 
-def _is_widening(node: Node) -> bool:
-    """Whether it is a cast that loses nothing, of a type that a product takes."""
-    if node.target is not CAST or (source := type_name(node.args[0])) not in types_for(OPERAND):
-        return False
-    return is_exact(DTYPES[source], DTYPES[type_name(node)])
-
-
 def _unwidened(node: Node) -> Node:
     node = nodes.unshaped(node)
-    return nodes.unshaped(node.args[0]) if _is_widening(node) else node
+    return nodes.unshaped(node.args[0]) if products.is_widening(node) else node
 
 
 def _factor(node: Node) -> AtenStep | Input:
@@ -308,7 +317,7 @@ def _factor(node: Node) -> AtenStep | Input:
     is_transpose = node.target is aten.permute.default and list(node.args[1]) == [1, 0]
     if is_transpose and isinstance(inner := _factor(source), AtenStep):
         return AtenStep(node, lambda traced: traced(source).mT, {source: inner}, frame)
-    return _widened(node, Input(source), frame) if _is_widening(node) else Input(node)
+    return _widened(node, Input(source), frame) if products.is_widening(node) else Input(node)
 
 
 def _widened(node: Node, read: Input, frame: Frame) -> AtenStep:

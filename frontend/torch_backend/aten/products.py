@@ -9,13 +9,22 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from gemmc.dialect.ir.casts import is_exact
 from gemmc.dialect.rules.graph import MATMUL
 from gemmc.dialect.rules.operands import check_operand_types
 from gemmc.dialect.rules.violations import Violation
 from gemmc.frontend.errors import PYTHON_TERMS
 from gemmc.frontend.torch_backend.aten import nodes, scaled
 from gemmc.frontend.torch_backend.aten.casts import HALF_TYPES, converter
-from gemmc.frontend.torch_backend.aten.nodes import Refusal, Rule, aten, example, packet, type_name
+from gemmc.frontend.torch_backend.aten.nodes import (
+    CAST,
+    Refusal,
+    Rule,
+    aten,
+    example,
+    packet,
+    type_name,
+)
 from gemmc.frontend.torch_backend.linear_op import LINEAR
 from gemmc.frontend.tracing.functions import where
 from gemmc.frontend.tracing.matmul_functions import matmul
@@ -23,6 +32,7 @@ from gemmc.frontend.tracing.shape_functions import split
 from gemmc.frontend.weights.layer import Form, layer
 from gemmc.runtime.devices.architectures import model_of
 from gemmc.runtime.devices.default_target import target_for
+from gemmc.runtime.dtypes import DTYPES, OPERAND, types_for
 
 
 def is_product(node: Node) -> bool:
@@ -37,6 +47,13 @@ def addend(node: Node) -> Node | None:
 def factors(node: Node) -> tuple[Node, Node]:
     lhs, rhs, *_ = node.args[1:] if addend(node) else node.args
     return lhs, rhs
+
+
+def is_widening(node: Node) -> bool:
+    """Whether it is a cast that loses nothing, of a type that a product takes."""
+    if node.target is not CAST or (source := type_name(node.args[0])) not in types_for(OPERAND):
+        return False
+    return is_exact(DTYPES[source], DTYPES[type_name(node)])
 
 
 def is_gram(node: Node) -> bool:

@@ -11,6 +11,7 @@ from torch.nn.functional import cross_entropy, layer_norm, linear  # noqa: E402
 
 from gemmc.frontend.specialize.sequence import kernels_of  # noqa: E402
 from gemmc.frontend.torch_backend import growth, op, reporting  # noqa: E402
+from gemmc.frontend.torch_backend.aten import reductions  # noqa: E402
 
 X, W, SQUARE, GAIN = (2, 8, 32), (48, 32), (32, 32), (32,)
 FP8 = torch.float8_e4m3fn
@@ -112,6 +113,16 @@ def test_an_adapter_shares_its_layers_accumulator(fuse):
     assert (fusion.kept, [len(kernel.products) for kernel in fusion.entries]) == ([], [1, 2])
 
 
+@pytest.mark.parametrize(("dtype", "calls"), [(torch.bfloat16, 1), (torch.float32, 2)], ids=str)
+def test_over_many_rows_an_adapter_that_does_not_fold_adds_its_layer(fuse, dtype, calls):
+    fusion = fuse(adapted, (512, 32), W, randn(8, 32, dtype=dtype), randn(48, 8, dtype=dtype))
+    assert (fusion.kept, len(fusion.calls)) == ([], calls)
+    assert (
+        "[512, 8]" in fusion.entries[-1].products[-1],
+        "add" in fusion.entries[-1].epilogue,
+    ) == (True, True)
+
+
 @pytest.mark.parametrize(
     ("dtype", "products"), [(torch.bfloat16, [2, 2, 2]), (torch.float32, [2, 1, 1, 2])], ids=str
 )
@@ -153,6 +164,15 @@ READ_FROM_MEMORY = {
 def test_a_product_stays_apart_where_its_epilogue_gains_by_that(fuse, other):
     fusion = fuse(lambda x, w: other(y := linear(x, w)) * linear(y, w), X, SQUARE)
     assert (len(fusion.calls), fusion.entries[1].epilogue) == (2, ("mul",))
+
+
+def test_a_later_call_widens_its_operand_itself(fuse):
+    def function(x, w, other, v):
+        y = linear(x, w).relu()
+        return linear(other, w), linear(y.float(), v)
+
+    fusion = fuse(function, X, SQUARE, X, torch.randn(W))
+    assert (fusion.kept, fusion.entries[0].epilogue) == ([], ("relu",))
 
 
 def test_a_long_chain_is_several_calls(fuse):
@@ -235,6 +255,14 @@ def test_a_total_is_left_if_its_rows_may_outgrow_the_workspace(compiled, device,
     with reporting() as report:
         assert_close(compiled(lambda x, w: linear(x, w).amax(-1))(x, w), linear(x, w).amax(-1))
     assert report.fused[0].epilogue == ("max",) * is_fused
+
+
+def test_the_loss_of_a_few_long_rows_is_left(fuse, monkeypatch):
+    monkeypatch.setattr(reductions, "_MANY_LOGITS", 32)
+    for rows in (16, 128):
+        labels = torch.randint(48, (rows,))
+        fusion = fuse(lambda x, w, at: cross_entropy(linear(x, w), at), (rows, 32), W, labels)
+        assert ("amax" in fusion.kept, fusion.kernel.epilogue == ()) == (rows == 16, rows == 16)
 
 
 def test_a_loss_trains_on_the_totals_that_its_kernel_keeps(compiled, device):
