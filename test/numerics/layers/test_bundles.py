@@ -64,7 +64,7 @@ def check_heads(norm, rows, target=None, **sizes):
     ("norm", "target"),
     [
         (rms_norm, "sm_90a"),
-        (no_norm, "sm_80"),
+        pytest.param(no_norm, "sm_80", marks=pytest.mark.thorough),
         pytest.param(layer_norm, "sm_100a", marks=pytest.mark.thorough),
     ],
 )

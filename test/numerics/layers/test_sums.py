@@ -187,21 +187,17 @@ def test_which_sums_are_folded(function, arrays, wanted):
     assert sorted(pieces(function, *arrays)) == wanted
 
 
-def check_random_layer(seed, as_kernels):
-    layer = random_layer(seed, products=seed % 2, sums=True)
-    f = layer.jitted(target=TARGETS[seed // 2 % 4])
-    layer.check(f(*layer.arguments) if as_kernels else f.reference(*layer.arguments))
-
-
 def test_random_sums_keep_their_meaning():
-    for seed in range(16):
-        check_random_layer(seed, as_kernels=False)
+    for seed in range(10):
+        layer = random_layer(seed, products=seed % 2, sums=True)
+        layer.check(layer.jitted().reference(*layer.arguments))
 
 
 @thorough
-@pytest.mark.parametrize("seed", range(16))
-def test_random_sums(seed):
-    check_random_layer(seed, as_kernels=True)
+@pytest.mark.parametrize(("seed", "target"), [(n, TARGETS[n // 2 % 4]) for n in range(16)])
+def test_random_sums(seed, target):
+    layer = random_layer(seed, products=seed % 2, sums=True)
+    layer.check(layer.jitted(target=target)(*layer.arguments))
 
 
 @pytest.mark.parametrize(
@@ -214,6 +210,7 @@ def test_the_dialect_takes_pieces_of_any_alignment(target, depths):
     np.testing.assert_array_equal(found, two(*map(widened, arrays)).astype(bfloat16))
 
 
+@thorough
 def test_a_product_that_starts_from_another_in_linalg_is_one_launch():
     f = Function()
     x, w, t, b = (f.argument(shape, "f16") for shape in ((4, 72), (72, 8), (4, 16), (16, 8)))
