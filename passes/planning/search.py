@@ -31,6 +31,7 @@ _COLUMNS["tcgen05"] = (*range(256, 64, -32), 64, 48, 32, 16)
 _LARGEST_AREA = {"wgmma": 256 * 160, "mma": 128 * 256, "tcgen05": 128 * 256}
 # As rows plus columns.
 _SMALL_TILE = 192
+_LONGEST_THIN = 128
 _WARPS = {"wgmma": [(8, 1), (4, 1), (4, 2)], "mma": [(2, 4), (4, 2), (2, 2), (1, 4)]}
 _WARPS["tcgen05"] = _WARPS["wgmma"]
 _ALL_WARPS = list(itertools.product((8, 4, 2, 1, 16), (1, 2, 4, 8, 16)))
@@ -186,6 +187,10 @@ def _candidates(
             if not (
                 preset.keys() & _SHAPING or _is_promising(atom, oriented, schedule, tile, warps)
             ):
+                continue
+            # Over a triangle, a long and thin tile measured far slower than its estimate.
+            is_thin = max(tile[:2]) > max(2 * min(tile[:2]), _LONGEST_THIN)
+            if triangle and is_thin and not preset.keys() & _SHAPING:
                 continue
             first, *others = choices("cluster", _clusters(target, oriented, atom, tile))
             config = Config(

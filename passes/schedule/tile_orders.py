@@ -63,11 +63,14 @@ class Triangle:
 
     def place(self, tile: Int, raster: Int) -> tuple[Int, Int]:
         is_folded = tile < self._folded
-        rectangle = Rectangle(
-            (self._stair_rows - self._short_rows).where(is_folded, self._last_rows),
-            self._folded_columns.where(is_folded, self._columns),
-        )
-        down, across = rectangle.place(tile.where(is_folded, tile - self._folded), raster)
+        rows = (self._stair_rows - self._short_rows).where(is_folded, self._last_rows)
+        columns = self._folded_columns.where(is_folded, self._columns)
+        tile = tile.where(is_folded, tile - self._folded)
+        if self._is_lower:
+            down, across = Rectangle(rows, columns).place(tile, raster)
+        else:
+            # Raster groups still run down the kernel's own rows, as the cost model expects.
+            across, down = Rectangle(columns, rows).place(tile, raster)
         row = down + self._short_rows.where(is_folded, self._stair_rows)
         is_upright = across < (row // self._rise + 1) * self._run
         row = row.where(is_upright, self._short_rows - 1 - down)

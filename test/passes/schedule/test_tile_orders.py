@@ -42,6 +42,12 @@ def test_each_tile_is_taken_once(shape, side):
             assert _in_triangle(tile, *counts) == len(found)
 
 
+@pytest.mark.parametrize("side", [LOWER, UPPER])
+def test_neighbours_share_their_columns_on_either_side(side):
+    pairs = list(itertools.pairwise(places(8192, (64, 256), side, raster=8)))
+    assert np.mean([first[1] == second[1] for first, second in pairs]) > 0.8
+
+
 def test_a_wave_reads_few_operands():
     # At best, 132 tiles of 128x256 read 4,160 rows of the operands. Row by row they read 8,192.
     found = places(8192, (128, 256), raster=16)
