@@ -143,6 +143,7 @@ def test_the_guides_epilogues(after_the_first_page):
 def test_the_guides_quantisation(after_the_first_page):
     page = after_the_first_page("3-quantisation.md")
     assert_is_the_reference(page.y, page.linear, page.x, page.weight, page.bias)
+    assert_is_the_reference(page.sparse_y, page.linear, page.x, page.pruned, page.bias)
     assert_is_the_reference(page.z, page.int4_linear, page.x, page.packed, page.scales)
     expected = np.maximum(page.x8.astype(float) @ page.w8.astype(float).T, 0)
     np.testing.assert_allclose(page.h8.astype(float) * page.h_scales, expected, 2**-4, 1e-2)

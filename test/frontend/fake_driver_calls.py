@@ -10,7 +10,7 @@ from support.fake.arrays import DeviceArrays, clean_driver, logged, on_gpu  # no
 from support.traced import array
 
 import gemmc
-from gemmc.frontend.cache import tuning_store
+from gemmc.frontend.cache import layer_plans, tuning_store
 from gemmc.frontend.jit import tuning
 from gemmc.frontend.jit.function import Jitted
 from gemmc.frontend.jit.kernels import Kernels, Programs
@@ -192,13 +192,13 @@ def test_tuning_finds_the_fastest_leaves_the_arrays_and_is_remembered(
 
 
 def test_a_call_is_planned_for_its_card_and_a_named_target_for_a_typical_one(monkeypatch):
-    cards, plan = [], tuning_store.best_candidate
+    cards, plan = [], layer_plans._plan
 
-    def best_candidate(workload, sizes, target, *others):
+    def recorded(workload, sizes, target, *others):
         cards.append(target.card)
         return plan(workload, sizes, target, *others)
 
-    monkeypatch.setattr(tuning_store, "best_candidate", best_candidate)
+    monkeypatch.setattr(layer_plans, "_plan", recorded)
     monkeypatch.setattr(Kernels, "get", lambda *_: None)
     gemmc.jit(lambda x, w: x @ w.T).compile(on_gpu(X), on_gpu(W))
     gemmc.jit(lambda x, w: x @ w.T, max_sms=3).compile(X, W)
