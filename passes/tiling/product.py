@@ -57,6 +57,11 @@ class ProductTiler:
         )
         self._pairs = list(itertools.product(*sides))
         self._spent: Value | None = None
+        # Given one k-tile, LLVM removes the loop, and all sums visibly start at zero. ptxas then
+        # takes partial sums in the same registers to be equal, and keeps only the first total.
+        atom, k = self._recipe.atom, operands[0][0].depth.term
+        is_straight = isinstance(k, int) and k <= self._depth
+        self._may_reuse = atom.asynchronous and not (atom.uses_tensor_memory or is_straight)
 
     def emit(self) -> dict[Point, list[Value]]:
         """Gives the sums of each accumulator slice, in the order of the grid of accumulators."""
@@ -111,12 +116,11 @@ class ProductTiler:
         atom = self._recipe.atom
         type_ = tile_type(self._shape, tiles.element_named(atom.accumulator))
         packed = [atom.lhs, atom.rhs] if DTYPES[atom.lhs].packed else None
-        may_reuse = atom.asynchronous and not atom.uses_tensor_memory
         for a, b in ((lhs.low, rhs.high), (lhs.high, rhs.low), (lhs.whole, rhs.whole)):
             if a is not None and b is not None:
                 # Unless it is given the last partial sum's registers, ptxas starts an asynchronous
                 # instruction in others while that sum is still being added, and spills.
-                reused = self._spent if total is None and may_reuse else None
+                reused = self._spent if total is None and self._may_reuse else None
                 operands = [tile for tile in (a, b, total, reused) if tile is not None]
                 overwrites = reused is not None or None
                 total = Mma.emit(

@@ -1,5 +1,6 @@
 """Padding, long sums and odd tiles, each of which once gave a wrong result or a crash."""
 
+import re
 from statistics import NormalDist
 
 import ml_dtypes
@@ -131,3 +132,20 @@ def test_parts_may_start_inside_a_block_whose_scales_are_contiguous_along_them()
     parts = np.split(x @ (w * np.kron(scales, np.ones((128, 32)))[:129]).T, 3, axis=1)
     found = gemmc.jit(product, target="sm_80")(x, w, scales)
     np.testing.assert_array_equal(found, parts[0] - parts[1] + 2 * parts[2])
+
+
+@pytest.mark.parametrize("k", [77, 256])
+def test_gates_of_one_k_tile_have_partial_sums_of_their_own(k):
+    """Outside a loop, ptxas took one gate's sum for the other's if they shared registers."""
+
+    def gated(q, scales, v, w):
+        x = gemmc.scale(gemmc.unpack(q, "i4", count=k), scales, block=(1, 128))
+        return x @ v.T - x @ w.T
+
+    q, scales = np.full((70, -(-k // 2)), 0x11, np.uint8), np.ones((70, -(-k // 128)), np.float16)
+    v, w = (np.full((32, 256), value, np.float16)[:, :k] for value in (3, 1))
+    config = {"tile": (64, 64, 256), "warps": (4, 2), "schedule": "multistage", "split_k": 1}
+    kernel = gemmc.jit(gated, target="sm_90a", config=config).compile(q, scales, v, w)
+    np.testing.assert_array_equal(kernel(q, scales, v, w), np.full((70, 32), 2 * k))
+    starts = re.findall(r"wgmma\.mma_async\S+ \{(%r\d+).*, 0, 1, 1, 0;", kernel.ptx)
+    assert len(set(starts)) == len(starts) > 1
