@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 from support.tools import ROOT
 
-pytest.importorskip("torch")
+torch = pytest.importorskip("torch")
 sys.path.append(str(ROOT))
 
 from bench.cases.floats import Dense
@@ -22,7 +22,8 @@ CASES = [
     Fp8Activations(4, 64, 256),
     ZeroPoints(4, 64, 256),
     ZeroPoints(4, 64, 256, static=True),
-    W8A8(16, 32, 64, "fp8"),
+    # Older versions take no scales for rows on the CPU.
+    *[W8A8(16, 32, 64, "fp8")] * (torch.__version__ >= "2.13"),
 ]
 
 

@@ -169,6 +169,7 @@ def test_a_large_head_takes_a_quarter_of_its_logits_and_gives_the_same_bits(cuda
     before = torch.cuda.memory_allocated()
     first = torch.autograd.grad(linear_cross_entropy(*arguments), (x, w, bias))
     extra = torch.cuda.max_memory_allocated() - before - sum(each.nbytes for each in first)
-    assert extra < rows * classes * 2 / 4
+    # Beside the logits, a kernel may take a workspace of 64 MB.
+    assert extra < rows * classes * 2 / 4 + 2**26
     second = torch.autograd.grad(linear_cross_entropy(x, w, labels, bias), (x, w, bias))
     assert all(map(torch.equal, first, second))

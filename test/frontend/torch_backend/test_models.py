@@ -83,8 +83,8 @@ def test_a_decoders_norms_and_its_loss_join_its_products(compiled, device, famil
 
     with reporting() as report:
         assert_close(compiled(loss)(tokens, labels), loss(tokens, labels), 2e-3)
-    # PyTorch 2.11 leaves the product that makes the rotary angles a `bmm`.
-    *attention, _, gate, _, head = (x for x in report.fused if "bmm" not in x.products[0])
+    # PyTorch 2.11 leaves the rotary angles a product, of f32.
+    *attention, _, gate, _, head = (x for x in report.fused if "bf16" in x.products[0])
     assert [len(kernel.products) for kernel in attention] == ([1] if family == "Phi3" else [1, 2])
     assert ("rsqrt" in gate.prologue, "rsqrt" in head.prologue) == (True, True)
     assert ("log_softmax" in head.epilogue, head.results, report.left) == (True, 1, [])
