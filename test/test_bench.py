@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import pytest
 from support.tools import ROOT
 
-torch = pytest.importorskip("torch")
+pytest.importorskip("torch")
 sys.path.append(str(ROOT))
+
+import torch
 
 from bench.cases.floats import Dense
 from bench.cases.formats import FORMATS
