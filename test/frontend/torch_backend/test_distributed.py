@@ -10,6 +10,7 @@ from support.tools import ROOT
 torch = pytest.importorskip("torch")
 
 
+@pytest.mark.thorough
 def test_tensor_parallel_layers_run_our_kernels_on_their_shards(tmp_path):
     if sys.platform != "linux" or not torch.distributed.is_gloo_available():
         pytest.skip("it needs gloo on Linux")

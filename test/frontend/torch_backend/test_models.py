@@ -33,7 +33,11 @@ def training_step(forward, model, tokens, before_backward=lambda: None):
     return logits, *torch.autograd.grad(loss, list(model.parameters()))
 
 
-@pytest.mark.parametrize("name", MODELS)
+def thorough(*values):
+    return pytest.param(*values, marks=pytest.mark.thorough)
+
+
+@pytest.mark.parametrize("name", [x if x == "llama" else thorough(x) for x in MODELS])
 def test_a_training_step_is_as_close_to_f32_as_eager_modes(compiled, device, name, request):
     kind, settings, layers = MODELS[name]
     # Evaluation mode only turns dropout off, whose numbers are Inductor's own.
@@ -57,10 +61,6 @@ def test_a_training_step_is_as_close_to_f32_as_eager_modes(compiled, device, nam
 
 DECODER = SIZES | MLP | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "experts_implementation": "grouped_mm"}
-
-
-def thorough(*values):
-    return pytest.param(*values, marks=pytest.mark.thorough)
 
 
 def decoder(family, device, **settings):

@@ -22,6 +22,7 @@ def layer_of(name, device, seed=0, **options):
     return Linear(format, **tensors, **options).to(device), w.to(device)
 
 
+@pytest.mark.thorough
 def test_a_gate_and_a_residual_are_two_kernels(compiled, device):
     (gate, g), (up, u), (down, d) = (layer_of("nvfp4", device, seed) for seed in range(3))
     x = randn(2, 4, D, device=device)

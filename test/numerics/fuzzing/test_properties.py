@@ -261,7 +261,15 @@ def check_grouped_reshaping(target, example):
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize(("target", "shard"), shards(metafunc.config.getoption("--gpu")))
+    # This one's example takes over half a minute to simulate.
+    slow = test_splits_groups_and_gates_agree_with_the_evaluator, "sm_100a"
+    cases = [
+        pytest.param(
+            target, shard, marks=[pytest.mark.thorough] * ((metafunc.function, target) == slow)
+        )
+        for target, shard in shards(metafunc.config.getoption("--gpu"))
+    ]
+    metafunc.parametrize(("target", "shard"), cases)
 
 
 def test_kernels_agree_with_the_evaluator(target, shard):

@@ -208,6 +208,7 @@ def test_a_block_scaled_pair_is_verified(monkeypatch):
     assert "on a sample of m=" in run.stdout
 
 
+@pytest.mark.thorough
 def test_a_sparse_product_is_verified_and_its_name_runs_it_again():
     (row,) = printed_rows(profile(f"--operation=spgemm --A=e4m3 {SMALL}"))
     assert (row["Disposition"], row["gemm_kind"], row["inst_k"]) == ("passed", "spgemm", "64")
