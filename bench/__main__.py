@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import importlib
 import json
 import os
 import statistics
@@ -18,7 +17,7 @@ import torch
 from bench.cases.case import Case
 from bench.measuring import measure, rehearse
 from bench.peers.peer import is_installed
-from bench.processes import JobError, Worker, share_out
+from bench.processes import JobError, Worker, prepare_to_fork, share_out
 from bench.suites import SUITES
 from bench.timing import REGIMES
 
@@ -39,9 +38,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error(f"--rounds must be at least 1, found {options.rounds}")
-    # Unlike `is_available`, this does not start CUDA.
-    if not torch.cuda.device_count():
-        raise SystemExit("error: the benchmarks need a GPU and a CUDA build of PyTorch")
+    prepare_to_fork()
 
     suites = _select(
         list(SUITES) if "all" in options.suites else options.suites, options.min_m, options.first
@@ -77,7 +74,6 @@ def _select(names: Sequence[str], min_m: int, first: int | None) -> dict[str, li
 
 def _rehearse(cases: Sequence[Case], stack: ExitStack) -> dict[Case, Worker]:
     """Plans and compiles on all cores. The worker that did so for a case will also time it."""
-    importlib.import_module("gemmc.passes.pipeline")  # Once, rather than in every child.
     first = stack.enter_context(closing(Worker()))
     device, memory = first.run(_device)
     print(f"{device}, PyTorch {torch.__version__}", flush=True)

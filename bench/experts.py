@@ -7,16 +7,14 @@ gathered already. Each row compiles in a process of its own, and they then take 
 from __future__ import annotations
 
 import argparse
-import importlib
 import itertools
-from contextlib import ExitStack, closing
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 
 import gemmc
-from bench.processes import JobError, Worker
+from bench.processes import prepare_to_fork, run_rows
 from bench.timing import REGIMES, Call, compare, time_in_turns
 from gemmc.frontend.nn.mixture import experts
 from gemmc.frontend.nn.routing import route
@@ -56,31 +54,12 @@ def main() -> None:
     options = parser.parse_args()
     if min(*options.tokens, options.rounds) < 1:
         parser.error("--tokens and --rounds must be at least 1")
-    if not torch.cuda.device_count():
-        raise SystemExit("error: the benchmarks need a GPU and a CUDA build of PyTorch")
-
-    importlib.import_module("gemmc.passes.pipeline")  # Once, rather than in every child.
+    prepare_to_fork()
     rows = itertools.starmap(Row, itertools.product(options.models, options.tokens, options.skews))
-    with ExitStack() as stack:
-        workers = {row: stack.enter_context(closing(Worker())) for row in rows}
-        for row, worker in workers.items():
-            worker.submit(partial(check, row, "cuda"))
-        ready = {row: worker for row, worker in workers.items() if _is_right(row, worker)}
-        names = "".join(f"{name:>10}" for name in _CONTENDERS)
-        print(f"{'microseconds':37}{names}  pytorch/ours  ours/bare")
-        for row, worker in ready.items():
-            print(worker.run(partial(_times, row, options.rounds)), flush=True)
-    if failures := len(workers) - len(ready):
-        raise SystemExit(f"error: {failures} of the rows failed")
-
-
-def _is_right(row: Row, worker: Worker) -> bool:
-    try:
-        worker.result()
-    except JobError as error:
-        print(f"{row} failed: {error}", flush=True)
-        return False
-    return True
+    names = "".join(f"{name:>10}" for name in _CONTENDERS)
+    heading = f"{'microseconds':37}{names}  pytorch/ours  ours/bare"
+    times = partial(_times, rounds=options.rounds)
+    run_rows(rows, str, partial(check, device="cuda"), heading, times)
 
 
 def _in_pytorch(x: Any, up: Any, down: Any, p: Any, *routing: Any) -> Any:

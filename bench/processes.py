@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import importlib
 import multiprocessing
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
@@ -80,6 +82,50 @@ def _cuda_works() -> bool:
     except Exception:
         return False
     return True
+
+
+def prepare_to_fork() -> None:
+    # Unlike `is_available`, this does not start CUDA.
+    if not torch.cuda.device_count():
+        raise SystemExit("error: the benchmarks need a GPU and a CUDA build of PyTorch")
+    importlib.import_module("gemmc.passes.pipeline")  # Once, rather than in every child.
+
+
+def run_rows(
+    rows: Iterable[T],
+    label: Callable[[T], str],
+    check: Callable[[T], str | None],
+    heading: str,
+    *questions: Callable[[T], str],
+) -> None:
+    """Gives each row a worker. All `check` at once, and then they take turns at each question.
+
+    Every answer is printed. A row that fails is asked no more, and ends the program in an error.
+    """
+
+    def has_answered(row: T) -> bool:
+        try:
+            answer = workers[row].result()
+        except JobError as error:
+            print(f"{label(row)} failed: {error}", flush=True)
+            return False
+        if answer:
+            print(answer, flush=True)
+        return True
+
+    with ExitStack() as stack:
+        workers = {row: stack.enter_context(closing(Worker())) for row in rows}
+        for row, worker in workers.items():
+            worker.submit(partial(check, row))
+        ready = list(filter(has_answered, workers))
+        print(heading)
+        for question in questions:
+            for row in list(ready):
+                workers[row].submit(partial(question, row))
+                if not has_answered(row):
+                    ready.remove(row)
+    if failures := len(workers) - len(ready):
+        raise SystemExit(f"error: {failures} of the rows failed")
 
 
 def share_out(jobs: Iterable[Callable[[], object]], workers: Sequence[Worker]) -> list[Worker]:

@@ -7,18 +7,16 @@ order. Each row compiles in a process of its own, and they then take turns on th
 from __future__ import annotations
 
 import argparse
-import importlib
 import itertools
 import json
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 
 import gemmc
-from bench.processes import JobError, Worker
+from bench.processes import prepare_to_fork, run_rows
 from bench.timing import REGIMES, Call, compare, copies_needed, time_in_turns
 
 # Our kernels for "fp8-fast" have `fast_accum`.
@@ -53,37 +51,15 @@ def main() -> None:
     options = parser.parse_args()
     if min(*options.rows, options.rounds) < 1:
         parser.error("--rows and --rounds must be at least 1")
-    if not torch.cuda.device_count():
-        raise SystemExit("error: the benchmarks need a GPU and a CUDA build of PyTorch")
-
-    importlib.import_module("gemmc.passes.pipeline")  # Once, rather than in every child.
+    prepare_to_fork()
     rows = (
         Row(kind, layer, m, tuple(options.configs) * (m > _FEW_ROWS))
         for kind, layer, m in itertools.product(options.types, options.layers, options.rows)
     )
-    with ExitStack() as stack:
-        workers = {row: stack.enter_context(closing(Worker())) for row in rows}
-        for row, worker in workers.items():
-            worker.submit(partial(check, row, "cuda"))
-        ready = {row: worker for row, worker in workers.items() if _report(row, worker)}
-        names = "".join(f"{name:>11}" for name in ("cusparselt", "dense", "ours"))
-        print(f"{'microseconds':34}{names}  cusparselt/ours  dense/ours  each of --configs")
-        failures = len(workers) - len(ready)
-        for row, worker in ready.items():
-            worker.submit(partial(_times, row, options.rounds))
-            failures += not _report(row, worker)
-    if failures:
-        raise SystemExit(f"error: {failures} of the rows failed")
-
-
-def _report(row: Row, worker: Worker) -> bool:
-    """Prints what the worker's job gives, and says whether it succeeded."""
-    try:
-        print(worker.result(), flush=True)
-    except JobError as error:
-        print(f"{_label(row)} failed: {error}", flush=True)
-        return False
-    return True
+    names = "".join(f"{name:>11}" for name in ("cusparselt", "dense", "ours"))
+    heading = f"{'microseconds':34}{names}  cusparselt/ours  dense/ours  each of --configs"
+    times = partial(_times, rounds=options.rounds)
+    run_rows(rows, _label, partial(check, device="cuda"), heading, times)
 
 
 def _label(row: Row) -> str:

@@ -7,15 +7,13 @@ compiles in a process of its own, and they then take turns on the GPU.
 from __future__ import annotations
 
 import argparse
-import importlib
-from contextlib import ExitStack, closing
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 
 import gemmc
-from bench.processes import JobError, Worker
+from bench.processes import prepare_to_fork, run_rows
 from bench.timing import (
     REGIMES,
     Call,
@@ -63,27 +61,12 @@ def main() -> None:
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
-    if not torch.cuda.device_count():
-        raise SystemExit("error: the benchmarks need a GPU and a CUDA build of PyTorch")
-
-    importlib.import_module("gemmc.passes.pipeline")  # Once, rather than in every child.
-    presets, chosen = tuple(PRESETS) if options.presets else (), {}
-    with ExitStack() as stack:
-        workers = {row: stack.enter_context(closing(Worker())) for row in ROWS}
-        for row, worker in workers.items():
-            worker.submit(partial(check, row, presets, "cuda"))
-        for row, worker in workers.items():
-            try:
-                chosen[row] = worker.result()
-            except JobError as error:
-                print(f"{row} failed: {error}", flush=True)
-        names = "".join(f"{name:>13}" for name in ("ours", "square", *presets))
-        print(f"{'PyTorch in microseconds, then speed-ups':42}{names}")
-        for row, config in chosen.items():
-            times = workers[row].run(partial(_times, row, presets, options.rounds))
-            print(f"{times}\n    {config}", flush=True)
-    if failures := len(ROWS) - len(chosen):
-        raise SystemExit(f"error: {failures} of the rows failed")
+    prepare_to_fork()
+    presets = tuple(PRESETS) if options.presets else ()
+    names = "".join(f"{name:>13}" for name in ("ours", "square", *presets))
+    heading = f"{'PyTorch in microseconds, then speed-ups':42}{names}"
+    times = partial(_times, presets=presets, rounds=options.rounds)
+    run_rows(ROWS, str, partial(check, presets=presets, device="cuda"), heading, times)
 
 
 def _gram(x: Any) -> Any:
@@ -118,16 +101,14 @@ def _calls(row: Row, presets: tuple[str, ...], device: str) -> dict[str, list[An
     return {name: [partial(function, x) for x in data] for name, function in functions.items()}
 
 
-def check(row: Row, presets: tuple[str, ...], device: str) -> str:
-    """Compiles each contender, compares its result with PyTorch's, and gives our config."""
-    (_, (peer, *_)), *others = (calls := _calls(row, presets, device)).items()
+def check(row: Row, presets: tuple[str, ...], device: str) -> None:
+    """Compiles each contender, and compares its result with PyTorch's."""
+    (_, (peer, *_)), *others = _calls(row, presets, device).items()
     expected = peer().double()
     for name, (call, *_) in others:
         compare(name, found := call(), expected, 2**-7)
         if name != "square" and not torch.equal(found, found.mT):
             raise WrongResultError(f"{name} is not exactly symmetric")
-    ours = calls["ours"][0]
-    return " ".join(f"{k}={v}" for k, v in ours.func.compile(*ours.args).config.items())
 
 
 def _times(row: Row, presets: tuple[str, ...], rounds: int) -> str:
@@ -140,7 +121,9 @@ def _times(row: Row, presets: tuple[str, ...], rounds: int) -> str:
         peer, *ours = seconds[regime]
         ratios = "".join(f"{peer / each:13.3f}" for each in ours)
         lines.append(f"{label:21}{regime:10}{peer * 1e6:11.1f}{ratios}")
-    return "\n".join(lines)
+    call = _calls(row, presets, "cuda")["ours"][0]
+    config = " ".join(f"{k}={v}" for k, v in call.func.compile(*call.args).config.items())
+    return "\n".join([*lines, f"    {config}"])
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from bench.cases.scaled import W8A8
 from bench.cases.weights import Fp8Activations, Weighted, ZeroPoints
 from bench.measuring import Buffers
 from bench.peers.peer import optional
+from bench.processes import run_rows
 from bench.timing import WrongResultError
 
 CASES = [
@@ -68,3 +69,18 @@ def test_an_optional_peer_that_fails_is_named_and_the_others_go_on():
 def test_a_sample_of_rows_finds_a_wrong_tile_and_an_unwritten_row(rows, value):
     with pytest.raises(WrongResultError, match="our kernel"):
         Buffers(Spoiled(1000, 8, 8, rows=rows, value=value), "cpu").check()
+
+
+def checked_row(row):
+    return f"{1 / row}" if row != 2 else None
+
+
+def timed_row(row):
+    return f"{1 / (row - 1)}"
+
+
+def test_a_row_that_fails_is_named_and_asked_no_more(capsys):
+    with pytest.raises(SystemExit, match="2 of the rows failed"):
+        run_rows([0, 1, 2], str, checked_row, "heading", timed_row, timed_row)
+    lines = [line.partition(":")[0] for line in capsys.readouterr().out.splitlines()]
+    assert lines == ["0 failed", "1.0", "heading", "1 failed", "1.0", "1.0"]

@@ -7,10 +7,8 @@ ours. Each row compiles in a process of its own, all at once, and they then take
 from __future__ import annotations
 
 import argparse
-import importlib
 import math
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
 from functools import cache, partial
 from typing import Any
 
@@ -18,7 +16,7 @@ import torch
 
 import gemmc
 from bench.blocks.works import WORKS, Work
-from bench.processes import JobError, Worker
+from bench.processes import prepare_to_fork, run_rows
 from bench.timing import REGIMES, Call, compare, copies_needed, time_in_turns
 
 _BARE, _INDUCTOR, _OURS = "bare", "inductor", ("jitted", "backend")
@@ -35,46 +33,28 @@ def main() -> None:
     options = parser.parse_args()
     if min(*options.m, options.rounds) < 1:
         parser.error("--m and --rounds must be at least 1")
-    if not torch.cuda.device_count():
-        raise SystemExit("error: the benchmarks need a GPU and a CUDA build of PyTorch")
-
-    importlib.import_module("gemmc.passes.pipeline")  # Once, rather than in every child.
+    prepare_to_fork()
     rows = [
         (WORKS[name], max(m, _LEAST_INT_ROWS) if name == "int8" else m)
         for name in options.works
         for m in options.m
     ]
-    with ExitStack() as stack:
-        workers = {row: stack.enter_context(closing(Worker())) for row in rows}
-        for row, worker in workers.items():
-            worker.submit(partial(_ask, *row, Row.check))
-        ready = {row: each for row, each in workers.items() if _printed(*row, each.result)}
-        names = "".join(f"{name:>10}" for name in (_BARE, _INDUCTOR, *_OURS))
-        print(f"{'microseconds':26}{names}   /bare: {', '.join(_OURS)}   Inductor/")
-        questions: list[Callable[[Row], str]] = [partial(Row.times, rounds=options.rounds)]
-        for question in questions + [Row.launches] * options.kernels:
-            ready = {
-                row: worker
-                for row, worker in ready.items()
-                if _printed(*row, partial(worker.run, partial(_ask, *row, question)))
-            }
-    if failures := len(workers) - len(ready):
-        raise SystemExit(f"error: {failures} of the rows failed")
+    names = "".join(f"{name:>10}" for name in (_BARE, _INDUCTOR, *_OURS))
+    heading = f"{'microseconds':26}{names}   /bare: {', '.join(_OURS)}   Inductor/"
+    questions: list[Callable[[Row], str]] = [partial(Row.times, rounds=options.rounds)]
+    questions += [Row.launches] * options.kernels
+    run_rows(
+        rows, _label, partial(_ask, Row.check), heading, *(partial(_ask, x) for x in questions)
+    )
 
 
-def _printed(work: Work, m: int, answer: Callable[[], str]) -> bool:
-    """Prints a worker's answer, and says whether there was one."""
-    try:
-        lines, is_answered = answer().splitlines(), True
-    except JobError as error:
-        lines, is_answered = [f"failed: {error}"], False
-    for line in lines:
-        print(f"{work.name:10}{m:5} {line}", flush=True)
-    return is_answered
+def _label(row: tuple[Work, int]) -> str:
+    work, m = row
+    return f"{work.name:10}{m:5}"
 
 
-def _ask(work: Work, m: int, question: Callable[[Row], str]) -> str:
-    return question(_row(work, m))
+def _ask(question: Callable[[Row], str], row: tuple[Work, int]) -> str:
+    return "\n".join(f"{_label(row)} {line}" for line in question(_row(*row)).splitlines())
 
 
 @cache

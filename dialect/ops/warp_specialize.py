@@ -115,8 +115,7 @@ class LaunchDependents(Op, name="gemm.launch_dependents", pure=False):
     """
 
     def check(self) -> None:
-        if not (target := target_around(self)).has_dependent_launch:
-            raise self.error(f"needs dependent launch, which {target.name} lacks")
+        _check_has_dependent_launch(self)
 
 
 class AwaitPriorKernel(Op, name="gemm.await_prior_kernel", pure=False):
@@ -128,8 +127,12 @@ class AwaitPriorKernel(Op, name="gemm.await_prior_kernel", pure=False):
     """
 
     def check(self) -> None:
-        if not (target := target_around(self)).has_dependent_launch:
-            raise self.error(f"needs dependent launch, which {target.name} lacks")
+        _check_has_dependent_launch(self)
+
+
+def _check_has_dependent_launch(op: Op) -> None:
+    if not (target := target_around(op)).has_dependent_launch:
+        raise op.error(f"needs dependent launch, which {target.name} lacks")
 
 
 def warps_of(section: list[Role]) -> int:

@@ -18,8 +18,14 @@ from gemmc.dialect.rules.graph import (
     Node,
     is_elementwise,
 )
-from gemmc.frontend.jax_backend.program import record_like, rewritten
-from gemmc.frontend.tracing.graph import Graph, Value, active_recorder, record
+from gemmc.frontend.tracing.graph import (
+    Graph,
+    Value,
+    active_recorder,
+    record,
+    record_like,
+    rewritten,
+)
 from gemmc.frontend.tracing.record_matmul import multiply_matrices
 from gemmc.frontend.tracing.record_views import refolded, with_new_axis
 from gemmc.runtime.errors import Error

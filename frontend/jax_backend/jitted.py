@@ -13,10 +13,10 @@ import numpy as np
 from gemmc.dialect.rules.graph import ARGUMENT, GUARD, Node
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.jax_backend.primitive import run
-from gemmc.frontend.jax_backend.program import Constant, Program, record_like, rewritten
+from gemmc.frontend.jax_backend.program import Constant, Program
 from gemmc.frontend.jit.dispatcher import Dispatcher
 from gemmc.frontend.tracing.arguments import Number, Static, describe
-from gemmc.frontend.tracing.graph import Graph, Value
+from gemmc.frontend.tracing.graph import Graph, Value, record_like, rewritten
 from gemmc.frontend.tracing.promotion import cast, is_float
 from gemmc.frontend.tracing.trace import Placeholder, Trace, traced_form
 from gemmc.runtime.arrays import is_array

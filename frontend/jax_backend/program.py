@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
 import jax
 
-from gemmc.dialect.rules.graph import MATMUL, Node, ancestors
+from gemmc.dialect.rules.graph import MATMUL, ancestors
 from gemmc.dialect.rules.operands import check_products
 from gemmc.dialect.rules.stored_arrays import as_if_stored
 from gemmc.frontend.jit.calls import Call
@@ -17,7 +17,7 @@ from gemmc.frontend.jit.dispatcher import Dispatcher
 from gemmc.frontend.specialize.sequence import Form
 from gemmc.frontend.specialize.shape_inference import Shape, infer_shapes
 from gemmc.frontend.tracing.arguments import classify
-from gemmc.frontend.tracing.graph import Graph, Value, active_recorder, recording
+from gemmc.frontend.tracing.graph import Graph
 from gemmc.runtime import Kernel
 from gemmc.runtime.arrays import ArrayView
 from gemmc.runtime.dtypes import dtype_of
@@ -121,20 +121,3 @@ def _without_measuring(function: Dispatcher) -> Dispatcher:
         "call the function or its precompile on real arrays first"
     )
     return Dispatcher(function._function, function.target, replace(function.options, tune=False))
-
-
-def rewritten(graph: Graph, rule: Callable[[Node, list[Value]], Value]) -> Graph:
-    """Records the graph anew. `rule` gets each node with its new operands, and keeps its line."""
-    values: list[Value] = []
-    with recording() as recorder:
-        for node, site in zip(graph.nodes, graph.sites, strict=True):
-            first = len(recorder.nodes)
-            values.append(rule(node, [values[number] for number in node.operands]))
-            recorder.sites[first:] = [site] * (len(recorder.nodes) - first)
-    results = tuple(values[number].number for number in graph.results)
-    return Graph(tuple(recorder.nodes), results, graph.returns_tuple, tuple(recorder.sites))
-
-
-def record_like(node: Node, operands: Sequence[Value], **fields: Any) -> Value:
-    numbers = tuple(operand.number for operand in operands)
-    return active_recorder().add(node._replace(operands=numbers, **fields))

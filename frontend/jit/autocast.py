@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
-from gemmc.dialect.rules.graph import MATMUL, SCALE
-from gemmc.frontend.errors import Site
-from gemmc.frontend.tracing.graph import Graph, Value, recording
+from gemmc.dialect.rules.graph import MATMUL, SCALE, Node
+from gemmc.frontend.tracing.graph import Graph, Value, record_like, rewritten
 from gemmc.frontend.tracing.record_matmul import peel
 from gemmc.frontend.tracing.record_views import cast_early
 
@@ -19,14 +16,9 @@ def with_narrow_operands(graph: Graph, dtype: str) -> Graph:
         is_wide = peeled.core.dtype == "f32" and peeled.core.node.op != SCALE
         return peeled.oriented(cast_early(peeled.core, dtype)) if is_wide else operand
 
-    values: list[Value] = []
-    sites: list[Site | None] = []
-    with recording() as recorder:
-        for node, site in zip(graph.nodes, graph.sites, strict=True):
-            operands = [values[x] for x in node.operands]
-            if node.op == MATMUL and node.dtype == "f32" and not node.options.precision:
-                operands[:2] = map(narrowed, operands[:2])
-            values.append(recorder.add(node._replace(operands=tuple(x.number for x in operands))))
-            sites += [site] * (len(recorder.nodes) - len(sites))
-    results = tuple(values[result].number for result in graph.results)
-    return replace(graph, nodes=tuple(recorder.nodes), results=results, sites=tuple(sites))
+    def rule(node: Node, operands: list[Value]) -> Value:
+        if node.op == MATMUL and node.dtype == "f32" and not node.options.precision:
+            operands[:2] = map(narrowed, operands[:2])
+        return record_like(node, operands)
+
+    return rewritten(graph, rule)

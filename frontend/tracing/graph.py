@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gemmc.dialect.rules.graph import Node
 from gemmc.frontend.errors import Site, current_site, error_here
@@ -104,3 +104,20 @@ def record(op: str, dtype: str, *operands: Value, detail: int | str = "") -> Val
     numbers = tuple(operand.number for operand in operands)
     value = active_recorder().add(Node(op, dtype, ndim, numbers, detail))
     return value._replace(weak=bool(operands) and all(operand.weak for operand in operands))
+
+
+def rewritten(graph: Graph, rule: Callable[[Node, list[Value]], Value]) -> Graph:
+    """Records the graph anew. `rule` gets each node with its new operands, and keeps its line."""
+    values: list[Value] = []
+    with recording() as recorder:
+        for node, site in zip(graph.nodes, graph.sites, strict=True):
+            first = len(recorder.nodes)
+            values.append(rule(node, [values[number] for number in node.operands]))
+            recorder.sites[first:] = [site] * (len(recorder.nodes) - first)
+    results = tuple(values[number].number for number in graph.results)
+    return Graph(tuple(recorder.nodes), results, graph.returns_tuple, tuple(recorder.sites))
+
+
+def record_like(node: Node, operands: Sequence[Value], **fields: Any) -> Value:
+    numbers = tuple(operand.number for operand in operands)
+    return active_recorder().add(node._replace(operands=numbers, **fields))
