@@ -9,6 +9,7 @@ from functools import partial
 
 from bench.cases import epilogues
 from bench.cases.case import Case
+from bench.cases.experts import MIXTURES, Experts, Fp8Experts, Int4Experts
 from bench.cases.floats import F32, F64, BatchInvariant, Dense, DenseBesideQuack, Gelu, Tf32
 from bench.cases.groups import Grouped, GroupedFp8
 from bench.cases.integers import Bits, Int8
@@ -33,6 +34,17 @@ def _held_out(name: str, case: Callable[[int, int, int], Case], k_unit: int = 16
     points = ((round(2 ** draw.uniform(0, 14)), n, k) for n, k, _ in draw.choices(layers, k=150))
     # No result is larger than 1 GiB.
     return [case(min(m, 2**29 // n), n, k) for m, n, k in points]
+
+
+def _mixtures(case: type[Experts], tokens: Sequence[int], unit: int = 1) -> list[Case]:
+    """On each model whose widths are multiples of `unit`. One token has no skew."""
+    return [
+        case(m, n, k, count, top, skewed)
+        for count, top, n, k in MIXTURES.values()
+        if n % unit == k % unit == 0
+        for m in tokens
+        for skewed in (False, True)[:m]
+    ]
 
 
 _CUBE = (4096, 4096, 4096)
@@ -168,6 +180,10 @@ SUITES: dict[str, Sequence[Case]] = {
     "grouped": [Grouped(*shape) for shape in _EXPERTS],
     "grouped_fp8": [GroupedFp8(*shape) for shape in _EXPERTS],
     "grouped_fp8_columns": [GroupedFp8(*shape, column_scales=True) for shape in _EXPERTS],
+    "experts": _mixtures(Experts, (1, 16, 512)),
+    "experts_prefill": _mixtures(Experts, (8192,)),
+    "experts_fp8": _mixtures(Fp8Experts, (16, 512, 8192), unit=128),
+    "experts_int4": _mixtures(Int4Experts, (1, 16, 512), unit=128),
     "layers": [Dense(m, n, k) for layers in LAYERS.values() for n, k in layers for m in _SWEEP],
     **epilogues.SUITES,
 }

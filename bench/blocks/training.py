@@ -16,7 +16,7 @@ import torch
 from torch.nn.functional import cross_entropy, gelu, linear, silu
 
 import gemmc
-from bench.experts import MODELS
+from bench.cases.experts import MIXTURES
 from bench.timing import Call, compare
 from gemmc.frontend.nn.routing import route
 
@@ -71,7 +71,7 @@ def _head_data(tokens: int, shrink: int) -> list[Any]:
 
 
 def _experts_data(tokens: int, shrink: int) -> list[Any]:
-    count, top, width, inner = MODELS["qwen3-30b"]
+    count, top, inner, width = MIXTURES["Qwen3-30B"]
     width, inner = width // shrink, inner // shrink
     up = _normal(count, 2 * inner, width, scale=width**-0.5)
     down = _normal(count, width, inner, scale=inner**-0.5)

@@ -24,20 +24,32 @@ def humming(x: Any, weight: Quantised, x_scales: Any = None) -> list[Peer]:
 
 
 def _prepare(x: Any, weight: Quantised, x_scales: Any) -> Call:
-    layers, tune = (importlib.import_module(f"humming.{name}") for name in ("layer", "tune"))
-    (n, k), (scheme, tensors) = weight.codes.shape, _checkpoint(weight)
     inputs = None if x_scales is None else {"dtype": _INPUT_TYPES[x.dtype]}
-    with torch.device(x.device):
-        layer = layers.HummingLayer(n, k, scheme, inputs, torch_dtype=torch.bfloat16)
-    layer.load_from_tensors(tensors)
-    layer.transform()
-    # Left to itself, it would compile for every number of rows.
-    ranges = tune.get_heuristics_config(layer.humming_config)
-    config = next(config for above, most, config in ranges if above < len(x) <= most)
-    return partial(layer, x, input_scale=x_scales, tuning_config=json.dumps(config))
+    loaded = layer(weight, *checkpoint(weight), inputs)
+    return partial(
+        loaded, x, input_scale=x_scales, tuning_config=json.dumps(tuning(loaded, len(x)))
+    )
 
 
-def _checkpoint(weight: Quantised) -> tuple[dict[str, Any], dict[str, Any]]:
+def layer(like: Quantised, scheme: Any, tensors: Any, inputs: Any = None, **more: Any) -> Any:
+    layers = importlib.import_module("humming.layer")
+    with torch.device(like.codes.device):
+        made = layers.HummingLayer(
+            *like.codes.shape, scheme, inputs, torch_dtype=torch.bfloat16, **more
+        )
+    made.load_from_tensors(tensors)
+    made.transform()
+    return made
+
+
+def tuning(loaded: Any, rows: int, kind: str = "dense") -> Any:
+    """The config for so many rows. Left to itself, Humming would compile for every number."""
+    tune = importlib.import_module("humming.tune")
+    ranges = tune.get_heuristics_config(loaded.humming_config, gemm_type=kind)
+    return next(config for above, most, config in ranges if above < rows <= most)
+
+
+def checkpoint(weight: Quantised) -> tuple[dict[str, Any], dict[str, Any]]:
     """Humming's description of the weight, and its tensors."""
     scheme: dict[str, Any] = {"dtype": _TYPES[weight.element]}
     tensors = {"weight": weight.words(), "weight_scale": weight.scales}

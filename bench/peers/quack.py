@@ -13,7 +13,7 @@ from bench.peers.peer import Call, Peer, is_installed, optional
 from bench.peers.quantised import Quantised, packed
 
 
-class _Config(NamedTuple):
+class Config(NamedTuple):
     """The fields of its `GemmConfig` that we vary."""
 
     tile_m: int
@@ -26,12 +26,18 @@ class _Config(NamedTuple):
         schedule = " pingpong" * self.pingpong
         return f"{self.tile_m}x{self.tile_n} in {self.cluster_m}x{self.cluster_n}{schedule}"
 
+    def bound(self, run: Callable[[Any, Any], Any]) -> Call:
+        """`run` takes QuACK's interface, and this config in its terms."""
+        interface = importlib.import_module("quack.gemm_interface")
+        chosen = interface.GemmConfig(**self._asdict(), is_dynamic_persistent=False)
+        return partial(run, interface, chosen)
+
 
 _CONFIGS = (
-    *(_Config(128, n, 2, 1, pingpong=True) for n in (128, 160, 192, 208)),
-    *(_Config(m, n, 1, 2, pingpong=True) for m, n in ((128, 192), (192, 128))),
-    *(_Config(m, n, 1, 2) for m, n in ((128, 256), (256, 128), (256, 192))),
-    *(_Config(m, n, 2, 1) for m, n in ((128, 256), (256, 192))),
+    *(Config(128, n, 2, 1, pingpong=True) for n in (128, 160, 192, 208)),
+    *(Config(m, n, 1, 2, pingpong=True) for m, n in ((128, 192), (192, 128))),
+    *(Config(m, n, 1, 2) for m, n in ((128, 256), (256, 128), (256, 192))),
+    *(Config(m, n, 2, 1) for m, n in ((128, 256), (256, 192))),
 )
 _GATED_TILE_UNIT = 32
 
@@ -66,19 +72,14 @@ def w4a16(x: Any, weight: Quantised) -> list[Peer]:
         return partial(module.gemm_w4a16, x, *arrays, wformat="int4")
 
     is_taken = weight.element == "u4" and weight.group_size == 128 and weight.groups is None
-    return [optional("QuACK", prepare)] if is_taken and _runs_here() else []
+    return [optional("QuACK", prepare)] if is_taken and runs_here() else []
 
 
-def _with_each(configs: Sequence[_Config], run: Callable[[Any, Any], Any]) -> list[Peer]:
-    def prepare(config: _Config) -> Call:
-        interface = importlib.import_module("quack.gemm_interface")
-        chosen = interface.GemmConfig(**config._asdict(), is_dynamic_persistent=False)
-        return partial(run, interface, chosen)
-
-    if not _runs_here():
+def _with_each(configs: Sequence[Config], run: Callable[[Any, Any], Any]) -> list[Peer]:
+    if not runs_here():
         return []
-    return [optional(f"QuACK {each}", partial(prepare, each)) for each in configs]
+    return [optional(f"QuACK {each}", partial(each.bound, run)) for each in configs]
 
 
-def _runs_here() -> bool:
+def runs_here() -> bool:
     return is_installed("quack") and torch.cuda.get_device_capability()[0] == 9

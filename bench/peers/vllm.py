@@ -19,19 +19,21 @@ _E4M3_BIAS, _E2M1_BIAS = 2.0**120, 2.0**126
 # NVFP4's scales become the top byte of an f16 without its sign, and this keeps them normal.
 _NVFP4_BOOST = 2.0**7
 _MACHETE_TILE_ROWS = 16, 256
+# vLLM's defaults: all of K is here, and split sums meet in f32 and without atomics.
+MARLIN_SETTINGS = True, False, True, False
 
 
 @functools.cache
-def _ops() -> Any:
+def ops(name: str = "_C") -> Any:
     """The kernels alone, as the engine takes long to import."""
-    library = importlib.util.find_spec("vllm._C_stable_libtorch")
+    library = importlib.util.find_spec(f"vllm.{name}_stable_libtorch")
     if library is None:
-        raise ImportError("this release of vLLM has no _C_stable_libtorch; install vllm==0.26.0")
+        raise ImportError(f"this vLLM has no {name}_stable_libtorch; install vllm==0.26.0")
     torch.ops.load_library(library.origin)
-    return torch.ops._C
+    return getattr(torch.ops, name)
 
 
-def _type_id(weight: Quantised) -> int:
+def type_id_of(weight: Quantised) -> int:
     types = importlib.import_module("vllm.scalar_type").scalar_types
     return int(getattr(types, _TYPES[weight.element]).id)
 
@@ -43,7 +45,7 @@ def cutlass(a: Any, b: Any, a_scales: Any, b_scales: Any) -> list[Peer]:
         out = a.new_empty(len(a), len(b), dtype=torch.bfloat16)
 
         def run() -> Any:
-            _ops().cutlass_scaled_mm(out, a, b.T, a_scales, b_scales.view(1, -1), None)
+            ops().cutlass_scaled_mm(out, a, b.T, a_scales, b_scales.view(1, -1), None)
             return out
 
         return run
@@ -62,22 +64,24 @@ def _marlin(x: Any, weight: Quantised) -> Call:
     groups = order = nothing
     if weight.groups is not None:
         groups, order = (each.int() for each in weight.groups.sort())
-    words = weight.words().T.contiguous()
-    tiles = _ops().gptq_marlin_repack(words, order, k, n, weight.bits, False)
+    tiles = marlin_tiles(weight, order)
     global_scale = weight.global_scale
     if global_scale is not None:
         global_scale = global_scale * (_E2M1_BIAS / _NVFP4_BOOST)
     sms = torch.cuda.get_device_properties(x.device).multi_processor_count
     locks = nothing.new_zeros(sms)
     # The gaps are for a result, a bias, the activations' scales and zero points.
-    arrays = x, None, tiles, None, _marlin_scales(weight), None, global_scale, nothing
-    # vLLM's defaults: all of K is here, and split sums meet in f32 and without atomics.
-    settings = True, False, True, False
-    sizes = _type_id(weight), len(x), n, k
-    return partial(_ops().marlin_gemm, *arrays, groups, order, locks, *sizes, *settings)
+    arrays = x, None, tiles, None, marlin_scales(weight), None, global_scale, nothing
+    sizes = type_id_of(weight), len(x), n, k
+    return partial(ops().marlin_gemm, *arrays, groups, order, locks, *sizes, *MARLIN_SETTINGS)
 
 
-def _marlin_scales(weight: Quantised) -> Any:
+def marlin_tiles(weight: Quantised, order: Any) -> Any:
+    (n, k), words = weight.codes.shape, weight.words().T.contiguous()
+    return ops().gptq_marlin_repack(words, order, k, n, weight.bits, False)
+
+
+def marlin_scales(weight: Quantised) -> Any:
     """`[K/g, N]`, with the columns that one thread scales side by side."""
     scales, (n, count) = weight.scales, weight.scales.shape
     if scales.dtype == torch.float8_e4m3fn:
@@ -97,24 +101,24 @@ def machete(x: Any, weight: Quantised) -> list[Peer]:
     is_taken = weight.element in ("u4", "u8") and weight.groups is None
     if not is_installed("vllm") or not is_taken or torch.cuda.get_device_capability()[0] != 9:
         return []
-    type_id = _type_id(weight)
+    type_id = type_id_of(weight)
 
     @functools.cache
     def arrays() -> tuple[Any, Any]:
-        tiles = _ops().machete_prepack_B(weight.words().T, x.dtype, type_id, x.dtype)
+        tiles = ops().machete_prepack_B(weight.words().T, x.dtype, type_id, x.dtype)
         return tiles, weight.scales.T.contiguous()
 
     def prepare(schedule: str | None) -> Call:
         tiles, scales = arrays()
         scaling = scales, None, weight.group_size, None, None
-        return partial(_ops().machete_mm, x, tiles, type_id, None, *scaling, schedule)
+        return partial(ops().machete_mm, x, tiles, type_id, None, *scaling, schedule)
 
     def suits(schedule: str) -> bool:
         """A name starts with its tile, as N by M."""
         rows, (least, most) = int(schedule.split("_")[0].split("x")[1]), _MACHETE_TILE_ROWS
         return min(len(x), most) // 2 <= rows <= max(len(x), least)
 
-    schedules = _ops().machete_supported_schedules(x.dtype, type_id, x.dtype, *[None] * 4)
+    schedules = ops().machete_supported_schedules(x.dtype, type_id, x.dtype, *[None] * 4)
     return [
         optional("Machete", partial(prepare, None)),
         *(
