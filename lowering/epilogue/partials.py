@@ -29,7 +29,7 @@ from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.format.expressions import names_in
 
 # A thread waits once for this many loads.
-_LOADS_IN_FLIGHT = 32
+_LOADS_IN_FLIGHT = 64
 # A thread loads up to this many bytes before it adds them, as each round trip to L2 is slow.
 _BYTES_IN_FLIGHT = 256
 _MOST_PARTIALS_AT_ONCE = 8
@@ -97,7 +97,7 @@ def _grid_reduce(op: GridReduce, state: State) -> list[Fragment]:
         (state.threads.lane // bit % 2 * (1 << place) for place, bit in enumerate(copies)), Int(0)
     )
     readers = 1 << len(copies)
-    at_once = max(1, min(_LOADS_IN_FLIGHT // len(points), _MOST_PARTIALS_AT_ONCE))
+    many = max(1, _LOADS_IN_FLIGHT // len(points))
 
     def read(partial: Int) -> list[Value]:
         exists, matrix = partial < count, first + partial.min(count - 1)
@@ -105,14 +105,20 @@ def _grid_reduce(op: GridReduce, state: State) -> list[Fragment]:
         values = [llvm.load(reducer.type, address, alignment=size) for address in addresses]
         return [arith.select(exists, value, reducer.neutral()) for value in values]
 
-    def add(start: Int, totals: list[Value]) -> list[Value]:
-        terms = [read(start + own_turn + turn * readers) for turn in range(at_once)]
-        return [reducer.fold(each) for each in zip(totals, *terms, strict=True)]
+    def add(at_once: int, start: Int, stop: Int, totals: list[Value]) -> list[Value]:
+        def add_batch(first: Int, totals: list[Value]) -> list[Value]:
+            terms = [read(first + own_turn + turn * readers) for turn in range(at_once)]
+            return [reducer.fold(each) for each in zip(totals, *terms, strict=True)]
 
-    neutral = [reducer.neutral()] * len(points)
-    totals = loop(
-        Int(0), count.where(has_elements, 0), Int(readers * at_once), neutral, add
-    ).results
+        return list(loop(start, stop, Int(readers * at_once), totals, add_batch).results)
+
+    # Large batches wait least often, but a few partials should not pay for a whole one.
+    totals, start = [reducer.neutral()] * len(points), Int(0)
+    stop = count.where(has_elements, 0)
+    if many > _MOST_PARTIALS_AT_ONCE:
+        start = stop - stop % (readers * many)
+        totals = add(many, Int(0), start, totals)
+    totals = add(min(many, _MOST_PARTIALS_AT_ONCE), start, stop, totals)
     return [Fragment(layout, [reducer.across_lanes(total, sum(copies)) for total in totals])]
 
 

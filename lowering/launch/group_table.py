@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import reduce
+from itertools import accumulate, pairwise
 
 from mlir.dialects import llvm, math, nvvm
 
@@ -31,6 +33,7 @@ from gemmc.runtime.dtypes import DTYPES
 
 # The word of an entry that holds its group's end.
 _END = 2
+_GROUPS_PER_LANE = 4
 
 
 @rule(Part.OPERATION_NAME)
@@ -118,7 +121,7 @@ def _search(entries: GlobalTensor, indices: list[Value]) -> dict[Value, Value]:
 
 @launch_before(ListGroups, "groups", WARP_SIZE)
 def _write_list(op: ListGroups, state: State) -> str:
-    """One warp takes 32 groups at a time, a lane for each."""
+    """One warp does this. Each lane takes a few neighbouring groups, whose loads overlap."""
     ends, (entries,), lane = state[op.ends], entries_of(op, state), state.threads.lane
     groups, extent = ends.size(0), state[op.source].size(op.dim, op.per_element)
 
@@ -126,31 +129,43 @@ def _write_list(op: ListGroups, state: State) -> str:
         words = pack([field.value for field in (*fields, Int(0))])
         llvm.store(words, _entry(entries, index), alignment=CELL_BYTES)
 
-    def list_some(first_group: Int, carried: list[Value]) -> list[Value]:
-        last_end, listed = map(Int, carried)
-        group = first_group + lane
-        is_given = group < groups
-        given = _read_end(ends, group, is_given)
-        end = _scan(given.where(is_given, extent).min(extent).max(last_end), Int.max, lane)
-        start = shuffle(end, nvvm.ShflKind.up, 1).where(lane > 0, last_end)
+    def entry_count(start: Int, end: Int) -> Int:
         if op.height:
-            count = (end - start).ceildiv(op.height)
-        else:
-            count = Int(1).where(start < end if op.compact else group <= groups, 0)
-        after = listed + _scan(count, Int.__add__, lane)
+            return (end - start).ceildiv(op.height)
+        return Int(1).where(start < end, 0) if op.compact else Int(1)
 
+    def write_group(first: Int, count: Int, group: Int, start: Int, end: Int) -> None:
         def write_run(run: Int, _: list[Value]) -> None:
-            write(after - count + run, group, start + run * (op.height or 0), end)
+            write(first + run, group, start + run * (op.height or 0), end)
 
         rolled_loop(Int(0), count, Int(1), [], write_run)
-        return [shuffle(value, nvvm.ShflKind.idx, WARP_SIZE - 1).value for value in (end, after)]
 
-    zeros = [Int(0).value] * 2
-    listed = Int(rolled_loop(Int(0), groups + 1, Int(WARP_SIZE), zeros, list_some).results[1])
-    filler = (groups, extent, extent)
-    rolled_loop(listed + lane, entries.size(0), Int(WARP_SIZE), [], lambda i, _: write(i, *filler))
+    def list_some(first_group: Int, carried: list[Value]) -> list[Value]:
+        last_end, listed = map(Int, carried)
+        own = [first_group + lane * _GROUPS_PER_LANE + step for step in range(_GROUPS_PER_LANE)]
+        # A load past the last end gives 0, so that group is empty.
+        given = [_read_end(ends, group, group < groups) for group in own]
+        bounds = _running(last_end, [end.min(extent) for end in given], Int.max, lane)
+        spans = list(pairwise(bounds))
+        counts = [
+            entry_count(*span).where(g < groups, 0) for g, span in zip(own, spans, strict=True)
+        ]
+        places = _running(listed, counts, Int.__add__, lane)
+        for first, count, group, span in zip(places, counts, own, spans, strict=False):
+            write_group(first, count, group, *span)
+        return [shuffle(x[-1], nvvm.ShflKind.idx, WARP_SIZE - 1).value for x in (bounds, places)]
+
+    zeros, step = [Int(0).value] * 2, Int(WARP_SIZE * _GROUPS_PER_LANE)
+    last_end, listed = map(Int, rolled_loop(Int(0), groups, step, zeros, list_some).results)
+    total = listed + entry_count(last_end, extent)
+
+    def write_rest(index: Int, _: list[Value]) -> None:
+        start = last_end + (index - listed) * (op.height or 0)
+        write(index, groups, start.where(index < total, extent), extent)
+
+    rolled_loop(listed + lane, entries.size(0), Int(WARP_SIZE), [], write_rest)
     with when(lane.equals(0)):
-        llvm.store(listed.value, _count(entries), alignment=WORD_BYTES)
+        llvm.store(total.value, _count(entries), alignment=WORD_BYTES)
     return "1"
 
 
@@ -163,9 +178,13 @@ def _read_end(ends: GlobalTensor, group: Int, exists: Value) -> Int:
     return Int(reinterpret(words, integer_type(64)), 64).max(0).min(2**31 - 1).narrow(32)
 
 
-def _scan(value: Int, combine: Callable[[Int, Int], Int], lane: Int) -> Int:
-    """Each lane's value combined with those of all the lanes before it."""
+def _running(
+    first: Int, values: list[Int], combine: Callable[[Int, Int], Int], lane: Int
+) -> list[Int]:
+    """The total of `first` and all lanes' values: before this lane's, and after each of them."""
+    total = reduce(combine, values)
     for level in range(WARP_SIZE.bit_length() - 1):
-        earlier = shuffle(value, nvvm.ShflKind.up, 1 << level)
-        value = value.where(lane < 1 << level, combine(value, earlier))
-    return value
+        earlier = shuffle(total, nvvm.ShflKind.up, 1 << level)
+        total = total.where(lane < 1 << level, combine(total, earlier))
+    before = combine(first, shuffle(total, nvvm.ShflKind.up, 1)).where(lane > 0, first)
+    return list(accumulate(values, combine, initial=before))
