@@ -37,8 +37,9 @@ from gemmc.runtime.dtypes import DTYPES, RESULT
 _LEAST_WORK = 1 << 28
 # A copy of an element takes about as long as a thousand multiplications on tensor cores.
 _COPY_COST = 1024
-# What a product's time grows by if plain loads copy an operand, and if threads gather it.
-_PLAIN_LOADS, _GATHERS = 8, 1
+# What a product's time grows by if plain loads copy an operand, if threads gather its elements,
+# and if they copy rows that an index picks.
+_PLAIN_LOADS, _GATHERS, _PICKED_ROWS = 8, 1, 1 / 4
 # Splitting an f32 element into terms takes as long as they save on so many multiplications.
 _TERMS_COST = 320
 # With fewer rows, a product takes as long as reading its other operand does.
@@ -158,14 +159,14 @@ def _repacks(
                 continue
             view, links = views[int(node.detail)], array.links
             take = nodes[links[-1]] if links and nodes[links[-1]].op == TAKE else None
-            if reuse * _delay(view, array, take) >= _COPY_COST:
+            if reuse * _delay(view, array, take, min(reuses)) >= _COPY_COST:
                 order = is_column_major(view) if array.column_major is None else array.column_major
                 # It is the gathered rows that are copied, and not all that they are picked from.
                 links = links[:-1] if take else links
                 yield (links[-1], 0) if links else (number, side), int(order)
 
 
-def _delay(view: ArrayView, array: StoredArray, take: Node | None) -> int:
+def _delay(view: ArrayView, array: StoredArray, take: Node | None, least_reuse: int) -> float:
     """What a repack would save. It is 0 for an array that is broadcast, or copied in any case."""
     dtype, inner = DTYPES[view.dtype], len(view.shape) - 1 - is_column_major(view)
     pitches = [s for at, s in enumerate(view.strides) if at != inner and view.shape[at] > 1]
@@ -175,5 +176,6 @@ def _delay(view: ArrayView, array: StoredArray, take: Node | None) -> int:
     if is_within_rows or math.gcd(view.address, *(pitch * dtype.bytes for pitch in pitches)) % 4:
         return _PLAIN_LOADS
     if take:
-        return 0
+        # Slower copies show only where the tensor cores set the pace.
+        return _PICKED_ROWS * (least_reuse > _LEAST_ROWS)
     return _GATHERS * (dtype.bytes == 1 and is_column_major(view) != array.column_major)

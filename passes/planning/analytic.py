@@ -24,7 +24,7 @@ Array = Any
 # K is not cut where the last wave matters little, nor into slices shorter than this.
 MANY_WAVES, FEWEST_K_TILES = 16, 4
 # The share of a tile that `gemm-rest-warps` saves a group, on average.
-RESTING_GAIN = 0.15
+RESTING_GAIN = 0.1
 # An estimate of what a warp takes to store a subtile on the diagonal, element by element and twice.
 DIAGONAL_CYCLES = 1500
 SECTOR_BYTES = 32

@@ -8,6 +8,7 @@ kernel's own, after any swap.
 from __future__ import annotations
 
 import math
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,6 +43,8 @@ class Traits(NamedTuple):
     is_asynchronous: float
     promotes: float
     converts_lhs: float
+    is_sparse: float
+    gathered_share: float
     lhs_is_k_major: float
     rhs_is_k_major: float
     rhs_swizzle: float
@@ -59,6 +62,7 @@ class Traits(NamedTuple):
 def traits_of(candidate: Candidate) -> Traits:
     config, workload, strip = candidate.config, candidate.workload, candidate.tiled.strip
     one_stage = candidate.consumer_warps * EPILOGUE_STAGE_BYTES
+    gathered = compress(candidate.operand_bytes, (each.gathered for each in workload.operands))
     log = math.log2
     return Traits(
         tile_rows=log(config.tile[ROW]),
@@ -74,6 +78,8 @@ def traits_of(candidate: Candidate) -> Traits:
         is_asynchronous=candidate.atom.asynchronous,
         promotes=candidate.recipe.promotes,
         converts_lhs=candidate.recipe.paths[0].in_registers,
+        is_sparse=candidate.atom.sparse,
+        gathered_share=sum(gathered) / sum(candidate.operand_bytes),
         lhs_is_k_major=workload.lhs.contiguous_axis == K,
         rhs_is_k_major=workload.rhs.contiguous_axis == K,
         rhs_swizzle=log(candidate.stage_layouts[1].swizzle),

@@ -259,9 +259,6 @@ def _is_promising(
     rows = tile[ROW] // workload.accumulators[ROW]
     groups = SCHEDULES[schedule].consumer_groups
     fullest = min(MAX_CONSUMER_WARPS // groups, rows // atom.m * atom.warps)
-    # Taking turns measured slower on tiles that groups leave part empty.
-    if workload.tiles.ragged_axis and groups > 1:
-        return False
     # A wide tile whose edges fall anywhere in a scale block has a scale for every few columns.
     columns = tile[COLUMN] // workload.accumulators[COLUMN]
     if any(s.outer > 1 and columns > 64 and columns % 16 for s in workload.rhs.scalings):

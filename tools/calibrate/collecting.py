@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from gemmc.dialect.hardware.targets import Target
@@ -13,7 +13,7 @@ from gemmc.frontend.jit.kernels import CompileJob, Programs
 from gemmc.passes.planning.search import cost_model
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format.description import Program
-from gemmc.tools.calibrate.kinds import KINDS, Kind
+from gemmc.tools.calibrate.kinds import Kind
 from gemmc.tools.calibrate.measuring import measure
 from gemmc.tools.calibrate.sampling import Trial, plan_trials
 from gemmc.tools.calibrate.timings import Point
@@ -24,10 +24,12 @@ from gemmc.tools.profile.worker import Worker
 _KERNELS_PER_SECOND, _TRIALS_PER_SECOND = 0.7, 22
 
 
-def collect(target: Target, worker: Worker, seconds: float, seed: int) -> Iterator[list[Point]]:
+def collect(
+    target: Target, worker: Worker, kinds: Sequence[Kind], seconds: float, seed: int
+) -> Iterator[list[Point]]:
     """Gives the points of each kind of work in turn, in about so many seconds in all."""
-    whole = sum(kind.share for kind in KINDS.values())
-    allowed = {kind: seconds * kind.share / whole for kind in KINDS.values()}
+    whole = sum(kind.share for kind in kinds)
+    allowed = {kind: seconds * kind.share / whole for kind in kinds}
     # These come from MLIR, which is best kept to one thread.
     workloads = {kind: kind.workload for kind in allowed}
     cores, programs = worker_limit(), Programs()

@@ -23,13 +23,16 @@ from gemmc.tools.calibrate.layers import DENSE, EXPERTS, Layer
 M, N, K, GROUPS = 256, 512, 1024, 4
 _BLOCK = 128
 _MOST_ROWS_LOG2, _USUAL_ROWS_LOG2 = 14, 10
+# A sustained product's multiplications, and its fewest rows.
+_SUSTAINED_WORK_LOG2, _SUSTAINED_ROWS = (33, 38.5), 256
 
 
 @dataclass(frozen=True)
 class Kind:
     """A function, example arguments for it, and its share of the time.
 
-    The layers' K must be a multiple of `k_unit`. A weight's gradient sums over the tokens.
+    The layers' K must be a multiple of `k_unit`, and their N of `n_unit`. A weight's gradient sums
+    over the tokens. A kind that `is_sustained` has large products, timed under the power limit.
     """
 
     name: str
@@ -37,7 +40,9 @@ class Kind:
     function: Callable[..., Any]
     example: Callable[[], Sequence[Any]]
     k_unit: int = 16
+    n_unit: int = 16
     is_gradient: bool = False
+    is_sustained: bool = False
 
     @cached_property
     def _specialization(self) -> Specialization:
@@ -56,8 +61,12 @@ class Kind:
     def draw(self, generator: random.Random) -> Sizes:
         """A layer at some number of tokens, most often where the choice of config is hardest."""
         layers = DENSE if self.workload.tiles.are_uniform else EXPERTS
-        n, k, experts = generator.choice([each for each in layers if each.k % self.k_unit == 0])
+        fitting = [each for each in layers if each.k % self.k_unit == each.n % self.n_unit == 0]
+        n, k, experts = generator.choice(fitting)
         tokens = round(2 ** generator.triangular(-1, _MOST_ROWS_LOG2 + 0.5, _USUAL_ROWS_LOG2)) or 1
+        if self.is_sustained:
+            tokens = round(2 ** generator.uniform(*_SUSTAINED_WORK_LOG2) / (n * k))
+            tokens = min(max(tokens, _SUSTAINED_ROWS), 2**_MOST_ROWS_LOG2)
         if self.is_gradient:
             return Sizes(n, k, 128 + 4 * tokens)
         return Sizes(tokens * min(experts, 4), n, k, experts)
@@ -78,8 +87,8 @@ def _block_scales(*groups: int) -> list[Any]:
     return [_array("f32", M, K // _BLOCK), _array("f32", *groups, N // _BLOCK, K // _BLOCK)]
 
 
-def _four_bit_weight() -> Any:
-    tensors = _array("i32", N, K // 8), _array("bf16", N, K // _BLOCK)
+def _four_bit_weight(*groups: int) -> Any:
+    tensors = _array("i32", *groups, N, K // 8), _array("bf16", *groups, N, K // _BLOCK)
     return gemmc.load_weight(
         "compressed-tensors", weight_packed=tensors[0], weight_scale=tensors[1], group_size=_BLOCK
     )
@@ -88,6 +97,11 @@ def _four_bit_weight() -> Any:
 def _fp8_weight() -> Any:
     scales = _block_scales()[1]
     return gemmc.load_weight("fp8-block", weight=_array("e4m3", N, K), weight_scale_inv=scales)
+
+
+def _pruned(dtype: str) -> list[Any]:
+    x, w = _operands(dtype)
+    return [x, gemmc.load_weight("2:4", weight=w)]
 
 
 def linear(x: Any, w: Any) -> Any:
@@ -123,12 +137,26 @@ def blockwise(x: Any, w: Any, x_scales: Any, w_scales: Any, ends: Any = None) ->
     return experts(x, gemmc.scale(w, w_scales, block=(_BLOCK, _BLOCK)), ends)
 
 
+def gated_experts(x: Any, w: Any, ends: Any, token: Any) -> Any:
+    gate, value = gemmc.split(gemmc.matmul(x[token], w.mT, ends=ends), 2)
+    return (gemmc.silu(gate) * value).astype("bf16")
+
+
+def gated_blockwise(x: Any, w: Any, x_scales: Any, w_scales: Any, ends: Any, token: Any) -> Any:
+    x = gemmc.scale(x, x_scales, block=(1, _BLOCK))
+    return gated_experts(x, gemmc.scale(w, w_scales, block=(_BLOCK, _BLOCK)), ends, token)
+
+
 def _row_scales() -> list[Any]:
     return [_array("f32", M, 1), _array("f32", N, 1)]
 
 
 def _ends() -> Any:
     return _array("i32", GROUPS)
+
+
+def _routing() -> list[Any]:
+    return [_ends(), _array("i64", M)]
 
 
 # The first is small, since nothing is timed while it compiles.
@@ -151,7 +179,7 @@ _KINDS = (
     Kind("swiglu", 6, swiglu, lambda: [*_operands("bf16"), _array("bf16", N, K)]),
     Kind("4-bit weights", 8, linear, lambda: [_array("bf16", M, K), _four_bit_weight()], _BLOCK),
     Kind("fp8 weights", 3, linear, lambda: [_array("bf16", M, K), _fp8_weight()], _BLOCK),
-    Kind("experts", 4, experts, lambda: [*_operands("bf16", GROUPS), _ends()]),
+    Kind("experts", 5, experts, lambda: [*_operands("bf16", GROUPS), _ends()]),
     Kind(
         "fp8 experts",
         3,
@@ -159,5 +187,33 @@ _KINDS = (
         lambda: [*_operands("e4m3", GROUPS), *_block_scales(GROUPS), _ends()],
         _BLOCK,
     ),
+    Kind("gated experts", 5, gated_experts, lambda: _operands("bf16", GROUPS) + _routing()),
+    Kind(
+        "gated fp8 experts",
+        3,
+        gated_blockwise,
+        lambda: [*_operands("e4m3", GROUPS), *_block_scales(GROUPS), *_routing()],
+        _BLOCK,
+        2 * _BLOCK,
+    ),
+    Kind(
+        "4-bit experts",
+        3,
+        experts,
+        lambda: [_array("bf16", M, K), _four_bit_weight(GROUPS), _ends()],
+        _BLOCK,
+    ),
+    Kind(
+        "gated 4-bit experts",
+        3,
+        gated_experts,
+        lambda: [_array("bf16", M, K), _four_bit_weight(GROUPS), *_routing()],
+        _BLOCK,
+        _BLOCK,
+    ),
+    Kind("2:4 weights", 3, linear, lambda: _pruned("bf16"), _BLOCK),
+    Kind("2:4 fp8 weights", 3, linear, lambda: _pruned("e4m3"), _BLOCK),
+    Kind("2:4 int8 weights", 2, linear, lambda: _pruned("i8"), _BLOCK),
+    Kind("sustained", 12, linear, lambda: _operands("bf16"), is_sustained=True),
 )
 KINDS = {kind.name: kind for kind in _KINDS}

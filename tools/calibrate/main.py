@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from gemmc.dialect.hardware.targets import Target, find_target
@@ -13,6 +14,7 @@ from gemmc.runtime.support.environment import make_cache_folder
 from gemmc.tools.calibrate import timings
 from gemmc.tools.calibrate.collecting import collect
 from gemmc.tools.calibrate.fitting import examples_of, fit
+from gemmc.tools.calibrate.kinds import KINDS
 from gemmc.tools.calibrate.timings import Timings
 from gemmc.tools.profile.worker import DeviceInfo, Worker
 
@@ -22,8 +24,13 @@ _FEWEST_POINTS = 30
 _NICENESS = 5
 
 
-def calibrate(device: DeviceInfo, worker: Worker, seconds: float, seed: int) -> None:
-    """Adds to the timings that the card has already, so that a further run improves the fit."""
+def calibrate(
+    device: DeviceInfo, worker: Worker, seconds: float, seed: int, names: Sequence[str] = ()
+) -> None:
+    """Adds to the timings that the card has already, so that a further run improves the fit.
+
+    It times the kinds of work with those `names`, or else all.
+    """
     if device.card is None:
         raise Error("--calibrate times kernels, so it needs a GPU")
     make_cache_folder()
@@ -31,8 +38,9 @@ def calibrate(device: DeviceInfo, worker: Worker, seconds: float, seed: int) -> 
     path = timings_path(target)
     found = Timings(target.name, target.card, timings.read(path).points if path.exists() else [])
     print(f"Timing kernels on {device.name} for about {seconds:.0f} s. Keep other work off it.")
+    kinds = [kind for kind in KINDS.values() if kind.name in names or not names]
     os.nice(_NICENESS)
-    for points in collect(target, worker, seconds, seed + len(found.points)):
+    for points in collect(target, worker, kinds, seconds, seed + len(found.points)):
         found.points.extend(points)
         files.write_atomically(path, found.encoded())
         count = sum(len(point.seconds) for point in points)

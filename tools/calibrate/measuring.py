@@ -28,12 +28,14 @@ Shape = tuple[int, ...]
 # A graph of this length hides most of its launch.
 _GRAPH_SECONDS, _MOST_CALLS = 1.2e-4, 12
 _ROUNDS = 3
+# Under sustained load, it is also long beside the time that the clock takes to follow the power.
+_SUSTAINED_SECONDS, _SUSTAINED_CALLS = 6e-4, 32
 _L2_MULTIPLE = 4
 # Large arrays repeat so many draws. A prime keeps their rows distinct.
 _DRAWS = 262_139
 _ARRAY_ALIGNMENT = 1024
-# The type of groups' ends, which are the one argument that cannot be random.
-_ENDS = "i32"
+# How many experts a token goes to.
+_CHOICES = 4
 
 
 def measure(
@@ -46,6 +48,12 @@ def measure(
         shapes = [[x or () for x in parameter_shapes(function, each.sizes)] for each in trials]
     signature = next(iter(programs.values())).signature
     dtypes = [each.dtype for each in (*signature.arguments, *signature.results)]
+    routing = {
+        at: _ROUTING[x.name] for at, x in enumerate(signature.arguments) if x.name in _ROUTING
+    }
+    length, most_calls = _GRAPH_SECONDS, _MOST_CALLS
+    if KINDS[kind].is_sustained:
+        length, most_calls = _SUSTAINED_SECONDS, _SUSTAINED_CALLS
     split, points = len(signature.arguments), []
     kernel = cache(lambda config: Kernel(programs[config]))
     loaded: set[Config] = set()
@@ -54,21 +62,21 @@ def measure(
             _Arena(watch, *each) for each in zip(dtypes, zip(*shapes, strict=True), strict=True)
         ]
         for trial, own in zip(trials, shapes, strict=True):
-            ends = watch.copy([_ends(trial.sizes)])[0] if _ENDS in dtypes else None
+            given = {at: watch.copy([draw(trial.sizes)])[0] for at, draw in routing.items()}
 
             def call(
-                config: Config, own: Sequence[Shape] = own, ends: object = ends
+                config: Config, own: Sequence[Shape] = own, given: Mapping[int, object] = given
             ) -> partial[object]:
                 arrays = [
-                    ends if arena.dtype == _ENDS else arena.take(shape)
-                    for arena, shape in zip(arenas, own, strict=True)
+                    given[at] if at in given else arenas[at].take(shape)
+                    for at, shape in enumerate(own)
                 ]
                 return partial(kernel(config).run, arrays[:split], arrays[split:], watch.stream)
 
             for config in set(trial.configs) - loaded:
                 call(config)()
             loaded.update(trial.configs)
-            count = min(math.ceil(_GRAPH_SECONDS / trial.rough_seconds), _MOST_CALLS)
+            count = min(math.ceil(length / trial.rough_seconds), most_calls)
             graphs = [[call(config) for _ in range(count)] for config in trial.configs]
             each = (total / count for total in watch.median_seconds(graphs, _ROUNDS, warm_up=1))
             points.append(Point(kind, trial.sizes, dict(zip(trial.configs, each, strict=True))))
@@ -81,7 +89,7 @@ class _Arena:
     """Random values, from which each call takes the next array, so that none is found in L2."""
 
     def __init__(self, watch: Stopwatch, dtype: str, shapes: Sequence[Shape]) -> None:
-        self.dtype, self._bytes, self._used = dtype, DTYPES[dtype].bytes, 0
+        self._bytes, self._used = DTYPES[dtype].bytes, 0
         largest = max(self._strides(shape)[0] for shape in shapes)
         self._size = largest + _L2_MULTIPLE * watch.gpu.l2_bytes // self._bytes
         (self._whole,) = watch.copy([view_of(_draws(dtype))._replace(shape=(self._size,))])
@@ -106,7 +114,9 @@ def _draws(dtype: str) -> object:
     generator = np.random.default_rng(0)
     if DTYPES[dtype].kind == "float":
         return generator.standard_normal(_DRAWS, np.float32).astype(DTYPES[dtype].numpy)
-    return generator.integers(0, 256, _DRAWS).astype(DTYPES[dtype].numpy)
+    # Words are a sparse weight's metadata, where few values are valid but zero is.
+    limit = 256 if DTYPES[dtype].bytes == 1 else 1
+    return generator.integers(0, limit, _DRAWS).astype(DTYPES[dtype].numpy)
 
 
 def _ends(sizes: Sizes) -> object:
@@ -114,3 +124,11 @@ def _ends(sizes: Sizes) -> object:
     generator = np.random.default_rng(sizes.m)
     odds = generator.uniform(0.5, 1.5, sizes.batch)
     return generator.multinomial(sizes.m, odds / odds.sum()).cumsum().astype(np.int32)
+
+
+def _tokens(sizes: Sizes) -> object:
+    return np.random.default_rng(sizes.m).permutation(sizes.m).astype(np.int64) // _CHOICES
+
+
+# The arguments that say where rows go, by their names.
+_ROUTING = {"ends": _ends, "token": _tokens}

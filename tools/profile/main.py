@@ -82,7 +82,9 @@ def run(words: list[str]) -> None:
             output.say(_describe(device))
             return
         if options.calibrate:
-            calibrate(device, worker, options.calibration_seconds, options.seed)
+            calibrate(
+                device, worker, options.calibration_seconds, options.seed, options.calibration_kinds
+            )
             return
         _warn_of_limits(options, device)
         session = Session(options, device, worker, output)

@@ -1,4 +1,4 @@
-"""Runs gemm-profile on the fake driver, with two kinds of work on small layers, not computed."""
+"""Runs gemm-profile on the fake driver, on small layers that are not computed."""
 
 import sys
 
@@ -12,8 +12,6 @@ from gemmc.tools.profile import main
 if __name__ == "__main__":
     kinds.DENSE[:], kinds.EXPERTS[:] = [Layer(256, 512)], [Layer(256, 256, 4)]
     kinds._MOST_ROWS_LOG2, kinds._USUAL_ROWS_LOG2 = 7, 6.5
-    for name in kinds.KINDS.keys() - {"4-bit weights", "experts"}:
-        del kinds.KINDS[name]
     simulator.Module.launch = lambda *_, **__: None
     driver.milliseconds = lambda ptx: 2.0
     sys.exit(main.main())

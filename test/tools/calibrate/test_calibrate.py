@@ -148,10 +148,11 @@ def test_a_run_on_a_fake_gpu_adds_to_the_timings(monkeypatch):
     earlier = timings.Timings("sm_90a", ADA.card, [made_up(1).points[0]._replace(kind="experts")])
     path = correction.calibration_path("hopper (sm_90)", "sm_90a").with_suffix(".timings.xz")
     path.write_bytes(earlier.encoded())
-    run = profile("--calibrate --calibration-seconds=1", "support.fake.calibration_gpu")
+    flags = "--calibrate --calibration-seconds=1 --calibration-kinds='4-bit weights,gated experts'"
+    run = profile(flags, "support.fake.calibration_gpu")
     assert "too few" in error_of(run) and "warning" not in run.stderr
     kept, *points = timings.read(path).points
     assert kept.sizes == earlier.points[0].sizes
     # The fake takes 2 ms for a launch, and groups have one ahead of the product.
     found = {(p.kind, round(seconds, 6)) for p in points for seconds in p.seconds.values()}
-    assert found == {("4-bit weights", 0.002), ("experts", 0.004)}
+    assert found == {("4-bit weights", 0.002), ("gated experts", 0.004)}

@@ -10,6 +10,7 @@ from typing import Annotated, Any, NamedTuple, get_type_hints
 from gemmc.dialect.hardware.targets import find_target
 from gemmc.dialect.plan.config import Preset
 from gemmc.runtime.errors import Error
+from gemmc.tools.calibrate.kinds import KINDS
 from gemmc.tools.command_line import Parser, parse_config
 from gemmc.tools.profile.cli import list_files
 from gemmc.tools.profile.cli.sweep_flags import (
@@ -70,6 +71,10 @@ def _providers(text: str) -> tuple[str, ...]:
     if others := [name for name in names if name not in _PROVIDERS[:3]]:
         warn(f"only gemmc and cuBLAS are timed, not {', '.join(others)}")
     return (GEMMC, CUBLAS) if "cublas" in names else (GEMMC,)
+
+
+def _kinds(text: str) -> list[str]:
+    return list_of(one_of(*KINDS))(text)
 
 
 def _references(text: str) -> bool:
@@ -142,7 +147,10 @@ class Options:
     device_info: Annotated[bool, _switch("describe the device, and stop")] = False
     check_gpu: Annotated[bool, _switch("check the GPU's native kernels, and stop")] = False
     calibrate: Annotated[bool, _switch("fit the cost model to this GPU, and stop")] = False
-    calibration_seconds: Annotated[int, Flag(positive, "about how long that times kernels")] = 180
+    calibration_seconds: Annotated[int, Flag(positive, "about how long that times kernels")] = 240
+    calibration_kinds: Annotated[
+        Sequence[str], Flag(_kinds, "the kinds of work that it times")
+    ] = ()
 
     kernels: Annotated[Sequence[str], Flag(items, "names or patterns", ("operation_names",))] = ()
     kernels_file: Annotated[Sequence[str], Flag(list_files.read_patterns, "a file of those")] = ()
@@ -252,7 +260,7 @@ _SWITCHES = {
     *("use_pdl", "enable_sm90_mixed_dtype_shuffle_test"),
     *(name for name, flag in FLAGS.items() if flag.parse is boolean),
 }
-_CALIBRATION_FLAGS = {"calibrate", "calibration_seconds", "devices", "seed"}
+_CALIBRATION_FLAGS = {"calibrate", "calibration_seconds", "calibration_kinds", "devices", "seed"}
 # The flags of cutlass_profiler's other operations.
 _LACKING_FLAGS = {
     r"[hwrspqgtz]|groups|(pad|stride|dilation)_[dhw]|(input|filter|output)_[a-z]|activation|filter"
@@ -335,6 +343,8 @@ def _check_together(options: Options, given: set[str]) -> None:
         raise Error("--candidates sizes a search; add --enable-kernel-performance-search")
     if "calibration_seconds" in given and not options.calibrate:
         raise Error("--calibration-seconds sizes a calibration; add --calibrate")
+    if "calibration_kinds" in given and not options.calibrate:
+        raise Error("--calibration-kinds narrows a calibration; add --calibrate")
     if options.calibrate and (others := sorted(given - _CALIBRATION_FLAGS)):
         found = "an input" if others[0] == "input" else spelled(others[0])
         raise Error(f"--calibrate chooses its own problems, and cannot take {found}")
