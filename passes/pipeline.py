@@ -19,7 +19,7 @@ from gemmc.passes.layout.assign_layouts import AssignLayouts
 from gemmc.passes.mainloop.delay_await import DelayAwait
 from gemmc.passes.mainloop.overlap_mma import OverlapMma
 from gemmc.passes.mainloop.pipeline_copies import PipelineCopies
-from gemmc.passes.mainloop.prefetch import PrefetchFragments, PrefetchScales, WaitEarly
+from gemmc.passes.mainloop.prefetch import LoadEarly, PrefetchFragments, PrefetchScales, WaitEarly
 from gemmc.passes.mainloop.rest_warps import RestWarps
 from gemmc.passes.mainloop.specialize_warps import SpecializeWarps
 from gemmc.passes.mainloop.stage_copies import StageCopies
@@ -54,6 +54,7 @@ PIPELINE: tuple[type[Pass], ...] = (
     SpecializeWarps,
     RestWarps,
     WaitEarly,
+    LoadEarly,
     DelayAwait,
     ConvertToNvvm,
 )

@@ -13,6 +13,8 @@ INTERLEAVED_ORDER = tuple(
     2 * word + 8 * pair + half for word in range(4) for half in range(2) for pair in range(4)
 )
 INTERLEAVED_RUN = len(INTERLEAVED_ORDER)
+# The least and the greatest zero point of 4-bit values. GPTQ stores one less, so it reaches 16.
+ZEROS_RANGE = 0, 16
 
 # A 2:4 sparse matrix keeps two of each four elements along K, and a nibble of metadata has their
 # positions. A block of it covers 16 rows by 64 of K, with a word for each lane of a warp: word

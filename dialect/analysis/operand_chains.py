@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mlir import ir
+from mlir.dialects import arith
 
 from gemmc.dialect.analysis.axes import (
     Use,
@@ -27,9 +28,12 @@ from gemmc.dialect.ir.function_attrs import RAGGED_PARTS
 from gemmc.dialect.ops.problem import Append, Decompress, Matmul, Scale, Slice
 from gemmc.dialect.plan.workload import Contraction, M
 from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.weights import ZEROS_RANGE
 
 # On an argument of ui4: its values lie in `runtime.weights.INTERLEAVED_ORDER`.
 INTERLEAVED = "gemm.interleaved"
+# On an argument of ui4: its innermost scaling's zero points are whole and within `ZEROS_RANGE`.
+SMALL_ZEROS = "gemm.small_zeros"
 
 
 @dataclass(frozen=True)
@@ -127,8 +131,29 @@ def _chain(operand: Use) -> OperandChain:
 
 
 def is_interleaved(argument: Value) -> bool:
+    return _has_attribute(argument, INTERLEAVED)
+
+
+def centred_digits(chain: OperandChain) -> int | None:
+    """The significant bits of a 4-bit integer less its zero point, if the problem bounds those."""
+    zeros = [scaling.zeros for scaling in chain.scalings]
+    if chain.dtype not in ("i4", "u4") or not zeros or not zeros[0] or any(zeros[1:]):
+        return None
+    if isinstance(constant := zeros[0].value.owner, arith.ConstantOp):
+        low = high = constant.literal_value
+    elif _has_attribute(chain.argument.value, SMALL_ZEROS):
+        low, high = ZEROS_RANGE
+    else:
+        return None
+    least, greatest = DTYPES[chain.dtype].finite_range
+    largest = float(max(greatest - low, high - least))
+    # A power of two has one significant bit, so the number below it decides.
+    return int(largest - 1).bit_length() if largest.is_integer() and low % 1 == 0 else None
+
+
+def _has_attribute(argument: Value, name: str) -> bool:
     parameter: Any = ir.BlockArgument(argument_behind(argument))
-    return INTERLEAVED in argument_attributes(parameter.owner.owner)[parameter.arg_number]
+    return name in argument_attributes(parameter.owner.owner)[parameter.arg_number]
 
 
 def _scaling(scaled: Use) -> Scaling:

@@ -25,7 +25,12 @@ from gemmc.dialect.analysis.axes import (
 )
 from gemmc.dialect.analysis.extents import extents_of
 from gemmc.dialect.analysis.group_windows import work_tiles_of
-from gemmc.dialect.analysis.operand_chains import OperandChain, Scaling, contractions_of
+from gemmc.dialect.analysis.operand_chains import (
+    OperandChain,
+    Scaling,
+    centred_digits,
+    contractions_of,
+)
 from gemmc.dialect.analysis.signature import alignments
 from gemmc.dialect.analysis.symmetry import symmetry_of
 from gemmc.dialect.ir.attributes import read
@@ -105,7 +110,9 @@ def describe(function: ir.OpView) -> Workload:
             scalings = tuple(replace(x, outer=min(x.outer, 1), swizzled=False) for x in scalings)
         axes, traits = chain.argument.axes, (chain.interleaved, chain.parts)
         kinds = _is_gathered(chain.argument), chain.metadata is not None
-        return Access(chain.dtype, axes, align, scalings, (), *traits, *kinds)
+        digits = list(map(centred_digits, alike))
+        most = max(filter(None, digits)) if all(digits) else None
+        return Access(chain.dtype, axes, align, scalings, (), *traits, *kinds, most)
 
     results = result_uses(function)
     epilogue = [use for use in uses_in_order(results) if use.axes and K not in use.axes]
@@ -160,11 +167,14 @@ def _is_gathered(use: Use) -> bool:
 
 
 def _widens_fp8(product: Matmul, chains: tuple[OperandChain, OperandChain]) -> bool:
-    fp8 = set(FP8_TYPES)
-    if product.fast_accum or product.acc == "f16" or not {chain.dtype for chain in chains} <= fp8:
+    """Whether fp8 is widened ahead of a product that an fp8 instruction could otherwise compute."""
+    are_narrow = all(x.dtype in FP8_TYPES or DTYPES[x.dtype].bits == 4 for x in chains)
+    if product.fast_accum or product.acc == "f16" or not are_narrow:
         return False
-    pairs = zip(product.operands, chains, strict=False)
-    return any(dtype_of_value(x).name not in fp8 and not chain.scalings for x, chain in pairs)
+    return any(
+        chain.dtype in FP8_TYPES and dtype_of_value(x).name != chain.dtype and not chain.scalings
+        for x, chain in zip(product.operands, chains, strict=False)
+    )
 
 
 def _tail_bits(function: ir.OpView, chains: tuple[OperandChain, OperandChain]) -> int:

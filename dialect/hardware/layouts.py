@@ -230,11 +230,17 @@ class RegisterLayout:
         return _bits_within(self.warp, window)
 
     def interleaved(self, dim: int) -> RegisterLayout:
-        """The layout of the bytes that hold an operand's interleaved values: a word of each 16."""
-        lane = tuple(Digit(4, dim, WORD_BYTES) if d.dim == dim else d for d in self.lane)
+        """The layout of the bytes that hold an operand's interleaved values.
+
+        Of each 16, a thread takes a word for every two neighbours that it holds. Where that is two
+        words, two lanes share them.
+        """
+        words = self.run_length(dim) // 2
+        along = _significant((Digit(4 // words, dim, words * WORD_BYTES), Digit(words, dim, 0)))
+        lane = tuple(digit for d in self.lane for digit in (along if d.dim == dim else [d]))
         across = tuple(digit for digit in self.register if digit.dim != dim)
         runs = self._next_digit(-(-self.shape[dim] // (2 * CELL_BYTES)), dim, CELL_BYTES)
-        register = (Digit(WORD_BYTES, dim, 1), *across[:1], *runs, *across[1:])
+        register = (Digit(words * WORD_BYTES, dim, 1), *across[:1], *runs, *across[1:])
         return RegisterLayout(register, lane, self.warp)
 
     def lane_extent(self, dim: int) -> int:

@@ -21,6 +21,7 @@ from gemmc.dialect.hardware.layouts import (
     CELL_BYTES,
     COLUMN,
     ROW,
+    WORD_BYTES,
     Point,
     RegisterLayout,
     SharedLayout,
@@ -46,7 +47,7 @@ from gemmc.dialect.ops.tile_checks import (
     TILE,
     UNSHARED_TILE,
 )
-from gemmc.runtime.dtypes import DTYPES, UNPACKED
+from gemmc.runtime.dtypes import DTYPES, FP8_TYPES, UNPACKED
 from gemmc.runtime.weights import INTERLEAVED_RUN, METADATA_DEPTH, METADATA_ROWS, METADATA_WORDS
 
 # The least numbers whose last bit is worth 1.
@@ -133,12 +134,31 @@ class UnpackInterleaved(Op, name="gemm.unpack_interleaved"):
         if held != shape or types[0] != "i8" or types[1] not in BIASES or self.first not in (0, 16):
             raise self.error(f"makes f16 or bf16 of {shape} i8, from value 0 or 16 on")
         if layout_of(self.result) and (
-            layout_of(self.source) != register_layout(self.result).interleaved(self.dim)
-            or register_layout(self.result).run_length(self.dim) != 2
+            register_layout(self.result).run_length(self.dim) not in (2, 4)
+            or layout_of(self.source) != register_layout(self.result).interleaved(self.dim)
         ):
             raise self.error(
                 f"needs the layout of an instruction's operand, not {self.result.type}"
             )
+
+
+class Narrow(Op, name="gemm.narrow"):
+    """The values of an f16 tile in an 8-bit float, which must hold each of them exactly.
+
+    %q8 = "gemm.narrow"(%q) : (tensor<64x32xf16>) -> tensor<64x32xf8E5M2>
+    """
+
+    source = Operand(UNSHARED_TILE)
+    result = Result(UNSHARED_TILE)
+
+    def check(self) -> None:
+        source, result = self.source, self.result
+        if dtype_of_value(source).name != "f16" or dtype_of_value(result).name not in FP8_TYPES:
+            raise self.error(f"makes e4m3 or e5m2 of f16, not {result.type} of {source.type}")
+        if (tile_shape(source), layout_of(source)) != (tile_shape(result), layout_of(result)):
+            raise self.error("needs one shape and layout on its source and its result")
+        if layout_of(result) and len(register_layout(result).offsets) % WORD_BYTES:
+            raise self.error(f"needs whole registers of its result, not {result.type}")
 
 
 class RoundToTf32(Op, name="gemm.round_to_tf32"):

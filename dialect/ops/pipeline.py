@@ -347,10 +347,13 @@ class LocalLoad(Op, name="gemm.local_load"):
     """The part at `offset` of the indexed stage: loaded, if its layout is one of registers.
 
     %f = "gemm.local_load"(%a, %index) {offset = array<i64: 0, 16>} : ...
+
+    If it has a `condition` that is false, it reads nothing and gives zeros.
     """
 
     buffer = Operand(STAGES)
     pipeline_index = Operand(I32)
+    condition = OptionalOperand(I1)
     offset = Attribute(tuple)
     result = Result(TILE)
 
@@ -359,6 +362,8 @@ class LocalLoad(Op, name="gemm.local_load"):
         part, stage = layout_of(self.result), shared_layout(self.buffer)
         if not isinstance(part, SharedLayout):
             REGISTER_TILE.check(self, self.result, "its result")
+        elif self.condition is not None:
+            raise self.error("leaves its result in place, so it takes no condition")
         elif (part.contiguous, part.swizzle) != (stage.contiguous, stage.swizzle):
             raise self.error("leaves its result in place, so that needs the buffer's layout")
 

@@ -91,6 +91,8 @@ class Access:
     parts: int = 1
     gathered: bool = False
     sparse: bool = False
+    # The significant bits of a 4-bit integer less its zero point, if the problem bounds those.
+    centred_digits: int | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "blocks", self.blocks or (1,) * len(self.axes))

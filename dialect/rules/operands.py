@@ -429,7 +429,7 @@ def _check_sums(nodes: Nodes, product: int, lhs: str, rhs: str) -> None:
     elif fast_accum and acc != "f16" and not names.issubset(FP8_TYPES):
         problem = (
             "does not support fast_accum on {lhs:type} x {rhs:type}; only fp8 x fp8 and "
-            'acc{terms.equals}"f16" have sums to promote, so leave it out'
+            'acc{terms.equals}"f16" can do without promotion, so leave it out'
         )
     else:
         return

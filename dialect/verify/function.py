@@ -26,7 +26,7 @@ from gemmc.dialect.analysis.extents import (
     parameters_of,
 )
 from gemmc.dialect.analysis.kernels import dataflow_of, outline_kernels
-from gemmc.dialect.analysis.operand_chains import INTERLEAVED
+from gemmc.dialect.analysis.operand_chains import INTERLEAVED, SMALL_ZEROS
 from gemmc.dialect.evaluator.elementwise import REFUSED, RULES
 from gemmc.dialect.ir.attributes import read
 from gemmc.dialect.ir.definition import Op, Value
@@ -320,9 +320,7 @@ def _check_function_attributes(function: ir.OpView) -> None:
 
 def _check_parameter_attributes(what: str, value: Value, attributes: dict[str, object]) -> None:
     is_tensor = isinstance(value.type, ir.ShapedType)
-    legal = (
-        (ALIGN, SHAPE_HINT, PACKED_AXIS, INTERLEAVED) if is_packed(value) else (ALIGN, SHAPE_HINT)
-    )
+    legal = (ALIGN, SHAPE_HINT, *(PACKED_AXIS, INTERLEAVED, SMALL_ZEROS) * is_packed(value))
     _check_names(what, attributes, legal if is_tensor else ())
     if PACKED_AXIS in attributes:
         _check_packed_axis(what, value, attributes[PACKED_AXIS])
@@ -332,6 +330,10 @@ def _check_parameter_attributes(what: str, value: Value, attributes: dict[str, o
         or PACKED_AXIS in attributes
     ):
         raise Error(f"'{INTERLEAVED}' of {what} must be true, and on ui4 without '{PACKED_AXIS}'")
+    if SMALL_ZEROS in attributes and (
+        attributes[SMALL_ZEROS] is not True or dtype_of_value(value).name != "u4"
+    ):
+        raise Error(f"'{SMALL_ZEROS}' of {what} must be true, and on ui4")
     if ALIGN in attributes:
         _check_align(what, value, attributes[ALIGN])
     if SHAPE_HINT in attributes:

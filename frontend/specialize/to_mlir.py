@@ -8,7 +8,7 @@ from mlir import ir
 
 from gemmc.dialect.analysis.axes import is_problem
 from gemmc.dialect.analysis.extents import ALIGN, PACKED_AXIS
-from gemmc.dialect.analysis.operand_chains import INTERLEAVED
+from gemmc.dialect.analysis.operand_chains import INTERLEAVED, SMALL_ZEROS
 from gemmc.dialect.context import create_context
 from gemmc.dialect.ir import attributes
 from gemmc.dialect.ir.definition import Value
@@ -36,7 +36,8 @@ def emit_module(problem: Problem) -> tuple[ir.Module, ir.OpView]:
             if problem.depth is not None:
                 types[position] = _with_size(types[position], dim, problem.depth)
         for position in problem.interleaved:
-            parameters[position][INTERLEAVED] = True
+            # Only a loaded weight is interleaved, and its zero points had 4 bits too.
+            parameters[position] |= {INTERLEAVED: True, SMALL_ZEROS: True}
         signature = ir.FunctionType.get(types[:count], [types[step] for step in problem.results])
         module = ir.Module.create()
         with ir.InsertionPoint(module.body):

@@ -127,6 +127,8 @@ def read_pack_quantized(tensors: Tensors) -> Weight:
     zeros: Any = offset
     if tensors.type_of(name := "weight_zero_point") == "i8":  # One for the tensor is not packed.
         zeros = reinterpreted(tensors.take_rows(name, ("i8",), n, count), "u8") + offset
+        if bits == 4 and (zeros >= 2 * offset).any():
+            raise tensors.error(f"'{name}' holds a number outside the 4-bit range of -8 to 7")
     elif name in tensors:
         axes = {f"N/{per_word}": count_blocks(n, per_word), "K/g": count}
         zeros = transposed(codes_of(transposed(tensors.take(name, _WORD, axes)), bits)[..., :n])

@@ -34,6 +34,11 @@ def load_fragment(
     return Fragment(layout, [llvm.bitcast(run_type(element, run), word) for word in words], run)
 
 
+def run_of(tile: SharedTile, layout: RegisterLayout) -> int:
+    """The run of the fragment that `load_fragment` gives."""
+    return _matrix_run(layout, tile) or layout.run_length(tile.layout.contiguous)
+
+
 def store_fragment(tile: SharedTile, fragment: Fragment, state: State) -> None:
     layout = fragment.layout
     run = _matrix_run(layout, tile) if state.target.has_stmatrix else None

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 
+from mlir import ir
 from mlir.dialects import llvm, nvvm
 
 from gemmc.dialect.hardware.copy_kinds import CP_ASYNC, TMA
@@ -66,8 +68,22 @@ def _local_load(op: LocalLoad, state: State) -> list[SharedTile | Fragment]:
     tile = replace(stage_of(op.buffer, op.pipeline_index, state), origin=(row, column))
     if isinstance(layout_of(op.result), SharedLayout):
         return [tile]
-    element = scalar_type(element_of(op.result))
-    return [matrix_moves.load_fragment(tile, register_layout(op.result), element, state)]
+    element, layout = scalar_type(element_of(op.result)), register_layout(op.result)
+    run = matrix_moves.run_of(tile, layout)
+
+    def load() -> list[Value]:
+        return list(matrix_moves.load_fragment(tile, layout, element, state).groups)
+
+    types = [run_type(element, run)] * (len(layout.offsets) // run)
+    return [Fragment(layout, _zeros_unless(op.condition, types, load, state), run)]
+
+
+def _zeros_unless(
+    condition: Value | None, types: list[ir.Type], load: Callable[[], list[Value]], state: State
+) -> list[Value]:
+    if condition is None:
+        return load()
+    return branch(state[condition], types, load, lambda: list(map(llvm.mlir_zero, types)))
 
 
 @rule(LocalStore.OPERATION_NAME)
@@ -167,10 +183,6 @@ def _local_load_scales(op: LocalLoadScales, state: State) -> list[Fragment]:
         addresses = (advance(first, entry * size) for entry in distinct)
         return [llvm.load(type_, address, alignment=run * size) for address in addresses]
 
-    def zeros() -> list[Value]:
-        return [llvm.mlir_zero(type_)] * len(distinct)
-
-    types = [type_] * len(distinct)
-    values = load() if op.condition is None else branch(state[op.condition], types, load, zeros)
+    values = _zeros_unless(op.condition, [type_] * len(distinct), load, state)
     loaded = dict(zip(distinct, values, strict=True))
     return [Fragment(layout, [loaded[entry] for entry in entries], run)]

@@ -108,7 +108,7 @@ class Scalar:
     def __lshift__(self, count: int) -> Scalar:
         return self.apply("arith.shli", count)
 
-    def __rshift__(self, count: int) -> Scalar:
+    def __rshift__(self, count: ScalarLike) -> Scalar:
         """Shifts zeros in."""
         return self.apply("arith.shrui", count)
 

@@ -322,12 +322,24 @@ def unpack(bytes_: Value, count: int, packed: str) -> Value:
     return fragments.reinterpret(fragments.pack(widened), ir.VectorType.get([2 * count], element))
 
 
-def biased_pair(word: Value, pair: int, element: ir.Type) -> Value:
+def biased_pair(word: Value, pair: Int, element: ir.Type) -> Value:
     """Nibbles `pair` and `pair + 4` of a word, as the low bits of two 16-bit floats."""
     bias = _BIAS_BITS[str(element)] * _BOTH_HALVES
-    shifted = Int(fragments.reinterpret(word, i32())) // (1 << 4 * pair)
+    shifted = Scalar(fragments.reinterpret(word, i32()), i32()) >> Scalar((pair * 4).value, i32())
     bits = inline_ptx.masked_or(shifted.value, 0xF * _BOTH_HALVES, bias)
     return fragments.reinterpret(bits, ir.VectorType.get([2], element))
+
+
+def narrowed(low: Value, high: Value, result: DType) -> Value:
+    """The codes of two pairs of f16, in an 8-bit float that holds them exactly."""
+    first, second = (Scalar(pair, pair.type) for pair in (low, high))
+    if result.exponent == DTYPES["f16"].exponent:
+        # A code is the upper byte of its f16.
+        codes = first.bitcast(i32()).intrinsic("nvvm.prmt", second.bitcast(i32()), 0x7531)
+    else:
+        name, half = f"nvvm.f16x2.to.{result.ptx}x2.rn", integer_type(16)
+        codes = pair_of(first.intrinsic(name, to=half), second.intrinsic(name, to=half))
+    return fragments.reinterpret(codes.value, fragments.run_type(integer_type(8), 4))
 
 
 def _to_bytes(word: Int, count: int, packed: str) -> list[Value]:

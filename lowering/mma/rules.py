@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from gemmc.dialect.hardware.layouts import CELL_BYTES, COLUMN, ROW, WORD_BYTES
 from gemmc.dialect.ir.definition import Value
-from gemmc.dialect.ir.elements import element_of
-from gemmc.dialect.ir.index_builder import i32
+from gemmc.dialect.ir.elements import dtype_of_value, element_of
+from gemmc.dialect.ir.index_builder import Int, i32
 from gemmc.dialect.ir.types import register_layout
 from gemmc.dialect.ops.mma import (
     Bricks,
     Mma,
+    Narrow,
     RoundToTf32,
     Scaled,
     Sparse,
@@ -29,6 +30,7 @@ from gemmc.runtime.weights import INTERLEAVED_ORDER, INTERLEAVED_RUN
 _FAMILIES = {"mma": mma_sync.multiply, "wgmma": wgmma.multiply}
 _SIGN_AND_EXPONENT, _TF32_BITS = 0xFF80_0000, 0xFFFF_E000
 _HALF_A_TF32_STEP = 2.0**-11
+_NIBBLES = 2 * WORD_BYTES
 
 
 @rule(Unpack.OPERATION_NAME)
@@ -42,13 +44,25 @@ def _unpack(op: Unpack, state: State) -> list[Fragment]:
 def _unpack_interleaved(op: UnpackInterleaved, state: State) -> list[Fragment]:
     source, layout = state[op.source], register_layout(op.result)
     words = dict(zip(source.layout.offsets[::WORD_BYTES], source.packed(WORD_BYTES), strict=True))
+    # Lanes that share their words take different nibbles of them.
+    own = (
+        state.threads.origin_in(layout)[op.dim] // _NIBBLES if layout.run_length(op.dim) > 2 else 0
+    )
     pairs = []
     for offset in layout.offsets[::2]:
         run, k = divmod(op.first + offset[op.dim], INTERLEAVED_RUN)
-        place = (offset[ROW], run * CELL_BYTES) if op.dim else (run * CELL_BYTES, offset[COLUMN])
-        nibble = INTERLEAVED_ORDER.index(k)
-        pairs.append(conversions.biased_pair(words[place], nibble, element_of(op.result)))
+        word, nibble = divmod(INTERLEAVED_ORDER.index(k), _NIBBLES)
+        byte = run * CELL_BYTES + word * WORD_BYTES
+        held = words[(offset[ROW], byte) if op.dim else (byte, offset[COLUMN])]
+        pairs.append(conversions.biased_pair(held, Int(nibble) + own, element_of(op.result)))
     return [Fragment(layout, pairs, 2)]
+
+
+@rule(Narrow.OPERATION_NAME)
+def _narrow(op: Narrow, state: State) -> list[Fragment]:
+    pairs, dtype = state[op.source].packed(2), dtype_of_value(op.result)
+    words = [conversions.narrowed(pairs[i], pairs[i + 1], dtype) for i in range(0, len(pairs), 2)]
+    return [Fragment(register_layout(op.result), words, WORD_BYTES)]
 
 
 @rule(RoundToTf32.OPERATION_NAME)

@@ -85,19 +85,19 @@ def _span_k_tiles(mainloop: Any, mmas: list[Mma], release: Release) -> None:
         for mma in mmas:
             with ir.InsertionPoint.after(mma):
                 if mma == mmas[-1]:
-                    _release_k_tile_before(k_tile, mainloop, release)
+                    release_k_tile_before(k_tile, mainloop, release)
                 _await(mma.result, pending=len(mmas) - 1)
     else:
         with ir.InsertionPoint(release):
             _await(mmas[-1].result, pending=len(mmas))
-            _release_k_tile_before(k_tile, mainloop, release)
+            release_k_tile_before(k_tile, mainloop, release)
     users = [user for total in totals for user in users_of(total)]
     readers = [ancestor_in(user, block) for user in users if not isinstance(user, WarpOrigin)]
     *ops, end = block
     with ir.InsertionPoint(next((op for op in ops if op in readers), end)):
         for total in totals:
             _await(total, pending=0)
-        _release_k_tile_before(Int(mainloop.upperBound), mainloop, release)
+        release_k_tile_before(Int(mainloop.upperBound), mainloop, release)
     release.erase()
 
 
@@ -108,6 +108,6 @@ def _await(accumulator: Value, pending: int) -> None:
             use.owner.operands[use.operand_number] = wait.result
 
 
-def _release_k_tile_before(k_tile: Int, mainloop: Any, release: Release) -> None:
+def release_k_tile_before(k_tile: Int, mainloop: Any, release: Release) -> None:
     with when(k_tile > Int(mainloop.lowerBound)):
         Cloner.at(mainloop, k_tile - 1).clone(release)

@@ -11,11 +11,12 @@ from gemmc.dialect.hardware.layouts import SharedLayout
 from gemmc.dialect.ir.index_builder import Int
 from gemmc.dialect.ir.scf_builder import find_all, terminator_of, users_of, when
 from gemmc.dialect.ir.types import layout_of
-from gemmc.dialect.ops.mma import Mma
+from gemmc.dialect.ops.mma import Mma, Narrow
 from gemmc.dialect.ops.pipeline import (
     GROUPS,
     AsyncCopy,
     Commit,
+    LocalLoad,
     LocalLoadScales,
     MaskStage,
     MmaWait,
@@ -25,12 +26,22 @@ from gemmc.dialect.ops.pipeline import (
     pipeline_behind,
 )
 from gemmc.dialect.ops.tile import Load
+from gemmc.passes.mainloop.overlap_mma import release_k_tile_before
 from gemmc.passes.utils.base import MainloopPass
 from gemmc.passes.utils.kernel_queries import loads_by_slice
-from gemmc.passes.utils.rewriting import Cloner, erase_unused, move_here, recreate, replace, rotate
+from gemmc.passes.utils.rewriting import (
+    Cloner,
+    defining_ops,
+    erase_unused,
+    move_here,
+    recreate,
+    replace,
+    rotate,
+)
 
 # Limits in registers: what is carried into the next k-tile is held twice, beside the accumulators.
 _MOST_PREFETCHED, _MOST_LOADED_EARLY = 12, 8
+_LOCAL_LOADS = (LocalLoad, LocalLoadScales)
 
 
 class PrefetchFragments(MainloopPass):
@@ -114,31 +125,91 @@ class WaitEarly(MainloopPass):
 
     def run_on_mainloop(self, mainloop: Any, function: ir.OpView) -> None:
         wait = next((op for op in mainloop.body if isinstance(op, Wait)), None)
-        if wait is None or not _gains(mainloop, wait):
+        if wait is None or not _can_wait_early(mainloop, wait):
             return
-        with ir.InsertionPoint(wait):
-            exists = Int(mainloop.induction_variable) < Int(mainloop.upperBound)
-            with when(exists) as guarded:
-                Cloner({}).clone(wait)
-        wait.erase()
-        early: list[Any] = [guarded]
+        if not all(isinstance(layout_of(mma.lhs), SharedLayout) for mma in find_all(mainloop, Mma)):
+            return
         loads = find_all(mainloop, LocalLoadScales)
-        for load in loads if sum(op.registers() for op in loads) <= _MOST_LOADED_EARLY else ():
-            with ir.InsertionPoint(load):
-                (value,) = recreate(load, [*load.operands, exists], [load.result.type])
-            replace(load, [value])
-            early.append(value.owner)
+        fit = sum(op.registers() for op in loads) <= _MOST_LOADED_EARLY
+        early = _guarded(mainloop, wait, loads if fit else [])
         rotate(mainloop, early, before=find_all(mainloop, MmaWait)[-1])
         erase_unused(function)
 
 
-def _gains(mainloop: Any, wait: Wait) -> bool:
-    """Whether waiting early pays. It holds a stage longer, which two stages cannot spare."""
+class LoadEarly(MainloopPass):
+    """In a consumer's loop that narrows an operand, loads it beside the warp's own MMAs. Optional.
+
+    Before:  for k: wait p; mma (narrow local_load p[0]); mma (narrow local_load p[16]); mma_wait
+                    release p
+    After:   wait first; a = local_load first[0]
+             for k: mma (narrow a); mma (narrow local_load p[16]); release p - 1
+                    wait p + 1; a = local_load (p + 1)[0]; mma_wait
+             release the last p
+
+    The release moves too, for the sake of its fence. Registers would not hold more of the next
+    k-tile than one slice, and ptxas serialises the MMAs if that is narrowed early.
+    """
+
+    name = "gemm-load-early"
+
+    def run_on_mainloop(self, mainloop: Any, function: ir.OpView) -> None:
+        wait = next((op for op in mainloop.body if isinstance(op, Wait)), None)
+        if wait is None or not _can_wait_early(mainloop, wait) or find_all(mainloop, MaskStage):
+            return
+        first = find_all(mainloop, Mma)[0].lhs
+        if not isinstance(first.owner, Narrow):
+            return
+        chain = defining_ops([first], mainloop.body)
+        loads = [op for op in mainloop.body if op in chain and isinstance(op, _LOCAL_LOADS)]
+        _load_together(mainloop)
+        (release,) = find_all(mainloop, Release)
+        with ir.InsertionPoint(find_all(mainloop, MmaWait)[0]):
+            release_k_tile_before(Int(mainloop.induction_variable), mainloop, release)
+        with ir.InsertionPoint.after(mainloop):
+            release_k_tile_before(Int(mainloop.upperBound), mainloop, release)
+        release.erase()
+        rotate(mainloop, _guarded(mainloop, wait, loads), before=find_all(mainloop, MmaWait)[-1])
+        erase_unused(function)
+
+
+def _load_together(mainloop: Any) -> None:
+    """Puts the later loads of a run of MMAs behind its first.
+
+    Were they ahead of it, ptxas would convert them all before it starts that one.
+    """
+    last: Any = None
+    for op in list(mainloop.body):
+        if isinstance(op, MmaWait):
+            last = None
+        elif isinstance(op, Mma) and last is None:
+            last = op
+        elif isinstance(op, LocalLoad) and last is not None:
+            op.operation.move_after(last)
+            last = op
+
+
+def _guarded(mainloop: Any, wait: Wait, loads: list[Any]) -> list[Any]:
+    """Replaces the wait and the loads by ones that do nothing past the last k-tile."""
+    with ir.InsertionPoint(wait):
+        exists = Int(mainloop.induction_variable) < Int(mainloop.upperBound)
+        with when(exists) as guarded:
+            Cloner({}).clone(wait)
+    wait.erase()
+    ops = [guarded]
+    for load in loads:
+        with ir.InsertionPoint(load):
+            (value,) = recreate(load, [*load.operands, exists], [load.result.type])
+        replace(load, [value])
+        ops.append(value.owner)
+    return ops
+
+
+def _can_wait_early(mainloop: Any, wait: Wait) -> bool:
+    """Waiting early holds a stage longer, which two stages cannot spare."""
     mma_waits = find_all(mainloop, MmaWait)
     return (
         bool(mma_waits)
         and not any(op.pending for op in mma_waits)
         and not find_all(mainloop, AsyncCopy)
         and pipeline_behind(wait.pipeline).stages > 2
-        and all(isinstance(layout_of(mma.lhs), SharedLayout) for mma in find_all(mainloop, Mma))
     )

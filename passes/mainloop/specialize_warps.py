@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import nullcontext
 from itertools import takewhile
 from typing import Any
@@ -39,10 +39,9 @@ from gemmc.dialect.ops.tensor_memory import MmaInto, TensorCopy
 from gemmc.dialect.ops.warp_specialize import LaunchDependents, Role, Specialize
 from gemmc.dialect.plan.config import SCHEDULES
 from gemmc.dialect.plan.kernel_plan import CONSUMER, PRODUCER
-from gemmc.dialect.rules.graph import depth_first
 from gemmc.passes.utils.base import Pass
 from gemmc.passes.utils.kernel_queries import mainloop_of, tile_loop_of
-from gemmc.passes.utils.rewriting import Cloner, carry_more, erase_unused, is_in, move_here
+from gemmc.passes.utils.rewriting import Cloner, carry_more, defining_ops, erase_unused, move_here
 
 # What a CTA copies in about 8 microseconds.
 _SHORT_KERNEL_BYTES = 900 * KB
@@ -237,7 +236,7 @@ def _delay_coordinates(tile_loop: Any, mainloop: Any) -> None:
     """Moves a tile's coordinates past the mainloop, so that no division delays the first MMA."""
     before = list(takewhile(lambda op: op != mainloop, tile_loop.body))
     staying = [mainloop, *(op for op in before if not _is_index_arithmetic(op))]
-    needed = _defining_ops([value for op in staying for value in values_read(op)], tile_loop.body)
+    needed = defining_ops([value for op in staying for value in values_read(op)], tile_loop.body)
     with ir.InsertionPoint.after(mainloop):
         move_here(op for op in before if _is_index_arithmetic(op) and op not in needed)
 
@@ -261,18 +260,9 @@ def _take_turns(tile_loop: Any, mainloop: Any, turns: Value, consumer: Role) -> 
     with ir.InsertionPoint.after(mainloop):
         Release.emit([turns, turn.value])
 
-    counting = _defining_ops(list(terminator.operands), tile_loop.body)
+    counting = defining_ops(list(terminator.operands), tile_loop.body)
     work = [op for op in list(tile_loop.body)[:-1] if op not in counting]
     with ir.InsertionPoint(terminator):
         with when(_is_turn_of(consumer, turn)):
             move_here(work)
         terminator.operands[len(terminator.operands) - 1] = (turn + 1).value
-
-
-def _defining_ops(values: list[Value], block: ir.Block) -> set[Any]:
-    """The ops of `block` that `values` are computed from."""
-
-    def makers(operands: Iterable[Value]) -> list[Any]:
-        return [value.owner for value in operands if is_in(value.owner, block)]
-
-    return set(depth_first(makers(values), lambda op: makers(op.operands)))

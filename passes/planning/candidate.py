@@ -241,6 +241,14 @@ class Candidate:
     def threads_copy_scales(self) -> bool:
         return bool(self.stageable_scales) or any(copy.via != TMA for copy in self.scale_copies)
 
+    @property
+    def _copies_few_scales(self) -> bool:
+        """Whether they are only a narrowed operand's, in whole cells. Its consumers need room."""
+        return self.recipe.paths[0].narrowed and all(
+            (load.side, load.width, load.repeats) == (0, CELL_BYTES, 1)
+            for load in self.stageable_scales
+        )
+
     @cached_property
     def copies_by_tma(self) -> bool:
         return all(copy.via == TMA for copy in self.copies)
@@ -277,7 +285,8 @@ class Candidate:
         # whose threads copy the operands keeps a batch of addresses and data; but if they copy
         # only gathered rows, in whole cells, it keeps little more than where those start.
         is_plain = self.config.split_k == 1 and self.workload.tiles.are_uniform
-        is_plain &= not (self.threads_copy_scales or self.atom.uses_tensor_memory)
+        gathers_scales = self.threads_copy_scales and not self._copies_few_scales
+        is_plain &= not (gathers_scales or self.atom.uses_tensor_memory)
         holds_data = not self.copies_by_tma or any(x.via == PLAIN for x in self.scale_copies)
         kept = 88 if holds_data else 24 if is_plain else 40
         by_threads = [copy for copy in self.all_copies if copy.via != TMA]

@@ -24,7 +24,7 @@ from gemmc.dialect.plan.workload import (
     Workload,
     longest_i32_sum,
 )
-from gemmc.runtime.dtypes import DTYPES, WIDE_FLOATS
+from gemmc.runtime.dtypes import DTYPES, FP8_TYPES, WIDE_FLOATS
 from gemmc.runtime.weights import INTERLEAVED_RUN, METADATA_DEPTH
 
 # An instruction's sums that keep fewer bits than f32 are moved to f32 this often.
@@ -36,9 +36,10 @@ _FEW_COLUMNS = 32
 def can_compute(atom: Atom, workload: Workload) -> bool:
     """Whether the instruction gives this product, after exact conversions of the operands."""
     product = workload.product
-    types = zip(workload.operands, (atom.lhs, atom.rhs), strict=True)
+    lhs, rhs = workload.operands
     return (
-        all(_can_hold(dtype, operand) for operand, dtype in types)
+        (_can_hold(atom.lhs, lhs) or atom.lhs == _fp8_beside(rhs, lhs))
+        and (_can_hold(atom.rhs, rhs) or atom.rhs == _fp8_beside(lhs, rhs))
         and (not atom.scale_block or _takes_scales(atom, workload))
         and atom.sparse == any(operand.sparse for operand in workload.operands)
         and atom.op in (product.op, "and_popc" if product.op else None)
@@ -71,6 +72,19 @@ def _can_hold(dtype: str, operand: Access) -> bool:
     return dtype in WIDE_FLOATS and (is_exact(source, held) or dtype == source.name == "f32")
 
 
+def _fp8_beside(other: Access, operand: Access) -> str | None:
+    """The 8-bit float that a 4-bit operand becomes beside one, if any holds it less its zero point.
+
+    e5m2 is preferred, as an f16 becomes it by losing a byte.
+    """
+    source = DTYPES[operand.dtype]
+    if other.dtype not in FP8_TYPES or source.bits != 4 or source.table:
+        return None
+    digits = operand.centred_digits if operand.has_zeros else source.digits
+    holding = (name for name in ("e5m2", "e4m3") if digits and digits <= DTYPES[name].digits)
+    return next(holding, None)
+
+
 @dataclass(frozen=True)
 class OperandPath:
     """What happens to one operand between global memory and the instruction."""
@@ -95,6 +109,15 @@ class OperandPath:
     @property
     def converted(self) -> bool:
         return self.dtype != self.access.dtype
+
+    @property
+    def narrowed(self) -> bool:
+        """Whether it is decoded in f16, and then becomes the instruction's 8-bit float."""
+        return self.converted and self.dtype in FP8_TYPES
+
+    @property
+    def decoded_dtype(self) -> str:
+        return "f16" if self.narrowed else self.dtype
 
     @property
     def unpacked_by_copy(self) -> bool:
@@ -174,6 +197,9 @@ def recipe_for(workload: Workload, atom: Atom, columns: int, depth: int) -> Reci
     is_interleaved = lhs.access.interleaved or rhs.access.interleaved
     if not atom.asynchronous or (is_interleaved and slice_ % INTERLEAVED_RUN):
         slice_ = math.gcd(slice_, INTERLEAVED_RUN if is_interleaved else atom.k)
+    if lhs.narrowed:
+        # Each instruction runs while the next one's operand is converted.
+        slice_ = math.gcd(slice_, atom.k)
     if atom.sparse and slice_ % METADATA_DEPTH:
         # A slice's metadata is whole blocks, or lies within one.
         slice_ = math.gcd(slice_, atom.k)
@@ -208,7 +234,7 @@ def _path(workload: Workload, atom: Atom, side: int, columns: int) -> OperandPat
     masked = access.has_zeros or _clears_tail(workload.product, atom, side)
 
     # If it cannot pass through the consumers' registers, the producer widens it.
-    is_widened_integer = DTYPES[dtype].bits == 8 and DTYPES[access.dtype].packed
+    is_widened_integer = dtype in ("i8", "u8") and DTYPES[access.dtype].packed
     is_widened_integer &= access.contiguous_axis == K and not atom.reads(side, REGISTERS)
     shared_as_it_is = (
         atom.operands[side].is_read_in_place(access.contiguous_axis == K)

@@ -18,6 +18,7 @@ from gemmc.dialect.ir.types import tile_shape, tile_type
 from gemmc.dialect.ops.mma import (
     BIASES,
     Extract,
+    Narrow,
     RoundToTf32,
     Scaled,
     Sparse,
@@ -208,7 +209,7 @@ class OperandTile:
         per_byte = DTYPES[path.staged_dtype].per_byte
         if path.access.interleaved:
             tile = self._unpack_interleaved(start, depth)
-            tile = self._dequantize(tile, start, BIASES[path.dtype])
+            tile = self._dequantize(tile, start, BIASES[path.decoded_dtype])
             return SliceTerms(tile, tile)
         covered = per_byte * operand.sparsity
         tile = self._extract(start // covered, depth // covered, self._range)
@@ -245,7 +246,7 @@ class OperandTile:
         operand, first = self._operand, start % INTERLEAVED_RUN
         bytes_ = self._extract((start - first) // 2, max(depth, INTERLEAVED_RUN) // 2, None)
         shape = operand.along_k(operand.extent, depth)
-        type_ = tile_type(shape, tiles.element_named(operand.path.dtype))
+        type_ = tile_type(shape, tiles.element_named(operand.path.decoded_dtype))
         op = UnpackInterleaved.emit([bytes_], [type_], dim=operand.k_dim, first=first or None)
         return op.result
 
@@ -281,7 +282,7 @@ class OperandTile:
     def _dequantize(self, tile: Value, start: int, bias: int = 0) -> Value:
         """Applies the expression to elements that are each `bias` too large, and converts them."""
         operand, path, shape = self._operand, self._operand.path, tile_shape(tile)
-        factors = list(operand.factors)
+        factors, decoded = list(operand.factors), path.decoded_dtype
 
         def loaded(factor: ScaleFactor, dtype: str) -> Value:
             return tiles.convert(self._factor(factor, start, shape), dtype)
@@ -290,14 +291,14 @@ class OperandTile:
         is_finite = not path.access.has_zeros
         starts_with_zeros = factors and factors[0].op is arith.subf
         if starts_with_zeros and _subtracts_exactly(path, factors[0].tensor.memory):
-            zeros = loaded(factors.pop(0), path.dtype)
-            zeros = arith.addf(zeros, tiles.filled(bias, path.dtype, shape)) if bias else zeros
-            tile = arith.subf(tiles.convert(tile, path.dtype), zeros)
+            zeros = loaded(factors.pop(0), decoded)
+            zeros = arith.addf(zeros, tiles.filled(bias, decoded, shape)) if bias else zeros
+            tile = arith.subf(tiles.convert(tile, decoded), zeros)
             is_finite = all(factor.op is arith.mulf for factor in factors)
         elif bias:
-            tile = arith.subf(tile, tiles.filled(bias, path.dtype, shape))
+            tile = arith.subf(tile, tiles.filled(bias, decoded, shape))
         types = [(factor.op, dtype_of_value(factor.tensor.memory).name) for factor in factors]
-        dtype = path.dtype if types in ([], [(arith.mulf, path.dtype)]) else "f32"
+        dtype = decoded if types in ([], [(arith.mulf, decoded)]) else "f32"
         tile = tiles.convert(tile, dtype)
         for factor in factors:
             other = loaded(factor, dtype)
@@ -312,12 +313,14 @@ class OperandTile:
             first, end = self._range or (Int(0), operand.depth)
             ks = tiles.counting((self._k + start - first).value, operand.k_dim, shape)
             tile = tiles.zero_unless(tiles.is_below(ks, end - first), tile)
-        return tiles.convert(tile, path.dtype)
+        tile = tiles.convert(tile, decoded)
+        type_ = tile_type(shape, tiles.element_named(path.dtype))
+        return Narrow.emit([tile], [type_]).result if path.narrowed else tile
 
 
 def _subtracts_exactly(path: OperandPath, zeros: Value) -> bool:
     """Whether a 16-bit float holds the difference of any 4-bit integer and these, also biased."""
-    if path.access.dtype not in ("i4", "u4") or path.dtype not in BIASES:
+    if path.access.dtype not in ("i4", "u4") or path.decoded_dtype not in BIASES:
         return False
     if isinstance(zeros.owner, arith.ConstantOp):
         return zeros.owner.literal_value in range(-128, 128)

@@ -11,6 +11,7 @@ from mlir.dialects import scf
 from gemmc.dialect.ir.definition import Op, Value
 from gemmc.dialect.ir.index_builder import Int
 from gemmc.dialect.ir.scf_builder import terminator_of, walk
+from gemmc.dialect.rules.graph import depth_first
 
 
 class Cloner:
@@ -52,6 +53,15 @@ class Cloner:
 def is_in(owner: Any, block: ir.Block) -> bool:
     """Whether a value's owner is one of the block's own ops."""
     return not isinstance(owner, ir.Block) and owner.operation.block == block
+
+
+def defining_ops(values: list[Value], block: ir.Block) -> set[Any]:
+    """The ops of `block` that `values` are computed from."""
+
+    def makers(operands: Iterable[Value]) -> list[Any]:
+        return [value.owner for value in operands if is_in(value.owner, block)]
+
+    return set(depth_first(makers(values), lambda op: makers(op.operands)))
 
 
 def recreate(op: Any, operands: Sequence[Value], types: Sequence[ir.Type]) -> list[Value]:

@@ -30,7 +30,7 @@ ROWS = [
     ("b1", "b1", Product("i32", op="xor_popc")),
     *(("bf16", narrow, Product()) for narrow in ("e4m3", "i8", "i4", "e2m1")),
     ("f16", "u4", Product()),
-    ("e4m3", "i8", Product()),
+    *(("e4m3", other, Product()) for other in ("i4", "e2m1", "i8")),
     ("i8", "f32", Product()),
 ]
 

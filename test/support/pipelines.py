@@ -13,6 +13,7 @@ from gemmc.runtime import Kernel
 
 OPTIONAL = (
     "gemm-deal-blocks",
+    "gemm-load-early",
     "gemm-overlap-mma",
     "gemm-pipeline-copies",
     "gemm-prefetch-fragments",

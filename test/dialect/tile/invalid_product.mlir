@@ -53,6 +53,14 @@ func.func @f(%b: tensor<8x16xi8>) {
 
 // -----
 
+func.func @f(%tile: tensor<64x32xbf16>) {
+  // expected-error @below {{makes e4m3 or e5m2 of f16, not tensor<64x32xf8E5M2> of tensor<64x32xbf16>}}
+  %0 = "gemm.narrow"(%tile) : (tensor<64x32xbf16>) -> tensor<64x32xf8E5M2>
+  return
+}
+
+// -----
+
 !tile = tensor<64x64xf16>
 func.func @f(%tile: !tile) {
   // expected-error @below {{takes a tile of f32, not tensor<64x64xf16>}}

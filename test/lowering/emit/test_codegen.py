@@ -118,6 +118,24 @@ def test_a_chosen_kernel_assembles_cleanly(name, target, m):
     )
 
 
+@pytest.mark.parametrize("symmetric", [True, pytest.param(False, marks=pytest.mark.thorough)])
+def test_fp8_times_a_4_bit_weight_assembles_cleanly(symmetric):
+    tensors, _ = checkpoint("compressed-tensors", (LARGE, 512))
+    if symmetric:
+        del tensors["weight_zero_point"]
+    function = gemmc.jit(
+        lambda x, s, w: (gemmc.scale(x, s, (1, None)) @ w.T).astype("bf16"),
+        target="sm_90a",
+        config={"tile": (128, 256, 128), "schedule": "cooperative"},
+    )
+    x, scales = Blank().output((LARGE, 512), "e4m3"), Blank().output((LARGE, 1), "f32")
+    weight = gemmc.load_weight("compressed-tensors", **tensors, group_size=128)
+    ptx = function.compile(x, scales, weight).ptx
+    assembly = assemble(ptx, "sm_90a")
+    assert f"m64n128k32.f32.{'e5m2' if symmetric else 'e4m3'}.e4m3" in ptx
+    assert (assembly.spill_bytes, assembly.warnings) == (0, ())
+
+
 def ptx_of(name, target, table=False):
     module = configured(name, target, SMALL, {"split_k": 1} if table else None)
     if table:

@@ -1,7 +1,7 @@
 """Scales and zero points of every extent, type and stride order. NaN lies all around them."""
 
 import pytest
-from support.guarded import COLUMN_MAJOR, Layout
+from support.guarded import COLUMN_MAJOR, Blank, Layout
 from support.ir.operand_text import Scaled, product_text
 from support.pipelines import OPTIONAL, compile_with, passes_without
 from support.products import BATCHED, NUMBER, STRIDED, Scaling, cases, on, product, skewed
@@ -78,6 +78,33 @@ def test_scaled_mixed_input(case, target, config):
 def test_zero_points(case, target, config):
     """K ends inside a block, where two zero points would multiply each other."""
     case.check_on(target, config)
+
+
+@cases(
+    on("(89) (90a)", product("e4m3", "i4", GROUP, Scaling(1, 64, "bf16"))),
+    on("(89) (90a)", product("e5m2", "e2m1", ROW, Scaling(1, 32, "e8m0")), product("u4", "e4m3")),
+    on("(89) (90a)", product("e4m3", "u4", (), GROUP, count=203)),
+    on("(90a)", product("e4m3", "i4", (), GROUP).but(b=skewed(4))),
+    on("(90a)", product("e4m3", "i4", ROW, ROW)),
+)
+def test_4_bits_beside_fp8_take_its_instruction(case, target, config):
+    assert case.check_on(target, config).config["atom"].endswith(".fp8")
+
+
+@pytest.mark.parametrize(
+    ("weight", "zero", "widen", "is_fp8"),
+    [("u4", 16, False, True), ("i4", -9, False, True), ("i4", 0, True, False)]
+    + [("u4", zero, False, False) for zero in (17, -2, 7.5, "array")],
+)
+def test_fp8_serves_only_where_it_is_exact_and_was_not_widened(weight, zero, widen, is_fp8):
+    def function(x, w, s, z):
+        w = gemmc.scale(gemmc.unpack(w, weight), s, zero=z if zero == "array" else zero or None)
+        return (x.astype("f32") if widen else x) @ w.T
+
+    shapes = {"e4m3": (8, 256), "u8": (64, 128), "f32": (64, 2), "i8": (64, 2)}
+    arguments = [Blank().output(shape, dtype) for dtype, shape in shapes.items()]
+    kernel = gemmc.jit(function, target="sm_89", config={"tile": (16, 32, 64)}).compile(*arguments)
+    assert kernel.config["atom"].endswith(".fp8") == is_fp8
 
 
 def test_a_zero_point_on_16_bits_beside_4_is_refused_by_name():
