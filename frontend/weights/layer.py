@@ -89,7 +89,9 @@ def layer(form: Form, x: Tracer, *arrays: Tracer) -> Tracer:
         step, zero = (
             (given["input_scale"], given.get("input_zero_point")) if scheme.static else _range(x)
         )
-        codes = x / step if zero is None else x / step + zero
+        # As in `quantize`, a token's own scale costs one division, and not one for each value.
+        codes = x / step if scheme.static else x * (1 / step)
+        codes = codes if zero is None else codes + zero
         codes = functions.round(codes) if scheme.dtype == "i8" else codes
         y = matmul(codes.astype(scheme.dtype), w, ends=ends)
         # The zero point leaves the product, which then runs on the int8 instruction.

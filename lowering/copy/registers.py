@@ -175,14 +175,12 @@ def _store(op: Store, state: State) -> None:
             inline_ptx.store_global_if(address, _bytes(element, size), exists, size)
 
     def store_runs() -> None:
-        elements = dict(zip(fragment.layout.offsets, fragment.elements(), strict=True))
         along, first = op.dims[-1], destination.address(own, run * size)
-        for offset in (offset for offset in elements if offset[along] % run == 0):
+        for offset, value in _runs(fragment, along, run).items():
             address = first
             for axis, dim in moving:
                 address = advance(address, destination.stride(axis) * offset[dim])
-            points = (_moved(offset, along, step) for step in range(run))
-            llvm.store(pack([elements[point] for point in points]), address, alignment=run * size)
+            llvm.store(value, address, alignment=run * size)
 
     moving = [(axis, dim) for axis, dim in enumerate(op.dims) if dim != FIXED]
     if destination.accumulates is not None:
@@ -202,6 +200,19 @@ def _run_of(op: Store, layout: RegisterLayout) -> int:
         return 1
     most = (op.width or 0) // dtype_of_value(op.tile).bytes
     return math.gcd(RegisterLayout(layout.register, ()).warp_extent(op.dims[-1]), max(most, 1))
+
+
+def _runs(fragment: Fragment, dim: int, run: int) -> dict[Point, Value]:
+    """Each vector of `run` neighbours along a dimension, by where it starts."""
+    offsets = fragment.layout.offsets
+    if all(offsets[step] == _moved(offsets[0], dim, step) for step in range(run)):
+        return dict(zip(offsets[::run], fragment.packed(run), strict=True))
+    elements = dict(zip(offsets, fragment.elements(), strict=True))
+    return {
+        start: pack([elements[_moved(start, dim, step)] for step in range(run)])
+        for start in offsets
+        if start[dim] % run == 0
+    }
 
 
 def _moved(offset: Point, dim: int, distance: int) -> Point:

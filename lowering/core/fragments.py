@@ -12,7 +12,7 @@ from mlir.dialects import llvm
 from gemmc.dialect.hardware.layouts import WORD_BYTES, Point, RegisterLayout
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value, element_of
-from gemmc.dialect.ir.index_builder import Int, i32
+from gemmc.dialect.ir.index_builder import Int, i32, integer_type
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,20 @@ class Fragment:
     def packed(self, run: int) -> Sequence[Value]:
         if run == self.run:
             return self.groups
+        if self.run > 1 and run % self.run == 0 and dtype_of_value(self.groups[0]).bits == 8:
+            return self._joined(run // self.run)
         elements = self.elements()
         runs = [tuple(elements[i : i + run]) for i in range(0, len(elements), run)]
         vectors = {members: pack(members) for members in dict.fromkeys(runs)}
         return [vectors[members] for members in runs]
+
+    def _joined(self, count: int) -> list[Value]:
+        """Joins the groups as integers, since LLVM would take their bytes apart."""
+        element = element_of(self.groups[0])
+        whole = integer_type(8 * self.run)
+        parts = [llvm.bitcast(whole, group) for group in self.groups]
+        vectors = (pack(parts[i : i + count]) for i in range(0, len(parts), count))
+        return [llvm.bitcast(run_type(element, count * self.run), each) for each in vectors]
 
 
 class ScaledOperand(NamedTuple):

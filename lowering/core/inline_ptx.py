@@ -63,6 +63,13 @@ def approximate_tanh(x: Value) -> Value:
     return result
 
 
+def saturated_bytes(low: Value, high: Value, signed: bool) -> Value:
+    """Two i32 in the low bytes of a word. ptxas merges casts from f32 into the same instruction."""
+    text = f"cvt.pack.sat.{'s8' if signed else 'u8'}.s32.b32 $0, $1, $2, 0;"
+    result: Value = llvm.inline_asm(i32(), [high, low], text, "=r,r,r")
+    return result
+
+
 def masked_or(bits: Value, mask: int, ones: int) -> Value:
     """`bits & mask | ones`. Given the two operations, ptxas spends an instruction on each."""
     result: Value = llvm.inline_asm(

@@ -46,8 +46,10 @@ def sweep_config(workload: Workload, sizes: Sizes, bounded: Collection[str]) -> 
             atom = ROW_SWEEP
         width = 1 << (max(length, 1) - 1).bit_length()
         width = max(width if atom == ROW_SWEEP else min(width, _USUAL_WIDTH), WARP_SIZE, *windows)
-        strip = min(width, _ELEMENTS_PER_WARP * (1 + (width > _WARPS * _ELEMENTS_PER_WARP)))
-        height, down = max(_ELEMENTS_PER_WARP // strip, 1), max(_WARPS * strip // width, 1)
+        # Each thread pays for a long row's reduction, so fewer of them take more elements.
+        strip = min(width, _ELEMENTS_PER_WARP * (1 + (width > _USUAL_WIDTH)))
+        height = max(_ELEMENTS_PER_WARP // strip, 1)
+        down = max(_WARPS * _ELEMENTS_PER_WARP // (height * width), 1)
         if along == COLUMN and workload.inputs[0].block_along(BATCH) != WHOLE:
             # A batch of short matrices, such as each token's heads, would leave warps idle.
             down = min(down, max(row_octave(sizes.m) // height, 1))

@@ -15,12 +15,12 @@ from gemmc.dialect.ir.function_attrs import PERSISTENT, TABLE, config_of
 from gemmc.dialect.ir.index_builder import Int, i32, integer_type
 from gemmc.dialect.ir.scf_builder import branch, find_all, loop, users_of, when
 from gemmc.dialect.ir.types import global_type, tile_shape, tile_type
-from gemmc.dialect.ops.mma import Extract, Scaled
+from gemmc.dialect.ops.mma import Extract, Mma, Scaled
 from gemmc.dialect.ops.split_k import Arrive, PartialSums, PutPartial, SplitKReduce, tile_bytes
 from gemmc.dialect.ops.tile import ForEachTile, Grid, LaunchParameter
 from gemmc.dialect.plan.config import SCHEDULES, STREAM, Config
 from gemmc.passes.planning.resources import Splitting
-from gemmc.passes.schedule.tile_orders import Rectangle, Triangle
+from gemmc.passes.schedule.tile_orders import Rectangle, RowMajor, Triangle
 from gemmc.passes.schedule.tile_schedulers import EvenSplit, KSlice, StreamK, TileScheduler
 from gemmc.passes.utils.base import Pass
 from gemmc.passes.utils.kernel_queries import (
@@ -108,7 +108,7 @@ def _emit_work_loop(tiles: ForEachTile, config: Config, persistent: bool) -> Non
     if tiles.triangle:
         order = Triangle(rows, columns, (height * ctas_down, width * ctas_across), tiles.triangle)
     else:
-        order = Rectangle(rows, columns)
+        order = (Rectangle if find_all(tiles, Mma) else RowMajor)(rows, columns)
     per_matrix = order.count
     batches = _folded(tiles.batches)
     mainloop: Any = mainloop_of(tiles) if config.split_k != 1 else None

@@ -33,6 +33,13 @@ class Rectangle:
         return row, column.where((group & 1).equals(0), columns - 1 - column)
 
 
+class RowMajor(Rectangle):
+    """All the tiles, row by row. Where they share no operand, a raster would only cost time."""
+
+    def place(self, tile: Int, raster: Int) -> tuple[Int, Int]:
+        return tile // self._columns, tile % self._columns
+
+
 class Triangle:
     """The tiles of that `shape` that reach the diagonal, or lie on one `side` of it.
 

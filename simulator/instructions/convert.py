@@ -19,6 +19,8 @@ _INTEGRAL = {f"{mode}i": TO_INTEGER[mode] for mode in ("rn", "rz", "rm", "rp")}
 
 @handles("cvt")
 def convert(decoder: Decoder, opcode: str) -> Run:
+    if decoder.take("pack"):
+        return _pack_bytes(decoder)
     to, source = decoder.require(*TYPES), decoder.require(*TYPES)
     if to in INTEGER_TYPES:
         make = _integer_to_integer if source in INTEGER_TYPES else _float_to_integer
@@ -43,6 +45,22 @@ def convert(decoder: Decoder, opcode: str) -> Run:
         [poison.worst(value).repeat(half, axis=1) for value in reversed(inputs)]
     )
     return decoder.elementwise(pack, source, source)
+
+
+def _pack_bytes(decoder: Decoder) -> Run:
+    """Saturates two integers to bytes, and shifts the third operand up to make room for them."""
+    limits = np.iinfo(TYPES[decoder.require("s8", "u8")])
+    for modifier in ("sat", "s32", "b32"):
+        decoder.require(modifier)
+
+    def pack(upper: Array, lower: Array, rest: Array) -> Array:
+        high, low = (np.clip(x, limits.min, limits.max).view(rest.dtype) for x in (upper, lower))
+        return rest << 16 | (high & 0xFF) << 8 | low & 0xFF
+
+    decoder.flow = lambda warp, inputs: np.hstack(
+        [poison.worst(inputs[1]), poison.worst(inputs[0]), inputs[2][:, :2]]
+    )
+    return decoder.elementwise(pack, "s32", "s32", "b32")
 
 
 def _convert_fp4(decoder: Decoder, conversion: Conversion, to: str, source: str) -> Run:

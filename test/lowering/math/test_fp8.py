@@ -146,7 +146,7 @@ def test_codes_move_as_bytes():
     "case",
     [
         Case("arith.negf", "f32"),
-        Case("gemm.convert", "f32", "i8"),
+        Case("gemm.convert", "f32", "i16"),
         Case("gemm.convert", "f8E8M0FNU", "bf16"),
         Case("arith.truncf", "f32", "f8E5M2"),
         Case("arith.truncf", "f64", "f16"),

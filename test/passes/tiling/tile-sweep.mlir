@@ -5,7 +5,7 @@
 
 // A tile holds whole rows of a static length, so their totals take no launch of their own.
 // CHECK-LABEL: func.func @rows(
-// CHECK-SAME:  atom = "row_sweep"{{.*}} gemm.follows = {lane = "32c4", register = "4c1 4c128", warp = "4c512 2r1"}
+// CHECK-SAME:  atom = "row_sweep"{{.*}} gemm.follows = {lane = "32c4", register = "4c1 8c128", warp = "2c1024 2r1"}
 // CHECK:       "gemm.extent"(%arg0) {dim = 1 : i64, limit = 2048 : i64}
 // CHECK:       "gemm.for_each_tile"
 // CHECK:       %[[X:.*]] = "gemm.load"(%arg0{{.*}} -> tensor<2x2048xf32>
