@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -38,10 +39,11 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
         group_size: int | None = None,
         block: tuple[int, int] | None = None,
         zero_borrows: bool | None = None,
+        reorder: bool = True,
         **tensors: Any,
     ) -> None:
         super().__init__()
-        options = checked_options(format, Options(group_size, zero_borrows, bits, block, True))
+        options = checked_options(format, Options(group_size, zero_borrows, bits, block, reorder))
         self.activations = checked_activations(activations)
         self._load(format, options, tensors | {"bias": bias})
 
@@ -65,15 +67,23 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
         arrays = dict(zip(weight.encoding.parts, weight.arrays, strict=True))
         arrays |= _for_activations(self.activations, weight, tensors)
 
-        self._buffers.clear()
         for name, array in {**arrays, "order": weight.order}.items():
-            self.register_buffer(name, array, persistent=False)
-        self.register_parameter("bias", bias)
+            self.register_buffer(name, _written_over(self._buffers.get(name), array), False)
+        self.register_parameter("bias", _written_over(self._parameters.get("bias"), bias))
         self.out_features, self.in_features = weight.shape[-2:]
         self._shape, self._encoding = weight.shape, weight.encoding
         self._stored = Stored.of(format, options, tensors, axes)
-        form = Form(weight.encoding, self.activations, bias is not None)
-        self._form, self._parts = str(form), form.parts
+        # A bias may be assigned or removed later.
+        forms = (Form(weight.encoding, self.activations, has_bias) for has_bias in (False, True))
+        self._forms = [(str(form), form.parts) for form in forms]
+
+    @property
+    def _form(self) -> str:
+        return self._forms[self.bias is not None][0]
+
+    @property
+    def _parts(self) -> tuple[str, ...]:
+        return self._forms[self.bias is not None][1]
 
     @property
     def weight(self) -> Weight:
@@ -96,7 +106,7 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
         values, *arrays = [getattr(self, name) for name in self._parts]
         others = [*arrays] if ends is None else [*arrays, ends]
         # Only the jitted function has a gradient.
-        needs_gradient = rows.requires_grad and torch.is_grad_enabled()
+        needs_gradient = torch.is_grad_enabled() and any(t.requires_grad for t in (rows, *arrays))
         if torch.compiler.is_dynamo_compiling() and not needs_gradient:
             from gemmc.frontend.torch_backend.linear_op import LINEAR
 
@@ -132,9 +142,10 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
         options, tensors = self._stored.cut(self.weight, dim, index, count)
         if self.bias is not None and (dim == 0 or index == 0):
             tensors["bias"] = self.bias.chunk(count, -1)[index] if dim == 0 else self.bias
-        stated = {name: value for name, value in options._asdict().items() if name != "reorder"}
         moved = {name: tensor.to(self.values.device) for name, tensor in tensors.items()}
-        return Linear(self._stored.format, activations=self.activations, **stated, **moved)
+        return Linear(
+            self._stored.format, activations=self.activations, **options._asdict(), **moved
+        )
 
     def compile_ahead(self, dtype: Any) -> None:
         """On a GPU, starts to compile in the background for any number of rows of this type."""
@@ -159,7 +170,10 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
         def moved(tensor: Any) -> Any:
             if isinstance(tensor, torch.nn.Parameter):
                 return fn(tensor)
-            return fn(tensor.view(_INTEGERS[tensor.element_size()])).view(tensor.dtype)
+            result = fn(bits := tensor.view(_INTEGERS[tensor.element_size()]))
+            # `.type()` casts integers too.
+            is_cast = result.dtype != bits.dtype
+            return tensor.to(result.device) if is_cast else result.view(tensor.dtype)
 
         return super()._apply(moved, recurse)
 
@@ -194,13 +208,25 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
                 found, wanted = (list(tensor.shape) for tensor in (tensors[name], like))
                 errors.append(f"'{prefix}{name}' has shape {found}; expected {wanted}")
                 return
-        moved = {name: tensors[name].to(self.values.device) for name in sorted(names)}
+        # A layer on the meta device takes the device of what it is given.
+        home = tensors[min(names)] if self.values.is_meta else self.values
+        moved = {name: tensors[name].to(home.device) for name in sorted(names)}
         if self.bias is not None:
             moved["bias"] = moved["bias"].to(self.bias.dtype)
         try:
             self._load(self._stored.format, self._stored.options, moved)
         except Error as error:
             errors.append(f"in '{prefix.removesuffix('.')}': {error}")
+
+
+def _written_over(old: Any, new: Any) -> Any:
+    """`old` with the values of `new` if that fits, since a CUDA graph may hold its address."""
+    if old is None or new is None:
+        return new
+    if len({(t.shape, t.stride(), t.dtype, t.device) for t in (old, new)}) > 1:
+        return new
+    with torch.no_grad():
+        return old.copy_(new)
 
 
 def checked_activations(scheme: Activations | None) -> Activations | None:
@@ -236,6 +262,11 @@ def _for_activations(
             found = f"has shape {list(tensors[name].shape)}" if name in tensors else "is missing"
             raise error_here(f"'{name}' {found}; static activations need one number")
         arrays[name] = tensors[name].reshape(()).to(values.device, torch.float32, copy=True)
+    if scheme.static and not 0 < (step := float(arrays["input_scale"])) < math.inf:
+        raise error_here(f"'input_scale' is {step}; static activations need a positive number")
+    zero = tensors.get("input_zero_point")
+    if scheme.static and scheme.symmetric and zero is not None and zero.float().any():
+        raise error_here("'input_zero_point' is not 0, but the activations are symmetric")
     if not scheme.symmetric:
         if weight.encoding[:3] != ("i8", (1, None), 0):
             raise error_here(

@@ -56,6 +56,10 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
             request.builder.check(name, dense := model.get_submodule(name), projections)
             stored = (layer for each in projections.values() for layer in each.experts.values())
             _reserve(dense, sum(layer.bytes for layer in stored))
+        # A quantised head is no longer the embedding that the config ties it to.
+        for target, source in [*model.all_tied_weights_keys.items()]:
+            if any(key.rpartition(".")[0] in self._modules for key in (target, source)):
+                del model.all_tied_weights_keys[target]
         self._shapes = {name: tensor.shape for name, tensor in model.named_parameters()}
         ours = (re.escape(x.removeprefix(f"{model.base_model_prefix}.")) for x in self._modules)
         ignored = {rf"(^|\.){name}\." for name in ours} | {shards.CACHE_SCALE.pattern}

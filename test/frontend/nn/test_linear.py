@@ -2,6 +2,7 @@
 
 import copy
 import io
+import operator
 
 import pytest
 
@@ -54,7 +55,7 @@ def test_a_layer_moves_and_copies_and_keeps_its_weights_type(name, device):
     before = [(t.dtype, t.stride()) for t in layer.buffers()]
     torch.save(layer, file := io.BytesIO())
     saved = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-    copies = copy.deepcopy(layer).to(torch.float16), saved.half()
+    copies = copy.deepcopy(layer).to(torch.float16), saved.type(torch.float16)
     layer.values.view(torch.uint8).zero_()
     for each in copies:
         assert [(t.dtype, t.stride()) for t in each.buffers()] == before
@@ -71,13 +72,40 @@ def test_a_state_dict_loads_into_another_layer(device):
     blank = {name: t if name == "g_idx" else t * 0 for name, t in tensors.items()}
     model = torch.nn.Sequential(Linear("gptq", bias=torch.zeros(N), **blank)).to(device)
     state = torch.nn.Sequential(Linear("gptq", bias=torch.ones(N), **tensors)).state_dict()
+    held = [*model.buffers(), *model.parameters()]
     model.load_state_dict(state)
     assert_close(model(x), dense(x, w, 1))
+    assert all(map(operator.is_, held, [*model.buffers(), *model.parameters()]))
+    empty = copy.deepcopy(model).to("meta")
+    empty.load_state_dict(state, assign=True)
+    assert_close(empty.to(device)(x), dense(x, w, 1))
     found = model.load_state_dict({"0.bias": torch.zeros(N), "0.other": x}, strict=False)
     assert (len(found.missing_keys), found.unexpected_keys) == (4, ["0.other"])
     assert_close(model(x), dense(x, w))
     with pytest.raises(RuntimeError, match=r"'0.scales' has shape \[2, 64\]; expected \[4, 64\]"):
         model.load_state_dict(state | {"0.scales": tensors["scales"][:2]})
+
+
+@pytest.mark.usefixtures("evaluated_layers")
+def test_a_bias_may_come_and_go(device):
+    (tensors, w), x = gptq(N, K), randn(3, K, device=device)
+    layer = Linear("gptq", **tensors, reorder=True).to(device)
+    layer.bias = torch.nn.Parameter(torch.full((N,), 500.0, device=device), False)
+    assert_close(layer(x), dense(x, w, 500))
+    layer.bias = None
+    assert_close(layer(x), dense(x, w))
+
+
+@pytest.mark.thorough
+def test_a_compiled_layers_bias_gets_its_gradient(device):
+    layer = Linear("gptq", bias=torch.zeros(N), **gptq(N, K)[0]).to(device).requires_grad_()
+    torch.compile(layer, backend="aot_eager")(randn(3, K, device=device)).sum().backward()
+    assert layer.bias.grad.tolist() == [3] * N
+
+
+def static(tensors, scale, zero=0):
+    inputs = {"input_scale": torch.tensor(scale), "input_zero_point": torch.tensor(zero)}
+    return Linear("gptq", activations=Activations("i8", static=True), **tensors, **inputs)
 
 
 def quantised(x, scheme, step, zero):
@@ -117,7 +145,7 @@ def test_activations_are_quantised(name, scheme, device, request):
     (format, tensors, w), x = written(name, N, K), torch.randn(5, K, device=device) / 3 + 0.4
     inputs = {
         "input_scale": torch.tensor([2.0**-7]),
-        "input_zero_point": torch.tensor([-20]).char(),
+        "input_zero_point": torch.tensor([0 if scheme.symmetric else -20]).char(),
     }
     layer = Linear(format, activations=scheme, **tensors, **inputs).to(device)
     wanted = dense(quantised(x, scheme, 2.0**-7, -20), w)
@@ -187,6 +215,8 @@ def test_autocast_and_no_rows(device):
             lambda t: Linear("gptq", activations=Activations("i8", symmetric=False), **t),
             "need a symmetric i8 weight",
         ),
+        (lambda t: static(t, 0.0), "'input_scale' is 0.0; static activations need a positive"),
+        (lambda t: static(t, 0.5, 3), "'input_zero_point' is not 0, but the activations are sym"),
         (lambda t: Linear("gptq", **t)(randn(2, 64)), r"takes floats of shape \[..., 128\]"),
         (lambda t: Linear("gptq", **t)(randn(2, K), torch.tensor([2])), "one matrix without"),
         (lambda t: Linear("gptq", **t).shard(1, 0, 8), "8 parts that are multiples of 32"),

@@ -117,6 +117,17 @@ def test_each_makers_checkpoint_loads_and_saves(family, config, quantize, tmp_pa
     assert_saves_as_it_was(model, tmp_path)
 
 
+@pytest.mark.usefixtures("evaluated_layers")
+def test_a_quantised_head_is_not_tied_to_the_embedding(llama, folder, device):
+    oracle = copy.deepcopy(llama[1])
+    head, value = written_gptq("lm_head", oracle.lm_head.weight)
+    oracle.lm_head.weight = torch.nn.Parameter(value.float(), False)
+    save(folder, tensors_in(folder) | {f"lm_head.{name}": each for name, each in head.items()})
+    model = from_pretrained(folder, device_map=device)
+    assert_same_logits(model, oracle)
+    assert_saves_as_it_was(model, folder)
+
+
 @pytest.mark.usefixtures("evaluated_layers", "evaluated_experts")
 def test_the_stacked_experts_of_gpt_oss(tmp_path, device):
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors

@@ -215,3 +215,9 @@ def test_misuse():
         gemmc.jit(lambda x, w: x @ w)(x, weight)
     with pytest.raises(gemmc.Error, match="pass the weight as an argument"):
         gemmc.jit(lambda x: x @ weight.T)(x)
+
+
+def test_a_tensors_one_zero_point_must_have_4_bits():
+    tensors, _ = checkpoint("compressed-tensors", (8, 128))
+    with pytest.raises(gemmc.Error, match="outside the 4-bit range"):
+        gemmc.load_weight("compressed-tensors", **tensors | {"weight_zero_point": np.int8([-9])})
