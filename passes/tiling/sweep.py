@@ -78,7 +78,8 @@ class TileSweep(Pass):
 
         with ir.InsertionPoint(terminator):
             extents = [sweep.extents(shape) for sweep in sweeps]
-            with _for_each_tile_of(extents, shape) as tiles:
+            bounds = list(map(_Sweep.bounds, sweeps, extents))
+            with _for_each_tile_of(bounds, shape) as tiles:
                 for sweep, own, maps in zip(sweeps, extents, tiles, strict=True):
                     work = WorkTile(maps=maps, extents=own, k_tiles=Int(0), held_axis=sweep.held)
                     stored = [destinations[position] for position in sweep.results]
@@ -105,6 +106,10 @@ class _Sweep(NamedTuple):
             M: part.extent(M, limit=tile[ROW] if held == M else None),
             N: part.extent(N, limit=tile[COLUMN] if held == N else None),
         }
+
+    def bounds(self, extents: Extents) -> Extents:
+        """What the loop covers. An axis that is held has its tile even if empty, for the totals."""
+        return {axis: Int(1) if axis == self.held else extent for axis, extent in extents.items()}
 
 
 def _sweeps(function: ir.OpView, held: str) -> list[_Sweep]:

@@ -275,3 +275,9 @@ def test_only_an_operand_that_is_gathered_within_its_rows_is_stored_first(monkey
         assert len(kernels_of(specialization_of(function, *arrays))) == kernels
         if name == "within rows":
             np.testing.assert_array_equal(jitted(*arrays), meaning(*map(widened, arrays)))
+
+
+def test_no_rows_combine_to_zeros():
+    f = gemmc.jit(lambda x, w, place: (x @ w.T)[place].sum(1))
+    found = f(array(M, K), array(N, K), np.zeros((3, 0), np.int32))
+    np.testing.assert_array_equal(found, np.zeros((3, N)))

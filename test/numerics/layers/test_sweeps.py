@@ -54,3 +54,8 @@ def test_a_column_major_array_is_swept_along_its_columns():
 def test_aligned_rows_move_16_bytes_at_a_time():
     kernel = sweep_alone(lambda np, x: np.cast(x * 2, "f16"), array(4, 1024), "sm_90a")
     assert kernel.ptx.count("ld.global.v4.b32") == kernel.ptx.count("st.global.v4.b32") == 2
+
+
+def test_the_totals_of_empty_rows_are_stored():
+    kernel = sweep_alone(lambda np, x: x.sum(-1) + 1, array(3, 0), "sm_80")
+    np.testing.assert_array_equal(kernel(array(3, 0)), np.ones(3))
