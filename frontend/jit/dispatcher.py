@@ -13,9 +13,10 @@ from gemmc.frontend.errors import error_here
 from gemmc.frontend.jit.array_copies import Caller, kernel_arguments
 from gemmc.frontend.jit.calls import Binder, Call, describe_out, listed, spelled, warm_key
 from gemmc.frontend.jit.kernels import CompileJob, Kernels, Options
-from gemmc.frontend.jit.m_buckets import family_of
+from gemmc.frontend.jit.m_buckets import family_of, keeps_kernels
 from gemmc.frontend.jit.tuning import Example, Tuner
 from gemmc.frontend.specialize.forms import specialize_function
+from gemmc.frontend.specialize.free_sizes import freedom_alone
 from gemmc.frontend.specialize.sequence import Form, KernelSequence, kernels_of
 from gemmc.frontend.specialize.specialization import Specialization
 from gemmc.frontend.tracing.arguments import Static, describe, with_views
@@ -23,7 +24,7 @@ from gemmc.frontend.tracing.graph import Graph
 from gemmc.frontend.tracing.trace import Placeholder, Trace, traced_form
 from gemmc.passes.planning import row_class
 from gemmc.runtime import Kernel, device_for
-from gemmc.runtime.call.fast_path import Family, Shortcuts
+from gemmc.runtime.call.fast_path import Family, Serves, Shortcuts
 from gemmc.runtime.card import Card
 from gemmc.runtime.devices import stream_handle
 from gemmc.runtime.errors import Error
@@ -39,6 +40,7 @@ class WarmCall(NamedTuple):
     graph: Graph
     caller: Caller
     family: Family
+    serves: Serves
 
 
 class Dispatcher:
@@ -116,7 +118,7 @@ class Dispatcher:
             warm = self._warm.put(key, self._prepare(self._trace(values, keywords, outs), stream))
         result = warm.caller(seen, out_views, stream)
         if record := warm.caller.call_record(spelled(values, keywords), outs):
-            self._shortcuts.learn(record, warm.family)
+            self._shortcuts.learn(record, warm.family, warm.serves)
         return (result,) if warm.graph.returns_tuple and type(result) is not tuple else result
 
     def _trace(
@@ -150,7 +152,10 @@ class Dispatcher:
         for specialization in kernels_of(form):
             self._foresee_rows(call, specialization)
         caller = Caller(self._kernel_for(call, form, None, stream), form.binding)
-        return WarmCall(call.trace, call.graph, caller, family_of(call, form.rows))
+        freedom = form.freedom if isinstance(form, KernelSequence) else freedom_alone(form)
+        where = self._target_for(call, None), self._card_for(call, None)
+        serves = functools.partial(keeps_kernels, self._kernels, freedom.sizes, *where)
+        return WarmCall(call.trace, call.graph, caller, family_of(call, freedom), serves)
 
     def _kernel_for(self, call: Call, form: Form, target: str | None, stream: Any) -> Kernel:
         configs = self._configs_for(call, form, target, stream)

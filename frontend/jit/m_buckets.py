@@ -5,28 +5,62 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 from gemmc.dialect.plan.workload import M
 from gemmc.dialect.rules.axes import Label
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.jit.calls import Call
+from gemmc.frontend.jit.kernels import Kernels
 from gemmc.frontend.specialize.axis_labelling import ROWS
 from gemmc.frontend.specialize.binding import Binding
+from gemmc.frontend.specialize.free_sizes import Freedom, FreeSize
 from gemmc.frontend.specialize.placement import Placement
 from gemmc.frontend.tracing.arguments import Argument
 from gemmc.frontend.tracing.tracer import as_number
-from gemmc.passes.planning import row_class
+from gemmc.passes.planning import is_layer, row_class, row_octave
 from gemmc.runtime.arrays import ArrayView
 from gemmc.runtime.call.fast_path import Family
+from gemmc.runtime.card import Card
+from gemmc.runtime.format.aliases import product
 from gemmc.runtime.views import MAX_ALIGNMENT
 
 _cached_row_class = functools.lru_cache(maxsize=2**16)(row_class)
 
 
-def family_of(call: Call, rows: tuple[str, ...]) -> Family:
-    """The calls that differ from this one only in the extents of `rows`, for a shortcut."""
-    return Family(rows, _cached_row_class, call.graph, call.trace.graph, call.graph.returns_tuple)
+def family_of(call: Call, freedom: Freedom) -> Family:
+    """The calls that differ from this one only in what is free, for a shortcut."""
+    sizes = tuple(product(size.factors) for size in freedom.sizes)
+    return Family(
+        *(freedom.names, sizes, freedom.derived, _cached_row_class),
+        *(call.graph, call.trace.graph, call.graph.returns_tuple),
+    )
+
+
+def keeps_kernels(
+    kernels: Kernels, free: Sequence[FreeSize], target: str, card: Card | None, sizes: Sequence[int]
+) -> bool:
+    """Whether a call would get the same kernels with other `sizes` for those that are `free`.
+
+    Its cuts, its sweeps' tiles and its tuned configs go by octaves, so within those only the plan
+    of a layer can differ. Asking that takes microseconds, and specialising milliseconds.
+    """
+    known = (getattr(size.kernel.sizes, size.dim) for size in free)
+    pairs = list(zip(free, known, sizes, strict=True))
+    if kernels.options.tune or any(row_octave(old) != row_octave(new) for _, old, new in pairs):
+        return False
+    for (kernel, _, _), old, new in pairs:
+        if kernel.problem.is_sweep or row_class(old) == row_class(new):
+            continue
+        if not is_layer(kernels.tuning_key(kernel, target).workload, kernel.sizes):
+            return False
+        if card:
+            kernels.start_layer(kernel, target, card)
+        resized = replace(kernel, sizes=replace(kernel.sizes, m=new))
+        if kernels.planned(resized, target, card) != kernels.planned(kernel, target, card):
+            return False
+    return True
 
 
 def row_counts(m: object) -> list[int]:

@@ -15,6 +15,7 @@ from gemmc.frontend.jit.array_copies import require_direct
 from gemmc.frontend.jit.calls import Call, spelled
 from gemmc.frontend.jit.kernels import Kernels
 from gemmc.frontend.jit.m_buckets import family_of
+from gemmc.frontend.specialize.free_sizes import freedom_alone
 from gemmc.frontend.specialize.problem import Problem, with_exact_sums
 from gemmc.frontend.specialize.specialization import Specialization
 from gemmc.frontend.tracing.arguments import Argument, Number, Static
@@ -132,7 +133,7 @@ class Grouper:
         results = kernel.grouped(arguments, stream=stream)
 
         record = kernel.call_record(positions, spelled(example.values, example.keywords), None)
-        family = family_of(example, general.rows)._replace(launches=False)
+        family = family_of(example, freedom_alone(general))._replace(launches=False)
         shortcut = self._shortcuts.learn(record, family)
         wrap = example.graph.returns_tuple and type(results[0]) is not tuple
         return [_Served((each,) if wrap else each, kernel, shortcut) for each in results]

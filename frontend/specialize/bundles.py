@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -20,9 +20,9 @@ from gemmc.dialect.rules.signature import extent_of_sweep
 from gemmc.frontend.specialize.binding import Binding, Source
 from gemmc.frontend.specialize.problem import Problem, ProblemStep
 from gemmc.frontend.specialize.sequence import SequencedKernel
-from gemmc.frontend.specialize.specialization import Specialization
+from gemmc.frontend.specialize.specialization import Specialization, extent_names
 from gemmc.passes.planning.sweeps import LONGEST_ROW, sweep_config
-from gemmc.runtime.format.description import Expression, Parameter, Signature
+from gemmc.runtime.format.description import Parameter, Signature
 from gemmc.runtime.format.expressions import substituted
 
 # A CTA works through every sweep, if only on zeros. That costs less than a launch for a few waves.
@@ -57,15 +57,6 @@ def bundled(
             bundles.append([number])
     joined = tuple(_kernel([kernels[each] for each in bundle]) for bundle in bundles)
     return joined, cuts._replace(segments=[_segment([segments[x] for x in b]) for b in bundles])
-
-
-def members_of(
-    kernel: Specialization, extents: Mapping[str, Expression]
-) -> Iterator[tuple[Specialization, dict[str, Expression]]]:
-    """Each sweep of a bundle, or else the kernel, with the `extents` that it has, by its names."""
-    for number, member in enumerate(kernel.members or [kernel]):
-        names = {name: extent_of_sweep(name, number) for name in _extents(member)}
-        yield member, {name: extents[own] for name, own in names.items() if own in extents}
 
 
 def _can_share(sweeps: Sequence[Specialization]) -> bool:
@@ -164,7 +155,8 @@ def _binding(kernels: Sequence[SequencedKernel]) -> Binding:
     starts = itertools.accumulate((len(kernel.inputs) for kernel in kernels), initial=0)
     for number, (kernel, start) in enumerate(zip(kernels, starts, strict=False)):
         own = kernel.specialization.binding
-        names = {name: extent_of_sweep(name, number) for name in _extents(kernel.specialization)}
+        extents = extent_names(kernel.specialization)
+        names = {name: extent_of_sweep(name, number) for name in extents}
         sources += [source._replace(position=start + source.position) for source in own.sources]
         arguments += [_renamed(each, names) for each in own.signature.arguments]
         results += [_renamed(each, names) for each in own.signature.results]
@@ -172,12 +164,6 @@ def _binding(kernels: Sequence[SequencedKernel]) -> Binding:
     placements = tuple(placement for each in bindings for placement in each.results)
     signature = Signature(tuple(arguments), tuple(results))
     return replace(bindings[0], sources=tuple(sources), results=placements, signature=signature)
-
-
-def _extents(kernel: Specialization) -> set[str]:
-    signature = kernel.binding.signature
-    sizes = (size for each in signature.arguments + signature.results for size in each.shape or ())
-    return {size for size in sizes if size.isidentifier()}
 
 
 def _renamed(parameter: Parameter, names: Mapping[str, str]) -> Parameter:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from gemmc.dialect.rules.cuts import Cuts
 from gemmc.dialect.rules.graph import ARGUMENT
 from gemmc.frontend.specialize.binding import Binding
+from gemmc.frontend.specialize.free_sizes import Freedom
 from gemmc.frontend.specialize.specialization import Specialization
 from gemmc.frontend.tracing.graph import Graph
 from gemmc.runtime.arrays import ArrayView
@@ -29,7 +30,7 @@ class SequencedKernel(NamedTuple):
 
 @dataclass(frozen=True)
 class KernelSequence:
-    """The kernels of one call. `binding` and `rows` are to the whole what they are to one kernel.
+    """The kernels of one call. `binding` is to the whole what it is to one kernel.
 
     `names` and `arrays` go by place, and `stored` has the node of each place after the arguments.
     """
@@ -39,7 +40,7 @@ class KernelSequence:
     kernels: tuple[SequencedKernel, ...]
     linkage: Linkage
     binding: Binding
-    rows: tuple[str, ...]
+    freedom: Freedom
     cuts: Cuts
     names: tuple[str, ...]
     arrays: dict[int, ArrayView]

@@ -6,13 +6,12 @@ it folds its axes, gets its config and is cached as if it were called alone.
 
 from __future__ import annotations
 
-import itertools
 import math
 import re
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
-from gemmc.dialect.plan.workload import BATCH, M, N, swap_last_two
+from gemmc.dialect.plan.workload import M, N, swap_last_two
 from gemmc.dialect.rules.axes import Label
 from gemmc.dialect.rules.cuts import COPY, Cuts, Dataflow, Segment, cut
 from gemmc.dialect.rules.epilogue import check_per_group
@@ -21,11 +20,12 @@ from gemmc.dialect.rules.operands import check_products
 from gemmc.frontend.errors import error_at, in_python_terms
 from gemmc.frontend.specialize.axis_labelling import ROWS
 from gemmc.frontend.specialize.binding import Binding, Source, encodings_of, place_alone
-from gemmc.frontend.specialize.bundles import bundled, members_of
+from gemmc.frontend.specialize.bundles import bundled
+from gemmc.frontend.specialize.free_sizes import Freedom, freedom_of
 from gemmc.frontend.specialize.placement import Placement, row_major
 from gemmc.frontend.specialize.sequence import KernelSequence, SequencedKernel, place_of
 from gemmc.frontend.specialize.shape_inference import Shape
-from gemmc.frontend.specialize.specialization import check_outs, specialize
+from gemmc.frontend.specialize.specialization import Specialization, check_outs, specialize
 from gemmc.frontend.specialize.stored_sums import with_stored_sums_checked
 from gemmc.frontend.tracing.arguments import Argument, Number, Static
 from gemmc.frontend.tracing.graph import Graph
@@ -97,13 +97,14 @@ class _Sequencer:
 
         sources, linkage = self._link(kernels)
         first = next((at for at, each in enumerate(self._cuts.segments) if each.swept is None), 0)
-        rows = _free_rows(kernels, linkage, first)
+        freedom = freedom_of([kernel.specialization for kernel in kernels], linkage.extents)
+        rows = _free_rows(kernels[first].specialization, freedom)
         own = kernels[first].specialization.binding.extent_names.get(ROWS, M)
         binding = self._binding(
             kernels, sources, linkage, linkage.extents[first].get(own, ""), rows
         )
         return KernelSequence(
-            *(self._name, self._graph, kernels, linkage, binding, rows),
+            *(self._name, self._graph, kernels, linkage, binding, freedom),
             *(self._cuts, self._names, self._arrays, self._stored),
         )
 
@@ -333,17 +334,8 @@ def _staging(source: Source) -> Hashable:
     return own.shape, packed_axis, own.expanded, own.copied, own.gathered
 
 
-def _free_rows(kernels: Sequence[SequencedKernel], linkage: Linkage, first: int) -> tuple[str, ...]:
-    """The rows of the `first` product, if to each other kernel they are its rows or nothing.
-
-    They may also be a sweep's batch, which has no say in its config.
-    """
-    rows = tuple(linkage.extents[first][name] for name in kernels[first].specialization.rows)
-    members = map(members_of, (kernel.specialization for kernel in kernels), linkage.extents)
-    for own, extents in itertools.chain.from_iterable(members):
-        using = {name: text for name, text in extents.items() if set(names_in(text)) & set(rows)}
-        batch = own.binding.row_extents(BATCH) if own.problem.is_sweep else ()
-        is_rows = using.keys() in (set(own.rows), set(batch))
-        if using and not (is_rows and sorted(using.values()) == sorted(rows)):
-            return ()
-    return rows if all(map(str.isidentifier, rows)) else ()
+def _free_rows(kernel: Specialization, freedom: Freedom) -> tuple[str, ...]:
+    """The kernel's rows, if they are free, and are all of any other size that has one of them."""
+    rows = next((x.factors for x in freedom.sizes if x.kernel is kernel and x.dim == M), ())
+    others = (sorted(size.factors) for size in freedom.sizes if size.names.intersection(rows))
+    return rows if freedom.names.issuperset(rows) and all(x == sorted(rows) for x in others) else ()

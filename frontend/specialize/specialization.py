@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from gemmc.dialect.plan.workload import M, Sizes
+from gemmc.dialect.plan.workload import BATCH, M, N, Sizes
+from gemmc.dialect.rules.signature import extent_of_sweep
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.specialize.axis_folding import choose_layout
 from gemmc.frontend.specialize.axis_labelling import label_axes
@@ -18,7 +19,7 @@ from gemmc.frontend.tracing.arguments import Argument
 from gemmc.frontend.tracing.graph import Graph
 from gemmc.frontend.tracing.guards import assumptions
 from gemmc.runtime.arrays import ArrayView
-from gemmc.runtime.format.description import Assumption
+from gemmc.runtime.format.description import Assumption, Expression
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,38 @@ class Specialization:
     members: tuple[Specialization, ...] = ()
 
     @property
-    def rows(self) -> tuple[str, ...]:
-        """The signature's extents that steer the choice of kernel only by their product's class."""
-        extents = self.binding.row_extents()
+    def free_dims(self) -> tuple[str, ...]:
+        """Those whose size steers the choice of kernel only by its class.
+
+        A sweep's columns are among them, unless they decide the pitch of a result.
+        """
+        if not self.problem.is_sweep:
+            return (M,)
+        stored = (x for result in self.binding.results if result.shape[1:] for x in result.labels)
+        is_pitch = any(label and label.axis == N and not label.is_whole for label in stored)
+        return (BATCH, M) if is_pitch else (BATCH, M, N)
+
+    def folded_into(self, dim: str) -> tuple[str, ...]:
+        """The signature's extents that multiply to its size along `dim`, and decide no more."""
+        extents = self.binding.row_extents(dim)
+        is_all = math.prod(extents.values()) == getattr(self.sizes, dim)
         # Where the parts of a split start decides the kernel too.
-        is_free = M not in self.split_axes and math.prod(extents.values()) == self.sizes.m
-        return tuple(extents) if is_free else ()
+        return tuple(extents) if is_all and dim not in self.split_axes else ()
+
+
+def members_of(
+    kernel: Specialization, extents: Mapping[str, Expression]
+) -> Iterator[tuple[Specialization, dict[str, Expression]]]:
+    """Each sweep of a bundle, or else the kernel, with the `extents` that it has, by its names."""
+    for number, member in enumerate(kernel.members or [kernel]):
+        names = {name: extent_of_sweep(name, number) for name in extent_names(member)}
+        yield member, {name: extents[own] for name, own in names.items() if own in extents}
+
+
+def extent_names(kernel: Specialization) -> set[str]:
+    signature = kernel.binding.signature
+    sizes = (size for each in signature.arguments + signature.results for size in each.shape or ())
+    return {size for size in sizes if size.isidentifier()}
 
 
 def specialize(

@@ -8,6 +8,7 @@ the errors, and hands the shortcuts a record of it.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import partial
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -19,8 +20,8 @@ from gemmc.runtime.call.conditions import Array, Branch, Check
 from gemmc.runtime.call.launcher import Launcher
 from gemmc.runtime.devices import stream_handle
 from gemmc.runtime.dtypes import DTYPES, dtype_of
-from gemmc.runtime.format.description import Definition
-from gemmc.runtime.format.expressions import FUNCTIONS, inlined
+from gemmc.runtime.format.description import Definition, Expression
+from gemmc.runtime.format.expressions import FUNCTIONS, inlined, python_source
 from gemmc.runtime.support.bounded_cache import BoundedCache
 from gemmc.runtime.support.eager import is_intercepted, may_have_tangents
 from gemmc.runtime.views import MAX_ALIGNMENT, TensorLibrary
@@ -41,9 +42,39 @@ class CallRecord(NamedTuple):
     outs: Sequence[Any] | None
 
 
+# Whether the kernel of one call is also that for these classes of its family's sizes.
+Serves = Callable[[Sequence[int]], bool]
+
+
+class _Launchers:
+    """A shortcut's launchers. A call has a `kind`, and the `classes` of its family's sizes."""
+
+    def __init__(self) -> None:
+        self.known: dict[Hashable, Launcher] = {}
+        self._of_kind: dict[Hashable, dict[Hashable, tuple[Launcher, Serves]]] = {}
+
+    def file(
+        self, launcher: Launcher, serves: Serves | None, kind: Hashable, classes: tuple[int, ...]
+    ) -> None:
+        if len(self.known) >= _MAX_LAUNCHERS:
+            self.known.clear()
+            self._of_kind.clear()
+        self.known[kind, classes] = launcher
+        if serves:
+            self._of_kind.setdefault(kind, {})[classes] = launcher, serves
+
+    def borrow(self, kind: Hashable, classes: tuple[int, ...]) -> Launcher | None:
+        """The launcher of other classes, if it serves these too."""
+        for launcher, serves in list(self._of_kind.get(kind, {}).values()):
+            if serves(classes):
+                self.file(launcher, None, kind, classes)
+                return launcher
+        return None
+
+
 class _Shortcut(NamedTuple):
     call: Callable[..., Any]
-    launchers: dict[Hashable, Launcher]
+    launchers: _Launchers
 
 
 class Shortcuts:
@@ -52,7 +83,9 @@ class Shortcuts:
         """To be tried in turn. Each takes `args`, `outs` and `stream`."""
         self._known: BoundedCache[_Shortcut] = BoundedCache(_MAX_SHORTCUTS)
 
-    def learn(self, record: CallRecord, family: Family | None = None) -> Callable[..., Any] | None:
+    def learn(
+        self, record: CallRecord, family: Family | None = None, serves: Serves | None = None
+    ) -> Callable[..., Any] | None:
         """The shortcut, if any, that calls which would choose as this one did now take."""
         args, outs = record.args, record.outs
         passed = [*(args[at] for at in record.positions), *(outs or ())]
@@ -68,9 +101,8 @@ class Shortcuts:
         meant = family and family._replace(meaning=id(family.meaning))
         form: Any = record.checker.signature, tuple(record.positions), kinds, others, meant
         shortcut = self._known.get(form) or self._known.put(form, _write(record, library, family))
-        if len(shortcut.launchers) >= _MAX_LAUNCHERS:
-            shortcut.launchers.clear()
-        shortcut.call(args, outs, None, record.launcher(ordinal))
+        file = partial(shortcut.launchers.file, record.launcher(ordinal), serves)
+        shortcut.call(args, outs, None, file)
         rest = [call for call in self.recent if call is not shortcut.call]
         self.recent = (shortcut.call, *rest[: _MAX_RECENT - 1])
         return shortcut.call
@@ -79,9 +111,11 @@ class Shortcuts:
 def _write(record: CallRecord, library: TensorLibrary, family: Family | None) -> _Shortcut:
     writer = Writer(record.checker, library, family)
     source = writer.write(record.positions, record.args, record.outs)
+    launchers = _Launchers()
     scope: dict[str, Any] = writer.constants | {
         **FUNCTIONS,
-        "launchers": {},
+        "launchers": launchers.known,
+        "borrow": launchers.borrow,
         "library": library,
         "tensors": library.plain_types,
         "is_intercepted": is_intercepted,
@@ -89,17 +123,20 @@ def _write(record: CallRecord, library: TensorLibrary, family: Family | None) ->
         "stream_handle": stream_handle,
     }
     exec(compile(source, "<gemmc shortcut>", "exec"), scope)
-    return _Shortcut(scope["call"], scope["launchers"])
+    return _Shortcut(scope["call"], launchers)
 
 
 class Family(NamedTuple):
     """How a caller chooses among several kernels of one signature.
 
-    Calls share a kernel if their alignments and their extents agree, except that the `rows` need
-    only multiply to the same `row_class`.
+    Calls share a kernel if their alignments and their extents agree, except for those that are
+    `free`. Those, and the extents `derived` from them, need only agree in whether they are 1, and
+    the `sizes` in their `row_class`.
     """
 
-    rows: tuple[str, ...]
+    free: frozenset[str]
+    sizes: tuple[Expression, ...]
+    derived: tuple[Expression, ...]
     row_class: Callable[[int], int]
     meaning: object
     current_meaning: Callable[[], object]
@@ -137,7 +174,7 @@ class Writer:
     def write(
         self, positions: Sequence[int], args: Sequence[Any], outs: Sequence[Any] | None
     ) -> str:
-        """`call(args, outs, stream)`. Given `to_file`, it runs nothing, but keeps that launcher."""
+        """`call(args, outs, stream)`. Given `file`, it runs nothing, but hands that its key."""
         arrays = {array.position: array for array in self._conditions.arrays}
         results = [array.position for array in self._conditions.results]
         self._refuse(f"len(args) != {len(args)}")
@@ -174,7 +211,7 @@ class Writer:
         else:
             reading = self._constant(Reading)
             self._add(f"return {reading}(key, launcher.ordinal, ({values}), ({returned}))")
-        return "def call(args, outs, stream, to_file=None):\n" + "".join(
+        return "def call(args, outs, stream, file=None):\n" + "".join(
             f"    {line}\n" for line in self._lines
         )
 
@@ -235,29 +272,24 @@ class Writer:
     def _find_launcher(self, allocated: Sequence[Array]) -> None:
         # The caller of a list's shortcut asks once for the whole list.
         self._refuse("may_have_tangents()", *["is_intercepted()"] * self._launches)
-        key = ["device"]
+        kind, classes = ["device"], []
         if family := self._family:
             meaning, current = map(self._constant, (family.meaning, family.current_meaning))
             self._refuse(f"{current}() is not {meaning}")
-            key += self._extent_classes(family)
+            extents, row_class = self._conditions.extents, self._constant(family.row_class)
+            # An extent of 1 may broadcast, or fit another stride order.
+            kind += [f"{x} == 1" if name in family.free else x for name, x in extents.items()]
+            kind += [f"{python_source(text, extents)} == 1" for text in family.derived]
             for array in self._conditions.arrays:
-                key += _stride_classes(array, is_new=array in allocated)
-        filed_under = "key" if self._launches else "device"
+                kind += _stride_classes(array, is_new=array in allocated)
+            classes = [f"{row_class}{python_source(size, extents)}, " for size in family.sizes]
+        filed_under = "key" if self._launches else "(device, ())"
         self._add(
-            f"key = {', '.join(key)}",
-            "if to_file is not None:",
-            f"    launchers[{filed_under}] = to_file",
-            "    return None",
-            f"launcher = launchers.get({filed_under})",
+            f"key = ({', '.join(kind)}), ({''.join(classes)})",
+            f"if file is not None: return file(*{filed_under})",
+            f"launcher = launchers.get({filed_under}) or borrow(*{filed_under})",
         )
         self._refuse("launcher is None")
-
-    def _extent_classes(self, family: Family) -> list[str]:
-        rows = [self._conditions.extents[name] for name in family.rows]
-        key = [extent for extent in self._conditions.extents.values() if extent not in rows]
-        key.append(f"{self._constant(family.row_class)}({' * '.join(rows) or 1})")
-        # An extent of 1 may broadcast, or fit another stride order.
-        return key + [f"{extent} == 1" for extent in rows]
 
     def _allocate(self, result: Array) -> None:
         tensor, dtype = f"p{result.position}", result.parameter.dtype

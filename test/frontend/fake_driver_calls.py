@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from gemmc.frontend.cache import layer_plans, tuning_store
 from gemmc.frontend.jit import tuning
 from gemmc.frontend.jit.function import Jitted
 from gemmc.frontend.jit.kernels import Kernels, Programs
+from gemmc.frontend.tracing.trace import without_product
 from gemmc.runtime.call.problem_lists import Groups
 from gemmc.runtime.card import Card
 
@@ -64,6 +66,48 @@ def test_several_kernels_take_one_shortcut(general_calls):
     for rows in (slice(0, 9), slice(3, 17), slice(20, 30)):
         np.testing.assert_array_equal(f(x[rows], w).values, wanted[rows])
     assert len(general_calls) == 1
+
+
+def test_a_new_class_takes_the_shortcut_if_its_kernel_is_the_same(general_calls, monkeypatch):
+    def planned(self, specialization, *others):
+        config = plan(self, specialization, *others)
+        return replace(config, stages=2 if specialization.sizes.m > 56 else 3)
+
+    plan = Kernels.planned
+    monkeypatch.setattr(Kernels, "planned", planned)
+    f, w = gemmc.jit(lambda x, w: x @ w.T, target="sm_80", config=SMALL), on_gpu(W)
+    counts = []
+    for rows in (40, 50, 33, 64, 57, 48, 65):
+        found = f(on_gpu(np.resize(X, (rows, X.shape[1]))), w)
+        np.testing.assert_array_equal(found.values, np.resize(PRODUCT, found.shape))
+        counts.append(len(general_calls))
+    assert counts == [1, 1, 1, 2, 2, 2, 3]
+
+
+def test_a_layer_that_gathers_takes_a_shortcut_with_new_tokens(general_calls):
+    @gemmc.jit(target="sm_80", config=SMALL)
+    def f(x, w, p, choice, ends, place):
+        y = gemmc.matmul(x[choice // 4], w.mT, ends=ends) * p.flatten()[choice, None]
+        return y[place].sum(1)
+
+    stack, counts = np.stack([W, -W]), []
+    for tokens in (9, 16, 12, 11, 17):
+        ids, p = np.random.default_rng(tokens).integers(0, 2, (2, tokens, 4))
+        choice, ends = ids.argsort(None), np.bincount(ids.flat).cumsum()
+        arrays = X[:tokens], stack, p.astype(np.float32), choice, ends
+        found = f(*map(on_gpu, arrays), on_gpu(choice.argsort().reshape(tokens, 4)))
+        factors = ((1 - 2 * ids) * p).sum(1, keepdims=True)
+        np.testing.assert_array_equal(found.values, PRODUCT[:tokens] * factors)
+        counts.append(len(general_calls))
+    assert counts == [1, 1, 1, 1, 2]
+
+
+def test_a_sweep_takes_a_shortcut_with_rows_of_a_new_length(general_calls):
+    f, x = gemmc.jit(without_product(lambda x: x.sum(1)), target="sm_80"), array(3, 80)
+    for length in (40, 64, 33, 80):
+        found = f(on_gpu(x)[:, :length])
+        np.testing.assert_array_equal(found.values, x[:, :length].astype(np.float32).sum(1))
+    assert len(general_calls) == 2
 
 
 def test_rows_that_misalign_a_result_get_a_kernel_of_their_own(general_calls):

@@ -71,7 +71,7 @@ def check_heads(norm, rows, target=None, **sizes):
 def test_queries_keys_and_values_take_one_launch_after_their_product(norm, target):
     function = attention_inputs(gemmc, norm)
     assert members(function, *attention_arrays(20)) == [3]
-    assert specialization_of(function, *attention_arrays(20)).rows == ("m",)
+    assert specialization_of(function, *attention_arrays(20)).freedom.names == {"m"}
     check_heads(norm, 20, target)
 
 

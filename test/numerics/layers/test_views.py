@@ -43,7 +43,7 @@ def assert_rotates(kernel, arrays, **options):
 
 def test_rotary_heads_take_one_sweep_each_for_any_number_of_rows():
     f, arrays = gemmc.jit(attention_inputs(gemmc), target="sm_90a"), attention_arrays(6)
-    assert f.specialize(*arrays).rows == ("m",)
+    assert f.specialize(*arrays).freedom.names == {"m"}
     assert_rotates(f.reference, arrays)
     assert_rotates(f, arrays)
     kernel = Kernel.from_bytes(f.compile(*arrays).to_bytes())
