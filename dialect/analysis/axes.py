@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from mlir import ir
 
@@ -52,6 +52,8 @@ from gemmc.dialect.rules.graph import (
     ancestors,
     depth_first,
 )
+
+T = TypeVar("T")
 
 Axes = tuple[str, ...]
 _PRODUCT_LABELS = Label(BATCH), Label(M), Label(N)
@@ -182,11 +184,14 @@ def argument_behind(loaded: Value) -> Value:
 def sized_by(loaded: Value, dim: int) -> tuple[Value, int]:
     """The argument, and its dimension, that has the size of one dimension of a loaded value."""
     op = loaded.owner
-    if not isinstance(op, Take):
-        return loaded, dim
-    if dim in op.dims:
-        return op.index, dim - op.axis
-    return op.source, dim if dim < op.axis else dim - len(op.dims) + 1
+    return holder_of(dim, op.source, op.index, op.dims) if isinstance(op, Take) else (loaded, dim)
+
+
+def holder_of(dim: int, source: T, index: T, indexed: range) -> tuple[T, int]:
+    """Whose dimension a take's `dim` is, and which. Those that are `indexed` are the index's."""
+    if dim in indexed:
+        return index, dim - indexed.start
+    return source, dim if dim < indexed.start else dim - len(indexed) + 1
 
 
 def takes_of(function: ir.OpView) -> list[Take]:

@@ -19,9 +19,8 @@ from gemmc.dialect.rules.graph import (
     depends_on_product,
     is_elementwise,
 )
-from gemmc.dialect.rules.views import share_memory
 from gemmc.frontend.errors import error_at, in_python_terms
-from gemmc.frontend.specialize.rewriting import with_copies
+from gemmc.frontend.specialize.rewriting import with_views_placed
 from gemmc.frontend.specialize.shape_inference import Shape
 from gemmc.frontend.tracing.graph import Graph
 from gemmc.runtime.format.aliases import VIEWS
@@ -38,8 +37,7 @@ def ragged_values(graph: Graph, shapes: Sequence[Shape]) -> dict[int, Rows]:
     """Those in the epilogue of a product over groups of rows. The cuts say how far that goes."""
     if not any(grouped_lines(graph.nodes, number) for number in range(len(graph.nodes))):
         return {}
-    _, copies = share_memory(graph.nodes, graph.results)
-    whole = with_copies(graph, {copy[:2]: (0, (at,)) for at, copy in enumerate(copies)})
+    whole = with_views_placed(graph)
     kept = (number for number, node in enumerate(whole.nodes) if node.op != COPY)
     original = {number: at for at, number in enumerate(kept)}
     sources = (n if n in original else node.operands[0] for n, node in enumerate(whole.nodes))

@@ -23,7 +23,7 @@ from gemmc.runtime.arrays import is_traced_by_jax
 from gemmc.runtime.call.problem_lists import for_each_problem, listed_problems
 from gemmc.runtime.errors import Error
 from gemmc.runtime.support.bounded_cache import BoundedCache
-from gemmc.runtime.support.eager import eager, is_intercepted, torch_if_imported
+from gemmc.runtime.support.eager import eager, is_intercepted, records_gradient, torch_if_imported
 
 Bound = TypeVar("Bound")
 
@@ -70,11 +70,6 @@ def _forwarded(name: str) -> property:
         lambda self: getattr(self._function, name),
         lambda self, value: setattr(self._function, name, value),
     )
-
-
-def _records_gradient(torch: Any, values: Sequence[Any]) -> bool:
-    tensors = (value for value in values if isinstance(value, torch.Tensor))
-    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
 
 
 class Jitted(Dispatcher):
@@ -167,7 +162,7 @@ class Jitted(Dispatcher):
 
             if takes(values):
                 return call_as_op(self, values, keywords, outs)
-        elif torch and out is None and stream is None and _records_gradient(torch, values):
+        elif out is None and stream is None and records_gradient(*values):
             from gemmc.frontend.torch_backend.jitted import call_in_training, takes
 
             if takes(values):

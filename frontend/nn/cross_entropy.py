@@ -23,7 +23,7 @@ from gemmc.frontend.tracing.trace import without_product
 from gemmc.frontend.tracing.tracer import apply
 from gemmc.runtime.arrays.torch_arrays import refuse_second_derivative
 from gemmc.runtime.errors import Error
-from gemmc.runtime.support.eager import is_intercepted
+from gemmc.runtime.support.eager import is_intercepted, records_gradient
 
 _TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _REDUCTIONS = ("mean", "sum", "none")
@@ -43,7 +43,7 @@ def linear_cross_entropy(
         raise error_here(f"x is {x.dtype} and w is {w.dtype}; cast one, or call under autocast")
     rows, counts = x.flatten(0, -2) if x.ndim > 1 else x[None], labels != ignore_index
     classes = torch.where(counts, labels, 0).reshape(-1, 1)
-    needed = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (x, w, bias)]
+    needed = [records_gradient(each) for each in (x, w, bias)]
     count = counts.sum()
     divisor = count.clamp(min=1) if reduction == "mean" else 1
 

@@ -15,6 +15,7 @@ from gemmc.frontend.weights.checkpoints import INPUT_NAMES, checked_options, rea
 from gemmc.frontend.weights.layer import Activations, Form, jitted_layer
 from gemmc.frontend.weights.tensors import Options
 from gemmc.runtime.errors import Error
+from gemmc.runtime.support.eager import records_gradient
 from gemmc.runtime.weights import Weight
 
 _GROUP_SIZES = tuple(size for size in BLOCK_SIZES if size % K_BLOCK_MULTIPLE == 0)
@@ -96,8 +97,7 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
         values, *arrays = [getattr(self, name) for name in self._parts]
         others = [*arrays] if ends is None else [*arrays, ends]
         # Only the jitted function has a gradient.
-        needs_gradient = rows.requires_grad and torch.is_grad_enabled()
-        if torch.compiler.is_dynamo_compiling() and not needs_gradient:
+        if torch.compiler.is_dynamo_compiling() and not records_gradient(rows):
             from gemmc.frontend.torch_backend.linear_op import LINEAR
 
             y = LINEAR(rows, values, others, self._form)

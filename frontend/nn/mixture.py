@@ -18,6 +18,7 @@ from gemmc.frontend.tracing.matmul_functions import matmul, per_group, scale
 from gemmc.frontend.tracing.shape_functions import quantize, split
 from gemmc.frontend.tracing.tracer import Tracer
 from gemmc.frontend.weights.layer import Activations
+from gemmc.runtime.support.eager import records_gradient
 from gemmc.runtime.weights import Weight
 
 ACTIVATIONS: dict[str, Callable[[Tracer], Tracer]] = {
@@ -70,13 +71,13 @@ def experts(
             f"found {activation!r}"
         )
     stacks = gate, value, down, gate_bias, value_bias, down_bias
+    _check_devices(x, expert_ids, expert_weights, *stacks)
     network = *stacks, joined, activation, *_quantized_as(quantize)
 
     tokens, top = x.shape[:-1].numel(), expert_ids.shape[-1]
     rows, weights = x.reshape(tokens, x.shape[-1]), expert_weights.reshape(tokens, top)
     routing = route(expert_ids.reshape(tokens, top), down.shape[0])
-    tensors = (each for each in (x, weights, *stacks) if isinstance(each, torch.Tensor))
-    if torch.is_grad_enabled() and any([each.requires_grad for each in tensors]):  # noqa: C419
+    if records_gradient(x, weights, *stacks):
         # A scatter's gradient is a gather.
         shares = weights.new_empty(tokens * top).scatter(
             0, routing.place.flatten(), weights.flatten()
@@ -148,6 +149,8 @@ def _network(
         hidden = hidden * parts[1] if parts[1:] else hidden
     if not isinstance(hidden, Tracer):
         raise error_here(f"activation must return a traced value, found {type(hidden).__name__}")
+    if hidden.ndim != 2:
+        raise error_here(f"activation must return a row for each row, found rank {hidden.ndim}")
     if token is None and down_bias is None:
         # The weights' gradient then needs no result of the second product.
         return _projected(operand(hidden * weights), ends, down, None)
@@ -213,6 +216,8 @@ def _checked_stacks(x: Any, gate: Any, value: Any, down: Any, interleaved: bool)
             f"with H = {x.shape[-1]}, down is [E, H, I], and up is [E, 2 * I, H], [E, I, H] or a "
             f"pair of those; found {list(down.shape)} for down, and {found} for up"
         )
+    if not isinstance(interleaved, bool):
+        raise error_here(f"interleaved is True or False; found {interleaved!r}")
     if interleaved and not is_joint:
         raise error_here("interleaved is for an up of [E, 2 * I, H], whose rows alternate")
     return (_INTERLEAVED if interleaved else _HALVES) if is_joint else None
@@ -225,10 +230,21 @@ def _check_bias(name: str, bias: Any, stack: Any) -> None:
         )
 
 
+def _check_devices(x: Any, *others: Any) -> None:
+    names = "expert_ids", "expert_weights", "up", "up", "down", "up_bias", "up_bias", "down_bias"
+    for name, given in zip(names, others, strict=True):
+        array = given.arrays[0] if isinstance(given, Weight) else given
+        if isinstance(array, torch.Tensor) and array.device != x.device:
+            raise error_here(f"{name} is on {array.device}, but x is on {x.device}")
+
+
 def _quantized_as(scheme: Activations | None) -> tuple[str | None, tuple[int, int | None]]:
     """The type of the products' inputs, and what shares a scale."""
-    if (scheme := checked_activations(scheme)) is None:
+    if scheme is None:
         return None, (1, None)
+    if not isinstance(scheme, Activations):
+        raise error_here(f"quantize is a gemmc.nn.Activations or None; found {scheme!r}")
+    checked_activations(scheme)
     if scheme.static or not scheme.symmetric:
         raise error_here(f"quantize is symmetric and not static; found {scheme!r}")
     return scheme.dtype, (1, scheme.group_size)

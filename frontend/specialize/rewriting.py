@@ -74,7 +74,11 @@ def with_views_settled(graph: Graph, shapes: Sequence[Shape]) -> Graph:
     }
     graph = _by_parts(replace(graph, nodes=tuple(nodes)), shapes)
     graph = _by_halves(graph, infer_shapes(graph, arguments))
-    graph = _with_dense_columns(graph, infer_shapes(graph, arguments))
+    return with_views_placed(_with_dense_columns(graph, infer_shapes(graph, arguments)))
+
+
+def with_views_placed(graph: Graph) -> Graph:
+    """Copies each value that cannot lie where a view needs it. All other nodes keep their order."""
     _, copies = share_memory(graph.nodes, graph.results)
     # Each goes to a place of its own, so no two are one.
     return with_copies(graph, {copy[:2]: (0, (at,)) for at, copy in enumerate(copies)})

@@ -27,6 +27,7 @@ from gemmc.frontend.tracing.trace import Placeholder, Trace, traced_form
 from gemmc.runtime.arrays import is_array
 from gemmc.runtime.dtypes import dtype_of
 from gemmc.runtime.errors import Error
+from gemmc.runtime.support.eager import records_gradient
 from gemmc.runtime.weights import Encoding, Weight
 
 
@@ -133,7 +134,7 @@ def call_in_training(jitted: Dispatcher, values: Sequence[Any], keywords: tuple[
 def _autocast_type(values: Sequence[Any]) -> Any:
     """PyTorch's type for the products of a call that records a gradient. Dynamo can trace this."""
     for value in values:
-        if isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled():
+        if records_gradient(value):
             device = value.device.type
             is_on = device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
             return torch.get_autocast_dtype(device) if is_on else None
@@ -214,9 +215,7 @@ def _options(jitted: Dispatcher) -> dict[str, Any]:
 
 
 def _is_for_eager_mode(value: object, out: Any) -> bool:
-    if isinstance(value, torch.Tensor):
-        return bool(out is not None and value.requires_grad and torch.is_grad_enabled())
-    return isinstance(value, np.ndarray)
+    return isinstance(value, np.ndarray) or (out is not None and records_gradient(value))
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

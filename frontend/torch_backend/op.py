@@ -35,7 +35,7 @@ from gemmc.runtime.devices import gpu_of
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
 from gemmc.runtime.support.bounded_cache import BoundedCache
-from gemmc.runtime.support.eager import is_intercepted, may_have_tangents
+from gemmc.runtime.support.eager import is_intercepted, may_have_tangents, records_gradient
 
 _DEVICE_KEYS = (torch.DispatchKey.CUDA, torch.DispatchKey.CPU)
 # For each set of dispatch keys, whether only the device's follows autograd's. Asking takes 2 us.
@@ -90,15 +90,11 @@ def _fake(text: str, tensors: Sequence[Any], numbers: Sequence[Any] | None = Non
     ]
 
 
-def records_gradient(tensors: Sequence[Any]) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-
-
 def _differentiated(
     keys: Any, text: str, tensors: Sequence[Any], numbers: Sequence[Any] | None = None
 ) -> Any:
     """Records a gradient. It refuses any other derivative, which PyTorch by default would drop."""
-    if records_gradient(tensors) and not torch._C._are_functorch_transforms_active():
+    if records_gradient(*tensors) and not torch._C._are_functorch_transforms_active():
         return _with_gradient(text, tensors, numbers or (), as_op=True)
     if (bits := keys.raw_repr()) not in _is_last:
         below = keys & torch._C._after_autograd_keyset
@@ -116,7 +112,7 @@ def call(text: str, tensors: Sequence[Any], numbers: Sequence[Any]) -> Sequence[
     if is_intercepted():
         _teach_flop_counters()
         return list(RUN(text, tensors, numbers or None))
-    if records_gradient(tensors):
+    if records_gradient(*tensors):
         return _with_gradient(text, tensors, numbers, as_op=False)
     return _run(text, tensors, numbers)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from gemmc.dialect.analysis.axes import holder_of
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.index_builder import Int, both, integer_type
 from gemmc.dialect.ops.problem import Take
@@ -42,11 +43,11 @@ class GatheredTensor:
         return (*sizes[: self.axis], *self.index.sizes, *sizes[self.axis + 1 :])
 
     def size(self, dim: int, times: int = 1, limit: int = MAX_EXTENT) -> Int:
-        tensor, own = self._holder_of(dim)
+        tensor, own = holder_of(dim, self.stored, self.index, self.dims)
         return tensor.size(own, times, limit)
 
     def part(self, dim: int, part: int, parts: int) -> GatheredTensor:
-        tensor, own = self._holder_of(dim)
+        tensor, own = holder_of(dim, self.stored, self.index, self.dims)
         cut = tensor.part(own, part, parts)
         return replace(self, index=cut) if dim in self.dims else replace(self, stored=cut)
 
@@ -97,11 +98,6 @@ class GatheredTensor:
         row = Int(inline_ptx.pin(resolved[self.axis].value))
         offset = row.wide() * self.stored.stride(self.axis)
         return advance(self.stored.address(others, width), offset)
-
-    def _holder_of(self, dim: int) -> tuple[GlobalTensor, int]:
-        if dim in self.dims:
-            return self.index, dim - self.axis
-        return self.stored, dim if dim < self.axis else dim - len(self.dims) + 1
 
     def _along_index(self, step: Step) -> Step:
         return step[self.axis : self.dims.stop]

@@ -58,6 +58,13 @@ def is_intercepted() -> bool:
     return not state._dispatch_tls_is_dispatch_key_excluded(key)
 
 
+def records_gradient(*values: Any) -> bool:
+    """Whether autograd would record an op on these, which need not be tensors. Dynamo traces it."""
+    if (torch := torch_if_imported()) is None or not torch.is_grad_enabled():
+        return False
+    return any([isinstance(x, torch.Tensor) and x.requires_grad for x in values])  # noqa: C419
+
+
 def may_have_tangents() -> bool:
     """Whether forward-mode differentiation is on."""
     forward_ad = sys.modules.get("torch.autograd.forward_ad")

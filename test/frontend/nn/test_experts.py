@@ -13,7 +13,7 @@ from support.guarded import by_device  # noqa: E402
 from torch.nn import functional  # noqa: E402
 
 import gemmc  # noqa: E402
-from gemmc.frontend.nn import experts_interface  # noqa: E402
+from gemmc.frontend.nn import experts_interface, routing  # noqa: E402
 from gemmc.nn import Activations, experts  # noqa: E402
 
 T, E, TOP, H, INNER = 5, 3, 2, 32, 16
@@ -74,6 +74,30 @@ def test_any_routing_is_right_and_gives_the_same_bits_again(skew, device):
     assert torch.equal(found, experts(x, up, down, ids, weights))
 
 
+@pytest.mark.parametrize(
+    ("shape", "count", "dtype"),
+    [
+        ((9, 3), 5, torch.int64),
+        pytest.param((1, 1), 1, torch.int64, marks=pytest.mark.thorough),
+        pytest.param((1, 8), 256, torch.uint8, marks=pytest.mark.thorough),
+        pytest.param((33, 1), 200, torch.int8, marks=pytest.mark.thorough),
+        pytest.param((128, 8), 128, torch.int32, marks=pytest.mark.thorough),
+    ],
+)
+def test_counting_and_sorting_both_give_a_stable_sort(shape, count, dtype, device):
+    wide = torch.randint(-1, count + 2, (shape[0], 2 * shape[1]), device=device)
+    ids = torch.where(wide == 1, 2**32 + 1, wide).to(dtype)[:, ::2]
+    keys = [each if 0 <= each < count else count for each in ids.flatten().tolist()]
+    choice = sorted(range(len(keys)), key=keys.__getitem__)
+    for method in (routing.by_counting, routing.by_sorting):
+        found = method(ids, count)
+        assert [each.dtype for each in found] == [torch.int32, *[torch.int64] * 3]
+        assert found.ends.tolist() == [sum(key <= e for key in keys) for e in range(count)]
+        assert found.choice.tolist() == choice
+        assert found.token.tolist() == [each // shape[1] for each in choice]
+        assert found.choice[found.place].equal(torch.arange(len(keys), device=device).view(shape))
+
+
 def test_one_token_over_256_experts(device):
     arrays = layer(device, tokens=(1,), count=256, top=by_device(TOP, 8))
     assert_close(experts(*arrays), looped(*arrays))
@@ -132,11 +156,11 @@ def test_each_form_of_gate_with_biases(form, device):
 )
 def test_quantised_stacks(format, scheme, tolerance, device):
     count, width = by_device((2, 128), (E, 512))
-    x, _, _, *routing = layer(device, by_device((T,), (700,)), count, width=width)
+    x, _, _, *chosen = layer(device, by_device((T,), (700,)), count, width=width)
     up, real_up = loaded(format, (count, 2 * width, width), device)
     down, real_down = loaded(format, (count, width, width), device)
-    found = experts(x / 32, up, down, *routing, quantize=scheme)
-    assert_close(found, looped(x / 32, real_up, real_down, *routing), tolerance)
+    found = experts(x / 32, up, down, *chosen, quantize=scheme)
+    assert_close(found, looped(x / 32, real_up, real_down, *chosen), tolerance)
 
 
 def check_gradients(function, arrays, **biases):
@@ -207,6 +231,10 @@ def test_a_captured_layer_follows_new_routing():
         ({"activation": lambda gate, value: 1}, "must return a traced value, found int"),
         ({"activation": torch.nn.SiLU()}, "activation is one of silu, gelu"),
         ({"up": randn(E, INNER, H), "interleaved": True}, "interleaved is for an up of"),
+        ({"activation": lambda gate, value: gate.sum(1)}, "a row for each row, found rank 1"),
+        ({"interleaved": "no"}, "interleaved is True or False"),
+        ({"down": randn(E, H, INNER).to("meta")}, "down is on meta, but x is on cpu"),
+        ({"quantize": "e4m3"}, "quantize is a gemmc.nn.Activations or None"),
         ({"quantize": Activations("i8", static=True)}, "quantize is symmetric and not static"),
     ],
 )
