@@ -19,6 +19,7 @@ from gemmc.dialect.ops.problem import Matmul, Sweep, Transpose, ViewOp
 from gemmc.dialect.plan.workload import DEFAULT_ALIGN, swap_last_two
 from gemmc.dialect.rules.cuts import Dataflow, Segment, cut, is_one_kernel
 from gemmc.dialect.rules.graph import ARGUMENT, MATMUL, TAKE, Node, Packing, ProductOptions
+from gemmc.dialect.rules.promises import promised_values
 from gemmc.dialect.rules.views import Copy, share_memory, sharing
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format.aliases import CONCAT, RANGE, Aliases
@@ -72,7 +73,7 @@ def outline_kernels(function: ir.OpView, module: ir.Module) -> list[OutlinedKern
     attributes: dict[Value, dict[str, object]] = dict(reversed(parameters))
     attributes = _alignments(graph, cuts.aliases, attributes) | attributes
 
-    kernels = []
+    kernels, promised = [], promised_values(graph.nodes, graph.results)
     for index, segment in enumerate(cuts.segments):
         inputs = [graph.values[number] for number in segment.inputs]
         if not index:  # A function takes all its arguments, even those that no kernel reads.
@@ -92,7 +93,7 @@ def outline_kernels(function: ir.OpView, module: ir.Module) -> list[OutlinedKern
             write(kernel, "sym_visibility", "private")
             write(kernel, "arg_attrs", [_ours(attributes[value]) for value in inputs])
             write(kernel, "res_attrs", [_ours(given) for _, given in outputs])
-        if cuts.stops_midway(segment, graph.results):
+        if not promised.issuperset(segment.outputs):
             for product in (op for op in products_of(kernel) if op.symmetric):
                 del product.attributes["symmetric"]
                 product.symmetric_sums = True

@@ -53,7 +53,7 @@ def symmetry_of(function: ir.OpView) -> str | None:
     uses = list(uses_in_order(results, shapes=True))
     if any(isinstance(use.value.owner, Slice | Reduce) for use in uses):
         return None
-    if all(product.symmetric for product in products):
+    if all(product.symmetric for product in products) and all(map(_reads_product, results)):
         return IN_VALUE
     numbers: dict[Hashable, int] = {}
     plain, mirrored = (_terms(uses, axes, numbers) for axes in (_AS_WRITTEN, AXIS_AFTER_SWAP))
@@ -61,7 +61,7 @@ def symmetry_of(function: ir.OpView) -> str | None:
         return None
     # An FMA takes one of two mirrored products unrounded. Scales and the terms of an f32 operand
     # are applied in an order too.
-    may_fuse = any(plain[x] != mirrored[x] and _name_of(x) == "arith.mulf" for x in uses)
+    may_fuse = any(plain[x] != mirrored[x] and _may_end_in_multiply(x) for x in uses)
     is_ordered = not is_gram or bool(lhs.scalings) or lhs.dtype == "f32"
     return IN_VALUE if may_fuse or is_ordered else IN_BITS
 
@@ -70,9 +70,15 @@ def _is_vouched_for(product: Matmul) -> bool:
     return product.symmetric or product.symmetric_sums
 
 
-def _name_of(use: Use) -> str:
-    op: Any = use.value.owner
-    return "" if is_loaded(use.value) else op.operation.name
+def _reads_product(result: Use) -> bool:
+    """A mask of indices takes only its shape from the product, so no promise covers it."""
+    return any(isinstance(use.value.owner, Matmul) for use in uses_in_order([result]))
+
+
+def _may_end_in_multiply(use: Use) -> bool:
+    """Functions such as `exp` do once they are lowered, and so does a division by 2."""
+    name = "" if is_loaded(use.value) else use.value.owner.operation.name
+    return name in ("arith.mulf", "arith.divf") or name.startswith("math.")
 
 
 def _terms(

@@ -113,10 +113,6 @@ class Cuts(NamedTuple):
     def suits_product(self, number: int) -> bool:
         return number in self.loaded and number not in sharing(self.aliases)
 
-    def stops_midway(self, segment: Segment, results: Sequence[int]) -> bool:
-        """Whether a kernel stores a value that the function neither returns nor multiplies."""
-        return any(x not in results and x not in self.loaded for x in segment.outputs)
-
 
 class _Division(NamedTuple):
     """The axes, counted from the last, that a slice or a window divides, and by what."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gemmc.dialect.rules.graph import MATMUL, Nodes, ancestors, depth_first
-from gemmc.dialect.rules.stored_arrays import stored_arrays
+from gemmc.dialect.rules.promises import promised_values
 from gemmc.frontend.tracing.graph import Graph
 
 
@@ -16,8 +16,7 @@ def still_vouched_for(graph: Graph, nodes: Nodes, saved: Sequence[int]) -> set[i
     although the result that it is a part of may be.
     """
     products = [n for n in ancestors(nodes, graph.results) if nodes[n].op == MATMUL]
-    multiplied = (array.node for product in products for array in stored_arrays(nodes, product))
-    covered = {*graph.results, *products, *multiplied}
+    covered = promised_values(nodes, graph.results).union(products)
     others = [number for number in saved if number not in covered]
     behind = depth_first(others, lambda n: () if nodes[n].op == MATMUL else nodes[n].operands)
     return set(products).difference(behind)

@@ -18,6 +18,7 @@ from gemmc.dialect.rules.cuts import COPY, Cuts, Dataflow, Segment, cut
 from gemmc.dialect.rules.epilogue import check_per_group
 from gemmc.dialect.rules.graph import ARGUMENT, GUARD, SWEEP, TAKE, Node
 from gemmc.dialect.rules.operands import check_products
+from gemmc.dialect.rules.promises import promised_values
 from gemmc.frontend.errors import error_at, in_python_terms
 from gemmc.frontend.specialize.axis_labelling import ROWS
 from gemmc.frontend.specialize.binding import Binding, Source, encodings_of, place_alone
@@ -65,7 +66,7 @@ class _Sequencer:
         cuts: Cuts,
     ) -> None:
         self._name, self._graph, self._shapes, self._cuts = name, graph, shapes, cuts
-        self._arguments = arguments
+        self._arguments, self._promised = arguments, promised_values(graph.nodes, graph.results)
         made = [number for segment in cuts.segments for number in segment.outputs]
         made += [alias.value for alias in cuts.aliases.all]
         guests = cuts.aliases.guests
@@ -219,7 +220,7 @@ class _Sequencer:
                     r"(?<=arg)\d+", lambda m: str(inputs.index(int(m[0]))), f"{node.detail}"
                 )
                 node = node._replace(detail=text)
-            if node.options.symmetric and self._cuts.stops_midway(segment, whole.results):
+            if node.options.symmetric and not self._promised.issuperset(segment.outputs):
                 node = node._replace(options=node.options.for_sums_alone())
             add(node._replace(operands=tuple(numbers[x] for x in node.operands)), number, number)
         results = tuple(numbers[self._stored[place]] for place in outputs)

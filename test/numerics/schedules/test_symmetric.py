@@ -20,6 +20,7 @@ from support.products import product
 
 import gemmc
 from gemmc.frontend.specialize import savings
+from gemmc.frontend.specialize.bf16_terms import with_bf16_terms
 from gemmc.lowering.emit.ptxas import assemble
 
 thorough = pytest.mark.thorough
@@ -110,6 +111,19 @@ def test_a_product_that_is_found_is_exactly_symmetric_and_repeats(dtype, config)
         assert np.linalg.norm(found.astype(np.float64) - wanted) < error * np.linalg.norm(wanted)
 
 
+@pytest.mark.parametrize(
+    ("function", "is_gram"),
+    [(lambda x, y: x.T @ x, True), (lambda x, y: x @ x, False), (lambda x, y: x @ y.T, False)],
+)
+def test_only_one_array_and_its_transpose_share_their_bf16_terms(function, is_gram):
+    x = np.zeros((8, 8), np.float32)
+    graph = gemmc.jit(function)._trace((x, x), (), None).graph
+    graph = with_bf16_terms(graph, graph.results)
+    product = graph.nodes[graph.results[0]]
+    assert bool(product.options.symmetric_sums) == is_gram
+    assert sum(node.op == "math.absf" for node in graph.nodes) == 2 - is_gram
+
+
 @thorough
 def test_bf16_terms_keep_a_product_symmetric(monkeypatch):
     monkeypatch.setattr(savings, "_LEAST_WORK", 1)
@@ -122,6 +136,19 @@ def test_bf16_terms_keep_a_product_symmetric(monkeypatch):
     np.testing.assert_allclose(gemmc.jit(lambda x, v: x @ x.T + v)(x, v), wanted + v, atol=1e-5)
     c = small_integers(72, 72).astype(np.float32)
     np.testing.assert_allclose(gemmc.jit(vouched)(x, x, c), mirrored(wanted + 2 * c), atol=1e-5)
+
+
+def test_an_array_that_a_product_gathers_and_scales_is_not_mirrored():
+    def function(a, b, scales, index):
+        codes = (gemmc.matmul(a, b.T, symmetric=True) / scales).astype("f16")
+        return gemmc.scale(codes, scales, (1, None))[index] @ a
+
+    x, index = small_integers(16, 16), np.arange(16, dtype=np.int32)[::-1].copy()
+    scales = 2.0 ** (index[:, None] % 3)
+    with Guarded() as arrays:
+        given = zip((x, x, scales, index), ("f16", "f16", "f32", "i32"), strict=True)
+        found = gemmc.jit(function, target="sm_80")(*(arrays.input(*each) for each in given))
+        assert_equal(found, (x @ x.T)[index] @ x, "f32")
 
 
 def compiled(shape, target="sm_90a"):
