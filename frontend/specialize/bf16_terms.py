@@ -12,7 +12,7 @@ from collections.abc import Collection
 from gemmc.dialect.plan.workload import PROMOTED
 from gemmc.dialect.rules.graph import Node
 from gemmc.frontend.tracing import functions
-from gemmc.frontend.tracing.graph import Graph, Value, active_recorder, recording
+from gemmc.frontend.tracing.graph import Graph, Value, record_like, rewritten
 from gemmc.frontend.tracing.record_matmul import peel
 from gemmc.frontend.tracing.shape_functions import concatenate
 from gemmc.frontend.tracing.tracer import Tracer, operand_of
@@ -32,38 +32,28 @@ PAIRS = (
 
 def with_bf16_terms(graph: Graph, products: Collection[int]) -> Graph:
     """The graph with those products rewritten. A new node has the line of its product."""
-    numbers: list[int] = []
-    with recording() as recorder:
+    chosen = {graph.nodes[number] for number in products}
 
-        def traced(number: int) -> Tracer:
-            return Tracer(Value(number, recorder.nodes[number]), "'@'")
+    def rule(node: Node, operands: list[Value]) -> Value:
+        return _of_terms(node, *operands) if node in chosen else record_like(node, operands)
 
-        for number, (node, site) in enumerate(zip(graph.nodes, graph.sites, strict=True)):
-            known = len(recorder.nodes)
-            node = node._replace(operands=tuple(numbers[x] for x in node.operands))
-            if number in products:
-                node = _of_terms(node, *map(traced, node.operands[:2]))
-            numbers.append(recorder.add(node).number)
-            recorder.sites[known:] = [site] * (len(recorder.nodes) - known)
-    results = tuple(numbers[result] for result in graph.results)
-    return Graph(tuple(recorder.nodes), results, graph.returns_tuple, tuple(recorder.sites))
+    return rewritten(graph, rule)
 
 
-def _of_terms(product: Node, lhs: Tracer, rhs: Tracer) -> Node:
+def _of_terms(product: Node, lhs: Value, rhs: Value, *ends: Value) -> Value:
     """K is contiguous in both new operands, so their pitch does not depend on M or N."""
-    nodes = active_recorder().nodes
-    first, second = (peel(Value(x, nodes[x])) for x in product.operands[:2])
+    first, second = peel(lhs), peel(rhs)
     is_gram = first.core == second.core and first.transposed != second.transposed
-    left = _terms(lhs)
-    right = left if is_gram else _terms(rhs.mT)
+    left = _terms(Tracer(lhs, "'@'"))
+    right = left if is_gram else _terms(Tracer(rhs, "'@'").mT)
     a = operand_of(concatenate([left[term] for term, _ in PAIRS], -1))
     b = operand_of(concatenate([right[term] for _, term in PAIRS], -1).mT)
     assert isinstance(a, Value) and isinstance(b, Value)
     options = product.options._replace(acc=None, precision=PROMOTED)
-    if is_gram and not product.operands[2:]:
+    if is_gram and not ends:
         # The terms lie in two orders, which hides that the operands are one array.
         options = options._replace(symmetric_sums=True)
-    return product._replace(operands=(a.number, b.number, *product.operands[2:]), options=options)
+    return record_like(product, [a, b, *ends], options=options)
 
 
 def _terms(x: Tracer) -> tuple[Tracer, Tracer, Tracer]:

@@ -77,30 +77,23 @@ def mma_sync(
     rhs: Sequence[Value],
     sums: Sequence[Value],
     scales: Sequence[Value] = (),
+    metadata: tuple[Value, int] | None = None,
 ) -> list[Value]:
-    """Each word of `scales` counts from its lowest byte, in the first lanes of each quad."""
+    """The dialect's ops take no fp8 and no scales. `metadata` comes with its selector.
+
+    Each word of `scales` counts from its lowest byte, in the first lanes of each quad.
+    """
     numbers = count()
     total = _braces(numbers, len(sums))
-    operands = f"{total}, {_braces(numbers, len(lhs))}, {_braces(numbers, len(rhs))}, {total}"
-    operands += "".join(f", ${next(numbers)}, {{0, 0}}" for _ in scales)
-    text = f"mma.sync.aligned.{form} {operands};"
-    return _emit(text, [sums[0].type] * len(sums), [*lhs, *rhs, *scales], sums)
-
-
-def mma_sparse(
-    form: str,
-    lhs: Sequence[Value],
-    rhs: Sequence[Value],
-    sums: Sequence[Value],
-    metadata: Value,
-    selector: int,
-) -> list[Value]:
-    """The dialect's op takes no fp8."""
-    numbers = count()
-    total = _braces(numbers, len(sums))
-    operands = f"{total}, {_braces(numbers, len(lhs))}, {_braces(numbers, len(rhs))}, {total}"
-    text = f"mma.sp::ordered_metadata.sync.aligned.{form} {operands}, ${next(numbers)}, {selector};"
-    return _emit(text, [sums[0].type] * len(sums), [*lhs, *rhs, metadata], sums)
+    inputs = [*lhs, *rhs, *scales]
+    operands = [total, _braces(numbers, len(lhs)), _braces(numbers, len(rhs)), total]
+    operands += (f"${next(numbers)}, {{0, 0}}" for _ in scales)
+    if metadata:
+        inputs.append(metadata[0])
+        operands += f"${next(numbers)}", str(metadata[1])
+    name = "mma.sp::ordered_metadata" if metadata else "mma"
+    text = f"{name}.sync.aligned.{form} {', '.join(operands)};"
+    return _emit(text, [sums[0].type] * len(sums), inputs, sums)
 
 
 def wgmma(

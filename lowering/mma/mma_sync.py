@@ -29,7 +29,7 @@ from gemmc.lowering.core.state import State
 from gemmc.lowering.mma.metadata import with_metadata
 from gemmc.runtime.dtypes import FP8_TYPES
 
-# It takes the registers of A, of B and of the sums, and then any scales or metadata.
+# It takes the registers of A, of B and of the sums, and any `scales` or `metadata` by name.
 Instruction = Callable[..., list[Value]]
 _LOWEST_BITS = 0x01010101
 
@@ -54,10 +54,13 @@ def multiply(op: Mma, atom: Atom, state: State) -> Fragment:
         for k in range(0, tile_shape(op.rhs)[ROW], atom.stored_k):
             for row, column in sums.origins:
                 first = k // atom.stored_k * count
-                own = [scales[0][row, first], scales[1][first, column]] if scales else []
+                further: dict[str, object] = {}
+                if scales:
+                    further["scales"] = scales[0][row, first], scales[1][first, column]
+                if metadata:
+                    further["metadata"] = metadata[row, k]
                 a, at = lhs[row, k // atom.sparsity(A)], (row, column)
-                further = metadata[row, k] if metadata else own
-                sums[at] = instruction(a, rhs[k, column], sums[at], *further)
+                sums[at] = instruction(a, rhs[k, column], sums[at], **further)
     return sums.fragment()
 
 
@@ -85,9 +88,7 @@ def _instruction(atom: Atom) -> Instruction:
             kind = f"{atom.scaled_kind}.scale_vec::{atom.scales_per_row}X"
             types = f"kind::{kind}.{types}.u{atom.operands[A_SCALES].dtype}"
         form = f"m{atom.m}n{atom.n}k{atom.k}.row.col.{types}"
-        if atom.sparse:
-            return partial(inline_ptx.mma_sparse, form)
-        return lambda a, b, c, *scales: inline_ptx.mma_sync(form, a, b, c, scales)
+        return partial(inline_ptx.mma_sync, form)
 
     shape = ir.Attribute.parse(f"#nvvm.shape<m = {atom.m}, n = {atom.n}, k = {atom.k}>")
     options = {

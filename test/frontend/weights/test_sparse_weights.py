@@ -56,6 +56,10 @@ def too_dense():
         ({"weight": np.zeros((8, 8), "f4")}, "is f32 .* expected f16 or bf16 or e4m3"),
         ({"weight": np.zeros((8, 8), "f2"), "weight_scale": np.ones(8, "f4")}, "expected e4m3"),
         ({"weight": np.zeros((8, 8), "i1"), "group_size": 32}, "there is no 'weight_scale'"),
+        (
+            {"weight": np.zeros((8, 64), "i1"), "weight_scale": np.ones((8, 4), "f4")},
+            "a scale covers 16 of K, but a sparse instruction sums 32",
+        ),
         ({"weight": np.zeros((8, 8), "i1"), "weight_zero_point": np.ones(8)}, "no tensor"),
     ],
 )
