@@ -39,7 +39,7 @@ from gemmc.frontend.specialize.shape_inference import Shape
 from gemmc.frontend.tracing.functions import iota, where
 from gemmc.frontend.tracing.promotion import constant, is_float, known
 from gemmc.frontend.tracing.tracer import Tracer
-from gemmc.runtime.format.aliases import CONCAT, RANGE, REFOLD
+from gemmc.runtime.format.aliases import CONCAT, RANGE, REFOLD, VIEWS
 
 RULES: dict[str, Callable[[Tape, Tracer, Tracer], Shares]] = {
     MATMUL: products.of_product,
@@ -190,15 +190,36 @@ class ReversePass:
         return functools.reduce(operator.add, self._apart(addends))
 
     def _apart(self, addends: list[Tracer]) -> list[Tracer]:
-        """In a grouped product's epilogue, a sum would lose the rows past the last group.
+        """Views those that cannot be summed in their own epilogue, since a view ends one.
 
-        A view ends an epilogue.
+        A grouped product's would lose the rows past the last group. And none can add a value to
+        its transpose, as the gradient of `c + c.T` does.
         """
-        nodes, numbers = self._tape.nodes, list(map(number_of, addends))
-        ragged = ragged_among(nodes, ancestors(nodes, numbers)) if numbers[1:] else {}
-        if len(set(map(ragged.get, numbers))) == 1:
+        if len(addends) == 1:
             return addends
-        return [x.unflatten(-1, (-1,)) if number_of(x) in ragged else x for x in addends]
+        nodes, numbers = self._tape.nodes, list(map(number_of, addends))
+        ragged = ragged_among(nodes, ancestors(nodes, numbers))
+        is_mixed = len(set(map(ragged.get, numbers))) > 1
+        roots = {number: self._roots(number) for number in numbers}
+        upright = {root for each in roots.values() for root, is_turned in each if not is_turned}
+
+        def is_apart(number: int) -> bool:
+            is_mirror = any(is_turned and root in upright for root, is_turned in roots[number])
+            return (is_mirror and nodes[number].ndim > 0) or (is_mixed and number in ragged)
+
+        return [x.unflatten(-1, (-1,)) if is_apart(number_of(x)) else x for x in addends]
+
+    def _roots(self, number: int) -> list[tuple[int, bool]]:
+        """The products and cotangents behind a value, and whether it has each transposed."""
+        nodes, supplied = self._tape.nodes, self._tape.supplied
+
+        def behind(use: tuple[int, bool]) -> list[tuple[int, bool]]:
+            node, is_turned = nodes[use[0]], use[1]
+            operands = () if node.op in (MATMUL, TAKE, *VIEWS) else node.operands
+            return [(x, is_turned != (node.op == TRANSPOSE)) for x in operands]
+
+        uses = depth_first([(number, False)], behind)
+        return [use for use in uses if use[0] in supplied or nodes[use[0]].op == MATMUL]
 
     def _may_round(self, factor: Tracer, destination: int) -> bool:
         """Whether a lone factor may be saved as bf16, in half the bytes.

@@ -121,6 +121,20 @@ def test_changes_of_shape(text, either_way, device):
     check(f"y = x @ w + b; {text}", tensors(LAYER, device))
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "x @ x.T + (c + c.T)",
+        "(x @ x.T * c * c.T) @ x",
+        "t = x.sum(); v = x.sum(1); (x @ x.T * t + v).T * t + v",
+        "n = (x * x).sum(1, keepdim=True); n + n.T - 2 * (x @ x.T)",
+        "d = rsqrt((x * x).sum(1, keepdim=True)); x @ x.T * (d * d.T)",
+    ],
+)
+def test_a_value_that_is_also_read_transposed(text, device):
+    check(text, tensors({"x": (6, 8)} | ({"c": (6, 6)} if "c.T" in text else {}), device))
+
+
 @pytest.mark.parametrize("needed", ["x", "w", "b", "r", "s", "br"])
 def test_any_arguments_may_need_a_gradient(needed, device):
     arguments = tensors(LAYER | {"r": (6, 12), "s": (), "alpha": 0.5, "n": 3}, device)
