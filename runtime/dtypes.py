@@ -121,7 +121,7 @@ class DType:
             return "float" if self.bits == 32 else "double"
         return f"{'int' if self.kind == 'signed' else 'uint'}{self.bits}_t"
 
-    @property
+    @cached_property
     def numpy(self) -> np.dtype[Any]:
         if self.library_name.startswith(("bfloat", "float8")):
             import ml_dtypes  # Slow to import, and most calls never need it.

@@ -105,12 +105,12 @@ class Atom:
         """How many of that operand's elements along K each that it takes stands for."""
         return 2 if self.sparse and side == A else 1
 
-    @property
+    @cached_property
     def warps(self) -> int:
         """How many warps share its result. They lie along M."""
         return count_of(self.operands[C].register_layout.warp)
 
-    @property
+    @cached_property
     def uses_tensor_memory(self) -> bool:
         """Whether it sums there, and so runs apart from the warps that take its result."""
         return self.reads(C, TENSOR)

@@ -1,4 +1,4 @@
-"""A layer's plan: in memory, else on disk, else by a search, which takes about half a second."""
+"""A layer's plan: in memory, else on disk, else by a search, which takes tenths of a second."""
 
 from __future__ import annotations
 

@@ -31,6 +31,8 @@ VERSION = 1
 REACH = 1.0
 _MAX_BYTES = 2**24
 _DIGITS = 4
+# BLAS multiplies so few rows on one thread. Waking more takes longer, above all on a busy machine.
+_BATCH = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,16 +52,21 @@ class Correction:
         return mainloops <= self.mainloops
 
     def __call__(self, inputs: Array) -> Array:
-        return np.exp(REACH * np.tanh(self.activations(inputs)[-1][:, 0]))
+        count, width = inputs.shape
+        batches = np.pad(inputs, ((0, -count % _BATCH), (0, 0))).reshape(-1, _BATCH, width)
+        return np.exp(REACH * np.tanh(self.activations(batches)[-1].ravel()[:count]))
 
     def activations(self, inputs: Array) -> list[Array]:
         """What enters each layer, and what leaves the last. A feature's range becomes -1 to 1."""
         middle, half = (self.high + self.low) / 2, (self.high - self.low) / 2
         scale = np.divide(1, half, out=np.zeros_like(half), where=half > 0)
-        found = [np.clip((inputs - middle) * scale, -1, 1)]
+        scaled = inputs - middle
+        scaled *= scale
+        found = [scaled.clip(-1, 1, out=scaled)]
         for layer in self.layers:
-            sums = found[-1] @ layer[:-1] + layer[-1]
-            found.append(sums if layer is self.layers[-1] else np.maximum(sums, 0))
+            sums = found[-1] @ layer[:-1]
+            sums += layer[-1]
+            found.append(sums if layer is self.layers[-1] else np.maximum(sums, 0, out=sums))
         return found
 
     def encoded(self) -> bytes:

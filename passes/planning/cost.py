@@ -24,6 +24,8 @@ Record = TypeVar("Record", TileCost, Tiling, Traffic)
 
 # What the analysis finds this many times slower than its best has hardly ever measured fastest.
 _CONTENDING = 1.3
+# The arrays for so many pairs of rows and candidates stay in the CPU's cache.
+_AT_ONCE = 16384
 
 
 class Estimates(NamedTuple):
@@ -41,7 +43,7 @@ class CostModel:
         first = candidates[0]
         self._workload = first.workload.swapped() if first.config.swap_ab else first.workload
         self._target = first.target
-        self._tiles = TileCost(*np.array(list(tile_costs(candidates)), np.float32).T)
+        self._tiles = TileCost(*np.array(list(tile_costs(candidates)), np.float32).T.copy())
         self._ways = ways_of(splits)
         self._mainloops = set(map(mainloop_kind, candidates))
         self._traits: dict[int, features.Traits] = {}
@@ -59,12 +61,18 @@ class CostModel:
 
     def estimate(self, sizes: Sizes, rows: Sequence[int]) -> Estimates:
         """The estimates at each of `rows`. A split that is not worth trying takes for ever."""
-        tiles, sizes = self._tiles, _nonempty(sizes)
         m = np.maximum(np.array(rows, np.float32), 1)
+        chunks = np.array_split(m, min(len(m), len(m) * len(self.candidates) // _AT_ONCE + 1))
+        parts = [self._estimate(_nonempty(sizes), chunk) for chunk in chunks]
+        return Estimates(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def _estimate(self, sizes: Sizes, m: Array) -> Estimates:
+        tiles = self._tiles
         tiling, traffic = self._tiled(tiles, sizes, m[:, None])
 
         def at(row: Array, number: Array, split: Array) -> analytic.Estimate:
-            parts = _taken(tiles, number), _taken(tiling, row, number), _taken(traffic, row, number)
+            pair = row * len(self.candidates) + number
+            parts = _taken(tiles, number), _taken(tiling, pair), _taken(traffic, pair)
             return analytic.estimate(*parts, self._ways[split], self._target)
 
         shape = (len(m), len(self.candidates), len(self.splits))
@@ -75,7 +83,7 @@ class CostModel:
         found[..., 0] = first.cycles * penalties
         bound = _CONTENDING * found[..., 0].min(axis=1, keepdims=True)
         row, number = np.nonzero(analytic.least_cycles(tiles, tiling, self._target) < bound)
-        parts = _taken(tiles, number), _taken(tiling, row, number)
+        parts = _taken(tiles, number), _taken(tiling, row * len(self.candidates) + number)
         pair, split = np.nonzero(analytic.worth_trying(*parts, self._ways[1:], self._workload))
         row, number, split = row[pair], number[pair], split + 1
         found[row, number, split] = at(row, number, split).cycles * penalties[row, number]
@@ -122,5 +130,6 @@ def _nonempty(sizes: Sizes) -> Sizes:
     return replace(sizes, n=max(sizes.n, 1), k=max(sizes.k, 1), batch=max(sizes.batch, 1))
 
 
-def _taken(record: Record, *index: Array) -> Record:
-    return type(record)(*(field[index] for field in record))
+def _taken(record: Record, index: Array) -> Record:
+    """The index counts through all of a field's axes, which is faster than one for each."""
+    return type(record)(*(field.take(index) for field in record))
