@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -33,10 +36,26 @@ class JaxArrays(DLPackArrays):
 
     def _allocate(self, size: int, device: int, stream: int) -> tuple[object, int]:
         place = next(x for x in jax.local_devices(backend="cuda") if x.local_hardware_id == device)
-        with context_kept(), jax.ensure_compile_time_eval():
-            array = jax.numpy.empty(size, "uint8", device=place)
+        with context_kept(), jax.disable_jit(False):
+            array = _allocator(size, place)()
         imported = self.take(array, stream)
         return imported, imported.view.address
+
+
+@functools.lru_cache(maxsize=1024)
+def _allocator(size: int, device: Any) -> Callable[[], Any]:
+    """An eager `jax.numpy.empty` is several operations, and takes many times as long."""
+
+    def compiled() -> Any:
+        place = jax.sharding.SingleDeviceSharding(device)
+        with jax.disable_jit(False):
+            empty = jax.jit(lambda: jax.numpy.empty(size, "uint8"), out_shardings=place)
+            return empty.lower().compile()
+
+    # A new thread has none of the caller's settings, such as a mesh of other devices.
+    with ThreadPoolExecutor(1) as pool:
+        allocate: Callable[[], Any] = pool.submit(compiled).result()
+    return allocate
 
 
 def _adopt(array: DLPackArray) -> Any:

@@ -154,6 +154,23 @@ def test_jaxs_narrow_types(jax, dtype):
     assert (view_of(array).dtype, returned.dtype, returned.all()) == (dtype, array.dtype, True)
 
 
+def test_jaxs_allocator_gives_new_memory_on_its_device_whatever_is_set(jax):
+    from gemmc.runtime.arrays.jax_arrays import _allocator
+
+    first, last = jax.local_devices()[0], jax.local_devices()[-1]
+    arrays = []
+
+    def allocate(size):
+        arrays.extend(_allocator(size, last)() for _ in range(2))
+
+    with jax.set_mesh(jax.make_mesh((1,), ("x",), devices=[first])):
+        allocate(100)
+    jax.jit(lambda: allocate(200))()
+    assert [array.nbytes for array in arrays] == [100, 100, 200, 200]
+    assert len({array.unsafe_buffer_pointer() for array in arrays}) == 4
+    assert all(array.devices() == {last} for array in arrays)
+
+
 def test_a_checkpoint_in_jax(jax):
     random = np.random.default_rng(0)
     tensors = {
