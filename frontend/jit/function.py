@@ -101,6 +101,7 @@ class Jitted(Dispatcher):
         self._methods: Methods[Jitted] = Methods()
         self._class: type | None = None
         self._grouper = Grouper(self._kernels)
+        self._torch = torch_if_imported()  # So that each call need not look for it.
 
     def __repr__(self) -> str:
         return f"<gemmc.jit function {self._name}>"
@@ -137,7 +138,7 @@ class Jitted(Dispatcher):
     def __call__(self, /, *args: Any, out: Any = None, stream: Any = None, **kwargs: Any) -> Any:
         if self._class and args and isinstance(args[0], self._class):  # As in `Base.f(self, x)`.
             return self.__get__(args[0])(*args[1:], out=out, stream=stream, **kwargs)
-        if (torch := torch_if_imported()) and torch.compiler.is_dynamo_compiling():
+        if (torch := self._torch or torch_if_imported()) and torch.compiler.is_dynamo_compiling():
             from gemmc.frontend.torch_backend.jitted import call_in_graph
 
             return call_in_graph(self, args, kwargs, out, stream)

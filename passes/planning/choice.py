@@ -75,7 +75,7 @@ class LayerPlan(NamedTuple):
 
 
 def _class_number(m: int) -> int:
-    return bisect.bisect_left(_CLASSES, m, hi=len(_CLASSES) - 1)
+    return bisect.bisect_left(_CLASSES, m, 0, len(_CLASSES) - 1)
 
 
 def row_class(m: int) -> int:

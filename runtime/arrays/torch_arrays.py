@@ -46,6 +46,8 @@ def refuse_second_derivative() -> None:
 class TorchArrays(CopyingLibrary):
     plain_types = frozenset({torch.Tensor, torch.nn.Parameter})
     is_grad_enabled = staticmethod(torch.is_grad_enabled)
+    # A build without CUDA lacks it, and has no tensor to ask it for.
+    current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
     accessors = Accessors(
         device="{0}.device",
         strides="{0}.stride()",
@@ -107,10 +109,6 @@ class TorchArrays(CopyingLibrary):
 
     def allocator(self, dtype: str) -> Callable[[Shape, Shape, int], Any]:
         return _allocator(dtype)
-
-    def current_stream(self, device: int) -> int:
-        handle: int = torch._C._cuda_getCurrentRawStream(device)
-        return handle
 
     def to_numpy(self, array: Any) -> np.ndarray[Any, Any]:
         # NumPy knows bf16 and fp8 only through ml_dtypes, so the values travel as integers.

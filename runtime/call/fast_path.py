@@ -22,7 +22,7 @@ from gemmc.runtime.dtypes import DTYPES, dtype_of
 from gemmc.runtime.format.description import Definition
 from gemmc.runtime.format.expressions import FUNCTIONS, inlined
 from gemmc.runtime.support.bounded_cache import BoundedCache
-from gemmc.runtime.support.eager import is_intercepted, may_have_tangents
+from gemmc.runtime.support.eager import is_intercepted, may_have_tangents, torch_if_imported
 from gemmc.runtime.views import MAX_ALIGNMENT, TensorLibrary
 from gemmc.runtime.weights import Encoding
 
@@ -86,6 +86,7 @@ def _write(record: CallRecord, library: TensorLibrary, family: Family | None) ->
         "tensors": library.plain_types,
         "is_intercepted": is_intercepted,
         "may_have_tangents": may_have_tangents,
+        "torch": torch_if_imported(),
         "stream_handle": stream_handle,
     }
     exec(compile(source, "<gemmc shortcut>", "exec"), scope)
@@ -234,7 +235,7 @@ class Writer:
 
     def _find_launcher(self, allocated: Sequence[Array]) -> None:
         # The caller of a list's shortcut asks once for the whole list.
-        self._refuse("may_have_tangents()", *["is_intercepted()"] * self._launches)
+        self._refuse("may_have_tangents()", *["is_intercepted(torch)"] * self._launches)
         key = ["device"]
         if family := self._family:
             meaning, current = map(self._constant, (family.meaning, family.current_meaning))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from ctypes import byref, c_uint64, c_void_p
 
 from gemmc.runtime.devices.driver import bindings, call, gpu_unavailable_reason, raw_driver
@@ -16,33 +16,38 @@ Context = tuple[int, int]
 
 _GREEN_CONTEXTS_SINCE = 12040
 
-_thread = threading.local()
+
+class Queries(threading.local):
+    """Every call asks, so each thread keeps the memory that the driver answers in."""
+
+    def __init__(self) -> None:
+        raw = raw_driver()
+        get_current, get_owner, get_id = raw.cuCtxGetCurrent, raw.cuStreamGetCtx, raw.cuCtxGetId
+        asked, owner, current, identity = c_void_p(), c_void_p(), c_void_p(), c_uint64()
+        to_owner, to_current, to_identity = byref(owner), byref(current), byref(identity)
+
+        def context_of(stream: int, if_current: bool = False) -> Context | None:
+            """With `if_current`, a context that is not the current one counts as none."""
+            handle = current
+            value = None if get_current(to_current) else current.value
+            if stream > PER_THREAD_STREAM:
+                asked.value = stream
+                # Some drivers for CUDA 12 do not tell the owner of a green context's stream.
+                if not get_owner(asked, to_owner) and owner.value != value:
+                    handle, value = owner, None if if_current else owner.value
+            if not value:
+                return None
+            return value, 0 if get_id(handle, to_identity) else identity.value
+
+        self.context_of = context_of
+
+
+queries = functools.cache(Queries)
 
 
 def context_of(stream: int) -> Context | None:
     """The handle of a default stream stands for that of the current context, if there is one."""
-    try:
-        ask: Callable[[int], Context | None] = _thread.ask
-    except AttributeError:
-        ask = _thread.ask = _new_query()
-    return ask(stream)
-
-
-def _new_query() -> Callable[[int], Context | None]:
-    """Every call asks, so a thread keeps the memory that the driver answers in."""
-    raw = raw_driver()
-    get_current, get_owner, get_id = raw.cuCtxGetCurrent, raw.cuStreamGetCtx, raw.cuCtxGetId
-    handle, identity = c_void_p(), c_uint64()
-    to_handle, to_identity = byref(handle), byref(identity)
-
-    def ask(stream: int) -> Context | None:
-        # Some drivers for CUDA 12 do not tell the owner of a green context's stream.
-        is_unknown = stream <= PER_THREAD_STREAM or get_owner(c_void_p(stream), to_handle)
-        if (is_unknown and get_current(to_handle)) or not (value := handle.value):
-            return None
-        return value, 0 if get_id(handle, to_identity) else identity.value
-
-    return ask
+    return queries().context_of(stream)
 
 
 @functools.cache

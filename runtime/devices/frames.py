@@ -84,15 +84,13 @@ class Frame:
     The driver has copied what it needs when a launch returns. One thread uses a frame at a time.
     """
 
-    __slots__ = ("context", "context_pointer", "encodings", "launches", "maps", "memory")
+    __slots__ = ("encodings", "launches", "maps", "memory")
 
     def __init__(self, layout: FrameLayout) -> None:
         size = struct.calcsize(layout.format)
         padded = bytearray(size + _MAP_ALIGNMENT)
         start = -ctypes.addressof(ctypes.c_char.from_buffer(padded)) % _MAP_ALIGNMENT
         self.memory = memoryview(padded)[start : start + size]
-        self.context = ctypes.c_void_p()
-        self.context_pointer = ctypes.byref(self.context)
         self.encodings: list[tuple[ctypes.c_uint, tuple[Any, ...]]] = []
         """Each map's rows, which are 0 if it is unused, and its `cuTensorMapEncodeTiled` call."""
         self.maps: list[tuple[memoryview, int, memoryview, memoryview]] = []

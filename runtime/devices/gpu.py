@@ -89,7 +89,7 @@ def _open(ordinal: int, context: Context | None) -> Gpu:
     with _opening:
         if (ordinal, context) not in _gpus:
             if context and contexts.is_on(context, ordinal):
-                _gpus[ordinal, context] = Gpu(ordinal, context[0])
+                _gpus[ordinal, context] = Gpu(ordinal, context)
             else:
                 _gpus[ordinal, context] = _open(ordinal, primary_context(ordinal))
         return _gpus[ordinal, context]
@@ -112,7 +112,7 @@ def _launch(bound: BoundLaunch, stream: int) -> None:
 
 
 class Gpu:
-    def __init__(self, ordinal: int, context: int) -> None:
+    def __init__(self, ordinal: int, context: Context) -> None:
         self._cuda = bindings()
         self._attribute = attribute = partial(device_attribute, call("cuDeviceGet", ordinal))
         model = model_of(ordinal)
@@ -124,11 +124,11 @@ class Gpu:
         self.mends_maps = model.capability[0] in tensor_maps.MAJORS_TO_MEND
         self.l2_bytes = attribute("L2_CACHE_SIZE")
         self._shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        self.context = context
+        self.context, self.context_key = context[0], context
         self._setup_lock = threading.Lock()
         whole = attribute("MULTIPROCESSOR_COUNT")
         with self.setting_up():
-            self._sm_count = contexts.sm_share(context) or whole
+            self._sm_count = contexts.sm_share(self.context) or whole
         if self._sm_count < whole:
             # Tuned configs are filed under the name, and a part of a GPU has winners of its own.
             self.name = f"{self._sm_count} SMs of {self.name}"

@@ -40,12 +40,13 @@ def eager(function: F) -> F:
     return cast(F, call)
 
 
-def is_intercepted() -> bool:
+def is_intercepted(torch: Any = None) -> bool:
     """Whether something sees each of PyTorch's ops now, and would miss a bare launch.
 
     That is a dispatch mode, such as `make_fx`'s, a transform of `torch.func`, or `torch.jit.trace`.
+    A caller in a hurry passes the module.
     """
-    if not (torch := torch_if_imported()):
+    if not (torch := torch or torch_if_imported()):
         return False
     state = torch._C
     if state._are_functorch_transforms_active() or state._is_tracing():

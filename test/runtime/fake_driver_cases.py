@@ -202,13 +202,14 @@ def test_a_first_call_may_be_captured(request, monkeypatch):
     assert (result.values == 4).all()
 
 
-def test_a_warm_call_encodes_maps_only_for_new_addresses():
-    kernel, x, spare, out = Kernel(tiny.tma_copy()), full(1), full(0), full(0)
-    for _ in range(3):
-        kernel(x, spare, out=out)
-    assert logged("tensor map") == [128] * 3
-    assert (kernel(full(2), spare, out=out).values == 2).all()
-    assert len(logged("tensor map")) == 6
+def test_a_call_that_recurs_is_kept_and_encodes_no_more_maps():
+    kernel, x, other = Kernel(tiny.tma_copy()), full(1), full(2)
+    spare, out, counts = full(0), full(0), []
+    for source in (x, x, x, other, x, other, other, x):
+        driver.log.clear()
+        assert (kernel(source, spare, out=out).values == source.values).all()
+        counts.append(len(logged("tensor map")))
+    assert counts == [3, 3, 0, 3, 0, 3, 0, 0]
 
 
 def test_on_blackwell_only_a_tensor_of_128_kb_keeps_bit_85_of_its_map():
