@@ -75,7 +75,7 @@ class Experts(Case):
 
     def peers(self, *data: Any) -> list[Peer]:
         shifted = peers.matmul_ogs(*data, expected=partial(self.expected, *data, shift=1))
-        return [*peers.sonic(*data), *shifted, peers.stock(*data)]
+        return [*peers.sonic(*data), *shifted] or [peers.stock(*data)]
 
     def expected(self, *data: Any, shift: float = 0) -> Any:
         """gpt-oss shifts the value by one."""

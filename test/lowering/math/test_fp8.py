@@ -38,7 +38,7 @@ WIDENING_PAIRS = [
     *cases(PairCase, "arith.extf", FLOAT8, [*HALVES, "f32"]),
 ]
 NARROWING_PAIRS = [
-    *cases(PairCase, "gemm.convert", ["f32"], FLOAT8 + HALVES),
+    *cases(PairCase, "gemm.convert", ["f32"], [*FLOAT8, *HALVES, "i8", "ui8"]),
     *cases(PairCase, "arith.truncf", ["f32"], HALVES),
 ]
 ALL = DECODING + ENCODING + WIDENING_PAIRS + NARROWING_PAIRS
