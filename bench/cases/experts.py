@@ -119,7 +119,8 @@ class _QuantisedExperts(Experts):
         return gemmc.load_weight(format.name, **peers.stacked(map(format.tensors, stack)))
 
     def _parted(self, y: Any) -> tuple[Any, Any]:
-        return y[:, : self.n], y[:, self.n :]
+        gate, value = y.chunk(2, -1) if torch.is_tensor(y) else gemmc.split(y, 2)
+        return gate, value
 
 
 @dataclass(frozen=True)
