@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -37,17 +36,13 @@ class Weighted(Case):
 
     def arguments(self, *data: Any) -> list[Any]:
         (x, weight), format = data, FORMATS[self.format]
-        return [x, gemmc.load_weight(format.name, **format.tensors(weight))]
-
-    def call(self, kernel: Callable[..., Any], *arguments: Any, out: Any) -> Any:
-        """Under activation reordering PyTorch gathers first, as it does in `gemmc.nn.Linear`."""
-        x, weight = arguments
-        x = x if weight.order is None else x.index_select(1, weight.order)
-        return kernel(x, weight, out=out)
+        loaded = gemmc.load_weight(format.name, **format.tensors(weight))
+        return [x, loaded] if loaded.order is None else [x, loaded, loaded.order]
 
     def ours(self, *arguments: Any) -> Any:
-        x, weight = arguments
-        return (x @ weight.T).astype("bf16")
+        """Under activation reordering it gathers first, as `gemmc.nn.Linear` does."""
+        x, weight, *order = arguments
+        return ((x[:, order[0]] if order else x) @ weight.T).astype("bf16")
 
     def peers(self, *data: Any) -> list[Peer]:
         x, weight = data

@@ -74,8 +74,12 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
         self.out_features, self.in_features = weight.shape[-2:]
         self._shape, self._encoding = weight.shape, weight.encoding
         self._stored = Stored.of(format, options, tensors, axes)
+        is_reordered = weight.order is not None and len(weight.shape) == 2
         # A bias may be assigned or removed later.
-        forms = (Form(weight.encoding, self.activations, has_bias) for has_bias in (False, True))
+        forms = (
+            Form(weight.encoding, self.activations, has_bias, is_reordered)
+            for has_bias in (False, True)
+        )
         self._forms = [(str(form), form.parts) for form in forms]
 
     @property
@@ -116,11 +120,9 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
         return y.reshape(*x.shape[:-1], self.out_features)
 
     def _in_order(self, rows: Any, ends: Any) -> Any:
-        """PyTorch gathers the columns: a product would be slow, and has one index for all rows."""
-        if self.order is None:
+        """PyTorch gathers a stack's columns, as a kernel has one index for all rows."""
+        if self.order is None or ends is None:
             return rows
-        if ends is None:
-            return rows.index_select(1, self.order)
         numbers = torch.arange(rows.shape[0], device=ends.device, dtype=ends.dtype)
         experts = torch.searchsorted(ends, numbers, right=True).clamp(max=self._shape[0] - 1)
         return rows.gather(1, self.order[experts])

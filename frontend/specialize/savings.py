@@ -145,7 +145,7 @@ def _repacks(
         _, rhs, *ends = (shapes[x] for x in nodes[number].operands)
         rows, columns, depth = _sizes(nodes[number], shapes[number], shapes)
         # A group along K starts anywhere, however its array lies.
-        if rows * columns * depth < _LEAST_WORK or (ends and len(rhs) == 2):
+        if ends and len(rhs) == 2:
             continue
         operands = (each for each in stored_arrays(nodes, number) if each.role == "operand")
         reuses = columns, rows // math.prod(rhs[:-2])
@@ -153,14 +153,21 @@ def _repacks(
         for side, (array, reuse) in enumerate(zip(operands, reuses, strict=True)):
             node = nodes[array.node]
             is_packed = any(nodes[link].op == UNPACK for link in array.links)
-            if node.op != ARGUMENT or node.ndim < 2 or is_packed:
+            if node.ndim < 2 or is_packed or counts[side] * DTYPES[node.dtype].bytes > _MOST_BYTES:
                 continue
-            if counts[side] * DTYPES[node.dtype].bytes > _MOST_BYTES:
-                continue
-            view, links = views[int(node.detail)], array.links
+            # What is no argument lies in the workspace, in aligned rows.
+            view, links = views[int(node.detail)] if node.op == ARGUMENT else None, array.links
+            is_turned = view is not None and is_column_major(view)
             take = nodes[links[-1]] if links and nodes[links[-1]].op == TAKE else None
-            if reuse * _delay(view, array, take, min(reuses)) >= _COPY_COST:
-                order = is_column_major(view) if array.column_major is None else array.column_major
+            # Elements that are picked one by one hold up each k-tile, however few the rows.
+            is_picked = take is not None and take.detail == node.ndim - 1 - is_turned
+            if max(rows, _LEAST_ROWS * is_picked) * columns * depth < _LEAST_WORK:
+                continue
+            delay: float = _PLAIN_LOADS * (is_picked and RESULT in DTYPES[node.dtype].serves_as)
+            if view is not None and not is_picked:
+                delay = _delay(view, array, take, min(reuses))
+            if reuse * delay >= _COPY_COST:
+                order = is_turned if array.column_major is None else array.column_major
                 # It is the gathered rows that are copied, and not all that they are picked from.
                 links = links[:-1] if take else links
                 yield (links[-1], 0) if links else (number, side), int(order)
@@ -172,8 +179,7 @@ def _delay(view: ArrayView, array: StoredArray, take: Node | None, least_reuse: 
     pitches = [s for at, s in enumerate(view.strides) if at != inner and view.shape[at] > 1]
     if RESULT not in dtype.serves_as or view.strides[inner] != 1 or 0 in pitches:
         return 0
-    is_within_rows = take is not None and take.detail == inner
-    if is_within_rows or math.gcd(view.address, *(pitch * dtype.bytes for pitch in pitches)) % 4:
+    if math.gcd(view.address, *(pitch * dtype.bytes for pitch in pitches)) % 4:
         return _PLAIN_LOADS
     if take:
         # Slower copies show only where the tensor cores set the pace.

@@ -36,6 +36,7 @@ class Form(NamedTuple):
     encoding: Encoding
     activations: Activations | None
     has_bias: bool
+    is_reordered: bool = False
 
     @property
     def parts(self) -> tuple[str, ...]:
@@ -47,6 +48,7 @@ class Form(NamedTuple):
             "input_zero_point": static and shifted,
             "row_sums": shifted,
             "bias": self.has_bias,
+            "order": self.is_reordered,
         }
         return *self.encoding.parts, *(name for name, is_there in optional.items() if is_there)
 
@@ -55,9 +57,9 @@ class Form(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Form:
-        (element, block, *rest), activations, has_bias = json.loads(text)
+        (element, block, *rest), activations, *flags = json.loads(text)
         encoding = Encoding(element, tuple(block), *rest)
-        return cls(encoding, activations and Activations(*activations), has_bias)
+        return cls(encoding, activations and Activations(*activations), *flags)
 
 
 @functools.cache
@@ -75,6 +77,7 @@ def layer(form: Form, x: Tracer, *arrays: Tracer) -> Tracer:
     """`x @ w.T + bias` in f32."""
     given = dict(zip((*form.parts, "ends"), arrays, strict=False))
     w, ends = decoded(form.encoding, iter(arrays)).mT, given.get("ends")
+    x = x[..., given["order"]] if form.is_reordered else x
 
     def of_columns(name: str) -> Tracer:
         return given[name] if ends is None else per_group(given[name], ends)

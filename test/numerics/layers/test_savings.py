@@ -60,6 +60,15 @@ def test_an_operand_is_repacked_if_it_is_slow_and_read_often(x, w, repacked):
     assert sweeps(linear, x, w) == {(REPACKED, position) for position in repacked}
 
 
+@pytest.mark.parametrize("prepared", [lambda x: x, lambda x: (x + x).astype("bf16")])
+def test_reordered_columns_are_stored_even_for_one_row(prepared):
+    def reordered(x, w, order):
+        return prepared(x)[:, order] @ w.T
+
+    found = sweeps(reordered, empty(1, 4096), empty(4096, 4096), np.arange(4096))
+    assert REPACKED in {reason for reason, _ in found}
+
+
 @pytest.mark.parametrize(
     ("rows", "depth", "is_stored"), [(2048, 1024, True), (2048, 512, False), (16, 512, True)]
 )
