@@ -99,6 +99,16 @@ def _fp8_weight() -> Any:
     return gemmc.load_weight("fp8-block", weight=_array("e4m3", N, K), weight_scale_inv=scales)
 
 
+def _int8_weight() -> Any:
+    tensors = {"weight": _array("i8", N, K), "weight_scale": _array("bf16", N, 1)}
+    return gemmc.load_weight("compressed-tensors", **tensors)
+
+
+def _nvfp4_weight() -> Any:
+    scales = {"weight_scale": _array("e4m3", N, K // 16), "weight_scale_2": _array("f32", 1)}
+    return gemmc.load_weight("modelopt", weight=_array("u8", N, K // 2), **scales)
+
+
 def _pruned(dtype: str) -> list[Any]:
     x, w = _operands(dtype)
     return [x, gemmc.load_weight("2:4", weight=w)]
@@ -179,6 +189,8 @@ _KINDS = (
     Kind("swiglu", 6, swiglu, lambda: [*_operands("bf16"), _array("bf16", N, K)]),
     Kind("4-bit weights", 8, linear, lambda: [_array("bf16", M, K), _four_bit_weight()], _BLOCK),
     Kind("fp8 weights", 3, linear, lambda: [_array("bf16", M, K), _fp8_weight()], _BLOCK),
+    Kind("int8 weights", 2, linear, lambda: [_array("bf16", M, K), _int8_weight()], _BLOCK),
+    Kind("NVFP4 weights", 2, linear, lambda: [_array("bf16", M, K), _nvfp4_weight()], _BLOCK),
     Kind("experts", 5, experts, lambda: [*_operands("bf16", GROUPS), _ends()]),
     Kind(
         "fp8 experts",
