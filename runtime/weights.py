@@ -5,14 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
+from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
 
-# For each nibble of a run of 32 interleaved values, which of them it holds. Each 32-bit word has
-# what one thread gives the tensor cores, with the two of a register 16 bits apart.
-INTERLEAVED_ORDER = tuple(
-    2 * word + 8 * pair + half for word in range(4) for half in range(2) for pair in range(4)
-)
-INTERLEAVED_RUN = len(INTERLEAVED_ORDER)
+INTERLEAVED_TYPES, INTERLEAVED_RUN = ("u4", "e2m1", "nf4"), 32
 # The least and the greatest zero point of 4-bit values. GPTQ stores one less, so it reaches 16.
 ZEROS_RANGE = 0, 16
 
@@ -26,6 +22,17 @@ METADATA_ROWS, METADATA_DEPTH, METADATA_WORDS = 16, 64, 32
 METADATA_FLIP = 0b0100
 
 
+def interleaved_order(element: str) -> list[int]:
+    """For each nibble of a run of interleaved values, which of them it holds.
+
+    Each 32-bit word has what one thread gives the tensor cores. The two of a register lie 16 bits
+    apart, where a mask takes both; or side by side, if they are looked up in a table.
+    """
+    places = [(pair, half) for half in range(2) for pair in range(4)]
+    places = sorted(places) if DTYPES[element].table else places
+    return [2 * word + 8 * pair + half for word in range(4) for pair, half in places]
+
+
 class Encoding(NamedTuple):
     """How a weight's arrays make its value: `(element - zero) * scale`."""
 
@@ -35,7 +42,7 @@ class Encoding(NamedTuple):
     zero: int | None
     """The zero point of every block, or None if the weight has an array of them."""
     interleaved: bool = False
-    """Its 4-bit values lie in `INTERLEAVED_ORDER`."""
+    """Its 4-bit values lie in `interleaved_order`."""
     has_global_scale: bool = False
     """One more scale multiplies the whole matrix."""
     sparse: bool = False

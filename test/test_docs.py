@@ -20,7 +20,7 @@ from gemmc.dialect.hardware.atoms import ATOMS
 from gemmc.dialect.plan.config import FIELDS, SCHEDULES
 from gemmc.passes.pipeline import PIPELINE
 from gemmc.passes.planning import row_class
-from gemmc.runtime.weights import INTERLEAVED_ORDER, Encoding
+from gemmc.runtime.weights import Encoding, interleaved_order
 from gemmc.tools import gemm_opt, gemm_run
 from gemmc.tools.profile.cli.options import parse_options
 from gemmc.tools.profile.plan.sweep import Sweep
@@ -289,8 +289,8 @@ def test_the_classes_of_m_are_current():
 
 
 def test_the_formats_of_weights_are_current():
-    first_word = ", ".join(map(str, INTERLEAVED_ORDER[:8]))
-    assert f"| 0 | {first_word} |" in prose_of(REFERENCE / "dialect.md")
+    words = (", ".join(map(str, interleaved_order(name)[:8])) for name in ("u4", "nf4"))
+    assert f"| 0 | {' | '.join(words)} |" in prose_of(REFERENCE / "dialect.md")
     for encoding in (Encoding("u4", (1, 128), None, True), Encoding("e4m3", (128, 128), 0)):
         assert f"`{encoding}`" in prose_of(REFERENCE / "kernel-file.md")
 

@@ -30,7 +30,7 @@ from gemmc.dialect.plan.workload import Contraction, M
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.weights import ZEROS_RANGE
 
-# On an argument of ui4: its values lie in `runtime.weights.INTERLEAVED_ORDER`.
+# On a 4-bit argument: its values lie in `runtime.weights.interleaved_order`.
 INTERLEAVED = "gemm.interleaved"
 # On an argument of ui4: its innermost scaling's zero points are whole and within `ZEROS_RANGE`.
 SMALL_ZEROS = "gemm.small_zeros"

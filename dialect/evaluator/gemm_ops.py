@@ -13,7 +13,7 @@ from gemmc.dialect.ir.casts import Array, as_float, as_signed
 from gemmc.dialect.plan.workload import WHOLE, K, M
 from gemmc.runtime.dtypes import DType, dtype_of
 from gemmc.runtime.errors import Error
-from gemmc.runtime.weights import INTERLEAVED_ORDER, INTERLEAVED_RUN, METADATA_FLIP
+from gemmc.runtime.weights import INTERLEAVED_RUN, METADATA_FLIP, interleaved_order
 
 _COMBINERS: dict[str, Any] = {
     "sum": np.add,
@@ -43,7 +43,7 @@ def unpack(data: Array, dtype: DType, dim: int, count: int, interleaved: bool = 
     elements = elements_of_byte[rows].reshape(*outer, length * dtype.per_byte)
     if interleaved:
         runs = elements.reshape(*outer, elements.shape[-1] // INTERLEAVED_RUN, INTERLEAVED_RUN)
-        elements = runs[..., np.argsort(INTERLEAVED_ORDER)].reshape(elements.shape)
+        elements = runs[..., np.argsort(interleaved_order(dtype.name))].reshape(elements.shape)
     return np.moveaxis(elements[..., :count], -1, dim)
 
 

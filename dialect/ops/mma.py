@@ -48,10 +48,18 @@ from gemmc.dialect.ops.tile_checks import (
     UNSHARED_TILE,
 )
 from gemmc.runtime.dtypes import DTYPES, FP8_TYPES, UNPACKED
-from gemmc.runtime.weights import INTERLEAVED_RUN, METADATA_DEPTH, METADATA_ROWS, METADATA_WORDS
+from gemmc.runtime.weights import (
+    INTERLEAVED_RUN,
+    INTERLEAVED_TYPES,
+    METADATA_DEPTH,
+    METADATA_ROWS,
+    METADATA_WORDS,
+)
 
 # The least numbers whose last bit is worth 1.
 BIASES = {name: 1 << DTYPES[name].mantissa for name in ("f16", "bf16")}
+# By how much an e2m1 shrinks when its fields are read as those of a wider float.
+E2M1_GAINS = {name: 2.0 ** (DTYPES[name].bias - DTYPES["e2m1"].bias) for name in BIASES}
 _MAX_WARP_COLUMNS = 256
 _SIDES = ("left", "right")
 
@@ -102,9 +110,10 @@ class Unpack(Op, name="gemm.unpack"):
     def check(self) -> None:
         shape = list(tile_shape(self.source))
         shape[self.dim] *= DTYPES[self.packed].per_byte
-        found = (dtype_of_value(self.source).name, dtype_of_value(self.result).name)
-        if shape != list(tile_shape(self.result)) or found != ("i8", UNPACKED[self.packed]):
-            raise self.error(f"turns i8 into {shape} of {UNPACKED[self.packed]}")
+        types = BIASES if DTYPES[self.packed].kind == "float" else [UNPACKED[self.packed]]
+        held, given = dtype_of_value(self.source).name, dtype_of_value(self.result).name
+        if shape != list(tile_shape(self.result)) or held != "i8" or given not in types:
+            raise self.error(f"turns i8 into {shape} of {' or '.join(types)}")
         source, result = layout_of(self.source), layout_of(self.result)
         if isinstance(result, RegisterLayout):
             is_local = result.run_length(self.dim) % 2 == 0 and source == result.packed(self.dim, 2)
@@ -115,14 +124,16 @@ class Unpack(Op, name="gemm.unpack"):
 
 
 class UnpackInterleaved(Op, name="gemm.unpack_interleaved"):
-    """The u4 values in a tile of interleaved bytes from the `first` on, each plus `BIASES[type]`.
+    """The values of type `packed` in a tile of interleaved bytes, from the `first` on.
 
     %q = "gemm.unpack_interleaved"(%bytes) {dim = 1} : (tensor<64x16xi8>) -> tensor<64x32xbf16>
 
-    With that bias, a value is the low bits of its float.
+    Their bits are only moved. So a u4 comes out `BIASES[type]` too large, and an e2m1 divided by
+    `E2M1_GAINS[type]`.
     """
 
     source = Operand(UNSHARED_TILE)
+    packed = Attribute(str, "u4", among=INTERLEAVED_TYPES)
     dim = Attribute(int, among=DIMS)
     first = Attribute(int, 0)
     result = Result(UNSHARED_TILE)
@@ -133,8 +144,9 @@ class UnpackInterleaved(Op, name="gemm.unpack_interleaved"):
         types = dtype_of_value(self.source).name, dtype_of_value(self.result).name
         if held != shape or types[0] != "i8" or types[1] not in BIASES or self.first not in (0, 16):
             raise self.error(f"makes f16 or bf16 of {shape} i8, from value 0 or 16 on")
+        runs = (2,) if DTYPES[self.packed].table else (2, 4)
         if layout_of(self.result) and (
-            register_layout(self.result).run_length(self.dim) not in (2, 4)
+            register_layout(self.result).run_length(self.dim) not in runs
             or layout_of(self.source) != register_layout(self.result).interleaved(self.dim)
         ):
             raise self.error(

@@ -61,8 +61,9 @@ from gemmc.dialect.rules.graph import MATMUL, ancestors
 from gemmc.dialect.rules.stored_arrays import as_if_stored
 from gemmc.dialect.rules.violations import DIALECT_TERMS, Violation
 from gemmc.dialect.verify.pipelines import check_pipelines
-from gemmc.runtime.dtypes import DTYPES, RESULT
+from gemmc.runtime.dtypes import DTYPES, RESULT, mlir_names
 from gemmc.runtime.errors import Error
+from gemmc.runtime.weights import INTERLEAVED_TYPES
 
 FLAGS = ("gemm.swapped", "gemm.table", "gemm.persistent", "gemm.ragged_parts")
 # Nothing converts to e8m0, but `arith.bitcast` can make scales of it.
@@ -326,10 +327,13 @@ def _check_parameter_attributes(what: str, value: Value, attributes: dict[str, o
         _check_packed_axis(what, value, attributes[PACKED_AXIS])
     if INTERLEAVED in attributes and (
         attributes[INTERLEAVED] is not True
-        or dtype_of_value(value).name != "u4"
+        or dtype_of_value(value).name not in INTERLEAVED_TYPES
         or PACKED_AXIS in attributes
     ):
-        raise Error(f"'{INTERLEAVED}' of {what} must be true, and on ui4 without '{PACKED_AXIS}'")
+        raise Error(
+            f"'{INTERLEAVED}' of {what} must be true, and on one of "
+            f"{', '.join(mlir_names(INTERLEAVED_TYPES))} without '{PACKED_AXIS}'"
+        )
     if SMALL_ZEROS in attributes and (
         attributes[SMALL_ZEROS] is not True or dtype_of_value(value).name != "u4"
     ):

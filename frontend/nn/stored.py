@@ -13,6 +13,7 @@ from gemmc.dialect.plan.workload import WHOLE
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.weights import nf4
 from gemmc.frontend.weights.checkpoints import stored_values
+from gemmc.frontend.weights.repacking import plain_bytes
 from gemmc.frontend.weights.tensors import Options
 from gemmc.runtime.weights import Weight
 
@@ -79,7 +80,8 @@ class Stored:
 
         tensors = self.restored(weight)
         if self.format == "nf4":
-            return self.options, _nf4_part(tensors, *(part(x, dim) for x in weight.arrays))
+            arrays = plain_bytes(weight), weight.arrays[1]
+            return self.options, _nf4_part(tensors, *(part(x, dim) for x in arrays))
         for name, labels in self.axes.items():
             for along, label in enumerate(labels, -len(labels)):
                 tensors[name] = part(tensors[name], along) if axis in label else tensors[name]

@@ -13,6 +13,7 @@ from gemmc.dialect.context import create_context
 from gemmc.dialect.ir import attributes
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.diagnostics import LocatedError
+from gemmc.dialect.ir.elements import element_type
 from gemmc.dialect.ir.function_attrs import RAGGED_PARTS
 from gemmc.dialect.ops.call import caller_in
 from gemmc.dialect.rules.graph import CONSTANT
@@ -36,8 +37,10 @@ def emit_module(problem: Problem) -> tuple[ir.Module, ir.OpView]:
             if problem.depth is not None:
                 types[position] = _with_size(types[position], dim, problem.depth)
         for position in problem.interleaved:
-            # Only a loaded weight is interleaved, and its zero points had 4 bits too.
-            parameters[position] |= {INTERLEAVED: True, SMALL_ZEROS: True}
+            parameters[position][INTERLEAVED] = True
+            if str(element_type(types[position])) == DTYPES["u4"].mlir:
+                # Only a loaded weight is interleaved, and its zero points had 4 bits too.
+                parameters[position][SMALL_ZEROS] = True
         signature = ir.FunctionType.get(types[:count], [types[step] for step in problem.results])
         module = ir.Module.create()
         with ir.InsertionPoint(module.body):

@@ -1,8 +1,9 @@
 """`gemmc.load_weight`, and the table of checkpoint formats.
 
 Whatever the format, a weight ends up with its elements contiguous along K, and its scales and its
-i8 zero points contiguous along N. 4-bit integers are interleaved, if K is a multiple of 32.
-Every one of these is a copy, so that no later write to a tensor can reach just a part of a weight.
+i8 zero points contiguous along N. 4-bit values other than MXFP4 are interleaved, if K is a multiple
+of 32. Every one of these is a copy, so that no later write to a tensor can reach just a part of a
+weight.
 """
 
 from __future__ import annotations

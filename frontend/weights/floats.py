@@ -5,7 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from gemmc.dialect.rules.axes import count_blocks
-from gemmc.frontend.weights.repacking import column_major_copy, reinterpreted, row_major_copy
+from gemmc.frontend.weights.repacking import (
+    column_major_copy,
+    loaded_nibbles,
+    reinterpreted,
+    row_major_copy,
+)
 from gemmc.frontend.weights.tensors import SCALE_TYPES, Tensors
 from gemmc.runtime.weights import Encoding, Weight
 
@@ -88,8 +93,13 @@ def _e2m1(tensors: Tensors, values: Any, name: str, group: int, types: tuple[str
     *leading, n, pairs = values.shape
     scales = _scales(tensors, name, types, {"N": n, f"K/{group}": count_blocks(2 * pairs, group)})
     tensors.check_block(1, group)
-    arrays = row_major_copy(values), scales
-    return Weight((*leading, n, 2 * pairs), Encoding("e2m1", (1, group), 0), arrays)
+    # Saved kernels take MXFP4 in its plain order.
+    if group == _MX_GROUP:
+        values, in_runs = row_major_copy(values), False
+    else:
+        values, in_runs = loaded_nibbles(values, "e2m1")
+    encoding = Encoding("e2m1", (1, group), 0, in_runs)
+    return Weight((*leading, n, 2 * pairs), encoding, (values, scales))
 
 
 def _scales(tensors: Tensors, name: str, types: tuple[str, ...], axes: dict[str, int]) -> Any:

@@ -12,7 +12,7 @@ from gemmc.frontend.weights.repacking import (
     codes_of,
     column_major_copy,
     columns_at,
-    interleaved,
+    loaded_nibbles,
     packed,
     reinterpreted,
     row_major_copy,
@@ -21,7 +21,7 @@ from gemmc.frontend.weights.repacking import (
 from gemmc.frontend.weights.tensors import SCALE_TYPES, Tensors
 from gemmc.runtime.arrays import library_of, view_of
 from gemmc.runtime.dtypes import DTYPES
-from gemmc.runtime.weights import INTERLEAVED_RUN, Encoding, Weight
+from gemmc.runtime.weights import Encoding, Weight
 
 WIDTHS = (4, 8)
 _WORD = ("i32",)
@@ -184,11 +184,10 @@ def _weight(values: Any, bits: int, scales: Any, zeros: Any, groups: _Groups) ->
         element, in_runs, zeros = "i8", False, zeros ^ _SIGN
         arrays = [reinterpreted(row_major_copy(values ^ _SIGN), "i8"), column_major_copy(scales)]
     else:
-        element, in_runs = "u4", 0 not in shape and shape[-1] % INTERLEAVED_RUN == 0
+        values, in_runs = loaded_nibbles(values, element := "u4")
         # Under f16 scales a kernel may dequantise to f16, so they stay f16 only if all of it fits.
         overflows = view_of(scales).dtype == "f16" and (abs(scales) > _LARGEST_F16_SCALE).any()
-        scales = column_major_copy(scales, "f32" if overflows else None)
-        arrays = [(interleaved if in_runs else row_major_copy)(values), scales]
+        arrays = [values, column_major_copy(scales, "f32" if overflows else None)]
     zero = zeros if isinstance(zeros, int) else None
     if zero is None:
         arrays.append(reinterpreted(column_major_copy(zeros), "i8"))

@@ -13,6 +13,7 @@ from gemmc.dialect.rules.operands import K_BLOCK_MULTIPLE
 from gemmc.frontend.weights.repacking import (
     broadcast_copy,
     column_major_copy,
+    loaded_nibbles,
     reinterpreted,
     row_major_copy,
 )
@@ -53,8 +54,9 @@ def read_nf4(tensors: Tensors) -> Weight:
     else:
         scales = tensors.take(SCALES, ("f32",), blocks)
     scales = _repeated(scales, block // group)[: n * k // group].reshape(n, k // group)
-    arrays = row_major_copy(swapped(pairs).reshape(n, k // 2)), column_major_copy(scales)
-    return Weight((n, k), Encoding("nf4", (1, group), 0), arrays)
+    values, in_runs = loaded_nibbles(swapped(pairs).reshape(n, k // 2), "nf4")
+    encoding = Encoding("nf4", (1, group), 0, in_runs)
+    return Weight((n, k), encoding, (values, column_major_copy(scales)))
 
 
 def _state(tensors: Tensors) -> tuple[tuple[int, int], int, tuple[int, float] | None]:

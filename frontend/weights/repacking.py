@@ -11,7 +11,7 @@ import numpy as np
 from gemmc.frontend.specialize.placement import bytes_along, row_major
 from gemmc.runtime.arrays import is_array, library_of, view_of
 from gemmc.runtime.dtypes import DTYPES
-from gemmc.runtime.weights import INTERLEAVED_ORDER, INTERLEAVED_RUN, Weight
+from gemmc.runtime.weights import INTERLEAVED_RUN, Weight, interleaved_order
 
 
 def with_array_operations(
@@ -81,18 +81,18 @@ def packed(codes: Any) -> Any:
     return codes[..., 0::2] | codes[..., 1::2] << 4
 
 
-def interleaved(values: Any) -> Any:
-    """A row-major copy of bytes of packed codes, with each run in `INTERLEAVED_ORDER`."""
+def loaded_nibbles(values: Any, element: str) -> tuple[Any, bool]:
+    """A row-major copy of bytes of packed codes, and whether K let them be interleaved."""
+    if 0 in values.shape or values.shape[-1] % (INTERLEAVED_RUN // 2):
+        return row_major_copy(values), False
+    order = interleaved_order(element)
     runs = values.reshape(*values.shape[:-1], -1, INTERLEAVED_RUN // 2)
     result = _empty(runs, tuple(runs.shape))
     # A byte at a time, which needs little memory beyond the result.
     for byte in range(INTERLEAVED_RUN // 2):
-        low, high = (
-            runs[..., k // 2] >> 4 * (k % 2) & 15
-            for k in INTERLEAVED_ORDER[2 * byte : 2 * byte + 2]
-        )
+        low, high = (runs[..., k // 2] >> 4 * (k % 2) & 15 for k in order[2 * byte : 2 * byte + 2])
         result[..., byte] = low | high << 4
-    return result.reshape(values.shape)
+    return result.reshape(values.shape), True
 
 
 def plain_bytes(weight: Weight) -> Any:
@@ -101,7 +101,8 @@ def plain_bytes(weight: Weight) -> Any:
     codes = codes_of(reinterpreted(values, "u8"), bits)
     if weight.encoding.interleaved:
         runs = codes.reshape(*codes.shape[:-1], -1, INTERLEAVED_RUN)
-        codes = runs[..., np.argsort(INTERLEAVED_ORDER)].reshape(codes.shape)
+        places = np.argsort(interleaved_order(weight.encoding.element))
+        codes = runs[..., places].reshape(codes.shape)
     if weight.order is not None:
         codes = columns_at(codes, library_of(weight.order).to_numpy(weight.order).argsort(-1))
     return packed(codes) if bits == 4 else row_major_copy(codes)

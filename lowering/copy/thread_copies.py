@@ -12,7 +12,7 @@ from mlir.dialects import arith, llvm, nvvm
 
 from gemmc.dialect.hardware.layouts import CELL_BYTES, COLUMN, WORD_BYTES, ScaleLayout
 from gemmc.dialect.ir.definition import Value
-from gemmc.dialect.ir.index_builder import Int, both
+from gemmc.dialect.ir.index_builder import Int, both, integer_type
 from gemmc.dialect.ir.scf_builder import branch, when
 from gemmc.dialect.ops.tile import LOWER
 from gemmc.lowering.copy.gathers import GatheredTensor, Step
@@ -20,7 +20,7 @@ from gemmc.lowering.core import inline_ptx
 from gemmc.lowering.core.fragments import pack, reinterpret, unpack
 from gemmc.lowering.core.memory import GlobalTensor, SharedTile
 from gemmc.lowering.core.state import rolled_loop
-from gemmc.lowering.math import conversions
+from gemmc.lowering.math import nibbles
 from gemmc.runtime.dtypes import DTYPES
 
 T = TypeVar("T")
@@ -172,7 +172,8 @@ class ThreadCopy:
         def move(batch: list[_Access]) -> None:
             values = [inline_ptx.load_global(a.global_, a.is_inside(), width) for a in batch]
             for access, value in zip(batch, values, strict=True):
-                value = conversions.unpack(value, width, self.packed) if self.packed else value
+                if self.packed:
+                    value = nibbles.unpack(value, width, DTYPES[self.packed], integer_type(8))
                 access.store_shared(value, width * self._growth)
 
         self._sweep(width, move, batch_size)

@@ -18,6 +18,9 @@ from gemmc.lowering.core.fragments import pack, unpack
 
 ScalarLike: TypeAlias = "Scalar | float"
 
+# Multiplying a 16-bit pattern by this repeats it in both halves of a word.
+BOTH_HALVES = 0x0001_0001
+
 
 class Scalar:
     __slots__ = ("type", "value")

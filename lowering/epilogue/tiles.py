@@ -10,7 +10,7 @@ import numpy as np
 from mlir.dialects import arith, scf
 
 from gemmc.dialect.ir.definition import Value
-from gemmc.dialect.ir.elements import dtype_of_value
+from gemmc.dialect.ir.elements import dtype_of_value, element_of
 from gemmc.dialect.ir.index_builder import Int, i32
 from gemmc.dialect.ir.scf_builder import users_of
 from gemmc.dialect.ir.types import is_tile, register_layout
@@ -37,7 +37,8 @@ def _elementwise(op: Any, state: State) -> Sequence[Any]:
     layout = register_layout(op.results[0])
     if isinstance(op, arith.SelectOp) and not is_tile(op.condition):
         return [_choose(*operands)]
-    if len(layout.offsets) % 2 == 0 and (emit_pair := pair_rule(op, state.target)):
+    is_paired = len(layout.offsets) % 2 == 0 and not _decodes_repeats(op, operands)
+    if is_paired and (emit_pair := pair_rule(op, state.target)):
         pairs = list(zip(*(operand.packed(2) for operand in operands), strict=True))
         converted = {pair: emit_pair(*pair) for pair in dict.fromkeys(pairs)}
         return [Fragment(layout, [converted[pair] for pair in pairs], 2)]
@@ -48,6 +49,14 @@ def _elementwise(op: Any, state: State) -> Sequence[Any]:
         _pinned_if_carried(result, Fragment(layout, [outputs[key][i] for key in inputs]))
         for i, result in enumerate(op.results)
     ]
+
+
+def _decodes_repeats(op: Any, operands: list[Fragment]) -> bool:
+    """Whether each pair is one 8-bit float twice, as a row's scales are. Once is cheaper."""
+    if not (isinstance(op, Convert) and is_narrow_float(element_of(op.operands[0]))):
+        return False
+    (source,) = operands
+    return source.run == 1 and source.groups[::2] == source.groups[1::2]
 
 
 @rule(arith.ConstantOp.OPERATION_NAME)

@@ -5,34 +5,28 @@ gives 0.
 
 LLVM lacks 8-bit floats, so a thread holds their codes as `i8`. The instructions convert two at a
 time, and a target without them gets bit operations that give the same values, with no branch.
-4-bit values are widened a whole register at a time.
 """
 
 from __future__ import annotations
 
-import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from mlir import ir
-from mlir.dialects import llvm
 
 from gemmc.dialect.hardware.targets import Target
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import NARROW_FLOATS, element_of
-from gemmc.dialect.ir.index_builder import Int, i32, integer_type
+from gemmc.dialect.ir.index_builder import i32, integer_type
 from gemmc.lowering.core import fragments, inline_ptx
-from gemmc.lowering.core.scalar import Scalar, constant, pair_of, pair_type, width_of
+from gemmc.lowering.core.scalar import BOTH_HALVES, Scalar, constant, pair_of, pair_type, width_of
 from gemmc.runtime.dtypes import DTYPES, FP8_TYPES, DType
 
 _F32_BITS_OF_2_TO_23 = 0x4B00_0000
-
-# Multiplying a 16-bit pattern by this repeats it in both halves of a word.
-_BOTH_HALVES = 0x0001_0001
+_F32_BITS_OF_2_TO_MINUS_127 = 0x0040_0000
 
 _F32 = DTYPES["f32"]
 _F32_EXPONENT = 0x7F80_0000
-_F32_QUIET = 0x0040_0000
 _NAN_CODE = 0x7F
 
 # The 8-bit floats that have a sign and a mantissa, by MLIR's names.
@@ -40,14 +34,6 @@ FLOAT8 = {DTYPES[name].mlir: DTYPES[name] for name in FP8_TYPES}
 _CASTS = ("gemm.convert", "arith.truncf", "arith.extf")
 _ARITHMETIC = ("arith.addf", "arith.subf", "arith.mulf")
 _HALVES = ("f16", "bf16")
-
-# The `BIASES` of `gemm.unpack_interleaved`, encoded.
-_BIAS_BITS = {"f16": 0x6400, "bf16": 0x4300}
-_LOW_NIBBLES, _SIGNS = 0x0F0F0F0F, 0x08080808
-# Times a nibble's sign bit, this fills the nibble above it.
-_SIGN_FILL = 0x1E
-# Selectors that interleave the lower, and the upper, halves of two registers.
-_INTERLEAVE = (0x5140, 0x7362)
 
 
 @dataclass(frozen=True)
@@ -195,6 +181,12 @@ def decode(code: Scalar, source: str, target: Target) -> Scalar:
     return _decode_pair(codes, FLOAT8[source], ir.F16Type.get(), target).halves()[0]
 
 
+def upper_half(x: Scalar) -> Scalar:
+    """The bf16 of a float that it holds exactly. Arithmetic can read that half where it lies."""
+    wide = resize_float(x, ir.F32Type.get())
+    return wide.bitcast(pair_type(ir.BF16Type.get())).halves()[1]
+
+
 def _encode_pair(pair: Scalar, result: DType, target: Target) -> Scalar:
     """Rounds two f32 to nearest even. All beyond the range saturates, and NaN stays NaN."""
     low, high = pair.halves()
@@ -217,6 +209,11 @@ def _permute_bytes(pair: Scalar, filler: int, selector: int) -> Scalar:
     return word.intrinsic("nvvm.prmt", filler, selector)
 
 
+def masked_or(word: Scalar, mask: int, ones: int) -> Scalar:
+    """`half & mask | ones` for each half of a word."""
+    return Scalar(inline_ptx.masked_or(word.value, mask * BOTH_HALVES, ones * BOTH_HALVES), i32())
+
+
 def _in_upper_bytes(codes: Scalar) -> Scalar:
     return _permute_bytes(codes, 0, 0x1404)
 
@@ -225,20 +222,20 @@ def _decode_e4m3_pair(codes: Scalar, result: ir.Type) -> Scalar:
     """Moves the fields into place, and corrects the bias by a product, which also normalises."""
     spare_bits = 1 if isinstance(result, ir.F16Type) else 4  # Of the wider exponent.
     word = _in_upper_bytes(codes)
-    magnitude = (word >> spare_bits) & (0x7F00 >> spare_bits) * _BOTH_HALVES
+    magnitude = (word >> spare_bits) & (0x7F00 >> spare_bits) * BOTH_HALVES
     # Adding one carries out of NaN's code alone. That carry then fills the exponent.
-    ones, tops = (0x100 >> spare_bits) * _BOTH_HALVES, (0x8000 >> spare_bits) * _BOTH_HALVES
+    ones, tops = (0x100 >> spare_bits) * BOTH_HALVES, (0x8000 >> spare_bits) * BOTH_HALVES
     carry = (magnitude + ones) & tops
-    bits = (magnitude + carry * ((1 << spare_bits) - 1)) | (word & 0x8000 * _BOTH_HALVES)
+    bits = (magnitude + carry * ((1 << spare_bits) - 1)) | (word & 0x8000 * BOTH_HALVES)
     result_bias = (8 << spare_bits) - 1
     return bits.bitcast(pair_type(result)) * 2.0 ** (result_bias - DTYPES["e4m3"].bias)
 
 
 def _decode_e8m0(code: Scalar) -> Scalar:
-    """The code is an f32's exponent. At both ends one more bit is set: for 2^-127, and for NaN."""
+    """The code is an f32's exponent, but the least is 2^-127 and the greatest NaN."""
     bits = code.apply("arith.extui", to=i32()) << _F32.mantissa
-    at_an_end = (code + 1).compare("ult", 2)
-    return (bits | _F32_QUIET).where(at_an_end, bits).bitcast(ir.F32Type.get())
+    x = bits.apply("arith.maxui", _F32_BITS_OF_2_TO_MINUS_127).bitcast(ir.F32Type.get())
+    return x.fma(0, x)  # Infinity times zero is NaN.
 
 
 def _encode_by_bits(x: Scalar, result: DType) -> Scalar:
@@ -260,6 +257,8 @@ def pair_rule(op: ir.OpView, target: Target) -> Callable[..., Value] | None:
     name = op.operation.name
     if name in _ARITHMETIC and str(element_of(op.results[0])) in _HALVES:
         return lambda lhs, rhs: Scalar(lhs, lhs.type).apply(name, Scalar(rhs, rhs.type)).value
+    if name == "math.absf" and str(element_of(op.results[0])) in _HALVES:
+        return lambda pair: abs(Scalar(pair, pair.type)).value
     formula = _formula(op, target) if name in _CASTS else None
     if formula is None:
         return None
@@ -293,7 +292,7 @@ def _saturate_pair(pair: Scalar, signed: bool) -> Scalar:
 def _bytes_to_f16(pair: Scalar, signed: bool) -> Scalar:
     """Under the upper byte 0x64, a byte reads as 1024 plus itself."""
     offset = 128 * signed
-    word = _permute_bytes(pair, 0x64, 0x4140) ^ offset * _BOTH_HALVES
+    word = _permute_bytes(pair, 0x64, 0x4140) ^ offset * BOTH_HALVES
     return word.bitcast(pair_type(ir.F16Type.get())) - (1024 + offset)
 
 
@@ -304,38 +303,11 @@ def _bytes_to_bf16(pair: Scalar, signed: bool) -> Scalar:
     number to subtract for two's complement.
     """
     type_ = pair_type(ir.BF16Type.get())
-    word = _permute_bytes(pair, 0x43, 0x4140)
+    word = _permute_bytes(pair, 0, 0x4140)
     if not signed:
-        word ^= 128 * _BOTH_HALVES
-    low, top = ((word & mask * _BOTH_HALVES).bitcast(type_) for mask in (0x437F, 0x4380))
+        word ^= 128 * BOTH_HALVES
+    low, top = (masked_or(word, mask, 0x4300).bitcast(type_) for mask in (0x7F, 0x80))
     return low - top if signed else low - top + 128
-
-
-def unpack(bytes_: Value, count: int, packed: str) -> Value:
-    """Widens a scalar or vector of `count` bytes to a vector of twice as many elements."""
-    dtype, word_bytes = DTYPES[packed], min(count, 4)
-    words = fragments.reinterpret(
-        bytes_, fragments.run_type(integer_type(8 * word_bytes), count // word_bytes)
-    )
-    widened = []
-    for word in fragments.unpack(words, count // 4) if count > 4 else [words]:
-        value = Int(word if word_bytes == 4 else llvm.zext(i32(), word))
-        if dtype.table:
-            widened += _looked_up(value, word_bytes, dtype.table)
-        elif dtype.kind == "float":
-            widened += _to_halves(value, word_bytes)
-        else:
-            widened += _to_bytes(value, word_bytes, packed)
-    element = ir.F16Type.get() if dtype.kind == "float" else integer_type(8)
-    return fragments.reinterpret(fragments.pack(widened), ir.VectorType.get([2 * count], element))
-
-
-def biased_pair(word: Value, pair: Int, element: ir.Type) -> Value:
-    """Nibbles `pair` and `pair + 4` of a word, as the low bits of two 16-bit floats."""
-    bias = _BIAS_BITS[str(element)] * _BOTH_HALVES
-    shifted = Scalar(fragments.reinterpret(word, i32()), i32()) >> Scalar((pair * 4).value, i32())
-    bits = inline_ptx.masked_or(shifted.value, 0xF * _BOTH_HALVES, bias)
-    return fragments.reinterpret(bits, ir.VectorType.get([2], element))
 
 
 def narrowed(low: Value, high: Value, result: DType) -> Value:
@@ -348,49 +320,3 @@ def narrowed(low: Value, high: Value, result: DType) -> Value:
         name, half = f"nvvm.f16x2.to.{result.ptx}x2.rn", integer_type(16)
         codes = pair_of(first.intrinsic(name, to=half), second.intrinsic(name, to=half))
     return fragments.reinterpret(codes.value, fragments.run_type(integer_type(8), 4))
-
-
-def _to_bytes(word: Int, count: int, packed: str) -> list[Value]:
-    even, odd = word & _LOW_NIBBLES, word // 16 & _LOW_NIBBLES
-    results = []
-    for selector in _INTERLEAVE[: -(-count // 2)]:
-        operands = [even.value, odd.value, Int(selector).value]
-        four = Int(llvm.call_intrinsic(i32(), "llvm.nvvm.prmt", operands, [], []))
-        results.append(four + (four & _SIGNS) * _SIGN_FILL if packed == "i4" else four)
-    return [(four.narrow(16) if count == 1 else four).value for four in results]
-
-
-def _looked_up(word: Int, count: int, table: Sequence[float]) -> list[Value]:
-    """The f16 of each code. `prmt` picks four of eight bytes, so a table is four such look-ups."""
-    halves = struct.pack("<16e", *table)
-    planes = [
-        [constant(entries, i32()) for entries in struct.unpack("<4i", halves[byte::2])]
-        for byte in range(2)
-    ]
-
-    def permute(a: Scalar, b: Scalar, selector: Scalar | int) -> Scalar:
-        return a.intrinsic("nvvm.prmt", b, selector)
-
-    results = []
-    for first in range(0, count, 2):
-        codes = Scalar(word.value, i32()) >> 8 * first
-        # A code's lower three bits pick an entry of each half of the table, and its fourth a half.
-        entry, half = codes & 0x7777, (codes >> 1) & 0x4444 | 0x3210
-        low, high = (
-            permute(permute(a, b, entry), permute(c, d, entry), half) for a, b, c, d in planes
-        )
-        results += [permute(low, high, selector).value for selector in _INTERLEAVE[: count - first]]
-    return results
-
-
-def _to_halves(word: Int, count: int) -> list[Value]:
-    """Moves e2m1's fields into an f16's, and corrects the bias by a product."""
-    rescale = 2.0 ** (DTYPES["f16"].bias - DTYPES["e2m1"].bias)
-    results = []
-    for index in range(count):
-        byte = word // (1 << 8 * index) & 0xFF
-        # One nibble at the foot of each half.
-        spread = byte | byte << 12
-        bits = Scalar(((spread & 0x70007) << 9 | (spread & 0x80008) << 12).value, i32())
-        results.append((bits.bitcast(pair_type(ir.F16Type.get())) * rescale).bitcast(i32()).value)
-    return results

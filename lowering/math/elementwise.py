@@ -112,7 +112,8 @@ def _cast(op: ir.OpView, target: Target) -> Formula:
 
     def decode_and_cast(code: Scalar) -> Scalar:
         x = conversions.decode(code, str(source_element), target)
-        return cast(x, Format(x.type))
+        is_bf16 = isinstance(result.type, ir.BF16Type)
+        return conversions.upper_half(x) if is_bf16 else cast(x, Format(x.type))
 
     return decode_and_cast if is_narrow_float(source_element) else lambda x: cast(x, source)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from gemmc.dialect.hardware.layouts import CELL_BYTES, COLUMN, ROW, WORD_BYTES
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value, element_of
-from gemmc.dialect.ir.index_builder import Int, i32
+from gemmc.dialect.ir.index_builder import i32
 from gemmc.dialect.ir.types import register_layout
 from gemmc.dialect.ops.mma import (
     Bricks,
@@ -18,14 +18,16 @@ from gemmc.dialect.ops.mma import (
     UnpackInterleaved,
 )
 from gemmc.dialect.ops.pipeline import MmaWait
-from gemmc.lowering.core.fragments import Fragment, ScaledOperand
+from gemmc.lowering.core.fragments import Fragment, ScaledOperand, reinterpret
 from gemmc.lowering.core.memory import BrickTensor
 from gemmc.lowering.core.scalar import Scalar
 from gemmc.lowering.core.state import State, rule
-from gemmc.lowering.math import conversions
+from gemmc.lowering.math import conversions, nibbles
+from gemmc.lowering.math.elementwise import scalar_type
 from gemmc.lowering.mma import mma_sync, wgmma
 from gemmc.lowering.mma.metadata import SparseOperand
-from gemmc.runtime.weights import INTERLEAVED_ORDER, INTERLEAVED_RUN
+from gemmc.runtime.dtypes import DTYPES
+from gemmc.runtime.weights import INTERLEAVED_RUN
 
 _FAMILIES = {"mma": mma_sync.multiply, "wgmma": wgmma.multiply}
 _SIGN_AND_EXPONENT, _TF32_BITS = 0xFF80_0000, 0xFFFF_E000
@@ -35,26 +37,31 @@ _NIBBLES = 2 * WORD_BYTES
 
 @rule(Unpack.OPERATION_NAME)
 def _unpack(op: Unpack, state: State) -> list[Fragment]:
-    source = state[op.source]
-    values = [conversions.unpack(group, source.run, op.packed) for group in source.groups]
+    source, packed = state[op.source], DTYPES[op.packed]
+    element = scalar_type(element_of(op.result))
+    values = [nibbles.unpack(group, source.run, packed, element) for group in source.groups]
     return [Fragment(register_layout(op.result), values, 2 * source.run)]
 
 
 @rule(UnpackInterleaved.OPERATION_NAME)
 def _unpack_interleaved(op: UnpackInterleaved, state: State) -> list[Fragment]:
     source, layout = state[op.source], register_layout(op.result)
-    words = dict(zip(source.layout.offsets[::WORD_BYTES], source.packed(WORD_BYTES), strict=True))
-    # Lanes that share their words take different nibbles of them.
-    own = (
-        state.threads.origin_in(layout)[op.dim] // _NIBBLES if layout.run_length(op.dim) > 2 else 0
-    )
+    packed, element = DTYPES[op.packed], element_of(op.result)
+    words = [Scalar(reinterpret(word, i32()), i32()) for word in source.packed(WORD_BYTES)]
+    if layout.run_length(op.dim) > 2:
+        # Lanes that share their words take different nibbles of them.
+        own = state.threads.origin_in(layout)[op.dim] // _NIBBLES * packed.bits
+        words = [word >> Scalar(own.value, i32()) for word in words]
+    unpacked = {
+        offset: nibbles.unpack_interleaved(word, packed, element)
+        for offset, word in zip(source.layout.offsets[::WORD_BYTES], words, strict=True)
+    }
     pairs = []
     for offset in layout.offsets[::2]:
         run, k = divmod(op.first + offset[op.dim], INTERLEAVED_RUN)
-        word, nibble = divmod(INTERLEAVED_ORDER.index(k), _NIBBLES)
+        pair, word = divmod(k // 2, CELL_BYTES // WORD_BYTES)
         byte = run * CELL_BYTES + word * WORD_BYTES
-        held = words[(offset[ROW], byte) if op.dim else (byte, offset[COLUMN])]
-        pairs.append(conversions.biased_pair(held, Int(nibble) + own, element_of(op.result)))
+        pairs.append(unpacked[(offset[ROW], byte) if op.dim else (byte, offset[COLUMN])][pair])
     return [Fragment(layout, pairs, 2)]
 
 

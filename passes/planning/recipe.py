@@ -105,6 +105,8 @@ class OperandPath:
     is_silenced: bool
     # It has f16's range and the sums have f32's, so a power of two can move from it to them.
     may_shrink: bool
+    # It is NVFP4, and what corrects its exponents' bias multiplies the scales, which are fewer.
+    scales_take_gain: bool
 
     @property
     def converted(self) -> bool:
@@ -118,6 +120,10 @@ class OperandPath:
     @property
     def decoded_dtype(self) -> str:
         return "f16" if self.narrowed else self.dtype
+
+    def holds(self, scale: str) -> bool:
+        """Whether scales of that type multiply it as they are, in its decoded type."""
+        return _holds(self.decoded_dtype, scale)
 
     @property
     def unpacked_by_copy(self) -> bool:
@@ -213,6 +219,21 @@ def recipe_for(workload: Workload, atom: Atom, columns: int, depth: int) -> Reci
     return Recipe(atom, paths, promotes, span, slice_, product.op != atom.op, deepest_k)
 
 
+def _holds(dtype: str, other: str) -> bool:
+    return dtype == other or is_exact(DTYPES[other], DTYPES[dtype])
+
+
+def _is_nvfp4(access: Access) -> bool:
+    varying = [scaling.dtype for scaling in access.scalings if scaling.depth != WHOLE]
+    return access.dtype == "e2m1" and varying == ["e4m3"] and not access.has_zeros
+
+
+def _fits_in_f16(access: Access, scaling: Blocking) -> bool:
+    """Whether each scaled element does. A loaded u4 has f16 scales only if all of its do."""
+    is_checked = access.interleaved and (access.dtype, scaling.dtype) == ("u4", "f16")
+    return is_checked or _is_nvfp4(access)
+
+
 def _has_short_sums(atom: Atom) -> bool:
     return atom.sum_bits < DTYPES["f32"].digits
 
@@ -223,12 +244,11 @@ def _path(workload: Workload, atom: Atom, side: int, columns: int) -> OperandPat
     varying = [scaling for scaling in access.scalings if scaling.depth != WHOLE]
     by_atom = varying.pop() if atom.scale_block else None
     is_mixed = other.dtype == dtype and DTYPES[dtype].bits == 16 and access.dtype != dtype
-    # A scaled element may not fit in f16. A loaded weight has f16 scales only if all of its do.
-    fits = [s for s in varying if dtype == "bf16" or (access.interleaved and s.dtype == "f16")]
+    fits = [s for s in varying if dtype == "bf16" or _fits_in_f16(access, s)]
     in_place = fits if is_mixed else []
     if side == 0 and columns <= _FEW_COLUMNS:
         # There are fewer sums to scale than elements, unless the scale blocks are short.
-        in_place = [s for s in in_place if s.depth < 4 * columns and s.dtype == dtype]
+        in_place = [s for s in in_place if s.depth < 4 * columns and _holds(dtype, s.dtype)]
     is_full_f32 = dtype == "f32" and (access.dtype == "f32" or access.has_zeros)
     split = is_full_f32 and workload.product.precision != "tf32"
     masked = access.has_zeros or _clears_tail(workload.product, atom, side)
@@ -255,6 +275,7 @@ def _path(workload: Workload, atom: Atom, side: int, columns: int) -> OperandPat
         not shared_as_it_is,
         not (other.has_zeros or other.interleaved or workload.product.tail_bits),
         (dtype, atom.accumulator) == ("f16", "f32"),
+        access.interleaved and bool(in_place) and _is_nvfp4(access) and atom.accumulator == "f32",
     )
 
 

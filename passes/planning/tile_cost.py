@@ -22,7 +22,7 @@ from gemmc.dialect.hardware.layouts import (
     RegisterLayout,
 )
 from gemmc.dialect.hardware.targets import WARP_SIZE
-from gemmc.dialect.plan.workload import WHOLE, Access, M, N, Reshape
+from gemmc.dialect.plan.workload import WHOLE, Access, Blocking, M, N, Reshape
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.planning.recipe import OperandPath
 from gemmc.passes.planning.resources import SUBTILE_COLUMNS
@@ -33,6 +33,8 @@ AVOIDED = 100
 WARP_SCHEDULERS, WIDEST_MMA = 4, 256
 # With more scales to gather for a k-tile, one at a time, ptxas spilled.
 _MOST_GATHERED = 264
+# The instructions that widen an element. nf4's count for more, as nearly all share one pipe.
+_INTERLEAVED_COSTS, _PLAIN_COSTS = {"u4": 1.4, "e2m1": 1.7, "nf4": 3.2}, {"e2m1": 3, "nf4": 7}
 _OF_A_CTA = attrgetter(
     "atom", "tile", "warps", "stages", "schedule", "split_k", "swap_ab", "triangle"
 )
@@ -241,12 +243,23 @@ def _issue_cycles(candidate: Candidate, instructions: float) -> float:
 
 def _chain_cost(path: OperandPath) -> float:
     """The instructions that prepare one element of an operand."""
-    if path.access.interleaved:
-        return 1.4 + sum(0.5 if s.dtype == path.dtype else 2.5 for s in path.scaled_in_place)
-    is_gathered = path.access.contiguous_axis in (M, N) and DTYPES[path.access.dtype].bits != 16
-    is_scaled = path.access.has_zeros or bool(path.scaled_in_place)
-    count = 2 * path.converted + 2 * is_scaled + 5 * path.split + path.rounded + 2 * is_gathered
+    access, source = path.access, DTYPES[path.access.dtype]
+    scaling = sum(_scaling_cost(path, each) for each in path.scaled_in_place)
+    if access.interleaved:
+        return _INTERLEAVED_COSTS[source.name] + scaling
+    is_gathered = access.contiguous_axis in (M, N) and source.bits != 16
+    # A byte is subtracted from integers two at a time, and anything else in f32.
+    zeros = (DTYPES[each.zeros_dtype] for each in access.scalings if each.has_zeros)
+    scaling += sum(0.5 if x.bits == 8 and source.kind != "float" else 2 for x in zeros)
+    widening = _PLAIN_COSTS.get(source.name, 2) * path.converted
+    count = widening + scaling + 5 * path.split + path.rounded + 2 * is_gathered
     return count / DTYPES[path.dtype].per_byte
+
+
+def _scaling_cost(path: OperandPath, scaling: Blocking) -> float:
+    """A thread has a quarter of a scale block's elements, and decodes an 8-bit scale in four."""
+    decoding = 16 / scaling.depth * (DTYPES[scaling.dtype].bits == 8)
+    return decoding + (0.5 if path.holds(scaling.dtype) else 2.5)
 
 
 def _tensor_cycles(candidate: Candidate) -> float:

@@ -17,6 +17,7 @@ from gemmc.dialect.ir.index_builder import Int, both
 from gemmc.dialect.ir.types import tile_shape, tile_type
 from gemmc.dialect.ops.mma import (
     BIASES,
+    E2M1_GAINS,
     Extract,
     Narrow,
     RoundToTf32,
@@ -37,6 +38,8 @@ from gemmc.runtime.weights import INTERLEAVED_RUN, METADATA_DEPTH, METADATA_ROWS
 
 # f16 still holds every 8-bit value over this exactly, and then has room for zero points up to 2^24.
 _HEADROOM = 2**8
+# An e4m3 scale times e2m1's gain overflows by this much, in f16 and in bf16.
+_GAIN_HEADROOM = 2**7
 
 
 class SliceTerms(NamedTuple):
@@ -59,14 +62,14 @@ class ScaleFactor(NamedTuple):
     depth: int
     staged: ScaleLoad | None
 
-    def load(self, maps: IndexMaps, shape: Point) -> Value:
-        """Gives them in f32, for a tile that lies within one scale block along K."""
+    def load(self, maps: IndexMaps, shape: Point, dtype: str = "f32") -> Value:
+        """Gives them in that type, for a tile that lies within one scale block along K."""
         granule, width = (self.staged.granule, self.staged.width) if self.staged else (None, None)
         if isinstance((source := self.tensor.memory).type, ir.ShapedType):
             stored = self.tensor.load(maps, shape, granule=granule, staged=width)
         else:
             stored = tiles.splat(source, shape)
-        wide = tiles.convert(stored, "f32")
+        wide = tiles.convert(stored, dtype)
         return math.absf(wide) if dtype_of_value(source).name == SIGNLESS_SCALES else wide
 
 
@@ -117,9 +120,10 @@ class OperandExpression:
             else:
                 (self.of_sum if scales.depth == WHOLE else self.of_partial_sums).append(scales)
         self.bit_counts = counts and counts.part(axis, part, chain.parts)
-        # What its elements are divided by, so that a large zero point leaves them in range.
+        # What its elements are divided by, so that a large zero point or scale stays in range.
         zeros = [scaling.zeros.value for scaling in chain.scalings if scaling.zeros]
         self.headroom = _HEADROOM if self.path.may_shrink and not all(map(_is_small, zeros)) else 1
+        self.headroom *= _GAIN_HEADROOM if self.path.scales_take_gain else 1
 
     def along_k(self, outer: int, k: int) -> Point:
         return (k, outer) if self.side else (outer, k)
@@ -147,7 +151,8 @@ class OperandTile:
         self._operand, self._maps, self._k, self._depth = operand, maps, k, depth
         self._range = k_range
         self._slices: dict[int, SliceTerms] = {}
-        self._factors: dict[tuple[Tensor, int, Point], Value] = {}
+        self._runs: dict[int, Value] = {}
+        self._factors: dict[tuple[Tensor, int, Point, str], Value] = {}
         path, dtype = operand.path, DTYPES[operand.path.access.dtype]
         covered = dtype.per_byte * operand.sparsity
         self._tile = operand.source.load(
@@ -208,8 +213,7 @@ class OperandTile:
         operand, path = self._operand, self._operand.path
         per_byte = DTYPES[path.staged_dtype].per_byte
         if path.access.interleaved:
-            tile = self._unpack_interleaved(start, depth)
-            tile = self._dequantize(tile, start, BIASES[path.decoded_dtype])
+            tile = self._dequantize_interleaved(self._unpack_interleaved(start, depth), start)
             return SliceTerms(tile, tile)
         covered = per_byte * operand.sparsity
         tile = self._extract(start // covered, depth // covered, self._range)
@@ -244,16 +248,19 @@ class OperandTile:
     def _unpack_interleaved(self, start: int, depth: int) -> Value:
         """Unpacks whole runs. Outside a range of K, the other operand silences these values."""
         operand, first = self._operand, start % INTERLEAVED_RUN
-        bytes_ = self._extract((start - first) // 2, max(depth, INTERLEAVED_RUN) // 2, None)
+        if (offset := (start - first) // 2) not in self._runs:
+            self._runs[offset] = self._extract(offset, max(depth, INTERLEAVED_RUN) // 2, None)
+        bytes_ = self._runs[offset]
         shape = operand.along_k(operand.extent, depth)
         type_ = tile_type(shape, tiles.element_named(operand.path.decoded_dtype))
-        op = UnpackInterleaved.emit([bytes_], [type_], dim=operand.k_dim, first=first or None)
-        return op.result
+        options = {"packed": operand.path.access.dtype, "dim": operand.k_dim}
+        return UnpackInterleaved.emit([bytes_], [type_], **options, first=first or None).result
 
     def _unpack(self, bytes_: Value) -> Value:
         operand, packed, dim = self._operand, self._operand.path.access.dtype, self._operand.k_dim
         shape = operand.along_k(operand.extent, tile_shape(bytes_)[dim] * DTYPES[packed].per_byte)
-        type_ = tile_type(shape, tiles.element_named(UNPACKED[packed]))
+        dtype = operand.path.decoded_dtype if DTYPES[packed].kind == "float" else UNPACKED[packed]
+        type_ = tile_type(shape, tiles.element_named(dtype))
         return Unpack.emit([bytes_], [type_], packed=packed, dim=dim).result
 
     def _clear_tail_bits(self, bytes_: Value, first: Int, per_byte: int) -> Value:
@@ -265,13 +272,13 @@ class OperandTile:
         cleared: Value = arith.select(is_last, kept, bytes_)
         return cleared
 
-    def _factor(self, factor: ScaleFactor, start: int, shape: Point) -> Value:
+    def _factor(self, factor: ScaleFactor, start: int, shape: Point, dtype: str = "f32") -> Value:
         """Loads it once for the slices that lie in one scale block, whichever the k-tile."""
         run = self._depth if factor.depth == WHOLE else gcd(factor.depth, self._depth)
         start -= start % run
-        if (key := (factor.tensor, start, shape)) not in self._factors:
+        if (key := (factor.tensor, start, shape, dtype)) not in self._factors:
             k = self._k + start
-            loaded = factor.load({**self._maps, K: IndexMap(k.value)}, shape)
+            loaded = factor.load({**self._maps, K: IndexMap(k.value)}, shape, dtype)
             if self._range and run < self._depth:
                 # A scale block outside the range may hold anything, and NaN times zero is NaN.
                 is_inside = both(k < self._range[1], k + run > self._range[0])
@@ -279,13 +286,29 @@ class OperandTile:
             self._factors[key] = loaded
         return self._factors[key]
 
+    def _dequantize_interleaved(self, tile: Value, start: int) -> Value:
+        """Undoes the bias or the gain that they were unpacked with, as part of the expression."""
+        operand, path, shape = self._operand, self._operand.path, tile_shape(tile)
+        dtype = path.decoded_dtype
+        if path.access.dtype != "e2m1":
+            return self._dequantize(tile, start, BIASES[dtype] * (path.access.dtype == "u4"))
+        if not path.scales_take_gain:
+            gain = tiles.filled(E2M1_GAINS[dtype], dtype, shape)
+            return self._dequantize(arith.mulf(tile, gain), start)
+        # bf16 is reached through f32 in any case, where the product also takes off the sign.
+        wide = "f32" if dtype == "bf16" else dtype
+        gain = tiles.filled(E2M1_GAINS[dtype] / operand.headroom, wide, shape)
+        scales = arith.mulf(self._factor(operand.factors[0], start, shape, wide), gain)
+        scaled: Value = arith.mulf(tile, scales if wide == dtype else tiles.upper_half(scales))
+        return scaled
+
     def _dequantize(self, tile: Value, start: int, bias: int = 0) -> Value:
         """Applies the expression to elements that are each `bias` too large, and converts them."""
         operand, path, shape = self._operand, self._operand.path, tile_shape(tile)
         factors, decoded = list(operand.factors), path.decoded_dtype
 
         def loaded(factor: ScaleFactor, dtype: str) -> Value:
-            return tiles.convert(self._factor(factor, start, shape), dtype)
+            return self._factor(factor, start, shape, dtype)
 
         # Two at a time in 16 bits, wherever that gives what f32 and one rounding would.
         is_finite = not path.access.has_zeros
@@ -297,8 +320,11 @@ class OperandTile:
             is_finite = all(factor.op is arith.mulf for factor in factors)
         elif bias:
             tile = arith.subf(tile, tiles.filled(bias, decoded, shape))
-        types = [(factor.op, dtype_of_value(factor.tensor.memory).name) for factor in factors]
-        dtype = decoded if types in ([], [(arith.mulf, decoded)]) else "f32"
+        is_short = len(factors) < 2 and all(
+            factor.op is arith.mulf and path.holds(dtype_of_value(factor.tensor.memory).name)
+            for factor in factors
+        )
+        dtype = decoded if is_short else "f32"
         tile = tiles.convert(tile, dtype)
         for factor in factors:
             other = loaded(factor, dtype)
@@ -319,12 +345,15 @@ class OperandTile:
 
 
 def _subtracts_exactly(path: OperandPath, zeros: Value) -> bool:
-    """Whether a 16-bit float holds the difference of any 4-bit integer and these, also biased."""
-    if path.access.dtype not in ("i4", "u4") or path.decoded_dtype not in BIASES:
+    """Whether a 16-bit float holds the difference of any of its integers and these, also biased."""
+    source = DTYPES[path.access.dtype]
+    if source.kind == "float" or path.decoded_dtype not in BIASES:
         return False
+    kind = "i8" if source.packed else source.name
     if isinstance(zeros.owner, arith.ConstantOp):
-        return zeros.owner.literal_value in range(-128, 128)
-    return dtype_of_value(zeros).name == "i8"
+        least, greatest = map(int, DTYPES[kind].finite_range)
+        return zeros.owner.literal_value in range(least, greatest + 1)
+    return dtype_of_value(zeros).name == kind
 
 
 def _is_small(zeros: Value) -> bool:

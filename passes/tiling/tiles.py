@@ -47,6 +47,15 @@ def convert(tile: Value, dtype: str) -> Value:
     return Convert.emit([tile], [tile_type(tile_shape(tile), element_named(dtype))]).result
 
 
+def upper_half(tile: Value) -> Value:
+    """The bf16 of an f32 that it holds exactly. Arithmetic can read that half where it lies."""
+    shape = tile_shape(tile)
+    bits = arith.shrui(arith.bitcast(tile_type(shape, i32()), tile), filled(16, "i32", shape))
+    half = arith.trunci(tile_type(shape, element_named("i16")), bits)
+    result: Value = arith.bitcast(tile_type(shape, element_named("bf16")), half)
+    return result
+
+
 def fusable(op: Any, lhs: Value, rhs: Value) -> Value:
     """A float multiply or add that may become part of one FMA."""
     result: Value = op(lhs, rhs, fastmath=arith.FastMathFlags.contract)

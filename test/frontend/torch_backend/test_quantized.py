@@ -31,7 +31,11 @@ def test_a_gate_and_a_residual_are_two_kernels(compiled, device):
     wide = x.float()
     assert_close(found, (wide + (silu(wide @ g.T) * (wide @ u.T)) @ d.T).to(x.dtype))
     assert [(len(k.products), k.epilogue[-1]) for k in report.fused] == [(2, "mul"), (1, "add")]
-    assert report.fused[1].products[0].startswith("linear of bf16[8, 64] and e2m1 in blocks")
+    assert (
+        report.fused[1]
+        .products[0]
+        .startswith("linear of bf16[8, 64] and interleaved e2m1 in blocks")
+    )
     assert report.left == []
 
 

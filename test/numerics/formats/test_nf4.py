@@ -1,10 +1,12 @@
 """nf4, whose values are a table. Its code 0 is -1, so a tile's padding is not zero."""
 
+import json
+
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
-from support.arrays.quantized import dequantized, integers, pack, powers_of_two
-from support.guarded import Guarded, small_integers, to_numpy
+from support.arrays.quantized import as_torch, dequantized, integers, pack, powers_of_two
+from support.guarded import Guarded, on_gpu, small_integers, to_numpy
 
 import gemmc
 from gemmc.runtime.dtypes import DTYPES
@@ -36,6 +38,35 @@ def test_each_code_is_its_value_in_the_other_operands_type(target, dtype, rows):
     )
     found = run(layer, (x, dtype), (pack(codes), "u8"), (scales, "f32"))
     np.testing.assert_array_equal(found, x @ dequantized(ROUNDED[dtype][codes], scales, (1, 64)).T)
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "block", "config"),
+    [
+        ("sm_90a", "bf16", 64, {"atom": "mma", "tile": (128, 16, 128), "swap_ab": True}),
+        pytest.param("sm_90a", "f16", 16, {"tile": (64, 64, 64), "swap_ab": True}, marks=THOROUGH),
+        pytest.param("sm_80", "bf16", 32, {"tile": (32, 64, 32), "swap_ab": False}, marks=THOROUGH),
+    ],
+)
+def test_a_loaded_weight_has_those_values_too(target, dtype, block, config):
+    x, codes = small_integers(9, 192), integers(0, 16, 40, 192, dtype=np.uint8)
+    scales = powers_of_two(40, 192 // block).astype(np.float32)
+    state = json.dumps({"quant_type": "nf4", "blocksize": block, "shape": codes.shape})
+    tensors = {
+        "weight": (codes[:, 0::2] << 4 | codes[:, 1::2]).reshape(-1, 1),
+        "weight.absmax": scales.ravel(),
+        "weight.quant_map": TABLE.astype(np.float32),
+        "weight.quant_state.bitsandbytes__nf4": np.frombuffer(state.encode(), np.uint8).copy(),
+    }
+    if on_gpu():
+        tensors = {name: as_torch(tensor, "cuda") for name, tensor in tensors.items()}
+    weight = gemmc.load_weight("nf4", **tensors)
+    assert weight.encoding.interleaved
+    layer = gemmc.jit(lambda x, w: x @ w.T, target=target, config=config)
+    with Guarded() as arrays:
+        found = to_numpy(layer(arrays.input(x, dtype), weight))
+    wanted = x @ dequantized(ROUNDED[dtype][codes], scales, (1, block)).T
+    np.testing.assert_array_equal(found, wanted)
 
 
 def test_on_the_left_in_groups_along_k():

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16, float4_e2m1fn, float8_e4m3fn
-from support.arrays.quantized import integers, pack
-from support.guarded import Guarded, to_numpy
+from support.arrays.quantized import as_torch, integers, pack
+from support.guarded import Guarded, on_gpu, to_numpy
 
 import gemmc
 
@@ -42,11 +42,40 @@ def assert_is_product(found, a, b):
     [("sm_90a", "bf16"), pytest.param("sm_80", "f16", marks=pytest.mark.thorough)],
 )
 def test_a_weight_beside_16_bits(target, dtype):
-    """bf16 takes the scales in place, and f16 on its partial sums."""
     x = np.random.default_rng(0).normal(size=(9, 160)).astype(bfloat16).astype(np.float64)
     weight, w = nvfp4(40, 160, 1 / 2688)
     layer = gemmc.jit(lambda x, q, s, g: x @ decoded(q, s, g).T, target=target, config=CONFIG)
     assert_is_product(run(layer, (x, dtype), *weight), x, w.T)
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "config"),
+    [
+        ("sm_90a", "bf16", {"atom": "wgmma", "tile": (64, 64, 64), "swap_ab": True}),
+        ("sm_80", "f16", {"tile": (64, 16, 32), "swap_ab": True}),
+        *(
+            pytest.param(*case, marks=pytest.mark.thorough)
+            for case in [
+                ("sm_90a", "f16", {"atom": "wgmma", "tile": (64, 8, 128), "swap_ab": True}),
+                ("sm_90a", "bf16", {"atom": "mma", "tile": (128, 16, 256), "swap_ab": True}),
+                ("sm_80", "bf16", {"tile": (32, 64, 64), "swap_ab": False, "split_k": 2}),
+                ("sm_90a", "e4m3", {}),
+            ]
+        ),
+    ],
+)
+def test_a_loaded_weight_has_each_code_under_each_scale_exactly(target, dtype, config):
+    """An identity picks the elements out. Row 127 and the last have a scale of NaN."""
+    codes = np.argsort(integers(0, 1000, 256, 4, BLOCK), -1).reshape(256, -1).astype(np.uint8)
+    scales = np.arange(256, dtype=np.uint8)[:, None].repeat(4, 1).view(float8_e4m3fn)
+    tensors = {"weight": pack(codes), "weight_scale": scales, "weight_scale_2": np.float32([0.25])}
+    if on_gpu():
+        tensors = {name: as_torch(tensor, "cuda") for name, tensor in tensors.items()}
+    weight = gemmc.load_weight("modelopt", **tensors)
+    assert weight.encoding.interleaved
+    layer = gemmc.jit(lambda x, w: x @ w.T, target=target, config=config)
+    wanted = codes.view(float4_e2m1fn).astype(np.float64) * abs(scales[:, :1].astype(np.float64))
+    np.testing.assert_array_equal(run(layer, (np.eye(64), dtype), weight), wanted.T / 4)
 
 
 @pytest.mark.thorough

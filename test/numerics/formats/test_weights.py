@@ -1,4 +1,4 @@
-"""Loaded 4-bit weights, whose interleaved values are decoded two at a time in 16 bits."""
+"""Integer weights, whose values are decoded two at a time in 16 bits."""
 
 import itertools
 
@@ -44,6 +44,29 @@ def test_every_group_type_and_tile_is_exact(target, tile, group, dtype, scale_ty
     with Guarded() as arrays:
         out = function(arrays.input(x, dtype), weight, out=arrays.output((m, n), "f32"))
     assert_equal(out, x @ w.T)
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "element", "tile"),
+    [
+        ("sm_90a", "bf16", "i8", "wide"),
+        pytest.param("sm_80", "bf16", "u8", "narrow", marks=pytest.mark.thorough),
+        pytest.param("sm_80", "f16", "i8", "plain", marks=pytest.mark.thorough),
+    ],
+)
+def test_any_byte_less_any_other_is_exact(target, dtype, element, tile):
+    """An identity picks the elements out. K ends inside a k-tile, past which they are not 0."""
+    least = -128 * (element == "i8")
+    codes, zeros = integers(least, least + 256, 256, 80), np.arange(256)[:, None] + least
+    codes[:, :2] = least, least + 255
+    function = gemmc.jit(
+        lambda x, q, s, z: x @ gemmc.scale(q, s, (1, 128), z).T, target=target, config=TILES[tile]
+    )
+    given = (np.eye(80), dtype), (codes, element), (np.ones((256, 1)), dtype), (zeros, element)
+    with Guarded() as arrays:
+        inputs = (arrays.input(*each) for each in given)
+        out = function(*inputs, out=arrays.output((80, 256), "f32"))
+    assert_equal(out, (codes - zeros).T)
 
 
 def fp8_case(target, dtype, symmetric, group, tile, default=False, **config):

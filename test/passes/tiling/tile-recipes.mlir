@@ -202,7 +202,7 @@ func.func @two_zero_points_are_masked_past_k(%a: !i8, %b: !i8, %scale: f32, %zer
 // CHECK-LABEL: @interleaved
 // CHECK-SAME:  holds whole runs of 32 interleaved values
 // CHECK:       %[[BYTES:.*]] = "gemm.extract"{{.*}} -> tensor<16x16xi8>
-// CHECK-NEXT:  %[[Q:.*]] = "gemm.unpack_interleaved"(%[[BYTES]]) {dim = 1 : i64}{{.*}} -> tensor<16x32xf16>
+// CHECK-NEXT:  %[[Q:.*]] = "gemm.unpack_interleaved"(%[[BYTES]]) {dim = 1 : i64, packed = "u4"}{{.*}} -> tensor<16x32xf16>
 // CHECK:       arith.constant 1.024000e+03 : f16
 // CHECK:       %[[ZEROS:.*]] = arith.addf {{.*}} : tensor<16x32xf16>
 // CHECK-NEXT:  arith.subf %[[Q]], %[[ZEROS]]
