@@ -165,7 +165,7 @@ def _groups(tensors: Tensors, k: int, count: int, scales: str, name: str) -> _Gr
         return groups
     if not tensors.options.reorder:
         raise tensors.error(
-            f"'{name}' reorders K (desc_act, actorder), and a kernel cannot gather its operand; "
+            f"'{name}' reorders K (desc_act, actorder), so the other operand must follow; "
             "use gemmc.nn.Linear, or pass reorder=True and multiply x[..., weight.order]"
         )
     order = np.broadcast_to(indices, (*tensors.leading, k)).argsort(kind="stable")
