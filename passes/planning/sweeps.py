@@ -20,6 +20,9 @@ from gemmc.runtime.errors import Error
 # The longest row that one CTA reduces by itself: 32 elements in each of 512 threads.
 LONGEST_ROW = 16384
 _WARPS, _ELEMENTS_PER_WARP = 8, 512
+# Each element that an index picks is a request of its own. CTAs that start early crowd onto the
+# few SMs that the kernel before leaves idle, so those must be brief.
+_PICKED_PER_WARP = 128
 # Wider tiles would leave more threads idle at the end of a row.
 _USUAL_WIDTH = 1024
 # A side of a warp's square. A row or a column of it in f64 fills the warp's scratch.
@@ -46,10 +49,11 @@ def sweep_config(workload: Workload, sizes: Sizes, bounded: Collection[str]) -> 
             atom = ROW_SWEEP
         width = 1 << (max(length, 1) - 1).bit_length()
         width = max(width if atom == ROW_SWEEP else min(width, _USUAL_WIDTH), WARP_SIZE, *windows)
+        elements = _PICKED_PER_WARP if _picks_elements(workload) else _ELEMENTS_PER_WARP
         # Each thread pays for a long row's reduction, so fewer of them take more elements.
-        strip = min(width, _ELEMENTS_PER_WARP * (1 + (width > _USUAL_WIDTH)))
-        height = max(_ELEMENTS_PER_WARP // strip, 1)
-        down = max(_WARPS * _ELEMENTS_PER_WARP // (height * width), 1)
+        strip = min(width, elements * (1 + (width > _USUAL_WIDTH)))
+        height = max(elements // strip, 1)
+        down = max(_WARPS * elements // (height * width), 1)
         if along == COLUMN and workload.inputs[0].block_along(BATCH) != WHOLE:
             # A batch of short matrices, such as each token's heads, would leave warps idle.
             down = min(down, max(row_octave(sizes.m) // height, 1))
@@ -73,7 +77,7 @@ def sweep_layout(workload: Workload, config: Config) -> RegisterLayout:
     across = 1 - along
     length, height = (config.tile[dim] // config.warps[dim] for dim in (along, across))
     widest = max(DTYPES[each.dtype].bytes for each in _matrices(workload))
-    run = min(CELL_BYTES // widest, _LONGEST_RUN)
+    run = min(CELL_BYTES // widest, _LONGEST_RUN, length * height // WARP_SIZE)
     lanes = min(length // run, WARP_SIZE)
     rows = height * lanes // WARP_SIZE
     own = RegisterLayout((), ()).repeat(run, along).repeat(rows, across)
@@ -103,6 +107,12 @@ def _reduces_only_columns(workload: Workload) -> bool:
     has_batch = any(x.gathered and BATCH in x.axes for x in workload.inputs)
     is_within = not any(each.across_batch for each in workload.reshapes)
     return has_batch and is_plain and is_within and covers == {(1, 1), (WHOLE, 1)}
+
+
+def _picks_elements(workload: Workload) -> bool:
+    """Whether it only maps an array that is gathered an element at a time."""
+    swept = workload.inputs[0]
+    return swept.gathered and swept.align == DTYPES[swept.dtype].bytes and not workload.reshapes
 
 
 def _is_square(workload: Workload) -> bool:

@@ -190,7 +190,7 @@ _KINDS = (
     Kind("4-bit weights", 8, linear, lambda: [_array("bf16", M, K), _four_bit_weight()], _BLOCK),
     Kind("fp8 weights", 3, linear, lambda: [_array("bf16", M, K), _fp8_weight()], _BLOCK),
     Kind("int8 weights", 2, linear, lambda: [_array("bf16", M, K), _int8_weight()], _BLOCK),
-    Kind("NVFP4 weights", 2, linear, lambda: [_array("bf16", M, K), _nvfp4_weight()], _BLOCK),
+    Kind("nvfp4 weights", 2, linear, lambda: [_array("bf16", M, K), _nvfp4_weight()], _BLOCK),
     Kind("experts", 5, experts, lambda: [*_operands("bf16", GROUPS), _ends()]),
     Kind(
         "fp8 experts",
