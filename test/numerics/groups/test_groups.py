@@ -326,3 +326,14 @@ def test_another_groups_scales_do_not_reach_a_group_of_k():
         arguments = a, arrays.input(scales, "f32"), b, arrays.input([32, 64], "i32")
         found = gemmc.jit(function, config={"tile": (64, 16, 128)})(*arguments)
     assert_equal(found[1], np.full((8, 8), 64))
+
+
+@pytest.mark.parametrize("count", [128, 131])
+def test_more_groups_than_a_warp_lists_at_once(count):
+    generator = np.random.default_rng(count)
+    x, w = (generator.integers(-4, 5, s).astype(np.float16) for s in ((90, 16), (count, 8, 16)))
+    ends = np.repeat(np.int32([-2, 3, 1, 4, 9, 11, 80]), [3, 1, 60, 1, 61, 1, 4])[-count:]
+    group = np.searchsorted(np.maximum.accumulate(ends), range(90), side="right")
+    expected = np.einsum("mk,mnk->mn", x, np.concatenate([w, 0 * w[:1]])[group])
+    found = gemmc.jit(lambda x, w, ends: gemmc.matmul(x, w.mT, ends=ends))(x, w, ends)
+    np.testing.assert_array_equal(found, expected)

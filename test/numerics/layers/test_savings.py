@@ -162,3 +162,15 @@ def test_integer_sums_that_pass_between_kernels_never_wrap_unseen():
         function.compile(short, short, v, "i32")(long, long, v)
     wanted = np.float16(255 * 255 * 20000 / 2**32)
     assert (function.reference(long, long, v, "i64") == wanted).all()
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "is_stored"), [(1024, 4096, True), (512, 4096, False), (1024, 2048, False)]
+)
+def test_gathered_rows_are_stored_for_a_wide_product_of_large_groups(rows, columns, is_stored):
+    def experts(x, w, ends, token):
+        return gemmc.matmul(x[token], w.mT, ends=ends)
+
+    w = empty(4 * columns, 256).reshape(4, columns, 256)
+    arrays = empty(64, 256), w, np.zeros(4, np.int32), np.zeros(rows, np.int32)
+    assert bool(sweeps(experts, *arrays)) == is_stored

@@ -100,3 +100,10 @@ def test_logsumexp_in_f64_with_sines():
 def test_what_is_refused(function, message):
     with pytest.raises(gemmc.Error, match=message):
         gemmc.jit(lambda x, at: function(x @ x, at))(array(8, 8), array(8, 8, dtype=np.int32))
+
+
+def test_more_partials_than_a_thread_loads_at_once():
+    """There are 161 tiles, which is one large batch and two small ones."""
+    x, w = array(3, 16), array(161 * 8 - 3, 16)
+    f = gemmc.jit(lambda x, w: gemmc.logsumexp(x @ w.T, -1), config={"tile": (64, 8, 16)})
+    np.testing.assert_allclose(f(x, w), logsumexp(widened(x) @ widened(w).T, -1), rtol=1e-5)
