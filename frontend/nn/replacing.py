@@ -82,7 +82,7 @@ class Builder:
         if is_stack and activations and activations.static:
             say_once("the experts' activations have static scales, so they stay in 16 bits")
             activations = None
-        options = scheme.options._asdict() | {"reorder": True}
+        options = scheme.options._replace(reorder=True)._asdict()
         options["zero_borrows"] = self.zero_borrows if scheme.format == "gptq" else None
         with _naming(layers[0].name):
             if "bias" in tensors:

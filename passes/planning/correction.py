@@ -86,7 +86,8 @@ class Correction:
 
 def mainloop_kind(candidate: Candidate) -> str:
     copies = "+".join(sorted({copy.via for copy in candidate.copies}))
-    return f"{candidate.atom.name} {candidate.config.schedule} {copies}"
+    narrows = " narrowing" * any(path.narrowed for path in candidate.recipe.paths)
+    return f"{candidate.atom.name} {candidate.config.schedule} {copies}{narrows}"
 
 
 def shipped_path(target: str) -> Path:

@@ -33,6 +33,8 @@ AVOIDED = 100
 WARP_SCHEDULERS, WIDEST_MMA = 4, 256
 # With more scales to gather for a k-tile, one at a time, ptxas spilled.
 _MOST_GATHERED = 264
+# For each element: a quarter of a `prmt`, and an eighth of a shift that differs between lanes.
+_NARROWING_COST = 0.375
 # The instructions that widen an element. nf4's count for more, as nearly all share one pipe.
 _INTERLEAVED_COSTS, _PLAIN_COSTS = {"u4": 1.4, "e2m1": 1.7, "nf4": 3.2}, {"e2m1": 3, "nf4": 7}
 _OF_A_CTA = attrgetter(
@@ -206,9 +208,12 @@ def _k_tile_cycles(candidate: Candidate, ctas: int) -> float:
     stages, is_lone = candidate.config.stages, candidate.tile_warps * ctas <= WARP_SCHEDULERS
     reading = _shared_bytes(candidate) / rates.shared_bytes_per_cycle
     busy = max(_mma_cycles(candidate, ctas), reading)
-    if arithmetic := _arithmetic_cycles(candidate):
+    converting = _conversion_cycles(candidate)
+    # Where each slice is narrowed in turn, the MMAs measured as waiting for all of that.
+    narrows = candidate.atom.asynchronous and candidate.recipe.paths[A].narrowed
+    if arithmetic := converting + _promotion_cycles(candidate):
         # Only another warp on the same scheduler keeps the tensor cores busy meanwhile.
-        hidden = rates.hidden_arithmetic * min(busy, arithmetic)
+        hidden = rates.hidden_arithmetic * min(busy, arithmetic - converting * narrows)
         busy += arithmetic / rates.lone_warp_efficiency if is_lone else arithmetic - hidden
     if candidate.atom.sparse and candidate.atom.asynchronous:
         # While a slice's metadata is replaced, only other slices and warpgroups can multiply.
@@ -223,7 +228,9 @@ def _k_tile_cycles(candidate: Candidate, ctas: int) -> float:
     if candidate.schedule.specialized:
         scale_bytes = sum(load.bytes * load.repeats for load in candidate.scale_loads)
         scales = 0 if candidate.recipe.paths[0].converted else scale_bytes / 4
-        busy += rates.first_load_cycles * any(path.in_registers for path in candidate.recipe.paths)
+        loads = any(path.in_registers for path in candidate.recipe.paths)
+        spans = candidate.config.tile[2] // candidate.recipe.span if narrows else 1
+        busy += rates.first_load_cycles * loads * spans
         return max(busy, latency, copying) + rates.gather_cycles * scales
     # All warps meet at a barrier each k-tile, and only another CTA can fill the gap.
     return max(busy, latency / ctas) + (rates.barrier_cycles / ctas + copying) / ctas
@@ -245,6 +252,7 @@ def _chain_cost(path: OperandPath) -> float:
     """The instructions that prepare one element of an operand."""
     access, source = path.access, DTYPES[path.access.dtype]
     scaling = sum(_scaling_cost(path, each) for each in path.scaled_in_place)
+    scaling += _NARROWING_COST * path.narrowed
     if access.interleaved:
         return _INTERLEAVED_COSTS[source.name] + scaling
     is_gathered = access.contiguous_axis in (M, N) and source.bits != 16
@@ -291,13 +299,19 @@ def _shared_bytes(candidate: Candidate) -> float:
     return lhs * lhs_reads + rhs * rhs_reads
 
 
-def _arithmetic_cycles(candidate: Candidate) -> float:
-    """The time to convert operands, and to promote partial sums."""
-    recipe, depth, rates = candidate.recipe, candidate.config.tile[2], candidate.target.rates
+def _conversion_cycles(candidate: Candidate) -> float:
+    depth = candidate.config.tile[2]
     instructions = sum(
         candidate.operand_elements(side, depth) * candidate.cuts[side] * _chain_cost(path)
-        for side, path in enumerate(recipe.paths)
+        for side, path in enumerate(candidate.recipe.paths)
     )
+    return _issue_cycles(candidate, instructions)
+
+
+def _promotion_cycles(candidate: Candidate) -> float:
+    """The time to load scales, and to promote partial sums."""
+    recipe, depth, rates = candidate.recipe, candidate.config.tile[2], candidate.target.rates
+    instructions = 0.0
     if recipe.promotes:
         per_element = 1 + (candidate.atom.accumulator != "f32")
         per_element += any(scaling.outer == 1 for scaling in recipe.paths[1].scaled_by_promotion)

@@ -138,6 +138,10 @@ def row_scaled(x: Any, w: Any, x_scales: Any, w_scales: Any) -> Any:
     return linear(*(gemmc.scale(v, s, block=(1, None)) for v, s in ((x, x_scales), (w, w_scales))))
 
 
+def token_scaled(x: Any, w: Any, x_scales: Any) -> Any:
+    return linear(gemmc.scale(x, x_scales, block=(1, None)), w)
+
+
 def experts(x: Any, w: Any, ends: Any) -> Any:
     return gemmc.matmul(x, w.mT, ends=ends).astype("bf16")
 
@@ -188,6 +192,13 @@ _KINDS = (
     ),
     Kind("swiglu", 6, swiglu, lambda: [*_operands("bf16"), _array("bf16", N, K)]),
     Kind("4-bit weights", 8, linear, lambda: [_array("bf16", M, K), _four_bit_weight()], _BLOCK),
+    Kind(
+        "fp8 by 4-bit weights",
+        3,
+        token_scaled,
+        lambda: [_array("e4m3", M, K), _four_bit_weight(), _array("f32", M, 1)],
+        _BLOCK,
+    ),
     Kind("fp8 weights", 3, linear, lambda: [_array("bf16", M, K), _fp8_weight()], _BLOCK),
     Kind("int8 weights", 2, linear, lambda: [_array("bf16", M, K), _int8_weight()], _BLOCK),
     Kind("nvfp4 weights", 2, linear, lambda: [_array("bf16", M, K), _nvfp4_weight()], _BLOCK),

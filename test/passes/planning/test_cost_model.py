@@ -69,6 +69,12 @@ def test_the_correction_covers_the_usual_search_and_no_other_mainloop(kind):
     assert not is_covered({"schedule": "multistage"})
 
 
+@pytest.mark.parametrize("sizes", [Sizes(2048, 4096, 14336), Sizes(4096, 28672, 4096)])
+def test_a_narrowed_weight_takes_the_tile_that_measured_fastest(sizes):
+    config = best_candidate(KINDS["fp8 by 4-bit weights"].workload, sizes, HOPPER, {}).config
+    assert (config.tile, config.stages) == ((128, 256, 128), 4)
+
+
 @pytest.mark.parametrize("sms", [132, 114, 78])
 @pytest.mark.parametrize("sizes", [Sizes(512, 4096, 8192), Sizes(1024, 2048, 8192)])
 def test_the_last_wave_fills_the_card_at_hand(sms, sizes):
