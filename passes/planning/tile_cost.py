@@ -33,6 +33,8 @@ AVOIDED = 100
 WARP_SCHEDULERS, WIDEST_MMA = 4, 256
 # With more scales to gather for a k-tile, one at a time, ptxas spilled.
 _MOST_GATHERED = 264
+# So it did with more copies of a narrowed operand's scales, for several accumulator slices.
+_MOST_SLICED_COPIES = 12
 # For each element: a quarter of a `prmt`, and an eighth of a shift that differs between lanes.
 _NARROWING_COST = 0.375
 # The instructions that widen an element. nf4's count for more, as nearly all share one pipe.
@@ -160,6 +162,10 @@ def _spare_in_loop(candidate: Candidate) -> float:
             extra += 2 * min(copies, 16)
         if _chain_cost(path) and not candidate.atom.asynchronous:
             extra += candidate.operand_elements(side, recipe.slice) * (1 + path.access.has_zeros)
+    if recipe.paths[A].narrowed and candidate.atom.asynchronous:
+        # The next k-tile's first slice comes early, and accumulators side by side share all spans.
+        held = recipe.slice + (depth - recipe.span) * (candidate.cuts[COLUMN] > 1)
+        extra += candidate.operand_elements(A, held) / WORD_BYTES
     if candidate.schedule.specialized and candidate.scale_loads and not candidate.stageable_scales:
         # The consumers keep the scales' addresses, in the registers that the producer saves.
         extra += 8 + sum(4 * load.repeats for load in candidate.scale_loads if load.is_zeros)
@@ -171,6 +177,10 @@ def _scales_fit(candidate: Candidate) -> bool:
     """Whether they pass through the pipeline, and the producer has registers to gather them."""
     gathered = (load for load in candidate.staged_scales if load.width == WORD_BYTES)
     words = sum(load.bytes * load.repeats for load in gathered) // WORD_BYTES
+    copies = sum(load.repeats for load in candidate.staged_scales if load.side == A)
+    is_sliced = candidate.recipe.paths[A].narrowed and candidate.accumulator_slices[ROW] > 1
+    if is_sliced and copies > _MOST_SLICED_COPIES:
+        return False
     return candidate.stageable_scales == candidate.staged_scales and words <= _MOST_GATHERED
 
 
