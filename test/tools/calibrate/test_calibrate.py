@@ -4,6 +4,7 @@ import json
 import lzma
 import os
 import random
+import shlex
 import subprocess
 import sys
 from dataclasses import replace
@@ -38,7 +39,7 @@ def own_folder(tmp_path, monkeypatch):
 
 def profile(flags, module):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT / "test"), *sys.path])}
-    command = [sys.executable, "-m", module, *flags.split()]
+    command = [sys.executable, "-m", module, *shlex.split(flags)]
     return subprocess.run(command, capture_output=True, text=True, timeout=300, env=environment)
 
 
