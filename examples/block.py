@@ -8,7 +8,7 @@ from ml_dtypes import bfloat16
 
 import gemmc
 
-TOKENS, HIDDEN, INNER, HEADS, GROUPS, WIDTH = 6, 64, 96, 4, 2, 16
+TOKENS, HIDDEN, INNER, HEADS, GROUPS, WIDTH = 6, 64, 96, 2, 1, 64
 ENDS = [HEADS * WIDTH, (HEADS + GROUPS) * WIDTH]
 QKV = (HEADS + 2 * GROUPS) * WIDTH
 

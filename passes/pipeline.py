@@ -10,6 +10,7 @@ from gemmc.dialect.verify.function import verify
 from gemmc.lowering.emit.program import build_program
 from gemmc.passes.configure.cut_kernels import CutKernels
 from gemmc.passes.configure.fold_sums import FoldSums
+from gemmc.passes.configure.fuse_heads import FuseHeads
 from gemmc.passes.configure.selection import SelectAtom, SelectStages, SelectTiling
 from gemmc.passes.configure.swap_operands import SwapOperands
 from gemmc.passes.convert_to_nvvm import ConvertToNvvm
@@ -33,6 +34,7 @@ from gemmc.runtime.format.description import Program
 
 PIPELINE: tuple[type[Pass], ...] = (
     FoldSums,
+    FuseHeads,
     CutKernels,
     SelectAtom,
     SelectTiling,

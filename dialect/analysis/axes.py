@@ -13,6 +13,8 @@ from gemmc.dialect.ir.elements import dtype_of_value, shape_of
 from gemmc.dialect.ops.problem import (
     Append,
     Broadcast,
+    Crop,
+    Exchange,
     Matmul,
     PerGroup,
     Reduce,
@@ -20,6 +22,7 @@ from gemmc.dialect.ops.problem import (
     Slice,
     Sweep,
     Take,
+    Transpose,
     ViewOp,
 )
 from gemmc.dialect.plan.workload import BATCH, WHOLE, M, N
@@ -37,6 +40,8 @@ from gemmc.dialect.rules.graph import (
     APPEND,
     ARGUMENT,
     BROADCAST,
+    CROP,
+    EXCHANGE,
     MATMUL,
     PER_GROUP,
     POOL,
@@ -64,6 +69,14 @@ class Use(NamedTuple):
 
     value: Value
     axes: Axes
+
+
+class Range(NamedTuple):
+    """Some of a product's rows or columns."""
+
+    axis: str
+    start: int
+    stop: int
 
 
 def body_of(function: ir.OpView) -> ir.Block:
@@ -198,6 +211,13 @@ def takes_of(function: ir.OpView) -> list[Take]:
     return [op for op in body_of(function) if isinstance(op, Take)]
 
 
+def crop_of(result: Use) -> Range | None:
+    """What a kernel's result has of the product, unless that is all."""
+    while isinstance(op := result.value.owner, Transpose):
+        (result,) = operand_uses(result)
+    return Range(result.axes[op.axis], *op.ends) if isinstance(op, Crop) else None
+
+
 def operand_uses(use: Use, *, shapes: bool = False) -> list[Use]:
     """What a value is computed from; nothing if it is loaded.
 
@@ -252,7 +272,11 @@ def fields_of(op: ir.OpView) -> dict[str, Any]:
         case Scale():
             return {"op": SCALE, "block": op.block, "detail": SWIZZLED * op.swizzled}
         case Broadcast():
-            return {"op": BROADCAST, "block": op.blocks, "dims": op.dims}
+            return {"op": BROADCAST, "block": op.blocks, "dims": op.dims, "start": op.periods}
+        case Crop():
+            return {"op": CROP, "detail": op.axis, "block": op.ends}
+        case Exchange():
+            return {"op": EXCHANGE, "detail": op.axis, "block": (op.window,)}
         case PerGroup():
             return {"op": PER_GROUP, "detail": op.axis}
         case Take():
@@ -262,7 +286,7 @@ def fields_of(op: ir.OpView) -> dict[str, Any]:
         case Slice():
             return {"op": SPLIT if op.is_split else SLICE, "block": op.divisors}
         case Reduce():
-            return {"op": POOL if op.exact else REDUCE, "block": op.blocks}
+            return {"op": POOL if op.exact else REDUCE, "block": op.blocks, "detail": op.kind}
         case _ if isinstance(op, ViewOp):
             name, axis, sizes, axes = op.view
             return {"op": name, "detail": axis, "block": sizes, "start": (axes,)}

@@ -208,8 +208,8 @@ def _check_block_counts(function: ir.OpView, extents: Extents, value: Value) -> 
 
 def _add_hint(function: ir.OpView, extents: Extents, value: Value, hint: tuple[int, ...]) -> None:
     for label, size in zip(extents.of_value[value], hint, strict=True):
-        if label.is_whole:
-            known, source = 1, "its block"
+        if label.is_whole or label.length:
+            known, source = label.count(1), "its range or period" if label.length else "its block"
         elif label.axis in extents.static:
             known, source = label.count(extents.static[label.axis]), "a type"
         else:
@@ -219,7 +219,7 @@ def _add_hint(function: ir.OpView, extents: Extents, value: Value, hint: tuple[i
                 "another hint",
             )
         if known != size:
-            what = "a size" if label.is_whole else extents.spell((label,))
+            what = "a size" if label.is_whole or label.length else extents.spell((label,))
             raise LocatedError(
                 location_of(value, function),
                 f"'{SHAPE_HINT}' makes {what} {size}, but {source} makes it {known}",

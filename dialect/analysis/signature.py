@@ -10,12 +10,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from numbers import Integral
+from operator import attrgetter
 
 from mlir import ir
 
 from gemmc.dialect.analysis.axes import (
     Axes,
     body_of,
+    crop_of,
     granularity,
     products_of,
     result_uses,
@@ -38,8 +40,9 @@ from gemmc.dialect.analysis.operand_chains import OperandChain, operand_chains
 from gemmc.dialect.ir.attributes import to_attribute
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value, shape_of
+from gemmc.dialect.ir.function_attrs import SWAPPED
 from gemmc.dialect.ir.limits import STEPS
-from gemmc.dialect.plan.workload import DEFAULT_ALIGN, K, M, Sizes
+from gemmc.dialect.plan.workload import AXIS_AFTER_SWAP, DEFAULT_ALIGN, K, M, N, Sizes
 from gemmc.dialect.rules.axes import Label, count_blocks
 from gemmc.dialect.rules.signature import Division, LabelledParameter, build_signature
 from gemmc.runtime.dtypes import DTYPES
@@ -85,7 +88,7 @@ def parameter_names(arguments: Sequence[Value], results: int) -> list[str]:
 
 
 def requirements(function: ir.OpView) -> tuple[Assumption, ...]:
-    """What steps, windows and splits ask of the sizes, beyond the signature, for a kernel's guard.
+    """What ranges, steps, windows and splits ask of the sizes, for a kernel's guard.
 
     Each part of a split must also start as aligned as its array.
     """
@@ -110,7 +113,14 @@ def requirements(function: ir.OpView) -> tuple[Assumption, ...]:
         if start and (elements := align // dtype_of_value(value).bytes) > 1:
             reason = f"starting each part of {{arg{position}}} on {align} bytes"
             divisions.append(Division(start, elements, reason))
-    return tuple(
+    callers = AXIS_AFTER_SWAP if SWAPPED in function.attributes else {M: M, N: N}
+    crops = sorted(filter(None, map(crop_of, result_uses(function))), key=attrgetter("stop"))
+    stops = {extents.of_axis[callers[axis]]: stop for axis, _, stop in crops}
+    ranges = (
+        Assumption(f"{sizes[name]} >= {stop}", f"{name} is at least {stop}, where a range ends")
+        for name, stop in stops.items()
+    )
+    return tuple(ranges) + tuple(
         Assumption(
             f"{division.label.spell(sizes[division.extent])} % {division.divisor} == 0",
             division.assumption(),
@@ -262,7 +272,7 @@ def _in_place_pairs(function: ir.OpView, extents: Extents) -> tuple[tuple[int, i
         if reads[argument] == {result.axes}
         and dtype_of_value(argument) == dtype_of_value(result.value)
         and extents.of_value[argument] == extents.of_value[result.value]
-        and all(label.block in STEPS for label in extents.of_value[argument])
+        and all(x.block in STEPS and not x.length for x in extents.of_value[argument])
     )
 
 

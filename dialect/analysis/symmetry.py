@@ -24,6 +24,8 @@ from gemmc.dialect.analysis.operand_chains import operand_chains
 from gemmc.dialect.ops.problem import (
     Append,
     Broadcast,
+    Crop,
+    Exchange,
     Iota,
     Matmul,
     Reduce,
@@ -51,7 +53,10 @@ def symmetry_of(function: ir.OpView) -> str | None:
         return None
     results = result_uses(function)
     uses = list(uses_in_order(results, shapes=True))
-    if any(isinstance(use.value.owner, Slice | Reduce) for use in uses):
+    ops = [use.value.owner for use in uses]
+    if any(isinstance(op, Crop | Exchange | Slice | Reduce) for op in ops):
+        return None
+    if any(isinstance(op, Broadcast) and op.period for op in ops):
         return None
     if all(product.symmetric for product in products) and all(map(_reads_product, results)):
         return IN_VALUE

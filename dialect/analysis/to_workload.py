@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from mlir import ir
 
 from gemmc.dialect.analysis.axes import (
+    Range,
     Use,
     argument_behind,
     body_of,
+    crop_of,
     dependent_axes,
     granularity,
     is_loaded,
@@ -36,7 +40,17 @@ from gemmc.dialect.analysis.symmetry import symmetry_of
 from gemmc.dialect.ir.attributes import read
 from gemmc.dialect.ir.elements import dtype_of_value
 from gemmc.dialect.ir.function_attrs import SWAPPED
-from gemmc.dialect.ops.problem import Broadcast, Matmul, PerGroup, Reduce, Slice, Take, Transpose
+from gemmc.dialect.ops.problem import (
+    Broadcast,
+    Crop,
+    Exchange,
+    Matmul,
+    PerGroup,
+    Reduce,
+    Slice,
+    Take,
+    Transpose,
+)
 from gemmc.dialect.plan.workload import (
     BATCH,
     FULL,
@@ -67,13 +81,16 @@ def describe(function: ir.OpView) -> Workload:
     """
     arguments = list(body_of(function).arguments)
     aligns, blocks = alignments(function), granularity(function)
+    results = result_uses(function)
+    shares = _shares(results)
 
     def align_of(loaded: Use) -> int:
         return aligns[arguments.index(argument_behind(loaded.value))]
 
     def access(use: Use, align: int) -> Access:
         dtype = dtype_of_value(use.value).name
-        return Access(dtype, use.axes, align, blocks=blocks[use], gathered=_is_gathered(use))
+        kinds: dict[str, Any] = {"gathered": _is_gathered(use), "share": shares[use]}
+        return Access(dtype, use.axes, align, blocks=blocks[use], **kinds)
 
     def run_of(factor: Use | None, outer: int) -> int:
         if factor is None or not factor.axes:
@@ -114,15 +131,14 @@ def describe(function: ir.OpView) -> Workload:
         most = max(filter(None, digits)) if all(digits) else None
         return Access(chain.dtype, axes, align, scalings, (), *traits, *kinds, most)
 
-    results = result_uses(function)
     epilogue = [use for use in uses_in_order(results) if use.axes and K not in use.axes]
     loaded = [use for use in epilogue if is_loaded(use.value)]
     if sweep := sweep_of(function):
         loaded = list(dict.fromkeys([swept_argument(sweep), *loaded]))
     inputs = tuple(access(use, align_of(use)) for use in loaded)
     outputs = tuple(access(use, aligns[len(arguments) + i]) for i, use in enumerate(results))
-    cost = math.ceil(sum(_cost(use) * _density(use, blocks) for use in epilogue))
-    reshapes = tuple(_reshapes(function, blocks))
+    cost = math.ceil(sum(_cost(use) * _density(use, blocks) * shares[use] for use in epilogue))
+    reshapes = (*_reshapes(function, blocks), *dict.fromkeys(_head_windows(epilogue)))
     if sweep:
         return Workload((), inputs, outputs, cost, reshapes=reshapes)
 
@@ -183,9 +199,39 @@ def _tail_bits(function: ir.OpView, chains: tuple[OperandChain, OperandChain]) -
     return (static_depth(function) or 0) * bits % 8
 
 
+def _shares(results: list[Use]) -> dict[Use, float]:
+    """The part of the tiles that compute each value, if the product ends with its last crop."""
+    crops = [crop_of(result) for result in results]
+    needing: dict[Use, set[Range | None]] = defaultdict(set)
+    for result, crop in zip(results, crops, strict=True) if any(crops) else ():
+        for use in uses_in_order([result]):
+            needing[use].add(crop)
+    extent = max((crop.stop for crop in crops if crop), default=1)
+    shares = {
+        use: min(sum(crop.stop - crop.start if crop else extent for crop in own) / extent, 1)
+        for use, own in needing.items()
+    }
+    return defaultdict(lambda: 1, shares)
+
+
+def _head_windows(epilogue: list[Use]) -> Iterator[Reshape]:
+    for value, axes in epilogue:
+        match op := value.owner:
+            case Crop() if op.ends[0]:
+                kind, dim, size = "crop", op.axis, op.ends[0]
+            case Exchange():
+                kind, dim, size = "exchange", op.axis, op.window
+            case Broadcast() if op.period:
+                size = max(op.period)
+                kind, dim = "period", op.dims[op.period.index(size)]
+            case _:
+                continue
+        yield Reshape(kind, (1, 1), (size, 1) if axes[dim] == M else (1, size))
+
+
 def _cost(use: Use) -> int:
     op = use.value.owner
-    if isinstance(op, (ir.Block, Broadcast, PerGroup, Slice, Take, Transpose)):
+    if isinstance(op, (ir.Block, Broadcast, Crop, Exchange, PerGroup, Slice, Take, Transpose)):
         return 0
     name = op.operation.name
     return _COSTS.get(name, _MATH_COST if name.startswith("math.") else 1)

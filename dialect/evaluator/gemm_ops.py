@@ -166,7 +166,16 @@ def reduce(x: Array, kind: str, blocks: Sequence[int], error: float = 0) -> Arra
     return result
 
 
-def spread(x: Array, dims: Sequence[int], blocks: Sequence[int], shape: Sequence[int]) -> Array:
+def spread(
+    x: Array,
+    dims: Sequence[int],
+    blocks: Sequence[int],
+    shape: Sequence[int],
+    periods: Sequence[int] = (),
+) -> Array:
+    for own, period in enumerate(periods):
+        if period:
+            x = x.take(np.arange(shape[dims[own]]) % period, own)
     for own, (dim, block) in enumerate(zip(dims, blocks, strict=True)):
         if block > 1:
             x = x.take(np.arange(shape[dim]) // block, own)

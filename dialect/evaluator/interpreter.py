@@ -32,6 +32,7 @@ from gemmc.dialect.plan.workload import WHOLE, K, M, N
 from gemmc.dialect.rules.axes import count_blocks
 from gemmc.runtime.dtypes import DTYPES, SIGNLESS_SCALES, DType
 from gemmc.runtime.errors import Error
+from gemmc.runtime.format.aliases import RANGE, View
 
 
 def evaluate(
@@ -210,7 +211,12 @@ def _apply(
         case problem.Transpose():
             result = operands[0].swapaxes(-1, -2)
         case problem.Broadcast():
-            result = gemm_ops.spread(operands[0], op.dims, op.blocks, operands[1].shape)
+            result = gemm_ops.spread(operands[0], op.dims, op.blocks, operands[1].shape, op.period)
+        case problem.Exchange():
+            indices = np.arange(operands[0].shape[op.axis])
+            result = operands[0].take(indices ^ (op.window // 2), op.axis)
+        case problem.Crop():
+            result = apply_view(View(RANGE, op.axis, op.ends), operands)
         case problem.Iota():
             shape = operands[0].shape
             indices = np.arange(shape[op.axis], dtype=np.int32)

@@ -229,6 +229,15 @@ class RegisterLayout:
     def warps_within(self, window: Point) -> int:
         return _bits_within(self.warp, window)
 
+    def bits_across(self, dim: int, distance: int) -> tuple[int, int]:
+        """The bit of a lane's number that moves so far, and that of a warp's. Either may be 0."""
+        step = Digit(2, dim, distance)
+        lane, warp = (
+            sum(1 << place for place, bit in enumerate(bits_of(digits)) if bit == step)
+            for digits in (self.lane, self.warp)
+        )
+        return lane, warp
+
     def interleaved(self, dim: int) -> RegisterLayout:
         """The layout of the bytes that hold an operand's interleaved values.
 

@@ -15,6 +15,8 @@ MAX_KERNELS = 32
 # What a register layout can serve: the steps of a slice, and the windows of a reduction.
 STEPS = (1, 2, 4, 8)
 BLOCK_SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
+# What divides the start of a crop: the widest subtile.
+CROP_UNIT = 64
 # Accumulators of one tile: products that share an operand, or parts of one product.
 MAX_GATES = 4
 # Products that one accumulator sums. Each has tensor maps of its own among the kernel's parameters.

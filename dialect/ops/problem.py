@@ -19,7 +19,7 @@ from gemmc.dialect.ir.definition import (
     Value,
 )
 from gemmc.dialect.ir.elements import is_packed, shape_of
-from gemmc.dialect.ir.limits import MAX_GATES, MAX_TERMS, STEPS
+from gemmc.dialect.ir.limits import BLOCK_SIZES, CROP_UNIT, MAX_GATES, MAX_TERMS, STEPS
 from gemmc.dialect.ops.problem_checks import (
     ARRAY,
     ENDS,
@@ -51,6 +51,7 @@ from gemmc.runtime.format.aliases import CONCAT, RANGE, REFOLD, View
 from gemmc.runtime.weights import SPARSE_KEPT, SPARSE_TYPES
 
 MAX_BLOCK = 2**31 - 1
+_WINDOWS = BLOCK_SIZES[1:]
 REDUCTIONS = ("sum", "max", "min", "mean", "logsumexp")
 
 # As MLIR spells them. A packed type counts only if it can be widened.
@@ -374,7 +375,8 @@ class Broadcast(Op, name="gemm.broadcast"):
 
     Dimension `i` of the source runs along dimension `dims[i]` of the result. With `block`, one
     element of the source serves a whole block there. It is written as in `gemm.reduce`, for the
-    source's last dimensions, so the same `block` spreads a reduced value back.
+    source's last dimensions, so the same `block` spreads a reduced value back. With `period`, which
+    has an entry for each of its dimensions, a source of that length repeats; 0 leaves it as it is.
 
         %b = "gemm.broadcast"(%bias, %c) {dims = array<i64: 1>}
             : (tensor<?xf32>, tensor<?x?xf32>) -> tensor<?x?xf32>
@@ -384,12 +386,17 @@ class Broadcast(Op, name="gemm.broadcast"):
     like = Operand(TENSOR)
     dims = Attribute(tuple)
     block = Attribute(tuple, ())
+    period = Attribute(tuple, ())
     result = Result(TENSOR)
 
     @property
     def blocks(self) -> tuple[int, ...]:
         """`block`, with an entry for every dimension of the source."""
         return _padded(self.block, len(self.dims))
+
+    @property
+    def periods(self) -> tuple[int, ...]:
+        return self.period or (0,) * len(self.dims)
 
     def check(self) -> None:
         check_element_kept(self, self.source, self.result)
@@ -408,13 +415,24 @@ class Broadcast(Op, name="gemm.broadcast"):
             )
         if "block" in self.attributes:
             check_block(self, self.block, self.source)
-        for extent, dim, block in zip(source, dims, self.blocks, strict=True):
-            if not may_equal([extent], [count := count_blocks(shape[dim], block)]):
-                unit = "" if block == 1 else " blocks"
+        if "period" in self.attributes:
+            self._check_period()
+        for extent, dim, block, period in zip(source, dims, self.blocks, self.periods, strict=True):
+            if not may_equal([extent], [count := period or count_blocks(shape[dim], block)]):
+                unit = " in a period" if period else "" if block == 1 else " blocks"
                 raise self.error(
                     f"lays {extent} elements along dimension {dim}, which has {count}{unit}; "
                     "they must be equal"
                 )
+
+    def _check_period(self) -> None:
+        given = [size for size in self.period if size]
+        is_legal = len(given) == 1 and given[0] in _WINDOWS and "block" not in self.attributes
+        if len(self.period) != len(self.dims) or not is_legal:
+            raise self.error(
+                f"has period = {list(self.period)}; it needs a power of two from 2 to "
+                f"{_WINDOWS[-1]} for one source dimension, 0 for each other, and no 'block'"
+            )
 
 
 class PerGroup(Op, name="gemm.per_group"):
@@ -561,6 +579,66 @@ class Slice(Op, name="gemm.slice"):
         shape = tuple(map(count_blocks, shape_of(self.source), self.divisors))
         check_divides(self, shape_of(self.source), self.divisors)
         check_result_shape(self, self.result, shape)
+
+
+class Exchange(Op, name="gemm.exchange"):
+    """Along `axis`, the two halves of each `window` change places, as a rotary embedding needs.
+
+    So element `i` comes from `i ^ (window / 2)`. The window must divide the axis. The op also
+    applies to tiles.
+
+        %turned = "gemm.exchange"(%c) {axis = 1, window = 128}
+            : (tensor<?x?xf32>) -> tensor<?x?xf32>
+    """
+
+    source = Operand(MATRICES)
+    axis = Attribute(int)
+    window = Attribute(int, among=_WINDOWS)
+    result = Result(source)
+
+    def check(self) -> None:
+        shape = shape_of(self.source)
+        _check_matrix_axis(self, self.axis, shape)
+        check_divides(self, shape[: self.axis + 1], (*[1] * self.axis, self.window))
+
+
+class Crop(Op, name="gemm.crop"):
+    """The range between two `ends` along `axis`, which only the tiles within it compute and store.
+
+    Unlike a `gemm.span`, it needs no source in memory. Work that follows it is a later kernel's.
+    Its start is a multiple of 64, so that what a warp stores at once lies on one side of it.
+
+        %k = "gemm.crop"(%c) {axis = 1, ends = array<i64: 4096, 5120>}
+            : (tensor<?x?xbf16>) -> tensor<?x1024xbf16>
+    """
+
+    source = Operand(MATRICES)
+    axis = Attribute(int)
+    ends = Attribute(tuple)
+    result = Result(MATRICES)
+
+    def check(self) -> None:
+        check_element_kept(self, self.source, self.result)
+        shape = list(shape_of(self.source))
+        _check_matrix_axis(self, self.axis, shape)
+        extent = MAX_BLOCK if shape[self.axis] < 0 else shape[self.axis]
+        if len(self.ends) != 2 or not 0 <= self.ends[0] < self.ends[1] <= extent:
+            raise self.error(
+                f"has ends = {list(self.ends)}; it takes a start and a later stop, "
+                f"from 0 to {extent}"
+            )
+        if self.ends[0] % CROP_UNIT:
+            raise self.error(
+                f"starts at {self.ends[0]}; that must be a multiple of {CROP_UNIT}, "
+                "so write 'gemm.span'"
+            )
+        shape[self.axis] = self.ends[1] - self.ends[0]
+        check_result_shape(self, self.result, shape)
+
+
+def _check_matrix_axis(op: Op, axis: int, shape: Sequence[int]) -> None:
+    if axis not in (rows := len(shape) - 2, rows + 1):
+        raise op.error(f"has axis = {axis}; it is {rows} for rows or {rows + 1} for columns")
 
 
 class Iota(Op, name="gemm.iota"):

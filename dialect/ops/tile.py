@@ -159,8 +159,9 @@ class Load(Op, name="gemm.load"):
 
     `dims` gives the tile dimension that each of the source's runs along; along any other the tile
     repeats. Past the source's edge it holds zeros. With `block`, one element of the source serves
-    that many rows or columns. With `tf32`, the copy rounds to that type. With `staged`, the plan
-    takes these scales through the pipeline, that many bytes at a time.
+    that many rows or columns. With `period`, rows and columns count modulo its two entries, but
+    for a 0. With `tf32`, the copy rounds to that type. With `staged`, the plan takes these scales
+    through the pipeline, that many bytes at a time.
 
     Later passes add the rest. `via` and `width` say how it is read, and how many bytes at a time.
     `multicast` is the number of CTAs in the cluster that read the same tile, and the distance
@@ -171,6 +172,7 @@ class Load(Op, name="gemm.load"):
     indices = Operands(I32)
     dims = Attribute(tuple)
     block = Attribute(int, 1, among=range(1, 2**31))
+    period = Attribute(tuple, (0, 0))
     tf32 = Attribute(bool, False)
     staged = Attribute(int, None)
     via = Attribute(str, None, among=COPY_KINDS)
@@ -194,6 +196,8 @@ class Load(Op, name="gemm.load"):
         def distance(offset: Point, dim: int) -> int:
             if dim == FIXED:
                 return 0
+            if period := int(self.period[dim]):
+                return offset[dim] % period
             granule = math.gcd(self.granule, layout.warp_extent(dim))
             return offset[dim] - (0 if granule % layout.lane_extent(dim) else offset[dim] % granule)
 
@@ -207,6 +211,8 @@ class Load(Op, name="gemm.load"):
     def check(self) -> None:
         check_access(self, element_of(self.result), self.source, self.indices)
         check_tma_options(self, self.source)
+        if len(self.period) != 2 or any(x < 0 or x.bit_count() > 1 for x in self.period):
+            raise self.error(f"has period = {list(self.period)}; it takes two powers of two, or 0")
         if self.granule < 1 or self.block % self.granule:
             raise self.error(f"has granule = {self.granule}; it must divide block = {self.block}")
         if isinstance(layout_of(self.result), RegisterLayout) and self.via != PLAIN:
@@ -242,7 +248,8 @@ class Store(Op, name="gemm.store", pure=False):
     "gemm.store"(%tile, %y, %row, %column) {dims = array<i64: 0, 1>} : (...) -> ()
 
     A `direct` one goes straight from registers, and not through shared memory. With a `triangle`,
-    it writes only within that part of the destination's matrix.
+    it writes only within that part of the destination's matrix. Along the tile's dimension
+    `early`, it may start before the destination does, but no warp's subtile lies across that edge.
     """
 
     tile = Operand(UNSHARED_TILE)
@@ -252,10 +259,13 @@ class Store(Op, name="gemm.store", pure=False):
     via = Attribute(str, None, among=COPY_KINDS)
     width = Attribute(int, None)
     direct = Attribute(bool, False)
+    early = Attribute(int, None, among=DIMS)
     triangle = Attribute(str, None, among=TRIANGLES)
 
     def check(self) -> None:
         check_access(self, element_of(self.tile), self.destination, self.indices)
+        if self.early is not None and self.early not in self.dims:
+            raise self.error(f"has early = {self.early}, which is none of its dims")
         if self.triangle and (self.direct or {*self.dims[-2:]} != {ROW, COLUMN}):
             raise self.error("has a 'triangle', so it must store a matrix, and not be direct")
 

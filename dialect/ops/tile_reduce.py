@@ -13,6 +13,7 @@ from functools import partial
 from mlir import ir
 
 from gemmc.dialect.hardware.layouts import COLUMN, ROW, Point, RegisterLayout
+from gemmc.dialect.hardware.targets import WARP_SIZE
 from gemmc.dialect.ir.definition import I32, Attribute, Op, Operand, Operands, Result, Value
 from gemmc.dialect.ir.elements import dtype_of_value, element_of, shape_of
 from gemmc.dialect.ir.types import layout_of, register_layout, tile_shape
@@ -159,12 +160,34 @@ class CtaReduce(Op, name="gemm.cta_reduce", pure=False):
 
     def check(self) -> None:
         check_reducible(self, self.source)
-        if register_layout(self.source).warp:
-            raise self.error("takes one warp's tile; this one has warp digits")
-        if str(element_of(self.scratch)) != "i8":
-            raise self.error(f"needs the bytes of a 'gemm.shared', not {self.scratch.type}")
-        _, warps, room = shape_of(self.scratch)
-        check_between(self, "warps", 1, warps - 1)
         rows, columns = tile_shape(self.source)
-        if (size := rows * columns * dtype_of_value(self.source).bytes) > room:
-            raise self.error(f"passes {size} bytes through a row of {room}")
+        _check_across_warps(self, rows * columns * dtype_of_value(self.source).bytes)
+
+
+class CtaExchange(Op, name="gemm.cta_exchange", pure=False):
+    """The tile of the warp whose number differs in the bits of `warps`.
+
+    %theirs = "gemm.cta_exchange"(%own, %scratch) {warps = 2} : ...
+
+    It is called as `gemm.cta_reduce` is, but takes as many turns through `scratch` as it needs.
+    """
+
+    source = Operand(REGISTER_TILE)
+    scratch = Operand(result_of("gemm.shared"))
+    warps = Attribute(int)
+    result = Result(source)
+
+    def check(self) -> None:
+        _check_across_warps(self, WARP_SIZE * dtype_of_value(self.source).bytes)
+
+
+def _check_across_warps(op: CtaReduce | CtaExchange, size: int) -> None:
+    """Each warp passes `size` bytes at a time."""
+    if register_layout(op.source).warp:
+        raise op.error("takes one warp's tile; this one has warp digits")
+    if str(element_of(op.scratch)) != "i8":
+        raise op.error(f"needs the bytes of a 'gemm.shared', not {op.scratch.type}")
+    _, warps, room = shape_of(op.scratch)
+    check_between(op, "warps", 1, warps - 1)
+    if size > room:
+        raise op.error(f"passes {size} bytes through a row of {room}")

@@ -79,7 +79,8 @@ class Access:
     `blocks` says how much of that axis one element covers: 1 unless given, or WHOLE. An operand
     may be one of several equal `parts` of its tensor, which a split cuts along M or N. One that is
     `gathered` has its rows picked by an index. One that is `sparse` keeps two of each four
-    elements along K, beside its metadata.
+    elements along K, beside its metadata. If results are cropped, only a `share` of the tiles
+    moves it.
     """
 
     dtype: str
@@ -93,6 +94,7 @@ class Access:
     sparse: bool = False
     # The significant bits of a 4-bit integer less its zero point, if the problem bounds those.
     centred_digits: int | None = None
+    share: float = 1
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "blocks", self.blocks or (1,) * len(self.axes))
@@ -137,7 +139,8 @@ class Reshape:
     """An op that moves values between the product's elements: "slice", "reduce" or "spread".
 
     `before` and `after` are how many of the product's rows and columns one element covers, or
-    WHOLE. A split is not among these: it makes contractions.
+    WHOLE. A split is not among these: it makes contractions. An "exchange", the "period" of
+    an input and the start of a "crop" have their window as `after`, though each element stays one.
     """
 
     kind: str

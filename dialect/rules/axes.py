@@ -57,13 +57,15 @@ class Label(NamedTuple):
 
     Those two are its granularity. Scales of 128 columns each run along `Label(K, 128)`, every
     second column along `Label(N, 2)`, and a half of the columns along `Label(N, 1, 2)`. Only
-    swizzled scales and metadata have more than one element for `each` block.
+    swizzled scales and metadata have more than one element for `each` block. A crop, and an input
+    that repeats along the axis, have a `length` that the axis's extent has no say in.
     """
 
     axis: str
     block: int = 1
     parts: int = 1
     each: int = 1
+    length: int = 0
 
     @property
     def full(self) -> Label:
@@ -72,7 +74,7 @@ class Label(NamedTuple):
 
     @property
     def is_full(self) -> bool:
-        return self.block == self.parts == 1
+        return self.block == self.parts == 1 and not self.length
 
     @property
     def is_whole(self) -> bool:
@@ -94,17 +96,21 @@ class Label(NamedTuple):
     def coarser(self, block: int) -> Label:
         if WHOLE in (block, self.block):
             return Label(self.axis, WHOLE)
-        return Label(self.axis, self.block * block, self.parts)
+        if self.length and block > 1:
+            raise Violation("{op} has blocks along an axis that repeats; give it every element")
+        return Label(self.axis, self.block * block, self.parts, length=self.length)
 
     def count(self, extent: int) -> int:
         """The dimension's size, negative if the axis's extent is."""
+        if self.length:
+            return self.length
         count = count_blocks(extent if extent < 0 else extent // self.parts, self.block)
         return count if count < 0 else count * self.each
 
     def spell(self, extent: str = "", is_exact: bool = False) -> str:
         """`count` as an expression, by default of the axis's name. If exact, no block is short."""
-        if self.is_whole:
-            return "1"
+        if self.is_whole or self.length:
+            return str(self.length or 1)
         divisor, extent = self.parts * (self.block if is_exact else 1), extent or self.axis
         divided = extent if divisor == 1 else f"{extent} // {divisor}"
         count = divided if is_exact or self.block == 1 else f"ceildiv({divided}, {self.block})"
@@ -266,6 +272,13 @@ class _Reshape(AxisRule):
         return [tuple(uncut)]
 
 
+class _Crop(AxisRule):
+    def forward(self, node: Node, operands: Given) -> Labels | None:
+        labels, (start, stop) = list(operands[0] or ()), node.block
+        labels[int(node.detail)] = labels[int(node.detail)]._replace(length=stop - start)
+        return tuple(labels)
+
+
 class _Like(AxisRule):
     """The rule of an op whose last operand lends its shape."""
 
@@ -313,7 +326,11 @@ class _Broadcast(_Like):
         return like
 
     def backward(self, node: Node, labels: Labels, ranks: Sequence[int]) -> Sequence[Labels]:
-        return tuple(map(Label.coarser, (labels[dim] for dim in node.dims), node.block)), labels
+        source = tuple(map(Label.coarser, (labels[dim] for dim in node.dims), node.block))
+        if any(node.start):
+            pairs = zip(source, node.start, strict=True)
+            source = tuple(x._replace(length=period or x.length) for x, period in pairs)
+        return source, labels
 
 
 ELEMENTWISE = AxisRule()
@@ -327,6 +344,8 @@ _RULES: dict[str, AxisRule] = {
     graph.SCALE: _Scale(),
     graph.DECOMPRESS: _Decompress(),
     graph.BROADCAST: _Broadcast(reads=1),
+    graph.CROP: _Crop(),
+    graph.EXCHANGE: AxisRule(),
     graph.SPREAD: _Like(reads=1),
     graph.IOTA: _Like(reads=0),
     graph.PER_GROUP: _PerGroup(reads=1),

@@ -20,9 +20,12 @@ from gemmc.dialect.rules.graph import (
     APPEND,
     ARGUMENT,
     BROADCAST,
+    CROP,
+    EXCHANGE,
     IOTA,
     MATMUL,
     PER_GROUP,
+    POOL,
     REDUCE,
     RESHAPES,
     SPLIT,
@@ -34,6 +37,7 @@ from gemmc.dialect.rules.graph import (
     Nodes,
     ancestors,
     depth_first,
+    works_on_heads,
 )
 from gemmc.dialect.rules.min_cut import min_cut
 from gemmc.dialect.rules.operands import are_gates
@@ -53,6 +57,8 @@ from gemmc.runtime.format.aliases import VIEWS, Aliases
 COPY = "copy"
 # Each takes its shape from its last operand.
 _LIKES = (BROADCAST, IOTA, PER_GROUP, SPREAD)
+# No epilogue does these to an input in passing.
+_TILE_WORK = (CROP, EXCHANGE, SPREAD)
 # The cost of a byte for each element of a product. A whole axis counts as the longest window.
 _FULL, _WHOLE_AXIS = 3 << 24, 256
 # What is stored only if there is no other way counts as so many bytes.
@@ -134,6 +140,9 @@ def is_one_kernel(flow: Dataflow) -> bool:
         return False
     if any(nodes[number].op != ARGUMENT for number in indexed_arrays(nodes, needed)):
         return False
+    cropped = _following(nodes, [n for n in needed if nodes[n].op == CROP], needed)
+    if any(nodes[n].op != TRANSPOSE and cropped.intersection(nodes[n].operands) for n in needed):
+        return False
     following = _following(nodes, products, needed)
     apart = [nodes[number] for number in needed if number not in following]
     arrays = (array.node for product in products for array in stored_arrays(nodes, product))
@@ -186,6 +195,12 @@ def _chains(nodes: Nodes, needed: Sequence[int]) -> dict[int, int]:
 def _is_cut_in_passing(node: Node) -> bool:
     """Whether an epilogue can do this to an input. Python's can, if the product is cut alike."""
     return node.op != REDUCE and not node.is_tensor
+
+
+def _keeps_rows(node: Node) -> bool:
+    """Whether it at most pools within rows, as the norm of a head does."""
+    is_within_rows = node.op == POOL and set(node.block[:-1]) <= {1}
+    return is_within_rows or node.op not in (*RESHAPES, TRANSPOSE)
 
 
 def _division(node: Node) -> _Division:
@@ -282,7 +297,7 @@ class _Cutter:
         at_hand = self._at_hand = dict.fromkeys(stored, _UNDIVIDED)
         for number in (number for number in self._live if number not in stored):
             node = nodes[number]
-            if node.op in (MATMUL, SPREAD, *VIEWS) or not self._has_operands_at_hand(node):
+            if node.op in (MATMUL, *_TILE_WORK, *VIEWS) or not self._has_operands_at_hand(node):
                 continue
             if node.op not in RESHAPES or _is_cut_in_passing(node):
                 own = [_division(node)] if node.op in RESHAPES else []
@@ -302,7 +317,7 @@ class _Cutter:
             return False
         if node.op == MATMUL:
             return all(array.node in self._stored for array in self._arrays[number])
-        return node.op not in VIEWS and (number in self._wanted or node.op in (*RESHAPES, SPREAD))
+        return node.op not in VIEWS and (number in self._wanted or node.op in RESHAPES + _TILE_WORK)
 
     def _gains_by_sharing(self, gates: Sequence[int], other: int) -> bool:
         """Whether a product can be one more gate, and meets the others so that less is stored."""
@@ -320,7 +335,7 @@ class _Cutter:
         """
         for other in (n for n in others if self._chains[n] == self._chains[first]):
             region = list(self._grow([first, other]))
-            is_plain = not any(self._nodes[n].op in (*RESHAPES, TRANSPOSE) for n in region)
+            is_plain = all(_keeps_rows(self._nodes[number]) for number in region)
             is_gate = (self._gains_by_sharing([other], n) for n in others if n != other)
             if is_plain and self._can_share([first, other], region) and not any(is_gate):
                 return [other]
@@ -340,11 +355,14 @@ class _Cutter:
         shares = dict.fromkeys(roots, _FULL)
         divisions = dict.fromkeys(roots, _UNDIVIDED)
         first: _Division | None = None
+        cropped: set[int] = set()
         for number in self._live:
             node = self._nodes[number]
             inside = [x for x in node.operands if x in shares]
             is_apart = node.op in (APPEND, MATMUL, TAKE, *VIEWS) or number in self._stored
             if not inside or is_apart or number in barred:
+                continue
+            if not cropped.isdisjoint(inside) and node.op != TRANSPOSE:
                 continue
             done = frozenset().union(*(divisions[x] for x in inside))
             others = (self._at_hand.get(x) for x in node.operands if x not in shares)
@@ -358,6 +376,7 @@ class _Cutter:
                 sizes = (_WHOLE_AXIS if size == WHOLE else size for size in node.block)
                 share, done, first = max(share // math.prod(sizes), 1), done | {own}, first or own
             shares[number], divisions[number] = share, done
+            cropped.update([number] * (node.op == CROP or inside[0] in cropped))
         return dict(sorted(shares.items()))
 
     def _shaped_by(self, number: int) -> Sequence[int]:
@@ -367,7 +386,7 @@ class _Cutter:
             return ()  # Python's has the rows of its product, and a sweep of its ends has none.
         if node.op in _LIKES:
             return node.operands[-1:]
-        if node.op in (*RESHAPES, TRANSPOSE):
+        if node.op in (*RESHAPES, CROP, TRANSPOSE):
             return node.operands
         own = shapes[number]
         return [x for x in node.operands if (1,) * (len(own) - len(shapes[x])) + shapes[x] == own]
@@ -442,7 +461,8 @@ class _Cutter:
             node = nodes[number]
             is_cut = any(self._at_hand.get(x) for x in node.operands if x not in region)
             is_own = node.op in (MATMUL, *RESHAPES, SPREAD, PER_GROUP) or number in self._wanted
-            return is_own or is_cut or (keeps_all and number not in self._links)
+            is_kept = works_on_heads(node) or (keeps_all and number not in self._links)
+            return is_own or is_cut or is_kept
 
         return min_cut(
             {number: self._bytes(number) * share for number, share in region.items()},

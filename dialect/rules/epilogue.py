@@ -19,9 +19,11 @@ from gemmc.dialect.rules.graph import (
     SWEEP,
     TAKE,
     TRANSPOSE,
+    Node,
     Nodes,
     ancestors,
     depends_on_product,
+    works_on_heads,
 )
 from gemmc.dialect.rules.violations import Violation
 
@@ -184,6 +186,29 @@ def check_splits(nodes: Nodes, known: Mapping[int, Labels]) -> None:
             )
         if follows or node.op == SPLIT:
             after_split.add(number)
+
+
+def check_heads(nodes: Nodes, known: Mapping[int, Labels]) -> None:
+    """Checks that each crop, exchange and period lies along the rows or columns of a product."""
+    for number, node in enumerate(nodes):
+        if not works_on_heads(node):
+            continue
+        root, labels = min(known), known.get(node.operands[-1])
+        dims = [dim for dim, period in zip(node.dims, node.start, strict=True) if period]
+        if labels is None or nodes[root].op != MATMUL:
+            problem = "is legal only in the epilogue of a product"
+        elif any(labels[dim] not in (Label(M), Label(N)) for dim in dims or [int(node.detail)]):
+            problem = "needs all the rows or all the columns of the product along its axis"
+        elif grouped_lines(nodes, root) or any(_spans_tiles(nodes[x]) for x in known):
+            problem = "cannot share a kernel with groups, a split or a total of a whole axis"
+        else:
+            continue
+        advice = "; on an array in memory, write 'gemm.span', 'gemm.reshape' and 'gemm.concat'"
+        raise Violation("{op} " + problem + advice, number)
+
+
+def _spans_tiles(node: Node) -> bool:
+    return node.op == SPLIT or (node.op in RESHAPES and WHOLE in node.block)
 
 
 def grouped_lines(nodes: Nodes, product: int) -> str | None:

@@ -12,7 +12,11 @@ ARGUMENT = "argument"
 BROADCAST = "gemm.broadcast"
 CONSTANT = "arith.constant"
 CONVERT = "gemm.convert"
+# The range in `block` of the axis in `detail`, of which a kernel stores no more than that.
+CROP = "gemm.crop"
 DECOMPRESS = "gemm.decompress"
+# Along the axis in `detail`, the two halves of each window in `block` change places.
+EXCHANGE = "gemm.exchange"
 GROUPED_MATMUL = "gemm.grouped_matmul"
 GUARD = "guard"
 IOTA = "gemm.iota"
@@ -81,7 +85,8 @@ class Node(NamedTuple):
     `RESHAPES`: for every axis of its operand a block, a step or a number of parts. `start` then
     holds the offsets or the part. A product has `options`, and any ends as a third operand.
 
-    Only IR has broadcasts, with their `dims`, and tells a rank 0 that `is_tensor` from a scalar.
+    A broadcast has `dims`, and any periods in `start`. Tracing records none, and only IR tells a
+    rank 0 that `is_tensor` from a scalar.
     """
 
     op: str
@@ -127,6 +132,11 @@ def array_under(nodes: Nodes, unpack: Node) -> int:
 
 def is_elementwise(node: Node) -> bool:
     return node.op == CONVERT or node.op.startswith(("arith.", "math."))
+
+
+def works_on_heads(node: Node) -> bool:
+    """Whether it is a crop, an exchange or a broadcast with a period, which no sweep can hold."""
+    return node.op in (CROP, EXCHANGE) or (node.op == BROADCAST and any(node.start))
 
 
 def depends_on_product(nodes: Nodes, number: int) -> bool:

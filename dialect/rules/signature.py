@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from gemmc.dialect.plan.workload import K
 from gemmc.dialect.rules.axes import Label, Uses
-from gemmc.dialect.rules.graph import DECOMPRESS, POOL, SLICE, SPLIT, Nodes
+from gemmc.dialect.rules.graph import DECOMPRESS, EXCHANGE, POOL, SLICE, SPLIT, Nodes
 from gemmc.runtime.format.description import Assumption, Parameter, Program, Signature
 from gemmc.runtime.weights import SPARSE_RUN
 
@@ -61,6 +61,9 @@ def divisions_of(nodes: Nodes, uses: Uses) -> Iterator[tuple[Division, int]]:
             for label, size in zip(operands[0].labels, node.block, strict=True):
                 if size > 1:
                     yield Division(label, size, f"{DIVIDERS[node.op]} {size}"), number
+        elif node.op == EXCHANGE:
+            label, (size,) = operands[0].labels[int(node.detail)], node.block
+            yield Division(label, size, f"a window of {size}"), number
         elif node.op == DECOMPRESS:
             yield Division(Label(K), SPARSE_RUN, "2:4 sparsity"), number
 
@@ -110,6 +113,8 @@ def build_signature(
     def spell(size: Label | int) -> str:
         if isinstance(size, int) or size.is_whole:
             return str(size) if isinstance(size, int) else "1"
+        if size.length:
+            return str(size.length)
         if (extent := names.get(size.full, size.axis)).isdigit():
             return str(size.count(int(extent)))
         if size.axis == K and not has_depth and isinstance(byte := packed[0], Label):

@@ -177,6 +177,7 @@ def _check_rules(function: ir.OpView, graph: ProblemGraph) -> None:
         _check_kernels(function)
         return
     epilogue.check_sweeps(nodes, graph.results)
+    epilogue.check_heads(nodes, graph.known)
     epilogue.check_reshapes(nodes, graph.known)
     epilogue.check_results(nodes, graph.results)
     epilogue.check_groups(nodes, min(graph.known), graph.known, graph.uses)

@@ -27,6 +27,7 @@ from gemmc.frontend.compile.isolation import Crash, run_isolated
 from gemmc.frontend.compile.parsing import Source, decode, did_you_mean, parse_module
 from gemmc.passes.configure.cut_kernels import CutKernels
 from gemmc.passes.configure.fold_sums import FoldSums
+from gemmc.passes.configure.fuse_heads import FuseHeads
 from gemmc.passes.planning import best_candidate
 from gemmc.runtime import Kernel, device_for
 from gemmc.runtime.errors import Error
@@ -132,7 +133,7 @@ def configure(
 ) -> None:
     """Writes a user's choices on each function. Past the problem level they can only agree."""
     if sizes:
-        _cut_kernels(module)
+        _cut_kernels(module, has_preset=bool(preset))
     if caller_in(module.operation) and (each_own := {N, K}.intersection(sizes or ())):
         raise Error(
             f"the function is several kernels, each with an {min(each_own)} of its own; "
@@ -147,8 +148,8 @@ def configure(
                 _check_agreement(op, lowered_for, target, sizes or {}, preset or {})
 
 
-def _cut_kernels(module: ir.Module) -> None:
-    for pass_type in (FoldSums, CutKernels):
+def _cut_kernels(module: ir.Module, has_preset: bool = False) -> None:
+    for pass_type in (FoldSums, CutKernels) if has_preset else (FoldSums, FuseHeads, CutKernels):
         pass_type().run(module.operation)
 
 

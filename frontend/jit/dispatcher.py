@@ -14,6 +14,7 @@ from gemmc.frontend.jit.array_copies import Caller, kernel_arguments
 from gemmc.frontend.jit.calls import Binder, Call, describe_out, listed, spelled, warm_key
 from gemmc.frontend.jit.kernels import CompileJob, Kernels, Options
 from gemmc.frontend.jit.m_buckets import family_of, keeps_kernels
+from gemmc.frontend.jit.pricing import is_faster
 from gemmc.frontend.jit.tuning import Example, Tuner
 from gemmc.frontend.specialize.forms import specialize_function
 from gemmc.frontend.specialize.free_sizes import freedom_alone
@@ -141,11 +142,18 @@ class Dispatcher:
     def _new_trace(self, forms: Sequence[Placeholder | Static], keywords: Sequence[str]) -> Trace:
         return Trace(self._function, forms, keywords)
 
-    def _specialize(self, call: Call, may_add_kernels: bool = True) -> Form:
+    def _specialize(
+        self, call: Call, may_add_kernels: bool = True, target: str | None = None
+    ) -> Form:
         """A preset is for the kernel as written, and an invariant one may not change with M."""
         may_add_kernels &= not (self.options.preset or self.options.batch_invariant)
+
+        def compare(fused: Form, apart: Form) -> bool:
+            chosen, card = self._target_for(call, target), self._card_for(call, target)
+            return is_faster(self._kernels, chosen, card, fused, apart)
+
         given = call.graph, call.names, call.arguments, call.outs
-        return specialize_function(self._name, *given, may_add_kernels)
+        return specialize_function(self._name, *given, compare if may_add_kernels else None)
 
     def _prepare(self, call: Call, stream: Any) -> WarmCall:
         form = self._specialize(call)

@@ -11,6 +11,8 @@ from gemmc.dialect.plan.config import SWEEPS, cross
 from gemmc.dialect.plan.workload import Sizes
 from gemmc.dialect.rules.cuts import COPY
 from gemmc.dialect.rules.graph import (
+    CROP,
+    EXCHANGE,
     MATMUL,
     POOL,
     REDUCE,
@@ -26,6 +28,7 @@ from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.format.description import Variant
 
 _NAMED_OPS = {MATMUL: "product", REDUCE: "reduction", POOL: "pool", SLICE: "slice", SPLIT: "part"}
+_NAMED_OPS |= {CROP: "range", EXCHANGE: "exchange"}
 
 
 def explain(name: str, graph: Graph, form: Form, variants: Sequence[Variant]) -> str:

@@ -187,7 +187,7 @@ class Jitted(Dispatcher):
     ) -> None:
         """Prints the kernels and launches for arguments like these, and why the cuts lie there."""
         call = self._trace(*self._binder.bind(args, kwargs), listed(out), needs_data=False)
-        form = self._specialize(call)
+        form = self._specialize(call, target=target)
         self._kernel_for(call, form, target, None)
         programs = map(self._kernels.program, self._jobs_for(call, form, target), kernels_of(form))
         print(explain(self._name, call.graph, form, [each.variants[0] for each in programs]))
@@ -212,9 +212,8 @@ class Jitted(Dispatcher):
 
         counts = None if m is None else distinct_row_counts(row_counts(m), example.binding)
         calls = [call] if counts is None else map(resized, counts)
-        jobs = [
-            job for each in calls for job in self._jobs_for(each, self._specialize(each), target)
-        ]
+        forms = ((each, self._specialize(each, target=target)) for each in calls)
+        jobs = [job for each, form in forms for job in self._jobs_for(each, form, target)]
         for failure in self._kernels.compile_all(jobs).values():
             raise failure
 

@@ -23,7 +23,7 @@ from gemmc.dialect.rules.axes import (
     rule_of,
     uses_of,
 )
-from gemmc.dialect.rules.epilogue import check_groups
+from gemmc.dialect.rules.epilogue import check_groups, check_heads
 from gemmc.dialect.rules.graph import MATMUL, RESHAPES, ROOTS, TAKE, Node, ancestors, depth_first
 from gemmc.dialect.rules.violations import Violation
 from gemmc.frontend.errors import Site, error_at, in_python_terms
@@ -110,6 +110,7 @@ def label_axes(graph: Graph, views: Mapping[int, ArrayView]) -> Labelling:
             labeller.visit(number, shapes[number])
         uses = dict(sorted(uses_of(graph.nodes, graph.results, known).items()))
         check_groups(graph.nodes, root, known, uses)
+        check_heads(graph.nodes, known)
     product, *results = (Use(node, known[node]) for node in (root, *graph.results))
     along = {node: labeller.along(node) for node, _ in uses if node in known}
     extents = _extents(uses, product, shapes, along)

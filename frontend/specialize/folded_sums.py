@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from gemmc.dialect.plan.workload import DEFAULT_ALIGN
-from gemmc.dialect.rules.graph import APPEND, ARGUMENT, MATMUL, Node, depth_first
+from gemmc.dialect.rules.graph import APPEND, ARGUMENT, MATMUL, Node
 from gemmc.dialect.rules.sums import ADD, MULTIPLY, Fold, Piece, next_fold
 from gemmc.frontend.specialize.shape_inference import dataflow_of
-from gemmc.frontend.tracing.graph import Graph
+from gemmc.frontend.tracing.graph import Graph, redirected
 from gemmc.runtime.arrays import ArrayView
 from gemmc.runtime.dtypes import DTYPES
 
@@ -59,19 +60,10 @@ def _folded(graph: Graph, fold: Fold) -> Graph:
     total = add(nodes[first.product]._replace(operands=(appended(0), appended(1))), first.product)
     (rest,) = set(nodes[second.addition].operands) - {second.value}
     moved = {first.value: total, second.addition: total if rest == first.value else rest}
-
-    def operands_of(number: int) -> list[int]:
-        return [moved.get(x, x) for x in nodes[number].operands]
-
-    # The new product needs operands that may come after the first term's readers.
-    results = [moved.get(x, x) for x in graph.results]
-    needed = sorted(depth_first(results, operands_of))
-    numbers = {old: new for new, old in enumerate(depth_first(needed, operands_of))}
+    graph = redirected(replace(graph, nodes=tuple(nodes), sites=tuple(sites)), moved)
     kept: list[Node] = []
-    for number in numbers:
-        node = nodes[number]._replace(operands=tuple(numbers[x] for x in operands_of(number)))
+    for node in graph.nodes:
         # An addition may have lost the term that gave it its axes.
         ndim = max(kept[x].ndim for x in node.operands) if node.op == ADD else node.ndim
         kept.append(node._replace(ndim=ndim))
-    returned, own_sites = tuple(numbers[x] for x in results), tuple(sites[x] for x in numbers)
-    return Graph(tuple(kept), returned, graph.returns_tuple, own_sites)
+    return replace(graph, nodes=tuple(kept))

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from gemmc.dialect.rules.cuts import Dataflow, is_one_kernel
 from gemmc.dialect.rules.graph import depends_on_product
 from gemmc.frontend.specialize.folded_sums import with_sums_folded
+from gemmc.frontend.specialize.fused_heads import with_heads_fused
 from gemmc.frontend.specialize.rewriting import with_views_settled
 from gemmc.frontend.specialize.savings import gains_by_storing, may_cut, with_repacks, with_terms
 from gemmc.frontend.specialize.sequence import Form, KernelSequence
@@ -26,9 +27,11 @@ def specialize_function(
     names: Sequence[str],
     arguments: Sequence[Argument],
     outs: Sequence[ArrayView] | None,
-    may_add_kernels: bool,
+    is_faster: Callable[[Form, Form], bool] | None,
 ) -> Form:
-    """Unless it `may_add_kernels` that save time, it has those that it needs, and no bundles."""
+    """`is_faster` compares two forms at the call's sizes. Without it those sizes have no say: the
+    function has no kernel that only saves time, no bundles, and no heads in an epilogue."""
+    may_add_kernels = is_faster is not None
     views = {i: view for i, view in enumerate(arguments) if isinstance(view, ArrayView)}
 
     def sequence(graph: Graph, flow: Dataflow) -> KernelSequence:
@@ -60,7 +63,15 @@ def specialize_function(
                     return longer
         return needed
 
-    if (folded := with_sums_folded(graph, views)) is not graph:
-        with suppress(Error):  # Such as a view that does not lie as the other pieces do.
-            return form_of(folded)
-    return form_of(graph)
+    def unfused(folded: Graph) -> Form:
+        if folded is not graph:
+            with suppress(Error):  # Such as a view that does not lie as the other pieces do.
+                return form_of(folded)
+        return form_of(graph)
+
+    apart = unfused(folded := with_sums_folded(graph, views))
+    if is_faster and (with_heads := with_heads_fused(folded, views)) is not folded:
+        with suppress(Error):  # Such as a table whose axes do not fold as the product's do.
+            if is_faster(fused := form_of(with_heads), apart):
+                return fused
+    return apart

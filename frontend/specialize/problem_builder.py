@@ -12,14 +12,17 @@ from __future__ import annotations
 import math
 import re
 
-from gemmc.dialect.plan.workload import BATCH, WHOLE, K, M, swap_last_two
+from gemmc.dialect.plan.workload import BATCH, WHOLE, K, M, N, swap_last_two
 from gemmc.dialect.rules.axes import Label, Use, axes_of
 from gemmc.dialect.rules.graph import (
     APPEND,
     ARGUMENT,
+    BROADCAST,
     CONSTANT,
     CONVERT,
+    CROP,
     DECOMPRESS,
+    EXCHANGE,
     GROUPED_MATMUL,
     GUARD,
     IOTA,
@@ -125,6 +128,8 @@ class _Builder:
             if node.op in RESHAPES and use.node in self._layout.frames:
                 before, after = (self._layout.frames[x.node] for x in (*operands, use))
                 self._keep(use, self._reshape(use, self._filling(*operands), before, after))
+            elif node.op in (CROP, EXCHANGE):
+                self._keep(use, self._along_columns(use, self._filling(*operands)))
             elif node.op not in ROOTS and any(operand in self._dependents for operand in operands):
                 frame = self._layout.frames[use.node]
                 self._keep(use, self._apply(use, self._in_frame(operands, frame), frame))
@@ -244,7 +249,10 @@ class _Builder:
                 return steps.add(CONSTANT, "i32", None, detail="0")
             like = self._like(frame)
             return steps.add(IOTA, "i32", self._dims, like, axis=self._dims.index(dim))
-        if node.op in (TRANSPOSE, SPREAD, PER_GROUP, GUARD, LONE):
+        if node.op == BROADCAST and any(node.start):
+            period = tuple(max(node.start) * (dim == N) for dim in operands[0].dims or ())
+            return steps.broadcast(operands[0], self._like(frame), period=period)
+        if node.op in (BROADCAST, TRANSPOSE, SPREAD, PER_GROUP, GUARD, LONE):
             return operands[0]
         tensors = [operand for operand in operands if operand.dims is not None]
         if not tensors:
@@ -268,6 +276,14 @@ class _Builder:
         ends = self._parameters[self._labelling.uses[self._labelling.product][2]]
         dtype = self.steps.dtype(value)
         return self.steps.add(PER_GROUP, dtype, self._dims, value, ends, self._like(frame))
+
+    def _along_columns(self, use: Use, value: Built) -> Built:
+        node, axis = self._labelling.node(use), self._dims.index(N)
+        self.steps.site = self._labelling.site(use) or self.steps.site
+        if node.op == CROP:
+            return self.steps.add(CROP, node.dtype, self._dims, value, axis=axis, ends=node.block)
+        (window,) = node.block
+        return self.steps.add(EXCHANGE, node.dtype, self._dims, value, axis=axis, window=window)
 
     def _cut_argument(self, use: Use, frame: Frame) -> Built:
         """Cuts an argument after laying it over the product, so that the two are cut alike."""

@@ -11,7 +11,9 @@ from gemmc.dialect.rules.epilogue import product_for
 from gemmc.dialect.rules.graph import (
     APPEND,
     ARGUMENT,
+    BROADCAST,
     CONVERT,
+    CROP,
     DECOMPRESS,
     LONE,
     MATMUL,
@@ -117,7 +119,10 @@ def _shape_of(
         )
     if node.op in RESHAPES:
         return _reshaped(node, operands[0])
-    return operands[1] if node.op == SPREAD else _elementwise_shape(operands)
+    if node.op == CROP:
+        (shape,), axis = operands, int(node.detail)
+        return (*shape[:axis], node.block[1] - node.block[0], *shape[axis + 1 :])
+    return operands[1] if node.op in (BROADCAST, SPREAD) else _elementwise_shape(operands)
 
 
 def _grouped_shape(lhs: Shape, rhs: Shape, ends: Shape) -> Shape:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from gemmc.dialect.rules.graph import Node
+from gemmc.dialect.rules.graph import Node, depth_first
 from gemmc.frontend.errors import Site, current_site, error_here
 
 
@@ -116,6 +116,23 @@ def rewritten(graph: Graph, rule: Callable[[Node, list[Value]], Value]) -> Graph
             recorder.sites[first:] = [site] * (len(recorder.nodes) - first)
     results = tuple(values[number].number for number in graph.results)
     return Graph(tuple(recorder.nodes), results, graph.returns_tuple, tuple(recorder.sites))
+
+
+def redirected(graph: Graph, moved: Mapping[int, int]) -> Graph:
+    """The readers of each key read its value, which may be a later node. Unused nodes go."""
+
+    def operands_of(number: int) -> list[int]:
+        return [moved.get(x, x) for x in graph.nodes[number].operands]
+
+    results = [moved.get(x, x) for x in graph.results]
+    needed = sorted(depth_first(results, operands_of))
+    numbers = {old: new for new, old in enumerate(depth_first(needed, operands_of))}
+    nodes = tuple(
+        graph.nodes[old]._replace(operands=tuple(numbers[x] for x in operands_of(old)))
+        for old in numbers
+    )
+    sites = tuple(graph.sites[old] for old in numbers)
+    return Graph(nodes, tuple(numbers[x] for x in results), graph.returns_tuple, sites)
 
 
 def record_like(node: Node, operands: Sequence[Value], **fields: Any) -> Value:

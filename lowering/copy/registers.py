@@ -34,7 +34,10 @@ Distances = tuple[int, ...]
 @rule(Load.OPERATION_NAME)
 def _load(op: Load, state: State) -> list[Fragment]:
     layout, source, run = register_layout(op.result), state[op.source], op.run_length()
-    corner = [state.integer(index) for index in op.indices]
+    corner = [
+        _wrapped(op, state.integer(index), dim)
+        for index, dim in zip(op.indices, op.dims, strict=True)
+    ]
     own = [_own_index(op, index, dim, state) for index, dim in zip(corner, op.dims, strict=True)]
     blocks = [1 if dim == FIXED else op.block for dim in op.dims]
     element, steps = scalar_type(element_of(op.result)), op.steps()
@@ -54,9 +57,8 @@ def _load(op: Load, state: State) -> list[Fragment]:
         values = at_edge()
     else:
         # A tile that several warps share may end past the edge for only some, which is harmless.
-        ends = (
-            i + (1 if d == FIXED else layout.shape[d]) for i, d in zip(corner, op.dims, strict=True)
-        )
+        spans = [min(n, period or n) for n, period in zip(layout.shape, op.period, strict=True)]
+        ends = (i + (1 if d == FIXED else spans[d]) for i, d in zip(corner, op.dims, strict=True))
         fits = reduce(both, (end <= source.size(axis) for axis, end in enumerate(ends)))
         values = branch(fits, [run_type(reader.element, run)] * len(distinct), inside, at_edge)
     loaded = dict(zip(distinct, values, strict=True))
@@ -94,7 +96,12 @@ def _own_index(op: Load, corner: Int, dim: int, state: State) -> Int:
         # All lanes read one scale block, and ptxas can keep its address in uniform registers.
         layout = replace(layout, lane=())
     # Pinned, or LLVM would keep each address in registers for the whole of the mainloop.
-    return Int(inline_ptx.pin((corner + state.threads.origin_in(layout)[dim]).value))
+    own = _wrapped(op, corner + state.threads.origin_in(layout)[dim], dim)
+    return Int(inline_ptx.pin(own.value))
+
+
+def _wrapped(op: Load, index: Int, dim: int) -> Int:
+    return index % op.period[dim] if dim != FIXED and op.period[dim] else index
 
 
 @dataclass(frozen=True)

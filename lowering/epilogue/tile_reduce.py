@@ -18,10 +18,12 @@ from gemmc.dialect.ir.elements import dtype_of_value, element_of, shape_of
 from gemmc.dialect.ir.index_builder import Int, both, i32, integer_type
 from gemmc.dialect.ir.scf_builder import branch, when
 from gemmc.dialect.ir.types import register_layout
+from gemmc.dialect.ops.problem import Exchange
 from gemmc.dialect.ops.tile_reduce import (
     LOG_SUM_EXP,
     MIN,
     SUM,
+    CtaExchange,
     CtaReduce,
     Pick,
     Repeat,
@@ -223,6 +225,43 @@ def _cta_reduce(op: CtaReduce, state: State) -> list[Fragment]:
         return reducer.fold([llvm.load(reducer.type, at, alignment=size) for at in addresses])
 
     return [Fragment(layout, list(map(total, places)))]
+
+
+@rule(Exchange.OPERATION_NAME)
+def _exchange(op: Exchange, state: State) -> list[Fragment]:
+    layout, elements, distance = (
+        register_layout(op.result),
+        state[op.source].elements(),
+        op.window // 2,
+    )
+    lane, warp = layout.bits_across(op.axis, distance)
+    if warp:
+        raise op.error("spans several warps; run gemm-split-epilogue first")
+    if lane:
+        return [Fragment(layout, [from_partner(element, lane) for element in elements])]
+    row, column = (distance, 0) if op.axis == ROW else (0, distance)
+    registers = (layout.register_at[r ^ row, c ^ column] for r, c in layout.offsets)
+    return [Fragment(layout, [elements[register] for register in registers])]
+
+
+@rule(CtaExchange.OPERATION_NAME)
+def _cta_exchange(op: CtaExchange, state: State) -> list[Fragment]:
+    """A lane meets the same lane of the other warp, so each has its own run of the scratch."""
+    source, threads, room = state[op.source], state.threads, shape_of(op.scratch)[-1]
+    width = room // WARP_SIZE
+    run = math.gcd(len(source.layout.offsets), width // dtype_of_value(op.source).bytes)
+    own, theirs = (
+        advance(state.shared, warp * room + threads.lane * width + state[op.scratch])
+        for warp in (threads.role_warp, threads.role_warp ^ op.warps)
+    )
+    runs = []
+    for values in source.packed(run):
+        # The first barrier lets the readers of the last turn finish.
+        threads.sync()
+        llvm.store(values, own, alignment=width)
+        threads.sync()
+        runs.append(llvm.load(values.type, theirs, alignment=width))
+    return [Fragment(source.layout, runs, run)]
 
 
 def _window_of(offset: Point, window: Point) -> Point:

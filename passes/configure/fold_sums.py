@@ -14,10 +14,9 @@ from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value, element_of, shape_of
 from gemmc.dialect.ops.problem import Append, Broadcast
 from gemmc.dialect.plan.workload import DEFAULT_ALIGN
-from gemmc.dialect.rules.graph import depth_first
 from gemmc.dialect.rules.sums import Fold, Piece, next_fold
 from gemmc.passes.utils.base import Pass
-from gemmc.passes.utils.rewriting import erase_unused, move_here, recreate
+from gemmc.passes.utils.rewriting import erase_unused, recreate, sort_by_operands
 
 
 class FoldSums(Pass):
@@ -66,14 +65,8 @@ def _apply(fold: Fold, values: Sequence[Value], body: ir.Block) -> None:
     for number in {first.product, first.value, second.product, second.value}:
         values[number].replace_all_uses_with(total)
     addition.result.replace_all_uses_with(addition.operands[rest])
-
-    def operands_of(value: Value) -> list[Value]:
-        return [] if isinstance(value.owner, ir.Block) else list(value.owner.operands)
-
     # The new product needs operands that may come after the first term's readers.
-    ordered = depth_first([x for op in list(body)[:-1] for x in op.results], operands_of)
-    with ir.InsertionPoint(terminator):
-        move_here(x.owner for x in ordered if not isinstance(x.owner, ir.Block))
+    sort_by_operands(body)
 
 
 def _value_of(piece: Piece, values: Sequence[Value]) -> Value:

@@ -8,7 +8,17 @@ from gemmc.dialect.ir.attributes import read, write
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import element_of, shape_of
 from gemmc.dialect.ir.function_attrs import SWAPPED, preset_of
-from gemmc.dialect.ops.problem import Broadcast, Iota, Matmul, PerGroup, Reduce, Slice, Transpose
+from gemmc.dialect.ops.problem import (
+    Broadcast,
+    Crop,
+    Exchange,
+    Iota,
+    Matmul,
+    PerGroup,
+    Reduce,
+    Slice,
+    Transpose,
+)
 from gemmc.dialect.plan.workload import M, N, swap_last_two
 from gemmc.passes.utils.base import Pass
 from gemmc.passes.utils.rewriting import erase_unused, recreate
@@ -93,6 +103,10 @@ class _Transposer:
             case Iota():
                 axis = _swapped_dim(op.axis, op.result)
                 return [Iota.emit([self.of(op.like)], types, axis=axis).result]
+            case Crop() | Exchange():
+                (result,) = recreate(op, [self.of(op.source)], types)
+                write(result.owner, "axis", _swapped_dim(op.axis, result))
+                return [result]
             case PerGroup():
                 operands = [op.source, op.ends, self.of(op.like)]
                 return [PerGroup.emit(operands, types, axis=1 - op.axis).result]
@@ -102,11 +116,13 @@ class _Transposer:
 
     def _broadcast(self, op: Broadcast, types: list[ir.Type]) -> Value:
         dims = [_swapped_dim(dim, op.result) for dim in op.dims]
-        source, block = self._kept(op.source), op.block
+        source, block, period = self._kept(op.source), op.block, op.period
         if dims != sorted(dims):
             source, block = self.of(op.source), block and swap_last_two(block)
+            period = period and swap_last_two(period)
         operands = [source, self.of(op.like)]
-        return Broadcast.emit(operands, types, dims=tuple(sorted(dims)), block=block or None).result
+        sizes = {"block": block or None, "period": period or None}
+        return Broadcast.emit(operands, types, dims=tuple(sorted(dims)), **sizes).result
 
 
 def _transpose(value: Value) -> Value:

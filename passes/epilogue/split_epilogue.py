@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Any, cast
 
 from mlir import ir
@@ -14,6 +15,7 @@ from gemmc.dialect.ir.function_attrs import plan_of, preset_of
 from gemmc.dialect.ir.index_builder import Int, i32, integer_type
 from gemmc.dialect.ir.scf_builder import find_all, terminator_of, walk
 from gemmc.dialect.ir.types import is_tile, register_layout, tile_type
+from gemmc.dialect.ops.problem import Exchange
 from gemmc.dialect.ops.tile import Load, Splat, Store, WarpOrigin
 from gemmc.dialect.ops.tile_reduce import TileReduce
 from gemmc.dialect.plan.config import SWEEPS
@@ -24,6 +26,7 @@ from gemmc.passes.epilogue.subtiles import (
     SubtileWork,
     Subtiling,
     WarpSubtile,
+    met_warps,
     window_in,
     work_in_order,
 )
@@ -53,7 +56,9 @@ class SplitEpilogue(Pass):
     other. A subtile's rows fill one line of shared memory, on their way to a coalesced store.
 
     A window that is larger than a subtile is reduced one subtile at a time, and its users wait for
-    the last. If several warps share it, a `gemm.cta_reduce` follows.
+    the last. If several warps share it, a `gemm.cta_reduce` follows. An exchange likewise waits
+    for the subtile that has the other half, or becomes a `gemm.cta_exchange` if another warp has.
+    Stores in different branches are split apart.
     """
 
     name = "gemm-split-epilogue"
@@ -67,27 +72,29 @@ class SplitEpilogue(Pass):
         layout = register_layout(accumulators[0]) if mainloop else accumulator_layout(function)
         if layout is None:
             return
-        epilogue = _epilogue_of(function, stores, accumulators)
-        if is_sweep := preset_of(function).get("atom") in SWEEPS:
-            # A sweep's warp holds so little that all its loads can be in flight at once.
-            subtiles = [WarpSubtile((0, 0), RegisterLayout(layout.register, layout.lane))]
-        else:
-            subtiles = list(_subtiles(layout, _subtile_columns(epilogue, layout)))
-        subtiling = Subtiling(layout, subtiles)
-        order = work_in_order(epilogue, subtiling)
+        is_sweep = preset_of(function).get("atom") in SWEEPS
         held = sum(len(layout.offsets) * dtype_of_value(tile).bytes // 4 for tile in accumulators)
         spare = 0
         if mainloop:
             spare = plan_of(function).role(CONSUMER).registers - held - WORKING_REGISTERS
         elif is_sweep:
             spare = SWEEP_LOAD_REGISTERS
-        scratch = _scratch(function, epilogue, subtiling)
+        scratch = _scratch(function, _epilogue_of(function, stores, accumulators), layout)
 
-        with ir.InsertionPoint(terminator_of(stores[0].operation.block)):
-            origin = WarpOrigin.emit(accumulators[:1] or [_any_tile(layout)], [i32(), i32()])
-            sample = SubtileEmitter(subtiling, origin, scratch)
-            early = _early_loads(epilogue, sample, subtiling.all[0], spare)
-            _emit_work(order, early, accumulators, SubtileEmitter(subtiling, origin, scratch))
+        for block, own in groupby(stores, lambda store: store.operation.block):
+            epilogue = _epilogue_of(function, list(own), accumulators)
+            if is_sweep:
+                # A sweep's warp holds so little that all its loads can be in flight at once.
+                subtiles = [WarpSubtile((0, 0), RegisterLayout(layout.register, layout.lane))]
+            else:
+                subtiles = list(_subtiles(layout, _subtile_columns(epilogue, layout)))
+            subtiling = Subtiling(layout, subtiles)
+            order = work_in_order(epilogue, subtiling)
+            with ir.InsertionPoint(terminator_of(block)):
+                origin = WarpOrigin.emit(accumulators[:1] or [_any_tile(layout)], [i32(), i32()])
+                sample = SubtileEmitter(subtiling, origin, scratch)
+                early = _early_loads(epilogue, sample, subtiling.all[0], spare)
+                _emit_work(order, early, accumulators, SubtileEmitter(subtiling, origin, scratch))
         for store in stores:
             store.erase()
         erase_unused(function)
@@ -152,8 +159,8 @@ def _any_tile(layout: RegisterLayout) -> Value:
     return Splat.emit([Int(0).value], [tile_type(layout.shape, i32(), layout)]).result
 
 
-def _scratch(function: ir.OpView, epilogue: list[Any], subtiling: Subtiling) -> Value | None:
-    if not any(subtiling.reduced_warps(op) for op in epilogue if isinstance(op, TileReduce)):
+def _scratch(function: ir.OpView, epilogue: list[Any], layout: RegisterLayout) -> Value | None:
+    if not any(met_warps(layout, op) for op in epilogue if isinstance(op, Exchange | TileReduce)):
         return None
     plan = plan_of(function)
     shape = [1, plan.role(CONSUMER).warps, resources.SCRATCH_BYTES_PER_WARP]

@@ -18,12 +18,13 @@ from gemmc.dialect.hardware.copy_kinds import PLAIN
 from gemmc.dialect.hardware.layouts import CELL_BYTES, COLUMN, ROW, Point, RegisterLayout
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value, element_of
-from gemmc.dialect.ir.index_builder import Int, both
+from gemmc.dialect.ir.index_builder import Int, both, i32
 from gemmc.dialect.ir.scf_builder import when
 from gemmc.dialect.ir.types import is_tile, register_layout, tile_shape, tile_type
 from gemmc.dialect.ops.grid_reduce import GridReduce
-from gemmc.dialect.ops.tile import FIXED, Load, Range, Store, Subtile, WarpOrigin
-from gemmc.dialect.ops.tile_reduce import CtaReduce, TileReduce, combine
+from gemmc.dialect.ops.problem import Exchange
+from gemmc.dialect.ops.tile import FIXED, Extent, Load, Range, Store, Subtile, WarpOrigin
+from gemmc.dialect.ops.tile_reduce import CtaExchange, CtaReduce, TileReduce, combine
 from gemmc.passes.utils.rewriting import recreate
 
 # Storing this many one by one costs less than a trip through shared memory.
@@ -34,6 +35,14 @@ def window_in(layout: RegisterLayout, value: Value) -> Point:
     """The accumulator's elements that one of the value's stands for."""
     (rows, columns), (down, across) = layout.shape, tile_shape(value)
     return rows // down, columns // across
+
+
+def met_warps(layout: RegisterLayout, op: Exchange | TileReduce) -> int:
+    """The bits of a warp's number that tell apart the warps whose elements an op joins."""
+    if isinstance(op, Exchange):
+        return layout.bits_across(op.axis, op.window // 2)[1]
+    before, after = (layout.warps_within(window_in(layout, v)) for v in (op.source, op.result))
+    return after & ~before
 
 
 class WarpSubtile(NamedTuple):
@@ -71,11 +80,21 @@ class Subtiling:
         piece = self.piece(value, subtile)
         return [other for other in self.all if self.piece(value, other) == piece]
 
-    def reduced_warps(self, reduction: TileReduce) -> int:
-        before, after = (
-            self.layout.warps_within(self.window(v)) for v in (reduction.source, reduction.result)
+    def partner(self, exchange: Exchange, subtile: WarpSubtile) -> WarpSubtile:
+        """The subtile with the other halves of this one's windows. It may be in another warp."""
+        dim, distance = exchange.axis, exchange.window // 2
+        if distance < subtile.layout.shape[dim] or met_warps(self.layout, exchange):
+            return subtile
+        row, column = subtile.offset
+        return subtile._replace(
+            offset=(row ^ distance, column) if dim == ROW else (row, column ^ distance)
         )
-        return after & ~before
+
+    def sources(self, op: Exchange | TileReduce, subtile: WarpSubtile) -> list[WarpSubtile]:
+        """The subtiles that an op reads before its result has this one's piece."""
+        if isinstance(op, Exchange):
+            return list({subtile, self.partner(op, subtile)})
+        return self.sharing(op.result, subtile)
 
 
 class SubtileWork(NamedTuple):
@@ -86,15 +105,15 @@ class SubtileWork(NamedTuple):
 
 
 class _Moment(NamedTuple):
-    """When the `subtile` of that number is read, and a `chain` of wide reductions has ended."""
+    """When the `subtile` of that number is read, and a `chain` of wide ops has ended."""
 
     subtile: int
     chain: int = 0
 
 
 def work_in_order(epilogue: list[Any], subtiling: Subtiling) -> list[SubtileWork]:
-    """Orders the stores and the terms of wide reductions, each as soon as its operands allow."""
-    wide = {op for op in epilogue if isinstance(op, TileReduce) and _is_wide(op, subtiling)}
+    """Orders the stores and the terms of wide ops, each as soon as its operands allow."""
+    wide = {op for op in epilogue if _is_wide(op, subtiling)}
     goals: dict[tuple[_Moment, int], list[Any]] = defaultdict(list)
     known: dict[Value, list[_Moment]] = {}
     at_once = [_Moment(index) for index in range(len(subtiling.all))]
@@ -106,10 +125,7 @@ def work_in_order(epilogue: list[Any], subtiling: Subtiling) -> list[SubtileWork
                 goals[moment, index].append(op)
         if op in wide:
             by_subtile = dict(zip(subtiling.all, ready, strict=True))
-            last = (
-                max(map(by_subtile.__getitem__, subtiling.sharing(op.result, w)))
-                for w in by_subtile
-            )
+            last = (max(map(by_subtile.__getitem__, subtiling.sources(op, w))) for w in by_subtile)
             ready = [moment._replace(chain=moment.chain + 1) for moment in last]
         known.update(dict.fromkeys(op.results, ready))
     return [
@@ -118,9 +134,10 @@ def work_in_order(epilogue: list[Any], subtiling: Subtiling) -> list[SubtileWork
     ]
 
 
-def _is_wide(reduction: TileReduce, subtiling: Subtiling) -> bool:
-    """Whether a reduction's windows span several subtiles."""
-    return len(subtiling.sharing(reduction.result, subtiling.all[0])) > 1
+def _is_wide(op: Any, subtiling: Subtiling) -> bool:
+    """Whether it is a reduction or an exchange whose windows span several subtiles."""
+    has_windows = isinstance(op, Exchange | TileReduce)
+    return has_windows and len(subtiling.sources(op, subtiling.all[0])) > 1
 
 
 def _needed_for(goals: list[Any], epilogue: list[Any], finished: set[Any]) -> list[Any]:
@@ -135,7 +152,7 @@ def _needed_for(goals: list[Any], epilogue: list[Any], finished: set[Any]) -> li
 
 
 class SubtileEmitter:
-    """Copies an epilogue's ops, once for each piece. `scratch` serves reductions across warps."""
+    """Copies an epilogue's ops, once for each piece. `scratch` serves ops across warps."""
 
     def __init__(self, subtiling: Subtiling, origin: WarpOrigin, scratch: Value | None) -> None:
         self._subtiling = subtiling
@@ -169,6 +186,8 @@ class SubtileEmitter:
             self._store(op, subtile)
         elif isinstance(op, TileReduce):
             self._reduce(op, subtile)
+        elif isinstance(op, Exchange):
+            self._exchange(op, subtile)
         else:
             copies = [self._load(op, subtile)] if isinstance(op, Load) else self._copy(op, subtile)
             pieces = (self._subtiling.piece(result, subtile) for result in op.results)
@@ -194,7 +213,11 @@ class SubtileEmitter:
         elif shared or not _is_worth_staging(store, self.piece(store.tile, subtile), window):
             attributes |= {"direct": True, "via": PLAIN, "width": dtype_of_value(store.tile).bytes}
         with when(reduce(both, firsts)) if firsts else nullcontext():
-            Store.emit(self._operands(store, store.tile, subtile), **attributes)
+            operands = self._operands(store, store.tile, subtile)
+            if attributes.pop("early", None) is not None:
+                dim = store.dims.index(store.early)
+                operands[2 + dim] = _past_end_if_negative(Int(operands[2 + dim]), operands[1], dim)
+            Store.emit(operands, **attributes)
 
     def _reduce(self, reduction: TileReduce, subtile: WarpSubtile) -> None:
         """Adds a piece of the source to its windows. The last one completes them."""
@@ -214,13 +237,24 @@ class SubtileEmitter:
             for w in subtiling.sharing(reduction.result, subtile)
         }
         if len(earlier) == len(sources):
-            if warps := subtiling.reduced_warps(reduction):
+            if warps := met_warps(subtiling.layout, reduction):
                 assert self._scratch is not None
                 across = CtaReduce.emit(
                     [total, self._scratch], [total.type], kind=reduction.kind, warps=warps
                 )
                 total = across.result
             self._pieces[piece] = total
+
+    def _exchange(self, exchange: Exchange, subtile: WarpSubtile) -> None:
+        """Gives a piece of the source to the subtile in which it ends up."""
+        subtiling, piece = self._subtiling, self.piece(exchange.source, subtile)
+        partner = subtiling.partner(exchange, subtile)
+        if warps := met_warps(subtiling.layout, exchange):
+            assert self._scratch is not None
+            piece = CtaExchange.emit([piece, self._scratch], [piece.type], warps=warps).result
+        elif partner == subtile:
+            (piece,) = self._copy(exchange, subtile)
+        self._pieces[subtiling.piece(exchange.result, partner)] = piece
 
     def _copy(self, op: Any, subtile: WarpSubtile) -> list[Value]:
         types = [self._type(result, subtile) for result in op.results]
@@ -244,6 +278,12 @@ class SubtileEmitter:
     def _type(self, value: Value, subtile: WarpSubtile) -> ir.Type:
         layout = self._subtiling.piece_layout(value, subtile)
         return tile_type(layout.shape, element_of(value), layout)
+
+
+def _past_end_if_negative(index: Int, destination: Value, dim: int) -> Value:
+    """TMA takes no negative index for a store. Past the end it drops one, which still counts."""
+    extent = Int(Extent.emit([destination], [i32()], dim=dim).result)
+    return index.where(index > -1, extent.ceildiv(CELL_BYTES) * CELL_BYTES).value
 
 
 def _indexed_dims(op: Any) -> tuple[int, ...]:

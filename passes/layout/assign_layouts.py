@@ -191,6 +191,8 @@ def _choose_register_load(load: Load) -> None:
     layout = register_layout(load.result)
     load.via = PLAIN
     load.width = _width(load.source, load.dims if load.block == 1 else (), layout)
+    if load.dims and load.dims[-1] != FIXED and (period := load.period[load.dims[-1]]):
+        load.width = min(load.width, period * dtype_of_value(load.result).bytes)
     if load.block > 1 and "granule" not in load.attributes:
         load.granule = math.gcd(load.block, layout.warp_extent(max(load.dims)))
 

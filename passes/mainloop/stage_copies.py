@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
+from itertools import groupby
 from typing import Any
 
 from mlir import ir
@@ -211,12 +212,15 @@ def _stage_results(tile_loop: Any, staging: Value, stages: int) -> None:
     any_by_tma = any(store.via == TMA for store in stores)
     if not all(store.via == TMA for store in stores):
         stages = 1
-    for index, store in enumerate(stores):
+    # Each range of the product has its stores in a branch, and any of those may have run last.
+    branches = [list(own) for _, own in groupby(stores, lambda x: x.operation.block)]
+    for index, store in (pair for own in branches for pair in enumerate(own)):
         if register_layout(store.tile).warp:
             raise store.error("spans several warps; run gemm-split-epilogue first")
         # The stage's last user is `stages` stores back, or lies in the tile before.
         stage = index % stages
         last_use = index - stages if index >= stages else max(range(stage, len(stores), stages))
+        last_use = -1 if index < stages and branches[1:] else last_use
         with ir.InsertionPoint(store):
             StagedStore.emit(
                 [store.tile, staging, store.destination, *store.indices],

@@ -209,7 +209,7 @@ def _tensor_bytes(workload: Workload, sizes: Sizes, m: Array) -> Array:
         size: Any = (bits / 2 + 1 if access.sparse else bits) / 8
         for axis, block in zip(access.axes, access.blocks, strict=True):
             size = size * (1 if block == WHOLE else extents[axis] / block)
-        total += size / access.parts
+        total += size * access.share / access.parts
     return total
 
 

@@ -140,13 +140,19 @@ class Candidate:
         )
         return rows, columns
 
+    def windows(self, reshape: Reshape) -> tuple[Point, Point]:
+        """The two between which it moves values. An exchange keeps each half in its order."""
+        rows, columns = after = self.window(reshape.after)
+        halves = max(rows // 2, 1), max(columns // 2, 1)
+        return halves if reshape.kind == "exchange" else self.window(reshape.before), after
+
     def spans_tiles(self, reshape: Reshape) -> bool:
         return any(map(operator.gt, reshape.after, self.accumulator_shape))
 
     def reducing_warps(self, reshape: Reshape) -> int:
         """How many warps have a part in one of its results."""
         layout = self.tiled.accumulator_layout
-        before, after = map(layout.warps_within, map(self.window, (reshape.before, reshape.after)))
+        before, after = map(layout.warps_within, self.windows(reshape))
         return 1 << (after & ~before).bit_count()
 
     @cached_property
@@ -320,7 +326,8 @@ class Candidate:
         turns = self.schedule.consumer_groups
         if stages in self._sizes_by_stages:
             return self._sizes_by_stages[stages]
-        needs_scratch = any(self.reducing_warps(each) > 1 for each in self.reductions)
+        meeting = (x for x in self.workload.reshapes if x.kind in ("exchange", "reduce"))
+        needs_scratch = any(self.reducing_warps(each) > 1 for each in meeting)
         epilogue_stage = self.consumer_warps * resources.EPILOGUE_STAGE_BYTES
         sum_stages = self.tensor_columns(stages).get(SUMS, 0) // self._sum_columns
         sizes = self._sizes_by_stages[stages] = {

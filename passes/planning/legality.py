@@ -11,7 +11,7 @@ from gemmc.dialect.plan.config import STREAM, cross
 from gemmc.dialect.plan.kernel_plan import OPERANDS
 from gemmc.dialect.plan.workload import WHOLE, K, M, N
 from gemmc.passes.planning.candidate import Candidate
-from gemmc.passes.planning.resources import MAX_SPLITS
+from gemmc.passes.planning.resources import MAX_SPLITS, SUBTILE_COLUMNS
 from gemmc.runtime.dtypes import DTYPES
 
 MAX_STAGES = 32
@@ -163,12 +163,31 @@ def _split(candidate: Candidate) -> str | None:
     return None
 
 
+def _heads(candidate: Candidate) -> str | None:
+    """A subtile lies on one side of a range's start, and a tile holds all that it combines."""
+    reshapes, shape = candidate.workload.reshapes, candidate.accumulator_shape
+    if not any(each.kind in ("crop", "exchange", "period") for each in reshapes):
+        return None
+    for each in reshapes:
+        size = max(each.after)
+        run = candidate.tiled.accumulator_layout.warp_extent(each.after.index(size))
+        run = run if run % SUBTILE_COLUMNS else SUBTILE_COLUMNS
+        if each.kind == "crop" and size % run:
+            need = f"a warp stores runs of {run}, which must divide a range's start, {size}"
+        elif each.kind in ("exchange", "reduce") and candidate.spans_tiles(each):
+            need = f"those must hold the epilogue's windows of {cross(each.after)}"
+        else:
+            continue
+        return f"tile = {cross(candidate.config.tile)} multiplies {cross(shape)} at a time; {need}"
+    return None
+
+
 def _windows(candidate: Candidate) -> str | None:
     workload, config = candidate.workload, candidate.config
     if not workload.reshapes and all({*a.blocks} <= {1, WHOLE} for a in workload.inputs):
         return None
     layout = candidate.tiled.accumulator_layout
-    covers = [cover for reshape in workload.reshapes for cover in (reshape.before, reshape.after)]
+    covers = [c for x in workload.reshapes if x.kind != "crop" for c in (x.before, x.after)]
     covers += [(access.block_along(M), access.block_along(N)) for access in workload.inputs]
     for window in map(candidate.window, covers):
         if not layout.has_windows(window):
@@ -218,6 +237,7 @@ _RULES = (
     _cluster,
     _pair,
     _split,
+    _heads,
     _windows,
     _registers,
     _stages,

@@ -192,6 +192,7 @@ def _epilogue_fits(candidate: Candidate) -> bool:
         + inputs
         + 16 * max(0, math.ceil(sum(map(_density, workload.results))) - 1)
         + 32 * (workload.epilogue_cost > 16 or bool(candidate.reductions))
+        + 32 * any(reshape.kind == "exchange" for reshape in workload.reshapes)
     )
     spare = candidate.available_registers - candidate.accumulator_registers
     if candidate.atom.uses_tensor_memory and any(x.dtype == "i64" for x in workload.results):
@@ -325,7 +326,8 @@ def _plain_copy_cycles(candidate: Candidate) -> float:
 
 def _epilogue_cycles(candidate: Candidate) -> float:
     workload, elements = candidate.workload, candidate.elements_per_thread
-    rates, moving = candidate.target.rates, (x for x in workload.reshapes if x.kind != "spread")
+    rates = candidate.target.rates
+    moving = (x for x in workload.reshapes if x.kind in ("exchange", "reduce", "slice"))
     per_element = workload.epilogue_cost + rates.load_cost * sum(map(_density, workload.inputs))
     mirrors = [result.swapped() for result in workload.results if candidate.config.triangle]
     for result in (*workload.results, *mirrors):
@@ -365,7 +367,7 @@ def _partial_bytes(candidate: Candidate) -> int:
 def _density(access: Access) -> float:
     """How many elements it has for each of the product's; none to speak of, for a vector."""
     cover = access.block_along(M), access.block_along(N)
-    return 0 if WHOLE in cover else 1 / math.prod(cover)
+    return 0 if WHOLE in cover else access.share / math.prod(cover)
 
 
 def _bytes(result: Access, candidate: Candidate) -> float:
@@ -378,8 +380,13 @@ def _bytes(result: Access, candidate: Candidate) -> float:
 def _reshape_cycles(candidate: Candidate, reshape: Reshape) -> float:
     """What its shuffles and barriers add to one accumulator's epilogue."""
     layout, rates = candidate.tiled.accumulator_layout, candidate.target.rates
-    before, after = candidate.window(reshape.before), candidate.window(reshape.after)
+    before, after = candidate.windows(reshape)
     levels = (layout.lanes_within(after) & ~layout.lanes_within(before)).bit_count()
+    if reshape.kind == "exchange":
+        # Between warps, each register is stored and loaded, and two take a turn of the scratch.
+        is_far, count = candidate.reducing_warps(reshape) > 1, len(layout.offsets)
+        shuffles = rates.shuffle_cycles * candidate.tile_warps * count * (levels + 2 * is_far)
+        return shuffles + is_far * count / 2 * rates.cta_reduce_cycles
     # Each subtile shuffles its own results, and warps then reduce the finished ones together.
     subtile = (layout.warp_extent(ROW), SUBTILE_COLUMNS)
     values = len(layout.offsets) / _registers_within(layout, tuple(map(min, after, subtile)))

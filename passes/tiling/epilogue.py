@@ -1,20 +1,24 @@
 """Emits a tile's epilogue: one tile of each value that the results need, and their stores.
 
-A `gemm.reduce` runs within the tile, and across tiles if its windows are larger.
+A `gemm.reduce` runs within the tile, and across tiles if its windows are larger. The results of
+each range of the product are computed in a branch of their own, which only the tiles over it take.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import Any, NamedTuple, TypeGuard
 
 from mlir import ir
 from mlir.dialects import arith
 
 from gemmc.dialect.analysis.axes import (
+    Range,
     Use,
+    crop_of,
     labelled_uses,
     operand_uses,
     products_of,
@@ -26,10 +30,13 @@ from gemmc.dialect.hardware.layouts import Point
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value, element_of
 from gemmc.dialect.ir.index_builder import Int, both, i32
+from gemmc.dialect.ir.scf_builder import branch, when
 from gemmc.dialect.ir.types import global_type, tile_shape, tile_type
 from gemmc.dialect.ops.grid_reduce import Accumulate, Chunk, GridReduce, Partials
 from gemmc.dialect.ops.problem import (
     Broadcast,
+    Crop,
+    Exchange,
     Iota,
     Matmul,
     PerGroup,
@@ -78,6 +85,7 @@ class Epilogue:
         self._needed = {use: operand_uses(use) for use in uses}
         self._products, self._leads = products_of(function), leads_of(function)
         self._labels = labelled_uses(function)
+        self._crops = {result: crop_of(result) for result in self.results}
         labels = (label for each in self._labels.values() for label in each)
         self.split = next((label for label in labels if label.parts > 1), Label(N))
 
@@ -89,10 +97,39 @@ class Epilogue:
     def emit_sweep(self, shape: Point, work: WorkTile, destinations: Sequence[Tensor]) -> None:
         """Computes and stores the results for a tile of that shape."""
         self._shape, self._work = shape, work
+        by_crop: dict[Range | None, list[tuple[Use, Tensor]]] = defaultdict(list)
+        for result, destination in zip(self.results, destinations, strict=True):
+            by_crop[self._crops[result]].append((result, destination))
+        # Ranges come first, since a result of all the tiles may replace an input of theirs.
+        whole = by_crop.pop(None, [])
+        self._emit_ranges(sorted(filter(None, by_crop)), by_crop)
+        self._emit_results(whole)
+
+    def _emit_ranges(
+        self, ranges: Sequence[Range], results: Mapping[Range | None, Sequence[tuple[Use, Tensor]]]
+    ) -> None:
+        """Where a tile lies in only one of them, its sums' registers are free once it has begun."""
+        if not ranges:
+            return
+        own, *others = ranges
+        axis, start, stop = own
+        first, size = self._work.start(axis), self._shape[tiles.RESULT_DIMS[axis]]
+        is_within = both(first + size > start, first < stop)
+        emit_own = functools.partial(self._emit_results, results[own])
+        emit_others = functools.partial(self._emit_ranges, others, results)
+        if others and all(x.axis == axis and x.start // size * size >= stop for x in others):
+            branch(is_within, [], emit_own, emit_others)
+            return
+        with when(is_within):
+            emit_own()
+        emit_others()
+
+    def _emit_results(self, results: Sequence[tuple[Use, Tensor]]) -> None:
+        work = self._work
         self._tiles: dict[_Wanted, Value] = {}
         stores = [
             (self._as_it_is(result, part), destination)
-            for result, destination in zip(self.results, destinations, strict=True)
+            for result, destination in results
             for part in range(self._parts_in(result))
         ]
         # The parts come first, so that their loads are under way before any is joined to another.
@@ -104,7 +141,12 @@ class Epilogue:
         for wanted, destination in stores:
             destination, maps = self._own_part(wanted, destination), self._maps(wanted)
             tile = self._zeroed(self._tiles[wanted], wanted)
-            if work.triangle:
+            if crop := self._crops[wanted.use]:
+                axis, start, _ = crop
+                dim = tiles.RESULT_DIMS[axis]
+                maps[axis] = IndexMap((work.start(axis) - start).value, dim)
+                destination.store(tile, maps, early=dim if start % self._shape[dim] else None)
+            elif work.triangle:
                 _store_mirrored(tile, destination, maps, work.triangle)
             else:
                 destination.store(tile, maps)
@@ -130,14 +172,16 @@ class Epilogue:
     def _maps(self, wanted: _Wanted) -> dict[str, IndexMap]:
         sampling = self._sampling(wanted)
 
-        def along(axis: str, block: int) -> IndexMap:
-            if block == WHOLE:
+        def along(label: Label) -> IndexMap:
+            axis = label.axis
+            if label.is_whole:
                 return IndexMap(Int(0).value, tiles.RESULT_DIMS[axis])
             if axis == BATCH:
                 return sampling.work.batch(sampling.shape)
-            return sampling.work.maps[axis]._replace(start=sampling.start(axis).value)
+            start = sampling.start(axis).value
+            return sampling.work.maps[axis]._replace(start=start, period=label.length)
 
-        return {axis: along(axis, block) for axis, block in self._blocks_of(wanted.use).items()}
+        return {label.axis: along(label) for label in self._labels[wanted.use]}
 
     def _zeroed(self, tile: Value, wanted: _Wanted) -> Value:
         sampling = self._sampling(wanted)
@@ -151,7 +195,7 @@ class Epilogue:
         uses = self._needed[use]
         if _is_split(op):
             part = max(op.part)
-        if isinstance(op, (Slice, Reduce)):
+        if isinstance(op, (Exchange, Slice, Reduce)):
             return [self._as_it_is(uses[0], part)]
         if isinstance(op, Broadcast):
             cover = coarser(cover, uses[0].axes, op.blocks)
@@ -168,10 +212,14 @@ class Epilogue:
                 tile = self._sums[self._products.index(op) + wanted.part]
             case ir.Block() | Take():
                 tile = self._own_part(wanted, Tensor(*use)).load(self._maps(wanted), shape)
-            case Transpose() | Broadcast() | PerGroup() | Sweep():
+            case Transpose() | Broadcast() | Crop() | PerGroup() | Sweep():
                 tile = tiles.spread(operands[0], shape)
             case Slice():
                 tile = self._sliced(op, wanted, operands[0], shape)
+            case Exchange():
+                dim = tiles.RESULT_DIMS[use.axes[op.axis]]
+                turned = Exchange.emit(operands, [operands[0].type], axis=dim, window=op.window)
+                tile = tiles.spread(turned.result, shape)
             case Reduce():
                 tile = tiles.spread(self._reduced(op, wanted, operands[0]), shape)
             case Iota():
@@ -328,7 +376,9 @@ class _ReductionTiler:
         # Tiles that hold the same elements would each add them to an earlier chunk's.
         shared_axes = [a for a in (M, N) if a not in self._blocks and coarse.tiles_spanned(a) > 1]
         conditions += map(coarse.starts_window, shared_axes)
-        matrix = (batch * partials + partial).where(reduce(both, conditions), batches * partials)
+        matrix = (batch * partials + partial).where(
+            functools.reduce(both, conditions), batches * partials
+        )
         maps = {BATCH: IndexMap(matrix.value)}
         maps |= {a: IndexMap(coarse.start(a).value, tiles.RESULT_DIMS[a]) for a in (M, N)}
         target = Tensor(buffer, tuple(maps))
@@ -350,7 +400,7 @@ class _ReductionTiler:
             ones = tiles.filled(1, dtype, self.fine.shape)
             counts = [self._reduced(ones, SUM, self.first_buffer + 1)]
         factors = [tiles.convert(count, dtype) for count in counts]
-        return reduce(arith.mulf, factors or [tiles.filled(1, dtype, self.coarse.shape)])
+        return functools.reduce(arith.mulf, factors or [tiles.filled(1, dtype, self.coarse.shape)])
 
 
 def _values(integers: Sequence[Int]) -> list[Value]:

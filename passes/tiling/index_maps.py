@@ -13,7 +13,7 @@ from mlir import ir
 from mlir.dialects import arith
 
 from gemmc.dialect.analysis.axes import Axes
-from gemmc.dialect.hardware.layouts import Point
+from gemmc.dialect.hardware.layouts import COLUMN, ROW, Point
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import element_of, shape_of
 from gemmc.dialect.ir.index_builder import Int, i32
@@ -30,6 +30,7 @@ class IndexMap(NamedTuple):
 
     If `dim` is FIXED, `i` is 0, and `start` may be a tile that has each element's own: a gather.
     Nothing is stored from `end` on. A start that `is_aligned` is a multiple of the tile's extent.
+    With a `period`, the index is taken modulo that.
     """
 
     start: Value
@@ -37,6 +38,7 @@ class IndexMap(NamedTuple):
     block: int = 1
     end: Value | None = None
     is_aligned: bool = True
+    period: int = 0
 
     def shifted(self, offset: Int) -> IndexMap:
         return self._replace(start=(Int(self.start) + offset).value)
@@ -52,6 +54,8 @@ class IndexMap(NamedTuple):
         counted = tiles.spread(start, shape) if dim == FIXED else tiles.counting(start, dim, shape)
         if self.block > 1:
             counted = arith.divui(counted, tiles.filled(self.block, "i32", shape))
+        if self.period:
+            counted = arith.remui(counted, tiles.filled(self.period, "i32", shape))
         return counted
 
 
@@ -122,14 +126,19 @@ class Tensor(NamedTuple):
         attributes["block"] = blocked and blocked.block
         attributes["granule"] = blocked and (attributes.get("granule") if blocked.is_aligned else 1)
         starts, dims = [each.start for each in own], tuple(each.dim for each in own)
-        return Load.emit([self.memory, *starts], [type_], dims=dims, **attributes).result
+        periods = {each.dim: each.period for each in own if each.period}
+        period = (periods.get(ROW, 0), periods.get(COLUMN, 0)) if periods else None
+        operands = [self.memory, *starts]
+        return Load.emit(operands, [type_], dims=dims, period=period, **attributes).result
 
-    def store(self, tile: Value, maps: IndexMaps, direct: bool | None = None) -> None:
+    def store(
+        self, tile: Value, maps: IndexMaps, direct: bool | None = None, early: int | None = None
+    ) -> None:
         own, target = self._own(maps), self
         for axis, each in zip(self.axes, own, strict=True):
             target = target if each.end is None else target.clipped(axis, each.end)
         starts, dims = [each.start for each in own], tuple(each.dim for each in own)
-        Store.emit([tile, target.memory, *starts], dims=dims, direct=direct)
+        Store.emit([tile, target.memory, *starts], dims=dims, direct=direct, early=early)
 
     def _piece_at(self, k: Int) -> tuple[Tensor, Int]:
         """The memory that has an index along K, and its own index for that."""

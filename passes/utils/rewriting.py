@@ -78,6 +78,18 @@ def move_here(ops: Iterable[Any]) -> None:
         ir.InsertionPoint.current.insert(op.operation.detach_from_parent())
 
 
+def sort_by_operands(body: ir.Block) -> None:
+    """Puts each op of a problem after those that it reads."""
+    *ops, terminator = body
+
+    def operands_of(value: Value) -> list[Value]:
+        return [] if isinstance(value.owner, ir.Block) else list(value.owner.operands)
+
+    ordered = depth_first([x for op in ops for x in op.results], operands_of)
+    with ir.InsertionPoint(terminator):
+        move_here(x.owner for x in ordered if not isinstance(x.owner, ir.Block))
+
+
 def replace(op: Any, values: Sequence[Value]) -> None:
     for result, value in zip(op.results, values, strict=True):
         result.replace_all_uses_with(value)

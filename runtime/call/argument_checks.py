@@ -14,7 +14,13 @@ from gemmc.runtime.call.conditions import Array, Branch, Check, Conditions
 from gemmc.runtime.devices.interface import HostCall
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
-from gemmc.runtime.format.description import APPENDED_EXTENTS, INDEXED_EXTENT, Definition, Signature
+from gemmc.runtime.format.description import (
+    APPENDED_EXTENTS,
+    INDEXED_EXTENT,
+    VIEWED_EXTENT,
+    Definition,
+    Signature,
+)
 from gemmc.runtime.format.expressions import Values, evaluate
 from gemmc.runtime.format.scalars import checked_number
 from gemmc.runtime.support.bounded_cache import BoundedCache
@@ -225,6 +231,7 @@ class Checker:
         uses = Counter(extent for array in self._arrays for extent in array.shape)
         apart = {e for x in inputs if all(uses[e] == 1 for e in x.shape) for e in x.shape}
         apart |= {extent for extent in uses if extent.startswith(INDEXED_EXTENT)}
+        apart |= {e for e in uses if e.startswith(VIEWED_EXTENT) and uses[e] == 1}
         sizes = {
             name: values[x] for name, x in self.conditions.extents.items() if name not in apart
         }

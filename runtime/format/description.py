@@ -34,6 +34,8 @@ Expression = str
 WORKSPACE_MB, WORKSPACE_ALIGNMENT = 64, 256
 # How the name of an extent starts if an index picks from it. It is none of a product's own.
 INDEXED_EXTENT = "rows"
+# It begins the name of each extent of an argument that has a view.
+VIEWED_EXTENT = "size"
 # The K of each array that is appended to an operand. The product's own K is `k` and all of these.
 APPENDED_EXTENTS = ("k1", "k2", "k3")
 

@@ -17,6 +17,7 @@ from typing import NamedTuple
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.format.aliases import Alias, Aliases, Strided, folded, product
 from gemmc.runtime.format.description import (
+    VIEWED_EXTENT,
     WORKSPACE_ALIGNMENT,
     Assumption,
     Definition,
@@ -103,7 +104,8 @@ class Linkage:
         """For each kernel, what each of its extents is in the linked signature."""
         sources = {source for alias in self.aliases.all for source in alias.sources}
         for value in sources.intersection(range(self._argument_count)):
-            shape = tuple(f"size{value}_{axis}" for axis, _ in enumerate(named[value].shape or ()))
+            dims = range(len(named[value].shape or ()))
+            shape = tuple(f"{VIEWED_EXTENT}{value}_{axis}" for axis in dims)
             self._values[value] = replace(named[value], shape=shape)
         self._add_views()
         for call in calls:

@@ -3,61 +3,29 @@
 import numpy as np
 import pytest
 from support.fuzzing.layers import random_layer
+from support.heads import (
+    attention_arrays,
+    attention_inputs,
+    check_heads,
+    layer_norm,
+    no_norm,
+    rms_norm,
+)
 from support.traced import array, specialization_of, widened
 
 import gemmc
+from gemmc.frontend.jit import dispatcher
 from gemmc.frontend.specialize.sequence import kernels_of
 
-HEADS, GROUPS, WIDTH = 4, 2, 16
 
-
-def attention_inputs(library, norm, heads=HEADS, groups=GROUPS, width=WIDTH):
-    def prepared(x, gain, cos, sin):
-        x = norm(x, gain).astype(np.float16)
-        turned = library.concatenate([-x[..., width // 2 :], x[..., : width // 2]], -1)
-        return (x * cos[:, None] + turned * sin[:, None]).astype(np.float16)
-
-    def qkv(x, w, q_gain, k_gain, cos, sin):
-        ends = [heads * width, (heads + groups) * width]
-        q, k, v = library.split((x @ w.T).astype(np.float16), ends, -1)
-        q, k = q.reshape(-1, heads, width), k.reshape(-1, groups, width)
-        return prepared(q, q_gain, cos, sin), prepared(k, k_gain, cos, sin), v
-
-    return qkv
-
-
-def no_norm(x, gain):
-    return x
-
-
-def rms_norm(x, gain):
-    return x * ((x * x).mean(-1, keepdims=True) + 1e-6) ** -0.5 * gain
-
-
-def layer_norm(x, gain):
-    return rms_norm(x - x.sum(-1, keepdims=True) / 16, gain)
-
-
-def attention_arrays(rows, heads=HEADS, groups=GROUPS, width=WIDTH):
-    gains = (array(width, seed=seed) for seed in (1, 2))
-    angles = (array(rows, width, seed=seed) for seed in (1, 2))
-    return [array(rows, 32), array((heads + 2 * groups) * width, 32), *gains, *angles]
+@pytest.fixture(autouse=True)
+def heads_in_sweeps(monkeypatch):
+    monkeypatch.setattr(dispatcher, "is_faster", lambda *_: False)
 
 
 def members(function, *arrays):
     """How many sweeps each kernel after the first has."""
     return [len(each.members) or 1 for each in kernels_of(specialization_of(function, *arrays))][1:]
-
-
-def check_heads(norm, rows, target=None, **sizes):
-    function, arrays = attention_inputs(gemmc, norm, **sizes), attention_arrays(rows, **sizes)
-    f = gemmc.jit(function, target=target)
-    x, w, *others = map(widened, arrays)
-    wanted = attention_inputs(np, lambda x, gain: norm(widened(x), gain), **sizes)(x, w, *others)
-    for results in (f(*arrays), f.reference(*arrays)):
-        for found, expected in zip(results, wanted, strict=True):
-            assert found.dtype == expected.dtype
-            np.testing.assert_allclose(found, expected, atol=2**-9 * np.abs(expected).max())
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 Every value is a small whole number, so each type holds it and NumPy's result is exact.
 """
 
+import itertools
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -238,6 +239,77 @@ def random_layer(seed, products=2, gathers=False, sums=False, ranges=0):
         layer.steps.append(f"clip(v[{pick(layer.results)}], -9, 9).sum({pick((-1, -2, None))})")
         layer.results += [len(layer.steps) - 1]
     layer.results += [int(random.integers(1, len(layer.steps)))] * (random.random() < 0.3)
+    return layer
+
+
+def random_heads(seed):
+    """A product whose ranges are cut into heads, with work that its own epilogue can do."""
+    random = np.random.default_rng(seed)
+    layer = Layer([], [], [])
+
+    def pick(choices):
+        return choices[random.integers(len(choices))]
+
+    def argument(*shape, dtype=None):
+        dtype = OPERANDS[dtype or pick(("f16", "bf16", "f32"))]
+        layer.arguments.append(random.integers(-2, 3, shape).astype(dtype))
+        return f"a[{len(layer.arguments) - 1}]"
+
+    def step(text, dtype="f32"):
+        layer.steps.append(f"cast({text}, '{dtype}')")
+        return f"v[{len(layer.steps) - 1}]"
+
+    def table(length):
+        match pick(("vector", "rows", "rows", "range", "gathered", "column")):
+            case "vector":
+                return argument(length)
+            case "range":
+                return f"{argument(*rows, 2 * length)}[..., None, {length}:]"
+            case "gathered":
+                source = argument(5, length)
+                layer.arguments.append(picks(*rows, among=5))
+                return f"gather({source}, a[{len(layer.arguments) - 1}], -2)[..., None, :]"
+            case "column":
+                return argument(*rows, 1, 1)
+        return f"{argument(*rows, length)}[..., None, :]"
+
+    def work(x):
+        half = pick([size for size in (width // 2, width // 2, width // 4, 2) if size < width])
+        if half < 2:
+            return f"{x} - {x}.max(-1, keepdims=True)"
+        low, high = f"{x}[..., :{half}]", f"{x}[..., {half}:{2 * half}]"
+        rest = f", {x}[..., {2 * half}:]" * (2 * half < width)
+        match pick(("total", "table", "turn", "turn", "pairs")):
+            case "total":
+                kind = pick(("sum", "max", "min", "mean"))
+                return f"{x} - {x}.{kind}(-1, keepdims=True)" + f" * {width}" * (kind == "mean")
+            case "table":
+                return f"{x} * ({table(width)} + 1)"
+            case "turn":
+                return f"{x} + concatenate([-{high}, {low}{rest}], -1) * {table(width)}"
+        c, s = table(half), table(half)
+        return f"concatenate([{low} * {c} - {high} * {s}, {high} * {c} + {low} * {s}{rest}], -1)"
+
+    width, dtype = pick((2, 4, 8, 16, 32, 64, 64, 128, 128)), pick(tuple(OPERANDS))
+    rows = (*pick(LEADING[2:]), pick((1, 6, 20, 72)))
+    unit, depth = max(width, 64), pick((16, 72, 272))
+    ends = np.cumsum([0, *(unit * pick((1, 1, 2, 3)) for _ in range(pick((1, 2, 3))))]).tolist()
+    ends[-1] += pick((0, 0, width))
+    product = (
+        f"{argument(*rows, depth, dtype=dtype)} @ mT({argument(ends[-1], depth, dtype=dtype)})"
+    )
+    y = step(f"clip(cast({product}, 'f32') + {argument(ends[-1])}, -9, 9)", pick(("f32", "bf16")))
+    layer.results += [0] * (random.random() < 0.2)
+    for index, (start, stop) in enumerate(itertools.pairwise(ends)):
+        x = f"{y}[..., {start}:{stop}]"
+        if random.random() < 0.3:
+            x = f"unflatten({y}, (-1, {width}))[..., {start // width}:{stop // width}, :]"
+        else:
+            x = f"unflatten({x}, (-1, {width}))"
+        for _ in range(pick((0, 1, 2) if index else (1, 2, 3))):
+            x = step(f"clip({work(step(x))}, -99, 99)")
+        step(pick((x, x, f"flatten({x})")), pick(("f32", "f16", "bf16", "i8")))
+        layer.results.append(len(layer.steps) - 1)
     return layer
 
 

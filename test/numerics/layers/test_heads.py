@@ -1,0 +1,208 @@
+"""Work on a product's ranges and heads in its own epilogue, against NumPy."""
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+from mlir import ir
+from support.fuzzing.layers import random_heads
+from support.guarded import Blank
+from support.heads import attention_arrays, attention_inputs, check_heads, no_norm, rms_norm
+from support.traced import array, specialization_of, widened
+
+import gemmc
+from gemmc.dialect.context import create_context
+from gemmc.dialect.evaluator import evaluate
+from gemmc.dialect.verify.function import verify
+from gemmc.frontend.jit import dispatcher
+from gemmc.frontend.jit.kernels import Kernels
+from gemmc.frontend.specialize.sequence import kernels_of
+from gemmc.lowering.emit.ptxas import assemble
+from gemmc.passes.configure.fuse_heads import FuseHeads
+
+TARGETS = ("sm_90a", "sm_80", "sm_100a", "sm_120a", "sm_89")
+LLAMA_8B = {"heads": 32, "groups": 8, "width": 128}
+thorough = pytest.mark.thorough
+
+
+@pytest.fixture
+def always_fused(monkeypatch):
+    monkeypatch.setattr(dispatcher, "is_faster", lambda *_: True)
+
+
+def count_kernels(function, *arrays):
+    return len(kernels_of(specialization_of(function, *arrays)))
+
+
+def blanks(rows, depth, heads, groups, width):
+    shapes = (rows, depth), ((heads + 2 * groups) * width, depth), (width,), (width,)
+    return [Blank().output(shape, "f16") for shape in (*shapes, *[(rows, width)] * 2)]
+
+
+@pytest.mark.parametrize(
+    ("norm", "target", "rows", "width"),
+    [
+        (rms_norm, "sm_90a", 6, 128),
+        (no_norm, "sm_80", 20, 64),
+        *(pytest.param(rms_norm, each, 70, 64, marks=thorough) for each in TARGETS),
+    ],
+)
+def test_queries_keys_and_values_are_one_kernel(norm, target, rows, width):
+    sizes = {"heads": 2, "groups": 1, "width": width}
+    function, arrays = attention_inputs(gemmc, norm, **sizes), attention_arrays(rows, **sizes)
+    assert count_kernels(function, *arrays) == 1
+    check_heads(norm, rows, target, **sizes)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("norm", [no_norm, rms_norm])
+@pytest.mark.parametrize("width", [64, 128])
+@pytest.mark.parametrize("rows", [1, 16, 300, 4096])
+def test_heads_at_a_layers_size(norm, rows, width, always_fused):
+    check_heads(norm, rows, **LLAMA_8B | {"width": width})
+
+
+def test_a_sweep_stays_where_tiles_of_whole_heads_would_leave_sms_idle():
+    function = attention_inputs(gemmc, rms_norm, **LLAMA_8B)
+    counts = [count_kernels(function, *blanks(m, 4096, **LLAMA_8B)) for m in (1, 256, 4096)]
+    assert counts == [1, 2, 1]
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda y: y[:, 32:] + 1,
+        lambda y: y.unflatten(-1, (-1, 96)).sum(-1, keepdims=True) * y.unflatten(-1, (-1, 96)),
+        lambda y: y.unflatten(-1, (-1, 64)).sum(-1),
+        lambda y: y.unflatten(-1, (-1, 64))[..., :32] * 2,
+        lambda y: y.unflatten(-1, (-1, 64)) * gemmc.iota(y.unflatten(-1, (-1, 64)), 1),
+        lambda y: (y[:, :64] * 2, y.sum(-1)),
+    ],
+)
+def test_work_that_no_tile_can_do_stays_in_sweeps(work, always_fused):
+    assert count_kernels(lambda x, w: work(x @ w.T), array(4, 16), array(192, 16)) > 1
+
+
+@thorough
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("rows", "width"), [(16, 128), (4096, 64), (4096, 128)])
+def test_a_layers_kernel_does_not_spill(target, rows, width, always_fused):
+    sizes = LLAMA_8B | {"width": width}
+    f = gemmc.jit(attention_inputs(gemmc, rms_norm, **sizes), target=target)
+    call = f._trace(blanks(rows, 4096, **sizes), (), None, needs_data=False)
+    kernel = f._kernel_for(call, f._specialize(call), None, None)
+    assembly = assemble(kernel.ptx, target)
+    assert (assembly.spill_bytes, assembly.warnings) == (0, ()), kernel.config
+
+
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=thorough) for n in range(2, 40))])
+def test_random_heads_under_random_configs(seed, always_fused, monkeypatch):
+    def any_config(kernels, kernel, target, card=None):
+        key = kernels.tuning_key(kernel, target)
+        configs = [entry.config for entry in key.ranked({"split_k": split})]
+        return configs[random.integers(len(configs))]
+
+    random, layer = np.random.default_rng(seed), random_heads(seed)
+    split = (1, 1, 2, "stream")[random.integers(4)]
+    assert count_kernels(layer.jitted().__wrapped__, *layer.arguments) == 1, str(layer)
+    monkeypatch.setattr(Kernels, "planned", any_config)
+    layer.check(layer.jitted(target=(*TARGETS, *TARGETS[:1] * 2)[seed % 7])(*layer.arguments))
+
+
+QKV = """
+!y = tensor<?x320xf32>
+!q = tensor<?x3x64xf32>
+!t = tensor<?x3xf32>
+!half = tensor<?x3x32xf32>
+func.func @qkv(%x: tensor<?x32xbf16>, %w: tensor<32x320xbf16>, %gain: tensor<64xf32>,
+               %sin: tensor<?x64xf32>) -> (!q, tensor<?x128xf16>) {
+  %y = "gemm.matmul"(%x, %w) : (tensor<?x32xbf16>, tensor<32x320xbf16>) -> !y
+  %flat = "gemm.span"(%y) {axis = 1, ends = array<i64: 128>} : (!y) -> tensor<?x192xf32>
+  %q = "gemm.reshape"(%flat) {axis = 1, count = 1, sizes = array<i64: -1, 64>}
+      : (tensor<?x192xf32>) -> !q
+  %mean = "gemm.reduce"(%q) {kind = "mean", block = array<i64: 1, -1>} : (!q) -> !t
+  %means = "gemm.broadcast"(%mean, %q) {dims = array<i64: 0, 1>} : (!t, !q) -> !q
+  %centred = arith.subf %q, %means : !q
+  %gains = "gemm.broadcast"(%gain, %q) {dims = array<i64: 2>} : (tensor<64xf32>, !q) -> !q
+  %n = arith.mulf %centred, %gains : !q
+  %low = "gemm.span"(%n) {axis = 2, ends = array<i64: 0, 32>} : (!q) -> !half
+  %high = "gemm.span"(%n) {axis = 2, ends = array<i64: 32>} : (!q) -> !half
+  %minus = arith.negf %high : !half
+  %plus = "gemm.convert"(%low) : (!half) -> !half
+  %turned = "gemm.concat"(%minus, %plus) {axis = 2} : (!half, !half) -> !q
+  %sins = "gemm.broadcast"(%sin, %q) {dims = array<i64: 0, 2>} : (tensor<?x64xf32>, !q) -> !q
+  %moved = arith.mulf %turned, %sins : !q
+  %rotated = arith.addf %n, %moved : !q
+  %v = "gemm.span"(%y) {axis = 1, ends = array<i64: 0, 128>} : (!y) -> tensor<?x128xf32>
+  %narrow = arith.truncf %v : tensor<?x128xf32> to tensor<?x128xf16>
+  return %rotated, %narrow : !q, tensor<?x128xf16>
+}
+"""
+
+
+def qkv_case(rows):
+    x, w = array(rows, 32, dtype=bfloat16), array(32, 320, dtype=bfloat16)
+    gain, sin = (np.round(array(*shape, dtype=np.float32)) for shape in ((64,), (rows, 64)))
+    y = widened(x) @ widened(w)
+    q = y[:, 128:].reshape(rows, 3, 64)
+    n = (q - q.mean(-1, keepdims=True)) * gain
+    rotated = n + np.concatenate([-n[..., 32:], n[..., :32]], -1) * sin[:, None]
+    return (x, w, gain, sin), (rotated, y[:, :128].astype(np.float16))
+
+
+def fused_qkv():
+    module = ir.Module.parse(QKV, create_context())
+    FuseHeads().run(module.operation)
+    verify(module.operation)
+    assert "gemm.concat" not in str(module)
+    return module
+
+
+def test_the_evaluator_takes_fused_heads():
+    module, (arrays, wanted) = fused_qkv(), qkv_case(5)
+    for found, expected in zip(evaluate(module.body.operations[0], arrays), wanted, strict=True):
+        np.testing.assert_array_equal(found, expected)
+
+
+@thorough
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_dialect_fuses_heads_for_any_rows(target):
+    kernel = gemmc.compile(QKV, target=target)
+    assert {len(variant.launches) for variant in kernel.program.variants} == {1}
+    for arrays, wanted in map(qkv_case, (0, 1, 37)):
+        for found, expected in zip(kernel(*arrays), wanted, strict=True):
+            np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        # A tile lies across the range's start.
+        {"tile": (64, 192, 64), "warps": (4, 1), "schedule": "pingpong"},
+        # So does this one, whose heads also span its warps.
+        pytest.param({"tile": (192, 16, 64), "swap_ab": True}, marks=thorough),
+        pytest.param({"tile": (64, 128, 64), "warps": (4, 2), "cluster": (1, 2)}, marks=thorough),
+    ],
+)
+def test_a_tile_may_hold_several_ranges(config):
+    arrays, wanted = qkv_case(150)
+    kernel = gemmc.compile(str(fused_qkv()), target="sm_90a", config=config)
+    for found, expected in zip(kernel(*arrays), wanted, strict=True):
+        np.testing.assert_array_equal(found, expected)
+
+
+CROP = """
+!m = tensor<?x?xf32>
+func.func @f(%x: !m, %w: !m) -> tensor<?x8xf32> {
+  %y = "gemm.matmul"(%x, %w) : (!m, !m) -> !m
+  %k = "gemm.crop"(%y) {axis = 1, ends = array<i64: 64, 72>} : (!m) -> tensor<?x8xf32>
+  return %k : tensor<?x8xf32>
+}
+"""
+
+
+def test_a_call_must_have_the_columns_of_a_crop():
+    kernel, x = gemmc.compile(CROP, target="sm_80"), array(4, 8, dtype=np.float32)
+    w = array(8, 80, dtype=np.float32)
+    np.testing.assert_array_equal(kernel(x, w), (x @ w)[:, 64:72])
+    with pytest.raises(gemmc.Error, match="n is at least 72"):
+        kernel(x, w[:, :68])
