@@ -20,6 +20,7 @@ from gemmc.dialect.rules.graph import (
     TAKE,
     TRANSPOSE,
     Node,
+    Node,
     Nodes,
     ancestors,
     depends_on_product,

@@ -90,6 +90,8 @@ def _best(candidates: Sequence[Node], fence: Node) -> Replacement:
 
 def _suspects(steps: Sequence[AtenStep]) -> list[Node]:
     """What to give up when a region is refused: the last of the least certain kind, or all."""
+    if on_heads := [step.node for step in steps if step.kind is Kind.HEADS]:
+        return on_heads
     for kind in (Kind.PRODUCT, Kind.HALF, Kind.REDUCTION):
         if found := [step.node for step in steps[1:] if step.kind is kind]:
             return found[-1:]

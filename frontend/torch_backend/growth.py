@@ -8,13 +8,15 @@ from __future__ import annotations
 import heapq
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from torch.fx import Node
 
+from gemmc.frontend.torch_backend import heads
 from gemmc.frontend.torch_backend.aten import dequantized, nodes, pointwise, products, reductions
 from gemmc.frontend.torch_backend.aten.casts import HALF_TYPES
-from gemmc.frontend.torch_backend.aten.nodes import Refusal, aten, example, type_name
+from gemmc.frontend.torch_backend.aten.nodes import Refusal, Shape, aten, example, type_name
 from gemmc.frontend.torch_backend.aten.tails import tail_of
 from gemmc.frontend.torch_backend.program import size_hint
 from gemmc.frontend.torch_backend.side_inputs import Reader, SideInputs
@@ -56,6 +58,8 @@ class Region:
         self.better_apart: list[Node] = []
         self._candidates, self._fence, self._barred = candidates, fence, barred
         self._rows, self._ends = example(seed).shape[:-1], products.ends_of(seed)
+        # The nodes of the work on heads. Each has a step for all, and nothing may follow it.
+        self.on_heads: set[Node] = set()
         self._frames: list[Frame] = []
         self._side_inputs = SideInputs(example(seed).device)
         self._is_coarse = False
@@ -74,7 +78,8 @@ class Region:
 
         queue_after(self.seed)
         while pending and not self.better_apart:
-            node = heapq.heappop(pending)
+            if (node := heapq.heappop(pending)) in self.on_heads:
+                continue
             try:
                 self._take(node)
             except Refusal as refusal:
@@ -91,7 +96,8 @@ class Region:
         return inputs_of(x for x in step.operands.values() if not self.holds(x))
 
     def is_used_outside(self, step: AtenStep) -> bool:
-        return any(user not in self.steps for user in nodes.users_of(step.node))
+        users = nodes.users_of(step.node)
+        return any(user not in self.steps and user not in self.on_heads for user in users)
 
     def live_steps(self) -> list[AtenStep]:
         """All but those that a later step's rule goes round, as a logsumexp's does."""
@@ -108,6 +114,8 @@ class Region:
             self._take_product(node)
         elif (nodes.is_reshape(node) or nodes.is_tuple(node)) and node.args[0] in self.members:
             self.members.add(node)
+            with suppress(Refusal):
+                self._take_heads(node)
         elif self._epilogue_length >= _MAX_STEPS:
             raise Refusal(f"the epilogue has {_MAX_STEPS} ops already")
         elif (reduction := reductions.match(node)) and self._has_rows_of(reduction.source):
@@ -208,6 +216,37 @@ class Region:
             AtenStep(node, rule, {whole: source}, frame, Kind.HALF, source.is_swept, source.tail)
         )
 
+    def _take_heads(self, reshape: Node) -> None:
+        if self._ends or len(self._rows) != 1 or not nodes.is_reshape(reshape):
+            return
+        source = self._step_of(reshape)
+        work = heads.work_after(reshape, source.frame.width)
+        if not work or source.is_swept or work.last >= self._fence:
+            return
+        if reason := self._barred.get(work.last):
+            self.stops[next(iter(reshape.users))] = reason
+            return
+        operands: dict[Node, AtenStep | Input] = {source.node: source}
+        operands |= {x: self._table(x, shape, reshape) for x, shape in work.tables()}
+        step = AtenStep(work.last, work.rule, operands, source.frame, Kind.HEADS, idiom="heads")
+        step.order = heads.order_of(example(reshape).ndim, work.axis)
+        if _obstacle([read.node for read in self.side_inputs_of(step)], self.seed) is None:
+            self.steps[step.node] = step
+            self.on_heads.update(work.ops)
+
+    def _table(self, node: Node, shape: Shape, reshape: Node) -> Input:
+        """An operand that all the heads share. Its `shape` has no axis for them."""
+        (*own, run), rows = shape, example(reshape).shape[:-2]
+        has_rows = not all(nodes.equal(extent, 1) for extent in own)
+        read = Input(
+            nodes.unshaped(node), self._shaped(*self._rows, 1, run), (has_rows, False, True)
+        )
+        if is_staged(read) or example(node).device != example(self.seed).device:
+            raise Refusal("an operand would take a launch of its own")
+        if not has_rows or nodes.same_shape(own, rows):
+            return read
+        return read._replace(stretched=(self._shaped(*shape), self._shaped(*rows, run)))
+
     def _take_pointwise(self, node: Node) -> None:
         rule, shape = pointwise.rule_for(node, is_coarse=self._is_coarse), example(node).shape
         inside = {x: self._step_of(x) for x in nodes.tensors_of(node) if x in self.members}
@@ -248,9 +287,12 @@ class Region:
         return adapter if is_beside and types != {"bf16"} else None
 
     def _frame(self, width: Any) -> Frame:
-        if not any(nodes.equal(frame.width, width) for frame in self._frames):
-            self._frames.append(Frame((*self._rows, width)))
-        return next(frame for frame in self._frames if nodes.equal(frame.width, width))
+        return self._shaped(*self._rows, width)
+
+    def _shaped(self, *shape: Any) -> Frame:
+        if not any(nodes.same_shape(frame.shape, shape) for frame in self._frames):
+            self._frames.append(Frame(shape))
+        return next(frame for frame in self._frames if nodes.same_shape(frame.shape, shape))
 
     def _step_of(self, node: Node) -> AtenStep:
         return self.steps[nodes.unshaped(node)]

@@ -15,7 +15,7 @@ from gemmc.dialect.ir.limits import MAX_ARGUMENTS, MAX_RESULTS
 from gemmc.dialect.rules.graph import depth_first
 from gemmc.frontend.torch_backend import op
 from gemmc.frontend.torch_backend.aten import nodes, products
-from gemmc.frontend.torch_backend.aten.nodes import Refusal, aten, example
+from gemmc.frontend.torch_backend.aten.nodes import Refusal, Shape, aten, example
 from gemmc.frontend.torch_backend.growth import Region
 from gemmc.frontend.torch_backend.program import TENSOR, TracedProgram
 from gemmc.frontend.torch_backend.steps import AtenStep, Input, Kind, inputs_of
@@ -67,8 +67,8 @@ class Replacement:
         for step, result in zip(self._results, results, strict=True):
             # The sizes may be computed after the seed, but not after this node.
             with graph.inserting_before(step.node):
-                step.node.replace_all_uses_with(self._shaped_like(result, step.node))
-        nodes.erase_unused(self.region.members)
+                step.node.replace_all_uses_with(self._shaped_like(result, step))
+        nodes.erase_unused(self.region.members | self.region.on_heads)
         if products.target_of(self._seed):
             op.compile_ahead(op.load(self._text)[1], map_arg(tensors, example))
 
@@ -106,11 +106,22 @@ class Replacement:
         _move_before(node := read.node, self._seed)
         if read.of:
             node = self._bounded(node, read.of)
+        if read.stretched:
+            return self._stretched(node, *(x.shape for x in read.stretched), read.shape)
         if not nodes.same_shape(example(node).shape, read.shape):
             node = self._call(aten.reshape.default, node, [*map(self._size, read.shape)])
         if read.dtype != example(node).dtype:
             node = self._call(aten.view.dtype, node, read.dtype)
         return node
+
+    def _stretched(self, table: Node, *shapes: Shape) -> Node:
+        """It takes a copy, which all the layers that read the table share."""
+        targets = aten.reshape.default, aten.expand.default, aten.reshape.default
+        for target, shape in zip(targets, shapes, strict=True):
+            earlier = (x for x in table.users if x.target is target and x < self._seed)
+            found = next((x for x in earlier if nodes.same_shape(example(x).shape, shape)), None)
+            table = found or self._call(target, table, [*map(self._size, shape)])
+        return table
 
     def _bounded(self, index: Node, user: Node) -> Node:
         """What the user's op picks from 0, 1, 2 and so on. So Inductor still checks each index."""
@@ -123,21 +134,29 @@ class Replacement:
         return self._call(user.target, every, *((0, flat) if is_gather else ([flat],)))
 
     def _size(self, extent: Any) -> int | Node:
-        """A symbolic extent of a frame is one of a factor's, or the number of groups."""
+        """A symbolic extent of a frame is a factor's, a reshape's or the number of groups."""
         if isinstance(extent, int):
             return extent
         sources = [products.factors(self._seed)[0], products.ends_of(self._seed)]
         sources += [products.factors(step.node)[1] for step in self.region.products]
-        source, axis = next(_axes_of(extent, filter(None, sources)))
-        _move_before(source, self._seed)
-        return self._call(aten.sym_size.int, source, axis)
+        if (found := next(_axes_of(extent, filter(None, sources)), None)) is None:
+            number = next(x for x in self._numbers() if nodes.equal(example(x), extent))
+            _move_before(number, self._seed)
+            return number
+        _move_before(found[0], self._seed)
+        return self._call(aten.sym_size.int, *found)
 
-    def _shaped_like(self, result: Node, node: Node) -> Node:
+    def _numbers(self) -> list[Node]:
+        """The symbolic sizes that the region's nodes are given."""
+        given = {x for member in self.region.members for x in member.all_input_nodes}
+        return sorted(x for x in given if isinstance(x.meta.get("val"), torch.SymInt))
+
+    def _shaped_like(self, result: Node, step: AtenStep) -> Node:
         """A symbolic extent is the result's own, or one that a reshape on the way was given."""
-        if nodes.same_shape(example(result).shape, shape := example(node).shape):
-            return result
-        given = [x for member in self.region.members for x in member.all_input_nodes if x < node]
-        numbers = sorted(x for x in given if isinstance(x.meta.get("val"), torch.SymInt))
+        shape, order = example(step.node).shape, step.order
+        if order:
+            shape = [shape[order.index(axis)] for axis in range(len(shape))]
+        numbers = [x for x in self._numbers() if x < step.node]
 
         def size(extent: Any) -> int | Node:
             if isinstance(extent, int):
@@ -146,7 +165,9 @@ class Replacement:
                 return self._call(aten.sym_size.int, *own)
             return next((x for x in numbers if nodes.equal(example(x), extent)), -1)
 
-        return self._call(aten.reshape.default, result, [*map(size, shape)])
+        if not nodes.same_shape(example(result).shape, shape):
+            result = self._call(aten.reshape.default, result, [*map(size, shape)])
+        return self._call(aten.permute.default, result, order) if order else result
 
     def _call(self, target: Any, *args: Any, **kwargs: Any) -> Node:
         return nodes.insert_call(self._seed, target, *args, **kwargs)

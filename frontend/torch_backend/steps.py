@@ -47,13 +47,15 @@ class Frame:
 class Input(NamedTuple):
     """A tensor that a kernel reads, reshaped to span these axes of a frame or else as it is.
 
-    An index is that `of` a gather or an indexing.
+    An index is that `of` a gather or an indexing. A table that some of the rows share is first
+    `stretched` from one shape to another.
     """
 
     node: Node
     frame: Frame | None = None
     spans: tuple[bool, ...] = ()
     of: Node | None = None
+    stretched: tuple[Frame, Frame] | None = None
 
     @property
     def dtype(self) -> Any:
@@ -77,6 +79,8 @@ class Kind(Enum):
     REDUCTION = auto()
     # It combines a row's total with the row, which takes a sweep.
     SPREAD = auto()
+    # All the work on each head, up to its node.
+    HEADS = auto()
 
 
 @dataclass(eq=False)
@@ -91,6 +95,8 @@ class AtenStep:
     is_swept: bool = False
     tail: Tail = UNDEFINED
     idiom: str = ""
+    # How the node's axes are permuted from its result's, if they are.
+    order: list[int] | None = None
 
     @property
     def name(self) -> str:

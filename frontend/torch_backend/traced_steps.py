@@ -15,6 +15,7 @@ from gemmc.dialect.rules.cuts import Dataflow, Segment, cut, is_one_kernel
 from gemmc.dialect.rules.graph import ARGUMENT, MATMUL, REDUCE
 from gemmc.frontend.errors import Site, in_python_terms
 from gemmc.frontend.specialize.folded_sums import with_sums_folded
+from gemmc.frontend.specialize.fused_heads import with_heads_fused
 from gemmc.frontend.specialize.shape_inference import dataflow_of
 from gemmc.frontend.torch_backend.aten import nodes, pointwise
 from gemmc.frontend.torch_backend.aten.nodes import CAST, example, type_name
@@ -70,6 +71,8 @@ def _must_round(results: Sequence[AtenStep]) -> set[AtenStep]:
     }
     telling = {step for step in steps if pointwise.shows_rounding(step.node)}
     widened = [x for step in telling & widenings for x in step.sources]
+    # The work on heads starts from the rounded product, since it may widen that.
+    widened += [x for step in steps if step.kind is Kind.HEADS for x in step.sources]
     return {*results, *operands, *widened, *walk(telling - widenings, past_products=False)}
 
 
@@ -87,6 +90,7 @@ class TracedSteps:
         # A rewrite hands each node's site on, so one that is a number says where a node came from.
         sites = tuple(Site("", number) for number in range(len(self.graph.nodes)))
         folded = with_sums_folded(replace(self.graph, sites=sites), views)
+        folded = with_heads_fused(folded, views)
         origins = [site and site.line for site in folded.sites]
         segments = _segments(dataflow_of(folded, views))
         stored = {origins[number] for segment in segments for number in segment.outputs}

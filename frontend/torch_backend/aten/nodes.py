@@ -101,7 +101,11 @@ def same_shape(a: Shape, b: Shape) -> bool:
 
 
 def is_row_major(node: Node) -> bool:
-    tensor, expected = example(node), 1
+    return is_dense(example(node))
+
+
+def is_dense(tensor: Any) -> bool:
+    expected = 1
     for extent, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
         if equal(extent, 1):
             continue
