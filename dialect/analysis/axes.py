@@ -282,7 +282,7 @@ def fields_of(op: ir.OpView) -> dict[str, Any]:
         case Take():
             return {"op": TAKE, "detail": op.axis}
         case Append():
-            return {"op": APPEND, "detail": op.axis, "start": (op.earlier,)}
+            return {"op": APPEND, "detail": op.axis, "block": op.ends, "start": (op.earlier,)}
         case Slice():
             return {"op": SPLIT if op.is_split else SLICE, "block": op.divisors}
         case Reduce():

@@ -16,7 +16,7 @@ from gemmc.dialect.ir.function_attrs import RAGGED_PARTS, SWAPPED
 from gemmc.dialect.ops.problem_checks import spell_shape
 from gemmc.dialect.plan.workload import AXIS_AFTER_SWAP, BATCH, K, M, N
 from gemmc.dialect.rules.axes import Label, Labels, Use, uses_of
-from gemmc.dialect.rules.graph import DECOMPRESS, SPLIT
+from gemmc.dialect.rules.graph import APPEND, DECOMPRESS, SPLIT
 from gemmc.dialect.rules.signature import Division, divisions_of, extent_of_sweep, is_exact, merged
 
 AXES = (BATCH, M, N, K)
@@ -90,6 +90,10 @@ def extents_of(function: ir.OpView, graph: ProblemGraph | None = None) -> Extent
     extents = Extents(of_axis, {}, divisions, {}, {})
     for number, labels in uses:
         _add_value(function, extents, graph.values[number], tuple(map(named, labels)))
+    for number, labels in uses:
+        node = graph.nodes[number]
+        if node.op == APPEND and node.block and (label := labels[int(node.detail)]).is_full:
+            extents.static[named(label).axis] = node.block[1]
     for value in extents.of_value:
         _add_static_sizes(function, extents, value)
     for division, value in extents.divisions.items():

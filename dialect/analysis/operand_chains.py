@@ -56,7 +56,8 @@ class OperandChain:
 
     `dtype` says how the argument's bits are read, which its MLIR type alone does not: `i1` is "b1"
     here, and `i8` under an `arith.extui` is "u8". A `gemm.take` of an argument counts as one.
-    The `appended` arguments follow it along K, and have its axes.
+    The `appended` arguments have its axes, and follow it along K; or along its other axis, if it
+    has the `ends` of all the pieces.
     """
 
     argument: Use
@@ -69,6 +70,7 @@ class OperandChain:
     # If it is 2:4 sparse. The argument then has only half of K.
     metadata: Use | None = None
     appended: tuple[Value, ...] = ()
+    ends: tuple[int, ...] = ()
 
 
 def contractions_of(function: ir.OpView) -> list[Contraction[OperandChain]]:
@@ -127,6 +129,7 @@ def _chain(operand: Use) -> OperandChain:
         *(argument, dtype, tuple(scalings), is_interleaved(argument.value)),
         metadata=metadata,
         appended=tuple(links_of(tail)[-1].value for tail in tails),
+        ends=tuple(sorted({end for op in ops if isinstance(op, Append) for end in op.ends})),
     )
 
 

@@ -106,6 +106,7 @@ def requirements(function: ir.OpView) -> tuple[Assumption, ...]:
         for dim, label in enumerate(extents.of_value[source.value])
         if source.axes[dim] != K or label.is_full
     }
+    sizes |= {name: str(size) for name, size in extents.static.items()}
     divisions = list(extents.divisions)
     aligned = zip(parameters_of(function), alignments(function), strict=True)
     for position, ((value, _), align) in enumerate(aligned):

@@ -165,7 +165,7 @@ def describe(function: ir.OpView) -> Workload:
             _tail_bits(function, chains),
             product.exact,
         ),
-        reshapes,
+        (*reshapes, *_pieces(chains)),
         work_tiles_of(function),
         symmetry_of(function),
     )
@@ -227,6 +227,11 @@ def _head_windows(epilogue: list[Use]) -> Iterator[Reshape]:
             case _:
                 continue
         yield Reshape(kind, (1, 1), (size, 1) if axes[dim] == M else (1, size))
+
+
+def _pieces(chains: tuple[OperandChain, OperandChain]) -> Iterator[Reshape]:
+    rows, columns = (math.gcd(*chain.ends) for chain in chains)
+    return (Reshape("piece", (1, 1), x) for x in ((rows, 1), (1, columns)) if all(x))
 
 
 def _cost(use: Use) -> int:

@@ -5,6 +5,7 @@ Each `check` looks at one op. The rules for a whole function are in `dialect/rul
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from mlir import ir
@@ -216,6 +217,9 @@ class Append(Op, name="gemm.append"):
     A product of two such operands is the sum of their pieces' products, in one accumulator. The
     pieces agree in type and in stride order. gemm-fold-sums writes it for a sum of products.
 
+    With `ends`, the axis is the product's rows or columns instead, and the tail lies between those
+    two. So products of one input share a launch, whatever their widths.
+
         %both = "gemm.append"(%x, %t) {axis = 1}
             : (tensor<?x512xbf16>, tensor<?x16xbf16>) -> tensor<?x?xbf16>
     """
@@ -223,6 +227,7 @@ class Append(Op, name="gemm.append"):
     source = Operand(MATRICES)
     tail = Operand(MATRICES)
     axis = Attribute(int)
+    ends = Attribute(tuple, ())
     result = Result(MATRICES)
 
     @property
@@ -246,12 +251,26 @@ class Append(Op, name="gemm.append"):
                     f"has a piece of shape {spell_shape(shape_of(piece))}; "
                     f"but for its axis, it must have the result's {spell_shape(shape)}"
                 )
+        if "ends" in self.attributes:
+            self._check_ends()
         if len(_piece_orders(self.tail)) > 1:
             raise self.error("needs one array as its tail; append each to the result in turn")
         if len(orders := _piece_orders(self.result)) > MAX_TERMS:
             raise self.error(f"makes an operand of {len(orders)} arrays; the limit is {MAX_TERMS}")
         if len(set(orders)) > 1:
             raise self.error("needs its pieces in one stride order; transpose all of them or none")
+
+    def _check_ends(self) -> None:
+        ends, source = self.ends, self.source
+        if len(ends) != 2 or not 0 < ends[0] < ends[1] < MAX_BLOCK or math.gcd(*ends) % CROP_UNIT:
+            raise self.error(
+                f"has ends = {list(ends)}; it takes where the tail starts and where it stops, "
+                f"as multiples of {CROP_UNIT}"
+            )
+        while isinstance(source.owner, Transpose):
+            source = source.owner.source
+        if isinstance(source.owner, Append) and source.owner.ends[1:] != ends[:1]:
+            raise self.error(f"starts at {ends[0]}, which is not where its source stops")
 
 
 def _piece_orders(operand: Value) -> list[bool]:

@@ -140,7 +140,8 @@ class Reshape:
 
     `before` and `after` are how many of the product's rows and columns one element covers, or
     WHOLE. A split is not among these: it makes contractions. An "exchange", the "period" of
-    an input and the start of a "crop" have their window as `after`, though each element stays one.
+    an input, the start of a "crop" and what divides each "piece" of an operand's rows or columns
+    have their window as `after`, though each element stays one.
     """
 
     kind: str

@@ -57,8 +57,8 @@ class Label(NamedTuple):
 
     Those two are its granularity. Scales of 128 columns each run along `Label(K, 128)`, every
     second column along `Label(N, 2)`, and a half of the columns along `Label(N, 1, 2)`. Only
-    swizzled scales and metadata have more than one element for `each` block. A crop, and an input
-    that repeats along the axis, have a `length` that the axis's extent has no say in.
+    swizzled scales and metadata have more than one element for `each` block. A crop, an input that
+    repeats along the axis and a piece of an operand's columns have a fixed `length`.
     """
 
     axis: str
@@ -207,11 +207,17 @@ class _Take(AxisRule):
 
 
 class _Append(AxisRule):
-    """The result has its source's labels, and the tail has a K of its own."""
+    """The result has its source's labels, and the tail a K of its own; or else each a length."""
 
     reads = 1
 
     def backward(self, node: Node, labels: Labels, ranks: Sequence[int]) -> Sequence[Labels]:
+        if node.block:
+            (start, stop), axis = node.block, labels[int(node.detail)].axis
+            return [
+                tuple(x._replace(length=length) if x.axis == axis else x for x in labels)
+                for length in (start, stop - start)
+            ]
         depth = Label(APPENDED_EXTENTS[node.start[0]])
         return labels, tuple(depth if label.axis == K else label for label in labels)
 

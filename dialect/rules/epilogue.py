@@ -8,6 +8,7 @@ from gemmc.dialect.ir.limits import BLOCK_SIZES, STEPS
 from gemmc.dialect.plan.workload import WHOLE, K, M, N
 from gemmc.dialect.rules.axes import Label, Labels, Use, axes_of
 from gemmc.dialect.rules.graph import (
+    APPEND,
     ARGUMENT,
     BROADCAST,
     MATMUL,
@@ -19,7 +20,6 @@ from gemmc.dialect.rules.graph import (
     SWEEP,
     TAKE,
     TRANSPOSE,
-    Node,
     Node,
     Nodes,
     ancestors,
@@ -158,6 +158,8 @@ def check_splits(nodes: Nodes, known: Mapping[int, Labels]) -> None:
     if not splits:
         return
     first = min(splits)
+    if any(node.op == APPEND and node.block for node in nodes):
+        raise Violation("{op} splits a product whose operand is in pieces; crop it", first)
     # A value of the full width is computed a part at a time, so only element by element.
     after_split: set[int] = set()
     for number, node in enumerate(nodes):

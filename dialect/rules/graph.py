@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 # An operand of a product, and an array that follows it along K, the axis in `detail`. Its `start`
-# counts the arrays that the operand has had appended before.
+# counts the arrays that the operand has had appended before. With a `block`, the axis is N instead,
+# and that has where the array starts and stops.
 APPEND = "gemm.append"
 ARGUMENT = "argument"
 BROADCAST = "gemm.broadcast"

@@ -6,7 +6,7 @@ from collections.abc import Collection, Hashable, Iterable, Sequence
 
 from gemmc.dialect.ir.casts import is_exact
 from gemmc.dialect.ir.limits import MAX_GATES
-from gemmc.dialect.plan.workload import PROMOTED, K, swap_last_two
+from gemmc.dialect.plan.workload import PROMOTED, K, M, N, swap_last_two
 from gemmc.dialect.rules.axes import Use, axes_of, operands_of
 from gemmc.dialect.rules.graph import (
     APPEND,
@@ -152,6 +152,8 @@ def are_gates(nodes: Nodes, products: Sequence[int], column_major: Collection[in
     if len(products) > MAX_GATES or len(kinds) > 1:
         return False
     left, right = zip(*(_chains(nodes, product) for product in products), strict=True)
+    if any(nodes[x.node].op == APPEND and nodes[x.node].block for c in left + right for x in c):
+        return False
     return any(
         len({(_arrays(nodes, chain), _takes(nodes, chain)) for chain in shared}) == 1
         and not any(_takes(nodes, chain) for chain in own)
@@ -255,7 +257,10 @@ def _check_confined(nodes: Nodes, chains: Sequence[Sequence[Use]], among: Iterab
 
 def _check_appended(nodes: Nodes, chains: Sequence[Sequence[Use]], product: int) -> None:
     """Checks that each appended array meets one on the other side, and needs no work on its way."""
-    counts = [len(_appended(nodes, chain)) for chain in chains]
+    appends = [[nodes[x.node] for x in chain if nodes[x.node].op == APPEND] for chain in chains]
+    counts = [sum(not node.block for node in own) for own in appends]
+    if any(counts) and any(node.block for own in appends for node in own):
+        raise Violation("{op} has arrays appended along K and along another axis", product)
     if counts[0] != counts[1]:
         raise Violation(
             "{op} has {counts[0]} arrays appended on the left and {counts[1]} on the right; "
@@ -265,10 +270,13 @@ def _check_appended(nodes: Nodes, chains: Sequence[Sequence[Use]], product: int)
         )
     for number, labels in (use for chain in chains for use in chain):
         node = nodes[number]
-        if node.op == APPEND and labels[int(node.detail) - node.ndim].axis != K:
+        axis = labels[int(node.detail) - node.ndim].axis if node.op == APPEND else ""
+        if axis and node.block and axis not in (M, N):
+            raise Violation("{op} has 'ends', so its axis is the product's rows or columns", number)
+        if axis and not node.block and axis != K:
             template = "{op} has axis = {axis}, but that is not K, the summed axis; concatenate"
             raise Violation(template, number, axis=node.detail)
-    for chain in chains if counts[0] else ():
+    for chain in (chain for chain, own in zip(chains, appends, strict=True) if own):
         has_work = any(nodes[use.node].op not in (APPEND, TRANSPOSE) for use in chain[:-1])
         if has_work or nodes[product].operands[2:]:
             raise Violation(

@@ -1,6 +1,6 @@
-"""Weighs work on heads in a product's epilogue against the sweep that would do it instead.
+"""Weighs a kernel of fused heads or joined products against the launches that it would replace.
 
-A tile that holds whole heads may leave SMs idle, which can cost more than the sweep does. The
+A tile that holds whole heads may leave SMs idle, which can cost more than a launch does. The
 answer depends on the rows only through their octave, as all other cuts do.
 """
 
@@ -22,7 +22,7 @@ _TIE = 1.03
 
 
 def is_faster(kernels: Kernels, target: str, card: Card | None, fused: Form, apart: Form) -> bool:
-    """Whether a function takes less time with its heads `fused` than with their sweeps `apart`."""
+    """Whether a function takes less time with some kernels `fused` than with them `apart`."""
 
     def estimates(form: Form, other: Form) -> Iterator[tuple[float, float]]:
         """The cycles of each product that the other form lacks, and of a sweep after it."""
@@ -33,12 +33,18 @@ def is_faster(kernels: Kernels, target: str, card: Card | None, fused: Form, apa
                 config = kernels.planned(usual, target, card)
                 yield key.ranked(config.to_dict())[0].cycles, _sweep_cycles(key)
 
-    added = sum(product - _TIE * sweep for product, sweep in estimates(fused, apart))
+    if (saved := _count_sweeps(apart) - _count_sweeps(fused)) < 0:
+        return False
+    added = sum(product - _TIE * sweep * (saved > 0) for product, sweep in estimates(fused, apart))
     return added <= _TIE * sum(product for product, _ in estimates(apart, fused))
 
 
 def _products(form: Form) -> list[Specialization]:
     return [kernel for kernel in kernels_of(form) if not kernel.problem.is_sweep]
+
+
+def _count_sweeps(form: Form) -> int:
+    return sum(len(each.members) or 1 for each in kernels_of(form) if each.problem.is_sweep)
 
 
 def _sweep_cycles(key: TuningKey) -> float:

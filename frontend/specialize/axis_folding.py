@@ -281,7 +281,7 @@ def _place_operand(
 
 def _place_appended(labelling: Labelling, use: Use, groups: Groups) -> dict[Use, Placement] | None:
     """It lies as the array before it does, whose `groups` come in their stored order."""
-    own = {**groups, K: tuple(label for label in use.labels if label.is_appended)}
+    own = {**groups, K: tuple(label for label in use.labels if label.is_appended) or groups[K]}
     placement = _place(labelling, use, own, own, may_turn=False)
     return {use: placement} if placement else None
 

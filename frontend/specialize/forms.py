@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from gemmc.dialect.rules.cuts import Dataflow, is_one_kernel
-from gemmc.dialect.rules.graph import depends_on_product
+from gemmc.dialect.rules.graph import ancestors, depends_on_product, works_on_heads
 from gemmc.frontend.specialize.folded_sums import with_sums_folded
 from gemmc.frontend.specialize.fused_heads import with_heads_fused
+from gemmc.frontend.specialize.joined_products import with_products_joined
 from gemmc.frontend.specialize.rewriting import with_views_settled
 from gemmc.frontend.specialize.savings import gains_by_storing, may_cut, with_repacks, with_terms
-from gemmc.frontend.specialize.sequence import Form, KernelSequence
+from gemmc.frontend.specialize.sequence import Form, KernelSequence, kernels_of
 from gemmc.frontend.specialize.sequencer import sequence_kernels
 from gemmc.frontend.specialize.shape_inference import dataflow_of
 from gemmc.frontend.specialize.specialization import specialize
@@ -30,7 +31,8 @@ def specialize_function(
     is_faster: Callable[[Form, Form], bool] | None,
 ) -> Form:
     """`is_faster` compares two forms at the call's sizes. Without it those sizes have no say: the
-    function has no kernel that only saves time, no bundles, and no heads in an epilogue."""
+    function has no kernel that only saves time, no bundles, no heads in an epilogue and no joined
+    products."""
     may_add_kernels = is_faster is not None
     views = {i: view for i, view in enumerate(arguments) if isinstance(view, ArrayView)}
 
@@ -69,9 +71,24 @@ def specialize_function(
                 return form_of(folded)
         return form_of(graph)
 
-    apart = unfused(folded := with_sums_folded(graph, views))
-    if is_faster and (with_heads := with_heads_fused(folded, views)) is not folded:
-        with suppress(Error):  # Such as a table whose axes do not fold as the product's do.
-            if is_faster(fused := form_of(with_heads), apart):
-                return fused
-    return apart
+    best = unfused(folded := with_sums_folded(graph, views))
+    for rewrite in (with_heads_fused, with_products_joined):
+        if is_faster and (fused := rewrite(folded, views)) is not folded:
+            with suppress(Error):  # Such as a table whose axes do not fold as the product's do.
+                form = form_of(fused)
+                is_shorter = len(kernels_of(form)) < len(kernels_of(best))
+                if is_shorter and not _may_overwrite(fused, views, outs) and is_faster(form, best):
+                    best = form
+    return best
+
+
+def _may_overwrite(
+    fused: Graph, views: Mapping[int, ArrayView], outs: Sequence[ArrayView] | None
+) -> bool:
+    """Whether a result that has moved into an earlier kernel may replace an argument of that."""
+    arguments = {(view.dtype, view.shape) for view in views.values()}
+    return any(
+        any(works_on_heads(fused.nodes[number]) for number in ancestors(fused.nodes, [result]))
+        for result, out in zip(fused.results, outs or (), strict=False)
+        if (out.dtype, out.shape) in arguments
+    )

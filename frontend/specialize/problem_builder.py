@@ -176,8 +176,9 @@ class _Builder:
                 value = self._decompress(link, depth_axis)
             elif node.op == APPEND:
                 tail = self._oriented(self._labelling.uses[link][1], depth_axis)
-                axis = (value.dims or ()).index(K)
-                value = self.steps.add(APPEND, node.dtype, value.dims, value, tail, axis=axis)
+                axis = (value.dims or ()).index(N if node.block else K)
+                place = {"axis": axis, "ends": node.block} if node.block else {"axis": axis}
+                value = self.steps.add(APPEND, node.dtype, value.dims, value, tail, **place)
         return value
 
     def _decompress(self, use: Use, depth_axis: int) -> Built:

@@ -140,7 +140,7 @@ def _repacks(
     nodes = graph.nodes
     for number in ancestors(nodes, graph.results):
         # Only aligned arrays are appended.
-        if nodes[number].op != MATMUL or nodes[nodes[number].operands[0]].op == APPEND:
+        if nodes[number].op != MATMUL or nodes[nodes[number].operands[1]].op == APPEND:
             continue
         _, rhs, *ends = (shapes[x] for x in nodes[number].operands)
         rows, columns, depth = _sizes(nodes[number], shapes[number], shapes)

@@ -86,6 +86,8 @@ def _shape_of(
         return arguments.get(int(node.detail), ())
     if node.op == TRANSPOSE:
         return swap_last_two(operands[0])
+    if node.op == APPEND and node.block:
+        return (*operands[0][:-1], node.block[1])
     if node.op == APPEND:  # The tail's K is an extent of its own.
         return operands[0]
     if node.op == TAKE:

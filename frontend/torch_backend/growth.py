@@ -221,7 +221,7 @@ class Region:
             return
         source = self._step_of(reshape)
         work = heads.work_after(reshape, source.frame.width)
-        if not work or source.is_swept or work.last >= self._fence:
+        if not work or source.is_swept or work.last >= self._fence or len(work.ops) > _MAX_STEPS:
             return
         if reason := self._barred.get(work.last):
             self.stops[next(iter(reshape.users))] = reason

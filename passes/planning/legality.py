@@ -18,6 +18,8 @@ MAX_STAGES = 32
 MAX_RASTER = 1024
 MAX_WARPS = 16
 MAX_CONSUMER_WARPS = 8
+# These say where something starts, and have no windows.
+_STARTS = ("crop", "piece")
 
 
 def reason_against(candidate: Candidate) -> tuple[int, str] | None:
@@ -163,6 +165,18 @@ def _split(candidate: Candidate) -> str | None:
     return None
 
 
+def _pieces(candidate: Candidate) -> str | None:
+    """An accumulator takes its rows, and its columns, from one array."""
+    for piece in (each.after for each in candidate.workload.reshapes if each.kind == "piece"):
+        size = max(piece)
+        if size % (extent := candidate.accumulator_shape[piece.index(size)]):
+            return (
+                f"tile = {cross(candidate.config.tile)} takes {extent} lines of an operand at a "
+                f"time, which must divide the {size} that its pieces are multiples of"
+            )
+    return None
+
+
 def _heads(candidate: Candidate) -> str | None:
     """A subtile lies on one side of a range's start, and a tile holds all that it combines."""
     reshapes, shape = candidate.workload.reshapes, candidate.accumulator_shape
@@ -187,7 +201,7 @@ def _windows(candidate: Candidate) -> str | None:
     if not workload.reshapes and all({*a.blocks} <= {1, WHOLE} for a in workload.inputs):
         return None
     layout = candidate.tiled.accumulator_layout
-    covers = [c for x in workload.reshapes if x.kind != "crop" for c in (x.before, x.after)]
+    covers = [c for x in workload.reshapes if x.kind not in _STARTS for c in (x.before, x.after)]
     covers += [(access.block_along(M), access.block_along(N)) for access in workload.inputs]
     for window in map(candidate.window, covers):
         if not layout.has_windows(window):
@@ -237,6 +251,7 @@ _RULES = (
     _cluster,
     _pair,
     _split,
+    _pieces,
     _heads,
     _windows,
     _registers,

@@ -67,7 +67,7 @@ class Tensor(NamedTuple):
 
     One element covers its `blocks` entry of an axis, if it has one. Along an axis with an entry in
     `offsets`, index 0 lies that far into the tensor, counted before any blocks. Each `appended`
-    memory takes over along K, from the index that comes with it.
+    memory takes over `along` an axis, from the index that comes with it.
     """
 
     memory: Value
@@ -75,9 +75,13 @@ class Tensor(NamedTuple):
     blocks: tuple[tuple[str, int], ...] = ()
     offsets: tuple[tuple[str, Value], ...] = ()
     appended: tuple[tuple[Value, Value], ...] = ()
+    along: str = K
 
     def extent(self, axis: str, **attributes: int | None) -> Int:
         dim = self.axes.index(axis)
+        if self.appended and axis == self.along != K:
+            start, last = self.appended[-1]
+            return Int(start) + Tensor(last, self.axes).extent(axis)
         return Int(Extent.emit([self.memory], [i32()], dim=dim, **attributes).result)
 
     def part(self, axis: str, part: int, parts: int) -> Tensor:
@@ -91,9 +95,9 @@ class Tensor(NamedTuple):
         view = Part.emit([self.memory], [type_], dim=dim, part=part, parts=parts)
         return self._replace(memory=view.result)
 
-    def followed_by(self, others: Sequence[Tensor], starts: Sequence[Int]) -> Tensor:
+    def followed_by(self, others: Sequence[Tensor], starts: Sequence[Int], axis: str) -> Tensor:
         pairs = zip(starts, others, strict=True)
-        return self._replace(appended=tuple((start.value, x.memory) for start, x in pairs))
+        return self._replace(appended=tuple((at.value, x.memory) for at, x in pairs), along=axis)
 
     def unswizzled(self) -> Tensor:
         """Its swizzled scales, each in the place that a plain one has."""
@@ -114,8 +118,8 @@ class Tensor(NamedTuple):
     ) -> Value:
         """Loads a tile. `element` may read an integer as unsigned; `attributes` go on the op."""
         if self.appended:
-            piece, k = self._piece_at(Int(maps[K].start))
-            maps = {**maps, K: maps[K]._replace(start=k.value)}
+            piece, start = self._piece_at(Int(maps[self.along].start))
+            maps = {**maps, self.along: maps[self.along]._replace(start=start.value)}
             return piece.load(maps, shape, element, **attributes)
         own, type_ = self._own(maps), tile_type(shape, element or element_of(self.memory))
         if any(is_tile(each.start) for each in own):
@@ -140,15 +144,15 @@ class Tensor(NamedTuple):
         starts, dims = [each.start for each in own], tuple(each.dim for each in own)
         Store.emit([tile, target.memory, *starts], dims=dims, direct=direct, early=early)
 
-    def _piece_at(self, k: Int) -> tuple[Tensor, Int]:
-        """The memory that has an index along K, and its own index for that."""
+    def _piece_at(self, index: Int) -> tuple[Tensor, Int]:
+        """The memory that has an index, and its own index for that."""
         memory, first = self.memory, Int(0)
         type_ = global_type([ir.ShapedType.get_dynamic_size()] * len(self.axes), element_of(memory))
         for start, following in self.appended:
-            is_before = k < Int(start)
+            is_before = index < Int(start)
             memory = Either.emit([is_before, memory, following], [type_]).result
             first = first.where(is_before, Int(start))
-        return self._replace(memory=memory, appended=()), k - first
+        return self._replace(memory=memory, appended=()), index - first
 
     def _own(self, maps: IndexMaps) -> list[IndexMap]:
         """The map of each dimension."""

@@ -160,6 +160,7 @@ def _ends_along_k(chains: list[OperandChain], candidate: Candidate, depth: int |
     source, count = least_packed(chains)
     limit, step = candidate.deepest_k, candidate.config.tile[2]
     tails = [Tensor(tail, chains[0].argument.axes) for tail in chains[0].appended]
+    tails = [] if chains[0].ends else tails
     if tails:
         limit = (limit or MAX_EXTENT) // (1 + len(tails)) // step * step
     is_known = depth is not None and not tails
@@ -178,8 +179,12 @@ def _operands(
     operands = [OperandExpression(loop, x, i, counts.get(x.argument)) for i, x in enumerate(chains)]
     for part, (chain, operand) in enumerate(zip(chains, operands, strict=True)):
         tails = (Tensor(tail, chain.argument.axes) for tail in chain.appended)
-        parts = [tail.part((M, N)[operand.side], part, chain.parts) for tail in tails]
-        operand.source = operand.source.followed_by(parts, starts)
+        axis = (M, N)[operand.side]
+        parts = [tail.part(axis, part, chain.parts) for tail in tails]
+        if chain.ends:
+            operand.source = operand.source.followed_by(parts, [*map(Int, chain.ends[:-1])], axis)
+        else:
+            operand.source = operand.source.followed_by(parts, starts, K)
     return operands
 
 

@@ -107,3 +107,23 @@ func.func @f(%x: !h, %w: !h, %t: !h, %b: !h) -> !f {
   %2 = "gemm.matmul"(%1, %w) : (!h, !h) -> !f
   return %2 : !f
 }
+
+// -----
+
+!h = tensor<?x?xf16>
+func.func @f(%a: !h, %b: !h, %c: !h) -> tensor<?x?xf32> {
+  // expected-error @below {{has ends = [64, 96]; it takes where the tail starts and where it stops, as multiples of 64}}
+  %0 = "gemm.append"(%b, %c) {axis = 1, ends = array<i64: 64, 96>} : (!h, !h) -> !h
+  %1 = "gemm.matmul"(%a, %0) : (!h, !h) -> tensor<?x?xf32>
+  return %1 : tensor<?x?xf32>
+}
+
+// -----
+
+!h = tensor<?x?xf16>
+func.func @f(%a: !h, %b: !h, %c: !h) -> tensor<?x?xf32> {
+  // expected-error @below {{has 'ends', so its axis is the product's rows or columns}}
+  %0 = "gemm.append"(%b, %c) {axis = 0, ends = array<i64: 64, 128>} : (!h, !h) -> !h
+  %1 = "gemm.matmul"(%a, %0) : (!h, !h) -> tensor<?x?xf32>
+  return %1 : tensor<?x?xf32>
+}

@@ -86,6 +86,7 @@ def test_a_decoders_norms_and_its_loss_join_its_products(compiled, device, famil
     # PyTorch 2.11 leaves the rotary angles a product, of f32.
     *attention, _, gate, _, head = (x for x in report.fused if "bf16" in x.products[0])
     assert [len(kernel.products) for kernel in attention] == ([1] if family == "Phi3" else [1, 2])
+    assert all(("heads" in kernel.epilogue) == (family != "Phi3") for kernel in attention)
     assert ("rsqrt" in gate.prologue, "rsqrt" in head.prologue) == (True, True)
     assert ("log_softmax" in head.epilogue, head.results, report.left) == (True, 1, [])
 
@@ -104,6 +105,7 @@ def test_greedy_decoding_stores_no_logits(compiled, device):
             eager = scores(tokens := torch.randint(64, shape, device=device))
             # Eager mode may prefer another by a rounding.
             assert_close(eager.gather(-1, choose(tokens)), eager.amax(-1, keepdim=True))
+    assert sum("heads" in kernel.epilogue for kernel in report.fused) == 4
     assert (report.fused[-1].epilogue[-1], report.fused[-1].results) == ("argmax", 1)
 
 

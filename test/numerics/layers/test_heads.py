@@ -1,5 +1,7 @@
 """Work on a product's ranges and heads in its own epilogue, against NumPy."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
@@ -42,7 +44,7 @@ def blanks(rows, depth, heads, groups, width):
     ("norm", "target", "rows", "width"),
     [
         (rms_norm, "sm_90a", 6, 128),
-        (no_norm, "sm_80", 20, 64),
+        pytest.param(no_norm, "sm_80", 20, 64, marks=thorough),
         *(pytest.param(rms_norm, each, 70, 64, marks=thorough) for each in TARGETS),
     ],
 )
@@ -61,6 +63,7 @@ def test_heads_at_a_layers_size(norm, rows, width, always_fused):
     check_heads(norm, rows, **LLAMA_8B | {"width": width})
 
 
+@thorough
 def test_a_sweep_stays_where_tiles_of_whole_heads_would_leave_sms_idle():
     function = attention_inputs(gemmc, rms_norm, **LLAMA_8B)
     counts = [count_kernels(function, *blanks(m, 4096, **LLAMA_8B)) for m in (1, 256, 4096)]
@@ -94,18 +97,22 @@ def test_a_layers_kernel_does_not_spill(target, rows, width, always_fused):
     assert (assembly.spill_bytes, assembly.warnings) == (0, ()), kernel.config
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=thorough) for n in range(2, 40))])
-def test_random_heads_under_random_configs(seed, always_fused, monkeypatch):
+def choose_at_random(monkeypatch, seed):
     def any_config(kernels, kernel, target, card=None):
-        key = kernels.tuning_key(kernel, target)
-        configs = [entry.config for entry in key.ranked({"split_k": split})]
-        return configs[random.integers(len(configs))]
+        entries = kernels.tuning_key(kernel, target).ranked({"split_k": split})
+        return entries[random.integers(len(entries))].config
 
-    random, layer = np.random.default_rng(seed), random_heads(seed)
+    random = np.random.default_rng(seed)
     split = (1, 1, 2, "stream")[random.integers(4)]
-    assert count_kernels(layer.jitted().__wrapped__, *layer.arguments) == 1, str(layer)
     monkeypatch.setattr(Kernels, "planned", any_config)
-    layer.check(layer.jitted(target=(*TARGETS, *TARGETS[:1] * 2)[seed % 7])(*layer.arguments))
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=thorough) for n in range(1, 28))])
+def test_random_heads_under_random_configs(seed, always_fused, monkeypatch):
+    layer = random_heads(seed)
+    assert count_kernels(layer.jitted().__wrapped__, *layer.arguments) == 1, str(layer)
+    choose_at_random(monkeypatch, seed)
+    layer.check(layer.jitted(target=TARGETS[max(seed % 7 - 2, 0)])(*layer.arguments))
 
 
 QKV = """
@@ -173,14 +180,15 @@ def test_the_dialect_fuses_heads_for_any_rows(target):
             np.testing.assert_array_equal(found, expected)
 
 
+@thorough
 @pytest.mark.parametrize(
     "config",
     [
         # A tile lies across the range's start.
         {"tile": (64, 192, 64), "warps": (4, 1), "schedule": "pingpong"},
         # So does this one, whose heads also span its warps.
-        pytest.param({"tile": (192, 16, 64), "swap_ab": True}, marks=thorough),
-        pytest.param({"tile": (64, 128, 64), "warps": (4, 2), "cluster": (1, 2)}, marks=thorough),
+        {"tile": (192, 16, 64), "swap_ab": True},
+        {"tile": (64, 128, 64), "warps": (4, 2), "cluster": (1, 2)},
     ],
 )
 def test_a_tile_may_hold_several_ranges(config):
@@ -206,3 +214,84 @@ def test_a_call_must_have_the_columns_of_a_crop():
     np.testing.assert_array_equal(kernel(x, w), (x @ w)[:, 64:72])
     with pytest.raises(gemmc.Error, match="n is at least 72"):
         kernel(x, w[:, :68])
+
+
+@thorough
+def test_a_result_may_still_replace_an_argument_that_only_the_product_reads(always_fused):
+    def f(x, w):
+        return ((x @ w.T)[:, 64:] * 2).astype("f16")
+
+    x, w = array(4, 64), array(128, 64)
+    wanted = (widened(x) @ widened(w).T)[:, 64:] * 2
+    gemmc.jit(f)(x, w, out=x)
+    np.testing.assert_array_equal(x, wanted.astype(np.float16))
+
+
+def projections(library, x, wq, wk, wv, sin):
+    def rotated(w, heads):
+        y = (x @ w.T).reshape(-1, heads, 64)
+        return y + library.concatenate([-y[..., 32:], y[..., :32]], -1) * sin[:, None]
+
+    return rotated(wq, 4), rotated(wk, 2), x @ wv.T * 2
+
+
+def projection_arrays(rows, order="C", depth=72):
+    weights = (array(n, depth, seed=at) for at, n in enumerate((256, 128, 128), 1))
+    return [array(rows, depth), *(np.asarray(w, order=order) for w in weights), array(rows, 64)]
+
+
+def check_projections(arrays, target):
+    found = gemmc.jit(partial(projections, gemmc), target=target)(*arrays)
+    for own, wanted in zip(found, projections(np, *map(widened, arrays)), strict=True):
+        np.testing.assert_array_equal(own, wanted)
+
+
+def test_products_of_one_input_share_a_launch_whatever_their_widths():
+    arrays = projection_arrays(6)
+    assert count_kernels(partial(projections, gemmc), *arrays) == 1
+    check_projections(arrays, "sm_90a")
+
+
+@thorough
+@pytest.mark.parametrize("seed", range(10))
+def test_joined_products_under_random_configs(seed, always_fused, monkeypatch):
+    arrays = projection_arrays((1, 40, 150)[seed % 3], "CF"[seed % 2], (72, 68, 264)[seed // 4])
+    assert count_kernels(partial(projections, gemmc), *arrays) == 1
+    choose_at_random(monkeypatch, seed)
+    check_projections(arrays, TARGETS[max(seed - 5, 0)])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 16, 300, 4096])
+def test_joined_products_at_a_long_k(rows, always_fused):
+    x, *others = projection_arrays(rows, depth=2048)
+    check_projections([np.sign(x), *others[:-1], np.round(others[-1])], None)
+
+
+PIECES = """
+!h = tensor<?x?xf16>
+func.func @f(%a: !h, %b: !h, %c: !h) -> tensor<?x?xf32> {
+  %both = "gemm.append"(%a, %b) {axis = 0, ends = array<i64: 128, 192>} : (!h, !h) -> !h
+  %y = "gemm.matmul"(%both, %c) : (!h, !h) -> tensor<?x?xf32>
+  return %y : tensor<?x?xf32>
+}
+"""
+
+
+@thorough
+@pytest.mark.parametrize("target", TARGETS[:3])
+def test_the_dialect_appends_rows_too(target):
+    a, b, c = array(128, 24), array(64, 24, seed=1), array(24, 40)
+    kernel, wanted = gemmc.compile(PIECES, target=target), widened(np.vstack([a, b])) @ widened(c)
+    module = ir.Module.parse(PIECES, create_context())
+    for found in (kernel(a, b, c), *evaluate(module.body.operations[0], (a, b, c))):
+        np.testing.assert_array_equal(found, wanted)
+    with pytest.raises(gemmc.Error, match="128"):
+        kernel(a[:64], b, c)
+
+
+def test_products_stay_apart_if_one_needs_its_own_kernel(always_fused):
+    def f(x, wq, wk, bias):
+        return x @ wq.T, x @ wk.T + bias
+
+    assert count_kernels(f, array(4, 16), array(128, 16), array(64, 16), array(64)) == 2

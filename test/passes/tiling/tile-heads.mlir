@@ -58,3 +58,16 @@ func.func @across_warps(%a: !h, %b: !h) -> !part attributes {gemm.config = #swap
   %k = "gemm.crop"(%turned) {axis = 1, ends = array<i64: 64, 192>} : (!m) -> !part
   return %k : !part
 }
+
+// A work tile takes its columns from one of the pieces, and counts them from that one's start.
+// CHECK-LABEL: @pieces
+// CHECK:       %[[IS_FIRST:.*]] = arith.cmpi slt, %[[COLUMN:.*]], %c256_i32
+// CHECK-NEXT:  %[[PIECE:.*]] = "gemm.either"(%[[IS_FIRST]], %arg1, %arg2)
+// CHECK:       %[[OWN:.*]] = arith.subi %[[COLUMN]],
+// CHECK-NEXT:  "gemm.load"(%[[PIECE]], %{{.*}}, %[[OWN]])
+// SPLIT-LABEL: @pieces
+func.func @pieces(%a: !h, %b: !h, %c: !h) -> !m attributes {gemm.config = #wide} {
+  %both = "gemm.append"(%b, %c) {axis = 1, ends = array<i64: 256, 384>} : (!h, !h) -> !h
+  %y = "gemm.matmul"(%a, %both) : (!h, !h) -> !m
+  return %y : !m
+}
