@@ -39,6 +39,7 @@ from gemmc.dialect.rules.graph import (
     ancestors,
     is_elementwise,
 )
+from gemmc.dialect.rules.rewrites import Added, Rewrite
 from gemmc.runtime.format.aliases import CONCAT, RANGE, REFOLD, VIEWS
 
 # No tile holds a head of each of more gates.
@@ -50,20 +51,6 @@ _OF_TWO_RESULTS = (
     "arith.mului_extended",
     "math.sincos",
 )
-
-
-class Added(NamedTuple):
-    """A node that follows the function's own. It does the work of its `origin`, or helps to."""
-
-    node: Node
-    origin: int
-
-
-class Fusion(NamedTuple):
-    """The readers of each key of `moved` are to read its value instead."""
-
-    added: list[Added]
-    moved: dict[int, int]
 
 
 class _Place(NamedTuple):
@@ -85,7 +72,7 @@ class _StaysApartError(Exception):
     """Some work on a product's views needs them in memory, so it all stays in sweeps."""
 
 
-def fuse_heads(flow: Dataflow) -> Fusion:
+def fuse_heads(flow: Dataflow) -> Rewrite:
     needed = ancestors(flow.nodes, flow.results)
     places = _places(flow, needed)
     readers: dict[int, set[str]] = {result: set() for result in flow.results if result in places}
@@ -102,7 +89,7 @@ def fuse_heads(flow: Dataflow) -> Fusion:
                 moved |= {number: speller.stored(number) for number in sorted(last)}
                 continue
         speller.forget_after(count)
-    return Fusion(speller.added, moved)
+    return Rewrite(speller.added, moved)
 
 
 def _saves_sweep(

@@ -8,8 +8,11 @@ from contextlib import suppress
 from gemmc.dialect.rules.cuts import Dataflow, is_one_kernel
 from gemmc.dialect.rules.graph import ancestors, depends_on_product, works_on_heads
 from gemmc.frontend.specialize.folded_sums import with_sums_folded
-from gemmc.frontend.specialize.fused_heads import with_heads_fused
-from gemmc.frontend.specialize.joined_products import with_products_joined
+from gemmc.frontend.specialize.fusions import (
+    with_factors_moved,
+    with_heads_fused,
+    with_products_joined,
+)
 from gemmc.frontend.specialize.rewriting import with_views_settled
 from gemmc.frontend.specialize.savings import gains_by_storing, may_cut, with_repacks, with_terms
 from gemmc.frontend.specialize.sequence import Form, KernelSequence, kernels_of
@@ -31,8 +34,7 @@ def specialize_function(
     is_faster: Callable[[Form, Form], bool] | None,
 ) -> Form:
     """`is_faster` compares two forms at the call's sizes. Without it those sizes have no say: the
-    function has no kernel that only saves time, no bundles, no heads in an epilogue and no joined
-    products."""
+    function has no kernel that only saves time, no bundles, and none of `fusions.py`."""
     may_add_kernels = is_faster is not None
     views = {i: view for i, view in enumerate(arguments) if isinstance(view, ArrayView)}
 
@@ -71,15 +73,22 @@ def specialize_function(
                 return form_of(folded)
         return form_of(graph)
 
-    best = unfused(folded := with_sums_folded(graph, views))
-    for rewrite in (with_heads_fused, with_products_joined):
-        if is_faster and (fused := rewrite(folded, views)) is not folded:
-            with suppress(Error):  # Such as a table whose axes do not fold as the product's do.
-                form = form_of(fused)
-                is_shorter = len(kernels_of(form)) < len(kernels_of(best))
-                if is_shorter and not _may_overwrite(fused, views, outs) and is_faster(form, best):
-                    best = form
-    return best
+    def shorter(fused: Graph, form: Form) -> Form | None:
+        with suppress(Error):  # Such as a table whose axes do not fold as the product's do.
+            if len(kernels_of(own := form_of(fused))) < len(kernels_of(form)):
+                return own
+        return None
+
+    best = unfused(chosen := (folded := with_sums_folded(graph, views)))
+    if is_faster is None:
+        return best
+    for fused in (with_heads_fused(folded, views), with_products_joined(folded, views)):
+        is_safe = fused is not folded and not _may_overwrite(fused, views, outs)
+        with suppress(Error):  # No tile may hold its heads.
+            if is_safe and (form := shorter(fused, best)) and is_faster(form, best):
+                best, chosen = form, fused
+    moved = with_factors_moved(chosen, views)
+    return (moved is not chosen and shorter(moved, best)) or best
 
 
 def _may_overwrite(

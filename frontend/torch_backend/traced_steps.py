@@ -15,7 +15,7 @@ from gemmc.dialect.rules.cuts import Dataflow, Segment, cut, is_one_kernel
 from gemmc.dialect.rules.graph import ARGUMENT, MATMUL, REDUCE
 from gemmc.frontend.errors import Site, in_python_terms
 from gemmc.frontend.specialize.folded_sums import with_sums_folded
-from gemmc.frontend.specialize.fused_heads import with_heads_fused
+from gemmc.frontend.specialize.fusions import with_heads_fused
 from gemmc.frontend.specialize.shape_inference import dataflow_of
 from gemmc.frontend.torch_backend.aten import nodes, pointwise
 from gemmc.frontend.torch_backend.aten.nodes import CAST, example, type_name

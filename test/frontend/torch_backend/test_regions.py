@@ -57,8 +57,8 @@ STAYS = {
     "no product follows": lambda x, w, gain: rms_norm(linear(x, w), gain),
     "none comes before": lambda x, w, gain: linear(rms_norm(x, gain), w),
     "its gain takes a launch": lambda x, w, gain: linear(rms_norm(linear(x, w), gain.sin()), w),
-    "it is of each head": lambda x, w, gain: linear(
-        rms_norm(linear(x, w).view(2, 8, 2, 16), gain[:16]).view(X), w
+    "it is of heads that no tile holds": lambda x, w, gain: linear(
+        rms_norm(linear(x, w[:24]).view(2, 8, 2, 12), gain[:12]).view(2, 8, 24), w[:, :24]
     ),
 }
 
