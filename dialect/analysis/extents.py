@@ -16,7 +16,7 @@ from gemmc.dialect.ir.function_attrs import RAGGED_PARTS, SWAPPED
 from gemmc.dialect.ops.problem_checks import spell_shape
 from gemmc.dialect.plan.workload import AXIS_AFTER_SWAP, BATCH, K, M, N
 from gemmc.dialect.rules.axes import Label, Labels, Use, uses_of
-from gemmc.dialect.rules.graph import DECOMPRESS, SPLIT
+from gemmc.dialect.rules.graph import APPEND, DECOMPRESS, SPLIT
 from gemmc.dialect.rules.signature import Division, divisions_of, extent_of_sweep, is_exact, merged
 
 AXES = (BATCH, M, N, K)
@@ -90,6 +90,10 @@ def extents_of(function: ir.OpView, graph: ProblemGraph | None = None) -> Extent
     extents = Extents(of_axis, {}, divisions, {}, {})
     for number, labels in uses:
         _add_value(function, extents, graph.values[number], tuple(map(named, labels)))
+    for number, labels in uses:
+        node = graph.nodes[number]
+        if node.op == APPEND and node.block and (label := labels[int(node.detail)]).is_full:
+            extents.static[named(label).axis] = node.block[1]
     for value in extents.of_value:
         _add_static_sizes(function, extents, value)
     for division, value in extents.divisions.items():
@@ -208,8 +212,8 @@ def _check_block_counts(function: ir.OpView, extents: Extents, value: Value) -> 
 
 def _add_hint(function: ir.OpView, extents: Extents, value: Value, hint: tuple[int, ...]) -> None:
     for label, size in zip(extents.of_value[value], hint, strict=True):
-        if label.is_whole:
-            known, source = 1, "its block"
+        if label.is_whole or label.length:
+            known, source = label.count(1), "its range or period" if label.length else "its block"
         elif label.axis in extents.static:
             known, source = label.count(extents.static[label.axis]), "a type"
         else:
@@ -219,7 +223,7 @@ def _add_hint(function: ir.OpView, extents: Extents, value: Value, hint: tuple[i
                 "another hint",
             )
         if known != size:
-            what = "a size" if label.is_whole else extents.spell((label,))
+            what = "a size" if label.is_whole or label.length else extents.spell((label,))
             raise LocatedError(
                 location_of(value, function),
                 f"'{SHAPE_HINT}' makes {what} {size}, but {source} makes it {known}",

@@ -5,6 +5,7 @@ Each `check` looks at one op. The rules for a whole function are in `dialect/rul
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from mlir import ir
@@ -19,7 +20,7 @@ from gemmc.dialect.ir.definition import (
     Value,
 )
 from gemmc.dialect.ir.elements import is_packed, shape_of
-from gemmc.dialect.ir.limits import MAX_GATES, MAX_TERMS, STEPS
+from gemmc.dialect.ir.limits import BLOCK_SIZES, CROP_UNIT, MAX_GATES, MAX_TERMS, STEPS
 from gemmc.dialect.ops.problem_checks import (
     ARRAY,
     ENDS,
@@ -51,6 +52,7 @@ from gemmc.runtime.format.aliases import CONCAT, RANGE, REFOLD, View
 from gemmc.runtime.weights import SPARSE_KEPT, SPARSE_TYPES
 
 MAX_BLOCK = 2**31 - 1
+_WINDOWS = BLOCK_SIZES[1:]
 REDUCTIONS = ("sum", "max", "min", "mean", "logsumexp")
 
 # As MLIR spells them. A packed type counts only if it can be widened.
@@ -215,6 +217,9 @@ class Append(Op, name="gemm.append"):
     A product of two such operands is the sum of their pieces' products, in one accumulator. The
     pieces agree in type and in stride order. gemm-fold-sums writes it for a sum of products.
 
+    With `ends`, the axis is the product's rows or columns instead, and the tail lies between those
+    two. So products of one input share a launch, whatever their widths.
+
         %both = "gemm.append"(%x, %t) {axis = 1}
             : (tensor<?x512xbf16>, tensor<?x16xbf16>) -> tensor<?x?xbf16>
     """
@@ -222,6 +227,7 @@ class Append(Op, name="gemm.append"):
     source = Operand(MATRICES)
     tail = Operand(MATRICES)
     axis = Attribute(int)
+    ends = Attribute(tuple, ())
     result = Result(MATRICES)
 
     @property
@@ -245,12 +251,26 @@ class Append(Op, name="gemm.append"):
                     f"has a piece of shape {spell_shape(shape_of(piece))}; "
                     f"but for its axis, it must have the result's {spell_shape(shape)}"
                 )
+        if "ends" in self.attributes:
+            self._check_ends()
         if len(_piece_orders(self.tail)) > 1:
             raise self.error("needs one array as its tail; append each to the result in turn")
         if len(orders := _piece_orders(self.result)) > MAX_TERMS:
             raise self.error(f"makes an operand of {len(orders)} arrays; the limit is {MAX_TERMS}")
         if len(set(orders)) > 1:
             raise self.error("needs its pieces in one stride order; transpose all of them or none")
+
+    def _check_ends(self) -> None:
+        ends, source = self.ends, self.source
+        if len(ends) != 2 or not 0 < ends[0] < ends[1] < MAX_BLOCK or math.gcd(*ends) % CROP_UNIT:
+            raise self.error(
+                f"has ends = {list(ends)}; it takes where the tail starts and where it stops, "
+                f"as multiples of {CROP_UNIT}"
+            )
+        while isinstance(source.owner, Transpose):
+            source = source.owner.source
+        if isinstance(source.owner, Append) and source.owner.ends[1:] != ends[:1]:
+            raise self.error(f"starts at {ends[0]}, which is not where its source stops")
 
 
 def _piece_orders(operand: Value) -> list[bool]:
@@ -374,7 +394,8 @@ class Broadcast(Op, name="gemm.broadcast"):
 
     Dimension `i` of the source runs along dimension `dims[i]` of the result. With `block`, one
     element of the source serves a whole block there. It is written as in `gemm.reduce`, for the
-    source's last dimensions, so the same `block` spreads a reduced value back.
+    source's last dimensions, so the same `block` spreads a reduced value back. With `period`, which
+    has an entry for each of its dimensions, a source of that length repeats; 0 leaves it as it is.
 
         %b = "gemm.broadcast"(%bias, %c) {dims = array<i64: 1>}
             : (tensor<?xf32>, tensor<?x?xf32>) -> tensor<?x?xf32>
@@ -384,12 +405,17 @@ class Broadcast(Op, name="gemm.broadcast"):
     like = Operand(TENSOR)
     dims = Attribute(tuple)
     block = Attribute(tuple, ())
+    period = Attribute(tuple, ())
     result = Result(TENSOR)
 
     @property
     def blocks(self) -> tuple[int, ...]:
         """`block`, with an entry for every dimension of the source."""
         return _padded(self.block, len(self.dims))
+
+    @property
+    def periods(self) -> tuple[int, ...]:
+        return self.period or (0,) * len(self.dims)
 
     def check(self) -> None:
         check_element_kept(self, self.source, self.result)
@@ -408,13 +434,24 @@ class Broadcast(Op, name="gemm.broadcast"):
             )
         if "block" in self.attributes:
             check_block(self, self.block, self.source)
-        for extent, dim, block in zip(source, dims, self.blocks, strict=True):
-            if not may_equal([extent], [count := count_blocks(shape[dim], block)]):
-                unit = "" if block == 1 else " blocks"
+        if "period" in self.attributes:
+            self._check_period()
+        for extent, dim, block, period in zip(source, dims, self.blocks, self.periods, strict=True):
+            if not may_equal([extent], [count := period or count_blocks(shape[dim], block)]):
+                unit = " in a period" if period else "" if block == 1 else " blocks"
                 raise self.error(
                     f"lays {extent} elements along dimension {dim}, which has {count}{unit}; "
                     "they must be equal"
                 )
+
+    def _check_period(self) -> None:
+        given = [size for size in self.period if size]
+        is_legal = len(given) == 1 and given[0] in _WINDOWS and "block" not in self.attributes
+        if len(self.period) != len(self.dims) or not is_legal:
+            raise self.error(
+                f"has period = {list(self.period)}; it needs a power of two from 2 to "
+                f"{_WINDOWS[-1]} for one source dimension, 0 for each other, and no 'block'"
+            )
 
 
 class PerGroup(Op, name="gemm.per_group"):
@@ -561,6 +598,66 @@ class Slice(Op, name="gemm.slice"):
         shape = tuple(map(count_blocks, shape_of(self.source), self.divisors))
         check_divides(self, shape_of(self.source), self.divisors)
         check_result_shape(self, self.result, shape)
+
+
+class Exchange(Op, name="gemm.exchange"):
+    """Along `axis`, the two halves of each `window` change places, as a rotary embedding needs.
+
+    So element `i` comes from `i ^ (window / 2)`. The window must divide the axis. The op also
+    applies to tiles.
+
+        %turned = "gemm.exchange"(%c) {axis = 1, window = 128}
+            : (tensor<?x?xf32>) -> tensor<?x?xf32>
+    """
+
+    source = Operand(MATRICES)
+    axis = Attribute(int)
+    window = Attribute(int, among=_WINDOWS)
+    result = Result(source)
+
+    def check(self) -> None:
+        shape = shape_of(self.source)
+        _check_matrix_axis(self, self.axis, shape)
+        check_divides(self, shape[: self.axis + 1], (*[1] * self.axis, self.window))
+
+
+class Crop(Op, name="gemm.crop"):
+    """The range between two `ends` along `axis`, which only the tiles within it compute and store.
+
+    Unlike a `gemm.span`, it needs no source in memory. Work that follows it is a later kernel's.
+    Its start is a multiple of 64, so that what a warp stores at once lies on one side of it.
+
+        %k = "gemm.crop"(%c) {axis = 1, ends = array<i64: 4096, 5120>}
+            : (tensor<?x?xbf16>) -> tensor<?x1024xbf16>
+    """
+
+    source = Operand(MATRICES)
+    axis = Attribute(int)
+    ends = Attribute(tuple)
+    result = Result(MATRICES)
+
+    def check(self) -> None:
+        check_element_kept(self, self.source, self.result)
+        shape = list(shape_of(self.source))
+        _check_matrix_axis(self, self.axis, shape)
+        extent = MAX_BLOCK if shape[self.axis] < 0 else shape[self.axis]
+        if len(self.ends) != 2 or not 0 <= self.ends[0] < self.ends[1] <= extent:
+            raise self.error(
+                f"has ends = {list(self.ends)}; it takes a start and a later stop, "
+                f"from 0 to {extent}"
+            )
+        if self.ends[0] % CROP_UNIT:
+            raise self.error(
+                f"starts at {self.ends[0]}; that must be a multiple of {CROP_UNIT}, "
+                "so write 'gemm.span'"
+            )
+        shape[self.axis] = self.ends[1] - self.ends[0]
+        check_result_shape(self, self.result, shape)
+
+
+def _check_matrix_axis(op: Op, axis: int, shape: Sequence[int]) -> None:
+    if axis not in (rows := len(shape) - 2, rows + 1):
+        raise op.error(f"has axis = {axis}; it is {rows} for rows or {rows + 1} for columns")
 
 
 class Iota(Op, name="gemm.iota"):

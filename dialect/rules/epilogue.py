@@ -8,6 +8,7 @@ from gemmc.dialect.ir.limits import BLOCK_SIZES, STEPS
 from gemmc.dialect.plan.workload import WHOLE, K, M, N
 from gemmc.dialect.rules.axes import Label, Labels, Use, axes_of
 from gemmc.dialect.rules.graph import (
+    APPEND,
     ARGUMENT,
     BROADCAST,
     MATMUL,
@@ -19,9 +20,11 @@ from gemmc.dialect.rules.graph import (
     SWEEP,
     TAKE,
     TRANSPOSE,
+    Node,
     Nodes,
     ancestors,
     depends_on_product,
+    works_on_heads,
 )
 from gemmc.dialect.rules.violations import Violation
 
@@ -155,6 +158,8 @@ def check_splits(nodes: Nodes, known: Mapping[int, Labels]) -> None:
     if not splits:
         return
     first = min(splits)
+    if any(node.op == APPEND and node.block for node in nodes):
+        raise Violation("{op} splits a product whose operand is in pieces; crop it", first)
     # A value of the full width is computed a part at a time, so only element by element.
     after_split: set[int] = set()
     for number, node in enumerate(nodes):
@@ -184,6 +189,29 @@ def check_splits(nodes: Nodes, known: Mapping[int, Labels]) -> None:
             )
         if follows or node.op == SPLIT:
             after_split.add(number)
+
+
+def check_heads(nodes: Nodes, known: Mapping[int, Labels]) -> None:
+    """Checks that each crop, exchange and period lies along the rows or columns of a product."""
+    for number, node in enumerate(nodes):
+        if not works_on_heads(node):
+            continue
+        root, labels = min(known), known.get(node.operands[-1])
+        dims = [dim for dim, period in zip(node.dims, node.start, strict=True) if period]
+        if labels is None or nodes[root].op != MATMUL:
+            problem = "is legal only in the epilogue of a product"
+        elif any(labels[dim] not in (Label(M), Label(N)) for dim in dims or [int(node.detail)]):
+            problem = "needs all the rows or all the columns of the product along its axis"
+        elif grouped_lines(nodes, root) or any(_spans_tiles(nodes[x]) for x in known):
+            problem = "cannot share a kernel with groups, a split or a total of a whole axis"
+        else:
+            continue
+        advice = "; on an array in memory, write 'gemm.span', 'gemm.reshape' and 'gemm.concat'"
+        raise Violation("{op} " + problem + advice, number)
+
+
+def _spans_tiles(node: Node) -> bool:
+    return node.op == SPLIT or (node.op in RESHAPES and WHOLE in node.block)
 
 
 def grouped_lines(nodes: Nodes, product: int) -> str | None:

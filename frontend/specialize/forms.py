@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from gemmc.dialect.rules.cuts import Dataflow, is_one_kernel
-from gemmc.dialect.rules.graph import depends_on_product
+from gemmc.dialect.rules.graph import ancestors, depends_on_product, works_on_heads
 from gemmc.frontend.specialize.folded_sums import with_sums_folded
+from gemmc.frontend.specialize.fusions import (
+    with_factors_moved,
+    with_heads_fused,
+    with_products_joined,
+)
 from gemmc.frontend.specialize.rewriting import with_views_settled
 from gemmc.frontend.specialize.savings import gains_by_storing, may_cut, with_repacks, with_terms
-from gemmc.frontend.specialize.sequence import Form, KernelSequence
+from gemmc.frontend.specialize.sequence import Form, KernelSequence, kernels_of
 from gemmc.frontend.specialize.sequencer import sequence_kernels
 from gemmc.frontend.specialize.shape_inference import dataflow_of
 from gemmc.frontend.specialize.specialization import specialize
@@ -26,9 +31,11 @@ def specialize_function(
     names: Sequence[str],
     arguments: Sequence[Argument],
     outs: Sequence[ArrayView] | None,
-    may_add_kernels: bool,
+    is_faster: Callable[[Form, Form], bool] | None,
 ) -> Form:
-    """Unless it `may_add_kernels` that save time, it has those that it needs, and no bundles."""
+    """`is_faster` compares two forms at the call's sizes. Without it those sizes have no say: the
+    function has no kernel that only saves time, no bundles, and none of `fusions.py`."""
+    may_add_kernels = is_faster is not None
     views = {i: view for i, view in enumerate(arguments) if isinstance(view, ArrayView)}
 
     def sequence(graph: Graph, flow: Dataflow) -> KernelSequence:
@@ -60,7 +67,37 @@ def specialize_function(
                     return longer
         return needed
 
-    if (folded := with_sums_folded(graph, views)) is not graph:
-        with suppress(Error):  # Such as a view that does not lie as the other pieces do.
-            return form_of(folded)
-    return form_of(graph)
+    def unfused(folded: Graph) -> Form:
+        if folded is not graph:
+            with suppress(Error):  # Such as a view that does not lie as the other pieces do.
+                return form_of(folded)
+        return form_of(graph)
+
+    def shorter(fused: Graph, form: Form) -> Form | None:
+        with suppress(Error):  # Such as a table whose axes do not fold as the product's do.
+            if len(kernels_of(own := form_of(fused))) < len(kernels_of(form)):
+                return own
+        return None
+
+    best = unfused(chosen := (folded := with_sums_folded(graph, views)))
+    if is_faster is None:
+        return best
+    for fused in (with_heads_fused(folded, views), with_products_joined(folded, views)):
+        is_safe = fused is not folded and not _may_overwrite(fused, views, outs)
+        with suppress(Error):  # No tile may hold its heads.
+            if is_safe and (form := shorter(fused, best)) and is_faster(form, best):
+                best, chosen = form, fused
+    moved = with_factors_moved(chosen, views)
+    return (moved is not chosen and shorter(moved, best)) or best
+
+
+def _may_overwrite(
+    fused: Graph, views: Mapping[int, ArrayView], outs: Sequence[ArrayView] | None
+) -> bool:
+    """Whether a result that has moved into an earlier kernel may replace an argument of that."""
+    arguments = {(view.dtype, view.shape) for view in views.values()}
+    return any(
+        any(works_on_heads(fused.nodes[number]) for number in ancestors(fused.nodes, [result]))
+        for result, out in zip(fused.results, outs or (), strict=False)
+        if (out.dtype, out.shape) in arguments
+    )
