@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Any, cast
 
@@ -38,6 +38,8 @@ from gemmc.passes.utils.rewriting import erase_unused
 
 # What the arithmetic on one subtile needs, beside the accumulator and the loaded inputs.
 WORKING_REGISTERS = 64
+# Half of a head that has been normalised, while the other half is worked on.
+_HELD_HALF_REGISTERS = 32
 # A lone subtile's loads have no second set of registers, so this allows half as many.
 SWEEP_LOAD_REGISTERS = 128
 
@@ -87,7 +89,9 @@ class SplitEpilogue(Pass):
                 # A sweep's warp holds so little that all its loads can be in flight at once.
                 subtiles = [WarpSubtile((0, 0), RegisterLayout(layout.register, layout.lane))]
             else:
-                subtiles = list(_subtiles(layout, _subtile_columns(epilogue, layout)))
+                subtiles = _by_heads(
+                    _subtiles(layout, _subtile_columns(epilogue, layout)), epilogue
+                )
             subtiling = Subtiling(layout, subtiles)
             order = work_in_order(epilogue, subtiling)
             with ir.InsertionPoint(terminator_of(block)):
@@ -155,6 +159,13 @@ def _subtiles(layout: RegisterLayout, columns: int) -> Iterator[WarpSubtile]:
         start += columns
 
 
+def _by_heads(subtiles: Iterable[WarpSubtile], epilogue: list[Any]) -> list[WarpSubtile]:
+    """Those that exchange their columns follow each other, so that none waits long in registers."""
+    windows = (op.window for op in epilogue if isinstance(op, Exchange) and op.axis == COLUMN)
+    width = max(windows, default=1)
+    return sorted(subtiles, key=lambda each: (each.offset[COLUMN] // width, each.offset[ROW]))
+
+
 def _any_tile(layout: RegisterLayout) -> Value:
     return Splat.emit([Int(0).value], [tile_type(layout.shape, i32(), layout)]).result
 
@@ -173,6 +184,8 @@ def _early_loads(
 ) -> list[Load]:
     """The loads to issue a subtile ahead, as long as two subtiles of them fit in registers."""
     early = []
+    if {Exchange, TileReduce} <= set(map(type, epilogue)):
+        spare -= _HELD_HALF_REGISTERS
     for load in (op for op in epilogue if isinstance(op, Load)):
         sample.emit([load], subtile)
         registers = 2 * cast(Load, sample.piece(load.result, subtile).owner).registers()

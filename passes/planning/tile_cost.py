@@ -199,17 +199,21 @@ def _epilogue_fits(candidate: Candidate) -> bool:
         16 if M in access.axes and N in access.axes else 4 * DTYPES[access.dtype].bytes
         for access in workload.inputs
     )
+    exchanges = [reshape for reshape in workload.reshapes if reshape.kind == "exchange"]
     needed = (
         32
         + inputs
         + 16 * max(0, math.ceil(sum(map(_density, workload.results))) - 1)
         + 32 * (workload.epilogue_cost > 16 or bool(candidate.reductions))
-        + 32 * any(reshape.kind == "exchange" for reshape in workload.reshapes)
+        + 32 * bool(exchanges)
     )
     spare = candidate.available_registers - candidate.accumulator_registers
     if candidate.atom.uses_tensor_memory and any(x.dtype == "i64" for x in workload.results):
         # With less room than this, ptxas spilled as it widened and summed rows.
         return spare >= candidate.accumulator_registers
+    if any(each.after[ROW] > 1 or candidate.reducing_warps(each) > 1 for each in exchanges):
+        # With less room than this, ptxas spilled where heads run down the rows or across warps.
+        return spare >= 80 + candidate.accumulator_registers // 2
     return spare >= min(needed, 80)
 
 
