@@ -273,7 +273,7 @@ def _path(workload: Workload, atom: Atom, side: int, columns: int) -> OperandPat
         is_full_f32 and not split,
         masked,
         not shared_as_it_is,
-        not (other.has_zeros or other.interleaved or workload.product.tail_bits),
+        not (other.has_zeros or DTYPES[other.dtype].packed),
         (dtype, atom.accumulator) == ("f16", "f32"),
         access.interleaved and bool(in_place) and _is_nvfp4(access) and atom.accumulator == "f32",
     )

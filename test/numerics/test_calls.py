@@ -174,7 +174,7 @@ def test_the_fields_that_batch_invariant_leaves_free_change_no_bit():
 
     draw = np.random.default_rng(0).standard_normal
     x, w = (draw((rows, 136)).astype(np.float16) for rows in (70, by_device(136, 4488)))
-    fixed = {"tile": (64, 16, 64), "schedule": "cooperative", "split_k": 1}
+    fixed = {"tile": (64, 16, 64), "warps": (4, 1), "schedule": "cooperative", "split_k": 1}
     free = [
         {"cluster": cluster, "stages": stages, "raster": stages - 1}
         for stages, cluster in enumerate([(1, 1), (1, 2), (2, 1)], 2)

@@ -18,7 +18,14 @@ from cuda.pathfinder import find_nvidia_binary_utility
 from mlir import ir
 from support.arrays.checkpoints import checkpoint
 from support.guarded import Blank
-from support.ir.problems import ADDED_PRODUCTS, PROBLEMS, SQUARED_OPERAND, STRUCTURED
+from support.ir.problems import (
+    ADDED_PRODUCTS,
+    PROBLEMS,
+    SQUARED_OPERAND,
+    STRUCTURED,
+    factors,
+    weight_only,
+)
 from support.products import Scaling, product
 
 import gemmc
@@ -60,9 +67,22 @@ ROUND_TRIPS = [
     ("plain", "sm_100a", {"tile": (128, 32, 64), "cluster": (2, 1)}),
     ("squared_operand", "sm_80", {"tile": (16, 32, 32), "stages": 2}),
     ("added_products", "sm_80", {"tile": (16, 32, 32), "stages": 2}),
+    ("heads", "sm_90a", {}),
+    ("narrowed", "sm_90a", {"swap_ab": True, "tile": (64, 32, 128), "schedule": "cooperative"}),
 ]
-UNCUT = {"squared_operand": SQUARED_OPERAND, "added_products": ADDED_PRODUCTS}
-TEXTS = PROBLEMS | STRUCTURED | UNCUT
+HEADS = """
+!y = tensor<?x128xf32>
+!part = tensor<?x64xf32>
+func.func @heads(%x: tensor<?x64xf16>, %w: tensor<64x128xf16>) -> !part {
+  %y = "gemm.matmul"(%x, %w) : (tensor<?x64xf16>, tensor<64x128xf16>) -> !y
+  %k = "gemm.span"(%y) {axis = 1, ends = array<i64: 64, 128>} : (!y) -> !part
+  %r = arith.negf %k : !part
+  return %r : !part
+}
+"""
+UNCUT = {"squared_operand": SQUARED_OPERAND, "added_products": ADDED_PRODUCTS, "heads": HEADS}
+NARROWED = weight_only("f8E4M3FN", "i4", factors((1, 128), "f32"))
+TEXTS = PROBLEMS | STRUCTURED | UNCUT | {"narrowed": NARROWED}
 # Epilogues that change the shape, with their operands' type.
 RESHAPING = {
     "window": ("i8", lambda x: gemmc.maximum(x[0::2, 0::2] + x[1::2, 1::2], x[0::2, 1::2])),

@@ -22,6 +22,7 @@ BY_TMA = {
     "f64": (product("f64", "f64"), None, {}),
     "widened": (product("bf16", "i8"), None, {}),
     "scaled_weights": (product("bf16", "u4", on_b=Scaling(1, 128, "bf16")), None, {}),
+    "narrowed_weights": (product("e4m3", "i4", on_b=Scaling(1, 128)), None, {}),
     "staged_scales": (BLOCKWISE, None, {}),
     "gathered": (FP8.but(STRIDED), None, {}),
     "resting_warps": (product("f64", "f64").but(b={"batched": True}), M, {}),
