@@ -282,7 +282,9 @@ class _Builder:
         node, axis = self._labelling.node(use), self._dims.index(N)
         self.steps.site = self._labelling.site(use) or self.steps.site
         if node.op == CROP:
-            return self.steps.add(CROP, node.dtype, self._dims, value, axis=axis, ends=node.block)
+            # Nothing may follow a crop, not even a mask's widening.
+            value = self.steps.cast(value, dtype := stored_type(node.dtype))
+            return self.steps.add(CROP, dtype, self._dims, value, axis=axis, ends=node.block)
         (window,) = node.block
         return self.steps.add(EXCHANGE, node.dtype, self._dims, value, axis=axis, window=window)
 

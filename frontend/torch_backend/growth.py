@@ -227,7 +227,10 @@ class Region:
             self.stops[next(iter(reshape.users))] = reason
             return
         operands: dict[Node, AtenStep | Input] = {source.node: source}
-        operands |= {x: self._table(x, shape, reshape) for x, shape in work.tables()}
+        for table, shape in work.tables():
+            read = self._table(table, shape, reshape)
+            if operands.setdefault(table, read) != read:
+                raise Refusal("an operand meets the rows in two ways")
         step = AtenStep(work.last, work.rule, operands, source.frame, Kind.HEADS, idiom="heads")
         step.order = heads.order_of(example(reshape).ndim, work.axis)
         if _obstacle([read.node for read in self.side_inputs_of(step)], self.seed) is None:

@@ -104,6 +104,8 @@ def _op_for(node: Node, ops: dict[Node, _Op], heads: Shape) -> _Op:
         order = [order_of(ndim, axis)[dim] for dim in node.args[1]]
         if order != order_of(ndim, axis := order.index(ndim - 2)):
             raise Refusal("it moves more than the heads")
+        if axis == ndim - 1:
+            raise Refusal("the last axis would run across the heads")
         return _Op(lambda traced: traced(source), axis)
     *outer, run = example(node).shape
     if not nodes.same_shape(outer, example(source).shape[:-1]) or not isinstance(run, int):

@@ -74,6 +74,8 @@ def test_a_batch_may_share_its_angles(batch, tokens):
         lambda q, table: (torch.cat((-q[..., 32:], q[..., :32]), -1) * table[0], q[..., :32] * 2),
         # The rows change their order.
         lambda q, table: normed(q.transpose(0, 1), table[0]),
+        # The totals run across the heads.
+        lambda q, table: normed(q.transpose(2, 3), table[0, 0]).transpose(2, 3),
         # No tile holds these runs in one another's places.
         lambda q, table: torch.cat((q[..., 24:], q[..., :24]), -1) * table[0],
     ],
@@ -83,4 +85,14 @@ def test_other_work_on_heads_stays_with_inductor(work):
     fusion = Fusion(
         lambda x, w, table: work(heads_of(x, w), table), [*arrays(2, 3, 1)[:2], normal(8, WIDTH)]
     )
+    assert "heads" not in fusion.kernel.epilogue
+
+
+@pytest.mark.thorough
+@pytest.mark.usefixtures("evaluated")
+def test_a_table_may_run_along_the_tokens_and_then_along_the_batch():
+    def f(x, w, table):
+        return (normed(heads_of(x, w), 1) * table).permute(2, 0, 1, 3) * table
+
+    fusion = Fusion(f, [*arrays(3, 3, 1)[:2], normal(3, 1, WIDTH)])
     assert "heads" not in fusion.kernel.epilogue

@@ -227,6 +227,16 @@ def test_a_result_may_still_replace_an_argument_that_only_the_product_reads(alwa
     np.testing.assert_array_equal(x, wanted.astype(np.float16))
 
 
+@thorough
+def test_a_range_may_be_a_mask(always_fused):
+    def f(x, w):
+        return (x @ w.T)[:, 64:] > 0
+
+    x, w = array(4, 16), array(128, 16)
+    assert count_kernels(f, x, w) == 1
+    np.testing.assert_array_equal(gemmc.jit(f)(x, w), f(widened(x), widened(w)))
+
+
 def projections(library, x, wq, wk, wv, sin):
     def rotated(w, heads):
         y = (x @ w.T).reshape(-1, heads, 64)
