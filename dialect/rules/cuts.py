@@ -220,7 +220,9 @@ def _are_gates(flow: Dataflow, nodes: Nodes, products: Sequence[int], work: Sequ
     first, *others = ([flow.shapes[x] for x in nodes[each].operands] for each in products)
     pairs = [pair for other in others for pair in zip(first, other, strict=False)]
     is_split = any(nodes[number].op == SPLIT for number in work)
-    fit = not is_split and all(map(_may_equal, pairs))
+    has_total = any(nodes[number].op == REDUCE and WHOLE in nodes[number].block for number in work)
+    clash = has_total and any(works_on_heads(nodes[number]) for number in work)
+    fit = not is_split and not clash and all(map(_may_equal, pairs))
     return fit and are_gates(nodes, products, flow.column_major)
 
 

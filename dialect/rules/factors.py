@@ -90,15 +90,16 @@ def _path_to_factor(
     if node.dtype not in _TYPES or not (is_scaling or node.op in _CASTS):
         return []
     for operand, other in zip(node.operands, reversed(node.operands), strict=True):
-        if is_scaling and _is_factor(flow, operand) and flow.shapes[other] == flow.shapes[number]:
+        is_full = flow.shapes[other] == flow.shapes[number]
+        if is_scaling and is_full and _is_factor(flow, operand, other):
             return [number, operand] if _is_in_epilogue(flow.nodes, other) else []
         if len(readers[operand]) == 1 and (path := _path_to_factor(flow, operand, readers)):
             return [number, *path]
     return []
 
 
-def _is_factor(flow: Dataflow, number: int) -> bool:
-    """Whether it is an inverse root of one total for each row, which an epilogue can add up."""
+def _is_factor(flow: Dataflow, number: int, normed: int) -> bool:
+    """Whether it is an inverse root of a total of each row's squares, which bounds that row."""
     nodes = flow.nodes
     if nodes[number].op != "math.rsqrt" or flow.shapes[number][-1:] != (1,):
         return False
@@ -106,9 +107,15 @@ def _is_factor(flow: Dataflow, number: int) -> bool:
     return len(totals) == 1 and all(
         total.op == REDUCE
         and total.block == (*[1] * (total.ndim - 1), WHOLE)
-        and _is_in_epilogue(nodes, total.operands[0])
+        and (squares := nodes[_uncast(nodes, total.operands[0])]).op == MULTIPLY
+        and {_uncast(nodes, x) for x in squares.operands} == {_uncast(nodes, normed)}
         for total in totals
     )
+
+
+def _uncast(nodes: Nodes, number: int) -> int:
+    node = nodes[number]
+    return _uncast(nodes, node.operands[0]) if node.op in _CASTS else number
 
 
 def _is_in_epilogue(nodes: Nodes, number: int) -> bool:

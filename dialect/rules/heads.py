@@ -16,7 +16,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -36,7 +36,9 @@ from gemmc.dialect.rules.graph import (
     SPREAD,
     TAKE,
     Node,
+    Nodes,
     ancestors,
+    depth_first,
     is_elementwise,
 )
 from gemmc.dialect.rules.rewrites import Added, Rewrite
@@ -74,7 +76,8 @@ class _StaysApartError(Exception):
 
 def fuse_heads(flow: Dataflow) -> Rewrite:
     needed = ancestors(flow.nodes, flow.results)
-    places = _places(flow, needed)
+    roots = _roots(flow, needed)
+    places = _places(flow, needed, roots)
     readers: dict[int, set[str]] = {result: set() for result in flow.results if result in places}
     for node in (flow.nodes[number] for number in needed if number not in places):
         for operand in filter(places.__contains__, node.operands):
@@ -84,7 +87,8 @@ def fuse_heads(flow: Dataflow) -> Rewrite:
     for root in sorted({place.root for place in places.values()}):
         last = {number: ops for number, ops in readers.items() if places[number].root == root}
         count = len(speller.added)
-        if _saves_sweep(flow, places, last):
+        own = {number for number, place in places.items() if place.root == root}
+        if _saves_sweep(flow, places, last) and _has_inputs_in_time(flow.nodes, root, roots, own):
             with suppress(_StaysApartError):
                 moved |= {number: speller.stored(number) for number in sorted(last)}
                 continue
@@ -109,6 +113,24 @@ def _saves_sweep(
     worked = [number for number in last if not is_view(number)]
     are_stored = all(last[number].issubset(VIEWS) for number in worked)
     return are_stored and bool(worked or any(map(is_copied, last)))
+
+
+def _has_inputs_in_time(
+    nodes: Nodes, root: int, roots: Collection[int], work: Collection[int]
+) -> bool:
+    """Whether all else that a root and the `work` on it read is sure to precede its products."""
+
+    def within(number: int) -> list[int]:
+        return [x for x in nodes[number].operands if x in roots and nodes[number].op != MATMUL]
+
+    def products_before(readers: Iterable[int], but: Collection[int] = ()) -> set[int]:
+        read = [x for number in readers for x in nodes[number].operands if x not in but]
+        return {number for number in ancestors(nodes, read) if nodes[number].op == MATMUL}
+
+    epilogue = {*depth_first([root], within)}
+    products = {number for number in epilogue if nodes[number].op == MATMUL}
+    awaited = products_before(epilogue - products, epilogue) | products_before(work, {root, *work})
+    return awaited <= products_before(products)
 
 
 def _roots(flow: Dataflow, needed: Sequence[int]) -> set[int]:
@@ -136,9 +158,9 @@ def _roots(flow: Dataflow, needed: Sequence[int]) -> set[int]:
     return {x for each in set(map(frozenset, epilogues.values())) if is_plain(each) for x in each}
 
 
-def _places(flow: Dataflow, needed: Sequence[int]) -> dict[int, _Place]:
+def _places(flow: Dataflow, needed: Sequence[int], roots: Collection[int]) -> dict[int, _Place]:
     """The place of each view of a root, and of each value that is made of those head by head."""
-    roots, places = _roots(flow, needed), dict[int, _Place]()
+    places = dict[int, _Place]()
     for number in needed:
         node = flow.nodes[number]
         sources = [places[x] for x in node.operands if x in places]

@@ -49,6 +49,9 @@ def test_only_a_large_norm_loses_its_sweep():
         lambda x, gain: ((x * factor_of(x)).astype("f16") * gain).astype("bf16"),
         lambda x, gain: (x * factor_of(x) + gain).astype("bf16"),
         lambda x, gain: normed(x - x.mean(-1, keepdims=True), gain),
+        # Neither total overflows before the product of the bare operand would.
+        lambda x, gain: (x * gemmc.rsqrt(abs(x).max(-1, keepdims=True))).astype("bf16"),
+        lambda x, gain: (gemmc.exp(x) * factor_of(x)).astype("bf16"),
         lambda x, gain: (x * (1 / abs(x).max(-1, keepdims=True))).astype("bf16"),
     ],
 )
