@@ -165,19 +165,23 @@ def _fill(
     with ir.InsertionPoint(body):
         copies = {x: as_stored(x, own) for x, own in zip(inputs, body.arguments, strict=True)}
 
+        unswept = copies  # Until there is a sweep.
+
         def clone(numbers: Iterable[int]) -> None:
-            for value in (graph.values[n] for n in numbers if graph.values[n] not in copies):
-                op: Any = value.owner
+            for number in (n for n in numbers if graph.values[n] not in copies):
+                crossed = [graph.values[x] for user, x in segment.crossed if user == number]
+                op: Any = graph.values[number].owner
                 copy = op.operation.clone(ip=ir.InsertionPoint.current)
                 for position, operand in enumerate(op.operands):
-                    copy.operands[position] = copies[operand]
+                    copy.operands[position] = (unswept if operand in crossed else copies)[operand]
                 for original, own in zip(op.results, copy.results, strict=True):
                     copies.setdefault(original, own)
 
-        # A take reads its arrays in memory, even one that the kernel also sweeps.
-        clone(number for number in segment.nodes if graph.nodes[number].op == TAKE)
+        clone(ahead := segment.ahead_of_sweep(graph.nodes))
         if segment.swept is not None:
-            swept = graph.values[segment.swept]
+            unswept, swept = dict(copies), graph.values[segment.swept]
+            for number in (number for number in ahead if graph.nodes[number].op != TAKE):
+                del copies[graph.values[number]]
             copies[swept] = Sweep.emit([copies[swept]], [swept.type]).result
         clone(segment.nodes)
         results = [as_stored(value, copies[value]) for value in outputs]

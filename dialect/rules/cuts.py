@@ -41,6 +41,7 @@ from gemmc.dialect.rules.graph import (
 )
 from gemmc.dialect.rules.min_cut import min_cut
 from gemmc.dialect.rules.operands import are_gates
+from gemmc.dialect.rules.orientation import Orientation
 from gemmc.dialect.rules.stored_arrays import (
     StoredArray,
     appended_arrays,
@@ -92,7 +93,8 @@ class Segment(NamedTuple):
     """What one kernel does: from the `inputs` it computes the `nodes`, and stores the `outputs`.
 
     A sweep has the input or the take that it runs over as `swept`, and the `reason` why it is no
-    epilogue.
+    epilogue. For each (user, operand) that is `crossed`, as in `c + c.T`, it computes the operand
+    from memory, and not from the tile that it runs over.
     """
 
     inputs: tuple[int, ...]
@@ -100,6 +102,14 @@ class Segment(NamedTuple):
     outputs: tuple[int, ...]
     swept: int | None = None
     reason: str = ""
+    crossed: frozenset[tuple[int, int]] = frozenset()
+
+    def ahead_of_sweep(self, nodes: Nodes) -> list[int]:
+        """The takes, which read memory whatever is swept, and all that is in a crossed operand."""
+        takes = [number for number in self.nodes if nodes[number].op == TAKE]
+        roots = [*takes, *(operand for _, operand in self.crossed)]
+        needed = depth_first(roots, lambda n: nodes[n].operands * (n in self.nodes))
+        return sorted(set(needed).intersection(self.nodes))
 
 
 class Cuts(NamedTuple):
@@ -279,15 +289,17 @@ class _Cutter:
         return gates if gates[1:] else gates + self._partner(*products)
 
     def take(self, seed: Sequence[int]) -> Segment:
+        crossed: set[tuple[int, int]] = set()
         if seed[0] in self._arrays:
             swept, reason, region = None, "", self._epilogue_of(seed)
         else:
             swept = self._array_behind(seed[0])
-            reason, region = self._reason_for(seed[0], swept), self._grow([swept])
+            reason = self._reason_for(seed[0], swept)
+            region, crossed = self._grow_oriented([swept])
         outputs = sorted((self._cheapest(region) | (self._wanted & region.keys())) - self._stored)
         segment = self._segment(outputs)._replace(swept=swept, reason=reason)
         self._stored.update(outputs)
-        return segment
+        return segment._replace(crossed=frozenset(x for x in crossed if x[0] in segment.nodes))
 
     def _survey(self) -> None:
         nodes, stored = self._nodes, self._stored
@@ -354,7 +366,13 @@ class _Cutter:
 
     def _grow(self, roots: Sequence[int], barred: Collection[int] = ()) -> dict[int, int]:
         """All that a kernel could compute from its roots, each with its share of their elements."""
-        shares = dict.fromkeys(roots, _FULL)
+        return self._grow_oriented(roots, barred)[0]
+
+    def _grow_oriented(
+        self, roots: Sequence[int], barred: Collection[int] = ()
+    ) -> tuple[dict[int, int], set[tuple[int, int]]]:
+        """The same, and the operands that are crossed in it."""
+        shares, orientation = dict.fromkeys(roots, _FULL), Orientation(self._nodes, roots)
         divisions = dict.fromkeys(roots, _UNDIVIDED)
         first: _Division | None = None
         cropped: set[int] = set()
@@ -369,17 +387,19 @@ class _Cutter:
             done = frozenset().union(*(divisions[x] for x in inside))
             others = (self._at_hand.get(x) for x in node.operands if x not in shares)
             fit = all(each is not None and each <= done for each in others)
-            if not fit or set(inside).isdisjoint(self._shaped_by(number)):
+            leads = [x for x in self._shaped_by(number) if x in shares]
+            if node.op in RESHAPES and not _may_follow(_division(node), done, first):
+                continue
+            if not fit or not orientation.add(number, leads, self._at_hand):
                 continue
             share = max(shares[x] for x in inside)
             if node.op in RESHAPES:
-                if not _may_follow(own := _division(node), done, first):
-                    continue
+                own = _division(node)
                 sizes = (_WHOLE_AXIS if size == WHOLE else size for size in node.block)
                 share, done, first = max(share // math.prod(sizes), 1), done | {own}, first or own
             shares[number], divisions[number] = share, done
             cropped.update([number] * (node.op == CROP or inside[0] in cropped))
-        return dict(sorted(shares.items()))
+        return dict(sorted(shares.items())), orientation.crossed
 
     def _shaped_by(self, number: int) -> Sequence[int]:
         """The operands that a value has its shape from: it is no broadcast of them."""

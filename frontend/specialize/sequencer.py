@@ -204,18 +204,13 @@ class _Sequencer:
         for number in segment.inputs:
             node, position = whole.nodes[number], inputs.index(self._place_of(number))
             add(Node(ARGUMENT, node.dtype, node.ndim, detail=position), number, number)
-        # A take reads its arrays in memory, even one that the kernel also sweeps.
-        takes = [number for number in segment.nodes if whole.nodes[number].op == TAKE]
-        for number, node in ((number, whole.nodes[number]) for number in takes):
-            add(node._replace(operands=tuple(numbers[x] for x in node.operands)), number, number)
-        if (swept := segment.swept) is not None:
-            node = whole.nodes[swept]
-            add(Node(SWEEP, node.dtype, node.ndim, (numbers[swept],)), swept, segment.outputs[0])
-        for number in (number for number in segment.nodes if number not in takes):
+        unswept = numbers  # Until there is a sweep.
+
+        def clone(number: int) -> None:
             node = whole.nodes[number]
             if node.op == COPY:
                 numbers[number] = numbers[node.operands[0]]
-                continue
+                return
             if node.op == GUARD:
                 text = re.sub(
                     r"(?<=arg)\d+", lambda m: str(inputs.index(int(m[0]))), f"{node.detail}"
@@ -223,7 +218,18 @@ class _Sequencer:
                 node = node._replace(detail=text)
             if node.options.symmetric and not self._promised.issuperset(segment.outputs):
                 node = node._replace(options=node.options.for_sums_alone())
-            add(node._replace(operands=tuple(numbers[x] for x in node.operands)), number, number)
+            read = (
+                (unswept if (number, x) in segment.crossed else numbers)[x] for x in node.operands
+            )
+            add(node._replace(operands=tuple(read)), number, number)
+
+        for number in segment.ahead_of_sweep(whole.nodes):
+            clone(number)
+        if (swept := segment.swept) is not None:
+            unswept, node = dict(numbers), whole.nodes[swept]
+            add(Node(SWEEP, node.dtype, node.ndim, (numbers[swept],)), swept, segment.outputs[0])
+        for number in (number for number in segment.nodes if whole.nodes[number].op != TAKE):
+            clone(number)
         results = tuple(numbers[self._stored[place]] for place in outputs)
         return Graph(tuple(nodes), results, True, tuple(sites))
 
