@@ -15,8 +15,8 @@ func.func @f(%a: !m, %b: !m) -> !m {
 func.func @f(%a: !m, %b: !m) -> !m {
   %0 = "gemm.matmul"(%a, %b) : (!m, !m) -> !m
   %1 = "gemm.matmul"(%0, %b) : (!m, !m) -> !m
-  %2 = "gemm.transpose"(%1) : (!m) -> !m
-  // expected-error @below {{the product cannot meet its own transpose}}
+  %2 = "gemm.slice"(%1) {offset = array<i64: 0, 0>, step = array<i64: 1, 2>} : (!m) -> !m
+  // expected-error @below {{must be cut from the product in the same way}}
   %3 = arith.addf %1, %2 : !m
   return %3 : !m
 }
