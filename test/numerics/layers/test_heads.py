@@ -198,6 +198,39 @@ def test_a_tile_may_hold_several_ranges(config):
         np.testing.assert_array_equal(found, expected)
 
 
+RANGES = """
+!x = tensor<?x16xf16>
+!w = tensor<16x128xf16>
+!y = tensor<?x128xf32>
+!half = tensor<?x64xf32>
+!t = tensor<?xf32>
+func.func @f(%x: !x, %w: !w, %v: !w) -> (!half, !t) {{
+  %y = "gemm.matmul"(%x, %w) : (!x, !w) -> !y
+  %z = "gemm.matmul"(%x, %v) : (!x, !w) -> !y
+  %high = "gemm.span"(%y) {{axis = 1, ends = array<i64: 64>}} : (!y) -> !half
+  %all = "gemm.span"(%y) {{axis = 1, ends = array<i64: 0>}} : (!y) -> !y
+  %t = "gemm.reduce"({summed}) {{kind = "sum", block = array<i64: 1, -1>}} : (!y) -> !t
+  %totals = "gemm.broadcast"(%t, %high) {{dims = array<i64: 0>}} : (!t, !half) -> !half
+  %r = arith.addf %high, {added} : !half
+  return %r, %t : !half, !t
+}}
+"""
+
+
+@thorough
+@pytest.mark.parametrize(
+    ("summed", "added"), [("%all", "%totals"), ("%z", "%totals"), ("%z", "%high")]
+)
+def test_the_dialect_takes_a_range_beside_a_products_totals(summed, added):
+    x, w, v = array(5, 16), array(16, 128), array(16, 128, seed=1)
+    y, z = (widened(x) @ widened(each) for each in (w, v))
+    totals = {"%all": y, "%z": z}[summed].sum(-1)
+    wanted = y[:, 64:] + {"%totals": totals[:, None], "%high": y[:, 64:]}[added]
+    found = gemmc.compile(RANGES.format(summed=summed, added=added))(x, w, v)
+    for own, expected in zip(found, (wanted, totals), strict=True):
+        np.testing.assert_array_equal(own, expected)
+
+
 CROP = """
 !m = tensor<?x?xf32>
 func.func @f(%x: !m, %w: !m) -> tensor<?x8xf32> {
@@ -225,6 +258,16 @@ def test_a_result_may_still_replace_an_argument_that_only_the_product_reads(alwa
     wanted = (widened(x) @ widened(w).T)[:, 64:] * 2
     gemmc.jit(f)(x, w, out=x)
     np.testing.assert_array_equal(x, wanted.astype(np.float16))
+
+
+@thorough
+def test_a_range_may_be_a_mask(always_fused):
+    def f(x, w):
+        return (x @ w.T)[:, 64:] > 0
+
+    x, w = array(4, 16), array(128, 16)
+    assert count_kernels(f, x, w) == 1
+    np.testing.assert_array_equal(gemmc.jit(f)(x, w), f(widened(x), widened(w)))
 
 
 def projections(library, x, wq, wk, wv, sin):
