@@ -80,15 +80,15 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
             Form(weight.encoding, self.activations, has_bias, is_reordered)
             for has_bias in (False, True)
         )
-        self._forms = [(str(form), form.parts) for form in forms]
+        self._unbiased, self._biased = ((str(form), form.parts) for form in forms)
 
     @property
     def _form(self) -> str:
-        return self._forms[self.bias is not None][0]
+        return (self._unbiased if self.bias is None else self._biased)[0]
 
     @property
     def _parts(self) -> tuple[str, ...]:
-        return self._forms[self.bias is not None][1]
+        return (self._unbiased if self.bias is None else self._biased)[1]
 
     @property
     def weight(self) -> Weight:

@@ -86,7 +86,9 @@ def test_a_decoders_norms_and_its_loss_join_its_products(compiled, device, famil
     # PyTorch 2.11 leaves the rotary angles a product, of f32.
     *attention, _, gate, _, head = (x for x in report.fused if "bf16" in x.products[0])
     assert [len(kernel.products) for kernel in attention] == ([1] if family == "Phi3" else [1, 2])
-    assert all(("heads" in kernel.epilogue) == (family != "Phi3") for kernel in attention)
+    # There it comes after the first layer's queries, which therefore cannot take their rotation.
+    rotating = attention if torch.__version__ >= "2.13" else attention[-1:]
+    assert all(("heads" in kernel.epilogue) == (family != "Phi3") for kernel in rotating)
     assert ("rsqrt" in gate.prologue, "rsqrt" in head.prologue) == (True, True)
     assert ("log_softmax" in head.epilogue, head.results, report.left) == (True, 1, [])
 
