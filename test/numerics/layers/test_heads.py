@@ -206,25 +206,26 @@ RANGES = """
 !t = tensor<?xf32>
 func.func @f(%x: !x, %w: !w, %v: !w) -> (!half, !t) {{
   %y = "gemm.matmul"(%x, %w) : (!x, !w) -> !y
-  %z = "gemm.matmul"(%x, %v) : (!x, !w) -> !y
+  %z = {summed} -> !y
   %high = "gemm.span"(%y) {{axis = 1, ends = array<i64: 64>}} : (!y) -> !half
-  %all = "gemm.span"(%y) {{axis = 1, ends = array<i64: 0>}} : (!y) -> !y
-  %t = "gemm.reduce"({summed}) {{kind = "sum", block = array<i64: 1, -1>}} : (!y) -> !t
+  %t = "gemm.reduce"(%z) {{kind = "sum", block = array<i64: 1, -1>}} : (!y) -> !t
   %totals = "gemm.broadcast"(%t, %high) {{dims = array<i64: 0>}} : (!t, !half) -> !half
   %r = arith.addf %high, {added} : !half
   return %r, %t : !half, !t
 }}
 """
+ITS_VIEW = '"gemm.span"(%y) {axis = 1, ends = array<i64: 0>} : (!y)'
+ITS_GATE = '"gemm.matmul"(%x, %v) : (!x, !w)'
 
 
 @thorough
 @pytest.mark.parametrize(
-    ("summed", "added"), [("%all", "%totals"), ("%z", "%totals"), ("%z", "%high")]
+    ("summed", "added"), [(ITS_VIEW, "%totals"), (ITS_GATE, "%totals"), (ITS_GATE, "%high")]
 )
 def test_the_dialect_takes_a_range_beside_a_products_totals(summed, added):
     x, w, v = array(5, 16), array(16, 128), array(16, 128, seed=1)
     y, z = (widened(x) @ widened(each) for each in (w, v))
-    totals = {"%all": y, "%z": z}[summed].sum(-1)
+    totals = (y if summed == ITS_VIEW else z).sum(-1)
     wanted = y[:, 64:] + {"%totals": totals[:, None], "%high": y[:, 64:]}[added]
     found = gemmc.compile(RANGES.format(summed=summed, added=added))(x, w, v)
     for own, expected in zip(found, (wanted, totals), strict=True):
