@@ -13,7 +13,7 @@ from gemmc.frontend.specialize.fusions import (
     with_heads_fused,
     with_products_joined,
 )
-from gemmc.frontend.specialize.rewriting import with_views_settled
+from gemmc.frontend.specialize.rewriting import with_tables_spread, with_views_settled
 from gemmc.frontend.specialize.savings import gains_by_storing, may_cut, with_repacks, with_terms
 from gemmc.frontend.specialize.sequence import Form, KernelSequence, kernels_of
 from gemmc.frontend.specialize.sequencer import sequence_kernels
@@ -38,8 +38,15 @@ def specialize_function(
     may_add_kernels = is_faster is not None
     views = {i: view for i, view in enumerate(arguments) if isinstance(view, ArrayView)}
 
-    def sequence(graph: Graph, flow: Dataflow) -> KernelSequence:
+    def kernels(graph: Graph, flow: Dataflow) -> KernelSequence:
         return sequence_kernels(name, graph, flow, names, arguments, outs, may_add_kernels)
+
+    def sequence(graph: Graph, flow: Dataflow) -> KernelSequence:
+        if (spread := with_tables_spread(graph, flow.shapes)) is graph:
+            return kernels(graph, flow)
+        with suppress(Error):  # Only where its tables do not fold are they worth a sweep.
+            return kernels(graph, flow)
+        return kernels(spread, dataflow_of(spread, views))
 
     def settled(graph: Graph, flow: Dataflow) -> tuple[Graph, Dataflow]:
         found = with_views_settled(graph, flow.shapes)

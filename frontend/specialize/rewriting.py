@@ -102,6 +102,46 @@ def with_copies(graph: Graph, copies: Mapping[Edge, tuple[int, tuple[int, ...]]]
     return builder.finish(across(None, graph.results))
 
 
+def with_tables_spread(graph: Graph, shapes: Sequence[Shape]) -> Graph:
+    """Repeats each table over all the leading axes of the value that reads it.
+
+    A table varies along only some of those axes, and not along the rows. A kernel has one batch
+    axis, so it cannot read `(S, 1, W)` for `(B, S, H, W)`. It can read `(B, S, 1, W)`, which a
+    sweep over one row of each matrix stores. The graph itself, if it has no table.
+    """
+    nodes, builder = graph.nodes, _Builder(graph)
+    # Tables of one shape run over the same rows, and so share a sweep.
+    rows: dict[Shape, int] = {}
+
+    def alike(number: int) -> list[int]:
+        operands = nodes[number].operands if is_elementwise(nodes[number]) else ()
+        return [x for x in operands if shapes[x] == shapes[number]]
+
+    def spread(table: int, user: int) -> int:
+        shape, value = shapes[user], builder.numbers[table]
+        if not alike(user) or not _is_table(shapes[table], shape):
+            return value
+        array = next(number for number in depth_first([user], alike) if not alike(number))
+        view = Node(RANGE, nodes[array].dtype, len(shape), (), len(shape) - 2, block=(0, 1))
+        if (key := (*shape[:-2], shape[-1])) not in rows:
+            rows[key] = builder.add(view, [builder.numbers[array]], user)
+        return builder.add(Node(SPREAD, nodes[table].dtype, len(shape)), [value, rows[key]], user)
+
+    for number, node in enumerate(nodes):
+        builder.numbers.append(
+            builder.add(node, [spread(x, number) for x in node.operands], number)
+        )
+    if not rows:
+        return graph
+    return with_views_placed(builder.finish([builder.numbers[x] for x in graph.results]))
+
+
+def _is_table(own: Shape, reader: Shape) -> bool:
+    leading = (axis for axis in range(-len(reader), -2) if _spans(reader, axis))
+    is_partial = len({_spans(own, axis) for axis in leading}) > 1
+    return is_partial and _spans(reader, -2) and not _spans(own, -2)
+
+
 def _with_dense_columns(graph: Graph, shapes: Sequence[Shape]) -> Graph:
     """Copies a range of one column, since a kernel that broadcasts it takes it as a vector."""
     nodes = graph.nodes

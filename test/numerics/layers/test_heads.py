@@ -271,6 +271,34 @@ def test_a_range_may_be_a_mask(always_fused):
     np.testing.assert_array_equal(gemmc.jit(f)(x, w), f(widened(x), widened(w)))
 
 
+def batched_rotary(library, x, w, cos, sin):
+    q = (x @ w.T).reshape(-1, 5, 4, 16)
+    return q * cos[:, None] + library.concatenate([-q[..., 8:], q[..., :8]], -1) * sin[:, None]
+
+
+@pytest.mark.parametrize(
+    "way", ["fused", "compiled", pytest.param("batch_invariant", marks=thorough)]
+)
+def test_a_batch_of_sequences_shares_the_tables_of_a_rotation(way, always_fused):
+    function = partial(batched_rotary, gemmc)
+    x, *others = array(3, 5, 32), array(64, 32), array(5, 16, seed=1), array(5, 16, seed=2)
+    f = gemmc.jit(function, batch_invariant=way == "batch_invariant")
+    if way == "fused":
+        assert count_kernels(function, x, *others) == 1
+    elif way == "compiled":
+        f = f.compile(x[:2], *others)
+    np.testing.assert_array_equal(f(x, *others), batched_rotary(np, *map(widened, (x, *others))))
+
+
+@thorough
+def test_a_batch_of_products_shares_a_bias_for_each_head():
+    def f(x, w, bias):
+        return x @ w.T + bias[:, None]
+
+    arrays = array(2, 3, 5, 32), array(16, 32), array(3, 16)
+    np.testing.assert_array_equal(gemmc.jit(f)(*arrays), f(*map(widened, arrays)))
+
+
 def projections(library, x, wq, wk, wv, sin):
     def rotated(w, heads):
         y = (x @ w.T).reshape(-1, heads, 64)
