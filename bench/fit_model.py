@@ -25,10 +25,12 @@ def main() -> None:
             files.write_atomically(shipped_path(target), fitted.encoded())
         held_out, correction = examples.where(examples.is_held_out), shipped(target)
         print(f"{target}: {examples.is_real.sum()} timings. On held-out layers:")
-        print(f"  {'analysis alone':16} {held_out.score(None)}")
-        print(f"  {'corrected':16} {held_out.score(correction)}")
+        for is_grouped, label in enumerate(("no groups", "groups")):
+            own = held_out.where(held_out.is_grouped == is_grouped)
+            print(f"  {label + ', analysis':20} {own.score(None)}")
+            print(f"  {label + ', learned':20} {own.score(correction)}")
         for kind in dict.fromkeys(held_out.kinds):
-            print(f"  {kind:16} {held_out.where(held_out.kinds == kind).score(correction)}")
+            print(f"  {kind:20} {held_out.where(held_out.kinds == kind).score(correction)}")
 
 
 if __name__ == "__main__":

@@ -148,7 +148,7 @@ def _repacks(
         if ends and len(rhs) == 2:
             continue
         operands = (each for each in stored_arrays(nodes, number) if each.role == "operand")
-        reuses = columns, rows // math.prod(rhs[:-2])
+        reuses = columns, rows // max(math.prod(rhs[:-2]), 1)
         counts = rows * depth, math.prod(rhs)
         for side, (array, reuse) in enumerate(zip(operands, reuses, strict=True)):
             node = nodes[array.node]

@@ -63,9 +63,9 @@ def approximate_tanh(x: Value) -> Value:
     return result
 
 
-def saturated_bytes(low: Value, high: Value, signed: bool) -> Value:
-    """Two i32 in the low bytes of a word. ptxas merges casts from f32 into the same instruction."""
-    text = f"cvt.pack.sat.{'s8' if signed else 'u8'}.s32.b32 $0, $1, $2, 0;"
+def saturated_bytes(low: Value, high: Value) -> Value:
+    """Two i32 as i8 in the low bytes of a word. ptxas merges casts from f32 into this."""
+    text = "cvt.pack.sat.s8.s32.b32 $0, $1, $2, 0;"
     result: Value = llvm.inline_asm(i32(), [high, low], text, "=r,r,r")
     return result
 

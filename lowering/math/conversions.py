@@ -273,8 +273,9 @@ def _formula(op: ir.OpView, target: Target) -> Callable[[Scalar], Scalar] | None
         return lambda pair: pair.apply("arith.truncf", to=pair_type(element))
     if source == "f32" and result in FLOAT8 and op.operation.name == "gemm.convert":
         return lambda pair: _encode_pair(pair, FLOAT8[result], target)
-    if source == "f32" and result in ("i8", "ui8"):
-        return lambda pair: _saturate_pair(pair, result == "i8")
+    # Not for ui8, where ptxas would fold a `relu` into an instruction that the GPU calls illegal.
+    if (source, result) == ("f32", "i8"):
+        return _saturate_pair
     if source in FLOAT8 and result in (*_HALVES, "f32"):
         return lambda pair: _decode_pair(pair, FLOAT8[source], element, target)
     if source in ("i8", "ui8") and result in _HALVES:
@@ -283,9 +284,9 @@ def _formula(op: ir.OpView, target: Target) -> Callable[[Scalar], Scalar] | None
     return None
 
 
-def _saturate_pair(pair: Scalar, signed: bool) -> Scalar:
+def _saturate_pair(pair: Scalar) -> Scalar:
     low, high = (_to_integer(x, Format(i32())).value for x in pair.halves())
-    word = Scalar(inline_ptx.saturated_bytes(low, high, signed), i32())
+    word = Scalar(inline_ptx.saturated_bytes(low, high), i32())
     return word.apply("arith.trunci", to=integer_type(16)).bitcast(pair_type(integer_type(8)))
 
 

@@ -25,6 +25,8 @@ Array = Any
 MANY_WAVES, FEWEST_K_TILES = 16, 4
 # The share of a tile that `gemm-rest-warps` saves a group, on average.
 RESTING_GAIN = 0.1
+# Groups are planned for so many standard deviations more tiles than they have on average.
+_DEVIATIONS = 0.7
 # An estimate of what a warp takes to store a subtile on the diagonal, element by element and twice.
 DIAGONAL_CYCLES = 1500
 SECTOR_BYTES = 32
@@ -65,6 +67,8 @@ def tiling_of(tile: TileCost, workload: Workload, sizes: Sizes, m: Array) -> Til
             return _ceildiv(extent, size)
         # A group ends halfway through a tile, on average, and may start so too.
         spare = 1 if workload.tiles.spans_groups else 0.5 - RESTING_GAIN * tile.may_rest
+        # Where it ends is a matter of chance, and one tile too many costs a whole wave.
+        spare = spare + _DEVIATIONS * (12 * groups) ** -0.5
         return np.maximum(extent / size / groups + spare, 1) * _occupied(extent, groups)
 
     along_m, along_n = count(M, m, tile.m), count(N, sizes.n, tile.n)

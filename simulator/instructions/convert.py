@@ -48,8 +48,11 @@ def convert(decoder: Decoder, opcode: str) -> Run:
 
 
 def _pack_bytes(decoder: Decoder) -> Run:
-    """Saturates two integers to bytes, and shifts the third operand up to make room for them."""
-    limits = np.iinfo(TYPES[decoder.require("s8", "u8")])
+    """Saturates two integers to i8, and shifts the third operand up to make room for them.
+
+    The form for u8 is refused, as ptxas may make an illegal instruction of it.
+    """
+    limits = np.iinfo(TYPES[decoder.require("s8")])
     for modifier in ("sat", "s32", "b32"):
         decoder.require(modifier)
 

@@ -149,3 +149,24 @@ def test_gates_of_one_k_tile_have_partial_sums_of_their_own(k):
     np.testing.assert_array_equal(kernel(q, scales, v, w), np.full((70, 32), 2 * k))
     starts = re.findall(r"wgmma\.mma_async\S+ \{(%r\d+).*, 0, 1, 1, 0;", kernel.ptx)
     assert len(set(starts)) == len(starts) > 1
+
+
+@pytest.mark.parametrize("target", ["sm_90a", pytest.param("sm_80", marks=pytest.mark.thorough)])
+def test_bytes_of_a_relu(target):
+    """ptxas folds the relu and the rounding into the cast."""
+
+    def narrowed(a, b):
+        y = a @ b.T * 0.75
+        values = gemmc.relu(y), gemmc.round(gemmc.relu(y + 1)), gemmc.relu(gemmc.round(y - 1))
+        return *(x.astype("i8") for x in values), gemmc.relu(y + 2).astype("u8")
+
+    a, b = (random.integers(-9, 10, (rows, 64)).astype(np.float16) for rows in (24, 32))
+    y = a.astype(np.float64) @ b.T * 0.75
+    wanted = y, np.round(y + 1), np.round(y - 1), y + 2
+    for found, exact in zip(gemmc.jit(narrowed, target=target)(a, b), wanted, strict=True):
+        np.testing.assert_array_equal(found, np.trunc(exact.clip(0, np.iinfo(found.dtype).max)))
+
+
+def test_a_batch_of_no_matrices():
+    a, b = np.zeros((0, 4, 16), np.float16), np.zeros((0, 16, 8), np.float16)
+    assert gemmc.jit(lambda a, b: a @ b)(a, b).shape == (0, 4, 8)

@@ -87,7 +87,6 @@ CASES = [
     ("cvt.rz.f16.f32 out, x", f16([65504, 1]), f32([1e9, 1.0009])),
     ("cvt.rn.bf16x2.f32 out, x, y", u32([0x3F804000]), f32([1]), f32([2])),
     ("cvt.pack.sat.s8.s32.b32 out, x, y, 0x1234", u32([0x1234807F]), s32([-200]), s32([300])),
-    ("cvt.pack.sat.u8.s32.b32 out, x, y, 0", u32([0x00FF, 0x0700]), s32([-1, 7]), s32([256, 0])),
     ("cvt.rna.tf32.f32 out, x", f32([1 + 2**-10]), f32([1 + 2**-11])),
     ("cvt.rn.satfinite.e4m3x2.f32 out, x, y", u16([0x7FFE]), f32([nan]), f32([-inf])),
     ("cvt.rn.f16x2.e5m2x2 out, x", u32([0x3C00C000]), u16([0x3CC0])),

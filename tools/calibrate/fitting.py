@@ -65,6 +65,10 @@ class Examples(NamedTuple):
     is_held_out: Array
     mainloops: frozenset[str]
 
+    @property
+    def is_grouped(self) -> Array:
+        return np.array([not KINDS[kind].workload.tiles.are_uniform for kind in self.kinds])
+
     def where(self, rows: Array) -> Examples:
         return self._replace(**{name: getattr(self, name)[rows] for name in self._fields[:-1]})
 

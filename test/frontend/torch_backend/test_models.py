@@ -107,7 +107,8 @@ def test_greedy_decoding_stores_no_logits(compiled, device):
             eager = scores(tokens := torch.randint(64, shape, device=device))
             # Eager mode may prefer another by a rounding.
             assert_close(eager.gather(-1, choose(tokens)), eager.amax(-1, keepdim=True))
-    assert sum("heads" in kernel.epilogue for kernel in report.fused) == 4
+    rotating = 4 if torch.__version__ >= "2.13" else 3
+    assert sum("heads" in kernel.epilogue for kernel in report.fused) == rotating
     assert (report.fused[-1].epilogue[-1], report.fused[-1].results) == ("argmax", 1)
 
 

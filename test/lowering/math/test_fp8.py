@@ -38,7 +38,7 @@ WIDENING_PAIRS = [
     *cases(PairCase, "arith.extf", FLOAT8, [*HALVES, "f32"]),
 ]
 NARROWING_PAIRS = [
-    *cases(PairCase, "gemm.convert", ["f32"], [*FLOAT8, *HALVES, "i8", "ui8"]),
+    *cases(PairCase, "gemm.convert", ["f32"], [*FLOAT8, *HALVES, "i8"]),
     *cases(PairCase, "arith.truncf", ["f32"], HALVES),
 ]
 ALL = DECODING + ENCODING + WIDENING_PAIRS + NARROWING_PAIRS
@@ -146,7 +146,7 @@ def test_codes_move_as_bytes():
     "case",
     [
         Case("arith.negf", "f32"),
-        Case("gemm.convert", "f32", "i16"),
+        Case("gemm.convert", "f32", "ui8"),
         Case("gemm.convert", "f8E8M0FNU", "bf16"),
         Case("arith.truncf", "f32", "f8E5M2"),
         Case("arith.truncf", "f64", "f16"),

@@ -7,7 +7,7 @@ import pytest
 from ml_dtypes import bfloat16
 from mlir import ir
 from support.fuzzing.layers import random_heads
-from support.guarded import Blank
+from support.guarded import Blank, by_device
 from support.heads import attention_arrays, attention_inputs, check_heads, no_norm, rms_norm
 from support.traced import array, specialization_of, widened
 
@@ -22,6 +22,13 @@ from gemmc.lowering.emit.ptxas import assemble
 from gemmc.passes.configure.fuse_heads import FuseHeads
 
 TARGETS = ("sm_90a", "sm_80", "sm_100a", "sm_120a", "sm_89")
+
+
+def target_for(number):
+    """On a GPU, its own."""
+    return by_device(TARGETS[max(number, 0)], None)
+
+
 LLAMA_8B = {"heads": 32, "groups": 8, "width": 128}
 thorough = pytest.mark.thorough
 
@@ -112,7 +119,7 @@ def test_random_heads_under_random_configs(seed, always_fused, monkeypatch):
     layer = random_heads(seed)
     assert count_kernels(layer.jitted().__wrapped__, *layer.arguments) == 1, str(layer)
     choose_at_random(monkeypatch, seed)
-    layer.check(layer.jitted(target=TARGETS[max(seed % 7 - 2, 0)])(*layer.arguments))
+    layer.check(layer.jitted(target=target_for(seed % 7 - 2))(*layer.arguments))
 
 
 QKV = """
@@ -330,7 +337,7 @@ def test_joined_products_under_random_configs(seed, always_fused, monkeypatch):
     arrays = projection_arrays((1, 40, 150)[seed % 3], "CF"[seed % 2], (72, 68, 264)[seed // 4])
     assert count_kernels(partial(projections, gemmc), *arrays) == 1
     choose_at_random(monkeypatch, seed)
-    check_projections(arrays, TARGETS[max(seed - 5, 0)])
+    check_projections(arrays, target_for(seed - 5))
 
 
 @pytest.mark.gpu
