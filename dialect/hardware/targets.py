@@ -91,6 +91,8 @@ class Rates:
     subtile_cycles: float = 120
     shuffle_cycles: float = 1.0
     cta_reduce_cycles: float = 150
+    # What each load of a thread takes, in the launch that totals the tiles' partial results.
+    total_load_cycles: float = 45
     # The share of an epilogue that shows even beside another tile's mainloop.
     unhidden_epilogue: float = 0.6
 

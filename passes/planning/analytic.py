@@ -301,6 +301,9 @@ def estimate(
     cycles = rates.start + mainloops + epilogues + splitk
     cycles += rates.cluster_start * (tile.cluster > 1) + rates.stream_start * waves.may_stream
     cycles += rates.pingpong_start * (tile.consumer_groups > 1)
+    # A cluster has as many CTAs along one axis as share the other's operand.
+    cycles += tiling.along_m * tile.n_multicast * tile.m_totals
+    cycles += tiling.along_n * tile.m_multicast * tile.n_totals
     return Estimate(cycles, mainloops, epilogues, splitk, full, last, tile, tiling, waves, traffic)
 
 

@@ -78,6 +78,9 @@ class TileCost(NamedTuple):
     epilogue: Any
     split_stores: Any
     partial_bytes: Any
+    # What a later launch takes for each tile's partial results, to total them along M and along N.
+    m_totals: Any
+    n_totals: Any
     # See `Splitting`.
     may_split: Any
     sum_bytes: Any
@@ -121,6 +124,7 @@ def _cta_cost(candidate: Candidate) -> dict[str, Any]:
     ctas, spare = candidate.resident_ctas(), _spare_in_loop(candidate)
     penalty = AVOIDED if spare < 0 or not _scales_fit(candidate) else 1
     k_tile = _k_tile_cycles(candidate, 1)
+    m_totals, n_totals = [_total_cycles(candidate, dim) for dim in (ROW, COLUMN)][order]
     return {
         "k": config.tile[2],
         "ctas": ctas,
@@ -142,6 +146,8 @@ def _cta_cost(candidate: Candidate) -> dict[str, Any]:
         "epilogue": _epilogue_cycles(candidate) * (1 if _epilogue_fits(candidate) else AVOIDED),
         "split_stores": _split_store_cycles(candidate),
         "partial_bytes": _partial_bytes(candidate),
+        "m_totals": m_totals,
+        "n_totals": n_totals,
         "may_split": _splitk_fits(candidate, spare),
         "sum_bytes": splitting.sum_bytes,
         "most_slices": splitting.most_slices,
@@ -390,6 +396,16 @@ def _partial_bytes(candidate: Candidate) -> int:
     }
     area, size = math.prod(candidate.footprint), DTYPES[candidate.workload.product.dtype].bytes
     return sum(area // math.prod(candidate.window(cover)) for cover in covers) * size
+
+
+def _total_cycles(candidate: Candidate, dim: int) -> float:
+    """A thread loads each of its elements of a partial, in turns with the lanes that share them."""
+    loads = 0.0
+    for reshape in (each for each in candidate.reductions if each.after[dim] == WHOLE):
+        layout, window = candidate.tiled.accumulator_layout, candidate.window(reshape.after)
+        readers = 1 << layout.lanes_within(window).bit_count()
+        loads += len(layout.offsets) / _registers_within(layout, window) / readers
+    return loads * candidate.accumulator_slices[dim] * candidate.target.rates.total_load_cycles
 
 
 def _density(access: Access) -> float:

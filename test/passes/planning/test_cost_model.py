@@ -5,10 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from support.guarded import Blank
 from support.tools import ROOT
+from support.traced import specialization_of
 
+import gemmc
 from gemmc.dialect.hardware.targets import TARGETS
 from gemmc.dialect.plan.workload import Sizes
+from gemmc.frontend.jit.kernels import Kernels, Options
 from gemmc.frontend.jit.tuning import shortlist
 from gemmc.passes.planning import best_candidate, correction, plan_layer, ranked
 from gemmc.passes.planning.choice import MAX_KERNELS
@@ -122,3 +126,14 @@ def test_tuning_tries_more_kinds_of_config_than_the_favourites_have():
     tried = shortlist(favourites[3], entries, 24)
     assert tried[0] == favourites[3] and len(set(tried)) == 24
     assert len(kinds(tried)) > 1.5 * len(kinds(favourites))
+
+
+@pytest.mark.parametrize("total", [lambda y: y.argmax(-1), lambda y: gemmc.logsumexp(y, -1)])
+def test_a_total_of_a_long_row_gets_tiles_that_leave_few_partials(total):
+    """With tiles of 64 columns, adding their partials took an H200 as long as the product did."""
+    x, w = Blank().output((16, 2048), "bf16"), Blank().output((128256, 2048), "bf16")
+    key = Kernels(Options({})).tuning_key(
+        specialization_of(lambda x, w: total(x @ w.T), x, w), "sm_90a"
+    )
+    config = best_candidate(key.workload, Sizes(16, 128256, 2048), HOPPER, {}).config
+    assert config.tile[not config.swap_ab] >= 128
