@@ -152,7 +152,7 @@ def test_a_batch_invariant_row_has_the_same_bits_at_any_m_and_position(target, d
 
 
 @both_paths
-@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("order", [pytest.param("C", marks=pytest.mark.thorough), "F"])
 def test_one_batch_invariant_row_hides_its_order_and_what_broadcasts(target, order):
     def normalised(x, w, bias, factor):
         y = x @ w.T

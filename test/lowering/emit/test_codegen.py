@@ -208,11 +208,13 @@ def test_a_later_ptx_version_is_the_first_that_serves(name, target, table, minor
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", TEXTS)
 def test_cuda_12_2_assembles_every_kernel_that_does_not_ask_for_more(name, target):
-    ptx = ptx_of(name, target)
-    if ".version 8.1\n" in ptx:
-        assert_the_oldest_driver_takes(ptx, target)
-    elif TARGETS[target].ptx_version == 81:
-        assert re.search(r"\bmma\.sync\S*\.e[45]m|wgmma\S*\.(u8\.s8|s8\.u8)", ptx)
+    _, *kernels = re.split(r"(?m)^(?=\.version )", ptx_of(name, target))
+    assert kernels
+    for ptx in kernels:
+        if ptx.startswith(".version 8.1\n"):
+            assert_the_oldest_driver_takes(ptx, target)
+        elif TARGETS[target].ptx_version == 81:
+            assert re.search(r"\bmma\.sync\S*\.e[45]m|wgmma\S*\.(u8\.s8|s8\.u8)", ptx)
 
 
 def reshaping_kernels():

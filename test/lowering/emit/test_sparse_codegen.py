@@ -43,7 +43,9 @@ func.func @layer(%x: !T, %kept: !T, %metadata: tensor<?x?xi32>) -> tensor<?x?xbf
 def test_each_level_reparses_and_the_kernel_assembles_cleanly(target, element, m, instruction):
     text = LAYER.format(element, sums="i32" if element == "i8" else "f32")
     module = ir.Module.parse(text, create_context())
-    configure(module, target=target, sizes={"m": m}, preset=None)
+    overlaps = (target, element) == ("sm_90a", "bf16")
+    preset = {"tile": (128, 208, 128), "schedule": "pingpong"} if overlaps else None
+    configure(module, target=target, sizes={"m": m}, preset=preset)
     for pass_type in PIPELINE:
         module = ir.Module.parse(str(module), module.context)
         verify(module.operation)
@@ -52,8 +54,8 @@ def test_each_level_reparses_and_the_kernel_assembles_cleanly(target, element, m
     assert instruction in ptx
     # Where there is TMA, the metadata comes by it too.
     assert ("cp.async.cg" in ptx) == (target in ("sm_80", "sm_89"))
-    # A loop that does not promote keeps half of a k-tile in flight.
-    if (target, element) == ("sm_90a", "bf16"):
+    # A loop that does not promote keeps half of a deep k-tile in flight.
+    if overlaps:
         assert re.findall(r"wgmma.wait_group\S*\s+(\d)", ptx) == ["1", "1", "0"]
     assembly = assemble(ptx, target)
     assert (assembly.spill_bytes, assembly.warnings) == (0, ())

@@ -4,7 +4,7 @@ import importlib.metadata
 
 import pytest
 from support.foreign.proven import CREDITED, check_credits
-from support.foreign.triton_cases import WAIVED, Case, run
+from support.foreign.triton_cases import WAIVED, Case, run, stop_compiler
 
 from gemmc.simulator import Check, SimulationError
 
@@ -66,6 +66,12 @@ CASES = {
     "sm120 nvfp4": Case(120, "tensor_maps", "e2m1", "e2m1", 128, 128, 128, "ue4m3"),
     "sm120 converted fp4": Case(120, "tensor_maps", "e4m3", "e2m1", 128, 128, 128, "ue8m0"),
 }
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _compiler_stops():
+    yield
+    stop_compiler()
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -67,6 +67,12 @@ def _compiler():
     return ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"))
 
 
+def stop_compiler():
+    """Parallel workers may end without their exit handlers, which would leave it running."""
+    _compiler().shutdown()
+    _compiler.cache_clear()
+
+
 def _compile(case, cache):
     from support.foreign.triton_compiler import compile_case
 
