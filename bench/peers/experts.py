@@ -18,6 +18,7 @@ from bench.peers.peer import Call, Peer, is_installed, optional
 from bench.peers.quantised import Quantised
 from bench.timing import GRAPH_SECONDS, fastest_first
 from gemmc.frontend.nn.routing import Routing
+from gemmc.runtime.dtypes import DTYPES
 
 Stack = Sequence[Quantised]
 
@@ -30,7 +31,6 @@ _SONIC_CONFIGS = (
 _MARLIN_ROWS, _MARLIN_FILL, _MARLIN_CTAS = (8, 16, 32, 48, 64), 0.9, 4
 # DeepGEMM's scale blocks, and what it pads each group to.
 _BLOCK = 128
-_FP8_LIMIT = 448
 # The masked layout is for decoding, as every expert gets room for the largest group.
 _MOST_MASKED_TOKENS = 512
 
@@ -267,6 +267,6 @@ def _quantise_rows(
         gate, value = y.chunk(2, -1)
         y = silu(gate) * value
     blocks = y.unflatten(-1, (-1, _BLOCK))
-    steps = blocks.abs().amax(-1).clamp(min=1e-12) / _FP8_LIMIT
+    steps = blocks.abs().amax(-1).clamp(min=1e-12) / DTYPES["e4m3"].largest
     narrow = (blocks / steps[..., None]).flatten(-2).to(torch.float8_e4m3fn)
     codes[tuple(slots)], scales[tuple(slots)] = narrow.view(torch.uint8), steps

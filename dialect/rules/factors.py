@@ -12,6 +12,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 
 from gemmc.dialect.plan.workload import WHOLE
 from gemmc.dialect.rules.cuts import Dataflow
@@ -25,7 +26,7 @@ from gemmc.dialect.rules.graph import (
     depth_first,
     is_elementwise,
 )
-from gemmc.dialect.rules.rewrites import Added, Rewrite
+from gemmc.dialect.rules.rewrites import Added, Rewrite, add_node
 from gemmc.dialect.rules.sums import MULTIPLY
 
 # A smaller operand takes less time to read again than its totals' own launch and a second store do.
@@ -37,14 +38,11 @@ _CASTS = ("arith.extf", "arith.truncf", CONVERT)
 def move_factors(flow: Dataflow) -> Rewrite:
     """Rows count as the next power of two, so that a class of M has one answer."""
     nodes, added, moved = flow.nodes, list[Added](), dict[int, int]()
+    add = partial(add_node, nodes, added)
     readers: dict[int, set[int | None]] = defaultdict(set, {x: {None} for x in flow.results})
     for number in ancestors(nodes, flow.results):
         for operand in nodes[number].operands:
             readers[operand].add(number)
-
-    def add(node: Node, origin: int) -> int:
-        added.append(Added(node, origin))
-        return len(nodes) + len(added) - 1
 
     for operand, own in sorted(readers.items()):
         products = sorted(x for x in own if x is not None and _takes_rows(nodes, x, operand))

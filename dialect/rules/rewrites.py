@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from gemmc.dialect.rules.graph import Node
+from gemmc.dialect.rules.graph import Node, Nodes
 
 
 class Added(NamedTuple):
@@ -13,6 +13,12 @@ class Added(NamedTuple):
 
     node: Node
     origin: int
+
+
+def add_node(nodes: Nodes, added: list[Added], node: Node, origin: int) -> int:
+    """Appends it to `added`, and gives its number."""
+    added.append(Added(node, origin))
+    return len(nodes) + len(added) - 1
 
 
 class Rewrite(NamedTuple):

@@ -7,12 +7,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
 
 from gemmc.dialect.ir.limits import CROP_UNIT, MAX_TERMS
 from gemmc.dialect.rules.cuts import Dataflow
 from gemmc.dialect.rules.graph import APPEND, ARGUMENT, MATMUL, TRANSPOSE, Node, Nodes, ancestors
 from gemmc.dialect.rules.operands import APPENDABLE
-from gemmc.dialect.rules.rewrites import Added, Rewrite
+from gemmc.dialect.rules.rewrites import Added, Rewrite, add_node
 from gemmc.runtime.format.aliases import RANGE
 
 
@@ -47,11 +48,7 @@ def is_stored_whole(nodes: Nodes) -> bool:
 
 def _joined(nodes: Nodes, products: Sequence[int], widths: Sequence[int]) -> Rewrite:
     added: list[Added] = []
-
-    def add(node: Node, origin: int) -> int:
-        added.append(Added(node, origin))
-        return len(nodes) + len(added) - 1
-
+    add = partial(add_node, nodes, added)
     first, *others = products
     ranges = {own: (sum(widths[:at]), sum(widths[: at + 1])) for at, own in enumerate(products)}
     lhs, rhs = nodes[first].operands
