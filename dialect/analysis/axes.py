@@ -13,8 +13,6 @@ from gemmc.dialect.ir.elements import dtype_of_value, shape_of
 from gemmc.dialect.ops.problem import (
     Append,
     Broadcast,
-    Crop,
-    Exchange,
     Matmul,
     PerGroup,
     Reduce,
@@ -23,8 +21,9 @@ from gemmc.dialect.ops.problem import (
     Sweep,
     Take,
     Transpose,
-    ViewOp,
 )
+from gemmc.dialect.ops.problem_heads import Crop, Exchange
+from gemmc.dialect.ops.problem_views import ViewOp
 from gemmc.dialect.plan.workload import BATCH, WHOLE, M, N
 from gemmc.dialect.rules.axes import (
     Label,

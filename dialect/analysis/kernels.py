@@ -15,7 +15,8 @@ from gemmc.dialect.ir.attributes import read, write
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value, element_of, is_packed, shape_of
 from gemmc.dialect.ir.function_attrs import CARD, CONFIG, PERSISTENT, RAGGED_PARTS, TARGET
-from gemmc.dialect.ops.problem import Matmul, Sweep, Transpose, ViewOp
+from gemmc.dialect.ops.problem import Matmul, Sweep, Transpose
+from gemmc.dialect.ops.problem_views import ViewOp
 from gemmc.dialect.plan.workload import DEFAULT_ALIGN, swap_last_two
 from gemmc.dialect.rules.cuts import Dataflow, Segment, cut, is_one_kernel
 from gemmc.dialect.rules.graph import ARGUMENT, MATMUL, TAKE, Node, Packing, ProductOptions

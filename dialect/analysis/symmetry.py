@@ -24,8 +24,6 @@ from gemmc.dialect.analysis.operand_chains import operand_chains
 from gemmc.dialect.ops.problem import (
     Append,
     Broadcast,
-    Crop,
-    Exchange,
     Iota,
     Matmul,
     Reduce,
@@ -33,6 +31,7 @@ from gemmc.dialect.ops.problem import (
     Slice,
     Transpose,
 )
+from gemmc.dialect.ops.problem_heads import Crop, Exchange
 from gemmc.dialect.plan.workload import AXIS_AFTER_SWAP, IN_BITS, IN_VALUE
 
 _COMMUTATIVE = {

@@ -40,17 +40,8 @@ from gemmc.dialect.analysis.symmetry import symmetry_of
 from gemmc.dialect.ir.attributes import read
 from gemmc.dialect.ir.elements import dtype_of_value
 from gemmc.dialect.ir.function_attrs import SWAPPED
-from gemmc.dialect.ops.problem import (
-    Broadcast,
-    Crop,
-    Exchange,
-    Matmul,
-    PerGroup,
-    Reduce,
-    Slice,
-    Take,
-    Transpose,
-)
+from gemmc.dialect.ops.problem import Broadcast, Matmul, PerGroup, Reduce, Slice, Take, Transpose
+from gemmc.dialect.ops.problem_heads import Crop, Exchange
 from gemmc.dialect.plan.workload import (
     BATCH,
     FULL,

@@ -27,7 +27,7 @@ from gemmc.dialect.ir.casts import Array, as_float, convert, narrow
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import dtype_of_value, shape_of
 from gemmc.dialect.ir.scf_builder import terminator_of
-from gemmc.dialect.ops import problem
+from gemmc.dialect.ops import problem, problem_heads, problem_views
 from gemmc.dialect.plan.workload import WHOLE, K, M, N
 from gemmc.dialect.rules.axes import count_blocks
 from gemmc.runtime.dtypes import DTYPES, SIGNLESS_SCALES, DType
@@ -60,7 +60,7 @@ def evaluate(
     values: dict[Value, Array | float] = dict(zip(parameters, arguments, strict=True))
 
     def known(value: Value) -> Array | float:
-        if value not in values and isinstance(op := value.owner, problem.ViewOp):
+        if value not in values and isinstance(op := value.owner, problem_views.ViewOp):
             sources = [np.asarray(known(x)) for x in op.operands]
             if {x.ndim for x in sources} != {rank := len(shape_of(op.operands[0]))}:
                 raise Error(f"'{op.OPERATION_NAME}' needs arrays of rank {rank}")
@@ -212,10 +212,10 @@ def _apply(
             result = operands[0].swapaxes(-1, -2)
         case problem.Broadcast():
             result = gemm_ops.spread(operands[0], op.dims, op.blocks, operands[1].shape, op.period)
-        case problem.Exchange():
+        case problem_heads.Exchange():
             indices = np.arange(operands[0].shape[op.axis])
             result = operands[0].take(indices ^ (op.window // 2), op.axis)
-        case problem.Crop():
+        case problem_heads.Crop():
             result = apply_view(View(RANGE, op.axis, op.ends), operands)
         case problem.Iota():
             shape = operands[0].shape

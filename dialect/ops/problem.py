@@ -14,21 +14,21 @@ from gemmc.dialect.ir.definition import (
     Attribute,
     Op,
     Operand,
-    Operands,
     OptionalOperand,
     Result,
     Value,
 )
-from gemmc.dialect.ir.elements import is_packed, shape_of
-from gemmc.dialect.ir.limits import BLOCK_SIZES, CROP_UNIT, MAX_GATES, MAX_TERMS, STEPS
+from gemmc.dialect.ir.elements import shape_of
+from gemmc.dialect.ir.limits import CROP_UNIT, MAX_GATES, MAX_TERMS, STEPS
 from gemmc.dialect.ops.problem_checks import (
     ARRAY,
     ENDS,
     INDEX,
     MATRICES,
-    MAX_RANK,
+    MAX_BLOCK,
     SCALAR_OR_TENSOR,
     TENSOR,
+    WINDOWS,
     check_below,
     check_block,
     check_divides,
@@ -45,14 +45,9 @@ from gemmc.dialect.plan.workload import WHOLE
 from gemmc.dialect.rules.axes import brick_counts, count_blocks, metadata_counts
 from gemmc.dialect.rules.epilogue import GROUPED_AXES
 from gemmc.dialect.rules.operands import APPENDABLE
-from gemmc.dialect.rules.views import view_shape
 from gemmc.runtime.dtypes import ARRAY_TYPES, RESULT, UNPACKED, mlir_names, types_for
-from gemmc.runtime.errors import Error
-from gemmc.runtime.format.aliases import CONCAT, RANGE, REFOLD, View
 from gemmc.runtime.weights import SPARSE_KEPT, SPARSE_TYPES
 
-MAX_BLOCK = 2**31 - 1
-_WINDOWS = BLOCK_SIZES[1:]
 REDUCTIONS = ("sum", "max", "min", "mean", "logsumexp")
 
 # As MLIR spells them. A packed type counts only if it can be widened.
@@ -446,11 +441,11 @@ class Broadcast(Op, name="gemm.broadcast"):
 
     def _check_period(self) -> None:
         given = [size for size in self.period if size]
-        is_legal = len(given) == 1 and given[0] in _WINDOWS and "block" not in self.attributes
+        is_legal = len(given) == 1 and given[0] in WINDOWS and "block" not in self.attributes
         if len(self.period) != len(self.dims) or not is_legal:
             raise self.error(
                 f"has period = {list(self.period)}; it needs a power of two from 2 to "
-                f"{_WINDOWS[-1]} for one source dimension, 0 for each other, and no 'block'"
+                f"{WINDOWS[-1]} for one source dimension, 0 for each other, and no 'block'"
             )
 
 
@@ -600,66 +595,6 @@ class Slice(Op, name="gemm.slice"):
         check_result_shape(self, self.result, shape)
 
 
-class Exchange(Op, name="gemm.exchange"):
-    """Along `axis`, the two halves of each `window` change places, as a rotary embedding needs.
-
-    So element `i` comes from `i ^ (window / 2)`. The window must divide the axis. The op also
-    applies to tiles.
-
-        %turned = "gemm.exchange"(%c) {axis = 1, window = 128}
-            : (tensor<?x?xf32>) -> tensor<?x?xf32>
-    """
-
-    source = Operand(MATRICES)
-    axis = Attribute(int)
-    window = Attribute(int, among=_WINDOWS)
-    result = Result(source)
-
-    def check(self) -> None:
-        shape = shape_of(self.source)
-        _check_matrix_axis(self, self.axis, shape)
-        check_divides(self, shape[: self.axis + 1], (*[1] * self.axis, self.window))
-
-
-class Crop(Op, name="gemm.crop"):
-    """The range between two `ends` along `axis`, which only the tiles within it compute and store.
-
-    Unlike a `gemm.span`, it needs no source in memory. Work that follows it is a later kernel's.
-    Its start is a multiple of 64, so that what a warp stores at once lies on one side of it.
-
-        %k = "gemm.crop"(%c) {axis = 1, ends = array<i64: 4096, 5120>}
-            : (tensor<?x?xbf16>) -> tensor<?x1024xbf16>
-    """
-
-    source = Operand(MATRICES)
-    axis = Attribute(int)
-    ends = Attribute(tuple)
-    result = Result(MATRICES)
-
-    def check(self) -> None:
-        check_element_kept(self, self.source, self.result)
-        shape = list(shape_of(self.source))
-        _check_matrix_axis(self, self.axis, shape)
-        extent = MAX_BLOCK if shape[self.axis] < 0 else shape[self.axis]
-        if len(self.ends) != 2 or not 0 <= self.ends[0] < self.ends[1] <= extent:
-            raise self.error(
-                f"has ends = {list(self.ends)}; it takes a start and a later stop, "
-                f"from 0 to {extent}"
-            )
-        if self.ends[0] % CROP_UNIT:
-            raise self.error(
-                f"starts at {self.ends[0]}; that must be a multiple of {CROP_UNIT}, "
-                "so write 'gemm.span'"
-            )
-        shape[self.axis] = self.ends[1] - self.ends[0]
-        check_result_shape(self, self.result, shape)
-
-
-def _check_matrix_axis(op: Op, axis: int, shape: Sequence[int]) -> None:
-    if axis not in (rows := len(shape) - 2, rows + 1):
-        raise op.error(f"has axis = {axis}; it is {rows} for rows or {rows + 1} for columns")
-
-
 class Iota(Op, name="gemm.iota"):
     """Each element's own index along `axis`, in the shape of `like`, whose elements are not read.
 
@@ -709,102 +644,6 @@ class Convert(Op, name="gemm.convert"):
             check_result_shape(self, self.result, shape_of(self.source))
 
 
-class Span(Op, name="gemm.span"):
-    """The elements along `axis` from the first of `ends` to any second, or else to the last.
-
-    A negative end counts from the axis's own. Both must lie in the axis, in order.
-
-        %k = "gemm.span"(%c) {axis = 1, ends = array<i64: 64, 96>}
-            : (tensor<?x?xf16>) -> tensor<?x32xf16>
-    """
-
-    source = Operand(tensor(1))
-    axis = Attribute(int)
-    ends = Attribute(tuple)
-    result = Result(tensor(1))
-
-    @property
-    def view(self) -> View:
-        return View(RANGE, self.axis, self.ends)
-
-    def check(self) -> None:
-        if len(self.ends) not in (1, 2) or max(map(abs, self.ends)) > MAX_BLOCK:
-            raise self.error(f"has ends = {list(self.ends)}; it takes one or two, below 2^31")
-        _check_view(self)
-
-
-class Reshape(Op, name="gemm.reshape"):
-    """The same elements, with `sizes` in place of `count` axes from `axis` on.
-
-    One size may be -1, for what the others leave. A count of 0 adds axes of one element.
-
-        %heads = "gemm.reshape"(%q) {axis = 1, count = 1, sizes = array<i64: -1, 16>}
-            : (tensor<?x64xf16>) -> tensor<?x4x16xf16>
-    """
-
-    source = Operand(tensor(1))
-    axis = Attribute(int)
-    count = Attribute(int, among=range(MAX_RANK + 1))
-    sizes = Attribute(tuple)
-    result = Result(tensor(1))
-
-    @property
-    def view(self) -> View:
-        return View(REFOLD, self.axis, self.sizes, self.count)
-
-    def check(self) -> None:
-        given = [size for size in self.sizes if size != -1]
-        is_valid = all(0 < size <= MAX_BLOCK for size in given) and self.sizes.count(-1) < 2
-        if not is_valid or not 0 < len(self.sizes) <= MAX_RANK:
-            raise self.error(
-                f"has sizes = {list(self.sizes)}; it takes 1 to {MAX_RANK}, each above 0 and "
-                "below 2^31, or -1 for at most one"
-            )
-        _check_view(self)
-
-
-class Concat(Op, name="gemm.concat"):
-    """The sources one after another along `axis`.
-
-    %both = "gemm.concat"(%low, %high) {axis = 1}
-        : (tensor<?x8xf16>, tensor<?x8xf16>) -> tensor<?x16xf16>
-    """
-
-    sources = Operands(tensor(1))
-    axis = Attribute(int)
-    result = Result(tensor(1))
-
-    @property
-    def view(self) -> View:
-        return View(CONCAT, self.axis)
-
-    def check(self) -> None:
-        _check_view(self)
-
-
-# No kernel computes one: its result shares memory with its operands.
-ViewOp = Span | Reshape | Concat
-PROBLEM_OPS = tuple(op for op in Op.registry.values() if op.__module__ == __name__)
-
-
 def _padded(block: Sequence[int], rank: int) -> tuple[int, ...]:
     """An attribute that covers the last axes, with a 1 for each axis before them."""
     return (*(1,) * (rank - len(block)), *block)
-
-
-def _check_view(op: ViewOp) -> None:
-    view, sources, (result,) = op.view, list(op.operands), op.results
-    if len(ranks := {len(shape_of(source)) for source in sources}) != 1:
-        raise op.error("needs one operand or more, all of one rank")
-    if not 0 <= view.axis <= (rank := ranks.pop()) - view.axes:
-        raise op.error(f"has axis = {view.axis}, which leaves the source's {rank} axes")
-    for source in sources:
-        check_element_kept(op, source, result)
-        if is_packed(source):
-            raise op.error("takes no packed argument; pass the part as an argument")
-    try:
-        shape = view_shape(view, list(map(shape_of, sources)))
-    except Error as error:
-        raise op.error(str(error)) from None
-    dynamic = ir.ShapedType.get_dynamic_size()
-    check_result_shape(op, result, [dynamic if size < 0 else size for size in shape])

@@ -12,6 +12,8 @@ from gemmc.dialect.ir.limits import BLOCK_SIZES
 from gemmc.dialect.plan.workload import WHOLE
 
 MAX_RANK = 3
+MAX_BLOCK = 2**31 - 1
+WINDOWS = BLOCK_SIZES[1:]
 
 
 def tensor(min_rank: int) -> Constraint:

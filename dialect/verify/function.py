@@ -41,8 +41,8 @@ from gemmc.dialect.ir.elements import (
 )
 from gemmc.dialect.ir.function_attrs import SWAPPED, TABLE, target_of
 from gemmc.dialect.ir.limits import MAX_ARGUMENTS, MAX_EPILOGUE_OPS, MAX_RESULTS
+from gemmc.dialect.ops import problem, problem_heads, problem_views
 from gemmc.dialect.ops.problem import (
-    PROBLEM_OPS,
     RESULT_TYPES,
     TENSOR_TYPES,
     VALUE_TYPES,
@@ -65,6 +65,12 @@ from gemmc.runtime.dtypes import DTYPES, RESULT, mlir_names
 from gemmc.runtime.errors import Error
 from gemmc.runtime.weights import INTERLEAVED_TYPES
 
+PROBLEM_OPS = tuple(
+    op
+    for module in (problem, problem_heads, problem_views)
+    for op in Op.registry.values()
+    if op.__module__ == module.__name__
+)
 FLAGS = ("gemm.swapped", "gemm.table", "gemm.persistent", "gemm.ragged_parts")
 # Nothing converts to e8m0, but `arith.bitcast` can make scales of it.
 _STORED_TYPES = (*RESULT_TYPES, DTYPES["e8m0"].mlir)

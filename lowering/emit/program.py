@@ -26,7 +26,7 @@ from gemmc.dialect.ir.function_attrs import (
     target_of,
 )
 from gemmc.dialect.ops.call import Kernel, caller_in, calls_in
-from gemmc.dialect.ops.problem import ViewOp
+from gemmc.dialect.ops.problem_views import ViewOp
 from gemmc.dialect.plan.config import Config
 from gemmc.lowering.emit.ptxas import assemble
 from gemmc.lowering.emit.templates import instantiate

@@ -18,7 +18,7 @@ from gemmc.dialect.ir.elements import dtype_of_value, element_of, shape_of
 from gemmc.dialect.ir.index_builder import Int, both, i32, integer_type
 from gemmc.dialect.ir.scf_builder import branch, when
 from gemmc.dialect.ir.types import register_layout
-from gemmc.dialect.ops.problem import Exchange
+from gemmc.dialect.ops.problem_heads import Exchange
 from gemmc.dialect.ops.tile_reduce import (
     LOG_SUM_EXP,
     MIN,

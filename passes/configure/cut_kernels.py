@@ -13,7 +13,7 @@ from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import shape_of
 from gemmc.dialect.ir.function_attrs import CONFIG, TARGET
 from gemmc.dialect.ops.call import emit_call
-from gemmc.dialect.ops.problem import ViewOp
+from gemmc.dialect.ops.problem_views import ViewOp
 from gemmc.dialect.rules.views import view_shape
 from gemmc.passes.utils.base import Pass
 from gemmc.passes.utils.rewriting import recreate

@@ -12,7 +12,9 @@ from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import shape_of
 from gemmc.dialect.ir.function_attrs import CONFIG
 from gemmc.dialect.ir.scf_builder import terminator_of
-from gemmc.dialect.ops.problem import Broadcast, Crop, Exchange, Iota, Reduce, Reshape
+from gemmc.dialect.ops.problem import Broadcast, Iota, Reduce
+from gemmc.dialect.ops.problem_heads import Crop, Exchange
+from gemmc.dialect.ops.problem_views import Reshape
 from gemmc.dialect.rules import graph
 from gemmc.dialect.rules.axes import count_blocks
 from gemmc.dialect.rules.graph import Node

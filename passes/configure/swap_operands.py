@@ -8,17 +8,8 @@ from gemmc.dialect.ir.attributes import read, write
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import element_of, shape_of
 from gemmc.dialect.ir.function_attrs import SWAPPED, preset_of
-from gemmc.dialect.ops.problem import (
-    Broadcast,
-    Crop,
-    Exchange,
-    Iota,
-    Matmul,
-    PerGroup,
-    Reduce,
-    Slice,
-    Transpose,
-)
+from gemmc.dialect.ops.problem import Broadcast, Iota, Matmul, PerGroup, Reduce, Slice, Transpose
+from gemmc.dialect.ops.problem_heads import Crop, Exchange
 from gemmc.dialect.plan.workload import M, N, swap_last_two
 from gemmc.passes.utils.base import Pass
 from gemmc.passes.utils.rewriting import erase_unused, recreate

@@ -15,7 +15,7 @@ from gemmc.dialect.ir.function_attrs import plan_of, preset_of
 from gemmc.dialect.ir.index_builder import Int, i32, integer_type
 from gemmc.dialect.ir.scf_builder import find_all, terminator_of, walk
 from gemmc.dialect.ir.types import is_tile, register_layout, tile_type
-from gemmc.dialect.ops.problem import Exchange
+from gemmc.dialect.ops.problem_heads import Exchange
 from gemmc.dialect.ops.tile import Load, Splat, Store, WarpOrigin
 from gemmc.dialect.ops.tile_reduce import TileReduce
 from gemmc.dialect.plan.config import SWEEPS

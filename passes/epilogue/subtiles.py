@@ -22,7 +22,7 @@ from gemmc.dialect.ir.index_builder import Int, both, i32
 from gemmc.dialect.ir.scf_builder import when
 from gemmc.dialect.ir.types import is_tile, register_layout, tile_shape, tile_type
 from gemmc.dialect.ops.grid_reduce import GridReduce
-from gemmc.dialect.ops.problem import Exchange
+from gemmc.dialect.ops.problem_heads import Exchange
 from gemmc.dialect.ops.tile import FIXED, Extent, Load, Range, Store, Subtile, WarpOrigin
 from gemmc.dialect.ops.tile_reduce import CtaExchange, CtaReduce, TileReduce, combine
 from gemmc.passes.utils.rewriting import recreate

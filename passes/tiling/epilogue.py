@@ -35,8 +35,6 @@ from gemmc.dialect.ir.types import global_type, tile_shape, tile_type
 from gemmc.dialect.ops.grid_reduce import Accumulate, Chunk, GridReduce, Partials
 from gemmc.dialect.ops.problem import (
     Broadcast,
-    Crop,
-    Exchange,
     Iota,
     Matmul,
     PerGroup,
@@ -46,6 +44,7 @@ from gemmc.dialect.ops.problem import (
     Take,
     Transpose,
 )
+from gemmc.dialect.ops.problem_heads import Crop, Exchange
 from gemmc.dialect.ops.tile import LOWER, UPPER, Store
 from gemmc.dialect.ops.tile_reduce import SUM, Pick, TileReduce
 from gemmc.dialect.plan.workload import BATCH, WHOLE, K, M, N, swap_last_two
