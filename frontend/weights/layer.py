@@ -76,7 +76,11 @@ def jitted_layer(text: str) -> Jitted:
 def layer(form: Form, x: Tracer, *arrays: Tracer) -> Tracer:
     """`x @ w.T + bias` in f32."""
     given = dict(zip((*form.parts, "ends"), arrays, strict=False))
-    w, ends = decoded(form.encoding, iter(arrays)).mT, given.get("ends")
+    is_mixed = form.activations is None and {x.dtype, form.encoding.element} == {"f16", "bf16"}
+    if form.encoding.sparse and is_mixed:
+        # A sparse instruction takes one 16-bit type, and only bf16 has the range of both.
+        x, given["values"] = x.astype("bf16"), given["values"].astype("bf16")
+    w, ends = decoded(form.encoding, iter(given.values())).mT, given.get("ends")
     x = x[..., given["order"]] if form.is_reordered else x
 
     def of_columns(name: str) -> Tracer:

@@ -236,3 +236,38 @@ def test_a_pruned_layer_gives_its_weight_back_and_cuts_into_shards(device):
     assert torch.equal(layer.state_dict()["weight"], w)
     assert_close(layer.shard(0, 1, 2)(x), dense(x, w[N // 2 :].float()))
     assert_close(layer.shard(1, 1, 2)(x[:, 64:]), dense(x[:, 64:], w[:, 64:].float()))
+
+
+MIXED_HALVES = [(torch.float16, torch.bfloat16), (torch.bfloat16, torch.float16)]
+
+
+def mixed_halves(weight_type, input_type, device, *stack):
+    """A pruned weight and an input. The bf16 one is beyond f16's range, but not their product."""
+    steps = {torch.bfloat16: 2.0**20, torch.float16: 2.0**-12}
+    w = torch.tensor(pruned(*stack, N, K) / 3.0 * steps[weight_type], dtype=weight_type)
+    return w, (torch.randn(7, K, device=device) / 8 * steps[input_type]).to(input_type)
+
+
+@pytest.mark.parametrize("types", MIXED_HALVES, ids=str)
+def test_a_pruned_layer_takes_the_other_half_type(types, device):
+    w, x = mixed_halves(*types, device)
+    layer = Linear("2:4", weight=w).to(device, x.dtype)
+    assert_close(layer(x), dense(x, w.float()))
+    with torch.autocast(device, x.dtype):
+        assert torch.equal(layer(x.float()), layer(x))
+    assert torch.equal(layer.state_dict()["weight"], w)
+
+
+def test_a_pruned_stack_of_f16_takes_bf16(device):
+    w, x = mixed_halves(torch.float16, torch.bfloat16, device, 2)
+    found = Linear("2:4", weight=w).to(device)(x, torch.tensor([3, 7], device=device))
+    assert_close(found, torch.cat([dense(x[:3], w[0].float()), dense(x[3:], w[1].float())]))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("types", MIXED_HALVES, ids=str)
+def test_a_gradient_passes_a_pruned_layer_of_the_other_half_type(types, device):
+    w, x = mixed_halves(*types, device)
+    cotangent = randn(len(x), N, dtype=x.dtype, device=device) / 2**10
+    Linear("2:4", weight=w).to(device)(x.requires_grad_()).backward(cotangent)
+    assert_close(x.grad, dense(cotangent, w.float().T))

@@ -5,6 +5,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from support.arrays.layers import written  # noqa: E402
+from support.arrays.pruned import pruned  # noqa: E402
 from support.arrays.tensors import assert_close, randn  # noqa: E402
 from torch.nn.functional import gelu, rms_norm, silu  # noqa: E402
 from torch.utils._python_dispatch import _disable_current_modes  # noqa: E402
@@ -102,3 +103,13 @@ def test_layers_quantise_their_input_once_in_the_sweep_of_its_norm(
         assert_close(compiled(block)(x := randn(8, D, device=device)), block(x), 3e-2)
     (form,) = forms
     assert [kernel.problem.is_sweep for kernel in kernels_of(form)] == [False, True, False, False]
+
+
+def test_a_pruned_layer_of_f16_fuses_in_bf16(compiled, device):
+    w, x = torch.tensor(pruned(D, D) / 3.0, dtype=torch.float16), randn(3, D, device=device)
+    layer = Linear("2:4", weight=w).to(device)
+    with reporting() as report:
+        found = compiled(lambda x: silu(layer(x)))(x)
+    assert_close(found, silu(x.float() @ w.float().to(device).T).to(x.dtype))
+    assert report.fused
+    assert report.left == []
