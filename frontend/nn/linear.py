@@ -82,13 +82,10 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
         )
         self._unbiased, self._biased = ((str(form), form.parts) for form in forms)
 
-    @property
-    def _form(self) -> str:
-        return (self._unbiased if self.bias is None else self._biased)[0]
-
-    @property
-    def _parts(self) -> tuple[str, ...]:
-        return (self._unbiased if self.bias is None else self._biased)[1]
+    def _form_and_arrays(self) -> tuple[str, list[Any]]:
+        """The text of the layer's `Form`, and the arrays that its function takes after `x`."""
+        form, parts = self._unbiased if self.bias is None else self._biased
+        return form, [getattr(self, name) for name in parts]
 
     @property
     def weight(self) -> Weight:
@@ -108,15 +105,15 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
         if torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         rows = self._in_order(x.reshape(-1, self.in_features), ends)
-        values, *arrays = [getattr(self, name) for name in self._parts]
+        form, (values, *arrays) = self._form_and_arrays()
         others = [*arrays] if ends is None else [*arrays, ends]
         # Only the jitted function has a gradient.
         if torch.compiler.is_dynamo_compiling() and not records_gradient(rows, *arrays):
             from gemmc.frontend.torch_backend.linear_op import LINEAR
 
-            y = LINEAR(rows, values, others, self._form)
+            y = LINEAR(rows, values, others, form)
         else:
-            y = jitted_layer(self._form)(rows, values, *others)
+            y = jitted_layer(form)(rows, values, *others)
         return y.reshape(*x.shape[:-1], self.out_features)
 
     def _in_order(self, rows: Any, ends: Any) -> Any:
@@ -156,8 +153,8 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
 
             x = self.values.new_empty((1, self.in_features), dtype=dtype)
             ends = [x.new_empty(count, dtype=torch.int32) for count in self._shape[:-2]]
-            arrays = [x, *(getattr(self, name) for name in self._parts), *ends]
-            compile_ahead(jitted_layer(self._form), arrays, every_m=True)
+            form, arrays = self._form_and_arrays()
+            compile_ahead(jitted_layer(form), [x, *arrays, *ends], every_m=True)
 
     def extra_repr(self) -> str:
         quantised = f", activations={self.activations}" if self.activations else ""

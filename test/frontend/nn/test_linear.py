@@ -155,8 +155,8 @@ def test_activations_are_quantised(name, scheme, device, request):
 def test_int8_with_zero_points_runs_on_the_int8_instruction():
     format, tensors, _ = written("int8", N, K)
     layer = Linear(format, activations=Activations("i8", symmetric=False), **tensors)
-    arrays = [getattr(layer, name) for name in layer._parts]
-    kernel = jitted_layer(layer._form).compile(torch.randn(5, K), *arrays, target="sm_90a")
+    form, arrays = layer._form_and_arrays()
+    kernel = jitted_layer(form).compile(torch.randn(5, K), *arrays, target="sm_90a")
     assert ".s32.s8.s8" in kernel.program.variants[0].modules[-1].ptx
 
 

@@ -72,7 +72,8 @@ def test_layers_are_a_gate_only_if_they_read_the_same(
 @pytest.mark.usefixtures("evaluated_layers")
 def test_the_op_serves_other_backends(device):
     (layer, w), x = layer_of("gptq", device), randn(3, D, device=device)
-    arguments = x, layer.values, [layer.scales, layer.zeros], layer._form
+    form, _ = layer._form_and_arrays()
+    arguments = x, layer.values, [layer.scales, layer.zeros], form
     torch.library.opcheck(LINEAR, arguments, test_utils=("test_schema", "test_faketensor"))
     found = torch.compile(layer, backend="aot_eager", fullgraph=True)(x)
     assert_close(found, (x.float() @ w.T).to(x.dtype))
