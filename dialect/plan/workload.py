@@ -31,6 +31,11 @@ def swap_last_two(items: tuple[T, ...]) -> tuple[T, ...]:
     return (*items[:-2], items[-1], items[-2])
 
 
+def rounded_rows(rows: int) -> int:
+    """Rounds up to a power of two, so that a class of M has one answer. No rows stay none."""
+    return rows and 1 << (rows - 1).bit_length()
+
+
 def longest_i32_sum(lhs: str, rhs: str) -> int:
     """The K up to which a product of these integer types fits i32, whatever their values."""
     types = DTYPES[lhs], DTYPES[rhs]

@@ -14,7 +14,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
 
-from gemmc.dialect.plan.workload import WHOLE
+from gemmc.dialect.plan.workload import WHOLE, rounded_rows
 from gemmc.dialect.rules.cuts import Dataflow
 from gemmc.dialect.rules.graph import (
     CONVERT,
@@ -36,7 +36,6 @@ _CASTS = ("arith.extf", "arith.truncf", CONVERT)
 
 
 def move_factors(flow: Dataflow) -> Rewrite:
-    """Rows count as the next power of two, so that a class of M has one answer."""
     nodes, added, moved = flow.nodes, list[Added](), dict[int, int]()
     add = partial(add_node, nodes, added)
     readers: dict[int, set[int | None]] = defaultdict(set, {x: {None} for x in flow.results})
@@ -73,7 +72,7 @@ def _takes_rows(nodes: Nodes, user: int, operand: int) -> bool:
 
 def _is_large(shape: tuple[int, ...]) -> bool:
     rows = math.prod(shape[:-1])
-    return rows > 1 and (1 << (rows - 1).bit_length()) * shape[-1] >= LEAST_ELEMENTS
+    return rows > 1 and rounded_rows(rows) * shape[-1] >= LEAST_ELEMENTS
 
 
 def _path_to_factor(

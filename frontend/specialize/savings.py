@@ -1,8 +1,7 @@
 """Finds the kernels that a call could do without, but that save it time at its sizes.
 
 A sweep may *repack* an operand that a product would load slowly, split f32 operands into terms, or
-read a stored product that an epilogue would have to compute again. Rows count as the next power of
-two, so that a class of M has one answer.
+read a stored product that an epilogue would have to compute again.
 """
 
 from __future__ import annotations
@@ -11,7 +10,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from gemmc.dialect.plan.workload import WHOLE, longest_i32_sum
+from gemmc.dialect.plan.workload import WHOLE, longest_i32_sum, rounded_rows
 from gemmc.dialect.rules.cuts import Cuts, Segment
 from gemmc.dialect.rules.epilogue import grouped_lines
 from gemmc.dialect.rules.graph import (
@@ -49,7 +48,7 @@ _MOST_BYTES = 1 << 30
 
 
 class _Product(NamedTuple):
-    """Its sizes. The `rows` include any leading axes."""
+    """Its sizes. The `rows` include any leading axes, and are rounded up."""
 
     rows: int
     columns: int
@@ -130,7 +129,7 @@ def _sizes(node: Node, shape: Shape, shapes: Sequence[Shape]) -> _Product:
     lhs, rhs, *_ = (shapes[x] for x in node.operands)
     columns = rhs[-1] if len(rhs) > 1 else 1
     rows = math.prod(shape) // max(columns, 1)
-    return _Product(rows and 1 << (rows - 1).bit_length(), columns, lhs[-1])
+    return _Product(rounded_rows(rows), columns, lhs[-1])
 
 
 def _repacks(
