@@ -18,9 +18,19 @@ from gemmc.dialect.ir.function_attrs import CARD, CONFIG, PERSISTENT, RAGGED_PAR
 from gemmc.dialect.ops.problem import Matmul, Sweep, Transpose
 from gemmc.dialect.ops.problem_views import ViewOp
 from gemmc.dialect.plan.workload import DEFAULT_ALIGN, swap_last_two
-from gemmc.dialect.rules.cuts import Dataflow, Segment, cut, is_one_kernel
-from gemmc.dialect.rules.graph import ARGUMENT, MATMUL, TAKE, Node, Packing, ProductOptions
+from gemmc.dialect.rules.cuts import cut
+from gemmc.dialect.rules.graph import (
+    ARGUMENT,
+    MATMUL,
+    TAKE,
+    Dataflow,
+    Node,
+    Packing,
+    ProductOptions,
+)
+from gemmc.dialect.rules.one_kernel import is_one_kernel
 from gemmc.dialect.rules.promises import promised_values
+from gemmc.dialect.rules.segments import Segment
 from gemmc.dialect.rules.views import Copy, share_memory, sharing
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format.aliases import CONCAT, RANGE, Aliases

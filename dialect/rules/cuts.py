@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from gemmc.dialect.ir.limits import MAX_KERNELS
@@ -20,6 +19,7 @@ from gemmc.dialect.rules.graph import (
     APPEND,
     ARGUMENT,
     BROADCAST,
+    COPY,
     CROP,
     EXCHANGE,
     IOTA,
@@ -30,32 +30,31 @@ from gemmc.dialect.rules.graph import (
     RESHAPES,
     SPLIT,
     SPREAD,
-    SWEEP,
     TAKE,
     TRANSPOSE,
+    Dataflow,
     Node,
     Nodes,
     ancestors,
     depth_first,
+    following,
     works_on_heads,
 )
 from gemmc.dialect.rules.min_cut import min_cut
-from gemmc.dialect.rules.operands import are_gates
+from gemmc.dialect.rules.one_kernel import fit_as_gates, is_cut_in_passing
 from gemmc.dialect.rules.orientation import Orientation
+from gemmc.dialect.rules.segments import Cuts, Segment
 from gemmc.dialect.rules.stored_arrays import (
-    StoredArray,
     appended_arrays,
     as_if_stored,
     indexed_arrays,
     stored_arrays,
 )
-from gemmc.dialect.rules.views import Shape, share_memory, sharing
+from gemmc.dialect.rules.views import share_memory, sharing
 from gemmc.dialect.rules.violations import Violation
 from gemmc.runtime.dtypes import DTYPES, RESULT
 from gemmc.runtime.format.aliases import VIEWS, Aliases
 
-# A copy in memory, which is column-major if its `detail` is 1. No kernel has such a node.
-COPY = "copy"
 # Each takes its shape from its last operand.
 _LIKES = (BROADCAST, IOTA, PER_GROUP, SPREAD)
 # No epilogue does these to an input in passing.
@@ -76,60 +75,6 @@ REPACKED = "the product would load this operand slowly as it lies, and loads it 
 LEFT_OVER = "this work does not have the shape of the product before it, or came too late for it"
 
 
-@dataclass(frozen=True)
-class Dataflow:
-    """A function to cut. A size in `shapes` is negative if it is not known.
-
-    `column_major` has the arguments that lie so, where a transpose does not say it.
-    """
-
-    nodes: Nodes
-    results: Sequence[int]
-    shapes: Sequence[Shape]
-    column_major: Collection[int] = ()
-
-
-class Segment(NamedTuple):
-    """What one kernel does: from the `inputs` it computes the `nodes`, and stores the `outputs`.
-
-    A sweep has the input or the take that it runs over as `swept`, and the `reason` why it is no
-    epilogue. For each (user, operand) that is `crossed`, as in `c + c.T`, it computes the operand
-    from memory, and not from the tile that it runs over.
-    """
-
-    inputs: tuple[int, ...]
-    nodes: tuple[int, ...]
-    outputs: tuple[int, ...]
-    swept: int | None = None
-    reason: str = ""
-    crossed: frozenset[tuple[int, int]] = frozenset()
-
-    def ahead_of_sweep(self, nodes: Nodes) -> list[int]:
-        """The takes, which read memory whatever is swept, and all that is in a crossed operand."""
-        takes = [number for number in self.nodes if nodes[number].op == TAKE]
-        roots = [*takes, *(operand for _, operand in self.crossed)]
-        needed = depth_first(roots, lambda n: nodes[n].operands * (n in self.nodes))
-        return sorted(set(needed).intersection(self.nodes))
-
-
-class Cuts(NamedTuple):
-    """The kernels in their order. Each of `loaded` is an array of a product, for the first such.
-
-    An intermediate that shares its memory with a view is dense and row-major, whatever loads it.
-    """
-
-    segments: list[Segment]
-    loaded: dict[int, StoredArray]
-    aliases: Aliases
-
-    def is_column_major(self, number: int) -> bool:
-        """How an intermediate is best stored."""
-        return self.suits_product(number) and bool(self.loaded[number].column_major)
-
-    def suits_product(self, number: int) -> bool:
-        return number in self.loaded and number not in sharing(self.aliases)
-
-
 class _Division(NamedTuple):
     """The axes, counted from the last, that a slice or a window divides, and by what."""
 
@@ -138,30 +83,6 @@ class _Division(NamedTuple):
 
 
 _UNDIVIDED: frozenset[_Division] = frozenset()
-
-
-def is_one_kernel(flow: Dataflow) -> bool:
-    """Whether a function has the form of one. It is then not cut, and the other rules judge it."""
-    nodes, needed = flow.nodes, ancestors(flow.nodes, flow.results)
-    products = [number for number in needed if nodes[number].op == MATMUL]
-    if not products or any(nodes[number].op == SWEEP for number in needed):
-        return True
-    if any(nodes[number].op in VIEWS for number in needed):
-        return False
-    if any(nodes[number].op != ARGUMENT for number in indexed_arrays(nodes, needed)):
-        return False
-    cropped = _following(nodes, [n for n in needed if nodes[n].op == CROP], needed)
-    if any(nodes[n].op != TRANSPOSE and cropped.intersection(nodes[n].operands) for n in needed):
-        return False
-    following = _following(nodes, products, needed)
-    apart = [nodes[number] for number in needed if number not in following]
-    arrays = (array.node for product in products for array in stored_arrays(nodes, product))
-    return (
-        all(nodes[number].op == ARGUMENT for number in arrays)
-        and following.issuperset(flow.results)
-        and all(node.op not in RESHAPES or _is_cut_in_passing(node) for node in apart)
-        and (len(products) == 1 or _are_gates(flow, nodes, products, needed))
-    )
 
 
 def cut(flow: Dataflow) -> Cuts:
@@ -181,15 +102,6 @@ def cut(flow: Dataflow) -> Cuts:
     return Cuts(segments, cutter.loaded, aliases)
 
 
-def _following(nodes: Nodes, roots: Collection[int], among: Sequence[int]) -> set[int]:
-    """The roots, and the nodes that depend on one."""
-    found = set(roots)
-    for number in among:
-        if not found.isdisjoint(nodes[number].operands):
-            found.add(number)
-    return found
-
-
 def _chains(nodes: Nodes, needed: Sequence[int]) -> dict[int, int]:
     """For each node, the most products on one path through it."""
     before, after = dict.fromkeys(needed, 0), dict.fromkeys(needed, 0)
@@ -200,11 +112,6 @@ def _chains(nodes: Nodes, needed: Sequence[int]) -> dict[int, int]:
         for x in nodes[number].operands:
             after[x] = max(after[x], after[number] + (nodes[number].op == MATMUL))
     return {number: before[number] + after[number] for number in needed}
-
-
-def _is_cut_in_passing(node: Node) -> bool:
-    """Whether an epilogue can do this to an input. Python's can, if the product is cut alike."""
-    return node.op != REDUCE and not node.is_tensor
 
 
 def _keeps_rows(node: Node) -> bool:
@@ -223,22 +130,6 @@ def _may_follow(own: _Division, done: frozenset[_Division], first: _Division | N
     if own.is_split:
         return not done and first in (None, own)
     return first is None or not first.is_split or first in done
-
-
-def _are_gates(flow: Dataflow, nodes: Nodes, products: Sequence[int], work: Sequence[int]) -> bool:
-    """Whether one mainloop can compute these products, and one epilogue the `work`."""
-    first, *others = ([flow.shapes[x] for x in nodes[each].operands] for each in products)
-    pairs = [pair for other in others for pair in zip(first, other, strict=False)]
-    is_split = any(nodes[number].op == SPLIT for number in work)
-    has_total = any(nodes[number].op == REDUCE and WHOLE in nodes[number].block for number in work)
-    clash = has_total and any(works_on_heads(nodes[number]) for number in work)
-    fit = not is_split and not clash and all(map(_may_equal, pairs))
-    return fit and are_gates(nodes, products, flow.column_major)
-
-
-def _may_equal(shapes: tuple[Shape, Shape]) -> bool:
-    sizes = zip(*shapes, strict=False)
-    return len(shapes[0]) == len(shapes[1]) and all(a == b or min(a, b) < 0 for a, b in sizes)
 
 
 class _Cutter:
@@ -313,7 +204,7 @@ class _Cutter:
             node = nodes[number]
             if node.op in (MATMUL, *_TILE_WORK, *VIEWS) or not self._has_operands_at_hand(node):
                 continue
-            if node.op not in RESHAPES or _is_cut_in_passing(node):
+            if node.op not in RESHAPES or is_cut_in_passing(node):
                 own = [_division(node)] if node.op in RESHAPES else []
                 at_hand[number] = frozenset(own).union(*(at_hand[x] for x in node.operands))
 
@@ -336,7 +227,7 @@ class _Cutter:
     def _gains_by_sharing(self, gates: Sequence[int], other: int) -> bool:
         """Whether a product can be one more gate, and meets the others so that less is stored."""
         region, nodes = list(self._grow([*gates, other])), self._nodes
-        meeting = _following(nodes, gates, region) & _following(nodes, [other], region)
+        meeting = following(nodes, gates, region) & following(nodes, [other], region)
         before = set(ancestors(nodes, meeting)).intersection(region) - meeting
         if not meeting or any(nodes[number].op == TRANSPOSE for number in before):
             return False
@@ -362,7 +253,7 @@ class _Cutter:
         turned.update(self._flow.column_major)
         turned.update([n for n in self._aliases.guests if self._aliases.root(n) in turned])
         flow = Dataflow(nodes, (), self._flow.shapes, turned)
-        return _are_gates(flow, as_if_stored(nodes, products), products, region)
+        return fit_as_gates(flow, as_if_stored(nodes, products), products, region)
 
     def _grow(self, roots: Sequence[int], barred: Collection[int] = ()) -> dict[int, int]:
         """All that a kernel could compute from its roots, each with its share of their elements."""

@@ -15,11 +15,11 @@ from collections.abc import Mapping
 from functools import partial
 
 from gemmc.dialect.plan.workload import WHOLE, rounded_rows
-from gemmc.dialect.rules.cuts import Dataflow
 from gemmc.dialect.rules.graph import (
     CONVERT,
     MATMUL,
     REDUCE,
+    Dataflow,
     Node,
     Nodes,
     ancestors,

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 # An operand of a product, and an array that follows it along K, the axis in `detail`. Its `start`
@@ -13,6 +14,8 @@ ARGUMENT = "argument"
 BROADCAST = "gemm.broadcast"
 CONSTANT = "arith.constant"
 CONVERT = "gemm.convert"
+# A copy in memory, which is column-major if its `detail` is 1. No kernel has such a node.
+COPY = "copy"
 # The range in `block` of the axis in `detail`, of which a kernel stores no more than that.
 CROP = "gemm.crop"
 DECOMPRESS = "gemm.decompress"
@@ -106,6 +109,19 @@ class Node(NamedTuple):
 Nodes = Sequence[Node]
 
 
+@dataclass(frozen=True)
+class Dataflow:
+    """A function to cut. A size in `shapes` is negative if it is not known.
+
+    `column_major` has the arguments that lie so, where a transpose does not say it.
+    """
+
+    nodes: Nodes
+    results: Sequence[int]
+    shapes: Sequence[tuple[int, ...]]
+    column_major: Collection[int] = ()
+
+
 def depth_first(roots: Sequence[T], operands_of: Callable[[T], Sequence[T]]) -> Iterator[T]:
     """The roots and all that they depend on, once each and operands first."""
     seen: set[T] = set()
@@ -123,6 +139,15 @@ def depth_first(roots: Sequence[T], operands_of: Callable[[T], Sequence[T]]) -> 
 def ancestors(nodes: Nodes, roots: Iterable[int]) -> list[int]:
     """The roots and all that they depend on, if only for a shape, in the order of the nodes."""
     return sorted(depth_first(list(roots), lambda number: nodes[number].operands))
+
+
+def following(nodes: Nodes, roots: Collection[int], among: Sequence[int]) -> set[int]:
+    """The roots, and the nodes that depend on one."""
+    found = set(roots)
+    for number in among:
+        if not found.isdisjoint(nodes[number].operands):
+            found.add(number)
+    return found
 
 
 def array_under(nodes: Nodes, unpack: Node) -> int:

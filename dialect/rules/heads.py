@@ -22,7 +22,6 @@ from typing import Any, NamedTuple
 
 from gemmc.dialect.ir.limits import BLOCK_SIZES, CROP_UNIT
 from gemmc.dialect.plan.workload import WHOLE
-from gemmc.dialect.rules.cuts import Dataflow
 from gemmc.dialect.rules.graph import (
     ARGUMENT,
     BROADCAST,
@@ -35,6 +34,7 @@ from gemmc.dialect.rules.graph import (
     REDUCE,
     SPREAD,
     TAKE,
+    Dataflow,
     Node,
     Nodes,
     ancestors,

@@ -10,8 +10,16 @@ from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 
 from gemmc.dialect.ir.limits import CROP_UNIT, MAX_TERMS
-from gemmc.dialect.rules.cuts import Dataflow
-from gemmc.dialect.rules.graph import APPEND, ARGUMENT, MATMUL, TRANSPOSE, Node, Nodes, ancestors
+from gemmc.dialect.rules.graph import (
+    APPEND,
+    ARGUMENT,
+    MATMUL,
+    TRANSPOSE,
+    Dataflow,
+    Node,
+    Nodes,
+    ancestors,
+)
 from gemmc.dialect.rules.operands import APPENDABLE
 from gemmc.dialect.rules.rewrites import Added, Rewrite, add_node
 from gemmc.runtime.format.aliases import RANGE

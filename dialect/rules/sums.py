@@ -13,13 +13,13 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from gemmc.dialect.ir.limits import MAX_TERMS
-from gemmc.dialect.rules.cuts import Dataflow
 from gemmc.dialect.rules.graph import (
     APPEND,
     BROADCAST,
     CONVERT,
     MATMUL,
     TRANSPOSE,
+    Dataflow,
     Nodes,
     ancestors,
 )

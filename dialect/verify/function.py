@@ -56,8 +56,8 @@ from gemmc.dialect.plan.config import parse_preset
 from gemmc.dialect.plan.workload import BATCH
 from gemmc.dialect.rules import epilogue, operands
 from gemmc.dialect.rules.axes import axes_of
-from gemmc.dialect.rules.cuts import is_one_kernel
 from gemmc.dialect.rules.graph import MATMUL, ancestors
+from gemmc.dialect.rules.one_kernel import is_one_kernel
 from gemmc.dialect.rules.stored_arrays import as_if_stored
 from gemmc.dialect.rules.violations import DIALECT_TERMS, Violation
 from gemmc.dialect.verify.pipelines import check_pipelines

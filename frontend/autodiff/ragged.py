@@ -6,19 +6,22 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from gemmc.dialect.plan.workload import WHOLE
-from gemmc.dialect.rules.cuts import COPY, Dataflow, cut, is_one_kernel
+from gemmc.dialect.rules.cuts import cut
 from gemmc.dialect.rules.epilogue import grouped_lines
 from gemmc.dialect.rules.graph import (
+    COPY,
     MATMUL,
     PER_GROUP,
     REDUCE,
     TAKE,
     TRANSPOSE,
+    Dataflow,
     Nodes,
     ancestors,
     depends_on_product,
     is_elementwise,
 )
+from gemmc.dialect.rules.one_kernel import is_one_kernel
 from gemmc.frontend.errors import error_at, in_python_terms
 from gemmc.frontend.specialize.rewriting import with_views_placed
 from gemmc.frontend.specialize.shape_inference import Shape

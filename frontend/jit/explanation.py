@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from gemmc.dialect.plan.config import SWEEPS, cross
 from gemmc.dialect.plan.workload import Sizes
-from gemmc.dialect.rules.cuts import COPY
 from gemmc.dialect.rules.graph import (
+    COPY,
     CROP,
     EXCHANGE,
     MATMUL,

@@ -14,8 +14,8 @@ from functools import partial
 
 from gemmc.dialect.ir.limits import MAX_RESULTS
 from gemmc.dialect.plan.workload import BATCH, WHOLE, Access, M, N, Reshape, Workload
-from gemmc.dialect.rules.cuts import Cuts, Segment
 from gemmc.dialect.rules.graph import REDUCE, SLICE, TAKE, TRANSPOSE
+from gemmc.dialect.rules.segments import Cuts, Segment
 from gemmc.dialect.rules.signature import extent_of_sweep
 from gemmc.frontend.specialize.binding import Binding, Source
 from gemmc.frontend.specialize.problem import Problem, ProblemStep

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
-from gemmc.dialect.rules.cuts import Dataflow, is_one_kernel
-from gemmc.dialect.rules.graph import ancestors, depends_on_product, works_on_heads
+from gemmc.dialect.rules.graph import Dataflow, ancestors, depends_on_product, works_on_heads
+from gemmc.dialect.rules.one_kernel import is_one_kernel
 from gemmc.frontend.specialize.folded_sums import with_sums_folded
 from gemmc.frontend.specialize.fusions import (
     with_factors_moved,

@@ -10,10 +10,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gemmc.dialect.plan.workload import WHOLE
-from gemmc.dialect.rules.cuts import COPY
 from gemmc.dialect.rules.graph import (
     ARGUMENT,
     CONSTANT,
+    COPY,
     MATMUL,
     REDUCE,
     SCALE,

@@ -11,7 +11,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from gemmc.dialect.plan.workload import WHOLE, longest_i32_sum, rounded_rows
-from gemmc.dialect.rules.cuts import Cuts, Segment
 from gemmc.dialect.rules.epilogue import grouped_lines
 from gemmc.dialect.rules.graph import (
     APPEND,
@@ -24,6 +23,7 @@ from gemmc.dialect.rules.graph import (
     Node,
     ancestors,
 )
+from gemmc.dialect.rules.segments import Cuts, Segment
 from gemmc.dialect.rules.stored_arrays import StoredArray, stored_arrays
 from gemmc.frontend.specialize.bf16_terms import PAIRS, with_bf16_terms
 from gemmc.frontend.specialize.rewriting import Edge, with_copies

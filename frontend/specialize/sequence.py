@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gemmc.dialect.rules.cuts import Cuts
 from gemmc.dialect.rules.graph import ARGUMENT
+from gemmc.dialect.rules.segments import Cuts
 from gemmc.frontend.specialize.binding import Binding
 from gemmc.frontend.specialize.free_sizes import Freedom
 from gemmc.frontend.specialize.specialization import Specialization

@@ -13,11 +13,12 @@ from dataclasses import replace
 
 from gemmc.dialect.plan.workload import M, N, swap_last_two
 from gemmc.dialect.rules.axes import Label
-from gemmc.dialect.rules.cuts import COPY, Cuts, Dataflow, Segment, cut
+from gemmc.dialect.rules.cuts import cut
 from gemmc.dialect.rules.epilogue import check_per_group
-from gemmc.dialect.rules.graph import ARGUMENT, GUARD, SWEEP, TAKE, Node
+from gemmc.dialect.rules.graph import ARGUMENT, COPY, GUARD, SWEEP, TAKE, Dataflow, Node
 from gemmc.dialect.rules.operands import check_products
 from gemmc.dialect.rules.promises import promised_values
+from gemmc.dialect.rules.segments import Cuts, Segment
 from gemmc.frontend.errors import error_at, in_python_terms
 from gemmc.frontend.specialize.axis_labelling import ROWS
 from gemmc.frontend.specialize.binding import Binding, Source, encodings_of, place_alone

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 
 from gemmc.dialect.plan.workload import WHOLE, swap_last_two
 from gemmc.dialect.rules.axes import brick_counts, count_blocks, metadata_counts
-from gemmc.dialect.rules.cuts import Dataflow
 from gemmc.dialect.rules.epilogue import product_for
 from gemmc.dialect.rules.graph import (
     APPEND,
@@ -26,6 +25,7 @@ from gemmc.dialect.rules.graph import (
     TAKE,
     TRANSPOSE,
     UNPACK,
+    Dataflow,
     Node,
     Nodes,
     depth_first,

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gemmc.dialect.plan.workload import longest_i32_sum
-from gemmc.dialect.rules.cuts import Cuts
 from gemmc.dialect.rules.graph import MATMUL, UNPACK, Nodes, ancestors
+from gemmc.dialect.rules.segments import Cuts
 from gemmc.dialect.rules.stored_arrays import stored_arrays
 from gemmc.frontend.errors import error_at
 from gemmc.frontend.specialize.shape_inference import Shape

@@ -11,8 +11,10 @@ import torch
 from torch._inductor import config
 from torch.utils._python_dispatch import _disable_current_modes
 
-from gemmc.dialect.rules.cuts import Dataflow, Segment, cut, is_one_kernel
-from gemmc.dialect.rules.graph import ARGUMENT, MATMUL, REDUCE
+from gemmc.dialect.rules.cuts import cut
+from gemmc.dialect.rules.graph import ARGUMENT, MATMUL, REDUCE, Dataflow
+from gemmc.dialect.rules.one_kernel import is_one_kernel
+from gemmc.dialect.rules.segments import Segment
 from gemmc.frontend.errors import Site, in_python_terms
 from gemmc.frontend.specialize.folded_sums import with_sums_folded
 from gemmc.frontend.specialize.fusions import with_heads_fused
