@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 from mlir import ir
@@ -22,7 +22,6 @@ from gemmc.dialect.rules.cuts import cut
 from gemmc.dialect.rules.graph import (
     ARGUMENT,
     MATMUL,
-    TAKE,
     Dataflow,
     Node,
     Packing,
@@ -173,29 +172,21 @@ def _fill(
             else value
         )
 
+    def clone(number: int, operands: list[Value]) -> dict[int, Value]:
+        op: Any = graph.values[number].owner
+        copy = op.operation.clone(ip=ir.InsertionPoint.current)
+        for position, operand in enumerate(operands):
+            copy.operands[position] = operand
+        return {graph.numbers[x]: own for x, own in zip(op.results, copy.results, strict=True)}
+
+    def sweep(number: int, source: Value) -> Value:
+        return Sweep.emit([source], [graph.values[number].type]).result
+
     with ir.InsertionPoint(body):
-        copies = {x: as_stored(x, own) for x, own in zip(inputs, body.arguments, strict=True)}
-
-        unswept = copies  # Until there is a sweep.
-
-        def clone(numbers: Iterable[int]) -> None:
-            for number in (n for n in numbers if graph.values[n] not in copies):
-                crossed = [graph.values[x] for user, x in segment.crossed if user == number]
-                op: Any = graph.values[number].owner
-                copy = op.operation.clone(ip=ir.InsertionPoint.current)
-                for position, operand in enumerate(op.operands):
-                    copy.operands[position] = (unswept if operand in crossed else copies)[operand]
-                for original, own in zip(op.results, copy.results, strict=True):
-                    copies.setdefault(original, own)
-
-        clone(ahead := segment.ahead_of_sweep(graph.nodes))
-        if segment.swept is not None:
-            unswept, swept = dict(copies), graph.values[segment.swept]
-            for number in (number for number in ahead if graph.nodes[number].op != TAKE):
-                del copies[graph.values[number]]
-            copies[swept] = Sweep.emit([copies[swept]], [swept.type]).result
-        clone(segment.nodes)
-        results = [as_stored(value, copies[value]) for value in outputs]
+        arguments = zip(inputs, body.arguments, strict=True)
+        given = {graph.numbers[x]: as_stored(x, own) for x, own in arguments}
+        copies = segment.rebuild(graph.nodes, given, clone, sweep)
+        results = [as_stored(value, copies[graph.numbers[value]]) for value in outputs]
         ir.Operation.create("func.return", operands=results)
     signature = ir.FunctionType.get(types, [value.type for value in results])
     write(kernel, "function_type", ir.TypeAttr.get(signature))

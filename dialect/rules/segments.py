@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple, TypeVar
 
 from gemmc.dialect.rules.graph import TAKE, Nodes, depth_first
 from gemmc.dialect.rules.stored_arrays import StoredArray
 from gemmc.dialect.rules.views import sharing
 from gemmc.runtime.format.aliases import Aliases
+
+T = TypeVar("T")
 
 
 class Segment(NamedTuple):
@@ -25,7 +28,37 @@ class Segment(NamedTuple):
     reason: str = ""
     crossed: frozenset[tuple[int, int]] = frozenset()
 
-    def ahead_of_sweep(self, nodes: Nodes) -> list[int]:
+    def rebuild(
+        self,
+        nodes: Nodes,
+        inputs: Mapping[int, T],
+        clone: Callable[[int, list[T]], Mapping[int, T]],
+        sweep: Callable[[int, T], T],
+    ) -> dict[int, T]:
+        """Builds the kernel from its `inputs`, and gives its own value for each node.
+
+        `clone` repeats a node's op on new operands, and gives each result of that op by its node.
+        """
+        values = unswept = dict(inputs)
+
+        def add(numbers: Iterable[int]) -> None:
+            for number in (n for n in numbers if n not in values):
+                operands = [
+                    (unswept if (number, x) in self.crossed else values)[x]
+                    for x in nodes[number].operands
+                ]
+                for result, value in clone(number, operands).items():
+                    values.setdefault(result, value)
+
+        add(self._ahead_of_sweep(nodes))
+        if self.swept is not None:
+            # Work that a crossed operand shares with the tile is done again, from the sweep.
+            values = {n: x for n, x in unswept.items() if n in inputs or nodes[n].op == TAKE}
+            values[self.swept] = sweep(self.swept, unswept[self.swept])
+        add(self.nodes)
+        return values
+
+    def _ahead_of_sweep(self, nodes: Nodes) -> list[int]:
         """The takes, which read memory whatever is swept, and all that is in a crossed operand."""
         takes = [number for number in self.nodes if nodes[number].op == TAKE]
         roots = [*takes, *(operand for _, operand in self.crossed)]

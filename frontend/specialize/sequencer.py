@@ -15,7 +15,7 @@ from gemmc.dialect.plan.workload import M, N, swap_last_two
 from gemmc.dialect.rules.axes import Label
 from gemmc.dialect.rules.cuts import cut
 from gemmc.dialect.rules.epilogue import check_per_group
-from gemmc.dialect.rules.graph import ARGUMENT, COPY, GUARD, SWEEP, TAKE, Dataflow, Node
+from gemmc.dialect.rules.graph import ARGUMENT, COPY, GUARD, SWEEP, Dataflow, Node
 from gemmc.dialect.rules.operands import check_products
 from gemmc.dialect.rules.promises import promised_values
 from gemmc.dialect.rules.segments import Cuts, Segment
@@ -195,23 +195,20 @@ class _Sequencer:
     def _graph_of(self, segment: Segment, inputs: Sequence[int], outputs: Sequence[int]) -> Graph:
         whole, sites = self._graph, []
         nodes: list[Node] = []
-        numbers: dict[int, int] = {}
 
-        def add(node: Node, number: int, origin: int) -> None:
-            numbers[number] = len(nodes)
+        def add(node: Node, origin: int) -> int:
             nodes.append(node)
             sites.append(whole.sites[origin])
+            return len(nodes) - 1
 
-        for number in segment.inputs:
+        def argument(number: int) -> int:
             node, position = whole.nodes[number], inputs.index(self._place_of(number))
-            add(Node(ARGUMENT, node.dtype, node.ndim, detail=position), number, number)
-        unswept = numbers  # Until there is a sweep.
+            return add(Node(ARGUMENT, node.dtype, node.ndim, detail=position), number)
 
-        def clone(number: int) -> None:
+        def clone(number: int, operands: list[int]) -> dict[int, int]:
             node = whole.nodes[number]
             if node.op == COPY:
-                numbers[number] = numbers[node.operands[0]]
-                return
+                return {number: operands[0]}
             if node.op == GUARD:
                 text = re.sub(
                     r"(?<=arg)\d+", lambda m: str(inputs.index(int(m[0]))), f"{node.detail}"
@@ -219,18 +216,14 @@ class _Sequencer:
                 node = node._replace(detail=text)
             if node.options.symmetric and not self._promised.issuperset(segment.outputs):
                 node = node._replace(options=node.options.for_sums_alone())
-            read = (
-                (unswept if (number, x) in segment.crossed else numbers)[x] for x in node.operands
-            )
-            add(node._replace(operands=tuple(read)), number, number)
+            return {number: add(node._replace(operands=tuple(operands)), number)}
 
-        for number in segment.ahead_of_sweep(whole.nodes):
-            clone(number)
-        if (swept := segment.swept) is not None:
-            unswept, node = dict(numbers), whole.nodes[swept]
-            add(Node(SWEEP, node.dtype, node.ndim, (numbers[swept],)), swept, segment.outputs[0])
-        for number in (number for number in segment.nodes if whole.nodes[number].op != TAKE):
-            clone(number)
+        def sweep(number: int, source: int) -> int:
+            node = whole.nodes[number]
+            return add(Node(SWEEP, node.dtype, node.ndim, (source,)), segment.outputs[0])
+
+        given = {number: argument(number) for number in segment.inputs}
+        numbers = segment.rebuild(whole.nodes, given, clone, sweep)
         results = tuple(numbers[self._stored[place]] for place in outputs)
         return Graph(tuple(nodes), results, True, tuple(sites))
 
