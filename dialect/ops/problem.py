@@ -36,7 +36,6 @@ from gemmc.dialect.ops.problem_checks import (
     check_ends,
     check_result_shape,
     element_name,
-    may_equal,
     spell_shape,
     tensor,
 )
@@ -44,6 +43,7 @@ from gemmc.dialect.ops.tile_reduce import REDUCIBLE
 from gemmc.dialect.plan.workload import WHOLE
 from gemmc.dialect.rules.axes import brick_counts, count_blocks, metadata_counts
 from gemmc.dialect.rules.epilogue import GROUPED_AXES
+from gemmc.dialect.rules.graph import may_equal
 from gemmc.dialect.rules.operands import APPENDABLE
 from gemmc.runtime.dtypes import ARRAY_TYPES, RESULT, UNPACKED, mlir_names, types_for
 from gemmc.runtime.weights import SPARSE_KEPT, SPARSE_TYPES

@@ -10,6 +10,7 @@ from gemmc.dialect.ir.definition import ANY, IS_TENSOR, Constraint, Op, Value
 from gemmc.dialect.ir.elements import element_type, shape_of
 from gemmc.dialect.ir.limits import BLOCK_SIZES
 from gemmc.dialect.plan.workload import WHOLE
+from gemmc.dialect.rules.graph import may_equal
 
 MAX_RANK = 3
 MAX_BLOCK = 2**31 - 1
@@ -109,10 +110,3 @@ def check_block(op: Op, block: Sequence[int], source: Value) -> None:
 
 def element_name(value: Value) -> str:
     return str(element_type(value.type))
-
-
-def may_equal(first: Sequence[int], second: Sequence[int]) -> bool:
-    """Whether two shapes can be the same at run time."""
-    return len(first) == len(second) and all(
-        a == b or min(a, b) < 0 for a, b in zip(first, second, strict=True)
-    )

@@ -122,6 +122,13 @@ class Dataflow:
     column_major: Collection[int] = ()
 
 
+def may_equal(first: Sequence[int], second: Sequence[int]) -> bool:
+    """Whether two shapes can be the same at run time."""
+    return len(first) == len(second) and all(
+        a == b or min(a, b) < 0 for a, b in zip(first, second, strict=True)
+    )
+
+
 def depth_first(roots: Sequence[T], operands_of: Callable[[T], Sequence[T]]) -> Iterator[T]:
     """The roots and all that they depend on, once each and operands first."""
     seen: set[T] = set()

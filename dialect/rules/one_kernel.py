@@ -19,11 +19,11 @@ from gemmc.dialect.rules.graph import (
     Nodes,
     ancestors,
     following,
+    may_equal,
     works_on_heads,
 )
 from gemmc.dialect.rules.operands import are_gates
 from gemmc.dialect.rules.stored_arrays import indexed_arrays, stored_arrays
-from gemmc.dialect.rules.views import Shape
 from gemmc.runtime.format.aliases import VIEWS
 
 
@@ -65,10 +65,5 @@ def fit_as_gates(
     is_split = any(nodes[number].op == SPLIT for number in work)
     has_total = any(nodes[number].op == REDUCE and WHOLE in nodes[number].block for number in work)
     clash = has_total and any(works_on_heads(nodes[number]) for number in work)
-    fit = not is_split and not clash and all(map(_may_equal, pairs))
+    fit = not is_split and not clash and all(may_equal(*pair) for pair in pairs)
     return fit and are_gates(nodes, products, flow.column_major)
-
-
-def _may_equal(shapes: tuple[Shape, Shape]) -> bool:
-    sizes = zip(*shapes, strict=False)
-    return len(shapes[0]) == len(shapes[1]) and all(a == b or min(a, b) < 0 for a, b in sizes)

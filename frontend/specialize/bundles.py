@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -23,7 +23,7 @@ from gemmc.frontend.specialize.sequence import SequencedKernel
 from gemmc.frontend.specialize.specialization import Specialization, extent_names
 from gemmc.passes.planning.sweeps import LONGEST_ROW, sweep_config
 from gemmc.runtime.format.description import Parameter, Signature
-from gemmc.runtime.format.expressions import substituted
+from gemmc.runtime.format.linking import with_extents
 
 # A CTA works through every sweep, if only on zeros. That costs less than a launch for a few waves.
 _MOST_TILES = 512
@@ -158,14 +158,9 @@ def _binding(kernels: Sequence[SequencedKernel]) -> Binding:
         extents = extent_names(kernel.specialization)
         names = {name: extent_of_sweep(name, number) for name in extents}
         sources += [source._replace(position=start + source.position) for source in own.sources]
-        arguments += [_renamed(each, names) for each in own.signature.arguments]
-        results += [_renamed(each, names) for each in own.signature.results]
+        arguments += [with_extents(each, names) for each in own.signature.arguments]
+        results += [with_extents(each, names) for each in own.signature.results]
     bindings = [kernel.specialization.binding for kernel in kernels]
     placements = tuple(placement for each in bindings for placement in each.results)
     signature = Signature(tuple(arguments), tuple(results))
     return replace(bindings[0], sources=tuple(sources), results=placements, signature=signature)
-
-
-def _renamed(parameter: Parameter, names: Mapping[str, str]) -> Parameter:
-    shape = parameter.shape and tuple(substituted(size, names) for size in parameter.shape)
-    return replace(parameter, shape=shape)

@@ -150,7 +150,7 @@ class Linkage:
                     taken.add(extents[text])
         self.extents.append(extents)
         for value, own in call.parameters:
-            self._values.setdefault(value, _renamed(own, extents))
+            self._values.setdefault(value, with_extents(own, extents))
             for axis, text in enumerate(own.shape or ()):
                 wanted, known = substituted(text, extents), (self._values[value].shape or ())[axis]
                 if wanted != known and wanted.isidentifier() and known.isidentifier():
@@ -165,7 +165,7 @@ class Linkage:
 
     def _equate(self, kept: str, dropped: str) -> None:
         names = {dropped: kept}
-        self._values = {value: _renamed(own, names) for value, own in self._values.items()}
+        self._values = {value: with_extents(own, names) for value, own in self._values.items()}
         for extents in self.extents:
             extents.update({own: substituted(text, names) for own, text in extents.items()})
 
@@ -352,7 +352,8 @@ class Linkage:
         return "an intermediate" if value in self.intermediates else f"{{arg{value}}}"
 
 
-def _renamed(parameter: Parameter, names: Mapping[str, Expression]) -> Parameter:
+def with_extents(parameter: Parameter, names: Mapping[str, Expression]) -> Parameter:
+    """The parameter with these expressions in place of the names in its shape."""
     shape = parameter.shape and tuple(substituted(text, names) for text in parameter.shape)
     return replace(parameter, shape=shape)
 
