@@ -54,3 +54,10 @@ def test_the_dialect_takes_one_too():
     np.testing.assert_array_equal(kernel(c, y), (d - d.T) @ widened(y))
     with pytest.raises(gemmc.Error, match="16"):
         kernel(c[:16], y)
+
+
+def test_an_op_may_give_one_result_to_the_tile_and_another_to_its_transpose():
+    text = SKEW.replace("%d = math.absf", "%d, %e = math.sincos").replace("subf %d", "subf %e")
+    kernel, c, y = gemmc.compile(text, target="sm_80"), array(20, 20), array(20, 8)
+    wanted = (np.cos(widened(c)) - np.sin(widened(c)).T) @ widened(y)
+    np.testing.assert_allclose(kernel(c, y), wanted, atol=0.05)
