@@ -14,10 +14,11 @@ from mlir.dialects import nvvm
 
 from gemmc.dialect.ir.casts import narrow
 from gemmc.dialect.ir.definition import Value
-from gemmc.dialect.ir.index_builder import i32, integer_type
+from gemmc.dialect.ir.index_builder import Int, i32, integer_type
 from gemmc.dialect.ops.mma import BIASES, E2M1_GAINS
 from gemmc.lowering.core import fragments
 from gemmc.lowering.core.scalar import BOTH_HALVES, Scalar, pair_type
+from gemmc.lowering.core.state import shuffle
 from gemmc.lowering.math.conversions import masked_or
 from gemmc.runtime.dtypes import DTYPES, DType
 
@@ -56,7 +57,8 @@ def unpack_interleaved(word: Scalar, packed: DType, element: ir.Type) -> list[Va
     """The four pairs in a word, as `gemm.unpack_interleaved` gives them."""
     result = DTYPES[str(element)]
     if packed.table:
-        pairs = _looked_up(word, packed, result)
+        # Shuffles run on another pipe, so they take half of the look-ups.
+        pairs = [*_looked_up(word, packed, result)[:2], *_shuffled(word, 16, packed, result)]
     elif packed.kind == "float":
         pairs = [_e2m1_pair(half, at, element) for half in (word, word >> 8) for at in (0, 4)]
     else:
@@ -107,6 +109,18 @@ def _looked_up(word: Scalar, packed: DType, result: DType) -> list[Scalar]:
         )
         results += [_permute(low, high, selector) for selector in _INTERLEAVE]
     return results
+
+
+def _shuffled(word: Scalar, at: int, packed: DType, result: DType) -> list[Scalar]:
+    """A pair for each of the two bytes from bit `at`. Each half of the warp holds the table."""
+    lane = Scalar(nvvm.read_ptx_sreg_laneid(i32()), i32())
+    lower = _looked_up(lane, packed, result)[0] & 0xFFFF
+
+    def entry(table: Scalar, at: int) -> Scalar:
+        found = shuffle(Int(table.value), nvvm.ShflKind.idx, (word >> at).value)
+        return Scalar(found.value, i32())
+
+    return [entry(lower, first) + entry(lower << 16, first + 4) for first in (at, at + 8)]
 
 
 def _shifted_down(word: Scalar, count: int) -> Scalar:

@@ -38,7 +38,7 @@ _MOST_SLICED_COPIES = 12
 # For each element: a quarter of a `prmt`, and an eighth of a shift that differs between lanes.
 _NARROWING_COST = 0.375
 # The instructions that widen an element. nf4's count for more, as nearly all share one pipe.
-_INTERLEAVED_COSTS, _PLAIN_COSTS = {"u4": 1.4, "e2m1": 1.7, "nf4": 3.2}, {"e2m1": 3, "nf4": 7}
+_INTERLEAVED_COSTS, _PLAIN_COSTS = {"u4": 1.4, "e2m1": 1.7, "nf4": 3}, {"e2m1": 3, "nf4": 7}
 _OF_A_CTA = attrgetter(
     "atom", "tile", "warps", "stages", "schedule", "split_k", "swap_ab", "triangle"
 )

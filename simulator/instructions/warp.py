@@ -22,7 +22,9 @@ def shuffle(decoder: Decoder, opcode: str) -> Run:
     decoder.synchronises(mask)
     writes = [decoder.destination(name) for name in decoder.items(results)]
     read = decoder.source(value, decoder.require("b32"))
-    read_selector, read_bounds = decoder.control(selector, "s32"), decoder.control(bounds, "s32")
+    # Any index names some lane, so a stale one spoils only its own result.
+    read_selector = (decoder.source if mode == "idx" else decoder.control)(selector, "s32")
+    read_bounds = decoder.control(bounds, "s32")
 
     def sources(warp: Warp) -> tuple[Array, Array]:
         b, c = read_selector(warp) & 31, read_bounds(warp)
@@ -43,8 +45,12 @@ def shuffle(decoder: Decoder, opcode: str) -> Run:
         for write, result in zip(writes, (read(warp)[lane], valid), strict=False):
             write(warp, lanes, result)
 
-    # The extra column is the predicate's, which is never poisoned.
-    decoder.flow = lambda warp, inputs: np.pad(inputs[0][sources(warp)[0]], ((0, 0), (0, 1)))
+    def flow(warp: Warp, inputs: list[Array]) -> Array:
+        # The extra column is the predicate's.
+        moved: Array = np.pad(inputs[0][sources(warp)[0]], ((0, 0), (0, 1)))
+        return np.maximum(moved, inputs[1][:, :1]) if mode == "idx" else moved
+
+    decoder.flow = flow
     return run
 
 

@@ -94,6 +94,7 @@ CHOICE = """
         "mov.b32 {%h0, _}, %r1; selp.b16 %h0, %h0, 0, %p0; st.global.u16 [%arg0], %h0;",
         "prmt.b32 %r1, %r1, 0, 0x1010; @%p0 st.global.u32 [%arg0], %r1;",
         "shfl.sync.idx.b32 %r1, %r1, 0, 31, -1; st.global.u16 [%arg0], %r1;",
+        "shfl.sync.idx.b32 %r1, 1, %r1, 31, -1; @%p0 st.global.u16 [%arg0], %r1;",
         CHOICE + "@%p0 st.global.u16 [%arg0], %r2;",
         ".local .b8 table[4]; mov.u64 %d0, table; and.b32 %r2, %r1, 3; cvt.u64.u32 %d1, %r2;"
         "add.u64 %d0, %d0, %d1; st.local.u8 [%d0], %t; ld.local.u8 %r2, [%d0];",
@@ -114,6 +115,7 @@ def test_uninitialised_data_that_reaches_no_result_is_legal(use):
             "st.shared.u32 [%r0+512], %r1; ld.shared.u32 %r2, [%r0+512]; st.u32 [%arg0], %r2;",
             "reaches global memory",
         ),
+        ("shfl.sync.idx.b32 %r1, 1, %r1, 31, -1; st.u32 [%arg0], %r1;", "reaches global memory"),
         ("setp.eq.u32 %p1, %r1, 0; @%p1 ret;", "decides an address or a branch"),
         (CHOICE + "st.global.u16 [%arg0], %r2;", "reaches global memory"),
         (CHOICE.replace("COLD:", "COLD: st.global.u32 [%arg0], 1;"), "decides an address or a"),
