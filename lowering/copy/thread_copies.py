@@ -103,7 +103,22 @@ class ThreadCopy:
                     access.shared[0], access.global_, width, cache, cp_size=count
                 )
 
-        self._sweep(width, start, self._async_batch)
+        def start_whole(batch: list[_Access]) -> None:
+            for access in batch:
+                inline_ptx.copy_or_zero(
+                    access.shared[0], access.global_, access.is_inside(), width, str(cache)
+                )
+
+        if not isinstance(self.tensor, GatheredTensor):
+            self._sweep(width, start, self._async_batch)
+            return
+        # Instructions set the pace of a gather, so only a ragged tile's copies are given sizes.
+        afresh = replace(self, tensor=replace(self.tensor, known={}))
+        self._unless_ragged(
+            width,
+            lambda: self._sweep(width, start_whole, self._async_batch),
+            lambda _, batch_size: afresh._sweep(width, start, batch_size),
+        )
 
     def looked_up(self, width: int) -> GatheredTensor:
         """The tensor with this thread's rows for `load_async`, if they make one batch."""

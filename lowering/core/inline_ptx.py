@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import count, islice
 
 from mlir import ir
-from mlir.dialects import llvm
+from mlir.dialects import arith, llvm
 
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.index_builder import i32, integer_type
@@ -161,6 +161,13 @@ def load_global(address: Value, condition: Value | None, width: int, cache: str 
         zeros = [llvm.mlir_zero(type_)] * length
         words = _emit(f"@${length + 1} {text}", [type_] * length, [address, condition], zeros)
     return llvm.trunc(access_type(1), words[0], 0) if width == 1 else pack(words)
+
+
+def copy_or_zero(shared: Value, address: Value, exists: Value, width: int, cache: str) -> None:
+    """A `cp.async` of all or nothing. With a size, ptxas spends five more instructions on it."""
+    is_absent = arith.xori(exists, arith.constant(exists.type, 1))
+    text = f"cp.async.{cache}.shared.global [$0], [$1], {width}, $2;"
+    _emit(text, [], [llvm.ptrtoint(i32(), shared), address, is_absent], orders_memory=True)
 
 
 def store_global_if(address: Value, value: Value, condition: Value, width: int) -> None:
