@@ -12,7 +12,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from gemmc.frontend.torch_backend.aten import nodes, pointwise, products
 from gemmc.frontend.torch_backend.aten.casts import HALF_TYPES
@@ -21,9 +20,6 @@ from gemmc.frontend.tracing.shape_functions import logsumexp, take_along_axis
 
 # An arg-max of f64 would take two passes.
 _TYPES = ("f32", *HALF_TYPES)
-# With so few rows of so many logits, the launch that adds up a loss's partials takes longer than
-# Inductor's passes over them do.
-_FEW_ROWS, _MANY_LOGITS = 128, 32768
 _METHODS = {
     aten.sum.dim_IntList: "sum",
     aten.mean.dim: "mean",
@@ -111,7 +107,7 @@ def _logsumexp(node: Node) -> Reduction | None:
 def _log_of_shifted_sum(node: Node) -> Reduction | None:
     """`log(sum(exp(x - top)))`, which a backward pass keeps."""
     x, top = _shifted_sum(node)
-    if x is None or not _suits_loss(x):
+    if x is None or not _is_unmasked(x):
         return None
     return Reduction(
         "logsumexp",
@@ -130,7 +126,7 @@ def _under_log_softmax(node: Node) -> Node | None:
     if x is None or _operands(shifted, aten.sub, 2) != (x, top) or packet(top) is not aten.amax:
         return None
     fits = _is_same_column(log, log, top) and nodes.equal(example(x).shape[-1], width)
-    return x if fits and _suits_loss(x) else None
+    return x if fits and _is_unmasked(x) else None
 
 
 def _shifted_sum(node: Node | None) -> tuple[Any, Any]:
@@ -161,12 +157,6 @@ def _is_same_column(node: Node, column: Node, like: Node) -> bool:
     """Whether a node is that column in the shape of `like`, and so meets it without a broadcast."""
     is_same = nodes.unshaped(node) is nodes.unshaped(column)
     return is_same and nodes.same_shape(example(node).shape, example(like).shape)
-
-
-def _suits_loss(x: Node) -> bool:
-    *rows, width = example(x).shape
-    is_slow = statically_known_true((math.prod(rows) < _FEW_ROWS) & (width > _MANY_LOGITS))
-    return not is_slow and _is_unmasked(x)
 
 
 def _is_unmasked(x: Node) -> bool:

@@ -11,7 +11,6 @@ from torch.nn.functional import cross_entropy, layer_norm, linear  # noqa: E402
 
 from gemmc.frontend.specialize.sequence import kernels_of  # noqa: E402
 from gemmc.frontend.torch_backend import growth, op, reporting  # noqa: E402
-from gemmc.frontend.torch_backend.aten import reductions  # noqa: E402
 
 X, W, SQUARE, GAIN = (2, 8, 32), (48, 32), (32, 32), (32,)
 FP8 = torch.float8_e4m3fn
@@ -255,14 +254,6 @@ def test_a_total_is_left_if_its_rows_may_outgrow_the_workspace(compiled, device,
     with reporting() as report:
         assert_close(compiled(lambda x, w: linear(x, w).amax(-1))(x, w), linear(x, w).amax(-1))
     assert report.fused[0].epilogue == ("max",) * is_fused
-
-
-def test_the_loss_of_a_few_long_rows_is_left(fuse, monkeypatch):
-    monkeypatch.setattr(reductions, "_MANY_LOGITS", 32)
-    for rows in (16, 128):
-        labels = torch.randint(48, (rows,))
-        fusion = fuse(lambda x, w, at: cross_entropy(linear(x, w), at), (rows, 32), W, labels)
-        assert ("amax" in fusion.kept, fusion.kernel.epilogue == ()) == (rows == 16, rows == 16)
 
 
 def test_a_loss_trains_on_the_totals_that_its_kernel_keeps(compiled, device):
