@@ -17,6 +17,7 @@ import torch
 
 import gemmc
 from bench.processes import prepare_to_fork, run_rows
+from bench.suites import UNSEEN
 from bench.timing import REGIMES, Call, compare, copies_needed, time_in_turns
 
 # Our kernels for "fp8-fast" have `fast_accum`.
@@ -26,8 +27,7 @@ TYPES = {
     "fp8-fast": torch.float8_e4m3fn,
     "int8": torch.int8,
 }
-# As N and K, of Llama 3 8B.
-LAYERS = {"up": (28672, 4096), "down": (4096, 14336)}
+LAYERS = {"up": UNSEEN[2], "down": UNSEEN[3]}
 _TOLERANCE = 2**-6
 # Up to here, reading the weight takes all the time.
 _FEW_ROWS = 32

@@ -52,7 +52,7 @@ _LARGE_CUBE = (8192, 8192, 8192)
 _SKINNY_WEIGHTS = ((4096, 4096), (28672, 4096), (4096, 14336))
 # Few tiles and a long K, where cutting K helps most.
 _DEEP_WEIGHTS = ((1280, 8192), (768, 3072), (4096, 14336))
-_GRADIENTS = ((768, 768, 65536), (3072, 768, 16384), (1024, 1024, 32768), (256, 2048, 16384))
+_GRADIENTS = ((576, 576, 65536), (3072, 2048, 16384), (1024, 1024, 32768), (576, 1536, 16384))
 _DECODING = ((1, 28672, 4096), (16, 28672, 4096), (16, 8192, 8192))
 _BLOCKWISE = (
     (4096, 7168, 16384),
@@ -83,27 +83,28 @@ LAYERS = {
     ),
     "GPT-2": ((2304, 768), (3072, 768), (768, 3072), (50257, 768)),
 }
-_LLAMA = LAYERS["Llama-3-8B"][:4]
+# Held out: the QKV and output layers of Mistral-Nemo, Llama-2-7B's gated one and Phi-4's last.
+UNSEEN = ((6144, 5120), (5120, 4096), (22016, 4096), (5120, 17920))
 _BESIDE_QUACK = (
-    (2048, 2048, 2048),
-    (512, 4096, 4096),
-    _CUBE,
-    _LARGE_CUBE,
+    (2048, 3072, 2048),
+    (512, 4608, 4096),
+    (4096, 5120, 4096),
+    (8192, 9216, 7168),
     (4096, 14336, 4096),
     (4096, 4096, 14336),
-    (8192, 8192, 1024),
-    (5000, 6144, 4096),
+    (8192, 6144, 1024),
+    (5000, 6144, 5120),
 )
 _GATED_BESIDE_QUACK = (
-    (512, 28672, 4096),
-    (4096, 28672, 4096),
-    (8192, 1536, 2048),
+    (512, 22016, 4096),
+    (4096, 22016, 4096),
+    (8192, 3072, 2048),
     (16384, 6144, 1024),
 )
 _FORMATS = ("gptq4-reordered", "gptq8", "int8", "fp8", "fp8-block", "mxfp8", "nvfp4")
 # Each three in turn have every M, so that the first few are a fair sample.
 _FEW_ROWS = [
-    (m, *_LLAMA[(turn + i + 1) % 4]) for turn in range(4) for i, m in enumerate((1, 16, 64))
+    (m, *UNSEEN[(turn + i + 1) % 4]) for turn in range(4) for i, m in enumerate((1, 16, 64))
 ]
 
 SUITES: dict[str, Sequence[Case]] = {
@@ -164,18 +165,18 @@ SUITES: dict[str, Sequence[Case]] = {
     ],
     "strongest_w8a8": [
         W8A8(m, n, k, element)
-        for n, k in _LLAMA[1:]
+        for n, k in UNSEEN[1:]
         for m in (16, 256, 4096)
         for element in ("int8", "fp8")
     ],
     "strongest_w4a16": [
-        Weighted(m, n, k, against="strongest") for n, k in _LLAMA for m in (1, 16, 64, 256, 4096)
+        Weighted(m, n, k, against="strongest") for n, k in UNSEEN for m in (1, 16, 64, 256, 4096)
     ],
     "formats": [Weighted(*shape, name, "strongest") for shape in _FEW_ROWS for name in _FORMATS],
-    "nf4": [Weighted(m, n, k, "nf4") for n, k in _LLAMA[1:] for m in (1, 16)],
-    "w4a8": [Fp8Activations(2048, 4096, 14336), Fp8Activations(4096, 28672, 4096)],
+    "nf4": [Weighted(m, n, k, "nf4") for n, k in UNSEEN[1:] for m in (1, 16)],
+    "w4a8": [Fp8Activations(2048, *UNSEEN[3]), Fp8Activations(4096, *UNSEEN[2])],
     "zero_points": [
-        ZeroPoints(m, 6144, 4096, static) for static in (False, True) for m in (16, 256, 4096)
+        ZeroPoints(m, *UNSEEN[0], static) for static in (False, True) for m in (16, 256, 4096)
     ],
     "grouped": [Grouped(*shape) for shape in _EXPERTS],
     "grouped_fp8": [GroupedFp8(*shape) for shape in _EXPERTS],
