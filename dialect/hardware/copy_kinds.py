@@ -1,6 +1,7 @@
 """The ways in which a tile moves between global and shared memory."""
 
 import math
+from typing import NamedTuple
 
 from gemmc.dialect.hardware.layouts import CELL_BYTES
 
@@ -13,6 +14,26 @@ PLAIN = "plain"
 
 MAX_BOX_EXTENT = 256
 MBARRIER_BYTES = 8
+# A thread makes up to this many accesses in a row; more become a loop.
+COPY_BATCH = 16
+
+
+class Coverage(NamedTuple):
+    """Threads cover `down` rows at a time, with so many `across` each. One batch takes `rows`."""
+
+    down: int
+    across: int
+    rows: int
+
+
+def coverage(rows: int, per_row: int, threads: int, batch: int = COPY_BATCH) -> Coverage:
+    """How threads copy a tile whose `rows` each take `per_row` accesses."""
+    across = math.gcd(per_row, threads)
+    down = math.gcd(threads // across, rows)
+    most = down * max(1, batch // (per_row // across))
+    if most < rows:
+        most = max(down, math.gcd(1 << most.bit_length() - 1, rows))
+    return Coverage(down, across, min(most, rows))
 
 
 def access_width(align: int, origin_bytes: int = 0) -> int:

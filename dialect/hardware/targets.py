@@ -76,6 +76,8 @@ class Rates:
     # What a promotion waits for its MMA, and what gathering one scale takes.
     promotion_cycles: float = 26
     gather_cycles: float = 0.9
+    # What a batch of gathered rows takes, if it reads its indices again for each k-tile.
+    look_up_cycles: float = 400
     # The loads that a copying warpgroup has in flight.
     loads_in_flight: int = 16 * 128
     # What a mainloop must leave spare, for ptxas not to spill where K is split.

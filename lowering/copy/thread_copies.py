@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -10,6 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from mlir.dialects import arith, llvm, nvvm
 
+from gemmc.dialect.hardware.copy_kinds import COPY_BATCH, coverage
 from gemmc.dialect.hardware.layouts import CELL_BYTES, COLUMN, WORD_BYTES, ScaleLayout
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.index_builder import Int, both, integer_type
@@ -24,9 +24,8 @@ from gemmc.lowering.math import nibbles
 from gemmc.runtime.dtypes import DTYPES
 
 T = TypeVar("T")
-# A thread makes up to this many accesses in a row; more become a loop. One that copies block scales
-# beside TMA has few registers for their addresses.
-_BATCH, _SCALES_BATCH = 16, 4
+# A thread that copies block scales beside TMA has few registers for their addresses.
+_SCALES_BATCH = 4
 # Every row of tiles crosses the diagonal, so unlike a ragged edge it repays some unrolling.
 _DIAGONAL_BATCH = 4
 # Gives the addresses in shared memory of the access at a step.
@@ -130,7 +129,7 @@ class ThreadCopy:
 
     def load(self, width: int) -> None:
         """Through registers: to unpack, or for a tensor too unaligned for anything else."""
-        self._unless_ragged(width, lambda: self._load(width, _BATCH), self._load)
+        self._unless_ragged(width, lambda: self._load(width, COPY_BATCH), self._load)
 
     def store(self, width: int, store_whole: Callable[[], None] | None = None) -> None:
         """`store_whole` is a faster way to write accesses of `width` bytes, but cannot clip."""
@@ -138,7 +137,7 @@ class ThreadCopy:
         def whole() -> None:
             assert isinstance(self.tensor, GlobalTensor)
             if store_whole is None:
-                self._store(width, _BATCH)
+                self._store(width, COPY_BATCH)
             elif self.tensor.clip is None:
                 store_whole()
             else:
@@ -208,25 +207,21 @@ class ThreadCopy:
 
     @property
     def _async_batch(self) -> int:
-        return _SCALES_BATCH if isinstance(self.tile.layout, ScaleLayout) else _BATCH
+        return _SCALES_BATCH if isinstance(self.tile.layout, ScaleLayout) else COPY_BATCH
 
     def _share(self, width: int, batch_size: int) -> _Share:
         layout = self.tile.layout
         elements = width // layout.element_bytes
         columns = layout.shape[layout.contiguous] // self._growth
-        across = math.gcd(columns // elements, self.threads)
-        down = math.gcd(self.threads // across, layout.rows)
+        down, across, rows = coverage(layout.rows, columns // elements, self.threads, batch_size)
         own_row, own_column = self.thread // across, self.thread % across * elements
         column_steps = range(0, columns, across * elements)
-        rows = down * max(1, batch_size // len(column_steps))
-        if rows < layout.rows:
-            rows = max(down, math.gcd(1 << rows.bit_length() - 1, layout.rows))
-        rows, batch = min(rows, layout.rows), (0,) * (len(self.indices) - 2)
+        batch = (0,) * (len(self.indices) - 2)
         steps = [(*batch, r, c) for r in range(0, rows, down) for c in column_steps]
         return _Share(own_row, own_column, steps, rows, down, across * down < self.threads)
 
     def _sweep(
-        self, width: int, emit: Callable[[list[_Access]], None], batch_size: int = _BATCH
+        self, width: int, emit: Callable[[list[_Access]], None], batch_size: int = COPY_BATCH
     ) -> None:
         """Covers the tile once. Here rows and columns are the tensor's, not the tile's."""
         share, rows, growth = self._share(width, batch_size), self.tile.layout.rows, self._growth

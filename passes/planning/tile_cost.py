@@ -12,7 +12,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from gemmc.dialect.hardware.atoms import SHARED, A, B
-from gemmc.dialect.hardware.copy_kinds import PLAIN
+from gemmc.dialect.hardware.copy_kinds import PLAIN, coverage
 from gemmc.dialect.hardware.layouts import (
     CELL_BYTES,
     COLUMN,
@@ -21,7 +21,7 @@ from gemmc.dialect.hardware.layouts import (
     WORD_BYTES,
     RegisterLayout,
 )
-from gemmc.dialect.hardware.targets import WARP_SIZE
+from gemmc.dialect.hardware.targets import WARP_SIZE, WARPGROUP_WARPS
 from gemmc.dialect.plan.workload import WHOLE, Access, Blocking, M, N, Reshape
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.planning.recipe import OperandPath
@@ -245,7 +245,7 @@ def _k_tile_cycles(candidate: Candidate, ctas: int) -> float:
     # A stage is refilled once it has been read, and `wgmma` reads it until the next k-tile.
     is_held = stages > 1 and candidate.atom.asynchronous
     latency = (rates.memory_latency + busy * (not is_held)) / (stages - is_held)
-    copying = _plain_copy_cycles(candidate)
+    copying = _plain_copy_cycles(candidate) + _look_up_cycles(candidate)
     if candidate.schedule.specialized:
         scale_bytes = sum(load.bytes * load.repeats for load in candidate.scale_loads)
         scales = 0 if candidate.recipe.paths[0].converted else scale_bytes / 4
@@ -356,6 +356,20 @@ def _plain_copy_cycles(candidate: Candidate) -> float:
     for layout, copy in zip(candidate.scale_layouts, candidate.scale_copies, strict=True):
         loads += (copy.via == PLAIN) * math.prod(layout.shape) / copy.width
     return max(loads / rates.loads_in_flight, 1) * rates.memory_latency + loads / 4 if loads else 0
+
+
+def _look_up_cycles(candidate: Candidate) -> float:
+    """Threads keep one batch's gathered rows. If there are more, each waits for its indices."""
+    warps = WARPGROUP_WARPS if candidate.schedule.specialized else candidate.tile_warps
+    cycles = 0.0
+    for access, layout, copy in zip(
+        candidate.workload.operands, candidate.stage_layouts, candidate.copies, strict=True
+    ):
+        if access.gathered:
+            per_row = layout.shape[layout.contiguous] * layout.element_bytes // copy.width
+            batches = layout.rows // coverage(layout.rows, per_row, warps * WARP_SIZE).rows
+            cycles += (batches > 1) * batches * candidate.target.rates.look_up_cycles
+    return cycles
 
 
 def _epilogue_cycles(candidate: Candidate) -> float:

@@ -68,11 +68,16 @@ class Kind:
             tokens = round(2 ** generator.uniform(*_SUSTAINED_WORK_LOG2) / (n * k))
             tokens = min(max(tokens, _SUSTAINED_ROWS), 2**_MOST_ROWS_LOG2)
         if self.is_gradient:
-            return Sizes(n, k, 128 + 4 * tokens)
+            return Sizes(n, k, 128 + 4 * tokens, experts)
         return Sizes(tokens * min(experts, 4), n, k, experts)
 
+    def rows_of(self, sizes: Sizes) -> int:
+        """The tokens, once for each expert that they go to."""
+        return sizes.k if self.is_gradient else sizes.m
+
     def layer_of(self, sizes: Sizes) -> Layer:
-        return Layer(sizes.m, sizes.n) if self.is_gradient else Layer(sizes.n, sizes.k, sizes.batch)
+        n, k = (sizes.m, sizes.n) if self.is_gradient else (sizes.n, sizes.k)
+        return Layer(n, k, sizes.batch)
 
 
 def _array(dtype: str, *shape: int) -> Any:
@@ -81,6 +86,10 @@ def _array(dtype: str, *shape: int) -> Any:
 
 def _operands(dtype: str, *groups: int) -> list[Any]:
     return [_array(dtype, M, K), _array(dtype, *groups, N, K)]
+
+
+def _transposed() -> list[Any]:
+    return [_array("bf16", K, M).T, _array("bf16", K, N).T]
 
 
 def _block_scales(*groups: int) -> list[Any]:
@@ -183,13 +192,7 @@ _KINDS = (
     Kind("gelu", 12, gelu, lambda: [*_operands("bf16"), _array("bf16", N)]),
     Kind("fp8 by blocks", 13, blockwise, lambda: _operands("e4m3") + _block_scales(), _BLOCK),
     Kind("linear", 22, linear, lambda: _operands("bf16")),
-    Kind(
-        "weight gradient",
-        7,
-        linear,
-        lambda: [_array("bf16", K, M).T, _array("bf16", K, N).T],
-        is_gradient=True,
-    ),
+    Kind("weight gradient", 7, linear, _transposed, is_gradient=True),
     Kind("swiglu", 6, swiglu, lambda: [*_operands("bf16"), _array("bf16", N, K)]),
     Kind("4-bit weights", 8, linear, lambda: [_array("bf16", M, K), _four_bit_weight()], _BLOCK),
     Kind(
@@ -238,5 +241,27 @@ _KINDS = (
     Kind("2:4 fp8 weights", 3, linear, lambda: _pruned("e4m3"), _BLOCK),
     Kind("2:4 int8 weights", 2, linear, lambda: _pruned("i8"), _BLOCK),
     Kind("sustained", 12, linear, lambda: _operands("bf16"), is_sustained=True),
+    Kind(
+        "expert gradient",
+        4,
+        experts,
+        lambda: [*_transposed(), _ends()],
+        is_gradient=True,
+        is_sustained=True,
+    ),
+    Kind(
+        "sustained experts",
+        5,
+        experts,
+        lambda: [*_operands("bf16", GROUPS), _ends()],
+        is_sustained=True,
+    ),
+    Kind(
+        "sustained gated experts",
+        5,
+        gated_experts,
+        lambda: _operands("bf16", GROUPS) + _routing(),
+        is_sustained=True,
+    ),
 )
 KINDS = {kind.name: kind for kind in _KINDS}

@@ -12,7 +12,7 @@ import numpy as np
 
 from gemmc.dialect.analysis.signature import parameter_shapes
 from gemmc.dialect.plan.config import Config
-from gemmc.dialect.plan.workload import DEFAULT_ALIGN, Sizes
+from gemmc.dialect.plan.workload import DEFAULT_ALIGN
 from gemmc.frontend.specialize.to_mlir import emit_module
 from gemmc.runtime import Kernel
 from gemmc.runtime.arrays import ArrayView, view_of
@@ -62,7 +62,8 @@ def measure(
             _Arena(watch, *each) for each in zip(dtypes, zip(*shapes, strict=True), strict=True)
         ]
         for trial, own in zip(trials, shapes, strict=True):
-            given = {at: watch.copy([draw(trial.sizes)])[0] for at, draw in routing.items()}
+            rows, groups = KINDS[kind].rows_of(trial.sizes), trial.sizes.batch
+            given = {at: watch.copy([draw(rows, groups)])[0] for at, draw in routing.items()}
 
             def call(
                 config: Config, own: Sequence[Shape] = own, given: Mapping[int, object] = given
@@ -119,15 +120,15 @@ def _draws(dtype: str) -> object:
     return generator.integers(0, limit, _DRAWS).astype(DTYPES[dtype].numpy)
 
 
-def _ends(sizes: Sizes) -> object:
+def _ends(rows: int, groups: int) -> object:
     """Each row goes to a random group, some of which are three times as likely as others."""
-    generator = np.random.default_rng(sizes.m)
-    odds = generator.uniform(0.5, 1.5, sizes.batch)
-    return generator.multinomial(sizes.m, odds / odds.sum()).cumsum().astype(np.int32)
+    generator = np.random.default_rng(rows)
+    odds = generator.uniform(0.5, 1.5, groups)
+    return generator.multinomial(rows, odds / odds.sum()).cumsum().astype(np.int32)
 
 
-def _tokens(sizes: Sizes) -> object:
-    return np.random.default_rng(sizes.m).permutation(sizes.m).astype(np.int64) // _CHOICES
+def _tokens(rows: int, _: int) -> object:
+    return np.random.default_rng(rows).permutation(rows).astype(np.int64) // _CHOICES
 
 
 # The arguments that say where rows go, by their names.
