@@ -46,6 +46,8 @@ def from_pretrained(
     """
     for name in sorted(options.keys() & {"quantization_config", "tp_plan", "distributed_config"}):
         raise error_here(f"gemmc.nn.from_pretrained does not take {name}=")
+    # Under this older name, the config would take it as the checkpoint's own type.
+    torch_dtype = options.pop("torch_dtype", None)
     hub = {name: options[name] for name in _HUB_OPTIONS if name in options}
     config = options.pop("config", None)
     if not isinstance(config, transformers.PreTrainedConfig):
@@ -62,7 +64,7 @@ def from_pretrained(
         name_or_path,
         config=config,
         quantization_config=Request(builder, stored, options.get("key_mapping")),
-        dtype=_dtype(dtype, config),
+        dtype=_dtype(dtype or torch_dtype, config),
         output_loading_info=True,
         **options | {"use_safetensors": True},
     )

@@ -286,9 +286,15 @@ def test_a_missing_expert_is_named(name, message, tmp_path):
         from_pretrained(tmp_path)
 
 
-def test_misuse(folder):
+@pytest.mark.parametrize("option", ["dtype", "torch_dtype"])
+def test_the_type_is_the_checkpoints_or_the_one_asked_for(llama, option):
+    assert from_pretrained(llama[0], **{option: "auto"}).dtype == torch.float16
+    assert from_pretrained(llama[0], **{option: "bfloat16"}).dtype == torch.bfloat16
     with pytest.raises(gemmc.Error, match="dtype is float16 or bfloat16"):
-        from_pretrained(folder, dtype=torch.float32)
+        from_pretrained(llama[0], **{option: torch.float32})
+
+
+def test_misuse(folder):
     (folder / "model-0.safetensors").write_bytes(b"version https://git-lfs")
     with pytest.raises(gemmc.Error, match=r"model-0\.safetensors is no readable"):
         from_pretrained(folder)
