@@ -56,10 +56,10 @@ class Builder:
 
     def _scheme(self, layers: Sequence[StoredLayer]) -> Scheme:
         """The one scheme of a layer, or of all the experts of a projection."""
-        first = self.schemes(layers[0].name)
-        for layer in layers:
+        first, *_ = schemes = [self.schemes(each.name, each.name_in_model) for each in layers]
+        for layer, scheme in zip(layers, schemes, strict=True):
             with _naming(layer.name):
-                if (scheme := self.schemes(layer.name)) is None:
+                if scheme is None:
                     raise Error(
                         f"the quantization_config leaves it dense, but it has the tensors "
                         f"{', '.join(layer.tensors)}"

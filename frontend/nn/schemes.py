@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.weights.checkpoints import checked_options
@@ -26,8 +26,14 @@ class Scheme(NamedTuple):
     required: tuple[str, ...] = ()
 
 
-# Takes a layer's name in the checkpoint. None is a layer that the config leaves alone.
-Schemes = Callable[[str], Scheme | None]
+class Schemes(Protocol):
+    def __call__(self, *names: str) -> Scheme | None:
+        """None is a layer that the config leaves alone.
+
+        The first name is the checkpoint's. transformers may give the module another, and a config
+        has whichever its maker saw, so a scheme is found under any of them.
+        """
+
 
 _COMPRESSED_FORMATS = (
     *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"),
@@ -87,10 +93,20 @@ def _unless_listed(scheme: Schemes | Scheme, config: Config, *keys: str) -> Sche
     """An entry of such a list is any run of a name's parts, and may have wildcards."""
     patterns = [f"*.{entry}.*" for key in keys for entry in _names(config, key)]
 
-    def find(name: str) -> Scheme | None:
-        if any(fnmatchcase(f".{name}.", pattern) for pattern in patterns):
+    def find(*names: str) -> Scheme | None:
+        # An entry is loose enough to match the other names by chance.
+        if any(fnmatchcase(f".{names[0]}.", pattern) for pattern in patterns):
             return None
-        return scheme if isinstance(scheme, Scheme) else scheme(name)
+        return scheme if isinstance(scheme, Scheme) else scheme(*names)
+
+    return find
+
+
+def _first_match(
+    rules: Sequence[tuple[re.Pattern[str], Scheme | None]], usual: Scheme | None = None
+) -> Schemes:
+    def find(*names: str) -> Scheme | None:
+        return next((found for pattern, found in rules if any(map(pattern.match, names))), usual)
 
     return find
 
@@ -120,8 +136,7 @@ def _gptq(config: Config) -> Schemes:
         else (re.compile(key.removeprefix("-:")), None)
         for key, changes in (config.get("dynamic") or {}).items()
     ]
-    usual = scheme(config)
-    return lambda name: next((found for pattern, found in rules if pattern.match(name)), usual)
+    return _first_match(rules, scheme(config))
 
 
 def _awq(config: Config) -> Schemes:
@@ -169,9 +184,10 @@ def _modelopt(config: Config) -> Schemes:
         return _unless_listed(scheme(config), config, *ignored)
     layers = {name: scheme(settings) for name, settings in config["quantized_layers"].items()}
 
-    def find(name: str) -> Scheme | None:
+    def find(*names: str) -> Scheme | None:
         """A block of experts may be listed as one."""
-        return (layers.get(name) or find(name.rpartition(".")[0])) if name else None
+        listed = next((layers[name] for name in names if name in layers), None)
+        return listed or (find(*(x.rpartition(".")[0] for x in names)) if any(names) else None)
 
     return _unless_listed(find, config, *ignored)
 
@@ -186,15 +202,8 @@ def _compressed_tensors(config: Config) -> Schemes:
         settings = {**group, "format": group.get("format") or config["format"]}
         targets |= dict.fromkeys(_names(group, "targets"), _compressed_scheme(settings))
     ranked = sorted(targets, key=lambda target: (target == "Linear", "re:" in target, target))
-    patterns = {each: _target(each) for each in (*ranked, *_names(config, "ignore"))}
-    ignored = [patterns[each] for each in _names(config, "ignore")]
-
-    def find(name: str) -> Scheme | None:
-        if any(pattern.match(name) for pattern in ignored):
-            return None
-        return next((targets[each] for each in ranked if patterns[each].match(name)), None)
-
-    return find
+    ignored = [(_target(each), None) for each in _names(config, "ignore")]
+    return _first_match([*ignored, *((_target(each), targets[each]) for each in ranked)])
 
 
 def _target(text: str) -> re.Pattern[str]:

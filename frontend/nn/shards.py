@@ -26,10 +26,14 @@ _STACKING = ("MergeModulelist", "Concatenate")
 
 @dataclass
 class StoredLayer:
-    """A layer's tensors, which are still on disk, under their names within it."""
+    """A layer's tensors, which are still on disk, under their names within it.
+
+    `name` is the checkpoint's, and `name_in_model` is what transformers renames that to.
+    """
 
     name: str
     is_stacked: bool
+    name_in_model: str = ""
     tensors: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -104,6 +108,8 @@ def quantized_modules(
         projection, expert, name = Projection(parameter), 0, parameter * layer.is_stacked
         if pattern is not None:
             expert, name, projection = _of_expert(layer, parameter, pattern, converters)
+        parts = (module, str(expert), name) if pattern is not None else (module, name)
+        layer.name_in_model = ".".join(filter(None, parts))
         modules.setdefault(module, {}).setdefault(name, projection).experts[expert] = layer
     return modules
 

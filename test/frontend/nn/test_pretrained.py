@@ -221,6 +221,26 @@ def test_modelopts_file_of_its_own_and_a_caches_scales(tmp_path, capsys):
     assert "key-value cache stays in 16 bits" in capsys.readouterr().err
 
 
+def test_a_target_may_have_the_name_that_transformers_gives_a_layer(tmp_path):
+    def group(target, inputs=None):
+        return {"targets": [target], "weights": {"num_bits": 8}, "input_activations": inputs}
+
+    groups = {
+        "class": group("Linear"),
+        "linear": group("model.layers.0.self_attn.q_proj", {"dynamic": True}),
+        "experts": group(r"re:.*\.mlp\.experts\.\d\.w2", {"dynamic": True}),
+    }
+    config = {"quant_method": "compressed-tensors", "format": "int-quantized"}
+    quantize = lambda name, w: written("int8", *w.shape)[1:]  # noqa: E731
+    quantized_checkpoint(tmp_path, "Mixtral", config | {"config_groups": groups}, quantize)
+    save(tmp_path, {key.removeprefix("model."): t for key, t in tensors_in(tmp_path).items()})
+    layers = layers_of(from_pretrained(tmp_path))
+    assert {name.rpartition(".")[2] for name, x in layers.items() if x.activations} == {
+        "q_proj",
+        "w2",
+    }
+
+
 def without(name, tensors):
     return {key: tensor for key, tensor in tensors.items() if not key.startswith(name)}
 

@@ -23,6 +23,7 @@ def test_the_first_override_of_gptq_that_matches_holds():
     assert find("layers.0.down") is None
     assert (find("layers.1.down").options.bits, find("layers.1.down").required) == (8, ("g_idx",))
     assert (find("layers.1.up").format, find("layers.1.up").options.bits) == ("gptq_v2", 4)
+    assert find("layers.1.w2", "layers.1.down").options.bits == 8
 
 
 def test_a_list_names_whole_parts_of_a_name():
@@ -38,6 +39,7 @@ def test_modelopt_mixes_algorithms():
     find = read_config(config | {"quantized_layers": layers})
     assert [find(name).options.bits for name in ("a.q", "a.experts.3.up")] == [8, 4]
     assert find("a.k") is None
+    assert find("b.experts.3.up", "a.experts.3.up").options.bits == 4
 
 
 @pytest.mark.parametrize(
