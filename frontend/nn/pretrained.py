@@ -111,8 +111,20 @@ def _dtype(given: Any, config: Any) -> Any:
 
 def _check_dense_tensors(model: Any, report: Mapping[str, Any]) -> None:
     """transformers would only warn, and draw the missing ones at random."""
-    modules = {name for name, _ in model.named_modules()} - {""}
-    extra = (key for key in report["unexpected_keys"] if key.rpartition(".")[0] in modules)
-    for keys, problem in ((report["missing_keys"], "is missing"), (extra, "has no place in it")):
+    modules = dict(model.named_modules(remove_duplicate=False))
+    extra = (key for key in report["unexpected_keys"] if _is_of_used_part(key, modules))
+    problems = (report["missing_keys"], "is missing"), (extra, "has no place in the model")
+    for keys, problem in problems:
         for layer, _, name in (key.rpartition(".") for key in sorted(keys)):
             raise error_here(f"layer '{layer}': '{name}' {problem}")
+
+
+def _is_of_used_part(key: str, modules: Mapping[str, Any]) -> bool:
+    """A model may do without a whole head or block, but not without a piece of one that it runs."""
+    owner = layer = key.rpartition(".")[0]
+    while owner not in modules:
+        owner = owner.rpartition(".")[0]
+    if not owner or isinstance(modules[owner], torch.nn.ModuleList):
+        return False
+    is_in_block = any(part.isdigit() for part in owner.split("."))
+    return owner == layer or is_in_block or not any(True for _ in modules[owner].children())

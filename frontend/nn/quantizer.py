@@ -56,6 +56,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
             request.builder.check(name, dense := model.get_submodule(name), projections)
             stored = (layer for each in projections.values() for layer in each.experts.values())
             _reserve(dense, sum(layer.bytes for layer in stored))
+        shards.refuse_strays(model, layers, conversions, self._modules)
         # A quantised head is no longer the embedding that the config ties it to.
         for target, source in [*model.all_tied_weights_keys.items()]:
             if any(key.rpartition(".")[0] in self._modules for key in (target, source)):

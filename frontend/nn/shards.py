@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,7 +28,8 @@ _STACKING = ("MergeModulelist", "Concatenate")
 class StoredLayer:
     """A layer's tensors, which are still on disk, under their names within it.
 
-    `name` is the checkpoint's, and `name_in_model` is what transformers renames that to.
+    `name` is the checkpoint's, and `name_in_model` is what transformers renames that to, once
+    the layer has been given to a quantised module.
     """
 
     name: str
@@ -112,6 +113,21 @@ def quantized_modules(
         layer.name_in_model = ".".join(filter(None, parts))
         modules.setdefault(module, {}).setdefault(name, projection).experts[expert] = layer
     return modules
+
+
+def refuse_strays(
+    model: Any, layers: Iterable[StoredLayer], conversions: Sequence[Any], modules: Collection[str]
+) -> None:
+    """transformers is told to overlook all within these `modules`, so it would not report these."""
+    renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+    prefix = f"{model.base_model_prefix}."
+    ours = tuple(f"{name}.".removeprefix(prefix) for name in modules)
+    known = {key.removeprefix(prefix) for key in model.state_dict()}
+    for layer in (each for each in layers if not each.name_in_model):
+        for name in layer.tensors:
+            key = rename_source_key(f"{layer.name}.{name}", renamings, [])[0].removeprefix(prefix)
+            if key.startswith(ours) and key not in known:
+                raise Error(f"layer '{layer.name}': '{name}' has no place in the model")
 
 
 def _refuse_fp8(layer: StoredLayer) -> None:

@@ -245,6 +245,10 @@ def without(name, tensors):
     return {key: tensor for key, tensor in tensors.items() if not key.startswith(name)}
 
 
+def with_extra(name, tensors):
+    return tensors | {name: torch.ones(1)}
+
+
 def halved(name, tensors):
     return tensors | {key: t[..., : t.shape[-1] // 2] for key, t in tensors.items() if name in key}
 
@@ -262,6 +266,11 @@ def halved(name, tensors):
         (lambda t: t | {f"{LAYER}.bias": torch.ones(128)}, f"'{LAYER}': it has a 'bias'"),
         (lambda t: t | {"model.experts.up": torch.ones(1).to(FP8)}, "'up' is F8_E4M3, and fp8 is"),
         (lambda t: t | {"model.norm.other": torch.ones(1)}, "'model.norm': 'other' has no place"),
+        *(
+            (partial(with_extra, f"{layer}.weight"), f"'{layer}': 'weight' has no place")
+            for layer in (f"{LAYER}.lora_A", "model.norm.inner", "model.layers.0.self_attn.q_norm")
+        ),
+        (partial(with_extra, "model.layers.0.mlp.side.qweight"), "side': 'qweight' has no place"),
         (
             lambda t: t | {k.replace("down_", "up_"): x for k, x in t.items() if "down_" in k},
             rf"'{LAYER}': .* of shape \[64, 128\]; the model needs \[128, 64\]",
@@ -293,17 +302,29 @@ def test_the_config_must_agree_with_the_tensors(folder, changes, message):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"),
+    ("change", "name", "message"),
     [
-        ("1.w3", "'1.w3' has no quantised tensors; there are 3 experts"),
-        ("2.w2.scales", r"experts.2.w2': 'scales' is missing, but in '.*experts.0.w2' it is F16"),
+        (with_extra, "smooth", "experts': 'smooth' has no place"),
+        (with_extra, "1.w4.weight", "experts.1.w4': 'weight' has no place"),
+        (without, "1.w3", "'1.w3' has no quantised tensors; there are 3 experts"),
+        (
+            without,
+            "2.w2.scales",
+            r"experts.2.w2': 'scales' is missing, but in '.*experts.0.w2' it is F16",
+        ),
     ],
 )
-def test_a_missing_expert_is_named(name, message, tmp_path):
+def test_a_missing_or_extra_tensor_of_experts_is_named(change, name, message, tmp_path):
     quantized_checkpoint(tmp_path, "Mixtral", GPTQ, written_gptq)
-    save(tmp_path, without(f"model.layers.0.block_sparse_moe.experts.{name}", tensors_in(tmp_path)))
+    save(tmp_path, change(f"model.layers.0.block_sparse_moe.experts.{name}", tensors_in(tmp_path)))
     with pytest.raises(gemmc.Error, match=message):
         from_pretrained(tmp_path)
+
+
+def test_a_head_or_block_that_the_model_lacks_is_passed_over(folder):
+    names = "score.weight", "model.pooler.dense.weight", "model.layers.1.mlp.up_proj.qweight"
+    save(folder, tensors_in(folder) | {name: torch.ones(1) for name in names})
+    assert len(layers_of(from_pretrained(folder))) == 7
 
 
 @pytest.mark.parametrize("option", ["dtype", "torch_dtype"])
