@@ -96,6 +96,11 @@ class Builder:
                 raise Error(f"there is no tensor '{name}' in any format")
             moved = {name: tensor.to(device) for name, tensor in tensors.items()}
             linear = Linear(scheme.format, activations=activations, **options, **moved)
+            element = linear.weight.encoding.element
+            if scheme.kind not in (None, "int" if element in ("i8", "u4") else "float"):
+                raise Error(
+                    f"its values are {element}, but the quantization_config says {scheme.kind}"
+                )
             if linear.weight.shape != tuple(shape):
                 raise Error(
                     f"{', '.join(tensors)} hold a weight of shape {list(linear.weight.shape)}; "

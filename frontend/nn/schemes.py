@@ -18,12 +18,16 @@ Config = Mapping[str, Any]
 
 
 class Scheme(NamedTuple):
-    """`required` names the tensors without which the format would read another scheme."""
+    """`required` names the tensors without which the format would read another scheme.
+
+    `kind` is "int" or "float", where the format could hold either.
+    """
 
     format: str
     options: Options = Options()
     activations: Activations | None = None
     required: tuple[str, ...] = ()
+    kind: str | None = None
 
 
 class Schemes(Protocol):
@@ -161,7 +165,7 @@ def _fp8(config: Config) -> Schemes:
     block = config.get("weight_block_size")
     scheme = _scheme("fp8-block" if block else "compressed-tensors", block=block)
     group = block[1] if block and not is_static else None
-    scheme = scheme._replace(activations=Activations("e4m3", is_static, group))
+    scheme = scheme._replace(activations=Activations("e4m3", is_static, group), kind="float")
     return _unless_listed(scheme, config, "modules_to_not_convert", "ignored_layers")
 
 
@@ -218,7 +222,7 @@ def _compressed_scheme(group: Config) -> Scheme | None:
     format = _check(group, "format", *_COMPRESSED_FORMATS)
     if group.get("output_activations"):
         _refuse("output_activations")
-    _check(weights, "type", "int", "float")
+    kind = _check(weights, "type", "int", "float")
     bits = _check(weights, "num_bits", 8, 4)
     required = {
         "weight_zero_point": not _check(weights, "symmetric", True, False),
@@ -228,6 +232,7 @@ def _compressed_scheme(group: Config) -> Scheme | None:
         "compressed-tensors",
         _compressed_activations(group.get("input_activations")),
         tuple(name for name, is_needed in required.items() if is_needed),
+        kind,
         # Only packing makes values narrower than a byte.
         bits=bits if "pack" in format else None,
         group_size=weights.get("group_size"),

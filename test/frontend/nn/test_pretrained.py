@@ -302,6 +302,22 @@ def test_the_config_must_agree_with_the_tensors(folder, changes, message):
 
 
 @pytest.mark.parametrize(
+    ("stored", "method", "kind"),
+    [
+        ("int8", "fp8", "float"),
+        ("int8", "compressed-tensors", "float"),
+        ("fp8", "compressed-tensors", "int"),
+    ],
+)
+def test_integers_and_floats_do_not_pass_for_each_other(stored, method, kind, tmp_path):
+    groups = {"all": {"targets": ["Linear"], "weights": {"type": kind}}}
+    config = {"quant_method": method, "format": "naive-quantized", "config_groups": groups}
+    quantized_checkpoint(tmp_path, "Llama", config, lambda _, w: written(stored, *w.shape)[1:])
+    with pytest.raises(gemmc.Error, match=f"down_proj': its values are .* says {kind}"):
+        from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
     ("change", "name", "message"),
     [
         (with_extra, "smooth", "experts': 'smooth' has no place"),
