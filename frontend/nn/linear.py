@@ -48,7 +48,13 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
         self.activations = checked_activations(activations)
         self._load(format, options, tensors | {"bias": bias})
 
-    def _load(self, format: str, options: Options, given: Mapping[str, Any]) -> None:
+    def _load(
+        self,
+        format: str,
+        options: Options,
+        given: Mapping[str, Any],
+        shape: tuple[int, ...] | None = None,
+    ) -> None:
         for name, value in given.items():
             if not isinstance(value, torch.Tensor | None):
                 raise error_here(f"'{name}' is a {type(value).__name__}; expected a torch.Tensor")
@@ -58,6 +64,10 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
         weight, axes = read(format, own, options)
         if len(weight.shape) > 3:
             raise error_here(f"a layer is a matrix or one stack of them, not {list(weight.shape)}")
+        if shape and shape != weight.shape:
+            raise error_here(
+                f"the tensors hold a weight of shape {list(weight.shape)}; expected {list(shape)}"
+            )
         if bias is not None:
             if bias.shape != weight.shape[:-1] or not bias.is_floating_point():
                 raise error_here(
@@ -200,6 +210,10 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
         unexpected += sorted(prefix + name for name in given.keys() - names)
         if names.isdisjoint(given):
             return
+        for name in sorted(names & given.keys()):
+            if not isinstance(given[name], torch.Tensor):
+                errors.append(f"'{prefix}{name}' is {given[name]!r:.40}; expected a torch.Tensor")
+                return
         tensors = (self.state_dict() if names - given.keys() else {}) | given
         for name, like in self._stored.tensors.items():
             # The text of NF4's state varies in length.
@@ -208,12 +222,15 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
                 errors.append(f"'{prefix}{name}' has shape {found}; expected {wanted}")
                 return
         # A layer on the meta device takes the device of what it is given.
-        home = tensors[min(names)] if self.values.is_meta else self.values
+        home = given[min(names & given.keys())] if self.values.is_meta else self.values
+        if self.values.is_meta and any(tensors[name].is_meta for name in names):
+            errors.append(f"'{prefix.removesuffix('.')}' is on meta, so it needs all its tensors")
+            return
         moved = {name: tensors[name].to(home.device) for name in sorted(names)}
         if self.bias is not None:
             moved["bias"] = moved["bias"].to(self.bias.dtype)
         try:
-            self._load(self._stored.format, self._stored.options, moved)
+            self._load(self._stored.format, self._stored.options, moved, self._shape)
         except Error as error:
             errors.append(f"in '{prefix.removesuffix('.')}': {error}")
 

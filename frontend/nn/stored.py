@@ -52,9 +52,14 @@ class Stored:
         return cls(format, options, kept, axes)
 
     def restored(self, weight: Weight) -> dict[str, Any]:
-        """Copies on the host of the tensors that were loaded, bit for bit."""
+        """Copies on the host of the tensors that were loaded, bit for bit.
+
+        A weight on the meta device has no values, so their tensor stays there too.
+        """
         tensors = {name: tensor.clone() for name, tensor in self.tensors.items()}
         like = tensors[name := next(iter(self.axes))]
+        if weight.arrays[0].is_meta:
+            return tensors
         bits = stored_values(self.format, name, weight)
         return tensors | {name: bits.reshape(-1).cpu().view(like.dtype).reshape(like.shape)}
 

@@ -86,6 +86,26 @@ def test_a_state_dict_loads_into_another_layer(device):
         model.load_state_dict(state | {"0.scales": tensors["scales"][:2]})
 
 
+def test_a_state_dict_cannot_change_a_layers_shape():
+    """NF4's tensors have the same shapes for a matrix and for its transpose."""
+    layer = Linear("nf4", **written("nf4", N, K)[1])
+    with pytest.raises(RuntimeError, match=r"of shape \[128, 64\]; expected \[64, 128\]"):
+        layer.load_state_dict(written("nf4", K, N)[1])
+    assert layer.weight.shape == (N, K)
+    with pytest.raises(RuntimeError, match=r"'weight' is 3; expected a torch\.Tensor"):
+        layer.load_state_dict({"weight": 3}, strict=False)
+
+
+def test_a_layer_on_the_meta_device_lists_its_tensors():
+    tensors, _ = gptq(N, K)
+    layer = Linear("gptq", **tensors).to("meta")
+    state = layer.state_dict()
+    assert {k: t.shape for k, t in state.items()} == {k: t.shape for k, t in tensors.items()}
+    assert state["qweight"].is_meta
+    with pytest.raises(RuntimeError, match="is on meta, so it needs all its tensors"):
+        layer.load_state_dict({"scales": tensors["scales"]}, strict=False)
+
+
 @pytest.mark.usefixtures("evaluated_layers")
 def test_a_bias_may_come_and_go(device):
     (tensors, w), x = gptq(N, K), randn(3, K, device=device)
