@@ -31,9 +31,16 @@ class Experts(torch.nn.Module):  # type: ignore[misc]
         is_usual = dense._apply_gate.__name__ == "_default_apply_gate" and len(projections) == 3
         self._gate = dense._apply_gate if dense.has_gate and not is_usual else None
         self.act_fn: Any = None if self._gate else dense.act_fn
-        self._options = _fused_options(dense, [*projections.values()])
+        self._gate_options = fused_gate(dense)
+        self._choose_form()
         self.register_state_dict_post_hook(Experts._name_as_stored)
         self.register_load_state_dict_pre_hook(Experts._name_as_stacked)
+        # Other tensors may reorder the activations.
+        self.register_load_state_dict_post_hook(Experts._choose_form)
+
+    def _choose_form(self, *_: object) -> None:
+        projections = [getattr(self, name) for name in self._names]
+        self._options = _fused_options(self._gate_options, projections)
 
     @property
     def is_fused(self) -> bool:
@@ -74,19 +81,43 @@ class Experts(torch.nn.Module):  # type: ignore[misc]
             for name, tensor in zip(names, [stack] if self._is_stacked else stack, strict=True):
                 state[prefix + name] = tensor.clone()
 
-    def _name_as_stacked(self, state: dict[str, Any], prefix: str, *_: object) -> None:
+    def _name_as_stacked(
+        self,
+        state: dict[str, Any],
+        prefix: str,
+        metadata: object,
+        strict: bool,
+        missing: list[str],
+        unexpected: list[str],
+        errors: list[str],
+    ) -> None:
+        """An expert's tensor that is missing or misshapen is reported, and stays as it is."""
         for name in self._names:
-            for tensor in (*getattr(self, name)._stored.tensors, "bias"):
-                keys = [prefix + each for each in self._stored_names(f"{name}.{tensor}")]
-                if all(key in state for key in keys):
-                    found = [state.pop(key) for key in keys]
-                    stack = found[0] if self._is_stacked else torch.stack(found)
-                    state[f"{prefix}{name}.{tensor}"] = stack
+            projection = getattr(self, name)
+            for part, like in {**projection._stored.tensors, "bias": projection.bias}.items():
+                keys = [prefix + each for each in self._stored_names(f"{name}.{part}")]
+                if like is None or not any(key in state for key in keys):
+                    continue
+                if self._is_stacked:
+                    state[f"{prefix}{name}.{part}"] = state.pop(keys[0])
+                    continue
+                given, wanted = (
+                    {key: state.pop(key) for key in keys if key in state},
+                    like.shape[1:],
+                )
+                missing += [key for key in keys if key not in given]
+                for key in [key for key in given if given[key].shape != wanted]:
+                    found = given.pop(key).shape
+                    errors.append(f"'{key}' has shape {list(found)}; expected {list(wanted)}")
+                if len(given) < len(keys):
+                    own = zip(keys, projection.state_dict()[part], strict=True)
+                    given = {key: given.get(key, old).to(old.device) for key, old in own}
+                state[f"{prefix}{name}.{part}"] = torch.stack([*given.values()])
 
 
-def _fused_options(dense: Any, projections: Sequence[Linear]) -> dict[str, Any]:
+def _fused_options(gate: dict[str, Any], projections: Sequence[Linear]) -> dict[str, Any]:
     """Those with which `gemmc.nn.experts` computes the layer; none if it cannot."""
-    (scheme, *others), gate = {each.activations for each in projections}, fused_gate(dense)
+    scheme, *others = {each.activations for each in projections}
     is_plain = not others and (scheme is None or scheme.symmetric)
     is_plain &= all(each.order is None for each in projections)
     if projections[2:]:

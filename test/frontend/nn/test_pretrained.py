@@ -337,6 +337,30 @@ def test_a_missing_or_extra_tensor_of_experts_is_named(change, name, message, tm
         from_pretrained(tmp_path)
 
 
+@pytest.mark.usefixtures("evaluated_layers", "evaluated_experts")
+def test_experts_take_other_tensors_and_name_the_bad_ones(tmp_path):
+    def quantize(name, w):
+        tensors, value = written("gptq-8-reordered", *w.shape)[1:]
+        return tensors | {"scales": tensors["scales"] / 16}, value / 16
+
+    config = GPTQ | {"bits": 8, "format": "gptq_v2"}
+    oracle = quantized_checkpoint(tmp_path, "Mixtral", config, quantize)
+    state = from_pretrained(tmp_path).state_dict()
+    save(tmp_path, {k: t.sort()[0] if "g_idx" in k else t for k, t in tensors_in(tmp_path).items()})
+    model = from_pretrained(tmp_path)
+    assert model.model.layers[0].mlp.experts.is_fused
+    model.load_state_dict(state)
+    assert_same_logits(model, oracle)
+
+    key = "model.layers.0.mlp.experts.1.w1.scales"
+    found = model.load_state_dict(without(key, state), strict=False)
+    assert (found.missing_keys, found.unexpected_keys) == ([key], [])
+    model.load_state_dict({key: state[key] * 2}, strict=False)
+    assert torch.equal(model.state_dict()[key], state[key] * 2)
+    with pytest.raises(RuntimeError, match=rf"'{key}' has shape \[1, 128\]; expected \[2, 128"):
+        model.load_state_dict(state | {key: state[key][:1]})
+
+
 def test_a_head_or_block_that_the_model_lacks_is_passed_over(folder):
     names = "score.weight", "model.pooler.dense.weight", "model.layers.1.mlp.up_proj.qweight"
     save(folder, tensors_in(folder) | {name: torch.ones(1) for name in names})
