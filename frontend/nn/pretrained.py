@@ -46,6 +46,8 @@ def from_pretrained(
     """
     for name in sorted(options.keys() & {"quantization_config", "tp_plan", "distributed_config"}):
         raise error_here(f"gemmc.nn.from_pretrained does not take {name}=")
+    # Under this older name, the config would take it as the checkpoint's own type.
+    torch_dtype = options.pop("torch_dtype", None)
     hub = {name: options[name] for name in _HUB_OPTIONS if name in options}
     config = options.pop("config", None)
     if not isinstance(config, transformers.PreTrainedConfig):
@@ -62,7 +64,7 @@ def from_pretrained(
         name_or_path,
         config=config,
         quantization_config=Request(builder, stored, options.get("key_mapping")),
-        dtype=_dtype(dtype, config),
+        dtype=_dtype(dtype or torch_dtype, config),
         output_loading_info=True,
         **options | {"use_safetensors": True},
     )
@@ -109,8 +111,20 @@ def _dtype(given: Any, config: Any) -> Any:
 
 def _check_dense_tensors(model: Any, report: Mapping[str, Any]) -> None:
     """transformers would only warn, and draw the missing ones at random."""
-    modules = {name for name, _ in model.named_modules()} - {""}
-    extra = (key for key in report["unexpected_keys"] if key.rpartition(".")[0] in modules)
-    for keys, problem in ((report["missing_keys"], "is missing"), (extra, "has no place in it")):
+    modules = dict(model.named_modules(remove_duplicate=False))
+    extra = (key for key in report["unexpected_keys"] if _is_of_used_part(key, modules))
+    problems = (report["missing_keys"], "is missing"), (extra, "has no place in the model")
+    for keys, problem in problems:
         for layer, _, name in (key.rpartition(".") for key in sorted(keys)):
             raise error_here(f"layer '{layer}': '{name}' {problem}")
+
+
+def _is_of_used_part(key: str, modules: Mapping[str, Any]) -> bool:
+    """A model may do without a whole head or block, but not without a piece of one that it runs."""
+    owner = layer = key.rpartition(".")[0]
+    while owner not in modules:
+        owner = owner.rpartition(".")[0]
+    if not owner or isinstance(modules[owner], torch.nn.ModuleList):
+        return False
+    is_in_block = any(part.isdigit() for part in owner.split("."))
+    return owner == layer or is_in_block or not any(True for _ in modules[owner].children())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,10 +26,15 @@ _STACKING = ("MergeModulelist", "Concatenate")
 
 @dataclass
 class StoredLayer:
-    """A layer's tensors, which are still on disk, under their names within it."""
+    """A layer's tensors, which are still on disk, under their names within it.
+
+    `name` is the checkpoint's, and `name_in_model` is what transformers renames that to, once
+    the layer has been given to a quantised module.
+    """
 
     name: str
     is_stacked: bool
+    name_in_model: str = ""
     tensors: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -104,8 +109,25 @@ def quantized_modules(
         projection, expert, name = Projection(parameter), 0, parameter * layer.is_stacked
         if pattern is not None:
             expert, name, projection = _of_expert(layer, parameter, pattern, converters)
+        parts = (module, str(expert), name) if pattern is not None else (module, name)
+        layer.name_in_model = ".".join(filter(None, parts))
         modules.setdefault(module, {}).setdefault(name, projection).experts[expert] = layer
     return modules
+
+
+def refuse_strays(
+    model: Any, layers: Iterable[StoredLayer], conversions: Sequence[Any], modules: Collection[str]
+) -> None:
+    """transformers is told to overlook all within these `modules`, so it would not report these."""
+    renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+    prefix = f"{model.base_model_prefix}."
+    ours = tuple(f"{name}.".removeprefix(prefix) for name in modules)
+    known = {key.removeprefix(prefix) for key in model.state_dict()}
+    for layer in (each for each in layers if not each.name_in_model):
+        for name in layer.tensors:
+            key = rename_source_key(f"{layer.name}.{name}", renamings, [])[0].removeprefix(prefix)
+            if key.startswith(ours) and key not in known:
+                raise Error(f"layer '{layer.name}': '{name}' has no place in the model")
 
 
 def _refuse_fp8(layer: StoredLayer) -> None:

@@ -221,8 +221,32 @@ def test_modelopts_file_of_its_own_and_a_caches_scales(tmp_path, capsys):
     assert "key-value cache stays in 16 bits" in capsys.readouterr().err
 
 
+def test_a_target_may_have_the_name_that_transformers_gives_a_layer(tmp_path):
+    def group(target, inputs=None):
+        return {"targets": [target], "weights": {"num_bits": 8}, "input_activations": inputs}
+
+    groups = {
+        "class": group("Linear"),
+        "linear": group("model.layers.0.self_attn.q_proj", {"dynamic": True}),
+        "experts": group(r"re:.*\.mlp\.experts\.\d\.w2", {"dynamic": True}),
+    }
+    config = {"quant_method": "compressed-tensors", "format": "int-quantized"}
+    quantize = lambda name, w: written("int8", *w.shape)[1:]  # noqa: E731
+    quantized_checkpoint(tmp_path, "Mixtral", config | {"config_groups": groups}, quantize)
+    save(tmp_path, {key.removeprefix("model."): t for key, t in tensors_in(tmp_path).items()})
+    layers = layers_of(from_pretrained(tmp_path))
+    assert {name.rpartition(".")[2] for name, x in layers.items() if x.activations} == {
+        "q_proj",
+        "w2",
+    }
+
+
 def without(name, tensors):
     return {key: tensor for key, tensor in tensors.items() if not key.startswith(name)}
+
+
+def with_extra(name, tensors):
+    return tensors | {name: torch.ones(1)}
 
 
 def halved(name, tensors):
@@ -242,6 +266,11 @@ def halved(name, tensors):
         (lambda t: t | {f"{LAYER}.bias": torch.ones(128)}, f"'{LAYER}': it has a 'bias'"),
         (lambda t: t | {"model.experts.up": torch.ones(1).to(FP8)}, "'up' is F8_E4M3, and fp8 is"),
         (lambda t: t | {"model.norm.other": torch.ones(1)}, "'model.norm': 'other' has no place"),
+        *(
+            (partial(with_extra, f"{layer}.weight"), f"'{layer}': 'weight' has no place")
+            for layer in (f"{LAYER}.lora_A", "model.norm.inner", "model.layers.0.self_attn.q_norm")
+        ),
+        (partial(with_extra, "model.layers.0.mlp.side.qweight"), "side': 'qweight' has no place"),
         (
             lambda t: t | {k.replace("down_", "up_"): x for k, x in t.items() if "down_" in k},
             rf"'{LAYER}': .* of shape \[64, 128\]; the model needs \[128, 64\]",
@@ -273,22 +302,80 @@ def test_the_config_must_agree_with_the_tensors(folder, changes, message):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"),
+    ("stored", "method", "kind"),
     [
-        ("1.w3", "'1.w3' has no quantised tensors; there are 3 experts"),
-        ("2.w2.scales", r"experts.2.w2': 'scales' is missing, but in '.*experts.0.w2' it is F16"),
+        ("int8", "fp8", "float"),
+        ("int8", "compressed-tensors", "float"),
+        ("fp8", "compressed-tensors", "int"),
     ],
 )
-def test_a_missing_expert_is_named(name, message, tmp_path):
+def test_integers_and_floats_do_not_pass_for_each_other(stored, method, kind, tmp_path):
+    groups = {"all": {"targets": ["Linear"], "weights": {"type": kind}}}
+    config = {"quant_method": method, "format": "naive-quantized", "config_groups": groups}
+    quantized_checkpoint(tmp_path, "Llama", config, lambda _, w: written(stored, *w.shape)[1:])
+    with pytest.raises(gemmc.Error, match=f"down_proj': its values are .* says {kind}"):
+        from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "name", "message"),
+    [
+        (with_extra, "smooth", "experts': 'smooth' has no place"),
+        (with_extra, "1.w4.weight", "experts.1.w4': 'weight' has no place"),
+        (without, "1.w3", "'1.w3' has no quantised tensors; there are 3 experts"),
+        (
+            without,
+            "2.w2.scales",
+            r"experts.2.w2': 'scales' is missing, but in '.*experts.0.w2' it is F16",
+        ),
+    ],
+)
+def test_a_missing_or_extra_tensor_of_experts_is_named(change, name, message, tmp_path):
     quantized_checkpoint(tmp_path, "Mixtral", GPTQ, written_gptq)
-    save(tmp_path, without(f"model.layers.0.block_sparse_moe.experts.{name}", tensors_in(tmp_path)))
+    save(tmp_path, change(f"model.layers.0.block_sparse_moe.experts.{name}", tensors_in(tmp_path)))
     with pytest.raises(gemmc.Error, match=message):
         from_pretrained(tmp_path)
 
 
-def test_misuse(folder):
+@pytest.mark.usefixtures("evaluated_layers", "evaluated_experts")
+def test_experts_take_other_tensors_and_name_the_bad_ones(tmp_path):
+    def quantize(name, w):
+        tensors, value = written("gptq-8-reordered", *w.shape)[1:]
+        return tensors | {"scales": tensors["scales"] / 16}, value / 16
+
+    config = GPTQ | {"bits": 8, "format": "gptq_v2"}
+    oracle = quantized_checkpoint(tmp_path, "Mixtral", config, quantize)
+    state = from_pretrained(tmp_path).state_dict()
+    save(tmp_path, {k: t.sort()[0] if "g_idx" in k else t for k, t in tensors_in(tmp_path).items()})
+    model = from_pretrained(tmp_path)
+    assert model.model.layers[0].mlp.experts.is_fused
+    model.load_state_dict(state)
+    assert_same_logits(model, oracle)
+
+    key = "model.layers.0.mlp.experts.1.w1.scales"
+    found = model.load_state_dict(without(key, state), strict=False)
+    assert (found.missing_keys, found.unexpected_keys) == ([key], [])
+    model.load_state_dict({key: state[key] * 2}, strict=False)
+    assert torch.equal(model.state_dict()[key], state[key] * 2)
+    with pytest.raises(RuntimeError, match=rf"'{key}' has shape \[1, 128\]; expected \[2, 128"):
+        model.load_state_dict(state | {key: state[key][:1]})
+
+
+def test_a_head_or_block_that_the_model_lacks_is_passed_over(folder):
+    names = "score.weight", "model.pooler.dense.weight", "model.layers.1.mlp.up_proj.qweight"
+    save(folder, tensors_in(folder) | {name: torch.ones(1) for name in names})
+    assert len(layers_of(from_pretrained(folder))) == 7
+
+
+@pytest.mark.parametrize("option", ["dtype", "torch_dtype"])
+def test_the_type_is_the_checkpoints_or_the_one_asked_for(llama, option):
+    assert from_pretrained(llama[0], **{option: "auto"}).dtype == torch.float16
+    assert from_pretrained(llama[0], **{option: "bfloat16"}).dtype == torch.bfloat16
     with pytest.raises(gemmc.Error, match="dtype is float16 or bfloat16"):
-        from_pretrained(folder, dtype=torch.float32)
+        from_pretrained(llama[0], **{option: torch.float32})
+
+
+def test_misuse(folder):
     (folder / "model-0.safetensors").write_bytes(b"version https://git-lfs")
     with pytest.raises(gemmc.Error, match=r"model-0\.safetensors is no readable"):
         from_pretrained(folder)
