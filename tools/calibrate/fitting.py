@@ -24,7 +24,7 @@ from gemmc.tools.calibrate.kinds import KINDS, Kind
 from gemmc.tools.calibrate.timings import Point, Timings
 
 _WIDTHS = (len(features.NAMES), 48, 32, 1)
-_STEPS, _POINTS_PER_STEP = 8000, 48
+_STEPS, _POINTS_PER_STEP = 24000, 48
 _LEARNING_RATE, _WEIGHT_DECAY = 5e-3, 0.5
 _FINE_TUNING = 0.2
 # Errors in a time's logarithm count as their square up to this, and beyond it as their size.
@@ -32,7 +32,7 @@ _NOISE = 0.02
 # What matters is the order within a point. The level counts only this much.
 _LEVEL_WEIGHT = 0.1
 # A config counts for less by a factor of e for each such distance from the best.
-_FOCUS = 0.25
+_FOCUS = 0.15
 
 
 class Score(NamedTuple):
