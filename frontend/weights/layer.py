@@ -78,8 +78,8 @@ def layer(form: Form, x: Tracer, *arrays: Tracer) -> Tracer:
     given = dict(zip((*form.parts, "ends"), arrays, strict=False))
     is_mixed = form.activations is None and {x.dtype, form.encoding.element} == {"f16", "bf16"}
     if form.encoding.sparse and is_mixed:
-        # A sparse instruction takes one 16-bit type, and only bf16 has the range of both.
-        x, given["values"] = x.astype("bf16"), given["values"].astype("bf16")
+        # A sparse instruction takes one 16-bit type. A dense layer's `.to()` casts its weight too.
+        given["values"] = given["values"].astype(x.dtype)
     w, ends = decoded(form.encoding, iter(given.values())).mT, given.get("ends")
     x = x[..., given["order"]] if form.is_reordered else x
 
