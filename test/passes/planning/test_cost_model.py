@@ -137,3 +137,14 @@ def test_a_total_of_a_long_row_gets_tiles_that_leave_few_partials(total):
     )
     config = best_candidate(key.workload, Sizes(16, 128256, 2048), HOPPER, {}).config
     assert config.tile[not config.swap_ab] >= 128
+
+
+def test_a_gather_of_more_than_one_batch_is_known_to_be_slow():
+    """On an H200, 136 gathered rows took 3.5 times as long as 128."""
+
+    def cycles(rows):
+        preset = {"schedule": "pingpong", "swap_ab": True, "tile": (128, rows, 64)}
+        sizes = Sizes(2032, 5760, 2880, 32)
+        return ranked(KINDS["gated experts"].workload, sizes, HOPPER, preset)[0].cycles
+
+    assert cycles(136) > 3 * cycles(128)
