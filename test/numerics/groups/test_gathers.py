@@ -36,6 +36,13 @@ def fp8(*shape, seed=0):
     return array(*shape, dtype=float8_e4m3fn, seed=seed)
 
 
+def before_nans(rows, length):
+    """Its rows are aligned, and whatever reads past their end spoils the result."""
+    whole = array(rows, K)
+    whole[:, length:] = np.nan
+    return whole[:, :length]
+
+
 def halves_of(y):
     return gemmc.split(y, 2)[0] * gemmc.split(y, 2)[1]
 
@@ -46,6 +53,12 @@ CASES = {
         lambda x, i, w: x[i] @ w.T,
         lambda x, i, w: take(x, i) @ w.T,
         lambda: (array(S, K), picks(M), array(N, K)),
+        1,
+    ),
+    "rows that end inside a copy": (
+        lambda x, i, w: x[i] @ w.T,
+        lambda x, i, w: take(x, i) @ w.T,
+        lambda: (before_nans(S, K - 3), picks(M), before_nans(N, K - 3)),
         1,
     ),
     "rows of groups": (
@@ -161,7 +174,7 @@ CASES = {
     ),
 }
 # The paths of an operand's copy differ most between targets. The other cases take turns.
-ON_EVERY_TARGET = ("rows of groups", "groups along K", "mxfp8")
+ON_EVERY_TARGET = ("rows that end inside a copy", "rows of groups", "groups along K", "mxfp8")
 
 
 def on_targets():
