@@ -70,6 +70,13 @@ def saturated_bytes(low: Value, high: Value) -> Value:
     return result
 
 
+def with_upper_word(lower: Value, upper: int) -> Value:
+    """An i64. LLVM would turn an `or` into 64-bit sums, and ptxas 13.0 may lose their upper word."""
+    text = f"mov.b64 $0, {{$1, {upper:#x}}};"
+    result: Value = llvm.inline_asm(integer_type(64), [lower], text, "=l,r")
+    return result
+
+
 def masked_or(bits: Value, mask: int, ones: int) -> Value:
     """`bits & mask | ones`. Given the two operations, ptxas spends an instruction on each."""
     result: Value = llvm.inline_asm(

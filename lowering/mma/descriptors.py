@@ -7,6 +7,7 @@ from mlir.dialects import llvm
 from gemmc.dialect.hardware.layouts import CELL_BYTES, COLUMN, ROW, SWIZZLE_ROWS, Point
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.index_builder import Int, i32
+from gemmc.lowering.core import inline_ptx
 from gemmc.lowering.core.memory import SharedTile
 
 # A descriptor holds byte counts in units of 16, in fields of 14 bits at these positions.
@@ -46,4 +47,4 @@ class Descriptor:
         row, column = self._tile.origin
         point = (row + distance[ROW], column + distance[COLUMN])
         low = self._low + self._tile.layout.unswizzled_offset(point) // CELL_BYTES
-        return (low.wide() | self._high << 32).value
+        return inline_ptx.with_upper_word(low.value, self._high)

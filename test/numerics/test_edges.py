@@ -151,6 +151,25 @@ def test_gates_of_one_k_tile_have_partial_sums_of_their_own(k):
     assert len(set(starts)) == len(starts) > 1
 
 
+def test_many_descriptors_in_a_loop_of_a_fixed_length():
+    """From 64-bit sums, ptxas 13.0 made descriptors without their upper word."""
+    k = 909
+
+    def gated(x, q, scales):
+        y = x @ gemmc.scale(gemmc.unpack(q, "u4", count=k), scales, (1, None)).T
+        first, *others = gemmc.split(y, 4, axis=0)
+        return sum(others, first)
+
+    x = (np.arange(12 * 960).reshape(12, -1) % 7 - 3).astype(ml_dtypes.float8_e4m3fn)[:, :k]
+    q, scales = np.full((70, 512), 0x22, np.uint8)[:, : -(-k // 2)], np.ones((70, 1), np.float32)
+    config = {"tile": (192, 32, 256), "swap_ab": True, "stages": 4, "split_k": 1}
+    kernel = gemmc.jit(gated, target="sm_90a", config=config).compile(x, q, scales)
+    wanted = 2 * x.astype(np.float32).reshape(4, 3, k).sum((0, 2))
+    np.testing.assert_array_equal(kernel(x, q, scales), np.tile(wanted[:, None], 70))
+    descriptors = set(re.findall(r"wgmma\.mma_async.*, (%rd\d+),", kernel.ptx))
+    assert set() < descriptors <= set(re.findall(r"mov\.b64 (%rd\d+), \{%r\d+, 0x", kernel.ptx))
+
+
 @pytest.mark.parametrize("target", ["sm_90a", pytest.param("sm_80", marks=pytest.mark.thorough)])
 def test_bytes_of_a_relu(target):
     """ptxas folds the relu and the rounding into the cast."""
