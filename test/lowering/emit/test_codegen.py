@@ -397,6 +397,9 @@ def test_blackwell_s_mainloops_are_like_cutlass_s(
 
     Those have these tiles, and no more stages.
     """
+    banner = subprocess.check_output([find_ptxas(), "--version"], text=True)
+    if tuple(map(int, re.search(r"release (\d+)\.(\d+)", banner).groups())) < (13, 5):
+        pytest.skip("the counts are from ptxas 13.5, and older ones make longer loops")
     kernel = case.compile(target, {"split_k": 1})
     assert (kernel.config["tile"], kernel.config["stages"]) == (tile, stages)
     assembly = assemble(kernel.ptx, target)

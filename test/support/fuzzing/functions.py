@@ -105,7 +105,8 @@ def random_case(seed):
         else:
             terms.append(Term(repr(value), value, lambda y, rest, value=value: value, dtype))
     reductions = 0
-    while len(case.results) < MAX_RESULTS:
+    # A term is several ops, and a function may have only so many.
+    while len(case.results) < MAX_RESULTS and not (case.results and len(terms) > 200):
         count = _pick(random, (1, 1, 2, 2, 2, 2, 2, 3))
         scalars = [term for term in terms if not np.ndim(term.value)]
         pool = scalars if random.random() < 0.2 and scalars else terms
