@@ -71,7 +71,7 @@ def saturated_bytes(low: Value, high: Value) -> Value:
 
 
 def with_upper_word(lower: Value, upper: int) -> Value:
-    """An i64. LLVM would turn an `or` into 64-bit sums, and ptxas 13.0 may lose their upper word."""
+    """An i64. LLVM would make 64-bit sums of an `or`, whose upper word ptxas 13.0 may lose."""
     text = f"mov.b64 $0, {{$1, {upper:#x}}};"
     result: Value = llvm.inline_asm(integer_type(64), [lower], text, "=l,r")
     return result
