@@ -130,9 +130,12 @@ def _printed(command: Sequence[str]) -> list[str]:
 def run_tests(file: Path, seconds: float, journal: Path) -> dict[str, Entry]:
     """After a crash, a fault or a hang, a new process goes on with the file's other tests."""
     journal.write_text("")
+    # A test's name starts at the root, and must not show the folders above it.
+    root = ROOT if file.is_relative_to(ROOT) else file.parent
     command = [sys.executable, "-m", "pytest", "--gpu", "-p", journals.__name__, str(file)]
+    command.append(f"--rootdir={root}")
     settings = {journals.JOURNAL: str(journal), "PYTEST_ADDOPTS": "-p no:cacheprovider"}
-    name = str(file.relative_to(ROOT)) if file.is_relative_to(ROOT) else file.name
+    name = str(file.relative_to(root))
     for _ in range(_MOST_ACCIDENTS):
         before = journals.read(journal)
         output, failure = run(command, seconds, lambda: journal.stat().st_size, settings)
