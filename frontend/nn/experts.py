@@ -101,10 +101,8 @@ class Experts(torch.nn.Module):  # type: ignore[misc]
                 if self._is_stacked:
                     state[f"{prefix}{name}.{part}"] = state.pop(keys[0])
                     continue
-                given, wanted = (
-                    {key: state.pop(key) for key in keys if key in state},
-                    like.shape[1:],
-                )
+                given = {key: state.pop(key) for key in keys if key in state}
+                wanted = like.shape[1:]
                 missing += [key for key in keys if key not in given]
                 for key in [key for key in given if given[key].shape != wanted]:
                     found = given.pop(key).shape
