@@ -8,7 +8,17 @@ from mlir import ir
 
 from gemmc.dialect.hardware.copy_kinds import CP_ASYNC, PLAIN, TMA
 from gemmc.dialect.hardware.layouts import COLUMN, ROW, Point, RegisterLayout
-from gemmc.dialect.ir.definition import I32, Attribute, Body, Op, Operand, Operands, Result, Value
+from gemmc.dialect.ir.definition import (
+    I1,
+    I32,
+    Attribute,
+    Body,
+    Op,
+    Operand,
+    Operands,
+    Result,
+    Value,
+)
 from gemmc.dialect.ir.elements import dtype_of_value, element_of, shape_of
 from gemmc.dialect.ir.types import layout_of, register_layout, tile_shape
 from gemmc.dialect.ops.tile_checks import (
@@ -308,6 +318,34 @@ class WarpOrigin(Op, name="gemm.warp_origin"):
     like = Operand(REGISTER_TILE)
     row = Result(I32)
     column = Result(I32)
+
+
+class WarpAny(Op, name="gemm.warp_any"):
+    """Whether any element that this warp holds is true. All its lanes must come here.
+
+    %any = "gemm.warp_any"(%flags) : (tensor<128x256xi1>) -> i1
+    """
+
+    flags = Operand(UNSHARED_TILE)
+    result = Result(I1)
+
+    def check(self) -> None:
+        if element_of(self.flags) != self.result.type:
+            raise self.error(f"takes a tile of i1, not {self.flags.type}")
+
+
+class Pin(Op, name="gemm.pin"):
+    """The same tile of f32. LLVM moves nothing that is computed from it ahead of this point.
+
+    %pinned = "gemm.pin"(%scales) : (tensor<128x256xf32>) -> tensor<128x256xf32>
+    """
+
+    source = Operand(UNSHARED_TILE)
+    result = Result(source)
+
+    def check(self) -> None:
+        if dtype_of_value(self.source).name != "f32":
+            raise self.error(f"takes a tile of f32, not {self.source.type}")
 
 
 class Subtile(Op, name="gemm.subtile"):

@@ -132,6 +132,11 @@ def shuffle(value: Int, kind: Any, lane: Value | int) -> Int:
     return Int(nvvm.shfl_sync(i32(), mask, value.value, source, clamp, kind))
 
 
+def any_lane(flag: Value) -> Value:
+    vote: Value = nvvm.vote_sync(flag.type, Int(_ALL_LANES).value, flag, nvvm.VoteSyncKind.any)
+    return vote
+
+
 def uniform(value: Int) -> Int:
     """The same number, in a way that shows ptxas that all lanes agree on it.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 from itertools import repeat
 from typing import Any
 
@@ -15,9 +16,10 @@ from gemmc.dialect.ir.index_builder import Int, i32
 from gemmc.dialect.ir.scf_builder import users_of
 from gemmc.dialect.ir.types import is_tile, register_layout
 from gemmc.dialect.ops.problem import Convert
-from gemmc.dialect.ops.tile import Range, Splat, Subtile, WarpOrigin
+from gemmc.dialect.ops.tile import Pin, Range, Splat, Subtile, WarpAny, WarpOrigin
+from gemmc.lowering.core import inline_ptx
 from gemmc.lowering.core.fragments import Fragment
-from gemmc.lowering.core.state import State, offset_at, rule, uniform
+from gemmc.lowering.core.state import State, any_lane, offset_at, rule, uniform
 from gemmc.lowering.math.conversions import is_narrow_float, pair_rule
 from gemmc.lowering.math.elementwise import elementwise_rule
 from gemmc.lowering.mma.wgmma import pinned
@@ -119,6 +121,18 @@ def _range(op: Range, state: State) -> list[Fragment]:
 @rule(WarpOrigin.OPERATION_NAME)
 def _warp_origin(op: WarpOrigin, state: State) -> list[Value]:
     return [i.value for i in offset_at(register_layout(op.like).warp, state.threads.warp)]
+
+
+@rule(WarpAny.OPERATION_NAME)
+def _warp_any(op: WarpAny, state: State) -> list[Value]:
+    return [any_lane(reduce(arith.ori, dict.fromkeys(state[op.flags].elements())))]
+
+
+@rule(Pin.OPERATION_NAME)
+def _pin(op: Pin, state: State) -> list[Fragment]:
+    elements = state[op.source].elements()
+    pins = {element: inline_ptx.pin(element) for element in dict.fromkeys(elements)}
+    return [Fragment(register_layout(op.result), [pins[element] for element in elements])]
 
 
 @rule(Subtile.OPERATION_NAME)

@@ -12,8 +12,10 @@ from mlir.dialects import llvm, nvvm
 
 from gemmc.dialect.hardware.targets import WARP_SIZE, WARPGROUP_WARPS
 from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.elements import element_of
 from gemmc.dialect.ir.index_builder import Int, both, i32
 from gemmc.dialect.ir.scf_builder import branch, find_all, when
+from gemmc.dialect.ir.types import is_tile, register_layout
 from gemmc.dialect.ops.pipeline import AsyncCopy
 from gemmc.dialect.ops.tile import Extent, Grid, LaunchParameter
 from gemmc.dialect.ops.warp_specialize import (
@@ -27,6 +29,7 @@ from gemmc.lowering.core.fragments import Fragment
 from gemmc.lowering.core.memory import MAX_EXTENT
 from gemmc.lowering.core.state import State, Threads, rolled_loop, rule, uniform
 from gemmc.lowering.launch.grid import is_known_to_host
+from gemmc.lowering.math.elementwise import scalar_type
 
 
 def _flatten(values: Sequence[Any], like: Sequence[Any]) -> list[Value]:
@@ -73,18 +76,29 @@ def _runs_once(loop: Any) -> bool:
 
 
 @rule("scf.if")
-def _if(op: Any, state: State) -> list[Value]:
+def _if(op: Any, state: State) -> list[Any]:
     condition = state[op.condition]
     if not len(op.elseRegion.blocks):
         with when(condition):
             state.lower_block(op.then_block)
         return []
-    return branch(
+    like = [_types_in(result) for result in op.results]
+    results = branch(
         condition,
-        [result.type for result in op.results],
-        lambda: state.lower_block(op.then_block),
-        lambda: state.lower_block(op.else_block),
+        _flatten(like, like),
+        lambda: _flatten(state.lower_block(op.then_block), like),
+        lambda: _flatten(state.lower_block(op.else_block), like),
     )
+    return _unflatten(results, like)
+
+
+def _types_in(value: Value) -> Any:
+    """What it is lowered to, with types in the place of values."""
+    if not is_tile(value):
+        return value.type
+    layout = register_layout(value)
+    types: list[Any] = [scalar_type(element_of(value))] * len(layout.offsets)
+    return Fragment(layout, types)
 
 
 @rule(Extent.OPERATION_NAME)

@@ -298,6 +298,9 @@ class Candidate:
         by_threads = [copy for copy in self.all_copies if copy.via != TMA]
         if [(copy.via, copy.width) for copy in by_threads] == [(CP_ASYNC, CELL_BYTES)]:
             kept = 56
+        # With several scales' addresses on each side of the tile, ptxas spilled in 40.
+        if {x.side for x in self.stageable_scales if x.bytes > WARP_SIZE * x.width} == {A, B}:
+            kept = max(kept, 56)
         # The warp that issues MMAs for tensor memory counts as a producer, of sums.
         is_crowded = self.atom.uses_tensor_memory and not self.copies_by_tma
         warps = WARPGROUP_WARPS * (1 + is_crowded)

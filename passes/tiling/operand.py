@@ -187,9 +187,12 @@ class OperandTile:
             self._slices[start] = terms
         return self._slices[start]
 
-    def promoted_scales(self, start: int, shape: Point) -> list[Value]:
-        """The scales that multiply the partial sum of the span from `start` on."""
-        return [self._factor(scales, start, shape) for scales in self._operand.of_partial_sums]
+    def promoted_scales(self, start: int, shape: Point) -> list[tuple[Value, float]]:
+        """The scales of the span from `start` on, each with the largest value of its type."""
+        return [
+            (self._factor(x, start, shape), dtype_of_value(x.tensor.memory).finite_range[1])
+            for x in self._operand.of_partial_sums
+        ]
 
     def _scaled(self, tile: Value, first: int, count: int) -> SliceTerms:
         """The slice beside `count` of each row's block scales."""

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial, reduce
 from typing import NamedTuple
 
-from mlir.dialects import arith, math
+from mlir.dialects import arith, scf
 
 from gemmc.dialect.hardware.layouts import Point
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.index_builder import Int
 from gemmc.dialect.ir.scf_builder import mainloop
-from gemmc.dialect.ir.types import tile_shape, tile_type
+from gemmc.dialect.ir.types import tile_type
 from gemmc.dialect.ops.mma import Mma
 from gemmc.dialect.plan.workload import BATCH, M, N
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.tiling import tiles
 from gemmc.passes.tiling.operand import OperandExpression, OperandTile, SliceTerms
+from gemmc.passes.tiling.scaled_sums import HUGE, promote, promote_narrow, scaled_total, times
 from gemmc.passes.tiling.work_tile import WorkTile
 from gemmc.runtime.dtypes import DTYPES
 
@@ -100,13 +99,17 @@ class ProductTiler:
         assert partial_sum is not None
         if not recipe.promotes:
             return partial_sum
-        self._spent = partial_sum
         # Before anything needs the sum, so that they can arrive while it is computed.
-        scales = [s for operand in (lhs, rhs) for s in operand.promoted_scales(start, self._shape)]
-        factors = self._combined([tiles.convert(scale, self._dtype) for scale in scales])
-        term = _times(tiles.convert(partial_sum, self._dtype), factors)
-        is_float = DTYPES[self._dtype].kind == "float"
-        added = tiles.fusable(arith.addf, total, term) if is_float else arith.addi(total, term)
+        loaded = [x for operand in (lhs, rhs) for x in operand.promoted_scales(start, self._shape)]
+        scales = [scale for scale, _ in loaded]
+        is_narrow = all(DTYPES[path.access.dtype].bits <= 8 for path in recipe.paths)
+        if is_narrow and len(scales) == 2:
+            suspects = [scale for scale, largest in loaded if largest > HUGE]
+            added = promote_narrow(total, partial_sum, scales, suspects)
+        else:
+            added = promote(total, partial_sum, scales)
+        # A branch already keeps the next instruction back.
+        self._spent = None if isinstance(added.owner, scf.IfOp) else partial_sum
         # A select, since the other elements of the term may be anything, and NaN times zero is NaN.
         result: Value = added if kept is None else arith.select(kept, added, total)
         return result
@@ -141,46 +144,9 @@ class ProductTiler:
             total = arith.subi(arith.addi(*counts), arith.addi(total, total))
         total = tiles.convert(total, self._dtype)
         if (headroom := lhs.operand.headroom * rhs.operand.headroom) > 1:
-            total = _times(total, [tiles.filled(headroom, self._dtype, self._shape)])
+            total = times(total, [tiles.filled(headroom, self._dtype, self._shape)])
         scales = [each.load(maps, self._shape) for each in lhs.operand.of_sum + rhs.operand.of_sum]
-        if self._dtype == "f32" and len(scales) > 1:
-            # An extreme scale could take the sum out of range before the last one brings it back.
-            moderate, excess = zip(*map(_moderated, scales[:-1]), strict=True)
-            scales = [*moderate, scales[-1], *excess]
-        return _times(total, [tiles.convert(scale, self._dtype) for scale in scales])
-
-    def _combined(self, scales: list[Value]) -> list[Value]:
-        """Multiplies scales together, which takes fewer products because they repeat over a tile.
-
-        A sum of narrow operands is moderate, so two scales leave f32's range only where the term
-        nearly does. With any other sum, or more scales, those that would leave it stay apart.
-        """
-        is_narrow = all(DTYPES[path.access.dtype].bits <= 8 for path in self._recipe.paths)
-        if len(scales) < 2 or (len(scales) == 2 and is_narrow):
-            return [reduce(arith.mulf, scales)] if scales else []
-        (factor, *others), apart = scales, []
-        for scale in others:
-            both = arith.mulf(factor, scale)
-            fits = math.isnormal(both)
-            apart.append(arith.select(fits, tiles.filled(1, self._dtype, self._shape), factor))
-            factor = arith.select(fits, both, scale)
-        return [*apart, factor]
-
-
-def _times(tile: Value, factors: Sequence[Value]) -> Value:
-    return reduce(partial(tiles.fusable, arith.mulf), factors, tile)
-
-
-def _moderated(scale: Value) -> tuple[Value, Value]:
-    """Two factors of a scale: one from 2^-64 to 2^64 in size, and one that is 1 if it can be."""
-    shape = tile_shape(scale)
-    moderate, excess, size = scale, tiles.filled(1, "f32", shape), math.absf(scale)
-    for beyond, bound in ((arith.CmpFPredicate.OGT, 2.0**64), (arith.CmpFPredicate.OLT, 2.0**-64)):
-        limit, inverse = (tiles.filled(number, "f32", shape) for number in (bound, 1 / bound))
-        is_extreme = arith.cmpf(beyond, size, limit)
-        moderate = arith.select(is_extreme, limit, moderate)
-        excess = arith.select(is_extreme, arith.mulf(scale, inverse), excess)
-    return moderate, excess
+        return scaled_total(total, scales)
 
 
 def _along_ragged(lhs: _Strip, rhs: _Strip) -> WorkTile:

@@ -124,6 +124,22 @@ func.func @f(%long: i64) {
 
 // -----
 
+func.func @f(%flags: tensor<64x64xi8>) {
+  // expected-error @below {{takes a tile of i1, not tensor<64x64xi8>}}
+  %0 = "gemm.warp_any"(%flags) : (tensor<64x64xi8>) -> i1
+  return
+}
+
+// -----
+
+func.func @f(%flags: tensor<64x64xi8>) {
+  // expected-error @below {{takes a tile of f32, not tensor<64x64xi8>}}
+  %0 = "gemm.pin"(%flags) : (tensor<64x64xi8>) -> tensor<64x64xi8>
+  return
+}
+
+// -----
+
 !sum = tensor<64x64xf32>
 func.func @f(%sum: !sum) {
   // expected-error @below {{needs a register layout on its 'like', not tensor<64x64xf32>}}

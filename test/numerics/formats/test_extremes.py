@@ -49,6 +49,40 @@ def test_block_scales_whose_product_is_out_of_range(target, dtype):
     assert_is_in_f32(found, a * scales, a * scales)
 
 
+@pytest.mark.parametrize(
+    ("target", "config", "dtype", "scale_type", "depth"),
+    [
+        ("sm_90a", {}, "e4m3", "f32", 128),
+        ("sm_90a", {"swap_ab": True}, "e5m2", "e8m0", 32),
+        ("sm_80", {}, "i8", "bf16", 32),
+        pytest.param("sm_100a", {}, "e4m3", "f32", 128, marks=pytest.mark.thorough),
+    ],
+)
+def test_narrow_operands_whose_scales_overflow_together(target, config, dtype, scale_type, depth):
+    """Only the second block of K has such scales. A product that f32 cannot hold is infinite."""
+    scales = np.ones((24, 2))
+    scales[:, 1] = 2.0 ** np.repeat([-60, 0, 63, 64, 66, 70, 100, 127], 3)
+    a = np.zeros((24, 2 * depth))
+    a[:, depth] = np.resize([0, 1, 96] if dtype == "i8" else [0, 2**-9, 448], 24)
+    arguments = [(a, dtype), (scales, scale_type)] * 2
+    found = run(both_scaled((1, depth)), target, *arguments, config=config)
+    wanted = np.outer(*[a[:, depth] * scales[:, 1]] * 2)
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(found, wanted.astype(np.float32))
+
+
+def test_a_huge_scale_changes_no_bit_of_other_rows():
+    a, scales = small_integers(8, 256), np.random.default_rng(0).uniform(-2, 2, (8, 2))
+    huge = np.where(np.arange(8)[:, None] == 0, -(2.0**70), scales)
+    usual, other = (
+        run(both_scaled((1, 128)), "sm_90a", (a, "e4m3"), (s, "f32"), (a, "e4m3"), (scales, "f32"))
+        for s in (scales, huge)
+    )
+    np.testing.assert_array_equal(other[1:], usual[1:])
+    wanted = dequantized(a, huge, (1, 128)) @ dequantized(a, scales, (1, 128)).T
+    np.testing.assert_allclose(other[0], wanted[0], rtol=1e-4)
+
+
 @both_paths
 def test_the_ends_of_e8m0_cancel(target):
     a, least = small_integers(8, 64), np.full((8, 2), 2.0**-127)

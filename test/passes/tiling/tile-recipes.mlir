@@ -47,16 +47,21 @@ func.func @fast_accum_is_not(%a: !fp8, %b: !fp8) -> !f32 attributes {gemm.config
   return %c : !f32
 }
 
+// A warp that holds a huge scale moves some of it to the partial sum first.
 // CHECK-LABEL: @block_scales_multiply_partial_sums
 // CHECK:       iter_args(%[[TOTAL:.*]] = %{{.*}}) -> (tensor<64x32xf32>)
 // CHECK:       %[[PART:.*]] = "gemm.mma"{{.*}} : (tensor<64x128xi8>, tensor<128x32xi8>) -> tensor<64x32xi32>
 // CHECK-DAG:   %[[SA:.*]] = "gemm.load"(%arg1, {{.*}}) {dims = array<i64: 0, -1>, staged = 4 : i64}
 // CHECK-DAG:   %[[SB:.*]] = "gemm.load"(%arg3, {{.*}}) {block = 128 : i64, dims = array<i64: 1, -1>, granule = 32 : i64, staged = 4 : i64}
-// CHECK-DAG:   %[[WIDE:.*]] = "gemm.convert"(%[[PART]])
-// CHECK-DAG:   %[[SCALE:.*]] = arith.mulf %[[SA]], %[[SB]]
-// CHECK:       %[[TERM:.*]] = arith.mulf %[[WIDE]], %[[SCALE]] fastmath<contract>
-// CHECK-NEXT:  arith.addf %[[TOTAL]], %[[TERM]] fastmath<contract>
-// CHECK-NEXT:  scf.yield
+// CHECK-COUNT-2: "gemm.warp_any"
+// CHECK:       %[[NEXT:.*]] = scf.if
+// CHECK-NEXT:    "gemm.pin"(%[[SA]])
+// CHECK:       } else {
+// CHECK-NEXT:    %[[SCALE:.*]] = arith.mulf %[[SA]], %[[SB]]
+// CHECK-NEXT:    %[[WIDE:.*]] = "gemm.convert"(%[[PART]])
+// CHECK-NEXT:    %[[TERM:.*]] = arith.mulf %[[WIDE]], %[[SCALE]] fastmath<contract>
+// CHECK-NEXT:    arith.addf %[[TOTAL]], %[[TERM]] fastmath<contract>
+// CHECK:       scf.yield %[[NEXT]]
 func.func @block_scales_multiply_partial_sums(%a: !i8, %sa: !f32, %b: !i8, %sb: !f32) -> !f32
     attributes {gemm.config = #int8} {
   %x = "gemm.scale"(%a, %sa) {block = array<i64: 1, 128>} : (!i8, !f32) -> !f32
@@ -66,7 +71,18 @@ func.func @block_scales_multiply_partial_sums(%a: !i8, %sa: !f32, %b: !i8, %sb: 
   return %c : !f32
 }
 
-// What the first scale has beyond 2^64, or below 2^-64, is applied last.
+// CHECK-LABEL: @f16_scales_are_never_huge
+// CHECK-NOT:   scf.if
+func.func @f16_scales_are_never_huge(%a: !i8, %sa: tensor<?x?xf16>, %b: !i8, %sb: tensor<?x?xf16>) -> !f32
+    attributes {gemm.config = #int8} {
+  %x = "gemm.scale"(%a, %sa) {block = array<i64: 1, 128>} : (!i8, tensor<?x?xf16>) -> !f32
+  %w = "gemm.scale"(%b, %sb) {block = array<i64: 128, 128>} : (!i8, tensor<?x?xf16>) -> !f32
+  %wt = "gemm.transpose"(%w) : (!f32) -> !f32
+  %c = "gemm.matmul"(%x, %wt) : (!f32, !f32) -> !f32
+  return %c : !f32
+}
+
+// What the first scale has beyond 2^63, or below 2^-63, is applied last.
 // CHECK-LABEL: @row_and_tensor_scales_move_to_the_epilogue
 // CHECK:       %[[SUM:.*]] = scf.for {{.*}} -> (tensor<64x32xi32>)
 // CHECK-NOT:     mulf
