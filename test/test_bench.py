@@ -11,14 +11,21 @@ sys.path.append(str(ROOT))
 
 import torch
 
+from bench import sparse
+from bench.blocks import training, works
+from bench.cases.experts import MIXTURES
 from bench.cases.floats import Dense
 from bench.cases.formats import FORMATS
 from bench.cases.scaled import W8A8
 from bench.cases.weights import Fp8Activations, Weighted, ZeroPoints
+from bench.fit_model import FOLDER
 from bench.measuring import Buffers
-from bench.peers.peer import optional
+from bench.peers.peer import is_installed, optional
 from bench.processes import run_rows
+from bench.suites import SUITES
 from bench.timing import WrongResultError
+from gemmc.tools.calibrate import timings
+from gemmc.tools.calibrate.kinds import KINDS
 
 CASES = [
     *(Weighted(2, 64, 256, name) for name in FORMATS),
@@ -36,6 +43,34 @@ def test_our_kernel_and_the_peer_give_the_expected_result(case):
     buffers = Buffers(case, "cpu")
     assert buffers.check() == {}
     assert "sweep" not in buffers.config().split(" + ")[-1]
+
+
+def unseen_layers():
+    """The name of each benchmark that claims an unseen layer, and the sides of that layer."""
+    prefixes = "held_out", "strongest", "formats", "nf4", "w4a8", "zero_points"
+    for name in (name for name in SUITES if name.startswith(prefixes)):
+        yield from ((name, (case.n, case.k)) for case in SUITES[name])
+    yield from (("gradient", (case.m, case.n)) for case in SUITES["gradient"])
+    yield from sparse.LAYERS.items()
+    *_, inner, width = MIXTURES["ERNIE-4.5-21B"]
+    yield from (("experts", (n, width)) for n in (inner, 2 * inner))
+    with torch.device("meta"):
+        for work in works.UNSEEN_WORKS:
+            yield from ((work.name, w.shape) for _, w in work.operands(*work.data(1)))
+        for name in training.LAYERS.keys() - {"cross-entropy"}:
+            yield from ((name, w.shape[-2:]) for w in training.LAYERS[name].data(1))
+    if is_installed("jax"):
+        from bench.blocks.xla import SHAPES
+
+        yield "xla", SHAPES["SigLIP-400M"][1:]
+
+
+def test_the_cost_model_was_fitted_to_no_layer_that_is_called_unseen():
+    points = [point for path in FOLDER.glob("*.xz") for point in timings.read(path).points]
+    layers = {KINDS[each.kind].layer_of(each.sizes) for each in points if not each.is_held_out}
+    fitted = {sides for n, k, _ in layers for sides in ((n, k), (k, n))}
+    assert (4096, 4096) in fitted
+    assert {name: sides for name, sides in unseen_layers() if sides in fitted} == {}
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 import gemmc
-from bench.blocks.works import WORKS, Work
+from bench.blocks.works import UNSEEN_WORKS, WORKS, Work
 from bench.processes import prepare_to_fork, run_rows
 from bench.timing import REGIMES, Call, compare, copies_needed, time_in_turns
 
@@ -26,7 +26,10 @@ _LEAST_INT_ROWS = 17
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.blocks", description=__doc__)
-    parser.add_argument("--works", nargs="+", choices=WORKS, default=list(WORKS))
+    unseen = [work.name for work in UNSEEN_WORKS]
+    parser.add_argument(
+        "--works", nargs="+", choices=WORKS, default=unseen, help="by default, all but Llama's"
+    )
     parser.add_argument("--m", nargs="+", type=int, default=[16, 4096], help="numbers of rows")
     parser.add_argument("--rounds", type=int, default=8, help="replays of each graph under load")
     parser.add_argument("--kernels", action="store_true", help="list each one's launches")
@@ -40,7 +43,7 @@ def main() -> None:
         for m in options.m
     ]
     names = "".join(f"{name:>10}" for name in (_BARE, _INDUCTOR, *_OURS))
-    heading = f"{'microseconds':26}{names}   /bare: {', '.join(_OURS)}   Inductor/"
+    heading = f"{'microseconds':30}{names}   /bare: {', '.join(_OURS)}   Inductor/"
     questions: list[Callable[[Row], str]] = [partial(Row.times, rounds=options.rounds)]
     questions += [Row.launches] * options.kernels
     run_rows(
@@ -50,7 +53,7 @@ def main() -> None:
 
 def _label(row: tuple[Work, int]) -> str:
     work, m = row
-    return f"{work.name:10}{m:5}"
+    return f"{work.name:14}{m:5}"
 
 
 def _ask(question: Callable[[Row], str], row: tuple[Work, int]) -> str:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import statistics
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -27,9 +28,9 @@ _LISTED_KERNELS = 32
 
 
 class Layer(NamedTuple):
-    """`data` takes a number of tokens, and what to divide each width by."""
+    """`data` takes a number of tokens."""
 
-    data: Callable[[int, int], list[Any]]
+    data: Callable[[int], list[Any]]
     eager: Callable[..., Any]
     ours: Callable[..., Any]
 
@@ -42,8 +43,7 @@ def _weight(n: int, k: int) -> Any:
     return _normal(n, k, scale=k**-0.5)
 
 
-def _swiglu_data(tokens: int, shrink: int) -> list[Any]:
-    width, inner = 2048 // shrink, 4096 // shrink
+def _swiglu_data(width: int, inner: int, tokens: int) -> list[Any]:
     return [_normal(tokens, width), *(_weight(inner, width) for _ in "gu"), _weight(width, inner)]
 
 
@@ -53,8 +53,7 @@ def _swiglu(x: Any, gate: Any, up: Any, down: Any) -> Any:
     return (hidden.astype("bf16") @ down.T).astype("bf16")
 
 
-def _gelu_data(tokens: int, shrink: int) -> list[Any]:
-    width, inner = 768 // shrink, 3072 // shrink
+def _gelu_data(width: int, inner: int, tokens: int) -> list[Any]:
     up, down = _weight(inner, width), _weight(width, inner)
     return [_normal(tokens, width), up, _normal(inner), down, _normal(width)]
 
@@ -65,14 +64,15 @@ def _gelu(x: Any, up: Any, up_bias: Any, down: Any, down_bias: Any) -> Any:
     return (hidden.astype("bf16") @ down.T + down_bias).astype("bf16")
 
 
-def _head_data(tokens: int, shrink: int) -> list[Any]:
-    width, classes = 2048 // shrink, 128256 // shrink
+def _head_data(width: int, classes: int, tokens: int) -> list[Any]:
     return [_normal(tokens, width), _weight(classes, width), torch.randint(classes, (tokens,))]
 
 
-def _experts_data(tokens: int, shrink: int) -> list[Any]:
-    count, top, inner, width = MIXTURES["Qwen3-30B"]
-    width, inner = width // shrink, inner // shrink
+def _cross_entropy(x: Any, w: Any, labels: Any) -> Any:
+    return cross_entropy(linear(x, w).float(), labels)
+
+
+def _experts_data(count: int, top: int, inner: int, width: int, tokens: int) -> list[Any]:
     up = _normal(count, 2 * inner, width, scale=width**-0.5)
     down = _normal(count, width, inner, scale=inner**-0.5)
     scores, ids = torch.randn(tokens, count).topk(top)
@@ -86,23 +86,26 @@ def _experts(x: Any, up: Any, down: Any, ids: Any, weights: Any) -> Any:
     return (y[place] * weights[..., None]).sum(1).to(x.dtype)
 
 
+# Of these, the cost model was fitted only to the head of "cross-entropy", which is Llama-3.2-1B's.
+# The other head is Qwen2.5-3B's, and the MLP with GELU is SigLIP-400M's.
 LAYERS = {
     "swiglu": Layer(
-        _swiglu_data,
+        partial(_swiglu_data, 2048, 4096),
         lambda x, gate, up, down: linear(silu(linear(x, gate)) * linear(x, up), down),
         _swiglu,
     ),
     "gelu": Layer(
-        _gelu_data,
+        partial(_gelu_data, 1152, 4304),
         lambda x, up, a, down, b: linear(gelu(linear(x, up, a), approximate="tanh"), down, b),
         _gelu,
     ),
-    "cross-entropy": Layer(
-        _head_data,
-        lambda x, w, labels: cross_entropy(linear(x, w).float(), labels),
-        gemmc.nn.linear_cross_entropy,
+    **{
+        name: Layer(partial(_head_data, 2048, n), _cross_entropy, gemmc.nn.linear_cross_entropy)
+        for name, n in (("cross-entropy", 128256), ("cross-entropy-qwen", 151936))
+    },
+    "experts": Layer(
+        partial(_experts_data, *MIXTURES["ERNIE-4.5-21B"]), _experts, gemmc.nn.experts
     ),
-    "experts": Layer(_experts_data, _experts, gemmc.nn.experts),
 }
 
 
@@ -121,17 +124,17 @@ def main() -> None:
     # Autograd runs a backward pass on its forward pass's stream, and the default one cannot be
     # captured.
     torch.cuda.set_stream(torch.cuda.Stream())
-    print(f"{'':24}{'us':>10}{'MB':>8}{'Inductor/':>11}")
+    print(f"{'':30}{'us':>10}{'MB':>8}{'Inductor/':>11}")
     for name in options.layers:
         with torch.device("cuda"):
-            data = LAYERS[name].data(options.tokens, 1)
+            data = LAYERS[name].data(options.tokens)
         steps = checked_steps(LAYERS[name], data)
         sizes = [_extra_bytes(step) for step in steps.values()]
         graphs = [_captured(step) for step in steps.values()]
         times = _seconds(graphs, options.rounds)
         for contender, graph, seconds, size in zip(steps, graphs, times, sizes, strict=True):
             figures = f"{seconds * 1e6:10.1f}{size / 1e6:8.0f}{times[0] / seconds:11.3f}"
-            print(f"{name:14}{contender:10}{figures}", flush=True)
+            print(f"{name:20}{contender:10}{figures}", flush=True)
             if options.kernels:
                 print(_kernels(graph), flush=True)
 
@@ -192,7 +195,7 @@ def _kernels(graph: Any) -> str:
     events = (x for x in profile.events() if x.device_type == torch.autograd.DeviceType.CUDA)
     longest = sorted(events, key=lambda event: -event.time_range.elapsed_us())
     listed = sorted(longest[:_LISTED_KERNELS], key=lambda event: event.time_range.end)
-    return "\n".join(f"{x.time_range.elapsed_us():34.1f}  {x.name[:60]}" for x in listed)
+    return "\n".join(f"{x.time_range.elapsed_us():40.1f}  {x.name[:60]}" for x in listed)
 
 
 if __name__ == "__main__":

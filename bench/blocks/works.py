@@ -211,18 +211,23 @@ class Argmax(_Layer):
         return ((x @ w.T).argmax(-1),)
 
 
-_HEAD = 128256, 2048
+def _heads(suffix: str, n: int, k: int) -> list[Work]:
+    return [kind(kind.__name__.lower() + suffix, n, k) for kind in (Logsumexp, Loss, Argmax)]
 
-WORKS = {
-    work.name: work
-    for work in (
-        Lora("lora", 4096, 4096, rank=64),
-        PerToken("fp8", 6144, 4096, "e4m3"),
-        PerToken("int8", 6144, 4096, "i8"),
-        Logsumexp("logsumexp", *_HEAD),
-        Loss("loss", *_HEAD),
-        Argmax("argmax", *_HEAD),
-        Block("llama-1b", hidden=2048, inner=8192, heads=32, groups=8, width=64),
-        Block("llama-8b", hidden=4096, inner=14336, heads=32, groups=8, width=128),
-    )
-}
+
+# The cost model was fitted to none of these layers. The first three are Mistral-Nemo's, and the
+# head is Qwen2.5-3B's.
+UNSEEN_WORKS = (
+    Lora("lora", 5120, 4096, rank=64),
+    PerToken("fp8", 6144, 5120, "e4m3"),
+    PerToken("int8", 6144, 5120, "i8"),
+    *_heads("-qwen", 151936, 2048),
+    Block("minicpm-2b", hidden=2304, inner=5760, heads=36, groups=36, width=64),
+    Block("yi-34b", hidden=7168, inner=20480, heads=56, groups=8, width=128),
+)
+_LLAMA_WORKS = (
+    *_heads("", 128256, 2048),
+    Block("llama-1b", hidden=2048, inner=8192, heads=32, groups=8, width=64),
+    Block("llama-8b", hidden=4096, inner=14336, heads=32, groups=8, width=128),
+)
+WORKS = {work.name: work for work in (*UNSEEN_WORKS, *_LLAMA_WORKS)}

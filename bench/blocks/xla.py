@@ -18,7 +18,8 @@ import gemmc
 
 Layer = Callable[[Any, Any, Any], Any]
 
-SHAPE = (8192, 3072, 768)
+# The first layer of an MLP. The cost model was fitted to BERT's, but not to SigLIP's.
+SHAPES = {"BERT-base": (8192, 3072, 768), "SigLIP-400M": (8192, 4304, 1152)}
 # Their inputs together are more than three times L2.
 LAYERS = 12
 # Of the layers, for each time that is taken.
@@ -53,7 +54,8 @@ def main() -> None:
     if jax.default_backend() != "gpu":
         raise SystemExit("error: this benchmark needs a GPU and a CUDA build of JAX")
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}", flush=True)
-    report(*SHAPE, rounds)
+    for shape in SHAPES.values():
+        report(*shape, rounds)
 
 
 def report(m: int, n: int, k: int, rounds: int) -> None:
