@@ -6,7 +6,8 @@ import argparse
 import json
 import os
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -23,6 +24,8 @@ from bench.timing import REGIMES
 
 # While they compile, the workers share most of the GPU's memory. Their contexts take the rest.
 _BYTES_PER_WORKER, _SHARED_MEMORY = 5 * 2**30, 0.8
+# Cases are timed a batch at a time, so that a run that is cut short has results.
+_CASES_PER_WORKER = 3
 _MESSAGE_LENGTH = 200
 # A ratio under this is more than noise.
 _LEVEL = 0.97
@@ -46,7 +49,7 @@ def main() -> None:
     cases = [case for cases in suites.values() for case in cases]
     rows: list[dict[str, Any]] = []
     with ExitStack() as stack:
-        owners = _rehearse(list(dict.fromkeys(cases)), stack)
+        owners = _rehearse(cases, stack)
         for name, chosen in suites.items():
             for row in _report(name, chosen, options.rounds, owners):
                 rows.append(row)
@@ -72,15 +75,23 @@ def _select(names: Sequence[str], min_m: int, first: int | None) -> dict[str, li
     return suites
 
 
-def _rehearse(cases: Sequence[Case], stack: ExitStack) -> dict[Case, Worker]:
+def _rehearse(cases: Sequence[Case], stack: ExitStack) -> Iterator[Worker]:
     """Plans and compiles on all cores. The worker that did so for a case will also time it."""
     first = stack.enter_context(closing(Worker()))
     device, memory = first.run(_device)
     print(f"{device}, PyTorch {torch.__version__}", flush=True)
     count = min(len(cases), len(os.sched_getaffinity(0)) - 1, memory // _BYTES_PER_WORKER)
     workers = [first, *(stack.enter_context(closing(Worker())) for _ in range(count - 1))]
-    jobs = (partial(rehearse, case, _SHARED_MEMORY / len(workers)) for case in cases)
-    return dict(zip(cases, share_out(jobs, workers), strict=True))
+    size, even_share = _CASES_PER_WORKER * len(workers), _SHARED_MEMORY / len(workers)
+
+    def owners(batch: Sequence[Case]) -> list[Worker]:
+        start, shares = time.monotonic(), [case.rough_bytes / memory for case in batch]
+        jobs = [partial(rehearse, case, even_share + case.rough_bytes / memory) for case in batch]
+        found = share_out(jobs, [share / _SHARED_MEMORY for share in shares], workers)
+        print(f"(compiled {len(batch)} cases in {time.monotonic() - start:.0f} s)", flush=True)
+        return found
+
+    return (worker for at in range(0, len(cases), size) for worker in owners(cases[at : at + size]))
 
 
 def _device() -> tuple[str, int]:
@@ -89,14 +100,14 @@ def _device() -> tuple[str, int]:
 
 
 def _report(
-    name: str, cases: Sequence[Case], rounds: int, owners: Mapping[Case, Worker]
+    name: str, cases: Sequence[Case], rounds: int, owners: Iterator[Worker]
 ) -> Iterator[dict[str, Any]]:
     """Gives a row for each case that did not fail. The times printed are those under load."""
     print(f"\n{name:32} {'peer us':>9} {'ours us':>9} {'TFLOP/s':>8}  burst loaded  peer | config")
     ratios: dict[str, list[float]] = {regime: [] for regime in REGIMES}
     for case in cases:
         try:
-            times, config, failures = owners[case].run(partial(measure, case, rounds))
+            times, config, failures = next(owners).run(partial(measure, case, rounds))
         except JobError as error:
             print(f"{case!s:32} failed: {error}", flush=True)
             continue
@@ -123,9 +134,11 @@ def _report(
         yield row | {"config": config, "failed_peers": failures}
     for regime, found in ratios.items():
         if found:
+            mean, under = statistics.geometric_mean(found), sum(x < _LEVEL for x in found)
             print(
-                f"{regime}: geometric mean {statistics.geometric_mean(found):.3f}, lowest "
-                f"{min(found):.3f}, {sum(x < _LEVEL for x in found)} of {len(found)} under {_LEVEL}"
+                f"{regime}: geometric mean {mean:.3f}, lowest {min(found):.3f}, "
+                f"{under} of {len(found)} under {_LEVEL}",
+                flush=True,
             )
 
 

@@ -61,9 +61,9 @@ class Buffers:
 
     @property
     def fewest_bytes(self) -> int:
-        """No peer's arrays are smaller than ours. A weight holds several."""
+        """That a call touches. No peer's arrays are smaller than ours. A weight holds several."""
         arrays = [array for each in self._arguments for array in getattr(each, "arrays", [each])]
-        return sum(array.nbytes for array in (*arrays, self._out))
+        return int(self._case.share_read * sum(array.nbytes for array in (*arrays, self._out)))
 
     def check(self) -> dict[int, str]:
         """Raises if a result is wrong, but returns the errors of optional peers by their index."""
@@ -105,7 +105,7 @@ class Buffers:
 
 def rehearse(case: Case, share_of_memory: float) -> None:
     """Does all that is slow only the first time in a process: plans, compiles and loads kernels."""
-    torch.cuda.set_per_process_memory_fraction(share_of_memory)
+    torch.cuda.set_per_process_memory_fraction(min(share_of_memory, 1.0))
     try:
         with _leaving_memory_free():
             _rehearse(case)

@@ -128,25 +128,26 @@ def run_rows(
         raise SystemExit(f"error: {failures} of the rows failed")
 
 
-def share_out(jobs: Iterable[Callable[[], object]], workers: Sequence[Worker]) -> list[Worker]:
-    """Gives each job to a worker that is idle, and returns who had which. Errors are dropped."""
-    idle, owners = list(workers), []
-    busy: list[Any] = []
+def share_out(
+    jobs: Sequence[Callable[[], object]], loads: Sequence[float], workers: Sequence[Worker]
+) -> list[Worker]:
+    """Gives each job to a worker that is idle, and returns who had which. Errors are dropped.
 
-    def collect() -> None:
-        done: list[Any] = wait(busy, _TIMEOUT_SECONDS) or busy[:1]
+    Jobs run together only while their loads add up to at most 1, so a light one may overtake.
+    """
+    waiting, idle = dict(enumerate(loads)), list(workers)
+    owners: dict[int, Worker] = {}
+    busy: dict[Any, float] = {}
+    while waiting or busy:
+        for index, load in list(waiting.items()):
+            if idle and (not busy or sum(busy.values()) + load <= 1):
+                owners[index] = worker = idle.pop()
+                worker.submit(jobs[index])
+                busy[worker] = waiting.pop(index)
+        done: list[Any] = wait(list(busy), _TIMEOUT_SECONDS) or list(busy)[:1]
         for worker in done:
             with suppress(JobError):
                 worker.result()
-            busy.remove(worker)
+            del busy[worker]
             idle.append(worker)
-
-    for job in jobs:
-        if not idle:
-            collect()
-        owners.append(worker := idle.pop())
-        worker.submit(job)
-        busy.append(worker)
-    while busy:
-        collect()
-    return owners
+    return [owners[index] for index in range(len(jobs))]

@@ -37,13 +37,16 @@ def _held_out(name: str, case: Callable[[int, int, int], Case], k_unit: int = 16
 
 
 def _mixtures(case: type[Experts], tokens: Sequence[int], unit: int = 1) -> list[Case]:
-    """On each model whose widths are multiples of `unit`. One token has no skew."""
+    """On each model whose widths are multiples of `unit`. One token has no skew.
+
+    The skewed cases come last, when most of their kernels are in the caches.
+    """
     return [
         case(m, n, k, count, top, skewed)
-        for count, top, n, k in MIXTURES.values()
-        if n % unit == k % unit == 0
+        for skewed in (False, True)
         for m in tokens
-        for skewed in (False, True)[:m]
+        for count, top, n, k in MIXTURES.values()
+        if n % unit == k % unit == 0 and (m > 1 or not skewed)
     ]
 
 

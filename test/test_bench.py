@@ -1,7 +1,9 @@
 """The benchmarks' cases and their check, at small sizes."""
 
 import sys
+from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 from support.tools import ROOT
@@ -13,7 +15,7 @@ import torch
 
 from bench import sparse
 from bench.blocks import training, works
-from bench.cases.experts import MIXTURES
+from bench.cases.experts import MIXTURES, Experts, Fp8Experts, Int4Experts
 from bench.cases.floats import Dense
 from bench.cases.formats import FORMATS
 from bench.cases.scaled import W8A8
@@ -21,9 +23,9 @@ from bench.cases.weights import Fp8Activations, Weighted, ZeroPoints
 from bench.fit_model import FOLDER
 from bench.measuring import Buffers
 from bench.peers.peer import is_installed, optional
-from bench.processes import run_rows
+from bench.processes import Worker, run_rows, share_out
 from bench.suites import SUITES
-from bench.timing import WrongResultError
+from bench.timing import WrongResultError, compare
 from gemmc.tools.calibrate import timings
 from gemmc.tools.calibrate.kinds import KINDS
 
@@ -43,6 +45,22 @@ def test_our_kernel_and_the_peer_give_the_expected_result(case):
     buffers = Buffers(case, "cpu")
     assert buffers.check() == {}
     assert "sweep" not in buffers.config().split(" + ")[-1]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("kind", [Experts, Fp8Experts, Int4Experts])
+def test_our_layer_of_experts_gives_the_expected_result(kind):
+    case = kind(3, 128, 256, count=9, top=3, skewed=True)
+    data = case.data("cpu")
+    found = case.jitted()(*case.arguments(*data))
+    compare("ours", found, case.expected(*data), case.tolerance)
+
+
+def test_every_draw_of_experts_has_the_same_routing():
+    case = Experts(16, 8, 8, count=9, top=3, skewed=True)
+    (x, choices, *_), (other_x, other_choices, *_) = case.data("cpu"), case.data("cpu")
+    assert torch.equal(choices.ids, other_choices.ids)
+    assert not torch.equal(x, other_x)
 
 
 def unseen_layers():
@@ -104,6 +122,14 @@ def test_an_optional_peer_that_fails_is_named_and_the_others_go_on():
 def test_a_sample_of_rows_finds_a_wrong_tile_and_an_unwritten_row(rows, value):
     with pytest.raises(WrongResultError, match="our kernel"):
         Buffers(Spoiled(1000, 8, 8, rows=rows, value=value), "cpu").check()
+
+
+def test_heavy_jobs_take_turns_and_light_ones_overtake_them():
+    with closing(Worker()) as first, closing(Worker()) as second:
+        jobs = [partial(divmod, 1, n) for n in range(3)]
+        heavy, _, light = share_out(jobs, [0.6, 0.6, 0], [first, second])
+        assert light is not heavy
+        assert share_out(jobs, [0.6, 2, 0.6], [first, second]) == [second] * 3
 
 
 def checked_row(row):

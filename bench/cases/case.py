@@ -54,6 +54,16 @@ class Case(ABC):
         return max(self.flops / 6e14, self.n * self.k / 2e12)
 
     @property
+    def rough_bytes(self) -> int:
+        """Of the GPU's memory, if the case may need more than a worker's even share."""
+        return 0
+
+    @property
+    def share_read(self) -> float:
+        """Of its arrays' bytes, by one call."""
+        return 1
+
+    @property
     def tolerance(self) -> float:
         """For a float result, as a share of its norm: twice the rounding error of bf16."""
         return 2**-8

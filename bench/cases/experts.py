@@ -12,14 +12,18 @@ import gemmc
 from bench.cases.case import Case
 from bench.cases.formats import FORMATS, GROUP
 from bench.peers import experts as peers
-from bench.peers.experts import Choices, Stack
+from bench.peers.experts import Choices
 from bench.peers.peer import Peer
-from gemmc.frontend.nn.routing import route
+from bench.peers.quantised import Stack
+from gemmc.frontend.nn.routing import by_sorting
 
 # A skewed router adds this much times -log(r) to the score of the expert of rank r.
 _SKEW = 1.5
 _TOKEN_BLOCK = 1, GROUP
-# The experts, how many a token takes, their inner width and the model's.
+# Of a quantised stack. A prime, so that a kernel which reads the wrong expert is seldom right.
+_DISTINCT_MATRICES = 7
+# The experts, how many a token takes, their inner width and the model's. Only ERNIE's layers
+# are all unseen by the cost model.
 MIXTURES = {
     "Qwen3-30B": (128, 8, 768, 2048),
     "gpt-oss-20b": (32, 4, 2880, 2880),
@@ -43,8 +47,16 @@ class Experts(Case):
 
     @property
     def rough_seconds(self) -> float:
-        visited = min(self.m * self.top, self.count)
-        return max(self.flops / 6e14, 3 * visited * self.n * self.k / 2e12)
+        return max(self.flops / 6e14, 3 * self.share_read * self.count * self.n * self.k / 2e12)
+
+    @property
+    def rough_bytes(self) -> int:
+        """The weights in bf16 or in several narrow layouts, an expert in f64, and all the rows."""
+        return (6 * self.count + 32) * self.n * self.k + 12 * self.m * self.top * (self.n + self.k)
+
+    @property
+    def share_read(self) -> float:
+        return min(self.m * self.top / self.count, 1)
 
     @property
     def tolerance(self) -> float:
@@ -55,12 +67,14 @@ class Experts(Case):
         return self.m, self.k
 
     def data(self, device: str) -> list[Any]:
+        # The groups' sizes decide some peers' shapes, so another routing would compile again.
+        fixed = torch.Generator(device).manual_seed(0)
         with torch.device(device):
             x = torch.randn(self.m, self.k, dtype=torch.bfloat16)
-            liking = -_SKEW * self.skewed * (torch.randperm(self.count) + 1).log()
-            logits = torch.randn(self.m, self.count) + liking
+            liking = -_SKEW * self.skewed * (torch.randperm(self.count, generator=fixed) + 1).log()
+            logits = torch.randn(self.m, self.count, generator=fixed) + liking
         scores, ids = logits.topk(self.top)
-        choices = Choices(logits, ids.int(), scores.softmax(-1), route(ids, self.count))
+        choices = Choices(logits, ids.int(), scores.softmax(-1), by_sorting(ids, self.count))
         shapes = (2 * self.n, self.k), (self.k, self.n)
         return [x, choices, *(self._stack(*shape, device) for shape in shapes)]
 
@@ -75,18 +89,23 @@ class Experts(Case):
         return (y * weights.flatten()[choice, None]).astype("bf16")[place].sum(1).astype("bf16")
 
     def peers(self, *data: Any) -> list[Peer]:
-        shifted = peers.matmul_ogs(*data, expected=partial(self.expected, *data, shift=1))
-        return [*peers.sonic(*data), *shifted] or [peers.stock(*data)]
+        expected, seconds = partial(self.expected, *data), self.rough_seconds
+        return [
+            *peers.sonic(*data, seconds=seconds),
+            *peers.matmul_ogs(*data, expected=partial(expected, shift=1)),
+            *peers.vllm_triton(*data, seconds=seconds, expected=partial(expected, in_halves=True)),
+        ] or [peers.stock(*data)]
 
-    def expected(self, *data: Any, shift: float = 0) -> Any:
-        """gpt-oss shifts the value by one."""
+    def expected(self, *data: Any, shift: float = 0, in_halves: bool = False) -> Any:
+        """gpt-oss shifts the value by one, and vLLM takes the gate from the first half."""
         x, choices, up, down = data
-        total = torch.zeros_like(x, dtype=torch.float64)
-        for expert in choices.ids.unique().tolist():
-            rows, ranks = (choices.ids == expert).nonzero(as_tuple=True)
-            gate, value = self._parted(x[rows].double() @ up[expert].double().T)
-            y = torch.nn.functional.silu(gate) * (value + shift) @ down[expert].double().T
-            total[rows] += y * choices.weights[rows, ranks, None]
+        total, ids = torch.zeros_like(x, dtype=torch.float64), choices.ids.flatten()
+        for expert, chosen in enumerate(ids.argsort().split(ids.bincount().tolist())):
+            if len(rows := chosen // self.top):
+                y = x[rows].double() @ up[expert].double().T
+                gate, value = y.chunk(2, -1) if in_halves else self._parted(y)
+                y = torch.nn.functional.silu(gate) * (value + shift) @ down[expert].double().T
+                total[rows] += y * choices.weights.flatten()[chosen, None]
         return total
 
     def _stack(self, n: int, k: int, device: str) -> Any:
@@ -110,14 +129,14 @@ class _QuantisedExperts(Experts):
     deviation_of_codes: ClassVar[float]
 
     def _stack(self, n: int, k: int, device: str) -> Stack:
-        stack = [FORMATS[self.format].draw(n, k, device) for _ in range(self.count)]
-        for each in stack:
+        matrices = [FORMATS[self.format].draw(n, k, device) for _ in range(_DISTINCT_MATRICES)]
+        for each in matrices:
             each.scales.mul_(k**-0.5 / self.deviation_of_codes)
-        return stack
+        return Stack(matrices, self.count)
 
     def _loaded(self, stack: Stack) -> Any:
         format = FORMATS[self.format]
-        return gemmc.load_weight(format.name, **peers.stacked(map(format.tensors, stack)))
+        return gemmc.load_weight(format.name, **stack.stacked(format.tensors))
 
     def _parted(self, y: Any) -> tuple[Any, Any]:
         gate, value = y.chunk(2, -1) if torch.is_tensor(y) else gemmc.split(y, 2)

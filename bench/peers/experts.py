@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import json
 import random
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -13,19 +13,23 @@ import torch
 from torch.nn.functional import pad, silu
 
 from bench.peers import humming as dense_humming
-from bench.peers import quack, vllm
+from bench.peers import quack, vllm, vllm_experts
 from bench.peers.peer import Call, Peer, is_installed, optional
-from bench.peers.quantised import Quantised
-from bench.timing import GRAPH_SECONDS, fastest_first
+from bench.peers.quantised import Quantised, Stack
+from bench.timing import fastest_first
 from gemmc.frontend.nn.routing import Routing
 from gemmc.runtime.dtypes import DTYPES
-
-Stack = Sequence[Quantised]
 
 _SONIC_CONFIGS = (
     *(quack.Config(128, 192, m, 1, pingpong=True) for m in (1, 2)),
     *(quack.Config(128, 256, m, 1) for m in (1, 2)),
     *(quack.Config(m, n, 1, 1, pingpong=True) for m, n in ((128, 128), (64, 256), (64, 128))),
+)
+# The columns, choices and warps of a block of its sum. Its own tuner would compile about thirty
+# for each model, and keep for all numbers of tokens what was best for the first.
+_SONIC_SUMS = (
+    *((columns, top, 4) for columns, top in ((512, 4), (1024, 4), (1024, 8), (2048, 1))),
+    *((columns, top, 8) for columns, top in ((2048, 4), (4096, 2), (4096, 8))),
 )
 # vLLM takes the first of these that an average expert leaves a tenth empty.
 _MARLIN_ROWS, _MARLIN_FILL, _MARLIN_CTAS = (8, 16, 32, 48, 64), 0.9, 4
@@ -42,15 +46,6 @@ class Choices(NamedTuple):
     ids: Any
     weights: Any
     routing: Routing
-
-
-def stacked(matrices: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-    """Of each name, one tensor for all the experts. What is no tensor is the same for all."""
-    first, *_ = each = list(matrices)
-    return {
-        name: torch.stack([one[name] for one in each]) if torch.is_tensor(value) else value
-        for name, value in first.items()
-    }
 
 
 @cache
@@ -76,8 +71,8 @@ def _stock(x: Any, choices: Choices, up: Any, down: Any) -> Any:
     return _combined(y, [place], choices.weights)
 
 
-def sonic(x: Any, choices: Choices, up: Any, down: Any) -> list[Peer]:
-    """The three kernels of SonicMoE 0.1.2's forward pass. Each product has its fastest config."""
+def sonic(x: Any, choices: Choices, up: Any, down: Any, *, seconds: float) -> list[Peer]:
+    """The three kernels of SonicMoE 0.1.2's forward pass, each at its fastest config."""
 
     def prepare() -> Call:
         sums = importlib.import_module("sonicmoe.functional.reduction_over_k_gather")
@@ -93,14 +88,20 @@ def sonic(x: Any, choices: Choices, up: Any, down: Any) -> list[Peer]:
         def second(interface: Any, config: Any) -> None:
             interface.gemm_tuned.fn(hidden, down.mT, y, config=config, **groups)
 
-        products = [_fastest([each.bound(f) for each in _SONIC_CONFIGS]) for f in (first, second)]
+        def add(columns: int, top: int, warps: int) -> None:
+            arrays, (tokens, width) = (y, weights, place, None, out), x.shape
+            sizes = tokens, width, weights.shape[1], *y.stride(), *out.stride(), columns, top
+            sums.token_gather_sum_kernel.fn[tokens,](
+                *arrays, *sizes, w_is_None=False, is_varlen_K=False, num_warps=warps, num_stages=4
+            )
+
+        steps = [[each.bound(product) for each in _SONIC_CONFIGS] for product in (first, second)]
+        steps.append([partial(add, *each) for each in _SONIC_SUMS])
+        kernels = [_fastest(calls, seconds) for calls in steps]
 
         def run() -> Any:
-            for product in products:
-                product()
-            sums.token_gather_and_sum_varlen_K_triton(
-                y, weights.flatten(), out, place, None, *weights.shape, x.shape[1], False
-            )
+            for kernel in kernels:
+                kernel()
             return out
 
         return run
@@ -108,11 +109,12 @@ def sonic(x: Any, choices: Choices, up: Any, down: Any) -> list[Peer]:
     return [optional("SonicMoE", prepare)] if is_installed("sonicmoe") and quack.runs_here() else []
 
 
-def _fastest(calls: Sequence[Call]) -> Call:
+def _fastest(calls: Sequence[Call], seconds: float) -> Call:
+    """`seconds` is the rough time of a whole layer."""
     # In a random order, so that workers which need the same kernels compile different ones.
     for call in random.sample(calls, len(calls)):
         call()
-    return calls[fastest_first([[call] for call in calls], GRAPH_SECONDS / 2)[0]]
+    return calls[fastest_first([[call] for call in calls], seconds)[0]]
 
 
 def matmul_ogs(x: Any, choices: Choices, up: Any, down: Any, *, expected: Call) -> list[Peer]:
@@ -123,7 +125,8 @@ def matmul_ogs(x: Any, choices: Choices, up: Any, down: Any, *, expected: Call) 
             importlib.import_module(f"triton_kernels.{name}")
             for name in ("matmul_ogs", "routing", "swiglu")
         )
-        groups, gather, scatter = routing.routing(choices.logits, choices.ids.shape[1])
+        # Its `routing` takes only a power of two of choices, and compiles kernels of its own.
+        groups, gather, scatter = routing.routing_torch(choices.logits, choices.ids.shape[1])
         function = ogs.FnSpecs("swiglu", gates.swiglu_fn, ("alpha", "limit"))
         gate = ogs.FusedActivation(function, (1.0, None), 2)
 
@@ -153,20 +156,47 @@ def _gated(y: Any) -> Any:
     return out
 
 
+def vllm_triton(
+    x: Any, choices: Choices, up: Any, down: Any, *, seconds: float, expected: Call
+) -> list[Peer]:
+    """With vLLM's gate and sum, at its fastest config."""
+
+    def prepare() -> Call:
+        (tokens, top), out = choices.ids.shape, torch.empty_like(x)
+        first, second = (x.new_empty(tokens, top, stack.shape[1]) for stack in (up, down))
+
+        def run(config: dict[str, int], sorting: Sequence[Any]) -> Any:
+            vllm_experts.product(x, up, first, None, sorting, config)
+            hidden = _gated(first.flatten(0, 1))
+            vllm_experts.product(hidden, down, second, choices.weights, sorting, config)
+            vllm.ops("_moe_C").moe_sum(second, out, None, None)
+            return out
+
+        configs = vllm_experts.configs(tokens, top, *down.shape)
+        calls = [partial(run, each, _aligned(choices, each["BLOCK_SIZE_M"])) for each in configs]
+        return _fastest(calls, seconds)
+
+    peer = optional("vLLM's Triton", prepare)._replace(expected=expected)
+    return [peer] if is_installed("vllm") else []
+
+
 def marlin(x: Any, choices: Choices, up: Stack, down: Stack) -> list[Peer]:
     """With vLLM's gate and sum, as that runs it."""
 
     def prepare() -> Call:
         ops, (tokens, top) = vllm.ops("_moe_C"), choices.ids.shape
-        share = tokens * top / len(up) / _MARLIN_FILL
+        share = tokens * top / up.count / _MARLIN_FILL
         block = next((each for each in _MARLIN_ROWS if share < each), _MARLIN_ROWS[-1])
         sorting = *_aligned(choices, block), choices.weights, block
         sms = torch.cuda.get_device_properties(x.device).multi_processor_count
         locks = choices.ids.new_zeros(_MARLIN_CTAS * sms)
 
+        def repacked(each: Quantised) -> dict[str, Any]:
+            return {"tiles": vllm.marlin_tiles(each, locks[:0]), "scales": vllm.marlin_scales(each)}
+
         def product(stack: Stack, rows: int) -> Callable[[Any], Any]:
-            tiles = torch.stack([vllm.marlin_tiles(each, locks[:0]) for each in stack])
-            arrays = None, tiles, None, torch.stack([*map(vllm.marlin_scales, stack)]), *[None] * 5
+            tiles, scales = stack.stacked(repacked).values()
+            arrays = None, tiles, None, scales, *[None] * 5
             sizes = vllm.type_id_of(stack[0]), rows, *stack[0].codes.shape
             uses = (1, True) if stack is down else (top, False)
             settings = *vllm.MARLIN_SETTINGS, -1, -1, -1
@@ -189,8 +219,9 @@ def humming(x: Any, choices: Choices, up: Stack, down: Stack) -> list[Peer]:
     """Its indexed kernels, with vLLM's gate and a compiled sum."""
 
     def product(stack: Stack, top: int) -> Callable[[Any], Any]:
-        schemes, tensors = zip(*map(dense_humming.checkpoint, stack), strict=True)
-        layer = dense_humming.layer(stack[0], schemes[0], stacked(tensors), num_experts=len(stack))
+        scheme, _ = dense_humming.checkpoint(stack[0])
+        tensors = stack.stacked(lambda each: dense_humming.checkpoint(each)[1])
+        layer = dense_humming.layer(stack[0], scheme, tensors, num_experts=stack.count)
         config = dense_humming.tuning(layer, choices.ids.numel(), "indexed")
         names = "sorted_ids", "expert_ids", "num_tokens_padded"
         return partial(
@@ -218,13 +249,11 @@ def deep_gemm(x: Any, choices: Choices, up: Stack, down: Stack) -> list[Peer]:
     expert = torch.repeat_interleave(counts).long()
     rank = torch.arange(len(expert), device=x.device) - (ends - counts)[expert]
     padded = -(-counts // _BLOCK) * _BLOCK
-    weights = [
-        (
-            torch.stack([each.codes for each in stack]).view(torch.float8_e4m3fn),
-            torch.stack([each.scales[::_BLOCK] for each in stack]),
-        )
-        for stack in (up, down)
-    ]
+
+    def blockwise(each: Quantised) -> dict[str, Any]:
+        return {"codes": each.codes.view(torch.float8_e4m3fn), "scales": each.scales[::_BLOCK]}
+
+    weights = [tuple(stack.stacked(blockwise).values()) for stack in (up, down)]
 
     def prepare(name: str, rows: Sequence[int], slots: Sequence[Any], *groups: Any) -> Call:
         product = getattr(importlib.import_module("deep_gemm"), name)
@@ -253,7 +282,7 @@ def deep_gemm(x: Any, choices: Choices, up: Stack, down: Stack) -> list[Peer]:
         torch.repeat_interleave(padded).int(),
     )
     contiguous = partial(prepare, "m_grouped_fp8_gemm_nt_contiguous", [len(groups)], slots, groups)
-    rows, usual = (len(up), int(padded.max())), max(1, len(expert) // len(up))
+    rows, usual = (up.count, int(padded.max())), max(1, len(expert) // up.count)
     masked = partial(prepare, "fp8_m_grouped_gemm_nt_masked", rows, [expert, rank], counts, usual)
     found = [optional("DeepGEMM", contiguous), optional("masked DeepGEMM", masked)]
     return found if len(x) <= _MOST_MASKED_TOKENS else found[:1]

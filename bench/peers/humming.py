@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import json
+import os
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,9 @@ from bench.peers.quantised import Quantised
 
 _TYPES = {"u4": "uint4", "u8": "uint8", "e4m3": "float8e4m3", "e2m1": "float4e2m1"}
 _INPUT_TYPES = {torch.int8: "int8", torch.float8_e4m3fn: "float8e4m3"}
+
+# Otherwise each worker's import starts further interpreters, to build helpers that its wheel holds.
+os.environ.setdefault("HUMMING_DISABLE_PARALLEL_BUILD", "1")
 
 
 def humming(x: Any, weight: Quantised, x_scales: Any = None) -> list[Peer]:
@@ -45,8 +49,7 @@ def layer(like: Quantised, scheme: Any, tensors: Any, inputs: Any = None, **more
 def tuning(loaded: Any, rows: int, kind: str = "dense") -> Any:
     """The config for so many rows. Left to itself, Humming would compile for every number."""
     tune = importlib.import_module("humming.tune")
-    ranges = tune.get_heuristics_config(loaded.humming_config, gemm_type=kind)
-    return next(config for above, most, config in ranges if above < rows <= most)
+    return tune.get_heuristics_config(loaded.humming_config, rows, gemm_type=kind)
 
 
 def checkpoint(weight: Quantised) -> tuple[dict[str, Any], dict[str, Any]]:

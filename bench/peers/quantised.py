@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import cycle, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -52,6 +55,25 @@ class Quantised(NamedTuple):
         if self.groups is not None:
             return values.mul_(scales[:, self.groups])
         return values.unflatten(1, (-1, self.group_size)).mul_(scales[..., None]).flatten(1)
+
+
+@dataclass(frozen=True)
+class Stack:
+    """The matrices of `count` experts. They take a few in turn, which are all that is repacked."""
+
+    matrices: Sequence[Quantised]
+    count: int
+
+    def __getitem__(self, expert: int) -> Quantised:
+        return self.matrices[expert % len(self.matrices)]
+
+    def stacked(self, arrays_of: Callable[[Quantised], Mapping[str, Any]]) -> dict[str, Any]:
+        """Of each name, one tensor for all the experts. What is no tensor is the same for all."""
+        each = list(islice(cycle(map(arrays_of, self.matrices)), self.count))
+        return {
+            name: torch.stack([one[name] for one in each]) if torch.is_tensor(value) else value
+            for name, value in each[0].items()
+        }
 
 
 def packed(x: Any, bits: int) -> Any:
