@@ -14,9 +14,10 @@ from gemmc.frontend.nn.linear import checked_activations
 from gemmc.frontend.nn.routed_rows import combined, dispatched
 from gemmc.frontend.nn.routing import route
 from gemmc.frontend.tracing import functions
-from gemmc.frontend.tracing.matmul_functions import matmul, per_group, scale
-from gemmc.frontend.tracing.shape_functions import quantize, split
+from gemmc.frontend.tracing.matmul_functions import matmul, per_group
+from gemmc.frontend.tracing.shape_functions import split
 from gemmc.frontend.tracing.tracer import Tracer
+from gemmc.frontend.weights.activations import symmetric_operand
 from gemmc.frontend.weights.layer import Activations
 from gemmc.runtime.support.eager import records_gradient
 from gemmc.runtime.weights import Weight
@@ -127,12 +128,12 @@ def _network(
     joined: str | None,
     activation: str | Callable[..., Tracer],
     narrow: str | None,
-    block: tuple[int, int | None],
+    group_size: int | None,
 ) -> Tracer:
     """Each row through its expert, weighted. The rows are `x[token]`, or in training `x` itself."""
 
     def operand(y: Tracer) -> Tracer:
-        return scale(*quantize(y, narrow, block), block) if narrow else y.astype(x.dtype)
+        return symmetric_operand(y, narrow, group_size) if narrow else y.astype(x.dtype)
 
     # A token is quantised once, however many experts it goes to.
     rows = operand(x) if token is None else operand(x)[token]
@@ -238,13 +239,13 @@ def _check_devices(x: Any, *others: Any) -> None:
             raise error_here(f"{name} is on {array.device}, but x is on {x.device}")
 
 
-def _quantized_as(scheme: Activations | None) -> tuple[str | None, tuple[int, int | None]]:
-    """The type of the products' inputs, and what shares a scale."""
+def _quantized_as(scheme: Activations | None) -> tuple[str | None, int | None]:
+    """The type of the products' inputs, and how many of a row's values share a scale."""
     if scheme is None:
-        return None, (1, None)
+        return None, None
     if not isinstance(scheme, Activations):
         raise error_here(f"quantize is a gemmc.nn.Activations or None; found {scheme!r}")
     checked_activations(scheme)
     if scheme.static or not scheme.symmetric:
         raise error_here(f"quantize is symmetric and not static; found {scheme!r}")
-    return scheme.dtype, (1, scheme.group_size)
+    return scheme.dtype, scheme.group_size

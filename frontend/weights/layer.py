@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import functools
 import json
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gemmc.frontend.jit.function import Jitted, jit
 from gemmc.frontend.tracing import functions
-from gemmc.frontend.tracing.matmul_functions import decoded, matmul, per_group, scale
-from gemmc.frontend.tracing.shape_functions import quantize
+from gemmc.frontend.tracing.matmul_functions import decoded, matmul, per_group
 from gemmc.frontend.tracing.tracer import Tracer
-from gemmc.runtime.dtypes import DTYPES
+from gemmc.frontend.weights.activations import row_range, symmetric_operand
 from gemmc.runtime.weights import Encoding
-
-_LEAST, _GREATEST = DTYPES["i8"].finite_range
 
 
 class Activations(NamedTuple):
@@ -90,11 +87,10 @@ def layer(form: Form, x: Tracer, *arrays: Tracer) -> Tracer:
     if (scheme := form.activations) is None:
         y = matmul(x, w, ends=ends)
     elif scheme.symmetric and not scheme.static:
-        block = 1, scheme.group_size
-        y = matmul(scale(*quantize(x, scheme.dtype, block), block), w, ends=ends)
+        y = matmul(symmetric_operand(x, scheme.dtype, scheme.group_size), w, ends=ends)
     else:
         step, zero = (
-            (given["input_scale"], given.get("input_zero_point")) if scheme.static else _range(x)
+            (given["input_scale"], given.get("input_zero_point")) if scheme.static else row_range(x)
         )
         # As in `quantize`, a token's own scale costs one division, and not one for each value.
         codes = x / step if scheme.static else x * (1 / step)
@@ -104,11 +100,3 @@ def layer(form: Form, x: Tracer, *arrays: Tracer) -> Tracer:
         # The zero point leaves the product, which then runs on the int8 instruction.
         y = (y if zero is None else y - zero * of_columns("row_sums")) * step
     return y + of_columns("bias") if form.has_bias else y
-
-
-def _range(x: Tracer) -> tuple[Any, Any]:
-    """The scale and zero point with which i8 spans each row, and 0."""
-    low = functions.minimum(x.min(-1, keepdims=True), 0)
-    high = functions.maximum(x.max(-1, keepdims=True), 0)
-    step = functions.maximum((high - low) / (_GREATEST - _LEAST), DTYPES["f32"].smallest_normal)
-    return step, functions.round(_LEAST - low / step)

@@ -133,7 +133,7 @@ def quantised(x, scheme, step, zero):
     groups = x.float().unflatten(-1, (-1, scheme.group_size or K))
     low, high = (-128, 127) if scheme.dtype == "i8" else (-448, 448)
     if not scheme.static and scheme.symmetric:
-        step = groups.abs().amax(-1, keepdim=True) / high
+        step = groups.abs().amax(-1, keepdim=True) / ((high - low) / 2)
     elif not scheme.static:
         least = groups.amin(-1, keepdim=True).clamp(max=0)
         step = (groups.amax(-1, keepdim=True).clamp(min=0) - least) / 255

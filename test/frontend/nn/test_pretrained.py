@@ -15,7 +15,7 @@ pytest.importorskip("accelerate")
 from support.arrays import makers, models  # noqa: E402
 from support.arrays.layers import written  # noqa: E402
 from support.arrays.models import configure, quantized_checkpoint, save, tensors_in  # noqa: E402
-from support.arrays.tensors import assert_close  # noqa: E402
+from support.arrays.tensors import assert_close, error  # noqa: E402
 from support.tools import ROOT  # noqa: E402
 
 import gemmc  # noqa: E402
@@ -160,6 +160,36 @@ def test_experts_compile_whole_as_one_fused_layer(compiled, tmp_path, device):
     assert block.experts.is_fused
 
 
+def compress(folder, groups, ignored):
+    """compressed-tensors fits the scales, and writes the checkpoint and its config."""
+    import compressed_tensors as ct
+
+    model = models.dense_model("Qwen2")
+    config = ct.QuantizationConfig(config_groups=groups, ignore=ignored)
+    ct.quantization.apply_quantization_config(model, config)
+    for layer in model.modules():
+        if hasattr(layer, "quantization_scheme"):
+            makers.calibrate(layer)
+    compressor = ct.ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+
+
+@pytest.mark.parametrize("preset", ["W8A8", "FP8_DYNAMIC"])
+@pytest.mark.usefixtures("evaluated_layers")
+def test_8_bit_activations_stray_no_further_than_the_makers_own(preset, tmp_path, device):
+    """A rounding to 16 bits tips some activations over to the next code, in its run as in ours."""
+    ct = pytest.importorskip("compressed_tensors")
+    scheme = ct.quantization.preset_name_to_scheme(preset, ["Linear"])
+    compress(tmp_path, {"all": scheme}, ["lm_head"])
+    tokens, load = torch.randint(64, (8, 16)), transformers.AutoModelForCausalLM.from_pretrained
+    with torch.no_grad():
+        exact, theirs = (load(tmp_path, dtype=x)(tokens).logits for x in ("float64", "float16"))
+    ours = from_pretrained(tmp_path, dtype="float16", device_map=device)(tokens.to(device)).logits
+    assert error(ours.cpu(), exact) < 1.2 * error(theirs, exact)
+
+
 @pytest.mark.usefixtures("evaluated_layers")
 def test_compressed_tensors_writes_a_mixed_model_and_reads_it_as_we_do(tmp_path, device):
     """Its own code fits the scales, writes the config, and then runs under plain transformers."""
@@ -171,17 +201,7 @@ def test_compressed_tensors_writes_a_mixed_model_and_reads_it_as_we_do(tmp_path,
         "name": scheme("FP8_DYNAMIC", [LAYER]),
     }
     groups["class"].weights.group_size = 32
-    ignored = ["lm_head", "re:.*k_proj"]
-    model = models.dense_model("Qwen2")
-    config = ct.QuantizationConfig(config_groups=groups, ignore=ignored)
-    ct.quantization.apply_quantization_config(model, config)
-    for layer in model.modules():
-        if hasattr(layer, "quantization_scheme"):
-            makers.calibrate(layer)
-    compressor = ct.ModelCompressor.from_pretrained_model(model)
-    compressor.compress_model(model)
-    model.save_pretrained(tmp_path)
-    compressor.update_config(tmp_path)
+    compress(tmp_path, groups, ["lm_head", "re:.*k_proj"])
 
     ours = from_pretrained(tmp_path, dtype=torch.float16, device_map=device)
     assert {name.rpartition(".")[2]: x.activations for name, x in layers_of(ours).items()} == {
