@@ -91,6 +91,11 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
             for has_bias in (False, True)
         )
         self._unbiased, self._biased = ((str(form), form.parts) for form in forms)
+        # A gradient passes straight through only the default i8, so other i8 borrows that one's.
+        plain = Form(weight.encoding, Activations("i8"), False, is_reordered)
+        scheme = self.activations
+        borrows = scheme and scheme.dtype == "i8" and (scheme.static or not scheme.symmetric)
+        self._stand_in = (str(plain), plain.parts) if borrows else None
 
     def _form_and_arrays(self) -> tuple[str, list[Any]]:
         """The text of the layer's `Form`, and the arrays that its function takes after `x`."""
@@ -116,9 +121,17 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
             x = x.to(torch.get_autocast_dtype(x.device.type))
         rows = self._in_order(x.reshape(-1, self.in_features), ends)
         form, (values, *arrays) = self._form_and_arrays()
-        others = [*arrays] if ends is None else [*arrays, ends]
+        groups = [] if ends is None else [ends]
+        others = [*arrays, *groups]
+        if self._stand_in and records_gradient(rows):
+            twin, parts = self._stand_in
+            own = [getattr(self, name) for name in parts]
+            y = _StraightThrough.apply(
+                jitted_layer(form)(rows.detach(), values, *others),
+                jitted_layer(twin)(rows, *own, *groups),
+            )
         # Only the jitted function has a gradient.
-        if torch.compiler.is_dynamo_compiling() and not records_gradient(rows, *arrays):
+        elif torch.compiler.is_dynamo_compiling() and not records_gradient(rows, *arrays):
             from gemmc.frontend.torch_backend.linear_op import LINEAR
 
             y = LINEAR(rows, values, others, form)
@@ -233,6 +246,19 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
             self._load(self._stored.format, self._stored.options, moved, self._shape)
         except Error as error:
             errors.append(f"in '{prefix.removesuffix('.')}': {error}")
+
+
+class _StraightThrough(torch.autograd.Function):  # type: ignore[misc]
+    """Has the values of `y`, and gives its gradient to `twin` as well."""
+
+    @staticmethod
+    def forward(context: Any, y: Any, twin: Any) -> Any:
+        # Autograd would take `y` itself for a view, which no one may change in place.
+        return y.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Any) -> tuple[Any, Any]:
+        return gradient, gradient
 
 
 def _written_over(old: Any, new: Any) -> Any:

@@ -67,6 +67,25 @@ def test_a_layer_rounds_its_input_as_the_maker_does(scheme, device):
     assert_close(layer(x.to(device)).cpu(), by_the_maker(x, scheme) @ w.T, tolerance)
 
 
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        each
+        if each == Activations("i8", static=True, symmetric=False)
+        else pytest.param(each, marks=pytest.mark.thorough)
+        for each in SCHEMES
+    ],
+    ids=str,
+)
+def test_a_gradient_goes_straight_through_the_rounding(scheme, device):
+    layer, w = layer_of(scheme, device, bias=torch.zeros(N))
+    x, seed = torch.randn(3, K, device=device).requires_grad_(), torch.randn(3, N)
+    y = layer.requires_grad_()(x)
+    assert_close(y.cpu(), by_the_maker(x.detach().cpu(), scheme) @ w.T)
+    y.mul_(2).backward(seed.to(device))
+    assert_close([x.grad.cpu(), layer.bias.grad.cpu()], [2 * seed @ w, 2 * seed.sum(0)])
+
+
 def test_a_kernel_rounds_each_end_of_i8_to_a_nearest_code(device):
     identity = {"weight": torch.eye(K).char(), "weight_scale": torch.ones(K, 1)}
     layer = Linear("compressed-tensors", activations=Activations("i8"), **identity).to(device)
