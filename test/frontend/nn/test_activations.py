@@ -8,7 +8,11 @@ ct = pytest.importorskip("compressed_tensors")
 from support.arrays.layers import written  # noqa: E402
 from support.arrays.tensors import assert_close  # noqa: E402
 
+import gemmc  # noqa: E402
+from gemmc.frontend.weights.layer import Form  # noqa: E402
+from gemmc.frontend.weights.layer import layer as traced_layer  # noqa: E402
 from gemmc.nn import Activations, Linear, experts  # noqa: E402
+from gemmc.passes.planning.sweeps import LONGEST_ROW  # noqa: E402
 
 N, K = 32, 64
 INPUTS = {"input_scale": torch.tensor([0.02]), "input_zero_point": torch.tensor([-20]).char()}
@@ -84,6 +88,33 @@ def test_a_gradient_goes_straight_through_the_rounding(scheme, device):
     assert_close(y.cpu(), by_the_maker(x.detach().cpu(), scheme) @ w.T)
     y.mul_(2).backward(seed.to(device))
     assert_close([x.grad.cpu(), layer.bias.grad.cpu()], [2 * seed @ w, 2 * seed.sum(0)])
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+def test_nans_and_infinities_reach_the_rows_that_the_makers_do(scheme, device, request):
+    if scheme != Activations("i8", static=True, symmetric=False):
+        request.getfixturevalue("evaluated_layers")
+    (layer, w), x = layer_of(scheme, device), torch.randn(5, K).half()
+    x[1, 40], x[2, 3], x[3, 63] = torch.nan, torch.inf, -torch.inf
+    found, wanted = layer(x.to(device)).cpu().float(), by_the_maker(x.float(), scheme) @ w.T
+    assert found[1].isnan().all()
+    assert torch.equal(found.isfinite(), wanted.isfinite())
+    assert_close(found[found.isfinite()], wanted[wanted.isfinite()])
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("k", "count"), [(LONGEST_ROW, 1), (LONGEST_ROW + 16, 1), (N, 2)])
+def test_the_search_for_a_nan_takes_no_launch(k, count, capsys):
+    def chain(x, *arrays):
+        for _ in range(count):
+            x = traced_layer(Form.parse(form), x, *arrays).astype(x.dtype)
+        return x
+
+    tensors = {"weight": torch.ones(N, k).char(), "weight_scale": torch.ones(N, 1), **INPUTS}
+    scheme = Activations("i8", static=True, symmetric=False)
+    form, arrays = Linear("compressed-tensors", activations=scheme, **tensors)._form_and_arrays()
+    gemmc.jit(chain).explain(torch.empty(4, k).half(), *arrays)
+    assert f" in {count + 1} launches" in capsys.readouterr().out
 
 
 def test_a_kernel_rounds_each_end_of_i8_to_a_nearest_code(device):
