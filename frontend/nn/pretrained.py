@@ -14,6 +14,7 @@ import transformers
 from transformers.utils import cached_file
 
 from gemmc.frontend.errors import error_here
+from gemmc.frontend.nn.counting import count_quantized_weights
 from gemmc.frontend.nn.experts import Experts
 from gemmc.frontend.nn.linear import Linear
 from gemmc.frontend.nn.quantizer import Request
@@ -70,6 +71,7 @@ def from_pretrained(
     )
     _check_dense_tensors(model, report)
     model.requires_grad_(False).eval()
+    count_quantized_weights(model)
     fused = (each for each in model.modules() if isinstance(each, Experts) and each.is_fused)
     uncalled = {stack for each in fused for stack in each.children()}
     layers = [each for each in model.modules() if isinstance(each, Linear) and each not in uncalled]

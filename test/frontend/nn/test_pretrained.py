@@ -2,8 +2,10 @@
 
 import copy
 import json
+import pickle
 import re
 import shutil
+import weakref
 from functools import partial
 
 import pytest
@@ -115,6 +117,25 @@ def test_each_makers_checkpoint_loads_and_saves(family, config, quantize, tmp_pa
     model.load_state_dict(model.state_dict())
     assert_same_logits(model, oracle)
     assert_saves_as_it_was(model, tmp_path)
+    assert model.num_parameters() == oracle.num_parameters()
+
+
+def test_a_model_counts_its_parameters_as_the_dense_one_does(llama):
+    def counts(model):
+        return [
+            model.base_model.num_parameters(),
+            model.num_parameters(only_trainable=True),
+            model.num_parameters(exclude_embeddings=True),
+        ]
+
+    model = from_pretrained(llama[0])
+    copies = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
+    model.model.layers = torch.nn.ModuleList()
+    assert model.num_parameters(exclude_embeddings=True) == model.model.norm.weight.numel()
+    assert [counts(each) for each in copies] == [counts(llama[1])] * 2
+    reference = weakref.ref(copies[0])
+    del copies
+    assert reference() is None
 
 
 @pytest.mark.usefixtures("evaluated_layers")
