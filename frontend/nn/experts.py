@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from gemmc.frontend.nn.checks import misfit
 from gemmc.frontend.nn.experts_interface import fused_gate
 from gemmc.frontend.nn.linear import Linear
 from gemmc.frontend.nn.mixture import experts
@@ -102,11 +103,11 @@ class Experts(torch.nn.Module):  # type: ignore[misc]
                     state[f"{prefix}{name}.{part}"] = state.pop(keys[0])
                     continue
                 given = {key: state.pop(key) for key in keys if key in state}
-                wanted = like.shape[1:]
                 missing += [key for key in keys if key not in given]
-                for key in [key for key in given if given[key].shape != wanted]:
-                    found = given.pop(key).shape
-                    errors.append(f"'{key}' has shape {list(found)}; expected {list(wanted)}")
+                for key in [*given]:
+                    if problem := misfit(key, given[key], like.shape[1:]):
+                        errors.append(problem)
+                        del given[key]
                 if len(given) < len(keys):
                     own = zip(keys, projection.state_dict()[part], strict=True)
                     given = {key: given.get(key, old).to(old.device) for key, old in own}

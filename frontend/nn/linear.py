@@ -11,6 +11,7 @@ import torch
 from gemmc.dialect.ir.limits import BLOCK_SIZES
 from gemmc.dialect.rules.operands import K_BLOCK_MULTIPLE
 from gemmc.frontend.errors import error_here
+from gemmc.frontend.nn.checks import check_bias, check_weight, misfit
 from gemmc.frontend.nn.stored import Stored
 from gemmc.frontend.weights.checkpoints import INPUT_NAMES, checked_options, read
 from gemmc.frontend.weights.layer import Activations, Form, jitted_layer
@@ -57,24 +58,15 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
         shape: tuple[int, ...] | None = None,
     ) -> None:
         for name, value in given.items():
-            if not isinstance(value, torch.Tensor | None):
-                raise error_here(f"'{name}' is a {type(value).__name__}; expected a torch.Tensor")
+            if value is not None and (problem := misfit(name, value)):
+                raise error_here(problem)
         tensors = {name: value.detach() for name, value in given.items() if value is not None}
         bias = tensors.pop("bias", None)
         own = {name: value for name, value in tensors.items() if name not in INPUT_NAMES}
         weight, axes = read(format, own, options)
-        if len(weight.shape) > 3:
-            raise error_here(f"a layer is a matrix or one stack of them, not {list(weight.shape)}")
-        if shape and shape != weight.shape:
-            raise error_here(
-                f"the tensors hold a weight of shape {list(weight.shape)}; expected {list(shape)}"
-            )
+        check_weight(weight, own, shape)
+        check_bias("bias", bias, weight)
         if bias is not None:
-            if bias.shape != weight.shape[:-1] or not bias.is_floating_point():
-                raise error_here(
-                    f"'bias' is {bias.dtype} of shape {list(bias.shape)}; "
-                    f"expected floats of shape {list(weight.shape[:-1])}"
-                )
             bias = torch.nn.Parameter(bias.to(weight.arrays[0].device, copy=True), False)
         arrays = dict(zip(weight.encoding.parts, weight.arrays, strict=True))
         arrays |= _for_activations(self.activations, weight, tensors)
@@ -226,17 +218,14 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
         unexpected += sorted(prefix + name for name in given.keys() - names)
         if names.isdisjoint(given):
             return
+        # The text of NF4's state varies in length, and has no axes.
+        stored = self._stored
+        shapes = {name: stored.tensors[name].shape for name, axes in stored.axes.items() if axes}
         for name in sorted(names & given.keys()):
-            if not isinstance(given[name], torch.Tensor):
-                errors.append(f"'{prefix}{name}' is {given[name]!r:.40}; expected a torch.Tensor")
+            if problem := misfit(prefix + name, given[name], shapes.get(name)):
+                errors.append(problem)
                 return
         tensors = (self.state_dict() if names - given.keys() else {}) | given
-        for name, like in self._stored.tensors.items():
-            # The text of NF4's state varies in length.
-            if self._stored.axes.get(name) and tensors[name].shape != like.shape:
-                found, wanted = (list(tensor.shape) for tensor in (tensors[name], like))
-                errors.append(f"'{prefix}{name}' has shape {found}; expected {wanted}")
-                return
         # A layer on the meta device takes the device of what it is given.
         home = given[min(names & given.keys())] if self.values.is_meta else self.values
         if self.values.is_meta and any(tensors[name].is_meta for name in names):
@@ -246,7 +235,7 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
         if self.bias is not None:
             moved["bias"] = moved["bias"].to(self.bias.dtype)
         try:
-            self._load(self._stored.format, self._stored.options, moved, self._shape)
+            self._load(stored.format, stored.options, moved, self._shape)
         except Error as error:
             errors.append(f"in '{prefix.removesuffix('.')}': {error}")
 

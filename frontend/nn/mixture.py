@@ -10,6 +10,7 @@ import torch
 
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.jit.function import jit
+from gemmc.frontend.nn.checks import check_bias, described, is_floats
 from gemmc.frontend.nn.linear import checked_activations
 from gemmc.frontend.nn.routed_rows import combined, dispatched
 from gemmc.frontend.nn.routing import route
@@ -62,9 +63,9 @@ def experts(
     joined = _checked_stacks(x, gate, value, down, interleaved)
     if (value is None) != (value_bias is None) and up_bias is not None:
         raise error_here("up_bias is a pair if up is one, and otherwise one tensor")
-    _check_bias("up_bias", gate_bias, gate)
-    _check_bias("up_bias", value_bias, value)
-    _check_bias("down_bias", down_bias, down)
+    check_bias("up_bias", gate_bias, gate)
+    check_bias("up_bias", value_bias, value)
+    check_bias("down_bias", down_bias, down)
     is_function = callable(activation) and not isinstance(activation, torch.nn.Module)
     if not is_function and (type(activation) is not str or activation not in ACTIVATIONS):
         raise error_here(
@@ -166,29 +167,19 @@ def _pair(name: str, given: Any) -> tuple[Any, Any]:
     return given[0], given[1]
 
 
-def _described(value: Any) -> str:
-    if isinstance(value, torch.Tensor):
-        return f"{value.dtype} of shape {list(value.shape)}"
-    return repr(value) if isinstance(value, Weight) else f"a {type(value).__name__}"
-
-
-def _is_floats(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.ndim > 0
-
-
 def _check_tokens(x: Any, ids: Any, weights: Any) -> None:
-    if not _is_floats(x) or x.element_size() < 2:
-        raise error_here(f"x is a tensor of floats of 16 bits or more; found {_described(x)}")
+    if not is_floats(x) or x.element_size() < 2:
+        raise error_here(f"x is a tensor of floats of 16 bits or more; found {described(x)}")
     is_integers = isinstance(ids, torch.Tensor) and ids.dtype in _ID_TYPES
     if not is_integers or not ids.ndim or ids.shape[:-1] != x.shape[:-1]:
         raise error_here(
             f"expert_ids are integers, [..., top] for an x of shape {list(x.shape)}; "
-            f"found {_described(ids)}"
+            f"found {described(ids)}"
         )
-    if not _is_floats(weights) or weights.shape != ids.shape:
+    if not is_floats(weights) or weights.shape != ids.shape:
         raise error_here(
             f"expert_weights are floats of the ids' shape, {list(ids.shape)}; "
-            f"found {_described(weights)}"
+            f"found {described(weights)}"
         )
 
 
@@ -196,10 +187,10 @@ def _checked_stacks(x: Any, gate: Any, value: Any, down: Any, interleaved: bool)
     """Gives how the first stack holds the value too, if its shape says that it does."""
     ups = [gate] if value is None else [gate, value]
     for name, stack in [("down", down), *[("up", each) for each in ups]]:
-        if not (_is_floats(stack) or isinstance(stack, Weight)) or len(stack.shape) != 3:
+        if not (is_floats(stack) or isinstance(stack, Weight)) or len(stack.shape) != 3:
             raise error_here(
                 f"{name} is a stack of matrices, as floats or from gemmc.load_weight; "
-                f"found {_described(stack)}"
+                f"found {described(stack)}"
             )
         if isinstance(stack, Weight) and stack.order is not None:
             raise error_here(
@@ -222,13 +213,6 @@ def _checked_stacks(x: Any, gate: Any, value: Any, down: Any, interleaved: bool)
     if interleaved and not is_joint:
         raise error_here("interleaved is for an up of [E, 2 * I, H], whose rows alternate")
     return (_INTERLEAVED if interleaved else _HALVES) if is_joint else None
-
-
-def _check_bias(name: str, bias: Any, stack: Any) -> None:
-    if bias is not None and (not _is_floats(bias) or tuple(bias.shape) != tuple(stack.shape[:2])):
-        raise error_here(
-            f"{name} is floats of shape {list(stack.shape[:2])}; found {_described(bias)}"
-        )
 
 
 def _check_devices(x: Any, *others: Any) -> None:

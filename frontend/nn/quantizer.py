@@ -18,6 +18,7 @@ from transformers.utils import logging
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from gemmc.frontend.nn import shards
+from gemmc.frontend.nn.checks import misfit
 from gemmc.frontend.nn.replacing import Builder
 from gemmc.runtime.errors import Error
 from gemmc.runtime.support.notices import say_once
@@ -71,11 +72,9 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
     def _process_model_after_weight_loading(self, model: Any, **_: object) -> None:
         # Under a quantiser, transformers takes a tensor of any shape.
         for key, shape in self._shapes.items():
-            if (found := model.get_parameter(key).shape) != shape:
-                layer, _dot, name = key.rpartition(".")
-                raise Error(
-                    f"layer '{layer}': '{name}' has shape {list(found)}; expected {list(shape)}"
-                )
+            layer, _dot, name = key.rpartition(".")
+            if problem := misfit(name, model.get_parameter(key), shape):
+                raise Error(f"layer '{layer}': {problem}")
         places = {*getattr(model, "hf_device_map", {}).values()}
         if "disk" in places or ("cpu" in places and len(places) > 1):
             raise Error("the device_map offloads layers, and quantised ones must stay on a GPU")

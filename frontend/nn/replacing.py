@@ -11,6 +11,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from gemmc.frontend.errors import current_site
+from gemmc.frontend.nn.checks import check_weight
 from gemmc.frontend.nn.experts import Experts
 from gemmc.frontend.nn.linear import Linear
 from gemmc.frontend.nn.schemes import Scheme, Schemes
@@ -101,11 +102,7 @@ class Builder:
                 raise Error(
                     f"its values are {element}, but the quantization_config says {scheme.kind}"
                 )
-            if linear.weight.shape != tuple(shape):
-                raise Error(
-                    f"{', '.join(tensors)} hold a weight of shape {list(linear.weight.shape)}; "
-                    f"the model needs {list(shape)}"
-                )
+            check_weight(linear.weight, tensors, shape)
         return linear
 
 

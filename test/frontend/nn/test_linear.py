@@ -92,7 +92,7 @@ def test_a_state_dict_cannot_change_a_layers_shape():
     with pytest.raises(RuntimeError, match=r"of shape \[128, 64\]; expected \[64, 128\]"):
         layer.load_state_dict(written("nf4", K, N)[1])
     assert layer.weight.shape == (N, K)
-    with pytest.raises(RuntimeError, match=r"'weight' is 3; expected a torch\.Tensor"):
+    with pytest.raises(RuntimeError, match=r"'weight' is of type int; expected a torch\.Tensor"):
         layer.load_state_dict({"weight": 3}, strict=False)
 
 
@@ -226,8 +226,8 @@ def test_autocast_and_no_rows(device):
 @pytest.mark.parametrize(
     ("act", "message"),
     [
-        (lambda t: Linear("gptq", **t | {"scales": t["scales"].numpy()}), "'scales' is a ndarray"),
-        (lambda t: Linear("gptq", bias=torch.ones(3), **t), r"expected floats of shape \[64\]"),
+        (lambda t: Linear("gptq", **t | {"scales": t["scales"].numpy()}), "is of type ndarray"),
+        (lambda t: Linear("gptq", bias=torch.ones(3), **t), r"bias is floats of shape \[64\]"),
         (lambda t: Linear("gptq", activations="i8", **t), "is a gemmc.nn.Activations"),
         (lambda t: Linear("gptq", activations=Activations("i4"), **t), 'to "e4m3" or "i8"'),
         (lambda t: Linear("gptq", activations=Activations("i8", True), **t), "_scale' is missing"),

@@ -314,7 +314,7 @@ def halved(name, tensors):
         (partial(with_extra, "model.layers.0.mlp.side.qweight"), "side': 'qweight' has no place"),
         (
             lambda t: t | {k.replace("down_", "up_"): x for k, x in t.items() if "down_" in k},
-            rf"'{LAYER}': .* of shape \[64, 128\]; the model needs \[128, 64\]",
+            rf"'{LAYER}': .* of shape \[64, 128\]; expected \[128, 64\]",
         ),
         (
             lambda t: t | {"model.embed_tokens.weight_scale": torch.ones(1)},
@@ -400,6 +400,8 @@ def test_experts_take_other_tensors_and_name_the_bad_ones(tmp_path):
     assert torch.equal(model.state_dict()[key], state[key] * 2)
     with pytest.raises(RuntimeError, match=rf"'{key}' has shape \[1, 128\]; expected \[2, 128"):
         model.load_state_dict(state | {key: state[key][:1]})
+    with pytest.raises(RuntimeError, match=f"'{key}' is of type int; expected a torch"):
+        model.load_state_dict(state | {key: 3})
 
 
 def test_a_head_or_block_that_the_model_lacks_is_passed_over(folder):
