@@ -251,9 +251,11 @@ def _compressed_activations(inputs: Config | None) -> Activations | None:
     if bits != 8 or "uint8" in str(inputs.get("scale_dtype")):
         _left_in_16_bits("MXFP8" if bits == 8 else f"{bits}-bit")
         return None
-    # A scale that is found for the whole tensor would tie a token's result to its batch.
     is_static = not _check(inputs, "dynamic", False, True)
     _check(inputs, "strategy", "tensor", *(() if is_static else ("token", "group")))
+    if not is_static and inputs.get("strategy") == "tensor":
+        # A scale that is found for the whole tensor would tie a token's result to its batch.
+        say_once("this checkpoint's activations get a scale for each token, not for each tensor")
     group = inputs.get("group_size") if inputs.get("strategy") == "group" else None
     is_symmetric = _check(inputs, "symmetric", True, False)
     return Activations("i8" if kind == "int" else "e4m3", is_static, group, is_symmetric)

@@ -59,6 +59,12 @@ def test_activations(config, wanted):
     assert read_config(config)("layer").activations == wanted
 
 
+def test_a_dynamic_scale_for_the_tensor_becomes_one_for_each_token(capsys):
+    config = compressed(inputs=INT8 | {"dynamic": True, "strategy": "tensor"})
+    assert read_config(config)("layer").activations == Activations("i8")
+    assert "a scale for each token" in capsys.readouterr().err
+
+
 def test_tensors_whose_loss_would_go_unseen_are_required():
     config = compressed(INT8 | {"symmetric": False, "actorder": "group"})
     assert read_config(config)("layer").required == ("weight_zero_point", "weight_g_idx")
