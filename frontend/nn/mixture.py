@@ -129,12 +129,12 @@ def _network(
     joined: str | None,
     activation: str | Callable[..., Tracer],
     narrow: str | None,
-    group_size: int | None,
+    block: tuple[int, int | None],
 ) -> Tracer:
     """Each row through its expert, weighted. The rows are `x[token]`, or in training `x` itself."""
 
     def operand(y: Tracer) -> Tracer:
-        return symmetric_operand(y, narrow, group_size) if narrow else y.astype(x.dtype)
+        return symmetric_operand(y, narrow, block) if narrow else y.astype(x.dtype)
 
     # A token is quantised once, however many experts it goes to.
     rows = operand(x) if token is None else operand(x)[token]
@@ -223,13 +223,13 @@ def _check_devices(x: Any, *others: Any) -> None:
             raise error_here(f"{name} is on {array.device}, but x is on {x.device}")
 
 
-def _quantized_as(scheme: Activations | None) -> tuple[str | None, int | None]:
-    """The type of the products' inputs, and how many of a row's values share a scale."""
+def _quantized_as(scheme: Activations | None) -> tuple[str | None, tuple[int, int | None]]:
+    """The type of the products' inputs, and what shares a scale."""
     if scheme is None:
-        return None, None
+        return None, (1, None)
     if not isinstance(scheme, Activations):
         raise error_here(f"quantize is a gemmc.nn.Activations or None; found {scheme!r}")
     checked_activations(scheme)
     if scheme.static or not scheme.symmetric:
         raise error_here(f"quantize is symmetric and not static; found {scheme!r}")
-    return scheme.dtype, scheme.group_size
+    return scheme.dtype, (1, scheme.group_size)

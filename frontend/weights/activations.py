@@ -7,25 +7,26 @@ from typing import Any
 from gemmc.dialect.plan.workload import WHOLE
 from gemmc.dialect.rules.graph import MATMUL, REDUCE, ancestors
 from gemmc.frontend.tracing import functions
-from gemmc.frontend.tracing.graph import active_recorder
+from gemmc.frontend.tracing.graph import Value, active_recorder
 from gemmc.frontend.tracing.matmul_functions import scale
 from gemmc.frontend.tracing.promotion import cast
 from gemmc.frontend.tracing.quantizing import quantized
+from gemmc.frontend.tracing.record_reshape import cuttable
 from gemmc.frontend.tracing.tracer import Tracer, operand_of
 from gemmc.runtime.dtypes import DTYPES
 
 _LEAST, _GREATEST = DTYPES["i8"].finite_range
 
 
-def symmetric_operand(x: Tracer, dtype: str, group_size: int | None) -> Tracer:
-    """`x` in 8 bits, with a scale for each row or for each group of a row's values."""
+def symmetric_operand(x: Tracer, dtype: str, block: tuple[int, int | None]) -> Tracer:
+    """`x` in 8 bits, with a scale for each block."""
     # The largest magnitude becomes half the type's range. For i8 that is 127.5, which is more
     # than `quantize` takes.
     least, greatest = DTYPES[dtype].finite_range
-    wide, limit = cast(operand_of(x), "f32"), (greatest - least) / 2
-    parts = quantized(wide, dtype, [1, group_size or WHOLE], limit, "f32")
+    wide, limit = cast(_value_of(x), "f32"), (greatest - least) / 2
+    parts = quantized(wide, dtype, [size or WHOLE for size in block], limit, "f32")
     values, scales = (Tracer(part, "quantize") for part in parts)
-    return scale(values, scales, (1, group_size))
+    return scale(values, scales, block)
 
 
 def row_range(x: Tracer) -> tuple[Any, Any]:
@@ -45,5 +46,9 @@ def nan_in_rows(x: Tracer, step: Tracer) -> Tracer:
 def is_in_epilogue(x: Tracer) -> bool:
     """Whether a product's tiles compute `x`, with no sweep for a norm in between."""
     nodes = active_recorder().nodes
-    ops = [nodes[number].op for number in ancestors(nodes, [cast(operand_of(x), "f32").number])]
+    ops = [nodes[number].op for number in ancestors(nodes, [_value_of(x).number])]
     return next((op for op in reversed(ops) if op in (MATMUL, REDUCE)), None) == MATMUL
+
+
+def _value_of(x: Tracer) -> Value:
+    return cuttable("quantize", operand_of(x), min_rank=2)

@@ -96,7 +96,7 @@ def layer(form: Form, x: Tracer, *arrays: Tracer) -> Tracer:
     if (scheme := form.activations) is None:
         y = matmul(x, w, ends=ends)
     elif scheme.symmetric and not scheme.static:
-        y = matmul(symmetric_operand(x, scheme.dtype, scheme.group_size), w, ends=ends)
+        y = matmul(symmetric_operand(x, scheme.dtype, (1, scheme.group_size)), w, ends=ends)
     else:
         step, zero = (
             (given["input_scale"], given.get("input_zero_point")) if scheme.static else row_range(x)

@@ -117,7 +117,8 @@ def test_the_search_for_a_nan_takes_no_launch(k, count, capsys):
     assert f" in {count + 1} launches" in capsys.readouterr().out
 
 
-def test_a_kernel_rounds_each_end_of_i8_to_a_nearest_code(device):
+@pytest.mark.usefixtures("evaluated_layers")
+def test_only_a_tie_at_the_low_end_of_i8_may_get_another_code(device):
     identity = {"weight": torch.eye(K).char(), "weight_scale": torch.ones(K, 1)}
     layer = Linear("compressed-tensors", activations=Activations("i8"), **identity).to(device)
     x = torch.randn(16, K)
