@@ -1,0 +1,54 @@
+"""The scales with which a layer quantises its input, as compressed-tensors defines them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gemmc.dialect.plan.workload import WHOLE
+from gemmc.dialect.rules.graph import MATMUL, REDUCE, ancestors
+from gemmc.frontend.tracing import functions
+from gemmc.frontend.tracing.graph import Value, active_recorder
+from gemmc.frontend.tracing.matmul_functions import scale
+from gemmc.frontend.tracing.promotion import cast
+from gemmc.frontend.tracing.quantizing import quantized
+from gemmc.frontend.tracing.record_reshape import cuttable
+from gemmc.frontend.tracing.tracer import Tracer, operand_of
+from gemmc.runtime.dtypes import DTYPES
+
+_LEAST, _GREATEST = DTYPES["i8"].finite_range
+
+
+def symmetric_operand(x: Tracer, dtype: str, block: tuple[int, int | None]) -> Tracer:
+    """`x` in 8 bits, with a scale for each block."""
+    # The largest magnitude becomes half the type's range. For i8 that is 127.5, which is more
+    # than `quantize` takes.
+    least, greatest = DTYPES[dtype].finite_range
+    wide, limit = cast(_value_of(x), "f32"), (greatest - least) / 2
+    parts = quantized(wide, dtype, [size or WHOLE for size in block], limit, "f32")
+    values, scales = (Tracer(part, "quantize") for part in parts)
+    return scale(values, scales, block)
+
+
+def row_range(x: Tracer) -> tuple[Any, Any]:
+    """The scale and zero point with which i8 spans each row, and 0."""
+    low = functions.minimum(x.min(-1, keepdims=True), 0)
+    high = functions.maximum(x.max(-1, keepdims=True), 0)
+    step = functions.maximum((high - low) / (_GREATEST - _LEAST), DTYPES["f32"].smallest_normal)
+    return step, functions.round(_LEAST - low / step)
+
+
+def nan_in_rows(x: Tracer, step: Tracer) -> Tracer:
+    """`step` for each row, or NaN if the row has one. i8 has no code that could carry it."""
+    largest = x.max(-1, keepdims=True)
+    return functions.where(largest == largest, step, largest.astype("f32"))
+
+
+def is_in_epilogue(x: Tracer) -> bool:
+    """Whether a product's tiles compute `x`, with no sweep for a norm in between."""
+    nodes = active_recorder().nodes
+    ops = [nodes[number].op for number in ancestors(nodes, [_value_of(x).number])]
+    return next((op for op in reversed(ops) if op in (MATMUL, REDUCE)), None) == MATMUL
+
+
+def _value_of(x: Tracer) -> Value:
+    return cuttable("quantize", operand_of(x), min_rank=2)
