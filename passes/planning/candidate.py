@@ -299,7 +299,7 @@ class Candidate:
         if [(copy.via, copy.width) for copy in by_threads] == [(CP_ASYNC, CELL_BYTES)]:
             kept = 56
         # With several scales' addresses on each side of the tile, ptxas spilled in 40.
-        if {x.side for x in self.stageable_scales if x.bytes > WARP_SIZE * x.width} == {A, B}:
+        if {x.side for x in self.stageable_scales if x.bytes > WARP_SIZE * x.width} == {0, 1}:
             kept = max(kept, 56)
         # The warp that issues MMAs for tensor memory counts as a producer, of sums.
         is_crowded = self.atom.uses_tensor_memory and not self.copies_by_tma
