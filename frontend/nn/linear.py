@@ -16,7 +16,6 @@ from gemmc.frontend.nn.stored import Stored
 from gemmc.frontend.weights.checkpoints import INPUT_NAMES, checked_options, read
 from gemmc.frontend.weights.layer import Activations, Form, jitted_layer
 from gemmc.frontend.weights.tensors import Options
-from gemmc.passes.planning.sweeps import LONGEST_ROW
 from gemmc.runtime.errors import Error
 from gemmc.runtime.support.eager import records_gradient
 from gemmc.runtime.weights import Weight
@@ -78,18 +77,16 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
         self._shape, self._encoding = weight.shape, weight.encoding
         self._stored = Stored.of(format, options, tensors, axes)
         is_reordered = weight.order is not None and len(weight.shape) == 2
-        scheme = self.activations
-        is_static_i8 = scheme is not None and scheme.static and scheme.dtype == "i8"
-        has_long_rows = is_static_i8 and self.in_features > LONGEST_ROW
         # A bias may be assigned or removed later.
         forms = (
-            Form(weight.encoding, self.activations, has_bias, is_reordered, has_long_rows)
+            Form(weight.encoding, self.activations, has_bias, is_reordered)
             for has_bias in (False, True)
         )
         self._unbiased, self._biased = ((str(form), form.parts) for form in forms)
         # A gradient passes straight through only the default i8, so other i8 borrows that one's.
         plain = Form(weight.encoding, Activations("i8"), False, is_reordered)
-        borrows = is_static_i8 or (scheme is not None and not scheme.symmetric)
+        scheme = self.activations
+        borrows = scheme and scheme.dtype == "i8" and (scheme.static or not scheme.symmetric)
         self._stand_in = (str(plain), plain.parts) if borrows else None
 
     def _form_and_arrays(self) -> tuple[str, list[Any]]:

@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from gemmc.dialect.plan.workload import WHOLE
-from gemmc.dialect.rules.graph import MATMUL, REDUCE, ancestors
 from gemmc.frontend.tracing import functions
-from gemmc.frontend.tracing.graph import Value, active_recorder
+from gemmc.frontend.tracing.graph import Value
 from gemmc.frontend.tracing.matmul_functions import scale
 from gemmc.frontend.tracing.promotion import cast
 from gemmc.frontend.tracing.quantizing import quantized
@@ -41,13 +40,6 @@ def nan_in_rows(x: Tracer, step: Tracer) -> Tracer:
     """`step` for each row, or NaN if the row has one. i8 has no code that could carry it."""
     largest = x.max(-1, keepdims=True)
     return functions.where(largest == largest, step, largest.astype("f32"))
-
-
-def is_in_epilogue(x: Tracer) -> bool:
-    """Whether a product's tiles compute `x`, with no sweep for a norm in between."""
-    nodes = active_recorder().nodes
-    ops = [nodes[number].op for number in ancestors(nodes, [_value_of(x).number])]
-    return next((op for op in reversed(ops) if op in (MATMUL, REDUCE)), None) == MATMUL
 
 
 def _value_of(x: Tracer) -> Value:

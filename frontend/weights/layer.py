@@ -10,12 +10,7 @@ from gemmc.frontend.jit.function import Jitted, jit
 from gemmc.frontend.tracing import functions
 from gemmc.frontend.tracing.matmul_functions import decoded, matmul, per_group
 from gemmc.frontend.tracing.tracer import Tracer
-from gemmc.frontend.weights.activations import (
-    is_in_epilogue,
-    nan_in_rows,
-    row_range,
-    symmetric_operand,
-)
+from gemmc.frontend.weights.activations import nan_in_rows, row_range, symmetric_operand
 from gemmc.runtime.weights import Encoding
 
 
@@ -33,16 +28,12 @@ class Activations(NamedTuple):
 
 
 class Form(NamedTuple):
-    """All of a layer but its arrays. It travels as text, since a graph holds no objects.
-
-    `has_long_rows` says that static i8 activations are wider than a sweep's tile can be.
-    """
+    """All of a layer but its arrays. It travels as text, since a graph holds no objects."""
 
     encoding: Encoding
     activations: Activations | None
     has_bias: bool
     is_reordered: bool = False
-    has_long_rows: bool = False
 
     @property
     def parts(self) -> tuple[str, ...]:
@@ -105,8 +96,7 @@ def layer(form: Form, x: Tracer, *arrays: Tracer) -> Tracer:
         codes = x / step if scheme.static else x * (1 / step)
         codes = codes if zero is None else codes + zero
         codes = functions.round(codes) if scheme.dtype == "i8" else codes
-        # Where no tile holds a whole row, the search for a NaN would cost a launch.
-        if scheme.static and scheme.dtype == "i8" and not (form.has_long_rows or is_in_epilogue(x)):
+        if scheme.static and scheme.dtype == "i8":
             step = nan_in_rows(x, step)
         y = matmul(codes.astype(scheme.dtype), w, ends=ends)
         # The zero point leaves the product, which then runs on the int8 instruction.

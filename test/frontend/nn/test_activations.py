@@ -12,7 +12,6 @@ import gemmc  # noqa: E402
 from gemmc.frontend.weights.layer import Form  # noqa: E402
 from gemmc.frontend.weights.layer import layer as traced_layer  # noqa: E402
 from gemmc.nn import Activations, Linear, experts  # noqa: E402
-from gemmc.passes.planning.sweeps import LONGEST_ROW  # noqa: E402
 
 N, K = 32, 64
 INPUTS = {"input_scale": torch.tensor([0.02]), "input_zero_point": torch.tensor([-20]).char()}
@@ -102,19 +101,12 @@ def test_nans_and_infinities_reach_the_rows_that_the_makers_do(scheme, device, r
     assert_close(found[found.isfinite()], wanted[wanted.isfinite()])
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize(("k", "count"), [(LONGEST_ROW, 1), (LONGEST_ROW + 16, 1), (N, 2)])
-def test_the_search_for_a_nan_takes_no_launch(k, count, capsys):
-    def chain(x, *arrays):
-        for _ in range(count):
-            x = traced_layer(Form.parse(form), x, *arrays).astype(x.dtype)
-        return x
-
-    tensors = {"weight": torch.ones(N, k).char(), "weight_scale": torch.ones(N, 1), **INPUTS}
-    scheme = Activations("i8", static=True, symmetric=False)
-    form, arrays = Linear("compressed-tensors", activations=scheme, **tensors)._form_and_arrays()
-    gemmc.jit(chain).explain(torch.empty(4, k).half(), *arrays)
-    assert f" in {count + 1} launches" in capsys.readouterr().out
+def test_a_nan_from_the_product_before_reaches_its_row(device):
+    form, arrays = layer_of(Activations("i8", static=True), device)[0]._form_and_arrays()
+    chain = gemmc.jit(lambda x, w, *rest: traced_layer(Form.parse(form), x @ w.T, *rest))
+    x, w = (torch.randn(rows, K, device=device).half() for rows in (3, K))
+    x[1, 5] = torch.nan
+    assert chain(x, w, *arrays).isnan().sum(-1).tolist() == [0, N, 0]
 
 
 @pytest.mark.usefixtures("evaluated_layers")
