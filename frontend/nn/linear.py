@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -119,8 +120,8 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
             twin, parts = self._stand_in
             own = [getattr(self, name) for name in parts]
             y = _StraightThrough.apply(
-                jitted_layer(form)(rows.detach(), values, *others),
-                jitted_layer(twin)(rows, *own, *groups),
+                getattr(_functions, form)(rows.detach(), values, *others),
+                getattr(_functions, twin)(rows, *own, *groups),
             )
         # Only the jitted function has a gradient.
         elif torch.compiler.is_dynamo_compiling() and not records_gradient(rows, *arrays):
@@ -128,7 +129,7 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
 
             y = LINEAR(rows, values, others, form)
         else:
-            y = jitted_layer(form)(rows, values, *others)
+            y = getattr(_functions, form)(rows, values, *others)
         return y.reshape(*x.shape[:-1], self.out_features)
 
     def _in_order(self, rows: Any, ends: Any) -> Any:
@@ -235,6 +236,18 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
             self._load(stored.format, stored.options, moved, self._shape)
         except Error as error:
             errors.append(f"in '{prefix.removesuffix('.')}': {error}")
+
+
+class _Functions(ModuleType):
+    """Each form's jitted function. Dynamo reads a module's attribute, but would trace a call."""
+
+    def __getattr__(self, form: str) -> Any:
+        if form.isidentifier():
+            raise AttributeError(form)
+        return jitted_layer(form)
+
+
+_functions = _Functions("gemmc_layers")
 
 
 class _StraightThrough(torch.autograd.Function):  # type: ignore[misc]

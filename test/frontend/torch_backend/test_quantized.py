@@ -79,6 +79,12 @@ def test_the_op_serves_other_backends(device):
     assert_close(found, (x.float() @ w.T).to(x.dtype))
 
 
+def test_a_layer_whose_input_needs_a_gradient_breaks_no_graph(device):
+    (layer, w), x = layer_of("gptq", device), randn(3, D, device=device).requires_grad_()
+    torch.compile(layer, backend="aot_eager", fullgraph=True)(x).sum().backward()
+    assert_close(x.grad, w.sum(0).expand_as(x).to(x.dtype))
+
+
 @pytest.mark.parametrize("group_size", [None, 32])
 @pytest.mark.usefixtures("evaluated", "evaluated_layers")
 def test_layers_quantise_their_input_once_in_the_sweep_of_its_norm(
