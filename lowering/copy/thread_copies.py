@@ -111,7 +111,7 @@ class ThreadCopy:
         if not isinstance(self.tensor, GatheredTensor):
             self._sweep(width, start, self._async_batch)
             return
-        # Instructions set the pace of a gather, so only a ragged tile's copies are given sizes.
+        # A size takes further instructions, so only a ragged tile's copies are given one.
         afresh = replace(self, tensor=replace(self.tensor, known={}))
         self._unless_ragged(
             width,

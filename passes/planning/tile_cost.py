@@ -14,31 +14,22 @@ from typing import Any, NamedTuple
 from gemmc.dialect.hardware.atoms import SHARED, A, B
 from gemmc.dialect.hardware.copy_kinds import PLAIN, coverage
 from gemmc.dialect.hardware.layouts import (
-    CELL_BYTES,
     COLUMN,
     LINE_BYTES,
     ROW,
-    WORD_BYTES,
     RegisterLayout,
 )
 from gemmc.dialect.hardware.targets import WARP_SIZE, WARPGROUP_WARPS
-from gemmc.dialect.plan.workload import WHOLE, Access, Blocking, M, N, Reshape
+from gemmc.dialect.plan.workload import WHOLE, Access, M, N, Reshape
 from gemmc.passes.planning.candidate import Candidate
-from gemmc.passes.planning.recipe import OperandPath
+from gemmc.passes.planning.element_costs import chain_cost, density
 from gemmc.passes.planning.resources import SUBTILE_COLUMNS
+from gemmc.passes.planning.spills import epilogue_fits, scales_fit, spare_in_loop, splitk_fits
 from gemmc.runtime.dtypes import DTYPES
 
 # The factor on the cost of what is only a last resort, such as a kernel that spills.
 AVOIDED = 100
 WARP_SCHEDULERS, WIDEST_MMA = 4, 256
-# With more scales to gather for a k-tile, one at a time, ptxas spilled.
-_MOST_GATHERED = 264
-# So it did with more copies of a narrowed operand's scales, for several accumulator slices.
-_MOST_SLICED_COPIES = 12
-# For each element: a quarter of a `prmt`, and an eighth of a shift that differs between lanes.
-_NARROWING_COST = 0.375
-# The instructions that widen an element. nf4's count for more, as nearly all share one pipe.
-_INTERLEAVED_COSTS, _PLAIN_COSTS = {"u4": 1.4, "e2m1": 1.7, "nf4": 3}, {"e2m1": 3, "nf4": 7}
 _OF_A_CTA = attrgetter(
     "atom", "tile", "warps", "stages", "schedule", "split_k", "swap_ab", "triangle"
 )
@@ -121,8 +112,8 @@ def _cta_cost(candidate: Candidate) -> dict[str, Any]:
     # Each row of a panel is a request, and a narrow one wastes part of it.
     m_rows, n_rows = (size / layout.swizzle for size, layout in operands)
     m_bytes, n_bytes = (size * (LINE_BYTES / layout.swizzle) ** 0.5 for size, layout in operands)
-    ctas, spare = candidate.resident_ctas(), _spare_in_loop(candidate)
-    penalty = AVOIDED if spare < 0 or not _scales_fit(candidate) else 1
+    ctas, spare = candidate.resident_ctas(), spare_in_loop(candidate)
+    penalty = AVOIDED if spare < 0 or not scales_fit(candidate) else 1
     k_tile = _k_tile_cycles(candidate, 1)
     m_totals, n_totals = [_total_cycles(candidate, dim) for dim in (ROW, COLUMN)][order]
     return {
@@ -143,84 +134,16 @@ def _cta_cost(candidate: Candidate) -> dict[str, Any]:
         "m_bytes": m_bytes,
         "n_bytes": n_bytes,
         "overlaps": candidate.atom.uses_tensor_memory and not candidate.recipe.promotes,
-        "epilogue": _epilogue_cycles(candidate) * (1 if _epilogue_fits(candidate) else AVOIDED),
+        "epilogue": _epilogue_cycles(candidate) * (1 if epilogue_fits(candidate) else AVOIDED),
         "split_stores": _split_store_cycles(candidate),
         "partial_bytes": _partial_bytes(candidate),
         "m_totals": m_totals,
         "n_totals": n_totals,
-        "may_split": _splitk_fits(candidate, spare),
+        "may_split": splitk_fits(candidate, spare),
         "sum_bytes": splitting.sum_bytes,
         "most_slices": splitting.most_slices,
         "overhead_k_tiles": splitting.overhead_k_tiles,
     }
-
-
-def _spare_in_loop(candidate: Candidate) -> float:
-    """A guess at the registers that ptxas has left. It needs more than legality asks for."""
-    recipe, depth = candidate.recipe, candidate.config.tile[2]
-    # ptxas converts a batch of integer sums ahead of adding them.
-    extra = 24.0 if recipe.promotes and candidate.atom.accumulator == "i32" else 0.0
-    for side, size in enumerate(candidate.operand_bytes):
-        path = recipe.paths[side]
-        if not candidate.schedule.specialized:
-            # Each copy keeps its address.
-            copies = size / min(path.access.align, CELL_BYTES) / (candidate.tile_warps * WARP_SIZE)
-            extra += 2 * min(copies, 16)
-        if _chain_cost(path) and not candidate.atom.asynchronous:
-            extra += candidate.operand_elements(side, recipe.slice) * (1 + path.access.has_zeros)
-    if recipe.paths[A].narrowed and candidate.atom.asynchronous:
-        # The next k-tile's first slice comes early, and accumulators side by side share all spans.
-        held = recipe.slice + (depth - recipe.span) * (candidate.cuts[COLUMN] > 1)
-        extra += candidate.operand_elements(A, held) / WORD_BYTES
-    if candidate.schedule.specialized and candidate.scale_loads and not candidate.stageable_scales:
-        # The consumers keep the scales' addresses, in the registers that the producer saves.
-        extra += 8 + sum(4 * load.repeats for load in candidate.scale_loads if load.is_zeros)
-    extra += candidate.scale_registers * (depth // recipe.span - 1)
-    return candidate.available_registers - candidate.needed_registers - extra
-
-
-def _scales_fit(candidate: Candidate) -> bool:
-    """Whether they pass through the pipeline, and the producer has registers to gather them."""
-    gathered = (load for load in candidate.staged_scales if load.width == WORD_BYTES)
-    words = sum(load.bytes * load.repeats for load in gathered) // WORD_BYTES
-    copies = sum(load.repeats for load in candidate.staged_scales if load.side == A)
-    is_sliced = candidate.recipe.paths[A].narrowed and candidate.accumulator_slices[ROW] > 1
-    if is_sliced and copies > _MOST_SLICED_COPIES:
-        return False
-    return candidate.stageable_scales == candidate.staged_scales and words <= _MOST_GATHERED
-
-
-def _splitk_fits(candidate: Candidate, spare: float) -> bool:
-    """Whether the reduction has room beside the accumulators, scales and copies' addresses."""
-    most = 128 if candidate.schedule.specialized and not candidate.scale_loads else 64
-    return (
-        spare >= candidate.target.rates.split_registers and candidate.accumulator_registers <= most
-    )
-
-
-def _epilogue_fits(candidate: Candidate) -> bool:
-    """Whether the first subtile's inputs and temporaries fit beside the whole accumulator."""
-    workload = candidate.workload
-    inputs = sum(
-        16 if M in access.axes and N in access.axes else 4 * DTYPES[access.dtype].bytes
-        for access in workload.inputs
-    )
-    exchanges = [reshape for reshape in workload.reshapes if reshape.kind == "exchange"]
-    needed = (
-        32
-        + inputs
-        + 16 * max(0, math.ceil(sum(map(_density, workload.results))) - 1)
-        + 32 * (workload.epilogue_cost > 16 or bool(candidate.reductions))
-        + 32 * bool(exchanges)
-    )
-    spare = candidate.available_registers - candidate.accumulator_registers
-    if candidate.atom.uses_tensor_memory and any(x.dtype == "i64" for x in workload.results):
-        # With less room than this, ptxas spilled as it widened and summed rows.
-        return spare >= candidate.accumulator_registers
-    if any(each.after[ROW] > 1 or candidate.reducing_warps(each) > 1 for each in exchanges):
-        # With less room than this, ptxas spilled where heads run down the rows or across warps.
-        return spare >= 80 + candidate.accumulator_registers // 2
-    return spare >= min(needed, 80)
 
 
 def _k_tile_cycles(candidate: Candidate, ctas: int) -> float:
@@ -269,28 +192,6 @@ def _issue_cycles(candidate: Candidate, instructions: float) -> float:
     return instructions * max(1, candidate.tile_warps / WARP_SCHEDULERS) * each
 
 
-def _chain_cost(path: OperandPath) -> float:
-    """The instructions that prepare one element of an operand."""
-    access, source = path.access, DTYPES[path.access.dtype]
-    scaling = sum(_scaling_cost(path, each) for each in path.scaled_in_place)
-    scaling += _NARROWING_COST * path.narrowed
-    if access.interleaved:
-        return _INTERLEAVED_COSTS[source.name] + scaling
-    is_gathered = access.contiguous_axis in (M, N) and source.bits != 16
-    # A byte is subtracted from integers two at a time, and anything else in f32.
-    zeros = (DTYPES[each.zeros_dtype] for each in access.scalings if each.has_zeros)
-    scaling += sum(0.5 if x.bits == 8 and source.kind != "float" else 2 for x in zeros)
-    widening = _PLAIN_COSTS.get(source.name, 2) * path.converted
-    count = widening + scaling + 5 * path.split + path.rounded + 2 * is_gathered
-    return count / DTYPES[path.dtype].per_byte
-
-
-def _scaling_cost(path: OperandPath, scaling: Blocking) -> float:
-    """A thread has a quarter of a scale block's elements, and decodes an 8-bit scale in four."""
-    decoding = 16 / scaling.depth * (DTYPES[scaling.dtype].bits == 8)
-    return decoding + (0.5 if path.holds(scaling.dtype) else 2.5)
-
-
 def _tensor_cycles(candidate: Candidate) -> float:
     rate = dict(candidate.target.mma_rates)[candidate.atom.name]
     return math.prod(candidate.config.tile) * candidate.recipe.terms / rate
@@ -323,7 +224,7 @@ def _shared_bytes(candidate: Candidate) -> float:
 def _conversion_cycles(candidate: Candidate) -> float:
     depth = candidate.config.tile[2]
     instructions = sum(
-        candidate.operand_elements(side, depth) * candidate.cuts[side] * _chain_cost(path)
+        candidate.operand_elements(side, depth) * candidate.cuts[side] * chain_cost(path)
         for side, path in enumerate(candidate.recipe.paths)
     )
     return _issue_cycles(candidate, instructions)
@@ -376,7 +277,7 @@ def _epilogue_cycles(candidate: Candidate) -> float:
     workload, elements = candidate.workload, candidate.elements_per_thread
     rates = candidate.target.rates
     moving = (x for x in workload.reshapes if x.kind in ("exchange", "reduce", "slice"))
-    per_element = workload.epilogue_cost + rates.load_cost * sum(map(_density, workload.inputs))
+    per_element = workload.epilogue_cost + rates.load_cost * sum(map(density, workload.inputs))
     mirrors = [result.swapped() for result in workload.results if candidate.config.triangle]
     for result in (*workload.results, *mirrors):
         per_byte = rates.store_cost + rates.short_run_cost * (result.contiguous_axis != N)
@@ -422,17 +323,9 @@ def _total_cycles(candidate: Candidate, dim: int) -> float:
     return loads * candidate.accumulator_slices[dim] * candidate.target.rates.total_load_cycles
 
 
-def _density(access: Access) -> float:
-    """How many elements it has for each of the product's; none to speak of, for a vector."""
-    cover = access.block_along(M), access.block_along(N)
-    return 0 if WHOLE in cover else access.share / math.prod(cover)
-
-
 def _bytes(result: Access, candidate: Candidate) -> float:
     """What is stored of a result for each element of an accumulator."""
-    return (
-        DTYPES[result.dtype].bytes * _density(result) / math.prod(candidate.workload.accumulators)
-    )
+    return DTYPES[result.dtype].bytes * density(result) / math.prod(candidate.workload.accumulators)
 
 
 def _reshape_cycles(candidate: Candidate, reshape: Reshape) -> float:
