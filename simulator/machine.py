@@ -166,6 +166,7 @@ class Warp:
         self.bulk_writes = CommitGroups()
         self.cluster_arrivals: dict[Rendezvous, Lanes] = {}  # Not yet followed by a wait.
         self.wgmma_fenced = False
+        self.wgmma_lines: list[int] = []  # Each instruction of that family that it has run.
         self.wgmma_reads: list[list[Array]] = [[]]  # Addresses by group; the last is still open.
         self.wgmma_retired = 0  # How many of those groups are complete.
         self.accumulating: dict[int, Accumulating] = {}

@@ -33,7 +33,7 @@ class OverlapMma(MainloopPass):
     The last wait comes as late as it can, after the epilogue's first loads. A loop that promotes
     its sums or refills registers overlaps only the MMAs that follow one another within a k-tile.
     Sparse MMAs refill only their metadata. If each of several has its own, each waits just for its
-    own run in the k-tile before. A sum that only a branch uses is awaited inside that.
+    own run in the k-tile before.
     """
 
     name = "gemm-overlap-mma"
@@ -51,31 +51,18 @@ class OverlapMma(MainloopPass):
             erase_unused(function)
             return
         for mma in mmas:
-            users = users_of(mma.result)
-            if users and all(user.operation.block != mainloop.body for user in users):
-                _await_in_branch(mma, releases[0])
-            elif not all(isinstance(user, Mma) for user in users):
+            if not all(isinstance(user, Mma) for user in users_of(mma.result)):
                 with ir.InsertionPoint(_first_to_need(mma)):
                     _await(mma.result, pending=0)
 
 
 def _first_to_need(mma: Mma) -> Any:
     """The first op that must wait for an MMA. What precedes it, such as loads, runs meanwhile."""
-    ops, users = list(mma.operation.block), users_of(mma.result)
+    block = mma.operation.block
+    # A warpgroup must come to one wait, so that stays out of a branch that warps take alone.
+    ops, users = list(block), [ancestor_in(user, block) for user in users_of(mma.result)]
     later = ops[ops.index(mma) + 1 :]
     return next(op for op in later if op in users or isinstance(op, (LocalLoad, Mma, Release)))
-
-
-def _await_in_branch(mma: Mma, release: Release) -> None:
-    """Waits in each arm that needs the sum, so that the branch is taken while the MMA runs."""
-    ops = list(block := mma.operation.block)
-    for use in list(mma.result.uses):
-        branch = ancestor_in(use.owner, block)
-        with ir.InsertionPoint(use.owner):
-            wait = MmaWait.emit([mma.result], [mma.result.type], pending=0)
-        use.owner.operands[use.operand_number] = wait.result
-    if ops.index(release) < ops.index(branch):
-        release.operation.move_after(branch)
 
 
 def _can_span_k_tiles(mainloop: Any, mmas: list[Mma], release: Release) -> bool:

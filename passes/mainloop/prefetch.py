@@ -31,7 +31,6 @@ from gemmc.passes.utils.base import MainloopPass
 from gemmc.passes.utils.kernel_queries import loads_by_slice
 from gemmc.passes.utils.rewriting import (
     Cloner,
-    ancestor_in,
     defining_ops,
     erase_unused,
     move_here,
@@ -133,7 +132,7 @@ class WaitEarly(MainloopPass):
         loads = find_all(mainloop, LocalLoadScales)
         fit = sum(op.registers() for op in loads) <= _MOST_LOADED_EARLY
         early = _guarded(mainloop, wait, loads if fit else [])
-        rotate(mainloop, early, before=_mma_waits(mainloop)[-1])
+        rotate(mainloop, early, before=find_all(mainloop, MmaWait)[-1])
         erase_unused(function)
 
 
@@ -164,18 +163,13 @@ class LoadEarly(MainloopPass):
         loads = [op for op in mainloop.body if op in chain and isinstance(op, _LOCAL_LOADS)]
         _load_together(mainloop)
         (release,) = find_all(mainloop, Release)
-        with ir.InsertionPoint(_mma_waits(mainloop)[0]):
+        with ir.InsertionPoint(find_all(mainloop, MmaWait)[0]):
             release_k_tile_before(Int(mainloop.induction_variable), mainloop, release)
         with ir.InsertionPoint.after(mainloop):
             release_k_tile_before(Int(mainloop.upperBound), mainloop, release)
         release.erase()
-        rotate(mainloop, _guarded(mainloop, wait, loads), before=_mma_waits(mainloop)[-1])
+        rotate(mainloop, _guarded(mainloop, wait, loads), before=find_all(mainloop, MmaWait)[-1])
         erase_unused(function)
-
-
-def _mma_waits(mainloop: Any) -> list[Any]:
-    """The ops of the loop's body that wait for MMAs, themselves or in their branches."""
-    return [ancestor_in(op, mainloop.body) for op in find_all(mainloop, MmaWait)]
 
 
 def _load_together(mainloop: Any) -> None:
@@ -184,9 +178,8 @@ def _load_together(mainloop: Any) -> None:
     Were they ahead of it, ptxas would convert them all before it starts that one.
     """
     last: Any = None
-    waits = _mma_waits(mainloop)
     for op in list(mainloop.body):
-        if op in waits:
+        if isinstance(op, MmaWait):
             last = None
         elif isinstance(op, Mma) and last is None:
             last = op

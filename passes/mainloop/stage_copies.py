@@ -32,7 +32,7 @@ from gemmc.dialect.ops.pipeline import (
     take_behind,
 )
 from gemmc.dialect.ops.staged_store import AwaitStores, StagedStore
-from gemmc.dialect.ops.tile import FIXED, Load, Store
+from gemmc.dialect.ops.tile import FIXED, Load, Store, WarpAny
 from gemmc.dialect.plan.kernel_plan import BARRIERS, CONSUMER, EPILOGUE, OPERANDS, SCALES
 from gemmc.passes.layout.shared_memory import allocate
 from gemmc.passes.planning.resources import EPILOGUE_STAGE_BYTES
@@ -48,7 +48,8 @@ from gemmc.passes.utils.kernel_queries import (
 )
 from gemmc.passes.utils.rewriting import Cloner, carry_more, erase_unused, is_in, replace
 
-_READERS = (Mma, LocalLoadScales)
+# The release waits for the MMAs, and a vote on scales should run beside those.
+_READERS = (Mma, LocalLoadScales, WarpAny)
 
 
 class StageCopies(Pass):

@@ -127,6 +127,15 @@ def _truncated(sums: Array) -> Array:
     return (sums.view(np.int64) & -1 << 53 - _FP8_SUM_BITS).view(np.float64)
 
 
+def _keep_in_step(warp: Warp, line: int) -> None:
+    """A warpgroup's warps must all run the same wgmma instructions, and not merely like ones."""
+    count = len(warp.wgmma_lines)
+    for peer in warp.warpgroup:
+        if len(peer.wgmma_lines) > count and (theirs := peer.wgmma_lines[count]) != line:
+            raise Fault(f"the warpgroup has diverged: warp {peer.index} ran line {theirs} instead")
+    warp.wgmma_lines.append(line)
+
+
 @handles("wgmma.mma_async")
 def multiply_accumulate(decoder: Decoder, opcode: str) -> Run:
     decoder.aligned()
@@ -160,6 +169,7 @@ def multiply_accumulate(decoder: Decoder, opcode: str) -> Run:
         require_full_warp(lanes)
         if len(warp.warpgroup) != WARPGROUP_WARPS:
             raise Fault(f"wgmma needs a warpgroup of 4 warps, found {len(warp.warpgroup)}")
+        _keep_in_step(warp, line)
         if not warp.wgmma_fenced:
             raise Fault("no wgmma.fence comes before the first wgmma")
         a_values, a_poison = a.begin_read(warp, lanes, warp.index % WARPGROUP_WARPS * _WARP_ROWS)
@@ -189,8 +199,10 @@ def multiply_accumulate(decoder: Decoder, opcode: str) -> Run:
 @handles("wgmma.fence")
 def fence(decoder: Decoder, opcode: str) -> Run:
     decoder.aligned()
+    line = decoder.line
 
     def run(warp: Warp, lanes: Lanes) -> None:
+        _keep_in_step(warp, line)
         warp.wgmma_fenced = True
 
     return run
@@ -199,7 +211,13 @@ def fence(decoder: Decoder, opcode: str) -> Run:
 @handles("wgmma.commit_group")
 def commit(decoder: Decoder, opcode: str) -> Run:
     decoder.aligned()
-    return lambda warp, lanes: warp.wgmma_reads.append([])
+    line = decoder.line
+
+    def run(warp: Warp, lanes: Lanes) -> None:
+        _keep_in_step(warp, line)
+        warp.wgmma_reads.append([])
+
+    return run
 
 
 @handles("wgmma.wait_group")
@@ -210,9 +228,10 @@ def wait(decoder: Decoder, opcode: str) -> Run:
     a stage that was released ahead of this wait.
     """
     decoder.aligned()
-    pending = decoder.integer(decoder.operands[0])
+    pending, line = decoder.integer(decoder.operands[0]), decoder.line
 
     def run(warp: Warp, lanes: Lanes) -> Wait:
+        _keep_in_step(warp, line)
         due, warpgroup = len(warp.wgmma_reads) - 1 - pending, warp.warpgroup
 
         def late() -> list[int]:

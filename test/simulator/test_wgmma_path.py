@@ -93,6 +93,7 @@ def test_canonical_layouts(mn_major, swizzle):
 
 
 COMMIT = "wgmma.commit_group.sync.aligned;"
+FIRST_WARP = "setp.lt.u32 %p0, %t, 160; @%p0 bra ALONE;"
 
 
 @pytest.mark.parametrize(
@@ -102,6 +103,7 @@ COMMIT = "wgmma.commit_group.sync.aligned;"
         ("@!%p0 bra WAIT;", "@!%p0 bra WAIT; add.u32 %smem, %smem, 49152;", "out of bounds"),
         ("wgmma.fence.sync.aligned;", "", "no wgmma.fence"),
         (COMMIT, "", "accumulator is used before the wait for the wgmma at line 28"),
+        (COMMIT, f"{FIRST_WARP} {COMMIT} bra ON;\n ALONE: {COMMIT} ON:", "warpgroup has diverged"),
         ("aligned 0;", "aligned 1;", "accumulator is used before the wait"),
         (COMMIT, COMMIT + "mov.b32 c0, 0;", "accumulator is used before the wait"),
         (COMMIT, COMMIT + "mov.b32 %r0, c0; neg.f32 %r0, %r0;", "neg.f32.*accumulator is used"),

@@ -83,16 +83,13 @@ func.func @within_a_step(%a: !tile, %zero: !sum, %steps: i32) -> !sum attributes
   return %y : !sum
 }
 
-// The branch is taken while the MMA runs, so the stage can be released only after it.
+// A warpgroup's warps may take different arms, and must come to the same wait.
 // CHECK-LABEL: @in_a_branch
 // CHECK:       %[[STARTED:.*]] = "gemm.mma"{{.*}} {asynchronous = true
+// CHECK-NEXT:  %[[DONE:.*]] = "gemm.mma_wait"(%[[STARTED]]) {pending = 0 : i64}
 // CHECK-NEXT:  scf.if
-// CHECK-NEXT:    %[[DONE:.*]] = "gemm.mma_wait"(%[[STARTED]]) {pending = 0 : i64}
 // CHECK-NEXT:    arith.subf %{{.*}}, %[[DONE]]
-// CHECK:       } else {
-// CHECK-NEXT:    %[[DONE:.*]] = "gemm.mma_wait"(%[[STARTED]]) {pending = 0 : i64}
-// CHECK-NEXT:    arith.addf %{{.*}}, %[[DONE]]
-// CHECK:       "gemm.release"
+// CHECK-NOT:   mma_wait
 func.func @in_a_branch(%a: !tile, %zero: !sum, %steps: i32, %negates: i1) -> !sum {
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
@@ -100,7 +97,6 @@ func.func @in_a_branch(%a: !tile, %zero: !sum, %steps: i32, %negates: i1) -> !su
   %sum = scf.for %k = %c0 to %steps step %c1 iter_args(%acc = %zero) -> !sum : i32 {
     "gemm.wait"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
     %part = "gemm.mma"(%a, %a) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !sum
-    "gemm.release"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
     %next = scf.if %negates -> !sum {
       %less = arith.subf %acc, %part : !sum
       scf.yield %less : !sum
@@ -108,6 +104,7 @@ func.func @in_a_branch(%a: !tile, %zero: !sum, %steps: i32, %negates: i1) -> !su
       %more = arith.addf %acc, %part : !sum
       scf.yield %more : !sum
     }
+    "gemm.release"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
     scf.yield %next : !sum
   } {gemm.mainloop}
   return %sum : !sum
