@@ -142,8 +142,6 @@ class DType:
 
 _ANY_USE, _FP8_USES = (OPERAND, SCALE, ZERO, RESULT), (OPERAND, RESULT, QUANTIZED)
 _E4M3_USES = (*_FP8_USES, SCALE)
-# A scale of this type counts without its sign, as in cuBLAS: Blackwell's instructions have none.
-SIGNLESS_SCALES = "e4m3"
 # QLoRA's quantiles of a normal distribution, in f32. A kernel rounds them to the other operand's
 # type, so the record claims bf16's mantissa: either 16-bit float then counts as holding them.
 _NF4 = (
@@ -237,3 +235,8 @@ def _name_of(value: object) -> str:
     if isinstance(value, type) and issubclass(value, np.generic):
         return value.__name__.removesuffix("_")
     return repr(value)
+
+
+def is_signless_scale(dtype: str, block: Iterable[int]) -> bool:
+    """NVFP4's scales count without their sign, as in cuBLAS: Blackwell's instructions have none."""
+    return dtype == "e4m3" and sorted(block) == [1, 16]

@@ -30,7 +30,7 @@ from gemmc.dialect.ir.scf_builder import terminator_of
 from gemmc.dialect.ops import problem, problem_heads, problem_views
 from gemmc.dialect.plan.workload import WHOLE, K, M, N
 from gemmc.dialect.rules.axes import count_blocks
-from gemmc.runtime.dtypes import DTYPES, SIGNLESS_SCALES, DType
+from gemmc.runtime.dtypes import DTYPES, DType, is_signless_scale
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format.aliases import RANGE, View
 
@@ -196,7 +196,7 @@ def _apply(
             result = reduced.reshape([reduced.shape[dim] for dim in op.kept_dims])
         case problem.Scale():
             source, scales, *zeros = operands
-            if dtype_of_value(op.scales).name == SIGNLESS_SCALES:
+            if is_signless_scale(dtype_of_value(op.scales).name, op.block):
                 scales = np.abs(as_float(scales))
             scales = gemm_ops.unswizzle(scales, op.block) if op.swizzled else scales
             result = gemm_ops.scale(op.block, source, scales, *zeros)

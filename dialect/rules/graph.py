@@ -27,6 +27,8 @@ IOTA = "gemm.iota"
 # Its operand, which must have extent 1 along the axis in `detail`.
 LONE = "lone"
 MATMUL = "gemm.matmul"
+# The widening of a search's rank, which shares 64 bits with an index and so must fit an i32.
+NARROW_RANK = "arith.extsi"
 PER_GROUP = "gemm.per_group"
 POOL = "pool"
 REDUCE = "gemm.reduce"

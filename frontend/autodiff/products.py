@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
+
 from gemmc.dialect.rules.graph import TRANSPOSE, Nodes
-from gemmc.dialect.rules.stored_arrays import stored_arrays
+from gemmc.dialect.rules.operands import WIDENINGS
+from gemmc.dialect.rules.stored_arrays import StoredArray, stored_arrays
 from gemmc.frontend.autodiff.cotangents import Shares, Term
 from gemmc.frontend.autodiff.quantized import decoded
 from gemmc.frontend.autodiff.shapes import rounded, summed_to
 from gemmc.frontend.autodiff.tape import Tape, number_of
-from gemmc.frontend.tracing.functions import iota
+from gemmc.frontend.tracing.functions import iota, where
 from gemmc.frontend.tracing.matmul_functions import matmul
 from gemmc.frontend.tracing.tracer import Tracer
 
@@ -16,10 +19,14 @@ from gemmc.frontend.tracing.tracer import Tracer
 def cotangent_type(nodes: Nodes, product: int) -> str:
     """What a product's cotangent is rounded to, so that it multiplies as fast as the operands."""
     operands = (array for array in stored_arrays(nodes, product) if array.role == "operand")
-    types = {nodes[array.node].dtype for array in operands}
+    types = {nodes[_as_widened(nodes, array)].dtype for array in operands}
     if nodes[product].dtype == "f64":
         return "f64"
     return next((dtype for dtype in ("f32", "bf16", "f16") if dtype in types), "bf16")
+
+
+def _as_widened(nodes: Nodes, array: StoredArray) -> int:
+    return next((link for link in array.links if nodes[link].op in WIDENINGS), array.node)
 
 
 def of_product(tape: Tape, y: Tracer, g: Tracer) -> Shares:
@@ -88,11 +95,19 @@ def of_take(tape: Tape, y: Tracer, g: Tracer) -> Shares:
         g, index = g.flatten(axis, axis + index.ndim - 1), index.flatten()
     places = iota(tape.zeros((shape[axis], *tape.shape(index))), 0)
     flags = (places == index).astype(dtype)
-    if not (inner := shape[axis + 1 :]):
-        return [(source, Term(g @ flags.mT))]
-    if not inner[1:]:
-        return [(source, Term(flags @ g))]
-    return [(source, Term(tape.refolded(flags @ g.flatten(axis + 1), axis + 1, 1, inner)))]
+    inner = shape[axis + 1 :]
+    g = g.flatten(axis + 1) if inner[1:] else g
+
+    def summed(lines: Tracer) -> Tracer:
+        return flags @ lines.astype(dtype) if inner else lines.astype(dtype) @ flags.mT
+
+    # Times a flag of 0, what is not finite would reach every line. So that is counted apart, and a
+    # NaN as both infinities.
+    is_under, is_over = g < math.inf, g > -math.inf
+    total = summed(where(is_under & is_over, g, 0))
+    for is_finite, infinity in ((is_under, math.inf), (is_over, -math.inf)):
+        total = where(summed(~is_finite) > 0, total + infinity, total)
+    return [(source, Term(tape.refolded(total, axis + 1, 1, inner) if inner[1:] else total))]
 
 
 def _summed_in(source: Tracer) -> str:

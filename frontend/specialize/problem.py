@@ -13,10 +13,11 @@ from gemmc.dialect.rules.graph import (
     CONVERT,
     GROUPED_MATMUL,
     MATMUL,
+    NARROW_RANK,
     SWEEP,
     TRANSPOSE,
 )
-from gemmc.frontend.errors import Site
+from gemmc.frontend.errors import Site, error_at
 
 AttributeValue = bool | int | str | tuple[int, ...]
 _PRODUCTS = (MATMUL, GROUPED_MATMUL)
@@ -173,6 +174,12 @@ def _in_i64(problem: Problem, sums: set[int]) -> Problem:
     for number, step in enumerate(problem.steps):
         operands = [renumbered[operand] for operand in step.operands]
         if not sums.isdisjoint(_values(step)):
+            if step.op == NARROW_RANK:
+                raise error_at(
+                    problem.sites[number],
+                    "at this K the integer product may pass i32, which a search in one pass cannot "
+                    'hold; search its .astype("i64")',
+                )
             if (step.op, step.dtype) == (CONVERT, "i64"):
                 renumbered[number] = operands[0]
                 continue

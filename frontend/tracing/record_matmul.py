@@ -80,10 +80,11 @@ def stored_operand(value: Value) -> Value:
     """The operand with at most one widening, and that only if it decides how the product sums."""
     peeled = peel(value)
     core = peeled.core
-    is_fp8 = core.dtype in FP8_TYPES
+    # fp8 then sums in full f32, and f16 gives the product's cotangent the range of f32.
+    counts = core.dtype in (*FP8_TYPES, "f16") or value.dtype == "f64" or _makes_float(core, value)
     if core.node.op != ARGUMENT and OPERAND not in DTYPES[core.dtype].serves_as:
         return value  # The kernel that computes it widens it too.
-    if value.dtype != core.dtype and (value.dtype == "f64" or is_fp8 or _makes_float(core, value)):
+    if value.dtype != core.dtype and counts:
         core = record(CONVERT, value.dtype, core)
     return peeled.oriented(core)
 

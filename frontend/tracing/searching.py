@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gemmc.dialect.plan.workload import WHOLE
-from gemmc.dialect.rules.graph import IOTA, LONE, REDUCE, Node
+from gemmc.dialect.rules.graph import IOTA, LONE, NARROW_RANK, REDUCE, Node
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.tracing.arithmetic import (
     add,
@@ -18,7 +18,7 @@ from gemmc.frontend.tracing.arithmetic import (
 from gemmc.frontend.tracing.constants import axis_of
 from gemmc.frontend.tracing.graph import Value, active_recorder, record
 from gemmc.frontend.tracing.promotion import Operand, cast, is_float, known, promote
-from gemmc.frontend.tracing.record_reshape import cuttable, over_axes
+from gemmc.frontend.tracing.record_reshape import cuttable, over_axes, reduced
 from gemmc.runtime.dtypes import DTYPES
 
 _LEAST_I32, _GREATEST_I32 = -(2**31), 2**31 - 1
@@ -37,7 +37,8 @@ def _position_of(kind: str, x: Operand, axis: object, keepdims: object) -> Value
         rank = invert(bitwise("|", is_best, compare("!=", value, value)))
     else:
         rank = _rank(value, kind)
-    key = bitwise("|", shift("<<", cast(rank, "i64"), 32), index)
+    wide = record(NARROW_RANK, "i64", rank) if rank.dtype == "i32" else cast(rank, "i64")
+    key = bitwise("|", shift("<<", wide, 32), index)
     return shift(">>", shift("<<", over_axes("min", key, dim, keepdims, name), 32), 32)
 
 
@@ -64,7 +65,8 @@ def taken(x: Operand, indices: Operand, axis: object) -> Value:
         )
     chosen = record(LONE, chosen.dtype, chosen, detail=dim)
     line = where(compare("==", record(IOTA, "i32", value, detail=dim), chosen), value, 0)
-    return cast(over_axes("sum", line, dim, True), line.dtype)
+    block = [WHOLE if each == dim else 1 for each in range(line.ndim)]
+    return cast(reduced(REDUCE, line, "sum", block), line.dtype)
 
 
 def reduce_axes(kind: str, x: Operand, axis: object, keepdims: object) -> Value:

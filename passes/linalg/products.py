@@ -58,7 +58,7 @@ from gemmc.passes.linalg.terms import (
     opened,
     yielded,
 )
-from gemmc.runtime.dtypes import DTYPES, OPERAND, SIGNLESS_SCALES, DType, types_for
+from gemmc.runtime.dtypes import DTYPES, OPERAND, DType, is_signless_scale, types_for
 
 _MULTIPLICATIONS = {"arith.addf": "arith.mulf", "arith.addi": "arith.muli"}
 _LARGEST_EXACT_ZERO_POINT = 256
@@ -347,7 +347,7 @@ class OperandReader:
             scalar = Elements(self._scope, None).emit(term)
         except Declined:
             return self._loaded_factor(term, partial(self._blocked, role, operand))
-        _check_type(scalar, role)
+        ask(check_factor_type, _type_name(scalar), role)
         return Factor(scalar, constant=constant_of(term, self._scope.sizes))
 
     def _loaded_factor(self, term: Term, directly: Callable[[Read], Factor]) -> Factor:
@@ -363,27 +363,23 @@ class OperandReader:
         raise Declined("a scale must be a scalar, or a tensor that is only loaded")
 
     def _blocked(self, role: str, operand: LinalgOperand, term: Read) -> Factor:
-        _check_type(term.value, role)
+        ask(check_factor_type, _type_name(term.value), role)
         frame = {axis: self._frame[axis] for axis in operand.axes}
         found = blocks_of(term.labels, frame)
         blocks = {axis: WHOLE if frame[axis] == ONE else n for axis, n in found.items()}
         if blocks.get(BATCH, 1) > 1:
             raise Declined("a scale must serve one matrix of the batch, or all of them")
         ask(check_block_depth, blocks[K])
+        if is_signless_scale(_type_name(term.value), block := tuple(blocks.values())[-2:]):
+            raise Declined("a kernel would ignore the signs of its e4m3 scales")
         self._scope.check_tensor(term, frame, list(_factor_axes(term, operand)))
-        return Factor(term, tuple(blocks.values())[-2:])
+        return Factor(term, block)
 
     def _emit_factor(self, factor: Factor, operand: LinalgOperand) -> Value:
         if not isinstance(factor.source, Read):
             return factor.source
         axes = _factor_axes(factor.source, operand)
         return self._scope.argument(factor.source, self._frame, axes)
-
-
-def _check_type(factor: Value, role: str) -> None:
-    ask(check_factor_type, _type_name(factor), role)
-    if _type_name(factor) == SIGNLESS_SCALES:
-        raise Declined(f"a kernel would ignore the signs of its {SIGNLESS_SCALES} scales")
 
 
 def _type_name(value: Value) -> str:

@@ -33,7 +33,7 @@ from gemmc.passes.planning.resources import ScaleLoad
 from gemmc.passes.tiling import tiles
 from gemmc.passes.tiling.index_maps import IndexMap, IndexMaps, Tensor
 from gemmc.passes.tiling.work_tile import TileLoop
-from gemmc.runtime.dtypes import DTYPES, SIGNLESS_SCALES, UNPACKED
+from gemmc.runtime.dtypes import DTYPES, UNPACKED, is_signless_scale
 from gemmc.runtime.weights import INTERLEAVED_RUN, METADATA_DEPTH, METADATA_ROWS, METADATA_WORDS
 
 # f16 still holds every 8-bit value over this exactly, and then has room for zero points up to 2^24.
@@ -61,6 +61,7 @@ class ScaleFactor(NamedTuple):
     tensor: Tensor
     depth: int
     staged: ScaleLoad | None
+    is_signless: bool
 
     def load(self, maps: IndexMaps, shape: Point, dtype: str = "f32") -> Value:
         """Gives them in that type, for a tile that lies within one scale block along K."""
@@ -70,7 +71,7 @@ class ScaleFactor(NamedTuple):
         else:
             stored = tiles.splat(source, shape)
         wide = tiles.convert(stored, dtype)
-        return math.absf(wide) if dtype_of_value(source).name == SIGNLESS_SCALES else wide
+        return math.absf(wide) if self.is_signless else wide
 
 
 class OperandExpression:
@@ -103,7 +104,9 @@ class OperandExpression:
             else:
                 tensor = tensor.part(axis, part, chain.parts)
             tensor = tensor.unswizzled() if is_swizzled else tensor
-            return ScaleFactor(op, tensor, block[K], staged.get((index, op is arith.subf)))
+            load = staged.get((index, op is arith.subf))
+            is_signless = is_signless_scale(dtype_of_value(use.value).name, (block[axis], block[K]))
+            return ScaleFactor(op, tensor, block[K], load, is_signless)
 
         self.factors: list[ScaleFactor] = []
         self.of_partial_sums: list[ScaleFactor] = []

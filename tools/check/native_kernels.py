@@ -34,7 +34,7 @@ from gemmc.runtime.devices.check_process import (
 )
 from gemmc.runtime.devices.driver import use_device
 from gemmc.runtime.devices.gpu import open_gpu
-from gemmc.runtime.dtypes import DTYPES, SIGNLESS_SCALES
+from gemmc.runtime.dtypes import DTYPES, is_signless_scale
 from gemmc.runtime.errors import Error
 from gemmc.tools.check.bricks import swizzled
 
@@ -76,7 +76,7 @@ class Operand:
         (rows, k), (height, depth) = shape, self.block
         factors = random.integers(1, 3, (-(-rows // height), k // depth)).astype(np.float32)
         spread = factors.repeat(height, 0)[:rows].repeat(depth, 1)
-        if self.scales == SIGNLESS_SCALES:
+        if is_signless_scale(self.scales, self.block):
             # The PTX ISA does not promise that a GPU ignores these signs.
             factors *= random.choice([-1, 1], factors.shape)
         scales = factors.astype(DTYPES[self.scales].numpy)

@@ -282,6 +282,25 @@ def test_gathers(text, device):
     check(text, tensors(LAYER | indices | {"v": (3, 8, 4), "ends": ENDS}, device))
 
 
+def test_what_is_not_finite_keeps_to_the_gathered_line(device):
+    rows, seeds = torch.tensor([0, 1, 2, 3, 3, 4], device=device), torch.ones(6, 8, device=device)
+    seeds[1:5, 0] = torch.tensor([math.inf, math.nan, math.inf, -math.inf])
+    x, w = torch.ones(6, 8, device=device).requires_grad_(), torch.eye(8, device=device)
+    found, wanted = (
+        torch.autograd.grad(f(x, w, rows), x, seeds)[0]
+        for f in (gemmc.jit(lambda x, w, i: x[i] + w[i] @ w), lambda x, w, i: x[i] + w[i] @ w)
+    )
+    torch.testing.assert_close(found, wanted, equal_nan=True)
+
+
+@pytest.mark.parametrize(("factor", "weight"), [(1e5, 2.0**-10), (1e-8, 1024.0)])
+def test_f16_that_is_widened_takes_cotangents_beyond_its_range(factor, weight, device):
+    x = torch.ones(2, 16, device=device).half().requires_grad_()
+    w = torch.full((16, 8), weight, device=device).half()
+    gemmc.jit(lambda x, w: x.astype("f32") @ w.astype("f32") * factor)(x, w).sum().backward()
+    torch.testing.assert_close(x.grad, torch.full_like(x, 8 * factor * weight), atol=0, rtol=1e-3)
+
+
 def test_what_has_no_derivative_names_its_line(device):
     @gemmc.jit
     def layer(x, w):

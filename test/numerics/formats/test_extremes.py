@@ -83,6 +83,15 @@ def test_a_huge_scale_changes_no_bit_of_other_rows():
     np.testing.assert_allclose(other[0], wanted[0], rtol=1e-4)
 
 
+@pytest.mark.parametrize("depth", [None, 32])
+def test_an_e4m3_scale_keeps_its_sign_outside_nvfp4s_blocks(depth):
+    a, scales = small_integers(8, 32), np.resize([-2, 0.5], (8, 1))
+    function = gemmc.jit(both_scaled((1, depth)), target="sm_80")
+    arguments = [converted(a, "i8"), converted(scales, "e4m3")] * 2
+    for way in (function, function.reference):
+        np.testing.assert_array_equal(way(*arguments), (a * scales) @ (a * scales).T)
+
+
 @both_paths
 def test_the_ends_of_e8m0_cancel(target):
     a, least = small_integers(8, 64), np.full((8, 2), 2.0**-127)
@@ -161,6 +170,16 @@ def test_a_long_integer_product_reaches_other_types_whole(epilogue):
     (a, sums), bias = bytes_and_their_sums(4), np.int32([7, -9, 0, 2**31 - 1])
     function = gemmc.jit(lambda a, bias: epilogue(a @ a.T, bias))
     np.testing.assert_array_equal(function.reference(a, bias), epilogue(sums, bias), strict=True)
+
+
+def test_searches_of_a_long_integer_product_are_exact_or_refused():
+    (a, sums), labels = bytes_and_their_sums(4), np.int32([[1], [0], [3], [2]])
+    taken = gemmc.jit(lambda a, at: gemmc.take_along_axis(a @ a.T, at).astype("f64"))
+    np.testing.assert_array_equal(taken.reference(a, labels), np.take_along_axis(sums, labels, 1))
+    found = gemmc.jit(lambda a: (a @ a.T).astype("i64").argmax(-1)).reference(a)
+    np.testing.assert_array_equal(found, sums.argmax(-1))
+    with pytest.raises(gemmc.Error, match=r'search its \.astype\("i64"\)'):
+        gemmc.jit(lambda a: (a @ a.T).argmax(-1)).reference(a)
 
 
 @both_paths

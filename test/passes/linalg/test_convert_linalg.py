@@ -22,7 +22,7 @@ CONTEXT = create_context()
 M, N, K = 8, 16, 32
 WHOLE, OUTLINED = {}, {}
 # Of the outlined programs, those that can be imported whole, as several kernels.
-JOINED = ("an_operand_that_is_rounded", "scales_that_may_be_negative", "two_layers_and_a_residual")
+JOINED = ("an_operand_that_is_rounded", "two_layers_and_a_residual")
 
 
 def whole(operands):
@@ -271,9 +271,9 @@ def an_operand_that_is_rounded(f):
 
 @outlined(1, "would ignore the signs of its e4m3 scales")
 def scales_that_may_be_negative(f):
-    x, scales = f.argument((M, K)), f.argument((M,), "f8E4M3FN")
+    x, scales = f.expand(f.argument((M, K)), 1, (2, 16)), f.argument((M, 2), "f8E4M3FN")
     body = "arith.extf b : f8E4M3FN to f32; arith.mulf a, t0 : f32"
-    return linear(f, f.einsum("mk,m->mk", [x, scales], body))
+    return linear(f, f.collapse(f.einsum("mgk,mg->mgk", [x, scales], body), [[0], [1, 2]]))
 
 
 @outlined(1, "no sum, maximum or minimum")
