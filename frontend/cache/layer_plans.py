@@ -12,13 +12,14 @@ from gemmc.dialect.plan.config import Config, Preset, parse_preset
 from gemmc.dialect.plan.workload import Sizes, Workload
 from gemmc.frontend.cache import disk
 from gemmc.frontend.cache.tuning_store import TuningKey
-from gemmc.passes.planning import LayerPlan, plan_layer
+from gemmc.passes.planning import LayerPlan, plan_layer, with_depth_class
 from gemmc.passes.planning.correction import correction_for
 
 
 def layer_plan(key: TuningKey, preset: Preset, batch_invariant: bool) -> LayerPlan:
     workload, sizes, target = key.problem
-    return _plan(workload, replace(sizes, m=0), target, tuple(preset.items()), batch_invariant)
+    layer = replace(with_depth_class(workload, sizes), m=0)
+    return _plan(workload, layer, target, tuple(preset.items()), batch_invariant)
 
 
 @lru_cache(maxsize=1024)

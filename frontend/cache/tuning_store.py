@@ -17,7 +17,7 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ from typing import Any
 from gemmc.dialect.hardware.targets import Target, find_target
 from gemmc.dialect.plan.config import FIELDS, Config, Preset, parse_preset
 from gemmc.dialect.plan.workload import Access, Sizes, Workload
-from gemmc.passes.planning import Ranked, best_candidate, ranked, row_octave
+from gemmc.passes.planning import Ranked, best_candidate, ranked, row_class, row_octave
 from gemmc.runtime.card import Card
 from gemmc.runtime.errors import Error
 from gemmc.runtime.support import files
@@ -35,6 +35,8 @@ from gemmc.runtime.support.notices import say_once
 VERSION = 1
 FILE_NAME = "tuning.json"
 _MAX_BYTES = 64 * 2**20
+# A winner serves another M until the model finds that it has fallen this far behind there.
+_TOLERANCE = 1.03
 
 _DETAILS = (
     "(Workload(lhs={lhs}, rhs={rhs}, inputs={inputs}, results={results}, epilogue_cost={cost}, "
@@ -57,11 +59,13 @@ _RESHAPE = (
 )
 
 _Entry = dict[str, Any]
+# The winners of one problem on one GPU, by the class of M that each was measured in, if known.
+Winners = dict[int | None, Config]
 
 
 @dataclass(frozen=True)
 class TuningKey:
-    """What a search answers. Sizes whose M rounds up to one power of two share their answer."""
+    """What a search answers. Sizes whose M rounds up to one power of two share their winners."""
 
     workload: Workload
     sizes: Sizes
@@ -86,11 +90,29 @@ class TuningKey:
     def tuned(self, gpu: Callable[[], str]) -> Config | None:
         """The remembered winner. Only if any GPU has one is `gpu` asked for its name."""
         found = winners(self)
-        # A winner from another release, or one that was edited, may not be legal.
-        with contextlib.suppress(Error):
-            if found and (winner := found.get(gpu())):
-                return self.planned(winner.to_dict())
+        return self.serving(found.get(gpu(), {})) if found else None
+
+    def serving(self, found: Winners) -> Config | None:
+        """The nearest of those that serves this M."""
+        own = row_class(self.sizes.m)
+        for rows in sorted(found, key=lambda rows: abs((rows or own) - own)):
+            # A winner from another release, or one that was edited, may not be legal.
+            with contextlib.suppress(Error):
+                winner = self.planned(found[rows].to_dict())
+                if rows in (None, own) or self._serves(winner, rows or own, own):
+                    return winner
         return None
+
+    def _serves(self, winner: Config, measured: int, wanted: int) -> bool:
+        """A few more rows may take it a further wave, where the model's own choice would not."""
+
+        def lag(m: int) -> float:
+            key = replace(self, sizes=replace(self.sizes, m=m))
+            configs = winner, key.planned(self.preset)
+            theirs, own = (key.ranked(config.to_dict())[0].cycles for config in configs)
+            return theirs / own
+
+        return lag(wanted) <= _TOLERANCE * max(lag(measured), 1)
 
     def __str__(self) -> str:
         workload, sizes = self.workload, self.sizes
@@ -138,7 +160,7 @@ def path() -> Path:
     return cache_folder() / FILE_NAME
 
 
-def winners(tuning_key: TuningKey) -> dict[str, Config]:
+def winners(tuning_key: TuningKey) -> dict[str, Winners]:
     """By the name of the GPU. A file that cannot be read is reported once, and has none."""
     try:
         file = path()
@@ -160,7 +182,9 @@ def record(tuning_key: TuningKey, gpu: str, config: Config, seconds: float) -> N
     file = path()
     with _locked(file):
         known = _read(file) if os.path.lexists(file) else []
-        entries = {(each["gpu"], each["problem"]): each for each in [*known, entry]}
+        entries = {
+            (each["gpu"], each["problem"], _class_of(each)): each for each in [*known, entry]
+        }
         lines = ",\n".join(f"  {json.dumps(each)}" for each in entries.values())
         data = f'{{"version": {VERSION}, "winners": [\n{lines}\n]}}\n'.encode()
         if len(data) > _MAX_BYTES:
@@ -181,16 +205,21 @@ def _locked(file: Path) -> Iterator[None]:
 
 
 @lru_cache(maxsize=1)
-def _index(file: Path, *_revision: int) -> dict[str, dict[str, Config]]:
+def _index(file: Path, *_revision: int) -> dict[str, dict[str, Winners]]:
     try:
         entries = _read(file)
     except Error as error:
         say_once(f"no tuned config is used: {error}")
         return {}
-    index: dict[str, dict[str, Config]] = {}
+    index: dict[str, dict[str, Winners]] = {}
     for entry in entries:
-        index.setdefault(entry["problem"], {})[entry["gpu"]] = _config_of(entry)
+        found = index.setdefault(entry["problem"], {}).setdefault(entry["gpu"], {})
+        found[_class_of(entry)] = _config_of(entry)
     return index
+
+
+def _class_of(entry: _Entry) -> int | None:
+    return row_class(m) if type(m := entry.get("m")) is int else None
 
 
 def _read(file: Path) -> list[_Entry]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,8 +13,8 @@ from gemmc.dialect.plan.config import Config, parse_preset
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.jit.array_copies import Caller, kernel_arguments
 from gemmc.frontend.jit.calls import Binder, Call, describe_out, listed, spelled, warm_key
-from gemmc.frontend.jit.kernels import CompileJob, Kernels, Options
-from gemmc.frontend.jit.m_buckets import family_of, keeps_kernels
+from gemmc.frontend.jit.kernels import CompileJob, Kernels, Options, compiles_ahead
+from gemmc.frontend.jit.m_buckets import family_of, keeps_kernels, with_rows
 from gemmc.frontend.jit.pricing import is_faster
 from gemmc.frontend.jit.tuning import Example, Tuner
 from gemmc.frontend.specialize.forms import specialize_function
@@ -34,6 +35,7 @@ from gemmc.runtime.support.eager import eager
 
 _MAX_TRACES = 256
 _MAX_WARM_CALLS = 4096
+_OCTAVES = [2**power for power in range(3, 15)]
 
 
 class WarmCall(NamedTuple):
@@ -70,6 +72,7 @@ class Dispatcher:
         # For a framework's op, which takes a trace as text.
         self._texts: BoundedCache[Any] = BoundedCache(_MAX_TRACES)
         self._first_rows: BoundedCache[int] = BoundedCache(_MAX_TRACES)
+        self._foreseen: BoundedCache[bool] = BoundedCache(_MAX_TRACES)
         self._shortcuts = Shortcuts()
         self._warm: BoundedCache[WarmCall] = BoundedCache(_MAX_WARM_CALLS)
 
@@ -157,8 +160,7 @@ class Dispatcher:
 
     def _prepare(self, call: Call, stream: Any) -> WarmCall:
         form = self._specialize(call)
-        for specialization in kernels_of(form):
-            self._foresee_rows(call, specialization)
+        self._foresee_rows(call, form)
         caller = Caller(self._kernel_for(call, form, None, stream), form.binding)
         freedom = form.freedom if isinstance(form, KernelSequence) else freedom_alone(form)
         where = self._target_for(call, None), self._card_for(call, None)
@@ -189,13 +191,28 @@ class Dispatcher:
             self._kernels.job(specialization, chosen, config) for specialization, config in pairs
         ]
 
-    def _foresee_rows(self, call: Call, specialization: Specialization) -> None:
+    def _foresee_rows(self, call: Call, form: Form) -> None:
         """A layer that has met two classes of M on a GPU is likely to meet the others."""
-        sizes = specialization.sizes
-        layer, rows = (specialization.problem, replace(sizes, m=0)), row_class(sizes.m)
-        first = self._first_rows.get(layer) or self._first_rows.put(layer, rows)
-        if rows != first and not self.options.tune and (card := self._card_for(call, None)):
-            self._kernels.start_layer(specialization, self._target_for(call, None), card)
+        for specialization in kernels_of(form):
+            layer, rows = _layer_of(specialization), row_class(specialization.sizes.m)
+            first = self._first_rows.get(layer) or self._first_rows.put(layer, rows)
+            if rows != first and not self.options.tune and (card := self._card_for(call, None)):
+                self._start_other_rows(call, form, self._target_for(call, None), card)
+
+    def _start_other_rows(self, call: Call, form: Form, target: str, card: Card) -> None:
+        """Compiles those in the background. Cuts and sweeps change with M too, by its octave."""
+        key = *map(_layer_of, kernels_of(form)), target, card
+        if self._foreseen.get(key) or not compiles_ahead():
+            return
+        forms = [form]
+        for rows in _OCTAVES:
+            with suppress(Error):  # Such as rows that other sizes must follow.
+                forms.append(self._specialize(with_rows(rows, form.binding, call)))
+        for each in forms:
+            self._foreseen.put((*map(_layer_of, kernels_of(each)), target, card), True)
+            for specialization in kernels_of(each):
+                with suppress(Error):  # The call that needs it reports that.
+                    self._kernels.start_layer(specialization, target, card)
 
     def _card_for(self, call: Call, target: str | None) -> Card | None:
         """The GPU at hand, unless a target was named and nothing ties the code to that GPU."""
@@ -208,6 +225,10 @@ class Dispatcher:
         if target is not None:
             return find_target(target).name
         return self.target or device_for(call.views).target or DEFAULT_TARGET
+
+
+def _layer_of(specialization: Specialization) -> Hashable:
+    return specialization.problem, replace(specialization.sizes, m=0)
 
 
 def parse_options(

@@ -44,7 +44,8 @@ def explain(name: str, graph: Graph, form: Form, variants: Sequence[Variant]) ->
         else:
             lines.append(f"kernel {index + 1}: a product of {cross([*_shape(sizes), sizes.k])}")
         if isinstance(form, KernelSequence):
-            rows = list(_rows_of(form, index))
+            counted = Counter(_rows_of(form, index)).items()
+            rows = [(label, f"{n} times " * (n > 1) + text) for (label, text), n in counted]
         else:
             rows = [("holds", _work(graph, ancestors(graph.nodes, graph.results)))]
         lines += [f"  {label:<7} {text}" for label, text in (*rows, *_launches(variant))]

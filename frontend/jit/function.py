@@ -205,13 +205,8 @@ class Jitted(Dispatcher):
         """Fills the cache for arguments like these with each number of rows in `m`, in parallel."""
         call = self._trace(*self._binder.bind(args, kwargs), listed(out), needs_data=False)
         example = self._specialize(call)
-
-        def resized(rows: int) -> Call:
-            arguments, outs = with_rows(rows, example.binding, call.arguments, call.outs)
-            return call._replace(arguments=arguments, outs=outs)
-
         counts = None if m is None else distinct_row_counts(row_counts(m), example.binding)
-        calls = [call] if counts is None else map(resized, counts)
+        calls = [call] if counts is None else [with_rows(m, example.binding, call) for m in counts]
         forms = ((each, self._specialize(each, target=target)) for each in calls)
         jobs = [job for each, form in forms for job in self._jobs_for(each, form, target)]
         for failure in self._kernels.compile_all(jobs).values():

@@ -71,6 +71,10 @@ def must_persist(config: Config, max_sms: int | None) -> bool:
     return max_sms is not None and not SCHEDULES[config.schedule].persistent
 
 
+def compiles_ahead() -> bool:
+    return bool(whole_number("GEMMC_COMPILE_AHEAD", 1))
+
+
 class Programs:
     """Compiled programs, in memory and in the disk cache.
 
@@ -195,12 +199,17 @@ class Kernels:
         return self._choices.put(key, config)
 
     def tuned(
-        self, specialization: Specialization, target: str, gpu: Callable[[], str]
+        self, specialization: Specialization, target: str, card: Card | None, gpu: Callable[[], str]
     ) -> Config | None:
         """The remembered winner, unless every M must sum in one order. A sweep has none."""
         if self.options.batch_invariant or specialization.problem.is_sweep:
             return None
-        return self.tuning_key(specialization, target).tuned(gpu)
+        return self.tuning_key(specialization, target, card).tuned(gpu)
+
+    def chosen(self, specialization: Specialization, target: str, card: Card | None) -> Config:
+        """What a call on that card gets without measuring."""
+        winner = card and self.tuned(specialization, target, card, lambda: card.name)
+        return winner or self.planned(specialization, target, card)
 
     def job(
         self, specialization: Specialization, target: str, config: Config, table: bool = False
@@ -255,15 +264,20 @@ class Kernels:
         failures = self.compile_all(jobs)
         return [failures.get(job) or self.get(specialization, target, job.config) for job in jobs]
 
-    def start(self, specialization: Specialization, target: str, config: Config) -> None:
-        """Compiles in the background a kernel that a call is about to need."""
-        self._programs.start([self.job(specialization, target, config)], is_urgent=True)
+    def start(
+        self, specialization: Specialization, target: str, card: Card, is_urgent: bool = False
+    ) -> None:
+        """Compiles in the background the kernel that a call would need."""
+        config = self.chosen(specialization, target, card)
+        self._programs.start([self.job(specialization, target, config)], is_urgent)
 
-    def start_layer(self, specialization: Specialization, target: str, card: Card | None) -> None:
-        """Compiles in the background the kernels for other numbers of rows."""
+    def start_layer(self, specialization: Specialization, target: str, card: Card) -> None:
+        """The same for a product's other numbers of rows. A sweep has no plan for those."""
+        if specialization.problem.is_sweep:
+            self.start(specialization, target, card)
+            return
         layer = specialization.problem, replace(specialization.sizes, m=0), target, card
-        is_done = self._started.get(layer) or specialization.problem.is_sweep
-        if is_done or not whole_number("GEMMC_COMPILE_AHEAD", 1):
+        if self._started.get(layer) or not compiles_ahead():
             return
         self._started.put(layer, True)
         tuning_key = self.tuning_key(specialization, target, card)

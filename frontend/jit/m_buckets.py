@@ -17,7 +17,6 @@ from gemmc.frontend.specialize.axis_labelling import ROWS
 from gemmc.frontend.specialize.binding import Binding
 from gemmc.frontend.specialize.free_sizes import Freedom, FreeSize
 from gemmc.frontend.specialize.placement import Placement
-from gemmc.frontend.tracing.arguments import Argument
 from gemmc.frontend.tracing.tracer import as_number
 from gemmc.passes.planning import is_layer, row_class, row_octave
 from gemmc.runtime.arrays import ArrayView
@@ -43,8 +42,8 @@ def keeps_kernels(
 ) -> bool:
     """Whether a call would get the same kernels with other `sizes` for those that are `free`.
 
-    Its cuts, its sweeps' tiles and its tuned configs go by octaves, so within those only the plan
-    of a layer can differ. Asking that takes microseconds, and specialising milliseconds.
+    Its cuts and its sweeps' tiles go by octaves, so within those only the config of a layer can
+    differ. Asking that takes microseconds, and specialising milliseconds.
     """
     known = (getattr(size.kernel.sizes, size.dim) for size in free)
     pairs = list(zip(free, known, sizes, strict=True))
@@ -58,7 +57,7 @@ def keeps_kernels(
         if card:
             kernels.start_layer(kernel, target, card)
         resized = replace(kernel, sizes=replace(kernel.sizes, m=new))
-        if kernels.planned(resized, target, card) != kernels.planned(kernel, target, card):
+        if kernels.chosen(resized, target, card) != kernels.chosen(kernel, target, card):
             return False
     return True
 
@@ -85,11 +84,9 @@ def distinct_row_counts(counts: Iterable[int], binding: Binding) -> list[int]:
     return sorted(largest.values())
 
 
-def with_rows(
-    rows: int, binding: Binding, arguments: Sequence[Argument], outs: Sequence[ArrayView] | None
-) -> tuple[list[Argument], list[ArrayView] | None]:
-    """An example's arrays with another number of rows. Its `binding` tells which axes those are."""
-    names = binding.extent_names
+def with_rows(rows: int, binding: Binding, call: Call) -> Call:
+    """An example with another number of rows. Its `binding` tells which axes those are."""
+    names, arguments = binding.extent_names, call.arguments
 
     def new_extent(label: Label | None, extent: int) -> int:
         is_rows = label and names.get(label.full, label.axis) == names.get(ROWS, M)
@@ -105,7 +102,8 @@ def with_rows(
     for position, _, placement in binding.sources:
         if placement and isinstance(view := arguments[position], ArrayView):
             changed[position] = resized(view, placement)
-    return changed, None if outs is None else list(map(resized, outs, binding.results))
+    outs = call.outs and list(map(resized, call.outs, binding.results))
+    return call._replace(arguments=changed, outs=outs)
 
 
 def _check_example(binding: Binding) -> None:

@@ -11,7 +11,7 @@ from gemmc.dialect.plan.config import STREAM, Config
 from gemmc.frontend.cache import tuning_store
 from gemmc.frontend.jit.kernels import Kernels
 from gemmc.frontend.specialize.specialization import Specialization
-from gemmc.passes.planning import Ranked
+from gemmc.passes.planning import Ranked, row_class
 from gemmc.runtime import Kernel, device_for
 from gemmc.runtime.arrays import ArrayView
 from gemmc.runtime.card import Card
@@ -33,19 +33,22 @@ class Example(NamedTuple):
     stream: int | None
     arguments: Callable[[], tuple[Sequence[Any], Sequence[Any] | None]]
 
+    def gpu_name(self) -> str:
+        return device_for(self.views).name
+
 
 class Tuner:
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
         # What was measured is not measured again, even if the file could not take it.
-        self._measured: dict[tuple[str, str], Config] = {}
+        self._measured: dict[tuple[str, str], tuning_store.Winners] = {}
         self._lock = threading.Lock()
 
     def config(
         self, specialization: Specialization, target: str, card: Card | None, example: Example
     ) -> Config:
         kernels = self._kernels
-        if winner := kernels.tuned(specialization, target, lambda: device_for(example.views).name):
+        if winner := kernels.tuned(specialization, target, card, example.gpu_name):
             return winner
         planned = kernels.planned(specialization, target, card)
         if not kernels.options.tune or specialization.problem.is_sweep:
@@ -61,17 +64,18 @@ class Tuner:
             )
             return planned
         tuning_key = kernels.tuning_key(specialization, target, card)
-        key = gpu.name, str(tuning_key)
         with self._lock:
-            if key not in self._measured:
-                configs = shortlist(planned, tuning_key.ranked(tuning_key.preset), CANDIDATES)
-                config, seconds = self._fastest(specialization, target, configs, example)
-                self._measured[key] = config
-                try:
-                    tuning_store.record(tuning_key, gpu.name, config, seconds)
-                except Error as error:
-                    say_once(f"tuned configs last only as long as this process: {error}")
-        return self._measured[key]
+            measured = self._measured.setdefault((gpu.name, str(tuning_key)), {})
+            if config := tuning_key.serving(measured):
+                return config
+            configs = shortlist(planned, tuning_key.ranked(tuning_key.preset), CANDIDATES)
+            config, seconds = self._fastest(specialization, target, configs, example)
+            measured[row_class(specialization.sizes.m)] = config
+            try:
+                tuning_store.record(tuning_key, gpu.name, config, seconds)
+            except Error as error:
+                say_once(f"tuned configs last only as long as this process: {error}")
+        return config
 
     def _fastest(
         self,

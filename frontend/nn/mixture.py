@@ -66,6 +66,8 @@ def experts(
     check_bias("up_bias", gate_bias, gate)
     check_bias("up_bias", value_bias, value)
     check_bias("down_bias", down_bias, down)
+    # These take no value, so they mean what their names do.
+    activation = next((name for name, f in ACTIVATIONS.items() if f is activation), activation)
     is_function = callable(activation) and not isinstance(activation, torch.nn.Module)
     if not is_function and (type(activation) is not str or activation not in ACTIVATIONS):
         raise error_here(

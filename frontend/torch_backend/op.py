@@ -218,8 +218,6 @@ def compile_ahead(function: Dispatcher, tensors: Sequence[Any], every_m: bool = 
             form = function._specialize(call)
         gpu = gpu_of(tensors[0].device.index)
         for specialization in kernels_of(form):
-            tuned = kernels.tuned(specialization, gpu.target, lambda: gpu.name)
-            config = tuned or kernels.planned(specialization, gpu.target, gpu.card)
-            kernels.start(specialization, gpu.target, config)
-            if every_m or any(not isinstance(size, int) for x in tensors for size in x.shape):
-                kernels.start_layer(specialization, gpu.target, gpu.card)
+            kernels.start(specialization, gpu.target, gpu.card, is_urgent=True)
+        if every_m or any(not isinstance(size, int) for x in tensors for size in x.shape):
+            function._start_other_rows(call, form, gpu.target, gpu.card)

@@ -7,10 +7,9 @@ from gemmc.passes.planning.choice import (
     is_layer,
     plan_layer,
     ranked,
-    row_class,
-    row_octave,
 )
 from gemmc.passes.planning.search import rejected
+from gemmc.passes.planning.size_classes import row_class, row_octave, with_depth_class
 
 __all__ = [
     "LayerPlan",
@@ -22,4 +21,5 @@ __all__ = [
     "rejected",
     "row_class",
     "row_octave",
+    "with_depth_class",
 ]

@@ -23,7 +23,7 @@ from gemmc.passes.planning.tile_cost import AVOIDED, TileCost, tile_costs
 Record = TypeVar("Record", TileCost, Tiling, Traffic)
 
 # What the analysis finds this many times slower than its best has hardly ever measured fastest.
-_CONTENDING = 1.3
+CONTENDING = 1.3
 # The arrays for so many pairs of rows and candidates stay in the CPU's cache.
 _AT_ONCE = 16384
 
@@ -81,7 +81,7 @@ class CostModel:
         # The first split is none, or a preset. The others are tried where they might beat it.
         first = analytic.estimate(tiles, tiling, traffic, self._ways[0], self._target)
         found[..., 0] = first.cycles * penalties
-        bound = _CONTENDING * found[..., 0].min(axis=1, keepdims=True)
+        bound = CONTENDING * found[..., 0].min(axis=1, keepdims=True)
         row, number = np.nonzero(analytic.least_cycles(tiles, tiling, self._target) < bound)
         parts = _taken(tiles, number), _taken(tiling, row * len(self.candidates) + number)
         pair, split = np.nonzero(analytic.worth_trying(*parts, self._ways[1:], self._workload))
@@ -90,7 +90,7 @@ class CostModel:
 
         correction = correction_for(self._target)
         if correction and correction.covers(self._mainloops):
-            bound = _CONTENDING * found.min(axis=(1, 2), keepdims=True)
+            bound = CONTENDING * found.min(axis=(1, 2), keepdims=True)
             row, number, _ = contenders = np.unravel_index(np.flatnonzero(found <= bound), shape)
             factors = correction(self._features(at(*contenders), number, sizes, m[row]))
             corrected = found[contenders] * factors

@@ -13,7 +13,7 @@ from gemmc.dialect.hardware.layouts import CELL_BYTES, COLUMN, ROW, Digit, Regis
 from gemmc.dialect.hardware.targets import WARP_SIZE
 from gemmc.dialect.plan.config import COLUMN_SWEEP, ROW_SWEEP, SWEEP, Config
 from gemmc.dialect.plan.workload import BATCH, WHOLE, Access, M, N, Sizes, Workload
-from gemmc.passes.planning.choice import row_class, row_octave
+from gemmc.passes.planning.size_classes import row_class, row_octave
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
 

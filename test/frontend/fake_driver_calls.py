@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 from support.fake import cupy, driver
 from support.fake.arrays import DeviceArrays, clean_driver, logged, on_gpu  # noqa: F401 (a fixture)
+from support.guarded import Blank
 from support.traced import array
 
 import gemmc
+from gemmc.dialect.hardware.targets import TARGETS
 from gemmc.frontend.cache import layer_plans, tuning_store
 from gemmc.frontend.jit import tuning
 from gemmc.frontend.jit.function import Jitted
@@ -255,7 +257,7 @@ def test_a_call_is_planned_for_its_card_and_a_named_target_for_a_typical_one(mon
 def test_a_second_class_of_m_starts_the_layers_other_kernels(monkeypatch):
     started = []
     monkeypatch.delenv("GEMMC_COMPILE_AHEAD")
-    monkeypatch.setattr(Programs, "start", lambda _, jobs: started.extend(jobs))
+    monkeypatch.setattr(Programs, "start", lambda _, jobs, *urgent: started.extend(jobs))
     f, w = gemmc.jit(lambda x, w: x @ w.T), on_gpu(W)
     for rows in (2, 3):
         f(on_gpu(X[:rows]), w)
@@ -264,3 +266,18 @@ def test_a_second_class_of_m_starts_the_layers_other_kernels(monkeypatch):
     monkeypatch.setattr(Kernels, "get", lambda self, specialization, target, config: config)
     needed = {f.compile(np.resize(X, (m, X.shape[1])), W) for m in (2, 77, 1000, 16384)}
     assert needed <= {job.config for job in started}
+
+
+def test_the_kernels_of_other_cuts_and_of_sweeps_are_foreseen(monkeypatch):
+    started = set()
+    monkeypatch.delenv("GEMMC_COMPILE_AHEAD")
+    monkeypatch.setattr(Programs, "start", lambda _, jobs, *urgent: started.update(jobs))
+    f, card = gemmc.jit(lambda x, w: x @ w.T, target="sm_90a"), TARGETS["sm_90a"].card
+
+    def call_and_form(m):
+        arguments = [Blank().output((rows, 1023), "bf16") for rows in (m, 4096)]
+        return (call := f._trace(arguments, (), None, needs_data=False)), f._specialize(call)
+
+    f._start_other_rows(*call_and_form(16), "sm_90a", card)
+    needed = {job for m in (30, 700, 5000) for job in f._jobs_for(*call_and_form(m), None)}
+    assert any(job.problem.is_sweep for job in needed) and needed <= started

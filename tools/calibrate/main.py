@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+
+import numpy as np
 
 from gemmc.dialect.hardware.targets import Target, find_target
 from gemmc.passes.planning.correction import calibration_path, correction_for
@@ -15,6 +18,7 @@ from gemmc.tools.calibrate import timings
 from gemmc.tools.calibrate.collecting import collect
 from gemmc.tools.calibrate.fitting import examples_of, fit
 from gemmc.tools.calibrate.kinds import KINDS
+from gemmc.tools.calibrate.sampling import predicted_points
 from gemmc.tools.calibrate.timings import Timings
 from gemmc.tools.profile.worker import DeviceInfo, Worker
 
@@ -36,7 +40,11 @@ def calibrate(
     make_cache_folder()
     target = find_target(device.target).on(device.card)
     path = timings_path(target)
-    found = Timings(target.name, target.card, timings.read(path).points if path.exists() else [])
+    found = timings.read(path) if path.exists() else Timings(target.name, target.card, [])
+    if (found.target, found.card.name) != (target.name, target.card.name):
+        raise Error(
+            f"{path}: it holds timings of {found.card.name} as {found.target}; move it away"
+        )
     print(f"Timing kernels on {device.name} for about {seconds:.0f} s. Keep other work off it.")
     kinds = [kind for kind in KINDS.values() if kind.name in names or not names]
     os.nice(_NICENESS)
@@ -56,9 +64,17 @@ def timings_path(target: Target) -> Path:
 def store_if_better(found: Timings, target: Target) -> None:
     if sum(point.is_held_out for point in found.points) < _FEWEST_POINTS:
         raise Error("these timings are too few to fit to; run it again, which adds to them")
-    examples, current = examples_of([found]), correction_for(target)
+    # One factor serves all work, so what was not timed is held to its present estimates.
+    timed = {point.kind for point in found.points}
+    untimed = (kind for kind in KINDS.values() if kind.name not in timed)
+    held = [point for kind in untimed for point in predicted_points(kind, target)]
+    examples, current = (
+        examples_of([replace(found, points=found.points + held)]),
+        correction_for(target),
+    )
     fitted = fit(examples.where(~examples.is_held_out), current)
-    before, after = map(examples.where(examples.is_held_out).score, (current, fitted))
+    tested = examples.where(examples.is_held_out & np.isin(examples.kinds, [*timed]))
+    before, after = map(tested.score, (current, fitted))
     print(f"On layers that were left out of the fit, the choice was {before}.")
     if after.mean >= before.mean:
         print("The new fit is no better, so the model stays as it is.")

@@ -9,13 +9,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gemmc.dialect.hardware.targets import Target
 from gemmc.dialect.plan.config import Config
 from gemmc.dialect.plan.workload import Sizes
 from gemmc.passes.planning.analytic import Array
-from gemmc.passes.planning.cost import CostModel
+from gemmc.passes.planning.cost import CONTENDING, CostModel
+from gemmc.passes.planning.search import cost_model
 from gemmc.tools.calibrate.kinds import Kind
+from gemmc.tools.calibrate.timings import Point
 
 _CONFIGS_PER_TRIAL = 32
+_PREDICTED_POINTS = 40
 # The share of the problems that are kept. The longest would take most of the time.
 _KEPT = 0.97
 # A config that the model finds this many times slower than its best teaches it nothing.
@@ -61,3 +65,21 @@ def plan_trials(kind: Kind, model: CostModel, count: int, kernels: int, seed: in
         return [replace(model.candidates[n].config, split_k=model.splits[s]) for n, s in chosen]
 
     return [Trial(sizes, configs(each), float(each.min())) for sizes, each in estimates]
+
+
+def predicted_points(kind: Kind, target: Target) -> list[Point]:
+    """What the model now says of that work, in the form of timings."""
+    model, draws = cost_model(kind.workload, 0, target, {}), random.Random(kind.name)
+    points = []
+    for sizes in (kind.draw(draws) for _ in range(_PREDICTED_POINTS)):
+        seconds = model.estimate(sizes, [sizes.m]).cycles[0] / target.card.hertz
+        plausible = np.argwhere(seconds < CONTENDING * seconds.min())
+        plausible = plausible[seconds[tuple(plausible.T)].argsort()]
+        # From the best on, ever more thinly.
+        ranks = np.geomspace(1, len(plausible), _CONFIGS_PER_TRIAL).round().astype(int) - 1
+        times = {
+            replace(model.candidates[n].config, split_k=model.splits[s]): float(seconds[n, s])
+            for n, s in plausible[ranks]
+        }
+        points.append(Point(kind.name, sizes, times))
+    return points

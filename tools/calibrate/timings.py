@@ -82,7 +82,12 @@ def read(path: str | os.PathLike[str]) -> Timings:
             seconds = {configs[number]: micro / 1e6 for number, micro in numbered}
             if not all(0 < value < math.inf for value in (*each["sizes"], *seconds.values())):
                 raise ValueError("a size or a time is not positive")
-            points.append(Point(KINDS[each["kind"]].name, Sizes(*each["sizes"]), seconds))
+            if each["kind"] not in KINDS:
+                raise Error(
+                    f"it has work of the unknown kind {each['kind']!r}; upgrade gemmc, or move "
+                    "the file away"
+                )
+            points.append(Point(each["kind"], Sizes(*each["sizes"]), seconds))
         return Timings(find_target(contents["target"]).name, parse(Card, card, "card"), points)
     except (lzma.LZMAError, ValueError, TypeError, LookupError, RecursionError) as error:
         raise Error(f"{os.fspath(path)}: it is damaged ({error!r}); move it away") from None

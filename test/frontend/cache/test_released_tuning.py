@@ -63,5 +63,7 @@ def test_a_released_winner_applies(name, monkeypatch, tmp_path):
     shutil.copy(Path(__file__).with_name("tuning_v1.json"), tuning_store.path())
     function, *arguments = PROBLEMS[name]
     specialization = gemmc.jit(function).specialize(*arguments)
-    winner = kernels.Kernels(kernels.Options({})).tuned(specialization, "sm_90a", lambda: "H200")
+    winner = kernels.Kernels(kernels.Options({})).tuned(
+        specialization, "sm_90a", None, lambda: "H200"
+    )
     assert winner is not None and winner.raster == 3

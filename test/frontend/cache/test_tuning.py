@@ -70,8 +70,8 @@ def test_a_winner_serves_its_gpu_and_its_class_of_rows(file):
     for gpu, config in (("a", other), ("b", other), ("a", CONFIG)):
         tuning_store.record(KEY, gpu, config, 12.5e-6)
     assert tuning_store.winners(replace(KEY, sizes=Sizes(128, 64, 32))) == {
-        "a": CONFIG,
-        "b": other,
+        "a": {104: CONFIG},
+        "b": {104: other},
     }
     for change in (
         {"sizes": Sizes(129, 64, 32)},
@@ -89,12 +89,26 @@ def test_a_winner_serves_its_gpu_and_its_class_of_rows(file):
     )
 
 
+def test_a_winner_does_not_serve_rows_that_would_take_it_another_wave(file):
+    def at(m):
+        return TuningKey(WORKLOAD, Sizes(m, 4096, 4096), "sm_90a", {})
+
+    def found(*rows):
+        return [at(m).tuned(lambda: "a") for m in rows]
+
+    low, high = (replace(at(m).planned({}), raster=3) for m in (270, 512))
+    tuning_store.record(at(270), "a", low, 1)
+    assert found(260, 270, 512) == [low, low, None]
+    tuning_store.record(at(512), "a", high, 1)
+    assert found(270, 500) == [low, high]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_the_file_may_be_saved_by_any_editor(file, encoding):
     tuning_store.record(KEY, "a", CONFIG, 1)
     text = json.dumps(json.loads(file.read_text()), indent=4, sort_keys=True)
     file.write_text(text, encoding, newline="\r\n")
-    assert tuning_store.winners(KEY) == {"a": CONFIG}
+    assert tuning_store.winners(KEY) == {"a": {104: CONFIG}}
 
 
 @pytest.mark.parametrize(
@@ -132,7 +146,7 @@ def test_a_winner_is_used_only_while_it_is_legal(file, monkeypatch):
     winner = replace(found.planned(specialization, "sm_80"), raster=3)
     for config, used in ((winner, winner), (replace(winner, stages=999), None)):
         tuning_store.record(found.tuning_key(specialization, "sm_80"), "a", config, 1)
-        assert found.tuned(specialization, "sm_80", lambda: "a") == used
+        assert found.tuned(specialization, "sm_80", None, lambda: "a") == used
 
 
 def test_without_a_gpu_the_models_choice_stands(monkeypatch, capsys):

@@ -104,6 +104,12 @@ def test_one_token_over_256_experts(device):
 
 
 @pytest.mark.usefixtures("evaluated_experts")
+def test_gemmcs_own_activation_applies_to_the_gate(device):
+    arrays = layer(device)
+    assert_close(experts(*arrays, activation=gemmc.silu), looped(*arrays))
+
+
+@pytest.mark.usefixtures("evaluated_experts")
 @pytest.mark.parametrize("tokens", [(0,), (), (2, 3)])
 def test_tokens_may_have_any_shape(tokens, device):
     arrays = layer(device, tokens)

@@ -14,7 +14,7 @@ from gemmc.dialect.hardware.targets import TARGETS
 from gemmc.dialect.plan.workload import Sizes
 from gemmc.frontend.jit.kernels import Kernels, Options
 from gemmc.frontend.jit.tuning import shortlist
-from gemmc.passes.planning import best_candidate, correction, plan_layer, ranked
+from gemmc.passes.planning import best_candidate, correction, plan_layer, ranked, with_depth_class
 from gemmc.passes.planning.choice import MAX_KERNELS
 from gemmc.passes.planning.search import cost_model
 from gemmc.tools.calibrate import timings
@@ -115,6 +115,20 @@ def test_a_layers_kernels_serve_rows_that_are_not_round():
             cycles = {x.config: x.cycles for x in ranked(workload, Sizes(m, n, k), HOPPER, {})}
             losses.append(cycles[plan.at(m)] / min(cycles.values()))
     assert max(losses) < 1.05 and sum(losses) / len(losses) < 1.01
+
+
+@pytest.mark.parametrize("n", [256, 576])
+def test_a_narrow_layer_takes_no_further_wave_for_a_few_more_rows(n):
+    workload, sizes = KINDS["linear"].workload, Sizes(17000, n, 7168)
+    cycles = {x.config: x.cycles for x in ranked(workload, sizes, HOPPER, {})}
+    assert cycles[best_candidate(workload, sizes, HOPPER, {}).config] < 1.15 * min(cycles.values())
+
+
+def test_the_token_counts_of_a_weights_gradient_share_plans():
+    gradient = next(kind.workload for kind in KINDS.values() if kind.is_gradient)
+    sizes = [Sizes(768, 768, k) for k in range(4097, 8193)]
+    assert len({with_depth_class(gradient, each) for each in sizes}) == 8
+    assert with_depth_class(KINDS["linear"].workload, sizes[0]) == sizes[0]
 
 
 def test_tuning_tries_more_kinds_of_config_than_the_favourites_have():

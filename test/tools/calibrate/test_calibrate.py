@@ -21,7 +21,7 @@ from gemmc.runtime import Error, gpu_unavailable_reason
 from gemmc.tools.calibrate import fitting, main, timings
 from gemmc.tools.calibrate.kinds import KINDS
 from gemmc.tools.calibrate.layers import DENSE, Layer
-from gemmc.tools.calibrate.sampling import plan_trials
+from gemmc.tools.calibrate.sampling import plan_trials, predicted_points
 from gemmc.tools.profile.cli.options import parse_options
 from gemmc.tools.profile.worker import DeviceInfo
 
@@ -60,6 +60,7 @@ def test_a_calibration_changes_the_choice_on_its_card_alone(monkeypatch, capsys)
         return sum(entry.config.swap_ab for entry in firsts)
 
     monkeypatch.setattr(fitting, "_STEPS", 500)
+    monkeypatch.setattr(main, "KINDS", {"linear": LINEAR})
     other = ADA.on(replace(ADA.card, name="another"))
     before = swaps(ADA)
     main.store_if_better(made_up(200), ADA)
@@ -68,8 +69,19 @@ def test_a_calibration_changes_the_choice_on_its_card_alone(monkeypatch, capsys)
     assert swaps(ADA) == 6 > before == swaps(other)
 
 
+def test_work_that_was_not_timed_keeps_its_choices(monkeypatch):
+    other = KINDS["fp8 by blocks"]
+    before = timings.Timings("sm_89", ADA.card, predicted_points(other, ADA))
+    monkeypatch.setattr(fitting, "_STEPS", 500)
+    monkeypatch.setattr(main, "KINDS", {kind.name: kind for kind in (LINEAR, other)})
+    main.store_if_better(made_up(200), ADA)
+    fitted = correction.read(correction.calibration_path(ADA.card.name, "sm_89"))
+    assert fitting.examples_of([before]).score(fitted).mean < 1.005
+
+
 def test_a_fit_that_is_no_better_or_has_too_little_to_go_by_is_not_stored(monkeypatch, capsys):
     monkeypatch.setattr(fitting, "_STEPS", 1)
+    monkeypatch.setattr(main, "KINDS", {"linear": LINEAR})
     with pytest.raises(Error, match="too few"):
         main.store_if_better(made_up(20), ADA)
     main.store_if_better(made_up(200), ADA)
@@ -109,6 +121,7 @@ def test_timings_come_back_as_stored_and_others_are_refused(tmp_path):
     for data, message in (
         (stored.encoded()[:200], "damaged"),
         (text, "damaged"),
+        (lzma.compress(text.replace(b'"linear"', b'"newer"')), "unknown kind 'newer'"),
         (lzma.compress(text.replace(b'"version":1', b'"version":2')), "format version 2"),
         (lzma.compress(text.replace(b'"microseconds":[', b'"microseconds":[-')), "not positive"),
     ):
@@ -142,11 +155,19 @@ def test_it_needs_a_gpu_and_takes_no_sweep():
         parse_options(["--calibration-seconds=5"])
 
 
+def test_another_cards_timings_are_not_added_to():
+    card = replace(ADA.card, name="another")
+    main.timings_path(ADA.on(card)).write_bytes(made_up(1).encoded())
+    with pytest.raises(Error, match="it holds timings of L40S"):
+        main.calibrate(DeviceInfo("another", "sm_89", card=card), None, 1, 0)
+
+
 def test_a_run_on_a_fake_gpu_adds_to_the_timings(monkeypatch):
     if not gpu_unavailable_reason():
         pytest.skip("the real driver is here")
     monkeypatch.setenv("GEMMC_DEVICE", "cuda")
-    earlier = timings.Timings("sm_90a", ADA.card, [made_up(1).points[0]._replace(kind="experts")])
+    card = replace(ADA.card, name="hopper (sm_90)")
+    earlier = timings.Timings("sm_90a", card, [made_up(1).points[0]._replace(kind="experts")])
     path = correction.calibration_path("hopper (sm_90)", "sm_90a").with_suffix(".timings.xz")
     path.write_bytes(earlier.encoded())
     flags = "--calibrate --calibration-seconds=1 --calibration-kinds='4-bit weights,gated experts'"
