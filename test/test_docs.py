@@ -285,7 +285,7 @@ def test_the_classes_of_m_are_current():
         elif cell == "powers of two":
             numbers = [2 * classes[-1], 4 * classes[-1]]
         classes += numbers
-    assert classes == sorted(set(map(row_class, range(1, 2**16))))
+    assert classes == sorted(set(map(row_class, range(1, 2**18))))
 
 
 def test_the_formats_of_weights_are_current():

@@ -265,7 +265,11 @@ class Kernels:
         return [failures.get(job) or self.get(specialization, target, job.config) for job in jobs]
 
     def start(
-        self, specialization: Specialization, target: str, card: Card, is_urgent: bool = False
+        self,
+        specialization: Specialization,
+        target: str,
+        card: Card | None,
+        is_urgent: bool = False,
     ) -> None:
         """Compiles in the background the kernel that a call would need."""
         config = self.chosen(specialization, target, card)

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from support.fake import cupy, driver
 from support.fake.arrays import DeviceArrays, clean_driver, logged, on_gpu  # noqa: F401 (a fixture)
-from support.guarded import Blank
 from support.traced import array
 
 import gemmc
@@ -275,7 +274,7 @@ def test_the_kernels_of_other_cuts_and_of_sweeps_are_foreseen(monkeypatch):
     f, card = gemmc.jit(lambda x, w: x @ w.T, target="sm_90a"), TARGETS["sm_90a"].card
 
     def call_and_form(m):
-        arguments = [Blank().output((rows, 1023), "bf16") for rows in (m, 4096)]
+        arguments = [np.empty((rows, 1023), np.float16) for rows in (m, 4096)]
         return (call := f._trace(arguments, (), None, needs_data=False)), f._specialize(call)
 
     f._start_other_rows(*call_and_form(16), "sm_90a", card)

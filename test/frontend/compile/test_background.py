@@ -50,7 +50,7 @@ def test_one_background_compile_serves_every_split_and_raster(monkeypatch):
     fields = {"tile": (32, 32, 32), "warps": (1, 1), "stages": 2}
     first = gemmc.jit(linear, target="sm_80", config=fields | {"split_k": 2})
     specialization = first.specialize(x, w)
-    first._kernels.start(specialization, "sm_80", first._kernels.planned(specialization, "sm_80"))
+    first._kernels.start(specialization, "sm_80", None, is_urgent=True)
     first.compile(x, w)
     monkeypatch.setattr(kernels, "_compile", None)
     for split, raster in ((3, 1), (5, 2)):
