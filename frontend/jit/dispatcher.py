@@ -24,7 +24,7 @@ from gemmc.frontend.specialize.specialization import Specialization
 from gemmc.frontend.tracing.arguments import Static, describe, with_views
 from gemmc.frontend.tracing.graph import Graph
 from gemmc.frontend.tracing.trace import Placeholder, Trace, traced_form
-from gemmc.passes.planning import row_class
+from gemmc.passes.planning import row_class, sums_over_rows
 from gemmc.runtime import Kernel, device_for
 from gemmc.runtime.call.fast_path import Family, Serves, Shortcuts
 from gemmc.runtime.card import Card
@@ -72,7 +72,7 @@ class Dispatcher:
         # For a framework's op, which takes a trace as text.
         self._texts: BoundedCache[Any] = BoundedCache(_MAX_TRACES)
         self._first_rows: BoundedCache[int] = BoundedCache(_MAX_TRACES)
-        self._foreseen: BoundedCache[bool] = BoundedCache(_MAX_TRACES)
+        self._foreseen: BoundedCache[bool] = BoundedCache(_MAX_WARM_CALLS)
         self._shortcuts = Shortcuts()
         self._warm: BoundedCache[WarmCall] = BoundedCache(_MAX_WARM_CALLS)
 
@@ -197,22 +197,26 @@ class Dispatcher:
             layer, rows = _layer_of(specialization), row_class(specialization.sizes.m)
             first = self._first_rows.get(layer) or self._first_rows.put(layer, rows)
             if rows != first and not self.options.tune and (card := self._card_for(call, None)):
-                self._start_other_rows(call, form, self._target_for(call, None), card)
+                target = self._target_for(call, None)
+                self._kernels.start_layer(specialization, target, card)
+                if not self._foreseen.get((layer, target, card)):
+                    self._start_other_rows(call, form, target, card)
 
     def _start_other_rows(self, call: Call, form: Form, target: str, card: Card) -> None:
         """Compiles those in the background. Cuts and sweeps change with M too, by its octave."""
-        key = *map(_layer_of, kernels_of(form)), target, card
-        if self._foreseen.get(key) or not compiles_ahead():
+        if not compiles_ahead():
             return
-        forms = [form]
+        kernels = list(kernels_of(form))
         for rows in _OCTAVES:
             with suppress(Error):  # Such as rows that other sizes must follow.
-                forms.append(self._specialize(with_rows(rows, form.binding, call)))
-        for each in forms:
-            self._foreseen.put((*map(_layer_of, kernels_of(each)), target, card), True)
-            for specialization in kernels_of(each):
-                with suppress(Error):  # The call that needs it reports that.
-                    self._kernels.start_layer(specialization, target, card)
+                kernels += kernels_of(self._specialize(with_rows(rows, form.binding, call)))
+        for each in kernels:
+            self._foreseen.put((_layer_of(each), target, card), True)
+            with suppress(Error):  # The call that needs it reports that.
+                if each.problem.is_sweep:
+                    self._kernels.start(each, target, card)
+                elif not sums_over_rows(self._kernels.tuning_key(each, target).workload):
+                    self._kernels.start_layer(each, target, card)
 
     def _card_for(self, call: Call, target: str | None) -> Card | None:
         """The GPU at hand, unless a target was named and nothing ties the code to that GPU."""

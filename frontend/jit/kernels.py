@@ -206,11 +206,6 @@ class Kernels:
             return None
         return self.tuning_key(specialization, target, card).tuned(gpu)
 
-    def chosen(self, specialization: Specialization, target: str, card: Card | None) -> Config:
-        """What a call on that card gets without measuring."""
-        winner = card and self.tuned(specialization, target, card, lambda: card.name)
-        return winner or self.planned(specialization, target, card)
-
     def job(
         self, specialization: Specialization, target: str, config: Config, table: bool = False
     ) -> CompileJob:
@@ -272,16 +267,14 @@ class Kernels:
         is_urgent: bool = False,
     ) -> None:
         """Compiles in the background the kernel that a call would need."""
-        config = self.chosen(specialization, target, card)
+        winner = card and self.tuned(specialization, target, card, lambda: card.name)
+        config = winner or self.planned(specialization, target, card)
         self._programs.start([self.job(specialization, target, config)], is_urgent)
 
     def start_layer(self, specialization: Specialization, target: str, card: Card) -> None:
-        """The same for a product's other numbers of rows. A sweep has no plan for those."""
-        if specialization.problem.is_sweep:
-            self.start(specialization, target, card)
-            return
+        """Compiles in the background the kernels for other numbers of rows."""
         layer = specialization.problem, replace(specialization.sizes, m=0), target, card
-        if self._started.get(layer) or not compiles_ahead():
+        if self._started.get(layer) or specialization.problem.is_sweep or not compiles_ahead():
             return
         self._started.put(layer, True)
         tuning_key = self.tuning_key(specialization, target, card)

@@ -10,6 +10,7 @@ from itertools import pairwise
 
 from gemmc.dialect.plan.workload import M
 from gemmc.dialect.rules.axes import Label
+from gemmc.frontend.cache.tuning_store import winners
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.jit.calls import Call
 from gemmc.frontend.jit.kernels import Kernels
@@ -42,8 +43,8 @@ def keeps_kernels(
 ) -> bool:
     """Whether a call would get the same kernels with other `sizes` for those that are `free`.
 
-    Its cuts and its sweeps' tiles go by octaves, so within those only the config of a layer can
-    differ. Asking that takes microseconds, and specialising milliseconds.
+    Its cuts and its sweeps' tiles go by octaves. So within one that has no tuned config, only the
+    plan of a layer can differ. Asking that takes microseconds, and specialising milliseconds.
     """
     known = (getattr(size.kernel.sizes, size.dim) for size in free)
     pairs = list(zip(free, known, sizes, strict=True))
@@ -52,12 +53,13 @@ def keeps_kernels(
     for (kernel, _, _), old, new in pairs:
         if kernel.problem.is_sweep or row_class(old) == row_class(new):
             continue
-        if not is_layer(kernels.tuning_key(kernel, target).workload, kernel.sizes):
+        key = kernels.tuning_key(kernel, target)
+        if not is_layer(key.workload, kernel.sizes) or winners(key):
             return False
         if card:
             kernels.start_layer(kernel, target, card)
         resized = replace(kernel, sizes=replace(kernel.sizes, m=new))
-        if kernels.chosen(resized, target, card) != kernels.chosen(kernel, target, card):
+        if kernels.planned(resized, target, card) != kernels.planned(kernel, target, card):
             return False
     return True
 

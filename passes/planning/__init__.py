@@ -9,7 +9,12 @@ from gemmc.passes.planning.choice import (
     ranked,
 )
 from gemmc.passes.planning.search import rejected
-from gemmc.passes.planning.size_classes import row_class, row_octave, with_depth_class
+from gemmc.passes.planning.size_classes import (
+    row_class,
+    row_octave,
+    sums_over_rows,
+    with_depth_class,
+)
 
 __all__ = [
     "LayerPlan",
@@ -21,5 +26,6 @@ __all__ = [
     "rejected",
     "row_class",
     "row_octave",
+    "sums_over_rows",
     "with_depth_class",
 ]

@@ -6,6 +6,7 @@ import bisect
 from dataclasses import replace
 
 from gemmc.dialect.plan.workload import K, Sizes, Workload
+from gemmc.runtime.dtypes import DTYPES
 
 # The last M of each class. Any larger M is in the last. While there are few tiles, one step of
 # their width costs several percent, so classes are as fine as widths. A narrow layer has few at
@@ -32,12 +33,15 @@ def row_octave(m: int) -> int:
     return 1 << (row_class(m) - 1).bit_length()
 
 
-def with_depth_class(workload: Workload, sizes: Sizes) -> Sizes:
-    """A weight's gradient sums over the tokens, so its K changes from call to call as an M does.
+def sums_over_rows(workload: Workload) -> bool:
+    """As a weight's gradient does. Its K counts tokens, and so changes as an M does."""
+    return all(operand.contiguous_axis != K for operand in workload.operands)
 
-    There K is rounded up, in eight steps to an octave.
-    """
-    if any(operand.contiguous_axis == K for operand in workload.operands):
+
+def with_depth_class(workload: Workload, sizes: Sizes) -> Sizes:
+    """Rounds such a K up, in eight steps to an octave. For integers, K decides the instruction."""
+    are_floats = all(DTYPES[operand.dtype].kind == "float" for operand in workload.operands)
+    if not (are_floats and sums_over_rows(workload)):
         return sizes
     step = max(1 << sizes.k.bit_length() >> _DEPTH_BITS, _LEAST_DEPTH_STEP)
     return replace(sizes, k=-(-sizes.k // step) * step)

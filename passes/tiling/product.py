@@ -14,7 +14,7 @@ from gemmc.dialect.ir.index_builder import Int
 from gemmc.dialect.ir.scf_builder import mainloop
 from gemmc.dialect.ir.types import tile_type
 from gemmc.dialect.ops.mma import Mma
-from gemmc.dialect.plan.workload import BATCH, M, N
+from gemmc.dialect.plan.workload import BATCH, WHOLE, M, N
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.tiling import tiles
 from gemmc.passes.tiling.operand import OperandExpression, OperandTile, SliceTerms
@@ -45,6 +45,7 @@ class ProductTiler:
         self._shape = candidate.accumulator_shape
         self._depth = candidate.config.tile[2]
         self._work = work
+        self._is_narrow = all(DTYPES[path.access.dtype].bits <= 8 for path in self._recipe.paths)
         self._strips = [
             _Strip(operand, number, replace(work.moved(axis, number, self._shape[side]), part=part))
             for side, axis in enumerate((M, N))
@@ -102,8 +103,7 @@ class ProductTiler:
         # Before anything needs the sum, so that they can arrive while it is computed.
         loaded = [x for operand in (lhs, rhs) for x in operand.promoted_scales(start, self._shape)]
         scales = [scale for scale, _ in loaded]
-        is_narrow = all(DTYPES[path.access.dtype].bits <= 8 for path in recipe.paths)
-        if is_narrow and len(scales) == 2:
+        if self._is_narrow and len(scales) == 2:
             suspects = [scale for scale, largest in loaded if largest > HUGE]
             added = promote_narrow(total, partial_sum, scales, suspects)
         else:
@@ -146,7 +146,10 @@ class ProductTiler:
         if (headroom := lhs.operand.headroom * rhs.operand.headroom) > 1:
             total = times(total, [tiles.filled(headroom, self._dtype, self._shape)])
         scales = [each.load(maps, self._shape) for each in lhs.operand.of_sum + rhs.operand.of_sum]
-        return scaled_total(total, scales)
+        blocks = (
+            x for path in self._recipe.paths for x in path.access.scalings if x.depth != WHOLE
+        )
+        return scaled_total(total, scales, self._is_narrow and not any(blocks))
 
 
 def _along_ragged(lhs: _Strip, rhs: _Strip) -> WorkTile:

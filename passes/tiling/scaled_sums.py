@@ -25,29 +25,18 @@ def times(tile: Value, factors: Sequence[Value]) -> Value:
     return reduce(partial(tiles.fusable, arith.mulf), factors, tile)
 
 
-def scaled_total(total: Value, scales: list[Value]) -> Value:
-    """A finished sum times its scales, which are f32."""
-    dtype = dtype_of_value(total).name
-    if dtype == "f32" and len(scales) > 1:
-        # An extreme scale could take the sum out of range before the last one brings it back.
-        bounded, excess = zip(*(_bounded(x, _ABOVE, _BELOW) for x in scales[:-1]), strict=True)
-        scales = [*bounded, scales[-1], *excess]
-    return times(total, [tiles.convert(scale, dtype) for scale in scales])
+def scaled_total(total: Value, scales: list[Value], is_moderate: bool) -> Value:
+    """A finished sum times its scales. One that `is_moderate` is far from f32's limits."""
+    if is_moderate and len(scales) == 2:
+        # That spares a test of each element's two scales, where one is a row's and one a column's.
+        bounded, excess = _bounded(scales[0], _ABOVE, _BELOW)
+        return times(total, [bounded, scales[1], excess])
+    return times(total, _combined(scales, dtype_of_value(total).name))
 
 
 def promote(total: Value, partial_sum: Value, scales: list[Value]) -> Value:
-    """Adds a partial sum of any size, times its scales.
-
-    Those repeat over a tile, so they are multiplied together wherever that gives a normal number.
-    """
-    dtype = dtype_of_value(total).name
-    factors = [tiles.convert(scale, dtype) for scale in scales[:1]]
-    for scale in (tiles.convert(scale, dtype) for scale in scales[1:]):
-        last = factors.pop()
-        fits = math.isnormal(both := arith.mulf(last, scale))
-        one = tiles.filled(1, dtype, tile_shape(scale))
-        factors += [arith.select(fits, one, last), arith.select(fits, both, scale)]
-    return _plus(total, partial_sum, factors)
+    """Adds a partial sum of any size, times its scales."""
+    return _plus(total, partial_sum, _combined(scales, dtype_of_value(total).name))
 
 
 def promote_narrow(
@@ -73,6 +62,20 @@ def promote_narrow(
         return usually()[0]
     votes = [WarpAny.emit([_is_beyond(x, *_ABOVE)], [integer_type(1)]).result for x in suspects]
     return branch(reduce(arith.ori, votes), [total.type], seldom, usually)[0]
+
+
+def _combined(scales: list[Value], dtype: str) -> list[Value]:
+    """Multiplies neighbours together wherever that gives a normal number.
+
+    Where it does not, both are large or both are small, and so may meet the sum in turn.
+    """
+    factors = [tiles.convert(scale, dtype) for scale in scales[:1]]
+    for scale in (tiles.convert(scale, dtype) for scale in scales[1:]):
+        last = factors.pop()
+        fits = math.isnormal(both := arith.mulf(last, scale))
+        one = tiles.filled(1, dtype, tile_shape(scale))
+        factors += [arith.select(fits, one, last), arith.select(fits, both, scale)]
+    return factors
 
 
 def _plus(total: Value, partial_sum: Value, factors: list[Value]) -> Value:

@@ -85,6 +85,14 @@ def test_a_new_class_takes_the_shortcut_if_its_kernel_is_the_same(general_calls,
     assert counts == [1, 1, 1, 2, 2, 2, 3]
 
 
+def test_a_new_class_borrows_no_shortcut_where_configs_are_tuned(general_calls, monkeypatch):
+    monkeypatch.setattr("gemmc.frontend.jit.m_buckets.winners", lambda key: {"a GPU": {}})
+    f, w = gemmc.jit(lambda x, w: x @ w.T, target="sm_80", config=SMALL), on_gpu(W)
+    for rows in (40, 33, 50):
+        f(on_gpu(np.resize(X, (rows, X.shape[1]))), w)
+    assert len(general_calls) == 2
+
+
 def test_a_layer_that_gathers_takes_a_shortcut_with_new_tokens(general_calls):
     @gemmc.jit(target="sm_80", config=SMALL)
     def f(x, w, p, choice, ends, place):

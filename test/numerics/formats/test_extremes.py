@@ -40,6 +40,23 @@ def test_row_scales_of_any_size_meet(target, dtype, scale_type):
     assert_is_in_f32(found, a * scales, a * scales)
 
 
+def test_row_scales_of_any_size_meet_a_sum_of_any_size():
+    scales = 2.0 ** np.repeat([-127, -60, 0, 60, 127], 4)[:, None]
+    a = np.resize([0, 2.0**-50, 1, 2.0**40], (32, 20)).T
+    found = run(both_scaled((1, None)), "sm_80", *[(a, "bf16"), (scales, "f32")] * 2)
+    assert_is_in_f32(found, a * scales, a * scales)
+
+
+def test_three_scales_meet_before_their_sum():
+    def function(a, s, t, u):
+        return (
+            gemmc.scale(gemmc.scale(a, s, (1, None)), t, (1, None)) @ gemmc.scale(a, u, (1, None)).T
+        )
+
+    scales = [(np.full((8, 1), 2.0**power), "f32") for power in (63, 63, -126)]
+    assert (run(function, "sm_80", (np.ones((8, 32)), "e4m3"), *scales) == 32).all()
+
+
 @both_paths
 @pytest.mark.parametrize("dtype", ["bf16", "f32"])
 def test_block_scales_whose_product_is_out_of_range(target, dtype):

@@ -131,6 +131,12 @@ def test_the_token_counts_of_a_weights_gradient_share_plans():
     assert with_depth_class(KINDS["linear"].workload, sizes[0]) == sizes[0]
 
 
+def test_a_class_of_k_never_costs_an_integer_product_its_instruction():
+    a = np.empty((32800, 64), np.uint8)
+    form = gemmc.jit(lambda a, b: a.T.astype("f32") @ b.astype("f32")).specialize(a, a)
+    assert Kernels(Options({})).planned(form, "sm_80").atom.endswith("int8")
+
+
 def test_tuning_tries_more_kinds_of_config_than_the_favourites_have():
     def kinds(configs):
         return {(c.schedule, c.swap_ab, c.tile[0], c.cluster, c.split_k) for c in configs}
