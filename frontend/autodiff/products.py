@@ -105,8 +105,8 @@ def of_take(tape: Tape, y: Tracer, g: Tracer) -> Shares:
     # NaN as both infinities.
     is_under, is_over = g < math.inf, g > -math.inf
     total = summed(where(is_under & is_over, g, 0))
-    for is_finite, infinity in ((is_under, math.inf), (is_over, -math.inf)):
-        total = where(summed(~is_finite) > 0, total + infinity, total)
+    for is_short_of, infinity in ((is_under, math.inf), (is_over, -math.inf)):
+        total = where(summed(~is_short_of) > 0, total + infinity, total)
     return [(source, Term(tape.refolded(total, axis + 1, 1, inner) if inner[1:] else total))]
 
 

@@ -99,7 +99,7 @@ class TuningKey:
             # A winner from another release, or one that was edited, may not be legal.
             with contextlib.suppress(Error):
                 winner = self.planned(found[rows].to_dict())
-                if rows in (None, own) or self._serves(winner, rows or own, own):
+                if rows is None or rows == own or self._serves(winner, rows, own):
                     return winner
         return None
 

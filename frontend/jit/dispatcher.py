@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from gemmc.dialect.hardware.targets import DEFAULT_TARGET, find_target
@@ -20,7 +19,6 @@ from gemmc.frontend.jit.tuning import Example, Tuner
 from gemmc.frontend.specialize.forms import specialize_function
 from gemmc.frontend.specialize.free_sizes import freedom_alone
 from gemmc.frontend.specialize.sequence import Form, KernelSequence, kernels_of
-from gemmc.frontend.specialize.specialization import Specialization
 from gemmc.frontend.tracing.arguments import Static, describe, with_views
 from gemmc.frontend.tracing.graph import Graph
 from gemmc.frontend.tracing.trace import Placeholder, Trace, traced_form
@@ -194,7 +192,7 @@ class Dispatcher:
     def _foresee_rows(self, call: Call, form: Form) -> None:
         """A layer that has met two classes of M on a GPU is likely to meet the others."""
         for specialization in kernels_of(form):
-            layer, rows = _layer_of(specialization), row_class(specialization.sizes.m)
+            layer, rows = specialization.layer, row_class(specialization.sizes.m)
             first = self._first_rows.get(layer) or self._first_rows.put(layer, rows)
             if rows != first and not self.options.tune and (card := self._card_for(call, None)):
                 target = self._target_for(call, None)
@@ -211,7 +209,7 @@ class Dispatcher:
             with suppress(Error):  # Such as rows that other sizes must follow.
                 kernels += kernels_of(self._specialize(with_rows(rows, form.binding, call)))
         for each in kernels:
-            self._foreseen.put((_layer_of(each), target, card), True)
+            self._foreseen.put((each.layer, target, card), True)
             with suppress(Error):  # The call that needs it reports that.
                 if each.problem.is_sweep:
                     self._kernels.start(each, target, card)
@@ -229,10 +227,6 @@ class Dispatcher:
         if target is not None:
             return find_target(target).name
         return self.target or device_for(call.views).target or DEFAULT_TARGET
-
-
-def _layer_of(specialization: Specialization) -> Hashable:
-    return specialization.problem, replace(specialization.sizes, m=0)
 
 
 def parse_options(

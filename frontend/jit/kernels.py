@@ -273,7 +273,7 @@ class Kernels:
 
     def start_layer(self, specialization: Specialization, target: str, card: Card) -> None:
         """Compiles in the background the kernels for other numbers of rows."""
-        layer = specialization.problem, replace(specialization.sizes, m=0), target, card
+        layer = specialization.layer, target, card
         if self._started.get(layer) or specialization.problem.is_sweep or not compiles_ahead():
             return
         self._started.put(layer, True)

@@ -120,8 +120,8 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
             twin, parts = self._stand_in
             own = [getattr(self, name) for name in parts]
             y = _StraightThrough.apply(
-                getattr(_functions, form)(rows.detach(), values, *others),
-                getattr(_functions, twin)(rows, *own, *groups),
+                _jitted(form)(rows.detach(), values, *others),
+                _jitted(twin)(rows, *own, *groups),
             )
         # Only the jitted function has a gradient.
         elif torch.compiler.is_dynamo_compiling() and not records_gradient(rows, *arrays):
@@ -129,7 +129,7 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
 
             y = LINEAR(rows, values, others, form)
         else:
-            y = getattr(_functions, form)(rows, values, *others)
+            y = _jitted(form)(rows, values, *others)
         return y.reshape(*x.shape[:-1], self.out_features)
 
     def _in_order(self, rows: Any, ends: Any) -> Any:
@@ -248,6 +248,11 @@ class _Functions(ModuleType):
 
 
 _functions = _Functions("gemmc_layers")
+
+
+def _jitted(form: str) -> Any:
+    """An eager call is spared the microsecond that a missing attribute takes."""
+    return getattr(_functions, form) if torch.compiler.is_dynamo_compiling() else jitted_layer(form)
 
 
 class _StraightThrough(torch.autograd.Function):  # type: ignore[misc]

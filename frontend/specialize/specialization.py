@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gemmc.dialect.plan.workload import BATCH, M, N, Sizes
 from gemmc.dialect.rules.signature import extent_of_sweep
@@ -32,6 +32,11 @@ class Specialization:
     split_axes: frozenset[str]
     guard: tuple[Assumption, ...]
     members: tuple[Specialization, ...] = ()
+
+    @property
+    def layer(self) -> tuple[Problem, Sizes]:
+        """What it has in common with the same product at any other M."""
+        return self.problem, replace(self.sizes, m=0)
 
     @property
     def free_dims(self) -> tuple[str, ...]:

@@ -6,7 +6,6 @@ from typing import Any
 
 from gemmc.dialect.plan.workload import WHOLE
 from gemmc.frontend.tracing import functions
-from gemmc.frontend.tracing.graph import Value
 from gemmc.frontend.tracing.matmul_functions import scale
 from gemmc.frontend.tracing.promotion import cast
 from gemmc.frontend.tracing.quantizing import quantized
@@ -22,7 +21,8 @@ def symmetric_operand(x: Tracer, dtype: str, block: tuple[int, int | None]) -> T
     # The largest magnitude becomes half the type's range. For i8 that is 127.5, which is more
     # than `quantize` takes.
     least, greatest = DTYPES[dtype].finite_range
-    wide, limit = cast(_value_of(x), "f32"), (greatest - least) / 2
+    limit = (greatest - least) / 2
+    wide = cast(cuttable("quantize", operand_of(x), min_rank=2), "f32")
     parts = quantized(wide, dtype, [size or WHOLE for size in block], limit, "f32")
     values, scales = (Tracer(part, "quantize") for part in parts)
     return scale(values, scales, block)
@@ -40,7 +40,3 @@ def nan_in_rows(x: Tracer, step: Tracer) -> Tracer:
     """`step` for each row, or NaN if the row has one. i8 has no code that could carry it."""
     largest = x.max(-1, keepdims=True)
     return functions.where(largest == largest, step, largest.astype("f32"))
-
-
-def _value_of(x: Tracer) -> Value:
-    return cuttable("quantize", operand_of(x), min_rank=2)

@@ -101,7 +101,7 @@ def ranked(workload: Workload, sizes: Sizes, target: Target, preset: Preset) -> 
     for index in cycles.argsort(kind="stable")[: np.isfinite(cycles).sum()]:
         number, split = divmod(index, len(model.splits))
         candidate = model.candidates[number]
-        config = replace(candidate.config, split_k=model.splits[split])
+        config = model.config(number, split)
         needs = candidate.shared_bytes(), candidate.needed_registers
         entries.append(
             Ranked(config, float(cycles[index]), *needs, float(estimates.waves[0, number]))
@@ -172,4 +172,4 @@ def _candidate(model: CostModel, index: np.integer[Any]) -> Candidate:
     candidate = model.candidates[number]
     if candidate.config.split_k == model.splits[split]:
         return candidate
-    return replace(candidate, config=replace(candidate.config, split_k=model.splits[split]))
+    return replace(candidate, config=model.config(number, split))

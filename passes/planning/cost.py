@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from gemmc.dialect.plan.config import STREAM
+from gemmc.dialect.plan.config import STREAM, Config
 from gemmc.dialect.plan.workload import Sizes
 from gemmc.passes.planning import analytic, features
 from gemmc.passes.planning.analytic import Array, Tiling, Traffic
@@ -54,6 +54,10 @@ class CostModel:
         config = self.candidates[0].config
         compiled = [replace(config, split_k=split).as_compiled for split in self.splits]
         return np.array([[each == code for each in compiled] for code in dict.fromkeys(compiled)])
+
+    def config(self, number: int, split: int) -> Config:
+        """The one at those indices of an estimate."""
+        return replace(self.candidates[number].config, split_k=self.splits[split])
 
     def narrowed(self, numbers: Sequence[int]) -> CostModel:
         """A model of just those of its candidates."""

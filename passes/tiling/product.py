@@ -146,10 +146,8 @@ class ProductTiler:
         if (headroom := lhs.operand.headroom * rhs.operand.headroom) > 1:
             total = times(total, [tiles.filled(headroom, self._dtype, self._shape)])
         scales = [each.load(maps, self._shape) for each in lhs.operand.of_sum + rhs.operand.of_sum]
-        blocks = (
-            x for path in self._recipe.paths for x in path.access.scalings if x.depth != WHOLE
-        )
-        return scaled_total(total, scales, self._is_narrow and not any(blocks))
+        depths = {x.depth for path in self._recipe.paths for x in path.access.scalings}
+        return scaled_total(total, scales, self._is_narrow and depths == {WHOLE})
 
 
 def _along_ragged(lhs: _Strip, rhs: _Strip) -> WorkTile:

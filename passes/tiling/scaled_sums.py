@@ -69,8 +69,9 @@ def _combined(scales: list[Value], dtype: str) -> list[Value]:
 
     Where it does not, both are large or both are small, and so may meet the sum in turn.
     """
-    factors = [tiles.convert(scale, dtype) for scale in scales[:1]]
-    for scale in (tiles.convert(scale, dtype) for scale in scales[1:]):
+    scales = [tiles.convert(scale, dtype) for scale in scales]
+    factors = scales[:1]
+    for scale in scales[1:]:
         last = factors.pop()
         fits = math.isnormal(both := arith.mulf(last, scale))
         one = tiles.filled(1, dtype, tile_shape(scale))

@@ -68,10 +68,8 @@ def store_if_better(found: Timings, target: Target) -> None:
     timed = {point.kind for point in found.points}
     untimed = (kind for kind in KINDS.values() if kind.name not in timed)
     held = [point for kind in untimed for point in predicted_points(kind, target)]
-    examples, current = (
-        examples_of([replace(found, points=found.points + held)]),
-        correction_for(target),
-    )
+    examples = examples_of([replace(found, points=found.points + held)])
+    current = correction_for(target)
     fitted = fit(examples.where(~examples.is_held_out), current)
     tested = examples.where(examples.is_held_out & np.isin(examples.kinds, [*timed]))
     before, after = map(tested.score, (current, fitted))

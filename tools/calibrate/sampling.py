@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import random
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -62,7 +61,7 @@ def plan_trials(kind: Kind, model: CostModel, count: int, kernels: int, seed: in
 
     def configs(seconds: Array) -> list[Config]:
         chosen = noisy(seconds, _NOISES[-1], compiled)[:_CONFIGS_PER_TRIAL]
-        return [replace(model.candidates[n].config, split_k=model.splits[s]) for n, s in chosen]
+        return [model.config(n, s) for n, s in chosen]
 
     return [Trial(sizes, configs(each), float(each.min())) for sizes, each in estimates]
 
@@ -77,9 +76,6 @@ def predicted_points(kind: Kind, target: Target) -> list[Point]:
         plausible = plausible[seconds[tuple(plausible.T)].argsort()]
         # From the best on, ever more thinly.
         ranks = np.geomspace(1, len(plausible), _CONFIGS_PER_TRIAL).round().astype(int) - 1
-        times = {
-            replace(model.candidates[n].config, split_k=model.splits[s]): float(seconds[n, s])
-            for n, s in plausible[ranks]
-        }
+        times = {model.config(n, s): float(seconds[n, s]) for n, s in plausible[ranks]}
         points.append(Point(kind.name, sizes, times))
     return points
