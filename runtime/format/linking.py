@@ -306,11 +306,17 @@ class Linkage:
         for position, (value, own) in enumerate(call.parameters):
             name, array = f"arg{position}", self._array(value)
             names |= {name: f"arg{value}", f"{name}_address": array.address}
+            # An empty array has no pitches, as `fold` has seen to for the caller's own.
+            is_given = value < self._named_count and value == self.aliases.root(value)
+            has_pitches = "1" if is_given else f"{product(array.extents)} > 0"
             for dim, group in enumerate(own.axes):
                 names[f"{name}_size{dim}"] = product(array.extents[axis] for axis in group)
                 is_dense = self._always_folds(value, own)
                 stride = self._dense_stride(value, group) if is_dense else array.stride(group)
-                names[f"{name}_stride{dim}"] = stride
+                is_pitch = dim < len(own.axes) - 1
+                names[f"{name}_stride{dim}"] = (
+                    product([has_pitches, stride]) if is_pitch else stride
+                )
         return names
 
     def _checks_of_views(self) -> Iterator[Assumption]:

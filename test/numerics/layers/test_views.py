@@ -173,3 +173,18 @@ def test_a_compiled_model_learns_the_shapes_for_any_rows():
     torch.compile(lambda x: f(x), backend=backend, dynamic=True, fullgraph=True)(torch.ones(5, 8))
     ((size,),) = shapes
     assert isinstance(size, torch.SymInt) and size.node.hint == 40
+
+
+@pytest.mark.parametrize(
+    ("work", "shapes"),
+    [
+        (lambda np, x, h, w: np.concatenate([x, h], -1) @ w.T, [(3, 0), (3, 11), (7, 11)]),
+        (lambda np, x, w: (x @ w)[:, 1:] - (x @ w)[:, :-1], [(2, 1, 8), (8, 5)]),
+        (lambda np, x, w: (x @ w).reshape(-1, 3, 5).sum(-1), [(0, 8), (8, 15)]),
+    ],
+    ids=["a part", "a range", "heads"],
+)
+def test_an_empty_view_has_no_pitch_to_align(work, shapes):
+    arrays = [array(*shape) for shape in shapes]
+    found = gemmc.jit(lambda *arrays: work(gemmc, *arrays))(*arrays)
+    np.testing.assert_array_equal(found, work(np, *map(widened, arrays)))
