@@ -119,9 +119,10 @@ def of_pool(tape: Tape, y: Tracer, g: Tracer) -> Shares:
     if node.detail in ("sum", "mean"):
         g = g / math.prod(node.block) if node.detail == "mean" else g
         return [(x, Term(_repeated(tape, g, y)))]
-    is_best = tape.pin(x) == _repeated(tape, y, y)
+    best = _repeated(tape, y, y)
+    is_best = tape.pin(x) == best
     ties = pool(is_best.astype(y.dtype), (node.block[-2], node.block[-1]))
-    return [(x, Term(where(is_best, _repeated(tape, g / ties, y), 0)))]
+    return [(x, Term(where(is_best, _repeated(tape, g / ties, y), _nan_or_zero(best))))]
 
 
 def _repeated(tape: Tape, g: Tracer, y: Tracer, only: Sequence[int] = ()) -> Tracer:
@@ -164,8 +165,16 @@ def of_reduction(
         size = count(counted()) if counted else tape.size(math.prod(extents)).astype(y.dtype)
         return [(x, Term(kept(g) / size))]
     if node.detail == "logsumexp":
-        return [(x, Term(kept(g), exp(x - kept(y))))]
+        # Beside a mask of -1e9, `y` has lost the count of equal terms, so these may not sum to 1.
+        powers = exp(x - kept(y))
+        powers = where(counted(), powers, 0) if counted else powers
+        return [(x, Term(kept(g), powers / powers.sum(axes, keepdims=True)))]
     # Equal elements share the gradient.
     is_best = tape.pin(x) == kept(y)
     is_best = is_best & counted() if counted else is_best
-    return [(x, Term(where(is_best, kept(g) / count(is_best), 0)))]
+    return [(x, Term(where(is_best, kept(g) / count(is_best), _nan_or_zero(kept(y)))))]
+
+
+def _nan_or_zero(extremum: Tracer) -> Tracer:
+    """A NaN equals none of its elements, and must not vanish from their gradients."""
+    return where(extremum == extremum, 0, extremum)

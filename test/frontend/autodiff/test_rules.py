@@ -158,7 +158,7 @@ GROUPED = {
     "dense_beside": "live(matmul(x, w, ends=ends) + x), sin(x @ v.T)",
     "view_after": "live(exp(matmul(x, w, ends=ends)))[:, :4] + b[:4]",
     "totals": "y = first(matmul(x, w, ends=ends) + per_group(v, ends, 7) + b); "
-    "y.mean(0), (-y * y).amax(0)",
+    "y.mean(0), (-y * y).amax(0), logsumexp(y, 0), logsumexp(y, (0, 1))",
     "depth": "sin(matmul(x.T, sin(x), ends=ends)) * w",
 }
 
@@ -204,6 +204,23 @@ def test_a_confident_softmax_keeps_its_small_gradient(either_way, device):
     x = torch.tensor([[10.0, 0, 0, 0]], dtype=torch.bfloat16, device=device, requires_grad=True)
     arguments = {"x": x, "w": torch.eye(4).to(x), "label": torch.tensor([[0]], device=device)}
     check("y = x @ w; logsumexp(y, 1, True) - take_along_axis(y, label, 1)", arguments, 0.02)
+
+
+def test_a_row_that_is_all_masked_shares_its_gradient(either_way, device):
+    x = torch.zeros(2, 4, device=device, requires_grad=True)
+    mask = torch.tensor([[-1e9] * 4, [0, 0, -1e9, -1e9]], device=device)
+    f = jitted("logsumexp(x @ w + mask, 1)", ["x", "w", "mask"])
+    f(x, torch.eye(4).to(x), mask)[0].sum().backward()
+    torch.testing.assert_close(x.grad, mask.softmax(1))
+
+
+@pytest.mark.parametrize("text", ["y.amax(1)", "y.amin(1)", "pool(y, (1, 4), 'max')"])
+def test_an_extremum_that_is_nan_has_gradients_of_nan(text, device):
+    b = torch.tensor([[0, math.nan, 1, 2], [0, 3, 1, 2]], device=device, requires_grad=True)
+    zeros = torch.zeros(4, 4, device=device)
+    jitted(f"y = x @ w + b; {text}", "xwb")(zeros[:2], zeros, b)[0].sum().backward()
+    (expected,) = torch.autograd.grad((b.amin(1) if "min" in text else b.amax(1)).sum(), b)
+    torch.testing.assert_close(b.grad, expected, equal_nan=True)
 
 
 def test_a_cast_passes_its_gradient_through(device):
