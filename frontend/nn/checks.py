@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from gemmc.frontend.errors import error_here
+from gemmc.frontend.weights.layer import Activations
+from gemmc.frontend.weights.sparse import LEAST_DEPTH
 from gemmc.runtime.weights import Weight
 
 
@@ -29,6 +31,27 @@ def check_weight(weight: Weight, names: Iterable[str], shape: Sequence[int] | No
             f"{', '.join(names)} hold a weight of shape {list(weight.shape)}; "
             f"expected {list(shape)}"
         )
+
+
+def check_pairing(scheme: Activations | None, weight: Weight) -> None:
+    """Refuses quantised activations that no kernel multiplies by this weight."""
+    if scheme is None:
+        return
+    if weight.encoding.element == "nf4":
+        raise error_here("an nf4 weight takes no quantised activations, only f16 or bf16")
+    if weight.encoding.sparse and (scheme.group_size or 0) % LEAST_DEPTH:
+        raise error_here(
+            f"the activations' group_size is {scheme.group_size}, but beside a 2:4 weight an "
+            f"instruction sums {LEAST_DEPTH} at a time; use a multiple of that"
+        )
+
+
+def refuse_assignment(name: str) -> NoReturn:
+    """`torch.func.functional_call` assigns whatever it is given, and a kernel would not see it."""
+    raise error_here(
+        f"'{name}' was repacked on loading, so neither an assignment nor functional_call can "
+        "replace it; use load_state_dict, or give functional_call another layer's named_buffers()"
+    )
 
 
 def check_bias(name: str, bias: Any, weight: Any) -> None:

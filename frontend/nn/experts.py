@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gemmc.frontend.nn.checks import misfit
+from gemmc.frontend.nn.checks import misfit, refuse_assignment
 from gemmc.frontend.nn.experts_interface import fused_gate
 from gemmc.frontend.nn.linear import Linear
 from gemmc.frontend.nn.mixture import experts
@@ -38,6 +38,12 @@ class Experts(torch.nn.Module):  # type: ignore[misc]
         self.register_load_state_dict_pre_hook(Experts._name_as_stacked)
         # Other tensors may reorder the activations.
         self.register_load_state_dict_post_hook(Experts._choose_form)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A stack's tensors have names like `down_proj_blocks`.
+        if name.rpartition("_")[0] in vars(self).get("_names", ()):
+            refuse_assignment(name)
+        super().__setattr__(name, value)
 
     def _choose_form(self, *_: object) -> None:
         projections = [getattr(self, name) for name in self._names]

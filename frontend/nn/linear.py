@@ -12,7 +12,13 @@ import torch
 from gemmc.dialect.ir.limits import BLOCK_SIZES
 from gemmc.dialect.rules.operands import K_BLOCK_MULTIPLE
 from gemmc.frontend.errors import error_here
-from gemmc.frontend.nn.checks import check_bias, check_weight, misfit
+from gemmc.frontend.nn.checks import (
+    check_bias,
+    check_pairing,
+    check_weight,
+    misfit,
+    refuse_assignment,
+)
 from gemmc.frontend.nn.stored import Stored
 from gemmc.frontend.weights.checkpoints import INPUT_NAMES, checked_options, read
 from gemmc.frontend.weights.layer import Activations, Form, jitted_layer
@@ -66,9 +72,11 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
         weight, axes = read(format, own, options)
         check_weight(weight, own, shape)
         check_bias("bias", bias, weight)
+        check_pairing(self.activations, weight)
         if bias is not None:
             bias = torch.nn.Parameter(bias.to(weight.arrays[0].device, copy=True), False)
-        arrays = dict(zip(weight.encoding.parts, weight.arrays, strict=True))
+        parts = ("block_scales" if part == "scales" else part for part in weight.encoding.parts)
+        arrays = dict(zip(parts, weight.arrays, strict=True))
         arrays |= _for_activations(self.activations, weight, tensors)
 
         for name, array in {**arrays, "order": weight.order}.items():
@@ -89,6 +97,12 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
         scheme = self.activations
         borrows = scheme and scheme.dtype == "i8" and (scheme.static or not scheme.symmetric)
         self._stand_in = (str(plain), plain.parts) if borrows else None
+        self._repacked = {"weight", *tensors} - arrays.keys()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self).get("_repacked", ()):
+            refuse_assignment(name)
+        super().__setattr__(name, value)
 
     def _form_and_arrays(self) -> tuple[str, list[Any]]:
         """The text of the layer's `Form`, and the arrays that its function takes after `x`."""
@@ -96,9 +110,14 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
         return form, [getattr(self, name) for name in parts]
 
     @property
+    def scales(self) -> Any:
+        """The buffer has another name, as a checkpoint's `scales` must not pass for it."""
+        return self.block_scales
+
+    @property
     def weight(self) -> Weight:
         """An argument for a jitted function, which shares this layer's memory."""
-        arrays = tuple(self._buffers[name] for name in self._encoding.parts)
+        arrays = tuple(getattr(self, name) for name in self._encoding.parts)
         return Weight(self._shape, self._encoding, arrays, self.order)
 
     def forward(self, x: Any, ends: Any = None) -> Any:

@@ -10,7 +10,7 @@ import torch
 
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.jit.function import jit
-from gemmc.frontend.nn.checks import check_bias, described, is_floats
+from gemmc.frontend.nn.checks import check_bias, check_pairing, described, is_floats
 from gemmc.frontend.nn.linear import checked_activations
 from gemmc.frontend.nn.routed_rows import combined, dispatched
 from gemmc.frontend.nn.routing import route
@@ -77,6 +77,9 @@ def experts(
     stacks = gate, value, down, gate_bias, value_bias, down_bias
     _check_devices(x, expert_ids, expert_weights, *stacks)
     network = *stacks, joined, activation, *_quantized_as(quantize)
+    for stack in (gate, value, down):
+        if isinstance(stack, Weight):
+            check_pairing(quantize, stack)
 
     tokens, top = x.shape[:-1].numel(), expert_ids.shape[-1]
     rows, weights = x.reshape(tokens, x.shape[-1]), expert_weights.reshape(tokens, top)

@@ -7,7 +7,7 @@ name, so it acts only where `from_pretrained` asks for it.
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,10 +58,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
             stored = (layer for each in projections.values() for layer in each.experts.values())
             _reserve(dense, sum(layer.bytes for layer in stored))
         shards.refuse_strays(model, layers, conversions, self._modules)
-        # A quantised head is no longer the embedding that the config ties it to.
-        for target, source in [*model.all_tied_weights_keys.items()]:
-            if any(key.rpartition(".")[0] in self._modules for key in (target, source)):
-                del model.all_tied_weights_keys[target]
+        _untie(model, self._modules)
         self._shapes = {name: tensor.shape for name, tensor in model.named_parameters()}
         ours = (re.escape(x.removeprefix(f"{model.base_model_prefix}.")) for x in self._modules)
         ignored = {rf"(^|\.){name}\." for name in ours} | {shards.CACHE_SCALE.pattern}
@@ -89,6 +86,18 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         model.config.quantization_config = request.to_dict()
         # The model keeps its quantiser, and the builder's closures would not pickle.
         request.builder = None
+
+
+def _untie(model: Any, quantized: Collection[str]) -> None:
+    """A quantised head is no longer the embedding that the config ties it to."""
+    for name, each in model.named_modules():
+        for target, source in [*getattr(each, "all_tied_weights_keys", {}).items()]:
+            owners = (f"{name}.{key}".lstrip(".").rpartition(".")[0] for key in (target, source))
+            if any(owner in quantized for owner in owners):
+                del each.all_tied_weights_keys[target]
+                # `tie_weights()` works the pairs out again from these.
+                own = each.get_expanded_tied_weights_keys()
+                each._tied_weights_keys = {k: v for k, v in own.items() if k != target}
 
 
 def _reserve(dense: Any, size: int) -> None:

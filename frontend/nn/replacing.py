@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,14 +11,17 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from gemmc.dialect.rules.axes import count_blocks
 from gemmc.frontend.errors import current_site
 from gemmc.frontend.nn.checks import check_weight
 from gemmc.frontend.nn.experts import Experts
 from gemmc.frontend.nn.linear import Linear
 from gemmc.frontend.nn.schemes import Scheme, Schemes
 from gemmc.frontend.nn.shards import Projection, StoredLayer
+from gemmc.frontend.weights.checkpoints import INPUT_NAMES
 from gemmc.runtime.errors import Error
 from gemmc.runtime.support.notices import say_once
+from gemmc.runtime.weights import Weight
 
 _EXPERTS = ({"gate_up_proj", "down_proj"}, {"up_proj", "down_proj"})
 
@@ -95,15 +99,49 @@ class Builder:
                 raise Error("'bias' is missing")
             for name in sorted(tensors.keys() & {*options, "format", "activations"}):
                 raise Error(f"there is no tensor '{name}' in any format")
+            # Some writers leave a symmetric scheme its zero points, which would only slow it.
+            zeros = tensors.get("weight_zero_point")
+            if scheme.is_symmetric and zeros is not None and not zeros.float().any():
+                del tensors["weight_zero_point"]
             moved = {name: tensor.to(device) for name, tensor in tensors.items()}
             linear = Linear(scheme.format, activations=activations, **options, **moved)
-            element = linear.weight.encoding.element
-            if scheme.kind not in (None, "int" if element in ("i8", "u4") else "float"):
-                raise Error(
-                    f"its values are {element}, but the quantization_config says {scheme.kind}"
-                )
             check_weight(linear.weight, tensors, shape)
+            for found, stated in _contradictions(scheme, linear.weight, tensors):
+                raise Error(f"{found}, but the quantization_config {stated}")
         return linear
+
+
+def _contradictions(
+    scheme: Scheme, weight: Weight, tensors: Mapping[str, Any]
+) -> Iterator[tuple[str, str]]:
+    """What the tensors hold and what the config says instead, as a format reads many schemes."""
+    (*stack, n, k), encoding = weight.shape, weight.encoding
+    is_gptq = "qweight" in tensors
+    if scheme.kind not in (None, "int" if encoding.element in ("i8", "u4") else "float"):
+        yield f"its values are {encoding.element}", f"says {scheme.kind}"
+    if scheme.is_symmetric and encoding.zero is None:
+        zeros = weight.arrays[encoding.parts.index("zeros")]
+        if (zeros != (8 if encoding.element == "u4" else 0)).any():
+            name = "qzeros" if is_gptq else "weight_zero_point"
+            yield f"'{name}' is off the middle of the range", "says that the weight is symmetric"
+    if scheme.is_in_order and weight.order is not None:
+        yield f"'{'g_idx' if is_gptq else 'weight_g_idx'}' reorders K", "has no reordering"
+    scales = [[count_blocks(n, r or n), count_blocks(k, c or k)] for r, c in scheme.blocks]
+    wanted = dict.fromkeys(("weight_scale", "weight_zero_point"), scales)
+    for name, tensor in tensors.items():
+        shape = [*tensor.shape[len(stack) :]]
+        found = f"'{name}' has shape {shape}"
+        # Activations that need no stored scale may still have the one from their calibration.
+        if name in INPUT_NAMES and math.prod(shape) > 1:
+            yield found, "allows only one number"
+        # Zero points that are packed in words have fewer rows.
+        shapes = wanted.get(name) if tensor.dtype != torch.int32 else None
+        if shapes and _squeezed(shape) not in map(_squeezed, shapes):
+            yield found, f"calls for {' or '.join(map(str, shapes))}"
+
+
+def _squeezed(shape: Sequence[int]) -> list[int]:
+    return [extent for extent in shape if extent != 1]
 
 
 def _place(projection: Projection) -> tuple[bool, int]:

@@ -15,12 +15,18 @@ from gemmc.runtime.errors import Error
 from gemmc.runtime.support.notices import say_once
 
 Config = Mapping[str, Any]
+# The rows and columns that share a scale, where None is all of them.
+Block = tuple[int | None, int | None]
+_TENSOR: Block = (None, None)
+_CHANNEL: Block = (1, None)
 
 
 class Scheme(NamedTuple):
     """`required` names the tensors without which the format would read another scheme.
 
-    `kind` is "int" or "float", where the format could hold either.
+    `kind` is "int" or "float", where the format could hold either. The fields after it say
+    what else the config rules out: a `weight_scale` for any but one of the `blocks`, zero points
+    off the middle of the range, and activation reordering.
     """
 
     format: str
@@ -28,6 +34,9 @@ class Scheme(NamedTuple):
     activations: Activations | None = None
     required: tuple[str, ...] = ()
     kind: str | None = None
+    blocks: tuple[Block, ...] = ()
+    is_symmetric: bool = False
+    is_in_order: bool = False
 
 
 class Schemes(Protocol):
@@ -43,13 +52,13 @@ _COMPRESSED_FORMATS = (
     *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"),
     *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
 )
-# Each of ModelOpt's algorithms, with its bits and its activations.
-_ALGORITHMS: dict[str, tuple[int, Activations | str | None]] = {
-    "FP8": (8, Activations("e4m3", static=True)),
-    "FP8_PER_CHANNEL_PER_TOKEN": (8, Activations("e4m3")),
-    "NVFP4": (4, "NVFP4"),
-    "W4A16_NVFP4": (4, None),
-    "MXFP8": (8, "MXFP8"),
+# Each of ModelOpt's algorithms, with its bits, its scale block and its activations.
+_ALGORITHMS: dict[str, tuple[int, Block, Activations | str | None]] = {
+    "FP8": (8, _TENSOR, Activations("e4m3", static=True)),
+    "FP8_PER_CHANNEL_PER_TOKEN": (8, _CHANNEL, Activations("e4m3")),
+    "NVFP4": (4, (1, 16), "NVFP4"),
+    "W4A16_NVFP4": (4, (1, 16), None),
+    "MXFP8": (8, (1, 32), "MXFP8"),
 }
 
 
@@ -132,7 +141,10 @@ def _gptq(config: Config) -> Schemes:
             _check(settings, lacking, False)
         required = ("g_idx",) if _check(settings, "desc_act", False, True) else ()
         options = {"bits": settings["bits"], "group_size": settings.get("group_size")}
-        return _scheme(_check(settings, key, "gptq", "gptq_v2"), None, required, **options)
+        found = _scheme(_check(settings, key, "gptq", "gptq_v2"), None, required, **options)
+        return found._replace(
+            is_symmetric=settings.get("sym") is True, is_in_order=settings.get("desc_act") is False
+        )
 
     rules = [
         (re.compile(key.removeprefix("+:")), scheme({**config, **changes}))
@@ -165,7 +177,9 @@ def _fp8(config: Config) -> Schemes:
     block = config.get("weight_block_size")
     scheme = _scheme("fp8-block" if block else "compressed-tensors", block=block)
     group = block[1] if block and not is_static else None
-    scheme = scheme._replace(activations=Activations("e4m3", is_static, group), kind="float")
+    activations = Activations("e4m3", is_static, group)
+    blocks = () if block else (_TENSOR, _CHANNEL)
+    scheme = scheme._replace(activations=activations, kind="float", blocks=blocks)
     return _unless_listed(scheme, config, "modules_to_not_convert", "ignored_layers")
 
 
@@ -177,11 +191,11 @@ def _modelopt(config: Config) -> Schemes:
     def scheme(settings: Config) -> Scheme:
         if (algorithm := settings["quant_algo"]) not in _ALGORITHMS:
             _refuse(f"quant_algo = {algorithm!r}", _ALGORITHMS)
-        bits, activations = _ALGORITHMS[algorithm]
+        bits, block, activations = _ALGORITHMS[algorithm]
         if isinstance(activations, str):
             _left_in_16_bits(activations)
             activations = None
-        return _scheme("modelopt", activations, bits=bits)
+        return _scheme("modelopt", activations, bits=bits)._replace(blocks=(block,))
 
     ignored = "ignore", "exclude_modules"
     if config["quant_algo"] != "MIXED_PRECISION":
@@ -228,15 +242,24 @@ def _compressed_scheme(group: Config) -> Scheme | None:
         "weight_zero_point": not _check(weights, "symmetric", True, False),
         "weight_g_idx": weights.get("actorder") in (True, "group", "dynamic"),
     }
-    return _scheme(
+    activations = _compressed_activations(group.get("input_activations"))
+    # The int8 instruction needs an i8 weight, so values that come in bytes stay there for it.
+    keeps_bytes = "pack" not in format and activations and activations.dtype == "i8"
+    size, strategy = weights.get("group_size"), str(weights.get("strategy")).lower()
+    scheme = _scheme(
         "compressed-tensors",
-        _compressed_activations(group.get("input_activations")),
+        activations,
         tuple(name for name, is_needed in required.items() if is_needed),
         kind,
-        # Only packing makes values narrower than a byte.
-        bits=bits if "pack" in format else None,
-        group_size=weights.get("group_size"),
+        bits=None if keeps_bytes else bits,
+        group_size=size,
         block=_block(weights.get("block_structure")),
+    )
+    blocks = {"tensor": _TENSOR, "channel": _CHANNEL, "group": (1, size)}
+    return scheme._replace(
+        blocks=(blocks[strategy],) if strategy in blocks else (),
+        is_symmetric=not required["weight_zero_point"],
+        is_in_order=not required["weight_g_idx"],
     )
 
 

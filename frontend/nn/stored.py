@@ -15,6 +15,7 @@ from gemmc.frontend.weights import nf4
 from gemmc.frontend.weights.checkpoints import stored_values
 from gemmc.frontend.weights.repacking import plain_bytes
 from gemmc.frontend.weights.tensors import Options
+from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.weights import Weight
 
 # No word of codes or of zero points holds more than this many.
@@ -98,9 +99,10 @@ class Stored:
         # A part's shapes may leave a doubt that the whole's did not.
         if not weight.encoding.has_scales:
             return self.options, tensors
+        options = self.options._replace(bits=DTYPES[weight.encoding.element].bits)
         if rows > 1 and group:
-            return self.options._replace(block=(rows, group)), tensors
-        return self.options._replace(group_size=group or WHOLE), tensors
+            return options._replace(block=(rows, group)), tensors
+        return options._replace(group_size=group or WHOLE), tensors
 
 
 def _nf4_part(whole: Mapping[str, Any], values: Any, scales: Any) -> dict[str, Any]:

@@ -16,7 +16,12 @@ from gemmc.dialect.rules.operands import K_BLOCK_MULTIPLE
 from gemmc.frontend.errors import error_here
 from gemmc.frontend.tracing.tracer import as_number
 from gemmc.frontend.weights import floats, integers, nf4, sparse
-from gemmc.frontend.weights.repacking import plain_bytes, reinterpreted, with_array_operations
+from gemmc.frontend.weights.repacking import (
+    codes_of,
+    plain_bytes,
+    reinterpreted,
+    with_array_operations,
+)
 from gemmc.frontend.weights.tensors import Options, Tensors
 from gemmc.runtime.support.eager import eager
 from gemmc.runtime.weights import Weight
@@ -31,6 +36,8 @@ class Format(NamedTuple):
 
 
 def _compressed_tensors(tensors: Tensors) -> Weight:
+    if tensors.type_of("weight") == "i8" and tensors.options.bits == 4:
+        return integers.read_unpacked_nibbles(tensors)
     if "weight" in tensors:
         return floats.read_bytes(tensors, ("i8", "e4m3"))
     if tensors.type_of("weight_packed") == "u8":
@@ -153,4 +160,6 @@ def stored_values(format: str, name: str, weight: Weight) -> Any:
         return (integers.awq_words if format == "awq" else integers.gptq_words)(rows, encoding)
     if name == "weight_packed":
         return integers.unsigned_rows(rows, encoding)
+    if encoding.element == "u4":  # Each value had a signed byte.
+        return codes_of(rows) - 8
     return nf4.swapped(rows) if format == "nf4" else rows

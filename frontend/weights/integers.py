@@ -1,13 +1,15 @@
-"""Integers of 4 or 8 bits that are packed in words: GPTQ, AWQ and compressed-tensors."""
+"""Integers of 4 or 8 bits that are packed, or can be: GPTQ, AWQ and compressed-tensors."""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gemmc.dialect.rules.axes import count_blocks
 from gemmc.frontend.specialize.placement import bytes_along
+from gemmc.frontend.weights.floats import read_bytes
 from gemmc.frontend.weights.repacking import (
     codes_of,
     column_major_copy,
@@ -17,6 +19,7 @@ from gemmc.frontend.weights.repacking import (
     reinterpreted,
     row_major_copy,
     transposed,
+    zeros_for,
 )
 from gemmc.frontend.weights.tensors import SCALE_TYPES, Tensors
 from gemmc.runtime.arrays import library_of, view_of
@@ -118,36 +121,63 @@ def _in_eights(codes: Any, order: Any) -> Any:
 def read_pack_quantized(tensors: Tensors) -> Weight:
     """compressed-tensors stores values and zero points plus half their range, which cancels."""
     words = tensors.take("weight_packed", _WORD, {"N": None, "K/8": None})
-    bits = _packed_bits(tensors, *words.shape[-2:])
+    bits, k = _packed_bits_and_k(tensors, n := words.shape[-2], words.shape[-1])
     per_word, offset = _WORD_BITS // bits, 1 << bits - 1
-    n, k = words.shape[-2], per_word * words.shape[-1]
     scales = tensors.take_rows("weight_scale", SCALE_TYPES, n)
     count = scales.shape[-1]
     groups = _groups(tensors, k, count, "weight_scale", "weight_g_idx")
     zeros: Any = offset
     if tensors.type_of(name := "weight_zero_point") == "i8":  # One for the tensor is not packed.
-        zeros = reinterpreted(tensors.take_rows(name, ("i8",), n, count), "u8") + offset
-        if bits == 4 and (zeros >= 2 * offset).any():
-            raise tensors.error(f"'{name}' holds a number outside the 4-bit range of -8 to 7")
+        zeros = _unsigned(tensors, name, tensors.take_rows(name, ("i8",), n, count), bits)
     elif name in tensors:
         axes = {f"N/{per_word}": count_blocks(n, per_word), "K/g": count}
         zeros = transposed(codes_of(transposed(tensors.take(name, _WORD, axes)), bits)[..., :n])
-    return _weight(bytes_along(words, -1), bits, scales, zeros, groups)
+    return _weight(bytes_along(words, -1)[..., : k * bits // 8], bits, scales, zeros, groups)
 
 
-def _packed_bits(tensors: Tensors, n: int, words: int) -> int:
+def read_unpacked_nibbles(tensors: Tensors) -> Weight:
+    """compressed-tensors gives each 4-bit value a byte where the activations are floats."""
+    wide = read_bytes(replace(tensors, options=tensors.options._replace(bits=8)), ("i8",))
+    values, scales, *stored = wide.arrays
+    codes = _unsigned(tensors, "weight", values, 4)
+    zeros = _unsigned(tensors, "weight_zero_point", stored[0], 4) if stored else 8
+    if wide.shape[-1] % 2:  # A row would end within a byte.
+        return wide
+    weight = _weight(packed(codes), 4, scales, zeros, _Groups(None))
+    return replace(weight, encoding=weight.encoding._replace(block=wide.encoding.block))
+
+
+def _unsigned(tensors: Tensors, name: str, signed: Any, bits: int) -> Any:
+    codes = reinterpreted(signed, "u8") + (1 << bits - 1)
+    if bits == 4 and (codes >= 1 << bits).any():
+        raise tensors.error(f"'{name}' holds a number outside the 4-bit range of -8 to 7")
+    return codes
+
+
+def _packed_bits_and_k(tensors: Tensors, n: int, words: int) -> tuple[int, int]:
+    """A row's last word may be part empty, so several widths can fit a short row."""
+    given = tensors.options.bits
+    bits = given or 4
     if "weight_shape" not in tensors:
-        return tensors.options.bits or 4
+        return bits, words * _WORD_BITS // bits
     stated = tensors.numbers("weight_shape")
-    for bits in range(1, 9) if stated.ndim and stated.shape[-1] > 1 else ():
-        if (stated[..., -2:] * (1, bits) == (n, words * _WORD_BITS)).all():
-            evidence = f"'weight_packed' has {words} words for K = {stated.flat[-1]}"
-            return _checked_bits(tensors, bits, evidence)
-    bits = tensors.options.bits or 4
-    raise tensors.error(
-        f"'weight_shape' holds {stated.tolist()}; expected [N, K] = "
-        f"[{n}, {words * _WORD_BITS // bits}], as {bits}-bit values must fill 'weight_packed'"
-    )
+    k = int(stated.flat[-1]) if stated.size and stated.ndim and stated.shape[-1] > 1 else -1
+    fitting = [each for each in range(1, 9) if count_blocks(k * each, _WORD_BITS) == words]
+    if k < 0 or not fitting or (stated[..., -2:] != (n, k)).any():
+        raise tensors.error(
+            f"'weight_shape' holds {stated.tolist()}, but 'weight_packed' has room for [N, K] = "
+            f"[{n}, {words * _WORD_BITS // bits}] of {bits} bits"
+        )
+    evidence = f"'weight_packed' has {words} words for K = {k}"
+    if given is None and len(fitting) > 1 and {*fitting} & {*WIDTHS}:
+        raise tensors.error(
+            f"{evidence}, which values of {fitting[0]} to {fitting[-1]} bits all take; "
+            "pass bits= from the checkpoint's quantization config"
+        )
+    bits = _checked_bits(tensors, bits if bits in fitting else fitting[-1], evidence)
+    if k * bits % 8:
+        raise tensors.error(f"K is {k}, and 4-bit values need an even K")
+    return bits, k
 
 
 def _groups(tensors: Tensors, k: int, count: int, scales: str, name: str) -> _Groups:
@@ -196,11 +226,14 @@ def _weight(values: Any, bits: int, scales: Any, zeros: Any, groups: _Groups) ->
 
 def unsigned_rows(rows: Any, encoding: Encoding) -> Any:
     """The bytes of compressed-tensors' words, from those of the weight."""
-    return rows ^ _SIGN if encoding.element == "i8" else rows
+    *outer, count = rows.shape
+    words = zeros_for(rows, (*outer, count + -count % (_WORD_BITS // 8)))
+    words[..., :count] = rows ^ _SIGN if encoding.element == "i8" else rows
+    return words
 
 
 def gptq_words(rows: Any, encoding: Encoding) -> Any:
-    return transposed(reinterpreted(row_major_copy(unsigned_rows(rows, encoding)), "i32"))
+    return transposed(reinterpreted(unsigned_rows(rows, encoding), "i32"))
 
 
 def awq_words(rows: Any, encoding: Encoding) -> Any:

@@ -26,7 +26,7 @@ from gemmc.runtime.weights import (
 
 FORMAT, NAMES = "2:4", ("weight", "weight_scale")
 # The K of the shallowest sparse instruction.
-_LEAST_DEPTH = 32
+LEAST_DEPTH = 32
 
 
 def read_sparse(tensors: Tensors) -> Weight:
@@ -45,9 +45,9 @@ def read_sparse(tensors: Tensors) -> Weight:
     values, *scales = dense.arrays
     if dense.shape[-1] % SPARSE_RUN:
         raise tensors.error(f"K is {dense.shape[-1]}; pad it with zeros to a multiple of 4")
-    if (group := dense.encoding.block[1]) and group % _LEAST_DEPTH:
+    if (group := dense.encoding.block[1]) and group % LEAST_DEPTH:
         raise tensors.error(
-            f"a scale covers {group} of K, but a sparse instruction sums {_LEAST_DEPTH} at a time; "
+            f"a scale covers {group} of K, but a sparse instruction sums {LEAST_DEPTH} at a time; "
             "use groups of a multiple of that"
         )
     kept, nibbles = _compressed(tensors, values)

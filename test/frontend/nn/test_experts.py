@@ -293,3 +293,10 @@ def test_a_compiled_models_experts_are_one_op(family):
     block = model.model.layers[0].mlp.experts
     torch.compile(block, backend=backend, fullgraph=True)(x.float(), ids, weights)
     assert targets.count("gemmc.run.default") == 1
+
+
+def test_sparse_experts_refuse_groups_that_their_instruction_cannot_scale(device):
+    x, up, down, ids, weights = layer(device)
+    sparse = gemmc.load_weight("2:4", weight=torch.zeros_like(up))
+    with pytest.raises(gemmc.Error, match="group_size is 16, but beside a 2:4 weight"):
+        experts(x, sparse, down, ids, weights, quantize=Activations("i8", group_size=16))

@@ -86,6 +86,35 @@ def test_a_state_dict_loads_into_another_layer(device):
         model.load_state_dict(state | {"0.scales": tensors["scales"][:2]})
 
 
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.usefixtures("evaluated_layers")
+def test_functional_call_takes_buffers_and_refuses_a_checkpoints_tensors(name, device):
+    (format, tensors, _), (_, others, w) = (written(name, N, K, seed) for seed in (0, 1))
+    layer, other = (Linear(format, **each).to(device) for each in (tensors, others))
+    x = randn(3, K, device=device)
+    before = layer(x)
+    state = other.state_dict()
+    for given in (state, *({key: tensor} for key, tensor in state.items())):
+        # PyTorch itself refuses the names that start with `weight`, which is no tensor.
+        with pytest.raises((gemmc.Error, TypeError, AttributeError), match=r"repacked|`weight`"):
+            torch.func.functional_call(layer, given, x)
+    assert_close(torch.func.functional_call(layer, dict(other.named_buffers()), x), dense(x, w))
+    assert torch.equal(layer(x), before)
+
+
+@pytest.mark.parametrize(
+    ("name", "scheme", "message"),
+    [
+        ("nf4", Activations("i8"), "nf4 weight takes no quantised activations"),
+        ("2:4", Activations("e4m3", group_size=16), "group_size is 16, but beside a 2:4 weight"),
+    ],
+)
+def test_activations_that_no_kernel_takes_are_refused_at_once(name, scheme, message):
+    format, tensors, _ = written(name, N, K)
+    with pytest.raises(gemmc.Error, match=message):
+        Linear(format, activations=scheme, **tensors)
+
+
 def test_a_state_dict_cannot_change_a_layers_shape():
     """NF4's tensors have the same shapes for a matrix and for its transpose."""
     layer = Linear("nf4", **written("nf4", N, K)[1])

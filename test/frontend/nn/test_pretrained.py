@@ -145,6 +145,7 @@ def test_a_quantised_head_is_not_tied_to_the_embedding(llama, folder, device):
     oracle.lm_head.weight = torch.nn.Parameter(value.float(), False)
     save(folder, tensors_in(folder) | {f"lm_head.{name}": each for name, each in head.items()})
     model = from_pretrained(folder, device_map=device)
+    model.tie_weights()
     assert_same_logits(model, oracle)
     assert_saves_as_it_was(model, folder)
 
@@ -167,6 +168,8 @@ def test_the_stacked_experts_of_gpt_oss(tmp_path, device):
     configure(tmp_path, quantization_config=config)
     model = from_pretrained(tmp_path, dtype="float16", device_map=device)
     model.load_state_dict(model.state_dict())
+    with pytest.raises(gemmc.Error, match=r"_proj_\w+' was repacked"):
+        torch.func.functional_call(model, model.state_dict(), TOKENS.to(device))
     assert_same_logits(model, oracle)
     assert_saves_as_it_was(model, tmp_path)
 
@@ -280,6 +283,97 @@ def test_a_target_may_have_the_name_that_transformers_gives_a_layer(tmp_path):
         "q_proj",
         "w2",
     }
+
+
+def compressed(folder, preset, **changes):
+    ct = pytest.importorskip("compressed_tensors")
+    scheme = ct.quantization.preset_name_to_scheme(preset, ["Linear"])
+    scheme.weights = ct.quantization.QuantizationArgs(**scheme.weights.model_dump() | changes)
+    compress(folder, {"all": scheme}, ["lm_head"])
+    return {key: tensor.clone() for key, tensor in tensors_in(folder).items()}
+
+
+@pytest.mark.usefixtures("evaluated_layers")
+def test_4_bit_values_that_are_stored_in_bytes_are_packed(tmp_path, device):
+    compressed(tmp_path, "W4AFP8", group_size=32)
+    ours = from_pretrained(tmp_path, dtype=torch.float16, device_map=device)
+    assert {each.weight.encoding.element for each in layers_of(ours).values()} == {"u4"}
+    theirs, x = (
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path),
+        torch.randn(5, 64).half(),
+    )
+    with torch.no_grad():
+        theirs(TOKENS)  # Its first call decompresses it.
+        found = ours.get_submodule(LAYER)(x.to(device))
+        assert_close(found.float().cpu(), theirs.get_submodule(LAYER)(x.float()), 4e-3)
+    stored = tensors_in(tmp_path)[f"{LAYER}.weight"]
+    assert torch.equal(ours.state_dict()[f"{LAYER}.weight"], stored)
+
+
+@pytest.mark.parametrize("preset", ["W8A8", "FP8_DYNAMIC"])
+@pytest.mark.usefixtures("evaluated_layers")
+def test_a_symmetric_scheme_may_have_zero_points_of_0(preset, tmp_path, device):
+    tensors = compressed(tmp_path, preset)
+    wanted = from_pretrained(tmp_path, device_map=device)(TOKENS.to(device)).logits
+    zeros = torch.zeros(128, 1).to(tensors[f"{LAYER}.weight"].dtype)
+    save(tmp_path, tensors | {f"{LAYER}.weight_zero_point": zeros})
+    assert torch.equal(
+        from_pretrained(tmp_path, device_map=device)(TOKENS.to(device)).logits, wanted
+    )
+
+
+GROUPS = {"group_size": 32}
+
+
+@pytest.mark.parametrize(
+    ("preset", "changes", "name", "tensor"),
+    [
+        ("W8A8", {}, "weight_zero_point", torch.ones(128, 1).char()),
+        ("W8A8", {}, "weight_scale", torch.ones(1, 1)),
+        ("W8A8", {}, "weight_scale", torch.ones(128, 4)),
+        ("W8A8", {}, "input_scale", torch.ones(7, 3)),
+        ("W8A8", {"symmetric": False}, "weight_zero_point", torch.ones(1).char()),
+        ("FP8", {}, "weight_scale", torch.ones(128, 1)),
+        ("W4A16", GROUPS, "weight_zero_point", torch.ones(16, 2).int()),
+        ("W4A16", GROUPS, "weight_g_idx", torch.arange(64) % 2),
+        ("NVFP4", {}, "input_global_scale", torch.ones(2)),
+    ],
+)
+def test_a_tensor_may_not_contradict_compressed_tensors(preset, changes, name, tensor, tmp_path):
+    save(tmp_path, compressed(tmp_path, preset, **changes) | {f"{LAYER}.{name}": tensor})
+    with pytest.raises(gemmc.Error, match=f"^layer '{LAYER}': '{name}' .* the quantization_config"):
+        from_pretrained(tmp_path)
+
+
+def modelopt(algorithm):
+    return {"quant_method": "modelopt", "quant_algo": algorithm}
+
+
+@pytest.mark.parametrize(
+    ("config", "maker", "name"),
+    [
+        (GPTQ | {"sym": True}, "gptq-4", "qzeros"),
+        (GPTQ | {"sym": True, "bits": 8}, "gptq-8", "qzeros"),
+        (GPTQ | {"desc_act": False}, "gptq-4-reordered", "g_idx"),
+        (modelopt("FP8"), "modelopt-fp8-channel", "weight_scale"),
+        (modelopt("FP8_PER_CHANNEL_PER_TOKEN"), "modelopt-mxfp8", "weight_scale"),
+        (modelopt("MXFP8"), "modelopt-fp8", "weight_scale"),
+        ({"quant_method": "fp8"}, "modelopt-mxfp8", "weight_scale"),
+    ],
+)
+def test_a_makers_tensors_do_not_pass_for_another_scheme(config, maker, name, tmp_path):
+    quantized_checkpoint(tmp_path, "Llama", config, by(makers.MAKERS[maker]), f"{LAYER}.weight")
+    with pytest.raises(gemmc.Error, match=f"^layer '{LAYER}': '{name}' .* the quantization_config"):
+        from_pretrained(tmp_path, quantize_activations=False)
+
+
+@pytest.mark.parametrize(("bits", "word"), [(4, 0x7777_7777), (8, 0x7F7F_7F7F)])
+def test_symmetric_gptq_has_its_zero_points_in_the_middle(bits, word, tmp_path):
+    config = GPTQ | {"sym": True, "desc_act": False, "bits": bits}
+    quantized_checkpoint(tmp_path, "Llama", config, by(makers.autogptq, bits=bits))
+    tensors = tensors_in(tmp_path).items()
+    save(tmp_path, {k: torch.full_like(t, word) if "qzeros" in k else t for k, t in tensors})
+    assert len(layers_of(from_pretrained(tmp_path))) == 7
 
 
 def without(name, tensors):

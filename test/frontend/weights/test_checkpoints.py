@@ -183,7 +183,9 @@ def zeros(*shape, dtype=np.int32):
         ("awq", {"scales": zeros(N, 3, dtype="f2")}, r"'scales' .* \[K/g, N\] = \[K/g, 32\]"),
         ("awq", {"scales": zeros(24, N, dtype="f2")}, "24 groups .* multiple of 16"),
         ("awq", {"qweight": [1]}, "'qweight': expected a PyTorch tensor or a NumPy array"),
-        ("compressed-tensors", {"weight_shape": np.array([N, 190])}, r"= \[32, 192\]"),
+        ("compressed-tensors", {"weight_shape": np.array([N, 200])}, r"= \[32, 192\]"),
+        ("compressed-tensors", {"weight_shape": np.array([N, 191])}, "need an even K"),
+        ("compressed-tensors", {"weight_shape": np.array([N + 1, K])}, r"holds \[33, 192\]"),
         ("compressed-tensors", {"weight_shape": np.array([N, 256])}, "the values have 3 bits"),
         (
             "compressed-tensors",

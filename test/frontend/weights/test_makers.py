@@ -80,3 +80,25 @@ def test_a_damaged_tensor_is_named(name, tensor, change, message):
     format, tensors, _, _ = made(name, 64, 128)
     with pytest.raises(gemmc.Error, match=message):
         gemmc.load_weight(format, **tensors | {tensor: change(tensors[tensor])})
+
+
+@pytest.mark.parametrize(("bits", "k"), [(3, 16), (3, 24), (4, 16), (7, 16), (8, 24)])
+def test_a_width_is_inferred_only_where_no_other_fits(bits, k):
+    w, channel = torch.randn(8, k), {"strategy": "channel", "group_size": None}
+    format, tensors, value, _ = makers.compressed_tensors(w, f"W{bits}A16", **channel)
+    with pytest.raises(gemmc.Error, match=f"words for K = {k}, which .* pass bits="):
+        gemmc.load_weight(format, **tensors)
+    if bits in (4, 8):
+        assert_is(value_of(gemmc.load_weight(format, bits=bits, **tensors)), value)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor"), [("ct-4-bytes", "weight"), ("ct-4-bytes-zeros", "weight_zero_point")]
+)
+@pytest.mark.parametrize("number", [-9, 8, 127])
+def test_bytes_become_nibbles_if_they_fit(name, tensor, number):
+    format, tensors, _, options = made(name, 8, 128)
+    assert gemmc.load_weight(format, **options, **tensors).arrays[0].nbytes == 8 * 64
+    tensors[tensor][5, -1] = number
+    with pytest.raises(gemmc.Error, match=f"'{tensor}' holds a number outside the 4-bit range"):
+        gemmc.load_weight(format, **options, **tensors)

@@ -103,6 +103,12 @@ def compressed_tensors(w, preset, **changes):
     return Made("compressed-tensors", tensors, layer.weight.data, options)
 
 
+def _in_bytes(w, **changes):
+    """Beside fp8 activations, it leaves 4-bit values unpacked."""
+    layer = compressed_tensors(w, "W4AFP8", **changes)
+    return layer._replace(options=layer.options | {"bits": 4})
+
+
 def modelopt(w, algorithm):
     types = pytest.importorskip("modelopt.torch.quantization.qtensor")
     if algorithm == "NVFP4":
@@ -127,6 +133,7 @@ def bitsandbytes(w, **options):
 
 _CHANNEL = {"strategy": "channel", "group_size": None}
 _TENSOR = {"strategy": "tensor", "group_size": None}
+_BLOCK = {"strategy": "block", "group_size": None, "block_structure": [32, 64]}
 _CT = compressed_tensors
 MAKERS = {
     "gptq-4": autogptq,
@@ -138,6 +145,9 @@ MAKERS = {
     "ct-4-zeros": partial(_CT, preset="W4A16_ASYM", group_size=32),
     "ct-4-channel": partial(_CT, preset="W4A16", **_CHANNEL),
     "ct-4-tensor-zero": partial(_CT, preset="W4A16_ASYM", **_TENSOR),
+    "ct-4-bytes": _in_bytes,
+    "ct-4-bytes-zeros": partial(_in_bytes, symmetric=False, **_CHANNEL),
+    "ct-4-bytes-block": partial(_in_bytes, **_BLOCK),
     "ct-8": partial(_CT, preset="W8A16"),
     "ct-8-zeros": partial(_CT, preset="W8A16", symmetric=False),
     "ct-int8-channel": partial(_CT, preset="W8A8"),
