@@ -32,16 +32,22 @@ PYTHON_TERMS = Terms(
     equals="=",
     whole="None",
     widen="broadcast one of them to that shape before the call",
-    line_up="reduce with keepdims=True",
+    line_up="reduce with keepdims=True, or if they are meant to cross, return both values and "
+    "combine them outside the function",
     repack="only K can be packed, so pack that one or transpose the operand, as in x @ w.T",
     per_batch="for groups along K, pass a value of shape [G, 1, N] and let it broadcast",
     per_group="gemmc.per_group",
 )
+_IN_GRADIENT = "while computing the gradient: "
 
 
 class Site(NamedTuple):
     file: str
     line: int
+
+
+class GradientSite(Site):
+    """The line whose gradient a node of a backward program helps to compute."""
 
 
 class MissingAttributeError(Error, AttributeError):
@@ -87,9 +93,21 @@ def in_python_terms(nodes: Sequence[Any], sites: Sequence[Site | None]) -> Itera
         raise error_at(None if node is None else sites[node], message) from None
 
 
+@contextmanager
+def in_gradient() -> Iterator[None]:
+    """An error says that it concerns a backward program, even if it has no `GradientSite`."""
+    try:
+        yield
+    except Error as error:
+        if _IN_GRADIENT not in str(error):
+            error.args = (f"{_IN_GRADIENT}{error}",)
+        raise
+
+
 def missing_attribute(message: str) -> MissingAttributeError:
     return MissingAttributeError(_located(current_site(), message))
 
 
 def _located(site: Site | None, message: str) -> str:
+    message = _IN_GRADIENT * isinstance(site, GradientSite) + message
     return f"{site.file}:{site.line}: {message}" if site else message

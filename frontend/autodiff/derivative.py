@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from gemmc.dialect.rules.graph import ARGUMENT, Node, ancestors, depth_first
@@ -11,6 +12,7 @@ from gemmc.frontend.autodiff.reverse import ReversePass, varying_values
 from gemmc.frontend.autodiff.saving import choose_saved
 from gemmc.frontend.autodiff.symmetric import still_vouched_for
 from gemmc.frontend.autodiff.tape import Cotangent, Size, Supplied, Tape, Zeros, number_of, taping
+from gemmc.frontend.errors import GradientSite, in_gradient
 from gemmc.frontend.specialize.shape_inference import Shape, infer_shapes
 from gemmc.frontend.tracing.graph import Graph
 from gemmc.frontend.tracing.promotion import is_float
@@ -100,7 +102,9 @@ class Derivative:
         if run is not None:
             kept = dict(zip(self._kept, saved, strict=False))
             arguments = [*map(kept.get, range(self._count)), *saved[len(kept) :]]
-            gradients.update(zip(computed, run([*arguments, *map(made, supplied)]), strict=True))
+            with in_gradient():
+                results = run([*arguments, *map(made, supplied)])
+            gradients.update(zip(computed, results, strict=True))
         return gradients
 
     def _reverse(self, tape: Tape, given: Sequence[int]) -> dict[int, int]:
@@ -125,7 +129,9 @@ class Derivative:
             return _Backward(None, [], [], passed)
         supplied = [n for n in _read_by(tape, computed.values(), self._saved) if n in tape.supplied]
         positions = {n: at for at, n in enumerate([*self._saved, *supplied], self._count)}
-        run = self._prepare(_program(tape, list(computed.values()), positions), True)
+        program = _program(tape, list(computed.values()), positions)
+        sites = tuple(site and GradientSite(*site) for site in program.sites)
+        run = self._prepare(replace(program, sites=sites), True)
         return _Backward(run, [tape.supplied[n] for n in supplied], list(computed), passed)
 
 
