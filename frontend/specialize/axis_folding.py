@@ -7,6 +7,7 @@ that copies least wins.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -57,6 +58,10 @@ class Layout:
     def placements(self) -> tuple[Placement, ...]:
         return (*self.arguments.values(), *self.results)
 
+    @property
+    def is_direct(self) -> bool:
+        return all(placement.is_direct for placement in self.placements)
+
     def sizes(self, extents: Mapping[Label, int]) -> Sizes:
         """The sizes to tune for. An empty problem runs whichever kernel suits a tiny one."""
         products = {
@@ -74,8 +79,14 @@ def choose_layout(labelling: Labelling, outs: Sequence[ArrayView] | None) -> Lay
             row_major(some._replace(dtype=labelling.node(x).dtype, shape=labelling.shapes[x.node]))
             for x in labelling.results
         ]
-    tried = (_try_groups(labelling, outs, groups) for groups in _foldings(labelling))
-    if not (layouts := list(filter(None, tried))):
+
+    def tried(foldings: Iterator[Groups]) -> list[Layout]:
+        return list(filter(None, (_try_groups(labelling, outs, groups) for groups in foldings)))
+
+    layouts = tried(_foldings(labelling))
+    if not any(layout.is_direct for layout in layouts):
+        layouts += [layout for layout in tried(_wide_foldings(labelling)) if layout.is_direct]
+    if not layouts:
         causes = (use for use in labelling.uses if labelling.node(use).op in (IOTA, REDUCE, TAKE))
         shape = tuple(labelling.extents[label] for label in labelling.leading)
         raise error_at(
@@ -101,14 +112,25 @@ def _foldings(labelling: Labelling) -> Iterator[Groups]:
         yield {**batch, M: leading[split:] + rows, N: columns, K: (DEPTH,)}
 
 
+def _wide_foldings(labelling: Labelling) -> Iterator[Groups]:
+    """A sweep has no matrices to keep, so it may take leading axes as rows and all else as columns.
+
+    It can then reduce, count or broadcast along any run of axes.
+    """
+    leading = labelling.leading if labelling.node(labelling.product).op == SWEEP else ()
+    for start, stop in itertools.combinations(range(len(leading) + 1), 2):
+        batch = {BATCH: leading[:start]} if start else {}
+        yield {**batch, M: leading[start:stop], N: (*leading[stop:], ROWS, COLUMNS), K: (DEPTH,)}
+
+
 def _result_dims(groups: Groups) -> tuple[str, ...]:
     return tuple(dim for dim in RESULT_DIMS if dim in groups and groups[dim] != (GROUP,))
 
 
-def _cost(layout: Layout) -> tuple[int, int]:
+def _cost(layout: Layout) -> tuple[int, int, bool]:
     placements = layout.placements
     limits = sum(len(placement.pinned) + placement.expanded for placement in placements)
-    return sum(placement.copied_elements for placement in placements), limits
+    return sum(placement.copied_elements for placement in placements), limits, not layout.is_direct
 
 
 def _try_groups(labelling: Labelling, outs: Sequence[ArrayView], groups: Groups) -> Layout | None:

@@ -13,7 +13,8 @@ from gemmc.frontend.specialize.fusions import (
     with_heads_fused,
     with_products_joined,
 )
-from gemmc.frontend.specialize.rewriting import with_tables_spread, with_views_settled
+from gemmc.frontend.specialize.mixed_axes import with_axes_apart, with_tables_spread
+from gemmc.frontend.specialize.rewriting import with_views_settled
 from gemmc.frontend.specialize.savings import gains_by_storing, may_cut, with_repacks, with_terms
 from gemmc.frontend.specialize.sequence import Form, KernelSequence, kernels_of
 from gemmc.frontend.specialize.sequencer import sequence_kernels
@@ -86,7 +87,14 @@ def specialize_function(
                 return own
         return None
 
-    best = unfused(chosen := (folded := with_sums_folded(graph, views)))
+    flow = dataflow_of(graph, views)
+    chosen = folded = with_sums_folded(graph, views)
+    try:
+        best = unfused(folded)
+    except Error:
+        if (apart := with_axes_apart(graph, flow, views, outs or ())) is graph:
+            raise
+        return form_of(apart)
     if is_faster is None:
         return best
     for fused in (with_heads_fused(folded, views), with_products_joined(folded, views)):

@@ -42,7 +42,7 @@ class _Parts(NamedTuple):
     widths: tuple[int, ...]
 
 
-class _Builder:
+class GraphBuilder:
     """Makes a graph anew. `numbers` has the new node for each old one so far."""
 
     def __init__(self, graph: Graph) -> None:
@@ -53,6 +53,11 @@ class _Builder:
     def add(self, node: Node, operands: Sequence[int], origin: int) -> int:
         entry = len(self._added), self.graph.sites[origin]
         return self._added.setdefault(node._replace(operands=tuple(operands)), entry)[0]
+
+    def early(self, old: int) -> int:
+        """The new node for an old one, which may be an argument whose turn has not come."""
+        is_added = old < len(self.numbers)
+        return self.numbers[old] if is_added else self.add(self.graph.nodes[old], (), old)
 
     def node(self, number: int) -> Node:
         return next(itertools.islice(self._added, number, None))
@@ -86,7 +91,7 @@ def with_views_placed(graph: Graph) -> Graph:
 
 def with_copies(graph: Graph, copies: Mapping[Edge, tuple[int, tuple[int, ...]]]) -> Graph:
     """Puts a copy on each edge, with that `detail` and `start`."""
-    builder = _Builder(graph)
+    builder = GraphBuilder(graph)
 
     def across(user: int | None, operands: Sequence[int]) -> list[int]:
         numbers = [builder.numbers[x] for x in operands]
@@ -100,46 +105,6 @@ def with_copies(graph: Graph, copies: Mapping[Edge, tuple[int, tuple[int, ...]]]
     for number, node in enumerate(graph.nodes):
         builder.numbers.append(builder.add(node, across(number, node.operands), number))
     return builder.finish(across(None, graph.results))
-
-
-def with_tables_spread(graph: Graph, shapes: Sequence[Shape]) -> Graph:
-    """Repeats each table over all the leading axes of the value that reads it.
-
-    A table varies along only some of those axes, and not along the rows. A kernel has one batch
-    axis, so it cannot read `(S, 1, W)` for `(B, S, H, W)`. It can read `(B, S, 1, W)`, which a
-    sweep over one row of each matrix stores. The graph itself, if it has no table.
-    """
-    nodes, builder = graph.nodes, _Builder(graph)
-    # Tables of one shape run over the same rows, and so share a sweep.
-    rows: dict[Shape, int] = {}
-
-    def alike(number: int) -> list[int]:
-        operands = nodes[number].operands if is_elementwise(nodes[number]) else ()
-        return [x for x in operands if shapes[x] == shapes[number]]
-
-    def spread(table: int, user: int) -> int:
-        shape, value = shapes[user], builder.numbers[table]
-        if not alike(user) or not _is_table(shapes[table], shape):
-            return value
-        array = next(number for number in depth_first([user], alike) if not alike(number))
-        view = Node(RANGE, nodes[array].dtype, len(shape), (), len(shape) - 2, block=(0, 1))
-        if (key := (*shape[:-2], shape[-1])) not in rows:
-            rows[key] = builder.add(view, [builder.numbers[array]], user)
-        return builder.add(Node(SPREAD, nodes[table].dtype, len(shape)), [value, rows[key]], user)
-
-    for number, node in enumerate(nodes):
-        builder.numbers.append(
-            builder.add(node, [spread(x, number) for x in node.operands], number)
-        )
-    if not rows:
-        return graph
-    return with_views_placed(builder.finish([builder.numbers[x] for x in graph.results]))
-
-
-def _is_table(own: Shape, reader: Shape) -> bool:
-    leading = (axis for axis in range(-len(reader), -2) if _spans(reader, axis))
-    is_partial = len({_spans(own, axis) for axis in leading}) > 1
-    return is_partial and _spans(reader, -2) and not _spans(own, -2)
 
 
 def _with_dense_columns(graph: Graph, shapes: Sequence[Shape]) -> Graph:
@@ -169,7 +134,7 @@ def _keeping_rows(node: Node, shapes: Sequence[Shape]) -> Node:
 
 def _by_parts(graph: Graph, shapes: Sequence[Shape]) -> Graph:
     """Moves the elementwise work after a concatenation before it, where no kernel is then left."""
-    nodes, builder, stored = graph.nodes, _Builder(graph), _in_memory(graph)
+    nodes, builder, stored = graph.nodes, GraphBuilder(graph), _in_memory(graph)
     parts_of: dict[int, _Parts] = {}
     for number in (n for n in ancestors(nodes, graph.results) if nodes[n].op == CONCAT):
         axis = int(nodes[number].detail) - nodes[number].ndim
@@ -180,7 +145,7 @@ def _by_parts(graph: Graph, shapes: Sequence[Shape]) -> Graph:
     @functools.cache
     def part(number: int, parts: _Parts, index: int) -> int:
         node, own = nodes[number], parts_of.get(number)
-        if not _spans(shapes[number], parts.axis):
+        if not spans(shapes[number], parts.axis):
             return builder.numbers[number]
         if node.op == CONCAT and own == parts:
             return builder.numbers[node.operands[index]]
@@ -212,10 +177,10 @@ def _work_after(graph: Graph, shapes: Sequence[Shape], stored: set[int], concat:
 
     def read_by(number: int) -> list[int]:
         is_read = number in stored and (number == concat or number not in work)
-        return [] if is_read else [x for x in nodes[number].operands if _spans(shapes[x], axis)]
+        return [] if is_read else [x for x in nodes[number].operands if spans(shapes[x], axis)]
 
     read = depth_first(sorted(work), read_by)
-    is_local = _spans(shape, axis) and all(n in stored or is_elementwise(nodes[n]) for n in read)
+    is_local = spans(shape, axis) and all(n in stored or is_elementwise(nodes[n]) for n in read)
     return work if is_local else set()
 
 
@@ -224,7 +189,7 @@ def _by_halves(graph: Graph, shapes: Sequence[Shape]) -> Graph:
 
     A row's sum becomes that of its halves' sum, so a head's norm joins its rotation's sweep.
     """
-    nodes, builder = graph.nodes, _Builder(graph)
+    nodes, builder = graph.nodes, GraphBuilder(graph)
     if not (halved := {n for n in _read_by_halves(graph, shapes) if _is_local(nodes, shapes, n)}):
         return graph
     # For each new value that is made of a total, what that total is of.
@@ -237,10 +202,10 @@ def _by_halves(graph: Graph, shapes: Sequence[Shape]) -> Graph:
             return total(number)
         if is_elementwise(node):
             operands = [half(x, ends) for x in node.operands]
-            if _spans(shapes[number], -1):
+            if spans(shapes[number], -1):
                 return builder.add(node, [spread(x, number) for x in operands], number)
             return noted(builder.add(node, operands, number), *map(summed.get, operands))
-        if not _spans(shapes[number], -1):
+        if not spans(shapes[number], -1):
             return builder.numbers[number]
         view = Node(RANGE, node.dtype, node.ndim, (), node.ndim - 1, block=ends)
         return builder.add(view, [builder.numbers[number]], number)
@@ -313,5 +278,5 @@ def _in_memory(graph: Graph) -> set[int]:
     return {*arguments, *views, *(x for view in views for x in graph.nodes[view].operands)}
 
 
-def _spans(shape: Shape, axis: int) -> bool:
+def spans(shape: Shape, axis: int) -> bool:
     return len(shape) >= -axis and shape[axis] != 1

@@ -145,10 +145,13 @@ def test_iota_of_an_argument():
     )
 
 
-def test_iota_along_one_of_several_batch_axes_is_refused():
-    f = gemmc.jit(lambda x, w: gemmc.iota(x @ w, 1))
-    with pytest.raises(gemmc.Error, match=r"leading axes \(2, 3\) must fold into one batch axis"):
-        f.reference(array(2, 3, 5, 8), array(2, 3, 8, 7))
+def test_iota_along_one_of_several_batch_axes():
+    assert_like_numpy(
+        lambda x, w: x @ w + gemmc.iota(x @ w, 1),
+        array(2, 3, 5, 8),
+        array(2, 3, 8, 7),
+        expected=lambda x, w: x @ w + np.arange(3)[:, None, None],
+    )
 
 
 def test_column_major_arrays_are_transposes_not_copies():

@@ -214,7 +214,6 @@ def test_a_part_that_starts_unaligned_lowers_its_arrays_alignment():
         (lambda x, w: gemmc.split((x @ w)[::2], 2), "before a split .* only be elementwise"),
         (lambda x, w: (x @ w).sum(2), "from -2 to 1, found 2"),
         (lambda x, w: (x @ w).sum((0, -2)), "must all differ"),
-        (lambda x, w: x @ x.T - (x @ x.T).max(1), "keepdims=True"),
         (lambda x, w: (x @ w).sum(1, keepdims=True) * x, "broadcast to 16 .* 1 or 12"),
         (lambda x, w: gemmc.quantize(x @ w, "f16"), "e4m3, e5m2, i8, e2m1; found f16"),
         (lambda x, w: gemmc.quantize(x @ w, "i8", (1, 48)), "64, 128; found 48"),
@@ -236,7 +235,6 @@ def test_errors_about_the_arguments():
 
     w = array(16, 12)
     refused("leading axis", lambda x, w: (x @ w)[::2], array(2, 4, 16), w)
-    refused("reduced or transposed on its own", lambda x, w: (x @ w).sum(1), array(2, 3, 4, 16), w)
     refused(
         "broadcast to 4 elsewhere",
         lambda x, w, c: (x @ w).sum(0) + x @ w + c,

@@ -141,7 +141,6 @@ def branches(x, w):
         (lambda x, w: x @ 2, "vector or a matrix"),
         (lambda x, w: x @ w.T, r"cannot multiply shapes \(5, 8\) and \(7, 8\)"),
         (lambda x, w: x @ w + w, r"shapes \(5, 7\) and \(8, 7\) do not broadcast"),
-        (lambda x, w: x @ x.T + (x @ x.T).T, "its own transpose"),
         (lambda x, w: (x @ w).sum()[None], "takes a value of rank 1 or more"),
         (lambda x, w: (x @ w).astype("e8m0"), "cannot cast to e8m0"),
         (lambda x, w: x @ w / x.shape[1], "no sizes"),
