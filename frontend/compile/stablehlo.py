@@ -37,6 +37,8 @@ def to_linalg(text: str) -> str:
                     _mark_unsigned_parameters(op)
                 elif op.name in _PRODUCTS:
                     _widen_unsigned_operands(op)
+                elif op.name == "stablehlo.concatenate":
+                    _keep_concatenation(op)
             PassManager.parse(f"builtin.module({_LOWER})").run(module.operation)
         except ir.MLIRError as error:
             first = error.error_diagnostics[0]
@@ -91,3 +93,12 @@ def _widen_unsigned_operands(product: Any) -> None:
             wide = ir.RankedTensorType.get(operand.type.shape, element)
             with ir.InsertionPoint(product), product.location:
                 product.operands[index] = stablehlo.convert(wide, operand)
+
+
+def _keep_concatenation(op: Any) -> None:
+    """jaxlib would make a loop that branches on its index, in which the parts are hard to find."""
+    (result,), attributes = op.results, {"dim": op.attributes["dimension"]}
+    with ir.InsertionPoint(op), op.location:
+        kept = ir.Operation.create("tensor.concat", [result.type], list(op.operands), attributes)
+    result.replace_all_uses_with(kept.result)
+    op.erase()

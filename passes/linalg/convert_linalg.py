@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,10 +22,12 @@ from gemmc.passes.linalg.inlining import inline_calls, is_referenced
 from gemmc.passes.linalg.joining import join
 from gemmc.passes.linalg.kernel import KernelBuilder, Port, Scope
 from gemmc.passes.linalg.labels import Folding, Size
+from gemmc.passes.linalg.obstacles import why_impure
 from gemmc.passes.linalg.outlining import outline
 from gemmc.passes.linalg.products import recognise
-from gemmc.passes.linalg.remarks import Declined, Remark, blaming
+from gemmc.passes.linalg.remarks import Declined, Remark
 from gemmc.passes.linalg.sizes import SizeFacts
+from gemmc.passes.linalg.views import add_copies
 from gemmc.passes.utils.base import Pass
 from gemmc.runtime.dtypes import DTYPES
 from gemmc.runtime.errors import Error
@@ -133,33 +136,29 @@ def _whole(function: ir.OpView, scratch: ir.Module, may_cut: bool) -> KernelBuil
     *body, terminator = block
     for op in body:
         if not ops.is_pure(op) and not sizes.is_proven(op):
-            is_check = ops.name_of(op) == "cf.assert"
-            raise Declined("it could fail" if is_check else "it may have side effects", op)
+            raise why_impure(op)
     products = {op: found for op in body if (found := recognise(op, sizes))}
     if not products:
         raise Declined("none of its linalg ops is a sum of products")
     members = list(products)
     fusion = Fusion(body[body.index(members[0]) :], products, members, sizes, whole=True)
-    # What stopped the attempt that got furthest is the most telling.
-    failures: list[tuple[int, Exception]] = []
     for rows in fusion.row_counts():
-        progress = 0
-        try:
+        with suppress(Declined, LocatedError):
             scope = fusion.attempt(rows, {})
-            progress = len(scope.fused)
-            results = [_result(value, scope, terminator) for value in terminator.operands]
+            results = [_result(value, scope) for value in terminator.operands]
             return _finish(function, scope, results, may_cut=False)
-        except (Declined, LocatedError) as error:
-            failures.append((progress, error))
-    if may_cut:
-        copy: Any = function.operation.clone(ip=ir.InsertionPoint(scratch.body))
-        try:
-            return _finish(copy, *join(copy), may_cut=True)
-        except (Declined, LocatedError):
-            # Of a lone product, the first attempts tell best what is in its way.
-            if len(products) > 1:
-                raise
-    raise max(failures, key=lambda failure: failure[0])[1]
+    if not may_cut:
+        raise Declined("it is not one kernel")
+    try:
+        return _joined(function, scratch, apart=False)
+    except LocatedError:
+        # Parts that are each legal may join into one kernel that is not, as `y` and `y + y.T` do.
+        return _joined(function, scratch, apart=True)
+
+
+def _joined(function: ir.OpView, scratch: ir.Module, apart: bool) -> KernelBuilder:
+    copy: Any = function.operation.clone(ip=ir.InsertionPoint(scratch.body))
+    return _finish(copy, *join(copy, apart), may_cut=True)
 
 
 def _finish(
@@ -167,6 +166,8 @@ def _finish(
 ) -> KernelBuilder:
     kernel, block = scope.kernel, function.regions[0].blocks[0]
     used = kernel.close(results)
+    if may_cut:
+        add_copies(kernel.body)
     arguments = [_argument(value, used, scope) for value in block.arguments]
     kernel.declare(read(function, "sym_name"), arguments, results)
     for name in function.attributes:
@@ -186,21 +187,16 @@ def _finish(
     return kernel
 
 
-def _result(value: Value, scope: Scope, terminator: ir.OpView) -> Port:
-    if value in scope.left:
-        raise scope.left[value]
+def _result(value: Value, scope: Scope) -> Port:
     if value not in scope.fused:
-        raise Declined("one of its results does not follow from the product", terminator)
-    op: Any = value.owner
-    with blaming(op):
-        return scope.kernel.give(value, scope.fused[value])
+        raise Declined("one of its results is not in the product's kernel")
+    return scope.kernel.give(value, scope.fused[value])
 
 
 def _argument(value: Value, used: Sequence[Port], scope: Scope) -> Port:
     ports = [port for port in used if port.value == value]
     if len(ports) > 1:
-        position = ir.BlockArgument(value).arg_number
-        raise Declined(f"it reads argument {position} in two shapes; pass it twice")
+        raise Declined("one kernel cannot read an argument in two shapes")
     if ports:
         return ports[0]
     scope.check_available(value)
@@ -233,7 +229,7 @@ def _callers_views(
         return [{} for _ in ports]
     named = {size.symbols for size in _sizes(arguments) if size.factor == 1}
     if any((symbol,) not in named for size in _sizes(ports) for symbol in size.symbols):
-        raise Declined("it both folds axes and divides a dynamic size")
+        raise Declined("it both folds axes and divides a dynamic size; make that size static")
     pairs = zip(ports, given, strict=True)
     return [{CALLER: _view(port, UNSIGNED in own)} if port.folding else {} for port, own in pairs]
 

@@ -126,6 +126,7 @@ class Elements:
             return self._scope.kernel.take(Port(term.value, None))
         frame = self._like.frame
         used = {digit.axis for label in term.labels for digit in label}
+        used = used or set(self._scope.lone_axes(frame))
         blocks = {axis: n for axis, n in blocks_of(term.labels, frame).items() if axis in used}
         self._scope.check_tensor(term, frame, list(blocks))
         value = self._scope.argument(term, frame, list(blocks))

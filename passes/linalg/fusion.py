@@ -27,10 +27,12 @@ from gemmc.passes.linalg.kernel import (
     SECOND_PRODUCT,
     Fused,
     KernelBuilder,
+    Port,
     Scope,
     cast,
     constant,
     create,
+    transposed,
 )
 from gemmc.passes.linalg.labels import (
     ONE,
@@ -41,6 +43,7 @@ from gemmc.passes.linalg.labels import (
     blocks_of,
     coarsened,
     extent_of,
+    fold,
     frame_of,
     joined,
     product,
@@ -64,6 +67,7 @@ _REDUCTIONS = {
     "arith.maxsi": ("max", -math.inf),
     "arith.minsi": ("min", math.inf),
 }
+_ARG_MAX = "; for an arg-max, take the least index at which an element equals the maximum"
 _NOT_A_WINDOW = "a slice must take every n-th row or column, or one of some equal parts"
 
 
@@ -150,33 +154,39 @@ class Fusion:
                         self._row_counts.append(count)
 
 
+@dataclass
 class SweepFusion(Fusion):
-    """Makes attempts at a kernel without a product. It runs over an input of its one member."""
+    """Makes attempts at a kernel without a product. It runs over an input of its one member.
 
-    @property
-    def swept(self) -> Value | None:
-        """A matrix that has a dimension for each of the member's loops."""
-        op = self.members[0]
-        structured = Structured.of(op)
-        inputs = structured.operands[: structured.input_count] if structured else op.operands
-        rank = structured.loop_count if structured else len(self.sizes.shape(op.results[0]))
-        return next((x for x in inputs if len(self.sizes.shape(x)) == rank > 1), None)
+    A dimension that is `moved` becomes the rows, and the other leading ones the batch.
+    """
+
+    swept: Value = field(kw_only=True)
+    moved: int | None = field(kw_only=True)
 
     def row_counts(self) -> Iterator[Size]:
-        if self.swept is not None:
-            yield product(self.sizes.shape(self.swept)[:-1])
+        leading = self.sizes.shape(self.swept)[:-1]
+        counts = (product(leading[start:]) for start in range(len(leading) or 1))
+        yield from dict.fromkeys(counts) if self.moved is None else [leading[self.moved]]
 
     def _start(self, rows: Size) -> Scope:
-        scope, swept = super()._start(rows), self.swept
-        assert swept is not None
-        shape = self.sizes.shape(swept)
-        frame = {M: rows, N: shape[-1]}
+        scope, shape = super()._start(rows), self.sizes.shape(self.swept)
+        if ZERO in shape or (batch := product(shape[:-1]).over(rows)) is None:
+            raise Declined("it is empty")
+        frame = ({} if batch == ONE else {BATCH: batch}) | {M: rows, N: product(shape[-1:])}
         whole = tuple(joined([[Digit(axis, ONE, size)]]) for axis, size in frame.items())
-        read = Read(swept, reshaped(whole, shape))
+        order = sorted(range(len(shape)), key=lambda dim: dim in (self.moved, len(shape) - 1))
+        ordered = reshaped(whole, [shape[dim] for dim in order])
+        read = Read(self.swept, tuple(ordered[order.index(dim)] for dim in range(len(shape))))
+        scope.copies = self.moved is not None
         scope.check_tensor(read, frame, list(frame))
+        folding, axes = fold(read.labels, frame, list(frame))
         with ir.InsertionPoint(scope.kernel.body), self.members[0].location:
-            array = scope.argument(read, frame, list(frame))
-            scope.fused[swept] = Fused(Sweep.emit([array], [array.type]).result, read.labels, frame)
+            array = scope.kernel.argument(Port(self.swept, folding))
+            array = array if axes == tuple(frame) else transposed(array)
+            value = Sweep.emit([array], [array.type]).result
+            value = cast("gemm.convert", value, element_of(self.swept))
+        scope.fused[self.swept] = Fused(value, read.labels, frame)
         return scope
 
 
@@ -266,7 +276,8 @@ def _emit_reduction(
     """Emits a reduction. `loops` is an input that spans the op's loops, with their labels."""
     name, term = gathered(body, result) or ("", body)
     if name not in _REDUCTIONS:
-        raise Declined("its body is no sum, maximum or minimum of elementwise work")
+        advice = _ARG_MAX if len(structured.op.results) > 1 else ""
+        raise Declined(f"its body is no sum, maximum or minimum of elementwise work{advice}")
     kind, neutral = _REDUCTIONS[name]
     position = structured.input_count + result
     labels = structured.labels(position, loops.labels, scope.sizes.shape)

@@ -28,6 +28,11 @@ T = TypeVar("T")
 
 SECOND_PRODUCT = "it multiplies the result of a product, which takes a kernel of its own"
 
+NO_ARRAY = (
+    "made only of constants and smaller tensors, and a kernel needs an array of its shape to run "
+    "over; pass that tensor as an argument"
+)
+
 ARRAY_ELEMENTS = {dtype.mlir: dtype for dtype in ARRAY_TYPES.values()}
 # An operand may also be packed, two to a byte.
 OPERAND_ELEMENTS = ARRAY_ELEMENTS | {DTYPES["e2m1"].mlir: DTYPES["e2m1"]}
@@ -163,6 +168,8 @@ class Scope:
     # Every product of the block that is still there.
     products: Set[ir.OpView]
     spreads: bool = True
+    # Whether the host may transpose any of its arguments first.
+    copies: bool = False
     kernel: KernelBuilder = field(default_factory=KernelBuilder)
     fused: dict[Value, Fused] = field(default_factory=dict)
     # What follows from the product and is not in the kernel, and so cannot be an argument of it.
@@ -178,6 +185,15 @@ class Scope:
     # Ops that are known to be in no product's epilogue.
     _free: set[Any] = field(default_factory=set)
 
+    @property
+    def is_part(self) -> bool:
+        """Whether it will be joined to others."""
+        return self.spreads and not self.whole
+
+    def lone_axes(self, frame: Frame) -> tuple[str, ...]:
+        """The axes of a tensor of one element. Parts pass it as a matrix, as no view has rank 0."""
+        return tuple(frame)[-2:] if self.is_part else ()
+
     def resolve(self, term: Read, through: Callable[[Term], T], directly: Callable[[Read], T]) -> T:
         """Looks `through` the op that made a value if that works, else takes it `directly`."""
         op: Any = term.value.owner
@@ -192,8 +208,23 @@ class Scope:
             except Declined as declined:
                 if self.whole or term.value in self.left:
                     raise
+                if self.is_part and not self._has_array(term.value):
+                    raise Declined(f"it reads a tensor that is {NO_ARRAY}") from None
                 self.passed_over[term.value] = Declined(declined.reason, op)
             return directly(term)
+
+    def _has_array(self, value: Value) -> bool:
+        """Whether a sweep could compute a tensor, as it follows from an array of its own size."""
+
+        def sources(each: Value) -> list[Value]:
+            return ops.viewed(each.owner) or ops.spanning_inputs(each.owner, self.sizes.shape)
+
+        def is_array(each: Value) -> bool:
+            if structured := Structured.of(op := each.owner):
+                return bool(structured.reduced_loops(0))
+            return not ops.name_of(op).startswith(ops.ELEMENTWISE) and not ops.viewed(op)
+
+        return any(map(is_array, depth_first([value], sources)))
 
     def is_worth_repeating(self, value: Value) -> bool:
         """Whether the kernel should compute an input of its epilogue, and not load it."""
@@ -205,6 +236,8 @@ class Scope:
             if not self.products.isdisjoint(chain := list(depth_first([op], _elementwise_sources))):
                 return False  # It belongs to that product's kernel.
             self._free.update(chain)
+        if self.is_part:
+            return True  # It may have no array, and the cuts are still to come.
         is_cast = all(ops.name_of(each).startswith(_CASTS) for each in structured.body)
         return is_cast or not structured.input_count or len({u.owner for u in value.uses}) == 1
 
@@ -222,7 +255,7 @@ class Scope:
         """Declines what cannot be an argument. With `copies`, the host may transpose it first."""
         self.check_available(term.value)
         folding, _ = fold(term.labels, frame, axes, as_row=True)
-        if not folding.is_view and (self.whole or not copies):
+        if not folding.is_view and (self.whole or not (copies or self.copies)):
             raise Declined("it reads a tensor in an order that would take a copy")
 
     def check_packed(self, term: Read, frame: Frame, axes: list[str]) -> None:

@@ -11,12 +11,15 @@ from mlir.dialects import linalg
 
 from gemmc.dialect.ir.attributes import from_attribute, read
 from gemmc.dialect.ir.definition import Value
+from gemmc.dialect.ir.elements import element_of, shape_of
 from gemmc.dialect.ir.scf_builder import walk
 from gemmc.passes.linalg.labels import ONE, Label, Labels, Shape, Size, extent_of, joined, reshaped
 from gemmc.passes.linalg.remarks import Declined
 
 RESHAPES = ("tensor.cast", "tensor.collapse_shape", "tensor.expand_shape", "tensor.reshape")
-SLICE = "tensor.extract_slice"
+SLICE, CONCAT = "tensor.extract_slice", "tensor.concat"
+CALL = "func.call"
+ELEMENTWISE = ("arith.", "math.")
 _PURE = ("linalg.", "tensor.", "arith.", "math.", "affine.apply")
 _EQUAL = 0  # Of `arith.cmpi`.
 # A sum of (coefficient, loop) terms, largest coefficient first. No terms is the constant 0, and
@@ -53,6 +56,51 @@ def is_view(op: ir.OpView) -> bool:
     if name_of(op).startswith("linalg.") and len(op.regions):
         return len(op.regions[0].blocks[0].operations) == 1
     return name_of(op) in (*RESHAPES, SLICE)
+
+
+def viewed(op: Any) -> list[Value]:
+    """The tensors whose elements an op only selects or rearranges; none if it does more."""
+    name = name_of(op)
+    if not name or not all(map(is_tensor_or_scalar, [*op.operands, *op.results])):
+        return []
+    if name == CONCAT:
+        return list(op.operands)
+    is_unary = name in (*RESHAPES, SLICE) or _is_mask_cast(op) or _is_transpose(op)
+    return [op.operands[0]] if is_unary else []
+
+
+def _is_mask_cast(op: ir.OpView) -> bool:
+    """A mask lies in memory as bytes, so a cast between the two moves nothing."""
+    if name_of(op) not in ("arith.extui", "arith.trunci") or not is_tensor(op.results[0]):
+        return False
+    return {str(element_of(x)) for x in (op.operands[0], op.results[0])} == {"i1", "i8"}
+
+
+def _is_transpose(op: ir.OpView) -> bool:
+    """Whether it gives each element of its one input once. It may add or drop dimensions of 1."""
+    structured = Structured.of(op)
+    if not structured or len(structured.operands) != 2 or structured.input_count != 1:
+        return False
+    *body, terminator = structured.body
+    if body or terminator.operands[0] != structured.body.arguments[0]:
+        return False
+    plain: list[Subscript] = [(), *(((1, loop),) for loop in range(structured.loop_count))]
+    if structured.reduced_loops(0) or any(x not in plain for own in structured.maps for x in own):
+        return False
+    source, result = (
+        sorted(plain.index(own) for own, size in zip(each, shape_of(x), strict=True) if size != 1)
+        for each, x in zip(structured.maps, structured.operands, strict=True)
+    )
+    return is_tensor(op.operands[0]) and source == result and len(set(source)) == len(source)
+
+
+def spanning_inputs(op: Any, shape: ShapeOf) -> list[Value]:
+    """The tensors of which a structured or an elementwise op reads another element at each step."""
+    if structured := Structured.of(op):
+        loops = {loop for loop, size in enumerate(structured.extents(shape)) if size != ONE}
+        inputs = enumerate(structured.operands[: structured.input_count])
+        return [x for at, x in inputs if is_tensor(x) and loops <= set(structured.loops_in(at))]
+    return list(filter(is_tensor, op.operands)) if name_of(op).startswith(ELEMENTWISE) else []
 
 
 def users_in(block: ir.Block, value: Value) -> list[ir.OpView | None]:

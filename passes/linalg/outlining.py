@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
@@ -20,7 +20,7 @@ from gemmc.dialect.ir.limits import MAX_GATES
 from gemmc.dialect.ir.scf_builder import values_read
 from gemmc.dialect.rules.graph import depth_first
 from gemmc.passes.linalg import ops
-from gemmc.passes.linalg.fusion import Fusion, SweepFusion, refusal
+from gemmc.passes.linalg.fusion import Fusion, refusal
 from gemmc.passes.linalg.kernel import Port, Scope, cast, constant, create
 from gemmc.passes.linalg.labels import ONE, Folding, Shape, Size, tensor_type
 from gemmc.passes.linalg.ops import Structured
@@ -50,7 +50,7 @@ def _blocks_in(op: ir.OpView) -> Iterator[ir.Block]:
 
 
 class Outliner:
-    """Outlines one block. If the caller `joins` the kernels, also the work between them."""
+    """Outlines one block. If the caller `joins` the kernels, they will be cut anew."""
 
     def __init__(self, function: ir.OpView, block: ir.Block, joins: bool) -> None:
         self._function = function
@@ -61,42 +61,33 @@ class Outliner:
         self._products = {op: found for op in block if (found := recognise(op, self.sizes))}
         # Not a dictionary: an op's hash changes with its operands.
         self._remarks: list[Declined] = []
+        # Of those, the ones for an op that could not start a kernel.
+        self.failures: list[Declined] = []
 
     def run(self) -> list[Declined]:
-        """Gives the first reason for each op that stays."""
+        """Outlines the products. Gives the first reason for each op that stays."""
         while self._products:
             first = next(iter(self._products))
-            if not self._outline(Fusion, [first, *self._partners(first)][:MAX_GATES]):
+            if not self.outline(Fusion, [first, *self._partners(first)][:MAX_GATES]):
                 del self._products[first]
-        passed: list[ir.OpView] = []
-        while self._joins and (left := self._first_left(passed)):
-            if not self._outline(SweepFusion, [left]):
-                passed.append(left)
         remarks = {declined.op: declined for declined in reversed(self._remarks)}
         return [remarks[op] for op in self._block if op in remarks]
 
-    def _outline(self, kind: type[Fusion], members: list[ir.OpView]) -> bool:
+    def outline(self, kind: Callable[..., Fusion], members: list[ir.OpView]) -> bool:
         first, body = members[0], list(self._block)
         rest = body[body.index(first) :]
         fusion = kind(rest, self._products, members, self.sizes, False, self._joins)
         try:
             selection = _select(fusion, self._site)
         except Declined as declined:
-            self._note([Declined(declined.reason, first)])
+            self.failures.append(Declined(declined.reason, first))
+            self._note(self.failures[-1:])
             return False
         before = (selection.scope.passed_over.get(port.value) for port in selection.arguments)
         self._note([*filter(None, before), *selection.reasons])
         with first.location:
             self._replace(selection, body)
         return True
-
-    def _first_left(self, passed: Sequence[ir.OpView]) -> ir.OpView | None:
-        """The first op that computes on tensors, and is in no kernel."""
-        for op in self._block:
-            is_work = ops.name_of(op).startswith(("linalg.", "arith.", "math."))
-            if is_work and op not in passed and ops.is_pure(op) and ops.is_tensor(op.results[0]):
-                return op
-        return None
 
     def _partners(self, first: ir.OpView) -> list[ir.OpView]:
         """The later products that share an operand with one, and whose results meet its own."""
@@ -164,6 +155,7 @@ class Outliner:
                 self.sizes.forget(op)
                 self._products.pop(op, None)
                 self._remarks = [entry for entry in self._remarks if entry.op != op]
+                self.failures = [entry for entry in self.failures if entry.op != op]
                 op.erase()
 
 
@@ -198,7 +190,7 @@ class KernelSelection:
 
 def _select(fusion: Fusion, site: CallSite) -> KernelSelection:
     """The largest kernel. Raises if there is none, even of the product alone."""
-    found, declined = [], Declined("it reads no matrix of its own shape")
+    found, declined = [], Declined("it is empty")
     for rows in fusion.row_counts():
         try:
             found.append(_legal_selection(fusion, rows, site))
@@ -225,7 +217,8 @@ def _legal_selection(fusion: Fusion, rows: Size, site: CallSite) -> KernelSelect
         selection, reason = tried(barred)
         if reason is None:
             return selection
-        fused: list[Any] = list(dict.fromkeys(value.owner for value in selection.scope.fused))
+        owners = {value.owner for value in selection.scope.fused}
+        fused: list[Any] = [op for op in selection.scope.visited if op in owners]
 
         def up_to(last: int, fused: list[Any] = fused) -> str | None:
             return tried(barred | dict.fromkeys(fused[last + 1 :], ""))[1]
@@ -248,7 +241,8 @@ def _selection(scope: Scope, fusion: Fusion, site: CallSite) -> KernelSelection:
 
     for op in reversed(scope.visited):
         needed = list(filter(is_needed, op.results))
-        if not len(op.results) or (needed and ops.is_view(op) and needed[0] in scope.fused):
+        is_free = op != fusion.members[0] and ops.is_view(op)
+        if not len(op.results) or (needed and is_free and needed[0] in scope.fused):
             staying[op] = None
             continue
         try:

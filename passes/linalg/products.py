@@ -372,13 +372,18 @@ class OperandReader:
         ask(check_block_depth, blocks[K])
         if is_signless_scale(_type_name(term.value), block := tuple(blocks.values())[-2:]):
             raise Declined("a kernel would ignore the signs of its e4m3 scales")
-        self._scope.check_tensor(term, frame, list(_factor_axes(term, operand)))
+        self._scope.check_tensor(term, frame, list(self._factor_axes(term, operand)))
         return Factor(term, block)
+
+    def _factor_axes(self, term: Read, operand: LinalgOperand) -> tuple[str, ...]:
+        if not (varying := axes_in(term)):
+            return self._scope.lone_axes(self._frame)
+        return operand.axes if BATCH in varying else operand.axes[-2:]
 
     def _emit_factor(self, factor: Factor, operand: LinalgOperand) -> Value:
         if not isinstance(factor.source, Read):
             return factor.source
-        axes = _factor_axes(factor.source, operand)
+        axes = self._factor_axes(factor.source, operand)
         return self._scope.argument(factor.source, self._frame, axes)
 
 
@@ -386,11 +391,6 @@ def _type_name(value: Value) -> str:
     """Ours, or MLIR's for a type that no array has."""
     spelling = str(element_of(value))
     return OPERAND_ELEMENTS[spelling].name if spelling in OPERAND_ELEMENTS else f"'{spelling}'"
-
-
-def _factor_axes(term: Read, operand: LinalgOperand) -> tuple[str, ...]:
-    varying = axes_in(term)
-    return operand.axes if BATCH in varying else operand.axes[-2:] if varying else ()
 
 
 def _cast(operand: LinalgOperand, op: Apply) -> LinalgOperand:

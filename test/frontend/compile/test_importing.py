@@ -204,5 +204,5 @@ def test_a_column_that_is_only_repeated_is_refused_and_not_taken_for_a_product()
       } -> !T
       return %y, %z : !T, !T
     }"""
-    with pytest.raises(gemmc.Error, match="does not follow from the product"):
+    with pytest.raises(gemmc.Error, match="only of constants and smaller tensors"):
         compiled(text)

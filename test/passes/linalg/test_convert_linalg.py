@@ -22,7 +22,14 @@ CONTEXT = create_context()
 M, N, K = 8, 16, 32
 WHOLE, OUTLINED = {}, {}
 # Of the outlined programs, those that can be imported whole, as several kernels.
-JOINED = ("an_operand_that_is_rounded", "two_layers_and_a_residual")
+JOINED = (
+    "a_product_and_its_own_transpose",
+    "a_slice_that_is_no_window",
+    "an_operand_that_is_rounded",
+    "scales_that_may_be_negative",
+    "a_window_that_the_dialect_refuses",
+    "two_layers_and_a_residual",
+)
 
 
 def whole(operands):
@@ -381,13 +388,28 @@ def test_a_whole_axis_is_not_reduced_and_spread_again_in_a_larger_function():
 
 
 def test_random_programs_of_several_kernels_are_imported_whole():
-    several = 0
+    imported = several = 0
     for seed in range(100, 160):
         with contextlib.suppress(Error):
             module, _ = converted(*random_program(seed), outline="never")
             (function,) = module.body
-            several += needs_cutting(function)
-    assert several >= 3
+            imported, several = imported + 1, several + needs_cutting(function)
+    assert imported >= 55 and several >= 20
+
+
+def test_only_the_lowest_bit_of_a_stored_byte_makes_a_mask():
+    def masked(f):
+        codes = f.argument((M, K), "i8")
+        mask = codes._replace(element="i1")
+        mask = mask._replace(
+            name=f.emit(f"arith.trunci {codes.name} : {codes.type} to {mask.type}")
+        )
+        x = f.argument((M, K))
+        return linear(
+            f, f.map("arith.negf b : f32; arith.select a, b, t0 : f32", mask, x, element="f32")
+        )
+
+    converted(*program(masked), outline="never")
 
 
 def test_random_programs_keep_their_meaning():
