@@ -38,29 +38,32 @@ FACTOR_ROLES = {SCALE: ("scales", "zeros"), DECOMPRESS: ("metadata",)}
 _STORED = (ARGUMENT, UNPACK)
 
 
-def check_products(nodes: Nodes, among: Sequence[int]) -> None:
+def check_products(nodes: Nodes, among: Sequence[int], stored: Nodes = ()) -> None:
     """Checks each product `among` those nodes alone, and that no other one reads its operands.
 
-    The arrays that the products load must be arguments, as they are in a kernel.
+    The arrays that the products load must be arguments, as they are in a kernel: in the `stored`
+    nodes, if those are given.
     """
-    products = [number for number in among if nodes[number].op == MATMUL]
-    for product in products:
-        for role, operand in zip(SIDES, nodes[product].operands, strict=False):
-            _check_operand(nodes, operand, role, product)
-    chains = {product: _chains(nodes, product) for product in products}
-    _check_confined(nodes, [chain for pair in chains.values() for chain in pair], among)
-    for product in products:
-        _check_appended(nodes, chains[product], product)
+    stored = stored or nodes
+    # A product that another one loads is still a product in its own kernel.
+    kernels = {n: [*stored[:n], nodes[n], *stored[n + 1 :]] for n in among if nodes[n].op == MATMUL}
+    for product, own in kernels.items():
+        for role, operand in zip(SIDES, own[product].operands, strict=False):
+            _check_operand(own, operand, role, product)
+    chains = {product: _chains(own, product) for product, own in kernels.items()}
+    _check_confined(stored, [chain for pair in chains.values() for chain in pair], among)
+    for product, own in kernels.items():
+        _check_appended(own, chains[product], product)
         for role, chain in zip(SIDES, chains[product], strict=True):
-            _check_takes(nodes, chain)
-            _check_packing(nodes, chain[-1], role, product)
-            _check_scales(nodes, chain)
+            _check_takes(own, chain)
+            _check_packing(own, chain[-1], role, product)
+            _check_scales(own, chain)
         for chain, other in (chains[product], chains[product][::-1]):
-            _check_sparsity(nodes, chain, other, product)
-        lhs, rhs = (_stored_type(nodes, [use.node for use in chain]) for chain in chains[product])
+            _check_sparsity(own, chain, other, product)
+        lhs, rhs = (_stored_type(own, [use.node for use in chain]) for chain in chains[product])
         check_operand_types(lhs, rhs, product)
-        _check_sums(nodes, product, lhs, rhs)
-        if any(nodes[ends].op != ARGUMENT for ends in nodes[product].operands[2:]):
+        _check_sums(own, product, lhs, rhs)
+        if any(own[ends].op != ARGUMENT for ends in own[product].operands[2:]):
             raise Violation(
                 "{op} needs an argument as its ends; compute them before the call", product
             )

@@ -174,7 +174,7 @@ def _check_rules(function: ir.OpView, graph: ProblemGraph) -> None:
     flow = dataflow_of(function, graph)
     nodes, everything = flow.nodes, range(len(flow.nodes))
     products = [number for number in everything if nodes[number].op == MATMUL]
-    operands.check_products(as_if_stored(nodes, products), everything)
+    operands.check_products(nodes, everything, as_if_stored(nodes, products))
     epilogue.check_per_group(nodes, everything)
     epilogue.check_computed(nodes, graph.results)
     for number in sorted(set(products).difference(ancestors(nodes, graph.results))):

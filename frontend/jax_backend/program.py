@@ -96,7 +96,7 @@ class Program:
         nodes = self.graph.nodes
         needed = ancestors(nodes, self.graph.results)
         products = [number for number in needed if nodes[number].op == MATMUL]
-        check_products(as_if_stored(nodes, products), needed)
+        check_products(nodes, needed, as_if_stored(nodes, products))
         self.specialize(arrays)
 
     def compile(self, arrays: Sequence[Any], form: Form, device: int | None) -> Kernel:

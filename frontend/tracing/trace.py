@@ -140,5 +140,5 @@ def _check(graph: Graph, function: object) -> None:
     except Violation as violation:
         raise error_at(_definition_site(function), violation.worded(PYTHON_TERMS)) from None
     with in_python_terms(nodes, graph.sites):
-        check_products(as_if_stored(nodes, products), needed)
+        check_products(nodes, needed, as_if_stored(nodes, products))
         check_per_group(nodes, needed)

@@ -14,10 +14,10 @@ from mlir import ir
 from gemmc.dialect.analysis.axes import body_of
 from gemmc.dialect.ir.attributes import read
 from gemmc.dialect.ir.definition import Value
-from gemmc.dialect.ops.problem import Matmul, Scale, Sweep, Transpose
+from gemmc.dialect.ops.problem import Sweep, Transpose
 from gemmc.passes.linalg import ops
 from gemmc.passes.linalg.fusion import SweepFusion
-from gemmc.passes.linalg.kernel import Port, Scope, create
+from gemmc.passes.linalg.kernel import Port, Scope
 from gemmc.passes.linalg.labels import ONE
 from gemmc.passes.linalg.obstacles import why_left
 from gemmc.passes.linalg.outlining import Outliner
@@ -83,7 +83,6 @@ def _outline_sweeps(outliner: Outliner, block: ir.Block) -> None:
 def _paste(part: ir.Block, operands: Sequence[Value]) -> list[Value]:
     cloner = Cloner(dict(zip(part.arguments, operands, strict=True)))
     *inner, end = part
-    is_scaled = any(isinstance(op, Scale) for op in inner)
     for op in inner:
         before = cloner.value(op.source).owner if isinstance(op, Transpose) else None
         if isinstance(op, Sweep):
@@ -92,8 +91,4 @@ def _paste(part: ir.Block, operands: Sequence[Value]) -> list[Value]:
             cloner.mapping[op.results[0]] = before.source
         else:
             cloner.clone(op)
-        if is_scaled and isinstance(op, Matmul):
-            # The verifier refuses the scales of a product that is itself an operand.
-            product = cloner.value(op.result)
-            cloner.mapping[op.result] = create("gemm.convert", [product], product.type)
     return list(map(cloner.value, end.operands))

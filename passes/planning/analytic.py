@@ -227,7 +227,7 @@ def _request_cycles(access: Access, sizes: Sizes, rates: Rates) -> float:
 def pitch_of(access: Access, sizes: Sizes) -> int:
     """The bytes between rows. It assumes a dense tensor, and the best of an unknown M."""
     axis = access.contiguous_axis
-    extent: int = 0 if axis in (M, None) else getattr(sizes, axis)
+    extent: int = 0 if axis in (M, "") else getattr(sizes, axis)
     return extent * DTYPES[access.dtype].bits // 8
 
 

@@ -137,7 +137,7 @@ def _publish_totals(function: ir.OpView) -> None:
     totals = {op for ops in needs if heavy & {*ops} for op in ops if isinstance(op, GridReduce)}
     for total in (op for op in find_all(function, GridReduce) if op in totals):
         with ir.InsertionPoint.after(total), total.location:
-            Store.emit([total.result, *_published(total)], dims=_PARTIAL_DIMS)
+            Store.emit([total.result, *_published(total)], dims=_PARTIAL_DIMS, direct=True)
 
 
 def _load_totals(function: ir.OpView, filled: set[int]) -> None:

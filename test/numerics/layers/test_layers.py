@@ -192,3 +192,10 @@ def test_random_layers(seed):
 @pytest.mark.parametrize("seed", range(2, 42))
 def test_many_random_layers(seed):
     check_random_layer(seed, as_kernels=True)
+
+
+def test_a_product_of_a_scaled_operand_is_an_operand_itself():
+    arrays = [array(*shape, dtype=np.float32) for shape in ((5, 8), (5, 1), (8, 4), (4, 4))]
+    f = gemmc.jit(lambda x, s, w, v: gemmc.scale(x, s, (1, None)) @ w @ v)
+    x, s, w, v = map(widened, arrays)
+    assert_close(f(*arrays), x * s @ w @ v, 1e-6)

@@ -20,6 +20,7 @@ SWEEPS = {
     "the longest rows": (lambda np, x: x.max(-1), (2, 16384), np.float16, 1),
     "longer rows": (lambda np, x: x - x.sum(-1, keepdims=True), (1, 16392), np.float16, 3),
     "columns": (lambda np, x: x - x.max(-2, keepdims=True), (140, 40), np.float64, 3),
+    "batches": (lambda np, x: x - x.max(0, keepdims=True), (3, 5, 8), np.float32, 3),
     "transposed": (lambda np, x: np.cast(np.mT(x), "i8"), (136, 48), np.int8, 1),
     "windows": (lambda np, x: np.pool(x, (2, 4), "max") + x[1::2, ::4], (36, 136), np.float16, 1),
     "halves": (lambda np, x: np.split(x, 2, -1)[0] * np.split(x, 2, -1)[1], (3, 44), np.float16, 1),

@@ -53,3 +53,12 @@ func.func @small_card(%a: !f16, %b: !f16) -> !f32 attributes {gemm.card = {
   %c = "gemm.matmul"(%a, %b) : (!f16, !f16) -> !f32
   return %c : !f32
 }
+
+// A result of rank 0 has no pitch for the cost model to weigh.
+// CHECK-LABEL: @total
+// CHECK-SAME:  tile = array<i64:
+func.func @total(%a: !f16, %b: !f16) -> tensor<f32> {
+  %c = "gemm.matmul"(%a, %b) : (!f16, !f16) -> !f32
+  %total = "gemm.reduce"(%c) {kind = "sum", block = array<i64: -1, -1>} : (!f32) -> tensor<f32>
+  return %total : tensor<f32>
+}
