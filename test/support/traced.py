@@ -36,9 +36,9 @@ def assert_like_numpy(function, *args, expected=None, run="reference", tolerance
     return found
 
 
-def specialization_of(function, *args, out=None):
+def specialization_of(function, *args, out=None, target=None):
     """What a call would compile, without compiling it."""
-    jitted = gemmc.jit(function)
+    jitted = gemmc.jit(function, target=target)
     return jitted._specialize(jitted._trace(args, (), None if out is None else [out]))
 
 

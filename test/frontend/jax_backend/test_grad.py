@@ -94,7 +94,11 @@ def test_vmap_inside_grad_makes_no_gradient_for_each_member(evaluated):
 
 
 @pytest.mark.thorough
-def test_a_batch_that_only_the_forward_pass_takes_goes_back_in_a_loop(evaluated):
+@pytest.mark.parametrize("is_taken", [True, False])
+def test_a_backward_pass_takes_a_batch_or_goes_back_in_a_loop(is_taken, evaluated, monkeypatch):
+    if not is_taken:
+        monkeypatch.setattr("gemmc.frontend.specialize.forms.with_axes_apart", lambda x, *_: x)
+
     def f(x, w):
         y = x @ w
         return y * y, w * w
@@ -105,7 +109,7 @@ def test_a_batch_that_only_the_forward_pass_takes_goes_back_in_a_loop(evaluated)
     arrays, ours = normal((2, 3, 4, 8), (3, 8, 4)), gemmc.jit(f)
     check(gradient, *arrays, ours=ours, theirs=f)
     assert calls_in(jax.vmap(ours, (0, None)), *arrays) == 1
-    assert calls_in(gradient(ours), *arrays) > 2
+    assert (calls_in(gradient(ours), *arrays) == 2) == is_taken
 
 
 def test_vmap_outside_grad_and_a_jacobian(evaluated):

@@ -39,7 +39,8 @@ def always_fused(monkeypatch):
 
 
 def count_kernels(function, *arrays):
-    return len(kernels_of(specialization_of(function, *arrays)))
+    """For a typical Hopper card, since the cuts depend on the card."""
+    return len(kernels_of(specialization_of(function, *arrays, target="sm_90a")))
 
 
 def blanks(rows, depth, heads, groups, width):
