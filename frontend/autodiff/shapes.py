@@ -14,6 +14,7 @@ from gemmc.frontend.autodiff.cotangents import Piece, Shares, Term
 from gemmc.frontend.autodiff.quantized import QUANTIZE
 from gemmc.frontend.autodiff.tape import Tape, value_of
 from gemmc.frontend.specialize.shape_inference import Shape
+from gemmc.frontend.tracing.arithmetic import float_op
 from gemmc.frontend.tracing.functions import exp, iota, where
 from gemmc.frontend.tracing.record_gather import gathered
 from gemmc.frontend.tracing.record_views import ranged
@@ -165,9 +166,10 @@ def of_reduction(
         size = count(counted()) if counted else tape.size(math.prod(extents)).astype(y.dtype)
         return [(x, Term(kept(g) / size))]
     if node.detail == "logsumexp":
-        # Beside a mask of -1e9, `y` has lost the count of equal terms, so these may not sum to 1.
-        powers = exp(x - kept(y))
+        # No FMA may take `x` unrounded, since `y` saw it rounded.
+        powers = exp(Tracer(float_op("arith.subf", value_of(x), value_of(kept(y))), ""))
         powers = where(counted(), powers, 0) if counted else powers
+        # Beside a mask of -1e9, `y` has lost the count of equal terms, so these may not sum to 1.
         return [(x, Term(kept(g), powers / powers.sum(axes, keepdims=True)))]
     # Equal elements share the gradient.
     is_best = tape.pin(x) == kept(y)

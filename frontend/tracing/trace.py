@@ -13,6 +13,7 @@ from gemmc.dialect.rules.violations import Violation
 from gemmc.frontend.errors import PYTHON_TERMS, Site, error_at, in_python_terms
 from gemmc.frontend.tracing.arguments import Argument, Number, Static
 from gemmc.frontend.tracing.closure_guard import Dependencies
+from gemmc.frontend.tracing.contraction import with_shared_products_rounded
 from gemmc.frontend.tracing.graph import Graph, Recorder, Value, recording
 from gemmc.frontend.tracing.matmul_functions import decoded
 from gemmc.frontend.tracing.tracer import Tracer, operand_of
@@ -126,7 +127,8 @@ def _finish(recorder: Recorder, returned: Any, function: object) -> Graph:
                 f"found {type(result).__name__}",
             )
         results.append(value.number)
-    return Graph(tuple(recorder.nodes), tuple(results), returns_tuple, tuple(recorder.sites))
+    graph = Graph(tuple(recorder.nodes), tuple(results), returns_tuple, tuple(recorder.sites))
+    return with_shared_products_rounded(graph)
 
 
 def _check(graph: Graph, function: object) -> None:

@@ -189,3 +189,20 @@ def test_bytes_of_a_relu(target):
 def test_a_batch_of_no_matrices():
     a, b = np.zeros((0, 4, 16), np.float16), np.zeros((0, 16, 8), np.float16)
     assert gemmc.jit(lambda a, b: a @ b)(a, b).shape == (0, 4, 8)
+
+
+SHARED_PRODUCTS = {
+    "its maximum": lambda x, w, s: (y := (x @ w) * s) - y.max(-1, keepdims=True),
+    "across a transpose": lambda x, w, s: (y := (x @ w) * s).T - y.max(-1, keepdims=True).T,
+    "negated": lambda x, w, s: -(y := (x @ w) * s) + y.max(-1, keepdims=True),
+    "itself": lambda x, w, s: (x @ w) * s - (x @ w) * s,
+    "scales": lambda x, w, s: (y := gemmc.scale(x, s, (1, None)) @ w) - y.max(-1, keepdims=True),
+}
+
+
+@pytest.mark.parametrize("function", SHARED_PRODUCTS.values(), ids=SHARED_PRODUCTS)
+def test_all_readers_of_a_product_see_it_rounded(function):
+    """An FMA would leave the rounding error, whose `exp` overflows on a row that is all masked."""
+    x, w = np.full((8, 16), 3, np.float16), np.full((16, 8), 7, np.float16)
+    found = gemmc.jit(function)(x, w, np.full((8, 1), -1e35, np.float32))
+    np.testing.assert_array_equal(found, np.zeros((8, 8)))

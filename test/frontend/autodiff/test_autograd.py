@@ -209,3 +209,10 @@ def test_a_quantised_layer_passes_gradients_to_its_input(name, evaluated, device
     gemmc.nn.Linear(format, **stored).to(device)(x).sum().backward()
     wanted = weight.sum(0).expand(2, 128)
     assert (x.grad.cpu() - wanted).norm() < 2**-7 * wanted.norm()
+
+
+def test_the_backward_pass_rounds_a_product_as_its_logsumexp_did(device):
+    x = torch.zeros(2, 4, device=device, requires_grad=True)
+    f = gemmc.jit(lambda x, w: gemmc.logsumexp((x @ w - 3e38) * 0.3, 1))
+    f(x, torch.eye(4).to(x)).sum().backward()
+    assert_close(x.grad, torch.full_like(x, 0.3 / 4))
