@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 
@@ -9,3 +11,17 @@ def evaluated_experts(device, monkeypatch):
     if device == "cpu":
         monkeypatch.setattr(mixture, "_layer", mixture._layer.reference)
         monkeypatch.setattr(experts_interface, "projection", mixture.projection.reference)
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    from support.arrays.models import quantized_checkpoint
+    from support.arrays.pretrained import GPTQ, written_gptq
+
+    folder = tmp_path_factory.mktemp("llama")
+    return folder, quantized_checkpoint(folder, "Llama", GPTQ, written_gptq)
+
+
+@pytest.fixture
+def folder(llama, tmp_path):
+    return shutil.copytree(llama[0], tmp_path / "copy")
