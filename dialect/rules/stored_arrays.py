@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from gemmc.dialect.ir.casts import is_exact
@@ -21,7 +21,7 @@ from gemmc.dialect.rules.graph import (
     Nodes,
     ancestors,
 )
-from gemmc.dialect.rules.operands import WIDENINGS
+from gemmc.dialect.rules.operands import WIDENINGS, check_products
 from gemmc.runtime.dtypes import DTYPES, OPERAND
 
 # The tensor cores read these in either stride order.
@@ -65,6 +65,12 @@ def as_if_stored(nodes: Nodes, products: Iterable[int]) -> list[Node]:
         else node
         for number, node in enumerate(nodes)
     ]
+
+
+def check_uncut_products(nodes: Nodes, among: Sequence[int]) -> None:
+    """Checks the products `among` a function's nodes, each as its kernel will have it."""
+    products = (number for number in among if nodes[number].op == MATMUL)
+    check_products(nodes, among, as_if_stored(nodes, products))
 
 
 def _behind_operand(nodes: Nodes, number: int, is_k_last: bool) -> Iterator[StoredArray]:

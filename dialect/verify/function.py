@@ -54,11 +54,11 @@ from gemmc.dialect.ops.problem import (
 from gemmc.dialect.ops.problem_checks import MAX_RANK
 from gemmc.dialect.plan.config import parse_preset
 from gemmc.dialect.plan.workload import BATCH
-from gemmc.dialect.rules import epilogue, operands
+from gemmc.dialect.rules import epilogue
 from gemmc.dialect.rules.axes import axes_of
 from gemmc.dialect.rules.graph import MATMUL, ancestors
 from gemmc.dialect.rules.one_kernel import is_one_kernel
-from gemmc.dialect.rules.stored_arrays import as_if_stored
+from gemmc.dialect.rules.stored_arrays import check_uncut_products
 from gemmc.dialect.rules.violations import DIALECT_TERMS, Violation
 from gemmc.dialect.verify.pipelines import check_pipelines
 from gemmc.runtime.dtypes import DTYPES, RESULT, mlir_names
@@ -174,7 +174,7 @@ def _check_rules(function: ir.OpView, graph: ProblemGraph) -> None:
     flow = dataflow_of(function, graph)
     nodes, everything = flow.nodes, range(len(flow.nodes))
     products = [number for number in everything if nodes[number].op == MATMUL]
-    operands.check_products(nodes, everything, as_if_stored(nodes, products))
+    check_uncut_products(nodes, everything)
     epilogue.check_per_group(nodes, everything)
     epilogue.check_computed(nodes, graph.results)
     for number in sorted(set(products).difference(ancestors(nodes, graph.results))):

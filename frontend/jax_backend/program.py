@@ -9,9 +9,8 @@ from typing import Any, NamedTuple, cast
 
 import jax
 
-from gemmc.dialect.rules.graph import MATMUL, ancestors
-from gemmc.dialect.rules.operands import check_products
-from gemmc.dialect.rules.stored_arrays import as_if_stored
+from gemmc.dialect.rules.graph import ancestors
+from gemmc.dialect.rules.stored_arrays import check_uncut_products
 from gemmc.frontend.jit.calls import Call
 from gemmc.frontend.jit.dispatcher import Dispatcher
 from gemmc.frontend.specialize.sequence import Form
@@ -95,8 +94,7 @@ class Program:
         """Raises what the rules object to in a graph that no tracing has checked."""
         nodes = self.graph.nodes
         needed = ancestors(nodes, self.graph.results)
-        products = [number for number in needed if nodes[number].op == MATMUL]
-        check_products(nodes, needed, as_if_stored(nodes, products))
+        check_uncut_products(nodes, needed)
         self.specialize(arrays)
 
     def compile(self, arrays: Sequence[Any], form: Form, device: int | None) -> Kernel:

@@ -7,11 +7,11 @@ from contextlib import suppress
 
 from gemmc.dialect.rules.graph import Dataflow, ancestors, depends_on_product, works_on_heads
 from gemmc.dialect.rules.one_kernel import is_one_kernel
-from gemmc.frontend.specialize.folded_sums import with_sums_folded
 from gemmc.frontend.specialize.fusions import (
     with_factors_moved,
     with_heads_fused,
     with_products_joined,
+    with_sums_folded,
 )
 from gemmc.frontend.specialize.mixed_axes import with_axes_apart, with_tables_spread
 from gemmc.frontend.specialize.rewriting import with_views_settled
@@ -35,7 +35,7 @@ def specialize_function(
     is_faster: Callable[[Form, Form], bool] | None,
 ) -> Form:
     """`is_faster` compares two forms at the call's sizes. Without it those sizes have no say: the
-    function has no kernel that only saves time, no bundles, and none of `fusions.py`."""
+    function has no kernel that only saves time, no bundles, and no fusion but that of sums."""
     may_add_kernels = is_faster is not None
     views = {i: view for i, view in enumerate(arguments) if isinstance(view, ArrayView)}
 
@@ -87,12 +87,12 @@ def specialize_function(
                 return own
         return None
 
-    flow = dataflow_of(graph, views)
     chosen = folded = with_sums_folded(graph, views)
     try:
         best = unfused(folded)
     except Error:
-        if (apart := with_axes_apart(graph, flow, views, outs or ())) is graph:
+        apart = with_axes_apart(graph, dataflow_of(graph, views), views, outs or ())
+        if apart is graph:
             raise
         return form_of(apart)
     if is_faster is None:

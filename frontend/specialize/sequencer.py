@@ -11,26 +11,14 @@ import re
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
-from gemmc.dialect.plan.workload import M, N, longest_i32_sum, swap_last_two
+from gemmc.dialect.plan.workload import M, N, swap_last_two
 from gemmc.dialect.rules.axes import Label
 from gemmc.dialect.rules.cuts import cut
 from gemmc.dialect.rules.epilogue import check_per_group
-from gemmc.dialect.rules.graph import (
-    ARGUMENT,
-    COPY,
-    GUARD,
-    MATMUL,
-    SWEEP,
-    UNPACK,
-    Dataflow,
-    Node,
-    Nodes,
-    ancestors,
-)
+from gemmc.dialect.rules.graph import ARGUMENT, COPY, GUARD, SWEEP, Dataflow, Node
 from gemmc.dialect.rules.operands import check_products
 from gemmc.dialect.rules.promises import promised_values
 from gemmc.dialect.rules.segments import Cuts, Segment
-from gemmc.dialect.rules.stored_arrays import stored_arrays
 from gemmc.frontend.errors import error_at, in_python_terms
 from gemmc.frontend.specialize.axis_labelling import ROWS
 from gemmc.frontend.specialize.binding import Binding, Source, encodings_of, place_alone
@@ -40,6 +28,7 @@ from gemmc.frontend.specialize.placement import Placement, row_major
 from gemmc.frontend.specialize.sequence import KernelSequence, SequencedKernel, place_of
 from gemmc.frontend.specialize.shape_inference import Shape
 from gemmc.frontend.specialize.specialization import Specialization, check_outs, specialize
+from gemmc.frontend.specialize.stored_sums import with_stored_sums_checked
 from gemmc.frontend.tracing.arguments import Argument, Number, Static
 from gemmc.frontend.tracing.graph import Graph
 from gemmc.runtime.arrays import ArrayView
@@ -63,7 +52,7 @@ def sequence_kernels(
         check_outs(outs, [(graph.nodes[r].dtype, flow.shapes[r]) for r in graph.results])
     with in_python_terms(graph.nodes, graph.sites):
         cuts = cut(flow)
-    graph = _with_stored_sums_checked(graph, flow.shapes, cuts)
+    graph = with_stored_sums_checked(graph, flow.shapes, cuts)
     return _Sequencer(name, graph, names, arguments, flow.shapes, cuts).run(outs, may_bundle)
 
 
@@ -323,45 +312,6 @@ class _Sequencer:
         returned = enumerate(signature.results, len(self._arguments))
         results = (unfolded(written[place], parameter) for place, parameter in returned)
         return Binding(tuple(arguments), {}, tuple(results), signature, {ROWS: row_name}, None)
-
-
-def _with_stored_sums_checked(graph: Graph, shapes: Sequence[Shape], cuts: Cuts) -> Graph:
-    """Refuses a K at which sums that a cut stores as i32 could wrap before they are converted.
-
-    The product becomes `exact`, so that its kernel refuses that K at a later call too.
-    """
-    nodes = list(graph.nodes)
-    for number in ancestors(nodes, graph.results):
-        node = nodes[number]
-        is_integer = node.op == MATMUL and node.dtype == "i32" and not node.options.acc
-        if not (is_integer and _are_converted_later(nodes, number, cuts)):
-            continue
-        depth, limit = shapes[node.operands[0]][-1], longest_i32_sum(*_types(nodes, number))
-        if depth > limit:
-            raise error_at(
-                graph.sites[number],
-                f"this product's sums pass between kernels as i32, which can wrap above K = "
-                f'{limit}, and K is {depth}; write (a @ b).astype("i64") or "f32", or pass '
-                'acc="i32" to let them wrap',
-            )
-        nodes[number] = node._replace(options=node.options._replace(exact=True))
-    return replace(graph, nodes=tuple(nodes))
-
-
-def _are_converted_later(nodes: Nodes, product: int, cuts: Cuts) -> bool:
-    sums = {product}
-    for number, node in enumerate(nodes):
-        if node.dtype == "i32" and node.op != MATMUL and not sums.isdisjoint(node.operands):
-            sums.add(number)
-    later = (n for segment in cuts.segments if product not in segment.nodes for n in segment.nodes)
-    return any(n not in sums and not sums.isdisjoint(nodes[n].operands) for n in later)
-
-
-def _types(nodes: Nodes, product: int) -> list[str]:
-    """Of its operands' elements, before any widening."""
-    arrays = (each for each in stored_arrays(nodes, product) if each.role == "operand")
-    held = (next((n for n in x.links if nodes[n].op == UNPACK), x.node) for x in arrays)
-    return [nodes[number].dtype for number in held]
 
 
 def _needs_copy(array: ArrayView) -> str:

@@ -16,8 +16,7 @@ from gemmc.dialect.rules.graph import ARGUMENT, MATMUL, REDUCE, Dataflow
 from gemmc.dialect.rules.one_kernel import is_one_kernel
 from gemmc.dialect.rules.segments import Segment
 from gemmc.frontend.errors import Site, in_python_terms
-from gemmc.frontend.specialize.folded_sums import with_sums_folded
-from gemmc.frontend.specialize.fusions import with_heads_fused
+from gemmc.frontend.specialize.fusions import with_heads_fused, with_sums_folded
 from gemmc.frontend.specialize.shape_inference import dataflow_of
 from gemmc.frontend.torch_backend.aten import nodes, pointwise
 from gemmc.frontend.torch_backend.aten.nodes import CAST, example, type_name

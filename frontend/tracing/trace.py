@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from gemmc.dialect.rules.epilogue import check_computed, check_per_group
 from gemmc.dialect.rules.graph import ARGUMENT, MATMUL, Node, ancestors
-from gemmc.dialect.rules.operands import check_products
-from gemmc.dialect.rules.stored_arrays import as_if_stored
+from gemmc.dialect.rules.stored_arrays import check_uncut_products
 from gemmc.dialect.rules.violations import Violation
 from gemmc.frontend.errors import PYTHON_TERMS, Site, error_at, in_python_terms
 from gemmc.frontend.tracing.arguments import Argument, Number, Static
@@ -136,11 +135,10 @@ def _check(graph: Graph, function: object) -> None:
     if hasattr(function, _WITHOUT_PRODUCT):
         return
     nodes, needed = graph.nodes, ancestors(graph.nodes, graph.results)
-    products = [number for number in needed if nodes[number].op == MATMUL]
     try:
         check_computed(nodes, graph.results)
     except Violation as violation:
         raise error_at(_definition_site(function), violation.worded(PYTHON_TERMS)) from None
     with in_python_terms(nodes, graph.sites):
-        check_products(nodes, needed, as_if_stored(nodes, products))
+        check_uncut_products(nodes, needed)
         check_per_group(nodes, needed)
