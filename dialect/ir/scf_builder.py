@@ -16,6 +16,8 @@ T = TypeVar("T")
 LoopBody = Callable[[Int, list[Value]], Sequence[Value] | None]
 # The unit attribute of an `scf.for` over k-tiles, whose body holds MMAs.
 MAINLOOP = "gemm.mainloop"
+# That of a mainloop with so few k-tiles that it may become straight code.
+SHORT = "gemm.short"
 
 
 def walk(op: ir.OpView) -> list[ir.OpView]:

@@ -1,4 +1,4 @@
-"""The passes that rotate a mainloop, so that a k-tile's first ops run during the one before."""
+"""The passes that rotate or skew a mainloop, to run a k-tile's first ops in the one before."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ from itertools import pairwise
 from typing import Any
 
 from mlir import ir
+from mlir.dialects import scf
 
 from gemmc.dialect.hardware.layouts import SharedLayout
 from gemmc.dialect.ir.index_builder import Int
-from gemmc.dialect.ir.scf_builder import find_all, terminator_of, users_of, when
+from gemmc.dialect.ir.scf_builder import SHORT, find_all, terminator_of, users_of, when
 from gemmc.dialect.ir.types import layout_of
 from gemmc.dialect.ops.mma import Mma, Narrow
 from gemmc.dialect.ops.pipeline import (
@@ -25,7 +26,7 @@ from gemmc.dialect.ops.pipeline import (
     Wait,
     pipeline_behind,
 )
-from gemmc.dialect.ops.tile import Load
+from gemmc.dialect.ops.tile import Gather, Load, WarpAny
 from gemmc.passes.mainloop.overlap_mma import release_k_tile_before
 from gemmc.passes.utils.base import MainloopPass
 from gemmc.passes.utils.kernel_queries import loads_by_slice
@@ -37,10 +38,13 @@ from gemmc.passes.utils.rewriting import (
     recreate,
     replace,
     rotate,
+    skew,
 )
 
 # Limits in registers: what is carried into the next k-tile is held twice, beside the accumulators.
 _MOST_PREFETCHED, _MOST_LOADED_EARLY = 12, 8
+# What these give takes too long to be computed again between two MMAs.
+_SLOW = (Mma, Load, Gather, LocalLoadScales, WarpAny)
 _LOCAL_LOADS = (LocalLoad, LocalLoadScales)
 
 
@@ -111,29 +115,50 @@ class PrefetchScales(MainloopPass):
 
 
 class WaitEarly(MainloopPass):
-    """In a consumer's loop that promotes, waits for a k-tile during the one before. Optional.
+    """In a consumer's loop that promotes, goes round and waits while an MMA runs. Optional.
 
-    Before:  for k: wait p; s = local_load_scales p; mma; mma_wait; acc += sum * s
-    After:   wait first; s = local_load_scales first
-             for k: mma; wait p + 1; next = local_load_scales p + 1; mma_wait; acc += sum * s
+    Before:  for k: wait p; mma; s = local_load_scales p; mma_wait; release p; acc += sum * s
+    After:   wait first; mma; s = local_load_scales first
+             for k from 1: wait p; next = local_load_scales p
+                           mma_wait; release p - 1; acc += sum * s; mma; s = next
+             mma_wait; release the last p; acc += sum * s
 
-    Between two of a warp's MMAs there is then little but the promotion itself. A loop that makes
-    its own copies is left alone, as it would wait for one that it has yet to start.
+    Between two of a warp's MMAs there is then only the promotion itself. A loop that makes its own
+    copies is left alone, as it would wait for one that it has yet to start.
     """
 
     name = "gemm-wait-early"
 
     def run_on_mainloop(self, mainloop: Any, function: ir.OpView) -> None:
-        wait = next((op for op in mainloop.body if isinstance(op, Wait)), None)
-        if wait is None or not _can_wait_early(mainloop, wait):
+        if not _can_wait_early(mainloop) or SHORT in mainloop.attributes:
             return
         if not all(isinstance(layout_of(mma.lhs), SharedLayout) for mma in find_all(mainloop, Mma)):
             return
-        loads = find_all(mainloop, LocalLoadScales)
+        mainloop = skew(mainloop, find_all(mainloop, MmaWait)[0], _SLOW)
+        last, (wait,) = find_all(mainloop, MmaWait)[-1], find_all(mainloop, Wait)
+        ops = list(mainloop.body)
+        loads = [op for op in ops[ops.index(wait) :] if isinstance(op, LocalLoadScales)]
         fit = sum(op.registers() for op in loads) <= _MOST_LOADED_EARLY
-        early = _guarded(mainloop, wait, loads if fit else [])
-        rotate(mainloop, early, before=find_all(mainloop, MmaWait)[-1])
+        early = [wait, *loads] if fit else [wait]
+        cloner = Cloner.at(mainloop, Int(mainloop.induction_variable))
+        for op in early:
+            with ir.InsertionPoint(last):
+                replace(op, cloner.clone(op).results)
+        _reuse_registers(last)
         erase_unused(function)
+
+
+def _reuse_registers(wait: MmaWait) -> None:
+    """Keeps the next MMA behind the promotion, as `gemm-tile` does within a k-tile."""
+    ops = list(wait.operation.block)
+    later = ops[ops.index(wait) :]
+    mma = next(op for op in later if isinstance(op, (Mma, scf.IfOp)))
+    if isinstance(mma, Mma) and mma.accumulator is None:
+        with ir.InsertionPoint(mma):
+            attributes = {name: mma.attributes[name] for name in mma.attributes}
+            operands = [*mma.operands, wait.result]
+            started = Mma.emit(operands, [mma.result.type], **attributes, overwrites=True)
+        replace(mma, [started.result])
 
 
 class LoadEarly(MainloopPass):
@@ -153,8 +178,7 @@ class LoadEarly(MainloopPass):
     name = "gemm-load-early"
 
     def run_on_mainloop(self, mainloop: Any, function: ir.OpView) -> None:
-        wait = next((op for op in mainloop.body if isinstance(op, Wait)), None)
-        if wait is None or not _can_wait_early(mainloop, wait) or find_all(mainloop, MaskStage):
+        if not _can_wait_early(mainloop) or find_all(mainloop, MaskStage):
             return
         first = find_all(mainloop, Mma)[0].lhs
         if not isinstance(first.owner, Narrow):
@@ -162,7 +186,7 @@ class LoadEarly(MainloopPass):
         chain = defining_ops([first], mainloop.body)
         loads = [op for op in mainloop.body if op in chain and isinstance(op, _LOCAL_LOADS)]
         _load_together(mainloop)
-        (release,) = find_all(mainloop, Release)
+        (wait,), (release,) = find_all(mainloop, Wait), find_all(mainloop, Release)
         with ir.InsertionPoint(find_all(mainloop, MmaWait)[0]):
             release_k_tile_before(Int(mainloop.induction_variable), mainloop, release)
         with ir.InsertionPoint.after(mainloop):
@@ -204,12 +228,14 @@ def _guarded(mainloop: Any, wait: Wait, loads: list[Any]) -> list[Any]:
     return ops
 
 
-def _can_wait_early(mainloop: Any, wait: Wait) -> bool:
+def _can_wait_early(mainloop: Any) -> bool:
     """Waiting early holds a stage longer, which two stages cannot spare."""
+    wait = next((op for op in mainloop.body if isinstance(op, Wait)), None)
     mma_waits = find_all(mainloop, MmaWait)
     return (
-        bool(mma_waits)
-        and not any(op.pending for op in mma_waits)
+        wait is not None
+        and bool(mma_waits)
+        and all(isinstance(op.accumulator.owner, Mma) and not op.pending for op in mma_waits)
         and not find_all(mainloop, AsyncCopy)
         and pipeline_behind(wait.pipeline).stages > 2
     )

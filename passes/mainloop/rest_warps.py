@@ -37,7 +37,9 @@ class RestWarps(Pass):
         for used in find_all(function, UsedRows):
             mainloop = mainloop_of(function)
             is_consumers = mainloop and find_all(function, Specialize) and find_all(mainloop, Mma)
-            if is_consumers and _has_later_rows(mainloop):
+            # A loop that has been skewed lies in a branch, and has MMAs on either side.
+            is_whole = is_consumers and mainloop.operation.block == used.operation.block
+            if is_whole and _has_later_rows(mainloop):
                 _rest(mainloop, Int(used.count))
             used.erase()
 

@@ -6,12 +6,13 @@ import itertools
 from dataclasses import replace
 from typing import NamedTuple
 
+from mlir import ir
 from mlir.dialects import arith, scf
 
 from gemmc.dialect.hardware.layouts import Point
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.index_builder import Int
-from gemmc.dialect.ir.scf_builder import mainloop
+from gemmc.dialect.ir.scf_builder import SHORT, mainloop
 from gemmc.dialect.ir.types import tile_type
 from gemmc.dialect.ops.mma import Mma
 from gemmc.dialect.plan.workload import BATCH, WHOLE, M, N
@@ -57,19 +58,21 @@ class ProductTiler:
         )
         self._pairs = list(itertools.product(*sides))
         self._spent: Value | None = None
-        # Given one k-tile, LLVM removes the loop, and all sums visibly start at zero. ptxas then
-        # takes partial sums in the same registers to be equal, and keeps only the first total.
+        # A loop of two k-tiles is gone once it is skewed, and all sums visibly start at zero. ptxas
+        # then takes partial sums in the same registers to be equal, and keeps only the first total.
         atom, k = self._recipe.atom, operands[0][0].depth.term
-        is_straight = isinstance(k, int) and k <= self._depth
-        self._may_reuse = atom.asynchronous and not (atom.uses_tensor_memory or is_straight)
+        self._is_short = self._recipe.promotes and isinstance(k, int) and k <= 2 * self._depth
+        self._may_reuse = atom.asynchronous and not (atom.uses_tensor_memory or self._is_short)
 
     def emit(self) -> dict[Point, list[Value]]:
         """Gives the sums of each accumulator slice, in the order of the grid of accumulators."""
         dtype = self._dtype if self._recipe.promotes else self._recipe.atom.accumulator
         zeros = [tiles.filled(0, dtype, self._shape) for _ in self._pairs]
-        sums = mainloop(self._work.k_tiles, zeros, self._add_k_tile).results
+        loop = mainloop(self._work.k_tiles, zeros, self._add_k_tile)
+        if self._is_short:
+            loop.attributes[SHORT] = ir.UnitAttr.get()
         by_slice: dict[Point, list[Value]] = {}
-        for total, pair in zip(sums, self._pairs, strict=True):
+        for total, pair in zip(loop.results, self._pairs, strict=True):
             lhs, rhs = (self._strips[index] for index in pair)
             by_slice.setdefault((lhs.number, rhs.number), []).append(self._finish(total, lhs, rhs))
         return by_slice

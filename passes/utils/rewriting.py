@@ -10,7 +10,7 @@ from mlir.dialects import scf
 
 from gemmc.dialect.ir.definition import Op, Value
 from gemmc.dialect.ir.index_builder import Int
-from gemmc.dialect.ir.scf_builder import terminator_of, walk
+from gemmc.dialect.ir.scf_builder import loop, terminator_of, values_read, walk
 from gemmc.dialect.rules.graph import depth_first
 
 
@@ -177,3 +177,49 @@ def rotate(loop: Any, ops: Sequence[Any], before: Any) -> None:
         result.replace_all_uses_with(loop.inner_iter_args[index])
     for op in ops:
         op.erase()
+
+
+def skew(original: Any, first: Any, kept: tuple[type, ...]) -> Any:
+    """Makes a loop of step 1 go round just ahead of the op `first`, and gives the new loop.
+
+    The ops ahead of that run once more before the loop, and the others once more after it. Ops
+    of the `kept` kinds have their results carried round, and other values are computed again, so
+    their ops must be pure.
+    """
+    *ops, terminator = original.body
+    cut, start, stop = ops.index(first), Int(original.lowerBound), Int(original.upperBound)
+    read_later = {value for op in (*ops[cut:], terminator) for value in values_read(op)}
+    crossing = [x for op in ops[:cut] for x in op.results if x in read_later]
+    sources = defining_ops(crossing, original.body)
+    slow: list[Any] = [op for op in ops[:cut] if op in sources and isinstance(op, kept)]
+    arguments, initial = list(original.inner_iter_args), list(original.initArgs)
+    carried = [*arguments, *(result for op in slow for result in op.results)]
+
+    def begin(index: Int, values: list[Value]) -> list[Value]:
+        cloner = Cloner.at(original, index)
+        cloner.mapping.update(zip(arguments, values, strict=True))
+        for op in ops[:cut]:
+            cloner.clone(op)
+        return list(map(cloner.value, carried))
+
+    def finish(index: Int, values: list[Value]) -> list[Value]:
+        cloner = Cloner.at(original, index)
+        cloner.mapping.update(zip(carried, values, strict=True))
+        for value in crossing:
+            cloner.value(value)
+        for op in ops[cut:]:
+            cloner.clone(op)
+        return list(map(cloner.value, terminator.operands))
+
+    with ir.InsertionPoint(original):
+        guard = scf.IfOp(start < stop, [value.type for value in initial], has_else=True)
+    with ir.InsertionPoint(guard.then_block):
+        begun = begin(start, initial)
+        skewed = loop(start + 1, stop, Int(1), begun, lambda i, x: begin(i, finish(i - 1, x)))
+        scf.YieldOp(finish(stop - 1, list(skewed.results)))
+    with ir.InsertionPoint(guard.else_block):
+        scf.YieldOp(initial)
+    for name in original.attributes:
+        skewed.attributes[name] = original.attributes[name]
+    replace(original, list(guard.results))
+    return skewed

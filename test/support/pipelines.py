@@ -18,6 +18,7 @@ OPTIONAL = (
     "gemm-pipeline-copies",
     "gemm-prefetch-fragments",
     "gemm-prefetch-scales",
+    "gemm-rest-warps",
     "gemm-specialize-warps",
     "gemm-wait-early",
     "persistence",

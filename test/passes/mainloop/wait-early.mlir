@@ -5,23 +5,30 @@
 !scales = memref<3x1x64xf32>
 !stages = memref<3x64x64xf16, #gemm.smem<{contiguous = 1, swizzle = 128}>>
 
-// With a producer and a stage to spare, the next step's wait and scales come while the MMA runs.
+// The loop goes round while an MMA runs, and only the promotion lies between that and the next.
 // CHECK-LABEL: @early_wait
 // CHECK:       %[[ANY:.*]] = arith.cmpi slt, %c0_i32, %arg2
-// CHECK:       scf.if %[[ANY]]
+// CHECK-NEXT:  scf.if %[[ANY]]
 // CHECK-NEXT:    "gemm.wait"(%{{.*}}, %c0_i32)
-// CHECK:       %[[FIRST:.*]] = "gemm.local_load_scales"(%{{.*}}, %c0_i32, %[[ANY]])
-// CHECK:       scf.for %[[K:.*]] = %c0_i32 {{.*}}, %[[SCALE:.*]] = %[[FIRST]])
-// CHECK-NEXT:    %[[STARTED:.*]] = "gemm.mma"
-// CHECK:         %[[FOLLOWING:.*]] = arith.addi %[[K]], %c1_i32
-// CHECK-NEXT:    %[[EXISTS:.*]] = arith.cmpi slt, %[[FOLLOWING]], %arg2
-// CHECK-NEXT:    scf.if %[[EXISTS]]
-// CHECK-NEXT:      "gemm.wait"(%{{.*}}, %[[FOLLOWING]])
-// CHECK:         %[[NEXT:.*]] = "gemm.local_load_scales"(%{{.*}}, %[[FOLLOWING]], %[[EXISTS]])
-// CHECK-NEXT:    %[[DONE:.*]] = "gemm.mma_wait"(%[[STARTED]]) {pending = 0 : i64}
-// CHECK-NEXT:    "gemm.release"(%{{.*}}, %[[K]])
-// CHECK-NEXT:    arith.mulf %[[DONE]], %[[SCALE]]
-// CHECK:         scf.yield %{{.*}}, %[[NEXT]]
+// CHECK-NEXT:    %[[FIRST:.*]] = "gemm.mma"
+// CHECK-NEXT:    %[[FIRST_SCALE:.*]] = "gemm.local_load_scales"(%{{.*}}, %c0_i32)
+// CHECK:         %[[LOOP:.*]]:3 = scf.for %[[K:.*]] = %{{.*}} iter_args(%{{.*}} = %arg1,
+// CHECK-SAME:        %[[STARTED:.*]] = %[[FIRST]], %[[SCALE:.*]] = %[[FIRST_SCALE]])
+// CHECK:           %[[BEFORE:.*]] = arith.subi %[[K]]
+// CHECK-NEXT:      "gemm.wait"(%{{.*}}, %[[K]])
+// CHECK-NEXT:      %[[NEXT_SCALE:.*]] = "gemm.local_load_scales"(%{{.*}}, %[[K]])
+// CHECK-NEXT:      %[[DONE:.*]] = "gemm.mma_wait"(%[[STARTED]]) {pending = 0 : i64}
+// CHECK-NEXT:      "gemm.release"(%{{.*}}, %[[BEFORE]])
+// CHECK-NEXT:      arith.mulf %[[DONE]], %[[SCALE]]
+// CHECK-NEXT:      %[[TOTAL:.*]] = arith.addf
+// CHECK-NEXT:      %[[NEXT:.*]] = "gemm.mma"(%arg0, %arg0, %[[DONE]]) {{.*}} overwrites = true
+// CHECK-NEXT:      scf.yield %[[TOTAL]], %[[NEXT]], %[[NEXT_SCALE]]
+// CHECK-NEXT:    } {gemm.mainloop}
+// CHECK:         %[[LAST:.*]] = arith.subi %arg2
+// CHECK-NEXT:    "gemm.mma_wait"(%[[LOOP]]#1)
+// CHECK-NEXT:    "gemm.release"(%{{.*}}, %[[LAST]])
+// CHECK:       } else {
+// CHECK-NEXT:    scf.yield %arg1
 func.func @early_wait(%a: !tile, %zero: !sum, %steps: i32) -> !sum {
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
@@ -56,5 +63,26 @@ func.func @own_copies(%x: memref<?x?xf16, strided<[?, 1]>>, %a: !tile, %zero: !s
     %next = arith.addf %acc, %part : !sum
     scf.yield %next : !sum
   } {gemm.mainloop}
+  return %sum : !sum
+}
+
+// Two k-tiles would leave no loop, and ptxas would confuse their sums.
+// CHECK-LABEL: @short
+// CHECK-NOT:   scf.if
+func.func @short(%a: !tile, %zero: !sum) -> !sum {
+  %c0 = arith.constant 0 : i32
+  %c1 = arith.constant 1 : i32
+  %steps = arith.constant 2 : i32
+  %scales = "gemm.shared"() {offset = 64} : () -> !scales
+  %pipeline = "gemm.make_pipeline"() {stages = 3, sync = "mbarriers"} : () -> !gemm.pipeline
+  %sum = scf.for %k = %c0 to %steps step %c1 iter_args(%acc = %zero) -> !sum : i32 {
+    "gemm.wait"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
+    %part = "gemm.mma"(%a, %a) {atom = "wgmma.m64k16"} : (!tile, !tile) -> !sum
+    %s = "gemm.local_load_scales"(%scales, %k) {dim = 0} : (!scales, i32) -> !sum
+    "gemm.release"(%pipeline, %k) : (!gemm.pipeline, i32) -> ()
+    %term = arith.mulf %part, %s : !sum
+    %next = arith.addf %acc, %term : !sum
+    scf.yield %next : !sum
+  } {gemm.mainloop, gemm.short}
   return %sum : !sum
 }
