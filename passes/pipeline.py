@@ -25,6 +25,7 @@ from gemmc.passes.mainloop.rest_warps import RestWarps
 from gemmc.passes.mainloop.specialize_warps import SpecializeWarps
 from gemmc.passes.mainloop.stage_copies import StageCopies
 from gemmc.passes.mainloop.stage_sums import StageSums
+from gemmc.passes.mainloop.take_turns import TakeTurns
 from gemmc.passes.schedule.schedule_tiles import ScheduleTiles
 from gemmc.passes.schedule.split_launches import SplitLaunches
 from gemmc.passes.tiling.sweep import TileSweep
@@ -54,6 +55,7 @@ PIPELINE: tuple[type[Pass], ...] = (
     PrefetchFragments,
     PrefetchScales,
     SpecializeWarps,
+    TakeTurns,
     RestWarps,
     WaitEarly,
     LoadEarly,

@@ -12,8 +12,10 @@ from gemmc.dialect.ops.tile_checks import target_around
 # The role of all the warps together, which run whatever lies outside a `gemm.role`.
 WHOLE_CTA = "cta"
 _CTA_WARPS = 32
-# Each copy of a role has a named barrier, and the whole CTA keeps one of the 16.
-_MAX_COPIES = 15
+# Of the 16 named barriers, the whole CTA keeps the first and turns take the last two. Each copy of
+# a role has one of the others.
+_MAX_COPIES, FIRST_TURN_BARRIER = 13, 14
+TURN_WARPS = 2 * WARPGROUP_WARPS
 
 
 class Role(Op, name="gemm.role", pure=False):
@@ -108,6 +110,38 @@ class Specialize(Op, name="gemm.specialize", pure=False):
                 raise self.error(f"has {count} {what} in all; the limit is {limit}")
 
 
+class AwaitTurn(Op, name="gemm.await_turn", pure=False):
+    """Waits until the other of a role's two warpgroups has passed the turn to this one.
+
+    "gemm.await_turn"() : () -> ()
+
+    With `only`, just the warpgroup of that number does. Turns order no access to memory.
+    """
+
+    only = Attribute(int, None, among=(0, 1))
+
+    def check(self) -> None:
+        _check_takes_turns(self)
+
+
+class PassTurn(Op, name="gemm.pass_turn", pure=False):
+    """Lets the role's other warpgroup through its next `gemm.await_turn`, and does not wait.
+
+    "gemm.pass_turn"() {only = 1} : () -> ()
+    """
+
+    only = Attribute(int, None, among=(0, 1))
+
+    def check(self) -> None:
+        _check_takes_turns(self)
+
+
+def _check_takes_turns(op: Op) -> None:
+    role = _role_of(op)
+    if role is None or (role.warps, role.copies) != (TURN_WARPS, 1):
+        raise op.error(f"must lie in a 'gemm.role' that has one copy of {TURN_WARPS} warps")
+
+
 class LaunchDependents(Op, name="gemm.launch_dependents", pure=False):
     """Lets the stream's next kernel set itself up, once every CTA has done this or has ended.
 
@@ -148,7 +182,12 @@ def roles_in(block: ir.Block) -> list[Role]:
 
 def role_around(op: ir.OpView) -> str:
     """The label of the role that runs an op."""
+    role = _role_of(op)
+    return WHOLE_CTA if role is None else role.label
+
+
+def _role_of(op: ir.OpView) -> Role | None:
     parent = op.operation.parent
     if parent is None:
-        return WHOLE_CTA
-    return parent.opview.label if isinstance(parent.opview, Role) else role_around(parent.opview)
+        return None
+    return parent.opview if isinstance(parent.opview, Role) else _role_of(parent.opview)

@@ -47,6 +47,10 @@ def barrier(name: Value, threads: int) -> None:
     _emit(f"bar.sync $0, {threads};", [], [name], orders_memory=True)
 
 
+def arrive_at_barrier(name: Value, threads: int) -> None:
+    _emit(f"bar.arrive $0, {threads};", [], [name], orders_memory=True)
+
+
 def barrier_any(name: Value, threads: int, condition: Value) -> Value:
     text = f"bar.red.or.pred $0, $1, {threads}, $2;"
     return _emit(text, [condition.type], [name, condition], orders_memory=True)[0]

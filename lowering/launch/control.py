@@ -19,12 +19,16 @@ from gemmc.dialect.ir.types import is_tile, register_layout
 from gemmc.dialect.ops.pipeline import AsyncCopy
 from gemmc.dialect.ops.tile import Extent, Grid, LaunchParameter
 from gemmc.dialect.ops.warp_specialize import (
+    FIRST_TURN_BARRIER,
     AwaitPriorKernel,
+    AwaitTurn,
     LaunchDependents,
+    PassTurn,
     Role,
     Specialize,
     warps_of,
 )
+from gemmc.lowering.core import inline_ptx
 from gemmc.lowering.core.fragments import Fragment
 from gemmc.lowering.core.memory import MAX_EXTENT
 from gemmc.lowering.core.state import State, Threads, rolled_loop, rule, uniform
@@ -126,6 +130,17 @@ def _launch_dependents(op: LaunchDependents, state: State) -> None:
 @rule(AwaitPriorKernel.OPERATION_NAME)
 def _await_prior_kernel(op: AwaitPriorKernel, state: State) -> None:
     nvvm.griddepcontrol(nvvm.GridDepActionKind.wait)
+
+
+@rule(AwaitTurn.OPERATION_NAME, PassTurn.OPERATION_NAME)
+def _turn(op: AwaitTurn | PassTurn, state: State) -> None:
+    """Each warpgroup waits at a barrier of its own, where the other only arrives."""
+    own, count = state.threads.warp // WARPGROUP_WARPS, state.threads.count
+    with nullcontext() if op.only is None else when(own.equals(op.only)):
+        if isinstance(op, AwaitTurn):
+            inline_ptx.barrier((own + FIRST_TURN_BARRIER).value, count)
+        else:
+            inline_ptx.arrive_at_barrier(((own ^ 1) + FIRST_TURN_BARRIER).value, count)
 
 
 @rule(Specialize.OPERATION_NAME)

@@ -13,7 +13,7 @@ from gemmc.dialect.ops.group_table import UsedRows
 from gemmc.dialect.ops.mma import Mma
 from gemmc.dialect.ops.pipeline import Release, Wait
 from gemmc.dialect.ops.tile import WarpOrigin
-from gemmc.dialect.ops.warp_specialize import Specialize
+from gemmc.dialect.ops.warp_specialize import AwaitTurn, PassTurn, Specialize
 from gemmc.passes.utils.base import Pass
 from gemmc.passes.utils.kernel_queries import mainloop_of
 from gemmc.passes.utils.rewriting import Cloner
@@ -28,7 +28,7 @@ class RestWarps(Pass):
              for k < own: wait p; mma; release p
 
     A group's last tile is half empty on average. The other warps then have the tensor cores to
-    themselves.
+    themselves. If warps take turns, those that rest keep passing theirs on.
     """
 
     name = "gemm-rest-warps"
@@ -55,7 +55,11 @@ def _rest(mainloop: Any, used_rows: Int) -> None:
     wait, height = find_all(mainloop, Wait)[0], find_all(mainloop, Mma)[0].instruction.m
 
     def pass_on(k_tile: Int, _: list[Value]) -> None:
-        Release.emit(list(Cloner.at(mainloop, k_tile).clone(wait).operands))
+        cloner = Cloner.at(mainloop, k_tile)
+        Release.emit(list(cloner.clone(wait).operands))
+        for op in mainloop.body:
+            if isinstance(op, (AwaitTurn, PassTurn)):
+                cloner.clone(op)
 
     with ir.InsertionPoint(mainloop):
         row = Int(WarpOrigin.emit([mainloop.initArgs[0]], [i32()] * 2).row)

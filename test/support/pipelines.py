@@ -20,6 +20,7 @@ OPTIONAL = (
     "gemm-prefetch-scales",
     "gemm-rest-warps",
     "gemm-specialize-warps",
+    "gemm-take-turns",
     "gemm-wait-early",
     "persistence",
 )

@@ -63,7 +63,7 @@ func.func @f() {
 
 func.func @f() {
   "gemm.specialize"() ({
-    // expected-error @below {{from 1 to 15}}
+    // expected-error @below {{from 1 to 13}}
     "gemm.role"() ({
     ^bb0(%copy: i32):
       gpu.yield
@@ -159,12 +159,12 @@ func.func @f() {
 // -----
 
 func.func @f() {
-  // expected-error @below {{has 16 copies of roles in all; the limit is 15}}
+  // expected-error @below {{has 14 copies of roles in all; the limit is 13}}
   "gemm.specialize"() ({
     "gemm.role"() ({
     ^bb0(%copy: i32):
       gpu.yield
-    }) {label = "a", warps = 1, copies = 15} : () -> ()
+    }) {label = "a", warps = 1, copies = 13} : () -> ()
     "gemm.role"() ({
     ^bb0(%copy: i32):
       gpu.yield
@@ -217,6 +217,21 @@ func.func @f() {
     ^bb0(%copy: i32):
       gpu.yield
     }) {label = "a", warps = 4} : () -> ()
+    gpu.yield
+  }) : () -> ()
+  return
+}
+
+// -----
+
+func.func @f() {
+  "gemm.specialize"() ({
+    "gemm.role"() ({
+    ^bb0(%copy: i32):
+      // expected-error @below {{must lie in a 'gemm.role' that has one copy of 8 warps}}
+      "gemm.await_turn"() : () -> ()
+      gpu.yield
+    }) {label = "consumer", warps = 4} : () -> ()
     gpu.yield
   }) : () -> ()
   return
