@@ -19,10 +19,10 @@ from gemmc.dialect.ops.tile import FIXED, Gather, Load, Store
 from gemmc.dialect.ops.tile_reduce import combine
 from gemmc.lowering.copy.gathers import GatheredTensor, located
 from gemmc.lowering.core import inline_ptx
-from gemmc.lowering.core.fragments import Fragment, pack, reinterpret, run_type
+from gemmc.lowering.core.fragments import Fragment, pack, reinterpret, run_type, unpack
 from gemmc.lowering.core.memory import GlobalTensor, advance
 from gemmc.lowering.core.scalar import width_of
-from gemmc.lowering.core.state import State, rule
+from gemmc.lowering.core.state import State, rolled_loop, rule
 from gemmc.lowering.math.elementwise import scalar_type
 
 # Up to this many elements cost less to test one by one than to branch around.
@@ -79,7 +79,13 @@ def _load_gathered(
         return [load(start, run) for start in starts]
 
     def by_element() -> list[Value]:
-        return [pack([load([*row, last + i], 1) for i in range(run)]) for *row, last in starts]
+        # Unrolled, these loads would take so many registers that an SM held half as many sweeps.
+        zeros = [llvm.mlir_zero(run_type(element, run))] * len(starts)
+        return list(rolled_loop(Int(0), Int(run), Int(1), zeros, shift_in).results)
+
+    def shift_in(i: Int, runs: list[Value]) -> list[Value]:
+        pairs = zip(runs, starts, strict=True)
+        return [pack([*unpack(x, run)[1:], load([*row, last + i], 1)]) for x, (*row, last) in pairs]
 
     if run == 1:
         return whole()

@@ -291,6 +291,18 @@ def test_splits_groups_gates_and_quantised_weights_assemble_cleanly(kind):
     assert (assembly.spill_bytes, assembly.warnings) == (0, ()), config
 
 
+def test_the_sweep_that_combines_rows_leaves_room_for_six_ctas():
+    """It waits for an index and then for rows, and only other CTAs can fill that time."""
+
+    def layer(x, w, place):
+        return linear(x, w).astype("bf16")[place].sum(1).astype("bf16")
+
+    arguments = blank("bf16"), blank("bf16"), blank("i64", LARGE, 6)
+    (variant,) = gemmc.jit(layer, target="sm_90a").compile(*arguments).program.variants
+    assembly = assemble(variant.modules[-1].ptx, "sm_90a")
+    assert assembly.registers <= 80 and not assembly.spill_bytes
+
+
 def sass_of(assembly, folder):
     """Triton's wheel has an `nvdisasm` too."""
     triton = importlib.util.find_spec("triton")

@@ -290,6 +290,18 @@ def test_only_an_operand_that_is_gathered_within_its_rows_is_stored_first(monkey
             np.testing.assert_array_equal(jitted(*arrays), meaning(*map(widened, arrays)))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, bfloat16, float8_e4m3fn, np.int8])
+def test_rows_that_end_inside_a_threads_load(dtype):
+    def function(x, w, table, i, place):
+        return x @ w.T + table[i].astype("f32") + table[place].astype("f32").sum(1)
+
+    table = array(S, K).astype(dtype)[:, : N - 3]
+    x, w, i, place = array(M, K), array(N - 3, K), picks(M), picks(M, 3)
+    rows = table.astype(np.float64)
+    wanted = widened(x) @ widened(w).T + take(rows, i) + take(rows, place).sum(1)
+    np.testing.assert_array_equal(gemmc.jit(function)(x, w, table, i, place), wanted)
+
+
 def test_no_rows_combine_to_zeros():
     f = gemmc.jit(lambda x, w, place: (x @ w.T)[place].sum(1))
     found = f(array(M, K), array(N, K), np.zeros((3, 0), np.int32))
