@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 _FORK = multiprocessing.get_context("fork")
 _TIMEOUT_SECONDS = 60
+# A peer's layer of experts is a dozen kernels, each of which its own compiler takes seconds over.
+_SHARED_TIMEOUT_SECONDS = 240
 
 
 class JobError(Exception):
@@ -144,7 +146,7 @@ def share_out(
                 owners[index] = worker = idle.pop()
                 worker.submit(jobs[index])
                 busy[worker] = waiting.pop(index)
-        done: list[Any] = wait(list(busy), _TIMEOUT_SECONDS) or list(busy)[:1]
+        done: list[Any] = wait(list(busy), _SHARED_TIMEOUT_SECONDS) or list(busy)[:1]
         for worker in done:
             with suppress(JobError):
                 worker.result()
