@@ -21,6 +21,7 @@ ROUND_TRIPS = [
     ("f16_x_int4_zero_points", "sm_80", {"swap_ab": True, "tile": (64, 32, 64), "stages": 3}),
     ("b1_xor", "sm_90a", {"schedule": "multistage", "tile": (64, 32, 1024)}),
     ("fp8_block", "sm_90a", {"tile": (128, 32, 128), "warps": (4, 1)}),
+    ("fp8_row", "sm_90a", {"tile": (128, 32, 128), "warps": (8, 1)}),
     ("column_maxima", "sm_90a", {"tile": (64, 16, 64), "split_k": "stream"}),
     ("gated_groups", "sm_90a", {"tile": (64, 16, 64), "schedule": "cooperative", "split_k": 2}),
     ("straddled_groups", "sm_90a", {"tile": (64, 16, 64), "schedule": "pingpong"}),

@@ -97,7 +97,9 @@ def test_a_stage_is_read_only_after_its_wait():
 
 def test_an_mma_reads_its_stage_when_it_runs():
     with damaged("early_waits", "'gemm.mma' uses index 0 outside") as kernel:
-        find_all(kernel, Release)[0].move_before(find_all(kernel, Mma)[0])
+        wait = find_all(kernel, Wait)[0]
+        with ir.InsertionPoint(find_all(kernel, Mma)[0]):
+            Release.emit(list(wait.operands))
 
 
 def test_an_mma_holds_its_stage_until_it_is_awaited():

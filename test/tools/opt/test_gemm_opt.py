@@ -143,7 +143,8 @@ def test_an_expectation_must_match_in_text_line_and_severity(comment, met):
 @pytest.fixture(scope="module")
 def lower_levels():
     """The IR after each pass that works below the problem level."""
-    options = "--emit=nvvm", "--config=tile=128x256x64,warps=8x1", "--mlir-print-ir-after-all"
+    config = "--config=tile=128x256x64,warps=8x1,split_k=1"
+    options = "--emit=nvvm", config, "--mlir-print-ir-after-all"
     run = run_tool("gemm-opt", *options, stdin=PRODUCT)
     assert run.returncode == 0, run.stderr
     dumps = re.split(r"// -----// IR Dump .*\n", run.stderr)[1:]
