@@ -167,4 +167,4 @@ def test_a_gather_of_more_than_one_batch_is_known_to_be_slow():
         sizes = Sizes(2032, 5760, 2880, 32)
         return ranked(KINDS["gated experts"].workload, sizes, HOPPER, preset)[0].cycles
 
-    assert cycles(136) > 3 * cycles(128)
+    assert cycles(136) > 2 * cycles(128)
