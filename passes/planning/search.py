@@ -114,6 +114,9 @@ def _candidate_groups(
         warps = _WARPS[family]
         if family == "mma" and any(operand.sparse for operand in workload.operands):
             warps = [*warps, (4, 1), (8, 1)]
+        if "tile" in preset and "warps" not in preset:
+            # The learned factor has seen only these, and may rank others above them by chance.
+            yield filter(_is_usual, _candidates(workload, target, fields, names, usual, warps))
         candidates = _candidates(workload, target, fields, names, usual, warps)
         if family != "tcgen05":  # That converts no operand, so these would have no rival.
             candidates = itertools.chain(candidates, _few_rows(workload, target, fields, usual[0]))
@@ -246,6 +249,13 @@ def _tiles(atom: Atom, workload: Workload) -> list[tuple[int, ...]]:
         if tile[ROW] * tile[COLUMN] <= largest
         and not (is_plain and tile[2] > usual and tile[ROW] + tile[COLUMN] > _SMALL_TILE)
     ]
+
+
+def _is_usual(candidate: Candidate) -> bool:
+    config = candidate.config
+    return _is_promising(
+        candidate.atom, candidate.workload, config.schedule, config.tile, config.warps
+    )
 
 
 def _is_promising(

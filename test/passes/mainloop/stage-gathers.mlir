@@ -3,7 +3,8 @@
 // RUN:   --gemm-stage-copies --gemm-specialize-warps | FileCheck %s
 
 !h = tensor<?x?xf16>
-#config = {tile = array<i64: 128, 64, 64>, schedule = "cooperative", split_k = 1, swap_ab = false}
+#config = {tile = array<i64: 128, 64, 64>, warps = array<i64: 4, 1>, schedule = "cooperative",
+           split_k = 1, swap_ab = false}
 
 // The producer looks a tile's rows up once. TMA still copies the other operand.
 // CHECK-LABEL: func.func @rows(
@@ -27,7 +28,8 @@ func.func @rows(%x: !h, %i: tensor<?xi32>, %w: !h) -> tensor<?x?xf32>
 // -----
 
 !h = tensor<?x?xf16>
-#config = {tile = array<i64: 128, 64, 64>, schedule = "cooperative", split_k = 1, swap_ab = false}
+#config = {tile = array<i64: 128, 64, 64>, warps = array<i64: 4, 1>, schedule = "cooperative",
+           split_k = 1, swap_ab = false}
 
 // Along K each k-tile has rows of its own, which arrive while the producer waits for the stage.
 // CHECK-LABEL: func.func @depth(

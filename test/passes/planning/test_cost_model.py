@@ -159,6 +159,13 @@ def test_a_total_of_a_long_row_gets_tiles_that_leave_few_partials(total):
     assert config.tile[not config.swap_ab] >= 128
 
 
+def test_a_preset_tile_gets_the_warps_that_the_search_would_give_it():
+    found = ranked(
+        KINDS["gelu"].workload, Sizes(4096, 4096, 4096), HOPPER, {"tile": (128, 256, 64)}
+    )
+    assert {entry.config.warps for entry in found} == {(8, 1)}
+
+
 def test_a_gather_of_more_than_one_batch_is_known_to_be_slow():
     """On an H200, 136 gathered rows took 3.5 times as long as 128."""
 
