@@ -4,11 +4,9 @@ from typing import Any
 
 from mlir import ir
 
-from gemmc.dialect.hardware.layouts import SharedLayout
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.index_builder import Int
 from gemmc.dialect.ir.scf_builder import find_all, terminator_of, users_of, walk, when
-from gemmc.dialect.ir.types import layout_of
 from gemmc.dialect.ops.mma import Mma, Sparse
 from gemmc.dialect.ops.pipeline import (
     MBARRIERS,
@@ -20,6 +18,7 @@ from gemmc.dialect.ops.pipeline import (
 )
 from gemmc.dialect.ops.tile import WarpOrigin
 from gemmc.passes.utils.base import MainloopPass
+from gemmc.passes.utils.kernel_queries import reads_in_place
 from gemmc.passes.utils.rewriting import Cloner, ancestor_in, erase_unused
 
 
@@ -72,7 +71,7 @@ def _can_span_k_tiles(mainloop: Any, mmas: list[Mma], release: Release) -> bool:
     return (
         pipeline.sync == MBARRIERS
         and pipeline.stages > 1
-        and all(isinstance(layout_of(mma.lhs), SharedLayout) for mma in mmas)
+        and reads_in_place(mainloop)
         and all(users_of(mma.result) in followers for mma in mmas)
         and (len(metadata) == len(mmas) > 1 or not metadata)
         # A loop that copies ahead refills the stage that a later release would still hold.

@@ -8,10 +8,8 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import scf
 
-from gemmc.dialect.hardware.layouts import SharedLayout
 from gemmc.dialect.ir.index_builder import Int
 from gemmc.dialect.ir.scf_builder import SHORT, find_all, terminator_of, users_of, when
-from gemmc.dialect.ir.types import layout_of
 from gemmc.dialect.ops.mma import Mma, Narrow
 from gemmc.dialect.ops.pipeline import (
     GROUPS,
@@ -29,7 +27,7 @@ from gemmc.dialect.ops.pipeline import (
 from gemmc.dialect.ops.tile import Gather, Load, WarpAny
 from gemmc.passes.mainloop.overlap_mma import release_k_tile_before
 from gemmc.passes.utils.base import MainloopPass
-from gemmc.passes.utils.kernel_queries import loads_by_slice
+from gemmc.passes.utils.kernel_queries import loads_by_slice, reads_in_place
 from gemmc.passes.utils.rewriting import (
     Cloner,
     defining_ops,
@@ -130,9 +128,9 @@ class WaitEarly(MainloopPass):
     name = "gemm-wait-early"
 
     def run_on_mainloop(self, mainloop: Any, function: ir.OpView) -> None:
-        if not _can_wait_early(mainloop) or SHORT in mainloop.attributes:
+        if SHORT in mainloop.attributes or not _can_wait_early(mainloop):
             return
-        if not all(isinstance(layout_of(mma.lhs), SharedLayout) for mma in find_all(mainloop, Mma)):
+        if not reads_in_place(mainloop):
             return
         mainloop = skew(mainloop, find_all(mainloop, MmaWait)[0], _SLOW)
         last, (wait,) = find_all(mainloop, MmaWait)[-1], find_all(mainloop, Wait)
@@ -154,11 +152,9 @@ def _reuse_registers(wait: MmaWait) -> None:
     later = ops[ops.index(wait) :]
     mma = next(op for op in later if isinstance(op, (Mma, scf.IfOp)))
     if isinstance(mma, Mma) and mma.accumulator is None:
+        mma.overwrites = True
         with ir.InsertionPoint(mma):
-            attributes = {name: mma.attributes[name] for name in mma.attributes}
-            operands = [*mma.operands, wait.result]
-            started = Mma.emit(operands, [mma.result.type], **attributes, overwrites=True)
-        replace(mma, [started.result])
+            replace(mma, recreate(mma, [*mma.operands, wait.result], [mma.result.type]))
 
 
 class LoadEarly(MainloopPass):

@@ -4,14 +4,12 @@ from typing import Any
 
 from mlir import ir
 
-from gemmc.dialect.hardware.layouts import SharedLayout
 from gemmc.dialect.ir.scf_builder import find_all, terminator_of
-from gemmc.dialect.ir.types import layout_of
 from gemmc.dialect.ops.mma import Mma
 from gemmc.dialect.ops.pipeline import MaskStage, MmaWait
 from gemmc.dialect.ops.warp_specialize import TURN_WARPS, AwaitTurn, PassTurn, Role
 from gemmc.passes.utils.base import Pass
-from gemmc.passes.utils.kernel_queries import mainloops_of
+from gemmc.passes.utils.kernel_queries import mainloops_of, reads_in_place
 
 
 class TakeTurns(Pass):
@@ -46,7 +44,7 @@ def _gains_by_turns(mainloop: Any) -> bool:
         [wait.pending for wait in waits] == [0]
         and waits[0].accumulator.owner == mmas[-1]
         and mmas[0].accumulator is None
-        and all(isinstance(layout_of(mma.lhs), SharedLayout) for mma in mmas)
+        and reads_in_place(mainloop)
         and not find_all(mainloop, MaskStage)
     )
 

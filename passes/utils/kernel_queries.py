@@ -9,12 +9,12 @@ from mlir import ir
 from mlir.dialects import scf
 
 from gemmc.dialect.hardware.atoms import TiledAtom
-from gemmc.dialect.hardware.layouts import RegisterLayout
+from gemmc.dialect.hardware.layouts import RegisterLayout, SharedLayout
 from gemmc.dialect.ir.attributes import read
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.function_attrs import config_of
 from gemmc.dialect.ir.scf_builder import MAINLOOP, find_all, users_of
-from gemmc.dialect.ir.types import tile_shape
+from gemmc.dialect.ir.types import layout_of, tile_shape
 from gemmc.dialect.ops.grid_reduce import FOLLOWS
 from gemmc.dialect.ops.mma import Extract, Mma, Scaled, Sparse, Unpack
 from gemmc.dialect.ops.pipeline import LocalLoad
@@ -90,6 +90,11 @@ def takes_metadata(extract: Extract) -> bool:
 def is_paired(root: ir.OpView) -> bool:
     """Whether two CTAs run an MMA inside it together."""
     return any(mma.instruction.ctas > 1 for mma in find_all(root, Mma))
+
+
+def reads_in_place(root: ir.OpView) -> bool:
+    """Whether each MMA inside it takes its left operand straight from shared memory."""
+    return all(isinstance(layout_of(mma.lhs), SharedLayout) for mma in find_all(root, Mma))
 
 
 def load_behind(extract: Extract) -> Load:

@@ -8,9 +8,10 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import scf
 
+from gemmc.dialect.ir import scf_builder
 from gemmc.dialect.ir.definition import Op, Value
 from gemmc.dialect.ir.index_builder import Int
-from gemmc.dialect.ir.scf_builder import loop, terminator_of, values_read, walk
+from gemmc.dialect.ir.scf_builder import terminator_of, values_read, walk
 from gemmc.dialect.rules.graph import depth_first
 
 
@@ -152,9 +153,13 @@ def _empty_twin(loop: Any, initial: list[Value]) -> Any:
     """A loop ahead of this one, with its bounds and attributes, that carries `initial`."""
     with ir.InsertionPoint(loop):
         twin = scf.ForOp(loop.lowerBound, loop.upperBound, loop.step, initial)
-    for name in loop.attributes:
-        twin.attributes[name] = loop.attributes[name]
+    _copy_attributes(loop, twin)
     return twin
+
+
+def _copy_attributes(source: Any, op: Any) -> None:
+    for name in source.attributes:
+        op.attributes[name] = source.attributes[name]
 
 
 def rotate(loop: Any, ops: Sequence[Any], before: Any) -> None:
@@ -179,31 +184,31 @@ def rotate(loop: Any, ops: Sequence[Any], before: Any) -> None:
         op.erase()
 
 
-def skew(original: Any, first: Any, kept: tuple[type, ...]) -> Any:
+def skew(loop: Any, first: Any, kept: tuple[type, ...]) -> Any:
     """Makes a loop of step 1 go round just ahead of the op `first`, and gives the new loop.
 
     The ops ahead of that run once more before the loop, and the others once more after it. Ops
     of the `kept` kinds have their results carried round, and other values are computed again, so
     their ops must be pure.
     """
-    *ops, terminator = original.body
-    cut, start, stop = ops.index(first), Int(original.lowerBound), Int(original.upperBound)
+    *ops, terminator = loop.body
+    cut, start, stop = ops.index(first), Int(loop.lowerBound), Int(loop.upperBound)
     read_later = {value for op in (*ops[cut:], terminator) for value in values_read(op)}
     crossing = [x for op in ops[:cut] for x in op.results if x in read_later]
-    sources = defining_ops(crossing, original.body)
+    sources = defining_ops(crossing, loop.body)
     slow: list[Any] = [op for op in ops[:cut] if op in sources and isinstance(op, kept)]
-    arguments, initial = list(original.inner_iter_args), list(original.initArgs)
+    arguments, initial = list(loop.inner_iter_args), list(loop.initArgs)
     carried = [*arguments, *(result for op in slow for result in op.results)]
 
     def begin(index: Int, values: list[Value]) -> list[Value]:
-        cloner = Cloner.at(original, index)
+        cloner = Cloner.at(loop, index)
         cloner.mapping.update(zip(arguments, values, strict=True))
         for op in ops[:cut]:
             cloner.clone(op)
         return list(map(cloner.value, carried))
 
     def finish(index: Int, values: list[Value]) -> list[Value]:
-        cloner = Cloner.at(original, index)
+        cloner = Cloner.at(loop, index)
         cloner.mapping.update(zip(carried, values, strict=True))
         for value in crossing:
             cloner.value(value)
@@ -211,15 +216,16 @@ def skew(original: Any, first: Any, kept: tuple[type, ...]) -> Any:
             cloner.clone(op)
         return list(map(cloner.value, terminator.operands))
 
-    with ir.InsertionPoint(original):
+    with ir.InsertionPoint(loop):
         guard = scf.IfOp(start < stop, [value.type for value in initial], has_else=True)
     with ir.InsertionPoint(guard.then_block):
         begun = begin(start, initial)
-        skewed = loop(start + 1, stop, Int(1), begun, lambda i, x: begin(i, finish(i - 1, x)))
+        skewed = scf_builder.loop(
+            start + 1, stop, Int(1), begun, lambda i, x: begin(i, finish(i - 1, x))
+        )
         scf.YieldOp(finish(stop - 1, list(skewed.results)))
     with ir.InsertionPoint(guard.else_block):
         scf.YieldOp(initial)
-    for name in original.attributes:
-        skewed.attributes[name] = original.attributes[name]
-    replace(original, list(guard.results))
+    _copy_attributes(loop, skewed)
+    replace(loop, list(guard.results))
     return skewed
