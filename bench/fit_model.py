@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
 from gemmc.passes.planning.correction import shipped, shipped_path
@@ -11,6 +12,9 @@ from gemmc.tools.calibrate import timings
 from gemmc.tools.calibrate.fitting import examples_of, fit
 
 FOLDER = Path(__file__).with_name("timings")
+# The planner takes the least of thousands of estimates, and so finds where a fit errs on the low
+# side. Only this share of the factor's logarithm is kept.
+_TRUST = 0.8
 
 
 def main() -> None:
@@ -22,7 +26,9 @@ def main() -> None:
         examples = examples_of(each for each in stored if each.target == target)
         if not options.score:
             fitted = fit(examples.where(~examples.is_held_out))
-            files.write_atomically(shipped_path(target), fitted.encoded())
+            *hidden, last = fitted.layers
+            shrunk = replace(fitted, layers=[*hidden, _TRUST * last])
+            files.write_atomically(shipped_path(target), shrunk.encoded())
         held_out, correction = examples.where(examples.is_held_out), shipped(target)
         print(f"{target}: {examples.is_real.sum()} timings. On held-out layers:")
         for is_grouped, label in enumerate(("no groups", "groups")):

@@ -37,6 +37,8 @@ FILE_NAME = "tuning.json"
 _MAX_BYTES = 64 * 2**20
 # A winner serves another M until the model finds that it has fallen this far behind there.
 _TOLERANCE = 1.03
+# Any M up to this is filed under it.
+_LEAST_OCTAVE = 8
 
 _DETAILS = (
     "(Workload(lhs={lhs}, rhs={rhs}, inputs={inputs}, results={results}, epilogue_cost={cost}, "
@@ -135,9 +137,10 @@ class TuningKey:
             max_sms=self.max_sms,
         )
         details += workload.symmetry or ""
+        octave = max(row_octave(sizes.m), _LEAST_OCTAVE)
         return (
             f"{_describe(workload.lhs)} x {_describe(workload.rhs)} -> {results} "
-            f"m~{row_octave(sizes.m)} n={sizes.n} k={sizes.k} batch={sizes.batch} "
+            f"m~{octave} n={sizes.n} k={sizes.k} batch={sizes.batch} "
             f"{self.target} #{hashlib.sha256(details.encode()).hexdigest()[:12]}"
         )
 

@@ -33,7 +33,7 @@ from gemmc.runtime.support.eager import eager
 
 _MAX_TRACES = 256
 _MAX_WARM_CALLS = 4096
-_OCTAVES = [2**power for power in range(3, 15)]
+_OCTAVES = [2**power for power in range(1, 15)]
 
 
 class WarmCall(NamedTuple):

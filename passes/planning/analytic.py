@@ -23,10 +23,10 @@ Array = Any
 
 # K is not cut where the last wave matters little, nor into slices shorter than this.
 MANY_WAVES, FEWEST_K_TILES = 16, 4
-# The share of a tile that `gemm-rest-warps` saves a group, on average.
-RESTING_GAIN = 0.1
-# Groups are planned for so many standard deviations more tiles than they have on average.
-_DEVIATIONS = 0.7
+# Groups are planned for a further tile from this chance of it on, as it may cost a whole wave.
+_LEAST_CHANCE = 0.2
+# The standard deviation of a group's share of the rows, over the mean share.
+_IMBALANCE = 0.3
 # An estimate of what a warp takes to store a subtile on the diagonal, element by element and twice.
 DIAGONAL_CYCLES = 1500
 SECTOR_BYTES = 32
@@ -65,15 +65,15 @@ def tiling_of(tile: TileCost, workload: Workload, sizes: Sizes, m: Array) -> Til
     def count(name: str, extent: Any, size: Array) -> Array:
         if name != axis:
             return _ceildiv(extent, size)
-        # A group ends halfway through a tile, on average, and may start so too.
-        spare = 1 if workload.tiles.spans_groups else 0.5 - RESTING_GAIN * tile.may_rest
-        # Where it ends is a matter of chance, and one tile too many costs a whole wave.
-        spare = spare + _DEVIATIONS * (12 * groups) ** -0.5
-        return np.maximum(extent / size / groups + spare, 1) * _occupied(extent, groups)
+        rows = extent / groups
+        # A tile that spans groups is visited by each of them.
+        further = rows / size if workload.tiles.spans_groups else _further_tiles(rows, size)
+        likely = groups * (_occupied(extent, groups) + further)
+        return np.maximum(np.ceil(likely - _LEAST_CHANCE), 1) / groups
 
     along_m, along_n = count(M, m, tile.m), count(N, sizes.n, tile.n)
     k_tiles = _ceildiv(sizes.k / groups + tile.k if axis == K else sizes.k, tile.k)
-    tiles = np.ceil(groups * along_m * along_n)
+    tiles = np.round(groups * along_m * along_n)
     if workload.symmetry:
         tiles = np.where(tile.triangle, groups * _in_triangle(tile, along_m, along_n), tiles)
     return Tiling(*np.broadcast_arrays(along_m, along_n, tiles, k_tiles, tile.clusters))
@@ -87,8 +87,17 @@ def _in_triangle(tile: TileCost, rows: Array, columns: Array) -> Array:
 
 
 def _occupied(extent: Any, groups: int) -> Array:
-    """The most groups that can have a row, as a share of all. An empty one costs nothing."""
-    return np.minimum(extent / groups, 1)
+    """The share of the groups that are likely to have a row. An empty one costs nothing."""
+    return -np.expm1(-extent / groups)
+
+
+def _further_tiles(rows: Any, size: Array) -> Array:
+    """How many tiles a group takes after its first, if groups have so many `rows` on average."""
+    deviation = np.sqrt(rows + np.square(_IMBALANCE * rows))
+    # The chance of more rows than some tiles hold: a normal tail, which tanh approximates.
+    chances = sum((1 + np.tanh(0.87 * (rows - n * size - 0.5) / deviation)) / 2 for n in (1, 2, 3))
+    # A long group ends halfway through a tile, on average.
+    return np.where(rows < 1.5 * size, chances, (rows - 0.5) / size - 0.5)
 
 
 def _waves_of(tile: TileCost, tiling: Tiling, ways: Array, sms: int) -> Waves:

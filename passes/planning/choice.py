@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -130,7 +129,7 @@ def is_layer(workload: Workload, sizes: Sizes) -> bool:
 def _for_every_class(model: CostModel, sizes: Sizes) -> Array:
     """For each class, the best that the layer's kernels can do under any of their splits."""
     numbers, codes = np.divmod(_layer_kernels(model, sizes), len(model.codes))
-    cycles = model.narrowed(numbers).estimate(sizes, _typical_rows(model, CLASSES)).cycles
+    cycles = model.narrowed(numbers).estimate(sizes, CLASSES).cycles
     cycles[:, ~model.codes[codes]] = np.inf
     kernels, splits = np.divmod(cycles.reshape(len(cycles), -1).argmin(axis=1), len(model.splits))
     return numbers[kernels] * len(model.splits) + splits
@@ -138,7 +137,7 @@ def _for_every_class(model: CostModel, sizes: Sizes) -> Array:
 
 def _layer_kernels(model: CostModel, sizes: Sizes) -> Array:
     """Picks the kernel that helps most until none helps enough, and then picks each anew."""
-    cycles = model.estimate(sizes, _typical_rows(model, _SAMPLE)).cycles
+    cycles = model.estimate(sizes, _SAMPLE).cycles
     by_code = np.stack([cycles[..., splits].min(axis=-1) for splits in model.codes], axis=-1)
     ratios = by_code.reshape(len(_SAMPLE), -1) / by_code.min(axis=(1, 2))[:, None]
     finalists = np.flatnonzero(ratios.min(axis=0) <= _FINALISTS)
@@ -159,12 +158,6 @@ def _layer_kernels(model: CostModel, sizes: Sizes) -> Array:
     for _ in range(2 * len(chosen)):
         chosen = [*chosen[1:], beside(chosen[1:]).argmin()]
     return finalists[chosen]
-
-
-def _typical_rows(model: CostModel, classes: Sequence[int]) -> list[int]:
-    """The M to judge each class by. Grouped rows bring a weight each, so the first is halved."""
-    is_ragged = model.candidates[0].workload.tiles.ragged_axis
-    return [classes[0] // 2 if is_ragged else classes[0], *classes[1:]]
 
 
 def _candidate(model: CostModel, index: np.integer[Any]) -> Candidate:

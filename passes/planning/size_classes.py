@@ -10,8 +10,9 @@ from gemmc.runtime.dtypes import DTYPES
 
 # The last M of each class. Any larger M is in the last. While there are few tiles, one step of
 # their width costs several percent, so classes are as fine as widths. A narrow layer has few at
-# tens of thousands of rows.
-CLASSES: tuple[int, ...] = (*range(8, 1024, 8), *range(1024, 2048, 16), *range(2048, 4096, 32))
+# tens of thousands of rows. Over groups, each of the first rows brings a weight of its own.
+CLASSES: tuple[int, ...] = (2, 4, 6, *range(8, 1024, 8), *range(1024, 2048, 16))
+CLASSES += tuple(range(2048, 4096, 32))
 CLASSES += (*range(4096, 16384, 128), *range(16384, 32768, 256), *range(32768, 65536, 1024))
 CLASSES += tuple(2**power for power in range(16, 21))
 _DEPTH_BITS, _LEAST_DEPTH_STEP = 4, 64

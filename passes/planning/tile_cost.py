@@ -20,7 +20,7 @@ from gemmc.dialect.hardware.layouts import (
     RegisterLayout,
 )
 from gemmc.dialect.hardware.targets import WARP_SIZE, WARPGROUP_WARPS
-from gemmc.dialect.plan.workload import WHOLE, Access, M, N, Reshape
+from gemmc.dialect.plan.workload import WHOLE, Access, N, Reshape
 from gemmc.passes.planning.candidate import Candidate
 from gemmc.passes.planning.element_costs import chain_cost, density
 from gemmc.passes.planning.resources import SUBTILE_COLUMNS
@@ -50,8 +50,6 @@ class TileCost(NamedTuple):
     swapped: Any
     raster: Any
     triangle: Any
-    # Whether warps skip the rows past a group's end.
-    may_rest: Any
     # One k-tile: its time alone on an SM and among other tiles, and the power that it takes there.
     k_tile: Any
     k_tile_among_others: Any
@@ -122,10 +120,6 @@ def _cta_cost(candidate: Candidate) -> dict[str, Any]:
         "consumer_groups": candidate.schedule.consumer_groups,
         "swapped": config.swap_ab,
         "triangle": bool(config.triangle),
-        "may_rest": candidate.schedule.specialized
-        and candidate.workload.tiles.unaligned_axis == M
-        and config.warps[ROW] > candidate.atom.warps
-        and not candidate.atom.uses_tensor_memory,
         "k_tile": k_tile * penalty,
         "k_tile_among_others": (_k_tile_cycles(candidate, ctas) if ctas > 1 else k_tile) * penalty,
         "power": _k_tile_power(candidate),

@@ -65,6 +65,11 @@ def test_keys_keep_their_released_text(released):
     assert str(replace(KEY, **RELEASED_HASHES[released])).endswith(f" sm_80 #{released}")
 
 
+@pytest.mark.parametrize("m", [1, 3, 8])
+def test_few_rows_keep_their_released_key(m):
+    assert " m~8 " in str(replace(KEY, sizes=Sizes(m, 64, 32)))
+
+
 def test_a_winner_serves_its_gpu_and_its_class_of_rows(file):
     other = replace(CONFIG, stages=2)
     for gpu, config in (("a", other), ("b", other), ("a", CONFIG)):

@@ -238,6 +238,18 @@ def test_a_layer_of_experts_is_two_products_and_a_sweep_of_one_launch():
     assert "ld.global.v4" in combine.ptx
 
 
+def test_a_combine_holds_no_more_rows_than_the_next_power_of_two():
+    f = gemmc.jit(lambda x, w, place: (x @ w.T)[place].sum(1))
+    x, w = array(M, K), array(N, K)
+    for top, height in [(2, 2), (3, 4), (4, 4), (6, 8), (1, 2), (9, 16), (2, 2), (5, 8), (0, 2)]:
+        place = picks(S, top, among=M)
+        expected = take(widened(x) @ widened(w).T, place).sum(1)
+        np.testing.assert_array_equal(f(x, w, place), expected)
+        if top > 1:
+            (variant,) = f.compile(x, w, place).program.variants
+            assert variant.modules[-1].config["tile"][0] == height
+
+
 def test_one_kernel_takes_any_number_of_rows_to_pick_from():
     kernel = gemmc.jit(CASES["rows"][0]).compile(array(S, K), picks(M), w := array(N, K))
     assert kernel.program.signature.arguments[0].shape == ("rows0", "k")

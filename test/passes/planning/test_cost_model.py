@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from gemmc.dialect.plan.workload import Sizes
 from gemmc.frontend.jit.kernels import Kernels, Options
 from gemmc.frontend.jit.tuning import shortlist
 from gemmc.passes.planning import best_candidate, correction, plan_layer, ranked, with_depth_class
+from gemmc.passes.planning.analytic import tiling_of
 from gemmc.passes.planning.choice import MAX_KERNELS
 from gemmc.passes.planning.search import cost_model
 from gemmc.tools.calibrate import timings
@@ -174,4 +176,23 @@ def test_a_gather_of_more_than_one_batch_is_known_to_be_slow():
         sizes = Sizes(2032, 5760, 2880, 32)
         return ranked(KINDS["gated experts"].workload, sizes, HOPPER, preset)[0].cycles
 
-    assert cycles(136) > 2 * cycles(128)
+    assert cycles(136) > 3 * cycles(128)
+
+
+@pytest.mark.parametrize("rows", [0.05, 0.5, 3, 40, 85, 130, 200, 700])
+def test_the_tiles_of_groups_are_as_many_as_a_random_routing_takes(rows):
+    groups, workload = 256, KINDS["experts"].workload
+    generator, m = np.random.default_rng(0), round(rows * groups)
+    counts = generator.multinomial(m, generator.dirichlet([11] * groups, 50))
+    heights = np.array([8, 24, 64, 88, 112, 128, 192, 256])
+    tile = SimpleNamespace(m=heights, n=128, k=64, clusters=132)
+    found = tiling_of(tile, workload, Sizes(m, 128, 64, groups), np.float32(m)).tiles
+    taken = np.ceil(counts[..., None] / heights).sum(axis=1).mean(axis=0)
+    np.testing.assert_allclose(found, taken, rtol=0.05)
+
+
+def test_one_token_of_two_experts_is_not_planned_as_more():
+    """With half of its SMs idle, such a product took an H200 30 us, and Humming's 23."""
+    sizes = Sizes(2, 4096, 14336, 8)
+    config = best_candidate(KINDS["4-bit experts"].workload, sizes, HOPPER, {}).config
+    assert sizes.m * sizes.n / config.tile[not config.swap_ab] * config.split_k > 100

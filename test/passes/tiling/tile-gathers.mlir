@@ -10,8 +10,8 @@
 // CHECK-LABEL: func.func private @combine_kernel1(
 // CHECK-SAME:  atom = "column_sweep"
 // CHECK:       %[[ROWS:.*]] = "gemm.take"(%arg1, %arg0) {axis = 0 : i64} {{.*}} -> memref<?x4x?xf32
-// CHECK:       "gemm.extent"(%[[ROWS]]) {dim = 1 : i64, limit = 8 : i64}
-// CHECK:       %[[TILE:.*]] = "gemm.load"(%[[ROWS]]{{.*}} -> tensor<8x1024xf32>
+// CHECK:       "gemm.extent"(%[[ROWS]]) {dim = 1 : i64, limit = 4 : i64}
+// CHECK:       %[[TILE:.*]] = "gemm.load"(%[[ROWS]]{{.*}} -> tensor<4x1024xf32>
 // CHECK:       "gemm.tile_reduce"(%[[TILE]]{{.*}} -> tensor<1x1024xf32>
 // CHECK-NOT:   gemm.partials
 // CHECK:       "gemm.store"
