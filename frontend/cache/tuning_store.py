@@ -67,7 +67,7 @@ Winners = dict[int | None, Config]
 
 @dataclass(frozen=True)
 class TuningKey:
-    """What a search answers. Sizes whose M rounds up to one power of two share their winners."""
+    """What a search answers. Sizes whose M is filed under one octave share their winners."""
 
     workload: Workload
     sizes: Sizes

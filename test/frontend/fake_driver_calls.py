@@ -176,7 +176,7 @@ def test_a_shortcut_sees_new_defaults_attributes_and_arguments_that_only_seem_eq
 def test_a_warm_group_takes_a_shortcut(monkeypatch):
     f = gemmc.jit(lambda x, w, alpha: x @ w.T * alpha, target="sm_80", config=SMALL)
     x, w = on_gpu(X), on_gpu(W)
-    f.grouped([(x[:3], w, 1.0), (x[:26], w[:4], 1.0)])
+    f.grouped([(x[:6], w, 1.0), (x[:26], w[:4], 1.0)])
     monkeypatch.setattr(f, "_trace", None)
     for alpha in (0.0, -0.0, 2.0):
         first, second = f.grouped([(x[9:], w[4:], 3.0), (x[:5], w, alpha)], stream=8)
@@ -188,7 +188,7 @@ def test_a_warm_group_takes_a_shortcut(monkeypatch):
 def test_a_warm_group_with_further_launches_takes_a_shortcut(monkeypatch):
     f = gemmc.jit(lambda x, w: (x @ w.T).max(axis=1), target="sm_80", config=SMALL)
     x, w = on_gpu(X), on_gpu(W)
-    f.grouped([(x[:3], w), (x[:26], w[:4])])
+    f.grouped([(x[:6], w), (x[:26], w[:4])])
     monkeypatch.setattr(f, "_trace", None)
     for start in (9, 12):
         first, second = f.grouped([(x[start:], w[4:]), (x[:5], w)])
@@ -202,7 +202,7 @@ def test_a_warm_batch_invariant_group_gives_each_layer_its_own_kernel(monkeypatc
     x, w = on_gpu(X), on_gpu(W)
     used, launch = [], Groups.launch
     monkeypatch.setattr(Groups, "launch", lambda *a: used.append(a[0]) or launch(*a))
-    f.grouped([(x[:3], w), (x[:26], w[:3]), (x[:4], w)])
+    f.grouped([(x[:6], w), (x[:26], w[:3]), (x[:2], w)])
     monkeypatch.setattr(f, "_trace", None)
     first, second, third = f.grouped([(x[9:], w[5:]), (x[:5], w), (x[7:9], w)])
     np.testing.assert_array_equal(first.values, PRODUCT[9:, 5:])
@@ -266,7 +266,7 @@ def test_a_second_class_of_m_starts_the_layers_other_kernels(monkeypatch):
     monkeypatch.delenv("GEMMC_COMPILE_AHEAD")
     monkeypatch.setattr(Programs, "start", lambda _, jobs, *urgent: started.extend(jobs))
     f, w = gemmc.jit(lambda x, w: x @ w.T), on_gpu(W)
-    for rows in (2, 3):
+    for rows in (3, 4):
         f(on_gpu(X[:rows]), w)
     assert not started
     f(on_gpu(np.resize(X, (9, X.shape[1]))), w)

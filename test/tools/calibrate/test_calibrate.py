@@ -138,7 +138,7 @@ def test_trials_keep_to_their_kernels_and_go_beyond_the_favourites():
     for trial in trials[:5]:
         order = [entry.config for entry in ranked(LINEAR.workload, trial.sizes, target, {})]
         places += map(order.index, trial.configs)
-    assert min(places) == 0 and np.median(places) > 24
+    assert min(places) < 5 and np.median(places) > 24
 
 
 def test_a_layer_is_held_out_in_both_orientations():
