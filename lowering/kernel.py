@@ -27,15 +27,17 @@ from gemmc.dialect.ops.mma import Mma
 from gemmc.dialect.ops.pipeline import MBARRIERS, Pipeline, Shared
 from gemmc.dialect.ops.tensor_memory import TensorAlloc
 from gemmc.dialect.ops.tile import Grid
+from gemmc.dialect.ops.tile_queue import TileQueue
 from gemmc.dialect.ops.warp_specialize import AwaitPriorKernel, LaunchDependents, Specialize
 from gemmc.dialect.plan.config import STREAM
-from gemmc.lowering.copy.pipelines import MbarrierPipeline, shared_bytes
+from gemmc.lowering.copy.pipelines import Barriers, MbarrierPipeline, shared_bytes
 from gemmc.lowering.core.kernel_params import Parameters
 from gemmc.lowering.core.memory import SHARED_SPACE, GlobalTensor, pointer_type
 from gemmc.lowering.core.state import LAUNCHES_BEFORE, State, Threads, sync_cta, uniform
 from gemmc.lowering.core.workspace import Workspace, repeats_over
 from gemmc.lowering.launch.grid import cta_count, current_chunk, host_expression, repeated_axes
 from gemmc.lowering.launch.problem_table import MAP_FENCE_PTX_VERSION, read_from_table
+from gemmc.lowering.launch.tile_queue import Slots
 from gemmc.lowering.math.elementwise import scalar_type
 from gemmc.runtime.errors import Error
 from gemmc.runtime.format.description import Assumption, Launch, TensorMap
@@ -61,8 +63,9 @@ def lower_kernel(launches: Sequence[ir.OpView]) -> None:
 def _add_launches(function: ir.OpView, module: _Module) -> None:
     target = function_attrs.target_of(function)
     (grid,) = find_all(function, Grid)
-    pipelines = [
-        MbarrierPipeline.of(op) for op in find_all(function, Pipeline) if op.sync == MBARRIERS
+    pipelines: list[Barriers] = [
+        *(MbarrierPipeline.of(op) for op in find_all(function, Pipeline) if op.sync == MBARRIERS),
+        *map(Slots.of, find_all(function, TileQueue)),
     ]
     shared = shared_bytes(find_all(function, Shared), pipelines)
     if shared > target.shared_bytes:
@@ -98,9 +101,7 @@ def _prepare(op: ir.OpView, state: State) -> str:
     return LAUNCHES_BEFORE[type(op)].emit(op, state)
 
 
-def _emit_body(
-    function: ir.OpView, grid: Grid, pipelines: list[MbarrierPipeline], state: State
-) -> str:
+def _emit_body(function: ir.OpView, grid: Grid, pipelines: list[Barriers], state: State) -> str:
     set_up = _initialize_barriers(pipelines, state) if pipelines else None
     _join_stream(function, state.target)
     state.lower_block(body_of(function))
@@ -115,7 +116,7 @@ def _emit_body(
     return cta_count(grid, state)
 
 
-def _initialize_barriers(pipelines: list[MbarrierPipeline], state: State) -> ir.InsertionPoint:
+def _initialize_barriers(pipelines: list[Barriers], state: State) -> ir.InsertionPoint:
     """Gives a place for more work on the one thread that does this."""
     with state.threads.one():
         for pipeline in pipelines:

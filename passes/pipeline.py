@@ -26,6 +26,7 @@ from gemmc.passes.mainloop.specialize_warps import SpecializeWarps
 from gemmc.passes.mainloop.stage_copies import StageCopies
 from gemmc.passes.mainloop.stage_sums import StageSums
 from gemmc.passes.mainloop.take_turns import TakeTurns
+from gemmc.passes.schedule.claim_tiles import ClaimTiles
 from gemmc.passes.schedule.schedule_tiles import ScheduleTiles
 from gemmc.passes.schedule.split_launches import SplitLaunches
 from gemmc.passes.tiling.sweep import TileSweep
@@ -60,6 +61,7 @@ PIPELINE: tuple[type[Pass], ...] = (
     WaitEarly,
     LoadEarly,
     DelayAwait,
+    ClaimTiles,
     ConvertToNvvm,
 )
 

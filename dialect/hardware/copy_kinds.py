@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from gemmc.dialect.hardware.layouts import CELL_BYTES
+from gemmc.dialect.hardware.layouts import CELL_BYTES, WORD_BYTES
 
 # The tensor memory accelerator copies a whole box, started by one thread.
 TMA = "tma"
@@ -44,3 +44,9 @@ def access_width(align: int, origin_bytes: int = 0) -> int:
 def pipeline_bytes(stages: int) -> int:
     """Each stage has a barrier that says it is full, and one that says it is empty."""
     return 2 * stages * MBARRIER_BYTES
+
+
+# The slots of a tile queue, each with its barriers and a word. Where K is short, the producer runs
+# several work tiles ahead of the epilogue.
+QUEUE_SLOTS = 4
+QUEUE_BYTES = pipeline_bytes(QUEUE_SLOTS) + QUEUE_SLOTS * WORD_BYTES

@@ -264,6 +264,7 @@ OpT = TypeVar("OpT", bound=Op)
 
 _TYPES_AND_ATTRIBUTES = """\
   irdl.type @pipeline
+  irdl.type @tile_queue
   irdl.type @nf4
   irdl.attribute @regs {
     %digits = irdl.base "#builtin.dictionary"

@@ -57,6 +57,21 @@ def loop(start: Int, stop: Int, step: Int, initial: Sequence[Value], body: LoopB
     return op
 
 
+def while_loop(
+    initial: Sequence[Value],
+    condition: Callable[[list[Value]], Value],
+    body: Callable[[list[Value]], Sequence[Value]],
+) -> Any:
+    """Emits an `scf.while`. Both functions take the carried values, and `body` gives the next."""
+    types = [value.type for value in initial]
+    op = scf.WhileOp(types, list(initial))
+    with ir.InsertionPoint(before := op.before.blocks.append(*types)):
+        scf.ConditionOp(condition(list(before.arguments)), list(before.arguments))
+    with ir.InsertionPoint(after := op.after.blocks.append(*types)):
+        scf.YieldOp(list(body(list(after.arguments))))
+    return op
+
+
 def mainloop(k_tiles: Int, sums: Sequence[Value], body: LoopBody) -> Any:
     """Emits a marked loop that counts from 0, as the passes on mainloops expect."""
     op = loop(Int(0), k_tiles, Int(1), sums, body)

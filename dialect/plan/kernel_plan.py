@@ -14,6 +14,8 @@ PRODUCER, CONSUMER = "producer", "consumer"
 # stages, the pipeline's stages of the scales, where warps reduce together, and the mbarriers.
 OPERANDS, EPILOGUE, SCALES, SCRATCH = "operands", "epilogue", "scales", "scratch"
 BARRIERS = "barriers"
+# Over groups, CTAs claim their work tiles through this one.
+TILE_QUEUE = "tile_queue"
 # Tensor memory has regions for `SUMS` and `SCALES`. Its address takes one in shared memory.
 SUMS, TENSOR_ADDRESS = "sums", "tensor_address"
 

@@ -126,7 +126,7 @@ class _Outline:
             self.blocks[block].append(op)
             if isinstance(op, scf.ForOp):
                 self._add_bound(op.upperBound)
-            if isinstance(block.owner, (scf.ForOp, scf.IfOp)):
+            if isinstance(block.owner, (scf.ForOp, scf.WhileOp, scf.IfOp)):
                 self._add(block.owner)
 
     def _add_bound(self, value: Value) -> None:
@@ -145,6 +145,8 @@ class _Runner:
         for op in self._outline.blocks[block]:
             if isinstance(op, scf.ForOp):
                 yield from self._loop(op)
+            elif isinstance(op, scf.WhileOp):
+                yield from self._claimed_tiles(op)
             elif isinstance(op, scf.IfOp):
                 for arm in op.regions[0 if self.holds(op.condition) else 1].blocks:
                     yield from self.run(arm)
@@ -161,6 +163,15 @@ class _Runner:
             yield op
             yield from self.run(op.body)
             carried = list(map(self.value, yielded))
+        self._computed = outer | dict(zip(op.results, carried, strict=True))
+
+    def _claimed_tiles(self, op: Any) -> Iterator[Any]:
+        (body,), carried = op.after.blocks, list(map(self.value, op.inits))
+        outer = self._computed
+        for _ in range(self._trial.work_tiles):
+            self._computed = outer | dict(zip(body.arguments, carried, strict=True))
+            yield from self.run(body)
+            carried = list(map(self.value, terminator_of(body).operands))
         self._computed = outer | dict(zip(op.results, carried, strict=True))
 
     def holds(self, condition: Value) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -77,11 +78,52 @@ class GroupPipeline:
 
 
 @dataclass(frozen=True)
-class MbarrierPipeline:
+class Barriers(ABC):
     """A `full` and an `empty` mbarrier per stage, whose phase flips on each lap of the pipeline."""
 
     offset: int
     stages: int
+
+    @property
+    def end(self) -> int:
+        return self.offset + pipeline_bytes(self.stages)
+
+    @abstractmethod
+    def arrivals(self, state: State) -> tuple[int, int]:
+        """How many make a stage full, and how many make it empty."""
+
+    def initialize(self, state: State) -> None:
+        commits, releases = self.arrivals(state)
+        for stage in map(Int, range(self.stages)):
+            if commits:
+                nvvm.mbarrier_init(self.full(stage, state), Int(commits).value)
+            nvvm.mbarrier_init(self.empty(stage, state), Int(releases).value)
+
+    def full(self, index: Int, state: State) -> Value:
+        return advance(state.shared, index % self.stages * MBARRIER_BYTES + self.offset)
+
+    def empty(self, index: Int, state: State) -> Value:
+        return advance(self.full(index, state), self.stages * MBARRIER_BYTES)
+
+    def acquire(self, index: Int, state: State) -> None:
+        # A new barrier counts as having just finished the phase before its first.
+        self._await(self.empty(index, state), self._lap(index) ^ 1)
+
+    def await_full(self, index: Int, state: State) -> None:
+        self._await(self.full(index, state), self._lap(index))
+
+    def _lap(self, index: Int) -> Int:
+        return index // self.stages & 1
+
+    @staticmethod
+    def _await(barrier: Value, parity: Int) -> None:
+        nvvm.mbarrier_try_wait_parity(barrier, parity.value, Int(_SUSPEND_TIME).value)
+
+
+@dataclass(frozen=True)
+class MbarrierPipeline(Barriers):
+    """Stages of tiles, whose barriers count the arrivals that their copies and loads call for."""
+
     # For each producer, the ways in which it fills a stage, and how many bytes TMA brings for it.
     ways: dict[str, set[str]]
     tma_bytes: Counter[str]
@@ -137,26 +179,16 @@ class MbarrierPipeline:
             ctas=mmas[0].instruction.ctas if mmas else 1,
         )
 
-    @property
-    def end(self) -> int:
-        return self.offset + pipeline_bytes(self.stages)
-
-    def initialize(self, state: State) -> None:
+    def arrivals(self, state: State) -> tuple[int, int]:
         warps = {WHOLE_CTA: state.threads.count // WARP_SIZE, **self.warps}
-        arrivals = sum(
+        commits = sum(
             1 if way in (TMA, TENSOR_CORES) else warps[role] * WARP_SIZE
             for role, ways in self.ways.items()
             for way in ways
         )
         per_warp = WARP_SIZE * self.threads_read + self._delegates(state)
         releases = sum(1 if x == self.issuer else per_warp * warps[x] for x in self.consumers)
-        for stage in map(Int, range(self.stages)):
-            if arrivals:
-                nvvm.mbarrier_init(self.full(stage, state), Int(arrivals).value)
-            nvvm.mbarrier_init(self._empty(stage, state), Int(releases).value)
-
-    def full(self, index: Int, state: State) -> Value:
-        return advance(state.shared, index % self.stages * MBARRIER_BYTES + self.offset)
+        return commits, releases
 
     def awaiting_copies(self, index: Int, state: State) -> Value:
         """The barrier that TMA reports to."""
@@ -166,10 +198,6 @@ class MbarrierPipeline:
         address = llvm.ptrtoint(i32(), _in_leader(full, state))
         barrier: Value = llvm.inttoptr(pointer_type(SHARED_SPACE), address)
         return barrier
-
-    def acquire(self, index: Int, state: State) -> None:
-        # A new barrier counts as having just finished the phase before its first.
-        self._await(self._empty(index, state), self._lap(index) ^ 1)
 
     def commit(self, op: Commit, state: State) -> None:
         full = self.full(state.integer(op.pipeline_index), state)
@@ -186,8 +214,7 @@ class MbarrierPipeline:
             nvvm.mbarrier_arrive(None, full)
 
     def wait(self, op: Wait, state: State) -> None:
-        index = state.integer(op.pipeline_index)
-        self._await(self.full(index, state), self._lap(index))
+        self.await_full(state.integer(op.pipeline_index), state)
         if self.wgmma_reads_after_threads:
             fence_async_proxy()
         if role_around(op) == self.issuer:
@@ -198,11 +225,11 @@ class MbarrierPipeline:
         loads, and so can TMA, unless a fence holds it back."""
         index = state.integer(op.pipeline_index)
         if role_around(op) == self.issuer:
-            arrive_after_mmas(self._empty(index, state), self.ctas)
+            arrive_after_mmas(self.empty(index, state), self.ctas)
             return
         if self.tma_writes_after_threads:
             fence_async_proxy()
-        empty, lane = self._empty(index, state), state.threads.lane
+        empty, lane = self.empty(index, state), state.threads.lane
         if self.threads_read:
             nvvm.mbarrier_arrive(None, empty)
         if delegates := self._delegates(state):
@@ -216,16 +243,6 @@ class MbarrierPipeline:
     def _delegates(self, state: State) -> int:
         """How many arrivals stand for a whole warp: one for each CTA of a cluster."""
         return state.cluster if self.multicast else int(not self.threads_read)
-
-    def _empty(self, index: Int, state: State) -> Value:
-        return advance(self.full(index, state), self.stages * MBARRIER_BYTES)
-
-    def _lap(self, index: Int) -> Int:
-        return index // self.stages & 1
-
-    @staticmethod
-    def _await(barrier: Value, parity: Int) -> None:
-        nvvm.mbarrier_try_wait_parity(barrier, parity.value, Int(_SUSPEND_TIME).value)
 
 
 class SumsPipeline(MbarrierPipeline):
@@ -248,7 +265,7 @@ class SumsPipeline(MbarrierPipeline):
     def release(self, op: Release, state: State) -> None:
         fence_before_sync()
         sync_warp()
-        empty = self._empty(state.integer(op.pipeline_index), state)
+        empty = self.empty(state.integer(op.pipeline_index), state)
         with one_lane():
             nvvm.mbarrier_arrive(None, _in_leader(empty, state) if self.ctas > 1 else empty)
 
@@ -261,7 +278,7 @@ def _in_leader(barrier: Value, state: State) -> Value:
     return remote
 
 
-def shared_bytes(buffers: Sequence[Shared], pipelines: Sequence[MbarrierPipeline]) -> int:
+def shared_bytes(buffers: Sequence[Shared], pipelines: Sequence[Barriers]) -> int:
     return max(
         [op.offset + op.bytes for op in buffers] + [pipeline.end for pipeline in pipelines],
         default=0,

@@ -62,6 +62,11 @@ def count_arrival(counter: Value, last: Value) -> Value:
     return _emit(text, [i32()], [counter, last], orders_memory=True)[0]
 
 
+def take_number(counter: Value, last: Value) -> Value:
+    """As `count_arrival`, but it orders no other access, and so waits for none."""
+    return _emit("atom.relaxed.gpu.global.inc.u32 $0, [$1], $2;", [i32()], [counter, last])[0]
+
+
 def approximate_tanh(x: Value) -> Value:
     result: Value = llvm.inline_asm(x.type, [x], "tanh.approx.f32 $0, $1;", "=f,f")
     return result

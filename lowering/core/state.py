@@ -110,8 +110,11 @@ def one_lane() -> Iterator[None]:
 
 
 def rolled_loop(start: Int, stop: Int, step: Int, initial: Sequence[Value], body: LoopBody) -> Any:
+    return keep_rolled(loop(start, stop, step, initial, body))
+
+
+def keep_rolled(op: Any) -> Any:
     """LLVM would peel a mainloop, and the copies that this leaves make ptxas serialise `wgmma`."""
-    op = loop(start, stop, step, initial, body)
     op.attributes["loop_annotation"] = ir.Attribute.parse(
         "#llvm.loop_annotation<unroll = <disable = true>>"
     )

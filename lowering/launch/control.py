@@ -8,13 +8,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from mlir.dialects import llvm, nvvm
+from mlir import ir
+from mlir.dialects import llvm, nvvm, scf
 
 from gemmc.dialect.hardware.targets import WARP_SIZE, WARPGROUP_WARPS
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.elements import element_of
 from gemmc.dialect.ir.index_builder import Int, both, i32
-from gemmc.dialect.ir.scf_builder import branch, find_all, when
+from gemmc.dialect.ir.scf_builder import branch, find_all, terminator_of, when
 from gemmc.dialect.ir.types import is_tile, register_layout
 from gemmc.dialect.ops.pipeline import AsyncCopy
 from gemmc.dialect.ops.tile import Extent, Grid, LaunchParameter
@@ -31,7 +32,7 @@ from gemmc.dialect.ops.warp_specialize import (
 from gemmc.lowering.core import inline_ptx
 from gemmc.lowering.core.fragments import Fragment
 from gemmc.lowering.core.memory import MAX_EXTENT
-from gemmc.lowering.core.state import State, Threads, rolled_loop, rule, uniform
+from gemmc.lowering.core.state import State, Threads, keep_rolled, rolled_loop, rule, uniform
 from gemmc.lowering.launch.grid import is_known_to_host
 from gemmc.lowering.math.elementwise import scalar_type
 
@@ -77,6 +78,19 @@ def _runs_once(loop: Any) -> bool:
     bounds = (loop.lowerBound, loop.upperBound, loop.step)
     is_over_tiles = isinstance(grid, Grid) and bounds == (grid.index, grid.work_tiles, grid.count)
     return is_over_tiles and not grid.persistent and is_known_to_host(grid.work_tiles)
+
+
+@rule("scf.while")
+def _while(op: Any, state: State) -> list[Value]:
+    """It carries only scalars."""
+    loop = scf.WhileOp(list(op.results.types), [state[value] for value in op.inits])
+    for own, region in zip(op.regions, loop.regions, strict=True):
+        (block,) = own.blocks
+        with ir.InsertionPoint(lowered := region.blocks.append(*block.arguments.types)):
+            state.values.update(zip(block.arguments, lowered.arguments, strict=True))
+            recreated = terminator_of(block).operation.name
+            ir.Operation.create(recreated, operands=state.lower_block(block))
+    return list(keep_rolled(loop).results)
 
 
 @rule("scf.if")

@@ -53,7 +53,7 @@ def _used_rows(op: UsedRows, state: State) -> None:
 
 @rule(ListGroups.OPERATION_NAME)
 def entries_of(op: ListGroups, state: State) -> list[GlobalTensor]:
-    """It lies in the workspace, after one more entry that holds the count."""
+    """It lies in the workspace, after one more entry that holds the count and a counter."""
     bound = f"({state[op.ends].sizes[0]} + 1)"
     if op.height:
         extent = f"{state[op.source].sizes[op.dim]} * {op.per_element}"
@@ -70,6 +70,11 @@ def _entry(entries: GlobalTensor, index: Int) -> Value:
 
 def _count(entries: GlobalTensor) -> Value:
     return advance(_entry(entries, Int(0)), -CELL_BYTES)
+
+
+def tile_counter(entries: GlobalTensor) -> Value:
+    """It counts the work tiles that have been claimed."""
+    return advance(_count(entries), WORD_BYTES)
 
 
 @rule(CountEntries.OPERATION_NAME)
@@ -166,6 +171,7 @@ def _write_list(op: ListGroups, state: State) -> str:
     rolled_loop(listed + lane, entries.size(0), Int(WARP_SIZE), [], write_rest)
     with when(lane.equals(0)):
         llvm.store(total.value, _count(entries), alignment=WORD_BYTES)
+        llvm.store(Int(0).value, tile_counter(entries), alignment=WORD_BYTES)
     return "1"
 
 

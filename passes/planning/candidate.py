@@ -8,7 +8,14 @@ from functools import cached_property
 from itertools import accumulate
 
 from gemmc.dialect.hardware.atoms import SHARED, Atom, TiledAtom
-from gemmc.dialect.hardware.copy_kinds import CP_ASYNC, PLAIN, TMA, access_width, pipeline_bytes
+from gemmc.dialect.hardware.copy_kinds import (
+    CP_ASYNC,
+    PLAIN,
+    QUEUE_BYTES,
+    TMA,
+    access_width,
+    pipeline_bytes,
+)
 from gemmc.dialect.hardware.layouts import (
     BRICK_ROWS,
     BUFFER_ALIGNMENT,
@@ -41,6 +48,7 @@ from gemmc.dialect.plan.kernel_plan import (
     SCRATCH,
     SUMS,
     TENSOR_ADDRESS,
+    TILE_QUEUE,
     KernelPlan,
     OperandCopy,
     Region,
@@ -333,6 +341,7 @@ class Candidate:
         needs_scratch = any(self.reducing_warps(each) > 1 for each in meeting)
         epilogue_stage = self.consumer_warps * resources.EPILOGUE_STAGE_BYTES
         sum_stages = self.tensor_columns(stages).get(SUMS, 0) // self._sum_columns
+        is_grouped = not self.workload.tiles.are_uniform
         sizes = self._sizes_by_stages[stages] = {
             OPERANDS: sum(
                 padded(layout.bytes * stages, BUFFER_ALIGNMENT) * strips
@@ -346,6 +355,7 @@ class Candidate:
             ),
             SCRATCH: needs_scratch * self.consumer_warps * resources.SCRATCH_BYTES_PER_WARP,
             TENSOR_ADDRESS: CELL_BYTES * self.atom.uses_tensor_memory,
+            TILE_QUEUE: QUEUE_BYTES * (self.schedule.specialized and is_grouped),
             BARRIERS: pipeline_bytes(stages * target.has_tma + turns * (turns > 1) + sum_stages),
         }
         if sum(sizes.values()) > target.shared_bytes:

@@ -12,6 +12,7 @@ from gemmc.passes.schedule.schedule_tiles import ScheduleTiles
 from gemmc.runtime import Kernel
 
 OPTIONAL = (
+    "gemm-claim-tiles",
     "gemm-deal-blocks",
     "gemm-load-early",
     "gemm-overlap-mma",

@@ -21,6 +21,7 @@ from gemmc.dialect.ops.pipeline import (
     Release,
     Wait,
 )
+from gemmc.dialect.ops.tile_queue import ClaimTile, NextTile
 from gemmc.dialect.plan.config import parse_preset
 from gemmc.dialect.printing import Printer
 from gemmc.dialect.verify.function import verify
@@ -116,6 +117,18 @@ def test_resting_warps_release_only_what_they_waited_for():
     with damaged("resting", "'gemm.release' uses index 1 outside") as kernel:
         guard = find_all(kernel, Release)[-1].operation.parent
         guard.operands[0] = guard.operands[0].owner.operands[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "count", "message"),
+    [(ClaimTile, 2, "in exactly one role"), (NextTile, 1, "in every role")],
+)
+def test_one_role_claims_tiles_and_all_follow(kind, count, message):
+    with damaged("resting", message) as kernel:
+        for op in find_all(kernel, kind)[:count]:
+            for result in op.results:
+                result.replace_all_uses_with(op.turn)
+            op.erase()
 
 
 def test_a_turn_that_never_comes_is_a_deadlock():

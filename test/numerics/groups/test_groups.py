@@ -85,6 +85,24 @@ def test_groups_of_rows(target, config):
         assert_equal(out, wanted, "f16")
 
 
+@pytest.mark.parametrize(("k", "split"), [(0, 1), (8, 1), (584, 1), (584, 3)])
+@pytest.mark.parametrize("schedule", ["cooperative", "pingpong"])
+def test_ctas_claim_many_more_tiles_than_their_queue_holds(schedule, k, split):
+    """The tiles past the last group have no k-tiles, so nothing else holds the producer back."""
+    config = SMALL | {"schedule": schedule, "split_k": split}
+    function = gemmc.jit(experts, target="sm_90a", config=config, max_sms=by_device(2, None))
+    m, n = by_device((400, 72), (9000, 1400))
+    ends = [1, 1, m // 5, m // 4, m // 2]
+    x, w, bias = small_integers(m, k), small_integers(5, n, k), small_integers(5, n)
+    with Guarded() as arrays:
+        out = arrays.output((m, n), "f16")
+        values = zip((x, w, ends, bias), ("bf16", "bf16", "i32", "f32"), strict=True)
+        arguments = [arrays.input(*each) for each in values]
+        function(*arguments, out=out)
+        assert "atom.relaxed" in function.compile(*arguments).ptx
+    assert_equal(out, by_rows(ends, m, n, lambda g, rows: x[rows] @ w[g].T + bias[g]), "f16")
+
+
 @pytest.mark.parametrize("target", ["sm_90a", "sm_80"])
 def test_groups_of_rows_that_are_contiguous(target):
     m, n, k, ends = 75, 24, 40, [3, 68, 71]
