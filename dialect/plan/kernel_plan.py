@@ -11,11 +11,10 @@ from gemmc.runtime.errors import Error
 
 PRODUCER, CONSUMER = "producer", "consumer"
 # The regions of shared memory, in their order: the pipeline's stages of the operands, the epilogue
-# stages, the pipeline's stages of the scales, where warps reduce together, and the mbarriers.
+# stages, the pipeline's stages of the scales, where warps reduce together, the queue of claimed
+# tiles, and the mbarriers.
 OPERANDS, EPILOGUE, SCALES, SCRATCH = "operands", "epilogue", "scales", "scratch"
-BARRIERS = "barriers"
-# Over groups, CTAs claim their work tiles through this one.
-TILE_QUEUE = "tile_queue"
+TILE_QUEUE, BARRIERS = "tile_queue", "barriers"
 # Tensor memory has regions for `SUMS` and `SCALES`. Its address takes one in shared memory.
 SUMS, TENSOR_ADDRESS = "sums", "tensor_address"
 

@@ -5,6 +5,7 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import scf
 
+from gemmc.dialect.hardware.copy_kinds import QUEUE_BYTES
 from gemmc.dialect.ir.definition import Value
 from gemmc.dialect.ir.function_attrs import plan_of
 from gemmc.dialect.ir.index_builder import Int, i32
@@ -12,14 +13,15 @@ from gemmc.dialect.ir.scf_builder import find_all, terminator_of, when, while_lo
 from gemmc.dialect.ops.group_table import ListGroups
 from gemmc.dialect.ops.tile import Grid
 from gemmc.dialect.ops.tile_queue import QUEUE_TYPE, ClaimTile, NextTile, TileQueue
-from gemmc.dialect.ops.warp_specialize import Specialize
+from gemmc.dialect.ops.warp_specialize import Role, Specialize
 from gemmc.dialect.plan.kernel_plan import TILE_QUEUE
 from gemmc.passes.utils.base import Pass
 from gemmc.passes.utils.rewriting import move_here, replace
+from gemmc.runtime.errors import Error
 
-# A claim comes one part in so many of the k-tiles before their end. At the very end, its trip to
-# L2 would add to that for the next tile's coordinates, and the stages would run dry.
-_LEAD = 8
+# A claim comes so many k-tiles before the last. At the very end, its trip to L2 would add to that
+# for the next tile's coordinates, and the stages would run dry.
+_LEAD = 3
 
 
 class ClaimTiles(Pass):
@@ -43,10 +45,15 @@ class ClaimTiles(Pass):
             return
         region, (grid,) = plan_of(function).shared.get(TILE_QUEUE), find_all(function, Grid)
         # The CTAs of a cluster would have to claim together.
-        if region is None or grid.cluster > 1:
+        if region is None or grid.cluster > 1 or not grid.persistent:
             return
-        tile_loops = [_loops_in(role.body)[0] for role in roles[0].roles]
-        # A K that is fixed at one k-tile may have lost its loop.
+        if region.bytes < QUEUE_BYTES:
+            raise Error(
+                f"the kernel's plan has {region.bytes} bytes for {TILE_QUEUE!r}; "
+                f"it needs {QUEUE_BYTES}"
+            )
+        tile_loops = list(map(_tile_loop_of, roles[0].roles))
+        # A K that is fixed at 0 may have lost its loop.
         if not (copying := _loops_in(tile_loops[0].body)):
             return
         with ir.InsertionPoint(roles[0]):
@@ -58,6 +65,12 @@ class ClaimTiles(Pass):
 
 def _loops_in(block: ir.Block) -> list[Any]:
     return [op for op in block if isinstance(op, scf.ForOp)]
+
+
+def _tile_loop_of(role: Role) -> Any:
+    if not (loops := _loops_in(role.body)):
+        raise role.error("has no loop over work tiles")
+    return loops[0]
 
 
 def _follow(queue: Value, tile_loop: Any) -> Value:
@@ -83,7 +96,7 @@ def _follow(queue: Value, tile_loop: Any) -> Value:
 def _claim_in(k_loop: Any, queue: Value, turn: Value) -> None:
     k_tiles = Int(k_loop.upperBound)
     with ir.InsertionPoint(k_loop):
-        late = k_tiles - 1 - k_tiles // _LEAD
+        late = (k_tiles - 1 - _LEAD).max(0)
         with when(k_tiles < 1):
             ClaimTile.emit([queue, turn])
     with ir.InsertionPoint(terminator_of(k_loop.body)):

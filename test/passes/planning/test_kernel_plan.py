@@ -9,6 +9,7 @@ from support.ir.problems import BLOCK, E4M3, GROUP, PROBLEMS, STRUCTURED, factor
 from gemmc.dialect.analysis.signature import hinted_sizes
 from gemmc.dialect.analysis.to_workload import describe
 from gemmc.dialect.context import create_context
+from gemmc.dialect.hardware.copy_kinds import QUEUE_BYTES
 from gemmc.dialect.hardware.layouts import BUFFER_ALIGNMENT, CELL_BYTES
 from gemmc.dialect.hardware.targets import TARGETS, WARP_SIZE
 from gemmc.dialect.ir.attributes import from_record, read, write
@@ -17,6 +18,7 @@ from gemmc.dialect.ir.scf_builder import find_all
 from gemmc.dialect.ir.types import shared_layout
 from gemmc.dialect.ops.pipeline import AsyncCopy, AsyncCopyScales, Shared
 from gemmc.dialect.ops.staged_store import StagedStore
+from gemmc.dialect.ops.tile_queue import TileQueue
 from gemmc.dialect.plan.config import parse_preset
 from gemmc.dialect.plan.kernel_plan import BARRIERS, CONSUMER, EPILOGUE, SCALES, OperandCopy
 from gemmc.frontend.compile.compiler import configure
@@ -120,6 +122,9 @@ def test_a_kernel_has_the_resources_of_its_plan(name, target, preset):
         is_swizzled = buffer.result in (copy.buffer for copy in copies)
         end += padded(buffer.bytes, BUFFER_ALIGNMENT if is_swizzled else CELL_BYTES)
         end += unused.bytes if unused and end == unused.offset else 0
+    for queue in find_all(function, TileQueue):
+        assert queue.offset == end
+        end += QUEUE_BYTES
     total = sum(region.bytes for region in plan.shared.values())
     assert end == (plan.region(BARRIERS).offset if BARRIERS in plan.shared else total)
 
