@@ -279,8 +279,11 @@ def _epilogue_cycles(candidate: Candidate) -> float:
     # A strip that is no multiple of a subtile's width ends in narrow ones.
     strip = candidate.tiled.strip
     per_strip = strip // SUBTILE_COLUMNS + (strip % SUBTILE_COLUMNS).bit_count()
+    # Each further subtile waits anew for an index along the columns, and then for what it picks.
+    picks_columns = any(each.gathered and each.axes == (N,) for each in workload.inputs)
     return (
         _issue_cycles(candidate, elements * per_element)
+        + picks_columns * (per_strip - 1) * 2 * rates.memory_latency
         + candidate.parts * sum(_reshape_cycles(candidate, each) for each in moving)
         + rates.subtile_cycles * per_strip * elements / (strip / 2)
         + (0 if candidate.schedule.persistent else rates.memory_latency)

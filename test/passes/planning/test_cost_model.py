@@ -15,6 +15,7 @@ from gemmc.dialect.hardware.targets import TARGETS
 from gemmc.dialect.plan.workload import Sizes
 from gemmc.frontend.jit.kernels import Kernels, Options
 from gemmc.frontend.jit.tuning import shortlist
+from gemmc.frontend.specialize.sequence import kernels_of
 from gemmc.passes.planning import best_candidate, correction, plan_layer, ranked, with_depth_class
 from gemmc.passes.planning.analytic import tiling_of
 from gemmc.passes.planning.choice import MAX_KERNELS
@@ -196,3 +197,15 @@ def test_one_token_of_two_experts_is_not_planned_as_more():
     sizes = Sizes(2, 4096, 14336, 8)
     config = best_candidate(KINDS["4-bit experts"].workload, sizes, HOPPER, {}).config
     assert sizes.m * sizes.n / config.tile[not config.swap_ab] * config.split_k > 100
+
+
+def test_gathered_weights_of_rows_do_not_become_the_columns_of_a_wide_tile():
+    """Swapped, 128x168 took an H100 492 us for this product, and matmul_ogs 377."""
+
+    def weighted(x, w, ends, p, choice):
+        return (gemmc.matmul(x, w.mT, ends=ends) * p[choice, None]).astype("bf16")
+
+    shapes = (65536, 768), (128, 2048, 768), (128,), (65536,), (65536,)
+    arrays = map(Blank().output, shapes, ("bf16", "bf16", "i32", "f32", "i64"))
+    (kernel,) = kernels_of(gemmc.jit(weighted).specialize(*arrays))
+    assert not Kernels(Options({})).planned(kernel, "sm_90a").swap_ab
