@@ -33,8 +33,8 @@ class ClaimTiles(Pass):
                                (for k: copy; if k is near the end: claim_tile); tile = next_tile
              role consumer:  tile = index; while tile < count: ...; tile = next_tile
 
-    Only a few neighbouring tiles read a group's weight. With fixed shares their CTAs drift apart,
-    until each reads it from DRAM again. Claimed tiles start in order, however long each takes.
+    Only a few neighbouring tiles read a group's weight. With fixed shares their CTAs can drift
+    apart, until each reads it from DRAM. Claimed tiles start in order, however long each takes.
     """
 
     name = "gemm-claim-tiles"
