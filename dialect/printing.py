@@ -200,6 +200,9 @@ def _by_definition(ops: Sequence[Any]) -> _Naming:
                 yield from zip(getattr(op, body.name).arguments, body.arguments, strict=False)
         elif isinstance(op, scf.ForOp) and isinstance(op.lowerBound.owner, Grid):
             yield op.induction_variable, "work_tile"
+        elif isinstance(op, scf.WhileOp):
+            for (block,) in (region.blocks for region in op.regions):
+                yield from zip(block.arguments, ("turn", "work_tile"), strict=False)
         elif _counts_k_tiles(op):
             yield op.induction_variable, "k_tile"
             yield op.upperBound, "k_tiles"

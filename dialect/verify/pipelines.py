@@ -18,7 +18,7 @@ from mlir.dialects import arith, scf
 
 from gemmc.dialect.ir.attributes import read
 from gemmc.dialect.ir.definition import Op, Value
-from gemmc.dialect.ir.scf_builder import terminator_of, users_of
+from gemmc.dialect.ir.scf_builder import find_all, terminator_of, users_of
 from gemmc.dialect.ir.types import is_tile
 from gemmc.dialect.ops.mma import Mma
 from gemmc.dialect.ops.pipeline import (
@@ -33,9 +33,11 @@ from gemmc.dialect.ops.pipeline import (
 from gemmc.dialect.ops.stage_access import STAGE_READS, STAGE_WRITES, loads_in_place
 from gemmc.dialect.ops.tensor_memory import MmaInto
 from gemmc.dialect.ops.tile import Grid
+from gemmc.dialect.ops.tile_queue import ClaimTile, NextTile
 from gemmc.dialect.ops.warp_specialize import WHOLE_CTA, role_around, roles_in
 
 _PLAYED = (Acquire, Commit, Wait, Release, Mma, MmaWait, *STAGE_READS, *STAGE_WRITES)
+_QUEUED = (ClaimTile, NextTile)
 # Where constant bounds make a rehearsal longer than this many ops a role, it is cut short.
 _MAX_OPS = 10_000
 _ORDERINGS = (operator.lt, operator.le, operator.gt, operator.ge)
@@ -117,7 +119,7 @@ class _Outline:
         # The classes of op that unknown conditions derive from, as far as rehearsals have met any.
         self.conditions: dict[type, None] = {}
         for op in ops:
-            if isinstance(op, _PLAYED):
+            if isinstance(op, _PLAYED + _QUEUED):
                 self._add(op)
 
     def _add(self, op: Any) -> None:
@@ -307,6 +309,20 @@ class _GroupsView(_View):
         """No other role listens."""
 
 
+def _claiming_once(ops: Iterator[Any], block: ir.Block) -> Iterator[Any]:
+    """Gives all but the ops on a tile queue, whose claiming role must claim once in each turn."""
+    claims, wanted = 0, int(bool(find_all(block.owner, ClaimTile)))
+    for op in ops:
+        if isinstance(op, ClaimTile):
+            claims += 1
+        elif not isinstance(op, NextTile):
+            yield op
+        elif claims != wanted:
+            raise op.error(f"follows {claims} 'gemm.claim_tile' in one turn; it needs one")
+        else:
+            claims = 0
+
+
 def _play(block: ir.Block, runner: _Runner, views: dict[Value, _View]) -> Iterator[_Stall | None]:
     """Gives None for each op that it has played, and a stall for as long as one must wait."""
     # For each MMA that is under way, the loads that left its operands in their stages.
@@ -318,7 +334,7 @@ def _play(block: ir.Block, runner: _Runner, views: dict[Value, _View]) -> Iterat
             view.play(mma, index, reads=True)
         return reads
 
-    for op in runner.run(block):
+    for op in _claiming_once(runner.run(block), block):
         if isinstance(op, MmaInto):
             # A release waits for it by itself.
             read_operands(op)

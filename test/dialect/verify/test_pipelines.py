@@ -121,7 +121,11 @@ def test_resting_warps_release_only_what_they_waited_for():
 
 @pytest.mark.parametrize(
     ("kind", "count", "message"),
-    [(ClaimTile, 2, "in exactly one role"), (NextTile, 1, "in every role")],
+    [
+        (ClaimTile, 1, "follows 0 'gemm.claim_tile'"),
+        (ClaimTile, 2, "in exactly one role"),
+        (NextTile, 1, "in every role"),
+    ],
 )
 def test_one_role_claims_tiles_and_all_follow(kind, count, message):
     with damaged("resting", message) as kernel:
