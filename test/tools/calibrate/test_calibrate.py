@@ -135,10 +135,12 @@ def test_trials_keep_to_their_kernels_and_go_beyond_the_favourites():
     trials = plan_trials(LINEAR, cost_model(LINEAR.workload, 0, target, {}), 20, 60, seed=0)
     assert len({config.as_compiled for trial in trials for config in trial.configs}) <= 60
     places = []
-    for trial in trials[:5]:
+    for trial in trials:
         order = [entry.config for entry in ranked(LINEAR.workload, trial.sizes, target, {})]
-        places += map(order.index, trial.configs)
-    assert min(places) < 5 and np.median(places) > 24
+        places.append(list(map(order.index, trial.configs)))
+    first = np.concatenate(places[:5])
+    assert min(first) < 5 and np.median(first) > 24
+    assert min(map(min, places)) == 0
 
 
 def test_a_layer_is_held_out_in_both_orientations():
