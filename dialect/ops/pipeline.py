@@ -12,7 +12,7 @@ from itertools import takewhile
 from mlir import ir
 
 from gemmc.dialect.hardware.atoms import REGISTERS, C, atoms_of
-from gemmc.dialect.hardware.copy_kinds import CP_ASYNC, MAX_BOX_EXTENT, MBARRIER_BYTES, PLAIN, TMA
+from gemmc.dialect.hardware.copy_kinds import CP_ASYNC, MAX_BOX_EXTENT, PLAIN, TMA
 from gemmc.dialect.hardware.layouts import (
     BUFFER_ALIGNMENT,
     CELL_BYTES,
@@ -46,6 +46,7 @@ from gemmc.dialect.ops.tile_checks import (
     GLOBAL,
     REGISTER_TILE,
     TILE,
+    check_barriers_at,
     check_between,
     check_has_tma,
     checked_layout,
@@ -143,10 +144,7 @@ class Pipeline(Op, name="gemm.make_pipeline"):
     def check(self) -> None:
         if self.stages < 1:
             raise self.error(f"has {self.stages} stages; it needs at least one")
-        if self.offset < 0 or self.offset % MBARRIER_BYTES:
-            raise self.error(
-                f"has offset {self.offset}; barriers need a multiple of {MBARRIER_BYTES}"
-            )
+        check_barriers_at(self, self.offset)
         known = [WHOLE_CTA]
         if self.sync == MBARRIERS:
             check_has_tma(self, f"sync = '{MBARRIERS}'")

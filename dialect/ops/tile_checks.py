@@ -7,6 +7,7 @@ from types import NoneType
 
 from mlir import ir
 
+from gemmc.dialect.hardware.copy_kinds import MBARRIER_BYTES
 from gemmc.dialect.hardware.layouts import (
     COLUMN,
     ROW,
@@ -42,6 +43,11 @@ def target_around(op: Op) -> Target:
 def check_has_tma(op: Op, feature: str) -> None:
     if not (target := target_around(op)).has_tma:
         raise op.error(f"needs TMA for {feature}, which {target.name} lacks")
+
+
+def check_barriers_at(op: Op, offset: int) -> None:
+    if offset < 0 or offset % MBARRIER_BYTES:
+        raise op.error(f"has offset {offset}; barriers need a multiple of {MBARRIER_BYTES}")
 
 
 def check_between(op: Op, name: str, least: int, most: int) -> None:

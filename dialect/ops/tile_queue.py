@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from gemmc.dialect.hardware.copy_kinds import MBARRIER_BYTES
 from gemmc.dialect.ir.definition import I32, Attribute, Constraint, Op, Operand, Result
 from gemmc.dialect.ir.scf_builder import users_of
 from gemmc.dialect.ops.group_table import GROUP_LIST
-from gemmc.dialect.ops.tile_checks import check_has_tma, result_of
+from gemmc.dialect.ops.tile_checks import check_barriers_at, check_has_tma, result_of
 from gemmc.dialect.ops.warp_specialize import WHOLE_CTA, role_around, roles_in
 
 QUEUE_TYPE = "!gemm.tile_queue"
@@ -29,16 +28,16 @@ class TileQueue(Op, name="gemm.make_tile_queue"):
     offset = Attribute(int)
     result = Result(Constraint(QUEUE_TYPE, _QUEUE.irdl, lambda v: str(v.type) == QUEUE_TYPE))
 
+    @property
+    def claimers(self) -> set[str]:
+        """The labels of the roles that claim."""
+        return {role_around(op) for op in users_of(self.result) if isinstance(op, ClaimTile)}
+
     def check(self) -> None:
         check_has_tma(self, "its mbarriers")
-        if self.offset < 0 or self.offset % MBARRIER_BYTES:
-            raise self.error(
-                f"has offset {self.offset}; barriers need a multiple of {MBARRIER_BYTES}"
-            )
-        users = users_of(self.result)
-        claimers = {role_around(op) for op in users if isinstance(op, ClaimTile)}
-        readers = {role_around(op) for op in users if isinstance(op, NextTile)}
-        if len(claimers) != 1 or WHOLE_CTA in claimers:
+        check_barriers_at(self, self.offset)
+        readers = {role_around(op) for op in users_of(self.result) if isinstance(op, NextTile)}
+        if len(claimers := self.claimers) != 1 or WHOLE_CTA in claimers:
             raise self.error("needs 'gemm.claim_tile' in exactly one role")
         if readers != {role.label for role in roles_in(self.operation.block)}:
             raise self.error("needs 'gemm.next_tile' in every role, and nowhere else")

@@ -68,6 +68,10 @@ class KernelPlan:
     def region(self, name: str) -> Region:
         return _planned(self.shared, name, "shared memory for")
 
+    def check_room(self, name: str, needed: int) -> None:
+        if needed > (size := self.region(name).bytes):
+            raise Error(f"the kernel's plan has {size} bytes for {name!r}; it needs {needed}")
+
     def columns(self, name: str) -> int:
         return _planned(self.tensor, name, "tensor memory for")
 

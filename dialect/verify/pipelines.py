@@ -9,16 +9,16 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from mlir import ir
 from mlir.dialects import arith, scf
 
 from gemmc.dialect.ir.attributes import read
 from gemmc.dialect.ir.definition import Op, Value
-from gemmc.dialect.ir.scf_builder import find_all, terminator_of, users_of
+from gemmc.dialect.ir.scf_builder import terminator_of, users_of
 from gemmc.dialect.ir.types import is_tile
 from gemmc.dialect.ops.mma import Mma
 from gemmc.dialect.ops.pipeline import (
@@ -33,7 +33,7 @@ from gemmc.dialect.ops.pipeline import (
 from gemmc.dialect.ops.stage_access import STAGE_READS, STAGE_WRITES, loads_in_place
 from gemmc.dialect.ops.tensor_memory import MmaInto
 from gemmc.dialect.ops.tile import Grid
-from gemmc.dialect.ops.tile_queue import ClaimTile, NextTile
+from gemmc.dialect.ops.tile_queue import ClaimTile, NextTile, TileQueue
 from gemmc.dialect.ops.warp_specialize import WHOLE_CTA, role_around, roles_in
 
 _PLAYED = (Acquire, Commit, Wait, Release, Mma, MmaWait, *STAGE_READS, *STAGE_WRITES)
@@ -157,23 +157,25 @@ class _Runner:
 
     def _loop(self, op: Any) -> Iterator[Any]:
         start, stop, step, *carried = map(self.value, op.operands)
-        arguments, yielded = list(op.body.arguments), list(terminator_of(op.body).operands)
         is_counted = all(isinstance(number, int) for number in (start, stop, step)) and step > 0
-        outer = self._computed
-        for index in range(start, stop, step) if is_counted else [Grid] * self._trial.work_tiles:
-            self._computed = outer | dict(zip(arguments, [index, *carried], strict=True))
-            yield op
-            yield from self.run(op.body)
-            carried = list(map(self.value, yielded))
-        self._computed = outer | dict(zip(op.results, carried, strict=True))
+        indices = range(start, stop, step) if is_counted else [Grid] * self._trial.work_tiles
+        return self._repeat(op, op.body, ([index] for index in indices), carried)
 
     def _claimed_tiles(self, op: Any) -> Iterator[Any]:
-        (body,), carried = op.after.blocks, list(map(self.value, op.inits))
+        carried = list(map(self.value, op.inits))
+        return self._repeat(op, op.after.blocks[0], [[]] * self._trial.work_tiles, carried)
+
+    def _repeat(
+        self, op: Any, body: ir.Block, rounds: Iterable[list[Any]], carried: list[Any]
+    ) -> Iterator[Any]:
+        """Each of the `rounds` has the arguments of the body that come before the carried ones."""
+        arguments, yielded = list(body.arguments), list(terminator_of(body).operands)
         outer = self._computed
-        for _ in range(self._trial.work_tiles):
-            self._computed = outer | dict(zip(body.arguments, carried, strict=True))
+        for own in rounds:
+            self._computed = outer | dict(zip(arguments, [*own, *carried], strict=True))
+            yield op
             yield from self.run(body)
-            carried = list(map(self.value, terminator_of(body).operands))
+            carried = list(map(self.value, yielded))
         self._computed = outer | dict(zip(op.results, carried, strict=True))
 
     def holds(self, condition: Value) -> bool:
@@ -309,15 +311,15 @@ class _GroupsView(_View):
         """No other role listens."""
 
 
-def _claiming_once(ops: Iterator[Any], block: ir.Block) -> Iterator[Any]:
+def _claiming_once(ops: Iterator[Any]) -> Iterator[Any]:
     """Gives all but the ops on a tile queue, whose claiming role must claim once in each turn."""
-    claims, wanted = 0, int(bool(find_all(block.owner, ClaimTile)))
+    claims = 0
     for op in ops:
         if isinstance(op, ClaimTile):
             claims += 1
         elif not isinstance(op, NextTile):
             yield op
-        elif claims != wanted:
+        elif claims != 1 and role_around(op) in cast(TileQueue, op.queue.owner).claimers:
             raise op.error(f"follows {claims} 'gemm.claim_tile' in one turn; it needs one")
         else:
             claims = 0
@@ -334,7 +336,7 @@ def _play(block: ir.Block, runner: _Runner, views: dict[Value, _View]) -> Iterat
             view.play(mma, index, reads=True)
         return reads
 
-    for op in _claiming_once(runner.run(block), block):
+    for op in _claiming_once(runner.run(block)):
         if isinstance(op, MmaInto):
             # A release waits for it by itself.
             read_operands(op)
@@ -343,7 +345,7 @@ def _play(block: ir.Block, runner: _Runner, views: dict[Value, _View]) -> Iterat
         elif isinstance(op, Mma):
             reads = read_operands(op)
             running = [*running, reads] if op.asynchronous else []
-        elif not isinstance(op, scf.ForOp):
+        elif not isinstance(op, (scf.ForOp, scf.WhileOp)):
             view = views[op.operands[0]]
             if not isinstance(index := runner.value(op.pipeline_index), int):
                 raise op.error("needs an index that is counted from a constant, by its loops")

@@ -10,7 +10,6 @@ from gemmc.dialect.ir.types import layout_of
 from gemmc.dialect.ops.pipeline import Shared
 from gemmc.dialect.plan.kernel_plan import KernelPlan
 from gemmc.passes.planning.resources import padded
-from gemmc.runtime.errors import Error
 
 
 def allocate(plan: KernelPlan, name: str, types: list[ir.Type]) -> list[Value]:
@@ -20,7 +19,6 @@ def allocate(plan: KernelPlan, name: str, types: list[ir.Type]) -> list[Value]:
         region = plan.region(name)
         buffer = Shared.emit([], [type_], offset=region.offset + used)
         used += padded(buffer.bytes, BUFFER_ALIGNMENT if layout_of(buffer.result) else CELL_BYTES)
-        if used > region.bytes:
-            raise Error(f"the kernel's plan has {region.bytes} bytes for {name!r}; it needs {used}")
+        plan.check_room(name, used)
         buffers.append(buffer.result)
     return buffers

@@ -17,7 +17,6 @@ from gemmc.dialect.ops.warp_specialize import Role, Specialize
 from gemmc.dialect.plan.kernel_plan import TILE_QUEUE
 from gemmc.passes.utils.base import Pass
 from gemmc.passes.utils.rewriting import move_here, replace
-from gemmc.runtime.errors import Error
 
 # A claim comes so many k-tiles before the last. At the very end, its trip to L2 would add to that
 # for the next tile's coordinates, and the stages would run dry.
@@ -43,22 +42,19 @@ class ClaimTiles(Pass):
         roles, lists = find_all(function, Specialize), find_all(function, ListGroups)
         if not roles or not lists or find_all(function, TileQueue):
             return
-        region, (grid,) = plan_of(function).shared.get(TILE_QUEUE), find_all(function, Grid)
+        plan, (grid,) = plan_of(function), find_all(function, Grid)
         # The CTAs of a cluster would have to claim together.
-        if region is None or grid.cluster > 1 or not grid.persistent:
+        if TILE_QUEUE not in plan.shared or grid.cluster > 1 or not grid.persistent:
             return
-        if region.bytes < QUEUE_BYTES:
-            raise Error(
-                f"the kernel's plan has {region.bytes} bytes for {TILE_QUEUE!r}; "
-                f"it needs {QUEUE_BYTES}"
-            )
+        plan.check_room(TILE_QUEUE, QUEUE_BYTES)
         tile_loops = list(map(_tile_loop_of, roles[0].roles))
         # A K that is fixed at 0 may have lost its loop.
         if not (copying := _loops_in(tile_loops[0].body)):
             return
         with ir.InsertionPoint(roles[0]):
             operands = [lists[0].result, grid.work_tiles, grid.count]
-            queue = TileQueue.emit(operands, [ir.Type.parse(QUEUE_TYPE)], offset=region.offset)
+            offset = plan.region(TILE_QUEUE).offset
+            queue = TileQueue.emit(operands, [ir.Type.parse(QUEUE_TYPE)], offset=offset)
         turns = [_follow(queue.result, each) for each in tile_loops]
         _claim_in(copying[0], queue.result, turns[0])
 
